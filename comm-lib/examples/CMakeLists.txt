@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.21)
+project(comm_lib_examples C)
+
+set(NCCL_LIBRARY "${PROJECT_SOURCE_DIR}/../../target/release/libnccl.so"
+    CACHE FILEPATH "The library that the examples run on")
+if(NOT EXISTS "${NCCL_LIBRARY}")
+  message(FATAL_ERROR "${NCCL_LIBRARY} is missing: run `cargo build --release --workspace`")
+endif()
+
+# The loader looks for the SONAME, which cargo does not write.
+file(CREATE_LINK "${NCCL_LIBRARY}" "${PROJECT_BINARY_DIR}/libnccl.so.2" SYMBOLIC)
+
+set(CMAKE_C_STANDARD 11)
+find_package(Threads REQUIRED)
+
+function(example name)
+  add_executable(${name} ${name}.c)
+  target_include_directories(${name} PRIVATE ../nccl/include)
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Werror)
+  target_link_libraries(${name} PRIVATE "${PROJECT_BINARY_DIR}/libnccl.so.2" Threads::Threads)
+  # An RPATH outranks LD_LIBRARY_PATH, which may lead to NVIDIA's library.
+  target_link_options(${name} PRIVATE "LINKER:--disable-new-dtags")
+endfunction()
+
+function(example_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "COMM_BACKEND=host")
+endfunction()
+
+enable_testing()
+
+example(ring)
+foreach(ranks 1 2 8)
+  example_test(ring_of_${ranks} ring ${ranks})
+endforeach()
+
+example(collectives)
+foreach(operation all_reduce broadcast reduce all_gather reduce_scatter all_to_all gather scatter)
+  example_test(${operation} collectives ${operation})
+endforeach()
+
+example(errors)
+foreach(case bad_arguments spoiled_group disagreement timeout abort)
+  example_test(errors_${case} errors ${case})
+endforeach()

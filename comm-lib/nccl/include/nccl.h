@@ -1,0 +1,190 @@
+/* comm-lib's C interface. Names, signatures and values are those of NCCL 2.32, so a program built
+ * against either header runs on this library if it uses only what is declared here.
+ *
+ * COMM_BACKEND chooses where buffers are. On "host" they are ordinary memory, the stream is
+ * ignored, and a call (or its group) is done when it returns. On "cuda" they are GPU memory and a
+ * call is queued on the stream.
+ *
+ * Buffers must stay valid, and unchanged by others, until their call is done. */
+
+#ifndef NCCL_H_
+#define NCCL_H_
+
+#include <stddef.h>
+
+#if defined(__has_include)
+#if __has_include(<cuda_runtime.h>)
+#include <cuda_runtime.h>
+#endif
+#endif
+#ifndef CUDART_VERSION
+typedef struct CUstream_st* cudaStream_t;
+#endif
+
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 32
+#define NCCL_PATCH 3
+#define NCCL_SUFFIX ""
+#define NCCL_VERSION_CODE 23203
+/* Releases up to 2.8 had one digit for the minor number. */
+#define NCCL_VERSION(major, minor, patch) \
+  ((major) * ((major) > 2 || (minor) > 8 ? 10000 : 1000) + (minor) * 100 + (patch))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct ncclComm* ncclComm_t;
+#define NCCL_COMM_NULL NULL
+
+#define NCCL_UNIQUE_ID_BYTES 128
+typedef struct {
+  char internal[NCCL_UNIQUE_ID_BYTES];
+} ncclUniqueId;
+
+typedef enum {
+  ncclSuccess = 0,
+  ncclUnhandledCudaError = 1,
+  ncclSystemError = 2,
+  ncclInternalError = 3,
+  ncclInvalidArgument = 4,
+  ncclInvalidUsage = 5, /* also: ranks disagree, or the back end lacks the operation */
+  ncclRemoteError = 6,  /* another rank failed, left or died */
+  ncclInProgress = 7,   /* never returned */
+  ncclTimeout = 8,      /* a live rank did not arrive within COMM_TIMEOUT */
+  ncclNumResults = 9
+} ncclResult_t;
+
+typedef enum {
+  ncclSum = 0,
+  ncclProd = 1,
+  ncclMax = 2,
+  ncclMin = 3,
+  ncclAvg = 4,
+  ncclNumOps = 5,
+  ncclMaxRedOp = 0x7fffffff
+} ncclRedOp_t;
+
+typedef enum {
+  ncclInt8 = 0,
+  ncclUint8 = 1,
+  ncclInt32 = 2,
+  ncclUint32 = 3,
+  ncclInt64 = 4,
+  ncclUint64 = 5,
+  ncclFloat16 = 6,
+  ncclFloat32 = 7,
+  ncclFloat64 = 8,
+  ncclBfloat16 = 9,
+  ncclFloat8e4m3 = 10, /* not supported */
+  ncclFloat8e5m2 = 11, /* not supported */
+  ncclNumTypes = 12,
+  ncclChar = ncclInt8,
+  ncclInt = ncclInt32,
+  ncclHalf = ncclFloat16,
+  ncclFloat = ncclFloat32,
+  ncclDouble = ncclFloat64
+} ncclDataType_t;
+
+/* ---- Errors ---- */
+
+const char* ncclGetErrorString(ncclResult_t result);
+
+/* The cause of this thread's last error, or else of any thread's. The text lasts until this
+ * thread's next call. comm is ignored. */
+const char* ncclGetLastError(ncclComm_t comm);
+
+/* The error that ended comm, if any. On cuda, ask after synchronising the stream. */
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error);
+
+/* ---- Communicators ---- */
+
+ncclResult_t ncclGetVersion(int* version);
+
+/* One rank makes the id and hands it to the others. */
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
+
+/* Joins on the thread's current GPU and waits for all ranks. A thread that joins as several ranks
+ * does so inside a group. */
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank);
+
+/* Makes all ranks in this process. Rank r is on GPU devices[r], or on GPU r if devices is NULL.
+ * Ranks may share a GPU. */
+ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices);
+
+/* Waits for queued work, except in graphs, and frees comm. */
+ncclResult_t ncclCommDestroy(ncclComm_t comm);
+
+/* Makes calls in progress fail, in any thread, ends waiting kernels and frees comm. */
+ncclResult_t ncclCommAbort(ncclComm_t comm);
+
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* ranks);
+ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank);
+
+/* Gives -1 on host. */
+ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* device);
+
+/* ---- Operations ----
+ *
+ * count is in elements. Where a buffer has a block for each rank, it is the length of one block.
+ * A call is in place if its buffers are the same, or if the shorter is this rank's block of the
+ * longer. Any other overlap is an error. The cuda back end has only ncclAllReduce. */
+
+ncclResult_t ncclAllReduce(const void* send, void* recv, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
+
+/* Only the root uses send. */
+ncclResult_t ncclBroadcast(const void* send, void* recv, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream);
+
+/* Only the root uses recv. */
+ncclResult_t ncclReduce(const void* send, void* recv, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream);
+
+/* recv has a block for each rank. */
+ncclResult_t ncclAllGather(const void* send, void* recv, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream);
+
+/* send has a block for each rank. */
+ncclResult_t ncclReduceScatter(const void* send, void* recv, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
+
+/* Both buffers have a block for each rank. */
+ncclResult_t ncclAlltoAll(const void* send, void* recv, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream);
+
+/* Only the root uses recv, which has a block for each rank. */
+ncclResult_t ncclGather(const void* send, void* recv, size_t count, ncclDataType_t type, int root,
+                        ncclComm_t comm, cudaStream_t stream);
+
+/* Only the root uses send, which has a block for each rank. */
+ncclResult_t ncclScatter(const void* send, void* recv, size_t count, ncclDataType_t type, int root,
+                         ncclComm_t comm, cudaStream_t stream);
+
+/* Sends and receives between two ranks match in order, and must agree on count and type. */
+ncclResult_t ncclSend(const void* send, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclRecv(void* recv, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream);
+
+/* This thread's calls between the two run together when the outermost group ends. If one of them
+ * is refused, none runs. */
+ncclResult_t ncclGroupStart(void);
+ncclResult_t ncclGroupEnd(void);
+
+/* ---- Not in NCCL ---- */
+
+/* Waits for every rank. */
+ncclResult_t commlibBarrier(ncclComm_t comm, cudaStream_t stream);
+
+/* ncclCommInitRank on the host back end with this timeout, whatever the environment says. */
+ncclResult_t commlibCommInitRankHost(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
+                                     double timeout_seconds);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,10 @@
+//! comm-lib behind NCCL's C interface. `include/nccl.h` documents each function, and its rules
+//! for pointers and handles are the safety conditions of every function here.
+
+#![allow(non_snake_case)]
+
+mod group;
+mod handle;
+mod lifecycle;
+mod operations;
+mod status;

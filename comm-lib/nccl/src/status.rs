@@ -1,0 +1,95 @@
+//! Turns errors and panics into NCCL's result codes, and keeps the last message.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, PoisonError};
+
+use comm_lib::{Error, ErrorKind, Result};
+
+/// `ncclResult_t`.
+pub type Status = c_int;
+
+const SUCCESS: Status = 0;
+const INTERNAL_ERROR: Status = 3;
+
+static LAST_IN_PROCESS: Mutex<Option<CString>> = Mutex::new(None);
+
+thread_local! {
+    static LAST_IN_THREAD: RefCell<Option<CString>> = const { RefCell::new(None) };
+    static BORROWED_FROM_PROCESS: RefCell<CString> = RefCell::default();
+}
+
+/// Runs the body of the C function `name`.
+#[inline]
+pub fn guarded(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(result) => status_of(name, result),
+        Err(_) => {
+            remember(format!("{name}: a bug in comm-lib; standard error has its place"));
+            INTERNAL_ERROR
+        }
+    }
+}
+
+#[inline]
+pub fn status_of(name: &str, result: Result<()>) -> Status {
+    let Err(error) = result else { return SUCCESS };
+    remember(format!("{name}: {error}"));
+    match error.kind() {
+        ErrorKind::Gpu => 1,
+        ErrorKind::System => 2,
+        ErrorKind::InvalidArgument => 4,
+        ErrorKind::InvalidUsage | ErrorKind::Unsupported | ErrorKind::Aborted => 5,
+        ErrorKind::Remote => 6,
+        ErrorKind::Timeout => 8,
+        _ => INTERNAL_ERROR,
+    }
+}
+
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+#[cold]
+fn remember(message: String) {
+    let level = std::env::var("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase();
+    if ["WARN", "INFO", "TRACE"].contains(&level.as_str()) {
+        let _ = writeln!(std::io::stderr(), "comm-lib[{}] WARN {message}", std::process::id());
+    }
+    let message = CString::new(message.replace('\0', " ")).ok();
+    LAST_IN_PROCESS.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&message);
+    // This fails only in a thread that is ending.
+    let _ = LAST_IN_THREAD.try_with(|last| last.replace(message));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetLastError(_comm: *const c_void) -> *const c_char {
+    let own = LAST_IN_THREAD.try_with(|last| last.borrow().as_ref().map(|text| text.as_ptr()));
+    own.ok().flatten().unwrap_or_else(|| {
+        let any = LAST_IN_PROCESS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let lent = BORROWED_FROM_PROCESS.try_with(|copy| {
+            copy.replace(any.unwrap_or_default());
+            copy.borrow().as_ptr()
+        });
+        lent.unwrap_or(c"".as_ptr())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetErrorString(status: Status) -> *const c_char {
+    let text = match status {
+        0 => c"no error",
+        1 => c"unhandled cuda error",
+        2 => c"unhandled system error",
+        3 => c"internal error",
+        4 => c"invalid argument",
+        5 => c"invalid usage",
+        6 => c"another rank failed or exited",
+        7 => c"operation in progress",
+        8 => c"timeout",
+        _ => c"unknown result code",
+    };
+    text.as_ptr()
+}

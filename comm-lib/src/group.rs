@@ -1,0 +1,83 @@
+use crate::slices::sealed::Target;
+use crate::{Call, Communicator, Result, gpu, host};
+
+/// Calls that make progress together, on one communicator or several.
+///
+/// A rank that both sends and receives needs a group, or two ranks may each wait for the other
+/// to receive. So does a thread that drives several ranks.
+///
+/// ```
+/// use comm_lib::{Backend, Collectives, Communicator, Config, Group};
+///
+/// let ranks = Communicator::join_all(&vec![Config::new(Backend::Host); 2])?;
+/// let mut received = [0; 2];
+/// let mut group = Group::new();
+/// group.on(&ranks[1]).recv(&mut received, 0)?;
+/// group.on(&ranks[0]).send(&[7, 8], 1)?;
+/// group.run()?;
+/// assert_eq!(received, [7, 8]);
+/// # Ok::<(), comm_lib::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use = "a group does nothing until it is run"]
+pub struct Group<'a> {
+    on_host: Vec<(&'a host::Engine, Call)>,
+    on_gpu: Vec<(&'a gpu::Engine, Call)>,
+}
+
+/// A communicator whose [`Collectives`](crate::Collectives) are added to a [`Group`].
+pub struct Member<'group, 'a> {
+    group: &'group mut Group<'a>,
+    comm: &'a Communicator,
+}
+
+impl<'a> Group<'a> {
+    /// An empty group.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the next call on `comm` to this group. Its buffers stay borrowed until the group ends.
+    pub fn on<'group>(&'group mut self, comm: &'a Communicator) -> Member<'group, 'a> {
+        Member { group: self, comm }
+    }
+
+    /// Adds a raw call.
+    ///
+    /// # Safety
+    /// As for [`Communicator::submit`], from now until the group has run.
+    pub unsafe fn push(&mut self, comm: &'a Communicator, call: Call) -> Result<()> {
+        match comm.admit(&call)? {
+            None => self.on_host.push((&comm.host, call)),
+            Some(engine) => {
+                for (other, earlier) in &self.on_gpu {
+                    engine.check_can_run_beside(&call, other, earlier)?;
+                }
+                self.on_gpu.push((engine, call));
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues the GPU calls, and runs the host calls to their ends.
+    pub fn run(self) -> Result<()> {
+        // SAFETY: `push` validated each call and took the promise about its buffers.
+        unsafe {
+            for (engine, call) in &self.on_gpu {
+                engine.launch(call)?;
+            }
+            host::run_together(&self.on_host)
+        }
+    }
+}
+
+impl<'a> Target<'a> for Member<'_, 'a> {
+    fn communicator(&self) -> &Communicator {
+        self.comm
+    }
+
+    unsafe fn accept(self, call: Call) -> Result<()> {
+        // SAFETY: the buffers are borrowed for `'a`, which the group does not outlive.
+        unsafe { self.group.push(self.comm, call) }
+    }
+}

@@ -1,0 +1,51 @@
+//! Collective communication between the threads and processes of one machine, in host or GPU
+//! memory.
+//!
+//! Ranks share a [`UniqueId`] and each joins a [`Communicator`]. [`Collectives`] has the
+//! operations on slices, [`Group`] runs several at once, and [`Communicator::on`] queues work on
+//! a CUDA stream.
+//!
+//! ```
+//! use comm_lib::{Backend, Collectives, Communicator, Config, ReduceOp, UniqueId};
+//!
+//! let id = UniqueId::new()?;
+//! let config = Config::new(Backend::Host);
+//! std::thread::scope(|scope| {
+//!     for rank in 0..3 {
+//!         let config = &config;
+//!         scope.spawn(move || {
+//!             let comm = Communicator::join(&id, rank, 3, config).unwrap();
+//!             let mut values = [rank as f32, 1.0];
+//!             comm.all_reduce_in_place(&mut values, ReduceOp::Sum).unwrap();
+//!             assert_eq!(values, [3.0, 3.0]);
+//!         });
+//!     }
+//! });
+//! # Ok::<(), comm_lib::Error>(())
+//! ```
+
+#![warn(missing_docs)]
+
+mod call;
+mod communicator;
+mod config;
+mod datatype;
+mod error;
+mod gpu;
+mod group;
+mod host;
+mod id;
+mod slices;
+mod streams;
+mod team;
+
+pub use call::{Call, Operation};
+pub use communicator::Communicator;
+pub use config::{Backend, Config};
+pub use datatype::{DataType, Element, ReduceOp};
+pub use error::{Error, ErrorKind, Result};
+pub use group::{Group, Member};
+pub use id::UniqueId;
+pub use slices::Collectives;
+pub use streams::OnStream;
+pub use {cudarc, half};
