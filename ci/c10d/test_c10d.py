@@ -1,0 +1,52 @@
+"""Runs PyTorch's own c10d suite, as its wheel ships it, against the commlib back end."""
+
+import atexit
+import inspect
+import multiprocessing
+import os
+import shutil
+import tempfile
+
+BACKEND = "commlib"
+USUAL_WORLD_SIZE = 4
+# The suite skips its tests of partial groups in a world smaller than this.
+LARGE_WORLD_SIZE = 8
+
+# The suite leaves temporary files behind, so all of them go here.
+temp_dir = tempfile.tempdir = tempfile.mkdtemp(prefix="c10d-")
+atexit.register(shutil.rmtree, temp_dir, ignore_errors=True)
+
+# torch and the suite read these while they are imported.
+os.environ.update(
+    BACKEND=BACKEND,
+    WORLD_SIZE=str(USUAL_WORLD_SIZE),
+    TEMP_DIR=temp_dir,
+    CUDA_VISIBLE_DEVICES="",
+    OMP_NUM_THREADS="1",  # OpenMP's threads do not survive a fork.
+)
+
+from torch.testing._internal.common_distributed import DistTestCases  # noqa: E402
+
+import commlib  # noqa: E402, F401
+
+# The object collectives' tests ask for "gpu" but run on the CPU. Real GPU tests skip themselves.
+for feature in ("ddp", "gpu", "plugin", "subgroup"):
+    DistTestCases.backend_feature[feature].add(BACKEND)
+
+from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
+
+
+class TestCommlib(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
+    def setUp(self):
+        source = inspect.getsource(getattr(type(self), self._testMethodName))
+        is_large = "@skip_if_small_worldsize" in source
+        os.environ["WORLD_SIZE"] = str(LARGE_WORLD_SIZE if is_large else USUAL_WORLD_SIZE)
+        super().setUp()
+        # A spawned rank would spend seconds importing torch.
+        self._start_processes(multiprocessing.get_context("fork").Process)
+
+    def _check_return_codes(self, fn, elapsed_time):
+        super()._check_return_codes(fn, elapsed_time)
+        # The suite overlooks a crash in any rank but the first.
+        exit_codes = [process.exitcode for process in self.processes]
+        self.assertFalse(any(exit_codes), f"the ranks exited with {exit_codes}")

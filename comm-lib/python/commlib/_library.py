@@ -1,0 +1,83 @@
+"""Finds and loads comm-lib's libnccl.so, and declares the functions we call."""
+
+import ctypes
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+from torch.distributed import DistBackendError
+
+UNIQUE_ID_BYTES = 128
+
+_PACKAGE = Path(__file__).resolve().parent
+_DEFAULT_PATHS = [_PACKAGE / "libnccl.so", _PACKAGE / "../../../target/release/libnccl.so"]
+_ADVICE = "Build it with `cargo build --release`, and set COMMLIB_LIBRARY to its path."
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_ubyte * UNIQUE_ID_BYTES),)
+
+
+_BUFFERS = [c_void_p, c_void_p, c_size_t, c_int]
+_COMM_AND_STREAM = [c_void_p, c_void_p]
+
+# Operations only queue inside a group, so these are too short to be worth releasing the GIL for.
+_QUICK_FUNCTIONS: dict[str, list[type]] = {
+    "ncclGetUniqueId": [POINTER(UniqueId)],
+    "ncclGetLastError": [c_void_p],
+    "ncclGroupStart": [],
+    "ncclAllReduce": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
+    "ncclBroadcast": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
+    "ncclReduce": [*_BUFFERS, c_int, c_int, *_COMM_AND_STREAM],
+    "ncclAllGather": [*_BUFFERS, *_COMM_AND_STREAM],
+    "ncclReduceScatter": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
+    "ncclGather": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
+    "ncclScatter": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
+    "ncclSend": [c_void_p, c_size_t, c_int, c_int, *_COMM_AND_STREAM],
+    "ncclRecv": [c_void_p, c_size_t, c_int, c_int, *_COMM_AND_STREAM],
+    "commlibBarrier": [*_COMM_AND_STREAM],
+}
+_WAITING_FUNCTIONS: dict[str, list[type]] = {
+    "commlibCommInitRankHost": [POINTER(c_void_p), c_int, UniqueId, c_int, c_double],
+    "ncclGroupEnd": [],
+    "ncclCommAbort": [c_void_p],
+}
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        # RTLD_LOCAL keeps our symbols apart from those of the NCCL in torch's wheel.
+        holding_gil = ctypes.PyDLL(str(path), mode=os.RTLD_LOCAL)
+        releasing_gil = ctypes.CDLL(str(path), mode=os.RTLD_LOCAL)
+        self._functions = {}
+        for handle, table in (holding_gil, _QUICK_FUNCTIONS), (releasing_gil, _WAITING_FUNCTIONS):
+            for name, argument_types in table.items():
+                self._functions[name] = handle[name]
+                self._functions[name].argtypes = argument_types
+        self._functions["ncclGetLastError"].restype = c_char_p
+
+    def call(self, name: str, *arguments: object) -> None:
+        if self._functions[name](*arguments) != 0:
+            message = self._functions["ncclGetLastError"](None).decode(errors="replace")
+            raise DistBackendError(f"commlib: {message}")
+
+
+@functools.cache
+def load() -> Library:
+    path = _find()
+    try:
+        return Library(path)
+    except (OSError, AttributeError) as error:
+        message = f"commlib: {path} is not a usable build of comm-lib ({error}). {_ADVICE}"
+        raise DistBackendError(message) from error
+
+
+def _find() -> Path:
+    chosen = os.environ.get("COMMLIB_LIBRARY")
+    candidates = [path.resolve() for path in ([Path(chosen)] if chosen else _DEFAULT_PATHS)]
+    for path in candidates:
+        if path.is_file():
+            return path
+    places = " or ".join(map(str, candidates))
+    raise DistBackendError(f"commlib: found no libnccl.so at {places}. {_ADVICE}")
