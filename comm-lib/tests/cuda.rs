@@ -262,7 +262,8 @@ fn cuda_processes_every_type_and_reduction() {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_processes_every_alignment() {
-    assert_eq!(on_processes(2, &cuda(), every_alignment), []);
+    // Five ranks take LL through more than one batch of peers.
+    assert_eq!(on_processes(5, &cuda(), every_alignment), []);
 }
 
 #[test]

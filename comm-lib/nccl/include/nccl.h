@@ -115,7 +115,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices);
 /* Waits for queued work, except in graphs, and frees comm. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 
-/* Makes calls in progress fail, in any thread, ends waiting kernels and frees comm. */
+/* Makes calls in progress fail, in any thread, ends waiting kernels and frees comm. No call on
+ * comm may begin after this one has. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 
 ncclResult_t ncclCommCount(const ncclComm_t comm, int* ranks);

@@ -33,7 +33,6 @@ fn options(arch: u32, path: Path) -> Vec<String> {
         format!("-DSCOPE=\"{scope}\""),
     ];
     options.extend(CONSTANTS.map(|(name, value)| format!("-D{name}={value}")));
-    options.extend(std::env::var("TUNE_DEFINE"));
     options
 }
 

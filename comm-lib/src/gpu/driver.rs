@@ -191,8 +191,8 @@ impl Memory {
     pub fn export(&self) -> Result<Ticket> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the output is valid, and the address is an allocation's start.
-        self.context
-            .outside_captures(|| unsafe { cu!(cuIpcGetMemHandle(&mut handle, self.address)) })?;
+        let export = || unsafe { cu!(cuIpcGetMemHandle(&mut handle, self.address)) };
+        self.context.outside_captures(export)?;
         Ok(bytemuck::cast(handle.reserved))
     }
 

@@ -40,7 +40,7 @@ impl KernelSet {
         }
         let module = Module::load(context, &compile::image(arch, path)?)?;
         let kernels = names().map(|name| module.kernel(&name)).collect::<Result<_>>()?;
-        let starts_early = arch >= 90 && super::plan::tune("TUNE_PDL", 1) == 1;
+        let starts_early = arch >= 90;
         let set = Box::leak(Box::new(Self { starts_early, kernels, _module: module }));
         loaded.push((context.ordinal, path, set));
         Ok(set)

@@ -207,5 +207,5 @@ fn agree_on_plan(
     let max_blocks = cards.iter().map(budget).min().unwrap_or(1);
     let low_latency = cards.iter().all(|card| card.low_latency == 1);
     let path = if one_context { Path::Direct } else { Path::Staged };
-    Ok((path, Planner::new(team.size, max_blocks, low_latency)))
+    Ok((path, Planner::new(team.size, max_blocks, path, low_latency)))
 }

@@ -1,17 +1,17 @@
 //! Chooses the protocol and the grid for a message. Every rank must choose alike, so the inputs
 //! are only what all of them know.
 
-use super::layout::{DATA_LINES, MAX_BLOCKS, MAX_RANKS, MAX_THREADS};
+use super::layout::{DATA_LINES, MAX_BLOCKS, MAX_RANKS, MAX_THREADS, Path};
 
 const WARP: usize = 32;
 /// With a GPU to itself, a rank is bound by the link, and leaves the rest of the GPU to compute.
 const BLOCKS_ALONE: usize = 48;
-/// LL is the faster protocol while a rank posts at most this many bytes to its peers in all.
-const LL_POSTED_BYTES: usize = 128 << 10;
-
-pub(super) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
+const FEWEST_THREADS: usize = 128;
+/// LL's traffic grows with the square of the ranks. Measured on an H100, it beats the direct path
+/// at every size that fits with 2 and 4 ranks, and at none with 8.
+const MOST_RANKS_FOR_LL_OVER_DIRECT: usize = 4;
+// Simple's first barrier takes four threads for each rank.
+const _: () = assert!(FEWEST_THREADS >= 4 * MAX_RANKS);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Protocol {
@@ -31,7 +31,6 @@ pub(super) struct Planner {
     ranks: usize,
     pub max_blocks: usize,
     low_latency_bytes: Option<usize>,
-    min_threads: usize,
 }
 
 /// The blocks that a rank may launch when `sharers` ranks run on its GPU at once.
@@ -39,33 +38,30 @@ pub(super) struct Planner {
 /// Blocks wait for their peers, so all must be resident together. Two fit on a multiprocessor and
 /// a communicator takes one, which leaves room for a second communicator or the next kernel.
 pub(super) fn block_budget(multiprocessors: usize, sharers: usize) -> usize {
-    let share = (multiprocessors * tune("TUNE_OCC", 1) / sharers).clamp(1, MAX_BLOCKS);
+    let share = (multiprocessors / sharers).clamp(1, MAX_BLOCKS);
     if sharers == 1 { share.min(BLOCKS_ALONE) } else { share }
 }
 
 impl Planner {
-    pub fn new(ranks: usize, max_blocks: usize, low_latency: bool) -> Self {
-        let fastest = tune("TUNE_LL", LL_POSTED_BYTES) / (ranks - 1).max(1);
-        let low_latency_bytes = low_latency.then_some(fastest.min(max_blocks * DATA_LINES * 8));
-        Self { ranks, max_blocks, low_latency_bytes, min_threads: tune("TUNE_THREADS", 128) }
+    pub fn new(ranks: usize, max_blocks: usize, path: Path, low_latency: bool) -> Self {
+        let pays = path == Path::Staged || ranks <= MOST_RANKS_FOR_LL_OVER_DIRECT;
+        let low_latency_bytes = (low_latency && pays).then_some(max_blocks * DATA_LINES * 8);
+        Self { ranks, max_blocks, low_latency_bytes }
     }
 
     pub fn all_reduce(&self, bytes: usize) -> Plan {
         if self.low_latency_bytes.is_some_and(|limit| bytes <= limit) {
-            let (blocks, movers) = self.spread(bytes.div_ceil(8), self.min_threads, DATA_LINES);
+            let (blocks, movers) = self.spread(bytes.div_ceil(8), DATA_LINES);
             return Plan { protocol: Protocol::LowLatency, blocks, threads: movers + MAX_RANKS };
         }
-        let packs_per_rank = bytes.div_ceil(16 * self.ranks);
-        // The first barrier takes four threads for each rank.
-        let (blocks, threads) =
-            self.spread(packs_per_rank, self.min_threads.max(4 * self.ranks), MAX_THREADS);
+        let (blocks, threads) = self.spread(bytes.div_ceil(16 * self.ranks), MAX_THREADS);
         Plan { protocol: Protocol::Simple, blocks, threads }
     }
 
     /// A thread for each item if the grid allows. More blocks come before larger ones, because
     /// one multiprocessor has only a small part of the memory bandwidth.
-    fn spread(&self, items: usize, fewest_threads: usize, most_threads: usize) -> (usize, usize) {
-        let threads = items.div_ceil(self.max_blocks).clamp(fewest_threads, most_threads);
+    fn spread(&self, items: usize, most_threads: usize) -> (usize, usize) {
+        let threads = items.div_ceil(self.max_blocks).clamp(FEWEST_THREADS, most_threads);
         let threads = threads.next_multiple_of(WARP);
         (items.div_ceil(threads).clamp(1, self.max_blocks), threads)
     }
@@ -81,8 +77,12 @@ mod tests {
         for _ in 0..20_000 {
             let ranks = random.usize(1..=MAX_RANKS);
             let (multiprocessors, sharers) = (random.usize(32..200), random.usize(1..=ranks));
-            let planner =
-                Planner::new(ranks, block_budget(multiprocessors, sharers), random.bool());
+            let planner = Planner::new(
+                ranks,
+                block_budget(multiprocessors, sharers),
+                Path::Staged,
+                random.bool(),
+            );
             let bytes = random.usize(..1 << 34) >> random.usize(..34);
             let Plan { protocol, blocks, threads } = planner.all_reduce(bytes);
             assert!(blocks >= 1 && blocks * sharers <= multiprocessors && threads <= MAX_THREADS);

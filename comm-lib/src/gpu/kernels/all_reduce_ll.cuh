@@ -48,9 +48,6 @@ template <class T> DEVICE void all_reduce_ll(const Args& args) {
   const bool moves = threadIdx.x < movers && index * LANES < args.count;
 
   wait_for_previous_kernel();
-#ifdef EARLY_TRIGGER
-  let_next_kernel_start();
-#endif
   u64 own = 0;
   if (moves) own = reinterpret<u64>(load_clipped<LANES>(reinterpret_cast<const T*>(args.send), index, args.count));
   Meeting meeting{args};

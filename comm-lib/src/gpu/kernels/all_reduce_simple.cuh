@@ -148,9 +148,6 @@ template <class T> DEVICE void all_reduce_simple(const Args& args) {
   const u64 packs = (args.count + LANES - 1) / LANES;
 
   wait_for_previous_kernel();
-#ifdef EARLY_TRIGGER
-  let_next_kernel_start();
-#endif
   Meeting meeting{args};
   if (!meeting.begin()) return;
   if constexpr (!DIRECT) {

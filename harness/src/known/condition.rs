@@ -1,0 +1,158 @@
+//! An entry's `when`: what a fact of the run must be.
+
+use std::cmp::Ordering;
+
+use super::format::Wanted;
+use crate::model::Facts;
+
+pub struct Condition {
+    fact: String,
+    /// As written, and as read. One must fit.
+    choices: Vec<(String, Choice)>,
+}
+
+enum Choice {
+    Value,
+    Bounds(Vec<(&'static [Ordering], Vec<u64>)>),
+}
+
+const OPERATORS: [(&str, &[Ordering]); 7] = [
+    (">=", &[Ordering::Greater, Ordering::Equal]),
+    ("<=", &[Ordering::Less, Ordering::Equal]),
+    ("!=", &[Ordering::Less, Ordering::Greater]),
+    ("==", &[Ordering::Equal]),
+    ("=", &[Ordering::Equal]),
+    (">", &[Ordering::Greater]),
+    ("<", &[Ordering::Less]),
+];
+
+impl Condition {
+    pub fn new(fact: &str, wanted: &Wanted) -> Result<Self, String> {
+        let written = match wanted {
+            Wanted::Text(text) => vec![text.clone()],
+            Wanted::Count(count) => vec![count.to_string()],
+            Wanted::AnyOf(texts) => texts.clone(),
+        };
+        let read = |text: String| parse(text.trim()).map(|choice| (text.trim().to_owned(), choice));
+        Ok(Self {
+            fact: fact.to_owned(),
+            choices: written.into_iter().map(read).collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// Why `facts` do not fit, if they do not.
+    pub fn misfit(&self, facts: &Facts) -> Option<String> {
+        let actual = facts.get(&self.fact);
+        if actual.is_some_and(|actual| self.choices.iter().any(|choice| self.fits(choice, actual)))
+        {
+            return None;
+        }
+        let wanted: Vec<_> = self.choices.iter().map(|(text, _)| text.as_str()).collect();
+        let actual = actual.map_or("no such fact".into(), |actual| format!("{actual:?}"));
+        Some(format!("it wants {} {}, and the run has {actual}", self.fact, wanted.join(" or ")))
+    }
+
+    fn fits(&self, (text, choice): &(String, Choice), actual: &str) -> bool {
+        match choice {
+            Choice::Bounds(bounds) => numbers(actual).is_some_and(|(actual, _)| {
+                bounds.iter().all(|(allowed, bound)| allowed.contains(&compare(&actual, bound)))
+            }),
+            Choice::Value if self.fact == "gpu" => {
+                let (wanted, name) = (words(text), words(actual));
+                !wanted.is_empty() && name.windows(wanted.len()).any(|run| run == wanted)
+            }
+            Choice::Value => match (numbers(text), numbers(actual)) {
+                // A commit's hash can start with digits too, so only dotted versions may go on.
+                (Some((wanted, "")), Some((actual, rest)))
+                    if rest.is_empty() || wanted.len() > 1 =>
+                {
+                    compare(&actual, &wanted).is_eq()
+                }
+                _ => text == actual,
+            },
+        }
+    }
+}
+
+fn parse(text: &str) -> Result<Choice, String> {
+    if text.is_empty() {
+        return Err("an empty value fits no run".into());
+    }
+    if !text.starts_with(['<', '>', '=', '!', '~', '^']) {
+        return Ok(Choice::Value);
+    }
+    let bound = |part: &str| {
+        let (rest, allowed) = OPERATORS
+            .iter()
+            .find_map(|(sign, allowed)| Some((part.trim().strip_prefix(sign)?, *allowed)))?;
+        numbers(rest.trim())
+            .filter(|(_, rest)| rest.is_empty())
+            .map(|(numbers, _)| (allowed, numbers))
+    };
+    let bounds = text.split(',').map(bound).collect::<Option<_>>();
+    bounds.map(Choice::Bounds).ok_or_else(|| format!("{text:?} is not a comparison"))
+}
+
+/// The leading numbers of a version, count or date, and the rest: `2.16.0a0` is 2, 16, 0 and `a0`.
+fn numbers(text: &str) -> Option<(Vec<u64>, &str)> {
+    if let Ok((day, "")) = chrono::NaiveDate::parse_and_remainder(text, "%Y-%m-%d")
+        .map(|(day, rest)| (day.format("%Y%m%d"), rest))
+        && text.len() == 10
+    {
+        return Some((vec![day.to_string().parse().ok()?], ""));
+    }
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let dotted = text[..end].trim_end_matches('.');
+    let parts = dotted.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?;
+    Some((parts, &text[dotted.len()..]))
+}
+
+/// Missing parts are zero.
+fn compare(a: &[u64], b: &[u64]) -> Ordering {
+    let part = |numbers: &[u64], index| numbers.get(index).copied().unwrap_or(0);
+    (0..a.len().max(b.len()))
+        .map(|index| part(a, index).cmp(&part(b, index)))
+        .find(|order| order.is_ne())
+        .unwrap_or(Ordering::Equal)
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split(|c: char| !c.is_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .map(str::to_lowercase)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn facts_fit_as_documented() {
+        for (fact, wanted, actual, fits) in [
+            ("torch", ">=2.16", "2.16.0a0+rocm10", true),
+            ("torch", ">=2.16", "2.9", false),
+            ("torch", ">=2.16, <2.17", "2.16.4", true),
+            ("torch", ">=2.16,<2.17", "2.17.0.dev1", false),
+            ("torch", "!=2.16", "unknown", false),
+            ("torch", "2.11", "2.11.0+cu130", true),
+            ("torch", "2.1", "2.11.0", false),
+            ("gpus", ">=64", "8", false),
+            ("gpus", "8", "8", true),
+            ("commit", "12", "12ab34", false),
+            ("torch_date", ">=2026-11-13", "20261115", true),
+            ("torch_date", "<20261113", "2026-11-15", false),
+            ("gpu", "MI300X", "AMD Instinct MI300X", true),
+            ("gpu", "MI300", "AMD Instinct MI300X", false),
+            ("gpu", "A100", "NVIDIA A100-SXM4-80GB", true),
+            ("gpu", "H200", "NVIDIA GH200", false),
+            ("arch", "sm_90", "sm_90", true),
+            ("arch", "gfx9", "gfx942", false),
+        ] {
+            let condition = Condition::new(fact, &Wanted::Text(wanted.into())).unwrap();
+            let facts = Facts::from([(fact.into(), actual.into())]);
+            assert_eq!(condition.misfit(&facts).is_none(), fits, "{wanted} against {actual}");
+            assert!(condition.misfit(&Facts::new()).is_some());
+        }
+    }
+}

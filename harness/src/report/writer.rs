@@ -1,0 +1,99 @@
+//! A run as JUnit XML. Outcomes are raw, and properties carry what a replay needs besides.
+
+use std::path::Path;
+use std::time::Duration;
+
+use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestRerun, TestSuite};
+
+use super::dialect::{BLOCKED, INEXCUSABLE, NOT_RUN};
+use crate::error::{At, Result};
+use crate::model::{Failure, Kind, Outcome, Run, SuiteRun};
+
+pub mod property {
+    /// Comes first in each `<testsuite>`, with the value [`VERSION`].
+    pub const FORMAT: &str = "harness.format";
+    pub const VERSION: &str = "1";
+    pub const SUITE: &str = "harness.suite";
+    pub const FULLY_LISTED: &str = "harness.fully_listed";
+    pub const MINIMUM: &str = "harness.minimum";
+    pub const SUITE_PROBLEM: &str = "harness.problem";
+    pub const RUN_PROBLEM: &str = "harness.run_problem";
+    pub const EVERY_SUITE: &str = "harness.every_suite";
+    pub const FACT: &str = "harness.fact.";
+    pub const LEFT_OUT: &str = "harness.left_out.";
+}
+
+pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
+    let mut report = Report::new("harness");
+    report.add_test_suites(run.suites.iter().map(suite_element));
+    let mut whole = marked("harness");
+    whole.add_property((property::EVERY_SUITE, &*run.has_every_suite.to_string()));
+    whole.add_properties(run.problems.iter().map(|problem| (property::RUN_PROBLEM, &**problem)));
+    for left in &run.left_out {
+        whole.add_property((&*format!("{}{}", property::LEFT_OUT, left.suite), &*left.reason));
+    }
+    report.test_suites.insert(0, whole);
+    std::fs::write(path, report.to_string().at(path)?).at(path)
+}
+
+fn marked(name: &str) -> TestSuite {
+    let mut element = TestSuite::new(name);
+    element.add_property((property::FORMAT, property::VERSION));
+    element
+}
+
+fn suite_element(suite: &SuiteRun) -> TestSuite {
+    let name = suite.name.as_deref().unwrap_or_default();
+    let mut element = marked(name);
+    if let Some(day) = suite.date {
+        element.set_timestamp(day.and_time(chrono::NaiveTime::MIN).and_utc());
+    }
+    let fully_listed = suite.fully_listed && suite.unselected.is_empty();
+    element.add_properties([
+        (property::SUITE, name),
+        (property::FULLY_LISTED, &fully_listed.to_string()),
+        (property::MINIMUM, &suite.minimum.to_string()),
+    ]);
+    element
+        .add_properties(suite.problems.iter().map(|problem| (property::SUITE_PROBLEM, &**problem)));
+    for (fact, value) in &suite.facts {
+        element.add_property((&*format!("{}{fact}", property::FACT), &**value));
+    }
+    for (id, result) in &suite.results {
+        let mut case = TestCase::new(&*id.name, status(&result.outcome));
+        case.set_classname(&*id.classname)
+            .set_time(Duration::try_from_secs_f64(result.seconds).unwrap_or_default());
+        element.add_test_case(case);
+    }
+    element
+}
+
+fn status(outcome: &Outcome) -> TestCaseStatus {
+    let element = |failure: &Failure| {
+        if failure.kind == Kind::Error { NonSuccessKind::Error } else { NonSuccessKind::Failure }
+    };
+    let mut status = match outcome {
+        Outcome::Passed | Outcome::Flaky(_) => TestCaseStatus::success(),
+        Outcome::Failed(failure) => TestCaseStatus::non_success(element(failure)),
+        Outcome::Skipped(_) | Outcome::Blocked | Outcome::NotRun => TestCaseStatus::skipped(),
+    };
+    match outcome {
+        Outcome::Passed => &mut status,
+        Outcome::Flaky(failure) => {
+            let mut attempt = TestRerun::new(element(failure));
+            attempt
+                .set_type(failure.kind.name())
+                .set_message(&*failure.message)
+                .set_description(&*failure.text);
+            status.add_rerun(attempt)
+        }
+        Outcome::Failed(failure) => {
+            let kind = if failure.excusable { failure.kind.name() } else { INEXCUSABLE };
+            status.set_type(kind).set_message(&*failure.message).set_description(&*failure.text)
+        }
+        Outcome::Skipped(reason) => status.set_message(&**reason),
+        Outcome::Blocked => status.set_type(BLOCKED).set_message("an earlier test failed"),
+        Outcome::NotRun => status.set_type(NOT_RUN).set_message("never reached"),
+    };
+    status
+}

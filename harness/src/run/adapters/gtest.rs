@@ -1,0 +1,65 @@
+//! A GoogleTest binary. Each test runs in a process of its own, since an abort leaves no report.
+
+use std::process::Command;
+
+use crate::error::Result;
+use crate::model::{Failure, Kind, Outcome, TestId, TestResult};
+use crate::run::process::Process;
+use crate::run::session::Session;
+
+pub fn run(session: &mut Session) -> Result<()> {
+    let selected = list(session, session.runner()?)?;
+    let mut unfiltered = session.runner()?;
+    unfiltered.arg("--gtest_filter=*");
+    let unselected = super::unselected(list(session, unfiltered)?, &selected);
+    session.list(selected.clone(), unselected, true);
+    for (number, id) in selected.into_iter().enumerate() {
+        session.progress.running(&id);
+        let log = session.test_log(number, &id);
+        let report = log.with_extension("xml");
+        let mut runner = session.runner()?;
+        runner
+            .arg(format!("--gtest_filter={}.{}", id.classname, id.name))
+            .arg(format!("--gtest_output=xml:{}", report.display()));
+        let mut process = Process::start(runner, &log, None)?;
+        let ending = process.wait(session.timeout())?;
+        let seconds = process.started.elapsed().as_secs_f64();
+        let Ok((results, Ok(()))) = super::read_report(&report, &process, ending) else {
+            session
+                .finish(id, TestResult { outcome: session.cut_off(ending, &process.log), seconds });
+            continue;
+        };
+        let any_failed = super::any_failed(&results);
+        for (reported, mut result) in results {
+            match ending.code() {
+                _ if reported != id || any_failed && ending.code() == Some(1) => {}
+                Some(0) => {}
+                // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
+                Some(_) => {
+                    result.outcome = Outcome::Failed(Failure::new(
+                        Kind::Error,
+                        format!("the process {ending}"),
+                        process.log.tail(),
+                    ))
+                }
+                None => result.outcome = session.cut_off(ending, &process.log),
+            }
+            session.finish(reported, result);
+        }
+    }
+    Ok(())
+}
+
+/// The listing has each suite as `Name.`, its tests indented, and parameters as `  # comments`.
+fn list(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
+    runner.arg("--gtest_list_tests");
+    let output = session.output_of(runner, "list")?;
+    let (mut suite, mut tests) = (None, Vec::new());
+    for line in output.lines().filter_map(|line| line.split("  # ").next()) {
+        match line.strip_prefix("  ") {
+            Some(name) => tests.extend(suite.map(|suite| TestId::new(suite, name))),
+            None => suite = line.strip_suffix('.').filter(|name| !name.contains(' ')),
+        }
+    }
+    Ok(tests)
+}

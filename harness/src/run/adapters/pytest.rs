@@ -1,0 +1,257 @@
+//! pytest, through the plug-in beside this file. When a test hangs or takes the process down, it
+//! is blamed and a new process goes on with the rest.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Instant;
+
+use serde::Deserialize;
+
+use crate::error::{At, Error, Result};
+use crate::model::{Failure, Kind, Outcome, TestId, TestResult};
+use crate::report::{SKIPPED_MODULE, failure_kind, skip_outcome};
+use crate::run::process::{Ending, Follower, Log, Process};
+use crate::run::session::Session;
+
+const PLUGIN: &str = include_str!("harness_pytest.py");
+const SOME_TESTS_FAILED: i32 = 1;
+
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+enum Event {
+    Deselected {
+        nodes: Vec<String>,
+    },
+    Collected {
+        nodes: Vec<String>,
+    },
+    /// Under xdist, whose workers do not say what they deselect.
+    CollectedByWorker {
+        nodes: Vec<String>,
+    },
+    NotCollected {
+        node: String,
+        failed: bool,
+        message: String,
+        text: String,
+    },
+    Started {
+        node: String,
+    },
+    Phase {
+        node: String,
+        phase: String,
+        outcome: String,
+        message: String,
+        text: String,
+    },
+    Finished {
+        node: String,
+    },
+    InternalError {
+        text: String,
+    },
+}
+
+/// The names that pytest's own XML gives to `dir/file.py::Class::test[a::b]`.
+fn test_id(node: &str) -> TestId {
+    let (address, parameters) = node.split_at(node.find('[').unwrap_or(node.len()));
+    let mut parts: Vec<String> = address.split("::").map(str::to_owned).collect();
+    parts[0] = parts[0].strip_suffix(".py").unwrap_or(&parts[0]).replace('/', ".");
+    let name = parts.pop().unwrap_or_default() + parameters;
+    TestId::new(&parts.join("."), &name)
+}
+
+struct Running {
+    started: Instant,
+    log: Log,
+    /// `NotRun` until its phases say otherwise.
+    outcome: Outcome,
+    failed_attempt: Option<Box<Failure>>,
+    will_retry: bool,
+}
+
+impl Running {
+    fn note(&mut self, phase: &str, outcome: &str, message: String, text: String) {
+        let plain = if phase == "call" { Kind::Failure } else { Kind::Error };
+        let failure =
+            |message: String| Failure::new(failure_kind(plain, "", &message), message, text);
+        match (outcome, &mut self.outcome) {
+            ("rerun", _) => {
+                (self.failed_attempt, self.will_retry) = (Some(failure(message)), true);
+                self.outcome = Outcome::NotRun;
+            }
+            ("failed", Outcome::Failed(first)) => first.absorb(&failure(message)),
+            ("failed", own) => *own = Outcome::Failed(failure(message)),
+            (_, Outcome::Failed(_)) => {}
+            ("skipped", own) => {
+                *own = self
+                    .failed_attempt
+                    .take()
+                    .map_or_else(|| skip_outcome(&message), Outcome::Failed)
+            }
+            ("passed", own) if phase == "call" => {
+                *own = self.failed_attempt.take().map_or(Outcome::Passed, Outcome::Flaky)
+            }
+            _ => {}
+        }
+    }
+}
+
+#[derive(Default)]
+struct Tracker {
+    listed: Option<Vec<String>>,
+    deselected: Vec<TestId>,
+    done: HashSet<String>,
+    running: HashMap<String, Running>,
+    /// In the current process.
+    any_failed: bool,
+}
+
+impl Tracker {
+    fn apply(&mut self, line: &str, log: &Log, session: &mut Session) -> Result<()> {
+        let event = serde_json::from_str(line).map_err(|error| {
+            Error(format!("the pytest plug-in wrote an unreadable line: {error}"))
+        })?;
+        let inexcusable = |message: &str, text| {
+            Outcome::Failed(Box::new(Failure {
+                excusable: false,
+                ..*Failure::new(Kind::Error, message, text)
+            }))
+        };
+        match event {
+            Event::Deselected { nodes } => {
+                self.deselected.extend(nodes.iter().map(|node| test_id(node)))
+            }
+            Event::Collected { nodes } => self.list(nodes, true, session),
+            Event::CollectedByWorker { nodes } => self.list(nodes, false, session),
+            Event::NotCollected { node, failed, message, text } => {
+                self.any_failed |= failed;
+                let outcome = match failed {
+                    true => inexcusable("collection failure", text),
+                    false => Outcome::Skipped(format!("{SKIPPED_MODULE}: {message}").into()),
+                };
+                session.finish_quietly(test_id(&node), TestResult { outcome, seconds: 0.0 });
+            }
+            Event::InternalError { text } => {
+                let outcome = inexcusable("internal error", text);
+                session.finish_quietly(
+                    TestId::new("pytest", "internal"),
+                    TestResult { outcome, seconds: 0.0 },
+                );
+            }
+            Event::Started { node } => {
+                session.progress.running(&test_id(&node));
+                let failed_attempt =
+                    self.running.remove(&node).and_then(|earlier| earlier.failed_attempt);
+                let test = Running {
+                    started: Instant::now(),
+                    log: log.rest(),
+                    outcome: Outcome::NotRun,
+                    failed_attempt,
+                    will_retry: false,
+                };
+                self.running.insert(node, test);
+            }
+            Event::Phase { node, phase, outcome, message, text } => {
+                if let Some(test) = self.running.get_mut(&node) {
+                    test.note(&phase, &outcome, message, text);
+                }
+            }
+            Event::Finished { node }
+                if self
+                    .running
+                    .get(&node)
+                    .is_some_and(|test| test.will_retry && test.outcome == Outcome::NotRun) => {}
+            Event::Finished { node } => {
+                if let Some(test) = self.running.remove(&node) {
+                    self.finish(node, test, session);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn list(&mut self, nodes: Vec<String>, complete: bool, session: &mut Session) {
+        if self.listed.is_none() {
+            session.list(
+                nodes.iter().map(|node| test_id(node)).collect(),
+                std::mem::take(&mut self.deselected),
+                complete,
+            );
+            self.listed = Some(nodes);
+        }
+    }
+
+    fn finish(&mut self, node: String, test: Running, session: &mut Session) {
+        self.any_failed |= test.outcome.is_failure();
+        session.finish(
+            test_id(&node),
+            TestResult { outcome: test.outcome, seconds: test.started.elapsed().as_secs_f64() },
+        );
+        self.done.insert(node);
+    }
+
+    /// Gives a result to the tests that the process's end is due to, and says if there were any.
+    fn blame(&mut self, ending: Ending, session: &mut Session) -> bool {
+        let before = self.done.len();
+        for (node, mut test) in std::mem::take(&mut self.running) {
+            if ending == Ending::TimedOut && test.started.elapsed() <= session.timeout() {
+                continue;
+            }
+            let earlier = std::mem::replace(&mut test.outcome, session.cut_off(ending, &test.log));
+            if let (Outcome::Failed(last), Outcome::Failed(earlier)) = (&mut test.outcome, earlier)
+            {
+                last.absorb(&earlier);
+            }
+            self.finish(node, test, session);
+        }
+        self.done.len() > before
+    }
+}
+
+pub fn run(session: &mut Session) -> Result<()> {
+    let scratch = tempfile::tempdir().at(&std::env::temp_dir())?;
+    let [plugin, events, done] =
+        ["harness_pytest.py", "events.jsonl", "done.json"].map(|name| scratch.path().join(name));
+    std::fs::write(&plugin, PLUGIN).at(&plugin)?;
+    session.environment.prepend("PYTHONPATH", scratch.path());
+    session.progress.busy(&format!("{}: collecting", session.suite.name()));
+
+    let mut tracker = Tracker::default();
+    loop {
+        std::fs::write(&events, "").at(&events)?;
+        std::fs::write(&done, serde_json::to_string(&tracker.done).at(&done)?).at(&done)?;
+        let mut runner = session.runner()?;
+        runner.args(["-p", "harness_pytest", "--continue-on-collection-errors"]);
+        runner
+            .env("HARNESS_PYTEST_EVENTS", &events)
+            .env("HARNESS_PYTEST_DONE", &done)
+            .env("PYTHONUNBUFFERED", "1");
+        let mut process = Process::start(runner, &session.log("pytest"), None)?;
+        let (mut lines, log) = (Follower::open(&events)?, process.log.clone());
+        let mut last_event = Instant::now();
+        tracker.any_failed = false;
+        let mut follow = || {
+            for line in lines.new_lines()? {
+                last_event = Instant::now();
+                tracker.apply(&line, &log, session)?;
+            }
+            Ok(match tracker.running.values().map(|test| test.started).min() {
+                Some(oldest) => oldest.elapsed() > session.timeout(),
+                None => last_event.elapsed() > session.overhead(),
+            })
+        };
+        let ending = process.watch(&mut follow);
+        follow()?;
+        let ending = ending?;
+
+        if !tracker.blame(ending, session) {
+            return super::check_exit(&process, ending, tracker.any_failed, |code| {
+                code == SOME_TESTS_FAILED
+            });
+        }
+        if tracker.listed.iter().flatten().all(|node| tracker.done.contains(node)) {
+            return Ok(());
+        }
+    }
+}

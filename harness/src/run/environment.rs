@@ -1,0 +1,63 @@
+//! Turns a config's words into commands: placeholders, variables and the working folder.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+use crate::error::{Error, Result};
+
+#[derive(Clone)]
+pub struct Environment {
+    pub folder: PathBuf,
+    pub placeholders: BTreeMap<String, PathBuf>,
+    pub variables: BTreeMap<String, OsString>,
+}
+
+impl Environment {
+    /// Braces around anything but a placeholder's name are plain text.
+    pub fn expand(&self, word: &str) -> String {
+        static PLACEHOLDER: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"\{([\w.-]+)\}").expect("valid"));
+        let value = |found: &Captures| {
+            self.placeholders
+                .get(&found[1])
+                .map_or(found[0].to_owned(), |path| path.display().to_string())
+        };
+        PLACEHOLDER.replace_all(word, value).into_owned()
+    }
+
+    /// Puts `folder` first in a variable like PATH.
+    pub fn prepend(&mut self, variable: &str, folder: &Path) {
+        let mut value = folder.as_os_str().to_owned();
+        let rest = self.variables.get(variable).cloned().or_else(|| std::env::var_os(variable));
+        if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
+            value.push(":");
+            value.push(rest);
+        }
+        self.variables.insert(variable.to_owned(), value);
+    }
+
+    pub fn program(&self, program: &Path) -> Command {
+        // A bare name is looked up on PATH, and a path is relative to the folder.
+        let is_path = program.components().count() > 1;
+        let mut command =
+            Command::new(if is_path { self.folder.join(program) } else { program.to_owned() });
+        command.current_dir(&self.folder).envs(&self.variables);
+        command
+    }
+
+    pub fn command(&self, words: &[String]) -> Result<Command> {
+        let (program, arguments) =
+            words.split_first().ok_or_else(|| Error("a command is empty".into()))?;
+        if !self.folder.is_dir() {
+            return Err(Error(format!("{} is not a folder", self.folder.display())));
+        }
+        let mut command = self.program(Path::new(&self.expand(program)));
+        command.args(arguments.iter().map(|word| self.expand(word)));
+        Ok(command)
+    }
+}

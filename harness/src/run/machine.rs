@@ -1,0 +1,77 @@
+//! Facts about this machine and the checkout.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::{DriverError, result};
+
+use crate::config::Hardware;
+use crate::model::Facts;
+
+pub struct Machine {
+    pub facts: Facts,
+    no_gpu_because: Option<String>,
+}
+
+impl Machine {
+    pub fn inspect(checkout: &Path) -> Self {
+        let (mut facts, no_gpu_because) = match gpu_facts() {
+            Ok(facts) => (facts, None),
+            Err(why) => (Facts::from([("gpus".into(), "0".into())]), Some(why)),
+        };
+        facts.extend(commit(checkout).map(|commit| ("commit".into(), commit)));
+        Self { facts, no_gpu_because }
+    }
+
+    /// Why `hardware` cannot be had, if it cannot.
+    pub fn lacks(&self, hardware: Hardware) -> Option<String> {
+        match hardware {
+            Hardware::Gpu => {
+                self.no_gpu_because.as_ref().map(|why| format!("it needs a GPU, and {why}"))
+            }
+        }
+    }
+}
+
+fn gpu_facts() -> Result<Facts, String> {
+    // SAFETY: loading NVIDIA's driver runs only its own initialisers. cudarc panics without it.
+    if !unsafe { sys::is_culib_present() } {
+        return Err("there is no CUDA driver".into());
+    }
+    let ask = || -> Result<Facts, DriverError> {
+        result::init()?;
+        let (device, mut driver) = (result::device::get(0)?, 0);
+        // SAFETY: the device is the driver's own, and the output is valid.
+        let (major, minor) = unsafe {
+            sys::cuDriverGetVersion(&mut driver).result()?;
+            (
+                result::device::get_attribute(
+                    device,
+                    Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                )?,
+                result::device::get_attribute(
+                    device,
+                    Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                )?,
+            )
+        };
+        Ok(Facts::from([
+            ("gpus".into(), result::device::get_count()?.to_string()),
+            ("gpu".into(), result::device::get_name(device)?),
+            ("arch".into(), format!("sm_{major}{minor}")),
+            ("cuda".into(), format!("{}.{}", driver / 1000, driver % 1000 / 10)),
+        ]))
+    };
+    ask().map_err(|error| format!("the CUDA driver says {:?}", error.0))
+}
+
+fn commit(checkout: &Path) -> Option<String> {
+    let output = Command::new("git")
+        .args(["rev-parse", "HEAD"])
+        .current_dir(checkout)
+        .stderr(Stdio::null())
+        .output()
+        .ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}

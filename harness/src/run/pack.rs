@@ -1,0 +1,108 @@
+//! A folder of built binaries, so that suites can run on a machine without cargo.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::adapters::cargo::{self, TestBinary};
+use super::progress::Progress;
+use super::setup::Setup;
+use crate::config::{Config, Runner, Suite};
+use crate::error::{At, Error, Result};
+
+const MANIFEST: &str = "pack.json";
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Pack {
+    version: u32,
+    /// By suite. Files are relative to the pack, and packages to the suite's folder.
+    test_binaries: BTreeMap<String, Vec<TestBinary>>,
+    #[serde(skip)]
+    folder: PathBuf,
+}
+
+impl Pack {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let manifest = folder.join(MANIFEST);
+        let pack: Self = serde_json::from_str(&crate::text::read(&manifest)?).at(&manifest)?;
+        if pack.version > VERSION {
+            return Err(Error(format!("{}: a newer harness wrote this", manifest.display())));
+        }
+        Ok(Self { folder: folder.canonicalize().at(folder)?, ..pack })
+    }
+
+    pub fn artifact(&self, step: &str, built: &Path) -> PathBuf {
+        self.folder.join("artifacts").join(step).join(built.file_name().unwrap_or_default())
+    }
+
+    pub fn test_binaries(&self, suite: &str, suite_folder: &Path) -> Result<Vec<TestBinary>> {
+        let missing = || Error(format!("{} was packed without this suite", self.folder.display()));
+        let place = |binary: &TestBinary| TestBinary {
+            classname: binary.classname.clone(),
+            file: self.folder.join(&binary.file),
+            package: suite_folder.join(&binary.package),
+        };
+        Ok(self.test_binaries.get(suite).ok_or_else(missing)?.iter().map(place).collect())
+    }
+}
+
+/// Writes this program, the steps' artifacts and the cargo suites' test binaries to `folder`.
+pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
+    super::process::catch_interrupts()?;
+    let mut pack =
+        Pack { version: VERSION, test_binaries: BTreeMap::new(), folder: folder.to_owned() };
+    let manifest = folder.join(MANIFEST);
+    // A pack that is half old and half new must not be usable.
+    if manifest.exists() {
+        std::fs::remove_file(&manifest).at(&manifest)?;
+    }
+    let (progress, logs) = (Progress::new(), config.cache.join("pack-logs"));
+    let mut setup = Setup::new(config, None, logs.clone(), &progress);
+    for suite in suites {
+        let steps: Vec<_> =
+            suite.setup.iter().filter_map(|name| config.step(name.get_ref())).collect();
+        let last_build = steps.iter().rposition(|step| step.artifact.is_some());
+        let environment = setup
+            .prepare(suite, |index| suite.kind == Runner::Cargo || Some(index) <= last_build)?;
+        for step in steps.iter().filter(|step| step.artifact.is_some()) {
+            let built = setup.product(step);
+            copy(&built, &pack.artifact(step.name.get_ref(), &built))?;
+        }
+        if suite.kind != Runner::Cargo {
+            continue;
+        }
+        let mut binaries = cargo::build(
+            suite,
+            &environment,
+            &logs.join(format!("{}.build.log", suite.name())),
+            &progress,
+        )?;
+        let suite_folder = environment.folder.canonicalize().at(&environment.folder)?;
+        for binary in &mut binaries {
+            let file = Path::new("tests").join(binary.file.file_name().unwrap_or_default());
+            copy(&binary.file, &folder.join(&file))?;
+            binary.file = file;
+            binary.package =
+                pathdiff::diff_paths(&binary.package, &suite_folder).unwrap_or_default();
+        }
+        pack.test_binaries.insert(suite.name().to_owned(), binaries);
+    }
+    copy(Path::new("/proc/self/exe"), &folder.join("harness"))?;
+    std::fs::write(&manifest, serde_json::to_string_pretty(&pack).at(&manifest)?).at(&manifest)?;
+    progress.finish(&format!(
+        "Packed. Beside the same checkout, use: {0}/harness run --prebuilt {0}",
+        folder.display()
+    ));
+    Ok(())
+}
+
+/// Through a new file, since the old one may be a running program.
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    let folder = to.parent().unwrap_or(to);
+    std::fs::create_dir_all(folder).at(folder)?;
+    let draft = tempfile::NamedTempFile::new_in(folder).at(folder)?;
+    std::fs::copy(from, &draft).at(from)?;
+    draft.persist(to).map(drop).at(to)
+}

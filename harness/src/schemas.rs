@@ -1,0 +1,27 @@
+//! JSON Schemas of the formats, generated from the types. A test keeps `schemas/` the same.
+
+use schemars::schema_for;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Schema {
+    /// The list of known failures
+    KnownFailures,
+    /// harness.toml
+    Config,
+    /// One line of a run folder's record
+    Record,
+    /// The output of --format json
+    Verdict,
+}
+
+impl Schema {
+    pub fn generate(self) -> serde_json::Value {
+        match self {
+            Self::KnownFailures => schema_for!(crate::known::ListFile),
+            Self::Config => schema_for!(crate::config::Config),
+            Self::Record => schema_for!(crate::record::Event),
+            Self::Verdict => schema_for!(crate::triage::Judgement),
+        }
+        .into()
+    }
+}

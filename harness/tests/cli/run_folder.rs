@@ -1,0 +1,132 @@
+//! What `run` selects, records and leaves behind.
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::support::{
+    Output, Project, assert_ends, failed, fixture, passed, shell_suite, wait_until,
+};
+
+#[test]
+fn a_scope_selects_suites_and_makes_no_key_stale() {
+    let project = Project::new();
+    let slow = shell_suite("slow", &failed("a", "big", "no"), "exit 1")
+        + "scopes = ['all']\nfacts = {torch = ['echo', '2.11.0']}\n";
+    project.write("ci/harness.toml", shell_suite("quick", &passed("a", "small"), "") + &slow);
+    project.list(json!({"big": {"category": "c", "when": {"torch": ">=2.11"}}, "gone": "c", "left": {"category": "c", "suite": "quick"}}));
+
+    let smoke = project.json(&["run"]);
+    assert_eq!(
+        (smoke.statuses(), &smoke.value()["stale"]),
+        (vec!["small passed".to_owned()], &json!(["left"]))
+    );
+    let all = project.json(&["run", "--scope", "all", "--out", "out"]);
+    assert_eq!(all.is(0, "\"known\":1").value()["stale"], json!(["gone", "left"]));
+    assert_eq!(
+        project.json(&["replay", "out/junit.xml"]).value()["stale"],
+        json!(["gone", "left"])
+    );
+    project.harness(&["replay", "out", "--fact", "torch=2.10"]).is(1, "it wants torch >=2.11");
+    project.harness(&["run", "--out", "out"]).is(2, "out is not empty");
+}
+
+#[test]
+fn only_tests_that_ran_count_towards_a_minimum() {
+    let skipped = "<testcase name='s'><skipped/></testcase>";
+    let project = Project::new();
+    project
+        .write("harness.toml", shell_suite("s", &(passed("a", "t") + skipped), "") + "minimum = 2");
+    project.harness(&["run"]).is(3, "s: 1 ran, and the minimum is 2");
+    project.write(
+        "harness.toml",
+        shell_suite("s", &passed("a", "t"), "") + &shell_suite("idle", skipped, ""),
+    );
+    project.harness(&["run"]).is(3, "idle: no test ran");
+}
+
+#[test]
+fn a_suite_without_its_gpu_is_no_proof_unless_it_is_optional() {
+    let project = Project::new();
+    let config = shell_suite("cpu", &passed("a", "t"), "")
+        + &shell_suite("gpu", &passed("a", "t"), "")
+        + "requires = 'gpu'\n";
+    let without_gpu = |arguments| {
+        let mut command = project.command(arguments);
+        command.env("CUDA_VISIBLE_DEVICES", "");
+        Output::of(command)
+    };
+    project.write("harness.toml", &config);
+    without_gpu(&["run"]).is(3, "gpu: it needs a GPU");
+    project.write("harness.toml", config + "optional = true");
+    without_gpu(&["run"])
+        .is(0, "Suites left out (1):\n  - gpu: it needs a GPU")
+        .is(0, "\n1 passed -> PASSED");
+    without_gpu(&["run", "--require", "gpu"]).is(3, "gpu: it needs a GPU");
+}
+
+#[test]
+fn a_stopped_run_replays_as_incomplete() {
+    for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
+        let project = Project::new();
+        let hang = shell_suite("hang", "", "echo $$ > pid; exec sleep 100");
+        project.write("harness.toml", shell_suite("first", &passed("a", "t"), "") + &hang);
+        let mut command = project.command(&["run", "--out", "out"]);
+        let mut harness = command
+            .stdout(std::process::Stdio::null())
+            .stderr(std::process::Stdio::null())
+            .spawn()
+            .unwrap();
+        wait_until(|| project.read("pid").ends_with('\n'));
+        kill_process(Pid::from_child(&harness), signal).unwrap();
+        let status = harness.wait().unwrap();
+        if signal == Signal::KILL {
+            kill_process(
+                Pid::from_raw(project.read("pid").trim().parse().unwrap()).unwrap(),
+                signal,
+            )
+            .unwrap();
+        } else {
+            assert_eq!(status.code(), Some(3));
+        }
+        assert_ends(&project.read("pid"));
+        project
+            .harness(&["replay", "out"])
+            .is(3, "stopped before its end")
+            .is(3, "1 passed -> INCOMPLETE");
+    }
+}
+
+#[test]
+fn stored_runs_still_open_and_newer_ones_are_refused() {
+    let project = Project::new();
+    for path in ["runs/version-1", "runs/version-1/junit.xml"] {
+        project.harness(&["replay", &fixture(path)]).is(0, "passed -> PASSED");
+    }
+    let record = std::fs::read_to_string(fixture("runs/version-1/record.jsonl")).unwrap();
+    project.write("newer/record.jsonl", record.replacen("\"version\":1", "\"version\":99", 1));
+    project.harness(&["replay", "newer"]).is(2, "record.jsonl:1: this record is of version 99");
+    project.write("damaged/record.jsonl", record.replacen("\n{", "\n?", 1));
+    project.harness(&["replay", "damaged"]).is(2, "record.jsonl:2: ");
+}
+
+#[test]
+fn progress_is_a_bar_on_a_terminal_and_lines_elsewhere() {
+    let project = Project::new();
+    project.write("harness.toml", shell_suite("s", &passed("a", "t"), ""));
+    let plain = project.harness(&["run"]);
+    assert!(
+        plain.stderr.contains("s [1/1] pass a::t") && !plain.stderr.contains('\u{1b}'),
+        "{plain:?}"
+    );
+
+    let mut on_terminal = std::process::Command::new("python3");
+    on_terminal.args([
+        "-c",
+        "import pty, sys; pty.spawn(sys.argv[1:])",
+        env!("CARGO_BIN_EXE_harness"),
+        "run",
+    ]);
+    on_terminal.current_dir(project.path("")).env_remove("CI").env("TERM", "xterm");
+    let screen = Output::of(on_terminal);
+    assert!(screen.stdout.contains("] 0/1 ") && !screen.stdout.contains("pass a::t"), "{screen:?}");
+}

@@ -1,0 +1,179 @@
+//! Each adapter, on its real runner and a suite that misbehaves.
+
+use serde_json::json;
+
+use crate::support::{Output, Project, assert_ends, failed, passed, shell_suite};
+
+/// pytest and CMake come from a set-up step, which all tests share.
+fn with_tools(project: &Project, rest: &str) {
+    let cache = json!(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools"));
+    let tools = "[[setup]]\nname = 'tools'\ncache_on = []\npath = '{tools}/bin'\n\
+        run = [['python3', '-m', 'venv', '{tools}'], ['{tools}/bin/pip', 'install', 'pytest==9.2.0', 'cmake==4.5.1']]";
+    project.write("harness.toml", format!("cache = {cache}\n{tools}\n{rest}"));
+}
+
+fn pytest(project: &Project, arguments: &[&str]) -> Output {
+    let suite = "[[suite]]\nname = 'py'\nkind = 'pytest'\nsetup = ['tools']\ntimeout = '3s'\nenv = {GREETING = 'hello'}";
+    with_tools(project, &format!("{suite}\nargs = {}", json!(arguments)));
+    run(project)
+}
+
+/// Runs, and checks that the folder and its XML replay to the same result.
+fn run(project: &Project) -> Output {
+    let _ = std::fs::remove_dir_all(project.path("out"));
+    let output = project.json(&["run", "--out", "out"]);
+    assert_eq!(project.json(&["replay", "out"]).stdout, output.stdout);
+    let from_xml = project.json(&["replay", "out/junit.xml"]);
+    assert_eq!((from_xml.code, from_xml.statuses()), (output.code, output.statuses()));
+    output
+}
+
+#[test]
+fn pytest_goes_on_after_crashes_and_hangs() {
+    let project = Project::copy_of("pytest");
+    let output = pytest(&project, &[]);
+    assert_eq!(
+        output.is(1, "\"complete\":true").statuses(),
+        [
+            "test_aborts unexpected crash",
+            "test_exits_with_zero unexpected crash",
+            "test_expected_to_fail skipped",
+            "test_fails unexpected failure",
+            "test_first unexpected failure",
+            "test_hangs unexpected timeout",
+            "test_odd_name[a::b.c/d] passed",
+            "test_passes passed",
+            "test_second not_run",
+            "test_skipped skipped",
+            "test_subtest_fails unexpected failure",
+            "test_teardown_fails unexpected error",
+        ]
+    );
+    output.is(1, "\"classname\":\"test_outcomes.TestRing\"").is(1, "AssertionError: wrong sum");
+    assert_ends(&project.read("child.pid"));
+}
+
+#[test]
+fn pytest_is_green_only_with_proof() {
+    let project = Project::copy_of("pytest");
+    project.list(json!({"test_fails": "c", "test_hangs": "c", "test_gone": "c"}));
+    let filtered = pytest(&project, &["-k", "passes or (test_fails and not sub)"]);
+    assert_eq!(filtered.is(0, "\"known\":1").value()["stale"], json!(["test_gone"]));
+
+    pytest(&project, &["-x", "-k", "test_fails or odd_name"]).is(3, "\"not_run\":1");
+    pytest(&project, &["-k", "nothing_at_all"]).is(3, "exited with code 5");
+    pytest(&project, &["--no-such-option"]).is(3, "exited with code 4");
+    pytest(&project, &["--setup-only", "-k", "passes"]).is(3, "\"not_run\":1");
+    project
+        .write("conftest.py", "def pytest_sessionfinish(session):\n    session.exitstatus = 1\n");
+    pytest(&project, &["-k", "passes"])
+        .is(3, "exited with code 1, which its results do not explain");
+    project.write("test_broken.py", "import missing_module").list(json!({"test_broken": "c"}));
+    pytest(&project, &["-k", "passes"]).is(1, "cannot be excused");
+}
+
+#[test]
+fn ctest_keeps_its_properties() {
+    let project = Project::copy_of("ctest");
+    let configure = "[[setup]]\nname = 'build'\nrun = [['cmake', '-S', '.', '-B', 'build']]";
+    with_tools(
+        &project,
+        &format!(
+            "{configure}\n[[suite]]\nname = 'c'\nkind = 'ctest'\nsetup = ['tools', 'build']\ndir = 'build'\ntimeout = '2s'"
+        ),
+    );
+    assert_eq!(
+        run(&project).is(1, "c [4/7] timeout hangs").is(1, "\"complete\":true").statuses(),
+        [
+            "crashes unexpected crash",
+            "fails unexpected failure",
+            "hangs unexpected timeout",
+            "must_fail passed",
+            "never_built unexpected not_started",
+            "passes passed",
+            "skipped skipped",
+        ]
+    );
+    project.harness(&["replay", "out"]).is(1, "| wrong sum");
+    project.write(
+        "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.21)\nproject(none NONE)\nenable_testing()",
+    );
+    run(&project).is(3, "no test ran");
+}
+
+#[test]
+fn cargo_tests_run_alone_and_from_a_pack() {
+    let expected = [
+        "aborts unexpected crash",
+        "exits_with_zero unexpected crash",
+        "fails unexpected failure",
+        "hangs unexpected timeout",
+        "passes passed",
+        "skipped skipped",
+    ];
+    let config = "[[setup]]\nname = 'lib'\nrun = [['sh', '-c', 'echo built > lib.txt']]\nartifact = 'lib.txt'\n\
+        [[suite]]\nname = 'rs'\nkind = 'cargo'\ntimeout = '2s'\nsetup = ['lib']\nfacts = {lib = ['/bin/cat', '{lib}']}";
+    let project = Project::copy_of("cargo");
+    project.write("harness.toml", config);
+    assert_eq!(run(&project).is(1, "failed: wrong sum").is(1, "needs a GPU").statuses(), expected);
+
+    let elsewhere = Project::copy_of("cargo");
+    project.harness(&["pack", elsewhere.path("dist").to_str().unwrap()]).is(0, "Packed");
+    project.write("src/lib.rs", "not Rust");
+    run(&project).is(3, "could not compile");
+    drop(project);
+
+    let mut without_cargo =
+        std::process::Command::new(elsewhere.write("harness.toml", config).path("dist/harness"));
+    without_cargo.args(["run", "--prebuilt", "dist", "--out", "out", "--format", "json"]);
+    without_cargo.env("PATH", "/nowhere").current_dir(elsewhere.path(""));
+    assert_eq!(Output::of(without_cargo).statuses(), expected);
+    assert!(elsewhere.read("out/record.jsonl").contains("\"lib\":\"built\""));
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and GoogleTest"]
+fn gtest_tests_run_alone() {
+    let project = Project::copy_of("gtest");
+    project.write(
+        "harness.toml",
+        "[[setup]]\nname = 'build'\nrun = [['c++', 'outcomes.cc', '-lgtest', '-lgtest_main', '-pthread']]\n\
+         [[suite]]\nname = 'g'\nkind = 'gtest'\nsetup = ['build']\ncommand = ['./a.out']\ntimeout = '2s'",
+    );
+    let mut statuses = run(&project).is(1, "wrong sum").statuses();
+    // How a failed suite set-up is reported depends on the release.
+    statuses.retain(|status| !status.starts_with("Joins ") && !status.starts_with(' '));
+    let expected = [
+        "DISABLED_Wide skipped",
+        "ExitsWithZero unexpected crash",
+        "Fails unexpected failure",
+        "Hangs unexpected timeout",
+        "IsEven/0 passed",
+        "Passes passed",
+        "Skipped skipped",
+    ];
+    assert_eq!(statuses, expected);
+    project.write(
+        "harness.toml",
+        project.read("harness.toml") + "\nargs = ['--gtest_filter=Cluster.*']",
+    );
+    run(&project).is(1, "\"unexpected\":1");
+}
+
+#[test]
+fn a_commands_exit_code_must_agree_with_its_report() {
+    let (good, bad) = (passed("a", "t"), failed("a", "t", "no"));
+    for (cases, script, code, text) in [
+        (&good, "exit 0", 0, "\"passed\":1"),
+        (&bad, "exit 1", 0, "\"known\":1"),
+        (&good, "exit 1", 3, "exited with code 1, which its results do not explain"),
+        (&bad, "kill -KILL $$", 3, "was killed by SIGKILL"),
+        (&good, "rm $HARNESS_REPORT", 3, "wrote no report"),
+        (&good, "truncate -s -3 $HARNESS_REPORT", 3, "breaks off"),
+    ] {
+        let project = Project::new();
+        project.list(json!({"t": "c"})).write("harness.toml", shell_suite("s", cases, script));
+        run(&project).is(code, text);
+    }
+}

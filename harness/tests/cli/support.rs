@@ -1,0 +1,160 @@
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub fn fixture(name: &str) -> String {
+    repository().join("fixtures").join(name).display().to_string()
+}
+
+/// An empty folder to run the harness in.
+pub struct Project(tempfile::TempDir);
+
+#[derive(Debug)]
+pub struct Output {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Project {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn copy_of(suite: &str) -> Self {
+        let (project, source) = (Self::new(), fixture(&format!("suites/{suite}")));
+        for file in walkdir::WalkDir::new(&source)
+            .into_iter()
+            .flatten()
+            .filter(|entry| entry.file_type().is_file())
+        {
+            project.write(
+                file.path().strip_prefix(&source).unwrap(),
+                std::fs::read(file.path()).unwrap(),
+            );
+        }
+        project
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: impl AsRef<Path>, content: impl AsRef<[u8]>) -> &Self {
+        std::fs::create_dir_all(self.path(&name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+        self
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// Writes a list whose entries are all of the category `c`.
+    pub fn list(&self, tests: Value) -> &Self {
+        self.write(
+            "known_failures.json",
+            json!({"tests": tests, "categories": {"c": "a cause"}}).to_string(),
+        )
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_harness"));
+        command.args(arguments).current_dir(self.0.path()).env_remove("CARGO_TARGET_DIR");
+        command
+    }
+
+    pub fn harness(&self, arguments: &[&str]) -> Output {
+        Output::of(self.command(arguments))
+    }
+
+    pub fn json(&self, arguments: &[&str]) -> Output {
+        self.harness(&[arguments, &["--format", "json"]].concat())
+    }
+}
+
+impl Output {
+    pub fn of(mut command: Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self {
+            code: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+
+    pub fn value(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("{self:#?}"))
+    }
+
+    /// Each test as `name status [kind]`, sorted.
+    pub fn statuses(&self) -> Vec<String> {
+        let describe = |test: &Value| {
+            ["name", "status", "kind"]
+                .iter()
+                .filter_map(|field| test[field].as_str())
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        let mut tests: Vec<_> =
+            self.value()["tests"].as_array().unwrap().iter().map(describe).collect();
+        tests.sort();
+        tests
+    }
+
+    /// Asserts the exit code, and that `text` is in either stream.
+    #[track_caller]
+    pub fn is(&self, code: i32, text: &str) -> &Self {
+        let has_text = self.stdout.contains(text) || self.stderr.contains(text);
+        assert!(
+            self.code == code && has_text,
+            "wanted exit {code} and {text:?}, got exit {}:\n{}{}",
+            self.code,
+            self.stderr,
+            self.stdout
+        );
+        self
+    }
+}
+
+pub fn report(cases: &str) -> String {
+    format!("<testsuite name='s' timestamp='2026-06-15T10:00:00'>{cases}</testsuite>")
+}
+
+pub fn passed(classname: &str, name: &str) -> String {
+    format!("<testcase classname='{classname}' name='{name}'/>")
+}
+
+pub fn failed(classname: &str, name: &str, message: &str) -> String {
+    format!(
+        "<testcase classname='{classname}' name='{name}'><failure message='{message}'>in the text</failure></testcase>"
+    )
+}
+
+/// A config with one `command` suite that runs `script` and reports `cases`.
+pub fn shell_suite(name: &str, cases: &str, script: &str) -> String {
+    let script = format!("echo \"{}\" > \"$HARNESS_REPORT\"; {script}", report(cases));
+    format!(
+        "[[suite]]\nname = '{name}'\nkind = 'command'\ncommand = ['sh', '-c', {}]\n",
+        json!(script)
+    )
+}
+
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let started = std::time::Instant::now();
+    while !condition() {
+        assert!(started.elapsed().as_secs() < 60, "waited in vain");
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
+
+pub fn assert_ends(pid: &str) {
+    let stat = format!("/proc/{}/stat", pid.trim().parse::<u32>().unwrap());
+    wait_until(|| std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z ")));
+}
