@@ -193,8 +193,8 @@ impl Config {
         })?;
         let absolute = std::path::absolute(path).at(path)?;
         config.root = absolute.parent().unwrap_or(&absolute).canonicalize().at(path)?;
-        config.cache = config.root.join(&config.cache);
-        config.known = config.known.map(|known| config.root.join(known));
+        config.cache = config.resolve(&config.cache);
+        config.known = config.known.as_ref().map(|known| config.resolve(known));
         Ok(config)
     }
 
@@ -233,6 +233,15 @@ impl Config {
             }
         }
         Ok(config)
+    }
+
+    /// A path of this file as an absolute one. The root has no links, so a leading `..` can go.
+    pub fn resolve(&self, mut path: &Path) -> PathBuf {
+        let mut base = self.root.as_path();
+        while let (Ok(rest), Some(parent)) = (path.strip_prefix(".."), base.parent()) {
+            (path, base) = (rest, parent);
+        }
+        base.join(path)
     }
 
     pub fn step(&self, name: &str) -> Option<&Step> {

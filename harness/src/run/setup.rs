@@ -76,7 +76,7 @@ impl<'a> Setup<'a> {
     pub fn product(&self, step: &Step) -> PathBuf {
         match (&step.artifact, self.pack) {
             (Some(artifact), Some(pack)) => pack.artifact(step.name.get_ref(), artifact),
-            (Some(artifact), None) => self.config.root.join(artifact),
+            (Some(artifact), None) => self.config.resolve(artifact),
             (None, _) => self.folder(step),
         }
     }

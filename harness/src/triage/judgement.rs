@@ -53,7 +53,6 @@ pub struct JudgedTest<'a> {
     pub message: Option<&'a str>,
     pub seconds: f64,
     /// Why entries that name this test do not excuse it.
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
     pub objections: Box<[String]>,
     #[serde(skip)]
     pub text: &'a str,

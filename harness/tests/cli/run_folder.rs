@@ -100,7 +100,9 @@ fn a_stopped_run_replays_as_incomplete() {
 fn stored_runs_still_open_and_newer_ones_are_refused() {
     let project = Project::new();
     for path in ["runs/version-1", "runs/version-1/junit.xml"] {
-        project.harness(&["replay", &fixture(path)]).is(0, "passed -> PASSED");
+        project
+            .harness(&["replay", &fixture(path)])
+            .is(0, "1 passed, 1 flaky, 1 skipped -> PASSED");
     }
     let record = std::fs::read_to_string(fixture("runs/version-1/record.jsonl")).unwrap();
     project.write("newer/record.jsonl", record.replacen("\"version\":1", "\"version\":99", 1));

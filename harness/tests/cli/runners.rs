@@ -60,7 +60,7 @@ fn pytest_is_green_only_with_proof() {
     let filtered = pytest(&project, &["-k", "passes or (test_fails and not sub)"]);
     assert_eq!(filtered.is(0, "\"known\":1").value()["stale"], json!(["test_gone"]));
 
-    pytest(&project, &["-x", "-k", "test_fails or odd_name"]).is(3, "\"not_run\":1");
+    pytest(&project, &["-x", "-k", "(test_fails and not sub) or odd_name"]).is(3, "\"not_run\":1");
     pytest(&project, &["-k", "nothing_at_all"]).is(3, "exited with code 5");
     pytest(&project, &["--no-such-option"]).is(3, "exited with code 4");
     pytest(&project, &["--setup-only", "-k", "passes"]).is(3, "\"not_run\":1");
