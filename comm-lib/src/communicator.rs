@@ -27,7 +27,7 @@ impl Communicator {
 
     /// Makes every rank of a new communicator in this process, one for each of `configs`.
     pub fn join_all(configs: &[Config]) -> Result<Vec<Self>> {
-        team::check_size(configs.len())?;
+        team::check_seat(0, configs.len())?;
         let id = UniqueId::new()?;
         let seats = configs.iter().enumerate();
         let seats = seats
@@ -38,6 +38,8 @@ impl Communicator {
     /// Makes several [`join`](Self::join) calls at once, which one thread needs in order to hold
     /// more than one rank of a communicator.
     pub fn join_together(seats: &[(UniqueId, usize, usize, Config)]) -> Result<Vec<Self>> {
+        // Or the other seats would wait for the bad one until the timeout.
+        seats.iter().try_for_each(|(_, rank, size, _)| team::check_seat(*rank, *size))?;
         let results: Vec<_> = std::thread::scope(|scope| {
             let threads: Vec<_> = seats
                 .iter()
@@ -124,7 +126,7 @@ fn start_gpu(
     config: &Config,
 ) -> Result<Option<gpu::Engine>> {
     let on_gpu =
-        config.backend == Backend::Cuda || config.backend == Backend::Auto && gpu::is_present();
+        config.backend == Backend::Cuda || config.backend == Backend::Auto && gpu::is_present()?;
     let choices = host.exchange(&u8::from(on_gpu))?;
     let first = |choice| choices.iter().position(|other| *other == choice);
     if let (Some(on_host), Some(on_cuda)) = (first(0), first(1)) {

@@ -378,3 +378,17 @@ fn cuda_calls_that_cannot_work_are_refused() {
         assert_eq!(group.push(&ranks[1], sum).unwrap_err().to_string(), message);
     }
 }
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_leaving_one_communicator_does_not_wait_for_anothers_kernel() {
+    let [mut old, new] = [(); 2].map(|()| Communicator::join_all(&vec![cuda(); 2]).unwrap());
+    let streams = [new_stream(), new_stream()];
+    let mut buffers = [1f32, 2.0].map(|value| upload(&streams[0], &[value; 100]));
+    for ((comm, stream), buffer) in new.iter().zip(&streams).zip(&mut buffers) {
+        drop(old.remove(0));
+        comm.on(stream).all_reduce_in_place(buffer, ReduceOp::Sum).unwrap();
+    }
+    assert!(download(&streams[0], &buffers[0]) == [3.0; 100]);
+    new[0].check().unwrap();
+}

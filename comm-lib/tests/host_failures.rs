@@ -118,7 +118,7 @@ fn joining_names_what_is_wrong() {
             seats.iter().map(|&(rank, size)| (id, rank, size, impatient())).collect();
         Communicator::join_together(&seats)
     };
-    assert_fails(join(&[(2, 2)]), ErrorKind::InvalidArgument, "there is no rank 2 among 2");
+    assert_fails(join(&[(0, 2), (2, 2)]), ErrorKind::InvalidArgument, "there is no rank 2 among 2");
     assert_fails(
         join(&[(0, 65)]),
         ErrorKind::InvalidArgument,

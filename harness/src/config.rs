@@ -91,6 +91,9 @@ pub struct Suite {
     /// The run is incomplete if fewer tests ran.
     #[serde(default)]
     pub minimum: usize,
+    /// The exit codes by which a `command` suite says that tests failed.
+    #[serde(default = "default_failure_codes")]
+    pub failure_codes: Vec<i32>,
     /// Hardware without which the suite cannot run.
     pub requires: Option<Hardware>,
     /// If its hardware is missing, leave the suite out and say so.
@@ -145,6 +148,10 @@ fn default_cache() -> PathBuf {
 
 fn default_scopes() -> Vec<String> {
     vec!["smoke".into(), "all".into()]
+}
+
+fn default_failure_codes() -> Vec<i32> {
+    vec![1]
 }
 
 fn default_step_timeout() -> Timeout {

@@ -68,23 +68,40 @@ pub struct Failure {
     pub text: String,
     /// False for collection, internal and nameless errors, which hide an unknown number of tests.
     pub excusable: bool,
+    /// Further failures of the same test, such as of subtests or in teardown.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub further: Vec<Failure>,
 }
 
 impl Failure {
-    pub fn new(kind: Kind, message: impl Into<String>, text: impl Into<String>) -> Box<Self> {
-        Box::new(Self { kind, message: message.into(), text: text.into(), excusable: true })
+    /// Colour codes and control characters go at once: JUnit XML cannot hold them, and an entry
+    /// must fit a run and its XML alike.
+    pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Box<Self> {
+        let plain = |text: &str| quick_junit::XmlString::new(text.replace('\t', " ")).into_string();
+        let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
+        Box::new(Self { kind, message, text, excusable: true, further: Vec::new() })
     }
 
-    /// Adds a further failure of the same test. The first keeps its kind and message.
-    pub fn absorb(&mut self, later: &Self) {
+    /// This failure and the further ones. Each needs an entry that fits it.
+    pub fn parts(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.further)
+    }
+
+    /// Adds a later failure of the same test.
+    pub fn absorb(&mut self, mut later: Self) {
         self.excusable &= later.excusable;
-        if self == later {
-            return;
+        let further = std::mem::take(&mut later.further);
+        // pytest sums up failed subtests as one more failure, which says nothing new.
+        let is_summary = later
+            .message
+            .strip_prefix("contains ")
+            .is_some_and(|rest| rest.trim_end_matches('s').ends_with(" failed subtest"));
+        if !is_summary
+            && (self.kind, &self.message, &self.text) != (later.kind, &later.message, &later.text)
+        {
+            self.further.push(later);
         }
-        for part in [&later.message, &later.text] {
-            self.text.push('\n');
-            self.text.push_str(part);
-        }
+        self.further.extend(further);
     }
 }
 
@@ -164,7 +181,7 @@ impl SuiteRun {
                 let old = place.into_mut();
                 old.seconds += new.seconds;
                 match (&mut old.outcome, new.outcome) {
-                    (Outcome::Failed(first), Outcome::Failed(later)) => first.absorb(&later),
+                    (Outcome::Failed(first), Outcome::Failed(later)) => first.absorb(*later),
                     (old, new) if new.weight() > old.weight() => *old = new,
                     _ => {}
                 }

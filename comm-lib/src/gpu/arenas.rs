@@ -1,15 +1,14 @@
 //! Each rank's own GPU memory, and how its peers come to address it.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::driver::{Context, Memory, Pinned, Ticket};
 use super::layout::Status;
 use crate::team::Team;
 use crate::{Result, host};
 
-/// Ranks of one process share each other's arenas, so the last to leave frees them all. Nothing
-/// is freed under a peer's kernel, and leaving does not wait for one.
+/// Ranks of one process share each other's arenas, so none is freed under a peer's kernel.
 pub(super) struct Arena {
     pub memory: Memory,
     pub status: Pinned<Status>,
@@ -60,8 +59,55 @@ struct Offer {
     ticket: Ticket,
 }
 
-/// Maps every rank's arena, in rank order.
-pub(super) fn map_all(team: &Team, host: &host::Engine, own: &Arena) -> Result<Vec<Mapping>> {
+/// Every rank's arena, in rank order.
+///
+/// Freeing waits for all kernels of the GPU, and one of another communicator may be waiting for
+/// the freeing thread. So arenas are only retired, and freed when no communicator is left or the
+/// next one starts.
+pub(super) struct Mappings(Vec<Mapping>);
+
+struct Retirement {
+    in_use: usize,
+    retired: Vec<Mapping>,
+}
+
+fn retirement() -> MutexGuard<'static, Retirement> {
+    static RETIREMENT: Mutex<Retirement> =
+        Mutex::new(Retirement { in_use: 0, retired: Vec::new() });
+    RETIREMENT.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn free_retired() {
+    let retired = std::mem::take(&mut retirement().retired);
+    // After the lock is released, since this can block.
+    drop(retired);
+}
+
+impl Mappings {
+    pub fn new(team: &Team, host: &host::Engine, own: &Arena) -> Result<Self> {
+        let mappings = map_all(team, host, own)?;
+        retirement().in_use += 1;
+        Ok(Self(mappings))
+    }
+
+    pub fn get(&self, rank: usize) -> Option<&Mapping> {
+        self.0.get(rank)
+    }
+}
+
+impl Drop for Mappings {
+    fn drop(&mut self) {
+        let mut state = retirement();
+        state.retired.append(&mut self.0);
+        state.in_use -= 1;
+        if state.in_use == 0 {
+            drop(state);
+            free_retired();
+        }
+    }
+}
+
+fn map_all(team: &Team, host: &host::Engine, own: &Arena) -> Result<Vec<Mapping>> {
     let context = &own.memory.context;
     let one_process = team.peers().all(|peer| team.shares_process_with(peer));
     let ticket = if one_process { [0; _] } else { own.memory.export()? };

@@ -26,25 +26,28 @@ fn checked(function: &str, result: CUresult) -> Result<()> {
 /// The first driver with `cuStreamGetCaptureInfo_v3`, and with overlapping launches in graphs.
 const OLDEST_DRIVER: i32 = 12030;
 
+/// 0 without a driver or a device. A driver that does not work is an error.
 pub(super) fn device_count() -> Result<usize> {
     let (mut version, mut count) = (0, 0);
-    let unusable = |why| Err(Error::new(ErrorKind::Gpu, why));
     // SAFETY: cudarc panics without the library, so that is asked first. The outputs are valid.
     unsafe {
         if !sys::is_culib_present() {
-            return unusable("there is no CUDA driver: libcuda was not found");
+            return Ok(0);
         }
-        cu!(cuInit(0))?;
+        match sys::cuInit(0) {
+            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(0),
+            result => checked("cuInit", result)?,
+        }
         cu!(cuDriverGetVersion(&mut version))?;
         cu!(cuDeviceGetCount(&mut count))?;
     }
     if version < OLDEST_DRIVER {
-        return unusable("the CUDA driver is older than 12.3");
+        return Err(Error::new(ErrorKind::Gpu, "the CUDA driver is older than 12.3"));
     }
     Ok(count as usize)
 }
 
-/// The calling thread's GPU. [`device_count`] must have succeeded.
+/// The calling thread's GPU. [`device_count`] must have found one.
 pub(super) fn current_ordinal() -> Option<usize> {
     let mut device = 0;
     // SAFETY: the output is valid.
@@ -66,6 +69,9 @@ pub(super) struct Entered {
 impl Context {
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
         let count = device_count()?;
+        if count == 0 {
+            return Err(Error::new(ErrorKind::Gpu, "the cuda back end found no driver or no GPU"));
+        }
         if ordinal >= count {
             return Err(Error::argument(format!("there is no GPU {ordinal} among {count}")));
         }

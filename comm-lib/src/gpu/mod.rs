@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::team::Team;
 use crate::{Call, Config, Error, ErrorKind, Operation, ReduceOp, Result, host};
-use arenas::{Arena, Mapping};
+use arenas::{Arena, Mapping, Mappings};
 use driver::{Context, Stream};
 use kernel_set::KernelSet;
 use layout::{Args, MAX_RANKS, Path, STAGING_BYTES};
@@ -23,12 +23,12 @@ use order::Order;
 use plan::Planner;
 use watchdog::Watchdog;
 
-pub(crate) fn is_present() -> bool {
-    driver::device_count().is_ok_and(|count| count > 0)
+pub(crate) fn is_present() -> Result<bool> {
+    driver::device_count().map(|count| count > 0)
 }
 
 pub(crate) fn current_ordinal() -> Option<usize> {
-    is_present().then(driver::current_ordinal).flatten()
+    is_present().ok()?.then(driver::current_ordinal).flatten()
 }
 
 /// Checks what only this back end requires of a call, and returns its reduction.
@@ -62,8 +62,9 @@ pub(crate) struct Engine {
     args: Args,
     order: Mutex<Order>,
     _watchdog: Watchdog,
-    mappings: Vec<Mapping>,
     arena: Arc<Arena>,
+    // Last, so that it holds the last references.
+    mappings: Mappings,
 }
 
 impl Engine {
@@ -75,11 +76,12 @@ impl Engine {
         }
         let context = Context::open(config.device.or_else(current_ordinal).unwrap_or(0))?;
         let (path, planner) = agree_on_plan(team, host, &context, config)?;
+        arenas::free_retired();
         let kernels = KernelSet::shared(&context, path)?;
         let staging_offset = layout::staging_offset(team.size, planner.max_blocks);
         let staging = if path == Path::Staged { STAGING_BYTES } else { 0 };
         let arena = Arena::new(&context, staging_offset + staging, staging_offset)?;
-        let mappings = arenas::map_all(team, host, &arena)?;
+        let mappings = Mappings::new(team, host, &arena)?;
         let args = Args {
             send: 0,
             recv: 0,

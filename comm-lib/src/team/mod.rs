@@ -27,10 +27,7 @@ pub(crate) struct Team {
 impl Team {
     /// Returns once this rank has the shared segment. Others may still be on their way.
     pub fn meet(id: &UniqueId, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
-        check_size(size)?;
-        if rank >= size {
-            return Err(Error::argument(format!("there is no rank {rank} among {size}")));
-        }
+        check_seat(rank, size)?;
         let process = Process::current();
         let segment = bootstrap::share_segment(id, rank, size, timeout, &process)?;
         Ok(Self { rank, size, timeout, segment, process, error: OnceLock::new() })
@@ -103,9 +100,10 @@ impl Drop for Team {
     }
 }
 
-pub(crate) fn check_size(size: usize) -> Result<()> {
+pub(crate) fn check_seat(rank: usize, size: usize) -> Result<()> {
     match size {
-        1..=MAX_RANKS => Ok(()),
+        1..=MAX_RANKS if rank < size => Ok(()),
+        1..=MAX_RANKS => Err(Error::argument(format!("there is no rank {rank} among {size}"))),
         _ => Err(Error::argument(format!("a communicator has 1 to {MAX_RANKS} ranks, not {size}"))),
     }
 }

@@ -103,7 +103,7 @@ impl Child {
         // CTest's only account of a failure is the test's output.
         let text = if self.text.trim().is_empty() { output } else { &self.text };
         let mut failure =
-            Failure::new(failure_kind(plain, &self.kind, &self.message), &*self.message, text);
+            Failure::new(failure_kind(plain, &self.kind, &self.message), &self.message, text);
         failure.excusable = self.kind != INEXCUSABLE && self.message != "collection failure";
         failure
     }
@@ -118,7 +118,7 @@ impl Case {
             .filter(|child| matches!(child.element, Element::Failure | Element::Error));
         let mut failures = failed.map(|child| child.failure(&self.output));
         if let Some(mut failure) = failures.next() {
-            failures.for_each(|later| failure.absorb(&later));
+            failures.for_each(|later| failure.absorb(*later));
             failure.excusable &= !name.is_empty() && !is_internal_error(classname, name);
             return Reading::Final(Outcome::Failed(failure));
         }
@@ -133,9 +133,9 @@ impl Case {
             (None, "notrun" | "disabled" | "skipped") => {
                 Reading::Final(Outcome::Skipped("disabled".into()))
             }
-            (None, "fail" | "failed" | "failure" | "error") => Reading::Final(Outcome::Failed(
-                Failure::new(Kind::Failure, "Failed", &*self.output),
-            )),
+            (None, "fail" | "failed" | "failure" | "error") => {
+                Reading::Final(Outcome::Failed(Failure::new(Kind::Failure, "Failed", &self.output)))
+            }
             (None, _) => Reading::Final(Outcome::Passed),
         }
     }
@@ -151,7 +151,7 @@ impl Case {
                 && !reason.starts_with("SKIP_")
                 && reason != "Disabled" =>
             {
-                Outcome::Failed(Failure::new(Kind::NotStarted, reason, &*self.output))
+                Outcome::Failed(Failure::new(Kind::NotStarted, reason, &self.output))
             }
             _ => skip_outcome(reason),
         }

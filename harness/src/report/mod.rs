@@ -34,17 +34,25 @@ pub fn load(path: &Path) -> Result<Vec<Run>> {
         } else if !is_folder
             && found.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("xml"))
         {
-            // Other XML, such as coverage data, often lies beside reports.
-            runs.extend(reader::read(found)?.ok());
+            match reader::read(found)? {
+                Ok(run) => runs.push(run),
+                // A failed download leaves an error page in a report's place.
+                Err(root) if root.eq_ignore_ascii_case("html") => {
+                    runs.push(lost(format!("{} is a web page", found.display())))
+                }
+                // Other XML, such as coverage data, often lies beside reports.
+                Err(_) => {}
+            }
         }
     }
     if runs.is_empty() {
-        runs.push(Run {
-            problems: vec![format!("{} holds no report", path.display())],
-            ..Run::default()
-        });
+        runs.push(lost(format!("{} holds no report", path.display())));
     }
     Ok(runs)
+}
+
+fn lost(problem: String) -> Run {
+    Run { problems: vec![problem], ..Run::default() }
 }
 
 pub fn read_junit(path: &Path) -> Result<Run> {

@@ -60,10 +60,20 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
         element.add_property((&*format!("{}{fact}", property::FACT), &**value));
     }
     for (id, result) in &suite.results {
-        let mut case = TestCase::new(&*id.name, status(&result.outcome));
-        case.set_classname(&*id.classname)
-            .set_time(Duration::try_from_secs_f64(result.seconds).unwrap_or_default());
-        element.add_test_case(case);
+        let mut add = |outcome: &Outcome, seconds| {
+            let mut case = TestCase::new(&*id.name, status(outcome));
+            case.set_classname(&*id.classname)
+                .set_time(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+            element.add_test_case(case);
+        };
+        add(&result.outcome, result.seconds);
+        // As pytest does it, a further failure is a further case of the same name.
+        if let Outcome::Failed(failure) = &result.outcome {
+            failure
+                .further
+                .iter()
+                .for_each(|part| add(&Outcome::Failed(Box::new(part.clone())), 0.0));
+        }
     }
     element
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result};
 
 use crate::config::Hardware;
@@ -11,33 +11,40 @@ use crate::model::Facts;
 
 pub struct Machine {
     pub facts: Facts,
-    no_gpu_because: Option<String>,
+    no_gpu: Option<Lack>,
+}
+
+/// Why hardware cannot be used.
+#[derive(Clone)]
+pub struct Lack {
+    pub reason: String,
+    /// It is there, but does not work. That excuses not even an optional suite.
+    pub is_sick: bool,
 }
 
 impl Machine {
     pub fn inspect(checkout: &Path) -> Self {
-        let (mut facts, no_gpu_because) = match gpu_facts() {
+        let (mut facts, no_gpu) = match gpu_facts() {
             Ok(facts) => (facts, None),
             Err(why) => (Facts::from([("gpus".into(), "0".into())]), Some(why)),
         };
         facts.extend(commit(checkout).map(|commit| ("commit".into(), commit)));
-        Self { facts, no_gpu_because }
+        Self { facts, no_gpu }
     }
 
     /// Why `hardware` cannot be had, if it cannot.
-    pub fn lacks(&self, hardware: Hardware) -> Option<String> {
+    pub fn lacks(&self, hardware: Hardware) -> Option<Lack> {
         match hardware {
-            Hardware::Gpu => {
-                self.no_gpu_because.as_ref().map(|why| format!("it needs a GPU, and {why}"))
-            }
+            Hardware::Gpu => self.no_gpu.clone(),
         }
     }
 }
 
-fn gpu_facts() -> Result<Facts, String> {
+fn gpu_facts() -> Result<Facts, Lack> {
+    let lack = |why: &str, is_sick| Lack { reason: format!("it needs a GPU, and {why}"), is_sick };
     // SAFETY: loading NVIDIA's driver runs only its own initialisers. cudarc panics without it.
     if !unsafe { sys::is_culib_present() } {
-        return Err("there is no CUDA driver".into());
+        return Err(lack("there is no CUDA driver", false));
     }
     let ask = || -> Result<Facts, DriverError> {
         result::init()?;
@@ -63,7 +70,11 @@ fn gpu_facts() -> Result<Facts, String> {
             ("cuda".into(), format!("{}.{}", driver / 1000, driver % 1000 / 10)),
         ]))
     };
-    ask().map_err(|error| format!("the CUDA driver says {:?}", error.0))
+    ask().map_err(|DriverError(code)| {
+        let is_absent =
+            matches!(code, CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY);
+        lack(&format!("the CUDA driver says {code:?}"), !is_absent)
+    })
 }
 
 fn commit(checkout: &Path) -> Option<String> {

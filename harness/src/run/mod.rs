@@ -19,6 +19,7 @@ use crate::config::{Config, FactSource, Hardware, Suite};
 use crate::error::{At, Error, Result};
 use crate::model::{LeftOut, Run};
 use crate::record::{self, Event, PlannedSuite};
+use machine::{Lack, Machine};
 use pack::Pack;
 use progress::Progress;
 use session::Session;
@@ -75,7 +76,7 @@ pub fn prepare<'a>(
 impl Prepared<'_> {
     pub fn execute(&self, given_facts: &[(String, String)]) -> Result<Run> {
         process::catch_interrupts()?;
-        let machine = machine::Machine::inspect(&self.config.root);
+        let machine = Machine::inspect(&self.config.root);
         let lacks_hardware =
             |suite: &Suite| suite.requires.and_then(|hardware| machine.lacks(hardware));
         let is_optional = |suite: &Suite| {
@@ -85,7 +86,7 @@ impl Prepared<'_> {
         let (mut suites, mut left_out) = (Vec::new(), Vec::new());
         for &suite in &self.suites {
             match lacks_hardware(suite) {
-                Some(reason) if is_optional(suite) => {
+                Some(Lack { reason, is_sick: false }) if is_optional(suite) => {
                     left_out.push(LeftOut { suite: suite.name().into(), reason })
                 }
                 _ => suites.push(suite),
@@ -118,7 +119,7 @@ impl Prepared<'_> {
         for suite in suites.into_iter().take_while(|_| !process::is_interrupted()) {
             record.check()?;
             let ran = match lacks_hardware(suite) {
-                Some(reason) => Err(Error(reason)),
+                Some(lack) => Err(Error(lack.reason)),
                 None => self.run_suite(suite, &mut setup, &mut record, &progress, given_facts),
             };
             if let Err(Error(text)) = ran {

@@ -40,9 +40,9 @@ impl Pack {
     pub fn test_binaries(&self, suite: &str, suite_folder: &Path) -> Result<Vec<TestBinary>> {
         let missing = || Error(format!("{} was packed without this suite", self.folder.display()));
         let place = |binary: &TestBinary| TestBinary {
-            classname: binary.classname.clone(),
             file: self.folder.join(&binary.file),
             package: suite_folder.join(&binary.package),
+            ..binary.clone()
         };
         Ok(self.test_binaries.get(suite).ok_or_else(missing)?.iter().map(place).collect())
     }

@@ -11,7 +11,7 @@ use chrono::NaiveDate;
 pub use judgement::{Counts, JudgedTest, Judgement, Status, Verdict};
 
 use crate::known::{Index, List, Rule};
-use crate::model::{Outcome, Run, SuiteRun, TestId, TestResult};
+use crate::model::{Failure, Outcome, Run, SuiteRun, TestId, TestResult};
 use keys::KeyUse;
 
 /// `today` decides expiry for suites that have no date of their own.
@@ -90,9 +90,13 @@ fn judge_test<'a>(
     day: NaiveDate,
 ) -> (JudgedTest<'a>, Option<&'a Rule>) {
     use Expectation::{Fails, SometimesFails, Unlisted};
+    let is_excused =
+        |part: &&Failure| rules.iter().any(|rule| rule.objection(suite, part, day).is_none());
     let (failure, reason) = match &result.outcome {
         Outcome::Failed(failure) | Outcome::Flaky(failure) => {
-            (Some(&**failure), Some(failure.message.as_str()))
+            // A known failure must not hide a new one in the same test.
+            let shown = failure.parts().find(|part| !is_excused(part)).unwrap_or(failure);
+            (Some(shown), Some(shown.message.as_str()))
         }
         Outcome::Skipped(reason) => (None, Some(&**reason)),
         Outcome::Blocked => (None, Some("skipped because an earlier test failed")),

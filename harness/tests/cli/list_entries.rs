@@ -124,3 +124,17 @@ fn stale_keys_and_orphans_warn_without_failing() {
     let output = replay(&cases, json!({}), &[]);
     assert_eq!((output.code, &output.value()["orphan_categories"]), (0, &json!(["c"])));
 }
+
+#[test]
+fn a_known_failure_does_not_excuse_another_in_the_same_test() {
+    let cases = failed("a", "t", "old bug") + &failed("a", "t", "new leak");
+    let [old, new] = ["old", "new"].map(|message| entry(json!({"message": message})));
+    replay(&cases, json!({"t": old}), &[]).is(1, "\"message\":\"new leak\"");
+    replay(&cases, json!({"t": [old, new]}), &[]).is(0, "\"known\":1");
+
+    let project = Project::new();
+    project.list(
+        json!({"test_one_bad": "c", "test_two_bad": entry(json!({"message": "assert . < 2"}))}),
+    );
+    project.harness(&["replay", &fixture("reports/pytest-subtests")]).is(0, "2 known failures");
+}

@@ -134,6 +134,10 @@ fn no_proof_is_exit_3() {
         .write("shards/1.xml", report(&passed("a", "t")))
         .write("shards/coverage.xml", "<coverage/>");
     project.harness(&["replay", "shards"]).is(0, "1 passed -> PASSED");
+    project
+        .write("shards/2.xml", "<html>502</html>")
+        .harness(&["replay", "shards"])
+        .is(3, "2.xml is a web page");
     project.write("shards/2.xml", report("")).harness(&["replay", "shards"]).is(3, "2.xml");
 }
 

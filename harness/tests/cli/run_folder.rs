@@ -62,6 +62,14 @@ fn a_suite_without_its_gpu_is_no_proof_unless_it_is_optional() {
         .is(0, "Suites left out (1):\n  - gpu: it needs a GPU")
         .is(0, "\n1 passed -> PASSED");
     without_gpu(&["run", "--require", "gpu"]).is(3, "gpu: it needs a GPU");
+
+    project.write("sick.c", "int cuInit(unsigned flags) { return 999; }");
+    let mut compiler = std::process::Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "sick.c", "-o", "libcuda.so"]).current_dir(project.path(""));
+    assert!(compiler.status().unwrap().success());
+    let mut with_sick_driver = project.command(&["run"]);
+    with_sick_driver.env("LD_LIBRARY_PATH", project.path(""));
+    Output::of(with_sick_driver).is(3, "the CUDA driver says CUDA_ERROR_UNKNOWN");
 }
 
 #[test]

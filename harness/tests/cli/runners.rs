@@ -8,7 +8,7 @@ use crate::support::{Output, Project, assert_ends, failed, passed, shell_suite};
 fn with_tools(project: &Project, rest: &str) {
     let cache = json!(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools"));
     let tools = "[[setup]]\nname = 'tools'\ncache_on = []\npath = '{tools}/bin'\n\
-        run = [['python3', '-m', 'venv', '{tools}'], ['{tools}/bin/pip', 'install', 'pytest==9.2.0', 'cmake==4.5.1']]";
+        run = [['python3', '-m', 'venv', '{tools}'], ['{tools}/bin/pip', 'install', 'pytest==9.2.0', 'pytest-xdist==3.9.0', 'pytest-rerunfailures==16.7', 'cmake==4.5.1']]";
     project.write("harness.toml", format!("cache = {cache}\n{tools}\n{rest}"));
 }
 
@@ -73,6 +73,34 @@ fn pytest_is_green_only_with_proof() {
 }
 
 #[test]
+fn pytest_loses_no_failure_behind_a_known_one() {
+    let project = Project::copy_of("pytest-masks");
+    let old = json!({"category": "c", "kind": "failure", "message": "red old bug"});
+    let hang = json!({"category": "c", "kind": "timeout"});
+    let crash = json!({"category": "c", "kind": "crash"});
+    project.list(json!({"test_old": old, "test_old_and_leaks": old, "test_hangs": hang, "test_fails_then_hangs": hang, "test_dies": crash}));
+    let only = |names: &[&str], options: &[&str]| {
+        let nodes: Vec<_> =
+            names.iter().map(|name| format!("test_masks.py::test_{name}")).collect();
+        pytest(&project, &[nodes.iter().map(String::as_str).collect(), options.to_vec()].concat())
+    };
+    assert_eq!(only(&["old"], &[]).is(0, "\"known\":1").value()["stale"], json!([]));
+    only(&["old_and_leaks"], &[]).is(1, "new leak");
+    only(&["fails_then_hangs"], &[]).is(1, "wrong sum");
+    only(&["old", "fails_on_second_worker"], &["-n2", "--dist=each"]).is(1, "\"unexpected\":1");
+    only(&["dies", "old"], &["-n2"]).is(0, "\"known\":2");
+    only(&["fails_once", "old"], &["--reruns=1"]).is(0, "\"flaky\":1");
+    std::fs::remove_file(project.path("failed-once")).unwrap();
+    only(&["hangs", "pauses", "fails_once_and_lingers"], &["-n2", "--dist=loadgroup"])
+        .is(1, "first try");
+    project.write(
+        "conftest.py",
+        "def pytest_sessionfinish():\n    raise RuntimeError('leak check')\n",
+    );
+    only(&["old"], &[]).is(3, "RuntimeError: leak check");
+}
+
+#[test]
 fn ctest_keeps_its_properties() {
     let project = Project::copy_of("ctest");
     let configure = "[[setup]]\nname = 'build'\nrun = [['cmake', '-S', '.', '-B', 'build']]";
@@ -95,6 +123,13 @@ fn ctest_keeps_its_properties() {
         ]
     );
     project.harness(&["replay", "out"]).is(1, "| wrong sum");
+    let with_retries =
+        project.read("harness.toml") + "\nargs = ['-R', 'once', '--repeat', 'until-pass:2']";
+    let once = "add_test(NAME once COMMAND sh -c \"test -e seen || ! touch seen\")";
+    project
+        .write("harness.toml", with_retries)
+        .write("CMakeLists.txt", project.read("CMakeLists.txt") + once);
+    assert_eq!(run(&project).statuses(), ["once flaky failure"]);
     project.write(
         "CMakeLists.txt",
         "cmake_minimum_required(VERSION 3.21)\nproject(none NONE)\nenable_testing()",
@@ -133,6 +168,16 @@ fn cargo_tests_run_alone_and_from_a_pack() {
 }
 
 #[test]
+fn cargo_runs_doc_tests_and_procedural_macros() {
+    let project = Project::new();
+    project.write("Cargo.toml", "[package]\nname = 'm'\nversion = '1.2.3'\nedition = '2021'\n[lib]\nproc-macro = true\n[workspace]");
+    let test = "#[test] fn has_version() { assert_eq!(std::env::var(\"CARGO_PKG_VERSION\").unwrap(), \"1.2.3\") }";
+    project.write("src/lib.rs", format!("//! ```\n//! assert!(false);\n//! ```\n{test}"));
+    project.write("harness.toml", "[[suite]]\nname = 'rs'\nkind = 'cargo'");
+    assert_eq!(run(&project).statuses(), ["doc tests unexpected failure", "has_version passed"]);
+}
+
+#[test]
 #[ignore = "needs a C++ compiler and GoogleTest"]
 fn gtest_tests_run_alone() {
     let project = Project::copy_of("gtest");
@@ -168,6 +213,7 @@ fn a_commands_exit_code_must_agree_with_its_report() {
         (&good, "exit 0", 0, "\"passed\":1"),
         (&bad, "exit 1", 0, "\"known\":1"),
         (&good, "exit 1", 3, "exited with code 1, which its results do not explain"),
+        (&bad, "exit 2", 3, "exited with code 2"),
         (&bad, "kill -KILL $$", 3, "was killed by SIGKILL"),
         (&good, "rm $HARNESS_REPORT", 3, "wrote no report"),
         (&good, "truncate -s -3 $HARNESS_REPORT", 3, "breaks off"),

@@ -1,6 +1,7 @@
 //! Rust tests. cargo builds the binaries, and each test then runs in a process of its own, so that
-//! a crash or a hang is that test's alone. Doc tests have no binary, and are not run.
+//! a crash or a hang is that test's alone. Doc tests have no binary, so they count as one test.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -17,12 +18,19 @@ use crate::run::session::{Session, standard_output};
 
 const BUILD_LIMIT: Duration = Duration::from_secs(3600);
 
-#[derive(Serialize, Deserialize)]
+/// The starts of the options that choose among a package's targets.
+const TARGET_OPTIONS: [&str; 6] =
+    ["--lib", "--bin", "--test", "--example", "--bench", "--all-targets"];
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct TestBinary {
     /// The package, and the target unless it is the library. nextest names them alike.
     pub classname: String,
     pub file: PathBuf,
     pub package: PathBuf,
+    /// Those of the variables that cargo sets which can be known from outside.
+    pub variables: BTreeMap<String, String>,
+    pub has_doc_tests: bool,
 }
 
 /// The suite's arguments for cargo, and those for the test binaries.
@@ -61,9 +69,14 @@ pub fn build(
             Some(kind @ ("bin" | "bench" | "example")) => format!("{package}::{kind}/{target}"),
             _ => package.to_owned(),
         };
+        let version = message["package_id"].as_str().and_then(|id| id.rsplit(['@', '#']).next());
+        let variables =
+            [("CARGO_PKG_NAME", package), ("CARGO_PKG_VERSION", version.unwrap_or_default())];
         binaries.push(TestBinary {
             classname,
             file: file.into(),
+            variables: variables.map(|(name, value)| (name.into(), value.into())).into(),
+            has_doc_tests: message["target"]["doctest"] == true,
             package: manifest.parent().unwrap_or(manifest).to_owned(),
         });
     }
@@ -77,25 +90,87 @@ pub fn run(session: &mut Session) -> Result<()> {
         Some(pack) => pack.test_binaries(suite.name(), &environment.folder)?,
         None => build(suite, environment, &session.log("build"), session.progress)?,
     };
+    if session.pack.is_none() {
+        add_library_folders(session, &binaries);
+    }
     let (mut tests, mut unselected) = (Vec::new(), Vec::new());
     for binary in &binaries {
         let selected = list(session, binary, arguments(suite).1)?;
         unselected.extend(super::unselected(list(session, binary, &[])?, &selected));
         tests.extend(selected.into_iter().map(|id| (binary, id)));
     }
-    session.list(tests.iter().map(|(_, id)| id.clone()).collect(), unselected, true);
+    let all_targets = !arguments(suite)
+        .0
+        .iter()
+        .any(|word| TARGET_OPTIONS.iter().any(|option| word.starts_with(option)));
+    let may_have_doc_tests = all_targets && binaries.iter().any(|binary| binary.has_doc_tests);
+    let doc_tests = (may_have_doc_tests && session.pack.is_none() && lists_doc_tests(session)?)
+        .then(|| TestId::new("", "doc tests"));
+    let selected = tests.iter().map(|(_, id)| id.clone()).chain(doc_tests.clone()).collect();
+    session.list(
+        selected,
+        unselected,
+        all_targets && !(may_have_doc_tests && session.pack.is_some()),
+    );
     for (number, (binary, id)) in tests.into_iter().enumerate() {
         session.progress.running(&id);
         let result = run_test(session, binary, &id, &session.test_log(number, &id))?;
         session.finish(id, result);
     }
+    if let Some(id) = doc_tests {
+        session.progress.running(&id);
+        let result = run_doc_tests(session)?;
+        session.finish(id, result);
+    }
     Ok(())
+}
+
+/// Tests of procedural macros link Rust's standard library dynamically.
+fn add_library_folders(session: &mut Session, binaries: &[TestBinary]) {
+    let mut rustc = session.environment.program(Path::new("rustc"));
+    rustc.args(["--print", "target-libdir"]);
+    // Without rustc on PATH, only those tests fail, and they say why.
+    let standard =
+        session.output_of(rustc, "rustc").ok().map(|folder| PathBuf::from(folder.trim()));
+    let built = binaries.first().and_then(|binary| binary.file.parent());
+    for folder in standard.as_deref().into_iter().chain(built) {
+        session.environment.prepend("LD_LIBRARY_PATH", folder);
+    }
+}
+
+fn doc_test_command(session: &Session) -> Result<Command> {
+    let (for_cargo, for_tests) = arguments(session.suite);
+    let mut cargo =
+        session.environment.command(&[&session.suite.runner_command(), for_cargo].concat())?;
+    cargo.args(["--doc", "--"]).args(for_tests);
+    Ok(cargo)
+}
+
+fn lists_doc_tests(session: &Session) -> Result<bool> {
+    let mut cargo = doc_test_command(session)?;
+    cargo.arg("--list");
+    Ok(session.output_of(cargo, "list")?.lines().any(|line| line.ends_with(": test")))
+}
+
+fn run_doc_tests(session: &Session) -> Result<TestResult> {
+    let mut process = Process::start(doc_test_command(session)?, &session.log("doc-tests"), None)?;
+    // They are compiled as they run.
+    let ending = process.wait(session.overhead())?;
+    let outcome = match ending.code() {
+        Some(0) => Outcome::Passed,
+        Some(_) => Outcome::Failed(failure(&process.log.tail())),
+        None => session.cut_off(ending, &process.log),
+    };
+    Ok(TestResult { outcome, seconds: process.started.elapsed().as_secs_f64() })
 }
 
 /// As cargo would start it.
 fn command(session: &Session, binary: &TestBinary) -> Command {
     let mut command = session.environment.program(&binary.file);
-    command.current_dir(&binary.package).env("CARGO_MANIFEST_DIR", &binary.package);
+    command
+        .current_dir(&binary.package)
+        .env("CARGO_MANIFEST_DIR", &binary.package)
+        .envs(&binary.variables);
     command
 }
 

@@ -18,6 +18,5 @@ pub fn run(session: &mut Session) -> Result<()> {
     let any_failed = super::any_failed(&results);
     session.list(results.iter().map(|(id, _)| id.clone()).collect(), Vec::new(), whole.is_ok());
     results.into_iter().for_each(|(id, result)| session.finish(id, result));
-    // From 126 on, a shell's codes stand for signals and for programs that did not start.
-    whole.and(super::check_exit(&process, ending, any_failed, |code| code < 126))
+    whole.and(super::check_exit(&process, ending, any_failed, &session.suite.failure_codes))
 }

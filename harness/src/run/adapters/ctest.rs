@@ -1,12 +1,13 @@
 //! A CTest project. CTest itself runs the tests, so all their properties keep their meaning.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use regex::Regex;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-use crate::model::TestId;
+use crate::model::{Failure, Kind, Outcome, TestId};
 use crate::run::process::{Follower, Process};
 use crate::run::session::Session;
 
@@ -74,12 +75,17 @@ pub fn run(session: &mut Session) -> Result<()> {
     let mut process = Process::start(runner, &log, None)?;
     let (mut output, started) = (Follower::open(&log)?, process.started);
     let finished = Regex::new(
-        r"^ *\d+/\d+ Test +#\d+: (.*?) \.* *(\*\*\*)? *(Passed|[A-Z].*?) +([\d.]+) sec$",
+        r"^ *(?:\d+/\d+)? Test +#\d+: (.*?) \.* *(\*\*\*)? *(Passed|[A-Z].*?) +([\d.]+) sec$",
     )
     .expect("valid");
+    // With --repeat, the report has only the last attempt, so these lines alone show a flake.
+    let mut failed_once = HashSet::new();
     let mut show_progress = || {
         for found in output.new_lines()?.iter().filter_map(|line| finished.captures(line)) {
             let word = if &found[3] == "Passed" { "pass".into() } else { found[3].to_lowercase() };
+            if word != "pass" {
+                failed_once.insert(found[1].to_owned());
+            }
             session.progress.advance(
                 session.suite.name(),
                 &format!("{word} {} ({} s)", &found[1], &found[4]),
@@ -93,6 +99,12 @@ pub fn run(session: &mut Session) -> Result<()> {
 
     let (results, whole) = super::read_report(&report, &process, ending)?;
     let any_failed = super::any_failed(&results);
-    results.into_iter().for_each(|(id, result)| session.finish_quietly(id, result));
-    whole.and(super::check_exit(&process, ending, any_failed, |code| code == SOME_TESTS_FAILED))
+    for (id, mut result) in results {
+        if result.outcome == Outcome::Passed && failed_once.contains(&*id.name) {
+            result.outcome =
+                Outcome::Flaky(Failure::new(Kind::Failure, "an earlier attempt failed", ""));
+        }
+        session.finish_quietly(id, result);
+    }
+    whole.and(super::check_exit(&process, ending, any_failed, &[SOME_TESTS_FAILED]))
 }

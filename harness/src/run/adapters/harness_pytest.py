@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import pytest
@@ -86,3 +86,11 @@ def pytest_runtest_logfinish(nodeid: str) -> None:
 
 def pytest_internalerror(excrepr: object) -> None:
     emit("internal_error", text=str(excrepr)[-LONGEST_TEXT:])
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_cmdline_main() -> Generator[None, Any, None]:
+    """An exception in a late hook exits with 1, just as failed tests do."""
+    outcome = yield
+    if outcome.excinfo is None:
+        emit("ended")

@@ -32,10 +32,12 @@ fn check_exit(
     process: &Process,
     ending: Ending,
     any_failed: bool,
-    failure_codes: impl Fn(i32) -> bool,
+    failure_codes: &[i32],
 ) -> Result<()> {
     match ending.code() {
-        Some(code) if any_failed && failure_codes(code) || !any_failed && code == 0 => Ok(()),
+        Some(code) if any_failed && failure_codes.contains(&code) || !any_failed && code == 0 => {
+            Ok(())
+        }
         _ => Err(process
             .log
             .explain(&format!("the runner {ending}, which its results do not explain"))),

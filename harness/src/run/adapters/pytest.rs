@@ -47,6 +47,8 @@ enum Event {
     Finished {
         node: String,
     },
+    /// pytest is about to return its own exit code, and not that of an exception.
+    Ended,
     InternalError {
         text: String,
     },
@@ -71,8 +73,23 @@ struct Running {
 }
 
 impl Running {
+    fn new(log: &Log) -> Self {
+        Self {
+            started: Instant::now(),
+            log: log.rest(),
+            outcome: Outcome::NotRun,
+            failed_attempt: None,
+            will_retry: false,
+        }
+    }
+
     fn note(&mut self, phase: &str, outcome: &str, message: String, text: String) {
-        let plain = if phase == "call" { Kind::Failure } else { Kind::Error };
+        let plain = match phase {
+            "call" => Kind::Failure,
+            "setup" | "teardown" => Kind::Error,
+            // xdist reports a worker's death outside the phases.
+            _ => Kind::Crash,
+        };
         let failure =
             |message: String| Failure::new(failure_kind(plain, "", &message), message, text);
         match (outcome, &mut self.outcome) {
@@ -80,7 +97,7 @@ impl Running {
                 (self.failed_attempt, self.will_retry) = (Some(failure(message)), true);
                 self.outcome = Outcome::NotRun;
             }
-            ("failed", Outcome::Failed(first)) => first.absorb(&failure(message)),
+            ("failed", Outcome::Failed(first)) => first.absorb(*failure(message)),
             ("failed", own) => *own = Outcome::Failed(failure(message)),
             (_, Outcome::Failed(_)) => {}
             ("skipped", own) => {
@@ -103,8 +120,9 @@ struct Tracker {
     deselected: Vec<TestId>,
     done: HashSet<String>,
     running: HashMap<String, Running>,
-    /// In the current process.
+    /// These two are about the current process.
     any_failed: bool,
+    ended: bool,
 }
 
 impl Tracker {
@@ -122,7 +140,10 @@ impl Tracker {
             Event::Deselected { nodes } => {
                 self.deselected.extend(nodes.iter().map(|node| test_id(node)))
             }
-            Event::Collected { nodes } => self.list(nodes, true, session),
+            Event::Collected { nodes } => {
+                let names_tests = session.suite.args.iter().any(|word| word.contains("::"));
+                self.list(nodes, !names_tests, session)
+            }
             Event::CollectedByWorker { nodes } => self.list(nodes, false, session),
             Event::NotCollected { node, failed, message, text } => {
                 self.any_failed |= failed;
@@ -141,22 +162,15 @@ impl Tracker {
             }
             Event::Started { node } => {
                 session.progress.running(&test_id(&node));
-                let failed_attempt =
-                    self.running.remove(&node).and_then(|earlier| earlier.failed_attempt);
-                let test = Running {
-                    started: Instant::now(),
-                    log: log.rest(),
-                    outcome: Outcome::NotRun,
-                    failed_attempt,
-                    will_retry: false,
-                };
-                self.running.insert(node, test);
+                // A retry starts again, and so does a test that xdist gives to several workers.
+                let test = self.running.entry(node).or_insert_with(|| Running::new(log));
+                (test.started, test.will_retry) = (Instant::now(), false);
             }
             Event::Phase { node, phase, outcome, message, text } => {
-                if let Some(test) = self.running.get_mut(&node) {
-                    test.note(&phase, &outcome, message, text);
-                }
+                let test = self.running.entry(node).or_insert_with(|| Running::new(log));
+                test.note(&phase, &outcome, message, text);
             }
+            Event::Ended => self.ended = true,
             Event::Finished { node }
                 if self
                     .running
@@ -195,13 +209,24 @@ impl Tracker {
     fn blame(&mut self, ending: Ending, session: &mut Session) -> bool {
         let before = self.done.len();
         for (node, mut test) in std::mem::take(&mut self.running) {
-            if ending == Ending::TimedOut && test.started.elapsed() <= session.timeout() {
-                continue;
+            let is_bystander =
+                ending == Ending::TimedOut && test.started.elapsed() <= session.timeout();
+            match (&mut test.outcome, session.cut_off(ending, &test.log)) {
+                (Outcome::Failed(_), _) if is_bystander => {}
+                // It runs again in the next process, unless that would erase a failure.
+                (own, _) if is_bystander => match test.failed_attempt.take() {
+                    Some(failure) => *own = Outcome::Failed(failure),
+                    None => continue,
+                },
+                (Outcome::Failed(first), Outcome::Failed(last)) => first.absorb(*last),
+                (own, cut_off) => *own = cut_off,
             }
-            let earlier = std::mem::replace(&mut test.outcome, session.cut_off(ending, &test.log));
-            if let (Outcome::Failed(last), Outcome::Failed(earlier)) = (&mut test.outcome, earlier)
+            // pytest-timeout's thread method ends the whole process.
+            if let Outcome::Failed(failure) = &mut test.outcome
+                && failure.kind == Kind::Crash
+                && failure.text.contains("+++ Timeout +++")
             {
-                last.absorb(&earlier);
+                failure.kind = Kind::Timeout;
             }
             self.finish(node, test, session);
         }
@@ -230,7 +255,7 @@ pub fn run(session: &mut Session) -> Result<()> {
         let mut process = Process::start(runner, &session.log("pytest"), None)?;
         let (mut lines, log) = (Follower::open(&events)?, process.log.clone());
         let mut last_event = Instant::now();
-        tracker.any_failed = false;
+        (tracker.any_failed, tracker.ended) = (false, false);
         let mut follow = || {
             for line in lines.new_lines()? {
                 last_event = Instant::now();
@@ -245,10 +270,18 @@ pub fn run(session: &mut Session) -> Result<()> {
         follow()?;
         let ending = ending?;
 
-        if !tracker.blame(ending, session) {
-            return super::check_exit(&process, ending, tracker.any_failed, |code| {
-                code == SOME_TESTS_FAILED
-            });
+        let blamed = tracker.blame(ending, session);
+        let mut seen = HashSet::new();
+        if let Some(node) = tracker.listed.iter().flatten().find(|node| !seen.insert(test_id(node)))
+        {
+            return Err(Error(format!(
+                "two tests are both named {}; check pytest's rootdir",
+                test_id(node)
+            )));
+        }
+        if !blamed {
+            let failure_codes: &[i32] = if tracker.ended { &[SOME_TESTS_FAILED] } else { &[] };
+            return super::check_exit(&process, ending, tracker.any_failed, failure_codes);
         }
         if tracker.listed.iter().flatten().all(|node| tracker.done.contains(node)) {
             return Ok(());
