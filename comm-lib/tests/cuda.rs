@@ -392,3 +392,13 @@ fn cuda_leaving_one_communicator_does_not_wait_for_anothers_kernel() {
     assert!(download(&streams[0], &buffers[0]) == [3.0; 100]);
     new[0].check().unwrap();
 }
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_threads_start_on_new_streams_at_the_same_moment() {
+    on_threads(4, &cuda(), |comm| {
+        for _ in 0..40 {
+            chain(comm, 3, &[new_stream(), new_stream()]);
+        }
+    });
+}

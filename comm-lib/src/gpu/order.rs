@@ -1,6 +1,8 @@
 //! A communicator's kernels must run one after another, whichever streams they are on.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use super::driver::{Context, Event, Stream};
 use crate::Result;
@@ -10,6 +12,7 @@ use crate::Result;
 pub(super) struct Order {
     last_eager: Event,
     last_stream: Option<u64>,
+    used_streams: HashSet<u64>,
     last_captured: Event,
     last_capture: Option<u64>,
 }
@@ -19,6 +22,7 @@ impl Order {
         Ok(Self {
             last_eager: Event::new(context)?,
             last_stream: None,
+            used_streams: HashSet::new(),
             last_captured: Event::new(context)?,
             last_capture: None,
         })
@@ -26,12 +30,16 @@ impl Order {
 
     /// Runs `launch` so that its work follows what came before.
     pub fn in_turn(&mut self, stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut _alone = None;
         let (event, must_wait) = match stream.capture()? {
             Some(capture) => {
                 (&self.last_captured, self.last_capture.replace(capture) == Some(capture))
             }
             None => {
                 let id = stream.id()?;
+                if self.last_stream != Some(id) && self.is_first_use(id) {
+                    _alone = launch_alone();
+                }
                 (&self.last_eager, self.last_stream.replace(id).is_some_and(|last| last != id))
             }
         };
@@ -43,7 +51,29 @@ impl Order {
         stream.record(event)
     }
 
+    fn is_first_use(&mut self, stream: u64) -> bool {
+        if self.used_streams.len() >= 1024 {
+            self.used_streams.clear();
+        }
+        self.used_streams.insert(stream)
+    }
+
     pub fn wait_for_eager_work(&self) -> Result<()> {
         self.last_eager.synchronize()
     }
+}
+
+/// When two threads make the first launches on their streams at the same moment, the driver can
+/// queue one behind the other, and kernels that wait for each other then deadlock. So first
+/// launches take turns. The wait is bounded, since the holder's stream could be full.
+fn launch_alone() -> Option<MutexGuard<'static, ()>> {
+    static FIRST_LAUNCH: Mutex<()> = Mutex::new(());
+    let started = Instant::now();
+    while started.elapsed() < Duration::from_secs(1) {
+        match FIRST_LAUNCH.try_lock() {
+            Ok(turn) => return Some(turn),
+            Err(_) => std::thread::yield_now(),
+        }
+    }
+    None
 }
