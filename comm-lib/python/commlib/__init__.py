@@ -13,7 +13,9 @@ def _register() -> None:
     if dist.is_available():
         from ._process_group import BACKEND_NAME, ProcessGroup
 
-        dist.Backend.register_backend(BACKEND_NAME, ProcessGroup, devices=["cpu"])
+        dist.Backend.register_backend(
+            BACKEND_NAME, ProcessGroup, extended_api=True, devices=["cpu"]
+        )
 
 
 _register()

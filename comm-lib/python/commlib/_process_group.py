@@ -6,12 +6,11 @@
 import atexit
 import os
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from . import _collectives, _rendezvous
 from ._collectives import Job
@@ -30,11 +29,11 @@ _Item = TypeVar("_Item")
 
 
 class ProcessGroup(dist.ProcessGroup):
-    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg]
+    def __init__(self, group: _DistributedBackendOptions, _backend_options: _Options) -> None:
+        super().__init__(group.group_rank, group.group_size)  # type: ignore[call-arg]
         self._name = ""
         self._description = ""
-        self._comm, self._message_comm = _rendezvous.join(store, rank, size, timeout)
+        self._comm, self._message_comm = _rendezvous.join(group)
         self._pool = Pool()
         self._lane = Lane(self._pool)
         self._messenger = Messenger(self._message_comm, self._pool)

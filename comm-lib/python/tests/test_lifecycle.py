@@ -81,3 +81,18 @@ def absent_peer(rank):
 
 def test_a_group_keeps_its_own_timeout(run_ranks):
     run_ranks(absent_peer, 2)
+
+
+def halves_of_halves(rank):
+    half, _ = dist.new_subgroups(group_size=2)
+    for _ in range(20):
+        # Each half makes another group here, and torch gives the two the same name.
+        pair, _ = dist.new_subgroups(group_size=2, group=half)
+        total = torch.tensor([rank])
+        dist.all_reduce(total, group=pair)
+        assert total.item() == (1 if rank < 2 else 5)
+        dist.destroy_process_group(pair)
+
+
+def test_groups_that_share_a_name_stay_apart(run_ranks):
+    run_ranks(halves_of_halves, 4)
