@@ -34,6 +34,10 @@ foreach(ranks 1 2 8)
   example_test(ring_of_${ranks} ring ${ranks})
 endforeach()
 
+add_test(NAME auto_is_host_without_a_gpu COMMAND ring 2)
+set_tests_properties(auto_is_host_without_a_gpu PROPERTIES
+                     ENVIRONMENT "COMM_BACKEND=auto;CUDA_VISIBLE_DEVICES=-1")
+
 example(collectives)
 foreach(operation all_reduce broadcast reduce all_gather reduce_scatter all_to_all gather scatter)
   example_test(${operation} collectives ${operation})
