@@ -39,6 +39,10 @@ fn arguments(suite: &Suite) -> (&[String], &[String]) {
     dashes.map_or((&suite.args, &[]), |at| (&suite.args[..at], &suite.args[at + 1..]))
 }
 
+fn cargo_test(suite: &Suite, environment: &Environment) -> Result<Command> {
+    environment.command(&[&suite.runner_command(), arguments(suite).0].concat())
+}
+
 pub fn build(
     suite: &Suite,
     environment: &Environment,
@@ -46,7 +50,7 @@ pub fn build(
     progress: &Progress,
 ) -> Result<Vec<TestBinary>> {
     progress.busy(&format!("{}: building", suite.name()));
-    let mut cargo = environment.command(&[&suite.runner_command(), arguments(suite).0].concat())?;
+    let mut cargo = cargo_test(suite, environment)?;
     cargo.args(["--no-run", "--message-format=json-render-diagnostics"]);
     let mut binaries = Vec::new();
     for line in standard_output(cargo, log, BUILD_LIMIT)?.lines() {
@@ -88,21 +92,23 @@ pub fn run(session: &mut Session) -> Result<()> {
     let (suite, environment) = (session.suite, &session.environment);
     let binaries = match session.pack {
         Some(pack) => pack.test_binaries(suite.name(), &environment.folder)?,
-        None => build(suite, environment, &session.log("build"), session.progress)?,
+        None => {
+            let binaries = build(suite, environment, &session.log("build"), session.progress)?;
+            add_library_folders(session, &binaries);
+            binaries
+        }
     };
-    if session.pack.is_none() {
-        add_library_folders(session, &binaries);
-    }
+    let (for_cargo, filters) = arguments(suite);
     let (mut tests, mut unselected) = (Vec::new(), Vec::new());
     for binary in &binaries {
-        let selected = list(session, binary, arguments(suite).1)?;
-        unselected.extend(super::unselected(list(session, binary, &[])?, &selected));
+        let selected = list(session, binary, filters)?;
+        if !filters.is_empty() {
+            unselected.extend(super::unselected(list(session, binary, &[])?, &selected));
+        }
         tests.extend(selected.into_iter().map(|id| (binary, id)));
     }
-    let all_targets = !arguments(suite)
-        .0
-        .iter()
-        .any(|word| TARGET_OPTIONS.iter().any(|option| word.starts_with(option)));
+    let all_targets =
+        !for_cargo.iter().any(|word| TARGET_OPTIONS.iter().any(|option| word.starts_with(option)));
     let may_have_doc_tests = all_targets && binaries.iter().any(|binary| binary.has_doc_tests);
     let doc_tests = (may_have_doc_tests && session.pack.is_none() && lists_doc_tests(session)?)
         .then(|| TestId::new("", "doc tests"));
@@ -139,10 +145,8 @@ fn add_library_folders(session: &mut Session, binaries: &[TestBinary]) {
 }
 
 fn doc_test_command(session: &Session) -> Result<Command> {
-    let (for_cargo, for_tests) = arguments(session.suite);
-    let mut cargo =
-        session.environment.command(&[&session.suite.runner_command(), for_cargo].concat())?;
-    cargo.args(["--doc", "--"]).args(for_tests);
+    let mut cargo = cargo_test(session.suite, &session.environment)?;
+    cargo.args(["--doc", "--"]).args(arguments(session.suite).1);
     Ok(cargo)
 }
 
