@@ -177,15 +177,14 @@ fn cargo_runs_doc_tests_and_procedural_macros() {
     assert_eq!(run(&project).statuses(), ["doc tests unexpected failure", "has_version passed"]);
 }
 
+const GTEST_CONFIG: &str = "[[setup]]\nname = 'build'\nrun = [['c++', 'outcomes.cc', '-lgtest', '-lgtest_main', '-pthread']]\n\
+         [[suite]]\nname = 'g'\nkind = 'gtest'\nsetup = ['build']\ncommand = ['./a.out']\ntimeout = '2s'";
+
 #[test]
 #[ignore = "needs a C++ compiler and GoogleTest"]
 fn gtest_tests_run_alone() {
     let project = Project::copy_of("gtest");
-    project.write(
-        "harness.toml",
-        "[[setup]]\nname = 'build'\nrun = [['c++', 'outcomes.cc', '-lgtest', '-lgtest_main', '-pthread']]\n\
-         [[suite]]\nname = 'g'\nkind = 'gtest'\nsetup = ['build']\ncommand = ['./a.out']\ntimeout = '2s'",
-    );
+    project.write("harness.toml", GTEST_CONFIG);
     let mut statuses = run(&project).is(1, "wrong sum").statuses();
     // How a failed suite set-up is reported depends on the release.
     statuses.retain(|status| !status.starts_with("Joins ") && !status.starts_with(' '));
@@ -204,6 +203,17 @@ fn gtest_tests_run_alone() {
         project.read("harness.toml") + "\nargs = ['--gtest_filter=Cluster.*']",
     );
     run(&project).is(1, "\"unexpected\":1");
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and GoogleTest"]
+fn gtest_keeps_a_failure_that_a_known_crash_follows() {
+    let project = Project::new();
+    let test = "TEST(Ring, Sum) { atexit(abort); FAIL() << \"wrong sum\"; }";
+    project.write("outcomes.cc", format!("#include <gtest/gtest.h>\n{test}"));
+    project.write("harness.toml", GTEST_CONFIG);
+    project.list(json!({"Sum": {"category": "c", "kind": "crash"}}));
+    assert_eq!(run(&project).statuses(), ["Sum unexpected failure"]);
 }
 
 #[test]

@@ -30,21 +30,26 @@ pub fn run(session: &mut Session) -> Result<()> {
             continue;
         };
         let any_failed = super::any_failed(&results);
-        for (reported, mut result) in results {
-            match ending.code() {
-                _ if reported != id || any_failed && ending.code() == Some(1) => {}
-                Some(0) => {}
-                // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
-                Some(_) => {
-                    result.outcome = Outcome::Failed(Failure::new(
-                        Kind::Error,
-                        format!("the process {ending}"),
-                        process.log.tail(),
-                    ))
+        let at_exit = match ending.code() {
+            Some(0) => None,
+            Some(1) if any_failed => None,
+            // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
+            Some(_) => Some(Outcome::Failed(Failure::new(
+                Kind::Error,
+                format!("the process {ending}"),
+                process.log.tail(),
+            ))),
+            None => Some(session.cut_off(ending, &process.log)),
+        };
+        for (reported, result) in results {
+            match at_exit.clone().filter(|_| reported == id) {
+                None => session.finish(reported, result),
+                // Both go in the record, where any failure stands.
+                Some(outcome) => {
+                    session.finish_quietly(reported.clone(), result);
+                    session.finish(reported, TestResult { outcome, seconds: 0.0 });
                 }
-                None => result.outcome = session.cut_off(ending, &process.log),
             }
-            session.finish(reported, result);
         }
     }
     Ok(())
