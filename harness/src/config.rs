@@ -28,6 +28,8 @@ pub struct Config {
     /// Where set-up steps and runs are kept.
     #[serde(default = "default_cache")]
     pub cache: PathBuf,
+    /// The history of runs. By default it is `history.sqlite` in the cache.
+    history: Option<PathBuf>,
     #[serde(default, rename = "setup")]
     pub steps: Vec<Step>,
     #[serde(rename = "suite")]
@@ -35,6 +37,9 @@ pub struct Config {
     /// The absolute path of the file's folder.
     #[serde(skip)]
     pub root: PathBuf,
+    /// As it was named.
+    #[serde(skip)]
+    pub file: PathBuf,
 }
 
 /// Something that suites need before they run.
@@ -200,6 +205,7 @@ impl Config {
         })?;
         let absolute = std::path::absolute(path).at(path)?;
         config.root = absolute.parent().unwrap_or(&absolute).canonicalize().at(path)?;
+        config.file = path.to_owned();
         config.cache = config.resolve(&config.cache);
         config.known = config.known.as_ref().map(|known| config.resolve(known));
         Ok(config)
@@ -249,6 +255,13 @@ impl Config {
             (path, base) = (rest, parent);
         }
         base.join(path)
+    }
+
+    /// Where the history is, with or without a config.
+    pub fn history(config: Option<&Self>) -> PathBuf {
+        let named = config.and_then(|config| Some(config.resolve(config.history.as_ref()?)));
+        let cache = config.map_or_else(default_cache, |config| config.cache.clone());
+        named.unwrap_or(cache.join("history.sqlite"))
     }
 
     pub fn step(&self, name: &str) -> Option<&Step> {

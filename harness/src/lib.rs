@@ -6,15 +6,21 @@
 
 mod cli;
 mod config;
+mod diff;
 mod error;
+mod history;
 mod known;
 mod model;
+mod past;
 mod record;
+mod rename;
 mod render;
 mod report;
 mod run;
 mod schemas;
+mod signature;
 mod text;
 mod triage;
+mod update;
 
 pub use cli::main;

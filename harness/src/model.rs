@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use chrono::NaiveDate;
+use chrono::{DateTime, NaiveDate, Utc};
 use indexmap::IndexMap;
 use indexmap::map::Entry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub type Facts = BTreeMap<String, String>;
+pub type Results = IndexMap<TestId, TestResult, foldhash::fast::RandomState>;
+
+/// pytest's message for a module that skipped itself, and so listed none of its tests.
+pub const SKIPPED_MODULE: &str = "collection skipped";
 
 /// A test within its suite, as the runner names it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -36,7 +40,7 @@ impl std::fmt::Display for TestId {
 }
 
 /// The way in which a test failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Failure,
@@ -47,8 +51,12 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] =
+    const ALL: [Self; 5] =
         [Self::Failure, Self::Error, Self::Timeout, Self::Crash, Self::NotStarted];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -64,8 +72,8 @@ impl Kind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Failure {
     pub kind: Kind,
-    pub message: String,
-    pub text: String,
+    pub message: Box<str>,
+    pub text: Box<str>,
     /// False for collection, internal and nameless errors, which hide an unknown number of tests.
     pub excusable: bool,
     /// Further failures of the same test, such as of subtests or in teardown.
@@ -77,7 +85,13 @@ impl Failure {
     /// Colour codes and control characters go at once: JUnit XML cannot hold them, and an entry
     /// must fit a run and its XML alike.
     pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Box<Self> {
-        let plain = |text: &str| quick_junit::XmlString::new(text.replace('\t', " ")).into_string();
+        let plain = |text: &str| -> Box<str> {
+            let is_odd = |byte: u8| byte < b' ' && byte != b'\n' || byte > b'~';
+            match text.bytes().fold(false, |any, byte| any | is_odd(byte)) {
+                true => quick_junit::XmlString::new(text.replace('\t', " ")).into_string().into(),
+                false => text.into(),
+            }
+        };
         let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
         Box::new(Self { kind, message, text, excusable: true, further: Vec::new() })
     }
@@ -121,6 +135,14 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// Of a failed test, or of a flaky one's failed attempt.
+    pub fn failure(&self) -> Option<&Failure> {
+        match self {
+            Self::Failed(failure) | Self::Flaky(failure) => Some(failure),
+            _ => None,
+        }
+    }
+
     pub fn is_failure(&self) -> bool {
         matches!(self, Self::Failed(_))
     }
@@ -150,6 +172,33 @@ impl Outcome {
 pub struct TestResult {
     pub outcome: Outcome,
     pub seconds: f64,
+    /// How much the test printed, as far as its runner tells.
+    pub output_bytes: u64,
+}
+
+impl TestResult {
+    pub fn new(outcome: Outcome, seconds: f64) -> Self {
+        Self { outcome, seconds, output_bytes: 0 }
+    }
+}
+
+/// What wrote a suite's results, and so how to run one of its tests again.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Producer {
+    #[default]
+    Unknown,
+    /// `harness run`, with the options that chose the suites.
+    Harness {
+        options: Vec<String>,
+    },
+    Pytest,
+    Ctest,
+    GoogleTest,
+    Nextest,
+    Catch2,
+    Unittest,
+    Surefire,
+    Jest,
 }
 
 /// The results of one suite, or of one raw report.
@@ -158,10 +207,13 @@ pub struct SuiteRun {
     pub name: Option<String>,
     /// The report's path, which stands in for a missing name in messages.
     pub source: String,
+    pub producer: Producer,
     pub facts: Facts,
     pub date: Option<NaiveDate>,
     /// In the order of running.
-    pub results: IndexMap<TestId, TestResult>,
+    pub results: Results,
+    /// What was printed outside the tests.
+    pub output_bytes: u64,
     /// Tests that exist, but that a filter left out.
     pub unselected: Vec<TestId>,
     /// Whether `results` and `unselected` are known to be all of the suite's tests.
@@ -173,6 +225,18 @@ pub struct SuiteRun {
 }
 
 impl SuiteRun {
+    /// Whether a test that is in neither `results` nor `unselected` does not exist.
+    pub fn shows_every_test(&self) -> bool {
+        let hides_tests = |outcome: &Outcome| match outcome {
+            Outcome::Failed(failure) => !failure.excusable,
+            Outcome::Skipped(reason) => reason.starts_with(SKIPPED_MODULE),
+            _ => false,
+        };
+        self.fully_listed
+            && !self.results.is_empty()
+            && !self.results.values().any(|result| hides_tests(&result.outcome))
+    }
+
     /// A test that is reported twice keeps its worse outcome: any failure stands.
     pub fn add(&mut self, id: TestId, new: TestResult) {
         match self.results.entry(id) {
@@ -180,6 +244,7 @@ impl SuiteRun {
             Entry::Occupied(place) => {
                 let old = place.into_mut();
                 old.seconds += new.seconds;
+                old.output_bytes = old.output_bytes.saturating_add(new.output_bytes);
                 match (&mut old.outcome, new.outcome) {
                     (Outcome::Failed(first), Outcome::Failed(later)) => first.absorb(*later),
                     (old, new) if new.weight() > old.weight() => *old = new,
@@ -200,6 +265,12 @@ pub struct LeftOut {
 /// A run folder, or a raw report.
 #[derive(Clone, Debug, Default)]
 pub struct Run {
+    pub source: String,
+    /// Of a run by the harness: the same in its record and in its XML.
+    pub id: Option<String>,
+    pub time: Option<DateTime<Utc>>,
+    /// When its file was last written, which stands in for a missing `time` in the history.
+    pub modified: Option<DateTime<Utc>>,
     pub suites: Vec<SuiteRun>,
     pub left_out: Vec<LeftOut>,
     /// Whether no suite is absent by choice, so that a key without a suite can be stale.

@@ -2,7 +2,7 @@
 //! by reading its record back, so a killed run replays as far as it got.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
@@ -10,10 +10,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{At, Error, Result};
-use crate::model::{Facts, LeftOut, Outcome, Run, SuiteRun, TestId, TestResult};
+use crate::model::{Facts, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult};
 
 pub const FILE: &str = "record.jsonl";
 pub const VERSION: u32 = 1;
+/// The first bytes of a record.
+pub const START: &[u8] = br#"{"event":"start""#;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -25,6 +27,9 @@ pub enum Event {
         #[schemars(with = "String")]
         time: DateTime<Utc>,
         scope: String,
+        /// The options that choose these suites again: config, scope and pack.
+        #[serde(default)]
+        options: Vec<String>,
         facts: Facts,
         /// The suites that are to run.
         suites: Vec<PlannedSuite>,
@@ -49,6 +54,8 @@ pub enum Event {
         id: TestId,
         outcome: Outcome,
         seconds: f64,
+        #[serde(default)]
+        output_bytes: u64,
     },
     /// A reason why the suite's results are no proof.
     Problem {
@@ -94,11 +101,15 @@ impl Writer {
     }
 }
 
-pub fn read(path: &Path) -> Result<Run> {
+pub fn read(input: impl Read, path: &Path) -> Result<Run> {
     let mut reading = Reading::default();
-    let mut lines = BufReader::new(File::open(path).at(path)?).split(b'\n').peekable();
+    let mut lines = BufReader::new(input).split(b'\n').peekable();
     let mut number = 0;
     while let Some(line) = lines.next() {
+        if line.as_ref().is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof) {
+            reading.ended = false;
+            break;
+        }
         let line = line.at(path)?;
         number += 1;
         let damaged = |why: String| Error(format!("{}:{number}: {why}", path.display()));
@@ -113,7 +124,7 @@ pub fn read(path: &Path) -> Result<Run> {
     }
     let Reading { mut run, listed, ended } = reading;
     for (index, id) in listed {
-        run.suites[index].add(id, TestResult { outcome: Outcome::NotRun, seconds: 0.0 });
+        run.suites[index].add(id, TestResult::new(Outcome::NotRun, 0.0));
     }
     if !ended {
         run.problems.push("the run was stopped before its end".to_owned());
@@ -152,17 +163,24 @@ impl Reading {
             Event::Start { .. } if !self.run.suites.is_empty() => {
                 return Err("a second run starts here".into());
             }
-            Event::Start { time, facts, suites, left_out, every_suite, .. } => {
+            Event::Start { time, options, facts, suites, left_out, every_suite, .. } => {
                 let start = |PlannedSuite { name, minimum }| SuiteRun {
                     name: Some(name),
+                    producer: Producer::Harness { options: options.clone() },
                     facts: facts.clone(),
                     date: Some(time.date_naive()),
                     minimum,
                     ..SuiteRun::default()
                 };
                 let suites = suites.into_iter().map(start).collect();
-                self.run =
-                    Run { suites, left_out, has_every_suite: every_suite, problems: Vec::new() };
+                self.run = Run {
+                    id: Some(time.to_rfc3339()),
+                    time: Some(time),
+                    suites,
+                    left_out,
+                    has_every_suite: every_suite,
+                    ..Run::default()
+                };
             }
             Event::Facts { suite, facts } => self.suite(&suite)?.1.facts.extend(facts),
             Event::Listing { suite, selected, unselected, complete } => {
@@ -170,8 +188,8 @@ impl Reading {
                 (suite.unselected, suite.fully_listed) = (unselected, complete);
                 self.listed.extend(selected.into_iter().map(|id| (index, id)));
             }
-            Event::Result { suite, id, outcome, seconds } => {
-                self.suite(&suite)?.1.add(id, TestResult { outcome, seconds })
+            Event::Result { suite, id, outcome, seconds, output_bytes } => {
+                self.suite(&suite)?.1.add(id, TestResult { outcome, seconds, output_bytes })
             }
             Event::Problem { suite, text } => self.suite(&suite)?.1.problems.push(text),
             Event::End { .. } => {}

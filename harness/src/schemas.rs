@@ -10,8 +10,14 @@ pub enum Schema {
     Config,
     /// One line of a run folder's record
     Record,
-    /// The output of --format json
+    /// The JSON output of run and replay
     Verdict,
+    /// The JSON output of update
+    Update,
+    /// The JSON output of diff
+    Diff,
+    /// The JSON output of history
+    History,
 }
 
 impl Schema {
@@ -20,6 +26,9 @@ impl Schema {
             Self::KnownFailures => schema_for!(crate::known::ListFile),
             Self::Config => schema_for!(crate::config::Config),
             Self::Record => schema_for!(crate::record::Event),
+            Self::Update => schema_for!(crate::update::Update),
+            Self::Diff => schema_for!(crate::diff::Diff),
+            Self::History => schema_for!(crate::history::Stories),
             Self::Verdict => schema_for!(crate::triage::Judgement),
         }
         .into()

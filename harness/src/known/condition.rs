@@ -40,19 +40,41 @@ impl Condition {
         })
     }
 
-    /// Why `facts` do not fit, if they do not.
-    pub fn misfit(&self, facts: &Facts) -> Option<String> {
-        let actual = facts.get(&self.fact);
-        if actual.is_some_and(|actual| self.choices.iter().any(|choice| self.fits(choice, actual)))
-        {
-            return None;
-        }
-        let wanted: Vec<_> = self.choices.iter().map(|(text, _)| text.as_str()).collect();
-        let actual = actual.map_or("no such fact".into(), |actual| format!("{actual:?}"));
-        Some(format!("it wants {} {}, and the run has {actual}", self.fact, wanted.join(" or ")))
+    pub fn fits(&self, facts: &Facts) -> bool {
+        facts.get(&self.fact).is_some_and(|actual| self.accepts(actual))
     }
 
-    fn fits(&self, (text, choice): &(String, Choice), actual: &str) -> bool {
+    fn accepts(&self, actual: &str) -> bool {
+        self.choices.iter().any(|choice| self.is_chosen(choice, actual))
+    }
+
+    /// Whether every run that fits `other` fits this too.
+    pub fn covers(&self, other: &Self) -> bool {
+        // Between two neighbouring bounds nothing changes, so the bounds and what follows each will do.
+        let mut probes = vec!["0".to_owned()];
+        for (text, choice) in self.choices.iter().chain(&other.choices) {
+            match choice {
+                Choice::Value => probes.push(text.clone()),
+                Choice::Bounds(bounds) => {
+                    for (_, bound) in bounds {
+                        let parts: Vec<_> = bound.iter().map(u64::to_string).collect();
+                        probes.extend([parts.join("."), parts.join(".") + ".0.0.0.1"]);
+                    }
+                }
+            }
+        }
+        self.fact == other.fact
+            && probes.iter().all(|probe| self.accepts(probe) || !other.accepts(probe))
+    }
+
+    pub fn explain(&self, facts: &Facts) -> String {
+        let actual = facts.get(&self.fact);
+        let wanted: Vec<_> = self.choices.iter().map(|(text, _)| text.as_str()).collect();
+        let actual = actual.map_or("no such fact".into(), |actual| format!("{actual:?}"));
+        format!("it wants {} {}, and the run has {actual}", self.fact, wanted.join(" or "))
+    }
+
+    fn is_chosen(&self, (text, choice): &(String, Choice), actual: &str) -> bool {
         match choice {
             Choice::Bounds(bounds) => numbers(actual).is_some_and(|(actual, _)| {
                 bounds.iter().all(|(allowed, bound)| allowed.contains(&compare(&actual, bound)))
@@ -93,13 +115,34 @@ fn parse(text: &str) -> Result<Choice, String> {
     bounds.map(Choice::Bounds).ok_or_else(|| format!("{text:?} is not a comparison"))
 }
 
+/// The first two numbers of a version.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(u64, u64);
+
+impl Version {
+    /// A condition that fits this version with any patch number.
+    pub fn series(self) -> String {
+        format!(">={self},<{}", Self(self.0, self.1.saturating_add(1)))
+    }
+}
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+pub fn version(text: &str) -> Option<Version> {
+    match numbers(text)?.0[..] {
+        [major, minor, ..] => Some(Version(major, minor)),
+        _ => None,
+    }
+}
+
 /// The leading numbers of a version, count or date, and the rest: `2.16.0a0` is 2, 16, 0 and `a0`.
 fn numbers(text: &str) -> Option<(Vec<u64>, &str)> {
-    if let Ok((day, "")) = chrono::NaiveDate::parse_and_remainder(text, "%Y-%m-%d")
-        .map(|(day, rest)| (day.format("%Y%m%d"), rest))
-        && text.len() == 10
-    {
-        return Some((vec![day.to_string().parse().ok()?], ""));
+    if text.len() == 10 && text.parse::<chrono::NaiveDate>().is_ok() {
+        return Some((vec![text.replace('-', "").parse().ok()?], ""));
     }
     let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     let dotted = text[..end].trim_end_matches('.');
@@ -151,8 +194,8 @@ mod tests {
         ] {
             let condition = Condition::new(fact, &Wanted::Text(wanted.into())).unwrap();
             let facts = Facts::from([(fact.into(), actual.into())]);
-            assert_eq!(condition.misfit(&facts).is_none(), fits, "{wanted} against {actual}");
-            assert!(condition.misfit(&Facts::new()).is_some());
+            assert_eq!(condition.fits(&facts), fits, "{wanted} against {actual}");
+            assert!(!condition.fits(&Facts::new()));
         }
     }
 }

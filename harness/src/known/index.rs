@@ -1,81 +1,92 @@
 //! Finds the entries whose keys name a test, without trying every key.
 
-use std::collections::HashMap;
+use aho_corasick::AhoCorasick;
+use foldhash::HashMap;
+use indexmap::IndexMap;
 
-use super::List;
+use super::Rule;
+use super::key::{JOINERS, splits, trailing_parts};
 use crate::model::TestId;
 
-const JOINERS: [&str; 2] = [".", "::"];
-
 pub struct Index<'a> {
-    list: &'a List,
-    /// Names contain joiners too, so a literal key stands under each name that it could end in,
-    /// with the class that would leave.
-    by_name: HashMap<&'a str, Vec<(Option<&'a str>, usize)>>,
-    patterns: Vec<usize>,
+    rules: &'a [Rule],
+    /// A literal key stands under each name that it could end in.
+    by_name: HashMap<&'a str, Classes<'a>>,
+    /// Finds the rarest fixed text of each pattern.
+    literals: AhoCorasick,
+    by_literal: Vec<Vec<usize>>,
+    without_literal: Vec<usize>,
+    any_spells_class: bool,
+}
+
+#[derive(Default)]
+struct Classes<'a> {
+    any: Vec<usize>,
+    named: HashMap<&'a str, Vec<usize>>,
 }
 
 impl<'a> Index<'a> {
-    pub fn new(list: &'a List) -> Self {
-        let mut index = Self { list, by_name: HashMap::new(), patterns: Vec::new() };
-        for (number, rule) in list.rules.iter().enumerate() {
-            if rule.pattern.is_some() {
-                index.patterns.push(number);
+    pub fn new(rules: &'a [Rule]) -> Self {
+        let mut uses: HashMap<&str, usize> = HashMap::default();
+        for literal in rules.iter().flat_map(|rule| &rule.pattern).flat_map(|key| key.literals()) {
+            *uses.entry(literal).or_default() += 1;
+        }
+        let mut by_name: HashMap<_, Classes> = HashMap::default();
+        let (mut by_literal, mut without_literal) = (IndexMap::<_, Vec<_>>::new(), Vec::new());
+        for (number, rule) in rules.iter().enumerate() {
+            let Some(pattern) = &rule.pattern else {
+                by_name.entry(rule.key.as_str()).or_default().any.push(number);
+                for (class, name) in splits(&rule.key) {
+                    by_name.entry(name).or_default().named.entry(class).or_default().push(number);
+                }
                 continue;
-            }
-            index.by_name.entry(&rule.key).or_default().push((None, number));
-            for (class, name) in splits(&rule.key) {
-                index.by_name.entry(name).or_default().push((Some(class), number));
+            };
+            let rarity = |literal: &&String| (uses[literal.as_str()], usize::MAX - literal.len());
+            match pattern.literals().iter().min_by_key(rarity) {
+                Some(literal) => by_literal.entry(literal).or_default().push(number),
+                None => without_literal.push(number),
             }
         }
-        index
+        Self {
+            rules,
+            by_name,
+            literals: AhoCorasick::new(by_literal.keys()).expect("lists are of limited size"),
+            by_literal: by_literal.into_values().collect(),
+            without_literal,
+            any_spells_class: rules.iter().any(Rule::pattern_spells_class),
+        }
     }
 
     /// The numbers of the rules that name `id`: literal keys first, each kind in the list's order.
     pub fn rules_for(&self, id: &TestId) -> Vec<usize> {
-        let literal = self.by_name.get(&*id.name).into_iter().flatten();
-        let in_class = |class: &str| trailing_parts(&id.classname).any(|part| part == class);
-        let mut found: Vec<_> = literal
-            .filter(|(class, _)| class.is_none_or(in_class))
-            .map(|(_, number)| *number)
-            .collect();
-        if !self.patterns.is_empty() {
-            let joined = trailing_parts(&id.classname)
-                .flat_map(|part| JOINERS.map(|joiner| format!("{part}{joiner}{}", id.name)));
-            let forms: Vec<_> = joined.collect();
-            found.extend(self.patterns.iter().filter(|number| {
-                let rule = &self.list.rules[**number];
-                // `test_a*` is about names, and must not take in every test of a module `test_a`.
-                let names_class = JOINERS.iter().any(|joiner| rule.spells(joiner));
-                let pattern = rule.pattern.as_ref().expect("listed as a pattern");
-                pattern.is_match(&id.name)
-                    || names_class && forms.iter().any(|form| pattern.is_match(form))
-            }));
+        let mut found = Vec::new();
+        if let Some(Classes { any, named }) = self.by_name.get(&*id.name) {
+            found.extend(any);
+            found
+                .extend(trailing_parts(&id.classname).filter_map(|part| named.get(part)).flatten());
+            found.sort_unstable();
+        }
+        if !self.by_literal.is_empty() || !self.without_literal.is_empty() {
+            found.extend(self.patterns_for(id));
         }
         found
     }
-}
 
-impl super::Rule {
-    /// Whether the key holds `joiner` as plain text.
-    fn spells(&self, joiner: &str) -> bool {
-        match self.entry.matching {
-            super::format::Matching::Regex => self.key.contains(&regex::escape(joiner)),
-            _ => self.key.contains(joiner),
+    fn patterns_for(&self, id: &TestId) -> Vec<usize> {
+        let mut candidates = self.without_literal.clone();
+        let mut search = |text: &str| {
+            let found = self.literals.find_overlapping_iter(text);
+            candidates.extend(found.flat_map(|found| &self.by_literal[found.pattern()]));
+        };
+        match self.any_spells_class {
+            true => JOINERS
+                .iter()
+                .for_each(|joiner| search(&[&id.classname, *joiner, &id.name].concat())),
+            false => search(&id.name),
         }
+        candidates.sort_unstable();
+        candidates.dedup();
+        candidates.retain(|number| self.rules[*number].names(id));
+        candidates
     }
-}
-
-fn splits(text: &str) -> impl Iterator<Item = (&str, &str)> {
-    let at = move |joiner: &'static str| {
-        text.match_indices(joiner)
-            .map(move |(start, _)| (&text[..start], &text[start + joiner.len()..]))
-    };
-    JOINERS.into_iter().flat_map(at)
-}
-
-fn trailing_parts(classname: &str) -> impl Iterator<Item = &str> {
-    std::iter::once(classname)
-        .chain(splits(classname).map(|(_, rest)| rest))
-        .filter(|part| !part.is_empty())
 }

@@ -1,15 +1,16 @@
 //! Finds a list's faults, and compiles it if none makes it unusable.
 
-use std::collections::HashSet;
-use std::path::Path;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use chrono::NaiveDate;
-use regex::Regex;
 
+use super::breadth::{Shadow, shadows};
 use super::condition::Condition;
 use super::format::{Entries, Entry, ListFile, Matching};
+use super::pattern::{Expression, KeyPattern};
 use super::source::{Source, pointer};
-use super::{List, Rule, validate};
+use super::{Fault, List, Rule, validate};
 use crate::text::{nearest, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,10 +31,10 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn show(&self, file: &Path) -> String {
+    pub fn show(&self, file: &str) -> String {
         let Self { line, column, problem, fix, .. } = self;
         let level = if self.severity == Severity::Warning { "warning" } else { "error" };
-        let place = printable(&file.display().to_string());
+        let place = printable(file);
         format!(
             "{place}:{line}:{column}: {level}: {}\n  fix: {}",
             printable(problem),
@@ -67,7 +68,7 @@ pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Finding>
 }
 
 fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> List {
-    let mut rules = Vec::new();
+    let (mut rules, mut paths, mut messages) = (Vec::new(), Vec::new(), HashMap::new());
     let mut used = HashSet::new();
     for (key, entries) in file.tests {
         let key_path = pointer("/tests", &key);
@@ -81,7 +82,7 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
                 (0..).map(|index| format!("{key_path}/{index}")).zip(all).collect()
             }
         };
-        for (path, entry) in placed {
+        for (position, (path, entry)) in placed.into_iter().enumerate() {
             let category = &entry.category;
             if !file.categories.contains_key(category) {
                 let meant = nearest(category, file.categories.keys().map(String::as_str));
@@ -105,33 +106,77 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
                 );
                 source.report_value(Severity::Warning, &format!("{path}/expires"), problem, fix);
             }
-            rules.push(compile_rule(&key, entry, (&key_path, &path), source));
+            let rule = compile_rule(&key, entry, (&key_path, &path), &mut messages, source);
+            rules.push(Rule { position, ..rule });
+            paths.push(path);
         }
     }
+    let categories: Vec<_> = file.categories.into_keys().collect();
     let orphan_categories: Vec<_> =
-        file.categories.into_keys().filter(|name| !used.contains(name)).collect();
+        categories.iter().filter(|name| !used.contains(*name)).cloned().collect();
     for name in &orphan_categories {
         let problem = format!("no entry uses the category {name:?}");
         source.report_name(Severity::Untidy, &pointer("/categories", name), problem, "remove it");
     }
-    List { rules, orphan_categories }
+    // An entry with a broken field would look broader than it is.
+    let is_usable = source.findings.iter().all(|finding| finding.severity != Severity::Broken);
+    let faults = if is_usable { report_breadth(&rules, &paths, source) } else { Vec::new() };
+    List { rules, categories, orphan_categories, faults }
+}
+
+fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    let mut report = |is_fault: bool, path: &str, about: &[&Rule], problem: String, fix: &str| {
+        if is_fault {
+            let keys = about.iter().map(|rule| rule.key.clone()).collect();
+            faults.push(Fault { problem: problem.clone(), keys });
+        }
+        let severity = if is_fault { Severity::Untidy } else { Severity::Warning };
+        source.report_name(severity, path, problem, fix);
+    };
+    for (rule, path) in rules.iter().zip(paths) {
+        let (key, any_message) = (&rule.key, rule.wants_any_message());
+        if rule.names_any_test() {
+            let fix = if any_message {
+                "name the tests, or give a \"message\""
+            } else {
+                "name the tests, unless the message alone is meant to decide"
+            };
+            report(any_message, path, &[rule], format!("the key {key:?} matches any test"), fix);
+        }
+        if let Some(message) = rule.entry.message.as_ref().filter(|_| any_message) {
+            let problem = format!("the message /{message}/ of {key:?} matches any failure");
+            report(true, &format!("{path}/message"), &[rule], problem, "quote the error");
+        }
+    }
+    for Shadow { broad, narrow, is_certain } in shadows(rules) {
+        let (path, broad, narrow) = (&paths[narrow], &rules[broad], &rules[narrow]);
+        let other = match broad.key == narrow.key {
+            true => format!("its entry {}", broad.position + 1),
+            false => format!("{:?}", broad.key),
+        };
+        let problem = format!(
+            "this entry for {:?} {} shadowed by {other}, which excuses all that it does",
+            narrow.key,
+            if is_certain { "is" } else { "may be" }
+        );
+        report(is_certain, path, &[narrow, broad], problem, "remove it, or narrow the other");
+    }
+    faults
 }
 
 fn compile_rule(
     key: &str,
     entry: Entry,
     (key_path, path): (&str, &str),
+    messages: &mut HashMap<String, Arc<Expression>>,
     source: &mut Source,
 ) -> Rule {
     const ESCAPE: &str = "escape special characters with \\\\";
     let pattern = match entry.matching {
         Matching::Literal => None,
-        Matching::Glob => Some(regex(&format!(
-            "^(?s:{})$",
-            regex::escape(key).replace(r"\*", ".*").replace(r"\?", ".")
-        ))),
-        // Alone first, so that a stray bracket cannot undo the anchors.
-        Matching::Regex => Some(regex(key).and_then(|_| regex(&format!("^(?:{key})$")))),
+        Matching::Glob => Some(Ok(KeyPattern::glob(key))),
+        Matching::Regex => Some(KeyPattern::regex(key)),
     };
     let pattern = pattern.and_then(|compiled| {
         compiled
@@ -139,11 +184,14 @@ fn compile_rule(
             .ok()
     });
     let message = entry.message.as_ref().and_then(|wanted| {
-        regex(wanted)
-            .map_err(|problem| {
+        if !messages.contains_key(wanted) {
+            let report = |problem| {
                 source.report_value(Severity::Broken, &format!("{path}/message"), problem, ESCAPE)
-            })
-            .ok()
+            };
+            messages
+                .insert(wanted.clone(), Arc::new(Expression::new(wanted).map_err(report).ok()?));
+        }
+        messages.get(wanted).cloned()
     });
     let mut conditions = Vec::new();
     for (fact, wanted) in &entry.when {
@@ -160,13 +208,5 @@ fn compile_rule(
             }
         }
     }
-    Rule { key: key.to_owned(), entry, pattern, message, conditions }
-}
-
-fn regex(pattern: &str) -> Result<Regex, String> {
-    Regex::new(pattern).map_err(|error| {
-        let text = error.to_string();
-        let cause = text.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        format!("{pattern:?} is not a regular expression: {cause}")
-    })
+    Rule { key: key.to_owned(), position: 0, entry, pattern, message, conditions }
 }

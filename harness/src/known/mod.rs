@@ -1,49 +1,98 @@
 //! The known-failures list: its format, its faults, and which entries speak of which test.
 
+mod breadth;
 mod condition;
+mod document;
+mod file;
 mod format;
 mod index;
+pub mod key;
 mod lint;
+mod pattern;
+mod revision;
 mod source;
 mod validate;
 
-use std::path::Path;
+use std::sync::Arc;
 
-use regex::Regex;
+use chrono::NaiveDate;
 
+pub use condition::version;
+pub use document::Document;
+pub use file::StoredList;
 pub use format::{Entry, ListFile};
 pub use index::Index;
 pub use lint::{Severity, lint};
+pub use revision::earlier_list;
 
 use crate::error::{Error, Result};
-use crate::model::{Failure, SuiteRun};
+use crate::model::{Facts, Failure, SuiteRun, TestId};
+use crate::signature::Signature;
 use condition::Condition;
+use format::Matching;
+use pattern::{Expression, KeyPattern};
 
-/// A sound list, ready to be asked.
+/// A usable list, ready to be asked.
 #[derive(Default)]
 pub struct List {
+    /// In the file's order, so those of one key are together.
     pub rules: Vec<Rule>,
+    pub categories: Vec<String>,
     pub orphan_categories: Vec<String>,
+    /// The faults that `lint` fails on, other than orphans.
+    pub faults: Vec<Fault>,
 }
 
-/// An entry with its key, and with its patterns compiled.
+pub struct Fault {
+    pub problem: String,
+    /// The keys of the entries that it is about.
+    pub keys: Vec<String>,
+}
+
+/// An entry with its key, and with its patterns parsed.
 pub struct Rule {
     pub key: String,
+    /// Its place among its key's entries.
+    pub position: usize,
     pub entry: Entry,
     /// Present unless the key is literal.
-    pattern: Option<Regex>,
-    message: Option<Regex>,
+    pattern: Option<KeyPattern>,
+    message: Option<Arc<Expression>>,
     conditions: Vec<Condition>,
 }
 
+/// The field by which an entry does not fit.
+#[derive(Clone, Copy)]
+pub enum Objection<'a> {
+    Inexcusable,
+    Suite(&'a str),
+    Fact(&'a Condition),
+    Expired(NaiveDate),
+    Kind(crate::model::Kind),
+    Message(&'a Expression),
+}
+
 impl List {
-    pub fn load(path: &Path) -> Result<Self> {
-        let (list, findings) = lint(&crate::text::read(path)?, None);
+    /// `place` says where the text is from.
+    pub fn parse(text: &str, place: &str) -> Result<Self> {
+        let (list, findings) = lint(text, None);
         let broken = findings.iter().filter(|finding| finding.severity == Severity::Broken);
-        let shown: Vec<_> = broken.map(|finding| finding.show(path)).collect();
+        let shown: Vec<_> = broken.map(|finding| finding.show(place)).collect();
         list.ok_or_else(|| {
             Error(format!("the list of known failures is broken\n{}", shown.join("\n")))
         })
+    }
+
+    pub fn load(path: &std::path::Path) -> Result<Self> {
+        Self::parse(&crate::text::read(path)?, &path.display().to_string())
+    }
+
+    /// Each key's rules.
+    pub fn by_key(&self) -> indexmap::IndexMap<&str, &[Rule]> {
+        self.rules
+            .chunk_by(|a, b| a.key == b.key)
+            .map(|rules| (rules[0].key.as_str(), rules))
+            .collect()
     }
 }
 
@@ -52,18 +101,33 @@ impl Rule {
         self.pattern.is_none()
     }
 
-    /// Why this entry is not about `suite` on its platform, if it is not.
-    pub fn misfit_for(&self, suite: &SuiteRun) -> Option<String> {
-        if let Some(wanted) =
-            self.entry.suite.as_ref().filter(|wanted| suite.name.as_ref() != Some(wanted))
-        {
-            let actual = suite
-                .name
-                .as_ref()
-                .map_or("not named (use --suite)".into(), |name| format!("{name:?}"));
-            return Some(format!("it is for suite {wanted:?}, and this suite is {actual}"));
+    /// `test_a*` is about names, and must not take in every test of a module `test_a`.
+    fn pattern_spells_class(&self) -> bool {
+        match self.entry.matching {
+            Matching::Literal => false,
+            Matching::Glob => self.key.contains('.') || self.key.contains("::"),
+            Matching::Regex => self.key.contains(r"\.") || self.key.contains("::"),
         }
-        self.conditions.iter().find_map(|condition| condition.misfit(&suite.facts))
+    }
+
+    pub fn names(&self, id: &TestId) -> bool {
+        let Some(pattern) = &self.pattern else { return key::spells(&self.key, id) };
+        let in_class =
+            |joiner: &&str| key::spellings(id, joiner).iter().any(|form| pattern.matches(form));
+        pattern.matches(&id.name)
+            || self.pattern_spells_class() && key::JOINERS.iter().any(in_class)
+    }
+
+    /// Why this entry is not about a suite on its platform, if it is not.
+    pub fn misfit(&self, suite: Option<&str>, facts: &Facts) -> Option<Objection<'_>> {
+        match self.entry.suite.as_deref() {
+            Some(wanted) if suite != Some(wanted) => Some(Objection::Suite(wanted)),
+            _ => self.conditions.iter().find(|wanted| !wanted.fits(facts)).map(Objection::Fact),
+        }
+    }
+
+    pub fn is_about(&self, suite: &SuiteRun) -> bool {
+        self.misfit(suite.name.as_deref(), &suite.facts).is_none()
     }
 
     /// Why this entry does not excuse `failure`, if it does not.
@@ -71,21 +135,47 @@ impl Rule {
         &self,
         suite: &SuiteRun,
         failure: &Failure,
-        day: chrono::NaiveDate,
-    ) -> Option<String> {
+        day: NaiveDate,
+    ) -> Option<Objection<'_>> {
         let Entry { kind, expires, .. } = self.entry;
         if !failure.excusable {
-            Some("collection, internal and nameless errors cannot be excused".into())
-        } else if let Some(misfit) = self.misfit_for(suite) {
-            Some(misfit)
-        } else if let Some(expired) = expires.filter(|last_day| day > *last_day) {
-            Some(format!("it expired after {expired}"))
-        } else if let Some(kind) = kind.filter(|kind| *kind != failure.kind) {
-            Some(format!("it wants kind {}, and this is {}", kind.name(), failure.kind.name()))
-        } else {
-            let wanted = self.message.as_ref()?;
-            let found = wanted.is_match(&failure.message) || wanted.is_match(&failure.text);
-            (!found).then(|| format!("it wants a message that matches /{wanted}/"))
+            return Some(Objection::Inexcusable);
+        }
+        self.misfit(suite.name.as_deref(), &suite.facts)
+            .or(expires.filter(|last_day| day > *last_day).map(Objection::Expired))
+            .or(kind.filter(|kind| *kind != failure.kind).map(Objection::Kind))
+            .or_else(|| {
+                let wanted = self.message.as_ref()?;
+                let found =
+                    wanted.is_found_in(&failure.message) || wanted.is_found_in(&failure.text);
+                (!found).then_some(Objection::Message(wanted))
+            })
+    }
+}
+
+impl Objection<'_> {
+    /// What the entry wanted, beside what happened.
+    pub fn explain(self, suite: &SuiteRun, id: &TestId, failure: &Failure) -> String {
+        match self {
+            Self::Inexcusable => {
+                "collection, internal and nameless errors cannot be excused".into()
+            }
+            Self::Suite(wanted) => match &suite.name {
+                Some(name) => format!("it is for suite {wanted:?}, and this suite is {name:?}"),
+                None => {
+                    format!("it is for suite {wanted:?}, and this suite is not named (use --suite)")
+                }
+            },
+            Self::Fact(condition) => condition.explain(&suite.facts),
+            Self::Expired(day) => format!("it expired after {day}"),
+            Self::Kind(kind) => {
+                format!("it wants kind {}, and this is {}", kind.name(), failure.kind.name())
+            }
+            Self::Message(wanted) => format!(
+                "it wants a message that matches /{}/, and this is {:?}",
+                wanted.text(),
+                Signature::of(id, failure).text
+            ),
         }
     }
 }

@@ -4,10 +4,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::model::{Failure, Kind, Outcome};
+use super::xml::{Stop, Tag};
+use crate::model::{Failure, Kind, Outcome, Producer};
+use crate::signature::first_statement;
 
-/// pytest's message for a module that skipped itself, and so listed none of its tests.
-pub const SKIPPED_MODULE: &str = "collection skipped";
+/// Jest's class for a file that it could not load, or whose worker died.
+const JEST_SUITE_ERROR: &str = "Test suite failed to run";
 /// The `type`s by which our own XML says what JUnit has no word for.
 pub const NOT_RUN: &str = "not_run";
 pub const BLOCKED: &str = "blocked";
@@ -50,6 +52,7 @@ pub struct Case {
     pub status: String,
     pub children: Vec<Child>,
     pub output: String,
+    pub output_bytes: u64,
 }
 
 /// What one `<testcase>` says.
@@ -59,19 +62,49 @@ pub enum Reading {
     Attempt(Box<Failure>),
 }
 
+/// The runner that a `<testsuites>` or `<testsuite>` gives away.
+pub fn producer(tag: &Tag) -> Result<Producer, Stop> {
+    let [name, schema, uuid, file, disabled, host] = tag.attributes([
+        "name",
+        "xsi:noNamespaceSchemaLocation",
+        "uuid",
+        "file",
+        "disabled",
+        "hostname",
+    ])?;
+    Ok(match name.as_deref() {
+        Some("pytest" | "pytest tests") => Producer::Pytest,
+        Some("AllTests") => Producer::GoogleTest,
+        Some("jest tests") => Producer::Jest,
+        Some("nextest-run") => Producer::Nextest,
+        _ if schema.is_some_and(|schema| schema.contains("surefire")) => Producer::Surefire,
+        _ if uuid.is_some() => Producer::Nextest,
+        _ if host.as_deref() == Some("tbd") => Producer::Catch2,
+        _ if file.is_some_and(|file| file.ends_with(".py")) => Producer::Unittest,
+        _ if disabled.is_some() && host.is_some() => Producer::Ctest,
+        _ => Producer::Unknown,
+    })
+}
+
 pub fn failure_kind(plain: Kind, kind: &str, message: &str) -> Kind {
     static TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(
-            r"^Timeout$|Failed: Timeout [(>]|^(RuntimeError: )?Process \d+ terminated or timed out",
-        )
-        .expect("valid")
+        let runners = [
+            "^Timeout$",
+            "Failed: Timeout [(>]",
+            r"^(RuntimeError: )?Process \d+ terminated or timed out",
+            // JUnit 4 and 5
+            r"^(test|execution|[^ ]+\(.*\)) (timed out after|exceeded timeout of) \d+ [a-z]+( by .*)?$",
+            // Jest
+            r#"^(Error: )?thrown: "Exceeded timeout of |Timeout - Async callback was not invoked"#,
+        ];
+        Regex::new(&runners.join("|")).expect("valid")
     });
     static CRASH: LazyLock<Regex> = LazyLock::new(|| {
         let ctest = "^(SEGFAULT|ILLEGAL|NUMERICAL|INTERRUPT|OTHER_FAULT|Subprocess (aborted|killed|terminated)|Bus error|SIG[A-Z]+)$";
-        Regex::new(&format!(r"{ctest}|worker '\w+' crashed while running")).expect("valid")
+        Regex::new(&format!(r"{ctest}|worker '[a-z0-9]+' crashed while running|^SIG[A-Z]+ - |^A jest worker process .* was terminated|^Jest worker encountered ")).expect("valid")
     });
     let headline = message.lines().next().unwrap_or("");
-    if let Some(ours) = Kind::ALL.into_iter().find(|ours| ours.name() == kind) {
+    if let Some(ours) = Kind::named(kind) {
         ours
     } else if kind.starts_with("test timeout") || TIMEOUT.is_match(headline) {
         Kind::Timeout
@@ -97,13 +130,24 @@ pub fn is_internal_error(classname: &str, name: &str) -> bool {
     (classname, name) == ("pytest", "internal")
 }
 
+/// Whether a failure is that of a class's or module's set-up, whose tests the report then lacks.
+pub fn is_shared_setup(producer: &Producer, classname: &str, name: &str) -> bool {
+    *producer == Producer::Surefire && classname == name
+        || name == "initializationError"
+        || name.starts_with("setUpClass (")
+        || name.starts_with("setUpModule (")
+}
+
 impl Child {
     fn failure(&self, output: &str) -> Box<Failure> {
         let plain = if self.element == Element::Error { Kind::Error } else { Kind::Failure };
         // CTest's only account of a failure is the test's output.
         let text = if self.text.trim().is_empty() { output } else { &self.text };
+        // Jest and Catch2 say it in the text.
+        let headline =
+            if self.message.is_empty() { first_statement(&self.text) } else { &self.message };
         let mut failure =
-            Failure::new(failure_kind(plain, &self.kind, &self.message), &self.message, text);
+            Failure::new(failure_kind(plain, &self.kind, headline), &self.message, text);
         failure.excusable = self.kind != INEXCUSABLE && self.message != "collection failure";
         failure
     }
@@ -119,7 +163,9 @@ impl Case {
         let mut failures = failed.map(|child| child.failure(&self.output));
         if let Some(mut failure) = failures.next() {
             failures.for_each(|later| failure.absorb(*later));
-            failure.excusable &= !name.is_empty() && !is_internal_error(classname, name);
+            failure.excusable &= !name.is_empty()
+                && !is_internal_error(classname, name)
+                && classname != JEST_SUITE_ERROR;
             return Reading::Final(Outcome::Failed(failure));
         }
         if let Some(skip) = all(Element::Skipped).next() {

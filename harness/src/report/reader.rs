@@ -2,36 +2,40 @@
 //! wrong, and it keeps what it has read of a report that breaks off.
 
 use std::collections::HashMap;
-use std::io::BufReader;
+use std::io::{BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::dialect::{self, Case, Child, Element, Reading};
-use super::writer::property;
-use super::xml::{self, Tag, Visitor};
-use crate::error::{At, Error, Result};
-use crate::model::{Failure, Kind, LeftOut, Outcome, Run, SuiteRun, TestId, TestResult};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Utc};
 
-const DEEPEST: usize = 256;
+use super::dialect::{self, Case, Child, Element, Reading};
+use super::limits::ELEMENT_DEPTH;
+use super::writer::property;
+use super::xml::{self, Stop, Tag, Visitor};
+use crate::error::{At, Result};
+use crate::model::{Failure, Kind, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult};
+
 /// Of a case's output, only the end is kept.
 const OUTPUT_BYTES: usize = 64 << 10;
+/// Of a failure's text, this much of the start and at least this much of the end is kept.
+const TEXT_BYTES: usize = 512 << 10;
+
+type Step<T> = std::result::Result<T, Stop>;
 
 /// The inner error is the root element of XML that is no JUnit report.
-pub fn read(path: &Path) -> Result<std::result::Result<Run, String>> {
-    let file = std::fs::File::open(path).at(path)?;
+pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, String>> {
     let mut reader = Reader::default();
-    let broken =
-        xml::visit(BufReader::with_capacity(1 << 16, crate::text::decoded(file)), &mut reader)
-            .err();
-    let place = path.display();
-    match reader.refusal.take() {
-        Some(Refusal::NotXml) => return Err(Error(format!("{place}: this is not XML"))),
-        Some(Refusal::OtherRoot(root)) => return Ok(Err(root)),
-        Some(Refusal::Newer) => {
-            return Err(Error(format!("{place}: a newer harness wrote this report")));
+    let text = BufReader::with_capacity(1 << 16, crate::text::decoded(input));
+    let broken = match xml::visit(text, &mut reader) {
+        Ok(()) => None,
+        Err((offset, Stop::Broken(why))) => Some((offset, why)),
+        Err((_, Stop::Refused(why))) if !reader.has_root => return Err(why).at(path),
+        Err((offset, Stop::Refused(why))) => {
+            return Err(format!("{why} (at byte {offset})")).at(path);
         }
-        None => {}
-    }
+        Err((_, Stop::Foreign(root))) => return Ok(Err(root)),
+    };
+    let place = path.display();
     let fault = match broken {
         Some((offset, why)) => Some(format!("it breaks off at byte {offset}: {why}")),
         None if !reader.stack.is_empty() => Some("it is cut short".to_owned()),
@@ -51,12 +55,6 @@ pub fn read(path: &Path) -> Result<std::result::Result<Run, String>> {
     Ok(Ok(run))
 }
 
-enum Refusal {
-    NotXml,
-    OtherRoot(String),
-    Newer,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     Suite,
@@ -70,13 +68,14 @@ enum Place {
 struct Reader {
     stack: Vec<Place>,
     has_root: bool,
-    refusal: Option<Refusal>,
+
     fault: Option<String>,
     run: Run,
     /// All the cases of another tool's report, or of one `<testsuite>` of ours.
     suite: SuiteRun,
     is_ours: bool,
-    is_pytest: bool,
+    hides_tests: bool,
+
     /// Where the current `<testsuite>`'s results start. Retries do not reach across suites.
     first_in_element: usize,
     case: Option<(Option<TestId>, f64, Case)>,
@@ -85,18 +84,19 @@ struct Reader {
 }
 
 impl Visitor for Reader {
-    fn open(&mut self, tag: &Tag) -> std::result::Result<(), String> {
+    fn open(&mut self, tag: &Tag) -> Step<()> {
         let name = tag.name();
         if self.stack.is_empty() && !self.has_root && !matches!(name, "testsuites" | "testsuite") {
-            self.refusal = Some(Refusal::OtherRoot(name.to_owned()));
-            return Err("not a report".into());
+            return Err(Stop::Foreign(name.to_owned()));
         }
-        if self.stack.len() >= DEEPEST {
-            return Err(format!("elements are nested more than {DEEPEST} deep"));
+        if self.stack.len() >= ELEMENT_DEPTH {
+            return Err(Stop::Refused(format!(
+                "elements are nested more than {ELEMENT_DEPTH} deep"
+            )));
         }
         self.has_root = true;
         let place = match (self.stack.last(), name, Element::named(name)) {
-            (Some(Place::Case), "system-out" | "system-err", _) => Place::Output,
+            (Some(Place::Case | Place::Suite), "system-out" | "system-err", _) => Place::Output,
             (Some(Place::Case), _, Some(element)) => self.open_child(tag, element)?,
             // A failure of a suite as a whole is read as a case without a name.
             (Some(Place::Suite), _, Some(element @ (Element::Failure | Element::Error))) => {
@@ -105,8 +105,9 @@ impl Visitor for Reader {
             }
             (Some(Place::Child), "stackTrace", _) => Place::Child,
             (_, "testcase", _) if self.case.is_some() => {
-                return Err("a testcase is inside another".into());
+                return Err(Stop::Broken("a testcase is inside another".into()));
             }
+            (_, "property", _) if self.case.is_some() => self.read_case_property(tag)?,
             _ if self.case.is_some() => Place::Other,
             (_, "testcase", _) => self.open_case(tag)?,
             (_, "testsuites" | "testsuite", _) => self.open_suite(tag)?,
@@ -117,26 +118,31 @@ impl Visitor for Reader {
         Ok(())
     }
 
-    fn text(&mut self, text: &str) -> std::result::Result<(), String> {
+    fn text(&mut self, text: &str) -> Step<()> {
         match (self.stack.last(), &mut self.case) {
             (None, _) if !self.has_root && !text.trim().is_empty() => {
-                self.refusal = Some(Refusal::NotXml);
-                return Err("not XML".into());
+                return Err(Stop::Refused("this is not XML".into()));
             }
             (Some(Place::Child), Some((.., case))) => {
-                case.children.last_mut().into_iter().for_each(|child| child.text.push_str(text))
-            }
-            (Some(Place::Output), Some((.., case))) => {
-                case.output.push_str(text);
-                if case.output.len() > 2 * OUTPUT_BYTES {
-                    let cut = (case.output.len() - OUTPUT_BYTES..)
-                        .find(|cut| case.output.is_char_boundary(*cut));
-                    case.output.drain(..cut.unwrap_or(0));
+                if let Some(child) = case.children.last_mut() {
+                    append(&mut child.text, text, TEXT_BYTES, TEXT_BYTES);
                 }
             }
+            (Some(Place::Output), Some((.., case))) => {
+                case.output_bytes += text.len() as u64;
+                append(&mut case.output, text, 0, OUTPUT_BYTES);
+            }
+            (Some(Place::Output), None) => self.suite.output_bytes += text.len() as u64,
             _ => {}
         }
         Ok(())
+    }
+
+    fn unexpanded(&mut self, reference: &str) -> Step<()> {
+        if matches!(self.stack.last(), Some(Place::Suite | Place::Case)) {
+            self.fault = Some("it has an entity in place of results, and none is expanded".into());
+        }
+        self.text(reference)
     }
 
     fn close(&mut self) {
@@ -149,18 +155,22 @@ impl Visitor for Reader {
 }
 
 impl Reader {
-    fn open_suite(&mut self, tag: &Tag) -> std::result::Result<Place, String> {
-        let [name, timestamp] = tag.attributes(["name", "timestamp"])?;
-        self.is_pytest |= name.is_some_and(|name| name == "pytest" || name == "pytest tests");
-        // GoogleTest dates what never ran in 1970, so the latest date is the run's.
-        self.suite.date = self.suite.date.max(timestamp.and_then(|stamp| day_of(&stamp)));
+    fn open_suite(&mut self, tag: &Tag) -> Step<Place> {
+        let [timestamp] = tag.attributes(["timestamp"])?;
+        if self.suite.producer == Producer::Unknown {
+            self.suite.producer = dialect::producer(tag)?;
+        }
+        // GoogleTest dates what never ran in 1970, so the latest time is the run's.
+        let time = timestamp.and_then(|stamp| time_of(&stamp));
+        self.suite.date = self.suite.date.max(time.map(|time| time.date_naive()));
+        self.run.time = self.run.time.max(time);
         self.first_in_element = self.suite.results.len();
         Ok(Place::Suite)
     }
 
     fn close_suite(&mut self) {
         for (id, failure) in self.attempts.drain() {
-            self.suite.add(id, TestResult { outcome: Outcome::Failed(failure), seconds: 0.0 });
+            self.suite.add(id, TestResult::new(Outcome::Failed(failure), 0.0));
         }
         if std::mem::take(&mut self.is_ours) {
             let suite = std::mem::take(&mut self.suite);
@@ -168,22 +178,31 @@ impl Reader {
         }
     }
 
-    fn read_property(&mut self, tag: &Tag) -> std::result::Result<Place, String> {
+    fn read_property(&mut self, tag: &Tag) -> Step<Place> {
         let [Some(name), Some(value)] = tag.attributes(["name", "value"])? else {
             return Ok(Place::Other);
         };
         let value = value.into_owned();
         match &*name {
             property::FORMAT if value != property::VERSION => {
-                self.refusal = Some(Refusal::Newer);
-                return Err("newer".into());
+                return Err(Stop::Refused("a newer harness wrote this report".into()));
             }
-            property::FORMAT => self.is_ours = true,
+            property::FORMAT => {
+                (self.is_ours, self.suite.producer) =
+                    (true, Producer::Harness { options: Vec::new() });
+            }
             _ if !self.is_ours => {}
             property::SUITE => self.suite.name = Some(value),
             property::FULLY_LISTED => self.suite.fully_listed = value == "true",
             property::MINIMUM => {
-                self.suite.minimum = value.parse().map_err(|_| "the minimum is not a number")?
+                self.suite.minimum =
+                    value.parse().map_err(|_| Stop::Broken("the minimum is not a number".into()))?
+            }
+            property::RUN_ID => self.run.id = Some(value),
+            property::OPTION => {
+                if let Producer::Harness { options } = &mut self.suite.producer {
+                    options.push(value);
+                }
             }
             property::SUITE_PROBLEM => self.suite.problems.push(value),
             property::RUN_PROBLEM => self.run.problems.push(value),
@@ -199,11 +218,24 @@ impl Reader {
         Ok(Place::Other)
     }
 
-    fn open_case(&mut self, tag: &Tag) -> std::result::Result<Place, String> {
+    fn read_case_property(&mut self, tag: &Tag) -> Step<Place> {
+        if let ([Some(name), Some(value)], Some((.., case))) =
+            (tag.attributes(["name", "value"])?, &mut self.case)
+            && name == property::OUTPUT_BYTES
+        {
+            case.output_bytes = value.parse::<u32>().unwrap_or(u32::MAX).into();
+        }
+        Ok(Place::Other)
+    }
+
+    fn open_case(&mut self, tag: &Tag) -> Step<Place> {
         let [classname, name, time, status, result] =
             tag.attributes(["classname", "name", "time", "status", "result"])?;
         let classname = classname.unwrap_or_default();
         if *self.last_classname != *classname {
+            if self.suite.producer == Producer::Unknown && classname.ends_with(".global") {
+                self.suite.producer = Producer::Catch2;
+            }
             self.last_classname = classname.into();
         }
         let id =
@@ -215,7 +247,7 @@ impl Reader {
         Ok(Place::Case)
     }
 
-    fn open_child(&mut self, tag: &Tag, element: Element) -> std::result::Result<Place, String> {
+    fn open_child(&mut self, tag: &Tag, element: Element) -> Step<Place> {
         let [kind, message] = tag
             .attributes(["type", "message"])?
             .map(|value| value.unwrap_or_default().into_owned());
@@ -241,6 +273,13 @@ impl Reader {
         if dialect::is_internal_error(&id.classname, &id.name) && !self.is_ours {
             self.fault = Some("pytest stopped with an internal error".into());
         }
+        if let Outcome::Failed(failure) = &outcome {
+            self.hides_tests |=
+                dialect::is_shared_setup(&self.suite.producer, &id.classname, &id.name);
+            if failure.kind == Kind::Crash && self.suite.producer == Producer::Catch2 {
+                self.fault = Some("Catch2 crashed, and the tests after that are missing".into());
+            }
+        }
         if !is_named && !outcome.is_failure() {
             self.fault = Some("the run was interrupted: a test has no name".into());
             return;
@@ -256,12 +295,12 @@ impl Reader {
             (Outcome::Skipped(_), Some(failure)) => Outcome::Failed(failure),
             (outcome, _) => outcome,
         };
-        self.suite.add(id, TestResult { outcome, seconds });
+        self.suite.add(id, TestResult { outcome, seconds, output_bytes: case.output_bytes });
     }
 
     /// pytest writes each failed attempt before the last as if it had passed.
     fn follows_hidden_attempt(&self, id: &TestId) -> bool {
-        self.is_pytest
+        self.suite.producer == Producer::Pytest
             && self
                 .suite
                 .results
@@ -271,19 +310,31 @@ impl Reader {
 
     fn finish(mut self) -> Run {
         self.close_suite();
+        self.run.time = self.run.id.as_deref().and_then(time_of).or(self.run.time);
         if !self.suite.results.is_empty() {
             self.run.has_every_suite |= self.run.suites.is_empty();
-            self.run.suites.push(SuiteRun { fully_listed: true, ..self.suite });
+            self.run.suites.push(SuiteRun { fully_listed: !self.hides_tests, ..self.suite });
         }
         self.run
     }
 }
 
-/// The day in UTC. A time without a zone is taken as UTC.
-fn day_of(timestamp: &str) -> Option<chrono::NaiveDate> {
-    let zoned =
-        chrono::DateTime::parse_from_rfc3339(timestamp).map(|time| time.to_utc().date_naive());
-    let day = zoned.ok().or_else(|| timestamp.get(..10)?.parse().ok())?;
+/// Adds `text`, and cuts out the middle of what grows too long.
+fn append(kept: &mut String, text: &str, head: usize, tail: usize) {
+    kept.push_str(text);
+    if kept.len() > head + 2 * tail {
+        let boundary = |from| (from..).find(|at| kept.is_char_boundary(*at)).unwrap_or(from);
+        let cut = boundary(head)..boundary(kept.len() - tail);
+        kept.drain(cut);
+    }
+}
+
+/// A time without a zone is taken as UTC.
+fn time_of(timestamp: &str) -> Option<DateTime<Utc>> {
+    let zoned = DateTime::parse_from_rfc3339(timestamp).ok().map(|time| time.to_utc());
+    let plain = || timestamp.replacen(' ', "T", 1).parse::<NaiveDateTime>().ok();
+    let day = || timestamp.get(..10)?.parse::<NaiveDate>().ok().map(NaiveDateTime::from);
+    let time = zoned.or_else(|| Some(plain().or_else(day)?.and_utc()))?;
     // Placeholders for "never" would revive every expired entry.
-    (chrono::Datelike::year(&day) >= 2000).then_some(day)
+    (time.year() >= 2000).then_some(time)
 }

@@ -7,7 +7,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestRerun, T
 
 use super::dialect::{BLOCKED, INEXCUSABLE, NOT_RUN};
 use crate::error::{At, Result};
-use crate::model::{Failure, Kind, Outcome, Run, SuiteRun};
+use crate::model::{Failure, Kind, Outcome, Producer, Run, SuiteRun};
 
 pub mod property {
     /// Comes first in each `<testsuite>`, with the value [`VERSION`].
@@ -19,6 +19,10 @@ pub mod property {
     pub const SUITE_PROBLEM: &str = "harness.problem";
     pub const RUN_PROBLEM: &str = "harness.run_problem";
     pub const EVERY_SUITE: &str = "harness.every_suite";
+    pub const RUN_ID: &str = "harness.run_id";
+    pub const OPTION: &str = "harness.option";
+    /// Of a `<testcase>`.
+    pub const OUTPUT_BYTES: &str = "harness.output_bytes";
     pub const FACT: &str = "harness.fact.";
     pub const LEFT_OUT: &str = "harness.left_out.";
 }
@@ -28,6 +32,7 @@ pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
     report.add_test_suites(run.suites.iter().map(suite_element));
     let mut whole = marked("harness");
     whole.add_property((property::EVERY_SUITE, &*run.has_every_suite.to_string()));
+    whole.add_properties(run.id.as_deref().map(|id| (property::RUN_ID, id)));
     whole.add_properties(run.problems.iter().map(|problem| (property::RUN_PROBLEM, &**problem)));
     for left in &run.left_out {
         whole.add_property((&*format!("{}{}", property::LEFT_OUT, left.suite), &*left.reason));
@@ -56,23 +61,29 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
     ]);
     element
         .add_properties(suite.problems.iter().map(|problem| (property::SUITE_PROBLEM, &**problem)));
+    if let Producer::Harness { options } = &suite.producer {
+        element.add_properties(options.iter().map(|option| (property::OPTION, &**option)));
+    }
     for (fact, value) in &suite.facts {
         element.add_property((&*format!("{}{fact}", property::FACT), &**value));
     }
     for (id, result) in &suite.results {
-        let mut add = |outcome: &Outcome, seconds| {
+        let mut add = |outcome: &Outcome, seconds, output_bytes: u64| {
             let mut case = TestCase::new(&*id.name, status(outcome));
             case.set_classname(&*id.classname)
                 .set_time(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+            if output_bytes > 0 {
+                case.add_property((property::OUTPUT_BYTES, &*output_bytes.to_string()));
+            }
             element.add_test_case(case);
         };
-        add(&result.outcome, result.seconds);
+        add(&result.outcome, result.seconds, result.output_bytes);
         // As pytest does it, a further failure is a further case of the same name.
         if let Outcome::Failed(failure) = &result.outcome {
             failure
                 .further
                 .iter()
-                .for_each(|part| add(&Outcome::Failed(Box::new(part.clone())), 0.0));
+                .for_each(|part| add(&Outcome::Failed(Box::new(part.clone())), 0.0, 0));
         }
     }
     element

@@ -9,7 +9,7 @@ mod progress;
 mod session;
 mod setup;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use chrono::Utc;
 
@@ -19,6 +19,7 @@ use crate::config::{Config, FactSource, Hardware, Suite};
 use crate::error::{At, Error, Result};
 use crate::model::{LeftOut, Run};
 use crate::record::{self, Event, PlannedSuite};
+use crate::text::shown;
 use machine::{Lack, Machine};
 use pack::Pack;
 use progress::Progress;
@@ -36,6 +37,12 @@ pub struct Options {
     /// Leave out no optional suite for lack of this hardware
     #[arg(long, value_name = "HARDWARE")]
     require: Vec<Hardware>,
+    /// Of the scope's suites, run only this one
+    #[arg(long = "suite", value_name = "NAME")]
+    suites: Vec<String>,
+    /// Run only the tests with this name, or `Class.name`
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    test: Option<String>,
 }
 
 /// A run whose input has been checked. What goes wrong from here on is no fault of usage.
@@ -53,7 +60,16 @@ pub fn prepare<'a>(
     scope: &'a str,
     options: &'a Options,
 ) -> Result<Prepared<'a>> {
-    let suites = config.suites_in(scope)?;
+    let mut suites = config.suites_in(scope)?;
+    if let Some(name) =
+        options.suites.iter().find(|name| suites.iter().all(|suite| suite.name() != *name))
+    {
+        let advice = crate::text::suggest(name, suites.iter().map(|suite| suite.name()));
+        return Err(Error(format!("the scope {scope:?} has no suite {name:?}; {advice}")));
+    }
+    suites.retain(|suite| {
+        options.suites.is_empty() || options.suites.iter().any(|name| name == suite.name())
+    });
     let pack = options.prebuilt.as_deref().map(Pack::open).transpose()?;
     let folder = options.out.clone().unwrap_or_else(|| {
         let name = format!("{}-{}", Utc::now().format("%Y%m%d-%H%M%S"), std::process::id());
@@ -101,12 +117,13 @@ impl Prepared<'_> {
             version: record::VERSION,
             time: Utc::now(),
             scope: self.scope.into(),
+            options: self.choosing_options(),
             facts,
             suites: suites
                 .iter()
                 .map(|suite| PlannedSuite {
                     name: suite.name().into(),
-                    minimum: suite.minimum.max(1),
+                    minimum: if self.options.test.is_some() { 0 } else { suite.minimum.max(1) },
                 })
                 .collect(),
             every_suite: suites.len() == self.config.suites.len(),
@@ -131,10 +148,26 @@ impl Prepared<'_> {
         }
         record.check()?;
 
-        let run = record::read(&self.folder.join(record::FILE))?;
+        let path = self.folder.join(record::FILE);
+        let run = record::read(std::fs::File::open(&path).at(&path)?, &path)?;
+        let run = Run { source: shown(&self.folder), ..run };
         crate::report::write_junit(&run, &self.folder.join("junit.xml"))?;
         progress.finish(&format!("The run is in {}", shown(&self.folder)));
         Ok(run)
+    }
+
+    fn choosing_options(&self) -> Vec<String> {
+        let is_default = Config::default_place() == Some(&self.config.file);
+        let options = [
+            ("--config", (!is_default).then(|| shown(&self.config.file))),
+            ("--scope", Some(self.scope.to_owned())),
+            ("--prebuilt", self.options.prebuilt.as_deref().map(shown)),
+        ];
+        options
+            .into_iter()
+            .filter_map(|(name, value)| Some([name.to_owned(), value?]))
+            .flatten()
+            .collect()
     }
 
     fn run_suite(
@@ -147,8 +180,15 @@ impl Prepared<'_> {
     ) -> Result<()> {
         let environment = setup.prepare(suite, |_| true)?;
         let logs = self.folder.join("logs").join(suite.name());
-        let mut session =
-            Session { suite, environment, logs, pack: self.pack.as_ref(), record, progress };
+        let mut session = Session {
+            suite,
+            environment,
+            logs,
+            pack: self.pack.as_ref(),
+            only: self.options.test.as_deref(),
+            record,
+            progress,
+        };
         let mut facts = crate::model::Facts::new();
         for (index, (name, source)) in suite.facts.iter().enumerate() {
             let value = match source {
@@ -162,10 +202,4 @@ impl Prepared<'_> {
         session.record.write(&Event::Facts { suite: suite.name().into(), facts });
         adapters::run(&mut session)
     }
-}
-
-/// Relative to the current folder where that is possible.
-fn shown(path: &Path) -> String {
-    let here = std::env::current_dir().unwrap_or_default();
-    path.strip_prefix(here).unwrap_or(path).display().to_string()
 }

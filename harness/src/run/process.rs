@@ -14,6 +14,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::error::{At, Error, Result};
+use crate::model::{Outcome, TestResult};
 
 /// Between asking a group to end and killing it.
 const GRACE: Duration = Duration::from_secs(2);
@@ -126,6 +127,15 @@ impl Process {
         }
     }
 
+    /// For a process that was one test.
+    pub fn result(&self, outcome: Outcome) -> TestResult {
+        TestResult {
+            outcome,
+            seconds: self.started.elapsed().as_secs_f64(),
+            output_bytes: self.log.bytes(),
+        }
+    }
+
     fn end(&mut self) {
         let group = Pid::from_child(&self.child);
         let asked = Instant::now();
@@ -162,6 +172,10 @@ impl Log {
         }
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.rest().start.saturating_sub(self.start)
+    }
+
     pub fn tail(&self) -> String {
         let read = || {
             let mut file = File::open(&self.path)?;
@@ -179,7 +193,7 @@ impl Log {
         let tail = self.tail();
         Error(format!(
             "{what}; the log is {}\n{}",
-            super::shown(&self.path),
+            crate::text::shown(&self.path),
             crate::text::last_lines(&tail, 20).join("\n")
         ))
     }

@@ -23,6 +23,8 @@ pub struct Session<'a> {
     /// A folder for this suite alone.
     pub logs: PathBuf,
     pub pack: Option<&'a Pack>,
+    /// The key that `--test` gave.
+    pub only: Option<&'a str>,
     pub record: &'a mut record::Writer,
     pub progress: &'a Progress,
 }
@@ -64,8 +66,14 @@ impl Session<'_> {
         standard_output(command, &self.log(log_name), self.overhead())
     }
 
-    /// Any of `selected` that gets no result counts as not run.
-    pub fn list(&mut self, selected: Vec<TestId>, unselected: Vec<TestId>, complete: bool) {
+    pub fn wants(&self, id: &TestId) -> bool {
+        self.only.is_none_or(|key| crate::known::key::spells(key, id))
+    }
+
+    /// Any of `selected` that is wanted and gets no result counts as not run.
+    pub fn list(&mut self, selected: Vec<TestId>, mut unselected: Vec<TestId>, complete: bool) {
+        let (selected, unwanted): (Vec<_>, _) = selected.into_iter().partition(|id| self.wants(id));
+        unselected.extend(unwanted);
         self.progress.start_tests(self.suite.name(), selected.len());
         self.record.write(&Event::Listing {
             suite: self.suite.name().into(),
@@ -80,8 +88,15 @@ impl Session<'_> {
         self.finish_quietly(id, result);
     }
 
-    pub fn finish_quietly(&mut self, id: TestId, TestResult { outcome, seconds }: TestResult) {
-        self.record.write(&Event::Result { suite: self.suite.name().into(), id, outcome, seconds });
+    pub fn finish_quietly(&mut self, id: TestId, result: TestResult) {
+        let TestResult { outcome, seconds, output_bytes } = result;
+        self.record.write(&Event::Result {
+            suite: self.suite.name().into(),
+            id,
+            outcome,
+            seconds,
+            output_bytes,
+        });
     }
 
     /// The outcome of a test whose process ended before it gave a result.

@@ -130,7 +130,7 @@ impl<'a> Setup<'a> {
         }
         std::fs::create_dir_all(&folder).at(&folder)?;
         self.progress
-            .busy(&format!("set-up {name}: running, with its log in {}", super::shown(&log)));
+            .busy(&format!("set-up {name}: running, with its log in {}", crate::text::shown(&log)));
         step.run.iter().try_for_each(|words| run(words, before))?;
         is_in_place()?;
         stamp.map_or(Ok(()), |stamp| std::fs::write(&stamp_file, stamp).at(&stamp_file))?;

@@ -1,9 +1,12 @@
 //! What triage finds. Serialised, it is the output of `--format json`.
 
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
-use crate::model::{Kind, LeftOut, TestId};
+use super::against::Against;
+use super::groups::Group;
+use crate::known::Rule;
+use crate::model::{Failure, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -11,6 +14,16 @@ pub enum Verdict {
     Passed,
     Failed,
     Incomplete,
+}
+
+impl Verdict {
+    pub fn of(has_failed: bool, gaps: &[String]) -> Self {
+        match (has_failed, gaps) {
+            (true, _) => Self::Failed,
+            (false, []) => Self::Passed,
+            (false, _) => Self::Incomplete,
+        }
+    }
 }
 
 // In order of precedence, for a test that is in several runs.
@@ -26,8 +39,18 @@ pub enum Status {
     Unexpected,
 }
 
+/// What `--deny` can make fail the gate.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rot {
+    NowPassing,
+    Stale,
+    Flaky,
+    Orphan,
+}
+
 /// Each test counts once, except that `passed` includes `now_passing`.
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 pub struct Counts {
     pub passed: usize,
     pub unexpected: usize,
@@ -38,30 +61,89 @@ pub struct Counts {
     pub not_run: usize,
 }
 
-#[derive(Serialize, JsonSchema)]
+/// There can be millions, so it only points into the run.
 pub struct JudgedTest<'a> {
-    /// Null for a raw report without `--suite`.
-    pub suite: Option<&'a str>,
-    #[serde(flatten)]
+    pub suite: &'a SuiteRun,
     pub id: &'a TestId,
+    pub result: &'a TestResult,
     pub status: Status,
-    pub kind: Option<Kind>,
-    /// The key of the entry that applies.
-    pub key: Option<&'a str>,
-    pub category: Option<&'a str>,
-    /// Why the test failed or was skipped.
-    pub message: Option<&'a str>,
-    pub seconds: f64,
+    /// The entry that applies.
+    pub rule: Option<&'a Rule>,
+    /// Of its failures, the first that is not excused, or else the first.
+    pub failure: Option<&'a Failure>,
+    pub(super) rarely: Option<Box<Rarely<'a>>>,
+}
+
+#[derive(Default)]
+pub(super) struct Rarely<'a> {
+    pub objections: Vec<String>,
+    pub cause: Option<&'a TestId>,
+}
+
+impl<'a> JudgedTest<'a> {
     /// Why entries that name this test do not excuse it.
-    pub objections: Box<[String]>,
-    #[serde(skip)]
-    pub text: &'a str,
+    pub fn objections(&self) -> &[String] {
+        self.rarely.as_ref().map_or(&[], |rarely| &rarely.objections)
+    }
+
+    /// The failure that left it not run.
+    pub fn cause(&self) -> Option<&'a TestId> {
+        self.rarely.as_ref()?.cause
+    }
 }
 
 #[derive(Serialize, JsonSchema)]
+#[schemars(rename = "JudgedTest")]
+struct TestFields<'a> {
+    /// Null for a raw report without `--suite`.
+    suite: Option<&'a str>,
+    classname: &'a str,
+    name: &'a str,
+    status: Status,
+    kind: Option<Kind>,
+    /// The key of the entry that applies.
+    key: Option<&'a str>,
+    category: Option<&'a str>,
+    /// Why the test failed or was skipped.
+    message: Option<&'a str>,
+    seconds: f64,
+    /// Why entries that name this test do not excuse it.
+    objections: &'a [String],
+    /// The failed test that left this one not run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<&'a TestId>,
+}
+
+impl Serialize for JudgedTest<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let fields = TestFields {
+            suite: self.suite.name.as_deref(),
+            classname: &self.id.classname,
+            name: &self.id.name,
+            status: self.status,
+            kind: self.failure.map(|failure| failure.kind),
+            key: self.rule.map(|rule| rule.key.as_str()),
+            category: self.rule.map(|rule| rule.entry.category.as_str()),
+            message: match &self.result.outcome {
+                Outcome::Skipped(reason) => Some(reason),
+                Outcome::Blocked => Some("skipped because an earlier test failed"),
+                Outcome::NotRun => Some("never reached"),
+                _ => self.failure.map(|failure| &*failure.message),
+            },
+            seconds: self.result.seconds,
+            objections: self.objections(),
+            cause: self.cause(),
+        };
+        fields.serialize(serializer)
+    }
+}
+
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct Rename {
     pub from: String,
     pub to: String,
+    /// What speaks for it, beside the name.
+    pub reason: &'static str,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -72,17 +154,50 @@ pub struct Judgement<'a> {
     /// False if a report or run was cut short, or a suite could not be run or accounted for.
     pub complete: bool,
     pub counts: Counts,
+    #[schemars(with = "Vec<TestFields>")]
     pub tests: Vec<JudgedTest<'a>>,
+    /// The unexpected failures by signature, the largest group first.
+    pub groups: Vec<Group<'a>>,
+    /// The time that known failures took.
+    pub known_seconds: f64,
     /// Keys that matched no test.
     pub stale: Vec<&'a str>,
-    /// Reserved for proposed replacements of stale keys, and empty.
+    /// Proposed replacements of stale keys. They excuse nothing.
     pub renames: Vec<Rename>,
     pub orphan_categories: Vec<&'a str>,
     /// Literal keys that matched tests of several classes.
     pub ambiguous: Vec<&'a str>,
+    /// Entries that match anything or are shadowed.
+    pub list_faults: Vec<&'a str>,
+    /// What `--deny` names and the run has.
+    pub denied: Vec<Rot>,
     /// Why the run is no proof, whatever its failures.
     pub gaps: Vec<String>,
     pub left_out: Vec<&'a LeftOut>,
+    /// The same run under the list that `--against` names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub against: Option<Against>,
+}
+
+impl<'a> Judgement<'a> {
+    pub fn with(&self, status: Status) -> impl Iterator<Item = &JudgedTest<'a>> {
+        self.tests.iter().filter(move |test| test.status == status)
+    }
+
+    pub fn deny(&mut self, denied: &[Rot]) {
+        for &rot in denied {
+            let count = match rot {
+                Rot::NowPassing => self.counts.now_passing,
+                Rot::Stale => self.stale.len(),
+                Rot::Flaky => self.counts.flaky,
+                Rot::Orphan => self.orphan_categories.len(),
+            };
+            if count > 0 && !self.denied.contains(&rot) {
+                self.denied.push(rot);
+                self.verdict = Verdict::Failed;
+            }
+        }
+    }
 }
 
 impl Counts {

@@ -3,7 +3,7 @@
 use indexmap::{IndexMap, IndexSet};
 
 use crate::known::List;
-use crate::model::{Outcome, Run, SuiteRun, TestId};
+use crate::model::{Run, SuiteRun, TestId};
 
 pub struct KeyUse<'a> {
     list: &'a List,
@@ -41,31 +41,20 @@ impl<'a> KeyUse<'a> {
         let suites: Vec<_> = runs
             .iter()
             .flat_map(|run| &run.suites)
-            .map(|suite| (suite, shows_every_test(suite)))
+            .map(|suite| (suite, suite.shows_every_test()))
             .collect();
         let all_seen = runs.iter().any(|run| run.has_every_suite)
             && runs.iter().all(|run| run.problems.is_empty())
             && suites.iter().all(|(_, whole)| *whole);
         let mut stale = IndexMap::new();
         for (rule, class) in self.list.rules.iter().zip(&self.first_class) {
-            let own: Vec<_> =
-                suites.iter().filter(|(suite, _)| rule.misfit_for(suite).is_none()).collect();
-            let searched = !own.is_empty()
-                && own.iter().all(|(_, whole)| *whole)
-                && (all_seen || rule.entry.suite.is_some());
-            *stale.entry(rule.key.as_str()).or_insert(true) &= searched && class.is_none();
+            let own = || suites.iter().filter(|(suite, _)| rule.is_about(suite));
+            let searched = || {
+                own().next().is_some()
+                    && (all_seen || rule.entry.suite.is_some() && own().all(|(_, whole)| *whole))
+            };
+            *stale.entry(rule.key.as_str()).or_insert(true) &= class.is_none() && searched();
         }
         stale.into_iter().filter(|(_, stale)| *stale).map(|(key, _)| key).collect()
     }
-}
-
-fn shows_every_test(suite: &SuiteRun) -> bool {
-    let hides_tests = |outcome: &Outcome| match outcome {
-        Outcome::Failed(failure) => !failure.excusable,
-        Outcome::Skipped(reason) => reason.starts_with(crate::report::SKIPPED_MODULE),
-        _ => false,
-    };
-    suite.fully_listed
-        && !suite.results.is_empty()
-        && !suite.results.values().any(|result| hides_tests(&result.outcome))
 }

@@ -118,12 +118,13 @@ pub fn run(session: &mut Session) -> Result<()> {
         unselected,
         all_targets && !(may_have_doc_tests && session.pack.is_some()),
     );
+    tests.retain(|(_, id)| session.wants(id));
     for (number, (binary, id)) in tests.into_iter().enumerate() {
         session.progress.running(&id);
         let result = run_test(session, binary, &id, &session.test_log(number, &id))?;
         session.finish(id, result);
     }
-    if let Some(id) = doc_tests {
+    if let Some(id) = doc_tests.filter(|id| session.wants(id)) {
         session.progress.running(&id);
         let result = run_doc_tests(session)?;
         session.finish(id, result);
@@ -165,7 +166,7 @@ fn run_doc_tests(session: &Session) -> Result<TestResult> {
         Some(_) => Outcome::Failed(failure(&process.log.tail())),
         None => session.cut_off(ending, &process.log),
     };
-    Ok(TestResult { outcome, seconds: process.started.elapsed().as_secs_f64() })
+    Ok(process.result(outcome))
 }
 
 /// As cargo would start it.
@@ -200,7 +201,7 @@ fn run_test(session: &Session, binary: &TestBinary, id: &TestId, log: &Path) -> 
     command.args(["--exact", &id.name, "--nocapture", "--color", "never"]).args(about_ignored);
     let mut process = Process::start(command, log, None)?;
     let ending = process.wait(session.timeout())?;
-    let seconds = process.started.elapsed().as_secs_f64();
+
     let output = process.log.tail();
     // Exit code 0 is not enough: a test may have called `exit`.
     let summary = output.rsplit_once("\ntest result: ").map_or("", |(_, summary)| summary);
@@ -213,7 +214,7 @@ fn run_test(session: &Session, binary: &TestBinary, id: &TestId, log: &Path) -> 
         Some(101) if summary.starts_with("FAILED") => Outcome::Failed(failure(&output)),
         _ => session.cut_off(ending, &process.log),
     };
-    Ok(TestResult { outcome, seconds })
+    Ok(process.result(outcome))
 }
 
 fn failure(output: &str) -> Box<Failure> {

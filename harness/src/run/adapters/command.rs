@@ -7,6 +7,8 @@ use crate::run::process::Process;
 use crate::run::session::Session;
 
 pub fn run(session: &mut Session) -> Result<()> {
+    // There is no way to tell it which tests to run, so all count.
+    session.only = None;
     let report = session.logs.join("report.xml");
     session.environment.placeholders.insert(config::REPORT.into(), report.clone());
     session.environment.variables.insert("HARNESS_REPORT".into(), report.clone().into());

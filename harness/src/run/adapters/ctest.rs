@@ -12,6 +12,7 @@ use crate::run::process::{Follower, Process};
 use crate::run::session::Session;
 
 const SOME_TESTS_FAILED: i32 = 8;
+const PASSED_OUTPUT_BYTES: &str = "16777216";
 /// The starts of the options that choose among a project's tests.
 const FILTERS: [&str; 9] =
     ["-R", "-E", "-L", "-I", "--tests-", "--exclude-", "--label-", "--preset", "--rerun-failed"];
@@ -54,9 +55,10 @@ pub fn run(session: &mut Session) -> Result<()> {
         Vec::new(),
         !is_filtered,
     );
-    if listing.tests.is_empty() {
+    let mut names = listing.tests.iter().map(|test| &test.name);
+    let Some(first) = names.find(|name| session.wants(&TestId::new(name, name))) else {
         return Ok(());
-    }
+    };
 
     let (report, log) = (session.logs.join("ctest.xml"), session.log("ctest"));
     let mut runner = session.runner()?;
@@ -68,6 +70,13 @@ pub fn run(session: &mut Session) -> Result<()> {
             "--output-junit",
         ])
         .arg(&report);
+    // By default the report has only the first KiB of a passed test's output.
+    runner.args(["--test-output-size-passed", PASSED_OUTPUT_BYTES]);
+    if session.only.is_some() {
+        let mut name = String::new();
+        crate::signature::escape(first, &mut name);
+        runner.args(["-R", &format!("^{name}$")]);
+    }
     // CTest keeps each test's limit. This one is for a CTest that hangs itself.
     let limits = listing.tests.iter().map(|test| test.own_timeout().unwrap_or(session.timeout()));
     let limit = limits.fold(session.overhead(), Duration::saturating_add);

@@ -8,11 +8,12 @@ use crate::run::process::Process;
 use crate::run::session::Session;
 
 pub fn run(session: &mut Session) -> Result<()> {
-    let selected = list(session, session.runner()?)?;
+    let mut selected = list(session, session.runner()?)?;
     let mut unfiltered = session.runner()?;
     unfiltered.arg("--gtest_filter=*");
     let unselected = super::unselected(list(session, unfiltered)?, &selected);
     session.list(selected.clone(), unselected, true);
+    selected.retain(|id| session.wants(id));
     for (number, id) in selected.into_iter().enumerate() {
         session.progress.running(&id);
         let log = session.test_log(number, &id);
@@ -23,10 +24,9 @@ pub fn run(session: &mut Session) -> Result<()> {
             .arg(format!("--gtest_output=xml:{}", report.display()));
         let mut process = Process::start(runner, &log, None)?;
         let ending = process.wait(session.timeout())?;
-        let seconds = process.started.elapsed().as_secs_f64();
+
         let Ok((results, Ok(()))) = super::read_report(&report, &process, ending) else {
-            session
-                .finish(id, TestResult { outcome: session.cut_off(ending, &process.log), seconds });
+            session.finish(id, process.result(session.cut_off(ending, &process.log)));
             continue;
         };
         let any_failed = super::any_failed(&results);
@@ -41,13 +41,14 @@ pub fn run(session: &mut Session) -> Result<()> {
             ))),
             None => Some(session.cut_off(ending, &process.log)),
         };
-        for (reported, result) in results {
+        for (reported, mut result) in results {
+            result.output_bytes = process.log.bytes();
             match at_exit.clone().filter(|_| reported == id) {
                 None => session.finish(reported, result),
                 // Both go in the record, where any failure stands.
                 Some(outcome) => {
                     session.finish_quietly(reported.clone(), result);
-                    session.finish(reported, TestResult { outcome, seconds: 0.0 });
+                    session.finish(reported, TestResult::new(outcome, 0.0));
                 }
             }
         }

@@ -74,7 +74,14 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     # Of a subtest, only a failure says anything about the whole test.
     if hasattr(report, "context") and not report.failed:
         return
-    emit("phase", node=report.nodeid, phase=report.when, outcome=report.outcome, **describe(report))
+    emit(
+        "phase",
+        node=report.nodeid,
+        phase=report.when,
+        outcome=report.outcome,
+        captured_bytes=sum(len(content) for _, content in report.sections),
+        **describe(report),
+    )
     # xdist's report of a crashed worker is the last word on its test.
     if report.when not in ("setup", "call", "teardown"):
         emit("finished", node=report.nodeid)

@@ -7,8 +7,8 @@ use std::time::Instant;
 use serde::Deserialize;
 
 use crate::error::{At, Error, Result};
-use crate::model::{Failure, Kind, Outcome, TestId, TestResult};
-use crate::report::{SKIPPED_MODULE, failure_kind, skip_outcome};
+use crate::model::{Failure, Kind, Outcome, SKIPPED_MODULE, TestId, TestResult};
+use crate::report::{failure_kind, skip_outcome};
 use crate::run::process::{Ending, Follower, Log, Process};
 use crate::run::session::Session;
 
@@ -43,6 +43,8 @@ enum Event {
         outcome: String,
         message: String,
         text: String,
+        /// In this phase and those before it.
+        captured_bytes: u64,
     },
     Finished {
         node: String,
@@ -66,6 +68,7 @@ fn test_id(node: &str) -> TestId {
 struct Running {
     started: Instant,
     log: Log,
+    captured_bytes: u64,
     /// `NotRun` until its phases say otherwise.
     outcome: Outcome,
     failed_attempt: Option<Box<Failure>>,
@@ -77,6 +80,7 @@ impl Running {
         Self {
             started: Instant::now(),
             log: log.rest(),
+            captured_bytes: 0,
             outcome: Outcome::NotRun,
             failed_attempt: None,
             will_retry: false,
@@ -151,13 +155,13 @@ impl Tracker {
                     true => inexcusable("collection failure", text),
                     false => Outcome::Skipped(format!("{SKIPPED_MODULE}: {message}").into()),
                 };
-                session.finish_quietly(test_id(&node), TestResult { outcome, seconds: 0.0 });
+                session.finish_quietly(test_id(&node), TestResult::new(outcome, 0.0));
             }
             Event::InternalError { text } => {
                 let outcome = inexcusable("internal error", text);
                 session.finish_quietly(
                     TestId::new("pytest", "internal"),
-                    TestResult { outcome, seconds: 0.0 },
+                    TestResult::new(outcome, 0.0),
                 );
             }
             Event::Started { node } => {
@@ -166,8 +170,9 @@ impl Tracker {
                 let test = self.running.entry(node).or_insert_with(|| Running::new(log));
                 (test.started, test.will_retry) = (Instant::now(), false);
             }
-            Event::Phase { node, phase, outcome, message, text } => {
+            Event::Phase { node, phase, outcome, message, text, captured_bytes } => {
                 let test = self.running.entry(node).or_insert_with(|| Running::new(log));
+                test.captured_bytes = captured_bytes;
                 test.note(&phase, &outcome, message, text);
             }
             Event::Ended => self.ended = true,
@@ -192,6 +197,7 @@ impl Tracker {
                 std::mem::take(&mut self.deselected),
                 complete,
             );
+            self.done.extend(nodes.iter().filter(|node| !session.wants(&test_id(node))).cloned());
             self.listed = Some(nodes);
         }
     }
@@ -200,7 +206,11 @@ impl Tracker {
         self.any_failed |= test.outcome.is_failure();
         session.finish(
             test_id(&node),
-            TestResult { outcome: test.outcome, seconds: test.started.elapsed().as_secs_f64() },
+            TestResult {
+                outcome: test.outcome,
+                seconds: test.started.elapsed().as_secs_f64(),
+                output_bytes: test.captured_bytes + test.log.bytes(),
+            },
         );
         self.done.insert(node);
     }
@@ -248,6 +258,9 @@ pub fn run(session: &mut Session) -> Result<()> {
         std::fs::write(&done, serde_json::to_string(&tracker.done).at(&done)?).at(&done)?;
         let mut runner = session.runner()?;
         runner.args(["-p", "harness_pytest", "--continue-on-collection-errors"]);
+        // The tests that are not wanted are found first, and then pass for done.
+        let only_lists = session.only.is_some() && tracker.listed.is_none();
+        runner.args(only_lists.then_some("--collect-only"));
         runner
             .env("HARNESS_PYTEST_EVENTS", &events)
             .env("HARNESS_PYTEST_DONE", &done)
@@ -279,7 +292,7 @@ pub fn run(session: &mut Session) -> Result<()> {
                 test_id(node)
             )));
         }
-        if !blamed {
+        if !blamed && (!only_lists || tracker.listed.is_none()) {
             let failure_codes: &[i32] = if tracker.ended { &[SOME_TESTS_FAILED] } else { &[] };
             return super::check_exit(&process, ending, tracker.any_failed, failure_codes);
         }

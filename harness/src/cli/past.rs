@@ -1,0 +1,125 @@
+//! `diff` and `history`, which compare runs.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+
+use super::inputs::{ConfigPlace, GivenFacts, HistoryPlace, Labels, parse_fact};
+use super::output::{Exit, Output, print, warn};
+use crate::error::{Error, Result};
+use crate::history::{self, History, Imported};
+use crate::text::{counted, printable};
+use crate::{diff, report};
+
+#[derive(Args)]
+pub struct Diff {
+    /// The earlier run: anything that `replay` reads
+    run_a: PathBuf,
+    /// The later run
+    run_b: PathBuf,
+    /// The suite that raw reports came from
+    #[arg(long, value_name = "NAME")]
+    suite: Option<String>,
+    #[command(flatten)]
+    options: diff::Options,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Diff {
+    pub fn execute(self) -> Result<Exit> {
+        let labels = Labels { suite: self.suite, given: GivenFacts::default() };
+        let runs = labels.load(&[self.run_a, self.run_b])?;
+        let diff = diff::compare(&runs[0], &runs[1], &self.options);
+        self.output.show(&diff).map(|()| diff.verdict.into())
+    }
+}
+
+#[derive(Args)]
+#[command(subcommand_negates_reqs = true)]
+pub struct HistoryCommand {
+    #[command(subcommand)]
+    import: Option<Import>,
+    /// A test's name, or `Class.name`
+    #[arg(required = true)]
+    test: Option<String>,
+    /// Show only the runs of this suite
+    #[arg(long, value_name = "NAME")]
+    suite: Option<String>,
+    /// Show only the runs with this fact
+    #[arg(long = "fact", value_name = "KEY=VALUE", value_parser = parse_fact)]
+    facts: Vec<(String, String)>,
+    #[command(flatten)]
+    place: HistoryPlace,
+    #[command(flatten)]
+    config: ConfigPlace,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Subcommand)]
+enum Import {
+    /// Add old reports and run folders, each as one run
+    Import {
+        #[arg(required = true, value_name = "REPORT_OR_DIR")]
+        paths: Vec<PathBuf>,
+        #[command(flatten)]
+        labels: Labels,
+    },
+}
+
+impl HistoryCommand {
+    pub fn execute(self) -> Result<Exit> {
+        let path = self.place.path(&self.config)?;
+        if let Some(Import::Import { paths, mut labels }) = self.import {
+            // These may stand before `import` too.
+            labels.suite = labels.suite.or(self.suite);
+            labels.given.facts.splice(..0, self.facts);
+            return import(&paths, &labels, &path);
+        } else if !path.exists() {
+            let path = crate::text::shown(&path);
+            return Err(Error(format!(
+                "there is no history at {path}; `run` and `history import` make one"
+            )));
+        }
+        let test = self.test.unwrap_or_default();
+        let stories =
+            history::tell(&History::open(&path)?, &test, self.suite.as_deref(), &self.facts)?;
+        self.output.show(&stories).map(|()| Exit::Passed)
+    }
+}
+
+/// All of it or nothing.
+fn import(paths: &[PathBuf], labels: &Labels, path: &std::path::Path) -> Result<Exit> {
+    let mut history = History::open_or_create(path)?;
+    let (mut import, mut outcomes) = (history.import()?, Vec::new());
+    for path in paths {
+        report::visit(path, &mut |mut run| {
+            labels.put_on(&mut run);
+            let is_empty = run.suites.iter().all(|suite| suite.results.is_empty());
+            let problem = run.problems.first().cloned();
+            match (is_empty, problem) {
+                (true, problem) => warn(
+                    "not imported",
+                    &Error(problem.unwrap_or(format!("{} has no test", run.source))),
+                ),
+                (false, problem) => {
+                    problem
+                        .into_iter()
+                        .for_each(|problem| warn("imported in part", &Error(problem)));
+                    outcomes.push(import.add(&run)?);
+                }
+            }
+            Ok(())
+        })?;
+    }
+    import.commit()?;
+    let [added, amended, unchanged] = [Imported::Added, Imported::Amended, Imported::Unchanged]
+        .map(|wanted| outcomes.iter().filter(|outcome| **outcome == wanted).count());
+    let (added, place) = (counted(added, "run"), printable(&crate::text::shown(path)));
+    print(|out| {
+        writeln!(out, "{added} added to {place}, {amended} amended, {unchanged} there already")
+    })?;
+    Ok(if outcomes.is_empty() { Exit::Incomplete } else { Exit::Passed })
+}

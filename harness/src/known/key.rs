@@ -1,0 +1,39 @@
+//! How a key spells a test: its name, alone or joined to a trailing part of its classname.
+
+use crate::model::TestId;
+
+pub const JOINERS: [&str; 2] = [".", "::"];
+
+/// Each way to read `text` as a class and a name. Names contain joiners too.
+pub fn splits(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    let at = move |(start, _): (usize, &str)| {
+        let joiner = JOINERS.into_iter().find(|joiner| text[start..].starts_with(joiner));
+        Some((&text[..start], &text[start + joiner?.len()..]))
+    };
+    text.match_indices(['.', ':']).filter_map(at)
+}
+
+/// The longest first.
+pub fn trailing_parts(classname: &str) -> impl Iterator<Item = &str> {
+    std::iter::once(classname)
+        .chain(splits(classname).map(|(_, rest)| rest))
+        .filter(|part| !part.is_empty())
+}
+
+/// Whether the literal `key` is one of `id`'s.
+pub fn spells(key: &str, id: &TestId) -> bool {
+    key.strip_suffix(&*id.name).is_some_and(|rest| {
+        let mut classes = JOINERS.iter().filter_map(|joiner| rest.strip_suffix(joiner));
+        rest.is_empty()
+            || classes.any(|class| trailing_parts(&id.classname).any(|part| part == class))
+    })
+}
+
+/// The keys of `id` with this joiner, the shortest first.
+pub fn spellings(id: &TestId, joiner: &str) -> Vec<String> {
+    let qualified =
+        trailing_parts(&id.classname).map(|class| format!("{class}{joiner}{}", id.name));
+    let mut all: Vec<_> = qualified.chain([id.name.to_string()]).collect();
+    all.reverse();
+    all
+}

@@ -1,0 +1,46 @@
+//! An earlier list: a file, or the list as a git revision has it.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::List;
+use crate::error::{Error, Result};
+use crate::text;
+
+/// `old` is a path, a revision such as `origin/main`, or `REVISION:PATH`.
+pub fn earlier_list(old: &str, current: &Path) -> Result<List> {
+    if Path::new(old).exists() {
+        return List::load(Path::new(old));
+    }
+    let current = current.canonicalize().unwrap_or_else(|_| current.to_owned());
+    let folder = current.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
+    let git = |action: &[&str], object: &str| {
+        let mut command = Command::new("git");
+        command
+            .args(action)
+            .args(["--end-of-options", object])
+            .current_dir(folder)
+            .stdin(Stdio::null());
+        let output = command.output().map_err(|error| format!("could not start git: {error}"))?;
+        let complaint = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        if output.status.success() { Ok(output.stdout) } else { Err(complaint) }
+    };
+    let unknown = |why| {
+        Error(format!("--against {old}: there is no such file, and git has no such list: {why}"))
+    };
+    let object = match old.contains(':') {
+        true => old.to_owned(),
+        false => {
+            let name = current.file_name().unwrap_or_default().to_string_lossy();
+            git(&["rev-parse", "--verify"], &format!("{old}^{{tree}}")).map_err(unknown)?;
+            let object = format!("{old}:./{name}");
+            // The change that adds the first list has none before it.
+            if git(&["rev-parse", "--verify"], &object).is_err() {
+                return Ok(List::default());
+            }
+            object
+        }
+    };
+    let bytes = git(&["cat-file", "blob"], &object).map_err(unknown)?;
+    List::parse(&text::decode(&bytes), &object)
+}

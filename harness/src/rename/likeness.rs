@@ -1,0 +1,135 @@
+//! How one name differs from another.
+
+use rapidfuzz::distance::indel;
+
+/// Of the characters of both names, the share that they must have in common.
+const CLOSE: f64 = 0.7;
+/// Longer names are generated, and comparing them takes quadratic time.
+const LONGEST: usize = 1024;
+const PARAMETER_VALUES: [&str; 14] = [
+    "true", "false", "none", "on", "off", "cpu", "cuda", "hip", "xpu", "gloo", "nccl", "rccl",
+    "mpi", "ucc",
+];
+
+/// The likeliest rename first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Change {
+    /// Words are added, dropped or spelled another way.
+    Respelled,
+    /// Other words stand in one place.
+    OtherWord,
+    /// A parameter has another value, as among siblings.
+    OtherValue,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Likeness {
+    pub change: Change,
+    /// Characters added and dropped.
+    pub distance: usize,
+    /// The bytes of the whole words that both names start and end with.
+    pub shared: (usize, usize),
+}
+
+fn distance(a: &str, b: &str) -> usize {
+    indel::distance(a.bytes(), b.bytes())
+}
+
+fn is_close(distance: usize, a: &str, b: &str) -> bool {
+    distance as f64 <= (1.0 - CLOSE) * (a.len() + b.len()) as f64
+}
+
+fn is_boundary(name: &str, at: usize) -> bool {
+    let Some((before, after)) = name.split_at_checked(at) else { return false };
+    match (before.chars().next_back(), after.chars().next()) {
+        (Some(last), Some(next)) if last.is_alphanumeric() && next.is_alphanumeric() => {
+            next.is_uppercase() && !last.is_uppercase()
+        }
+        _ => true,
+    }
+}
+
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
+}
+
+fn without_prefix(name: &str) -> &str {
+    name.strip_prefix("test_").unwrap_or(name)
+}
+
+/// `None` unless the names are close.
+pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
+    if old.len().max(new.len()) > LONGEST {
+        return None;
+    }
+    let (bare_old, bare_new) = (without_prefix(old), without_prefix(new));
+    let apart = distance(bare_old, bare_new);
+    let has_parameters =
+        |plain, full: &str| full.strip_prefix(plain).is_some_and(|rest| rest.starts_with('['));
+    if !is_close(apart, bare_old, bare_new)
+        && !has_parameters(old, new)
+        && !has_parameters(new, old)
+    {
+        return None;
+    }
+    let same = |(a, b): &(u8, u8)| a == b;
+    let start = old.bytes().zip(new.bytes()).take_while(same).count();
+    let start = (0..=start).rfind(|at| is_boundary(old, *at) && is_boundary(new, *at))?;
+    let end = old[start..].bytes().rev().zip(new[start..].bytes().rev()).take_while(same).count();
+    let end = (0..=end)
+        .rfind(|back| is_boundary(old, old.len() - back) && is_boundary(new, new.len() - back))?;
+    let (was, is) = (&old[start..old.len() - end], &new[start..new.len() - end]);
+
+    let digits = |text: &'_ str| text.chars().filter(char::is_ascii_digit).collect::<String>();
+    let value = |text| {
+        words(text)
+            .find(|word| PARAMETER_VALUES.iter().any(|value| value.eq_ignore_ascii_case(word)))
+    };
+    let (old_digits, new_digits) = (digits(was), digits(is));
+    let is_one_word = words(was).chain(words(is)).count() == 2;
+    let change = if words(was).next().is_none() || words(is).next().is_none() {
+        Change::Respelled
+    } else if old[..start].contains(['[', '/'])
+        || !old_digits.is_empty()
+            && !new_digits.is_empty()
+            && (old_digits != new_digits || is_one_word)
+        || value(was).zip(value(is)).is_some_and(|(a, b)| !a.eq_ignore_ascii_case(b))
+    {
+        Change::OtherValue
+    } else if is_close(distance(was, is), was, is) {
+        Change::Respelled
+    } else {
+        Change::OtherWord
+    };
+    Some(Likeness { change, distance: apart, shared: (start, end) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Change::*;
+    use super::*;
+
+    #[test]
+    fn changes_are_told_apart() {
+        for (old, new, change) in [
+            ("test_timeout_backend_nccl", "test_timeout_backend_nccl-legacy", Some(Respelled)),
+            ("test_all_reduce_sum", "test_allreduce_sum", Some(Respelled)),
+            ("test_x", "test_x[float32]", Some(Respelled)),
+            ("test_ring[nccl]", "test_ring[nccl-old]", Some(Respelled)),
+            ("test_get_future_result", "test_fetch_future_result", Some(OtherWord)),
+            ("GroupInitTest", "GroupStartTest", Some(OtherWord)),
+            ("test_ring[tree]", "test_ring[mesh]", Some(OtherValue)),
+            ("test_sum_size_1024", "test_sum_size_2048", Some(OtherValue)),
+            ("test_sum_size_1", "test_sum_size_10", Some(OtherValue)),
+            ("test_reduce_fp16", "test_reduce_bf16", Some(OtherValue)),
+            ("test_trace_timing_True", "test_trace_timing_False", Some(OtherValue)),
+            ("test_timeout_backend_nccl", "test_timeout_backend_gloo", Some(OtherValue)),
+            ("IsEven/0", "IsEven/1", Some(OtherValue)),
+            ("test_größe_a", "test_grüße_a", Some(Respelled)),
+            ("test_nccl_broadcast", "test_nccl_reduce", None),
+            ("test_a", "test_b", None),
+        ] {
+            assert_eq!(likeness(old, new).map(|like| like.change), change, "{old} to {new}");
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Pairs names that are gone with names that may have taken their place.
+
+mod likeness;
+
+use std::cmp::Ordering;
+
+use foldhash::HashMap;
+
+pub use likeness::Change;
+
+use crate::known::key;
+use crate::model::TestId;
+use likeness::{Likeness, likeness, words};
+
+/// Names are compared with their neighbours in sorted order, so that the time grows with the
+/// number of names and not with its square. Below this many pairs, all are neighbours.
+const COMPARISONS: usize = 100_000;
+const FEWEST_NEIGHBOURS: usize = 6;
+/// Of the tests that share a name, or the start of one, how many are looked at.
+const NAMESAKES: usize = 4;
+const RELATIVES: usize = 256;
+
+pub struct Pair {
+    /// Places among the keys and among the tests.
+    pub old: usize,
+    pub new: usize,
+    /// The test's key, in the old key's form.
+    pub to: String,
+    likeness: Likeness,
+    is_in_class: bool,
+}
+
+impl Pair {
+    pub fn change(&self) -> Change {
+        self.likeness.change
+    }
+}
+
+/// The part before the last joiner, that joiner, and the rest. Parameters are not split.
+fn split_leaf(text: &str) -> (&str, &str, &str) {
+    let plain = text.bytes().position(|byte| byte == b'[' || byte == b' ').unwrap_or(text.len());
+    let mut places = text[..plain].bytes().enumerate().rev();
+    match places.find(|(_, byte)| matches!(byte, b'.' | b':')) {
+        Some((at, b'.')) => (&text[..at], ".", &text[at + 1..]),
+        Some((at, _)) if text[..at].ends_with(':') => (&text[..at - 1], "::", &text[at + 1..]),
+        _ => ("", ".", text),
+    }
+}
+
+fn leaf(text: &str) -> &str {
+    split_leaf(text).2
+}
+
+/// The shortest key that has a class, if the test has one.
+pub fn short_key(id: &TestId) -> String {
+    match id.classname.is_empty() || id.classname == id.name {
+        true => id.name.to_string(),
+        false => format!("{}::{}", leaf(&id.classname), id.name),
+    }
+}
+
+fn compare(old: usize, key: &str, new: usize, id: &TestId) -> Option<Pair> {
+    let (old_class, joiner, old_leaf) = split_leaf(key);
+    let of_leaves = likeness(old_leaf, leaf(&id.name))?;
+    let depth = |class: &str| if class.is_empty() { 0 } else { 1 + key::splits(class).count() };
+    let forms = key::spellings(id, joiner).into_iter();
+    let to = forms.min_by_key(|form| depth(split_leaf(form).0).abs_diff(depth(old_class)))?;
+    let (new_class, _, new_leaf) = split_leaf(&to);
+    let is_in_class = old_class != new_class;
+    let likeness = match is_in_class {
+        true if old_leaf == new_leaf => likeness(old_class, new_class)?,
+        true => return None,
+        false => of_leaves,
+    };
+    Some(Pair { old, new, to, likeness, is_in_class })
+}
+
+/// Each key with the tests whose names are close to it.
+pub fn close_pairs(keys: &[&str], tests: &[&TestId]) -> Vec<Pair> {
+    if keys.is_empty() {
+        return Vec::new();
+    }
+    let class = |test: usize| leaf(&tests[test].classname);
+    let mut sorted: Vec<_> = tests.iter().map(|id| leaf(&id.name)).zip(0..).collect();
+    sorted.sort_unstable_by(|a, b| {
+        a.0.cmp(b.0).then_with(|| (class(a.1), a.1).cmp(&(class(b.1), b.1)))
+    });
+    let mut names: Vec<_> = sorted.chunk_by(|a, b| a.0 == b.0).collect();
+    let reach = FEWEST_NEIGHBOURS.max(COMPARISONS / keys.len());
+    let mut pairs = Vec::new();
+    let orders: [fn(&str, &str) -> Ordering; 2] =
+        [str::cmp, |a, b| a.bytes().rev().cmp(b.bytes().rev())];
+    for order in orders {
+        names.sort_unstable_by(|a, b| order(a[0].0, b[0].0));
+        for (old, key) in keys.iter().enumerate() {
+            let (old_class, _, old_leaf) = split_leaf(key);
+            let at = names.partition_point(|name| order(name[0].0, old_leaf).is_lt());
+            for namesakes in around(&names, at, reach) {
+                let at = namesakes.partition_point(|(_, test)| class(*test) < leaf(old_class));
+                let near = around(namesakes, at, NAMESAKES).iter();
+                pairs.extend(near.filter_map(|(_, new)| compare(old, key, *new, tests[*new])));
+            }
+        }
+    }
+    pairs.sort_unstable_by_key(|pair| (pair.old, pair.new));
+    pairs.dedup_by_key(|pair| (pair.old, pair.new));
+    pairs
+}
+
+fn around<T>(items: &[T], at: usize, reach: usize) -> &[T] {
+    &items[at.saturating_sub(reach)..items.len().min(at + reach)]
+}
+
+/// The pairs that are clearly the best for both their sides. A tie is no rename.
+pub fn unrivalled(mut pairs: Vec<Pair>) -> Vec<Pair> {
+    pairs.sort_by(|a, b| (a.old, &a.to).cmp(&(b.old, &b.to)));
+    pairs.dedup_by(|a, b| (a.old, &a.to) == (b.old, &b.to));
+    pairs.sort_by_key(|pair| (pair.change(), pair.likeness.distance));
+    let mut stands = vec![true; pairs.len()];
+    for side in [|pair: &Pair| pair.old, |pair: &Pair| pair.new] {
+        let mut best: HashMap<usize, usize> = HashMap::default();
+        for (number, pair) in pairs.iter().enumerate() {
+            let first = *best.entry(side(pair)).or_insert(number);
+            if first != number {
+                let is_tie = pair.change() == pairs[first].change()
+                    && pair.likeness.distance <= 2 * pairs[first].likeness.distance;
+                (stands[number], stands[first]) = (false, stands[first] && !is_tie);
+            }
+        }
+    }
+    let mut kept: Vec<_> =
+        pairs.into_iter().zip(stands).filter_map(|(pair, stands)| stands.then_some(pair)).collect();
+    kept.sort_by_key(|pair| pair.old);
+    kept
+}
+
+/// All the tests of a run, by name.
+pub struct Families<'a>(Vec<(&'a str, &'a TestId)>);
+
+impl<'a> Families<'a> {
+    pub fn new(tests: impl Iterator<Item = &'a TestId>) -> Self {
+        let mut sorted: Vec<_> = tests.map(|id| (leaf(&id.name), id)).collect();
+        sorted.sort_unstable_by_key(|(name, _)| *name);
+        Self(sorted)
+    }
+
+    /// Whether a third test has yet another word where the pair differs, which makes it a parameter.
+    pub fn has_third(&self, pair: &Pair, id: &TestId) -> bool {
+        let (name, (start, end)) = (leaf(&id.name), pair.likeness.shared);
+        let from = |start: &str| {
+            self.0[self.0.partition_point(|(other, _)| *other < start)..].iter().take(RELATIVES)
+        };
+        if pair.is_in_class {
+            return from(name).any(|(other, test)| *other == name && *test != id);
+        }
+        let (start, own, end) =
+            (&name[..start], &name[start..name.len() - end], &name[name.len() - end..]);
+        from(start).any(|(other, test)| {
+            let word = other.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
+            test.classname == id.classname
+                && word.is_some_and(|word| word != own && words(word).count() == words(own).count())
+        })
+    }
+}

@@ -1,0 +1,156 @@
+//! The page of `run` and `replay`.
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::Shown;
+use super::page::{Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words};
+use crate::signature;
+use crate::text::counted;
+use crate::triage::{Against, Group, JudgedTest, Judgement, Status};
+
+/// JSON has them all.
+const GROUPS_SHOWN: usize = 200;
+const MEMBERS_SHOWN: usize = 50;
+
+fn name(test: &JudgedTest) -> String {
+    test_name(test.suite.name.as_deref(), test.id)
+}
+
+impl Shown for Judgement<'_> {
+    fn page(&self) -> Page {
+        let counts = &self.counts;
+        let parts = [
+            (counts.passed, "passed"),
+            (counts.unexpected, "unexpected failures"),
+            (counts.known, "known failures"),
+            (counts.flaky, "flaky"),
+            (counts.not_run, "not run"),
+            (counts.skipped, "skipped"),
+        ];
+        let summary = format!("{} -> {}", tally(parts, "no tests"), verdict_word(self.verdict));
+        let mut page = Page { summary, ..Page::default() };
+        let listed =
+            |test: &JudgedTest| Some(format!("{} ({})", name(test), test.rule?.entry.category));
+        page.titled(
+            format!("Known failures, by category (they took {})", duration(self.known_seconds)),
+            known(self),
+        );
+        page.list(
+            "Suites left out",
+            self.left_out.iter().map(|left| format!("{}: {}", left.suite, left.reason)),
+        );
+        page.list("Listed, but skipped", self.with(Status::Skipped).filter_map(listed));
+        page.list("Now passing", self.with(Status::NowPassing).filter_map(listed));
+        page.list("Stale keys, which match no test", self.stale.iter().copied());
+        page.list("Keys that match several classes", self.ambiguous.iter().copied());
+        page.list("Orphan categories, which no entry uses", self.orphan_categories.iter().copied());
+        page.list("Faults in the list, which lint places", self.list_faults.iter().copied());
+        page.list("Flaky", self.with(Status::Flaky).map(name));
+        page.titled(format!("Not run ({})", counts.not_run), not_run(self));
+        page.gaps(&self.gaps);
+        let mut groups: Vec<_> = self
+            .groups
+            .iter()
+            .take(GROUPS_SHOWN)
+            .map(|group| unexpected(group, &self.tests))
+            .collect();
+        groups.extend(more(self.groups.len(), GROUPS_SHOWN).map(Item::from));
+        page.titled(
+            format!(
+                "Unexpected failures ({}, in {})",
+                counts.unexpected,
+                counted(self.groups.len(), "group")
+            ),
+            groups,
+        );
+        let renames = self.renames.iter().map(|rename| Item {
+            details: vec![rename.reason.to_owned()],
+            ..format!("{} -> {}", rename.from, rename.to).into()
+        });
+        page.list("Proposed renames, which update applies", renames);
+        page.list("Denied", self.denied.iter().map(words));
+        if let Some(against) = &self.against {
+            page.list("Tests whose class changes", changes(against));
+            page.blocks.push(table(against));
+        }
+        page
+    }
+}
+
+fn more(all: usize, shown: usize) -> Option<String> {
+    (all > shown).then(|| format!("and {} more, which --format json has", all - shown))
+}
+
+fn members(names: impl ExactSizeIterator<Item = String>) -> Vec<String> {
+    let rest = more(names.len(), MEMBERS_SHOWN);
+    names.take(MEMBERS_SHOWN).chain(rest).collect()
+}
+
+fn known(judgement: &Judgement) -> Vec<Item> {
+    let mut categories: IndexMap<_, (usize, f64)> = IndexMap::new();
+    for test in judgement.with(Status::Known) {
+        let (count, seconds) =
+            categories.entry(test.rule.map_or("", |rule| &rule.entry.category)).or_default();
+        (*count, *seconds) = (*count + 1, *seconds + test.result.seconds);
+    }
+    let item =
+        |(name, (count, seconds))| format!("{name}: {count}, in {}", duration(seconds)).into();
+    categories.into_iter().map(item).collect()
+}
+
+fn not_run(judgement: &Judgement) -> Vec<Item> {
+    let mut causes: IndexMap<_, Vec<_>> = IndexMap::new();
+    for test in judgement.with(Status::NotRun) {
+        causes
+            .entry(test.cause().map(|cause| (test.suite.name.as_deref(), cause)))
+            .or_default()
+            .push(test);
+    }
+    let item = |(cause, tests): (Option<_>, Vec<&JudgedTest>)| Item {
+        subject: cause.map_or("with no failure to blame".into(), |(suite, id)| {
+            format!("because {} failed", test_name(suite, id))
+        }),
+        members: members(tests.into_iter().map(name)),
+        ..Item::default()
+    };
+    causes.into_iter().map(item).collect()
+}
+
+fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
+    let tests = || group.tests.iter().map(|place| &tests[*place]);
+    let mut lines =
+        tests().next().and_then(|first| first.failure).map(signature::excerpt).unwrap_or_default();
+    if matches!(lines[..], [only] if only.trim() == group.signature.text) {
+        lines.clear();
+    }
+    let objections: IndexSet<_> =
+        tests().take(MEMBERS_SHOWN).flat_map(JudgedTest::objections).collect();
+    Item {
+        subject: match group.tests.len() {
+    1 => group.signature.to_string(),
+    count => format!("{count} tests, {}", group.signature),
+},
+        members: members(tests().map(name)),
+        details: lines.into_iter().map(short_line).chain(objections.into_iter().cloned()).collect(),
+        command: group.rerun.command(),
+    }
+}
+
+fn changes(against: &Against) -> impl Iterator<Item = String> {
+    against.changes.iter().map(|change| {
+        let name = test_name(change.suite.as_deref(), &change.id);
+        format!("{name}: {} -> {}", words(change.from), words(change.to))
+    })
+}
+
+pub fn table(against: &Against) -> Block {
+    let rows = [&against.before, &against.after].map(|side| {
+        let counts = [side.counts.unexpected, side.counts.known, side.counts.now_passing];
+        let counts = counts.map(|count| count.to_string());
+        [&[side.list.clone()][..], &counts, &[verdict_word(side.verdict)]].concat()
+    });
+    Block::Table {
+        header: vec!["List", "Unexpected", "Known", "Now passing", "Verdict"],
+        rows: rows.into(),
+    }
+}

@@ -1,0 +1,111 @@
+//! The parts of an error that differ between two failures with one cause.
+
+use std::sync::LazyLock;
+
+use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
+
+pub struct Mask {
+    /// ASCII, and in any case.
+    finds: &'static str,
+    /// Whether only the numbers go, and the words around them stay.
+    numbers_only: bool,
+    pub placeholder: &'static str,
+    /// What stands for it in an entry's `message`.
+    pub expression: &'static str,
+}
+
+const fn whole(finds: &'static str, placeholder: &'static str, expression: &'static str) -> Mask {
+    Mask { finds, numbers_only: false, placeholder, expression }
+}
+
+const fn numbers(finds: &'static str, expression: &'static str) -> Mask {
+    Mask { finds, numbers_only: true, placeholder: "<n>", expression }
+}
+
+static OWN_NAME: Mask = whole("", "<test>", ".+");
+
+static MASKS: [Mask; 16] = [
+    whole(r"while running '[ -~]*'", "while running <test>", "while running .+"),
+    whole(
+        r"(?:/[\w.@+-]+)*/(?:\.?tmp|pytest-of-|dev/shm/|var/folders/)[\w.@+/~=%-]*",
+        "<tmp>",
+        r"\S+",
+    ),
+    whole(
+        r"\b0x[0-9a-f]{6,}\b|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",
+        "<address>",
+        r"\S+",
+    ),
+    whole(r"@[0-9a-f]{6,8}\b", "@<address>", r"@\S+"),
+    whole(r"\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+)?", "<address>", r"\S+"),
+    // NCCL starts its lines with the host, process, thread and device.
+    whole(r"\b[\w.-]+:\d+:\d+ \[\d+\]", "<rank>", r"\S+ \S+"),
+    whole(
+        r"\b(?:\d{4}-\d\d-\d\d[T ]|[EWIF]\d{3,4} )?\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?",
+        "<time>",
+        ".+",
+    ),
+    whole(
+        r"\b\d+(?:\.\d+)? ?(?:[num]?s|m|h|secs?|mins?|(?:milli|micro)?seconds?|minutes?)\b(?: \d+(?:m|s|ms)\b)*",
+        "<time>",
+        ".+",
+    ),
+    whole(r"\b\d+(?:\.\d+)? ?[KMGT]iB\b", "<size>", ".+"),
+    whole(r"\b\d+\.\d{4,}(?:e[+-]?\d+)?", "<n>", r"\S+"),
+    numbers(r"\branks[ :=\[(]{0,3}\d+(?:, ?\d+)*", ".+"),
+    numbers(r"(?:\b|_)(?:rank|pid|tid|process|thread|worker|port|line)[ _:=#(\[]{0,3}\d+", r"\d+"),
+    numbers(r"\b(?:gw|cuda:|gpu |device |seqnum=|pg (?:gu)?id |localhost:)\d+", r"\d+"),
+    numbers(r"\(ms\)=\d+|==\d+==", r"\d+"),
+    numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp|py|rs|java|js|ts):\d+(?::\d+)?", r"[\d:]+"),
+    numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp)\(\d+\)", r"\d+"),
+];
+
+static FINDER: LazyLock<Regex> = LazyLock::new(|| {
+    let syntax = syntax::Config::new().unicode(false).case_insensitive(true);
+    Regex::builder()
+        .syntax(syntax)
+        .build_many(&MASKS.each_ref().map(|mask| mask.finds))
+        .expect("valid")
+});
+
+pub enum Piece<'a> {
+    Steady(&'a str),
+    Changing(&'static Mask),
+}
+
+/// The test's own name goes too, so that a signature outlives a rename.
+pub fn split<'a>(line: &'a str, test_name: &str, mut each: impl FnMut(Piece<'a>)) {
+    let mut done = 0;
+    for found in FINDER.find_iter(line) {
+        let (mask, mut span) = (&MASKS[found.pattern()], found.range());
+        if mask.numbers_only {
+            let text = &line[span.clone()];
+            let is_digit = |c: char| c.is_ascii_digit();
+            let [first, last] =
+                [text.find(is_digit), text.rfind(is_digit)].map(|at| at.expect("a number"));
+            span = span.start + first..span.start + last + 1;
+        }
+        split_at_name(&line[done..span.start], test_name, &mut each);
+        each(Piece::Changing(mask));
+        done = span.end;
+    }
+    split_at_name(&line[done..], test_name, &mut each);
+}
+
+fn split_at_name<'a>(text: &'a str, name: &str, each: &mut impl FnMut(Piece<'a>)) {
+    let is_word = |c: char| c.is_alphanumeric() || c == '_';
+    let mut done = 0;
+    // A name like `init` may be an ordinary word of the error.
+    if name.len() <= text.len() && (name.len() >= 12 || name.contains('_')) {
+        for (start, _) in text.match_indices(name) {
+            if !text[..start].ends_with(is_word) && !text[start + name.len()..].starts_with(is_word)
+            {
+                each(Piece::Steady(&text[done..start]));
+                each(Piece::Changing(&OWN_NAME));
+                done = start + name.len();
+            }
+        }
+    }
+    each(Piece::Steady(&text[done..]));
+}

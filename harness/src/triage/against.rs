@@ -1,0 +1,51 @@
+//! One run under two lists.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::{Counts, Judgement, Status, Verdict};
+use crate::model::TestId;
+
+#[derive(Serialize, JsonSchema)]
+pub struct Against {
+    pub before: Side,
+    pub after: Side,
+    /// The tests whose status differs.
+    pub changes: Vec<StatusChange>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Side {
+    pub list: String,
+    pub verdict: Verdict,
+    pub counts: Counts,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct StatusChange {
+    pub suite: Option<String>,
+    #[serde(flatten)]
+    pub id: TestId,
+    pub from: Status,
+    pub to: Status,
+}
+
+impl Against {
+    /// Both judgements are of the same runs, and come with their lists' names.
+    pub fn new(before: (&str, &Judgement), after: (&str, &Judgement)) -> Self {
+        let side = |(list, judged): (&str, &Judgement)| Side {
+            list: list.to_owned(),
+            verdict: judged.verdict,
+            counts: judged.counts,
+        };
+        let pairs = before.1.tests.iter().zip(&after.1.tests);
+        let changes =
+            pairs.filter(|(old, new)| old.status != new.status).map(|(old, new)| StatusChange {
+                suite: new.suite.name.clone(),
+                id: new.id.clone(),
+                from: old.status,
+                to: new.status,
+            });
+        Self { before: side(before), after: side(after), changes: changes.collect() }
+    }
+}

@@ -1,0 +1,45 @@
+//! Counts the tests that did not run against what the failures before them may block.
+
+use foldhash::HashMap;
+use indexmap::IndexMap;
+
+use crate::model::{Outcome, TestId};
+
+#[derive(Default)]
+pub struct Blocking<'a> {
+    /// By class: its last failure, and how many tests that may block.
+    last_failure: HashMap<&'a str, (&'a TestId, u32)>,
+    /// By failure: how many tests it may block, and how many it did.
+    blockers: IndexMap<&'a TestId, (u32, u32)>,
+    without_cause: usize,
+}
+
+impl<'a> Blocking<'a> {
+    /// Takes the tests in the order of running, and gives the cause of one that was blocked.
+    pub fn note(
+        &mut self,
+        id: &'a TestId,
+        outcome: &Outcome,
+        may_block: u32,
+    ) -> Option<&'a TestId> {
+        match outcome {
+            Outcome::Failed(_) => drop(self.last_failure.insert(&id.classname, (id, may_block))),
+            Outcome::Blocked if self.last_failure.contains_key(&*id.classname) => {
+                let (cause, allowed) = self.last_failure[&*id.classname];
+                self.blockers.entry(cause).or_insert((allowed, 0)).1 += 1;
+                return Some(cause);
+            }
+            Outcome::Blocked | Outcome::NotRun => self.without_cause += 1,
+            Outcome::Passed | Outcome::Flaky(_) | Outcome::Skipped(_) => {}
+        }
+        None
+    }
+
+    pub fn gaps(&self) -> impl Iterator<Item = String> {
+        let excessive = self.blockers.iter().filter(|(_, (allowed, blocked))| blocked > allowed);
+        let caused = excessive.map(|(id, (allowed, blocked))| {
+            format!("{id} left {blocked} not run, and may block {allowed}")
+        });
+        caused.chain((self.without_cause > 0).then(|| format!("{} not run", self.without_cause)))
+    }
+}

@@ -1,0 +1,135 @@
+//! When passes show that an entry is no longer needed, anywhere or on some platforms.
+
+use foldhash::HashSet;
+
+use crate::known::{Rule, version};
+use crate::past::{PLATFORM_FACTS, Sighting, Visit, by_run, fact_names};
+use crate::text::counted;
+
+const PASSES_TO_RETIRE: usize = 2;
+/// A flaky entry retires on a streak that is less likely than this.
+const CHANCE: f64 = 0.01;
+
+/// The streak of passes that is unlikely after so many failures and passes. The failure rate is
+/// itself uncertain, so each pass is given its chance by Laplace's rule of succession.
+fn passes_needed(rule: &Rule, failures: usize, passes: usize) -> usize {
+    let (mut chance, mut streak) = (1.0, 0);
+    while rule.entry.flaky && chance >= CHANCE {
+        chance *= (passes + streak + 1) as f64 / (failures + passes + streak + 2) as f64;
+        streak += 1;
+    }
+    streak.max(PASSES_TO_RETIRE)
+}
+
+/// A report that was cut short may be a torn copy of another, so its passes prove nothing.
+fn counts(sighting: &&Sighting) -> bool {
+    sighting.saw_failure() || sighting.ran() && sighting.visit.is_whole
+}
+
+/// How near an entry is to retiring, by the test and platform that are furthest from it.
+pub struct Streak<'a> {
+    passes: usize,
+    needed: usize,
+    /// Before the streak.
+    failures: usize,
+    runs: usize,
+    platform: Option<&'a Visit>,
+}
+
+impl<'a> Streak<'a> {
+    /// `tests` is the sightings of each test that the entry is about.
+    pub fn of(rule: &Rule, tests: &[Vec<&'a Sighting>]) -> Option<Self> {
+        let mut streaks = Vec::new();
+        for sightings in tests {
+            let on = |platform: Option<&'a Visit>| {
+                let is_there = |sighting: &&Sighting| {
+                    platform.is_none_or(|platform| sighting.visit.may_share_platform(platform))
+                };
+                let runs = by_run(sightings.iter().copied().filter(counts).filter(is_there));
+                let passes = runs.iter().rev().take_while(|run| !run.saw_failure()).count();
+                let (failures, runs) =
+                    (runs.iter().filter(|run| run.saw_failure()).count(), runs.len() - passes);
+                Self {
+                    passes,
+                    needed: passes_needed(rule, failures, runs - failures),
+                    failures,
+                    runs,
+                    platform,
+                }
+            };
+            // Passes elsewhere say nothing of a platform on which it failed.
+            let mut seen = HashSet::default();
+            let failures = sightings.iter().filter(|sighting| {
+                sighting.saw_failure() && seen.insert(sighting.visit.platform())
+            });
+            streaks.extend(failures.map(|failure| on(Some(&failure.visit))));
+            streaks.extend(seen.is_empty().then(|| on(None)));
+        }
+        streaks.into_iter().min_by_key(|streak| (streak.is_enough(), streak.passes))
+    }
+
+    pub fn is_enough(&self) -> bool {
+        self.passes >= self.needed
+    }
+
+    pub fn describe(&self, rule: &Rule) -> String {
+        let Self { passes, needed, failures, runs, .. } = *self;
+        let place = self.platform.map(Visit::on_platform).unwrap_or_default();
+        let mut text = match (passes, self.platform) {
+            (0, Some(_)) => format!("it has not passed{place} since it last failed"),
+            (0, None) => "no whole run has a pass of each of its tests".to_owned(),
+            (1, _) => format!("it passed in the last run that exercised it{place}"),
+            _ => format!("it passed in the last {passes} runs that exercised it{place}"),
+        };
+        if rule.entry.flaky && failures > 0 {
+            text +=
+                &format!(", after {} in {}", counted(failures, "failure"), counted(runs, "run"));
+        }
+        if !self.is_enough() {
+            text += &format!(", and retiring takes {needed} in a row");
+        }
+        text
+    }
+}
+
+/// A condition that all of an entry's failures fit, and many of its passes do not.
+pub struct Narrowing {
+    pub fact: String,
+    pub wanted: String,
+    pub reason: String,
+}
+
+/// `sightings` is of all the entry's tests, in order.
+pub fn narrowing(rule: &Rule, sightings: &[&Sighting]) -> Option<Narrowing> {
+    let failures: Vec<_> =
+        sightings.iter().copied().filter(|sighting| sighting.saw_failure()).collect();
+    let failed_runs = by_run(failures.iter().copied()).len();
+    if failed_runs < PASSES_TO_RETIRE {
+        return None;
+    }
+    let mut facts =
+        fact_names(&failures).into_iter().filter(|fact| !rule.entry.when.contains_key(*fact));
+    facts.find_map(|fact| {
+        let values: Vec<_> = failures.iter().map(|failure| failure.visit.facts.get(fact)).collect::<Option<_>>()?;
+        let lowest = values.iter().map(|value| version(value)).min().flatten();
+        let is_one_platform = PLATFORM_FACTS.contains(&fact) && values.iter().all(|value| *value == values[0]);
+        let wanted = match lowest {
+            Some(lowest) => format!(">={lowest}"),
+            None if is_one_platform && values[0].starts_with(char::is_alphanumeric) => values[0].clone(),
+            None => return None,
+        };
+        let is_elsewhere = |sighting: &&Sighting| {
+            sighting.visit.facts.get(fact).is_some_and(|value| match lowest {
+                Some(lowest) => version(value).is_some_and(|other| other < lowest),
+                None => value != values[0],
+            })
+        };
+        let (elsewhere, there): (Vec<_>, Vec<_>) = sightings.iter().copied().filter(counts).partition(is_elsewhere);
+        let [passes, runs_there] = [elsewhere, there].map(|sightings| by_run(sightings.into_iter()).len());
+        (passes >= passes_needed(rule, failed_runs, runs_there - failed_runs)).then(|| Narrowing {
+            fact: fact.to_owned(),
+            reason: format!("it failed in {failed_runs} runs on {fact} {wanted}, and passed in all {passes} on others"),
+            wanted,
+        })
+    })
+}
