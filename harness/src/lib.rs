@@ -8,6 +8,8 @@ mod cli;
 mod config;
 mod diff;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod history;
 mod known;
 mod model;
@@ -15,6 +17,7 @@ mod past;
 mod record;
 mod rename;
 mod render;
+mod repeats;
 mod report;
 mod run;
 mod schemas;

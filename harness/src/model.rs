@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use chrono::{DateTime, NaiveDate, Utc};
-use indexmap::IndexMap;
-use indexmap::map::Entry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::repeats;
+
 pub type Facts = BTreeMap<String, String>;
-pub type Results = IndexMap<TestId, TestResult, foldhash::fast::RandomState>;
+pub type Results = Vec<(TestId, TestResult)>;
 
 /// pytest's message for a module that skipped itself, and so listed none of its tests.
 pub const SKIPPED_MODULE: &str = "collection skipped";
@@ -19,7 +19,7 @@ pub const SKIPPED_MODULE: &str = "collection skipped";
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct TestId {
     pub classname: Arc<str>,
-    pub name: Arc<str>,
+    pub name: Box<str>,
 }
 
 impl TestId {
@@ -32,7 +32,7 @@ impl TestId {
 impl std::fmt::Display for TestId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let name = if self.name.is_empty() { "(nameless)" } else { &self.name };
-        match self.classname.is_empty() || self.classname == self.name {
+        match self.classname.is_empty() || *self.classname == *self.name {
             true => f.write_str(name),
             false => write!(f, "{}::{name}", self.classname),
         }
@@ -180,6 +180,32 @@ impl TestResult {
     pub fn new(outcome: Outcome, seconds: f64) -> Self {
         Self { outcome, seconds, output_bytes: 0 }
     }
+
+    /// A test that is reported twice keeps its worse outcome: any failure stands.
+    pub fn absorb(&mut self, later: Self) {
+        self.seconds += later.seconds;
+        self.output_bytes = self.output_bytes.saturating_add(later.output_bytes);
+        match (&mut self.outcome, later.outcome) {
+            (Outcome::Failed(first), Outcome::Failed(later)) => first.absorb(*later),
+            (own, later) if later.weight() > own.weight() => *own = later,
+            _ => {}
+        }
+    }
+}
+
+/// Leaves each test of `results[start..]` at its first place, and gives `merge` its later results.
+pub fn merge_repeats(
+    results: &mut Results,
+    start: usize,
+    merge: impl Fn(&mut TestResult, TestResult),
+) {
+    let part = &mut results[start..];
+    let repeats = repeats::find(part, |(id, _)| id);
+    for &(later, first) in &repeats {
+        let later = std::mem::replace(&mut part[later].1, TestResult::new(Outcome::NotRun, 0.0));
+        merge(&mut part[first].1, later);
+    }
+    repeats::remove(results, start, &repeats);
 }
 
 /// What wrote a suite's results, and so how to run one of its tests again.
@@ -210,7 +236,7 @@ pub struct SuiteRun {
     pub producer: Producer,
     pub facts: Facts,
     pub date: Option<NaiveDate>,
-    /// In the order of running.
+    /// Each test once, in the order of running.
     pub results: Results,
     /// What was printed outside the tests.
     pub output_bytes: u64,
@@ -225,6 +251,14 @@ pub struct SuiteRun {
 }
 
 impl SuiteRun {
+    pub fn outcomes(&self) -> impl Iterator<Item = &Outcome> {
+        self.results.iter().map(|(_, result)| &result.outcome)
+    }
+
+    pub fn tests(&self) -> impl Iterator<Item = &TestId> {
+        self.results.iter().map(|(id, _)| id)
+    }
+
     /// Whether a test that is in neither `results` nor `unselected` does not exist.
     pub fn shows_every_test(&self) -> bool {
         let hides_tests = |outcome: &Outcome| match outcome {
@@ -232,26 +266,7 @@ impl SuiteRun {
             Outcome::Skipped(reason) => reason.starts_with(SKIPPED_MODULE),
             _ => false,
         };
-        self.fully_listed
-            && !self.results.is_empty()
-            && !self.results.values().any(|result| hides_tests(&result.outcome))
-    }
-
-    /// A test that is reported twice keeps its worse outcome: any failure stands.
-    pub fn add(&mut self, id: TestId, new: TestResult) {
-        match self.results.entry(id) {
-            Entry::Vacant(place) => drop(place.insert(new)),
-            Entry::Occupied(place) => {
-                let old = place.into_mut();
-                old.seconds += new.seconds;
-                old.output_bytes = old.output_bytes.saturating_add(new.output_bytes);
-                match (&mut old.outcome, new.outcome) {
-                    (Outcome::Failed(first), Outcome::Failed(later)) => first.absorb(*later),
-                    (old, new) if new.weight() > old.weight() => *old = new,
-                    _ => {}
-                }
-            }
-        }
+        self.fully_listed && !self.results.is_empty() && !self.outcomes().any(hides_tests)
     }
 }
 

@@ -10,7 +10,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{At, Error, Result};
-use crate::model::{Facts, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult};
+use crate::model::{
+    Facts, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult, merge_repeats,
+};
 
 pub const FILE: &str = "record.jsonl";
 pub const VERSION: u32 = 1;
@@ -124,8 +126,11 @@ pub fn read(input: impl Read, path: &Path) -> Result<Run> {
     }
     let Reading { mut run, listed, ended } = reading;
     for (index, id) in listed {
-        run.suites[index].add(id, TestResult::new(Outcome::NotRun, 0.0));
+        run.suites[index].results.push((id, TestResult::new(Outcome::NotRun, 0.0)));
     }
+    run.suites
+        .iter_mut()
+        .for_each(|suite| merge_repeats(&mut suite.results, 0, TestResult::absorb));
     if !ended {
         run.problems.push("the run was stopped before its end".to_owned());
     }
@@ -188,9 +193,11 @@ impl Reading {
                 (suite.unselected, suite.fully_listed) = (unselected, complete);
                 self.listed.extend(selected.into_iter().map(|id| (index, id)));
             }
-            Event::Result { suite, id, outcome, seconds, output_bytes } => {
-                self.suite(&suite)?.1.add(id, TestResult { outcome, seconds, output_bytes })
-            }
+            Event::Result { suite, id, outcome, seconds, output_bytes } => self
+                .suite(&suite)?
+                .1
+                .results
+                .push((id, TestResult { outcome, seconds, output_bytes })),
             Event::Problem { suite, text } => self.suite(&suite)?.1.problems.push(text),
             Event::End { .. } => {}
         }

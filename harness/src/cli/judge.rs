@@ -126,11 +126,14 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn execute(&self) -> Result<Exit> {
+    pub fn execute(self) -> Result<Exit> {
+        // Nobody waits for it if the list is broken.
+        let runs = std::thread::spawn(move || self.labels.load(&self.paths));
         let lists = self.judging.lists()?;
         if self.judging.history.is_named() {
             self.judging.history.open(&self.judging.config)?;
         }
-        self.judging.judge(self.labels.load(&self.paths)?.into_iter().flatten().collect(), &lists)
+        let runs = runs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        self.judging.judge(runs.into_iter().flatten().collect(), &lists)
     }
 }

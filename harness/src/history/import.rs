@@ -29,7 +29,7 @@ pub fn fingerprint(run: &Run) -> String {
     for (id, result) in run.suites.iter().flat_map(|suite| &suite.results) {
         let (message, text) =
             result.outcome.failure().map_or(("", ""), |failure| (&failure.message, &failure.text));
-        for part in [&id.classname, &id.name, message, text] {
+        for part in [&*id.classname, &id.name, message, text] {
             hash.update(part);
             hash.update([0]);
         }
@@ -68,8 +68,8 @@ impl Import<'_> {
 
     fn add_or_amend(&mut self, run: &Run) -> rusqlite::Result<Imported> {
         let fingerprint = fingerprint(run);
-        let results = run.suites.iter().flat_map(|suite| suite.results.values());
-        let finished = results.filter(|result| result.outcome != Outcome::NotRun).count() as i64;
+        let results = run.suites.iter().flat_map(SuiteRun::outcomes);
+        let finished = results.filter(|outcome| **outcome != Outcome::NotRun).count() as i64;
         let is_whole = run.problems.is_empty();
         let stored: Option<(i64, i64, bool)> = self
             .transaction

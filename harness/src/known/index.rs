@@ -1,12 +1,15 @@
 //! Finds the entries whose keys name a test, without trying every key.
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::Rule;
 use super::key::{JOINERS, splits, trailing_parts};
 use crate::model::TestId;
+
+/// A table is faster than a tree, and takes some hundred bytes for each of these.
+const LITERAL_BYTES_IN_A_TABLE: usize = 64 << 10;
 
 pub struct Index<'a> {
     rules: &'a [Rule],
@@ -47,10 +50,15 @@ impl<'a> Index<'a> {
                 None => without_literal.push(number),
             }
         }
+        let is_small = by_literal.keys().map(|literal| literal.len()).sum::<usize>()
+            <= LITERAL_BYTES_IN_A_TABLE;
+        let literals = AhoCorasick::builder()
+            .kind(is_small.then_some(AhoCorasickKind::DFA))
+            .build(by_literal.keys());
         Self {
             rules,
             by_name,
-            literals: AhoCorasick::new(by_literal.keys()).expect("lists are of limited size"),
+            literals: literals.expect("lists are of limited size"),
             by_literal: by_literal.into_values().collect(),
             without_literal,
             any_spells_class: rules.iter().any(Rule::pattern_spells_class),

@@ -1,17 +1,24 @@
 //! The list's globs and regular expressions.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
 use regex_syntax::hir::{Hir, HirKind};
 use wildmatch::WildMatch;
 
-/// A regular expression. It is compiled when it is first needed, since most never are.
+/// Before this many uses, an expression is compiled for each.
+const USES_BEFORE_KEEPING: u8 = 8;
+
+/// A regular expression. A list can have thousands that are used once or never, and compiled they
+/// would take more memory than the run.
 pub struct Expression {
     text: String,
     /// Texts that every match holds.
     literals: Vec<String>,
-    compiled: OnceLock<Option<Regex>>,
+    uses: AtomicU8,
+    kept: OnceLock<Option<Regex>>,
 }
 
 impl Expression {
@@ -23,25 +30,44 @@ impl Expression {
         })?;
         let mut literals = Vec::new();
         gather_literals(&parsed, &mut literals);
-        let expression = Self { text: text.to_owned(), literals, compiled: OnceLock::new() };
+        let expression =
+            Self { text: text.to_owned(), literals, uses: AtomicU8::new(0), kept: OnceLock::new() };
         // Counted repetition can make a short expression too large to compile.
-        if text.contains('{') && expression.compiled().is_none() {
+        if text.contains('{') && expression.compile_quickly(false).is_none() {
             return Err(refuse("it repeats too much"));
         }
         Ok(expression)
     }
 
-    fn compiled(&self) -> Option<&Regex> {
-        // A list can have thousands of these, and the tables of the DFA engines are large.
-        let config = || Regex::config().onepass(false).dfa(false).hybrid(false);
-        self.compiled
-            .get_or_init(|| Regex::builder().configure(config()).build(&self.text).ok())
-            .as_ref()
+    /// In ASCII text, ASCII's classes find the same as Unicode's, and compile ten times as fast.
+    fn compile_quickly(&self, for_ascii: bool) -> Option<Regex> {
+        let compile = |unicode| {
+            let engines =
+                Regex::config().onepass(false).dfa(false).hybrid(false).utf8_empty(unicode);
+            let syntax = syntax::Config::new().unicode(unicode).utf8(unicode);
+            Regex::builder().configure(engines).syntax(syntax).build(&self.text).ok()
+        };
+        (for_ascii && self.text.is_ascii())
+            .then(|| compile(false))
+            .flatten()
+            .or_else(|| compile(true))
     }
 
     pub fn is_found_in(&self, text: &str) -> bool {
-        self.literals.iter().all(|literal| text.contains(literal))
-            && self.compiled().is_some_and(|compiled| compiled.is_match(text))
+        let is_match = |compiled: &Option<Regex>| {
+            compiled.as_ref().is_some_and(|compiled| compiled.is_match(text))
+        };
+        if !self.literals.iter().all(|literal| text.contains(literal)) {
+            false
+        } else if self.kept.get().is_none()
+            && self.uses.fetch_add(1, Ordering::Relaxed) < USES_BEFORE_KEEPING
+        {
+            is_match(&self.compile_quickly(text.is_ascii()))
+        } else {
+            is_match(self.kept.get_or_init(|| {
+                Regex::new(&self.text).ok().or_else(|| self.compile_quickly(false))
+            }))
+        }
     }
 
     /// Whether it is found wherever `other` is, as far as that is plain to see.

@@ -1,7 +1,6 @@
 //! A list's text as JSON, with the place of everything in it.
 
-use std::collections::HashMap;
-
+use foldhash::{HashMap, HashMapExt};
 use jsonc_parser::ast::Value as Node;
 use jsonc_parser::common::Ranged;
 use jsonc_parser::{CollectOptions, ParseOptions};

@@ -1,10 +1,10 @@
 //! Pairs names that are gone with names that may have taken their place.
 
 mod likeness;
-
-use std::cmp::Ordering;
+mod neighbours;
 
 use foldhash::HashMap;
+use rayon::prelude::*;
 
 pub use likeness::Change;
 
@@ -38,9 +38,9 @@ impl Pair {
 
 /// The part before the last joiner, that joiner, and the rest. Parameters are not split.
 fn split_leaf(text: &str) -> (&str, &str, &str) {
-    let plain = text.bytes().position(|byte| byte == b'[' || byte == b' ').unwrap_or(text.len());
-    let mut places = text[..plain].bytes().enumerate().rev();
-    match places.find(|(_, byte)| matches!(byte, b'.' | b':')) {
+    let bytes = text.as_bytes();
+    let plain = &bytes[..memchr::memchr2(b'[', b' ', bytes).unwrap_or(bytes.len())];
+    match memchr::memrchr2(b'.', b':', plain).map(|at| (at, bytes[at])) {
         Some((at, b'.')) => (&text[..at], ".", &text[at + 1..]),
         Some((at, _)) if text[..at].ends_with(':') => (&text[..at - 1], "::", &text[at + 1..]),
         _ => ("", ".", text),
@@ -53,7 +53,7 @@ fn leaf(text: &str) -> &str {
 
 /// The shortest key that has a class, if the test has one.
 pub fn short_key(id: &TestId) -> String {
-    match id.classname.is_empty() || id.classname == id.name {
+    match id.classname.is_empty() || *id.classname == *id.name {
         true => id.name.to_string(),
         false => format!("{}::{}", leaf(&id.classname), id.name),
     }
@@ -81,26 +81,24 @@ pub fn close_pairs(keys: &[&str], tests: &[&TestId]) -> Vec<Pair> {
         return Vec::new();
     }
     let class = |test: usize| leaf(&tests[test].classname);
-    let mut sorted: Vec<_> = tests.iter().map(|id| leaf(&id.name)).zip(0..).collect();
-    sorted.sort_unstable_by(|a, b| {
-        a.0.cmp(b.0).then_with(|| (class(a.1), a.1).cmp(&(class(b.1), b.1)))
-    });
-    let mut names: Vec<_> = sorted.chunk_by(|a, b| a.0 == b.0).collect();
+    let old_leaves: Vec<_> = keys.iter().map(|key| leaf(key)).collect();
+    let new_leaves: Vec<_> = tests.par_iter().map(|id| leaf(&id.name)).collect();
     let reach = FEWEST_NEIGHBOURS.max(COMPARISONS / keys.len());
     let mut pairs = Vec::new();
-    let orders: [fn(&str, &str) -> Ordering; 2] =
-        [str::cmp, |a, b| a.bytes().rev().cmp(b.bytes().rev())];
-    for order in orders {
-        names.sort_unstable_by(|a, b| order(a[0].0, b[0].0));
-        for (old, key) in keys.iter().enumerate() {
+    for order in neighbours::ORDERS {
+        let mut near = neighbours::near(&old_leaves, &new_leaves, order, reach);
+        near.chunk_by_mut(|a, b| a.0 == b.0)
+            .for_each(|namesakes| namesakes.sort_by_key(|(_, test)| class(*test)));
+        let names: Vec<_> = near.chunk_by(|a, b| a.0 == b.0).collect();
+        pairs.par_extend(keys.par_iter().enumerate().flat_map_iter(|(old, key)| {
             let (old_class, _, old_leaf) = split_leaf(key);
             let at = names.partition_point(|name| order(name[0].0, old_leaf).is_lt());
-            for namesakes in around(&names, at, reach) {
+            let near = around(&names, at, reach).iter().flat_map(move |namesakes| {
                 let at = namesakes.partition_point(|(_, test)| class(*test) < leaf(old_class));
-                let near = around(namesakes, at, NAMESAKES).iter();
-                pairs.extend(near.filter_map(|(_, new)| compare(old, key, *new, tests[*new])));
-            }
-        }
+                around(namesakes, at, NAMESAKES)
+            });
+            near.filter_map(move |(_, new)| compare(old, key, *new, tests[*new]))
+        }));
     }
     pairs.sort_unstable_by_key(|pair| (pair.old, pair.new));
     pairs.dedup_by_key(|pair| (pair.old, pair.new));

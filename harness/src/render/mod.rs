@@ -22,6 +22,10 @@ pub enum Format {
 
 pub trait Shown: serde::Serialize {
     fn page(&self) -> Page;
+
+    fn write_json(&self, out: &mut impl Write) -> Result<()> {
+        Ok(serde_json::to_writer(out, self)?)
+    }
 }
 
 pub fn print(out: &mut impl Write, result: &impl Shown, format: Format) -> Result<()> {
@@ -29,7 +33,7 @@ pub fn print(out: &mut impl Write, result: &impl Shown, format: Format) -> Resul
         Format::Text => plain::print(out, &result.page()),
         Format::Markdown => markdown::print(out, &result.page()),
         Format::Json => {
-            serde_json::to_writer(&mut *out, result)?;
+            result.write_json(out)?;
             writeln!(out)
         }
     }

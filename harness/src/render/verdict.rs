@@ -1,9 +1,13 @@
 //! The page of `run` and `replay`.
 
+use std::io::Write;
+
 use indexmap::{IndexMap, IndexSet};
+use rayon::prelude::*;
 
 use super::Shown;
 use super::page::{Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words};
+use crate::repeats::PARALLEL_BATCH;
 use crate::signature;
 use crate::text::counted;
 use crate::triage::{Against, Group, JudgedTest, Judgement, Status};
@@ -17,6 +21,22 @@ fn name(test: &JudgedTest) -> String {
 }
 
 impl Shown for Judgement<'_> {
+    /// The tests are most of it, so all cores write them.
+    fn write_json(&self, out: &mut impl Write) -> std::io::Result<()> {
+        let others = serde_json::to_vec(self)?;
+        out.write_all(&others[..others.len() - 1])?;
+        out.write_all(br#","tests":["#)?;
+        let mut separator: &[u8] = b"";
+        for batch in self.tests.chunks(8 * PARALLEL_BATCH) {
+            let arrays = batch.par_chunks(PARALLEL_BATCH).map(serde_json::to_vec);
+            for array in arrays.collect::<Result<Vec<_>, _>>()? {
+                out.write_all(std::mem::replace(&mut separator, b","))?;
+                out.write_all(&array[1..array.len() - 1])?;
+            }
+        }
+        out.write_all(b"]}")
+    }
+
     fn page(&self) -> Page {
         let counts = &self.counts;
         let parts = [
@@ -127,9 +147,9 @@ fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
         tests().take(MEMBERS_SHOWN).flat_map(JudgedTest::objections).collect();
     Item {
         subject: match group.tests.len() {
-    1 => group.signature.to_string(),
-    count => format!("{count} tests, {}", group.signature),
-},
+            1 => group.signature.to_string(),
+            count => format!("{count} tests, {}", group.signature),
+        },
         members: members(tests().map(name)),
         details: lines.into_iter().map(short_line).chain(objections.into_iter().cloned()).collect(),
         command: group.rerun.command(),

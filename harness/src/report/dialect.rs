@@ -155,6 +155,9 @@ impl Child {
 
 impl Case {
     pub fn read(&self, classname: &str, name: &str) -> Reading {
+        if self.children.is_empty() && self.status.is_empty() {
+            return Reading::Final(Outcome::Passed);
+        }
         let all = |element| self.children.iter().filter(move |child| child.element == element);
         let failed = self
             .children

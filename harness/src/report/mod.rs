@@ -4,6 +4,7 @@ mod dialect;
 mod input;
 mod limits;
 mod reader;
+mod tokens;
 mod writer;
 mod xml;
 

@@ -1,24 +1,29 @@
 //! A streaming reader of JUnit XML. It counts the cases, since the totals in headers are often
 //! wrong, and it keeps what it has read of a report that breaks off.
 
-use std::collections::HashMap;
 use std::io::{BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Utc};
+use indexmap::IndexMap;
 
 use super::dialect::{self, Case, Child, Element, Reading};
 use super::limits::ELEMENT_DEPTH;
 use super::writer::property;
 use super::xml::{self, Stop, Tag, Visitor};
 use crate::error::{At, Result};
-use crate::model::{Failure, Kind, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult};
+use crate::model::{
+    Failure, Kind, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult, merge_repeats,
+};
 
 /// Of a case's output, only the end is kept.
 const OUTPUT_BYTES: usize = 64 << 10;
 /// Of a failure's text, this much of the start and at least this much of the end is kept.
 const TEXT_BYTES: usize = 512 << 10;
+
+/// CTest has a class for each test, and nothing to share.
+const SHARED_CLASSNAMES: usize = 1 << 16;
 
 type Step<T> = std::result::Result<T, Stop>;
 
@@ -76,11 +81,15 @@ struct Reader {
     is_ours: bool,
     hides_tests: bool,
 
-    /// Where the current `<testsuite>`'s results start. Retries do not reach across suites.
-    first_in_element: usize,
+    /// Where the results since the last `<testsuite>` tag start. Retries do not reach across one.
+    stretch_start: usize,
+    /// Whether results stand before those.
+    has_earlier_stretch: bool,
     case: Option<(Option<TestId>, f64, Case)>,
+    /// The tests of a class share its name.
+    classnames: foldhash::HashSet<Arc<str>>,
     last_classname: Arc<str>,
-    attempts: HashMap<TestId, Box<Failure>>,
+    attempts: IndexMap<TestId, Box<Failure>>,
 }
 
 impl Visitor for Reader {
@@ -164,16 +173,40 @@ impl Reader {
         let time = timestamp.and_then(|stamp| time_of(&stamp));
         self.suite.date = self.suite.date.max(time.map(|time| time.date_naive()));
         self.run.time = self.run.time.max(time);
-        self.first_in_element = self.suite.results.len();
+        self.end_stretch();
         Ok(Place::Suite)
     }
 
-    fn close_suite(&mut self) {
-        for (id, failure) in self.attempts.drain() {
-            self.suite.add(id, TestResult::new(Outcome::Failed(failure), 0.0));
+    fn end_stretch(&mut self) {
+        let is_pytest = self.suite.producer == Producer::Pytest;
+        self.has_earlier_stretch |= (1..self.suite.results.len()).contains(&self.stretch_start);
+        merge_repeats(&mut self.suite.results, self.stretch_start, |first, mut later| {
+            // pytest writes each failed attempt before the last as if it had passed.
+            if is_pytest && later.outcome == Outcome::Passed {
+                later.outcome =
+                    Outcome::Flaky(Failure::new(Kind::Failure, "an earlier attempt failed", ""));
+            }
+            first.absorb(later);
+        });
+        self.stretch_start = self.suite.results.len();
+    }
+
+    fn take_suite(&mut self) -> SuiteRun {
+        if std::mem::take(&mut self.has_earlier_stretch) {
+            merge_repeats(&mut self.suite.results, 0, TestResult::absorb);
         }
+        self.stretch_start = 0;
+        std::mem::take(&mut self.suite)
+    }
+
+    fn close_suite(&mut self) {
+        let unfinished = self.attempts.drain(..);
+        self.suite.results.extend(
+            unfinished.map(|(id, failure)| (id, TestResult::new(Outcome::Failed(failure), 0.0))),
+        );
+        self.end_stretch();
         if std::mem::take(&mut self.is_ours) {
-            let suite = std::mem::take(&mut self.suite);
+            let suite = self.take_suite();
             self.run.suites.extend(suite.name.is_some().then_some(suite));
         }
     }
@@ -236,7 +269,11 @@ impl Reader {
             if self.suite.producer == Producer::Unknown && classname.ends_with(".global") {
                 self.suite.producer = Producer::Catch2;
             }
-            self.last_classname = classname.into();
+            self.last_classname =
+                self.classnames.get(&*classname).cloned().unwrap_or_else(|| classname.into());
+            if self.classnames.len() < SHARED_CLASSNAMES {
+                self.classnames.insert(self.last_classname.clone());
+            }
         }
         let id =
             name.map(|name| TestId { classname: self.last_classname.clone(), name: name.into() });
@@ -285,27 +322,16 @@ impl Reader {
             return;
         }
         let earlier_attempt =
-            if self.attempts.is_empty() { None } else { self.attempts.remove(&id) };
+            if self.attempts.is_empty() { None } else { self.attempts.swap_remove(&id) };
         let outcome = match (outcome, earlier_attempt) {
             (Outcome::Passed, Some(failure)) => Outcome::Flaky(failure),
-            (Outcome::Passed, None) if self.follows_hidden_attempt(&id) => {
-                Outcome::Flaky(Failure::new(Kind::Failure, "an earlier attempt failed", ""))
-            }
             // Failing and then skipping is not passing.
             (Outcome::Skipped(_), Some(failure)) => Outcome::Failed(failure),
             (outcome, _) => outcome,
         };
-        self.suite.add(id, TestResult { outcome, seconds, output_bytes: case.output_bytes });
-    }
-
-    /// pytest writes each failed attempt before the last as if it had passed.
-    fn follows_hidden_attempt(&self, id: &TestId) -> bool {
-        self.suite.producer == Producer::Pytest
-            && self
-                .suite
-                .results
-                .get_index_of(id)
-                .is_some_and(|index| index >= self.first_in_element)
+        self.suite
+            .results
+            .push((id, TestResult { outcome, seconds, output_bytes: case.output_bytes }));
     }
 
     fn finish(mut self) -> Run {
@@ -313,7 +339,8 @@ impl Reader {
         self.run.time = self.run.id.as_deref().and_then(time_of).or(self.run.time);
         if !self.suite.results.is_empty() {
             self.run.has_every_suite |= self.run.suites.is_empty();
-            self.run.suites.push(SuiteRun { fully_listed: !self.hides_tests, ..self.suite });
+            let suite = self.take_suite();
+            self.run.suites.push(SuiteRun { fully_listed: !self.hides_tests, ..suite });
         }
         self.run
     }

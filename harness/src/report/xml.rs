@@ -1,11 +1,14 @@
 //! XML as a stream of tags and text. No entity is expanded but the five that XML defines.
 
 use std::borrow::Cow;
-use std::io::{BufRead, Read};
+use std::io::BufRead;
+use std::sync::mpsc::sync_channel;
 
-use quick_xml::events::{BytesStart, Event};
+use memchr::memchr;
 
-use super::limits;
+use super::tokens::{Batch, Token, Tokenizer};
+
+const BATCHES_AHEAD: usize = 8;
 
 /// Why reading ended early.
 pub enum Stop {
@@ -17,30 +20,51 @@ pub enum Stop {
     Foreign(String),
 }
 
-pub struct Tag<'a>(BytesStart<'a>);
+/// What stands between a start tag's brackets.
+pub struct Tag<'a> {
+    name: &'a str,
+    attributes: &'a str,
+}
 
 impl Tag<'_> {
     pub fn name(&self) -> &str {
-        self.0.local_name().into_inner()
+        self.name
     }
 
     /// The values of `names`. One that is absent is `None`.
+    #[inline(always)]
     pub fn attributes<const N: usize>(
         &self,
         names: [&str; N],
     ) -> Result<[Option<Cow<'_, str>>; N], Stop> {
-        let mut values = [const { None }; N];
-        for attribute in self.0.attributes().with_checks(false) {
-            let attribute = attribute.map_err(|error| Stop::Broken(error.to_string()))?;
-            if let Some(place) = names.iter().position(|name| *name == attribute.key.into_inner()) {
-                values[place] = Some(match attribute.value.contains('&') {
-                    true => unescape(&attribute.value).into(),
-                    false => attribute.value,
-                });
+        let mut values = [const { None::<Cow<str>> }; N];
+        // The parser's own iterator looks at each byte, and takes a third of a replay.
+        let mut rest = self.attributes.trim_ascii();
+        while !rest.is_empty() {
+            let (name, value, after) = next_attribute(rest)
+                .ok_or_else(|| Stop::Broken("an attribute is malformed".into()))?;
+            if let Some(place) = names.iter().position(|wanted| *wanted == name) {
+                values[place] = Some(value.into());
+            }
+            rest = after.trim_ascii_start();
+        }
+        if memchr(b'&', self.attributes.as_bytes()).is_some() {
+            for value in values.iter_mut().flatten().filter(|value| value.contains('&')) {
+                *value = unescape(value).into();
             }
         }
         Ok(values)
     }
+}
+
+/// A name, its value, and what follows.
+#[inline(always)]
+fn next_attribute(text: &str) -> Option<(&str, &str, &str)> {
+    let (name, rest) = text.split_at(text.bytes().position(|byte| byte == b'=' || byte <= b' ')?);
+    let quoted = rest.trim_ascii_start().strip_prefix('=')?.trim_ascii_start();
+    let quote = quoted.bytes().next().filter(|quote| matches!(quote, b'"' | b'\''))?;
+    let (value, rest) = quoted[1..].split_at(memchr(quote, &quoted.as_bytes()[1..])?);
+    Some((name, value, &rest[1..]))
 }
 
 /// A reference that cannot be resolved stays as it is written.
@@ -58,66 +82,51 @@ pub trait Visitor {
     fn close(&mut self);
 }
 
-/// Counts the bytes of one event, which the parser gathers whole.
-struct Piecewise<R> {
-    input: R,
-    bytes: u64,
-}
-
-impl<R: BufRead> Read for Piecewise<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        self.input.read(buffer)
-    }
-}
-
-impl<R: BufRead> BufRead for Piecewise<R> {
-    #[inline]
-    fn fill_buf(&mut self) -> std::io::Result<&[u8]> {
-        if self.bytes > limits::PIECE_BYTES {
-            return Err(limits::too_large("a tag or text", limits::PIECE_BYTES));
-        }
-        self.input.fill_buf()
-    }
-
-    #[inline]
-    fn consume(&mut self, count: usize) {
-        self.bytes += count as u64;
-        self.input.consume(count);
-    }
-}
-
 /// Stops at the end of the input or at the first error, which comes with its byte offset.
-pub fn visit(input: impl BufRead, visitor: &mut impl Visitor) -> Result<(), (u64, Stop)> {
-    let mut reader = quick_xml::Reader::from_reader(Piecewise { input, bytes: 0 });
-    reader.config_mut().allow_dangling_amp = true;
-    let mut buffer = Vec::new();
-    loop {
-        buffer.clear();
-        reader.get_mut().bytes = 0;
-        let visited = match reader.read_event_into(&mut buffer) {
-            Ok(Event::Start(tag)) => visitor.open(&Tag(tag)),
-            Ok(Event::Empty(tag)) => visitor.open(&Tag(tag)).map(|()| visitor.close()),
-            Ok(Event::End(_)) => {
+pub fn visit(input: impl BufRead, visitor: &mut (impl Visitor + Send)) -> Result<(), (u64, Stop)> {
+    let mut tokenizer = Tokenizer::new(input);
+    let first = tokenizer.next_batch();
+    let is_last = first.is_last();
+    visit_batch(first, visitor)?;
+    if is_last {
+        return Ok(());
+    }
+    // The visitor takes as long as the parser, so on a large input they work side by side.
+    std::thread::scope(|scope| {
+        let (sender, batches) = sync_channel(BATCHES_AHEAD);
+        let visiting =
+            scope.spawn(|| batches.into_iter().try_for_each(|batch| visit_batch(batch, visitor)));
+        loop {
+            let batch = tokenizer.next_batch();
+            let is_last = batch.is_last();
+            if sender.send(batch).is_err() || is_last {
+                break;
+            }
+        }
+        drop(sender);
+        visiting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn visit_batch(batch: Batch, visitor: &mut impl Visitor) -> Result<(), (u64, Stop)> {
+    for (token, text, offset) in batch.tokens() {
+        let visited = match token {
+            Token::Open { name_bytes } => {
+                let (name, attributes) = text.split_at(name_bytes);
+                visitor.open(&Tag { name, attributes })
+            }
+            Token::Close => {
                 visitor.close();
                 Ok(())
             }
-            Ok(Event::Text(text)) => visitor.text(&text.xml10_content()),
-            Ok(Event::CData(text)) => visitor.text(&text.xml10_content()),
-            Ok(Event::GeneralRef(name)) => {
-                let name = name.xml10_content();
-                match quick_xml::escape::resolve_xml_entity(&name) {
-                    Some(text) => visitor.text(text),
-                    None if name.starts_with('#') => visitor.text(&unescape(&format!("&{name};"))),
-                    None => visitor.unexpanded(&format!("&{name};")),
-                }
-            }
-            Ok(Event::Eof) => return Ok(()),
-            Ok(_) => Ok(()),
-            Err(quick_xml::Error::Io(error)) if error.kind() == limits::PASSED => {
-                Err(Stop::Refused(error.to_string()))
-            }
-            Err(error) => Err(Stop::Broken(error.to_string())),
+            Token::Text => visitor.text(text),
+            Token::Reference => match quick_xml::escape::resolve_xml_entity(text) {
+                Some(text) => visitor.text(text),
+                None if text.starts_with('#') => visitor.text(&unescape(&format!("&{text};"))),
+                None => visitor.unexpanded(&format!("&{text};")),
+            },
         };
-        visited.map_err(|why| (reader.buffer_position(), why))?;
+        visited.map_err(|why| (offset, why))?;
     }
+    batch.end.unwrap_or(Ok(()))
 }

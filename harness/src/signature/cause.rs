@@ -7,7 +7,7 @@ use regex::Regex;
 use crate::model::{Failure, Kind};
 
 const LINE_CHARACTERS: usize = 240;
-const TRACEBACK: &str = "Traceback (most recent call last)";
+const TRACEBACK: &str = "Traceback (most recent call last):";
 
 /// A part of the failure's message or text. All the lines of a cause are in the same one.
 pub struct Line<'a> {
@@ -144,7 +144,8 @@ fn python<'a>(message: &'a str, text: &'a str) -> Option<(&'a str, Vec<&'a str>)
         let code = |error: &str| {
             let before = text[..offset(text, error)].rsplit_once('\n')?.0;
             let code = filled_lines(before).rfind(|line| line.contains(char::is_alphanumeric))?;
-            Some(code.trim_start_matches('>')).filter(|code| !code.starts_with("File ") && code.trim() != error)
+            Some(code.trim_start_matches('>'))
+                .filter(|code| !code.starts_with("File ") && code.trim() != error)
         };
         if let Some((code, error)) = error.and_then(|error| Some((code(error)?, error))) {
             return Some((text, vec![code, error]));
@@ -159,7 +160,8 @@ fn python<'a>(message: &'a str, text: &'a str) -> Option<(&'a str, Vec<&'a str>)
 
 /// Of the exceptions that end tracebacks or stand in pytest's `E` lines, the one behind the others.
 fn innermost_exception(source: &str) -> Option<&str> {
-    if !source.contains(TRACEBACK) && !source.contains("\nE   ") && !source.starts_with("E   ") {
+    if !source.contains("Traceback (") && !source.contains("\nE   ") && !source.starts_with("E   ")
+    {
         return None;
     }
     let indentation = |line: &str| line.len() - line.trim_start().len();
@@ -175,7 +177,7 @@ fn innermost_exception(source: &str) -> Option<&str> {
                 Some(if line.starts_with("File \"") { depth.saturating_sub(1) } else { depth });
         }
         in_pytest_block = is_pytest;
-        if line.contains(TRACEBACK) {
+        if line.ends_with(TRACEBACK) {
             awaited = Some(depth);
         } else if !line.is_empty() && awaited.take_if(|most| depth <= *most).is_some() {
             let is_first_hand = |error: &str| !SECOND_HAND.is_match(error);
@@ -195,7 +197,7 @@ fn innermost_exception(source: &str) -> Option<&str> {
 }
 
 fn panic(text: &str) -> Option<Vec<&str>> {
-    let place = &text[text.find(" panicked at ")?..];
+    let place = &text[memchr::memmem::find(text.as_bytes(), b" panicked at ")?..];
     let said = lines_after(text, place).next()?;
     let mut lines = with_detail(text, said);
     // Every `assert_eq!` says the same, so its sides tell them apart.

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
+use super::JudgedTest;
 use crate::model::{Outcome, TestId};
 
 #[derive(Default)]
@@ -16,13 +17,9 @@ pub struct Blocking<'a> {
 
 impl<'a> Blocking<'a> {
     /// Takes the tests in the order of running, and gives the cause of one that was blocked.
-    pub fn note(
-        &mut self,
-        id: &'a TestId,
-        outcome: &Outcome,
-        may_block: u32,
-    ) -> Option<&'a TestId> {
-        match outcome {
+    pub fn note(&mut self, test: &JudgedTest<'a>) -> Option<&'a TestId> {
+        let JudgedTest { id, result, may_block, .. } = *test;
+        match result.outcome {
             Outcome::Failed(_) => drop(self.last_failure.insert(&id.classname, (id, may_block))),
             Outcome::Blocked if self.last_failure.contains_key(&*id.classname) => {
                 let (cause, allowed) = self.last_failure[&*id.classname];

@@ -3,12 +3,16 @@
 use std::cmp::Reverse;
 
 use indexmap::IndexMap;
+use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::rerun::Rerun;
-use super::{Judgement, Status};
+use super::{JudgedTest, Judgement, Status};
+use crate::repeats::PARALLEL_BATCH;
 use crate::signature::Signature;
+
+const BATCH: usize = 16 * PARALLEL_BATCH;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Group<'a> {
@@ -24,9 +28,20 @@ pub struct Group<'a> {
 impl Judgement<'_> {
     pub fn group_failures(&mut self) {
         let mut groups: IndexMap<_, Vec<_>, foldhash::fast::RandomState> = IndexMap::default();
-        for (place, test) in self.tests.iter().enumerate() {
-            if let (Status::Unexpected, Some(failure)) = (test.status, test.failure) {
-                groups.entry(Signature::of(test.id, failure)).or_default().push(place);
+        let signature = |(place, test): (usize, &JudgedTest)| {
+            let failure = test.failure.filter(|_| test.status == Status::Unexpected)?;
+            Some((place, Signature::of(test.id, failure)))
+        };
+        // In batches, so that equal signatures are never all in memory together.
+        for (start, batch) in (0..).step_by(BATCH).zip(self.tests.chunks(BATCH)) {
+            let signed: Vec<_> = batch
+                .par_iter()
+                .with_min_len(PARALLEL_BATCH)
+                .enumerate()
+                .filter_map(signature)
+                .collect();
+            for (place, signature) in signed {
+                groups.entry(signature).or_default().push(start + place);
             }
         }
         let group = |(signature, tests): (_, Vec<usize>)| Group {

@@ -71,6 +71,10 @@ pub struct JudgedTest<'a> {
     pub rule: Option<&'a Rule>,
     /// Of its failures, the first that is not excused, or else the first.
     pub failure: Option<&'a Failure>,
+    /// Whether any entry names it.
+    pub(super) is_listed: bool,
+    /// How many later tests it may leave not run.
+    pub(super) may_block: u32,
     pub(super) rarely: Option<Box<Rarely<'a>>>,
 }
 
@@ -154,7 +158,9 @@ pub struct Judgement<'a> {
     /// False if a report or run was cut short, or a suite could not be run or accounted for.
     pub complete: bool,
     pub counts: Counts,
-    #[schemars(with = "Vec<TestFields>")]
+    // `render` writes them.
+    #[serde(skip_serializing)]
+    #[schemars(with = "Vec<TestFields>", !skip_serializing)]
     pub tests: Vec<JudgedTest<'a>>,
     /// The unexpected failures by signature, the largest group first.
     pub groups: Vec<Group<'a>>,
@@ -181,7 +187,10 @@ pub struct Judgement<'a> {
 
 impl<'a> Judgement<'a> {
     pub fn with(&self, status: Status) -> impl Iterator<Item = &JudgedTest<'a>> {
-        self.tests.iter().filter(move |test| test.status == status)
+        self.tests
+            .iter()
+            .filter(move |test| test.status == status)
+            .take(self.counts.of_status(status))
     }
 
     pub fn deny(&mut self, denied: &[Rot]) {
@@ -201,19 +210,25 @@ impl<'a> Judgement<'a> {
 }
 
 impl Counts {
+    fn count(&mut self, status: Status) -> &mut usize {
+        match status {
+            Status::Skipped => &mut self.skipped,
+            Status::Passed => &mut self.passed,
+            Status::NowPassing => &mut self.now_passing,
+            Status::Flaky => &mut self.flaky,
+            Status::NotRun => &mut self.not_run,
+            Status::Known => &mut self.known,
+            Status::Unexpected => &mut self.unexpected,
+        }
+    }
+
+    fn of_status(mut self, status: Status) -> usize {
+        *self.count(status)
+    }
+
     pub fn of(tests: &[JudgedTest]) -> Self {
         let mut counts = Self::default();
-        for test in tests {
-            *match test.status {
-                Status::Skipped => &mut counts.skipped,
-                Status::Passed => &mut counts.passed,
-                Status::NowPassing => &mut counts.now_passing,
-                Status::Flaky => &mut counts.flaky,
-                Status::NotRun => &mut counts.not_run,
-                Status::Known => &mut counts.known,
-                Status::Unexpected => &mut counts.unexpected,
-            } += 1;
-        }
+        tests.iter().for_each(|test| *counts.count(test.status) += 1);
         counts.passed += counts.now_passing;
         counts
     }

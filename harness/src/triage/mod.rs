@@ -9,7 +9,8 @@ mod renames;
 mod rerun;
 
 use chrono::NaiveDate;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
+use rayon::prelude::*;
 
 pub use against::Against;
 pub use groups::Group;
@@ -18,6 +19,7 @@ pub use renames::Suspects;
 
 use crate::known::{Index, List, Rule};
 use crate::model::{Failure, Outcome, Run, SuiteRun, TestId, TestResult};
+use crate::repeats::{self, PARALLEL_BATCH};
 use blocking::Blocking;
 use judgement::Rarely;
 use keys::KeyUse;
@@ -35,17 +37,24 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
 
     let mut tests = Vec::with_capacity(suites().map(|suite| suite.results.len()).sum());
     for suite in suites() {
+        let (start, day) = (tests.len(), suite.date.unwrap_or(today));
+        tests.par_extend(suite.results.par_iter().with_min_len(PARALLEL_BATCH).map(
+            |(id, result)| {
+                let rules: Vec<_> =
+                    index.rules_for(id).into_iter().map(|number| &list.rules[number]).collect();
+                judge_test(suite, id, result, &rules, day)
+            },
+        ));
         let mut blocking = Blocking::default();
-        for (id, result) in &suite.results {
-            let numbers = index.rules_for(id);
-            keys.note(&numbers, suite, id);
-            let rules: Vec<_> = numbers.into_iter().map(|number| &list.rules[number]).collect();
-            let (mut test, may_block) =
-                judge_test(suite, id, result, &rules, suite.date.unwrap_or(today));
-            if let Some(cause) = blocking.note(id, &result.outcome, may_block) {
+        for test in
+            tests[start..].iter_mut().filter(|test| test.is_listed || test.status > Status::Passed)
+        {
+            if test.is_listed {
+                keys.note(&index.rules_for(test.id), suite, test.id);
+            }
+            if let Some(cause) = blocking.note(test) {
                 test.rarely.get_or_insert_default().cause = Some(cause);
             }
-            tests.push(test);
         }
         for id in &suite.unselected {
             keys.note(&index.rules_for(id), suite, id);
@@ -94,14 +103,13 @@ enum Expectation {
     SometimesFails,
 }
 
-/// Also gives how many later tests it may block.
 fn judge_test<'a>(
     suite: &'a SuiteRun,
     id: &'a TestId,
     result: &'a TestResult,
     rules: &[&'a Rule],
     day: NaiveDate,
-) -> (JudgedTest<'a>, u32) {
+) -> JudgedTest<'a> {
     use Expectation::{Fails, SometimesFails, Unlisted};
     let fitting = |failure: Option<&Failure>| -> Vec<&Rule> {
         let fits = |rule: &&Rule| match failure {
@@ -144,12 +152,21 @@ fn judge_test<'a>(
             Box::new(Rarely { objections: rules.iter().filter_map(object).collect(), cause: None })
         });
     let may_block = fit.iter().map(|rule| rule.entry.blocks).max().unwrap_or(0);
-    (JudgedTest { suite, id, result, status, rule, failure, rarely }, may_block)
+    JudgedTest {
+        suite,
+        id,
+        result,
+        status,
+        rule,
+        failure,
+        is_listed: !rules.is_empty(),
+        may_block,
+        rarely,
+    }
 }
 
 fn shortfall(suite: &SuiteRun) -> Option<String> {
-    let ran =
-        suite.results.values().filter(|result| result.outcome.ran()).take(suite.minimum).count();
+    let ran = suite.outcomes().filter(|outcome| outcome.ran()).take(suite.minimum).count();
     (ran < suite.minimum && suite.problems.is_empty()).then(|| match ran {
         0 => "no test ran".to_owned(),
         _ => format!("{ran} ran, and the minimum is {}", suite.minimum),
@@ -158,13 +175,11 @@ fn shortfall(suite: &SuiteRun) -> Option<String> {
 
 /// Leaves each distinct test once. Across runs there are no retries, so any failure stands.
 fn keep_worst(tests: &mut Vec<JudgedTest>) {
-    let mut places = HashMap::with_capacity_and_hasher(tests.len(), Default::default());
-    for index in 0..tests.len() {
-        let next = places.len();
-        let place = *places.entry((&tests[index].suite.name, tests[index].id)).or_insert(next);
-        if place == next || tests[index].status > tests[place].status {
-            tests.swap(place, index);
+    let repeats = repeats::find(tests, |test| (&test.suite.name, test.id));
+    for &(later, first) in &repeats {
+        if tests[later].status > tests[first].status {
+            tests.swap(later, first);
         }
     }
-    tests.truncate(places.len());
+    repeats::remove(tests, 0, &repeats);
 }

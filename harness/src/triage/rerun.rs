@@ -53,7 +53,7 @@ impl<'a> Rerun<'a> {
             _ if !self.is_test => return None,
             Producer::Pytest => ("python -m pytest", vec![pytest_node(class, name)]),
             Producer::Unittest if class.is_empty() => return None,
-Producer::Unittest if class.contains('.') => {
+            Producer::Unittest if class.contains('.') => {
                 ("python -m unittest", vec![format!("{class}.{name}")])
             }
             Producer::Unittest => ("python -m unittest -k", vec![format!("{class}.{name}")]),
@@ -67,8 +67,10 @@ Producer::Unittest if class.contains('.') => {
             }
             Producer::Catch2 => return Some(catch2(class, name)),
             Producer::Surefire if class == name => ("mvn test", vec![format!("-Dtest={class}")]),
-// JUnit 5's parameters cannot be named.
-Producer::Surefire => ("mvn test", vec![format!("-Dtest={class}#{}", name.split(['{', '(']).next()?)]),
+            // JUnit 5's parameters cannot be named.
+            Producer::Surefire => {
+                ("mvn test", vec![format!("-Dtest={class}#{}", name.split(['{', '(']).next()?)])
+            }
             Producer::Jest => ("npx jest -t", vec![whole_name().replacen("^ ", "^", 1)]),
             Producer::Unknown => return None,
         };

@@ -111,7 +111,7 @@ impl<'a> Keys<'a> {
     fn new(runs: &'a [Run]) -> Self {
         let mut namesakes: HashMap<_, HashSet<_>> = HashMap::default();
         for suite in runs.iter().flat_map(|run| &run.suites) {
-            for id in suite.results.keys().chain(&suite.unselected) {
+            for id in suite.tests().chain(&suite.unselected) {
                 namesakes.entry(&*id.name).or_default().insert(id);
             }
         }

@@ -133,7 +133,7 @@ impl<'a> Evidence<'a> {
         };
         let later: Vec<_> = self.given.iter().filter(|(later, _)| is_comparable(later)).collect();
         let mut tests = match (usize::try_from(-1 - visit.id), self.history) {
-            (Ok(place), _) => self.given[place].1.results.keys().cloned().collect(),
+            (Ok(place), _) => self.given[place].1.tests().cloned().collect(),
             (Err(_), Some(history)) if !later.is_empty() => history.tests_in(visit)?,
             (Err(_), _) => Vec::new(),
         };
@@ -142,10 +142,8 @@ impl<'a> Evidence<'a> {
             let suites = || run.iter().map(|(_, suite)| suite);
             let is_listing = suites()
                 .all(|suite| matches!(suite.producer, crate::model::Producer::Harness { .. }));
-            let missing = tests
-                .iter()
-                .filter(|id| suites().all(|suite| !suite.results.contains_key(*id)))
-                .count();
+            let there: HashSet<_> = suites().flat_map(|suite| suite.tests()).collect();
+            let missing = tests.iter().filter(|id| !there.contains(id)).count();
             // A raw report does not say that it is a shard, but it lacks much of what was there.
             let has_most =
                 missing == 0 || missing <= (tests.len() / 10).max(2) && missing * 2 < tests.len();

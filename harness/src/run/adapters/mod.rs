@@ -13,9 +13,7 @@ use super::process::{Ending, Process};
 use super::session::Session;
 use crate::config::Runner;
 use crate::error::{Error, Result};
-use crate::model::{TestId, TestResult};
-
-type Results = Vec<(TestId, TestResult)>;
+use crate::model::{Results, TestId};
 
 pub fn run(session: &mut Session) -> Result<()> {
     match session.suite.kind {

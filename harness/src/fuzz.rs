@@ -1,0 +1,39 @@
+//! What the fuzz target calls. `ci/fuzz` runs it.
+
+use chrono::NaiveDate;
+
+use crate::known::List;
+use crate::render::{self, Format};
+use crate::signature;
+use crate::triage::{self, Verdict};
+
+/// Reads `bytes` as `replay -` does, and panics if a promise about the result is broken.
+pub fn replay(bytes: &[u8]) {
+    let (mut runs, list) = (Vec::new(), List::default());
+    let mut keep = |run| {
+        runs.push(run);
+        Ok(())
+    };
+    if crate::report::visit_bytes(bytes, &mut keep).is_err() {
+        return;
+    }
+    let mut judgement = triage::judge(&runs, &list, NaiveDate::MIN);
+    judgement.group_failures();
+    if judgement.verdict == Verdict::Passed {
+        assert!(judgement.complete && judgement.counts.passed + judgement.counts.flaky > 0);
+    }
+    for (id, failure) in judgement.tests.iter().filter_map(|test| Some((test.id, test.failure?))) {
+        if let Some(expression) = signature::expression(id, failure) {
+            let entry = regex::Regex::new(&expression).expect("update writes valid expressions");
+            assert!(
+                entry.is_match(&failure.message) || entry.is_match(&failure.text),
+                "{expression}"
+            );
+        }
+    }
+    for format in [Format::Text, Format::Markdown] {
+        let mut page = Vec::new();
+        render::print(&mut page, &judgement, format).expect("memory takes any write");
+        assert!(page.iter().all(|byte| *byte == b'\n' || !byte.is_ascii_control()));
+    }
+}
