@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::known::version;
+use crate::known::{Version, version};
 use crate::model::{Facts, Outcome, TestId};
 use crate::signature::Signature;
 
@@ -57,6 +57,16 @@ impl Visit {
 
     pub fn platform(&self) -> (Option<&str>, [Option<&String>; PLATFORM_FACTS.len()]) {
         (self.suite.as_deref(), PLATFORM_FACTS.map(|fact| self.facts.get(fact)))
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = (&String, Version)> {
+        self.facts.iter().filter_map(|(fact, value)| Some((fact, version(value)?)))
+    }
+
+    /// Whether it has an earlier version of anything.
+    pub fn is_behind(&self, other: &Self) -> bool {
+        self.versions()
+            .any(|(fact, own)| other.facts.get(fact).and_then(|value| version(value)) > Some(own))
     }
 
     /// Like ` on gpu H100, gpus 8`, or nothing.

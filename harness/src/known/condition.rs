@@ -116,13 +116,12 @@ fn parse(text: &str) -> Result<Choice, String> {
 }
 
 /// The first two numbers of a version.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Version(u64, u64);
 
 impl Version {
-    /// A condition that fits this version with any patch number.
-    pub fn series(self) -> String {
-        format!(">={self},<{}", Self(self.0, self.1.saturating_add(1)))
+    pub fn next(self) -> Self {
+        Self(self.0, self.1.saturating_add(1))
     }
 }
 

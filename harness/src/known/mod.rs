@@ -17,10 +17,10 @@ use std::sync::Arc;
 
 use chrono::NaiveDate;
 
-pub use condition::version;
+pub use condition::{Condition, Version, version};
 pub use document::Document;
 pub use file::StoredList;
-pub use format::{Entry, ListFile};
+pub use format::{Entry, ListFile, Wanted};
 pub use index::Index;
 pub use lint::{Severity, lint};
 pub use revision::earlier_list;
@@ -28,7 +28,7 @@ pub use revision::earlier_list;
 use crate::error::{Error, Result};
 use crate::model::{Facts, Failure, SuiteRun, TestId};
 use crate::signature::Signature;
-use condition::Condition;
+
 use format::Matching;
 use pattern::{Expression, KeyPattern};
 

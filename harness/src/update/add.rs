@@ -91,7 +91,10 @@ fn entry(
             suite.facts.get(fact).filter(|value| value.starts_with(char::is_alphanumeric))?;
         Some((
             fact.clone(),
-            json!(version(value).map_or(value.clone(), |version| version.series())),
+            json!(
+                version(value)
+                    .map_or(value.clone(), |version| format!(">={version},<{}", version.next()))
+            ),
         ))
     });
     let when = Some(serde_json::Map::from_iter(when)).filter(|when| !when.is_empty());

@@ -2,7 +2,7 @@
 
 use foldhash::HashSet;
 
-use crate::known::{Rule, version};
+use crate::known::{Condition, Rule, Wanted, version};
 use crate::past::{PLATFORM_FACTS, Sighting, Visit, by_run, fact_names};
 use crate::text::counted;
 
@@ -26,6 +26,22 @@ fn counts(sighting: &&Sighting) -> bool {
     sighting.saw_failure() || sighting.ran() && sighting.visit.is_whole
 }
 
+/// The runs whose passes speak against a failure: those on its platform, and not with an earlier
+/// version. A later one counts unless the two were in use side by side.
+fn may_answer<'a>(failed: &'a Visit, all: &[&Sighting]) -> impl Fn(&Visit) -> bool + use<'a> {
+    let mut earlier = all
+        .iter()
+        .map(|sighting| &sighting.visit)
+        .take_while(|visit| visit.moment <= failed.moment);
+    let is_kept_in_use =
+        earlier.any(|visit| visit.may_share_platform(failed) && failed.is_behind(visit));
+    move |visit| {
+        visit.may_share_platform(failed)
+            && !visit.is_behind(failed)
+            && !(is_kept_in_use && failed.is_behind(visit))
+    }
+}
+
 /// How near an entry is to retiring, by the test and platform that are furthest from it.
 pub struct Streak<'a> {
     passes: usize,
@@ -42,8 +58,9 @@ impl<'a> Streak<'a> {
         let mut streaks = Vec::new();
         for sightings in tests {
             let on = |platform: Option<&'a Visit>| {
+                let may_answer = platform.map(|failed| may_answer(failed, sightings));
                 let is_there = |sighting: &&Sighting| {
-                    platform.is_none_or(|platform| sighting.visit.may_share_platform(platform))
+                    may_answer.as_ref().is_none_or(|may| may(&sighting.visit))
                 };
                 let runs = by_run(sightings.iter().copied().filter(counts).filter(is_there));
                 let passes = runs.iter().rev().take_while(|run| !run.saw_failure()).count();
@@ -57,12 +74,16 @@ impl<'a> Streak<'a> {
                     platform,
                 }
             };
-            // Passes elsewhere say nothing of a platform on which it failed.
             let mut seen = HashSet::default();
-            let failures = sightings.iter().filter(|sighting| {
-                sighting.saw_failure() && seen.insert(sighting.visit.platform())
+            let failed = sightings
+                .iter()
+                .rev()
+                .filter(|sighting| sighting.saw_failure())
+                .map(|sighting| &*sighting.visit);
+            let last_failed = failed.filter(|visit| {
+                seen.insert((visit.platform(), visit.versions().collect::<Vec<_>>()))
             });
-            streaks.extend(failures.map(|failure| on(Some(&failure.visit))));
+            streaks.extend(last_failed.map(|visit| on(Some(visit))));
             streaks.extend(seen.is_empty().then(|| on(None)));
         }
         streaks.into_iter().min_by_key(|streak| (streak.is_enough(), streak.passes))
@@ -111,20 +132,23 @@ pub fn narrowing(rule: &Rule, sightings: &[&Sighting]) -> Option<Narrowing> {
         fact_names(&failures).into_iter().filter(|fact| !rule.entry.when.contains_key(*fact));
     facts.find_map(|fact| {
         let values: Vec<_> = failures.iter().map(|failure| failure.visit.facts.get(fact)).collect::<Option<_>>()?;
-        let lowest = values.iter().map(|value| version(value)).min().flatten();
-        let is_one_platform = PLATFORM_FACTS.contains(&fact) && values.iter().all(|value| *value == values[0]);
-        let wanted = match lowest {
-            Some(lowest) => format!(">={lowest}"),
-            None if is_one_platform && values[0].starts_with(char::is_alphanumeric) => values[0].clone(),
+        let sightings = || sightings.iter().copied().filter(counts);
+        let wanted = match values.iter().map(|value| version(value)).collect::<Option<Vec<_>>>() {
+            Some(failed) => {
+                let (lowest, highest) = (*failed.iter().min()?, *failed.iter().max()?);
+                let mut seen = sightings().filter_map(|sighting| version(sighting.visit.facts.get(fact)?));
+                // A version that no run has had yet is taken to fail like the last.
+                if seen.any(|other| other > highest) { format!("<{}", highest.next()) } else { format!(">={lowest}") }
+            }
+            None if PLATFORM_FACTS.contains(&fact) && values.iter().all(|value| *value == values[0]) => values[0].clone(),
             None => return None,
         };
-        let is_elsewhere = |sighting: &&Sighting| {
-            sighting.visit.facts.get(fact).is_some_and(|value| match lowest {
-                Some(lowest) => version(value).is_some_and(|other| other < lowest),
-                None => value != values[0],
-            })
-        };
-        let (elsewhere, there): (Vec<_>, Vec<_>) = sightings.iter().copied().filter(counts).partition(is_elsewhere);
+        let condition = Condition::new(fact, &Wanted::Text(wanted.clone())).ok()?;
+        let labelled = sightings().filter(|sighting| sighting.visit.facts.contains_key(fact));
+        let (there, elsewhere): (Vec<_>, Vec<_>) = labelled.partition(|sighting| condition.fits(&sighting.visit.facts));
+        if elsewhere.iter().any(|sighting| sighting.saw_failure()) {
+            return None;
+        }
         let [passes, runs_there] = [elsewhere, there].map(|sightings| by_run(sightings.into_iter()).len());
         (passes >= passes_needed(rule, failed_runs, runs_there - failed_runs)).then(|| Narrowing {
             fact: fact.to_owned(),

@@ -1,4 +1,6 @@
-use crate::support::{Project, fixture, repository};
+use serde_json::json;
+
+use crate::support::{Project, entry, fixture, repository};
 
 #[test]
 fn every_fault_has_its_place_and_a_fix() {
@@ -53,13 +55,69 @@ fn exit_codes() {
         .is(0, "after.json: sound");
     project.harness(&["lint"]).is(2, "known_failures.json: No such file");
     project
-        .list(serde_json::json!({"t": {"category": "c", "expires": "2020-01-01"}}))
+        .list(json!({"t": {"category": "c", "expires": "2020-01-01"}}))
         .harness(&["lint"])
         .is(0, "warning");
-    project
-        .list(serde_json::json!({}))
-        .harness(&["lint"])
-        .is(1, "no entry uses the category \"c\"");
+    project.list(json!({})).harness(&["lint"]).is(1, "no entry uses the category \"c\"");
+}
+
+#[test]
+fn patterns_that_match_anything_are_faults() {
+    for (key, fields, code, text) in [
+        ("*", json!({"match": "glob"}), 1, "error: the key \"*\" matches any test"),
+        ("test_*", json!({"match": "glob", "kind": "timeout"}), 1, "matches any test"),
+        ("*::*", json!({"match": "glob"}), 1, "matches any test"),
+        (r"\w+|x", json!({"match": "regex"}), 1, "matches any test"),
+        ("*", json!({"match": "glob", "message": "no GPU"}), 0, "warning: the key"),
+        ("t", json!({"message": ""}), 1, "matches any failure"),
+        ("t", json!({"message": "late|"}), 1, "matches any failure"),
+        ("t", json!({"message": "(?s)^.+$"}), 1, "matches any failure"),
+        ("t", json!({"message": "(a{1000}){1000}"}), 1, "repeats too much"),
+        ("*", json!({}), 0, "sound"),
+        ("test_fp8_*", json!({"match": "glob", "message": ".*Error"}), 0, "sound"),
+    ] {
+        Project::new().list(json!({key: entry(fields)})).harness(&["lint"]).is(code, text);
+    }
+}
+
+#[test]
+fn an_entry_that_another_makes_pointless_is_a_fault() {
+    let glob = entry(json!({"match": "glob"}));
+    let pair = |broad, narrow| json!({"t": [entry(narrow), entry(broad)]});
+    let when = |fact: &str, wanted: serde_json::Value| json!({"when": {fact: wanted}});
+    for (tests, shadower) in [
+        (json!({"Class.t": entry(json!({"kind": "crash"})), "t": "c"}), Some("\"t\"")),
+        (json!({"A.t": "c", "A::t": "c"}), Some("\"A.t\"")),
+        (json!({"t_fp8_sum": "c", "t_fp8_*": glob}), Some("\"t_fp8_*\"")),
+        (json!({"t_fp8_*": glob, "t_*": glob}), Some("\"t_*\"")),
+        (pair(json!({}), json!({})), Some("its entry 1")),
+        (pair(json!({"message": "late"}), json!({"message": "too late$"})), Some("its entry 2")),
+        (
+            pair(when("torch", json!(">=2.16")), when("torch", json!(">=2.17,<3"))),
+            Some("its entry 2"),
+        ),
+        (
+            pair(when("gpu", json!(["H100", "A100"])), when("gpu", json!("NVIDIA H100"))),
+            Some("its entry 2"),
+        ),
+        (json!({"A.t": "c", "B.t": "c"}), None),
+        (json!({"t_?": glob, "t_*x": glob}), None),
+        (json!({"ring.copy": "c", "copy": "c"}), None),
+        (json!({"t_a*": glob, "t_a_module.Class.u": "c"}), None),
+        (json!({"t": entry(json!({"kind": "timeout"})), "Class.t": "c"}), None),
+        (json!({"t": "c", "Class.t": entry(json!({"blocks": 3}))}), None),
+        (pair(when("torch", json!(">=2.16,<2.18")), when("torch", json!(">=2.17"))), None),
+        (pair(json!({"expires": "2999-01-01"}), json!({"kind": "crash"})), None),
+    ] {
+        let output = Project::new().list(tests).harness(&["lint"]);
+        match shadower {
+            Some(shadower) => assert_eq!(
+                output.is(1, &format!("is shadowed by {shadower},")).stdout.lines().count(),
+                2
+            ),
+            None => drop(output.is(0, "sound")),
+        }
+    }
 }
 
 #[test]
@@ -77,7 +135,7 @@ fn lists_saved_on_windows_read_as_clean_ones_do() {
 
 #[test]
 fn schemas_are_in_step_with_the_types() {
-    for name in ["known-failures", "config", "record", "verdict"] {
+    for name in ["known-failures", "config", "record", "verdict", "update", "diff", "history"] {
         let file = format!("schemas/{name}.schema.json");
         let stored = std::fs::read_to_string(repository().join(&file)).unwrap();
         assert!(

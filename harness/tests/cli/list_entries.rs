@@ -2,18 +2,13 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Output, Project, failed, fixture, passed, report};
+use crate::support::{Output, Project, entry, failed, fixture, passed, report};
 
 fn replay(cases: &str, tests: Value, options: &[&str]) -> Output {
     Project::new()
         .write("r.xml", report(cases))
         .list(tests)
         .json(&[&["replay", "r.xml"], options].concat())
-}
-
-fn entry(mut fields: Value) -> Value {
-    fields["category"] = json!("c");
-    fields
 }
 
 #[test]
@@ -137,4 +132,34 @@ fn a_known_failure_does_not_excuse_another_in_the_same_test() {
         json!({"test_one_bad": "c", "test_two_bad": entry(json!({"message": "assert . < 2"}))}),
     );
     project.harness(&["replay", &fixture("reports/pytest-subtests")]).is(0, "2 known failures");
+}
+
+#[test]
+fn a_class_that_could_not_be_set_up_makes_no_key_stale() {
+    let project = Project::new();
+    project.list(json!({"shop.SetupTest": "c", "hidden": "c"}));
+    let output = project.json(&["replay", &fixture("reports/surefire-class-setup")]);
+    assert_eq!(output.is(0, "\"known\":1").value()["stale"], json!([]));
+}
+
+#[test]
+fn each_of_many_patterns_finds_its_own_tests() {
+    let (mut cases, mut tests) = (String::new(), serde_json::Map::new());
+    for number in 0..300 {
+        let (key, matching) = match number % 3 {
+            0 => (format!("test_*_{number}_?"), "glob"),
+            1 => (format!("Ring{number}::*"), "glob"),
+            _ => (format!(r"(?i)test_\w+_{number}_(x|y)"), "regex"),
+        };
+        tests.insert(key, entry(json!({"match": matching, "message": r"^\w+ \d$"})));
+        cases += &failed(
+            &format!("m.Ring{number}"),
+            &format!("test_é_{number}_x"),
+            ["größe 1", "size 1"][number % 2],
+        );
+    }
+    replay(&cases, tests.into(), &[])
+        .is(0, "\"known\":300")
+        .is(0, "\"stale\":[]")
+        .is(0, "\"key\":\"Ring298::*\"");
 }

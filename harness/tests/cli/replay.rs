@@ -1,14 +1,14 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::support::{Project, failed, fixture, passed, report};
+use crate::support::{Project, failed, fixture, passed, property_cases, report};
 
 #[test]
 fn real_reports_are_read_as_labelled() {
     let project = Project::new();
     let cases: Vec<_> =
         std::fs::read_dir(fixture("reports")).unwrap().map(|case| case.unwrap().path()).collect();
-    assert!(cases.len() >= 30);
+    assert!(cases.len() >= 41);
     for case in cases {
         let want: Value =
             serde_json::from_slice(&std::fs::read(case.join("expected.json")).unwrap()).unwrap();
@@ -41,6 +41,10 @@ fn real_reports_are_read_as_labelled() {
             ]),
             "{case:?}"
         );
+        for (name, kind) in want["kinds"].as_object().into_iter().flatten() {
+            let test = tests.iter().find(|test| test["name"] == **name).unwrap();
+            assert_eq!(&test["kind"], kind, "{case:?} {name}");
+        }
         let proven = want["complete"] == true && want["passed"] != 0;
         assert_eq!(
             output.code,
@@ -167,18 +171,21 @@ fn users_text_stays_text() {
         report(&failed("a", "`x` &lt;b>&#10;::error::&#27;[2J", "```&#10;# title")),
     );
     let text = project.harness(&["replay", "odd.xml"]);
-    text.is(1, r"  - a::`x` <b>\n::error::\u{1b}[2J (failure)");
+    text.is(1, r"    * a::`x` <b>\n::error::\u{1b}[2J");
     let markdown = project.harness(&["replay", "odd.xml", "--format", "markdown"]);
-    markdown.is(1, "- `` a::`x` <b>\\n::error::\\u{1b}[2J (failure) ``\n  ````\n  ```\n  in the text\n  ````\n");
+    markdown.is(1, "- ```` failure: ``` ````\n  - `` a::`x` <b>\\n::error::\\u{1b}[2J ``\n");
+    project.write("piped.xml", report(&failed("a", "t", "a|b \\| `c`"))).harness(&[
+        "history",
+        "import",
+        "piped.xml",
+    ]);
+    project
+        .harness(&["history", "t", "--format", "markdown"])
+        .is(0, r"| `` failure: a\|b \ \| `c` `` |");
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 60,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(property_cases(60))]
 
     #[test]
     fn no_truncation_of_a_green_run_is_green(is_record: bool, cut: prop::sample::Index) {

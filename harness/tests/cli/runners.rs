@@ -9,7 +9,10 @@ fn with_tools(project: &Project, rest: &str) {
     let cache = json!(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools"));
     let tools = "[[setup]]\nname = 'tools'\ncache_on = []\npath = '{tools}/bin'\n\
         run = [['python3', '-m', 'venv', '{tools}'], ['{tools}/bin/pip', 'install', 'pytest==9.2.0', 'pytest-xdist==3.9.0', 'pytest-rerunfailures==16.7', 'cmake==4.5.1']]";
-    project.write("harness.toml", format!("cache = {cache}\n{tools}\n{rest}"));
+    project.write(
+        "harness.toml",
+        format!("cache = {cache}\nhistory = 'history.sqlite'\n{tools}\n{rest}"),
+    );
 }
 
 fn pytest(project: &Project, arguments: &[&str]) -> Output {
@@ -26,6 +29,17 @@ fn run(project: &Project) -> Output {
     let from_xml = project.json(&["replay", "out/junit.xml"]);
     assert_eq!((from_xml.code, from_xml.statuses()), (output.code, output.statuses()));
     output
+}
+
+/// Runs the command that the last run gave for the group of the test `name`.
+fn rerun(project: &Project, name: &str) -> Output {
+    let verdict = project.json(&["replay", "out/junit.xml"]).value();
+    let is_first = |group: &&serde_json::Value| {
+        verdict["tests"][group["tests"][0].as_u64().unwrap() as usize]["name"] == name
+    };
+    let command = &verdict["groups"].as_array().unwrap().iter().find(is_first).unwrap()["rerun"];
+    let words = shlex::split(command.as_str().unwrap()).unwrap();
+    project.json(&words[1..].iter().map(String::as_str).collect::<Vec<_>>())
 }
 
 #[test]
@@ -51,6 +65,13 @@ fn pytest_goes_on_after_crashes_and_hangs() {
     );
     output.is(1, "\"classname\":\"test_outcomes.TestRing\"").is(1, "AssertionError: wrong sum");
     assert_ends(&project.read("child.pid"));
+    let again = rerun(project.list(json!({"test_hangs": "c"})), "test_aborts");
+    assert_eq!(
+        (again.statuses(), &again.value()["stale"]),
+        (vec!["test_aborts unexpected crash".into()], &json!([]))
+    );
+    project.harness(&["run", "--test", "test_typo"]).is(3, "no test ran");
+    project.harness(&["run", "--suite", "pi"]).is(2, "has no suite \"pi\"");
 }
 
 #[test]
@@ -70,6 +91,25 @@ fn pytest_is_green_only_with_proof() {
         .is(3, "exited with code 1, which its results do not explain");
     project.write("test_broken.py", "import missing_module").list(json!({"test_broken": "c"}));
     pytest(&project, &["-k", "passes"]).is(1, "cannot be excused");
+}
+
+#[test]
+fn diff_sees_a_flood_of_output_under_pytest_and_ctest() {
+    let project = Project::new();
+    project.write("test_log.py", "import os\ndef test_log(): os.system('sh log.sh')");
+    project.write("c/CTestTestfile.cmake", "add_test(c_log sh ../log.sh)");
+    let suite = |kind, dir| {
+        format!("[[suite]]\nname = '{kind}'\nkind = '{kind}'\nsetup = ['tools']\ndir = '{dir}'\n")
+    };
+    with_tools(&project, &(suite("pytest", ".") + &suite("ctest", "c")));
+    for (out, lines) in [("a", 1000), ("b", 9000)] {
+        project
+            .write("log.sh", format!("seq {lines}"))
+            .harness(&["run", "--out", out])
+            .is(0, "2 passed");
+    }
+    let diff = project.harness(&["diff", "a", "b/junit.xml", "--deny", "much-more-output"]);
+    diff.is(1, "test_log: 3.8").is(1, "c_log: 3.80 KiB -> 42.86 KiB");
 }
 
 #[test]
@@ -122,7 +162,8 @@ fn ctest_keeps_its_properties() {
             "skipped skipped",
         ]
     );
-    project.harness(&["replay", "out"]).is(1, "| wrong sum");
+    project.harness(&["replay", "out"]).is(1, "- failure: wrong sum");
+    assert_eq!(rerun(&project, "fails").statuses(), ["fails unexpected failure"]);
     let with_retries =
         project.read("harness.toml") + "\nargs = ['-R', 'once', '--repeat', 'until-pass:2']";
     let once = "add_test(NAME once COMMAND sh -c \"test -e seen || ! touch seen\")";
@@ -152,6 +193,8 @@ fn cargo_tests_run_alone_and_from_a_pack() {
     let project = Project::copy_of("cargo");
     project.write("harness.toml", config);
     assert_eq!(run(&project).is(1, "failed: wrong sum").is(1, "needs a GPU").statuses(), expected);
+
+    assert_eq!(rerun(&project, "fails").statuses(), ["fails unexpected failure"]);
 
     let elsewhere = Project::copy_of("cargo");
     project.harness(&["pack", elsewhere.path("dist").to_str().unwrap()]).is(0, "Packed");
@@ -198,6 +241,7 @@ fn gtest_tests_run_alone() {
         "Skipped skipped",
     ];
     assert_eq!(statuses, expected);
+    assert_eq!(rerun(&project, "Fails").statuses(), ["Fails unexpected failure"]);
     project.write(
         "harness.toml",
         project.read("harness.toml") + "\nargs = ['--gtest_filter=Cluster.*']",

@@ -63,6 +63,14 @@ impl Project {
         )
     }
 
+    /// Writes [`run_on`] to `run.xml`, and puts it in the history.
+    pub fn import(&self, day: u32, tests: &[&str], facts: &[&str]) -> &Self {
+        let facts = facts.iter().flat_map(|fact| ["--fact", fact]);
+        let arguments: Vec<_> = ["history", "import", "run.xml"].into_iter().chain(facts).collect();
+        self.write("run.xml", run_on(day, tests)).harness(&arguments).is(0, "1 run added");
+        self
+    }
+
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_harness"));
         command.args(arguments).current_dir(self.0.path()).env_remove("CARGO_TARGET_DIR");
@@ -157,4 +165,34 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
 pub fn assert_ends(pid: &str) {
     let stat = format!("/proc/{}/stat", pid.trim().parse::<u32>().unwrap());
     wait_until(|| std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z ")));
+}
+
+/// A report of that day of June 2026. `class.name` passes, and `class.name=message` fails.
+pub fn run_on(day: u32, tests: &[&str]) -> String {
+    let case = |test: &&str| {
+        let (id, message) = test.split_once('=').unwrap_or((test, ""));
+        let (class, name) = id.split_once('.').unwrap_or(("A", id));
+        match message {
+            "" => passed(class, name),
+            "skip" => format!("<testcase classname='{class}' name='{name}'><skipped/></testcase>"),
+            _ => failed(class, name, message),
+        }
+    };
+    report(&tests.iter().map(case).collect::<String>()).replace("06-15", &format!("06-{day:02}"))
+}
+
+/// An entry of the category `c`.
+pub fn entry(mut fields: Value) -> Value {
+    fields["category"] = json!("c");
+    fields
+}
+
+/// Quick and seeded.
+pub fn property_cases(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
 }

@@ -3,6 +3,7 @@ results survive a crash or a hang, which pytest's own XML does not."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Generator, Iterable, Sequence
@@ -14,6 +15,7 @@ import pytest
 EVENTS = os.environ.pop("HARNESS_PYTEST_EVENTS", None)
 OWNER = os.getpid()
 LONGEST_TEXT = 64 << 10
+log_size_at_start: dict[str, int] = {}
 
 
 def emit(event: str, **fields: Any) -> None:
@@ -34,6 +36,19 @@ def describe(report: pytest.TestReport | pytest.CollectReport) -> dict[str, str]
     crash = getattr(cause, "reprcrash", None)
     message = crash.message if crash else text
     return {"message": message[:LONGEST_TEXT], "text": text[-LONGEST_TEXT:]}
+
+
+def log_size() -> int:
+    """Between a test's phases nothing is captured, so standard output is the log."""
+    with contextlib.suppress(OSError):
+        return os.fstat(1).st_size
+    return 0
+
+
+def output_bytes(report: pytest.TestReport) -> int:
+    """What pytest captured, and what went past it to the log."""
+    uncaptured = log_size() - log_size_at_start.get(report.nodeid, log_size())
+    return max(uncaptured, 0) + sum(len(content) for _, content in report.sections)
 
 
 def emit_listing(event: str, nodes: Iterable[str]) -> None:
@@ -67,6 +82,7 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
 
 
 def pytest_runtest_logstart(nodeid: str) -> None:
+    log_size_at_start[nodeid] = log_size()
     emit("started", node=nodeid)
 
 
@@ -79,7 +95,7 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
         node=report.nodeid,
         phase=report.when,
         outcome=report.outcome,
-        captured_bytes=sum(len(content) for _, content in report.sections),
+        output_bytes=output_bytes(report),
         **describe(report),
     )
     # xdist's report of a crashed worker is the last word on its test.

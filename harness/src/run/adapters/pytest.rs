@@ -44,7 +44,7 @@ enum Event {
         message: String,
         text: String,
         /// In this phase and those before it.
-        captured_bytes: u64,
+        output_bytes: u64,
     },
     Finished {
         node: String,
@@ -68,7 +68,7 @@ fn test_id(node: &str) -> TestId {
 struct Running {
     started: Instant,
     log: Log,
-    captured_bytes: u64,
+    output_bytes: u64,
     /// `NotRun` until its phases say otherwise.
     outcome: Outcome,
     failed_attempt: Option<Box<Failure>>,
@@ -80,7 +80,7 @@ impl Running {
         Self {
             started: Instant::now(),
             log: log.rest(),
-            captured_bytes: 0,
+            output_bytes: 0,
             outcome: Outcome::NotRun,
             failed_attempt: None,
             will_retry: false,
@@ -170,9 +170,9 @@ impl Tracker {
                 let test = self.running.entry(node).or_insert_with(|| Running::new(log));
                 (test.started, test.will_retry) = (Instant::now(), false);
             }
-            Event::Phase { node, phase, outcome, message, text, captured_bytes } => {
+            Event::Phase { node, phase, outcome, message, text, output_bytes } => {
                 let test = self.running.entry(node).or_insert_with(|| Running::new(log));
-                test.captured_bytes = captured_bytes;
+                test.output_bytes = output_bytes;
                 test.note(&phase, &outcome, message, text);
             }
             Event::Ended => self.ended = true,
@@ -209,7 +209,7 @@ impl Tracker {
             TestResult {
                 outcome: test.outcome,
                 seconds: test.started.elapsed().as_secs_f64(),
-                output_bytes: test.captured_bytes + test.log.bytes(),
+                output_bytes: test.output_bytes,
             },
         );
         self.done.insert(node);

@@ -1,0 +1,122 @@
+//! `harness diff`.
+
+use crate::support::{Project, fixture, report, run_on};
+
+fn timed(name: &str, seconds: f64, lines: usize) -> String {
+    format!(
+        "<testcase classname='A' name='{name}' time='{seconds}'><system-out>{}</system-out></testcase>",
+        "a log line\n".repeat(lines)
+    )
+}
+
+fn project(before: String, after: String) -> Project {
+    let project = Project::new();
+    project.write("a.xml", before).write("b.xml", after);
+    project
+}
+
+#[test]
+fn each_change_has_its_class_and_can_gate() {
+    let with = |run: String, cases: [String; 4]| {
+        run.replace("</testsuite>", &(cases.concat() + "</testsuite>"))
+    };
+    let project = project(
+        with(
+            run_on(
+                1,
+                &[
+                    "breaks",
+                    "mends=no",
+                    "changes=late",
+                    "same=rank 0 lost",
+                    "goes",
+                    "hides=no",
+                    "wobbles",
+                    "idle=skip",
+                ],
+            ),
+            [
+                timed("slows", 2.0, 0),
+                timed("quick", 0.01, 0),
+                timed("floods", 1.0, 100),
+                timed("quiet", 1.0, 1),
+            ],
+        ),
+        with(
+            run_on(
+                2,
+                &[
+                    "breaks=no",
+                    "mends",
+                    "changes=wrong",
+                    "same=rank 5 lost",
+                    "comes",
+                    "comes_broken=no",
+                    "hides=skip",
+                    "idle=skip",
+                ],
+            ),
+            [
+                timed("slows", 9.0, 0)
+                    + "<testcase classname='A' name='wobbles'><flakyFailure message='once'/></testcase>",
+                timed("quick", 0.5, 0),
+                timed("floods", 1.0, 1290),
+                timed("quiet", 1.0, 9),
+            ],
+        ),
+    );
+    insta::assert_snapshot!(project.harness(&["diff", "a.xml", "b.xml"]).is(0, "").stdout);
+    for class in [
+        "newly-failing",
+        "fixed",
+        "failing-differently",
+        "added",
+        "removed",
+        "newly-skipped",
+        "newly-flaky",
+        "much-slower",
+        "much-more-output",
+    ] {
+        project.harness(&["diff", "a.xml", "b.xml", "--deny", class]).is(1, "-> FAILED");
+        project
+            .harness(&["diff", "b.xml", "b.xml", "--deny", class])
+            .is(0, "no changes; 4 failing alike -> PASSED");
+    }
+    let lenient = [
+        "diff",
+        "a.xml",
+        "b.xml",
+        "--deny",
+        "much-slower,much-more-output",
+        "--slower",
+        "5",
+        "--more-output",
+        "13",
+    ];
+    let output = project.json(&lenient);
+    jsonschema::validate(&project.harness(&["schema", "diff"]).value(), &output.is(0, "").value())
+        .unwrap();
+}
+
+#[test]
+fn a_rise_that_is_spread_over_all_tests_shows() {
+    let run = |lines| {
+        report(&(0..50).map(|number| timed(&format!("t{number}"), 0.0, lines)).collect::<String>())
+    };
+    project(run(1), run(13))
+        .harness(&["diff", "a.xml", "b.xml", "--deny", "much-more-output"])
+        .is(1, "all of the tests together: 550 B -> 6.98 KiB");
+}
+
+#[test]
+fn a_run_that_is_cut_short_is_no_proof() {
+    let whole = run_on(1, &["t", "u"]);
+    let project = project(whole.clone(), whole.replace("</testsuite>", ""));
+    project
+        .harness(&["diff", "a.xml", "b.xml", "--deny", "newly-failing"])
+        .is(3, "the second run: b.xml: it is cut short");
+    project.harness(&["diff", "a.xml", "c.xml"]).is(2, "c.xml: No such file");
+    project
+        .harness(&["diff", &fixture("runs/version-1"), &fixture("runs/version-1/junit.xml")])
+        .is(0, "no changes");
+}

@@ -1,0 +1,189 @@
+//! `harness history`.
+
+use serde_json::json;
+
+use crate::support::{Project, failed, passed, run_on, shell_suite};
+
+const DATABASE: &str = ".harness/history.sqlite";
+
+#[test]
+fn a_failure_is_traced_through_a_rename_to_a_change_of_fact() {
+    let project = Project::new();
+    // Out of order, as old reports come.
+    for day in (1..=16).rev() {
+        let (test, torch) = match day {
+            ..=6 => ("test_split_group", format!("torch=2.15.0.dev{day}")),
+            7..=13 => ("test_split_group_eager", format!("torch=2.15.0.dev{day}")),
+            _ => ("test_split_group_eager=rank 1 is late", "torch=2.16.0a0".into()),
+        };
+        project.import(
+            day,
+            &[test, "test_split_groups"],
+            &[&torch, "gpu=H100", &format!("commit={day}ab")],
+        );
+    }
+    let output = project.harness(&["history", "test_split_group_eager"]);
+    insta::assert_snapshot!(
+        output.is(0, "passed in all 13 runs on torch 2.15, fails on 2.16").stdout
+    );
+    assert_eq!(project.harness(&["history", "A::test_split_group"]).stdout, output.stdout);
+    project
+        .harness(&["history", "test_split_group_eager", "--fact", "torch=2.16"])
+        .is(0, "\n3 failed\n");
+    project.harness(&["history", "test_split_groups"]).is(0, "\n16 passed\n");
+    project.harness(&["history", "test_spilt_groups"]).is(2, "did you mean \"test_split_groups\"?");
+    let output = project.json(&["history", "test_split_group"]).value();
+    jsonschema::validate(&project.harness(&["schema", "history"]).value(), &output).unwrap();
+}
+
+#[test]
+fn only_a_fact_that_goes_with_the_failures_is_blamed() {
+    for (outcomes, facts, turn) in [
+        (
+            "pfpfp",
+            ["gpu=H100", "gpu=A100", "gpu=H100", "gpu=A100", "gpu=H100"],
+            Some("passed in all 3 runs on gpu H100, fails on A100"),
+        ),
+        (
+            "pfpff",
+            ["torch=2.15", "torch=2.15", "torch=2.15", "torch=2.16", "torch=2.17"],
+            Some("passed in 2 of 3 runs on torch 2.15, fails on 2.16, 2.17"),
+        ),
+        (
+            "pppff",
+            ["commit=a", "commit=b", "commit=c", "commit=d", "commit=e"],
+            Some("passed in the one run on commit c, fails on d, e"),
+        ),
+        ("pfppp", ["commit=a", "commit=b", "commit=c", "commit=d", "commit=e"], None),
+        ("pppff", ["torch=2.15", "torch=2.15", "torch=2.16", "torch=2.16", "torch=2.16"], None),
+    ] {
+        let project = Project::new();
+        for ((day, outcome), fact) in (1..).zip(outcomes.chars()).zip(facts) {
+            project.import(day, &[if outcome == 'p' { "t" } else { "t=no" }], &[fact]);
+        }
+        let text = project.harness(&["history", "t"]).stdout;
+        assert_eq!(
+            text.split_once("began to fail (1):\n  - ").and_then(|(_, rest)| rest.lines().next()),
+            turn
+        );
+    }
+}
+
+#[test]
+fn a_sibling_that_comes_as_another_goes_is_no_rename() {
+    let project = Project::new();
+    project.import(1, &["test_sum[1024]", "test_max"], &[]).import(
+        2,
+        &["test_sum[2048]", "test_max"],
+        &[],
+    );
+    project.harness(&["history", "test_sum[2048]"]).is(0, "\n1 passed\n");
+}
+
+#[test]
+fn run_records_itself_and_importing_again_changes_nothing() {
+    let project = Project::new();
+    project.write(
+        "harness.toml",
+        shell_suite("s", &(passed("a", "t") + &failed("a", "u", "no")), "exit 1"),
+    );
+    project.harness(&["history", "t"]).is(2, "there is no history at .harness/history.sqlite");
+    for out in ["runs/1", "runs/2"] {
+        project.harness(&["run", "--out", out]).is(1, "FAILED");
+    }
+    project.harness(&["run", "--no-history"]).is(1, "FAILED");
+    project.write("old/1.xml", run_on(1, &["a.t"])).write("old/copy.xml", run_on(1, &["a.t"]));
+    project
+        .harness(&["history", "import", "old"])
+        .is(0, "1 run added to .harness/history.sqlite, 0 amended, 1 there already");
+    project.harness(&["history", "import", "old/1.xml", "--fact", "gpu=H100"]).is(0, "1 amended");
+
+    let stored = std::fs::read(project.path(DATABASE)).unwrap();
+    project
+        .harness(&["history", "import", "old", "runs", "runs/1/junit.xml"])
+        .is(0, "0 amended, 5 there already");
+    project.harness(&["history", "import", "old/1.xml", "--fact", "gpu=H100"]).is(0, "0 amended");
+    project
+        .write("new.xml", run_on(2, &["a.t"]))
+        .harness(&["history", "import", "new.xml", "gone.xml"])
+        .is(2, "gone.xml");
+    project
+        .write("empty.xml", "")
+        .harness(&["history", "import", "empty.xml"])
+        .is(3, "not imported: empty.xml: it is empty");
+    assert!(std::fs::read(project.path(DATABASE)).unwrap() == stored);
+    project.harness(&["history", "t"]).is(0, "gpu H100").is(0, "\n3 passed\n");
+}
+
+#[test]
+fn the_whole_of_a_run_replaces_its_start() {
+    let project = Project::new();
+    project.write("harness.toml", shell_suite("s", &(passed("a", "t") + &passed("a", "u")), ""));
+    project.harness(&["run", "--out", "out", "--no-history"]).is(0, "PASSED");
+    let record = project.read("out/record.jsonl");
+    project.write("early/record.jsonl", &record[..record.rfind("{\"event\":\"result").unwrap()]);
+    project
+        .harness(&["history", "import", "early", "out", "early"])
+        .is(0, "1 run added to .harness/history.sqlite, 1 amended, 1 there");
+    project.harness(&["history", "u"]).is(0, "\n1 passed\n");
+}
+
+#[test]
+fn runs_that_end_together_are_all_recorded() {
+    let project = Project::new();
+    project.write(
+        "harness.toml",
+        format!("history = 'shared/h.db'\n{}", shell_suite("s", &passed("a", "t"), "")),
+    );
+    std::thread::scope(|scope| {
+        (0..6).for_each(|_| drop(scope.spawn(|| project.harness(&["run"]))))
+    });
+    project.harness(&["history", "t", "--history", "shared/h.db"]).is(0, "\n6 passed\n");
+}
+
+#[test]
+fn a_damaged_history_is_left_alone_and_changes_no_verdict() {
+    let project = Project::new();
+    let notes = "somebody's notes\n".repeat(50);
+    project
+        .write(DATABASE, &notes)
+        .write("harness.toml", shell_suite("s", &failed("a", "test_sums", "no"), "exit 1"));
+    project
+        .list(json!({"test_sum": "c"}))
+        .harness(&["run", "--out", "out"])
+        .is(1, "warning: the run is not in the history")
+        .is(1, "test_sum -> test_sums");
+    project.harness(&["update", "out"]).is(2, "history.sqlite: file is not a database");
+    project.harness(&["replay", "out", "--history", "gone.db"]).is(2, "gone.db: No such file");
+    assert_eq!(project.read(DATABASE), notes);
+
+    for (pragmas, complaint) in [
+        ("", "not a history of the harness"),
+        ("PRAGMA application_id = 0x48524e53; PRAGMA user_version = 2", "needs a newer harness"),
+    ] {
+        std::fs::remove_file(project.path(DATABASE)).unwrap();
+        rusqlite::Connection::open(project.path(DATABASE))
+            .unwrap()
+            .execute_batch(&format!("CREATE TABLE t (a); {pragmas}"))
+            .unwrap();
+        project.harness(&["history", "import", "out"]).is(2, complaint);
+    }
+}
+
+#[test]
+fn a_stored_history_opens_whole() {
+    let project = Project::new();
+    project.write(
+        DATABASE,
+        std::fs::read(crate::support::fixture("histories/version-1.sqlite")).unwrap(),
+    );
+    project
+        .harness(&["history", "ring_slow"])
+        .is(0, "gpu H100")
+        .is(0, "| 2026-12-25 | 2026-12-25 | 1    | failed  |")
+        .is(0, "timeout: Timeout");
+    let again = ["reports/ctest-statuses", "runs/version-1"].map(crate::support::fixture);
+    project
+        .harness(&["history", "import", &again[0], &again[1]])
+        .is(0, "0 amended, 2 there already");
+}
