@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -38,7 +37,10 @@ def measure(command: Sequence[str | Path], exit_code: int) -> Measured:
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
         pid = os.posix_spawn(
-            command[0], command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, output.fileno(), 1)]
+            command[0],
+            command,
+            os.environ,
+            file_actions=[(os.POSIX_SPAWN_DUP2, output.fileno(), 1)],
         )
         _, status, usage = os.wait4(pid, 0)
         seconds = time.perf_counter() - started
@@ -79,7 +81,8 @@ def write_report(path: Path, cases: Iterable[str], day: int = 0) -> None:
 
 
 def error_of(number: int, cause: int) -> str:
-    return f"RuntimeError: rank {number % 8} read {cause} bytes too few at {0x7F0000000000 + number:#x}"
+    address = 0x7F0000000000 + number
+    return f"RuntimeError: rank {number % 8} read {cause} bytes too few at {address:#x}"
 
 
 def entry(number: int) -> tuple[str, object]:
@@ -116,8 +119,8 @@ SCENES: list[tuple[str, Callable[[int], str], int]] = [
 
 def replays(harness: str, folder: Path) -> None:
     report, known = folder / "report.xml", folder / "known.json"
-    print("| Report | Cases | MB | Text, s | JSON, s | MiB | junitparser, s | MiB | Ratio |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Report | Cases | MB | Text, s | JSON, s | MiB | junitparser, s | MiB | Text | JSON |")
+    print("|---" + "|--:" * 9 + "|")
     for title, make_case, exit_code in SCENES:
         for count in (CASES // 4, CASES):
             write_report(report, map(make_case, range(count)))
@@ -138,7 +141,8 @@ def replays(harness: str, folder: Path) -> None:
             print(
                 f"| {title} | {count:,} | {report.stat().st_size / 1e6:.0f} | {text.seconds:.2f} "
                 f"| {as_json.seconds:.2f} | {max(text.mebibytes, as_json.mebibytes):.0f} "
-                f"| {peer.seconds:.1f} | {peer.mebibytes:.0f} | {peer.seconds / text.seconds:.1f} |",
+                f"| {peer.seconds:.1f} | {peer.mebibytes:.0f} "
+                f"| {peer.seconds / text.seconds:.1f} | {peer.seconds / as_json.seconds:.1f} |",
                 flush=True,
             )
 
@@ -156,7 +160,8 @@ def history(harness: str, folder: Path) -> None:
         facts = ["--fact", f"torch=2.{minor}.0", "--fact", f"commit={run:040x}"]
         command: list[str | Path] = [harness, "history", "import", report, *facts]
         imports.append(measure([*command, "--history", database], 0))
-    print(f"\n{HISTORY_RUNS:,} runs of {HISTORY_TESTS:,} tests: {database.stat().st_size / 1e6:.0f} MB")
+    megabytes = database.stat().st_size / 1e6
+    print(f"\n{HISTORY_RUNS:,} runs of {HISTORY_TESTS:,} tests: {megabytes:.0f} MB")
     print("\n| Command | ms | Result |\n|---|--:|---|")
     print(f"| `history import` of one run | {median(imports).seconds * 1e3:.0f} | |")
     for title, key in [("a test", name(5000)), ("the renamed test", "test_split_group_eager")]:
