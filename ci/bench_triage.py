@@ -34,11 +34,12 @@ class Measured:
 
 
 def measure(command: Sequence[str | Path], exit_code: int) -> Measured:
+    words = [str(word) for word in command]
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
         pid = os.posix_spawn(
-            command[0],
-            command,
+            words[0],
+            words,
             os.environ,
             file_actions=[(os.POSIX_SPAWN_DUP2, output.fileno(), 1)],
         )

@@ -55,6 +55,14 @@ impl Visit {
         self.may_be_of(other.suite.as_deref()) && PLATFORM_FACTS.iter().all(agree)
     }
 
+    /// Whether it may be of the suite of `other`, and says that it is of its platform.
+    pub fn is_on_platform_of(&self, other: &Self) -> bool {
+        let has = |fact: &&str| {
+            other.facts.get(*fact).is_none_or(|value| self.facts.get(*fact) == Some(value))
+        };
+        self.may_be_of(other.suite.as_deref()) && PLATFORM_FACTS.iter().all(has)
+    }
+
     pub fn platform(&self) -> (Option<&str>, [Option<&String>; PLATFORM_FACTS.len()]) {
         (self.suite.as_deref(), PLATFORM_FACTS.map(|fact| self.facts.get(fact)))
     }

@@ -79,6 +79,9 @@ impl Update {
             given.runs.extend(runs);
             given.ends.push(given.runs.len());
         }
+        if let Some(history) = &history {
+            history.label(&mut given.runs)?;
+        }
         self.as_of.put_on(&mut given.runs);
         let mut update =
             update::plan(&stored, &given, history.as_ref(), &self.options, self.as_of.day())?;

@@ -18,6 +18,8 @@ use crate::schemas::Schema;
 use inputs::ConfigPlace;
 use output::{Exit, complain, print};
 
+const MOST_THREADS: usize = 8;
+
 #[derive(Parser)]
 #[command(
     version,
@@ -60,6 +62,10 @@ enum Command {
 
 /// Runs the command that the process's arguments give.
 pub fn main() -> ExitCode {
+    // Without this, a large machine would start hundreds of threads for any report.
+    let threads =
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+    let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
     let exit =
         execute(Cli::parse().command).unwrap_or_else(|error| complain(&error, Exit::Unusable));
     ExitCode::from(exit as u8)

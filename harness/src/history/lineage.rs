@@ -87,7 +87,8 @@ fn neighbour(
         let agree =
             match (&edge.signature, sightings.iter().find(|other| other.visit.id == visit.id)) {
                 (Some(own), Some(Sighting { signature: Some(other), .. })) => own == other,
-                _ => pair.change() != Change::OtherValue,
+                (_, Some(other)) if other.mark == edge.mark => pair.change() != Change::OtherValue,
+                _ => pair.change() == Change::Respelled,
             };
         if agree && !sightings.is_empty() && sightings.iter().all(|other| is_beyond(&other.visit)) {
             return Ok(Some(Stage { test, sightings }));

@@ -9,7 +9,7 @@ use rusqlite::{OptionalExtension, Row};
 use super::History;
 use crate::error::{At, Result};
 use crate::known::key;
-use crate::model::{Kind, TestId};
+use crate::model::{Kind, Run, TestId};
 use crate::past::{Mark, Moment, Past, Sighting, Visit};
 use crate::signature::Signature;
 
@@ -58,6 +58,25 @@ impl History {
                 lists_all: row.get(8)?,
             }))
         })
+    }
+
+    /// Gives `runs` the suites' names and the facts that they were imported with and now lack.
+    pub fn label(&self, runs: &mut [Run]) -> Result<()> {
+        let visits = self.visits()?;
+        for run in runs {
+            let fingerprint = super::fingerprint(run);
+            let stored = visits.iter().filter(|visit| visit.fingerprint == fingerprint);
+            for (suite, stored) in run.suites.iter_mut().zip(stored) {
+                suite.name = suite.name.take().or_else(|| stored.suite.clone());
+                suite.facts = stored
+                    .facts
+                    .clone()
+                    .into_iter()
+                    .chain(std::mem::take(&mut suite.facts))
+                    .collect();
+            }
+        }
+        Ok(())
     }
 
     pub fn tests(&self) -> Result<Vec<TestRow>> {

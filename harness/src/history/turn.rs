@@ -71,7 +71,13 @@ fn turn(ran: &[&Sighting], fact: &str, read: fn(&str) -> String) -> Option<Turn>
         false => runs.iter().position(|(value, _)| always_fails(value))?,
     };
     let (before, after) = runs.split_at(start);
-    let (passed_on, _) = before.iter().rev().chain(after).find(|(_, failed)| !failed)?;
+    // It must have passed until then, or go on passing beside the failures.
+    let passing = before.iter().rfind(|(value, _)| !always_fails(value));
+    let (passed_on, failed) =
+        passing.or_else(|| runs.get(start..last_failure)?.iter().find(|(_, failed)| !failed))?;
+    if *failed {
+        return None;
+    }
     let failing = after.iter().map(|(value, _)| value).filter(|value| always_fails(value));
     let fails_on: indexmap::IndexSet<_> = failing.cloned().collect();
     let (runs, passes) = tally[passed_on.as_str()];

@@ -44,6 +44,20 @@ impl Condition {
         facts.get(&self.fact).is_some_and(|actual| self.accepts(actual))
     }
 
+    /// Of several values, one that none of `runs` has.
+    pub fn unmet_choice<'a>(
+        &self,
+        runs: impl Iterator<Item = &'a Facts> + Clone,
+    ) -> Option<String> {
+        let is_met = |choice| {
+            runs.clone()
+                .filter_map(|facts| facts.get(&self.fact))
+                .any(|actual| self.is_chosen(choice, actual))
+        };
+        let (text, _) = self.choices.iter().find(|choice| !is_met(choice))?;
+        Some(format!("{} {text}", self.fact))
+    }
+
     fn accepts(&self, actual: &str) -> bool {
         self.choices.iter().any(|choice| self.is_chosen(choice, actual))
     }

@@ -85,6 +85,9 @@ impl Document {
 
     pub fn rename_key(&mut self, key: &str, to: &str) {
         self.key(key).name = json!(to).to_string();
+        let tests = &mut self.root.member("tests").nested().members;
+        let place = tests.get_index_of(key).expect("listed");
+        tests.replace_index(place, to.to_owned()).expect("a rename is to a new key");
     }
 
     pub fn remove_key(&mut self, key: &str) {

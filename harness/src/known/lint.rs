@@ -137,12 +137,14 @@ fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<
     for (rule, path) in rules.iter().zip(paths) {
         let (key, any_message) = (&rule.key, rule.wants_any_message());
         if rule.names_any_test() {
-            let fix = if any_message {
-                "name the tests, or give a \"message\""
+            let is_bounded =
+                !any_message || rule.entry.suite.is_some() || !rule.conditions.is_empty();
+            let fix = if is_bounded {
+                "name the tests, unless the other fields alone are meant to decide"
             } else {
-                "name the tests, unless the message alone is meant to decide"
+                "name the tests, or give a \"message\""
             };
-            report(any_message, path, &[rule], format!("the key {key:?} matches any test"), fix);
+            report(!is_bounded, path, &[rule], format!("the key {key:?} matches any test"), fix);
         }
         if let Some(message) = rule.entry.message.as_ref().filter(|_| any_message) {
             let problem = format!("the message /{message}/ of {key:?} matches any failure");

@@ -126,6 +126,14 @@ impl Rule {
         }
     }
 
+    /// A platform that its `when` names and none of `runs` is on.
+    pub fn unmet_platform<'a>(
+        &self,
+        runs: impl Iterator<Item = &'a Facts> + Clone,
+    ) -> Option<String> {
+        self.conditions.iter().find_map(|condition| condition.unmet_choice(runs.clone()))
+    }
+
     pub fn is_about(&self, suite: &SuiteRun) -> bool {
         self.misfit(suite.name.as_deref(), &suite.facts).is_none()
     }

@@ -6,10 +6,10 @@ use rapidfuzz::distance::indel;
 const CLOSE: f64 = 0.7;
 /// Longer names are generated, and comparing them takes quadratic time.
 const LONGEST: usize = 1024;
-const PARAMETER_VALUES: [&str; 14] = [
-    "true", "false", "none", "on", "off", "cpu", "cuda", "hip", "xpu", "gloo", "nccl", "rccl",
-    "mpi", "ucc",
-];
+const PARAMETER_VALUES: &str = "true false none on off cpu cuda hip xpu gloo nccl rccl mpi ucc \
+    sum prod min max avg send recv int uint long half float double eager lazy small large";
+/// Before a word, these make its opposite or its variant: `async`, `isend`, `nonblocking`.
+const VARIANT_PREFIXES: [&str; 8] = ["a", "i", "u", "in", "un", "no", "non", "not"];
 
 /// The likeliest rename first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,11 +83,20 @@ pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
     let digits = |text: &'_ str| text.chars().filter(char::is_ascii_digit).collect::<String>();
     let value = |text| {
         words(text)
-            .find(|word| PARAMETER_VALUES.iter().any(|value| value.eq_ignore_ascii_case(word)))
+            .find(|word| PARAMETER_VALUES.split(' ').any(|value| value.eq_ignore_ascii_case(word)))
     };
     let (old_digits, new_digits) = (digits(was), digits(is));
     let is_one_word = words(was).chain(words(is)).count() == 2;
-    let change = if words(was).next().is_none() || words(is).next().is_none() {
+    let is_variant = |plain: &str, other: &str| {
+        let [plain, other] =
+            [plain, other].map(|text| words(text).collect::<String>().to_lowercase());
+        other.strip_suffix(&plain).is_some_and(|prefix| {
+            VARIANT_PREFIXES.contains(&prefix) && prefix.len() + plain.len() > 1
+        })
+    };
+    let change = if is_variant(was, is) || is_variant(is, was) {
+        Change::OtherValue
+    } else if words(was).next().is_none() || words(is).next().is_none() {
         Change::Respelled
     } else if old[..start].contains(['[', '/'])
         || !old_digits.is_empty()
@@ -124,6 +133,9 @@ mod tests {
             ("test_reduce_fp16", "test_reduce_bf16", Some(OtherValue)),
             ("test_trace_timing_True", "test_trace_timing_False", Some(OtherValue)),
             ("test_timeout_backend_nccl", "test_timeout_backend_gloo", Some(OtherValue)),
+            ("test_allreduce_min", "test_allreduce_max", Some(OtherValue)),
+            ("test_init_blocking", "test_init_non_blocking", Some(OtherValue)),
+            ("test_nccl_isend", "test_nccl_send", Some(OtherValue)),
             ("IsEven/0", "IsEven/1", Some(OtherValue)),
             ("test_größe_a", "test_grüße_a", Some(Respelled)),
             ("test_nccl_broadcast", "test_nccl_reduce", None),

@@ -87,7 +87,7 @@ impl Shown for Judgement<'_> {
             details: vec![rename.reason.to_owned()],
             ..format!("{} -> {}", rename.from, rename.to).into()
         });
-        page.list("Proposed renames, which update applies", renames);
+        page.list("Proposed renames", renames);
         page.list("Denied", self.denied.iter().map(words));
         if let Some(against) = &self.against {
             page.list("Tests whose class changes", changes(against));

@@ -104,11 +104,16 @@ pub fn failure_kind(plain: Kind, kind: &str, message: &str) -> Kind {
         Regex::new(&format!(r"{ctest}|worker '[a-z0-9]+' crashed while running|^SIG[A-Z]+ - |^A jest worker process .* was terminated|^Jest worker encountered ")).expect("valid")
     });
     let headline = message.lines().next().unwrap_or("");
+    // PyTorch checks a rank's exit code with an assertion, and a signal's is negative.
+    let is_killed_rank = || {
+        headline.ends_with("Scalars are not equal!")
+            && message.contains("Expected exit code 0 but got -")
+    };
     if let Some(ours) = Kind::named(kind) {
         ours
     } else if kind.starts_with("test timeout") || TIMEOUT.is_match(headline) {
         Kind::Timeout
-    } else if kind.starts_with("test abort") || CRASH.is_match(headline) {
+    } else if kind.starts_with("test abort") || CRASH.is_match(headline) || is_killed_rank() {
         Kind::Crash
     } else if kind == "execution failure" {
         Kind::NotStarted

@@ -5,15 +5,19 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use crate::model::{Failure, Kind};
+use crate::text::last_lines;
 
 const LINE_CHARACTERS: usize = 240;
+/// Of a log in which nothing complains.
+const LAST_LINES: usize = 3;
 const TRACEBACK: &str = "Traceback (most recent call last):";
 
 /// A part of the failure's message or text. All the lines of a cause are in the same one.
 pub struct Line<'a> {
     pub text: &'a str,
-    pub is_line_start: bool,
-    pub is_line_end: bool,
+    /// Regular expressions that hold the text to its place in the line.
+    pub start: &'static str,
+    pub end: &'static str,
 }
 
 macro_rules! expressions {
@@ -30,29 +34,45 @@ expressions! {
     SECOND_HAND = r"(?:Process|Thread) \d+ (?:exited|terminated) with|ProcessRaisedException|ChildFailedError|Connection (?:reset|closed) by peer|Broken pipe|remote process exited|ncclRemoteError|communicator was aborted";
     /// An error that could be any assertion's.
     BARE = r"^(?:AssertionError:?|(?:AssertionError: )?assert (?:False|0|None)|AssertionError: (?:False is not true|True is not false))$";
-    LAST_WORDS = r"what\(\): |Assertion .* failed|Fatal Python error: |ERROR: \w+Sanitizer: |has overflowed its stack|SIG[A-Z]+ - |A jest worker process";
-    COMPLAINT = r"(?i-u)error|fail|fatal|assert|exception|abort|mismatch|wrong|NCCL WARN";
+    LAST_WORDS = r"what\(\): |Assertion .* failed|Fatal Python error: |ERROR: \w+Sanitizer: |has overflowed its stack|SIG[A-Z]+ - |A jest worker process|terminate called without|^free\(\): |double free|stack smashing|Expected exit code";
+    COMPLAINT = r"(?i-u)error|fail|fatal|assert|exception|abort|mismatch|wrong";
     /// A heading, a count of zero or a test's name, which has a complaint's words and is none.
-    ALL_CLEAR = r"(?i-u)^#|\bINFO\b|\b(?:0|no) (?:error|fail|mismatch)|(?:error|fail)[a-z]*[:=] ?0\b|^\[ +(?:RUN|OK) +\]";
+    ALL_CLEAR = r"(?i-u)^#|\bINFO\b|\b(?:0|no) (?:error|fail|mismatch)|(?:error|fail)[a-z]*[:=] ?0\b|^\[ +(?:RUN|OK) +\]|\b(?:ok|passed)\.?$";
+    /// A panic that is the same wherever it happens.
+    BARE_PANIC = r"Option::unwrap\(\)|^explicit panic$|^not (?:yet )?implemented$|unreachable code$|^assertion failed: [a-z_]+$";
     GTEST_PLACE = r"^(?:unknown file|[^ :]+\.[a-z]+:[0-9]+)(?:: Failure)?$";
 }
 
-pub fn of(failure: &Failure) -> Vec<Line<'_>> {
+pub fn of<'a>(failure: &'a Failure) -> Vec<Line<'a>> {
     let (source, lines) = find(failure);
-    // pytest's XML frames the message of a set-up error, and its plug-in does not.
-    let may_anchor = !std::ptr::eq(source, &*failure.message) || failure.kind != Kind::Error;
-    let lines = lines.into_iter().map(str::trim).filter(|line| !line.is_empty());
-    lines
-        .map(|line| {
-            let end = line.char_indices().nth(LINE_CHARACTERS).map_or(line.len(), |(end, _)| end);
-            let start = offset(source, line);
-            Line {
-                text: &line[..end],
-                is_line_start: may_anchor && (start == 0 || source[..start].ends_with('\n')),
-                is_line_end: matches!(source.as_bytes().get(start + end), None | Some(b'\n')),
-            }
-        })
-        .collect()
+    // pytest's XML puts the message of a set-up error in quotes, and its plug-in does not.
+    let may_be_quoted = std::ptr::eq(source, &*failure.message) && failure.kind == Kind::Error;
+    let place = |line: &'a str| {
+        let length = line.char_indices().nth(LINE_CHARACTERS).map_or(line.len(), |(end, _)| end);
+        let (before, rest) = source.split_at(offset(source, line));
+        let before = before.rsplit('\n').next().unwrap_or_default();
+        let after = rest[length..].split('\n').next().unwrap_or_default();
+        let start = match before {
+            "" if may_be_quoted => r#"(?:^|")"#,
+            "" => "^",
+            _ if before.ends_with('"') => r#"(?:^|")"#,
+            _ if before.trim().is_empty() => r"^\s*",
+            _ if before.trim_end_matches(' ') == "E" => "^E *",
+            _ => "",
+        };
+        let end = match after {
+            "" if !may_be_quoted => "$",
+            "" | "\"" => "\"?$",
+            _ if after.trim().is_empty() => r"\s*$",
+            _ => "",
+        };
+        Line { text: &line[..length], start, end }
+    };
+    lines.into_iter().map(str::trim).filter(|line| !line.is_empty()).map(place).collect()
+}
+
+pub fn says_nothing(message: &str) -> bool {
+    EMPTY_WORDS.is_match(message)
 }
 
 fn offset(source: &str, part: &str) -> usize {
@@ -88,11 +108,12 @@ fn find(failure: &Failure) -> (&str, Vec<&str>) {
         Kind::Timeout => Some(in_text(Vec::from_iter(
             filled_lines(text).next().filter(|line| line.contains("imeout")),
         ))),
-        Kind::Crash => panic(text)
-            .or_else(|| {
-                filled_lines(text).find(|line| LAST_WORDS.is_match(line)).map(|line| vec![line])
-            })
-            .map(in_text),
+        Kind::Crash => panic(text).map(in_text).or_else(|| {
+            let last_words = |source| {
+                Some((source, vec![filled_lines(source).find(|line| LAST_WORDS.is_match(line))?]))
+            };
+            last_words(message).or_else(|| last_words(text))
+        }),
         _ => python(message, text)
             .or_else(|| panic(text).or_else(|| java(text, headline)).map(in_text))
             .or_else(|| {
@@ -112,13 +133,7 @@ fn without_phase(headline: &str) -> &str {
 fn with_detail<'a>(source: &'a str, first: &'a str) -> Vec<&'a str> {
     let rest = || lines_after(source, first);
     if GTEST_PLACE.is_match(first) {
-        // The expressions stay. Their values differ between parameters.
-        let is_value = |line: &&str| line.starts_with("Which is:") || line.starts_with("Actual:");
-        return rest()
-            .take_while(|line| *line != "Google Test trace:")
-            .filter(|line| !is_value(line))
-            .take(3)
-            .collect();
+        return rest().take_while(|line| *line != "Google Test trace:").take(5).collect();
     }
     if first.contains("NCCL error") {
         let mut near = rest().take(4).skip_while(|line| *line != "Last error:");
@@ -132,7 +147,11 @@ fn with_detail<'a>(source: &'a str, first: &'a str) -> Vec<&'a str> {
     }
     let is_lead_in =
         first.ends_with(':') && !BARE.is_match(first) || first.starts_with("Error: expect(");
-    std::iter::once(first).chain(rest().next().filter(|_| is_lead_in)).collect()
+    // PyTorch compares a rank's exit code like any other number.
+    let is_detail = |line: &&str| {
+        is_lead_in && line.contains(char::is_alphanumeric) || line.starts_with("Expected exit code")
+    };
+    std::iter::once(first).chain(rest().take(5).find(is_detail)).collect()
 }
 
 fn python<'a>(message: &'a str, text: &'a str) -> Option<(&'a str, Vec<&'a str>)> {
@@ -144,8 +163,7 @@ fn python<'a>(message: &'a str, text: &'a str) -> Option<(&'a str, Vec<&'a str>)
         let code = |error: &str| {
             let before = text[..offset(text, error)].rsplit_once('\n')?.0;
             let code = filled_lines(before).rfind(|line| line.contains(char::is_alphanumeric))?;
-            Some(code.trim_start_matches('>'))
-                .filter(|code| !code.starts_with("File ") && code.trim() != error)
+            Some(code).filter(|code| !code.starts_with("File "))
         };
         if let Some((code, error)) = error.and_then(|error| Some((code(error)?, error))) {
             return Some((text, vec![code, error]));
@@ -170,6 +188,12 @@ fn innermost_exception(source: &str) -> Option<&str> {
     let (mut awaited, mut in_pytest_block) = (None, false);
     for framed in source.lines() {
         let (line, is_pytest) = (unframed(framed), framed == "E" || framed.starts_with("E   "));
+        // An exception group draws its members in a box.
+        let line = line
+            .trim_start()
+            .strip_prefix(['|', '+'])
+            .filter(|rest| rest.starts_with(' '))
+            .unwrap_or(line);
         let (depth, line) = (indentation(line), line.trim());
         if is_pytest && !std::mem::replace(&mut in_pytest_block, true) {
             // A syntax error starts with its place, further in.
@@ -200,6 +224,9 @@ fn panic(text: &str) -> Option<Vec<&str>> {
     let place = &text[memchr::memmem::find(text.as_bytes(), b" panicked at ")?..];
     let said = lines_after(text, place).next()?;
     let mut lines = with_detail(text, said);
+    if BARE_PANIC.is_match(said) {
+        lines.insert(0, place.lines().next()?);
+    }
     // Every `assert_eq!` says the same, so its sides tell them apart.
     if said.starts_with("assertion `left") && said.ends_with("failed") {
         lines.extend(lines_after(text, said).take(2));
@@ -230,11 +257,15 @@ pub fn first_statement(text: &str) -> &str {
 
 /// With no message, the text is an error that starts at its top. With `Failed`, it is a log.
 fn output<'a>(text: &'a str, headline: &str) -> Option<Vec<&'a str>> {
-    let line = match headline {
-        "" => Some(first_statement(text)),
-        _ => filled_lines(text)
-            .find(|line| COMPLAINT.is_match(line) && !ALL_CLEAR.is_match(line))
-            .or_else(|| filled_lines(text).next_back()),
-    };
-    Some(with_detail(text, line?))
+    let complaint =
+        || filled_lines(text).find(|line| COMPLAINT.is_match(line) && !ALL_CLEAR.is_match(line));
+    let warning = || filled_lines(text).rfind(|line| line.contains("NCCL WARN"));
+    match if headline.is_empty() {
+        Some(first_statement(text))
+    } else {
+        complaint().or_else(warning)
+    } {
+        Some(line) => Some(with_detail(text, line)),
+        None => Some(last_lines(text, LAST_LINES)).filter(|lines| !lines.is_empty()),
+    }
 }

@@ -23,49 +23,68 @@ const fn numbers(finds: &'static str, expression: &'static str) -> Mask {
     Mask { finds, numbers_only: true, placeholder: "<n>", expression }
 }
 
-static OWN_NAME: Mask = whole("", "<test>", ".+");
+static OWN_NAME: Mask = whole("", "<test>", r"\S+");
+static OWN_SENTENCE: Mask = whole("", "<test>", ".+");
 
-static MASKS: [Mask; 16] = [
-    whole(r"while running '[ -~]*'", "while running <test>", "while running .+"),
+static MASKS: &[Mask] = &[
+    whole(r"(?-i:while running )'[ -~]*'", "while running <test>", "while running '.+'"),
     whole(
-        r"(?:/[\w.@+-]+)*/(?:\.?tmp|pytest-of-|dev/shm/|var/folders/)[\w.@+/~=%-]*",
+        r"(?:/[\w.@+-]+)*/(?:\.tmp|tmp(?:\b|\w{3})|pytest-of-|dev/shm/|var/folders/|torch_\d+_)[\w.@+/~=%-]*",
         "<tmp>",
-        r"\S+",
+        r"/\S+",
     ),
+    whole(r"\b(?-i:0x)[0-9a-f]{6,}\b", "<address>", "0x[0-9a-fA-F]+"),
+    whole(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<id>", "[0-9a-fA-F-]+"),
+    whole(r"@[0-9a-f]{6,8}\b", "@<address>", r"@\w+"),
     whole(
-        r"\b0x[0-9a-f]{6,}\b|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",
+        r"\[?\b\d{1,3}(?:\.\d{1,3}){3}\b\]?(?::\d+|<\d+>|, \d{4,5}\b)?",
         "<address>",
-        r"\S+",
+        r"[\d.:<>\[\], ]+",
     ),
-    whole(r"@[0-9a-f]{6,8}\b", "@<address>", r"@\S+"),
-    whole(r"\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+)?", "<address>", r"\S+"),
-    // NCCL starts its lines with the host, process, thread and device.
-    whole(r"\b[\w.-]+:\d+:\d+ \[\d+\]", "<rank>", r"\S+ \S+"),
+    whole(r"\([a-z][\w.-]*, \d{4,5}\)", "(<address>)", r"\(\S+, \d+\)"),
+    whole(r"(?-i:CUDA device )[0-9a-f]{4,}\b", "CUDA device <n>", r"CUDA device \w+"),
+    // NCCL starts its lines with the host, process, thread and device, and nccl-tests with the host.
+    whole(r"\b[\w.-]+:\d+:\d+ \[\d+\]", "<rank>", r"\S+ \[\d+\]"),
+    whole(r"^[\w.-]+(?-i:: Test )", "<host>: Test ", r"\S+: Test "),
     whole(
         r"\b(?:\d{4}-\d\d-\d\d[T ]|[EWIF]\d{3,4} )?\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?",
         "<time>",
-        ".+",
+        r"\w[\d:.,TtZz+ -]+",
     ),
     whole(
         r"\b\d+(?:\.\d+)? ?(?:[num]?s|m|h|secs?|mins?|(?:milli|micro)?seconds?|minutes?)\b(?: \d+(?:m|s|ms)\b)*",
         "<time>",
-        ".+",
+        r"[\d.]+ ?\w+(?: \d\w+)*",
     ),
-    whole(r"\b\d+(?:\.\d+)? ?[KMGT]iB\b", "<size>", ".+"),
-    whole(r"\b\d+\.\d{4,}(?:e[+-]?\d+)?", "<n>", r"\S+"),
-    numbers(r"\branks[ :=\[(]{0,3}\d+(?:, ?\d+)*", ".+"),
+    whole(
+        r"\b\d+(?:\.\d+)? ?(?:[KMGT]iB|bytes)(?-i: is free)",
+        "<size> is free",
+        r"[\d.]+ ?\w+ is free",
+    ),
+    whole(r"\b\d+(?:\.\d+)? ?[KMGT]iB\b", "<size>", r"[\d.]+ ?\w+"),
+    whole(r"\b\d+\.\d{4,}(?-i:e[+-]?\d+)?", "<n>", r"[\d.e+-]+"),
+    numbers(r"\branks[ :=\[(]{0,3}\d+(?:, ?\d+)*", r"[\d, ]+"),
     numbers(r"(?:\b|_)(?:rank|pid|tid|process|thread|worker|port|line)[ _:=#(\[]{0,3}\d+", r"\d+"),
-    numbers(r"\b(?:gw|cuda:|gpu |device |seqnum=|pg (?:gu)?id |localhost:)\d+", r"\d+"),
-    numbers(r"\(ms\)=\d+|==\d+==", r"\d+"),
+    numbers(
+        r"\b(?:gw|cuda:|gpu |device |seqnum=|numelin=|numelout=|pg (?:gu)?id |localhost:)\d+",
+        r"\d+",
+    ),
+    numbers(r"\(ms\)=\d+|==\d+==|\[\d+\] is setting up", r"\d+"),
     numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp|py|rs|java|js|ts):\d+(?::\d+)?", r"[\d:]+"),
     numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp)\(\d+\)", r"\d+"),
 ];
+
+/// Eight hex digits that are compared, or that start with zeros, are a value or an error code.
+fn is_value(found: &str, line: &str) -> bool {
+    let is_compared = || ["==", "!=", "Which is"].iter().any(|sign| line.contains(sign));
+    found.len() == 10 && found.starts_with("0x") && (found.starts_with("0x0000") || is_compared())
+}
 
 static FINDER: LazyLock<Regex> = LazyLock::new(|| {
     let syntax = syntax::Config::new().unicode(false).case_insensitive(true);
     Regex::builder()
         .syntax(syntax)
-        .build_many(&MASKS.each_ref().map(|mask| mask.finds))
+        .build_many(&MASKS.iter().map(|mask| mask.finds).collect::<Vec<_>>())
         .expect("valid")
 });
 
@@ -77,7 +96,7 @@ pub enum Piece<'a> {
 /// The test's own name goes too, so that a signature outlives a rename.
 pub fn split<'a>(line: &'a str, test_name: &str, mut each: impl FnMut(Piece<'a>)) {
     let mut done = 0;
-    for found in FINDER.find_iter(line) {
+    for found in FINDER.find_iter(line).filter(|found| !is_value(&line[found.range()], line)) {
         let (mask, mut span) = (&MASKS[found.pattern()], found.range());
         if mask.numbers_only {
             let text = &line[span.clone()];
@@ -102,7 +121,11 @@ fn split_at_name<'a>(text: &'a str, name: &str, each: &mut impl FnMut(Piece<'a>)
             if !text[..start].ends_with(is_word) && !text[start + name.len()..].starts_with(is_word)
             {
                 each(Piece::Steady(&text[done..start]));
-                each(Piece::Changing(&OWN_NAME));
+                each(Piece::Changing(if name.contains(char::is_whitespace) {
+                    &OWN_SENTENCE
+                } else {
+                    &OWN_NAME
+                }));
                 done = start + name.len();
             }
         }

@@ -15,7 +15,7 @@ use masks::Piece;
 const LINES_BEFORE: usize = 5;
 const LINES_FROM_CAUSE: usize = 5;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
 pub struct Signature {
     pub kind: Kind,
     /// Empty if the runner gave no reason.
@@ -27,10 +27,15 @@ impl Signature {
     pub fn of(id: &TestId, failure: &Failure) -> Self {
         let mut text = String::new();
         for line in cause::of(failure) {
+            // pytest marks the line of code that failed.
+            let said = line.text.strip_prefix("> ").map_or(line.text, str::trim_start);
+            if text == said {
+                continue;
+            }
             if !text.is_empty() {
                 text.push_str(if text.ends_with(':') { " " } else { "; " });
             }
-            masks::split(line.text, &id.name, |piece| match piece {
+            masks::split(said, &id.name, |piece| match piece {
                 Piece::Steady(steady) => text.push_str(steady),
                 Piece::Changing(mask) => text.push_str(mask.placeholder),
             });
@@ -54,7 +59,7 @@ pub fn expression(id: &TestId, failure: &Failure) -> Option<String> {
     let (mut written, mut says_something) = (String::from("(?m)"), false);
     for (number, line) in lines.iter().enumerate() {
         written.push_str(if number > 0 { "(?s:.*)" } else { "" });
-        written.push_str(if line.is_line_start { "^" } else { "" });
+        written.push_str(line.start);
         masks::split(line.text, &id.name, |piece| match piece {
             Piece::Steady(steady) => {
                 says_something |= !steady.trim().is_empty();
@@ -62,9 +67,14 @@ pub fn expression(id: &TestId, failure: &Failure) -> Option<String> {
             }
             Piece::Changing(mask) => written.push_str(mask.expression),
         });
-        written.push_str(if line.is_line_end { "$" } else { "" });
+        written.push_str(line.end);
     }
-    says_something.then_some(written)
+    // A failure that says nothing must not excuse one that says something.
+    let is_silent = match failure.text.trim().is_empty() {
+        true => cause::says_nothing(&failure.message),
+        false => !says_something && failure.message.is_empty(),
+    };
+    if is_silent { Some(r"^\s*$".into()) } else { says_something.then_some(written) }
 }
 
 /// The lines of the failure's text that lead up to its cause, and a few after.

@@ -37,6 +37,22 @@ fn what_changes_between_runs_goes() {
         ("WorkNCCL(SeqNum=7, Timeout(ms)=600000)", "WorkNCCL(SeqNum=<n>, Timeout(ms)=<n>)"),
         ("wanted 1.50 GiB, off by 0.00312", "wanted <size>, off by <n>"),
         ("test_own_name is not test_own_name_2", "<test> is not test_own_name_2"),
+        (
+            "to 10.0.0.1<41321>, [10.0.0.1]:213 or (node-3, 29501)",
+            "to <address>, <address> or (<address>)",
+        ),
+        (
+            "node1: Test NCCL failure on CUDA device 1b000",
+            "<host>: Test NCCL failure on CUDA device <n>",
+        ),
+        (
+            "0 bytes is free, 3.06 MiB is free, 4 bytes read",
+            "<size> is free, <size> is free, 4 bytes read",
+        ),
+        (
+            "0x3f800000 == 0x3f800001 in /app/tmpl/x.so",
+            "0x3f800000 == 0x3f800001 in /app/tmpl/x.so",
+        ),
         ("'2.10' != '2.4', exit code 10, 3 != 4", "'2.10' != '2.4', exit code 10, 3 != 4"),
     ] {
         assert_eq!(signature(Kind::Failure, error, ""), masked);
@@ -66,7 +82,10 @@ fn the_innermost_error_stands_for_its_wrappers() {
 fn a_log_gives_its_first_complaint_and_a_hang_nothing() {
     let log = "# size errors\nstep 1: 0 errors\nrank 2: wrong sum at 5\nFAILED\nbye\n";
     assert_eq!(signature(Kind::Failure, "Failed", log), "rank <n>: wrong sum at 5");
-    assert_eq!(signature(Kind::Failure, "Failed", "one\ntwo\n"), "two");
+    assert_eq!(
+        signature(Kind::Failure, "Failed", "zero\nerror test... ok\none\ntwo\n"),
+        "error test... ok; one; two"
+    );
     assert_eq!(signature(Kind::Timeout, "timed out after 3s", log), "timed out after <time>");
     assert_eq!(signature(Kind::Crash, "SEGFAULT", log), "SEGFAULT");
     assert_eq!(
@@ -76,6 +95,54 @@ fn a_log_gives_its_first_complaint_and_a_hang_nothing() {
     let torchrun = "[rank1]: Traceback (most recent call last):\n[rank1]:   File \"a.py\"\n[rank1]: KeyError: 'x'\n\
                     Traceback (most recent call last):\n  File \"run.py\"\ntorch.errors.ChildFailedError:\n";
     assert_eq!(signature(Kind::Failure, "Failed", torchrun), "KeyError: 'x'");
+}
+
+#[test]
+fn errors_that_look_alike_are_told_apart() {
+    let group = |inner| {
+        format!(
+            "  + Exception Group Traceback (most recent call last):\n  |   File \"a.py\"\n  | ExceptionGroup: 1 failed\n  +-+---- 1 ----\n    | Traceback (most recent call last):\n    |   File \"a.py\"\n    | {inner}\n"
+        )
+    };
+    let unwrap = |file| {
+        format!("thread 't' panicked at {file}:1:2:\ncalled `Option::unwrap()` on a `None` value")
+    };
+    let gtest = |left, code| {
+        format!("a.cc:1\nExpected equality of these values:\n  {left}\n    Which is: {code}\n  0")
+    };
+    let scalars = "AssertionError: Scalars are not equal!\n\nExpected 0 but got 1.\n";
+    let failure = |message: &str, text: &str| Failure::new(Kind::Failure, message, text);
+    let error = |message| Failure::new(Kind::Error, message, "");
+    for (known, new) in [
+        (
+            failure("AssertionError", ">   assert a\nE   AssertionError"),
+            failure("AssertionError", "    assert a\n>   assert b\nE   AssertionError"),
+        ),
+        (failure("Failed", ""), failure("Failed", "error: data corruption")),
+        (failure("", ""), failure("wrong", "wrong")),
+        (failure("assert 0.30000004 == 0.3", ""), failure("assert nan == 0.3", "")),
+        (failure("took 5s", ""), failure("took the wrong branch", "")),
+        (
+            error("failed on setup with \"KeyError: 1\""),
+            error("failed on setup with \"KeyError: 12\""),
+        ),
+        (failure(&gtest("size", 1), ""), failure(&gtest("buffer_size", 1), "")),
+        (failure(&gtest("result", 1), ""), failure(&gtest("result", 2), "")),
+        (failure("", &unwrap("a.rs")), failure("", &unwrap("b.rs"))),
+        (failure("", &group("KeyError: 1")), failure("", &group("OSError: 1"))),
+        (failure(&format!("{scalars}Expected exit code 0 but got 1"), ""), failure(scalars, "")),
+        (
+            failure("Failed", "NCCL WARN no IB\nerror: late"),
+            failure("Failed", "NCCL WARN no IB\nerror: wrong"),
+        ),
+    ] {
+        let id = TestId::new("", "t");
+        let entry = regex::Regex::new(&expression(&id, &known).unwrap()).unwrap();
+        let fits =
+            |failure: &Failure| entry.is_match(&failure.message) || entry.is_match(&failure.text);
+        assert!(fits(&known) && !fits(&new), "{entry}");
+        assert_ne!(Signature::of(&id, &known), Signature::of(&id, &new));
+    }
 }
 
 proptest! {

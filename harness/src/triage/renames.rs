@@ -6,11 +6,14 @@ use foldhash::{HashMap, HashSet};
 
 use super::judgement::Rename;
 use super::{JudgedTest, Judgement, Status};
-use crate::known::{Index, List, Rule};
+use crate::known::{Index, List, Rule, key};
 use crate::model::TestId;
 use crate::past::{Past, Sighting};
 use crate::rename::{self, Change, Families, Pair};
 use crate::signature::Signature;
+
+/// A name that fails in more classes than this is not looked into.
+const MOST_NAMESAKES: usize = 100;
 
 /// Stale keys and failures that have close names, and that the keys' entries would excuse.
 pub struct Suspects<'j, 'a> {
@@ -88,55 +91,86 @@ impl<'j, 'a> Suspects<'j, 'a> {
         let mut pairs = std::mem::take(&mut self.pairs);
         let families =
             LazyCell::new(|| Families::new(self.judgement.tests.iter().map(|test| test.id)));
-        let reason = |pair: &Pair| {
-            let (rules, test) = (self.stale[pair.old], self.failed[pair.new]);
-            let in_suite =
-                |sighting: &&Sighting| sighting.visit.may_be_of(test.suite.name.as_deref());
-            let old: Vec<_> = by_key
-                .get(&*rules[0].key)
-                .into_iter()
-                .flatten()
-                .copied()
-                .filter(in_suite)
-                .collect();
-            let new: Vec<_> = past.get(test.id).into_iter().flatten().filter(in_suite).collect();
-            let runs_of_old: HashSet<_> =
-                old.iter().map(|sighting| sighting.visit.moment).collect();
-            let was_there = |sighting: &&Sighting| match old.is_empty() {
-                true => sighting.ran() && !sighting.saw_failure(),
-                false => runs_of_old.contains(&sighting.visit.moment),
-            };
-            let is_new = old.iter().any(|sighting| sighting.visit.lists_all);
+        let judge = |pair: &Pair, test: &JudgedTest| {
+            let rules = self.stale[pair.old];
+            let old = by_key.get(&*rules[0].key).map_or(&[][..], Vec::as_slice);
             let looks_like_sibling = || match pair.change() {
                 Change::Respelled => false,
                 Change::OtherWord => families.has_third(pair, test.id),
                 Change::OtherValue => true,
             };
-            if new.iter().any(was_there) || !is_new && looks_like_sibling() {
-                return None;
-            }
-            let failures = old.iter().filter(|sighting| sighting.signature.is_some());
-            let last = failures
-                .max_by_key(|sighting| sighting.visit.moment)
-                .and_then(|last| last.signature.as_deref());
-            match (&fitting(rules, test)?.entry.message, last) {
-                (Some(_), _) => Some("it fails with the entry's message"),
-                (None, Some(last)) => (*last
-                    == Signature::of(test.id, test.result.outcome.failure()?))
-                .then_some("it fails as the old name last did"),
-                (None, None) => {
-                    Some("only the name speaks for it: no message or history can confirm it")
-                }
-            }
+            let new = past.get(test.id).map_or(&[][..], Vec::as_slice);
+            reason(fitting(rules, test)?, test, (old, new), looks_like_sibling)
         };
-        pairs.retain(|pair| reason(pair).is_some());
+        let mut namesakes: HashMap<&str, Vec<&JudgedTest>> =
+            pairs.iter().map(|pair| (&*self.failed[pair.new].id.name, Vec::new())).collect();
+        for test in &self.failed {
+            namesakes.entry(&test.id.name).and_modify(|tests| tests.push(test));
+        }
+        pairs.retain_mut(|pair| {
+            let test = self.failed[pair.new];
+            if judge(pair, test).is_none() {
+                return false;
+            }
+            // The new key must not excuse another class's failure along with this one.
+            let namesakes = &namesakes[&*test.id.name];
+            if namesakes.len() > MOST_NAMESAKES {
+                return false;
+            }
+            let others = namesakes.iter().filter(|other| key::spells(&pair.to, other.id));
+            let strangers: Vec<_> = others
+                .filter(|other| signature(other) != signature(test) || judge(pair, other).is_none())
+                .collect();
+            let mut keys = std::iter::once(pair.to.clone()).chain(key::spellings(test.id, "."));
+            let own = keys.find(|key| {
+                key.len() >= pair.to.len()
+                    && !strangers.iter().any(|other| key::spells(key, other.id))
+            });
+            own.map(|own| pair.to = own).is_some()
+        });
         let rename = |pair: Pair| {
-            Some(Rename {
-                from: self.stale[pair.old][0].key.clone(),
-                reason: reason(&pair)?,
-                to: pair.to,
-            })
+            let reason = judge(&pair, self.failed[pair.new])?;
+            Some(Rename { from: self.stale[pair.old][0].key.clone(), to: pair.to, reason })
         };
         rename::unrivalled(pairs).into_iter().filter_map(rename).collect()
+    }
+}
+
+fn signature(test: &JudgedTest) -> Option<Signature> {
+    Some(Signature::of(test.id, test.result.outcome.failure()?))
+}
+
+/// What speaks for `test` being the test of `rule` under a new name, unless something speaks
+/// against it. `old` and `new` are the sightings of the two names.
+fn reason(
+    rule: &Rule,
+    test: &JudgedTest,
+    (old, new): (&[&Sighting], &[Sighting]),
+    looks_like_sibling: impl Fn() -> bool,
+) -> Option<&'static str> {
+    let in_suite = |sighting: &&Sighting| sighting.visit.may_be_of(test.suite.name.as_deref());
+    let is_known_anywhere = !old.is_empty();
+    let old: Vec<_> = old.iter().copied().filter(in_suite).collect();
+    let runs_of_old: HashSet<_> = old.iter().map(|sighting| sighting.visit.moment).collect();
+    let was_there = new.iter().filter(in_suite).any(|sighting| match old.is_empty() {
+        true => sighting.ran() && !sighting.saw_failure(),
+        false => runs_of_old.contains(&sighting.visit.moment),
+    });
+    let is_new = old.iter().any(|sighting| sighting.visit.lists_all);
+    let is_of_another_suite = is_known_anywhere && old.is_empty() && rule.entry.suite.is_none();
+    if was_there || is_of_another_suite || !is_new && looks_like_sibling() {
+        return None;
+    }
+    // A flaky test's passes do not show that its failure is gone.
+    let telling =
+        old.iter().filter(|sighting| sighting.saw_failure() || sighting.ran() && !rule.entry.flaky);
+    match (
+        &rule.entry.message,
+        telling.max_by_key(|sighting| (sighting.visit.moment, sighting.mark)),
+    ) {
+        (Some(_), _) => Some("it fails with the entry's message"),
+        (None, Some(last)) => (last.signature.as_deref() == signature(test).as_ref())
+            .then_some("it fails as the old name last did"),
+        (None, None) => Some("only the name speaks for it: no message or history can confirm it"),
     }
 }

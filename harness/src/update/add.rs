@@ -13,14 +13,15 @@ use crate::text::counted;
 use crate::triage::{self, JudgedTest, Status};
 
 const CATEGORY_WORDS: usize = 6;
+/// Of one test, as in its subtests.
+const MOST_FAILURES: usize = 50;
 
 pub struct Additions<'a> {
+    /// With the other edits made.
     pub list: &'a List,
     pub today: NaiveDate,
     /// For all of them. Without it, each signature gets one.
     pub category: Option<&'a str>,
-    /// The new keys of renames, which excuse their tests already.
-    pub renamed: Vec<&'a str>,
 }
 
 impl Additions<'_> {
@@ -38,18 +39,33 @@ impl Additions<'_> {
             }
             for test @ JudgedTest { suite, id, .. } in judgement.with(Status::Unexpected) {
                 let failure = test.result.outcome.failure().expect("unexpected");
-                if !failure.excusable {
-                    notes.push(format!("{id} is not added: collection, internal and nameless errors cannot be excused"));
-                    continue;
-                } else if self.renamed.iter().any(|key| key::spells(key, id)) {
-                    continue;
-                }
                 let rules: Vec<_> =
                     index.rules_for(id).into_iter().map(|rule| &self.list.rules[rule]).collect();
                 let day = suite.date.unwrap_or(self.today);
-                let is_new = |part: &&Failure| {
-                    rules.iter().all(|rule| rule.objection(suite, part, day).is_some())
+                let fits = |part: &Failure, day| {
+                    rules.iter().find(|rule| rule.objection(suite, part, day).is_none())
                 };
+                let is_new = |part: &&Failure| fits(part, day).is_none();
+                let refusal = match failure
+                    .parts()
+                    .take(MOST_FAILURES)
+                    .filter(is_new)
+                    .find_map(|part| fits(part, NaiveDate::MIN))
+                {
+                    _ if !failure.excusable => {
+                        Some("collection, internal and nameless errors cannot be excused".into())
+                    }
+                    _ if failure.further.len() >= MOST_FAILURES => Some(format!(
+                        "it fails more than {MOST_FAILURES} times; write one entry for them all"
+                    )),
+                    expired => expired.map(|rule| {
+                        format!("its entry {:?} has expired; renew or remove it", rule.key)
+                    }),
+                };
+                if let Some(why) = refusal {
+                    notes.push(format!("{id} is not added: {why}"));
+                    continue;
+                }
                 let key = keys.of(id, &rules);
                 for part in failure.parts().filter(is_new) {
                     let (signature, message) =

@@ -8,8 +8,8 @@ use foldhash::{HashMap, HashSet};
 
 use crate::error::Result;
 use crate::history::{History, fingerprint};
-use crate::model::{Run, SuiteRun, TestId};
-use crate::past::{Mark, Moment, PLATFORM_FACTS, Past, Sighting, Visit};
+use crate::model::{Facts, Run, SuiteRun, TestId};
+use crate::past::{Mark, Moment, Past, Sighting, Visit};
 use crate::signature::Signature;
 
 /// Orders the given runs after those of the history that have the same time.
@@ -125,32 +125,41 @@ impl<'a> Evidence<'a> {
             return Ok(*known);
         }
         let is_comparable = |later: &Visit| {
-            let has =
-                |fact: &&str| later.facts.contains_key(*fact) || !visit.facts.contains_key(*fact);
             later.moment > visit.moment
-                && later.may_share_platform(visit)
-                && (platforms == Platforms::Possible || PLATFORM_FACTS.iter().all(has))
+                && match platforms {
+                    Platforms::Proven => later.is_on_platform_of(visit),
+                    Platforms::Possible => later.may_share_platform(visit),
+                }
         };
         let later: Vec<_> = self.given.iter().filter(|(later, _)| is_comparable(later)).collect();
-        let mut tests = match (usize::try_from(-1 - visit.id), self.history) {
+        let tests: Vec<_> = match (usize::try_from(-1 - visit.id), self.history) {
+            _ if later.is_empty() => return Ok(false),
             (Ok(place), _) => self.given[place].1.tests().cloned().collect(),
-            (Err(_), Some(history)) if !later.is_empty() => history.tests_in(visit)?,
-            (Err(_), _) => Vec::new(),
+            (Err(_), history) => {
+                history.map(|history| history.tests_in(visit)).transpose()?.unwrap_or_default()
+            }
         };
-        tests.retain(|id| !(self.is_listed)(id));
+        let unlisted: Vec<_> = tests.iter().filter(|id| !(self.is_listed)(id)).collect();
         let found = later.chunk_by(|a, b| a.0.moment == b.0.moment).any(|run| {
             let suites = || run.iter().map(|(_, suite)| suite);
             let is_listing = suites()
                 .all(|suite| matches!(suite.producer, crate::model::Producer::Harness { .. }));
             let there: HashSet<_> = suites().flat_map(|suite| suite.tests()).collect();
-            let missing = tests.iter().filter(|id| !there.contains(id)).count();
+            let missing = unlisted.iter().filter(|id| !there.contains(**id)).count();
             // A raw report does not say that it is a shard, but it lacks much of what was there.
-            let has_most =
-                missing == 0 || missing <= (tests.len() / 10).max(2) && missing * 2 < tests.len();
+            let has_most = match unlisted.len() {
+                0 => platforms == Platforms::Possible || tests.iter().any(|id| there.contains(id)),
+                all => missing <= (all / 10).max(2) && missing * 2 < all,
+            };
             run.iter().all(|(visit, _)| visit.lists_all) && (is_listing || has_most)
         });
         self.successors.borrow_mut().insert((visit.id, platforms), found);
         Ok(found)
+    }
+
+    /// The facts of the given runs that have all their suite's tests.
+    pub fn complete_runs(&self) -> impl Iterator<Item = &Facts> + Clone {
+        self.given.iter().filter(|(visit, _)| visit.lists_all).map(|(visit, _)| &visit.facts)
     }
 
     /// Whether the last given run may be of the platform of `visit`.

@@ -3,6 +3,7 @@
 mod add;
 mod edit;
 mod evidence;
+mod listed;
 mod retire;
 
 use chrono::NaiveDate;
@@ -15,15 +16,14 @@ pub use edit::Edit;
 
 use crate::error::{Error, Result};
 use crate::history::History;
-use crate::known::{Index, List, Rule, StoredList};
+use crate::known::{Index, List, StoredList};
 use crate::model::{Run, TestId};
-use crate::past::{Mark, Sighting, Visit};
+
 use crate::text::nearest;
-use crate::triage::{self, Against, Rename, Suspects};
+use crate::triage::{self, Against, Suspects};
 use add::Additions;
-use edit::Action;
-use evidence::{Evidence, Platforms};
-use retire::{Streak, narrowing};
+use evidence::Evidence;
+use listed::{Listed, Plan};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -127,16 +127,8 @@ pub fn plan(
     }
     let Plan { mut edits, proposals, mut notes, .. } = plan;
     if options.add {
-        let renamed = edits.iter().filter_map(|edit| match &edit.action {
-            Action::Rename { to } => Some(to.as_str()),
-            _ => None,
-        });
-        let additions = Additions {
-            list: &list,
-            today,
-            category: options.category.as_deref(),
-            renamed: renamed.collect(),
-        };
+        let list = &edit::apply(&stored.text, &list, edits.clone(), false)?.list;
+        let additions = Additions { list, today, category: options.category.as_deref() };
         let (added, not_added) = additions.for_runs(last);
         edits.extend(added);
         notes.extend(not_added);
@@ -150,6 +142,14 @@ pub fn plan(
             .flat_map(|run| &run.problems)
             .map(|problem| format!("Its passes do not count: {problem}")),
     );
+    let times: Vec<_> =
+        arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max()).collect();
+    if !times.is_sorted() {
+        notes.push(
+            "The arguments are taken as oldest first, although their timestamps say otherwise"
+                .into(),
+        );
+    }
     let after = triage::judge(last, &edited.list, today);
     let old_text = if stored.exists() || edited.edits.is_empty() { &stored.text } else { "" };
     let diff = similar::TextDiff::configure()
@@ -166,123 +166,4 @@ pub fn plan(
         notes,
         text: edited.text.clone(),
     })
-}
-
-/// A key, with the past of each test that it names.
-struct Listed<'a> {
-    key: &'a str,
-    rules: &'a [Rule],
-    tests: &'a [(&'a TestId, &'a [Sighting])],
-}
-
-impl<'a> Listed<'a> {
-    fn edit(&self, action: Action, reason: impl Into<String>) -> Edit {
-        Edit { action, key: self.key.to_owned(), reason: reason.into() }
-    }
-
-    /// Of all its tests in the suites that its entries are for, in order.
-    fn sightings(&self) -> Vec<&'a Sighting> {
-        let all = self.tests.iter().flat_map(|(_, sightings)| *sightings);
-        let in_suite = |sighting: &&Sighting| {
-            self.rules.iter().any(|rule| sighting.visit.may_be_of(rule.entry.suite.as_deref()))
-        };
-        in_order(all.filter(in_suite))
-    }
-}
-
-fn in_order<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> Vec<&'a Sighting> {
-    let mut sightings: Vec<_> = sightings.collect();
-    sightings.sort_by_key(|sighting| (sighting.visit.moment, sighting.mark));
-    sightings
-}
-
-struct Plan<'a> {
-    evidence: &'a Evidence<'a>,
-    options: &'a Options,
-    edits: Vec<Edit>,
-    proposals: Vec<Edit>,
-    notes: Vec<String>,
-}
-
-impl Plan<'_> {
-    fn edit_or_propose(&mut self, is_asked_for: bool, edit: Edit) {
-        if is_asked_for { &mut self.edits } else { &mut self.proposals }.push(edit);
-    }
-
-    fn retire_on_request(&mut self, listed: &Listed) {
-        let reason = match listed
-            .sightings()
-            .iter()
-            .rfind(|sighting| sighting.ran())
-            .map(|last| last.mark)
-        {
-            Some(Mark::Passed) => {
-                "it is known to be fixed, and passed in the last run that exercised it"
-            }
-            Some(_) => {
-                "it is known to be fixed, although it failed in the last run that exercised it"
-            }
-            None => "it is known to be fixed; no run exercised it",
-        };
-        self.edits.push(listed.edit(Action::Retire { position: None }, reason));
-    }
-
-    /// Says whether the key is dealt with.
-    fn settle_stale(&mut self, listed: &Listed, rename: Option<&Rename>) -> Result<bool> {
-        let mut sightings = listed.sightings();
-        // The old name may live on elsewhere, and a rename is for the last run's platform.
-        sightings.retain(|sighting| {
-            rename.is_none() || self.evidence.is_current_platform(&sighting.visit)
-        });
-        let platforms = if rename.is_some() { Platforms::Possible } else { Platforms::Proven };
-        match (self.evidence.may_still_exist(&sightings, platforms)?, rename) {
-            (Some(visit @ Visit { source, .. }), _) => {
-                let (key, place) = (listed.key, visit.on_platform());
-                if self.options.prune || rename.is_some() {
-                    self.notes.push(format!("{key} stays: {source} has it{place}, and no later run is known to be all of that suite there"));
-                }
-                return Ok(false);
-            }
-            (None, Some(Rename { to, reason, .. })) => {
-                let reason = format!("the old name is gone, and the new one fails; {reason}");
-                self.edits.push(listed.edit(Action::Rename { to: to.clone() }, reason));
-            }
-            (None, None) => self.edit_or_propose(
-                self.options.prune,
-                listed.edit(Action::Prune, "it matches no test"),
-            ),
-        }
-        Ok(true)
-    }
-
-    fn weigh_passes(&mut self, listed: &Listed) -> Result<()> {
-        for rule in listed.rules {
-            let fits = |sighting: &&Sighting| {
-                rule.misfit(sighting.visit.suite.as_deref(), &sighting.visit.facts).is_none()
-            };
-            let mut tests = Vec::new();
-            for (_, sightings) in listed.tests.iter().filter(|(id, _)| rule.names(id)) {
-                let sightings: Vec<_> = sightings.iter().filter(fits).collect();
-                if self.evidence.may_still_exist(&sightings, Platforms::Possible)?.is_some() {
-                    tests.push(sightings);
-                }
-            }
-            let Some(streak) = Streak::of(rule, &tests) else { continue };
-            let all = in_order(tests.iter().flatten().copied());
-            if streak.is_enough() {
-                let position = (listed.rules.len() > 1).then_some(rule.position);
-                self.edits.push(listed.edit(Action::Retire { position }, streak.describe(rule)));
-            } else if let Some(retire::Narrowing { fact, wanted, reason }) = narrowing(rule, &all) {
-                let action = Action::Narrow { position: rule.position, fact, wanted };
-                self.edit_or_propose(self.options.narrow, listed.edit(action, reason));
-            } else if all
-                .iter()
-                .rfind(|sighting| sighting.ran())
-                .is_some_and(|last| !last.saw_failure())
-            {
-                self.notes.push(format!("{} stays: {}", listed.key, streak.describe(rule)));
-            }
-        }
-        Ok(())
-    }
 }

@@ -36,7 +36,7 @@ fn may_answer<'a>(failed: &'a Visit, all: &[&Sighting]) -> impl Fn(&Visit) -> bo
     let is_kept_in_use =
         earlier.any(|visit| visit.may_share_platform(failed) && failed.is_behind(visit));
     move |visit| {
-        visit.may_share_platform(failed)
+        visit.is_on_platform_of(failed)
             && !visit.is_behind(failed)
             && !(is_kept_in_use && failed.is_behind(visit))
     }

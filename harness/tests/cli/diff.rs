@@ -120,3 +120,12 @@ fn a_run_that_is_cut_short_is_no_proof() {
         .harness(&["diff", &fixture("runs/version-1"), &fixture("runs/version-1/junit.xml")])
         .is(0, "no changes");
 }
+
+#[test]
+fn a_change_in_one_of_several_reports_shows() {
+    let project = project(run_on(1, &["t=late"]), String::new());
+    project.write("b/1.xml", run_on(2, &["t=late"])).write("b/2.xml", run_on(2, &["t=wrong"]));
+    project
+        .harness(&["diff", "a.xml", "b", "--deny", "failing-differently"])
+        .is(1, "now failure: wrong");
+}

@@ -123,6 +123,7 @@ fn siblings_ties_and_other_failures_are_no_renames() {
         ),
         (json!({old: "c", "test_timeout_backend_rings": "c"}), &["test_timeout_backend_ring_a=no"]),
         (json!({old: "c"}), &["test_timeout_backend_tree=no", "test_timeout_backend_mesh"]),
+        (json!({"test_all_reduce": "c"}), &["A.test_allreduce=late", "B.test_allreduce=wrong"]),
         (json!({"test_sum[1024]": "c"}), &["test_sum[2048]=no"]),
         (json!({"RingCpuTest.test_sum": "c"}), &["RingCudaTest.test_sum=no"]),
         (wanting(json!({"message": "late"})), &["test_timeout_backend_ring-old=no"]),
@@ -147,6 +148,7 @@ fn the_history_confirms_or_refutes_a_rename() {
             &["test_sum_size_1024_cuda=late"],
             0,
         ),
+        (&["test_sum_size_1024"], &["test_sum_size_1024_cuda=late"], 0),
         (&["test_sum_size_1024_cuda"], &["test_sum_size_1024_cuda=late"], 0),
         (&["test_sum_size_1024=late"], &["test_sum_size_1000=late"], 1),
         (
@@ -157,6 +159,27 @@ fn the_history_confirms_or_refutes_a_rename() {
     ] {
         assert_eq!(renames(list(), &[before, now]).len(), count, "{before:?} {now:?}");
     }
+}
+
+#[test]
+fn a_rename_takes_in_no_other_classes_failure_and_leaves_other_suites_alone() {
+    let runs: [&[&str]; 2] = [
+        &["A.test_all_reduce=late", "B.test_allreduce"],
+        &["A.test_allreduce=late", "B.test_allreduce=late"],
+    ];
+    assert_eq!(
+        renames(json!({"test_all_reduce": "c"}), &runs),
+        ["test_all_reduce A.test_allreduce"]
+    );
+
+    let project = Project::new();
+    project
+        .write("r.xml", run_on(1, &["test_all_reduce=late"]))
+        .harness(&["history", "import", "r.xml", "--suite", "c10d"]);
+    project
+        .list(json!({"test_all_reduce": "c"}))
+        .write("r.xml", run_on(2, &["test_allreduce=wrong"]));
+    project.json(&["replay", "r.xml", "--suite", "gloo"]).is(1, "\"renames\":[]");
 }
 
 #[test]

@@ -54,6 +54,8 @@ fn only_a_fact_that_goes_with_the_failures_is_blamed() {
             ["commit=a", "commit=b", "commit=c", "commit=d", "commit=e"],
             Some("passed in the one run on commit c, fails on d, e"),
         ),
+        ("pffff", ["torch=2.15", "torch=2.15", "torch=2.15", "torch=2.16", "torch=2.16"], None),
+        ("ffppp", ["torch=2.15", "torch=2.15", "torch=2.16", "torch=2.16", "torch=2.16"], None),
         ("pfppp", ["commit=a", "commit=b", "commit=c", "commit=d", "commit=e"], None),
         ("pppff", ["torch=2.15", "torch=2.15", "torch=2.16", "torch=2.16", "torch=2.16"], None),
     ] {

@@ -69,6 +69,7 @@ fn patterns_that_match_anything_are_faults() {
         ("*::*", json!({"match": "glob"}), 1, "matches any test"),
         (r"\w+|x", json!({"match": "regex"}), 1, "matches any test"),
         ("*", json!({"match": "glob", "message": "no GPU"}), 0, "warning: the key"),
+        ("*", json!({"match": "glob", "suite": "fp8"}), 0, "warning: the key"),
         ("t", json!({"message": ""}), 1, "matches any failure"),
         ("t", json!({"message": "late|"}), 1, "matches any failure"),
         ("t", json!({"message": "(?s)^.+$"}), 1, "matches any failure"),

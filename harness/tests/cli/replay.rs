@@ -80,6 +80,16 @@ fn each_runners_way_of_failing_has_its_kind() {
 }
 
 #[test]
+fn a_rank_that_a_signal_killed_is_a_crash() {
+    let message = "AssertionError: Scalars are not equal!&#10;&#10;Expected exit code 0 but got -6 for pid: 41";
+    let project = Project::new();
+    project.write("r.xml", report(&failed("a", "t", message)));
+    project
+        .harness(&["replay", "r.xml"])
+        .is(1, "- crash: Expected exit code 0 but got -6 for pid: <n>\n");
+}
+
+#[test]
 fn a_renamed_test_is_red_until_the_list_follows() {
     let [run, before, after] = ["run.xml", "before.json", "after.json"]
         .map(|name| fixture(&format!("torch-rename/{name}")));

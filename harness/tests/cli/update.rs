@@ -66,8 +66,8 @@ fn an_entry_retires_after_two_passes_of_all_its_tests() {
         (&[&["t"], &["t"], &["t=no"], &["t"]], false),
         (&[&["t", "B.t=no"], &["t", "B.t=no"]], false),
         (&[&["t", "B.t=skip"], &["t", "B.t=skip"]], false),
-        // The class that failed is gone, and then it is only in another shard.
-        (&[&["t", "B.t=no", "u"], &["t", "u"]], true),
+        // The class that failed is missing: deleted, filtered out or in another shard.
+        (&[&["t", "B.t=no", "u"], &["t", "u"]], false),
         (&[&["B.t=no", "v"], &["t", "u"], &["t", "u"]], false),
     ];
     for (runs, retires) in cases {
@@ -152,6 +152,37 @@ fn passes_on_one_platform_narrow_an_entry_and_do_not_retire_it() {
 }
 
 #[test]
+fn one_platform_does_not_speak_for_another() {
+    let both = json!({"t": entry(json!({"when": {"gpu": ["H100", "MI300X"]}}))});
+    let project = Project::new();
+    update(project.list(both), &[&["t"], &["t"]], &["--fact", "gpu=H100"])
+        .is(0, "not been seen to pass on gpu MI300X")
+        .is(0, "No edits");
+    update(&project, &[&["u"]], &["--prune", "--fact", "gpu=H100"])
+        .is(0, "no complete run is on gpu MI300X")
+        .is(0, "No edits");
+
+    project.list(json!({"t": "c"})).import(1, &["t=no"], &["gpu=MI300X"]);
+    update(&project, &[&["t"], &["t"]], &[])
+        .is(0, "it has not passed on gpu MI300X since it last failed")
+        .is(0, "No edits");
+    // The history knows the facts of a report that it has.
+    project.import(2, &["t"], &["gpu=MI300X"]).harness(&[
+        "history",
+        "import",
+        "1.xml",
+        "--fact",
+        "gpu=MI300X",
+    ]);
+    project.list(json!({"t": entry(json!({"when": {"gpu": "MI300X"}}))}));
+    project
+        .harness(&["update", "1.xml", "run.xml"])
+        .is(0, "| before | 0          | 0     | 1 ")
+        .is(0, "Retire t")
+        .is(0, "timestamps say otherwise");
+}
+
+#[test]
 fn stale_keys_go_only_on_request_and_with_proof() {
     let fresh = || {
         let project = Project::new();
@@ -163,6 +194,9 @@ fn stale_keys_go_only_on_request_and_with_proof() {
     update(&project, &[&["t", "gone=no"], &["t"]], &["--prune"]).is(0, "1 edit written");
     assert_eq!(listed(&project).as_object().unwrap().keys().collect::<Vec<_>>(), ["on_amd"]);
 
+    update(&fresh(), &[&["t", "B.gone=no", "gone"], &["t", "gone"]], &["--prune"])
+        .is(0, "Retire gone");
+    update(&fresh(), &[&["gone=no"], &["t"]], &["--prune"]).is(0, "No edits");
     update(&fresh(), &[&["t"], &["t", "gone=no"]], &["--prune"]).is(0, "No edits");
     update(&fresh(), &[&["t", "gone=no"], &["u"]], &["--prune"])
         .is(0, "gone stays: 0.xml has it")
@@ -246,8 +280,19 @@ fn an_added_entry_goes_beside_the_others_and_shadows_none() {
     )
     .is(0, "1 edit written");
     assert_eq!(listed(&project), json!({"t": [on("hip"), on("cuda")]}));
-    project.list(json!({"t": same(json!({"expires": "2026-01-01"}))}));
+    project.list(json!({"t": on("hip")}));
     update(&project, &[&["t=no"]], &["--add"])
         .is(0, "Not done, since then this entry for \"t\" is shadowed")
         .is(0, "No edits");
+    project.list(json!({"t": entry(json!({"expires": "2026-01-01"}))}));
+    update(&project, &[&["t=no"]], &["--add"])
+        .is(0, "has expired; renew or remove it")
+        .is(0, "No edits");
+    update(
+        project.list(json!({"t": "c"})),
+        &[&["t=no"]],
+        &["--retire", "t", "--add", "--category", "c"],
+    )
+    .is(0, "2 edits");
+    assert_eq!(listed(&project), json!({"t": same(json!({}))}));
 }

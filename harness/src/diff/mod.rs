@@ -1,0 +1,219 @@
+//! What changed between two runs. Serialised, it is the output of `--format json`.
+
+mod side;
+
+use std::collections::BTreeMap;
+
+use foldhash::HashSet;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+pub use side::State;
+
+use crate::model::{Run, TestId};
+use crate::past::Mark;
+use crate::triage::Verdict;
+use side::{Side, suites};
+
+/// Smaller rises are noise, whatever their factor.
+const LEAST_SECONDS: f64 = 1.0;
+const LEAST_BYTES: f64 = 1024.0;
+
+// The most urgent first.
+#[derive(
+    Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema, clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Class {
+    NewlyFailing,
+    FailingDifferently,
+    NewlyFlaky,
+    NewlySkipped,
+    Removed,
+    #[value(alias = "slower")]
+    MuchSlower,
+    #[value(alias = "more-output")]
+    MuchMoreOutput,
+    Fixed,
+    Added,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Exit with 1 if there is such a change
+    #[arg(long, value_name = "CHANGE", value_delimiter = ',')]
+    deny: Vec<Class>,
+    /// How many times as long is much slower
+    #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = parse_factor)]
+    slower: f64,
+    /// How many times as much is much more output
+    #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = parse_factor)]
+    more_output: f64,
+}
+
+fn parse_factor(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|factor: &f64| factor.is_finite() && *factor >= 1.0)
+        .ok_or("expected a number of at least 1")
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Diff {
+    pub version: u32,
+    pub verdict: Verdict,
+    pub counts: BTreeMap<Class, usize>,
+    /// A test can be in several classes.
+    pub changes: Vec<Change>,
+    /// The tests that fail in the same way in both.
+    pub failing_alike: Vec<Subject>,
+    /// What `--deny` names and there is.
+    pub denied: Vec<Class>,
+    /// Why a run may not be all there is to know.
+    pub gaps: Vec<String>,
+    #[serde(skip)]
+    pub is_gate: bool,
+}
+
+/// A test, or without a name a whole suite.
+#[derive(Clone, Serialize, JsonSchema)]
+pub struct Subject {
+    pub suite: Option<String>,
+    #[serde(flatten)]
+    pub id: Option<TestId>,
+}
+
+impl Subject {
+    fn new(suite: Option<&str>, id: Option<&TestId>) -> Self {
+        Self { suite: suite.map(str::to_owned), id: id.cloned() }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Change {
+    pub change: Class,
+    #[serde(flatten)]
+    pub subject: Subject,
+    /// Null for a test that is not in that run.
+    pub before: Option<State>,
+    pub after: Option<State>,
+}
+
+fn outcome_class(before: Option<&State>, after: Option<&State>) -> Option<Class> {
+    use Mark::{Failed, Flaky, NotRun, Passed, Skipped};
+    let is_alike = before.zip(after).is_some_and(|(a, b)| a.signatures == b.signatures);
+    match (before.and_then(|state| state.outcome), after.and_then(|state| state.outcome)) {
+        (_, None) => Some(Class::Removed),
+        (Some(Failed), Some(Failed)) => (!is_alike).then_some(Class::FailingDifferently),
+        (_, Some(Failed)) => Some(Class::NewlyFailing),
+        (Some(Failed), Some(Passed)) => Some(Class::Fixed),
+        (Some(Flaky), Some(Flaky)) | (_, Some(Passed)) => None,
+        (_, Some(Flaky)) => Some(Class::NewlyFlaky),
+        (Some(Passed | Flaky | Failed), Some(Skipped | NotRun)) => Some(Class::NewlySkipped),
+        (None | Some(Skipped | NotRun), Some(Skipped | NotRun)) => None,
+    }
+}
+
+impl Options {
+    fn growth(
+        &self,
+        before: &State,
+        after: &State,
+        has_output: bool,
+    ) -> impl Iterator<Item = Class> + use<> {
+        let grew = |before: f64, after: f64, factor: f64, least| {
+            after >= before * factor && after - before >= least
+        };
+        let is_slower = grew(before.seconds, after.seconds, self.slower, LEAST_SECONDS);
+        let is_louder = has_output
+            && grew(
+                before.output_bytes as f64,
+                after.output_bytes as f64,
+                self.more_output,
+                LEAST_BYTES,
+            );
+        [is_slower.then_some(Class::MuchSlower), is_louder.then_some(Class::MuchMoreOutput)]
+            .into_iter()
+            .flatten()
+    }
+}
+
+pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
+    // A raw report has no suite's name, and is taken for the other run's only suite.
+    let names: HashSet<_> =
+        suites(before).chain(suites(after)).filter_map(|suite| suite.name.as_deref()).collect();
+    let unnamed = names.iter().copied().next().filter(|_| names.len() == 1);
+    let [mut old, mut new] = [before, after].map(|runs| Side::of(runs, unnamed));
+    new.add_unselected(after, &old);
+    // Runners differ in what output they report, so none in one report is no silence.
+    let producer = |runs| suites(runs).next().map(|suite| std::mem::discriminant(&suite.producer));
+    let has_output = producer(before) == producer(after)
+        || old.tests.values().any(|state| state.output_bytes > 0);
+
+    let (mut changes, mut failing_alike, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
+    let mut report = |change,
+                      suite: Option<&str>,
+                      id: Option<&TestId>,
+                      was: Option<&State>,
+                      is: Option<&State>| {
+        changes.push(Change {
+            change,
+            subject: Subject::new(suite, id),
+            before: was.cloned(),
+            after: is.cloned(),
+        })
+    };
+    let removed = old.tests.keys().filter(|test| !new.tests.contains_key(*test));
+    for test @ &(suite, id) in new.tests.keys().chain(removed) {
+        let (was, is) = (old.tests.get(test), new.tests.get(test));
+        let mut classes = Vec::from_iter(outcome_class(was, is));
+        match (was, is) {
+            (None, _) => classes.push(Class::Added),
+            (Some(was), Some(is)) if classes.is_empty() && was.outcome == is.outcome => {
+                failing_alike.extend(
+                    (is.outcome == Some(Mark::Failed)).then(|| Subject::new(suite, Some(id))),
+                );
+                classes.extend(options.growth(was, is, has_output));
+                old.suites[&suite].add(was);
+                new.suites[&suite].add(is);
+            }
+            _ => {}
+        }
+        for class in classes {
+            seen.insert((suite, class));
+            report(class, suite, Some(id), was, is);
+        }
+    }
+    // A rise can be spread so thinly that no test shows it.
+    for (suite, was, is) in
+        old.suites.iter().filter_map(|(suite, was)| Some((*suite, was, new.suites.get(suite)?)))
+    {
+        for class in
+            options.growth(was, is, has_output).filter(|class| !seen.contains(&(suite, *class)))
+        {
+            report(class, suite, None, Some(was), Some(is));
+        }
+    }
+    changes.sort_by_key(|change| change.change);
+
+    let mut counts: BTreeMap<_, _> =
+        clap::ValueEnum::value_variants().iter().map(|class| (*class, 0)).collect();
+    changes.iter().for_each(|change| *counts.entry(change.change).or_default() += 1);
+    let denied: Vec<_> = counts
+        .keys()
+        .copied()
+        .filter(|class| counts[class] > 0 && options.deny.contains(class))
+        .collect();
+    let gaps = [side::gaps("first", before), side::gaps("second", after)].concat();
+    let verdict = Verdict::of(!denied.is_empty(), &gaps);
+    Diff {
+        version: 1,
+        verdict,
+        counts,
+        changes,
+        failing_alike,
+        denied,
+        gaps,
+        is_gate: !options.deny.is_empty(),
+    }
+}
