@@ -15,7 +15,8 @@ from pathlib import Path
 
 CASES = 1_000_000
 CASES_PER_ENTRY = 100
-REPEATS = 5
+REPEATS = 3
+QUERIES = 11
 HISTORY_RUNS = 1000
 HISTORY_TESTS = 10_000
 
@@ -65,11 +66,11 @@ def name(number: int) -> str:
     return f"test_all_reduce_coalesced_{number}_backend_nccl"
 
 
-def case(number: int, error: str | None, test: str | None = None) -> str:
+def case(number: int, error: str | None, test: str | None = None, line: int = 0) -> str:
     start = f'<testcase classname="{classname(number)}" name="{test or name(number)}" time="0.013"'
     if error is None:
         return start + "/>\n"
-    text = f"test_c10d.py:{number % 5000}: in check\n    work.wait()\nE   {error}"
+    text = f"test_c10d.py:{line or number % 5000}: in check\n    work.wait()\nE   {error}"
     return f'{start}><failure message="{error}">{text}</failure></testcase>\n'
 
 
@@ -102,17 +103,25 @@ def listed_fail(number: int) -> str:
     return case(number, error_of(number, number) if number % CASES_PER_ENTRY == 0 else None)
 
 
+def renamed(number: int) -> str:
+    return name(number).replace("all_reduce", "allreduce")
+
+
+def all_fail_alike(number: int) -> str:
+    return case(number, "OSError: no GPU", renamed(number), line=1)
+
+
 def all_fail_renamed(number: int) -> str:
-    renamed = name(number).replace("all_reduce", "allreduce")
-    return case(number, error_of(number, number % 40), renamed)
+    return case(number, error_of(number, number % 40), renamed(number))
 
 
 def all_fail_apart(number: int) -> str:
-    return case(number, error_of(number, number), name(number).replace("all_reduce", "allreduce"))
+    return case(number, error_of(number, number), renamed(number))
 
 
 SCENES: list[tuple[str, Callable[[int], str], int]] = [
     ("The listed tests fail", listed_fail, 0),
+    ("All fail with one text; all keys stale", all_fail_alike, 1),
     ("All fail, of 40 causes; all keys stale", all_fail_renamed, 1),
     ("All fail, each of its own cause; all keys stale", all_fail_apart, 1),
 ]
@@ -120,7 +129,7 @@ SCENES: list[tuple[str, Callable[[int], str], int]] = [
 
 def replays(harness: str, folder: Path) -> None:
     report, known = folder / "report.xml", folder / "known.json"
-    print("| Report | Cases | MB | Text, s | JSON, s | MiB | junitparser, s | MiB | Text | JSON |")
+    print("| Report | Cases | MB | Text, s | JSON, s | MiB | Peer, s | MiB | Text, x | JSON, x |")
     print("|---" + "|--:" * 9 + "|")
     for title, make_case, exit_code in SCENES:
         for count in (CASES // 4, CASES):
@@ -167,7 +176,7 @@ def history(harness: str, folder: Path) -> None:
     print(f"| `history import` of one run | {median(imports).seconds * 1e3:.0f} | |")
     for title, key in [("a test", name(5000)), ("the renamed test", "test_split_group_eager")]:
         query: list[str | Path] = [harness, "history", key, "--history", database]
-        result = median([measure(query, 0) for _ in range(2 * REPEATS + 1)])
+        result = median([measure(query, 0) for _ in range(QUERIES)])
         print(f"| `history` of {title} | {result.seconds * 1e3:.0f} | {result.last_line} |")
 
 

@@ -71,7 +71,7 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Failure {
     pub kind: Kind,
     pub message: Box<str>,
@@ -86,7 +86,7 @@ pub struct Failure {
 impl Failure {
     /// Colour codes and control characters go at once: JUnit XML cannot hold them, and an entry
     /// must fit a run and its XML alike.
-    pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Box<Self> {
+    pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Arc<Self> {
         let plain = |text: &str| -> Box<str> {
             let is_odd = |byte: u8| byte < b' ' && byte != b'\n' || byte > b'~';
             match text.bytes().fold(false, |any, byte| any | is_odd(byte)) {
@@ -95,7 +95,7 @@ impl Failure {
             }
         };
         let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
-        Box::new(Self { kind, message, text, excusable: true, further: Vec::new() })
+        Arc::new(Self { kind, message, text, excusable: true, further: Vec::new() })
     }
 
     /// This failure and the further ones. Each needs an entry that fits it.
@@ -104,7 +104,8 @@ impl Failure {
     }
 
     /// Adds a later failure of the same test.
-    pub fn absorb(&mut self, mut later: Self) {
+    pub fn absorb(&mut self, later: Arc<Self>) {
+        let mut later = Arc::unwrap_or_clone(later);
         self.excusable &= later.excusable;
         let further = std::mem::take(&mut later.further);
         // pytest sums up failed subtests as one more failure, which says nothing new.
@@ -126,8 +127,8 @@ impl Failure {
 pub enum Outcome {
     Passed,
     /// Failed, then passed on a retry.
-    Flaky(Box<Failure>),
-    Failed(Box<Failure>),
+    Flaky(Arc<Failure>),
+    Failed(Arc<Failure>),
     /// Skipped, disabled or expected to fail, with the reason.
     Skipped(Box<str>),
     /// Skipped only because an earlier test of its class failed.
@@ -188,7 +189,7 @@ impl TestResult {
         self.seconds += later.seconds;
         self.output_bytes = self.output_bytes.saturating_add(later.output_bytes);
         match (&mut self.outcome, later.outcome) {
-            (Outcome::Failed(first), Outcome::Failed(later)) => first.absorb(*later),
+            (Outcome::Failed(first), Outcome::Failed(later)) => Arc::make_mut(first).absorb(later),
             (own, later) if later.weight() > own.weight() => *own = later,
             _ => {}
         }

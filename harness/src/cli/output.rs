@@ -1,6 +1,8 @@
 //! Standard output, standard error and the exit codes.
 
-use std::io::{BufWriter, ErrorKind, StdoutLock, Write};
+use std::fs::File;
+use std::io::{BufWriter, ErrorKind, Write};
+use std::os::fd::AsFd;
 
 use crate::error::{Error, Result};
 use crate::render::{self, Format, Shown};
@@ -48,11 +50,11 @@ pub fn warn(effect: &str, cause: &Error) {
 }
 
 /// A reader that stops early, like `head`, does not change the exit code.
-pub fn print(
-    write: impl FnOnce(&mut BufWriter<StdoutLock<'static>>) -> std::io::Result<()>,
-) -> Result<()> {
-    let mut out = BufWriter::with_capacity(1 << 16, std::io::stdout().lock());
-    match write(&mut out).and_then(|()| out.flush()) {
+pub fn print(write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) -> Result<()> {
+    // `Stdout` would search all of it for line ends.
+    let file = std::io::stdout().as_fd().try_clone_to_owned().map(File::from);
+    let out = file.map(|file| BufWriter::with_capacity(1 << 16, file));
+    match out.and_then(|mut out| write(&mut out).and_then(|()| out.flush())) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Error(format!("writing the result: {error}")))
         }

@@ -12,6 +12,7 @@ use crate::signature;
 use crate::text::counted;
 use crate::triage::{Against, Group, JudgedTest, Judgement, Status};
 
+const USUAL_TEST_BYTES: usize = 320;
 /// JSON has them all.
 const GROUPS_SHOWN: usize = 200;
 const MEMBERS_SHOWN: usize = 50;
@@ -26,13 +27,24 @@ impl Shown for Judgement<'_> {
         let others = serde_json::to_vec(self)?;
         out.write_all(&others[..others.len() - 1])?;
         out.write_all(br#","tests":["#)?;
-        let mut separator: &[u8] = b"";
-        for batch in self.tests.chunks(8 * PARALLEL_BATCH) {
-            let arrays = batch.par_chunks(PARALLEL_BATCH).map(serde_json::to_vec);
-            for array in arrays.collect::<Result<Vec<_>, _>>()? {
-                out.write_all(std::mem::replace(&mut separator, b","))?;
-                out.write_all(&array[1..array.len() - 1])?;
-            }
+        let serialise = |tests: &[JudgedTest]| {
+            let mut array = Vec::with_capacity(tests.len() * USUAL_TEST_BYTES);
+            serde_json::to_writer(&mut array, tests).map(|()| array)
+        };
+        let (mut ready, mut separator) = (Vec::<Vec<u8>>::new(), &b""[..]);
+        // Each round writes what the one before it made.
+        for batch in self.tests.chunks(4 * PARALLEL_BATCH).chain([&[][..]]) {
+            let mut next = Ok(Vec::new());
+            rayon::in_place_scope(|scope| {
+                scope.spawn(|_| {
+                    next = batch.par_chunks(PARALLEL_BATCH / 4).map(serialise).collect()
+                });
+                ready.iter().try_for_each(|array| {
+                    out.write_all(std::mem::replace(&mut separator, b","))?;
+                    out.write_all(&array[1..array.len() - 1])
+                })
+            })?;
+            ready = next?;
         }
         out.write_all(b"]}")
     }

@@ -1,6 +1,6 @@
 //! What each runner means by what it writes in a `<testcase>`.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
 
@@ -59,7 +59,7 @@ pub struct Case {
 pub enum Reading {
     Final(Outcome),
     /// A failed attempt. The last is in a later `<testcase>`, unless the report was cut short.
-    Attempt(Box<Failure>),
+    Attempt(Arc<Failure>),
 }
 
 /// The runner that a `<testsuites>` or `<testsuite>` gives away.
@@ -144,7 +144,7 @@ pub fn is_shared_setup(producer: &Producer, classname: &str, name: &str) -> bool
 }
 
 impl Child {
-    fn failure(&self, output: &str) -> Box<Failure> {
+    fn failure(&self, output: &str) -> Arc<Failure> {
         let plain = if self.element == Element::Error { Kind::Error } else { Kind::Failure };
         // CTest's only account of a failure is the test's output.
         let text = if self.text.trim().is_empty() { output } else { &self.text };
@@ -153,7 +153,8 @@ impl Child {
             if self.message.is_empty() { first_statement(&self.text) } else { &self.message };
         let mut failure =
             Failure::new(failure_kind(plain, &self.kind, headline), &self.message, text);
-        failure.excusable = self.kind != INEXCUSABLE && self.message != "collection failure";
+        Arc::make_mut(&mut failure).excusable =
+            self.kind != INEXCUSABLE && self.message != "collection failure";
         failure
     }
 }
@@ -170,8 +171,9 @@ impl Case {
             .filter(|child| matches!(child.element, Element::Failure | Element::Error));
         let mut failures = failed.map(|child| child.failure(&self.output));
         if let Some(mut failure) = failures.next() {
-            failures.for_each(|later| failure.absorb(*later));
-            failure.excusable &= !name.is_empty()
+            let first = Arc::make_mut(&mut failure);
+            failures.for_each(|later| first.absorb(later));
+            first.excusable &= !name.is_empty()
                 && !is_internal_error(classname, name)
                 && classname != JEST_SUITE_ERROR;
             return Reading::Final(Outcome::Failed(failure));

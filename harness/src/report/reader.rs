@@ -1,6 +1,7 @@
 //! A streaming reader of JUnit XML. It counts the cases, since the totals in headers are often
 //! wrong, and it keeps what it has read of a report that breaks off.
 
+use std::hash::Hash;
 use std::io::{BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
@@ -22,8 +23,8 @@ const OUTPUT_BYTES: usize = 64 << 10;
 /// Of a failure's text, this much of the start and at least this much of the end is kept.
 const TEXT_BYTES: usize = 512 << 10;
 
-/// CTest has a class for each test, and nothing to share.
-const SHARED_CLASSNAMES: usize = 1 << 16;
+/// Of classnames and of failures, how many are remembered for sharing.
+const SHARED: usize = 1 << 14;
 
 type Step<T> = std::result::Result<T, Stop>;
 
@@ -89,7 +90,9 @@ struct Reader {
     /// The tests of a class share its name.
     classnames: foldhash::HashSet<Arc<str>>,
     last_classname: Arc<str>,
-    attempts: IndexMap<TestId, Box<Failure>>,
+    /// A broken fixture fails any number of tests with the same text.
+    failures: foldhash::HashSet<Arc<Failure>>,
+    attempts: IndexMap<TestId, Arc<Failure>>,
 }
 
 impl Visitor for Reader {
@@ -269,11 +272,7 @@ impl Reader {
             if self.suite.producer == Producer::Unknown && classname.ends_with(".global") {
                 self.suite.producer = Producer::Catch2;
             }
-            self.last_classname =
-                self.classnames.get(&*classname).cloned().unwrap_or_else(|| classname.into());
-            if self.classnames.len() < SHARED_CLASSNAMES {
-                self.classnames.insert(self.last_classname.clone());
-            }
+            self.last_classname = share(&mut self.classnames, classname.into());
         }
         let id =
             name.map(|name| TestId { classname: self.last_classname.clone(), name: name.into() });
@@ -327,6 +326,7 @@ impl Reader {
             (Outcome::Passed, Some(failure)) => Outcome::Flaky(failure),
             // Failing and then skipping is not passing.
             (Outcome::Skipped(_), Some(failure)) => Outcome::Failed(failure),
+            (Outcome::Failed(failure), _) => Outcome::Failed(share(&mut self.failures, failure)),
             (outcome, _) => outcome,
         };
         self.suite
@@ -344,6 +344,16 @@ impl Reader {
         }
         self.run
     }
+}
+
+/// An equal value that is in memory already, or else `value`.
+fn share<T: Hash + Eq + ?Sized>(known: &mut foldhash::HashSet<Arc<T>>, value: Arc<T>) -> Arc<T> {
+    if let Some(equal) = known.get(&value) {
+        return equal.clone();
+    } else if known.len() < SHARED {
+        known.insert(value.clone());
+    }
+    value
 }
 
 /// Adds `text`, and cuts out the middle of what grows too long.

@@ -83,7 +83,7 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
             failure
                 .further
                 .iter()
-                .for_each(|part| add(&Outcome::Failed(Box::new(part.clone())), 0.0, 0));
+                .for_each(|part| add(&Outcome::Failed(part.clone().into()), 0.0, 0));
         }
     }
     element

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -217,7 +218,7 @@ fn run_test(session: &Session, binary: &TestBinary, id: &TestId, log: &Path) -> 
     Ok(process.result(outcome))
 }
 
-fn failure(output: &str) -> Box<Failure> {
+fn failure(output: &str) -> Arc<Failure> {
     let mut from_panic = output.lines().skip_while(|line| !line.contains(" panicked at "));
     let other_cause = || {
         output

@@ -2,6 +2,7 @@
 //! is blamed and a new process goes on with the rest.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use serde::Deserialize;
@@ -71,7 +72,7 @@ struct Running {
     output_bytes: u64,
     /// `NotRun` until its phases say otherwise.
     outcome: Outcome,
-    failed_attempt: Option<Box<Failure>>,
+    failed_attempt: Option<Arc<Failure>>,
     will_retry: bool,
 }
 
@@ -101,7 +102,7 @@ impl Running {
                 (self.failed_attempt, self.will_retry) = (Some(failure(message)), true);
                 self.outcome = Outcome::NotRun;
             }
-            ("failed", Outcome::Failed(first)) => first.absorb(*failure(message)),
+            ("failed", Outcome::Failed(first)) => Arc::make_mut(first).absorb(failure(message)),
             ("failed", own) => *own = Outcome::Failed(failure(message)),
             (_, Outcome::Failed(_)) => {}
             ("skipped", own) => {
@@ -135,10 +136,9 @@ impl Tracker {
             Error(format!("the pytest plug-in wrote an unreadable line: {error}"))
         })?;
         let inexcusable = |message: &str, text| {
-            Outcome::Failed(Box::new(Failure {
-                excusable: false,
-                ..*Failure::new(Kind::Error, message, text)
-            }))
+            let mut failure = Failure::new(Kind::Error, message, text);
+            Arc::make_mut(&mut failure).excusable = false;
+            Outcome::Failed(failure)
         };
         match event {
             Event::Deselected { nodes } => {
@@ -228,7 +228,9 @@ impl Tracker {
                     Some(failure) => *own = Outcome::Failed(failure),
                     None => continue,
                 },
-                (Outcome::Failed(first), Outcome::Failed(last)) => first.absorb(*last),
+                (Outcome::Failed(first), Outcome::Failed(last)) => {
+                    Arc::make_mut(first).absorb(last)
+                }
                 (own, cut_off) => *own = cut_off,
             }
             // pytest-timeout's thread method ends the whole process.
@@ -236,7 +238,7 @@ impl Tracker {
                 && failure.kind == Kind::Crash
                 && failure.text.contains("+++ Timeout +++")
             {
-                failure.kind = Kind::Timeout;
+                Arc::make_mut(failure).kind = Kind::Timeout;
             }
             self.finish(node, test, session);
         }
