@@ -132,7 +132,10 @@ impl<'j, 'a> Suspects<'j, 'a> {
             let reason = judge(&pair, self.failed[pair.new])?;
             Some(Rename { from: self.stale[pair.old][0].key.clone(), to: pair.to, reason })
         };
-        rename::unrivalled(pairs).into_iter().filter_map(rename).collect()
+        let mut taken: HashSet<_> = self.list.rules.iter().map(|rule| rule.key.clone()).collect();
+        let free =
+            rename::unrivalled(pairs).into_iter().filter(|pair| taken.insert(pair.to.clone()));
+        free.filter_map(rename).collect()
     }
 }
 

@@ -18,7 +18,6 @@ use crate::error::{Error, Result};
 use crate::history::History;
 use crate::known::{Index, List, StoredList};
 use crate::model::{Run, TestId};
-
 use crate::text::nearest;
 use crate::triage::{self, Against, Suspects};
 use add::Additions;
@@ -135,21 +134,7 @@ pub fn plan(
     }
     let edited = edit::apply(&stored.text, &list, edits, options.prune)?;
     notes.extend(edited.notes);
-    notes.extend(
-        given
-            .runs
-            .iter()
-            .flat_map(|run| &run.problems)
-            .map(|problem| format!("Its passes do not count: {problem}")),
-    );
-    let times: Vec<_> =
-        arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max()).collect();
-    if !times.is_sorted() {
-        notes.push(
-            "The arguments are taken as oldest first, although their timestamps say otherwise"
-                .into(),
-        );
-    }
+    notes.extend(doubts(&arguments));
     let after = triage::judge(last, &edited.list, today);
     let old_text = if stored.exists() || edited.edits.is_empty() { &stored.text } else { "" };
     let diff = similar::TextDiff::configure()
@@ -166,4 +151,16 @@ pub fn plan(
         notes,
         text: edited.text.clone(),
     })
+}
+
+fn doubts(arguments: &[&[Run]]) -> Vec<String> {
+    let problems = arguments.iter().copied().flatten().flat_map(|run| &run.problems);
+    let mut doubts: Vec<_> =
+        problems.map(|problem| format!("Its passes do not count: {problem}")).collect();
+    if !arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max()).is_sorted()
+    {
+        doubts
+            .push("The runs are taken as oldest first, but their timestamps say otherwise".into());
+    }
+    doubts
 }
