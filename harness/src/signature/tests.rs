@@ -27,7 +27,7 @@ fn what_changes_between_runs_goes() {
         ),
         ("ranks 0, 2, 3 never came", "ranks <n> never came"),
         ("pid 4711 wrote to 0x7f3a9c001000, code 0x1f", "pid <n> wrote to <address>, code 0x1f"),
-        ("no '/tmp/tmpab_3x/store' in /work/.tmpQ1/a", "no '<tmp>' in <tmp>"),
+        ("no '/tmp/tmpab_3x/store' in /build/.tmpQ1/a", "no '<tmp>' in <tmp>"),
         (
             "after 300.05 seconds, or 1m 30s, at 2026-12-25 10:00:01.5",
             "after <time>, or <time>, at <time>",
