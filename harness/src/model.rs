@@ -138,6 +138,11 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// A pass on a retry, where the runner does not say how the test failed before.
+    pub fn after_unreported_failure() -> Self {
+        Self::Flaky(Failure::new(Kind::Failure, "an earlier attempt failed", ""))
+    }
+
     /// Of a failed test, or of a flaky one's failed attempt.
     pub fn failure(&self) -> Option<&Failure> {
         match self {

@@ -126,6 +126,20 @@ pub fn shown(path: &Path) -> String {
     path.strip_prefix(here).unwrap_or(path).display().to_string()
 }
 
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
+}
+
+/// Escapes less than `regex::escape`, since people read the result.
+pub fn regex_escaped(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        escaped.extend(r"\.+*?()|[]{}^$".contains(character).then_some('\\'));
+        escaped.push(character);
+    }
+    escaped
+}
+
 /// `1 run` or `2 runs`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
@@ -140,6 +154,11 @@ pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
         .filter(|(score, _)| *score >= 0.6)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, name)| name)
+}
+
+/// An ending for a message, which is empty if no candidate is near.
+pub fn hint<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    nearest(typed, candidates).map(|name| format!("; did you mean {name:?}?")).unwrap_or_default()
 }
 
 /// Advice for a name that is not among `valid`.

@@ -56,7 +56,7 @@ impl Judging {
 
     fn judge(&self, mut runs: Vec<Run>, Lists(list, earlier): &Lists) -> Result<Exit> {
         self.as_of.put_on(&mut runs);
-        // Freeing a million tests takes a tenth of a replay, and the process is about to end.
+        // Freeing a million tests takes time, and the process is about to end.
         let runs = runs.leak();
         let judge = |list| {
             let mut judgement = triage::judge(runs, list, self.as_of.day());

@@ -12,7 +12,7 @@ use crate::error::{At, Result};
 use crate::model::{Facts, TestId};
 use crate::past::{Mark, Sighting, coarse};
 use crate::signature::Signature;
-use crate::text::nearest;
+use crate::text::hint;
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(title = "History")]
@@ -58,10 +58,8 @@ pub fn tell(
     if tests.is_empty() {
         let all = history.tests()?;
         let name = key.rsplit(['.', ':']).next().unwrap_or(key);
-        let advice = nearest(name, all.iter().map(|(_, id)| &*id.name))
-            .map(|name| format!("; did you mean {name:?}?"));
-        return Err(format!("no run has the test {key:?}{}", advice.unwrap_or_default()))
-            .at(&history.path);
+        let hint = hint(name, all.iter().map(|(_, id)| &*id.name));
+        return Err(format!("no run has the test {key:?}{hint}")).at(&history.path);
     }
     let mut visits = history.visits()?;
     visits.retain(|visit| {

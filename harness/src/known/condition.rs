@@ -173,10 +173,7 @@ fn compare(a: &[u64], b: &[u64]) -> Ordering {
 }
 
 fn words(text: &str) -> Vec<String> {
-    text.split(|c: char| !c.is_alphanumeric())
-        .filter(|word| !word.is_empty())
-        .map(str::to_lowercase)
-        .collect()
+    crate::text::words(text).map(str::to_lowercase).collect()
 }
 
 #[cfg(test)]

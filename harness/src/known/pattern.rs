@@ -39,7 +39,7 @@ impl Expression {
         Ok(expression)
     }
 
-    /// In ASCII text, ASCII's classes find the same as Unicode's, and compile ten times as fast.
+    /// In ASCII text, ASCII's classes find the same as Unicode's, and compile much faster.
     fn compile_quickly(&self, for_ascii: bool) -> Option<Regex> {
         let compile = |unicode| {
             let engines =

@@ -2,6 +2,8 @@
 
 use rapidfuzz::distance::indel;
 
+use crate::text::words;
+
 /// Of the characters of both names, the share that they must have in common.
 const CLOSE: f64 = 0.7;
 /// Longer names are generated, and comparing them takes quadratic time.
@@ -47,10 +49,6 @@ fn is_boundary(name: &str, at: usize) -> bool {
         }
         _ => true,
     }
-}
-
-pub fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
 }
 
 fn without_prefix(name: &str) -> &str {

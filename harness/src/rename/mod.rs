@@ -10,7 +10,8 @@ pub use likeness::Change;
 
 use crate::known::key;
 use crate::model::TestId;
-use likeness::{Likeness, likeness, words};
+use crate::text::words;
+use likeness::{Likeness, likeness};
 
 /// Names are compared with their neighbours in sorted order, so that the time grows with the
 /// number of names and not with its square. Below this many pairs, all are neighbours.

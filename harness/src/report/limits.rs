@@ -11,7 +11,7 @@ pub const PIECE_BYTES: u64 = 128 * MIB;
 pub const ELEMENT_DEPTH: usize = 256;
 pub const ARCHIVE_DEPTH: usize = 4;
 pub const ARCHIVE_ENTRIES: usize = 200_000;
-/// Reports shrink 10 to 50 times, and bombs 1,000 times.
+/// Well above what reports shrink by, and below the 1,000 of a bomb.
 const RATIO: u64 = 250;
 const BYTES_AT_ANY_RATIO: u64 = 64 * MIB;
 

@@ -186,8 +186,7 @@ impl Reader {
         merge_repeats(&mut self.suite.results, self.stretch_start, |first, mut later| {
             // pytest writes each failed attempt before the last as if it had passed.
             if is_pytest && later.outcome == Outcome::Passed {
-                later.outcome =
-                    Outcome::Flaky(Failure::new(Kind::Failure, "an earlier attempt failed", ""));
+                later.outcome = Outcome::after_unreported_failure();
             }
             first.absorb(later);
         });

@@ -38,7 +38,7 @@ impl Tag<'_> {
         names: [&str; N],
     ) -> Result<[Option<Cow<'_, str>>; N], Stop> {
         let mut values = [const { None::<Cow<str>> }; N];
-        // The parser's own iterator looks at each byte, and takes a third of a replay.
+        // The parser's own iterator looks at each byte, which is slow.
         let mut rest = self.attributes.trim_ascii();
         while !rest.is_empty() {
             let (name, value, after) = next_attribute(rest)

@@ -9,7 +9,7 @@ use serde::Serialize;
 pub use cause::first_statement;
 
 use crate::model::{Failure, Kind, TestId};
-use crate::text::last_lines;
+use crate::text::{last_lines, regex_escaped};
 use masks::Piece;
 
 const LINES_BEFORE: usize = 5;
@@ -63,7 +63,7 @@ pub fn expression(id: &TestId, failure: &Failure) -> Option<String> {
         masks::split(line.text, &id.name, |piece| match piece {
             Piece::Steady(steady) => {
                 says_something |= !steady.trim().is_empty();
-                escape(steady, &mut written);
+                written.push_str(&regex_escaped(steady));
             }
             Piece::Changing(mask) => written.push_str(mask.expression),
         });
@@ -90,16 +90,6 @@ pub fn excerpt(failure: &Failure) -> Vec<&str> {
     let mut lines = last_lines(&text[..start], LINES_BEFORE);
     lines.extend(from_cause.filter(is_filled).take(LINES_FROM_CAUSE));
     lines
-}
-
-/// Escapes less than `regex::escape`, since people read the result.
-pub fn escape(text: &str, written: &mut String) {
-    for character in text.chars() {
-        if r"\.+*?()|[]{}^$".contains(character) {
-            written.push('\\');
-        }
-        written.push(character);
-    }
 }
 
 #[cfg(test)]

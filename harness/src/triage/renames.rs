@@ -117,7 +117,9 @@ impl<'j, 'a> Suspects<'j, 'a> {
             if namesakes.len() > MOST_NAMESAKES {
                 return false;
             }
-            let others = namesakes.iter().filter(|other| key::spells(&pair.to, other.id));
+            let others = namesakes
+                .iter()
+                .filter(|other| !std::ptr::eq(**other, test) && key::spells(&pair.to, other.id));
             let strangers: Vec<_> = others
                 .filter(|other| signature(other) != signature(test) || judge(pair, other).is_none())
                 .collect();

@@ -4,7 +4,7 @@ use serde::{Serialize, Serializer};
 
 use super::JudgedTest;
 use crate::model::{Producer, SuiteRun, TestId};
-use crate::signature::escape;
+use crate::text::regex_escaped;
 
 pub struct Rerun<'a> {
     suite: &'a SuiteRun,
@@ -28,11 +28,7 @@ impl<'a> Rerun<'a> {
 
     fn words(&self) -> Option<Vec<String>> {
         let (class, name) = (&*self.id.classname, &*self.id.name);
-        let whole_name = || {
-            let mut expression = String::from("^");
-            escape(name, &mut expression);
-            expression + "$"
-        };
+        let whole_name = || format!("^{}$", regex_escaped(name));
         let (runner, rest) = match &self.suite.producer {
             Producer::Harness { options } => {
                 let suite = ["--suite".to_owned(), self.suite.name.clone()?];

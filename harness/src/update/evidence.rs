@@ -54,8 +54,9 @@ impl<'a> Evidence<'a> {
             );
             for run in *runs {
                 // A run that is given twice is one run.
-                moments.insert(fingerprint(run), Moment { time, serial });
-                placed.push((fingerprint(run), run));
+                let fingerprint = fingerprint(run);
+                moments.insert(fingerprint.clone(), Moment { time, serial });
+                placed.push((fingerprint, run));
             }
         }
         let mut past = Past::new();

@@ -38,6 +38,11 @@ fn in_order<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> Vec<&'a Sighti
     sightings
 }
 
+/// Whether the last run that exercised it saw a failure, if any did.
+fn failed_last(sightings: &[&Sighting]) -> Option<bool> {
+    sightings.iter().rfind(|sighting| sighting.ran()).map(|last| last.saw_failure())
+}
+
 pub struct Plan<'a> {
     pub evidence: &'a Evidence<'a>,
     pub options: &'a Options,
@@ -52,16 +57,9 @@ impl Plan<'_> {
     }
 
     pub fn retire_on_request(&mut self, listed: &Listed) {
-        let reason = match listed
-            .sightings()
-            .iter()
-            .rfind(|sighting| sighting.ran())
-            .map(|last| last.mark)
-        {
-            Some(Mark::Passed) => {
-                "it is known to be fixed, and passed in the last run that exercised it"
-            }
-            Some(_) => {
+        let reason = match failed_last(&listed.sightings()) {
+            Some(false) => "it is known to be fixed, and passed in the last run that exercised it",
+            Some(true) => {
                 "it is known to be fixed, although it failed in the last run that exercised it"
             }
             None => "it is known to be fixed; no run exercised it",
@@ -115,10 +113,7 @@ impl Plan<'_> {
             for (_, sightings) in listed.tests.iter().filter(|(id, _)| rule.names(id)) {
                 let sightings: Vec<_> = sightings.iter().filter(fits).collect();
                 // To forget a test that never passed again is to prune it.
-                let was_failing = sightings
-                    .iter()
-                    .rfind(|sighting| sighting.ran())
-                    .is_some_and(|last| last.saw_failure());
+                let was_failing = failed_last(&sightings) == Some(true);
                 let platforms = if was_failing { Platforms::Proven } else { Platforms::Possible };
                 if was_failing && !self.options.prune
                     || self.evidence.may_still_exist(&sightings, platforms)?.is_some()
@@ -143,11 +138,7 @@ impl Plan<'_> {
             } else if let Some(Narrowing { fact, wanted, reason }) = narrowing(rule, &all) {
                 let action = Action::Narrow { position: rule.position, fact, wanted };
                 self.edit_or_propose(self.options.narrow, listed.edit(action, reason));
-            } else if all
-                .iter()
-                .rfind(|sighting| sighting.ran())
-                .is_some_and(|last| !last.saw_failure())
-            {
+            } else if failed_last(&all) == Some(false) {
                 self.notes.push(format!("{} stays: {}", listed.key, streak.describe(rule)));
             }
         }

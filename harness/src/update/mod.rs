@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::history::History;
 use crate::known::{Index, List, StoredList};
 use crate::model::{Run, TestId};
-use crate::text::nearest;
+use crate::text::hint;
 use crate::triage::{self, Against, Suspects};
 use add::Additions;
 use evidence::Evidence;
@@ -79,9 +79,10 @@ pub fn plan(
     let list = List::parse(&stored.text, &name)?;
     let (by_key, index) = (list.by_key(), Index::new(&list.rules));
     if let Some(key) = options.retire.iter().find(|key| !by_key.contains_key(key.as_str())) {
-        let advice =
-            nearest(key, by_key.keys().copied()).map(|key| format!("; did you mean {key:?}?"));
-        return Err(Error(format!("{name} has no key {key:?}{}", advice.unwrap_or_default())));
+        return Err(Error(format!(
+            "{name} has no key {key:?}{}",
+            hint(key, by_key.keys().copied())
+        )));
     }
     let starts = std::iter::once(&0).chain(&given.ends);
     let arguments: Vec<_> =

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Project, entry, failed, fixture, report, run_on};
+use crate::support::{
+    Project, entry, failed, fixture, recorded_reports, report, run_on, torch_rename,
+};
 
 #[test]
 fn real_failures_have_these_signatures_and_rerun_commands() {
-    let mut cases: Vec<_> =
-        std::fs::read_dir(fixture("reports")).unwrap().map(|case| case.unwrap().path()).collect();
-    cases.sort();
+    let cases = recorded_reports();
     let mut lines = Vec::new();
     for case in cases {
         lines.push(case.file_name().unwrap().display().to_string());
@@ -215,8 +215,7 @@ fn deny_makes_rot_fail_the_gate() {
 
 #[test]
 fn against_takes_a_file_or_a_revision() {
-    let [run, before, after] = ["run.xml", "before.json", "after.json"]
-        .map(|name| fixture(&format!("torch-rename/{name}")));
+    let [run, before, after] = torch_rename();
     let project = Project::new();
     let git = |arguments: &[&str]| {
         let mut git = std::process::Command::new("git");

@@ -4,7 +4,9 @@ use std::io::{Cursor, Write};
 
 use proptest::prelude::*;
 
-use crate::support::{Output, Project, failed, fixture, passed, property_cases, report};
+use crate::support::{
+    Output, Project, failed, fixture, passed, property_cases, recorded_reports, report,
+};
 
 fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
     let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
@@ -147,8 +149,7 @@ proptest! {
 
     #[test]
     fn no_truncation_of_a_report_is_green(case: prop::sample::Index, form in 0..3, cut: prop::sample::Index) {
-        let mut cases: Vec<_> = std::fs::read_dir(fixture("reports")).unwrap().map(|case| case.unwrap().path()).collect();
-        cases.sort();
+        let cases = recorded_reports();
         let text = std::fs::read(case.get(&cases).join("run.xml")).unwrap();
         let end = text.iter().rposition(|byte| *byte == b'>').map_or(0, |last| last + 1);
         let whole = [text[..end].to_vec(), gzip(&text), zip(&[("run.xml", &text)])][form as usize].clone();

@@ -1,13 +1,14 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::support::{Project, failed, fixture, passed, property_cases, report};
+use crate::support::{
+    Project, failed, fixture, passed, property_cases, recorded_reports, report, torch_rename,
+};
 
 #[test]
 fn real_reports_are_read_as_labelled() {
     let project = Project::new();
-    let cases: Vec<_> =
-        std::fs::read_dir(fixture("reports")).unwrap().map(|case| case.unwrap().path()).collect();
+    let cases = recorded_reports();
     assert!(cases.len() >= 41);
     for case in cases {
         let want: Value =
@@ -91,8 +92,7 @@ fn a_rank_that_a_signal_killed_is_a_crash() {
 
 #[test]
 fn a_renamed_test_is_red_until_the_list_follows() {
-    let [run, before, after] = ["run.xml", "before.json", "after.json"]
-        .map(|name| fixture(&format!("torch-rename/{name}")));
+    let [run, before, after] = torch_rename();
     let project = Project::new();
     let red = project.harness(&["replay", &run, "--known", &before]);
     red.is(1, "Now passing (3):");

@@ -11,6 +11,19 @@ pub fn fixture(name: &str) -> String {
     repository().join("fixtures").join(name).display().to_string()
 }
 
+/// The folders of the recorded reports, in order.
+pub fn recorded_reports() -> Vec<PathBuf> {
+    let mut cases: Vec<_> =
+        std::fs::read_dir(fixture("reports")).unwrap().map(|case| case.unwrap().path()).collect();
+    cases.sort();
+    cases
+}
+
+/// The run, and the list before and after.
+pub fn torch_rename() -> [String; 3] {
+    ["run.xml", "before.json", "after.json"].map(|name| fixture(&format!("torch-rename/{name}")))
+}
+
 /// An empty folder to run the harness in.
 pub struct Project(tempfile::TempDir);
 

@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Output, Project, entry, failed, fixture, passed, run_on, shell_suite};
+use crate::support::{
+    Output, Project, entry, failed, fixture, passed, recorded_reports, run_on, shell_suite,
+    torch_rename,
+};
 
 /// Gives `runs` as arguments, and writes.
 fn update(project: &Project, runs: &[&[&str]], options: &[&str]) -> Output {
@@ -20,8 +23,7 @@ fn listed(project: &Project) -> Value {
 
 #[test]
 fn the_work_of_a_pull_request_is_one_command() {
-    let [run, before, after] = ["run.xml", "before.json", "after.json"]
-        .map(|name| fixture(&format!("torch-rename/{name}")));
+    let [run, before, after] = torch_rename();
     let [before, after] = [before, after].map(|path| std::fs::read_to_string(path).unwrap());
     let project = Project::new();
     project.write("known_failures.json", &before);
@@ -228,7 +230,7 @@ fn stale_keys_go_only_on_request_and_with_proof() {
 
 #[test]
 fn added_entries_excuse_those_failures_and_no_others() {
-    for case in std::fs::read_dir(fixture("reports")).unwrap().map(|case| case.unwrap().path()) {
+    for case in recorded_reports() {
         let (project, run) = (Project::new(), case.join("run.xml"));
         let run = run.to_str().unwrap();
         let added = project.harness(&["update", run, "--add", "--write"]);

@@ -7,7 +7,7 @@ use regex::Regex;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-use crate::model::{Failure, Kind, Outcome, TestId};
+use crate::model::{Outcome, TestId};
 use crate::run::process::{Follower, Process};
 use crate::run::session::Session;
 
@@ -73,9 +73,7 @@ pub fn run(session: &mut Session) -> Result<()> {
     // By default the report has only the first KiB of a passed test's output.
     runner.args(["--test-output-size-passed", PASSED_OUTPUT_BYTES]);
     if session.only.is_some() {
-        let mut name = String::new();
-        crate::signature::escape(first, &mut name);
-        runner.args(["-R", &format!("^{name}$")]);
+        runner.args(["-R", &format!("^{}$", crate::text::regex_escaped(first))]);
     }
     // CTest keeps each test's limit. This one is for a CTest that hangs itself.
     let limits = listing.tests.iter().map(|test| test.own_timeout().unwrap_or(session.timeout()));
@@ -110,8 +108,7 @@ pub fn run(session: &mut Session) -> Result<()> {
     let any_failed = super::any_failed(&results);
     for (id, mut result) in results {
         if result.outcome == Outcome::Passed && failed_once.contains(&*id.name) {
-            result.outcome =
-                Outcome::Flaky(Failure::new(Kind::Failure, "an earlier attempt failed", ""));
+            result.outcome = Outcome::after_unreported_failure();
         }
         session.finish_quietly(id, result);
     }
