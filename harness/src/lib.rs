@@ -7,13 +7,17 @@
 mod cli;
 mod config;
 mod diff;
+mod doctor;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;
+mod gpu;
 mod history;
+mod init;
 mod known;
 mod model;
 mod past;
+mod process;
 mod record;
 mod rename;
 mod render;
@@ -21,9 +25,25 @@ mod repeats;
 mod report;
 mod run;
 mod schemas;
+mod secrets;
+mod shard;
 mod signature;
+mod sync;
 mod text;
+mod timeouts;
 mod triage;
 mod update;
 
 pub use cli::main;
+
+/// Quick and seeded property tests.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::repeats;
+use crate::shard::Shard;
 
 pub type Facts = BTreeMap<String, String>;
 pub type Results = Vec<(TestId, TestResult)>;
@@ -15,8 +16,24 @@ pub type Results = Vec<(TestId, TestResult)>;
 /// pytest's message for a module that skipped itself, and so listed none of its tests.
 pub const SKIPPED_MODULE: &str = "collection skipped";
 
+/// The fact that tells a suite's variants apart.
+pub const VARIANT: &str = "variant";
+
+pub fn parse_fact(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) =
+        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("expected KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+/// A suite's name with its variant's.
+pub fn label(suite: &str, variant: Option<&str>) -> String {
+    variant.map_or_else(|| suite.to_owned(), |variant| format!("{suite}[{variant}]"))
+}
+
 /// A test within its suite, as the runner names it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub struct TestId {
     pub classname: Arc<str>,
     pub name: Box<str>,
@@ -113,9 +130,10 @@ impl Failure {
             .message
             .strip_prefix("contains ")
             .is_some_and(|rest| rest.trim_end_matches('s').ends_with(" failed subtest"));
-        if !is_summary
-            && (self.kind, &self.message, &self.text) != (later.kind, &later.message, &later.text)
-        {
+        let is_same = |part: &Self| {
+            (part.kind, &part.message, &part.text) == (later.kind, &later.message, &later.text)
+        };
+        if !is_summary && !self.parts().any(is_same) {
             self.further.push(later);
         }
         self.further.extend(further);
@@ -189,6 +207,13 @@ impl TestResult {
         Self { outcome, seconds, output_bytes: 0 }
     }
 
+    /// Like [`absorb`](Self::absorb) for a test that ran again, so time and output do not add up.
+    pub fn absorb_round(&mut self, later: Self) {
+        let most = (self.seconds.max(later.seconds), self.output_bytes.max(later.output_bytes));
+        self.absorb(later);
+        (self.seconds, self.output_bytes) = most;
+    }
+
     /// A test that is reported twice keeps its worse outcome: any failure stands.
     pub fn absorb(&mut self, later: Self) {
         self.seconds += later.seconds;
@@ -199,6 +224,17 @@ impl TestResult {
             _ => {}
         }
     }
+}
+
+/// What only the harness knows of a test that it ran.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Detail {
+    /// Its timeout, in seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<f64>,
+    /// Relative to the run folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
 }
 
 /// Leaves each test of `results[start..]` at its first place, and gives `merge` its later results.
@@ -244,7 +280,7 @@ pub struct SuiteRun {
     pub producer: Producer,
     pub facts: Facts,
     pub date: Option<NaiveDate>,
-    /// Each test once, in the order of running.
+    /// Each test once, in the runner's order.
     pub results: Results,
     /// What was printed outside the tests.
     pub output_bytes: u64,
@@ -256,9 +292,21 @@ pub struct SuiteRun {
     pub minimum: usize,
     /// Why the results may not be all there is to know.
     pub problems: Vec<String>,
+    pub warnings: Vec<String>,
+    pub details: foldhash::HashMap<TestId, Detail>,
+    /// Equal for runs of the same config, suite facts and tests.
+    pub fingerprint: Option<String>,
 }
 
 impl SuiteRun {
+    pub fn variant(&self) -> Option<&str> {
+        self.facts.get(VARIANT).map(String::as_str)
+    }
+
+    pub fn label(&self) -> Option<String> {
+        Some(label(self.name.as_ref()?, self.variant()))
+    }
+
     pub fn outcomes(&self) -> impl Iterator<Item = &Outcome> {
         self.results.iter().map(|(_, result)| &result.outcome)
     }
@@ -299,4 +347,12 @@ pub struct Run {
     /// Whether no suite is absent by choice, so that a key without a suite can be stale.
     pub has_every_suite: bool,
     pub problems: Vec<String>,
+    pub scope: Option<String>,
+    /// Those of the machine and the command line, which each suite has too.
+    pub facts: Facts,
+    pub shard: Option<Shard>,
+    /// Equal for the shards of one run.
+    pub plan: Option<String>,
+    /// What `--resume` needs of the command line.
+    pub request: Option<serde_json::Value>,
 }

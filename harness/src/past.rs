@@ -8,12 +8,17 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::known::{Version, version};
-use crate::model::{Facts, Outcome, TestId};
+use crate::model::{Facts, Outcome, TestId, VARIANT};
 use crate::signature::Signature;
 
 /// The facts that tell platforms apart. Others, like a version, move on and do not come back.
-pub const PLATFORM_FACTS: [&str; 7] =
-    ["backend", "library", "gpu", "arch", "gpus", "os", "platform"];
+pub const PLATFORM_FACTS: [&str; 8] =
+    [VARIANT, "backend", "library", "gpu", "arch", "gpus", "os", "platform"];
+
+/// The facts that all parts of one run must share.
+pub fn defining_facts() -> impl Iterator<Item = &'static str> {
+    PLATFORM_FACTS.into_iter().chain(["commit"])
+}
 
 /// Each test's sightings, oldest first.
 pub type Past = IndexMap<TestId, Vec<Sighting>>;

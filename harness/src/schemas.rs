@@ -10,7 +10,7 @@ pub enum Schema {
     Config,
     /// One line of a run folder's record
     Record,
-    /// The JSON output of run and replay
+    /// The JSON output of run, replay and merge
     Verdict,
     /// The JSON output of update
     Update,
@@ -18,6 +18,12 @@ pub enum Schema {
     Diff,
     /// The JSON output of history
     History,
+    /// The JSON output of list
+    List,
+    /// The JSON output of timeouts
+    Timeouts,
+    /// The JSON output of doctor
+    Doctor,
 }
 
 impl Schema {
@@ -29,6 +35,9 @@ impl Schema {
             Self::Update => schema_for!(crate::update::Update),
             Self::Diff => schema_for!(crate::diff::Diff),
             Self::History => schema_for!(crate::history::Stories),
+            Self::List => schema_for!(crate::run::TestList),
+            Self::Timeouts => schema_for!(crate::timeouts::Advice),
+            Self::Doctor => schema_for!(crate::doctor::Diagnosis),
             Self::Verdict => schema_for!(crate::triage::Judgement),
         }
         .into()

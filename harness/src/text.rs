@@ -5,6 +5,7 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use sha2::{Digest, Sha256};
 
 use crate::error::{At, Result};
 
@@ -124,6 +125,25 @@ pub fn shortened(line: &str, characters: usize) -> String {
 pub fn shown(path: &Path) -> String {
     let here = std::env::current_dir().unwrap_or_default();
     path.strip_prefix(here).unwrap_or(path).display().to_string()
+}
+
+/// A short hash, for telling things apart.
+pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update(part);
+        hash.update([0]);
+    }
+    format!("{:x}", hash.finalize())[..16].to_owned()
+}
+
+/// `stem` and `values` as one file name. Values that it cannot hold plainly are hashed.
+pub fn file_name<'a>(stem: &str, values: impl Iterator<Item = &'a String>) -> String {
+    let is_plain = |value: &str| {
+        value.len() < 40 && value.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    };
+    let part = |value: &String| if is_plain(value) { value.clone() } else { digest([value]) };
+    std::iter::once(stem.to_owned()).chain(values.map(part)).collect::<Vec<_>>().join("+")
 }
 
 pub fn words(text: &str) -> impl Iterator<Item = &str> {

@@ -1,63 +1,48 @@
 //! The options that say what to read, and their defaults.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use chrono::NaiveDate;
 use clap::Args;
 
+use super::lists::{ListPlace, Lists};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::history::History;
-use crate::known::List;
-use crate::model::Run;
+use crate::model::{Run, parse_fact};
 use crate::report;
-
-const DEFAULT_LIST: &str = "known_failures.json";
 
 #[derive(Args)]
 pub struct ConfigPlace {
     /// [default: harness.toml, then ci/harness.toml]
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
+    #[arg(skip)]
+    loaded: OnceLock<Result<Config>>,
 }
 
 impl ConfigPlace {
-    pub fn load(&self) -> Result<Config> {
-        Config::load(self.config.as_deref())
+    pub fn default_to(&mut self, path: &Path) {
+        self.config.get_or_insert_with(|| path.to_owned());
+    }
+
+    pub fn load(&self) -> Result<&Config> {
+        self.loaded
+            .get_or_init(|| Config::load(self.config.as_deref()))
+            .as_ref()
+            .map_err(Error::clone)
     }
 
     /// For the commands that take only defaults from it.
-    pub fn load_if_any(&self) -> Result<Option<Config>> {
+    pub fn load_if_any(&self) -> Result<Option<&Config>> {
         let is_there = self.config.is_some() || Config::default_place().is_some();
         is_there.then(|| self.load()).transpose()
     }
-}
 
-#[derive(Args)]
-pub struct ListPlace {
-    /// The list of known failures [default: the config's, then known_failures.json]
-    #[arg(long, value_name = "FILE")]
-    pub known: Option<PathBuf>,
-}
-
-impl ListPlace {
-    pub fn path(&self, config: &ConfigPlace) -> Result<PathBuf> {
-        Ok(self.named(config)?.unwrap_or(DEFAULT_LIST.into()))
-    }
-
-    fn named(&self, config: &ConfigPlace) -> Result<Option<PathBuf>> {
-        match &self.known {
-            Some(path) => Ok(Some(path.clone())),
-            None => Ok(config.load_if_any()?.and_then(|config| config.known)),
-        }
-    }
-
-    /// Without any list, no failure is known.
-    pub fn load(&self, config: &ConfigPlace) -> Result<List> {
-        let path = self
-            .named(config)?
-            .or_else(|| Path::new(DEFAULT_LIST).exists().then(|| DEFAULT_LIST.into()));
-        path.map_or_else(|| Ok(List::default()), |path| List::load(&path))
+    pub fn lists(&self, place: &ListPlace) -> Result<Lists> {
+        let config = if place.known.is_some() { None } else { self.load_if_any()? };
+        Ok(Lists::new(place.known.as_deref(), config))
     }
 }
 
@@ -72,7 +57,18 @@ impl HistoryPlace {
     pub fn path(&self, config: &ConfigPlace) -> Result<PathBuf> {
         match &self.history {
             Some(path) => Ok(path.clone()),
-            None => Ok(Config::history(config.load_if_any()?.as_ref())),
+            None => Ok(Config::history(config.load_if_any()?)),
+        }
+    }
+
+    /// For the commands that have nothing to say without it.
+    pub fn open(&self, config: &ConfigPlace) -> Result<History> {
+        match self.path(config)? {
+            path if path.exists() => History::open(&path),
+            path => Err(Error(format!(
+                "there is no history at {}; `run` and `history import` make one",
+                crate::text::shown(&path)
+            ))),
         }
     }
 }
@@ -106,12 +102,6 @@ pub struct GivenFacts {
     /// Add or replace a fact of the run
     #[arg(long = "fact", value_name = "KEY=VALUE", value_parser = parse_fact)]
     pub facts: Vec<(String, String)>,
-}
-
-pub fn parse_fact(text: &str) -> std::result::Result<(String, String), &'static str> {
-    let (key, value) =
-        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("expected KEY=VALUE")?;
-    Ok((key.to_owned(), value.to_owned()))
 }
 
 /// What a report does not say of itself.

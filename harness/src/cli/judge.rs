@@ -1,21 +1,22 @@
-//! `run` and `replay`, which end in a verdict.
+//! Judging runs, and `replay`, which does nothing else.
 
 use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{AsOf, ConfigPlace, GivenFacts, HistoryUse, Labels, ListPlace};
-use super::output::{Exit, Output, complain, warn};
-use crate::error::Result;
+use super::inputs::{AsOf, ConfigPlace, HistoryUse, Labels};
+use super::lists::ListPlace;
+use super::output::{Exit, Output, warn};
+use crate::error::{Error, Result};
 use crate::history::History;
-use crate::known::{self, List};
+use crate::known::List;
 use crate::model::Run;
 use crate::past::Past;
-use crate::run;
+use crate::shard::{self, Shard};
 use crate::triage::{self, Against, Rot, Suspects};
 
 #[derive(Args)]
-struct Judging {
+pub struct Judging {
     #[command(flatten)]
     list: ListPlace,
     /// Let these fail the gate too
@@ -25,22 +26,30 @@ struct Judging {
     #[arg(long, value_name = "FILE_OR_REVISION")]
     against: Option<String>,
     #[command(flatten)]
-    as_of: AsOf,
+    pub as_of: AsOf,
     #[command(flatten)]
-    config: ConfigPlace,
+    pub config: ConfigPlace,
     #[command(flatten)]
-    history: HistoryUse,
+    pub history: HistoryUse,
     #[command(flatten)]
     output: Output,
 }
 
-/// The list, and the one that `--against` names.
-struct Lists(List, Option<List>);
+pub struct LoadedLists {
+    pub current: List,
+    name: String,
+    /// Those that `--against` names.
+    earlier: Option<List>,
+}
 
 impl Judging {
-    fn lists(&self) -> Result<Lists> {
-        let earlier = |old: &String| known::earlier_list(old, &self.list.path(&self.config)?);
-        Ok(Lists(self.list.load(&self.config)?, self.against.as_ref().map(earlier).transpose()?))
+    pub fn lists(&self) -> Result<LoadedLists> {
+        let lists = self.config.lists(&self.list)?;
+        Ok(LoadedLists {
+            current: lists.load()?,
+            name: crate::text::shown(&lists.main),
+            earlier: self.against.as_ref().map(|old| lists.load_earlier(old)).transpose()?,
+        })
     }
 
     /// The history has no say in a verdict, so trouble with it is only a warning.
@@ -54,7 +63,22 @@ impl Judging {
             .unwrap_or_default()
     }
 
-    fn judge(&self, mut runs: Vec<Run>, Lists(list, earlier): &Lists) -> Result<Exit> {
+    /// A shard comes into the history only as a part of its merged run.
+    pub fn keep_and_judge(&self, run: Run, lists: &LoadedLists) -> Result<Exit> {
+        let keep = || {
+            let mut history = History::open_or_create(&self.history.place.path(&self.config)?)?;
+            let mut import = history.import()?;
+            import.add(&run)?;
+            import.commit()
+        };
+        if !self.history.no_history && run.shard.is_none() {
+            keep().unwrap_or_else(|error| warn("the run is not in the history", &error));
+        }
+        self.judge(vec![run], lists)
+    }
+
+    pub fn judge(&self, mut runs: Vec<Run>, lists: &LoadedLists) -> Result<Exit> {
+        let LoadedLists { current: list, name: own_name, earlier } = lists;
         self.as_of.put_on(&mut runs);
         // Freeing a million tests takes time, and the process is about to end.
         let runs = runs.leak();
@@ -65,9 +89,7 @@ impl Judging {
         };
         let mut judgement = judge(list);
         if let (Some(name), Some(earlier)) = (&self.against, earlier) {
-            let own_name = crate::text::shown(&self.list.path(&self.config)?);
-            judgement.against =
-                Some(Against::new((name, &judge(earlier)), (&own_name, &judgement)));
+            judgement.against = Some(Against::new((name, &judge(earlier)), (own_name, &judgement)));
         }
         if let Some(suspects) = Suspects::find(&judgement, list) {
             let past = self.past_of(&suspects);
@@ -79,46 +101,13 @@ impl Judging {
 }
 
 #[derive(Args)]
-pub struct RunCommand {
-    /// Take the suites of this scope
-    #[arg(long, value_name = "NAME", default_value = "smoke")]
-    scope: String,
-    #[command(flatten)]
-    options: run::Options,
-    #[command(flatten)]
-    given: GivenFacts,
-    #[command(flatten)]
-    judging: Judging,
-}
-
-impl RunCommand {
-    pub fn execute(&self) -> Result<Exit> {
-        let (config, lists) = (self.judging.config.load()?, self.judging.lists()?);
-        let run =
-            match run::prepare(&config, &self.scope, &self.options)?.execute(&self.given.facts) {
-                Ok(run) => run,
-                Err(error) => return Ok(complain(&error, Exit::Incomplete)),
-            };
-        if !self.judging.history.no_history {
-            self.record(&run).unwrap_or_else(|error| warn("the run is not in the history", &error));
-        }
-        self.judging.judge(vec![run], &lists)
-    }
-
-    fn record(&self, run: &Run) -> Result<()> {
-        let mut history =
-            History::open_or_create(&self.judging.history.place.path(&self.judging.config)?)?;
-        let mut import = history.import()?;
-        import.add(run)?;
-        import.commit()
-    }
-}
-
-#[derive(Args)]
 pub struct Replay {
     /// XML files, run folders, folders, .gz and .zip files, or - for standard input
     #[arg(required = true, value_name = "REPORT_OR_DIR")]
     paths: Vec<PathBuf>,
+    /// Judge this shard alone, as its run did. Otherwise all its set must be there
+    #[arg(long, value_name = "I/N")]
+    shard: Option<Shard>,
     #[command(flatten)]
     labels: Labels,
     #[command(flatten)]
@@ -134,6 +123,14 @@ impl Replay {
             self.judging.history.open(&self.judging.config)?;
         }
         let runs = runs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        self.judging.judge(runs.into_iter().flatten().collect(), &lists)
+        let mut runs: Vec<_> = runs.into_iter().flatten().collect();
+        match self.shard {
+            None => shard::require_whole_sets(&mut runs),
+            Some(shard) if runs.iter().all(|run| run.shard == Some(shard)) => {}
+            Some(shard) => {
+                return Err(Error(format!("--shard {shard}: not all of this is that shard")));
+            }
+        }
+        self.judging.judge(runs, &lists)
     }
 }

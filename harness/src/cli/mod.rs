@@ -2,20 +2,24 @@
 
 mod inputs;
 mod judge;
-mod list;
+mod lists;
+mod merge;
 mod output;
 mod past;
+mod project;
+mod run;
+mod upkeep;
 
 use std::io::Write;
-use std::path::PathBuf;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
 use crate::error::Result;
-use crate::run;
+use crate::gpu;
+use crate::process::{self, keeper};
 use crate::schemas::Schema;
-use inputs::ConfigPlace;
 use output::{Exit, complain, print};
 
 const MOST_THREADS: usize = 8;
@@ -34,40 +38,49 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run suites, write a run folder and judge it
-    Run(judge::RunCommand),
+    Run(Box<run::RunCommand>),
+    /// Show the tests that a run would take
+    List(run::ListCommand),
+    /// Join the shards of a run, and judge it
+    Merge(merge::Merge),
     /// Judge run folders and JUnit reports again, without running anything
     Replay(judge::Replay),
     /// Check lists of known failures
-    Lint(list::Lint),
+    Lint(upkeep::Lint),
     /// Bring the list in line with runs: rename, retire, prune and add entries
-    Update(list::Update),
+    Update(upkeep::Update),
     /// Show what changed between two runs
     Diff(past::Diff),
     /// Show a test's outcomes by date and fact, or import old runs
     History(past::HistoryCommand),
+    /// Recommend timeouts from the history, by number of GPUs
+    Timeouts(past::Timeouts),
+    /// Write a config for the pytest, CMake or cargo project in this folder
+    Init(project::Init),
+    /// Say what a run would lack on this machine
+    Doctor(project::Doctor),
     /// Build what suites need, for `run --prebuilt` on a machine without cargo
-    Pack {
-        /// Where the binaries go
-        #[arg(value_name = "DIR")]
-        folder: PathBuf,
-        /// Take the suites of this scope
-        #[arg(long, value_name = "NAME", default_value = "smoke")]
-        scope: String,
-        #[command(flatten)]
-        config: ConfigPlace,
-    },
+    Pack(project::Pack),
     /// Print the JSON Schema of a format
     Schema { format: Schema },
+    #[command(name = gpu::COMMAND, hide = true)]
+    GpuProbe { check: Option<gpu::Vendor> },
 }
 
 /// Runs the command that the process's arguments give.
 pub fn main() -> ExitCode {
+    let mut arguments = std::env::args_os();
+    if arguments.next().is_some_and(|name| name == keeper::NAME) {
+        let open_files = arguments.next().and_then(|limit| limit.to_str()?.parse().ok());
+        return keeper::serve(open_files).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     // Without this, a large machine would start hundreds of threads for any report.
     let threads =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
     let exit =
         execute(Cli::parse().command).unwrap_or_else(|error| complain(&error, Exit::Unusable));
+    process::dismiss();
     ExitCode::from(exit as u8)
 }
 
@@ -79,11 +92,14 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Update(command) => command.execute(),
         Command::Diff(command) => command.execute(),
         Command::History(command) => command.execute(),
-        Command::Pack { folder, scope, config } => {
-            let config = config.load()?;
-            let suites = config.suites_in(&scope)?;
-            Ok(run::pack(&config, &suites, &folder)
-                .map_or_else(|error| complain(&error, Exit::Incomplete), |()| Exit::Passed))
+        Command::List(command) => command.execute(),
+        Command::Merge(command) => command.execute(),
+        Command::Timeouts(command) => command.execute(),
+        Command::Init(command) => command.execute(),
+        Command::Doctor(command) => command.execute(),
+        Command::Pack(command) => command.execute(),
+        Command::GpuProbe { check } => {
+            print(|out| writeln!(out, "\n{}", gpu::answer(check))).map(|()| Exit::Passed)
         }
         Command::Schema { format } => {
             print(|out| writeln!(out, "{:#}", format.generate())).map(|()| Exit::Passed)

@@ -45,6 +45,10 @@ pub fn complain(error: &Error, exit: Exit) -> Exit {
     exit
 }
 
+pub fn say(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable_lines(text));
+}
+
 pub fn warn(effect: &str, cause: &Error) {
     let _ = writeln!(std::io::stderr(), "warning: {effect}: {}", printable_lines(&cause.0));
 }

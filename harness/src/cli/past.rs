@@ -1,16 +1,17 @@
-//! `diff` and `history`, which compare runs.
+//! `diff`, `history` and `timeouts`, which compare runs.
 
 use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
-use super::inputs::{ConfigPlace, GivenFacts, HistoryPlace, Labels, parse_fact};
+use super::inputs::{ConfigPlace, GivenFacts, HistoryPlace, Labels};
 use super::output::{Exit, Output, print, warn};
 use crate::error::{Error, Result};
 use crate::history::{self, History, Imported};
+use crate::model::parse_fact;
 use crate::text::{counted, printable};
-use crate::{diff, report};
+use crate::{diff, report, timeouts};
 
 #[derive(Args)]
 pub struct Diff {
@@ -77,16 +78,35 @@ impl HistoryCommand {
             labels.suite = labels.suite.or(self.suite);
             labels.given.facts.splice(..0, self.facts);
             return import(&paths, &labels, &path);
-        } else if !path.exists() {
-            let path = crate::text::shown(&path);
-            return Err(Error(format!(
-                "there is no history at {path}; `run` and `history import` make one"
-            )));
         }
         let test = self.test.unwrap_or_default();
-        let stories =
-            history::tell(&History::open(&path)?, &test, self.suite.as_deref(), &self.facts)?;
+        let stories = history::tell(
+            &self.place.open(&self.config)?,
+            &test,
+            self.suite.as_deref(),
+            &self.facts,
+        )?;
         self.output.show(&stories).map(|()| Exit::Passed)
+    }
+}
+
+#[derive(Args)]
+pub struct Timeouts {
+    #[command(flatten)]
+    options: timeouts::Options,
+    #[command(flatten)]
+    place: HistoryPlace,
+    #[command(flatten)]
+    config: ConfigPlace,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Timeouts {
+    pub fn execute(self) -> Result<Exit> {
+        let history = self.place.open(&self.config)?;
+        let advice = timeouts::advise(&history, self.config.load_if_any()?, &self.options)?;
+        self.output.show(&advice).map(|()| Exit::Passed)
     }
 }
 

@@ -13,7 +13,7 @@ pub use side::State;
 use crate::model::{Run, TestId};
 use crate::past::Mark;
 use crate::triage::Verdict;
-use side::{Side, suites};
+use side::{Naming, Place, Side, suites};
 
 /// Smaller rises are noise, whatever their factor.
 const LEAST_SECONDS: f64 = 1.0;
@@ -79,13 +79,19 @@ pub struct Diff {
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct Subject {
     pub suite: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant: Option<String>,
     #[serde(flatten)]
     pub id: Option<TestId>,
 }
 
 impl Subject {
-    fn new(suite: Option<&str>, id: Option<&TestId>) -> Self {
-        Self { suite: suite.map(str::to_owned), id: id.cloned() }
+    fn new((suite, variant): Place, id: Option<&TestId>) -> Self {
+        Self {
+            suite: suite.map(str::to_owned),
+            variant: variant.map(str::to_owned),
+            id: id.cloned(),
+        }
     }
 }
 
@@ -139,30 +145,24 @@ impl Options {
 }
 
 pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
-    // A raw report has no suite's name, and is taken for the other run's only suite.
-    let names: HashSet<_> =
-        suites(before).chain(suites(after)).filter_map(|suite| suite.name.as_deref()).collect();
-    let unnamed = names.iter().copied().next().filter(|_| names.len() == 1);
-    let [mut old, mut new] = [before, after].map(|runs| Side::of(runs, unnamed));
-    new.add_unselected(after, &old);
+    let naming = Naming::of(before, after);
+    let [mut old, mut new] = [before, after].map(|runs| Side::of(runs, &naming));
+    new.add_unselected(after, &naming, &old);
     // Runners differ in what output they report, so none in one report is no silence.
     let producer = |runs| suites(runs).next().map(|suite| std::mem::discriminant(&suite.producer));
     let has_output = producer(before) == producer(after)
         || old.tests.values().any(|state| state.output_bytes > 0);
 
     let (mut changes, mut failing_alike, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
-    let mut report = |change,
-                      suite: Option<&str>,
-                      id: Option<&TestId>,
-                      was: Option<&State>,
-                      is: Option<&State>| {
-        changes.push(Change {
-            change,
-            subject: Subject::new(suite, id),
-            before: was.cloned(),
-            after: is.cloned(),
-        })
-    };
+    let mut report =
+        |change, suite: Place, id: Option<&TestId>, was: Option<&State>, is: Option<&State>| {
+            changes.push(Change {
+                change,
+                subject: Subject::new(suite, id),
+                before: was.cloned(),
+                after: is.cloned(),
+            })
+        };
     let removed = old.tests.keys().filter(|test| !new.tests.contains_key(*test));
     for test @ &(suite, id) in new.tests.keys().chain(removed) {
         let (was, is) = (old.tests.get(test), new.tests.get(test));

@@ -1,5 +1,6 @@
 //! One of the two runs, with each test once.
 
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -42,18 +43,50 @@ pub fn suites(runs: &[Run]) -> impl Iterator<Item = &SuiteRun> {
     runs.iter().flat_map(|run| &run.suites)
 }
 
+/// A suite's name and variant.
+pub type Place<'a> = (Option<&'a str>, Option<&'a str>);
+
+/// Which suite of one run is which of the other.
+pub struct Naming<'a> {
+    /// A raw report has no suite's name, and is taken for the other run's only suite.
+    unnamed: Option<&'a str>,
+    /// A suite with one variant in each run is compared whatever they are.
+    with_variants: HashSet<Option<&'a str>>,
+}
+
+impl<'a> Naming<'a> {
+    pub fn of(before: &'a [Run], after: &'a [Run]) -> Self {
+        let names: HashSet<_> =
+            suites(before).chain(suites(after)).filter_map(|suite| suite.name.as_deref()).collect();
+        let mut with_variants = HashSet::default();
+        for runs in [before, after] {
+            let mut first = HashMap::default();
+            let is_further = |suite: &&'a SuiteRun| {
+                *first.entry(&suite.name).or_insert(suite.variant()) != suite.variant()
+            };
+            with_variants
+                .extend(suites(runs).filter(is_further).map(|suite| suite.name.as_deref()));
+        }
+        Self { unnamed: names.iter().copied().next().filter(|_| names.len() == 1), with_variants }
+    }
+
+    fn place(&self, suite: &'a SuiteRun) -> Place<'a> {
+        let name = suite.name.as_deref();
+        (name.or(self.unnamed), suite.variant().filter(|_| self.with_variants.contains(&name)))
+    }
+}
+
 pub struct Side<'a> {
-    pub tests: IndexMap<(Option<&'a str>, &'a TestId), State>,
+    pub tests: IndexMap<(Place<'a>, &'a TestId), State>,
     /// By suite, what was printed outside its tests.
-    pub suites: IndexMap<Option<&'a str>, State>,
+    pub suites: IndexMap<Place<'a>, State>,
 }
 
 impl<'a> Side<'a> {
-    /// `unnamed` is the suite of raw reports.
-    pub fn of(runs: &'a [Run], unnamed: Option<&'a str>) -> Self {
+    pub fn of(runs: &'a [Run], naming: &Naming<'a>) -> Self {
         let mut side = Self { tests: IndexMap::new(), suites: IndexMap::new() };
         for suite in suites(runs) {
-            let name = suite.name.as_deref().or(unnamed);
+            let name = naming.place(suite);
             for (id, result) in &suite.results {
                 side.tests.entry((name, id)).or_default().note(id, result);
             }
@@ -63,9 +96,9 @@ impl<'a> Side<'a> {
     }
 
     /// Adds, as not run, those of `earlier`'s tests that a filter left out here.
-    pub fn add_unselected(&mut self, runs: &'a [Run], earlier: &Self) {
+    pub fn add_unselected(&mut self, runs: &'a [Run], naming: &Naming<'a>, earlier: &Self) {
         let unselected = suites(runs)
-            .flat_map(|suite| suite.unselected.iter().map(|id| (suite.name.as_deref(), id)));
+            .flat_map(|suite| suite.unselected.iter().map(|id| (naming.place(suite), id)));
         for test in unselected.filter(|test| earlier.tests.contains_key(test)) {
             self.tests.entry(test).or_default().outcome.get_or_insert(Mark::NotRun);
         }

@@ -19,6 +19,14 @@ const ROWS_PER_LOOK_UP: usize = 6;
 /// A test's row.
 pub type TestRow = (i64, TestId);
 
+/// How long a test that ran took.
+pub struct Time {
+    pub id: TestId,
+    pub mark: Mark,
+    pub is_timeout: bool,
+    pub seconds: f64,
+}
+
 fn damaged(what: &str) -> rusqlite::Error {
     rusqlite::Error::ToSqlConversionFailure(format!("the history has a damaged {what}").into())
 }
@@ -108,6 +116,21 @@ impl History {
 
     pub fn tests_in(&self, visit: &Visit) -> Result<Vec<TestId>> {
         Ok(self.tests_at(self.rows_in(visit)?.into_iter())?.into_iter().map(|(_, id)| id).collect())
+    }
+
+    pub fn times_in(&self, visit: &Visit) -> Result<Vec<Time>> {
+        let statement = "SELECT test, classname, name, mark, kind IS 'timeout', milliseconds
+             FROM results JOIN tests ON tests.id = test LEFT JOIN signatures ON signatures.id = signature
+             WHERE visit = ? AND mark >= ?";
+        self.rows(statement, [visit.id, Mark::Passed as i64], |row| {
+            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(3)?));
+            Ok(Time {
+                id: test_row(row)?.1,
+                mark: *mark.ok_or_else(|| damaged("outcome"))?,
+                is_timeout: row.get(4)?,
+                seconds: row.get::<_, i64>(5)? as f64 / 1e3,
+            })
+        })
     }
 
     /// The past of the tests that `wanted` picks.

@@ -55,6 +55,8 @@ pub struct Entry {
     /// How many later tests this failure may leave not run.
     #[serde(default)]
     pub blocks: u32,
+    /// For a known hang: a shorter limit, such as `20s`. It needs the kind `timeout`.
+    pub timeout: Option<String>,
     /// The last day, in UTC, on which the entry excuses anything: YYYY-MM-DD.
     #[schemars(with = "Option<String>", extend("format" = "date"))]
     pub expires: Option<NaiveDate>,

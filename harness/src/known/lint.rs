@@ -11,6 +11,8 @@ use super::format::{Entries, Entry, ListFile, Matching};
 use super::pattern::{Expression, KeyPattern};
 use super::source::{Source, pointer};
 use super::{Fault, List, Rule, validate};
+use crate::config::Time;
+use crate::model::Kind;
 use crate::text::{nearest, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -210,5 +212,21 @@ fn compile_rule(
             }
         }
     }
-    Rule { key: key.to_owned(), position: 0, entry, pattern, message, conditions }
+    let short_limit = entry.timeout.as_ref().and_then(|written| {
+        let limit = match entry.kind {
+            Some(Kind::Timeout) => {
+                written.parse().map_err(|problem| (problem, "give a number and a unit"))
+            }
+            _ => Err((
+                "only a known hang can have a \"timeout\"".to_owned(),
+                "add \"kind\": \"timeout\"",
+            )),
+        };
+        let report = |(problem, fix)| {
+            source.report_value(Severity::Broken, &format!("{path}/timeout"), problem, fix)
+        };
+        limit.map(|Time(limit)| limit).map_err(report).ok()
+    });
+    let (key, reach) = (key.to_owned(), None);
+    Rule { key, position: 0, entry, short_limit, pattern, message, conditions, reach }
 }

@@ -55,16 +55,34 @@ pub struct Rule {
     /// Its place among its key's entries.
     pub position: usize,
     pub entry: Entry,
+    pub short_limit: Option<std::time::Duration>,
     /// Present unless the key is literal.
     pattern: Option<KeyPattern>,
     message: Option<Arc<Expression>>,
     conditions: Vec<Condition>,
+    /// Present where suites have lists of their own.
+    reach: Option<Arc<Reach>>,
+}
+
+/// The suites that a list speaks for.
+#[derive(Clone)]
+pub enum Reach {
+    Only(Vec<String>),
+    AllBut(Vec<String>),
+}
+
+impl Reach {
+    pub fn has(&self, suite: Option<&str>) -> bool {
+        let (Self::Only(names) | Self::AllBut(names)) = self;
+        names.iter().any(|name| Some(name.as_str()) == suite) == matches!(self, Self::Only(_))
+    }
 }
 
 /// The field by which an entry does not fit.
 #[derive(Clone, Copy)]
 pub enum Objection<'a> {
     Inexcusable,
+    OtherList,
     Suite(&'a str),
     Fact(&'a Condition),
     Expired(NaiveDate),
@@ -85,6 +103,16 @@ impl List {
 
     pub fn load(path: &std::path::Path) -> Result<Self> {
         Self::parse(&crate::text::read(path)?, &path.display().to_string())
+    }
+
+    /// Adds the entries of `other`, which hold only within `reach`.
+    pub fn append(&mut self, other: Self, reach: &Reach) {
+        let reach = Some(Arc::new(reach.clone()));
+        self.rules
+            .extend(other.rules.into_iter().map(|rule| Rule { reach: reach.clone(), ..rule }));
+        self.categories.extend(other.categories);
+        self.orphan_categories.extend(other.orphan_categories);
+        self.faults.extend(other.faults);
     }
 
     /// Each key's rules.
@@ -118,9 +146,23 @@ impl Rule {
             || self.pattern_spells_class() && key::JOINERS.iter().any(in_class)
     }
 
+    pub fn reaches(&self, suite: Option<&str>) -> bool {
+        self.reach.as_ref().is_none_or(|reach| reach.has(suite))
+    }
+
+    /// The suites that it is for, unless that is any suite.
+    pub fn suites(&self) -> Option<&[String]> {
+        match (&self.entry.suite, self.reach.as_deref()) {
+            (Some(suite), _) => Some(std::slice::from_ref(suite)),
+            (None, Some(Reach::Only(suites))) => Some(suites),
+            (None, _) => None,
+        }
+    }
+
     /// Why this entry is not about a suite on its platform, if it is not.
     pub fn misfit(&self, suite: Option<&str>, facts: &Facts) -> Option<Objection<'_>> {
         match self.entry.suite.as_deref() {
+            _ if !self.reaches(suite) => Some(Objection::OtherList),
             Some(wanted) if suite != Some(wanted) => Some(Objection::Suite(wanted)),
             _ => self.conditions.iter().find(|wanted| !wanted.fits(facts)).map(Objection::Fact),
         }
@@ -168,6 +210,7 @@ impl Objection<'_> {
             Self::Inexcusable => {
                 "collection, internal and nameless errors cannot be excused".into()
             }
+            Self::OtherList => "it is in a list that is for other suites".into(),
             Self::Suite(wanted) => match &suite.name {
                 Some(name) => format!("it is for suite {wanted:?}, and this suite is {name:?}"),
                 None => {

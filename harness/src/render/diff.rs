@@ -5,6 +5,7 @@ use indicatif::BinaryBytes;
 use super::Shown;
 use super::page::{Item, Page, duration, tally, test_name, verdict_word, words};
 use crate::diff::{Change, Class, Diff, State, Subject};
+use crate::model::label;
 use crate::triage::Verdict;
 
 impl Shown for Diff {
@@ -29,10 +30,15 @@ impl Shown for Diff {
     }
 }
 
-fn item(Change { change, subject: Subject { suite, id }, before, after }: &Change) -> Item {
+fn item(
+    Change { change, subject: Subject { suite, variant, id }, before, after }: &Change,
+) -> Item {
     let name = match id {
-        Some(id) => test_name(suite.as_deref(), id),
-        None => format!("all of {} together", suite.as_deref().unwrap_or("the tests")),
+        Some(id) => test_name(suite.as_deref(), variant.as_deref(), id),
+        None => format!(
+            "all of {} together",
+            label(suite.as_deref().unwrap_or("the tests"), variant.as_deref())
+        ),
     };
     let show = |state: &Option<State>| match (state, change) {
         (None, _) => "absent".to_owned(),

@@ -40,7 +40,7 @@ impl Shown for Stories {
             }
             page.titled(
                 "Test".into(),
-                vec![Item { members, ..test_name(story.suite.as_deref(), name).into() }],
+                vec![Item { members, ..test_name(story.suite.as_deref(), None, name).into() }],
             );
             page.blocks.push(Block::Table {
                 header: vec!["From", "To", "Runs", "Outcome", "Facts", "Signature"],

@@ -1,10 +1,13 @@
 //! Prints results. Each command says what is worth telling as a page, and a format lays that out.
 
 mod diff;
+mod doctor;
 mod history;
+mod listing;
 mod markdown;
 mod page;
 mod plain;
+mod timeouts;
 mod update;
 mod verdict;
 

@@ -1,7 +1,7 @@
 //! What is worth telling a person, in any format. A `&'static str` or a title is our own text.
 //! Any other may be a user's, and a format must keep it from becoming markup.
 
-use crate::model::TestId;
+use crate::model::{TestId, label};
 use crate::triage::Verdict;
 
 #[derive(Default)]
@@ -62,8 +62,11 @@ pub fn short_line(line: &str) -> String {
     crate::text::shortened(line, 240)
 }
 
-pub fn test_name(suite: Option<&str>, id: &TestId) -> String {
-    suite.map_or_else(|| id.to_string(), |suite| format!("{suite}: {id}"))
+pub fn test_name(suite: Option<&str>, variant: Option<&str>, id: &TestId) -> String {
+    match (suite, variant) {
+        (None, None) => id.to_string(),
+        _ => format!("{}: {id}", label(suite.unwrap_or_default(), variant)),
+    }
 }
 
 /// A variant's name as JSON has it, in words.

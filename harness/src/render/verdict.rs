@@ -18,7 +18,7 @@ const GROUPS_SHOWN: usize = 200;
 const MEMBERS_SHOWN: usize = 50;
 
 fn name(test: &JudgedTest) -> String {
-    test_name(test.suite.name.as_deref(), test.id)
+    test_name(test.suite.name.as_deref(), test.suite.variant(), test.id)
 }
 
 impl Shown for Judgement<'_> {
@@ -77,6 +77,12 @@ impl Shown for Judgement<'_> {
         page.list("Keys that match several classes", self.ambiguous.iter().copied());
         page.list("Orphan categories, which no entry uses", self.orphan_categories.iter().copied());
         page.list("Faults in the list, which lint places", self.list_faults.iter().copied());
+        page.list("Warnings", self.warnings.iter().map(String::as_str));
+        let near_limit = self.near_limit.iter().map(|test| {
+            let name = test_name(test.suite, test.variant, test.id);
+            format!("{name}: {} of {}", duration(test.seconds), duration(test.limit))
+        });
+        page.list("Passes that used over 60% of their timeout", near_limit);
         page.list("Flaky", self.with(Status::Flaky).map(name));
         page.titled(format!("Not run ({})", counts.not_run), not_run(self));
         page.gaps(&self.gaps);
@@ -134,13 +140,15 @@ fn not_run(judgement: &Judgement) -> Vec<Item> {
     let mut causes: IndexMap<_, Vec<_>> = IndexMap::new();
     for test in judgement.with(Status::NotRun) {
         causes
-            .entry(test.cause().map(|cause| (test.suite.name.as_deref(), cause)))
+            .entry(
+                test.cause().map(|cause| (test.suite.name.as_deref(), test.suite.variant(), cause)),
+            )
             .or_default()
             .push(test);
     }
     let item = |(cause, tests): (Option<_>, Vec<&JudgedTest>)| Item {
-        subject: cause.map_or("with no failure to blame".into(), |(suite, id)| {
-            format!("because {} failed", test_name(suite, id))
+        subject: cause.map_or("with no failure to blame".into(), |(suite, variant, id)| {
+            format!("because {} failed", test_name(suite, variant, id))
         }),
         members: members(tests.into_iter().map(name)),
         ..Item::default()
@@ -157,20 +165,29 @@ fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
     }
     let objections: IndexSet<_> =
         tests().take(MEMBERS_SHOWN).flat_map(JudgedTest::objections).collect();
+    let log = tests()
+        .next()
+        .and_then(JudgedTest::log)
+        .map(|log| format!("the log is {log}, in the run folder"));
     Item {
         subject: match group.tests.len() {
             1 => group.signature.to_string(),
             count => format!("{count} tests, {}", group.signature),
         },
         members: members(tests().map(name)),
-        details: lines.into_iter().map(short_line).chain(objections.into_iter().cloned()).collect(),
+        details: lines
+            .into_iter()
+            .map(short_line)
+            .chain(objections.into_iter().cloned())
+            .chain(log)
+            .collect(),
         command: group.rerun.command(),
     }
 }
 
 fn changes(against: &Against) -> impl Iterator<Item = String> {
     against.changes.iter().map(|change| {
-        let name = test_name(change.suite.as_deref(), &change.id);
+        let name = test_name(change.suite.as_deref(), change.variant.as_deref(), &change.id);
         format!("{name}: {} -> {}", words(change.from), words(change.to))
     })
 }

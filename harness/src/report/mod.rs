@@ -19,6 +19,9 @@ pub use writer::write_junit;
 use crate::error::{At, Result};
 use crate::model::Run;
 
+/// In a run folder.
+pub const JUNIT: &str = "junit.xml";
+
 /// The runs in a report, a run folder, or a folder or archive with any number of either.
 pub fn load(path: &Path) -> Result<Vec<Run>> {
     let mut runs = Vec::new();

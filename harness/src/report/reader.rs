@@ -234,6 +234,9 @@ impl Reader {
                     value.parse().map_err(|_| Stop::Broken("the minimum is not a number".into()))?
             }
             property::RUN_ID => self.run.id = Some(value),
+            property::SHARD => self.run.shard = Some(value.parse().map_err(Stop::Broken)?),
+            property::PLAN => self.run.plan = Some(value),
+            property::FINGERPRINT => self.suite.fingerprint = Some(value),
             property::OPTION => {
                 if let Producer::Harness { options } = &mut self.suite.producer {
                     options.push(value);

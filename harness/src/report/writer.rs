@@ -1,5 +1,6 @@
 //! A run as JUnit XML. Outcomes are raw, and properties carry what a replay needs besides.
 
+use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
@@ -21,6 +22,9 @@ pub mod property {
     pub const EVERY_SUITE: &str = "harness.every_suite";
     pub const RUN_ID: &str = "harness.run_id";
     pub const OPTION: &str = "harness.option";
+    pub const SHARD: &str = "harness.shard";
+    pub const PLAN: &str = "harness.plan";
+    pub const FINGERPRINT: &str = "harness.fingerprint";
     /// Of a `<testcase>`.
     pub const OUTPUT_BYTES: &str = "harness.output_bytes";
     pub const FACT: &str = "harness.fact.";
@@ -33,12 +37,24 @@ pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
     let mut whole = marked("harness");
     whole.add_property((property::EVERY_SUITE, &*run.has_every_suite.to_string()));
     whole.add_properties(run.id.as_deref().map(|id| (property::RUN_ID, id)));
+    whole.add_properties(
+        run.shard.map(|shard| shard.to_string()).as_deref().map(|shard| (property::SHARD, shard)),
+    );
+    whole.add_properties(run.plan.as_deref().map(|plan| (property::PLAN, plan)));
     whole.add_properties(run.problems.iter().map(|problem| (property::RUN_PROBLEM, &**problem)));
     for left in &run.left_out {
         whole.add_property((&*format!("{}{}", property::LEFT_OUT, left.suite), &*left.reason));
     }
     report.test_suites.insert(0, whole);
-    std::fs::write(path, report.to_string().at(path)?).at(path)
+    // Through a new file: a resumed run must not leave half of one, or the earlier one, to be read.
+    let _ = std::fs::remove_file(path);
+    let draft = path.with_extension("part");
+    let write = || {
+        let mut file = std::io::BufWriter::new(std::fs::File::create(&draft).at(path)?);
+        report.serialize(&mut file).at(path)?;
+        file.flush().and_then(|()| std::fs::rename(&draft, path)).at(path)
+    };
+    write().inspect_err(|_| drop(std::fs::remove_file(&draft)))
 }
 
 fn marked(name: &str) -> TestSuite {
@@ -49,7 +65,7 @@ fn marked(name: &str) -> TestSuite {
 
 fn suite_element(suite: &SuiteRun) -> TestSuite {
     let name = suite.name.as_deref().unwrap_or_default();
-    let mut element = marked(name);
+    let mut element = marked(&suite.label().unwrap_or_default());
     if let Some(day) = suite.date {
         element.set_timestamp(day.and_time(chrono::NaiveTime::MIN).and_utc());
     }
@@ -61,6 +77,7 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
     ]);
     element
         .add_properties(suite.problems.iter().map(|problem| (property::SUITE_PROBLEM, &**problem)));
+    element.add_properties(suite.fingerprint.as_deref().map(|hash| (property::FINGERPRINT, hash)));
     if let Producer::Harness { options } = &suite.producer {
         element.add_properties(options.iter().map(|option| (property::OPTION, &**option)));
     }

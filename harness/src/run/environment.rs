@@ -10,6 +10,47 @@ use regex::{Captures, Regex};
 
 use crate::error::{Error, Result};
 
+static PLACEHOLDER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\{([^{}\s]+)\}").expect("valid"));
+
+/// What stands in braces in `word`.
+pub fn names_in(word: &str) -> impl Iterator<Item = &str> {
+    PLACEHOLDER.captures_iter(word).map(|found| found.extract::<1>().1[0])
+}
+
+/// A value like PATH's, with `folder` first.
+pub fn joined(folder: &Path, rest: Option<OsString>) -> OsString {
+    let mut value = folder.as_os_str().to_owned();
+    if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
+        value.push(":");
+        value.push(rest);
+    }
+    value
+}
+
+/// The value that `command` would see.
+pub fn variable(command: &Command, name: &str) -> Option<OsString> {
+    match command.get_envs().find(|(own, _)| *own == name) {
+        Some((_, value)) => value.map(Into::into),
+        None => std::env::var_os(name),
+    }
+}
+
+/// `launcher`, with the words, folder and variables of `command`.
+pub fn behind(mut launcher: Command, command: &Command) -> Command {
+    launcher.arg(command.get_program()).args(command.get_args());
+    if let Some(folder) = command.get_current_dir() {
+        launcher.current_dir(folder);
+    }
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => launcher.env(name, value),
+            None => launcher.env_remove(name),
+        };
+    }
+    launcher
+}
+
 #[derive(Clone)]
 pub struct Environment {
     pub folder: PathBuf,
@@ -20,8 +61,9 @@ pub struct Environment {
 impl Environment {
     /// Braces around anything but a placeholder's name are plain text.
     pub fn expand(&self, word: &str) -> String {
-        static PLACEHOLDER: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(r"\{([\w.-]+)\}").expect("valid"));
+        if !word.contains('{') {
+            return word.to_owned();
+        }
         let value = |found: &Captures| {
             self.placeholders
                 .get(&found[1])
@@ -32,13 +74,8 @@ impl Environment {
 
     /// Puts `folder` first in a variable like PATH.
     pub fn prepend(&mut self, variable: &str, folder: &Path) {
-        let mut value = folder.as_os_str().to_owned();
         let rest = self.variables.get(variable).cloned().or_else(|| std::env::var_os(variable));
-        if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
-            value.push(":");
-            value.push(rest);
-        }
-        self.variables.insert(variable.to_owned(), value);
+        self.variables.insert(variable.to_owned(), joined(folder, rest));
     }
 
     pub fn program(&self, program: &Path) -> Command {

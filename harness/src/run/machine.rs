@@ -1,88 +1,79 @@
-//! Facts about this machine and the checkout.
+//! This machine's GPUs, and the facts of a run that do not depend on a suite.
 
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use cudarc::driver::{DriverError, result};
-
-use crate::config::Hardware;
+use crate::config::Gpus;
+use crate::error::Result;
+use crate::gpu::{self, Lack};
 use crate::model::Facts;
+use crate::process::{self, Log};
+use crate::sync::map_on_threads;
+use crate::text::counted;
+
+const GIT_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Machine {
     pub facts: Facts,
-    no_gpu: Option<Lack>,
-}
-
-/// Why hardware cannot be used.
-#[derive(Clone)]
-pub struct Lack {
-    pub reason: String,
-    /// It is there, but does not work. That excuses not even an optional suite.
-    pub is_sick: bool,
+    pub gpus: gpu::Found,
+    log: PathBuf,
 }
 
 impl Machine {
-    pub fn inspect(checkout: &Path) -> Self {
-        let (mut facts, no_gpu) = match gpu_facts() {
-            Ok(facts) => (facts, None),
-            Err(why) => (Facts::from([("gpus".into(), "0".into())]), Some(why)),
-        };
-        facts.extend(commit(checkout).map(|commit| ("commit".into(), commit)));
-        Self { facts, no_gpu }
+    pub fn inspect(checkout: &Path, log: PathBuf) -> Self {
+        let (gpus, commit) = std::thread::scope(|scope| {
+            let commit = scope.spawn(|| commit(checkout));
+            (gpu::find(&log), commit.join().unwrap_or_default())
+        });
+        let mut machine = Self { facts: Facts::new(), gpus, log };
+        machine.facts.extend(machine.gpus.iter().flat_map(|gpus| gpus.facts.clone()));
+        machine.facts.insert("gpus".into(), machine.gpu_count().to_string());
+        machine.facts.extend(commit.map(|commit| ("commit".into(), commit)));
+        machine
     }
 
-    /// Why `hardware` cannot be had, if it cannot.
-    pub fn lacks(&self, hardware: Hardware) -> Option<Lack> {
-        match hardware {
-            Hardware::Gpu => self.no_gpu.clone(),
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.as_ref().map_or(0, |gpus| gpus.devices.len())
+    }
+
+    /// How many GPUs that is here, or why they cannot be had.
+    pub fn grant(&self, wanted: Option<Gpus>) -> std::result::Result<usize, Lack> {
+        let (count, there) = match (wanted, self.gpu_count()) {
+            (None, _) => return Ok(0),
+            (Some(Gpus::All), there) => (there.max(1), there),
+            (Some(Gpus::Count(count)), there) => (count, there),
+        };
+        let needs = if count == 1 { "a GPU".to_owned() } else { counted(count, "GPU") };
+        let lack = |why: &str, is_sick| {
+            Err(Lack { reason: format!("it needs {needs}, and {why}"), is_sick })
+        };
+        match &self.gpus {
+            _ if count <= there => Ok(count),
+            Ok(_) => lack(&format!("the machine has {there}"), false),
+            Err(Lack { reason, is_sick }) => lack(reason, *is_sick),
         }
     }
-}
 
-fn gpu_facts() -> Result<Facts, Lack> {
-    let lack = |why: &str, is_sick| Lack { reason: format!("it needs a GPU, and {why}"), is_sick };
-    // SAFETY: loading NVIDIA's driver runs only its own initialisers. cudarc panics without it.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(lack("there is no CUDA driver", false));
+    /// Lets `command` see the GPUs at `places` alone. If that is all, it keeps its own choice.
+    pub fn confine(&self, command: &mut Command, places: &[usize]) {
+        if let Some(gpus) = self.gpus.as_ref().ok().filter(|_| places.len() < self.gpu_count()) {
+            gpus.confine(command, places);
+        }
     }
-    let ask = || -> Result<Facts, DriverError> {
-        result::init()?;
-        let (device, mut driver) = (result::device::get(0)?, 0);
-        // SAFETY: the device is the driver's own, and the output is valid.
-        let (major, minor) = unsafe {
-            sys::cuDriverGetVersion(&mut driver).result()?;
-            (
-                result::device::get_attribute(
-                    device,
-                    Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                )?,
-                result::device::get_attribute(
-                    device,
-                    Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-                )?,
-            )
-        };
-        Ok(Facts::from([
-            ("gpus".into(), result::device::get_count()?.to_string()),
-            ("gpu".into(), result::device::get_name(device)?),
-            ("arch".into(), format!("sm_{major}{minor}")),
-            ("cuda".into(), format!("{}.{}", driver / 1000, driver % 1000 / 10)),
-        ]))
-    };
-    ask().map_err(|DriverError(code)| {
-        let is_absent =
-            matches!(code, CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY);
-        lack(&format!("the CUDA driver says {code:?}"), !is_absent)
-    })
+
+    /// Of the GPUs at `places`, those that are sick, and why.
+    pub fn sick_among(&self, places: &[usize]) -> Result<Vec<(usize, String)>> {
+        let Ok(gpus) = &self.gpus else { return Ok(Vec::new()) };
+        let check = |place| Ok(gpus.sickness(place, &self.log)?.map(|why| (place, why)));
+        let checked = map_on_threads(places.to_vec(), places.len(), check);
+        checked.into_iter().filter_map(Result::transpose).collect()
+    }
 }
 
 fn commit(checkout: &Path) -> Option<String> {
-    let output = Command::new("git")
-        .args(["rev-parse", "HEAD"])
-        .current_dir(checkout)
-        .stderr(Stdio::null())
-        .output()
-        .ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    let mut git = Command::new("git");
+    git.args(["rev-parse", "HEAD"]).current_dir(checkout);
+    let output = process::standard_output(&git, Log::new("/dev/null".into()), GIT_LIMIT);
+    Some(output.ok()?.trim().to_owned())
 }

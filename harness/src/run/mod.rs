@@ -1,205 +1,273 @@
-//! Runs the suites of a scope, one after another, into a run folder.
+//! Runs suites into a run folder: set-up, listing, choosing, and then the tests in parallel.
 
 mod adapters;
+mod attempt;
+mod choice;
+mod context;
+mod deal;
 mod environment;
+mod health;
+mod lanes;
+mod ledger;
+mod listing;
+mod log_checks;
 mod machine;
 mod pack;
-mod process;
+mod plan;
 mod progress;
+mod request;
+mod schedule;
+mod scratch;
 mod session;
+mod settings;
 mod setup;
+mod source;
+mod tasks;
+mod timings;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use chrono::Utc;
 
+pub use environment::Environment;
+pub use listing::TestList;
+pub use machine::Machine;
 pub use pack::pack;
+pub use progress::Progress;
+pub use request::{Request, Selection, Tries};
+pub use session::TEST_GPUS;
+pub use settings::Settings;
+pub use setup::Setup;
 
-use crate::config::{Config, FactSource, Hardware, Suite};
+use crate::config::Config;
 use crate::error::{At, Error, Result};
+use crate::history::History;
 use crate::model::{LeftOut, Run};
-use crate::record::{self, Event, PlannedSuite};
+use crate::past::defining_facts;
+use crate::process::{self, halt};
+use crate::record::{self, Event, PlannedSuite, Start};
 use crate::text::shown;
-use machine::{Lack, Machine};
+use crate::triage::Expectations;
+use choice::Choice;
+use context::Context;
+use ledger::Ledger;
 use pack::Pack;
-use progress::Progress;
-use session::Session;
-use setup::Setup;
+use plan::Plan;
+use scratch::Scratch;
+use timings::Timings;
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// The run folder, which must be new or empty [default: a new one in the config's cache]
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Use the binaries that `harness pack` wrote, and do not build them
-    #[arg(long, value_name = "DIR")]
-    prebuilt: Option<PathBuf>,
-    /// Leave out no optional suite for lack of this hardware
-    #[arg(long, value_name = "HARDWARE")]
-    require: Vec<Hardware>,
-    /// Of the scope's suites, run only this one
-    #[arg(long = "suite", value_name = "NAME")]
-    suites: Vec<String>,
-    /// Run only the tests with this name, or `Class.name`
-    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
-    test: Option<String>,
+/// Why there is no run to judge.
+pub enum Stop {
+    /// The input is unusable.
+    Refused(Error),
+    /// The machine failed, as with a full disk.
+    Broken(Error),
 }
 
-/// A run whose input has been checked. What goes wrong from here on is no fault of usage.
+type Ran<T> = std::result::Result<T, Stop>;
+
+/// A request whose input has been checked.
 pub struct Prepared<'a> {
     config: &'a Config,
-    scope: &'a str,
-    options: &'a Options,
-    suites: Vec<&'a Suite>,
+    request: &'a Request,
+    expectations: &'a Expectations<'a>,
+    choice: Choice<'a>,
     pack: Option<Pack>,
-    folder: PathBuf,
+    /// Those that `--timings` gave.
+    timings: Option<Timings>,
 }
 
-pub fn prepare<'a>(
-    config: &'a Config,
-    scope: &'a str,
-    options: &'a Options,
-) -> Result<Prepared<'a>> {
-    let mut suites = config.suites_in(scope)?;
-    if let Some(name) =
-        options.suites.iter().find(|name| suites.iter().all(|suite| suite.name() != *name))
-    {
-        let advice = crate::text::suggest(name, suites.iter().map(|suite| suite.name()));
-        return Err(Error(format!("the scope {scope:?} has no suite {name:?}; {advice}")));
-    }
-    suites.retain(|suite| {
-        options.suites.is_empty() || options.suites.iter().any(|name| name == suite.name())
-    });
-    let pack = options.prebuilt.as_deref().map(Pack::open).transpose()?;
-    let folder = options.out.clone().unwrap_or_else(|| {
-        let name = format!("{}-{}", Utc::now().format("%Y%m%d-%H%M%S"), std::process::id());
-        config.cache.join("runs").join(name)
-    });
+/// Makes a folder for a run: `out`, which must be new or empty, or else one under `parent`.
+pub fn new_folder(out: Option<&Path>, parent: &Path) -> Result<PathBuf> {
+    let name = format!("{}-{}", Utc::now().format("%Y%m%d-%H%M%S"), std::process::id());
+    let folder = out.map_or_else(|| parent.join(name), Path::to_owned);
     std::fs::create_dir_all(&folder).at(&folder)?;
     if folder.read_dir().at(&folder)?.next().is_some() {
-        return Err(Error(format!("{} is not empty; give --out a new folder", folder.display())));
+        let is_run = folder.join(record::FILE).exists();
+        let other = if is_run { ", or finish its run with `run --resume`" } else { "" };
+        return Err(Error(format!(
+            "{} is not empty; give --out a new folder{other}",
+            folder.display()
+        )));
     }
-    Ok(Prepared {
-        config,
-        scope,
-        options,
-        suites,
-        pack,
-        folder: folder.canonicalize().at(&folder)?,
-    })
+    folder.canonicalize().at(&folder)
 }
 
-impl Prepared<'_> {
-    pub fn execute(&self, given_facts: &[(String, String)]) -> Result<Run> {
-        process::catch_interrupts()?;
-        let machine = Machine::inspect(&self.config.root);
-        let lacks_hardware =
-            |suite: &Suite| suite.requires.and_then(|hardware| machine.lacks(hardware));
-        let is_optional = |suite: &Suite| {
-            suite.optional
-                && !suite.requires.is_some_and(|needed| self.options.require.contains(&needed))
-        };
-        let (mut suites, mut left_out) = (Vec::new(), Vec::new());
-        for &suite in &self.suites {
-            match lacks_hardware(suite) {
-                Some(Lack { reason, is_sick: false }) if is_optional(suite) => {
-                    left_out.push(LeftOut { suite: suite.name().into(), reason })
-                }
-                _ => suites.push(suite),
-            }
-        }
+impl<'a> Prepared<'a> {
+    pub fn new(
+        config: &'a Config,
+        request: &'a Request,
+        expectations: &'a Expectations<'a>,
+    ) -> Result<Self> {
+        let selection = &request.selection;
+        Ok(Self {
+            config,
+            request,
+            expectations,
+            choice: Choice::new(config, selection, expectations)?,
+            pack: selection.prebuilt.as_deref().map(Pack::open).transpose()?,
+            timings: selection.timings.as_deref().map(Timings::read).transpose()?,
+        })
+    }
 
-        let mut record = record::Writer::create(&self.folder)?;
-        let mut facts = machine.facts.clone();
-        facts.extend(self.pack.as_ref().map(|_| ("prebuilt".into(), "true".into())));
-        facts.extend(given_facts.iter().cloned());
-        record.write(&Event::Start {
-            version: record::VERSION,
-            time: Utc::now(),
-            scope: self.scope.into(),
-            options: self.choosing_options(),
-            facts,
-            suites: suites
-                .iter()
-                .map(|suite| PlannedSuite {
-                    name: suite.name().into(),
-                    minimum: if self.options.test.is_some() { 0 } else { suite.minimum.max(1) },
-                })
-                .collect(),
-            every_suite: suites.len() == self.config.suites.len(),
-            left_out,
+    fn context(&mut self, folder: &Path, deadline: Option<Duration>) -> Ran<Context<'a>> {
+        halt::catch_signals().map_err(Stop::Broken)?;
+        deadline.into_iter().for_each(halt::after);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Ok(Context {
+            config: self.config,
+            request: self.request,
+            expectations: self.expectations,
+            pack: self.pack.take(),
+            folder: folder.to_owned(),
+            scratch: Scratch::create(folder).map_err(Stop::Broken)?,
+            machine: Machine::inspect(&self.config.root, folder.join("setup/gpus.log")),
+            ledger: Ledger::new(),
+            partial_suites: Vec::new(),
+            jobs: self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into()),
+        })
+    }
+
+    pub fn list(mut self) -> Ran<TestList> {
+        let folder = new_folder(None, &self.config.cache.join("lists")).map_err(Stop::Broken)?;
+        let mut context = self.context(&folder, None)?;
+        let left_out = context.leave_out(&mut self.choice.variants);
+        let plan = Plan::make(
+            &context,
+            &self.choice,
+            self.timings.as_ref().unwrap_or(&Timings::default()),
+        );
+        plan.parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
+        halt::reason().inspect(|reason| context.ledger.obstacle(None, reason));
+        context.ledger.progress.clear();
+        let list = TestList::new(&plan, left_out, context.ledger.take_held());
+        // The gaps name logs in it.
+        if list.gaps.is_empty() {
+            let _ = std::fs::remove_dir_all(&folder);
+        }
+        Ok(list)
+    }
+
+    pub fn start(
+        mut self,
+        folder: &Path,
+        deadline: Option<Duration>,
+        history: Option<&History>,
+    ) -> Ran<Run> {
+        let mut context = self.context(folder, deadline)?;
+        let record = record::Writer::create(folder).map_err(Stop::Broken)?;
+        let left_out = context.leave_out(&mut self.choice.variants);
+        context.ledger.open(record, Event::Start(self.header(&context, left_out)));
+        request::remember_as_latest(self.config, folder);
+        let plan = Plan::make(
+            &context,
+            &self.choice,
+            self.timings.as_ref().unwrap_or(&Timings::default()),
+        );
+        self.carry_out(&context, plan, history)
+    }
+
+    /// `record` is the open record of `earlier`, in `folder`.
+    pub fn resume(
+        mut self,
+        (folder, record, earlier): (&Path, record::Writer, &Run),
+        deadline: Option<Duration>,
+        history: Option<&History>,
+    ) -> Ran<Run> {
+        let mut context = self.context(folder, deadline)?;
+        halt::check().map_err(Stop::Broken)?;
+        let refuse =
+            |why| Err(Stop::Refused(Error(format!("{} cannot be resumed: {why}", earlier.source))));
+        let facts = context.facts();
+        if let Some(fact) =
+            defining_facts().find(|fact| facts.get(*fact) != earlier.facts.get(*fact))
+        {
+            let [was, is] =
+                [&earlier.facts, &facts].map(|facts| facts.get(fact).map_or("none", |value| value));
+            return refuse(format!("its {fact} was {was}, and is now {is}"));
+        }
+        let labels: Vec<_> = earlier.suites.iter().filter_map(|suite| suite.label()).collect();
+        self.choice.variants.retain(|variant| labels.contains(&variant.label));
+        if self.choice.variants.len() < labels.len() {
+            return refuse("the config no longer selects all its suites".into());
+        }
+        context.settle_on(&self.choice.variants);
+        let mut plan = Plan::make(
+            &context,
+            &self.choice,
+            self.timings.as_ref().unwrap_or(&Timings::default()),
+        );
+        plan.go_on_from(earlier).map_err(Stop::Refused)?;
+        // It would not show what is added.
+        let _ = std::fs::remove_file(folder.join(crate::report::JUNIT));
+        context.ledger.open(record, Event::Resume { time: Utc::now() });
+        self.carry_out(&context, plan, history)
+    }
+
+    fn carry_out(&self, context: &Context, plan: Plan, history: Option<&History>) -> Ran<Run> {
+        plan.record(context);
+        // The history only orders tests, so a run can do without it.
+        let recall = |history| Timings::recall(history, &self.choice.variants).ok();
+        let recalled =
+            history.filter(|_| self.timings.is_none()).and_then(recall).unwrap_or_default();
+        lanes::run(context, &plan.parts, self.timings.as_ref().unwrap_or(&recalled));
+        drop(plan);
+
+        let ledger = &context.ledger;
+        for survivor in process::survivors() {
+            ledger.problem(None, &format!("{survivor} could not be killed"));
+        }
+        match halt::reason() {
+            Some(reason) => ledger.obstacle(None, reason),
+            None => ledger.write(Event::End { time: Utc::now() }),
+        }
+        ledger.progress.clear();
+        let with_cause = |error: Error| Stop::Broken(halt::check().err().unwrap_or(error));
+        let mut run = record::read_folder(&context.folder).map_err(with_cause)?;
+        // A full disk keeps its own problem out of the record.
+        let unrecorded = halt::reason().filter(|reason| {
+            !run.problems.is_empty() && !run.problems.iter().any(|own| own == reason)
         });
-
-        let progress = Progress::new();
-        let mut setup =
-            Setup::new(self.config, self.pack.as_ref(), self.folder.join("setup"), &progress);
-        for suite in suites.into_iter().take_while(|_| !process::is_interrupted()) {
-            record.check()?;
-            let ran = match lacks_hardware(suite) {
-                Some(lack) => Err(Error(lack.reason)),
-                None => self.run_suite(suite, &mut setup, &mut record, &progress, given_facts),
-            };
-            if let Err(Error(text)) = ran {
-                record.write(&Event::Problem { suite: suite.name().into(), text });
-            }
+        run.problems.extend(unrecorded.map(str::to_owned));
+        if let Err(error) =
+            crate::report::write_junit(&run, &context.folder.join(crate::report::JUNIT))
+        {
+            ledger.obstacle(None, &error.0);
+            run.problems.push(error.0);
         }
-        if !process::is_interrupted() {
-            record.write(&Event::End { time: Utc::now() });
-        }
-        record.check()?;
-
-        let path = self.folder.join(record::FILE);
-        let run = record::read(std::fs::File::open(&path).at(&path)?, &path)?;
-        let run = Run { source: shown(&self.folder), ..run };
-        crate::report::write_junit(&run, &self.folder.join("junit.xml"))?;
-        progress.finish(&format!("The run is in {}", shown(&self.folder)));
+        ledger.progress.line(&format!("The run is in {}", shown(&context.folder)));
         Ok(run)
     }
 
-    fn choosing_options(&self) -> Vec<String> {
-        let is_default = Config::default_place() == Some(&self.config.file);
+    fn header(&self, context: &Context, left_out: Vec<LeftOut>) -> Start {
+        let Choice { scope, variants, .. } = &self.choice;
+        let is_usual_config = Config::default_place() == Some(&self.config.file);
         let options = [
-            ("--config", (!is_default).then(|| shown(&self.config.file))),
-            ("--scope", Some(self.scope.to_owned())),
-            ("--prebuilt", self.options.prebuilt.as_deref().map(shown)),
+            ("--config", (!is_usual_config).then(|| shown(&self.config.file))),
+            ("--scope", Some(scope.clone())),
+            ("--prebuilt", self.request.selection.prebuilt.as_deref().map(shown)),
         ];
-        options
-            .into_iter()
-            .filter_map(|(name, value)| Some([name.to_owned(), value?]))
-            .flatten()
-            .collect()
-    }
-
-    fn run_suite(
-        &self,
-        suite: &Suite,
-        setup: &mut Setup,
-        record: &mut record::Writer,
-        progress: &Progress,
-        given_facts: &[(String, String)],
-    ) -> Result<()> {
-        let environment = setup.prepare(suite, |_| true)?;
-        let logs = self.folder.join("logs").join(suite.name());
-        let mut session = Session {
-            suite,
-            environment,
-            logs,
-            pack: self.pack.as_ref(),
-            only: self.options.test.as_deref(),
-            record,
-            progress,
-        };
-        let mut facts = crate::model::Facts::new();
-        for (index, (name, source)) in suite.facts.iter().enumerate() {
-            let value = match source {
-                FactSource::Value(value) => value.clone(),
-                FactSource::Command(words) => session
-                    .output_of(session.environment.command(words)?, &format!("fact-{index}"))?,
-            };
-            facts.insert(name.clone(), value.trim().to_owned());
+        let planned = variants.iter().map(|variant| PlannedSuite {
+            name: variant.suite.name().into(),
+            variant: variant.name.clone(),
+            minimum: self.choice.minimum(variant),
+        });
+        Start {
+            version: record::VERSION,
+            time: Utc::now(),
+            scope: scope.clone(),
+            options: options
+                .into_iter()
+                .filter_map(|(name, value)| Some([name.to_owned(), value?]))
+                .flatten()
+                .collect(),
+            facts: context.facts(),
+            suites: planned.collect(),
+            left_out,
+            every_suite: context.partial_suites.is_empty(),
+            shard: self.request.selection.shard,
+            request: serde_json::to_value(self.request).ok(),
         }
-        facts.extend(given_facts.iter().cloned());
-        session.record.write(&Event::Facts { suite: suite.name().into(), facts });
-        adapters::run(&mut session)
     }
 }

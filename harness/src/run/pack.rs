@@ -17,7 +17,7 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct Pack {
     version: u32,
-    /// By suite. Files are relative to the pack, and packages to the suite's folder.
+    /// By suite and variant. Files are relative to the pack, and packages to the suite's folder.
     test_binaries: BTreeMap<String, Vec<TestBinary>>,
     #[serde(skip)]
     folder: PathBuf,
@@ -50,7 +50,7 @@ impl Pack {
 
 /// Writes this program, the steps' artifacts and the cargo suites' test binaries to `folder`.
 pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
-    super::process::catch_interrupts()?;
+    crate::process::halt::catch_signals()?;
     let mut pack =
         Pack { version: VERSION, test_binaries: BTreeMap::new(), folder: folder.to_owned() };
     let manifest = folder.join(MANIFEST);
@@ -60,15 +60,16 @@ pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
     }
     let (progress, logs) = (Progress::new(), config.cache.join("pack-logs"));
     let mut setup = Setup::new(config, None, logs.clone(), &progress);
-    for suite in suites {
+    for variant in suites.iter().flat_map(|suite| suite.variants()) {
+        let suite = variant.suite;
         let steps: Vec<_> =
             suite.setup.iter().filter_map(|name| config.step(name.get_ref())).collect();
         let last_build = steps.iter().rposition(|step| step.artifact.is_some());
-        let environment = setup
-            .prepare(suite, |index| suite.kind == Runner::Cargo || Some(index) <= last_build)?;
+        let (environment, _) = setup
+            .prepare(&variant, |index| suite.kind == Runner::Cargo || Some(index) <= last_build)?;
         for step in steps.iter().filter(|step| step.artifact.is_some()) {
-            let built = setup.product(step);
-            copy(&built, &pack.artifact(step.name.get_ref(), &built))?;
+            let built = &environment.placeholders[step.name.get_ref()];
+            copy(built, &pack.artifact(&setup.name(step, &environment), built))?;
         }
         if suite.kind != Runner::Cargo {
             continue;
@@ -76,22 +77,25 @@ pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
         let mut binaries = cargo::build(
             suite,
             &environment,
-            &logs.join(format!("{}.build.log", suite.name())),
+            &logs.join(format!("{}.build.log", variant.file_name())),
             &progress,
         )?;
         let suite_folder = environment.folder.canonicalize().at(&environment.folder)?;
         for binary in &mut binaries {
-            let file = Path::new("tests").join(binary.file.file_name().unwrap_or_default());
+            let file = Path::new("tests")
+                .join(variant.name.as_ref().map(|_| variant.file_name()).unwrap_or_default())
+                .join(binary.file.file_name().unwrap_or_default());
             copy(&binary.file, &folder.join(&file))?;
             binary.file = file;
             binary.package =
                 pathdiff::diff_paths(&binary.package, &suite_folder).unwrap_or_default();
         }
-        pack.test_binaries.insert(suite.name().to_owned(), binaries);
+        pack.test_binaries.insert(variant.label.clone(), binaries);
     }
-    copy(Path::new("/proc/self/exe"), &folder.join("harness"))?;
+    copy(Path::new(crate::process::THIS_PROGRAM), &folder.join("harness"))?;
     std::fs::write(&manifest, serde_json::to_string_pretty(&pack).at(&manifest)?).at(&manifest)?;
-    progress.finish(&format!(
+    progress.clear();
+    progress.line(&format!(
         "Packed. Beside the same checkout, use: {0}/harness run --prebuilt {0}",
         folder.display()
     ));

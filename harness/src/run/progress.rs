@@ -1,15 +1,17 @@
 //! Progress on standard error: a bar on a terminal, and plain lines elsewhere.
 
 use std::io::{IsTerminal, Write};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::model::{Outcome, TestId};
-use crate::text::printable;
+use crate::model::{Outcome, TestId, TestResult};
+use crate::text::{counted, printable};
 
 pub struct Progress {
     bar: ProgressBar,
+    done: AtomicUsize,
 }
 
 impl Progress {
@@ -21,12 +23,15 @@ impl Progress {
         } else {
             ProgressBar::hidden()
         };
-        bar.enable_steady_tick(Duration::from_millis(200));
-        Self { bar }
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(200));
+        }
+        Self { bar, done: AtomicUsize::new(0) }
     }
 
     pub fn line(&self, text: &str) {
-        self.bar.suspend(|| drop(writeln!(std::io::stderr(), "{}", printable(text))));
+        let line = printable(text) + "\n";
+        self.bar.suspend(|| drop(std::io::stderr().write_all(line.as_bytes())));
     }
 
     fn restyle(&self, template: &str) {
@@ -42,43 +47,41 @@ impl Progress {
         self.restyle("{spinner} {elapsed}");
     }
 
-    pub fn start_tests(&self, suite: &str, count: usize) {
-        self.line(&format!("{suite}: running {count} tests"));
-        self.restyle("{prefix} [{bar:30}] {pos}/{len} {elapsed} {wide_msg}");
+    pub fn start_tests(&self, count: usize, lanes: usize) {
+        if count > 0 {
+            self.line(&format!("running {}, {lanes} at a time", counted(count, "test")));
+        }
+        self.restyle("[{bar:30}] {pos}/{len} {elapsed} {wide_msg}");
         self.bar.set_length(count as u64);
-        self.bar.set_prefix(suite.to_owned());
-        self.bar.set_message("");
+    }
+
+    /// For results that no listing announced.
+    pub fn expect_more(&self, count: usize) {
+        self.bar.inc_length(count as u64);
     }
 
     pub fn running(&self, id: &TestId) {
         self.bar.set_message(printable(&id.name));
     }
 
-    pub fn finished(&self, suite: &str, id: &TestId, outcome: &Outcome, seconds: f64) {
-        let word = match outcome {
+    /// Above a bar, only a failure gets a line.
+    pub fn finished(&self, suite: &str, id: &TestId, result: &TestResult) {
+        let word = match &result.outcome {
             Outcome::Passed => "pass",
             Outcome::Flaky(_) => "flaky",
             Outcome::Failed(failure) => failure.kind.name(),
             Outcome::Skipped(_) => "skip",
             Outcome::Blocked | Outcome::NotRun => "not run",
         };
-        self.advance(suite, &format!("{word} {id} ({seconds:.2} s)"), outcome.is_failure());
-    }
-
-    /// Counts one test. Above a bar, only what is `notable` gets a line.
-    pub fn advance(&self, suite: &str, text: &str, notable: bool) {
+        let done = self.done.fetch_add(1, Ordering::Relaxed) + 1;
         self.bar.inc(1);
-        if notable || self.bar.is_hidden() {
-            self.line(&format!(
-                "{suite} [{}/{}] {text}",
-                self.bar.position(),
-                self.bar.length().unwrap_or(0)
-            ));
+        if result.outcome.is_failure() || self.bar.is_hidden() {
+            let (all, seconds) = (self.bar.length().unwrap_or(0), result.seconds);
+            self.line(&format!("{suite} [{done}/{all}] {word} {id} ({seconds:.2} s)"));
         }
     }
 
-    pub fn finish(&self, text: &str) {
+    pub fn clear(&self) {
         self.bar.finish_and_clear();
-        self.line(text);
     }
 }

@@ -1,54 +1,107 @@
-//! What an adapter has to work with while it runs one suite.
+//! What an adapter has to work with for one variant of a suite.
 
-use std::io::{Read, Seek};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
 
-use super::environment::Environment;
-use super::pack::Pack;
-use super::process::{Ending, Log, Process};
-use super::progress::Progress;
-use crate::config::Suite;
-use crate::error::{At, Result};
-use crate::model::{Failure, Kind, Outcome, TestId, TestResult};
-use crate::record::{self, Event};
+use super::Context;
+use super::adapters::Listed;
+use super::environment::{self, Environment};
+use super::settings::Settings;
+use crate::config::{FactSource, Gpus, Suite, Variant};
+use crate::error::Result;
+use crate::model::{Detail, Facts, SuiteRun, TestId, TestResult};
+use crate::process::{self, Log, evidence};
+use crate::secrets;
 
-/// The least time allowed for what is not a test: listing, collecting, shutting down.
-const OVERHEAD: Duration = Duration::from_secs(300);
+/// The fact that says how many GPUs each test has, where that is not all.
+pub const TEST_GPUS: &str = "test_gpus";
 
 pub struct Session<'a> {
+    pub context: &'a Context<'a>,
+    pub variant: &'a Variant<'a>,
     pub suite: &'a Suite,
     pub environment: Environment,
-    /// A folder for this suite alone.
-    pub logs: PathBuf,
-    pub pack: Option<&'a Pack>,
-    /// The key that `--test` gave.
-    pub only: Option<&'a str>,
-    pub record: &'a mut record::Writer,
-    pub progress: &'a Progress,
+    /// The facts that are this suite's own.
+    pub own_facts: Facts,
+    /// Its name and all its facts, as entries of the list see them.
+    pub identity: SuiteRun,
+    logs: PathBuf,
 }
 
-pub fn standard_output(command: Command, log: &Path, limit: Duration) -> Result<String> {
-    let mut capture = tempfile::tempfile().at(&std::env::temp_dir())?;
-    Process::start(command, log, Some(&capture))?.succeed(limit)?;
-    let mut bytes = Vec::new();
-    capture.rewind().and_then(|()| capture.read_to_end(&mut bytes)).at(log)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-impl Session<'_> {
-    pub fn timeout(&self) -> Duration {
-        self.suite.timeout.0
+impl<'a> Session<'a> {
+    pub fn new(
+        context: &'a Context<'a>,
+        variant: &'a Variant<'a>,
+        environment: Environment,
+    ) -> Self {
+        let (name, facts) = (Some(variant.suite.name().to_owned()), context.facts());
+        Self {
+            context,
+            variant,
+            suite: variant.suite,
+            environment,
+            own_facts: Facts::new(),
+            identity: SuiteRun { name, facts, ..SuiteRun::default() },
+            logs: context.folder.join("logs").join(variant.file_name()),
+        }
     }
 
-    pub fn overhead(&self) -> Duration {
-        self.timeout().max(OVERHEAD)
+    /// Takes the facts that the config names.
+    pub fn learn_facts(&mut self) -> Result<()> {
+        let mut facts = self.variant.written_facts();
+        for (name, source) in &self.suite.facts {
+            let value = match source {
+                FactSource::Value(value) => self.environment.expand(value),
+                FactSource::Command(words) => {
+                    self.output_of(&self.environment.command(words)?, "facts")?
+                }
+            };
+            facts.insert(name.clone(), value);
+        }
+        self.add_facts(facts);
+        if let Some(Gpus::Count(count)) = self.settings(None).gpus {
+            self.add_facts(Facts::from([(TEST_GPUS.into(), count.to_string())]));
+        }
+        Ok(())
+    }
+
+    /// The command line's facts and earlier ones stand.
+    pub fn add_facts(&mut self, facts: Facts) {
+        for (name, value) in facts {
+            if !self.context.request.facts.contains_key(&name)
+                || self.variant.values.contains_key(&name)
+            {
+                self.own_facts.entry(name).or_insert(secrets::hide(value.trim()));
+            }
+        }
+        self.identity.facts.extend(self.own_facts.clone());
+    }
+
+    pub fn settings(&self, test: Option<&Listed>) -> Settings {
+        let mut settings = Settings::of(self.suite, &self.identity.facts, test);
+        let known_hang =
+            test.and_then(|test| self.context.expectations.short_limit(&self.identity, &test.id));
+        settings.limit = known_hang.map_or(settings.limit, |short| short.min(settings.limit));
+        settings
     }
 
     /// The suite's runner with the suite's arguments.
     pub fn runner(&self) -> Result<Command> {
         self.environment.command(&[self.suite.runner_command(), self.suite.args.clone()].concat())
+    }
+
+    /// `command` as a test starts: behind the launcher, on its GPUs, and able to give its stacks.
+    pub fn for_test(&self, mut command: Command, gpus: Option<&[usize]>) -> Result<Command> {
+        if !self.suite.launcher.is_empty() {
+            command =
+                environment::behind(self.environment.command(&self.suite.launcher)?, &command);
+        }
+        let scratch = self.context.scratch.path();
+        let python_path =
+            environment::joined(scratch, environment::variable(&command, "PYTHONPATH"));
+        command.env("PYTHONPATH", python_path).env(evidence::FOLDER_VARIABLE, scratch);
+        gpus.inspect(|gpus| self.context.machine.confine(&mut command, gpus));
+        Ok(command)
     }
 
     pub fn log(&self, name: &str) -> PathBuf {
@@ -62,52 +115,23 @@ impl Session<'_> {
         self.log(&format!("{:04}-{}", number + 1, safe.collect::<String>()))
     }
 
-    pub fn output_of(&self, command: Command, log_name: &str) -> Result<String> {
-        standard_output(command, &self.log(log_name), self.overhead())
+    pub fn output_of(&self, command: &Command, log_name: &str) -> Result<String> {
+        process::standard_output(
+            command,
+            Log::new(self.log(log_name)),
+            self.suite.startup_timeout.0,
+        )
     }
 
-    pub fn wants(&self, id: &TestId) -> bool {
-        self.only.is_none_or(|key| crate::known::key::spells(key, id))
+    /// Records what comes outside any attempt, such as a collection error.
+    pub fn record(&self, id: &TestId, result: &TestResult) {
+        self.context.ledger.result(&self.variant.label, id, result, Detail::default());
     }
 
-    /// Any of `selected` that is wanted and gets no result counts as not run.
-    pub fn list(&mut self, selected: Vec<TestId>, mut unselected: Vec<TestId>, complete: bool) {
-        let (selected, unwanted): (Vec<_>, _) = selected.into_iter().partition(|id| self.wants(id));
-        unselected.extend(unwanted);
-        self.progress.start_tests(self.suite.name(), selected.len());
-        self.record.write(&Event::Listing {
-            suite: self.suite.name().into(),
-            selected,
-            unselected,
-            complete,
-        });
-    }
-
-    pub fn finish(&mut self, id: TestId, result: TestResult) {
-        self.progress.finished(self.suite.name(), &id, &result.outcome, result.seconds);
-        self.finish_quietly(id, result);
-    }
-
-    pub fn finish_quietly(&mut self, id: TestId, result: TestResult) {
-        let TestResult { outcome, seconds, output_bytes } = result;
-        self.record.write(&Event::Result {
-            suite: self.suite.name().into(),
-            id,
-            outcome,
-            seconds,
-            output_bytes,
-        });
-    }
-
-    /// The outcome of a test whose process ended before it gave a result.
-    pub fn cut_off(&self, ending: Ending, log: &Log) -> Outcome {
-        let (kind, message) = match ending {
-            Ending::TimedOut => (
-                Kind::Timeout,
-                format!("timed out after {}", humantime::format_duration(self.timeout())),
-            ),
-            Ending::Exited(_) => (Kind::Crash, format!("the process {ending} without a result")),
-        };
-        Outcome::Failed(Failure::new(kind, message, log.tail()))
+    /// Records a reason to doubt the suite's results.
+    pub fn doubt(&self, checked: Result<()>) {
+        if let Err(error) = checked {
+            self.context.ledger.problem(Some(&self.variant.label), &error.0);
+        }
     }
 }

@@ -2,16 +2,19 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::environment::Environment;
+use super::environment::{Environment, names_in};
 use super::pack::Pack;
-use super::process::{Process, is_interrupted};
 use super::progress::Progress;
-use crate::config::{self, Config, Step, Suite};
+use super::source::{self, Checkout};
+use crate::config::{self, Config, Source, Step, Variant};
 use crate::error::{At, Error, Result};
+use crate::model::{self, Facts};
+use crate::process::{self, Log, halt};
+use crate::{secrets, text};
 
 pub struct Setup<'a> {
     config: &'a Config,
@@ -19,7 +22,9 @@ pub struct Setup<'a> {
     logs: PathBuf,
     progress: &'a Progress,
     /// The folder that each finished step adds to PATH.
-    taken: HashMap<&'a str, Result<Option<PathBuf>>>,
+    taken: HashMap<String, Result<Option<PathBuf>>>,
+    /// By URL, ref and paths.
+    checkouts: HashMap<Vec<String>, Result<Checkout>>,
 }
 
 impl<'a> Setup<'a> {
@@ -29,72 +34,128 @@ impl<'a> Setup<'a> {
         logs: PathBuf,
         progress: &'a Progress,
     ) -> Self {
-        Self { config, pack, logs, progress, taken: HashMap::new() }
+        Self { config, pack, logs, progress, taken: HashMap::new(), checkouts: HashMap::new() }
     }
 
-    /// Takes those of the suite's steps that are `wanted`, and returns the suite's environment.
+    /// Takes those of the suite's steps that are `wanted`. Gives its environment, and the facts of
+    /// its source.
     pub fn prepare(
         &mut self,
-        suite: &Suite,
+        variant: &Variant,
         wanted: impl Fn(usize) -> bool,
-    ) -> Result<Environment> {
-        let config = self.config;
-        let mut placeholders = BTreeMap::from([
-            (config::ROOT.into(), config.root.clone()),
-            (config::CACHE.into(), config.cache.clone()),
-        ]);
-        placeholders.extend(
-            config.steps.iter().map(|step| (step.name.get_ref().clone(), self.product(step))),
-        );
-        let mut environment =
-            Environment { folder: config.root.clone(), placeholders, variables: BTreeMap::new() };
+    ) -> Result<(Environment, Facts)> {
+        let (config, suite, mut facts) = (self.config, variant.suite, Facts::new());
+        let mut base = config.root.clone();
+        if let Some(source) = &suite.source {
+            let environment = self.environment(variant, None);
+            let checkout = self
+                .check_out(source, &environment)
+                .map_err(|why| Error(format!("fetching the source failed: {why}")))?;
+            facts.insert("source_commit".into(), checkout.commit);
+            base = checkout.folder;
+        }
+        let mut environment = self.environment(variant, suite.source.as_ref().map(|_| &*base));
         for (_, name) in suite.setup.iter().enumerate().filter(|(index, _)| wanted(*index)) {
             let step = config.step(name.get_ref()).expect("checked when the config was read");
-            let name = step.name.get_ref().as_str();
-            if !self.taken.contains_key(name) {
-                let taken = self
-                    .take(step, &environment)
-                    .map_err(|why| Error(format!("the set-up step {name} failed: {why}")));
-                self.taken.insert(name, taken);
+            let name = self.name(step, &environment);
+            if !self.taken.contains_key(&name) {
+                let failed = |why| Error(format!("the set-up step {name} failed: {why}"));
+                self.taken.insert(name.clone(), self.take(step, &environment).map_err(failed));
             }
-            if let Some(folder) = self.taken[name].clone()? {
+            if let Some(folder) = self.taken[&name].clone()? {
                 environment.prepend("PATH", &folder);
             }
         }
-        environment.folder = config.root.join(environment.expand(&suite.dir.to_string_lossy()));
+        environment.folder = base.join(environment.expand(&suite.dir.to_string_lossy()));
         for (name, value) in &suite.env {
             environment.variables.insert(name.clone(), environment.expand(value).into());
         }
-        Ok(environment)
+        Ok((environment, facts))
     }
 
-    fn folder(&self, step: &Step) -> PathBuf {
-        self.config.cache.join("setup").join(step.name.get_ref())
+    /// The placeholders of a variant, in the config's folder.
+    pub fn environment(&self, variant: &Variant, source: Option<&Path>) -> Environment {
+        let config = self.config;
+        let mut placeholders: BTreeMap<String, PathBuf> =
+            variant.values.iter().map(|(name, value)| (name.clone(), value.into())).collect();
+        placeholders.extend([
+            (config::ROOT.into(), config.root.clone()),
+            (config::CACHE.into(), config.cache.clone()),
+            (model::VARIANT.into(), variant.file_name().into()),
+        ]);
+        placeholders.extend(source.map(|folder| (config::SOURCE.into(), folder.to_owned())));
+        let mut environment =
+            Environment { folder: config.root.clone(), placeholders, variables: BTreeMap::new() };
+        let products = config
+            .steps
+            .iter()
+            .map(|step| (step.name.get_ref().clone(), self.product(step, &environment)));
+        let products: Vec<_> = products.collect();
+        environment.placeholders.extend(products);
+        environment
+    }
+
+    /// A step that uses a variant's values, itself or through another step, is one step for each.
+    pub fn name(&self, step: &Step, environment: &Environment) -> String {
+        let (mut steps, mut values) = (vec![step], BTreeMap::new());
+        let mut next = 0;
+        while let Some(&step) = steps.get(next) {
+            for name in step.words().iter().flat_map(|word| names_in(word)) {
+                match (self.config.step(name), environment.placeholders.get(name)) {
+                    (Some(other), _) if steps.iter().any(|own| own.name == other.name) => {}
+                    (Some(other), _) => steps.push(other),
+                    (None, Some(value)) if ![config::ROOT, config::CACHE].contains(&name) => {
+                        values.insert(name.to_owned(), value.display().to_string());
+                    }
+                    (None, _) => {}
+                }
+            }
+            next += 1;
+        }
+        text::file_name(step.name.get_ref(), values.values())
     }
 
     /// What the step's placeholder stands for.
-    pub fn product(&self, step: &Step) -> PathBuf {
-        match (&step.artifact, self.pack) {
-            (Some(artifact), Some(pack)) => pack.artifact(step.name.get_ref(), artifact),
-            (Some(artifact), None) => self.config.resolve(artifact),
-            (None, _) => self.folder(step),
+    pub fn product(&self, step: &Step, environment: &Environment) -> PathBuf {
+        let name = self.name(step, environment);
+        let artifact = step
+            .artifact
+            .as_ref()
+            .map(|path| PathBuf::from(environment.expand(&path.to_string_lossy())));
+        match (artifact, self.pack) {
+            (Some(artifact), Some(pack)) => pack.artifact(&name, &artifact),
+            (Some(artifact), None) => self.config.resolve(&artifact),
+            (None, _) => self.config.cache.join("setup").join(name),
         }
     }
 
+    fn check_out(&mut self, source: &Source, environment: &Environment) -> Result<Checkout> {
+        let words = [&source.git, &source.revision].into_iter().chain(&source.paths);
+        let key: Vec<_> = words.map(|word| environment.expand(word)).collect();
+        if !self.checkouts.contains_key(&key) {
+            self.progress.busy(&secrets::hide(&format!("source: {} at {}", key[0], key[1])));
+            let name = source::store_name(source, environment);
+            let (store, log) =
+                (self.config.cache.join("sources").join(&name), self.logs.join("source.log"));
+            let fetched = self
+                .lock(&name)
+                .and_then(|_lock| source::check_out(source, environment, &store, &log));
+            self.checkouts.insert(key.clone(), fetched);
+        }
+        self.checkouts[&key].clone()
+    }
+
     fn take(&self, step: &Step, before: &Environment) -> Result<Option<PathBuf>> {
-        let name = step.name.get_ref();
+        let (name, product) = (&self.name(step, before), &before.placeholders[step.name.get_ref()]);
         let log = self.logs.join(format!("{name}.log"));
         let run = |words: &Vec<String>, environment: &Environment| {
-            Process::start(environment.command(words)?, &log, None)?.succeed(step.timeout.0)
+            process::run(&environment.command(words)?, Log::new(log.clone()), step.timeout.0)
         };
         let check = |environment: &Environment| {
             step.check.as_ref().map_or(Ok(()), |words| run(words, environment))
         };
-        let has_artifact = || {
-            step.artifact
-                .as_ref()
-                .map_or(Ok(()), |_| self.product(step).metadata().map(drop).at(&self.product(step)))
-        };
+        let has_artifact =
+            || step.artifact.as_ref().map_or(Ok(()), |_| product.metadata().map(drop).at(product));
         let note = |how: &str| self.progress.line(&format!("set-up {name}: {how}"));
 
         if step.artifact.is_some() && self.pack.is_some() {
@@ -110,7 +171,7 @@ impl<'a> Setup<'a> {
         path.iter().for_each(|folder| after.prepend("PATH", folder));
         let is_in_place = || check(&after).and_then(|()| has_artifact());
 
-        let folder = self.folder(step);
+        let folder = self.config.cache.join("setup").join(name);
         let _lock = self.lock(name)?;
         let stamp_file = folder.join(".harness-stamp");
         let stamp = stamp(step, before)?;
@@ -122,15 +183,13 @@ impl<'a> Setup<'a> {
             return Ok(path);
         }
         // A check that an interrupt cut short says nothing against the cache.
-        if is_interrupted() {
-            return Err(Error("interrupted".into()));
-        }
+        halt::check()?;
         if stamp.is_some() && folder.exists() {
             std::fs::remove_dir_all(&folder).at(&folder)?;
         }
         std::fs::create_dir_all(&folder).at(&folder)?;
         self.progress
-            .busy(&format!("set-up {name}: running, with its log in {}", crate::text::shown(&log)));
+            .busy(&format!("set-up {name}: running, with its log in {}", text::shown(&log)));
         step.run.iter().try_for_each(|words| run(words, before))?;
         is_in_place()?;
         stamp.map_or(Ok(()), |stamp| std::fs::write(&stamp_file, stamp).at(&stamp_file))?;
@@ -144,7 +203,7 @@ impl<'a> Setup<'a> {
         let file = File::create(folder.join(name)).at(&folder)?;
         loop {
             match file.try_lock() {
-                Err(std::fs::TryLockError::WouldBlock) if !is_interrupted() => {
+                Err(std::fs::TryLockError::WouldBlock) if halt::reason().is_none() => {
                     std::thread::sleep(std::time::Duration::from_millis(100))
                 }
                 locked => return locked.map(|()| file).at(&folder),
@@ -162,7 +221,10 @@ fn stamp(step: &Step, environment: &Environment) -> Result<Option<String>> {
         .map(|words| words.iter().map(|word| environment.expand(word)).collect())
         .collect();
     let mut hash = Sha256::new().chain_update(format!("{commands:?}"));
-    for input in inputs.iter().map(|input| environment.folder.join(input)) {
+    for input in inputs
+        .iter()
+        .map(|input| environment.folder.join(environment.expand(&input.to_string_lossy())))
+    {
         hash.update(Sha256::digest(std::fs::read(&input).at(&input)?));
     }
     Ok(Some(format!("{:x}", hash.finalize())))

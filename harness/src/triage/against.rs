@@ -24,6 +24,8 @@ pub struct Side {
 #[derive(Serialize, JsonSchema)]
 pub struct StatusChange {
     pub suite: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant: Option<String>,
     #[serde(flatten)]
     pub id: TestId,
     pub from: Status,
@@ -42,6 +44,7 @@ impl Against {
         let changes =
             pairs.filter(|(old, new)| old.status != new.status).map(|(old, new)| StatusChange {
                 suite: new.suite.name.clone(),
+                variant: new.suite.variant().map(str::to_owned),
                 id: new.id.clone(),
                 from: old.status,
                 to: new.status,

@@ -90,6 +90,10 @@ impl<'a> JudgedTest<'a> {
         self.rarely.as_ref().map_or(&[], |rarely| &rarely.objections)
     }
 
+    pub fn log(&self) -> Option<&'a str> {
+        self.suite.details.get(self.id)?.log.as_deref()
+    }
+
     /// The failure that left it not run.
     pub fn cause(&self) -> Option<&'a TestId> {
         self.rarely.as_ref()?.cause
@@ -101,6 +105,9 @@ impl<'a> JudgedTest<'a> {
 struct TestFields<'a> {
     /// Null for a raw report without `--suite`.
     suite: Option<&'a str>,
+    /// Of a suite with a matrix, like `backend=hip`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    variant: Option<&'a str>,
     classname: &'a str,
     name: &'a str,
     status: Status,
@@ -116,12 +123,16 @@ struct TestFields<'a> {
     /// The failed test that left this one not run.
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<&'a TestId>,
+    /// Its output, relative to the run folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    log: Option<&'a str>,
 }
 
 impl Serialize for JudgedTest<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let fields = TestFields {
             suite: self.suite.name.as_deref(),
+            variant: self.suite.variant(),
             classname: &self.id.classname,
             name: &self.id.name,
             status: self.status,
@@ -137,9 +148,21 @@ impl Serialize for JudgedTest<'_> {
             seconds: self.result.seconds,
             objections: self.objections(),
             cause: self.cause(),
+            log: self.log(),
         };
         fields.serialize(serializer)
     }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct NearLimit<'a> {
+    pub suite: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant: Option<&'a str>,
+    #[serde(flatten)]
+    pub id: &'a TestId,
+    pub seconds: f64,
+    pub limit: f64,
 }
 
 #[derive(Clone, Serialize, JsonSchema)]
@@ -180,6 +203,10 @@ pub struct Judgement<'a> {
     /// Why the run is no proof, whatever its failures.
     pub gaps: Vec<String>,
     pub left_out: Vec<&'a LeftOut>,
+    /// Passes that used over 60% of their timeout.
+    pub near_limit: Vec<NearLimit<'a>>,
+    /// Such as of a pattern in the config that matches no test.
+    pub warnings: Vec<String>,
     /// The same run under the list that `--against` names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub against: Option<Against>,

@@ -21,6 +21,7 @@ impl<'a> KeyUse<'a> {
         for &number in rule_numbers {
             let rule = &self.list.rules[number];
             if rule.entry.suite.is_some() && suite.name.is_some() && rule.entry.suite != suite.name
+                || !rule.reaches(suite.name.as_deref())
             {
                 continue;
             }
@@ -49,10 +50,13 @@ impl<'a> KeyUse<'a> {
         let mut stale = IndexMap::new();
         for (rule, class) in self.list.rules.iter().zip(&self.first_class) {
             let own = || suites.iter().filter(|(suite, _)| rule.is_about(suite));
-            let searched = || {
-                own().next().is_some()
-                    && (all_seen || rule.entry.suite.is_some() && own().all(|(_, whole)| *whole))
+            let has_run =
+                |name: &String| suites.iter().any(|(suite, _)| suite.name.as_ref() == Some(name));
+            let own_seen = || {
+                rule.suites().is_some_and(|names| names.iter().all(has_run))
+                    && own().all(|(_, whole)| *whole)
             };
+            let searched = || own().next().is_some() && (all_seen || own_seen());
             *stale.entry(rule.key.as_str()).or_insert(true) &= class.is_none() && searched();
         }
         stale.into_iter().filter(|(_, stale)| *stale).map(|(key, _)| key).collect()

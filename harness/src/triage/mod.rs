@@ -2,6 +2,7 @@
 
 mod against;
 mod blocking;
+mod expectations;
 mod groups;
 mod judgement;
 mod keys;
@@ -13,8 +14,9 @@ use foldhash::HashSet;
 use rayon::prelude::*;
 
 pub use against::Against;
+pub use expectations::Expectations;
 pub use groups::Group;
-pub use judgement::{Counts, JudgedTest, Judgement, Rename, Rot, Status, Verdict};
+pub use judgement::{Counts, JudgedTest, Judgement, NearLimit, Rename, Rot, Status, Verdict};
 pub use renames::Suspects;
 
 use crate::known::{Index, List, Rule};
@@ -23,6 +25,9 @@ use crate::repeats::{self, PARALLEL_BATCH};
 use blocking::Blocking;
 use judgement::Rarely;
 use keys::KeyUse;
+
+/// A pass that used more of its timeout than this draws a warning.
+const NEAR_LIMIT: f64 = 0.6;
 
 /// `today` decides expiry for suites that have no date of their own.
 pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement<'a> {
@@ -36,7 +41,8 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
     let complete = gaps.is_empty();
 
     let mut tests = Vec::with_capacity(suites().map(|suite| suite.results.len()).sum());
-    for suite in suites() {
+    for (run, suite) in runs.iter().flat_map(|run| run.suites.iter().map(move |suite| (run, suite)))
+    {
         let (start, day) = (tests.len(), suite.date.unwrap_or(today));
         tests.par_extend(suite.results.par_iter().with_min_len(PARALLEL_BATCH).map(
             |(id, result)| {
@@ -59,7 +65,9 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
         for id in &suite.unselected {
             keys.note(&index.rules_for(id), suite, id);
         }
-        gaps.extend(blocking.gaps().chain(shortfall(suite)).map(|gap| about(suite, &gap)));
+        // A minimum is for all shards together.
+        let shortfall = shortfall(suite).filter(|_| run.shard.is_none());
+        gaps.extend(blocking.gaps().chain(shortfall).map(|gap| about(suite, &gap)));
     }
     if gaps.is_empty() && !tests.iter().any(|test| test.result.outcome.ran()) {
         gaps.push("no test ran".to_owned());
@@ -67,7 +75,7 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
     let known = tests.iter().filter(|test| test.status == Status::Known);
     let known_seconds = known.fold(0.0, |sum, test| sum + test.result.seconds);
     let mut names = HashSet::default();
-    if !suites().all(|suite| names.insert(&suite.name)) {
+    if !suites().all(|suite| names.insert((&suite.name, suite.variant()))) {
         keep_worst(&mut tests);
     }
 
@@ -88,12 +96,32 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
         denied: Vec::new(),
         gaps,
         left_out: runs.iter().flat_map(|run| &run.left_out).collect(),
+        near_limit: suites().flat_map(near_limit).collect(),
+        warnings: suites()
+            .flat_map(|suite| suite.warnings.iter().map(|text| about(suite, text)))
+            .collect(),
         against: None,
     }
 }
 
 fn about(suite: &SuiteRun, text: &str) -> String {
-    format!("{}: {text}", suite.name.as_ref().unwrap_or(&suite.source))
+    format!("{}: {text}", suite.label().as_ref().unwrap_or(&suite.source))
+}
+
+fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {
+    let timed = if suite.details.is_empty() { &[][..] } else { &suite.results };
+    timed.iter().filter_map(|(id, TestResult { outcome, seconds, .. })| {
+        let limit = suite.details.get(id)?.limit?;
+        let has_passed = matches!(outcome, Outcome::Passed | Outcome::Flaky(_));
+        let (seconds, variant) = (*seconds, suite.variant());
+        (has_passed && seconds > NEAR_LIMIT * limit).then_some(NearLimit {
+            suite: suite.name.as_deref(),
+            variant,
+            id,
+            seconds,
+            limit,
+        })
+    })
 }
 
 /// What the list says of a test.
@@ -175,7 +203,7 @@ fn shortfall(suite: &SuiteRun) -> Option<String> {
 
 /// Leaves each distinct test once. Across runs there are no retries, so any failure stands.
 fn keep_worst(tests: &mut Vec<JudgedTest>) {
-    let repeats = repeats::find(tests, |test| (&test.suite.name, test.id));
+    let repeats = repeats::find(tests, |test| (&test.suite.name, test.suite.variant(), test.id));
     for &(later, first) in &repeats {
         if tests[later].status > tests[first].status {
             tests.swap(later, first);

@@ -32,6 +32,8 @@ impl<'a> Rerun<'a> {
         let (runner, rest) = match &self.suite.producer {
             Producer::Harness { options } => {
                 let suite = ["--suite".to_owned(), self.suite.name.clone()?];
+                let variant =
+                    self.suite.variant().map(|name| ["--variant".to_owned(), name.to_owned()]);
                 let test = self.is_test.then(|| ["--test".to_owned(), self.id.to_string()]);
                 (
                     "harness run",
@@ -39,6 +41,7 @@ impl<'a> Rerun<'a> {
                         .iter()
                         .cloned()
                         .chain(suite)
+                        .chain(variant.into_iter().flatten())
                         .chain(test.into_iter().flatten())
                         .collect(),
                 )

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::edit::{Action, Edit};
 use crate::known::{Index, List, Rule, key, version};
-use crate::model::{Failure, Kind, Run, SuiteRun, TestId};
+use crate::model::{Failure, Kind, Run, SuiteRun, TestId, VARIANT};
 use crate::signature::{self, Signature};
 use crate::text::counted;
 use crate::triage::{self, JudgedTest, Status};
@@ -100,13 +100,14 @@ fn entry(
     message: Option<String>,
     others: &[&Rule],
 ) -> Value {
-    // A test that is listed for certain platforms stays that way.
-    let facts = others.iter().flat_map(|rule| rule.entry.when.keys());
+    // A test that is listed for certain platforms stays that way, and a variant speaks for itself.
+    let facts =
+        others.iter().flat_map(|rule| rule.entry.when.keys()).map(String::as_str).chain([VARIANT]);
     let when = facts.filter_map(|fact| {
         let value =
             suite.facts.get(fact).filter(|value| value.starts_with(char::is_alphanumeric))?;
         Some((
-            fact.clone(),
+            fact.to_owned(),
             json!(
                 version(value)
                     .map_or(value.clone(), |version| format!(">={version},<{}", version.next()))

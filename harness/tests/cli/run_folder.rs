@@ -1,11 +1,8 @@
 //! What `run` selects, records and leaves behind.
 
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::support::{
-    Output, Project, assert_ends, failed, fixture, passed, shell_suite, wait_until,
-};
+use crate::support::{Output, Project, failed, fixture, passed, shell_suite};
 
 #[test]
 fn a_scope_selects_suites_and_makes_no_key_stale() {
@@ -70,38 +67,6 @@ fn a_suite_without_its_gpu_is_no_proof_unless_it_is_optional() {
     let mut with_sick_driver = project.command(&["run"]);
     with_sick_driver.env("LD_LIBRARY_PATH", project.path(""));
     Output::of(with_sick_driver).is(3, "the CUDA driver says CUDA_ERROR_UNKNOWN");
-}
-
-#[test]
-fn a_stopped_run_replays_as_incomplete() {
-    for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
-        let project = Project::new();
-        let hang = shell_suite("hang", "", "echo $$ > pid; exec sleep 100");
-        project.write("harness.toml", shell_suite("first", &passed("a", "t"), "") + &hang);
-        let mut command = project.command(&["run", "--out", "out"]);
-        let mut harness = command
-            .stdout(std::process::Stdio::null())
-            .stderr(std::process::Stdio::null())
-            .spawn()
-            .unwrap();
-        wait_until(|| project.read("pid").ends_with('\n'));
-        kill_process(Pid::from_child(&harness), signal).unwrap();
-        let status = harness.wait().unwrap();
-        if signal == Signal::KILL {
-            kill_process(
-                Pid::from_raw(project.read("pid").trim().parse().unwrap()).unwrap(),
-                signal,
-            )
-            .unwrap();
-        } else {
-            assert_eq!(status.code(), Some(3));
-        }
-        assert_ends(&project.read("pid"));
-        project
-            .harness(&["replay", "out"])
-            .is(3, "stopped before its end")
-            .is(3, "1 passed -> INCOMPLETE");
-    }
 }
 
 #[test]

@@ -4,31 +4,10 @@ use serde_json::json;
 
 use crate::support::{Output, Project, assert_ends, failed, passed, shell_suite};
 
-/// pytest and CMake come from a set-up step, which all tests share.
-fn with_tools(project: &Project, rest: &str) {
-    let cache = json!(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools"));
-    let tools = "[[setup]]\nname = 'tools'\ncache_on = []\npath = '{tools}/bin'\n\
-        run = [['python3', '-m', 'venv', '{tools}'], ['{tools}/bin/pip', 'install', 'pytest==9.2.0', 'pytest-xdist==3.9.0', 'pytest-rerunfailures==16.7', 'cmake==4.5.1']]";
-    project.write(
-        "harness.toml",
-        format!("cache = {cache}\nhistory = 'history.sqlite'\n{tools}\n{rest}"),
-    );
-}
-
 fn pytest(project: &Project, arguments: &[&str]) -> Output {
-    let suite = "[[suite]]\nname = 'py'\nkind = 'pytest'\nsetup = ['tools']\ntimeout = '3s'\nenv = {GREETING = 'hello'}";
-    with_tools(project, &format!("{suite}\nargs = {}", json!(arguments)));
-    run(project)
-}
-
-/// Runs, and checks that the folder and its XML replay to the same result.
-fn run(project: &Project) -> Output {
-    let _ = std::fs::remove_dir_all(project.path("out"));
-    let output = project.json(&["run", "--out", "out"]);
-    assert_eq!(project.json(&["replay", "out"]).stdout, output.stdout);
-    let from_xml = project.json(&["replay", "out/junit.xml"]);
-    assert_eq!((from_xml.code, from_xml.statuses()), (output.code, output.statuses()));
-    output
+    let suite = "[[suite]]\nname = 'py'\nkind = 'pytest'\nsetup = ['tools']\ntimeout = '3s'\njobs = 1\nenv = {GREETING = 'hello'}";
+    project.with_tools(&format!("{suite}\nargs = {}", json!(arguments)));
+    project.run(&[])
 }
 
 /// Runs the command that the last run gave for the group of the test `name`.
@@ -101,7 +80,7 @@ fn diff_sees_a_flood_of_output_under_pytest_and_ctest() {
     let suite = |kind, dir| {
         format!("[[suite]]\nname = '{kind}'\nkind = '{kind}'\nsetup = ['tools']\ndir = '{dir}'\n")
     };
-    with_tools(&project, &(suite("pytest", ".") + &suite("ctest", "c")));
+    project.with_tools(&(suite("pytest", ".") + &suite("ctest", "c")));
     for (out, lines) in [("a", 1000), ("b", 9000)] {
         project
             .write("log.sh", format!("seq {lines}"))
@@ -127,12 +106,11 @@ fn pytest_loses_no_failure_behind_a_known_one() {
     assert_eq!(only(&["old"], &[]).is(0, "\"known\":1").value()["stale"], json!([]));
     only(&["old_and_leaks"], &[]).is(1, "new leak");
     only(&["fails_then_hangs"], &[]).is(1, "wrong sum");
-    only(&["old", "fails_on_second_worker"], &["-n2", "--dist=each"]).is(1, "\"unexpected\":1");
+    only(&["old"], &["-n2", "--dist=each"]).is(3, "so --dist=each cannot be");
     only(&["dies", "old"], &["-n2"]).is(0, "\"known\":2");
     only(&["fails_once", "old"], &["--reruns=1"]).is(0, "\"flaky\":1");
     std::fs::remove_file(project.path("failed-once")).unwrap();
-    only(&["hangs", "pauses", "fails_once_and_lingers"], &["-n2", "--dist=loadgroup"])
-        .is(1, "first try");
+    only(&["hangs", "fails_once_and_lingers"], &["--reruns=1"]).is(1, "first try");
     project.write(
         "conftest.py",
         "def pytest_sessionfinish():\n    raise RuntimeError('leak check')\n",
@@ -144,14 +122,12 @@ fn pytest_loses_no_failure_behind_a_known_one() {
 fn ctest_keeps_its_properties() {
     let project = Project::copy_of("ctest");
     let configure = "[[setup]]\nname = 'build'\nrun = [['cmake', '-S', '.', '-B', 'build']]";
-    with_tools(
-        &project,
-        &format!(
+    project.with_tools(&format!(
             "{configure}\n[[suite]]\nname = 'c'\nkind = 'ctest'\nsetup = ['tools', 'build']\ndir = 'build'\ntimeout = '2s'"
         ),
     );
     assert_eq!(
-        run(&project).is(1, "c [4/7] timeout hangs").is(1, "\"complete\":true").statuses(),
+        project.run(&[]).is(1, "/7] timeout hangs").is(1, "\"complete\":true").statuses(),
         [
             "crashes unexpected crash",
             "fails unexpected failure",
@@ -170,12 +146,12 @@ fn ctest_keeps_its_properties() {
     project
         .write("harness.toml", with_retries)
         .write("CMakeLists.txt", project.read("CMakeLists.txt") + once);
-    assert_eq!(run(&project).statuses(), ["once flaky failure"]);
+    assert_eq!(project.run(&[]).statuses(), ["once flaky failure"]);
     project.write(
         "CMakeLists.txt",
         "cmake_minimum_required(VERSION 3.21)\nproject(none NONE)\nenable_testing()",
     );
-    run(&project).is(3, "no test ran");
+    project.run(&[]).is(3, "no test ran");
 }
 
 #[test]
@@ -192,14 +168,17 @@ fn cargo_tests_run_alone_and_from_a_pack() {
         [[suite]]\nname = 'rs'\nkind = 'cargo'\ntimeout = '2s'\nsetup = ['lib']\nfacts = {lib = ['/bin/cat', '{lib}']}";
     let project = Project::copy_of("cargo");
     project.write("harness.toml", config);
-    assert_eq!(run(&project).is(1, "failed: wrong sum").is(1, "needs a GPU").statuses(), expected);
+    assert_eq!(
+        project.run(&[]).is(1, "failed: wrong sum").is(1, "needs a GPU").statuses(),
+        expected
+    );
 
     assert_eq!(rerun(&project, "fails").statuses(), ["fails unexpected failure"]);
 
     let elsewhere = Project::copy_of("cargo");
     project.harness(&["pack", elsewhere.path("dist").to_str().unwrap()]).is(0, "Packed");
     project.write("src/lib.rs", "not Rust");
-    run(&project).is(3, "could not compile");
+    project.run(&[]).is(3, "could not compile");
     drop(project);
 
     let mut without_cargo =
@@ -217,10 +196,10 @@ fn cargo_runs_doc_tests_and_procedural_macros() {
     let test = "#[test] fn has_version() { assert_eq!(std::env::var(\"CARGO_PKG_VERSION\").unwrap(), \"1.2.3\") }";
     project.write("src/lib.rs", format!("//! ```\n//! assert!(false);\n//! ```\n{test}"));
     project.write("harness.toml", "[[suite]]\nname = 'rs'\nkind = 'cargo'");
-    assert_eq!(run(&project).statuses(), ["doc tests unexpected failure", "has_version passed"]);
+    assert_eq!(project.run(&[]).statuses(), ["doc tests unexpected failure", "has_version passed"]);
 }
 
-const GTEST_CONFIG: &str = "[[setup]]\nname = 'build'\nrun = [['c++', 'outcomes.cc', '-lgtest', '-lgtest_main', '-pthread']]\n\
+pub const GTEST_CONFIG: &str = "[[setup]]\nname = 'build'\nrun = [['c++', 'outcomes.cc', '-lgtest', '-lgtest_main', '-pthread']]\n\
          [[suite]]\nname = 'g'\nkind = 'gtest'\nsetup = ['build']\ncommand = ['./a.out']\ntimeout = '2s'";
 
 #[test]
@@ -228,7 +207,7 @@ const GTEST_CONFIG: &str = "[[setup]]\nname = 'build'\nrun = [['c++', 'outcomes.
 fn gtest_tests_run_alone() {
     let project = Project::copy_of("gtest");
     project.write("harness.toml", GTEST_CONFIG);
-    let mut statuses = run(&project).is(1, "wrong sum").statuses();
+    let mut statuses = project.run(&[]).is(1, "wrong sum").statuses();
     // How a failed suite set-up is reported depends on the release.
     statuses.retain(|status| !status.starts_with("Joins ") && !status.starts_with(' '));
     let expected = [
@@ -246,7 +225,7 @@ fn gtest_tests_run_alone() {
         "harness.toml",
         project.read("harness.toml") + "\nargs = ['--gtest_filter=Cluster.*']",
     );
-    run(&project).is(1, "\"unexpected\":1");
+    project.run(&[]).is(1, "\"unexpected\":1");
 }
 
 #[test]
@@ -257,7 +236,7 @@ fn gtest_keeps_a_failure_that_a_known_crash_follows() {
     project.write("outcomes.cc", format!("#include <gtest/gtest.h>\n{test}"));
     project.write("harness.toml", GTEST_CONFIG);
     project.list(json!({"Sum": {"category": "c", "kind": "crash"}}));
-    assert_eq!(run(&project).statuses(), ["Sum unexpected failure"]);
+    assert_eq!(project.run(&[]).statuses(), ["Sum unexpected failure"]);
 }
 
 #[test]
@@ -274,6 +253,6 @@ fn a_commands_exit_code_must_agree_with_its_report() {
     ] {
         let project = Project::new();
         project.list(json!({"t": "c"})).write("harness.toml", shell_suite("s", cases, script));
-        run(&project).is(code, text);
+        project.run(&[]).is(code, text);
     }
 }

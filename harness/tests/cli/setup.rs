@@ -78,6 +78,20 @@ fn a_faulty_config_is_exit_2_with_its_place() {
             "no suite is in the scope \"smoke\"; did you mean \"smoky\"?",
         ),
         (suite.replace("'s'", "'../s'"), "must be a letter or digit"),
+        (format!("{suite}timeout = {{bas = '1s'}}"), "unknown field `bas`"),
+        (format!("{suite}gpus = -1"), "harness.toml:4:8: invalid"),
+        (format!("{suite}jobs = 0"), "harness.toml:4:8: invalid value"),
+        (
+            format!("{suite}log = {{forbid = ['a(']}}"),
+            "\"a(\" is not a pattern for a line: unclosed group",
+        ),
+        (format!(r"{suite}log = {{forbid = ['a\nb']}}"), "it has a line end"),
+        (format!("{suite}matrix = {{backend = []}}"), "has no values"),
+        (format!("{suite}matrix = {{root = ['a']}}"), "the name \"root\" in `matrix` is taken"),
+        (
+            format!("{suite}[[suite.override]]\nwhen = {{gpus = '>many'}}"),
+            "harness.toml:5:8: \">many\" is not a comparison",
+        ),
         (suite.replace("pytest", "gtest"), "this suite needs a `command`"),
     ] {
         Project::new().write("harness.toml", config).harness(&["run"]).is(2, message);

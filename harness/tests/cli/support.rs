@@ -1,5 +1,5 @@
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
@@ -92,6 +92,56 @@ impl Project {
 
     pub fn harness(&self, arguments: &[&str]) -> Output {
         Output::of(self.command(arguments))
+    }
+
+    /// Writes a config whose step `tools` brings pytest and CMake. All tests share it.
+    pub fn with_tools(&self, rest: &str) -> &Self {
+        let cache = json!(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools"));
+        let tools = "[[setup]]\nname = 'tools'\ncache_on = []\npath = '{tools}/bin'\n\
+            run = [['python3', '-m', 'venv', '{tools}'], ['{tools}/bin/pip', 'install', 'pytest==9.2.0', 'pytest-xdist==3.9.0', 'pytest-rerunfailures==16.7', 'cmake==4.5.1']]";
+        self.write(
+            "harness.toml",
+            format!("cache = {cache}\nhistory = 'history.sqlite'\n{tools}\n{rest}"),
+        )
+    }
+
+    /// Writes a pytest suite `py` with this module.
+    pub fn with_pytest(&self, module: &str, settings: &str) -> &Self {
+        let suite = "[[suite]]\nname = 'py'\nkind = 'pytest'\nsetup = ['tools']";
+        self.write("test_it.py", module).with_tools(&format!("{suite}\n{settings}"))
+    }
+
+    /// Writes a CTest suite `c`. Each test is a name, a script and its properties.
+    pub fn with_ctest(&self, tests: &[(&str, &str, &str)], settings: &str) -> &Self {
+        let test = |(name, script, properties): &(&str, &str, &str)| {
+            format!(
+                "add_test({name} sh -c [==[{script}]==])\nset_tests_properties({name} PROPERTIES {properties})\n"
+            )
+        };
+        let suite = "[[suite]]\nname = 'c'\nkind = 'ctest'\nsetup = ['tools']";
+        self.write("CTestTestfile.cmake", tests.iter().map(test).collect::<String>());
+        self.with_tools(&format!("{suite}\n{settings}"))
+    }
+
+    /// Runs into `out`, and checks that the folder and its XML replay to the same result.
+    pub fn run(&self, arguments: &[&str]) -> Output {
+        let _ = std::fs::remove_dir_all(self.path("out"));
+        let output = self.json(&[&["run", "--out", "out"], arguments].concat());
+        assert_eq!(self.json(&["replay", "out"]).stdout, output.stdout, "{}", output.stderr);
+        let from_xml = self.json(&["replay", "out/junit.xml"]);
+        assert_eq!((from_xml.code, from_xml.statuses()), (output.code, output.statuses()));
+        output
+    }
+
+    pub fn spawn(&self, arguments: &[&str]) -> std::process::Child {
+        self.command(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+    }
+
+    /// The words of a file that tests add to, which is then removed.
+    pub fn take_words(&self, name: &str) -> Vec<String> {
+        let words = self.read(name).split_whitespace().map(str::to_owned).collect();
+        let _ = std::fs::remove_file(self.path(name));
+        words
     }
 
     pub fn json(&self, arguments: &[&str]) -> Output {

@@ -9,13 +9,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Adapter, Listed, Listing};
 use crate::config::Suite;
 use crate::error::{At, Error, Result};
-use crate::model::{Failure, Kind, Outcome, TestId, TestResult};
+use crate::model::{Failure, Kind, Outcome, Results, TestId};
+use crate::process::{self, Log};
+use crate::run::attempt::Attempt;
 use crate::run::environment::Environment;
-use crate::run::process::Process;
 use crate::run::progress::Progress;
-use crate::run::session::{Session, standard_output};
+use crate::run::session::Session;
 
 const BUILD_LIMIT: Duration = Duration::from_secs(3600);
 
@@ -54,7 +56,7 @@ pub fn build(
     let mut cargo = cargo_test(suite, environment)?;
     cargo.args(["--no-run", "--message-format=json-render-diagnostics"]);
     let mut binaries = Vec::new();
-    for line in standard_output(cargo, log, BUILD_LIMIT)?.lines() {
+    for line in process::standard_output(&cargo, Log::new(log.to_owned()), BUILD_LIMIT)?.lines() {
         let message: serde_json::Value = serde_json::from_str(line).unwrap_or_default();
         let (Some(file), Some(manifest), Some(target), true) = (
             message["executable"].as_str(),
@@ -89,48 +91,70 @@ pub fn build(
     Ok(binaries)
 }
 
-pub fn run(session: &mut Session) -> Result<()> {
-    let (suite, environment) = (session.suite, &session.environment);
-    let binaries = match session.pack {
-        Some(pack) => pack.test_binaries(suite.name(), &environment.folder)?,
+struct Cargo {
+    binaries: Vec<TestBinary>,
+    /// Each test's binary. The doc tests come after them.
+    homes: Vec<usize>,
+}
+
+pub fn list(session: &mut Session) -> Result<Listing> {
+    let (suite, context) = (session.suite, session.context);
+    let binaries = match &context.pack {
+        Some(pack) => pack.test_binaries(&session.variant.label, &session.environment.folder)?,
         None => {
-            let binaries = build(suite, environment, &session.log("build"), session.progress)?;
+            let binaries = build(
+                suite,
+                &session.environment,
+                &session.log("build"),
+                &context.ledger.progress,
+            )?;
             add_library_folders(session, &binaries);
             binaries
         }
     };
     let (for_cargo, filters) = arguments(suite);
-    let (mut tests, mut unselected) = (Vec::new(), Vec::new());
-    for binary in &binaries {
-        let selected = list(session, binary, filters)?;
+    let (mut tests, mut homes, mut unselected) = (Vec::new(), Vec::new(), Vec::new());
+    for (place, binary) in binaries.iter().enumerate() {
+        let selected = names(session, binary, filters)?;
         if !filters.is_empty() {
-            unselected.extend(super::unselected(list(session, binary, &[])?, &selected));
+            unselected.extend(super::unselected(names(session, binary, &[])?, &selected));
         }
-        tests.extend(selected.into_iter().map(|id| (binary, id)));
+        tests.extend(selected.into_iter().map(Listed::from));
+        homes.resize(tests.len(), place);
     }
     let all_targets =
         !for_cargo.iter().any(|word| TARGET_OPTIONS.iter().any(|option| word.starts_with(option)));
     let may_have_doc_tests = all_targets && binaries.iter().any(|binary| binary.has_doc_tests);
-    let doc_tests = (may_have_doc_tests && session.pack.is_none() && lists_doc_tests(session)?)
-        .then(|| TestId::new("", "doc tests"));
-    let selected = tests.iter().map(|(_, id)| id.clone()).chain(doc_tests.clone()).collect();
-    session.list(
-        selected,
-        unselected,
-        all_targets && !(may_have_doc_tests && session.pack.is_some()),
-    );
-    tests.retain(|(_, id)| session.wants(id));
-    for (number, (binary, id)) in tests.into_iter().enumerate() {
-        session.progress.running(&id);
-        let result = run_test(session, binary, &id, &session.test_log(number, &id))?;
-        session.finish(id, result);
+    if may_have_doc_tests && context.pack.is_none() && lists_doc_tests(session)? {
+        let mut doc_tests = Listed::from(TestId::new("", "doc tests"));
+        // They are compiled as they run, perhaps by a compiler's server.
+        doc_tests.own.may_leave_processes = true;
+        doc_tests.own.timeout = Some(session.settings(None).limit.max(suite.startup_timeout.0));
+        tests.push(doc_tests);
     }
-    if let Some(id) = doc_tests.filter(|id| session.wants(id)) {
-        session.progress.running(&id);
-        let result = run_doc_tests(session)?;
-        session.finish(id, result);
+    let is_complete = all_targets && !(may_have_doc_tests && context.pack.is_some());
+    Ok(Listing { tests, unselected, is_complete, adapter: Box::new(Cargo { binaries, homes }) })
+}
+
+impl Adapter for Cargo {
+    fn run(&self, attempt: &Attempt) -> Result<Results> {
+        let binary = self.homes.get(attempt.test).map(|home| &self.binaries[*home]);
+        let (mut process, ending) = attempt.run(match binary {
+            Some(binary) => test_command(attempt, binary),
+            None => doc_test_command(attempt.session)?,
+        })?;
+        let output = process.log.tail();
+        let outcome = match (binary, ending.code()) {
+            (Some(_), Some(code)) => {
+                outcome(code, &output, !attempt.session.suite.launcher.is_empty())
+            }
+            (None, Some(0)) => Some(Outcome::Passed),
+            (None, Some(_)) => Some(Outcome::Failed(failure(&output))),
+            (_, None) => None,
+        };
+        let outcome = outcome.unwrap_or_else(|| attempt.cut_off(&ending, &process));
+        Ok(vec![(attempt.id.clone(), attempt.conclude(&mut process, outcome))])
     }
-    Ok(())
 }
 
 /// Tests of procedural macros link Rust's standard library dynamically.
@@ -139,7 +163,7 @@ fn add_library_folders(session: &mut Session, binaries: &[TestBinary]) {
     rustc.args(["--print", "target-libdir"]);
     // Without rustc on PATH, only those tests fail, and they say why.
     let standard =
-        session.output_of(rustc, "rustc").ok().map(|folder| PathBuf::from(folder.trim()));
+        session.output_of(&rustc, "rustc").ok().map(|folder| PathBuf::from(folder.trim()));
     let built = binaries.first().and_then(|binary| binary.file.parent());
     for folder in standard.as_deref().into_iter().chain(built) {
         session.environment.prepend("LD_LIBRARY_PATH", folder);
@@ -155,19 +179,7 @@ fn doc_test_command(session: &Session) -> Result<Command> {
 fn lists_doc_tests(session: &Session) -> Result<bool> {
     let mut cargo = doc_test_command(session)?;
     cargo.arg("--list");
-    Ok(session.output_of(cargo, "list")?.lines().any(|line| line.ends_with(": test")))
-}
-
-fn run_doc_tests(session: &Session) -> Result<TestResult> {
-    let mut process = Process::start(doc_test_command(session)?, &session.log("doc-tests"), None)?;
-    // They are compiled as they run.
-    let ending = process.wait(session.overhead())?;
-    let outcome = match ending.code() {
-        Some(0) => Outcome::Passed,
-        Some(_) => Outcome::Failed(failure(&process.log.tail())),
-        None => session.cut_off(ending, &process.log),
-    };
-    Ok(process.result(outcome))
+    Ok(session.output_of(&cargo, "list")?.lines().any(|line| line.ends_with(": test")))
 }
 
 /// As cargo would start it.
@@ -180,7 +192,7 @@ fn command(session: &Session, binary: &TestBinary) -> Command {
     command
 }
 
-fn list(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<Vec<TestId>> {
+fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<Vec<TestId>> {
     let mut command = command(session, binary);
     command.args(["--list", "--format", "terse"]).args(filters);
     let read = |line: &str| match line.rsplit_once(": ") {
@@ -190,32 +202,36 @@ fn list(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<Ve
             binary.classname
         ))),
     };
-    session.output_of(command, "list")?.lines().map(read).collect()
+    session.output_of(&command, "list")?.lines().map(read).collect()
 }
 
-fn run_test(session: &Session, binary: &TestBinary, id: &TestId, log: &Path) -> Result<TestResult> {
-    let mut command = command(session, binary);
-    let about_ignored = arguments(session.suite)
-        .1
-        .iter()
-        .filter(|word| matches!(word.as_str(), "--ignored" | "--include-ignored"));
-    command.args(["--exact", &id.name, "--nocapture", "--color", "never"]).args(about_ignored);
-    let mut process = Process::start(command, log, None)?;
-    let ending = process.wait(session.timeout())?;
+fn test_command(attempt: &Attempt, binary: &TestBinary) -> Command {
+    let mut command = command(attempt.session, binary);
+    let given = arguments(attempt.session.suite).1.iter();
+    let about_ignored =
+        given.filter(|word| matches!(word.as_str(), "--ignored" | "--include-ignored"));
+    command
+        .args(["--exact", &attempt.id.name, "--nocapture", "--color", "never"])
+        .args(about_ignored);
+    command
+}
 
-    let output = process.log.tail();
-    // Exit code 0 is not enough: a test may have called `exit`.
-    let summary = output.rsplit_once("\ntest result: ").map_or("", |(_, summary)| summary);
-    let outcome = match ending.code() {
-        Some(0) if summary.starts_with("ok. 1 passed; 0 failed") => Outcome::Passed,
-        Some(0) if summary.starts_with("ok. 0 passed; 0 failed; 1 ignored") => {
+/// An exit code is not enough: a test may have called `exit`.
+fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
+    // Each rank prints a summary. Otherwise only the last is the test's own.
+    let summaries: Vec<_> = output.split("test result: ").skip(1).collect();
+    let own =
+        if has_ranks { &summaries[..] } else { &summaries[summaries.len().saturating_sub(1)..] };
+    let has_summary = |start: &str| own.iter().any(|summary| summary.starts_with(start));
+    match code {
+        0 if has_summary("FAILED") => None,
+        0 if has_summary("ok. 1 passed; 0 failed") => Some(Outcome::Passed),
+        0 if has_summary("ok. 0 passed; 0 failed; 1 ignored") => {
             let reason = output.lines().find_map(|line| line.split_once(" ... ignored, "));
-            Outcome::Skipped(reason.map_or("ignored", |(_, reason)| reason).into())
+            Some(Outcome::Skipped(reason.map_or("ignored", |(_, reason)| reason).into()))
         }
-        Some(101) if summary.starts_with("FAILED") => Outcome::Failed(failure(&output)),
-        _ => session.cut_off(ending, &process.log),
-    };
-    Ok(process.result(outcome))
+        _ => has_summary("FAILED").then(|| Outcome::Failed(failure(output))),
+    }
 }
 
 fn failure(output: &str) -> Arc<Failure> {

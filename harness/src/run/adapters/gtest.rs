@@ -1,65 +1,42 @@
 //! A GoogleTest binary. Each test runs in a process of its own, since an abort leaves no report.
 
+use std::path::Path;
 use std::process::Command;
 
-use crate::error::Result;
-use crate::model::{Failure, Kind, Outcome, TestId, TestResult};
-use crate::run::process::Process;
+use super::{Adapter, Listing};
+use crate::error::{At, Result};
+use crate::model::{Failure, Kind, Outcome, Results, TestId, TestResult, merge_repeats};
+use crate::process::Ending;
+use crate::run::attempt::Attempt;
+use crate::run::environment;
 use crate::run::session::Session;
 
-pub fn run(session: &mut Session) -> Result<()> {
-    let mut selected = list(session, session.runner()?)?;
+/// Gives each of a launcher's ranks a report of its own, in the folder `$0`.
+const REPORT_FOR_RANK: &str = r#"exec "$@" "--gtest_output=xml:$0/$(uname -n)-$$.xml""#;
+
+struct GoogleTest;
+
+pub fn list(session: &mut Session) -> Result<Listing> {
+    // With these, the binary would pass over most of the tests that it is asked for.
+    session.environment.variables.extend(
+        [("GTEST_TOTAL_SHARDS", "1"), ("GTEST_SHARD_INDEX", "0")]
+            .map(|(name, value)| (name.into(), value.into())),
+    );
+    let selected = names(session, session.runner()?)?;
     let mut unfiltered = session.runner()?;
     unfiltered.arg("--gtest_filter=*");
-    let unselected = super::unselected(list(session, unfiltered)?, &selected);
-    session.list(selected.clone(), unselected, true);
-    selected.retain(|id| session.wants(id));
-    for (number, id) in selected.into_iter().enumerate() {
-        session.progress.running(&id);
-        let log = session.test_log(number, &id);
-        let report = log.with_extension("xml");
-        let mut runner = session.runner()?;
-        runner
-            .arg(format!("--gtest_filter={}.{}", id.classname, id.name))
-            .arg(format!("--gtest_output=xml:{}", report.display()));
-        let mut process = Process::start(runner, &log, None)?;
-        let ending = process.wait(session.timeout())?;
-
-        let Ok((results, Ok(()))) = super::read_report(&report, &process, ending) else {
-            session.finish(id, process.result(session.cut_off(ending, &process.log)));
-            continue;
-        };
-        let any_failed = super::any_failed(&results);
-        let at_exit = match ending.code() {
-            Some(0) => None,
-            Some(1) if any_failed => None,
-            // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
-            Some(_) => Some(Outcome::Failed(Failure::new(
-                Kind::Error,
-                format!("the process {ending}"),
-                process.log.tail(),
-            ))),
-            None => Some(session.cut_off(ending, &process.log)),
-        };
-        for (reported, mut result) in results {
-            result.output_bytes = process.log.bytes();
-            match at_exit.clone().filter(|_| reported == id) {
-                None => session.finish(reported, result),
-                // Both go in the record, where any failure stands.
-                Some(outcome) => {
-                    session.finish_quietly(reported.clone(), result);
-                    session.finish(reported, TestResult::new(outcome, 0.0));
-                }
-            }
-        }
-    }
-    Ok(())
+    Ok(Listing {
+        unselected: super::unselected(names(session, unfiltered)?, &selected),
+        tests: selected.into_iter().map(Into::into).collect(),
+        is_complete: true,
+        adapter: Box::new(GoogleTest),
+    })
 }
 
 /// The listing has each suite as `Name.`, its tests indented, and parameters as `  # comments`.
-fn list(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
+fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
     runner.arg("--gtest_list_tests");
-    let output = session.output_of(runner, "list")?;
+    let output = session.output_of(&runner, "list")?;
     let (mut suite, mut tests) = (None, Vec::new());
     for line in output.lines().filter_map(|line| line.split("  # ").next()) {
         match line.strip_prefix("  ") {
@@ -68,4 +45,52 @@ fn list(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
         }
     }
     Ok(tests)
+}
+
+fn command(attempt: &Attempt, reports: &Path) -> Result<Command> {
+    let mut runner = attempt.session.runner()?;
+    runner.arg(format!("--gtest_filter={}.{}", attempt.id.classname, attempt.id.name));
+    if attempt.session.suite.launcher.is_empty() {
+        runner.arg(format!("--gtest_output=xml:{}/report.xml", reports.display()));
+        return Ok(runner);
+    }
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", REPORT_FOR_RANK]).arg(reports);
+    Ok(environment::behind(shell, &runner))
+}
+
+impl Adapter for GoogleTest {
+    fn run(&self, attempt: &Attempt) -> Result<Results> {
+        let reports = attempt.session.context.scratch.new_folder()?;
+        let (mut process, ending) = attempt.run(command(attempt, reports.path())?)?;
+        let (mut results, mut whole, mut cut_short) = (Results::new(), 0, 0);
+        for file in reports.path().read_dir().at(reports.path())?.flatten() {
+            match super::read_report(&file.path(), &process, &ending) {
+                Ok((read, Ok(()))) => {
+                    whole += 1;
+                    results.extend(read);
+                }
+                _ => cut_short += 1,
+            }
+        }
+        let at_exit = match (&ending, ending.code()) {
+            _ if whole == 0 => attempt.cut_off(&ending, &process),
+            // A launcher ends the other ranks when one has failed.
+            (Ending::Exited(_), Some(1)) if super::any_failed(&results) => Outcome::NotRun,
+            (_, Some(0)) if cut_short == 0 => Outcome::NotRun,
+            // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
+            (_, Some(1..)) => Outcome::Failed(Failure::new(
+                Kind::Error,
+                format!("the process {ending}"),
+                process.account(),
+            )),
+            _ => attempt.cut_off(&ending, &process),
+        };
+        results.push((attempt.id.clone(), TestResult::new(at_exit, 0.0)));
+        merge_repeats(&mut results, 0, TestResult::absorb);
+        for (_, result) in results.iter_mut().filter(|(id, _)| id == attempt.id) {
+            *result = attempt.conclude(&mut process, result.outcome.clone());
+        }
+        Ok(results)
+    }
 }

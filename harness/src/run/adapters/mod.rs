@@ -1,51 +1,141 @@
-//! One module for each runner. Each lists its tests, runs them, and gives the session their
-//! results. An error means that the results are no proof.
+//! One module for each runner. Each lists its tests, and then runs one when it is asked to.
 
 pub mod cargo;
 mod command;
 mod ctest;
 mod gtest;
-mod pytest;
+pub mod pytest;
 
 use std::path::Path;
+use std::time::Duration;
 
-use super::process::{Ending, Process};
+use super::attempt::Attempt;
 use super::session::Session;
 use crate::config::Runner;
 use crate::error::{Error, Result};
 use crate::model::{Results, TestId};
+use crate::process::{Ending, Process, Watcher};
 
-pub fn run(session: &mut Session) -> Result<()> {
-    match session.suite.kind {
-        Runner::Cargo => cargo::run(session),
-        Runner::Pytest => pytest::run(session),
-        Runner::Ctest => ctest::run(session),
-        Runner::Gtest => gtest::run(session),
-        Runner::Command => command::run(session),
+pub trait Adapter: Send + Sync {
+    /// A test that gets no result counts as not run. After an error, no more of the suite starts.
+    fn run(&self, attempt: &Attempt) -> Result<Results>;
+
+    /// The seconds that a worker takes to start, if tests run in workers.
+    fn worker_cost(&self) -> Option<f64> {
+        None
     }
+
+    /// Ends a lane's worker, or without a lane all that the adapter keeps running.
+    fn release(&self, _session: &Session, _lane: Option<usize>) {}
+}
+
+pub struct Listing {
+    pub tests: Vec<Listed>,
+    /// Tests that the suite's own arguments leave out.
+    pub unselected: Vec<TestId>,
+    /// Whether the suite has no tests but those two kinds.
+    pub is_complete: bool,
+    pub adapter: Box<dyn Adapter>,
+}
+
+/// Numbers are places in the listing.
+pub struct Listed {
+    pub id: TestId,
+    /// Present if it stands for a whole suite: its tests, as far as they are known.
+    pub covers: Option<Vec<TestId>>,
+    pub labels: Vec<String>,
+    pub own: OwnSettings,
+    /// The tests that must end first, if they run at all.
+    pub after: Vec<usize>,
+    /// The tests that run whenever this one does. The set-ups must not fail.
+    pub setups: Vec<usize>,
+    pub cleanups: Vec<usize>,
+    pub is_fixture: bool,
+}
+
+/// What the runner says that a test needs.
+#[derive(Clone, Default)]
+pub struct OwnSettings {
+    pub timeout: Option<Duration>,
+    pub cpus: Option<usize>,
+    pub is_serial: bool,
+    pub locks: Vec<String>,
+    pub may_leave_processes: bool,
+    /// Stands in for a time that is not known.
+    pub cost: Option<f64>,
+}
+
+impl From<TestId> for Listed {
+    fn from(id: TestId) -> Self {
+        Self {
+            id,
+            covers: None,
+            labels: Vec::new(),
+            own: OwnSettings::default(),
+            after: Vec::new(),
+            setups: Vec::new(),
+            cleanups: Vec::new(),
+            is_fixture: false,
+        }
+    }
+}
+
+impl Listed {
+    pub fn ids(&self) -> &[TestId] {
+        self.covers.as_deref().unwrap_or(std::slice::from_ref(&self.id))
+    }
+}
+
+pub fn list(session: &mut Session) -> Result<Listing> {
+    match session.suite.kind {
+        Runner::Cargo => cargo::list(session),
+        Runner::Pytest => pytest::list(session),
+        Runner::Ctest => ctest::list(session),
+        Runner::Gtest => gtest::list(session),
+        Runner::Command => command::list(session),
+    }
+}
+
+/// Marks also the set-ups and clean-ups of the tests that are `marked`, and theirs.
+pub fn add_fixtures(tests: &[Listed], marked: &mut [bool]) {
+    let mut open: Vec<_> = (0..tests.len()).filter(|test| marked[*test]).collect();
+    while let Some(test) = open.pop() {
+        let fixtures = tests[test].setups.iter().chain(&tests[test].cleanups);
+        open.extend(fixtures.filter(|fixture| !std::mem::replace(&mut marked[**fixture], true)));
+    }
+}
+
+/// Stands for a runner in a failure that belongs to none of its tests.
+fn outside_tests() -> TestId {
+    TestId::new("", "outside tests")
+}
+
+fn unexplained(process: &Process<impl Watcher>, ending: &Ending) -> Error {
+    process.explain(&format!("the runner {ending}, which its results do not explain"))
 }
 
 /// A runner must exit with 0 if no test failed, and with one of `failure_codes` otherwise.
 fn check_exit(
-    process: &Process,
-    ending: Ending,
-    any_failed: bool,
+    process: &Process<impl Watcher>,
+    ending: &Ending,
+    results: &Results,
     failure_codes: &[i32],
 ) -> Result<()> {
-    match ending.code() {
-        Some(code) if any_failed && failure_codes.contains(&code) || !any_failed && code == 0 => {
-            Ok(())
-        }
-        _ => Err(process
-            .log
-            .explain(&format!("the runner {ending}, which its results do not explain"))),
+    match (ending.code(), any_failed(results)) {
+        (Some(0), false) => Ok(()),
+        (Some(code), true) if failure_codes.contains(&code) => Ok(()),
+        _ => Err(unexplained(process, ending)),
     }
 }
 
 /// The results in a runner's report, and whether the report was whole.
-fn read_report(report: &Path, process: &Process, ending: Ending) -> Result<(Results, Result<()>)> {
+fn read_report(
+    report: &Path,
+    process: &Process<impl Watcher>,
+    ending: &Ending,
+) -> Result<(Results, Result<()>)> {
     if !report.exists() {
-        return Err(process.log.explain(&format!("the runner {ending} and wrote no report")));
+        return Err(process.explain(&format!("the runner {ending} and wrote no report")));
     }
     let run = crate::report::read_junit(report)?;
     let mut problems = run.problems;

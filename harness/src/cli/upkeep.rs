@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{AsOf, ConfigPlace, HistoryUse, Labels, ListPlace};
+use super::inputs::{AsOf, ConfigPlace, HistoryUse, Labels};
+use super::lists::{ListPlace, Lists};
 use super::output::{Exit, Output, print};
 use crate::error::Result;
 use crate::known::{self, Severity, StoredList};
@@ -14,7 +15,7 @@ use crate::update::{self, Given};
 
 #[derive(Args)]
 pub struct Lint {
-    /// [default: the config's list, then known_failures.json]
+    /// [default: the config's lists, then known_failures.json]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -26,7 +27,9 @@ pub struct Lint {
 impl Lint {
     pub fn execute(mut self) -> Result<Exit> {
         if self.files.is_empty() {
-            self.files.push(ListPlace { known: None }.path(&self.config)?);
+            let lists = Lists::new(None, self.config.load_if_any()?);
+            self.files =
+                Some(lists.paths()).filter(|paths| !paths.is_empty()).unwrap_or(vec![lists.main]);
         }
         let texts = self.files.iter().map(|file| text::read(file)).collect::<Result<Vec<_>>>()?;
         let mut exit = Exit::Passed;
@@ -70,7 +73,15 @@ pub struct Update {
 
 impl Update {
     pub fn execute(&self) -> Result<Exit> {
-        let path = PathBuf::from(crate::text::shown(&self.list.path(&self.config)?));
+        let lists = Lists::new(
+            None,
+            self.config
+                .load_if_any()
+                .or_else(|error| self.list.known.as_ref().map(|_| None).ok_or(error))?,
+        );
+        let path =
+            self.list.known.as_deref().unwrap_or(lists.of_suite(self.labels.suite.as_deref()));
+        let (reach, path) = (lists.reach_of(path), PathBuf::from(text::shown(path)));
         let is_first = self.options.add && !path.exists() && !path.is_symlink();
         let stored = if is_first { StoredList::empty(&path) } else { StoredList::read(&path)? };
         let history = self.history.open(&self.config)?;
@@ -82,9 +93,23 @@ impl Update {
         if let Some(history) = &history {
             history.label(&mut given.runs)?;
         }
+        let mut others = indexmap::IndexSet::new();
+        for run in &mut given.runs {
+            for suite in run
+                .suites
+                .extract_if(.., |suite| suite.name.is_some() && !reach.has(suite.name.as_deref()))
+            {
+                others.insert(text::shown(lists.of_suite(suite.name.as_deref())));
+            }
+        }
         self.as_of.put_on(&mut given.runs);
         let mut update =
             update::plan(&stored, &given, history.as_ref(), &self.options, self.as_of.day())?;
+        update.notes.extend(
+            others
+                .iter()
+                .map(|other| format!("other suites are judged by {other}; update it with --known")),
+        );
         if self.write && !update.edits.is_empty() {
             stored.replace(&update.text)?;
             update.written = true;

@@ -1,6 +1,11 @@
 //! `harness.toml`: the suites, and the steps that set them up.
 
-use std::collections::{BTreeMap, HashSet};
+mod rules;
+mod suite;
+mod units;
+
+use std::collections::HashSet;
+use std::num::NonZeroU16;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,14 +14,21 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use rules::{LinePattern, LogRules, TestPattern};
+pub use suite::{FactSource, Hardware, Runner, Source, Suite, Variant};
+pub use units::{Gpus, Time, Timeout};
+
 use crate::error::{At, Error, Result};
+use crate::model::VARIANT;
 use crate::text::{self, Positions, suggest};
 
-const DEFAULT_PLACES: [&str; 2] = ["harness.toml", "ci/harness.toml"];
+pub const DEFAULT_PLACES: [&str; 2] = ["harness.toml", "ci/harness.toml"];
+pub const DEFAULT_LIST: &str = "known_failures.json";
 /// Placeholders that are not steps.
 pub const ROOT: &str = "root";
 pub const CACHE: &str = "cache";
 pub const REPORT: &str = "report";
+pub const SOURCE: &str = "source";
 
 /// Paths are relative to this file.
 #[derive(Deserialize, JsonSchema)]
@@ -30,6 +42,10 @@ pub struct Config {
     pub cache: PathBuf,
     /// The history of runs. By default it is `history.sqlite` in the cache.
     history: Option<PathBuf>,
+    /// The CPU slots that tests share. By default, the cores that the harness may use.
+    pub jobs: Option<NonZeroU16>,
+    /// The longest that a whole run may take.
+    pub deadline: Option<Time>,
     #[serde(default, rename = "setup")]
     pub steps: Vec<Step>,
     #[serde(rename = "suite")]
@@ -40,6 +56,8 @@ pub struct Config {
     /// As it was named.
     #[serde(skip)]
     pub file: PathBuf,
+    #[serde(skip)]
+    pub text: String,
 }
 
 /// Something that suites need before they run.
@@ -61,127 +79,23 @@ pub struct Step {
     pub artifact: Option<PathBuf>,
     /// For each command.
     #[serde(default = "default_step_timeout")]
-    pub timeout: Timeout,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Suite {
-    #[schemars(with = "String")]
-    pub name: Spanned<String>,
-    pub kind: Runner,
-    /// The scopes that select this suite.
-    #[serde(default = "default_scopes")]
-    pub scopes: Vec<String>,
-    /// Where the runner starts.
-    #[serde(default)]
-    pub dir: PathBuf,
-    /// The runner. Optional for cargo, pytest and ctest.
-    pub command: Option<Vec<String>>,
-    /// Further arguments. For cargo, those after `--` go to the test binaries.
-    #[serde(default)]
-    pub args: Vec<String>,
-    /// For each test, or for the whole of a `command` suite.
-    #[serde(default = "default_test_timeout")]
-    pub timeout: Timeout,
-    #[serde(default)]
-    pub env: BTreeMap<String, String>,
-    /// The names of the steps to take first, in order.
-    #[serde(default)]
-    #[schemars(with = "Vec<String>")]
-    pub setup: Vec<Spanned<String>>,
-    /// Facts to record: a value, or a command that prints one.
-    #[serde(default)]
-    pub facts: BTreeMap<String, FactSource>,
-    /// The run is incomplete if fewer tests ran.
-    #[serde(default)]
-    pub minimum: usize,
-    /// The exit codes by which a `command` suite says that tests failed.
-    #[serde(default = "default_failure_codes")]
-    pub failure_codes: Vec<i32>,
-    /// Hardware without which the suite cannot run.
-    pub requires: Option<Hardware>,
-    /// If its hardware is missing, leave the suite out and say so.
-    #[serde(default)]
-    pub optional: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Runner {
-    Cargo,
-    Pytest,
-    Ctest,
-    Gtest,
-    Command,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Hardware {
-    Gpu,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a text, or a command as an array of texts")]
-pub enum FactSource {
-    Value(String),
-    Command(Vec<String>),
-}
-
-/// A length of time, such as `90s` or `1h 30m`.
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-pub struct Timeout(pub Duration);
-
-impl TryFrom<String> for Timeout {
-    type Error = String;
-
-    fn try_from(text: String) -> std::result::Result<Self, String> {
-        let plausible =
-            |length: &Duration| !length.is_zero() && length.as_secs() <= u32::MAX.into();
-        let length = humantime::parse_duration(&text).ok().filter(plausible);
-        length
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not a length of time like \"90s\" or \"5m\""))
-    }
+    pub timeout: Time,
 }
 
 fn default_cache() -> PathBuf {
     ".harness".into()
 }
 
-fn default_scopes() -> Vec<String> {
-    vec!["smoke".into(), "all".into()]
+fn default_step_timeout() -> Time {
+    Time(Duration::from_secs(3600))
 }
 
-fn default_failure_codes() -> Vec<i32> {
-    vec![1]
-}
-
-fn default_step_timeout() -> Timeout {
-    Timeout(Duration::from_secs(3600))
-}
-
-fn default_test_timeout() -> Timeout {
-    Timeout(Duration::from_secs(600))
-}
-
-impl Suite {
-    pub fn name(&self) -> &str {
-        self.name.get_ref()
-    }
-
-    pub fn runner_command(&self) -> Vec<String> {
-        let default: &[&str] = match self.kind {
-            Runner::Cargo => &["cargo", "test"],
-            Runner::Pytest => &["python3", "-m", "pytest"],
-            Runner::Ctest => &["ctest"],
-            Runner::Gtest | Runner::Command => &[],
-        };
-        self.command
-            .clone()
-            .unwrap_or_else(|| default.iter().map(|word| word.to_string()).collect())
+impl Step {
+    /// All that may hold placeholders.
+    pub fn words(&self) -> Vec<String> {
+        let commands = self.run.iter().chain(&self.check).flatten().chain(&self.path).cloned();
+        let paths = self.cache_on.iter().flatten().chain(&self.artifact);
+        commands.chain(paths.map(|path| path.display().to_string())).collect()
     }
 }
 
@@ -193,7 +107,7 @@ impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let missing = || {
             Error(format!(
-                "there is no {}; name a config with --config",
+                "there is no {}; write one with `harness init`, or name one with --config",
                 DEFAULT_PLACES.join(" or ")
             ))
         };
@@ -208,13 +122,17 @@ impl Config {
         config.file = path.to_owned();
         config.cache = config.resolve(&config.cache);
         config.known = config.known.as_ref().map(|known| config.resolve(known));
-        Ok(config)
+        for place in 0..config.suites.len() {
+            let own = config.suites[place].known.as_ref().map(|known| config.resolve(known));
+            config.suites[place].known = own;
+        }
+        Ok(Self { text: source, ..config })
     }
 
     fn parse(source: &str) -> std::result::Result<Self, (Range<usize>, String)> {
         let config: Self = toml::from_str(source)
             .map_err(|error| (error.span().unwrap_or(0..0), error.message().to_owned()))?;
-        check_names(config.steps.iter().map(|step| &step.name), &[ROOT, CACHE, REPORT])?;
+        check_names(config.steps.iter().map(|step| &step.name), &[ROOT, CACHE, REPORT, VARIANT])?;
         check_names(config.suites.iter().map(|suite| &suite.name), &[])?;
         for step in &config.steps {
             if step.run.is_empty() || step.run.iter().chain(&step.check).any(Vec::is_empty) {
@@ -222,16 +140,26 @@ impl Config {
             }
         }
         for suite in &config.suites {
-            let fault = |problem: &str| Err((suite.name.span(), problem.to_owned()));
-            if suite.runner_command().is_empty() {
-                return fault("this suite needs a `command`");
-            } else if suite.scopes.is_empty() {
-                return fault("this suite is in no scope, so it would never run");
-            } else if suite.optional && suite.requires.is_none() {
-                return fault(
-                    "`optional` needs `requires`: only missing hardware can leave a suite out",
-                );
+            let is_taken = |name: &&String| {
+                [ROOT, CACHE, REPORT, SOURCE, VARIANT].contains(&name.as_str())
+                    || config.step(name).is_some()
+            };
+            if let Some(fault) = suite.fault() {
+                return Err((suite.name.span(), fault.to_owned()));
+            } else if let Some(name) = suite.matrix.keys().find(is_taken) {
+                return Err((suite.name.span(), format!("the name {name:?} in `matrix` is taken")));
+            } else if suite.source.is_some() && config.step(SOURCE).is_some() {
+                return Err((
+                    suite.name.span(),
+                    "a step's name hides this suite's {source}".into(),
+                ));
             }
+            let axes: Vec<_> = suite
+                .matrix
+                .keys()
+                .map(|name| Spanned::new(suite.name.span(), name.clone()))
+                .collect();
+            check_names(axes.iter(), &[])?;
             if let Some(name) =
                 suite.setup.iter().find(|name| config.step(name.get_ref()).is_none())
             {
@@ -257,11 +185,15 @@ impl Config {
         base.join(path)
     }
 
+    /// Where the cache is, with or without a config.
+    pub fn cache(config: Option<&Self>) -> PathBuf {
+        config.map_or_else(default_cache, |config| config.cache.clone())
+    }
+
     /// Where the history is, with or without a config.
     pub fn history(config: Option<&Self>) -> PathBuf {
         let named = config.and_then(|config| Some(config.resolve(config.history.as_ref()?)));
-        let cache = config.map_or_else(default_cache, |config| config.cache.clone());
-        named.unwrap_or(cache.join("history.sqlite"))
+        named.unwrap_or(Self::cache(config).join("history.sqlite"))
     }
 
     pub fn step(&self, name: &str) -> Option<&Step> {
@@ -272,11 +204,11 @@ impl Config {
         let selected: Vec<_> = self
             .suites
             .iter()
-            .filter(|suite| suite.scopes.iter().any(|name| name == scope))
+            .filter(|suite| suite.scope_names().any(|name| name == scope))
             .collect();
         if selected.is_empty() {
             let scopes: indexmap::IndexSet<_> =
-                self.suites.iter().flat_map(|suite| &suite.scopes).map(String::as_str).collect();
+                self.suites.iter().flat_map(Suite::scope_names).collect();
             return Err(Error(format!(
                 "no suite is in the scope {scope:?}; {}",
                 suggest(scope, scopes)

@@ -1,0 +1,83 @@
+//! `merge`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::judge::Judging;
+use super::output::{Exit, complain, say, warn};
+use crate::config::Config;
+use crate::error::{At, Error, Result};
+use crate::model::Run;
+use crate::text::shown;
+use crate::{record, report, run, shard};
+
+#[derive(Args)]
+pub struct Merge {
+    /// The shards' run folders or XML, or folders and archives that hold them
+    #[arg(required = true, value_name = "SHARD")]
+    paths: Vec<PathBuf>,
+    /// The folder of the whole run, which must be new or empty [default: a new one in the cache]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    judging: Judging,
+}
+
+impl Merge {
+    pub fn execute(self) -> Result<Exit> {
+        let lists = self.judging.lists()?;
+        let mut shards =
+            self.paths.iter().map(|path| report::load(path)).collect::<Result<Vec<_>>>()?.concat();
+        let count = shard::check_fit(&mut shards)?;
+        if let Some(missing) = shard::missing(shards.iter(), count) {
+            // What is there may still show a failure, which outranks the loss.
+            shards.push(Run {
+                problems: vec![format!("{missing}, so nothing is merged")],
+                ..Run::default()
+            });
+            return self.judging.judge(shards, &lists);
+        }
+        let runs = Config::cache(self.judging.config.load_if_any()?).join("runs");
+        let folder = run::new_folder(self.out.as_deref(), &runs)?;
+        match write(shards, &folder) {
+            Ok(run) => self.judging.keep_and_judge(run, &lists),
+            Err(error) => Ok(complain(&error, Exit::Incomplete)),
+        }
+    }
+}
+
+fn write(shards: Vec<Run>, folder: &Path) -> Result<Run> {
+    for run in &shards {
+        let source = Path::new(&run.source);
+        if let Some((shard, own)) = run.shard.zip(source.parent().filter(|_| source.is_file())) {
+            let place = folder.join("shards").join(shard.index.to_string());
+            ["logs", "setup"]
+                .iter()
+                .try_for_each(|name| copy_logs(&own.join(name), &place.join(name)))?;
+        }
+    }
+    let (whole, dropped) = shard::join(shards);
+    if !dropped.is_empty() {
+        warn(
+            "the run lacks the facts in which its shards differ",
+            &Error(Vec::from_iter(dropped).join(", ")),
+        );
+    }
+    record::write_whole(&whole, folder)?;
+    let run = record::read_folder(folder)?;
+    report::write_junit(&run, &folder.join(report::JUNIT))?;
+    say(&format!("The run is in {}", shown(folder)));
+    Ok(run)
+}
+
+/// Plain files alone: a shard from elsewhere could link to any file of this machine.
+fn copy_logs(from: &Path, to: &Path) -> Result<()> {
+    let entries = walkdir::WalkDir::new(from).follow_root_links(false).into_iter().flatten();
+    for file in entries.filter(|entry| entry.file_type().is_file()) {
+        let copy = to.join(file.path().strip_prefix(from).expect("found below it"));
+        std::fs::create_dir_all(copy.parent().unwrap_or(to)).at(to)?;
+        std::fs::copy(file.path(), &copy).at(&copy)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! `init`, `doctor` and `pack`, which get a project and a machine ready.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::inputs::ConfigPlace;
+use super::lists::Lists;
+use super::output::{Exit, Output, complain, print};
+use crate::error::Result;
+use crate::init::{self, Project};
+use crate::{doctor, run};
+
+#[derive(Args)]
+pub struct Init {
+    /// [default: each that the folder shows signs of]
+    #[arg(long, value_name = "KIND")]
+    kind: Vec<Project>,
+}
+
+impl Init {
+    pub fn execute(self) -> Result<Exit> {
+        let files = init::init(&self.kind)?.join(" and ");
+        print(|out| writeln!(out, "Wrote {files}. Next: `harness doctor`, then `harness run`"))?;
+        Ok(Exit::Passed)
+    }
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Only the suites of this scope [default: all suites]
+    #[arg(long, value_name = "NAME")]
+    scope: Option<String>,
+    #[command(flatten)]
+    config: ConfigPlace,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Doctor {
+    pub fn execute(self) -> Result<Exit> {
+        let config = self.config.load()?;
+        let suites = self
+            .scope
+            .map_or(Ok(config.suites.iter().collect()), |scope| config.suites_in(&scope))?;
+        let diagnosis = doctor::examine(config, &suites, &Lists::new(None, Some(config)).paths())?;
+        self.output.show(&diagnosis)?;
+        Ok(if diagnosis.missing.is_empty() { Exit::Passed } else { Exit::Incomplete })
+    }
+}
+
+#[derive(Args)]
+pub struct Pack {
+    /// Where the binaries go
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// Take the suites of this scope
+    #[arg(long, value_name = "NAME", default_value = "smoke")]
+    scope: String,
+    #[command(flatten)]
+    config: ConfigPlace,
+}
+
+impl Pack {
+    pub fn execute(self) -> Result<Exit> {
+        let config = self.config.load()?;
+        let packed = run::pack(config, &config.suites_in(&self.scope)?, &self.folder);
+        Ok(packed.map_or_else(|error| complain(&error, Exit::Incomplete), |()| Exit::Passed))
+    }
+}

@@ -1,0 +1,185 @@
+//! What a config says of some of a suite's tests: scopes, overrides and log checks.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+
+use bytesize::ByteSize;
+use regex::bytes::{Regex, RegexBuilder};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use wildmatch::WildMatch;
+
+use super::units::{Gpus, Timeout, WrittenGpus, WrittenTimeout};
+use crate::known::{Condition, Wanted, key};
+use crate::model::{Facts, TestId};
+
+const LABEL: &str = "label:";
+
+/// A test's name or `Class.name`, or `label:NAME` for a CTest label or a pytest mark. `*` and `?`
+/// are wildcards.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(from = "String")]
+#[schemars(with = "String")]
+pub struct TestPattern {
+    pub text: String,
+    glob: WildMatch,
+}
+
+impl From<String> for TestPattern {
+    fn from(text: String) -> Self {
+        Self { glob: WildMatch::new(text.strip_prefix(LABEL).unwrap_or(&text)), text }
+    }
+}
+
+impl TestPattern {
+    pub fn matches(&self, id: &TestId, labels: &[String]) -> bool {
+        if self.text.starts_with(LABEL) {
+            return labels.iter().any(|label| self.glob.matches(label));
+        }
+        // As in the list, `test_a*` must not take in every test of a module `test_a`.
+        let in_class =
+            |joiner: &&str| key::spellings(id, joiner).iter().any(|form| self.glob.matches(form));
+        self.glob.matches(&id.name)
+            || key::JOINERS.iter().filter(|joiner| self.text.contains(**joiner)).any(in_class)
+    }
+
+    /// As `--filter` reads it: a text without wildcards may be any part of `Class::name`.
+    pub fn is_found_in(&self, id: &TestId, labels: &[String]) -> bool {
+        let is_plain = !self.text.contains(['*', '?']) && !self.text.starts_with(LABEL);
+        self.matches(id, labels) || is_plain && id.to_string().contains(&self.text)
+    }
+}
+
+/// The part of a suite that is in one scope.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Scope {
+    /// Only these tests. By default, all.
+    pub include: Option<Vec<TestPattern>>,
+    #[serde(default)]
+    pub exclude: Vec<TestPattern>,
+    /// In place of the suite's.
+    pub minimum: Option<usize>,
+}
+
+impl Scope {
+    pub fn has(&self, id: &TestId, labels: &[String]) -> bool {
+        let any = |patterns: &Vec<TestPattern>| patterns.iter().any(|p| p.matches(id, labels));
+        self.include.as_ref().is_none_or(any) && !any(&self.exclude)
+    }
+}
+
+/// Facts that the run must have, as in an entry of the list.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(try_from = "BTreeMap<String, Wanted>")]
+#[schemars(with = "BTreeMap<String, Wanted>")]
+pub struct When(Vec<Condition>);
+
+impl TryFrom<BTreeMap<String, Wanted>> for When {
+    type Error = String;
+
+    fn try_from(wanted: BTreeMap<String, Wanted>) -> Result<Self, String> {
+        let conditions = wanted.iter().map(|(fact, wanted)| Condition::new(fact, wanted));
+        conditions.collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl When {
+    pub fn fits(&self, facts: &Facts) -> bool {
+        self.0.iter().all(|condition| condition.fits(facts))
+    }
+}
+
+/// Settings for some tests, or on some machines. A later override outranks an earlier one.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Override {
+    /// By default, all.
+    pub tests: Option<Vec<TestPattern>>,
+    #[serde(default)]
+    #[schemars(!default)]
+    pub when: When,
+    /// It outranks CTest's TIMEOUT too.
+    #[schemars(with = "Option<WrittenTimeout>")]
+    pub timeout: Option<Timeout>,
+    pub cpus: Option<NonZeroU16>,
+    #[schemars(with = "Option<WrittenGpus>")]
+    pub gpus: Option<Gpus>,
+    /// Nothing else runs beside these tests.
+    pub serial: Option<bool>,
+    /// Tests that share a lock do not run together.
+    #[serde(default)]
+    pub locks: Vec<String>,
+    pub may_leave_processes: Option<bool>,
+    pub log: Option<LogRules>,
+}
+
+/// Checks of each test's output. An override's patterns add to the suite's, and `[]` drops those.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LogRules {
+    /// Each must match a line of a test that passes.
+    pub require: Option<Vec<LinePattern>>,
+    /// None may match a line.
+    pub forbid: Option<Vec<LinePattern>>,
+    /// The most lines that a test may print.
+    pub max_lines: Option<u64>,
+    /// The most that a test may print. The default is `512 MiB`.
+    #[schemars(with = "Option<String>")]
+    pub max_bytes: Option<ByteSize>,
+    /// How much of a test's output is kept, such as `4 MiB`.
+    #[schemars(with = "Option<String>")]
+    pub keep: Option<ByteSize>,
+}
+
+impl LogRules {
+    pub fn add(&mut self, later: &Self) {
+        for (own, later) in [(&mut self.require, &later.require), (&mut self.forbid, &later.forbid)]
+        {
+            match later.as_deref() {
+                None => {}
+                Some([]) => *own = None,
+                Some(more) => own.get_or_insert_default().extend_from_slice(more),
+            }
+        }
+        self.max_lines = later.max_lines.or(self.max_lines);
+        self.max_bytes = later.max_bytes.or(self.max_bytes);
+        self.keep = later.keep.or(self.keep);
+    }
+}
+
+/// A regular expression, searched in each line.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String")]
+pub struct LinePattern(pub Regex);
+
+impl TryFrom<String> for LinePattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let refuse = |why: &str| format!("{text:?} is not a pattern for a line: {why}");
+        let compiled = RegexBuilder::new(&text).multi_line(true).crlf(true).build();
+        let compiled = compiled.map_err(|error| {
+            refuse(
+                error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: "),
+            )
+        })?;
+        let parsed =
+            regex_syntax::ParserBuilder::new().utf8(false).multi_line(true).build().parse(&text);
+        match parsed.is_ok_and(|parsed| spans_lines(&parsed)) {
+            true => Err(refuse("it has a line end, \\A or \\z")),
+            false => Ok(Self(compiled)),
+        }
+    }
+}
+
+/// Such a pattern would never match, and so forbid nothing.
+fn spans_lines(parsed: &regex_syntax::hir::Hir) -> bool {
+    use regex_syntax::hir::{HirKind, Look};
+    match parsed.kind() {
+        HirKind::Literal(literal) => literal.0.contains(&b'\n'),
+        HirKind::Look(look) => matches!(look, Look::Start | Look::End),
+        other => other.subs().iter().any(spans_lines),
+    }
+}

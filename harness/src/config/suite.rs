@@ -1,0 +1,263 @@
+//! A suite, and the variants that its matrix makes of it.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use super::rules::{LogRules, Override, Scope};
+use super::units::{Gpus, Time, Timeout, WrittenGpus, WrittenTimeout};
+use crate::model::{self, Facts};
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Suite {
+    #[schemars(with = "String")]
+    pub name: Spanned<String>,
+    pub kind: Runner,
+    /// The scopes that select this suite.
+    #[serde(default = "default_scopes")]
+    pub scopes: Vec<String>,
+    /// Scopes that select a part of it.
+    #[serde(default)]
+    pub scope: BTreeMap<String, Scope>,
+    /// Where the runner starts. With `source`, it is relative to the checkout.
+    #[serde(default)]
+    pub dir: PathBuf,
+    pub source: Option<Source>,
+    /// The runner. Optional for cargo, pytest and ctest.
+    pub command: Option<Vec<String>>,
+    /// Further arguments. For cargo, those after `--` go to the test binaries.
+    #[serde(default)]
+    pub args: Vec<String>,
+    /// For a `command` suite: a command that prints each test's classname, a tab and its name.
+    pub list: Option<Vec<String>>,
+    /// Goes before each test or pytest worker, such as `["mpirun", "-n", "8"]`.
+    #[serde(default)]
+    pub launcher: Vec<String>,
+    /// For each test, or for the whole of a `command` suite. The default is 10 minutes.
+    #[schemars(with = "Option<WrittenTimeout>")]
+    pub timeout: Option<Timeout>,
+    /// For listing the tests, and for a pytest worker's start.
+    #[serde(default = "default_startup_timeout")]
+    pub startup_timeout: Time,
+    /// The most of its tests that run at once. With a launcher the default is 1.
+    pub jobs: Option<NonZeroU16>,
+    /// The CPU slots that each test takes.
+    pub cpus: Option<NonZeroU16>,
+    /// The GPUs that each test has to itself.
+    #[schemars(with = "Option<WrittenGpus>")]
+    pub gpus: Option<Gpus>,
+    /// A process that outlives its test is ended all the same, but does not fail the test.
+    #[serde(default)]
+    pub may_leave_processes: bool,
+    pub log: Option<LogRules>,
+    #[serde(default, rename = "override")]
+    pub overrides: Vec<Override>,
+    /// The suite runs once for each combination. Each name is a placeholder and a fact.
+    #[serde(default)]
+    pub matrix: BTreeMap<String, Vec<String>>,
+    /// Its own list of known failures, in place of the config's.
+    pub known: Option<PathBuf>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// The names of the steps to take first, in order.
+    #[serde(default)]
+    #[schemars(with = "Vec<String>")]
+    pub setup: Vec<Spanned<String>>,
+    /// Facts to record: a value, or a command that prints one.
+    #[serde(default)]
+    pub facts: BTreeMap<String, FactSource>,
+    /// The run is incomplete if fewer tests ran.
+    #[serde(default)]
+    pub minimum: usize,
+    /// The exit codes by which a `command` suite says that tests failed.
+    #[serde(default = "default_failure_codes")]
+    pub failure_codes: Vec<i32>,
+    /// Hardware without which the suite cannot run. Without `gpus`, each test has all the GPUs.
+    pub requires: Option<Hardware>,
+    /// If its hardware is missing, leave the suite out and say so.
+    #[serde(default)]
+    pub optional: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Runner {
+    Cargo,
+    Pytest,
+    Ctest,
+    Gtest,
+    Command,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Hardware {
+    Gpu,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a text, or a command as an array of texts")]
+pub enum FactSource {
+    Value(String),
+    Command(Vec<String>),
+}
+
+/// Tests from another repository.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    /// A URL, or a path.
+    pub git: String,
+    /// A branch, a tag or a full commit hash.
+    #[serde(rename = "ref")]
+    pub revision: String,
+    /// Check out only these.
+    #[serde(default)]
+    pub paths: Vec<String>,
+}
+
+fn default_scopes() -> Vec<String> {
+    vec!["smoke".into(), "all".into()]
+}
+
+fn default_failure_codes() -> Vec<i32> {
+    vec![1]
+}
+
+fn default_startup_timeout() -> Time {
+    Time(Duration::from_secs(300))
+}
+
+impl Suite {
+    pub fn name(&self) -> &str {
+        self.name.get_ref()
+    }
+
+    pub fn runner_command(&self) -> Vec<String> {
+        let default: &[&str] = match self.kind {
+            Runner::Cargo => &["cargo", "test"],
+            Runner::Pytest => &["python3", "-m", "pytest"],
+            Runner::Ctest => &["ctest"],
+            Runner::Gtest | Runner::Command => &[],
+        };
+        self.command
+            .clone()
+            .unwrap_or_else(|| default.iter().map(|word| word.to_string()).collect())
+    }
+
+    pub fn scope_names(&self) -> impl Iterator<Item = &str> {
+        self.scopes.iter().chain(self.scope.keys()).map(String::as_str)
+    }
+
+    pub fn most_jobs(&self) -> usize {
+        let usual = if self.launcher.is_empty() { usize::MAX } else { 1 };
+        self.jobs.map_or(usual, |jobs| jobs.get().into())
+    }
+
+    pub fn may_use_gpus(&self) -> bool {
+        let mut named = self.overrides.iter().map(|rule| rule.gpus).chain([self.gpus]).flatten();
+        self.requires.is_some() || named.any(|gpus| gpus != Gpus::Count(0))
+    }
+
+    pub fn variants(&self) -> Vec<Variant<'_>> {
+        let mut all = vec![Facts::new()];
+        for (axis, values) in &self.matrix {
+            let with = |before: &Facts, value: &String| {
+                before.clone().into_iter().chain([(axis.clone(), value.clone())]).collect()
+            };
+            all = all
+                .iter()
+                .flat_map(|before| values.iter().map(|value| with(before, value)))
+                .collect();
+        }
+        all.into_iter().map(|values| Variant::new(self, values)).collect()
+    }
+
+    /// What is wrong with it, apart from its names.
+    pub(super) fn fault(&self) -> Option<&'static str> {
+        let is_whole = self.kind == Runner::Command;
+        let names_tests = self.overrides.iter().any(|rule| rule.tests.is_some())
+            || self
+                .scope
+                .values()
+                .any(|scope| scope.include.is_some() || !scope.exclude.is_empty());
+        let values = || self.matrix.values();
+        let is_repeated =
+            |values: &Vec<String>| (1..values.len()).any(|at| values[..at].contains(&values[at]));
+        let faults = [
+            (self.runner_command().is_empty(), "this suite needs a `command`"),
+            (
+                self.scope_names().next().is_none(),
+                "this suite is in no scope, so it would never run",
+            ),
+            (
+                self.optional && !self.may_use_gpus(),
+                "`optional` needs `requires` or `gpus`: only missing hardware can leave a suite out",
+            ),
+            (
+                self.list.is_some() && !is_whole,
+                "`list` is for a `command` suite; the others list their own tests",
+            ),
+            (
+                is_whole && names_tests,
+                "a `command` suite runs whole, so its scopes and overrides cannot name tests",
+            ),
+            (
+                values().any(Vec::is_empty),
+                "a name in `matrix` has no values, so the suite would never run",
+            ),
+            (values().any(is_repeated), "a value is twice in `matrix`"),
+            (
+                values().flatten().any(|value| value.is_empty() || value.contains(',')),
+                "a value in `matrix` is empty or has a comma",
+            ),
+            (
+                self.facts
+                    .keys()
+                    .any(|fact| self.matrix.contains_key(fact) || fact == model::VARIANT),
+                "`facts` has `variant` or a name of `matrix`, which are facts already",
+            ),
+        ];
+        faults.into_iter().find_map(|(is_so, fault)| is_so.then_some(fault))
+    }
+}
+
+/// A suite with one value for each name of its matrix.
+#[derive(Clone)]
+pub struct Variant<'a> {
+    pub suite: &'a Suite,
+    pub values: Facts,
+    /// Like `backend=hip,nccl=2.30`, if there is a matrix.
+    pub name: Option<String>,
+    /// The suite's name and the variant's.
+    pub label: String,
+}
+
+impl<'a> Variant<'a> {
+    fn new(suite: &'a Suite, values: Facts) -> Self {
+        let pairs: Vec<_> = values.iter().map(|(axis, value)| format!("{axis}={value}")).collect();
+        let name = (!pairs.is_empty()).then(|| pairs.join(","));
+        Self { suite, values, label: model::label(suite.name(), name.as_deref()), name }
+    }
+
+    /// A name for a file or folder that no other variant has.
+    pub fn file_name(&self) -> String {
+        crate::text::file_name(self.suite.name(), self.values.values())
+    }
+
+    /// The facts that take no command.
+    pub fn written_facts(&self) -> Facts {
+        let written = self.suite.facts.iter().filter_map(|(name, source)| match source {
+            FactSource::Value(value) => Some((name.clone(), value.trim().to_owned())),
+            FactSource::Command(_) => None,
+        });
+        let name = self.name.clone().map(|name| (model::VARIANT.to_owned(), name));
+        written.chain(self.values.clone()).chain(name).collect()
+    }
+}

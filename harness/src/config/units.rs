@@ -1,0 +1,101 @@
+//! Values that a config writes in words.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+use serde_untagged::UntaggedEnumVisitor;
+
+/// A length of time, such as `90s` or `1h 30m`.
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String")]
+pub struct Time(pub Duration);
+
+impl std::str::FromStr for Time {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let plausible =
+            |length: &Duration| !length.is_zero() && length.as_secs() <= u32::MAX.into();
+        let length = humantime::parse_duration(text).ok().filter(plausible);
+        length
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a length of time like \"90s\" or \"5m\""))
+    }
+}
+
+impl TryFrom<String> for Time {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+/// A limit. A part that is absent stays as it was.
+#[derive(Clone, Copy, Default)]
+pub struct Timeout {
+    pub base: Option<Duration>,
+    pub per_gpu: Option<Duration>,
+}
+
+/// A base, plus an amount for each GPU.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ScaledTime {
+    base: Option<Time>,
+    per_gpu: Option<Time>,
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged, rename = "Timeout")]
+#[expect(dead_code, reason = "only for the schema")]
+pub enum WrittenTimeout {
+    Fixed(Time),
+    Scaled(ScaledTime),
+}
+
+impl<'de> Deserialize<'de> for Timeout {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        UntaggedEnumVisitor::new()
+            .expecting(r#"a length of time like "90s", or { base = "40s", per_gpu = "3s" }"#)
+            .string(|text| {
+                let Time(base) = text.parse().map_err(serde::de::Error::custom)?;
+                Ok(Self { base: Some(base), per_gpu: Some(Duration::ZERO) })
+            })
+            .map(|table| {
+                let ScaledTime { base, per_gpu } = table.deserialize()?;
+                Ok(Self { base: base.map(|time| time.0), per_gpu: per_gpu.map(|time| time.0) })
+            })
+            .deserialize(input)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gpus {
+    All,
+    Count(usize),
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged, rename = "Gpus")]
+#[expect(dead_code, reason = "only for the schema")]
+pub enum WrittenGpus {
+    Count(u16),
+    All(#[schemars(extend("const" = "all"))] String),
+}
+
+impl<'de> Deserialize<'de> for Gpus {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        const WANTED: &str = r#"a number of GPUs, or "all""#;
+        UntaggedEnumVisitor::new()
+            .expecting(WANTED)
+            .u16(|count| Ok(Self::Count(count.into())))
+            .string(|text| match text {
+                "all" => Ok(Self::All),
+                _ => Err(serde::de::Error::custom(format!("{text:?} is not {WANTED}"))),
+            })
+            .deserialize(input)
+    }
+}

@@ -1,0 +1,68 @@
+//! AMD's GPUs, through HIP. Unlike sysfs, it can have a card do work.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+use hip_sys::hiprt::{self, hipDevice_t, hipMemcpyKind};
+
+use super::{CHECKED_BYTES, Checked, Found, Gpus, Lack, PATTERN, Vendor, amd, cuda};
+
+const NO_DEVICE: c_int = 100;
+
+/// Calls a HIP function, and takes its result as an integer: newer releases return codes that the
+/// bindings' enum lacks.
+macro_rules! hip {
+    ($name:ident($($argument:expr => $type:ty),*)) => {{
+        let typed: unsafe extern "C" fn($($type),*) -> hiprt::hipError_t = hiprt::$name;
+        let function: unsafe extern "C" fn($($type),*) -> c_int = std::mem::transmute(typed);
+        match function($($argument),*) {
+            0 => Ok(()),
+            code => Err(code),
+        }
+    }};
+}
+
+fn says(code: c_int) -> String {
+    format!("HIP gives the error {code}")
+}
+
+pub fn find() -> Found {
+    let (mut count, mut name) = (0, [0 as c_char; 256]);
+    // SAFETY: the outputs are valid, and the name keeps a zero at its end.
+    let asked = unsafe {
+        hip!(hipGetDeviceCount(&mut count => *mut c_int)).and_then(|()| match count {
+            0 => Err(NO_DEVICE),
+            _ => hip!(hipDeviceGetName(name.as_mut_ptr() => *mut c_char, 255 => c_int, 0 => hipDevice_t)),
+        })
+    };
+    // Releases differ in their error for a machine without a card.
+    let in_sysfs = amd::find();
+    asked.map_err(|code| Lack {
+        reason: says(code),
+        is_sick: code != NO_DEVICE && in_sysfs.is_ok(),
+    })?;
+    // The layout of HIP's device properties changes between releases, so sysfs gives the rest.
+    let mut facts = in_sysfs.map(|gpus| gpus.facts).unwrap_or_default();
+    // SAFETY: as above, it ends in a zero.
+    facts.insert("gpu".into(), unsafe { CStr::from_ptr(name.as_ptr()) }.to_string_lossy().into());
+    let mut lists = [amd::VISIBLE, cuda::VISIBLE].into_iter().flat_map(std::env::var);
+    let devices = super::visible(lists.find(|list| !list.is_empty()), count as usize);
+    Ok(Gpus { vendor: Vendor::Amd, devices, facts })
+}
+
+/// Has the first visible device fill memory, and reads that back.
+pub fn check() -> Checked {
+    if amd::find().is_ok() {
+        amd::check()?;
+    }
+    let (mut memory, mut read_back) = (null_mut(), vec![0u8; CHECKED_BYTES]);
+    let (host, to_host) = (read_back.as_mut_ptr().cast(), hipMemcpyKind::hipMemcpyDeviceToHost);
+    // SAFETY: both buffers have this size. The process ends next, which frees the device's.
+    let mut fill = || unsafe {
+        hip!(hipMalloc(&mut memory => *mut *mut c_void, CHECKED_BYTES => usize))?;
+        hip!(hipMemset(memory => *mut c_void, PATTERN.into() => c_int, CHECKED_BYTES => usize))?;
+        hip!(hipMemcpy(host => *mut c_void, memory => *const c_void, CHECKED_BYTES => usize, to_host => hipMemcpyKind))
+    };
+    fill().map_err(says)?;
+    super::compare(&read_back)
+}

@@ -1,0 +1,205 @@
+//! A CTest project. CTest lists the tests, and the harness starts each itself, so that it can give
+//! a test its own GPUs and outrank its TIMEOUT. What only CTest can do is left to CTest.
+
+mod arguments;
+mod judge;
+mod listing;
+mod search;
+mod variables;
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::Mutex;
+
+use rustix::process::Signal;
+
+use super::{Adapter, Listing};
+use crate::error::{Error, Result};
+use crate::model::{Failure, Kind, Outcome, Results, TestResult};
+use crate::process::{Ending, Lingering, Process};
+use crate::run::attempt::Attempt;
+use crate::run::session::Session;
+use crate::sync::Locked;
+use crate::text::regex_escaped;
+use arguments::Arguments;
+use judge::Judge;
+use listing::Test;
+
+const SOME_TESTS_FAILED: i32 = 8;
+struct CTest {
+    tests: Vec<Test>,
+    arguments: Arguments,
+    /// What fixtures have started for later tests.
+    lingering: Mutex<Vec<Lingering>>,
+}
+
+pub fn list(session: &mut Session) -> Result<Listing> {
+    let tests = ask(session, session.runner()?)?;
+    if let Some(test) =
+        tests.iter().find(|test| !test.property("GENERATED_RESOURCE_SPEC_FILE").is_null())
+    {
+        let advice = "which needs one CTest for all tests; use a `command` suite";
+        return Err(Error(format!("{} has GENERATED_RESOURCE_SPEC_FILE, {advice}", test.name)));
+    }
+    let arguments =
+        Arguments::new([session.suite.runner_command(), session.suite.args.clone()].concat());
+    let is_complete = !arguments.is_filtered;
+    let mut listed = listing::describe(&tests);
+    let adapter = CTest { tests, arguments, lingering: Mutex::default() };
+    for (listed, _) in
+        listed.iter_mut().zip(&adapter.tests).filter(|(_, test)| adapter.is_left_to_ctest(test))
+    {
+        // Two CTests would hand out the same resources.
+        listed.own.locks.push(format!("CTest of {}", session.suite.name()));
+    }
+    Ok(Listing { tests: listed, unselected: Vec::new(), is_complete, adapter: Box::new(adapter) })
+}
+
+fn ask(session: &Session, mut ctest: Command) -> Result<Vec<Test>> {
+    listing::parse(&session.output_of(ctest.arg("--show-only=json-v1"), "list")?)
+}
+
+impl Adapter for CTest {
+    fn run(&self, attempt: &Attempt) -> Result<Results> {
+        let test = &self.tests[attempt.test];
+        let result = match self.is_left_to_ctest(test) {
+            _ if test.is("DISABLED") => TestResult::new(Outcome::Skipped("disabled".into()), 0.0),
+            true => self.run_through_ctest(attempt, test)?,
+            false => self.run_directly(attempt, test)?,
+        };
+        Ok(vec![(attempt.id.clone(), result)])
+    }
+
+    fn release(&self, _session: &Session, lane: Option<usize>) {
+        if lane.is_none() {
+            self.lingering.locked().clear();
+        }
+    }
+}
+
+impl CTest {
+    fn is_left_to_ctest(&self, test: &Test) -> bool {
+        self.arguments.need_ctest || !test.property("RESOURCE_GROUPS").is_null()
+    }
+
+    fn ctest_for(&self, attempt: &Attempt) -> Result<Command> {
+        let mut ctest = attempt.session.environment.command(&self.arguments.unfiltered)?;
+        ctest.args(["-R", &format!("^{}$", regex_escaped(&attempt.id.name)), "-FA", ".*"]);
+        Ok(ctest)
+    }
+
+    fn run_directly(&self, attempt: &Attempt, test: &Test) -> Result<TestResult> {
+        let not_started = |message: &str, text: &str| {
+            Ok(TestResult::new(Outcome::Failed(Failure::new(Kind::NotStarted, message, text)), 0.0))
+        };
+        let folder = test
+            .property("WORKING_DIRECTORY")
+            .as_str()
+            .map_or(&*attempt.session.environment.folder, Path::new);
+        if let Some(file) = test.list("REQUIRED_FILES").find(|file| !folder.join(file).exists()) {
+            return not_started(
+                "Required Files Missing",
+                &format!("Unable to find required file: {file}"),
+            );
+        }
+        let mut words = test.command.clone();
+        if words.is_empty() {
+            // An earlier test may have built the program since.
+            let is_same = |again: &Test| {
+                again.name == test.name
+                    && again.property("WORKING_DIRECTORY") == test.property("WORKING_DIRECTORY")
+            };
+            words.extend(
+                ask(attempt.session, self.ctest_for(attempt)?)?
+                    .into_iter()
+                    .find(is_same)
+                    .into_iter()
+                    .flat_map(|again| again.command),
+            );
+        }
+        let Some((program, arguments)) = words.split_first() else {
+            return not_started("Unable to find executable", "");
+        };
+        let mut command = Command::new(program);
+        command.args(arguments).current_dir(folder).envs(&attempt.session.environment.variables);
+        let judge = match variables::apply(test, &mut command)
+            .and_then(|()| Judge::new(test, attempt.log_checks()))
+        {
+            Ok(judge) => judge,
+            Err(why) => return not_started("Invalid Test Properties", &why),
+        };
+        self.supervise(attempt, test, (command, judge), |process, status| {
+            let output = process.log.tail();
+            Ok(process.watcher.outcome(test, status, &output))
+        })
+    }
+
+    fn run_through_ctest(&self, attempt: &Attempt, test: &Test) -> Result<TestResult> {
+        let folder = attempt.session.context.scratch.new_folder()?;
+        let (report, mut command) = (folder.path().join("report.xml"), self.ctest_for(attempt)?);
+        // The harness's own limit comes first, and gathers evidence.
+        let limit = attempt.settings.limit.as_secs() + 60;
+        command.args(["--verbose", "--timeout", &limit.to_string(), "--output-junit"]).arg(&report);
+        self.supervise(
+            attempt,
+            test,
+            (command, Judge::plain(attempt.log_checks())),
+            |process, status| {
+                let ending = Ending::Exited(status);
+                let (mut results, whole) = super::read_report(&report, process, &ending)?;
+                attempt.session.doubt(whole.and(super::check_exit(
+                    process,
+                    &ending,
+                    &results,
+                    &[SOME_TESTS_FAILED],
+                )));
+                results.retain(|(id, _)| id == attempt.id);
+                // With --repeat the report has only the last attempt, so the output alone shows a flake.
+                let has_failed_once = process.log.tail().lines().any(|line| {
+                    line.contains(" Test ") && line.contains("***") && line.ends_with(" sec")
+                });
+                Ok(match results.pop().map_or(Outcome::NotRun, |(_, result)| result.outcome) {
+                    Outcome::Passed if has_failed_once => Outcome::after_unreported_failure(),
+                    outcome => outcome,
+                })
+            },
+        )
+    }
+
+    /// `decide` gives the outcome if the command exits.
+    fn supervise(
+        &self,
+        attempt: &Attempt,
+        test: &Test,
+        (command, judge): (Command, Judge),
+        decide: impl FnOnce(&mut Process<Judge>, std::process::ExitStatus) -> Result<Outcome>,
+    ) -> Result<TestResult> {
+        let mut process = attempt.start(command, judge)?;
+        if let Some(signal) = test.property("TIMEOUT_SIGNAL_NAME").as_str().and_then(signal_named) {
+            let grace = listing::time(test.property("TIMEOUT_SIGNAL_GRACE_PERIOD"));
+            process.farewell = (signal, grace.unwrap_or(process.farewell.1));
+        }
+        let ending = process.wait_for_exit(attempt.settings.limit)?;
+        let is_setup = test.list("FIXTURES_SETUP").next().is_some();
+        if is_setup {
+            process.drain()
+        } else {
+            process.end()
+        }
+        let outcome = match ending {
+            Ending::Exited(status) => decide(&mut process, status)?,
+            _ => attempt.cut_off(&ending, &process),
+        };
+        let result = attempt.conclude(&mut process, outcome);
+        if is_setup && !result.outcome.is_failure() {
+            self.lingering.locked().push(process.linger());
+        }
+        Ok(result)
+    }
+}
+
+fn signal_named(name: &str) -> Option<Signal> {
+    Signal::from_named_raw(
+        (1..32).find(|number| signal_hook::low_level::signal_name(*number) == Some(name))?,
+    )
+}

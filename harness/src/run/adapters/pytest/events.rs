@@ -1,0 +1,169 @@
+//! What the plug-in is told and what it answers, and the outcome that a test's phases add up to.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId};
+use crate::report::{failure_kind, skip_outcome};
+
+/// Orders are numbered from 1. One without a node ends the worker.
+#[derive(Default, Serialize)]
+pub struct Order<'a> {
+    pub node: Option<&'a str>,
+    pub then: Option<&'a str>,
+    pub stacks_after: Option<f64>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Deselected {
+        nodes: Vec<String>,
+    },
+    NotCollected {
+        node: String,
+        failed: bool,
+        message: String,
+        text: String,
+    },
+    /// The worker is ready. Only the first one lists its tests.
+    Collected {
+        tests: Vec<Collected>,
+        facts: Facts,
+    },
+    Started {
+        order: u64,
+    },
+    Phase(Phase),
+    /// With `stops`, pytest's own options ask for no more tests.
+    Finished {
+        order: u64,
+        stops: bool,
+    },
+    Missing {
+        node: String,
+    },
+    InternalError {
+        text: String,
+    },
+    /// pytest is about to return its own exit code, and not that of an exception.
+    Ended,
+}
+
+#[derive(Deserialize)]
+pub struct Collected {
+    pub node: String,
+    pub labels: Vec<String>,
+    /// Those of `xdist_group` marks.
+    pub groups: Vec<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Phase {
+    /// 0 for the late teardown of a shared fixture.
+    pub order: u64,
+    node: String,
+    phase: String,
+    pub outcome: String,
+    message: String,
+    pub text: String,
+}
+
+/// The names that pytest's own XML gives to `dir/file.py::Class::test[a::b]`.
+pub fn test_id(node: &str) -> TestId {
+    let (address, parameters) = node.split_at(node.find('[').unwrap_or(node.len()));
+    let mut parts: Vec<String> = address.split("::").map(str::to_owned).collect();
+    parts[0] = parts[0].strip_suffix(".py").unwrap_or(&parts[0]).replace('/', ".");
+    let name = parts.pop().unwrap_or_default() + parameters;
+    TestId::new(&parts.join("."), &name)
+}
+
+impl Event {
+    /// What it says of anything but the running test.
+    pub fn into_finding(self) -> Option<(TestId, Outcome)> {
+        let inexcusable = |message: &str, text| {
+            let mut failure = Failure::new(Kind::Error, message, text);
+            Arc::make_mut(&mut failure).excusable = false;
+            Outcome::Failed(failure)
+        };
+        match self {
+            Self::NotCollected { node, failed: true, text, .. } => {
+                Some((test_id(&node), inexcusable("collection failure", text)))
+            }
+            Self::NotCollected { node, message, .. } => Some((
+                test_id(&node),
+                Outcome::Skipped(format!("{SKIPPED_MODULE}: {message}").into()),
+            )),
+            Self::InternalError { text } => {
+                Some((TestId::new("pytest", "internal"), inexcusable("internal error", text)))
+            }
+            Self::Phase(phase) if phase.outcome == "failed" => {
+                Some((test_id(&phase.node), Outcome::Failed(phase.failure())))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Phase {
+    fn failure(&self) -> Arc<Failure> {
+        let plain = match &*self.phase {
+            "call" => Kind::Failure,
+            "setup" | "teardown" => Kind::Error,
+            // pytest-forked reports a process's death outside the phases.
+            _ => Kind::Crash,
+        };
+        Failure::new(failure_kind(plain, "", &self.message), &self.message, &self.text)
+    }
+}
+
+/// One test on one rank.
+#[derive(Default)]
+pub struct Progress {
+    outcome: Option<Outcome>,
+    /// Under pytest-rerunfailures.
+    failed_attempt: Option<Arc<Failure>>,
+    /// A failure that such a plug-in has not yet reported, and never will if the teardown hangs.
+    held_back: Option<Arc<Failure>>,
+    pub is_finished: bool,
+}
+
+impl Progress {
+    pub fn note(&mut self, phase: &Phase) {
+        if phase.outcome == "held" {
+            self.held_back.get_or_insert_with(|| phase.failure());
+            return;
+        }
+        self.held_back = None;
+        match (&*phase.outcome, &mut self.outcome) {
+            ("rerun", own) => (self.failed_attempt, *own) = (Some(phase.failure()), None),
+            ("failed", Some(Outcome::Failed(first))) => {
+                Arc::make_mut(first).absorb(phase.failure())
+            }
+            ("failed", own) => *own = Some(Outcome::Failed(phase.failure())),
+            (_, Some(Outcome::Failed(_))) => {}
+            ("skipped", own) => {
+                *own = Some(
+                    self.failed_attempt
+                        .take()
+                        .map_or_else(|| skip_outcome(&phase.message), Outcome::Failed),
+                )
+            }
+            ("passed", own) if phase.phase == "call" => {
+                *own = Some(self.failed_attempt.take().map_or(Outcome::Passed, Outcome::Flaky))
+            }
+            _ => {}
+        }
+    }
+
+    /// A failed attempt stands unless the test went on to pass and to end.
+    pub fn outcome(self) -> Outcome {
+        let held_back = self.held_back.filter(|_| !self.is_finished);
+        match self.outcome {
+            Some(Outcome::Flaky(failure)) if !self.is_finished => Outcome::Failed(failure),
+            Some(outcome) => outcome,
+            None => held_back.or(self.failed_attempt).map_or(Outcome::NotRun, Outcome::Failed),
+        }
+    }
+}

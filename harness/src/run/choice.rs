@@ -1,0 +1,159 @@
+//! Which suites, variants and tests a selection takes.
+
+use foldhash::HashSet;
+
+use super::adapters::{Listed, Listing};
+use super::request::Selection;
+use crate::config::{Config, TestPattern, Variant};
+use crate::error::{Error, Result};
+use crate::known::key;
+use crate::model::{Outcome, Run, SuiteRun, TestId};
+use crate::text::suggest;
+use crate::triage::Expectations;
+
+const USUAL_SCOPE: &str = "smoke";
+
+pub struct Choice<'a> {
+    pub scope: String,
+    pub variants: Vec<Variant<'a>>,
+    selection: &'a Selection,
+    filters: Vec<TestPattern>,
+    to_rerun: Option<Vec<Unsettled>>,
+}
+
+/// What an earlier run left open in one suite.
+struct Unsettled {
+    /// Absent for a raw report, which may be of any suite.
+    label: Option<String>,
+    /// Absent if it is unknown which tests are affected.
+    tests: Option<HashSet<TestId>>,
+}
+
+impl Unsettled {
+    fn of(run: &Run, suite: &SuiteRun, expectations: &Expectations) -> Option<Self> {
+        let hides_tests =
+            |outcome: &Outcome| outcome.failure().is_some_and(|failure| !failure.excusable);
+        let is_unknown = suite.outcomes().any(hides_tests)
+            || suite.results.is_empty() && !(run.problems.is_empty() && suite.problems.is_empty());
+        let open = suite.results.iter().filter(|(id, result)| {
+            matches!(result.outcome, Outcome::NotRun | Outcome::Blocked)
+                || expectations.is_unexpected(suite, id, result)
+        });
+        let open: HashSet<_> = open.map(|(id, _)| id.clone()).collect();
+        let tests = (!is_unknown && !open.is_empty()).then_some(open);
+        (tests.is_some() || is_unknown || !suite.problems.is_empty())
+            .then(|| Self { label: suite.label(), tests })
+    }
+
+    fn is_about(&self, variant: &Variant) -> bool {
+        self.label.as_ref().is_none_or(|label| *label == variant.label)
+    }
+}
+
+impl<'a> Choice<'a> {
+    pub fn new(
+        config: &'a Config,
+        selection: &'a Selection,
+        expectations: &Expectations,
+    ) -> Result<Self> {
+        let earlier = selection.rerun_failed.iter().flatten().next();
+        let earlier = earlier.map(|path| crate::report::load(path)).transpose()?;
+        let earlier_scope = || earlier.iter().flatten().find_map(|run| run.scope.clone());
+        let scope = selection.scope.clone().or_else(earlier_scope).unwrap_or(USUAL_SCOPE.into());
+
+        let mut suites = config.suites_in(&scope)?;
+        if let Some(name) =
+            selection.suites.iter().find(|name| suites.iter().all(|suite| suite.name() != *name))
+        {
+            let advice = suggest(name, suites.iter().map(|suite| suite.name()));
+            return Err(Error(format!("the scope {scope:?} has no suite {name:?}; {advice}")));
+        }
+        suites.retain(|suite| {
+            selection.suites.is_empty() || selection.suites.iter().any(|name| name == suite.name())
+        });
+        let mut variants: Vec<_> = suites.iter().flat_map(|suite| suite.variants()).collect();
+        choose_variants(&mut variants, &selection.variants)?;
+
+        let to_rerun = earlier.as_ref().map(|runs| {
+            let suites =
+                runs.iter().flat_map(|run| run.suites.iter().map(move |suite| (run, suite)));
+            suites
+                .filter_map(|(run, suite)| Unsettled::of(run, suite, expectations))
+                .collect::<Vec<_>>()
+        });
+        if let (Some(open), Some(runs)) = (&to_rerun, &earlier) {
+            variants.retain(|variant| open.iter().any(|open| open.is_about(variant)));
+            if variants.is_empty() {
+                let source = runs.first().map_or("", |run| &run.source);
+                return Err(Error(format!(
+                    "--rerun-failed: {source} leaves nothing to rerun in these suites"
+                )));
+            }
+        }
+        let filters = selection.filters.iter().cloned().map(TestPattern::from).collect();
+        Ok(Self { scope, variants, selection, filters, to_rerun })
+    }
+
+    pub fn takes(&self, variant: &Variant, test: &Listed) -> bool {
+        match &test.covers {
+            None => self.takes_one(variant, &test.id, &test.labels),
+            Some(all) => all.is_empty() || all.iter().any(|id| self.takes_one(variant, id, &[])),
+        }
+    }
+
+    fn takes_one(&self, variant: &Variant, id: &TestId, labels: &[String]) -> bool {
+        let (keys, filters) = (&self.selection.tests, &self.filters);
+        let is_open = |open: &Unsettled| {
+            open.is_about(variant) && open.tests.as_ref().is_none_or(|tests| tests.contains(id))
+        };
+        variant.suite.scope.get(&self.scope).is_none_or(|scope| scope.has(id, labels))
+            && (keys.is_empty() || keys.iter().any(|key| key::spells(key, id)))
+            && (filters.is_empty() || filters.iter().any(|filter| filter.is_found_in(id, labels)))
+            && self.to_rerun.as_ref().is_none_or(|open| open.iter().any(is_open))
+    }
+
+    pub fn minimum(&self, variant: &Variant) -> usize {
+        let of_scope = variant.suite.scope.get(&self.scope).and_then(|scope| scope.minimum);
+        if self.selection.is_narrowed() {
+            0
+        } else {
+            of_scope.unwrap_or(variant.suite.minimum).max(1)
+        }
+    }
+
+    /// The patterns of the scope and of overrides that match no test: a rename's trace.
+    pub fn idle_patterns(&self, variant: &Variant<'a>, listing: &Listing) -> Vec<&'a str> {
+        let scope = variant.suite.scope.get(&self.scope);
+        let of_scope = scope
+            .into_iter()
+            .flat_map(|scope| scope.include.iter().flatten().chain(&scope.exclude));
+        let of_overrides =
+            variant.suite.overrides.iter().flat_map(|rule| rule.tests.iter().flatten());
+        let is_idle = |pattern: &&TestPattern| {
+            !listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
+                && !listing.unselected.iter().any(|id| pattern.matches(id, &[]))
+        };
+        of_scope.chain(of_overrides).filter(is_idle).map(|pattern| pattern.text.as_str()).collect()
+    }
+}
+
+/// A suite whose matrix lacks a name is not narrowed by it.
+fn choose_variants(variants: &mut Vec<Variant>, wanted: &[String]) -> Result<()> {
+    let fits = |variant: &Variant, wanted: &str, if_absent: bool| {
+        wanted.split(',').all(|pair| {
+            let (axis, value) = pair.split_once('=').unwrap_or((pair, ""));
+            variant.values.get(axis).map_or(if_absent, |own| own == value)
+        })
+    };
+    if let Some(unknown) =
+        wanted.iter().find(|wanted| !variants.iter().any(|variant| fits(variant, wanted, false)))
+    {
+        let advice =
+            suggest(unknown, variants.iter().filter_map(|variant| variant.name.as_deref()));
+        return Err(Error(format!("there is no variant {unknown:?}; {advice}")));
+    }
+    variants.retain(|variant| {
+        wanted.is_empty() || wanted.iter().any(|wanted| fits(variant, wanted, true))
+    });
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! Keeps a sick GPU from looking like a regression.
+
+use std::sync::Mutex;
+
+use super::Context;
+use super::schedule::Schedule;
+use crate::error::Result;
+use crate::model::TestId;
+use crate::record::Event;
+use crate::sync::Locked;
+
+/// A failed test, and those of its GPUs that have not been checked since.
+struct Suspect {
+    suite: String,
+    id: TestId,
+    gpus: Vec<usize>,
+}
+
+pub struct Health<'a> {
+    context: &'a Context<'a>,
+    schedule: &'a Schedule,
+    suspects: Mutex<Vec<Suspect>>,
+}
+
+impl<'a> Health<'a> {
+    pub fn new(context: &'a Context<'a>, schedule: &'a Schedule) -> Self {
+        Self { context, schedule, suspects: Mutex::default() }
+    }
+
+    pub fn suspect(&self, suite: &str, id: &TestId, gpus: &[usize]) {
+        if !gpus.is_empty() {
+            let suspect = Suspect { suite: suite.to_owned(), id: id.clone(), gpus: gpus.to_vec() };
+            self.suspects.locked().push(suspect);
+        }
+    }
+
+    /// Takes sick GPUs out of use, and voids the failures on them. Says whether all are well.
+    pub fn check(&self, gpus: &[usize]) -> Result<bool> {
+        let (sick, ledger) = (self.context.machine.sick_among(gpus)?, &self.context.ledger);
+        for (gpu, why) in &sick {
+            self.schedule.retire(*gpu);
+            ledger.obstacle(None, why);
+        }
+        self.suspects.locked().retain_mut(|suspect| {
+            if sick.iter().any(|(gpu, _)| suspect.gpus.contains(gpu)) {
+                ledger.write(Event::Void {
+                    suite: suspect.suite.clone(),
+                    tests: vec![suspect.id.clone()],
+                });
+                return false;
+            }
+            suspect.gpus.retain(|gpu| !gpus.contains(gpu));
+            !suspect.gpus.is_empty()
+        });
+        Ok(sick.is_empty())
+    }
+
+    /// For the end of the run: a GPU can fail tests without crashing them.
+    pub fn check_suspects(&self) -> Result<bool> {
+        let mut gpus: Vec<_> =
+            self.suspects.locked().iter().flat_map(|suspect| suspect.gpus.clone()).collect();
+        gpus.sort_unstable();
+        gpus.dedup();
+        self.check(&gpus)
+    }
+}

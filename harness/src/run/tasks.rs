@@ -1,0 +1,90 @@
+//! Turns a plan's pending tests into a schedule.
+
+use foldhash::HashMap;
+
+use super::Context;
+use super::plan::Part;
+use super::schedule::{Group, Needs, Schedule, Task};
+use super::settings::Settings;
+use super::timings::Timings;
+
+/// Quicker tests keep the runner's order, in which they share fixtures.
+const WORTH_MOVING: f64 = 1.0;
+
+/// A task of the schedule, as a lane sees it.
+pub struct Job {
+    pub part: usize,
+    pub test: usize,
+    pub settings: Settings,
+    pub gpus: usize,
+}
+
+pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Job>, Schedule) {
+    let suite_of = |part: &Part| {
+        let mut suites = context.config.suites.iter();
+        suites.position(|suite| suite.name() == part.session.suite.name()).expect("of this config")
+    };
+    let mut jobs: Vec<_> =
+        parts.iter().enumerate().flat_map(|(place, part)| jobs_of(place, part)).collect();
+    // Variants take turns, so that they run side by side.
+    jobs.sort_by_cached_key(|job| (suite_of(&parts[job.part]), job.test));
+
+    let urgency: Vec<_> = parts.iter().map(|part| urgency(context, part, timings)).collect();
+    let places: HashMap<_, _> = jobs.iter().map(|job| (job.part, job.test)).zip(0..).collect();
+    let task = |&Job { part, test, ref settings, gpus }: &Job| Task {
+        needs: Needs { group: part, cpus: settings.cpus, gpus, locks: settings.locks.clone() },
+        seconds: urgency[part][test],
+        after: parts[part].listing.tests[test]
+            .after
+            .iter()
+            .filter_map(|earlier| places.get(&(part, *earlier)).copied())
+            .collect(),
+    };
+    let group = |part: &Part| Group {
+        suite: suite_of(part),
+        most_seats: part.session.suite.most_jobs(),
+        worker_cost: part.listing.adapter.worker_cost(),
+    };
+    let (groups, tasks) = (parts.iter().map(group).collect(), jobs.iter().map(task).collect());
+    (jobs, Schedule::new(groups, tasks, context.jobs, context.machine.gpu_count()))
+}
+
+fn jobs_of(place: usize, part: &Part) -> Vec<Job> {
+    let (context, mut jobs, mut lacks) =
+        (part.session.context, Vec::new(), indexmap::IndexMap::new());
+    for (test, listed) in
+        part.listing.tests.iter().enumerate().filter(|(test, _)| part.pending[*test])
+    {
+        let settings = part.session.settings(Some(listed));
+        match context.machine.grant(settings.gpus) {
+            Ok(gpus) => jobs.push(Job { part: place, test, settings, gpus }),
+            Err(lack) => drop(lacks.entry(lack.reason).or_insert(&listed.id)),
+        }
+    }
+    for (reason, first) in lacks {
+        context
+            .ledger
+            .obstacle(Some(&part.session.variant.label), &format!("{first} cannot run: {reason}"));
+    }
+    jobs
+}
+
+/// The seconds by which each test is ranked.
+fn urgency(context: &Context, part: &Part, timings: &Timings) -> Vec<f64> {
+    let tests = &part.listing.tests;
+    let known = timings.of(part.session.variant, tests).into_iter().zip(tests);
+    let seconds = known.map(|(seconds, test)| seconds.or(test.own.cost).unwrap_or(0.0));
+    match (context.jobs, part.session.suite.most_jobs()) {
+        (1, _) => vec![0.0; tests.len()],
+        // A suite that runs one test at a time is one long task, and keeps its order.
+        (_, 1) => vec![
+            seconds
+                .zip(&part.pending)
+                .filter(|(_, is_pending)| **is_pending)
+                .map(|(seconds, _)| seconds)
+                .sum();
+            tests.len()
+        ],
+        _ => seconds.map(|seconds| if seconds < WORTH_MOVING { 0.0 } else { seconds }).collect(),
+    }
+}

@@ -1,0 +1,28 @@
+//! Keeps credentials out of facts and messages.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+const HIDDEN: &str = "***";
+/// A shorter value is more likely a setting, and would be found in other words.
+const SHORTEST: usize = 10;
+
+/// Without the user and password of any URL, or the value of a variable that is named like a secret.
+pub fn hide(text: &str) -> String {
+    static LOGIN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"://[^/\s]+@").expect("valid"));
+    static VALUES: LazyLock<Vec<String>> = LazyLock::new(|| {
+        let is_secret = |name: &str| {
+            let endings = ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "_KEY", "CREDENTIALS"];
+            endings.iter().any(|ending| name.to_uppercase().ends_with(ending))
+        };
+        let secrets = std::env::vars_os().filter(|(name, _)| is_secret(&name.to_string_lossy()));
+        let values = secrets.filter_map(|(_, value)| value.into_string().ok());
+        values.filter(|value| value.len() >= SHORTEST).collect()
+    });
+    let text = match text.contains('@') {
+        true => LOGIN.replace_all(text, format!("://{HIDDEN}@")).into_owned(),
+        false => text.to_owned(),
+    };
+    VALUES.iter().fold(text, |text, value| text.replace(value, HIDDEN))
+}

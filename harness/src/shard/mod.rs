@@ -1,0 +1,109 @@
+//! One run in several parts.
+
+mod join;
+mod split;
+
+use foldhash::HashSet;
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use join::{check_fit, join};
+pub use split::split;
+
+use crate::model::Run;
+
+const MOST: usize = 10_000;
+
+/// `I/N`, with I from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", into = "String")]
+#[schemars(with = "String")]
+pub struct Shard {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl std::str::FromStr for Shard {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let numbers = text.split_once('/').and_then(|(i, n)| i.parse().ok().zip(n.parse().ok()));
+        match numbers {
+            Some((index, count)) if (1..=count).contains(&index) && count <= MOST => {
+                Ok(Self { index, count })
+            }
+            _ => Err(format!("expected I/N, with I from 1 to N and N at most {MOST}")),
+        }
+    }
+}
+
+impl TryFrom<String> for Shard {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl std::fmt::Display for Shard {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.index, self.count)
+    }
+}
+
+impl From<Shard> for String {
+    fn from(shard: Shard) -> Self {
+        shard.to_string()
+    }
+}
+
+/// Gives a problem to each set of shards among `runs` that lacks a shard, or misses a minimum.
+pub fn require_whole_sets(runs: &mut [Run]) {
+    let mut sets: IndexMap<_, Vec<&mut Run>> = IndexMap::new();
+    for run in runs {
+        if let Some(shard) = run.shard {
+            sets.entry((shard.count, run.plan.clone())).or_default().push(run);
+        }
+    }
+    let has_several = sets.len() > 1;
+    for ((count, _), mut set) in sets {
+        let problems = match missing(set.iter().map(|run| &**run), count) {
+            Some(lost) if has_several => {
+                vec![format!("{lost} beside {}; the other shards do not match it", set[0].source)]
+            }
+            Some(lost) => vec![lost],
+            None => shortfalls(&set),
+        };
+        set[0].problems.extend(problems);
+    }
+}
+
+/// Says which of `count` shards are not among `runs`.
+pub fn missing<'a>(runs: impl Iterator<Item = &'a Run>, count: usize) -> Option<String> {
+    let there: HashSet<_> = runs.filter_map(|run| Some(run.shard?.index)).collect();
+    let lost: Vec<_> =
+        (1..=count).filter(|index| !there.contains(index)).map(|index| index.to_string()).collect();
+    match &lost[..] {
+        [] => None,
+        [one] => Some(format!("shard {one} of {count} is missing")),
+        _ => Some(format!("shards {} of {count} are missing", lost.join(", "))),
+    }
+}
+
+fn shortfalls(set: &[&mut Run]) -> Vec<String> {
+    let mut suites: IndexMap<_, (usize, HashSet<_>)> = IndexMap::new();
+    for suite in set.iter().flat_map(|run| &run.suites) {
+        let (minimum, ran) = suites.entry(suite.label().unwrap_or_default()).or_default();
+        *minimum = suite.minimum;
+        ran.extend(
+            suite.results.iter().filter(|(_, result)| result.outcome.ran()).map(|(id, _)| id),
+        );
+    }
+    let short = suites.iter().filter(|(_, (minimum, ran))| ran.len() < *minimum);
+    short
+        .map(|(suite, (minimum, ran))| {
+            format!("{suite}: {} ran in all shards, and the minimum is {minimum}", ran.len())
+        })
+        .collect()
+}

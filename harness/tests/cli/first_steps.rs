@@ -1,0 +1,75 @@
+//! `init` and `doctor`.
+
+use crate::support::{Output, Project, passed, shell_suite};
+
+/// As on a machine that has pytest and CMake.
+fn with_tools_on_path(project: &Project, arguments: &[&str]) -> Output {
+    Project::new().with_ctest(&[("t", "true", "")], "").harness(&["list"]).is(0, "1 test");
+    let path = format!(
+        "{}/tools/setup/tools/bin:{}",
+        env!("CARGO_TARGET_TMPDIR"),
+        std::env::var("PATH").unwrap()
+    );
+    let mut command = project.command(arguments);
+    command.env("PATH", path);
+    Output::of(command)
+}
+
+#[test]
+fn init_writes_a_config_that_works() {
+    Project::new().harness(&["init"]).is(2, "name the kind with --kind");
+    let cmake = "cmake_minimum_required(VERSION 3.21)\nproject(a NONE)\nenable_testing()\nadd_test(NAME t COMMAND true)";
+    let package = "[package]\nname = 'a'\nedition = '2021'\n[workspace]";
+    for files in [
+        &[("tests/test_a.py", "def test_a(): pass")][..],
+        &[("CMakeLists.txt", cmake)],
+        &[
+            ("Cargo.toml", package),
+            ("src/lib.rs", "#[test] fn t() { assert!(std::path::Path::new(\"src\").exists()) }"),
+        ],
+    ] {
+        let project = Project::new();
+        for (name, text) in files {
+            project.write(name, text);
+        }
+        project.harness(&["init"]).is(0, "Wrote harness.toml and known_failures.json");
+        with_tools_on_path(&project, &["doctor"]).is(0, "Nothing is missing");
+        with_tools_on_path(&project, &["run"]).is(0, "1 passed -> PASSED");
+        project.harness(&["init"]).is(2, "harness.toml is there already");
+    }
+}
+
+#[test]
+fn doctor_says_what_is_missing() {
+    let project = Project::new();
+    project.harness(&["doctor"]).is(2, "write one with `harness init`");
+    let suites = [
+        "known = 'gone.json'\n[[setup]]\nname = 'venv'\nrun = [['no-such-installer']]\npath = '{venv}/bin'\n",
+        "[[suite]]\nname = 'py'\nkind = 'pytest'\ncommand = ['python3', '-m', 'no_pytest']\nlauncher = ['no-such-srun']\n",
+        "[[suite]]\nname = 'old'\nkind = 'ctest'\ncommand = ['sh', '-c', 'echo ctest version 3.16.3']\ndir = 'build'\ngpus = 2\n",
+        "[[suite]]\nname = 'later'\nkind = 'gtest'\ncommand = ['built-later']\nsetup = ['venv']\nrequires = 'gpu'\noptional = true\n",
+        &shell_suite("fine", &passed("a", "t"), ""),
+    ];
+    let mut doctor =
+        project.write("harness.toml", suites.concat()).command(&["doctor", "--format", "json"]);
+    doctor.env("CUDA_VISIBLE_DEVICES", "");
+    let output = Output::of(doctor);
+    let missing = output
+        .is(3, "built-later is not on PATH; set-up may bring it")
+        .is(3, "later would be left out")
+        .value()["missing"]
+        .clone();
+    let expected = [
+        "gone.json",
+        "py: no-such-srun is not on PATH",
+        "No module named no_pytest",
+        "old: it needs 2 GPUs",
+        "CTest is 3.16",
+        "there is no folder build",
+        "no-such-installer",
+    ];
+    assert_eq!(missing.as_array().unwrap().len(), expected.len(), "{missing}");
+    for (found, expected) in missing.as_array().unwrap().iter().zip(expected) {
+        assert!(found.as_str().unwrap().contains(expected), "{found} lacks {expected}");
+    }
+}
