@@ -81,14 +81,23 @@ impl Diagnosis {
 
     fn hardware(&mut self, machine: &Machine, variant: &Variant) {
         let facts = machine.facts.clone().into_iter().chain(variant.written_facts()).collect();
-        let Err(lack) = machine.grant(Settings::of(variant.suite, &facts, None).gpus) else {
-            return;
-        };
+        let whole = Settings::of(variant.suite, &facts, None).gpus;
+        let for_some = variant
+            .suite
+            .overrides
+            .iter()
+            .filter(|rule| rule.tests.is_some() && rule.when.fits(&facts));
+        let wanted =
+            [("", whole)].into_iter().chain(for_some.map(|rule| (", in part,", rule.gpus)));
+        let mut lacks = wanted.filter_map(|(part, gpus)| Some((part, machine.grant(gpus).err()?)));
+        let Some((part, lack)) = lacks.next() else { return };
         match variant.suite.optional && !lack.is_sick {
-            true => {
-                self.notes.insert(format!("{} would be left out: {}", variant.label, lack.reason))
+            true => self
+                .notes
+                .insert(format!("{}{part} would be left out: {}", variant.label, lack.reason)),
+            false => {
+                self.missing.insert(format!("{}{part} cannot run: {}", variant.label, lack.reason))
             }
-            false => self.missing.insert(format!("{}: {}", variant.label, lack.reason)),
         };
     }
 
@@ -150,12 +159,7 @@ impl Diagnosis {
 }
 
 fn find(program: &str, environment: &Environment) -> std::result::Result<String, String> {
-    let path = environment.variables.get("PATH").cloned().or_else(|| std::env::var_os("PATH"));
-    match which::which_in(program, path, &environment.folder) {
-        Ok(file) => Ok(format!("{program} is {}", file.display())),
-        Err(_) if program.contains('/') => Err(format!("{program} is not a program")),
-        Err(_) => Err(format!("{program} is not on PATH")),
-    }
+    environment.find(program).map(|file| format!("{program} is {}", file.display()))
 }
 
 fn output(words: &[String], environment: &Environment) -> Result<String> {

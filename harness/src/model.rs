@@ -16,6 +16,9 @@ pub type Results = Vec<(TestId, TestResult)>;
 /// pytest's message for a module that skipped itself, and so listed none of its tests.
 pub const SKIPPED_MODULE: &str = "collection skipped";
 
+/// A failure that repeats one of a test's first few is dropped.
+const COMPARED_PARTS: usize = 16;
+
 /// The fact that tells a suite's variants apart.
 pub const VARIANT: &str = "variant";
 
@@ -42,6 +45,11 @@ pub struct TestId {
 impl TestId {
     pub fn new(classname: &str, name: &str) -> Self {
         Self { classname: classname.into(), name: name.into() }
+    }
+
+    /// Stands for a runner, in a failure that belongs to none of its tests.
+    pub fn outside_tests() -> Self {
+        Self::new("", "outside tests")
     }
 }
 
@@ -133,7 +141,7 @@ impl Failure {
         let is_same = |part: &Self| {
             (part.kind, &part.message, &part.text) == (later.kind, &later.message, &later.text)
         };
-        if !is_summary && !self.parts().any(is_same) {
+        if !is_summary && !self.parts().take(COMPARED_PARTS).any(is_same) {
             self.further.push(later);
         }
         self.further.extend(further);

@@ -124,7 +124,10 @@ pub fn shortened(line: &str, characters: usize) -> String {
 /// A path, relative to the current folder where that is possible.
 pub fn shown(path: &Path) -> String {
     let here = std::env::current_dir().unwrap_or_default();
-    path.strip_prefix(here).unwrap_or(path).display().to_string()
+    match path.strip_prefix(here).unwrap_or(path).display().to_string() {
+        shown if shown.is_empty() => ".".into(),
+        shown => shown,
+    }
 }
 
 /// A short hash, for telling things apart.

@@ -50,7 +50,7 @@ impl ConfigPlace {
 pub struct HistoryPlace {
     /// The history of runs [default: the config's, then .harness/history.sqlite]
     #[arg(long, value_name = "FILE", global = true)]
-    history: Option<PathBuf>,
+    pub history: Option<PathBuf>,
 }
 
 impl HistoryPlace {
@@ -138,7 +138,7 @@ impl Labels {
 pub struct AsOf {
     /// Judge expiry as on this day [default: the run's, then today]
     #[arg(long, value_name = "YYYY-MM-DD")]
-    as_of: Option<NaiveDate>,
+    pub as_of: Option<NaiveDate>,
 }
 
 impl AsOf {

@@ -12,6 +12,7 @@ use crate::history::History;
 use crate::known::List;
 use crate::model::Run;
 use crate::past::Past;
+use crate::run::{Request, Terms};
 use crate::shard::{self, Shard};
 use crate::triage::{self, Against, Rot, Suspects};
 
@@ -50,6 +51,30 @@ impl Judging {
             name: crate::text::shown(&lists.main),
             earlier: self.against.as_ref().map(|old| lists.load_earlier(old)).transpose()?,
         })
+    }
+
+    /// What a resumed run is to remember.
+    pub fn terms(&self) -> Terms {
+        let absolute =
+            |path: &Option<PathBuf>| path.as_ref().and_then(|path| std::path::absolute(path).ok());
+        Terms {
+            known: absolute(&self.list.known),
+            deny: self.deny.clone(),
+            as_of: self.as_of.as_of,
+            history: absolute(&self.history.place.history),
+            no_history: self.history.no_history,
+        }
+    }
+
+    pub fn default_to(&mut self, request: &Request) {
+        let Terms { known, deny, as_of, history, no_history } = &request.terms;
+        self.config.default_to(&request.config);
+        self.list.known = self.list.known.take().or(known.clone());
+        self.deny.extend(deny);
+        self.as_of.as_of = self.as_of.as_of.or(*as_of);
+        if !self.history.is_named() && !self.history.no_history {
+            (self.history.place.history, self.history.no_history) = (history.clone(), *no_history);
+        }
     }
 
     /// The history has no say in a verdict, so trouble with it is only a warning.

@@ -52,11 +52,13 @@ impl Lists {
 
     /// The suites that the list at `path` judges.
     pub fn reach_of(&self, path: &Path) -> Reach {
-        let file =
-            path.canonicalize().unwrap_or_else(|_| std::path::absolute(path).unwrap_or_default());
-        match self.own.iter().find(|(own, _)| own.canonicalize().as_ref().unwrap_or(own) == &file) {
+        let file = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        match self.own.iter().find(|(own, _)| file(own) == file(path)) {
             Some((_, names)) => Reach::Only(names.clone()),
-            None => Reach::AllBut(self.own.values().flatten().cloned().collect()),
+            None if file(&self.main) == file(path) => {
+                Reach::AllBut(self.own.values().flatten().cloned().collect())
+            }
+            None => Reach::AllBut(Vec::new()),
         }
     }
 

@@ -38,33 +38,49 @@ impl Merge {
             });
             return self.judging.judge(shards, &lists);
         }
-        let runs = Config::cache(self.judging.config.load_if_any()?).join("runs");
-        let folder = run::new_folder(self.out.as_deref(), &runs)?;
-        match write(shards, &folder) {
+        let logs: Vec<_> = shards.iter().filter_map(own_folder).collect();
+        let (whole, dropped) = shard::join(shards);
+        let is_dropped = |fact: &&String| dropped.contains(*fact);
+        if let Some((rule, fact)) = lists
+            .current
+            .rules
+            .iter()
+            .find_map(|rule| Some((rule, rule.entry.when.keys().find(is_dropped)?)))
+        {
+            return Err(Error(format!(
+                "the shards differ in {fact}, on which the entry for {:?} depends; `replay` judges each with its own facts",
+                rule.key
+            )));
+        } else if !dropped.is_empty() {
+            warn(
+                "the run lacks the facts in which its shards differ",
+                &Error(Vec::from_iter(dropped).join(", ")),
+            );
+        }
+        let config = self.judging.config.load_if_any()?;
+        let folder = run::new_folder(self.out.as_deref(), &Config::cache(config).join("runs"))?;
+        config.inspect(|config| run::remember_as_latest(config, &folder));
+        match write(&whole, &logs, &folder) {
             Ok(run) => self.judging.keep_and_judge(run, &lists),
             Err(error) => Ok(complain(&error, Exit::Incomplete)),
         }
     }
 }
 
-fn write(shards: Vec<Run>, folder: &Path) -> Result<Run> {
-    for run in &shards {
-        let source = Path::new(&run.source);
-        if let Some((shard, own)) = run.shard.zip(source.parent().filter(|_| source.is_file())) {
-            let place = folder.join("shards").join(shard.index.to_string());
-            ["logs", "setup"]
-                .iter()
-                .try_for_each(|name| copy_logs(&own.join(name), &place.join(name)))?;
-        }
+/// A shard's number and folder, unless it is in an archive.
+fn own_folder(run: &Run) -> Option<(usize, PathBuf)> {
+    let source = Path::new(&run.source);
+    Some((run.shard?.index, source.parent().filter(|_| source.is_file())?.to_owned()))
+}
+
+fn write(whole: &Run, shards: &[(usize, PathBuf)], folder: &Path) -> Result<Run> {
+    for (index, own) in shards {
+        let place = folder.join("shards").join(index.to_string());
+        ["logs", "setup"]
+            .iter()
+            .try_for_each(|name| copy_logs(&own.join(name), &place.join(name)))?;
     }
-    let (whole, dropped) = shard::join(shards);
-    if !dropped.is_empty() {
-        warn(
-            "the run lacks the facts in which its shards differ",
-            &Error(Vec::from_iter(dropped).join(", ")),
-        );
-    }
-    record::write_whole(&whole, folder)?;
+    record::write_whole(whole, folder)?;
     let run = record::read_folder(folder)?;
     report::write_junit(&run, &folder.join(report::JUNIT))?;
     say(&format!("The run is in {}", shown(folder)));

@@ -9,9 +9,9 @@ use super::inputs::{ConfigPlace, GivenFacts, HistoryPlace, Labels};
 use super::output::{Exit, Output, print, warn};
 use crate::error::{Error, Result};
 use crate::history::{self, History, Imported};
-use crate::model::parse_fact;
+use crate::model::{Run, parse_fact};
 use crate::text::{counted, printable};
-use crate::{diff, report, timeouts};
+use crate::{diff, report, shard, timeouts};
 
 #[derive(Args)]
 pub struct Diff {
@@ -31,7 +31,8 @@ pub struct Diff {
 impl Diff {
     pub fn execute(self) -> Result<Exit> {
         let labels = Labels { suite: self.suite, given: GivenFacts::default() };
-        let runs = labels.load(&[self.run_a, self.run_b])?;
+        let mut runs = labels.load(&[self.run_a, self.run_b])?;
+        runs.iter_mut().for_each(|side| shard::require_whole_sets(side));
         let diff = diff::compare(&runs[0], &runs[1], &self.options);
         self.output.show(&diff).map(|()| diff.verdict.into())
     }
@@ -114,26 +115,34 @@ impl Timeouts {
 fn import(paths: &[PathBuf], labels: &Labels, path: &std::path::Path) -> Result<Exit> {
     let mut history = History::open_or_create(path)?;
     let (mut import, mut outcomes) = (history.import()?, Vec::new());
+    let mut add = |run: Run| {
+        let is_empty = run.suites.iter().all(|suite| suite.results.is_empty());
+        match (is_empty, run.problems.first().cloned()) {
+            (true, problem) => warn(
+                "not imported",
+                &Error(problem.unwrap_or(format!("{} has no test", run.source))),
+            ),
+            (false, problem) => {
+                problem.into_iter().for_each(|problem| warn("imported in part", &Error(problem)));
+                outcomes.push(import.add(&run)?);
+            }
+        }
+        Ok(())
+    };
+    let mut shards = Vec::new();
     for path in paths {
         report::visit(path, &mut |mut run| {
             labels.put_on(&mut run);
-            let is_empty = run.suites.iter().all(|suite| suite.results.is_empty());
-            let problem = run.problems.first().cloned();
-            match (is_empty, problem) {
-                (true, problem) => warn(
-                    "not imported",
-                    &Error(problem.unwrap_or(format!("{} has no test", run.source))),
-                ),
-                (false, problem) => {
-                    problem
-                        .into_iter()
-                        .for_each(|problem| warn("imported in part", &Error(problem)));
-                    outcomes.push(import.add(&run)?);
-                }
+            if run.shard.is_none() {
+                return add(run);
             }
+            shards.push((0, run));
             Ok(())
         })?;
     }
+    let (joined, lacks) = shard::into_runs(shards);
+    lacks.into_iter().for_each(|lack| warn("not imported", &Error(lack)));
+    joined.into_iter().try_for_each(|(_, run)| add(run))?;
     import.commit()?;
     let [added, amended, unchanged] = [Imported::Added, Imported::Amended, Imported::Unchanged]
         .map(|wanted| outcomes.iter().filter(|outcome| **outcome == wanted).count());

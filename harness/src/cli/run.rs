@@ -49,12 +49,13 @@ impl RunCommand {
     pub fn execute(mut self) -> Result<Exit> {
         let resumed = self.resume.as_deref().map(open_to_resume).transpose()?;
         let stored = resumed.as_ref().map(|(.., run)| Request::of(run)).transpose()?;
-        stored.iter().for_each(|request| self.judging.config.default_to(&request.config));
+        stored.iter().for_each(|request| self.judging.default_to(request));
         let (config, lists) = (self.judging.config.load()?, self.judging.lists()?);
         let mut request = match stored {
             Some(request) => request,
             None => Request {
                 tries: self.tries,
+                terms: self.judging.terms(),
                 ..Request::new(config, self.selection, &self.given.facts)?
             },
         };

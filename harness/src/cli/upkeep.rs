@@ -8,10 +8,11 @@ use clap::Args;
 use super::inputs::{AsOf, ConfigPlace, HistoryUse, Labels};
 use super::lists::{ListPlace, Lists};
 use super::output::{Exit, Output, print};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::known::{self, Severity, StoredList};
-use crate::text;
+use crate::model::Run;
 use crate::update::{self, Given};
+use crate::{shard, text};
 
 #[derive(Args)]
 pub struct Lint {
@@ -73,20 +74,24 @@ pub struct Update {
 
 impl Update {
     pub fn execute(&self) -> Result<Exit> {
-        let lists = Lists::new(
-            None,
-            self.config
-                .load_if_any()
-                .or_else(|error| self.list.known.as_ref().map(|_| None).ok_or(error))?,
-        );
+        // With a list named, the config only adds to what is known.
+        let config = self
+            .config
+            .load_if_any()
+            .or_else(|error| self.list.known.as_ref().map(|_| None).ok_or(error))?;
+        let lists = Lists::new(None, config);
         let path =
             self.list.known.as_deref().unwrap_or(lists.of_suite(self.labels.suite.as_deref()));
         let (reach, path) = (lists.reach_of(path), PathBuf::from(text::shown(path)));
         let is_first = self.options.add && !path.exists() && !path.is_symlink();
         let stored = if is_first { StoredList::empty(&path) } else { StoredList::read(&path)? };
         let history = self.history.open(&self.config)?;
-        let mut given = Given { runs: Vec::new(), ends: Vec::new() };
-        for runs in self.labels.load(&self.paths)? {
+        let variants =
+            config.iter().flat_map(|config| &config.suites).flat_map(|suite| suite.variants());
+        let variants = variants.filter(|variant| variant.name.is_some()).collect();
+        let mut given =
+            Given { runs: Vec::new(), ends: Vec::new(), reach: reach.clone(), variants };
+        for runs in with_shards_joined(self.labels.load(&self.paths)?)? {
             given.runs.extend(runs);
             given.ends.push(given.runs.len());
         }
@@ -116,4 +121,19 @@ impl Update {
         }
         self.output.show(&update).map(|()| Exit::Passed)
     }
+}
+
+/// The shards of a run are one run, however they are spread over the arguments.
+fn with_shards_joined(mut arguments: Vec<Vec<Run>>) -> Result<Vec<Vec<Run>>> {
+    let mut shards = Vec::new();
+    for (place, runs) in arguments.iter_mut().enumerate() {
+        shards.extend(runs.extract_if(.., |run| run.shard.is_some()).map(|run| (place, run)));
+    }
+    let (joined, lacks) = shard::into_runs(shards);
+    if let Some(lack) = lacks.into_iter().next() {
+        return Err(Error(lack));
+    }
+    joined.into_iter().for_each(|(place, run)| arguments[place].push(run));
+    arguments.retain(|runs| !runs.is_empty());
+    Ok(arguments)
 }

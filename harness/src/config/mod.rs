@@ -8,8 +8,10 @@ use std::collections::HashSet;
 use std::num::NonZeroU16;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use regex::Regex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
@@ -29,6 +31,14 @@ pub const ROOT: &str = "root";
 pub const CACHE: &str = "cache";
 pub const REPORT: &str = "report";
 pub const SOURCE: &str = "source";
+
+pub static PLACEHOLDER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\{([^{}\s]+)\}").expect("valid"));
+
+/// What stands in braces in `word`.
+pub fn names_in(word: &str) -> impl Iterator<Item = &str> {
+    PLACEHOLDER.captures_iter(word).map(|found| found.extract::<1>().1[0])
+}
 
 /// Paths are relative to this file.
 #[derive(Deserialize, JsonSchema)]
@@ -91,11 +101,21 @@ fn default_step_timeout() -> Time {
 }
 
 impl Step {
-    /// All that may hold placeholders.
-    pub fn words(&self) -> Vec<String> {
+    /// What stands in braces anywhere in it.
+    pub fn mentions(&self) -> Vec<String> {
         let commands = self.run.iter().chain(&self.check).flatten().chain(&self.path).cloned();
         let paths = self.cache_on.iter().flatten().chain(&self.artifact);
-        commands.chain(paths.map(|path| path.display().to_string())).collect()
+        let words: Vec<_> = commands.chain(paths.map(|path| path.display().to_string())).collect();
+        words.iter().flat_map(|word| names_in(word)).map(str::to_owned).collect()
+    }
+
+    /// All steps come before all tests, so every variant would test what it made last.
+    fn overwrites_itself_in(&self, suite: &Suite) -> bool {
+        let mentions = self.mentions();
+        let varies = |name: &String| suite.matrix.get(name).is_some_and(|values| values.len() > 1);
+        mentions.iter().any(varies)
+            && self.artifact.is_none()
+            && !mentions.iter().any(|name| name == VARIANT || name == self.name.get_ref())
     }
 }
 
@@ -141,7 +161,8 @@ impl Config {
         }
         for suite in &config.suites {
             let is_taken = |name: &&String| {
-                [ROOT, CACHE, REPORT, SOURCE, VARIANT].contains(&name.as_str())
+                [ROOT, CACHE, REPORT, SOURCE, VARIANT, "commit", "gpu", "arch"]
+                    .contains(&name.as_str())
                     || config.step(name).is_some()
             };
             if let Some(fault) = suite.fault() {
@@ -152,6 +173,19 @@ impl Config {
                 return Err((
                     suite.name.span(),
                     "a step's name hides this suite's {source}".into(),
+                ));
+            }
+            let mut steps = suite.setup.iter().filter_map(|name| config.step(name.get_ref()));
+            if let Some(step) = steps.find(|step| step.overwrites_itself_in(suite)) {
+                let name = step.name.get_ref();
+                let advice = format!(
+                    "have it write to {{{name}}} or a path with {{variant}}, or name its `artifact`"
+                );
+                return Err((
+                    step.name.span(),
+                    format!(
+                        "this step differs between variants, which would overwrite each other; {advice}"
+                    ),
                 ));
             }
             let axes: Vec<_> = suite

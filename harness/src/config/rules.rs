@@ -85,6 +85,10 @@ impl TryFrom<BTreeMap<String, Wanted>> for When {
 }
 
 impl When {
+    pub fn facts(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|condition| &*condition.fact)
+    }
+
     pub fn fits(&self, facts: &Facts) -> bool {
         self.0.iter().all(|condition| condition.fits(facts))
     }

@@ -66,6 +66,9 @@ impl<'de> Deserialize<'de> for Timeout {
             })
             .map(|table| {
                 let ScaledTime { base, per_gpu } = table.deserialize()?;
+                if base.is_none() && per_gpu.is_none() {
+                    return Err(serde::de::Error::custom("a timeout needs `base` or `per_gpu`"));
+                }
                 Ok(Self { base: base.map(|time| time.0), per_gpu: per_gpu.map(|time| time.0) })
             })
             .deserialize(input)

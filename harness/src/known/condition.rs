@@ -6,7 +6,7 @@ use super::format::Wanted;
 use crate::model::Facts;
 
 pub struct Condition {
-    fact: String,
+    pub fact: String,
     /// As written, and as read. One must fit.
     choices: Vec<(String, Choice)>,
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::low_level::{pipe, signal_name};
 
@@ -22,7 +23,7 @@ static BELL: LazyLock<(PipeReader, PipeWriter)> =
 /// Tests do not get the terminal's signals, so the harness must live to end them.
 pub fn catch_signals() -> Result<()> {
     let catch = || {
-        for signal in SIGNALS {
+        for signal in SIGNALS.into_iter().filter(|signal| *signal != SIGHUP || !is_under_nohup()) {
             signal_hook::flag::register_usize(signal, SIGNAL.clone(), signal as usize)?;
             pipe::register(signal, BELL.1.try_clone()?)?;
         }
@@ -30,6 +31,10 @@ pub fn catch_signals() -> Result<()> {
         signal_hook::flag::register(SIGXFSZ, Arc::default())
     };
     catch().map(drop).map_err(|error| Error(format!("catching signals: {error}")))
+}
+
+fn is_under_nohup() -> bool {
+    super::tree::has_signal("self", "SigIgn:", SIGHUP) == Some(true)
 }
 
 pub fn request(reason: String) {
@@ -58,4 +63,14 @@ pub fn check() -> Result<()> {
 /// Readable once the run is halted.
 pub fn bell() -> BorrowedFd<'static> {
     BELL.0.as_fd()
+}
+
+/// Waits until `output` takes a line. A reader that has stalled must not hold up a halted run.
+pub fn has_room(output: BorrowedFd) -> bool {
+    let mut polled = [
+        PollFd::from_borrowed_fd(output, PollFlags::OUT),
+        PollFd::from_borrowed_fd(bell(), PollFlags::IN),
+    ];
+    while rustix::event::poll(&mut polled, None) == Err(rustix::io::Errno::INTR) {}
+    !polled[0].revents().is_empty()
 }

@@ -73,16 +73,24 @@ impl Launch {
         }
     }
 
-    fn spawn(self) -> io::Result<Pid> {
+    fn explain(&self, why: &io::Error) -> String {
+        let lost_folder =
+            self.folder.as_ref().filter(|folder| !std::path::Path::new(folder).is_dir());
+        let place =
+            lost_folder.map(|folder| format!(" in {}", folder.display())).unwrap_or_default();
+        format!("{}{place}: {why}", self.words[0].display())
+    }
+
+    fn spawn(&self) -> io::Result<Pid> {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]).stdin(Stdio::null()).stderr(io::stdout()).process_group(0);
         if self.captures {
             command.stdout(io::stderr());
         }
-        if let Some(folder) = self.folder {
+        if let Some(folder) = &self.folder {
             command.current_dir(folder);
         }
-        for (name, value) in self.variables {
+        for (name, value) in &self.variables {
             match value {
                 Some(value) => command.env(name, value),
                 None => command.env_remove(name),
@@ -139,7 +147,9 @@ impl Keeper {
                 match order? {
                     Order::Start(launch) => match launch.spawn() {
                         Ok(pid) => self.command = Some((pid, Instant::now())),
-                        Err(why) => wire::send(&self.harness, &Reply::NotStarted(why.to_string()))?,
+                        Err(why) => {
+                            wire::send(&self.harness, &Reply::NotStarted(launch.explain(&why)))?
+                        }
                     },
                     Order::Sweep { settling, signal, grace } => {
                         let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);

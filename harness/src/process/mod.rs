@@ -3,25 +3,27 @@
 pub mod evidence;
 pub mod halt;
 pub mod keeper;
+mod lingering;
 pub mod log;
 mod pool;
 mod tree;
 pub mod wire;
 
-use std::io::{PipeWriter, Read};
+use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::thread::JoinHandle;
+
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
 pub use keeper::Leftover;
+pub use lingering::Lingering;
 pub use log::Log;
 pub use pool::{dismiss, survivors};
-pub use tree::Moment;
+pub use tree::{Moment, is_alive};
 
 use crate::error::{Error, Result};
 
@@ -37,11 +39,15 @@ pub enum Ending {
     Exited(ExitStatus),
     TimedOut,
     NotStarted(String),
-    /// Something killed its keeper.
-    Lost,
+    /// What it lost, such as its keeper.
+    Lost(String),
 }
 
 impl Ending {
+    fn unwatched() -> Self {
+        Self::Lost("the process that watched it".into())
+    }
+
     pub fn code(&self) -> Option<i32> {
         match self {
             Self::Exited(status) => status.code(),
@@ -55,8 +61,8 @@ impl std::fmt::Display for Ending {
         let status = match self {
             Self::Exited(status) => status,
             Self::TimedOut => return f.write_str("ran out of time"),
-            Self::NotStarted(why) => return write!(f, "could not start: {why}"),
-            Self::Lost => return f.write_str("lost the process that watched it"),
+            Self::NotStarted(why) => return write!(f, "could not start {why}"),
+            Self::Lost(what) => return write!(f, "lost {what}"),
         };
         match (status.code(), status.signal().and_then(signal_hook::low_level::signal_name)) {
             (Some(code), _) => write!(f, "exited with code {code}"),
@@ -202,9 +208,7 @@ impl<W: Watcher> Process<W> {
     fn succeed(&mut self, command: &Command, limit: Duration) -> Result<()> {
         match self.wait(limit)? {
             ending if ending.code() == Some(0) => Ok(()),
-            Ending::NotStarted(why) => {
-                Err(Error(format!("could not start {}: {why}", command.get_program().display())))
-            }
+            ending @ Ending::NotStarted(_) => Err(Error(ending.to_string())),
             ending => Err(self.explain(&format!("`{}` {ending}", description(command)))),
         }
     }
@@ -236,7 +240,7 @@ impl<W: Watcher> Process<W> {
                 &Order::Sweep { settling, signal: signal.as_raw(), grace },
             );
             // An exit that crosses the order does not end the wait for its answer.
-            self.ending.get_or_insert(Ending::Lost);
+            self.ending.get_or_insert_with(Ending::unwatched);
             let until = Instant::now() + settling + grace + PATIENCE + GRACE;
             while !self.is_swept && Instant::now() < until {
                 self.listen(Some(until), []);
@@ -290,7 +294,7 @@ impl<W: Watcher> Process<W> {
         let Some(link) = &mut self.link else { return };
         if link.inbox.fill(&link.socket).unwrap_or(0) == 0 {
             (self.is_swept, self.is_spoilt) = (true, true);
-            self.ending.get_or_insert(Ending::Lost);
+            self.ending.get_or_insert_with(Ending::unwatched);
         }
         while let Some(Ok(reply)) = link.inbox.take() {
             match reply {
@@ -338,28 +342,5 @@ impl<W: Watcher> Process<W> {
 impl<W: Watcher> Drop for Process<W> {
     fn drop(&mut self) {
         self.end();
-    }
-}
-
-/// What a command left running on purpose. It is ended when this is dropped.
-pub struct Lingering(Option<(PipeWriter, JoinHandle<()>)>);
-
-impl<W: Watcher + Send + 'static> Process<W> {
-    /// For a command that has exited. Its children's output still goes to its log.
-    pub fn linger(mut self) -> Lingering {
-        let pipe = if self.is_swept { None } else { std::io::pipe().ok() };
-        Lingering(pipe.map(|(closed, closer)| {
-            let keep = move || while !self.is_swept && !self.listen(None, [closed.as_fd()]) {};
-            (closer, std::thread::spawn(keep))
-        }))
-    }
-}
-
-impl Drop for Lingering {
-    fn drop(&mut self) {
-        if let Some((closer, thread)) = self.0.take() {
-            drop(closer);
-            let _ = thread.join();
-        }
     }
 }

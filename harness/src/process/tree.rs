@@ -57,13 +57,15 @@ impl Member {
 
     /// True too where the kernel does not say.
     pub fn may_catch(&self, signal: Signal) -> bool {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid));
-        let caught = status.ok().and_then(|status| {
-            let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:"))?;
-            u64::from_str_radix(mask.trim(), 16).ok()
-        });
-        caught.is_none_or(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
+        has_signal(&self.pid.to_string(), "SigCgt:", signal.as_raw()) != Some(false)
     }
+}
+
+/// Whether `signal` is in one of the masks of a process's status.
+pub fn has_signal(process: &str, mask: &str, signal: i32) -> Option<bool> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let mask = status.lines().find_map(|line| line.strip_prefix(mask))?;
+    Some(u64::from_str_radix(mask.trim(), 16).ok()? >> (signal - 1) & 1 == 1)
 }
 
 impl std::fmt::Display for Member {
@@ -77,6 +79,10 @@ impl std::fmt::Display for Member {
         };
         write!(f, "process {} ({}, {state})", self.pid, self.name)
     }
+}
+
+pub fn is_alive(pid: i32) -> bool {
+    Member::read(pid).is_some_and(|member| !member.is_dead())
 }
 
 /// Parents before their children. Nothing is taken at or below a process that is not `wanted`.

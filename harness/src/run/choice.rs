@@ -34,6 +34,7 @@ impl Unsettled {
         let hides_tests =
             |outcome: &Outcome| outcome.failure().is_some_and(|failure| !failure.excusable);
         let is_unknown = suite.outcomes().any(hides_tests)
+            || suite.tests().any(|id| *id == TestId::outside_tests())
             || suite.results.is_empty() && !(run.problems.is_empty() && suite.problems.is_empty());
         let open = suite.results.iter().filter(|(id, result)| {
             matches!(result.outcome, Outcome::NotRun | Outcome::Blocked)
@@ -58,6 +59,19 @@ impl<'a> Choice<'a> {
     ) -> Result<Self> {
         let earlier = selection.rerun_failed.iter().flatten().next();
         let earlier = earlier.map(|path| crate::report::load(path)).transpose()?;
+        // A lone shard that is named itself can be meant; a folder of them must be whole.
+        let is_one_run =
+            |path: &std::path::PathBuf| path.is_file() || path.join(crate::record::FILE).exists();
+        if let Some((runs, path)) =
+            earlier.as_ref().zip(selection.rerun_failed.iter().flatten().next())
+            && let Some(shard) = runs.iter().find_map(|run| run.shard).filter(|_| !is_one_run(path))
+            && let Some(missing) = crate::shard::missing(runs.iter(), shard.count)
+        {
+            return Err(Error(format!(
+                "--rerun-failed: in {}, {missing}",
+                crate::text::shown(path)
+            )));
+        }
         let earlier_scope = || earlier.iter().flatten().find_map(|run| run.scope.clone());
         let scope = selection.scope.clone().or_else(earlier_scope).unwrap_or(USUAL_SCOPE.into());
 
@@ -97,7 +111,12 @@ impl<'a> Choice<'a> {
     pub fn takes(&self, variant: &Variant, test: &Listed) -> bool {
         match &test.covers {
             None => self.takes_one(variant, &test.id, &test.labels),
-            Some(all) => all.is_empty() || all.iter().any(|id| self.takes_one(variant, id, &[])),
+            // Its report may have tests that its listing lacks.
+            Some(all) => {
+                all.is_empty()
+                    || self.to_rerun.is_some()
+                    || all.iter().any(|id| self.takes_one(variant, id, &[]))
+            }
         }
     }
 
@@ -110,6 +129,36 @@ impl<'a> Choice<'a> {
             && (keys.is_empty() || keys.iter().any(|key| key::spells(key, id)))
             && (filters.is_empty() || filters.iter().any(|filter| filter.is_found_in(id, labels)))
             && self.to_rerun.as_ref().is_none_or(|open| open.iter().any(is_open))
+    }
+
+    /// Says which tests were asked for by name and are in none of `listings`.
+    pub fn not_found(&self, listings: &[(&Variant, &Listing)]) -> Vec<String> {
+        let may_have = |listing: &Listing, is_meant: &dyn Fn(&TestId) -> bool| {
+            listing.tests.iter().any(|test| test.covers.is_some() || is_meant(&test.id))
+        };
+        let keys = self.selection.tests.iter();
+        let unmet = keys.filter(|key| {
+            !listings.iter().any(|(_, listing)| may_have(listing, &|id| key::spells(key, id)))
+        });
+        let mut gaps: Vec<_> = unmet.map(|key| format!("--test {key} names no test")).collect();
+        for open in self.to_rerun.iter().flatten() {
+            let own: Vec<_> = listings
+                .iter()
+                .filter(|(variant, _)| open.is_about(variant))
+                .flat_map(|(_, listing)| &listing.tests)
+                .collect();
+            if own.is_empty() || own.iter().any(|test| test.covers.is_some()) {
+                continue;
+            }
+            let listed: HashSet<_> = own.iter().map(|test| &test.id).collect();
+            let mut gone: Vec<_> =
+                open.tests.iter().flatten().filter(|id| !listed.contains(id)).collect();
+            gone.sort();
+            gaps.extend(
+                gone.iter().map(|id| format!("{id} is to be rerun, and is no longer listed")),
+            );
+        }
+        gaps
     }
 
     pub fn minimum(&self, variant: &Variant) -> usize {
@@ -148,8 +197,13 @@ fn choose_variants(variants: &mut Vec<Variant>, wanted: &[String]) -> Result<()>
     if let Some(unknown) =
         wanted.iter().find(|wanted| !variants.iter().any(|variant| fits(variant, wanted, false)))
     {
-        let advice =
-            suggest(unknown, variants.iter().filter_map(|variant| variant.name.as_deref()));
+        let advice = suggest(
+            unknown,
+            variants
+                .iter()
+                .filter_map(|variant| variant.name.as_deref())
+                .collect::<indexmap::IndexSet<_>>(),
+        );
         return Err(Error(format!("there is no variant {unknown:?}; {advice}")));
     }
     variants.retain(|variant| {

@@ -14,6 +14,12 @@ pub fn deal(parts: &mut [Part], own: Shard, timings: &Timings) -> String {
     let (mut hands, mut weights) = (Vec::new(), Vec::new());
     for (place, part) in parts.iter().enumerate() {
         let seconds = timings.of(part.session.variant, &part.listing.tests);
+        if timings.is_given() && !seconds.is_empty() && seconds.iter().all(Option::is_none) {
+            part.session
+                .context
+                .ledger
+                .warn(&part.session.variant.label, "--timings has none of its tests".into());
+        }
         for unit in units(&part.listing.tests, &part.chosen) {
             let weight = |test: &usize| {
                 (seconds[*test].unwrap_or(1.0) * 1e3).round().clamp(1.0, 1e12) as u64
@@ -50,7 +56,7 @@ fn units(tests: &[Listed], chosen: &[bool]) -> Vec<Vec<usize>> {
         test
     };
     for test in (0..tests.len()).filter(is_dealt) {
-        for earlier in tests[test].after.iter().copied().filter(is_dealt) {
+        for earlier in awaited(tests, test, &is_dealt) {
             let (own, other) = (leader(&mut leaders, test), leader(&mut leaders, earlier));
             leaders[own] = other;
         }
@@ -62,4 +68,17 @@ fn units(tests: &[Listed], chosen: &[bool]) -> Vec<Vec<usize>> {
     let mut units: Vec<_> = units.into_values().collect();
     units.sort_by_cached_key(|unit| unit.iter().map(|test| &tests[*test].id).min());
     units
+}
+
+/// The dealt tests that `test` waits for, itself or through fixtures that are not dealt.
+fn awaited(tests: &[Listed], test: usize, is_dealt: &impl Fn(&usize) -> bool) -> Vec<usize> {
+    let mut reached = indexmap::IndexSet::from([test]);
+    let mut next = 0;
+    while let Some(&own) = reached.get_index(next) {
+        if own == test || tests[own].is_fixture && !is_dealt(&own) {
+            reached.extend(&tests[own].after);
+        }
+        next += 1;
+    }
+    reached.into_iter().skip(1).filter(is_dealt).collect()
 }

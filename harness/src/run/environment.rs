@@ -4,19 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
+use regex::Captures;
 
+use crate::config::PLACEHOLDER;
 use crate::error::{Error, Result};
-
-static PLACEHOLDER: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\{([^{}\s]+)\}").expect("valid"));
-
-/// What stands in braces in `word`.
-pub fn names_in(word: &str) -> impl Iterator<Item = &str> {
-    PLACEHOLDER.captures_iter(word).map(|found| found.extract::<1>().1[0])
-}
 
 /// A value like PATH's, with `folder` first.
 pub fn joined(folder: &Path, rest: Option<OsString>) -> OsString {
@@ -76,6 +68,18 @@ impl Environment {
     pub fn prepend(&mut self, variable: &str, folder: &Path) {
         let rest = self.variables.get(variable).cloned().or_else(|| std::env::var_os(variable));
         self.variables.insert(variable.to_owned(), joined(folder, rest));
+    }
+
+    /// The file that a command's first word names, or else why there is none.
+    pub fn find(&self, word: &str) -> std::result::Result<PathBuf, String> {
+        let (program, path) = (
+            self.expand(word),
+            self.variables.get("PATH").cloned().or_else(|| std::env::var_os("PATH")),
+        );
+        which::which_in(&program, path, &self.folder).map_err(|_| match program.contains('/') {
+            true => format!("{program} is not a program"),
+            false => format!("{program} is not on PATH"),
+        })
     }
 
     pub fn program(&self, program: &Path) -> Command {

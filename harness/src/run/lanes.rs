@@ -1,6 +1,7 @@
 //! The threads that run tests: each takes a task, tries it as often as asked, and records it.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use foldhash::HashMap;
 use indexmap::IndexMap;
@@ -28,6 +29,8 @@ struct Lanes<'a> {
     health: Health<'a>,
     /// By part and test, whether each fixture that has run failed.
     fixtures: Mutex<HashMap<(usize, usize), bool>>,
+    /// By `--fail-fast`. Only clean-ups still run.
+    is_winding_down: AtomicBool,
 }
 
 pub fn run<'a>(context: &'a Context<'a>, parts: &'a [Part<'a>], timings: &Timings) {
@@ -40,6 +43,7 @@ pub fn run<'a>(context: &'a Context<'a>, parts: &'a [Part<'a>], timings: &Timing
         schedule: &schedule,
         health,
         fixtures: Mutex::default(),
+        is_winding_down: AtomicBool::new(false),
     };
     // A check fails only when the run is halted, and the run's end says so.
     if jobs.iter().any(|job| job.gpus > 0) {
@@ -114,7 +118,7 @@ impl Lanes<'_> {
             follows_failure: false,
             log: &log,
         };
-        let results = match self.without_fixtures(job) {
+        let results = match self.instead_of_running(job) {
             Some(results) => results,
             None => self.try_out(job, attempt)?,
         };
@@ -141,15 +145,20 @@ impl Lanes<'_> {
         if self.context.request.tries.fail_fast
             && self.any_unexpected(job, results.iter().map(|(id, result)| (id, result)))
         {
-            self.schedule.stop();
+            self.is_winding_down.store(true, Ordering::Relaxed);
         }
         Ok(())
     }
 
-    /// The results of a test whose fixtures are not in place.
-    fn without_fixtures(&self, job: &Job) -> Option<Results> {
+    /// The results of a test that is not to start.
+    fn instead_of_running(&self, job: &Job) -> Option<Results> {
         let (tests, fixtures) = (&self.parts[job.part].listing.tests, self.fixtures.locked());
         let (test, state) = (&tests[job.test], |setup: &usize| fixtures.get(&(job.part, *setup)));
+        if self.is_winding_down.load(Ordering::Relaxed)
+            && test.undoes.iter().all(|setup| state(setup).is_none())
+        {
+            return Some(Vec::new());
+        }
         if let Some(setup) = test.setups.iter().find(|setup| state(setup) == Some(&true)) {
             let text = format!("Failed test dependencies: {}", tests[*setup].id);
             let failure = Failure::new(Kind::NotStarted, "Fixture dependency failed", text);

@@ -23,7 +23,7 @@ pub struct Machine {
 impl Machine {
     pub fn inspect(checkout: &Path, log: PathBuf) -> Self {
         let (gpus, commit) = std::thread::scope(|scope| {
-            let commit = scope.spawn(|| commit(checkout));
+            let commit = scope.spawn(|| git(checkout, &["rev-parse", "HEAD"]));
             (gpu::find(&log), commit.join().unwrap_or_default())
         });
         let mut machine = Self { facts: Facts::new(), gpus, log };
@@ -71,9 +71,9 @@ impl Machine {
     }
 }
 
-fn commit(checkout: &Path) -> Option<String> {
+pub fn git(checkout: &Path, words: &[&str]) -> Option<String> {
     let mut git = Command::new("git");
-    git.args(["rev-parse", "HEAD"]).current_dir(checkout);
+    git.args(words).current_dir(checkout).env("GIT_OPTIONAL_LOCKS", "0");
     let output = process::standard_output(&git, Log::new("/dev/null".into()), GIT_LIMIT);
-    Some(output.ok()?.trim().to_owned())
+    Some(output.ok()?.trim_end().to_owned())
 }

@@ -35,7 +35,7 @@ pub use listing::TestList;
 pub use machine::Machine;
 pub use pack::pack;
 pub use progress::Progress;
-pub use request::{Request, Selection, Tries};
+pub use request::{Request, Selection, Terms, Tries, remember_as_latest};
 pub use session::TEST_GPUS;
 pub use settings::Settings;
 pub use setup::Setup;
@@ -159,7 +159,7 @@ impl<'a> Prepared<'a> {
         let record = record::Writer::create(folder).map_err(Stop::Broken)?;
         let left_out = context.leave_out(&mut self.choice.variants);
         context.ledger.open(record, Event::Start(self.header(&context, left_out)));
-        request::remember_as_latest(self.config, folder);
+        remember_as_latest(self.config, folder);
         let plan = Plan::make(
             &context,
             &self.choice,
@@ -186,6 +186,11 @@ impl<'a> Prepared<'a> {
             let [was, is] =
                 [&earlier.facts, &facts].map(|facts| facts.get(fact).map_or("none", |value| value));
             return refuse(format!("its {fact} was {was}, and is now {is}"));
+        }
+        if self.request.edits
+            != request::uncommitted_edits(self.config, self.request.terms.known.as_deref())
+        {
+            return refuse("tracked files have been edited since".into());
         }
         let labels: Vec<_> = earlier.suites.iter().filter_map(|suite| suite.label()).collect();
         self.choice.variants.retain(|variant| labels.contains(&variant.label));
@@ -248,6 +253,7 @@ impl<'a> Prepared<'a> {
             ("--scope", Some(scope.clone())),
             ("--prebuilt", self.request.selection.prebuilt.as_deref().map(shown)),
         ];
+        let edits = request::uncommitted_edits(self.config, self.request.terms.known.as_deref());
         let planned = variants.iter().map(|variant| PlannedSuite {
             name: variant.suite.name().into(),
             variant: variant.name.clone(),
@@ -267,7 +273,7 @@ impl<'a> Prepared<'a> {
             left_out,
             every_suite: context.partial_suites.is_empty(),
             shard: self.request.selection.shard,
-            request: serde_json::to_value(self.request).ok(),
+            request: serde_json::to_value(Request { edits, ..self.request.clone() }).ok(),
         }
     }
 }

@@ -69,7 +69,7 @@ pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
             .prepare(&variant, |index| suite.kind == Runner::Cargo || Some(index) <= last_build)?;
         for step in steps.iter().filter(|step| step.artifact.is_some()) {
             let built = &environment.placeholders[step.name.get_ref()];
-            copy(built, &pack.artifact(&setup.name(step, &environment), built))?;
+            copy(built, &pack.artifact(&setup.name(step, suite, &environment), built))?;
         }
         if suite.kind != Runner::Cargo {
             continue;
@@ -103,7 +103,7 @@ pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
 }
 
 /// Through a new file, since the old one may be a running program.
-fn copy(from: &Path, to: &Path) -> Result<()> {
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let folder = to.parent().unwrap_or(to);
     std::fs::create_dir_all(folder).at(folder)?;
     let draft = tempfile::NamedTempFile::new_in(folder).at(folder)?;

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 
 use super::adapters::{self, Listed, Listing};
 use super::choice::Choice;
+use super::request::Tries;
 use super::session::Session;
 use super::setup::Setup;
 use super::timings::Timings;
@@ -41,6 +42,11 @@ impl<'a> Plan<'a> {
         for part in &mut parts {
             part.choose(choice);
         }
+        let listings: Vec<_> =
+            parts.iter().map(|part| (part.session.variant, &part.listing)).collect();
+        if is_whole {
+            choice.not_found(&listings).iter().for_each(|gap| context.ledger.obstacle(None, gap));
+        }
         let dealt =
             context.request.selection.shard.map(|shard| deal::deal(&mut parts, shard, timings));
         for part in &mut parts {
@@ -50,7 +56,14 @@ impl<'a> Plan<'a> {
         let facts = context.facts();
         let machine = defining_facts().map(|fact| facts.get(fact).cloned().unwrap_or_default());
         let fingerprints = parts.iter().map(|part| part.fingerprint.clone());
-        let digest = is_whole.then(|| digest(machine.chain(fingerprints).chain(dealt)));
+        let Tries { repeat, retries, .. } = context.request.tries;
+        let demands = format!(
+            "{} {repeat:?} {retries:?} {}",
+            choice.scope,
+            context.request.selection.is_narrowed()
+        );
+        let digest =
+            is_whole.then(|| digest(machine.chain(fingerprints).chain(dealt).chain([demands])));
         Self { parts, digest }
     }
 
@@ -162,6 +175,20 @@ impl<'a> Part<'a> {
     fn choose(&mut self, choice: &Choice<'a>) {
         let (Session { context, variant, .. }, tests) = (&self.session, &self.listing.tests);
         self.chosen = tests.iter().map(|test| choice.takes(variant, test)).collect();
+        for rule in &variant.suite.overrides {
+            let facts = &self.session.identity.facts;
+            for fact in rule.when.facts().filter(|fact| {
+                !facts.contains_key(*fact) && !defining_facts().any(|own| own == *fact)
+            }) {
+                let hint = crate::text::hint(fact, facts.keys().map(String::as_str));
+                if !hint.is_empty() {
+                    context.ledger.warn(
+                        &variant.label,
+                        format!("an override wants the fact {fact:?}, which the run lacks{hint}"),
+                    );
+                }
+            }
+        }
         if self.listing.is_complete {
             for pattern in choice.idle_patterns(variant, &self.listing) {
                 context.ledger.warn(

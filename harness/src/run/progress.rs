@@ -1,12 +1,14 @@
 //! Progress on standard error: a bar on a terminal, and plain lines elsewhere.
 
 use std::io::{IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::model::{Outcome, TestId, TestResult};
+use crate::process::halt;
 use crate::text::{counted, printable};
 
 pub struct Progress {
@@ -31,7 +33,10 @@ impl Progress {
 
     pub fn line(&self, text: &str) {
         let line = printable(text) + "\n";
-        self.bar.suspend(|| drop(std::io::stderr().write_all(line.as_bytes())));
+        self.bar.suspend(|| {
+            halt::has_room(std::io::stderr().as_fd())
+                .then(|| std::io::stderr().write_all(line.as_bytes()))
+        });
     }
 
     fn restyle(&self, template: &str) {

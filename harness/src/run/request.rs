@@ -3,13 +3,16 @@
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
+use chrono::NaiveDate;
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Hardware};
+use crate::config::{Config, DEFAULT_LIST, Hardware};
 use crate::error::{At, Error, Result};
 use crate::model::{Facts, Run};
 use crate::shard::Shard;
+use crate::text::digest;
+use crate::triage::Rot;
 
 /// In the cache. It holds the path of the latest run folder.
 const LAST_RUN: &str = "last-run";
@@ -65,7 +68,18 @@ pub struct Tries {
     pub fail_fast: bool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+/// How the run is judged and kept.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Terms {
+    pub known: Option<PathBuf>,
+    pub deny: Vec<Rot>,
+    pub as_of: Option<NaiveDate>,
+    pub history: Option<PathBuf>,
+    pub no_history: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Request {
     pub config: PathBuf,
@@ -73,6 +87,9 @@ pub struct Request {
     pub tries: Tries,
     pub jobs: Option<NonZeroU16>,
     pub facts: Facts,
+    pub terms: Terms,
+    /// A hash of what was not committed.
+    pub edits: Option<String>,
 }
 
 impl Request {
@@ -112,6 +129,33 @@ impl Selection {
     pub fn is_narrowed(&self) -> bool {
         !self.tests.is_empty() || !self.filters.is_empty() || self.rerun_failed.is_some()
     }
+}
+
+/// A hash of the edits to tracked files. Lists are left out, since they change no result.
+pub fn uncommitted_edits(config: &Config, known: Option<&Path>) -> Option<String> {
+    let diff =
+        super::machine::git(&config.root, &["diff", "--no-ext-diff", "--name-only", "-z", "HEAD"])?;
+    let top = PathBuf::from(
+        Some(&diff)
+            .filter(|diff| !diff.is_empty())
+            .and_then(|_| super::machine::git(&config.root, &["rev-parse", "--show-toplevel"]))?,
+    );
+    let own_lists = config.suites.iter().filter_map(|suite| suite.known.as_deref());
+    let lists =
+        own_lists.chain(config.known.as_deref()).chain(known).chain([Path::new(DEFAULT_LIST)]);
+    let lists: Vec<_> = lists.filter_map(Path::file_name).collect();
+    let edited = diff
+        .split_terminator('\0')
+        .filter(|name| !Path::new(name).file_name().is_some_and(|name| lists.contains(&name)));
+    // Size and time would do for neither a copy of the checkout nor an edit that was undone.
+    let state = |name: &str| {
+        [
+            name.into(),
+            std::fs::read(top.join(name)).map(|bytes| digest([bytes])).unwrap_or_default(),
+        ]
+    };
+    let states: Vec<String> = edited.flat_map(state).collect();
+    (!states.is_empty()).then(|| digest(states))
 }
 
 /// Only `--rerun-failed` without a run needs it, so a failure stops nothing.

@@ -19,7 +19,7 @@ impl Scratch {
         let _ = std::fs::remove_dir_all(&folder);
         std::fs::create_dir_all(&folder).at(&folder)?;
         let scratch = Self(folder);
-        for (name, text) in [("harness_pytest.py", PLUGIN), ("sitecustomize.py", SITECUSTOMIZE)] {
+        for (name, text) in PLUGIN.into_iter().chain([("sitecustomize.py", SITECUSTOMIZE)]) {
             std::fs::write(scratch.0.join(name), text).at(&scratch.0.join(name))?;
         }
         Ok(scratch)

@@ -95,6 +95,10 @@ impl<'a> Session<'a> {
         if !self.suite.launcher.is_empty() {
             command =
                 environment::behind(self.environment.command(&self.suite.launcher)?, &command);
+            // By itself, srun waits for ever for the peers of a rank that has died.
+            if environment::variable(&command, "SLURM_KILL_BAD_EXIT").is_none() {
+                command.env("SLURM_KILL_BAD_EXIT", "1");
+            }
         }
         let scratch = self.context.scratch.path();
         let python_path =

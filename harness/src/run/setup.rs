@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::environment::{Environment, names_in};
+use super::environment::Environment;
 use super::pack::Pack;
 use super::progress::Progress;
 use super::source::{self, Checkout};
-use crate::config::{self, Config, Source, Step, Variant};
+use crate::config::{self, Config, Runner, Source, Step, Suite, Variant, names_in};
 use crate::error::{At, Error, Result};
 use crate::model::{self, Facts};
 use crate::process::{self, Log, halt};
@@ -57,16 +57,22 @@ impl<'a> Setup<'a> {
         let mut environment = self.environment(variant, suite.source.as_ref().map(|_| &*base));
         for (_, name) in suite.setup.iter().enumerate().filter(|(index, _)| wanted(*index)) {
             let step = config.step(name.get_ref()).expect("checked when the config was read");
-            let name = self.name(step, &environment);
+            let name = self.name(step, suite, &environment);
             if !self.taken.contains_key(&name) {
                 let failed = |why| Error(format!("the set-up step {name} failed: {why}"));
-                self.taken.insert(name.clone(), self.take(step, &environment).map_err(failed));
+                self.taken
+                    .insert(name.clone(), self.take(step, &name, &environment).map_err(failed));
             }
             if let Some(folder) = self.taken[&name].clone()? {
                 environment.prepend("PATH", &folder);
             }
         }
         environment.folder = base.join(environment.expand(&suite.dir.to_string_lossy()));
+        if suite.kind == Runner::Cargo && variant.name.is_some() {
+            // One variant's build could replace another's binaries.
+            let target = config.cache.join("cargo").join(variant.file_name());
+            environment.variables.insert("CARGO_TARGET_DIR".into(), target.into());
+        }
         for (name, value) in &suite.env {
             environment.variables.insert(name.clone(), environment.expand(value).into());
         }
@@ -86,26 +92,34 @@ impl<'a> Setup<'a> {
         placeholders.extend(source.map(|folder| (config::SOURCE.into(), folder.to_owned())));
         let mut environment =
             Environment { folder: config.root.clone(), placeholders, variables: BTreeMap::new() };
-        let products = config
-            .steps
-            .iter()
-            .map(|step| (step.name.get_ref().clone(), self.product(step, &environment)));
+        let products = config.steps.iter().map(|step| {
+            (
+                step.name.get_ref().clone(),
+                self.product(step, &self.name(step, variant.suite, &environment), &environment),
+            )
+        });
         let products: Vec<_> = products.collect();
         environment.placeholders.extend(products);
         environment
     }
 
-    /// A step that uses a variant's values, itself or through another step, is one step for each.
-    pub fn name(&self, step: &Step, environment: &Environment) -> String {
+    /// A step is one step for each of a variant's values that it uses: itself, or through another
+    /// step's placeholder or `path`.
+    pub fn name(&self, step: &Step, suite: &Suite, environment: &Environment) -> String {
         let (mut steps, mut values) = (vec![step], BTreeMap::new());
         let mut next = 0;
         while let Some(&step) = steps.get(next) {
-            for name in step.words().iter().flat_map(|word| names_in(word)) {
-                match (self.config.step(name), environment.placeholders.get(name)) {
+            let earlier =
+                &suite.setup[..suite.setup.iter().position(|name| *name == step.name).unwrap_or(0)];
+            let on_path = earlier.iter().map(|name| name.get_ref().clone());
+            let on_path = on_path
+                .filter(|name| self.config.step(name).is_some_and(|step| step.path.is_some()));
+            for name in step.mentions().into_iter().chain(on_path) {
+                match (self.config.step(&name), environment.placeholders.get(&name)) {
                     (Some(other), _) if steps.iter().any(|own| own.name == other.name) => {}
                     (Some(other), _) => steps.push(other),
-                    (None, Some(value)) if ![config::ROOT, config::CACHE].contains(&name) => {
-                        values.insert(name.to_owned(), value.display().to_string());
+                    (None, Some(value)) if is_variants_own(&name) => {
+                        drop(values.insert(name, value.display().to_string()))
                     }
                     (None, _) => {}
                 }
@@ -115,17 +129,31 @@ impl<'a> Setup<'a> {
         text::file_name(step.name.get_ref(), values.values())
     }
 
+    fn folder(&self, name: &str) -> PathBuf {
+        self.config.cache.join("setup").join(name)
+    }
+
+    /// Where the step's commands leave its artifact.
+    fn built(&self, step: &Step, environment: &Environment) -> Option<PathBuf> {
+        Some(
+            self.config.resolve(Path::new(
+                &environment.expand(&step.artifact.as_ref()?.to_string_lossy()),
+            )),
+        )
+    }
+
     /// What the step's placeholder stands for.
-    pub fn product(&self, step: &Step, environment: &Environment) -> PathBuf {
-        let name = self.name(step, environment);
-        let artifact = step
-            .artifact
-            .as_ref()
-            .map(|path| PathBuf::from(environment.expand(&path.to_string_lossy())));
-        match (artifact, self.pack) {
-            (Some(artifact), Some(pack)) => pack.artifact(&name, &artifact),
-            (Some(artifact), None) => self.config.resolve(&artifact),
-            (None, _) => self.config.cache.join("setup").join(name),
+    fn product(&self, step: &Step, name: &str, environment: &Environment) -> PathBuf {
+        let written = step.artifact.iter().map(|path| path.to_string_lossy()).collect::<String>();
+        let is_shared = name != step.name.get_ref() && !names_in(&written).any(is_variants_own);
+        match (self.built(step, environment), self.pack) {
+            (Some(built), Some(pack)) => pack.artifact(name, &built),
+            // The next variant builds in the same place, so each gets a copy.
+            (Some(built), None) if is_shared => {
+                self.folder(name).join(built.file_name().unwrap_or_default())
+            }
+            (Some(built), None) => built,
+            (None, _) => self.folder(name),
         }
     }
 
@@ -145,8 +173,8 @@ impl<'a> Setup<'a> {
         self.checkouts[&key].clone()
     }
 
-    fn take(&self, step: &Step, before: &Environment) -> Result<Option<PathBuf>> {
-        let (name, product) = (&self.name(step, before), &before.placeholders[step.name.get_ref()]);
+    fn take(&self, step: &Step, name: &str, before: &Environment) -> Result<Option<PathBuf>> {
+        let product = &before.placeholders[step.name.get_ref()];
         let log = self.logs.join(format!("{name}.log"));
         let run = |words: &Vec<String>, environment: &Environment| {
             process::run(&environment.command(words)?, Log::new(log.clone()), step.timeout.0)
@@ -171,7 +199,7 @@ impl<'a> Setup<'a> {
         path.iter().for_each(|folder| after.prepend("PATH", folder));
         let is_in_place = || check(&after).and_then(|()| has_artifact());
 
-        let folder = self.config.cache.join("setup").join(name);
+        let folder = self.folder(name);
         let _lock = self.lock(name)?;
         let stamp_file = folder.join(".harness-stamp");
         let stamp = stamp(step, before)?;
@@ -191,6 +219,9 @@ impl<'a> Setup<'a> {
         self.progress
             .busy(&format!("set-up {name}: running, with its log in {}", text::shown(&log)));
         step.run.iter().try_for_each(|words| run(words, before))?;
+        if let Some(built) = self.built(step, before).filter(|built| built != product) {
+            super::pack::copy(&built, product)?;
+        }
         is_in_place()?;
         stamp.map_or(Ok(()), |stamp| std::fs::write(&stamp_file, stamp).at(&stamp_file))?;
         Ok(path)
@@ -210,6 +241,10 @@ impl<'a> Setup<'a> {
             }
         }
     }
+}
+
+fn is_variants_own(placeholder: &str) -> bool {
+    ![config::ROOT, config::CACHE].contains(&placeholder)
 }
 
 /// A hash of all that a cached step depends on.

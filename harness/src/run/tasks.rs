@@ -42,11 +42,16 @@ pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Jo
     };
     let group = |part: &Part| Group {
         suite: suite_of(part),
-        most_seats: part.session.suite.most_jobs(),
+        most_seats: most_jobs(part),
         worker_cost: part.listing.adapter.worker_cost(),
     };
     let (groups, tasks) = (parts.iter().map(group).collect(), jobs.iter().map(task).collect());
     (jobs, Schedule::new(groups, tasks, context.jobs, context.machine.gpu_count()))
+}
+
+fn most_jobs(part: &Part) -> usize {
+    let suite = part.session.suite;
+    if suite.jobs.is_none() && part.listing.adapter.is_sequential() { 1 } else { suite.most_jobs() }
 }
 
 fn jobs_of(place: usize, part: &Part) -> Vec<Job> {
@@ -74,7 +79,7 @@ fn urgency(context: &Context, part: &Part, timings: &Timings) -> Vec<f64> {
     let tests = &part.listing.tests;
     let known = timings.of(part.session.variant, tests).into_iter().zip(tests);
     let seconds = known.map(|(seconds, test)| seconds.or(test.own.cost).unwrap_or(0.0));
-    match (context.jobs, part.session.suite.most_jobs()) {
+    match (context.jobs, most_jobs(part)) {
         (1, _) => vec![0.0; tests.len()],
         // A suite that runs one test at a time is one long task, and keeps its order.
         (_, 1) => vec![

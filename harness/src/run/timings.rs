@@ -75,6 +75,10 @@ impl Timings {
         Ok(timings)
     }
 
+    pub fn is_given(&self) -> bool {
+        !self.0.is_empty()
+    }
+
     fn note(&mut self, label: Option<String>, times: impl IntoIterator<Item = (TestId, f64)>) {
         let suite = self.0.entry(label).or_default();
         for (id, seconds) in times {

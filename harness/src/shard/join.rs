@@ -6,6 +6,7 @@ use foldhash::HashSet;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::error::{Error, Result};
+use crate::known::version;
 use crate::model::{Run, SuiteRun, TestResult, merge_repeats};
 use crate::past::defining_facts;
 
@@ -55,8 +56,8 @@ fn difference(a: &Run, b: &Run) -> Option<String> {
                 [one, other].map(|suite| suite.facts.get(fact).map_or("none", |value| value));
             format!("{fact} {one} in one, and {other} in the other")
         };
-        if let Some(fact) =
-            differing_facts(one, other).find(|fact| defining_facts().any(|own| own == *fact))
+        if let Some(fact) = differing_facts(one, other)
+            .find(|fact| defining_facts().any(|own| own == *fact) || is_release(one, fact))
         {
             return Some(format!("{suite} has {}", tell(fact)));
         } else if one.fingerprint != other.fingerprint {
@@ -66,6 +67,13 @@ fn difference(a: &Run, b: &Run) -> Option<String> {
         }
     }
     (a.plan != b.plan).then(|| "the tests were chosen or dealt out differently; give each shard the same options and --timings".into())
+}
+
+/// Such as a torch version that `--fact` gave. A cluster's drivers may differ.
+fn is_release(suite: &SuiteRun, fact: &str) -> bool {
+    let is_dotted =
+        |value: &String| version(value).is_some() && value.parse::<std::net::IpAddr>().is_err();
+    !["driver", "cuda"].contains(&fact) && suite.facts.get(fact).is_some_and(is_dotted)
 }
 
 fn differing_facts<'a>(a: &'a SuiteRun, b: &'a SuiteRun) -> impl Iterator<Item = &'a String> {

@@ -73,10 +73,35 @@ pub fn require_whole_sets(runs: &mut [Run]) {
                 vec![format!("{lost} beside {}; the other shards do not match it", set[0].source)]
             }
             Some(lost) => vec![lost],
+            None if count == 1 => Vec::new(),
             None => shortfalls(&set),
         };
         set[0].problems.extend(problems);
     }
+}
+
+/// Gives each whole set of `shards` as the run that `merge` would make of it, with the place of its
+/// first shard. Of any other set it says what is missing.
+pub fn into_runs(shards: Vec<(usize, Run)>) -> (Vec<(usize, Run)>, Vec<String>) {
+    let mut sets: Vec<(usize, Vec<Run>)> = Vec::new();
+    for (place, run) in shards {
+        let has_room = |(_, set): &&mut (usize, Vec<Run>)| {
+            set[0].plan == run.plan && set.iter().all(|other| other.shard != run.shard)
+        };
+        match sets.iter_mut().find(has_room) {
+            Some((_, set)) => set.push(run),
+            None => sets.push((place, vec![run])),
+        }
+    }
+    let (mut runs, mut lacks) = (Vec::new(), Vec::new());
+    for (place, set) in sets {
+        let (source, count) = (set[0].source.clone(), set[0].shard.map_or(1, |shard| shard.count));
+        match missing(set.iter(), count) {
+            Some(missing) => lacks.push(format!("beside {source}, {missing}")),
+            None => runs.push((place, Run { source, ..join(set).0 })),
+        }
+    }
+    (runs, lacks)
 }
 
 /// Says which of `count` shards are not among `runs`.

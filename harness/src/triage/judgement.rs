@@ -1,7 +1,7 @@
 //! What triage finds. Serialised, it is the output of `--format json`.
 
 use schemars::JsonSchema;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::against::Against;
 use super::groups::Group;
@@ -40,7 +40,7 @@ pub enum Status {
 }
 
 /// What `--deny` can make fail the gate.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rot {
     NowPassing,

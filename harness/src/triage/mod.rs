@@ -66,7 +66,7 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
             keys.note(&index.rules_for(id), suite, id);
         }
         // A minimum is for all shards together.
-        let shortfall = shortfall(suite).filter(|_| run.shard.is_none());
+        let shortfall = shortfall(suite).filter(|_| run.shard.is_none_or(|shard| shard.count == 1));
         gaps.extend(blocking.gaps().chain(shortfall).map(|gap| about(suite, &gap)));
     }
     if gaps.is_empty() && !tests.iter().any(|test| test.result.outcome.ran()) {

@@ -15,7 +15,8 @@ pub struct Rerun<'a> {
 
 impl<'a> Rerun<'a> {
     pub fn of(test: &JudgedTest<'a>) -> Self {
-        let is_test = test.failure.is_none_or(|failure| failure.excusable);
+        let is_test = test.failure.is_none_or(|failure| failure.excusable)
+            && *test.id != TestId::outside_tests();
         Self { suite: test.suite, id: test.id, is_test }
     }
 

@@ -8,6 +8,7 @@ use foldhash::{HashMap, HashSet};
 
 use crate::error::Result;
 use crate::history::{History, fingerprint};
+use crate::known::Reach;
 use crate::model::{Facts, Run, SuiteRun, TestId};
 use crate::past::{Mark, Moment, Past, Sighting, Visit};
 use crate::signature::Signature;
@@ -38,6 +39,7 @@ impl<'a> Evidence<'a> {
     pub fn gather(
         given: &[&'a [Run]],
         history: Option<&'a History>,
+        reach: &Reach,
         is_listed: &'a dyn Fn(&TestId) -> bool,
         also_wanted: impl Fn(&TestId) -> bool,
     ) -> Result<Self> {
@@ -62,6 +64,7 @@ impl<'a> Evidence<'a> {
         let mut past = Past::new();
         if let Some(history) = history {
             let mut visits = history.visits()?;
+            visits.retain(|visit| visit.suite.is_none() || reach.has(visit.suite.as_deref()));
             for visit in &mut visits {
                 if let Some(moment) = moments.get(&visit.fingerprint) {
                     Rc::make_mut(visit).moment = *moment;

@@ -4,9 +4,10 @@ use super::Options;
 use super::edit::{Action, Edit};
 use super::evidence::{Evidence, Platforms};
 use super::retire::{Narrowing, Streak, narrowing};
+use crate::config::Variant;
 use crate::error::Result;
 use crate::known::Rule;
-use crate::model::TestId;
+use crate::model::{TestId, VARIANT};
 use crate::past::{Mark, Sighting, Visit};
 use crate::triage::Rename;
 
@@ -45,6 +46,7 @@ fn failed_last(sightings: &[&Sighting]) -> Option<bool> {
 
 pub struct Plan<'a> {
     pub evidence: &'a Evidence<'a>,
+    pub variants: &'a [Variant<'a>],
     pub options: &'a Options,
     pub edits: Vec<Edit>,
     pub proposals: Vec<Edit>,
@@ -104,6 +106,31 @@ impl Plan<'_> {
         Ok(true)
     }
 
+    /// A variant that `rule` is for and that has not run, beside one that has.
+    fn unseen_variant(&self, rule: &Rule, sightings: &[&Sighting]) -> Option<String> {
+        let is_unseen = |variant: &&Variant| {
+            let suite = Some(variant.suite.name());
+            let mut visits = sightings
+                .iter()
+                .map(|sighting| &sighting.visit)
+                .filter(|visit| visit.suite.as_deref() == suite);
+            let is_own = |sighting: &&Sighting| {
+                sighting.ran()
+                    && sighting.visit.suite.as_deref() == suite
+                    && sighting.visit.facts.get(VARIANT) == variant.name.as_ref()
+            };
+            !sightings.iter().any(is_own)
+                && visits.any(|visit| {
+                    rule.misfit(
+                        suite,
+                        &visit.facts.clone().into_iter().chain(variant.written_facts()).collect(),
+                    )
+                    .is_none()
+                })
+        };
+        self.variants.iter().find(is_unseen).map(|variant| variant.label.clone())
+    }
+
     pub fn weigh_passes(&mut self, listed: &Listed) -> Result<()> {
         for rule in listed.rules {
             let fits = |sighting: &&Sighting| {
@@ -127,7 +154,11 @@ impl Plan<'_> {
                 .iter()
                 .filter(|sighting| sighting.mark == Mark::Passed)
                 .map(|pass| &pass.visit.facts);
-            if let Some(platform) = rule.unmet_platform(passes).filter(|_| streak.is_enough()) {
+            if let Some(platform) = rule
+                .unmet_platform(passes)
+                .or_else(|| self.unseen_variant(rule, &all))
+                .filter(|_| streak.is_enough())
+            {
                 self.notes.push(format!(
                     "{} stays: it has not been seen to pass on {platform}",
                     listed.key

@@ -14,9 +14,10 @@ use serde::Serialize;
 
 pub use edit::Edit;
 
+use crate::config::Variant;
 use crate::error::{Error, Result};
 use crate::history::History;
-use crate::known::{Index, List, StoredList};
+use crate::known::{Index, List, Reach, StoredList};
 use crate::model::{Run, TestId};
 use crate::text::hint;
 use crate::triage::{self, Against, Suspects};
@@ -63,9 +64,13 @@ pub struct Update {
 }
 
 /// The runs of all arguments, and where those of each argument end.
-pub struct Given {
+pub struct Given<'a> {
     pub runs: Vec<Run>,
     pub ends: Vec<usize>,
+    /// The suites that the list judges.
+    pub reach: Reach,
+    /// Those of the config's matrices.
+    pub variants: Vec<Variant<'a>>,
 }
 
 pub fn plan(
@@ -98,7 +103,7 @@ pub fn plan(
     let suspects = Suspects::find(&before, &list);
     let is_listed = |id: &TestId| !index.rules_for(id).is_empty();
     let is_suspect = |id: &TestId| suspects.as_ref().is_some_and(|suspects| suspects.concern(id));
-    let evidence = Evidence::gather(&arguments, history, &is_listed, is_suspect)?;
+    let evidence = Evidence::gather(&arguments, history, &given.reach, &is_listed, is_suspect)?;
     let renames = suspects.map(|suspects| suspects.decide(&evidence.past)).unwrap_or_default();
     let renames: HashMap<_, _> =
         renames.iter().map(|rename| (rename.from.as_str(), rename)).collect();
@@ -112,6 +117,7 @@ pub fn plan(
 
     let mut plan = Plan {
         evidence: &evidence,
+        variants: &given.variants,
         options,
         edits: Vec::new(),
         proposals: Vec::new(),

@@ -76,3 +76,57 @@ fn resource_groups_are_left_to_ctest() {
     project.with_ctest(&[test], "args = ['--resource-spec-file', '{root}/spec.json']");
     project.run(&[]).is(0, "\"passed\":1");
 }
+
+#[test]
+fn nothing_that_ctest_would_fail_passes() {
+    let project = Project::new();
+    project
+        .with_ctest(&[("t", "sleep 30", "")], "args = ['--timeout', '1']")
+        .run(&[])
+        .is(1, "timed out after 1s");
+    project.write("CTestCustom.cmake", "set(CTEST_CUSTOM_POST_TEST false)");
+    project.with_ctest(&[("t", "true", "")], "").run(&[]).is(3, "exited with code 8");
+}
+
+#[test]
+fn log_checks_see_what_ctest_passes_on_and_what_a_server_prints_later() {
+    let project = Project::new();
+    let tests = [
+        ("warns", "echo WARN; echo ready", ""),
+        ("quiet", "true ready", ""),
+        ("fine", "echo ready", ""),
+    ];
+    project.with_ctest(&tests, "args = ['--stop-on-failure']\nlog = {forbid = ['^WARN'], require = ['ready'], max_lines = 2}");
+    assert_eq!(
+        project.run(&[]).statuses(),
+        ["fine passed", "quiet unexpected failure", "warns unexpected failure"]
+    );
+    let server = "(until test -e used; do sleep 0.05; done; echo WARN; touch warned; sleep 600) &";
+    let user = "touch used; until test -e warned; do sleep 0.05; done";
+    project.with_ctest(
+        &[("up", server, "FIXTURES_SETUP f"), ("use", user, "FIXTURES_REQUIRED f")],
+        "log = {forbid = ['WARN']}",
+    );
+    assert_eq!(project.run(&[]).statuses(), ["up unexpected failure", "use passed"]);
+}
+
+#[test]
+fn failing_fast_still_cleans_up_and_a_shard_keeps_a_fixtures_dependencies() {
+    let project = Project::new();
+    let tests = [
+        ("makes", "touch made", ""),
+        ("up", "rm made", "FIXTURES_SETUP f DEPENDS makes"),
+        ("uses", "false", "FIXTURES_REQUIRED f"),
+        ("other", "true", ""),
+        ("down", "true", "FIXTURES_CLEANUP f"),
+    ];
+    let statuses = project.with_ctest(&tests, "jobs = 1").run(&["--fail-fast"]).statuses();
+    assert_eq!(
+        statuses,
+        ["down passed", "makes passed", "other not_run", "up passed", "uses unexpected failure"]
+    );
+    assert_eq!(
+        project.json(&["list", "--shard", "1/2"]).statuses(),
+        ["down", "makes", "up", "uses"]
+    );
+}

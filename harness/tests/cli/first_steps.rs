@@ -63,7 +63,7 @@ fn doctor_says_what_is_missing() {
         "gone.json",
         "py: no-such-srun is not on PATH",
         "No module named no_pytest",
-        "old: it needs 2 GPUs",
+        "old cannot run: it needs 2 GPUs",
         "CTest is 3.16",
         "there is no folder build",
         "no-such-installer",

@@ -49,7 +49,7 @@ fn pytest_goes_on_after_crashes_and_hangs() {
         (again.statuses(), &again.value()["stale"]),
         (vec!["test_aborts unexpected crash".into()], &json!([]))
     );
-    project.harness(&["run", "--test", "test_typo"]).is(3, "no test ran");
+    project.harness(&["run", "--test", "test_typo"]).is(3, "names no test");
     project.harness(&["run", "--suite", "pi"]).is(2, "has no suite \"pi\"");
 }
 
@@ -197,6 +197,38 @@ fn cargo_runs_doc_tests_and_procedural_macros() {
     project.write("src/lib.rs", format!("//! ```\n//! assert!(false);\n//! ```\n{test}"));
     project.write("harness.toml", "[[suite]]\nname = 'rs'\nkind = 'cargo'");
     assert_eq!(project.run(&[]).statuses(), ["doc tests unexpected failure", "has_version passed"]);
+}
+
+#[test]
+fn cargos_config_and_own_mains_keep_their_meaning() {
+    let project = Project::new();
+    let own_main = "[[test]]\nname = 'plain'\nharness = false";
+    project.write(
+        "Cargo.toml",
+        format!("[package]\nname = 'm'\nedition = '2021'\n{own_main}\n[workspace]"),
+    );
+    project.write(
+        ".cargo/config.toml",
+        "[env]\nSET = '1'\n[target.'cfg(all())']\nrunner = ['env', 'WRAPPED=1']",
+    );
+    let test = |name| {
+        format!(
+            "#[test] fn {0}() {{ std::env::var(\"{name}\").unwrap_err(); }}\n",
+            str::to_lowercase(name)
+        )
+    };
+    project.write("src/lib.rs", test("SET") + &test("WRAPPED") + &test("UNSET"));
+    project.write("tests/plain.rs", "fn main() { println!(\"checking\"); std::process::exit(1) }");
+    project.write("harness.toml", "[[suite]]\nname = 'rs'\nkind = 'cargo'");
+    assert_eq!(
+        project.run(&[]).statuses(),
+        [
+            "main unexpected failure",
+            "set unexpected failure",
+            "unset passed",
+            "wrapped unexpected failure"
+        ]
+    );
 }
 
 pub const GTEST_CONFIG: &str = "[[setup]]\nname = 'build'\nrun = [['c++', 'outcomes.cc', '-lgtest', '-lgtest_main', '-pthread']]\n\

@@ -1,7 +1,5 @@
 //! Which tests run, how often, and from where.
 
-use std::process::Command;
-
 use serde_json::json;
 
 use crate::support::{Output, Project, failed, passed, shell_suite};
@@ -184,6 +182,61 @@ fn variants_are_tests_of_their_own() {
 }
 
 #[test]
+fn no_variant_tests_what_was_built_for_another() {
+    let project = Project::new();
+    let steps = "[[setup]]\nname = 'tool'\nrun = [['sh', '-c', 'echo echo {v} > {tool}/mycc; chmod +x {tool}/mycc']]\npath = '{tool}'\n\
+        [[setup]]\nname = 'lib'\nrun = [['sh', '-c', 'mycc > lib.so']]\nartifact = 'lib.so'\n";
+    let suite = shell_suite("s", &passed("a", "t"), "test $(cat {lib}) = {v}")
+        + "matrix = {v = ['1', '2']}\n";
+    project
+        .write("harness.toml", format!("{steps}{suite}setup = ['tool', 'lib']"))
+        .run(&[])
+        .is(0, "\"passed\":2");
+    let in_place = "[[setup]]\nname = 'lib'\nrun = [['make', 'V={v}']]\n";
+    project.write("harness.toml", format!("{in_place}{suite}setup = ['lib']"));
+    project.harness(&["run"]).is(2, "harness.toml:2:8: this step differs between variants");
+}
+
+#[test]
+fn an_entry_is_not_retired_on_the_passes_of_other_variants_or_lists() {
+    let project = Project::new();
+    let passing = |name| shell_suite(name, &passed("a", "t"), "");
+    project
+        .write("own.json", json!({"tests": {}, "categories": {}}).to_string())
+        .list(json!({"t": "c"}));
+    project.write(
+        "harness.toml",
+        passing("m") + "matrix = {v = ['1', '2']}\n" + &passing("own") + "known = 'own.json'",
+    );
+    let after_two_runs = |name: &str, options: &[&str]| {
+        for out in [format!("{name}-1"), format!("{name}-2")] {
+            project.harness(&[&["run", "--out", &out], options].concat()).is(0, "1 passed");
+        }
+        project.harness(&["update", &format!("{name}-2")]).stdout
+    };
+    assert!(!after_two_runs("own", &["--suite", "own"]).contains("Retire"));
+    assert!(
+        after_two_runs("first", &["--suite", "m", "--variant", "v=1"])
+            .contains("not been seen to pass on m[v=2]")
+    );
+    assert!(after_two_runs("second", &["--suite", "m", "--variant", "v=2"]).contains("Retire"));
+}
+
+#[test]
+fn a_test_that_is_asked_for_and_gone_is_no_proof() {
+    let project = Project::new();
+    project
+        .with_ctest(&[("a", "false", ""), ("b", "false", "")], "")
+        .run(&[])
+        .is(1, "\"unexpected\":2");
+    project.with_ctest(&[("a", "true", ""), ("renamed", "false", "")], "");
+    project
+        .harness(&["run", "--rerun-failed", "out"])
+        .is(3, "b is to be rerun, and is no longer listed");
+    project.run(&["--test", "a", "--test", "typo"]).is(3, "--test typo names no test");
+}
+
+#[test]
 fn a_suites_own_list_speaks_for_it_alone() {
     let project = Project::new();
     let failing = |name| shell_suite(name, &failed("a", "t", "no"), "exit 1");
@@ -221,17 +274,7 @@ fn a_suites_own_list_speaks_for_it_alone() {
 #[test]
 fn a_suite_comes_from_a_git_ref_and_no_secret_is_recorded() {
     let (upstream, project) = (Project::new(), Project::new());
-    let git = |words: &[&str]| {
-        let identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"];
-        let output = Command::new("git")
-            .args(identity)
-            .args(words)
-            .current_dir(upstream.path(""))
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap().trim().to_owned()
-    };
+    let git = |words: &[&str]| upstream.git(words);
     let commit = |test: &str| {
         upstream.write(
             "tests/run.sh",

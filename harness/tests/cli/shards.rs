@@ -88,6 +88,7 @@ fn a_missing_repeated_or_mismatched_shard_is_refused() {
         ("gpu", ["--fact", "gpu=H200"], "c has gpu none in one, and H200 in the other"),
         ("timed", ["--timings", "times.xml"], "dealt out differently"),
         ("filtered", ["-k", "b"], "dealt out differently"),
+        ("all", ["--scope", "all"], "dealt out differently"),
     ] {
         run_shard(&project, "2/2", out, &options);
         merge(&["one", out]).is(2, why);
@@ -99,9 +100,15 @@ fn a_missing_repeated_or_mismatched_shard_is_refused() {
 
     project.harness(&["replay", "one/junit.xml"]).is(3, "shard 2 of 2 is missing");
     project.harness(&["replay", "one", "--shard", "1/2"]).is(0, "2 passed -> PASSED");
+    project.harness(&["diff", "out", "one"]).is(3, "shard 2 of 2 is missing");
+    project.harness(&["update", "one", "--add"]).is(2, "shard 2 of 2 is missing");
+    project.list(json!({"a": {"category": "c", "when": {"node": "one"}}}));
+    merge(&["one", "two"]).is(2, "the shards differ in node, on which the entry for \"a\" depends");
+    project.list(json!({}));
     merge(&["one", "two/junit.xml"]).is(0, "3 passed -> PASSED").is(0, "shards differ: node");
     project.harness(&["run", "--shard", "0/2"]).is(2, "with I from 1");
 
+    run_shard(&project, "1/1", "only", &[]).is(3, "2 ran, and the minimum is 3");
     run_shard(&project, "1/2", "fewer-too", &[]).is(0, "\"passed\":1");
     project.harness(&["merge", "fewer", "fewer-too"]).is(3, "2 ran, and the minimum is 3");
     project
@@ -139,4 +146,29 @@ fn timings_balance_shards_whatever_the_order_of_the_listing() {
         .write("times.json", "{\"tests\": []}")
         .harness(&["run", "--timings", "times.json"])
         .is(2, "holds no test's time");
+}
+
+#[test]
+fn the_shards_of_a_run_are_one_run_to_the_history_and_to_update() {
+    let project = Project::new();
+    project
+        .with_ctest(
+            &[("a", "false", ""), ("b", "true", ""), ("c", "true", ""), ("d", "false", "")],
+            "",
+        )
+        .list(json!({"b": "c"}));
+    for index in ["1", "2"] {
+        run_shard(&project, &format!("{index}/2"), &format!("parts/{index}"), &[])
+            .is(1, "\"unexpected\":1");
+    }
+    project.harness(&["merge", "parts", "--out", "merged"]).is(1, "2 unexpected failures");
+    project.harness(&["history", "import", "parts"]).is(0, "0 runs added");
+    assert!(
+        !project
+            .harness(&["update", "parts/1", "parts/2"])
+            .is(0, "b stays")
+            .stdout
+            .contains("Retire")
+    );
+    project.harness(&["run", "--rerun-failed"]).is(1, "2 unexpected failures");
 }

@@ -1,6 +1,6 @@
 //! Whatever a test does, the run ends, is not green, and leaves no process.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
@@ -292,6 +292,29 @@ fn resuming_forgets_neither_a_failed_attempt_nor_an_odd_exit() {
 }
 
 #[test]
+fn a_resumed_run_keeps_its_terms_and_refuses_edited_files() {
+    let project = Project::new();
+    project
+        .with_ctest(&[("t", "true", "")], "")
+        .write("source.c", "old")
+        .write("known_failures.json", "");
+    project.git(&["init", "-q"]);
+    project.git(&["add", "."]);
+    project.git(&["commit", "-qm", "first"]);
+    project
+        .list(json!({"t": "c"}))
+        .harness(&["run", "--out", "out", "--deny", "now-passing"])
+        .is(1, "Denied");
+    project.list(json!({"t": "c", "u": "c"})).harness(&["run", "--resume", "out"]).is(1, "Denied");
+    project
+        .write("source.c", "new")
+        .harness(&["run", "--resume", "out"])
+        .is(2, "tracked files have been edited");
+    project.git(&["commit", "-qam", "second"]);
+    project.harness(&["run", "--resume", "out"]).is(2, "its commit was");
+}
+
+#[test]
 fn a_resumed_command_cannot_pass_on_its_earlier_report() {
     let project = Project::new();
     let script = format!(
@@ -350,4 +373,28 @@ def test_ends_soon(): subprocess.Popen(['sleep', '0.5'])";
         ]
     );
     assert_nothing_left(&project);
+}
+
+#[test]
+fn nohup_and_a_stalled_reader_change_nothing() {
+    let project = Project::new();
+    project.with_ctest(&[("t", "touch begun; until test -e go; do sleep 0.05; done", "")], "");
+    let mut nohup = Command::new("nohup");
+    nohup.args([env!("CARGO_BIN_EXE_harness"), "run"]).current_dir(project.path(""));
+    let mut harness = nohup.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    wait_until(|| project.path("begun").exists());
+    kill_process(Pid::from_child(&harness), Signal::HUP).unwrap();
+    project.write("go", "");
+    assert!(harness.wait().unwrap().success());
+
+    let names: Vec<_> = (0..400).map(|number| format!("{number:0400}")).collect();
+    project.with_ctest(&names.iter().map(|name| (&**name, "true", "")).collect::<Vec<_>>(), "");
+    let mut harness = project
+        .command(&["run", "--deadline", "3s"])
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    wait_until(|| harness.try_wait().unwrap().is_some());
+    assert_eq!(harness.wait().unwrap().code(), Some(3));
 }

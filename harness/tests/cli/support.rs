@@ -98,7 +98,7 @@ impl Project {
     pub fn with_tools(&self, rest: &str) -> &Self {
         let cache = json!(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools"));
         let tools = "[[setup]]\nname = 'tools'\ncache_on = []\npath = '{tools}/bin'\n\
-            run = [['python3', '-m', 'venv', '{tools}'], ['{tools}/bin/pip', 'install', 'pytest==9.2.0', 'pytest-xdist==3.9.0', 'pytest-rerunfailures==16.7', 'cmake==4.5.1']]";
+            run = [['python3', '-m', 'venv', '{tools}'], ['{tools}/bin/pip', 'install', 'pytest==9.2.0', 'pytest-xdist==3.9.0', 'pytest-rerunfailures==16.7', 'pytest-dependency==0.6.0', 'cmake==4.5.1']]";
         self.write(
             "harness.toml",
             format!("cache = {cache}\nhistory = 'history.sqlite'\n{tools}\n{rest}"),
@@ -131,6 +131,18 @@ impl Project {
         let from_xml = self.json(&["replay", "out/junit.xml"]);
         assert_eq!((from_xml.code, from_xml.statuses()), (output.code, output.statuses()));
         output
+    }
+
+    pub fn git(&self, words: &[&str]) -> String {
+        let identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"];
+        let output = Command::new("git")
+            .args(identity)
+            .args(words)
+            .current_dir(self.path(""))
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
     pub fn spawn(&self, arguments: &[&str]) -> std::process::Child {

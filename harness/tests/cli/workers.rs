@@ -75,9 +75,70 @@ fn a_worker_that_cannot_do_its_part_is_no_proof() {
     project.run(&[]).is(3, "ran out of time before it had collected").is(3, "in stuck");
 }
 
+#[test]
+fn a_verdict_on_the_session_is_kept() {
+    let project = Project::new();
+    for verdict in ["testsfailed += 1", "shouldfail = 'a leak'"] {
+        let module = format!("def test_a(request): request.session.{verdict}");
+        project
+            .with_pytest(&module, "")
+            .run(&[])
+            .is(3, "exited with code 1, which its results do not explain");
+    }
+}
+
+#[test]
+fn a_test_is_not_skipped_because_its_dependency_ran_elsewhere() {
+    let module = "import pytest, time
+@pytest.mark.dependency()
+def test_a(): time.sleep(1)
+@pytest.mark.dependency(depends=['test_a'])
+def test_b(): assert False
+@pytest.mark.dependency(name='gpu')
+def test_c(): pytest.skip('no GPU')
+@pytest.mark.dependency(depends=['gpu'])
+def test_d(): assert False";
+    let project = Project::new();
+    let output = project.with_pytest(module, "").run(&["--jobs", "4"]);
+    assert_eq!(
+        output.statuses(),
+        ["test_a passed", "test_b unexpected failure", "test_c skipped", "test_d skipped"]
+    );
+    project.run(&["--test", "test_b"]).is(3, "\"not_run\":1");
+}
+
+#[test]
+fn a_test_leaves_nothing_in_the_worker_for_its_next_round_or_the_next_test() {
+    let module = "'>>> SIZE\\n4'
+import io, sys
+SIZE = 4
+class TestRing:
+    def test_state(self): assert not vars(self); self.seen = True
+def test_closes(): sys.stdout = io.StringIO(); sys.stdout.close()
+def test_prints(): print('hello')";
+    let project = Project::new();
+    project
+        .with_pytest(module, "jobs = 1\nargs = ['--doctest-modules']")
+        .run(&["--repeat", "2"])
+        .is(0, "\"passed\":4");
+}
+
+#[test]
+fn many_failed_subtests_are_cut_short_and_still_judged() {
+    let module = "def test_a(subtests):
+    for size in range(150):
+        with subtests.test(): raise ValueError(f'{size == 149} {size} ' + 'x' * 50_000)";
+    let project = Project::new();
+    project
+        .with_pytest(module, "")
+        .list(json!({"test_a": {"category": "c", "message": "ValueError: False"}}));
+    project.run(&[]).is(1, "ValueError: True 149");
+    assert!(project.read("out/record.jsonl").len() < 3 << 20);
+}
+
 /// Starts two ranks, and like mpirun ends when one fails.
 const LAUNCHER: &str = "import os, subprocess, sys
-ranks = [subprocess.Popen(sys.argv[1:], env={**os.environ, 'RANK': str(rank)}) for rank in range(2)]
+ranks = [subprocess.Popen(sys.argv[1:], env={**os.environ, 'RANK': str(rank), 'WORLD_SIZE': '2'}) for rank in range(2)]
 for _ in ranks:
     if os.wait()[1]:
         for rank in ranks: rank.kill()
@@ -93,6 +154,7 @@ def test_fails():
     time.sleep(0.3 * IS_SECOND)
     assert not IS_SECOND
 def test_dies(): IS_SECOND and os._exit(3)
+def test_exits_with_zero(): IS_SECOND and os._exit(0)
 def test_hangs(): time.sleep(600 * IS_SECOND)
 def test_last(): pass";
     let project = Project::new();
@@ -104,12 +166,18 @@ def test_last(): pass";
         [
             "test_both passed",
             "test_dies unexpected crash",
+            "test_exits_with_zero unexpected crash",
             "test_fails unexpected failure",
             "test_hangs unexpected timeout",
             "test_last passed"
         ]
     );
     assert_eq!(project.take_words("ranks").len(), 2);
+    project.harness(&["replay", "out"]).is(1, "| This was rank 1 on");
+    let late = "RANK=0 \"$@\" & until test -e ranks; do sleep 0.1; done; RANK=1 \"$@\"; wait";
+    project.with_pytest(module, &format!("launcher = ['sh', '-c', '{late}', 'sh']"));
+    project.run(&["--test", "test_both"]).is(3, "tests began without rank 1");
+    project.take_words("ranks");
     project.with_pytest(module, "command = ['python3', 'launch.py', 'python3', '-m', 'pytest']");
     project.run(&[]).is(3, "name what starts them as `launcher`");
 
@@ -123,10 +191,14 @@ def test_last(): pass";
 #[ignore = "needs a C++ compiler and GoogleTest"]
 fn under_a_launcher_each_rank_of_googletest_reports() {
     let project = Project::new();
-    let tests = "TEST(Ring, Both) { SUCCEED(); }\nTEST(Ring, Second) { EXPECT_STREQ(getenv(\"RANK\"), \"0\"); }";
+    let tests = "TEST(Ring, Both) { SUCCEED(); }\nTEST(Ring, Second) { EXPECT_STREQ(getenv(\"RANK\"), \"0\"); }\n\
+        TEST(Ring, Leaves) { if (*getenv(\"RANK\") == '1') exit(0); }\nint banner = printf(\"Starting... \");";
     project
         .write("launch.py", LAUNCHER)
         .write("outcomes.cc", format!("#include <gtest/gtest.h>\n{tests}"));
     project.write("harness.toml", format!("{}\n{LAUNCHED}", crate::runners::GTEST_CONFIG));
-    assert_eq!(project.run(&[]).statuses(), ["Both passed", "Second unexpected failure"]);
+    assert_eq!(
+        project.run(&[]).statuses(),
+        ["Both passed", "Leaves unexpected crash", "Second unexpected failure"]
+    );
 }

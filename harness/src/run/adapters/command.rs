@@ -69,7 +69,7 @@ impl Adapter for Whole {
         }
         let checked = attempt.conclude(&mut process, Outcome::Passed);
         if checked.outcome.is_failure() {
-            results.push((super::outside_tests(), TestResult::new(checked.outcome, 0.0)));
+            results.push((TestId::outside_tests(), TestResult::new(checked.outcome, 0.0)));
         }
         Ok(results)
     }

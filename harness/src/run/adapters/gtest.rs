@@ -3,16 +3,20 @@
 use std::path::Path;
 use std::process::Command;
 
+use serde::Deserialize;
+
 use super::{Adapter, Listing};
-use crate::error::{At, Result};
+use crate::error::{At, Error, Result};
 use crate::model::{Failure, Kind, Outcome, Results, TestId, TestResult, merge_repeats};
 use crate::process::Ending;
 use crate::run::attempt::Attempt;
 use crate::run::environment;
 use crate::run::session::Session;
 
-/// Gives each of a launcher's ranks a report of its own, in the folder `$0`.
-const REPORT_FOR_RANK: &str = r#"exec "$@" "--gtest_output=xml:$0/$(uname -n)-$$.xml""#;
+/// Gives each of a launcher's ranks a report of its own, in the folder `$0`. It is there from the
+/// start, so that a rank which leaves early is missed.
+const REPORT_FOR_RANK: &str =
+    r#"own=$0/$(uname -n)-$$.xml; : > "$own" && exec "$@" "--gtest_output=xml:$own""#;
 
 struct GoogleTest;
 
@@ -33,18 +37,32 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     })
 }
 
-/// The listing has each suite as `Name.`, its tests indented, and parameters as `  # comments`.
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+    #[serde(default, alias = "testsuites")]
+    testsuite: Vec<Named>,
+}
+
+/// From a file, since what the binary prints can run into the listing on its standard output.
 fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
-    runner.arg("--gtest_list_tests");
-    let output = session.output_of(&runner, "list")?;
-    let (mut suite, mut tests) = (None, Vec::new());
-    for line in output.lines().filter_map(|line| line.split("  # ").next()) {
-        match line.strip_prefix("  ") {
-            Some(name) => tests.extend(suite.map(|suite| TestId::new(suite, name))),
-            None => suite = line.strip_suffix('.').filter(|name| !name.contains(' ')),
-        }
-    }
-    Ok(tests)
+    let folder = session.context.scratch.new_folder()?;
+    let file = folder.path().join("tests.json");
+    runner.arg("--gtest_list_tests").arg(format!("--gtest_output=json:{}", file.display()));
+    session.output_of(&runner, "list")?;
+    let unlisted = |why: &dyn std::fmt::Display| {
+        Error(format!(
+            "the command does not list its tests as GoogleTest 1.8.1 and later do: {why}"
+        ))
+    };
+    let json = std::fs::read(&file).map_err(|error| unlisted(&error))?;
+    let all: Named =
+        serde_json::from_str(&String::from_utf8_lossy(&json)).map_err(|error| unlisted(&error))?;
+    let tests = all
+        .testsuite
+        .iter()
+        .flat_map(|suite| suite.testsuite.iter().map(|test| TestId::new(&suite.name, &test.name)));
+    Ok(tests.collect())
 }
 
 fn command(attempt: &Attempt, reports: &Path) -> Result<Command> {

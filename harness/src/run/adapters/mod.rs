@@ -20,6 +20,11 @@ pub trait Adapter: Send + Sync {
     /// A test that gets no result counts as not run. After an error, no more of the suite starts.
     fn run(&self, attempt: &Attempt) -> Result<Results>;
 
+    /// Whether its tests must run one at a time, unless the config says otherwise.
+    fn is_sequential(&self) -> bool {
+        false
+    }
+
     /// The seconds that a worker takes to start, if tests run in workers.
     fn worker_cost(&self) -> Option<f64> {
         None
@@ -51,6 +56,8 @@ pub struct Listed {
     pub setups: Vec<usize>,
     pub cleanups: Vec<usize>,
     pub is_fixture: bool,
+    /// Of a clean-up: the set-ups of its fixtures.
+    pub undoes: Vec<usize>,
 }
 
 /// What the runner says that a test needs.
@@ -76,6 +83,7 @@ impl From<TestId> for Listed {
             setups: Vec::new(),
             cleanups: Vec::new(),
             is_fixture: false,
+            undoes: Vec::new(),
         }
     }
 }
@@ -87,6 +95,9 @@ impl Listed {
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
+    if let Some(launcher) = session.suite.launcher.first() {
+        session.environment.find(launcher).map_err(|why| Error(format!("the launcher {why}")))?;
+    }
     match session.suite.kind {
         Runner::Cargo => cargo::list(session),
         Runner::Pytest => pytest::list(session),
@@ -103,11 +114,6 @@ pub fn add_fixtures(tests: &[Listed], marked: &mut [bool]) {
         let fixtures = tests[test].setups.iter().chain(&tests[test].cleanups);
         open.extend(fixtures.filter(|fixture| !std::mem::replace(&mut marked[**fixture], true)));
     }
-}
-
-/// Stands for a runner in a failure that belongs to none of its tests.
-fn outside_tests() -> TestId {
-    TestId::new("", "outside tests")
 }
 
 fn unexplained(process: &Process<impl Watcher>, ending: &Ending) -> Error {

@@ -1,6 +1,7 @@
 //! What a suite's command line asks of CTest.
 
 use std::path::Path;
+use std::time::Duration;
 
 /// The options that choose tests by a value.
 const FILTERS: [&str; 18] = [
@@ -25,7 +26,8 @@ const FILTERS: [&str; 18] = [
 ];
 const FILTERS_WITHOUT_VALUE: [&str; 3] = ["-U", "--union", "--rerun-failed"];
 /// The starts of the other options that change nothing in how one test runs.
-const HARMLESS: [&str; 12] = [
+const HARMLESS: [&str; 13] = [
+    "--timeout",
     "-C",
     "-j",
     "-V",
@@ -46,6 +48,10 @@ pub struct Arguments {
     pub is_filtered: bool,
     /// Whether they ask for more than the harness can do itself.
     pub need_ctest: bool,
+    /// For the tests that have no TIMEOUT.
+    pub timeout: Option<Duration>,
+    pub test_dir: Option<String>,
+    pub has_preset: bool,
 }
 
 impl Arguments {
@@ -71,9 +77,19 @@ impl Arguments {
         let is_special = |word: &String| {
             word.starts_with('-') && !HARMLESS.iter().any(|start| word.starts_with(start))
         };
+        let value_of = |option: &str| {
+            let after = words.windows(2).filter(|pair| pair[0] == option).map(|pair| &*pair[1]);
+            after
+                .chain(words.iter().filter_map(|word| word.strip_prefix(option)?.strip_prefix('=')))
+                .last()
+        };
+        let has_preset = value_of("--preset").is_some();
         Self {
-            is_filtered: unfiltered.len() < words.len()
-                || words.iter().any(|word| word.starts_with("--preset")),
+            is_filtered: unfiltered.len() < words.len() || has_preset,
+            timeout: value_of("--timeout")
+                .and_then(|seconds| super::listing::time(&seconds.parse::<f64>().ok().into())),
+            test_dir: value_of("--test-dir").map(str::to_owned),
+            has_preset,
             // A wrapper, such as `env`, may change what the tests see.
             need_ctest: !is_ctest(&words[0]) || unfiltered.iter().any(is_special),
             unfiltered,

@@ -9,6 +9,7 @@ use signal_hook::consts::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGINT, SIGKILL, SIGS
 
 use super::listing::{self, Test};
 use super::search::Search;
+use super::verbose::Verbose;
 use crate::model::{Failure, Kind, Outcome};
 use crate::process::Watcher;
 use crate::run::log_checks::LogChecks;
@@ -16,6 +17,7 @@ use crate::run::log_checks::LogChecks;
 #[derive(Default)]
 pub struct Judge {
     log_checks: LogChecks,
+    verbose: Option<Verbose>,
     pass: Vec<Search>,
     fail: Vec<Search>,
     skip: Vec<Search>,
@@ -28,8 +30,9 @@ pub struct Judge {
 }
 
 impl Judge {
-    pub fn plain(log_checks: LogChecks) -> Self {
-        Self { log_checks, ..Self::default() }
+    /// For the output of `ctest --verbose`, which decides the outcome itself.
+    pub fn behind_ctest(log_checks: LogChecks) -> Self {
+        Self { log_checks, verbose: Some(Verbose::default()), ..Self::default() }
     }
 
     pub fn new(test: &Test, log_checks: LogChecks) -> Result<Self, String> {
@@ -128,7 +131,10 @@ impl AsMut<LogChecks> for Judge {
 
 impl Watcher for Judge {
     fn see(&mut self, output: &[u8]) {
-        self.log_checks.see(output);
+        match &mut self.verbose {
+            Some(verbose) => verbose.pass_on(output, &mut self.log_checks),
+            None => self.log_checks.see(output),
+        }
         if self.searches().next().is_some() {
             let lines = self.as_lines(output);
             self.searches().for_each(|search| search.feed(&lines));

@@ -103,6 +103,7 @@ pub fn describe(tests: &[Test]) -> Vec<Listed> {
             after: find("DEPENDS", &by_name),
             setups: find("FIXTURES_REQUIRED", &setups),
             cleanups: find("FIXTURES_REQUIRED", &cleanups),
+            undoes: find("FIXTURES_CLEANUP", &setups),
             is_fixture: test
                 .list("FIXTURES_SETUP")
                 .chain(test.list("FIXTURES_CLEANUP"))

@@ -6,6 +6,7 @@ mod judge;
 mod listing;
 mod search;
 mod variables;
+mod verbose;
 
 use std::path::Path;
 use std::process::Command;
@@ -15,7 +16,7 @@ use rustix::process::Signal;
 
 use super::{Adapter, Listing};
 use crate::error::{Error, Result};
-use crate::model::{Failure, Kind, Outcome, Results, TestResult};
+use crate::model::{Failure, Kind, Outcome, Results, TestId, TestResult};
 use crate::process::{Ending, Lingering, Process};
 use crate::run::attempt::Attempt;
 use crate::run::session::Session;
@@ -30,7 +31,7 @@ struct CTest {
     tests: Vec<Test>,
     arguments: Arguments,
     /// What fixtures have started for later tests.
-    lingering: Mutex<Vec<Lingering>>,
+    lingering: Mutex<Vec<(TestId, Lingering<Judge>)>>,
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
@@ -41,10 +42,12 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         let advice = "which needs one CTest for all tests; use a `command` suite";
         return Err(Error(format!("{} has GENERATED_RESOURCE_SPEC_FILE, {advice}", test.name)));
     }
-    let arguments =
+    let mut arguments =
         Arguments::new([session.suite.runner_command(), session.suite.args.clone()].concat());
     let is_complete = !arguments.is_filtered;
+    arguments.need_ctest |= has_hooks(session, &arguments);
     let mut listed = listing::describe(&tests);
+    listed.iter_mut().for_each(|test| test.own.timeout = test.own.timeout.or(arguments.timeout));
     let adapter = CTest { tests, arguments, lingering: Mutex::default() };
     for (listed, _) in
         listed.iter_mut().zip(&adapter.tests).filter(|(_, test)| adapter.is_left_to_ctest(test))
@@ -53,6 +56,16 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         listed.own.locks.push(format!("CTest of {}", session.suite.name()));
     }
     Ok(Listing { tests: listed, unselected: Vec::new(), is_complete, adapter: Box::new(adapter) })
+}
+
+/// Whether CTest would run commands of the project's before or after the tests.
+fn has_hooks(session: &Session, arguments: &Arguments) -> bool {
+    let folder = session.environment.expand(arguments.test_dir.as_deref().unwrap_or_default());
+    let read = |name| std::fs::read_to_string(session.environment.folder.join(&folder).join(name));
+    let mut customs = ["CTestCustom.cmake", "CTestCustom.ctest"].into_iter().flat_map(read);
+    customs.any(|text| {
+        text.contains("CTEST_CUSTOM_PRE_TEST") || text.contains("CTEST_CUSTOM_POST_TEST")
+    })
 }
 
 fn ask(session: &Session, mut ctest: Command) -> Result<Vec<Test>> {
@@ -70,9 +83,20 @@ impl Adapter for CTest {
         Ok(vec![(attempt.id.clone(), result)])
     }
 
-    fn release(&self, _session: &Session, lane: Option<usize>) {
-        if lane.is_none() {
-            self.lingering.locked().clear();
+    fn release(&self, session: &Session, lane: Option<usize>) {
+        let lingering =
+            if lane.is_none() { std::mem::take(&mut *self.lingering.locked()) } else { Vec::new() };
+        for (id, mut process) in
+            lingering.into_iter().filter_map(|(id, left)| Some((id, left.end()?)))
+        {
+            let result = TestResult {
+                output_bytes: process.log.bytes,
+                ..TestResult::new(Outcome::NotRun, 0.0)
+            };
+            let checked = process.watcher.as_mut().apply(result);
+            if checked.outcome.is_failure() {
+                session.record(&id, &checked);
+            }
         }
     }
 }
@@ -137,13 +161,15 @@ impl CTest {
     fn run_through_ctest(&self, attempt: &Attempt, test: &Test) -> Result<TestResult> {
         let folder = attempt.session.context.scratch.new_folder()?;
         let (report, mut command) = (folder.path().join("report.xml"), self.ctest_for(attempt)?);
-        // The harness's own limit comes first, and gathers evidence.
-        let limit = attempt.settings.limit.as_secs() + 60;
-        command.args(["--verbose", "--timeout", &limit.to_string(), "--output-junit"]).arg(&report);
+        command.args(["--verbose", "--output-junit"]).arg(&report);
+        if self.arguments.timeout.is_none() && !self.arguments.has_preset {
+            // The harness's own limit comes first, and gathers evidence.
+            command.args(["--timeout", &(attempt.settings.limit.as_secs() + 60).to_string()]);
+        }
         self.supervise(
             attempt,
             test,
-            (command, Judge::plain(attempt.log_checks())),
+            (command, Judge::behind_ctest(attempt.log_checks())),
             |process, status| {
                 let ending = Ending::Exited(status);
                 let (mut results, whole) = super::read_report(&report, process, &ending)?;
@@ -192,7 +218,7 @@ impl CTest {
         };
         let result = attempt.conclude(&mut process, outcome);
         if is_setup && !result.outcome.is_failure() {
-            self.lingering.locked().push(process.linger());
+            self.lingering.locked().push((attempt.id.clone(), process.linger()));
         }
         Ok(result)
     }

@@ -4,8 +4,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::ranks::Rank;
 use crate::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId};
 use crate::report::{failure_kind, skip_outcome};
+use crate::text::{last_lines, shortened};
+
+/// Of one test's failures, such as of subtests, so many are kept whole, and so many at all. With
+/// more, it cannot be told whether entries fit them.
+const WHOLE_FAILURES: usize = 20;
+const MOST_FAILURES: usize = 5000;
 
 /// Orders are numbered from 1. One without a node ends the worker.
 #[derive(Default, Serialize)]
@@ -31,6 +38,9 @@ pub enum Event {
     Collected {
         tests: Vec<Collected>,
         facts: Facts,
+        rank: Rank,
+        /// Such as on coverage, which several workers would each do in part.
+        reports_on_session: bool,
     },
     Started {
         order: u64,
@@ -126,16 +136,29 @@ pub struct Progress {
     failed_attempt: Option<Arc<Failure>>,
     /// A failure that such a plug-in has not yet reported, and never will if the teardown hangs.
     held_back: Option<Arc<Failure>>,
+    failures: usize,
     pub is_finished: bool,
 }
 
 impl Progress {
-    pub fn note(&mut self, phase: &Phase) {
+    pub fn note(&mut self, mut phase: Phase) {
         if phase.outcome == "held" {
             self.held_back.get_or_insert_with(|| phase.failure());
             return;
         }
         self.held_back = None;
+        self.failures += usize::from(phase.outcome == "failed");
+        if self.failures > WHOLE_FAILURES {
+            (phase.message, phase.text) = (
+                shortened(&phase.message, 500),
+                shortened(&last_lines(&phase.text, 10).join("\n"), 1500),
+            );
+        }
+        if let (MOST_FAILURES.., Some(Outcome::Failed(first))) = (self.failures, &mut self.outcome)
+        {
+            Arc::make_mut(first).excusable = false;
+            return;
+        }
         match (&*phase.outcome, &mut self.outcome) {
             ("rerun", own) => (self.failed_attempt, *own) = (Some(phase.failure()), None),
             ("failed", Some(Outcome::Failed(first))) => {

@@ -5,73 +5,23 @@ from __future__ import annotations
 
 import faulthandler
 import io
-import json
 import os
 import re
 import socket
 import sys
-import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
+
+# Imported by name, so that a test's patches do not reach them.
+from json import dumps, loads
+from os import getpid
 from typing import Any
 
 import pytest
+from harness_channel import Files, Socket, identity
 
 LONGEST_TEXT = 64 << 10
-
-
-class Socket:
-    """The channel of a worker on the harness's machine."""
-
-    def __init__(self, name: str) -> None:
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.settimeout(None)
-        self.socket.connect("\0" + name)
-        # Its descriptor is used bare, since tests patch and ban sockets.
-        self.file = open(self.socket.fileno(), "rb", closefd=False)  # noqa: SIM115
-
-    def send(self, line: bytes) -> None:
-        while line:
-            line = line[write(self.socket.fileno(), line) :]
-
-    def lines(self) -> Iterator[bytes]:
-        return iter(self.file)
-
-
-class Files:
-    """The channel of a launcher's rank, which may be on another machine. Each access opens the
-    file anew, as NFS needs."""
-
-    def __init__(self, folder: str) -> None:
-        self.orders = os.path.join(folder, "orders")
-        self.events = os.path.join(folder, f"rank-{socket.gethostname()}-{os.getpid()}")
-        self.send(b"")
-
-    def send(self, line: bytes) -> None:
-        with open_file(self.events, "ab") as events:
-            events.write(line)
-
-    def lines(self) -> Iterator[bytes]:
-        position = 0
-        while True:
-            with open_file(self.orders, "rb") as orders:
-                orders.seek(position)
-                line = orders.readline()
-            if line.endswith(b"\n"):
-                position += len(line)
-                yield line
-            else:
-                sleep(0.005)
-
-
-# Taken now, before a test can patch them.
-dumps, loads, getpid, open_file, sleep, write = (
-    json.dumps,
-    json.loads,
-    os.getpid,
-    open,
-    time.sleep,
-    os.write,
-)
+# How pytest-dependency skips a test.
+UNMET_DEPENDENCY = re.compile(r"\S.* depends on (?:.*::)?(.+)")
 
 
 class Worker:
@@ -82,6 +32,11 @@ class Worker:
         self.order = 0
         self.last_run = ""
         self.terminal: Any = None
+        # How many of the failures that pytest has counted the harness knows of.
+        self.reported = 0
+        self.skipped: set[str] = set()
+        # For each test that has run, the names that it began with if it is a doctest.
+        self.begun: dict[str, dict[str, Any]] = {}
 
     def emit(self, event: str, **fields: Any) -> None:
         if getpid() == self.owner:
@@ -93,6 +48,7 @@ class Worker:
             self.emit("deselected", nodes=[item.nodeid for item in items])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self.reported += report.failed
         if report.failed or (report.skipped and self.lists):
             self.emit("not_collected", node=report.nodeid, failed=report.failed, **describe(report))
 
@@ -101,7 +57,14 @@ class Worker:
         items = {item.nodeid: item for item in session.items}
         listed = [listing_of(item) for item in session.items] if self.lists else []
         self.terminal = session.config.pluginmanager.get_plugin("terminalreporter")
-        self.emit("collected", tests=listed, facts=facts())
+        self.session, option = session, vars(session.config.option)
+        self.emit(
+            "collected",
+            tests=listed,
+            facts=facts(),
+            rank=IDENTITY,
+            reports_on_session=bool(option.get("cov_source") or option.get("xmlpath")),
+        )
         prepared_for = None
         for line in self.channel.lines():
             self.order += 1
@@ -118,21 +81,36 @@ class Worker:
             self.run(item, prepared_for, order["stacks_after"])
             stops = bool(session.shouldfail or session.shouldstop)
             self.emit("finished", order=self.order, stops=stops)
-        # The harness has the failures, so any exit code but 0 is news to it.
-        session.testsfailed = 0
+        # So any exit code but 0 is news to the harness, such as a plug-in's verdict.
+        session.testsfailed = max(session.testsfailed - self.reported, 0)
+        if not self.reported and (session.shouldfail or session.shouldstop):
+            session.testsfailed += 1
         return True
 
     def run(self, item: pytest.Item, then: pytest.Item | None, stacks_after: float | None) -> None:
+        self.renew(item)
+        streams = sys.stdin, sys.stdout, sys.stderr
         # No signal reaches a rank on another machine, so it gives its stacks unasked.
         if stacks_after:
             faulthandler.dump_traceback_later(stacks_after, file=2)
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=then)
         if stacks_after:
             faulthandler.cancel_dump_traceback_later()
-        # A repeated test would print the last round's log again.
-        getattr(item, "_report_sections", []).clear()
+        # pytest's capture would have done this.
+        sys.stdin, sys.stdout, sys.stderr = streams
         if getpid() != self.owner:
             os._exit(0)
+
+    def renew(self, item: Any) -> None:
+        """Makes a test that is repeated forget its last round."""
+        names = getattr(getattr(item, "dtest", None), "globs", {})
+        if item.nodeid in self.begun:
+            names.update(self.begun[item.nodeid])
+            item._report_sections.clear()
+            if getattr(item, "cls", None):
+                vars(item).pop("_instance", None)
+                item._obj = None
+        self.begun[item.nodeid] = dict(names)
 
     def tear_down_for(self, item: pytest.Item | None, session: pytest.Session) -> None:
         """pytest keeps the fixtures that the next test shares, and the harness's guess at that test
@@ -171,12 +149,29 @@ class Worker:
         is_subtest = hasattr(report, "context")
         if report.failed or (not is_subtest and (report.when == "call" or not report.passed)):
             fields = {"node": report.nodeid, "phase": report.when, "outcome": report.outcome}
-            self.emit("phase", order=self.order, **fields, **describe(report))
+            said = describe(report)
+            if report.skipped:
+                said["message"] = self.reason_of_skip(report, said["message"])
+            self.emit("phase", order=self.order, **fields, **said)
             if not (report.skipped and self.last_run):
                 self.last_run = report.nodeid
         if report.when == "teardown" and report.caplog:
             print(report.caplog, file=sys.__stderr__)
+        counted = self.session.testsfailed
         yield from self.quietly()
+        self.reported += self.session.testsfailed - counted
+
+    def reason_of_skip(self, report: pytest.TestReport, reason: str) -> str:
+        """A test whose dependency failed, or ran in another process, is not merely skipped."""
+        if "dependency" not in report.keywords:
+            return reason
+        unmet = UNMET_DEPENDENCY.fullmatch(reason)
+        if unmet and unmet[1] not in self.skipped:
+            return f"Previous test failed: {reason}"
+        item = next(item for item in self.session.items if item.nodeid == report.nodeid)
+        names = (mark.kwargs.get("name", item.name) for mark in item.iter_markers("dependency"))
+        self.skipped.update(names)
+        return reason
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
@@ -234,6 +229,7 @@ def connect() -> Worker | None:
 
 
 WORKER = connect()
+IDENTITY = identity()
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -3,6 +3,7 @@
 
 mod channel;
 mod events;
+mod ranks;
 mod worker;
 
 use std::sync::Mutex;
@@ -20,11 +21,17 @@ use crate::sync::Locked;
 use events::test_id;
 use worker::{Ran, Worker};
 
-pub const PLUGIN: &str = include_str!("harness_pytest.py");
+pub const PLUGIN: [(&str, &str); 2] = [
+    ("harness_pytest.py", include_str!("harness_pytest.py")),
+    ("harness_channel.py", include_str!("harness_channel.py")),
+];
+/// The marks of plug-ins under which a test relies on earlier ones in its process.
+const ORDERING_MARKS: [&str; 3] = ["dependency", "order", "incremental"];
 
 struct Pytest {
     nodes: Vec<String>,
     start_up: f64,
+    is_sequential: bool,
     /// By lane. The one that listed the tests has none yet.
     workers: Mutex<HashMap<Option<usize>, Worker>>,
     /// By pytest's own `-x` or `--maxfail`.
@@ -41,6 +48,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     session.add_facts(collection.facts);
 
     let (mut tests, mut nodes, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
+    let mut last_ordered = None;
     for test in collection.tests {
         let mut listed = Listed { labels: test.labels, ..test_id(&test.node).into() };
         if !seen.insert(listed.id.clone()) {
@@ -50,16 +58,26 @@ pub fn list(session: &mut Session) -> Result<Listing> {
             )));
         }
         listed.own.locks = test.groups;
+        if listed.labels.iter().any(|label| ORDERING_MARKS.contains(&&**label)) {
+            listed.after.extend(last_ordered.replace(tests.len()));
+        }
         tests.push(listed);
         nodes.push(test.node);
     }
     let workers = Mutex::new(HashMap::from_iter([(None, worker)]));
+    let is_sequential = collection.reports_on_session || last_ordered.is_some();
     let start_up = started.elapsed().as_secs_f64();
     Ok(Listing {
         tests,
         unselected: collection.deselected,
         is_complete: !session.suite.args.iter().any(|word| word.contains("::")),
-        adapter: Box::new(Pytest { nodes, start_up, workers, is_stopped: AtomicBool::new(false) }),
+        adapter: Box::new(Pytest {
+            nodes,
+            start_up,
+            is_sequential,
+            workers,
+            is_stopped: AtomicBool::new(false),
+        }),
     })
 }
 
@@ -107,6 +125,10 @@ impl Adapter for Pytest {
             worker.close(session);
             worker = Worker::start(session, attempt.gpus, false)?.0;
         }
+    }
+
+    fn is_sequential(&self) -> bool {
+        self.is_sequential
     }
 
     fn worker_cost(&self) -> Option<f64> {

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::channel::Channel;
 use super::events::{Collected, Event, Order, Progress, test_id};
+use super::ranks::Rank;
 use crate::error::{Error, Result};
 use crate::model::{Facts, Kind, Outcome, TestId, TestResult};
 use crate::process::{Ending, Log, Moment, Process, halt};
-use crate::run::adapters::{outside_tests, unexplained};
+use crate::run::adapters::unexplained;
 use crate::run::attempt::{Attempt, SETTLING, left_behind};
 use crate::run::log_checks::LogChecks;
 use crate::run::session::Session;
@@ -21,13 +22,18 @@ const PACE: Duration = Duration::from_millis(5);
 const TO_END: Duration = Duration::from_secs(10);
 /// How long before the limit a launcher's ranks give their stacks.
 const STACKS_AHEAD: Duration = Duration::from_millis(300);
-/// For a worker in which a test failed, between the end of pytest and that of Python.
+/// For what should exit by itself: Python after pytest has ended, or a launcher that lost a rank.
 const TO_EXIT: Duration = Duration::from_secs(2);
+const NO_TESTS: i32 = 5;
 const LONGEST_TRACEBACKS: usize = 256 << 10;
 
 pub struct Worker {
     process: Process<LogChecks>,
     channel: Channel,
+    /// By their place in the channel.
+    ranks: BTreeMap<usize, Rank>,
+    /// Once they are told to end, a rank may be gone.
+    is_closing: bool,
     pub gpus: Option<Vec<usize>>,
     /// The orders sent so far.
     pub orders: u64,
@@ -43,6 +49,7 @@ pub struct Collection {
     pub tests: Vec<Collected>,
     pub deselected: Vec<TestId>,
     pub facts: Facts,
+    pub reports_on_session: bool,
 }
 
 enum Step {
@@ -83,29 +90,42 @@ impl Worker {
         let log =
             Log::new(session.log(&format!("worker-{}", NUMBER.fetch_add(1, Ordering::Relaxed))));
         let checks = LogChecks::outside_tests(&session.settings(None).log);
-        let outside = (!session.settings(None).may_leave_processes).then(outside_tests);
+        let outside = (!session.settings(None).may_leave_processes).then(TestId::outside_tests);
         let begun = vec![(Moment::now(), outside)];
         let mut process = Process::start(&session.for_test(runner, gpus)?, log, checks)?;
         process.settling = SETTLING;
         let gpus = gpus.map(<[usize]>::to_vec);
-        let mut worker =
-            Self { process, channel, gpus, orders: 0, ending: None, has_failed: false, begun };
+        let mut worker = Self {
+            process,
+            channel,
+            ranks: BTreeMap::new(),
+            is_closing: false,
+            gpus,
+            orders: 0,
+            ending: None,
+            has_failed: false,
+            begun,
+        };
         let collection = worker.collect(session)?;
         Ok((worker, collection))
     }
 
     fn collect(&mut self, session: &Session) -> Result<Collection> {
-        let (deadline, mut ready) = (Instant::now() + session.suite.startup_timeout.0, 0);
-        let mut collection = Collection::default();
-        while ready < self.channel.ranks().max(1) {
+        let (deadline, mut collection) =
+            (Instant::now() + session.suite.startup_timeout.0, Collection::default());
+        let (mut world, started) = ((!self.has_ranks()).then_some(1), Instant::now());
+        while self.ranks.len() < self.channel.ranks().max(world.unwrap_or(1))
+            || world.is_none() && self.has_stragglers(started.elapsed())?
+        {
             match self.next(deadline)? {
                 Step::Event(0, Event::Deselected { nodes }) => {
                     collection.deselected.extend(nodes.iter().map(|node| test_id(node)))
                 }
-                Step::Event(rank, Event::Collected { tests, facts }) => {
-                    ready += 1;
-                    if rank == 0 {
-                        (collection.tests, collection.facts) = (tests, facts);
+                Step::Event(place, Event::Collected { tests, facts, rank, reports_on_session }) => {
+                    world = world.or(rank.world_size());
+                    self.ranks.insert(place, rank);
+                    if place == 0 {
+                        collection = Collection { tests, facts, reports_on_session, ..collection };
                     }
                 }
                 Step::Event(_, event) => record_aside(session, event),
@@ -119,17 +139,41 @@ impl Worker {
         Ok(collection)
     }
 
+    /// For a launcher that does not say how many ranks it starts.
+    fn has_stragglers(&mut self, patience: Duration) -> Result<bool> {
+        let until = Instant::now() + patience.min(TO_END);
+        while Instant::now() < until && self.ranks.len() == self.channel.ranks() && self.is_alive()
+        {
+            self.ending = self.process.poll(Instant::now() + PACE, None)?;
+            self.channel.fill().map_err(broken)?;
+        }
+        Ok(self.ranks.len() < self.channel.ranks())
+    }
+
     /// At the deadline the worker is ended, and that is its ending.
     fn next(&mut self, deadline: Instant) -> Result<Step> {
-        let mut was_due = false;
+        let (mut was_due, mut lost) = (false, None::<(Instant, String)>);
         loop {
             if let Some((rank, event)) = self.channel.take().map_err(broken)? {
                 return Ok(Step::Event(rank, event));
             } else if let Some(ending) = self.ending.clone() {
                 self.process.end();
                 return Ok(Step::Over(ending));
+            } else if let Some((_, name)) =
+                lost.take_if(|(since, _)| was_due || since.elapsed() > TO_EXIT)
+            {
+                // The launcher has had its time to say why.
+                self.ending = Some(Ending::Lost(name));
+                continue;
             } else if was_due {
                 return Ok(Step::Over(self.ending.insert(self.process.time_out()).clone()));
+            }
+            if self.has_ranks() && !self.is_closing && lost.is_none() {
+                lost = self
+                    .ranks
+                    .values()
+                    .find(|rank| rank.is_gone())
+                    .map(|rank| (Instant::now(), rank.name.clone()));
             }
             let (now, bell) = (Instant::now(), self.channel.bell());
             was_due = now >= deadline;
@@ -138,6 +182,10 @@ impl Worker {
                 .poll(if bell.is_some() { deadline } else { deadline.min(now + PACE) }, bell)?;
             self.channel.fill().map_err(broken)?;
         }
+    }
+
+    fn has_ranks(&self) -> bool {
+        self.channel.bell().is_none()
     }
 
     pub fn is_alive(&self) -> bool {
@@ -156,11 +204,8 @@ impl Worker {
 
     fn follow(&mut self, attempt: &Attempt, node: &str, then: Option<&str>) -> Result<Ran> {
         let (limit, since) = (attempt.settings.limit, Moment::now());
-        let stacks_after = self
-            .channel
-            .bell()
-            .is_none()
-            .then(|| (limit - STACKS_AHEAD.min(limit / 4)).as_secs_f64());
+        let stacks_after =
+            self.has_ranks().then(|| (limit - STACKS_AHEAD.min(limit / 4)).as_secs_f64());
         self.channel.send(&Order { node: Some(node), then, stacks_after }).map_err(broken)?;
         self.orders += 1;
         let mut ranks: BTreeMap<usize, Progress> = BTreeMap::new();
@@ -173,13 +218,13 @@ impl Worker {
                     started = Instant::now();
                 }
                 Step::Event(rank, Event::Phase(phase)) if phase.order == self.orders => {
-                    ranks.entry(rank).or_default().note(&phase);
                     if phase.outcome != "held"
                         && !phase.text.is_empty()
                         && tracebacks.len() < LONGEST_TRACEBACKS
                     {
                         tracebacks += &format!("\n{}\n", phase.text);
                     }
+                    ranks.entry(rank).or_default().note(phase);
                 }
                 Step::Event(rank, Event::Finished { order, stops: asks })
                     if order == self.orders =>
@@ -209,8 +254,21 @@ impl Worker {
             TestResult { outcome: Outcome::NotRun, seconds, output_bytes: self.process.log.bytes };
         let cut_off =
             self.ending.as_ref().filter(|_| !is_whole).map(|ending| self.cut_off(attempt, ending));
-        for outcome in ranks.into_values().map(Progress::outcome).chain(cut_off) {
+        let mut culprits = Vec::new();
+        for (place, progress) in ranks {
+            let (is_finished, outcome) = (progress.is_finished, progress.outcome());
+            let name = self.ranks.get(&place).filter(|_| !is_finished || outcome.is_failure());
+            culprits.extend(name.map(|rank| &*rank.name));
             result.absorb(TestResult::new(outcome, 0.0));
+        }
+        cut_off.into_iter().for_each(|outcome| result.absorb(TestResult::new(outcome, 0.0)));
+        if let Outcome::Failed(failure) = &mut result.outcome
+            && self.has_ranks()
+            && !culprits.is_empty()
+        {
+            culprits.sort_unstable();
+            Arc::make_mut(failure).text =
+                format!("{}\nThis was {}", failure.text.trim_end(), culprits.join(", ")).into();
         }
         if !tracebacks.is_empty() {
             self.process.log.note(&format!("pytest reports:{tracebacks}"));
@@ -249,7 +307,7 @@ impl Worker {
         self.process.end();
         let checked = self.process.watcher.apply(TestResult::new(Outcome::Passed, 0.0));
         if checked.outcome.is_failure() {
-            session.record(&outside_tests(), &checked);
+            session.record(&TestId::outside_tests(), &checked);
         }
     }
 
@@ -268,6 +326,7 @@ impl Worker {
 
     fn wind_down(&mut self, session: &Session) -> Result<()> {
         self.channel.send(&Order::default()).map_err(broken)?;
+        self.is_closing = true;
         let (mut deadline, mut ended) =
             (Instant::now() + session.settings(None).limit.max(TO_END), 0);
         loop {
@@ -287,6 +346,9 @@ impl Worker {
                     let is_clean =
                         ending.code() == Some(0) || ending == Ending::TimedOut && self.has_failed;
                     self.blame_leftovers(session);
+                    if ending.code() == Some(NO_TESTS) {
+                        return Err(Error(format!("pytest collected no test, and {ending}")));
+                    }
                     let is_proof = is_clean && ended == self.channel.ranks();
                     return if is_proof {
                         Ok(())
@@ -300,6 +362,13 @@ impl Worker {
 }
 
 fn record_aside(session: &Session, event: Event) {
+    if let Event::Collected { rank, .. } = &event {
+        let advice = "have the launcher set RANK and WORLD_SIZE";
+        session.doubt(Err(Error(format!(
+            "tests began without {}, which was late; {advice}",
+            rank.name
+        ))));
+    }
     if let Some((id, outcome)) = event.into_finding() {
         session.record(&id, &TestResult::new(outcome, 0.0));
     }

@@ -1,40 +1,25 @@
 //! Rust tests. cargo builds the binaries, and each test then runs in a process of its own, so that
 //! a crash or a hang is that test's alone. Doc tests have no binary, so they count as one test.
 
-use std::collections::BTreeMap;
+mod build;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+pub use build::{TestBinary, build};
 
 use super::{Adapter, Listed, Listing};
 use crate::config::Suite;
-use crate::error::{At, Error, Result};
+use crate::error::{Error, Result};
 use crate::model::{Failure, Kind, Outcome, Results, TestId};
-use crate::process::{self, Log};
 use crate::run::attempt::Attempt;
 use crate::run::environment::Environment;
-use crate::run::progress::Progress;
 use crate::run::session::Session;
-
-const BUILD_LIMIT: Duration = Duration::from_secs(3600);
 
 /// The starts of the options that choose among a package's targets.
 const TARGET_OPTIONS: [&str; 6] =
     ["--lib", "--bin", "--test", "--example", "--bench", "--all-targets"];
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct TestBinary {
-    /// The package, and the target unless it is the library. nextest names them alike.
-    pub classname: String,
-    pub file: PathBuf,
-    pub package: PathBuf,
-    /// Those of the variables that cargo sets which can be known from outside.
-    pub variables: BTreeMap<String, String>,
-    pub has_doc_tests: bool,
-}
 
 /// The suite's arguments for cargo, and those for the test binaries.
 fn arguments(suite: &Suite) -> (&[String], &[String]) {
@@ -44,51 +29,6 @@ fn arguments(suite: &Suite) -> (&[String], &[String]) {
 
 fn cargo_test(suite: &Suite, environment: &Environment) -> Result<Command> {
     environment.command(&[&suite.runner_command(), arguments(suite).0].concat())
-}
-
-pub fn build(
-    suite: &Suite,
-    environment: &Environment,
-    log: &Path,
-    progress: &Progress,
-) -> Result<Vec<TestBinary>> {
-    progress.busy(&format!("{}: building", suite.name()));
-    let mut cargo = cargo_test(suite, environment)?;
-    cargo.args(["--no-run", "--message-format=json-render-diagnostics"]);
-    let mut binaries = Vec::new();
-    for line in process::standard_output(&cargo, Log::new(log.to_owned()), BUILD_LIMIT)?.lines() {
-        let message: serde_json::Value = serde_json::from_str(line).unwrap_or_default();
-        let (Some(file), Some(manifest), Some(target), true) = (
-            message["executable"].as_str(),
-            message["manifest_path"].as_str().map(Path::new),
-            message["target"]["name"].as_str(),
-            message["profile"]["test"] == true,
-        ) else {
-            continue;
-        };
-        let table: toml::Table = crate::text::read(manifest)?.parse().at(manifest)?;
-        let package = table
-            .get("package")
-            .and_then(|package| package.get("name")?.as_str())
-            .unwrap_or(target);
-        let classname = match message["target"]["kind"][0].as_str() {
-            Some("test") => format!("{package}::{target}"),
-            Some(kind @ ("bin" | "bench" | "example")) => format!("{package}::{kind}/{target}"),
-            _ => package.to_owned(),
-        };
-        let version = message["package_id"].as_str().and_then(|id| id.rsplit(['@', '#']).next());
-        let variables =
-            [("CARGO_PKG_NAME", package), ("CARGO_PKG_VERSION", version.unwrap_or_default())];
-        binaries.push(TestBinary {
-            classname,
-            file: file.into(),
-            variables: variables.map(|(name, value)| (name.into(), value.into())).into(),
-            has_doc_tests: message["target"]["doctest"] == true,
-            package: manifest.parent().unwrap_or(manifest).to_owned(),
-        });
-    }
-    binaries.sort_by(|a, b| a.classname.cmp(&b.classname));
-    Ok(binaries)
 }
 
 struct Cargo {
@@ -144,7 +84,7 @@ impl Adapter for Cargo {
             None => doc_test_command(attempt.session)?,
         })?;
         let output = process.log.tail();
-        let outcome = match (binary, ending.code()) {
+        let outcome = match (binary.filter(|binary| !binary.is_one_test), ending.code()) {
             (Some(_), Some(code)) => {
                 outcome(code, &output, !attempt.session.suite.launcher.is_empty())
             }
@@ -184,7 +124,9 @@ fn lists_doc_tests(session: &Session) -> Result<bool> {
 
 /// As cargo would start it.
 fn command(session: &Session, binary: &TestBinary) -> Command {
-    let mut command = session.environment.program(&binary.file);
+    let mut words = binary.runner.iter().map(Path::new).chain([&*binary.file]);
+    let mut command = session.environment.program(words.next().expect("at least the file"));
+    command.args(words);
     command
         .current_dir(&binary.package)
         .env("CARGO_MANIFEST_DIR", &binary.package)
@@ -193,6 +135,9 @@ fn command(session: &Session, binary: &TestBinary) -> Command {
 }
 
 fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<Vec<TestId>> {
+    if binary.is_one_test {
+        return Ok(vec![TestId::new(&binary.classname, "main")]);
+    }
     let mut command = command(session, binary);
     command.args(["--list", "--format", "terse"]).args(filters);
     let read = |line: &str| match line.rsplit_once(": ") {
@@ -208,6 +153,10 @@ fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<V
 fn test_command(attempt: &Attempt, binary: &TestBinary) -> Command {
     let mut command = command(attempt.session, binary);
     let given = arguments(attempt.session.suite).1.iter();
+    if binary.is_one_test {
+        command.args(given);
+        return command;
+    }
     let about_ignored =
         given.filter(|word| matches!(word.as_str(), "--ignored" | "--include-ignored"));
     command
@@ -224,7 +173,11 @@ fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
         if has_ranks { &summaries[..] } else { &summaries[summaries.len().saturating_sub(1)..] };
     let has_summary = |start: &str| own.iter().any(|summary| summary.starts_with(start));
     match code {
-        0 if has_summary("FAILED") => None,
+        0 if has_summary("FAILED")
+            || has_ranks && own.len() < output.matches("running 1 test").count() =>
+        {
+            None
+        }
         0 if has_summary("ok. 1 passed; 0 failed") => Some(Outcome::Passed),
         0 if has_summary("ok. 0 passed; 0 failed; 1 ignored") => {
             let reason = output.lines().find_map(|line| line.split_once(" ... ignored, "));
