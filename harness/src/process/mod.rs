@@ -193,7 +193,7 @@ impl<W: Watcher> Process<W> {
             } else if let Some(limit) = self.watcher.new_limit() {
                 deadline = Instant::now() + limit;
             } else if was_due {
-                return Ok(self.time_out());
+                return Ok(self.give_up(Ending::TimedOut));
             }
         }
     }
@@ -213,9 +213,10 @@ impl<W: Watcher> Process<W> {
         }
     }
 
-    pub fn time_out(&mut self) -> Ending {
-        self.cut_short("the time ran out");
-        self.ending.insert(Ending::TimedOut).clone()
+    /// Gathers evidence, ends it, and makes `ending` its ending.
+    pub fn give_up(&mut self, ending: Ending) -> Ending {
+        self.cut_short(&format!("it {ending}"));
+        self.ending.insert(ending).clone()
     }
 
     fn cut_short(&mut self, why: &str) {

@@ -121,8 +121,9 @@ impl<'a> Prepared<'a> {
             expectations: self.expectations,
             pack: self.pack.take(),
             folder: folder.to_owned(),
-            scratch: Scratch::create(folder).map_err(Stop::Broken)?,
+
             machine: Machine::inspect(&self.config.root, folder.join("setup/gpus.log")),
+            scratch: Scratch::create(folder).map_err(Stop::Broken)?,
             ledger: Ledger::new(),
             partial_suites: Vec::new(),
             jobs: self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into()),

@@ -54,7 +54,7 @@ impl Progress {
 
     pub fn start_tests(&self, count: usize, lanes: usize) {
         if count > 0 {
-            self.line(&format!("running {}, {lanes} at a time", counted(count, "test")));
+            self.line(&format!("running {}, at most {lanes} at a time", counted(count, "test")));
         }
         self.restyle("[{bar:30}] {pos}/{len} {elapsed} {wide_msg}");
         self.bar.set_length(count as u64);

@@ -14,9 +14,6 @@ use crate::shard::Shard;
 use crate::text::digest;
 use crate::triage::Rot;
 
-/// In the cache. It holds the path of the latest run folder.
-const LAST_RUN: &str = "last-run";
-
 #[derive(Args, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[command(next_help_heading = "Which tests")]
@@ -100,7 +97,7 @@ impl Request {
         facts: &[(String, String)],
     ) -> Result<Self> {
         if selection.rerun_failed == Some(None) {
-            let last = std::fs::read_to_string(config.cache.join(LAST_RUN));
+            let last = std::fs::read_to_string(latest_run_file(config));
             let none = |_| Error("--rerun-failed: there is no earlier run; name one".into());
             selection.rerun_failed = Some(Some(last.map_err(none)?.into()));
         }
@@ -158,9 +155,15 @@ pub fn uncommitted_edits(config: &Config, known: Option<&Path>) -> Option<String
     (!states.is_empty()).then(|| digest(states))
 }
 
+/// It holds the path of the latest run folder. Configs may share a cache.
+fn latest_run_file(config: &Config) -> PathBuf {
+    let file = config.root.join(config.file.file_name().unwrap_or_default());
+    config.cache.join(format!("latest-{}", digest([file.as_os_str().as_encoded_bytes()])))
+}
+
 /// Only `--rerun-failed` without a run needs it, so a failure stops nothing.
 pub fn remember_as_latest(config: &Config, folder: &Path) {
-    let file = config.cache.join(LAST_RUN);
+    let file = latest_run_file(config);
     let _ = std::fs::create_dir_all(&config.cache)
         .and_then(|()| std::fs::write(file, folder.as_os_str().as_encoded_bytes()));
 }

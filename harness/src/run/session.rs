@@ -130,6 +130,10 @@ impl<'a> Session<'a> {
     /// Records what comes outside any attempt, such as a collection error.
     pub fn record(&self, id: &TestId, result: &TestResult) {
         self.context.ledger.result(&self.variant.label, id, result, Detail::default());
+        if let Some(failure) = result.outcome.failure() {
+            let (label, kind) = (&self.variant.label, failure.kind.name());
+            self.context.ledger.progress.line(&format!("{label}: {kind} {id}"));
+        }
     }
 
     /// Records a reason to doubt the suite's results.

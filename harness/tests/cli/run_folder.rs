@@ -77,6 +77,13 @@ fn stored_runs_still_open_and_newer_ones_are_refused() {
             .harness(&["replay", &fixture(path)])
             .is(0, "1 passed, 1 flaky, 1 skipped -> PASSED");
     }
+    for path in ["runs/version-2", "runs/version-2/junit.xml"] {
+        let shard = project.json(&["replay", &fixture(path), "--shard", "1/2"]);
+        assert_eq!(
+            shard.is(0, "\"variant\":\"backend=host\"").statuses(),
+            ["once flaky failure", "waits passed"]
+        );
+    }
     let record = std::fs::read_to_string(fixture("runs/version-1/record.jsonl")).unwrap();
     project.write("newer/record.jsonl", record.replacen("\"version\":1", "\"version\":99", 1));
     project.harness(&["replay", "newer"]).is(2, "record.jsonl:1: this record is of version 99");

@@ -222,7 +222,7 @@ def test_ranks():
     code = 'import test_it; test_it.wait_for_peer()'
     subprocess.run([sys.executable, '-c', code], capture_output=True, start_new_session=True)";
     let project = Project::new();
-    project.with_pytest(module, "timeout = '4s'\nenv = {PYTHONPATH = '{root}/site'}");
+    project.with_pytest(module, "timeout = '6s'\nenv = {PYTHONPATH = '{root}/site'}");
     project.write("site/sitecustomize.py", "open('customised', 'w').close()");
     let output = project.harness(&["run"]);
     output

@@ -33,14 +33,15 @@ class TestRing:
 
 #[test]
 fn shared_fixtures_are_kept_and_their_teardown_is_never_lost() {
-    let module = "import pytest, time
+    let module = "import os, pytest, time
 @pytest.fixture(scope='class')
 def ranks(request):
     open('ups', 'a').write(request.cls.__name__ + ' ')
     yield
     assert request.cls.__name__ != 'TestA', 'not drained'
 class TestA:
-    def test_1(self, ranks): time.sleep(3)
+    def test_1(self, ranks):
+        while os.path.exists('two workers') and open('ups').read().count('TestA') < 2: time.sleep(0.05)
     def test_2(self, ranks): pass
 class TestB:
     def test_3(self, ranks): pass
@@ -53,7 +54,7 @@ class TestB:
     );
     assert_eq!(project.take_words("ups"), ["TestA", "TestB"]);
     // The first worker is told that test_2 comes next, and the second takes it.
-    let output = project.run(&["--jobs", "2"]);
+    let output = project.write("two workers", "").run(&["--jobs", "2", "--no-history"]);
     assert_eq!(
         output.is(1, "not drained").statuses(),
         ["test_1 unexpected error", "test_2 unexpected error", "test_3 passed", "test_4 passed"]

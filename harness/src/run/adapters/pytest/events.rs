@@ -1,4 +1,4 @@
-//! What the plug-in is told and what it answers, and the outcome that a test's phases add up to.
+//! What the plug-in is told and what it answers.
 
 use std::sync::Arc;
 
@@ -6,13 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ranks::Rank;
 use crate::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId};
-use crate::report::{failure_kind, skip_outcome};
-use crate::text::{last_lines, shortened};
-
-/// Of one test's failures, such as of subtests, so many are kept whole, and so many at all. With
-/// more, it cannot be told whether entries fit them.
-const WHOLE_FAILURES: usize = 20;
-const MOST_FAILURES: usize = 5000;
+use crate::report::failure_kind;
 
 /// Orders are numbered from 1. One without a node ends the worker.
 #[derive(Default, Serialize)]
@@ -74,9 +68,9 @@ pub struct Phase {
     /// 0 for the late teardown of a shared fixture.
     pub order: u64,
     node: String,
-    phase: String,
+    pub phase: String,
     pub outcome: String,
-    message: String,
+    pub message: String,
     pub text: String,
 }
 
@@ -117,7 +111,7 @@ impl Event {
 }
 
 impl Phase {
-    fn failure(&self) -> Arc<Failure> {
+    pub fn failure(&self) -> Arc<Failure> {
         let plain = match &*self.phase {
             "call" => Kind::Failure,
             "setup" | "teardown" => Kind::Error,
@@ -125,68 +119,5 @@ impl Phase {
             _ => Kind::Crash,
         };
         Failure::new(failure_kind(plain, "", &self.message), &self.message, &self.text)
-    }
-}
-
-/// One test on one rank.
-#[derive(Default)]
-pub struct Progress {
-    outcome: Option<Outcome>,
-    /// Under pytest-rerunfailures.
-    failed_attempt: Option<Arc<Failure>>,
-    /// A failure that such a plug-in has not yet reported, and never will if the teardown hangs.
-    held_back: Option<Arc<Failure>>,
-    failures: usize,
-    pub is_finished: bool,
-}
-
-impl Progress {
-    pub fn note(&mut self, mut phase: Phase) {
-        if phase.outcome == "held" {
-            self.held_back.get_or_insert_with(|| phase.failure());
-            return;
-        }
-        self.held_back = None;
-        self.failures += usize::from(phase.outcome == "failed");
-        if self.failures > WHOLE_FAILURES {
-            (phase.message, phase.text) = (
-                shortened(&phase.message, 500),
-                shortened(&last_lines(&phase.text, 10).join("\n"), 1500),
-            );
-        }
-        if let (MOST_FAILURES.., Some(Outcome::Failed(first))) = (self.failures, &mut self.outcome)
-        {
-            Arc::make_mut(first).excusable = false;
-            return;
-        }
-        match (&*phase.outcome, &mut self.outcome) {
-            ("rerun", own) => (self.failed_attempt, *own) = (Some(phase.failure()), None),
-            ("failed", Some(Outcome::Failed(first))) => {
-                Arc::make_mut(first).absorb(phase.failure())
-            }
-            ("failed", own) => *own = Some(Outcome::Failed(phase.failure())),
-            (_, Some(Outcome::Failed(_))) => {}
-            ("skipped", own) => {
-                *own = Some(
-                    self.failed_attempt
-                        .take()
-                        .map_or_else(|| skip_outcome(&phase.message), Outcome::Failed),
-                )
-            }
-            ("passed", own) if phase.phase == "call" => {
-                *own = Some(self.failed_attempt.take().map_or(Outcome::Passed, Outcome::Flaky))
-            }
-            _ => {}
-        }
-    }
-
-    /// A failed attempt stands unless the test went on to pass and to end.
-    pub fn outcome(self) -> Outcome {
-        let held_back = self.held_back.filter(|_| !self.is_finished);
-        match self.outcome {
-            Some(Outcome::Flaky(failure)) if !self.is_finished => Outcome::Failed(failure),
-            Some(outcome) => outcome,
-            None => held_back.or(self.failed_attempt).map_or(Outcome::NotRun, Outcome::Failed),
-        }
     }
 }

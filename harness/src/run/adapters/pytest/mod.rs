@@ -3,7 +3,9 @@
 
 mod channel;
 mod events;
+mod link;
 mod ranks;
+mod tally;
 mod worker;
 
 use std::sync::Mutex;
