@@ -11,7 +11,6 @@ mod run;
 mod upkeep;
 
 use std::io::Write;
-
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};

@@ -14,7 +14,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
@@ -26,7 +25,6 @@ pub use pool::{dismiss, survivors};
 pub use tree::{Moment, is_alive};
 
 use crate::error::{Error, Result};
-
 use keeper::{BLINK, GRACE, Launch, Order, PATIENCE, Reply};
 use pool::Link;
 

@@ -178,9 +178,9 @@ def test_last(): pass";
     let late = "RANK=0 \"$@\" & until test -e ranks; do sleep 0.1; done; RANK=1 \"$@\"; wait";
     project.with_pytest(module, &format!("launcher = ['sh', '-c', '{late}', 'sh']"));
     project.run(&["--test", "test_both"]).is(3, "tests began without rank 1");
-    project.take_words("ranks");
     project.with_pytest(module, "command = ['python3', 'launch.py', 'python3', '-m', 'pytest']");
     project.run(&[]).is(3, "name what starts them as `launcher`");
+    project.take_words("ranks");
 
     project
         .with_ctest(&[("both", "echo $RANK >> ranks", ""), ("fails", "exit $RANK", "")], LAUNCHED);

@@ -86,7 +86,15 @@ pub fn list(session: &mut Session) -> Result<Listing> {
 impl Pytest {
     fn worker_for(&self, attempt: &Attempt) -> Result<Worker> {
         let mut workers = self.workers.locked();
-        let kept = workers.remove(&Some(attempt.lane)).or_else(|| workers.remove(&None));
+        // The one that listed is for the lane that gets its GPUs.
+        let is_elsewhere = |spare: &Worker| match (spare.gpus.as_deref(), attempt.gpus) {
+            (Some(own @ [_, ..]), Some(wanted)) => !own.iter().any(|gpu| wanted.contains(gpu)),
+            _ => false,
+        };
+        let may_adopt = !workers.get(&None).is_some_and(is_elsewhere);
+        let kept = workers
+            .remove(&Some(attempt.lane))
+            .or_else(|| may_adopt.then(|| workers.remove(&None))?);
         drop(workers);
         match kept {
             // What made the test fail may still be in the worker.
