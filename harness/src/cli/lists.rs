@@ -38,9 +38,17 @@ impl Lists {
         Self { is_main_named: named.is_some(), main: named.unwrap_or(DEFAULT_LIST.into()), own }
     }
 
+    fn has_main(&self) -> bool {
+        self.is_main_named || self.main.exists()
+    }
+
+    fn main_reach(&self) -> Reach {
+        Reach::AllBut(self.own.values().flatten().cloned().collect())
+    }
+
     /// Those that must be there, or are.
     pub fn paths(&self) -> Vec<PathBuf> {
-        let main = (self.is_main_named || self.main.exists()).then(|| self.main.clone());
+        let main = self.has_main().then(|| self.main.clone());
         main.into_iter().chain(self.own.keys().cloned()).collect()
     }
 
@@ -55,16 +63,14 @@ impl Lists {
         let file = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         match self.own.iter().find(|(own, _)| file(own) == file(path)) {
             Some((_, names)) => Reach::Only(names.clone()),
-            None if file(&self.main) == file(path) => {
-                Reach::AllBut(self.own.values().flatten().cloned().collect())
-            }
+            None if file(&self.main) == file(path) => self.main_reach(),
             None => Reach::AllBut(Vec::new()),
         }
     }
 
     /// Without any list, no failure is known.
     pub fn load(&self) -> Result<List> {
-        let main = (self.is_main_named || self.main.exists()).then(|| List::load(&self.main));
+        let main = self.has_main().then(|| List::load(&self.main));
         self.join(main.transpose()?.unwrap_or_default(), List::load)
     }
 
@@ -82,7 +88,7 @@ impl Lists {
             return Ok(main);
         }
         let mut all = List::default();
-        all.append(main, &Reach::AllBut(self.own.values().flatten().cloned().collect()));
+        all.append(main, &self.main_reach());
         for (path, names) in &self.own {
             all.append(load(path)?, &Reach::Only(names.clone()));
         }

@@ -27,8 +27,10 @@ pub struct Merge {
 impl Merge {
     pub fn execute(self) -> Result<Exit> {
         let lists = self.judging.lists()?;
-        let mut shards =
-            self.paths.iter().map(|path| report::load(path)).collect::<Result<Vec<_>>>()?.concat();
+        let mut shards = Vec::new();
+        for path in &self.paths {
+            shards.extend(report::load(path)?);
+        }
         let count = shard::check_fit(&mut shards)?;
         if let Some(missing) = shard::missing(shards.iter(), count) {
             // What is there may still show a failure, which outranks the loss.

@@ -151,6 +151,10 @@ impl Suite {
             .unwrap_or_else(|| default.iter().map(|word| word.to_string()).collect())
     }
 
+    pub fn runner_with_arguments(&self) -> Vec<String> {
+        [self.runner_command(), self.args.clone()].concat()
+    }
+
     pub fn scope_names(&self) -> impl Iterator<Item = &str> {
         self.scopes.iter().chain(self.scope.keys()).map(String::as_str)
     }

@@ -91,10 +91,7 @@ impl Launch {
             command.current_dir(folder);
         }
         for (name, value) in &self.variables {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
+            super::set_variable(&mut command, name, value.as_ref());
         }
         // The last command may have left the shared pipes non-blocking.
         rustix::io::ioctl_fionbio(io::stdout(), false)?;

@@ -9,6 +9,7 @@ mod pool;
 mod tree;
 pub mod wire;
 
+use std::ffi::OsStr;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
@@ -118,6 +119,18 @@ pub fn standard_output(command: &Command, log: Log, limit: Duration) -> Result<S
 /// Runs a command that must succeed.
 pub fn run(command: &Command, log: Log, limit: Duration) -> Result<()> {
     Process::start(command, log, ())?.succeed(command, limit)
+}
+
+/// Without a value, the command does not inherit the variable either.
+pub fn set_variable(
+    command: &mut Command,
+    name: impl AsRef<OsStr>,
+    value: Option<impl AsRef<OsStr>>,
+) {
+    match value {
+        Some(value) => command.env(name, value),
+        None => command.env_remove(name),
+    };
 }
 
 fn description(command: &Command) -> String {

@@ -18,10 +18,7 @@ impl Shown for TestList {
             format!("{name} (up to {}{gpus})", duration(test.timeout))
         });
         page.list("Tests", tests);
-        page.list(
-            "Suites left out",
-            self.left_out.iter().map(|left| format!("{}: {}", left.suite, left.reason)),
-        );
+        page.left_out(self.left_out.iter());
         page.list("Warnings", self.warnings.iter().map(String::as_str));
         page.gaps(&self.gaps);
         page

@@ -1,7 +1,7 @@
 //! What is worth telling a person, in any format. A `&'static str` or a title is our own text.
 //! Any other may be a user's, and a format must keep it from becoming markup.
 
-use crate::model::{TestId, label};
+use crate::model::{LeftOut, TestId, label};
 use crate::triage::Verdict;
 
 #[derive(Default)]
@@ -45,6 +45,10 @@ impl Page {
         if !items.is_empty() {
             self.blocks.push(Block::List { title, items });
         }
+    }
+
+    pub fn left_out<'a>(&mut self, suites: impl Iterator<Item = &'a LeftOut>) {
+        self.list("Suites left out", suites.map(|left| format!("{}: {}", left.suite, left.reason)));
     }
 
     /// A gap's first line says what is wrong, and the rest is a log's end.

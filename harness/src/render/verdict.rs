@@ -67,10 +67,7 @@ impl Shown for Judgement<'_> {
             format!("Known failures, by category (they took {})", duration(self.known_seconds)),
             known(self),
         );
-        page.list(
-            "Suites left out",
-            self.left_out.iter().map(|left| format!("{}: {}", left.suite, left.reason)),
-        );
+        page.left_out(self.left_out.iter().copied());
         page.list("Listed, but skipped", self.with(Status::Skipped).filter_map(listed));
         page.list("Now passing", self.with(Status::NowPassing).filter_map(listed));
         page.list("Stale keys, which match no test", self.stale.iter().copied());

@@ -1,5 +1,7 @@
 //! Which suites, variants and tests a selection takes.
 
+use std::path::Path;
+
 use foldhash::HashSet;
 
 use super::adapters::{Listed, Listing};
@@ -8,8 +10,9 @@ use crate::config::{Config, TestPattern, Variant};
 use crate::error::{Error, Result};
 use crate::known::key;
 use crate::model::{Outcome, Run, SuiteRun, TestId};
-use crate::text::suggest;
+use crate::text::{shown, suggest};
 use crate::triage::Expectations;
+use crate::{record, report, shard};
 
 const USUAL_SCOPE: &str = "smoke";
 
@@ -58,20 +61,7 @@ impl<'a> Choice<'a> {
         expectations: &Expectations,
     ) -> Result<Self> {
         let earlier = selection.rerun_failed.iter().flatten().next();
-        let earlier = earlier.map(|path| crate::report::load(path)).transpose()?;
-        // A lone shard that is named itself can be meant; a folder of them must be whole.
-        let is_one_run =
-            |path: &std::path::PathBuf| path.is_file() || path.join(crate::record::FILE).exists();
-        if let Some((runs, path)) =
-            earlier.as_ref().zip(selection.rerun_failed.iter().flatten().next())
-            && let Some(shard) = runs.iter().find_map(|run| run.shard).filter(|_| !is_one_run(path))
-            && let Some(missing) = crate::shard::missing(runs.iter(), shard.count)
-        {
-            return Err(Error(format!(
-                "--rerun-failed: in {}, {missing}",
-                crate::text::shown(path)
-            )));
-        }
+        let earlier = earlier.map(|path| load_to_rerun(path)).transpose()?;
         let earlier_scope = || earlier.iter().flatten().find_map(|run| run.scope.clone());
         let scope = selection.scope.clone().or_else(earlier_scope).unwrap_or(USUAL_SCOPE.into());
 
@@ -133,13 +123,11 @@ impl<'a> Choice<'a> {
 
     /// Says which tests were asked for by name and are in none of `listings`.
     pub fn not_found(&self, listings: &[(&Variant, &Listing)]) -> Vec<String> {
-        let may_have = |listing: &Listing, is_meant: &dyn Fn(&TestId) -> bool| {
-            listing.tests.iter().any(|test| test.covers.is_some() || is_meant(&test.id))
+        let may_exist = |key: &str| {
+            let mut tests = listings.iter().flat_map(|(_, listing)| &listing.tests);
+            tests.any(|test| test.covers.is_some() || key::spells(key, &test.id))
         };
-        let keys = self.selection.tests.iter();
-        let unmet = keys.filter(|key| {
-            !listings.iter().any(|(_, listing)| may_have(listing, &|id| key::spells(key, id)))
-        });
+        let unmet = self.selection.tests.iter().filter(|key| !may_exist(key));
         let mut gaps: Vec<_> = unmet.map(|key| format!("--test {key} names no test")).collect();
         for open in self.to_rerun.iter().flatten() {
             let own: Vec<_> = listings
@@ -183,6 +171,17 @@ impl<'a> Choice<'a> {
                 && !listing.unselected.iter().any(|id| pattern.matches(id, &[]))
         };
         of_scope.chain(of_overrides).filter(is_idle).map(|pattern| pattern.text.as_str()).collect()
+    }
+}
+
+/// A lone shard that is named itself can be meant; a folder of them must be whole.
+fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
+    let runs = report::load(path)?;
+    let is_one_run = path.is_file() || path.join(record::FILE).exists();
+    let shard = runs.iter().find_map(|run| run.shard).filter(|_| !is_one_run);
+    match shard.and_then(|own| shard::missing(runs.iter(), own.count)) {
+        Some(missing) => Err(Error(format!("--rerun-failed: in {}, {missing}", shown(path)))),
+        None => Ok(runs),
     }
 }
 

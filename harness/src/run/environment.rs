@@ -9,6 +9,7 @@ use regex::Captures;
 
 use crate::config::PLACEHOLDER;
 use crate::error::{Error, Result};
+use crate::process::set_variable;
 
 /// A value like PATH's, with `folder` first.
 pub fn joined(folder: &Path, rest: Option<OsString>) -> OsString {
@@ -35,10 +36,7 @@ pub fn behind(mut launcher: Command, command: &Command) -> Command {
         launcher.current_dir(folder);
     }
     for (name, value) in command.get_envs() {
-        match value {
-            Some(value) => launcher.env(name, value),
-            None => launcher.env_remove(name),
-        };
+        set_variable(&mut launcher, name, value);
     }
     launcher
 }
@@ -64,18 +62,18 @@ impl Environment {
         PLACEHOLDER.replace_all(word, value).into_owned()
     }
 
+    fn variable(&self, name: &str) -> Option<OsString> {
+        self.variables.get(name).cloned().or_else(|| std::env::var_os(name))
+    }
+
     /// Puts `folder` first in a variable like PATH.
     pub fn prepend(&mut self, variable: &str, folder: &Path) {
-        let rest = self.variables.get(variable).cloned().or_else(|| std::env::var_os(variable));
-        self.variables.insert(variable.to_owned(), joined(folder, rest));
+        self.variables.insert(variable.to_owned(), joined(folder, self.variable(variable)));
     }
 
     /// The file that a command's first word names, or else why there is none.
     pub fn find(&self, word: &str) -> std::result::Result<PathBuf, String> {
-        let (program, path) = (
-            self.expand(word),
-            self.variables.get("PATH").cloned().or_else(|| std::env::var_os("PATH")),
-        );
+        let (program, path) = (self.expand(word), self.variable("PATH"));
         which::which_in(&program, path, &self.folder).map_err(|_| match program.contains('/') {
             true => format!("{program} is not a program"),
             false => format!("{program} is not on PATH"),

@@ -74,8 +74,8 @@ pub struct Prepared<'a> {
     expectations: &'a Expectations<'a>,
     choice: Choice<'a>,
     pack: Option<Pack>,
-    /// Those that `--timings` gave.
-    timings: Option<Timings>,
+    /// Those that `--timings` gave, if any.
+    timings: Timings,
 }
 
 /// Makes a folder for a run: `out`, which must be new or empty, or else one under `parent`.
@@ -107,7 +107,12 @@ impl<'a> Prepared<'a> {
             expectations,
             choice: Choice::new(config, selection, expectations)?,
             pack: selection.prebuilt.as_deref().map(Pack::open).transpose()?,
-            timings: selection.timings.as_deref().map(Timings::read).transpose()?,
+            timings: selection
+                .timings
+                .as_deref()
+                .map(Timings::read)
+                .transpose()?
+                .unwrap_or_default(),
         })
     }
 
@@ -121,7 +126,6 @@ impl<'a> Prepared<'a> {
             expectations: self.expectations,
             pack: self.pack.take(),
             folder: folder.to_owned(),
-
             machine: Machine::inspect(&self.config.root, folder.join("setup/gpus.log")),
             scratch: Scratch::create(folder).map_err(Stop::Broken)?,
             ledger: Ledger::new(),
@@ -134,11 +138,7 @@ impl<'a> Prepared<'a> {
         let folder = new_folder(None, &self.config.cache.join("lists")).map_err(Stop::Broken)?;
         let mut context = self.context(&folder, None)?;
         let left_out = context.leave_out(&mut self.choice.variants);
-        let plan = Plan::make(
-            &context,
-            &self.choice,
-            self.timings.as_ref().unwrap_or(&Timings::default()),
-        );
+        let plan = Plan::make(&context, &self.choice, &self.timings);
         plan.parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
         halt::reason().inspect(|reason| context.ledger.obstacle(None, reason));
         context.ledger.progress.clear();
@@ -161,11 +161,7 @@ impl<'a> Prepared<'a> {
         let left_out = context.leave_out(&mut self.choice.variants);
         context.ledger.open(record, Event::Start(self.header(&context, left_out)));
         remember_as_latest(self.config, folder);
-        let plan = Plan::make(
-            &context,
-            &self.choice,
-            self.timings.as_ref().unwrap_or(&Timings::default()),
-        );
+        let plan = Plan::make(&context, &self.choice, &self.timings);
         self.carry_out(&context, plan, history)
     }
 
@@ -199,11 +195,7 @@ impl<'a> Prepared<'a> {
             return refuse("the config no longer selects all its suites".into());
         }
         context.settle_on(&self.choice.variants);
-        let mut plan = Plan::make(
-            &context,
-            &self.choice,
-            self.timings.as_ref().unwrap_or(&Timings::default()),
-        );
+        let mut plan = Plan::make(&context, &self.choice, &self.timings);
         plan.go_on_from(earlier).map_err(Stop::Refused)?;
         // It would not show what is added.
         let _ = std::fs::remove_file(folder.join(crate::report::JUNIT));
@@ -215,9 +207,8 @@ impl<'a> Prepared<'a> {
         plan.record(context);
         // The history only orders tests, so a run can do without it.
         let recall = |history| Timings::recall(history, &self.choice.variants).ok();
-        let recalled =
-            history.filter(|_| self.timings.is_none()).and_then(recall).unwrap_or_default();
-        lanes::run(context, &plan.parts, self.timings.as_ref().unwrap_or(&recalled));
+        let recalled = history.filter(|_| !self.timings.is_given()).and_then(recall);
+        lanes::run(context, &plan.parts, recalled.as_ref().unwrap_or(&self.timings));
         drop(plan);
 
         let ledger = &context.ledger;

@@ -87,7 +87,7 @@ impl<'a> Session<'a> {
 
     /// The suite's runner with the suite's arguments.
     pub fn runner(&self) -> Result<Command> {
-        self.environment.command(&[self.suite.runner_command(), self.suite.args.clone()].concat())
+        self.environment.command(&self.suite.runner_with_arguments())
     }
 
     /// `command` as a test starts: behind the launcher, on its GPUs, and able to give its stacks.

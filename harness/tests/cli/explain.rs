@@ -217,13 +217,7 @@ fn deny_makes_rot_fail_the_gate() {
 fn against_takes_a_file_or_a_revision() {
     let [run, before, after] = torch_rename();
     let project = Project::new();
-    let git = |arguments: &[&str]| {
-        let mut git = std::process::Command::new("git");
-        git.args(["-c", "user.name=t", "-c", "user.email=t@example.com"])
-            .args(arguments)
-            .current_dir(project.path(""));
-        assert!(git.output().unwrap().status.success());
-    };
+    let git = |arguments: &[&str]| project.git(arguments);
     git(&["init"]);
     git(&["commit", "--allow-empty", "-m", "no list"]);
     project.write("ci/known.json", std::fs::read(&before).unwrap());

@@ -116,6 +116,12 @@ pub fn add_fixtures(tests: &[Listed], marked: &mut [bool]) {
     }
 }
 
+/// What `words` give a long option, as `--option value` or `--option=value`.
+fn values_of<'a>(option: &'a str, words: &'a [String]) -> impl Iterator<Item = &'a str> {
+    let after = words.windows(2).filter(move |pair| pair[0] == option).map(|pair| &*pair[1]);
+    after.chain(words.iter().filter_map(move |word| word.strip_prefix(option)?.strip_prefix('=')))
+}
+
 fn unexplained(process: &Process<impl Watcher>, ending: &Ending) -> Error {
     process.explain(&format!("the runner {ending}, which its results do not explain"))
 }

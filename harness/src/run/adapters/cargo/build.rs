@@ -11,6 +11,7 @@ use super::{arguments, cargo_test};
 use crate::config::Suite;
 use crate::error::{At, Result};
 use crate::process::{self, Log};
+use crate::run::adapters::values_of;
 use crate::run::environment::Environment;
 use crate::run::progress::Progress;
 
@@ -102,9 +103,7 @@ fn configured(
         options = options.rustc(cargo_config2::PathAndArgs::new(rustc));
     }
     let config = Config::load_with_options(&environment.folder, options)?;
-    let words = arguments(suite).0;
-    let after_option = words.windows(2).filter(|pair| pair[0] == "--target").map(|pair| &*pair[1]);
-    let named = after_option.chain(words.iter().filter_map(|word| word.strip_prefix("--target=")));
+    let named = values_of("--target", arguments(suite).0);
     let targets = config.build_target_for_config(named.map(|word| environment.expand(word)))?;
     let runner = targets.first().map(|target| config.runner(target)).transpose()?.flatten();
     let runner =

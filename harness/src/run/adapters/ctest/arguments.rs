@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
+use crate::run::adapters::values_of;
+
 /// The options that choose tests by a value.
 const FILTERS: [&str; 18] = [
     "-R",
@@ -77,12 +79,7 @@ impl Arguments {
         let is_special = |word: &String| {
             word.starts_with('-') && !HARMLESS.iter().any(|start| word.starts_with(start))
         };
-        let value_of = |option: &str| {
-            let after = words.windows(2).filter(|pair| pair[0] == option).map(|pair| &*pair[1]);
-            after
-                .chain(words.iter().filter_map(|word| word.strip_prefix(option)?.strip_prefix('=')))
-                .last()
-        };
+        let value_of = |option| values_of(option, &words).last();
         let has_preset = value_of("--preset").is_some();
         Self {
             is_filtered: unfiltered.len() < words.len() || has_preset,

@@ -27,6 +27,7 @@ use judge::Judge;
 use listing::Test;
 
 const SOME_TESTS_FAILED: i32 = 8;
+
 struct CTest {
     tests: Vec<Test>,
     arguments: Arguments,
@@ -42,8 +43,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         let advice = "which needs one CTest for all tests; use a `command` suite";
         return Err(Error(format!("{} has GENERATED_RESOURCE_SPEC_FILE, {advice}", test.name)));
     }
-    let mut arguments =
-        Arguments::new([session.suite.runner_command(), session.suite.args.clone()].concat());
+    let mut arguments = Arguments::new(session.suite.runner_with_arguments());
     let is_complete = !arguments.is_filtered;
     arguments.need_ctest |= has_hooks(session, &arguments);
     let mut listed = listing::describe(&tests);

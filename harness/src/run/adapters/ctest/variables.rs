@@ -6,23 +6,16 @@ use std::process::Command;
 use foldhash::HashMap;
 
 use super::listing::Test;
+use crate::process::set_variable;
 use crate::run::environment::variable;
 
 pub fn apply(test: &Test, command: &mut Command) -> Result<(), String> {
-    let set = |command: &mut Command, name: &str, value: Option<OsString>| {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
-    };
     command
         .env("CTEST_INTERACTIVE_DEBUG_MODE", "1")
         .envs(test.config.iter().map(|config| ("CMAKE_CONFIG_TYPE", config)));
     for assignment in test.list("ENVIRONMENT").filter(|assignment| !assignment.is_empty()) {
-        match assignment.split_once('=') {
-            Some((name, value)) => set(command, name, Some(value.into())),
-            None => set(command, assignment, None),
-        }
+        let (name, value) = assignment.split_once('=').unzip();
+        set_variable(command, name.unwrap_or(assignment), value);
     }
     let mut unmodified = HashMap::default();
     for change in test.list("ENVIRONMENT_MODIFICATION") {
@@ -52,7 +45,7 @@ pub fn apply(test: &Test, command: &mut Command) -> Result<(), String> {
                 }
             }
         };
-        set(command, name, value);
+        set_variable(command, name, value);
     }
     Ok(())
 }
