@@ -4,7 +4,10 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 
-use crate::{DataType, Error, ReduceOp, Result};
+use crate::config::choices::Protocol;
+use crate::log::{Subsystem, info};
+use crate::signature::Signature;
+use crate::{DataType, Error, Factor, ReduceOp, Result};
 
 /// What a [`Call`] does. `count` is the call's, and `n` the number of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +38,7 @@ pub enum Operation {
     Recv { peer: usize },
 }
 
-const NAMES: [&str; 11] = [
+pub(crate) const NAMES: [&str; 11] = [
     "barrier",
     "all_reduce",
     "broadcast",
@@ -51,7 +54,7 @@ const NAMES: [&str; 11] = [
 
 impl Operation {
     /// The index into [`NAMES`], the reduction and the root or peer.
-    fn parts(self) -> (u8, Option<ReduceOp>, Option<usize>) {
+    pub(crate) fn parts(self) -> (u8, Option<ReduceOp>, Option<usize>) {
         match self {
             Self::Barrier => (0, None, None),
             Self::AllReduce { op } => (1, Some(op), None),
@@ -69,6 +72,23 @@ impl Operation {
 
     pub(crate) fn name(self) -> &'static str {
         NAMES[usize::from(self.parts().0)]
+    }
+
+    pub(crate) fn reduction(self) -> Option<ReduceOp> {
+        self.parts().1
+    }
+
+    /// The other end of a send or a receive.
+    pub(crate) fn peer(self) -> Option<usize> {
+        match self {
+            Self::Send { peer } | Self::Recv { peer } => Some(peer),
+            _ => None,
+        }
+    }
+
+    /// Calls with the same lane run in order, and others side by side.
+    pub(crate) fn lane(self) -> Option<(u8, usize)> {
+        self.peer().map(|peer| (self.parts().0, peer))
     }
 
     /// The lengths of the input and the output on `rank`, in units of the call's count.
@@ -100,6 +120,16 @@ pub struct Call {
     pub(crate) datatype: DataType,
     /// Present when the buffers are GPU memory.
     pub(crate) stream: Option<*mut c_void>,
+    pub(crate) factor: Option<Factor>,
+    /// The user's call, if this one is only a piece of it or a means to it.
+    pub(crate) part_of: Option<Whole>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Whole {
+    pub signature: Signature,
+    /// Whether this piece gives the call its number.
+    pub begins: bool,
 }
 
 /// A count has 44 bits of a [`Signature`].
@@ -115,7 +145,7 @@ impl Call {
         datatype: DataType,
     ) -> Self {
         let (send, recv) = (send.cast(), recv.cast());
-        Self { operation, send, recv, count, datatype, stream: None }
+        Self { operation, send, recv, count, datatype, stream: None, factor: None, part_of: None }
     }
 
     /// The same call on GPU memory, queued on the driver's `stream`.
@@ -123,15 +153,36 @@ impl Call {
         Self { stream: Some(stream), ..self }
     }
 
+    /// The same sum, of inputs that each rank first multiplies by a factor of its own.
+    pub fn pre_multiplied(self, factor: Factor) -> Self {
+        Self { factor: Some(factor), ..self }
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.count * self.datatype.size()
     }
 
-    /// Cuts one block's bytes into pieces. An empty call has one empty piece, so that it still
-    /// meets its peers and is compared with theirs.
+    /// The [`pieces`] of one block.
     pub(crate) fn pieces(&self, longest: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let total = self.bytes();
-        (0..total.max(1)).step_by(longest).map(move |start| start..total.min(start + longest))
+        pieces(self.bytes(), longest)
+    }
+
+    /// Whether this is a call of its own, or the first piece of one.
+    #[inline]
+    pub(crate) fn begins(&self) -> bool {
+        self.part_of.is_none_or(|whole| whole.begins)
+    }
+
+    /// Says how the call travels. There is a line for each call, so it is under COLL.
+    #[inline]
+    pub(crate) fn log(&self, rank: usize, protocol: Protocol, route: impl fmt::Display) {
+        if self.begins() {
+            info!(
+                Subsystem::Coll,
+                "rank {rank}: {}: protocol {protocol} via {route}",
+                self.signature()
+            );
+        }
     }
 
     pub(crate) fn invalid(&self, why: impl fmt::Display) -> Error {
@@ -144,6 +195,15 @@ impl Call {
         }
         if self.count > MAX_COUNT {
             return Err(self.invalid(format!("a count of {} is too large", self.count)));
+        }
+        match self.factor {
+            Some(_) if self.operation.reduction() != Some(ReduceOp::Sum) => {
+                return Err(self.invalid("only a sum can be pre-multiplied"));
+            }
+            Some(Factor::At(address)) if address.is_null() => {
+                return Err(self.invalid("the factor's address is null"));
+            }
+            _ => {}
         }
         let (blocks_in, blocks_out) = self.operation.blocks(rank, size);
         let (send, recv) = (self.send.addr(), self.recv.addr());
@@ -167,53 +227,18 @@ impl Call {
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn signature(&self) -> Signature {
-        let (name, op, rank) = self.operation.parts();
-        Signature(
-            (self.count as u64) << 20
-                | u64::from(name) << 16
-                | (self.datatype as u64) << 12
-                | op.map_or(0xf, |op| op as u64) << 8
-                | rank.map_or(0xff, |rank| rank as u64),
-        )
+        self.part_of.map_or_else(|| Signature::of(self), |whole| whole.signature)
     }
 }
 
-/// All that the ranks of a collective must agree on, in one word that they exchange.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Signature(pub u64);
-
-impl Signature {
-    fn nibble(self, shift: u32) -> usize {
-        (self.0 >> shift & 0xf) as usize
-    }
-
-    pub fn name(self) -> &'static str {
-        NAMES.get(self.nibble(16)).unwrap_or(&"an unknown operation")
-    }
-
-    /// The error for a `peer` whose call number `sequence` differs from `rank`'s.
-    pub fn disagreement(self, rank: usize, theirs: Self, peer: usize, sequence: u64) -> Error {
-        Error::usage(format!(
-            "ranks disagree on call #{sequence}: rank {rank} called {self}, rank {peer} called {theirs}"
-        ))
-    }
-}
-
-impl fmt::Display for Signature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())?;
-        let Some(datatype) = DataType::ALL.get(self.nibble(12)).filter(|_| self.nibble(16) > 0)
-        else {
-            return Ok(());
-        };
-        write!(f, "({} x {datatype}", self.0 >> 20)?;
-        if let Some(op) = ReduceOp::ALL.get(self.nibble(8)) {
-            write!(f, ", {op}")?;
-        }
-        match self.0 & 0xff {
-            0xff => f.write_str(")"),
-            rank => write!(f, ", rank {rank})"),
-        }
-    }
+/// Cuts bytes into pieces. No bytes are one empty piece, so that an empty call still meets its
+/// peers and is compared with theirs.
+#[inline]
+pub(crate) fn pieces(total: usize, longest: usize) -> impl Iterator<Item = Range<usize>> {
+    let first = 0..total.min(longest);
+    std::iter::successors(Some(first), move |last| {
+        (last.end < total).then(|| last.end..total.min(last.end.saturating_add(longest)))
+    })
 }

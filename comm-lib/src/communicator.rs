@@ -1,7 +1,12 @@
 use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::time::Instant;
 
-use crate::team::{self, Team};
+use crate::background::Background;
+use crate::launcher::Launch;
+use crate::log::{self, Subsystem, info};
+use crate::offspring::Births;
+use crate::team::{self, Plane, Roster, StatusFile, Team, short_name};
 use crate::{Backend, Call, Config, Error, ErrorKind, Result, UniqueId, gpu, host};
 
 /// One rank's end of a set of ranks that communicate.
@@ -12,23 +17,79 @@ pub struct Communicator {
     // Dropped first, so that queued kernels finish before peers are told that this rank has left.
     gpu: Option<gpu::Engine>,
     pub(crate) host: host::Engine,
-    team: Arc<Team>,
+    _monitor: Option<Background>,
+    pub(crate) team: Arc<Team>,
+    pub(crate) config: Config,
+    pub(crate) births: Births,
 }
 
 impl Communicator {
     /// Joins the communicator that `id` names as `rank`, and waits for all `size` ranks.
     pub fn join(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
-        let team = Arc::new(Team::meet(id, rank, size, config.timeout)?);
-        let host = host::Engine::new(team.clone());
-        let gpu = start_gpu(&team, &host, config).map_err(|error| team.fail(error))?;
-        host.restart_numbering();
-        Ok(Self { gpu, host, team })
+        log::start()?;
+        team::check_seat(rank, size)?;
+        let (invitation, started) = (id.invitation(), Instant::now());
+        let status = |name| {
+            config
+                .status_folder
+                .as_deref()
+                .map(|folder| StatusFile::create(folder, name, rank, size))
+        };
+        let joining = status(invitation.name).transpose()?;
+        let roster = team::join(&invitation, rank, size, config)?;
+        drop(joining);
+        Self::start(roster, config, started)
+    }
+
+    /// Joins as the rank that torchrun, Open MPI's `mpirun` or `srun` gave this process. Without a
+    /// `device` in `config`, the ranks of a machine take its GPUs in turn.
+    ///
+    /// On several machines, `NCCL_COMM_ID` must be rank 0's `host:port`, and `COMM_SECRET` set.
+    pub fn from_launcher(config: &Config) -> Result<Self> {
+        let Launch { id, rank, size, local_rank } = Launch::from_env()?;
+        let device =
+            config.device.or_else(|| local_rank.checked_rem(gpu::device_count(config.backend)));
+        Self::join(&id, rank, size, &Config { device, ..config.clone() })
+    }
+
+    pub(crate) fn start(roster: Roster, config: &Config, started: Instant) -> Result<Self> {
+        let (rank, size, name) = (roster.rank, roster.size(), short_name(roster.tag));
+        let status = config
+            .status_folder
+            .as_deref()
+            .map(|folder| StatusFile::create(folder, roster.tag, rank, size));
+        let team = Team::form(roster, config)?;
+        let start_parts = || {
+            let monitor = team.monitor(status.transpose()?)?;
+            let host = host::Engine::start(team.clone(), Plane::Host, config)?;
+            Ok((monitor, start_gpu(&team, &host, config)?, host))
+        };
+        let (_monitor, gpu, host) = start_parts().map_err(|error| team.fail(error))?;
+        let mut comm =
+            Self { gpu, host, _monitor, team, config: config.clone(), births: Births::default() };
+        (comm.config.backend, comm.config.device) = (comm.backend(), comm.device());
+
+        let roster = &comm.team.roster;
+        info!(
+            Subsystem::Shm,
+            "rank {rank} shares memory with ranks {:?}",
+            roster.neighbours(rank).collect::<Vec<_>>()
+        );
+        info!(Subsystem::Graph, "rank {rank}: ring {:?}", roster.by_machine());
+        info!(
+            Subsystem::Init,
+            "comm {name} rank {rank} nranks {size} machines {} backend {} - Init COMPLETE in {:.3} s",
+            roster.machines(),
+            comm.backend(),
+            started.elapsed().as_secs_f64()
+        );
+        Ok(comm)
     }
 
     /// Makes every rank of a new communicator in this process, one for each of `configs`.
     pub fn join_all(configs: &[Config]) -> Result<Vec<Self>> {
         team::check_seat(0, configs.len())?;
-        let id = UniqueId::new()?;
+        let id = UniqueId::local()?;
         let seats = configs.iter().enumerate();
         let seats = seats
             .map(|(rank, config)| (id, rank, configs.len(), config.clone().on_current_device()));
@@ -40,22 +101,7 @@ impl Communicator {
     pub fn join_together(seats: &[(UniqueId, usize, usize, Config)]) -> Result<Vec<Self>> {
         // Or the other seats would wait for the bad one until the timeout.
         seats.iter().try_for_each(|(_, rank, size, _)| team::check_seat(*rank, *size))?;
-        let results: Vec<_> = std::thread::scope(|scope| {
-            let threads: Vec<_> = seats
-                .iter()
-                .map(|(id, rank, size, config)| {
-                    scope.spawn(|| Self::join(id, *rank, *size, config))
-                })
-                .collect();
-            let joined = threads.into_iter().map(|thread| thread.join());
-            joined.map(|result| result.unwrap_or_else(|panic| resume_unwind(panic))).collect()
-        });
-        // The rank that failed first explains it best.
-        let errors = results.iter().filter_map(|result| result.as_ref().err());
-        match errors.min_by_key(|error| error.kind() == ErrorKind::Remote) {
-            Some(error) => Err(error.clone()),
-            None => results.into_iter().collect(),
-        }
+        side_by_side(seats, |(id, rank, size, config)| Self::join(id, *rank, *size, config))
     }
 
     /// This rank's number, from 0.
@@ -70,7 +116,7 @@ impl Communicator {
 
     /// The back end in use, never [`Backend::Auto`].
     pub fn backend(&self) -> Backend {
-        if self.gpu.is_some() { Backend::Cuda } else { Backend::Host }
+        self.gpu.as_ref().map_or(Backend::Host, gpu::Engine::backend)
     }
 
     /// The ordinal of this rank's GPU, if it has one.
@@ -87,6 +133,7 @@ impl Communicator {
     /// Makes this rank's calls fail, in any thread, and ends its waiting kernels. Other ranks
     /// fail when they next need this one.
     pub fn abort(&self) {
+        info!(Subsystem::Destroy, "{self:?} aborts");
         self.team.abort();
         if let Some(gpu) = &self.gpu {
             gpu.stop();
@@ -103,18 +150,22 @@ impl Communicator {
         // SAFETY: the caller's promise, and `admit` validates the call.
         unsafe {
             match self.admit(call)? {
-                Some(gpu) => gpu.launch(call),
+                Some(gpu) => gpu.launch(std::slice::from_ref(call)),
                 None => self.host.run(call),
             }
         }
     }
 
     /// Checks a call without running it, and returns the GPU engine if it is the one to run it.
+    #[inline]
     pub(crate) fn admit(&self, call: &Call) -> Result<Option<&gpu::Engine>> {
+        info!(Subsystem::Call, "{self:?}: {call:?}");
         call.validate(self.rank(), self.size())?;
         match (call.stream, &self.gpu) {
             (None, _) => Ok(None),
-            (Some(_), Some(gpu)) => gpu::validate(call).map(|_| Some(gpu)),
+            (Some(_), Some(gpu)) => {
+                gpu::validate(call, self.rank(), self.size()).map(|()| Some(gpu))
+            }
             (Some(_), None) => Err(call.invalid("the host back end has no streams")),
         }
     }
@@ -125,16 +176,41 @@ fn start_gpu(
     host: &host::Engine,
     config: &Config,
 ) -> Result<Option<gpu::Engine>> {
-    let on_gpu =
-        config.backend == Backend::Cuda || config.backend == Backend::Auto && gpu::is_present()?;
-    let choices = host.exchange(&u8::from(on_gpu))?;
-    let first = |choice| choices.iter().position(|other| *other == choice);
-    if let (Some(on_host), Some(on_cuda)) = (first(0), first(1)) {
+    let driver = gpu::driver_for(config.backend)?;
+    let choices =
+        host.exchange(&(driver.map_or(Backend::Host, |driver| driver.backend()) as u8))?;
+    if let Some(other) = choices.iter().position(|choice| *choice != choices[0]) {
+        let [first, second] =
+            [0, other].map(|rank| Backend::ALL[usize::from(choices[rank]) % Backend::ALL.len()]);
         return Err(Error::usage(format!(
-            "rank {on_host} uses the host back end and rank {on_cuda} uses cuda; set COMM_BACKEND"
+            "rank 0 uses the {first} back end and rank {other} uses {second}; set COMM_BACKEND"
         )));
     }
-    on_gpu.then(|| gpu::Engine::start(team, host, config)).transpose()
+    driver.map(|driver| gpu::Engine::start(driver, team, host, config)).transpose()
+}
+
+/// Runs calls that wait for each other, a thread each.
+pub(crate) fn side_by_side<In: Sync, Out: Send>(
+    inputs: &[In],
+    call: impl Fn(&In) -> Result<Out> + Sync,
+) -> Result<Vec<Out>> {
+    let results: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> = inputs.iter().map(|input| scope.spawn(|| call(input))).collect();
+        let joined = threads.into_iter().map(|thread| thread.join());
+        joined.map(|result| result.unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    });
+    // The rank that failed first explains it best.
+    let errors = results.iter().filter_map(|result| result.as_ref().err());
+    match errors.min_by_key(|error| error.kind() == ErrorKind::Remote) {
+        Some(error) => Err(error.clone()),
+        None => results.into_iter().collect(),
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        info!(Subsystem::Destroy, "{self:?} is destroyed");
+    }
 }
 
 impl std::fmt::Debug for Communicator {

@@ -1,4 +1,6 @@
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
+use num_complex::Complex;
 
 /// The type of a buffer's elements. The values are NCCL's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +17,8 @@ pub enum DataType {
     Float32 = 7,
     Float64 = 8,
     Bfloat16 = 9,
+    Float8E4M3 = 10,
+    Float8E5M2 = 11,
 }
 
 impl DataType {
@@ -30,16 +34,23 @@ impl DataType {
         Self::Float32,
         Self::Float64,
         Self::Bfloat16,
+        Self::Float8E4M3,
+        Self::Float8E5M2,
     ];
 
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::Int8 | Self::Uint8 => 1,
+            Self::Int8 | Self::Uint8 | Self::Float8E4M3 | Self::Float8E5M2 => 1,
             Self::Float16 | Self::Bfloat16 => 2,
             Self::Int32 | Self::Uint32 | Self::Float32 => 4,
             Self::Int64 | Self::Uint64 | Self::Float64 => 8,
         }
+    }
+
+    /// Whether sums of this type are accumulated in a wider one.
+    pub(crate) fn is_narrow_float(self) -> bool {
+        matches!(self, Self::Float16 | Self::Bfloat16 | Self::Float8E4M3 | Self::Float8E5M2)
     }
 }
 
@@ -49,40 +60,17 @@ impl std::fmt::Display for DataType {
     }
 }
 
-/// How the ranks' elements are combined. The values are NCCL's.
-///
-/// Elements are combined in rank order, so every rank gets the same bits on every run. Integers
-/// wrap. The 16-bit floats are accumulated in 32 bits and rounded once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ReduceOp {
-    /// The sum.
-    Sum = 0,
-    /// The product.
-    Prod = 1,
-    /// The largest, ignoring NaN.
-    Max = 2,
-    /// The smallest, ignoring NaN.
-    Min = 3,
-    /// The sum divided by the number of ranks, towards zero for integers.
-    Avg = 4,
-}
-
-impl ReduceOp {
-    /// Every reduction, in the order of their values.
-    pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
-}
-
-impl std::fmt::Display for ReduceOp {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-/// A Rust type that has a [`DataType`].
+/// A Rust type that has a [`DataType`]. A complex number counts as two of its parts.
 pub trait Element: bytemuck::Pod + sealed::Sealed {
     /// This type's tag.
     const TYPE: DataType;
+    /// The type itself, or that of a complex number's parts.
+    type Real: Element;
+}
+
+/// How many values of its [`DataType`] one `T` holds.
+pub(crate) const fn parts<T: Element>() -> usize {
+    size_of::<T>() / T::TYPE.size()
 }
 
 mod sealed {
@@ -94,9 +82,17 @@ macro_rules! elements {
         impl sealed::Sealed for $rust {}
         impl Element for $rust {
             const TYPE: DataType = DataType::$tag;
+            type Real = Self;
         }
     )*};
 }
 
 elements!(i8 => Int8, u8 => Uint8, i32 => Int32, u32 => Uint32, i64 => Int64, u64 => Uint64);
 elements!(f16 => Float16, bf16 => Bfloat16, f32 => Float32, f64 => Float64);
+elements!(F8E4M3 => Float8E4M3, F8E5M2 => Float8E5M2);
+
+impl<T: Element<Real = T>> sealed::Sealed for Complex<T> {}
+impl<T: Element<Real = T>> Element for Complex<T> {
+    const TYPE: DataType = T::TYPE;
+    type Real = T;
+}

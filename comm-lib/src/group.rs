@@ -1,3 +1,5 @@
+use cudarc::driver::SyncOnDrop;
+
 use crate::slices::sealed::Target;
 use crate::{Call, Communicator, Result, gpu, host};
 
@@ -22,7 +24,8 @@ use crate::{Call, Communicator, Result, gpu, host};
 #[must_use = "a group does nothing until it is run"]
 pub struct Group<'a> {
     on_host: Vec<(&'a host::Engine, Call)>,
-    on_gpu: Vec<(&'a gpu::Engine, Call)>,
+    on_gpu: Vec<(&'a gpu::Engine, Vec<Call>)>,
+    guards: Vec<SyncOnDrop<'a>>,
 }
 
 /// A communicator whose [`Collectives`](crate::Collectives) are added to a [`Group`].
@@ -50,10 +53,15 @@ impl<'a> Group<'a> {
         match comm.admit(&call)? {
             None => self.on_host.push((&comm.host, call)),
             Some(engine) => {
-                for (other, earlier) in &self.on_gpu {
-                    engine.check_can_run_beside(&call, other, earlier)?;
+                for (other, calls) in
+                    self.on_gpu.iter().filter(|(other, _)| !std::ptr::eq(*other, engine))
+                {
+                    engine.check_can_run_beside(&call, other, calls)?;
                 }
-                self.on_gpu.push((engine, call));
+                match self.on_gpu.iter_mut().find(|(other, _)| std::ptr::eq(*other, engine)) {
+                    Some((_, calls)) => calls.push(call),
+                    None => self.on_gpu.push((engine, vec![call])),
+                }
             }
         }
         Ok(())
@@ -63,8 +71,8 @@ impl<'a> Group<'a> {
     pub fn run(self) -> Result<()> {
         // SAFETY: `push` validated each call and took the promise about its buffers.
         unsafe {
-            for (engine, call) in &self.on_gpu {
-                engine.launch(call)?;
+            for (engine, calls) in &self.on_gpu {
+                engine.launch(calls)?;
             }
             host::run_together(&self.on_host)
         }
@@ -79,5 +87,11 @@ impl<'a> Target<'a> for Member<'_, 'a> {
     unsafe fn accept(self, call: Call) -> Result<()> {
         // SAFETY: the buffers are borrowed for `'a`, which the group does not outlive.
         unsafe { self.group.push(self.comm, call) }
+    }
+
+    unsafe fn accept_guarded(self, call: Call, guards: [Option<SyncOnDrop<'a>>; 2]) -> Result<()> {
+        self.group.guards.extend(guards.into_iter().flatten());
+        // SAFETY: the caller's promise.
+        unsafe { self.accept(call) }
     }
 }

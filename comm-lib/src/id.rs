@@ -1,54 +1,137 @@
-use crate::{Error, ErrorKind, Result};
+use std::net::{SocketAddr, ToSocketAddrs};
 
-const MAGIC: &[u8; 8] = b"commlib1";
-const NAME: std::ops::Range<usize> = 8..24;
-const SECRET: std::ops::Range<usize> = 24..40;
+use bytemuck::{Pod, Zeroable};
+use sha2::{Digest, Sha256};
 
-/// The meeting point of one communicator. One rank makes it and hands it to the others.
+use crate::config::{refusal, variable};
+use crate::net::{Address, Secret, interface};
+use crate::{Backend, Config, Error, Result, team};
+
+const MAGIC: [u8; 8] = *b"commlib2";
+const SHORTEST_SECRET: usize = 16;
+
+/// The meeting point of one communicator. One process makes it and hands it to the ranks.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UniqueId([u8; Self::BYTES]);
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Invitation {
+    magic: [u8; 8],
+    /// Public: any user of the machine can list the socket that has this name.
+    pub name: [u8; 16],
+    pub secret: Secret,
+    pub address: Address,
+    /// Rank 0 opens the meeting point when it joins. Otherwise the id's maker has.
+    pub rank_0_hosts: u8,
+}
+
+impl Invitation {
+    pub fn new(
+        name: [u8; 16],
+        secret: Secret,
+        address: Option<SocketAddr>,
+        rank_0_hosts: bool,
+    ) -> Self {
+        Self {
+            magic: MAGIC,
+            name,
+            secret,
+            address: address.into(),
+            rank_0_hosts: rank_0_hosts.into(),
+        }
+    }
+}
+
+impl From<Invitation> for UniqueId {
+    fn from(invitation: Invitation) -> Self {
+        let mut bytes = [0; Self::BYTES];
+        bytes[..size_of::<Invitation>()].copy_from_slice(bytemuck::bytes_of(&invitation));
+        Self(bytes)
+    }
+}
 
 impl UniqueId {
     /// The size of an id, the same as NCCL's.
     pub const BYTES: usize = 128;
 
-    /// Makes a random id.
+    /// Makes a random id, and a thread that listens on `NCCL_SOCKET_IFNAME`'s interface until all
+    /// ranks have joined. This process must live that long.
+    ///
+    /// With `NCCL_COMM_ID` and `COMM_SECRET` set, every process makes the same id from them, and
+    /// rank 0 listens.
     pub fn new() -> Result<Self> {
-        let mut bytes = [0; Self::BYTES];
-        bytes[..MAGIC.len()].copy_from_slice(MAGIC);
-        getrandom::fill(&mut bytes[NAME.start..SECRET.end])
-            .map_err(|error| Error::new(ErrorKind::System, format!("making an id: {error}")))?;
-        Ok(Self(bytes))
+        crate::log::start()?;
+        Self::from_address_variable()?.map_or_else(
+            || {
+                Self::for_config(&Config {
+                    interfaces: variable("NCCL_SOCKET_IFNAME"),
+                    ..Config::new(Backend::Host)
+                })
+            },
+            Ok,
+        )
+    }
+
+    /// Makes a random id that listens on `config`'s interface, whatever the environment says.
+    pub fn for_config(config: &Config) -> Result<Self> {
+        team::open_meeting(interface::choose(config.interfaces.as_deref())?).map(Self::from)
+    }
+
+    /// For ranks that are all on this machine.
+    pub(crate) fn local() -> Result<Self> {
+        team::open_meeting(None).map(Self::from)
+    }
+
+    /// The same id in each process that knows `place` and `secret`.
+    pub(crate) fn derived(place: &str, secret: &str, address: Option<SocketAddr>) -> Self {
+        let name = digest(&[b"name", place.as_bytes()]);
+        Invitation::new(name, digest(&[b"secret", secret.as_bytes()]), address, true).into()
+    }
+
+    pub(crate) fn from_address_variable() -> Result<Option<Self>> {
+        let Some(place) = variable("NCCL_COMM_ID") else { return Ok(None) };
+        let refused = |why: &dyn std::fmt::Display| refusal("NCCL_COMM_ID", &place, why);
+        let secret = variable("COMM_SECRET").filter(|secret| secret.len() >= SHORTEST_SECRET);
+        let secret = secret.ok_or_else(|| {
+            refused(&format!("also set COMM_SECRET, to the same {SHORTEST_SECRET} or more random characters on every rank"))
+        })?;
+        let addresses = place.to_socket_addrs().map_err(|why| refused(&why))?;
+        let address =
+            addresses.filter(|address| address.port() != 0).min_by_key(SocketAddr::is_ipv6);
+        let address = address.ok_or_else(|| refused(&"expected rank 0's host:port"))?;
+        Ok(Some(Self::derived(&place, &secret, Some(address))))
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         match bytes.try_into() {
-            Ok(id) if bytes.starts_with(MAGIC) => Ok(Self(id)),
+            Ok(id) if bytes.starts_with(&MAGIC) => Ok(Self(id)),
             _ => Err(Error::argument(
                 "the unique id was not made by this library, or was damaged on its way here",
             )),
         }
     }
 
-    /// The id as bytes, to send to the other ranks. Whoever has them can join.
+    /// The id as bytes, to send to the ranks. Whoever has them can join.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
         self.0
     }
 
-    /// The public half: any user of the machine can list socket names.
-    pub(crate) fn socket_name(&self) -> String {
-        let name: u128 = bytemuck::pod_read_unaligned(&self.0[NAME]);
-        format!("comm-lib/{name:032x}")
-    }
-
-    pub(crate) fn secret(&self) -> [u64; 2] {
-        bytemuck::pod_read_unaligned(&self.0[SECRET])
+    pub(crate) fn invitation(&self) -> Invitation {
+        bytemuck::pod_read_unaligned(&self.0[..size_of::<Invitation>()])
     }
 }
 
 impl std::fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "UniqueId({})", self.socket_name())
+        write!(f, "UniqueId({:032x})", u128::from_be_bytes(self.invitation().name))
     }
+}
+
+pub(crate) fn digest(parts: &[&[u8]]) -> [u8; 16] {
+    let add = |hash: Sha256, part: &&[u8]| {
+        hash.chain_update((part.len() as u64).to_le_bytes()).chain_update(part)
+    };
+    bytemuck::pod_read_unaligned(&parts.iter().fold(Sha256::new(), add).finalize()[..16])
 }

@@ -1,5 +1,4 @@
-//! Collective communication between the threads and processes of one machine, in host or GPU
-//! memory.
+//! Collective communication between threads, processes and machines, in host or GPU memory.
 //!
 //! Ranks share a [`UniqueId`] and each joins a [`Communicator`]. [`Collectives`] has the
 //! operations on slices, [`Group`] runs several at once, and [`Communicator::on`] queues work on
@@ -26,6 +25,7 @@
 
 #![warn(missing_docs)]
 
+mod background;
 mod call;
 mod communicator;
 mod config;
@@ -35,17 +35,29 @@ mod gpu;
 mod group;
 mod host;
 mod id;
+mod launcher;
+mod log;
+mod net;
+mod offspring;
+mod reduction;
+mod signature;
 mod slices;
 mod streams;
 mod team;
 
 pub use call::{Call, Operation};
 pub use communicator::Communicator;
+pub use config::choices::{Algorithms, Protocols, Thresholds};
 pub use config::{Backend, Config};
-pub use datatype::{DataType, Element, ReduceOp};
+pub use datatype::{DataType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Member};
 pub use id::UniqueId;
+pub use log::warn;
+pub use reduction::{Factor, PreMulSum, ReduceOp, Reduction};
 pub use slices::Collectives;
 pub use streams::OnStream;
-pub use {cudarc, half};
+pub use {cudarc, float8, half, num_complex};
+
+/// The release of NCCL whose interface and settings this library follows.
+const NCCL_VERSION: &str = "2.32.3";

@@ -1,8 +1,11 @@
 //! The safe API for host memory.
 
-use crate::{Call, Communicator, Element, Operation, ReduceOp, Result};
+use crate::datatype::parts;
+use crate::{Call, Communicator, Element, Factor, Operation, ReduceOp, Reduction, Result};
 
 pub(crate) mod sealed {
+    use cudarc::driver::SyncOnDrop;
+
     use super::*;
 
     /// Somewhere for a call to go, whose buffers are borrowed for `'a`.
@@ -12,6 +15,20 @@ pub(crate) mod sealed {
         /// # Safety
         /// The call's buffers are valid for `'a`.
         unsafe fn accept(self, call: Call) -> Result<()>;
+
+        /// Also keeps cudarc's `guards` of the buffers until the call has been queued.
+        ///
+        /// # Safety
+        /// As for [`accept`](Self::accept).
+        unsafe fn accept_guarded(
+            self,
+            call: Call,
+            guards: [Option<SyncOnDrop<'a>>; 2],
+        ) -> Result<()> {
+            let _guards = guards;
+            // SAFETY: the caller's promise.
+            unsafe { self.accept(call) }
+        }
     }
 }
 
@@ -38,22 +55,33 @@ impl<'a, T: Target<'a>> Collectives<'a> for T {}
 pub trait Collectives<'a>: Target<'a> {
     /// Waits for every rank.
     fn barrier(self) -> Result<()> {
-        submit::<u8>(self, Operation::Barrier, 0, Some(&[]), &mut [])
+        submit::<u8>(self, (Operation::Barrier, None), 0, Some(&[]), &mut [])
     }
 
     /// Gives every rank the reduction of all ranks' `send`.
-    fn all_reduce<T: Element>(self, send: &'a [T], recv: &'a mut [T], op: ReduceOp) -> Result<()> {
-        submit(self, Operation::AllReduce { op }, send.len(), Some(send), recv)
+    fn all_reduce<T: Element>(
+        self,
+        send: &'a [T],
+        recv: &'a mut [T],
+        op: impl Reduction<T>,
+    ) -> Result<()> {
+        let (op, factor) = op.into_parts();
+        submit(self, (Operation::AllReduce { op }, factor), send.len(), Some(send), recv)
     }
 
     /// Replaces `buffer` with the reduction of all ranks' buffers.
-    fn all_reduce_in_place<T: Element>(self, buffer: &'a mut [T], op: ReduceOp) -> Result<()> {
-        submit(self, Operation::AllReduce { op }, buffer.len(), None, buffer)
+    fn all_reduce_in_place<T: Element>(
+        self,
+        buffer: &'a mut [T],
+        op: impl Reduction<T>,
+    ) -> Result<()> {
+        let (op, factor) = op.into_parts();
+        submit(self, (Operation::AllReduce { op }, factor), buffer.len(), None, buffer)
     }
 
     /// Copies the root's `buffer` into every other rank's.
     fn broadcast<T: Element>(self, buffer: &'a mut [T], root: usize) -> Result<()> {
-        submit(self, Operation::Broadcast { root }, buffer.len(), None, buffer)
+        submit(self, (Operation::Broadcast { root }, None), buffer.len(), None, buffer)
     }
 
     /// Gives the root the reduction of all ranks' `send`.
@@ -61,15 +89,16 @@ pub trait Collectives<'a>: Target<'a> {
         self,
         send: &'a [T],
         recv: &'a mut [T],
-        op: ReduceOp,
+        op: impl Reduction<T>,
         root: usize,
     ) -> Result<()> {
-        submit(self, Operation::Reduce { op, root }, send.len(), Some(send), recv)
+        let (op, factor) = op.into_parts();
+        submit(self, (Operation::Reduce { op, root }, factor), send.len(), Some(send), recv)
     }
 
     /// Gives every rank all ranks' `send`.
     fn all_gather<T: Element>(self, send: &'a [T], recv: &'a mut [T]) -> Result<()> {
-        submit(self, Operation::AllGather, send.len(), Some(send), recv)
+        submit(self, (Operation::AllGather, None), send.len(), Some(send), recv)
     }
 
     /// Gives each rank its block of the reduction of all ranks' `send`.
@@ -77,35 +106,36 @@ pub trait Collectives<'a>: Target<'a> {
         self,
         send: &'a [T],
         recv: &'a mut [T],
-        op: ReduceOp,
+        op: impl Reduction<T>,
     ) -> Result<()> {
-        submit(self, Operation::ReduceScatter { op }, recv.len(), Some(send), recv)
+        let (op, factor) = op.into_parts();
+        submit(self, (Operation::ReduceScatter { op }, factor), recv.len(), Some(send), recv)
     }
 
     /// Gives each rank its block of every rank's `send`.
     fn all_to_all<T: Element>(self, send: &'a [T], recv: &'a mut [T]) -> Result<()> {
         let count = send.len().div_ceil(self.communicator().size());
-        submit(self, Operation::AllToAll, count, Some(send), recv)
+        submit(self, (Operation::AllToAll, None), count, Some(send), recv)
     }
 
     /// Gives the root all ranks' `send`.
     fn gather<T: Element>(self, send: &'a [T], recv: &'a mut [T], root: usize) -> Result<()> {
-        submit(self, Operation::Gather { root }, send.len(), Some(send), recv)
+        submit(self, (Operation::Gather { root }, None), send.len(), Some(send), recv)
     }
 
     /// Gives each rank its block of the root's `send`.
     fn scatter<T: Element>(self, send: &'a [T], recv: &'a mut [T], root: usize) -> Result<()> {
-        submit(self, Operation::Scatter { root }, recv.len(), Some(send), recv)
+        submit(self, (Operation::Scatter { root }, None), recv.len(), Some(send), recv)
     }
 
     /// Sends to `peer`'s next [`recv`](Self::recv) from this rank. It may wait for that call.
     fn send<T: Element>(self, buffer: &'a [T], peer: usize) -> Result<()> {
-        submit(self, Operation::Send { peer }, buffer.len(), Some(buffer), &mut [])
+        submit(self, (Operation::Send { peer }, None), buffer.len(), Some(buffer), &mut [])
     }
 
     /// Receives `peer`'s next [`send`](Self::send), which has the same length and type.
     fn recv<T: Element>(self, buffer: &'a mut [T], peer: usize) -> Result<()> {
-        submit(self, Operation::Recv { peer }, buffer.len(), Some(&[]), buffer)
+        submit(self, (Operation::Recv { peer }, None), buffer.len(), Some(&[]), buffer)
     }
 }
 
@@ -113,34 +143,41 @@ pub trait Collectives<'a>: Target<'a> {
 #[inline]
 fn submit<'a, T: Element>(
     target: impl Target<'a>,
-    operation: Operation,
+    what: (Operation, Option<Factor>),
     count: usize,
     send: Option<&'a [T]>,
     recv: &'a mut [T],
 ) -> Result<()> {
-    let lengths = (send.map_or(recv.len(), <[T]>::len), recv.len());
-    let recv = recv.as_mut_ptr();
-    let send = send.map_or(recv.cast_const(), <[T]>::as_ptr);
-    let call = Call::new(operation, send.cast(), recv.cast(), count, T::TYPE);
-    check_lengths(target.communicator(), &call, lengths)?;
+    let output = (recv.as_mut_ptr(), recv.len());
+    let input = send.map_or((output.0.cast_const(), output.1), |send| (send.as_ptr(), send.len()));
+    let call = typed_call(target.communicator(), what, count, input, output)?;
     // SAFETY: both buffers are borrowed for `'a`, and have the lengths that the call implies.
     unsafe { target.accept(call) }
 }
 
+/// The call on buffers of `T`, if their lengths fit it.
 #[inline]
-pub(crate) fn check_lengths(
+pub(crate) fn typed_call<T: Element>(
     comm: &Communicator,
-    call: &Call,
-    (send, recv): (usize, usize),
-) -> Result<()> {
-    let (blocks_in, blocks_out) = call.operation.blocks(comm.rank(), comm.size());
-    for (which, length, blocks) in [("send", send, blocks_in), ("receive", recv, blocks_out)] {
-        let needed = call.count.saturating_mul(blocks);
+    (operation, factor): (Operation, Option<Factor>),
+    count: usize,
+    send: (*const T, usize),
+    recv: (*mut T, usize),
+) -> Result<Call> {
+    let call = Call::new(operation, send.0.cast(), recv.0.cast(), count * parts::<T>(), T::TYPE);
+    if let (2, Some(op @ (ReduceOp::Prod | ReduceOp::Max | ReduceOp::Min))) =
+        (parts::<T>(), operation.reduction())
+    {
+        return Err(call.invalid(format!("complex numbers have sums and averages, but no {op}")));
+    }
+    let (blocks_in, blocks_out) = operation.blocks(comm.rank(), comm.size());
+    for (which, length, blocks) in [("send", send.1, blocks_in), ("receive", recv.1, blocks_out)] {
+        let needed = count.saturating_mul(blocks);
         if blocks > 0 && length != needed {
             return Err(
                 call.invalid(format!("the {which} buffer has {length} elements, not {needed}"))
             );
         }
     }
-    Ok(())
+    Ok(Call { factor, ..call })
 }

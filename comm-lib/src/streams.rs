@@ -1,68 +1,202 @@
 //! The safe API for GPU memory, on cudarc's buffers and streams.
 
-use std::ffi::c_void;
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
-
-use crate::slices::check_lengths;
-use crate::{Call, Communicator, Element, Operation, ReduceOp, Result};
+use crate::slices::sealed::Target;
+use crate::slices::typed_call;
+use crate::{Backend, Communicator, Element, Factor, Member, Operation, Reduction, Result};
 
 /// A communicator whose operations are queued on a stream and return at once. They can be
 /// captured in a graph. After synchronising the stream, ask [`Communicator::check`].
+///
+/// The operations are those of [`Collectives`](crate::Collectives).
 #[derive(Clone, Copy)]
-pub struct OnStream<'a> {
-    comm: &'a Communicator,
+pub struct OnStream<'a, To = &'a Communicator> {
+    target: To,
     stream: &'a CudaStream,
 }
 
 impl Communicator {
     /// Operations on GPU memory. Ranks that share a GPU each need a stream of their own.
     pub fn on<'a>(&'a self, stream: &'a CudaStream) -> OnStream<'a> {
-        OnStream { comm: self, stream }
+        OnStream { target: self, stream }
     }
 }
 
-impl OnStream<'_> {
+impl<'a> Member<'_, 'a> {
+    /// Operations on GPU memory, which are queued when the group runs.
+    pub fn on(self, stream: &'a CudaStream) -> OnStream<'a, Self> {
+        OnStream { target: self, stream }
+    }
+}
+
+/// cudarc orders later uses and frees of a buffer after the work that is queued under its guard.
+#[derive(Default)]
+struct Held<'a> {
+    address: u64,
+    length: usize,
+    guard: Option<SyncOnDrop<'a>>,
+}
+
+impl<'a, To: Target<'a>> OnStream<'a, To> {
+    /// Holds the stream until every rank's stream has come this far.
+    pub fn barrier(self) -> Result<()> {
+        self.queue::<u8>((Operation::Barrier, None), 0, [Held::default(), Held::default()])
+    }
+
     /// Gives every rank the reduction of all ranks' `send`.
     pub fn all_reduce<T: Element>(
         self,
-        send: &impl DevicePtr<T>,
-        recv: &mut impl DevicePtrMut<T>,
-        op: ReduceOp,
+        send: &'a impl DevicePtr<T>,
+        recv: &'a mut impl DevicePtrMut<T>,
+        op: impl Reduction<T>,
     ) -> Result<()> {
-        let lengths = (send.len(), recv.len());
-        let (send, _reading) = send.device_ptr(self.stream);
-        let (recv, _writing) = recv.device_ptr_mut(self.stream);
-        self.queue::<T>(Operation::AllReduce { op }, send, recv, lengths)
+        let (op, factor) = op.into_parts();
+        self.between((Operation::AllReduce { op }, factor), send.len(), send, recv)
     }
 
     /// Replaces `buffer` with the reduction of all ranks' buffers.
     pub fn all_reduce_in_place<T: Element>(
         self,
-        buffer: &mut impl DevicePtrMut<T>,
-        op: ReduceOp,
+        buffer: &'a mut impl DevicePtrMut<T>,
+        op: impl Reduction<T>,
     ) -> Result<()> {
-        let lengths = (buffer.len(), buffer.len());
-        let (buffer, _writing) = buffer.device_ptr_mut(self.stream);
-        self.queue::<T>(Operation::AllReduce { op }, buffer, buffer, lengths)
+        let (op, factor) = op.into_parts();
+        self.within((Operation::AllReduce { op }, factor), buffer)
+    }
+
+    /// Copies the root's `buffer` into every other rank's.
+    pub fn broadcast<T: Element>(
+        self,
+        buffer: &'a mut impl DevicePtrMut<T>,
+        root: usize,
+    ) -> Result<()> {
+        self.within((Operation::Broadcast { root }, None), buffer)
+    }
+
+    /// Gives the root the reduction of all ranks' `send`.
+    pub fn reduce<T: Element>(
+        self,
+        send: &'a impl DevicePtr<T>,
+        recv: &'a mut impl DevicePtrMut<T>,
+        op: impl Reduction<T>,
+        root: usize,
+    ) -> Result<()> {
+        let (op, factor) = op.into_parts();
+        self.between((Operation::Reduce { op, root }, factor), send.len(), send, recv)
+    }
+
+    /// Gives every rank all ranks' `send`.
+    pub fn all_gather<T: Element>(
+        self,
+        send: &'a impl DevicePtr<T>,
+        recv: &'a mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        self.between((Operation::AllGather, None), send.len(), send, recv)
+    }
+
+    /// Gives each rank its block of the reduction of all ranks' `send`.
+    pub fn reduce_scatter<T: Element>(
+        self,
+        send: &'a impl DevicePtr<T>,
+        recv: &'a mut impl DevicePtrMut<T>,
+        op: impl Reduction<T>,
+    ) -> Result<()> {
+        let (op, factor) = op.into_parts();
+        self.between((Operation::ReduceScatter { op }, factor), recv.len(), send, recv)
+    }
+
+    /// Gives each rank its block of every rank's `send`.
+    pub fn all_to_all<T: Element>(
+        self,
+        send: &'a impl DevicePtr<T>,
+        recv: &'a mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        let count = send.len().div_ceil(self.target.communicator().size());
+        self.between((Operation::AllToAll, None), count, send, recv)
+    }
+
+    /// Gives the root all ranks' `send`.
+    pub fn gather<T: Element>(
+        self,
+        send: &'a impl DevicePtr<T>,
+        recv: &'a mut impl DevicePtrMut<T>,
+        root: usize,
+    ) -> Result<()> {
+        self.between((Operation::Gather { root }, None), send.len(), send, recv)
+    }
+
+    /// Gives each rank its block of the root's `send`.
+    pub fn scatter<T: Element>(
+        self,
+        send: &'a impl DevicePtr<T>,
+        recv: &'a mut impl DevicePtrMut<T>,
+        root: usize,
+    ) -> Result<()> {
+        self.between((Operation::Scatter { root }, None), recv.len(), send, recv)
+    }
+
+    /// Sends to `peer`'s next [`recv`](Self::recv) from this rank. The stream may wait for it.
+    pub fn send<T: Element>(self, buffer: &'a impl DevicePtr<T>, peer: usize) -> Result<()> {
+        let input = self.reading(buffer);
+        self.queue::<T>((Operation::Send { peer }, None), input.length, [input, Held::default()])
+    }
+
+    /// Receives `peer`'s next [`send`](Self::send), which has the same length and type.
+    pub fn recv<T: Element>(self, buffer: &'a mut impl DevicePtrMut<T>, peer: usize) -> Result<()> {
+        let output = self.writing(buffer);
+        self.queue::<T>((Operation::Recv { peer }, None), output.length, [Held::default(), output])
+    }
+
+    fn reading<T>(&self, buffer: &'a impl DevicePtr<T>) -> Held<'a> {
+        let (address, guard) = buffer.device_ptr(self.stream);
+        Held { address, length: buffer.len(), guard: Some(guard) }
+    }
+
+    fn writing<T>(&self, buffer: &'a mut impl DevicePtrMut<T>) -> Held<'a> {
+        let length = buffer.len();
+        let (address, guard) = buffer.device_ptr_mut(self.stream);
+        Held { address, length, guard: Some(guard) }
+    }
+
+    fn between<T: Element>(
+        self,
+        what: (Operation, Option<Factor>),
+        count: usize,
+        send: &'a impl DevicePtr<T>,
+        recv: &'a mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        let buffers = [self.reading(send), self.writing(recv)];
+        self.queue::<T>(what, count, buffers)
+    }
+
+    fn within<T: Element>(
+        self,
+        what: (Operation, Option<Factor>),
+        buffer: &'a mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        let output = self.writing(buffer);
+        let input = Held { guard: None, ..output };
+        self.queue::<T>(what, output.length, [input, output])
     }
 
     fn queue<T: Element>(
         self,
-        operation: Operation,
-        send: u64,
-        recv: u64,
-        lengths: (usize, usize),
+        what: (Operation, Option<Factor>),
+        count: usize,
+        [send, recv]: [Held<'a>; 2],
     ) -> Result<()> {
+        let comm = self.target.communicator();
+        let (input, output) =
+            ((send.address as *const T, send.length), (recv.address as *mut T, recv.length));
         let call =
-            Call::new(operation, send as *const c_void, recv as *mut c_void, lengths.0, T::TYPE)
-                .on_stream(self.stream.cu_stream().cast());
-        check_lengths(self.comm, &call, lengths)?;
-        if self.comm.device().is_some_and(|device| device != self.stream.context().ordinal()) {
+            typed_call(comm, what, count, input, output)?.on_stream(self.stream.cu_stream().cast());
+        let is_elsewhere =
+            |device| comm.backend() != Backend::Cuda || device != self.stream.context().ordinal();
+        if comm.device().is_some_and(is_elsewhere) {
             return Err(call.invalid("the stream belongs to another GPU than the communicator"));
         }
-        // SAFETY: the lengths fit, and cudarc orders later uses and frees of the buffers after
-        // the work that is queued while their guards are held.
-        unsafe { self.comm.submit(&call) }
+        // SAFETY: the lengths fit, and the guards are held until the call has been queued.
+        unsafe { self.target.accept_guarded(call, [send.guard, recv.guard]) }
     }
 }

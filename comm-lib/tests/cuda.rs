@@ -1,35 +1,24 @@
-//! All-reduce on a GPU, against a float64 reference on random data. All ranks share GPU 0.
+//! What is particular to a GPU: streams, graphs, and kernels that wait. All ranks share GPU 0.
 //!
 //! Run each test in a process of its own, as the harness does, with
 //! `CUDA_DEVICE_MAX_CONNECTIONS=32`: ranks that share a hardware queue wait for each other.
 
 mod support;
 
-use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use comm_lib::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use comm_lib::cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DeviceRepr};
-use comm_lib::half::{bf16, f16};
+use comm_lib::cudarc::driver::{CudaSlice, CudaStream, DeviceRepr};
 use comm_lib::{
-    Backend, Call, Collectives, Communicator, Config, DataType, ErrorKind, Group, Operation,
+    Backend, Call, Collectives, Communicator, Config, DataType, Group, Operation, PreMulSum,
     ReduceOp,
 };
-use support::{Data, Sample, config, kill_this_process, on_processes, on_threads};
-
-/// Through both protocols, and past one round of the largest grid.
-const COUNTS: [usize; 9] = [0, 1, 3, 255, 1024, 4099, 40_001, 300_000, 2_500_003];
+use support::conformance::Conformance;
+use support::memory::{Memory, capture, new_stream};
+use support::reference::Data;
+use support::{config, on, on_processes, on_threads};
 
 fn cuda() -> Config {
     config(Backend::Cuda)
-}
-
-fn new_stream() -> Arc<CudaStream> {
-    let context = CudaContext::new(0).unwrap();
-    // SAFETY: the tests synchronise a stream before another uses or frees its buffers.
-    unsafe { context.disable_event_tracking() };
-    context.new_stream().unwrap()
 }
 
 fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> CudaSlice<T> {
@@ -45,13 +34,6 @@ fn download<T: DeviceRepr>(stream: &Arc<CudaStream>, buffer: &CudaSlice<T>) -> V
     values
 }
 
-fn capture(stream: &Arc<CudaStream>, body: impl FnOnce()) -> CudaGraph {
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
-    body();
-    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-    stream.end_capture(flags).unwrap().unwrap()
-}
-
 /// Allocating and freeing can wait for a peer's kernel, so they never overlap with `body`.
 fn together(comm: &Communicator, stream: &CudaStream, body: impl FnOnce()) {
     comm.barrier().unwrap();
@@ -61,74 +43,7 @@ fn together(comm: &Communicator, stream: &CudaStream, body: impl FnOnce()) {
     comm.barrier().unwrap();
 }
 
-/// `offsets` are of the input and the output in their allocations. No output offset: in place.
-fn all_reduce<T: Sample + DeviceRepr>(
-    comm: &Communicator,
-    stream: &Arc<CudaStream>,
-    count: usize,
-    op: ReduceOp,
-    offsets: (usize, Option<usize>),
-) {
-    let data = Data { seed: count as u64 + op as u64, ranks: comm.size() };
-    let poison = T::from_bits(0x5a5a_5a5a_5a5a_5a5a);
-    let padded = |offset, values: Vec<T>| [vec![poison; offset], values, vec![poison; 32]].concat();
-    let input = padded(offsets.0, data.of(comm.rank(), 0..count));
-    let mut send = upload(stream, &input);
-    let start = offsets.1.unwrap_or(offsets.0);
-    let mut recv = upload(stream, &padded(start, vec![poison; count]));
-
-    together(comm, stream, || {
-        let mut send = send.slice_mut(offsets.0..offsets.0 + count);
-        match offsets.1 {
-            None => comm.on(stream).all_reduce_in_place(&mut send, op),
-            Some(_) => {
-                comm.on(stream).all_reduce(&send, &mut recv.slice_mut(start..start + count), op)
-            }
-        }
-        .unwrap()
-    });
-
-    let output = download(stream, if offsets.1.is_some() { &recv } else { &send });
-    let result = &output[start..start + count];
-    assert!(output == padded(start, result.to_vec()), "a write outside the buffer");
-    assert!(offsets.1.is_none() || download(stream, &send) == input, "the input changed");
-    // Each rank checks a part against the reference, and that all have the same bits.
-    let part = comm.rank() * count / comm.size()..(comm.rank() + 1) * count / comm.size();
-    data.assert_reduced(&result[part.clone()], part.start, op);
-    let mut first_ranks = result.to_vec();
-    comm.broadcast(&mut first_ranks, 0).unwrap();
-    assert!(first_ranks == result, "the ranks' results differ");
-}
-
-fn every_count(comm: &Communicator) {
-    assert_eq!((comm.backend(), comm.device()), (Backend::Cuda, Some(0)));
-    let stream = new_stream();
-    for count in COUNTS {
-        for output in [Some(0), None] {
-            for_each_type!(all_reduce(comm, &stream, count, ReduceOp::Sum, (0, output)): f32, f16, bf16);
-        }
-    }
-}
-
-fn every_type_and_reduction(comm: &Communicator) {
-    let stream = new_stream();
-    for &op in ReduceOp::ALL {
-        for count in [1001, 150_001] {
-            for_each_type!(all_reduce(comm, &stream, count, op, (0, Some(0))));
-        }
-    }
-}
-
-fn every_alignment(comm: &Communicator) {
-    let (stream, rank) = (new_stream(), comm.rank());
-    for offsets in [(1, Some(1)), (3, None), (0, Some(1)), (rank, Some(rank)), (rank, None)] {
-        for count in [2, 777, 200_003] {
-            for_each_type!(all_reduce(comm, &stream, count, ReduceOp::Sum, offsets): u8, f16, f32, f64);
-        }
-    }
-}
-
-/// A graph of both protocols, replayed on new data, with eager calls in between.
+/// A graph of every protocol, replayed on new data, with eager calls in between.
 fn graph_replays(comm: &Communicator) {
     let stream = new_stream();
     let counts = [100, 500_000, 3000, 70_001];
@@ -149,7 +64,7 @@ fn graph_replays(comm: &Communicator) {
         for recv in &recvs {
             data.assert_reduced(&download(&stream, recv), 0, ReduceOp::Sum);
         }
-        all_reduce::<f32>(comm, &stream, 10 + seed as usize * 30_000, ReduceOp::Max, (0, None));
+        chain(comm, 1 + seed as usize, std::slice::from_ref(&stream));
     }
 }
 
@@ -179,52 +94,6 @@ fn chain(comm: &Communicator, calls: usize, streams: &[Arc<CudaStream>]) {
     }
 }
 
-/// Queues a call that the peers do not match, and returns the communicator's error.
-fn failure_of(
-    comm: &Communicator,
-    stream: &CudaStream,
-    buffer: &mut CudaSlice<f32>,
-    then: impl FnOnce(),
-) -> comm_lib::Error {
-    if let Err(error) = comm.on(stream).all_reduce_in_place(buffer, ReduceOp::Sum) {
-        return error;
-    }
-    then();
-    stream.synchronize().unwrap();
-    comm.check().unwrap_err()
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_threads_every_count() {
-    for size in [1, 2, 3, 4, 8] {
-        on_threads(size, &cuda(), every_count);
-    }
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_threads_every_type_and_reduction() {
-    for size in [2, 3, 9] {
-        on_threads(size, &cuda(), every_type_and_reduction);
-    }
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_threads_every_alignment() {
-    on_threads(3, &cuda(), every_alignment);
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_threads_without_ll() {
-    let mut config = cuda();
-    config.low_latency = false;
-    on_threads(2, &config, every_count);
-    on_threads(2, &config, every_alignment);
-}
-
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_threads_graph_replays() {
@@ -249,56 +118,12 @@ fn cuda_threads_chain_over_two_streams() {
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
-fn cuda_processes_every_count() {
-    assert_eq!(on_processes(2, &cuda(), every_count), []);
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_processes_every_type_and_reduction() {
-    assert_eq!(on_processes(3, &cuda(), every_type_and_reduction), []);
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_processes_every_alignment() {
-    // Five ranks take LL through more than one batch of peers.
-    assert_eq!(on_processes(5, &cuda(), every_alignment), []);
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
 fn cuda_processes_graph_replays_and_chain() {
     let body = |comm: &Communicator| {
         graph_replays(comm);
         chain(comm, 60, &[new_stream()]);
     };
-    assert_eq!(on_processes(3, &cuda(), body), []);
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_processes_longer_than_the_staging_buffer() {
-    let body = |comm: &Communicator| {
-        all_reduce::<f32>(comm, &new_stream(), (16 << 20) + 5, ReduceOp::Sum, (1, Some(0)))
-    };
-    assert_eq!(on_processes(2, &cuda(), body), []);
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_a_killed_rank_frees_the_others_kernel() {
-    let failed = on_processes(2, &cuda(), |comm| {
-        let stream = new_stream();
-        let mut buffer = upload(&stream, &[1.0; 100]);
-        comm.barrier().unwrap();
-        if comm.rank() == 1 {
-            kill_this_process();
-        }
-        let error = failure_of(comm, &stream, &mut buffer, || ());
-        assert_eq!(error.to_string(), "rank 1 died before it finished all_reduce #1");
-    });
-    assert_eq!(failed.iter().map(ExitStatusExt::signal).collect::<Vec<_>>(), [Some(9)]);
+    assert_eq!(on_processes(&on("aaa", &cuda()), body), []);
 }
 
 #[test]
@@ -317,48 +142,6 @@ fn cuda_a_call_returns_before_its_peer_calls() {
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
-fn cuda_timeout_and_abort_free_a_waiting_kernel() {
-    let stream = new_stream();
-    for count in [10, 1 << 20] {
-        let mut buffer = upload(&stream, &vec![1.0; count]);
-        let mut ranks = Communicator::join_all(&vec![cuda(); 2]).unwrap();
-        assert_eq!(
-            failure_of(&ranks[0], &stream, &mut buffer, || ranks[0].abort()).kind(),
-            ErrorKind::Aborted
-        );
-
-        let mut impatient = cuda();
-        impatient.timeout = Duration::from_secs(2);
-        ranks = Communicator::join_all(&vec![impatient; 2]).unwrap();
-        let error = failure_of(&ranks[0], &stream, &mut buffer, || ());
-        assert_eq!(error.to_string(), "rank 1 did not arrive at all_reduce #1 within 2s");
-        assert_eq!(ranks[1].check().unwrap_err().kind(), ErrorKind::Remote);
-    }
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
-fn cuda_ranks_that_disagree_are_told_both_calls() {
-    for counts in [[10, 11], [10, 1 << 20], [1 << 20, 1 << 21]] {
-        on_threads(2, &cuda(), |comm| {
-            let stream = new_stream();
-            let mut buffer = upload(&stream, &vec![1.0; counts[comm.rank()]]);
-            comm.barrier().unwrap();
-            let message = failure_of(comm, &stream, &mut buffer, || ()).to_string();
-            for (rank, count) in counts.iter().enumerate() {
-                assert!(
-                    message.contains(&format!(
-                        "rank {rank} called all_reduce({count} x float32, sum)"
-                    )),
-                    "{message}"
-                );
-            }
-        });
-    }
-}
-
-#[test]
-#[ignore = "needs a CUDA GPU"]
 fn cuda_calls_that_cannot_work_are_refused() {
     let ranks = Communicator::join_all(&vec![config(Backend::Auto); 2]).unwrap();
     let call = |operation| {
@@ -369,10 +152,6 @@ fn cuda_calls_that_cannot_work_are_refused() {
     let mut group = Group::new();
     // SAFETY: the calls are empty, and the group is never run.
     unsafe {
-        assert_eq!(
-            group.push(&ranks[0], call(Operation::AllGather)).unwrap_err().kind(),
-            ErrorKind::Unsupported
-        );
         group.push(&ranks[0], sum).unwrap();
         let message = "all_reduce: ranks 0 and 1 share a GPU, so they need separate streams";
         assert_eq!(group.push(&ranks[1], sum).unwrap_err().to_string(), message);
@@ -399,6 +178,140 @@ fn cuda_threads_start_on_new_streams_at_the_same_moment() {
     on_threads(4, &cuda(), |comm| {
         for _ in 0..40 {
             chain(comm, 3, &[new_stream(), new_stream()]);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_every_typed_operation() {
+    on_threads(2, &cuda(), |comm| {
+        let (stream, other, rank) = (new_stream(), new_stream(), comm.rank());
+        let (one, two) =
+            (upload(&stream, &[10 + rank as i32]), upload(&stream, &[1 + rank as i32, 20]));
+        let mut outputs =
+            [1, 1, 2, 1, 2, 2, 1, 1].map(|length| upload(&stream, &vec![-(rank as i32); length]));
+        together(comm, &stream, || {
+            let [broadcast, reduced, gathered, part, swapped, at_root, scattered, received] =
+                &mut outputs;
+            let queue = comm.on(&stream);
+            queue.barrier().unwrap();
+            queue.broadcast(broadcast, 1).unwrap();
+            queue.reduce(&one, reduced, PreMulSum(2 + rank as i32), 0).unwrap();
+            queue.all_gather(&one, gathered).unwrap();
+            queue.reduce_scatter(&two, part, ReduceOp::Sum).unwrap();
+            queue.all_to_all(&two, swapped).unwrap();
+            queue.gather(&one, at_root, 1).unwrap();
+            queue.scatter(&two, scattered, 0).unwrap();
+            let mut group = Group::new();
+            group.on(comm).on(&other).send(&one, 1 - rank).unwrap();
+            group.on(comm).on(&stream).recv(received, 1 - rank).unwrap();
+            group.run().unwrap();
+        });
+        let expected: [&[i32]; 2] = [
+            &[-1, 53, 10, 11, 3, 1, 2, 0, 0, 1, 11],
+            &[-1, -1, 10, 11, 40, 20, 20, 10, 11, 20, 10],
+        ];
+        assert_eq!(outputs.map(|output| download(&stream, &output)).concat(), expected[rank]);
+    });
+}
+
+/// Rank 0 has one group for what rank 1 does call by call, and its messages overfill the ring.
+fn groups_of_other_shapes(comm: &Communicator) {
+    const MESSAGES: usize = 40;
+    let (rank, peer, data) = (comm.rank(), 1 - comm.rank(), Data { seed: 5, ranks: 2 });
+    let starts: Vec<_> = (0..=MESSAGES).map(|index| index * index * index * 701).collect();
+    let total = starts[MESSAGES];
+    let mut memory = Memory::new(comm, 2 * total);
+    memory.write(0, &data.of::<u8>(rank, 0..total));
+    let mut calls = Vec::new();
+    for operation in [Operation::Recv { peer }, Operation::Send { peer }] {
+        for range in starts.windows(2) {
+            calls.push(Call::new(
+                operation,
+                memory.at(range[0]),
+                memory.at(total + range[0]),
+                range[1] - range[0],
+                DataType::Uint8,
+            ));
+        }
+    }
+    // More than a launch holds goes in rounds, so the other side must keep within those.
+    let order: Vec<_> =
+        [0..32, 40..72, 32..40, 72..80].into_iter().flatten().map(|index| calls[index]).collect();
+    memory.together(|| match rank {
+        0 => memory.queue(&calls).unwrap(),
+        _ => order.iter().for_each(|call| memory.queue(&[*call]).unwrap()),
+    });
+    assert!(memory.read(total..2 * total) == data.of::<u8>(peer, 0..total));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_groups_need_not_have_the_same_shape() {
+    if support::role().is_none() {
+        on_threads(2, &cuda(), groups_of_other_shapes);
+    }
+    assert_eq!(on_processes(&on("aa", &cuda()), groups_of_other_shapes), []);
+}
+
+/// New data goes round the ring with no pause, so a line that is read before it is whole shows.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_flags_never_run_ahead_of_their_data() {
+    const COUNT: usize = 100_003;
+    const LAPS: u32 = 1500;
+    for protocol in ["LL", "LL128", "Simple"] {
+        let mut config = cuda();
+        config.protocols = protocol.parse().unwrap();
+        on_threads(3, &config, |comm| {
+            let (rank, data) = (comm.rank(), Data { seed: 8, ranks: 3 });
+            let mut memory = Memory::new(comm, 8 * COUNT);
+            memory.write(0, bytemuck::cast_slice(&data.of::<u32>(rank, 0..COUNT)));
+            let (held, passed) = (memory.at(0), memory.at(4 * COUNT));
+            let call =
+                |operation, from, to| Call::new(operation, from, to, COUNT, DataType::Uint32);
+            let pass = [
+                Operation::Send { peer: (rank + 1) % 3 },
+                Operation::Recv { peer: (rank + 2) % 3 },
+            ];
+            memory.together(|| {
+                for _ in 0..LAPS {
+                    memory.queue(&pass.map(|operation| call(operation, held, passed))).unwrap();
+                    memory
+                        .queue(&[call(Operation::AllReduce { op: ReduceOp::Sum }, passed, held)])
+                        .unwrap();
+                }
+            });
+            let sum =
+                |index| (0..3).map(|rank| data.at::<u32>(rank, index)).fold(0, u32::wrapping_add);
+            let expected: Vec<_> = (0..COUNT)
+                .map(|index| sum(index).wrapping_mul(3u32.wrapping_pow(LAPS - 1)))
+                .collect();
+            assert!(
+                memory.read(0..4 * COUNT) == bytemuck::cast_slice::<_, u8>(&expected),
+                "{protocol}"
+            );
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_split_and_shrink() {
+    on_threads(4, &cuda(), |comm| {
+        let half = comm.split(Some(comm.rank() as u32 % 2), 0).unwrap().unwrap();
+        let rest = (comm.rank() != 1).then(|| comm.shrink(&[1]).unwrap());
+        comm.barrier().unwrap();
+        for child in [Some(&half), rest.as_ref()] {
+            let test = child.map(|child| Conformance::new(child, 300_000));
+            comm.barrier().unwrap();
+            let test = test.map(|mut test| {
+                test.every_operation_at(&[1000, 300_000]);
+                test
+            });
+            comm.barrier().unwrap();
+            drop(test);
         }
     });
 }

@@ -1,12 +1,15 @@
-//! Every operation of the host back end, against a reference.
+//! The API on slices, groups, and communicators that are made from others.
 
 mod support;
 
-use comm_lib::{Backend, Call, Collectives, Communicator, DataType, Group, Operation, ReduceOp};
-use support::{Data, Sample, config, on_processes, on_threads};
-
-/// Either side of each size at which the algorithm or the number of steps changes.
-const BYTES: [usize; 8] = [0, 8, 48, 56, 1000, 16_392, 262_144, 600_008];
+use comm_lib::num_complex::Complex;
+use comm_lib::{
+    Backend, Call, Collectives, Communicator, DataType, ErrorKind, Group, Operation, PreMulSum,
+    ReduceOp,
+};
+use support::conformance::Conformance;
+use support::reference::{Data, Sample};
+use support::{assert_fails, config, on_machines, on_threads};
 
 fn reductions<T: Sample>(comm: &Communicator, count: usize, op: ReduceOp, seed: u64) {
     let (rank, ranks) = (comm.rank(), comm.size());
@@ -69,37 +72,6 @@ fn copies<T: Sample>(comm: &Communicator, count: usize, seed: u64) {
     assert!(recv.concat() == from_each(rank), "send and recv of {count}");
 }
 
-fn every_size(comm: &Communicator) {
-    for (seed, bytes) in (0..).zip(BYTES) {
-        reductions::<f32>(comm, bytes / 4, ReduceOp::Sum, seed);
-        copies::<u64>(comm, bytes / 8, seed);
-    }
-}
-
-#[test]
-fn every_operation_between_threads() {
-    for size in [1, 2, 3, 5] {
-        on_threads(size, &config(Backend::Host), every_size);
-    }
-}
-
-#[test]
-fn every_operation_between_processes() {
-    assert_eq!(on_processes(3, &config(Backend::Host), every_size), []);
-}
-
-#[test]
-fn every_type_and_reduction() {
-    on_threads(3, &config(Backend::Host), |comm| {
-        for (seed, &op) in (0..).zip(ReduceOp::ALL) {
-            for count in [1, 131, 9001] {
-                for_each_type!(reductions(comm, count, op, seed));
-            }
-        }
-        for_each_type!(copies(comm, 77, 5));
-    });
-}
-
 #[test]
 fn seeded_sequences_of_calls() {
     for seed in 0..6 {
@@ -117,14 +89,6 @@ fn seeded_sequences_of_calls() {
             }
         });
     }
-}
-
-#[test]
-fn sixty_four_ranks() {
-    on_threads(64, &config(Backend::Host), |comm| {
-        reductions::<i32>(comm, 300, ReduceOp::Sum, 1);
-        copies::<u8>(comm, 5, 2);
-    });
 }
 
 #[test]
@@ -205,4 +169,88 @@ fn threads_of_one_rank_send_and_receive_at_once() {
         });
         assert!(recv == data.of::<u32>(peer, 0..500_000));
     });
+}
+
+#[test]
+fn complex_numbers_are_summed_and_moved() {
+    on_threads(2, &config(Backend::Host), |comm| {
+        let own = [Complex::new(1.0, 2.0), Complex::new(comm.rank() as f64, -4.0)];
+        let (mut sum, mut all) = (own, [Complex::default(); 4]);
+        comm.all_reduce_in_place(&mut sum, PreMulSum(1.0 + comm.rank() as f64)).unwrap();
+        assert_eq!(sum, [Complex::new(3.0, 6.0), Complex::new(2.0, -12.0)]);
+        comm.all_gather(&own, &mut all).unwrap();
+        assert_eq!(all[3], Complex::new(1.0, -4.0));
+        let message = "all_reduce: complex numbers have sums and averages, but no prod";
+        assert_fails(
+            comm.all_reduce(&own, &mut sum, ReduceOp::Prod),
+            ErrorKind::InvalidArgument,
+            message,
+        );
+    });
+}
+
+#[test]
+fn an_average_of_narrow_floats_survives_a_sum_that_would_overflow() {
+    use comm_lib::half::f16;
+    for machines in ["aaa", "abc", "abcab"] {
+        on_machines(machines, &config(Backend::Host), |comm| {
+            for count in [10, 30_000, 300_000] {
+                let mut values = vec![f16::from_f32(60_000.0); count];
+                comm.all_reduce_in_place(&mut values, ReduceOp::Avg).unwrap();
+                assert!(values.iter().all(|value| value.to_f32() == 60_000.0));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_sum_across_machines_has_the_same_bits_on_every_run() {
+    let sums = std::sync::Mutex::new(std::collections::HashSet::new());
+    for _ in 0..3 {
+        on_machines("abacb", &config(Backend::Host), |comm| {
+            let data = Data { seed: 6, ranks: 5 };
+            let mut values =
+                [10, 20_000, 400_000].map(|count| data.of::<f32>(comm.rank(), 0..count));
+            values
+                .iter_mut()
+                .for_each(|values| comm.all_reduce_in_place(values, ReduceOp::Sum).unwrap());
+            sums.lock().unwrap().insert(bytemuck::cast_slice::<_, u32>(&values.concat()).to_vec());
+        });
+    }
+    assert_eq!(sums.lock().unwrap().len(), 1);
+}
+
+fn members(child: &Communicator, parent: &Communicator) -> Vec<u32> {
+    let mut members = vec![0; child.size()];
+    child.all_gather(&[parent.rank() as u32], &mut members).unwrap();
+    let mut test = Conformance::new(child, 300_000);
+    (0..20).for_each(|_| test.any_case(300_000));
+    members
+}
+
+#[test]
+fn split_orders_by_key_and_shrink_closes_the_gaps() {
+    for machines in ["aaaaaa", "ababcc"] {
+        on_machines(machines, &config(Backend::Host), |comm| {
+            let rank = comm.rank();
+            for _ in 0..2 {
+                let child = comm
+                    .split((rank != 4).then_some(rank as u32 % 2), -(rank as i32 / 2).min(1))
+                    .unwrap();
+                let expected =
+                    [Some(vec![2, 0]), Some(vec![3, 5, 1])][rank % 2].clone().filter(|_| rank != 4);
+                assert_eq!(child.map(|child| members(&child, comm)), expected);
+            }
+            if rank != 0 && rank != 3 {
+                let child = comm.shrink(&[3, 0]).unwrap();
+                assert_eq!(members(&child, comm), [1, 2, 4, 5]);
+                let grandchild = child.split(Some(0), -(rank as i32)).unwrap().unwrap();
+                drop(child);
+                assert_eq!(members(&grandchild, comm), [5, 4, 2, 1]);
+            }
+            comm.barrier().unwrap();
+            let message = format!("shrink: rank {rank} is excluded, so it must not call");
+            assert_fails(comm.shrink(&[rank]), ErrorKind::InvalidArgument, &message);
+        });
+    }
 }

@@ -2,8 +2,8 @@
  * against either header runs on this library if it uses only what is declared here.
  *
  * COMM_BACKEND chooses where buffers are. On "host" they are ordinary memory, the stream is
- * ignored, and a call (or its group) is done when it returns. On "cuda" they are GPU memory and a
- * call is queued on the stream.
+ * ignored, and a call (or its group) is done when it returns. On "cuda" and "hip" they are GPU
+ * memory and a call is queued on the stream; cast a hipStream_t to cudaStream_t.
  *
  * Buffers must stay valid, and unchanged by others, until their call is done. */
 
@@ -37,6 +37,13 @@ extern "C" {
 typedef struct ncclComm* ncclComm_t;
 #define NCCL_COMM_NULL NULL
 
+/* Only passed on, as NULL or as NCCL's own struct. */
+typedef struct ncclConfig ncclConfig_t;
+
+#define NCCL_SPLIT_NOCOLOR -1
+#define NCCL_SHRINK_DEFAULT 0x00
+#define NCCL_SHRINK_ABORT 0x01
+
 #define NCCL_UNIQUE_ID_BYTES 128
 typedef struct {
   char internal[NCCL_UNIQUE_ID_BYTES];
@@ -48,7 +55,7 @@ typedef enum {
   ncclSystemError = 2,
   ncclInternalError = 3,
   ncclInvalidArgument = 4,
-  ncclInvalidUsage = 5, /* also: ranks disagree, or the back end lacks the operation */
+  ncclInvalidUsage = 5, /* also: ranks disagree, or the communicator was aborted */
   ncclRemoteError = 6,  /* another rank failed, left or died */
   ncclInProgress = 7,   /* never returned */
   ncclTimeout = 8,      /* a live rank did not arrive within COMM_TIMEOUT */
@@ -76,8 +83,8 @@ typedef enum {
   ncclFloat32 = 7,
   ncclFloat64 = 8,
   ncclBfloat16 = 9,
-  ncclFloat8e4m3 = 10, /* not supported */
-  ncclFloat8e5m2 = 11, /* not supported */
+  ncclFloat8e4m3 = 10,
+  ncclFloat8e5m2 = 11,
   ncclNumTypes = 12,
   ncclChar = ncclInt8,
   ncclInt = ncclInt32,
@@ -85,6 +92,8 @@ typedef enum {
   ncclFloat = ncclFloat32,
   ncclDouble = ncclFloat64
 } ncclDataType_t;
+
+typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarResidence_t;
 
 /* ---- Errors ---- */
 
@@ -94,14 +103,14 @@ const char* ncclGetErrorString(ncclResult_t result);
  * thread's next call. comm is ignored. */
 const char* ncclGetLastError(ncclComm_t comm);
 
-/* The error that ended comm, if any. On cuda, ask after synchronising the stream. */
+/* The error that ended comm, if any. On a GPU, ask after synchronising the stream. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error);
 
 /* ---- Communicators ---- */
 
 ncclResult_t ncclGetVersion(int* version);
 
-/* One rank makes the id and hands it to the others. */
+/* One process makes the id, hands it to the ranks, and lives until all have joined. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
 
 /* Joins on the thread's current GPU and waits for all ranks. A thread that joins as several ranks
@@ -111,6 +120,17 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
 /* Makes all ranks in this process. Rank r is on GPU devices[r], or on GPU r if devices is NULL.
  * Ranks may share a GPU. */
 ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices);
+
+/* Every rank calls this. Those with the same color get a communicator, in the order of their keys
+ * and then of their ranks; NCCL_SPLIT_NOCOLOR gets NULL. A thread that holds several ranks calls it
+ * inside a group. The settings are the parent's: config is not read. */
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
+                           ncclConfig_t* config);
+
+/* The same for all ranks but the excluded, who do not call and may be dead. It also works after an
+ * error. NCCL_SHRINK_ABORT first aborts the work on comm, which must still be destroyed. */
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
+                            ncclConfig_t* config, int flags);
 
 /* Waits for queued work, except in graphs, and frees comm. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
@@ -125,11 +145,21 @@ ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank);
 /* Gives -1 on host. */
 ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* device);
 
+/* ---- Reductions ---- */
+
+/* A sum for which this rank first multiplies its input by a scalar of the given type. An immediate
+ * scalar is read now. A device's is in the same memory as the buffers, and is read by each call. */
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm);
+
+/* Allowed as soon as the last call that was given op has returned. */
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
+
 /* ---- Operations ----
  *
  * count is in elements. Where a buffer has a block for each rank, it is the length of one block.
  * A call is in place if its buffers are the same, or if the shorter is this rank's block of the
- * longer. Any other overlap is an error. The cuda back end has only ncclAllReduce. */
+ * longer. Any other overlap is an error.  */
 
 ncclResult_t ncclAllReduce(const void* send, void* recv, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
@@ -180,7 +210,12 @@ ncclResult_t ncclGroupEnd(void);
 /* Waits for every rank. */
 ncclResult_t commlibBarrier(ncclComm_t comm, cudaStream_t stream);
 
-/* ncclCommInitRank on the host back end with this timeout, whatever the environment says. */
+/* Joins as the rank that torchrun, Open MPI's mpirun or srun gave this process. The ranks of a
+ * machine take its GPUs in turn. Several machines need NCCL_COMM_ID and COMM_SECRET. */
+ncclResult_t commlibCommInitFromLauncher(ncclComm_t* comm);
+
+/* ncclCommInitRank on the host back end with this timeout, whatever COMM_BACKEND and COMM_TIMEOUT
+ * say. */
 ncclResult_t commlibCommInitRankHost(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                      double timeout_seconds);
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use comm_lib::{Call, Communicator, Config, Error, ErrorKind, Group, Result, UniqueId};
 
 use crate::handle::Handle;
+use crate::offspring::Requests;
 use crate::status::{Status, guarded};
 
 pub type Seat = (UniqueId, usize, usize, Config);
@@ -14,6 +15,7 @@ pub type Seat = (UniqueId, usize, usize, Config);
 pub struct Pending {
     depth: usize,
     pub joins: Vec<(Arc<Handle>, Seat)>,
+    pub offspring: Requests,
     pub calls: Vec<(Arc<Handle>, Call)>,
     /// One bad call spoils the whole group: the rest could wait for ever for its part.
     error: Option<Error>,
@@ -44,10 +46,13 @@ impl Pending {
         if let Some(error) = self.error {
             return Err(error);
         }
-        let (handles, seats): (Vec<_>, Vec<_>) = self.joins.into_iter().unzip();
-        for (handle, comm) in handles.iter().zip(Communicator::join_together(&seats)?) {
-            handle.0.get_or_init(|| comm);
+        if !self.joins.is_empty() {
+            let (handles, seats): (Vec<_>, Vec<_>) = self.joins.into_iter().unzip();
+            for (handle, comm) in handles.iter().zip(Communicator::join_together(&seats)?) {
+                handle.comm.get_or_init(|| comm);
+            }
         }
+        self.offspring.run()?;
         let mut group = Group::new();
         for (handle, call) in &self.calls {
             // SAFETY: buffers stay valid until their group has ended.

@@ -5,18 +5,22 @@ use std::sync::{Arc, OnceLock};
 
 use comm_lib::{Communicator, Error, ErrorKind, Result};
 
+use crate::reductions::PreMultiplied;
 use crate::status::invalid;
 
-/// Empty from an init inside a group until that group ends.
 #[derive(Default)]
-pub struct Handle(pub OnceLock<Communicator>);
+pub struct Handle {
+    /// Empty from an init inside a group until that group ends.
+    pub comm: OnceLock<Communicator>,
+    pub reductions: PreMultiplied,
+}
 
 /// `ncclComm_t`: one count of an `Arc<Handle>`.
 pub type Comm = *const Handle;
 
 impl Handle {
     pub fn export(comm: Communicator) -> Comm {
-        Arc::into_raw(Arc::new(Self(comm.into())))
+        Arc::into_raw(Arc::new(Self { comm: comm.into(), ..Self::default() }))
     }
 
     /// Takes over the caller's count.
@@ -41,7 +45,7 @@ impl Handle {
     #[inline]
     pub fn get(&self) -> Result<&Communicator> {
         let why = "the group that starts this communicator has not ended, or has failed";
-        self.0.get().ok_or_else(|| Error::new(ErrorKind::InvalidUsage, why))
+        self.comm.get().ok_or_else(|| Error::new(ErrorKind::InvalidUsage, why))
     }
 }
 

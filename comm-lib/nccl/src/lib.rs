@@ -6,5 +6,7 @@
 mod group;
 mod handle;
 mod lifecycle;
+mod offspring;
 mod operations;
+mod reductions;
 mod status;

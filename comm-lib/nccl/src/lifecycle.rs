@@ -83,7 +83,7 @@ unsafe extern "C" fn commlibCommInitRankHost(
     timeout_seconds: f64,
 ) -> Status {
     let config = || {
-        let mut config = Config::new(Backend::Host);
+        let mut config = Config::from_env_on(Backend::Host)?;
         config.timeout = Duration::try_from_secs_f64(timeout_seconds)
             .ok()
             .filter(|timeout| !timeout.is_zero())
@@ -92,6 +92,13 @@ unsafe extern "C" fn commlibCommInitRankHost(
     };
     // SAFETY: the crate's conditions.
     unsafe { init_rank("commlibCommInitRankHost", comm, (size, id, rank), config) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn commlibCommInitFromLauncher(comm: *mut Comm) -> Status {
+    let join = || Communicator::from_launcher(&Config::from_env()?).map(Handle::export);
+    // SAFETY: the crate's conditions.
+    unsafe { answer("commlibCommInitFromLauncher", comm, join) }
 }
 
 #[unsafe(no_mangle)]
@@ -133,7 +140,7 @@ unsafe extern "C" fn ncclCommAbort(comm: Comm) -> Status {
     guarded("ncclCommAbort", || {
         // SAFETY: the crate's conditions.
         let handle = unsafe { Handle::take(comm) };
-        handle.iter().flat_map(|handle| handle.0.get()).for_each(Communicator::abort);
+        handle.iter().flat_map(|handle| handle.comm.get()).for_each(Communicator::abort);
         Ok(())
     })
 }

@@ -12,24 +12,16 @@ use crate::status::{Status, invalid};
 type In = *const c_void;
 type Out = *mut c_void;
 
-fn datatype_of(code: c_int) -> Result<DataType> {
+pub fn datatype_of(code: c_int) -> Result<DataType> {
     let known = usize::try_from(code).ok().and_then(|index| DataType::ALL.get(index));
-    known.copied().ok_or_else(|| match code {
-        10 | 11 => invalid("the 8-bit float types are not supported"),
-        _ => invalid(format!("{code} is not a data type")),
-    })
-}
-
-fn reduction(code: c_int) -> Result<ReduceOp> {
-    let known = usize::try_from(code).ok().and_then(|index| ReduceOp::ALL.get(index));
-    known.copied().ok_or_else(|| invalid(format!("{code} is not a reduction")))
+    known.copied().ok_or_else(|| invalid(format!("{code} is not a data type")))
 }
 
 #[inline]
 unsafe fn submit(
     name: &str,
-    operation: impl FnOnce() -> Result<Operation>,
-    (send, recv, count, datatype): (In, Out, usize, c_int),
+    operation: impl FnOnce(ReduceOp) -> Result<Operation>,
+    (send, recv, count, datatype, op): (In, Out, usize, c_int, c_int),
     comm: Comm,
     stream: *mut c_void,
 ) -> Status {
@@ -37,7 +29,10 @@ unsafe fn submit(
     with_open(name, |group| unsafe {
         let handle = Handle::share(comm)?;
         let comm = handle.get()?;
-        let call = Call::new(operation()?, send, recv, count, datatype_of(datatype)?);
+        let datatype = datatype_of(datatype)?;
+        let (op, factor) = handle.reductions.resolve(op, datatype)?;
+        let call = Call::new(operation(op)?, send, recv, count, datatype);
+        let call = factor.map_or(call, |factor| call.pre_multiplied(factor));
         let call = if comm.backend() == Backend::Host { call } else { call.on_stream(stream) };
         let Some(group) = group else { return comm.submit(&call) };
         // A trial, so that a bad argument is reported by the call that has it.
@@ -47,40 +42,49 @@ unsafe fn submit(
     })
 }
 
-/// Each line is a C function without its last two parameters, its buffers and its operation.
+/// Stands in where an operation has no reduction.
+const NONE: c_int = ReduceOp::Sum as c_int;
+
+/// Each line is a C function without its last two parameters, its data and its operation.
 macro_rules! operations {
-    ($($name:ident($($parameter:ident: $type:ty),*) $buffers:tt => $operation:expr;)*) => {$(
+    ($($name:ident($($parameter:ident: $type:ty),*) $data:tt => $operation:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($parameter: $type,)* comm: Comm, stream: *mut c_void) -> Status {
             // SAFETY: the crate's conditions.
-            unsafe { submit(stringify!($name), || Ok($operation), $buffers, comm, stream) }
+            unsafe { submit(stringify!($name), $operation, $data, comm, stream) }
         }
     )*};
 }
 
 operations! {
     ncclAllReduce(send: In, recv: Out, count: usize, datatype: c_int, op: c_int)
-        (send, recv, count, datatype) => Operation::AllReduce { op: reduction(op)? };
+        (send, recv, count, datatype, op) => |op| Ok(Operation::AllReduce { op });
     ncclBroadcast(send: In, recv: Out, count: usize, datatype: c_int, root: c_int)
-        (send, recv, count, datatype) => Operation::Broadcast { root: natural(root, "root")? };
+        (send, recv, count, datatype, NONE)
+        => |_| natural(root, "root").map(|root| Operation::Broadcast { root });
     ncclBcast(buffer: Out, count: usize, datatype: c_int, root: c_int)
-        (buffer, buffer, count, datatype) => Operation::Broadcast { root: natural(root, "root")? };
+        (buffer, buffer, count, datatype, NONE)
+        => |_| natural(root, "root").map(|root| Operation::Broadcast { root });
     ncclReduce(send: In, recv: Out, count: usize, datatype: c_int, op: c_int, root: c_int)
-        (send, recv, count, datatype)
-        => Operation::Reduce { op: reduction(op)?, root: natural(root, "root")? };
+        (send, recv, count, datatype, op)
+        => |op| natural(root, "root").map(|root| Operation::Reduce { op, root });
     ncclAllGather(send: In, recv: Out, count: usize, datatype: c_int)
-        (send, recv, count, datatype) => Operation::AllGather;
+        (send, recv, count, datatype, NONE) => |_| Ok(Operation::AllGather);
     ncclReduceScatter(send: In, recv: Out, count: usize, datatype: c_int, op: c_int)
-        (send, recv, count, datatype) => Operation::ReduceScatter { op: reduction(op)? };
+        (send, recv, count, datatype, op) => |op| Ok(Operation::ReduceScatter { op });
     ncclAlltoAll(send: In, recv: Out, count: usize, datatype: c_int)
-        (send, recv, count, datatype) => Operation::AllToAll;
+        (send, recv, count, datatype, NONE) => |_| Ok(Operation::AllToAll);
     ncclGather(send: In, recv: Out, count: usize, datatype: c_int, root: c_int)
-        (send, recv, count, datatype) => Operation::Gather { root: natural(root, "root")? };
+        (send, recv, count, datatype, NONE)
+        => |_| natural(root, "root").map(|root| Operation::Gather { root });
     ncclScatter(send: In, recv: Out, count: usize, datatype: c_int, root: c_int)
-        (send, recv, count, datatype) => Operation::Scatter { root: natural(root, "root")? };
+        (send, recv, count, datatype, NONE)
+        => |_| natural(root, "root").map(|root| Operation::Scatter { root });
     ncclSend(send: In, count: usize, datatype: c_int, peer: c_int)
-        (send, null_mut(), count, datatype) => Operation::Send { peer: natural(peer, "peer")? };
+        (send, null_mut(), count, datatype, NONE)
+        => |_| natural(peer, "peer").map(|peer| Operation::Send { peer });
     ncclRecv(recv: Out, count: usize, datatype: c_int, peer: c_int)
-        (null(), recv, count, datatype) => Operation::Recv { peer: natural(peer, "peer")? };
-    commlibBarrier() (null(), null_mut(), 0, 0) => Operation::Barrier;
+        (null(), recv, count, datatype, NONE)
+        => |_| natural(peer, "peer").map(|peer| Operation::Recv { peer });
+    commlibBarrier() (null(), null_mut(), 0, 0, NONE) => |_| Ok(Operation::Barrier);
 }

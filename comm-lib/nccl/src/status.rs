@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::io::Write;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
@@ -25,7 +25,10 @@ thread_local! {
 #[inline]
 pub fn guarded(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
     match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(result) => status_of(name, result),
+        Ok(result) => status_of(
+            name,
+            result.inspect_err(|error| comm_lib::warn(format_args!("{name}: {error}"))),
+        ),
         Err(_) => {
             remember(format!("{name}: a bug in comm-lib; standard error has its place"));
             INTERNAL_ERROR
@@ -54,10 +57,6 @@ pub fn invalid(message: impl Into<String>) -> Error {
 
 #[cold]
 fn remember(message: String) {
-    let level = std::env::var("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase();
-    if ["WARN", "INFO", "TRACE"].contains(&level.as_str()) {
-        let _ = writeln!(std::io::stderr(), "comm-lib[{}] WARN {message}", std::process::id());
-    }
     let message = CString::new(message.replace('\0', " ")).ok();
     LAST_IN_PROCESS.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&message);
     // This fails only in a thread that is ending.

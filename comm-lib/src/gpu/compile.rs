@@ -1,55 +1,174 @@
-//! Compiles the kernels with NVRTC for the GPU at hand, and keeps the result on disk.
+//! Compiles the kernels for the GPU at hand, and keeps the results on disk.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path as FilePath, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
-use cudarc::nvrtc::{result as nvrtc, sys};
 use sha2::{Digest, Sha256};
 
+use super::compiler::Compiler;
 use super::layout::{CONSTANTS, Path};
-use crate::{Error, ErrorKind, Result};
+use crate::communicator::side_by_side;
+use crate::log::{Subsystem, info};
+use crate::{DataType, Result};
 
-const HEADERS: [(&str, &str); 5] = [
-    ("platform.cuh", include_str!("kernels/platform.cuh")),
-    ("reduction.cuh", include_str!("kernels/reduction.cuh")),
-    ("meeting.cuh", include_str!("kernels/meeting.cuh")),
-    ("all_reduce_ll.cuh", include_str!("kernels/all_reduce_ll.cuh")),
-    ("all_reduce_simple.cuh", include_str!("kernels/all_reduce_simple.cuh")),
-];
+/// How long to leave the compiling to another process that is at it.
+const PATIENCE: Duration = Duration::from_secs(120);
 
-fn source() -> String {
-    HEADERS.iter().fold(include_str!("kernels/kernels.cu").to_owned(), |source, (name, text)| {
-        source.replace(&format!("#include \"{name}\""), &format!("#line 1 \"{name}\"\n{text}"))
-    })
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// 90 for sm_90.
+    Nvidia(u32),
+    #[cfg_attr(not(any(feature = "hip", test)), expect(dead_code))]
+    Amd(String),
 }
 
-fn options(arch: u32, path: Path) -> Vec<String> {
-    let (direct, scope) = if path == Path::Direct { (true, "gpu") } else { (false, "sys") };
-    let mut options = vec![
-        format!("--gpu-architecture=sm_{arch}"),
-        "--std=c++17".to_owned(),
-        format!("-DDIRECT={direct}"),
-        format!("-DSCOPE=\"{scope}\""),
-    ];
-    options.extend(CONSTANTS.map(|(name, value)| format!("-D{name}={value}")));
+impl Target {
+    pub fn warp(&self) -> usize {
+        if matches!(self, Self::Nvidia(_)) { 32 } else { 64 }
+    }
+
+    /// Whether a kernel may start while its predecessor is ending.
+    pub fn starts_early(&self) -> bool {
+        matches!(self, Self::Nvidia(90..))
+    }
+
+    /// Whether processes take turns on the GPU.
+    pub fn slices_time(&self) -> bool {
+        matches!(self, Self::Nvidia(_))
+    }
+}
+
+macro_rules! headers {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("kernels/", $name)))),*] };
+}
+
+const HEADERS: [(&str, &str); 13] = headers!(
+    "platform_cuda.cuh",
+    "platform_hip.cuh",
+    "layout.cuh",
+    "copying.cuh",
+    "reduction.cuh",
+    "waiting.cuh",
+    "protocols.cuh",
+    "meeting.cuh",
+    "flagged_collectives.cuh",
+    "simple_collectives.cuh",
+    "messages.cuh",
+    "gates.cuh",
+    "relay.cuh"
+);
+
+/// By [`DataType`].
+const ELEMENTS: [&str; DataType::ALL.len()] = [
+    "signed char",
+    "u8",
+    "int",
+    "u32",
+    "long long",
+    "u64",
+    "Float16",
+    "float",
+    "double",
+    "Bfloat16",
+    "Float8<3>",
+    "Float8<2>",
+];
+
+fn source() -> CString {
+    let source = HEADERS.iter().fold(
+        include_str!("kernels/kernels.cu").to_owned(),
+        |source, (name, text)| {
+            source.replace(&format!("#include \"{name}\""), &format!("#line 1 \"{name}\"\n{text}"))
+        },
+    );
+    CString::new(source).expect("the kernel source has no NUL")
+}
+
+/// Without a type, for the kernels that only move bytes.
+fn options(target: &Target, path: Path, datatype: Option<DataType>) -> Vec<String> {
+    // Fused multiplications would make the result depend on the protocol.
+    let mut options = match target {
+        Target::Nvidia(arch) => vec![
+            format!("--gpu-architecture=sm_{arch}"),
+            "--fmad=false".into(),
+            "-default-device".into(),
+        ],
+        Target::Amd(arch) => {
+            vec![format!("--offload-arch={arch}"), "-ffp-contract=off".into(), "-O3".into()]
+        }
+    };
+    options
+        .extend(["-std=c++17".to_owned(), format!("-DDIRECT={}", u8::from(path == Path::Direct))]);
+    options.extend(CONSTANTS.map(|(name, value)| format!("-D{name}={value}u")));
+    options.extend(datatype.map(|datatype| format!("-DELEMENT={}", ELEMENTS[datatype as usize])));
     options
 }
 
-/// The kernels as machine code for `sm_<arch>`.
-pub(super) fn image(arch: u32, path: Path) -> Result<Vec<u8>> {
-    let (source, options) = (source(), options(arch, path));
-    let key = Sha256::new().chain_update(&source).chain_update(options.join(" ")).finalize();
-    let file = cache_folder().map(|folder| folder.join(format!("{key:x}.kernels")));
-    if let Some(image) = file.as_deref().and_then(read_cached) {
-        return Ok(image);
+/// Machine code for each of `units`.
+pub(super) fn images(
+    target: &Target,
+    path: Path,
+    units: &[Option<DataType>],
+) -> Result<Vec<Vec<u8>>> {
+    let (folder, hash) = (cache_folder(), Sha256::new().chain_update(source().as_bytes()));
+    let file_of = |unit: &Option<DataType>| {
+        let key = hash.clone().chain_update(options(target, path, *unit).join(" ")).finalize();
+        Some(folder.as_ref()?.join(format!("{key:x}.kernels")))
+    };
+    let cached =
+        || units.iter().map(|unit| read_cached(&file_of(unit)?)).collect::<Option<Vec<_>>>();
+    if let Some(images) = cached() {
+        return Ok(images);
     }
-    let image = compile(&source, &options)?;
-    if let Some(file) = file {
+    let _turn = folder.as_deref().and_then(take_turn);
+    if let Some(images) = cached() {
+        return Ok(images);
+    }
+    let started = Instant::now();
+    let images = compile(target, path, units)?;
+    info!(
+        Subsystem::Init,
+        "compiled the kernels for {target:?} in {:.1} s",
+        started.elapsed().as_secs_f64()
+    );
+    for (unit, image) in units.iter().zip(&images) {
         // Without a writable cache the next start is slower, and that is all.
-        let _ = write_cached(&file, &image);
+        let _ = file_of(unit).map(|file| write_cached(&file, image));
     }
-    Ok(image)
+    Ok(images)
+}
+
+fn compile(target: &Target, path: Path, units: &[Option<DataType>]) -> Result<Vec<Vec<u8>>> {
+    let (compiler, source, next) = (Compiler::load(target)?, source(), AtomicUsize::new(0));
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(units.len());
+    let shares = side_by_side(&vec![(); threads], |()| {
+        let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|index| *index < units.len());
+        taken
+            .map(|index| {
+                Ok((index, compiler.compile(&source, &options(target, path, units[index]))?))
+            })
+            .collect::<Result<Vec<_>>>()
+    })?;
+    let mut images: Vec<_> = shares.into_iter().flatten().collect();
+    images.sort_by_key(|(index, _)| *index);
+    Ok(images.into_iter().map(|(_, image)| image).collect())
+}
+
+/// Ranks that start together would otherwise all compile the same kernels.
+fn take_turn(folder: &FilePath) -> Option<File> {
+    std::fs::create_dir_all(folder).ok()?;
+    let (lock, started) = (File::create(folder.join("lock")).ok()?, Instant::now());
+    while matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock))
+        && started.elapsed() < PATIENCE
+    {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Some(lock)
 }
 
 fn cache_folder() -> Option<PathBuf> {
@@ -75,58 +194,33 @@ fn write_cached(file: &FilePath, image: &[u8]) -> std::io::Result<()> {
     Ok(())
 }
 
-struct Program(sys::nvrtcProgram);
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: the program is live, and this is its last use.
-        let _ = unsafe { nvrtc::destroy_program(self.0) };
-    }
-}
-
-fn compile(source: &str, options: &[String]) -> Result<Vec<u8>> {
-    let failed = |why: String| Error::new(ErrorKind::Gpu, format!("compiling the kernels: {why}"));
-    let refused = |error: nvrtc::NvrtcError| failed(format!("{:?}", error.0));
-    // SAFETY: loading NVIDIA's compiler runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(failed(
-            "libnvrtc was not found; install CUDA's toolkit or pip's nvidia-cuda-nvrtc, and put its folder on LD_LIBRARY_PATH".to_owned(),
-        ));
-    }
-    let source = CString::new(source).expect("the kernel source has no NUL");
-    let program = Program(nvrtc::create_program(&source, Some(c"kernels.cu")).map_err(refused)?);
-    // SAFETY: the program is live, and each buffer has the size that NVRTC reported.
-    unsafe {
-        if let Err(error) = nvrtc::compile_program(program.0, options) {
-            let log = nvrtc::get_program_log(program.0).map_err(refused)?;
-            let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
-            return Err(failed(format!("{:?}\n{log}", error.0)));
-        }
-        let mut size = 0;
-        sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(refused)?;
-        let mut image = vec![0u8; size];
-        sys::nvrtcGetCUBIN(program.0, image.as_mut_ptr().cast()).result().map_err(refused)?;
-        Ok(image)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    #[ignore = "needs libnvrtc, but no GPU"]
-    fn every_kernel_compiles() {
-        for (arch, path) in [(90, Path::Direct), (80, Path::Staged)] {
-            let image =
-                compile(&source(), &options(arch, path)).unwrap_or_else(|error| panic!("{error}"));
-            for name in super::super::kernel_set::names() {
-                assert!(
-                    image.windows(name.len()).any(|window| window == name.as_bytes()),
-                    "{name}"
-                );
+    fn check_compiles(target: Target, path: Path) {
+        let units = super::super::kernel_set::units();
+        let images = compile(&target, path, &units).unwrap_or_else(|error| panic!("{error}"));
+        for (unit, image) in units.iter().zip(images) {
+            for name in super::super::kernel_set::names(*unit) {
+                let name = name.to_bytes_with_nul();
+                assert!(image.windows(name.len()).any(|window| window == name), "{unit:?}");
             }
         }
+    }
+
+    #[test]
+    #[ignore = "needs libnvrtc, but no GPU"]
+    fn every_kernel_compiles_for_nvidia() {
+        check_compiles(Target::Nvidia(90), Path::Direct);
+        check_compiles(Target::Nvidia(80), Path::Staged);
+    }
+
+    #[test]
+    #[ignore = "needs libhiprtc, but no GPU"]
+    fn every_kernel_compiles_for_amd() {
+        check_compiles(Target::Amd("gfx942".into()), Path::Direct);
+        check_compiles(Target::Amd("gfx90a".into()), Path::Staged);
     }
 
     #[test]

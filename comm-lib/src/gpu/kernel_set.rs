@@ -1,52 +1,71 @@
 //! The loaded kernels, shared by all communicators of a GPU.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::ffi::CStr;
+use std::sync::{Mutex, PoisonError};
 
 use super::compile;
-use super::driver::{Context, Kernel, Module};
+use super::device::{Gpu, Kernel};
 use super::layout::Path;
-use super::plan::Protocol;
-use crate::{DataType, Error, ErrorKind, Result};
+use crate::config::choices::Protocol;
+use crate::{DataType, Result};
 
-pub(super) struct KernelSet {
-    /// Whether a kernel may start while its predecessor is ending.
-    pub starts_early: bool,
-    kernels: Vec<Kernel>,
-    _module: Module,
+/// Every unit has the first three, by [`Protocol`]. The one without a type has the rest.
+const NAMES: [&CStr; 8] = [
+    c"collect_ll",
+    c"collect_ll128",
+    c"collect_simple",
+    c"pass_messages",
+    c"gate_collective",
+    c"gate_messages",
+    c"serve_relay",
+    c"stage",
+];
+
+/// An index into [`NAMES`].
+#[derive(Clone, Copy)]
+pub(super) enum Untyped {
+    PassMessages = 3,
+    GateCollective,
+    GateMessages,
+    ServeRelay,
+    Stage,
 }
 
-/// In the order that [`KernelSet::get`] expects.
-pub(super) fn names() -> impl Iterator<Item = String> {
-    let both =
-        |datatype| ["ll", "simple"].map(|protocol| format!("all_reduce_{protocol}_{datatype}"));
-    DataType::ALL.iter().flat_map(both)
+/// By unit, and then by name.
+pub(super) struct KernelSet(Vec<Vec<Kernel>>);
+
+/// What is compiled apart, so that it can be compiled in parallel.
+pub(super) fn units() -> Vec<Option<DataType>> {
+    [None].into_iter().chain(DataType::ALL.iter().copied().map(Some)).collect()
+}
+
+pub(super) fn names(unit: Option<DataType>) -> &'static [&'static CStr] {
+    if unit.is_some() { &NAMES[..Protocol::ALL.len()] } else { &NAMES }
 }
 
 impl KernelSet {
-    /// A set stays loaded for good: loading and unloading wait for running kernels, which may in
-    /// turn be waiting for this thread.
-    pub fn shared(context: &Arc<Context>, path: Path) -> Result<&'static Self> {
-        static LOADED: Mutex<Vec<(usize, Path, &KernelSet)>> = Mutex::new(Vec::new());
+    /// Without a `path`, only the kernels that move bytes.
+    pub fn shared(gpu: &'static Gpu, path: Option<Path>) -> Result<&'static Self> {
+        static LOADED: Mutex<Vec<(&Gpu, Option<Path>, &KernelSet)>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((.., set)) = loaded.iter().find(|set| (set.0, set.1) == (context.ordinal, path))
+        if let Some((.., set)) = loaded.iter().find(|set| std::ptr::eq(set.0, gpu) && set.1 == path)
         {
             return Ok(set);
         }
-        let arch = context.arch()?;
-        if arch < 80 {
-            let message =
-                format!("GPU {} is sm_{arch}, and sm_80 is the oldest supported", context.ordinal);
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        let module = Module::load(context, &compile::image(arch, path)?)?;
-        let kernels = names().map(|name| module.kernel(&name)).collect::<Result<_>>()?;
-        let starts_early = arch >= 90;
-        let set = Box::leak(Box::new(Self { starts_early, kernels, _module: module }));
-        loaded.push((context.ordinal, path, set));
+        let units = if path.is_some() { units() } else { vec![None] };
+        let images = compile::images(&gpu.facts.target, path.unwrap_or(Path::Staged), &units)?;
+        let kernels = units.iter().zip(images).map(|(unit, image)| gpu.load(&image, names(*unit)));
+        let set = Box::leak(Box::new(Self(kernels.collect::<Result<_>>()?)));
+        loaded.push((gpu, path, set));
         Ok(set)
     }
 
-    pub fn get(&self, protocol: Protocol, datatype: DataType) -> Kernel {
-        self.kernels[datatype as usize * 2 + protocol as usize]
+    /// Without a type, the one that only moves bytes.
+    pub fn collective(&self, protocol: Protocol, reduced: Option<DataType>) -> Kernel {
+        self.0[reduced.map_or(0, |datatype| datatype as usize + 1)][protocol as usize]
+    }
+
+    pub fn untyped(&self, which: Untyped) -> Kernel {
+        self.0[0][which as usize]
     }
 }

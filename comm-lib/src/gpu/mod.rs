@@ -1,127 +1,119 @@
-//! The GPU back end. A call is a kernel on the caller's stream; the ranks' kernels find each other
-//! through GPU memory, so no host thread waits and graphs replay.
+//! The GPU back end. A call is kernels on the caller's stream, so no caller's thread waits and
+//! graphs replay.
 
-mod arenas;
 mod compile;
+mod compiler;
+mod device;
 mod driver;
 mod kernel_set;
 mod layout;
 mod order;
-mod plan;
-mod watchdog;
+mod peers;
+mod relay;
+mod retirement;
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::log::{Subsystem, info};
 use crate::team::Team;
-use crate::{Call, Config, Error, ErrorKind, Operation, ReduceOp, Result, host};
-use arenas::{Arena, Mapping, Mappings};
-use driver::{Context, Stream};
-use kernel_set::KernelSet;
-use layout::{Args, MAX_RANKS, Path, STAGING_BYTES};
+use crate::{Backend, Call, Config, Factor, Result, host};
+use device::{Gpu, Stream};
+use driver::Driver;
+pub(crate) use driver::{check_is_built, driver_for};
 use order::Order;
-use plan::Planner;
-use watchdog::Watchdog;
+use peers::Peers;
+use relay::Relay;
+use retirement::Holdings;
 
-pub(crate) fn is_present() -> Result<bool> {
-    driver::device_count().map(|count| count > 0)
+/// 0 if there is an error, which a communicator's start reports.
+pub(crate) fn device_count(backend: Backend) -> usize {
+    driver_for(backend).ok().flatten().and_then(|driver| driver.device_count().ok()).unwrap_or(0)
 }
 
-pub(crate) fn current_ordinal() -> Option<usize> {
-    is_present().ok()?.then(driver::current_ordinal).flatten()
+pub(crate) fn current_ordinal(backend: Backend) -> Option<usize> {
+    driver_for(backend).ok()?.filter(|_| device_count(backend) > 0)?.current_ordinal()
 }
 
-/// Checks what only this back end requires of a call, and returns its reduction.
-pub(crate) fn validate(call: &Call) -> Result<ReduceOp> {
-    let Operation::AllReduce { op } = call.operation else {
-        let message = format!("{}: the cuda back end has only all_reduce", call.operation.name());
-        return Err(Error::new(ErrorKind::Unsupported, message));
-    };
-    if call.count > 0 && !(call.send.addr() | call.recv.addr()).is_multiple_of(call.datatype.size())
-    {
+/// Checks what only this back end requires of a call.
+#[inline]
+pub(crate) fn validate(call: &Call, rank: usize, size: usize) -> Result<()> {
+    let (blocks_in, blocks_out) = call.operation.blocks(rank, size);
+    let used = |address: usize, blocks: usize| if blocks * call.count > 0 { address } else { 0 };
+    let factor = if let Some(Factor::At(address)) = call.factor { address.addr() } else { 0 };
+    let addresses = used(call.send.addr(), blocks_in) | used(call.recv.addr(), blocks_out) | factor;
+    if call.operation.reduction().is_some() && !addresses.is_multiple_of(call.datatype.size()) {
         return Err(call.invalid(format!("a buffer is not aligned for one {}", call.datatype)));
     }
-    Ok(op)
+    Ok(())
 }
 
-/// What ranks tell each other before they allocate.
-#[repr(C)]
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-struct Card {
-    gpu: [u8; 16],
-    multiprocessors: u32,
-    low_latency: u32,
+enum Route {
+    /// The ranks' kernels find each other through GPU memory.
+    Peers(Box<Peers>),
+    /// The data goes through the host back end.
+    Relay(Relay),
 }
 
 pub(crate) struct Engine {
     team: Arc<Team>,
-    kernels: &'static KernelSet,
-    planner: Planner,
-    path: Path,
-    /// The part of the kernels' arguments that never changes.
-    args: Args,
+    gpu: &'static Gpu,
     order: Mutex<Order>,
-    _watchdog: Watchdog,
-    arena: Arc<Arena>,
-    // Last, so that it holds the last references.
-    mappings: Mappings,
+    route: Route,
+    _holdings: Holdings,
 }
 
 impl Engine {
-    pub fn start(team: &Arc<Team>, host: &host::Engine, config: &Config) -> Result<Self> {
-        if team.size > MAX_RANKS {
-            let message =
-                format!("the cuda back end takes up to {MAX_RANKS} ranks, not {}", team.size);
-            return Err(Error::argument(message));
-        }
-        let context = Context::open(config.device.or_else(current_ordinal).unwrap_or(0))?;
-        let (path, planner) = agree_on_plan(team, host, &context, config)?;
-        arenas::free_retired();
-        let kernels = KernelSet::shared(&context, path)?;
-        let staging_offset = layout::staging_offset(team.size, planner.max_blocks);
-        let staging = if path == Path::Staged { STAGING_BYTES } else { 0 };
-        let arena = Arena::new(&context, staging_offset + staging, staging_offset)?;
-        let mappings = Mappings::new(team, host, &arena)?;
-        let args = Args {
-            send: 0,
-            recv: 0,
-            count: 0,
-            signature: 0,
-            op: 0,
-            timeout_ns: team.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
-            staging_offset: staging_offset as u64,
-            status: arena.status.address,
-            rank: team.rank as u32,
-            ranks: team.size as u32,
-            arenas: std::array::from_fn(|rank| mappings.get(rank).map_or(0, Mapping::address)),
+    pub fn start(
+        driver: &'static dyn Driver,
+        team: &Arc<Team>,
+        host: &host::Engine,
+        config: &Config,
+    ) -> Result<Self> {
+        let gpu = Gpu::open(
+            driver,
+            config.device.or_else(|| current_ordinal(driver.backend())).unwrap_or(0),
+        )?;
+        let mut holdings = Holdings::new();
+        let route = match Peers::start(gpu, team, host, config, &mut holdings)? {
+            Some(peers) => Route::Peers(Box::new(peers)),
+            None => Route::Relay(Relay::start(gpu, team, config, &mut holdings)?),
         };
-        let order = Mutex::new(Order::new(&context)?);
-        let _watchdog = Watchdog::start(team.clone(), arena.clone())?;
+        let way = match &route {
+            Route::Peers(peers) => peers.way(),
+            Route::Relay(_) => "the host",
+        };
+        info!(
+            Subsystem::Init,
+            "rank {} on GPU {} reaches its peers via {way}", team.rank, gpu.ordinal
+        );
+        let order = Mutex::new(Order::new(gpu)?);
         // No kernel may spin while a peer still allocates or loads: those can wait for it.
         host.exchange(&0u8)?;
-        Ok(Self {
-            team: team.clone(),
-            kernels,
-            planner,
-            path,
-            args,
-            order,
-            _watchdog,
-            mappings,
-            arena,
-        })
+        Ok(Self { team: team.clone(), gpu, order, route, _holdings: holdings })
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.gpu.driver.backend()
     }
 
     pub fn ordinal(&self) -> usize {
-        self.arena.memory.context.ordinal
+        self.gpu.ordinal
     }
 
+    #[inline]
     pub fn check(&self) -> Result<()> {
-        watchdog::check(&self.team, &self.arena.status)
+        match &self.route {
+            Route::Peers(peers) => peers.signals.check(),
+            Route::Relay(_) => self.team.check(),
+        }
     }
 
+    /// Ends this rank's waiting kernels and streams.
     pub fn stop(&self) {
-        self.arena.status.stop.store(1, Ordering::Release);
+        match &self.route {
+            Route::Peers(peers) => peers.signals.stop(),
+            Route::Relay(relay) => relay.stop(),
+        }
     }
 
     /// Two ranks on one stream would wait for each other until the timeout.
@@ -129,11 +121,11 @@ impl Engine {
         &self,
         call: &Call,
         other: &Self,
-        others_call: &Call,
+        others_calls: &[Call],
     ) -> Result<()> {
-        let is_peer = self.team.rank != other.team.rank
-            && matches!(self.mappings.get(other.team.rank), Some(Mapping::Local(arena)) if Arc::ptr_eq(arena, &other.arena));
-        if is_peer && self.ordinal() == other.ordinal() && call.stream == others_call.stream {
+        let is_peer =
+            self.team.roster.tag == other.team.roster.tag && std::ptr::eq(self.gpu, other.gpu);
+        if is_peer && others_calls.iter().any(|others| others.stream == call.stream) {
             let (first, second) = (other.team.rank, self.team.rank);
             return Err(call.invalid(format!(
                 "ranks {first} and {second} share a GPU, so they need separate streams"
@@ -146,38 +138,52 @@ impl Engine {
         self.order.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Queues the collectives of a group in their order, and then its sends and receives together.
+    ///
     /// # Safety
-    /// As for [`Communicator::submit`](crate::Communicator::submit), with a validated call.
-    pub unsafe fn launch(&self, call: &Call) -> Result<()> {
+    /// As for [`Communicator::submit`](crate::Communicator::submit), with validated calls.
+    pub unsafe fn launch(&self, calls: &[Call]) -> Result<()> {
         self.check()?;
-        let mut args =
-            Args { signature: call.signature().0, op: validate(call)? as u32, ..self.args };
-        let longest = if self.path == Path::Staged { STAGING_BYTES } else { usize::MAX };
-        let entered = self.arena.memory.context.enter()?;
         // SAFETY: the caller's promise.
-        let stream = unsafe { Stream::new(call.stream.unwrap_or_default(), &entered) };
-        let launch_pieces = || {
-            for piece in call.pieces(longest) {
-                let plan = self.planner.all_reduce(piece.len());
-                let kernel = self.kernels.get(plan.protocol, call.datatype);
-                args.send = (call.send.addr() + piece.start) as u64;
-                args.recv = (call.recv.addr() + piece.start) as u64;
-                args.count = (piece.len() / call.datatype.size()) as u64;
-                // SAFETY: the piece lies in the caller's buffers, and the arenas outlive the kernel.
-                unsafe {
-                    stream.launch(
-                        kernel,
-                        plan.blocks,
-                        plan.threads,
-                        self.kernels.starts_early,
-                        &args,
-                    )
-                }?;
-            }
-            Ok(())
-        };
+        let launched = unsafe { self.launch_in_order(calls) };
         // The peers' kernels are waiting for one that will not come.
-        self.order().in_turn(&stream, launch_pieces).map_err(|error| self.team.fail(error))
+        launched.map_err(|error| self.team.fail(error))
+    }
+
+    unsafe fn launch_in_order(&self, calls: &[Call]) -> Result<()> {
+        let (entered, mut order) = (self.gpu.enter()?, self.order());
+        // SAFETY: the promise of `launch`'s caller, here and below.
+        let stream_of =
+            |call: &Call| unsafe { Stream::new(call.stream.unwrap_or_default(), &entered) };
+        let is_message = |call: &&Call| call.operation.peer().is_some();
+        for call in calls.iter().filter(|call| !is_message(call)) {
+            let stream = stream_of(call);
+            // SAFETY: as above.
+            order.in_turn(&stream, || unsafe {
+                match &self.route {
+                    Route::Peers(peers) => peers.launch_collective(&stream, call),
+                    Route::Relay(relay) => relay.launch(&stream, vec![*call]),
+                }
+            })?;
+        }
+
+        let mut messages: Vec<_> = calls.iter().filter(is_message).copied().collect();
+        let Some(&first) = messages.first() else { return Ok(()) };
+        messages.sort_by_key(|call| call.operation.lane());
+        let mut others: Vec<_> =
+            messages.iter().filter(|call| call.stream != first.stream).copied().collect();
+        others.sort_by_key(|call| call.stream);
+        others.dedup_by_key(|call| call.stream);
+        let stream = stream_of(&first);
+        others.iter().try_for_each(|other| order.follow(&stream, &stream_of(other)))?;
+        // SAFETY: as above.
+        order.in_turn(&stream, || unsafe {
+            match &self.route {
+                Route::Peers(peers) => peers.launch_messages(&stream, &messages),
+                Route::Relay(relay) => relay.launch(&stream, messages),
+            }
+        })?;
+        others.iter().try_for_each(|other| order.follow(&stream_of(other), &stream))
     }
 }
 
@@ -186,28 +192,4 @@ impl Drop for Engine {
         // An error here is a broken context, in which no kernel runs any more.
         let _ = self.order().wait_for_eager_work();
     }
-}
-
-fn agree_on_plan(
-    team: &Team,
-    host: &host::Engine,
-    context: &Context,
-    config: &Config,
-) -> Result<(Path, Planner)> {
-    let own = Card {
-        gpu: context.uuid()?,
-        multiprocessors: context.multiprocessors()? as u32,
-        low_latency: config.low_latency.into(),
-    };
-    let cards = host.exchange(&own)?;
-    let one_context =
-        team.peers().all(|peer| team.shares_process_with(peer) && cards[peer].gpu == own.gpu);
-    let budget = |card: &Card| {
-        let sharers = cards.iter().filter(|other| other.gpu == card.gpu).count();
-        plan::block_budget(card.multiprocessors as usize, sharers)
-    };
-    let max_blocks = cards.iter().map(budget).min().unwrap_or(1);
-    let low_latency = cards.iter().all(|card| card.low_latency == 1);
-    let path = if one_context { Path::Direct } else { Path::Staged };
-    Ok((path, Planner::new(team.size, max_blocks, path, low_latency)))
 }

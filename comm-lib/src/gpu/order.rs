@@ -1,10 +1,10 @@
 //! A communicator's kernels must run one after another, whichever streams they are on.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::driver::{Context, Event, Stream};
+use super::device::{Event, Gpu, Stream};
 use crate::Result;
 
 /// Eager launches are ordered among themselves, and so are the launches of one capture. Between
@@ -15,16 +15,18 @@ pub(super) struct Order {
     used_streams: HashSet<u64>,
     last_captured: Event,
     last_capture: Option<u64>,
+    junction: Event,
 }
 
 impl Order {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
         Ok(Self {
-            last_eager: Event::new(context)?,
+            last_eager: Event::new(gpu)?,
             last_stream: None,
             used_streams: HashSet::new(),
-            last_captured: Event::new(context)?,
+            last_captured: Event::new(gpu)?,
             last_capture: None,
+            junction: Event::new(gpu)?,
         })
     }
 
@@ -37,10 +39,11 @@ impl Order {
             }
             None => {
                 let id = stream.id()?;
-                if self.last_stream != Some(id) && self.is_first_use(id) {
+                let is_same = id.is_some() && std::mem::replace(&mut self.last_stream, id) == id;
+                if !is_same && id.is_some_and(|id| self.is_first_use(id)) {
                     _alone = launch_alone();
                 }
-                (&self.last_eager, self.last_stream.replace(id).is_some_and(|last| last != id))
+                (&self.last_eager, !is_same)
             }
         };
         if must_wait {
@@ -49,6 +52,12 @@ impl Order {
         launch()?;
         // Now, because the stream may no longer exist when the next call needs the event.
         stream.record(event)
+    }
+
+    /// Makes what comes next on `later` wait for all that is on `earlier` now.
+    pub fn follow(&mut self, later: &Stream, earlier: &Stream) -> Result<()> {
+        earlier.record(&self.junction)?;
+        later.wait_for(&self.junction)
     }
 
     fn is_first_use(&mut self, stream: u64) -> bool {

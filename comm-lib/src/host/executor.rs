@@ -12,7 +12,7 @@ const YIELDS: u32 = 2_000;
 const LONGEST_NAP_MICROS: u32 = 500;
 
 /// Counts the rounds since any operation moved: first spin, then yield, then sleep.
-pub(super) struct Pace {
+pub(crate) struct Pace {
     idle: Cell<u32>,
     first_round: u32,
 }
@@ -43,7 +43,7 @@ impl Pace {
 }
 
 /// Lets the thread's other operations run.
-pub(super) async fn next_round() {
+pub(crate) async fn next_round() {
     let mut polled = false;
     std::future::poll_fn(|_| match std::mem::replace(&mut polled, true) {
         true => Poll::Ready(()),
@@ -52,6 +52,7 @@ pub(super) async fn next_round() {
     .await
 }
 
+#[inline]
 pub(super) fn block_on<T>(pace: &Pace, future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     loop {
@@ -62,8 +63,22 @@ pub(super) fn block_on<T>(pace: &Pace, future: impl Future<Output = T>) -> T {
     }
 }
 
+/// Runs two futures side by side, until both have ended or one has failed.
+pub(super) async fn both(
+    first: impl Future<Output = Result<()>>,
+    second: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    let (mut first, mut second, mut ended) = (pin!(first), pin!(second), [false; 2]);
+    std::future::poll_fn(|context| {
+        ended[0] = ended[0] || first.as_mut().poll(context)?.is_ready();
+        ended[1] = ended[1] || second.as_mut().poll(context)?.is_ready();
+        if ended == [true; 2] { Poll::Ready(Ok(())) } else { Poll::Pending }
+    })
+    .await
+}
+
 /// Drives every future to its end, also after an error, and returns the first error.
-pub(super) fn block_on_all(
+pub(crate) fn block_on_all(
     pace: &Pace,
     futures: impl Iterator<Item = impl Future<Output = Result<()>>>,
 ) -> Result<()> {

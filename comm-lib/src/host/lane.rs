@@ -1,44 +1,45 @@
 //! A rank's collectives form one lane, and so do its sends to a peer and its receives from one.
 //! Calls in a lane take turns; lanes are independent, so threads can use them at once.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::executor::next_round;
 
+/// A lock whose waiters let the thread's other operations run.
 #[derive(Default)]
-pub(super) struct Lane {
+pub(crate) struct Lane<T> {
     busy: AtomicBool,
-    calls: AtomicU64,
-    position: AtomicU64,
+    state: UnsafeCell<T>,
 }
 
-pub(super) struct Turn<'a> {
-    lane: &'a Lane,
-    /// This call's number in the lane, from 1.
-    pub number: u64,
-    /// The sequence number of the last letter written or read.
-    pub position: u64,
-}
+// SAFETY: only the holder of the turn touches the state.
+unsafe impl<T: Send> Sync for Lane<T> {}
 
-impl Lane {
+pub(crate) struct Turn<'a, T>(&'a Lane<T>);
+
+impl<T> Lane<T> {
     /// The wait is bounded because the holder's waits are.
-    pub async fn enter(&self) -> Turn<'_> {
+    #[inline]
+    pub async fn enter(&self) -> Turn<'_, T> {
         while self.busy.swap(true, Ordering::Acquire) {
             next_round().await;
         }
-        let number = self.calls.load(Ordering::Relaxed) + 1;
-        self.calls.store(number, Ordering::Relaxed);
-        Turn { lane: self, number, position: self.position.load(Ordering::Relaxed) }
-    }
-
-    pub fn restart_numbering(&self) {
-        self.calls.store(0, Ordering::Relaxed);
+        Turn(self)
     }
 }
 
-impl Drop for Turn<'_> {
+impl<T> Turn<'_, T> {
+    #[inline]
+    pub fn state(&mut self) -> &mut T {
+        // SAFETY: this is the lane's only turn.
+        unsafe { &mut *self.0.state.get() }
+    }
+}
+
+impl<T> Drop for Turn<'_, T> {
+    #[inline]
     fn drop(&mut self) {
-        self.lane.position.store(self.position, Ordering::Relaxed);
-        self.lane.busy.store(false, Ordering::Release);
+        self.0.busy.store(false, Ordering::Release);
     }
 }

@@ -1,11 +1,10 @@
 //! Element-wise reduction of several buffers, a block of registers at a time. The loops have
 //! fixed lengths so that the compiler vectorises them, once more for AVX2 where the CPU has it.
 
-use std::array::from_fn;
-
-use half::slice::HalfFloatSliceExt;
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
+use super::elements::{Arithmetic, Stored};
 use crate::{DataType, ReduceOp};
 
 /// What to reduce: `bytes` from `source(0)` to `source(sources - 1)`, in that order.
@@ -16,6 +15,55 @@ pub(super) struct Job<'a> {
     pub source: &'a dyn Fn(usize) -> *const u8,
     pub target: *mut u8,
     pub bytes: usize,
+    /// For an average: what the total so far and the next source are multiplied by, and what the
+    /// end result is divided by.
+    pub weights: [usize; 2],
+    pub divisor: usize,
+    /// With this, there is one source, and it is only multiplied by the element here.
+    pub factor: Option<*const u8>,
+}
+
+impl<'a> Job<'a> {
+    #[inline]
+    pub fn new(
+        datatype: DataType,
+        op: ReduceOp,
+        sources: usize,
+        source: &'a dyn Fn(usize) -> *const u8,
+        target: *mut u8,
+        bytes: usize,
+    ) -> Self {
+        Self {
+            datatype,
+            op,
+            sources,
+            source,
+            target,
+            bytes,
+            weights: [1, 1],
+            divisor: sources,
+            factor: None,
+        }
+    }
+}
+
+/// # Safety
+/// As for [`reduce`], and `factor` points to one element.
+pub(super) unsafe fn multiply(
+    datatype: DataType,
+    factor: *const u8,
+    from: *const u8,
+    to: *mut u8,
+    bytes: usize,
+) {
+    let source = &|_| from;
+    // SAFETY: the caller's promise.
+    unsafe {
+        reduce(&Job {
+            factor: Some(factor),
+            ..Job::new(datatype, ReduceOp::Sum, 1, source, to, bytes)
+        })
+    }
 }
 
 /// # Safety
@@ -49,6 +97,8 @@ unsafe fn by_type(job: &Job) {
             DataType::Uint64 => by_op::<u64, 16>(job),
             DataType::Float16 => by_op::<f16, 128>(job),
             DataType::Bfloat16 => by_op::<bf16, 32>(job),
+            DataType::Float8E4M3 => by_op::<F8E4M3, 32>(job),
+            DataType::Float8E5M2 => by_op::<F8E5M2, 32>(job),
             DataType::Float32 => by_op::<f32, 32>(job),
             DataType::Float64 => by_op::<f64, 16>(job),
         }
@@ -57,13 +107,27 @@ unsafe fn by_type(job: &Job) {
 
 #[inline(always)]
 unsafe fn by_op<T: Stored, const BLOCK: usize>(job: &Job) {
+    let as_is = |total| total;
     // SAFETY: the caller's promise.
     unsafe {
+        if let Some(factor) = job.factor {
+            let [factor] = T::widen(factor.cast::<[T; 1]>().read_unaligned());
+            return in_blocks::<T, BLOCK>(job, Arithmetic::multiply, |value| {
+                value.multiply(factor)
+            });
+        }
         match job.op {
-            ReduceOp::Sum | ReduceOp::Avg => in_blocks::<T, BLOCK>(job, Arithmetic::add),
-            ReduceOp::Prod => in_blocks::<T, BLOCK>(job, Arithmetic::multiply),
-            ReduceOp::Max => in_blocks::<T, BLOCK>(job, Arithmetic::larger),
-            ReduceOp::Min => in_blocks::<T, BLOCK>(job, Arithmetic::smaller),
+            ReduceOp::Sum => in_blocks::<T, BLOCK>(job, Arithmetic::add, as_is),
+            ReduceOp::Prod => in_blocks::<T, BLOCK>(job, Arithmetic::multiply, as_is),
+            ReduceOp::Max => in_blocks::<T, BLOCK>(job, Arithmetic::larger, as_is),
+            ReduceOp::Min => in_blocks::<T, BLOCK>(job, Arithmetic::smaller, as_is),
+            ReduceOp::Avg => {
+                let ([old, new], divisor) =
+                    (job.weights.map(T::Wide::of), T::Wide::of(job.divisor));
+                let weighted =
+                    |total: T::Wide, value: T::Wide| total.multiply(old).add(value.multiply(new));
+                in_blocks::<T, BLOCK>(job, weighted, |total| total.divide(divisor))
+            }
         }
     }
 }
@@ -72,6 +136,7 @@ unsafe fn by_op<T: Stored, const BLOCK: usize>(job: &Job) {
 unsafe fn in_blocks<T: Stored, const BLOCK: usize>(
     job: &Job,
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy,
+    finish: impl Fn(T::Wide) -> T::Wide + Copy,
 ) {
     let mut table = [const { std::mem::MaybeUninit::uninit() }; crate::team::MAX_RANKS];
     for (index, slot) in table[..job.sources].iter_mut().enumerate() {
@@ -82,10 +147,10 @@ unsafe fn in_blocks<T: Stored, const BLOCK: usize>(
     unsafe {
         let sources = std::slice::from_raw_parts(table.as_ptr().cast(), job.sources);
         for offset in (0..whole).step_by(size_of::<[T; BLOCK]>()) {
-            block::<T, BLOCK>(job, sources, offset, combine);
+            block::<T, BLOCK>(job, sources, offset, combine, finish);
         }
         for offset in (whole..job.bytes).step_by(size_of::<T>()) {
-            block::<T, 1>(job, sources, offset, combine);
+            block::<T, 1>(job, sources, offset, combine, finish);
         }
     }
 }
@@ -96,6 +161,7 @@ unsafe fn block<T: Stored, const N: usize>(
     sources: &[*const u8],
     offset: usize,
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
+    finish: impl Fn(T::Wide) -> T::Wide,
 ) {
     // SAFETY: the caller keeps the block within every buffer.
     let load = |source: *const u8| unsafe { source.add(offset).cast::<[T; N]>().read_unaligned() };
@@ -105,100 +171,9 @@ unsafe fn block<T: Stored, const N: usize>(
             *total = combine(*total, value);
         }
     }
-    if job.op == ReduceOp::Avg {
-        for total in &mut total {
-            *total = total.divide(sources.len());
-        }
+    for total in &mut total {
+        *total = finish(*total);
     }
     // SAFETY: as above. Every source's block has been read, so the target may be one of them.
     unsafe { job.target.add(offset).cast::<[T; N]>().write_unaligned(T::narrow(total)) }
-}
-
-trait Arithmetic: Copy {
-    fn add(self, other: Self) -> Self;
-    fn multiply(self, other: Self) -> Self;
-    fn larger(self, other: Self) -> Self;
-    fn smaller(self, other: Self) -> Self;
-    fn divide(self, ranks: usize) -> Self;
-}
-
-macro_rules! arithmetic {
-    ($add:path, $multiply:path: $($type:ty),*) => {$(
-        impl Arithmetic for $type {
-            #[inline(always)]
-            fn add(self, other: Self) -> Self { $add(self, other) }
-            #[inline(always)]
-            fn multiply(self, other: Self) -> Self { $multiply(self, other) }
-            #[inline(always)]
-            fn larger(self, other: Self) -> Self { self.max(other) }
-            #[inline(always)]
-            fn smaller(self, other: Self) -> Self { self.min(other) }
-            #[inline(always)]
-            fn divide(self, ranks: usize) -> Self { self / ranks as Self }
-        }
-    )*};
-}
-
-arithmetic!(Self::wrapping_add, Self::wrapping_mul: i8, u8, i32, u32, i64, u64);
-arithmetic!(std::ops::Add::add, std::ops::Mul::mul: f32, f64);
-
-/// A type in memory, with the type that it is accumulated in.
-trait Stored: Copy {
-    type Wide: Arithmetic;
-    fn widen<const N: usize>(values: [Self; N]) -> [Self::Wide; N];
-    fn narrow<const N: usize>(values: [Self::Wide; N]) -> [Self; N];
-}
-
-impl<T: Arithmetic> Stored for T {
-    type Wide = T;
-
-    #[inline(always)]
-    fn widen<const N: usize>(values: [T; N]) -> [T; N] {
-        values
-    }
-
-    #[inline(always)]
-    fn narrow<const N: usize>(values: [T; N]) -> [T; N] {
-        values
-    }
-}
-
-/// The slice conversions use the CPU's F16C instructions.
-impl Stored for f16 {
-    type Wide = f32;
-
-    #[inline(always)]
-    fn widen<const N: usize>(values: [f16; N]) -> [f32; N] {
-        let mut wide = [0.0; N];
-        values.convert_to_f32_slice(&mut wide);
-        wide
-    }
-
-    #[inline(always)]
-    fn narrow<const N: usize>(values: [f32; N]) -> [f16; N] {
-        let mut narrow = [f16::ZERO; N];
-        narrow.convert_from_f32_slice(&values);
-        narrow
-    }
-}
-
-/// `half`'s conversions branch, which would keep the loops scalar.
-impl Stored for bf16 {
-    type Wide = f32;
-
-    #[inline(always)]
-    fn widen<const N: usize>(values: [bf16; N]) -> [f32; N] {
-        from_fn(|index| f32::from_bits(u32::from(values[index].to_bits()) << 16))
-    }
-
-    #[inline(always)]
-    fn narrow<const N: usize>(values: [f32; N]) -> [bf16; N] {
-        let mut narrow = [bf16::NAN; N];
-        for (narrow, value) in narrow.iter_mut().zip(values) {
-            let bits = value.to_bits();
-            let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
-            *narrow = bf16::from_bits(if value.is_nan() { 0x7fc0 } else { to_nearest_even as u16 });
-        }
-        narrow
-    }
 }

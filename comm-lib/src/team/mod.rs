@@ -1,40 +1,162 @@
 //! The ranks of one communicator: how they meet, what they share, and how each learns that
 //! another has failed.
 
-mod bootstrap;
+mod control;
+mod handover;
+mod joining;
+pub(crate) mod letter;
+mod meeting_point;
 mod process;
+mod progress;
+mod roster;
 pub(crate) mod segment;
+mod status_file;
 
-use std::sync::OnceLock;
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
-use crate::{Error, ErrorKind, Result, UniqueId};
-use process::Process;
+use socket2::Socket;
+
+use crate::background::Background;
+use crate::net::{Caller, Key, Purpose, Refusal};
+use crate::{Backend, Config, Error, ErrorKind, Result, log};
+use control::Control;
+pub(crate) use joining::join;
+pub(crate) use meeting_point::open_meeting;
+use process::Pulse;
+use progress::{Fate, Presence};
+pub(crate) use progress::{Plane, Wait};
+pub(crate) use roster::{Roster, short_name};
 use segment::Segment;
+pub(crate) use status_file::StatusFile;
 
 pub(crate) const MAX_RANKS: usize = 64;
+const JOINING: &str = "the communicator's start";
+const MONITOR_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Team {
     pub rank: usize,
     pub size: usize,
     pub timeout: Duration,
+    pub roster: Roster,
     pub segment: Segment,
-    process: Process,
+    /// Where each rank of this machine is in the segment.
+    places: Vec<Option<usize>>,
+    remote_presences: Vec<Presence>,
+    pulse: Option<Pulse>,
+    control: Control,
+    waits: Mutex<Vec<Wait>>,
     error: OnceLock<Error>,
 }
 
+/// Keeps a [`Wait`] on its team's list.
+pub(crate) struct Noted<'a>(&'a Team, Wait);
+
+impl Drop for Noted<'_> {
+    fn drop(&mut self) {
+        self.0.remove_wait(&self.1);
+    }
+}
+
 impl Team {
-    /// Returns once this rank has the shared segment. Others may still be on their way.
-    pub fn meet(id: &UniqueId, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
-        check_seat(rank, size)?;
-        let process = Process::current();
-        let segment = bootstrap::share_segment(id, rank, size, timeout, &process)?;
-        Ok(Self { rank, size, timeout, segment, process, error: OnceLock::new() })
+    /// Returns once this rank is linked to the others, who may still be on their way.
+    pub fn form(roster: Roster, config: &Config) -> Result<Arc<Self>> {
+        let (rank, size) = (roster.rank, roster.size());
+        let planes = if config.backend == Backend::Host { 1 } else { Plane::ALL.len() };
+        let segment = handover::share_segment(&roster, planes, config.timeout)?;
+        let places: Vec<_> =
+            (0..size).map(|peer| roster.neighbours(rank).position(|local| local == peer)).collect();
+        let team = Arc::new(Self {
+            rank,
+            size,
+            timeout: config.timeout,
+            pulse: places[rank].and_then(|place| Pulse::hold(&segment.file, place)),
+            roster,
+            segment,
+            places,
+            remote_presences: (0..size).map(|_| Presence::default()).collect(),
+            control: Control::default(),
+            waits: Mutex::default(),
+            error: OnceLock::new(),
+        });
+        if team.pulse.is_some() {
+            team.presence(rank).set_fate(Fate::Pulsing);
+        }
+        team.control.connect(&team, config.link_timeout).map_err(|error| team.fail(error))?;
+        Ok(team)
+    }
+
+    /// A thread that keeps other machines and the status file up to date, if there are any.
+    pub fn monitor(self: &Arc<Self>, mut file: Option<StatusFile>) -> Result<Option<Background>> {
+        let is_needed = self.spans_machines() || file.is_some();
+        let team = self.clone();
+        let step = move || {
+            team.control.exchange_notes(&team);
+            if let Some(file) = &mut file {
+                let waits: Vec<_> =
+                    team.waits().iter().map(|wait| (*wait, team.absent_from(wait))).collect();
+                // A full disk must not stop the communication.
+                let _ = file.update(&waits, team.check().err());
+            }
+            MONITOR_INTERVAL
+        };
+        is_needed.then(|| Background::start("comm-monitor", step)).transpose()
     }
 
     pub fn peers(&self) -> impl Iterator<Item = usize> + Clone {
         (0..self.size).filter(|peer| *peer != self.rank)
+    }
+
+    /// Where `rank` is in the segment, if it is on this machine.
+    #[inline]
+    pub fn place(&self, rank: usize) -> Option<usize> {
+        self.places[rank]
+    }
+
+    pub fn spans_machines(&self) -> bool {
+        self.roster.door.is_some()
+    }
+
+    pub fn shares_process_with(&self, peer: usize) -> bool {
+        self.place(peer).is_some()
+            && self.roster.seats[self.rank].process == self.roster.seats[peer].process
+    }
+
+    #[inline]
+    fn presence(&self, rank: usize) -> &Presence {
+        self.place(rank)
+            .map_or_else(|| &self.remote_presences[rank], |place| self.segment.presence(place))
+    }
+
+    fn key(&self, from: usize, plane: Plane, purpose: Purpose) -> Key {
+        Key { team: self.roster.tag, from: from as u8, plane: plane as u8, purpose: purpose as u8 }
+    }
+
+    pub fn address(&self, remote: usize) -> SocketAddr {
+        self.roster.seats[remote].door.get().expect("joining checked that every rank has one")
+    }
+
+    /// Opens a connection on which to send to a rank of another machine.
+    pub fn caller(&self, remote: usize, plane: Plane, purpose: Purpose) -> Caller {
+        Caller::new(
+            self.address(remote).into(),
+            self.roster.secret,
+            &self.key(self.rank, plane, purpose),
+        )
+    }
+
+    /// The other end of such a connection, once it has been opened.
+    pub fn answer(&self, remote: usize, plane: Plane, purpose: Purpose) -> Option<Socket> {
+        self.roster.door.as_ref()?.take(&self.key(remote, plane, purpose))
+    }
+
+    pub fn call_error(&self, remote: usize, refusal: Refusal) -> Error {
+        Error::new(
+            ErrorKind::System,
+            format!("calling rank {remote} at {}: {refusal}", self.address(remote)),
+        )
     }
 
     /// The error that ended this communicator, here or on another rank.
@@ -50,12 +172,19 @@ impl Team {
     }
 
     /// Ends the communicator on every rank. The first error stands, and is returned.
+    #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        let error = self.fail_locally(error);
-        if error.kind() != ErrorKind::Aborted {
+        let first = self.error.get_or_init(|| {
+            log::warn(format_args!(
+                "rank {} of communicator {}: {error}",
+                self.rank,
+                short_name(self.roster.tag)
+            ));
             self.segment.failure().write(self.rank, &error);
-        }
-        error
+            self.control.announce(self, false, &error.to_string());
+            error
+        });
+        first.clone()
     }
 
     fn fail_locally(&self, error: Error) -> Error {
@@ -70,33 +199,80 @@ impl Team {
 
     fn leave(&self) {
         // A forked child holds a copy of its parent's communicator, but is no rank.
-        if self.process.is_current() {
-            self.segment.presence(self.rank).left.store(true, Ordering::Release);
+        if self.roster.seats[self.rank].process.is_current()
+            && self.presence(self.rank).fate() != Fate::Left
+        {
+            self.presence(self.rank).set_fate(Fate::Left);
+            self.control.announce(self, true, "");
         }
     }
 
-    /// Whether `peer` will never make another call. This reads `/proc`, so it is slow.
+    /// Whether `peer` will never make another call. This may read `/proc`, so it is slow.
     pub fn is_gone(&self, peer: usize) -> bool {
-        self.has_left(peer) || self.process.sees_dead(&Process::of(self.segment.presence(peer)))
+        let seats = &self.roster.seats;
+        match (self.presence(peer).fate(), self.place(peer)) {
+            (Fate::Left | Fate::Died, _) => true,
+            (_, None) => false,
+            (Fate::Pulsing, Some(place))
+                if !seats[self.rank].process.can_see(&seats[peer].process) && peer != self.rank =>
+            {
+                self.pulse.as_ref().is_some_and(|pulse| pulse.has_stopped(place))
+            }
+            _ => self.roster.sees_dead(peer),
+        }
     }
 
-    fn has_left(&self, peer: usize) -> bool {
-        self.segment.presence(peer).left.load(Ordering::Acquire)
+    /// A peer that failed and then left has said why.
+    pub fn gone_error(&self, peer: usize, wait: &Wait) -> Error {
+        let how =
+            if self.presence(peer).fate() == Fate::Left { "left the communicator" } else { "died" };
+        self.check().err().unwrap_or_else(|| gone_error(peer, how, &wait.to_string()))
     }
 
-    pub fn shares_process_with(&self, peer: usize) -> bool {
-        self.process == Process::of(self.segment.presence(peer))
+    /// Names the ranks that never entered the call, or else the one that was `awaited`.
+    pub fn timeout_error(&self, wait: &Wait, awaited: usize) -> Error {
+        let absent = Some(self.absent_from(wait)).filter(|absent| !absent.is_empty());
+        timeout_error(&absent.unwrap_or(vec![awaited]), &wait.to_string(), self.timeout)
     }
 
-    pub fn gone_error(&self, peer: usize, during: &str) -> Error {
-        let how = if self.has_left(peer) { "left the communicator" } else { "died" };
-        Error::new(ErrorKind::Remote, format!("rank {peer} {how} before it finished {during}"))
+    #[inline]
+    pub fn enter(&self, plane: Plane, number: u64) {
+        self.presence(self.rank).entered[plane as usize].store(number, Ordering::Relaxed);
+    }
+
+    /// The ranks that a call needs and that are not known to be in it.
+    pub fn absent_from(&self, wait: &Wait) -> Vec<usize> {
+        let is_behind = |peer: &usize| {
+            self.presence(*peer).entered[wait.plane as usize].load(Ordering::Relaxed) < wait.number
+        };
+        wait.peer.map_or_else(|| self.peers().filter(is_behind).collect(), |peer| vec![peer])
+    }
+
+    fn waits(&self) -> MutexGuard<'_, Vec<Wait>> {
+        self.waits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn note(&self, wait: Wait) -> Noted<'_> {
+        self.add_wait(wait);
+        Noted(self, wait)
+    }
+
+    pub fn add_wait(&self, wait: Wait) {
+        self.waits().push(wait);
+    }
+
+    pub fn remove_wait(&self, wait: &Wait) {
+        let mut waits = self.waits();
+        if let Some(index) = waits.iter().position(|other| other == wait) {
+            waits.remove(index);
+        }
     }
 }
 
 impl Drop for Team {
     fn drop(&mut self) {
         self.leave();
+        self.roster.door.iter().for_each(|door| door.forget(self.roster.tag));
     }
 }
 
@@ -108,7 +284,22 @@ pub(crate) fn check_seat(rank: usize, size: usize) -> Result<()> {
     }
 }
 
-pub(crate) fn timeout_error(missing: &[usize], during: &str, waited: Duration) -> Error {
+/// A pause that is short beside the time that has been spent waiting.
+fn nap(started: Instant) {
+    std::thread::sleep(
+        (started.elapsed() / 8).clamp(Duration::from_micros(50), Duration::from_millis(20)),
+    );
+}
+
+fn gone_error(peer: usize, how: &str, during: &str) -> Error {
+    Error::new(ErrorKind::Remote, format!("rank {peer} {how} before it finished {during}"))
+}
+
+fn version_error() -> Error {
+    Error::usage("the ranks use different versions of the library")
+}
+
+fn timeout_error(missing: &[usize], during: &str, waited: Duration) -> Error {
     let noun = if missing.len() == 1 { "rank" } else { "ranks" };
     let ranks: Vec<_> = missing.iter().map(usize::to_string).collect();
     Error::new(

@@ -1,12 +1,11 @@
 //! Tells whether another rank's process is still alive.
 
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering;
-
-use super::segment::Presence;
 
 /// A pid alone is not an identity: pids are reused, and differ between namespaces.
-#[derive(PartialEq, Eq)]
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 pub(super) struct Process {
     pid: u64,
     started: u64,
@@ -23,19 +22,8 @@ impl Process {
         }
     }
 
-    /// A rank that has not arrived has pid 0.
-    pub fn of(presence: &Presence) -> Self {
-        Self {
-            pid: presence.pid.load(Ordering::Acquire),
-            started: presence.started.load(Ordering::Relaxed),
-            namespace: presence.namespace.load(Ordering::Relaxed),
-        }
-    }
-
-    pub fn announce(&self, presence: &Presence) {
-        presence.started.store(self.started, Ordering::Relaxed);
-        presence.namespace.store(self.namespace, Ordering::Relaxed);
-        presence.pid.store(self.pid, Ordering::Release);
+    pub fn can_see(&self, other: &Self) -> bool {
+        other.started != 0 && other.namespace == self.namespace
     }
 
     pub fn is_current(&self) -> bool {
@@ -44,13 +32,37 @@ impl Process {
 
     /// False when in doubt: the timeout still bounds the wait.
     pub fn sees_dead(&self, other: &Self) -> bool {
-        let visible = other.pid != 0 && other.started != 0 && other.namespace == self.namespace;
-        visible
+        self.can_see(other)
             && other != self
             && match start_time_if_alive(other.pid) {
                 Ok(started) => started != Some(other.started),
                 Err(error) => error.kind() == std::io::ErrorKind::NotFound,
             }
+    }
+}
+
+/// A lock on one byte of a shared file, which goes with its process. It shows a death to ranks in
+/// other PID namespaces.
+pub(super) struct Pulse(std::fs::File);
+
+impl Pulse {
+    pub fn hold(shared: &impl AsRawFd, place: usize) -> Option<Self> {
+        // The lock belongs to an opening of the file, so each rank needs one of its own.
+        let pulse =
+            Self(std::fs::File::open(format!("/proc/self/fd/{}", shared.as_raw_fd())).ok()?);
+        pulse.ask(libc::F_OFD_SETLK, libc::F_RDLCK, place).map(|_| pulse)
+    }
+
+    pub fn has_stopped(&self, place: usize) -> bool {
+        self.ask(libc::F_OFD_GETLK, libc::F_WRLCK, place) == Some(libc::F_UNLCK)
+    }
+
+    fn ask(&self, command: i32, kind: i32, place: usize) -> Option<i32> {
+        let mut lock =
+            libc::flock { l_type: kind as _, l_whence: 0, l_start: place as _, l_len: 1, l_pid: 0 };
+        // SAFETY: both commands take a `flock`, and the file is open.
+        (unsafe { libc::fcntl(self.0.as_raw_fd(), command, &mut lock) } == 0)
+            .then_some(lock.l_type.into())
     }
 }
 

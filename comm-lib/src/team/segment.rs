@@ -1,59 +1,35 @@
-//! The layout of the memory that all ranks map. It has no name in any file system, so it is
-//! private to them and goes with the last of them. Pages that nobody touches cost nothing.
+//! The layout of the memory that the ranks of a machine map. It has no name in any file system, so
+//! it is private to them and goes with the last of them. Pages that nobody touches cost nothing.
 
-use std::cell::UnsafeCell;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::fs::{MemfdFlags, Mode, fchmod, fstat, ftruncate, memfd_create};
 
 use super::MAX_RANKS;
+use super::letter::{Aligned, LINE_BYTES, Letter, WORD_BYTES};
+use super::progress::{Plane, Presence};
+use crate::Result;
 use crate::error::Doing;
-use crate::{Error, Result};
+use crate::net::Purpose;
 
 /// The most that one rank publishes in one step of a collective.
 pub(crate) const STEP_BYTES: usize = 256 << 10;
-/// A channel is a ring of `CELLS` cells of this size.
-pub(crate) const CELL_BYTES: usize = 32 << 10;
 pub(crate) const CELLS: usize = 8;
-const INLINE_BYTES: usize = 48;
+pub(super) const LONGEST_FAILURE: usize = 1024;
+/// The file starts with a part for the GPU engine. This is a multiple of any page size.
+const BOARD_BYTES: usize = 64 << 10;
 
-/// A message with one writer. Storing `sequence` publishes the rest.
-#[repr(C, align(128))]
-pub(crate) struct Letter<const BYTES: usize> {
-    pub sequence: AtomicU64,
-    pub signature: AtomicU64,
-    /// Shares a cache line with `sequence`, so that a tiny message costs one miss.
-    inline: UnsafeCell<[u8; INLINE_BYTES]>,
-    bulk: Aligned<UnsafeCell<[u8; BYTES]>>,
-}
-
-#[repr(C, align(128))]
-pub(crate) struct Aligned<T>(pub T);
-
-impl<const BYTES: usize> Letter<BYTES> {
-    /// Where a payload of this size is.
-    #[inline]
-    pub fn payload(&self, bytes: usize) -> *mut u8 {
-        assert!(bytes <= BYTES);
-        if bytes <= INLINE_BYTES { self.inline.get().cast() } else { self.bulk.0.get().cast() }
-    }
-}
+pub(crate) type StepLetter =
+    Letter<STEP_BYTES, { STEP_BYTES / WORD_BYTES }, { STEP_BYTES.div_ceil(LINE_BYTES) }>;
+pub(crate) type Cell = Letter<{ 32 << 10 }, 512, 64>;
 
 /// Messages from one rank to another.
 #[repr(C)]
 pub(crate) struct Channel {
-    pub cells: [Letter<CELL_BYTES>; CELLS],
+    pub cells: [Cell; CELLS],
     pub consumed: Aligned<AtomicU64>,
-}
-
-#[repr(C)]
-pub(crate) struct Presence {
-    pub pid: AtomicU64,
-    pub started: AtomicU64,
-    pub namespace: AtomicU64,
-    pub left: AtomicBool,
 }
 
 /// The first error of any rank.
@@ -61,11 +37,11 @@ pub(crate) struct Presence {
 pub(crate) struct Failure {
     claimed: AtomicBool,
     length: AtomicU32,
-    text: [AtomicU8; 1024],
+    text: [AtomicU8; LONGEST_FAILURE],
 }
 
 impl Failure {
-    pub fn write(&self, rank: usize, error: &Error) {
+    pub fn write(&self, rank: usize, error: &dyn std::fmt::Display) {
         if self.claimed.swap(true, Ordering::Relaxed) {
             return;
         }
@@ -92,35 +68,55 @@ struct Header {
     ranks: [Presence; MAX_RANKS],
 }
 
-type Outbox = [Letter<STEP_BYTES>; 2];
+type Outbox = [StepLetter; 2];
+/// One for collectives, and one for sends and receives.
+type Channels = [Channel; 2];
 
-/// A [`Header`], an [`Outbox`] for each rank, and a [`Channel`] for each ordered pair.
+/// A [`Header`], and for each plane an [`Outbox`] for each rank and [`Channels`] for each ordered
+/// pair. Ranks go by their places on the machine.
 pub(crate) struct Segment {
+    pub(super) file: OwnedFd,
     map: MmapRaw,
-    size: usize,
+    ranks: usize,
+}
+
+/// Memory that only this user can open, and that no fork copies.
+pub(crate) fn anonymous_file(bytes: usize) -> Result<OwnedFd> {
+    let file = memfd_create("comm-lib", MemfdFlags::CLOEXEC).doing("creating shared memory")?;
+    fchmod(&file, Mode::RUSR | Mode::WUSR).doing("making shared memory private")?;
+    ftruncate(&file, bytes as u64).doing("sizing shared memory")?;
+    Ok(file)
 }
 
 impl Segment {
-    fn channels_offset(size: usize) -> usize {
-        size_of::<Header>() + size * size_of::<Outbox>()
+    fn plane_offset(ranks: usize, plane: usize) -> usize {
+        size_of::<Header>() + plane * ranks * (size_of::<Outbox>() + ranks * size_of::<Channels>())
     }
 
-    fn length(size: usize) -> usize {
-        Self::channels_offset(size) + size * size * size_of::<Channel>()
+    fn file_length(ranks: usize) -> usize {
+        BOARD_BYTES + Self::plane_offset(ranks, Plane::ALL.len())
     }
 
-    pub fn create_file(size: usize) -> Result<OwnedFd> {
-        let file = memfd_create("comm-lib", MemfdFlags::CLOEXEC).doing("creating shared memory")?;
-        ftruncate(&file, Self::length(size) as u64).doing("sizing shared memory")?;
-        Ok(file)
+    pub(super) fn create_file(ranks: usize) -> Result<OwnedFd> {
+        anonymous_file(Self::file_length(ranks))
     }
 
-    pub fn map(file: &OwnedFd, size: usize) -> Result<Self> {
-        let map = MmapOptions::new().map_raw(file).doing("mapping shared memory")?;
-        if map.len() != Self::length(size) {
-            return Err(Error::usage("the ranks use different versions of the library"));
+    pub(super) fn map(file: OwnedFd, ranks: usize, planes: usize) -> Result<Self> {
+        if fstat(&file).doing("examining shared memory")?.st_size as usize
+            != Self::file_length(ranks)
+        {
+            return Err(super::version_error());
         }
-        Ok(Self { map, size })
+        let map = MmapOptions::new()
+            .offset(BOARD_BYTES as u64)
+            .len(Self::plane_offset(ranks, planes))
+            .map_raw(&file);
+        Ok(Self { map: map.doing("mapping shared memory")?, file, ranks })
+    }
+
+    /// A mapping of its own, since the GPU may need it for longer.
+    pub fn map_board(&self) -> Result<MmapRaw> {
+        MmapOptions::new().len(BOARD_BYTES).map_raw(&self.file).doing("mapping shared memory")
     }
 
     #[inline]
@@ -136,18 +132,23 @@ impl Segment {
         &self.at::<Header>(0).failure
     }
 
-    pub fn presence(&self, rank: usize) -> &Presence {
-        &self.at::<Header>(0).ranks[rank]
+    #[inline]
+    pub(super) fn presence(&self, place: usize) -> &Presence {
+        &self.at::<Header>(0).ranks[place]
     }
 
-    /// What `rank` publishes in `step`. Steps alternate between two letters.
+    /// What a rank publishes in `step`. Steps alternate between two letters.
     #[inline]
-    pub fn letter(&self, rank: usize, step: u64) -> &Letter<STEP_BYTES> {
-        &self.at::<Outbox>(size_of::<Header>() + rank * size_of::<Outbox>())[step as usize % 2]
+    pub fn letter(&self, plane: Plane, place: usize, step: u64) -> &StepLetter {
+        let offset = Self::plane_offset(self.ranks, plane as usize) + place * size_of::<Outbox>();
+        &self.at::<Outbox>(offset)[step as usize % 2]
     }
 
     #[inline]
-    pub fn channel(&self, from: usize, to: usize) -> &Channel {
-        self.at(Self::channels_offset(self.size) + (from * self.size + to) * size_of::<Channel>())
+    pub fn channel(&self, plane: Plane, purpose: Purpose, from: usize, to: usize) -> &Channel {
+        let first =
+            Self::plane_offset(self.ranks, plane as usize) + self.ranks * size_of::<Outbox>();
+        &self.at::<Channels>(first + (from * self.ranks + to) * size_of::<Channels>())
+            [purpose as usize]
     }
 }

@@ -1,26 +1,55 @@
-// The entry points, named for the protocol and the data type.
+// The entry points. The source is compiled once for each ELEMENT type, and once without one for
+// the kernels that only move bytes. DIRECT says that all ranks share a context.
 
-#include "platform.cuh"
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+
+struct alignas(16) Words {
+  u64 low, high;
+};
+
+#ifdef __HIP__
+#include "platform_hip.cuh"
+#else
+#include "platform_cuda.cuh"
+#endif
+
+#include "layout.cuh"
+#include "copying.cuh"
 #include "reduction.cuh"
+#include "waiting.cuh"
+#include "protocols.cuh"
 #include "meeting.cuh"
-#include "all_reduce_ll.cuh"
-#include "all_reduce_simple.cuh"
+#include "flagged_collectives.cuh"
+#include "simple_collectives.cuh"
 
-#define KERNEL(protocol, name, T)                                      \
-  extern "C" __global__ __launch_bounds__(MAX_THREADS, 2) void         \
-  all_reduce_##protocol##_##name(const __grid_constant__ Args args) {  \
-    all_reduce_##protocol<T>(args);                                    \
-  }
+#ifdef ELEMENT
 
-#define KERNELS(name, T) KERNEL(ll, name, T) KERNEL(simple, name, T)
+KERNEL(collect_ll, Collective) { flagged_collective<LL, Reducer<ELEMENT, LL::WORDS>>(args); }
+KERNEL(collect_ll128, Collective) { flagged_collective<LL128, Reducer<ELEMENT, LL128::WORDS>>(args); }
+KERNEL(collect_simple, Collective) { simple_collective<Reducing<ELEMENT>>(args); }
 
-KERNELS(int8, signed char)
-KERNELS(uint8, u8)
-KERNELS(int32, int)
-KERNELS(uint32, u32)
-KERNELS(int64, long long)
-KERNELS(uint64, u64)
-KERNELS(float16, Float16)
-KERNELS(float32, float)
-KERNELS(float64, double)
-KERNELS(bfloat16, Bfloat16)
+#else
+
+#include "messages.cuh"
+#include "gates.cuh"
+#include "relay.cuh"
+
+KERNEL(collect_ll, Collective) { flagged_collective<LL, Placer<LL::WORDS>>(args); }
+KERNEL(collect_ll128, Collective) { flagged_collective<LL128, Placer<LL128::WORDS>>(args); }
+KERNEL(collect_simple, Collective) { simple_collective<Copying>(args); }
+KERNEL(pass_messages, Messages) { pass_messages_of(args); }
+KERNEL(gate_collective, Collective) { close_gate(args); }
+KERNEL(gate_messages, Messages) { close_gate(args); }
+KERNEL(serve_relay, Errand) { serve(args); }
+
+KERNEL(stage, Rows) {
+  wait_for_previous_kernel();
+  copy_rows(args);
+}
+
+#endif

@@ -1,7 +1,22 @@
 // Arithmetic on packs of elements. The reduction is a run-time value: the kernels wait on memory,
-// so the branch is free, and there are five times fewer of them to compile and load.
+// so the branch is free, and there are six times fewer of them to compile and load.
 
-enum ReduceOp : u32 { SUM, PROD, MAX, MIN, AVG };
+enum ReduceOp : u32 { SUM, PROD, MAX, MIN, AVG, PRE_MULTIPLIED_SUM };
+
+struct Float16 {
+  u16 bits;
+};
+
+struct Bfloat16 {
+  u16 bits;
+};
+
+// In software, because sm_80 has no such instructions and gfx942's are for other formats.
+template <int MANTISSA> struct Float8 {
+  static constexpr u32 BIAS = MANTISSA == 3 ? 7 : 15, LARGEST = MANTISSA == 3 ? 0x7e : 0x7b;
+  static constexpr u32 SHIFT = 23 - MANTISSA;
+  u8 bits;
+};
 
 // `Wide` accumulates a T. `Wrapping` is the same without undefined overflow.
 template <class T> struct Math {
@@ -18,11 +33,31 @@ template <> struct Math<long long> {
 };
 template <> struct Math<Float16> : Math<float> {};
 template <> struct Math<Bfloat16> : Math<float> {};
+template <int MANTISSA> struct Math<Float8<MANTISSA>> : Math<float> {};
 
 template <class T> DEVICE T widen(T value) { return value; }
-DEVICE float widen(Float16 value) { return to_float(value); }
-DEVICE float widen(Bfloat16 value) { return to_float(value); }
+DEVICE float widen(Float16 value) { return from_float16(value.bits); }
+DEVICE float widen(Bfloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
+
+template <int MANTISSA> DEVICE float widen(Float8<MANTISSA> value) {
+  if (MANTISSA == 2) return from_float16(value.bits << 8);
+  const u32 size = value.bits & 0x7f, sign = value.bits & 0x80;
+  return from_float16(size == 0x7f ? 0x7fff : sign << 8 | size << 7) * 256;
+}
+
 template <class T> DEVICE void round_into(T& narrow, T value) { narrow = value; }
+DEVICE void round_into(Float16& narrow, float value) { narrow.bits = to_float16(value); }
+DEVICE void round_into(Bfloat16& narrow, float value) { narrow.bits = to_bfloat16(value); }
+
+// To the nearest, with ties to even, and no further than the largest finite value.
+template <int MANTISSA> DEVICE void round_into(Float8<MANTISSA>& narrow, float value) {
+  using F = Float8<MANTISSA>;
+  const u32 bits = __float_as_uint(value), size = bits & 0x7fffffff;
+  const u32 normal = ((size + (1 << (F::SHIFT - 1)) - 1 + (size >> F::SHIFT & 1)) >> F::SHIFT) - ((127 - F::BIAS) << MANTISSA);
+  const u32 subnormal = __float2int_rn(__uint_as_float(size) * (1 << (F::BIAS - 1 + MANTISSA)));
+  const u32 rounded = size < (128 - F::BIAS) << 23 ? subnormal : least(normal, F::LARGEST);
+  narrow.bits = size > 0x7f800000 ? 0x7f : bits >> 24 & 0x80 | rounded;
+}
 
 // Not inlined: a division is long, and only the average needs it.
 template <class Wide> __device__ __noinline__ Wide divide(Wide total, u32 ranks) {
@@ -33,33 +68,50 @@ template <class T, int LANES> struct alignas(sizeof(T) * LANES) Pack {
   T lane[LANES];
 };
 
+// This rank's factor, in the low bytes.
+template <class T> DEVICE u64 own_factor(const Collective& args) {
+  return args.factor_is_address ? load<BitsOf<T>>(args.factor) : args.factor;
+}
+
+// Not inlined, like `divide`.
+template <class T, int LANES> __device__ __noinline__ BitsOf<Pack<T, LANES>> multiplied(BitsOf<Pack<T, LANES>> bits, u64 factor) {
+  using Wrapping = typename Math<T>::Wrapping;
+  auto pack = reinterpret<Pack<T, LANES>>(bits);
+  const Wrapping by = widen(reinterpret<T>(BitsOf<T>(factor)));
+#pragma unroll
+  for (int i = 0; i < LANES; i++) round_into(pack.lane[i], typename Math<T>::Wide(Wrapping(widen(pack.lane[i])) * by));
+  return reinterpret<decltype(bits)>(pack);
+}
+
 template <class T, int LANES> struct Total {
   using Wide = typename Math<T>::Wide;
   using Wrapping = typename Math<T>::Wrapping;
+  using Packed = BitsOf<Pack<T, LANES>>;
   Wide lane[LANES];
 
-  template <class Combine> DEVICE void apply(const Pack<T, LANES>& pack, Combine combine) {
+  template <class Combine> DEVICE void apply(Packed bits, Combine combine) {
+    const auto pack = reinterpret<Pack<T, LANES>>(bits);
 #pragma unroll
     for (int i = 0; i < LANES; i++) lane[i] = Wide(combine(lane[i], widen(pack.lane[i])));
   }
 
-  DEVICE void start(const Pack<T, LANES>& pack) {
-    apply(pack, [](Wide, Wide first) { return first; });
+  DEVICE void start(Packed bits) {
+    apply(bits, [](Wide, Wide first) { return first; });
   }
 
-  DEVICE void add(const Pack<T, LANES>& pack, u32 op) {
-    if (op == SUM || op == AVG) {
-      apply(pack, [](Wide a, Wide b) { return Wrapping(a) + Wrapping(b); });
+  DEVICE void add(Packed bits, u32 op) {
+    if (op == SUM || op >= AVG) {
+      apply(bits, [](Wide a, Wide b) { return Wrapping(a) + Wrapping(b); });
     } else if (op == PROD) {
-      apply(pack, [](Wide a, Wide b) { return Wrapping(a) * Wrapping(b); });
+      apply(bits, [](Wide a, Wide b) { return Wrapping(a) * Wrapping(b); });
     } else if (op == MAX) {
-      apply(pack, [](Wide a, Wide b) { return max(a, b); });
+      apply(bits, [](Wide a, Wide b) { return max(a, b); });
     } else {
-      apply(pack, [](Wide a, Wide b) { return min(a, b); });
+      apply(bits, [](Wide a, Wide b) { return min(a, b); });
     }
   }
 
-  DEVICE Pack<T, LANES> finish(u32 op, u32 ranks) {
+  DEVICE Packed finish(u32 op, u32 ranks) {
     if (op == AVG) {
 #pragma unroll
       for (int i = 0; i < LANES; i++) lane[i] = divide(lane[i], ranks);
@@ -67,57 +119,6 @@ template <class T, int LANES> struct Total {
     Pack<T, LANES> pack;
 #pragma unroll
     for (int i = 0; i < LANES; i++) round_into(pack.lane[i], lane[i]);
-    return pack;
+    return reinterpret<Packed>(pack);
   }
 };
-
-template <class To, class From> DEVICE To reinterpret(const From& from) {
-  static_assert(sizeof(To) == sizeof(From), "");
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-template <int BYTES> struct Bits;
-template <> struct Bits<1> { using Type = u8; };
-template <> struct Bits<2> { using Type = u16; };
-template <> struct Bits<4> { using Type = u32; };
-template <> struct Bits<8> { using Type = u64; };
-template <> struct Bits<16> { using Type = uint4; };
-template <class P> using BitsOf = typename Bits<sizeof(P)>::Type;
-
-// One access, past L1: no element is read twice, and peers write this memory.
-template <class P> DEVICE BitsOf<P> load_bits(const P* from) {
-  return __ldcg(reinterpret_cast<const BitsOf<P>*>(from));
-}
-
-template <class P> DEVICE void store(P* to, const P& pack) {
-  __stcg(reinterpret_cast<BitsOf<P>*>(to), reinterpret<BitsOf<P>>(pack));
-}
-
-// Pack number `index` of a buffer of any alignment and count, which may end inside the pack.
-template <int LANES, class T> DEVICE Pack<T, LANES> load_clipped(const T* buffer, u64 index, u64 count) {
-  using P = Pack<T, LANES>;
-  const T* from = buffer + index * LANES;
-  if (u64(buffer) % sizeof(P) == 0 && (index + 1) * LANES <= count) {
-    return reinterpret<P>(load_bits(reinterpret_cast<const P*>(from)));
-  }
-  P pack = {};
-#pragma unroll
-  for (int i = 0; i < LANES; i++) {
-    if (index * LANES + i < count) pack.lane[i] = from[i];
-  }
-  return pack;
-}
-
-template <int LANES, class T>
-DEVICE void store_clipped(T* buffer, u64 index, u64 count, const Pack<T, LANES>& pack) {
-  T* to = buffer + index * LANES;
-  if (u64(buffer) % sizeof pack == 0 && (index + 1) * LANES <= count) {
-    return store(reinterpret_cast<Pack<T, LANES>*>(to), pack);
-  }
-#pragma unroll
-  for (int i = 0; i < LANES; i++) {
-    if (index * LANES + i < count) to[i] = pack.lane[i];
-  }
-}

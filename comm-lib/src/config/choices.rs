@@ -1,0 +1,276 @@
+//! NCCL's lists of protocols and algorithms, and the choice of a protocol by size.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::call::NAMES;
+use crate::{Error, Operation, Result};
+
+/// For each operation, a bit for each allowed name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Allowed([u8; NAMES.len()]);
+
+impl Allowed {
+    const EVERYTHING: Self = Self([u8::MAX; _]);
+
+    /// Reads `ring,tree;allreduce:^tree`.
+    fn parse(text: &str, names: &[&str]) -> Result<Self> {
+        let mut allowed = Self::EVERYTHING;
+        for (place, entry) in text.split(';').enumerate() {
+            match entry.split_once(':') {
+                None if place == 0 => allowed = Self([parse_list(entry, names)?; _]),
+                None => return Err(Error::argument("only the first list may lack an operation")),
+                Some((operation, list)) => {
+                    for index in operations_named(operation)? {
+                        allowed.0[index] = parse_list(list, names)?;
+                    }
+                }
+            }
+        }
+        Ok(allowed)
+    }
+
+    #[inline]
+    fn of(&self, operation: Operation) -> u8 {
+        self.0[usize::from(operation.parts().0)]
+    }
+
+    /// An operation that is allowed none of `usable`.
+    fn stranded(&self, usable: u8) -> Option<&'static str> {
+        self.0.iter().rposition(|mask| mask & usable == 0).map(|index| NAMES[index])
+    }
+}
+
+/// A bit for each of `names` in a list, which a leading `^` inverts.
+pub(crate) fn parse_mask(list: &str, names: &[&str]) -> Result<u32> {
+    let (list, inverted) = list.trim().strip_prefix('^').map_or((list, false), |rest| (rest, true));
+    let mut mask = 0;
+    for word in list.split(',').map(str::trim) {
+        let index = names.iter().position(|name| name.eq_ignore_ascii_case(word));
+        mask |= 1
+            << index.ok_or_else(|| {
+                Error::argument(format!("{word:?} is not one of {}", names.join(", ")))
+            })?;
+    }
+    Ok(if inverted { !mask } else { mask })
+}
+
+fn parse_list(list: &str, names: &[&str]) -> Result<u8> {
+    parse_mask(list, names).map(|mask| mask as u8)
+}
+
+/// Both ends of a message must choose alike, so they share a name.
+fn operations_named(word: &str) -> Result<Vec<usize>> {
+    let names = NAMES.map(|name| match name {
+        "send" | "recv" => "sendrecv".to_owned(),
+        _ => name.replace('_', ""),
+    });
+    let found: Vec<_> =
+        (0..names.len()).filter(|index| names[*index].eq_ignore_ascii_case(word.trim())).collect();
+    match found.is_empty() {
+        true => Err(Error::argument(format!(
+            "{word:?} is not one of {}",
+            names[..names.len() - 1].join(", ")
+        ))),
+        false => Ok(found),
+    }
+}
+
+/// How a receiver learns that data has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    /// Every 8 bytes hold a flag and 4 bytes of data.
+    Ll = 0,
+    /// Every 128 bytes hold a flag and 120 bytes of data.
+    Ll128 = 1,
+    /// One flag follows all the data.
+    Simple = 2,
+}
+
+impl Protocol {
+    pub const ALL: [Self; 3] = [Self::Ll, Self::Ll128, Self::Simple];
+    const NAMES: [&str; 3] = ["LL", "LL128", "Simple"];
+
+    const fn bit(self) -> u8 {
+        1 << self as u8
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Self::NAMES[*self as usize])
+    }
+}
+
+/// The protocols that may be used, parsed from a list like `NCCL_PROTO`'s. The default is all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Protocols(Allowed);
+
+impl Default for Protocols {
+    fn default() -> Self {
+        Self(Allowed::EVERYTHING)
+    }
+}
+
+impl FromStr for Protocols {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self(Allowed::parse(text, &Protocol::NAMES)?).among(&Protocol::ALL, "")
+    }
+}
+
+impl Protocols {
+    /// Those that a link has. `why` follows the name of an operation that is left with none.
+    pub(crate) fn among(self, usable: &[Protocol], why: &str) -> Result<Self> {
+        let usable = usable.iter().fold(0, |mask, protocol| mask | protocol.bit());
+        match self.0.stranded(usable) {
+            None => Ok(Self(Allowed(self.0.0.map(|mask| mask & usable)))),
+            Some(name) => {
+                Err(Error::argument(format!("NCCL_PROTO leaves no protocol for {name}{why}")))
+            }
+        }
+    }
+
+    /// The first allowed protocol whose limit holds `bytes`, or else the last allowed one.
+    #[inline]
+    pub(crate) fn choose(&self, operation: Operation, bytes: usize, limits: Limits) -> Protocol {
+        let allows = |protocol: Protocol| self.0.of(operation) & protocol.bit() != 0;
+        let fits = |limit| limit > 0 && bytes <= limit;
+        if allows(Protocol::Ll) && fits(limits.ll) {
+            Protocol::Ll
+        } else if allows(Protocol::Ll128) && (fits(limits.ll128) || !allows(Protocol::Simple)) {
+            Protocol::Ll128
+        } else if allows(Protocol::Simple) {
+            Protocol::Simple
+        } else {
+            Protocol::Ll
+        }
+    }
+}
+
+/// The largest blocks, in bytes, that use each protocol. 0 is none, and `None` is the value that
+/// was measured for the link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Thresholds {
+    pub ll: Option<usize>,
+    pub ll128: Option<usize>,
+}
+
+/// [`Thresholds`] with nothing left open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    pub ll: usize,
+    pub ll128: usize,
+}
+
+impl fmt::Display for Limits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "LL {}, LL128 {}", self.ll, self.ll128)
+    }
+}
+
+impl Thresholds {
+    #[inline]
+    pub(crate) fn or(self, measured: Limits) -> Limits {
+        Limits { ll: self.ll.unwrap_or(measured.ll), ll128: self.ll128.unwrap_or(measured.ll128) }
+    }
+}
+
+/// The algorithms that may be used, parsed from a list like `NCCL_ALGO`'s. The default is all.
+///
+/// `Ring` stands for those that move the fewest bytes. `Tree` and `PAT` both stand for those whose
+/// steps are logarithmic in the ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Algorithms(Allowed);
+
+const ALGORITHMS: [&str; 7] =
+    ["Ring", "Tree", "PAT", "CollnetChain", "CollnetDirect", "NVLS", "NVLSTree"];
+const RING: u8 = 0b001;
+const LOGARITHMIC: u8 = 0b110;
+
+impl Default for Algorithms {
+    fn default() -> Self {
+        Self(Allowed::EVERYTHING)
+    }
+}
+
+impl FromStr for Algorithms {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let allowed = Allowed::parse(text, &ALGORITHMS)?;
+        match allowed.stranded(RING | LOGARITHMIC) {
+            None => Ok(Self(allowed)),
+            Some(_) => Err(Error::argument("the algorithms here are Ring, Tree and PAT")),
+        }
+    }
+}
+
+impl Algorithms {
+    pub(crate) fn leave_the_choice_open(&self) -> bool {
+        self.0.stranded(RING).or(self.0.stranded(LOGARITHMIC)).is_none()
+    }
+
+    pub(crate) fn choose_ring(&self, operation: Operation, ring_is_better: bool) -> bool {
+        let allowed = self.0.of(operation);
+        allowed & LOGARITHMIC == 0 || allowed & RING != 0 && ring_is_better
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Protocol::*;
+    use super::*;
+    use crate::ReduceOp;
+
+    const SUM: Operation = Operation::AllReduce { op: ReduceOp::Sum };
+
+    #[test]
+    fn sizes_and_lists_choose_the_protocol() {
+        let limits = Limits { ll: 10, ll128: 100 };
+        for (list, operation, expected) in [
+            ("ll,LL128,simple", SUM, [Ll, Ll128, Ll128, Simple]),
+            ("LL", SUM, [Ll; 4]),
+            ("LL128", SUM, [Ll128; 4]),
+            ("Simple", SUM, [Simple; 4]),
+            ("^LL128", SUM, [Ll, Simple, Simple, Simple]),
+            ("^Simple", SUM, [Ll, Ll128, Ll128, Ll128]),
+            ("LL;allreduce:^LL", SUM, [Ll128, Ll128, Ll128, Simple]),
+            ("LL;allreduce:^LL", Operation::AllGather, [Ll; 4]),
+            ("SendRecv:Simple", Operation::Recv { peer: 0 }, [Simple; 4]),
+        ] {
+            let protocols: Protocols = list.parse().unwrap();
+            let chosen = [10, 11, 100, 101].map(|bytes| protocols.choose(operation, bytes, limits));
+            assert_eq!(chosen, expected, "{list}");
+        }
+    }
+
+    #[test]
+    fn a_link_without_a_protocol_refuses_it_only_if_it_is_forced() {
+        let limits = Limits { ll: 0, ll128: 100 };
+        let protocols = Protocols::default().among(&[Ll, Simple], "").unwrap();
+        assert_eq!(protocols.choose(SUM, 50, limits), Simple);
+        let forced: Protocols = "allreduce:LL128".parse().unwrap();
+        let error = forced.among(&[Ll, Simple], " here").unwrap_err();
+        assert_eq!(error.to_string(), "NCCL_PROTO leaves no protocol for all_reduce here");
+    }
+
+    #[test]
+    fn lists_force_an_algorithm_or_leave_it_open() {
+        for (list, is_open, rings) in [
+            ("^NVLS", true, [false, true]),
+            ("Ring", false, [true, true]),
+            ("ring;allreduce:tree,nvls", false, [false, false]),
+        ] {
+            let algorithms: Algorithms = list.parse().unwrap();
+            assert_eq!(algorithms.leave_the_choice_open(), is_open, "{list}");
+            assert_eq!(
+                [false, true].map(|large| algorithms.choose_ring(SUM, large)),
+                rings,
+                "{list}"
+            );
+        }
+    }
+}

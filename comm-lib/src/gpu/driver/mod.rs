@@ -1,0 +1,117 @@
+//! The little that the engine needs of CUDA or HIP. Every call's result is checked, except where
+//! something is released and nothing could be done about a failure.
+
+mod cuda;
+#[cfg(feature = "hip")]
+mod hip;
+#[cfg(any(feature = "hip", test))]
+mod kfd;
+
+use std::ffi::{CStr, c_void};
+
+use super::compile::Target;
+use crate::{Backend, Error, Result};
+
+/// A context, module, kernel, event or stream.
+pub(crate) type Handle = usize;
+/// What another process needs to map some GPU memory.
+pub(crate) type Ticket = [u8; 64];
+
+pub(crate) struct Facts {
+    /// The same in every process, unlike the ordinal.
+    pub identity: [u8; 16],
+    pub multiprocessors: usize,
+    pub target: Target,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+}
+
+/// From `allow_access_to` on, the functions act in the context that has been entered.
+///
+/// # Safety
+/// For every unsafe function: the handles and addresses came from this driver, and are live.
+pub(crate) trait Driver: Sync {
+    fn backend(&self) -> Backend;
+    /// 0 without a driver or a device. A driver that does not work is an error.
+    fn device_count(&self) -> Result<usize>;
+    /// The calling thread's GPU, once [`device_count`](Self::device_count) has found one.
+    fn current_ordinal(&self) -> Option<usize>;
+    /// The context that the vendor's runtime and PyTorch use too.
+    fn open(&self, ordinal: usize) -> Result<(Handle, Facts)>;
+    /// Whether a warp's store of 128 bytes reaches the GPU with this identity as one.
+    fn stores_whole_lines(&self, ordinal: usize, peer: [u8; 16]) -> bool;
+    /// Makes `context` the thread's, and returns what [`leave`](Self::leave) needs, if anything.
+    unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>>;
+    unsafe fn leave(&self, previous: Handle);
+
+    unsafe fn allow_access_to(&self, context: Handle) -> Result<()>;
+    /// Swaps the thread's capture mode with `mode`.
+    fn exchange_capture_mode(&self, mode: &mut u32) -> Result<()>;
+
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+    /// Done when it returns. It does not wait for other streams.
+    unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()>;
+    unsafe fn free(&self, address: u64);
+    unsafe fn export(&self, address: u64) -> Result<Ticket>;
+    fn import(&self, ticket: Ticket) -> Result<u64>;
+    unsafe fn close_import(&self, address: u64);
+    /// Lets kernels use host memory, and returns their address for it.
+    unsafe fn pin(&self, memory: *mut c_void, bytes: usize) -> Result<u64>;
+    unsafe fn unpin(&self, memory: *mut c_void);
+
+    /// `image` is the compiler's.
+    unsafe fn load(&self, image: &[u8]) -> Result<Handle>;
+    /// Also puts the kernel on the GPU, which a first launch could not do beside spinning peers.
+    unsafe fn kernel(&self, module: Handle, name: &CStr) -> Result<Handle>;
+
+    fn new_event(&self) -> Result<Handle>;
+    unsafe fn synchronize(&self, event: Handle) -> Result<()>;
+    unsafe fn destroy_event(&self, event: Handle);
+
+    /// The id of the capture that the stream is in.
+    unsafe fn capture(&self, stream: Handle) -> Result<Option<u64>>;
+    /// Unlike the handle, this is never reused. Not for a stream that is being captured.
+    unsafe fn stream_id(&self, stream: Handle) -> Result<Option<u64>>;
+    unsafe fn record(&self, stream: Handle, event: Handle) -> Result<()>;
+    unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()>;
+    /// Holds the stream until the 32 bits at `address` are 0.
+    unsafe fn wait_for_zero(&self, stream: Handle, address: u64) -> Result<()>;
+    /// `argument` is the kernel's only one. With `early`, it may start before the last has ended.
+    unsafe fn launch(
+        &self,
+        stream: Handle,
+        kernel: Handle,
+        grid: Grid,
+        early: bool,
+        argument: *const c_void,
+    ) -> Result<()>;
+}
+
+/// Those that this build has.
+const DRIVERS: &[&dyn Driver] = &[
+    &cuda::Cuda,
+    #[cfg(feature = "hip")]
+    &hip::Hip,
+];
+
+pub(crate) fn check_is_built(backend: Backend) -> Result<()> {
+    match backend == Backend::Hip && !cfg!(feature = "hip") {
+        true => Err(Error::argument("this build has no HIP back end; build with `--features hip`")),
+        false => Ok(()),
+    }
+}
+
+/// `None` is the host.
+pub(crate) fn driver_for(backend: Backend) -> Result<Option<&'static dyn Driver>> {
+    check_is_built(backend)?;
+    for driver in DRIVERS {
+        if driver.backend() == backend || backend == Backend::Auto && driver.device_count()? > 0 {
+            return Ok(Some(*driver));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,48 @@
+// All that is particular to AMD GPUs.
+
+#define SCOPE (DIRECT ? __HIP_MEMORY_SCOPE_AGENT : __HIP_MEMORY_SCOPE_SYSTEM)
+
+// Here the second bound counts wavefronts on each of four SIMDs. It too leaves room for two blocks.
+#define KERNEL(name, Type) extern "C" __global__ __launch_bounds__(MAX_THREADS, 4) void name(const Type args)
+
+constexpr u32 WARP = 64;
+static_assert(__AMDGCN_WAVEFRONT_SIZE == WARP, "the kernels need 64-wide wavefronts");
+
+// Two accesses, so LL128 cannot be used.
+DEVICE void store_relaxed(Words* to, Words words) {
+  __hip_atomic_store(&to->low, words.low, __ATOMIC_RELAXED, SCOPE);
+  __hip_atomic_store(&to->high, words.high, __ATOMIC_RELAXED, SCOPE);
+}
+
+DEVICE Words load_relaxed(const Words* from) {
+  return {__hip_atomic_load(&from->low, __ATOMIC_RELAXED, SCOPE),
+          __hip_atomic_load(&from->high, __ATOMIC_RELAXED, SCOPE)};
+}
+
+DEVICE Words load_acquire(const Words* from) {
+  return {__hip_atomic_load(&from->low, __ATOMIC_RELAXED, SCOPE),
+          __hip_atomic_load(&from->high, __ATOMIC_ACQUIRE, SCOPE)};
+}
+
+DEVICE void fence() { DIRECT ? __threadfence() : __threadfence_system(); }
+
+template <class Unit> DEVICE Unit load_once(const Unit* from) { return *from; }
+template <class Unit> DEVICE void store_once(Unit* to, Unit unit) { *to = unit; }
+
+DEVICE void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+}
+
+DEVICE bool whole_warp(bool holds) { return __all(holds); }
+
+DEVICE void wait_for_previous_kernel() {}
+DEVICE void let_next_kernel_start() {}
+
+DEVICE float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+DEVICE u16 to_float16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+
+DEVICE u16 to_bfloat16(float value) {
+  u32 bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}

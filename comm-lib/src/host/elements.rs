@@ -1,0 +1,127 @@
+//! Arithmetic on each type of element, in forms that the compiler can vectorise.
+
+use std::array::from_fn;
+
+use float8::{F8E4M3, F8E5M2};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+pub(super) trait Arithmetic: Copy {
+    fn add(self, other: Self) -> Self;
+    fn multiply(self, other: Self) -> Self;
+    fn larger(self, other: Self) -> Self;
+    fn smaller(self, other: Self) -> Self;
+    fn divide(self, other: Self) -> Self;
+    fn of(count: usize) -> Self;
+}
+
+macro_rules! arithmetic {
+    ($add:path, $multiply:path: $($type:ty),*) => {$(
+        impl Arithmetic for $type {
+            #[inline(always)]
+            fn add(self, other: Self) -> Self { $add(self, other) }
+            #[inline(always)]
+            fn multiply(self, other: Self) -> Self { $multiply(self, other) }
+            #[inline(always)]
+            fn larger(self, other: Self) -> Self { self.max(other) }
+            #[inline(always)]
+            fn smaller(self, other: Self) -> Self { self.min(other) }
+            #[inline(always)]
+            fn divide(self, other: Self) -> Self { self / other }
+            #[inline(always)]
+            fn of(count: usize) -> Self { count as Self }
+        }
+    )*};
+}
+
+arithmetic!(Self::wrapping_add, Self::wrapping_mul: i8, u8, i32, u32, i64, u64);
+arithmetic!(std::ops::Add::add, std::ops::Mul::mul: f32, f64);
+
+/// A type in memory, with the type that it is accumulated in.
+pub(super) trait Stored: Copy {
+    type Wide: Arithmetic;
+    fn widen<const N: usize>(values: [Self; N]) -> [Self::Wide; N];
+    fn narrow<const N: usize>(values: [Self::Wide; N]) -> [Self; N];
+}
+
+impl<T: Arithmetic> Stored for T {
+    type Wide = T;
+
+    #[inline(always)]
+    fn widen<const N: usize>(values: [T; N]) -> [T; N] {
+        values
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(values: [T; N]) -> [T; N] {
+        values
+    }
+}
+
+/// The slice conversions use the CPU's F16C instructions.
+impl Stored for f16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(values: [f16; N]) -> [f32; N] {
+        let mut wide = [0.0; N];
+        values.convert_to_f32_slice(&mut wide);
+        wide
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(values: [f32; N]) -> [f16; N] {
+        let mut narrow = [f16::ZERO; N];
+        narrow.convert_from_f32_slice(&values);
+        narrow
+    }
+}
+
+/// `half`'s conversions branch, which would keep the loops scalar.
+impl Stored for bf16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(values: [bf16; N]) -> [f32; N] {
+        from_fn(|index| f32::from_bits(u32::from(values[index].to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(values: [f32; N]) -> [bf16; N] {
+        let mut narrow = [bf16::NAN; N];
+        for (narrow, value) in narrow.iter_mut().zip(values) {
+            let bits = value.to_bits();
+            let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
+            *narrow = bf16::from_bits(if value.is_nan() { 0x7fc0 } else { to_nearest_even as u16 });
+        }
+        narrow
+    }
+}
+
+macro_rules! eight_bit_floats {
+    ($($type:ty),*) => {$(
+        impl Stored for $type {
+            type Wide = f32;
+
+            #[inline(always)]
+            fn widen<const N: usize>(values: [Self; N]) -> [f32; N] {
+                static TABLE: [f32; 256] = {
+                    let (mut table, mut bits) = ([0.0; 256], 0);
+                    while bits < 256 {
+                        table[bits] = <$type>::from_bits(bits as u8).to_f32();
+                        bits += 1;
+                    }
+                    table
+                };
+                from_fn(|index| TABLE[usize::from(values[index].to_bits())])
+            }
+
+            #[inline(always)]
+            fn narrow<const N: usize>(values: [f32; N]) -> [Self; N] {
+                values.map(Self::from_f32)
+            }
+        }
+    )*};
+}
+
+eight_bit_floats!(F8E4M3, F8E5M2);

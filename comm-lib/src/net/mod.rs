@@ -1,0 +1,117 @@
+//! Sockets that only those who know a secret can use.
+
+mod caller;
+mod door;
+mod forks;
+mod handshake;
+pub(crate) mod interface;
+mod reception;
+
+use std::io::{
+    self,
+    ErrorKind::{Interrupted, WouldBlock},
+    Read,
+};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use rustix::event::{PollFd, PollFlags, poll};
+use socket2::{SockAddr, Socket, Type};
+
+use crate::{Error, ErrorKind, Result};
+pub(crate) use caller::{Caller, Refusal};
+pub(crate) use door::{Door, Key, Purpose};
+pub(crate) use forks::Uninherited;
+pub(crate) use handshake::Secret;
+pub(crate) use reception::Reception;
+
+/// A TCP address as plain bytes. Port 0 is none.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Address {
+    ip: [u8; 16],
+    port: [u8; 2],
+}
+
+impl From<Option<SocketAddr>> for Address {
+    fn from(address: Option<SocketAddr>) -> Self {
+        let Some(address) = address else { return Self::zeroed() };
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { ip: ip.octets(), port: address.port().to_be_bytes() }
+    }
+}
+
+impl Address {
+    pub fn get(self) -> Option<SocketAddr> {
+        let port = u16::from_be_bytes(self.port);
+        (port != 0).then(|| (Ipv6Addr::from(self.ip).to_canonical(), port).into())
+    }
+}
+
+pub(crate) fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::new(ErrorKind::System, format!("getting random bytes: {error}")))?;
+    Ok(bytes)
+}
+
+/// An abstract Unix socket: it is in no file system, so it leaves nothing behind.
+pub(crate) fn local_address(name: [u8; 16]) -> SockAddr {
+    SockAddr::unix(format!("\0comm-lib/{:032x}", u128::from_be_bytes(name))).expect("a short name")
+}
+
+pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    if address.as_socket().is_some_and(|address| address.port() != 0) {
+        socket.set_reuse_address(true)?;
+    }
+    socket.bind(address)?;
+    socket.listen(4096)?;
+    Ok(socket)
+}
+
+pub(crate) fn address_of(listener: &Socket) -> Option<SocketAddr> {
+    listener.local_addr().ok()?.as_socket()
+}
+
+/// Whether the other end of a Unix socket belongs to another user.
+fn is_other_user(socket: &Socket) -> bool {
+    socket.local_addr().is_ok_and(|address| address.is_unix())
+        && !rustix::net::sockopt::socket_peercred(socket)
+            .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+/// Reads what has arrived, which may be nothing. The end of the stream is an error.
+pub(crate) fn read_some(mut socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+    match socket.read(buffer) {
+        Ok(0) if !buffer.is_empty() => Err(io::ErrorKind::UnexpectedEof.into()),
+        result => nothing_if_busy(result),
+    }
+}
+
+pub(crate) fn nothing_if_busy(result: io::Result<usize>) -> io::Result<usize> {
+    match result {
+        Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => Ok(0),
+        result => result,
+    }
+}
+
+/// Writes a message so short that the socket's buffer has room for it.
+pub(crate) fn write_short(socket: &Socket, message: &[u8]) -> io::Result<()> {
+    match socket.send_with_flags(message, libc::MSG_NOSIGNAL)? {
+        written if written == message.len() => Ok(()),
+        _ => Err(io::ErrorKind::WriteZero.into()),
+    }
+}
+
+/// Returns once one of `sockets` can be read, after `longest`, or at a signal.
+pub(crate) fn wait_for_input<'a>(sockets: impl IntoIterator<Item = &'a Socket>, longest: Duration) {
+    let watch = |socket: &'a Socket| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN);
+    let mut watched: Vec<_> = sockets.into_iter().map(watch).collect();
+    let _ = poll(&mut watched, longest.try_into().ok().as_ref());
+}

@@ -1,0 +1,70 @@
+//! Communicators of some of another's ranks. They have its settings, and outlive it.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+
+use crate::call::Whole;
+use crate::communicator::side_by_side;
+use crate::signature::Signature;
+use crate::{Communicator, Error, Result};
+
+/// How often each list of members has been made into a communicator. Only its members count it, so
+/// they agree whatever else each has taken part in.
+#[derive(Default)]
+pub(crate) struct Births(Mutex<HashMap<Vec<usize>, u64>>);
+
+impl Communicator {
+    /// Makes a communicator for each `color`, with its ranks in the order of their `key`s and then
+    /// of their ranks here. Every rank calls this. One without a color gets none.
+    pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
+        let own = [color.map_or(-1, i64::from), key.into()];
+        let wishes =
+            self.host.exchange_in(Whole { signature: Signature::SPLIT, begins: true }, &own)?;
+        let mut members: Vec<_> =
+            (0..self.size()).filter(|rank| wishes[*rank][0] == own[0]).collect();
+        members.sort_by_key(|rank| wishes[*rank][1]);
+        color.map(|_| self.bear(members)).transpose()
+    }
+
+    /// Makes several [`split`](Self::split) calls at once, for a thread that holds several ranks.
+    pub fn split_together(calls: &[(&Self, Option<u32>, i32)]) -> Result<Vec<Option<Self>>> {
+        side_by_side(calls, |(comm, color, key)| comm.split(*color, *key))
+    }
+
+    /// Makes a communicator without the `excluded` ranks. All others call this, with the same
+    /// list, and keep their order. It works after a failure too, and the excluded may be dead.
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        self.bear(self.survivors(excluded)?)
+    }
+
+    /// Makes several [`shrink`](Self::shrink) calls at once, for a thread that holds several ranks.
+    pub fn shrink_together(calls: &[(&Self, &[usize])]) -> Result<Vec<Self>> {
+        // Or the other calls would wait for the bad one until the timeout.
+        calls.iter().try_for_each(|(comm, excluded)| comm.survivors(excluded).map(drop))?;
+        side_by_side(calls, |(comm, excluded)| comm.shrink(excluded))
+    }
+
+    fn survivors(&self, excluded: &[usize]) -> Result<Vec<usize>> {
+        if let Some(rank) = excluded.iter().find(|rank| **rank >= self.size()) {
+            return Err(Error::argument(format!(
+                "shrink: there is no rank {rank} among {}",
+                self.size()
+            )));
+        }
+        if excluded.contains(&self.rank()) {
+            return Err(Error::argument(format!(
+                "shrink: rank {} is excluded, so it must not call",
+                self.rank()
+            )));
+        }
+        Ok((0..self.size()).filter(|rank| !excluded.contains(rank)).collect())
+    }
+
+    fn bear(&self, members: Vec<usize>) -> Result<Self> {
+        let mut births = self.births.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = *births.entry(members.clone()).and_modify(|count| *count += 1).or_default();
+        drop(births);
+        Self::start(self.team.roster.of(&members, number), &self.config, Instant::now())
+    }
+}

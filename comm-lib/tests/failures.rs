@@ -1,0 +1,389 @@
+//! What goes wrong ends in an error that names the cause, on every back end and link.
+
+mod support;
+
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use comm_lib::Operation::{AllGather, AllReduce, Broadcast, Recv, Send};
+use comm_lib::{
+    Backend, Call, Collectives, Communicator, Config, DataType, ErrorKind, Operation, ReduceOp,
+    UniqueId,
+};
+use support::memory::Memory;
+use support::{assert_fails, config, kill_this_process, on, on_machines, on_processes, on_threads};
+
+const SUM: Operation = AllReduce { op: ReduceOp::Sum };
+const LONG: usize = 1 << 20;
+
+fn impatient(backend: Backend) -> Config {
+    let mut config = config(backend);
+    config.timeout = Duration::from_secs(if backend == Backend::Host { 1 } else { 4 });
+    config
+}
+
+/// Memory for [`call`], once every rank has its own.
+fn memory_for(comm: &Communicator) -> Memory<'_> {
+    let memory = Memory::new(comm, 32 * LONG);
+    comm.barrier().unwrap();
+    memory
+}
+
+fn call(memory: &mut Memory, operation: Operation, count: usize) -> Call {
+    Call::new(operation, memory.at(0), memory.at(8 * LONG), count, DataType::Float32)
+}
+
+fn run(memory: &mut Memory, operation: Operation, count: usize) -> comm_lib::Result<()> {
+    let call = call(memory, operation, count);
+    memory.run(&[call])
+}
+
+/// The number of a test's next collective. On the host, [`memory_for`] has made one.
+fn number(comm: &Communicator, earlier: u64) -> u64 {
+    earlier + 1 + u64::from(comm.backend() == Backend::Host)
+}
+
+/// The failed communicator's error, once that has reached this rank. GPU memory is freed no sooner.
+fn final_error(comm: &Communicator) -> String {
+    loop {
+        match comm.check() {
+            Ok(()) => std::thread::sleep(Duration::from_millis(10)),
+            Err(error) => return error.to_string(),
+        }
+    }
+}
+
+/// The last rank makes the second call, and all others the first.
+fn disagree(comm: &Communicator, calls: [(Operation, usize, &str); 2]) {
+    let (mut memory, last) = (memory_for(comm), comm.size() - 1);
+    run(&mut memory, SUM, 1).unwrap();
+    let (operation, count, _) = calls[usize::from(comm.rank() == last)];
+    let message = run(&mut memory, operation, count).unwrap_err().to_string();
+    let call_number = format!("disagree on call #{}:", number(comm, 1));
+    for part in [
+        call_number,
+        format!("called {}", calls[0].2),
+        format!("rank {last} called {}", calls[1].2),
+    ] {
+        assert!(message.contains(&part), "{message}");
+    }
+    assert_eq!(final_error(comm), message);
+}
+
+const DISAGREEMENTS: [[(Operation, usize, &str); 2]; 3] = [
+    [(SUM, 10, "all_reduce(10 x float32, sum)"), (SUM, LONG, "all_reduce(1048576 x float32, sum)")],
+    [
+        (SUM, LONG, "all_reduce(1048576 x float32, sum)"),
+        (AllGather, LONG, "all_gather(1048576 x float32)"),
+    ],
+    [
+        (Broadcast { root: 0 }, 3, "broadcast(3 x float32, rank 0)"),
+        (Broadcast { root: 1 }, 3, "broadcast(3 x float32, rank 1)"),
+    ],
+];
+
+fn mismatched_message(comm: &Communicator) {
+    let mut memory = memory_for(comm);
+    let (operation, count) = [(Send { peer: 1 }, 3), (Recv { peer: 0 }, LONG)][comm.rank()];
+    let _ = run(&mut memory, operation, count);
+    let expected = "ranks disagree on call #1: rank 1 called recv(1048576 x float32, rank 0), rank 0 called send(3 x float32, rank 1)";
+    assert!(final_error(comm).ends_with(expected), "{}", final_error(comm));
+}
+
+/// Ranks 1 and 3 stay away from a call.
+fn two_never_arrive(comm: &Communicator, count: usize) {
+    let mut memory = memory_for(comm);
+    run(&mut memory, SUM, count).unwrap();
+    if comm.rank().is_multiple_of(2) {
+        run(&mut memory, SUM, count).unwrap_err();
+    }
+    let (message, expected) = (
+        final_error(comm),
+        format!("ranks 1, 3 did not arrive at all_reduce #{} within", number(comm, 1)),
+    );
+    assert!(message.contains(&expected), "{message}");
+}
+
+/// Rank 2 dies, and rank 1 is busy with something else. The others then go on without it.
+fn one_is_killed(configs: &[Config], operation: Operation) {
+    let failed = on_processes(configs, |comm| {
+        let mut memory = memory_for(comm);
+        match comm.rank() {
+            2 => kill_this_process(),
+            0 => {
+                assert_eq!(run(&mut memory, operation, LONG).unwrap_err().kind(), ErrorKind::Remote)
+            }
+            _ => {}
+        }
+        let during = if operation == SUM {
+            format!("all_reduce #{}", number(comm, 0))
+        } else {
+            "recv #1".to_owned()
+        };
+        assert!(
+            final_error(comm).ends_with(&format!("rank 2 died before it finished {during}")),
+            "{}",
+            final_error(comm)
+        );
+        let rest = comm.shrink(&[2]).unwrap();
+        run(&mut memory_for(&rest), SUM, LONG).unwrap();
+    });
+    assert_eq!(failed.iter().map(ExitStatusExt::signal).collect::<Vec<_>>(), [Some(9)]);
+}
+
+/// Rank 0 waits for rank 1 until another thread aborts it.
+fn abort_ends_a_wait(comm: &Communicator, operation: Operation, count: usize) {
+    let mut memory = memory_for(comm);
+    if comm.rank() == 1 {
+        return drop(comm.barrier());
+    }
+    let (first, second) =
+        (call(&mut memory, operation, count), call(&mut memory, operation, count));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(300));
+            comm.abort();
+        });
+        let waited = memory.queue(&[first]).and_then(|()| memory.run(&[second]));
+        assert_fails(waited, ErrorKind::Aborted, "the communicator was aborted");
+    });
+}
+
+#[test]
+fn bad_arguments_leave_the_communicator_usable() {
+    use ErrorKind::InvalidArgument;
+    on_threads(2, &config(Backend::Host), |comm| {
+        let message = "all_gather: the receive buffer has 3 elements, not 4";
+        assert_fails(comm.all_gather(&[1, 2], &mut [0; 3]), InvalidArgument, message);
+        let message = "all_to_all: the send buffer has 3 elements, not 4";
+        assert_fails(comm.all_to_all(&[1; 3], &mut [0; 3]), InvalidArgument, message);
+        assert_fails(comm.send(&[1], 2), InvalidArgument, "send: there is no rank 2 among 2");
+        comm.barrier().unwrap();
+    });
+}
+
+#[test]
+fn ranks_that_disagree_are_told_both_calls() {
+    for machines in ["aa", "ab", "abaca"] {
+        DISAGREEMENTS.iter().for_each(|calls| {
+            on_machines(machines, &config(Backend::Host), |comm| disagree(comm, *calls))
+        });
+    }
+    on_machines("ab", &config(Backend::Host), mismatched_message);
+}
+
+#[test]
+fn a_receive_of_another_length_is_refused() {
+    let ranks = Communicator::join_all(&vec![config(Backend::Host); 2]).unwrap();
+    ranks[0].send(&[1, 2, 3], 1).unwrap();
+    let mut recv = [0; 2];
+    let message = "ranks disagree on call #1: rank 1 called recv(2 x int32, rank 0), rank 0 called send(3 x int32, rank 1)";
+    assert_fails(ranks[1].recv(&mut recv, 0), ErrorKind::InvalidUsage, message);
+    assert_eq!(recv, [0, 0]);
+}
+
+#[test]
+fn a_timeout_names_the_missing_ranks_and_reaches_them() {
+    let ranks = Communicator::join_all(&vec![impatient(Backend::Host); 3]).unwrap();
+    let message = "ranks 0, 2 did not arrive at barrier #1 within 1s";
+    assert_fails(ranks[1].barrier(), ErrorKind::Timeout, message);
+    assert_fails(ranks[0].check(), ErrorKind::Remote, &format!("rank 1 failed: {message}"));
+}
+
+#[test]
+fn a_timeout_names_the_missing_ranks_across_machines() {
+    on_machines("abca", &impatient(Backend::Host), |comm| two_never_arrive(comm, LONG));
+}
+
+#[test]
+fn a_rank_that_left_is_an_error_but_its_last_message_arrives() {
+    for machines in ["aa", "ab"] {
+        let mut ranks = Communicator::join_all(&on(machines, &config(Backend::Host))).unwrap();
+        ranks.pop().unwrap().send(&[5], 0).unwrap();
+        let mut recv = [0];
+        ranks[0].recv(&mut recv, 1).unwrap();
+        assert_eq!(recv, [5]);
+        let message = "rank 1 left the communicator before it finished recv #2";
+        assert_fails(ranks[0].recv(&mut recv, 1), ErrorKind::Remote, message);
+    }
+}
+
+#[test]
+fn a_killed_rank_is_an_error_on_the_others() {
+    one_is_killed(&on("aaa", &config(Backend::Host)), SUM);
+}
+
+#[test]
+fn a_killed_rank_is_an_error_on_other_machines() {
+    one_is_killed(&on("abc", &config(Backend::Host)), SUM);
+}
+
+#[test]
+fn a_forked_child_does_not_hide_its_parents_death() {
+    let failed = on_processes(&on("ab", &config(Backend::Host)), |comm| {
+        comm.barrier().unwrap();
+        if comm.rank() == 1 {
+            // SAFETY: the child only sleeps and ends.
+            unsafe {
+                if libc::fork() == 0 {
+                    libc::sleep(2);
+                    libc::_exit(0);
+                }
+            }
+            kill_this_process();
+        }
+        assert_fails(
+            comm.barrier(),
+            ErrorKind::Remote,
+            "rank 1 died before it finished barrier #2",
+        );
+    });
+    assert_eq!(failed.iter().map(ExitStatusExt::signal).collect::<Vec<_>>(), [Some(9)]);
+}
+
+#[test]
+fn abort_ends_a_wait_in_another_thread() {
+    for machines in ["aa", "ab"] {
+        on_machines(machines, &config(Backend::Host), |comm| {
+            abort_ends_a_wait(comm, Recv { peer: 1 }, LONG)
+        });
+    }
+}
+
+#[test]
+fn joining_names_what_is_wrong() {
+    let join = |seats: &[(usize, usize)]| {
+        let id = UniqueId::for_config(&config(Backend::Host)).unwrap();
+        let seats: Vec<_> =
+            seats.iter().map(|&(rank, size)| (id, rank, size, impatient(Backend::Host))).collect();
+        Communicator::join_together(&seats)
+    };
+    assert_fails(join(&[(0, 2), (2, 2)]), ErrorKind::InvalidArgument, "there is no rank 2 among 2");
+    assert_fails(
+        join(&[(0, 65)]),
+        ErrorKind::InvalidArgument,
+        "a communicator has 1 to 64 ranks, not 65",
+    );
+    assert_fails(
+        join(&[(0, 2), (1, 3)]),
+        ErrorKind::InvalidUsage,
+        "rank 0 expects 2 ranks, but rank 1 expects 3",
+    );
+    assert_fails(
+        join(&[(0, 3), (1, 3), (1, 3)]),
+        ErrorKind::InvalidUsage,
+        "two callers joined as rank 1",
+    );
+    let message = "rank 0 did not arrive at the communicator's start within 1s";
+    assert_fails(join(&[(1, 2)]), ErrorKind::Timeout, message);
+}
+
+#[test]
+fn ranks_on_different_back_ends_are_refused() {
+    let message = "rank 0 uses the host back end and rank 1 uses cuda; set COMM_BACKEND";
+    let configs = [config(Backend::Host), config(Backend::Cuda)];
+    assert_fails(Communicator::join_all(&configs), ErrorKind::InvalidUsage, message);
+}
+
+#[test]
+fn settings_that_cannot_work_are_refused() {
+    let mut configs = on("aa", &config(Backend::Host));
+    configs[1].protocols = "LL".parse().unwrap();
+    let message = "ranks 0 and 1 differ in NCCL_PROTO, NCCL_ALGO or a threshold";
+    assert_fails(Communicator::join_all(&configs), ErrorKind::InvalidUsage, message);
+    let message =
+        "NCCL_PROTO leaves no protocol for recv between machines, where there is only Simple";
+    assert_fails(
+        Communicator::join_all(&on("ab", &configs[1])),
+        ErrorKind::InvalidArgument,
+        message,
+    );
+    configs[0].interfaces = Some("=l".into());
+    let message = UniqueId::for_config(&configs[0]).unwrap_err().to_string();
+    assert!(message.starts_with("NCCL_SOCKET_IFNAME=\"=l\": it matches none of ["), "{message}");
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_threads_that_disagree() {
+    for machines in ["aaa", "ab"] {
+        DISAGREEMENTS.iter().for_each(|calls| {
+            on_machines(machines, &config(Backend::Cuda), |comm| disagree(comm, *calls))
+        });
+        on_machines(&machines[..2], &config(Backend::Cuda), mismatched_message);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_processes_that_disagree() {
+    let body = |parent: &Communicator| {
+        let new = || parent.split(Some(0), 0).unwrap().unwrap();
+        DISAGREEMENTS.iter().for_each(|calls| disagree(&new(), *calls));
+        mismatched_message(&new());
+    };
+    assert_eq!(on_processes(&on("aa", &config(Backend::Cuda)), body), []);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_threads_that_never_arrive() {
+    // The kernels are compiled under the long timeout.
+    ["aa", "ab"].iter().for_each(|machines| on_machines(machines, &config(Backend::Cuda), |_| ()));
+    for (machines, count) in [("aaaa", 10), ("aaaa", LONG), ("abca", 10)] {
+        on_machines(machines, &impatient(Backend::Cuda), |comm| two_never_arrive(comm, count));
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_processes_that_never_arrive() {
+    let mut config = config(Backend::Cuda);
+    config.timeout = Duration::from_secs(12);
+    assert_eq!(on_processes(&on("aaaa", &config), |comm| two_never_arrive(comm, LONG)), []);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_a_killed_rank_frees_a_collective() {
+    one_is_killed(&on("aaa", &config(Backend::Cuda)), SUM);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_a_killed_rank_frees_a_receive() {
+    one_is_killed(&on("aaa", &config(Backend::Cuda)), Recv { peer: 2 });
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_a_killed_rank_frees_the_relay() {
+    one_is_killed(&on("abc", &config(Backend::Cuda)), SUM);
+}
+
+const ABORTED: [(Operation, usize); 4] =
+    [(SUM, 10), (SUM, LONG), (Recv { peer: 1 }, 10), (Recv { peer: 1 }, LONG)];
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_abort_frees_a_spinning_kernel() {
+    for machines in ["aa", "ab"] {
+        for (operation, count) in ABORTED {
+            on_machines(machines, &config(Backend::Cuda), |comm| {
+                abort_ends_a_wait(comm, operation, count)
+            });
+        }
+    }
+    on_threads(2, &config(Backend::Cuda), |comm| abort_ends_a_wait(comm, Send { peer: 1 }, LONG));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_abort_frees_a_waiting_stream() {
+    let body = |parent: &Communicator| {
+        for (operation, count) in ABORTED {
+            abort_ends_a_wait(&parent.split(Some(0), 0).unwrap().unwrap(), operation, count);
+        }
+    };
+    assert_eq!(on_processes(&on("aa", &config(Backend::Cuda)), body), []);
+}
