@@ -6,6 +6,7 @@ pub mod keeper;
 mod lingering;
 pub mod log;
 mod pool;
+pub mod status;
 mod tree;
 pub mod wire;
 
@@ -28,6 +29,7 @@ pub use tree::{Moment, is_alive};
 use crate::error::{Error, Result};
 use keeper::{BLINK, GRACE, Launch, Order, PATIENCE, Reply};
 use pool::Link;
+use status::{Findings, StatusFolder};
 
 /// It still works when the file has been replaced.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
@@ -94,6 +96,10 @@ pub struct Process<W: Watcher = ()> {
     pub settling: Duration,
     /// Those that did not.
     pub leftovers: Vec<Leftover>,
+    /// Where its ranks say what they wait for, if it is a test.
+    pub status_folder: Option<StatusFolder>,
+    /// What they said when it was cut short.
+    pub findings: Findings,
     started: Instant,
     took: Option<Duration>,
     ending: Option<Ending>,
@@ -160,6 +166,8 @@ impl<W: Watcher> Process<W> {
             farewell: (Signal::TERM, GRACE),
             settling: BLINK,
             leftovers: Vec::new(),
+            status_folder: None,
+            findings: Findings::default(),
             started: Instant::now(),
             took: None,
             ending: None,
@@ -233,7 +241,11 @@ impl<W: Watcher> Process<W> {
     fn cut_short(&mut self, why: &str) {
         self.took = Some(self.started.elapsed());
         if let Some(link) = &self.link {
-            self.evidence = evidence::gather(link.pid(), self.stacks.as_deref());
+            if let Some(folder) = &self.status_folder {
+                self.findings = folder.read(link.pid());
+            }
+            let places = evidence::gather(link.pid(), self.stacks.as_deref());
+            self.evidence = format!("{places}{}", self.findings);
         }
         self.end();
         self.log.note(&format!("{why}\n{}", self.evidence));
@@ -347,7 +359,7 @@ impl<W: Watcher> Process<W> {
     }
 
     pub fn explain(&self, what: &str) -> Error {
-        self.log.quote(what, &self.account())
+        self.log.quote(&self.findings.added_to(what), &self.account())
     }
 }
 

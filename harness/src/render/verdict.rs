@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::Shown;
 use super::page::{Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words};
+use crate::model::Kind;
 use crate::repeats::PARALLEL_BATCH;
 use crate::signature;
 use crate::text::counted;
@@ -155,10 +156,14 @@ fn not_run(judgement: &Judgement) -> Vec<Item> {
 
 fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
     let tests = || group.tests.iter().map(|place| &tests[*place]);
-    let mut lines =
-        tests().next().and_then(|first| first.failure).map(signature::excerpt).unwrap_or_default();
+    let failure = tests().next().and_then(|first| first.failure);
+    let mut lines = failure.map(signature::excerpt).unwrap_or_default();
     if matches!(lines[..], [only] if only.trim() == group.signature.text) {
         lines.clear();
+    }
+    // The signature masks ranks, and of a hang they are what one wants to know.
+    if group.signature.kind == Kind::Timeout && group.signature.text.contains("rank") {
+        lines.splice(..0, failure.and_then(|failure| failure.message.lines().next()));
     }
     let objections: IndexSet<_> =
         tests().take(MEMBERS_SHOWN).flat_map(JudgedTest::objections).collect();

@@ -41,8 +41,7 @@ impl Attempt<'_> {
     }
 
     pub fn start<W: Watcher>(&self, command: Command, watcher: W) -> Result<Process<W>> {
-        let command = self.session.for_test(command, self.gpus)?;
-        let mut process = Process::start(&command, self.new_log(), watcher)?;
+        let mut process = self.session.start_test(command, self.gpus, self.new_log(), watcher)?;
         if !self.settings.may_leave_processes {
             process.settling = SETTLING;
         }
@@ -59,10 +58,10 @@ impl Attempt<'_> {
     /// The outcome of a test whose process ended before it gave a result.
     pub fn cut_off(&self, ending: &Ending, process: &Process<impl Watcher>) -> Outcome {
         let (kind, message) = match ending {
-            Ending::TimedOut => (
-                Kind::Timeout,
-                format!("timed out after {}", humantime::format_duration(self.settings.limit)),
-            ),
+            Ending::TimedOut => {
+                let limit = humantime::format_duration(self.settings.limit);
+                (Kind::Timeout, process.findings.added_to(&format!("timed out after {limit}")))
+            }
             Ending::NotStarted(_) => (Kind::NotStarted, format!("the process {ending}")),
             _ => (Kind::Crash, format!("the process {ending} without a result")),
         };

@@ -10,7 +10,8 @@ use super::settings::Settings;
 use crate::config::{FactSource, Gpus, Suite, Variant};
 use crate::error::Result;
 use crate::model::{Detail, Facts, SuiteRun, TestId, TestResult};
-use crate::process::{self, Log, evidence};
+use crate::process::status::{self, StatusFolder};
+use crate::process::{self, Log, Process, Watcher, evidence};
 use crate::secrets;
 
 /// The fact that says how many GPUs each test has, where that is not all.
@@ -90,8 +91,14 @@ impl<'a> Session<'a> {
         self.environment.command(&self.suite.runner_with_arguments())
     }
 
-    /// `command` as a test starts: behind the launcher, on its GPUs, and able to give its stacks.
-    pub fn for_test(&self, mut command: Command, gpus: Option<&[usize]>) -> Result<Command> {
+    /// Starts `command` as a test: behind the launcher, on its GPUs, and able to say where it hangs.
+    pub fn start_test<W: Watcher>(
+        &self,
+        mut command: Command,
+        gpus: Option<&[usize]>,
+        log: Log,
+        watcher: W,
+    ) -> Result<Process<W>> {
         if !self.suite.launcher.is_empty() {
             command =
                 environment::behind(self.environment.command(&self.suite.launcher)?, &command);
@@ -105,7 +112,11 @@ impl<'a> Session<'a> {
             environment::joined(scratch, environment::variable(&command, "PYTHONPATH"));
         command.env("PYTHONPATH", python_path).env(evidence::FOLDER_VARIABLE, scratch);
         gpus.inspect(|gpus| self.context.machine.confine(&mut command, gpus));
-        Ok(command)
+        let status_folder = self.context.scratch.new_folder()?;
+        command.env(status::FOLDER_VARIABLE, status_folder.path());
+        let mut process = Process::start(&command, log, watcher)?;
+        process.status_folder = Some(StatusFolder(status_folder));
+        Ok(process)
     }
 
     pub fn log(&self, name: &str) -> PathBuf {

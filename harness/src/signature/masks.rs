@@ -63,7 +63,7 @@ static MASKS: &[Mask] = &[
     ),
     whole(r"\b\d+(?:\.\d+)? ?[KMGT]iB\b", "<size>", r"[\d.]+ ?\w+"),
     whole(r"\b\d+\.\d{4,}(?-i:e[+-]?\d+)?", "<n>", r"[\d.e+-]+"),
-    numbers(r"\branks[ :=\[(]{0,3}\d+(?:, ?\d+)*", r"[\d, ]+"),
+    numbers(r"\branks[ :=\[(]{0,3}\d+(?:(?:, ?|-)\d+)*", r"[\d, -]+"),
     numbers(r"(?:\b|_)(?:rank|pid|tid|process|thread|worker|port|line)[ _:=#(\[]{0,3}\d+", r"\d+"),
     numbers(
         r"\b(?:gw|cuda:|gpu |device |seqnum=|numelin=|numelout=|pg (?:gu)?id |localhost:)\d+",

@@ -16,6 +16,7 @@ mod scheduling;
 mod selection;
 mod setup;
 mod shards;
+mod stuck_ranks;
 mod supervision;
 mod support;
 mod update;

@@ -63,7 +63,7 @@ impl Link {
         let log =
             Log::new(session.log(&format!("worker-{}", NUMBER.fetch_add(1, Ordering::Relaxed))));
         let checks = LogChecks::outside_tests(&session.settings(None).log);
-        let mut process = Process::start(&session.for_test(runner, gpus)?, log, checks)?;
+        let mut process = session.start_test(runner, gpus, log, checks)?;
         process.settling = SETTLING;
         Ok(Self { process, channel, ranks: BTreeMap::new(), is_closing: false, ending: None })
     }

@@ -60,6 +60,9 @@ impl Worker {
     /// The worker is idle before and after, so what it prints between is the test's.
     pub fn run(&mut self, attempt: &Attempt, node: &str, then: Option<&str>) -> Result<Ran> {
         self.link.process.drain();
+        if let Some(folder) = &self.link.process.status_folder {
+            folder.clear();
+        }
         let own_log = std::mem::replace(&mut self.link.process.log, attempt.new_log());
         let own_checks = std::mem::replace(&mut self.link.process.watcher, attempt.log_checks());
         let ran = self.follow(attempt, node, then);

@@ -1,0 +1,112 @@
+//! The files in which a collective library says what its ranks wait for. docs/running.md has the
+//! format.
+
+mod findings;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{DirEntry, File};
+use std::io::Read;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::Pid;
+use serde::Deserialize;
+use tempfile::TempDir;
+
+pub use findings::Findings;
+
+use super::tree;
+
+pub const FOLDER_VARIABLE: &str = "COMM_STATUS_DIR";
+
+const VERSION: u32 = 1;
+const LARGEST_FILE: u64 = 256 << 10;
+const MOST_RANKS: u32 = 1 << 16;
+const MOST_FILES: usize = 1 << 17;
+const FOR_READING: Duration = Duration::from_secs(1);
+
+#[derive(Deserialize)]
+struct RankStatus {
+    version: u32,
+    communicator: String,
+    rank: u32,
+    ranks: u32,
+    pid: Option<i32>,
+    waiting: Vec<Wait>,
+    error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Wait {
+    operation: String,
+    number: u64,
+    call: Option<String>,
+    peer: Option<u32>,
+    missing: BTreeSet<u32>,
+}
+
+#[derive(Default)]
+struct Communicator {
+    /// By the files' names, so that a rank whose file cannot be read is not taken for absent.
+    present: BTreeSet<u32>,
+    statuses: Vec<RankStatus>,
+}
+
+/// That of one supervised command. It is removed when dropped.
+pub struct StatusFolder(pub TempDir);
+
+impl StatusFolder {
+    /// For a worker's next test. A rank that is still in use writes its file again.
+    pub fn clear(&self) {
+        // The last test may have removed it.
+        let _ = std::fs::create_dir(self.0.path());
+        for file in self.files() {
+            let _ = std::fs::remove_file(file.path());
+        }
+    }
+
+    /// What the ranks say now, while the processes below `keeper` still run.
+    pub fn read(&self, keeper: Pid) -> Findings {
+        let (mut communicators, started) = (BTreeMap::<_, Communicator>::new(), Instant::now());
+        for file in self.files() {
+            let Some((id, rank)) = writer_of(&file) else { continue };
+            let communicator = communicators.entry(id.clone()).or_default();
+            communicator.present.insert(rank);
+            if started.elapsed() < FOR_READING {
+                let is_its_own = |read: &RankStatus| read.communicator == id && read.rank == rank;
+                communicator.statuses.extend(read_status(&file.path()).filter(is_its_own));
+            }
+        }
+        let members = tree::below(keeper, |_| true);
+        let live = members.iter().filter(|member| !member.is_dead());
+        Findings::of(&communicators, &live.map(|member| member.pid.as_raw_pid()).collect())
+    }
+
+    fn files(&self) -> impl Iterator<Item = DirEntry> {
+        // A link in the folder's place would lead to files that are not ours to remove.
+        let is_folder = self.0.path().symlink_metadata().is_ok_and(|found| found.is_dir());
+        let entries = self.0.path().read_dir().ok().filter(|_| is_folder).into_iter().flatten();
+        let is_status = |entry: &DirEntry| entry.file_name().as_encoded_bytes().ends_with(b".json");
+        entries.take(MOST_FILES).flatten().filter(is_status)
+    }
+}
+
+/// The communicator and the rank.
+fn writer_of(file: &DirEntry) -> Option<(String, u32)> {
+    let name = file.file_name();
+    let (communicator, rank) = name.to_str()?.strip_suffix(".json")?.rsplit_once('-')?;
+    Some((communicator.to_owned(), rank.parse().ok()?))
+}
+
+fn read_status(path: &Path) -> Option<RankStatus> {
+    // Opening a named pipe would otherwise wait for its writer.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
+    file.metadata().ok().filter(|found| found.is_file() && found.len() <= LARGEST_FILE)?;
+    let mut bytes = Vec::new();
+    file.take(LARGEST_FILE).read_to_end(&mut bytes).ok()?;
+    let status: RankStatus = serde_json::from_slice(&bytes).ok()?;
+    let is_sound = status.rank < status.ranks && status.ranks <= MOST_RANKS;
+    (status.version == VERSION && is_sound).then_some(status)
+}
