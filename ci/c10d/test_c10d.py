@@ -1,6 +1,7 @@
 """Runs PyTorch's own c10d suite, as its wheel ships it, against the commlib back end."""
 
 import atexit
+import fnmatch
 import inspect
 import multiprocessing
 import os
@@ -12,6 +13,18 @@ USUAL_WORLD_SIZE = 4
 # The suite skips its tests of partial groups in a world smaller than this.
 LARGE_WORLD_SIZE = 8
 
+# These run on the CPU and need no feature of another back end, but ask for one by name.
+# Gloo's sparse tensors and monitored_barrier are such features, so their tests stay closed.
+NAME_GATED_TESTS = [
+    "test_all_reduce_coalesced_*",
+    "test_all_to_all*",
+    "test_barrier_timeout_*",
+    "test_batch_isend_irecv_gloo*",
+    "test_batch_isend_irecv_op_list_err",
+    "test_grads_same_across_ranks_with_no_sync",
+    "test_scatter_object_list",
+]
+
 # The suite leaves temporary files behind, so all of them go here.
 temp_dir = tempfile.tempdir = tempfile.mkdtemp(prefix="c10d-")
 atexit.register(shutil.rmtree, temp_dir, ignore_errors=True)
@@ -21,6 +34,7 @@ os.environ.update(
     BACKEND=BACKEND,
     WORLD_SIZE=str(USUAL_WORLD_SIZE),
     TEMP_DIR=temp_dir,
+    INIT_METHOD=f"file://{temp_dir}/store",
     CUDA_VISIBLE_DEVICES="",
     OMP_NUM_THREADS="1",  # OpenMP's threads do not survive a fork.
 )
@@ -36,8 +50,22 @@ for feature in ("ddp", "gpu", "plugin", "subgroup"):
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
 
+def open_name_gates() -> None:
+    tests = vars(suite.DistributedTest._DistTestBase)
+    closed = [name for name, test in tests.items() if hasattr(test, "__unittest_skip__")]
+    for pattern in NAME_GATED_TESTS:
+        names = [name for name in fnmatch.filter(closed, pattern) if "cuda" not in name]
+        if not names:
+            raise LookupError(f"PyTorch's suite skips no test like {pattern}")
+        for name in names:
+            tests[name].__unittest_skip__ = False
+
+
+open_name_gates()
+
+
 class TestCommlib(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
-    def setUp(self):
+    def setUp(self) -> None:
         source = inspect.getsource(getattr(type(self), self._testMethodName))
         is_large = "@skip_if_small_worldsize" in source
         os.environ["WORLD_SIZE"] = str(LARGE_WORLD_SIZE if is_large else USUAL_WORLD_SIZE)
@@ -45,7 +73,7 @@ class TestCommlib(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
         # A spawned rank would spend seconds importing torch.
         self._start_processes(multiprocessing.get_context("fork").Process)
 
-    def _check_return_codes(self, fn, elapsed_time):
+    def _check_return_codes(self, fn: object, elapsed_time: float) -> None:
         super()._check_return_codes(fn, elapsed_time)
         # The suite overlooks a crash in any rank but the first.
         exit_codes = [process.exitcode for process in self.processes]

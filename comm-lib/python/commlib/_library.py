@@ -9,6 +9,7 @@ from pathlib import Path
 from torch.distributed import DistBackendError
 
 UNIQUE_ID_BYTES = 128
+_TIMEOUT = 8  # A value of ncclResult_t.
 
 _PACKAGE = Path(__file__).resolve().parent
 _DEFAULT_PATHS = [_PACKAGE / "libnccl.so", _PACKAGE / "../../../target/release/libnccl.so"]
@@ -58,8 +59,10 @@ class Library:
         self._functions["ncclGetLastError"].restype = c_char_p
 
     def call(self, name: str, *arguments: object) -> None:
-        if self._functions[name](*arguments) != 0:
+        if result := self._functions[name](*arguments):
             message = self._functions["ncclGetLastError"](None).decode(errors="replace")
+            if result == _TIMEOUT:
+                message = f"the group's timeout passed: {message}"
             raise DistBackendError(f"commlib: {message}")
 
 
