@@ -70,7 +70,8 @@ class Communicator:
         self._run(("commlibBarrier", ()))
 
     def all_reduce(self, tensor: Tensor, op: int) -> None:
-        self._run(("ncclAllReduce", (*_buffers(tensor, tensor, tensor), op)))
+        address = tensor.data_ptr()
+        self._run(("ncclAllReduce", (address, address, *_extent(tensor), op)))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self._run(("ncclBroadcast", (*_buffers(tensor, tensor, tensor), root)))

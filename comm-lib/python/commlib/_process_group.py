@@ -23,6 +23,9 @@ BACKEND_NAME = "commlib"
 # Closing ends our own waits at once. This bounds the wait for a user's callback.
 _CALLBACK_PATIENCE_SECONDS = 5.0
 
+# Asking an operation for its name is slow.
+_OP_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
 # One of torch's option classes, which share no base. None stands for its defaults.
 _Options = Any
 _Item = TypeVar("_Item")
@@ -70,8 +73,8 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start([self._comm.barrier], [], opts)
 
     def allreduce(self, tensors: Tensor | list[Tensor], opts: _Options = None) -> Work:
-        tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
-        return self.allreduce_coalesced([tensor], opts)
+        tensor = _only(tensors) if isinstance(tensors, list) else tensors
+        return self._start([_collectives.all_reduce(self._comm, tensor, _op(opts))], [tensor], opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: _Options = None) -> Work:
         jobs = [_collectives.all_reduce(self._comm, tensor, _op(opts)) for tensor in tensors]
@@ -174,20 +177,27 @@ class ProcessGroup(dist.ProcessGroup):
         raise NotImplementedError("commlib cannot receive from any source: name the sender")
 
     def _start(self, jobs: Sequence[Job], outputs: Sequence[Tensor], opts: _Options) -> Work:
-        work = Work(list(outputs), self._pool)
-
-        def task() -> None:
-            try:
-                for job in jobs:
-                    job()
-            except BaseException as error:
-                self._comm.close_after(error)
-                work.finish(error)
-            else:
-                work.finish()
-
-        self._lane.submit(task, inline_if_idle=not getattr(opts, "asyncOp", True))
+        if getattr(opts, "asyncOp", True) or not self._lane.take_if_idle():
+            queued = Work(list(outputs), self._pool)
+            self._lane.submit(lambda: queued.finish(self._run(jobs)))
+            return queued
+        try:
+            error = self._run(jobs)
+        finally:
+            self._lane.give_back()
+        work = Work(list(outputs), self._pool, succeeded=error is None)
+        if error is not None:
+            work.finish(error)
         return work
+
+    def _run(self, jobs: Sequence[Job]) -> BaseException | None:
+        try:
+            for job in jobs:
+                job()
+        except BaseException as error:
+            self._comm.close_after(error)
+            return error
+        return None
 
     def _close(self, reason: str) -> None:
         atexit.unregister(self.abort)
@@ -205,7 +215,7 @@ def _only(items: Sequence[_Item]) -> _Item:
 
 
 def _op(opts: _Options) -> str:
-    return "SUM" if opts is None else str(opts.reduceOp.op.name)
+    return "SUM" if opts is None else _OP_NAMES[int(opts.reduceOp.op)]
 
 
 def _root(opts: _Options) -> int:

@@ -65,23 +65,28 @@ class Lane:
         self._became_idle = threading.Condition(self._lock)
         self._queued: deque[Task] = deque()
         self._busy = False
+        self._is_watched = False
 
-    def submit(self, task: Task, *, inline_if_idle: bool = False) -> None:
+    def submit(self, task: Task) -> None:
         with self._lock:
             was_busy, self._busy = self._busy, True
-            if was_busy or not inline_if_idle:
-                self._queued.append(task)
-        if was_busy:
-            return
-        try:
-            if inline_if_idle:
-                task()
-        finally:
-            if self._keep_going():
-                self._pool.run(self._drain)
+            self._queued.append(task)
+        if not was_busy:
+            self._pool.run(self._drain)
+
+    def take_if_idle(self) -> bool:
+        """Lets the caller run something in turn on its own thread, until `give_back`."""
+        with self._lock:
+            was_busy, self._busy = self._busy, True
+        return not was_busy
+
+    def give_back(self) -> None:
+        if self._keep_going():
+            self._pool.run(self._drain)
 
     def wait_until_idle(self) -> None:
         with self._lock:
+            self._is_watched = True
             self._became_idle.wait_for(lambda: not self._busy)
 
     def _drain(self) -> None:
@@ -93,5 +98,6 @@ class Lane:
         with self._lock:
             if not self._queued:
                 self._busy = False
-                self._became_idle.notify_all()
+                if self._is_watched:
+                    self._became_idle.notify_all()
             return self._busy

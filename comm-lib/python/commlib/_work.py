@@ -9,19 +9,29 @@ from torch import Tensor
 
 from ._threads import Pool
 
+_Outcome = concurrent.futures.Future[BaseException | None]
+
+# Shared, since a future of its own would cost a small collective a quarter of its time.
+_SUCCEEDED: _Outcome = concurrent.futures.Future()
+_SUCCEEDED.set_result(None)
+
 
 class Work(dist.Work):
-    def __init__(self, outputs: list[Tensor], pool: Pool, source: int | None = None) -> None:
+    def __init__(
+        self, outputs: list[Tensor], pool: Pool, source: int | None = None, succeeded: bool = False
+    ) -> None:
         super().__init__()
         self._outputs = outputs
         self._pool = pool
         self._source = source
-        self._outcome: concurrent.futures.Future[BaseException | None] = concurrent.futures.Future()
+        self._outcome: _Outcome = _SUCCEEDED if succeeded else concurrent.futures.Future()
 
     def finish(self, error: BaseException | None = None) -> None:
         self._outcome.set_result(error)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._outcome is _SUCCEEDED:
+            return True
         try:
             # In torch, a timeout of zero means none.
             error = self._outcome.result(timeout.total_seconds() if timeout else None)
