@@ -35,6 +35,7 @@ os.environ.update(
     WORLD_SIZE=str(USUAL_WORLD_SIZE),
     TEMP_DIR=temp_dir,
     INIT_METHOD=f"file://{temp_dir}/store",
+    NCCL_SOCKET_IFNAME="lo",
     CUDA_VISIBLE_DEVICES="",
     OMP_NUM_THREADS="1",  # OpenMP's threads do not survive a fork.
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from . import _reductions
 from ._communicator import Communicator
@@ -20,7 +21,7 @@ from ._tensors import (
 Job = Callable[[], None]
 
 
-def all_reduce(comm: Communicator, tensor: Tensor, op: str) -> Job:
+def all_reduce(comm: Communicator, tensor: Tensor, op: ReduceOp) -> Job:
     check(tensor)
     reduction = _reductions.choose(op, tensor.dtype)
 
@@ -47,7 +48,7 @@ def broadcast(comm: Communicator, tensor: Tensor, root: int) -> Job:
     return job
 
 
-def reduce(comm: Communicator, tensor: Tensor, op: str, root: int) -> Job:
+def reduce(comm: Communicator, tensor: Tensor, op: ReduceOp, root: int) -> Job:
     check(tensor)
     comm.check_rank(root)
     reduction = _reductions.choose(op, tensor.dtype)
@@ -90,7 +91,7 @@ def all_gather_list(comm: Communicator, outputs: Sequence[Tensor], source: Tenso
     return even_job if _are_even(outputs) else uneven_job
 
 
-def reduce_scatter_tensor(comm: Communicator, output: Tensor, source: Tensor, op: str) -> Job:
+def reduce_scatter_tensor(comm: Communicator, output: Tensor, source: Tensor, op: ReduceOp) -> Job:
     check(output, source)
     check_count(source, comm.size * output.numel(), "the input of reduce_scatter")
     reduction = _reductions.choose(op, output.dtype)
@@ -104,14 +105,16 @@ def reduce_scatter_tensor(comm: Communicator, output: Tensor, source: Tensor, op
 
 
 def reduce_scatter_list(
-    comm: Communicator, output: Tensor, sources: Sequence[Tensor], op: str
+    comm: Communicator, output: Tensor, sources: Sequence[Tensor], op: ReduceOp
 ) -> Job:
     _check_parts(comm, sources, output)
     check_count(output, sources[comm.rank].numel(), "the output of reduce_scatter")
     reduction = _reductions.choose(op, output.dtype)
 
     def even_job() -> None:
-        reduce_scatter_tensor(comm, output, concatenate(sources), op)()
+        values = writable(output)
+        reduction.reduce_scatter(comm, values, concatenate(sources))
+        write_back(output, values)
 
     def uneven_job() -> None:
         own = concatenate([sources[comm.rank]])

@@ -1,8 +1,9 @@
 """One host communicator of the C library. Its tensors are dense, and their sizes are checked."""
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -23,7 +24,10 @@ NATIVE_TYPES = {
     torch.float32: 7,
     torch.float64: 8,
     torch.bfloat16: 9,
+    torch.float8_e4m3fn: 10,
+    torch.float8_e5m2: 11,
 }
+_SCALAR_HOST_IMMEDIATE = 1  # A value of ncclScalarResidence_t.
 
 _Call = tuple[str, tuple[int | None, ...]]
 
@@ -65,6 +69,19 @@ class Communicator:
     def check_rank(self, rank: int) -> None:
         if not 0 <= rank < self.size:
             raise ValueError(f"commlib: there is no rank {rank} among {self.size}")
+
+    @contextlib.contextmanager
+    def premultiplied_sum(self, factor: Tensor) -> Iterator[int]:
+        """An operation for tensors of the factor's type. After an error, `close` frees it."""
+        op = ctypes.c_int()
+        scalar = factor.data_ptr(), NATIVE_TYPES[factor.dtype], _SCALAR_HOST_IMMEDIATE
+        with self._handle_lock:
+            self._check_open()
+            self._library.call("ncclRedOpCreatePreMulSum", ctypes.byref(op), *scalar, self._handle)
+        yield op.value
+        with self._handle_lock:
+            if self._closed_because is None:
+                self._library.call("ncclRedOpDestroy", op, self._handle)
 
     def barrier(self) -> None:
         self._run(("commlibBarrier", ()))
@@ -110,12 +127,15 @@ class Communicator:
         self._library.call("ncclGroupStart")
         try:
             with self._handle_lock:
-                if self._closed_because is not None:
-                    raise DistBackendError(f"commlib: {self._closed_because}")
+                self._check_open()
                 for name, arguments in calls:
                     self._library.call(name, *arguments, self._handle, None)
         finally:
             self._library.call("ncclGroupEnd")
+
+    def _check_open(self) -> None:
+        if self._closed_because is not None:
+            raise DistBackendError(f"commlib: {self._closed_because}")
 
 
 def _transfer(function: str, tensor: Tensor, peer: int) -> _Call:

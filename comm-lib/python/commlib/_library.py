@@ -37,6 +37,8 @@ _QUICK_FUNCTIONS: dict[str, list[type]] = {
     "ncclScatter": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
     "ncclSend": [c_void_p, c_size_t, c_int, c_int, *_COMM_AND_STREAM],
     "ncclRecv": [c_void_p, c_size_t, c_int, c_int, *_COMM_AND_STREAM],
+    "ncclRedOpCreatePreMulSum": [POINTER(c_int), c_void_p, c_int, c_int, c_void_p],
+    "ncclRedOpDestroy": [c_int, c_void_p],
     "commlibBarrier": [*_COMM_AND_STREAM],
 }
 _WAITING_FUNCTIONS: dict[str, list[type]] = {

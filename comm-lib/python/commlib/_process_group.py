@@ -23,9 +23,6 @@ BACKEND_NAME = "commlib"
 # Closing ends our own waits at once. This bounds the wait for a user's callback.
 _CALLBACK_PATIENCE_SECONDS = 5.0
 
-# Asking an operation for its name is slow.
-_OP_NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-
 # One of torch's option classes, which share no base. None stands for its defaults.
 _Options = Any
 _Item = TypeVar("_Item")
@@ -214,8 +211,9 @@ def _only(items: Sequence[_Item]) -> _Item:
     return items[0]
 
 
-def _op(opts: _Options) -> str:
-    return "SUM" if opts is None else _OP_NAMES[int(opts.reduceOp.op)]
+def _op(opts: _Options) -> dist.ReduceOp:
+    op: dist.ReduceOp = (opts or dist.AllreduceOptions()).reduceOp
+    return op
 
 
 def _root(opts: _Options) -> int:

@@ -3,13 +3,17 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from ._communicator import NATIVE_TYPES, Communicator
-from ._tensors import blank, write_back
+from ._tensors import blank, check, write_back
+
+# Asking an operation for its name is slow.
+_OP_NAMES = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
 
 # The values of ncclRedOp_t.
 _NATIVE_OPS = {"SUM": 0, "PRODUCT": 1, "MAX": 2, "MIN": 3, "AVG": 4}
@@ -26,8 +30,28 @@ class Reduction(Protocol):
     def reduce_scatter(self, comm: Communicator, output: Tensor, source: Tensor) -> None: ...
 
 
+def choose(op: ReduceOp, dtype: torch.dtype) -> Reduction:
+    # Only the state that pickle uses shows the factor.
+    kind, factor = cast(tuple[int, float | Tensor | None], op.__getstate__())
+    if factor is None:
+        return _by_name(_OP_NAMES[int(kind)], dtype)
+    return _premultiplied(factor, dtype)
+
+
+def _premultiplied(factor: float | Tensor, dtype: torch.dtype) -> Reduction:
+    real = dtype.to_real()
+    if not real.is_floating_point or real not in NATIVE_TYPES:
+        raise ValueError(f"commlib does not support ReduceOp.PREMUL_SUM on {dtype}")
+    if isinstance(factor, Tensor):
+        check(factor)
+        if factor.is_complex():
+            raise ValueError("commlib: the factor of ReduceOp.PREMUL_SUM must be real")
+        factor = factor.item()
+    return _Premultiplied(torch.tensor(factor, dtype=torch.float64, device="cpu").to(real))
+
+
 @functools.cache
-def choose(op: str, dtype: torch.dtype) -> Reduction:
+def _by_name(op: str, dtype: torch.dtype) -> Reduction:
     if dtype == torch.bool:
         op = _LOGICAL_OPS.get(op, op)
     if op in _BITWISE_OPS and not dtype.is_floating_point and not dtype.is_complex:
@@ -53,6 +77,23 @@ class _Native:
 
     def reduce_scatter(self, comm: Communicator, output: Tensor, source: Tensor) -> None:
         comm.reduce_scatter(_real(output), _real(source), self.op)
+
+
+@dataclass(frozen=True)
+class _Premultiplied:
+    factor: Tensor
+
+    def all_reduce(self, comm: Communicator, tensor: Tensor) -> None:
+        with comm.premultiplied_sum(self.factor) as op:
+            _Native(op).all_reduce(comm, tensor)
+
+    def reduce(self, comm: Communicator, tensor: Tensor, root: int) -> None:
+        with comm.premultiplied_sum(self.factor) as op:
+            _Native(op).reduce(comm, tensor, root)
+
+    def reduce_scatter(self, comm: Communicator, output: Tensor, source: Tensor) -> None:
+        with comm.premultiplied_sum(self.factor) as op:
+            _Native(op).reduce_scatter(comm, output, source)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import time
 from datetime import timedelta
 
@@ -8,12 +9,16 @@ import torch.distributed as dist
 
 import commlib  # noqa: F401
 
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+
 # The server imports torch once for all ranks, and has no threads for a fork to lose.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "torch"])
 
 
-def _rank_main(body, rank, size, store_path):
+def _rank_main(body, rank, size, store_path, hosts):
+    if hosts:
+        os.environ["NCCL_HOSTID"] = hosts[rank]
     torch.set_num_threads(1)
     store = dist.FileStore(store_path, size)
     timeout = timedelta(seconds=20)
@@ -25,11 +30,15 @@ def _rank_main(body, rank, size, store_path):
 
 @pytest.fixture
 def run_ranks(tmp_path):
-    """Runs `body(rank)` in each process of a new group. Every one must succeed."""
+    """Runs `body(rank)` in each process of a new group. Every one must succeed.
 
-    def run(body, size):
+    `hosts` names the machine that each rank claims to be on.
+    """
+
+    def run(body, size, hosts=None):
+        store_path = str(tmp_path / "store")
         ranks = [
-            _CONTEXT.Process(target=_rank_main, args=(body, rank, size, str(tmp_path / "store")))
+            _CONTEXT.Process(target=_rank_main, args=(body, rank, size, store_path, hosts))
             for rank in range(size)
         ]
         for process in ranks:

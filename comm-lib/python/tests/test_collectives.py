@@ -158,7 +158,10 @@ def test_asynchronous_calls_return_early_and_keep_their_order(run_ranks):
 
 
 def refusals(rank):
+    halve, rotate = map(dist._make_nccl_premul_sum, [0.5, torch.tensor(1j)])
     for call, message in [
+        (lambda: dist.all_reduce(torch.tensor([2]), halve), "PREMUL_SUM on torch.int64"),
+        (lambda: dist.all_reduce(torch.tensor([2j]), rotate), "must be real"),
         (lambda: dist.all_reduce(torch.ones(2, device="meta")), "only CPU tensors"),
         (lambda: dist.all_reduce(torch.ones(2).to_sparse()), "does not support sparse"),
         (lambda: dist.all_reduce(torch.ones(2), ReduceOp.BOR), "BOR on torch.float32"),
