@@ -1,17 +1,27 @@
-//! Runs the sweep on a library and on NCCL, each setting in a process of its own, and compares.
+//! Decides what to measure on a library and on NCCL, and under which of NCCL's settings.
 
-use std::collections::BTreeMap;
-use std::fmt::Write;
-use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
-use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::time::Duration;
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::Sweep;
-use crate::point::{Mode, Point};
+use crate::operation::Operation;
+use crate::record::{Log, Side};
+use crate::sweep::Sweep;
+use crate::trial::{self, Trial};
+
+const PROCESS_SIZES: [u64; 3] = [1 << 10, 1 << 20, 64 << 20];
+const INIT_SAMPLES: usize = 3;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Section {
+    /// The sweep, with ranks as threads
+    Threads,
+    /// All-reduce between two processes, at 1 KiB, 1 MiB and 64 MiB
+    Processes,
+    /// The time to make a communicator, with ranks as threads
+    Init,
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,176 +30,110 @@ pub struct Options {
     /// NCCL 2.30 or later, which can run several ranks on one GPU
     #[arg(long, value_name = "FILE")]
     peer: PathBuf,
-    /// Values of NCCL_MAX_CTAS to try. The peer gets its best at each point
-    #[arg(long, value_delimiter = ',', default_value = "2,4,8,16,24,32,48,64")]
+    /// What to compare
+    #[arg(long, value_delimiter = ',', default_value = "threads,processes,init")]
+    sections: Vec<Section>,
+    /// Values of NCCL_MAX_CTAS to try. The peer gets its best at each point [default: 2,32,48 for
+    /// two ranks, 2,8,24 for up to four, 8,16 for up to eight]
+    #[arg(long, value_delimiter = ',')]
     peer_max_ctas: Vec<u32>,
-    /// Give up on a setting after this long without a result. Too many CTAs can deadlock NCCL
-    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
-    patience: u64,
-}
-
-struct Row {
-    ours: Point,
-    /// The peer's best time, and its `NCCL_MAX_CTAS`.
-    peer: (f64, u32),
-}
-
-impl Row {
-    fn speedup(&self) -> f64 {
-        self.peer.0 / self.ours.microseconds
-    }
+    /// More settings to try for the operations that NCCL makes of sends and receives, each with
+    /// the most CTAs. Spaces part the variables of one setting
+    #[arg(
+        long,
+        value_name = "NAME=VALUE",
+        value_delimiter = ',',
+        num_args = 0..,
+        default_value = "NCCL_P2P_NVL_CHUNKSIZE=131072"
+    )]
+    peer_p2p_settings: Vec<String>,
+    #[command(flatten)]
+    trial: trial::Options,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     options.sweep.validate()?;
     ensure!(options.peer.is_file(), "{} is not a file", options.peer.display());
-    let mut rows = Vec::new();
-    for &ranks in &options.sweep.ranks {
-        let (ours, finished) = sweep(options, &options.sweep.library, ranks, None)?;
-        ensure!(finished, "{} failed with {ranks} ranks", options.sweep.library.display());
-        let mut best: BTreeMap<(Mode, usize), (f64, u32)> = BTreeMap::new();
-        for &ctas in &options.peer_max_ctas {
-            let (points, finished) = sweep(options, &options.peer, ranks, Some(ctas))?;
-            let ending = if finished { "" } else { ", then it failed or stalled" };
-            eprintln!("peer, {ranks} ranks, NCCL_MAX_CTAS={ctas}: {} points{ending}", points.len());
-            for point in points {
-                let time = (point.microseconds, ctas);
-                let best = best.entry((point.mode, point.bytes)).or_insert(time);
-                *best = if time < *best { time } else { *best };
-            }
-        }
-        for ours in ours {
-            let peer = best.get(&(ours.mode, ours.bytes));
-            let peer = *peer.with_context(|| {
-                format!("the peer has no result for {ranks} ranks, {} bytes", ours.bytes)
-            })?;
-            rows.push(Row { ours, peer });
-        }
+    for variable in options.peer_p2p_settings.iter().flat_map(|setting| setting.split(' ')) {
+        ensure!(variable.contains('='), "--peer-p2p-settings: {variable:?} is not NAME=VALUE");
     }
-    print!("{}", report(&rows)?);
-    Ok(ExitCode::from(u8::from(rows.iter().any(|row| row.speedup() <= 1.0))))
-}
-
-/// The points that one process measured, and whether it ended well.
-fn sweep(
-    options: &Options,
-    library: &Path,
-    ranks: u32,
-    max_ctas: Option<u32>,
-) -> Result<(Vec<Point>, bool)> {
-    let mut child = Command::new(std::env::current_exe()?)
-        .args(["run", "--library"])
-        .arg(library)
-        .arg(format!("--ranks={ranks}"))
-        .arg(format!("--min-bytes={}", options.sweep.min_bytes))
-        .arg(format!("--max-bytes={}", options.sweep.max_bytes))
-        .envs(max_ctas.map(|ctas| ("NCCL_MAX_CTAS", ctas.to_string())))
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let (sender, lines) = channel();
-    let output = BufReader::new(child.stdout.take().expect("piped"));
-    std::thread::spawn(move || {
-        output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
-    });
-    let mut points = Vec::new();
-    loop {
-        match lines.recv_timeout(Duration::from_secs(options.patience)) {
-            // NCCL logs to standard output.
-            Ok(line) => points.extend(serde_json::from_str::<Point>(&line).ok()),
-            Err(RecvTimeoutError::Timeout) => break child.kill()?,
-            Err(RecvTimeoutError::Disconnected) => break,
-        }
+    let log = &mut Log::new(options.trial.save.as_deref())?;
+    let mut ranks = options.sweep.ranks.iter().map(|ranks| *ranks as usize);
+    if options.sections.contains(&Section::Threads) {
+        ranks.clone().try_for_each(|ranks| options.threads(ranks, log))?;
     }
-    Ok((points, child.wait()?.success()))
-}
-
-fn size_name(bytes: usize) -> String {
-    let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
-    let (unit, name) =
-        units.into_iter().find(|(unit, _)| bytes.is_multiple_of(*unit)).unwrap_or((1, "B"));
-    format!("{} {name}", bytes / unit)
-}
-
-fn report(rows: &[Row]) -> Result<String> {
-    let first = &rows.first().context("nothing was measured")?.ours;
-    let mut text = format!("{}. Microseconds a call; NCCL_MAX_CTAS in brackets.\n", first.gpu);
-    for mode in [Mode::Graph, Mode::Eager] {
-        let rows: Vec<_> = rows.iter().filter(|row| row.ours.mode == mode).collect();
-        let mut by_size: BTreeMap<usize, Vec<&Row>> = BTreeMap::new();
-        for row in &rows {
-            by_size.entry(row.ours.bytes).or_default().push(row);
-        }
-        let (&largest, largest_rows) = by_size.last_key_value().context("a mode is missing")?;
-        write!(text, "\n| {mode:?} |")?;
-        for row in largest_rows {
-            write!(text, " {} ranks | NCCL | ratio |", row.ours.ranks)?;
-        }
-        writeln!(text, "\n|---|{}", "--:|".repeat(3 * largest_rows.len()))?;
-        for (bytes, rows) in &by_size {
-            write!(text, "| {} |", size_name(*bytes))?;
-            for row in rows {
-                let (time, ctas) = row.peer;
-                write!(
-                    text,
-                    " {:.1} | {time:.1} ({ctas}) | {:.2} |",
-                    row.ours.microseconds,
-                    row.speedup()
-                )?;
-            }
-            text.push('\n');
-        }
-        let mean =
-            (rows.iter().map(|row| row.speedup().ln()).sum::<f64>() / rows.len() as f64).exp();
-        let least = rows.iter().map(|row| row.speedup()).fold(f64::INFINITY, f64::min);
-        writeln!(text, "\nGeometric mean {mean:.2}, least {least:.2}.")?;
-        for Row { ours, .. } in largest_rows {
-            let moved = (2 * ours.ranks * largest) as f64 / ours.microseconds / 1e3;
-            let (copy, size) = (ours.copy_gb_per_second, size_name(largest));
-            let share = 100.0 * moved / copy;
-            writeln!(
-                text,
-                "{size}, {} ranks: {moved:.0} GB/s, {share:.0}% of a copy's {copy:.0}.",
-                ours.ranks
-            )?;
-        }
+    if options.sections.contains(&Section::Processes) {
+        options.processes(log)?;
     }
-    Ok(text)
+    if options.sections.contains(&Section::Init) {
+        ranks.try_for_each(|ranks| options.init(ranks, log))?;
+    }
+    crate::report::print(&log.records, false)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_summary_is_worked_out_from_the_points() {
-        let row = |mode, bytes, microseconds, peer| Row {
-            ours: Point {
-                version: 1,
-                operation: "all_reduce".into(),
-                datatype: "float32".into(),
-                gpu: "GPU".into(),
-                ranks: 2,
-                bytes,
-                mode,
-                microseconds,
-                samples: vec![microseconds],
-                copy_gb_per_second: 2000.0,
-            },
-            peer: (peer, 16),
+impl Options {
+    /// From the fewest CTAs to the most. The defaults are NCCL's best for all-reduce on an H100,
+    /// where it deadlocks if the ranks' blocks do not all fit on the GPU together.
+    fn peer_settings(&self, ranks: usize) -> Vec<String> {
+        let mut ctas = match ranks {
+            _ if !self.peer_max_ctas.is_empty() => self.peer_max_ctas.clone(),
+            ..=2 => vec![2, 32, 48],
+            3..=4 => vec![2, 8, 24],
+            5..=8 => vec![8, 16],
+            _ => vec![2, 4],
         };
-        let rows = [
-            row(Mode::Graph, 1024, 2.0, 16.0),
-            row(Mode::Graph, 1_000_000, 4.0, 8.0),
-            row(Mode::Eager, 1024, 4.0, 2.0),
-        ];
-        let text = report(&rows).unwrap();
-        for line in [
-            "| 1 KiB | 2.0 | 16.0 (16) | 8.00 |",
-            "Geometric mean 4.00, least 2.00.",
-            "1000000 B, 2 ranks: 1000 GB/s, 50% of a copy's 2000.",
-            "Geometric mean 0.50, least 0.50.",
-        ] {
-            assert!(text.lines().any(|printed| printed == line), "{line} is not in\n{text}");
+        ctas.sort_unstable();
+        ctas.iter().map(|ctas| format!("NCCL_MAX_CTAS={ctas}")).collect()
+    }
+
+    fn trial(&self, side: Side, setting: &str, ranks: usize) -> Trial<'_> {
+        Trial { options: &self.trial, side, setting: setting.into(), ranks }
+    }
+
+    fn sweep_both(
+        &self,
+        sweep: &Sweep,
+        ranks: usize,
+        processes: bool,
+        log: &mut Log,
+    ) -> Result<()> {
+        self.trial(Side::Ours, "", ranks).sweep(sweep, processes, log)?;
+        let sweep = Sweep { library: self.peer.clone(), ..sweep.clone() };
+        for setting in self.peer_settings(ranks) {
+            self.trial(Side::Peer, &setting, ranks).sweep(&sweep, processes, log)?;
         }
+        Ok(())
+    }
+
+    fn threads(&self, ranks: usize, log: &mut Log) -> Result<()> {
+        self.sweep_both(&self.sweep, ranks, false, log)?;
+        let mut sweep = Sweep { library: self.peer.clone(), ..self.sweep.clone() };
+        sweep.operations.retain(|operation| operation.is_point_to_point());
+        if sweep.operations.is_empty() {
+            return Ok(());
+        }
+        let most_ctas = self.peer_settings(ranks).pop().expect("there is a default");
+        for setting in &self.peer_p2p_settings {
+            let trial = self.trial(Side::Peer, &format!("{most_ctas} {setting}"), ranks);
+            trial.sweep(&sweep, false, log)?;
+        }
+        Ok(())
+    }
+
+    fn processes(&self, log: &mut Log) -> Result<()> {
+        let (operations, sizes) = (vec![Operation::AllReduce], PROCESS_SIZES.to_vec());
+        self.sweep_both(&Sweep { operations, sizes, ..self.sweep.clone() }, 2, true, log)
+    }
+
+    fn init(&self, ranks: usize, log: &mut Log) -> Result<()> {
+        let ours = self.trial(Side::Ours, "", ranks);
+        // With the fewest CTAs, NCCL has the fewest channels to set up.
+        let peer = self.trial(Side::Peer, &self.peer_settings(ranks)[0], ranks);
+        ours.init(&self.sweep.library, false, log)?;
+        for _ in 0..INIT_SAMPLES {
+            ours.init(&self.sweep.library, true, log)?;
+            peer.init(&self.peer, true, log)?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-// Random inputs that any rank can work out for any other, and a float64 check of their sum.
+// Random inputs that any rank can work out for any other, and a float64 check of the outputs.
 
 using u64 = unsigned long long;
 
@@ -20,11 +20,20 @@ extern "C" __global__ void prepare(float* send, float* recv, u64 count, u64 seed
   }
 }
 
-extern "C" __global__ void count_wrong(const float* recv, u64 count, u64 seed, u64 ranks, u64* wrong) {
-  FOR_EACH(index, count) {
-    double sum = 0;
-    for (u64 rank = 0; rank < ranks; rank++) sum += sample(seed, rank, index);
-    // One rounding for each rank, of a partial sum that is at most the number of ranks.
-    if (!(fabs(recv[index] - sum) <= 6e-8 * ranks * ranks)) atomicAdd(wrong, 1);
+// The arguments from `pieces` to `offset` are the fields of `Expected`.
+extern "C" __global__ void count_wrong(const float* recv, u64 pieces, u64 count, u64 first_rank,
+                                       u64 summed, u64 offset, u64 seed, u64* wrong) {
+  // A copy is exact. A sum has one rounding for each rank, of at most the number of ranks.
+  double tolerance = summed == 1 ? 0 : 6e-8 * summed * summed;
+  u64 found = 0;
+  for (u64 piece = 0; piece < pieces; piece++) {
+    FOR_EACH(index, count) {
+      double sum = 0;
+      for (u64 term = 0; term < summed; term++) {
+        sum += sample(seed, first_rank + piece + term, offset + index);
+      }
+      found += !(fabs(recv[piece * count + index] - sum) <= tolerance);
+    }
   }
+  if (found) atomicAdd(wrong, found);
 }

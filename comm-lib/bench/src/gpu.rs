@@ -9,6 +9,7 @@ use cudarc::driver::{
     PushKernelArg,
 };
 
+use crate::operation::Expected;
 use crate::point::median;
 
 const GRID: LaunchConfig =
@@ -20,14 +21,17 @@ pub struct Gpu {
     count_wrong: CudaFunction,
 }
 
+pub fn context() -> Result<Arc<CudaContext>> {
+    // SAFETY: loading NVIDIA's library runs only its own initialisers.
+    ensure!(unsafe { cudarc::driver::sys::is_culib_present() }, "there is no CUDA driver");
+    CudaContext::new(0).context("opening GPU 0")
+}
+
 impl Gpu {
     pub fn open() -> Result<Self> {
-        // SAFETY: loading NVIDIA's libraries runs only their own initialisers.
-        unsafe {
-            ensure!(cudarc::driver::sys::is_culib_present(), "there is no CUDA driver");
-            ensure!(cudarc::nvrtc::sys::is_culib_present(), "libnvrtc was not found");
-        }
-        let context = CudaContext::new(0).context("opening GPU 0")?;
+        let context = context()?;
+        // SAFETY: loading NVIDIA's library runs only its own initialisers.
+        ensure!(unsafe { cudarc::nvrtc::sys::is_culib_present() }, "libnvrtc was not found");
         // SAFETY: each buffer is used on one stream only.
         unsafe { context.disable_event_tracking() };
         let module = context.load_module(cudarc::nvrtc::compile_ptx(include_str!("data.cu"))?)?;
@@ -81,15 +85,18 @@ impl<'a> Buffers<'a> {
         Ok(self.stream.synchronize()?)
     }
 
-    pub fn check(&mut self, count: usize, seed: usize, ranks: usize) -> Result<()> {
-        assert!(count <= self.recv.len());
+    pub fn check(&mut self, expected: Expected, seed: usize) -> Result<()> {
+        let Expected { pieces, count, first_rank, summed, offset } = expected;
+        let total = pieces * count;
+        assert!(total <= self.recv.len());
         let mut launch = self.stream.launch_builder(&self.gpu.count_wrong);
-        launch.arg(&self.recv).arg(&count).arg(&seed).arg(&ranks).arg(&mut self.wrong);
-        // SAFETY: the arguments are the kernel's, and the buffer holds `count` floats.
+        launch.arg(&self.recv).arg(&pieces).arg(&count).arg(&first_rank).arg(&summed).arg(&offset);
+        launch.arg(&seed).arg(&mut self.wrong);
+        // SAFETY: the arguments are the kernel's, and the buffer holds `total` floats.
         unsafe { launch.launch(GRID) }?;
         let wrong = self.stream.clone_dtoh(&self.wrong)?;
         self.stream.synchronize()?;
-        ensure!(wrong[0] == 0, "{} of {count} sums are wrong", wrong[0]);
+        ensure!(wrong[0] == 0, "{} of {total} elements are wrong", wrong[0]);
         Ok(())
     }
 }

@@ -6,19 +6,39 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use cudarc::driver::CudaStream;
 
+use crate::operation::{Operation, ROOT};
+
 const FLOAT32: c_int = 7;
 const SUM: c_int = 0;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct UniqueId([u8; 128]);
+pub struct UniqueId(pub [u8; 128]);
 
 type Handle = *mut c_void;
+type Stream = *mut c_void;
+
+// After the buffers, the count and the data type come a reduction, a root, both or neither.
+type Plain = unsafe extern "C" fn(u64, u64, usize, c_int, Handle, Stream) -> c_int;
+type WithOne = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Handle, Stream) -> c_int;
+type WithBoth = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, c_int, Handle, Stream) -> c_int;
+type Message = unsafe extern "C" fn(u64, usize, c_int, c_int, Handle, Stream) -> c_int;
 
 pub struct Library {
     get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
     init_rank: unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int) -> c_int,
-    all_reduce: unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Handle, *mut c_void) -> c_int,
+    all_reduce: WithOne,
+    broadcast: WithOne,
+    reduce: WithBoth,
+    all_gather: Plain,
+    reduce_scatter: WithOne,
+    all_to_all: Plain,
+    gather: WithOne,
+    scatter: WithOne,
+    send: Message,
+    recv: Message,
+    group_start: unsafe extern "C" fn() -> c_int,
+    group_end: unsafe extern "C" fn() -> c_int,
     destroy: unsafe extern "C" fn(Handle) -> c_int,
     last_error: unsafe extern "C" fn(Handle) -> *const c_char,
 }
@@ -26,6 +46,8 @@ pub struct Library {
 pub struct Comm<'a> {
     library: &'a Library,
     handle: Handle,
+    next: c_int,
+    previous: c_int,
 }
 
 impl Library {
@@ -38,6 +60,17 @@ impl Library {
                 get_unique_id: *file.get("ncclGetUniqueId")?,
                 init_rank: *file.get("ncclCommInitRank")?,
                 all_reduce: *file.get("ncclAllReduce")?,
+                broadcast: *file.get("ncclBroadcast")?,
+                reduce: *file.get("ncclReduce")?,
+                all_gather: *file.get("ncclAllGather")?,
+                reduce_scatter: *file.get("ncclReduceScatter")?,
+                all_to_all: *file.get("ncclAlltoAll")?,
+                gather: *file.get("ncclGather")?,
+                scatter: *file.get("ncclScatter")?,
+                send: *file.get("ncclSend")?,
+                recv: *file.get("ncclRecv")?,
+                group_start: *file.get("ncclGroupStart")?,
+                group_end: *file.get("ncclGroupEnd")?,
                 destroy: *file.get("ncclCommDestroy")?,
                 last_error: *file.get("ncclGetLastError")?,
             })
@@ -65,26 +98,52 @@ impl Library {
         let mut handle = std::ptr::null_mut();
         // SAFETY: the output is valid.
         let status = unsafe { (self.init_rank)(&mut handle, ranks as c_int, id, rank as c_int) };
-        self.checked("ncclCommInitRank", status).map(|()| Comm { library: self, handle })
+        self.checked("ncclCommInitRank", status)?;
+        let neighbour = |distance| ((rank + distance) % ranks) as c_int;
+        Ok(Comm { library: self, handle, next: neighbour(1), previous: neighbour(ranks - 1) })
     }
 }
 
 impl Comm<'_> {
     /// # Safety
-    /// Both addresses hold `count` floats until the stream has run the call.
-    pub unsafe fn sum(
+    /// Both addresses hold what the operation needs for `count` until the stream has run the call.
+    pub unsafe fn call(
         &self,
+        operation: Operation,
         send: u64,
         recv: u64,
         count: usize,
         stream: &CudaStream,
     ) -> Result<()> {
-        let Self { library, handle } = *self;
+        let Self { library, handle, next, previous } = *self;
+        let (stream, root) = (stream.cu_stream().cast(), ROOT as c_int);
         // SAFETY: the caller's promise.
         let status = unsafe {
-            (library.all_reduce)(send, recv, count, FLOAT32, SUM, handle, stream.cu_stream().cast())
+            let plain = |call: Plain| call(send, recv, count, FLOAT32, handle, stream);
+            let with = |call: WithOne, one| call(send, recv, count, FLOAT32, one, handle, stream);
+            match operation {
+                Operation::AllReduce => with(library.all_reduce, SUM),
+                Operation::Broadcast => with(library.broadcast, root),
+                Operation::Reduce => {
+                    (library.reduce)(send, recv, count, FLOAT32, SUM, root, handle, stream)
+                }
+                Operation::AllGather => plain(library.all_gather),
+                Operation::ReduceScatter => with(library.reduce_scatter, SUM),
+                Operation::AllToAll => plain(library.all_to_all),
+                Operation::Gather => with(library.gather, root),
+                Operation::Scatter => with(library.scatter, root),
+                Operation::SendRecv => {
+                    let statuses = [
+                        (library.group_start)(),
+                        (library.send)(send, count, FLOAT32, next, handle, stream),
+                        (library.recv)(recv, count, FLOAT32, previous, handle, stream),
+                        (library.group_end)(),
+                    ];
+                    statuses.into_iter().find(|status| *status != 0).unwrap_or(0)
+                }
+            }
         };
-        library.checked("ncclAllReduce", status)
+        library.checked("the call", status)
     }
 
     pub fn destroy(self) -> Result<()> {

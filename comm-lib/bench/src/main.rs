@@ -1,15 +1,24 @@
-//! Times float32 all-reduce in any library with NCCL's C interface, and checks what it computes.
+//! Times the operations of any library with NCCL's C interface, and checks what they compute.
 
+mod child;
 mod compare;
 mod gpu;
+mod init;
 mod library;
 mod measure;
+mod operation;
 mod point;
+mod protocols;
+mod record;
+mod report;
+mod run;
+mod sweep;
+mod team;
+mod trial;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -21,40 +30,15 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Measure one library, and print a line of JSON for each point
-    Run(Sweep),
-    /// Measure a library and NCCL, and print tables. Exit 1 if NCCL wins a point
+    Run(run::Options),
+    /// Time one library's first communicator, and print a line of JSON
+    Init(init::Options),
+    /// Measure a library and NCCL, and print tables. Exit 1 if a ratio is under 0.95
     Compare(compare::Options),
-}
-
-/// What to measure. Ranks are threads on GPU 0.
-#[derive(Args, Clone)]
-struct Sweep {
-    /// The library to load
-    #[arg(long, value_name = "FILE")]
-    library: PathBuf,
-    /// Numbers of ranks
-    #[arg(long, value_delimiter = ',', default_value = "2,4,8", value_parser = clap::value_parser!(u32).range(1..=32))]
-    ranks: Vec<u32>,
-    /// The smallest message; each next one is twice as long
-    #[arg(long, default_value_t = 1 << 10, value_parser = clap::value_parser!(u64).range(4..))]
-    min_bytes: u64,
-    /// The largest message
-    #[arg(long, default_value_t = 256 << 20)]
-    max_bytes: u64,
-}
-
-impl Sweep {
-    fn sizes(&self) -> Vec<usize> {
-        let doubling =
-            std::iter::successors(Some(self.min_bytes / 4 * 4), |bytes| bytes.checked_mul(2));
-        doubling.take_while(|bytes| *bytes <= self.max_bytes).map(|bytes| bytes as usize).collect()
-    }
-
-    fn validate(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(self.min_bytes <= self.max_bytes, "--min-bytes is more than --max-bytes");
-        anyhow::ensure!(self.library.is_file(), "{} is not a file", self.library.display());
-        Ok(())
-    }
+    /// Measure a library under each value of NCCL_PROTO, and print tables
+    Protocols(protocols::Options),
+    /// Print the tables from saved results. Exit 1 if a ratio is under 0.95
+    Report(report::Options),
 }
 
 fn main() -> ExitCode {
@@ -69,14 +53,29 @@ fn main() -> ExitCode {
         unsafe { std::env::set_var(name, value) };
     }
     let outcome = match Cli::parse().command {
-        Command::Run(sweep) => measure::run(&sweep).map(|()| ExitCode::SUCCESS),
+        Command::Run(options) => run::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Init(options) => init::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Compare(options) => compare::run(&options),
+        Command::Protocols(options) => protocols::run(&options),
+        Command::Report(options) => report::run(&options),
     };
     outcome.unwrap_or_else(|error| fail(&error))
 }
 
 /// Ends the process from any thread: the other ranks would wait for this one for ever.
 fn fail(error: &anyhow::Error) -> ! {
-    eprintln!("error: {error:#}");
+    // In one write, since other ranks' processes may be failing too.
+    let line = format!("error: {error:#}\n");
+    eprint!("{line}");
     std::process::exit(2)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_options_do_not_clash() {
+        super::Cli::command().debug_assert();
+    }
 }

@@ -1,100 +1,79 @@
-//! Times one library: a thread for each rank, in step with each other.
-
-use std::sync::{Barrier, Mutex};
+//! Times and checks a sweep on one rank, in step with the others.
 
 use anyhow::{Context, Result};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
-use crate::Sweep;
 use crate::gpu::{Buffers, Gpu, Timer};
-use crate::library::{Comm, Library};
-use crate::point::{Mode, Point, median};
+use crate::library::{Comm, Library, UniqueId};
+use crate::point::{Mode, Point, median, name};
+use crate::sweep::{Case, Sweep};
+use crate::team::Team;
 
-const SAMPLES: usize = 7;
+/// What rank 0 writes to standard output once all ranks have joined, if this variable is set.
+pub const READY: &str = "COMM_BENCH_READY";
 
-/// Fewer calls in a sample of large messages, where each takes long enough to time well.
-fn calls_per_sample(bytes: usize) -> usize {
-    if bytes <= 16 << 20 { 50 } else { 10 }
+/// What the ranks of one communicator have in common.
+pub struct Job<'a> {
+    pub sweep: &'a Sweep,
+    pub library: &'a Library,
+    pub gpu: &'a Gpu,
+    pub id: UniqueId,
+    pub ranks: usize,
+    pub processes: bool,
+    /// Only rank 0 needs it.
+    pub copy_gb_per_second: f64,
 }
 
-pub fn run(sweep: &Sweep) -> Result<()> {
-    sweep.validate()?;
-    let (library, gpu) = (Library::open(&sweep.library)?, Gpu::open()?);
-    let (gpu_name, copy_gb_per_second) = (gpu.context.name()?, gpu.copy_bandwidth()?);
-    let sizes = sweep.sizes();
-    for ranks in sweep.ranks.iter().map(|ranks| *ranks as usize) {
-        let id = library.unique_id()?;
-        let team = Team { ranks, barrier: Barrier::new(ranks), slowest: Mutex::new(0.0) };
-        let run_rank = |rank| {
-            let buffers = Buffers::new(&gpu, sweep.max_bytes as usize / 4)?;
-            let timer = Timer::new(&buffers.stream)?;
-            let mut me = Rank {
-                rank,
-                team: &team,
-                comm: library.join(id, rank, ranks)?,
-                buffers,
-                timer,
-                seed: 0,
-            };
-            for mode in [Mode::Graph, Mode::Eager] {
-                for &bytes in &sizes {
-                    let samples = me
-                        .measure(bytes, mode)
-                        .with_context(|| format!("{bytes} bytes, {mode:?}"))?;
-                    if rank == 0 {
-                        let point = Point {
-                            version: 1,
-                            operation: "all_reduce".into(),
-                            datatype: "float32".into(),
-                            gpu: gpu_name.clone(),
-                            ranks,
-                            bytes,
-                            mode,
-                            microseconds: median(&samples),
-                            samples,
-                            copy_gb_per_second,
-                        };
-                        println!("{}", serde_json::to_string(&point)?);
-                    }
-                }
+impl Job<'_> {
+    /// Rank 0 prints the points.
+    pub fn run_rank(&self, rank: usize, team: &dyn Team) -> Result<()> {
+        let Self { ranks, processes, copy_gb_per_second, .. } = *self;
+        let (gpu, cases) = (self.gpu.context.name()?, self.sweep.cases(ranks));
+        let largest = cases.iter().map(|case| case.bytes / 4).max().unwrap_or(1);
+        let buffers = Buffers::new(self.gpu, largest)?;
+        let timer = Timer::new(&buffers.stream)?;
+        let comm = self.library.join(self.id, rank, ranks)?;
+        let mut me = Rank { job: self, rank, team, comm, buffers, timer, seed: 0 };
+        team.wait()?;
+        if rank == 0 && std::env::var_os(READY).is_some() {
+            println!("{READY}");
+        }
+        for case @ Case { operation, mode, bytes } in cases {
+            let place = || format!("{}, {bytes} bytes, {}", name(&operation), name(&mode));
+            let (samples, calls) = me.measure(case).with_context(place)?;
+            if rank == 0 {
+                let point = Point {
+                    version: 1,
+                    operation,
+                    datatype: "float32".into(),
+                    gpu: gpu.clone(),
+                    ranks,
+                    processes,
+                    bytes,
+                    mode,
+                    microseconds: median(&samples),
+                    samples,
+                    calls,
+                    traffic_bytes: operation.traffic(bytes, ranks),
+                    copy_gb_per_second,
+                };
+                println!("{}", serde_json::to_string(&point)?);
             }
-            me.comm.destroy()
-        };
-        std::thread::scope(|scope| {
-            for rank in 0..ranks {
-                let context = move || format!("rank {rank} of {ranks}");
-                scope.spawn(move || {
-                    run_rank(rank).with_context(context).unwrap_or_else(|error| crate::fail(&error))
-                });
-            }
-        });
+        }
+        me.comm.destroy()
     }
-    Ok(())
-}
 
-struct Team {
-    ranks: usize,
-    barrier: Barrier,
-    slowest: Mutex<f64>,
-}
-
-impl Team {
-    fn slowest(&self, own: f64) -> f64 {
-        let shared = || self.slowest.lock().expect("no rank panics");
-        self.barrier.wait();
-        *shared() = 0.0;
-        self.barrier.wait();
-        let mut slowest = shared();
-        *slowest = slowest.max(own);
-        drop(slowest);
-        self.barrier.wait();
-        *shared()
+    /// Slow calls time well in small numbers. Processes need a sample of many time slices.
+    fn calls_per_sample(&self, microseconds_a_call: f64) -> usize {
+        let sample_microseconds = if self.processes { 40e3 } else { 4e3 };
+        ((sample_microseconds / microseconds_a_call) as usize).clamp(2, 50)
     }
 }
 
 struct Rank<'a> {
+    job: &'a Job<'a>,
     rank: usize,
-    team: &'a Team,
+    team: &'a dyn Team,
     comm: Comm<'a>,
     buffers: Buffers<'a>,
     timer: Timer,
@@ -102,20 +81,26 @@ struct Rank<'a> {
 }
 
 impl Rank<'_> {
+    /// The samples, and the number of calls in each.
+    ///
     /// The barriers keep everything that can wait for a whole GPU away from spinning kernels.
-    fn measure(&mut self, bytes: usize, mode: Mode) -> Result<Vec<f64>> {
-        let (count, calls) = (bytes / 4, calls_per_sample(bytes));
+    fn measure(&mut self, Case { operation, mode, bytes }: Case) -> Result<(Vec<f64>, usize)> {
+        let count = operation.count(bytes, self.job.ranks);
         let (stream, (send, recv)) = (self.buffers.stream.clone(), self.buffers.addresses());
         let queue_calls = |calls| {
             // SAFETY: the buffers hold the largest size, and outlive the stream's work.
-            (0..calls).try_for_each(|_| unsafe { self.comm.sum(send, recv, count, &stream) })
+            let call = |_| unsafe { self.comm.call(operation, send, recv, count, &stream) };
+            (0..calls).try_for_each(call)
         };
 
         // NCCL connects its ranks in the first call that needs it.
-        self.team.barrier.wait();
+        self.team.wait()?;
         queue_calls(1)?;
         stream.synchronize()?;
-        self.team.barrier.wait();
+        self.team.wait()?;
+        // The better of two, so that one late thread does not shorten the samples.
+        let two_calls = || self.team.slowest(self.timer.microseconds(|| queue_calls(2))?);
+        let calls = self.job.calls_per_sample(two_calls()?.min(two_calls()?) / 2.0);
         let graph = match mode {
             Mode::Eager => None,
             Mode::Graph => {
@@ -132,17 +117,19 @@ impl Rank<'_> {
             || graph.as_ref().map_or_else(|| queue_calls(calls), |graph| Ok(graph.launch()?));
 
         let mut samples = Vec::new();
-        for _ in 0..SAMPLES {
+        for _ in 0..self.job.sweep.samples {
             self.seed += 1;
-            self.buffers.prepare(count, self.seed, self.rank)?;
-            self.team.barrier.wait();
+            self.buffers.prepare(bytes / 4, self.seed, self.rank)?;
+            self.team.wait()?;
             // The untimed pass brings the ranks into step, so that thread wake-ups are not timed.
             queue_sample()?;
             let own = self.timer.microseconds(queue_sample)?;
-            samples.push(self.team.slowest(own) / calls as f64);
-            self.buffers.check(count, self.seed, self.team.ranks)?;
+            samples.push(self.team.slowest(own)? / calls as f64);
+            if let Some(expected) = operation.expected(count, self.rank, self.job.ranks) {
+                self.buffers.check(expected, self.seed)?;
+            }
         }
-        self.team.barrier.wait();
-        Ok(samples)
+        self.team.wait()?;
+        Ok((samples, calls))
     }
 }

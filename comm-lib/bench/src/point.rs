@@ -1,8 +1,12 @@
-//! One line of the benchmark's output.
+//! The lines of JSON that a measuring process prints.
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+use crate::operation::Operation;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     Graph,
@@ -13,22 +17,41 @@ pub enum Mode {
 pub struct Point {
     /// Of this format.
     pub version: u32,
-    pub operation: String,
+    pub operation: Operation,
     pub datatype: String,
     pub gpu: String,
     pub ranks: usize,
+    /// Whether the ranks were processes rather than threads.
+    pub processes: bool,
+    /// Of a rank's larger buffer.
     pub bytes: usize,
     pub mode: Mode,
     /// The median of the samples.
     pub microseconds: f64,
     /// Microseconds for one call, on the slowest rank.
     pub samples: Vec<f64>,
+    /// In each sample.
+    pub calls: usize,
+    /// The least that a call must read and write, over all ranks.
+    pub traffic_bytes: usize,
     /// What a copy within the GPU moves, reads plus writes.
     pub copy_gb_per_second: f64,
+}
+
+/// The time from asking for an id until every rank had its communicator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InitTime {
+    pub ranks: usize,
+    pub init_milliseconds: f64,
 }
 
 pub fn median(samples: &[f64]) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     sorted[sorted.len() / 2]
+}
+
+/// A value's spelling on the command line and in JSON.
+pub fn name(value: &impl clap::ValueEnum) -> String {
+    value.to_possible_value().expect("no value is skipped").get_name().into()
 }

@@ -1,0 +1,110 @@
+use super::*;
+use crate::operation::Operation;
+use crate::point::{InitTime, Mode, Point};
+use crate::record::Outcome;
+
+/// Through JSON, as from a saved file.
+fn record(side: Side, setting: &str, outcome: Outcome) -> Record {
+    let line = serde_json::to_string(&Record { side, setting: setting.into(), outcome }).unwrap();
+    serde_json::from_str(&line).unwrap()
+}
+
+fn point(side: Side, setting: &str, bytes: usize, microseconds: f64) -> Record {
+    let point = Point {
+        version: 1,
+        operation: Operation::AllReduce,
+        datatype: "float32".into(),
+        gpu: "GPU".into(),
+        ranks: 2,
+        processes: false,
+        bytes,
+        mode: Mode::Graph,
+        microseconds,
+        samples: vec![microseconds],
+        calls: 50,
+        traffic_bytes: Operation::AllReduce.traffic(bytes, 2),
+        copy_gb_per_second: 2000.0,
+    };
+    record(side, setting, Outcome::Point(point))
+}
+
+fn pair(bytes: usize, ours: f64, peer: f64) -> Vec<Record> {
+    vec![point(Side::Ours, "", bytes, ours), point(Side::Peer, "NCCL_MAX_CTAS=16", bytes, peer)]
+}
+
+fn assert_prints(records: &[Record], lines: &[&str]) {
+    let text = tables::render(&Results::new(records), false);
+    for line in lines {
+        assert!(text.lines().any(|printed| printed == *line), "{line} is not in\n{text}");
+    }
+}
+
+#[test]
+fn the_summary_is_worked_out_from_the_peers_best_points() {
+    let mut records = [pair(1024, 2.0, 16.0), pair(1_000_000, 4.0, 9.0)].concat();
+    records.push(point(Side::Peer, "NCCL_MAX_CTAS=8", 1024, 17.0));
+    records.push(point(Side::Peer, "NCCL_MAX_CTAS=8", 1_000_000, 8.0));
+    let lines = [
+        "| all_reduce | 4.00 | 2.00 | 1000000 B, 2 ranks | none | none | none |",
+        "| 1 KiB | 2.0 | 16.0 (16) | 8.00 |",
+        "| 1000000 B | 4.0 | 8.0 (8) | 2.00 |",
+        "1000000 B: 2 ranks 1000 GB/s, 50% of a copy's 2000.",
+    ];
+    assert_prints(&records, &lines);
+}
+
+#[test]
+fn a_point_that_the_peer_lacks_is_shown_and_not_counted() {
+    let mut records = pair(1024, 2.0, 6.0);
+    records.push(point(Side::Ours, "", 4096, 5.0));
+    let summary = "| all_reduce | 3.00 (1 missing) | 3.00 | 1 KiB, 2 ranks | none | none | none |";
+    assert_prints(&records, &[summary, "| 4 KiB | 5.0 | none | none |"]);
+}
+
+#[test]
+fn a_later_point_replaces_an_earlier_one() {
+    let records = [pair(1024, 1.0, 1.0), pair(1024, 2.0, 6.0)].concat();
+    assert_prints(&records, &["| 1 KiB | 2.0 | 6.0 (16) | 3.00 |"]);
+}
+
+#[test]
+fn processes_stay_out_of_the_summary() {
+    let mut records = pair(1024, 1.0, 100.0);
+    for record in &mut records {
+        let Outcome::Point(point) = &mut record.outcome else { unreachable!() };
+        point.processes = true;
+    }
+    records.extend(pair(1024, 2.0, 6.0));
+    let summary = "| all_reduce | 3.00 | 3.00 | 1 KiB, 2 ranks | none | none | none |";
+    assert_prints(&records, &[summary, "| 1 KiB | 1.0 | 100.0 (16) | 100.00 |"]);
+}
+
+#[test]
+fn init_times_are_medians() {
+    let times = [(Side::Ours, 90.0), (Side::Ours, 10.0), (Side::Ours, 20.0), (Side::Peer, 50.0)];
+    let records = times.map(|(side, init_milliseconds)| {
+        record(side, "", Outcome::Init(InitTime { ranks: 4, init_milliseconds }))
+    });
+    assert_prints(&records, &["| 4 ranks | 20.0 | 50.0 | 2.50 |"]);
+}
+
+#[test]
+fn protocols_stand_side_by_side() {
+    let records = [("NCCL_PROTO=Simple", 2.0), ("NCCL_PROTO=LL", 3.0)]
+        .map(|(setting, time)| point(Side::Protocol, setting, 256, time));
+    assert_prints(&records, &["| 256 B | 3.00 | none | **2.00** |"]);
+}
+
+#[test]
+fn a_slow_point_or_our_own_failure_does_not_pass() {
+    let verdict = |records: &[Record]| passes(&Results::new(records)).ok();
+    let with_failure = |side| {
+        let failure = record(side, "", Outcome::Failure { failure: "stalled".into() });
+        [pair(1024, 1.0, 2.0), vec![failure]].concat()
+    };
+    assert_eq!(verdict(&pair(1024, 100.0, 95.0)), Some(true));
+    assert_eq!(verdict(&pair(1024, 100.0, 94.0)), Some(false));
+    assert_eq!(verdict(&with_failure(Side::Peer)), Some(true));
+    assert_eq!(verdict(&with_failure(Side::Ours)), None);
+    assert_eq!(verdict(&[point(Side::Ours, "", 1024, 1.0)]), None);
+}

@@ -1,0 +1,96 @@
+//! Starts the ranks that measure one library, as threads or as processes.
+
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::child;
+use crate::gpu::Gpu;
+use crate::library::{Library, UniqueId};
+use crate::measure::Job;
+use crate::sweep::Sweep;
+use crate::team::{Processes, Threads};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    sweep: Sweep,
+    /// Make each rank a process instead of a thread
+    #[arg(long)]
+    processes: bool,
+    /// Be this rank of the process that is at the other end of standard input
+    #[arg(long, hide = true, requires = "processes")]
+    follow_as: Option<usize>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let Options { ref sweep, processes, follow_as } = *options;
+    sweep.validate()?;
+    let (library, gpu) = (&Library::open(&sweep.library)?, &Gpu::open()?);
+    let job = |id, ranks: u32, copy_gb_per_second| {
+        let ranks = ranks as usize;
+        Job { sweep, library, gpu, id, ranks, processes, copy_gb_per_second }
+    };
+    if let Some(rank) = follow_as {
+        let mut leader = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+        let mut id = UniqueId([0; 128]);
+        leader.read_exact(&mut id.0).context("reading the id")?;
+        let job = job(id, sweep.ranks[0], f64::NAN);
+        run_or_fail(rank, job.ranks, || job.run_rank(rank, &Processes::Follower(leader)));
+        return Ok(());
+    }
+    let copy_gb_per_second = gpu.copy_bandwidth()?;
+    for &ranks in &sweep.ranks {
+        let job = job(library.unique_id()?, ranks, copy_gb_per_second);
+        if processes {
+            lead_processes(&job)?;
+        } else {
+            let team = Threads::new(job.ranks);
+            on_threads(job.ranks, |rank| job.run_rank(rank, &team));
+        }
+    }
+    Ok(())
+}
+
+pub fn on_threads(ranks: usize, run_rank: impl Fn(usize) -> Result<()> + Sync) {
+    std::thread::scope(|scope| {
+        for rank in 0..ranks {
+            let run_rank = &run_rank;
+            scope.spawn(move || run_or_fail(rank, ranks, || run_rank(rank)));
+        }
+    });
+}
+
+fn run_or_fail(rank: usize, ranks: usize, run_rank: impl FnOnce() -> Result<()>) {
+    if let Err(error) = run_rank() {
+        crate::fail(&error.context(format!("rank {rank} of {ranks}")));
+    }
+}
+
+/// This process is rank 0, so the id's creator outlives the joining.
+fn lead_processes(job: &Job) -> Result<()> {
+    let (mut followers, mut watchers) = (Vec::new(), Vec::new());
+    for rank in 1..job.ranks {
+        let (mut near, far) = UnixStream::pair()?;
+        near.write_all(&job.id.0)?;
+        let mut process = child::command("run")?
+            .args(job.sweep.arguments(job.ranks))
+            .args(["--processes", &format!("--follow-as={rank}")])
+            .stdin(OwnedFd::from(far))
+            .spawn()?;
+        followers.push(near);
+        // Rank 0 may be waiting on the GPU, where it would not see a socket close.
+        watchers.push(std::thread::spawn(move || match process.wait() {
+            Ok(status) if status.success() => {}
+            Ok(status) => crate::fail(&anyhow!("rank {rank} ended with {status}")),
+            Err(error) => crate::fail(&error.into()),
+        }));
+    }
+    run_or_fail(0, job.ranks, || job.run_rank(0, &Processes::Leader(followers)));
+    for watcher in watchers {
+        watcher.join().expect("a watcher does not panic");
+    }
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! Measures one library under one setting, in processes that may stall or fail.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::child;
+use crate::measure::READY;
+use crate::point::name;
+use crate::record::{Log, Outcome, Record, Side};
+use crate::sweep::Sweep;
+
+/// Starting may include compiling kernels.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// Give up on an operation after this long without a point, and go on with the next
+    #[arg(long, value_name = "SECONDS", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..))]
+    patience: u32,
+    /// Write each result here as it arrives, for `report`
+    #[arg(long, value_name = "FILE")]
+    pub save: Option<PathBuf>,
+}
+
+pub struct Trial<'a> {
+    pub options: &'a Options,
+    pub side: Side,
+    pub setting: String,
+    pub ranks: usize,
+}
+
+impl Trial<'_> {
+    pub fn sweep(&self, sweep: &Sweep, processes: bool, log: &mut Log) -> Result<()> {
+        // Only the peer is expected to stall, and ours may compile a kernel on its first use.
+        let factor = if self.side == Side::Ours { 4 } else { 1 };
+        let patience = Duration::from_secs(self.options.patience.into()) * factor;
+        let title = format!("{} {}", self.ranks, if processes { "processes" } else { "ranks" });
+        let (start, mut left) = (Instant::now(), sweep.clone());
+        while !left.cases(self.ranks).is_empty() {
+            let mut command = self.command("run")?;
+            command.args(left.arguments(self.ranks)).args(processes.then_some("--processes"));
+            let (mut joined, mut points) = (false, 0);
+            let ending = child::watch(command.env(READY, "1"), START_PATIENCE, |line| {
+                if line == READY {
+                    joined = true;
+                    // The first call makes the connections.
+                    return Ok(Some(2 * patience));
+                }
+                let Ok(point) = serde_json::from_str(line) else { return Ok(None) };
+                points += 1;
+                log.add(self.record(Outcome::Point(point))).map(|()| Some(patience))
+            })?;
+            let Some(ending) = ending else { break };
+            let Some(case) = left.cases(self.ranks).get(points).copied().filter(|_| joined) else {
+                let place = if joined { "end" } else { "start" };
+                self.failed(format!("{title}: {ending} at the {place}"), log)?;
+                break;
+            };
+            let (operation, mode) = (name(&case.operation), name(&case.mode));
+            let place = format!("{operation}, {mode}, {} bytes", case.bytes);
+            self.failed(format!("{title}: {ending} in {place}"), log)?;
+            let later = left.operations.into_iter().skip_while(|other| *other != case.operation);
+            left.operations = later.skip(1).collect();
+        }
+        eprintln!("{}: {title} took {:.1?}", self.label(), start.elapsed());
+        Ok(())
+    }
+
+    /// One fresh process. An untimed one only warms the caches.
+    pub fn init(&self, library: &Path, timed: bool, log: &mut Log) -> Result<()> {
+        let mut command = self.command("init")?;
+        command.arg("--library").arg(library).arg(format!("--ranks={}", self.ranks));
+        let ending = child::watch(&mut command, START_PATIENCE, |line| {
+            let Ok(time) = serde_json::from_str(line) else { return Ok(None) };
+            if timed {
+                log.add(self.record(Outcome::Init(time)))?;
+            }
+            Ok(Some(Duration::from_secs(self.options.patience.into())))
+        })?;
+        ending.map_or(Ok(()), |how| self.failed(format!("{} ranks: init {how}", self.ranks), log))
+    }
+
+    fn command(&self, subcommand: &str) -> Result<Command> {
+        let mut command = child::command(subcommand)?;
+        command.envs(self.setting.split(' ').filter_map(|variable| variable.split_once('=')));
+        Ok(command)
+    }
+
+    fn record(&self, outcome: Outcome) -> Record {
+        Record { side: self.side, setting: self.setting.clone(), outcome }
+    }
+
+    fn label(&self) -> String {
+        self.side.label(&self.setting)
+    }
+
+    fn failed(&self, failure: String, log: &mut Log) -> Result<()> {
+        eprintln!("{}: {failure}", self.label());
+        log.add(self.record(Outcome::Failure { failure }))
+    }
+}
