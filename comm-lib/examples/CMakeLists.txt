@@ -24,7 +24,7 @@ endfunction()
 
 function(example_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "COMM_BACKEND=host")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "COMM_BACKEND=host;NCCL_SOCKET_IFNAME=lo")
 endfunction()
 
 enable_testing()
@@ -42,6 +42,15 @@ example(collectives)
 foreach(operation all_reduce broadcast reduce all_gather reduce_scatter all_to_all gather scatter)
   example_test(${operation} collectives ${operation})
 endforeach()
+
+example(subgroups)
+example_test(split_and_shrink subgroups)
+
+example(launched)
+example_test(launched_alone ${CMAKE_COMMAND} -E env RANK=0 WORLD_SIZE=1 $<TARGET_FILE:launched>)
+
+example(ping_pong)
+example_test(log_of_1000_messages ${CMAKE_COMMAND} -E env NCCL_DEBUG=INFO $<TARGET_FILE:ping_pong> 1000)
 
 example(errors)
 foreach(case bad_arguments spoiled_group disagreement timeout abort)

@@ -239,10 +239,11 @@ fn groups_of_other_shapes(comm: &Communicator) {
     // More than a launch holds goes in rounds, so the other side must keep within those.
     let order: Vec<_> =
         [0..32, 40..72, 32..40, 72..80].into_iter().flatten().map(|index| calls[index]).collect();
-    memory.together(|| match rank {
-        0 => memory.queue(&calls).unwrap(),
-        _ => order.iter().for_each(|call| memory.queue(&[*call]).unwrap()),
-    });
+    let queue = || match rank {
+        0 => memory.queue(&calls),
+        _ => order.iter().try_for_each(|call| memory.queue(&[*call])),
+    };
+    memory.together(queue).unwrap();
     assert!(memory.read(total..2 * total) == data.of::<u8>(peer, 0..total));
 }
 
@@ -275,14 +276,11 @@ fn cuda_flags_never_run_ahead_of_their_data() {
                 Operation::Send { peer: (rank + 1) % 3 },
                 Operation::Recv { peer: (rank + 2) % 3 },
             ];
-            memory.together(|| {
-                for _ in 0..LAPS {
-                    memory.queue(&pass.map(|operation| call(operation, held, passed))).unwrap();
-                    memory
-                        .queue(&[call(Operation::AllReduce { op: ReduceOp::Sum }, passed, held)])
-                        .unwrap();
-                }
-            });
+            let lap = |_| {
+                memory.queue(&pass.map(|operation| call(operation, held, passed)))?;
+                memory.queue(&[call(Operation::AllReduce { op: ReduceOp::Sum }, passed, held)])
+            };
+            memory.together(|| (0..LAPS).try_for_each(lap)).unwrap();
             let sum =
                 |index| (0..3).map(|rank| data.at::<u32>(rank, index)).fold(0, u32::wrapping_add);
             let expected: Vec<_> = (0..COUNT)

@@ -221,12 +221,15 @@ fn a_killed_rank_is_an_error_on_other_machines() {
 #[test]
 fn a_forked_child_does_not_hide_its_parents_death() {
     let failed = on_processes(&on("ab", &config(Backend::Host)), |comm| {
-        comm.barrier().unwrap();
+        let mut processes = [0; 2];
+        comm.all_gather(&[std::process::id() as i32], &mut processes).unwrap();
         if comm.rank() == 1 {
-            // SAFETY: the child only sleeps and ends.
+            // SAFETY: the child only waits for rank 0 to end, and then ends too.
             unsafe {
                 if libc::fork() == 0 {
-                    libc::sleep(2);
+                    while libc::kill(processes[0], 0) == 0 {
+                        libc::usleep(10_000);
+                    }
                     libc::_exit(0);
                 }
             }

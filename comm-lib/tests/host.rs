@@ -224,7 +224,7 @@ fn members(child: &Communicator, parent: &Communicator) -> Vec<u32> {
     let mut members = vec![0; child.size()];
     child.all_gather(&[parent.rank() as u32], &mut members).unwrap();
     let mut test = Conformance::new(child, 300_000);
-    (0..20).for_each(|_| test.any_case(300_000));
+    (0..20).for_each(|_| test.any_case(300_000).unwrap());
     members
 }
 

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hasher};
 
 use comm_lib::Operation::*;
 use comm_lib::float8::{F8E4M3, F8E5M2};
-use comm_lib::{Call, Collectives, Communicator, Factor, Operation, ReduceOp};
+use comm_lib::{Call, Collectives, Communicator, Factor, Operation, ReduceOp, Result};
 
 use super::memory::Memory;
 use super::reference::{Data, Sample};
@@ -98,14 +98,15 @@ impl<'a> Conformance<'a> {
         }
     }
 
-    /// One case of a random kind, with a block of up to `longest` bytes.
-    pub fn any_case(&mut self, longest: usize) {
+    /// One case of a random kind, with a block of up to `longest` bytes. A wrong result panics.
+    pub fn any_case(&mut self, longest: usize) -> Result<()> {
         let op = ReduceOp::ALL[self.random.usize(..ReduceOp::ALL.len())];
         let operations = [&self.reductions(op)[..], &self.copies()].concat();
         let (operation, in_place) =
             (operations[self.random.usize(..operations.len())], self.random.bool());
         let count = self.random.usize(..longest / 4) >> self.random.usize(..16);
-        self.check_random::<u32>(operation, Multiplied::No, count, in_place);
+        let case = self.random_case(operation, Multiplied::No, count, in_place);
+        self.check::<u32>(case)
     }
 
     /// The first two ranks hold every pair of values, and the result must be the nearest value.
@@ -120,11 +121,8 @@ impl<'a> Conformance<'a> {
                 |rank: usize, pair: u16| pair.to_le_bytes().get(rank).copied().unwrap_or(neutral);
             let (rank, buffer) = (memory.comm.rank(), memory.at(0));
             memory.write(0, &(0..=u16::MAX).map(|pair| input(rank, pair)).collect::<Vec<_>>());
-            memory.together(|| {
-                memory
-                    .queue(&[Call::new(AllReduce { op }, buffer, buffer, 1 << 16, T::TYPE)])
-                    .unwrap()
-            });
+            let call = Call::new(AllReduce { op }, buffer, buffer, 1 << 16, T::TYPE);
+            memory.together(|| memory.queue(&[call])).unwrap();
             for (pair, result) in
                 (0..=u16::MAX).zip(memory.read(0..1 << 16)).skip(rank).step_by(memory.comm.size())
             {
@@ -184,14 +182,25 @@ impl<'a> Conformance<'a> {
         count: usize,
         in_place: bool,
     ) {
+        let case = self.random_case(operation, multiplied, count, in_place);
+        self.check::<T>(case).unwrap_or_else(|error| panic!("{error}: {} {case:?}", T::TYPE));
+    }
+
+    fn random_case(
+        &mut self,
+        operation: Operation,
+        multiplied: Multiplied,
+        count: usize,
+        in_place: bool,
+    ) -> Case {
         let (rank, random) = (self.memory.comm.rank(), &mut self.random);
         let shifts = [[0, 0], [0, 0], [1, 1], [0, 1], [rank % 7, rank % 7]][random.usize(..5)];
         let seed = random.u64(..1 << 40);
         let in_place = in_place && !matches!(operation, Send { .. });
-        self.check::<T>(Case { operation, multiplied, count, in_place, shifts, seed });
+        Case { operation, multiplied, count, in_place, shifts, seed }
     }
 
-    fn check<T: Sample>(&mut self, case: Case) {
+    fn check<T: Sample>(&mut self, case: Case) -> Result<()> {
         let (rank, ranks, block) =
             (self.memory.comm.rank(), self.memory.comm.size(), case.count * size_of::<T>());
         let (blocks_in, blocks_out) = blocks(case.operation, rank, ranks);
@@ -216,9 +225,12 @@ impl<'a> Conformance<'a> {
             ));
             self.memory.write(0, &image);
             self.memory.together(|| match &graph {
-                Some(graph) => graph.launch().unwrap(),
-                None => self.memory.queue(&calls).unwrap_or_else(|error| panic!("{error}")),
-            });
+                Some(graph) => {
+                    graph.launch().unwrap();
+                    Ok(())
+                }
+                None => self.memory.queue(&calls),
+            })?;
 
             let after = self.memory.read(0..image.len());
             let result = &after[output.clone()];
@@ -228,8 +240,9 @@ impl<'a> Conformance<'a> {
                 "rank {rank} had a write outside its output: {} {case:?}",
                 T::TYPE
             );
-            self.check_output::<T>(case, data, result);
+            self.check_output::<T>(case, data, result)?;
         }
+        Ok(())
     }
 
     fn calls<T: Sample>(&mut self, case: Case, send: usize, recv: usize) -> Vec<Call> {
@@ -261,7 +274,7 @@ impl<'a> Conformance<'a> {
         }
     }
 
-    fn check_output<T: Sample>(&self, case: Case, data: Data, output: &[u8]) {
+    fn check_output<T: Sample>(&self, case: Case, data: Data, output: &[u8]) -> Result<()> {
         let comm = self.memory.comm;
         let (rank, ranks, count) = (comm.rank(), comm.size(), case.count);
         let factors: Vec<T> = (0..ranks).map(|rank| factor(case, rank)).collect();
@@ -298,14 +311,14 @@ impl<'a> Conformance<'a> {
         if is_all_reduce {
             let (mut hasher, mut hashes) = (DefaultHasher::new(), vec![0; ranks]);
             hasher.write(output);
-            comm.all_gather(&[hasher.finish()], &mut hashes)
-                .unwrap_or_else(|error| panic!("{error}"));
+            comm.all_gather(&[hasher.finish()], &mut hashes)?;
             assert!(
                 hashes.iter().all(|hash| *hash == hashes[0]),
                 "the ranks' bits differ: {} {case:?}",
                 T::TYPE
             );
         }
+        Ok(())
     }
 }
 
@@ -338,11 +351,8 @@ pub fn beyond_4_gib(comm: &Communicator) {
     let (whole, own_half) = (memory.at(0), memory.at(rank * HALF));
     let mut check = |operation, send, count, expected: &dyn Fn(usize) -> u8| {
         marks.iter().for_each(|place| memory.write(*place, &[mark(rank, *place)]));
-        memory.together(|| {
-            memory
-                .queue(&[Call::new(operation, send, whole, count, comm_lib::DataType::Uint8)])
-                .unwrap()
-        });
+        let call = Call::new(operation, send, whole, count, comm_lib::DataType::Uint8);
+        memory.together(|| memory.queue(&[call])).unwrap();
         for place in marks {
             assert_eq!(
                 memory.read(place..place + 1),

@@ -103,15 +103,14 @@ impl<'a> Memory<'a> {
     }
 
     /// Keeps what can wait for a whole GPU, such as copies, away from peers' waiting kernels.
-    pub fn together(&self, body: impl FnOnce()) {
-        let meet = || {
-            if let Place::Gpu(..) = self.place {
-                self.comm.barrier().unwrap();
-            }
+    pub fn together(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        let meet = || match self.place {
+            Place::Host(_) => Ok(()),
+            Place::Gpu(..) => self.comm.barrier(),
         };
-        meet();
-        body();
-        self.finish().unwrap();
-        meet();
+        meet()?;
+        body()?;
+        self.finish()?;
+        meet()
     }
 }

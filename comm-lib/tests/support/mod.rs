@@ -12,7 +12,7 @@ use comm_lib::{Backend, Communicator, Config, ErrorKind, Result, UniqueId};
 
 /// Not 0, which a child that ran no test would give.
 pub const CHILD_PASSED: i32 = 42;
-const ROLE: &str = "COMM_TEST_ROLE";
+pub const ROLE: &str = "COMM_TEST_ROLE";
 
 pub fn config(backend: Backend) -> Config {
     let mut config = Config::new(backend);
@@ -49,10 +49,15 @@ pub fn on_machines(machines: &str, config: &Config, body: impl Fn(&Communicator)
 }
 
 /// A command that runs the current test again, behind `wrapper`, with this as its [`role`].
+/// It inherits none of the library's settings.
 pub fn again(wrapper: &[&str], role: &str) -> Command {
     let test = std::thread::current().name().expect("a test's thread").to_owned();
     let mut command = Command::new("env");
     command.args(wrapper).arg(std::env::current_exe().unwrap());
+    let is_setting = |name: &String| ["NCCL_", "COMM_"].iter().any(|start| name.starts_with(start));
+    std::env::vars().map(|(name, _)| name).filter(is_setting).for_each(|name| {
+        command.env_remove(name);
+    });
     command.args(["--exact", &test, "--include-ignored", "--nocapture", "--quiet"]).env(ROLE, role);
     command
 }
@@ -61,20 +66,39 @@ pub fn role() -> Option<String> {
     std::env::var(ROLE).ok()
 }
 
+/// The role of a child that [`join_as_child`] makes a rank.
+pub fn seat(rank: usize, id: &UniqueId) -> String {
+    format!("{rank} {}", id.to_bytes().map(|byte| byte.to_string()).join(" "))
+}
+
+pub fn join_as_child(configs: &[Config]) -> Option<Result<Communicator>> {
+    let bytes: Vec<u8> = role()?.split(' ').map(|byte| byte.parse().unwrap()).collect();
+    let (rank, id) = (usize::from(bytes[0]), UniqueId::from_bytes(&bytes[1..]).unwrap());
+    Some(Communicator::join(&id, rank, configs.len(), &configs[rank]))
+}
+
+/// Runs children side by side, and gives what each printed. All must pass.
+pub fn outputs_of(commands: impl IntoIterator<Item = Command>) -> Vec<String> {
+    std::thread::scope(|scope| {
+        let run = |mut command: Command| {
+            let output = command.stderr(Stdio::inherit()).output().unwrap();
+            let text = String::from_utf8(output.stdout).unwrap();
+            assert_eq!(output.status.code(), Some(CHILD_PASSED), "{text}");
+            text
+        };
+        let threads: Vec<_> = commands.into_iter().map(|it| scope.spawn(move || run(it))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
 /// Runs `body` as every rank, each in a process of its own. Returns how those ended that failed.
 pub fn on_processes(configs: &[Config], body: impl Fn(&Communicator)) -> Vec<ExitStatus> {
-    if let Some(seat) = role() {
-        let bytes: Vec<u8> = seat.split(' ').map(|byte| byte.parse().unwrap()).collect();
-        let (rank, id) = (usize::from(bytes[0]), UniqueId::from_bytes(&bytes[1..]).unwrap());
-        body(&Communicator::join(&id, rank, configs.len(), &configs[rank]).unwrap());
+    if let Some(comm) = join_as_child(configs) {
+        body(&comm.unwrap());
         std::process::exit(CHILD_PASSED);
     }
-    let id = UniqueId::for_config(&configs[0])
-        .unwrap()
-        .to_bytes()
-        .map(|byte| byte.to_string())
-        .join(" ");
-    let start = |rank| again(&[], &format!("{rank} {id}")).stdout(Stdio::null()).spawn().unwrap();
+    let id = UniqueId::for_config(&configs[0]).unwrap();
+    let start = |rank| again(&[], &seat(rank, &id)).stdout(Stdio::null()).spawn().unwrap();
     let children: Vec<_> = (0..configs.len()).map(start).collect();
     let statuses = children.into_iter().map(|mut child| child.wait().unwrap());
     statuses.filter(|status| status.code() != Some(CHILD_PASSED)).collect()

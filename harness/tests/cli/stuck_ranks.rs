@@ -1,4 +1,4 @@
-//! A timeout says which rank is missing, from the files of a mock collective library.
+//! A timeout says which rank is missing, from the files of comm-lib or of a mock library.
 
 use serde_json::json;
 
@@ -106,4 +106,26 @@ fn a_command_suite_that_hangs_names_the_rank_too() {
          command = ['python3', 'mock_library.py', 'one_missing']",
     );
     project.harness(&["run"]).is(3, &format!("and wrote no report: {ONE_MISSING}"));
+}
+
+/// The suite's test is this very test again, as three ranks of which the last stays away.
+#[test]
+fn comm_lib_writes_what_the_harness_reads() {
+    use comm_lib::{Backend, Collectives, Communicator, Config, ReduceOp};
+    if std::env::var_os("PLAY_THE_RANKS").is_some() {
+        let config = Config::from_env_on(Backend::Host).unwrap();
+        let ranks = Communicator::join_all(&vec![config; 3]).unwrap();
+        return std::thread::scope(|scope| {
+            for (comm, calls) in ranks.iter().zip([41, 41, 40]) {
+                let sum = move |_| comm.all_reduce_in_place(&mut [1f32], ReduceOp::Sum).unwrap();
+                scope.spawn(move || (0..calls).for_each(sum));
+            }
+        });
+    }
+    let (program, thread) = (std::env::current_exe().unwrap(), std::thread::current());
+    let script = format!("PLAY_THE_RANKS=1 {program:?} --exact {}", thread.name().unwrap());
+    let project = Project::copy_of("stuck-ranks");
+    project.with_ctest(&[("stalls", &script, "LABELS scene")], "timeout = '4s'");
+    let expected = "timed out after 4s: rank 2 never entered all_reduce #41; ranks 0, 1 wait in it";
+    assert_eq!(message(&project.run(&[]), "stalls"), expected);
 }

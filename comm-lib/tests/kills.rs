@@ -1,0 +1,129 @@
+//! Kills a rank at a random moment. ci/kill-loop makes many more runs, and shows the delays.
+
+mod support;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use comm_lib::{Backend, Config, ErrorKind, UniqueId};
+use support::conformance::Conformance;
+use support::{CHILD_PASSED, again, config, join_as_child, on, seat};
+
+const LAYOUTS: [&str; 5] = ["aa", "aaaa", "ab", "abc", "abab"];
+const LONGEST: usize = 600_000;
+
+struct Run {
+    configs: Vec<Config>,
+    victim: usize,
+    /// Whether the delay counts from the ranks' start, and not from when all have joined.
+    is_early: bool,
+    delay: Duration,
+}
+
+impl Run {
+    fn new(backend: Backend, seed: u64) -> Self {
+        let (mut random, mut config) = (fastrand::Rng::with_seed(seed), config(backend));
+        let is_early = seed % 5 == 4;
+        if is_early {
+            // Nothing but the timeout can tell of a rank that never called.
+            config.timeout = Duration::from_secs(if backend == Backend::Host { 2 } else { 6 });
+        }
+        let configs = on(LAYOUTS[random.usize(..LAYOUTS.len())], &config);
+        let longest_us = match (is_early, backend) {
+            (true, Backend::Host) => 12_000,
+            (true, _) => 1_500_000,
+            (false, _) => 200_000,
+        };
+        let (victim, delay) = (random.usize(..configs.len()), random.u64(..longest_us));
+        Self { configs, victim, is_early, delay: Duration::from_micros(delay) }
+    }
+
+    /// A child checks results until there is an error.
+    fn work_if_child(&self) {
+        let Some(joined) = join_as_child(&self.configs) else { return };
+        let error = joined.map_or_else(
+            |error| error,
+            |comm| {
+                assert_shared_memory_has_no_name();
+                let mut test = Conformance::new(&comm, LONGEST);
+                println!("\njoined");
+                let error = std::iter::repeat_with(|| test.any_case(LONGEST)).find_map(Result::err);
+                println!("\nfailed");
+                error.unwrap()
+            },
+        );
+        assert!(self.is_early || error.kind() == ErrorKind::Remote, "{error}");
+        assert!(error.to_string().contains(&format!("rank {}", self.victim)), "{error}");
+        std::process::exit(CHILD_PASSED);
+    }
+
+    /// The time from the kill to the last rank's error, unless that may be a timeout.
+    fn play(&self, seed: u64) -> Option<Duration> {
+        let id = UniqueId::for_config(&self.configs[0]).unwrap();
+        let (report, reports) = mpsc::channel();
+        let start = |rank| {
+            let mut command = again(&[], &seat(rank, &id));
+            let mut child =
+                command.env("SEED", seed.to_string()).stdout(Stdio::piped()).spawn().unwrap();
+            let (lines, report) = (BufReader::new(child.stdout.take().unwrap()), report.clone());
+            std::thread::spawn(move || {
+                for line in lines.lines().map_while(Result::ok) {
+                    let _ = report.send((line, Instant::now()));
+                }
+            });
+            child
+        };
+        let mut children: Vec<Child> = (0..self.configs.len()).map(start).collect();
+        drop(report);
+        let times_of = |word| reports.iter().filter(move |(line, _)| line == word).map(|it| it.1);
+        if !self.is_early {
+            assert_eq!(times_of("joined").take(children.len()).count(), children.len());
+        }
+        std::thread::sleep(self.delay);
+        let killed = Instant::now();
+        children[self.victim].kill().unwrap();
+        let last_error = times_of("failed").max();
+        for (rank, child) in children.iter_mut().enumerate() {
+            let expected = (rank != self.victim).then_some(CHILD_PASSED);
+            assert_eq!(child.wait().unwrap().code(), expected, "rank {rank} with seed {seed}");
+        }
+        last_error.filter(|_| !self.is_early).map(|time| time - killed)
+    }
+}
+
+/// Memory without a name cannot be opened by others, and goes with the last process that maps it.
+fn assert_shared_memory_has_no_name() {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let is_shared = |line: &&str| line.contains(" rw-s ") && !line.contains("/dev/nvidia");
+    let shared: Vec<_> = maps.lines().filter(is_shared).collect();
+    assert!(!shared.is_empty() && shared.iter().all(|it| it.ends_with("(deleted)")), "{shared:?}");
+}
+
+fn kill_ranks(backend: Backend) {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    let first = number("SEED").unwrap_or(0);
+    Run::new(backend, first).work_if_child();
+    let runs = number("KILLS").unwrap_or(5);
+    let mut delays: Vec<_> =
+        (first..first + runs).filter_map(|seed| Run::new(backend, seed).play(seed)).collect();
+    delays.sort();
+    if let Some(most) = delays.last() {
+        let median = delays[delays.len() / 2];
+        println!(
+            "{runs} kills: all ranks had an error after {median:.0?} (median), {most:.0?} (most)"
+        );
+    }
+}
+
+#[test]
+fn a_kill_at_any_moment_is_an_error_on_every_other_rank() {
+    kill_ranks(Backend::Host);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_a_kill_at_any_moment_is_an_error_on_every_other_rank() {
+    kill_ranks(Backend::Cuda);
+}

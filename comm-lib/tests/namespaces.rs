@@ -1,0 +1,119 @@
+//! Machines as network namespaces on a bridge. Each test makes its own, as a user without rights.
+
+mod support;
+
+use std::process::Command;
+
+use comm_lib::{Backend, Collectives, Communicator, Config, ErrorKind};
+use support::conformance::{Conformance, SIZES};
+use support::{CHILD_PASSED, again, assert_fails, config, outputs_of, role};
+
+const NETWORK: &str = "
+    mount -t tmpfs none /run
+    ip link add switch up type bridge
+    for n in 1 2 3; do
+        ip netns add m$n
+        ip link add port$n up master switch type veth peer name eth0 netns m$n
+        ip -n m$n address add 192.0.2.$n/24 dev eth0
+        ip -n m$n link set eth0 up
+        ip -n m$n link set lo up
+    done";
+
+fn shell(script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
+}
+
+/// Runs `body` as each rank, on the machine with that number and behind `wrapper`. Gives their logs.
+fn on_network(
+    machines: &[u8],
+    wrapper: &[&str],
+    config: Config,
+    body: fn(&Communicator),
+) -> String {
+    match role().as_deref() {
+        None => return outputs_of([again(&["unshare", "-rnm"], "network")]).remove(0),
+        Some("network") => {
+            shell(NETWORK);
+            let start = |(rank, machine): (usize, &u8)| {
+                let name = format!("m{machine}");
+                let mut command =
+                    again(&[&["ip", "netns", "exec", &name], wrapper].concat(), "rank");
+                command.env("RANK", rank.to_string()).env("WORLD_SIZE", machines.len().to_string());
+                command.env("NCCL_COMM_ID", format!("192.0.2.{}:7000", machines[0]));
+                command.env("COMM_SECRET", "sixteen characters");
+                command.env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_SUBSYS", "INIT,SHM,NET");
+                command
+            };
+            println!("{}", outputs_of(machines.iter().enumerate().map(start)).concat());
+        }
+        Some(_) => body(&Communicator::from_launcher(&config).unwrap()),
+    }
+    std::process::exit(CHILD_PASSED);
+}
+
+fn on_any_interface() -> Config {
+    let mut config = config(Backend::Host);
+    config.interfaces = None;
+    config
+}
+
+#[test]
+#[ignore = "needs iproute2 and user namespaces"]
+fn namespaces_use_tcp_between_machines_and_memory_within() {
+    let log = on_network(&[2, 1, 2, 3], &[], on_any_interface(), |comm| {
+        for comm in [comm, &comm.split(Some(0), -(comm.rank() as i32)).unwrap().unwrap()] {
+            let mut test = Conformance::new(comm, SIZES[SIZES.len() - 1]);
+            test.is_linked = true;
+            test.every_operation_at(SIZES);
+        }
+    });
+    for line in [
+        "rank 3 nranks 4 machines 3 ",
+        "rank 0 shares memory with ranks [0, 2]",
+        "rank 0 connected to rank 3 at 192.0.2.3:",
+    ] {
+        assert!(log.contains(line), "{log}");
+    }
+    assert!(!log.contains("rank 0 connected to rank 2 at 192.0.2.2"), "{log}");
+}
+
+#[test]
+#[ignore = "needs iproute2 and user namespaces"]
+fn namespaces_a_machine_that_vanishes_is_an_error() {
+    let mut config = on_any_interface();
+    config.link_timeout = Config::new(Backend::Host).link_timeout;
+    on_network(&[1, 2], &[], config, |comm| {
+        // The message shows that rank 0 has left the barrier.
+        comm.barrier().unwrap();
+        if comm.rank() == 0 {
+            comm.send(&[0], 1).unwrap();
+        } else {
+            comm.recv(&mut [0], 0).unwrap();
+            shell("ip address flush dev eth0");
+        }
+        let peer = 1 - comm.rank();
+        let message = format!(
+            "rank {peer} is unreachable: its machine acknowledged nothing within COMM_LINK_TIMEOUT"
+        );
+        assert_fails(comm.recv(&mut [0], peer), ErrorKind::Remote, &message);
+    });
+}
+
+#[test]
+#[ignore = "needs iproute2 and user namespaces"]
+fn namespaces_a_death_is_seen_from_another_container() {
+    let log =
+        on_network(&[1, 1], &["unshare", "-pf", "--mount-proc"], on_any_interface(), |comm| {
+            comm.barrier().unwrap();
+            if comm.rank() == 1 {
+                // SAFETY: it only ends the process, which as the first of its namespace cannot kill itself.
+                unsafe { libc::_exit(CHILD_PASSED) }
+            }
+            assert_fails(
+                comm.barrier(),
+                ErrorKind::Remote,
+                "rank 1 died before it finished barrier #2",
+            );
+        });
+    assert!(log.contains("rank 0 shares memory with ranks [0, 1]"), "{log}");
+}

@@ -1,0 +1,89 @@
+//! Callers without the secret are dropped, and disturb nobody. This is one test, because it calls
+//! every socket on which its own process listens.
+
+mod support;
+
+use std::io::{Read, Write};
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use comm_lib::{Backend, Communicator, ErrorKind, UniqueId};
+use socket2::{SockAddr, SockRef, Socket, Type};
+use support::conformance::Conformance;
+use support::{config, on};
+
+/// More than a listener keeps waiting.
+const SILENT_CALLERS: usize = 140;
+const CHALLENGE_BYTES: usize = 16;
+const SECRET_IN_ID: usize = 24;
+
+fn own_listeners() -> Vec<SockAddr> {
+    let address = |number| {
+        // SAFETY: it is only asked about, which fails if it is closed.
+        let file = unsafe { BorrowedFd::borrow_raw(number) };
+        let socket = SockRef::from(&file);
+        socket.is_listener().ok()?.then(|| socket.local_addr().unwrap())
+    };
+    (0..4096).filter_map(address).collect()
+}
+
+fn call(address: &SockAddr) -> Socket {
+    let socket = Socket::new(address.domain(), Type::STREAM, None).unwrap();
+    socket.connect(address).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(40))).unwrap();
+    socket
+}
+
+/// Sends garbage to each listener. Returns the callers that stay silent, or stop half way.
+fn pester(random: &mut fastrand::Rng) -> Vec<Socket> {
+    let listeners = own_listeners();
+    assert!(listeners.iter().any(|address| address.as_socket().is_some()));
+    let mut silent = Vec::new();
+    for address in &listeners {
+        drop(call(address));
+        for length in [176, 177, 100_000] {
+            let (mut socket, mut garbage, mut heard) = (call(address), vec![0; length], Vec::new());
+            random.fill(&mut garbage);
+            let _ = socket.write_all(&garbage);
+            let end = socket.read_to_end(&mut heard).map_err(|error| error.kind());
+            assert!(matches!(end, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
+            assert!(heard.len() <= CHALLENGE_BYTES);
+        }
+        for index in 0..SILENT_CALLERS {
+            silent.push(call(address));
+            let _ = silent.last().unwrap().send(&vec![0; index % 2 * 100]);
+        }
+    }
+    silent
+}
+
+#[test]
+fn strangers_are_dropped_and_disturb_nobody() {
+    let (configs, mut random) = (on("aba", &config(Backend::Host)), fastrand::Rng::with_seed(1));
+    let id = UniqueId::for_config(&configs[0]).unwrap();
+    let at_the_meeting_point = pester(&mut random);
+
+    let mut forged = id.to_bytes();
+    forged[SECRET_IN_ID] ^= 1;
+    let error = Communicator::join(&UniqueId::from_bytes(&forged).unwrap(), 1, 3, &configs[1]);
+    let error = error.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::System);
+    assert!(error.to_string().contains("the listener there has another secret"), "{error}");
+
+    let seats: Vec<_> =
+        configs.into_iter().enumerate().map(|(rank, it)| (id, rank, 3, it)).collect();
+    let ranks = Communicator::join_together(&seats).unwrap();
+    drop(at_the_meeting_point);
+
+    // Links for data are made by the first call that needs them, so these come in between.
+    let _at_the_ranks = pester(&mut random);
+    std::thread::scope(|scope| {
+        for comm in &ranks {
+            scope.spawn(move || {
+                let mut test = Conformance::new(comm, 70_004);
+                test.is_linked = true;
+                test.every_operation_at(&[4, 70_004]);
+            });
+        }
+    });
+}
