@@ -35,6 +35,9 @@ fn child(settings: &str, sizes: &[usize]) -> Command {
     work_if_child();
     let sizes: Vec<_> = sizes.iter().map(usize::to_string).collect();
     let mut command = again(&[], &sizes.join(" "));
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("NCCL_")) {
+        command.env_remove(name);
+    }
     command.env("COMM_BACKEND", "host").env("NCCL_SOCKET_IFNAME", "lo");
     command.envs(settings.split_whitespace().map(|it| it.split_once('=').unwrap()));
     command

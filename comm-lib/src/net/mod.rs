@@ -14,6 +14,7 @@ use std::io::{
 };
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -82,8 +83,24 @@ pub(crate) fn address_of(listener: &Socket) -> Option<SocketAddr> {
 /// Whether the other end of a Unix socket belongs to another user.
 fn is_other_user(socket: &Socket) -> bool {
     socket.local_addr().is_ok_and(|address| address.is_unix())
-        && !rustix::net::sockopt::socket_peercred(socket)
-            .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        && user_of_peer(socket) != Some(rustix::process::geteuid().as_raw())
+}
+
+/// rustix cannot read this from a peer in another PID namespace, whose process is given as 0.
+fn user_of_peer(socket: &Socket) -> Option<libc::uid_t> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (place, mut length) = ((&raw mut peer).cast(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: this option is a `ucred`.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            place,
+            &mut length,
+        )
+    };
+    (result == 0).then_some(peer.uid)
 }
 
 /// Reads what has arrived, which may be nothing. The end of the stream is an error.

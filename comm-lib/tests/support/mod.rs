@@ -49,15 +49,11 @@ pub fn on_machines(machines: &str, config: &Config, body: impl Fn(&Communicator)
 }
 
 /// A command that runs the current test again, behind `wrapper`, with this as its [`role`].
-/// It inherits none of the library's settings.
+
 pub fn again(wrapper: &[&str], role: &str) -> Command {
     let test = std::thread::current().name().expect("a test's thread").to_owned();
     let mut command = Command::new("env");
     command.args(wrapper).arg(std::env::current_exe().unwrap());
-    let is_setting = |name: &String| ["NCCL_", "COMM_"].iter().any(|start| name.starts_with(start));
-    std::env::vars().map(|(name, _)| name).filter(is_setting).for_each(|name| {
-        command.env_remove(name);
-    });
     command.args(["--exact", &test, "--include-ignored", "--nocapture", "--quiet"]).env(ROLE, role);
     command
 }
@@ -81,9 +77,14 @@ pub fn join_as_child(configs: &[Config]) -> Option<Result<Communicator>> {
 pub fn outputs_of(commands: impl IntoIterator<Item = Command>) -> Vec<String> {
     std::thread::scope(|scope| {
         let run = |mut command: Command| {
-            let output = command.stderr(Stdio::inherit()).output().unwrap();
+            let output = command.output().unwrap();
             let text = String::from_utf8(output.stdout).unwrap();
-            assert_eq!(output.status.code(), Some(CHILD_PASSED), "{text}");
+            assert_eq!(
+                output.status.code(),
+                Some(CHILD_PASSED),
+                "{text}{}",
+                String::from_utf8_lossy(&output.stderr)
+            );
             text
         };
         let threads: Vec<_> = commands.into_iter().map(|it| scope.spawn(move || run(it))).collect();
