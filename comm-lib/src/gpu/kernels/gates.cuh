@@ -23,7 +23,7 @@ DEVICE void close_gate(const Collective& args) {
   __shared__ u64 arrivals;
   if (threadIdx.x == 0) {
     board.bells[team.rank] = EVERY_PEER;
-    Call{team, args.signature, COLLECTIVE_LANE, 1}.report().gate = count_gate(team);
+    Call{team, args.signature, COLLECTIVE_LANE}.report().gate = count_gate(team);
     arrivals = board.arrivals[team.rank] + 1;
     board.arrivals[team.rank] = arrivals;
     __threadfence_system();
@@ -50,7 +50,7 @@ DEVICE Call call_at(const Messages& args, const Lane& lane, u64 cursor) {
   const Transfer* transfers = args.transfers + lane.first_transfer;
   u32 t = 0;
   while (t + 1 < lane.transfers && cursor >= chunks_of(transfers[t])) cursor -= chunks_of(transfers[t++]);
-  return {args.team, transfers[t].signature, lane.index, t + 1};
+  return {args.team, transfers[t].signature, lane.index, args.team.control()->calls[lane.index] + t + 1};
 }
 
 // Launched with one block. The gate opens when any lane can move. After the END phase there is no
@@ -90,7 +90,7 @@ DEVICE void close_gate(const Messages& args) {
   }
   bool can_move = false;
   for_unfinished([&](const Lane& lane, u64 cursor) {
-    can_move |= Chunk{{team, 0, lane.index, 0}, control->chunks[lane.index] + cursor + 1}.can_move();
+    can_move |= Chunk{{team, 0, lane.index}, control->chunks[lane.index] + cursor + 1}.can_move();
   });
   if (!__syncthreads_and(!can_move) && threadIdx.x == 0) team.board->bells[team.rank] = 0;
 }

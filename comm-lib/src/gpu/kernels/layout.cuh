@@ -30,12 +30,12 @@ struct Board {
 struct Control {
   // Twice the turns that each block of a collective has finished, plus one while it is in one.
   u64 turns[MAX_BLOCKS];
-  // Both count what has finished.
+  // Both count what came before the running kernel, until that ends.
   u64 calls[COLLECTIVE_LANE + 1], chunks[COLLECTIVE_LANE];
   // Where each warp takes up its sends or receives again, after a gate.
   u64 cursors[MAX_WORKERS];
   u64 gates;
-  u32 failed, ended_blocks, served_peers;
+  u32 failed, begun_blocks, served_peers;
 };
 static_assert(sizeof(Control) <= CONTROL_BYTES, "");
 

@@ -14,7 +14,7 @@ struct Meeting {
   const Collective& args;
   u64 turn;
 
-  DEVICE Call call() const { return {args.team, args.signature, COLLECTIVE_LANE, 1}; }
+  DEVICE Call call() const { return {args.team, args.signature, COLLECTIVE_LANE}; }
 
   DEVICE Words* line(u32 to, u32 from, u32 index) const {
     const u32 inbox = (blockIdx.x * 2 + u32(turn) % 2) * args.team.ranks + from;

@@ -160,19 +160,22 @@ DEVICE bool borrow(const Chunk& chunk, const Transfer& transfer, u32 worker, u32
   return true;
 }
 
+struct Counts {
+  u64 calls, chunks;
+};
+
 // Moves this warp's chunks from number `from` of the launch on. Returns the first that is left.
-DEVICE u64 work_in_lane(const Messages& args, const Lane& lane, u32 worker, u64 from) {
-  const u64 earlier = args.team.control()->chunks[lane.index];
+DEVICE u64 work_in_lane(const Messages& args, const Lane& lane, const Counts& earlier, u32 worker, u64 from) {
   u64 first = 0, next = from;
   for (u32 t = 0; t < lane.transfers; t++) {
     const Transfer& transfer = args.transfers[lane.first_transfer + t];
-    const Call call = {args.team, transfer.signature, lane.index, t + 1};
+    const Call call = {args.team, transfer.signature, lane.index, earlier.calls + t + 1};
     const u64 end = first + chunks_of(transfer);
     const bool is_borrowed = DIRECT && transfer.protocol == USE_SIMPLE && lane.index >= MAX_RANKS;
-    if (is_borrowed && !borrow({call, earlier + end}, transfer, worker, lane.workers)) return next;
+    if (is_borrowed && !borrow({call, earlier.chunks + end}, transfer, worker, lane.workers)) return next;
     for (; next < end; next += lane.workers) {
       if (is_borrowed) continue;
-      const Chunk chunk = {call, earlier + next + 1};
+      const Chunk chunk = {call, earlier.chunks + next + 1};
       if (!DIRECT && !(args.phases & END) && !whole_warp(chunk.can_move())) return next;
       const u64 offset = (next - first) * transfer.chunk_bytes, buffer = transfer.address + offset;
       const u32 bytes = least<u64>(transfer.bytes - offset, transfer.chunk_bytes);
@@ -194,36 +197,44 @@ DEVICE const Lane* lane_of(const Messages& args, u32 worker) {
   return nullptr;
 }
 
-// The last block to end moves the lanes on, since by then every warp has read where they were.
-DEVICE void end_lanes(const Messages& args) {
-  Control* control = args.team.control();
-  __syncthreads();
-  if (threadIdx.x >= WARP) return;
-  const bool is_last = threadIdx.x != 0 || gridDim.x == 1 || atomicInc(&control->ended_blocks, gridDim.x - 1) == gridDim.x - 1;
-  if (!whole_warp(is_last) || args.team.has_failed()) return;
-  for (u32 i = threadIdx.x; i < args.lane_count; i += WARP) {
-    const Lane& lane = args.lanes[i];
-    u64 chunks = 0;
-    for (u32 t = 0; t < lane.transfers; t++) chunks += chunks_of(args.transfers[lane.first_transfer + t]);
-    atomicAdd(&control->chunks[lane.index], chunks);
-    atomicAdd(&control->calls[lane.index], u64(lane.transfers));
-  }
+DEVICE Counts counts_of(const Messages& args, const Lane& lane) {
+  Counts counts = {lane.transfers, 0};
+  for (u32 t = 0; t < lane.transfers; t++) counts.chunks += chunks_of(args.transfers[lane.first_transfer + t]);
+  return counts;
 }
 
+// The last block to read where the lanes were moves them on, when its own work is done.
 DEVICE void pass_messages_of(const Messages& args) {
+  __shared__ Counts earlier[MAX_TRANSFERS], added[MAX_TRANSFERS];
   // Warps that follow each other are in different blocks, so that a lane has many multiprocessors.
   const u32 warp = threadIdx.x / WARP * gridDim.x + blockIdx.x;
   const Lane* lane = lane_of(args, warp);
   Control* control = args.team.control();
+  auto for_each_lane = [&](auto visit) {
+    for (u32 i = threadIdx.x; i < args.lane_count && threadIdx.x < WARP; i += WARP) visit(i, args.lanes[i].index);
+  };
+  for_each_lane([&](u32 i, u32) { added[i] = counts_of(args, args.lanes[i]); });
+
   wait_for_previous_kernel();
-  if (lane && whole_warp(!args.team.has_failed())) {
+  const bool failed = args.team.has_failed();
+  for_each_lane([&](u32 i, u32 index) { earlier[i] = {control->calls[index], control->chunks[index]}; });
+  if (!__syncthreads_and(!failed)) return;
+  u32 place = 0;
+  if (threadIdx.x == 0 && gridDim.x > 1 && args.phases & END) place = atomicInc(&control->begun_blocks, gridDim.x - 1);
+
+  if (lane) {
     const u32 worker = warp - lane->first_worker;
     const u64 from = DIRECT || args.phases & POST ? worker : control->cursors[warp];
-    const u64 left = work_in_lane(args, *lane, worker, from);
+    const u64 left = work_in_lane(args, *lane, earlier[lane - args.lanes], worker, from);
     if (!DIRECT && threadIdx.x % WARP == 0) {
       control->cursors[warp] = left;
       if (left != from) atomicOr(&control->served_peers, 1u << lane->index % MAX_RANKS);
     }
   }
-  if (args.phases & END) end_lanes(args);
+  let_next_kernel_start();
+  if (!(args.phases & END) || whole_warp(place != gridDim.x - 1)) return;
+  for_each_lane([&](u32 i, u32 index) {
+    control->calls[index] = earlier[i].calls + added[i].calls;
+    control->chunks[index] = earlier[i].chunks + added[i].chunks;
+  });
 }

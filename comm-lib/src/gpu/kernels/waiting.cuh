@@ -5,10 +5,10 @@ struct Call {
   const Team& team;
   u64 signature;
   u32 lane;
-  // Its place, from 1, among the lane's unfinished calls.
-  u32 ordinal;
+  // A collective looks its number up only when it must tell it.
+  u64 known_number = 0;
 
-  DEVICE u64 number() const { return *const_cast<volatile u64*>(&team.control()->calls[lane]) + ordinal; }
+  DEVICE u64 number() const { return known_number ? known_number : *const_cast<volatile u64*>(&team.control()->calls[lane]) + 1; }
 
   DEVICE volatile Waiting& report() const {
     volatile Waiting& waiting = team.status->waiting[lane];

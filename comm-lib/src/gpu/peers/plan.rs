@@ -74,9 +74,11 @@ impl Planner {
     /// docs/benchmarks.md has the measurements.
     fn limits(&self, operation: Operation) -> Limits {
         if operation.peer().is_some() {
-            return self.message_thresholds.or(Limits { ll: 32 << 10, ll128: 128 << 10 });
+            // Between separate GPUs, Simple costs a fence across the link. That is not measured.
+            let is_over_a_link = self.path == Path::Staged && !self.is_gated;
+            let ll128 = if is_over_a_link { 128 << 10 } else { 0 };
+            return self.message_thresholds.or(Limits { ll: 64 << 10, ll128 });
         }
-        let _ = self.is_gated;
         self.collective_thresholds.or(Limits {
             ll: (128 << 10) / self.ranks,
             ll128: self.bytes_in_a_turn(Protocol::Ll128),
