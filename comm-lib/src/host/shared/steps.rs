@@ -50,20 +50,26 @@ impl<'a> Steps<'a> {
         self.copies.wrapping_add(index * self.longest)
     }
 
+    /// Where `rank`'s payload for a step is, if it has no flags inside.
+    ///
+    /// Two ranks swap places every other step, so each writes the cache lines that it last read.
+    /// That halves the times that a line moves between their cores.
+    #[inline]
+    fn plain(&self, rank: usize, step: u64, bytes: usize) -> Option<*mut u8> {
+        let swaps = self.size == 2 && bytes > INLINE_BYTES && step & 2 != 0;
+        self.letter(rank ^ usize::from(swaps), step).plain(self.task.protocol, bytes)
+    }
+
     /// Where to write this rank's payload for the next step. All ranks give the same `bytes`.
     #[inline]
     pub fn outbox(&self, bytes: usize) -> *mut u8 {
-        self.letter(self.rank, *self.last + 1)
-            .plain(self.task.protocol, bytes)
-            .unwrap_or(self.plain_copy(self.size))
+        self.plain(self.rank, *self.last + 1, bytes).unwrap_or(self.plain_copy(self.size))
     }
 
     /// What `rank` published in the last step. It stays readable until the next one.
     #[inline]
     pub fn inbox(&self, rank: usize) -> *const u8 {
-        self.letter(rank, *self.last)
-            .plain(self.task.protocol, self.last_bytes)
-            .unwrap_or(self.plain_copy(rank))
+        self.plain(rank, *self.last, self.last_bytes).unwrap_or(self.plain_copy(rank))
     }
 
     /// Publishes the outbox, and waits for every peer's.
