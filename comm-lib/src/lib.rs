@@ -7,8 +7,9 @@
 //! ```
 //! use comm_lib::{Backend, Collectives, Communicator, Config, ReduceOp, UniqueId};
 //!
-//! let id = UniqueId::new()?;
-//! let config = Config::new(Backend::Host);
+//! let mut config = Config::new(Backend::Host);
+//! config.interfaces = Some("lo".into());
+//! let id = UniqueId::for_config(&config)?;
 //! std::thread::scope(|scope| {
 //!     for rank in 0..3 {
 //!         let config = &config;

@@ -5,9 +5,12 @@
 
 mod support;
 
-use comm_lib::{Backend, Communicator, Config};
+use comm_lib::{Backend, Communicator, Config, UniqueId};
 use support::conformance::{Conformance, SIZES, beyond_4_gib};
-use support::{config, on, on_machines, on_processes, on_threads};
+use support::{
+    CHILD_PASSED, again, config, on, on_machines, on_processes, on_threads, outputs_of, own_seat,
+    seat,
+};
 
 const LONGEST: usize = SIZES[SIZES.len() - 1];
 const PROTOCOLS: [&str; 3] = ["LL", "LL128", "Simple"];
@@ -167,6 +170,37 @@ fn cuda_processes_longer_than_their_buffers() {
     );
 }
 
+/// These are the kernels and launches of ranks on separate GPUs.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_processes_that_spin() {
+    let mut config = config(Backend::Cuda);
+    config.stream_waits = false;
+    let body = |comm: &Communicator| {
+        Conformance::new(comm, LONGEST).every_operation_at(&[0, 52, 70_004, LONGEST]);
+        long_blocks(comm, (17 << 20) + 12);
+        in_graphs(comm);
+    };
+    assert_eq!(on_processes(&on("aa", &config), body), []);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_two_ranks_in_each_process() {
+    let config = config(Backend::Cuda);
+    if let Some((first, id)) = own_seat() {
+        let seats = [first, first + 2].map(|rank| (id, rank, 4, config.clone()));
+        std::thread::scope(|scope| {
+            for comm in Communicator::join_together(&seats).unwrap() {
+                scope.spawn(move || every_size(&comm));
+            }
+        });
+        std::process::exit(CHILD_PASSED);
+    }
+    let id = UniqueId::for_config(&config).unwrap();
+    outputs_of([0, 1].map(|first| again(&[], &seat(first, &id))));
+}
+
 fn processes_forcing(protocol: &str) {
     let body = |comm: &Communicator| {
         every_size(comm);
@@ -245,5 +279,7 @@ fn cuda_for_the_sanitizer() {
             .for_each(|protocol| on_threads(1, &forcing(Backend::Cuda, protocol), body));
         on_threads(1, &relaying(), body);
     }
-    assert_eq!(on_processes(&on("aa", &config(Backend::Cuda)), body), []);
+    let mut config = config(Backend::Cuda);
+    config.message_thresholds.ll128 = Some(100_000);
+    assert_eq!(on_processes(&on("aa", &config), body), []);
 }

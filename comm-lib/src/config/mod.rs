@@ -67,6 +67,8 @@ pub struct Config {
     pub message_thresholds: Thresholds,
     /// Whether GPUs may address each other's memory. If not, data goes through the host.
     pub peer_access: bool,
+    /// Whether processes that share a GPU wait on their streams. If not, their kernels spin.
+    pub stream_waits: bool,
     /// The network interfaces to choose from, as `NCCL_SOCKET_IFNAME` lists them.
     pub interfaces: Option<String>,
     /// Ranks with different names use TCP between them, even on one machine.
@@ -77,7 +79,7 @@ pub struct Config {
 
 type Setter = fn(&mut Config, &str) -> Result<()>;
 
-const VARIABLES: [(&str, Setter); 13] = [
+const VARIABLES: [(&str, Setter); 14] = [
     ("COMM_BACKEND", |config, text| set(&mut config.backend, text.parse())),
     ("COMM_TIMEOUT", |config, text| set(&mut config.timeout, seconds(text))),
     ("COMM_LINK_TIMEOUT", |config, text| set(&mut config.link_timeout, seconds(text))),
@@ -92,6 +94,7 @@ const VARIABLES: [(&str, Setter); 13] = [
         set(&mut config.message_thresholds.ll128, bytes(text))
     }),
     ("NCCL_P2P_DISABLE", |config, text| set(&mut config.peer_access, switch(text).map(|off| !off))),
+    ("COMM_STREAM_WAITS", |config, text| set(&mut config.stream_waits, switch(text))),
     ("NCCL_SOCKET_IFNAME", |config, text| set(&mut config.interfaces, Ok(Some(text.into())))),
     ("NCCL_HOSTID", |config, text| set(&mut config.machine, Ok(Some(text.into())))),
     ("COMM_STATUS_DIR", |config, text| set(&mut config.status_folder, Ok(Some(text.into())))),
@@ -110,6 +113,7 @@ impl Config {
             collective_thresholds: Thresholds::default(),
             message_thresholds: Thresholds::default(),
             peer_access: true,
+            stream_waits: true,
             interfaces: None,
             machine: None,
             status_folder: None,

@@ -68,9 +68,13 @@ pub fn seat(rank: usize, id: &UniqueId) -> String {
 }
 
 pub fn join_as_child(configs: &[Config]) -> Option<Result<Communicator>> {
-    let bytes: Vec<u8> = role()?.split(' ').map(|byte| byte.parse().unwrap()).collect();
-    let (rank, id) = (usize::from(bytes[0]), UniqueId::from_bytes(&bytes[1..]).unwrap());
+    let (rank, id) = own_seat()?;
     Some(Communicator::join(&id, rank, configs.len(), &configs[rank]))
+}
+
+pub fn own_seat() -> Option<(usize, UniqueId)> {
+    let bytes: Vec<u8> = role()?.split(' ').map(|byte| byte.parse().unwrap()).collect();
+    Some((usize::from(bytes[0]), UniqueId::from_bytes(&bytes[1..]).unwrap()))
 }
 
 /// Runs children side by side, and gives what each printed. All must pass.

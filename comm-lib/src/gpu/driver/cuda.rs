@@ -67,7 +67,9 @@ impl Driver for Cuda {
     }
 
     fn current_ordinal(&self) -> Option<usize> {
-        let mut device = 0;
+        // Without a context the second call fails, which compute-sanitizer would report.
+        let (mut context, mut device) = (null_mut(), 0);
+        cu!(cuCtxGetCurrent(&mut context)).ok().filter(|()| !context.is_null())?;
         cu!(cuCtxGetDevice(&mut device)).ok().map(|()| device as usize)
     }
 

@@ -68,7 +68,7 @@ impl Peers {
         if cards.iter().any(|card| card.allows_access == 0) {
             return Ok(None);
         }
-        let views = host.exchange(&view_of(gpu, team, &cards))?;
+        let views = host.exchange(&view_of(gpu, team, &cards, config))?;
         let one_context =
             team.peers().all(|peer| team.shares_process_with(peer) && cards[peer].gpu == identity);
         let path = if one_context { Path::Direct } else { Path::Staged };
@@ -172,11 +172,12 @@ impl Peers {
     }
 }
 
-fn view_of(gpu: &Gpu, team: &Team, cards: &[Card]) -> View {
+fn view_of(gpu: &Gpu, team: &Team, cards: &[Card], config: &Config) -> View {
     let sharers: Vec<_> =
         (0..team.size).filter(|rank| cards[*rank].gpu == gpu.facts.identity).collect();
     let in_process = sharers.iter().filter(|rank| team.shares_process_with(**rank)).count();
-    let takes_turns = gpu.facts.target.slices_time() && in_process < sharers.len();
+    let takes_turns =
+        config.stream_waits && gpu.facts.target.slices_time() && in_process < sharers.len();
     let at_once = if takes_turns { in_process } else { sharers.len() };
     View {
         blocks: plan::block_budget(gpu.facts.multiprocessors, at_once, sharers.len() == 1) as u32,
