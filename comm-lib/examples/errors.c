@@ -46,6 +46,7 @@ static void bad_arguments(void) {
   FAILS(ncclSend(data, 1, ncclFloat, 1, NULL, NULL), ncclInvalidArgument, "communicator is null");
   FAILS(ncclCommInitRank(&other, 2, id, 0), ncclInvalidArgument, "unique id");
   FAILS(ncclCommInitAll(&other, 0, NULL), ncclInvalidArgument, "not 0");
+  FAILS(ncclCommInitAll(&other, 2147483647, NULL), ncclInvalidArgument, "not 2147483647");
   FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
   require_working();
 }

@@ -6,7 +6,7 @@ use crate::background::Background;
 use crate::launcher::Launch;
 use crate::log::{self, Subsystem, info};
 use crate::offspring::Births;
-use crate::team::{self, Plane, Roster, StatusFile, Team, short_name};
+use crate::team::{self, News, Plane, Roster, StatusFile, Team, short_name};
 use crate::{Backend, Call, Config, Error, ErrorKind, Result, UniqueId, gpu, host};
 
 /// One rank's end of a set of ranks that communicate.
@@ -24,6 +24,9 @@ pub struct Communicator {
 }
 
 impl Communicator {
+    /// The largest [`size`](Self::size).
+    pub const MAX_RANKS: usize = team::MAX_RANKS;
+
     /// Joins the communicator that `id` names as `rank`, and waits for all `size` ranks.
     pub fn join(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
         log::start()?;
@@ -38,7 +41,7 @@ impl Communicator {
         let joining = status(invitation.name).transpose()?;
         let roster = team::join(&invitation, rank, size, config)?;
         drop(joining);
-        Self::start(roster, config, started)
+        Self::start(roster, config, started, &|| Ok(()))
     }
 
     /// Joins as the rank that torchrun, Open MPI's `mpirun` or `srun` gave this process. Without a
@@ -52,13 +55,18 @@ impl Communicator {
         Self::join(&id, rank, size, &Config { device, ..config.clone() })
     }
 
-    pub(crate) fn start(roster: Roster, config: &Config, started: Instant) -> Result<Self> {
+    pub(crate) fn start(
+        roster: Roster,
+        config: &Config,
+        started: Instant,
+        news: News,
+    ) -> Result<Self> {
         let (rank, size, name) = (roster.rank, roster.size(), short_name(roster.tag));
         let status = config
             .status_folder
             .as_deref()
             .map(|folder| StatusFile::create(folder, roster.tag, rank, size));
-        let team = Team::form(roster, config)?;
+        let team = Team::form(roster, config, news)?;
         let start_parts = || {
             let monitor = team.monitor(status.transpose()?)?;
             let host = host::Engine::start(team.clone(), Plane::Host, config)?;

@@ -67,15 +67,11 @@ impl<'a> Group<'a> {
         Ok(())
     }
 
-    /// Queues the GPU calls, and runs the host calls to their ends.
+    /// Queues the GPU calls, and runs the host calls to their ends. One communicator's failure
+    /// does not keep another's calls from running.
     pub fn run(self) -> Result<()> {
         // SAFETY: `push` validated each call and took the promise about its buffers.
-        unsafe {
-            for (engine, calls) in &self.on_gpu {
-                engine.launch(calls)?;
-            }
-            host::run_together(&self.on_host)
-        }
+        unsafe { gpu::launch_together(&self.on_gpu).and(host::run_together(&self.on_host)) }
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::call::Whole;
 use crate::communicator::side_by_side;
 use crate::signature::Signature;
-use crate::{Communicator, Error, Result};
+use crate::{Communicator, Error, ErrorKind, Result};
 
 /// How often each list of members has been made into a communicator. Only its members count it, so
 /// they agree whatever else each has taken part in.
@@ -62,9 +62,21 @@ impl Communicator {
     }
 
     fn bear(&self, members: Vec<usize>) -> Result<Self> {
-        let mut births = self.births.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let number = *births.entry(members.clone()).and_modify(|count| *count += 1).or_default();
-        drop(births);
-        Self::start(self.team.roster.of(&members, number), &self.config, Instant::now())
+        let births = || self.births.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = births().get(&members).copied().unwrap_or(0);
+        let was_aborted = self.team.was_aborted();
+        let news = || match members.iter().find(|rank| self.team.has_died(**rank)) {
+            Some(rank) => Err(Error::new(
+                ErrorKind::Remote,
+                format!("rank {rank} of the parent communicator is dead or unreachable"),
+            )),
+            None if !was_aborted && self.team.was_aborted() => self.team.check(),
+            None => Ok(()),
+        };
+        let roster = self.team.roster.of(&members, number);
+        let child = Self::start(roster, &self.config, Instant::now(), &news)?;
+        // Only now, so that a second attempt can meet a late rank's first.
+        births().insert(members, number + 1);
+        Ok(child)
     }
 }

@@ -172,6 +172,25 @@ fn cuda_leaving_one_communicator_does_not_wait_for_anothers_kernel() {
     new[0].check().unwrap();
 }
 
+/// It is longer than the driver's queue, and has a call on a communicator that has failed.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_one_thread_drives_two_ranks_in_a_long_group() {
+    let [failed, ranks] = [1, 2].map(|size| Communicator::join_all(&vec![cuda(); size]).unwrap());
+    failed[0].abort();
+    let streams = [new_stream(), new_stream()];
+    let mut buffers = [1i32, 2].map(|value| upload(&streams[0], &[value; 100]));
+    let mut group = Group::new();
+    group.on(&failed[0]).on(&streams[0]).barrier().unwrap();
+    for ((comm, stream), buffer) in ranks.iter().zip(&streams).zip(&mut buffers) {
+        (0..5000).for_each(|_| group.on(comm).on(stream).barrier().unwrap());
+        group.on(comm).on(stream).all_reduce_in_place(buffer, ReduceOp::Sum).unwrap();
+    }
+    assert_eq!(group.run().unwrap_err().to_string(), "the communicator was aborted");
+    assert!(download(&streams[1], &buffers[1]) == [3; 100]);
+    ranks.iter().for_each(|comm| comm.check().unwrap());
+}
+
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_threads_start_on_new_streams_at_the_same_moment() {

@@ -218,6 +218,58 @@ fn a_killed_rank_is_an_error_on_other_machines() {
     one_is_killed(&on("abc", &config(Backend::Host)), SUM);
 }
 
+fn an_idle_rank_hears_of_a_death_but_not_of_an_exit(machines: &str) {
+    let failed = on_processes(&on(machines, &config(Backend::Host)), |comm| {
+        comm.barrier().unwrap();
+        if comm.rank() == 1 {
+            std::process::exit(support::CHILD_PASSED);
+        }
+        std::thread::sleep(Duration::from_millis(1200));
+        comm.check().unwrap();
+        comm.shrink(&[1]).unwrap().barrier().unwrap();
+        if comm.rank() == 2 {
+            kill_this_process();
+        }
+        assert!(final_error(comm).ends_with("rank 2 died"), "{}", final_error(comm));
+        let message = "rank 2 of the parent communicator is dead or unreachable";
+        let error = comm.shrink(&[1]).unwrap_err().to_string();
+        assert!(error.contains(message) || error.contains("died"), "{error}");
+    });
+    assert_eq!(failed.iter().map(ExitStatusExt::signal).collect::<Vec<_>>(), [Some(9)]);
+}
+
+#[test]
+fn an_idle_rank_hears_of_a_death() {
+    an_idle_rank_hears_of_a_death_but_not_of_an_exit("aaaa");
+}
+
+#[test]
+fn an_idle_rank_hears_of_a_death_on_another_machine() {
+    an_idle_rank_hears_of_a_death_but_not_of_an_exit("abca");
+}
+
+#[test]
+fn a_shrink_that_timed_out_can_be_tried_again() {
+    for machines in ["aaa", "aba"] {
+        let ranks = Communicator::join_all(&on(machines, &impatient(Backend::Host))).unwrap();
+        assert_eq!(ranks[0].shrink(&[2]).unwrap_err().kind(), ErrorKind::Timeout);
+        let calls = [(&ranks[0], &[2][..]), (&ranks[1], &[2])];
+        assert_eq!(Communicator::shrink_together(&calls).unwrap()[1].size(), 2);
+    }
+}
+
+#[test]
+fn abort_ends_a_shrink_in_another_thread() {
+    let ranks = Communicator::join_all(&vec![config(Backend::Host); 3]).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(500));
+            ranks[0].abort();
+        });
+        assert_fails(ranks[0].shrink(&[2]), ErrorKind::Aborted, "the communicator was aborted");
+    });
+}
+
 #[test]
 fn a_forked_child_does_not_hide_its_parents_death() {
     let failed = on_processes(&on("ab", &config(Backend::Host)), |comm| {

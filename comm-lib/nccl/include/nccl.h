@@ -136,7 +136,8 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 
 /* Makes calls in progress fail, in any thread, ends waiting kernels and frees comm. No call on
- * comm may begin after this one has. */
+ * comm may begin after this one has. Freeing waits for comm's queued kernels, so communicators that
+ * share a stream are aborted inside one group. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 
 ncclResult_t ncclCommCount(const ncclComm_t comm, int* ranks);
@@ -201,7 +202,8 @@ ncclResult_t ncclRecv(void* recv, size_t count, ncclDataType_t type, int peer, n
                       cudaStream_t stream);
 
 /* This thread's calls between the two run together when the outermost group ends. If one of them
- * is refused, none runs. */
+ * is refused, none runs. On a GPU the collectives come first, and then the sends and receives, 64 at
+ * a time: the first few to and from each peer. A peer's answer must not depend on a later batch. */
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
 

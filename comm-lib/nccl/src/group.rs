@@ -17,6 +17,7 @@ pub struct Pending {
     pub joins: Vec<(Arc<Handle>, Seat)>,
     pub offspring: Requests,
     pub calls: Vec<(Arc<Handle>, Call)>,
+    pub aborted: Vec<Arc<Handle>>,
     /// One bad call spoils the whole group: the rest could wait for ever for its part.
     error: Option<Error>,
 }

@@ -116,8 +116,11 @@ unsafe extern "C" fn ncclCommInitAll(
             config.device = Some(listed.map_or(Ok(rank), |device| natural(device, "device"))?);
             Ok(config)
         };
-        let configs =
-            (0..natural(size, "number of ranks")?).map(config_of).collect::<Result<Vec<_>>>()?;
+        let (size, most) = (natural(size, "number of ranks")?, Communicator::MAX_RANKS);
+        if size > most {
+            return Err(invalid(format!("a communicator has 1 to {most} ranks, not {size}")));
+        }
+        let configs = (0..size).map(config_of).collect::<Result<Vec<_>>>()?;
         for (rank, comm) in Communicator::join_all(&configs)?.into_iter().enumerate() {
             // SAFETY: `comms` has room for `size` handles.
             unsafe { comms.add(rank).write(Handle::export(comm)) };
@@ -137,10 +140,14 @@ unsafe extern "C" fn ncclCommDestroy(comm: Comm) -> Status {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommAbort(comm: Comm) -> Status {
-    guarded("ncclCommAbort", || {
+    with_open("ncclCommAbort", |group| {
         // SAFETY: the crate's conditions.
         let handle = unsafe { Handle::take(comm) };
         handle.iter().flat_map(|handle| handle.comm.get()).for_each(Communicator::abort);
+        // Freeing waits for its kernels, which may be queued behind those of the next to be aborted.
+        if let Some(group) = group {
+            group.aborted.extend(handle);
+        }
         Ok(())
     })
 }

@@ -47,11 +47,47 @@ pub(crate) fn validate(call: &Call, rank: usize, size: usize) -> Result<()> {
     Ok(())
 }
 
+fn is_message(call: &&Call) -> bool {
+    call.operation.peer().is_some()
+}
+
 enum Route {
     /// The ranks' kernels find each other through GPU memory.
     Peers(Box<Peers>),
     /// The data goes through the host back end.
     Relay(Relay),
+}
+
+/// How far an engine has come with its calls of a group.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    call: usize,
+    round: usize,
+}
+
+/// Queues each engine's calls, also after another's error, and returns the first error.
+///
+/// The ranks of one communicator take turns. The driver queues only so many launches, and one
+/// rank's would fill its queue while they wait for the next rank's.
+///
+/// # Safety
+/// As for [`Engine::launch`].
+pub(crate) unsafe fn launch_together(work: &[(&Engine, Vec<Call>)]) -> Result<()> {
+    let (mut outcome, mut left) = (Ok(()), Vec::from_iter(work));
+    while let Some(tag) = left.first().map(|(engine, _)| engine.team.roster.tag) {
+        let ranks = left.extract_if(.., |(engine, _)| engine.team.roster.tag == tag);
+        let mut ranks: Vec<_> = ranks.map(|rank| (rank, Progress::default())).collect();
+        while !ranks.is_empty() {
+            ranks.retain_mut(|((engine, calls), progress)| {
+                // SAFETY: the caller's promise.
+                unsafe { engine.launch_next(calls, progress) }.unwrap_or_else(|error| {
+                    outcome = outcome.clone().and(Err(error));
+                    false
+                })
+            });
+        }
+    }
+    outcome
 }
 
 pub(crate) struct Engine {
@@ -111,6 +147,8 @@ impl Engine {
     /// Ends this rank's waiting kernels and streams.
     pub fn stop(&self) {
         match &self.route {
+            // The flags are shared with the process that this one was forked from.
+            _ if self.team.is_a_forked_copy() => {}
             Route::Peers(peers) => peers.signals.stop(),
             Route::Relay(relay) => relay.stop(),
         }
@@ -143,32 +181,52 @@ impl Engine {
     /// # Safety
     /// As for [`Communicator::submit`](crate::Communicator::submit), with validated calls.
     pub unsafe fn launch(&self, calls: &[Call]) -> Result<()> {
-        self.check()?;
+        let mut progress = Progress::default();
         // SAFETY: the caller's promise.
-        let launched = unsafe { self.launch_in_order(calls) };
+        while unsafe { self.launch_next(calls, &mut progress) }? {}
+        Ok(())
+    }
+
+    /// Makes a bounded number of launches. Returns whether more may be left.
+    unsafe fn launch_next(&self, calls: &[Call], progress: &mut Progress) -> Result<bool> {
+        self.check()?;
+        let collective = (progress.call..calls.len()).find(|index| !is_message(&&calls[*index]));
+        // SAFETY: the promise of `launch`'s caller.
+        let launched = unsafe {
+            match collective {
+                None => self.launch_messages(calls).map(|()| false),
+                Some(call) => self.launch_collective(&calls[call], progress.round).map(|goes_on| {
+                    *progress = match goes_on {
+                        true => Progress { call, round: progress.round + 1 },
+                        false => Progress { call: call + 1, round: 0 },
+                    };
+                    goes_on || calls.len() > 1
+                }),
+            }
+        };
         // The peers' kernels are waiting for one that will not come.
         launched.map_err(|error| self.team.fail(error))
     }
 
-    unsafe fn launch_in_order(&self, calls: &[Call]) -> Result<()> {
+    unsafe fn launch_collective(&self, call: &Call, round: usize) -> Result<bool> {
+        let (entered, mut order) = (self.gpu.enter()?, self.order());
+        // SAFETY: the promise of `launch`'s caller.
+        unsafe {
+            let stream = Stream::new(call.stream.unwrap_or_default(), &entered);
+            order.in_turn(&stream, || match &self.route {
+                Route::Peers(peers) => peers.launch_collective(&stream, call, round),
+                Route::Relay(relay) => relay.launch(&stream, vec![*call]).map(|()| false),
+            })
+        }
+    }
+
+    unsafe fn launch_messages(&self, calls: &[Call]) -> Result<()> {
+        let mut messages: Vec<_> = calls.iter().filter(is_message).copied().collect();
+        let Some(&first) = messages.first() else { return Ok(()) };
         let (entered, mut order) = (self.gpu.enter()?, self.order());
         // SAFETY: the promise of `launch`'s caller, here and below.
         let stream_of =
             |call: &Call| unsafe { Stream::new(call.stream.unwrap_or_default(), &entered) };
-        let is_message = |call: &&Call| call.operation.peer().is_some();
-        for call in calls.iter().filter(|call| !is_message(call)) {
-            let stream = stream_of(call);
-            // SAFETY: as above.
-            order.in_turn(&stream, || unsafe {
-                match &self.route {
-                    Route::Peers(peers) => peers.launch_collective(&stream, call),
-                    Route::Relay(relay) => relay.launch(&stream, vec![*call]),
-                }
-            })?;
-        }
-
-        let mut messages: Vec<_> = calls.iter().filter(is_message).copied().collect();
-        let Some(&first) = messages.first() else { return Ok(()) };
         messages.sort_by_key(|call| call.operation.lane());
         let mut others: Vec<_> =
             messages.iter().filter(|call| call.stream != first.stream).copied().collect();

@@ -31,7 +31,7 @@ impl Order {
     }
 
     /// Runs `launch` so that its work follows what came before.
-    pub fn in_turn(&mut self, stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn in_turn<T>(&mut self, stream: &Stream, launch: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut _alone = None;
         let (event, must_wait) = match stream.capture()? {
             Some(capture) => {
@@ -49,9 +49,9 @@ impl Order {
         if must_wait {
             stream.wait_for(event)?;
         }
-        launch()?;
+        let launched = launch()?;
         // Now, because the stream may no longer exist when the next call needs the event.
-        stream.record(event)
+        stream.record(event).map(|()| launched)
     }
 
     /// Makes what comes next on `later` wait for all that is on `earlier` now.

@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::Socket;
 
-use super::{Reception, Secret};
+use super::{Reception, Secret, Uninherited};
 use crate::Result;
 use crate::background::Background;
 use crate::error::Doing;
@@ -36,7 +36,7 @@ type Waiting = Mutex<HashMap<Key, Socket>>;
 
 pub(crate) struct Door {
     waiting: Arc<Waiting>,
-    listener: Socket,
+    listener: Uninherited,
     thread: Background,
     owner: u32,
 }
@@ -60,7 +60,12 @@ impl Door {
             lock(&shared).extend(admitted.into_iter().map(|(socket, key)| (key, socket)));
             Duration::ZERO
         })?;
-        Ok(Self { waiting, listener, thread, owner: std::process::id() })
+        Ok(Self {
+            waiting,
+            listener: Uninherited::new(listener),
+            thread,
+            owner: std::process::id(),
+        })
     }
 
     pub fn take(&self, key: &Key) -> Option<Socket> {

@@ -1,4 +1,4 @@
-//! Other machines learn of a death when the rank's sockets close. A forked child, such as a data
+//! Other machines and containers learn of a death when the rank's files close. A forked child, such as a data
 //! loader, must not hold them open.
 
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,11 +12,11 @@ fn sockets() -> MutexGuard<'static, Vec<RawFd>> {
     SOCKETS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A socket that is cut off in a forked child.
-pub(crate) struct Uninherited(Socket);
+/// A socket or file that is cut off in a forked child.
+pub(crate) struct Uninherited<T: AsRawFd = Socket>(T);
 
-impl Uninherited {
-    pub fn new(socket: Socket) -> Self {
+impl<T: AsRawFd> Uninherited<T> {
+    pub fn new(socket: T) -> Self {
         static HANDLER: Once = Once::new();
         // SAFETY: the handler makes only calls that are allowed after a fork.
         HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(cut_off)) });
@@ -25,15 +25,15 @@ impl Uninherited {
     }
 }
 
-impl std::ops::Deref for Uninherited {
-    type Target = Socket;
+impl<T: AsRawFd> std::ops::Deref for Uninherited<T> {
+    type Target = T;
 
-    fn deref(&self) -> &Socket {
+    fn deref(&self) -> &T {
         &self.0
     }
 }
 
-impl Drop for Uninherited {
+impl<T: AsRawFd> Drop for Uninherited<T> {
     fn drop(&mut self) {
         sockets().retain(|socket| *socket != self.0.as_raw_fd());
     }

@@ -8,14 +8,14 @@ use bytemuck::{Pod, Zeroable};
 use socket2::Socket;
 
 use super::handshake::{Challenge, Greeting, Secret};
-use super::{is_other_user, random, read_some, wait_for_input, write_short};
+use super::{Uninherited, is_other_user, random, read_some, wait_for_input, write_short};
 
 /// Beyond this many unproven callers the oldest is dropped, so that they cannot use up the files.
 const MOST_UNPROVEN: usize = 128;
 const TIME_TO_GREET: Duration = Duration::from_secs(10);
 
 pub(crate) struct Reception {
-    listeners: Vec<Socket>,
+    listeners: Vec<Uninherited>,
     secret: Secret,
     unproven: VecDeque<Visitor>,
 }
@@ -30,13 +30,17 @@ struct Visitor {
 
 impl Reception {
     pub fn new(listeners: Vec<Socket>, secret: Secret) -> Self {
+        let listeners = listeners.into_iter().map(Uninherited::new).collect();
         Self { listeners, secret, unproven: VecDeque::new() }
     }
 
     /// The callers that have proved themselves, with what they said. Waits at most `longest`.
     pub fn admit<T: Pod>(&mut self, longest: Duration) -> Vec<(Socket, T)> {
         wait_for_input(
-            self.listeners.iter().chain(self.unproven.iter().map(|visitor| &visitor.socket)),
+            self.listeners
+                .iter()
+                .map(|listener| &**listener)
+                .chain(self.unproven.iter().map(|visitor| &visitor.socket)),
             longest,
         );
         let admitted = self.hear_greetings();

@@ -11,7 +11,7 @@ use socket2::Socket;
 
 use super::progress::{Fate, Plane};
 use super::segment::LONGEST_FAILURE;
-use super::{JOINING, Team, gone_error, nap, timeout_error};
+use super::{JOINING, News, Team, gone_error, nap, timeout_error};
 use crate::error::Doing;
 use crate::net::{self, Caller, Purpose, Refusal, Uninherited};
 use crate::{Error, ErrorKind, Result};
@@ -55,7 +55,7 @@ impl Control {
     }
 
     /// Each end calls the other, so either finds out at once if the other has died.
-    pub fn connect(&self, team: &Team, link_timeout: Duration) -> Result<()> {
+    pub fn connect(&self, team: &Team, link_timeout: Duration, news: News) -> Result<()> {
         let start = |rank| Connecting {
             rank,
             caller: team.caller(rank, Plane::Host, Purpose::Control),
@@ -85,7 +85,7 @@ impl Control {
                     _ => pending.push(peer),
                 }
             }
-            team.check()?;
+            team.check().and_then(|()| news())?;
             if started.elapsed() > team.timeout && !pending.is_empty() {
                 return Err(timeout_error(
                     &pending.iter().map(|peer| peer.rank).collect::<Vec<_>>(),

@@ -14,7 +14,7 @@ use socket2::{SockAddr, Socket};
 
 use super::roster::Roster;
 use super::segment::Segment;
-use super::{JOINING, gone_error, nap, timeout_error};
+use super::{JOINING, News, gone_error, nap, timeout_error};
 use crate::error::Doing;
 use crate::id::digest;
 use crate::net::{self, Caller, Reception, Refusal};
@@ -28,13 +28,19 @@ struct Handover<'a> {
     address: SockAddr,
     started: Instant,
     timeout: Duration,
+    news: News<'a>,
 }
 
-pub(super) fn share_segment(roster: &Roster, planes: usize, timeout: Duration) -> Result<Segment> {
+pub(super) fn share_segment(
+    roster: &Roster,
+    planes: usize,
+    timeout: Duration,
+    news: News,
+) -> Result<Segment> {
     let locals: Vec<_> = roster.neighbours(roster.rank).collect();
     let (first, count) = (locals[0], locals.len());
     let address = net::local_address(digest(&[&roster.tag, &[first as u8]]));
-    let handover = Handover { roster, locals, address, started: Instant::now(), timeout };
+    let handover = Handover { roster, locals, address, started: Instant::now(), timeout, news };
     if roster.rank != first {
         return Segment::map(handover.ask()?, count, planes);
     }
@@ -45,6 +51,7 @@ pub(super) fn share_segment(roster: &Roster, planes: usize, timeout: Duration) -
 
 impl Handover<'_> {
     fn check(&self, missing: &[usize]) -> Result<()> {
+        (self.news)()?;
         let waited = self.started.elapsed();
         if waited > self.timeout {
             return Err(timeout_error(missing, JOINING, self.timeout));

@@ -10,7 +10,7 @@ use super::roster::Seat;
 use super::{JOINING, timeout_error};
 use crate::error::Doing;
 use crate::id::Invitation;
-use crate::net::{self, Reception};
+use crate::net::{self, Reception, Uninherited};
 use crate::{Error, ErrorKind, Result, background};
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -72,7 +72,7 @@ fn start(invitation: &Invitation, listener: Option<Socket>, aftermath: Duration)
 }
 
 struct Guest {
-    socket: Socket,
+    socket: Uninherited,
     hello: Hello,
     came: Instant,
 }
@@ -106,7 +106,7 @@ fn gather(reception: &mut Reception, guests: &mut Vec<Guest>) -> Result<()> {
         let patience = if guests.is_empty() { Duration::from_secs(10) } else { INTERVAL };
         let arrivals = reception.admit(patience).into_iter();
         guests.extend(arrivals.map(|(socket, hello)| Guest {
-            socket,
+            socket: Uninherited::new(socket),
             hello,
             came: Instant::now(),
         }));

@@ -2,6 +2,7 @@
 //! another has failed.
 
 mod control;
+mod departures;
 mod handover;
 mod joining;
 pub(crate) mod letter;
@@ -23,6 +24,7 @@ use crate::background::Background;
 use crate::net::{Caller, Key, Purpose, Refusal};
 use crate::{Backend, Config, Error, ErrorKind, Result, log};
 use control::Control;
+use departures::Vigil;
 pub(crate) use joining::join;
 pub(crate) use meeting_point::open_meeting;
 use process::Pulse;
@@ -35,6 +37,9 @@ pub(crate) use status_file::StatusFile;
 pub(crate) const MAX_RANKS: usize = 64;
 const JOINING: &str = "the communicator's start";
 const MONITOR_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What a rank knows from elsewhere that dooms a start, such as a death in the parent.
+pub(crate) type News<'a> = &'a dyn Fn() -> Result<()>;
 
 pub(crate) struct Team {
     pub rank: usize,
@@ -62,10 +67,11 @@ impl Drop for Noted<'_> {
 
 impl Team {
     /// Returns once this rank is linked to the others, who may still be on their way.
-    pub fn form(roster: Roster, config: &Config) -> Result<Arc<Self>> {
+    pub fn form(roster: Roster, config: &Config, news: News) -> Result<Arc<Self>> {
         let (rank, size) = (roster.rank, roster.size());
         let planes = if config.backend == Backend::Host { 1 } else { Plane::ALL.len() };
-        let segment = handover::share_segment(&roster, planes, config.timeout)?;
+        let segment = handover::share_segment(&roster, planes, config.timeout, news)
+            .inspect_err(|_| roster.door.iter().for_each(|door| door.forget(roster.tag)))?;
         let places: Vec<_> =
             (0..size).map(|peer| roster.neighbours(rank).position(|local| local == peer)).collect();
         let team = Arc::new(Self {
@@ -84,16 +90,19 @@ impl Team {
         if team.pulse.is_some() {
             team.presence(rank).set_fate(Fate::Pulsing);
         }
-        team.control.connect(&team, config.link_timeout).map_err(|error| team.fail(error))?;
+        departures::leave_at_exit(&team);
+        team.control.connect(&team, config.link_timeout, news).map_err(|error| team.fail(error))?;
         Ok(team)
     }
 
-    /// A thread that keeps other machines and the status file up to date, if there are any.
+    /// A thread that watches other processes, and keeps other machines and the status file up to
+    /// date, if there are any.
     pub fn monitor(self: &Arc<Self>, mut file: Option<StatusFile>) -> Result<Option<Background>> {
-        let is_needed = self.spans_machines() || file.is_some();
-        let team = self.clone();
+        let is_needed = file.is_some() || self.peers().any(|peer| !self.shares_process_with(peer));
+        let (team, mut vigil) = (self.clone(), Vigil::default());
         let step = move || {
             team.control.exchange_notes(&team);
+            vigil.look(&team);
             if let Some(file) = &mut file {
                 let waits: Vec<_> =
                     team.waits().iter().map(|wait| (*wait, team.absent_from(wait))).collect();
@@ -197,11 +206,17 @@ impl Team {
         self.leave();
     }
 
+    pub fn was_aborted(&self) -> bool {
+        self.error.get().is_some_and(|error| error.kind() == ErrorKind::Aborted)
+    }
+
+    /// A forked child holds a copy of its parent's communicator, but is no rank.
+    pub fn is_a_forked_copy(&self) -> bool {
+        !self.roster.seats[self.rank].process.is_current()
+    }
+
     fn leave(&self) {
-        // A forked child holds a copy of its parent's communicator, but is no rank.
-        if self.roster.seats[self.rank].process.is_current()
-            && self.presence(self.rank).fate() != Fate::Left
-        {
+        if !self.is_a_forked_copy() && self.presence(self.rank).fate() != Fate::Left {
             self.presence(self.rank).set_fate(Fate::Left);
             self.control.announce(self, true, "");
         }
@@ -220,6 +235,11 @@ impl Team {
             }
             _ => self.roster.sees_dead(peer),
         }
+    }
+
+    /// Whether `peer` went without saying so. This is as slow.
+    pub fn has_died(&self, peer: usize) -> bool {
+        self.is_gone(peer) && self.presence(peer).fate() != Fate::Left
     }
 
     /// A peer that failed and then left has said why.

@@ -3,6 +3,8 @@
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
+use crate::net::Uninherited;
+
 /// A pid alone is not an identity: pids are reused, and differ between namespaces.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -43,13 +45,13 @@ impl Process {
 
 /// A lock on one byte of a shared file, which goes with its process. It shows a death to ranks in
 /// other PID namespaces.
-pub(super) struct Pulse(std::fs::File);
+pub(super) struct Pulse(Uninherited<std::fs::File>);
 
 impl Pulse {
     pub fn hold(shared: &impl AsRawFd, place: usize) -> Option<Self> {
         // The lock belongs to an opening of the file, so each rank needs one of its own.
-        let pulse =
-            Self(std::fs::File::open(format!("/proc/self/fd/{}", shared.as_raw_fd())).ok()?);
+        let file = std::fs::File::open(format!("/proc/self/fd/{}", shared.as_raw_fd())).ok()?;
+        let pulse = Self(Uninherited::new(file));
         pulse.ask(libc::F_OFD_SETLK, libc::F_RDLCK, place).map(|_| pulse)
     }
 

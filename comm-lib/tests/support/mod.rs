@@ -49,7 +49,6 @@ pub fn on_machines(machines: &str, config: &Config, body: impl Fn(&Communicator)
 }
 
 /// A command that runs the current test again, behind `wrapper`, with this as its [`role`].
-
 pub fn again(wrapper: &[&str], role: &str) -> Command {
     let test = std::thread::current().name().expect("a test's thread").to_owned();
     let mut command = Command::new("env");

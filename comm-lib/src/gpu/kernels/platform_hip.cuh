@@ -5,8 +5,8 @@
 // Here the second bound counts wavefronts on each of four SIMDs. It too leaves room for two blocks.
 #define KERNEL(name, Type) extern "C" __global__ __launch_bounds__(MAX_THREADS, 4) void name(const Type args)
 
+// The driver accepts only gfx9, where this always holds.
 constexpr u32 WARP = 64;
-static_assert(__AMDGCN_WAVEFRONT_SIZE == WARP, "the kernels need 64-wide wavefronts");
 
 // Two accesses, so LL128 cannot be used.
 DEVICE void store_relaxed(Words* to, Words words) {

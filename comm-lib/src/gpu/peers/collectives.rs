@@ -9,6 +9,9 @@ use crate::gpu::layout::{Collective, Path, Ranks, Rows, STAGING_BYTES, phase};
 use crate::signature::PRE_MULTIPLIED_SUM;
 use crate::{Call, Factor, Operation, Result};
 
+/// With up to eight launches each, these take a quarter of what the driver queues for a stream.
+const PIECES_IN_A_ROUND: usize = 32;
+
 /// Who gives whom which block.
 #[derive(Clone, Copy)]
 pub(super) struct Pattern {
@@ -45,12 +48,21 @@ impl Pattern {
 }
 
 impl Peers {
+    /// Launches one round of a call. Returns whether there is another.
+    ///
     /// # Safety
     /// As for [`Engine::launch`](crate::gpu::Engine::launch).
-    pub unsafe fn launch_collective(&self, stream: &Stream, call: &Call) -> Result<()> {
+    pub unsafe fn launch_collective(
+        &self,
+        stream: &Stream,
+        call: &Call,
+        round: usize,
+    ) -> Result<bool> {
         let pattern = Pattern::of(call.operation);
         let protocol = self.planner.protocol(call.operation, call.bytes());
-        call.log(self.team.rank as usize, protocol, self.way());
+        if round == 0 {
+            call.log(self.team.rank as usize, protocol, self.way());
+        }
         let kernel =
             self.kernels.collective(protocol, call.operation.reduction().map(|_| call.datatype));
         let whole = self.arguments(call, pattern);
@@ -63,7 +75,8 @@ impl Peers {
             }
             _ => usize::MAX,
         };
-        for piece in call.pieces(longest) {
+        let mut pieces = call.pieces(longest).skip(round * PIECES_IN_A_ROUND);
+        for piece in pieces.by_ref().take(PIECES_IN_A_ROUND) {
             let grid = self.planner.collective_grid(protocol, pattern, piece.len());
             let args = Collective {
                 send: whole.send + piece.start as u64,
@@ -80,7 +93,7 @@ impl Peers {
                 }
             }?;
         }
-        Ok(())
+        Ok(pieces.next().is_some())
     }
 
     fn arguments(&self, call: &Call, pattern: Pattern) -> Collective {
