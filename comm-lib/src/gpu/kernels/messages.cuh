@@ -231,7 +231,8 @@ DEVICE void pass_messages_of(const Messages& args) {
       if (left != from) atomicOr(&control->served_peers, 1u << lane->index % MAX_RANKS);
     }
   }
-  let_next_kernel_start();
+  // Not before a long copy's end: that made a ring of 256 MiB messages up to twice as slow.
+  if (blockDim.x < MAX_THREADS) let_next_kernel_start();
   if (!(args.phases & END) || whole_warp(place != gridDim.x - 1)) return;
   for_each_lane([&](u32 i, u32 index) {
     control->calls[index] = earlier[i].calls + added[i].calls;
