@@ -38,6 +38,26 @@ def test_training_under_torchrun_matches_one_process():
     assert result["parameters"] == pytest.approx(parameters.tolist(), abs=1e-5)
 
 
+JOIN_FROM_C = """
+import ctypes, os
+library, comm, rank = ctypes.CDLL(os.environ["LIBRARY"]), ctypes.c_void_p(), ctypes.c_int()
+assert library.commlibCommInitFromLauncher(ctypes.byref(comm)) == 0
+assert library.ncclCommUserRank(comm, ctypes.byref(rank)) == 0
+assert library.commlibBarrier(comm, None) == 0
+os.write(1, b"%d is %s\\n" % (rank.value, os.environb[b"RANK"]))
+"""
+
+
+def test_the_c_interface_takes_its_rank_from_torchrun():
+    launch = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python"]
+    library = (
+        os.getenv("COMMLIB_LIBRARY") or Path(__file__).parents[3] / "target/release/libnccl.so"
+    )
+    program = [sys.executable, "-c", JOIN_FROM_C]
+    finished = run_python("-m", "torch.distributed.run", *launch, *program, LIBRARY=str(library))
+    assert sorted(finished.stdout.splitlines()) == ["0 is 0", "1 is 1"], finished.stderr
+
+
 def test_a_missing_library_is_explained(tmp_path):
     missing = tmp_path.resolve() / "absent.so"
     finished = run_python("-c", START_ALONE, COMMLIB_LIBRARY=str(missing))
