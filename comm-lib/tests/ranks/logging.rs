@@ -1,13 +1,12 @@
 //! The log, and the protocols that it shows being chosen.
 
-mod support;
-
 use std::process::Command;
 
 use comm_lib::Operation::{AllGather, Recv, Send};
 use comm_lib::{Call, Communicator, Config, DataType};
-use support::memory::Memory;
-use support::{CHILD_PASSED, again, on_threads, outputs_of, role};
+
+use crate::support::memory::Memory;
+use crate::support::{CHILD_PASSED, again, on_threads, outputs_of, role};
 
 /// In a child, two ranks make a send and an all-gather of each size that the role lists.
 fn work_if_child() {

@@ -1,5 +1,4 @@
 //! Ranks as threads or processes, on one machine or several.
-#![allow(dead_code, reason = "each test binary uses a part")]
 
 pub mod conformance;
 pub mod memory;

@@ -1,15 +1,14 @@
 //! The API on slices, groups, and communicators that are made from others.
 
-mod support;
-
 use comm_lib::num_complex::Complex;
 use comm_lib::{
     Backend, Call, Collectives, Communicator, DataType, ErrorKind, Group, Operation, PreMulSum,
     ReduceOp,
 };
-use support::conformance::Conformance;
-use support::reference::{Data, Sample};
-use support::{assert_fails, config, on_machines, on_threads};
+
+use crate::support::conformance::Conformance;
+use crate::support::reference::{Data, Sample};
+use crate::support::{assert_fails, config, on_machines, on_threads};
 
 fn reductions<T: Sample>(comm: &Communicator, count: usize, op: ReduceOp, seed: u64) {
     let (rank, ranks) = (comm.rank(), comm.size());

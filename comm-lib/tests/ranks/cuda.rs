@@ -1,9 +1,4 @@
 //! What is particular to a GPU: streams, graphs, and kernels that wait. All ranks share GPU 0.
-//!
-//! Run each test in a process of its own, as the harness does, with
-//! `CUDA_DEVICE_MAX_CONNECTIONS=32`: ranks that share a hardware queue wait for each other.
-
-mod support;
 
 use std::sync::Arc;
 
@@ -12,10 +7,11 @@ use comm_lib::{
     Backend, Call, Collectives, Communicator, Config, DataType, Group, Operation, PreMulSum,
     ReduceOp,
 };
-use support::conformance::Conformance;
-use support::memory::{Memory, capture, new_stream};
-use support::reference::Data;
-use support::{config, on, on_processes, on_threads};
+
+use crate::support::conformance::Conformance;
+use crate::support::memory::{Memory, capture, new_stream};
+use crate::support::reference::Data;
+use crate::support::{config, on, on_processes, on_threads};
 
 fn cuda() -> Config {
     config(Backend::Cuda)
@@ -269,7 +265,7 @@ fn groups_of_other_shapes(comm: &Communicator) {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_groups_need_not_have_the_same_shape() {
-    if support::role().is_none() {
+    if crate::support::role().is_none() {
         on_threads(2, &cuda(), groups_of_other_shapes);
     }
     assert_eq!(on_processes(&on("aa", &cuda()), groups_of_other_shapes), []);

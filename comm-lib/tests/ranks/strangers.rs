@@ -1,7 +1,4 @@
-//! Callers without the secret are dropped, and disturb nobody. This is one test, because it calls
-//! every socket on which its own process listens.
-
-mod support;
+//! Callers without the secret are dropped, and disturb nobody.
 
 use std::io::{Read, Write};
 use std::os::fd::BorrowedFd;
@@ -9,8 +6,9 @@ use std::time::Duration;
 
 use comm_lib::{Backend, Communicator, ErrorKind, UniqueId};
 use socket2::{SockAddr, SockRef, Socket, Type};
-use support::conformance::Conformance;
-use support::{config, on};
+
+use crate::support::conformance::Conformance;
+use crate::support::{CHILD_PASSED, again, config, on, outputs_of, role};
 
 /// More than a listener keeps waiting.
 const SILENT_CALLERS: usize = 140;
@@ -59,6 +57,10 @@ fn pester(random: &mut fastrand::Rng) -> Vec<Socket> {
 
 #[test]
 fn strangers_are_dropped_and_disturb_nobody() {
+    // It calls every socket on which its process listens, so it needs a process of its own.
+    if role().is_none() {
+        return drop(outputs_of([again(&[], "alone")]));
+    }
     let (configs, mut random) = (on("aba", &config(Backend::Host)), fastrand::Rng::with_seed(1));
     let id = UniqueId::for_config(&configs[0]).unwrap();
     let at_the_meeting_point = pester(&mut random);
@@ -86,4 +88,5 @@ fn strangers_are_dropped_and_disturb_nobody() {
             });
         }
     });
+    std::process::exit(CHILD_PASSED);
 }

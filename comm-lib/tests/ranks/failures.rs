@@ -1,7 +1,5 @@
 //! What goes wrong ends in an error that names the cause, on every back end and link.
 
-mod support;
-
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
@@ -10,8 +8,11 @@ use comm_lib::{
     Backend, Call, Collectives, Communicator, Config, DataType, ErrorKind, Operation, ReduceOp,
     UniqueId,
 };
-use support::memory::Memory;
-use support::{assert_fails, config, kill_this_process, on, on_machines, on_processes, on_threads};
+
+use crate::support::memory::Memory;
+use crate::support::{
+    assert_fails, config, kill_this_process, on, on_machines, on_processes, on_threads,
+};
 
 const SUM: Operation = AllReduce { op: ReduceOp::Sum };
 const LONG: usize = 1 << 20;
@@ -222,7 +223,7 @@ fn an_idle_rank_hears_of_a_death_but_not_of_an_exit(machines: &str) {
     let failed = on_processes(&on(machines, &config(Backend::Host)), |comm| {
         comm.barrier().unwrap();
         if comm.rank() == 1 {
-            std::process::exit(support::CHILD_PASSED);
+            std::process::exit(crate::support::CHILD_PASSED);
         }
         std::thread::sleep(Duration::from_millis(1200));
         comm.check().unwrap();

@@ -1,12 +1,11 @@
 //! Ranks that find each other through a launcher's variables. The Python tests use the real
 //! torchrun, and ci/try-slurm the real mpirun and srun.
 
-mod support;
-
 use std::process::Command;
 
 use comm_lib::{Backend, Collectives, Communicator};
-use support::{CHILD_PASSED, again, config, outputs_of, role};
+
+use crate::support::{CHILD_PASSED, again, config, outputs_of, role};
 
 /// A child prints the roles of its communicator's ranks, or why it has none.
 fn child(name: usize, variables: &str) -> Command {
@@ -20,7 +19,7 @@ fn child(name: usize, variables: &str) -> Command {
         std::process::exit(CHILD_PASSED);
     }
     let mut command = again(&[], &name.to_string());
-    command.env_clear().env(support::ROLE, name.to_string());
+    command.env_clear().env(crate::support::ROLE, name.to_string());
     command.envs(variables.split_whitespace().map(|it| it.split_once('=').unwrap()));
     command
 }

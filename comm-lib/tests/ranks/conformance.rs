@@ -1,13 +1,9 @@
 //! One test body on shared memory, TCP and CUDA.
-//!
-//! The CUDA tests share GPU 0. Run each in a process of its own, as the harness does, with
-//! `CUDA_DEVICE_MAX_CONNECTIONS=32`: ranks that share a hardware queue wait for each other.
-
-mod support;
 
 use comm_lib::{Backend, Communicator, Config, UniqueId};
-use support::conformance::{Conformance, SIZES, beyond_4_gib};
-use support::{
+
+use crate::support::conformance::{Conformance, SIZES, beyond_4_gib};
+use crate::support::{
     CHILD_PASSED, again, config, on, on_machines, on_processes, on_threads, outputs_of, own_seat,
     seat,
 };
@@ -273,7 +269,7 @@ fn cuda_for_the_sanitizer() {
         test.every_operation_at(&[0, 52, 70_004, LONGEST]);
         test.every_type_and_reduction(&[131]);
     };
-    if support::role().is_none() {
+    if crate::support::role().is_none() {
         PROTOCOLS
             .iter()
             .for_each(|protocol| on_threads(1, &forcing(Backend::Cuda, protocol), body));

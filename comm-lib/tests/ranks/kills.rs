@@ -1,15 +1,14 @@
 //! Kills a rank at a random moment. ci/kill-loop makes many more runs, and shows the delays.
 
-mod support;
-
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use comm_lib::{Backend, Config, ErrorKind, UniqueId};
-use support::conformance::Conformance;
-use support::{CHILD_PASSED, again, config, join_as_child, on, seat};
+
+use crate::support::conformance::Conformance;
+use crate::support::{CHILD_PASSED, again, config, join_as_child, on, seat};
 
 const LAYOUTS: [&str; 5] = ["aa", "aaaa", "ab", "abc", "abab"];
 const LONGEST: usize = 600_000;

@@ -1,12 +1,11 @@
 //! Machines as network namespaces on a bridge. Each test makes its own, as a user without rights.
 
-mod support;
-
 use std::process::Command;
 
 use comm_lib::{Backend, Collectives, Communicator, Config, ErrorKind};
-use support::conformance::{Conformance, SIZES};
-use support::{CHILD_PASSED, again, assert_fails, config, outputs_of, role};
+
+use crate::support::conformance::{Conformance, SIZES};
+use crate::support::{CHILD_PASSED, again, assert_fails, config, outputs_of, role};
 
 const NETWORK: &str = "
     mount -t tmpfs none /run

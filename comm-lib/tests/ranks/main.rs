@@ -1,0 +1,15 @@
+//! comm-lib's tests with real ranks. They are one binary, because each would take long to compile.
+//!
+//! The CUDA tests share GPU 0. Run each in a process of its own, as the harness does, with
+//! `CUDA_DEVICE_MAX_CONNECTIONS=32`: ranks that share a hardware queue wait for each other.
+
+mod conformance;
+mod cuda;
+mod failures;
+mod host;
+mod kills;
+mod launchers;
+mod logging;
+mod namespaces;
+mod strangers;
+mod support;
