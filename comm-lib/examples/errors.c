@@ -47,6 +47,7 @@ static void bad_arguments(void) {
   FAILS(ncclCommInitRank(&other, 2, id, 0), ncclInvalidArgument, "unique id");
   FAILS(ncclCommInitAll(&other, 0, NULL), ncclInvalidArgument, "not 0");
   FAILS(ncclCommInitAll(&other, 2147483647, NULL), ncclInvalidArgument, "not 2147483647");
+  FAILS(ncclCommShrink(comm, (int[]){9}, 1, &other, NULL, NCCL_SHRINK_ABORT), ncclInvalidArgument, "no rank 9");
   FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
   require_working();
 }

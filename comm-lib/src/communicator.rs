@@ -168,6 +168,7 @@ impl Communicator {
     #[inline]
     pub(crate) fn admit(&self, call: &Call) -> Result<Option<&gpu::Engine>> {
         info!(Subsystem::Call, "{self:?}: {call:?}");
+        self.team.check_is_no_copy()?;
         call.validate(self.rank(), self.size())?;
         match (call.stream, &self.gpu) {
             (None, _) => Ok(None),

@@ -18,6 +18,7 @@ impl Communicator {
     /// Makes a communicator for each `color`, with its ranks in the order of their `key`s and then
     /// of their ranks here. Every rank calls this. One without a color gets none.
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
+        self.team.check_is_no_copy()?;
         let own = [color.map_or(-1, i64::from), key.into()];
         let wishes =
             self.host.exchange_in(Whole { signature: Signature::SPLIT, begins: true }, &own)?;
@@ -45,7 +46,9 @@ impl Communicator {
         side_by_side(calls, |(comm, excluded)| comm.shrink(excluded))
     }
 
-    fn survivors(&self, excluded: &[usize]) -> Result<Vec<usize>> {
+    /// The ranks that [`shrink`](Self::shrink) would keep, or why it would refuse.
+    pub fn survivors(&self, excluded: &[usize]) -> Result<Vec<usize>> {
+        self.team.check_is_no_copy()?;
         if let Some(rank) = excluded.iter().find(|rank| **rank >= self.size()) {
             return Err(Error::argument(format!(
                 "shrink: there is no rank {rank} among {}",

@@ -87,7 +87,9 @@ unsafe extern "C" fn commlibCommInitRankHost(
         config.timeout = Duration::try_from_secs_f64(timeout_seconds)
             .ok()
             .filter(|timeout| !timeout.is_zero())
-            .ok_or_else(|| invalid(format!("a timeout of {timeout_seconds} s is not positive")))?;
+            .ok_or_else(|| {
+                invalid(format!("a timeout of {timeout_seconds} s is not positive and under 1e19"))
+            })?;
         Ok(config)
     };
     // SAFETY: the crate's conditions.

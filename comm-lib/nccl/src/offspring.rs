@@ -122,7 +122,9 @@ unsafe extern "C" fn ncclCommShrink(
         // SAFETY: the list has `count` entries.
         let wish = (0..count)
             .map(|index| natural(unsafe { excluded.add(index).read() }, "excluded rank"))
-            .collect::<Result<_>>()?;
+            .collect::<Result<Vec<_>>>()?;
+        // A refused call must not abort anything.
+        parent.get()?.survivors(&wish)?;
         match flags {
             SHRINK_DEFAULT => {}
             SHRINK_ABORT => parent.get()?.abort(),

@@ -179,7 +179,7 @@ fn seconds(text: &str) -> Result<Duration> {
     let seconds = text.parse().ok().filter(|seconds| *seconds > 0.0);
     seconds
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or_else(|| Error::argument("expected a positive number of seconds"))
+        .ok_or_else(|| Error::argument("expected a positive number of seconds, under 1e19"))
 }
 
 fn bytes(text: &str) -> Result<Option<usize>> {

@@ -2,11 +2,35 @@
 //! loader, must not hold them open.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use socket2::Socket;
 
 static SOCKETS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+fn watch_for_forks() {
+    static HANDLER: Once = Once::new();
+    // SAFETY: the handler makes only calls that are allowed after a fork.
+    HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(cut_off)) });
+}
+
+/// Tells a forked child from the process that made this, without a system call.
+pub(crate) struct Generation(u32);
+
+impl Generation {
+    pub fn current() -> Self {
+        watch_for_forks();
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub fn is_past(&self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+}
 
 fn sockets() -> MutexGuard<'static, Vec<RawFd>> {
     SOCKETS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -17,9 +41,7 @@ pub(crate) struct Uninherited<T: AsRawFd = Socket>(T);
 
 impl<T: AsRawFd> Uninherited<T> {
     pub fn new(socket: T) -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler makes only calls that are allowed after a fork.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(cut_off)) });
+        watch_for_forks();
         sockets().push(socket.as_raw_fd());
         Self(socket)
     }
@@ -40,6 +62,7 @@ impl<T: AsRawFd> Drop for Uninherited<T> {
 }
 
 extern "C" fn cut_off() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
     let Ok(sockets) = SOCKETS.try_lock() else { return };
     // SAFETY: each number stays open, on an unconnected socket, until its owner closes it.
     unsafe {

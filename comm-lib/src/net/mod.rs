@@ -24,7 +24,7 @@ use socket2::{SockAddr, Socket, Type};
 use crate::{Error, ErrorKind, Result};
 pub(crate) use caller::{Caller, Refusal};
 pub(crate) use door::{Door, Key, Purpose};
-pub(crate) use forks::Uninherited;
+pub(crate) use forks::{Generation, Uninherited};
 pub(crate) use handshake::Secret;
 pub(crate) use reception::Reception;
 

@@ -79,10 +79,13 @@ struct Guest {
 
 fn serve(mut reception: Reception, tag: [u8; 16], aftermath: Duration) {
     let mut guests = Vec::new();
-    match gather(&mut reception, &mut guests) {
+    let gathered = gather(&mut reception, &mut guests);
+    let seats: Vec<_> = guests.iter().map(|guest| guest.hello.seat).collect();
+    // A rank of this process may end it as soon as it has its answer.
+    guests.sort_by_key(|guest| guest.hello.seat.process.is_current());
+    match gathered {
         Ok(()) => {
             drop(reception);
-            let seats: Vec<_> = guests.iter().map(|guest| guest.hello.seat).collect();
             let roster = [&tag, bytemuck::cast_slice(&seats)].concat();
             guests.iter().for_each(|guest| answer(&guest.socket, 0, &roster));
         }

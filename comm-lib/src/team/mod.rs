@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use crate::background::Background;
-use crate::net::{Caller, Key, Purpose, Refusal};
+use crate::net::{Caller, Generation, Key, Purpose, Refusal};
 use crate::{Backend, Config, Error, ErrorKind, Result, log};
 use control::Control;
 use departures::Vigil;
@@ -51,6 +51,7 @@ pub(crate) struct Team {
     places: Vec<Option<usize>>,
     remote_presences: Vec<Presence>,
     pulse: Option<Pulse>,
+    generation: Generation,
     control: Control,
     waits: Mutex<Vec<Wait>>,
     error: OnceLock<Error>,
@@ -84,6 +85,7 @@ impl Team {
             places,
             remote_presences: (0..size).map(|_| Presence::default()).collect(),
             control: Control::default(),
+            generation: Generation::current(),
             waits: Mutex::default(),
             error: OnceLock::new(),
         });
@@ -211,8 +213,17 @@ impl Team {
     }
 
     /// A forked child holds a copy of its parent's communicator, but is no rank.
+    #[inline]
     pub fn is_a_forked_copy(&self) -> bool {
-        !self.roster.seats[self.rank].process.is_current()
+        self.generation.is_past()
+    }
+
+    #[inline]
+    pub fn check_is_no_copy(&self) -> Result<()> {
+        match self.is_a_forked_copy() {
+            true => Err(Error::usage("a forked child cannot use its parent's communicator")),
+            false => Ok(()),
+        }
     }
 
     fn leave(&self) {
@@ -251,6 +262,13 @@ impl Team {
 
     /// Names the ranks that never entered the call, or else the one that was `awaited`.
     pub fn timeout_error(&self, wait: &Wait, awaited: usize) -> Error {
+        if wait.peer == Some(self.rank) {
+            let message = format!(
+                "{wait} of rank {} with itself found no match within {:?}; put both calls in one group",
+                self.rank, self.timeout
+            );
+            return Error::new(ErrorKind::Timeout, message);
+        }
         let absent = Some(self.absent_from(wait)).filter(|absent| !absent.is_empty());
         timeout_error(&absent.unwrap_or(vec![awaited]), &wait.to_string(), self.timeout)
     }

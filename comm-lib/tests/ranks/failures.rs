@@ -272,6 +272,45 @@ fn abort_ends_a_shrink_in_another_thread() {
 }
 
 #[test]
+fn a_forked_child_can_neither_use_nor_abort_the_communicator() {
+    let body = |comm: &Communicator| {
+        let mut status = 0;
+        // SAFETY: the child makes calls that are refused at once, and ends.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let results =
+                    [comm.barrier(), comm.split(Some(0), 0).map(drop), comm.shrink(&[]).map(drop)];
+                let is_refusal =
+                    |error: comm_lib::Error| error.to_string().contains("forked child");
+                comm.abort();
+                libc::_exit(
+                    results
+                        .into_iter()
+                        .filter_map(Result::err)
+                        .map(is_refusal)
+                        .map(i32::from)
+                        .sum(),
+                );
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(libc::WEXITSTATUS(status), 3);
+        comm.barrier().unwrap();
+    };
+    assert_eq!(on_processes(&on("aab", &config(Backend::Host)), body), []);
+}
+
+#[test]
+fn a_receive_from_oneself_needs_a_group() {
+    on_threads(1, &impatient(Backend::Host), |comm| {
+        let message =
+            "recv #1 of rank 0 with itself found no match within 1s; put both calls in one group";
+        assert_fails(comm.recv(&mut [0], 0), ErrorKind::Timeout, message);
+    });
+}
+
+#[test]
 fn a_forked_child_does_not_hide_its_parents_death() {
     let failed = on_processes(&on("ab", &config(Backend::Host)), |comm| {
         let mut processes = [0; 2];
