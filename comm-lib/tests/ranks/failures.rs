@@ -57,7 +57,8 @@ fn final_error(comm: &Communicator) -> String {
 /// The last rank makes the second call, and all others the first.
 fn disagree(comm: &Communicator, calls: [(Operation, usize, &str); 2]) {
     let (mut memory, last) = (memory_for(comm), comm.size() - 1);
-    run(&mut memory, SUM, 1).unwrap();
+    // Faster ranks' error in the next call may reach this one already.
+    let _ = run(&mut memory, SUM, 1);
     let (operation, count, _) = calls[usize::from(comm.rank() == last)];
     let message = run(&mut memory, operation, count).unwrap_err().to_string();
     let call_number = format!("disagree on call #{}:", number(comm, 1));
