@@ -1,5 +1,5 @@
-//! Other machines and containers learn of a death when the rank's files close. A forked child, such as a data
-//! loader, must not hold them open.
+//! Other machines and containers learn of a death when the rank's files close. A forked child, such
+//! as a data loader, must not hold them open.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};

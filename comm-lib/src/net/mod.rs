@@ -13,8 +13,7 @@ use std::io::{
     Read,
 };
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsFd;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};

@@ -71,8 +71,7 @@ impl Team {
     pub fn form(roster: Roster, config: &Config, news: News) -> Result<Arc<Self>> {
         let (rank, size) = (roster.rank, roster.size());
         let planes = if config.backend == Backend::Host { 1 } else { Plane::ALL.len() };
-        let segment = handover::share_segment(&roster, planes, config.timeout, news)
-            .inspect_err(|_| roster.door.iter().for_each(|door| door.forget(roster.tag)))?;
+        let segment = handover::share_segment(&roster, planes, config.timeout, news)?;
         let places: Vec<_> =
             (0..size).map(|peer| roster.neighbours(rank).position(|local| local == peer)).collect();
         let team = Arc::new(Self {
@@ -310,7 +309,6 @@ impl Team {
 impl Drop for Team {
     fn drop(&mut self) {
         self.leave();
-        self.roster.door.iter().for_each(|door| door.forget(self.roster.tag));
     }
 }
 

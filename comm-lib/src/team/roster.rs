@@ -83,6 +83,12 @@ impl Roster {
     }
 }
 
+impl Drop for Roster {
+    fn drop(&mut self) {
+        self.door.iter().for_each(|door| door.forget(self.tag));
+    }
+}
+
 pub(super) fn spans_machines(seats: &[Seat]) -> bool {
     seats.iter().any(|seat| seat.machine != seats[0].machine)
 }

@@ -26,9 +26,7 @@ fn every_size(comm: &Communicator) {
 }
 
 fn linked(comm: &Communicator) -> Conformance<'_> {
-    let mut test = Conformance::new(comm, LONGEST);
-    test.is_linked = true;
-    test
+    Conformance::linked(comm, LONGEST)
 }
 
 #[test]
@@ -55,9 +53,7 @@ fn shared_memory_in_each_protocol() {
 fn sixty_four_ranks() {
     for machines in ["a".repeat(64), "a".repeat(61) + "bbc"] {
         on_machines(&machines, &config(Backend::Host), |comm| {
-            let mut test = Conformance::new(comm, 2000);
-            test.is_linked = true;
-            test.every_operation_at(&[4, 1100]);
+            Conformance::linked(comm, 2000).every_operation_at(&[4, 1100]);
         });
     }
 }

@@ -61,9 +61,7 @@ fn on_any_interface() -> Config {
 fn namespaces_use_tcp_between_machines_and_memory_within() {
     let log = on_network(&[2, 1, 2, 3], &[], on_any_interface(), |comm| {
         for comm in [comm, &comm.split(Some(0), -(comm.rank() as i32)).unwrap().unwrap()] {
-            let mut test = Conformance::new(comm, SIZES[SIZES.len() - 1]);
-            test.is_linked = true;
-            test.every_operation_at(SIZES);
+            Conformance::linked(comm, SIZES[SIZES.len() - 1]).every_operation_at(SIZES);
         }
     });
     for line in [

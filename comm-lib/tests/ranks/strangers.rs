@@ -81,11 +81,7 @@ fn strangers_are_dropped_and_disturb_nobody() {
     let _at_the_ranks = pester(&mut random);
     std::thread::scope(|scope| {
         for comm in &ranks {
-            scope.spawn(move || {
-                let mut test = Conformance::new(comm, 70_004);
-                test.is_linked = true;
-                test.every_operation_at(&[4, 70_004]);
-            });
+            scope.spawn(move || Conformance::linked(comm, 70_004).every_operation_at(&[4, 70_004]));
         }
     });
     std::process::exit(CHILD_PASSED);

@@ -39,7 +39,7 @@ struct Case {
 pub struct Conformance<'a> {
     memory: Memory<'a>,
     /// Whether partial results are rounded at each hop.
-    pub is_linked: bool,
+    is_linked: bool,
     /// Whether each case is captured once, and replayed on two sets of data.
     pub in_graphs: bool,
     /// The same on every rank.
@@ -55,6 +55,11 @@ impl<'a> Conformance<'a> {
             in_graphs: false,
             random: fastrand::Rng::with_seed(comm.size() as u64),
         }
+    }
+
+    /// For ranks that may round at each hop.
+    pub fn linked(comm: &'a Communicator, longest_block: usize) -> Self {
+        Self { is_linked: true, ..Self::new(comm, longest_block) }
     }
 
     pub fn everything(&mut self) {
