@@ -56,3 +56,8 @@ example(errors)
 foreach(case bad_arguments spoiled_group disagreement timeout abort)
   example_test(errors_${case} errors ${case})
 endforeach()
+
+example(lifecycle)
+foreach(case non_blocking abort_a_start failed_start configs scalable finalize memory simulate device_side)
+  example_test(lifecycle_${case} lifecycle ${case})
+endforeach()

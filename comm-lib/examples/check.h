@@ -6,6 +6,7 @@
 #include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define REQUIRE(condition, ...)                       \
   do {                                                \
@@ -21,6 +22,13 @@
   do {                                                                                     \
     ncclResult_t result = (call);                                                          \
     REQUIRE(result == ncclSuccess, "%s: %s", ncclGetErrorString(result), ncclGetLastError(NULL)); \
+  } while (0)
+
+#define FAILS(call, code, cause)                                                                \
+  do {                                                                                          \
+    ncclResult_t result = (call);                                                               \
+    REQUIRE(result == (code), "the result is \"%s\"", ncclGetErrorString(result));              \
+    REQUIRE(strstr(ncclGetLastError(NULL), cause), "the cause is \"%s\"", ncclGetLastError(NULL)); \
   } while (0)
 
 static inline float* floats(size_t count) {

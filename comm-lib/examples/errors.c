@@ -8,13 +8,6 @@
 
 #include "check.h"
 
-#define FAILS(call, code, cause)                                                                \
-  do {                                                                                          \
-    ncclResult_t result = (call);                                                               \
-    REQUIRE(result == (code), "the result is \"%s\"", ncclGetErrorString(result));              \
-    REQUIRE(strstr(ncclGetLastError(NULL), cause), "the cause is \"%s\"", ncclGetLastError(NULL)); \
-  } while (0)
-
 static ncclComm_t comms[2];
 static float values[2][4] = {{1, 2, 3, 4}, {10, 20, 30, 40}};
 

@@ -27,6 +27,11 @@ impl Communicator {
     /// The largest [`size`](Self::size).
     pub const MAX_RANKS: usize = team::MAX_RANKS;
 
+    /// Whether a communicator can have `size` ranks, and `rank` is one of them.
+    pub fn check_seat(rank: usize, size: usize) -> Result<()> {
+        team::check_seat(rank, size)
+    }
+
     /// Joins the communicator that `id` names as `rank`, and waits for all `size` ranks.
     pub fn join(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
         log::start()?;
@@ -39,7 +44,8 @@ impl Communicator {
                 .map(|folder| StatusFile::create(folder, name, rank, size))
         };
         let joining = status(invitation.name).transpose()?;
-        let roster = team::join(&invitation, rank, size, config)?;
+        let interrupt = config.interrupt.clone().unwrap_or_default();
+        let roster = team::join(&invitation, rank, size, config, &|| interrupt.check())?;
         drop(joining);
         Self::start(roster, config, started, &|| Ok(()))
     }
@@ -66,15 +72,17 @@ impl Communicator {
             .status_folder
             .as_deref()
             .map(|folder| StatusFile::create(folder, roster.tag, rank, size));
-        let team = Team::form(roster, config, news)?;
+        let interrupt = config.interrupt.clone().unwrap_or_default();
+        let team = Team::form(roster, config, &|| interrupt.check().and_then(|()| news()))?;
         let start_parts = || {
             let monitor = team.monitor(status.transpose()?)?;
             let host = host::Engine::start(team.clone(), Plane::Host, config)?;
             Ok((monitor, start_gpu(&team, &host, config)?, host))
         };
-        let (_monitor, gpu, host) = start_parts().map_err(|error| team.fail(error))?;
-        let mut comm =
-            Self { gpu, host, _monitor, team, config: config.clone(), births: Births::default() };
+        let (_monitor, gpu, host) =
+            interrupt.during(&team, start_parts).map_err(|error| team.fail(error))?;
+        let config = Config { interrupt: None, ..config.clone() };
+        let mut comm = Self { gpu, host, _monitor, team, config, births: Births::default() };
         (comm.config.backend, comm.config.device) = (comm.backend(), comm.device());
 
         let roster = &comm.team.roster;
@@ -83,6 +91,7 @@ impl Communicator {
             "rank {rank} shares memory with ranks {:?}",
             roster.neighbours(rank).collect::<Vec<_>>()
         );
+        info!(Subsystem::Init, "Using network Socket between machines");
         info!(Subsystem::Graph, "rank {rank}: ring {:?}", roster.by_machine());
         info!(
             Subsystem::Init,
@@ -138,6 +147,13 @@ impl Communicator {
         self.gpu.as_ref().map_or_else(|| self.team.check(), gpu::Engine::check)
     }
 
+    /// Waits for the queued GPU work, except in graphs, and then makes a [`check`](Self::check).
+    pub fn finish(&self) -> Result<()> {
+        self.team.check_is_no_copy()?;
+        self.gpu.as_ref().map_or(Ok(()), gpu::Engine::wait_for_eager_work)?;
+        self.check()
+    }
+
     /// Makes this rank's calls fail, in any thread, and ends its waiting kernels. Other ranks
     /// fail when they next need this one.
     pub fn abort(&self) {
@@ -155,6 +171,7 @@ impl Communicator {
     /// else writes them, or reads the output, until the call is done. With a stream, it and the
     /// buffers belong to this rank's GPU.
     pub unsafe fn submit(&self, call: &Call) -> Result<()> {
+        self.log_call(call);
         // SAFETY: the caller's promise, and `admit` validates the call.
         unsafe {
             match self.admit(call)? {
@@ -164,10 +181,20 @@ impl Communicator {
         }
     }
 
+    /// Whether [`submit`](Self::submit) would accept `call`.
+    #[inline]
+    pub fn validate(&self, call: &Call) -> Result<()> {
+        self.admit(call).map(drop)
+    }
+
+    #[inline]
+    pub(crate) fn log_call(&self, call: &Call) {
+        info!(Subsystem::Call, "{self:?}: {call:?}");
+    }
+
     /// Checks a call without running it, and returns the GPU engine if it is the one to run it.
     #[inline]
     pub(crate) fn admit(&self, call: &Call) -> Result<Option<&gpu::Engine>> {
-        info!(Subsystem::Call, "{self:?}: {call:?}");
         self.team.check_is_no_copy()?;
         call.validate(self.rank(), self.size())?;
         match (call.stream, &self.gpu) {
@@ -203,6 +230,9 @@ pub(crate) fn side_by_side<In: Sync, Out: Send>(
     inputs: &[In],
     call: impl Fn(&In) -> Result<Out> + Sync,
 ) -> Result<Vec<Out>> {
+    if let [only] = inputs {
+        return call(only).map(|result| vec![result]);
+    }
     let results: Vec<_> = std::thread::scope(|scope| {
         let threads: Vec<_> = inputs.iter().map(|input| scope.spawn(|| call(input))).collect();
         let joined = threads.into_iter().map(|thread| thread.join());

@@ -50,6 +50,7 @@ impl<'a> Group<'a> {
     /// # Safety
     /// As for [`Communicator::submit`], from now until the group has run.
     pub unsafe fn push(&mut self, comm: &'a Communicator, call: Call) -> Result<()> {
+        comm.log_call(&call);
         match comm.admit(&call)? {
             None => self.on_host.push((&comm.host, call)),
             Some(engine) => {

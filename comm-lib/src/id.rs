@@ -103,6 +103,15 @@ impl UniqueId {
         Ok(Some(Self::derived(&place, &secret, Some(address))))
     }
 
+    /// Ends the meeting point of an id that no communicator is to use.
+    pub fn discard(self) -> Result<()> {
+        let invitation = self.invitation();
+        match invitation.rank_0_hosts {
+            0 => team::join(&invitation, 0, 1, &Config::new(Backend::Host), &|| Ok(())).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         match bytes.try_into() {

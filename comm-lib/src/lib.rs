@@ -26,16 +26,19 @@
 
 #![warn(missing_docs)]
 
+mod allocation;
 mod background;
 mod call;
 mod communicator;
 mod config;
 mod datatype;
 mod error;
+mod estimate;
 mod gpu;
 mod group;
 mod host;
 mod id;
+mod interrupt;
 mod launcher;
 mod log;
 mod net;
@@ -46,6 +49,7 @@ mod slices;
 mod streams;
 mod team;
 
+pub use allocation::Allocation;
 pub use call::{Call, Operation};
 pub use communicator::Communicator;
 pub use config::choices::{Algorithms, Protocols, Thresholds};
@@ -54,7 +58,9 @@ pub use datatype::{DataType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Member};
 pub use id::UniqueId;
-pub use log::warn;
+pub use interrupt::Interrupt;
+pub use log::{note_setting, warn};
+pub use offspring::Changes;
 pub use reduction::{Factor, PreMulSum, ReduceOp, Reduction};
 pub use slices::Collectives;
 pub use streams::OnStream;

@@ -180,6 +180,14 @@ pub fn warn(message: impl fmt::Display) {
     }
 }
 
+/// Writes a line to the log's `ENV` subsystem, for layers built on this library.
+pub fn note_setting(message: impl fmt::Display) {
+    let _ = start();
+    if is_enabled(Subsystem::Env) {
+        write("INFO ", format_args!("{message}"));
+    }
+}
+
 macro_rules! info {
     ($subsystem:expr, $($message:tt)*) => {
         if $crate::log::is_enabled($subsystem) {

@@ -17,6 +17,7 @@ mod init;
 mod known;
 mod model;
 mod past;
+mod preload;
 mod process;
 mod record;
 mod rename;

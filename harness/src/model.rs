@@ -21,6 +21,11 @@ const COMPARED_PARTS: usize = 16;
 
 /// The fact that tells a suite's variants apart.
 pub const VARIANT: &str = "variant";
+/// Further facts that the harness both writes and reads.
+pub const VIRTUAL_GPUS: &str = "virtual_gpus";
+pub const LIBRARY_FILE: &str = "library_file";
+pub const SOURCE_COMMIT: &str = "source_commit";
+pub const SOURCE_FOLDER: &str = "source_folder";
 
 pub fn parse_fact(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) =

@@ -8,12 +8,12 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::known::{Version, version};
-use crate::model::{Facts, Outcome, TestId, VARIANT};
+use crate::model::{Facts, Outcome, TestId, VARIANT, VIRTUAL_GPUS};
 use crate::signature::Signature;
 
 /// The facts that tell platforms apart. Others, like a version, move on and do not come back.
-pub const PLATFORM_FACTS: [&str; 8] =
-    [VARIANT, "backend", "library", "gpu", "arch", "gpus", "os", "platform"];
+pub const PLATFORM_FACTS: [&str; 9] =
+    [VARIANT, "backend", "library", "gpu", "arch", "gpus", VIRTUAL_GPUS, "os", "platform"];
 
 /// The facts that all parts of one run must share.
 pub fn defining_facts() -> impl Iterator<Item = &'static str> {

@@ -10,6 +10,7 @@
 #ifndef NCCL_H_
 #define NCCL_H_
 
+#include <limits.h>
 #include <stddef.h>
 
 #if defined(__has_include)
@@ -37,8 +38,44 @@ extern "C" {
 typedef struct ncclComm* ncclComm_t;
 #define NCCL_COMM_NULL NULL
 
-/* Only passed on, as NULL or as NCCL's own struct. */
-typedef struct ncclConfig ncclConfig_t;
+typedef struct ncclWindow_vidmem* ncclWindow_t;
+
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_UNDEF_FLOAT -1.0f
+
+/* A communicator's options. NCCL's own struct has further fields after these. They tune hardware
+ * and features that this library does not use, and are not read. */
+typedef struct {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int blocking;         /* 0: starts, splits, shrinks and finalizes return ncclInProgress */
+  int cgaClusterSize;   /* checked, and has no effect */
+  int minCTAs;          /* the same */
+  int maxCTAs;          /* the most thread blocks of a kernel that waits for peers */
+  const char* netName;  /* only "Socket" */
+  int splitShare;       /* checked, and has no effect */
+  int trafficClass;     /* has no effect */
+  const char* commName; /* for the log */
+} ncclConfig_t;
+
+#define NCCL_CONFIG_INITIALIZER                                                              \
+  {sizeof(ncclConfig_t),  0xcafebeef,            NCCL_VERSION_CODE,     NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR}
+
+typedef struct {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  float estimatedTime; /* in microseconds */
+} ncclSimInfo_t;
+
+#define NCCL_SIM_INFO_INITIALIZER {sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT}
+
+#define NCCL_WIN_DEFAULT 0x00
+#define NCCL_WIN_COLL_SYMMETRIC 0x01
 
 #define NCCL_SPLIT_NOCOLOR -1
 #define NCCL_SHRINK_DEFAULT 0x00
@@ -57,7 +94,7 @@ typedef enum {
   ncclInvalidArgument = 4,
   ncclInvalidUsage = 5, /* also: ranks disagree, or the communicator was aborted */
   ncclRemoteError = 6,  /* another rank failed, left or died */
-  ncclInProgress = 7,   /* never returned */
+  ncclInProgress = 7,   /* a non-blocking call goes on; see ncclCommGetAsyncError */
   ncclTimeout = 8,      /* a live rank did not arrive within COMM_TIMEOUT */
   ncclNumResults = 9
 } ncclResult_t;
@@ -103,7 +140,8 @@ const char* ncclGetErrorString(ncclResult_t result);
  * thread's next call. comm is ignored. */
 const char* ncclGetLastError(ncclComm_t comm);
 
-/* The error that ended comm, if any. On a GPU, ask after synchronising the stream. */
+/* ncclInProgress while a non-blocking call on comm goes on. Until then comm can only be aborted or
+ * destroyed. Otherwise the error that ended comm, if any. On a GPU, ask after synchronising. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error);
 
 /* ---- Communicators ---- */
@@ -117,13 +155,22 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
  * does so inside a group. */
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank);
 
+/* The same with options. config may be NULL. NCCL_COMM_BLOCKING and NCCL_MAX_CTAS outrank it. */
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config);
+
+/* The same with 1 to ranks ids, in the same order on every rank. All are used up. */
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int id_count,
+                                      ncclUniqueId* ids, ncclConfig_t* config);
+
 /* Makes all ranks in this process. Rank r is on GPU devices[r], or on GPU r if devices is NULL.
  * Ranks may share a GPU. */
 ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices);
 
 /* Every rank calls this. Those with the same color get a communicator, in the order of their keys
  * and then of their ranks; NCCL_SPLIT_NOCOLOR gets NULL. A thread that holds several ranks calls it
- * inside a group. The settings are the parent's: config is not read. */
+ * inside a group. Without a config, the child has its parent's options. If either is non-blocking,
+ * both are in progress until the child has started. */
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
                            ncclConfig_t* config);
 
@@ -132,10 +179,13 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* chil
 ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
                             ncclConfig_t* config, int flags);
 
-/* Waits for queued work, except in graphs, and frees comm. */
+/* Waits for queued work, except in graphs, and refuses more. It does not wait for other ranks. */
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
+
+/* Waits for the same and for a non-blocking call, and frees comm. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 
-/* Makes calls in progress fail, in any thread, ends waiting kernels and frees comm. No call on
+/* Makes calls in progress fail, a start too, ends waiting kernels and frees comm. No call on
  * comm may begin after this one has. Freeing waits for comm's queued kernels, so communicators that
  * share a stream are aborted inside one group. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
@@ -145,6 +195,21 @@ ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank);
 
 /* Gives -1 on host. */
 ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* device);
+
+/* ---- Memory ---- */
+
+/* Zeroed memory where COMM_BACKEND keeps buffers: on a GPU, the thread's current one. */
+ncclResult_t ncclMemAlloc(void** buffer, size_t bytes);
+ncclResult_t ncclMemFree(void* buffer);
+
+/* All buffers are reached in the same way, so registering one changes nothing. */
+ncclResult_t ncclCommRegister(const ncclComm_t comm, void* buffer, size_t bytes, void** handle);
+ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
+
+/* The window is NULL, as in NCCL on a machine without symmetric memory. */
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t bytes,
+                                    ncclWindow_t* window, int flags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
 
 /* ---- Reductions ---- */
 
@@ -160,7 +225,10 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
  *
  * count is in elements. Where a buffer has a block for each rank, it is the length of one block.
  * A call is in place if its buffers are the same, or if the shorter is this rank's block of the
- * longer. Any other overlap is an error.  */
+ * longer. Any other overlap is an error.
+ *
+ * On a GPU, a communicator's first call outside a graph waits up to a second for the stream's
+ * earlier work, and reports a fault in it. No call returns ncclInProgress. */
 
 ncclResult_t ncclAllReduce(const void* send, void* recv, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
@@ -206,6 +274,9 @@ ncclResult_t ncclRecv(void* recv, size_t count, ncclDataType_t type, int peer, n
  * a time: the first few to and from each peer. A peer's answer must not depend on a later batch. */
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
+
+/* Ends a group without running it, and estimates its time to an order of magnitude. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* result);
 
 /* ---- Not in NCCL ---- */
 

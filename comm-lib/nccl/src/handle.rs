@@ -1,26 +1,65 @@
 //! `ncclComm_t`, and other arguments that come from C.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use comm_lib::{Communicator, Error, ErrorKind, Result};
+use comm_lib::{Communicator, Error, ErrorKind, Interrupt, Result};
 
+use crate::memory::Registrations;
 use crate::reductions::PreMultiplied;
-use crate::status::invalid;
+use crate::status::{Progress, invalid};
 
 #[derive(Default)]
 pub struct Handle {
-    /// Empty from an init inside a group until that group ends.
-    pub comm: OnceLock<Communicator>,
+    /// Empty until the start has ended: in its group, or without blocking.
+    comm: OnceLock<Result<Communicator>>,
+    pub is_non_blocking: bool,
+    pub jobs: Arc<JobCount>,
+    pub is_finalized: AtomicBool,
+    pub interrupt: Interrupt,
     pub reductions: PreMultiplied,
+    pub registrations: Registrations,
+}
+
+/// The non-blocking calls that are under way.
+#[derive(Default)]
+pub struct JobCount(AtomicUsize);
+
+impl JobCount {
+    pub fn begin(&self) {
+        self.0.fetch_add(1, Ordering::AcqRel);
+    }
+
+    pub fn end(&self) {
+        self.0.fetch_sub(1, Ordering::AcqRel);
+    }
+
+    #[inline]
+    pub fn is_zero(&self) -> bool {
+        self.0.load(Ordering::Acquire) == 0
+    }
 }
 
 /// `ncclComm_t`: one count of an `Arc<Handle>`.
 pub type Comm = *const Handle;
 
 impl Handle {
+    pub fn new(is_non_blocking: bool) -> Arc<Self> {
+        Arc::new(Self { is_non_blocking, ..Self::default() })
+    }
+
     pub fn export(comm: Communicator) -> Comm {
-        Arc::into_raw(Arc::new(Self { comm: comm.into(), ..Self::default() }))
+        Arc::into_raw(Arc::new(Self { comm: Ok(comm).into(), ..Self::default() }))
+    }
+
+    pub fn fill(&self, comm: Communicator) {
+        self.comm.get_or_init(|| Ok(comm));
+    }
+
+    /// Has no effect on one that has started.
+    pub fn fail_to_start(&self, error: &Error) {
+        self.comm.get_or_init(|| Err(error.clone()));
     }
 
     /// Takes over the caller's count.
@@ -44,8 +83,37 @@ impl Handle {
 
     #[inline]
     pub fn get(&self) -> Result<&Communicator> {
-        let why = "the group that starts this communicator has not ended, or has failed";
-        self.comm.get().ok_or_else(|| Error::new(ErrorKind::InvalidUsage, why))
+        let why = "the group that starts this communicator has not ended";
+        let started = self.comm.get().ok_or_else(|| Error::new(ErrorKind::InvalidUsage, why))?;
+        started.as_ref().map_err(Error::clone)
+    }
+
+    /// For a call that only asks about the communicator.
+    #[inline]
+    pub fn idle(&self) -> Result<&Communicator> {
+        if !self.jobs.is_zero() {
+            return Err(invalid(
+                "an earlier call is in progress; wait until ncclCommGetAsyncError gives ncclSuccess",
+            ));
+        }
+        self.get()
+    }
+
+    /// For a call that communicates.
+    #[inline]
+    pub fn open(&self) -> Result<&Communicator> {
+        match self.is_finalized.load(Ordering::Relaxed) {
+            true => Err(invalid("the communicator has been finalized")),
+            false => self.idle(),
+        }
+    }
+
+    /// What `ncclCommGetAsyncError` reports.
+    pub fn state(&self) -> Result<Progress> {
+        match self.jobs.is_zero() && self.comm.get().is_some() {
+            true => self.get()?.check().map(Into::into),
+            false => Ok(Progress::Ongoing),
+        }
     }
 }
 

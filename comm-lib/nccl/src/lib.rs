@@ -3,10 +3,15 @@
 
 #![allow(non_snake_case)]
 
+mod ending;
 mod group;
 mod handle;
-mod lifecycle;
+mod jobs;
+mod memory;
 mod offspring;
 mod operations;
+mod options;
+mod queries;
 mod reductions;
+mod starting;
 mod status;

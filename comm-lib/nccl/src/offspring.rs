@@ -1,87 +1,103 @@
-//! Splitting and shrinking. A new communicator has its parent's settings, so configs are not read.
+//! Splitting and shrinking.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use comm_lib::{Communicator, Result};
+use comm_lib::{Changes, Communicator, Config, Result};
 
-use crate::group::with_open;
-use crate::handle::{Comm, Handle, natural, output};
+use crate::group::with_start;
+use crate::handle::{Comm, Handle, natural};
+use crate::options::{Options, RawConfig};
 use crate::status::{Status, invalid};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_DEFAULT: c_int = 0;
 const SHRINK_ABORT: c_int = 1;
 
-struct Request<Wish> {
+struct Family {
     parent: Arc<Handle>,
     child: Arc<Handle>,
-    wish: Wish,
+    changes: Changes,
+}
+
+impl Family {
+    /// Without a config, the child has its parent's.
+    unsafe fn new(parent: Comm, config: *const RawConfig) -> Result<Self> {
+        // SAFETY: the crate's conditions.
+        let parent = unsafe { Handle::share(parent) }?;
+        let (backend, mut changes) = (parent.open()?.backend(), Changes::default());
+        let mut is_non_blocking = parent.is_non_blocking;
+        if !config.is_null() {
+            // SAFETY: the crate's conditions.
+            let options = unsafe { Options::read(config) }?;
+            let own = options.applied_to(Config::from_env_on(backend)?);
+            changes.max_blocks = own.max_blocks.or(Some(NonZeroUsize::MAX));
+            is_non_blocking = options.is_non_blocking;
+        }
+        let child = Handle::new(is_non_blocking);
+        changes.interrupt = Some(child.interrupt.clone());
+        Ok(Self { parent, child, changes })
+    }
 }
 
 /// The calls of one group, which may be for several ranks of a communicator.
 #[derive(Default)]
 pub struct Requests {
-    splits: Vec<Request<(Option<u32>, c_int)>>,
-    shrinks: Vec<Request<Vec<usize>>>,
+    splits: Vec<(Family, (Option<u32>, c_int))>,
+    shrinks: Vec<(Family, Vec<usize>)>,
 }
 
 impl Requests {
-    /// In rounds, since a parent's calls must keep their order.
-    pub fn run(mut self) -> Result<()> {
-        while let Some(round) = first_of_each(&mut self.splits) {
-            let calls =
-                round.iter().map(|split| Ok((split.parent.get()?, split.wish.0, split.wish.1)));
+    fn families(&self) -> impl Iterator<Item = &Family> {
+        self.splits.iter().map(|split| &split.0).chain(self.shrinks.iter().map(|shrink| &shrink.0))
+    }
+
+    pub fn parents(&self) -> impl Iterator<Item = &Arc<Handle>> {
+        self.families().map(|family| &family.parent)
+    }
+
+    pub fn children(&self) -> impl Iterator<Item = &Arc<Handle>> {
+        self.families().map(|family| &family.child)
+    }
+
+    pub fn run(&self) -> Result<()> {
+        for round in rounds(&self.splits) {
+            let calls = round.iter().map(|(family, (color, key))| {
+                Ok((family.parent.get()?, *color, *key, family.changes.clone()))
+            });
             fill(&round, Communicator::split_together(&calls.collect::<Result<Vec<_>>>()?)?);
         }
-        while let Some(round) = first_of_each(&mut self.shrinks) {
-            let calls = round.iter().map(|shrink| Ok((shrink.parent.get()?, &shrink.wish[..])));
-            fill(
-                &round,
-                Communicator::shrink_together(&calls.collect::<Result<Vec<_>>>()?)?
-                    .into_iter()
-                    .map(Some),
-            );
+        for round in rounds(&self.shrinks) {
+            let calls = round.iter().map(|(family, excluded)| {
+                Ok((family.parent.get()?, &excluded[..], family.changes.clone()))
+            });
+            let children = Communicator::shrink_together(&calls.collect::<Result<Vec<_>>>()?)?;
+            fill(&round, children.into_iter().map(Some));
         }
         Ok(())
     }
 }
 
-fn first_of_each<Wish>(requests: &mut Vec<Request<Wish>>) -> Option<Vec<Request<Wish>>> {
-    let mut round: Vec<Request<Wish>> = Vec::new();
-    for request in std::mem::take(requests) {
-        let has_one = round.iter().any(|earlier| Arc::ptr_eq(&earlier.parent, &request.parent));
-        if has_one { requests.push(request) } else { round.push(request) }
-    }
-    (!round.is_empty()).then_some(round)
-}
-
-fn fill<Wish>(round: &[Request<Wish>], children: impl IntoIterator<Item = Option<Communicator>>) {
-    for (request, child) in round.iter().zip(children) {
-        child.map(|child| request.child.comm.get_or_init(|| child));
-    }
-}
-
-/// `add` returns whether this rank gets a communicator.
-unsafe fn request(
-    name: &str,
-    comm: Comm,
-    result: *mut Comm,
-    add: impl FnOnce(&mut Requests, Arc<Handle>, Arc<Handle>) -> Result<bool>,
-) -> Status {
-    // SAFETY: the crate's conditions.
-    with_open(name, |group| unsafe {
-        let (result, child, mut alone) =
-            (output(result)?, Arc::<Handle>::default(), Requests::default());
-        result.write(std::ptr::null());
-        let requests = group.map_or(&mut alone, |group| &mut group.offspring);
-        let gets_one = add(requests, Handle::share(comm)?, child.clone())?;
-        alone.run()?;
-        if gets_one {
-            result.write(Arc::into_raw(child));
+/// Each parent's first call, then its second, and so on, since they must keep their order.
+fn rounds<Wish>(requests: &[(Family, Wish)]) -> Vec<Vec<&(Family, Wish)>> {
+    let mut rounds: Vec<Vec<_>> = Vec::new();
+    for (place, request) in requests.iter().enumerate() {
+        let siblings = requests[..place]
+            .iter()
+            .filter(|earlier| Arc::ptr_eq(&earlier.0.parent, &request.0.parent));
+        match rounds.get_mut(siblings.count()) {
+            Some(round) => round.push(request),
+            None => rounds.push(vec![request]),
         }
-        Ok(())
-    })
+    }
+    rounds
+}
+
+fn fill<Wish>(round: &[&(Family, Wish)], children: impl IntoIterator<Item = Option<Communicator>>) {
+    for ((family, _), child) in round.iter().zip(children) {
+        child.into_iter().for_each(|child| family.child.fill(child));
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -90,19 +106,18 @@ unsafe extern "C" fn ncclCommSplit(
     color: c_int,
     key: c_int,
     result: *mut Comm,
-    _config: *mut c_void,
+    config: *const RawConfig,
 ) -> Status {
-    let add = |requests: &mut Requests, parent, child| {
-        let color = (color != NO_COLOR).then(|| natural(color, "color")).transpose()?;
-        requests.splits.push(Request {
-            parent,
-            child,
-            wish: (color.map(|color| color as u32), key),
-        });
-        Ok(color.is_some())
-    };
     // SAFETY: the crate's conditions.
-    unsafe { request("ncclCommSplit", comm, result, add) }
+    unsafe {
+        with_start("ncclCommSplit", result, |jobs| {
+            let family = Family::new(comm, config)?;
+            let color = (color != NO_COLOR).then(|| natural(color, "color")).transpose()?;
+            let child = color.map(|_| family.child.clone());
+            jobs.offspring.splits.push((family, (color.map(|color| color as u32), key)));
+            Ok(child)
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -111,28 +126,30 @@ unsafe extern "C" fn ncclCommShrink(
     excluded: *const c_int,
     count: c_int,
     result: *mut Comm,
-    _config: *mut c_void,
+    config: *const RawConfig,
     flags: c_int,
 ) -> Status {
-    let add = |requests: &mut Requests, parent: Arc<Handle>, child| {
-        let count = natural(count, "number of excluded ranks")?;
-        if excluded.is_null() && count > 0 {
-            return Err(invalid("the list of excluded ranks is null"));
-        }
-        // SAFETY: the list has `count` entries.
-        let wish = (0..count)
-            .map(|index| natural(unsafe { excluded.add(index).read() }, "excluded rank"))
-            .collect::<Result<Vec<_>>>()?;
-        // A refused call must not abort anything.
-        parent.get()?.survivors(&wish)?;
-        match flags {
-            SHRINK_DEFAULT => {}
-            SHRINK_ABORT => parent.get()?.abort(),
-            _ => return Err(invalid(format!("{flags} is not a flag for shrinking"))),
-        }
-        requests.shrinks.push(Request { parent, child, wish });
-        Ok(true)
-    };
-    // SAFETY: the crate's conditions.
-    unsafe { request("ncclCommShrink", comm, result, add) }
+    // SAFETY: the crate's conditions, by which the list has `count` entries.
+    unsafe {
+        with_start("ncclCommShrink", result, |jobs| {
+            let family = Family::new(comm, config)?;
+            let count = natural(count, "number of excluded ranks")?;
+            if excluded.is_null() && count > 0 {
+                return Err(invalid("the list of excluded ranks is null"));
+            }
+            let excluded = (0..count)
+                .map(|index| natural(excluded.add(index).read(), "excluded rank"))
+                .collect::<Result<Vec<_>>>()?;
+            // A refused call must not abort anything.
+            family.parent.get()?.survivors(&excluded)?;
+            match flags {
+                SHRINK_DEFAULT => {}
+                SHRINK_ABORT => family.parent.get()?.abort(),
+                _ => return Err(invalid(format!("{flags} is not a flag for shrinking"))),
+            }
+            let child = family.child.clone();
+            jobs.offspring.shrinks.push((family, excluded));
+            Ok(Some(child))
+        })
+    }
 }

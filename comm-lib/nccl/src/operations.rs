@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 
-use comm_lib::{Backend, Call, DataType, Group, Operation, ReduceOp, Result};
+use comm_lib::{Backend, Call, DataType, Operation, ReduceOp, Result};
 
 use crate::group::with_open;
 use crate::handle::{Comm, Handle, natural};
@@ -28,15 +28,15 @@ unsafe fn submit(
     // SAFETY: the crate's conditions.
     with_open(name, |group| unsafe {
         let handle = Handle::share(comm)?;
-        let comm = handle.get()?;
+        let comm = handle.open()?;
         let datatype = datatype_of(datatype)?;
         let (op, factor) = handle.reductions.resolve(op, datatype)?;
         let call = Call::new(operation(op)?, send, recv, count, datatype);
         let call = factor.map_or(call, |factor| call.pre_multiplied(factor));
         let call = if comm.backend() == Backend::Host { call } else { call.on_stream(stream) };
         let Some(group) = group else { return comm.submit(&call) };
-        // A trial, so that a bad argument is reported by the call that has it.
-        Group::new().push(comm, call)?;
+        // Now, so that a bad argument is reported by the call that has it.
+        comm.validate(&call)?;
         group.calls.push((handle, call));
         Ok(())
     })

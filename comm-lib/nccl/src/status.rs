@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
-
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
@@ -13,6 +12,20 @@ pub type Status = c_int;
 
 const SUCCESS: Status = 0;
 const INTERNAL_ERROR: Status = 3;
+const IN_PROGRESS: Status = 7;
+const BUG: &str = "a bug in comm-lib; standard error has its place";
+
+pub enum Progress {
+    Done,
+    /// For a non-blocking communicator.
+    Ongoing,
+}
+
+impl From<()> for Progress {
+    fn from((): ()) -> Self {
+        Self::Done
+    }
+}
 
 static LAST_IN_PROCESS: Mutex<Option<CString>> = Mutex::new(None);
 
@@ -23,22 +36,40 @@ thread_local! {
 
 /// Runs the body of the C function `name`.
 #[inline]
-pub fn guarded(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
+pub fn guarded<T: Into<Progress>>(name: &str, body: impl FnOnce() -> Result<T>) -> Status {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(result) => status_of(
             name,
             result.inspect_err(|error| comm_lib::warn(format_args!("{name}: {error}"))),
         ),
         Err(_) => {
-            remember(format!("{name}: a bug in comm-lib; standard error has its place"));
+            remember(format!("{name}: {BUG}"));
             INTERNAL_ERROR
         }
     }
 }
 
+/// For work whose result is kept for later.
+pub fn without_panics(body: impl FnOnce() -> Result<()>) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(Error::new(ErrorKind::System, BUG)))
+}
+
+/// Runs a C function whose only work is to write `value` to `pointer`.
+pub unsafe fn answer<T>(name: &str, pointer: *mut T, value: impl FnOnce() -> Result<T>) -> Status {
+    guarded(name, || {
+        // SAFETY: the crate's conditions.
+        unsafe { crate::handle::output(pointer)?.write(value()?) };
+        Ok(())
+    })
+}
+
 #[inline]
-pub fn status_of(name: &str, result: Result<()>) -> Status {
-    let Err(error) = result else { return SUCCESS };
+pub fn status_of(name: &str, result: Result<impl Into<Progress>>) -> Status {
+    let error = match result.map(Into::into) {
+        Ok(Progress::Done) => return SUCCESS,
+        Ok(Progress::Ongoing) => return IN_PROGRESS,
+        Err(error) => error,
+    };
     remember(format!("{name}: {error}"));
     match error.kind() {
         ErrorKind::Gpu => 1,

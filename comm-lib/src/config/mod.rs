@@ -2,11 +2,12 @@
 
 pub(crate) mod choices;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::log::{self, Subsystem, info};
-use crate::{Error, Result};
+use crate::{Error, Interrupt, Result};
 use choices::{Algorithms, Protocols, Thresholds};
 
 /// Where a communicator's buffers can be.
@@ -25,6 +26,12 @@ pub enum Backend {
 
 impl Backend {
     pub(crate) const ALL: [Self; 4] = [Self::Auto, Self::Host, Self::Cuda, Self::Hip];
+
+    /// What `COMM_BACKEND` says.
+    pub fn from_env() -> Result<Self> {
+        let only = |name: &str| variable(name).filter(|_| name == "COMM_BACKEND");
+        Config::from_variables(only, |_, _| ()).map(|config| config.backend)
+    }
 }
 
 impl std::fmt::Display for Backend {
@@ -69,17 +76,24 @@ pub struct Config {
     pub peer_access: bool,
     /// Whether processes that share a GPU wait on their streams. If not, their kernels spin.
     pub stream_waits: bool,
+    /// The most thread blocks of a kernel that waits for peers. The lowest limit of any rank holds for all.
+    pub max_blocks: Option<NonZeroUsize>,
+    /// How long the first call on a stream waits for the work before it, in order to report a fault
+    /// in that work as its own error. At most a quarter of `timeout` is used.
+    pub first_call_wait: Duration,
     /// The network interfaces to choose from, as `NCCL_SOCKET_IFNAME` lists them.
     pub interfaces: Option<String>,
     /// Ranks with different names use TCP between them, even on one machine.
     pub machine: Option<String>,
     /// A folder in which the rank keeps a file that says what it waits for.
     pub status_folder: Option<PathBuf>,
+    /// Lets another thread end the start.
+    pub interrupt: Option<Interrupt>,
 }
 
 type Setter = fn(&mut Config, &str) -> Result<()>;
 
-const VARIABLES: [(&str, Setter); 14] = [
+const VARIABLES: [(&str, Setter); 15] = [
     ("COMM_BACKEND", |config, text| set(&mut config.backend, text.parse())),
     ("COMM_TIMEOUT", |config, text| set(&mut config.timeout, seconds(text))),
     ("COMM_LINK_TIMEOUT", |config, text| set(&mut config.link_timeout, seconds(text))),
@@ -95,6 +109,7 @@ const VARIABLES: [(&str, Setter); 14] = [
     }),
     ("NCCL_P2P_DISABLE", |config, text| set(&mut config.peer_access, switch(text).map(|off| !off))),
     ("COMM_STREAM_WAITS", |config, text| set(&mut config.stream_waits, switch(text))),
+    ("NCCL_MAX_CTAS", |config, text| set(&mut config.max_blocks, positive(text))),
     ("NCCL_SOCKET_IFNAME", |config, text| set(&mut config.interfaces, Ok(Some(text.into())))),
     ("NCCL_HOSTID", |config, text| set(&mut config.machine, Ok(Some(text.into())))),
     ("COMM_STATUS_DIR", |config, text| set(&mut config.status_folder, Ok(Some(text.into())))),
@@ -114,23 +129,26 @@ impl Config {
             message_thresholds: Thresholds::default(),
             peer_access: true,
             stream_waits: true,
+            max_blocks: None,
+            first_call_wait: Duration::ZERO,
             interfaces: None,
             machine: None,
             status_folder: None,
+            interrupt: None,
         }
     }
 
     /// The defaults, changed by the environment.
     pub fn from_env() -> Result<Self> {
         log::start()?;
-        Self::from_variables(variable)
+        Self::from_variables(variable, note)
     }
 
     /// The same, but on `backend` whatever `COMM_BACKEND` says.
     pub fn from_env_on(backend: Backend) -> Result<Self> {
         log::start()?;
         let config =
-            Self::from_variables(|name| variable(name).filter(|_| name != "COMM_BACKEND"))?;
+            Self::from_variables(|name| variable(name).filter(|_| name != "COMM_BACKEND"), note)?;
         Ok(Self { backend, ..config })
     }
 
@@ -140,12 +158,12 @@ impl Config {
         self
     }
 
-    fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
+    fn from_variables(get: impl Fn(&str) -> Option<String>, seen: fn(&str, &str)) -> Result<Self> {
         let mut config = Self::new(Backend::Auto);
         for (name, setter) in VARIABLES {
             if let Some(value) = get(name) {
                 setter(&mut config, &value).map_err(|why| refusal(name, &value, why))?;
-                info!(Subsystem::Env, "{name} set by environment to {value}");
+                seen(name, &value);
             }
         }
         Ok(config)
@@ -159,6 +177,10 @@ impl Config {
             (protocols, self.algorithms, self.collective_thresholds, self.message_thresholds)
         )
     }
+}
+
+fn note(name: &str, value: &str) {
+    info!(Subsystem::Env, "{name} set by environment to {value}");
 }
 
 /// An empty variable counts as unset.
@@ -186,6 +208,10 @@ fn bytes(text: &str) -> Result<Option<usize>> {
     text.parse().map(Some).map_err(|_| Error::argument("expected a number of bytes"))
 }
 
+fn positive(text: &str) -> Result<Option<NonZeroUsize>> {
+    text.parse().map(Some).map_err(|_| Error::argument("expected a positive whole number"))
+}
+
 fn switch(text: &str) -> Result<bool> {
     match text {
         "0" | "1" => Ok(text == "1"),
@@ -198,7 +224,7 @@ mod tests {
     use super::*;
 
     fn with(name: &str, value: &str) -> Result<Config> {
-        Config::from_variables(|asked| (asked == name).then(|| value.to_owned()))
+        Config::from_variables(|asked| (asked == name).then(|| value.to_owned()), note)
     }
 
     #[test]
@@ -226,6 +252,7 @@ mod tests {
             ("NCCL_ALGO", "Star"),
             ("NCCL_P2P_LL_THRESHOLD", "-1"),
             ("NCCL_P2P_DISABLE", "yes"),
+            ("NCCL_MAX_CTAS", "0"),
         ] {
             let message = with(name, value).unwrap_err().to_string();
             assert!(message.starts_with(&format!("{name}={value:?}: ")), "{message}");

@@ -112,14 +112,14 @@ impl Drop for Entered {
 pub(super) struct Kernel(Handle);
 
 /// GPU memory: this process's own, or another's mapped into it.
-pub(super) struct Memory {
-    pub gpu: &'static Gpu,
+pub(crate) struct Memory {
+    pub(super) gpu: &'static Gpu,
     pub address: u64,
     imported: bool,
 }
 
 impl Memory {
-    pub fn zeroed(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+    pub(super) fn zeroed(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
         info!(Subsystem::Alloc, "allocating {bytes} bytes on GPU {}", gpu.ordinal);
         let memory = Self {
             gpu,
@@ -136,7 +136,7 @@ impl Memory {
         self.gpu.outside_captures(|driver| unsafe { driver.export(self.address) })
     }
 
-    pub fn import(gpu: &'static Gpu, ticket: Ticket) -> Result<Self> {
+    pub(super) fn import(gpu: &'static Gpu, ticket: Ticket) -> Result<Self> {
         Ok(Self {
             gpu,
             address: gpu.outside_captures(|driver| driver.import(ticket))?,
@@ -208,6 +208,11 @@ pub(super) struct Event {
 impl Event {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         Ok(Self { gpu, handle: gpu.outside_captures(|driver| driver.new_event())? })
+    }
+
+    pub fn has_happened(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        self.gpu.outside_captures(|driver| unsafe { driver.has_happened(self.handle) })
     }
 
     pub fn synchronize(&self) -> Result<()> {

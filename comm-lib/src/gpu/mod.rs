@@ -14,9 +14,11 @@ mod retirement;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::estimate::Medium;
 use crate::log::{Subsystem, info};
 use crate::team::Team;
 use crate::{Backend, Call, Config, Factor, Result, host};
+pub(crate) use device::Memory;
 use device::{Gpu, Stream};
 use driver::Driver;
 pub(crate) use driver::{check_is_built, driver_for};
@@ -32,6 +34,14 @@ pub(crate) fn device_count(backend: Backend) -> usize {
 
 pub(crate) fn current_ordinal(backend: Backend) -> Option<usize> {
     driver_for(backend).ok()?.filter(|_| device_count(backend) > 0)?.current_ordinal()
+}
+
+fn open(driver: &'static dyn Driver, ordinal: Option<usize>) -> Result<&'static Gpu> {
+    Gpu::open(driver, ordinal.or_else(|| current_ordinal(driver.backend())).unwrap_or(0))
+}
+
+pub(crate) fn allocate(driver: &'static dyn Driver, bytes: usize) -> Result<Memory> {
+    Memory::zeroed(open(driver, None)?, bytes)
 }
 
 /// Checks what only this back end requires of a call.
@@ -105,10 +115,7 @@ impl Engine {
         host: &host::Engine,
         config: &Config,
     ) -> Result<Self> {
-        let gpu = Gpu::open(
-            driver,
-            config.device.or_else(|| current_ordinal(driver.backend())).unwrap_or(0),
-        )?;
+        let gpu = open(driver, config.device)?;
         let mut holdings = Holdings::new();
         let route = match Peers::start(gpu, team, host, config, &mut holdings)? {
             Some(peers) => Route::Peers(Box::new(peers)),
@@ -122,7 +129,7 @@ impl Engine {
             Subsystem::Init,
             "rank {} on GPU {} reaches its peers via {way}", team.rank, gpu.ordinal
         );
-        let order = Mutex::new(Order::new(gpu)?);
+        let order = Mutex::new(Order::new(gpu, config.first_call_wait.min(config.timeout / 4))?);
         // No kernel may spin while a peer still allocates or loads: those can wait for it.
         host.exchange(&0u8)?;
         Ok(Self { team: team.clone(), gpu, order, route, _holdings: holdings })
@@ -134,6 +141,17 @@ impl Engine {
 
     pub fn ordinal(&self) -> usize {
         self.gpu.ordinal
+    }
+
+    pub fn medium(&self) -> Medium {
+        match &self.route {
+            Route::Peers(peers) => peers.medium(),
+            Route::Relay(_) => Medium::Relay,
+        }
+    }
+
+    pub fn wait_for_eager_work(&self) -> Result<()> {
+        self.order().wait_for_eager_work()
     }
 
     #[inline]
@@ -248,6 +266,6 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         // An error here is a broken context, in which no kernel runs any more.
-        let _ = self.order().wait_for_eager_work();
+        let _ = self.wait_for_eager_work();
     }
 }

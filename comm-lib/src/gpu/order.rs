@@ -16,10 +16,12 @@ pub(super) struct Order {
     last_captured: Event,
     last_capture: Option<u64>,
     junction: Event,
+    /// Taken by the first call.
+    first_wait: Duration,
 }
 
 impl Order {
-    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu, first_wait: Duration) -> Result<Self> {
         Ok(Self {
             last_eager: Event::new(gpu)?,
             last_stream: None,
@@ -27,6 +29,7 @@ impl Order {
             last_captured: Event::new(gpu)?,
             last_capture: None,
             junction: Event::new(gpu)?,
+            first_wait,
         })
     }
 
@@ -39,6 +42,9 @@ impl Order {
             }
             None => {
                 let id = stream.id()?;
+                if !self.first_wait.is_zero() {
+                    self.await_earlier_work(stream)?;
+                }
                 let is_same = id.is_some() && std::mem::replace(&mut self.last_stream, id) == id;
                 if !is_same && id.is_some_and(|id| self.is_first_use(id)) {
                     _alone = launch_alone();
@@ -52,6 +58,17 @@ impl Order {
         let launched = launch()?;
         // Now, because the stream may no longer exist when the next call needs the event.
         stream.record(event).map(|()| launched)
+    }
+
+    /// Fails if that work faults. The wait is bounded, since the work may need this thread.
+    #[cold]
+    fn await_earlier_work(&mut self, stream: &Stream) -> Result<()> {
+        let until = Instant::now() + std::mem::take(&mut self.first_wait);
+        stream.record(&self.junction)?;
+        while !self.junction.has_happened()? && Instant::now() < until {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        Ok(())
     }
 
     /// Makes what comes next on `later` wait for all that is on `earlier` now.

@@ -8,7 +8,7 @@ use socket2::{SockAddr, Socket};
 
 use super::meeting_point::{Answer, FAILURES, Hello, host_meeting};
 use super::roster::{Roster, Seat, spans_machines};
-use super::{JOINING, nap, timeout_error};
+use super::{JOINING, News, nap, timeout_error};
 use crate::error::Doing;
 use crate::id::{Invitation, digest};
 use crate::log::{Subsystem, info};
@@ -24,6 +24,7 @@ pub(crate) fn join(
     rank: usize,
     size: usize,
     config: &Config,
+    news: News,
 ) -> Result<Roster> {
     let listen =
         |ip| net::listen(&SocketAddr::new(ip, 0).into()).doing(&format!("listening on {ip}"));
@@ -41,8 +42,8 @@ pub(crate) fn join(
     if rank == 0 && invitation.rank_0_hosts != 0 {
         host_meeting(invitation)?;
     }
-    let socket = reach(invitation, &hello, config.timeout)?;
-    let answer = hear_answer(&socket, config.timeout)?;
+    let socket = reach(invitation, &hello, config.timeout, news)?;
+    let answer = hear_answer(&socket, config.timeout, news)?;
     let (tag, seats) = answer
         .split_first_chunk()
         .filter(|(_, seats)| seats.len() == size * size_of::<Seat>())
@@ -79,11 +80,11 @@ fn source_of_route_to(address: SocketAddr) -> Option<IpAddr> {
     socket.connect(address).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
 }
 
-fn reach(invitation: &Invitation, hello: &Hello, timeout: Duration) -> Result<Socket> {
+fn reach(invitation: &Invitation, hello: &Hello, timeout: Duration, news: News) -> Result<Socket> {
     let started = Instant::now();
     let call = |address: SockAddr| {
         let mut caller = Caller::new(address, invitation.secret, hello);
-        while started.elapsed() <= timeout {
+        while started.elapsed() <= timeout && news().is_ok() {
             match caller.advance()? {
                 Some(socket) => return Ok(socket),
                 None => caller.pause(INTERVAL),
@@ -103,6 +104,7 @@ fn reach(invitation: &Invitation, hello: &Hello, timeout: Duration) -> Result<So
             Ok(socket) => return Ok(socket),
             Err(refusal) => refusal,
         };
+        news()?;
         let advice = match (&refusal, invitation.rank_0_hosts != 0) {
             (Refusal::Stranger, true) => "COMM_SECRET must be the same on all ranks",
             (_, true) if started.elapsed() > timeout => {
@@ -123,11 +125,12 @@ fn reach(invitation: &Invitation, hello: &Hello, timeout: Duration) -> Result<So
     }
 }
 
-fn hear_answer(socket: &Socket, timeout: Duration) -> Result<Vec<u8>> {
+fn hear_answer(socket: &Socket, timeout: Duration, news: News) -> Result<Vec<u8>> {
     let started = Instant::now();
     let read = |length: usize| {
         let (mut bytes, mut filled) = (vec![0; length], 0);
         while filled < length {
+            news()?;
             if started.elapsed() > timeout.saturating_add(SLACK) {
                 return Err(Error::new(
                     ErrorKind::Timeout,

@@ -124,6 +124,15 @@ fn cuda_processes_graph_replays_and_chain() {
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
+fn cuda_ranks_keep_to_the_lowest_limit_of_blocks() {
+    let mut configs = on("aaa", &cuda());
+    (configs[1].max_blocks, configs[2].max_blocks) = (1.try_into().ok(), 5.try_into().ok());
+    assert_eq!(on_processes(&configs, graph_replays), []);
+    on_threads(3, &configs[1], graph_replays);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
 fn cuda_a_call_returns_before_its_peer_calls() {
     let ranks = Communicator::join_all(&vec![cuda(); 2]).unwrap();
     let streams = [new_stream(), new_stream()];

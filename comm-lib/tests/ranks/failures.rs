@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use comm_lib::Operation::{AllGather, AllReduce, Broadcast, Recv, Send};
 use comm_lib::{
-    Backend, Call, Collectives, Communicator, Config, DataType, ErrorKind, Operation, ReduceOp,
-    UniqueId,
+    Backend, Call, Changes, Collectives, Communicator, Config, DataType, ErrorKind, Operation,
+    ReduceOp, UniqueId,
 };
 
 use crate::support::memory::Memory;
@@ -255,7 +255,7 @@ fn a_shrink_that_timed_out_can_be_tried_again() {
     for machines in ["aaa", "aba"] {
         let ranks = Communicator::join_all(&on(machines, &impatient(Backend::Host))).unwrap();
         assert_eq!(ranks[0].shrink(&[2]).unwrap_err().kind(), ErrorKind::Timeout);
-        let calls = [(&ranks[0], &[2][..]), (&ranks[1], &[2])];
+        let calls = [0, 1].map(|rank| (&ranks[rank], &[2][..], Changes::default()));
         assert_eq!(Communicator::shrink_together(&calls).unwrap()[1].size(), 2);
     }
 }

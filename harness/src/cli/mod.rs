@@ -18,6 +18,7 @@ use clap::{Parser, Subcommand};
 use crate::error::Result;
 use crate::gpu;
 use crate::process::{self, keeper};
+use crate::run::library;
 use crate::schemas::Schema;
 use output::{Exit, complain, print};
 
@@ -64,6 +65,8 @@ enum Command {
     Schema { format: Schema },
     #[command(name = gpu::COMMAND, hide = true)]
     GpuProbe { check: Option<gpu::Vendor> },
+    #[command(name = library::COMMAND, hide = true)]
+    LibraryProbe { file: std::path::PathBuf },
 }
 
 /// Runs the command that the process's arguments give.
@@ -99,6 +102,10 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Pack(command) => command.execute(),
         Command::GpuProbe { check } => {
             print(|out| writeln!(out, "\n{}", gpu::answer(check))).map(|()| Exit::Passed)
+        }
+        Command::LibraryProbe { file } => {
+            let identity = serde_json::json!(library::identify(&file));
+            print(|out| writeln!(out, "\n{identity}")).map(|()| Exit::Passed)
         }
         Command::Schema { format } => {
             print(|out| writeln!(out, "{:#}", format.generate())).map(|()| Exit::Passed)

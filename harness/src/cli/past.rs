@@ -33,7 +33,10 @@ impl Diff {
         let labels = Labels { suite: self.suite, given: GivenFacts::default() };
         let mut runs = labels.load(&[self.run_a, self.run_b])?;
         runs.iter_mut().for_each(|side| shard::require_whole_sets(side));
-        let diff = diff::compare(&runs[0], &runs[1], &self.options);
+        let [first, second] = &mut runs[..] else { unreachable!("one for each argument") };
+        diff::narrow_to_suite_of(first, second);
+        diff::narrow_to_suite_of(second, first);
+        let diff = diff::compare(first, second, &self.options);
         self.output.show(&diff).map(|()| diff.verdict.into())
     }
 }

@@ -21,7 +21,7 @@ pub use suite::{FactSource, Hardware, Runner, Source, Suite, Variant};
 pub use units::{Gpus, Time, Timeout};
 
 use crate::error::{At, Error, Result};
-use crate::model::VARIANT;
+use crate::model::{LIBRARY_FILE, VARIANT};
 use crate::text::{self, Positions, suggest};
 
 pub const DEFAULT_PLACES: [&str; 2] = ["harness.toml", "ci/harness.toml"];
@@ -161,7 +161,7 @@ impl Config {
         }
         for suite in &config.suites {
             let is_taken = |name: &&String| {
-                [ROOT, CACHE, REPORT, SOURCE, VARIANT, "commit", "gpu", "arch"]
+                [ROOT, CACHE, REPORT, SOURCE, VARIANT, LIBRARY_FILE, "commit", "gpu", "arch"]
                     .contains(&name.as_str())
                     || config.step(name).is_some()
             };

@@ -29,6 +29,11 @@ pub struct Suite {
     #[serde(default)]
     pub dir: PathBuf,
     pub source: Option<Source>,
+    /// The NCCL or RCCL that its tests must use.
+    pub library: Option<String>,
+    /// For pytest: modules to import once, in a process of which those that tests spawn are forks.
+    #[serde(default)]
+    pub fork_server: Vec<String>,
     /// The runner. Optional for cargo, pytest and ctest.
     pub command: Option<Vec<String>>,
     /// Further arguments. For cargo, those after `--` go to the test binaries.
@@ -109,7 +114,7 @@ pub enum FactSource {
 }
 
 /// Tests from another repository.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Source {
     /// A URL, or a path.
@@ -209,6 +214,10 @@ impl Suite {
                 "`list` is for a `command` suite; the others list their own tests",
             ),
             (
+                !self.fork_server.is_empty() && self.kind != Runner::Pytest,
+                "`fork_server` is for a pytest suite",
+            ),
+            (
                 is_whole && names_tests,
                 "a `command` suite runs whole, so its scopes and overrides cannot name tests",
             ),
@@ -241,13 +250,32 @@ pub struct Variant<'a> {
     pub name: Option<String>,
     /// The suite's name and the variant's.
     pub label: String,
+    /// The command line's, in place of the suite's.
+    pub library: Option<PathBuf>,
 }
 
 impl<'a> Variant<'a> {
     fn new(suite: &'a Suite, values: Facts) -> Self {
         let pairs: Vec<_> = values.iter().map(|(axis, value)| format!("{axis}={value}")).collect();
         let name = (!pairs.is_empty()).then(|| pairs.join(","));
-        Self { suite, values, label: model::label(suite.name(), name.as_deref()), name }
+        Self {
+            suite,
+            values,
+            label: model::label(suite.name(), name.as_deref()),
+            name,
+            library: None,
+        }
+    }
+
+    /// One for each of `libraries`. Several are one more name of the matrix.
+    pub fn on_each(&self, libraries: &[PathBuf]) -> Vec<Self> {
+        let on = |library: &PathBuf| {
+            let axis = (model::LIBRARY_FILE.to_owned(), library.display().to_string());
+            let values =
+                self.values.clone().into_iter().chain((libraries.len() > 1).then_some(axis));
+            Self { library: Some(library.clone()), ..Self::new(self.suite, values.collect()) }
+        };
+        libraries.iter().map(on).collect()
     }
 
     /// A name for a file or folder that no other variant has.

@@ -1,5 +1,6 @@
 //! What changed between two runs. Serialised, it is the output of `--format json`.
 
+mod blame;
 mod side;
 
 use std::collections::BTreeMap;
@@ -8,9 +9,10 @@ use foldhash::HashSet;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+pub use blame::{Blame, Blamed};
 pub use side::State;
 
-use crate::model::{Run, TestId};
+use crate::model::{Producer, Run, SuiteRun, TestId};
 use crate::past::Mark;
 use crate::triage::Verdict;
 use side::{Naming, Place, Side, suites};
@@ -49,6 +51,9 @@ pub struct Options {
     /// How many times as much is much more output
     #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = parse_factor)]
     more_output: f64,
+    /// Sort failures into ours (the second run's), theirs and both [default: if the libraries differ]
+    #[arg(long)]
+    whose: bool,
 }
 
 fn parse_factor(text: &str) -> Result<f64, &'static str> {
@@ -67,6 +72,9 @@ pub struct Diff {
     pub changes: Vec<Change>,
     /// The tests that fail in the same way in both.
     pub failing_alike: Vec<Subject>,
+    /// With `--whose`, or if the runs are on different libraries.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failures: Option<Blame>,
     /// What `--deny` names and there is.
     pub denied: Vec<Class>,
     /// Why a run may not be all there is to know.
@@ -144,6 +152,25 @@ impl Options {
     }
 }
 
+/// A raw report is of one suite. Of a run of several, this keeps the one with most of its tests.
+pub fn narrow_to_suite_of(report: &[Run], runs: &mut [Run]) {
+    let names: HashSet<_> = suites(report).map(|suite| suite.name.as_ref()).collect();
+    if names.len() != 1
+        || suites(report).any(|suite| matches!(suite.producer, Producer::Harness { .. }))
+    {
+        return;
+    }
+    let tests: HashSet<_> = suites(report).flat_map(SuiteRun::tests).collect();
+    let shared = |suite: &SuiteRun| suite.tests().filter(|id| tests.contains(id)).count();
+    let fitting =
+        suites(runs).filter(|suite| names.contains(&None) || names.contains(&suite.name.as_ref()));
+    let best = fitting.filter(|suite| shared(suite) > 0).max_by_key(|suite| shared(suite));
+    if let Some(name) = best.and_then(|suite| suite.name.clone()) {
+        runs.iter_mut()
+            .for_each(|run| run.suites.retain(|suite| suite.name.as_ref() == Some(&name)));
+    }
+}
+
 pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
     let naming = Naming::of(before, after);
     let [mut old, mut new] = [before, after].map(|runs| Side::of(runs, &naming));
@@ -212,6 +239,8 @@ pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
         counts,
         changes,
         failing_alike,
+        failures: (options.whose || blame::are_on_different_libraries(before, after))
+            .then(|| Blame::of(&old, &new)),
         denied,
         gaps,
         is_gate: !options.deny.is_empty(),

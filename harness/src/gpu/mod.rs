@@ -5,12 +5,15 @@ mod amd;
 mod cuda;
 #[cfg(feature = "hip")]
 mod hip;
+mod shared;
 
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+pub use shared::Virtual;
 
 use crate::error::{Error, Result};
 use crate::model::Facts;
@@ -78,7 +81,11 @@ fn ask<T: serde::de::DeserializeOwned>(command: &Command, log: &Path) -> Result<
 }
 
 pub fn find(log: &Path) -> Found {
-    ask(Command::new(THIS_PROGRAM).arg(COMMAND), log).unwrap_or_else(|error| {
+    find_with(Command::new(THIS_PROGRAM), log)
+}
+
+fn find_with(mut harness: Command, log: &Path) -> Found {
+    ask(harness.arg(COMMAND), log).unwrap_or_else(|error| {
         Err(Lack { reason: format!("asking the driver failed: {error}"), is_sick: true })
     })
 }

@@ -8,9 +8,9 @@ pub mod log;
 mod pool;
 pub mod status;
 mod tree;
+mod variables;
 pub mod wire;
 
-use std::ffi::OsStr;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
@@ -25,6 +25,7 @@ pub use lingering::Lingering;
 pub use log::Log;
 pub use pool::{dismiss, survivors};
 pub use tree::{Moment, is_alive};
+pub use variables::{joined, set_variable, variable};
 
 use crate::error::{Error, Result};
 use keeper::{BLINK, GRACE, Launch, Order, PATIENCE, Reply};
@@ -125,18 +126,6 @@ pub fn standard_output(command: &Command, log: Log, limit: Duration) -> Result<S
 /// Runs a command that must succeed.
 pub fn run(command: &Command, log: Log, limit: Duration) -> Result<()> {
     Process::start(command, log, ())?.succeed(command, limit)
-}
-
-/// Without a value, the command does not inherit the variable either.
-pub fn set_variable(
-    command: &mut Command,
-    name: impl AsRef<OsStr>,
-    value: Option<impl AsRef<OsStr>>,
-) {
-    match value {
-        Some(value) => command.env(name, value),
-        None => command.env_remove(name),
-    };
 }
 
 fn description(command: &Command) -> String {

@@ -84,7 +84,7 @@ pub struct Start {
     #[schemars(with = "String")]
     pub time: DateTime<Utc>,
     pub scope: String,
-    /// The options that choose these suites again: config, scope and pack.
+    /// The options, each with one value, that run these suites again in the same surroundings.
     #[serde(default)]
     pub options: Vec<String>,
     pub facts: Facts,

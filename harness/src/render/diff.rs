@@ -4,7 +4,7 @@ use indicatif::BinaryBytes;
 
 use super::Shown;
 use super::page::{Item, Page, duration, tally, test_name, verdict_word, words};
-use crate::diff::{Change, Class, Diff, State, Subject};
+use crate::diff::{Blame, Blamed, Change, Class, Diff, State, Subject};
 use crate::model::label;
 use crate::triage::Verdict;
 
@@ -15,19 +15,63 @@ impl Shown for Diff {
         if !self.failing_alike.is_empty() {
             summary += &format!("; {} failing alike", self.failing_alike.len());
         }
+        if let Some(Blame { ours, theirs, both, undecided }) = &self.failures {
+            summary = format!(
+                "Failures: {} ours, {} theirs, {} both",
+                ours.len(),
+                theirs.len(),
+                both.len()
+            );
+            if !undecided.is_empty() {
+                summary += &format!(", {} undecided", undecided.len());
+            }
+        }
         if self.is_gate || self.verdict != Verdict::Passed {
             summary += &format!(" -> {}", verdict_word(self.verdict));
         }
         let mut page = Page { summary, ..Page::default() };
-        for changes in self.changes.chunk_by(|a, b| a.change == b.change).rev() {
+        // Whose a failure is says the same, and libraries differ in speed and output as a rule.
+        let is_told = |class: Class| {
+            self.failures.is_none()
+                || self.denied.contains(&class)
+                || matches!(class, Class::NewlyFlaky | Class::NewlySkipped | Class::Removed)
+        };
+        let classes = self.changes.chunk_by(|a, b| a.change == b.change);
+        for changes in classes.rev().filter(|changes| is_told(changes[0].change)) {
             let mut title = format!("{} ({})", words(changes[0].change), changes.len());
             title[..1].make_ascii_uppercase();
             page.titled(title, changes.iter().map(item).collect());
+        }
+        if let Some(Blame { ours, theirs, both, undecided }) = &self.failures {
+            page.list("Theirs: failing in the first run only", theirs.iter().map(blamed));
+            page.list("Both: failing in each run", both.iter().map(blamed));
+            page.list(
+                "Undecided: failing in one run, and not run in the other",
+                undecided.iter().map(blamed),
+            );
+            page.list("Ours: failing in the second run only", ours.iter().map(blamed));
         }
         page.gaps(&self.gaps);
         page.list("Denied", self.denied.iter().map(|class| words(class).replace(' ', "-")));
         page
     }
+}
+
+fn blamed(Blamed { subject: Subject { suite, variant, id }, theirs, ours }: &Blamed) -> Item {
+    let mut item = Item::from(
+        id.iter().map(|id| test_name(suite.as_deref(), variant.as_deref(), id)).collect::<String>(),
+    );
+    let [theirs, ours] =
+        [theirs, ours].map(|state| state.as_ref().map_or(&[][..], |state| &state.signatures));
+    let sides = if theirs == ours {
+        vec![("both", ours)]
+    } else {
+        vec![("theirs", theirs), ("ours", ours)]
+    };
+    for (whose, signatures) in sides {
+        item.details.extend(signatures.iter().map(|signature| format!("{whose}: {signature}")));
+    }
+    item
 }
 
 fn item(

@@ -1,13 +1,14 @@
 //! Which suites, variants and tests a selection takes.
 
-use std::path::Path;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use foldhash::HashSet;
 
 use super::adapters::{Listed, Listing};
 use super::request::Selection;
 use crate::config::{Config, TestPattern, Variant};
-use crate::error::{Error, Result};
+use crate::error::{At, Error, Result};
 use crate::known::key;
 use crate::model::{Outcome, Run, SuiteRun, TestId};
 use crate::text::{shown, suggest};
@@ -76,6 +77,8 @@ impl<'a> Choice<'a> {
             selection.suites.is_empty() || selection.suites.iter().any(|name| name == suite.name())
         });
         let mut variants: Vec<_> = suites.iter().flat_map(|suite| suite.variants()).collect();
+        give_libraries(&mut variants, &selection.libraries)?;
+        selection.source.iter().try_for_each(|origin| origin.check_fits(&suites))?;
         choose_variants(&mut variants, &selection.variants)?;
 
         let to_rerun = earlier.as_ref().map(|runs| {
@@ -183,6 +186,37 @@ fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
         Some(missing) => Err(Error(format!("--rerun-failed: in {}, {missing}", shown(path)))),
         None => Ok(runs),
     }
+}
+
+/// They go to the suites that name a library, or to all if none does.
+fn give_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<()> {
+    for (place, library) in libraries.iter().enumerate() {
+        let mut start = Vec::new();
+        std::fs::File::open(library)
+            .and_then(|file| file.take(4).read_to_end(&mut start))
+            .at(library)?;
+        let faults = [
+            (start != b"\x7fELF", "this is not a shared library"),
+            (libraries[..place].contains(library), "--library names this twice"),
+            (
+                libraries.len() > 1 && library.to_string_lossy().contains(','),
+                "a path in a matrix cannot have a comma",
+            ),
+        ];
+        faults
+            .into_iter()
+            .try_for_each(|(is_so, fault)| if is_so { Err(fault) } else { Ok(()) })
+            .at(library)?;
+    }
+    let is_for_all = variants.iter().all(|variant| variant.suite.library.is_none());
+    let takes = |variant: &Variant| {
+        !libraries.is_empty() && (is_for_all || variant.suite.library.is_some())
+    };
+    let given = variants.drain(..).flat_map(|variant| {
+        if takes(&variant) { variant.on_each(libraries) } else { vec![variant] }
+    });
+    *variants = given.collect();
+    Ok(())
 }
 
 /// A suite whose matrix lacks a name is not narrowed by it.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::ledger::Ledger;
 use super::machine::Machine;
 use super::pack::Pack;
-use super::request::Request;
+use super::request::{Request, Selection};
 use super::scratch::Scratch;
 use super::settings::Settings;
 use crate::config::{Config, Hardware, Suite, Variant};
@@ -44,16 +44,20 @@ impl Context<'_> {
 
     /// Notes that these, and no others, are to run.
     pub fn settle_on(&mut self, variants: &[Variant]) {
-        let count = |suite: &Suite| {
-            variants.iter().filter(|variant| variant.suite.name() == suite.name()).count()
+        let runs = |written: &Variant| {
+            let mut own =
+                variants.iter().filter(|variant| variant.suite.name() == written.suite.name());
+            own.any(|variant| {
+                written.values.iter().all(|(name, value)| variant.values[name] == *value)
+            })
         };
-        let partial =
-            self.config.suites.iter().filter(|suite| count(suite) < suite.variants().len());
+        let partial = self.config.suites.iter().filter(|suite| !suite.variants().iter().all(runs));
         self.partial_suites = partial.map(|suite| suite.name().to_owned()).collect();
     }
 
     pub fn is_optional(&self, suite: &Suite) -> bool {
-        suite.optional && !self.request.selection.require.contains(&Hardware::Gpu)
+        let Selection { require, virtual_gpus, .. } = &self.request.selection;
+        suite.optional && !require.contains(&Hardware::Gpu) && virtual_gpus.is_none()
     }
 
     /// It is asked before set-up, so facts that take a command play no part.

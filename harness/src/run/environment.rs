@@ -9,36 +9,27 @@ use regex::Captures;
 
 use crate::config::PLACEHOLDER;
 use crate::error::{Error, Result};
-use crate::process::set_variable;
-
-/// A value like PATH's, with `folder` first.
-pub fn joined(folder: &Path, rest: Option<OsString>) -> OsString {
-    let mut value = folder.as_os_str().to_owned();
-    if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
-        value.push(":");
-        value.push(rest);
-    }
-    value
-}
-
-/// The value that `command` would see.
-pub fn variable(command: &Command, name: &str) -> Option<OsString> {
-    match command.get_envs().find(|(own, _)| *own == name) {
-        Some((_, value)) => value.map(Into::into),
-        None => std::env::var_os(name),
-    }
-}
+use crate::process::{joined, set_variable};
 
 /// `launcher`, with the words, folder and variables of `command`.
 pub fn behind(mut launcher: Command, command: &Command) -> Command {
-    launcher.arg(command.get_program()).args(command.get_args());
+    launcher.arg(command.get_program());
+    continued(launcher, command)
+}
+
+pub fn copy_of(command: &Command) -> Command {
+    continued(Command::new(command.get_program()), command)
+}
+
+fn continued(mut start: Command, command: &Command) -> Command {
+    start.args(command.get_args());
     if let Some(folder) = command.get_current_dir() {
-        launcher.current_dir(folder);
+        start.current_dir(folder);
     }
     for (name, value) in command.get_envs() {
-        set_variable(&mut launcher, name, value);
+        set_variable(&mut start, name, value);
     }
-    launcher
+    start
 }
 
 #[derive(Clone)]

@@ -36,13 +36,15 @@ impl<'a> Health<'a> {
 
     /// Takes sick GPUs out of use, and voids the failures on them. Says whether all are well.
     pub fn check(&self, gpus: &[usize]) -> Result<bool> {
-        let (sick, ledger) = (self.context.machine.sick_among(gpus)?, &self.context.ledger);
-        for (gpu, why) in &sick {
-            self.schedule.retire(*gpu);
-            ledger.obstacle(None, why);
+        let Context { machine, ledger, jobs, .. } = self.context;
+        let (mut sick, reasons): (Vec<_>, Vec<_>) = machine.sick_among(gpus)?.into_iter().unzip();
+        if machine.is_virtual() && !sick.is_empty() {
+            sick = Vec::from_iter(0..machine.places(*jobs));
         }
+        sick.iter().for_each(|gpu| self.schedule.retire(*gpu));
+        reasons.iter().for_each(|why| ledger.obstacle(None, why));
         self.suspects.locked().retain_mut(|suspect| {
-            if sick.iter().any(|(gpu, _)| suspect.gpus.contains(gpu)) {
+            if sick.iter().any(|gpu| suspect.gpus.contains(gpu)) {
                 ledger.write(Event::Void {
                     suite: suspect.suite.clone(),
                     tests: vec![suspect.id.clone()],

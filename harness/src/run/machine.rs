@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use crate::config::Gpus;
 use crate::error::Result;
-use crate::gpu::{self, Lack};
-use crate::model::Facts;
+use crate::gpu::{self, Lack, Virtual};
+use crate::model::{Facts, VIRTUAL_GPUS};
 use crate::process::{self, Log};
 use crate::sync::map_on_threads;
 use crate::text::counted;
@@ -17,6 +17,7 @@ const GIT_LIMIT: Duration = Duration::from_secs(30);
 pub struct Machine {
     pub facts: Facts,
     pub gpus: gpu::Found,
+    shown: Option<Virtual>,
     log: PathBuf,
 }
 
@@ -26,15 +27,35 @@ impl Machine {
             let commit = scope.spawn(|| git(checkout, &["rev-parse", "HEAD"]));
             (gpu::find(&log), commit.join().unwrap_or_default())
         });
-        let mut machine = Self { facts: Facts::new(), gpus, log };
+        let mut machine = Self { facts: Facts::new(), gpus, shown: None, log };
         machine.facts.extend(machine.gpus.iter().flat_map(|gpus| gpus.facts.clone()));
         machine.facts.insert("gpus".into(), machine.gpu_count().to_string());
         machine.facts.extend(commit.map(|commit| ("commit".into(), commit)));
         machine
     }
 
+    /// Has tests see its first GPU as `count`, and no other.
+    pub fn make_virtual(&mut self, count: usize, preload: Result<PathBuf>) {
+        let Ok(gpus) = &self.gpus else { return };
+        match Virtual::new(gpus, count, preload, &self.log) {
+            Ok(shown) => self.shown = Some(shown),
+            Err(lack) => return self.gpus = Err(lack),
+        }
+        self.facts.extend(["gpus", VIRTUAL_GPUS].map(|fact| (fact.into(), count.to_string())));
+    }
+
+    pub fn is_virtual(&self) -> bool {
+        self.shown.is_some()
+    }
+
     pub fn gpu_count(&self) -> usize {
-        self.gpus.as_ref().map_or(0, |gpus| gpus.devices.len())
+        let real = self.gpus.as_ref().map_or(0, |gpus| gpus.devices.len());
+        self.shown.as_ref().map_or(real, |shown| shown.count)
+    }
+
+    /// How many GPUs a schedule can hand out. Virtual ones are shared, so each lane can have all.
+    pub fn places(&self, lanes: usize) -> usize {
+        self.gpu_count() * if self.is_virtual() { lanes } else { 1 }
     }
 
     /// How many GPUs that is here, or why they cannot be had.
@@ -56,15 +77,20 @@ impl Machine {
     }
 
     /// Lets `command` see the GPUs at `places` alone. If that is all, it keeps its own choice.
-    pub fn confine(&self, command: &mut Command, places: &[usize]) {
-        if let Some(gpus) = self.gpus.as_ref().ok().filter(|_| places.len() < self.gpu_count()) {
-            gpus.confine(command, places);
+    pub fn confine(&self, command: &mut Command, places: Option<&[usize]>) {
+        match (&self.shown, &self.gpus, places) {
+            (Some(shown), ..) => shown.show(command, places.map(<[usize]>::len)),
+            (None, Ok(gpus), Some(places)) if places.len() < self.gpu_count() => {
+                gpus.confine(command, places)
+            }
+            _ => {}
         }
     }
 
-    /// Of the GPUs at `places`, those that are sick, and why.
+    /// Of the GPUs at `places`, those that are sick, and why. Virtual ones all stand for place 0.
     pub fn sick_among(&self, places: &[usize]) -> Result<Vec<(usize, String)>> {
         let Ok(gpus) = &self.gpus else { return Ok(Vec::new()) };
+        let places = if self.is_virtual() && !places.is_empty() { &[0] } else { places };
         let check = |place| Ok(gpus.sickness(place, &self.log)?.map(|why| (place, why)));
         let checked = map_on_threads(places.to_vec(), places.len(), check);
         checked.into_iter().filter_map(Result::transpose).collect()

@@ -9,6 +9,7 @@ mod environment;
 mod health;
 mod lanes;
 mod ledger;
+pub mod library;
 mod listing;
 mod log_checks;
 mod machine;
@@ -120,14 +121,19 @@ impl<'a> Prepared<'a> {
         halt::catch_signals().map_err(Stop::Broken)?;
         deadline.into_iter().for_each(halt::after);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let scratch = Scratch::create(folder).map_err(Stop::Broken)?;
+        let mut machine = Machine::inspect(&self.config.root, folder.join("setup/gpus.log"));
+        if let Some(count) = self.request.selection.virtual_gpus {
+            machine.make_virtual(count.into(), scratch.preload());
+        }
         Ok(Context {
             config: self.config,
             request: self.request,
             expectations: self.expectations,
             pack: self.pack.take(),
             folder: folder.to_owned(),
-            machine: Machine::inspect(&self.config.root, folder.join("setup/gpus.log")),
-            scratch: Scratch::create(folder).map_err(Stop::Broken)?,
+            machine,
+            scratch,
             ledger: Ledger::new(),
             partial_suites: Vec::new(),
             jobs: self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into()),
@@ -209,6 +215,8 @@ impl<'a> Prepared<'a> {
         let recall = |history| Timings::recall(history, &self.choice.variants).ok();
         let recalled = history.filter(|_| !self.timings.is_given()).and_then(recall);
         lanes::run(context, &plan.parts, recalled.as_ref().unwrap_or(&self.timings));
+        let tested = plan.parts.iter().filter(|part| part.chosen.contains(&true));
+        tested.for_each(|part| part.session.verify_library());
         drop(plan);
 
         let ledger = &context.ledger;
@@ -240,11 +248,11 @@ impl<'a> Prepared<'a> {
     fn header(&self, context: &Context, left_out: Vec<LeftOut>) -> Start {
         let Choice { scope, variants, .. } = &self.choice;
         let is_usual_config = Config::default_place() == Some(&self.config.file);
-        let options = [
-            ("--config", (!is_usual_config).then(|| shown(&self.config.file))),
-            ("--scope", Some(scope.clone())),
-            ("--prebuilt", self.request.selection.prebuilt.as_deref().map(shown)),
-        ];
+        let config = (!is_usual_config).then(|| ("--config", shown(&self.config.file)));
+        let options = config
+            .into_iter()
+            .chain([("--scope", scope.clone())])
+            .chain(self.request.selection.surroundings());
         let edits = request::uncommitted_edits(self.config, self.request.terms.known.as_deref());
         let planned = variants.iter().map(|variant| PlannedSuite {
             name: variant.suite.name().into(),
@@ -255,11 +263,7 @@ impl<'a> Prepared<'a> {
             version: record::VERSION,
             time: Utc::now(),
             scope: scope.clone(),
-            options: options
-                .into_iter()
-                .filter_map(|(name, value)| Some([name.to_owned(), value?]))
-                .flatten()
-                .collect(),
+            options: options.flat_map(|(name, value)| [name.to_owned(), value]).collect(),
             facts: context.facts(),
             suites: planned.collect(),
             left_out,

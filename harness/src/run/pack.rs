@@ -60,6 +60,7 @@ pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
     }
     let (progress, logs) = (Progress::new(), config.cache.join("pack-logs"));
     let mut setup = Setup::new(config, None, logs.clone(), &progress);
+    setup.only_builds = true;
     for variant in suites.iter().flat_map(|suite| suite.variants()) {
         let suite = variant.suite;
         let steps: Vec<_> =

@@ -9,9 +9,9 @@ use super::session::Session;
 use super::setup::Setup;
 use super::timings::Timings;
 use super::{Context, deal};
-use crate::config::Variant;
+use crate::config::{Gpus, Variant};
 use crate::error::{Error, Result};
-use crate::model::{Outcome, Run, SuiteRun, TestId};
+use crate::model::{LIBRARY_FILE, Outcome, Run, SOURCE_FOLDER, SuiteRun, TestId};
 use crate::past::defining_facts;
 use crate::process::halt;
 use crate::record::Event;
@@ -129,10 +129,14 @@ fn list_all<'a>(context: &'a Context<'a>, variants: &'a [Variant<'a>]) -> Vec<Pa
         context.folder.join("setup"),
         &context.ledger.progress,
     );
+    setup.origin = context.request.selection.source.as_ref();
     let mut sessions = Vec::new();
     for variant in variants {
         let mut prepare = || {
             context.hardware_for(variant).map_err(|lack| Error(lack.reason))?;
+            if context.request.selection.virtual_gpus.is_some() {
+                context.machine.grant(Some(Gpus::All)).map_err(|lack| Error(lack.reason))?;
+            }
             let (environment, facts) = setup.prepare(variant, |_| true)?;
             let mut session = Session::new(context, variant, environment);
             session.learn_facts()?;
@@ -165,7 +169,12 @@ impl<'a> Part<'a> {
         // Plug-ins shuffle tests, so their order is no part of it.
         let mut ids: Vec<_> = listing.tests.iter().flat_map(Listed::ids).collect();
         ids.sort();
-        let facts = session.own_facts.iter().flat_map(|(name, value)| [&**name, &**value]);
+        // Machines keep the same files in different places.
+        let facts = session
+            .own_facts
+            .iter()
+            .filter(|(name, _)| ![LIBRARY_FILE, SOURCE_FOLDER].contains(&name.as_str()));
+        let facts = facts.flat_map(|(name, value)| [&**name, &**value]);
         let names = ids.iter().flat_map(|id| [&*id.classname, &*id.name]);
         let fingerprint =
             digest([&*session.context.config.text].into_iter().chain(facts).chain(names));

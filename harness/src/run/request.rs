@@ -7,11 +7,13 @@ use chrono::NaiveDate;
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
+use super::source::Origin;
 use crate::config::{Config, DEFAULT_LIST, Hardware};
 use crate::error::{At, Error, Result};
 use crate::model::{Facts, Run};
+use crate::secrets;
 use crate::shard::Shard;
-use crate::text::digest;
+use crate::text::{digest, shown};
 use crate::triage::Rot;
 
 #[derive(Args, Clone, Default, Serialize, Deserialize)]
@@ -48,6 +50,15 @@ pub struct Selection {
     /// Leave out no optional suite for lack of this hardware
     #[arg(long, value_name = "HARDWARE")]
     pub require: Vec<Hardware>,
+    /// Show one GPU to the tests as N, which they share
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
+    pub virtual_gpus: Option<u8>,
+    /// Test this libnccl or librccl. With several, each suite runs on each
+    #[arg(long = "library", value_name = "PATH")]
+    pub libraries: Vec<PathBuf>,
+    /// Take a suite's tests from this folder or git ref, in place of its `source`
+    #[arg(long, value_name = "DIR|[URL#]REF")]
+    pub source: Option<Origin>,
 }
 
 #[derive(Args, Clone, Default, Serialize, Deserialize)]
@@ -101,11 +112,13 @@ impl Request {
             let none = |_| Error("--rerun-failed: there is no earlier run; name one".into());
             selection.rerun_failed = Some(Some(last.map_err(none)?.into()));
         }
-        let Selection { rerun_failed, timings, prebuilt, .. } = &mut selection;
-        for path in rerun_failed.iter_mut().flatten().chain(timings).chain(prebuilt) {
+        let Selection { rerun_failed, timings, prebuilt, libraries, .. } = &mut selection;
+        for path in
+            rerun_failed.iter_mut().flatten().chain(timings).chain(prebuilt).chain(libraries)
+        {
             *path = std::path::absolute(&*path).at(path)?;
         }
-        let facts = facts.iter().map(|(name, value)| (name.clone(), crate::secrets::hide(value)));
+        let facts = facts.iter().map(|(name, value)| (name.clone(), secrets::hide(value)));
         Ok(Self {
             config: std::path::absolute(&config.file).at(&config.file)?,
             selection,
@@ -122,6 +135,16 @@ impl Request {
 }
 
 impl Selection {
+    /// The options that give a test the same surroundings again.
+    pub fn surroundings(&self) -> Vec<(&'static str, String)> {
+        let prebuilt = self.prebuilt.iter().map(|folder| ("--prebuilt", shown(folder)));
+        let gpus = self.virtual_gpus.map(|count| ("--virtual-gpus", count.to_string()));
+        let libraries = self.libraries.iter().map(|file| ("--library", shown(file)));
+        let source =
+            self.source.iter().map(|origin| ("--source", secrets::hide(&origin.to_string())));
+        prebuilt.chain(gpus).chain(libraries).chain(source).collect()
+    }
+
     /// Whether the user asked for fewer tests than a scope has.
     pub fn is_narrowed(&self) -> bool {
         !self.tests.is_empty() || !self.filters.is_empty() || self.rerun_failed.is_some()

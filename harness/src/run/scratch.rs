@@ -1,12 +1,20 @@
-//! A folder for the Python files that the harness carries, and for what runners write to it.
+//! A folder for the files that the harness carries, and for what runners write to it.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
 
 use super::adapters::pytest::PLUGIN;
 use crate::error::{At, Result};
+use crate::preload;
 use crate::process::evidence::SITECUSTOMIZE;
+use crate::sync::Locked;
 
-pub struct Scratch(PathBuf);
+pub struct Scratch {
+    folder: PathBuf,
+    preload: OnceLock<Result<PathBuf>>,
+    /// For links to files whose paths the loader cannot take.
+    links: Mutex<Vec<tempfile::TempDir>>,
+}
 
 impl Scratch {
     /// It is in the run folder, which a launcher's ranks can see, if PYTHONPATH can name that.
@@ -18,25 +26,48 @@ impl Scratch {
         // A killed run leaves its own.
         let _ = std::fs::remove_dir_all(&folder);
         std::fs::create_dir_all(&folder).at(&folder)?;
-        let scratch = Self(folder);
+        let scratch = Self { folder, preload: OnceLock::new(), links: Mutex::default() };
         for (name, text) in PLUGIN.into_iter().chain([("sitecustomize.py", SITECUSTOMIZE)]) {
-            std::fs::write(scratch.0.join(name), text).at(&scratch.0.join(name))?;
+            std::fs::write(scratch.folder.join(name), text).at(&scratch.folder.join(name))?;
         }
         Ok(scratch)
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.folder
+    }
+
+    /// The preload library, as `LD_PRELOAD` can name it.
+    pub fn preload(&self) -> Result<PathBuf> {
+        let write = || {
+            let file = self.folder.join("libharness-preload.so");
+            std::fs::write(&file, preload::image()?).at(&file)?;
+            self.name_for_loader(&file)
+        };
+        self.preload.get_or_init(write).clone()
+    }
+
+    /// Its own path if possible, since a library finds its neighbours by that.
+    pub fn name_for_loader(&self, file: &Path) -> Result<PathBuf> {
+        if preload::can_name(file) {
+            return Ok(file.to_owned());
+        }
+        let folder = tempfile::tempdir().at(&std::env::temp_dir())?;
+        let link = folder.path().join("library.so");
+        std::os::unix::fs::symlink(file, &link).at(&link)?;
+        self.links.locked().push(folder);
+        let why = "LD_PRELOAD cannot hold a space, `:` or `$`, which this path and TMPDIR have";
+        Some(link).filter(|link| preload::can_name(link)).ok_or(why).at(file)
     }
 
     /// New and empty, so that no report in it can be an earlier one.
     pub fn new_folder(&self) -> Result<tempfile::TempDir> {
-        tempfile::tempdir_in(&self.0).at(&self.0)
+        tempfile::tempdir_in(&self.folder).at(&self.folder)
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.0);
+        let _ = std::fs::remove_dir_all(&self.folder);
     }
 }

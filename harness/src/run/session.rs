@@ -6,13 +6,14 @@ use std::process::Command;
 use super::Context;
 use super::adapters::Listed;
 use super::environment::{self, Environment};
+use super::library::Library;
 use super::settings::Settings;
 use crate::config::{FactSource, Gpus, Suite, Variant};
 use crate::error::Result;
 use crate::model::{Detail, Facts, SuiteRun, TestId, TestResult};
 use crate::process::status::{self, StatusFolder};
 use crate::process::{self, Log, Process, Watcher, evidence};
-use crate::secrets;
+use crate::{preload, secrets};
 
 /// The fact that says how many GPUs each test has, where that is not all.
 pub const TEST_GPUS: &str = "test_gpus";
@@ -26,6 +27,7 @@ pub struct Session<'a> {
     pub own_facts: Facts,
     /// Its name and all its facts, as entries of the list see them.
     pub identity: SuiteRun,
+    library: Option<Library>,
     logs: PathBuf,
 }
 
@@ -43,6 +45,7 @@ impl<'a> Session<'a> {
             environment,
             own_facts: Facts::new(),
             identity: SuiteRun { name, facts, ..SuiteRun::default() },
+            library: None,
             logs: context.folder.join("logs").join(variant.file_name()),
         }
     }
@@ -50,6 +53,16 @@ impl<'a> Session<'a> {
     /// Takes the facts that the config names.
     pub fn learn_facts(&mut self) -> Result<()> {
         let mut facts = self.variant.written_facts();
+        let written = self
+            .suite
+            .library
+            .as_ref()
+            .map(|path| self.context.config.resolve(self.environment.expand(path).as_ref()));
+        if let Some(path) = self.variant.library.clone().or(written) {
+            let (library, own) = Library::open(self, &path)?;
+            facts = own.into_iter().chain(facts).collect();
+            self.library = Some(library);
+        }
         for (name, source) in &self.suite.facts {
             let value = match source {
                 FactSource::Value(value) => self.environment.expand(value),
@@ -91,6 +104,27 @@ impl<'a> Session<'a> {
         self.environment.command(&self.suite.runner_with_arguments())
     }
 
+    /// Gives `command` its GPUs and its library.
+    fn equip(&self, command: &mut Command, gpus: Option<&[usize]>) -> Result<()> {
+        self.context.machine.confine(command, gpus);
+        self.library.iter().for_each(|library| library.give_to(command));
+        if self.library.is_some() || self.context.machine.is_virtual() {
+            preload::put_first(command, &self.context.scratch.preload()?);
+        }
+        Ok(())
+    }
+
+    /// For after the tests, if there were any.
+    pub fn verify_library(&self) {
+        let Some(library) = &self.library else { return };
+        match library.verify() {
+            Ok(false) => {
+                self.context.ledger.obstacle(Some(&self.variant.label), &library.why_unused())
+            }
+            verified => self.doubt(verified.map(drop)),
+        }
+    }
+
     /// Starts `command` as a test: behind the launcher, on its GPUs, and able to say where it hangs.
     pub fn start_test<W: Watcher>(
         &self,
@@ -103,15 +137,14 @@ impl<'a> Session<'a> {
             command =
                 environment::behind(self.environment.command(&self.suite.launcher)?, &command);
             // By itself, srun waits for ever for the peers of a rank that has died.
-            if environment::variable(&command, "SLURM_KILL_BAD_EXIT").is_none() {
+            if process::variable(&command, "SLURM_KILL_BAD_EXIT").is_none() {
                 command.env("SLURM_KILL_BAD_EXIT", "1");
             }
         }
         let scratch = self.context.scratch.path();
-        let python_path =
-            environment::joined(scratch, environment::variable(&command, "PYTHONPATH"));
+        let python_path = process::joined(scratch, process::variable(&command, "PYTHONPATH"));
         command.env("PYTHONPATH", python_path).env(evidence::FOLDER_VARIABLE, scratch);
-        gpus.inspect(|gpus| self.context.machine.confine(&mut command, gpus));
+        self.equip(&mut command, gpus)?;
         let status_folder = self.context.scratch.new_folder()?;
         command.env(status::FOLDER_VARIABLE, status_folder.path());
         let mut process = Process::start(&command, log, watcher)?;
@@ -130,9 +163,12 @@ impl<'a> Session<'a> {
         self.log(&format!("{:04}-{}", number + 1, safe.collect::<String>()))
     }
 
+    /// For a command that asks about the tests, and so must see what they will.
     pub fn output_of(&self, command: &Command, log_name: &str) -> Result<String> {
+        let mut command = environment::copy_of(command);
+        self.equip(&mut command, None)?;
         process::standard_output(
-            command,
+            &command,
             Log::new(self.log(log_name)),
             self.suite.startup_timeout.0,
         )

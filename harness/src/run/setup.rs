@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use super::environment::Environment;
 use super::pack::Pack;
 use super::progress::Progress;
-use super::source::{self, Checkout};
+use super::source::{self, Checkout, Origin};
 use crate::config::{self, Config, Runner, Source, Step, Suite, Variant, names_in};
 use crate::error::{At, Error, Result};
 use crate::model::{self, Facts};
@@ -17,6 +17,10 @@ use crate::process::{self, Log, halt};
 use crate::{secrets, text};
 
 pub struct Setup<'a> {
+    /// In place of the suites' own sources.
+    pub origin: Option<&'a Origin>,
+    /// Whether only artifacts are wanted, and so no source that their steps do not use.
+    pub only_builds: bool,
     config: &'a Config,
     pack: Option<&'a Pack>,
     logs: PathBuf,
@@ -34,7 +38,16 @@ impl<'a> Setup<'a> {
         logs: PathBuf,
         progress: &'a Progress,
     ) -> Self {
-        Self { config, pack, logs, progress, taken: HashMap::new(), checkouts: HashMap::new() }
+        Self {
+            origin: None,
+            only_builds: false,
+            config,
+            pack,
+            logs,
+            progress,
+            taken: HashMap::new(),
+            checkouts: HashMap::new(),
+        }
     }
 
     /// Takes those of the suite's steps that are `wanted`. Gives its environment, and the facts of
@@ -46,17 +59,18 @@ impl<'a> Setup<'a> {
     ) -> Result<(Environment, Facts)> {
         let (config, suite, mut facts) = (self.config, variant.suite, Facts::new());
         let mut base = config.root.clone();
-        if let Some(source) = &suite.source {
-            let environment = self.environment(variant, None);
-            let checkout = self
-                .check_out(source, &environment)
-                .map_err(|why| Error(format!("fetching the source failed: {why}")))?;
-            facts.insert("source_commit".into(), checkout.commit);
-            base = checkout.folder;
+        let steps = suite.setup.iter().enumerate().filter(|(index, _)| wanted(*index));
+        let steps: Vec<_> = steps.filter_map(|(_, name)| config.step(name.get_ref())).collect();
+        let needs_source = !self.only_builds
+            || suite.kind == Runner::Cargo
+            || steps.iter().flat_map(|step| step.mentions()).any(|name| name == config::SOURCE);
+        if let Some(source) = suite.source.as_ref().filter(|_| needs_source) {
+            let fact;
+            (base, fact) = self.find_source(source, &self.environment(variant, None))?;
+            facts.extend([fact]);
         }
         let mut environment = self.environment(variant, suite.source.as_ref().map(|_| &*base));
-        for (_, name) in suite.setup.iter().enumerate().filter(|(index, _)| wanted(*index)) {
-            let step = config.step(name.get_ref()).expect("checked when the config was read");
+        for step in steps {
             let name = self.name(step, suite, &environment);
             if !self.taken.contains_key(&name) {
                 let failed = |why| Error(format!("the set-up step {name} failed: {why}"));
@@ -155,6 +169,41 @@ impl<'a> Setup<'a> {
             (Some(built), None) => built,
             (None, _) => self.folder(name),
         }
+    }
+
+    /// Its folder, and the fact that says what is in there.
+    fn find_source(
+        &mut self,
+        written: &Source,
+        environment: &Environment,
+    ) -> Result<(PathBuf, (String, String))> {
+        let source = match self.origin.cloned() {
+            None => written.clone(),
+            Some(Origin::Folder(folder)) => {
+                let paths = written.paths.iter().map(|path| environment.expand(path));
+                // Git takes patterns too.
+                if let Some(path) = paths
+                    .filter(|path| !path.contains(['*', '?', '[', ':']))
+                    .find(|path| !folder.join(path).exists())
+                {
+                    return Err(format!(
+                        "--source must be laid out like the repository, and this has no {path}"
+                    ))
+                    .at(&folder);
+                }
+                return Ok((
+                    folder.clone(),
+                    (model::SOURCE_FOLDER.into(), folder.display().to_string()),
+                ));
+            }
+            Some(Origin::Git { url, revision }) => {
+                Source { git: url.unwrap_or(written.git.clone()), revision, ..written.clone() }
+            }
+        };
+        let fetched = self.check_out(&source, environment);
+        let Checkout { folder, commit } =
+            fetched.map_err(|why| Error(format!("fetching the source failed: {why}")))?;
+        Ok((folder, (model::SOURCE_COMMIT.into(), commit)))
     }
 
     fn check_out(&mut self, source: &Source, environment: &Environment) -> Result<Checkout> {

@@ -3,14 +3,87 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::environment::Environment;
-use crate::config::Source;
-use crate::error::{At, Result};
+use crate::config::{Source, Suite};
+use crate::error::{At, Error, Result};
 use crate::process::{self, Log};
 use crate::secrets;
-use crate::text::digest;
+use crate::text::{digest, shown};
 
 const LIMIT: Duration = Duration::from_secs(3600);
+
+/// What `--source` names.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Folder(PathBuf),
+    Git {
+        /// A run's record must not hold its password.
+        #[serde(serialize_with = "without_secrets")]
+        url: Option<String>,
+        revision: String,
+    },
+}
+
+fn without_secrets<S: serde::Serializer>(
+    url: &Option<String>,
+    to: S,
+) -> std::result::Result<S::Ok, S::Error> {
+    url.as_deref().map(secrets::hide).serialize(to)
+}
+
+impl std::str::FromStr for Origin {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let folder = |text: &str| Path::new(text).canonicalize().ok().filter(|path| path.is_dir());
+        match (folder(text), text.rsplit_once('#')) {
+            (Some(folder), _) => Ok(Self::Folder(folder)),
+            (_, Some((url, revision))) if !url.is_empty() && !revision.is_empty() => {
+                let url = folder(url).map_or(url.to_owned(), |folder| folder.display().to_string());
+                Ok(Self::Git { url: Some(url), revision: revision.into() })
+            }
+            // No ref can look like these.
+            _ if text.is_empty()
+                || text.starts_with(['.', '/', '~'])
+                || text.ends_with('/')
+                || text.contains([':', '#']) =>
+            {
+                Err("expected a folder that exists, a git ref, or URL#REF".into())
+            }
+            _ => Ok(Self::Git { url: None, revision: text.into() }),
+        }
+    }
+}
+
+impl std::fmt::Display for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Folder(folder) => write!(f, "{}/", shown(folder)),
+            Self::Git { url: Some(url), revision } => write!(f, "{url}#{revision}"),
+            Self::Git { url: None, revision } => f.write_str(revision),
+        }
+    }
+}
+
+impl Origin {
+    /// It must be clear whose source it replaces.
+    pub fn check_fits(&self, suites: &[&Suite]) -> Result<()> {
+        let mut sourced =
+            suites.iter().filter_map(|suite| Some((suite.name(), &suite.source.as_ref()?.git)));
+        let (first, url) = sourced
+            .next()
+            .ok_or_else(|| Error("--source: none of these suites has a `source`".into()))?;
+        match sourced.find(|(_, other)| *other != url) {
+            Some((second, _)) => Err(Error(format!(
+                "--source: {first} and {second} come from different repositories; choose with --suite"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
 
 #[derive(Clone)]
 pub struct Checkout {

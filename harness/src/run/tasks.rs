@@ -46,7 +46,7 @@ pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Jo
         worker_cost: part.listing.adapter.worker_cost(),
     };
     let (groups, tasks) = (parts.iter().map(group).collect(), jobs.iter().map(task).collect());
-    (jobs, Schedule::new(groups, tasks, context.jobs, context.machine.gpu_count()))
+    (jobs, Schedule::new(groups, tasks, context.jobs, context.machine.places(context.jobs)))
 }
 
 fn most_jobs(part: &Part) -> usize {

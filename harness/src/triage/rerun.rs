@@ -3,7 +3,7 @@
 use serde::{Serialize, Serializer};
 
 use super::JudgedTest;
-use crate::model::{Producer, SuiteRun, TestId};
+use crate::model::{LIBRARY_FILE, Producer, SOURCE_COMMIT, SOURCE_FOLDER, SuiteRun, TestId};
 use crate::text::regex_escaped;
 
 pub struct Rerun<'a> {
@@ -36,10 +36,19 @@ impl<'a> Rerun<'a> {
                 let variant =
                     self.suite.variant().map(|name| ["--variant".to_owned(), name.to_owned()]);
                 let test = self.is_test.then(|| ["--test".to_owned(), self.id.to_string()]);
+                let has = |fact: &str| self.suite.facts.contains_key(fact);
+                // Those that went to other suites would now go to this one.
+                let is_own = |option: &&[String]| match &*option[0] {
+                    "--library" => has(LIBRARY_FILE),
+                    "--source" => has(SOURCE_COMMIT) || has(SOURCE_FOLDER),
+                    _ => true,
+                };
                 (
                     "harness run",
                     options
-                        .iter()
+                        .chunks(2)
+                        .filter(is_own)
+                        .flatten()
                         .cloned()
                         .chain(suite)
                         .chain(variant.into_iter().flatten())

@@ -1,6 +1,6 @@
 //! `harness diff`.
 
-use crate::support::{Project, fixture, report, run_on};
+use crate::support::{Project, fixture, passed, report, run_on, shell_suite};
 
 fn timed(name: &str, seconds: f64, lines: usize) -> String {
     format!(
@@ -128,4 +128,34 @@ fn a_change_in_one_of_several_reports_shows() {
     project
         .harness(&["diff", "a.xml", "b", "--deny", "failing-differently"])
         .is(1, "now failure: wrong");
+}
+
+#[test]
+fn failures_on_two_libraries_are_ours_theirs_or_both() {
+    let theirs =
+        run_on(1, &["ours", "theirs=hang", "alike=old", "unlike=one", "lone=skip", "fine"]);
+    let ours = run_on(2, &["ours=wrong", "theirs", "alike=old", "unlike=other", "lone=no", "fine"]);
+    let project = project(theirs, ours);
+    project.harness(&["diff", "a.xml", "b.xml"]).is(0, "2 newly failing");
+    let sorted = project.harness(&["diff", "a.xml", "b.xml", "--whose"]);
+    insta::assert_snapshot!(sorted.is(0, "").stdout);
+
+    // The raw report is found to be of one suite of a run that names its library.
+    let suite = "[[suite]]\nname = 'c10d'\nkind = 'command'\nfacts = {library = 'comm-lib'}\n\
+        command = ['sh', '-c', 'cp b.xml $HARNESS_REPORT; exit 1']\n";
+    project.write("harness.toml", shell_suite("other", &passed("B", "b"), "") + suite).run(&[]);
+    let diff = project.json(&["diff", "a.xml", "out", "--deny", "newly-failing"]).is(1, "").value();
+    let names = |whose: &str| -> Vec<_> {
+        diff["failures"][whose]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|test| test["name"].as_str().unwrap())
+            .collect()
+    };
+    assert_eq!(
+        ["ours", "theirs", "both", "undecided"].map(names),
+        [&["ours"][..], &["theirs"], &["alike", "unlike"], &["lone"]]
+    );
+    assert_eq!(diff["counts"]["added"], 0);
 }

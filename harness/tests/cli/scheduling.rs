@@ -1,10 +1,9 @@
 //! Slots, order, GPUs and timeouts.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
-use crate::support::{Output, Project, fixture, report};
+use crate::mocks::{on_gpus, with_gpus};
+use crate::support::{Project, report};
 
 /// Passes only if another test runs it at the same time.
 const MEET: &str = "touch here.$$; while [ $(ls here.* | wc -l) -lt 2 ]; do sleep 0.02; done";
@@ -47,26 +46,6 @@ fn the_longest_tests_start_first() {
     project.harness(&["history", "import", "old.xml", "--suite", "c"]).is(0, "1 run added");
     project.run(&["--jobs", "2"]).is(0, "\"passed\":3");
     assert_eq!(project.take_words("ran"), ["c", "b", "a"]);
-}
-
-/// A project on a machine with four GPUs, whose driver is `fixtures/drivers/cuda.c`.
-fn with_gpus() -> Project {
-    let project = Project::new();
-    let mut compiler = Command::new("cc");
-    compiler
-        .args(["-shared", "-fPIC", &fixture("drivers/cuda.c"), "-o"])
-        .arg(project.path("libcuda.so"));
-    assert!(compiler.status().unwrap().success());
-    project
-}
-
-fn on_gpus(project: &Project, visible: Option<&str>, arguments: &[&str]) -> Output {
-    let mut command = project.command(&[arguments, &["--format", "json"]].concat());
-    command.env("LD_LIBRARY_PATH", project.path("")).env("SICK_GPUS", project.path("sick"));
-    command
-        .env_remove("CUDA_VISIBLE_DEVICES")
-        .envs(visible.map(|list| ("CUDA_VISIBLE_DEVICES", list)));
-    Output::of(command)
 }
 
 #[test]

@@ -301,6 +301,15 @@ fn a_suite_comes_from_a_git_ref_and_no_secret_is_recorded() {
     assert_eq!(run(&url, "main").statuses(), ["new passed"]);
     assert!(project.read("out/record.jsonl").contains(&format!("\"source_commit\":\"{second}\"")));
     run(&url, "no-such-branch").is(3, "fetching the source failed");
+    let named = |origin: &str| project.run(&["--source", origin]);
+    assert_eq!(named("main").statuses(), ["new passed"]);
+    assert_eq!(named(&format!("{url}#{first}")).statuses(), ["old passed"]);
+    named(".").is(3, "--source must be laid out like the repository, and this has no tests");
+    project.write("copy/tests/run.sh", upstream.read("tests/run.sh").replace("new", "edited"));
+    assert_eq!(named("copy").is(0, "passed").statuses(), ["edited passed"]);
+    project.harness(&["run", "--source", "./absent"]).is(2, "expected a folder that exists");
+    named("nothing://bot:hunter2@localhost/tests.git#main").is(3, "fetching the source failed");
+    assert!(!project.read("out/record.jsonl").contains("hunter2"));
     drop(upstream);
     assert_eq!(run(&url, &first).statuses(), ["old passed"]);
 
@@ -312,6 +321,7 @@ fn a_suite_comes_from_a_git_ref_and_no_secret_is_recorded() {
         "harness.toml",
         shell_suite("s", &passed("a", "t"), "") + "facts = {login = ['printenv', 'CI_TOKEN']}",
     );
+    project.harness(&["run", "--source", "main"]).is(2, "none of these suites has a `source`");
     let mut with_token =
         project.command(&["run", "--out", "token", "--fact", "given=ghp_0123456789"]);
     with_token.env("CI_TOKEN", "ghp_0123456789");

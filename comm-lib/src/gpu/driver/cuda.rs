@@ -188,6 +188,14 @@ impl Driver for Cuda {
         cu!(cuEventSynchronize(event as _))
     }
 
+    unsafe fn has_happened(&self, event: Handle) -> Result<bool> {
+        // SAFETY: the trait's condition.
+        match unsafe { sys::cuEventQuery(event as _) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => checked("cuEventQuery", result).map(|()| true),
+        }
+    }
+
     unsafe fn destroy_event(&self, event: Handle) {
         let _ = cu!(cuEventDestroy_v2(event as _));
     }

@@ -10,6 +10,7 @@ use crate::id::digest;
 use crate::{Backend, Error, ErrorKind, Result};
 
 const NO_DEVICE: c_int = 100;
+const NOT_READY: c_int = 600;
 const PEER_ACCESS_ALREADY_ENABLED: c_int = 704;
 
 /// Calls HIP, and takes the result as an integer: newer releases have codes that the bindings'
@@ -192,6 +193,13 @@ impl Driver for Hip {
 
     unsafe fn synchronize(&self, event: Handle) -> Result<()> {
         hip!(hipEventSynchronize(event as _))
+    }
+
+    unsafe fn has_happened(&self, event: Handle) -> Result<bool> {
+        match code_of!(hipEventQuery(event as _)) {
+            NOT_READY => Ok(false),
+            code => checked("hipEventQuery", code).map(|()| true),
+        }
     }
 
     unsafe fn destroy_event(&self, event: Handle) {

@@ -70,6 +70,7 @@ pub(crate) trait Driver: Sync {
 
     fn new_event(&self) -> Result<Handle>;
     unsafe fn synchronize(&self, event: Handle) -> Result<()>;
+    unsafe fn has_happened(&self, event: Handle) -> Result<bool>;
     unsafe fn destroy_event(&self, event: Handle);
 
     /// The id of the capture that the stream is in.

@@ -15,6 +15,7 @@ use super::layout::{self, MAX_RANKS, Offsets, Path};
 use super::retirement::Holdings;
 use crate::background::Background;
 use crate::config::choices::Protocol;
+use crate::estimate::Medium;
 use crate::log::{Subsystem, info};
 use crate::team::Team;
 use crate::{Config, Error, Result, host};
@@ -100,6 +101,7 @@ impl Peers {
             config,
         );
         info!(Subsystem::Tuning, "GPU thresholds: {}", planner.describe());
+        info!(Subsystem::Tuning, "kernels that wait for peers have at most {max_blocks} blocks");
 
         let kernels = KernelSet::shared(gpu, Some(path))?;
         let board = is_gated.then(|| Pinned::new(gpu, team.segment.map_board()?)).transpose()?;
@@ -132,11 +134,19 @@ impl Peers {
         }))
     }
 
-    pub fn way(&self) -> &'static str {
+    pub fn medium(&self) -> Medium {
         match (self.planner.path, self.bell) {
-            (Path::Direct, _) => "direct access",
-            (Path::Staged, None) => "staging buffers",
-            (Path::Staged, Some(_)) => "staging buffers and stream waits",
+            (Path::Direct, _) => Medium::ThreadsOnOneGpu,
+            (Path::Staged, None) => Medium::SeparateGpus,
+            (Path::Staged, Some(_)) => Medium::ProcessesOnOneGpu,
+        }
+    }
+
+    pub fn way(&self) -> &'static str {
+        match self.medium() {
+            Medium::ThreadsOnOneGpu => "direct access",
+            Medium::ProcessesOnOneGpu => "staging buffers and stream waits",
+            _ => "staging buffers",
         }
     }
 
@@ -179,8 +189,9 @@ fn view_of(gpu: &Gpu, team: &Team, cards: &[Card], config: &Config) -> View {
     let takes_turns =
         config.stream_waits && gpu.facts.target.slices_time() && in_process < sharers.len();
     let at_once = if takes_turns { in_process } else { sharers.len() };
+    let budget = plan::block_budget(gpu.facts.multiprocessors, at_once, sharers.len() == 1);
     View {
-        blocks: plan::block_budget(gpu.facts.multiprocessors, at_once, sharers.len() == 1) as u32,
+        blocks: config.max_blocks.map_or(budget, |most| budget.min(most.get())) as u32,
         takes_turns: takes_turns.into(),
         stores_whole_lines: cards
             .iter()

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::listing::Test;
 use crate::process::set_variable;
-use crate::run::environment::variable;
+use crate::process::variable;
 
 pub fn apply(test: &Test, command: &mut Command) -> Result<(), String> {
     command

@@ -25,7 +25,7 @@ UNMET_DEPENDENCY = re.compile(r"\S.* depends on (?:.*::)?(.+)")
 
 
 class Worker:
-    def __init__(self, address: str, lists: bool) -> None:
+    def __init__(self, address: str, lists: bool, fork_server: list[str]) -> None:
         self.channel = Socket(address[1:]) if address.startswith("@") else Files(address)
         self.lists = lists
         self.owner = getpid()
@@ -37,6 +37,11 @@ class Worker:
         self.skipped: set[str] = set()
         # For each test that has run, the names that it began with if it is a doctest.
         self.begun: dict[str, dict[str, Any]] = {}
+        self.forks = None
+        if fork_server:
+            from harness_forks import Client
+
+            self.forks = Client(fork_server)
 
     def emit(self, event: str, **fields: Any) -> None:
         if getpid() == self.owner:
@@ -54,6 +59,8 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if self.forks and (why := self.forks.wait_until_ready()):
+            raise pytest.UsageError(why)
         items = {item.nodeid: item for item in session.items}
         listed = [listing_of(item) for item in session.items] if self.lists else []
         self.terminal = session.config.pluginmanager.get_plugin("terminalreporter")
@@ -225,7 +232,8 @@ def connect() -> Worker | None:
     # Taken out of the environment, so that a nested pytest stays silent.
     address = os.environ.pop("HARNESS_PYTEST_CHANNEL", None)
     lists = os.environ.pop("HARNESS_PYTEST_LISTS", None)
-    return Worker(address, bool(lists)) if address else None
+    fork_server = os.environ.pop("HARNESS_PYTEST_FORKS", "").split()
+    return Worker(address, bool(lists), fork_server) if address else None
 
 
 WORKER = connect()

@@ -60,6 +60,7 @@ impl Link {
         runner.args(["-p", "harness_pytest", "--capture=no", "--continue-on-collection-errors"]);
         runner.env("HARNESS_PYTEST_CHANNEL", channel.address()).env("PYTHONUNBUFFERED", "1");
         runner.env("HARNESS_PYTEST_LISTS", if lists { "1" } else { "" });
+        runner.env("HARNESS_PYTEST_FORKS", session.suite.fork_server.join(" "));
         let log =
             Log::new(session.log(&format!("worker-{}", NUMBER.fetch_add(1, Ordering::Relaxed))));
         let checks = LogChecks::outside_tests(&session.settings(None).log);

@@ -23,9 +23,10 @@ use crate::sync::Locked;
 use events::test_id;
 use worker::{Ran, Worker};
 
-pub const PLUGIN: [(&str, &str); 2] = [
+pub const PLUGIN: [(&str, &str); 3] = [
     ("harness_pytest.py", include_str!("harness_pytest.py")),
     ("harness_channel.py", include_str!("harness_channel.py")),
+    ("harness_forks.py", include_str!("harness_forks.py")),
 ];
 /// The marks of plug-ins under which a test relies on earlier ones in its process.
 const ORDERING_MARKS: [&str; 3] = ["dependency", "order", "incremental"];

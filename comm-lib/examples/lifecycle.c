@@ -1,0 +1,212 @@
+/* A communicator's life: options, starts that do not block, finalizing, and memory.
+ *
+ * usage: lifecycle CASE */
+
+#include <dirent.h>
+#include <stddef.h>
+#include <unistd.h>
+
+#include "check.h"
+
+/* NCCL declares it in a C++ header. */
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void* wishes, void* result);
+
+static ncclComm_t comms[2];
+static ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+static ncclUniqueId id;
+
+static ncclResult_t state_of(ncclComm_t comm) {
+  ncclResult_t state;
+  CHECK(ncclCommGetAsyncError(comm, &state));
+  return state;
+}
+
+static ncclResult_t outcome_of(ncclComm_t comm) {
+  while (state_of(comm) == ncclInProgress) usleep(1000);
+  return state_of(comm);
+}
+
+#define BEGINS(call) REQUIRE((call) == ncclInProgress, "%s is not in progress", #call)
+
+static int threads(void) {
+  int count = 0;
+  DIR* tasks = opendir("/proc/self/task");
+  for (struct dirent* task; (task = readdir(tasks));) count += task->d_name[0] != '.';
+  closedir(tasks);
+  return count;
+}
+
+/* The test's time limit ends this if a thread stays. */
+static void await_only_this_thread(void) {
+  while (threads() > 1) usleep(1000);
+}
+
+static void require_sum(ncclComm_t* ranks, float* values) {
+  values[0] = 1, values[1] = 2;
+  CHECK(ncclGroupStart());
+  for (int rank = 0; rank < 2; rank++)
+    CHECK(ncclAllReduce(&values[rank], &values[rank], 1, ncclFloat, ncclSum, ranks[rank], NULL));
+  CHECK(ncclGroupEnd());
+  REQUIRE(values[0] == 3 && values[1] == 3, "wrong sums: %g, %g", values[0], values[1]);
+}
+
+static void start_both(void) {
+  CHECK(ncclGroupStart());
+  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommInitRankConfig(&comms[rank], 2, id, rank, &config));
+  CHECK(ncclGroupEnd());
+}
+
+/* One thread starts two ranks without a group, which only works if no call blocks. */
+static void non_blocking(void) {
+  ncclComm_t children[2], survivor;
+  float values[2];
+  int number;
+  config.blocking = 0;
+  BEGINS(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config));
+  BEGINS(state_of(comms[0]));
+  FAILS(ncclBcast(values, 1, ncclFloat, 0, comms[0], NULL), ncclInvalidArgument, "in progress");
+  BEGINS(ncclCommInitRankConfig(&comms[1], 2, id, 1, &config));
+  for (int rank = 0; rank < 2; rank++) CHECK(outcome_of(comms[rank]));
+  require_sum(comms, values);
+
+  for (int rank = 0; rank < 2; rank++) BEGINS(ncclCommSplit(comms[rank], 0, -rank, &children[rank], NULL));
+  for (int rank = 0; rank < 2; rank++) CHECK(outcome_of(comms[rank]));
+  for (int rank = 0; rank < 2; rank++) CHECK(outcome_of(children[rank]));
+  CHECK(ncclCommUserRank(children[0], &number));
+  REQUIRE(number == 1, "the child's rank is %d", number);
+  require_sum(children, values);
+
+  BEGINS(ncclCommShrink(children[0], (int[]){0}, 1, &survivor, NULL, NCCL_SHRINK_DEFAULT));
+  CHECK(outcome_of(survivor));
+  CHECK(ncclCommCount(survivor, &number));
+  REQUIRE(number == 1, "%d ranks survive", number);
+  CHECK(ncclCommDestroy(survivor));
+
+  CHECK(outcome_of(children[0]));
+  CHECK(ncclGroupStart());
+  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommFinalize(children[rank]));
+  BEGINS(ncclGroupEnd());
+  for (int rank = 0; rank < 2; rank++) CHECK(outcome_of(children[rank]));
+  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommDestroy(children[rank]));
+}
+
+static void abort_a_start(void) {
+  ncclComm_t lonely;
+  setenv("NCCL_COMM_BLOCKING", "0", 1);
+  BEGINS(ncclCommInitRank(&lonely, 2, id, 0));
+  CHECK(ncclCommAbort(lonely));
+  while (threads() > 2) usleep(1000); /* The meeting point stays, to tell latecomers. */
+}
+
+static void failed_start(void) {
+  config.blocking = 0;
+  BEGINS(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config));
+  BEGINS(ncclCommInitRankConfig(&comms[1], 3, id, 1, &config));
+  for (int rank = 0; rank < 2; rank++) FAILS(outcome_of(comms[rank]), ncclInvalidUsage, "rank 1 expects 3");
+  FAILS(ncclCommFinalize(comms[0]), ncclInvalidUsage, "rank 1 expects 3");
+}
+
+#define REFUSED(change, cause)                                                               \
+  do {                                                                                       \
+    ncclConfig_t bad = config;                                                               \
+    change;                                                                                  \
+    FAILS(ncclCommInitRankConfig(&comms[0], 1, id, 0, &bad), ncclInvalidArgument, cause);    \
+    REQUIRE(comms[0] == NULL, "a refused start gave a communicator");                        \
+  } while (0)
+
+static void configs(void) {
+  REFUSED(bad.magic = 0, "NCCL_CONFIG_INITIALIZER");
+  REFUSED(bad.blocking = 2, "blocking is 2");
+  REFUSED(bad.maxCTAs = 0, "maxCTAs is 0");
+  REFUSED((bad.minCTAs = 5, bad.maxCTAs = 4), "minCTAs is 5, and must be at most 4");
+  REFUSED(bad.netName = "IB", "the only network is Socket");
+
+  /* A program from before 2.17 has a shorter struct, and anything may follow it. */
+  memset(&config.cgaClusterSize, 0xff, sizeof config - offsetof(ncclConfig_t, cgaClusterSize));
+  config.size = 24, config.version = 21600;
+  start_both();
+  require_sum(comms, (float[2]){0});
+}
+
+static void scalable(void) {
+  ncclUniqueId ids[2] = {id};
+  CHECK(ncclGetUniqueId(&ids[1]));
+  FAILS(ncclCommInitRankScalable(&comms[0], 2, 0, 3, ids, NULL), ncclInvalidArgument, "1 to 2 ids");
+  CHECK(ncclGroupStart());
+  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommInitRankScalable(&comms[rank], 2, rank, 2, ids, NULL));
+  CHECK(ncclGroupEnd());
+  require_sum(comms, (float[2]){0});
+  await_only_this_thread();
+}
+
+static void finalize(void) {
+  float value = 0;
+  int size;
+  start_both();
+  CHECK(ncclCommFinalize(comms[0]));
+  FAILS(ncclCommFinalize(comms[0]), ncclInvalidArgument, "finalized");
+  FAILS(ncclBcast(&value, 1, ncclFloat, 0, comms[0], NULL), ncclInvalidArgument, "finalized");
+  CHECK(ncclCommCount(comms[0], &size));
+  CHECK(state_of(comms[1]));
+}
+
+static void memory(void) {
+  void *buffer, *handle;
+  ncclWindow_t window;
+  start_both();
+  CHECK(ncclMemAlloc(&buffer, 1 << 20));
+  CHECK(ncclCommRegister(comms[0], buffer, 1 << 20, &handle));
+  CHECK(ncclCommWindowRegister(comms[0], buffer, 1 << 20, &window, NCCL_WIN_COLL_SYMMETRIC));
+  require_sum(comms, buffer);
+  CHECK(ncclCommWindowDeregister(comms[0], window));
+  FAILS(ncclCommDeregister(comms[1], handle), ncclInvalidUsage, "no such registration");
+  CHECK(ncclCommDeregister(comms[0], handle));
+  FAILS(ncclCommDeregister(comms[0], handle), ncclInvalidUsage, "no such registration");
+  CHECK(ncclMemFree(buffer));
+  FAILS(ncclMemFree(buffer), ncclInvalidArgument, "not a live allocation");
+  FAILS(ncclMemAlloc(&buffer, (size_t)-1 / 2), ncclSystemError, "allocating");
+}
+
+/* Only one rank calls, so a call that ran would wait for ever. */
+static float microseconds_for(size_t count) {
+  ncclSimInfo_t simulation = NCCL_SIM_INFO_INITIALIZER;
+  float* values = floats(count);
+  CHECK(ncclGroupStart());
+  CHECK(ncclAllReduce(values, values, count, ncclFloat, ncclSum, comms[0], NULL));
+  CHECK(ncclGroupSimulateEnd(&simulation));
+  free(values);
+  return simulation.estimatedTime;
+}
+
+static void simulate(void) {
+  start_both();
+  float small = microseconds_for(1), large = microseconds_for(1 << 24);
+  REQUIRE(small > 0 && large > 100 * small, "the estimates are %g and %g", small, large);
+  require_sum(comms, (float[2]){0});
+}
+
+static void device_side(void) {
+  start_both();
+  FAILS(ncclDevCommCreate(comms[0], NULL, NULL), ncclInvalidUsage, "device-side interface");
+  require_sum(comms, (float[2]){0});
+}
+
+int main(int argc, char** argv) {
+  REQUIRE(argc == 2, "usage: lifecycle CASE");
+  const char* name = argv[1];
+  CHECK(ncclGetUniqueId(&id));
+
+  if (strcmp(name, "non_blocking") == 0) non_blocking();
+  else if (strcmp(name, "abort_a_start") == 0) abort_a_start();
+  else if (strcmp(name, "failed_start") == 0) failed_start();
+  else if (strcmp(name, "configs") == 0) configs();
+  else if (strcmp(name, "scalable") == 0) scalable();
+  else if (strcmp(name, "finalize") == 0) finalize();
+  else if (strcmp(name, "memory") == 0) memory();
+  else if (strcmp(name, "simulate") == 0) simulate();
+  else if (strcmp(name, "device_side") == 0) device_side();
+  else REQUIRE(0, "there is no case %s", name);
+
+  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommDestroy(comms[rank]));
+  return 0;
+}

@@ -1,0 +1,73 @@
+//! The functions of NCCL and RCCL that start a communicator. Whichever file serves them is the
+//! library that a test uses.
+
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::environment::variable;
+use crate::hook::hooks;
+use crate::loader::{self, Address};
+use crate::{devices, variables};
+
+/// `ncclUniqueId`.
+#[repr(C)]
+struct Id([u8; 128]);
+
+/// If this fails, the harness finds no proof.
+fn note_use(function: Address) {
+    let Some(folder) = variable(variables::USES) else { return };
+    let loaded_as = Path::new(OsStr::from_bytes(loader::path_at(function)));
+    let file = loaded_as.canonicalize().unwrap_or(loaded_as.to_owned());
+    let mut hasher = DefaultHasher::new();
+    file.hash(&mut hasher);
+    let note =
+        Path::new(OsStr::from_bytes(folder.to_bytes())).join(format!("{:016x}", hasher.finish()));
+    let _ = std::fs::File::create_new(note)
+        .and_then(|mut note| note.write_all(file.as_os_str().as_bytes()));
+}
+
+/// `dlsym` for a program that has opened a library of its own choice.
+pub unsafe extern "C" fn look_up(handle: Address, name: *const c_char) -> Address {
+    // SAFETY: the crate's conditions.
+    let (found, name) = unsafe { (loader::real_dlsym()(handle, name), CStr::from_ptr(name)) };
+    let own = find(name.to_bytes()).unwrap_or_default();
+    if found.is_null() || found == own {
+        found
+    } else if found == loader::next(name, "libnccl") {
+        own
+    } else {
+        note_use(found);
+        found
+    }
+}
+
+hooks! {
+    library "libnccl", missing 3;
+
+    fn ncclCommInitRank(comm: Address, size: c_int, id: Id, rank: c_int) |next| {
+        note_use(next as Address);
+        next(comm, size, id, rank)
+    };
+    fn ncclCommInitRankConfig(comm: Address, size: c_int, id: Id, rank: c_int, config: Address) |next| {
+        note_use(next as Address);
+        next(comm, size, id, rank, config)
+    };
+    fn ncclCommInitRankScalable(
+        comm: Address, size: c_int, rank: c_int, id_count: c_int, ids: Address, config: Address
+    ) |next| {
+        note_use(next as Address);
+        next(comm, size, rank, id_count, ids, config)
+    };
+    fn ncclCommInitAll(comms: Address, size: c_int, list: *const c_int) |next| {
+        note_use(next as Address);
+        if devices::total().is_none() {
+            return next(comms, size, list);
+        }
+        let named = |rank| if list.is_null() { rank } else { list.add(rank as usize).read() };
+        let real: Vec<_> = (0..size).map(named).map(devices::real).collect();
+        next(comms, size, real.as_ptr())
+    };
+}

@@ -1,0 +1,19 @@
+//! The library that the harness preloads into tests. It shows one GPU as several, and notes which
+//! file serves NCCL's functions.
+//!
+//! NVIDIA's own libraries and the collective library keep seeing the one real GPU. Each function
+//! here has the safety conditions of the function whose name it takes.
+
+#![cfg(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu"))]
+#![allow(non_snake_case)]
+
+mod collectives;
+mod devices;
+mod driver;
+mod environment;
+mod hook;
+mod loader;
+mod lookup;
+mod nvml;
+mod runtime;
+mod variables;

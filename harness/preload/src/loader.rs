@@ -1,0 +1,74 @@
+//! The dynamic loader, past this library's own `dlsym`.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::{null, null_mut, without_provenance_mut};
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+pub type Address = *mut c_void;
+pub type Lookup = unsafe extern "C" fn(Address, *const c_char) -> Address;
+
+pub const RTLD_NEXT: Address = without_provenance_mut(usize::MAX);
+const RTLD_LAZY: c_int = 1;
+const RTLD_NOLOAD: c_int = 4;
+
+/// `Dl_info`.
+#[repr(C)]
+struct Place {
+    file: *const c_char,
+    rest: [usize; 3],
+}
+
+unsafe extern "C" {
+    fn dlvsym(handle: Address, name: *const c_char, version: *const c_char) -> Address;
+    fn dlopen(file: *const c_char, flags: c_int) -> Address;
+    fn dladdr(address: Address, place: *mut Place) -> c_int;
+}
+
+pub fn real_dlsym() -> Lookup {
+    static FOUND: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    // SAFETY: every glibc for this processor has the function in this version.
+    unsafe {
+        if FOUND.load(Ordering::Relaxed).is_null() {
+            FOUND.store(
+                dlvsym(RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()),
+                Ordering::Relaxed,
+            );
+        }
+        std::mem::transmute::<Address, Lookup>(FOUND.load(Ordering::Relaxed))
+    }
+}
+
+/// The path by which the file that holds `address` was loaded. It lasts as long as that is loaded.
+pub fn path_at(address: Address) -> &'static [u8] {
+    let mut place = Place { file: null(), rest: [0; 3] };
+    // SAFETY: the address is only compared, and the loader owns the text.
+    unsafe {
+        match dladdr(address, &mut place) != 0 && !place.file.is_null() {
+            true => CStr::from_ptr(place.file).to_bytes(),
+            false => b"",
+        }
+    }
+}
+
+pub fn file_name_at(address: Address) -> &'static [u8] {
+    path_at(address).rsplit(|byte| *byte == b'/').next().unwrap_or_default()
+}
+
+/// The function that ours hides, or null. A library that was loaded privately is outside the
+/// loader's search, and is found by how its file's name starts.
+pub fn next(name: &CStr, library: &str) -> Address {
+    // SAFETY: these only look names up, in libraries that are loaded already.
+    let find = |handle| unsafe { real_dlsym()(handle, name.as_ptr()) };
+    let global = find(RTLD_NEXT);
+    if !global.is_null() {
+        return global;
+    }
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let paths = maps.lines().filter_map(|line| line.get(line.find('/')?..));
+    let fitting =
+        paths.filter(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(library)));
+    // SAFETY: as above.
+    let open = |path: CString| unsafe { dlopen(path.as_ptr(), RTLD_LAZY | RTLD_NOLOAD) };
+    let handles = fitting.flat_map(CString::new).map(open).filter(|handle| !handle.is_null());
+    handles.map(find).find(|found| !found.is_null()).unwrap_or_default()
+}

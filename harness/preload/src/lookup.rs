@@ -1,0 +1,62 @@
+//! `dlsym`, through which Python and PyTorch reach the driver and NVML.
+
+use std::arch::naked_asm;
+use std::ffi::{CStr, c_char};
+
+use crate::environment::variable;
+use crate::loader::{self, Address, Lookup, RTLD_NEXT};
+use crate::{collectives, devices, driver, nvml, runtime, variables};
+
+/// How the names of NVIDIA's libraries start.
+const SEE_THE_REAL_GPU: [&[u8]; 3] = [b"libcu", b"libnv", b"libnccl"];
+
+/// It jumps to the function that `choose` gives, since the real one goes by who called it.
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+unsafe extern "C" fn dlsym(handle: Address, name: *const c_char) -> Address {
+    naked_asm!(
+        "mov rdx, [rsp]",
+        "push rdi",
+        "push rsi",
+        "push rdx",
+        "call {}",
+        "pop rdx",
+        "pop rsi",
+        "pop rdi",
+        "jmp rax",
+        sym choose
+    )
+}
+
+fn stand_in(name: &[u8]) -> Option<Address> {
+    [runtime::find, driver::find, nvml::find].iter().find_map(|find| find(name))
+}
+
+fn sees_the_real_gpu(caller: Address) -> bool {
+    let file = loader::file_name_at(caller);
+    SEE_THE_REAL_GPU.iter().any(|start| file.starts_with(start))
+        || variable(variables::LIBRARY)
+            .is_some_and(|path| path.to_bytes() == loader::path_at(caller))
+}
+
+unsafe extern "C" fn choose(handle: Address, name: *const c_char, caller: Address) -> Lookup {
+    // The default search finds this library's functions by itself.
+    if handle.is_null() || handle == RTLD_NEXT {
+        return loader::real_dlsym();
+    }
+    // SAFETY: the crate's conditions.
+    let name = unsafe { CStr::from_ptr(name) }.to_bytes();
+    if collectives::find(name).is_some() {
+        collectives::look_up
+    } else if stand_in(name).is_some() && devices::total().is_some() && !sees_the_real_gpu(caller) {
+        look_up_stand_in
+    } else {
+        loader::real_dlsym()
+    }
+}
+
+unsafe extern "C" fn look_up_stand_in(handle: Address, name: *const c_char) -> Address {
+    // SAFETY: the crate's conditions.
+    let (found, name) = unsafe { (loader::real_dlsym()(handle, name), CStr::from_ptr(name)) };
+    stand_in(name.to_bytes()).filter(|_| !found.is_null()).unwrap_or(found)
+}

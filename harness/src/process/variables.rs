@@ -1,0 +1,35 @@
+//! A command's environment.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::process::Command;
+
+/// A value like PATH's, with `folder` first.
+pub fn joined(folder: &Path, rest: Option<OsString>) -> OsString {
+    let mut value = folder.as_os_str().to_owned();
+    if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
+        value.push(":");
+        value.push(rest);
+    }
+    value
+}
+
+/// The value that `command` would see.
+pub fn variable(command: &Command, name: &str) -> Option<OsString> {
+    match command.get_envs().find(|(own, _)| *own == name) {
+        Some((_, value)) => value.map(Into::into),
+        None => std::env::var_os(name),
+    }
+}
+
+/// Without a value, the command does not inherit the variable either.
+pub fn set_variable(
+    command: &mut Command,
+    name: impl AsRef<OsStr>,
+    value: Option<impl AsRef<OsStr>>,
+) {
+    match value {
+        Some(value) => command.env(name, value),
+        None => command.env_remove(name),
+    };
+}

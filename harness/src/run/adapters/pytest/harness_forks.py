@@ -1,0 +1,182 @@
+"""A fork server for `multiprocessing`'s spawn. It imports slow modules once, and each process that
+a test spawns is a fork of it. The fork is handed to the worker as its own child, with the worker's
+environment, and ends as a new Python would, so `multiprocessing` cannot tell."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import importlib
+import multiprocessing.util
+import os
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+# A fork needs its descriptors under the worker's numbers, so the server keeps these free.
+RESERVED_BELOW = 512
+MOST_DESCRIPTORS = 200
+SET_CHILD_SUBREAPER = 36
+CUDA_NOT_INITIALIZED = 3
+# Variables that only a new process obeys.
+READ_AT_START = (b"LD_", b"PYTHON")
+
+
+class Request(NamedTuple):
+    code: str
+    descriptors: list[int]
+    environment: dict[bytes, bytes]
+    folder: str
+
+
+def read_at_start() -> dict[bytes, bytes]:
+    return {name: value for name, value in os.environb.items() if name.startswith(READ_AT_START)}
+
+
+class Client:
+    """The worker's side."""
+
+    def __init__(self, modules: Sequence[str]) -> None:
+        self.socket, theirs = socket.socketpair()
+        self.socket.settimeout(None)
+        self.connection = Connection(os.dup(self.socket.fileno()))
+        util: Any = multiprocessing.util
+        command = [sys.executable, *util._args_from_interpreter_flags(), "-m", __name__]
+        with theirs:
+            self.server = subprocess.Popen(
+                [*command, str(theirs.fileno()), *modules], pass_fds=[theirs.fileno()]
+            )
+        self.owner, self.started_with = os.getpid(), read_at_start()
+        self.turn = threading.Lock()
+        self.usable: set[int] = set()
+        self.spawn_anew, util.spawnv_passfds = util.spawnv_passfds, self.spawn
+        atexit.register(self.close)
+
+    def wait_until_ready(self) -> str | None:
+        """Gives the reason if it never will be."""
+        try:
+            answer: str | set[int] = self.connection.recv()
+        except EOFError:
+            return f"the fork server ended with {self.server.wait()} while it imported"
+        if isinstance(answer, str):
+            return answer
+        self.usable = answer
+        return None
+
+    def close(self) -> None:
+        if os.getpid() == self.owner:
+            self.server.kill()
+            self.server.wait()
+
+    def spawn(self, path: str | bytes, words: Sequence[str], passed: Sequence[int]) -> int:
+        descriptors = sorted({0, 1, 2, *passed})
+        can_fork = (
+            os.getpid() == self.owner
+            and words[-1] == "--multiprocessing-fork"
+            and os.fsdecode(path) == sys.executable
+            and self.usable.issuperset(descriptors)
+            and len(descriptors) <= MOST_DESCRIPTORS
+            and read_at_start() == self.started_with
+            and self.server.poll() is None
+        )
+        if not can_fork:
+            return int(self.spawn_anew(path, words, passed))
+        # While the worker adopts orphans, the server makes the fork one.
+        set_option = ctypes.CDLL(None).prctl
+        with self.turn:
+            set_option(SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+            try:
+                socket.send_fds(self.socket, [b"."], descriptors)
+                self.connection.send((words[-2], descriptors, dict(os.environb), os.getcwd()))
+                return int(self.connection.recv())
+            finally:
+                set_option(SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
+
+
+def has_started_cuda() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) != CUDA_NOT_INITIALIZED)
+
+
+def import_all(modules: Sequence[str]) -> str | None:
+    """Gives the reason if forks would not work."""
+    # Otherwise PyTorch starts CUDA to learn whether there is a GPU.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception:
+            return f"`fork_server` names {module}, whose import failed:\n{traceback.format_exc()}"
+        if has_started_cuda():
+            return f"`fork_server` names {module}, which starts CUDA, and no fork could use that"
+    return None
+
+
+def reserve_descriptors() -> set[int]:
+    reserved = set()
+    while (descriptor := os.open(os.devnull, os.O_RDONLY)) < RESERVED_BELOW:
+        reserved.add(descriptor)
+    os.close(descriptor)
+    return reserved
+
+
+def fork_an_orphan() -> int:
+    """Gives its pid once its parent has gone, or 0 in the orphan, which waits for that too."""
+    (pid_out, pid_in), (go_out, go_in) = os.pipe(), os.pipe()
+    parent = os.fork()
+    if parent == 0 and (pid := os.fork()):
+        os.write(pid_in, str(pid).encode())
+        os._exit(0)
+    os.close(pid_in)
+    if parent:
+        os.waitpid(parent, 0)
+    os.close(go_in)
+    said = os.read(pid_out if parent else go_out, 32)
+    os.close(pid_out)
+    os.close(go_out)
+    return int(said) if parent else 0
+
+
+def become(request: Request, received: Sequence[int], reserved: set[int]) -> None:
+    for wanted, descriptor in zip(request.descriptors, received, strict=True):
+        os.dup2(descriptor, wanted)
+    for descriptor in reserved.union(received).difference(request.descriptors):
+        os.close(descriptor)
+    os.environb.clear()
+    os.environb.update(request.environment)
+    os.chdir(request.folder)
+    sys.argv[:] = ["-c", "--multiprocessing-fork"]
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def serve(descriptor: int, modules: Sequence[str]) -> str:
+    """Returns only in a fork, with the code that it is to run."""
+    reserved = reserve_descriptors()
+    with socket.socket(fileno=os.dup(descriptor)) as worker:
+        os.dup2(min(reserved), descriptor)
+        reserved.add(descriptor)
+        with Connection(os.dup(worker.fileno())) as connection:
+            connection.send(import_all(modules) or reserved | {0, 1, 2})
+            while received := socket.recv_fds(worker, 1, MOST_DESCRIPTORS)[1]:
+                request = Request(*connection.recv())
+                sys.stdout.flush()
+                if (pid := fork_an_orphan()) == 0:
+                    become(request, received, reserved)
+                    return request.code
+                connection.send(pid)
+                for passed in received:
+                    os.close(passed)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    exec(serve(int(sys.argv[1]), sys.argv[2:]), {"__name__": "__main__"})

@@ -1,0 +1,33 @@
+//! The stand-ins of `fixtures/drivers`.
+
+use std::process::Command;
+
+use crate::support::{Output, Project, fixture};
+
+pub fn compile(project: &Project, source: &str, output: &str, flags: &[&str]) {
+    std::fs::create_dir_all(project.path(output).parent().unwrap()).unwrap();
+    let mut compiler = Command::new("cc");
+    compiler.current_dir(project.path("")).arg("-fPIC").arg(fixture(&format!("drivers/{source}")));
+    assert!(compiler.args(["-o", output]).args(flags).status().unwrap().success());
+}
+
+pub fn add_nccl(project: &Project, output: &str, version: u32) {
+    let flags = ["-shared", "-Wl,-soname,libnccl.so.2", &format!("-DVERSION={version}")];
+    compile(project, "nccl.c", output, &flags);
+}
+
+/// A project on a machine with four GPUs.
+pub fn with_gpus() -> Project {
+    let project = Project::new();
+    compile(&project, "cuda.c", "libcuda.so", &["-shared"]);
+    project
+}
+
+pub fn on_gpus(project: &Project, visible: Option<&str>, arguments: &[&str]) -> Output {
+    let mut command = project.command(&[arguments, &["--format", "json"]].concat());
+    command.env("LD_LIBRARY_PATH", project.path("")).env("SICK_GPUS", project.path("sick"));
+    command
+        .env_remove("CUDA_VISIBLE_DEVICES")
+        .envs(visible.map(|list| ("CUDA_VISIBLE_DEVICES", list)));
+    Output::of(command)
+}
