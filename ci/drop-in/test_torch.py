@@ -1,5 +1,6 @@
 """What PyTorch's own NCCL suite leaves out. These tests pass on NCCL too."""
 
+import ctypes
 import json
 import os
 
@@ -116,18 +117,28 @@ def test_buffers_may_be_in_expandable_segments(on_ranks, monkeypatch):
     on_ranks(expandable_segments)
 
 
+class LibraryMemory:
+    def __init__(self, count):
+        self.library, self.address = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p()
+        assert self.library.ncclMemAlloc(ctypes.byref(self.address), ctypes.c_size_t(4 * count)) == 0
+        data = (self.address.value, False)
+        self.__cuda_array_interface__ = {"shape": (count,), "typestr": "<f4", "data": data, "version": 2}
+
+
 def registered_pool(rank, size):
     backend = dist.group.WORLD._get_backend(torch.device("cuda"))
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    pool, memory = torch.cuda.MemPool(), LibraryMemory(1_000_000)
     with torch.cuda.use_mem_pool(pool):
-        tensor = torch.empty(1_000_000, device="cuda")
+        pooled = torch.empty(1_000_000, device="cuda")
     backend.register_mem_pool(pool)
-    dist.all_reduce(tensor.copy_(sample(rank, len(tensor))))
-    assert tensor.equal(total(size, len(tensor)))
+    for tensor in [pooled, torch.as_tensor(memory, device="cuda")]:
+        dist.all_reduce(tensor.copy_(sample(rank, len(tensor))))
+        assert tensor.equal(total(size, len(tensor)))
     backend.deregister_mem_pool(pool)
+    assert memory.library.ncclMemFree(memory.address) == 0
 
 
-def test_buffers_may_come_from_the_library_and_be_registered(on_ranks):
+def test_buffers_may_be_registered_or_come_from_the_library(on_ranks):
     on_ranks(registered_pool)
 
 

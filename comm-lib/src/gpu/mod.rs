@@ -12,7 +12,9 @@ mod peers;
 mod relay;
 mod retirement;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use crate::estimate::Medium;
 use crate::log::{Subsystem, info};
@@ -104,6 +106,8 @@ pub(crate) struct Engine {
     team: Arc<Team>,
     gpu: &'static Gpu,
     order: Mutex<Order>,
+    first_wait: Duration,
+    is_before_first_call: AtomicBool,
     route: Route,
     _holdings: Holdings,
 }
@@ -129,10 +133,18 @@ impl Engine {
             Subsystem::Init,
             "rank {} on GPU {} reaches its peers via {way}", team.rank, gpu.ordinal
         );
-        let order = Mutex::new(Order::new(gpu, config.first_call_wait.min(config.timeout / 4))?);
+        let order = Mutex::new(Order::new(gpu)?);
         // No kernel may spin while a peer still allocates or loads: those can wait for it.
         host.exchange(&0u8)?;
-        Ok(Self { team: team.clone(), gpu, order, route, _holdings: holdings })
+        Ok(Self {
+            team: team.clone(),
+            gpu,
+            order,
+            first_wait: config.first_call_wait.min(config.timeout / 4),
+            is_before_first_call: (!config.first_call_wait.is_zero()).into(),
+            route,
+            _holdings: holdings,
+        })
     }
 
     pub fn backend(&self) -> Backend {
@@ -150,8 +162,9 @@ impl Engine {
         }
     }
 
-    pub fn wait_for_eager_work(&self) -> Result<()> {
-        self.order().wait_for_eager_work()
+    pub fn wait_for_eager_work(&self) {
+        // An error here is a broken context, in which no kernel runs any more.
+        let _ = self.order().wait_for_eager_work();
     }
 
     #[inline]
@@ -208,6 +221,10 @@ impl Engine {
     /// Makes a bounded number of launches. Returns whether more may be left.
     unsafe fn launch_next(&self, calls: &[Call], progress: &mut Progress) -> Result<bool> {
         self.check()?;
+        if self.is_before_first_call.load(Ordering::Relaxed) {
+            // SAFETY: the promise of `launch`'s caller.
+            calls.first().map_or(Ok(()), |call| unsafe { self.await_earlier_work(call) })?;
+        }
         let collective = (progress.call..calls.len()).find(|index| !is_message(&&calls[*index]));
         // SAFETY: the promise of `launch`'s caller.
         let launched = unsafe {
@@ -224,6 +241,18 @@ impl Engine {
         };
         // The peers' kernels are waiting for one that will not come.
         launched.map_err(|error| self.team.fail(error))
+    }
+
+    /// A fault there is the caller's and not the communicator's, so the rank only leaves.
+    #[cold]
+    unsafe fn await_earlier_work(&self, call: &Call) -> Result<()> {
+        self.is_before_first_call.store(false, Ordering::Relaxed);
+        let waited = self.gpu.enter().and_then(|entered| {
+            // SAFETY: the promise of `launch`'s caller.
+            let stream = unsafe { Stream::new(call.stream.unwrap_or_default(), &entered) };
+            self.order().await_work_on(&stream, self.first_wait)
+        });
+        waited.inspect_err(|_| self.team.leave())
     }
 
     unsafe fn launch_collective(&self, call: &Call, round: usize) -> Result<bool> {
@@ -265,7 +294,6 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        // An error here is a broken context, in which no kernel runs any more.
-        let _ = self.wait_for_eager_work();
+        self.wait_for_eager_work();
     }
 }

@@ -16,12 +16,10 @@ pub(super) struct Order {
     last_captured: Event,
     last_capture: Option<u64>,
     junction: Event,
-    /// Taken by the first call.
-    first_wait: Duration,
 }
 
 impl Order {
-    pub fn new(gpu: &'static Gpu, first_wait: Duration) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
         Ok(Self {
             last_eager: Event::new(gpu)?,
             last_stream: None,
@@ -29,7 +27,6 @@ impl Order {
             last_captured: Event::new(gpu)?,
             last_capture: None,
             junction: Event::new(gpu)?,
-            first_wait,
         })
     }
 
@@ -42,9 +39,6 @@ impl Order {
             }
             None => {
                 let id = stream.id()?;
-                if !self.first_wait.is_zero() {
-                    self.await_earlier_work(stream)?;
-                }
                 let is_same = id.is_some() && std::mem::replace(&mut self.last_stream, id) == id;
                 if !is_same && id.is_some_and(|id| self.is_first_use(id)) {
                     _alone = launch_alone();
@@ -60,11 +54,14 @@ impl Order {
         stream.record(event).map(|()| launched)
     }
 
-    /// Fails if that work faults. The wait is bounded, since the work may need this thread.
-    #[cold]
-    fn await_earlier_work(&mut self, stream: &Stream) -> Result<()> {
-        let until = Instant::now() + std::mem::take(&mut self.first_wait);
+    /// Waits for the work that is on `stream`, and fails if that faults. The wait is
+    /// bounded, since that work may need this thread.
+    pub fn await_work_on(&mut self, stream: &Stream, patience: Duration) -> Result<()> {
+        if stream.capture()?.is_some() {
+            return Ok(());
+        }
         stream.record(&self.junction)?;
+        let until = Instant::now() + patience;
         while !self.junction.has_happened()? && Instant::now() < until {
             std::thread::sleep(Duration::from_micros(50));
         }

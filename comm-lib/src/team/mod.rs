@@ -225,7 +225,7 @@ impl Team {
         }
     }
 
-    fn leave(&self) {
+    pub fn leave(&self) {
         if !self.is_a_forked_copy() && self.presence(self.rank).fate() != Fate::Left {
             self.presence(self.rank).set_fate(Fate::Left);
             self.control.announce(self, true, "");

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import gc
 import importlib
 import multiprocessing.util
 import os
@@ -117,6 +118,8 @@ def import_all(modules: Sequence[str]) -> str | None:
             return f"`fork_server` names {module}, whose import failed:\n{traceback.format_exc()}"
         if has_started_cuda():
             return f"`fork_server` names {module}, which starts CUDA, and no fork could use that"
+    # Or each fork would copy all their pages as it collects garbage.
+    gc.freeze()
     return None
 
 
