@@ -23,7 +23,9 @@ def main() -> None:
         sys.exit(f"{sys.argv[1]} has {len(logs)} logs of that test; give `--library` twice")
     first, second = map(losses_in, logs)
     apart = [abs(one - other) / one for one, other in zip(first, second, strict=True)]
-    print(f"{len(first)} losses from {first[0]:.4g} to {first[-1]:.4g}, at most {max(apart):g} apart")
+    print(
+        f"{len(first)} losses from {first[0]:.4g} to {first[-1]:.4g}, at most {max(apart):g} apart"
+    )
     sys.exit(0 if all(distance <= TOLERANCE for distance in apart) else 1)
 
 

@@ -1,5 +1,6 @@
 """NVIDIA's nccl-tests, from the folder that NCCL_TESTS names. They must be built with MPI=1."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -11,22 +12,25 @@ REDUCING = ["all_reduce", "reduce", "reduce_scatter"]
 MOVING = ["all_gather", "broadcast", "alltoall", "alltoallv", "gather", "scatter", "sendrecv"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 # The launcher, the GPUs of each process, and the hardware queues that its streams need.
-LAYOUTS = {"one_process": ([], 4, 32), "processes": ([*MPIRUN, "-n", "3"], 1, 2)}
+LAYOUTS = {"one_process": ([], 4, 32), "processes": ([*MPIRUN, "-n", "4"], 1, 2)}
+# In one process, hypercube puts steps that depend on each other in one group.
+CASES = [*itertools.product(REDUCING + MOVING, LAYOUTS), ("hypercube", "processes")]
 
 
 @pytest.mark.parametrize("graph", [0, 2], ids=["eager", "graph"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("collective", [*REDUCING, *MOVING, "hypercube"])
+@pytest.mark.parametrize(("collective", "layout"), CASES)
 def test_no_value_is_wrong(collective, layout, graph):
     launcher, gpus, queues = LAYOUTS[layout]
-    if collective == "hypercube" and launcher:
-        launcher = [*MPIRUN, "-n", "2"]
     binary = Path(os.environ["NCCL_TESTS"]) / f"{collective}_perf"
-    kinds = ["-d", "all", "-o", "all"] if collective in REDUCING else []
-    sizes = ["-b", "256", "-e", "64M", "-f", "64" if kinds else "8"]
-    rounds = ["-w", "1", "-n", "2", "-c", "1", "-G", str(graph)]
+    command = [*launcher, binary, "-g", str(gpus), "-w", "0", "-n", "2", "-G", str(graph)]
+    check([*command, "-b", "256", "-e", "64M", "-f", "8"], queues)
+    if collective in REDUCING:
+        check([*command, "-b", "256", "-e", "1M", "-f", "64", "-d", "all", "-o", "all"], queues)
+
+
+def check(command, queues):
     ran = subprocess.run(
-        [*launcher, binary, "-g", str(gpus), *kinds, *sizes, *rounds],
+        [*command, "-c", "1"],
         env={**os.environ, "CUDA_DEVICE_MAX_CONNECTIONS": str(queues)},
         stdout=subprocess.PIPE,
         text=True,
@@ -36,5 +40,5 @@ def test_no_value_is_wrong(collective, layout, graph):
     assert re.findall(r"Rank +(\d+) ", ran.stdout)[-1] != "0", "this build has no MPI"
     # Each row has the wrong values out of place, and then in place where that is defined.
     rows = [line.split() for line in ran.stdout.splitlines() if re.match(r" *\d+ +\d+ +\w", line)]
-    assert len(rows) >= 4
-    assert [row for row in rows if row[8] != "0" or row[12] not in ("0", "N/A")] == []
+    assert len(rows) >= 7
+    assert [row for row in rows if row[-5] != "0" or row[-1] not in ("0", "N/A")] == []

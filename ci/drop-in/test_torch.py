@@ -14,9 +14,7 @@ from torch import nn
 def as_rank(rank, body, size, store):
     device = torch.device("cuda", rank)
     torch.cuda.set_device(device)
-    dist.init_process_group(
-        "nccl", f"file://{store}", world_size=size, rank=rank, device_id=device
-    )
+    dist.init_process_group("nccl", f"file://{store}", world_size=size, rank=rank, device_id=device)
     if body(rank, size) != "has left":
         torch.cuda.synchronize()
         dist.destroy_process_group()
@@ -120,9 +118,16 @@ def test_buffers_may_be_in_expandable_segments(on_ranks, monkeypatch):
 class LibraryMemory:
     def __init__(self, count):
         self.library, self.address = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p()
-        assert self.library.ncclMemAlloc(ctypes.byref(self.address), ctypes.c_size_t(4 * count)) == 0
+        assert (
+            self.library.ncclMemAlloc(ctypes.byref(self.address), ctypes.c_size_t(4 * count)) == 0
+        )
         data = (self.address.value, False)
-        self.__cuda_array_interface__ = {"shape": (count,), "typestr": "<f4", "data": data, "version": 2}
+        self.__cuda_array_interface__ = {
+            "shape": (count,),
+            "typestr": "<f4",
+            "data": data,
+            "version": 2,
+        }
 
 
 def registered_pool(rank, size):
@@ -196,6 +201,16 @@ def estimates(rank, size):
 
 def test_a_simulated_call_does_not_run(on_ranks):
     on_ranks(estimates)
+
+
+def seeds(rank, size):
+    seeds = [None] * size
+    dist.all_gather_object(seeds, torch.initial_seed())
+    assert len(set(seeds)) == size
+
+
+def test_ranks_from_the_fork_server_have_seeds_of_their_own(on_ranks):
+    on_ranks(seeds)
 
 
 def last_gpu_alone(rank):

@@ -126,6 +126,13 @@ static void configs(void) {
   config.size = 24, config.version = 21600;
   start_both();
   require_sum(comms, (float[2]){0});
+
+  /* Whether a call blocks is up to the parent. */
+  ncclComm_t child;
+  config.blocking = 0;
+  CHECK(ncclCommShrink(comms[0], (int[]){1}, 1, &child, &config, NCCL_SHRINK_DEFAULT));
+  BEGINS(ncclCommFinalize(child));
+  CHECK(ncclCommDestroy(child));
 }
 
 static void scalable(void) {
@@ -136,6 +143,8 @@ static void scalable(void) {
   for (int rank = 0; rank < 2; rank++) CHECK(ncclCommInitRankScalable(&comms[rank], 2, rank, 2, ids, NULL));
   CHECK(ncclGroupEnd());
   require_sum(comms, (float[2]){0});
+  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommDestroy(comms[rank]));
+  comms[0] = comms[1] = NULL;
   await_only_this_thread();
 }
 

@@ -312,6 +312,22 @@ pub struct SuiteRun {
 }
 
 impl SuiteRun {
+    /// The options of the harness's run, without those that went only to other suites.
+    pub fn own_options(&self) -> impl Iterator<Item = (&str, &str)> {
+        let options = match &self.producer {
+            Producer::Harness { options } => &options[..],
+            _ => &[],
+        };
+        let has = |fact: &str| self.facts.contains_key(fact);
+        options.chunks_exact(2).map(|pair| (&*pair[0], &*pair[1])).filter(move |(name, _)| {
+            match *name {
+                "--library" => has(LIBRARY_FILE),
+                "--source" => has(SOURCE_COMMIT) || has(SOURCE_FOLDER),
+                _ => true,
+            }
+        })
+    }
+
     pub fn variant(&self) -> Option<&str> {
         self.facts.get(VARIANT).map(String::as_str)
     }

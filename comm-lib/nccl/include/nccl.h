@@ -169,8 +169,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices);
 
 /* Every rank calls this. Those with the same color get a communicator, in the order of their keys
  * and then of their ranks; NCCL_SPLIT_NOCOLOR gets NULL. A thread that holds several ranks calls it
- * inside a group. Without a config, the child has its parent's options. If either is non-blocking,
- * both are in progress until the child has started. */
+ * inside a group. Without a config, the child has its parent's options. If comm is non-blocking,
+ * both are in progress until the child has started; abort both to end that sooner. */
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
                            ncclConfig_t* config);
 

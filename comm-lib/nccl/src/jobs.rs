@@ -51,7 +51,13 @@ impl Jobs {
 
     /// Runs them, or has them run.
     pub fn start(self) -> Result<Progress> {
-        if !self.handles().any(|handle| handle.is_non_blocking) {
+        // A child's mode plays no part in its own start.
+        let joining = self.joins.iter().map(|(handle, _)| handle);
+        if !joining
+            .chain(self.offspring.parents())
+            .chain(&self.finals)
+            .any(|handle| handle.is_non_blocking)
+        {
             return self.run().map(Into::into);
         }
         let jobs = Arc::new(self);

@@ -15,3 +15,4 @@ mod queries;
 mod reductions;
 mod starting;
 mod status;
+mod unsupported;

@@ -1,5 +1,5 @@
-//! Allocation, registration, and the device-side interface that builds on registered windows.
-//! comm-lib reaches any buffer equally fast, so a registration is only checked and remembered.
+//! Allocation and registration. comm-lib reaches any buffer equally fast, so a
+//! registration is only checked and remembered.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
@@ -120,32 +120,4 @@ unsafe extern "C" fn ncclCommWindowDeregister(comm: Comm, window: *mut c_void) -
         unsafe { Handle::share(comm) }?;
         if window.is_null() { Ok(()) } else { Err(invalid("this communicator has no such window")) }
     })
-}
-
-fn refuse(name: &str) -> Status {
-    let why = "comm-lib does not have NCCL's device-side interface; use the calls on streams";
-    guarded(name, || Err::<(), _>(Error::new(ErrorKind::Unsupported, why)))
-}
-
-/// Their arguments are not read.
-macro_rules! unsupported {
-    ($($name:ident),*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name() -> Status {
-            refuse(stringify!($name))
-}
-    )*};
-}
-
-unsupported!(ncclDevCommCreate, ncclDevCommDestroy, ncclCommQueryProperties);
-
-/// `ncclTeam_t`.
-#[repr(C)]
-struct Team([c_int; 3]);
-
-/// nccl-tests links it. An empty team is how it fails in NCCL.
-#[unsafe(no_mangle)]
-extern "C" fn ncclTeamLsa(_comm: Comm) -> Team {
-    refuse("ncclTeamLsa");
-    Team([0; 3])
 }

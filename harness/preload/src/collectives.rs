@@ -1,5 +1,5 @@
-//! The functions of NCCL and RCCL that start a communicator. Whichever file serves them is the
-//! library that a test uses.
+//! The functions of NCCL, RCCL and comm-lib that start a communicator. Whichever file serves them
+//! is the library that a test uses.
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -60,6 +60,14 @@ hooks! {
     ) |next| {
         note_use(next as Address);
         next(comm, size, rank, id_count, ids, config)
+    };
+    fn commlibCommInitRankHost(comm: Address, size: c_int, id: Id, rank: c_int, timeout: f64) |next| {
+        note_use(next as Address);
+        next(comm, size, id, rank, timeout)
+    };
+    fn commlibCommInitFromLauncher(comm: Address) |next| {
+        note_use(next as Address);
+        next(comm)
     };
     fn ncclCommInitAll(comms: Address, size: c_int, list: *const c_int) |next| {
         note_use(next as Address);

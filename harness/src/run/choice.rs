@@ -76,6 +76,14 @@ impl<'a> Choice<'a> {
         suites.retain(|suite| {
             selection.suites.is_empty() || selection.suites.iter().any(|name| name == suite.name())
         });
+        // So that --library goes to the same suites as it did then.
+        let earlier_names = || {
+            earlier.iter().flatten().flat_map(|run| &run.suites).map(|suite| suite.name.as_deref())
+        };
+        suites.retain(|suite| {
+            earlier.is_none()
+                || earlier_names().any(|name| name.is_none_or(|name| name == suite.name()))
+        });
         let mut variants: Vec<_> = suites.iter().flat_map(|suite| suite.variants()).collect();
         give_libraries(&mut variants, &selection.libraries)?;
         selection.source.iter().try_for_each(|origin| origin.check_fits(&suites))?;
@@ -89,6 +97,22 @@ impl<'a> Choice<'a> {
                 .collect::<Vec<_>>()
         });
         if let (Some(open), Some(runs)) = (&to_rerun, &earlier) {
+            let is_selected = |name: &str| {
+                suites.iter().any(|suite| {
+                    name.strip_prefix(suite.name())
+                        .is_some_and(|rest| rest.is_empty() || rest.starts_with('['))
+                })
+            };
+            let lost =
+                open.iter().filter(|open| !variants.iter().any(|variant| open.is_about(variant)));
+            if let Some(label) = lost
+                .filter_map(|open| open.label.as_deref())
+                .find(|label| selection.variants.is_empty() && is_selected(label))
+            {
+                return Err(Error(format!(
+                    "--rerun-failed: {label} is to be rerun, and this run has no such variant"
+                )));
+            }
             variants.retain(|variant| open.iter().any(|open| open.is_about(variant)));
             if variants.is_empty() {
                 let source = runs.first().map_or("", |run| &run.source);

@@ -56,8 +56,12 @@ impl Context<'_> {
     }
 
     pub fn is_optional(&self, suite: &Suite) -> bool {
-        let Selection { require, virtual_gpus, .. } = &self.request.selection;
-        suite.optional && !require.contains(&Hardware::Gpu) && virtual_gpus.is_none()
+        let Selection { require, virtual_gpus, libraries, source, .. } = &self.request.selection;
+        let is_asked_for = require.contains(&Hardware::Gpu)
+            || virtual_gpus.is_some()
+            || suite.library.is_some() && !libraries.is_empty()
+            || suite.source.is_some() && source.is_some();
+        suite.optional && !is_asked_for
     }
 
     /// It is asked before set-up, so facts that take a command play no part.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::source::Origin;
 use crate::config::{Config, DEFAULT_LIST, Hardware};
 use crate::error::{At, Error, Result};
-use crate::model::{Facts, Run};
+use crate::model::{Facts, Run, SuiteRun};
 use crate::secrets;
 use crate::shard::Shard;
 use crate::text::{digest, shown};
@@ -112,6 +112,9 @@ impl Request {
             let none = |_| Error("--rerun-failed: there is no earlier run; name one".into());
             selection.rerun_failed = Some(Some(last.map_err(none)?.into()));
         }
+        if let Some(Some(earlier)) = selection.rerun_failed.clone() {
+            selection.inherit_surroundings(&crate::report::load(&earlier)?).at(&earlier)?;
+        }
         let Selection { rerun_failed, timings, prebuilt, libraries, .. } = &mut selection;
         for path in
             rerun_failed.iter_mut().flatten().chain(timings).chain(prebuilt).chain(libraries)
@@ -143,6 +146,29 @@ impl Selection {
         let source =
             self.source.iter().map(|origin| ("--source", secrets::hide(&origin.to_string())));
         prebuilt.chain(gpus).chain(libraries).chain(source).collect()
+    }
+
+    /// A failure that passes on another library, source or GPU has not been mended.
+    fn inherit_surroundings(&mut self, earlier: &[Run]) -> std::result::Result<(), String> {
+        let is_selected = |suite: &&SuiteRun| {
+            self.suites.is_empty()
+                || suite.name.as_ref().is_some_and(|name| self.suites.contains(name))
+        };
+        let suites = earlier.iter().flat_map(|run| &run.suites).filter(is_selected);
+        let options: indexmap::IndexSet<_> = suites.flat_map(SuiteRun::own_options).collect();
+        let inherits_libraries = self.libraries.is_empty();
+        for (name, value) in options {
+            match name {
+                "--library" if inherits_libraries => self.libraries.push(value.into()),
+                "--virtual-gpus" => self.virtual_gpus = self.virtual_gpus.or(value.parse().ok()),
+                "--source" if self.source.is_none() => {
+                    self.source =
+                        Some(value.parse().map_err(|why| format!("its --source {value}: {why}"))?);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Whether the user asked for fewer tests than a scope has.

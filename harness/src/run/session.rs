@@ -59,8 +59,9 @@ impl<'a> Session<'a> {
             .as_ref()
             .map(|path| self.context.config.resolve(self.environment.expand(path).as_ref()));
         if let Some(path) = self.variant.library.clone().or(written) {
-            let (library, own) = Library::open(self, &path)?;
-            facts = own.into_iter().chain(facts).collect();
+            let (library, mut found) = Library::open(self, &path)?;
+            found.retain(|name, _| !self.variant.values.contains_key(name));
+            self.add_facts(found);
             self.library = Some(library);
         }
         for (name, source) in &self.suite.facts {

@@ -65,9 +65,7 @@ impl<'a> Setup<'a> {
             || suite.kind == Runner::Cargo
             || steps.iter().flat_map(|step| step.mentions()).any(|name| name == config::SOURCE);
         if let Some(source) = suite.source.as_ref().filter(|_| needs_source) {
-            let fact;
-            (base, fact) = self.find_source(source, &self.environment(variant, None))?;
-            facts.extend([fact]);
+            (base, facts) = self.find_source(source, &self.environment(variant, None))?;
         }
         let mut environment = self.environment(variant, suite.source.as_ref().map(|_| &*base));
         for step in steps {
@@ -171,39 +169,40 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// Its folder, and the fact that says what is in there.
+    /// Its folder, and the facts that say what is in there.
     fn find_source(
         &mut self,
         written: &Source,
         environment: &Environment,
-    ) -> Result<(PathBuf, (String, String))> {
+    ) -> Result<(PathBuf, Facts)> {
+        let mut failed = "fetching the source failed".to_owned();
         let source = match self.origin.cloned() {
             None => written.clone(),
             Some(Origin::Folder(folder)) => {
-                let paths = written.paths.iter().map(|path| environment.expand(path));
-                // Git takes patterns too.
-                if let Some(path) = paths
-                    .filter(|path| !path.contains(['*', '?', '[', ':']))
-                    .find(|path| !folder.join(path).exists())
-                {
-                    return Err(format!(
-                        "--source must be laid out like the repository, and this has no {path}"
-                    ))
-                    .at(&folder);
-                }
-                return Ok((
-                    folder.clone(),
+                let paths: Vec<_> =
+                    written.paths.iter().map(|path| environment.expand(path)).collect();
+                let facts = Facts::from([
                     (model::SOURCE_FOLDER.into(), folder.display().to_string()),
-                ));
+                    ("source_hash".into(), source::content_of(&folder, &paths)?),
+                ]);
+                return Ok((folder, facts));
             }
-            Some(Origin::Git { url, revision }) => {
-                Source { git: url.unwrap_or(written.git.clone()), revision, ..written.clone() }
+            Some(Origin::Git { url: None, revision }) => {
+                failed = format!("there is no folder {revision}, and fetching that ref failed");
+                Source { revision, ..written.clone() }
+            }
+            Some(Origin::Git { url: Some(git), revision }) => {
+                if git.contains("***") {
+                    let advice = "leave it out of the URL, and let git's credential helper give it";
+                    return Err(Error(format!("the login in --source was not recorded; {advice}")));
+                }
+                Source { git, revision, ..written.clone() }
             }
         };
         let fetched = self.check_out(&source, environment);
         let Checkout { folder, commit } =
-            fetched.map_err(|why| Error(format!("fetching the source failed: {why}")))?;
-        Ok((folder, (model::SOURCE_COMMIT.into(), commit)))
+            fetched.map_err(|why| Error(format!("{failed}: {why}")))?;
+        Ok((folder, Facts::from([(model::SOURCE_COMMIT.into(), commit)])))
     }
 
     fn check_out(&mut self, source: &Source, environment: &Environment) -> Result<Checkout> {

@@ -85,6 +85,41 @@ impl Origin {
     }
 }
 
+/// A hash of the files under `paths` of a folder that stands in for a checkout.
+pub fn content_of(folder: &Path, paths: &[String]) -> Result<String> {
+    // Git takes patterns too.
+    let is_pattern = |path: &String| path.contains(['*', '?', '[', ':']);
+    let whole = [String::new()];
+    let (mut parts, paths) =
+        (Vec::new(), if paths.is_empty() || paths.iter().any(is_pattern) { &whole } else { paths });
+    for path in paths {
+        if !folder.join(path).exists() {
+            return Err(format!(
+                "--source must be laid out like the repository, and this has no {path}"
+            ))
+            .at(folder);
+        }
+        let is_source = |entry: &walkdir::DirEntry| {
+            let name = entry.file_name().to_string_lossy();
+            entry.depth() == 0
+                || !entry.file_type().is_dir()
+                || !(name.starts_with('.') || name == "__pycache__")
+        };
+        for entry in walkdir::WalkDir::new(folder.join(path))
+            .sort_by_file_name()
+            .into_iter()
+            .filter_entry(is_source)
+        {
+            let file = entry.at(folder)?.into_path();
+            if file.is_file() {
+                let name = file.strip_prefix(folder).unwrap_or(&file).display().to_string();
+                parts.extend([name, digest([std::fs::read(&file).at(&file)?])]);
+            }
+        }
+    }
+    Ok(digest(parts))
+}
+
 #[derive(Clone)]
 pub struct Checkout {
     pub folder: PathBuf,

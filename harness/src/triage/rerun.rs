@@ -3,7 +3,7 @@
 use serde::{Serialize, Serializer};
 
 use super::JudgedTest;
-use crate::model::{LIBRARY_FILE, Producer, SOURCE_COMMIT, SOURCE_FOLDER, SuiteRun, TestId};
+use crate::model::{Producer, SuiteRun, TestId};
 use crate::text::regex_escaped;
 
 pub struct Rerun<'a> {
@@ -31,25 +31,16 @@ impl<'a> Rerun<'a> {
         let (class, name) = (&*self.id.classname, &*self.id.name);
         let whole_name = || format!("^{}$", regex_escaped(name));
         let (runner, rest) = match &self.suite.producer {
-            Producer::Harness { options } => {
+            Producer::Harness { .. } => {
                 let suite = ["--suite".to_owned(), self.suite.name.clone()?];
                 let variant =
                     self.suite.variant().map(|name| ["--variant".to_owned(), name.to_owned()]);
                 let test = self.is_test.then(|| ["--test".to_owned(), self.id.to_string()]);
-                let has = |fact: &str| self.suite.facts.contains_key(fact);
-                // Those that went to other suites would now go to this one.
-                let is_own = |option: &&[String]| match &*option[0] {
-                    "--library" => has(LIBRARY_FILE),
-                    "--source" => has(SOURCE_COMMIT) || has(SOURCE_FOLDER),
-                    _ => true,
-                };
+                let options = self.suite.own_options().flat_map(|(name, value)| [name, value]);
                 (
                     "harness run",
                     options
-                        .chunks(2)
-                        .filter(is_own)
-                        .flatten()
-                        .cloned()
+                        .map(str::to_owned)
                         .chain(suite)
                         .chain(variant.into_iter().flatten())
                         .chain(test.into_iter().flatten())

@@ -1,7 +1,7 @@
 use crate::mocks::{on_gpus, with_gpus};
 use crate::support::Project;
 
-const SLOW: &str = "import os\nIMPORTER = os.getpid()\n";
+const SLOW: &str = "import os\nIMPORTER, MODE = os.getpid(), os.getenv('MODE')\n";
 const TESTS: &str = r#"
 import atexit, multiprocessing, os, signal, sys, time
 import slow
@@ -33,8 +33,10 @@ def test_a_fork_is_like_a_new_process(monkeypatch, tmp_path, capfd):
         assert capfd.readouterr().out == "from the fork\n"
 
 def test_a_variable_for_the_start_gets_a_new_process(monkeypatch):
-    monkeypatch.setenv("PYTHONHASHSEED", "3")
-    assert spawned()[0]
+    for name in ["PYTHONHASHSEED", "MODE"]:
+        with monkeypatch.context() as changed:
+            changed.setenv(name, "3")
+            assert spawned()[0]
 
 def sleep_in_a_rank():
     time.sleep(600)

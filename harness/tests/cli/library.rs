@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use crate::mocks::add_nccl;
-use crate::support::{Project, entry, failed, shell_suite};
+use crate::support::{Project, entry, failed, passed, shell_suite};
 
 /// Opens the library as its argument names it, starts a communicator and notes which release served.
 const START: &str = r#"
@@ -27,7 +27,10 @@ fn with_releases() -> Project {
 #[test]
 fn the_chosen_library_replaces_the_bundled_one_and_is_recorded() {
     let project = with_releases();
-    project.with_ctest(&[("a", BY_NAME, "")], "library = 'new build/libnccl.so'");
+    project.with_ctest(
+        &[("a", BY_NAME, "")],
+        "library = 'new build/libnccl.so'\nfacts = {library = 'stale'}",
+    );
     project.run(&[]).is(0, "\"passed\":1");
     assert_eq!(project.take_words("served"), ["23203"]);
     let record = project.read("out/record.jsonl");
@@ -98,4 +101,35 @@ fn a_file_that_is_no_such_library_is_named() {
     ] {
         project.harness(&["run", "--library", file]).is(code, why);
     }
+}
+
+#[test]
+fn a_rerun_is_on_the_libraries_that_failed() {
+    let project = with_releases();
+    let fails_on_old = format!("{BY_NAME}; ! grep 22809 served");
+    project.with_ctest(&[("a", &fails_on_old, "")], "library = 'new build/libnccl.so'\njobs = 1");
+    let old = ["--library", "wheel/libnccl.so.2"];
+    let both = [&["--library", "new build/libnccl.so"], &old[..]].concat();
+    for (folder, libraries) in [("one", &old[..]), ("two", &both)] {
+        project.harness(&[&["run", "--out", folder], libraries].concat()).is(1, "1 unexpected");
+        project.take_words("served");
+        project.harness(&["run", "--rerun-failed", folder]).is(1, "1 unexpected");
+        assert_eq!(project.take_words("served"), ["22809"]);
+    }
+    project
+        .harness(&["run", "--rerun-failed", "one", "--library", "new build/libnccl.so"])
+        .is(0, "1 passed");
+    project.harness(&["run", "--rerun-failed", "two", old[0], old[1]]).is(2, "has no such variant");
+}
+
+#[test]
+fn a_suite_that_is_given_a_library_is_not_left_out() {
+    let project = with_releases();
+    let plain = shell_suite("plain", &passed("A", "b"), "");
+    project.with_ctest(
+        &[("a", BY_NAME, "")],
+        &format!("library = 'x'\ngpus = 99\noptional = true\n{plain}"),
+    );
+    project.run(&[]).is(0, "left_out");
+    project.run(&["--library", "wheel/libnccl.so.2"]).is(3, "it needs 99 GPUs");
 }

@@ -307,6 +307,9 @@ fn a_suite_comes_from_a_git_ref_and_no_secret_is_recorded() {
     named(".").is(3, "--source must be laid out like the repository, and this has no tests");
     project.write("copy/tests/run.sh", upstream.read("tests/run.sh").replace("new", "edited"));
     assert_eq!(named("copy").is(0, "passed").statuses(), ["edited passed"]);
+    project.write("copy/tests/data", "changed");
+    project.harness(&["run", "--resume", "out"]).is(2, "have changed");
+    named("cpy").is(3, "there is no folder cpy, and fetching that ref failed");
     project.harness(&["run", "--source", "./absent"]).is(2, "expected a folder that exists");
     named("nothing://bot:hunter2@localhost/tests.git#main").is(3, "fetching the source failed");
     assert!(!project.read("out/record.jsonl").contains("hunter2"));

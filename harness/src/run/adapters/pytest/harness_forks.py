@@ -15,7 +15,8 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -24,8 +25,31 @@ RESERVED_BELOW = 512
 MOST_DESCRIPTORS = 200
 SET_CHILD_SUBREAPER = 36
 CUDA_NOT_INITIALIZED = 3
-# Variables that only a new process obeys.
-READ_AT_START = (b"LD_", b"PYTHON")
+# How the variables start that the loader, Python and torch's libraries read only once.
+READ_AT_START = (
+    "LD_",
+    "PYTHON",
+    "PYTORCH_",
+    "TORCH_DISTRIBUTED_DEBUG",
+    "TORCH_CPP_",
+    "OMP_",
+    "MKL_",
+)
+
+
+class Readiness(NamedTuple):
+    descriptors: set[int]
+    # The environment before and after the imports, and the variables that they asked for.
+    before: dict[str, str]
+    after: dict[str, str]
+    read: set[str]
+
+    def suits_this_environment(self) -> bool:
+        once = (name for name in {*self.before, *os.environ} if name.startswith(READ_AT_START))
+        return all(
+            os.environ.get(name) in (self.before.get(name), self.after.get(name))
+            for name in self.read.union(once)
+        )
 
 
 class Request(NamedTuple):
@@ -33,10 +57,6 @@ class Request(NamedTuple):
     descriptors: list[int]
     environment: dict[bytes, bytes]
     folder: str
-
-
-def read_at_start() -> dict[bytes, bytes]:
-    return {name: value for name, value in os.environb.items() if name.startswith(READ_AT_START)}
 
 
 class Client:
@@ -52,21 +72,21 @@ class Client:
             self.server = subprocess.Popen(
                 [*command, str(theirs.fileno()), *modules], pass_fds=[theirs.fileno()]
             )
-        self.owner, self.started_with = os.getpid(), read_at_start()
+        self.owner = os.getpid()
         self.turn = threading.Lock()
-        self.usable: set[int] = set()
+        self.ready: Readiness | None = None
         self.spawn_anew, util.spawnv_passfds = util.spawnv_passfds, self.spawn
         atexit.register(self.close)
 
     def wait_until_ready(self) -> str | None:
         """Gives the reason if it never will be."""
         try:
-            answer: str | set[int] = self.connection.recv()
+            answer = self.connection.recv()
         except EOFError:
             return f"the fork server ended with {self.server.wait()} while it imported"
         if isinstance(answer, str):
             return answer
-        self.usable = answer
+        self.ready = Readiness(*answer)
         return None
 
     def close(self) -> None:
@@ -80,9 +100,10 @@ class Client:
             os.getpid() == self.owner
             and words[-1] == "--multiprocessing-fork"
             and os.fsdecode(path) == sys.executable
-            and self.usable.issuperset(descriptors)
+            and self.ready is not None
+            and self.ready.descriptors.issuperset(descriptors)
             and len(descriptors) <= MOST_DESCRIPTORS
-            and read_at_start() == self.started_with
+            and self.ready.suits_this_environment()
             and self.server.poll() is None
         )
         if not can_fork:
@@ -123,6 +144,21 @@ def import_all(modules: Sequence[str]) -> str | None:
     return None
 
 
+@contextmanager
+def noting_variables() -> Iterator[set[str]]:
+    read: set[str] = set()
+    mapping: Any = type(os.environ)
+    look_up = mapping.__getitem__
+
+    def note(self: object, name: str) -> object:
+        read.add(os.fsdecode(name))
+        return look_up(self, name)
+
+    mapping.__getitem__ = note
+    yield read
+    mapping.__getitem__ = look_up
+
+
 def reserve_descriptors() -> set[int]:
     reserved = set()
     while (descriptor := os.open(os.devnull, os.O_RDONLY)) < RESERVED_BELOW:
@@ -159,6 +195,8 @@ def become(request: Request, received: Sequence[int], reserved: set[int]) -> Non
     sys.argv[:] = ["-c", "--multiprocessing-fork"]
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
 
 
 def serve(descriptor: int, modules: Sequence[str]) -> str:
@@ -168,7 +206,10 @@ def serve(descriptor: int, modules: Sequence[str]) -> str:
         os.dup2(min(reserved), descriptor)
         reserved.add(descriptor)
         with Connection(os.dup(worker.fileno())) as connection:
-            connection.send(import_all(modules) or reserved | {0, 1, 2})
+            before = dict(os.environ)
+            with noting_variables() as read:
+                refusal = import_all(modules)
+            connection.send(refusal or (reserved | {0, 1, 2}, before, dict(os.environ), read))
             while received := socket.recv_fds(worker, 1, MOST_DESCRIPTORS)[1]:
                 request = Request(*connection.recv())
                 sys.stdout.flush()
