@@ -12,6 +12,9 @@ use crate::hook::hooks;
 use crate::loader::{self, Address};
 use crate::{devices, variables};
 
+/// More in one process is a mistake, which the library names.
+const MOST_RANKS: c_int = 4096;
+
 /// `ncclUniqueId`.
 #[repr(C)]
 struct Id([u8; 128]);
@@ -71,7 +74,7 @@ hooks! {
     };
     fn ncclCommInitAll(comms: Address, size: c_int, list: *const c_int) |next| {
         note_use(next as Address);
-        if devices::total().is_none() {
+        if devices::total().is_none() || size > MOST_RANKS {
             return next(comms, size, list);
         }
         let named = |rank| if list.is_null() { rank } else { list.add(rank as usize).read() };

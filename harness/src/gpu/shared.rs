@@ -41,11 +41,14 @@ impl Virtual {
         }
     }
 
-    /// For a command that has the preload library. Without a `count` it sees all.
+    /// For a command that has the preload library. One that may see all keeps its own choice.
     pub fn show(&self, command: &mut Command, count: Option<usize>) {
         const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
         let names: Vec<_> = (0..count.unwrap_or(self.count)).map(|gpu| gpu.to_string()).collect();
-        command.env(cuda::VISIBLE, names.join(","));
+        let has_chosen = command.get_envs().any(|(name, _)| name == cuda::VISIBLE);
+        if !has_chosen || names.len() < self.count {
+            command.env(cuda::VISIBLE, names.join(","));
+        }
         preload::tell(command, variables::GPU_COUNT, self.count.to_string());
         preload::tell(command, variables::REAL_GPU, &self.real);
         if variable(command, SHARING).is_none() {

@@ -18,13 +18,14 @@ fn one_gpu_is_shown_as_several_in_every_way_of_asking() {
     let tests = [
         ("all", "./ask > all", ""),
         ("two", "./ask > two", ""),
-        ("own", "CUDA_VISIBLE_DEVICES=5,9 ./ask > own", ""),
+        ("own", "./ask > own", "ENVIRONMENT CUDA_VISIBLE_DEVICES=5,9"),
+        ("none", "./ask | grep count=0", "ENVIRONMENT CUDA_VISIBLE_DEVICES=-1"),
     ];
     project.with_ctest(&tests, "[[suite.override]]\ntests = ['two']\ngpus = 2");
 
     // A space, which LD_PRELOAD cannot hold.
     on_gpus(&project, Some("3,1"), &["run", "--virtual-gpus", "6", "--out", "the run"])
-        .is(0, "\"passed\":3");
+        .is(0, "\"passed\":4");
     let same = "nvml=6,3 errors=0 next=1 sharing=1\n";
     for (test, answers) in [
         ("all", "visible=0,1,2,3,4,5 count=6 set=0,101 current=5,0 bus-3 peer=1"),
