@@ -121,9 +121,10 @@ extern "C" fn ncclGroupStart() -> Status {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGroupEnd() -> Status {
-    // SAFETY: the crate's conditions.
-    guarded("ncclGroupEnd", || {
-        Pending::close()?.map_or(Ok(Progress::Done), |group| unsafe { group.run() })
+    guarded("ncclGroupEnd", || match Pending::close()? {
+        // SAFETY: the crate's conditions.
+        Some(group) => unsafe { group.run() },
+        None => Ok(Progress::Done),
     })
 }
 

@@ -97,9 +97,11 @@ fn number(value: c_int, names: (&str, &str), allowed: (c_int, c_int)) -> Result<
 impl Options {
     /// A null config has the defaults. The environment outranks it.
     pub unsafe fn read(given: *const RawConfig) -> Result<Self> {
-        // SAFETY: the crate's conditions.
-        let raw =
-            if given.is_null() { RawConfig::UNSET } else { unsafe { RawConfig::read(given) }? };
+        let raw = match given.is_null() {
+            true => RawConfig::UNSET,
+            // SAFETY: the crate's conditions.
+            false => unsafe { RawConfig::read(given) }?,
+        };
         let blocking = number(raw.blocking, ("blocking", "Blocking"), (0, 1))?;
         let most = number(raw.max_blocks, ("maxCTAs", "Max CTAs"), (1, c_int::MAX))?;
         number(
@@ -119,8 +121,8 @@ impl Options {
             (UNDEFINED, c_int::MAX),
         )?;
 
-        // SAFETY: the config's texts end with a NUL.
         let text = |text: *const c_char| {
+            // SAFETY: the config's texts end with a NUL.
             (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy())
         };
         if let Some(network) = text(raw.network).filter(|name| !name.eq_ignore_ascii_case("Socket"))

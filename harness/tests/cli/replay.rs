@@ -224,3 +224,15 @@ proptest! {
         prop_assert_eq!(json!([counts["known"], counts["now_passing"]]), json!([count((true, true)), count((false, true))]));
     }
 }
+
+#[test]
+fn the_gpu_run_vets_an_edit_of_this_repositorys_list() {
+    let project = Project::new();
+    let list =
+        std::fs::read_to_string(crate::support::repository().join("known_failures.json")).unwrap();
+    let replay = |list: &str| {
+        project.write("known_failures.json", list).harness(&["replay", &fixture("h100")])
+    };
+    replay(&list).is(0, "-> PASSED");
+    replay(&list.replace("\"virtual_gpus\"", "\"real_gpus\"")).is(1, "test_extra_cuda_context");
+}
