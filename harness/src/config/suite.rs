@@ -218,6 +218,12 @@ impl Suite {
                 "`fork_server` is for a pytest suite",
             ),
             (
+                self.fork_server
+                    .iter()
+                    .any(|name| name.is_empty() || name.contains(char::is_whitespace)),
+                "`fork_server` has a name that no module can have",
+            ),
+            (
                 is_whole && names_tests,
                 "a `command` suite runs whole, so its scopes and overrides cannot name tests",
             ),

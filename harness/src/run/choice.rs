@@ -7,7 +7,7 @@ use foldhash::HashSet;
 
 use super::adapters::{Listed, Listing};
 use super::request::Selection;
-use crate::config::{Config, TestPattern, Variant};
+use crate::config::{Config, TestPattern, Variant, names_in};
 use crate::error::{At, Error, Result};
 use crate::known::key;
 use crate::model::{Outcome, Run, SuiteRun, TestId};
@@ -231,6 +231,16 @@ fn give_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<
             .into_iter()
             .try_for_each(|(is_so, fault)| if is_so { Err(fault) } else { Ok(()) })
             .at(library)?;
+    }
+    for Variant { suite, .. } in variants.iter().filter(|_| !libraries.is_empty()) {
+        let mut mentioned = suite.library.iter().flat_map(|path| names_in(path));
+        if let Some(name) = mentioned.find(|name| suite.matrix.contains_key(*name)) {
+            let why = format!(
+                "{}'s matrix chooses its library by {name}, so its variants would be misnamed",
+                suite.name()
+            );
+            return Err(Error(format!("--library: {why}; choose with --variant")));
+        }
     }
     let is_for_all = variants.iter().all(|variant| variant.suite.library.is_none());
     let takes = |variant: &Variant| {

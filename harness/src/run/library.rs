@@ -69,7 +69,10 @@ impl Library {
         let (context, file) = (session.context, path.canonicalize().at(path)?);
         let mut probe = session.environment.program(Path::new(THIS_PROGRAM));
         probe.arg(COMMAND).arg(&file).current_dir(&context.config.root);
-        let output = session.output_of(&probe, "library")?;
+        let output = session
+            .output_of(&probe, "library")
+            .map_err(|why| format!("loading this library failed: {why}"))
+            .at(&file)?;
         // The library may print too.
         let found: std::result::Result<Identity, String> =
             serde_json::from_str(output.lines().last().unwrap_or_default()).at(&file)?;
@@ -127,7 +130,7 @@ impl Library {
 
     pub fn why_unused(&self) -> String {
         format!(
-            "no test started a communicator with {}; they may have NCCL linked in, or have lost LD_PRELOAD",
+            "no test started a communicator with {}; these tests start none, have NCCL linked in, or have lost LD_PRELOAD",
             self.file.display()
         )
     }

@@ -116,10 +116,11 @@ impl Request {
             selection.inherit_surroundings(&crate::report::load(&earlier)?).at(&earlier)?;
         }
         let Selection { rerun_failed, timings, prebuilt, libraries, .. } = &mut selection;
-        for path in
-            rerun_failed.iter_mut().flatten().chain(timings).chain(prebuilt).chain(libraries)
-        {
+        for path in rerun_failed.iter_mut().flatten().chain(timings).chain(prebuilt) {
             *path = std::path::absolute(&*path).at(path)?;
+        }
+        for library in libraries {
+            *library = library.canonicalize().at(library)?;
         }
         let facts = facts.iter().map(|(name, value)| (name.clone(), secrets::hide(value)));
         Ok(Self {

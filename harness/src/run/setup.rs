@@ -188,7 +188,9 @@ impl<'a> Setup<'a> {
                 return Ok((folder, facts));
             }
             Some(Origin::Git { url: None, revision }) => {
-                failed = format!("there is no folder {revision}, and fetching that ref failed");
+                failed = format!(
+                    "there is no folder {revision}, and fetching it as a branch, tag or full hash failed"
+                );
                 Source { revision, ..written.clone() }
             }
             Some(Origin::Git { url: Some(git), revision }) => {

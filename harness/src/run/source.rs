@@ -139,22 +139,30 @@ pub fn check_out(
 ) -> Result<Checkout> {
     let (url, revision) = (environment.expand(&source.git), environment.expand(&source.revision));
     let paths: Vec<_> = source.paths.iter().map(|path| environment.expand(path)).collect();
-    let git = |folder: &Path, words: &[&str]| {
+    let git_with = |index: &Path, folder: &Path, words: &[&str]| {
         let mut git = environment.program(Path::new("git"));
         git.args(words).current_dir(folder).env("GIT_TERMINAL_PROMPT", "0");
         // A hook that runs the harness has these set for its own repository.
         git.env("GIT_DIR", store.join("git"))
-            .env("GIT_INDEX_FILE", store.join("index"))
+            .env("GIT_INDEX_FILE", index)
             .env_remove("GIT_WORK_TREE");
         process::standard_output(&git, Log::new(log.to_owned()), LIMIT)
     };
+    let git = |folder: &Path, words: &[&str]| git_with(&store.join("index"), folder, words);
     let at = |commit: &str| Checkout {
         folder: store.join(format!("{commit}-{}", digest(&paths))),
         commit: commit.to_owned(),
     };
+    // With an index of its own, git writes only the files that are missing or have been edited.
+    let fill = |checkout: &Checkout, folder: &Path| {
+        let mut words = vec!["--work-tree=.", "checkout", "--quiet", &checkout.commit, "--"];
+        words.extend(paths.iter().map(String::as_str).chain(paths.is_empty().then_some(".")));
+        git_with(&checkout.folder.with_extension("index"), folder, &words).map(drop)
+    };
     // A branch or a tag may have moved, but a commit needs no network twice.
-    if at(&revision).folder.is_dir() {
-        return Ok(at(&revision));
+    let named = at(&revision);
+    if named.folder.is_dir() && fill(&named, &named.folder).is_ok() {
+        return Ok(named);
     }
     std::fs::create_dir_all(store).at(store)?;
     git(store, &["init", "--quiet", "--bare"])?;
@@ -163,12 +171,11 @@ pub fn check_out(
         &["fetch", "--quiet", "--no-tags", "--depth=1", "--", &url, &revision],
     )?;
     let checkout = at(git(store, &["rev-parse", "--verify", "FETCH_HEAD^{commit}"])?.trim());
-    if !checkout.folder.is_dir() {
+    if checkout.folder.is_dir() {
+        fill(&checkout, &checkout.folder)?;
+    } else {
         let draft = tempfile::tempdir_in(store).at(store)?;
-        let _ = std::fs::remove_file(store.join("index"));
-        let mut words = vec!["--work-tree=.", "checkout", "--quiet", &checkout.commit, "--"];
-        words.extend(paths.iter().map(String::as_str).chain(paths.is_empty().then_some(".")));
-        git(draft.path(), &words)?;
+        fill(&checkout, draft.path())?;
         std::fs::rename(draft.keep(), &checkout.folder).at(&checkout.folder)?;
     }
     Ok(checkout)

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::edit::{Action, Edit};
 use crate::known::{Index, List, Rule, key, version};
-use crate::model::{Failure, Kind, Run, SuiteRun, TestId, VARIANT};
+use crate::model::{Failure, Kind, LIBRARY_FILE, Run, SuiteRun, TestId, VARIANT, VIRTUAL_GPUS};
 use crate::signature::{self, Signature};
 use crate::text::counted;
 use crate::triage::{self, JudgedTest, Status};
@@ -93,6 +93,22 @@ impl Additions<'_> {
     }
 }
 
+/// Those that say what was under test. A library's path means nothing on another machine.
+fn telling_facts(suite: &SuiteRun) -> Vec<&str> {
+    let pairs = suite.variant().into_iter().flat_map(|variant| variant.split(','));
+    let axes: Vec<_> = pairs.filter_map(|pair| Some(pair.split_once('=')?.0)).collect();
+    let mut facts = match axes.contains(&LIBRARY_FILE) {
+        true => axes
+            .into_iter()
+            .map(|axis| if axis == LIBRARY_FILE { "library_version" } else { axis })
+            .collect(),
+        false => vec![VARIANT],
+    };
+    facts.extend(suite.facts.contains_key(LIBRARY_FILE).then_some("library"));
+    facts.push(VIRTUAL_GPUS);
+    facts
+}
+
 fn entry(
     category: String,
     suite: &SuiteRun,
@@ -100,9 +116,9 @@ fn entry(
     message: Option<String>,
     others: &[&Rule],
 ) -> Value {
-    // A test that is listed for certain platforms stays that way, and a variant speaks for itself.
-    let facts =
-        others.iter().flat_map(|rule| rule.entry.when.keys()).map(String::as_str).chain([VARIANT]);
+    // A test that is listed for certain platforms stays that way.
+    let listed = others.iter().flat_map(|rule| rule.entry.when.keys()).map(String::as_str);
+    let facts = listed.chain(telling_facts(suite));
     let when = facts.filter_map(|fact| {
         let value =
             suite.facts.get(fact).filter(|value| value.starts_with(char::is_alphanumeric))?;

@@ -3,14 +3,17 @@ use crate::support::Project;
 
 const SLOW: &str = "import os\nIMPORTER, MODE = os.getpid(), os.getenv('MODE')\n";
 const TESTS: &str = r#"
-import atexit, multiprocessing, os, signal, sys, time
+import atexit, multiprocessing, os, resource, signal, sys, time
 import slow
 
 SPAWN = multiprocessing.get_context("spawn")
 
+def settings():
+    return os.popen("umask; ulimit -n; nproc; echo $PUT").read()
+
 def report(pipe, queue):
     atexit.register(lambda: open("ended", "w").close())
-    pipe.send((slow.IMPORTER == os.getpid(), os.getppid(), os.environ.get("MARK"), os.getcwd()))
+    pipe.send((slow.IMPORTER == os.getpid(), os.getppid(), os.environ.get("MARK"), os.getcwd(), settings()))
     queue.put(sorted(name for name in os.environ if "NVML" in name))
     print("from the fork")
     sys.exit(7)
@@ -27,9 +30,11 @@ def spawned():
 
 def test_a_fork_is_like_a_new_process(monkeypatch, tmp_path, capfd):
     monkeypatch.chdir(tmp_path)
+    os.umask(0o027), os.putenv("PUT", "1"), os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (900, 900))
     for mark in "ab":
         monkeypatch.setenv("MARK", mark)
-        assert spawned() == (False, os.getpid(), mark, str(tmp_path))
+        assert spawned() == (False, os.getpid(), mark, str(tmp_path), settings())
         assert capfd.readouterr().out == "from the fork\n"
 
 def test_a_variable_for_the_start_gets_a_new_process(monkeypatch):

@@ -133,3 +133,34 @@ fn a_suite_that_is_given_a_library_is_not_left_out() {
     project.run(&[]).is(0, "left_out");
     project.run(&["--library", "wheel/libnccl.so.2"]).is(3, "it needs 99 GPUs");
 }
+
+#[test]
+fn an_added_entry_is_for_the_library_that_failed() {
+    let project = with_releases();
+    project
+        .with_ctest(&[("a", &format!("{BY_NAME}; test $(tail -1 served) = 23203"), "")], "jobs = 1")
+        .list(json!({}));
+    let both = ["--library", "wheel/../wheel/libnccl.so.2", "--library", "new build/libnccl.so"];
+    project.run(&both).is(1, "\"unexpected\":1");
+    project.harness(&["update", "out", "--add", "--write"]).is(0, "");
+    let list: serde_json::Value =
+        serde_json::from_str(&project.read("known_failures.json")).unwrap();
+    assert_eq!(
+        list["tests"]["a"]["when"],
+        json!({"library": "nccl", "library_version": ">=2.28,<2.29"})
+    );
+    project.run(&both[..2]).is(0, "\"known\":1");
+}
+
+#[test]
+fn a_configs_matrix_of_libraries_is_not_overridden() {
+    let project = with_releases();
+    let matrix =
+        "matrix = {file = ['wheel/libnccl.so.2', 'new build/libnccl.so']}\nlibrary = '{file}'";
+    project
+        .with_ctest(&[("a", BY_NAME, "")], &format!("{matrix}\njobs = 1"))
+        .run(&[])
+        .is(0, "\"passed\":2");
+    assert_eq!(project.take_words("served"), ["22809", "23203"]);
+    project.harness(&["run", "--library", "wheel/libnccl.so.2"]).is(2, "choose with --variant");
+}

@@ -300,6 +300,18 @@ fn a_suite_comes_from_a_git_ref_and_no_secret_is_recorded() {
     let second = commit("new");
     assert_eq!(run(&url, "main").statuses(), ["new passed"]);
     assert!(project.read("out/record.jsonl").contains(&format!("\"source_commit\":\"{second}\"")));
+    // Neither an edit of the cached checkout nor a lost file passes for the commit.
+    let cached = |commit: &str| {
+        let files = walkdir::WalkDir::new(project.path(".harness/sources")).into_iter().flatten();
+        files
+            .map(walkdir::DirEntry::into_path)
+            .find(|file| file.ends_with("run.sh") && file.to_string_lossy().contains(commit))
+            .unwrap()
+    };
+    std::fs::write(cached(&second), "exit 9").unwrap();
+    std::fs::remove_file(cached(&first)).unwrap();
+    assert_eq!(run(&url, "main").statuses(), ["new passed"]);
+    assert_eq!(run(&url, &first).statuses(), ["old passed"]);
     run(&url, "no-such-branch").is(3, "fetching the source failed");
     let named = |origin: &str| project.run(&["--source", origin]);
     assert_eq!(named("main").statuses(), ["new passed"]);
@@ -309,7 +321,7 @@ fn a_suite_comes_from_a_git_ref_and_no_secret_is_recorded() {
     assert_eq!(named("copy").is(0, "passed").statuses(), ["edited passed"]);
     project.write("copy/tests/data", "changed");
     project.harness(&["run", "--resume", "out"]).is(2, "have changed");
-    named("cpy").is(3, "there is no folder cpy, and fetching that ref failed");
+    named("cpy").is(3, "there is no folder cpy, and fetching it as a branch");
     project.harness(&["run", "--source", "./absent"]).is(2, "expected a folder that exists");
     named("nothing://bot:hunter2@localhost/tests.git#main").is(3, "fetching the source failed");
     assert!(!project.read("out/record.jsonl").contains("hunter2"));

@@ -8,8 +8,10 @@ import atexit
 import ctypes
 import gc
 import importlib
+import itertools
 import multiprocessing.util
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -53,10 +55,31 @@ class Readiness(NamedTuple):
 
 
 class Request(NamedTuple):
+    """The code to run, and what a new process would inherit."""
+
     code: str
     descriptors: list[int]
     environment: dict[bytes, bytes]
     folder: str
+    umask: int
+    cores: set[int]
+    limits: dict[int, tuple[int, int]]
+
+
+def real_environment() -> dict[bytes, bytes]:
+    """`os.environ` lacks what C code or `os.putenv` has set."""
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    texts = itertools.takewhile(bool, (entries[place] for place in itertools.count()))
+    return dict(text.split(b"=", 1) for text in texts if b"=" in text[1:])
+
+
+def request_for(code: str, descriptors: list[int]) -> Request:
+    umask = os.umask(0o077)
+    os.umask(umask)
+    kinds = (kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_"))
+    limits = {kind: resource.getrlimit(kind) for kind in kinds}
+    cores = os.sched_getaffinity(0)
+    return Request(code, descriptors, real_environment(), os.getcwd(), umask, cores, limits)
 
 
 class Client:
@@ -108,13 +131,14 @@ class Client:
         )
         if not can_fork:
             return int(self.spawn_anew(path, words, passed))
+        request = tuple(request_for(words[-2], descriptors))
         # While the worker adopts orphans, the server makes the fork one.
         set_option = ctypes.CDLL(None).prctl
         with self.turn:
             set_option(SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
             try:
                 socket.send_fds(self.socket, [b"."], descriptors)
-                self.connection.send((words[-2], descriptors, dict(os.environb), os.getcwd()))
+                self.connection.send(request)
                 return int(self.connection.recv())
             finally:
                 set_option(SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
@@ -192,6 +216,11 @@ def become(request: Request, received: Sequence[int], reserved: set[int]) -> Non
     os.environb.clear()
     os.environb.update(request.environment)
     os.chdir(request.folder)
+    os.umask(request.umask)
+    os.sched_setaffinity(0, request.cores)
+    for kind, limit in request.limits.items():
+        if limit != resource.getrlimit(kind):
+            resource.setrlimit(kind, limit)
     sys.argv[:] = ["-c", "--multiprocessing-fork"]
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
