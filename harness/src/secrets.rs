@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-const HIDDEN: &str = "***";
+pub const HIDDEN: &str = "***";
 /// A shorter value is more likely a setting, and would be found in other words.
 const SHORTEST: usize = 10;
 

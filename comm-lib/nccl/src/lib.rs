@@ -16,3 +16,10 @@ mod reductions;
 mod starting;
 mod status;
 mod unsupported;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic has been reported as an error already, and must not fail every later call.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -4,12 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use comm_lib::{Allocation, Backend, Error, ErrorKind};
 
 use crate::handle::{Comm, Handle};
+use crate::locked;
 use crate::status::{Status, answer, guarded, invalid};
 
 /// By address.
@@ -18,10 +19,6 @@ static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::ne
 /// The numbers that stand for them.
 #[derive(Default)]
 pub struct Registrations(Mutex<BTreeSet<usize>>);
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclMemAlloc(result: *mut *mut c_void, bytes: usize) -> Status {

@@ -1,7 +1,7 @@
 //! `ncclRedOp_t`: the built-in reductions, and pre-multiplied sums that a communicator has made.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use comm_lib::{DataType, Factor, ReduceOp, Result};
 
@@ -24,7 +24,7 @@ pub struct PreMultiplied(Mutex<Vec<Option<Made>>>);
 
 impl PreMultiplied {
     fn list(&self) -> MutexGuard<'_, Vec<Option<Made>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::locked(&self.0)
     }
 
     #[inline]

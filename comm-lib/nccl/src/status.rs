@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use comm_lib::{Error, ErrorKind, Result};
 
@@ -89,7 +89,7 @@ pub fn invalid(message: impl Into<String>) -> Error {
 #[cold]
 fn remember(message: String) {
     let message = CString::new(message.replace('\0', " ")).ok();
-    LAST_IN_PROCESS.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&message);
+    crate::locked(&LAST_IN_PROCESS).clone_from(&message);
     // This fails only in a thread that is ending.
     let _ = LAST_IN_THREAD.try_with(|last| last.replace(message));
 }
@@ -98,7 +98,7 @@ fn remember(message: String) {
 extern "C" fn ncclGetLastError(_comm: *const c_void) -> *const c_char {
     let own = LAST_IN_THREAD.try_with(|last| last.borrow().as_ref().map(|text| text.as_ptr()));
     own.ok().flatten().unwrap_or_else(|| {
-        let any = LAST_IN_PROCESS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let any = crate::locked(&LAST_IN_PROCESS).clone();
         let lent = BORROWED_FROM_PROCESS.try_with(|copy| {
             copy.replace(any.unwrap_or_default());
             copy.borrow().as_ptr()

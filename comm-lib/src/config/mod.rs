@@ -29,8 +29,9 @@ impl Backend {
 
     /// What `COMM_BACKEND` says.
     pub fn from_env() -> Result<Self> {
-        let only = |name: &str| variable(name).filter(|_| name == "COMM_BACKEND");
-        Config::from_variables(only, |_, _| ()).map(|config| config.backend)
+        const NAME: &str = "COMM_BACKEND";
+        variable(NAME)
+            .map_or(Ok(Self::Auto), |value| value.parse().map_err(|why| refusal(NAME, &value, why)))
     }
 }
 
@@ -141,14 +142,14 @@ impl Config {
     /// The defaults, changed by the environment.
     pub fn from_env() -> Result<Self> {
         log::start()?;
-        Self::from_variables(variable, note)
+        Self::from_variables(variable)
     }
 
     /// The same, but on `backend` whatever `COMM_BACKEND` says.
     pub fn from_env_on(backend: Backend) -> Result<Self> {
         log::start()?;
         let config =
-            Self::from_variables(|name| variable(name).filter(|_| name != "COMM_BACKEND"), note)?;
+            Self::from_variables(|name| variable(name).filter(|_| name != "COMM_BACKEND"))?;
         Ok(Self { backend, ..config })
     }
 
@@ -158,12 +159,12 @@ impl Config {
         self
     }
 
-    fn from_variables(get: impl Fn(&str) -> Option<String>, seen: fn(&str, &str)) -> Result<Self> {
+    fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let mut config = Self::new(Backend::Auto);
         for (name, setter) in VARIABLES {
             if let Some(value) = get(name) {
                 setter(&mut config, &value).map_err(|why| refusal(name, &value, why))?;
-                seen(name, &value);
+                info!(Subsystem::Env, "{name} set by environment to {value}");
             }
         }
         Ok(config)
@@ -177,10 +178,6 @@ impl Config {
             (protocols, self.algorithms, self.collective_thresholds, self.message_thresholds)
         )
     }
-}
-
-fn note(name: &str, value: &str) {
-    info!(Subsystem::Env, "{name} set by environment to {value}");
 }
 
 /// An empty variable counts as unset.
@@ -224,7 +221,7 @@ mod tests {
     use super::*;
 
     fn with(name: &str, value: &str) -> Result<Config> {
-        Config::from_variables(|asked| (asked == name).then(|| value.to_owned()), note)
+        Config::from_variables(|asked| (asked == name).then(|| value.to_owned()))
     }
 
     #[test]

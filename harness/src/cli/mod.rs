@@ -17,7 +17,7 @@ use clap::{Parser, Subcommand};
 
 use crate::error::Result;
 use crate::gpu;
-use crate::process::{self, keeper};
+use crate::process::{self, keeper, probe};
 use crate::run::library;
 use crate::schemas::Schema;
 use output::{Exit, complain, print};
@@ -101,11 +101,11 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Doctor(command) => command.execute(),
         Command::Pack(command) => command.execute(),
         Command::GpuProbe { check } => {
-            print(|out| writeln!(out, "\n{}", gpu::answer(check))).map(|()| Exit::Passed)
+            print(|out| probe::write(out, &gpu::answer(check))).map(|()| Exit::Passed)
         }
         Command::LibraryProbe { file } => {
             let identity = serde_json::json!(library::identify(&file));
-            print(|out| writeln!(out, "\n{identity}")).map(|()| Exit::Passed)
+            print(|out| probe::write(out, &identity)).map(|()| Exit::Passed)
         }
         Command::Schema { format } => {
             print(|out| writeln!(out, "{:#}", format.generate())).map(|()| Exit::Passed)

@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 pub use shared::Virtual;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::Facts;
-use crate::process::{self, Log, THIS_PROGRAM};
+use crate::process::{self, Log, THIS_PROGRAM, probe};
 
 /// The hidden command that runs [`answer`].
 pub const COMMAND: &str = "gpu-probe";
@@ -74,10 +74,7 @@ pub fn answer(check: Option<Vendor>) -> serde_json::Value {
 }
 
 fn ask<T: serde::de::DeserializeOwned>(command: &Command, log: &Path) -> Result<T> {
-    let output = process::standard_output(command, Log::new(log.to_owned()), PATIENCE)?;
-    // A driver may print too.
-    serde_json::from_str(output.lines().last().unwrap_or_default())
-        .map_err(|error| Error(error.to_string()))
+    probe::read(&process::standard_output(command, Log::new(log.to_owned()), PATIENCE)?)
 }
 
 pub fn find(log: &Path) -> Found {

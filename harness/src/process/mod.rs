@@ -6,6 +6,7 @@ pub mod keeper;
 mod lingering;
 pub mod log;
 mod pool;
+pub mod probe;
 pub mod status;
 mod tree;
 mod variables;

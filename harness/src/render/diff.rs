@@ -57,10 +57,18 @@ impl Shown for Diff {
     }
 }
 
-fn blamed(Blamed { subject: Subject { suite, variant, id }, theirs, ours }: &Blamed) -> Item {
-    let mut item = Item::from(
-        id.iter().map(|id| test_name(suite.as_deref(), variant.as_deref(), id)).collect::<String>(),
-    );
+fn name_of(Subject { suite, variant, id }: &Subject) -> String {
+    match id {
+        Some(id) => test_name(suite.as_deref(), variant.as_deref(), id),
+        None => format!(
+            "all of {} together",
+            label(suite.as_deref().unwrap_or("the tests"), variant.as_deref())
+        ),
+    }
+}
+
+fn blamed(Blamed { subject, theirs, ours }: &Blamed) -> Item {
+    let mut item = Item::from(name_of(subject));
     let [theirs, ours] =
         [theirs, ours].map(|state| state.as_ref().map_or(&[][..], |state| &state.signatures));
     let sides = if theirs == ours {
@@ -74,16 +82,8 @@ fn blamed(Blamed { subject: Subject { suite, variant, id }, theirs, ours }: &Bla
     item
 }
 
-fn item(
-    Change { change, subject: Subject { suite, variant, id }, before, after }: &Change,
-) -> Item {
-    let name = match id {
-        Some(id) => test_name(suite.as_deref(), variant.as_deref(), id),
-        None => format!(
-            "all of {} together",
-            label(suite.as_deref().unwrap_or("the tests"), variant.as_deref())
-        ),
-    };
+fn item(Change { change, subject, before, after }: &Change) -> Item {
+    let name = name_of(subject);
     let show = |state: &Option<State>| match (state, change) {
         (None, _) => "absent".to_owned(),
         (Some(state), Class::MuchSlower) => duration(state.seconds),

@@ -27,7 +27,8 @@ pub struct Choice<'a> {
 
 /// What an earlier run left open in one suite.
 struct Unsettled {
-    /// Absent for a raw report, which may be of any suite.
+    /// Both are absent for a raw report, which may be of any suite.
+    suite: Option<String>,
     label: Option<String>,
     /// Absent if it is unknown which tests are affected.
     tests: Option<HashSet<TestId>>,
@@ -46,8 +47,11 @@ impl Unsettled {
         });
         let open: HashSet<_> = open.map(|(id, _)| id.clone()).collect();
         let tests = (!is_unknown && !open.is_empty()).then_some(open);
-        (tests.is_some() || is_unknown || !suite.problems.is_empty())
-            .then(|| Self { label: suite.label(), tests })
+        (tests.is_some() || is_unknown || !suite.problems.is_empty()).then(|| Self {
+            suite: suite.name.clone(),
+            label: suite.label(),
+            tests,
+        })
     }
 
     fn is_about(&self, variant: &Variant) -> bool {
@@ -97,18 +101,12 @@ impl<'a> Choice<'a> {
                 .collect::<Vec<_>>()
         });
         if let (Some(open), Some(runs)) = (&to_rerun, &earlier) {
-            let is_selected = |name: &str| {
-                suites.iter().any(|suite| {
-                    name.strip_prefix(suite.name())
-                        .is_some_and(|rest| rest.is_empty() || rest.starts_with('['))
-                })
+            let is_lost = |open: &&Unsettled| {
+                selection.variants.is_empty()
+                    && suites.iter().any(|suite| open.suite.as_deref() == Some(suite.name()))
+                    && !variants.iter().any(|variant| open.is_about(variant))
             };
-            let lost =
-                open.iter().filter(|open| !variants.iter().any(|variant| open.is_about(variant)));
-            if let Some(label) = lost
-                .filter_map(|open| open.label.as_deref())
-                .find(|label| selection.variants.is_empty() && is_selected(label))
-            {
+            if let Some(label) = open.iter().find(is_lost).and_then(|open| open.label.as_deref()) {
                 return Err(Error(format!(
                     "--rerun-failed: {label} is to be rerun, and this run has no such variant"
                 )));
@@ -214,6 +212,9 @@ fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
 
 /// They go to the suites that name a library, or to all if none does.
 fn give_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<()> {
+    if libraries.is_empty() {
+        return Ok(());
+    }
     for (place, library) in libraries.iter().enumerate() {
         let mut start = Vec::new();
         std::fs::File::open(library)
@@ -232,7 +233,7 @@ fn give_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<
             .try_for_each(|(is_so, fault)| if is_so { Err(fault) } else { Ok(()) })
             .at(library)?;
     }
-    for Variant { suite, .. } in variants.iter().filter(|_| !libraries.is_empty()) {
+    for Variant { suite, .. } in variants.iter() {
         let mut mentioned = suite.library.iter().flat_map(|path| names_in(path));
         if let Some(name) = mentioned.find(|name| suite.matrix.contains_key(*name)) {
             let why = format!(
@@ -243,9 +244,7 @@ fn give_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<
         }
     }
     let is_for_all = variants.iter().all(|variant| variant.suite.library.is_none());
-    let takes = |variant: &Variant| {
-        !libraries.is_empty() && (is_for_all || variant.suite.library.is_some())
-    };
+    let takes = |variant: &Variant| is_for_all || variant.suite.library.is_some();
     let given = variants.drain(..).flat_map(|variant| {
         if takes(&variant) { variant.on_each(libraries) } else { vec![variant] }
     });

@@ -8,7 +8,7 @@ use super::pack::Pack;
 use super::request::{Request, Selection};
 use super::scratch::Scratch;
 use super::settings::Settings;
-use crate::config::{Config, Hardware, Suite, Variant};
+use crate::config::{Config, Gpus, Hardware, Suite, Variant};
 use crate::gpu::Lack;
 use crate::model::{Facts, LeftOut};
 use crate::triage::Expectations;
@@ -74,7 +74,9 @@ impl Context<'_> {
                 .chain(self.request.facts.clone())
                 .chain(variant.values.clone()),
         );
-        self.machine.grant(Settings::of(variant.suite, &facts, None).gpus)
+        let granted = self.machine.grant(Settings::of(variant.suite, &facts, None).gpus)?;
+        // Every suite is shown the virtual GPUs, so they must exist.
+        self.machine.grant(self.request.selection.virtual_gpus.map(|_| Gpus::All)).and(Ok(granted))
     }
 
     /// Takes out the optional variants whose hardware is missing.

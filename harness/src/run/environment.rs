@@ -13,23 +13,14 @@ use crate::process::{joined, set_variable};
 
 /// `launcher`, with the words, folder and variables of `command`.
 pub fn behind(mut launcher: Command, command: &Command) -> Command {
-    launcher.arg(command.get_program());
-    continued(launcher, command)
-}
-
-pub fn copy_of(command: &Command) -> Command {
-    continued(Command::new(command.get_program()), command)
-}
-
-fn continued(mut start: Command, command: &Command) -> Command {
-    start.args(command.get_args());
+    launcher.arg(command.get_program()).args(command.get_args());
     if let Some(folder) = command.get_current_dir() {
-        start.current_dir(folder);
+        launcher.current_dir(folder);
     }
     for (name, value) in command.get_envs() {
-        set_variable(&mut start, name, value);
+        set_variable(&mut launcher, name, value);
     }
-    start
+    launcher
 }
 
 #[derive(Clone)]

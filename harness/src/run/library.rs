@@ -13,7 +13,7 @@ use super::session::Session;
 use crate::error::{At, Error, Result};
 use crate::model::{Facts, LIBRARY_FILE};
 use crate::preload::{self, variables};
-use crate::process::THIS_PROGRAM;
+use crate::process::{THIS_PROGRAM, probe};
 
 /// The hidden command that runs [`identify`].
 pub const COMMAND: &str = "library-probe";
@@ -70,12 +70,10 @@ impl Library {
         let mut probe = session.environment.program(Path::new(THIS_PROGRAM));
         probe.arg(COMMAND).arg(&file).current_dir(&context.config.root);
         let output = session
-            .output_of(&probe, "library")
+            .output_of(probe, "library")
             .map_err(|why| format!("loading this library failed: {why}"))
             .at(&file)?;
-        // The library may print too.
-        let found: std::result::Result<Identity, String> =
-            serde_json::from_str(output.lines().last().unwrap_or_default()).at(&file)?;
+        let found: std::result::Result<Identity, String> = probe::read(&output).at(&file)?;
         let Identity { name, version } =
             found.map_err(|why| format!("this is no usable NCCL or RCCL: {why}")).at(&file)?;
         let dotted = version.map(|part| part.to_string()).join(".");

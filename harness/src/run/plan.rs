@@ -9,7 +9,7 @@ use super::session::Session;
 use super::setup::Setup;
 use super::timings::Timings;
 use super::{Context, deal};
-use crate::config::{Gpus, Variant};
+use crate::config::Variant;
 use crate::error::{Error, Result};
 use crate::model::{LIBRARY_FILE, Outcome, Run, SOURCE_FOLDER, SuiteRun, TestId};
 use crate::past::defining_facts;
@@ -134,9 +134,6 @@ fn list_all<'a>(context: &'a Context<'a>, variants: &'a [Variant<'a>]) -> Vec<Pa
     for variant in variants {
         let mut prepare = || {
             context.hardware_for(variant).map_err(|lack| Error(lack.reason))?;
-            if context.request.selection.virtual_gpus.is_some() {
-                context.machine.grant(Some(Gpus::All)).map_err(|lack| Error(lack.reason))?;
-            }
             let (environment, facts) = setup.prepare(variant, |_| true)?;
             let mut session = Session::new(context, variant, environment);
             session.learn_facts()?;

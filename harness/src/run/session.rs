@@ -68,7 +68,7 @@ impl<'a> Session<'a> {
             let value = match source {
                 FactSource::Value(value) => self.environment.expand(value),
                 FactSource::Command(words) => {
-                    self.output_of(&self.environment.command(words)?, "facts")?
+                    self.output_of(self.environment.command(words)?, "facts")?
                 }
             };
             facts.insert(name.clone(), value);
@@ -165,8 +165,7 @@ impl<'a> Session<'a> {
     }
 
     /// For a command that asks about the tests, and so must see what they will.
-    pub fn output_of(&self, command: &Command, log_name: &str) -> Result<String> {
-        let mut command = environment::copy_of(command);
+    pub fn output_of(&self, mut command: Command, log_name: &str) -> Result<String> {
         self.equip(&mut command, None)?;
         process::standard_output(
             &command,

@@ -194,7 +194,7 @@ impl<'a> Setup<'a> {
                 Source { revision, ..written.clone() }
             }
             Some(Origin::Git { url: Some(git), revision }) => {
-                if git.contains("***") {
+                if git.contains(secrets::HIDDEN) {
                     let advice = "leave it out of the URL, and let git's credential helper give it";
                     return Err(Error(format!("the login in --source was not recorded; {advice}")));
                 }

@@ -20,7 +20,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     let lister =
         session.suite.list.as_ref().map(|words| session.environment.command(words)).transpose()?;
     let lines =
-        lister.map(|lister| session.output_of(&lister, "list")).transpose()?.unwrap_or_default();
+        lister.map(|lister| session.output_of(lister, "list")).transpose()?.unwrap_or_default();
     let read = |line: &str| {
         let (classname, name) = line.split_once('\t').unwrap_or(("", line));
         TestId::new(classname, name)

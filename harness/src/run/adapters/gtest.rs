@@ -49,7 +49,7 @@ fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
     let folder = session.context.scratch.new_folder()?;
     let file = folder.path().join("tests.json");
     runner.arg("--gtest_list_tests").arg(format!("--gtest_output=json:{}", file.display()));
-    session.output_of(&runner, "list")?;
+    session.output_of(runner, "list")?;
     let unlisted = |why: &dyn std::fmt::Display| {
         Error(format!(
             "the command does not list its tests as GoogleTest 1.8.1 and later do: {why}"

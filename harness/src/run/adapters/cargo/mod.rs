@@ -103,7 +103,7 @@ fn add_library_folders(session: &mut Session, binaries: &[TestBinary]) {
     rustc.args(["--print", "target-libdir"]);
     // Without rustc on PATH, only those tests fail, and they say why.
     let standard =
-        session.output_of(&rustc, "rustc").ok().map(|folder| PathBuf::from(folder.trim()));
+        session.output_of(rustc, "rustc").ok().map(|folder| PathBuf::from(folder.trim()));
     let built = binaries.first().and_then(|binary| binary.file.parent());
     for folder in standard.as_deref().into_iter().chain(built) {
         session.environment.prepend("LD_LIBRARY_PATH", folder);
@@ -119,7 +119,7 @@ fn doc_test_command(session: &Session) -> Result<Command> {
 fn lists_doc_tests(session: &Session) -> Result<bool> {
     let mut cargo = doc_test_command(session)?;
     cargo.arg("--list");
-    Ok(session.output_of(&cargo, "list")?.lines().any(|line| line.ends_with(": test")))
+    Ok(session.output_of(cargo, "list")?.lines().any(|line| line.ends_with(": test")))
 }
 
 /// As cargo would start it.
@@ -147,7 +147,7 @@ fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<V
             binary.classname
         ))),
     };
-    session.output_of(&command, "list")?.lines().map(read).collect()
+    session.output_of(command, "list")?.lines().map(read).collect()
 }
 
 fn test_command(attempt: &Attempt, binary: &TestBinary) -> Command {

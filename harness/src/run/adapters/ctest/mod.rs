@@ -69,7 +69,8 @@ fn has_hooks(session: &Session, arguments: &Arguments) -> bool {
 }
 
 fn ask(session: &Session, mut ctest: Command) -> Result<Vec<Test>> {
-    listing::parse(&session.output_of(ctest.arg("--show-only=json-v1"), "list")?)
+    ctest.arg("--show-only=json-v1");
+    listing::parse(&session.output_of(ctest, "list")?)
 }
 
 impl Adapter for CTest {
