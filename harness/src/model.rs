@@ -7,6 +7,7 @@ use chrono::{DateTime, NaiveDate, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::perf::Comparison;
 use crate::repeats;
 use crate::shard::Shard;
 
@@ -248,6 +249,9 @@ pub struct Detail {
     /// Relative to the run folder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub log: Option<String>,
+    /// When its first attempt began, in milliseconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started: Option<i64>,
 }
 
 /// Leaves each test of `results[start..]` at its first place, and gives `merge` its later results.
@@ -307,6 +311,8 @@ pub struct SuiteRun {
     pub problems: Vec<String>,
     pub warnings: Vec<String>,
     pub details: foldhash::HashMap<TestId, Detail>,
+    /// Of a `perf` suite, whose facts name the `baseline` and the `library`.
+    pub comparisons: indexmap::IndexMap<TestId, Comparison>,
     /// Equal for runs of the same config, suite facts and tests.
     pub fingerprint: Option<String>,
 }

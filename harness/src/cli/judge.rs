@@ -7,6 +7,7 @@ use clap::Args;
 use super::inputs::{AsOf, ConfigPlace, HistoryUse, Labels};
 use super::lists::ListPlace;
 use super::output::{Exit, Output, warn};
+use super::reports::Reports;
 use crate::error::{Error, Result};
 use crate::history::History;
 use crate::known::List;
@@ -34,6 +35,8 @@ pub struct Judging {
     pub history: HistoryUse,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    reports: Reports,
 }
 
 pub struct LoadedLists {
@@ -121,7 +124,13 @@ impl Judging {
             judgement.renames = suspects.decide(&past);
         }
         judgement.group_failures();
-        self.output.show(&judgement).map(|()| judgement.verdict.into())
+        self.output.show(&judgement)?;
+        let history = || {
+            let opened = self.history.open(&self.config);
+            opened.inspect_err(|error| warn("the page lacks the history", error)).ok()?
+        };
+        self.reports.write(&judgement, runs, history)?;
+        Ok(judgement.verdict.into())
     }
 }
 
@@ -157,5 +166,21 @@ impl Replay {
             }
         }
         self.judging.judge(runs, &lists)
+    }
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// The page
+    #[arg(long, value_name = "FILE", default_value = "report.html", conflicts_with = "html")]
+    out: PathBuf,
+    #[command(flatten)]
+    replay: Replay,
+}
+
+impl Report {
+    pub fn execute(mut self) -> Result<Exit> {
+        self.replay.judging.reports.html.get_or_insert(self.out);
+        self.replay.execute()
     }
 }

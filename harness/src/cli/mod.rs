@@ -7,6 +7,7 @@ mod merge;
 mod output;
 mod past;
 mod project;
+mod reports;
 mod run;
 mod upkeep;
 
@@ -45,6 +46,8 @@ enum Command {
     Merge(merge::Merge),
     /// Judge run folders and JUnit reports again, without running anything
     Replay(judge::Replay),
+    /// Like replay, and write an HTML page
+    Report(judge::Report),
     /// Check lists of known failures
     Lint(upkeep::Lint),
     /// Bring the list in line with runs: rename, retire, prune and add entries
@@ -90,6 +93,7 @@ fn execute(command: Command) -> Result<Exit> {
     match command {
         Command::Run(command) => command.execute(),
         Command::Replay(command) => command.execute(),
+        Command::Report(command) => command.execute(),
         Command::Lint(command) => command.execute(),
         Command::Update(command) => command.execute(),
         Command::Diff(command) => command.execute(),

@@ -12,6 +12,7 @@ pub use reader::{read, read_folder};
 pub use writer::{Writer, write_whole};
 
 use crate::model::{Detail, Facts, LeftOut, Outcome, TestId, TestResult};
+use crate::perf::Comparison;
 use crate::shard::Shard;
 
 pub const FILE: &str = "record.jsonl";
@@ -48,6 +49,13 @@ pub enum Event {
     Attempt(Finding),
     /// Of several results of one test, the worst stands.
     Result(Finding),
+    /// The figures behind the result of a `perf` suite's test.
+    Comparison {
+        suite: String,
+        #[serde(flatten)]
+        id: TestId,
+        comparison: Comparison,
+    },
     /// These tests failed on a GPU that was then found sick, and count as not run.
     Void {
         suite: String,

@@ -11,6 +11,7 @@ use crate::error::{At, Error, Result};
 use crate::model::{
     self, Outcome, Producer, Results, Run, SuiteRun, TestId, TestResult, merge_repeats,
 };
+use crate::perf;
 use crate::text::shown;
 
 type Step<T> = std::result::Result<T, String>;
@@ -153,10 +154,18 @@ impl Reading {
                 part.attempts.swap_remove(&id);
                 part.suite.results.push((id, result));
             }
+            Event::Comparison { suite, id, comparison } => {
+                let comparisons = &mut self.part(&suite)?.suite.comparisons;
+                // As with results, a failure stands.
+                if comparisons.get(&id).is_none_or(|first| first.finding != perf::Finding::Slower) {
+                    comparisons.insert(id, comparison);
+                }
+            }
             Event::Void { suite, tests } => {
                 let (part, void) = (self.part(&suite)?, HashSet::from_iter(&tests));
                 part.suite.results.retain(|(id, _)| !void.contains(id));
                 part.attempts.retain(|id, _| !void.contains(id));
+                part.suite.comparisons.retain(|id, _| !void.contains(id));
                 part.listed.extend(tests);
             }
             Event::Problem { suite, text, temporary } => match (suite, temporary) {

@@ -97,6 +97,9 @@ pub fn write_whole(run: &Run, folder: &Path) -> Result<()> {
             let detail = part.details.get(id).cloned().unwrap_or_default();
             writer.write(&Event::Result(Finding::new(&suite(), id, result, detail)))?;
         }
+        for (id, comparison) in part.comparisons.clone() {
+            writer.write(&Event::Comparison { suite: suite(), id, comparison })?;
+        }
         for text in &part.warnings {
             writer.write(&Event::Warning { suite: suite(), text: text.clone() })?;
         }

@@ -5,7 +5,7 @@ mod doctor;
 mod history;
 mod listing;
 mod markdown;
-mod page;
+pub mod page;
 mod plain;
 mod timeouts;
 mod update;
@@ -14,6 +14,7 @@ mod verdict;
 use std::io::{Result, Write};
 
 use page::Page;
+pub use verdict::notes;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub enum Format {

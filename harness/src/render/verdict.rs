@@ -51,66 +51,89 @@ impl Shown for Judgement<'_> {
     }
 
     fn page(&self) -> Page {
-        let counts = &self.counts;
-        let parts = [
-            (counts.passed, "passed"),
-            (counts.unexpected, "unexpected failures"),
-            (counts.known, "known failures"),
-            (counts.flaky, "flaky"),
-            (counts.not_run, "not run"),
-            (counts.skipped, "skipped"),
-        ];
-        let summary = format!("{} -> {}", tally(parts, "no tests"), verdict_word(self.verdict));
-        let mut page = Page { summary, ..Page::default() };
-        let listed =
-            |test: &JudgedTest| Some(format!("{} ({})", name(test), test.rule?.entry.category));
-        page.titled(
-            format!("Known failures, by category (they took {})", duration(self.known_seconds)),
-            known(self),
-        );
-        page.left_out(self.left_out.iter().copied());
-        page.list("Listed, but skipped", self.with(Status::Skipped).filter_map(listed));
-        page.list("Now passing", self.with(Status::NowPassing).filter_map(listed));
-        page.list("Stale keys, which match no test", self.stale.iter().copied());
-        page.list("Keys that match several classes", self.ambiguous.iter().copied());
-        page.list("Orphan categories, which no entry uses", self.orphan_categories.iter().copied());
-        page.list("Faults in the list, which lint places", self.list_faults.iter().copied());
-        page.list("Warnings", self.warnings.iter().map(String::as_str));
-        let near_limit = self.near_limit.iter().map(|test| {
-            let name = test_name(test.suite, test.variant, test.id);
-            format!("{name}: {} of {}", duration(test.seconds), duration(test.limit))
-        });
-        page.list("Passes that used over 60% of their timeout", near_limit);
-        page.list("Flaky", self.with(Status::Flaky).map(name));
-        page.titled(format!("Not run ({})", counts.not_run), not_run(self));
-        page.gaps(&self.gaps);
-        let mut groups: Vec<_> = self
-            .groups
-            .iter()
-            .take(GROUPS_SHOWN)
-            .map(|group| unexpected(group, &self.tests))
-            .collect();
-        groups.extend(more(self.groups.len(), GROUPS_SHOWN).map(Item::from));
+        page(self, true)
+    }
+}
+
+/// For a page that shows the tests in its own way: the summary, and what is said besides.
+pub fn notes(judgement: &Judgement) -> Page {
+    page(judgement, false)
+}
+
+fn page(judgement: &Judgement, has_tests: bool) -> Page {
+    let counts = &judgement.counts;
+    let parts = [
+        (counts.passed, "passed"),
+        (counts.unexpected, "unexpected failures"),
+        (counts.known, "known failures"),
+        (counts.flaky, "flaky"),
+        (counts.not_run, "not run"),
+        (counts.skipped, "skipped"),
+    ];
+    let summary = format!("{} -> {}", tally(parts, "no tests"), verdict_word(judgement.verdict));
+    let mut page = Page { summary, ..Page::default() };
+    let listed =
+        |test: &JudgedTest| Some(format!("{} ({})", name(test), test.rule?.entry.category));
+    if has_tests {
         page.titled(
             format!(
-                "Unexpected failures ({}, in {})",
-                counts.unexpected,
-                counted(self.groups.len(), "group")
+                "Known failures, by category (they took {})",
+                duration(judgement.known_seconds)
             ),
-            groups,
+            known(judgement),
         );
-        let renames = self.renames.iter().map(|rename| Item {
-            details: vec![rename.reason.to_owned()],
-            ..format!("{} -> {}", rename.from, rename.to).into()
-        });
-        page.list("Proposed renames", renames);
-        page.list("Denied", self.denied.iter().map(words));
-        if let Some(against) = &self.against {
-            page.list("Tests whose class changes", changes(against));
-            page.blocks.push(table(against));
-        }
-        page
     }
+    page.left_out(judgement.left_out.iter().copied());
+    page.list("Listed, but skipped", judgement.with(Status::Skipped).filter_map(listed));
+    page.list("Now passing", judgement.with(Status::NowPassing).filter_map(listed));
+    page.list("Stale keys, which match no test", judgement.stale.iter().copied());
+    page.list("Keys that match several classes", judgement.ambiguous.iter().copied());
+    page.list(
+        "Orphan categories, which no entry uses",
+        judgement.orphan_categories.iter().copied(),
+    );
+    page.list("Faults in the list, which lint places", judgement.list_faults.iter().copied());
+    page.list("Warnings", judgement.warnings.iter().map(String::as_str));
+    if has_tests {
+        unsteady(&mut page, judgement);
+    }
+    page.gaps(&judgement.gaps);
+    if has_tests {
+        failures(&mut page, judgement);
+    }
+    let renames = judgement.renames.iter().map(|rename| Item {
+        details: vec![rename.reason.to_owned()],
+        ..format!("{} -> {}", rename.from, rename.to).into()
+    });
+    page.list("Proposed renames", renames);
+    page.list("Denied", judgement.denied.iter().map(words));
+    if let Some(against) = &judgement.against {
+        page.list("Tests whose class changes", changes(against));
+        page.blocks.push(table(against));
+    }
+    page
+}
+
+fn unsteady(page: &mut Page, judgement: &Judgement) {
+    let near_limit = judgement.near_limit.iter().map(|test| {
+        let name = test_name(test.suite, test.variant, test.id);
+        format!("{name}: {} of {}", duration(test.seconds), duration(test.limit))
+    });
+    page.list("Passes that used over 60% of their timeout", near_limit);
+    page.list("Flaky", judgement.with(Status::Flaky).map(name));
+    page.titled(format!("Not run ({})", judgement.counts.not_run), not_run(judgement));
+}
+
+fn failures(page: &mut Page, Judgement { groups, tests, counts, .. }: &Judgement) {
+    let shown = groups.iter().take(GROUPS_SHOWN).map(|group| unexpected(group, tests));
+    page.titled(
+        format!(
+            "Unexpected failures ({}, in {})",
+            counts.unexpected,
+            counted(groups.len(), "group")
+        ),
+        shown.chain(more(groups.len(), GROUPS_SHOWN).map(Item::from)).collect(),
+    );
 }
 
 fn more(all: usize, shown: usize) -> Option<String> {

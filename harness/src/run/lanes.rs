@@ -118,11 +118,13 @@ impl Lanes<'_> {
             follows_failure: false,
             log: &log,
         };
+        let started = Some(chrono::Utc::now().timestamp_millis());
         let results = match self.instead_of_running(job) {
             Some(results) => results,
             None => self.try_out(job, attempt)?,
         };
         let detail = Detail {
+            started,
             limit: test.covers.is_none().then_some(job.settings.limit.as_secs_f64()),
             log: log
                 .strip_prefix(&self.context.folder)

@@ -131,6 +131,7 @@ fn add(suite: &mut SuiteRun, part: SuiteRun) -> Vec<String> {
     suite.results.extend(part.results);
     suite.unselected.extend(part.unselected);
     suite.details.extend(part.details);
+    suite.comparisons.extend(part.comparisons);
     suite.problems.extend(part.problems);
     suite.warnings.extend(part.warnings);
     suite.fully_listed |= part.fully_listed;
