@@ -1,23 +1,37 @@
 cmake_minimum_required(VERSION 3.21)
 project(comm_lib_examples C)
 
-set(NCCL_LIBRARY "${PROJECT_SOURCE_DIR}/../../target/release/libnccl.so"
-    CACHE FILEPATH "The library that the examples run on")
-if(NOT EXISTS "${NCCL_LIBRARY}")
-  message(FATAL_ERROR "${NCCL_LIBRARY} is missing: run `cargo build --release --workspace`")
+set(checkout_headers "${PROJECT_SOURCE_DIR}/../nccl/include")
+if(NOT DEFINED NCCL_LIBRARY AND NOT EXISTS "${checkout_headers}/nccl.h")
+  set(outside_checkout ON)
 endif()
+option(USE_INSTALLED "Find an installed comm-lib, and not the checkout's" ${outside_checkout})
 
-# The loader looks for the SONAME, which cargo does not write.
-file(CREATE_LINK "${NCCL_LIBRARY}" "${PROJECT_BINARY_DIR}/libnccl.so.2" SYMBOLIC)
+if(USE_INSTALLED)
+  find_package(comm-lib 0.1 CONFIG REQUIRED)
+else()
+  set(NCCL_LIBRARY "${PROJECT_SOURCE_DIR}/../../target/release/libnccl.so"
+      CACHE FILEPATH "The library that the examples run on")
+  if(NOT EXISTS "${NCCL_LIBRARY}")
+    message(FATAL_ERROR "${NCCL_LIBRARY} is missing: run `cargo build --release --workspace`")
+  endif()
+
+  # The loader looks for the SONAME, which cargo does not write.
+  file(CREATE_LINK "${NCCL_LIBRARY}" "${PROJECT_BINARY_DIR}/libnccl.so.2" SYMBOLIC)
+
+  add_library(nccl INTERFACE)
+  target_include_directories(nccl INTERFACE "${checkout_headers}")
+  target_link_libraries(nccl INTERFACE "${PROJECT_BINARY_DIR}/libnccl.so.2")
+  add_library(comm-lib::nccl ALIAS nccl)
+endif()
 
 set(CMAKE_C_STANDARD 11)
 find_package(Threads REQUIRED)
 
 function(example name)
   add_executable(${name} ${name}.c)
-  target_include_directories(${name} PRIVATE ../nccl/include)
   target_compile_options(${name} PRIVATE -Wall -Wextra -Werror)
-  target_link_libraries(${name} PRIVATE "${PROJECT_BINARY_DIR}/libnccl.so.2" Threads::Threads)
+  target_link_libraries(${name} PRIVATE comm-lib::nccl Threads::Threads)
   # An RPATH outranks LD_LIBRARY_PATH, which may lead to NVIDIA's library.
   target_link_options(${name} PRIVATE "LINKER:--disable-new-dtags")
 endfunction()
