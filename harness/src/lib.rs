@@ -11,6 +11,7 @@ mod doctor;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;
+mod gate;
 mod gpu;
 mod history;
 mod html;

@@ -368,6 +368,15 @@ pub struct LeftOut {
     pub reason: String,
 }
 
+/// What a run of a stage tested.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StageRun {
+    pub name: String,
+    pub commit: String,
+    /// A hash of the tracked files that can change a result.
+    pub content: String,
+}
+
 /// A run folder, or a raw report.
 #[derive(Clone, Debug, Default)]
 pub struct Run {
@@ -386,6 +395,7 @@ pub struct Run {
     /// Those of the machine and the command line, which each suite has too.
     pub facts: Facts,
     pub shard: Option<Shard>,
+    pub stage: Option<StageRun>,
     /// Equal for the shards of one run.
     pub plan: Option<String>,
     /// What `--resume` needs of the command line.

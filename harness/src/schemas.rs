@@ -10,8 +10,10 @@ pub enum Schema {
     Config,
     /// One line of a run folder's record
     Record,
-    /// The JSON output of run, replay and merge
+    /// The JSON output of run, replay, merge, perf and gate
     Verdict,
+    /// The JSON output of plan
+    Plan,
     /// The JSON output of update
     Update,
     /// The JSON output of diff
@@ -32,6 +34,7 @@ impl Schema {
             Self::KnownFailures => schema_for!(crate::known::ListFile),
             Self::Config => schema_for!(crate::config::Config),
             Self::Record => schema_for!(crate::record::Event),
+            Self::Plan => schema_for!(crate::gate::Plan),
             Self::Update => schema_for!(crate::update::Update),
             Self::Diff => schema_for!(crate::diff::Diff),
             Self::History => schema_for!(crate::history::Stories),

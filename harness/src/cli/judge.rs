@@ -9,6 +9,7 @@ use super::lists::ListPlace;
 use super::output::{Exit, Output, warn};
 use super::reports::Reports;
 use crate::error::{Error, Result};
+use crate::gate::Gate;
 use crate::history::History;
 use crate::known::List;
 use crate::model::Run;
@@ -26,7 +27,7 @@ pub struct Judging {
     deny: Vec<Rot>,
     /// Compare with an earlier list: a file, or a git revision of this one
     #[arg(long, value_name = "FILE_OR_REVISION")]
-    against: Option<String>,
+    pub against: Option<String>,
     #[command(flatten)]
     pub as_of: AsOf,
     #[command(flatten)]
@@ -105,7 +106,11 @@ impl Judging {
         self.judge(vec![run], lists)
     }
 
-    pub fn judge(&self, mut runs: Vec<Run>, lists: &LoadedLists) -> Result<Exit> {
+    pub fn judge(&self, runs: Vec<Run>, lists: &LoadedLists) -> Result<Exit> {
+        self.judge_for(None, runs, lists)
+    }
+
+    pub fn judge_for(&self, gate: Option<Gate>, mut runs: Vec<Run>, lists: &LoadedLists) -> Result<Exit> {
         let LoadedLists { current: list, name: own_name, earlier } = lists;
         self.as_of.put_on(&mut runs);
         // Freeing a million tests takes time, and the process is about to end.
@@ -124,6 +129,9 @@ impl Judging {
             judgement.renames = suspects.decide(&past);
         }
         judgement.group_failures();
+        if let Some(gate) = gate {
+            gate.join(&mut judgement, (list, earlier.as_ref()));
+        }
         self.output.show(&judgement)?;
         let history = || {
             let opened = self.history.open(&self.config);

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod gate;
 mod inputs;
 mod judge;
 mod lists;
@@ -48,6 +49,10 @@ enum Command {
     Replay(judge::Replay),
     /// Like replay, and write an HTML page
     Report(judge::Report),
+    /// Turn an event or a /bot comment into a matrix of jobs
+    Plan(gate::PlanCommand),
+    /// Join the runs of the stages into one verdict
+    Gate(gate::GateCommand),
     /// Check lists of known failures
     Lint(upkeep::Lint),
     /// Bring the list in line with runs: rename, retire, prune and add entries
@@ -94,6 +99,8 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Run(command) => command.execute(),
         Command::Replay(command) => command.execute(),
         Command::Report(command) => command.execute(),
+        Command::Plan(command) => command.execute(),
+        Command::Gate(command) => command.execute(),
         Command::Lint(command) => command.execute(),
         Command::Update(command) => command.execute(),
         Command::Diff(command) => command.execute(),

@@ -1,6 +1,7 @@
 //! `harness.toml`: the suites, and the steps that set them up.
 
 mod rules;
+mod stage;
 mod suite;
 mod units;
 
@@ -17,6 +18,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 pub use rules::{LinePattern, LogRules, TestPattern};
+pub use stage::{GateRules, Moment, Stage};
 pub use suite::{FactSource, Hardware, Runner, Source, Suite, Variant};
 pub use units::{Gpus, Time, Timeout};
 
@@ -26,6 +28,7 @@ use crate::text::{self, Positions, suggest};
 
 pub const DEFAULT_PLACES: [&str; 2] = ["harness.toml", "ci/harness.toml"];
 pub const DEFAULT_LIST: &str = "known_failures.json";
+pub const USUAL_SCOPE: &str = "smoke";
 /// Placeholders that are not steps.
 pub const ROOT: &str = "root";
 pub const CACHE: &str = "cache";
@@ -60,6 +63,11 @@ pub struct Config {
     pub steps: Vec<Step>,
     #[serde(rename = "suite")]
     pub suites: Vec<Suite>,
+    /// By default the scope `smoke` is a pre-merge stage, and `all` a post-merge one.
+    #[serde(default, rename = "stage")]
+    pub stages: Vec<Stage>,
+    #[serde(default)]
+    pub gate: GateRules,
     /// The absolute path of the file's folder.
     #[serde(skip)]
     pub root: PathBuf,
@@ -150,7 +158,7 @@ impl Config {
     }
 
     fn parse(source: &str) -> std::result::Result<Self, (Range<usize>, String)> {
-        let config: Self = toml::from_str(source)
+        let mut config: Self = toml::from_str(source)
             .map_err(|error| (error.span().unwrap_or(0..0), error.message().to_owned()))?;
         check_names(config.steps.iter().map(|step| &step.name), &[ROOT, CACHE, REPORT, VARIANT])?;
         check_names(config.suites.iter().map(|suite| &suite.name), &[])?;
@@ -207,6 +215,13 @@ impl Config {
                 ));
             }
         }
+        check_names(config.stages.iter().map(|stage| &stage.name), &[])?;
+        for stage in &config.stages {
+            stage.check(&config).map_err(|Error(fault)| (stage.name.span(), fault))?;
+        }
+        if config.stages.is_empty() {
+            config.stages = Stage::usual(&config);
+        }
         Ok(config)
     }
 
@@ -249,6 +264,17 @@ impl Config {
             )));
         }
         Ok(selected)
+    }
+
+    /// Of the scope's suites, those with `names`, or all if there are none.
+    pub fn suites_named(&self, scope: &str, names: &[String]) -> Result<Vec<&Suite>> {
+        let mut suites = self.suites_in(scope)?;
+        if let Some(name) = names.iter().find(|name| suites.iter().all(|own| own.name() != *name)) {
+            let advice = suggest(name, suites.iter().map(|suite| suite.name()));
+            return Err(Error(format!("the scope {scope:?} has no suite {name:?}; {advice}")));
+        }
+        suites.retain(|suite| names.is_empty() || names.iter().any(|name| name == suite.name()));
+        Ok(suites)
     }
 }
 

@@ -35,7 +35,7 @@ pub enum Entries {
 }
 
 /// A failure is known only if it fits every field that is given.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
     /// A key of `categories`.
@@ -77,7 +77,7 @@ pub enum Matching {
 }
 
 /// A value or comparisons such as `>=2.16,<2.17`, or several of which one must fit.
-#[derive(Deserialize, JsonSchema)]
+#[derive(PartialEq, Deserialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Wanted {
     Text(String),

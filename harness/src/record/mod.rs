@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub use reader::{read, read_folder};
 pub use writer::{Writer, write_whole};
 
-use crate::model::{Detail, Facts, LeftOut, Outcome, TestId, TestResult};
+use crate::model::{Detail, Facts, LeftOut, Outcome, StageRun, TestId, TestResult};
 use crate::perf::Comparison;
 use crate::shard::Shard;
 
@@ -103,6 +103,8 @@ pub struct Start {
     pub every_suite: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<Shard>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<StageRun>,
     /// What `--resume` needs of the command line.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<serde_json::Value>,

@@ -119,6 +119,7 @@ impl Reading {
             time: Some(time),
             scope: Some(start.scope),
             shard: start.shard,
+            stage: start.stage,
             request: start.request,
             facts: start.facts,
             left_out: start.left_out,

@@ -77,6 +77,7 @@ pub fn write_whole(run: &Run, folder: &Path) -> Result<()> {
         left_out: run.left_out.clone(),
         every_suite: run.has_every_suite,
         shard: None,
+        stage: run.stage.clone(),
         request: None,
     }))?;
     let problem =

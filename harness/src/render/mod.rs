@@ -2,6 +2,7 @@
 
 mod diff;
 mod doctor;
+mod gate;
 mod history;
 mod listing;
 mod markdown;

@@ -111,6 +111,9 @@ fn page(judgement: &Judgement, has_tests: bool) -> Page {
         page.list("Tests whose class changes", changes(against));
         page.blocks.push(table(against));
     }
+    if let Some(gate) = &judgement.gate {
+        super::gate::add(&mut page, gate);
+    }
     page
 }
 

@@ -7,15 +7,13 @@ use foldhash::HashSet;
 
 use super::adapters::{Listed, Listing};
 use super::request::Selection;
-use crate::config::{Config, TestPattern, Variant, names_in};
+use crate::config::{Config, TestPattern, USUAL_SCOPE, Variant, names_in};
 use crate::error::{At, Error, Result};
 use crate::known::key;
 use crate::model::{Outcome, Run, SuiteRun, TestId};
 use crate::text::{shown, suggest};
 use crate::triage::Expectations;
 use crate::{record, report, shard};
-
-const USUAL_SCOPE: &str = "smoke";
 
 pub struct Choice<'a> {
     pub scope: String,
@@ -70,16 +68,7 @@ impl<'a> Choice<'a> {
         let earlier_scope = || earlier.iter().flatten().find_map(|run| run.scope.clone());
         let scope = selection.scope.clone().or_else(earlier_scope).unwrap_or(USUAL_SCOPE.into());
 
-        let mut suites = config.suites_in(&scope)?;
-        if let Some(name) =
-            selection.suites.iter().find(|name| suites.iter().all(|suite| suite.name() != *name))
-        {
-            let advice = suggest(name, suites.iter().map(|suite| suite.name()));
-            return Err(Error(format!("the scope {scope:?} has no suite {name:?}; {advice}")));
-        }
-        suites.retain(|suite| {
-            selection.suites.is_empty() || selection.suites.iter().any(|name| name == suite.name())
-        });
+        let mut suites = config.suites_named(&scope, &selection.suites)?;
         // So that --library goes to the same suites as it did then.
         let earlier_names = || {
             earlier.iter().flatten().flat_map(|run| &run.suites).map(|suite| suite.name.as_deref())

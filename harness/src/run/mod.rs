@@ -33,7 +33,7 @@ use chrono::Utc;
 
 pub use environment::Environment;
 pub use listing::TestList;
-pub use machine::Machine;
+pub use machine::{Machine, git};
 pub use pack::pack;
 pub use progress::Progress;
 pub use request::{Request, Selection, Terms, Tries, remember_as_latest};
@@ -43,8 +43,9 @@ pub use setup::Setup;
 
 use crate::config::Config;
 use crate::error::{At, Error, Result};
+use crate::gate::Checkout;
 use crate::history::History;
-use crate::model::{LeftOut, Run};
+use crate::model::{LeftOut, Run, StageRun};
 use crate::past::defining_facts;
 use crate::process::{self, halt};
 use crate::record::{self, Event, PlannedSuite, Start};
@@ -77,6 +78,7 @@ pub struct Prepared<'a> {
     pack: Option<Pack>,
     /// Those that `--timings` gave, if any.
     timings: Timings,
+    stage: Option<StageRun>,
 }
 
 /// Makes a folder for a run: `out`, which must be new or empty, or else one under `parent`.
@@ -102,7 +104,12 @@ impl<'a> Prepared<'a> {
         expectations: &'a Expectations<'a>,
     ) -> Result<Self> {
         let selection = &request.selection;
+        let stage = |name: &String| -> Result<_> {
+            let checkout = Checkout::of(config)?;
+            Ok(StageRun { name: name.clone(), content: checkout.content()?, commit: checkout.commit })
+        };
         Ok(Self {
+            stage: selection.stage.as_ref().map(stage).transpose()?,
             config,
             request,
             expectations,
@@ -269,6 +276,7 @@ impl<'a> Prepared<'a> {
             left_out,
             every_suite: context.partial_suites.is_empty(),
             shard: self.request.selection.shard,
+            stage: self.stage.clone(),
             request: serde_json::to_value(Request { edits, ..self.request.clone() }).ok(),
         }
     }

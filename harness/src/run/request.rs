@@ -16,10 +16,17 @@ use crate::shard::Shard;
 use crate::text::{digest, shown};
 use crate::triage::Rot;
 
+/// With these a run would test less, or something else, than the stage says.
+const NOT_FOR_A_STAGE: [&str; 8] =
+    ["scope", "suites", "variants", "tests", "filters", "rerun_failed", "virtual_gpus", "source"];
+
 #[derive(Args, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[command(next_help_heading = "Which tests")]
 pub struct Selection {
+    /// Take this stage of the merge gate, whole
+    #[arg(long, value_name = "NAME", conflicts_with_all = NOT_FOR_A_STAGE)]
+    pub stage: Option<String>,
     /// Take the suites of this scope [default: smoke]
     #[arg(long, value_name = "NAME")]
     pub scope: Option<String>,
@@ -107,6 +114,12 @@ impl Request {
         mut selection: Selection,
         facts: &[(String, String)],
     ) -> Result<Self> {
+        if let Some(name) = &selection.stage {
+            let stage = config.stage(name)?;
+            (selection.scope, selection.suites) = (Some(stage.scope.clone()), stage.suites.clone());
+            selection.virtual_gpus = stage.virtual_gpus.map(Into::into);
+            selection.require.extend(stage.needs_gpu().then_some(Hardware::Gpu));
+        }
         if selection.rerun_failed == Some(None) {
             let last = std::fs::read_to_string(latest_run_file(config));
             let none = |_| Error("--rerun-failed: there is no earlier run; name one".into());

@@ -84,7 +84,9 @@ fn differing_facts<'a>(a: &'a SuiteRun, b: &'a SuiteRun) -> impl Iterator<Item =
 /// Of a whole set that fits. Gives also the facts that differ, which the run then lacks.
 pub fn join(shards: Vec<Run>) -> (Run, BTreeSet<String>) {
     let time = shards.iter().filter_map(|shard| shard.time).min();
+    let stage = shards.first().and_then(|first| first.stage.clone());
     let mut run = Run {
+        stage: stage.filter(|own| shards.iter().all(|shard| shard.stage.as_ref() == Some(own))),
         id: time.map(|time| time.to_rfc3339()),
         time,
         scope: shards.iter().find_map(|shard| shard.scope.clone()),

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::against::Against;
 use super::groups::Group;
+use crate::gate::Gate;
 use crate::known::Rule;
 use crate::model::{Failure, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult};
 
@@ -210,6 +211,8 @@ pub struct Judgement<'a> {
     /// The same run under the list that `--against` names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub against: Option<Against>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gate: Option<Gate>,
 }
 
 impl<'a> Judgement<'a> {

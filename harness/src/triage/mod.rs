@@ -101,6 +101,7 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
             .flat_map(|suite| suite.warnings.iter().map(|text| about(suite, text)))
             .collect(),
         against: None,
+        gate: None,
     }
 }
 

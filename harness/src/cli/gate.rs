@@ -1,0 +1,112 @@
+//! `plan` and `gate`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::inputs::ConfigPlace;
+use super::judge::Judging;
+use super::output::{Exit, Output};
+use crate::config::Moment;
+use crate::error::{At, Result};
+use crate::gate::{Action, Checkout, Occasion, Payloads, Permission, Plan, Required};
+use crate::report;
+
+#[derive(Args)]
+pub struct PlanCommand {
+    /// Plan for this moment, with no event
+    #[arg(long, value_enum, default_value_t, conflicts_with_all = ["comment", "event"])]
+    when: Moment,
+    /// Plan for this comment, such as "/bot run --post-merge", with no event
+    #[arg(long, value_name = "TEXT", conflicts_with = "event")]
+    comment: Option<String>,
+    /// Write the plan as JSON too, for `gate --plan`
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    config: ConfigPlace,
+    #[command(flatten)]
+    output: Output,
+    /// The event's payload: $GITHUB_EVENT_PATH
+    #[arg(long, value_name = "FILE", requires = "event_name", help_heading = "On GitHub")]
+    event: Option<PathBuf>,
+    /// $GITHUB_EVENT_NAME
+    #[arg(long, value_name = "NAME", requires = "event", help_heading = "On GitHub")]
+    event_name: Option<String>,
+    /// For a comment: its pull request, as the API gives it
+    #[arg(long, value_name = "FILE", requires = "event", help_heading = "On GitHub")]
+    pull_request: Option<PathBuf>,
+    /// For a comment or a label: the role of its author
+    #[arg(long, value_name = "ROLE", help_heading = "On GitHub")]
+    permission: Option<Permission>,
+    /// A fork's commit that has its approval already
+    #[arg(long, value_name = "COMMIT", requires = "event", help_heading = "On GitHub")]
+    approved: Option<String>,
+}
+
+impl PlanCommand {
+    pub fn execute(self) -> Result<Exit> {
+        let config = self.config.load()?;
+        let mut occasion = match self.event.as_deref().zip(self.event_name.as_deref()) {
+            Some((event, name)) => {
+                Occasion::read(&Payloads { name, event, pull_request: self.pull_request.as_deref() })?
+            }
+            None => Occasion::local(self.comment, self.when),
+        };
+        let may_write = self.permission.map(|role| role >= Permission::Write);
+        occasion.may_write = may_write.or(occasion.may_write);
+        occasion.approved = self.approved;
+        occasion.commit = occasion.commit.or_else(|| Some(Checkout::of(config).ok()?.commit));
+        let plan = Plan::make(config, &occasion)?;
+        if let Some(path) = &self.out {
+            std::fs::write(path, format!("{:#}\n", serde_json::json!(plan))).at(path)?;
+        }
+        self.output.show(&plan)?;
+        Ok(if plan.action == Action::Refuse { Exit::Unusable } else { Exit::Passed })
+    }
+}
+
+#[derive(Args)]
+pub struct GateCommand {
+    /// The stages' run folders, or folders and archives that hold them
+    #[arg(value_name = "RUN")]
+    paths: Vec<PathBuf>,
+    /// What `plan --out` wrote [default: the pre-merge stages]
+    #[arg(long, value_name = "FILE")]
+    plan: Option<PathBuf>,
+    #[command(flatten)]
+    judging: Judging,
+}
+
+impl GateCommand {
+    pub fn execute(mut self) -> Result<Exit> {
+        // An entry that has expired since a reused run excuses nothing.
+        let today = self.judging.as_of.day();
+        self.judging.as_of.as_of = Some(today);
+        let config = self.judging.config.load()?;
+        let checkout = Checkout::of(config)?;
+        let commit = Some(checkout.commit.clone());
+        let plan = match &self.plan {
+            Some(path) => Plan::load(path)?,
+            None => {
+                Plan::make(config, &Occasion { commit, ..Occasion::local(None, Moment::PreMerge) })?
+            }
+        };
+        if let (None, Some(base)) = (&self.judging.against, &plan.base) {
+            self.judging.against = Some(checkout.fork_point(base)?);
+        }
+        let lists = self.judging.lists()?;
+        let mut runs = Vec::new();
+        // If no job delivered, that is for the verdict to say.
+        let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
+        for path in self.paths.iter().filter(|path| plan.action != Action::Skip && !is_empty(path)) {
+            runs.extend(report::load(path)?);
+        }
+        let content = checkout.content()?;
+        let required = Required { plan: &plan, commit: &checkout.commit, content: &content };
+        let mut gate = required.audit(&mut runs, &lists.current, today);
+        gate.edits_config =
+            self.judging.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
+        self.judging.judge_for(Some(gate), runs, &lists)
+    }
+}

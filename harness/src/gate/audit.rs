@@ -1,0 +1,216 @@
+//! Holds runs against a plan: is each stage there, whole, on its hardware and of this content?
+
+use chrono::NaiveDate;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::plan::{Action, Plan, PlannedStage};
+use crate::known::{List, Rule};
+use crate::model::{Facts, Run, VIRTUAL_GPUS};
+use crate::shard;
+use crate::triage::{self, Counts, Judgement, Status, Verdict};
+
+/// What `harness gate` adds to a verdict.
+#[derive(Serialize, JsonSchema)]
+pub struct Gate {
+    pub action: Action,
+    pub commit: String,
+    /// False if chosen stages ran. The verdict is then never `passed`.
+    pub satisfies_check: bool,
+    /// Present if the check passes with nothing tested.
+    pub skip: Option<Skip>,
+    pub stages: Vec<StageVerdict>,
+    /// What the change itself adds to the list, or alters. Null without a list to compare with.
+    pub added_entries: Option<Vec<AddedEntry>>,
+    /// Whether the change edits the config, and so perhaps what is tested.
+    pub edits_config: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Skip {
+    pub reason: String,
+    pub by: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct StageVerdict {
+    pub name: String,
+    pub verdict: Verdict,
+    pub counts: Counts,
+    /// The commits that its runs were of. Another than the gate's means a reuse.
+    pub commits: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AddedEntry {
+    pub key: String,
+    pub category: String,
+    /// False if the key was there, with other entries.
+    pub is_new_key: bool,
+    /// How many tests it keeps from failing this gate.
+    pub excuses: usize,
+}
+
+/// What the runs must show.
+pub struct Required<'a> {
+    pub plan: &'a Plan,
+    pub commit: &'a str,
+    pub content: &'a str,
+}
+
+impl Required<'_> {
+    /// Gives `runs` a problem for each thing that they lack, so that no list can make them pass.
+    pub fn audit(&self, runs: &mut Vec<Run>, list: &List, today: NaiveDate) -> Gate {
+        let Plan { action, message, actor, satisfies_check, .. } = self.plan;
+        let (mut gaps, mut stages) = (self.plan_gaps(), Vec::new());
+        let mut others = std::mem::take(runs);
+        for stage in &self.plan.stages {
+            let is_own = |run: &mut Run| run.stage.as_ref().is_some_and(|of| of.name == stage.name);
+            let mut own: Vec<_> = others.extract_if(.., is_own).collect();
+            stages.push(self.audit_stage(stage, &mut own, &mut gaps, (list, today)));
+            runs.extend(own);
+        }
+        // They stand for no stage, but a failure in them is one all the same.
+        shard::require_whole_sets(&mut others);
+        runs.extend(others);
+        runs.extend((!gaps.is_empty()).then(|| Run { problems: gaps, ..Run::default() }));
+        let reason = message.clone().filter(|_| *action == Action::Skip);
+        Gate {
+            action: *action,
+            commit: self.commit.into(),
+            satisfies_check: *satisfies_check,
+            skip: reason.map(|reason| Skip { reason, by: actor.clone() }),
+            stages,
+            added_entries: None,
+            edits_config: false,
+        }
+    }
+
+    fn plan_gaps(&self) -> Vec<String> {
+        let Plan { action, message, commit, narrowed_by, satisfies_check, stages, .. } = self.plan;
+        let message = message.as_deref().unwrap_or_default();
+        let other_commit = match commit {
+            Some(commit) if commit == self.commit => None,
+            Some(commit) => Some(format!(
+                "the plan is for commit {}, and this is {}",
+                short(commit),
+                short(self.commit)
+            )),
+            None => Some("the plan names no commit".into()),
+        };
+        let lack = match (action, narrowed_by) {
+            (Action::Skip, _) if message.trim().is_empty() => Some("a skip needs a reason".into()),
+            (Action::Skip, _) => None,
+            (Action::Run | Action::Reuse, Some(flag)) => {
+                Some(format!("a run with {flag} does not satisfy the check; `/bot run` does"))
+            }
+            (Action::Run | Action::Reuse, None) => (stages.is_empty() || !satisfies_check)
+                .then(|| "this plan does not satisfy the check".into()),
+            (Action::Kill, _) => Some("the run was stopped".into()),
+            (Action::Help, _) => Some("the plan runs nothing".into()),
+            _ => Some(format!("the plan runs nothing: {message}")),
+        };
+        other_commit.into_iter().chain(lack).collect()
+    }
+
+    fn audit_stage(
+        &self,
+        stage: &PlannedStage,
+        runs: &mut [Run],
+        gaps: &mut Vec<String>,
+        (list, today): (&List, NaiveDate),
+    ) -> StageVerdict {
+        shard::require_whole_sets(runs);
+        let mut lacks = indexmap::IndexSet::new();
+        let mut commits = indexmap::IndexSet::new();
+        lacks.extend(runs.is_empty().then(|| "it has no run".to_owned()));
+        for run in runs.iter() {
+            let Some(tested) = &run.stage else { continue };
+            commits.insert(tested.commit.clone());
+            if tested.content != self.content {
+                lacks.insert(format!(
+                    "its run, on commit {}, tested other content than this checkout has, \
+                     so it cannot be reused",
+                    short(&tested.commit)
+                ));
+            }
+            lacks.extend(run.suites.iter().filter_map(|suite| hardware_lack(stage, &suite.facts)));
+        }
+        let about = |text: &String| format!("stage {}: {text}", stage.name);
+        let judged = triage::judge(runs, list, today);
+        let (counts, mut verdict) = (judged.counts, judged.verdict);
+        // Among other stages that ran tests, nothing else would tell.
+        if !runs.is_empty() && !judged.tests.iter().any(|test| test.result.outcome.ran()) {
+            lacks.insert("no test ran".into());
+        }
+        if verdict == Verdict::Passed && !lacks.is_empty() {
+            verdict = Verdict::Incomplete;
+        }
+        gaps.extend(lacks.iter().map(about));
+        for problem in runs.iter_mut().flat_map(|run| &mut run.problems) {
+            *problem = about(problem);
+        }
+        StageVerdict { name: stage.name.clone(), verdict, counts, commits: Vec::from_iter(commits) }
+    }
+}
+
+pub fn short(commit: &str) -> &str {
+    commit.get(..12).unwrap_or(commit)
+}
+
+fn hardware_lack(stage: &PlannedStage, facts: &Facts) -> Option<String> {
+    // By whole words, since an A100 is no A10.
+    let words = |text: &str| -> Vec<String> {
+        let words = text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+        words.map(str::to_lowercase).collect()
+    };
+    let fact = |name: &str| facts.get(name).map_or("", String::as_str);
+    let there = [words(fact("gpu")), words(fact("arch"))].concat();
+    let count: usize = fact("gpus").parse().unwrap_or(0);
+    match &stage.gpu {
+        Some(wanted) if !words(wanted).iter().all(|word| there.contains(word)) => {
+            let had = facts.get("gpu").map_or("no GPU", String::as_str);
+            Some(format!("it is for {wanted}, and ran on {had}"))
+        }
+        _ if stage.multi_gpu && count < 2 => {
+            Some(format!("it is for several GPUs, and ran on {count}"))
+        }
+        _ if facts.contains_key(VIRTUAL_GPUS) && stage.virtual_gpus.is_none() => {
+            Some("it is for real GPUs, and ran on virtual ones".into())
+        }
+        _ => None,
+    }
+}
+
+impl Gate {
+    /// `lists` are the one that judged and the one before the change.
+    pub fn join(mut self, judgement: &mut Judgement, lists: (&List, Option<&List>)) {
+        if self.skip.is_some() && judgement.complete {
+            judgement.gaps.clear();
+            judgement.against = None;
+            judgement.verdict = Verdict::of(judgement.verdict == Verdict::Failed, &[]);
+        }
+        self.added_entries = lists.1.map(|earlier| added_entries(judgement, lists.0, earlier));
+        judgement.gate = Some(self);
+    }
+}
+
+fn added_entries(judgement: &Judgement, list: &List, earlier: &List) -> Vec<AddedEntry> {
+    let mut before = foldhash::HashMap::<&str, Vec<&Rule>>::default();
+    earlier.rules.iter().for_each(|rule| before.entry(&rule.key).or_default().push(rule));
+    let mut excused = foldhash::HashMap::<*const Rule, usize>::default();
+    for rule in judgement.with(Status::Known).filter_map(|test| test.rule) {
+        *excused.entry(rule).or_default() += 1;
+    }
+    let added = |rule: &Rule| {
+        let old = before.get(&*rule.key);
+        let is_same = |old: &&Rule| old.entry == rule.entry && old.suites() == rule.suites();
+        (!old.is_some_and(|old| old.iter().any(is_same))).then(|| AddedEntry {
+            key: rule.key.clone(),
+            category: rule.entry.category.clone(),
+            is_new_key: old.is_none(),
+            excuses: excused.get(&std::ptr::from_ref(rule)).copied().unwrap_or(0),
+        })
+    };
+    list.rules.iter().filter_map(added).collect()
+}

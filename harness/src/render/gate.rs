@@ -1,0 +1,78 @@
+//! The page of `plan`, and what `gate` adds to a verdict's.
+
+use super::Shown;
+use super::page::{Block, Item, Page, short_line, verdict_word};
+use crate::gate::{Action, Gate, Plan, short};
+use crate::text::counted;
+
+const REASON_LINES: usize = 10;
+
+fn prose(text: &str, most_lines: usize) -> Vec<Item> {
+    let mut lines = text.lines().take(most_lines).map(short_line);
+    let subject = lines.next().unwrap_or_default();
+    vec![Item { details: lines.collect(), ..subject.into() }]
+}
+
+impl Shown for Plan {
+    fn page(&self) -> Page {
+        let jobs = &self.matrix.include;
+        let stages = counted(self.stages.len(), "stage");
+        let (summary, title) = match self.action {
+            Action::Run => (format!("Run {stages} in {}", counted(jobs.len(), "job")), ""),
+            Action::Reuse => (format!("Reuse the latest run of {stages}"), ""),
+            Action::Skip => ("Skip the check".into(), "Reason"),
+            Action::Kill => ("Stop the runs".into(), ""),
+            Action::Help => ("Nothing runs".into(), "Help"),
+            Action::Wait => ("Nothing runs yet".into(), "Waiting"),
+            Action::Refuse => ("Nothing runs".into(), "Refused"),
+            Action::Ignore => ("Nothing runs".into(), "Ignored"),
+        };
+        let mut page = Page { summary, is_in_order: true, ..Page::default() };
+        if !jobs.is_empty() {
+            let rows = jobs.iter().map(|job| {
+                let (stage, shard) = (job.stage.clone(), job.shard.to_string());
+                vec![stage, shard, job.command.clone(), job.runs_on.join(", ")]
+            });
+            let header = vec!["Stage", "Shard", "Command", "Runs on"];
+            page.blocks.push(Block::Table { header, rows: rows.collect() });
+        }
+        if let Some(message) = &self.message {
+            page.titled(title.into(), prose(message, 100));
+        }
+        let narrowed = self.narrowed_by.iter().map(Item::from).collect();
+        page.titled("This run cannot satisfy the check, because of".into(), narrowed);
+        page
+    }
+}
+
+pub fn add(page: &mut Page, gate: &Gate) {
+    if !gate.stages.is_empty() {
+        let rows = gate.stages.iter().map(|stage| {
+            let counts = [stage.counts.passed, stage.counts.unexpected, stage.counts.known];
+            let commits: Vec<_> = stage.commits.iter().map(|commit| short(commit)).collect();
+            let run = match stage.commits.iter().any(|commit| *commit != gate.commit) {
+                _ if commits.is_empty() => "missing".into(),
+                true => format!("earlier, of {}", commits.join(", ")),
+                false => "of this commit".into(),
+            };
+            let counts = counts.map(|count| count.to_string());
+            [&[stage.name.clone(), run][..], &counts, &[verdict_word(stage.verdict)]].concat()
+        });
+        let header = vec!["Stage", "Run", "Passed", "Unexpected", "Known", "Verdict"];
+        page.blocks.push(Block::Table { header, rows: rows.collect() });
+    }
+    let added = gate.added_entries.iter().flatten().map(|entry| {
+        let how = if entry.is_new_key { "new" } else { "altered" };
+        let excuses = counted(entry.excuses, "failure");
+        format!("{} ({}): {how}, and excuses {excuses} here", entry.key, entry.category)
+    });
+    page.list("Entries that this change itself adds to the list", added);
+    let edit = gate.edits_config.then(|| "check that it tests no less than before".into());
+    page.titled("This change edits the config".into(), edit.into_iter().collect());
+    if let Some(skip) = &gate.skip {
+        let by = skip.by.as_ref().map(|by| format!("{by}: ")).unwrap_or_default();
+        let reason = prose(&format!("{by}{}", skip.reason), REASON_LINES);
+        page.titled("Skipped on request, with nothing tested".into(), reason);
+        page.summary.insert_str(0, "skipped on request, ");
+    }
+}
