@@ -48,9 +48,11 @@ impl PlanCommand {
     pub fn execute(self) -> Result<Exit> {
         let config = self.config.load()?;
         let mut occasion = match self.event.as_deref().zip(self.event_name.as_deref()) {
-            Some((event, name)) => {
-                Occasion::read(&Payloads { name, event, pull_request: self.pull_request.as_deref() })?
-            }
+            Some((event, name)) => Occasion::read(&Payloads {
+                name,
+                event,
+                pull_request: self.pull_request.as_deref(),
+            })?,
             None => Occasion::local(self.comment, self.when),
         };
         let may_write = self.permission.map(|role| role >= Permission::Write);
@@ -99,7 +101,8 @@ impl GateCommand {
         let mut runs = Vec::new();
         // If no job delivered, that is for the verdict to say.
         let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
-        for path in self.paths.iter().filter(|path| plan.action != Action::Skip && !is_empty(path)) {
+        for path in self.paths.iter().filter(|path| plan.action != Action::Skip && !is_empty(path))
+        {
             runs.extend(report::load(path)?);
         }
         let content = checkout.content()?;

@@ -110,7 +110,12 @@ impl Judging {
         self.judge_for(None, runs, lists)
     }
 
-    pub fn judge_for(&self, gate: Option<Gate>, mut runs: Vec<Run>, lists: &LoadedLists) -> Result<Exit> {
+    pub fn judge_for(
+        &self,
+        gate: Option<Gate>,
+        mut runs: Vec<Run>,
+        lists: &LoadedLists,
+    ) -> Result<Exit> {
         let LoadedLists { current: list, name: own_name, earlier } = lists;
         self.as_of.put_on(&mut runs);
         // Freeing a million tests takes time, and the process is about to end.

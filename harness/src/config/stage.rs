@@ -83,7 +83,11 @@ impl Stage {
             runs_on: Vec::new(),
         };
         let usual = [(USUAL_SCOPE, Moment::PreMerge), ("all", Moment::PostMerge)];
-        usual.into_iter().filter(|(scope, _)| config.suites_in(scope).is_ok()).map(of_scope).collect()
+        usual
+            .into_iter()
+            .filter(|(scope, _)| config.suites_in(scope).is_ok())
+            .map(of_scope)
+            .collect()
     }
 
     pub fn name(&self) -> &str {

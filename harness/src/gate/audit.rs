@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::plan::{Action, Plan, PlannedStage};
-use crate::known::{List, Rule};
+use crate::known::{Condition, List, Rule, Wanted};
 use crate::model::{Facts, Run, VIRTUAL_GPUS};
 use crate::shard;
 use crate::triage::{self, Counts, Judgement, Status, Verdict};
@@ -159,16 +159,15 @@ pub fn short(commit: &str) -> &str {
 }
 
 fn hardware_lack(stage: &PlannedStage, facts: &Facts) -> Option<String> {
-    // By whole words, since an A100 is no A10.
-    let words = |text: &str| -> Vec<String> {
-        let words = text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
-        words.map(str::to_lowercase).collect()
+    let is_on = |wanted: &str| {
+        let fits = |fact| {
+            Condition::new(fact, &Wanted::Text(wanted.into())).is_ok_and(|rule| rule.fits(facts))
+        };
+        fits("gpu") || fits("arch")
     };
-    let fact = |name: &str| facts.get(name).map_or("", String::as_str);
-    let there = [words(fact("gpu")), words(fact("arch"))].concat();
-    let count: usize = fact("gpus").parse().unwrap_or(0);
+    let count: usize = facts.get("gpus").and_then(|count| count.parse().ok()).unwrap_or(0);
     match &stage.gpu {
-        Some(wanted) if !words(wanted).iter().all(|word| there.contains(word)) => {
+        Some(wanted) if !is_on(wanted) => {
             let had = facts.get("gpu").map_or("no GPU", String::as_str);
             Some(format!("it is for {wanted}, and ran on {had}"))
         }

@@ -28,8 +28,9 @@ impl<'a> Checkout<'a> {
     }
 
     fn git(&self, words: &[&str]) -> Result<String> {
-        git(&self.top, words)
-            .ok_or_else(|| Error(format!("`git {}` fails in {}", words.join(" "), shown(&self.top))))
+        git(&self.top, words).ok_or_else(|| {
+            Error(format!("`git {}` fails in {}", words.join(" "), shown(&self.top)))
+        })
     }
 
     fn config_file(&self) -> PathBuf {

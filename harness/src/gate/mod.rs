@@ -8,5 +8,5 @@ mod plan;
 
 pub use audit::{Gate, Required, short};
 pub use content::Checkout;
-pub use event::{Occasion, Permission, Payloads};
+pub use event::{Occasion, Payloads, Permission};
 pub use plan::{Action, Plan};

@@ -106,7 +106,11 @@ impl<'a> Prepared<'a> {
         let selection = &request.selection;
         let stage = |name: &String| -> Result<_> {
             let checkout = Checkout::of(config)?;
-            Ok(StageRun { name: name.clone(), content: checkout.content()?, commit: checkout.commit })
+            Ok(StageRun {
+                name: name.clone(),
+                content: checkout.content()?,
+                commit: checkout.commit,
+            })
         };
         Ok(Self {
             stage: selection.stage.as_ref().map(stage).transpose()?,
