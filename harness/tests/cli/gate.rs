@@ -13,8 +13,10 @@ fn commit(project: &Project) -> String {
 
 fn start_repository(project: &Project) -> String {
     project.git(&["init", "--quiet"]);
-    project
-        .write(".gitignore", "runs\nout\n*.sqlite*\n.harness\nplan.json\nevent.json\npull.json\n");
+    project.write(
+        ".gitignore",
+        "runs\nTesting\nout\n*.sqlite*\n.harness\nplan.json\nevent.json\npull.json\n",
+    );
     commit(project)
 }
 
