@@ -133,6 +133,15 @@ impl History {
         })
     }
 
+    /// Each result as its test's row, its mark and its milliseconds.
+    pub fn results_in(&self, visit: &Visit) -> Result<Vec<(i64, Mark, i64)>> {
+        let statement = "SELECT test, mark, milliseconds FROM results WHERE visit = ?";
+        self.rows(statement, [visit.id], |row| {
+            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(1)?));
+            Ok((row.get(0)?, *mark.ok_or_else(|| damaged("outcome"))?, row.get(2)?))
+        })
+    }
+
     /// The past of the tests that `wanted` picks.
     pub fn past(&self, visits: &[Rc<Visit>], wanted: impl Fn(&TestId) -> bool) -> Result<Past> {
         let mut tests = self.tests()?;

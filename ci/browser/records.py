@@ -1,0 +1,74 @@
+"""Writes run folders and their pages, for the browser's tests and its benchmark."""
+
+import json
+import subprocess
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]
+
+
+def failed(message: str, text: str = "", kind: str = "failure", how: str = "failed") -> Event:
+    return {how: {"kind": kind, "message": message, "text": text, "excusable": True}}
+
+
+def result(name: str, outcome: Event | str = "passed", **fields: Any) -> Event:
+    usual = {"event": "result", "suite": "unit", "classname": "Ring", "seconds": 1.0}
+    return {**usual, "name": name, "outcome": outcome, **fields}
+
+
+def point(series: str, size: int, ratio: float, finding: str, mode: str = "eager") -> list[Event]:
+    """A benchmark's result and its figures."""
+    baseline, spread = 8 + size / 1e5, 1.2 if finding == "noisy" else 1.02
+    comparison = {"series": series, "mode": mode, "bytes": size, "rounds": 9, "finding": finding}
+    comparison |= {"baseline": baseline, "candidate": baseline * ratio, "limit": 1.1}
+    comparison |= {"ratio": ratio, "low": ratio / spread, "high": ratio * spread}
+    outcome = failed("slower than the baseline") if finding == "slower" else "passed"
+    test = result(f"{mode}.{size}", outcome, suite="perf", classname=series)
+    return [test, {**test, "event": "comparison", "comparison": comparison}]
+
+
+def write_run(folder: Path, events: Iterable[Event], day: int = 20, **facts: str) -> Path:
+    events = list(events)
+    time = f"2026-06-{day:02}T10:00:00+00:00"
+    origin = int(datetime.fromisoformat(time).timestamp() * 1000)
+    names = dict.fromkeys(event["suite"] for event in events if "suite" in event)
+    start = {"event": "start", "version": 2, "time": time, "scope": "all", "facts": facts}
+    start |= {"suites": [{"name": name, "minimum": 0} for name in names]}
+    start |= {"left_out": [], "every_suite": True}
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "record.jsonl").open("w") as record:
+        for event in [start, *events, {"event": "end", "time": time}]:
+            moved = {"started": origin + event["started"]} if "started" in event else {}
+            print(json.dumps(event | moved, separators=(",", ":")), file=record)
+    return folder
+
+
+def many(count: int) -> Iterable[Event]:
+    """Ten suites on eight lanes. One test in a hundred fails, for one of fifty causes."""
+    for number in range(count):
+        cause = "".join(chr(ord("g") + int(digit)) for digit in f"{number // 100 % 50:02}")
+        trace = f'  File "test_ring.py", line {number}, in check\n' * 20
+        failure = failed(f"RuntimeError: cause {cause}", f"{trace}RuntimeError: cause {cause}")
+        yield result(
+            f"test_all_reduce_float32_case_{number:06}",
+            failure if number % 100 == 7 else "passed",
+            suite=f"suite-{number * 10 // count}",
+            classname=f"distributed.test_ring.Ring{number // 200}",
+            seconds=(1 + number * 7919 % 997) / 1000,
+            limit=120.0,
+            started=number // 8 * 1000,
+        )
+
+
+def harness(binary: Path, folder: Path, *arguments: str | Path) -> None:
+    done = subprocess.run([binary, *arguments], cwd=folder, capture_output=True, text=True)
+    if done.returncode not in (0, 1, 3):
+        raise RuntimeError(done.stderr)
+
+
+def report(binary: Path, folder: Path, *arguments: str | Path) -> Path:
+    harness(binary, folder, "report", *arguments)
+    return folder / "report.html"

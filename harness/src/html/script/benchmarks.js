@@ -1,0 +1,108 @@
+// For each series and mode: both libraries' times, and their ratio against its limit.
+
+const SERIES_AT_ONCE = 6;
+const FINDINGS = { slower: "slower", noisy: "too noisy to tell", within: "within the limit" };
+
+const countOf = (points, finding) => points.filter((point) => point.finding === finding).length;
+
+/** Those with slower points first, and then those with noisy ones. */
+function benchmarkSeries() {
+  const all = new Map();
+  for (const [test, point] of comparisons) {
+    const key = JSON.stringify([columns.suite[test], point.series, point.mode]);
+    if (!all.has(key)) all.set(key, []);
+    all.get(key).push({ ...point, test });
+  }
+  const more = (a, b, finding) => countOf(b, finding) - countOf(a, finding);
+  return [...all.values()]
+    .map((points) => points.sort((a, b) => a.bytes - b.bytes))
+    .sort((a, b) => more(a, b, "slower") || more(a, b, "noisy"));
+}
+
+function findingsInWords(points) {
+  return Object.entries(FINDINGS)
+    .filter(([finding]) => countOf(points, finding) > 0)
+    .map(([finding, text]) => `${number(countOf(points, finding))} ${text}`)
+    .join(", ");
+}
+
+function timePlot(points, x) {
+  const y = timeScale(points.flatMap((point) => [point.baseline, point.candidate]));
+  const curve = (side, shapeOf) => {
+    const place = (point) => [x.scale(point.bytes), y.scale(point[side])];
+    const title = (point) => `${side}, ${bytes(point.bytes)}: ${microseconds(point[side])}`;
+    const marks = points.map((point) => mark(shapeOf(point), place(point), title(point)));
+    return [line(`curve ${side}`, points.map(place)), marks];
+  };
+  const curves = [curve("baseline", () => "baseline"), curve("candidate", (point) => point.finding)];
+  return plot("Median time by size", x, y, curves);
+}
+
+function ratioPlot(points, x) {
+  const y = ratioScale([1, ...points.flatMap(({ low, high, ratio, limit }) => [low, high, ratio, limit])]);
+  const place = (point, field) => [x.scale(point.bytes), y.scale(point[field])];
+  const limits = points.map((point) => place(point, "limit"));
+  const estimate = (point) => [
+    line(`interval ${point.finding}`, [place(point, "low"), place(point, "high")]),
+    mark(point.finding, place(point, "ratio"), `${bytes(point.bytes)}: ${ratioInWords(point)}`),
+  ];
+  return plot(
+    "Candidate over baseline, with interval",
+    x,
+    y,
+    level("even", y.scale(1)),
+    line("limit", [[PLOT.left, limits[0][1]], ...limits, [PLOT.right, limits.at(-1)[1]]]),
+    points.map(estimate),
+  );
+}
+
+function legend(points, facts) {
+  const library = (fact, role) => {
+    const name = [facts[fact], facts[`${fact}_version`]].filter(Boolean).join(" ");
+    return name ? `${name} (${role})` : role;
+  };
+  const key = (label, ...marks) =>
+    span("key", svg("svg", { class: "plot", viewBox: "0 0 24 12", "aria-hidden": true }, marks), label);
+  const stroke = (name) => line(name, [[0, 6], [24, 6]]);
+  return div(
+    "legend quiet",
+    key(library("baseline", "baseline"), stroke("curve baseline"), mark("baseline", [12, 6])),
+    key(library("library", "candidate"), stroke("curve candidate"), mark("within", [12, 6])),
+    key("limit", stroke("limit")),
+    ["slower", "noisy"].map((finding) => countOf(points, finding) > 0 && key(finding, mark(finding, [12, 7]))),
+  );
+}
+
+function figuresTable(points) {
+  const row = (point) => [
+    testButton("link", point.test, bytes(point.bytes)),
+    microseconds(point.baseline),
+    microseconds(point.candidate),
+    ratioInWords(point),
+    rounded(point.limit),
+    point.rounds,
+    point.finding,
+  ];
+  return table(["Size", "Baseline", "Candidate", "Ratio", "Limit", "Rounds", "Finding"], points.map(row));
+}
+
+function seriesView(points) {
+  const { series, mode, test } = points[0];
+  const { label, facts } = suiteOf(test);
+  const x = sizeAxis(points);
+  return div(
+    "card padded series",
+    html("h3", {}, span("name", series), span("tag", mode)),
+    quiet(`${label} · ${findingsInWords(points)}`),
+    div("plots", timePlot(points, x), ratioPlot(points, x)),
+    legend(points, facts),
+    folded("Figures", () => figuresTable(points)),
+  );
+}
+
+function benchmarksSection() {
+  if (comparisons.size === 0) return null;
+  const remark = `${counted(comparisons.size, "point")}: ${findingsInWords([...comparisons.values()])}`;
+  return section("benchmarks", "Benchmarks", remark, inSteps("all-series", benchmarkSeries(), SERIES_AT_ONCE, seriesView));
+}
+

@@ -1,0 +1,63 @@
+// What data.rs wrote. A test is its place in the columns.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const columns = data.tests;
+const allTests = Array.from(columns.name.keys());
+
+/** The most urgent first. */
+const STATUSES = {
+  unexpected: { label: "Unexpected", icon: "failed" },
+  not_run: { label: "Not run", icon: "incomplete" },
+  flaky: { label: "Flaky", icon: "flaky" },
+  now_passing: { label: "Now passing", icon: "rising" },
+  known: { label: "Known", icon: "known" },
+  passed: { label: "Passed", icon: "passed" },
+  skipped: { label: "Skipped", icon: "skipped" },
+};
+
+const statusOf = (test) => columns.statuses[columns.status[test]];
+const secondsOf = (test) => columns.seconds[test] ?? 0;
+const aboutOf = (test) => data.about[test] ?? {};
+const nameOf = (test) => columns.name[test] || "(nameless)";
+const hasRun = (test) => !["skipped", "not_run"].includes(statusOf(test));
+
+/** Empty if it would only repeat the name. */
+function classOf(test) {
+  const name = columns.classes[columns.class[test]];
+  return name === columns.name[test] ? "" : name;
+}
+
+/** As the list of known failures spells it. */
+const keyOf = (test) => (classOf(test) ? `${classOf(test)}::${nameOf(test)}` : nameOf(test));
+
+/** Null without a timeout. */
+function shareOfLimit(test) {
+  const limit = columns.limit[test];
+  return limit > 0 && hasRun(test) ? secondsOf(test) / limit : null;
+}
+
+/** Why it failed or did not run. */
+function messageOf(test) {
+  const { failures, remarks } = aboutOf(test);
+  return data.messages[failures?.[0][1]] || data.messages[remarks?.[0]] || "";
+}
+
+/** Pairs of a status and its count, without the zeros. */
+function tally(tests) {
+  const counts = columns.statuses.map(() => 0);
+  for (const test of tests) counts[columns.status[test]]++;
+  return Object.keys(STATUSES)
+    .map((status) => [status, counts[columns.statuses.indexOf(status)]])
+    .filter(([, count]) => count > 0);
+}
+
+const suites = data.suites.map(([label, facts], place) => ({ label, facts, place, tests: [] }));
+const suiteOf = (test) => suites[columns.suite[test]];
+for (const test of allTests) suiteOf(test).tests.push(test);
+
+const groupPlaces = new Map();
+data.groups.forEach((group, place) => group.tests.forEach((test) => groupPlaces.set(test, place)));
+
+const comparisons = new Map(data.comparisons);
+const totals = tally(allTests);
+

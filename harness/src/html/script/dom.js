@@ -1,0 +1,110 @@
+// Builds elements. A string child is always text, and the page's policy forbids parsing markup.
+
+/** Drops the children that a condition left out. */
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name === "style") Object.assign(element.style, value);
+    else if (value !== false) element.setAttribute(name, value);
+  }
+  element.append(...present(children));
+  return element;
+}
+
+const html = (tag, attributes = {}, ...children) =>
+  fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const div = (name, ...children) => html("div", { class: name }, children);
+const span = (name, ...children) => html("span", { class: name }, children);
+const quiet = (...children) => html("p", { class: "quiet" }, children);
+const button = (name, onclick, ...children) =>
+  html("button", { type: "button", class: name, onclick }, children);
+const replace = (element, ...children) => element.replaceChildren(...present(children));
+const cssShare = (share) => `${(100 * share).toFixed(3)}%`;
+
+function icon(status, shape = STATUSES[status].icon) {
+  const attributes = { class: `icon ${status}`, "aria-hidden": true };
+  return svg("svg", attributes, svg("use", { href: `#icon-${shape}` }));
+}
+
+const badge = (status) => span(`badge ${status}`, icon(status), STATUSES[status].label);
+
+/** An icon that stands without its word. */
+function statusIcon(status) {
+  const { label } = STATUSES[status];
+  return html("span", { class: "lone", role: "img", "aria-label": label, title: label }, icon(status));
+}
+
+function section(id, title, remark, ...children) {
+  return html(
+    "section",
+    { id, class: "part", tabindex: -1, "aria-label": title },
+    div("heading", html("h2", {}, title), remark && quiet(remark)),
+    children,
+  );
+}
+
+const testButton = (name, test, ...children) => button(name, () => setState({ test }), children);
+
+/** Draws the first `step` items, and further ones on request. */
+function inSteps(name, items, step, draw) {
+  const list = div(name);
+  const more = button("plain more", () => {
+    const first = add();
+    first.tabIndex = -1;
+    first.focus({ preventScroll: true });
+  });
+  function add() {
+    const start = list.children.length;
+    list.append(...items.slice(start, start + step).map((item, at) => draw(item, start + at)));
+    const left = items.length - list.children.length;
+    more.textContent = `Show more (${number(left)} left)`;
+    more.hidden = left === 0;
+    return list.children[start];
+  }
+  add();
+  return [list, more];
+}
+
+/** Its content is built when it is first opened. */
+function folded(title, build) {
+  const details = html("details", {}, html("summary", {}, title));
+  details.addEventListener("toggle", () => details.append(...present([build()])), { once: true });
+  return details;
+}
+
+function table(header, rows) {
+  const row = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
+  const body = html("tbody", {}, rows.map((cells) => row("td", cells)));
+  return div("scrolls", html("table", {}, html("thead", {}, row("th", header)), body));
+}
+
+function pairs(name, entries) {
+  const pair = ([key, value]) => html("div", {}, html("dt", {}, key), html("dd", {}, value));
+  return entries.length > 0 && html("dl", { class: name }, entries.map(pair));
+}
+
+const textBlock = (text) => html("pre", { tabindex: 0 }, text);
+
+function proportions(counts) {
+  const part = ([status, count]) => html("span", { class: status, style: { flexGrow: count } });
+  return html("span", { class: "proportions", "aria-hidden": true }, counts.map(part));
+}
+
+function copyable(text) {
+  const code = html("code", {}, text);
+  const copy = button("plain", async () => {
+    getSelection().selectAllChildren(code);
+    try {
+      await navigator.clipboard.writeText(text);
+      copy.textContent = "Copied";
+    } catch {
+      copy.textContent = "Selected";
+    }
+  }, "Copy");
+  return div("command", code, copy);
+}
+

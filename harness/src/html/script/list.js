@@ -1,0 +1,112 @@
+// All tests, a page at a time, with the controls that filter them.
+
+const PAGE_SIZE = 25;
+
+const setFilter = (changes) => setState({ page: 1, ...changes });
+
+function choice(key, label, options, chosen) {
+  const select = html("select", {
+    "aria-label": label,
+    onchange: () => setFilter({ [key]: select.value }),
+  });
+  for (const [value, text] of options) select.append(html("option", { value }, text));
+  watch([key], () => (select.value = chosen()));
+  return select;
+}
+
+function searchControls() {
+  const search = html("input", {
+    id: "search",
+    type: "search",
+    placeholder: "Search names and messages ( / )",
+    "aria-label": "Search tests",
+    autocomplete: "off",
+    spellcheck: "false",
+    oninput: () => setFilter({ q: search.value }),
+  });
+  watch(["q"], () => search.value === state.q || (search.value = state.q));
+  const suiteOptions = [["", "All suites"], ...suites.map(({ place, label }) => [place, label])];
+  const orderOptions = [...ORDERS].map(([name, { label }]) => [name, label]);
+  return div(
+    "controls",
+    search,
+    suites.length > 1 && choice("suite", "Suite", suiteOptions, () => itemAt(suites, state.suite)?.place ?? ""),
+    choice("sort", "Order", orderOptions, chosenOrder),
+  );
+}
+
+function statusChip(status) {
+  const toggle = () => {
+    const chosen = new Set(chosenStatuses());
+    if (!chosen.delete(status)) chosen.add(status);
+    setFilter({ status: [...chosen].join(",") });
+  };
+  const count = span("quiet");
+  const element = button(`chip ${status}`, toggle, badge(status), " ", count);
+  const update = (counts) => {
+    count.textContent = number(counts.get(status) ?? 0);
+    element.setAttribute("aria-pressed", chosenStatuses().includes(status));
+  };
+  return { element, update };
+}
+
+function rowView(test) {
+  const where = [suites.length > 1 && suiteOf(test).label, classOf(test)].filter(Boolean);
+  const reason = data.groups[groupPlaces.get(test)]?.signature || messageOf(test).trim().split("\n")[0];
+  const category = aboutOf(test).entry?.category;
+  return html(
+    "li",
+    {},
+    testButton(
+      "row",
+      test,
+      badge(statusOf(test)),
+      span("row-text", span("name", nameOf(test)), span("quiet", where.join(" · "))),
+      span("reason quiet", category && span("tag", category), reason.slice(0, 300)),
+      data.history && span("row-history", historyStrip(test)),
+      span("time quiet", duration(secondsOf(test))),
+    ),
+  );
+}
+
+function testsSection() {
+  if (allTests.length === 0) return null;
+  let [shown, page, pages] = [[], 1, 1];
+  const chips = totals.map(([status]) => statusChip(status));
+  const rows = html("ul", { class: "rows" });
+  const range = html("span", { id: "range", class: "quiet", role: "status" });
+  const clear = button("link", () => {
+    setState({ ...DEFAULTS, sort: state.sort });
+    document.getElementById("search").focus();
+  });
+  // They are never disabled, which would lose the keyboard's focus.
+  const turn = (step) => () => setState({ page: Math.min(Math.max(page + step, 1), pages) });
+  const [previous, next] = [button("plain", turn(-1), "Previous"), button("plain", turn(1), "Next")];
+
+  const filters = ["q", "status", "suite", "group"];
+  watch([...filters, "sort"], () => {
+    const [found, statuses] = [foundTests(), chosenStatuses()];
+    const counts = new Map(tally(found));
+    chips.forEach((chip) => chip.update(counts));
+    shown = statuses.length ? found.filter((test) => statuses.includes(statusOf(test))) : found;
+    clear.hidden = filters.every((key) => state[key] === "");
+    clear.textContent = state.group ? "Only one group of failures: clear filters" : "Clear filters";
+  });
+  watch([...filters, "sort", "page"], () => {
+    pages = Math.max(1, Math.ceil(shown.length / PAGE_SIZE));
+    page = Math.min(Math.max(Number.parseInt(state.page, 10) || 1, 1), pages);
+    const [start, end] = [(page - 1) * PAGE_SIZE, Math.min(page * PAGE_SIZE, shown.length)];
+    replace(rows, shown.slice(start, end).map(rowView));
+    range.textContent = shown.length
+      ? `${number(start + 1)}–${number(end)} of ${number(shown.length)}`
+      : "No test matches";
+    previous.setAttribute("aria-disabled", page === 1);
+    next.setAttribute("aria-disabled", page === pages);
+    previous.hidden = next.hidden = pages === 1;
+  });
+
+  const bar = div("list-bar", div("chips", chips.map((chip) => chip.element), clear), div("pager", range, previous, next));
+  const remark = data.history && `With up to ${counted(data.history.depth, "earlier run")} of each, oldest first`;
+  return section("tests", "Tests", remark, div("card", searchControls(), bar, rows));
+}
+

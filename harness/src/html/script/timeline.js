@@ -1,0 +1,133 @@
+// When each test ran: a band for each suite, and in it a lane for each test that ran at once.
+
+/** Bars are rounded to this many steps, so the drawing does not grow with the run. */
+const TIME_STEPS = 1200;
+const MOST_LANES = 32;
+const MOST_PINS = 30;
+/** In seconds. A longer pause, as before a resumed run, is shortened to this. */
+const LONGEST_PAUSE = 120;
+
+/** In order of their start. Tests that one command ran have no limit, and share a bar. */
+function timeSpans() {
+  const spans = [];
+  const commands = new Map();
+  for (const test of allTests) {
+    const started = columns.started[test];
+    if (started == null) continue;
+    const key = columns.limit[test] == null && `${columns.suite[test]} ${started}`;
+    const shared = commands.get(key);
+    if (shared) {
+      shared.seconds += secondsOf(test);
+      shared.count++;
+      if (urgency[columns.status[test]] < urgency[columns.status[shared.test]]) shared.test = test;
+    } else {
+      spans.push({ test, start: started / 1000, seconds: secondsOf(test), count: 1 });
+      if (key) commands.set(key, spans.at(-1));
+    }
+  }
+  return spans.sort((a, b) => a.start - b.start);
+}
+
+/** Gives the end of the last span, and the seconds that were taken out. */
+function shortenPauses(spans) {
+  let [end, removed] = [0, 0];
+  for (const each of spans) {
+    removed += Math.max(0, each.start - removed - end - LONGEST_PAUSE);
+    each.start -= removed;
+    end = Math.max(end, each.start + each.seconds);
+  }
+  return { end, removed };
+}
+
+function packLanes(spans) {
+  const ends = [];
+  for (const each of spans) {
+    // Starts are in whole milliseconds.
+    each.lane = ends.findIndex((end) => end <= each.start + 0.001);
+    if (each.lane < 0) each.lane = ends.length < MOST_LANES ? ends.length : ends.indexOf(Math.min(...ends));
+    ends[each.lane] = each.start + each.seconds;
+  }
+  return ends.length;
+}
+
+/** One path for each status, the most urgent on top. */
+function barPaths(spans, total) {
+  const paths = new Map(Object.keys(STATUSES).reverse().map((status) => [status, new Set()]));
+  for (const { test, start, seconds, lane } of spans) {
+    const left = Math.min(Math.round((start / total) * TIME_STEPS), TIME_STEPS - 1);
+    const width = Math.max(1, Math.round((seconds / total) * TIME_STEPS) - 1);
+    paths.get(statusOf(test)).add(`M${left} ${lane + 0.1}h${width}v.8h${-width}z`);
+  }
+  return [...paths].map(([status, bars]) => svg("path", { class: status, d: [...bars].join("") }));
+}
+
+function spanInWords({ test, seconds, count }) {
+  const name = count > 1 ? `${counted(count, "test")} of one command` : nameOf(test);
+  return `${name}: ${STATUSES[statusOf(test)].label.toLowerCase()}, ${duration(seconds)}`;
+}
+
+function bandView([suite, spans], total, readout) {
+  const lanes = packLanes(spans);
+  const spanAt = (event) => {
+    const box = event.currentTarget.getBoundingClientRect();
+    const time = ((event.clientX - box.left) / box.width) * total;
+    const lane = Math.floor(((event.clientY - box.top) / box.height) * lanes);
+    const slack = (2 * total) / box.width;
+    const last = spans.findLast((each) => each.lane === lane && each.start <= time);
+    return last && time <= last.start + last.seconds + slack ? last : null;
+  };
+  const bars = svg(
+    "svg",
+    {
+      viewBox: `0 0 ${TIME_STEPS} ${lanes}`,
+      preserveAspectRatio: "none",
+      role: "img",
+      "aria-label": `${suite.label}: up to ${lanes} at once`,
+      style: { height: `${Math.min(lanes * 18, 160)}px` },
+      onpointermove: (event) => {
+        const found = spanAt(event);
+        if (found) readout.textContent = spanInWords(found);
+      },
+      onclick: (event) => setState({ test: spanAt(event)?.test ?? "" }),
+    },
+    barPaths(spans, total),
+  );
+  const pin = (each) => {
+    const middle = each.start + each.seconds / 2;
+    const style = { left: cssShare(middle / total), top: cssShare((each.lane + 0.5) / lanes) };
+    const attributes = { style, "aria-label": spanInWords(each), title: spanInWords(each) };
+    return fill(testButton("pin", each.test, icon(statusOf(each.test))), attributes, []);
+  };
+  const pinned = ["unexpected", "flaky", "known"]
+    .flatMap((status) => spans.filter((each) => statusOf(each.test) === status))
+    .slice(0, MOST_PINS);
+  return div("band", span("name", suite.label), div("track", bars, pinned.reverse().map(pin)));
+}
+
+function timeAxis(total) {
+  const steps = [0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600];
+  const step = steps.find((each) => total / each < 6) ?? total / 4;
+  const ticks = [];
+  for (let time = 0; time < total * 0.92; time += step) {
+    ticks.push(html("span", { style: { left: cssShare(time / total) } }, duration(time)));
+  }
+  return div("band axis", span(""), div("track quiet", ticks));
+}
+
+function timelineSection() {
+  const spans = timeSpans();
+  const { end, removed } = shortenPauses(spans);
+  if (!(end > 0)) return null;
+  const bands = new Map();
+  for (const each of spans) {
+    const suite = suiteOf(each.test);
+    if (!bands.has(suite)) bands.set(suite, []);
+    bands.get(suite).push(each);
+  }
+  const readout = html("p", { class: "readout quiet" }, "Point at a bar for its test.");
+  const pauses = removed > 0 ? `, without ${duration(removed)} of pauses` : "";
+  const views = inSteps("bands", [...bands], 24, (band) => bandView(band, end, readout));
+  const remark = `${duration(end)} from the first test to the last${pauses}`;
+  return section("timeline", "Timeline", remark, div("card padded", views, timeAxis(end), readout));
+}
+
