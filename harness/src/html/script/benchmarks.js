@@ -34,12 +34,18 @@ function timePlot(points, x) {
     const marks = points.map((point) => mark(shapeOf(point), place(point), title(point)));
     return [line(`curve ${side}`, points.map(place)), marks];
   };
-  const curves = [curve("baseline", () => "baseline"), curve("candidate", (point) => point.finding)];
+  const curves = [
+    curve("baseline", () => "baseline"),
+    curve("candidate", (point) => point.finding),
+  ];
   return plot("Median time by size", x, y, curves);
 }
 
 function ratioPlot(points, x) {
-  const y = ratioScale([1, ...points.flatMap(({ low, high, ratio, limit }) => [low, high, ratio, limit])]);
+  const y = ratioScale([
+    1,
+    ...points.flatMap(({ low, high, ratio, limit }) => [low, high, ratio, limit]),
+  ]);
   const place = (point, field) => [x.scale(point.bytes), y.scale(point[field])];
   const limits = points.map((point) => place(point, "limit"));
   const estimate = (point) => [
@@ -62,14 +68,24 @@ function legend(points, facts) {
     return name ? `${name} (${role})` : role;
   };
   const key = (label, ...marks) =>
-    span("key", svg("svg", { class: "plot", viewBox: "0 0 24 12", "aria-hidden": true }, marks), label);
-  const stroke = (name) => line(name, [[0, 6], [24, 6]]);
+    span(
+      "key",
+      svg("svg", { class: "plot", viewBox: "0 0 24 12", "aria-hidden": true }, marks),
+      label,
+    );
+  const stroke = (name) =>
+    line(name, [
+      [0, 6],
+      [24, 6],
+    ]);
   return div(
     "legend quiet",
     key(library("baseline", "baseline"), stroke("curve baseline"), mark("baseline", [12, 6])),
     key(library("library", "candidate"), stroke("curve candidate"), mark("within", [12, 6])),
     key("limit", stroke("limit")),
-    ["slower", "noisy"].map((finding) => countOf(points, finding) > 0 && key(finding, mark(finding, [12, 7]))),
+    ["slower", "noisy"].map(
+      (finding) => countOf(points, finding) > 0 && key(finding, mark(finding, [12, 7])),
+    ),
   );
 }
 
@@ -83,7 +99,10 @@ function figuresTable(points) {
     point.rounds,
     point.finding,
   ];
-  return table(["Size", "Baseline", "Candidate", "Ratio", "Limit", "Rounds", "Finding"], points.map(row));
+  return table(
+    ["Size", "Baseline", "Candidate", "Ratio", "Limit", "Rounds", "Finding"],
+    points.map(row),
+  );
 }
 
 function seriesView(points) {
@@ -103,6 +122,10 @@ function seriesView(points) {
 function benchmarksSection() {
   if (comparisons.size === 0) return null;
   const remark = `${counted(comparisons.size, "point")}: ${findingsInWords([...comparisons.values()])}`;
-  return section("benchmarks", "Benchmarks", remark, inSteps("all-series", benchmarkSeries(), SERIES_AT_ONCE, seriesView));
+  return section(
+    "benchmarks",
+    "Benchmarks",
+    remark,
+    inSteps("all-series", benchmarkSeries(), SERIES_AT_ONCE, seriesView),
+  );
 }
-

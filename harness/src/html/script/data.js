@@ -60,4 +60,3 @@ data.groups.forEach((group, place) => group.tests.forEach((test) => groupPlaces.
 
 const comparisons = new Map(data.comparisons);
 const totals = tally(allTests);
-

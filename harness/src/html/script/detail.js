@@ -77,4 +77,3 @@ function detailDialog() {
   });
   return dialog;
 }
-

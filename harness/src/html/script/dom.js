@@ -35,7 +35,11 @@ const badge = (status) => span(`badge ${status}`, icon(status), STATUSES[status]
 /** An icon that stands without its word. */
 function statusIcon(status) {
   const { label } = STATUSES[status];
-  return html("span", { class: "lone", role: "img", "aria-label": label, title: label }, icon(status));
+  return html(
+    "span",
+    { class: "lone", role: "img", "aria-label": label, title: label },
+    icon(status),
+  );
 }
 
 function section(id, title, remark, ...children) {
@@ -77,8 +81,17 @@ function folded(title, build) {
 }
 
 function table(header, rows) {
-  const row = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
-  const body = html("tbody", {}, rows.map((cells) => row("td", cells)));
+  const row = (tag, cells) =>
+    html(
+      "tr",
+      {},
+      cells.map((cell) => html(tag, {}, cell)),
+    );
+  const body = html(
+    "tbody",
+    {},
+    rows.map((cells) => row("td", cells)),
+  );
   return div("scrolls", html("table", {}, html("thead", {}, row("th", header)), body));
 }
 
@@ -96,15 +109,18 @@ function proportions(counts) {
 
 function copyable(text) {
   const code = html("code", {}, text);
-  const copy = button("plain", async () => {
-    getSelection().selectAllChildren(code);
-    try {
-      await navigator.clipboard.writeText(text);
-      copy.textContent = "Copied";
-    } catch {
-      copy.textContent = "Selected";
-    }
-  }, "Copy");
+  const copy = button(
+    "plain",
+    async () => {
+      getSelection().selectAllChildren(code);
+      try {
+        await navigator.clipboard.writeText(text);
+        copy.textContent = "Copied";
+      } catch {
+        copy.textContent = "Selected";
+      }
+    },
+    "Copy",
+  );
   return div("command", code, copy);
 }
-

@@ -39,7 +39,10 @@ function groupView({ kind, signature, tests, excerpt: excerptPlace, command }, p
       span("quiet", `${words(kind)} · ${counted(tests.length, "test")} in ${where}`),
     ),
   ];
-  const view = place === 0 ? html("details", { open: "" }, html("summary", {}, title), body()) : folded(title, body);
+  const view =
+    place === 0
+      ? html("details", { open: "" }, html("summary", {}, title), body())
+      : folded(title, body);
   view.className = "card group";
   return view;
 }
@@ -53,4 +56,3 @@ function failuresSection() {
     inSteps("stack", data.groups, GROUPS_AT_ONCE, groupView),
   );
 }
-

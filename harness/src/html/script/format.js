@@ -33,4 +33,3 @@ function moment(time) {
   if (Number.isNaN(date.getTime())) return "an unknown time";
   return `${date.toISOString().slice(0, 16).replace("T", " ")} UTC`;
 }
-

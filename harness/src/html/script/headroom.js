@@ -7,7 +7,8 @@ const BINS = 10;
 
 function histogram(tests) {
   const counts = new Array(BINS).fill(0);
-  for (const test of tests) counts[Math.min(Math.max(Math.floor(shareOfLimit(test) * BINS), 0), BINS - 1)]++;
+  for (const test of tests)
+    counts[Math.min(Math.max(Math.floor(shareOfLimit(test) * BINS), 0), BINS - 1)]++;
   const tallest = Math.log1p(Math.max(...counts));
   const bin = (count, at) =>
     html(
@@ -58,6 +59,10 @@ function headroomSection() {
     timed.length > NEAREST_SHOWN && button("link", () => listOnly({ sort: "limit" }), "List all"),
   );
   const remark = `${number(near)} of ${counted(timed.length, "test")} used over ${percent(NEAR_LIMIT)}`;
-  return section("headroom", "Timeout headroom", remark, div("card padded headroom", histogram(timed), list));
+  return section(
+    "headroom",
+    "Timeout headroom",
+    remark,
+    div("card padded headroom", histogram(timed), list),
+  );
 }
-

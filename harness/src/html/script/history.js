@@ -33,7 +33,11 @@ function historyStrip(test) {
   if (runs.length === 0) return null;
   const label = historyInWords(runs);
   const sign = ({ mark }) => (mark === "passed" ? span("dot passed") : markIcon(mark));
-  return html("span", { class: "strip", role: "img", "aria-label": label, title: label }, runs.map(sign));
+  return html(
+    "span",
+    { class: "strip", role: "img", "aria-label": label, title: label },
+    runs.map(sign),
+  );
 }
 
 function historyChart(test) {
@@ -57,12 +61,20 @@ function historyChart(test) {
       .filter(([name, value]) => before.facts[name] !== value)
       .map((fact) => fact.join(" "))
       .join(", ");
-  const row = (run, at) => [when(run), words(run.mark), duration(run.seconds), changes(run, runs[at - 1])];
+  const row = (run, at) => [
+    when(run),
+    words(run.mark),
+    duration(run.seconds),
+    changes(run, runs[at - 1]),
+  ];
   return [
     html("h3", {}, "History"),
-    quiet(`${historyInWords(earlier)}. The last bar is this run, and the tallest is ${duration(longest)}.`),
+    quiet(
+      `${historyInWords(earlier)}. The last bar is this run, and the tallest is ${duration(longest)}.`,
+    ),
     html("div", { class: "runs", "aria-hidden": true }, runs.map(bar)),
-    folded("Each run", () => table(["Run", "Outcome", "Time", "New facts"], runs.map(row).reverse())),
+    folded("Each run", () =>
+      table(["Run", "Outcome", "Time", "New facts"], runs.map(row).reverse()),
+    ),
   ];
 }
-

@@ -30,7 +30,8 @@ function searchControls() {
   return div(
     "controls",
     search,
-    suites.length > 1 && choice("suite", "Suite", suiteOptions, () => itemAt(suites, state.suite)?.place ?? ""),
+    suites.length > 1 &&
+      choice("suite", "Suite", suiteOptions, () => itemAt(suites, state.suite)?.place ?? ""),
     choice("sort", "Order", orderOptions, chosenOrder),
   );
 }
@@ -52,7 +53,8 @@ function statusChip(status) {
 
 function rowView(test) {
   const where = [suites.length > 1 && suiteOf(test).label, classOf(test)].filter(Boolean);
-  const reason = data.groups[groupPlaces.get(test)]?.signature || messageOf(test).trim().split("\n")[0];
+  const reason =
+    data.groups[groupPlaces.get(test)]?.signature || messageOf(test).trim().split("\n")[0];
   const category = aboutOf(test).entry?.category;
   return html(
     "li",
@@ -81,7 +83,10 @@ function testsSection() {
   });
   // They are never disabled, which would lose the keyboard's focus.
   const turn = (step) => () => setState({ page: Math.min(Math.max(page + step, 1), pages) });
-  const [previous, next] = [button("plain", turn(-1), "Previous"), button("plain", turn(1), "Next")];
+  const [previous, next] = [
+    button("plain", turn(-1), "Previous"),
+    button("plain", turn(1), "Next"),
+  ];
 
   const filters = ["q", "status", "suite", "group"];
   watch([...filters, "sort"], () => {
@@ -105,8 +110,17 @@ function testsSection() {
     previous.hidden = next.hidden = pages === 1;
   });
 
-  const bar = div("list-bar", div("chips", chips.map((chip) => chip.element), clear), div("pager", range, previous, next));
-  const remark = data.history && `With up to ${counted(data.history.depth, "earlier run")} of each, oldest first`;
+  const bar = div(
+    "list-bar",
+    div(
+      "chips",
+      chips.map((chip) => chip.element),
+      clear,
+    ),
+    div("pager", range, previous, next),
+  );
+  const remark =
+    data.history &&
+    `With up to ${counted(data.history.depth, "earlier run")} of each, oldest first`;
   return section("tests", "Tests", remark, div("card", searchControls(), bar, rows));
 }
-

@@ -3,7 +3,9 @@
 function navigation() {
   const link = (part) => button("", () => goTo(part.id), part.getAttribute("aria-label"));
   const parts = [...document.querySelectorAll(".part")];
-  return parts.length > 1 && html("nav", { "aria-label": "Sections" }, div("column", parts.map(link)));
+  return (
+    parts.length > 1 && html("nav", { "aria-label": "Sections" }, div("column", parts.map(link)))
+  );
 }
 
 function focusSearch(event) {
@@ -16,18 +18,24 @@ function focusSearch(event) {
 }
 
 const header = document.getElementById("verdict");
-fill(header.firstElementChild, {}, [countTiles(), totals.length > 0 && proportions(totals), runFacts()]);
-document.getElementById("plain").replaceWith(
-  ...present([
-    div("overview", failuresSection(), suitesSection()),
-    benchmarksSection(),
-    timelineSection(),
-    testsSection(),
-    headroomSection(),
-    omissionsSection(),
-    detailDialog(),
-  ]),
-);
+fill(header.firstElementChild, {}, [
+  countTiles(),
+  totals.length > 0 && proportions(totals),
+  runFacts(),
+]);
+document
+  .getElementById("plain")
+  .replaceWith(
+    ...present([
+      div("overview", failuresSection(), suitesSection()),
+      benchmarksSection(),
+      timelineSection(),
+      testsSection(),
+      headroomSection(),
+      omissionsSection(),
+      detailDialog(),
+    ]),
+  );
 header.after(...present([navigation()]));
 
 function followHash() {

@@ -9,7 +9,12 @@ const sharedFacts = Object.entries(suites[0]?.facts ?? {}).filter(([name, value]
 
 function countTiles() {
   const tile = ([status, count]) =>
-    button(`tile ${status}`, () => listOnly({ status }), html("b", {}, number(count)), badge(status));
+    button(
+      `tile ${status}`,
+      () => listOnly({ status }),
+      html("b", {}, number(count)),
+      badge(status),
+    );
   return totals.length > 0 && div("tiles", totals.map(tile));
 }
 
@@ -20,7 +25,10 @@ function runFacts() {
     ["scope", data.scopes.join(", ")],
     ...HEADLINE_FACTS.map((name) => [words(name), shared.get(name)]),
   ];
-  return pairs("facts", facts.filter(([, value]) => value));
+  return pairs(
+    "facts",
+    facts.filter(([, value]) => value),
+  );
 }
 
 function suiteView({ label, facts, place, tests }) {
@@ -29,12 +37,17 @@ function suiteView({ label, facts, place, tests }) {
   const count = ([status, count]) => span("count", statusIcon(status), number(count));
   const view = folded(
     [
-      span("suite-top", html("b", {}, label), span("counts", counts.map(count), !tests.length && "no tests")),
+      span(
+        "suite-top",
+        html("b", {}, label),
+        span("counts", counts.map(count), !tests.length && "no tests"),
+      ),
       proportions(counts),
     ],
     () => [
       pairs("figures", [["Tests' time", duration(seconds)], ...Object.entries(facts)]),
-      tests.length > 0 && button("plain", () => listOnly({ suite: place }), `List ${counted(tests.length, "test")}`),
+      tests.length > 0 &&
+        button("plain", () => listOnly({ suite: place }), `List ${counted(tests.length, "test")}`),
     ],
   );
   view.className = "suite";
@@ -49,7 +62,10 @@ function suitesSection() {
 
 function omissionsSection() {
   if (data.omissions.length === 0) return null;
-  const list = html("ul", {}, data.omissions.map((sentence) => html("li", {}, sentence)));
+  const list = html(
+    "ul",
+    {},
+    data.omissions.map((sentence) => html("li", {}, sentence)),
+  );
   return section("omissions", "Not in this page", null, div("card padded", list));
 }
-

@@ -45,7 +45,9 @@ function decades(low, high) {
 
 /** Even steps through 1, while the range is narrow. */
 function ratioTicks(low, high) {
-  const step = [0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5].find((each) => (high - low) / each < MOST_TICKS);
+  const step = [0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5].find(
+    (each) => (high - low) / each < MOST_TICKS,
+  );
   if (!step) return decades(low, high);
   return Array.from({ length: MOST_TICKS }, (_, at) => (Math.ceil(low / step) + at) * step);
 }
@@ -54,7 +56,11 @@ const timeScale = (values) => valueAxis(values, 1.5, decades, microseconds);
 const ratioScale = (values) => valueAxis(values, 1.04, ratioTicks, (ratio) => `${rounded(ratio)}×`);
 
 const line = (name, places) => svg("path", { class: name, d: `M${places.join("L")}` });
-const level = (name, y) => line(name, [[PLOT.left, y], [PLOT.right, y]]);
+const level = (name, y) =>
+  line(name, [
+    [PLOT.left, y],
+    [PLOT.right, y],
+  ]);
 
 /** They differ in shape, and not only in colour. */
 const SHAPES = {
@@ -70,20 +76,28 @@ function mark(shape, place, title) {
 }
 
 function plot(caption, x, y, ...marks) {
-  const text = (anchor, left, top, label) => svg("text", { x: left, y: top, "text-anchor": anchor }, label);
+  const text = (anchor, left, top, label) =>
+    svg("text", { x: left, y: top, "text-anchor": anchor }, label);
   const drawing = svg(
     "svg",
-    { class: "plot", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": caption },
+    {
+      class: "plot",
+      viewBox: `0 0 ${PLOT.width} ${PLOT.height}`,
+      role: "img",
+      "aria-label": caption,
+    },
     y.ticks.map((tick) => [
       level("grid", y.scale(tick)),
       text("end", PLOT.left - 6, y.scale(tick) + 3.5, y.label(tick)),
     ]),
     x.ticks.map((tick) => [
-      line("grid", [[x.scale(tick), PLOT.top], [x.scale(tick), PLOT.bottom]]),
+      line("grid", [
+        [x.scale(tick), PLOT.top],
+        [x.scale(tick), PLOT.bottom],
+      ]),
       text("middle", x.scale(tick), PLOT.bottom + 16, x.label(tick)),
     ]),
     marks,
   );
   return html("figure", {}, html("figcaption", {}, caption), drawing);
 }
-

@@ -9,7 +9,10 @@ const ORDERS = new Map([
   ["time", { label: "Slowest first", rank: (test) => -secondsOf(test) }],
 ]);
 if (columns.limit.length > 0) {
-  ORDERS.set("limit", { label: "Nearest its timeout", rank: (test) => -(shareOfLimit(test) ?? -1) });
+  ORDERS.set("limit", {
+    label: "Nearest its timeout",
+    rank: (test) => -(shareOfLimit(test) ?? -1),
+  });
 }
 if (columns.started.length > 0) {
   const rank = (test) => columns.started[test] ?? Number.MAX_VALUE;
@@ -17,7 +20,8 @@ if (columns.started.length > 0) {
 }
 
 const chosenOrder = () => (ORDERS.has(state.sort) ? state.sort : DEFAULTS.sort);
-const chosenStatuses = () => state.status.split(",").filter((name) => columns.statuses.includes(name));
+const chosenStatuses = () =>
+  state.status.split(",").filter((name) => columns.statuses.includes(name));
 
 function sortedTests() {
   const order = ORDERS.get(chosenOrder());
@@ -61,4 +65,3 @@ function foundTests() {
   }
   return checks.reduce((tests, check) => tests.filter(check), sortedTests());
 }
-

@@ -48,4 +48,3 @@ function listOnly(filters) {
   setState({ ...DEFAULTS, ...filters });
   goTo("tests");
 }
-

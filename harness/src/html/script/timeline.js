@@ -44,7 +44,8 @@ function packLanes(spans) {
   for (const each of spans) {
     // Starts are in whole milliseconds.
     each.lane = ends.findIndex((end) => end <= each.start + 0.001);
-    if (each.lane < 0) each.lane = ends.length < MOST_LANES ? ends.length : ends.indexOf(Math.min(...ends));
+    if (each.lane < 0)
+      each.lane = ends.length < MOST_LANES ? ends.length : ends.indexOf(Math.min(...ends));
     ends[each.lane] = each.start + each.seconds;
   }
   return ends.length;
@@ -52,7 +53,11 @@ function packLanes(spans) {
 
 /** One path for each status, the most urgent on top. */
 function barPaths(spans, total) {
-  const paths = new Map(Object.keys(STATUSES).reverse().map((status) => [status, new Set()]));
+  const paths = new Map(
+    Object.keys(STATUSES)
+      .reverse()
+      .map((status) => [status, new Set()]),
+  );
   for (const { test, start, seconds, lane } of spans) {
     const left = Math.min(Math.round((start / total) * TIME_STEPS), TIME_STEPS - 1);
     const width = Math.max(1, Math.round((seconds / total) * TIME_STEPS) - 1);
@@ -105,7 +110,9 @@ function bandView([suite, spans], total, readout) {
 }
 
 function timeAxis(total) {
-  const steps = [0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600];
+  const steps = [
+    0.001, 0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600,
+  ];
   const step = steps.find((each) => total / each < 6) ?? total / 4;
   const ticks = [];
   for (let time = 0; time < total * 0.92; time += step) {
@@ -130,4 +137,3 @@ function timelineSection() {
   const remark = `${duration(end)} from the first test to the last${pauses}`;
   return section("timeline", "Timeline", remark, div("card padded", views, timeAxis(end), readout));
 }
-
