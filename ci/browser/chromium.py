@@ -4,9 +4,12 @@ import shutil
 
 from playwright.sync_api import Browser, Playwright
 
+# Chromium's own services must not reach out. The tests' server is the only host that it knows.
+ARGUMENTS = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
 
 def launch(playwright: Playwright) -> Browser:
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if path is None:
         raise RuntimeError("there is no chromium on PATH")
-    return playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+    return playwright.chromium.launch(executable_path=path, args=ARGUMENTS)

@@ -46,23 +46,6 @@ def write_run(folder: Path, events: Iterable[Event], day: int = 20, **facts: str
     return folder
 
 
-def many(count: int) -> Iterable[Event]:
-    """Ten suites on eight lanes. One test in a hundred fails, for one of fifty causes."""
-    for number in range(count):
-        cause = "".join(chr(ord("g") + int(digit)) for digit in f"{number // 100 % 50:02}")
-        trace = f'  File "test_ring.py", line {number}, in check\n' * 20
-        failure = failed(f"RuntimeError: cause {cause}", f"{trace}RuntimeError: cause {cause}")
-        yield result(
-            f"test_all_reduce_float32_case_{number:06}",
-            failure if number % 100 == 7 else "passed",
-            suite=f"suite-{number * 10 // count}",
-            classname=f"distributed.test_ring.Ring{number // 200}",
-            seconds=(1 + number * 7919 % 997) / 1000,
-            limit=120.0,
-            started=number // 8 * 1000,
-        )
-
-
 def harness(binary: Path, folder: Path, *arguments: str | Path) -> None:
     done = subprocess.run([binary, *arguments], cwd=folder, capture_output=True, text=True)
     if done.returncode not in (0, 1, 3):
