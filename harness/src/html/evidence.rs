@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use serde::Serialize;
 
+use super::escape::is_hidden;
 use super::logs::{Log, Logs};
 use super::pool::{Place, Pool};
 use crate::model::{Failure, Kind, Outcome, Run, SuiteRun};
@@ -109,7 +110,9 @@ impl<'a> Evidence<'a> {
         if !self.traces.is_full() {
             let lines = first.failure.map(signature::excerpt).unwrap_or_default();
             let lines: Vec<_> = lines.into_iter().map(short_line).collect();
-            shown.command = group.rerun.command().and_then(|text| self.traces.add_whole(&text));
+            // With a character spelled out, it would name another test.
+            let command = group.rerun.command().filter(|text| !text.contains(is_hidden));
+            shown.command = command.and_then(|text| self.traces.add_whole(&text));
             shown.excerpt = self.traces.add(&lines.join("\n"));
         }
         self.groups.push(shown);

@@ -101,7 +101,6 @@ fn open(folder: &Path, name: &str) -> Result<File, &'static str> {
 }
 
 fn read(file: &File, pool: &mut Pool) -> std::io::Result<Place> {
-    let plain = |bytes: &[u8]| NOISE.replace_all(&String::from_utf8_lossy(bytes), "").into_owned();
     let size = file.metadata()?.len();
     if size <= LONGEST as u64 {
         let mut bytes = Vec::new();
@@ -114,4 +113,9 @@ fn read(file: &File, pool: &mut Pool) -> std::io::Result<Place> {
     let tail_start = size - tail.len() as u64;
     file.read_exact_at(&mut tail, tail_start)?;
     Ok(pool.add_ends(&plain(&head), size - LONGEST as u64, &plain(&tail)))
+}
+
+/// Each state of a progress bar gets a line, so that nothing printed is lost.
+fn plain(bytes: &[u8]) -> String {
+    NOISE.replace_all(&String::from_utf8_lossy(bytes), "").replace('\r', "\n")
 }

@@ -43,7 +43,10 @@ impl Pool {
         self.add_ends(&start, (bytes.len() - self.longest) as u64, &end)
     }
 
+    /// The ends were cut by bytes, so each may have the remains of a character at its cut.
     pub fn add_ends(&mut self, head: &str, between: u64, tail: &str) -> Place {
+        let head = head.trim_end_matches(char::REPLACEMENT_CHARACTER);
+        let tail = tail.trim_start_matches(char::REPLACEMENT_CHARACTER);
         self.keep(&format!("{head}\n[... {between} bytes are not in this page ...]\n{tail}"), true)
     }
 

@@ -6,6 +6,7 @@ mod explain;
 mod first_steps;
 mod fork_server;
 mod history;
+mod html;
 mod inputs;
 mod library;
 mod lint;

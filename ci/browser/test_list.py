@@ -1,0 +1,69 @@
+"""Search, filters, orders and pages."""
+
+from playwright.sync_api import expect
+
+
+def names(page):
+    return page.locator(".row .name").all_text_contents()
+
+
+def test_search_finds_each_word_in_any_field(page):
+    for words, found in {
+        "TEST_SLOW": ["test_slow"],
+        "ring::test_hang": ["test_hang"],
+        "port use": ["test_unsteady"],
+        "needs": ["test_eight_gpus"],
+        "float8": ["test_mended", "test_listed"],
+        "more fine_39": ["test_fine_39"],
+        "unit fine_39": [],
+        ".*": [],
+    }.items():
+        page.fill("#search", words)
+        assert names(page) == found, words
+    expect(page.locator("#range")).to_have_text("No test matches")
+
+
+def test_filters_combine_and_clear(page):
+    page.click(".tile.unexpected")
+    expect(page.locator("#range")).to_have_text("1\u20138 of 8")
+    page.click(".chip.flaky")
+    page.get_by_label("Suite", exact=True).select_option(label="unit")
+    page.fill("#search", "n_ste")
+    assert names(page) == []
+    page.fill("#search", "unst")
+    assert names(page) == ["test_unsteady"]
+    expect(page.locator(".chip.unexpected")).to_have_text("Unexpected 0")
+    page.get_by_text("Clear filters").click()
+    expect(page.locator("#range")).to_have_text("1\u201325 of 69")
+
+
+def test_pages_hold_each_test_once_in_the_chosen_order(page):
+    seen = names(page)
+    for _ in range(2):
+        page.get_by_role("button", name="Next").click()
+        seen += names(page)
+    assert (seen[0], seen[-1], len(seen), len(set(seen))) == (
+        "test_late",
+        "test_eight_gpus",
+        69,
+        69,
+    )
+    page.get_by_label("Order").select_option("time")
+    assert names(page)[:3] == ["test_hang", "test_slow", "test_late"]
+
+
+def test_the_address_brings_a_view_back(page):
+    page.keyboard.press("/")
+    page.keyboard.type("late_c")
+    page.click(".row")
+    page.reload()
+    expect(page.locator("dialog h2")).to_have_text("test_late_c")
+    page.keyboard.press("Escape")
+    expect(page.locator("dialog")).to_be_hidden()
+    assert names(page) == ["test_late_c"]
+
+
+def test_a_senseless_address_hides_no_test(visit, full):
+    page = visit(full, "#status=x&suite=9&group=length&sort=__proto__&page=-4&test=1e9")
+    expect(page.locator("#range")).to_have_text("1\u201325 of 69")
+    expect(page.locator("dialog")).to_be_hidden()

@@ -1,0 +1,95 @@
+"""Users' text stays text, and the page asks for nothing."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+from records import failed, harness, point, report, result, write_run
+
+
+@pytest.fixture
+def server():
+    """A local server's address, and the paths that it was asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def marked(where):
+    return f"\"'></script></title></pre><!--<img src=x class=planted>&amp;{{{{data}}}} {where}"
+
+
+def test_markup_stays_text_everywhere(visit, binary, tmp_path):
+    suite = marked("suite")
+    failure = failed(marked("message"), marked("trace"))
+    common = {"suite": suite, "classname": marked("class"), "limit": 5.0, "started": 0}
+    events = [
+        result(marked("name"), failure, log="logs/<img class=planted>", **common),
+        result("test_listed", failure, **common),
+        result("test_skipped", {"skipped": marked("reason")}, **common),
+        {"event": "problem", "text": f"{marked('problem')}\n{marked('detail')}"},
+        *point(marked("series"), 1024, 1.0, "within"),
+    ]
+    facts = {"gpu": marked("fact"), "baseline": marked("library")}
+    run = write_run(tmp_path / "run", events, **facts)
+    (run / "logs").mkdir()
+    (run / "logs/<img class=planted>").write_text(marked("log"))
+    old = write_run(tmp_path / "old", events, 1, **facts)
+    harness(binary, tmp_path, "history", "import", old)
+    entry = {"category": marked("category"), "issue": marked("issue")}
+    known = {"tests": {"test_listed": entry}, "categories": {marked("category"): "a cause"}}
+    (tmp_path / "known_failures.json").write_text(json.dumps(known))
+
+    page = visit(report(binary, tmp_path, run))
+    text = page.text_content("header") + page.text_content("main")
+    for row in page.locator(".row").all():
+        row.click()
+        text += page.text_content("dialog")
+        expect(page.locator("img, .planted, a")).to_have_count(0)
+        page.keyboard.press("Escape")
+    places = "suite class name message trace log reason problem detail series fact library"
+    places += " category issue"
+    assert [where for where in places.split() if marked(where) not in text] == []
+    expect(page.locator("script")).to_have_count(2)
+
+
+ATTEMPTS = """(address) => {
+  window.refused = new Set();
+  addEventListener("securitypolicyviolation", (event) => refused.add(event.effectiveDirective));
+  const add = (tag, fields) => document.body.append(Object.assign(document.createElement(tag), fields));
+  fetch(`${address}/fetch`).catch(() => {});
+  add("img", { src: `${address}/image` });
+  add("style", { textContent: "h1 { display: none }" });
+  try { document.body.innerHTML = "<b>parsed</b>"; } catch {}
+}"""
+
+
+def test_the_policy_refuses_requests_and_foreign_code(context, full, server, tmp_path):
+    address, asked = server
+    # What a fault in escaping would let into the page.
+    foreign = f'<script>window.ran = true</script><script src="{address}/script"></script>'
+    copy = tmp_path / "report.html"
+    copy.write_text(full.read_text().replace("</main>", f"{foreign}</main>"))
+    page = context.new_page()
+    page.goto(copy.as_uri())
+    page.evaluate(ATTEMPTS, address)
+    page.wait_for_function("() => refused.size >= 4")
+    directives = {"connect-src", "img-src", "style-src-elem", "require-trusted-types-for"}
+    assert set(page.evaluate("[...refused]")) >= directives
+    assert page.evaluate("window.ran") is None
+    expect(page.locator("h1")).to_be_visible()
+    assert asked == []
+    # The server can be reached, so it was the policy that kept it unasked.
+    page.goto(f"{address}/control")
+    assert asked[0] == "/control"
+    page.close()
