@@ -1,3 +1,4 @@
+import itertools
 import os
 from pathlib import Path
 
@@ -5,6 +6,8 @@ import chromium
 import pytest
 import sample
 from playwright.sync_api import sync_playwright
+
+VISITS = itertools.count()
 
 
 @pytest.fixture(scope="session")
@@ -19,26 +22,33 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def context(browser):
+def tab(browser):
     """Shared, since a new one costs more than most tests. The page stores nothing."""
-    return browser.new_context()
+    return browser.new_page()
 
 
 @pytest.fixture
-def visit(context):
+def visit(tab):
     """Opens a page. Afterwards, none may have complained or asked for anything but itself."""
-    page, own, trouble = context.new_page(), set(), []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("request", lambda it: it.url.partition("#")[0] in own or trouble.append(it.url))
+    own, trouble = set(), []
+    listeners = {
+        "console": lambda message: trouble.append(message.text),
+        "pageerror": lambda error: trouble.append(error),
+        "request": lambda it: it.url.startswith(tuple(own)) or trouble.append(it.url),
+    }
 
     def visit(path, fragment=""):
         own.add(path.as_uri())
-        page.goto(path.as_uri() + fragment)
-        return page
+        # With a new query it loads anew, and does not only follow the fragment.
+        tab.goto(f"{path.as_uri()}?{next(VISITS)}{fragment}")
+        return tab
 
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield visit
-    page.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert trouble == []
 
 

@@ -66,7 +66,8 @@ def test_markup_stays_text_everywhere(visit, binary, tmp_path):
 ATTEMPTS = """(address) => {
   window.refused = new Set();
   addEventListener("securitypolicyviolation", (event) => refused.add(event.effectiveDirective));
-  const add = (tag, fields) => document.body.append(Object.assign(document.createElement(tag), fields));
+  const add = (tag, fields) =>
+    document.body.append(Object.assign(document.createElement(tag), fields));
   fetch(`${address}/fetch`).catch(() => {});
   add("img", { src: `${address}/image` });
   add("style", { textContent: "h1 { display: none }" });
@@ -74,13 +75,13 @@ ATTEMPTS = """(address) => {
 }"""
 
 
-def test_the_policy_refuses_requests_and_foreign_code(context, full, server, tmp_path):
+def test_the_policy_refuses_requests_and_foreign_code(browser, full, server, tmp_path):
     address, asked = server
     # What a fault in escaping would let into the page.
     foreign = f'<script>window.ran = true</script><script src="{address}/script"></script>'
     copy = tmp_path / "report.html"
     copy.write_text(full.read_text().replace("</main>", f"{foreign}</main>"))
-    page = context.new_page()
+    page = browser.new_page()
     page.goto(copy.as_uri())
     page.evaluate(ATTEMPTS, address)
     page.wait_for_function("() => refused.size >= 4")

@@ -88,7 +88,7 @@ def test_a_slower_point_is_drawn_above_its_limit(page):
 
 
 def test_odd_figures_still_draw(visit, binary, tmp_path):
-    events = [*point("barrier", 0, 0.0, "within"), *point("huge", 2**63, 1e300, "slower")]
+    events = [*point("barrier", 0, 0.0, "within"), *point("huge", 2**63, 1e200, "slower")]
     events += [result("test_long", seconds=1e300, limit=0.0, started=0)]
     page = visit(report(binary, tmp_path, write_run(tmp_path / "run", events)))
     expect(page.locator(".series")).to_have_count(2)

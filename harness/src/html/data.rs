@@ -29,7 +29,14 @@ pub struct Data<'a> {
 
 /// By label. Shards and repeated runs of a suite are one, with the facts that they share.
 #[derive(Default, Serialize)]
-struct Suites(#[serde(serialize_with = "as_pairs")] IndexMap<String, Facts>);
+struct Suites(#[serde(serialize_with = "as_pairs")] IndexMap<String, Suite>);
+
+#[derive(Serialize)]
+struct Suite {
+    facts: Facts,
+    /// Its tests may all have passed, and it must still not look passed.
+    lacks_proof: bool,
+}
 
 /// In columns, which are smaller and quicker to parse than an object for each test.
 #[derive(Default, Serialize)]
@@ -55,6 +62,7 @@ impl<'a> Data<'a> {
     pub fn of(judgement: &'a Judgement, runs: &'a [Run], history: Option<&History>) -> Self {
         let mut suites = Suites::default();
         runs.iter().flat_map(|run| &run.suites).for_each(|suite| suites.add(suite));
+        judgement.gaps.iter().for_each(|gap| suites.note_gap(gap));
         let evidence = Evidence::of(judgement, runs);
         let mut omissions: Vec<_> = evidence.omissions().collect();
         // The history has no say in a verdict, so trouble with it must not cost the page.
@@ -85,8 +93,18 @@ fn label(suite: &SuiteRun) -> String {
 
 impl Suites {
     fn add(&mut self, suite: &SuiteRun) {
-        let facts = self.0.entry(label(suite)).or_insert_with(|| suite.facts.clone());
+        let new = || Suite { facts: suite.facts.clone(), lacks_proof: false };
+        let facts = &mut self.0.entry(label(suite)).or_insert_with(new).facts;
         facts.retain(|name, value| suite.facts.get(name) == Some(value));
+    }
+
+    /// A suite's gap starts with its label, which may itself hold a colon.
+    fn note_gap(&mut self, gap: &str) {
+        for (end, _) in gap.lines().next().unwrap_or_default().match_indices(": ") {
+            if let Some(suite) = self.0.get_mut(&gap[..end]) {
+                suite.lacks_proof = true;
+            }
+        }
     }
 }
 
@@ -120,7 +138,7 @@ impl<'a> Tests<'a> {
 }
 
 /// JavaScript would reorder an object's keys that look like numbers.
-fn as_pairs<S: serde::Serializer>(map: &IndexMap<String, Facts>, to: S) -> Result<S::Ok, S::Error> {
+fn as_pairs<S: serde::Serializer>(map: &IndexMap<String, Suite>, to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(map)
 }
 

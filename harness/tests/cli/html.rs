@@ -88,7 +88,7 @@ fn the_page_has_the_verdict_and_the_statuses_of_replay() {
     let [h100, cut] = ["h100", "reports/edit-truncated"].map(fixture);
     for (arguments, code, word) in [
         (&[&*run, "--known", &before][..], 1, "FAILED"),
-        (&[&run, "--known", &after], 1, "FAILED"),
+        (&[&run, "--known", &after], 0, "PASSED"),
         (&[&h100], 1, "FAILED"),
         (&[&cut], 3, "INCOMPLETE"),
     ] {

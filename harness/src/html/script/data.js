@@ -51,7 +51,7 @@ function tally(tests) {
     .filter(([, count]) => count > 0);
 }
 
-const suites = data.suites.map(([label, facts], place) => ({ label, facts, place, tests: [] }));
+const suites = data.suites.map(([label, suite], place) => ({ ...suite, label, place, tests: [] }));
 const suiteOf = (test) => suites[columns.suite[test]];
 for (const test of allTests) suiteOf(test).tests.push(test);
 

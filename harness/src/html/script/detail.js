@@ -13,13 +13,20 @@ function failureView([kind, messagePlace, tracePlace]) {
   ];
 }
 
+/** Starts at its end, where the cause mostly is. It has no height until it is shown. */
+function logBlock(text) {
+  const block = fill(textBlock(text), { class: "log" }, []);
+  requestAnimationFrame(() => (block.scrollTop = block.scrollHeight));
+  return block;
+}
+
 function logView(test) {
   const [name, { log }] = [columns.log[test], aboutOf(test)];
   if (!name) return null;
   const place = quiet(html("code", {}, name));
   if (!log) return [place, quiet("The page holds only the logs of tests that failed.")];
   if (log.absent) return [place, quiet(`Not in this page: ${log.absent}.`)];
-  return [place, log.text === null ? quiet(NO_ROOM) : textBlock(data.logs[log.text])];
+  return [place, log.text === null ? quiet(NO_ROOM) : logBlock(data.logs[log.text])];
 }
 
 function figuresOf(test) {
@@ -55,17 +62,20 @@ function detailView(test, close) {
     remarks.map((place) => html("p", { class: "remark" }, data.messages[place] ?? NO_ROOM)),
     historyChart(test),
     failures.map(failureView),
-    further && quiet(`${counted(further, "further failure")} of this test are not in this page.`),
+    further && quiet(`Not in this page: ${counted(further, "further failure")} of this test.`),
     log && [html("h3", {}, "Log"), log],
   );
 }
 
 function detailDialog() {
+  let isOutside = false;
   const dialog = html("dialog", {
     "aria-labelledby": "detail-name",
     // The event comes late, when another test may be open already.
     onclose: () => dialog.open || setState({ test: "" }),
-    onclick: (event) => event.target === dialog && close(),
+    // Only a click that began on the backdrop: a selection may end there.
+    onpointerdown: (event) => (isOutside = event.target === dialog),
+    onclick: (event) => isOutside && event.target === dialog && close(),
   });
   const close = () => setState({ test: "" });
   watch(["test"], () => {

@@ -31,7 +31,7 @@ function runFacts() {
   );
 }
 
-function suiteView({ label, facts, place, tests }) {
+function suiteView({ label, facts, lacks_proof, place, tests }) {
   const counts = tally(tests);
   const seconds = tests.reduce((sum, test) => sum + secondsOf(test), 0);
   const count = ([status, count]) => span("count", statusIcon(status), number(count));
@@ -40,7 +40,7 @@ function suiteView({ label, facts, place, tests }) {
       span(
         "suite-top",
         html("b", {}, label),
-        span("counts", counts.map(count), !tests.length && "no tests"),
+        span("counts", lacks_proof && span("count", icon("not_run"), "No proof"), counts.map(count), !tests.length && "no tests of its own"),
       ),
       proportions(counts),
     ],
@@ -50,7 +50,7 @@ function suiteView({ label, facts, place, tests }) {
         button("plain", () => listOnly({ suite: place }), `List ${counted(tests.length, "test")}`),
     ],
   );
-  view.className = "suite";
+  view.className = lacks_proof ? "suite unproven" : "suite";
   return view;
 }
 
