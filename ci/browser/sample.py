@@ -14,7 +14,7 @@ def tests() -> list[Event]:
         result("test_late", LATE, log="logs/unit/late.log", seconds=4.0),
         *(result(f"test_late_{letter}", LATE) for letter in "abcde"),
         result("test_hang", failed("no end", kind="timeout"), seconds=10.0),
-        result("test_listed", failed("no such type")),
+        result("test_listed", failed("rank 0 exited", "Traceback:\nTypeError: no such type")),
         result("test_mended"),
         result("test_unsteady", failed("port in use", how="flaky")),
         result("test_eight_gpus", {"skipped": "needs eight"}),

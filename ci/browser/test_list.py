@@ -23,12 +23,17 @@ def test_search_finds_each_word_in_any_field(page):
     expect(page.locator("#range")).to_have_text("No test matches")
 
 
+def test_a_known_failure_is_found_and_shown_by_its_cause(page):
+    page.fill("#search", "TypeError")
+    expect(page.locator(".reason")).to_contain_text(["TypeError: no such type"])
+
+
 def test_filters_combine_and_clear(page):
     page.click(".tile.unexpected")
     expect(page.locator("#range")).to_have_text("1\u20138 of 8")
     page.click(".chip.flaky")
     page.get_by_label("Suite", exact=True).select_option(label="unit")
-    page.fill("#search", "n_ste")
+    page.fill("#search", "mended")
     assert names(page) == []
     page.fill("#search", "unst")
     assert names(page) == ["test_unsteady"]

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 from records import failed, point, report, result, write_run
 
-REPORTS = Path(__file__).parents[2] / "fixtures/reports"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def test_the_verdict_and_the_first_failure_are_on_the_first_screen(page):
@@ -15,6 +15,15 @@ def test_the_verdict_and_the_first_failure_are_on_the_first_screen(page):
     expect(page.locator(".signature").first).to_be_in_viewport()
     counts = ["8Unexpected", "1Not run", "1Flaky", "1Now passing", "1Known", "56Passed", "1Skipped"]
     expect(page.locator(".tile")).to_have_text(counts)
+
+
+def test_many_notes_fold_and_leave_the_failure_in_view(visit, binary, tmp_path):
+    case = FIXTURES / "torch-rename"
+    lists = ["--known", case / "before.json", "--against", case / "after.json"]
+    page = visit(report(binary, tmp_path, case / "run.xml", *lists))
+    expect(page.locator(".signature")).to_be_in_viewport()
+    page.locator("#notes summary", has_text="Now passing (3)").click()
+    expect(page.get_by_role("heading", name="Now passing (3)")).to_be_visible()
 
 
 def test_the_verdict_and_the_failures_need_no_script(browser, full):
@@ -97,10 +106,11 @@ def test_odd_figures_still_draw(visit, binary, tmp_path):
 
 def test_a_suite_without_proof_does_not_look_passed(visit, binary, tmp_path):
     problem = {"event": "problem", "suite": "unit", "text": "the runner died"}
-    run = write_run(tmp_path / "run", [result("a"), result("b", suite="more"), problem])
+    run = write_run(tmp_path / "run", [result("b", suite="more"), result("a"), problem])
     page = visit(report(binary, tmp_path, run))
     expect(page.locator("h1")).to_have_text("INCOMPLETE")
     expect(page.locator("#notes")).to_contain_text("unit: the runner died")
+    expect(page.locator(".suite b")).to_have_text(["unit", "more"])
     expect(page.locator(".suite", has_text="No proof").locator("b")).to_have_text("unit")
 
 
@@ -116,7 +126,7 @@ def test_many_groups_come_in_steps(visit, binary, tmp_path):
     ("case", "verdict"), [("pytest-no-tests", "INCOMPLETE"), ("pytest-odd-names", "FAILED")]
 )
 def test_a_raw_report_has_no_empty_sections(visit, binary, tmp_path, case, verdict):
-    page = visit(report(binary, tmp_path, REPORTS / case))
+    page = visit(report(binary, tmp_path, FIXTURES / "reports" / case))
     expect(page.locator("h1")).to_have_text(verdict)
     expect(page.locator("#plain, #timeline, #headroom, #benchmarks, #omissions")).to_have_count(0)
 

@@ -11,7 +11,7 @@ use super::logs::{Log, Logs};
 use super::pool::{Place, Pool};
 use crate::model::{Failure, Kind, Outcome, Run, SuiteRun};
 use crate::render::page::short_line;
-use crate::signature;
+use crate::signature::{self, Signature};
 use crate::text::shortened;
 use crate::triage::{Group, JudgedTest, Judgement, Status};
 
@@ -48,6 +48,9 @@ struct About<'a> {
     failures: Vec<(Kind, Place, Place)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     further: Option<usize>,
+    /// Of a failure that is in no group, since a message often names no cause. In `messages`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    signature: Place,
     /// Why it did not run, or why its entries do not excuse it. In `messages`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     remarks: Vec<Place>,
@@ -128,6 +131,9 @@ impl<'a> Evidence<'a> {
             about.failures =
                 std::iter::once(decisive).chain(others).take(MOST_FAILURES).map(add).collect();
             about.further = Some(all.parts().count() - about.failures.len()).filter(|n| *n > 0);
+            if test.status != Status::Unexpected && !self.messages.is_full() {
+                about.signature = self.messages.add(&Signature::of(test.id, decisive).text);
+            }
         }
         let remarks = why_not_run(test).into_iter().chain(test.objections().iter().cloned());
         about.remarks = remarks.map(|remark| self.messages.add(&remark)).collect();

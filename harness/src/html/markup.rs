@@ -7,7 +7,8 @@ use crate::render::page::{Block, Item, Page, short_line, test_name, verdict_word
 use crate::text::{counted, shortened};
 use crate::triage::{Group, Judgement, Verdict};
 
-/// Further items are folded away, so that the failures stay near the top.
+/// Further blocks and items are folded away, so that the failures stay near the top.
+const BLOCKS_OPEN: usize = 2;
 const ITEMS_OPEN: usize = 4;
 const MOST_ITEMS: usize = 500;
 const LONGEST_LINE: usize = 2000;
@@ -20,12 +21,30 @@ pub fn headline(out: &mut impl Write, verdict: Verdict, summary: &str) -> Result
     write!(out, r#"<h1>{word}</h1><p id="summary">{}</p>"#, Text(tally))
 }
 
-pub fn notes(out: &mut impl Write, page: &Page) -> Result<()> {
+pub fn notes(out: &mut impl Write, page: &Page, has_failures: bool) -> Result<()> {
     let mut blocks: Vec<_> = page.blocks.iter().collect();
     if !page.is_in_order {
         blocks.reverse();
     }
-    blocks.into_iter().try_for_each(|each| block(out, each))
+    // Folding a single block would save little.
+    let folds = has_failures && blocks.len() > BLOCKS_OPEN + 1;
+    let (open, folded) = blocks.split_at(if folds { BLOCKS_OPEN } else { blocks.len() });
+    open.iter().try_for_each(|each| block(out, each))?;
+    if folds {
+        let titles: Vec<_> = folded.iter().map(|each| title(each)).collect();
+        write!(out, "<details><summary>{}</summary>", Text(&titles.join(" \u{b7} ")))?;
+        folded.iter().try_for_each(|each| block(out, each))?;
+        write!(out, "</details>")?;
+    }
+    Ok(())
+}
+
+fn title(block: &Block) -> &str {
+    match block {
+        Block::List { title, .. } => title,
+        Block::Table { .. } => "A table",
+        Block::Diff(_) => "A diff",
+    }
 }
 
 /// The script puts its own section in this one's place.

@@ -71,7 +71,7 @@ fn fill(out: &mut impl Write, judgement: &Judgement, data: &Data) -> std::io::Re
             "style" => out.write_all(STYLE.as_bytes()),
             "verdict" => write!(out, "{}", words(judgement.verdict)),
             "headline" => markup::headline(out, judgement.verdict, &notes.summary),
-            "notes" => markup::notes(out, &notes),
+            "notes" => markup::notes(out, &notes, !judgement.groups.is_empty()),
             "failures" => markup::failures(out, judgement),
             "data" => escape::json(out, data),
             "script" => out.write_all(SCRIPT.as_bytes()),

@@ -36,10 +36,12 @@ function shareOfLimit(test) {
   return limit > 0 && hasRun(test) ? secondsOf(test) / limit : null;
 }
 
-/** Why it failed or did not run. */
-function messageOf(test) {
-  const { failures, remarks } = aboutOf(test);
-  return data.messages[failures?.[0][1]] || data.messages[remarks?.[0]] || "";
+/** Why it failed or did not run, in a line. */
+function reasonOf(test) {
+  const { signature, failures, remarks } = aboutOf(test);
+  const own = [signature, failures?.[0][1], remarks?.[0]].map((place) => data.messages[place]);
+  const text = data.groups[groupPlaces.get(test)]?.signature || own.find(Boolean) || "";
+  return text.trim().split("\n")[0];
 }
 
 /** Pairs of a status and its count, without the zeros. */

@@ -17,6 +17,7 @@ function groupView({ kind, signature, tests, excerpt: excerptPlace, command }, p
   const first = tests[0];
   const labels = [...new Set(tests.map((test) => suiteOf(test).label))];
   const where = labels.length > 3 ? counted(labels.length, "suite") : labels.join(", ");
+  const who = tests.length === 1 ? nameOf(first) : counted(tests.length, "test");
   const body = () => {
     const excerpt = data.traces[excerptPlace];
     const { remarks = [] } = aboutOf(first);
@@ -36,7 +37,7 @@ function groupView({ kind, signature, tests, excerpt: excerptPlace, command }, p
     span(
       "group-title",
       span("signature", signature || "The runner gave no reason"),
-      span("quiet", `${words(kind)} · ${counted(tests.length, "test")} in ${where}`),
+      span("quiet", `${words(kind)} · ${who} in ${where}`),
     ),
   ];
   const view =

@@ -53,8 +53,6 @@ function statusChip(status) {
 
 function rowView(test) {
   const where = [suites.length > 1 && suiteOf(test).label, classOf(test)].filter(Boolean);
-  const reason =
-    data.groups[groupPlaces.get(test)]?.signature || messageOf(test).trim().split("\n")[0];
   const category = aboutOf(test).entry?.category;
   return html(
     "li",
@@ -64,7 +62,7 @@ function rowView(test) {
       test,
       badge(statusOf(test)),
       span("row-text", span("name", nameOf(test)), span("quiet", where.join(" · "))),
-      span("reason quiet", category && span("tag", category), reason.slice(0, 300)),
+      span("reason quiet", category && span("tag", category), reasonOf(test).slice(0, 300)),
       data.history && span("row-history", historyStrip(test)),
       span("time quiet", duration(secondsOf(test))),
     ),
@@ -119,8 +117,7 @@ function testsSection() {
     ),
     div("pager", range, previous, next),
   );
-  const remark =
-    data.history &&
-    `With up to ${counted(data.history.depth, "earlier run")} of each, oldest first`;
+  const depth = Math.min(data.history?.depth ?? 0, RUNS_IN_A_ROW);
+  const remark = depth > 0 && `With up to ${counted(depth, "earlier run")} of each, oldest first`;
   return section("tests", "Tests", remark, div("card", searchControls(), bar, rows));
 }

@@ -40,7 +40,12 @@ function suiteView({ label, facts, lacks_proof, place, tests }) {
       span(
         "suite-top",
         html("b", {}, label),
-        span("counts", lacks_proof && span("count", icon("not_run"), "No proof"), counts.map(count), !tests.length && "no tests of its own"),
+        span(
+          "counts",
+          lacks_proof && span("count", icon("not_run"), "No proof"),
+          counts.map(count),
+          !tests.length && "no tests of its own",
+        ),
       ),
       proportions(counts),
     ],
@@ -57,7 +62,10 @@ function suiteView({ label, facts, lacks_proof, place, tests }) {
 function suitesSection() {
   if (suites.length === 0) return null;
   const remark = `${counted(allTests.length, "test")} in ${counted(suites.length, "suite")}`;
-  return section("suites", "Suites", remark, inSteps("card suites", suites, 24, suiteView));
+  const hasFailed = new Set([...groupPlaces.keys()].map(suiteOf));
+  const trouble = (suite) => 2 * hasFailed.has(suite) + suite.lacks_proof;
+  const worstFirst = suites.slice().sort((a, b) => trouble(b) - trouble(a));
+  return section("suites", "Suites", remark, inSteps("card suites", worstFirst, 24, suiteView));
 }
 
 function omissionsSection() {

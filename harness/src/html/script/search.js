@@ -44,7 +44,8 @@ function finder(term) {
   const [inSuite, inMessage, inSignature] = ["suites", "messages", "signatures"].map((name) =>
     lowered[name].map((text) => text.includes(term)),
   );
-  const isInAbout = (test, { failures, remarks, entry }) =>
+  const isInAbout = (test, { signature, failures, remarks, entry }) =>
+    inMessage[signature] ||
     failures?.some(([, message]) => inMessage[message]) ||
     remarks?.some((remark) => inMessage[remark]) ||
     entry?.category.toLowerCase().includes(term) ||
