@@ -46,10 +46,15 @@ def results(failing_every: int, causes: int) -> Iterable[Event]:
 
 
 def use(browser: Browser, path: Path) -> list[float]:
-    """Milliseconds to load, to search for the first time, to search again and to sort."""
+    """Milliseconds to load, of the CPU for that, to search, to search again and to sort."""
     page = browser.new_page()
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
     page.goto(path.as_uri())
     times = [page.evaluate(LOAD)]
+    # The main thread's own time depends less on what else the machine does.
+    metrics = tools.send("Performance.getMetrics")["metrics"]
+    times += [1000 * metric["value"] for metric in metrics if metric["name"] == "ThreadTime"]
     search, count = page.locator("#search"), page.locator("#range")
     search.scroll_into_view_if_needed()
     for words, found in [("case_0421", "of 100"), ("ring float32", f"of {TESTS:,}")]:
@@ -78,9 +83,9 @@ def row(binary: Path, browser: Browser, events: Iterable[Event], earlier: int) -
 def main(binary: Path) -> None:
     with sync_playwright() as playwright:
         browser = chromium.launch(playwright)
-        print(f"{TESTS:,} tests, Chromium {browser.version}, the median of {REPEATS} loads\n")
-        print("| Run | MB | Write, s | Load, ms | First search, ms | Next search, ms | Sort, ms |")
-        print("|---|--:|--:|--:|--:|--:|--:|")
+        print(f"{TESTS:,} tests, Chromium {browser.version}, medians of {REPEATS}, in ms\n")
+        print("| Run | MB | Write, s | Load | Its CPU | First search | Next search | Sort |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")
         for title, events, earlier in [
             ("1% fail, of 50 causes", results(100, 50), 0),
             (f"The same, with {EARLIER_RUNS} earlier runs", results(100, 50), EARLIER_RUNS),

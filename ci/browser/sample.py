@@ -6,6 +6,10 @@ from pathlib import Path
 from records import Event, failed, harness, point, report, result, write_run
 
 LATE = failed("RuntimeError: rank 3 is late", "in wait\nRuntimeError: rank 3 is late")
+WRAPPED = failed(
+    "RuntimeError: Process 0 exited with error code 10 and exception:",
+    'Traceback (most recent call last):\n  File "ring.py", line 1\nTypeError: no such type',
+)
 
 
 def tests() -> list[Event]:
@@ -14,7 +18,7 @@ def tests() -> list[Event]:
         result("test_late", LATE, log="logs/unit/late.log", seconds=4.0),
         *(result(f"test_late_{letter}", LATE) for letter in "abcde"),
         result("test_hang", failed("no end", kind="timeout"), seconds=10.0),
-        result("test_listed", failed("rank 0 exited", "Traceback:\nTypeError: no such type")),
+        result("test_listed", WRAPPED),
         result("test_mended"),
         result("test_unsteady", failed("port in use", how="flaky")),
         result("test_eight_gpus", {"skipped": "needs eight"}),

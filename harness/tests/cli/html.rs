@@ -85,12 +85,12 @@ fn failure(name: &str, message: &str, log: &str) -> Value {
 #[test]
 fn the_page_has_the_verdict_and_the_statuses_of_replay() {
     let (project, [run, before, after]) = (Project::new(), torch_rename());
-    let [h100, cut] = ["h100", "reports/edit-truncated"].map(fixture);
+    let [h100, empty] = ["h100", "reports/pytest-no-tests"].map(fixture);
     for (arguments, code, word) in [
         (&[&*run, "--known", &before][..], 1, "FAILED"),
         (&[&run, "--known", &after], 0, "PASSED"),
         (&[&h100], 1, "FAILED"),
-        (&[&cut], 3, "INCOMPLETE"),
+        (&[&empty], 3, "INCOMPLETE"),
     ] {
         let page = Page::of(&project, arguments, code);
         page.says(&format!("<h1>{word}</h1>"));

@@ -4,8 +4,12 @@
 const TIME_STEPS = 1200;
 const MOST_LANES = 32;
 const MOST_PINS = 30;
+/** In pixels. Lanes get thinner as the bands use up their joint height. */
+const HEIGHTS = { lane: 18, pin: 16, band: 160, all: 480 };
 /** In seconds. A longer pause, as before a resumed run, is shortened to this. */
 const LONGEST_PAUSE = 120;
+
+const middleOf = ({ start, seconds }) => start + seconds / 2;
 
 /** In order of their start. Tests that one command ran have no limit, and share a bar. */
 function timeSpans() {
@@ -71,8 +75,25 @@ function spanInWords({ test, seconds, count }) {
   return `${name}: ${STATUSES[statusOf(test)].label.toLowerCase()}, ${duration(seconds)}`;
 }
 
-function bandView([suite, spans], total, readout) {
+/** The failures that get an icon: the most urgent, and none that would cover another. */
+function pinnedSpans(spans, total, laneHeight) {
+  const pinned = [];
+  const covers = (a, b) =>
+    Math.abs(middleOf(a) - middleOf(b)) * TIME_STEPS < HEIGHTS.pin * total &&
+    Math.abs(a.lane - b.lane) * laneHeight < HEIGHTS.pin;
+  for (const status of ["unexpected", "flaky", "known"]) {
+    for (const each of spans) {
+      if (pinned.length === MOST_PINS) return pinned;
+      if (statusOf(each.test) !== status) continue;
+      if (!pinned.some((other) => covers(each, other))) pinned.push(each);
+    }
+  }
+  return pinned;
+}
+
+function bandView([suite, spans], total, room, readout) {
   const lanes = packLanes(spans);
+  const height = Math.min(lanes * HEIGHTS.lane, room);
   const spanAt = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
     const time = ((event.clientX - box.left) / box.width) * total;
@@ -88,7 +109,7 @@ function bandView([suite, spans], total, readout) {
       preserveAspectRatio: "none",
       role: "img",
       "aria-label": `${suite.label}: up to ${lanes} at once`,
-      style: { height: `${Math.min(lanes * 18, 160)}px` },
+      style: { height: `${height}px` },
       onpointermove: (event) => {
         const found = spanAt(event);
         if (found) readout.textContent = spanInWords(found);
@@ -98,15 +119,15 @@ function bandView([suite, spans], total, readout) {
     barPaths(spans, total),
   );
   const pin = (each) => {
-    const middle = each.start + each.seconds / 2;
-    const style = { left: cssShare(middle / total), top: cssShare((each.lane + 0.5) / lanes) };
+    const style = {
+      left: cssShare(middleOf(each) / total),
+      top: cssShare((each.lane + 0.5) / lanes),
+    };
     const attributes = { style, "aria-label": spanInWords(each), title: spanInWords(each) };
     return fill(testButton("pin", each.test, icon(statusOf(each.test))), attributes, []);
   };
-  const pinned = ["unexpected", "flaky", "known"]
-    .flatMap((status) => spans.filter((each) => statusOf(each.test) === status))
-    .slice(0, MOST_PINS);
-  return div("band", span("name", suite.label), div("track", bars, pinned.reverse().map(pin)));
+  const pinned = pinnedSpans(spans, total, height / lanes);
+  return div("band", span("name", suite.label), div("track", bars, pinned.map(pin)));
 }
 
 function timeAxis(total) {
@@ -133,7 +154,8 @@ function timelineSection() {
   }
   const readout = html("p", { class: "readout quiet" }, "Point at a bar for its test.");
   const pauses = removed > 0 ? `, without ${duration(removed)} of pauses` : "";
-  const views = inSteps("bands", [...bands], 24, (band) => bandView(band, end, readout));
+  const room = Math.min(Math.max(HEIGHTS.all / bands.size, 2 * HEIGHTS.lane), HEIGHTS.band);
+  const views = inSteps("bands", [...bands], 24, (band) => bandView(band, end, room, readout));
   const remark = `${duration(end)} from the first test to the last${pauses}`;
   return section("timeline", "Timeline", remark, div("card padded", views, timeAxis(end), readout));
 }
