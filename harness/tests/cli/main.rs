@@ -7,6 +7,7 @@ mod first_steps;
 mod fork_server;
 mod gate;
 mod history;
+mod html;
 mod inputs;
 mod library;
 mod lint;
