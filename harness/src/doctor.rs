@@ -174,7 +174,7 @@ fn release(
     let (runner, least) = match suite.kind {
         Runner::Pytest => ("pytest", "7.0"),
         Runner::Ctest => ("CTest", "3.21"),
-        Runner::Cargo | Runner::Gtest | Runner::Command => return None,
+        Runner::Cargo | Runner::Gtest | Runner::Command | Runner::Perf => return None,
     };
     let words = [suite.runner_command(), vec!["--version".into()]].concat();
     let said = output(&words, environment)

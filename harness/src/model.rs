@@ -25,6 +25,7 @@ pub const VARIANT: &str = "variant";
 /// Further facts that the harness both writes and reads.
 pub const VIRTUAL_GPUS: &str = "virtual_gpus";
 pub const LIBRARY_FILE: &str = "library_file";
+pub const BASELINE_FILE: &str = "baseline_file";
 pub const SOURCE_COMMIT: &str = "source_commit";
 pub const SOURCE_FOLDER: &str = "source_folder";
 
@@ -328,6 +329,7 @@ impl SuiteRun {
         options.chunks_exact(2).map(|pair| (&*pair[0], &*pair[1])).filter(move |(name, _)| {
             match *name {
                 "--library" => has(LIBRARY_FILE),
+                "--baseline" => has(BASELINE_FILE),
                 "--source" => has(SOURCE_COMMIT) || has(SOURCE_FOLDER),
                 _ => true,
             }

@@ -107,7 +107,7 @@ pub fn advise(history: &History, config: Option<&Config>, options: &Options) -> 
         config
             .iter()
             .flat_map(|config| &config.suites)
-            .any(|suite| suite.name() == name && suite.kind == Runner::Command)
+            .any(|suite| suite.name() == name && suite.kind.runs_whole())
     };
     let mut suites: BTreeMap<_, BTreeMap<u32, Sample>> = BTreeMap::new();
     for visit in history.visits()?.iter().rev().filter(|visit| is_wanted(visit)) {

@@ -22,6 +22,12 @@ pub struct ConfigPlace {
     loaded: OnceLock<Result<Config>>,
 }
 
+impl From<PathBuf> for ConfigPlace {
+    fn from(file: PathBuf) -> Self {
+        Self { config: Some(file), loaded: OnceLock::new() }
+    }
+}
+
 impl ConfigPlace {
     pub fn default_to(&mut self, path: &Path) {
         self.config.get_or_insert_with(|| path.to_owned());

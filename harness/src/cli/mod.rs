@@ -7,6 +7,7 @@ mod lists;
 mod merge;
 mod output;
 mod past;
+mod perf;
 mod project;
 mod reports;
 mod run;
@@ -49,6 +50,8 @@ enum Command {
     Replay(judge::Replay),
     /// Like replay, and write an HTML page
     Report(judge::Report),
+    /// Compare a benchmark's times on a baseline and on candidate libraries
+    Perf(Box<perf::PerfCommand>),
     /// Turn an event or a /bot comment into a matrix of jobs
     Plan(gate::PlanCommand),
     /// Join the runs of the stages into one verdict
@@ -99,6 +102,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Run(command) => command.execute(),
         Command::Replay(command) => command.execute(),
         Command::Report(command) => command.execute(),
+        Command::Perf(command) => command.execute(),
         Command::Plan(command) => command.execute(),
         Command::Gate(command) => command.execute(),
         Command::Lint(command) => command.execute(),

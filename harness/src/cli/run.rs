@@ -46,6 +46,16 @@ fn stopped(stop: Stop) -> Result<Exit> {
 }
 
 impl RunCommand {
+    pub fn of(
+        selection: Selection,
+        out: Option<PathBuf>,
+        given: GivenFacts,
+        judging: Judging,
+    ) -> Self {
+        let tries = Tries::default();
+        Self { out, resume: None, given, selection, tries, jobs: None, deadline: None, judging }
+    }
+
     pub fn execute(mut self) -> Result<Exit> {
         let resumed = self.resume.as_deref().map(open_to_resume).transpose()?;
         let stored = resumed.as_ref().map(|(.., run)| Request::of(run)).transpose()?;

@@ -1,9 +1,11 @@
 //! `harness.toml`: the suites, and the steps that set them up.
 
+mod perf;
 mod rules;
 mod stage;
 mod suite;
 mod units;
+mod versions;
 
 use std::collections::HashSet;
 use std::num::NonZeroU16;
@@ -17,6 +19,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use perf::{Perf, Tolerance, parse_rounds};
 pub use rules::{LinePattern, LogRules, TestPattern};
 pub use stage::{GateRules, Moment, Stage};
 pub use suite::{FactSource, Hardware, Runner, Source, Suite, Variant};

@@ -9,8 +9,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+use super::perf::Perf;
 use super::rules::{LogRules, Override, Scope};
 use super::units::{Gpus, Time, Timeout, WrittenGpus, WrittenTimeout};
+use super::versions::{VersionRule, WrittenRule};
 use crate::model::{self, Facts};
 
 #[derive(Deserialize, JsonSchema)]
@@ -31,6 +33,12 @@ pub struct Suite {
     pub source: Option<Source>,
     /// The NCCL or RCCL that its tests must use.
     pub library: Option<String>,
+    /// Versions of the library that it pins or excludes. On others the run is incomplete.
+    #[serde(default, rename = "version")]
+    #[schemars(with = "Vec<WrittenRule>", !default)]
+    pub versions: Vec<VersionRule>,
+    /// For a `perf` suite.
+    pub perf: Option<Perf>,
     /// For pytest: modules to import once, in a process of which those that tests spawn are forks.
     #[serde(default)]
     pub fork_server: Vec<String>,
@@ -44,7 +52,7 @@ pub struct Suite {
     /// Goes before each test or pytest worker, such as `["mpirun", "-n", "8"]`.
     #[serde(default)]
     pub launcher: Vec<String>,
-    /// For each test, or for the whole of a `command` suite. The default is 10 minutes.
+    /// For each test, the whole of a `command` suite, or each start of a benchmark. The default is 10 minutes.
     #[schemars(with = "Option<WrittenTimeout>")]
     pub timeout: Option<Timeout>,
     /// For listing the tests, and for a pytest worker's start.
@@ -98,6 +106,14 @@ pub enum Runner {
     Ctest,
     Gtest,
     Command,
+    Perf,
+}
+
+impl Runner {
+    /// Whether its tests cannot be run one by one.
+    pub fn runs_whole(self) -> bool {
+        matches!(self, Self::Command | Self::Perf)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -149,7 +165,7 @@ impl Suite {
             Runner::Cargo => &["cargo", "test"],
             Runner::Pytest => &["python3", "-m", "pytest"],
             Runner::Ctest => &["ctest"],
-            Runner::Gtest | Runner::Command => &[],
+            Runner::Gtest | Runner::Command | Runner::Perf => &[],
         };
         self.command
             .clone()
@@ -190,7 +206,7 @@ impl Suite {
 
     /// What is wrong with it, apart from its names.
     pub(super) fn fault(&self) -> Option<&'static str> {
-        let is_whole = self.kind == Runner::Command;
+        let is_perf = self.kind == Runner::Perf;
         let names_tests = self.overrides.iter().any(|rule| rule.tests.is_some())
             || self
                 .scope
@@ -210,7 +226,7 @@ impl Suite {
                 "`optional` needs `requires` or `gpus`: only missing hardware can leave a suite out",
             ),
             (
-                self.list.is_some() && !is_whole,
+                self.list.is_some() && self.kind != Runner::Command,
                 "`list` is for a `command` suite; the others list their own tests",
             ),
             (
@@ -224,9 +240,11 @@ impl Suite {
                 "`fork_server` has a name that no module can have",
             ),
             (
-                is_whole && names_tests,
-                "a `command` suite runs whole, so its scopes and overrides cannot name tests",
+                self.kind.runs_whole() && names_tests,
+                "a `command` or `perf` suite runs whole, so its scopes and overrides cannot name tests",
             ),
+            (self.perf.is_some() && !is_perf, "[suite.perf] is for a suite of the kind `perf`"),
+            (is_perf && self.library.is_none(), "a `perf` suite needs a `library` to judge"),
             (
                 values().any(Vec::is_empty),
                 "a name in `matrix` has no values, so the suite would never run",

@@ -1,7 +1,19 @@
 //! Compares a benchmark's times on two libraries. `run` takes the measurements.
 
+mod first_slow;
+mod interval;
+mod output;
+mod samples;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+pub use first_slow::{FirstSlow, first_slow};
+pub use interval::MOST_ROUNDS;
+pub use output::read;
+pub use samples::{FEWEST_ROUNDS, Samples, Times};
+
+use crate::model::{Failure, Kind, Outcome, TestId};
 
 /// What a benchmark times.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -40,7 +52,7 @@ pub struct Comparison {
     pub candidate: f64,
     /// The candidate's time over the baseline's.
     pub ratio: f64,
-    /// The ratio's confidence interval.
+    /// The ratio's confidence interval. `low` is 0 if the rounds are too few for that many points.
     pub low: f64,
     pub high: f64,
     /// The greatest ratio that passes.
@@ -48,4 +60,47 @@ pub struct Comparison {
     /// How often each library was measured.
     pub rounds: usize,
     pub finding: Finding,
+}
+
+impl Point {
+    /// Like `all_reduce.float32.2_ranks::graph_32KiB`.
+    pub fn id(&self) -> TestId {
+        let mode = if self.mode == Mode::Graph { "graph" } else { "eager" };
+        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+        let fits = |(shift, _): &(u32, _)| self.bytes > 0 && self.bytes.trailing_zeros() >= *shift;
+        let (shift, unit) = units.into_iter().find(fits).unwrap_or((0, "B"));
+        TestId::new(&self.series, &format!("{mode}_{}{unit}", self.bytes >> shift))
+    }
+}
+
+/// A ratio of times, like `+12.5%`.
+pub fn change(ratio: f64) -> String {
+    format!("{:+.1}%", (ratio - 1.0) * 100.0)
+}
+
+impl Comparison {
+    pub fn interval(&self) -> String {
+        format!("{} to {}", change(self.low), change(self.high))
+    }
+
+    /// The result of the point's test. `baseline` is that library's name and version.
+    pub fn outcome(&self, baseline: &str) -> Outcome {
+        match self.finding {
+            Finding::Within => Outcome::Passed,
+            Finding::Noisy => Outcome::NotRun,
+            Finding::Slower => {
+                let message =
+                    format!("slower than the baseline by {:.1}%", (self.ratio - 1.0) * 100.0);
+                let text = format!(
+                    "{:.2} us, and {:.2} us on {baseline}; {} in {} rounds, and the limit is {}",
+                    self.candidate,
+                    self.baseline,
+                    self.interval(),
+                    self.rounds,
+                    change(self.limit)
+                );
+                Outcome::Failed(Failure::new(Kind::Failure, message, text))
+            }
+        }
+    }
 }

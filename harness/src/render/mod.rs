@@ -7,6 +7,7 @@ mod history;
 mod listing;
 mod markdown;
 pub mod page;
+mod perf;
 mod plain;
 mod timeouts;
 mod update;

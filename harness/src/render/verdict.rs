@@ -75,6 +75,7 @@ fn page(judgement: &Judgement, has_tests: bool) -> Page {
     let listed =
         |test: &JudgedTest| Some(format!("{} ({})", name(test), test.rule?.entry.category));
     if has_tests {
+        super::perf::add_points(&mut page, judgement);
         page.titled(
             format!(
                 "Known failures, by category (they took {})",
@@ -101,6 +102,7 @@ fn page(judgement: &Judgement, has_tests: bool) -> Page {
     if has_tests {
         failures(&mut page, judgement);
     }
+    super::perf::add_first_slow(&mut page, &judgement.first_slow);
     let renames = judgement.renames.iter().map(|rename| Item {
         details: vec![rename.reason.to_owned()],
         ..format!("{} -> {}", rename.from, rename.to).into()

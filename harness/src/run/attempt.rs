@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use super::library::Library;
 use super::log_checks::LogChecks;
 use super::session::Session;
 use super::settings::Settings;
@@ -41,7 +42,17 @@ impl Attempt<'_> {
     }
 
     pub fn start<W: Watcher>(&self, command: Command, watcher: W) -> Result<Process<W>> {
-        let mut process = self.session.start_test(command, self.gpus, self.new_log(), watcher)?;
+        self.start_on(self.session.library.as_ref(), command, watcher)
+    }
+
+    pub fn start_on<W: Watcher>(
+        &self,
+        library: Option<&Library>,
+        command: Command,
+        watcher: W,
+    ) -> Result<Process<W>> {
+        let mut process =
+            self.session.start_test_on(library, command, self.gpus, self.new_log(), watcher)?;
         if !self.settings.may_leave_processes {
             process.settling = SETTLING;
         }

@@ -7,7 +7,7 @@ use foldhash::HashSet;
 
 use super::adapters::{Listed, Listing};
 use super::request::Selection;
-use crate::config::{Config, TestPattern, USUAL_SCOPE, Variant, names_in};
+use crate::config::{Config, Runner, TestPattern, USUAL_SCOPE, Variant, names_in};
 use crate::error::{At, Error, Result};
 use crate::known::key;
 use crate::model::{Outcome, Run, SuiteRun, TestId};
@@ -78,6 +78,9 @@ impl<'a> Choice<'a> {
                 || earlier_names().any(|name| name.is_none_or(|name| name == suite.name()))
         });
         let mut variants: Vec<_> = suites.iter().flat_map(|suite| suite.variants()).collect();
+        if selection.baseline.is_some() && suites.iter().all(|suite| suite.kind != Runner::Perf) {
+            return Err(Error("--baseline: none of these suites is of the kind `perf`".into()));
+        }
         give_libraries(&mut variants, &selection.libraries)?;
         selection.source.iter().try_for_each(|origin| origin.check_fits(&suites))?;
         choose_variants(&mut variants, &selection.variants)?;

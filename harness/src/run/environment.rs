@@ -44,6 +44,17 @@ impl Environment {
         PLACEHOLDER.replace_all(word, value).into_owned()
     }
 
+    /// The variables have been expanded already, so it is put into them too.
+    pub fn add_late_placeholder(&mut self, name: &str, value: &Path) {
+        self.placeholders.insert(name.to_owned(), value.to_owned());
+        let (mark, value) = (format!("{{{name}}}"), value.to_string_lossy());
+        for variable in self.variables.values_mut() {
+            if let Some(text) = variable.to_str() {
+                *variable = text.replace(&mark, &value).into();
+            }
+        }
+    }
+
     fn variable(&self, name: &str) -> Option<OsString> {
         self.variables.get(name).cloned().or_else(|| std::env::var_os(name))
     }

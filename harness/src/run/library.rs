@@ -64,8 +64,8 @@ pub fn identify(file: &Path) -> std::result::Result<Identity, String> {
 }
 
 impl Library {
-    /// Gives its facts too.
-    pub fn open(session: &Session, path: &Path) -> Result<(Self, Facts)> {
+    /// Gives its facts too. The notes of its uses go to the run's folder `notes`.
+    pub fn open(session: &Session, path: &Path, notes: &str) -> Result<(Self, Facts)> {
         let (context, file) = (session.context, path.canonicalize().at(path)?);
         let mut probe = session.environment.program(Path::new(THIS_PROGRAM));
         probe.arg(COMMAND).arg(&file).current_dir(&context.config.root);
@@ -91,10 +91,14 @@ impl Library {
             (LIBRARY_FILE.into(), file.display().to_string()),
             ("library_sha256".into(), format!("{:x}", hash.finalize())),
         ]);
-        let uses = context.folder.join("libraries").join(session.variant.file_name());
+        let uses = context.folder.join(notes).join(session.variant.file_name());
         std::fs::create_dir_all(&uses).at(&uses)?;
         let preloaded = context.scratch.name_for_loader(&file)?;
         Ok((Self { file, modified, preloaded, uses }, facts))
+    }
+
+    pub fn file(&self) -> &Path {
+        &self.file
     }
 
     pub fn give_to(&self, command: &mut Command) {

@@ -11,7 +11,7 @@ use super::timings::Timings;
 use super::{Context, deal};
 use crate::config::Variant;
 use crate::error::{Error, Result};
-use crate::model::{LIBRARY_FILE, Outcome, Run, SOURCE_FOLDER, SuiteRun, TestId};
+use crate::model::{BASELINE_FILE, LIBRARY_FILE, Outcome, Run, SOURCE_FOLDER, SuiteRun, TestId};
 use crate::past::defining_facts;
 use crate::process::halt;
 use crate::record::Event;
@@ -138,6 +138,8 @@ fn list_all<'a>(context: &'a Context<'a>, variants: &'a [Variant<'a>]) -> Vec<Pa
             let mut session = Session::new(context, variant, environment);
             session.learn_facts()?;
             session.add_facts(facts);
+            let mut rules = variant.suite.versions.iter();
+            rules.try_for_each(|rule| rule.check(&session.identity.facts)).map_err(Error)?;
             Ok(session)
         };
         sessions.extend(prepare().map_err(|error| or_note(variant, error)));
@@ -167,10 +169,9 @@ impl<'a> Part<'a> {
         let mut ids: Vec<_> = listing.tests.iter().flat_map(Listed::ids).collect();
         ids.sort();
         // Machines keep the same files in different places.
-        let facts = session
-            .own_facts
-            .iter()
-            .filter(|(name, _)| ![LIBRARY_FILE, SOURCE_FOLDER].contains(&name.as_str()));
+        let facts = session.own_facts.iter().filter(|(name, _)| {
+            ![LIBRARY_FILE, BASELINE_FILE, SOURCE_FOLDER].contains(&name.as_str())
+        });
         let facts = facts.flat_map(|(name, value)| [&**name, &**value]);
         let names = ids.iter().flat_map(|id| [&*id.classname, &*id.name]);
         let fingerprint =

@@ -63,6 +63,9 @@ pub struct Selection {
     /// Test this libnccl or librccl. With several, each suite runs on each
     #[arg(long = "library", value_name = "PATH")]
     pub libraries: Vec<PathBuf>,
+    /// Compare `perf` suites with this library, in place of their own baseline
+    #[arg(long, value_name = "PATH")]
+    pub baseline: Option<PathBuf>,
     /// Take a suite's tests from this folder or git ref, in place of its `source`
     #[arg(long, value_name = "DIR|[URL#]REF")]
     pub source: Option<Origin>,
@@ -128,11 +131,11 @@ impl Request {
         if let Some(Some(earlier)) = selection.rerun_failed.clone() {
             selection.inherit_surroundings(&crate::report::load(&earlier)?).at(&earlier)?;
         }
-        let Selection { rerun_failed, timings, prebuilt, libraries, .. } = &mut selection;
+        let Selection { rerun_failed, timings, prebuilt, libraries, baseline, .. } = &mut selection;
         for path in rerun_failed.iter_mut().flatten().chain(timings).chain(prebuilt) {
             *path = std::path::absolute(&*path).at(path)?;
         }
-        for library in libraries {
+        for library in libraries.iter_mut().chain(baseline) {
             *library = library.canonicalize().at(library)?;
         }
         let facts = facts.iter().map(|(name, value)| (name.clone(), secrets::hide(value)));
@@ -157,9 +160,10 @@ impl Selection {
         let prebuilt = self.prebuilt.iter().map(|folder| ("--prebuilt", shown(folder)));
         let gpus = self.virtual_gpus.map(|count| ("--virtual-gpus", count.to_string()));
         let libraries = self.libraries.iter().map(|file| ("--library", shown(file)));
+        let baseline = self.baseline.iter().map(|file| ("--baseline", shown(file)));
         let source =
             self.source.iter().map(|origin| ("--source", secrets::hide(&origin.to_string())));
-        prebuilt.chain(gpus).chain(libraries).chain(source).collect()
+        prebuilt.chain(gpus).chain(libraries).chain(baseline).chain(source).collect()
     }
 
     /// A failure that passes on another library, source or GPU has not been mended.
@@ -174,6 +178,7 @@ impl Selection {
         for (name, value) in options {
             match name {
                 "--library" if inherits_libraries => self.libraries.push(value.into()),
+                "--baseline" => drop(self.baseline.get_or_insert(value.into())),
                 "--virtual-gpus" => self.virtual_gpus = self.virtual_gpus.or(value.parse().ok()),
                 "--source" if self.source.is_none() => {
                     self.source =

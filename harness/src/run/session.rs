@@ -27,7 +27,7 @@ pub struct Session<'a> {
     pub own_facts: Facts,
     /// Its name and all its facts, as entries of the list see them.
     pub identity: SuiteRun,
-    library: Option<Library>,
+    pub library: Option<Library>,
     logs: PathBuf,
 }
 
@@ -59,7 +59,7 @@ impl<'a> Session<'a> {
             .as_ref()
             .map(|path| self.context.config.resolve(self.environment.expand(path).as_ref()));
         if let Some(path) = self.variant.library.clone().or(written) {
-            let (library, mut found) = Library::open(self, &path)?;
+            let (library, mut found) = Library::open(self, &path, "libraries")?;
             found.retain(|name, _| !self.variant.values.contains_key(name));
             self.add_facts(found);
             self.library = Some(library);
@@ -106,10 +106,15 @@ impl<'a> Session<'a> {
     }
 
     /// Gives `command` its GPUs and its library.
-    fn equip(&self, command: &mut Command, gpus: Option<&[usize]>) -> Result<()> {
+    fn equip(
+        &self,
+        command: &mut Command,
+        gpus: Option<&[usize]>,
+        library: Option<&Library>,
+    ) -> Result<()> {
         self.context.machine.confine(command, gpus);
-        self.library.iter().for_each(|library| library.give_to(command));
-        if self.library.is_some() || self.context.machine.is_virtual() {
+        library.iter().for_each(|library| library.give_to(command));
+        if library.is_some() || self.context.machine.is_virtual() {
             preload::put_first(command, &self.context.scratch.preload()?);
         }
         Ok(())
@@ -129,6 +134,17 @@ impl<'a> Session<'a> {
     /// Starts `command` as a test: behind the launcher, on its GPUs, and able to say where it hangs.
     pub fn start_test<W: Watcher>(
         &self,
+        command: Command,
+        gpus: Option<&[usize]>,
+        log: Log,
+        watcher: W,
+    ) -> Result<Process<W>> {
+        self.start_test_on(self.library.as_ref(), command, gpus, log, watcher)
+    }
+
+    pub fn start_test_on<W: Watcher>(
+        &self,
+        library: Option<&Library>,
         mut command: Command,
         gpus: Option<&[usize]>,
         log: Log,
@@ -145,7 +161,7 @@ impl<'a> Session<'a> {
         let scratch = self.context.scratch.path();
         let python_path = process::joined(scratch, process::variable(&command, "PYTHONPATH"));
         command.env("PYTHONPATH", python_path).env(evidence::FOLDER_VARIABLE, scratch);
-        self.equip(&mut command, gpus)?;
+        self.equip(&mut command, gpus, library)?;
         let status_folder = self.context.scratch.new_folder()?;
         command.env(status::FOLDER_VARIABLE, status_folder.path());
         let mut process = Process::start(&command, log, watcher)?;
@@ -166,7 +182,7 @@ impl<'a> Session<'a> {
 
     /// For a command that asks about the tests, and so must see what they will.
     pub fn output_of(&self, mut command: Command, log_name: &str) -> Result<String> {
-        self.equip(&mut command, None)?;
+        self.equip(&mut command, None, self.library.as_ref())?;
         process::standard_output(
             &command,
             Log::new(self.log(log_name)),

@@ -8,6 +8,7 @@ use super::groups::Group;
 use crate::gate::Gate;
 use crate::known::Rule;
 use crate::model::{Failure, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult};
+use crate::perf::{Comparison, FirstSlow};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -95,6 +96,10 @@ impl<'a> JudgedTest<'a> {
         self.suite.details.get(self.id)?.log.as_deref()
     }
 
+    pub fn comparison(&self) -> Option<&'a Comparison> {
+        self.suite.comparisons.get(self.id)
+    }
+
     /// The failure that left it not run.
     pub fn cause(&self) -> Option<&'a TestId> {
         self.rarely.as_ref()?.cause
@@ -127,6 +132,9 @@ struct TestFields<'a> {
     /// Its output, relative to the run folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     log: Option<&'a str>,
+    /// Of a `perf` suite's test.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    comparison: Option<&'a Comparison>,
 }
 
 impl Serialize for JudgedTest<'_> {
@@ -143,6 +151,7 @@ impl Serialize for JudgedTest<'_> {
             message: match &self.result.outcome {
                 Outcome::Skipped(reason) => Some(reason),
                 Outcome::Blocked => Some("skipped because an earlier test failed"),
+                Outcome::NotRun if self.comparison().is_some() => Some("too noisy to judge"),
                 Outcome::NotRun => Some("never reached"),
                 _ => self.failure.map(|failure| &*failure.message),
             },
@@ -150,6 +159,7 @@ impl Serialize for JudgedTest<'_> {
             objections: self.objections(),
             cause: self.cause(),
             log: self.log(),
+            comparison: self.comparison(),
         };
         fields.serialize(serializer)
     }
@@ -208,6 +218,9 @@ pub struct Judgement<'a> {
     pub near_limit: Vec<NearLimit<'a>>,
     /// Such as of a pattern in the config that matches no test.
     pub warnings: Vec<String>,
+    /// Of each `perf` suite that ran on several libraries, if one is slower than the baseline.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub first_slow: Vec<FirstSlow>,
     /// The same run under the list that `--against` names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub against: Option<Against>,

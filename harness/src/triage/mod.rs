@@ -100,6 +100,7 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
         warnings: suites()
             .flat_map(|suite| suite.warnings.iter().map(|text| about(suite, text)))
             .collect(),
+        first_slow: crate::perf::first_slow(suites()),
         against: None,
         gate: None,
     }

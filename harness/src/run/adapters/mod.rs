@@ -4,6 +4,7 @@ pub mod cargo;
 mod command;
 mod ctest;
 mod gtest;
+mod perf;
 pub mod pytest;
 
 use std::path::Path;
@@ -104,6 +105,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         Runner::Ctest => ctest::list(session),
         Runner::Gtest => gtest::list(session),
         Runner::Command => command::list(session),
+        Runner::Perf => perf::list(session),
     }
 }
 

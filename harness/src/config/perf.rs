@@ -1,0 +1,65 @@
+//! How a `perf` suite compares.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+
+use crate::perf::{FEWEST_ROUNDS, MOST_ROUNDS};
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Perf {
+    /// The library that the suite's `library` is compared with.
+    pub baseline: Option<String>,
+    /// How much slower a point may be. The default is `5%`.
+    #[schemars(with = "String", !default)]
+    pub tolerance: Tolerance,
+    /// The most times that each library is measured, from 6 to 60.
+    #[serde(deserialize_with = "rounds")]
+    pub rounds: usize,
+    /// The benchmark starts a second time with these further arguments, for graph mode.
+    /// For nccl-tests the default is `-G 10`.
+    pub graph_args: Option<Vec<String>>,
+    /// False if other runs of this suite time other points, whose entries are then not stale.
+    #[serde(rename = "whole")]
+    pub is_whole: bool,
+}
+
+impl Default for Perf {
+    fn default() -> Self {
+        let tolerance = Tolerance(0.05);
+        Self { baseline: None, tolerance, rounds: 40, graph_args: None, is_whole: true }
+    }
+}
+
+fn rounds<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
+    parse_rounds(&usize::deserialize(input)?.to_string()).map_err(serde::de::Error::custom)
+}
+
+pub fn parse_rounds(text: &str) -> Result<usize, String> {
+    let rounds = text.parse().ok().filter(|rounds| (FEWEST_ROUNDS..=MOST_ROUNDS).contains(rounds));
+    rounds.ok_or_else(|| format!("rounds must be from {FEWEST_ROUNDS} to {MOST_ROUNDS}"))
+}
+
+/// A fraction, which is written as a percentage.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Tolerance(pub f64);
+
+impl std::str::FromStr for Tolerance {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok()) {
+            Some(percent) if percent > 0.0 && percent.is_finite() => Ok(Self(percent / 100.0)),
+            _ => Err(format!("{text:?} is not a percentage above zero, such as 5%")),
+        }
+    }
+}
+
+impl TryFrom<String> for Tolerance {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}

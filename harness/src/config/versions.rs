@@ -1,0 +1,95 @@
+//! The versions of its library that a suite pins or excludes.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::known::{Condition, Wanted, version};
+use crate::model::Facts;
+
+const FACT: &str = "library_version";
+
+/// It has either `pin` or `exclude`: a version, comparisons such as `>=2.28,<2.29`, or several.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "VersionRule")]
+pub struct WrittenRule {
+    /// The suite runs on no other.
+    pin: Option<Wanted>,
+    /// The suite does not run on these.
+    exclude: Option<Wanted>,
+    /// The rule is only for this one.
+    library: Option<LibraryName>,
+    reason: String,
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+enum LibraryName {
+    Nccl,
+    Rccl,
+    CommLib,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "WrittenRule")]
+pub struct VersionRule {
+    is_pin: bool,
+    versions: Condition,
+    written: String,
+    library: Option<&'static str>,
+    reason: String,
+}
+
+impl TryFrom<WrittenRule> for VersionRule {
+    type Error = String;
+
+    fn try_from(rule: WrittenRule) -> Result<Self, String> {
+        let is_pin = rule.pin.is_some();
+        let wanted = rule.pin.xor(rule.exclude).ok_or("give either `pin` or `exclude`")?;
+        let texts = match &wanted {
+            Wanted::Text(text) => vec![text.clone()],
+            Wanted::Count(count) => vec![count.to_string()],
+            Wanted::AnyOf(texts) => texts.clone(),
+        };
+        // `2.28` is 2.28.0, so excluding it would let 2.28.3 through.
+        let is_vague = |text: &&String| {
+            let parts: Vec<_> = text.trim().trim_start_matches('=').split('.').collect();
+            !text.contains(['<', '>', '!'])
+                && (parts.len() != 3
+                    || parts.iter().any(|part| part.trim().parse::<u32>().is_err()))
+        };
+        if let Some(text) = texts.iter().find(is_vague) {
+            return Err(format!(
+                "{text:?} is neither a version like 2.28.3 nor a range like >=2.28,<2.29"
+            ));
+        } else if texts.is_empty() {
+            return Err("this rule names no version".into());
+        } else if rule.reason.trim().is_empty() {
+            return Err("this rule needs a `reason`".into());
+        }
+        let library = rule.library.map(|name| match name {
+            LibraryName::Nccl => "nccl",
+            LibraryName::Rccl => "rccl",
+            LibraryName::CommLib => "comm-lib",
+        });
+        let (versions, written) = (Condition::new(FACT, &wanted)?, texts.join(" or "));
+        Ok(Self { is_pin, versions, written, library, reason: rule.reason })
+    }
+}
+
+impl VersionRule {
+    /// Says why a suite with these facts may not run.
+    pub fn check(&self, facts: &Facts) -> Result<(), String> {
+        let name = facts.get("library").map(String::as_str);
+        if self.library.zip(name).is_some_and(|(wanted, name)| wanted != name) {
+            return Ok(());
+        }
+        let rule = if self.is_pin { "is pinned to" } else { "excludes" };
+        let found = match facts.get(FACT).filter(|found| version(found).is_some()) {
+            Some(_) if self.versions.fits(facts) == self.is_pin => return Ok(()),
+            Some(found) => format!("this is {} {found}", name.unwrap_or("version")),
+            None => format!("it has no `library` or fact {FACT} to tell its version"),
+        };
+        Err(format!("it {rule} {}, and {found}: {}", self.written, self.reason))
+    }
+}
