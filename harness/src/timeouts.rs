@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::config::{Config, Runner};
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::history::History;
 use crate::model::TestId;

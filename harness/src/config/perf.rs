@@ -11,7 +11,7 @@ pub struct Perf {
     /// The library that the suite's `library` is compared with.
     pub baseline: Option<String>,
     /// How much slower a point may be. The default is `5%`.
-    #[schemars(with = "String", !default)]
+    #[schemars(with = "String")]
     pub tolerance: Tolerance,
     /// The most times that each library is measured, from 6 to 60.
     #[serde(deserialize_with = "rounds")]

@@ -30,13 +30,23 @@ enum LibraryName {
     CommLib,
 }
 
+impl LibraryName {
+    fn as_fact(self) -> &'static str {
+        match self {
+            Self::Nccl => "nccl",
+            Self::Rccl => "rccl",
+            Self::CommLib => "comm-lib",
+        }
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(try_from = "WrittenRule")]
 pub struct VersionRule {
     is_pin: bool,
     versions: Condition,
     written: String,
-    library: Option<&'static str>,
+    library: Option<LibraryName>,
     reason: String,
 }
 
@@ -67,13 +77,8 @@ impl TryFrom<WrittenRule> for VersionRule {
         } else if rule.reason.trim().is_empty() {
             return Err("this rule needs a `reason`".into());
         }
-        let library = rule.library.map(|name| match name {
-            LibraryName::Nccl => "nccl",
-            LibraryName::Rccl => "rccl",
-            LibraryName::CommLib => "comm-lib",
-        });
         let (versions, written) = (Condition::new(FACT, &wanted)?, texts.join(" or "));
-        Ok(Self { is_pin, versions, written, library, reason: rule.reason })
+        Ok(Self { is_pin, versions, written, library: rule.library, reason: rule.reason })
     }
 }
 
@@ -81,7 +86,7 @@ impl VersionRule {
     /// Says why a suite with these facts may not run.
     pub fn check(&self, facts: &Facts) -> Result<(), String> {
         let name = facts.get("library").map(String::as_str);
-        if self.library.zip(name).is_some_and(|(wanted, name)| wanted != name) {
+        if self.library.zip(name).is_some_and(|(wanted, name)| wanted.as_fact() != name) {
             return Ok(());
         }
         let rule = if self.is_pin { "is pinned to" } else { "excludes" };

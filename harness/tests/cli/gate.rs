@@ -181,7 +181,7 @@ fn chosen_stages_do_not_satisfy_the_check() {
     project.list(json!({}));
     gate(&project).is(1, "test_b");
     for comment in ["/bot kill", "/bot --help", "looks good"] {
-        plan_comment(&project.list(json!({"test_b": "c"})), comment);
+        plan_comment(project.list(json!({"test_b": "c"})), comment);
         gate(&project).is(3, "INCOMPLETE");
     }
 }
