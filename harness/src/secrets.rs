@@ -1,12 +1,32 @@
 //! Keeps credentials out of facts and messages.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use regex::Regex;
 
 pub const HIDDEN: &str = "***";
 /// A shorter value is more likely a setting, and would be found in other words.
 const SHORTEST: usize = 10;
+
+pub const WEBHOOK: &str = "HARNESS_WEBHOOK";
+static WEBHOOK_URL: OnceLock<String> = OnceLock::new();
+
+/// Takes the webhook's URL out of the environment, so that no command inherits it.
+///
+/// # Safety
+///
+/// The process must have only one thread.
+pub unsafe fn take_webhook() {
+    if let Some(url) = std::env::var_os(WEBHOOK) {
+        WEBHOOK_URL.get_or_init(|| url.to_string_lossy().trim().to_owned());
+        // SAFETY: no other thread can be reading the environment.
+        unsafe { std::env::remove_var(WEBHOOK) };
+    }
+}
+
+pub fn webhook() -> Option<&'static str> {
+    WEBHOOK_URL.get().map(String::as_str)
+}
 
 /// Without the user and password of any URL, or the value of a variable that is named like a secret.
 pub fn hide(text: &str) -> String {
@@ -18,6 +38,7 @@ pub fn hide(text: &str) -> String {
         };
         let secrets = std::env::vars_os().filter(|(name, _)| is_secret(&name.to_string_lossy()));
         let values = secrets.filter_map(|(_, value)| value.into_string().ok());
+        let values = values.chain(webhook().map(str::to_owned));
         values.filter(|value| value.len() >= SHORTEST).collect()
     });
     let text = match text.contains('@') {

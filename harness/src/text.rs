@@ -86,7 +86,7 @@ pub fn read(path: &Path) -> Result<String> {
     read_bytes(path).map(|bytes| decode(&bytes))
 }
 
-/// One line in which no character can steer a terminal.
+/// One line in which no character can steer a terminal or a CI runner.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
@@ -95,6 +95,8 @@ pub fn printable(text: &str) -> String {
             '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
                 shown.extend(character.escape_unicode())
             }
+            // GitHub takes `##[` for a command anywhere in a line.
+            '[' if shown.ends_with("##") => shown.push_str("\\["),
             _ if character.is_control() => shown.extend(character.escape_default()),
             _ => shown.push(character),
         }
@@ -102,9 +104,15 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Like [`printable`], for the start of a line, where GitHub takes `::` for a command.
+pub fn printable_line(text: &str) -> String {
+    let shown = printable(text);
+    if shown.trim_start().starts_with("::") { shown.replacen("::", "\\::", 1) } else { shown }
+}
+
 /// Like [`printable`], but keeps the lines apart.
 pub fn printable_lines(text: &str) -> String {
-    text.lines().map(printable).collect::<Vec<_>>().join("\n")
+    text.lines().map(printable_line).collect::<Vec<_>>().join("\n")
 }
 
 pub fn last_lines(text: &str, count: usize) -> Vec<&str> {

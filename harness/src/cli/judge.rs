@@ -36,7 +36,7 @@ pub struct Judging {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    reports: Reports,
+    pub reports: Reports,
 }
 
 pub struct LoadedLists {
@@ -150,6 +150,7 @@ pub struct Replay {
 
 impl Replay {
     pub fn execute(self) -> Result<Exit> {
+        self.judging.reports.prepare()?;
         // Nobody waits for it if the list is broken.
         let runs = std::thread::spawn(move || self.labels.load(&self.paths));
         let lists = self.judging.lists()?;

@@ -26,6 +26,7 @@ pub struct Merge {
 
 impl Merge {
     pub fn execute(self) -> Result<Exit> {
+        self.judging.reports.prepare()?;
         let lists = self.judging.lists()?;
         let mut shards = Vec::new();
         for path in &self.paths {

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod completions;
 mod inputs;
 mod judge;
 mod lists;
@@ -66,6 +67,8 @@ enum Command {
     Pack(project::Pack),
     /// Print the JSON Schema of a format
     Schema { format: Schema },
+    /// Print a shell's completions
+    Completions(completions::Completions),
     #[command(name = gpu::COMMAND, hide = true)]
     GpuProbe { check: Option<gpu::Vendor> },
     #[command(name = library::COMMAND, hide = true)]
@@ -79,6 +82,8 @@ pub fn main() -> ExitCode {
         let open_files = arguments.next().and_then(|limit| limit.to_str()?.parse().ok());
         return keeper::serve(open_files).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
+    // SAFETY: there is no other thread yet.
+    unsafe { crate::secrets::take_webhook() };
     // Without this, a large machine would start hundreds of threads for any report.
     let threads =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
@@ -104,6 +109,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Init(command) => command.execute(),
         Command::Doctor(command) => command.execute(),
         Command::Pack(command) => command.execute(),
+        Command::Completions(command) => command.execute(),
         Command::GpuProbe { check } => {
             print(|out| probe::write(out, &gpu::answer(check))).map(|()| Exit::Passed)
         }

@@ -1,16 +1,20 @@
 //! Where a verdict goes, besides standard output.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
+mod files;
+mod github;
+mod webhook;
+
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use crate::error::{At, Result};
+use crate::error::{Error, Result};
 use crate::history::History;
-use crate::html;
 use crate::model::Run;
+use crate::render::{self, Chat, Format};
 use crate::triage::Judgement;
+use crate::{html, report};
+use files::save;
 
 #[derive(Args)]
 #[command(next_help_heading = "Further reports")]
@@ -18,9 +22,39 @@ pub struct Reports {
     /// Write a page that needs no other file
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
+    /// Write Markdown that fits a GitHub comment
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
+    /// Write what --format json prints
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Write JUnit XML for CI viewers, with known failures as skipped. It cannot be replayed
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Add to the step summary of GitHub Actions, and print annotations
+    #[arg(long)]
+    github: bool,
+    /// Post the verdict to the URL in HARNESS_WEBHOOK
+    #[arg(long, value_name = "SERVICE")]
+    webhook: Option<Chat>,
 }
 
 impl Reports {
+    /// Finds mistakes before the tests run. It also removes the files of an earlier verdict, which
+    /// would pass for this command's if that ends without one.
+    pub fn prepare(&self) -> Result<()> {
+        let flags = [
+            ("--html", &self.html),
+            ("--markdown", &self.markdown),
+            ("--json", &self.json),
+            ("--junit", &self.junit),
+        ];
+        let named = flags.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)));
+        self.junit.as_deref().map_or(Ok(()), spare_raw_report)?;
+        files::clear(&named.collect::<Vec<_>>())?;
+        self.webhook.map_or(Ok(()), |_| webhook::url().map(drop))
+    }
+
     pub fn write(
         &self,
         judgement: &Judgement,
@@ -30,12 +64,34 @@ impl Reports {
         if let Some(path) = &self.html {
             save(path, |out| html::write(out, judgement, runs, history().as_ref()))?;
         }
+        for (path, format) in [(&self.markdown, Format::Markdown), (&self.json, Format::Json)] {
+            if let Some(path) = path {
+                save(path, |out| render::print(out, judgement, format))?;
+            }
+        }
+        if let Some(path) = &self.junit {
+            // The run may have written its own XML there by now.
+            spare_raw_report(path)?;
+            save(path, |out| report::write_for_viewers(out, judgement))?;
+        }
+        if self.github {
+            github::publish(judgement);
+        }
+        if let Some(chat) = self.webhook {
+            webhook::publish(chat, judgement);
+        }
         Ok(())
     }
 }
 
-fn save(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
-    let mut out = BufWriter::new(File::create(path).at(path)?);
-    write(&mut out).at(path)?;
-    out.flush().at(path)
+/// A replay of its folder would pass over what replaces it, and miss its failures.
+fn spare_raw_report(path: &Path) -> Result<()> {
+    let has_results = |run: Run| run.suites.iter().any(|suite| !suite.results.is_empty());
+    match path.is_file() && report::read_junit(path).is_ok_and(has_results) {
+        true => Err(Error(format!(
+            "--junit {}: this would replace a report of raw results; name another file",
+            path.display()
+        ))),
+        false => Ok(()),
+    }
 }

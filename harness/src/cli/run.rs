@@ -47,6 +47,7 @@ fn stopped(stop: Stop) -> Result<Exit> {
 
 impl RunCommand {
     pub fn execute(mut self) -> Result<Exit> {
+        self.judging.reports.prepare()?;
         let resumed = self.resume.as_deref().map(open_to_resume).transpose()?;
         let stored = resumed.as_ref().map(|(.., run)| Request::of(run)).transpose()?;
         stored.iter().for_each(|request| self.judging.default_to(request));

@@ -1,18 +1,25 @@
 //! Prints results. Each command says what is worth telling as a page, and a format lays that out.
 
+mod annotations;
+mod chat;
 mod diff;
 mod doctor;
 mod history;
+mod json;
 mod listing;
-mod markdown;
+pub mod markdown;
 pub mod page;
 mod plain;
+#[cfg(test)]
+mod samples;
 mod timeouts;
 mod update;
 mod verdict;
 
 use std::io::{Result, Write};
 
+pub use annotations::annotations;
+pub use chat::Chat;
 use page::Page;
 pub use verdict::notes;
 
@@ -25,6 +32,9 @@ pub enum Format {
 }
 
 pub trait Shown: serde::Serialize {
+    /// The most that its Markdown may take.
+    const MARKDOWN_BYTES: usize = usize::MAX;
+
     fn page(&self) -> Page;
 
     fn write_json(&self, out: &mut impl Write) -> Result<()> {
@@ -32,12 +42,14 @@ pub trait Shown: serde::Serialize {
     }
 }
 
-pub fn print(out: &mut impl Write, result: &impl Shown, format: Format) -> Result<()> {
+pub fn print<T: Shown>(out: &mut impl Write, result: &T, format: Format) -> Result<()> {
     match format {
         Format::Text => plain::print(out, &result.page()),
-        Format::Markdown => markdown::print(out, &result.page()),
+        Format::Markdown => {
+            out.write_all(markdown::within(&result.page(), T::MARKDOWN_BYTES).as_bytes())
+        }
         Format::Json => {
-            result.write_json(out)?;
+            result.write_json(&mut json::Inert::new(&mut *out))?;
             writeln!(out)
         }
     }

@@ -47,6 +47,12 @@ impl Page {
         }
     }
 
+    /// For formats that are read from the top.
+    pub fn urgent_first(&self) -> Vec<&Block> {
+        let blocks = self.blocks.iter();
+        if self.is_in_order { blocks.collect() } else { blocks.rev().collect() }
+    }
+
     pub fn left_out<'a>(&mut self, suites: impl Iterator<Item = &'a LeftOut>) {
         self.list("Suites left out", suites.map(|left| format!("{}: {}", left.suite, left.reason)));
     }

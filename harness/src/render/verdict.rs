@@ -23,6 +23,8 @@ fn name(test: &JudgedTest) -> String {
 }
 
 impl Shown for Judgement<'_> {
+    const MARKDOWN_BYTES: usize = super::markdown::COMMENT_BYTES;
+
     /// The tests are most of it, so all cores write them.
     fn write_json(&self, out: &mut impl Write) -> std::io::Result<()> {
         let others = serde_json::to_vec(self)?;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use chrono::{DateTime, Utc};
 
 use super::limits::{self, Budget};
-use super::reader;
+use super::reader::{self, NoRun};
 use crate::error::{At, Error, Result};
 use crate::model::Run;
 use crate::record;
@@ -173,12 +173,14 @@ impl Finder<'_> {
         } else {
             match reader::read(input, path)? {
                 Ok(run) => self.give(run, path),
-                Err(root) if place.is_named => Err(not_junit(path, &root)),
+                Err(other) if place.is_named => Err(refusal(path, &other)),
                 // A failed download leaves a server's error in a report's place.
-                Err(root) if root.eq_ignore_ascii_case("html") || root == "Error" => {
+                Err(NoRun::Foreign(root))
+                    if root.eq_ignore_ascii_case("html") || root == "Error" =>
+                {
                     self.lost(path, "is a web page")
                 }
-                // Other XML, such as coverage data, often lies beside reports.
+                // Other XML, such as coverage data or ours for viewers, often lies beside reports.
                 Err(_) => Ok(()),
             }
         }
@@ -220,6 +222,13 @@ fn is_zip(start: &[u8]) -> bool {
     ZIP.iter().any(|mark| start.starts_with(mark))
 }
 
-pub fn not_junit(path: &Path, root: &str) -> Error {
-    Error(format!("{}: this is not a JUnit report: its root is <{root}>", path.display()))
+pub fn refusal(path: &Path, other: &NoRun) -> Error {
+    let why = match other {
+        NoRun::Foreign(root) => &format!("this is not a JUnit report: its root is <{root}>"),
+        NoRun::ForViewers => {
+            "--junit wrote this for CI viewers, and it hides known failures; \
+             use the run folder or the runner's own report"
+        }
+    };
+    Error(format!("{}: {why}", path.display()))
 }

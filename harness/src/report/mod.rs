@@ -5,6 +5,7 @@ mod input;
 mod limits;
 mod reader;
 mod tokens;
+mod viewer;
 mod writer;
 mod xml;
 
@@ -14,6 +15,7 @@ pub use dialect::{failure_kind, skip_outcome};
 #[cfg(fuzzing)]
 pub use input::visit_bytes;
 pub use input::{STANDARD_INPUT, visit};
+pub use viewer::write_for_viewers;
 pub use writer::write_junit;
 
 use crate::error::{At, Result};
@@ -35,5 +37,5 @@ pub fn load(path: &Path) -> Result<Vec<Run>> {
 pub fn read_junit(path: &Path) -> Result<Run> {
     let budget = limits::Budget::default();
     let file = budget.stored(std::fs::File::open(path).at(path)?);
-    reader::read(file, path)?.map_err(|root| input::not_junit(path, &root))
+    reader::read(file, path)?.map_err(|other| input::refusal(path, &other))
 }

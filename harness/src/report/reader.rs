@@ -28,8 +28,14 @@ const SHARED: usize = 1 << 14;
 
 type Step<T> = std::result::Result<T, Stop>;
 
-/// The inner error is the root element of XML that is no JUnit report.
-pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, String>> {
+/// XML that holds no raw results.
+pub enum NoRun {
+    /// Of another kind, with this root.
+    Foreign(String),
+    ForViewers,
+}
+
+pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, NoRun>> {
     let mut reader = Reader::default();
     let text = BufReader::with_capacity(1 << 16, crate::text::decoded(input));
     let broken = match xml::visit(text, &mut reader) {
@@ -39,8 +45,14 @@ pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, St
         Err((offset, Stop::Refused(why))) => {
             return Err(format!("{why} (at byte {offset})")).at(path);
         }
-        Err((_, Stop::Foreign(root))) => return Ok(Err(root)),
+        Err((_, Stop::Foreign(root))) => return Ok(Err(NoRun::Foreign(root))),
     };
+    if reader.has_viewers_suite && reader.has_raw_case {
+        // To pass over it would lose the raw results.
+        return Err("this mixes raw results with what --junit wrote for CI viewers").at(path);
+    } else if reader.has_viewers_suite {
+        return Ok(Err(NoRun::ForViewers));
+    }
     let place = path.display();
     let fault = match broken {
         Some((offset, why)) => Some(format!("it breaks off at byte {offset}: {why}")),
@@ -81,6 +93,10 @@ struct Reader {
     suite: SuiteRun,
     is_ours: bool,
     hides_tests: bool,
+
+    in_viewers_suite: bool,
+    has_viewers_suite: bool,
+    has_raw_case: bool,
 
     /// Where the results since the last `<testsuite>` tag start. Retries do not reach across one.
     stretch_start: usize,
@@ -176,6 +192,7 @@ impl Reader {
         let time = timestamp.and_then(|stamp| time_of(&stamp));
         self.suite.date = self.suite.date.max(time.map(|time| time.date_naive()));
         self.run.time = self.run.time.max(time);
+        self.in_viewers_suite = false;
         self.end_stretch();
         Ok(Place::Suite)
     }
@@ -202,6 +219,7 @@ impl Reader {
     }
 
     fn close_suite(&mut self) {
+        self.in_viewers_suite = false;
         let unfinished = self.attempts.drain(..);
         self.suite.results.extend(
             unfinished.map(|(id, failure)| (id, TestResult::new(Outcome::Failed(failure), 0.0))),
@@ -219,6 +237,9 @@ impl Reader {
         };
         let value = value.into_owned();
         match &*name {
+            property::FORMAT if value == property::FOR_VIEWERS => {
+                (self.in_viewers_suite, self.has_viewers_suite) = (true, true);
+            }
             property::FORMAT if value != property::VERSION => {
                 return Err(Stop::Refused("a newer harness wrote this report".into()));
             }
@@ -302,6 +323,7 @@ impl Reader {
 
     fn close_case(&mut self) {
         let Some((id, seconds, case)) = self.case.take() else { return };
+        self.has_raw_case |= !self.in_viewers_suite;
         let is_named = id.is_some();
         let id = id.unwrap_or_else(|| TestId::new("", ""));
         let outcome = match case.read(&id.classname, &id.name) {

@@ -14,6 +14,8 @@ pub mod property {
     /// Comes first in each `<testsuite>`, with the value [`VERSION`].
     pub const FORMAT: &str = "harness.format";
     pub const VERSION: &str = "1";
+    /// In place of [`VERSION`], where known failures are written as skipped.
+    pub const FOR_VIEWERS: &str = "for-viewers";
     pub const SUITE: &str = "harness.suite";
     pub const FULLY_LISTED: &str = "harness.fully_listed";
     pub const MINIMUM: &str = "harness.minimum";
