@@ -86,8 +86,8 @@ impl Reports {
 
 /// A replay of its folder would pass over what replaces it, and miss its failures.
 fn spare_raw_report(path: &Path) -> Result<()> {
-    let has_results = |run: Run| run.suites.iter().any(|suite| !suite.results.is_empty());
-    match path.is_file() && report::read_junit(path).is_ok_and(has_results) {
+    let has_content = path.metadata().is_ok_and(|about| about.is_file() && about.len() > 0);
+    match has_content && report::read_junit(path).is_ok() {
         true => Err(Error(format!(
             "--junit {}: this would replace a report of raw results; name another file",
             path.display()

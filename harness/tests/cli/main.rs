@@ -1,5 +1,6 @@
 //! The harness as its users meet it: the real binary, on real runners and reports.
 
+mod completions;
 mod ctest;
 mod diff;
 mod explain;
@@ -12,6 +13,7 @@ mod lint;
 mod list_entries;
 mod log_checks;
 mod mocks;
+mod publishing;
 mod replay;
 mod run_folder;
 mod runners;
@@ -24,5 +26,7 @@ mod supervision;
 mod support;
 mod update;
 mod update_file;
+mod viewer_xml;
 mod virtual_gpus;
+mod webhook;
 mod workers;
