@@ -114,7 +114,7 @@ fn the_reasons_of_a_verdict_come_within_githubs_ten_errors() {
     let output = on_github(&flood(), &["replay", "run.xml", "lost.xml", "--deny", "orphan"]);
     assert_eq!(commands(&output).iter().filter(|line| line.starts_with("::error")).count(), 10);
     output.is(1, "FAILED%0AGitHub shows 10 annotations").is(1, "::error title=Denied (1)::orphan");
-    output.is(1, "::error title=No proof (1)::lost.xml: it is empty");
+    output.is(1, "::error title=No proof (2)::lost.xml: it is empty");
 }
 
 #[test]

@@ -57,7 +57,7 @@ fn a_recorded_report_is_red_unless_it_passes() {
 #[test]
 fn any_name_makes_valid_xml() {
     let project = Project::new();
-    let odd = "&lt;&amp;&quot;]]&gt;&#1;&#27;[2J&#10;&#xFFFE;&#xFFFF;🦀";
+    let odd = "&lt;&amp;&quot;]]&gt;&#1;&#27;[2J&#10;\u{fffe}\u{ffff}🦀";
     let long = format!("<testcase name='long'><error>{}</error></testcase>", "é".repeat(99_999));
     project.write("run.xml", report(&(failed(odd, odd, odd) + &long)));
     project
