@@ -4,6 +4,7 @@ mod annotations;
 mod chat;
 mod diff;
 mod doctor;
+mod gate;
 mod history;
 mod json;
 mod listing;
