@@ -82,6 +82,7 @@ pub struct GateCommand {
 
 impl GateCommand {
     pub fn execute(mut self) -> Result<Exit> {
+        self.judging.reports.prepare()?;
         // An entry that has expired since a reused run excuses nothing.
         let today = self.judging.as_of.day();
         self.judging.as_of.as_of = Some(today);

@@ -30,7 +30,7 @@ pub fn write_for_viewers(out: &mut impl Write, judgement: &Judgement) -> Result<
     }
     let mut report = Report::new(OURS);
     let besides = besides_tests(judgement);
-    if !besides.is_empty() || suites.is_empty() {
+    if !besides.is_empty() {
         let mut suite = marked(OURS);
         suite.add_test_cases(besides);
         report.add_test_suite(suite);
@@ -61,7 +61,10 @@ fn besides_tests(judgement: &Judgement) -> Vec<TestCase> {
     let left_out = judgement.left_out.iter().map(|left| {
         ours(format!("left out: {}", left.suite), TestCaseStatus::skipped(), &left.reason)
     });
-    gaps.chain(denied).chain(left_out).collect()
+    let skip = judgement.gate.as_ref().and_then(|gate| gate.skip.as_ref());
+    let skip =
+        skip.map(|skip| ours("skipped on request".into(), TestCaseStatus::skipped(), &skip.reason));
+    gaps.chain(denied).chain(left_out).chain(skip).collect()
 }
 
 fn case(test: &JudgedTest) -> TestCase {

@@ -55,6 +55,24 @@ fn a_recorded_report_is_red_unless_it_passes() {
 }
 
 #[test]
+fn a_gate_shows_a_missing_stage_and_a_skip() {
+    let project = Project::new();
+    let stage = "[[stage]]\nname = 'one'\nsuites = ['s']";
+    project.write("harness.toml", shell_suite("s", &passed("c", "t"), "") + stage);
+    project.git(&["init", "--quiet"]);
+    project.git(&["commit", "--quiet", "--allow-empty", "--message", "Start"]);
+    project.harness(&["gate", "--junit", "."]).is(2, "--junit .: this is a folder");
+    project.harness(&["gate", "--junit", "v.xml"]).is(3, "INCOMPLETE");
+    assert_eq!(cases(&project, "v.xml"), ["no proof 1 error stage one: it has no run"]);
+
+    project
+        .harness(&["plan", "--comment", "/bot skip --comment docs", "--out", "plan"])
+        .is(0, "Skip");
+    project.harness(&["gate", "--plan", "plan", "--junit", "v.xml"]).is(0, "PASSED");
+    assert_eq!(cases(&project, "v.xml"), ["skipped on request skipped docs"]);
+}
+
+#[test]
 fn any_name_makes_valid_xml() {
     let project = Project::new();
     let odd = "&lt;&amp;&quot;]]&gt;&#1;&#27;[2J&#10;\u{fffe}\u{ffff}🦀";
