@@ -88,7 +88,12 @@ fn teams(summary: &str, verdict: Verdict, lists: &[List], link: Option<&str>) ->
         Verdict::Failed => "Attention",
         Verdict::Incomplete => "Warning",
     };
-    let ours = |text: &str, size: &str, colour: &str| json!({"type": "TextBlock", "text": text, "weight": "Bolder", "wrap": true, "size": size, "color": colour});
+    let ours = |text: &str, size: &str, colour: &str| {
+        json!({
+            "type": "TextBlock", "text": text, "wrap": true,
+            "weight": "Bolder", "size": size, "color": colour,
+        })
+    };
     // A text run has no Markdown, but it does expand `{{DATE(...)}}`.
     let plain = |line: &String| {
         let run =
