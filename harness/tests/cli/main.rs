@@ -1,5 +1,6 @@
 //! The harness as its users meet it: the real binary, on real runners and reports.
 
+mod completions;
 mod ctest;
 mod diff;
 mod explain;
@@ -16,6 +17,7 @@ mod log_checks;
 mod mocks;
 mod perf;
 mod plan;
+mod publishing;
 mod replay;
 mod run_folder;
 mod runners;
@@ -29,5 +31,7 @@ mod support;
 mod update;
 mod update_file;
 mod versions;
+mod viewer_xml;
 mod virtual_gpus;
+mod webhook;
 mod workers;
