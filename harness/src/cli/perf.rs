@@ -53,6 +53,7 @@ pub struct PerfCommand {
 
 impl PerfCommand {
     pub fn execute(mut self) -> Result<Exit> {
+        self.judging.reports.prepare()?;
         let mut selection = Selection::default();
         if self.benchmark.is_empty() {
             let (scope, suites) = self.suites_of(self.judging.config.load()?)?;

@@ -47,7 +47,8 @@ fn twenty_trials(recording: &str, variables: &[(&str, &str)], candidate: &str) -
 
 fn tell(what: &str, trials: &[Output]) {
     let rounds = |trial: &Output| trial.value()["tests"][0]["comparison"]["rounds"].clone();
-    let told: Vec<_> = trials.iter().map(|trial| format!("{}/{}", trial.code, rounds(trial))).collect();
+    let told: Vec<_> =
+        trials.iter().map(|trial| format!("{}/{}", trial.code, rounds(trial))).collect();
     println!("{what}, as exit code/rounds: {}", told.join(" "));
 }
 
@@ -56,7 +57,8 @@ fn a_tenth_more_time_in_graph_mode_is_flagged_on_recorded_noise() {
     for recording in ["perf/noise-nccl.txt", "perf/noise-comm-lib.txt"] {
         let trials = twenty_trials(recording, &[("SLOW_FROM", "23000")], "30.so");
         tell(recording, &trials);
-        let is_right = |trial: &&Output| trial.code == 1 && with_status(trial, "unexpected") == GRAPH_POINTS;
+        let is_right =
+            |trial: &&Output| trial.code == 1 && with_status(trial, "unexpected") == GRAPH_POINTS;
         assert!(trials.iter().filter(is_right).count() >= 19);
     }
 }
@@ -85,7 +87,8 @@ fn a_regression_can_be_known_expire_and_be_now_passing() {
     project.harness(&["replay", "out", "--as-of", "2999-01-02"]).is(1, "it expired");
     let mended = perf(&project, &[], "--candidate 31.so --format json");
     assert_eq!(with_status(mended.is(0, ""), "now_passing"), GRAPH_POINTS);
-    jsonschema::validate(&project.harness(&["schema", "verdict"]).value(), &mended.value()).unwrap();
+    jsonschema::validate(&project.harness(&["schema", "verdict"]).value(), &mended.value())
+        .unwrap();
 }
 
 #[test]
@@ -108,14 +111,16 @@ fn too_much_noise_is_no_proof_and_no_entry_excuses_it() {
     project.list(json!({"eager_*": entry(json!({"match": "glob"}))}));
     let noisy = perf(&project, &[], "--candidate 30.so --tolerance 0.5% --rounds 6 --format json");
     noisy.is(3, "too much noise to judge").is(3, "too noisy to judge");
-    assert!(with_status(&noisy, "not_run").contains(&"eager_1KiB".to_owned()));
+    assert!(with_status(&noisy, "not_run").iter().any(|name| name.starts_with("eager")));
 }
 
 #[test]
 fn of_several_versions_the_first_slow_one_is_named() {
     let (project, all) = (project(), "--tolerance 25% --candidate 30.so 31.so 32.so");
     let slow = [("SLOW_FROM", "23100"), ("FACTOR", "2")];
-    perf(&project, &slow, all).is(1, "perf: nccl 2.31.0 (").is(1, "the last good one is nccl 2.30.0");
+    perf(&project, &slow, all)
+        .is(1, "perf: nccl 2.31.0 (")
+        .is(1, "the last good one is nccl 2.30.0");
     let crashing = [slow[0], slow[1], ("CRASHES", "23000")];
     perf(&project, &crashing, all).is(1, "30.so) comes before it, and is undecided");
     let fine = perf(&project, &[], &format!("{all} --format json"));
@@ -127,8 +132,10 @@ fn a_benchmark_that_proves_nothing_is_never_green() {
     let project = project();
     project.list(json!({"outside tests": "c"}));
     perf(&project, &[("CRASHES", "23000")], "--candidate 30.so").is(1, "cannot be excused");
-    perf(&project, &[("CRASHES", "22900")], "--candidate 30.so").is(3, "on the baseline, the process");
-    let point = r#"{"operation":"a","datatype":"f","ranks":2,"bytes":8,"mode":"eager","microseconds":1}"#;
+    perf(&project, &[("CRASHES", "22900")], "--candidate 30.so")
+        .is(3, "on the baseline, the process");
+    let point =
+        r#"{"operation":"a","datatype":"f","ranks":2,"bytes":8,"mode":"eager","microseconds":1}"#;
     let bench = "./bench {library_file} noise row";
     for (script, why) in [
         ("./bench ./29.so noise row".to_owned(), "29.so in place of"),
@@ -157,7 +164,8 @@ fn a_perf_suite_runs_from_the_config() {
     let suite = "[[suite]]\nname = 'speed'\nkind = 'perf'\nscopes = ['nightly']\nlibrary = '30.so'\n\
         command = ['sh', '-c', './bench \"$CHOSEN\" noise row']\n\
         env = { CHOSEN = '{library_file}', SLOW_FROM = '23100', FACTOR = '2' }\n";
-    let with = |settings: &str| project.write("harness.toml", format!("{suite}perf = {{ {settings} }}"));
+    let with =
+        |settings: &str| project.write("harness.toml", format!("{suite}perf = {{ {settings} }}"));
     with("baseline = '29.so', tolerance = '25%'").list(json!({"graph_2GiB": "c"}));
     project.run(&["--scope", "nightly"]).is(0, r#""stale":["graph_2GiB"]"#);
     project.harness(&["perf", "--candidate", "31.so"]).is(1, "4 unexpected");

@@ -36,7 +36,8 @@ fn a_suite_runs_only_on_the_versions_that_it_allows() {
 fn the_version_is_the_library_s_own_and_must_be_known() {
     let (project, rule) = (Project::new(), "exclude = '>=2.28'\nreason = 'slow'");
     add_nccl(&project, "new.so", 22803);
-    run_with(&project, "library = 'new.so'", rule).is(3, "it excludes >=2.28, and this is nccl 2.28.3");
+    run_with(&project, "library = 'new.so'", rule)
+        .is(3, "it excludes >=2.28, and this is nccl 2.28.3");
     for settings in ["", "facts = { library_version = 'unknown' }"] {
         run_with(&project, settings, rule).is(3, "to tell its version");
     }
