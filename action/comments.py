@@ -1,0 +1,65 @@
+"""The bot's comments. Each run has one, and they are the record of a pull request's runs.
+
+GitHub does not tie a comment's run to its pull request. Unlike an artifact, a comment is out of a
+stage job's reach, and unlike a status it outlasts a forced push.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import job
+
+MARK = re.compile(r"<!-- harness run=(\d+) commit=([0-9a-f]+) kind=(\w+) -->")
+
+
+@dataclass
+class Entry:
+    comment: int
+    run: int
+    commit: str
+    kind: str
+
+
+def kind_of(plan: Any) -> str:
+    """`full`, `partial`, or the action if it runs no stage."""
+    if plan["action"] == "run":
+        return "full" if plan["satisfies_check"] else "partial"
+    return str(plan["action"])
+
+
+def entries(pull_request: int) -> list[Entry]:
+    """Oldest run first."""
+    marked = (
+        Entry(comment["id"], int(mark[1]), mark[2], mark[3])
+        for comment in job.api_list(f"issues/{pull_request}/comments")
+        if job.is_bot(comment["user"]) and (mark := MARK.match(comment["body"]))
+    )
+    return sorted(marked, key=lambda entry: entry.run)
+
+
+def reply(pull_request: int, body: str) -> None:
+    job.api(f"issues/{pull_request}/comments", "POST", body=job.fitted(body))
+
+
+def _body(run: int, commit: str, kind: str, headline: str, text: str) -> str:
+    mark = f"<!-- harness run={run} commit={commit} kind={kind} -->"
+    return job.fitted(f"{mark}\n[Run {run}]({job.run_url(run)}) on {commit}: {headline}\n\n{text}")
+
+
+def rewrite(entry: Entry, headline: str, text: str = "") -> None:
+    body = _body(entry.run, entry.commit, entry.kind, headline, text)
+    job.api(f"issues/comments/{entry.comment}", "PATCH", body=body)
+
+
+def report(plan: Any, headline: str, text: str = "") -> None:
+    """Writes this run's comment, or rewrites it."""
+    number = plan["pull_request"]
+    if number is None:
+        return
+    this = (job.RUN, plan["commit"])
+    own = next((entry for entry in entries(number) if (entry.run, entry.commit) == this), None)
+    if own:
+        rewrite(own, headline, text)
+    else:
+        reply(number, _body(*this, kind_of(plan), headline, text))

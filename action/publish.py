@@ -1,0 +1,61 @@
+"""The gate job's last step: writes the verdict to the check and to the run's comment."""
+
+import json
+import os
+import sys
+from typing import Any
+
+import comments
+import job
+import statuses
+from judge import FILES, REPORT
+
+
+def of_full_run(plan: Any, verdict: Any, jobs: str) -> tuple[str, str]:
+    if verdict["verdict"] == "failed":
+        return "failure", f"Failed; unexpected failures: {verdict['counts']['unexpected']}"
+    if verdict["verdict"] != "passed" or os.environ["CODE"] != "0":
+        return "error", "Incomplete: the runs are no proof"
+    if plan["action"] == "skip":
+        return "success", f"Skipped by {plan['actor']}: {plan['message']}"
+    # A job that is run again and dies leaves its earlier attempt's folder.
+    if plan["action"] == "run" and jobs != "success":
+        return "error", "A stage's job did not end well"
+    how = "Passed on a reused run" if plan["action"] == "reuse" else "Passed"
+    counts = verdict["counts"]
+    return "success", f"{how}; passed: {counts['passed']}, known failures: {counts['known']}"
+
+
+def of_partial_run(plan: Any, verdict: Any, jobs: str) -> tuple[str, str]:
+    """The gate itself never passes one."""
+    if verdict["verdict"] == "failed" or jobs == "failure":
+        return "failure", f"Failed in a run with {plan['narrowed_by']}"
+    passed = all(stage["verdict"] == "passed" for stage in verdict["gate"]["stages"])
+    if jobs == "success" and (passed or only_lists(plan)):
+        return "success", f"Passed, but a run with {plan['narrowed_by']} does not satisfy the check"
+    return "error", "Incomplete: the runs are no proof"
+
+
+def only_lists(plan: Any) -> bool:
+    return any(part["command"] == "list" for part in plan["matrix"]["include"])
+
+
+def main() -> None:
+    plan = json.loads(os.environ["PLAN"])
+    state, headline, page = "error", "The gate gave no verdict; see its log", ""
+    if os.environ["CODE"] in ("0", "1", "3"):
+        verdict = json.loads((REPORT / FILES["json"]).read_bytes())
+        conclude = of_full_run if plan["satisfies_check"] else of_partial_run
+        state, headline = conclude(plan, verdict, os.environ["STAGE_JOBS"])
+        if not only_lists(plan):
+            page = (REPORT / FILES["markdown"]).read_text(encoding="utf-8")
+    if plan["satisfies_check"] or state == "failure":
+        statuses.set_check(plan["commit"], state, headline)
+    # A reason is free text, which only the harness's page quotes safely.
+    is_skipped = (plan["action"], state) == ("skip", "success")
+    comments.report(plan, "Skipped." if is_skipped else f"{headline}.", page)
+    sys.exit(None if state == "success" else f"::error::{headline} ({job.run_url()})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+name: Fetch the recorded run
+description: Installs the harness, and fetches the history and the latest post-merge run's folders.
+outputs:
+  run:
+    description: The run's number, or nothing if none is recorded.
+    value: ${{ steps.find.outputs.run }}
+runs:
+  using: composite
+  steps:
+    - uses: $/action
+    - uses: actions/cache/restore@v5
+      with:
+        path: history
+        key: harness-history-${{ github.run_id }}
+        restore-keys: harness-history-
+    - id: find
+      shell: bash
+      run: python3 "$HARNESS_ACTION/recorded.py"
+      env:
+        BRANCH: ${{ github.event.repository.default_branch }}
+        GH_TOKEN: ${{ github.token }}
+    - if: steps.find.outputs.run
+      uses: actions/download-artifact@v8
+      with:
+        pattern: harness-run-*
+        path: ${{ runner.temp }}/harness-runs
+        run-id: ${{ steps.find.outputs.run }}
+        github-token: ${{ github.token }}

@@ -1,0 +1,74 @@
+"""Commit statuses: the required check, and a fork's approval."""
+
+import re
+from typing import Any
+
+import job
+
+CHECK = "harness/post-merge" if job.EVENT_NAME in job.POST_MERGE_EVENTS else "harness/gate"
+APPROVAL = "harness/approval"
+DESCRIPTION_CHARACTERS = 140
+
+
+def _read(commit: str, context: str) -> list[Any]:
+    """Newest first, and only what a workflow of this repository wrote."""
+    return [
+        status
+        for status in job.api_list(f"commits/{commit}/statuses")
+        if status["context"] == context and job.is_bot(status["creator"])
+    ]
+
+
+def _write(commit: str, context: str, state: str, description: str, url: str) -> None:
+    # GitHub refuses characters of four bytes here.
+    line = "".join(c for c in " ".join(description.split()) if ord(c) <= 0xFFFF)
+    job.api(
+        f"statuses/{commit}",
+        "POST",
+        context=context,
+        state=state,
+        description=line[:DESCRIPTION_CHARACTERS],
+        target_url=url,
+    )
+
+
+def _run_of(url: str | None) -> int:
+    """Later events have higher numbers. A status that is of no run has 0, and yields to any."""
+    run = re.search(r"/actions/runs/(\d+)$", url or "")
+    return int(run[1]) if run else 0
+
+
+def _ruling(commit: str) -> Any:
+    """The last word of the latest run."""
+    return max(_read(commit, CHECK), key=lambda status: _run_of(status["target_url"]), default=None)
+
+
+def set_check(commit: str, state: str, description: str, url: str = job.run_url()) -> bool:
+    """False if the check belongs to a later run, whose status then stays."""
+
+    def later() -> Any:
+        status = _ruling(commit)
+        return status if status and _run_of(status["target_url"]) > _run_of(url) else None
+
+    if not later():
+        _write(commit, CHECK, state, description, url)
+        # The API has no conditional write, so a later run may have written just before this one.
+        status = later()
+        if not status:
+            return True
+        _write(commit, CHECK, status["state"], status["description"], status["target_url"])
+    job.notice(f"{CHECK} is left to a later run.")
+    return False
+
+
+def awaited_run(commit: str) -> int | None:
+    status = _ruling(commit)
+    return _run_of(status["target_url"]) if status and status["state"] == "pending" else None
+
+
+def approve(commit: str, actor: str) -> None:
+    _write(commit, APPROVAL, "success", f"{actor} lets {commit[:12]} run", job.run_url())
+
+
+def is_approved(commit: str) -> bool:
+    return any(status["state"] == "success" for status in _read(commit, APPROVAL)[:1])
