@@ -7,7 +7,7 @@ runs:
       shell: bash
       run: '"$GITHUB_ACTION_PATH/install" key'
     - id: cache
-      uses: actions/cache/restore@v5
+      uses: actions/cache/restore@v6
       with:
         path: ${{ runner.temp }}/harness-bin
         key: ${{ steps.source.outputs.key }}
@@ -15,7 +15,7 @@ runs:
       run: '"$GITHUB_ACTION_PATH/install" build'
     # Saved now, and not at the job's end, when tests could have replaced it.
     - if: steps.cache.outputs.cache-hit != 'true' && steps.source.outputs.may-save == 'true'
-      uses: actions/cache/save@v5
+      uses: actions/cache/save@v6
       with:
         path: ${{ runner.temp }}/harness-bin
         key: ${{ steps.source.outputs.key }}

@@ -29,7 +29,7 @@ class ApiError(Exception):
 
 
 def api(path: str, method: str = "GET", **fields: str) -> Any:
-    """Asks about this repository. Fields go as JSON on standard input, so they may hold anything."""
+    """Asks about this repository. Fields go as JSON on standard input, and may hold anything."""
     words = ["gh", "api", "--method", method, f"repos/{REPOSITORY}/{path}"]
     done = subprocess.run(
         [*words, "--input", "-"] if fields else words,

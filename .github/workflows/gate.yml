@@ -65,7 +65,7 @@ jobs:
 
   # The only job that runs the change's code.
   stage:
-    name: ${{ matrix.name || 'stage' }}
+    name: ${{ matrix.name }}
     needs: plan
     if: needs.plan.outputs.action == 'run'
     strategy:
@@ -77,7 +77,7 @@ jobs:
       contents: read
     steps:
       - uses: $/action
-      - uses: actions/cache/restore@v5
+      - uses: actions/cache/restore@v6
         with:
           path: history
           key: harness-history-${{ github.run_id }}
@@ -117,7 +117,7 @@ jobs:
       statuses: write
     steps:
       - uses: $/action
-      - uses: actions/cache/restore@v5
+      - uses: actions/cache/restore@v6
         with:
           path: history
           key: harness-history-${{ github.run_id }}
@@ -146,7 +146,7 @@ jobs:
             ${{ !(github.event.pull_request || github.event.issue || github.event.merge_group)
             && secrets.webhook || '' }}
       - if: steps.judge.outputs.recorded
-        uses: actions/cache/save@v5
+        uses: actions/cache/save@v6
         with:
           path: history
           key: harness-history-${{ github.run_id }}-${{ github.run_attempt }}

@@ -8,7 +8,7 @@ runs:
   using: composite
   steps:
     - uses: $/action
-    - uses: actions/cache/restore@v5
+    - uses: actions/cache/restore@v6
       with:
         path: history
         key: harness-history-${{ github.run_id }}
