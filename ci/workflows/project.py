@@ -1,0 +1,128 @@
+"""A small repository on the mock, and what people do to it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hub import REPOSITORY, Hub, git
+from runner import ROOT, Run
+
+WORKFLOWS = ROOT / ".github/workflows"
+# A test is a line of the suite's file: `name`, or `name message` for a failure.
+SUITE = r"""
+env | grep -v ^PWD= >"$MOCK_ROOT/environment"
+[ ! -e "$1.sh" ] || . "./$1.sh"
+awk -v suite="$1" '
+  BEGIN { print "<testsuite>" }
+  { printf "<testcase classname=\"%s\" name=\"%s\">", suite, $1 }
+  NF > 1 { $1 = ""; printf "<failure message=\"%s\"/>", substr($0, 2); failed = 1 }
+  { print "</testcase>" }
+  END { print "</testsuite>"; exit failed }' "$1.txt" >"$HARNESS_REPORT"
+"""
+SUITES = """
+[[suite]]
+name = "host"
+kind = "command"
+command = ["sh", "suite.sh", "host"]
+[[suite]]
+name = "device"
+kind = "command"
+command = ["sh", "suite.sh", "device"]
+[gate]
+ignore = ["*.md"]
+"""
+CPU = '[[stage]]\nname = "cpu"\nsuites = ["host"]\n'
+DGX = '[[stage]]\nname = "dgx"\nsuites = ["device"]\nruns_on = ["self-hosted", "dgx"]\n'
+LATE = '[[stage]]\nname = "late"\nscope = "all"\nwhen = "post-merge"\n'
+CONFIG = SUITES + CPU + DGX + LATE
+BROKEN = {"device.txt": "test_reduce\ntest_split the split is wrong\n"}
+
+
+def known(*tests: str) -> dict[str, str]:
+    categories = {"split": "Splits go wrong."} if tests else {}
+    text = json.dumps({"categories": categories, "tests": dict.fromkeys(tests, "split")}, indent=2)
+    return {"known_failures.json": text + "\n"}
+
+
+class Project(Hub):
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.workflow = WORKFLOWS / "pull-request.yml"
+        self.clone = root / "clone"
+        git(root, "init", "--quiet", "--template=", "--bare", "origin")
+        git(root, "init", "--quiet", "--template=", "clone")
+        tests = {"host.txt": "test_init\n", "device.txt": "test_reduce\ntest_split\n"}
+        self.commit("main", {"harness.toml": CONFIG, "suite.sh": SUITE, **tests, **known()}, None)
+
+    def commit(self, branch: str, files: dict[str, str], parent: str | None = "main") -> str:
+        if parent:
+            git(self.clone, "fetch", "--quiet", "--no-auto-gc", str(self.origin), parent)
+            git(self.clone, "checkout", "--quiet", "FETCH_HEAD")
+        for name, text in files.items():
+            (self.clone / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.clone / name).write_text(text)
+        git(self.clone, "add", "--all")
+        git(self.clone, "commit", "--quiet", "--allow-empty", "--message", f"Change {branch}")
+        git(self.clone, "push", "--quiet", str(self.origin), f"+HEAD:refs/heads/{branch}")
+        return git(self.clone, "rev-parse", "HEAD")
+
+    def pull(self, files: dict[str, str] | None = None, fork: bool = False) -> "Pull":
+        branch = f"change-{len(self.pulls)}"
+        self.commit(branch, files or {})
+        source = "eve/lib" if fork else REPOSITORY
+        return Pull(self, self.add_pull({"head": branch, "base": "main"}, source))
+
+    def nightly(self) -> Run:
+        return Run(self, WORKFLOWS / "nightly.yml", "schedule", {})
+
+    def status(self, commit: str, context: str = "harness/gate") -> Any:
+        """What GitHub shows: the last one written."""
+        written = [it for it in self.statuses if (it["commit"], it["context"]) == (commit, context)]
+        return written[-1] if written else {"state": None}
+
+
+class Pull:
+    """Each act gives its run, not yet started."""
+
+    def __init__(self, project: Project, data: Any) -> None:
+        self.project, self.data = project, data
+
+    @property
+    def head(self) -> str:
+        return str(self.data["head"]["sha"])
+
+    @property
+    def check(self) -> str | None:
+        state: str | None = self.project.status(self.head)["state"]
+        return state
+
+    @property
+    def last_comment(self) -> str:
+        own = [it for it in self.project.comments if it["issue"] == self.data["number"]]
+        return str(own[-1]["body"])
+
+    def event(self, action: str, by: str = "eve", **more: Any) -> Run:
+        payload = {"action": action, "pull_request": self.data, "sender": {"login": by}, **more}
+        return Run(self.project, self.project.workflow, "pull_request_target", payload)
+
+    def open(self) -> Run:
+        return self.event("opened")
+
+    def close(self) -> Run:
+        self.data["state"] = "closed"
+        return self.event("closed")
+
+    def push(self, files: dict[str, str]) -> Run:
+        self.data["head"]["sha"] = self.project.commit(self.data["head"]["ref"], files, self.head)
+        return self.event("synchronize")
+
+    def label(self, by: str = "ada", name: str = "ci-approved") -> Run:
+        assert {"name": name} not in self.data["labels"], "GitHub would send no event"
+        self.data["labels"].append({"name": name})
+        return self.event("labeled", by, label={"name": name})
+
+    def say(self, body: str, by: str = "ada") -> Run:
+        issue, user = {"number": self.data["number"], "pull_request": {}}, {"login": by}
+        self.project.add_comment({"body": body, "user": user}, self.data["number"])
+        payload = {"action": "created", "issue": issue, "comment": {"body": body}, "sender": user}
+        return Run(self.project, self.project.workflow, "issue_comment", payload)
