@@ -5,7 +5,7 @@ stage job's reach, and unlike a status it outlasts a forced push.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import job
@@ -57,9 +57,9 @@ def report(plan: Any, headline: str, text: str = "") -> None:
     number = plan["pull_request"]
     if number is None:
         return
-    this = (job.RUN, plan["commit"])
+    this, kind = (job.RUN, plan["commit"]), kind_of(plan)
     own = next((entry for entry in entries(number) if (entry.run, entry.commit) == this), None)
     if own:
-        rewrite(own, headline, text)
+        rewrite(replace(own, kind=kind), headline, text)
     else:
-        reply(number, _body(*this, kind_of(plan), headline, text))
+        reply(number, _body(*this, kind, headline, text))

@@ -88,13 +88,16 @@ def kill(plan: Any, is_command: bool) -> None:
 
 
 def run_to_reuse(plan: Any) -> int | None:
-    """Never an older run than the latest, which would let one pick a lucky result."""
+    """The latest full run that came to its end, red or green.
+
+    The push that mends the list starts a run too, which is the one that a reuse is to save.
+    """
     full = [entry for entry in earlier(plan) if entry.kind == "full"]
-    run = own_run(full[-1]) if full else None
-    if run and run["status"] == "completed":
-        return full[-1].run
-    why = "The latest full run has not ended." if run else "There is no run to reuse: `/bot run`."
-    comments.reply(plan["pull_request"], why)
+    for entry in reversed(full[-RECENT_RUNS:]):
+        run = own_run(entry)
+        if run and run["conclusion"] in ("success", "failure"):
+            return entry.run
+    comments.reply(plan["pull_request"], "No full run has ended, so there is none to reuse.")
     return None
 
 
@@ -108,7 +111,7 @@ def start(plan: Any, page: str) -> None:
     if plan["satisfies_check"]:
         is_due = statuses.set_check(commit, "pending", "Running")
         if not is_due and job.EVENT_NAME in job.PULL_REQUEST_EVENTS:
-            comments.report(plan, "left to a later run.")
+            comments.report({**plan, "action": "ignore"}, "left to a later run.")
             return
         stop(plan, lambda entry: entry.commit != commit or entry.kind != "partial")
     job.output("plan", plan)

@@ -146,7 +146,8 @@ class Hub:
         if int(number) not in self.runs:
             raise Refusal(404, "Not Found")
         run = self.runs[int(number)]
-        return {name: getattr(run, name) for name in ("event", "path", "status", "head_branch")}
+        names = ("event", "path", "status", "conclusion", "head_branch")
+        return {name: getattr(run, name) for name in names}
 
     def cancel(self, _: Any, number: str) -> None:
         run = self.runs[int(number)]

@@ -79,6 +79,13 @@ class Run:
         return self
 
     @property
+    def conclusion(self) -> str | None:
+        if self.status != "completed":
+            return None
+        failed = "failure" in self.results.values()
+        return "cancelled" if self.cancelled else "failure" if failed else "success"
+
+    @property
     def results(self) -> dict[str, str]:
         return {name: job.result for name, job in self.jobs.items()}
 
@@ -167,7 +174,7 @@ class Job:
                 continue
             given = expand(step.get("with", {}), contexts)
             if "run" in step:
-                made = self.shell(expand(step, contexts), action)
+                made = self.shell(expand(step | {"if": None}, contexts), action)
             elif file := own_file(step["uses"]):
                 spec = load(file)
                 inner = self.contexts | {"inputs": inputs_of(spec.get("inputs", {}), given)}

@@ -40,31 +40,49 @@ def test_a_fork_goes_from_waiting_to_red_to_a_reused_run(project):
     assert pull.say("/bot reuse-pipeline").finish().results == ONLY_PLANNED
     assert pull.check == "pending"
 
-    # The label's run is newer than the red one, and has to end before it can be reused.
-    run = pull.label().until("plan")
-    assert pull.say("/bot reuse-pipeline").finish().results == ONLY_PLANNED
-    assert "has not ended" in pull.last_comment
-    assert (run.finish().results, pull.check) == (GREEN, "success")
+    needless = pull.label().until("plan")
+    run = pull.say("/bot reuse-pipeline").finish()
+    assert (list(run.results), needless.cancelled, pull.check) == (
+        ["plan", "gate"],
+        True,
+        "success",
+    )
     assert "test_split (split): new" in pull.last_comment
 
 
 def test_a_reuse_takes_the_latest_full_run_of_the_same_content(project):
     pull = project.pull(BROKEN)
     pull.say("/bot reuse-pipeline").finish()
-    assert (pull.check, pull.last_comment) == (None, "There is no run to reuse: `/bot run`.")
+    assert (pull.check, pull.last_comment) == (
+        None,
+        "No full run has ended, so there is none to reuse.",
+    )
 
     red = pull.open().finish()
     pull.say("/bot run --stage-list cpu").finish()
-    listed = pull.push(known("test_split"))
-    run = pull.say("/bot reuse-pipeline").finish()
-    assert (run.results, pull.check) == ({"plan": "success", "gate": "success"}, "success")
+    killed = pull.push(known("test_split")).until("cpu")
+    pull.say("/bot kill").finish()
+    killed.finish()
+    pull.say("/bot reuse-pipeline").finish()
+    assert pull.check == "success"
     assert f"earlier, of {red.jobs['dgx'].checkouts[0][:12]}" in pull.last_comment
 
-    pull.push({"lib.c": "new code"})
+    # This push's run starts late, and leaves the check to the reuse.
+    late = pull.push({"lib.c": "new code"})
     pull.say("/bot reuse-pipeline").finish()
-    assert pull.check == "error"
     assert "tested other content" in pull.last_comment
-    assert listed.finish().results == ONLY_PLANNED
+    assert (late.finish().results, pull.check) == (ONLY_PLANNED, "error")
+
+
+def test_a_reuse_does_not_go_past_a_red_run_to_a_green_one(project):
+    pull = project.pull({"host.sh": '[ ! -e "$MOCK_ROOT/unlucky" ] || exit 1'})
+    pull.open().finish()
+    assert pull.check == "success"
+    (project.root / "unlucky").touch()
+    red = pull.say("/bot run").finish()
+    pull.say("/bot reuse-pipeline").finish()
+    assert red.conclusion == "failure"
+    assert pull.check in ("failure", "error")
 
 
 def test_only_this_workflow_s_own_run_is_reused(project):
@@ -75,7 +93,7 @@ def test_only_this_workflow_s_own_run_is_reused(project):
         true = getattr(green, field)
         setattr(green, field, value)
         assert pull.say("/bot reuse-pipeline").finish().results == ONLY_PLANNED
-        assert "no run to reuse" in pull.last_comment
+        assert "none to reuse" in pull.last_comment
         setattr(green, field, true)
 
     other = project.pull()

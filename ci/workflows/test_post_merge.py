@@ -1,0 +1,84 @@
+"""The nightly run, and what lives on its record: the history, `replay` and `update`."""
+
+import json
+import os
+import subprocess
+
+from hub import git
+from project import BROKEN, CPU, DGX, LATE, SUITES, WORKFLOWS, known
+from runner import Run
+
+
+def replay(project, files):
+    pull = project.pull(files, fork=True)
+    event = {"action": "opened", "pull_request": pull.data}
+    return (
+        Run(project, WORKFLOWS / "replay.yml", "pull_request_target", event).finish().jobs["replay"]
+    )
+
+
+def update(project):
+    job = Run(project, WORKFLOWS / "update.yml", "schedule", {}).finish().jobs["update"]
+    assert job.result == "success"
+    return job.log
+
+
+def test_the_history_and_the_binary_reach_later_jobs(project):
+    stages = CPU + "shards = 2\n" + DGX + LATE + "shards = 2\n"
+    project.commit("main", {"harness.toml": SUITES + stages})
+    assert set(project.nightly().finish().results.values()) == {"success"}
+    merged = project.commit("main", {"host.txt": "test_init broken\n"})
+    push = Run(project, WORKFLOWS / "nightly.yml", "push", {"after": merged}).finish()
+    assert push.results["dgx"] == "success"
+    assert project.status(merged, "harness/post-merge")["state"] == "failure"
+    assert project.status(merged)["state"] is None
+
+    job = project.pull().open().until("cpu+1").jobs["cpu+1"]
+    words = ["history", "test_init", "--history", "history/history.sqlite"]
+    history = subprocess.check_output([os.environ["HARNESS"], *words], cwd=job.workspace, text=True)
+    assert "passed" in history and "failed" in history
+    assert (project.root / "builds").read_text().splitlines() == [str(WORKFLOWS.parents[1])]
+
+
+def test_a_changed_list_is_tried_on_the_recorded_run(project):
+    stored = '<testsuite><testcase classname="host" name="test_init"/></testsuite>'
+    project.commit("main", BROKEN | known("test_split") | {"fixtures/h100/run.xml": stored})
+    assert replay(project, {}).result == "success"
+    nightly = project.nightly().finish()
+
+    # A pull request's job can name an artifact as it likes.
+    impostor = project.pull().open()
+    impostor.artifacts["harness-post-merge"] = nightly.artifacts["harness-post-merge"]
+
+    (project.root / "environment").unlink()
+    job = replay(project, known())
+    assert job.result == "failure"
+    assert "test_split: known -> unexpected" in job.log
+    assert replay(project, {"a.md": "Prose."}).result == "success"
+    assert not (project.root / "environment").exists()
+
+
+def test_an_update_is_proposed_once_there_is_proof(project):
+    project.commit("main", known("test_split") | {"harness.toml": SUITES + CPU + DGX})
+    assert "No post-merge run is recorded" in update(project)
+    project.nightly().finish()
+    assert "needs no edit" in update(project)
+    assert not project.pulls
+
+    # The second pass is proof only together with the history.
+    project.nightly().finish()
+    update(project)
+    (pull,) = project.pulls.values()
+    assert "Retire test_split" in pull["body"]
+    proposed = git(project.origin, "show", "harness/update:known_failures.json")
+    assert json.loads(proposed)["tests"] == {}
+    assert "test_split" in git(project.origin, "show", "main:known_failures.json")
+
+    assert "has these edits" in update(project)
+    project.commit("main", known("test_split", "test_reduce", "test_other"))
+    update(project)
+    assert (len(project.pulls), "Retire test_reduce" in pull["body"]) == (1, True)
+
+    amended = project.commit("harness/update", known("test_split"), parent="harness/update")
+    assert "stays as it is" in update(project)
+    assert git(project.origin, "rev-parse", "harness/update") == amended
