@@ -93,7 +93,7 @@ def notice(text: str) -> None:
 
 def harness(*words: str | Path, stdout: Path | None = None) -> int:
     """Runs it without the token, and gives its exit code."""
-    config = os.environ.get("CONFIG")
+    config = os.environ.get("GATE_CONFIG")
     environment = {name: value for name, value in os.environ.items() if name != "GH_TOKEN"}
     # Files of a change can pose as a bare repository, whose settings would have git run a program.
     environment.update(

@@ -26,7 +26,7 @@ on:
         required: false
 
 env:
-  CONFIG: ${{ inputs.config }}
+  GATE_CONFIG: ${{ inputs.config }}
 
 jobs:
   plan:
@@ -80,7 +80,7 @@ jobs:
       - uses: actions/cache/restore@v6
         with:
           path: history
-          key: harness-history-${{ github.run_id }}
+          key: harness-history-latest
           restore-keys: harness-history-
       # A plan runs a fork's commit only if that has its approval.
       - uses: actions/checkout@v7
@@ -91,11 +91,11 @@ jobs:
           persist-credentials: false
           allow-unsafe-pr-checkout: true
       - working-directory: source
-        run: exec "$HARNESS_ACTION/stage" "$COMMAND" "$STAGE" "$SHARD"
+        run: exec "$HARNESS_ACTION/stage" "$GATE_COMMAND" "$GATE_STAGE" "$GATE_SHARD"
         env:
-          COMMAND: ${{ matrix.command }}
-          STAGE: ${{ matrix.stage }}
-          SHARD: ${{ matrix.shard }}
+          GATE_COMMAND: ${{ matrix.command }}
+          GATE_STAGE: ${{ matrix.stage }}
+          GATE_SHARD: ${{ matrix.shard }}
       - if: always()
         uses: actions/upload-artifact@v7
         with:
@@ -120,7 +120,7 @@ jobs:
       - uses: actions/cache/restore@v6
         with:
           path: history
-          key: harness-history-${{ github.run_id }}
+          key: harness-history-latest
           restore-keys: harness-history-
       # The change is only read here.
       - uses: actions/checkout@v7

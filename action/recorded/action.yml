@@ -11,7 +11,7 @@ runs:
     - uses: actions/cache/restore@v6
       with:
         path: history
-        key: harness-history-${{ github.run_id }}
+        key: harness-history-latest
         restore-keys: harness-history-
     - id: find
       shell: bash

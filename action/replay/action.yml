@@ -23,5 +23,5 @@ runs:
       working-directory: source
       run: python3 "$HARNESS_ACTION/replay.py"
       env:
-        CONFIG: ${{ inputs.config }}
+        GATE_CONFIG: ${{ inputs.config }}
         RECORDED: ${{ inputs.recorded }}

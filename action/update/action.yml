@@ -22,6 +22,6 @@ runs:
       run: python3 "$HARNESS_ACTION/update.py"
       env:
         BRANCH: ${{ github.event.repository.default_branch }}
-        CONFIG: ${{ inputs.config }}
+        GATE_CONFIG: ${{ inputs.config }}
         OPTIONS: ${{ inputs.options }}
         GH_TOKEN: ${{ github.token }}

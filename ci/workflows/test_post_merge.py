@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from hub import git
 from project import BROKEN, CPU, DGX, LATE, SUITES, WORKFLOWS, known
@@ -82,3 +84,31 @@ def test_an_update_is_proposed_once_there_is_proof(project):
     amended = project.commit("harness/update", known("test_split"), parent="harness/update")
     assert "stays as it is" in update(project)
     assert git(project.origin, "rev-parse", "harness/update") == amended
+
+
+def test_a_nightly_verdict_goes_to_the_webhook_and_no_test_sees_its_url(project):
+    posts = []
+
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response(200)
+            self.end_headers()
+
+    project.commit("main", BROKEN | {"harness.toml": SUITES + DGX})
+    with HTTPServer(("127.0.0.1", 0), Chat) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        run = project.nightly()
+        run.secrets["HARNESS_WEBHOOK"] = f"http://127.0.0.1:{server.server_port}/hidden"
+        run.finish()
+    assert len(posts) == 1 and "the split is wrong" in posts[0]
+    assert "/hidden" not in (project.root / "environment").read_text()
+
+
+def test_an_update_sees_every_stage_and_shard_of_the_run(project):
+    stages = CPU + DGX + "shards = 2\n" + LATE + "shards = 2\n"
+    renamed = {"device.txt": "test_reduce\ntest_split_group_v2 the split is wrong\n"}
+    project.commit("main", renamed | known("test_split_group") | {"harness.toml": SUITES + stages})
+    project.nightly().finish()
+    update(project)
+    assert "Rename test_split_group to test_split_group_v2" in project.pulls[1]["body"]

@@ -90,8 +90,10 @@ def test_the_manual_s_workflow_gates_a_pull_request(project):
 
     project.workflow = project.root / "unsafe.yml"
     project.workflow.write_text(text.replace("pull_request_target", "pull_request"))
-    run = Run(project, project.workflow, "pull_request", pull.open().payload).finish()
+    event = {"action": "opened", "pull_request": pull.data}
+    run = Run(project, project.workflow, "pull_request", event).finish()
     assert run.results == {"plan": "failure"}
+    assert "takes pull_request_target" in run.jobs["plan"].log
 
 
 def test_this_repository_s_stages_ask_for_its_runners():
