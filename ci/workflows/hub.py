@@ -41,6 +41,10 @@ class Hub:
         self.comments: list[Any] = []
         self.runs: dict[int, Any] = {}
         self.caches: dict[str, Path] = {}
+        # Jobs take the harness from here, which saves time. With None, each runs the installer.
+        self.installed: Path | None = root / "bin"
+        (root / "bin").mkdir()
+        (root / "bin/harness").symlink_to(os.environ["HARNESS"])
         # Sees each request first, to let something happen meanwhile or to raise a Refusal.
         self.before: Callable[[str, str], None] = lambda method, path: None
         hub = self

@@ -175,6 +175,9 @@ class Job:
             given = expand(step.get("with", {}), contexts)
             if "run" in step:
                 made = self.shell(expand(step | {"if": None}, contexts), action)
+            elif step["uses"] == "$/action" and self.hub.installed:
+                self.env["PATH"] = f"{self.hub.installed}:{self.env['PATH']}"
+                self.env["HARNESS_ACTION"], made = str(ROOT / "action"), None
             elif file := own_file(step["uses"]):
                 spec = load(file)
                 inner = self.contexts | {"inputs": inputs_of(spec.get("inputs", {}), given)}

@@ -26,6 +26,7 @@ def update(project):
 
 
 def test_the_history_and_the_binary_reach_later_jobs(project):
+    project.installed = None
     stages = CPU + "shards = 2\n" + DGX + LATE + "shards = 2\n"
     project.commit("main", {"harness.toml": SUITES + stages})
     assert set(project.nightly().finish().results.values()) == {"success"}

@@ -271,6 +271,7 @@ def test_the_gate_runs_nothing_of_a_change_that_poses_as_a_repository(project):
 
 
 def test_a_merge_queue_gets_the_check_on_its_own_commit(project):
+    project.installed = None
     base = git(project.origin, "rev-parse", "main")
     head = project.commit("queue", {"lib.c": "new code"})
     event = {"action": "checks_requested", "merge_group": {"head_sha": head, "base_sha": base}}

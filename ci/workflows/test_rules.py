@@ -110,7 +110,7 @@ def test_a_cancelled_stage_job_stops_its_tests(project, tmp_path):
     project.commit("main", {"host.sh": hang})
     places = dict.fromkeys(["MOCK_ROOT", "RUNNER_TEMP", "GITHUB_WORKSPACE"], str(tmp_path))
     command = [ROOT / "action/stage", "run", "cpu", "1/1"]
-    job = subprocess.Popen(command, cwd=project.clone, env=with_harness(tmp_path) | places)
+    job = subprocess.Popen(command, cwd=project.clone, env=with_harness(project) | places)
     while not (tmp_path / "pid").exists():
         assert job.poll() is None
         time.sleep(0.01)
@@ -119,16 +119,14 @@ def test_a_cancelled_stage_job_stops_its_tests(project, tmp_path):
     assert not Path("/proc", (tmp_path / "pid").read_text().strip()).exists()
 
 
-def with_harness(folder):
-    (folder / "bin").mkdir()
-    (folder / "bin/harness").symlink_to(os.environ["HARNESS"])
-    return {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}"}
+def with_harness(project):
+    return {"PATH": f"{project.installed}:{os.environ['PATH']}"}
 
 
 def test_the_gitlab_example_passes_only_with_every_job(project, tmp_path):
     pipeline = load(ROOT / "examples/gitlab/gitlab-ci.yml")
     base = project.commit("main", {"harness.toml": SUITES + CPU + DGX.replace("dgx", "h100")})
-    env = with_harness(tmp_path) | {"MOCK_ROOT": str(tmp_path)}
+    env = with_harness(project) | {"MOCK_ROOT": str(tmp_path)}
     env["CI_MERGE_REQUEST_DIFF_BASE_SHA"] = base
 
     def play(name, **variables):
