@@ -71,7 +71,7 @@ def stop(plan: Any, is_obsolete: Callable[[comments.Entry], bool]) -> list[int]:
             if error.status == 409:
                 continue
             raise
-        comments.rewrite(entry, f"stopped by [run {job.RUN}]({job.run_url()}).")
+        comments.rewrite(entry, f"Stopped by [run {job.RUN}]({job.run_url()}).")
         stopped.append(entry.run)
     return stopped
 
@@ -82,7 +82,7 @@ def kill(plan: Any, is_command: bool) -> None:
         statuses.set_check(commit, "error", f"Stopped by {plan['actor']}; /bot run starts again")
     stopped = stop(plan, lambda _: True)
     if is_command:
-        comments.report(plan, f"stopped {len(stopped)} running. `/bot run` starts again.")
+        comments.report(plan, f"Runs stopped: {len(stopped)}. `/bot run` starts again.")
     elif statuses.awaited_run(commit) in stopped:
         statuses.set_check(commit, "error", "Stopped, since the pull request is closed")
 
@@ -107,11 +107,11 @@ def start(plan: Any, page: str) -> None:
     if source is None:
         return
     # The comment comes first: a kill either finds it, or has taken the check by then.
-    comments.report(plan, "started.", page)
+    comments.report(plan, "Started.", page)
     if plan["satisfies_check"]:
         is_due = statuses.set_check(commit, "pending", "Running")
         if not is_due and job.EVENT_NAME in job.PULL_REQUEST_EVENTS:
-            comments.report({**plan, "action": "ignore"}, "left to a later run.")
+            comments.report({**plan, "action": "ignore"}, "Left to a later run.")
             return
         stop(plan, lambda entry: entry.commit != commit or entry.kind != "partial")
     job.output("plan", plan)

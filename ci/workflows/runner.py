@@ -117,7 +117,8 @@ class Run:
         for matrix in strategy["matrix"]["include"]:
             here = contexts | {"matrix": matrix}
             label = expand(spec.get("name", name), here)
-            if self.cancelled or (strategy.get("fail-fast", True) and "failure" in results):
+            fails_fast = strategy.get("fail-fast", True) and "failure" in results
+            if fails_fast or (results and self.cancelled):
                 results.append("cancelled")
                 continue
             print(f"--- run {self.id}, job {label}")
