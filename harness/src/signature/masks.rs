@@ -63,6 +63,10 @@ static MASKS: &[Mask] = &[
     ),
     whole(r"\b\d+(?:\.\d+)? ?[KMGT]iB\b", "<size>", r"[\d.]+ ?\w+"),
     whole(r"\b\d+\.\d{4,}(?-i:e[+-]?\d+)?", "<n>", r"[\d.e+-]+"),
+    // A slowdown differs from run to run, so its entry leaves room, but not for any growth.
+    numbers(r"than the baseline by 1?\d\.\d%", r"[12]?\d\.\d"),
+    numbers(r"than the baseline by [2-6]\d\.\d%", r"\d?\d\.\d"),
+    numbers(r"than the baseline by \d+\.\d%", r"\d+\.\d"),
     numbers(r"\branks[ :=\[(]{0,3}\d+(?:(?:, ?|-)\d+)*", r"[\d, -]+"),
     numbers(r"(?:\b|_)(?:rank|pid|tid|process|thread|worker|port|line)[ _:=#(\[]{0,3}\d+", r"\d+"),
     numbers(

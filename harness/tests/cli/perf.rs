@@ -92,6 +92,88 @@ fn a_regression_can_be_known_expire_and_be_now_passing() {
 }
 
 #[test]
+fn an_added_regression_stays_known_until_it_grows() {
+    let slow = |factor| [("SLOW_FROM", "23000"), ("FACTOR", factor)];
+    for (first, alike, grown) in [("1.12", "1.25", "1.4"), ("1.4", "1.8", "2.2")] {
+        let project = project();
+        perf(&project, &slow(first), "--candidate 30.so --out out").is(1, "(4, in 1 group)");
+        project.harness(&["update", "out", "--add", "--write"]).is(0, "Edits (4)");
+        perf(&project, &slow(alike), "--candidate 30.so").is(0, "4 known failures");
+        perf(&project, &slow(grown), "--candidate 30.so").is(1, "4 unexpected failures");
+    }
+}
+
+#[test]
+fn a_recorded_comparison_of_nccl_releases_replays() {
+    Project::new()
+        .harness(&["replay", &fixture("perf/releases")])
+        .is(1, "eager_1KiB  | 19.89        | 23.02   | +16.4% | +8.4% to +23.0% | slower")
+        .is(1, "perf: nccl 2.31.2 (")
+        .is(1, "10 passed, 6 unexpected failures -> FAILED");
+}
+
+/// Runs a stand-in for nccl-tests. It prints a recording, which `edit` changes for the candidate.
+fn on_nccl_tests(eager: &str, edit: &str) -> Output {
+    let project = project();
+    let [eager, graph] =
+        [eager, "graph"].map(|name| fixture(&format!("perf/nccl-tests-{name}.txt")));
+    let script = "./bench \"$1\" noise row > /dev/null\n\
+        case $1 in *29.so) EDIT=;; esac\n\
+        case $2$3 in -G10) sed \"$EDIT\" \"$GRAPH\";; *) sed \"$EDIT\" \"$EAGER\";; esac";
+    project.write("all_reduce_perf", script);
+    let variables = [("EAGER", &*eager), ("GRAPH", &*graph), ("EDIT", edit)];
+    let bench = ["sh", "all_reduce_perf", "{library_file}"];
+    perf_with(&project, &variables, "--candidate 30.so --format json", &bench)
+}
+
+fn baseline_times(output: &Output) -> Vec<String> {
+    let describe = |test: &Value| {
+        let [class, name] = ["classname", "name"].map(|field| test[field].as_str().unwrap());
+        let series = class.strip_prefix("all_reduce.float.sum.").unwrap();
+        format!("{series} {name} {} {}", test["comparison"]["baseline"], test["status"])
+    };
+    output.value()["tests"].as_array().unwrap().iter().map(describe).collect()
+}
+
+#[test]
+fn nccl_tests_runs_in_both_modes_and_its_table_is_read() {
+    let slower_in_a_graph = on_nccl_tests("eager", "s/ 6.64 / 7.30 /");
+    assert_eq!(
+        baseline_times(slower_in_a_graph.is(1, "slower than the baseline by 9.9%")),
+        [
+            r#"2_ranks.out_of_place eager_1KiB 22.51 "passed""#,
+            r#"2_ranks.in_place eager_1KiB 21.95 "passed""#,
+            r#"2_ranks.out_of_place eager_1MiB 26.95 "passed""#,
+            r#"2_ranks.in_place eager_1MiB 32.46 "passed""#,
+            r#"2_ranks.out_of_place graph_1KiB 6.8 "passed""#,
+            r#"2_ranks.in_place graph_1KiB 6.64 "unexpected""#,
+            r#"2_ranks.out_of_place graph_1MiB 10.26 "passed""#,
+            r#"2_ranks.in_place graph_1MiB 10.08 "passed""#,
+        ]
+    );
+    let wide = on_nccl_tests("more-columns", "1a vm:1:1 [0] NCCL INFO a line between the rows");
+    assert_eq!(
+        baseline_times(wide.is(0, ""))[..2],
+        [
+            r#"1_ranks.out_of_place eager_1KiB 8.27 "passed""#,
+            r#"1_ranks.in_place eager_1KiB 2.26 "passed""#
+        ]
+    );
+}
+
+#[test]
+fn a_doubtful_table_of_nccl_tests_is_no_proof() {
+    for (edit, why) in [
+        ("s/ 21.95 / vm:1:1 [0] NCCL INFO Connected\\n 21.95 /", "a row is broken"),
+        ("s/ 0    21.95 / 3    21.95 /", "it computed wrong values"),
+        ("s/ 21.95 / fast /", "is no time"),
+        ("/^ *1048576/d", "the candidate has no time for"),
+    ] {
+        on_nccl_tests("eager", edit).is(3, why);
+    }
+}
+
+#[test]
 fn the_libraries_take_turns_and_the_rerun_command_works() {
     let project = project();
     let script = "./bench {library_file} noise row 2>> order";
