@@ -111,6 +111,8 @@ impl GateCommand {
         let mut gate = required.audit(&mut runs, &lists.current, today);
         gate.edits_config =
             self.judging.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
+        gate.uncommitted = checkout.edited_files()?;
+        gate.suites_in_no_stage = config.suites_in_no_stage();
         self.judging.judge_for(Some(gate), runs, &lists)
     }
 }

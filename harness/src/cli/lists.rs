@@ -76,7 +76,7 @@ impl Lists {
 
     /// The lists as `--against` names them. A file stands for the main list, a revision for all.
     pub fn load_earlier(&self, old: &str) -> Result<List> {
-        let is_revision = !Path::new(old).exists() && !old.contains(':');
+        let is_revision = !known::names_a_file(old) && !old.contains(':');
         let own = |path: &Path| {
             if is_revision { known::earlier_list(old, path) } else { List::load(path) }
         };

@@ -28,13 +28,13 @@ pub struct PerfCommand {
     #[arg(long, value_name = "NAME")]
     suite: Option<String>,
     /// How much slower a point may be [default: 5%]
-    #[arg(long, value_name = "PERCENT", requires = "benchmark")]
+    #[arg(long, value_name = "PERCENT")]
     tolerance: Option<Tolerance>,
     /// The most times that each library is measured [default: 40]
-    #[arg(long, value_name = "N", value_parser = parse_rounds, requires = "benchmark")]
+    #[arg(long, value_name = "N", value_parser = parse_rounds)]
     rounds: Option<usize>,
     /// For each start of the benchmark [default: 10m]
-    #[arg(long, value_name = "TIME", requires = "benchmark")]
+    #[arg(long, value_name = "TIME")]
     timeout: Option<Time>,
     /// Show one GPU to the benchmark as N
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
@@ -56,6 +56,7 @@ impl PerfCommand {
         self.judging.reports.prepare()?;
         let mut selection = Selection::default();
         if self.benchmark.is_empty() {
+            self.check_without_benchmark()?;
             let (scope, suites) = self.suites_of(self.judging.config.load()?)?;
             (selection.scope, selection.suites) = (Some(scope), suites);
         } else {
@@ -64,6 +65,23 @@ impl PerfCommand {
         (selection.baseline, selection.libraries) = (self.baseline, self.candidates);
         selection.virtual_gpus = self.virtual_gpus;
         RunCommand::of(selection, self.out, self.given, self.judging).execute()
+    }
+
+    fn check_without_benchmark(&self) -> Result<()> {
+        if let Some(path) = self.candidates.iter().skip(1).find(|path| !path.exists()) {
+            return Err("there is no such library; a benchmark goes after --").at(path);
+        }
+        let settings = [
+            ("tolerance", self.tolerance.is_some(), "[suite.perf]"),
+            ("rounds", self.rounds.is_some(), "[suite.perf]"),
+            ("timeout", self.timeout.is_some(), "[[suite]]"),
+        ];
+        match settings.into_iter().find(|(_, is_given, _)| *is_given) {
+            Some((name, _, table)) => Err(Error(format!(
+                "--{name} is for a benchmark after --; a suite has `{name}` in its {table}"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// With a scope that has them all.

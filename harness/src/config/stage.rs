@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Config, USUAL_SCOPE};
+use super::{Config, Suite, USUAL_SCOPE};
 use crate::error::{Error, Result};
 use crate::text::suggest;
 
@@ -124,6 +124,19 @@ impl Stage {
 }
 
 impl Config {
+    /// Only those with a stage's scope: a scope that no stage has is for runs by hand.
+    pub fn suites_in_no_stage(&self) -> Vec<String> {
+        let is_forgotten = |suite: &&Suite| {
+            let has_scope = |stage: &&Stage| suite.scope_names().any(|own| own == stage.scope);
+            let lacks_it = |stage: &Stage| {
+                !stage.suites.is_empty() && stage.suites.iter().all(|name| name != suite.name())
+            };
+            let mut stages = self.stages.iter().filter(has_scope).peekable();
+            stages.peek().is_some() && stages.all(lacks_it)
+        };
+        self.suites.iter().filter(is_forgotten).map(|suite| suite.name().into()).collect()
+    }
+
     pub fn stage(&self, name: &str) -> Result<&Stage> {
         self.stages.iter().find(|stage| stage.name() == name).ok_or_else(|| {
             let advice = suggest(name, self.stages.iter().map(Stage::name));

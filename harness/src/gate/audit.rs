@@ -24,6 +24,10 @@ pub struct Gate {
     pub added_entries: Option<Vec<AddedEntry>>,
     /// Whether the change edits the config, and so perhaps what is tested.
     pub edits_config: bool,
+    /// Files that count and differ from the commit's. The verdict is for them as they are.
+    pub uncommitted: Vec<String>,
+    /// Suites that no stage takes, although a stage has their scope.
+    pub suites_in_no_stage: Vec<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -83,6 +87,8 @@ impl Required<'_> {
             stages,
             added_entries: None,
             edits_config: false,
+            uncommitted: Vec::new(),
+            suites_in_no_stage: Vec::new(),
         }
     }
 

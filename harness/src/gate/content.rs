@@ -1,13 +1,17 @@
 //! What a checkout holds, as far as it can change a test's result.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use wildmatch::WildMatch;
 
 use crate::config::{Config, DEFAULT_LIST};
 use crate::error::{Error, Result};
+use crate::known::names_a_file;
 use crate::run::git;
 use crate::text::{digest, shown};
+
+/// A submodule's edits count whatever its settings say, but not what is built in it.
+const SUBMODULES: &str = "--ignore-submodules=untracked";
 
 pub struct Checkout<'a> {
     config: &'a Config,
@@ -37,29 +41,50 @@ impl<'a> Checkout<'a> {
         self.config.root.join(self.config.file.file_name().unwrap_or_default())
     }
 
-    /// A hash of the tracked files as they are now. It leaves out the lists, by which a run is
-    /// only judged, and what the config says to ignore.
-    pub fn content(&self) -> Result<String> {
+    /// Whether a file can change a result. The lists cannot, since a run is only judged by them.
+    fn counts(&self) -> impl Fn(&str) -> bool {
         let Config { known, suites, gate, .. } = self.config;
         let main = known.clone().or_else(|| std::path::absolute(DEFAULT_LIST).ok());
         let own = suites.iter().filter_map(|suite| suite.known.clone());
         let lists: Vec<_> = own.chain(main).collect();
         let ignored: Vec<_> = gate.ignore.iter().map(|pattern| WildMatch::new(pattern)).collect();
         let config = self.config_file();
-        let counts = |name: &str| {
+        move |name| {
             let path = self.top.join(name);
             path == config
                 || !lists.contains(&path) && !ignored.iter().any(|pattern| pattern.matches(name))
+        }
+    }
+
+    /// The tracked files that count, and are not as the commit has them.
+    pub fn edited_files(&self) -> Result<Vec<String>> {
+        let words = ["diff", SUBMODULES, "--no-renames", "--name-only", "-z", "HEAD", "--"];
+        let (edited, counts) = (self.git(&words)?, self.counts());
+        Ok(edited.split_terminator('\0').filter(|name| counts(name)).map(Into::into).collect())
+    }
+
+    fn describe_edit(&self, name: String) -> Result<String> {
+        let path = self.top.join(&name);
+        let state = match path.is_dir() {
+            true => {
+                let only = format!(":(literal){name}");
+                let words = ["diff", SUBMODULES, "--no-ext-diff", "--submodule=diff", "HEAD", "--"];
+                digest([self.git(&[&words[..], &[&only]].concat())?])
+            }
+            false => std::fs::read(path).map(|bytes| digest([bytes])).unwrap_or_default(),
         };
+        Ok(format!("{name} {state}"))
+    }
+
+    /// A hash of the tracked files that count, as they are now.
+    pub fn content(&self) -> Result<String> {
+        let counts = self.counts();
         let tree = self.git(&["ls-tree", "-r", "-z", "HEAD"])?;
         let committed = tree
             .split_terminator('\0')
             .filter(|entry| entry.split_once('\t').is_none_or(|(_, name)| counts(name)));
-        let edited = self.git(&["diff", "--no-renames", "--name-only", "-z", "HEAD", "--"])?;
-        let edits = edited.split_terminator('\0').filter(|name| counts(name)).map(|name| {
-            let bytes = std::fs::read(self.top.join(name));
-            format!("{name} {}", bytes.map(|bytes| digest([bytes])).unwrap_or_default())
-        });
+        let edits = self.edited_files()?.into_iter().map(|name| self.describe_edit(name));
+        let edits = edits.collect::<Result<Vec<_>>>()?;
         // The config need not be tracked.
         let parts = committed.map(str::to_owned).chain(edits).chain([self.config.text.clone()]);
         Ok(digest(parts))
@@ -79,7 +104,7 @@ impl<'a> Checkout<'a> {
     pub fn has_other_config_than(&self, revision: &str) -> bool {
         let file = self.config_file();
         let words = ["diff", "--name-only", "--end-of-options", revision, "--"];
-        !Path::new(revision).exists()
+        !names_a_file(revision)
             && self
                 .git(&[&words[..], &[&file.to_string_lossy()]].concat())
                 .is_ok_and(|names| !names.is_empty())

@@ -60,6 +60,8 @@ pub struct Plan {
     pub fail_fast: bool,
     /// What the gate wants runs of.
     pub stages: Vec<PlannedStage>,
+    /// Suites that no stage takes, although a stage has their scope.
+    pub suites_in_no_stage: Vec<String>,
     pub matrix: Matrix,
 }
 
@@ -106,6 +108,7 @@ impl Plan {
             narrowed_by: None,
             fail_fast: false,
             stages: Vec::new(),
+            suites_in_no_stage: Vec::new(),
             matrix: Matrix::default(),
         };
         let saying = |action, message: &str| Ok(idle(action, Some(message.into())));
@@ -176,6 +179,7 @@ impl Plan {
         });
         Ok(Self {
             stages: planned.collect(),
+            suites_in_no_stage: config.suites_in_no_stage(),
             satisfies_check: wishes.narrowed_by().is_none(),
             narrowed_by: wishes.narrowed_by().map(Into::into),
             fail_fast: !wishes.disable_fail_fast,

@@ -23,7 +23,7 @@ pub use file::StoredList;
 pub use format::{Entry, ListFile, Wanted};
 pub use index::Index;
 pub use lint::{Severity, lint};
-pub use revision::earlier_list;
+pub use revision::{earlier_list, names_a_file};
 
 use crate::error::{Error, Result};
 use crate::model::{Facts, Failure, SuiteRun, TestId};

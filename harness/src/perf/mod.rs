@@ -52,7 +52,7 @@ pub struct Comparison {
     pub candidate: f64,
     /// The candidate's time over the baseline's.
     pub ratio: f64,
-    /// The ratio's confidence interval. `low` is 0 if the rounds are too few for that many points.
+    /// The ratio's confidence interval.
     pub low: f64,
     pub high: f64,
     /// The greatest ratio that passes.

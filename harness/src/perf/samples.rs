@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use super::interval::{Estimate, Ranks, median};
+use super::interval::{Estimate, MOST_ROUNDS, Ranks, median};
 use super::{Comparison, Finding, Point};
 
 pub const FEWEST_ROUNDS: usize = 6;
@@ -37,6 +37,16 @@ impl Samples {
             }
         }
         Ok(())
+    }
+
+    /// With too few rounds for this many points, no slowdown could be shown.
+    pub fn check_enough(&self, rounds: usize) -> Result<(), String> {
+        let points = self.points.len();
+        let suffices = |rounds: &usize| Ranks::new(*rounds, points).has_both_bounds();
+        match (rounds..=MOST_ROUNDS).find(suffices).unwrap_or(MOST_ROUNDS) {
+            needed if needed == rounds => Ok(()),
+            needed => Err(format!("{points} points need at least {needed} rounds, not {rounds}")),
+        }
     }
 
     /// Whether further rounds are needless. Each library has then gone first equally often.

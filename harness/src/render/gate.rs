@@ -6,6 +6,7 @@ use crate::gate::{Action, Gate, Plan, short};
 use crate::text::counted;
 
 const REASON_LINES: usize = 10;
+const IN_NO_STAGE: &str = "Suites that no stage runs";
 
 fn prose(text: &str, most_lines: usize) -> Vec<Item> {
     let mut lines = text.lines().take(most_lines).map(short_line);
@@ -41,6 +42,7 @@ impl Shown for Plan {
         }
         let narrowed = self.narrowed_by.iter().map(Item::from).collect();
         page.titled("This run cannot satisfy the check, because of".into(), narrowed);
+        page.list(IN_NO_STAGE, self.suites_in_no_stage.iter().cloned());
         page
     }
 }
@@ -53,7 +55,8 @@ pub fn add(page: &mut Page, gate: &Gate) {
             let run = match stage.commits.iter().any(|commit| *commit != gate.commit) {
                 _ if commits.is_empty() => "missing".into(),
                 true => format!("earlier, of {}", commits.join(", ")),
-                false => "of this commit".into(),
+                false if gate.uncommitted.is_empty() => "of this commit".into(),
+                false => "of this checkout".into(),
             };
             let counts = counts.map(|count| count.to_string());
             [&[stage.name.clone(), run][..], &counts, &[verdict_word(stage.verdict)]].concat()
@@ -69,6 +72,9 @@ pub fn add(page: &mut Page, gate: &Gate) {
     page.list("Entries that this change itself adds to the list", added);
     let edit = gate.edits_config.then(|| "check that it tests no less than before".into());
     page.titled("This change edits the config".into(), edit.into_iter().collect());
+    page.list(IN_NO_STAGE, gate.suites_in_no_stage.iter().cloned());
+    let uncommitted = gate.uncommitted.iter().cloned();
+    page.list("This verdict is not the commit's, because of uncommitted edits", uncommitted);
     if let Some(skip) = &gate.skip {
         let by = skip.by.as_ref().map(|by| format!("{by}: ")).unwrap_or_default();
         let reason = prose(&format!("{by}{}", skip.reason), REASON_LINES);

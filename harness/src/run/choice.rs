@@ -81,6 +81,7 @@ impl<'a> Choice<'a> {
         if selection.baseline.is_some() && suites.iter().all(|suite| suite.kind != Runner::Perf) {
             return Err(Error("--baseline: none of these suites is of the kind `perf`".into()));
         }
+        selection.baseline.iter().try_for_each(|file| check_is_library(file))?;
         give_libraries(&mut variants, &selection.libraries)?;
         selection.source.iter().try_for_each(|origin| origin.check_fits(&suites))?;
         choose_variants(&mut variants, &selection.variants)?;
@@ -202,18 +203,20 @@ fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
     }
 }
 
+fn check_is_library(path: &Path) -> Result<()> {
+    let mut start = Vec::new();
+    std::fs::File::open(path).and_then(|file| file.take(4).read_to_end(&mut start)).at(path)?;
+    (start == b"\x7fELF").then_some(()).ok_or("this is not a shared library").at(path)
+}
+
 /// They go to the suites that name a library, or to all if none does.
 fn give_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<()> {
     if libraries.is_empty() {
         return Ok(());
     }
     for (place, library) in libraries.iter().enumerate() {
-        let mut start = Vec::new();
-        std::fs::File::open(library)
-            .and_then(|file| file.take(4).read_to_end(&mut start))
-            .at(library)?;
+        check_is_library(library)?;
         let faults = [
-            (start != b"\x7fELF", "this is not a shared library"),
             (libraries[..place].contains(library), "--library names this twice"),
             (
                 libraries.len() > 1 && library.to_string_lossy().contains(','),

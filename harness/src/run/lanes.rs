@@ -15,6 +15,7 @@ use super::request::Tries;
 use super::schedule::{Schedule, Seat, Turn};
 use super::tasks::{self, Job};
 use super::timings::Timings;
+use crate::config::Runner;
 use crate::error::Result;
 use crate::model::{Detail, Failure, Kind, Outcome, Results, TestId, TestResult};
 use crate::process::halt;
@@ -94,6 +95,7 @@ impl Lanes<'_> {
     fn give_up(&self, job: &Job, why: &str) {
         let Part { session, listing, .. } = &self.parts[job.part];
         let (is_first, test) = (self.schedule.stop_group(job.part), &listing.tests[job.test]);
+        session.was_given_up.store(true, Ordering::Relaxed);
         let text =
             if test.covers.is_some() { why.to_owned() } else { format!("{}: {why}", test.id) };
         if halt::reason().map_or(is_first, |reason| reason != why) {
@@ -184,6 +186,8 @@ impl Lanes<'_> {
         let Tries { repeat, retries, fail_fast } = self.context.request.tries;
         // A fixture that starts a server could not do so twice.
         let repeat = repeat.filter(|_| !listing.tests[job.test].is_fixture);
+        // A regression is measured many times already, and a retry would only invite luck.
+        let retries = retries.filter(|_| session.suite.kind != Runner::Perf);
         let most = repeat.unwrap_or(1 + u32::from(retries.unwrap_or(0)));
         let later_log = first.log.with_extension("again.log");
         let (mut so_far, mut has_failed) = (IndexMap::new(), false);

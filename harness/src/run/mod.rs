@@ -228,6 +228,11 @@ impl<'a> Prepared<'a> {
         lanes::run(context, &plan.parts, recalled.as_ref().unwrap_or(&self.timings));
         let tested = plan.parts.iter().filter(|part| part.chosen.contains(&true));
         tested.for_each(|part| part.session.verify_library());
+        if let Some(part) = plan.parts.first().filter(|_| self.has_content_changed()) {
+            let text =
+                "tracked files changed during this stage, which stands for them as they were";
+            context.ledger.warn(&part.session.variant.label, text.into());
+        }
         drop(plan);
 
         let ledger = &context.ledger;
@@ -254,6 +259,11 @@ impl<'a> Prepared<'a> {
         }
         ledger.progress.line(&format!("The run is in {}", shown(&context.folder)));
         Ok(run)
+    }
+
+    fn has_content_changed(&self) -> bool {
+        let now = || Checkout::of(self.config)?.content();
+        self.stage.as_ref().is_some_and(|stage| now().is_ok_and(|now| now != stage.content))
     }
 
     fn header(&self, context: &Context, left_out: Vec<LeftOut>) -> Start {

@@ -138,8 +138,6 @@ fn list_all<'a>(context: &'a Context<'a>, variants: &'a [Variant<'a>]) -> Vec<Pa
             let mut session = Session::new(context, variant, environment);
             session.learn_facts()?;
             session.add_facts(facts);
-            let mut rules = variant.suite.versions.iter();
-            rules.try_for_each(|rule| rule.check(&session.identity.facts)).map_err(Error)?;
             Ok(session)
         };
         sessions.extend(prepare().map_err(|error| or_note(variant, error)));

@@ -17,8 +17,18 @@ use crate::text::{digest, shown};
 use crate::triage::Rot;
 
 /// With these a run would test less, or something else, than the stage says.
-const NOT_FOR_A_STAGE: [&str; 8] =
-    ["scope", "suites", "variants", "tests", "filters", "rerun_failed", "virtual_gpus", "source"];
+const NOT_FOR_A_STAGE: [&str; 10] = [
+    "scope",
+    "suites",
+    "variants",
+    "tests",
+    "filters",
+    "rerun_failed",
+    "virtual_gpus",
+    "libraries",
+    "baseline",
+    "source",
+];
 
 #[derive(Args, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Context;
 use super::adapters::Listed;
@@ -9,7 +10,7 @@ use super::environment::{self, Environment};
 use super::library::Library;
 use super::settings::Settings;
 use crate::config::{FactSource, Gpus, Suite, Variant};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{Detail, Facts, SuiteRun, TestId, TestResult};
 use crate::process::status::{self, StatusFolder};
 use crate::process::{self, Log, Process, Watcher, evidence};
@@ -28,6 +29,8 @@ pub struct Session<'a> {
     /// Its name and all its facts, as entries of the list see them.
     pub identity: SuiteRun,
     pub library: Option<Library>,
+    /// Its tests could not be run, and the record says why.
+    pub was_given_up: AtomicBool,
     logs: PathBuf,
 }
 
@@ -46,13 +49,14 @@ impl<'a> Session<'a> {
             own_facts: Facts::new(),
             identity: SuiteRun { name, facts, ..SuiteRun::default() },
             library: None,
+            was_given_up: AtomicBool::new(false),
             logs: context.folder.join("logs").join(variant.file_name()),
         }
     }
 
-    /// Takes the facts that the config names.
+    /// Takes the facts that the config names. It fails if the library's version is ruled out.
     pub fn learn_facts(&mut self) -> Result<()> {
-        let mut facts = self.variant.written_facts();
+        let (mut facts, mut probed) = (self.variant.written_facts(), None);
         let written = self
             .suite
             .library
@@ -60,6 +64,7 @@ impl<'a> Session<'a> {
             .map(|path| self.context.config.resolve(self.environment.expand(path).as_ref()));
         if let Some(path) = self.variant.library.clone().or(written) {
             let (library, mut found) = Library::open(self, &path, "libraries")?;
+            probed = Some(found.clone());
             found.retain(|name, _| !self.variant.values.contains_key(name));
             self.add_facts(found);
             self.library = Some(library);
@@ -77,7 +82,9 @@ impl<'a> Session<'a> {
         if let Some(Gpus::Count(count)) = self.settings(None).gpus {
             self.add_facts(Facts::from([(TEST_GPUS.into(), count.to_string())]));
         }
-        Ok(())
+        // What the library says of itself stands here, whatever other facts say.
+        let facts = probed.as_ref().unwrap_or(&self.identity.facts);
+        self.suite.versions.iter().try_for_each(|rule| rule.check(facts)).map_err(Error)
     }
 
     /// The command line's facts and earlier ones stand.
@@ -124,7 +131,7 @@ impl<'a> Session<'a> {
     pub fn verify_library(&self) {
         let Some(library) = &self.library else { return };
         match library.verify() {
-            Ok(false) => {
+            Ok(false) if !self.was_given_up.load(Ordering::Relaxed) => {
                 self.context.ledger.obstacle(Some(&self.variant.label), &library.why_unused())
             }
             verified => self.doubt(verified.map(drop)),

@@ -189,7 +189,8 @@ fn chosen_stages_do_not_satisfy_the_check() {
 #[test]
 fn a_stage_cannot_be_narrowed() {
     let project = two_stages();
-    for flag in ["--suite", "--scope", "--test", "--filter", "--variant", "--rerun-failed"] {
+    let flags = "--suite --scope --test --filter --variant --rerun-failed --library --baseline";
+    for flag in flags.split(' ') {
         project.harness(&["run", "--stage", "two", flag, "a"]).is(2, "cannot be used with");
     }
     project.harness(&["run", "--stage", "tow"]).is(2, "two");
@@ -252,6 +253,61 @@ fn every_edit_that_can_change_a_result_bars_a_reuse() {
         project.harness(&["gate", "runs"]).is(code, "");
         project.git(&["reset", "--quiet", "--hard", &tested]);
     }
+}
+
+#[test]
+fn a_change_cannot_bring_its_own_earlier_list() {
+    let project = two_stages();
+    let base = project.git(&["rev-parse", "HEAD"]);
+    project.list(json!({"test_b": "c", "test_a": "c"}));
+    let list = project.read("known_failures.json");
+    commit(project.write(&base, &list));
+    plan_event(&project, &base, Some("/bot skip --comment docs"));
+    gate(&project).is(2, "is both a git revision and a file");
+    std::fs::remove_file(project.path(&base)).unwrap();
+    project.write(format!("{base}/known_failures.json"), &list);
+    gate(&project).is(0, "test_a (c): new");
+}
+
+#[test]
+fn edits_in_a_submodule_count_whatever_its_settings_say() {
+    let (project, inner) = (repository_with(Project::new(), ""), Project::new());
+    start_repository(inner.write("part.c", "1"));
+    let url = inner.path("").display().to_string();
+    project.git(&["-c", "protocol.file.allow=always", "submodule", "--quiet", "add", &url, "sub"]);
+    project.git(&["config", "--file", ".gitmodules", "submodule.sub.ignore", "all"]);
+    commit(&project);
+    run_stage(project.write("sub/part.c", "2"), "smoke");
+    project.write("sub/part.o", "built");
+    for (content, code) in [("1", 3), ("3", 3), ("2", 0)] {
+        project.write("sub/part.c", content).harness(&["gate", "runs"]).is(code, "");
+    }
+}
+
+#[test]
+fn uncommitted_edits_and_edits_during_a_stage_are_told() {
+    let project = repository_with(Project::new(), "");
+    run_stage(project.write("src.c", "2"), "smoke");
+    project.harness(&["gate", "runs"]).is(0, "not the commit's, because of uncommitted edits (1)");
+    let quiet = project.json(&["gate", "runs"]).value();
+    assert_eq!(
+        (&quiet["gate"]["uncommitted"], &quiet["warnings"]),
+        (&json!(["src.c"]), &json!([]))
+    );
+    project.write("harness.toml", shell_suite("a", &passed("A", "a"), "echo 3 > src.c"));
+    project.harness(&["run", "--stage", "smoke"]).is(0, "tracked files changed during this stage");
+}
+
+#[test]
+fn a_suite_that_no_stage_runs_is_named() {
+    let by_hand = shell_suite("manual", &passed("M", "m"), "") + "scopes = ['by-hand']\n";
+    let project =
+        repository_with(Project::new(), &(by_hand + "[[stage]]\nname = 'one'\nsuites = ['a']"));
+    run_stage(&project, "one");
+    for command in [&["plan"][..], &["gate", "runs"]] {
+        project.harness(command).is(0, "Suites that no stage runs (1):\n  - b\n");
+    }
+    assert_eq!(two_stages().json(&["plan"]).value()["suites_in_no_stage"], json!([]));
 }
 
 #[test]

@@ -167,6 +167,7 @@ fn a_doubtful_table_of_nccl_tests_is_no_proof() {
         ("s/ 21.95 / vm:1:1 [0] NCCL INFO Connected\\n 21.95 /", "a row is broken"),
         ("s/ 0    21.95 / 3    21.95 /", "it computed wrong values"),
         ("s/ 21.95 / fast /", "is no time"),
+        ("s/graph: 10//", "the start for graph mode timed"),
         ("/^ *1048576/d", "the candidate has no time for"),
     ] {
         on_nccl_tests("eager", edit).is(3, why);
@@ -197,6 +198,26 @@ fn too_much_noise_is_no_proof_and_no_entry_excuses_it() {
 }
 
 #[test]
+fn rounds_that_could_show_no_slowdown_are_no_proof() {
+    let twice = "./bench {library_file} noise row | sed 'p; s/all_reduce/reduce/'";
+    perf_with(&project(), &[], "--candidate 30.so --rounds 6", &["sh", "-c", twice])
+        .is(3, "16 points need at least 7 rounds, not 6");
+}
+
+#[test]
+fn a_regression_is_not_retried() {
+    let project = project();
+    // Only the first comparison, of six rounds, is slow.
+    let script = "echo >> starts; test $(wc -l < starts) -gt 12 || export SLOW_FROM=23000 FACTOR=3; \
+        ./bench {library_file} noise row";
+    let suite = format!(
+        "[[suite]]\nname = 'speed'\nkind = 'perf'\nlibrary = '30.so'\n\
+         command = ['sh', '-c', '{script}']\nperf = {{ baseline = '29.so', tolerance = '50%' }}"
+    );
+    project.write("harness.toml", suite).harness(&["run", "--retries", "1"]).is(1, "4 unexpected");
+}
+
+#[test]
 fn of_several_versions_the_first_slow_one_is_named() {
     let (project, all) = (project(), "--tolerance 25% --candidate 30.so 31.so 32.so");
     let slow = [("SLOW_FROM", "23100"), ("FACTOR", "2")];
@@ -214,8 +235,9 @@ fn a_benchmark_that_proves_nothing_is_never_green() {
     let project = project();
     project.list(json!({"outside tests": "c"}));
     perf(&project, &[("CRASHES", "23000")], "--candidate 30.so").is(1, "cannot be excused");
-    perf(&project, &[("CRASHES", "22900")], "--candidate 30.so")
-        .is(3, "on the baseline, the process");
+    let crashed = perf(&project, &[("CRASHES", "22900")], "--candidate 30.so --format json");
+    let gaps = &crashed.is(3, "on the baseline, the process").value()["gaps"];
+    assert_eq!(gaps.as_array().unwrap().len(), 1, "{gaps}");
     let point =
         r#"{"operation":"a","datatype":"f","ranks":2,"bytes":8,"mode":"eager","microseconds":1}"#;
     let bench = "./bench {library_file} noise row";
@@ -253,6 +275,9 @@ fn a_perf_suite_runs_from_the_config() {
     project.harness(&["perf", "--candidate", "31.so"]).is(1, "4 unexpected");
     project.harness(&["perf", "--candidate", "31.so", "--baseline", "32.so"]).is(0, "8 passed");
     project.harness(&["perf", "--suite", "sped"]).is(2, "speed");
+    project.harness(&["perf", "--rounds", "10"]).is(2, "`rounds` in its [suite.perf]");
+    project.harness(&["perf", "--baseline", "noise"]).is(2, "noise: this is not a shared library");
+    project.harness(&["perf", "--candidate", "30.so", "sh"]).is(2, "a benchmark goes after --");
     with("").harness(&["perf"]).is(3, "it has no baseline");
     with("tolerance = '5'").harness(&["perf"]).is(2, "not a percentage");
     with("rounds = 5").harness(&["perf"]).is(2, "rounds must be from 6 to 60");

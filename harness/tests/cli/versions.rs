@@ -38,6 +38,9 @@ fn the_version_is_the_library_s_own_and_must_be_known() {
     add_nccl(&project, "new.so", 22803);
     run_with(&project, "library = 'new.so'", rule)
         .is(3, "it excludes >=2.28, and this is nccl 2.28.3");
+    project.harness(&["run", "--fact", "library_version=2.27.0"]).is(3, "this is nccl 2.28.3");
+    let matrix = "library = '{library}.so'\nmatrix = { library = ['new'] }";
+    run_with(&project, matrix, &format!("{rule}\nlibrary = 'nccl'")).is(3, "this is nccl 2.28.3");
     for settings in ["", "facts = { library_version = 'unknown' }"] {
         run_with(&project, settings, rule).is(3, "to tell its version");
     }

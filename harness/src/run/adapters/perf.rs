@@ -116,6 +116,10 @@ impl Benchmark {
                 false => perf::read(&String::from_utf8_lossy(output), program),
             };
             let file = library.file().display();
+            let read = read.and_then(|new| match new.keys().find(|key| times.contains_key(*key)) {
+                Some(point) => Err(format!("the start for graph mode timed {} again", point.id())),
+                None => Ok(new),
+            });
             times.extend(read.map_err(|why| process.explain(&format!("on {file}, {why}")))?);
         }
         Ok(Ok(times))
@@ -191,6 +195,7 @@ impl Adapter for Benchmark {
             }
             samples.add_round(times).map_err(Error)?;
             if round == 1 {
+                samples.check_enough(most).map_err(Error)?;
                 // Or else all rounds might compare one library with itself.
                 for library in [&self.baseline, candidate] {
                     library.verify()?.then_some(()).ok_or_else(|| Error(library.why_unused()))?;
