@@ -145,8 +145,12 @@ impl Project {
         String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
+    /// Starts a harness that hears SIGHUP, even when the tests run under `nohup`.
     pub fn spawn(&self, arguments: &[&str]) -> std::process::Child {
-        self.command(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+        let mut command = Command::new("env");
+        command.args(["--default-signal=HUP", env!("CARGO_BIN_EXE_harness")]).args(arguments);
+        command.current_dir(self.0.path()).env_remove("CARGO_TARGET_DIR");
+        command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     }
 
     /// The words of a file that tests add to, which is then removed.
