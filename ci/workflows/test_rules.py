@@ -109,7 +109,8 @@ def test_a_cancelled_stage_job_stops_its_tests(project, tmp_path):
     hang = 'echo $$ >"$MOCK_ROOT/pid.new"; mv "$MOCK_ROOT/pid.new" "$MOCK_ROOT/pid"; exec sleep 60'
     project.commit("main", {"host.sh": hang})
     places = dict.fromkeys(["MOCK_ROOT", "RUNNER_TEMP", "GITHUB_WORKSPACE"], str(tmp_path))
-    command = [ROOT / "action/stage", "run", "cpu", "1/1"]
+    # Tests that a shell started in the background would hand down an ignored SIGINT.
+    command = ["env", "--default-signal=INT", ROOT / "action/stage", "run", "cpu", "1/1"]
     job = subprocess.Popen(command, cwd=project.clone, env=with_harness(project) | places)
     while not (tmp_path / "pid").exists():
         assert job.poll() is None
