@@ -8,6 +8,18 @@ use crate::error::{At, Error, Result};
 
 const EMPTY_LIST: &str = "{\n  \"tests\": {},\n  \"categories\": {}\n}\n";
 
+const CMAKE_STEPS: &str = r#"# A new build folder when CMake's files change: an old one keeps removed programs and tests.
+[[setup]]
+name = "build"
+run = [["cmake", "-S", ".", "-B", "{build}"]]
+cache_on = ["**/CMakeLists.txt", "**/*.cmake"]
+
+[[setup]]
+name = "compile"
+run = [["cmake", "{build}"], ["cmake", "--build", "{build}", "--parallel", "4"]]
+
+"#;
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Project {
     Pytest,
@@ -39,10 +51,7 @@ impl Project {
                 )
             }
             Self::Ctest => {
-                let build = "[[setup]]\nname = \"build\"\nrun = [\n    \
-                    [\"cmake\", \"-S\", \".\", \"-B\", \"{build}\"],\n    \
-                    [\"cmake\", \"--build\", \"{build}\", \"--parallel\", \"4\"],\n]\n\n";
-                ("ctest", build, "setup = [\"build\"]\ndir = \"{build}\"".into())
+                ("ctest", CMAKE_STEPS, "setup = [\"build\", \"compile\"]\ndir = \"{build}\"".into())
             }
             Self::Cargo => ("cargo", "", "args = [\"--workspace\"]".into()),
         };

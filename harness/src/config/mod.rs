@@ -92,7 +92,8 @@ pub struct Step {
     pub run: Vec<Vec<String>>,
     /// A command that succeeds when the step's result is there. If it does already, nothing runs.
     pub check: Option<Vec<String>>,
-    /// With this, the step runs again only when these files or its commands change.
+    /// With this, the step runs again only when these files or its commands change. `**/*.cmake`
+    /// stands for such files at any depth.
     pub cache_on: Option<Vec<PathBuf>>,
     /// A folder to put first on PATH for later steps and the suite.
     pub path: Option<String>,

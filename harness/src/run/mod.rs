@@ -23,6 +23,7 @@ mod session;
 mod settings;
 mod setup;
 mod source;
+mod stamp;
 mod tasks;
 mod timings;
 

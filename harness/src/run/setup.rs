@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use sha2::{Digest, Sha256};
-
 use super::environment::Environment;
 use super::pack::Pack;
 use super::progress::Progress;
 use super::source::{self, Checkout, Origin};
+use super::stamp::stamp;
 use crate::config::{self, Config, Runner, Source, Step, Suite, Variant, names_in};
 use crate::error::{At, Error, Result};
 use crate::model::{self, Facts};
@@ -252,7 +251,7 @@ impl<'a> Setup<'a> {
         let folder = self.folder(name);
         let _lock = self.lock(name)?;
         let stamp_file = folder.join(".harness-stamp");
-        let stamp = stamp(step, before)?;
+        let stamp = stamp(step, before, &self.config.cache)?;
         if stamp.is_some()
             && std::fs::read_to_string(&stamp_file).ok() == stamp
             && is_in_place().is_ok()
@@ -295,22 +294,4 @@ impl<'a> Setup<'a> {
 
 fn is_variants_own(placeholder: &str) -> bool {
     ![config::ROOT, config::CACHE].contains(&placeholder)
-}
-
-/// A hash of all that a cached step depends on.
-fn stamp(step: &Step, environment: &Environment) -> Result<Option<String>> {
-    let Some(inputs) = &step.cache_on else { return Ok(None) };
-    let commands: Vec<Vec<_>> = step
-        .run
-        .iter()
-        .map(|words| words.iter().map(|word| environment.expand(word)).collect())
-        .collect();
-    let mut hash = Sha256::new().chain_update(format!("{commands:?}"));
-    for input in inputs
-        .iter()
-        .map(|input| environment.folder.join(environment.expand(&input.to_string_lossy())))
-    {
-        hash.update(Sha256::digest(std::fs::read(&input).at(&input)?));
-    }
-    Ok(Some(format!("{:x}", hash.finalize())))
 }

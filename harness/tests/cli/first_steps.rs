@@ -40,6 +40,26 @@ fn init_writes_a_config_that_works() {
 }
 
 #[test]
+fn a_cmake_project_is_judged_as_its_clean_build_would_be() {
+    let top =
+        "cmake_minimum_required(VERSION 3.21)\nproject(a C)\nenable_testing()\nadd_subdirectory(t)";
+    let (program, test) = ("add_executable(t t.c)\n", "add_test(NAME t COMMAND ./t)\n");
+    let project = Project::new();
+    project.write("CMakeLists.txt", top).write("t/CMakeLists.txt", [program, test].concat());
+    project.write("t/t.c", "int main(void) { return 1; }").harness(&["init"]).is(0, "Wrote");
+    let run = || with_tools_on_path(&project, &["run"]);
+    run().is(1, "1 unexpected");
+    project.write("t/t.c", "int main(void) { return 0; }");
+    run().is(0, "set-up build: cached");
+    project.write("CMakeLists.txt", top.replace("enable_testing()", ""));
+    run().is(3, "no test ran");
+    project.write("CMakeLists.txt", top);
+    run().is(0, "1 passed");
+    project.write("t/CMakeLists.txt", test);
+    run().is(1, "not_started");
+}
+
+#[test]
 fn doctor_says_what_is_missing() {
     let project = Project::new();
     project.harness(&["doctor"]).is(2, "write one with `harness init`");

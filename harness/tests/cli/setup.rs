@@ -26,6 +26,23 @@ fn a_cached_step_runs_again_when_its_input_changes_or_its_result_is_gone() {
 }
 
 #[test]
+fn a_cached_step_can_depend_on_files_at_any_depth() {
+    let project = with_step("run = [['true']]\ncache_on = ['**/*.pins']");
+    project.harness(&["run"]).is(0, "set-up tool: running");
+    project.write("a/b/c.pins", "1").harness(&["run"]).is(0, "set-up tool: running");
+    project.write("a/c.txt", "").write(".hidden/c.pins", "");
+    project.write("build/CMakeCache.txt", "").write("build/c.pins", "");
+    project.harness(&["run"]).is(0, "set-up tool: cached");
+    std::fs::rename(project.path("a/b/c.pins"), project.path("c.pins")).unwrap();
+    project.harness(&["run"]).is(0, "set-up tool: running");
+    for (files, cause) in [("**/a/c.pins", "only a file's name"), ("gone/**/*", "No such file")] {
+        with_step(&format!("run = [['true']]\ncache_on = ['{files}']"))
+            .harness(&["run"])
+            .is(3, cause);
+    }
+}
+
+#[test]
 fn a_step_is_not_taken_where_the_machine_has_its_result() {
     with_step("run = [['false']]\ncheck = ['true']")
         .harness(&["run"])
