@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::inputs::{AsOf, ConfigPlace, HistoryUse, Labels};
 use super::lists::ListPlace;
-use super::output::{Exit, Output, warn};
+use super::output::{Exit, Output, say, warn};
 use super::reports::Reports;
 use crate::error::{Error, Result};
 use crate::gate::Gate;
@@ -194,7 +194,7 @@ pub struct Report {
 
 impl Report {
     pub fn execute(mut self) -> Result<Exit> {
-        self.replay.judging.reports.html.get_or_insert(self.out);
-        self.replay.execute()
+        let page = self.replay.judging.reports.html.get_or_insert(self.out).clone();
+        self.replay.execute().inspect(|_| say(&format!("Wrote {}", page.display())))
     }
 }

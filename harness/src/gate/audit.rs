@@ -43,6 +43,8 @@ pub struct StageVerdict {
     pub counts: Counts,
     /// The commits that its runs were of. Another than the gate's means a reuse.
     pub commits: Vec<String>,
+    /// Whether a run tested other content than the gate's checkout has.
+    pub is_outdated: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -128,12 +130,13 @@ impl Required<'_> {
     ) -> StageVerdict {
         shard::require_whole_sets(runs);
         let mut lacks = indexmap::IndexSet::new();
-        let mut commits = indexmap::IndexSet::new();
+        let (mut commits, mut is_outdated) = (indexmap::IndexSet::new(), false);
         lacks.extend(runs.is_empty().then(|| "it has no run".to_owned()));
         for run in runs.iter() {
             let Some(tested) = &run.stage else { continue };
             commits.insert(tested.commit.clone());
             if tested.content != self.content {
+                is_outdated = true;
                 lacks.insert(format!(
                     "its run, on commit {}, tested other content than this checkout has, \
                      so it cannot be reused",
@@ -156,7 +159,8 @@ impl Required<'_> {
         for problem in runs.iter_mut().flat_map(|run| &mut run.problems) {
             *problem = about(problem);
         }
-        StageVerdict { name: stage.name.clone(), verdict, counts, commits: Vec::from_iter(commits) }
+        let commits = Vec::from_iter(commits);
+        StageVerdict { name: stage.name.clone(), verdict, counts, commits, is_outdated }
     }
 }
 

@@ -29,7 +29,7 @@ pub enum Command {
     Help,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Wishes {
     /// Only these stages. Does not satisfy the check
     #[arg(long, value_name = "A,B", num_args = 1.., conflicts_with = "post_merge")]
@@ -170,7 +170,12 @@ impl Wishes {
         };
         let stages: Vec<_> = config.stages.iter().filter(takes).collect();
         match (stages.is_empty(), self.narrowed_by()) {
-            (true, Some(flag)) => Err(Error(format!("{flag} leaves no stage to run"))),
+            (true, Some(flag)) => {
+                let with_later = Self { post_merge: true, ..self.clone() };
+                let would_help = !self.post_merge && with_later.stages(config).is_ok();
+                let advice = if would_help { "; --post-merge adds some" } else { "" };
+                Err(Error(format!("{flag} leaves no stage to run{advice}")))
+            }
             (true, None) => Err(Error("the config has no pre-merge [[stage]]".into())),
             (false, _) => Ok(stages),
         }

@@ -23,14 +23,15 @@ pub use file::StoredList;
 pub use format::{Entry, ListFile, Wanted};
 pub use index::Index;
 pub use lint::{Severity, lint};
+pub use pattern::Expression;
 pub use revision::{earlier_list, names_a_file};
 
 use crate::error::{Error, Result};
 use crate::model::{Facts, Failure, SuiteRun, TestId};
-use crate::signature::Signature;
+use crate::signature::{Signature, first_statement};
 
 use format::Matching;
-use pattern::{Expression, KeyPattern};
+use pattern::KeyPattern;
 
 /// A usable list, ready to be asked.
 #[derive(Default)]
@@ -58,7 +59,7 @@ pub struct Rule {
     pub short_limit: Option<std::time::Duration>,
     /// Present unless the key is literal.
     pattern: Option<KeyPattern>,
-    message: Option<Arc<Expression>>,
+    pub message: Option<Arc<Expression>>,
     conditions: Vec<Condition>,
     /// Present where suites have lists of their own.
     reach: Option<Arc<Reach>>,
@@ -222,11 +223,15 @@ impl Objection<'_> {
             Self::Kind(kind) => {
                 format!("it wants kind {}, and this is {}", kind.name(), failure.kind.name())
             }
-            Self::Message(wanted) => format!(
-                "it wants a message that matches /{}/, and this is {:?}",
-                wanted.text(),
-                Signature::of(id, failure).text
-            ),
+            Self::Message(wanted) => {
+                let (pattern, cause) = (wanted.text(), Signature::of(id, failure).text);
+                // The listed error is there, inside a new one.
+                let this = match wanted.is_found_in(&cause) {
+                    true => format!("{:?}, from {cause:?}", first_statement(&failure.message)),
+                    false => format!("{cause:?}"),
+                };
+                format!("it wants a message that matches /{pattern}/, and this is {this}")
+            }
         }
     }
 }

@@ -54,6 +54,7 @@ pub fn add(page: &mut Page, gate: &Gate) {
             let commits: Vec<_> = stage.commits.iter().map(|commit| short(commit)).collect();
             let run = match stage.commits.iter().any(|commit| *commit != gate.commit) {
                 _ if commits.is_empty() => "missing".into(),
+                _ if stage.is_outdated => "of other content".into(),
                 true => format!("earlier, of {}", commits.join(", ")),
                 false if gate.uncommitted.is_empty() => "of this commit".into(),
                 false => "of this checkout".into(),

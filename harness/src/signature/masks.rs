@@ -2,37 +2,54 @@
 
 use std::sync::LazyLock;
 
+use regex_automata::Input;
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
 pub struct Mask {
     /// ASCII, and in any case.
     finds: &'static str,
-    /// Whether only the numbers go, and the words around them stay.
-    numbers_only: bool,
+    hides: Part,
     pub placeholder: &'static str,
     /// What stands for it in an entry's `message`.
     pub expression: &'static str,
 }
 
+/// Of what a mask finds. The rest stays.
+enum Part {
+    Whole,
+    Numbers,
+    Folder,
+}
+
 const fn whole(finds: &'static str, placeholder: &'static str, expression: &'static str) -> Mask {
-    Mask { finds, numbers_only: false, placeholder, expression }
+    Mask { finds, hides: Part::Whole, placeholder, expression }
 }
 
 const fn numbers(finds: &'static str, expression: &'static str) -> Mask {
-    Mask { finds, numbers_only: true, placeholder: "<n>", expression }
+    Mask { finds, hides: Part::Numbers, placeholder: "<n>", expression }
 }
 
 static OWN_NAME: Mask = whole("", "<test>", r"\S+");
 static OWN_SENTENCE: Mask = whole("", "<test>", ".+");
 
+macro_rules! temporary_path {
+    () => {
+        r"(?:/[\w.@+-]+)*/(?:\.tmp|tmp(?:\b|\w{3})|pytest-of-|dev/shm/|var/folders/|torch_\d+_)[\w.@+/~=%-]*"
+    };
+}
+
 static MASKS: &[Mask] = &[
     whole(r"(?-i:while running )'[ -~]*'", "while running <test>", "while running '.+'"),
-    whole(
-        r"(?:/[\w.@+-]+)*/(?:\.tmp|tmp(?:\b|\w{3})|pytest-of-|dev/shm/|var/folders/|torch_\d+_)[\w.@+/~=%-]*",
-        "<tmp>",
-        r"/\S+",
-    ),
+    whole(concat!(temporary_path!(), r"\.\w+:\d+(?::\d+)?"), "<tmp>:<n>", r"/\S+:[\d:]+"),
+    whole(temporary_path!(), "<tmp>", r"/\S+"),
+    // `__FILE__` holds the place of the checkout, which is another on each machine.
+    Mask {
+        finds: r"\B(?:/[\w.@+~=%-]+)+/[\w.+-]+\.(?:c|cc|cpp|cu|cuh|h|hpp)[:(]\d",
+        hides: Part::Folder,
+        placeholder: "<folder>",
+        expression: r"/\S+",
+    },
     whole(r"\b(?-i:0x)[0-9a-f]{6,}\b", "<address>", "0x[0-9a-fA-F]+"),
     whole(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<id>", "[0-9a-fA-F-]+"),
     whole(r"@[0-9a-f]{6,8}\b", "@<address>", r"@\w+"),
@@ -99,15 +116,24 @@ pub enum Piece<'a> {
 
 /// The test's own name goes too, so that a signature outlives a rename.
 pub fn split<'a>(line: &'a str, test_name: &str, mut each: impl FnMut(Piece<'a>)) {
-    let mut done = 0;
-    for found in FINDER.find_iter(line).filter(|found| !is_value(&line[found.range()], line)) {
+    let (mut done, mut searched) = (0, 0);
+    while let Some(found) = FINDER.find(Input::new(line).range(searched..)) {
         let (mask, mut span) = (&MASKS[found.pattern()], found.range());
-        if mask.numbers_only {
-            let text = &line[span.clone()];
-            let is_digit = |c: char| c.is_ascii_digit();
-            let [first, last] =
-                [text.find(is_digit), text.rfind(is_digit)].map(|at| at.expect("a number"));
-            span = span.start + first..span.start + last + 1;
+        let text = &line[span.clone()];
+        searched = span.end;
+        match mask.hides {
+            _ if is_value(text, line) => continue,
+            Part::Whole => {}
+            Part::Numbers => {
+                let is_digit = |c: char| c.is_ascii_digit();
+                let [first, last] =
+                    [text.find(is_digit), text.rfind(is_digit)].map(|at| at.expect("a number"));
+                span = span.start + first..span.start + last + 1;
+            }
+            Part::Folder => {
+                span.end = span.start + text.rfind('/').expect("a path");
+                searched = span.end;
+            }
         }
         split_at_name(&line[done..span.start], test_name, &mut each);
         each(Piece::Changing(mask));

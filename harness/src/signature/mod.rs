@@ -8,10 +8,13 @@ use serde::Serialize;
 
 pub use cause::first_statement;
 
+use crate::known::Expression;
 use crate::model::{Failure, Kind, TestId};
 use crate::text::{last_lines, regex_escaped};
 use masks::Piece;
 
+/// How the expressions that are written from a cause start.
+const WRITTEN: &str = "(?m)";
 const LINES_BEFORE: usize = 5;
 const LINES_FROM_CAUSE: usize = 5;
 
@@ -56,7 +59,7 @@ impl std::fmt::Display for Signature {
 /// An entry's `message` for the failures that have this one's signature.
 pub fn expression(id: &TestId, failure: &Failure) -> Option<String> {
     let lines = cause::of(failure);
-    let (mut written, mut says_something) = (String::from("(?m)"), false);
+    let (mut written, mut says_something) = (String::from(WRITTEN), false);
     for (number, line) in lines.iter().enumerate() {
         written.push_str(if number > 0 { "(?s:.*)" } else { "" });
         written.push_str(line.start);
@@ -75,6 +78,13 @@ pub fn expression(id: &TestId, failure: &Failure) -> Option<String> {
         false => !says_something && failure.message.is_empty(),
     };
     if is_silent { Some(r"^\s*$".into()) } else { says_something.then_some(written) }
+}
+
+/// Whether `wanted`, which the failure has somewhere, was written from a cause that it no longer has.
+pub fn has_other_cause(id: &TestId, failure: &Failure, wanted: &Expression) -> bool {
+    wanted.text().starts_with(WRITTEN)
+        && expression(id, failure).is_some_and(|own| own != wanted.text())
+        && !wanted.is_found_in(cause::stretch(failure))
 }
 
 /// The lines of the failure's text that lead up to its cause, and a few after.

@@ -53,6 +53,9 @@ fn what_changes_between_runs_goes() {
             "0x3f800000 == 0x3f800001 in /app/tmpl/x.so",
             "0x3f800000 == 0x3f800001 in /app/tmpl/x.so",
         ),
+        ("/home/me/a/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
+        ("/tmp/x/t.c:4: main: bad", "<tmp>:<n>: main: bad"),
+        ("src/a/t.c:4 cannot open /etc/a/t.h", "src/a/t.c:<n> cannot open /etc/a/t.h"),
         ("'2.10' != '2.4', exit code 10, 3 != 4", "'2.10' != '2.4', exit code 10, 3 != 4"),
     ] {
         assert_eq!(signature(Kind::Failure, error, ""), masked);

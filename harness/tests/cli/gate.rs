@@ -128,7 +128,7 @@ fn a_pull_request_lives_from_its_plan_to_a_refused_reuse() {
     project.write("lib.c", "broken otherwise");
     commit(&project);
     plan_event(&project, &base, Some("/bot reuse-pipeline"));
-    gate(&project).is(3, "tested other content").is(3, "-> INCOMPLETE");
+    gate(&project).is(3, "tested other content").is(3, "of other content").is(3, "-> INCOMPLETE");
 
     run_matrix(&project, &plan_event(&project, &base, Some("/bot run")));
     gate(&project).is(0, "of this commit");

@@ -135,7 +135,7 @@ fn notes_of_every_shape_are_shown_with_the_most_urgent_first() {
 fn a_page_that_cannot_be_written_is_exit_2() {
     let project = Project::new();
     project.write("run.xml", report(&passed("A", "a")));
-    project.harness(&["report", "run.xml", "--out", "new/page.html"]).is(0, "PASSED");
+    project.harness(&["report", "run.xml", "--out", "new/page.html"]).is(0, "Wrote new/page.html");
     assert!(project.path("new/page.html").is_file());
     project
         .harness(&["report", "run.xml", "--out", "run.xml/page.html"])

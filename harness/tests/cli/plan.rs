@@ -101,7 +101,7 @@ fn a_wrong_command_is_refused_with_its_cause() {
         ("run --stage-list 'cpu", "not closed"),
         ("run --extra-stage $(reboot)", "there is no stage"),
         ("run --gpu-type B200", "no stage is on the GPU type"),
-        ("run --gpu-type MI300X", "--gpu-type leaves no stage"),
+        ("run --gpu-type MI300X", "--gpu-type leaves no stage to run; --post-merge adds some"),
         ("run --only-multi-gpu-test --disable-multi-gpu-test", "cannot be used with"),
         ("skip", "--comment <REASON>"),
         ("skip --comment \"  \"", "a skip needs a reason"),

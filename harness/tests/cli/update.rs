@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    Output, Project, entry, failed, fixture, passed, recorded_reports, run_on, shell_suite,
+    Output, Project, entry, failed, fixture, passed, recorded_reports, report, run_on, shell_suite,
     torch_rename,
 };
 
@@ -297,4 +297,38 @@ fn an_added_entry_goes_beside_the_others_and_shadows_none() {
     )
     .is(0, "2 edits");
     assert_eq!(listed(&project), json!({"t": same(json!({}))}));
+}
+
+/// Lists the first failure of a test, and replays the second.
+fn listed_then(first: (&str, &str), second: (&str, &str)) -> Output {
+    let case = |(message, text)| {
+        format!("<testcase name='t'><failure message='{message}'>{text}</failure></testcase>")
+    };
+    let project = Project::new();
+    project.write("first.xml", report(&case(first)));
+    project.harness(&["update", "first.xml", "--add", "--write"]).is(0, "written");
+    project.write("next.xml", report(&case(second))).harness(&["replay", "next.xml"])
+}
+
+#[test]
+fn an_added_entry_holds_in_another_checkout() {
+    let places = ["/home/me/lib/t.c:4", "/builds/team/lib/t.c:9", "/tmp/lib/t.c:12"];
+    let [own, other, temporary] = places.map(|place| format!("t: {place}: Assertion `a' failed."));
+    for (first, second) in [(&own, &other), (&own, &temporary), (&temporary, &own)] {
+        listed_then(("Failed", first), ("Failed", second)).is(0, "1 known");
+    }
+    listed_then(("Failed", &own), ("Failed", &other.replace("t.c", "u.c"))).is(1, "1 unexpected");
+}
+
+#[test]
+fn a_new_error_beside_the_listed_one_is_shown() {
+    let listed = ("Failed", "error: rank 1 is late");
+    listed_then(listed, ("Failed", "error: heap corrupted\nerror: rank 1 is late"))
+        .is(0, "t has its listed error, but fails first with \"error: heap corrupted\"");
+    let same = listed_then(listed, ("Failed", "starting\nerror: rank 2 is late\nerror: giving up"));
+    assert!(!same.is(0, "1 known").stdout.contains("fails first"));
+
+    let chain = "E   KeyError: 1\n\nThe above exception was the direct cause of the following\nE   OSError: disk";
+    listed_then(("KeyError: 1", "E   KeyError: 1"), ("OSError: disk", chain))
+        .is(1, "this is \"OSError: disk\", from \"KeyError: 1\"");
 }
