@@ -19,6 +19,7 @@ pub fn replay(bytes: &[u8]) {
     }
     let mut judgement = triage::judge(&runs, &list, NaiveDate::MIN);
     judgement.group_failures();
+    judgement.warn_of_new_causes();
     if judgement.verdict == Verdict::Passed {
         assert!(judgement.complete && judgement.counts.passed + judgement.counts.flaky > 0);
     }

@@ -29,7 +29,7 @@ pub enum Command {
     Help,
 }
 
-#[derive(Args, Clone, Default)]
+#[derive(Args, Default)]
 pub struct Wishes {
     /// Only these stages. Does not satisfy the check
     #[arg(long, value_name = "A,B", num_args = 1.., conflicts_with = "post_merge")]
@@ -153,12 +153,10 @@ impl Wishes {
             let advice = suggest(unknown, known);
             return Err(Error(format!("no stage is on the GPU type {unknown:?}; {advice}")));
         }
-        let takes = |stage: &&Stage| {
+        let takes = |stage: &Stage, post_merge: bool| {
             let is_offered = match self.stage_list {
                 Some(_) => listed.contains(&stage.name()),
-                None => {
-                    stage.when == Moment::PreMerge || self.post_merge || self.only_multi_gpu_test
-                }
+                None => stage.when == Moment::PreMerge || post_merge || self.only_multi_gpu_test,
             };
             let is_barred = match stage.multi_gpu {
                 true => self.disable_multi_gpu_test,
@@ -168,11 +166,11 @@ impl Wishes {
             (is_offered || stage.multi_gpu && self.add_multi_gpu_test) && fits && !is_barred
                 || extra.contains(&stage.name())
         };
-        let stages: Vec<_> = config.stages.iter().filter(takes).collect();
+        let stages: Vec<_> =
+            config.stages.iter().filter(|stage| takes(stage, self.post_merge)).collect();
         match (stages.is_empty(), self.narrowed_by()) {
             (true, Some(flag)) => {
-                let with_later = Self { post_merge: true, ..self.clone() };
-                let would_help = !self.post_merge && with_later.stages(config).is_ok();
+                let would_help = config.stages.iter().any(|stage| takes(stage, true));
                 let advice = if would_help { "; --post-merge adds some" } else { "" };
                 Err(Error(format!("{flag} leaves no stage to run{advice}")))
             }

@@ -76,9 +76,12 @@ pub fn stretch(failure: &Failure) -> &str {
     let (source, lines) = find(failure);
     let (Some(first), Some(last)) = (lines.first(), lines.last()) else { return "" };
     let (first, last) = (offset(source, first), offset(source, last));
-    let start = source[..first].rfind('\n').map_or(0, |end| end + 1);
     let end = source[last..].find('\n').map_or(source.len(), |length| last + length);
-    &source[start..end]
+    &source[line_start(source, first)..end]
+}
+
+pub fn line_start(text: &str, at: usize) -> usize {
+    text[..at].rfind('\n').map_or(0, |end| end + 1)
 }
 
 pub fn says_nothing(message: &str) -> bool {

@@ -91,7 +91,7 @@ pub fn has_other_cause(id: &TestId, failure: &Failure, wanted: &Expression) -> b
 pub fn excerpt(failure: &Failure) -> Vec<&str> {
     let text = if failure.text.trim().is_empty() { &failure.message } else { &failure.text };
     let cause = cause::of(failure).last().and_then(|line| text.rfind(line.text));
-    let Some(start) = cause.map(|at| text[..at].rfind('\n').map_or(0, |end| end + 1)) else {
+    let Some(start) = cause.map(|at| cause::line_start(text, at)) else {
         return last_lines(text, LINES_BEFORE + LINES_FROM_CAUSE);
     };
     let is_filled = |line: &&str| !matches!(line.trim(), "" | "E");

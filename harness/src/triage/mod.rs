@@ -6,6 +6,7 @@ mod expectations;
 mod groups;
 mod judgement;
 mod keys;
+mod new_causes;
 mod renames;
 mod rerun;
 
@@ -22,7 +23,6 @@ pub use renames::Suspects;
 use crate::known::{Index, List, Rule};
 use crate::model::{Failure, Outcome, Run, SuiteRun, TestId, TestResult};
 use crate::repeats::{self, PARALLEL_BATCH};
-use crate::signature::{self, Signature};
 use blocking::Blocking;
 use judgement::Rarely;
 use keys::KeyUse;
@@ -80,10 +80,6 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
         keep_worst(&mut tests);
     }
 
-    let mut warnings: Vec<_> =
-        suites().flat_map(|suite| suite.warnings.iter().map(|text| about(suite, text))).collect();
-    warnings.par_extend(tests.par_iter().with_min_len(PARALLEL_BATCH).filter_map(new_cause));
-
     let counts = Counts::of(&tests);
     Judgement {
         version: 1,
@@ -102,7 +98,9 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
         gaps,
         left_out: runs.iter().flat_map(|run| &run.left_out).collect(),
         near_limit: suites().flat_map(near_limit).collect(),
-        warnings,
+        warnings: suites()
+            .flat_map(|suite| suite.warnings.iter().map(|text| about(suite, text)))
+            .collect(),
         first_slow: crate::perf::first_slow(suites()),
         against: None,
         gate: None,
@@ -111,20 +109,6 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
 
 fn about(suite: &SuiteRun, text: &str) -> String {
     format!("{}: {text}", suite.label().as_ref().unwrap_or(&suite.source))
-}
-
-/// An entry fits wherever its message stands, so a new error can come before it.
-fn new_cause(test: &JudgedTest) -> Option<String> {
-    let is_one_known =
-        |failure: &&Failure| test.status == Status::Known && failure.further.is_empty();
-    let failure = test.failure.filter(is_one_known)?;
-    signature::has_other_cause(test.id, failure, test.rule?.message.as_ref()?).then(|| {
-        let cause = Signature::of(test.id, failure).text;
-        about(
-            test.suite,
-            &format!("{} has its listed error, but fails first with {cause:?}", test.id),
-        )
-    })
 }
 
 fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {

@@ -1,3 +1,4 @@
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -147,9 +148,14 @@ impl Project {
 
     /// Starts a harness that hears SIGHUP, even when the tests run under `nohup`.
     pub fn spawn(&self, arguments: &[&str]) -> std::process::Child {
-        let mut command = Command::new("env");
-        command.args(["--default-signal=HUP", env!("CARGO_BIN_EXE_harness")]).args(arguments);
-        command.current_dir(self.0.path()).env_remove("CARGO_TARGET_DIR");
+        let mut command = self.command(arguments);
+        // SAFETY: `signal` may be called between fork and exec.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     }
 
