@@ -12,6 +12,7 @@ mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod gate;
+mod git;
 mod gpu;
 mod history;
 mod html;

@@ -241,7 +241,7 @@ impl TestResult {
     }
 }
 
-/// What only the harness knows of a test that it ran.
+/// What is known of a test besides its outcome.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Detail {
     /// Its timeout, in seconds.
@@ -253,6 +253,9 @@ pub struct Detail {
     /// When its first attempt began, in milliseconds since 1970.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started: Option<i64>,
+    /// Names and values that the test recorded, as with pytest's `record_property`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub properties: Vec<(String, String)>,
 }
 
 /// Leaves each test of `results[start..]` at its first place, and gives `merge` its later results.

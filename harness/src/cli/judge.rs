@@ -134,7 +134,6 @@ impl Judging {
             judgement.renames = suspects.decide(&past);
         }
         judgement.group_failures();
-        judgement.warn_of_new_causes();
         if let Some(gate) = gate {
             gate.join(&mut judgement, (list, earlier.as_ref()));
         }

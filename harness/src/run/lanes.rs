@@ -127,6 +127,7 @@ impl Lanes<'_> {
         };
         let detail = Detail {
             started,
+            properties: Vec::new(),
             limit: test.covers.is_none().then_some(job.settings.limit.as_secs_f64()),
             log: log
                 .strip_prefix(&self.context.folder)

@@ -2,17 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use crate::config::Gpus;
 use crate::error::Result;
 use crate::gpu::{self, Lack, Virtual};
 use crate::model::{Facts, VIRTUAL_GPUS};
-use crate::process::{self, Log};
 use crate::sync::map_on_threads;
 use crate::text::counted;
-
-const GIT_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Machine {
     pub facts: Facts,
@@ -98,8 +94,5 @@ impl Machine {
 }
 
 pub fn git(checkout: &Path, words: &[&str]) -> Option<String> {
-    let mut git = Command::new("git");
-    git.args(words).current_dir(checkout).env("GIT_OPTIONAL_LOCKS", "0");
-    let output = process::standard_output(&git, Log::new("/dev/null".into()), GIT_LIMIT);
-    Some(output.ok()?.trim_end().to_owned())
+    crate::git::output(checkout, words).ok()
 }

@@ -71,15 +71,6 @@ pub fn of<'a>(failure: &'a Failure) -> Vec<Line<'a>> {
     lines.into_iter().map(str::trim).filter(|line| !line.is_empty()).map(place).collect()
 }
 
-/// The whole lines from the cause's first to its last.
-pub fn stretch(failure: &Failure) -> &str {
-    let (source, lines) = find(failure);
-    let (Some(first), Some(last)) = (lines.first(), lines.last()) else { return "" };
-    let (first, last) = (offset(source, first), offset(source, last));
-    let end = source[last..].find('\n').map_or(source.len(), |length| last + length);
-    &source[line_start(source, first)..end]
-}
-
 pub fn line_start(text: &str, at: usize) -> usize {
     text[..at].rfind('\n').map_or(0, |end| end + 1)
 }

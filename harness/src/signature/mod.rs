@@ -8,7 +8,6 @@ use serde::Serialize;
 
 pub use cause::first_statement;
 
-use crate::known::Expression;
 use crate::model::{Failure, Kind, TestId};
 use crate::text::{last_lines, regex_escaped};
 use masks::Piece;
@@ -78,13 +77,6 @@ pub fn expression(id: &TestId, failure: &Failure) -> Option<String> {
         false => !says_something && failure.message.is_empty(),
     };
     if is_silent { Some(r"^\s*$".into()) } else { says_something.then_some(written) }
-}
-
-/// Whether `wanted`, which the failure has somewhere, was written from a cause that it no longer has.
-pub fn has_other_cause(id: &TestId, failure: &Failure, wanted: &Expression) -> bool {
-    wanted.text().starts_with(WRITTEN)
-        && expression(id, failure).is_some_and(|own| own != wanted.text())
-        && !wanted.is_found_in(cause::stretch(failure))
 }
 
 /// The lines of the failure's text that lead up to its cause, and a few after.

@@ -96,6 +96,10 @@ impl<'a> JudgedTest<'a> {
         self.suite.details.get(self.id)?.log.as_deref()
     }
 
+    pub fn properties(&self) -> &'a [(String, String)] {
+        self.suite.details.get(self.id).map_or(&[], |detail| &detail.properties)
+    }
+
     pub fn comparison(&self) -> Option<&'a Comparison> {
         self.suite.comparisons.get(self.id)
     }
@@ -135,6 +139,9 @@ struct TestFields<'a> {
     /// Of a `perf` suite's test.
     #[serde(skip_serializing_if = "Option::is_none")]
     comparison: Option<&'a Comparison>,
+    /// The names and values that the test recorded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    properties: Option<&'a [(String, String)]>,
 }
 
 impl Serialize for JudgedTest<'_> {
@@ -160,6 +167,7 @@ impl Serialize for JudgedTest<'_> {
             cause: self.cause(),
             log: self.log(),
             comparison: self.comparison(),
+            properties: Some(self.properties()).filter(|properties| !properties.is_empty()),
         };
         fields.serialize(serializer)
     }

@@ -6,7 +6,6 @@ mod expectations;
 mod groups;
 mod judgement;
 mod keys;
-mod new_causes;
 mod renames;
 mod rerun;
 

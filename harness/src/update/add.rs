@@ -22,6 +22,8 @@ pub struct Additions<'a> {
     pub today: NaiveDate,
     /// For all of them. Without it, each signature gets one.
     pub category: Option<&'a str>,
+    /// Whether a test has been seen to fail only at times.
+    pub is_flaky: &'a dyn Fn(&SuiteRun, &TestId) -> bool,
 }
 
 impl Additions<'_> {
@@ -71,7 +73,10 @@ impl Additions<'_> {
                     let (signature, message) =
                         (Signature::of(id, part), signature::expression(id, part));
                     let category = categories.of(&signature, message.as_deref());
-                    let entry = entry(category, suite, part.kind, message, &rules);
+                    let mut entry = entry(category, suite, part.kind, message, &rules);
+                    if (self.is_flaky)(suite, id) {
+                        entry["flaky"] = json!(true);
+                    }
                     let (.., blocks) = entries
                         .entry((key.clone(), entry.to_string()))
                         .or_insert((entry, signature, 0));

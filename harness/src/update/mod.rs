@@ -134,7 +134,8 @@ pub fn plan(
     let Plan { mut edits, proposals, mut notes, .. } = plan;
     if options.add {
         let list = &edit::apply(&stored.text, &list, edits.clone(), false)?.list;
-        let additions = Additions { list, today, category: options.category.as_deref() };
+        let category = options.category.as_deref();
+        let additions = Additions { list, today, category, is_flaky: &|_, _| false };
         let (added, not_added) = additions.for_runs(last);
         edits.extend(added);
         notes.extend(not_added);

@@ -1,0 +1,1 @@
+//! An entry excuses the errors that it names, and no others.

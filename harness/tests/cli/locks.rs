@@ -1,0 +1,1 @@
+//! Writers at the same time, with and without file locks.

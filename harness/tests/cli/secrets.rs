@@ -1,0 +1,1 @@
+//! No file or output has a secret.
