@@ -18,6 +18,7 @@ mod history;
 mod html;
 mod init;
 mod known;
+mod lock;
 mod model;
 mod past;
 mod perf;

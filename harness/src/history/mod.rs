@@ -6,21 +6,27 @@ mod query;
 mod story;
 mod turn;
 
+use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::{Connection, OpenFlags, TransactionBehavior};
+use rustix::process::{FlockType, fcntl_getlk};
 
 pub use import::{Imported, fingerprint};
 pub use story::{Appearance, Stories, Story, tell};
 
 use crate::error::{At, Result};
+use crate::lock::{Access, Lock};
 
 /// `HRNS`, which marks the file as ours.
 const APPLICATION: i32 = 0x4852_4e53;
 const VERSION: i32 = 1;
 /// How long to wait for another harness that is writing.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(600);
+/// How long to wait for another program, which SQLite's own locks show.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct History {
     connection: Connection,
@@ -44,7 +50,11 @@ impl History {
         // An absolute path cannot be taken for a URI or for `:memory:`.
         let file = std::path::absolute(path).at(path)?;
         let flags = flags | OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        let mut connection = Connection::open_with_flags(file, flags).at(path)?;
+        let _lock = lock(path, Access::Exclusive)?;
+        let mut connection = Connection::open_with_flags(&file, flags).at(path)?;
+        if !can_lock(&connection, &file) {
+            connection = Connection::open_with_flags_and_vfs(&file, flags, "unix-none").at(path)?;
+        }
         match prepare(&mut connection).at(path)? {
             (APPLICATION, VERSION) => Ok(Self { connection, path: path.to_owned() }),
             (APPLICATION, version) => {
@@ -54,6 +64,42 @@ impl History {
             _ => Err("this database is not a history of the harness").at(path),
         }
     }
+
+    /// Each query must hold this. A reader that SQLite's locks do not stop would roll back a
+    /// writer's transaction.
+    fn lock_to_read(&self) -> Result<Option<Lock>> {
+        lock(&self.path, Access::Shared("read"))
+    }
+
+    /// Each transaction that writes must hold this until it has ended.
+    fn lock_to_write(&self) -> Result<Option<Lock>> {
+        lock(&self.path, Access::Exclusive)
+    }
+}
+
+/// SQLite's locks may be missing, or local to a node. There is none in a folder that cannot be
+/// written, where SQLite, without a journal, only reads.
+fn lock(path: &Path, access: Access) -> Result<Option<Lock>> {
+    let lock = match Lock::acquire(path, access, |_, waited| waited < PATIENCE) {
+        Err(error)
+            if [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem]
+                .contains(&error.kind()) =>
+        {
+            None
+        }
+        lock => Some(lock.at(path)?),
+    };
+    // Opening it makes NFS drop the pages that another machine has changed.
+    let _ = File::open(path);
+    Ok(lock)
+}
+
+/// Whether SQLite's own locks work, which keep out other programs. It reports some file systems
+/// without them as busy.
+fn can_lock(connection: &Connection, path: &Path) -> bool {
+    let reads = || connection.pragma_query_value(None, "schema_version", |_| Ok(()));
+    let holder = || fcntl_getlk(File::open(path).ok()?, &FlockType::WriteLock.into()).ok()?;
+    connection.busy_timeout(Duration::ZERO).and_then(|()| reads()).is_ok() || holder().is_some()
 }
 
 /// Makes the tables in an empty file. Gives the file's application and version.
@@ -61,7 +107,7 @@ fn prepare(connection: &mut Connection) -> rusqlite::Result<(i32, i32)> {
     let is_empty = |connection: &Connection| {
         connection.query_row("SELECT count(*) = 0 FROM sqlite_schema", [], |row| row.get(0))
     };
-    connection.busy_timeout(PATIENCE)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
     if is_empty(connection)? {
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         // Another harness may have been quicker.

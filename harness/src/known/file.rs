@@ -3,13 +3,17 @@
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 
 use crate::error::{At, Result};
+use crate::lock::{Access, Lock};
 use crate::text;
 
 const EMPTY_LIST: &str = "{\n  \"tests\": {},\n  \"categories\": {}\n}\n";
+/// How long to wait for other updates.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 pub struct StoredList {
     pub path: PathBuf,
@@ -19,6 +23,11 @@ pub struct StoredList {
 }
 
 impl StoredList {
+    /// To be held from before the list is read until it is replaced, so that updates take turns.
+    pub fn lock(path: &Path) -> Result<Lock> {
+        Lock::acquire(path, Access::Exclusive, |_, waited| waited < PATIENCE).at(path)
+    }
+
     pub fn empty(path: &Path) -> Self {
         Self { path: path.to_owned(), text: EMPTY_LIST.to_owned(), bytes: None }
     }

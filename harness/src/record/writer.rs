@@ -1,19 +1,22 @@
 //! Adds events to a record.
 
-use std::fs::{File, TryLockError};
-use std::io::{BufRead, BufReader, Write};
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use chrono::Utc;
 
 use super::{Event, FILE, Finding, PlannedSuite, Start, VERSION};
 use crate::error::{At, Error, Result};
+use crate::lock::{Access, Holder, LEASE, Lock};
 use crate::model::{Outcome, Producer, Run};
 use crate::text::shown;
 
 pub struct Writer {
     path: PathBuf,
     file: File,
+    lock: Lock,
     first_error: Option<Error>,
 }
 
@@ -35,12 +38,18 @@ impl Writer {
 
     fn open(folder: &Path, options: &std::fs::OpenOptions) -> Result<Self> {
         let path = PathBuf::from(shown(&folder.join(FILE)));
-        let file = options.open(&path).at(&path)?;
-        // Some shared file systems have no locks.
-        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            return Err("another harness is still writing this run").at(&path);
-        }
-        Ok(Self { file, path, first_error: None })
+        // A job that is requeued on another node must outwait the lock of its killed self.
+        let may_be_dead = |holder: &Holder, waited| {
+            waited < Duration::from_secs(1) + if holder.is_local { Duration::ZERO } else { LEASE }
+        };
+        let lock = match Lock::acquire(&path, Access::Exclusive, may_be_dead) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                return Err(format!("another harness is still writing this run; {error}"))
+                    .at(&path);
+            }
+            lock => lock.at(&path)?,
+        };
+        Ok(Self { file: options.open(&path).at(&path)?, lock, path, first_error: None })
     }
 
     /// After a failed write nothing more is written, so the record never looks whole.
@@ -49,7 +58,8 @@ impl Writer {
             let mut line = serde_json::to_vec(event).expect("events have only text keys");
             line.push(b'\n');
             let failed = |why| Error(format!("{} cannot be written: {why}", self.path.display()));
-            self.first_error = self.file.write_all(&line).map_err(failed).err();
+            self.first_error =
+                self.lock.check().and_then(|()| self.file.write_all(&line)).map_err(failed).err();
         }
         self.first_error.clone().map_or(Ok(()), Err)
     }
