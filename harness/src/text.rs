@@ -1,5 +1,6 @@
 //! Reading users' text, and showing it safely.
 
+use std::borrow::Cow;
 use std::io::Read;
 use std::path::Path;
 
@@ -86,6 +87,58 @@ pub fn read(path: &Path) -> Result<String> {
     read_bytes(path).map(|bytes| decode(&bytes))
 }
 
+/// Without colour codes, control characters and what XML cannot hold. A tab becomes a space. An
+/// escape sequence that its line does not finish loses only the escape character.
+pub fn plain(text: &str) -> Cow<'_, str> {
+    // 0xc2 and 0xef start the odd characters beyond ASCII. Without an early exit, this is vectorised.
+    let may_be_odd = |byte: u8| byte < b' ' && byte != b'\n' || matches!(byte, 0x7f | 0xc2 | 0xef);
+    let is_odd = |c: char| c.is_control() && c != '\n' || matches!(c, '\u{fffe}' | '\u{ffff}');
+    if !text.bytes().fold(false, |any, byte| any | may_be_odd(byte)) || !text.contains(is_odd) {
+        return text.into();
+    }
+    let (mut kept, mut rest) = (String::with_capacity(text.len()), text);
+    while let Some((at, odd)) = rest.char_indices().find(|(_, c)| is_odd(*c)) {
+        kept.push_str(&rest[..at]);
+        rest = &rest[at + odd.len_utf8()..];
+        match odd {
+            '\t' => kept.push(' '),
+            '\x1b' => rest = &rest[escape_length(rest.as_bytes()).unwrap_or(0)..],
+            _ => {}
+        }
+    }
+    (kept + rest).into()
+}
+
+/// How many of the bytes after an escape character belong to it, if its sequence is complete.
+fn escape_length(after: &[u8]) -> Option<usize> {
+    let skip = |from: usize, range: std::ops::RangeInclusive<u8>| {
+        from + after[from..].iter().take_while(|byte| range.contains(byte)).count()
+    };
+    let ends_at = |at: usize, lowest| (lowest..=b'~').contains(after.get(at)?).then_some(at + 1);
+    match after.first()? {
+        b'[' => ends_at(skip(1, b'0'..=b'?'), b'@'),
+        // A title, a link or the like, up to its terminator.
+        b']' | b'P' | b'X' | b'^' | b'_' => {
+            let end = memchr::memchr3(0x07, 0x1b, b'\n', after)?;
+            match after[end..] {
+                [0x07, ..] => Some(end + 1),
+                [0x1b, b'\\', ..] => Some(end + 2),
+                _ => None,
+            }
+        }
+        // The choice of a character set, which `tput sgr0` prints.
+        b'(' | b')' => ends_at(1, b'0'),
+        b'7' | b'8' | b'=' | b'>' | b'M' | b'c' => Some(1),
+        _ => None,
+    }
+}
+
+/// Whether a `[` after this would start a command to GitHub, Azure Pipelines or TeamCity, which
+/// take one anywhere in a line.
+pub fn ends_in_ci_marker(before: &[u8]) -> bool {
+    ["##", "##vso", "##teamcity"].iter().any(|marker| before.ends_with(marker.as_bytes()))
+}
+
 /// One line in which no character can steer a terminal or a CI runner.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
@@ -95,8 +148,7 @@ pub fn printable(text: &str) -> String {
             '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
                 shown.extend(character.escape_unicode())
             }
-            // GitHub takes `##[` for a command anywhere in a line.
-            '[' if shown.ends_with("##") => shown.push_str("\\["),
+            '[' if ends_in_ci_marker(shown.as_bytes()) => shown.push_str("\\["),
             _ if character.is_control() => shown.extend(character.escape_default()),
             _ => shown.push(character),
         }
@@ -218,5 +270,31 @@ impl<'a> Positions<'a> {
         let line = self.line_starts.partition_point(|start| *start <= offset);
         let before = self.text.get(self.line_starts[line - 1]..offset).unwrap_or("");
         (line, before.chars().count() + 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn complete_escapes_go_and_unfinished_ones_take_no_text() {
+        let coloured =
+            "\x1b[1;31mred\x1b(B\x1b[m\t\x1b]8;;file:a\x1b\\link\x1b]8;;\x07\r\n\u{ffff}é";
+        assert_eq!(plain(coloured), "red link\né");
+        assert_eq!(plain("\x1b]0;title\nerror\x07 \x1bPone\x1b[3"), "]0;title\nerror Pone[3");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(300))]
+
+        #[test]
+        fn plain_text_keeps_its_lines_and_stays_plain(text in r"[\x1b\[\]PX\\(m0;\x07\n\t\u{9b}\u{fffe}é]{0,24}") {
+            let once = plain(&text);
+            prop_assert_eq!(once.matches('\n').count(), text.matches('\n').count());
+            prop_assert!(matches!(plain(&once), Cow::Borrowed(_)));
+        }
     }
 }
