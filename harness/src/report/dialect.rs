@@ -42,6 +42,8 @@ pub struct Child {
     pub element: Element,
     /// A `<flakyFailure>` or `<flakyError>` says that a later attempt passed.
     pub passed_later: bool,
+    /// A `<rerun>` leaves that open.
+    pub may_pass_later: bool,
     pub kind: String,
     pub message: String,
     pub text: String,
@@ -49,17 +51,77 @@ pub struct Child {
 
 #[derive(Default)]
 pub struct Case {
-    pub status: String,
+    pub status: Status,
     pub children: Vec<Child>,
     pub output: String,
     pub output_bytes: u64,
+    pub properties: Vec<(String, String)>,
+}
+
+/// What a case's `status` and `result` attributes say. Of the two, the later variant stands.
+#[derive(Clone, Default, PartialEq, PartialOrd)]
+pub enum Status {
+    #[default]
+    Passed,
+    Flaky,
+    Skipped,
+    /// Disabled, or in CTest's reports also unable to start.
+    NotRun,
+    NeverReached,
+    Unknown(String),
+    Failed(Kind),
+}
+
+impl Status {
+    pub fn of(status: Option<&str>, result: Option<&str>, timestamp: Option<&str>) -> Self {
+        // GoogleTest writes a test that a global set-up kept from running as completed at the epoch,
+        // in local time.
+        let is_epoch = |time: &str| {
+            (time.starts_with("1970-01-01T") || time.starts_with("1969-12-31T"))
+                && matches!(time.get(16..), Some(":00" | ":00.000"))
+        };
+        if result == Some("completed") && timestamp.is_some_and(is_epoch) {
+            return Self::NeverReached;
+        }
+        let [status, result] = [status, result].map(|word| word.map_or(Self::Passed, Self::named));
+        if result > status { result } else { status }
+    }
+
+    fn named(word: &str) -> Self {
+        if matches!(word, "run" | "completed") {
+            return Self::Passed;
+        }
+        match &*word.to_ascii_lowercase().replace([' ', '_', '-'], "") {
+            "" | "run" | "completed" | "pass" | "passed" | "ok" | "success" | "successful"
+            | "succeeded" => Self::Passed,
+            "flaky" => Self::Flaky,
+            "skip" | "skipped" | "disabled" | "suppressed" | "ignored" | "pending" | "xfail" => {
+                Self::Skipped
+            }
+            "notrun" => Self::NotRun,
+            "fail" | "failed" | "failure" | "error" | "errored" | "broken" => {
+                Self::Failed(Kind::Failure)
+            }
+            "timeout" | "timedout" => Self::Failed(Kind::Timeout),
+            "crash" | "crashed" => Self::Failed(Kind::Crash),
+            _ => Self::Unknown(word.to_owned()),
+        }
+    }
 }
 
 /// What one `<testcase>` says.
 pub enum Reading {
     Final(Outcome),
-    /// A failed attempt. The last is in a later `<testcase>`, unless the report was cut short.
-    Attempt(Arc<Failure>),
+    Attempt(Attempt),
+    /// Nothing but this word, which we do not know.
+    Unknown(String),
+}
+
+/// A failed attempt. The last is in a later `<testcase>`, unless the report was cut short.
+pub struct Attempt {
+    pub failure: Arc<Failure>,
+    /// Older pytest plug-ins keep all attempts in one `<testcase>`, and write nothing for a pass.
+    pub may_have_passed: bool,
 }
 
 /// The runner that a `<testsuites>` or `<testsuite>` gives away.
@@ -143,11 +205,48 @@ pub fn is_shared_setup(producer: &Producer, classname: &str, name: &str) -> bool
         || name.starts_with("setUpModule (")
 }
 
+/// A test's log without the lines that Bazel puts before it.
+pub fn without_bazel_header(output: &str) -> &str {
+    static HEADER: LazyLock<Regex> = LazyLock::new(|| {
+        let log = r"exec \$\{PAGER.*\nExecuting tests from .*\n-+\n";
+        Regex::new(&format!(r"^\s*(Generated test\.log .*\n)?({log})?")).expect("valid")
+    });
+    HEADER.find(output).map_or(output, |header| &output[header.end()..]).trim_end()
+}
+
 impl Child {
+    /// Whether its text says no more than that the test failed, or how its process ended.
+    fn lacks_cause(&self) -> bool {
+        static GENERIC: LazyLock<Regex> = LazyLock::new(|| {
+            let verdict = r"^(the )?(test |command |process )?(failed|failure|error|aborted|crashed|timed out|timeout)\W*$";
+            let ending = r"(exit|return|error)(ed)?[ _]?(with )?(code|status|value)|exited with|non-?zero|signal:? (\d|SIG)|see (the )?(\w+ )?(log|output)";
+            Regex::new(&format!("(?i-u:{ending})|(?i){verdict}")).expect("valid")
+        });
+        let text = self.text.trim();
+        text.is_empty() || text.lines().nth(1).is_none() && GENERIC.is_match(text)
+    }
+
+    /// doctest's words for a fatal signal or `std::terminate`.
+    fn is_doctest_crash(&self) -> bool {
+        let text = self.text.trim();
+        self.message == "exception"
+            && (text.starts_with("SIG") && text.contains(" - ") && text.ends_with(" signal")
+                || text == "Terminate handler called")
+    }
+
     fn failure(&self, output: &str) -> Arc<Failure> {
-        let plain = if self.element == Element::Error { Kind::Error } else { Kind::Failure };
-        // CTest's only account of a failure is the test's output.
-        let text = if self.text.trim().is_empty() { output } else { &self.text };
+        let plain = match self.element {
+            _ if self.is_doctest_crash() => Kind::Crash,
+            Element::Error => Kind::Error,
+            _ => Kind::Failure,
+        };
+        // CTest, Bazel and nextest see only a process, so the cause is in the test's output.
+        let text = match self.text.trim() {
+            "" => output,
+            _ if output.trim().is_empty() || !self.lacks_cause() => &self.text,
+            own if own == self.message => output,
+            own => &format!("{}\n{own}", output.trim_end()),
+        };
         // Jest and Catch2 say it in the text.
         let headline =
             if self.message.is_empty() { first_statement(&self.text) } else { &self.message };
@@ -160,8 +259,13 @@ impl Child {
 }
 
 impl Case {
+    /// Whether the process of all the report's tests ended here.
+    pub fn ends_doctest(&self) -> bool {
+        self.children.iter().any(Child::is_doctest_crash)
+    }
+
     pub fn read(&self, classname: &str, name: &str) -> Reading {
-        if self.children.is_empty() && self.status.is_empty() {
+        if self.children.is_empty() && self.status == Status::Passed {
             return Reading::Final(Outcome::Passed);
         }
         let all = |element| self.children.iter().filter(move |child| child.element == element);
@@ -178,22 +282,28 @@ impl Case {
                 && classname != JEST_SUITE_ERROR;
             return Reading::Final(Outcome::Failed(failure));
         }
-        if let Some(skip) = all(Element::Skipped).next() {
-            return Reading::Final(self.read_skip(skip, classname == name));
-        }
-        match (all(Element::Retry).next(), self.status.as_str()) {
-            (Some(retry), _) if retry.passed_later => {
-                Reading::Final(Outcome::Flaky(retry.failure("")))
-            }
-            (Some(retry), _) => Reading::Attempt(retry.failure("")),
-            (None, "notrun" | "disabled" | "skipped") => {
-                Reading::Final(Outcome::Skipped("disabled".into()))
-            }
-            (None, "fail" | "failed" | "failure" | "error") => {
-                Reading::Final(Outcome::Failed(Failure::new(Kind::Failure, "Failed", &self.output)))
-            }
-            (None, _) => Reading::Final(Outcome::Passed),
-        }
+        Reading::Final(
+            match (&self.status, all(Element::Retry).next(), all(Element::Skipped).next()) {
+                (Status::Failed(kind), None, _) => {
+                    Outcome::Failed(Failure::new(*kind, "Failed", &self.output))
+                }
+                // Failing and then skipping is not passing.
+                (Status::Failed(_), Some(retry), _) | (_, Some(retry), Some(_)) => {
+                    Outcome::Failed(retry.failure(""))
+                }
+                (_, None, Some(skip)) => self.read_skip(skip, classname == name),
+                (Status::Unknown(word), ..) => return Reading::Unknown(word.clone()),
+                (_, Some(retry), None) if retry.passed_later => Outcome::Flaky(retry.failure("")),
+                (_, Some(retry), None) => {
+                    let (failure, may_have_passed) = (retry.failure(""), retry.may_pass_later);
+                    return Reading::Attempt(Attempt { failure, may_have_passed });
+                }
+                (Status::Skipped | Status::NotRun, ..) => Outcome::Skipped("disabled".into()),
+                (Status::NeverReached, ..) => Outcome::NotRun,
+                (Status::Flaky, ..) => Outcome::after_unreported_failure(),
+                (Status::Passed, ..) => Outcome::Passed,
+            },
+        )
     }
 
     fn read_skip(&self, skip: &Child, is_ctest: bool) -> Outcome {
@@ -203,7 +313,7 @@ impl Case {
             BLOCKED => Outcome::Blocked,
             // CTest fails a test that could not start, yet writes it as skipped.
             _ if is_ctest
-                && self.status == "notrun"
+                && self.status == Status::NotRun
                 && !reason.starts_with("SKIP_")
                 && reason != "Disabled" =>
             {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
@@ -19,6 +19,13 @@ const GZIP: &[u8] = b"\x1f\x8b";
 const ZIP: [&[u8]; 2] = [b"PK\x03\x04", b"PK\x05\x06"];
 /// Where a tar file says what it is.
 const TAR: (usize, &[u8]) = (257, b"ustar");
+const TAR_BLOCK: u64 = 512;
+/// The endings of files that may hold reports, each perhaps before a compression's.
+const READ: [&str; 4] = [".xml", ".zip", ".tar", ".tgz"];
+/// Compressions and archives that we cannot open. To pass over one could lose a failure.
+const OTHER_COMPRESSIONS: [&str; 8] =
+    [".bz2", ".xz", ".zst", ".zstd", ".lz4", ".lzma", ".br", ".z"];
+const OTHER_ARCHIVES: [&str; 6] = [".7z", ".rar", ".tbz", ".tbz2", ".txz", ".tzst"];
 
 /// Gives `each` the runs at `path`, one at a time. What should be a run and is none comes as a
 /// run with nothing but a problem.
@@ -71,6 +78,16 @@ fn is_record(path: &Path) -> bool {
     plain_name(path) == record::FILE
 }
 
+fn may_hold_reports(name: &str) -> bool {
+    name == record::FILE || READ.iter().any(|ending| name.ends_with(ending))
+}
+
+fn is_unreadable(path: &Path) -> bool {
+    let name = plain_name(path);
+    OTHER_ARCHIVES.iter().any(|ending| name.ends_with(ending))
+        || OTHER_COMPRESSIONS.iter().any(|end| name.strip_suffix(end).is_some_and(may_hold_reports))
+}
+
 /// Of the files of a folder or an archive, those to read. A run folder's record stands for all
 /// else in that folder.
 fn worth_reading<T>(mut files: Vec<(PathBuf, T)>) -> Vec<(PathBuf, T)> {
@@ -81,7 +98,7 @@ fn worth_reading<T>(mut files: Vec<(PathBuf, T)>) -> Vec<(PathBuf, T)> {
         let name = plain_name(path);
         let mut folders = path.ancestors().skip(if is_record(path) { 2 } else { 1 });
         // macOS puts a file's attributes in a twin whose name starts with `._`.
-        (is_record(path) || name.ends_with(".xml") || name.ends_with(".zip"))
+        (may_hold_reports(&name) || is_unreadable(path))
             && !name.starts_with("._")
             && !folders.any(|folder| run_folders.contains(folder))
     });
@@ -146,7 +163,7 @@ impl Finder<'_> {
             file.rewind().at(path)?;
             if is_zip {
                 budget.add_stored(about.len()).at(path)?;
-                return self.archive(file, place, &budget);
+                return self.zip(file, place, &budget);
             }
         }
         self.stream(&mut budget.stored(file), place, &budget)
@@ -156,18 +173,24 @@ impl Finder<'_> {
     fn stream(&mut self, input: &mut dyn Read, place: &Place, budget: &Budget) -> Result<()> {
         let (mut input, path) = (Peeked::new(input), &place.path);
         let start = input.start();
-        if start.starts_with(GZIP) {
+        let is_tar = start.get(TAR.0..).is_some_and(|rest| rest.starts_with(TAR.1));
+        if is_unreadable(path) {
+            let why = "is packed in a way that the harness cannot read; unpack it first";
+            match place.is_named {
+                true => Err(Error(format!("{} {why}", path.display()))),
+                false => self.lost(path, why),
+            }
+        } else if start.starts_with(GZIP) {
             let mut unpacked = budget.unpacked(flate2::read::MultiGzDecoder::new(input));
             self.stream(&mut unpacked, &place.inside(path.clone(), place.is_named)?, budget)
-        } else if is_zip(start) {
-            // A zip's index is at its end.
+        } else if is_zip(start) || is_tar {
+            // All names must be known first, and a zip's index is at its end.
             let mut copy = tempfile::tempfile().at(&std::env::temp_dir())?;
             match io::copy(&mut input, &mut copy) {
-                Ok(_) => self.archive(copy, place, budget),
+                Ok(_) if is_tar => self.tar(copy, place, budget),
+                Ok(_) => self.zip(copy, place, budget),
                 Err(error) => self.damaged(path, error),
             }
-        } else if start.get(TAR.0..).is_some_and(|rest| rest.starts_with(TAR.1)) {
-            Err("this is a tar file; unpack it first").at(path)
         } else if is_record(path) || start.starts_with(record::START) {
             self.give(record::read(input, path)?, path)
         } else {
@@ -186,7 +209,7 @@ impl Finder<'_> {
         }
     }
 
-    fn archive(&mut self, file: File, place: &Place, budget: &Budget) -> Result<()> {
+    fn zip(&mut self, file: File, place: &Place, budget: &Budget) -> Result<()> {
         let path = &place.path;
         let mut archive = match zip::ZipArchive::new(io::BufReader::new(file)) {
             Ok(archive) => archive,
@@ -211,10 +234,51 @@ impl Finder<'_> {
             budget.allows(entry.size()).at(&place.path)?;
             self.stream(&mut budget.unpacked(entry), &place, budget)?;
         }
-        match self.found == before && place.is_named {
-            true => self.lost(path, "holds no report"),
+        self.end_archive(place, before)
+    }
+
+    fn tar(&mut self, mut file: File, place: &Place, budget: &Budget) -> Result<()> {
+        let files = match tar_index(&file, &place.path) {
+            Ok(files) => files,
+            Err(error) => return self.damaged(&place.path, error),
+        };
+        let before = self.found;
+        for (path, (start, size)) in worth_reading(files) {
+            file.seek(SeekFrom::Start(start)).at(&path)?;
+            self.stream(&mut (&file).take(size), &place.inside(path, false)?, budget)?;
+        }
+        self.end_archive(place, before)
+    }
+
+    fn end_archive(&mut self, place: &Place, found_before: usize) -> Result<()> {
+        match self.found == found_before && place.is_named {
+            true => self.lost(&place.path, "holds no report"),
             false => Ok(()),
         }
+    }
+}
+
+/// The start and the size of each file in a tar archive.
+fn tar_index(mut file: &File, path: &Path) -> io::Result<Vec<(PathBuf, (u64, u64))>> {
+    file.rewind()?;
+    let (mut archive, mut files, mut end) = (tar::Archive::new(file), Vec::new(), 0);
+    for entry in archive.entries_with_seek()? {
+        let entry = entry?;
+        if files.len() == limits::ARCHIVE_ENTRIES {
+            let why = format!("it has more than {} files", limits::ARCHIVE_ENTRIES);
+            return Err(io::Error::new(limits::PASSED, why));
+        }
+        let (start, size) = (entry.raw_file_position(), entry.header().entry_size()?);
+        end = start.saturating_add(size);
+        if entry.header().entry_type().is_file() {
+            let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+            files.push((path.join(name.trim_start_matches('/')), (start, size)));
+        }
+    }
+    // An empty block marks the end. Without it, whole files may be missing.
+    match file.metadata()?.len() / TAR_BLOCK > end.div_ceil(TAR_BLOCK) {
+        true => Ok(files),
+        false => Err(io::ErrorKind::UnexpectedEof.into()),
     }
 }
 

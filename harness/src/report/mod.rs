@@ -1,5 +1,6 @@
 //! Reports on disk: finding them, reading them and writing ours.
 
+mod cases;
 mod dialect;
 mod input;
 mod limits;

@@ -7,16 +7,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Utc};
-use indexmap::IndexMap;
 
-use super::dialect::{self, Case, Child, Element, Reading};
+use super::cases::Cases;
+use super::dialect::{self, Case, Child, Element, Reading, Status};
 use super::limits::ELEMENT_DEPTH;
 use super::writer::property;
 use super::xml::{self, Stop, Tag, Visitor};
 use crate::error::{At, Result};
-use crate::model::{
-    Failure, Kind, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult, merge_repeats,
-};
+use crate::model::{Failure, Kind, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult};
 
 /// Of a case's output, only the end is kept.
 const OUTPUT_BYTES: usize = 64 << 10;
@@ -25,6 +23,9 @@ const TEXT_BYTES: usize = 512 << 10;
 
 /// Of classnames and of failures, how many are remembered for sharing.
 const SHARED: usize = 1 << 14;
+
+/// A clock that was never set shows a year before this. Such a date would revive expired entries.
+const FIRST_LIKELY_YEAR: i32 = 2020;
 
 type Step<T> = std::result::Result<T, Stop>;
 
@@ -82,9 +83,31 @@ enum Place {
     Other,
 }
 
+/// An open `<testsuite>` or `<testsuites>`.
+#[derive(Default)]
+struct Header {
+    /// Its file, or else its name.
+    name: Arc<str>,
+    tests: Option<usize>,
+    claims_failures: bool,
+    /// The reader's counts when it was opened.
+    before: Counts,
+    /// What it printed, while it has one case at most.
+    output: String,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    cases: usize,
+    /// The cases with a failure or a failed attempt.
+    failing: usize,
+}
+
 #[derive(Default)]
 struct Reader {
     stack: Vec<Place>,
+    headers: Vec<Header>,
+    counts: Counts,
     has_root: bool,
 
     fault: Option<String>,
@@ -98,17 +121,15 @@ struct Reader {
     has_viewers_suite: bool,
     has_raw_case: bool,
 
-    /// Where the results since the last `<testsuite>` tag start. Retries do not reach across one.
-    stretch_start: usize,
-    /// Whether results stand before those.
-    has_earlier_stretch: bool,
+    cases: Cases,
     case: Option<(Option<TestId>, f64, Case)>,
+    /// The first case of a `<testsuite>`, if it failed and has no output of its own.
+    silent_case: Option<Case>,
     /// The tests of a class share its name.
     classnames: foldhash::HashSet<Arc<str>>,
     last_classname: Arc<str>,
     /// A broken fixture fails any number of tests with the same text.
     failures: foldhash::HashSet<Arc<Failure>>,
-    attempts: IndexMap<TestId, Arc<Failure>>,
 }
 
 impl Visitor for Reader {
@@ -124,7 +145,9 @@ impl Visitor for Reader {
         }
         self.has_root = true;
         let place = match (self.stack.last(), name, Element::named(name)) {
-            (Some(Place::Case | Place::Suite), "system-out" | "system-err", _) => Place::Output,
+            (Some(Place::Case | Place::Suite), "system-out" | "system-err", _) => {
+                self.open_output()
+            }
             (Some(Place::Case), _, Some(element)) => self.open_child(tag, element)?,
             // A failure of a suite as a whole is read as a case without a name.
             (Some(Place::Suite), _, Some(element @ (Element::Failure | Element::Error))) => {
@@ -160,7 +183,14 @@ impl Visitor for Reader {
                 case.output_bytes += text.len() as u64;
                 append(&mut case.output, text, 0, OUTPUT_BYTES);
             }
-            (Some(Place::Output), None) => self.suite.output_bytes += text.len() as u64,
+            (Some(Place::Output), None) => {
+                self.suite.output_bytes += text.len() as u64;
+                if let Some(header) = self.headers.last_mut()
+                    && self.counts.cases - header.before.cases <= 1
+                {
+                    append(&mut header.output, text, 0, OUTPUT_BYTES);
+                }
+            }
             _ => {}
         }
         Ok(())
@@ -176,7 +206,7 @@ impl Visitor for Reader {
     fn close(&mut self) {
         match (self.stack.pop(), self.stack.last()) {
             (Some(Place::Case), _) | (Some(Place::Child), Some(Place::Suite)) => self.close_case(),
-            (Some(Place::Suite), _) => self.close_suite(),
+            (Some(Place::Suite), _) => self.close_suite(true),
             _ => {}
         }
     }
@@ -184,50 +214,80 @@ impl Visitor for Reader {
 
 impl Reader {
     fn open_suite(&mut self, tag: &Tag) -> Step<Place> {
-        let [timestamp] = tag.attributes(["timestamp"])?;
+        let [timestamp, name, file, tests, failures, errors] =
+            tag.attributes(["timestamp", "name", "file", "tests", "failures", "errors"])?;
         if self.suite.producer == Producer::Unknown {
             self.suite.producer = dialect::producer(tag)?;
         }
         // GoogleTest dates what never ran in 1970, so the latest time is the run's.
         let time = timestamp.and_then(|stamp| time_of(&stamp));
-        self.suite.date = self.suite.date.max(time.map(|time| time.date_naive()));
+        let date = time.map(|time| time.date_naive());
+        self.suite.date = self.suite.date.max(date.filter(|day| day.year() >= FIRST_LIKELY_YEAR));
         self.run.time = self.run.time.max(time);
         self.in_viewers_suite = false;
         self.end_stretch();
+        let [tests, failures, errors] =
+            [tests, failures, errors].map(|count| count?.trim().parse::<usize>().ok());
+        self.headers.push(Header {
+            name: file.or(name).unwrap_or_default().into(),
+            tests,
+            claims_failures: failures.max(errors) > Some(0),
+            before: self.counts,
+            output: String::new(),
+        });
         Ok(Place::Suite)
     }
 
+    /// Standard error starts on a line of its own.
+    fn open_output(&mut self) -> Place {
+        let own = self.case.as_mut().map(|(.., case)| &mut case.output);
+        let output = own.or(self.headers.last_mut().map(|header| &mut header.output));
+        if let Some(output) = output.filter(|text| !text.is_empty() && !text.ends_with('\n')) {
+            output.push('\n');
+        }
+        Place::Output
+    }
+
     fn end_stretch(&mut self) {
-        let is_pytest = self.suite.producer == Producer::Pytest;
-        self.has_earlier_stretch |= (1..self.suite.results.len()).contains(&self.stretch_start);
-        merge_repeats(&mut self.suite.results, self.stretch_start, |first, mut later| {
-            // pytest writes each failed attempt before the last as if it had passed.
-            if is_pytest && later.outcome == Outcome::Passed {
-                later.outcome = Outcome::after_unreported_failure();
-            }
-            first.absorb(later);
-        });
-        self.stretch_start = self.suite.results.len();
+        let name = self.headers.last().map(|header| header.name.clone()).unwrap_or_default();
+        self.cases.end_stretch(name, self.suite.producer == Producer::Pytest);
     }
 
     fn take_suite(&mut self) -> SuiteRun {
-        if std::mem::take(&mut self.has_earlier_stretch) {
-            merge_repeats(&mut self.suite.results, 0, TestResult::absorb);
-        }
-        self.stretch_start = 0;
+        std::mem::take(&mut self.cases).finish(&mut self.suite);
         std::mem::take(&mut self.suite)
     }
 
-    fn close_suite(&mut self) {
+    /// `is_whole` says whether the report has its end tag.
+    fn close_suite(&mut self, is_whole: bool) {
         self.in_viewers_suite = false;
-        let unfinished = self.attempts.drain(..);
-        self.suite.results.extend(
-            unfinished.map(|(id, failure)| (id, TestResult::new(Outcome::Failed(failure), 0.0))),
-        );
+        self.give_output_to_only_case();
+        self.cases.settle_attempts(self.headers.last().and_then(|header| header.tests), is_whole);
         self.end_stretch();
+        if let Some(Header { name, claims_failures: true, before, .. }) = self.headers.pop()
+            && is_whole
+            && before.failing == self.counts.failing
+        {
+            let fault = format!("the testsuite {name:?} counts failures or errors, and holds none");
+            self.fault.get_or_insert(fault);
+        }
         if std::mem::take(&mut self.is_ours) {
             let suite = self.take_suite();
             self.run.suites.extend(suite.name.is_some().then_some(suite));
+        }
+    }
+
+    /// Bazel writes a test as a `<testsuite>` with one case, and its log as the suite's output.
+    fn give_output_to_only_case(&mut self) {
+        if let (Some(mut case), Some(header), Some((id, result))) =
+            (self.silent_case.take(), self.headers.last(), self.cases.results.last_mut())
+            && self.counts.cases - header.before.cases == 1
+            && !header.output.is_empty()
+        {
+            case.output = dialect::without_bazel_header(&header.output).to_owned();
+            if let Reading::Final(outcome) = case.read(&id.classname, &id.name) {
+                result.outcome = outcome;
+            }
         }
     }
 
@@ -278,18 +338,27 @@ impl Reader {
     }
 
     fn read_case_property(&mut self, tag: &Tag) -> Step<Place> {
-        if let ([Some(name), Some(value)], Some((.., case))) =
+        let ([Some(name), Some(value)], Some((id, _, case))) =
             (tag.attributes(["name", "value"])?, &mut self.case)
-            && name == property::OUTPUT_BYTES
-        {
-            case.output_bytes = value.parse::<u32>().unwrap_or(u32::MAX).into();
+        else {
+            return Ok(Place::Other);
+        };
+        match &*name {
+            property::OUTPUT_BYTES => {
+                case.output_bytes = value.parse::<u32>().unwrap_or(u32::MAX).into();
+            }
+            property::ID if self.is_ours => {
+                let damaged = |_| Stop::Broken(format!("a {name} is damaged"));
+                *id = Some(serde_json::from_str(&value).map_err(damaged)?);
+            }
+            _ => case.properties.push((name.into_owned(), value.into_owned())),
         }
         Ok(Place::Other)
     }
 
     fn open_case(&mut self, tag: &Tag) -> Step<Place> {
-        let [classname, name, time, status, result] =
-            tag.attributes(["classname", "name", "time", "status", "result"])?;
+        let [classname, name, time, status, result, timestamp] =
+            tag.attributes(["classname", "name", "time", "status", "result", "timestamp"])?;
         let classname = classname.unwrap_or_default();
         if *self.last_classname != *classname {
             if self.suite.producer == Producer::Unknown && classname.ends_with(".global") {
@@ -299,9 +368,8 @@ impl Reader {
         }
         let id =
             name.map(|name| TestId { classname: self.last_classname.clone(), name: name.into() });
-        let status =
-            result.filter(|result| result == "skipped").or(status).filter(|status| status != "run");
-        let case = Case { status: status.unwrap_or_default().into_owned(), ..Case::default() };
+        let status = Status::of(status.as_deref(), result.as_deref(), timestamp.as_deref());
+        let case = Case { status, ..Case::default() };
         self.case = Some((id, time.map_or(0.0, |time| dialect::seconds(&time)), case));
         Ok(Place::Case)
     }
@@ -313,6 +381,7 @@ impl Reader {
         let child = Child {
             element,
             passed_later: tag.name().starts_with("flaky"),
+            may_pass_later: tag.name() == "rerun",
             kind,
             message,
             text: String::new(),
@@ -322,46 +391,54 @@ impl Reader {
     }
 
     fn close_case(&mut self) {
-        let Some((id, seconds, case)) = self.case.take() else { return };
+        let Some((id, seconds, mut case)) = self.case.take() else { return };
         self.has_raw_case |= !self.in_viewers_suite;
+        self.counts.cases += 1;
         let is_named = id.is_some();
         let id = id.unwrap_or_else(|| TestId::new("", ""));
-        let outcome = match case.read(&id.classname, &id.name) {
-            Reading::Attempt(failure) => return drop(self.attempts.insert(id, failure)),
+        if !case.properties.is_empty() {
+            self.cases.add_properties(id.clone(), std::mem::take(&mut case.properties));
+        }
+        let mut outcome = match case.read(&id.classname, &id.name) {
+            Reading::Attempt(attempt) => {
+                self.counts.failing += 1;
+                return self.cases.add_attempt(id, attempt);
+            }
+            Reading::Unknown(word) => {
+                self.fault.get_or_insert_with(|| format!("{id} has the unknown status {word:?}"));
+                Outcome::NotRun
+            }
             Reading::Final(outcome) => outcome,
         };
+        self.counts.failing += usize::from(outcome.failure().is_some());
         if dialect::is_internal_error(&id.classname, &id.name) && !self.is_ours {
             self.fault = Some("pytest stopped with an internal error".into());
         }
-        if let Outcome::Failed(failure) = &outcome {
+        let output_bytes = case.output_bytes;
+        if let Outcome::Failed(failure) = &mut outcome {
             self.hides_tests |=
                 dialect::is_shared_setup(&self.suite.producer, &id.classname, &id.name);
             if failure.kind == Kind::Crash && self.suite.producer == Producer::Catch2 {
                 self.fault = Some("Catch2 crashed, and the tests after that are missing".into());
+            } else if case.ends_doctest() && !self.is_ours {
+                self.fault = Some("doctest crashed, and the tests after that are missing".into());
             }
-        }
-        if !is_named && !outcome.is_failure() {
+            *failure = share(&mut self.failures, failure.clone());
+            let before = self.headers.last().map(|header| header.before.cases);
+            if before == Some(self.counts.cases - 1) && case.output.trim().is_empty() {
+                self.silent_case = Some(case);
+            }
+        } else if !is_named {
             self.fault = Some("the run was interrupted: a test has no name".into());
             return;
         }
-        let earlier_attempt =
-            if self.attempts.is_empty() { None } else { self.attempts.swap_remove(&id) };
-        let outcome = match (outcome, earlier_attempt) {
-            (Outcome::Passed, Some(failure)) => Outcome::Flaky(failure),
-            // Failing and then skipping is not passing.
-            (Outcome::Skipped(_), Some(failure)) => Outcome::Failed(failure),
-            (Outcome::Failed(failure), _) => Outcome::Failed(share(&mut self.failures, failure)),
-            (outcome, _) => outcome,
-        };
-        self.suite
-            .results
-            .push((id, TestResult { outcome, seconds, output_bytes: case.output_bytes }));
+        self.cases.add(id, TestResult { outcome, seconds, output_bytes });
     }
 
     fn finish(mut self) -> Run {
-        self.close_suite();
+        self.close_suite(false);
         self.run.time = self.run.id.as_deref().and_then(time_of).or(self.run.time);
-        if !self.suite.results.is_empty() {
+        if !self.cases.results.is_empty() {
             self.run.has_every_suite |= self.run.suites.is_empty();
             let suite = self.take_suite();
             self.run.suites.push(SuiteRun { fully_listed: !self.hides_tests, ..suite });
@@ -396,6 +473,6 @@ fn time_of(timestamp: &str) -> Option<DateTime<Utc>> {
     let plain = || timestamp.replacen(' ', "T", 1).parse::<NaiveDateTime>().ok();
     let day = || timestamp.get(..10)?.parse::<NaiveDate>().ok().map(NaiveDateTime::from);
     let time = zoned.or_else(|| Some(plain().or_else(day)?.and_utc()))?;
-    // Placeholders for "never" would revive every expired entry.
-    (time.year() >= 2000).then_some(time)
+    // Placeholders for "never", and the most common dates of clocks that were never set.
+    (time.year() > 2000).then_some(time)
 }

@@ -8,28 +8,33 @@ use indexmap::IndexMap;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::dialect::NOT_RUN;
-use super::writer::property;
+use super::writer::{property, recorded};
+use super::xml::spelled_out as line;
 use crate::error::{Error, Result};
 use crate::model::{Failure, Kind, Outcome};
 use crate::render::page::words;
-use crate::text::{printable, shortened};
 use crate::triage::{JudgedTest, Judgement, Status};
 
 /// The suite and the class of what belongs to no test.
 const OURS: &str = "harness";
-const MESSAGE_CHARACTERS: usize = 1000;
-/// Viewers refuse large files, so a long text keeps this much of its start and of its end.
-const TEXT_BYTES: usize = 8 << 10;
+/// GitLab refuses a file of 30 MB.
+const FILE_BYTES: usize = 28_000_000;
+/// Of a case's tags, attributes' names and indentation, at most.
+const MARKUP_BYTES: usize = 120;
+/// The least and the most that a case gets for its message and text together.
+const WORDS_BYTES: (usize, usize) = (400, 17 << 10);
+const MESSAGE_BYTES: usize = 1 << 10;
 
 pub fn write_for_viewers(out: &mut impl Write, judgement: &Judgement) -> Result<()> {
+    let (shown, room) = fit(judgement);
     let mut suites = IndexMap::new();
-    for tests in judgement.tests.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
+    for tests in shown.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
         let name = tests[0].suite.label().unwrap_or_else(|| tests[0].suite.source.clone());
         let suite = suites.entry(name).or_insert_with_key(|name| marked(name));
-        suite.add_test_cases(tests.iter().map(case));
+        suite.add_test_cases(tests.iter().map(|test| case(test, room)));
     }
     let mut report = Report::new(OURS);
-    let besides = besides_tests(judgement);
+    let besides = besides_tests(judgement, judgement.tests.len() - shown.len(), room);
     if !besides.is_empty() {
         let mut suite = marked(OURS);
         suite.add_test_cases(besides);
@@ -39,6 +44,38 @@ pub fn write_for_viewers(out: &mut impl Write, judgement: &Judgement) -> Result<
     report.serialize(out).map_err(|error| Error(error.to_string()))
 }
 
+/// The tests that the file has room for, red ones first, and the bytes that each has for its words.
+fn fit<'a>(judgement: &'a Judgement<'a>) -> (Vec<&'a JudgedTest<'a>>, usize) {
+    let rank = |test: &JudgedTest| match test.status {
+        Status::Unexpected | Status::NotRun => 0,
+        Status::Known | Status::Flaky | Status::Skipped => 1,
+        Status::Passed | Status::NowPassing => 2,
+    };
+    let (least, most) = WORDS_BYTES;
+    let (tests, mut wordy) = (&judgement.tests, judgement.gaps.len());
+    let mut left = FILE_BYTES.saturating_sub(wordy * (2 * MARKUP_BYTES + least));
+    let mut is_shown = vec![false; tests.len()];
+    for wanted in 0..3 {
+        for (place, test) in tests.iter().enumerate().filter(|(_, test)| rank(test) == wanted) {
+            let properties = test.properties().iter();
+            let properties =
+                properties.map(|(name, value)| MARKUP_BYTES + size(name) + size(value));
+            let names = MARKUP_BYTES + size(&test.id.name) + size(&test.id.classname);
+            let words = if wanted < 2 { MARKUP_BYTES + least } else { 0 };
+            if let Some(rest) = left.checked_sub(names + words + properties.sum::<usize>()) {
+                (left, is_shown[place]) = (rest, true);
+                wordy += usize::from(wanted == 0 || test.failure.is_some() || is_long_skip(test));
+            }
+        }
+    }
+    let shown = tests.iter().zip(is_shown).filter_map(|(test, is_shown)| is_shown.then_some(test));
+    (shown.collect(), most.min(least + left / wordy.max(1)))
+}
+
+fn is_long_skip(test: &JudgedTest) -> bool {
+    matches!(&test.result.outcome, Outcome::Skipped(reason) if size(reason) > WORDS_BYTES.0)
+}
+
 fn marked(name: &str) -> TestSuite {
     let mut suite = TestSuite::new(line(name));
     suite.add_property((property::FORMAT, property::FOR_VIEWERS));
@@ -46,10 +83,10 @@ fn marked(name: &str) -> TestSuite {
 }
 
 /// A verdict can be red without a red test.
-fn besides_tests(judgement: &Judgement) -> Vec<TestCase> {
+fn besides_tests(judgement: &Judgement, omitted: usize, room: usize) -> Vec<TestCase> {
     let red = || TestCaseStatus::non_success(NonSuccessKind::Error);
     let ours = |name: String, mut status: TestCaseStatus, why: &str| {
-        status.set_message(message(why)).set_description(text(why));
+        status.set_message(message(why, room)).set_description(text(why, room));
         let mut case = TestCase::new(line(&name), status);
         case.set_classname(OURS);
         case
@@ -64,21 +101,29 @@ fn besides_tests(judgement: &Judgement) -> Vec<TestCase> {
     let skip = judgement.gate.as_ref().and_then(|gate| gate.skip.as_ref());
     let skip =
         skip.map(|skip| ours("skipped on request".into(), TestCaseStatus::skipped(), &skip.reason));
-    gaps.chain(denied).chain(left_out).chain(skip).collect()
+    let omitted = (omitted > 0).then(|| {
+        let why = format!("this file has no room for {omitted} more tests");
+        ours("tests not shown".into(), TestCaseStatus::skipped(), &why)
+    });
+    gaps.chain(denied).chain(left_out).chain(skip).chain(omitted).collect()
 }
 
-fn case(test: &JudgedTest) -> TestCase {
+fn case(test: &JudgedTest, room: usize) -> TestCase {
     let name = if test.id.name.is_empty() { "(nameless)" } else { &test.id.name };
-    let mut case = TestCase::new(line(name), status(test));
+    let mut case = TestCase::new(line(name), status(test, room));
     case.set_classname(line(&test.id.classname))
-        .set_time(Duration::try_from_secs_f64(test.result.seconds).unwrap_or_default());
+        .set_time(Duration::try_from_secs_f64(test.result.seconds).unwrap_or_default())
+        .add_properties(recorded(test.properties()));
     if let (Status::Flaky, Some(failure)) = (test.status, test.failure) {
-        case.set_system_out(format!("passed on a retry, after: {}", message(&failure.message)));
+        case.set_system_out(format!(
+            "passed on a retry, after: {}",
+            message(&failure.message, room)
+        ));
     }
     case
 }
 
-fn status(test: &JudgedTest) -> TestCaseStatus {
+fn status(test: &JudgedTest, room: usize) -> TestCaseStatus {
     let said = test.failure.map_or("", |failure| &failure.message);
     let (mut status, why) = match test.status {
         Status::Passed | Status::NowPassing | Status::Flaky => return TestCaseStatus::success(),
@@ -96,13 +141,13 @@ fn status(test: &JudgedTest) -> TestCaseStatus {
             let cause = test.cause().map(|id| format!(", because {id} failed"));
             (status, format!("not run{}", cause.unwrap_or_default()))
         }
-        Status::Unexpected => (unexpected(test), said.to_owned()),
+        Status::Unexpected => (unexpected(test, room), said.to_owned()),
     };
-    status.set_message(message(&why));
+    status.set_message(message(&why, room));
     status
 }
 
-fn unexpected(test: &JudgedTest) -> TestCaseStatus {
+fn unexpected(test: &JudgedTest, room: usize) -> TestCaseStatus {
     let kind = test.failure.map_or(Kind::Failure, |failure| failure.kind);
     let mut status = TestCaseStatus::non_success(match kind {
         Kind::Error => NonSuccessKind::Error,
@@ -116,26 +161,55 @@ fn unexpected(test: &JudgedTest) -> TestCaseStatus {
     let parts = test.result.outcome.failure().into_iter().flat_map(Failure::parts).map(told);
     let log = test.log().map(|log| format!("the log is {log}, in the run folder"));
     let paragraphs: Vec<_> = test.objections().iter().cloned().chain(parts).chain(log).collect();
-    status.set_type(kind.name()).set_description(text(&paragraphs.join("\n\n")));
+    status.set_type(kind.name()).set_description(text(&paragraphs.join("\n\n"), room));
     status
 }
 
-/// What XML cannot hold is spelled out and not dropped, so that names stay apart.
-fn line(text: &str) -> String {
-    printable(text).replace('\u{fffe}', r"\u{fffe}").replace('\u{ffff}', r"\u{ffff}")
+/// The most bytes that a character takes in the file.
+fn width(character: char) -> usize {
+    match character {
+        '<' | '>' | '&' | '"' | '\'' | '\t' => 6,
+        '\n' | ' '..='~' => 1,
+        _ if character.is_alphanumeric() => character.len_utf8(),
+        _ => 8,
+    }
 }
 
-fn message(text: &str) -> String {
-    line(&shortened(text.trim_start().lines().next().unwrap_or_default(), MESSAGE_CHARACTERS))
+fn size(text: &str) -> usize {
+    text.chars().map(width).sum()
 }
 
-fn text(whole: &str) -> String {
+/// The length in UTF-8 of as many of `characters` as take `room` bytes in the file.
+fn fitting(characters: impl Iterator<Item = char>, room: usize) -> usize {
+    let within = |left: &mut usize, character| {
+        *left = left.checked_sub(width(character))?;
+        Some(character.len_utf8())
+    };
+    characters.scan(room, within).sum()
+}
+
+/// A case's message has up to half of its room.
+fn message_room(room: usize) -> usize {
+    MESSAGE_BYTES.min(room / 2)
+}
+
+fn message(text: &str, room: usize) -> String {
+    let first = text.trim_start().lines().next().unwrap_or_default();
+    match fitting(first.chars(), message_room(room)) {
+        end if end < first.len() => line(&first[..end]) + "...",
+        _ => line(first),
+    }
+}
+
+/// A long text keeps its start and its end.
+fn text(whole: &str, room: usize) -> String {
     let lines = |text: &str| text.lines().map(line).collect::<Vec<_>>().join("\n");
-    if whole.len() <= 2 * TEXT_BYTES {
+    let half = (room - message_room(room)) / 2;
+    let (from, to) =
+        (fitting(whole.chars(), half), whole.len() - fitting(whole.chars().rev(), half));
+    if to <= from {
         return lines(whole);
     }
-    let boundary = |from| (from..).find(|at| whole.is_char_boundary(*at)).unwrap_or(from);
-    let (from, to) = (boundary(TEXT_BYTES), boundary(whole.len() - TEXT_BYTES));
     let (start, end) = (lines(&whole[..from]), lines(&whole[to..]));
     format!("{start}\n[{} bytes are left out]\n{end}", to - from)
 }
@@ -156,7 +230,7 @@ mod tests {
         ) {
             let is_xml = |c| matches!(c, '\n' | ' '..='\u{fffd}' | '\u{10000}'..);
             let given = piece.repeat(times);
-            for written in [line(&given), message(&given), text(&given)] {
+            for written in [line(&given), message(&given, 400), text(&given, 400)] {
                 prop_assert!(written.chars().all(is_xml));
             }
         }

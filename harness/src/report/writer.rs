@@ -4,13 +4,18 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestRerun, TestSuite};
+use quick_junit::{
+    NonSuccessKind, Property, Report, TestCase, TestCaseStatus, TestRerun, TestSuite,
+};
 
 use super::dialect::{BLOCKED, INEXCUSABLE, NOT_RUN};
+use super::xml::spelled_out;
 use crate::error::{At, Result};
-use crate::model::{Failure, Kind, Outcome, Producer, Run, SuiteRun};
+use crate::model::{Failure, Kind, Outcome, Producer, Run, SuiteRun, TestId};
+use crate::text::plain;
 
 pub mod property {
+    pub const PREFIX: &str = "harness.";
     /// Comes first in each `<testsuite>`, with the value [`VERSION`].
     pub const FORMAT: &str = "harness.format";
     pub const VERSION: &str = "1";
@@ -29,6 +34,8 @@ pub mod property {
     pub const FINGERPRINT: &str = "harness.fingerprint";
     /// Of a `<testcase>`.
     pub const OUTPUT_BYTES: &str = "harness.output_bytes";
+    /// Of a `<testcase>` whose name XML cannot hold: the exact name and classname, as JSON.
+    pub const ID: &str = "harness.id";
     pub const FACT: &str = "harness.fact.";
     pub const LEFT_OUT: &str = "harness.left_out.";
 }
@@ -43,9 +50,9 @@ pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
         run.shard.map(|shard| shard.to_string()).as_deref().map(|shard| (property::SHARD, shard)),
     );
     whole.add_properties(run.plan.as_deref().map(|plan| (property::PLAN, plan)));
-    whole.add_properties(run.problems.iter().map(|problem| (property::RUN_PROBLEM, &**problem)));
+    whole.add_properties(run.problems.iter().map(|problem| pair(property::RUN_PROBLEM, problem)));
     for left in &run.left_out {
-        whole.add_property((&*format!("{}{}", property::LEFT_OUT, left.suite), &*left.reason));
+        whole.add_property(pair(&format!("{}{}", property::LEFT_OUT, left.suite), &left.reason));
     }
     report.test_suites.insert(0, whole);
     // Through a new file: a resumed run must not leave half of one, or the earlier one, to be read.
@@ -59,8 +66,34 @@ pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
     write().inspect_err(|_| drop(std::fs::remove_file(&draft)))
 }
 
+fn pair(name: &str, value: &str) -> Property {
+    Property::new(plain(name), plain(value))
+}
+
+/// What a test recorded. A name like ours is left out, since a replay would act on it.
+pub fn recorded(properties: &[(String, String)]) -> impl Iterator<Item = Property> {
+    let all = properties.iter().map(|(name, value)| pair(name, value));
+    all.filter(|property| !property.name.starts_with(property::PREFIX))
+}
+
+fn named_case(id: &TestId, status: TestCaseStatus) -> TestCase {
+    let is_plain = plain(&id.name) == *id.name && plain(&id.classname) == *id.classname;
+    let shown = |name: &str| if is_plain { name.to_owned() } else { spelled_out(name) };
+    let mut case = TestCase::new(shown(&id.name), status);
+    case.set_classname(shown(&id.classname));
+    if !is_plain {
+        let escaped = |c: char| match c {
+            ' '..='~' => c.to_string(),
+            _ => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
+        };
+        let json: String = serde_json::json!(id).to_string().chars().map(escaped).collect();
+        case.add_property((property::ID, &*json));
+    }
+    case
+}
+
 fn marked(name: &str) -> TestSuite {
-    let mut element = TestSuite::new(name);
+    let mut element = TestSuite::new(plain(name));
     element.add_property((property::FORMAT, property::VERSION));
     element
 }
@@ -77,20 +110,24 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
         (property::FULLY_LISTED, &fully_listed.to_string()),
         (property::MINIMUM, &suite.minimum.to_string()),
     ]);
-    element
-        .add_properties(suite.problems.iter().map(|problem| (property::SUITE_PROBLEM, &**problem)));
+    element.add_properties(
+        suite.problems.iter().map(|problem| pair(property::SUITE_PROBLEM, problem)),
+    );
     element.add_properties(suite.fingerprint.as_deref().map(|hash| (property::FINGERPRINT, hash)));
     if let Producer::Harness { options } = &suite.producer {
-        element.add_properties(options.iter().map(|option| (property::OPTION, &**option)));
+        element.add_properties(options.iter().map(|option| pair(property::OPTION, option)));
     }
     for (fact, value) in &suite.facts {
-        element.add_property((&*format!("{}{fact}", property::FACT), &**value));
+        element.add_property(pair(&format!("{}{fact}", property::FACT), value));
     }
     for (id, result) in &suite.results {
+        let mut detail = suite.details.get(id);
         let mut add = |outcome: &Outcome, seconds, output_bytes: u64| {
-            let mut case = TestCase::new(&*id.name, status(outcome));
-            case.set_classname(&*id.classname)
-                .set_time(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+            let mut case = named_case(id, status(outcome));
+            case.set_time(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+            if let Some(detail) = detail.take() {
+                case.add_properties(recorded(&detail.properties));
+            }
             if output_bytes > 0 {
                 case.add_property((property::OUTPUT_BYTES, &*output_bytes.to_string()));
             }
@@ -123,15 +160,18 @@ fn status(outcome: &Outcome) -> TestCaseStatus {
             let mut attempt = TestRerun::new(element(failure));
             attempt
                 .set_type(failure.kind.name())
-                .set_message(&*failure.message)
-                .set_description(&*failure.text);
+                .set_message(plain(&failure.message))
+                .set_description(plain(&failure.text));
             status.add_rerun(attempt)
         }
         Outcome::Failed(failure) => {
             let kind = if failure.excusable { failure.kind.name() } else { INEXCUSABLE };
-            status.set_type(kind).set_message(&*failure.message).set_description(&*failure.text)
+            status
+                .set_type(kind)
+                .set_message(plain(&failure.message))
+                .set_description(plain(&failure.text))
         }
-        Outcome::Skipped(reason) => status.set_message(&**reason),
+        Outcome::Skipped(reason) => status.set_message(plain(reason)),
         Outcome::Blocked => status.set_type(BLOCKED).set_message("an earlier test failed"),
         Outcome::NotRun => status.set_type(NOT_RUN).set_message("never reached"),
     };

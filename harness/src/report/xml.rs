@@ -7,6 +7,7 @@ use std::sync::mpsc::sync_channel;
 use memchr::memchr;
 
 use super::tokens::{Batch, Token, Tokenizer};
+use crate::text::printable;
 
 const BATCHES_AHEAD: usize = 8;
 
@@ -72,6 +73,11 @@ fn unescape(text: &str) -> String {
     let one = |part| quick_xml::escape::unescape(part).unwrap_or(Cow::Borrowed(part));
     quick_xml::escape::unescape(text)
         .map_or_else(|_| text.split_inclusive(';').map(one).collect(), Cow::into_owned)
+}
+
+/// One line in which what XML cannot hold is spelled out and not dropped, so that names stay apart.
+pub fn spelled_out(text: &str) -> String {
+    printable(text).replace('\u{fffe}', r"\u{fffe}").replace('\u{ffff}', r"\u{ffff}")
 }
 
 pub trait Visitor {

@@ -63,6 +63,31 @@ fn packed_reports_read_as_plain_ones_do() {
 }
 
 #[test]
+fn no_archive_that_may_hold_a_report_is_passed_over() {
+    let tar = |name: &str, content: &str| {
+        let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        header.set_size(content.len() as u64);
+        archive.append_data(&mut header, name, content.as_bytes()).unwrap();
+        archive.into_inner().unwrap()
+    };
+    let bad = tar("linux/bad.xml", &report(&failed("a", "u", "no")));
+    for (name, bytes, code, text) in [
+        ("more.tar.gz", gzip(&bad), 1, "1 passed, 1 unexpected"),
+        ("more.tgz", gzip(&bad), 1, "1 passed, 1 unexpected"),
+        ("more.tar", bad[..1024].to_vec(), 3, "more.tar is cut short"),
+        ("logs.tar.gz", gzip(tar("log.txt", "text")), 0, "1 passed"),
+        ("more.xml.bz2", b"BZh9".to_vec(), 3, "more.xml.bz2 is packed"),
+        ("more.tar.zst", b"(".to_vec(), 3, "more.tar.zst is packed"),
+        ("more.7z", b"7z".to_vec(), 3, "more.7z is packed"),
+        ("log.txt.xz", b"x".to_vec(), 0, "1 passed"),
+    ] {
+        let project = Project::new();
+        project.write("good.xml", report(&passed("a", "t"))).write(name, bytes);
+        project.harness(&["replay", "."]).is(code, text);
+    }
+}
+
+#[test]
 fn a_zipped_run_folder_is_read_by_its_record() {
     let record = std::fs::read(fixture("runs/version-1/record.jsonl")).unwrap();
     let runners_own = report(&failed("a", "t", "no"));

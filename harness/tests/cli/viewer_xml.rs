@@ -125,3 +125,18 @@ fn it_never_replaces_raw_results() {
     project.harness(&["run", "--out", "out", "--junit", "out/junit.xml"]).is(2, refusal);
     project.harness(&["replay", "out/junit.xml"]).is(0, "1 passed");
 }
+
+#[test]
+fn many_long_failures_fit_gitlabs_limit() {
+    let project = Project::new();
+    // A quotation mark takes six bytes in the file.
+    let text = "\"".repeat(2800);
+    let case = |number| {
+        format!("<testcase name='t{number}'><failure message='no'>{text}</failure></testcase>")
+    };
+    project.write("run.xml", report(&(0..2000).map(case).collect::<String>()));
+    project.harness(&["replay", "run.xml", "--junit", "v.xml"]).is(1, "2000 unexpected");
+    let xml = project.read("v.xml");
+    assert!((20_000_000..30_000_000).contains(&xml.len()), "{}", xml.len());
+    assert_eq!(xml.matches("<failure").count(), 2000);
+}
