@@ -39,7 +39,10 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
             false,
         );
     }
-    let machine = Machine::inspect(&config.root, "/dev/null".into());
+    if let Err(error) = crate::git::head(&config.root) {
+        found.notes.insert(format!("shards, stages, packs and resumes need git, and {error}"));
+    }
+    let machine = Machine::inspect("/dev/null".into());
     if machine.gpu_count() > 0 && suites.iter().any(|suite| suite.may_use_gpus()) {
         let sick = machine.sick_among(&Vec::from_iter(0..machine.gpu_count()))?;
         let well = counted(machine.gpu_count() - sick.len(), "working GPU");

@@ -1,6 +1,7 @@
 //! Writes a first config for the project in the current folder.
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::config::{Config, DEFAULT_LIST, DEFAULT_PLACES};
@@ -99,14 +100,20 @@ pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
     files.extend(
         Path::new(DEFAULT_LIST).symlink_metadata().is_err().then_some((DEFAULT_LIST, EMPTY_LIST)),
     );
-    for (name, text) in &files {
-        std::fs::File::create_new(name)
-            .and_then(|mut file| file.write_all(text.as_bytes()))
-            .at(Path::new(name))?;
-    }
+    // The config comes last, since `init` does not run again once it is there.
+    files.iter().rev().try_for_each(|(name, text)| write_whole(name, text).at(Path::new(name)))?;
     let ignore = Config::cache(None).join(".gitignore");
     // Only a courtesy, so a failure stops nothing.
     let _ = std::fs::create_dir_all(Config::cache(None))
         .and_then(|()| std::fs::File::create_new(ignore)?.write_all(b"*\n"));
     Ok(files.into_iter().map(|(name, _)| name).collect())
+}
+
+/// A full disk must not leave a part of the file.
+fn write_whole(name: &str, text: &str) -> std::io::Result<()> {
+    let mut draft =
+        tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(".")?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_all()?;
+    Ok(draft.persist_noclobber(name).map(drop)?)
 }

@@ -8,6 +8,7 @@ mod cli;
 mod config;
 mod diff;
 mod doctor;
+mod edits;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;

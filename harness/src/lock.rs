@@ -146,6 +146,11 @@ impl Drop for Lock {
     }
 }
 
+/// Whether a lock failed because its folder cannot be written.
+pub fn is_read_only(error: &io::Error) -> bool {
+    [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem].contains(&error.kind())
+}
+
 fn beat(claim: &File, released: &mpsc::Receiver<()>) {
     let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
     while released.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {

@@ -31,6 +31,8 @@ use crate::text::{self, Positions, suggest};
 
 pub const DEFAULT_PLACES: [&str; 2] = ["harness.toml", "ci/harness.toml"];
 pub const DEFAULT_LIST: &str = "known_failures.json";
+/// The most variants of one suite. Each is set up and listed by itself.
+const MOST_VARIANTS: usize = 4096;
 pub const USUAL_SCOPE: &str = "smoke";
 /// Placeholders that are not steps.
 pub const ROOT: &str = "root";
@@ -177,7 +179,16 @@ impl Config {
                     .contains(&name.as_str())
                     || config.step(name).is_some()
             };
-            if let Some(fault) = suite.fault() {
+            let sizes = suite.matrix.values().map(|values| values.len().max(1));
+            let names_tests =
+                suite.scope.values().any(|scope| !scope.include_if_present.is_empty());
+            if sizes.fold(1, usize::saturating_mul) > MOST_VARIANTS {
+                let fault = format!("this suite's `matrix` makes over {MOST_VARIANTS} variants");
+                return Err((suite.name.span(), fault));
+            } else if names_tests && suite.kind.runs_whole() {
+                let fault = "this suite runs whole, so its scopes cannot name tests";
+                return Err((suite.name.span(), fault.into()));
+            } else if let Some(fault) = suite.fault() {
                 return Err((suite.name.span(), fault.to_owned()));
             } else if let Some(name) = suite.matrix.keys().find(is_taken) {
                 return Err((suite.name.span(), format!("the name {name:?} in `matrix` is taken")));

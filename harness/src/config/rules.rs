@@ -56,6 +56,9 @@ impl TestPattern {
 pub struct Scope {
     /// Only these tests. By default, all.
     pub include: Option<Vec<TestPattern>>,
+    /// These too, where the machine has them. A pattern of `include` must match a test everywhere.
+    #[serde(default)]
+    pub include_if_present: Vec<TestPattern>,
     #[serde(default)]
     pub exclude: Vec<TestPattern>,
     /// In place of the suite's.
@@ -65,7 +68,8 @@ pub struct Scope {
 impl Scope {
     pub fn has(&self, id: &TestId, labels: &[String]) -> bool {
         let any = |patterns: &Vec<TestPattern>| patterns.iter().any(|p| p.matches(id, labels));
-        self.include.as_ref().is_none_or(any) && !any(&self.exclude)
+        let is_included = self.include.as_ref().map_or(self.include_if_present.is_empty(), any);
+        (is_included || any(&self.include_if_present)) && !any(&self.exclude)
     }
 }
 

@@ -1,40 +1,40 @@
 //! What a checkout holds, as far as it can change a test's result.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use wildmatch::WildMatch;
 
 use crate::config::{Config, DEFAULT_LIST};
+use crate::edits::Edits;
 use crate::error::{Error, Result};
+use crate::git::{self, Head};
 use crate::known::names_a_file;
-use crate::run::git;
-use crate::text::{digest, shown};
+use crate::text::digest;
 
-/// A submodule's edits count whatever its settings say, but not what is built in it.
-const SUBMODULES: &str = "--ignore-submodules=untracked";
-
+#[derive(Clone)]
 pub struct Checkout<'a> {
     config: &'a Config,
-    top: PathBuf,
+    pub top: PathBuf,
     pub commit: String,
 }
 
 impl<'a> Checkout<'a> {
+    /// Nothing if the config is in no checkout, or in one without a commit.
+    pub fn find(config: &'a Config) -> Result<Option<Self>> {
+        Ok(git::head(&config.root)?.map(|Head { top, commit }| Self { config, top, commit }))
+    }
+
     pub fn of(config: &'a Config) -> Result<Self> {
-        let ask = |what| git(&config.root, &["rev-parse", what]);
-        match ask("--show-toplevel").zip(ask("HEAD")) {
-            Some((top, commit)) => Ok(Self { config, top: top.into(), commit }),
-            None => Err(Error(format!(
+        Self::find(config)?.ok_or_else(|| {
+            Error(format!(
                 "git finds no commit in {}, and a stage's run is known by the files that it tested",
                 config.root.display()
-            ))),
-        }
+            ))
+        })
     }
 
     fn git(&self, words: &[&str]) -> Result<String> {
-        git(&self.top, words).ok_or_else(|| {
-            Error(format!("`git {}` fails in {}", words.join(" "), shown(&self.top)))
-        })
+        git::output(&self.top, words)
     }
 
     fn config_file(&self) -> PathBuf {
@@ -42,49 +42,53 @@ impl<'a> Checkout<'a> {
     }
 
     /// Whether a file can change a result. The lists cannot, since a run is only judged by them.
-    fn counts(&self) -> impl Fn(&str) -> bool {
+    /// An ignored file can, if one of `links` that counts leads to it.
+    fn counts(&self, links: &[PathBuf]) -> impl Fn(&Path) -> bool + use<'_> {
         let Config { known, suites, gate, .. } = self.config;
         let main = known.clone().or_else(|| std::path::absolute(DEFAULT_LIST).ok());
         let own = suites.iter().filter_map(|suite| suite.known.clone());
         let lists: Vec<_> = own.chain(main).collect();
         let ignored: Vec<_> = gate.ignore.iter().map(|pattern| WildMatch::new(pattern)).collect();
+        let is_ignored = move |name: &Path| {
+            ignored.iter().any(|pattern| pattern.matches(&name.to_string_lossy()))
+        };
+        let links = links.iter().filter(|link| !gate.ignore.is_empty() && !is_ignored(link));
+        let targets = links.flat_map(|link| self.top.join(link).canonicalize());
+        // A link to the top, or above it, is a way to name the project and not a test's input.
+        let targets: Vec<_> = targets.filter(|target| !self.top.starts_with(target)).collect();
         let config = self.config_file();
         move |name| {
             let path = self.top.join(name);
-            path == config
-                || !lists.contains(&path) && !ignored.iter().any(|pattern| pattern.matches(name))
+            let is_linked = || targets.iter().any(|target| path.starts_with(target));
+            path == config || !lists.contains(&path) && (!is_ignored(name) || is_linked())
         }
     }
 
-    /// The tracked files that count, and are not as the commit has them.
+    /// The files that count, and are not as the commit has them.
+    pub fn edits(&self) -> Result<Edits> {
+        let mut edits = Edits::find(&self.top, &self.commit)?;
+        let (counts, Config { cache, steps, .. }) = (self.counts(&edits.links), self.config);
+        let artifacts = steps.iter().filter_map(|step| step.artifact.as_ref());
+        let mut built: Vec<_> = artifacts.map(|path| self.config.resolve(path)).collect();
+        built.extend(Some(cache.clone()).filter(|cache| !self.top.starts_with(cache)));
+        let is_built = |name: &Path| built.iter().any(|own| self.top.join(name).starts_with(own));
+        edits.files.retain(|name, edit| counts(name) && (edit.is_tracked || !is_built(name)));
+        Ok(edits)
+    }
+
     pub fn edited_files(&self) -> Result<Vec<String>> {
-        let words = ["diff", SUBMODULES, "--no-renames", "--name-only", "-z", "HEAD", "--"];
-        let (edited, counts) = (self.git(&words)?, self.counts());
-        Ok(edited.split_terminator('\0').filter(|name| counts(name)).map(Into::into).collect())
+        Ok(self.edits()?.files.keys().map(|name| name.display().to_string()).collect())
     }
 
-    fn describe_edit(&self, name: String) -> Result<String> {
-        let path = self.top.join(&name);
-        let state = match path.is_dir() {
-            true => {
-                let only = format!(":(literal){name}");
-                let words = ["diff", SUBMODULES, "--no-ext-diff", "--submodule=diff", "HEAD", "--"];
-                digest([self.git(&[&words[..], &[&only]].concat())?])
-            }
-            false => std::fs::read(path).map(|bytes| digest([bytes])).unwrap_or_default(),
-        };
-        Ok(format!("{name} {state}"))
-    }
-
-    /// A hash of the tracked files that count, as they are now.
+    /// A hash of the files that count, as they are now.
     pub fn content(&self) -> Result<String> {
-        let counts = self.counts();
-        let tree = self.git(&["ls-tree", "-r", "-z", "HEAD"])?;
+        let Edits { files, links } = self.edits()?;
+        let (counts, tree) =
+            (self.counts(&links), self.git(&["ls-tree", "-r", "-z", &self.commit])?);
         let committed = tree
             .split_terminator('\0')
-            .filter(|entry| entry.split_once('\t').is_none_or(|(_, name)| counts(name)));
-        let edits = self.edited_files()?.into_iter().map(|name| self.describe_edit(name));
-        let edits = edits.collect::<Result<Vec<_>>>()?;
+            .filter(|entry| entry.split_once('\t').is_none_or(|(_, name)| counts(name.as_ref())));
+        let edits = files.iter().map(|(name, edit)| format!("{} {}", name.display(), edit.state));
         // The config need not be tracked.
         let parts = committed.map(str::to_owned).chain(edits).chain([self.config.text.clone()]);
         Ok(digest(parts))
@@ -100,13 +104,13 @@ impl<'a> Checkout<'a> {
         })
     }
 
-    /// False too if `revision` is none.
+    /// False if `revision` is none, and true if git cannot compare the two.
     pub fn has_other_config_than(&self, revision: &str) -> bool {
-        let file = self.config_file();
-        let words = ["diff", "--name-only", "--end-of-options", revision, "--"];
+        let (file, tree) = (self.config_file(), format!("{revision}^{{tree}}"));
+        let words =
+            ["diff", "--name-only", "--end-of-options", revision, "--", &file.to_string_lossy()];
         !names_a_file(revision)
-            && self
-                .git(&[&words[..], &[&file.to_string_lossy()]].concat())
-                .is_ok_and(|names| !names.is_empty())
+            && self.git(&["rev-parse", "--verify", "--end-of-options", &tree]).is_ok()
+            && !self.git(&words).is_ok_and(|names| names.is_empty())
     }
 }

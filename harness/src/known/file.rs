@@ -8,7 +8,7 @@ use std::time::Duration;
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 
 use crate::error::{At, Result};
-use crate::lock::{Access, Lock};
+use crate::lock::{self, Access, Lock};
 use crate::text;
 
 const EMPTY_LIST: &str = "{\n  \"tests\": {},\n  \"categories\": {}\n}\n";
@@ -24,8 +24,12 @@ pub struct StoredList {
 
 impl StoredList {
     /// To be held from before the list is read until it is replaced, so that updates take turns.
-    pub fn lock(path: &Path) -> Result<Lock> {
-        Lock::acquire(path, Access::Exclusive, |_, waited| waited < PATIENCE).at(path)
+    /// There is none in a folder that cannot be written, where `replace` fails too.
+    pub fn lock(path: &Path) -> Result<Option<Lock>> {
+        match Lock::acquire(path, Access::Exclusive, |_, waited| waited < PATIENCE) {
+            Err(error) if lock::is_read_only(&error) => Ok(None),
+            lock => lock.map(Some).at(path),
+        }
     }
 
     pub fn empty(path: &Path) -> Self {

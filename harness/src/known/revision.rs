@@ -1,11 +1,10 @@
 //! An earlier list: a file, or the list as a git revision has it.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use super::List;
 use crate::error::{Error, Result};
-use crate::text;
+use crate::{git, text};
 
 /// Whether `--against` means a file by `old`.
 pub fn names_a_file(old: &str) -> bool {
@@ -17,15 +16,7 @@ pub fn earlier_list(old: &str, current: &Path) -> Result<List> {
     let current = current.canonicalize().unwrap_or_else(|_| current.to_owned());
     let folder = current.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
     let git = |action: &[&str], object: &str| {
-        let mut command = Command::new("git");
-        command
-            .args(action)
-            .args(["--end-of-options", object])
-            .current_dir(folder)
-            .stdin(Stdio::null());
-        let output = command.output().map_err(|error| format!("could not start git: {error}"))?;
-        let complaint = String::from_utf8_lossy(&output.stderr).trim().to_owned();
-        if output.status.success() { Ok(output.stdout) } else { Err(complaint) }
+        git::bytes(git::command(folder), &[action, &["--end-of-options", object]].concat())
     };
     let revision = git(&["rev-parse", "--verify"], &format!("{old}^{{tree}}"));
     match (names_a_file(old), &revision) {
@@ -48,7 +39,8 @@ pub fn earlier_list(old: &str, current: &Path) -> Result<List> {
             revision.map_err(unknown)?;
             let object = format!("{old}:./{name}");
             // The change that adds the first list has none before it.
-            if git(&["rev-parse", "--verify"], &object).is_err() {
+            let words = ["--literal-pathspecs", "ls-tree", "--end-of-options", old, &name];
+            if git::output(folder, &words).map_err(unknown)?.is_empty() {
                 return Ok(List::default());
             }
             object

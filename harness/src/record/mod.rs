@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub use reader::{read, read_folder};
 pub use writer::{Writer, write_whole};
 
-use crate::model::{Detail, Facts, LeftOut, Outcome, StageRun, TestId, TestResult};
+use crate::model::{Detail, Facts, LeftOut, Outcome, SKIPPED_MODULE, StageRun, TestId, TestResult};
 use crate::perf::Comparison;
 use crate::shard::Shard;
 
@@ -37,7 +37,8 @@ pub enum Event {
         selected: Vec<TestId>,
         unselected: Vec<TestId>,
         complete: bool,
-        /// A hash of the config, the suite's facts and all its tests.
+        /// A hash of the config, the suite's facts and all its tests. After a `+` follows a hash of
+        /// the checkout's edits, if it has any.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         fingerprint: Option<String>,
     },
@@ -74,7 +75,12 @@ pub enum Event {
         suite: String,
         text: String,
     },
-    /// The run goes on. Earlier listings, warnings and temporary problems no longer count.
+    /// These files of the checkout changed while tests ran. The run is then no proof as a shard,
+    /// a stage or a part of a resumed run.
+    Edited {
+        files: Vec<String>,
+    },
+    /// The run goes on. Earlier warnings and temporary problems no longer count.
     Resume {
         #[schemars(with = "String")]
         time: DateTime<Utc>,
@@ -105,6 +111,9 @@ pub struct Start {
     pub shard: Option<Shard>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stage: Option<StageRun>,
+    /// With `--prebuilt`, a hash of the content that the pack was built from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pack: Option<String>,
     /// What `--resume` needs of the command line.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<serde_json::Value>,
@@ -130,6 +139,18 @@ pub struct Finding {
     output_bytes: u64,
     #[serde(flatten)]
     detail: Detail,
+}
+
+pub fn is_skipped_module(outcome: &Outcome) -> bool {
+    matches!(outcome, Outcome::Skipped(reason) if reason.starts_with(SKIPPED_MODULE))
+}
+
+impl Event {
+    /// Its suite and its name, if this says that a pytest module skipped itself.
+    pub fn skipped_module(&self) -> Option<(String, TestId)> {
+        let Self::Result(Finding { suite, id, outcome, .. }) = self else { return None };
+        is_skipped_module(outcome).then(|| (suite.clone(), id.clone()))
+    }
 }
 
 impl Finding {

@@ -62,6 +62,8 @@ struct Reading {
     /// By label.
     parts: IndexMap<String, Part>,
     temporary_problems: Vec<String>,
+    edited: indexmap::IndexSet<String>,
+    is_resumed: bool,
     ended: bool,
 }
 
@@ -114,6 +116,9 @@ impl Reading {
             suite.facts.extend(variant.map(|variant| (model::VARIANT.to_owned(), variant)));
             self.parts.insert(label, Part { suite, ..Part::default() });
         }
+        let is_pack_unknown = start.pack.is_none()
+            && start.facts.contains_key("prebuilt")
+            && options.iter().any(|option| option == "--prebuilt");
         self.run = Run {
             id: Some(time.to_rfc3339()),
             time: Some(time),
@@ -126,6 +131,14 @@ impl Reading {
             has_every_suite: start.every_suite,
             ..Run::default()
         };
+        if is_pack_unknown {
+            self.forget_content();
+        }
+    }
+
+    /// No checkout's content is then the stage's, so the gate does not take the run.
+    fn forget_content(&mut self) {
+        self.run.stage.iter_mut().for_each(|stage| stage.content.clear());
     }
 
     fn apply(&mut self, event: Event) -> Step<()> {
@@ -138,6 +151,9 @@ impl Reading {
             Event::Facts { suite, facts } => self.part(&suite)?.suite.facts.extend(facts),
             Event::Listing { suite, selected, unselected, complete, fingerprint } => {
                 let Part { suite, listed, .. } = self.part(&suite)?;
+                // A resume forgets no listed test, unless it leaves that one out by name.
+                let left_out = HashSet::from_iter(&unselected);
+                listed.retain(|id| !left_out.contains(id));
                 (suite.unselected, suite.fully_listed) = (unselected, complete);
                 suite.fingerprint = fingerprint.or(suite.fingerprint.take());
                 listed.extend(selected);
@@ -176,10 +192,11 @@ impl Reading {
                 (None, false) => self.run.problems.push(text),
             },
             Event::Warning { suite, text } => self.part(&suite)?.suite.warnings.push(text),
+            Event::Edited { files } => self.edited.extend(files),
             Event::Resume { .. } => {
+                self.is_resumed = true;
                 self.temporary_problems.clear();
                 for part in self.parts.values_mut() {
-                    part.listed.clear();
                     part.temporary_problems.clear();
                     part.suite.warnings.clear();
                     // No later pass may take their place.
@@ -191,7 +208,23 @@ impl Reading {
         Ok(())
     }
 
+    fn tell_of_edits(&mut self) {
+        let files = Vec::from_iter(self.edited.drain(..)).join(", ");
+        let text = |run| format!("tracked files changed during this {run}: {files}");
+        self.forget_content();
+        if self.run.shard.is_some() || self.is_resumed {
+            self.run.problems.push(text("run, so its parts tested different content"));
+        } else if let Some((_, part)) = self.parts.first_mut() {
+            let run =
+                if self.run.stage.is_some() { "stage, so `gate` will not take it" } else { "run" };
+            part.suite.warnings.push(text(run));
+        }
+    }
+
     fn finish(mut self) -> Run {
+        if !self.edited.is_empty() {
+            self.tell_of_edits();
+        }
         self.run.suites = self.parts.into_values().map(Part::finish).collect();
         self.run.problems.extend(self.temporary_problems);
         if !self.ended {

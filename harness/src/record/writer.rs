@@ -88,6 +88,7 @@ pub fn write_whole(run: &Run, folder: &Path) -> Result<()> {
         every_suite: run.has_every_suite,
         shard: None,
         stage: run.stage.clone(),
+        pack: None,
         request: None,
     }))?;
     let problem =

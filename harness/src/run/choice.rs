@@ -28,8 +28,10 @@ struct Unsettled {
     /// Both are absent for a raw report, which may be of any suite.
     suite: Option<String>,
     label: Option<String>,
-    /// Absent if it is unknown which tests are affected.
-    tests: Option<HashSet<TestId>>,
+    /// The tests that it names.
+    tests: HashSet<TestId>,
+    /// Whether others may be affected too.
+    is_whole: bool,
 }
 
 impl Unsettled {
@@ -43,9 +45,12 @@ impl Unsettled {
             matches!(result.outcome, Outcome::NotRun | Outcome::Blocked)
                 || expectations.is_unexpected(suite, id, result)
         });
-        let open: HashSet<_> = open.map(|(id, _)| id.clone()).collect();
-        let tests = (!is_unknown && !open.is_empty()).then_some(open);
-        (tests.is_some() || is_unknown || !suite.problems.is_empty()).then(|| Self {
+        // An error that stands for a module or a runner is gone when it is mended.
+        let open = open
+            .filter(|(id, result)| !hides_tests(&result.outcome) && *id != TestId::outside_tests());
+        let tests: HashSet<_> = open.map(|(id, _)| id.clone()).collect();
+        (!tests.is_empty() || is_unknown || !suite.problems.is_empty()).then(|| Self {
+            is_whole: is_unknown || tests.is_empty(),
             suite: suite.name.clone(),
             label: suite.label(),
             tests,
@@ -130,9 +135,8 @@ impl<'a> Choice<'a> {
 
     fn takes_one(&self, variant: &Variant, id: &TestId, labels: &[String]) -> bool {
         let (keys, filters) = (&self.selection.tests, &self.filters);
-        let is_open = |open: &Unsettled| {
-            open.is_about(variant) && open.tests.as_ref().is_none_or(|tests| tests.contains(id))
-        };
+        let is_open =
+            |open: &Unsettled| open.is_about(variant) && (open.is_whole || open.tests.contains(id));
         variant.suite.scope.get(&self.scope).is_none_or(|scope| scope.has(id, labels))
             && (keys.is_empty() || keys.iter().any(|key| key::spells(key, id)))
             && (filters.is_empty() || filters.iter().any(|filter| filter.is_found_in(id, labels)))
@@ -148,23 +152,40 @@ impl<'a> Choice<'a> {
         let unmet = self.selection.tests.iter().filter(|key| !may_exist(key));
         let mut gaps: Vec<_> = unmet.map(|key| format!("--test {key} names no test")).collect();
         for open in self.to_rerun.iter().flatten() {
-            let own: Vec<_> = listings
-                .iter()
-                .filter(|(variant, _)| open.is_about(variant))
-                .flat_map(|(_, listing)| &listing.tests)
-                .collect();
-            if own.is_empty() || own.iter().any(|test| test.covers.is_some()) {
+            let about = || listings.iter().filter(|(variant, _)| open.is_about(variant));
+            let own: Vec<_> = about().flat_map(|(_, listing)| &listing.tests).collect();
+            if about().next().is_none() || own.iter().any(|test| test.covers.is_some()) {
                 continue;
             }
             let listed: HashSet<_> = own.iter().map(|test| &test.id).collect();
-            let mut gone: Vec<_> =
-                open.tests.iter().flatten().filter(|id| !listed.contains(id)).collect();
+            let mut gone: Vec<_> = open.tests.iter().filter(|id| !listed.contains(id)).collect();
             gone.sort();
             gaps.extend(
                 gone.iter().map(|id| format!("{id} is to be rerun, and is no longer listed")),
             );
         }
         gaps
+    }
+
+    /// The tests that were to be rerun and of which `run` knows nothing, each with the label of one
+    /// of `whole`, the variants that ran whole.
+    pub fn not_rerun<'v>(&self, whole: &[&'v Variant], run: &Run) -> Vec<(&'v str, &TestId)> {
+        let mut gone = Vec::new();
+        for open in self.to_rerun.iter().flatten() {
+            let Some(variant) = whole.iter().find(|variant| open.is_about(variant)) else {
+                continue;
+            };
+            let own = run
+                .suites
+                .iter()
+                .filter(|suite| open.label.is_none() || suite.label() == open.label);
+            let there: HashSet<_> =
+                own.flat_map(|suite| suite.tests().chain(&suite.unselected)).collect();
+            let absent = open.tests.iter().filter(|id| !there.contains(id));
+            gone.extend(absent.map(|id| (&*variant.label, id)));
+        }
+        gone.sort();
+        gone
     }
 
     pub fn minimum(&self, variant: &Variant) -> usize {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::ledger::Ledger;
 use super::machine::Machine;
 use super::pack::Pack;
+use super::provenance::Provenance;
 use super::request::{Request, Selection};
 use super::scratch::Scratch;
 use super::settings::Settings;
@@ -18,6 +19,7 @@ pub struct Context<'a> {
     pub request: &'a Request,
     pub expectations: &'a Expectations<'a>,
     pub pack: Option<Pack>,
+    pub provenance: Provenance<'a>,
     /// The run folder.
     pub folder: PathBuf,
     pub scratch: Scratch,

@@ -1,6 +1,6 @@
 //! This machine's GPUs, and the facts of a run that do not depend on a suite.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::config::Gpus;
@@ -18,15 +18,10 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn inspect(checkout: &Path, log: PathBuf) -> Self {
-        let (gpus, commit) = std::thread::scope(|scope| {
-            let commit = scope.spawn(|| git(checkout, &["rev-parse", "HEAD"]));
-            (gpu::find(&log), commit.join().unwrap_or_default())
-        });
-        let mut machine = Self { facts: Facts::new(), gpus, shown: None, log };
+    pub fn inspect(log: PathBuf) -> Self {
+        let mut machine = Self { facts: Facts::new(), gpus: gpu::find(&log), shown: None, log };
         machine.facts.extend(machine.gpus.iter().flat_map(|gpus| gpus.facts.clone()));
         machine.facts.insert("gpus".into(), machine.gpu_count().to_string());
-        machine.facts.extend(commit.map(|commit| ("commit".into(), commit)));
         machine
     }
 
@@ -91,8 +86,4 @@ impl Machine {
         let checked = map_on_threads(places.to_vec(), places.len(), check);
         checked.into_iter().filter_map(Result::transpose).collect()
     }
-}
-
-pub fn git(checkout: &Path, words: &[&str]) -> Option<String> {
-    crate::git::output(checkout, words).ok()
 }

@@ -7,6 +7,7 @@ mod context;
 mod deal;
 mod environment;
 mod health;
+mod includes;
 mod lanes;
 mod ledger;
 pub mod library;
@@ -16,6 +17,7 @@ mod machine;
 mod pack;
 mod plan;
 mod progress;
+mod provenance;
 mod request;
 mod schedule;
 mod scratch;
@@ -34,7 +36,7 @@ use chrono::Utc;
 
 pub use environment::Environment;
 pub use listing::TestList;
-pub use machine::{Machine, git};
+pub use machine::Machine;
 pub use pack::pack;
 pub use progress::Progress;
 pub use request::{Request, Selection, Terms, Tries, remember_as_latest};
@@ -44,9 +46,8 @@ pub use setup::Setup;
 
 use crate::config::Config;
 use crate::error::{At, Error, Result};
-use crate::gate::Checkout;
 use crate::history::History;
-use crate::model::{LeftOut, Run, StageRun};
+use crate::model::{LeftOut, Outcome, Run, TestResult};
 use crate::past::defining_facts;
 use crate::process::{self, halt};
 use crate::record::{self, Event, PlannedSuite, Start};
@@ -57,6 +58,7 @@ use context::Context;
 use ledger::Ledger;
 use pack::Pack;
 use plan::Plan;
+use provenance::Provenance;
 use scratch::Scratch;
 use timings::Timings;
 
@@ -79,7 +81,7 @@ pub struct Prepared<'a> {
     pack: Option<Pack>,
     /// Those that `--timings` gave, if any.
     timings: Timings,
-    stage: Option<StageRun>,
+    provenance: Provenance<'a>,
 }
 
 /// Makes a folder for a run: `out`, which must be new or empty, or else one under `parent`.
@@ -105,21 +107,14 @@ impl<'a> Prepared<'a> {
         expectations: &'a Expectations<'a>,
     ) -> Result<Self> {
         let selection = &request.selection;
-        let stage = |name: &String| -> Result<_> {
-            let checkout = Checkout::of(config)?;
-            Ok(StageRun {
-                name: name.clone(),
-                content: checkout.content()?,
-                commit: checkout.commit,
-            })
-        };
+        let pack = selection.prebuilt.as_deref().map(Pack::open).transpose()?;
         Ok(Self {
-            stage: selection.stage.as_ref().map(stage).transpose()?,
+            provenance: Provenance::new(config, request, pack.as_ref())?,
             config,
             request,
             expectations,
             choice: Choice::new(config, selection, expectations)?,
-            pack: selection.prebuilt.as_deref().map(Pack::open).transpose()?,
+            pack,
             timings: selection
                 .timings
                 .as_deref()
@@ -134,7 +129,10 @@ impl<'a> Prepared<'a> {
         deadline.into_iter().for_each(halt::after);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let scratch = Scratch::create(folder).map_err(Stop::Broken)?;
-        let mut machine = Machine::inspect(&self.config.root, folder.join("setup/gpus.log"));
+        let mut machine = Machine::inspect(folder.join("setup/gpus.log"));
+        machine
+            .facts
+            .extend(self.provenance.commit().map(|commit| ("commit".into(), commit.into())));
         if let Some(count) = self.request.selection.virtual_gpus {
             machine.make_virtual(count.into(), scratch.preload());
         }
@@ -143,6 +141,7 @@ impl<'a> Prepared<'a> {
             request: self.request,
             expectations: self.expectations,
             pack: self.pack.take(),
+            provenance: self.provenance.clone(),
             folder: folder.to_owned(),
             machine,
             scratch,
@@ -159,8 +158,12 @@ impl<'a> Prepared<'a> {
         let plan = Plan::make(&context, &self.choice, &self.timings);
         plan.parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
         halt::reason().inspect(|reason| context.ledger.obstacle(None, reason));
+        let mut events = context.ledger.take_held();
+        let skipped = || events.iter().filter_map(Event::skipped_module).collect();
+        includes::check(&context, &self.choice, &plan.parts, skipped);
+        events.extend(context.ledger.take_held());
         context.ledger.progress.clear();
-        let list = TestList::new(&plan, left_out, context.ledger.take_held());
+        let list = TestList::new(&plan, left_out, events);
         // The gaps name logs in it.
         if list.gaps.is_empty() {
             let _ = std::fs::remove_dir_all(&folder);
@@ -194,6 +197,9 @@ impl<'a> Prepared<'a> {
         halt::check().map_err(Stop::Broken)?;
         let refuse =
             |why| Err(Stop::Refused(Error(format!("{} cannot be resumed: {why}", earlier.source))));
+        if let Err(Error(why)) = self.provenance.check_resume(earlier) {
+            return refuse(why);
+        }
         let facts = context.facts();
         if let Some(fact) =
             defining_facts().find(|fact| facts.get(*fact) != earlier.facts.get(*fact))
@@ -201,11 +207,6 @@ impl<'a> Prepared<'a> {
             let [was, is] =
                 [&earlier.facts, &facts].map(|facts| facts.get(fact).map_or("none", |value| value));
             return refuse(format!("its {fact} was {was}, and is now {is}"));
-        }
-        if self.request.edits
-            != request::uncommitted_edits(self.config, self.request.terms.known.as_deref())
-        {
-            return refuse("tracked files have been edited since".into());
         }
         let labels: Vec<_> = earlier.suites.iter().filter_map(|suite| suite.label()).collect();
         self.choice.variants.retain(|variant| labels.contains(&variant.label));
@@ -223,20 +224,23 @@ impl<'a> Prepared<'a> {
 
     fn carry_out(&self, context: &Context, plan: Plan, history: Option<&History>) -> Ran<Run> {
         plan.record(context);
+        includes::check(context, &self.choice, &plan.parts, || skipped_modules(&context.folder));
         // The history only orders tests, so a run can do without it.
         let recall = |history| Timings::recall(history, &self.choice.variants).ok();
         let recalled = history.filter(|_| !self.timings.is_given()).and_then(recall);
         lanes::run(context, &plan.parts, recalled.as_ref().unwrap_or(&self.timings));
         let tested = plan.parts.iter().filter(|part| part.chosen.contains(&true));
         tested.for_each(|part| part.session.verify_library());
-        if let Some(part) = plan.parts.first().filter(|_| self.has_content_changed()) {
-            let text =
-                "tracked files changed during this stage, which stands for them as they were";
-            context.ledger.warn(&part.session.variant.label, text.into());
+        let ledger = &context.ledger;
+        if let Some(variant) = self.choice.variants.first() {
+            self.provenance.report(ledger, &variant.label, &plan);
         }
+        for lost in plan.reservations.iter().filter_map(|reservation| reservation.check().err()) {
+            ledger.problem(None, &lost.0);
+        }
+        self.account_for_rerun(context, &plan);
         drop(plan);
 
-        let ledger = &context.ledger;
         for survivor in process::survivors() {
             ledger.problem(None, &format!("{survivor} could not be killed"));
         }
@@ -262,9 +266,33 @@ impl<'a> Prepared<'a> {
         Ok(run)
     }
 
-    fn has_content_changed(&self) -> bool {
-        let now = || Checkout::of(self.config)?.content();
-        self.stage.as_ref().is_some_and(|stage| now().is_ok_and(|now| now != stage.content))
+    /// A suite that runs whole lists its tests late, so only its results show that one is gone.
+    fn account_for_rerun(&self, context: &Context, plan: &Plan) {
+        let runs_whole = |part: &&plan::Part| {
+            let mut tests = part.listing.tests.iter().zip(&part.chosen);
+            tests.any(|(test, is_chosen)| *is_chosen && test.covers.is_some())
+        };
+        let whole = plan.parts.iter().filter(runs_whole).map(|part| part.session.variant);
+        let whole: Vec<_> =
+            whole.filter(|_| self.request.selection.rerun_failed.is_some()).collect();
+        // A record that cannot be read is reported when the run is judged.
+        let Some(Ok(run)) = whole.first().map(|_| record::read_folder(&context.folder)) else {
+            return;
+        };
+        for (suite, id) in self.choice.not_rerun(&whole, &run) {
+            context.ledger.result(
+                suite,
+                id,
+                &TestResult::new(Outcome::NotRun, 0.0),
+                Default::default(),
+            );
+            if halt::reason().is_none() {
+                context.ledger.obstacle(
+                    Some(suite),
+                    &format!("{id} is to be rerun, and is not in the report"),
+                );
+            }
+        }
     }
 
     fn header(&self, context: &Context, left_out: Vec<LeftOut>) -> Start {
@@ -275,7 +303,7 @@ impl<'a> Prepared<'a> {
             .into_iter()
             .chain([("--scope", scope.clone())])
             .chain(self.request.selection.surroundings());
-        let edits = request::uncommitted_edits(self.config, self.request.terms.known.as_deref());
+        let edits = self.provenance.first_edits.hash();
         let planned = variants.iter().map(|variant| PlannedSuite {
             name: variant.suite.name().into(),
             variant: variant.name.clone(),
@@ -291,8 +319,20 @@ impl<'a> Prepared<'a> {
             left_out,
             every_suite: context.partial_suites.is_empty(),
             shard: self.request.selection.shard,
-            stage: self.stage.clone(),
+            stage: self.provenance.stage.clone(),
+            pack: context.pack.as_ref().and_then(|pack| pack.content.clone()),
             request: serde_json::to_value(Request { edits, ..self.request.clone() }).ok(),
         }
     }
+}
+
+/// The pytest modules that skipped themselves so far in this run, each with its suite's label.
+fn skipped_modules(folder: &Path) -> Vec<(String, crate::model::TestId)> {
+    let mut modules = Vec::new();
+    for suite in record::read_folder(folder).into_iter().flat_map(|run| run.suites) {
+        let skipped =
+            suite.results.iter().filter(|(_, result)| record::is_skipped_module(&result.outcome));
+        modules.extend(skipped.map(|(id, _)| (suite.label().unwrap_or_default(), id.clone())));
+    }
+    modules
 }

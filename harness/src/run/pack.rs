@@ -10,6 +10,9 @@ use super::progress::Progress;
 use super::setup::Setup;
 use crate::config::{Config, Runner, Suite};
 use crate::error::{At, Error, Result};
+use crate::gate::Checkout;
+use crate::model::Facts;
+use crate::text::shown;
 
 const MANIFEST: &str = "pack.json";
 const VERSION: u32 = 1;
@@ -19,6 +22,12 @@ pub struct Pack {
     version: u32,
     /// By suite and variant. Files are relative to the pack, and packages to the suite's folder.
     test_binaries: BTreeMap<String, Vec<TestBinary>>,
+    /// That of the checkout in which it was built. Absent outside one, and from earlier harnesses.
+    #[serde(default)]
+    pub content: Option<String>,
+    /// By suite and variant, the facts of the `source` that it was built from.
+    #[serde(default)]
+    sources: BTreeMap<String, Facts>,
     #[serde(skip)]
     folder: PathBuf,
 }
@@ -31,6 +40,32 @@ impl Pack {
             return Err(Error(format!("{}: a newer harness wrote this", manifest.display())));
         }
         Ok(Self { folder: folder.canonicalize().at(folder)?, ..pack })
+    }
+
+    /// Fails if it was built from other content than `checkout` has. Says so if that is unknown.
+    pub fn check_content(&self, checkout: Option<&Checkout>) -> Result<Option<String>> {
+        let folder = shown(&self.folder);
+        match (&self.content, checkout.map(Checkout::content).transpose()?) {
+            (Some(own), Some(here)) if *own == here => Ok(None),
+            (Some(_), Some(_)) => Err(Error(format!(
+                "the pack {folder} was built from other content than this checkout has; pack again"
+            ))),
+            (None, _) => Ok(Some(format!("the pack {folder} does not say what it was built from"))),
+            (_, None) => {
+                Ok(Some(format!("there is no git checkout to hold the pack {folder} against")))
+            }
+        }
+    }
+
+    pub fn check_source(&self, suite: &str, facts: &Facts) -> Result<()> {
+        let mut packed = self.sources.get(suite).into_iter().flatten();
+        match packed.find(|(name, value)| facts.get(*name) != Some(value)) {
+            Some((name, value)) => Err(Error(format!(
+                "the pack {} was built from another source, with {name} {value}; pack again",
+                shown(&self.folder)
+            ))),
+            None => Ok(()),
+        }
     }
 
     pub fn artifact(&self, step: &str, built: &Path) -> PathBuf {
@@ -51,9 +86,16 @@ impl Pack {
 /// Writes this program, the steps' artifacts and the cargo suites' test binaries to `folder`.
 pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
     crate::process::halt::catch_signals()?;
-    let mut pack =
-        Pack { version: VERSION, test_binaries: BTreeMap::new(), folder: folder.to_owned() };
+    let mut pack = Pack {
+        version: VERSION,
+        test_binaries: BTreeMap::new(),
+        content: None,
+        sources: BTreeMap::new(),
+        folder: folder.to_owned(),
+    };
     let manifest = folder.join(MANIFEST);
+    // While an earlier pack still has its manifest, its files do not count as the checkout's.
+    pack.content = Checkout::find(config)?.map(|checkout| checkout.content()).transpose()?;
     // A pack that is half old and half new must not be usable.
     if manifest.exists() {
         std::fs::remove_file(&manifest).at(&manifest)?;
@@ -61,14 +103,13 @@ pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
     let (progress, logs) = (Progress::new(), config.cache.join("pack-logs"));
     let mut setup = Setup::new(config, None, logs.clone(), &progress);
     setup.only_builds = true;
-    for variant in suites.iter().flat_map(|suite| suite.variants()) {
-        let suite = variant.suite;
-        let steps: Vec<_> =
-            suite.setup.iter().filter_map(|name| config.step(name.get_ref())).collect();
-        let last_build = steps.iter().rposition(|step| step.artifact.is_some());
-        let (environment, _) = setup
-            .prepare(&variant, |index| suite.kind == Runner::Cargo || Some(index) <= last_build)?;
-        for step in steps.iter().filter(|step| step.artifact.is_some()) {
+    let variants: Vec<_> = suites.iter().flat_map(|suite| suite.variants()).collect();
+    setup.reserve(&variants);
+    for variant in &variants {
+        let (suite, (environment, source)) = (variant.suite, setup.prepare(variant)?);
+        pack.sources.insert(variant.label.clone(), source);
+        let steps = suite.setup.iter().filter_map(|name| config.step(name.get_ref()));
+        for step in steps.filter(|step| step.artifact.is_some()) {
             let built = &environment.placeholders[step.name.get_ref()];
             copy(built, &pack.artifact(&setup.name(step, suite, &environment), built))?;
         }

@@ -4,17 +4,21 @@ use foldhash::HashMap;
 
 use super::adapters::{self, Listed, Listing};
 use super::choice::Choice;
+use super::provenance::EDITED_SINCE;
 use super::request::Tries;
 use super::session::Session;
-use super::setup::Setup;
+use super::setup::{Reservation, Setup};
+use super::source::Snapshot;
 use super::timings::Timings;
 use super::{Context, deal};
 use crate::config::Variant;
+use crate::edits::Edits;
 use crate::error::{Error, Result};
 use crate::model::{BASELINE_FILE, LIBRARY_FILE, Outcome, Run, SOURCE_FOLDER, SuiteRun, TestId};
 use crate::past::defining_facts;
 use crate::process::halt;
 use crate::record::Event;
+use crate::shard::{split_fingerprint, with_edits};
 use crate::sync::map_on_threads;
 use crate::text::digest;
 
@@ -33,13 +37,32 @@ pub struct Plan<'a> {
     pub parts: Vec<Part<'a>>,
     /// Absent if a variant could not be listed.
     digest: Option<String>,
+    /// Those that the tests start with, after set-up.
+    pub edits: Edits,
+    pub source_folders: Vec<Snapshot>,
+    pub reservations: Vec<Reservation>,
 }
 
 impl<'a> Plan<'a> {
     pub fn make(context: &'a Context<'a>, choice: &'a Choice<'a>, timings: &Timings) -> Self {
-        let mut parts = list_all(context, &choice.variants);
+        let logs = context.folder.join("setup");
+        let mut setup =
+            Setup::new(context.config, context.pack.as_ref(), logs, &context.ledger.progress);
+        setup.origin = context.request.selection.source.as_ref();
+        if let Some(key) = context.provenance.build_key() {
+            setup.build_key = key;
+        }
+        let mut parts = list_all(context, &mut setup, &choice.variants);
+        let (source_folders, reservations) =
+            (setup.snapshots(), setup.reserved.into_values().collect());
+        let edits = context.provenance.edits().unwrap_or_else(|error| {
+            context.ledger.obstacle(None, &error.0);
+            parts.drain(..).for_each(|part| part.listing.adapter.release(&part.session, None));
+            context.provenance.first_edits.clone()
+        });
         let is_whole = parts.len() == choice.variants.len();
         for part in &mut parts {
+            part.fingerprint = with_edits(&part.fingerprint, edits.hash());
             part.choose(choice);
         }
         let listings: Vec<_> =
@@ -64,7 +87,7 @@ impl<'a> Plan<'a> {
         );
         let digest =
             is_whole.then(|| digest(machine.chain(fingerprints).chain(dealt).chain([demands])));
-        Self { parts, digest }
+        Self { parts, digest, edits, source_folders, reservations }
     }
 
     /// Leaves pending what `earlier` has no result for. It must be of the same tests.
@@ -76,11 +99,18 @@ impl<'a> Plan<'a> {
             else {
                 continue;
             };
-            if suite.fingerprint.as_ref().is_some_and(|own| *own != part.fingerprint) {
-                return Err(Error(format!(
-                    "{} cannot be resumed: the config, or the facts or tests of {label}, have changed",
-                    earlier.source
-                )));
+            let refuse = |why| Err(Error(format!("{} cannot be resumed: {why}", earlier.source)));
+            if let Some((tests, edits)) = suite.fingerprint.as_deref().map(split_fingerprint) {
+                let (tests_now, edits_now) = split_fingerprint(&part.fingerprint);
+                // Without edits of its own, it stands for those before set-up.
+                let first = part.session.context.request.edits.as_deref();
+                if edits.or(first) != edits_now && edits != edits_now {
+                    return refuse(EDITED_SINCE.to_owned());
+                } else if tests != tests_now {
+                    return refuse(format!(
+                        "the config, or the facts or tests of {label}, have changed"
+                    ));
+                }
             }
             part.skip_finished(suite);
         }
@@ -116,25 +146,24 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn list_all<'a>(context: &'a Context<'a>, variants: &'a [Variant<'a>]) -> Vec<Part<'a>> {
+fn list_all<'a>(
+    context: &'a Context<'a>,
+    setup: &mut Setup,
+    variants: &'a [Variant<'a>],
+) -> Vec<Part<'a>> {
     let or_note = |variant: &Variant, error: Error| {
         // A halt is told once, for the whole run.
         if halt::reason() != Some(&error.0) {
             context.ledger.obstacle(Some(&variant.label), &error.0);
         }
     };
-    let mut setup = Setup::new(
-        context.config,
-        context.pack.as_ref(),
-        context.folder.join("setup"),
-        &context.ledger.progress,
-    );
-    setup.origin = context.request.selection.source.as_ref();
+    setup.reserve(variants.iter().filter(|variant| context.hardware_for(variant).is_ok()));
     let mut sessions = Vec::new();
     for variant in variants {
         let mut prepare = || {
             context.hardware_for(variant).map_err(|lack| Error(lack.reason))?;
-            let (environment, facts) = setup.prepare(variant, |_| true)?;
+            let (environment, facts) = setup.prepare(variant)?;
+            context.pack.iter().try_for_each(|pack| pack.check_source(&variant.label, &facts))?;
             let mut session = Session::new(context, variant, environment);
             session.learn_facts()?;
             session.add_facts(facts);
@@ -172,8 +201,11 @@ impl<'a> Part<'a> {
         });
         let facts = facts.flat_map(|(name, value)| [&**name, &**value]);
         let names = ids.iter().flat_map(|id| [&*id.classname, &*id.name]);
+        let Context { config, request, provenance, .. } = session.context;
+        // `--fact commit=...` must not make two commits one.
+        let commit = provenance.commit().filter(|_| request.facts.contains_key("commit"));
         let fingerprint =
-            digest([&*session.context.config.text].into_iter().chain(facts).chain(names));
+            digest([&*config.text].into_iter().chain(facts).chain(names).chain(commit));
         Self { session, listing, chosen: Vec::new(), pending: Vec::new(), fingerprint }
     }
 

@@ -8,7 +8,7 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::source::Origin;
-use crate::config::{Config, DEFAULT_LIST, Hardware};
+use crate::config::{Config, Hardware};
 use crate::error::{At, Error, Result};
 use crate::model::{Facts, Run, SuiteRun};
 use crate::secrets;
@@ -116,7 +116,7 @@ pub struct Request {
     pub jobs: Option<NonZeroU16>,
     pub facts: Facts,
     pub terms: Terms,
-    /// A hash of what was not committed.
+    /// A hash of what was not committed, before set-up.
     pub edits: Option<String>,
 }
 
@@ -204,33 +204,6 @@ impl Selection {
     pub fn is_narrowed(&self) -> bool {
         !self.tests.is_empty() || !self.filters.is_empty() || self.rerun_failed.is_some()
     }
-}
-
-/// A hash of the edits to tracked files. Lists are left out, since they change no result.
-pub fn uncommitted_edits(config: &Config, known: Option<&Path>) -> Option<String> {
-    let diff =
-        super::machine::git(&config.root, &["diff", "--no-ext-diff", "--name-only", "-z", "HEAD"])?;
-    let top = PathBuf::from(
-        Some(&diff)
-            .filter(|diff| !diff.is_empty())
-            .and_then(|_| super::machine::git(&config.root, &["rev-parse", "--show-toplevel"]))?,
-    );
-    let own_lists = config.suites.iter().filter_map(|suite| suite.known.as_deref());
-    let lists =
-        own_lists.chain(config.known.as_deref()).chain(known).chain([Path::new(DEFAULT_LIST)]);
-    let lists: Vec<_> = lists.filter_map(Path::file_name).collect();
-    let edited = diff
-        .split_terminator('\0')
-        .filter(|name| !Path::new(name).file_name().is_some_and(|name| lists.contains(&name)));
-    // Size and time would do for neither a copy of the checkout nor an edit that was undone.
-    let state = |name: &str| {
-        [
-            name.into(),
-            std::fs::read(top.join(name)).map(|bytes| digest([bytes])).unwrap_or_default(),
-        ]
-    };
-    let states: Vec<String> = edited.flat_map(state).collect();
-    (!states.is_empty()).then(|| digest(states))
 }
 
 /// It holds the path of the latest run folder. Configs may share a cache.

@@ -1,25 +1,45 @@
 //! Takes a suite's set-up steps, each at most once a run.
 
+mod step;
+
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::environment::Environment;
 use super::pack::Pack;
 use super::progress::Progress;
-use super::source::{self, Checkout, Origin};
-use super::stamp::stamp;
+use super::source::{self, Checkout, Origin, Snapshot};
 use crate::config::{self, Config, Runner, Source, Step, Suite, Variant, names_in};
 use crate::error::{At, Error, Result};
+use crate::lock::{Access, Holder, Lock};
 use crate::model::{self, Facts};
-use crate::process::{self, Log, halt};
+use crate::process::halt;
 use crate::{secrets, text};
+use step::Instance;
+
+/// Keeps other runs from replacing a step's result while this one uses it.
+pub struct Reservation {
+    step: String,
+    lock: Result<Lock>,
+}
+
+impl Reservation {
+    pub fn check(&self) -> Result<()> {
+        let lost =
+            |why| Error(format!("another run may have replaced the set-up {}: {why}", self.step));
+        self.lock.iter().try_for_each(|lock| lock.check().map_err(lost))
+    }
+}
 
 pub struct Setup<'a> {
     /// In place of the suites' own sources.
     pub origin: Option<&'a Origin>,
     /// Whether only artifacts are wanted, and so no source that their steps do not use.
     pub only_builds: bool,
+    /// Runs with the same key share a step without `cache_on`. By default no other has it.
+    pub build_key: String,
+    /// By the names of their locks. They must be kept until the tests have ended.
+    pub reserved: BTreeMap<String, Reservation>,
     config: &'a Config,
     pack: Option<&'a Pack>,
     logs: PathBuf,
@@ -28,6 +48,8 @@ pub struct Setup<'a> {
     taken: HashMap<String, Result<Option<PathBuf>>>,
     /// By URL, ref and paths.
     checkouts: HashMap<Vec<String>, Result<Checkout>>,
+    /// By paths, the hashes of the folder that `origin` names.
+    folders: BTreeMap<Vec<String>, Result<String>>,
 }
 
 impl<'a> Setup<'a> {
@@ -40,39 +62,92 @@ impl<'a> Setup<'a> {
         Self {
             origin: None,
             only_builds: false,
+            build_key: format!("{} {}", std::process::id(), chrono::Utc::now()),
+            reserved: BTreeMap::new(),
             config,
             pack,
             logs,
             progress,
             taken: HashMap::new(),
             checkouts: HashMap::new(),
+            folders: BTreeMap::new(),
         }
     }
 
-    /// Takes those of the suite's steps that are `wanted`. Gives its environment, and the facts of
-    /// its source.
-    pub fn prepare(
-        &mut self,
-        variant: &Variant,
-        wanted: impl Fn(usize) -> bool,
-    ) -> Result<(Environment, Facts)> {
-        let (config, suite, mut facts) = (self.config, variant.suite, Facts::new());
-        let mut base = config.root.clone();
-        let steps = suite.setup.iter().enumerate().filter(|(index, _)| wanted(*index));
-        let steps: Vec<_> = steps.filter_map(|(_, name)| config.step(name.get_ref())).collect();
+    /// Waits until no other run uses another result of these variants' steps. All runs lock in one
+    /// order, so none waits for a run that waits for it.
+    pub fn reserve<'v>(&mut self, variants: impl IntoIterator<Item = &'v Variant<'v>>) {
+        let mut wanted = BTreeMap::new();
+        for variant in variants {
+            // `prepare` reports a source that cannot be had.
+            let Ok((environment, _, source)) = self.locate(variant) else { continue };
+            for own in self.instances(variant.suite, &environment) {
+                for (lock, key) in self.reservations(&own, &environment, &source) {
+                    wanted.entry(lock).or_insert((own.name.clone(), key));
+                }
+            }
+        }
+        for (name, (step, key)) in wanted {
+            let lock = self.lock(&text::digest([&name]), &step, Access::Shared(&key));
+            self.reserved.insert(name, Reservation { step, lock });
+        }
+    }
+
+    /// The folder that stands in for the suites' source, if one does, as it is now.
+    pub fn snapshots(&self) -> Vec<Snapshot> {
+        let Some(Origin::Folder(folder)) = self.origin else { return Vec::new() };
+        self.folders.keys().flat_map(|paths| Snapshot::take(folder, paths)).collect()
+    }
+
+    /// The steps that the suite takes here.
+    fn steps(&self, suite: &Suite) -> Vec<&'a Step> {
+        let mut steps: Vec<_> =
+            suite.setup.iter().filter_map(|name| self.config.step(name.get_ref())).collect();
+        if self.only_builds && suite.kind != Runner::Cargo {
+            let last_build = steps.iter().rposition(|step| step.artifact.is_some());
+            steps.truncate(last_build.map_or(0, |place| place + 1));
+        }
+        steps
+    }
+
+    fn instances(&self, suite: &Suite, environment: &Environment) -> Vec<Instance<'a>> {
+        let named =
+            self.steps(suite).into_iter().map(|step| (step, self.name(step, suite, environment)));
+        let named: Vec<_> = named.collect();
+        let instance = |(place, (step, name)): (usize, (_, String))| Instance {
+            step,
+            name,
+            earlier: named[..place].to_vec(),
+        };
+        named.iter().cloned().enumerate().map(instance).collect()
+    }
+
+    /// The variant's placeholders, the folder that its `dir` starts from, and its source's facts.
+    fn locate(&mut self, variant: &Variant) -> Result<(Environment, PathBuf, Facts)> {
+        let (suite, mut base, mut facts) = (variant.suite, self.config.root.clone(), Facts::new());
         let needs_source = !self.only_builds
             || suite.kind == Runner::Cargo
-            || steps.iter().flat_map(|step| step.mentions()).any(|name| name == config::SOURCE);
+            || self
+                .steps(suite)
+                .iter()
+                .flat_map(|step| step.mentions())
+                .any(|name| name == config::SOURCE);
         if let Some(source) = suite.source.as_ref().filter(|_| needs_source) {
             (base, facts) = self.find_source(source, &self.environment(variant, None))?;
         }
-        let mut environment = self.environment(variant, suite.source.as_ref().map(|_| &*base));
-        for step in steps {
-            let name = self.name(step, suite, &environment);
+        Ok((self.environment(variant, suite.source.as_ref().map(|_| &*base)), base, facts))
+    }
+
+    /// Takes the steps of a variant that is reserved. Gives its environment, and the facts of its source.
+    pub fn prepare(&mut self, variant: &Variant) -> Result<(Environment, Facts)> {
+        let (config, suite) = (self.config, variant.suite);
+        let (mut environment, base, facts) = self.locate(variant)?;
+        for own in self.instances(suite, &environment) {
+            let name = own.name.clone();
             if !self.taken.contains_key(&name) {
                 let failed = |why| Error(format!("the set-up step {name} failed: {why}"));
-                self.taken
-                    .insert(name.clone(), self.take(step, &name, &environment).map_err(failed));
+                let taken = self.take(&own, &environment).map_err(failed);
+                self.taken.insert(name.clone(), taken);
             }
             if let Some(folder) = self.taken[&name].clone()? {
                 environment.prepend("PATH", &folder);
@@ -80,8 +155,10 @@ impl<'a> Setup<'a> {
         }
         environment.folder = base.join(environment.expand(&suite.dir.to_string_lossy()));
         if suite.kind == Runner::Cargo && variant.name.is_some() {
-            // One variant's build could replace another's binaries.
-            let target = config.cache.join("cargo").join(variant.file_name());
+            // One variant's build could replace another's binaries, and so could another config's.
+            let file = config.root.join(config.file.file_name().unwrap_or_default());
+            let own = text::digest([file.as_os_str().as_encoded_bytes()]);
+            let target = config.cache.join("cargo").join(own).join(variant.file_name());
             environment.variables.insert("CARGO_TARGET_DIR".into(), target.into());
         }
         for (name, value) in &suite.env {
@@ -180,9 +257,11 @@ impl<'a> Setup<'a> {
             Some(Origin::Folder(folder)) => {
                 let paths: Vec<_> =
                     written.paths.iter().map(|path| environment.expand(path)).collect();
+                let hash = |paths: &Vec<String>| Ok(Snapshot::take(&folder, paths)?.content);
+                let hash = self.folders.entry(paths).or_insert_with_key(hash).clone()?;
                 let facts = Facts::from([
                     (model::SOURCE_FOLDER.into(), folder.display().to_string()),
-                    ("source_hash".into(), source::content_of(&folder, &paths)?),
+                    ("source_hash".into(), hash),
                 ]);
                 return Ok((folder, facts));
             }
@@ -215,80 +294,25 @@ impl<'a> Setup<'a> {
             let (store, log) =
                 (self.config.cache.join("sources").join(&name), self.logs.join("source.log"));
             let fetched = self
-                .lock(&name)
+                .lock(&name, config::SOURCE, Access::Exclusive)
                 .and_then(|_lock| source::check_out(source, environment, &store, &log));
             self.checkouts.insert(key.clone(), fetched);
         }
         self.checkouts[&key].clone()
     }
 
-    fn take(&self, step: &Step, name: &str, before: &Environment) -> Result<Option<PathBuf>> {
-        let product = &before.placeholders[step.name.get_ref()];
-        let log = self.logs.join(format!("{name}.log"));
-        let run = |words: &Vec<String>, environment: &Environment| {
-            process::run(&environment.command(words)?, Log::new(log.clone()), step.timeout.0)
-        };
-        let check = |environment: &Environment| {
-            step.check.as_ref().map_or(Ok(()), |words| run(words, environment))
-        };
-        let has_artifact =
-            || step.artifact.as_ref().map_or(Ok(()), |_| product.metadata().map(drop).at(product));
-        let note = |how: &str| self.progress.line(&format!("set-up {name}: {how}"));
-
-        if step.artifact.is_some() && self.pack.is_some() {
-            note("prebuilt");
-            return has_artifact().map(|()| None);
-        }
-        if step.check.is_some() && check(before).and_then(|()| has_artifact()).is_ok() {
-            note("the machine has it");
-            return Ok(None);
-        }
-        let path = step.path.as_ref().map(|path| self.config.root.join(before.expand(path)));
-        let mut after = before.clone();
-        path.iter().for_each(|folder| after.prepend("PATH", folder));
-        let is_in_place = || check(&after).and_then(|()| has_artifact());
-
-        let folder = self.folder(name);
-        let _lock = self.lock(name)?;
-        let stamp_file = folder.join(".harness-stamp");
-        let stamp = stamp(step, before, &self.config.cache)?;
-        if stamp.is_some()
-            && std::fs::read_to_string(&stamp_file).ok() == stamp
-            && is_in_place().is_ok()
-        {
-            note("cached");
-            return Ok(path);
-        }
-        // A check that an interrupt cut short says nothing against the cache.
-        halt::check()?;
-        if stamp.is_some() && folder.exists() {
-            std::fs::remove_dir_all(&folder).at(&folder)?;
-        }
-        std::fs::create_dir_all(&folder).at(&folder)?;
-        self.progress
-            .busy(&format!("set-up {name}: running, with its log in {}", text::shown(&log)));
-        step.run.iter().try_for_each(|words| run(words, before))?;
-        if let Some(built) = self.built(step, before).filter(|built| built != product) {
-            super::pack::copy(&built, product)?;
-        }
-        is_in_place()?;
-        stamp.map_or(Ok(()), |stamp| std::fs::write(&stamp_file, stamp).at(&stamp_file))?;
-        Ok(path)
-    }
-
-    /// Keeps two runs from taking one step at the same time.
-    fn lock(&self, name: &str) -> Result<File> {
+    /// Waits for as long as another run has it, and says so with the name of the `step`.
+    fn lock(&self, name: &str, step: &str, access: Access) -> Result<Lock> {
         let folder = self.config.cache.join("locks");
         std::fs::create_dir_all(&folder).at(&folder)?;
-        let file = File::create(folder.join(name)).at(&folder)?;
-        loop {
-            match file.try_lock() {
-                Err(std::fs::TryLockError::WouldBlock) if halt::reason().is_none() => {
-                    std::thread::sleep(std::time::Duration::from_millis(100))
-                }
-                locked => return locked.map(|()| file).at(&folder),
+        let mut is_told = false;
+        let keeps_waiting = |holder: &Holder, waited: std::time::Duration| {
+            if waited.as_secs() > 0 && !std::mem::replace(&mut is_told, true) {
+                self.progress.line(&format!("set-up {step}: waiting for another run, {holder}"));
             }
-        }
+            halt::reason().is_none()
+        };
+        Lock::acquire(&folder.join(name), access, keeps_waiting).at(&folder)
     }
 }
 

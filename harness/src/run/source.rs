@@ -85,8 +85,29 @@ impl Origin {
     }
 }
 
-/// A hash of the files under `paths` of a folder that stands in for a checkout.
-pub fn content_of(folder: &Path, paths: &[String]) -> Result<String> {
+/// A folder that stands in for a checkout, as it was at one time.
+pub struct Snapshot {
+    pub folder: PathBuf,
+    paths: Vec<String>,
+    pub content: String,
+}
+
+impl Snapshot {
+    pub fn take(folder: &Path, paths: &[String]) -> Result<Self> {
+        Ok(Self {
+            folder: folder.to_owned(),
+            paths: paths.to_vec(),
+            content: content_of(folder, paths)?,
+        })
+    }
+
+    pub fn has_changed(&self) -> bool {
+        !content_of(&self.folder, &self.paths).is_ok_and(|now| now == self.content)
+    }
+}
+
+/// A hash of the files under `paths`.
+fn content_of(folder: &Path, paths: &[String]) -> Result<String> {
     // Git takes patterns too.
     let is_pattern = |path: &String| path.contains(['*', '?', '[', ':']);
     let whole = [String::new()];

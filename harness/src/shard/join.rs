@@ -60,6 +60,11 @@ fn difference(a: &Run, b: &Run) -> Option<String> {
             .find(|fact| defining_facts().any(|own| own == *fact) || is_release(one, fact))
         {
             return Some(format!("{suite} has {}", tell(fact)));
+        } else if edits(one) != edits(other) {
+            let advice = "have git ignore the source files that tests write";
+            return Some(format!(
+                "their checkouts had other uncommitted edits or untracked source files; {advice}"
+            ));
         } else if one.fingerprint != other.fingerprint {
             let facts: String =
                 differing_facts(one, other).map(|fact| format!("; {}", tell(fact))).collect();
@@ -67,6 +72,10 @@ fn difference(a: &Run, b: &Run) -> Option<String> {
         }
     }
     (a.plan != b.plan).then(|| "the tests were chosen or dealt out differently; give each shard the same options and --timings".into())
+}
+
+fn edits(suite: &SuiteRun) -> Option<&str> {
+    super::split_fingerprint(suite.fingerprint.as_ref()?).1
 }
 
 /// Such as a torch version that `--fact` gave. A cluster's drivers may differ.

@@ -58,6 +58,16 @@ impl From<Shard> for String {
     }
 }
 
+/// A suite's fingerprint ends in the hash of its checkout's edits, if there are any.
+pub fn with_edits(fingerprint: &str, edits: Option<String>) -> String {
+    edits.map_or(fingerprint.to_owned(), |edits| format!("{fingerprint}+{edits}"))
+}
+
+/// The hash of the config, facts and tests, and that of the edits.
+pub fn split_fingerprint(fingerprint: &str) -> (&str, Option<&str>) {
+    fingerprint.split_once('+').map_or((fingerprint, None), |(tests, edits)| (tests, Some(edits)))
+}
+
 /// Gives a problem to each set of shards among `runs` that lacks a shard, or misses a minimum.
 pub fn require_whole_sets(runs: &mut [Run]) {
     let mut sets: IndexMap<_, Vec<&mut Run>> = IndexMap::new();

@@ -60,6 +60,38 @@ fn a_cmake_project_is_judged_as_its_clean_build_would_be() {
 }
 
 #[test]
+fn a_step_that_configures_and_builds_starts_anew_when_cmakes_files_change() {
+    let top = "cmake_minimum_required(VERSION 3.21)\nproject(a NONE)\nenable_testing()\nadd_test(NAME t COMMAND ./t)\n";
+    let config = "[[setup]]\nname = 'build'\nrun = [['cmake', '-S', '.', '-B', '{build}'], ['cmake', '--build', '{build}']]\n\
+        [[suite]]\nname = 'c'\nkind = 'ctest'\nsetup = ['build']\ndir = '{build}'";
+    let project = Project::new();
+    let program = "add_custom_target(program ALL cp /bin/true t)";
+    project.write("harness.toml", config).write("CMakeLists.txt", [top, program].concat());
+    let run = || with_tools_on_path(&project, &["run"]);
+    run().is(0, "1 passed");
+    project.write(".harness/setup/build/object", "kept");
+    run().is(0, "1 passed");
+    assert_eq!(project.read(".harness/setup/build/object"), "kept");
+    project.write("CMakeLists.txt", top);
+    run().is(1, "not_started");
+}
+
+#[test]
+fn init_on_a_full_disk_leaves_no_config() {
+    let project = Project::new();
+    let mut full = std::process::Command::new("sh");
+    full.args([
+        "-c",
+        "trap '' XFSZ; ulimit -f 0; exec \"$0\" init --kind cargo",
+        env!("CARGO_BIN_EXE_harness"),
+    ]);
+    full.current_dir(project.path(""));
+    Output::of(full).is(2, "File too large");
+    assert_eq!(project.path("").read_dir().unwrap().count(), 0);
+    project.harness(&["init", "--kind", "cargo"]).is(0, "Wrote harness.toml");
+}
+
+#[test]
 fn doctor_says_what_is_missing() {
     let project = Project::new();
     project.harness(&["doctor"]).is(2, "write one with `harness init`");

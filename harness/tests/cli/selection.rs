@@ -346,3 +346,28 @@ fn a_suite_comes_from_a_git_ref_and_no_secret_is_recorded() {
             && !project.read("token/record.jsonl").contains("ghp_")
     );
 }
+
+#[test]
+fn an_include_that_matches_no_test_is_no_proof() {
+    let module = "import os
+def test_barrier(): pass
+if os.environ['BACKEND'] == 'hip':
+    def test_on_hip(): pass";
+    let skipped = "import pytest\npytest.importorskip('no_such_module')\ndef test_kernels(): pass";
+    let project = Project::new();
+    project.write("gpu/test_gpu.py", skipped);
+    let with = |scope: &str| {
+        let matrix = "matrix = {backend = ['host', 'hip']}\nenv = {BACKEND = '{backend}'}";
+        project.with_pytest(module, &format!("{matrix}\n[suite.scope.smoke]\n{scope}"))
+    };
+    with("include = ['test_barrier', 'test_allreduce*']");
+    for command in ["list", "run"] {
+        project.harness(&[command]).is(3, "includes \"test_allreduce*\", which matches no test");
+    }
+    with("include = ['test_barrier', 'test_on_hip', 'test_kern*']\nexclude = ['gone']");
+    project.harness(&["list"]).is(0, "3 tests");
+    project.harness(&["run"]).is(0, "3 passed");
+    project.harness(&["list", "--variant", "backend=host"]).is(0, "1 test");
+    with("include = ['test_barrier']\ninclude_if_present = ['test_on_hip', 'test_on_cuda']");
+    project.harness(&["list"]).is(0, "3 tests");
+}

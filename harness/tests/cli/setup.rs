@@ -104,6 +104,11 @@ fn a_faulty_config_is_exit_2_with_its_place() {
         ),
         (format!(r"{suite}log = {{forbid = ['a\nb']}}"), "it has a line end"),
         (format!("{suite}matrix = {{backend = []}}"), "has no values"),
+        (
+            format!("{suite}[suite.matrix]\n")
+                + &String::from_iter((0..70).map(|axis| format!("a{axis} = ['1', '2']\n"))),
+            "harness.toml:2:8: this suite's `matrix` makes over 4096 variants",
+        ),
         (format!("{suite}matrix = {{root = ['a']}}"), "the name \"root\" in `matrix` is taken"),
         (
             format!("{suite}[[suite.override]]\nwhen = {{gpus = '>many'}}"),
