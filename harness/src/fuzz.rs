@@ -19,17 +19,15 @@ pub fn replay(bytes: &[u8]) {
     }
     let mut judgement = triage::judge(&runs, &list, NaiveDate::MIN);
     judgement.group_failures();
-    judgement.warn_of_new_causes();
     if judgement.verdict == Verdict::Passed {
         assert!(judgement.complete && judgement.counts.passed + judgement.counts.flaky > 0);
     }
     for (id, failure) in judgement.tests.iter().filter_map(|test| Some((test.id, test.failure?))) {
-        if let Some(expression) = signature::expression(id, failure) {
+        let errors = signature::Errors::of(failure);
+        for (at, error) in errors.all.iter().enumerate() {
+            let expression = signature::expression(id, error);
             let entry = regex::Regex::new(&expression).expect("update writes valid expressions");
-            assert!(
-                entry.is_match(&failure.message) || entry.is_match(&failure.text),
-                "{expression}"
-            );
+            assert!(errors.statements(at).any(|said| entry.is_match(&said)), "{expression}");
         }
     }
     for format in [Format::Text, Format::Markdown] {

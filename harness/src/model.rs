@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::perf::Comparison;
-use crate::repeats;
 use crate::shard::Shard;
+use crate::{repeats, secrets, text};
 
 pub type Facts = BTreeMap<String, String>;
 pub type Results = Vec<(TestId, TestResult)>;
@@ -117,15 +117,9 @@ pub struct Failure {
 
 impl Failure {
     /// Colour codes and control characters go at once: JUnit XML cannot hold them, and an entry
-    /// must fit a run and its XML alike.
+    /// must fit a run and its XML alike. So do secrets.
     pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Arc<Self> {
-        let plain = |text: &str| -> Box<str> {
-            let is_odd = |byte: u8| byte < b' ' && byte != b'\n' || byte > b'~';
-            match text.bytes().fold(false, |any, byte| any | is_odd(byte)) {
-                true => quick_junit::XmlString::new(text.replace('\t', " ")).into_string().into(),
-                false => text.into(),
-            }
-        };
+        let plain = |text: &str| -> Box<str> { secrets::hide(&text::plain(text)).into() };
         let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
         Arc::new(Self { kind, message, text, excusable: true, further: Vec::new() })
     }

@@ -11,7 +11,7 @@ use super::logs::{Log, Logs};
 use super::pool::{Place, Pool};
 use crate::model::{Failure, Kind, Outcome, Run, SuiteRun};
 use crate::render::page::short_line;
-use crate::signature::{self, Signature};
+use crate::signature::Signature;
 use crate::text::shortened;
 use crate::triage::{Group, JudgedTest, Judgement, Status};
 
@@ -111,8 +111,7 @@ impl<'a> Evidence<'a> {
             command: None,
         };
         if !self.traces.is_full() {
-            let lines = first.failure.map(signature::excerpt).unwrap_or_default();
-            let lines: Vec<_> = lines.into_iter().map(short_line).collect();
+            let lines: Vec<_> = first.excerpt().into_iter().map(short_line).collect();
             // With a character spelled out, it would name another test.
             let command = group.rerun.command().filter(|text| !text.contains(is_hidden));
             shown.command = command.and_then(|text| self.traces.add_whole(&text));
@@ -140,7 +139,7 @@ impl<'a> Evidence<'a> {
         about.entry = test.rule.map(|rule| Entry {
             key: &rule.key,
             category: &rule.entry.category,
-            issue: rule.entry.issue.as_deref(),
+            issue: rule.issue.as_deref(),
         });
         let log = test.log().filter(|_| test.failure.is_some() || test.status == Status::NotRun);
         let run = self.runs.get(&std::ptr::from_ref(test.suite));

@@ -4,11 +4,20 @@ use super::format::Matching;
 use super::key::splits;
 use super::{Index, Rule};
 use crate::model::TestId;
+use crate::signature::WHOLE_CAUSE;
 
 /// Names with nothing in common but what most names have.
 const UNRELATED_NAMES: [&str; 3] = ["test_a", "test_all_reduce_nccl", "test_Quiz7"];
 const UNRELATED_MESSAGES: [&str; 5] =
     ["Timeout", "SEGFAULT", "assert 0", "KeyError: 'q'", "no such device"];
+const GENERIC_MESSAGES: [&str; 6] = [
+    "AssertionError: Scalars are not equal!",
+    "AssertionError: Scalars are not close!",
+    "AssertionError: Tensor-likes are not equal!",
+    "AssertionError: Tensor-likes are not close!",
+    "Arrays are not equal",
+    "RuntimeError: Process 0 exited with error code 10 and exception:",
+];
 
 impl Rule {
     pub(super) fn names_any_test(&self) -> bool {
@@ -22,6 +31,18 @@ impl Rule {
         self.message
             .as_ref()
             .is_none_or(|wanted| messages.all(|message| wanted.is_found_in(message)))
+    }
+
+    /// Such as `Scalars are not equal!`, which any failed comparison of PyTorch's starts with.
+    pub(super) fn wants_generic_words(&self) -> bool {
+        self.message.as_ref().is_some_and(|wanted| {
+            !wanted.text().starts_with(WHOLE_CAUSE)
+                && GENERIC_MESSAGES.into_iter().any(|message| wanted.is_found_in(message))
+                && wanted
+                    .literals()
+                    .iter()
+                    .any(|literal| literal.contains(" are not ") || literal.contains("exited with"))
+        })
     }
 
     /// Whether `other` would add nothing, if both named the same tests.

@@ -19,13 +19,14 @@ pub struct ListFile {
     _schema: Option<String>,
     /// Free text.
     _comment: Option<String>,
-    /// By test name, alone or joined by `.` or `::` to a trailing part of its classname.
+    /// By test name, alone or joined by `.` or `::` to a trailing part of its classname, or by
+    /// pytest's node id.
     pub tests: IndexMap<String, Entries>,
     /// The causes that entries name.
     pub categories: IndexMap<String, Category>,
 }
 
-/// A category's name, an entry, or several entries of which one must fit.
+/// A category's name, an entry, or several entries.
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Entries {
@@ -34,7 +35,7 @@ pub enum Entries {
     Several(#[schemars(length(min = 1))] Vec<Entry>),
 }
 
-/// A failure is known only if it fits every field that is given.
+/// An error is known only if it fits every field that is given.
 #[derive(Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
@@ -44,7 +45,7 @@ pub struct Entry {
     pub suite: Option<String>,
     /// The way in which the test fails.
     pub kind: Option<Kind>,
-    /// A regular expression, searched in the failure's message and text.
+    /// A regular expression that names one of the failure's errors. Without it, any failure fits.
     pub message: Option<String>,
     /// Facts that the run must have.
     #[serde(default)]
@@ -77,7 +78,7 @@ pub enum Matching {
 }
 
 /// A value or comparisons such as `>=2.16,<2.17`, or several of which one must fit.
-#[derive(PartialEq, Deserialize, JsonSchema)]
+#[derive(PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Wanted {
     Text(String),
@@ -88,7 +89,7 @@ pub enum Wanted {
 /// A cause: free text, or the same with a ticket and an owner.
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, deny_unknown_fields)]
-#[expect(dead_code, reason = "written for people")]
+#[expect(dead_code, reason = "descriptions are written for people")]
 pub enum Category {
     Text(String),
     Detailed { description: String, issue: Option<String>, owner: Option<String> },

@@ -1,25 +1,32 @@
-//! Finds the entries whose keys name a test, without trying every key.
+//! Finds the entries that may speak of a test and its failure, without trying every entry.
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::Rule;
 use super::key::{JOINERS, splits, trailing_parts};
-use crate::model::TestId;
+use super::literals::Prefilter;
+use crate::model::{Failure, TestId};
 
-/// A table is faster than a tree, and takes some hundred bytes for each of these.
-const LITERAL_BYTES_IN_A_TABLE: usize = 64 << 10;
+/// Up to so many entries of one key are simply all tried.
+const FEW: usize = 8;
 
 pub struct Index<'a> {
     rules: &'a [Rule],
+    /// Keys are known by the number of their first rule.
+    several: HashMap<usize, Entries>,
     /// A literal key stands under each name that it could end in.
     by_name: HashMap<&'a str, Classes<'a>>,
-    /// Finds the rarest fixed text of each pattern.
-    literals: AhoCorasick,
-    by_literal: Vec<Vec<usize>>,
-    without_literal: Vec<usize>,
+    patterns: Prefilter,
     any_spells_class: bool,
+}
+
+/// The rules of a key that has several, and that read it in the same way.
+struct Entries {
+    all: Vec<usize>,
+    /// One for each way to judge a test that has not failed.
+    kinds: Vec<usize>,
+    by_message: Option<Prefilter>,
 }
 
 #[derive(Default)]
@@ -28,73 +35,100 @@ struct Classes<'a> {
     named: HashMap<&'a str, Vec<usize>>,
 }
 
+impl Entries {
+    fn new(all: Vec<usize>, rules: &[Rule]) -> Self {
+        if all.len() <= FEW {
+            return Self { kinds: all.clone(), all, by_message: None };
+        }
+        let mut kinds = IndexMap::new();
+        for number in &all {
+            let (rule, entry) = (&rules[*number], &rules[*number].entry);
+            let reach = rule.reach.as_ref().map(std::sync::Arc::as_ptr);
+            kinds.entry((&entry.suite, &entry.when, entry.flaky, reach)).or_insert(*number);
+        }
+        let choices = |number: &usize| {
+            (*number, rules[*number].message.as_ref().map_or(Vec::new(), |wanted| wanted.choices()))
+        };
+        let by_message = Some(Prefilter::new(all.iter().map(choices).collect()));
+        Self { kinds: kinds.into_values().collect(), all, by_message }
+    }
+}
+
 impl<'a> Index<'a> {
     pub fn new(rules: &'a [Rule]) -> Self {
-        let mut uses: HashMap<&str, usize> = HashMap::default();
-        for literal in rules.iter().flat_map(|rule| &rule.pattern).flat_map(|key| key.literals()) {
-            *uses.entry(literal).or_default() += 1;
-        }
-        let mut by_name: HashMap<_, Classes> = HashMap::default();
-        let (mut by_literal, mut without_literal) = (IndexMap::<_, Vec<_>>::new(), Vec::new());
-        for (number, rule) in rules.iter().enumerate() {
-            let Some(pattern) = &rule.pattern else {
-                by_name.entry(rule.key.as_str()).or_default().any.push(number);
-                for (class, name) in splits(&rule.key) {
+        let (mut by_name, mut several) = (HashMap::<_, Classes>::default(), HashMap::default());
+        let (mut patterns, mut start) = (Vec::new(), 0);
+        for run in rules.chunk_by(|a, b| a.key == b.key && a.entry.matching == b.entry.matching) {
+            let (number, rule) = (start, &run[0]);
+            start += run.len();
+            if run.len() > 1 {
+                several.insert(number, Entries::new((number..start).collect(), rules));
+            }
+            if let Some(pattern) = &rule.pattern {
+                patterns.push((number, pattern.choices()));
+                continue;
+            }
+            for key in std::iter::once(&rule.key).chain(&rule.dotted_key) {
+                by_name.entry(key.as_str()).or_default().any.push(number);
+                for (class, name) in splits(key) {
                     by_name.entry(name).or_default().named.entry(class).or_default().push(number);
                 }
-                continue;
-            };
-            let rarity = |literal: &&String| (uses[literal.as_str()], usize::MAX - literal.len());
-            match pattern.literals().iter().min_by_key(rarity) {
-                Some(literal) => by_literal.entry(literal).or_default().push(number),
-                None => without_literal.push(number),
             }
         }
-        let is_small = by_literal.keys().map(|literal| literal.len()).sum::<usize>()
-            <= LITERAL_BYTES_IN_A_TABLE;
-        let literals = AhoCorasick::builder()
-            .kind(is_small.then_some(AhoCorasickKind::DFA))
-            .build(by_literal.keys());
-        Self {
-            rules,
-            by_name,
-            literals: literals.expect("lists are of limited size"),
-            by_literal: by_literal.into_values().collect(),
-            without_literal,
-            any_spells_class: rules.iter().any(Rule::pattern_spells_class),
-        }
+        let any_spells_class = rules.iter().any(Rule::pattern_spells_class);
+        Self { rules, several, by_name, patterns: Prefilter::new(patterns), any_spells_class }
     }
 
     /// The numbers of the rules that name `id`: literal keys first, each kind in the list's order.
     pub fn rules_for(&self, id: &TestId) -> Vec<usize> {
+        self.pick(id, |entries| entries.all.clone())
+    }
+
+    /// Of those, enough to judge a test that has not failed.
+    pub fn rules_for_pass(&self, id: &TestId) -> Vec<usize> {
+        self.pick(id, |entries| entries.kinds.clone())
+    }
+
+    /// Of those, all that may excuse an error of `failure`.
+    pub fn rules_for_failure(&self, id: &TestId, failure: &Failure) -> Vec<usize> {
+        self.pick(id, |Entries { all, by_message, .. }| match by_message {
+            Some(filter) => {
+                let texts = failure.parts().flat_map(|part| [&*part.message, &*part.text]);
+                filter.candidates(&texts.collect::<Vec<_>>())
+            }
+            None => all.clone(),
+        })
+    }
+
+    fn pick(&self, id: &TestId, of_several: impl Fn(&Entries) -> Vec<usize>) -> Vec<usize> {
+        let keys = self.keys_for(id);
+        if !keys.iter().any(|key| self.several.contains_key(key)) {
+            return keys;
+        }
+        keys.into_iter()
+            .flat_map(|key| self.several.get(&key).map_or(vec![key], &of_several))
+            .collect()
+    }
+
+    fn keys_for(&self, id: &TestId) -> Vec<usize> {
         let mut found = Vec::new();
         if let Some(Classes { any, named }) = self.by_name.get(&*id.name) {
             found.extend(any);
             found
                 .extend(trailing_parts(&id.classname).filter_map(|part| named.get(part)).flatten());
             found.sort_unstable();
+            found.dedup();
         }
-        if !self.by_literal.is_empty() || !self.without_literal.is_empty() {
-            found.extend(self.patterns_for(id));
+        if !self.patterns.is_empty() {
+            let candidates = match self.any_spells_class {
+                true => {
+                    let [a, b] = JOINERS.map(|joiner| [&id.classname, joiner, &id.name].concat());
+                    self.patterns.candidates(&[&a, &b])
+                }
+                false => self.patterns.candidates(&[&id.name]),
+            };
+            found.extend(candidates.into_iter().filter(|number| self.rules[*number].names(id)));
         }
         found
-    }
-
-    fn patterns_for(&self, id: &TestId) -> Vec<usize> {
-        let mut candidates = self.without_literal.clone();
-        let mut search = |text: &str| {
-            let found = self.literals.find_overlapping_iter(text);
-            candidates.extend(found.flat_map(|found| &self.by_literal[found.pattern()]));
-        };
-        match self.any_spells_class {
-            true => JOINERS
-                .iter()
-                .for_each(|joiner| search(&[&id.classname, *joiner, &id.name].concat())),
-            false => search(&id.name),
-        }
-        candidates.sort_unstable();
-        candidates.dedup();
-        candidates.retain(|number| self.rules[*number].names(id));
-        candidates
     }
 }

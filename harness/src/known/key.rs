@@ -20,8 +20,21 @@ pub fn trailing_parts(classname: &str) -> impl Iterator<Item = &str> {
         .filter(|part| !part.is_empty())
 }
 
+/// pytest's `tests/test_a.py::Class::test[a::b]` as the key `tests.test_a.Class.test[a::b]`.
+pub fn from_node_id(text: &str) -> Option<String> {
+    let (address, parameters) = text.split_at(text.find('[').unwrap_or(text.len()));
+    let (file, rest) = address.split_once(".py::")?;
+    let module = file.trim_start_matches("./").replace('/', ".");
+    Some(format!("{module}.{}{parameters}", rest.replace("::", ".")))
+}
+
 /// Whether the literal `key` is one of `id`'s.
 pub fn spells(key: &str, id: &TestId) -> bool {
+    key.ends_with(&*id.name)
+        && (is_spelling(key, id) || from_node_id(key).is_some_and(|key| is_spelling(&key, id)))
+}
+
+fn is_spelling(key: &str, id: &TestId) -> bool {
     key.strip_suffix(&*id.name).is_some_and(|rest| {
         let mut classes = JOINERS.iter().filter_map(|joiner| rest.strip_suffix(joiner));
         rest.is_empty()

@@ -7,13 +7,16 @@ use chrono::NaiveDate;
 
 use super::breadth::{Shadow, shadows};
 use super::condition::Condition;
-use super::format::{Entries, Entry, ListFile, Matching};
+use super::format::{Category, Entries, Entry, ListFile, Matching};
 use super::pattern::{Expression, KeyPattern};
 use super::source::{Source, pointer};
 use super::{Fault, List, Rule, validate};
 use crate::config::Time;
 use crate::model::Kind;
 use crate::text::{nearest, printable};
+
+/// Finding what was meant compares a name with all others.
+const MOST_HINTS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Severity {
@@ -87,7 +90,10 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
         for (position, (path, entry)) in placed.into_iter().enumerate() {
             let category = &entry.category;
             if !file.categories.contains_key(category) {
-                let meant = nearest(category, file.categories.keys().map(String::as_str));
+                let defined = file.categories.keys().map(String::as_str);
+                let meant = (source.findings.len() < MOST_HINTS)
+                    .then(|| nearest(category, defined))
+                    .flatten();
                 let fix = meant.map_or("describe it under \"categories\"".into(), |name| {
                     format!("did you mean {name:?}?")
                 });
@@ -109,7 +115,15 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
                 source.report_value(Severity::Warning, &format!("{path}/expires"), problem, fix);
             }
             let rule = compile_rule(&key, entry, (&key_path, &path), &mut messages, source);
-            rules.push(Rule { position, ..rule });
+            let (owner, issue) = match file.categories.get(&rule.entry.category) {
+                Some(Category::Detailed { owner, issue, .. }) => {
+                    (owner.as_deref(), issue.as_deref())
+                }
+                _ => (None, None),
+            };
+            let (owner, issue) =
+                (owner.map(Arc::from), rule.issue.clone().or(issue.map(Arc::from)));
+            rules.push(Rule { position, owner, issue, ..rule });
             paths.push(path);
         }
     }
@@ -151,6 +165,14 @@ fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<
         if let Some(message) = rule.entry.message.as_ref().filter(|_| any_message) {
             let problem = format!("the message /{message}/ of {key:?} matches any failure");
             report(true, &format!("{path}/message"), &[rule], problem, "quote the error");
+        } else if let Some(message) =
+            rule.entry.message.as_ref().filter(|_| rule.wants_generic_words())
+        {
+            let problem = format!(
+                "the message /{message}/ of {key:?} has only a framework's words, which fit unrelated failures"
+            );
+            let fix = "remove the entry, and let `update --add` write one for the cause";
+            report(true, &format!("{path}/message"), &[rule], problem, fix);
         }
     }
     for Shadow { broad, narrow, is_certain } in shadows(rules) {
@@ -177,9 +199,10 @@ fn compile_rule(
     source: &mut Source,
 ) -> Rule {
     const ESCAPE: &str = "escape special characters with \\\\";
+    let dotted_key = super::key::from_node_id(key);
     let pattern = match entry.matching {
         Matching::Literal => None,
-        Matching::Glob => Some(Ok(KeyPattern::glob(key))),
+        Matching::Glob => Some(Ok(KeyPattern::glob(dotted_key.as_deref().unwrap_or(key)))),
         Matching::Regex => Some(KeyPattern::regex(key)),
     };
     let pattern = pattern.and_then(|compiled| {
@@ -227,6 +250,18 @@ fn compile_rule(
         };
         limit.map(|Time(limit)| limit).map_err(report).ok()
     });
-    let (key, reach) = (key.to_owned(), None);
-    Rule { key, position: 0, entry, short_limit, pattern, message, conditions, reach }
+    let (key, issue) = (key.to_owned(), entry.issue.as_deref().map(Arc::from));
+    Rule {
+        key,
+        dotted_key,
+        position: 0,
+        entry,
+        owner: None,
+        issue,
+        short_limit,
+        pattern,
+        message,
+        conditions,
+        reach: None,
+    }
 }

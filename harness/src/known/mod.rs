@@ -3,11 +3,13 @@
 mod breadth;
 mod condition;
 mod document;
+mod excuse;
 mod file;
 mod format;
 mod index;
 pub mod key;
 mod lint;
+mod literals;
 mod pattern;
 mod revision;
 mod source;
@@ -15,10 +17,9 @@ mod validate;
 
 use std::sync::Arc;
 
-use chrono::NaiveDate;
-
 pub use condition::{Condition, Version, version};
 pub use document::Document;
+pub use excuse::{Excuse, Objection, quoted};
 pub use file::StoredList;
 pub use format::{Entry, ListFile, Wanted};
 pub use index::Index;
@@ -27,8 +28,7 @@ pub use pattern::Expression;
 pub use revision::{earlier_list, names_a_file};
 
 use crate::error::{Error, Result};
-use crate::model::{Facts, Failure, SuiteRun, TestId};
-use crate::signature::{Signature, first_statement};
+use crate::model::{Facts, SuiteRun, TestId};
 
 use format::Matching;
 use pattern::KeyPattern;
@@ -53,9 +53,15 @@ pub struct Fault {
 /// An entry with its key, and with its patterns parsed.
 pub struct Rule {
     pub key: String,
+    /// Present if the key is a node id of pytest's.
+    dotted_key: Option<String>,
     /// Its place among its key's entries.
     pub position: usize,
     pub entry: Entry,
+    /// Its category's.
+    pub owner: Option<Arc<str>>,
+    /// Its own ticket, or else its category's.
+    pub issue: Option<Arc<str>>,
     pub short_limit: Option<std::time::Duration>,
     /// Present unless the key is literal.
     pattern: Option<KeyPattern>,
@@ -77,18 +83,6 @@ impl Reach {
         let (Self::Only(names) | Self::AllBut(names)) = self;
         names.iter().any(|name| Some(name.as_str()) == suite) == matches!(self, Self::Only(_))
     }
-}
-
-/// The field by which an entry does not fit.
-#[derive(Clone, Copy)]
-pub enum Objection<'a> {
-    Inexcusable,
-    OtherList,
-    Suite(&'a str),
-    Fact(&'a Condition),
-    Expired(NaiveDate),
-    Kind(crate::model::Kind),
-    Message(&'a Expression),
 }
 
 impl List {
@@ -179,59 +173,5 @@ impl Rule {
 
     pub fn is_about(&self, suite: &SuiteRun) -> bool {
         self.misfit(suite.name.as_deref(), &suite.facts).is_none()
-    }
-
-    /// Why this entry does not excuse `failure`, if it does not.
-    pub fn objection(
-        &self,
-        suite: &SuiteRun,
-        failure: &Failure,
-        day: NaiveDate,
-    ) -> Option<Objection<'_>> {
-        let Entry { kind, expires, .. } = self.entry;
-        if !failure.excusable {
-            return Some(Objection::Inexcusable);
-        }
-        self.misfit(suite.name.as_deref(), &suite.facts)
-            .or(expires.filter(|last_day| day > *last_day).map(Objection::Expired))
-            .or(kind.filter(|kind| *kind != failure.kind).map(Objection::Kind))
-            .or_else(|| {
-                let wanted = self.message.as_ref()?;
-                let found =
-                    wanted.is_found_in(&failure.message) || wanted.is_found_in(&failure.text);
-                (!found).then_some(Objection::Message(wanted))
-            })
-    }
-}
-
-impl Objection<'_> {
-    /// What the entry wanted, beside what happened.
-    pub fn explain(self, suite: &SuiteRun, id: &TestId, failure: &Failure) -> String {
-        match self {
-            Self::Inexcusable => {
-                "collection, internal and nameless errors cannot be excused".into()
-            }
-            Self::OtherList => "it is in a list that is for other suites".into(),
-            Self::Suite(wanted) => match &suite.name {
-                Some(name) => format!("it is for suite {wanted:?}, and this suite is {name:?}"),
-                None => {
-                    format!("it is for suite {wanted:?}, and this suite is not named (use --suite)")
-                }
-            },
-            Self::Fact(condition) => condition.explain(&suite.facts),
-            Self::Expired(day) => format!("it expired after {day}"),
-            Self::Kind(kind) => {
-                format!("it wants kind {}, and this is {}", kind.name(), failure.kind.name())
-            }
-            Self::Message(wanted) => {
-                let (pattern, cause) = (wanted.text(), Signature::of(id, failure).text);
-                // The listed error is there, inside a new one.
-                let this = match wanted.is_found_in(&cause) {
-                    true => format!("{:?}, from {cause:?}", first_statement(&failure.message)),
-                    false => format!("{cause:?}"),
-                };
-                format!("it wants a message that matches /{pattern}/, and this is {this}")
-            }
-        }
     }
 }

@@ -8,6 +8,9 @@ use regex_automata::util::syntax;
 use regex_syntax::hir::{Hir, HirKind};
 use wildmatch::WildMatch;
 
+use super::literals::{self, Choice};
+use crate::model::Failure;
+
 /// Before this many uses, an expression is compiled for each.
 const USES_BEFORE_KEEPING: u8 = 8;
 
@@ -15,7 +18,7 @@ const USES_BEFORE_KEEPING: u8 = 8;
 /// would take more memory than the run.
 pub struct Expression {
     text: String,
-    /// Texts that every match holds.
+    /// Texts within a line that every match holds.
     literals: Vec<String>,
     uses: AtomicU8,
     kept: OnceLock<Option<Regex>>,
@@ -53,21 +56,42 @@ impl Expression {
             .or_else(|| compile(true))
     }
 
-    pub fn is_found_in(&self, text: &str) -> bool {
-        let is_match = |compiled: &Option<Regex>| {
-            compiled.as_ref().is_some_and(|compiled| compiled.is_match(text))
-        };
+    fn search<T: Default>(&self, text: &str, search: impl Fn(&Regex) -> T) -> T {
         if !self.literals.iter().all(|literal| text.contains(literal)) {
-            false
+            T::default()
         } else if self.kept.get().is_none()
             && self.uses.fetch_add(1, Ordering::Relaxed) < USES_BEFORE_KEEPING
         {
-            is_match(&self.compile_quickly(text.is_ascii()))
+            self.compile_quickly(text.is_ascii()).as_ref().map(search).unwrap_or_default()
         } else {
-            is_match(self.kept.get_or_init(|| {
-                Regex::new(&self.text).ok().or_else(|| self.compile_quickly(false))
-            }))
+            let compile = || Regex::new(&self.text).ok().or_else(|| self.compile_quickly(false));
+            self.kept.get_or_init(compile).as_ref().map(search).unwrap_or_default()
         }
+    }
+
+    pub fn is_found_in(&self, text: &str) -> bool {
+        self.search(text, |compiled| compiled.is_match(text))
+    }
+
+    pub fn find_all<'a>(&self, text: &'a str) -> Vec<&'a str> {
+        self.search(text, |compiled| {
+            compiled.find_iter(text).filter_map(|found| text.get(found.range())).collect()
+        })
+    }
+
+    /// False if it cannot be found in any lines of `failure`.
+    pub fn may_be_in(&self, failure: &Failure) -> bool {
+        let has =
+            |literal: &String| failure.message.contains(literal) || failure.text.contains(literal);
+        self.literals.iter().all(has)
+    }
+
+    pub fn literals(&self) -> &[String] {
+        &self.literals
+    }
+
+    pub fn choices(&self) -> Vec<Choice> {
+        regex_syntax::parse(&self.text).map_or(Vec::new(), |parsed| literals::choices(&parsed))
     }
 
     /// Whether it is found wherever `other` is, as far as that is plain to see.
@@ -84,7 +108,10 @@ impl Expression {
 
 fn gather_literals(parsed: &Hir, literals: &mut Vec<String>) {
     match parsed.kind() {
-        HirKind::Literal(literal) => literals.extend(String::from_utf8(literal.0.to_vec())),
+        HirKind::Literal(literal) => {
+            let lines = std::str::from_utf8(&literal.0).unwrap_or_default().split('\n');
+            literals.extend(lines.filter(|line| !line.is_empty()).map(str::to_owned));
+        }
         HirKind::Capture(group) => gather_literals(&group.sub, literals),
         HirKind::Concat(parts) => parts.iter().for_each(|part| gather_literals(part, literals)),
         _ => {}
@@ -93,14 +120,13 @@ fn gather_literals(parsed: &Hir, literals: &mut Vec<String>) {
 
 /// A key that is not literal. It must match the whole of a name.
 pub enum KeyPattern {
-    Glob(WildMatch, Vec<String>),
+    Glob(WildMatch),
     Regex(Expression),
 }
 
 impl KeyPattern {
     pub fn glob(key: &str) -> Self {
-        let literals = key.split(['*', '?']).filter(|part| !part.is_empty());
-        Self::Glob(WildMatch::new(key), literals.map(str::to_owned).collect())
+        Self::Glob(WildMatch::new(key))
     }
 
     pub fn regex(key: &str) -> Result<Self, String> {
@@ -111,15 +137,19 @@ impl KeyPattern {
 
     pub fn matches(&self, name: &str) -> bool {
         match self {
-            Self::Glob(glob, _) => glob.matches(name),
+            Self::Glob(glob) => glob.matches(name),
             Self::Regex(expression) => expression.is_found_in(name),
         }
     }
 
-    /// Texts that every match holds.
-    pub fn literals(&self) -> &[String] {
+    pub fn choices(&self) -> Vec<Choice> {
         match self {
-            Self::Glob(_, literals) | Self::Regex(Expression { literals, .. }) => literals,
+            Self::Glob(glob) => {
+                let text = glob.to_string().to_ascii_lowercase();
+                let literals = text.split(['*', '?']).filter(|part| !part.is_empty());
+                literals.map(|literal| vec![literal.to_owned()]).collect()
+            }
+            Self::Regex(expression) => expression.choices(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Checks a list against its schema, and puts the validator's errors in a user's terms.
 
 use jsonschema::ValidationError;
-use jsonschema::error::ValidationErrorKind as Problem;
+use jsonschema::error::{TypeKind, ValidationErrorKind as Problem};
 use serde_json::Value;
 
 use super::lint::Severity::Broken;
@@ -79,6 +79,22 @@ fn explain(error: &ValidationError, schema: &Value, source: &mut Source) {
             "the array is empty".into(),
             "fill it, or remove the field",
         ),
+        Problem::Type { .. } if matches!(path, "" | "/tests" | "/categories") => {
+            let fix = match path {
+                "/tests" => {
+                    r#"give an object of tests and their categories, like {"test_a": "slow_init"}"#
+                }
+                "/categories" => {
+                    r#"give an object of causes and their descriptions, like {"slow_init": "..."}"#
+                }
+                _ => r#"give an object with "tests" and "categories""#,
+            };
+            source.report_value(Broken, path, format!("{value} is not an object"), fix);
+        }
+        Problem::Type { kind: TypeKind::Single(wanted) } => {
+            let fix = format!("give a value of the type {wanted}");
+            source.report_value(Broken, path, format!("{value} has the wrong type"), fix);
+        }
         _ => {
             let problem = error.masked_with(value).to_string();
             source.report_value(Broken, path, problem, "change the value to fit");

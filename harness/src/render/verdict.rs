@@ -9,7 +9,6 @@ use super::Shown;
 use super::page::{Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words};
 use crate::model::Kind;
 use crate::repeats::PARALLEL_BATCH;
-use crate::signature;
 use crate::text::counted;
 use crate::triage::{Against, Group, JudgedTest, Judgement, Status};
 
@@ -17,6 +16,7 @@ const USUAL_TEST_BYTES: usize = 320;
 /// JSON has them all.
 const GROUPS_SHOWN: usize = 200;
 const MEMBERS_SHOWN: usize = 50;
+const OBJECTIONS_SHOWN: usize = 20;
 
 fn name(test: &JudgedTest) -> String {
     test_name(test.suite.name.as_deref(), test.suite.variant(), test.id)
@@ -74,8 +74,9 @@ fn page(judgement: &Judgement, has_tests: bool) -> Page {
     ];
     let summary = format!("{} -> {}", tally(parts, "no tests"), verdict_word(judgement.verdict));
     let mut page = Page { summary, ..Page::default() };
-    let listed =
-        |test: &JudgedTest| Some(format!("{} ({})", name(test), test.rule?.entry.category));
+    let listed = |test: &JudgedTest| {
+        Some(format!("{} ({}){}", name(test), test.rule?.entry.category, test.rule?.whom_to_ask()))
+    };
     if has_tests {
         super::perf::add_points(&mut page, judgement);
         page.titled(
@@ -187,7 +188,7 @@ fn not_run(judgement: &Judgement) -> Vec<Item> {
 fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
     let tests = || group.tests.iter().map(|place| &tests[*place]);
     let failure = tests().next().and_then(|first| first.failure);
-    let mut lines = failure.map(signature::excerpt).unwrap_or_default();
+    let mut lines = tests().next().map(JudgedTest::excerpt).unwrap_or_default();
     if matches!(lines[..], [only] if only.trim() == group.signature.text) {
         lines.clear();
     }
@@ -210,7 +211,7 @@ fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
         details: lines
             .into_iter()
             .map(short_line)
-            .chain(objections.into_iter().cloned())
+            .chain(objections.into_iter().take(OBJECTIONS_SHOWN).cloned())
             .chain(log)
             .collect(),
         command: group.rerun.command(),

@@ -6,20 +6,32 @@ use regex_automata::Input;
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
-pub struct Mask {
+use crate::text::regex_escaped;
+
+/// Of an error, so many bytes that are not masked count.
+const LONGEST_CAUSE: usize = 1500;
+
+struct Mask {
     /// ASCII, and in any case.
     finds: &'static str,
     hides: Part,
-    pub placeholder: &'static str,
+    placeholder: &'static str,
     /// What stands for it in an entry's `message`.
-    pub expression: &'static str,
+    expression: &'static str,
 }
 
 /// Of what a mask finds. The rest stays.
 enum Part {
     Whole,
+    Nothing,
+    /// From its first digit to its last.
     Numbers,
+    /// All after the first of these characters.
+    After(&'static [char]),
+    /// All but the file's name.
     Folder,
+    /// A percentage, which may grow only so far.
+    Slowdown,
 }
 
 const fn whole(finds: &'static str, placeholder: &'static str, expression: &'static str) -> Mask {
@@ -30,116 +42,271 @@ const fn numbers(finds: &'static str, expression: &'static str) -> Mask {
     Mask { finds, hides: Part::Numbers, placeholder: "<n>", expression }
 }
 
+const fn after(
+    finds: &'static str,
+    start: &'static [char],
+    [placeholder, expression]: [&'static str; 2],
+) -> Mask {
+    Mask { finds, hides: Part::After(start), placeholder, expression }
+}
+
+/// Keeps the masks below it from a text.
+const fn kept(finds: &'static str) -> Mask {
+    Mask { finds, hides: Part::Nothing, placeholder: "", expression: "" }
+}
+
 static OWN_NAME: Mask = whole("", "<test>", r"\S+");
 static OWN_SENTENCE: Mask = whole("", "<test>", ".+");
+static NUMBER: Mask = whole("", "<n>", r"\d+");
+static TEMPORARY: Mask = whole("", "<tmp>", r"/\S+");
+static REST: Mask = whole("", "...", "(?s:.*)");
 
-macro_rules! temporary_path {
+/// A difference below 0.1.
+macro_rules! small {
     () => {
-        r"(?:/[\w.@+-]+)*/(?:\.tmp|tmp(?:\b|\w{3})|pytest-of-|dev/shm/|var/folders/|torch_\d+_)[\w.@+/~=%-]*"
+        r"difference[a-z ]*: \[?(?:0\.0|\d[\d.]*e-)"
     };
 }
 
+const HOST: [&str; 2] = ["<host>", r"\S+"];
+
+/// Of those that start at one place, the first holds.
+#[rustfmt::skip]
 static MASKS: &[Mask] = &[
+    // Tests' names and colour codes, as a message quotes them
     whole(r"(?-i:while running )'[ -~]*'", "while running <test>", "while running '.+'"),
-    whole(concat!(temporary_path!(), r"\.\w+:\d+(?::\d+)?"), "<tmp>:<n>", r"/\S+:[\d:]+"),
-    whole(temporary_path!(), "<tmp>", r"/\S+"),
-    // `__FILE__` holds the place of the checkout, which is another on each machine.
-    Mask {
-        finds: r"\B(?:/[\w.@+~=%-]+)+/[\w.+-]+\.(?:c|cc|cpp|cu|cuh|h|hpp)[:(]\d",
-        hides: Part::Folder,
-        placeholder: "<folder>",
-        expression: r"/\S+",
-    },
+    kept(r"(?:x1b|\\033|\\e)\[[\d;]*m"),
+
+    // PyTorch's and NumPy's comparisons. Rounding differs from run to run, and is never NaN.
+    whole(
+        r"Mismatched elements: .*\n(?:Greatest|Max) absolute difference[a-z ]*: \d[\d.]*e-(?:.*\n)*.*",
+        "<a rounding error>",
+        r"Mismatched elements: .*\n.*difference[a-z ]*: (?:0\.000|\d[\d.]*e-)(?s:.*)",
+    ),
+    whole(
+        concat!(r"Mismatched elements: (?:.*\n)+.*", small!(), r"(?:.*\n)*.*"),
+        "<a rounding error>",
+        concat!(r"Mismatched elements: (?s:.*)", small!(), "(?s:.*)"),
+    ),
+    after(r"Mismatched elements: .*", &[':'], [" <n>", ".*"]),
+    after(r"(?:Greatest|Max) relative difference[a-z ]*: (?:\d|inf).*", &[':'], [" <n>", r" (?:\d|inf).*"]),
+    numbers(r"at index \(\d+(?:, \d+)*", r"[\d, ]+"),
+
+    // Memory, and InfiniBand's fields that are undefined in a failed completion
+    whole(r"GPU \d+ has a total capacit.*", "<memory in use>", r"GPU \d+ has a total capacit.*"),
+    whole(r"\(GPU \d+; .* total capacity.*", "<memory in use>", r"\(GPU \d+; .*"),
+    whole(r"opcode[= ].* vendor", "<request> vendor", "opcode.* vendor"),
+    whole(r"\((?:Recv|Send|Flush)\)(?: (?:localGid|hca) .*)?$", "<adapter>", r"\(\w+\).*"),
+    whole(r"(?:req_type=|localGid |hca ).*", "<adapter>", "(?:req_type=|localGid |hca ).*"),
+    numbers(r"\b(?:mlx\d_|bnxt_re|ionic_|rdmap)\d+", r"[\d_]+"),
+
+    // Paths. Each machine has the checkout in another place.
+    kept(r"\B/(?:etc|sys|dev/(?:nvidia|kfd|dri|infiniband|null|zero|full))[\w./-]*"),
+    Mask { finds: r"\B(?:/[\w.@+~=%-]+){2,}", hides: Part::Folder, placeholder: "<folder>", expression: r"/\S*" },
+    whole(r"\.\.\.[\w.-]*/[\w./-]*", "<path>", r"\.\.\.\S*"),
+    after(r"[\w.+-]+\.(?:c|cc|cpp|cu|cuh|h|hpp|py|rs|java|js|ts|sh|go):\d+(?::\d+)?", &[':'], ["<n>", r"[\d:]+"]),
+    numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp)\(\d+\)", r"\d+"),
+
+    // Addresses and ids, also where pytest has shortened them
+    whole(r"\b(?-i:0x)[0-9a-f]*\.\.\.[0-9a-fx]*|\.\.\.(?:0?x)?[0-9a-f]+>", "<address>", r"[0-9a-fx]*\.\.\.[0-9a-fx]*>?"),
     whole(r"\b(?-i:0x)[0-9a-f]{6,}\b", "<address>", "0x[0-9a-fA-F]+"),
     whole(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<id>", "[0-9a-fA-F-]+"),
     whole(r"@[0-9a-f]{6,8}\b", "@<address>", r"@\w+"),
-    whole(
-        r"\[?\b\d{1,3}(?:\.\d{1,3}){3}\b\]?(?::\d+|<\d+>|, \d{4,5}\b)?",
-        "<address>",
-        r"[\d.:<>\[\], ]+",
-    ),
-    whole(r"\([a-z][\w.-]*, \d{4,5}\)", "(<address>)", r"\(\S+, \d+\)"),
     whole(r"(?-i:CUDA device )[0-9a-f]{4,}\b", "CUDA device <n>", r"CUDA device \w+"),
-    // NCCL starts its lines with the host, process, thread and device, and nccl-tests with the host.
+    whole(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d\b", "<address>", r"[\w:.]+"),
+    after(r"\b(?:busId|commId|commHash|uuid|GUID)[ =][0-9a-fx]{4,}\b", &[' ', '='], ["<id>", r"\w+"]),
+
+    // Hosts and ports. NCCL starts its lines with the host, process, thread and device.
     whole(r"\b[\w.-]+:\d+:\d+ \[\d+\]", "<rank>", r"\S+ \[\d+\]"),
+    whole(r"\[[\w.-]+:\d{3,}(?::\d+)*\]|\[\[\d+,\d+\],\d+\]", "<rank>", r"\[\S+\]"),
     whole(r"^[\w.-]+(?-i:: Test )", "<host>: Test ", r"\S+: Test "),
+    whole(r"\[?\b\d{1,3}(?:\.\d{1,3}){3}\b\]?(?::\d+|<\d+>|, \d{4,5}\b)", "<address>", r"\S+(?:, \d+)?"),
+    whole(r"\[?\b(?:[0-9a-f]{1,4}:)+(?::[0-9a-f]{1,4})+(?:%\w+)?\]?(?::\d+|<\d+>)?\b", "<address>", r"\S+"),
+    whole(r"\b[a-z][\w.-]*(?:<\d{5}>|:\d{4,5}\b)|\b\d{1,3}(?:\.\d{1,3}){3}\b", "<address>", r"\S+"),
+    whole(r"\('?[a-z0-9][\w.-]*[a-z.][\w.-]*'?, \d{4,5}\)", "(<address>)", r"\(\S+, \d+\)"),
+    after(r"\b(?:host|node|server|peer) (?:\d{1,3}(?:\.\d{1,3}){3}(?::\d+|<\d+>)?|\w[\w.-]*(?:<\d+>|:\d{4,5}\b))", &[' '], ["<address>", r"\S+"]),
+    kept(r"\b(?:on|node|host|peer|server) (?:(?:b?f|fp|b?float|u?int|complex|[iu]|sm_|gfx|[ahb]|mi)\d+\b|[\w.-]+\.(?:c|cc|cpp|cu|h|py|rs|so|txt|json|xml)\b)"),
+    after(r"\b(?:host(?:name)?|node|machine|server|peer) '?[a-z][\w-]*(?:\d[\w-]*(?:\.[\w-]+)*|(?:\.[\w-]+){2,})", &[' '], HOST),
+    after(r"\bon '?(?:[0-9a-f]{12}\b|[a-z]+(?:-[\w-]*\d|0\d|\d{3})[\w-]*(?:\.[\w-]+)*|gpu\d+|[a-z][\w-]*(?:\.[a-z][a-z0-9-]*){2,})", &[' '], HOST),
+    after(r"\bhost(?:name)?(?:: ?|=)'?[a-z][\w.-]*", &['=', ':'], ["<host>", r" ?\S+"]),
+    whole(r"\b(?:node|host|nid|dgx|runner|compute|ip)(?:-?[a-z]?\d|-[\w-]*\d)[\w-]*(?:\.[a-z][\w-]*)*", HOST[0], HOST[1]),
+
+    // Times, sizes and measurements
     whole(
         r"\b(?:\d{4}-\d\d-\d\d[T ]|[EWIF]\d{3,4} )?\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?",
         "<time>",
         r"\w[\d:.,TtZz+ -]+",
     ),
     whole(
-        r"\b\d+(?:\.\d+)? ?(?:[num]?s|m|h|secs?|mins?|(?:milli|micro)?seconds?|minutes?)\b(?: \d+(?:m|s|ms)\b)*",
+        r"\b\d+(?:\.\d+)? ?(?:(?:[num]|\xc2\xb5)?s|m|h|secs?|mins?|(?:milli|micro)?seconds?|minutes?)\b(?: \d+(?:m|s|ms)\b)*",
         "<time>",
         r"[\d.]+ ?\w+(?: \d\w+)*",
     ),
-    whole(
-        r"\b\d+(?:\.\d+)? ?(?:[KMGT]iB|bytes)(?-i: is free)",
-        "<size> is free",
-        r"[\d.]+ ?\w+ is free",
-    ),
+    whole(r"\b\d+(?:\.\d+)? ?[KMGT]i?B(?:/s|ps)\b", "<rate>", r"[\d.]+ ?[\w/]+"),
+    whole(r"\b\d+(?:\.\d+)? ?(?:[KMGT]iB|bytes)(?-i: is free)", "<size> is free", r"[\d.]+ ?\w+ is free"),
     whole(r"\b\d+(?:\.\d+)? ?[KMGT]iB\b", "<size>", r"[\d.]+ ?\w+"),
+    Mask { finds: r"than the baseline by \d+\.\d%", hides: Part::Slowdown, placeholder: "<n>", expression: "" },
+    whole(r"\b(?:0\.0\d{3,}|\d\.\d{4,}(?-i:e-\d+))", "<n>", r"(?:0\.0\d*|[\d.]+e-\d+)"),
     whole(r"\b\d+\.\d{4,}(?-i:e[+-]?\d+)?", "<n>", r"[\d.e+-]+"),
-    // A slowdown differs from run to run, so its entry leaves room, but not for any growth.
-    numbers(r"than the baseline by 1?\d\.\d%", r"[12]?\d\.\d"),
-    numbers(r"than the baseline by [2-6]\d\.\d%", r"\d?\d\.\d"),
-    numbers(r"than the baseline by \d+\.\d%", r"\d+\.\d"),
-    numbers(r"\branks[ :=\[(]{0,3}\d+(?:(?:, ?|-)\d+)*", r"[\d, -]+"),
-    numbers(r"(?:\b|_)(?:rank|pid|tid|process|thread|worker|port|line)[ _:=#(\[]{0,3}\d+", r"\d+"),
-    numbers(
-        r"\b(?:gw|cuda:|gpu |device |seqnum=|numelin=|numelout=|pg (?:gu)?id |localhost:)\d+",
-        r"\d+",
-    ),
+
+    // Ranks, processes and jobs
+    numbers(r"\b(?:ranks|tasks)[ :=\[(]{0,3}\d+(?:(?:, ?|-)\d+)*", r"[\d, -]+"),
+    numbers(r"(?:\b|_)(?:job|step)_?(?:id)[ :=]{1,2}\d+(?:\.\d+)?|\bjob[ :=#]{1,2}\d+(?:\.\d+)?", r"[\d.]+"),
+    numbers(r"(?:\b|_)(?:rank|pid|tid|process|thread(?:id)?|worker|task|peer|node|port|line|fd|seed)[ _:=#(\[-]{0,3}\d+", r"\d+"),
+    numbers(r"\b(?:gw|cuda:|gpu |device |seqnum=|numelin=|numelout=|pg (?:gu)?id |localhost:)\d+", r"\d+"),
     numbers(r"\(ms\)=\d+|==\d+==|\[\d+\] is setting up", r"\d+"),
-    numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp|py|rs|java|js|ts):\d+(?::\d+)?", r"[\d:]+"),
-    numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp)\(\d+\)", r"\d+"),
 ];
 
 /// Eight hex digits that are compared, or that start with zeros, are a value or an error code.
 fn is_value(found: &str, line: &str) -> bool {
-    let is_compared = || ["==", "!=", "Which is"].iter().any(|sign| line.contains(sign));
-    found.len() == 10 && found.starts_with("0x") && (found.starts_with("0x0000") || is_compared())
+    let is_compared = || ["==", "!=", "Which is", "xpected"].iter().any(|sign| line.contains(sign));
+    found.len() == 10
+        && found.starts_with("0x")
+        && !found.contains('.')
+        && (found.starts_with("0x0000") || is_compared())
+}
+
+/// Whether a path, or its last part, is new in each run.
+fn is_temporary(path: &str) -> bool {
+    let (folder, name) = path.rsplit_once('/').expect("a path");
+    let is_fixed = name.rsplit_once('.').is_some_and(|(stem, _)| {
+        !stem.starts_with("tmp")
+            && !stem.is_empty()
+            && stem.bytes().all(|c| matches!(c, b'a'..=b'z' | b'_' | b'-'))
+    });
+    let is_source = [".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".py", ".rs"]
+        .iter()
+        .any(|end| name.ends_with(end));
+    let in_temporary = ["/tmp/", "/.tmp", "/pytest-of-", "/dev/shm/", "/var/folders/", "/torch_"]
+        .iter()
+        .any(|part| path.contains(part));
+    let is_drawn = |part: &str| part.len() >= 9 && part.starts_with("tmp");
+    (in_temporary || folder.split('/').chain([name]).any(is_drawn))
+        && !is_fixed
+        && (!is_source || is_drawn(name))
 }
 
 static FINDER: LazyLock<Regex> = LazyLock::new(|| {
-    let syntax = syntax::Config::new().unicode(false).case_insensitive(true);
+    let syntax =
+        syntax::Config::new().unicode(false).utf8(false).multi_line(true).case_insensitive(true);
     Regex::builder()
+        .configure(Regex::config().hybrid_cache_capacity(16 << 20))
         .syntax(syntax)
         .build_many(&MASKS.iter().map(|mask| mask.finds).collect::<Vec<_>>())
         .expect("valid")
 });
 
-pub enum Piece<'a> {
+/// Whether numbers that no mask finds count.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Numbers {
+    Kept,
+    Masked,
+}
+
+enum Piece<'a> {
     Steady(&'a str),
-    Changing(&'static Mask),
+    Changing(&'static Mask, &'a str),
+}
+
+/// `text` with placeholders.
+pub fn masked(text: &str, test_name: &str, numbers: Numbers) -> String {
+    let mut masked = String::with_capacity(text.len());
+    split(text, test_name, numbers, |piece| match piece {
+        Piece::Steady(steady) => masked.push_str(steady),
+        Piece::Changing(mask, _) => masked.push_str(mask.placeholder),
+    });
+    masked
+}
+
+/// A regular expression for the texts that are masked like `text`.
+pub fn expression(text: &str, test_name: &str, numbers: Numbers) -> String {
+    let mut written = String::new();
+    split(text, test_name, numbers, |piece| match piece {
+        Piece::Steady(steady) => written.push_str(&regex_escaped(steady).replace('\n', r"\n")),
+        Piece::Changing(Mask { hides: Part::Slowdown, .. }, percent) => {
+            let most = percent.parse().map_or(0, |percent: f64| (1.5 * percent + 10.0) as u64);
+            written.push_str(&format!(r"(?:{})\.\d", at_most(most)));
+        }
+        Piece::Changing(mask, _) => written.push_str(mask.expression),
+    });
+    written
+}
+
+/// A regular expression for the whole numbers up to `most`.
+fn at_most(most: u64) -> String {
+    let digits = most.to_string();
+    let shorter = (digits.len() > 1).then(|| format!(r"\d{{1,{}}}", digits.len() - 1));
+    let lower = digits.bytes().enumerate().filter(|(_, digit)| *digit > b'0').map(|(at, digit)| {
+        format!(
+            "{}[0-{}]{}",
+            &digits[..at],
+            char::from(digit - 1),
+            r"\d".repeat(digits.len() - at - 1)
+        )
+    });
+    shorter.into_iter().chain(lower).chain([digits.clone()]).collect::<Vec<_>>().join("|")
 }
 
 /// The test's own name goes too, so that a signature outlives a rename.
-pub fn split<'a>(line: &'a str, test_name: &str, mut each: impl FnMut(Piece<'a>)) {
-    let (mut done, mut searched) = (0, 0);
-    while let Some(found) = FINDER.find(Input::new(line).range(searched..)) {
-        let (mask, mut span) = (&MASKS[found.pattern()], found.range());
-        let text = &line[span.clone()];
+fn split<'a>(text: &'a str, test_name: &str, numbers: Numbers, mut each: impl FnMut(Piece<'a>)) {
+    let (mut done, mut searched, mut room) = (0, 0, LONGEST_CAUSE);
+    loop {
+        let found = FINDER.find(Input::new(text).range(searched..));
+        let (mut mask, mut span) = found.map_or((&REST, text.len()..text.len()), |found| {
+            (&MASKS[found.pattern()], found.range())
+        });
+        let (part, start) = (&text[span.clone()], span.start);
         searched = span.end;
         match mask.hides {
-            _ if is_value(text, line) => continue,
+            Part::Nothing => continue,
+            Part::Whole if is_value(part, text) => continue,
             Part::Whole => {}
-            Part::Numbers => {
+            Part::Numbers | Part::Slowdown => {
                 let is_digit = |c: char| c.is_ascii_digit();
                 let [first, last] =
-                    [text.find(is_digit), text.rfind(is_digit)].map(|at| at.expect("a number"));
-                span = span.start + first..span.start + last + 1;
+                    [part.find(is_digit), part.rfind(is_digit)].map(|at| at.expect("a number"));
+                span = start + first..start + last + 1;
             }
+            Part::After(characters) => {
+                span.start += part.find(characters).expect("a part of the mask") + 1
+            }
+            Part::Folder if is_temporary(part) => mask = &TEMPORARY,
             Part::Folder => {
-                span.end = span.start + text.rfind('/').expect("a path");
-                searched = span.end;
+                span.end = start + part.rfind('/').expect("a path");
+                searched = span.end + 1;
             }
         }
-        split_at_name(&line[done..span.start], test_name, &mut each);
-        each(Piece::Changing(mask));
-        done = span.end;
+        let steady = &text[done..span.start];
+        let kept =
+            (0..=room.min(steady.len())).rfind(|end| steady.is_char_boundary(*end)).unwrap_or(0);
+        split_at_name(&steady[..kept], test_name, &mut |piece| match piece {
+            Piece::Steady(steady) if numbers == Numbers::Masked => {
+                split_at_numbers(steady, &mut each)
+            }
+            piece => each(piece),
+        });
+        if kept < steady.len() {
+            return each(Piece::Changing(&REST, ""));
+        } else if found.is_none() {
+            return;
+        }
+        each(Piece::Changing(mask, &text[span.clone()]));
+        (done, room) = (span.end, room.saturating_sub(kept + mask.placeholder.len()));
     }
-    split_at_name(&line[done..], test_name, &mut each);
+}
+
+/// The digits in a word like `float32` stay.
+fn split_at_numbers<'a>(text: &'a str, each: &mut impl FnMut(Piece<'a>)) {
+    let mut done = 0;
+    for word in text.split(|c: char| !c.is_alphanumeric()) {
+        if !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_digit()) {
+            let start = word.as_ptr().addr() - text.as_ptr().addr();
+            each(Piece::Steady(&text[done..start]));
+            each(Piece::Changing(&NUMBER, word));
+            done = start + word.len();
+        }
+    }
+    each(Piece::Steady(&text[done..]));
 }
 
 fn split_at_name<'a>(text: &'a str, name: &str, each: &mut impl FnMut(Piece<'a>)) {
@@ -151,11 +318,8 @@ fn split_at_name<'a>(text: &'a str, name: &str, each: &mut impl FnMut(Piece<'a>)
             if !text[..start].ends_with(is_word) && !text[start + name.len()..].starts_with(is_word)
             {
                 each(Piece::Steady(&text[done..start]));
-                each(Piece::Changing(if name.contains(char::is_whitespace) {
-                    &OWN_SENTENCE
-                } else {
-                    &OWN_NAME
-                }));
+                let is_sentence = name.contains(char::is_whitespace);
+                each(Piece::Changing(if is_sentence { &OWN_SENTENCE } else { &OWN_NAME }, ""));
                 done = start + name.len();
             }
         }

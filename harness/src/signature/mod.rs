@@ -1,48 +1,64 @@
-//! A failure's signature: its innermost real error, without what changes from run to run.
+//! A failure's errors and its signature: their causes, without what changes from run to run.
 
-mod cause;
+mod errors;
+mod lines;
 mod masks;
+mod python;
+mod scan;
+mod table;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub use cause::first_statement;
+pub use errors::{Error, Errors, first_statement};
 
 use crate::model::{Failure, Kind, TestId};
-use crate::text::{last_lines, regex_escaped};
-use masks::Piece;
+use crate::text::last_lines;
+use errors::Context;
+use masks::Numbers;
 
-/// How the expressions that are written from a cause start.
-const WRITTEN: &str = "(?m)";
+/// How an expression starts that is held against an error's whole cause, as added ones are.
+pub const WHOLE_CAUSE: &str = r"\A";
+/// Of a failure's errors, so many stand in its signature.
+const ERRORS_SHOWN: usize = 10;
 const LINES_BEFORE: usize = 5;
 const LINES_FROM_CAUSE: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
 pub struct Signature {
     pub kind: Kind,
-    /// Empty if the runner gave no reason.
+    /// The causes of its errors, with ` | ` between them. Empty if the runner gave no reason.
     #[serde(rename = "signature")]
     pub text: String,
 }
 
 impl Signature {
     pub fn of(id: &TestId, failure: &Failure) -> Self {
-        let mut text = String::new();
-        for line in cause::of(failure) {
-            // pytest marks the line of code that failed.
-            let said = line.text.strip_prefix("> ").map_or(line.text, str::trim_start);
-            if text == said {
-                continue;
-            }
-            if !text.is_empty() {
-                text.push_str(if text.ends_with(':') { " " } else { "; " });
-            }
-            masks::split(said, &id.name, |piece| match piece {
-                Piece::Steady(steady) => text.push_str(steady),
-                Piece::Changing(mask) => text.push_str(mask.placeholder),
-            });
-        }
-        Self { kind: failure.kind, text }
+        Self::of_errors(id, failure.kind, &Errors::of(failure).all)
+    }
+
+    pub fn of_errors<'e, 'a: 'e>(
+        id: &TestId,
+        kind: Kind,
+        errors: impl IntoIterator<Item = &'e Error<'a>>,
+    ) -> Self {
+        let mut causes: Vec<_> =
+            errors.into_iter().map(|error| (error.is_ending, in_one_line(id, error))).collect();
+        // Ranks print in any order.
+        causes.sort();
+        causes.dedup();
+        let mut causes = causes.into_iter().take(ERRORS_SHOWN).map(|(_, cause)| cause);
+        let first = causes.next().unwrap_or_default();
+        Self { kind, text: causes.fold(first, |text, cause| text + " | " + &cause) }
+    }
+}
+
+fn in_one_line(id: &TestId, error: &Error) -> String {
+    let mut cause = error.cause();
+    cause.extend(error.telling_code().into_iter().flat_map(|code| ["\n", code]));
+    match masks::masked(&cause, &id.name, Numbers::Kept) {
+        masked if masked.contains('\n') => masked.replace(":\n", ": ").replace('\n', "; "),
+        masked => masked,
     }
 }
 
@@ -55,35 +71,29 @@ impl std::fmt::Display for Signature {
     }
 }
 
-/// An entry's `message` for the failures that have this one's signature.
-pub fn expression(id: &TestId, failure: &Failure) -> Option<String> {
-    let lines = cause::of(failure);
-    let (mut written, mut says_something) = (String::from(WRITTEN), false);
-    for (number, line) in lines.iter().enumerate() {
-        written.push_str(if number > 0 { "(?s:.*)" } else { "" });
-        written.push_str(line.start);
-        masks::split(line.text, &id.name, |piece| match piece {
-            Piece::Steady(steady) => {
-                says_something |= !steady.trim().is_empty();
-                written.push_str(&regex_escaped(steady));
-            }
-            Piece::Changing(mask) => written.push_str(mask.expression),
-        });
-        written.push_str(line.end);
+/// An entry's `message` for the errors that have this one's cause.
+pub fn expression(id: &TestId, error: &Error) -> String {
+    let written = |text: &str, numbers| masks::expression(text, &id.name, numbers);
+    let cause = written(&error.cause(), Numbers::Kept);
+    match error.context {
+        None => format!("{WHOLE_CAUSE}{cause}$"),
+        Some(Context::Line(line)) => {
+            format!(r"{WHOLE_CAUSE}{cause}\n{}$", written(line, Numbers::Kept))
+        }
+        Some(Context::LastWords(line)) => {
+            format!(r"{WHOLE_CAUSE}{cause}\n\n(?:.*\n)*{}(?m:$)", written(line, Numbers::Masked))
+        }
     }
-    // A failure that says nothing must not excuse one that says something.
-    let is_silent = match failure.text.trim().is_empty() {
-        true => cause::says_nothing(&failure.message),
-        false => !says_something && failure.message.is_empty(),
-    };
-    if is_silent { Some(r"^\s*$".into()) } else { says_something.then_some(written) }
 }
 
-/// The lines of the failure's text that lead up to its cause, and a few after.
-pub fn excerpt(failure: &Failure) -> Vec<&str> {
+/// The lines of the failure's text that lead up to `error`, and a few after.
+pub fn excerpt<'a>(failure: &'a Failure, error: &Error) -> Vec<&'a str> {
     let text = if failure.text.trim().is_empty() { &failure.message } else { &failure.text };
-    let cause = cause::of(failure).last().and_then(|line| text.rfind(line.text));
-    let Some(start) = cause.map(|at| cause::line_start(text, at)) else {
+    let start = scan::addresses(text).start;
+    let in_text =
+        |line: &&str| scan::addresses(line).start.checked_sub(start).filter(|at| *at < text.len());
+    let place = error.lines.iter().find_map(in_text).or_else(|| text.rfind(error.lines.first()?));
+    let Some(start) = place.map(|at| text[..at].rfind('\n').map_or(0, |end| end + 1)) else {
         return last_lines(text, LINES_BEFORE + LINES_FROM_CAUSE);
     };
     let is_filled = |line: &&str| !matches!(line.trim(), "" | "E");

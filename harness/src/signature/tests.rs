@@ -2,13 +2,26 @@ use proptest::prelude::*;
 
 use super::*;
 
+fn id() -> TestId {
+    TestId::new("Ring", "test_own_name")
+}
+
+/// Whether the entries that `update --add` writes for `listed` name each error of `later`.
+fn excuses(listed: &Failure, later: &Failure) -> bool {
+    let written = Errors::of(listed).all.into_iter().map(|error| expression(&id(), &error));
+    let entries = regex::RegexSet::new(written).unwrap();
+    let errors = Errors::of(later);
+    (0..errors.all.len()).all(|at| errors.statements(at).any(|said| entries.is_match(&said)))
+}
+
 fn signature(kind: Kind, message: &str, text: &str) -> String {
-    let (id, failure) = (TestId::new("Ring", "test_own_name"), Failure::new(kind, message, text));
-    if let Some(written) = expression(&id, &failure) {
-        let entry = regex::Regex::new(&written).unwrap();
-        assert!(entry.is_match(&failure.message) || entry.is_match(&failure.text), "{written}");
-    }
-    Signature::of(&id, &failure).text
+    let failure = Failure::new(kind, message, text);
+    assert!(excuses(&failure, &failure), "{message}\n{text}");
+    Signature::of(&id(), &failure).text
+}
+
+fn log(text: &str) -> std::sync::Arc<Failure> {
+    Failure::new(Kind::Failure, "Failed", text)
 }
 
 fn rank(number: u32, error: &str) -> String {
@@ -28,18 +41,31 @@ fn what_changes_between_runs_goes() {
         ("ranks 0, 2, 3 never came", "ranks <n> never came"),
         ("pid 4711 wrote to 0x7f3a9c001000, code 0x1f", "pid <n> wrote to <address>, code 0x1f"),
         ("no '/tmp/tmpab_3x/store' in /build/.tmpQ1/a", "no '<tmp>' in <tmp>"),
+        ("no /tmp/pytest-of-me/pytest-3/t0/ring.xml", "no <folder>/ring.xml"),
         (
             "after 300.05 seconds, or 1m 30s, at 2026-12-25 10:00:01.5",
             "after <time>, or <time>, at <time>",
         ),
         ("refused by 10.0.0.7:29500 on cuda:1", "refused by <address> on cuda:<n>"),
-        ("node7:811:902 [3] NCCL WARN at init.cc:1412", "<rank> NCCL WARN at init.cc:<n>"),
+        ("at node7:811:902 [3] in init.cc:1412", "at <rank> in init.cc:<n>"),
         ("WorkNCCL(SeqNum=7, Timeout(ms)=600000)", "WorkNCCL(SeqNum=<n>, Timeout(ms)=<n>)"),
         ("wanted 1.50 GiB, off by 0.00312", "wanted <size>, off by <n>"),
         ("test_own_name is not test_own_name_2", "<test> is not test_own_name_2"),
         (
             "to 10.0.0.1<41321>, [10.0.0.1]:213 or (node-3, 29501)",
             "to <address>, <address> or (<address>)",
+        ),
+        (
+            "to [fe80::1]:29500, peer 10.0.0.1<41321> or peer a.example<4132>",
+            "to <address>, peer <address> or peer <address>",
+        ),
+        (
+            "job 48113 on gpu-b12.example.org, host=alpha, node07",
+            "job <n> on <host>, host=<host>, <host>",
+        ),
+        (
+            "wrong on float32, on fp8, on sm_90 and on layer1",
+            "wrong on float32, on fp8, on sm_90 and on layer1",
         ),
         (
             "node1: Test NCCL failure on CUDA device 1b000",
@@ -49,13 +75,15 @@ fn what_changes_between_runs_goes() {
             "0 bytes is free, 3.06 MiB is free, 4 bytes read",
             "<size> is free, <size> is free, 4 bytes read",
         ),
+        ("0x3f800000 == 0x3f800001 in /app/tmpl/x.so", "0x3f800000 == 0x3f800001 in <folder>/x.so"),
         (
-            "0x3f800000 == 0x3f800001 in /app/tmpl/x.so",
-            "0x3f800000 == 0x3f800001 in /app/tmpl/x.so",
+            "'<test_a.Comm...7f3a9c001000>' or <C at 0x7f...1000>",
+            "'<test_a.Comm<address>' or <C at <address>>",
         ),
         ("/home/me/a/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
-        ("/tmp/x/t.c:4: main: bad", "<tmp>:<n>: main: bad"),
+        ("/tmp/x/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
         ("src/a/t.c:4 cannot open /etc/a/t.h", "src/a/t.c:<n> cannot open /etc/a/t.h"),
+        (r"got '\x1b[0m' and '\033[1;31m'", r"got '\x1b[0m' and '\033[1;31m'"),
         ("'2.10' != '2.4', exit code 10, 3 != 4", "'2.10' != '2.4', exit code 10, 3 != 4"),
     ] {
         assert_eq!(signature(Kind::Failure, error, ""), masked);
@@ -63,14 +91,26 @@ fn what_changes_between_runs_goes() {
 }
 
 #[test]
-fn the_innermost_error_stands_for_its_wrappers() {
+fn a_long_cause_is_masked_before_it_is_cut() {
+    let error =
+        |folder: &str, end| Failure::new(Kind::Failure, format!("no /{folder}/a/x.so: {end}"), "");
+    let [short, long] = ["a".to_owned(), "b/".repeat(200) + "c"];
+    assert!(excuses(&error(&long, "denied"), &error(&short, "denied")));
+    assert!(!excuses(&error(&long, "denied"), &error(&long, "not ELF")));
+    assert!(signature(Kind::Failure, &"é".repeat(5000), "").ends_with("é..."));
+}
+
+#[test]
+fn each_ranks_own_error_stands_for_its_wrappers() {
     let nccl = "torch.distributed.DistBackendError: NCCL error in: a.cpp:9, unhandled cuda error\n\
                 ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\nCuda failure 'out of memory'";
     let (reset, sum) = ("RuntimeError: Connection reset by peer", "AssertionError: wrong sum");
     for (ranks, cause) in [
         (rank(0, sum), sum),
+        (rank(0, sum) + &rank(1, sum), sum),
         (rank(0, reset) + &rank(1, sum), sum),
         (rank(0, sum) + &rank(1, reset), sum),
+        (rank(0, "KeyError: 1") + &rank(1, sum), "AssertionError: wrong sum | KeyError: 1"),
         (rank(0, reset), reset),
         (rank(0, nccl), "Cuda failure 'out of memory'"),
     ] {
@@ -78,26 +118,82 @@ fn the_innermost_error_stands_for_its_wrappers() {
         let text: String = message.lines().map(|line| format!("E   {line}\n")).collect();
         assert_eq!(signature(Kind::Failure, &message, &format!("t.py:1: in join\n{text}")), cause);
         assert_eq!(signature(Kind::Failure, "", &format!("t.py:1: in join\n{text}")), cause);
+        assert_eq!(signature(Kind::Failure, &message, ""), cause);
     }
 }
 
 #[test]
-fn a_log_gives_its_first_complaint_and_a_hang_nothing() {
-    let log = "# size errors\nstep 1: 0 errors\nrank 2: wrong sum at 5\nFAILED\nbye\n";
-    assert_eq!(signature(Kind::Failure, "Failed", log), "rank <n>: wrong sum at 5");
-    assert_eq!(
-        signature(Kind::Failure, "Failed", "zero\nerror test... ok\none\ntwo\n"),
-        "error test... ok; one; two"
-    );
-    assert_eq!(signature(Kind::Timeout, "timed out after 3s", log), "timed out after <time>");
-    assert_eq!(signature(Kind::Crash, "SEGFAULT", log), "SEGFAULT");
-    assert_eq!(
-        signature(Kind::Crash, "SIGABRT", "terminate called\n  what():  link down\n"),
-        "what():  link down"
-    );
-    let torchrun = "[rank1]: Traceback (most recent call last):\n[rank1]:   File \"a.py\"\n[rank1]: KeyError: 'x'\n\
+fn a_log_gives_the_tests_own_errors() {
+    let torchrun = "[rank1]: Traceback (most recent call last):\n[rank0]: Traceback (most recent call last):\n\
+                    [rank1]:   File \"a.py\"\n[rank0]:   File \"a.py\"\n[rank1]: KeyError: 'x'\n[rank0]: OSError: Broken pipe\n\
                     Traceback (most recent call last):\n  File \"run.py\"\ntorch.errors.ChildFailedError:\n";
-    assert_eq!(signature(Kind::Failure, "Failed", torchrun), "KeyError: 'x'");
+    let numpy = "Traceback (most recent call last):\n  File \"a.py\"\nAssertionError: \nArrays are not equal\n\n(shapes (2,), (3,) mismatch)";
+    for (text, cause) in [
+        (
+            "# size errors\nstep 1: 0 errors\nrank 2: wrong sum at 5\nFAILED\nbye\n",
+            "rank <n>: wrong sum at 5",
+        ),
+        (
+            "ring 2.4.1: ABORT_ON_ERROR=1\nerror handling: on\nusing --abort-on-error\nthe sum is 3",
+            "the sum is 3",
+        ),
+        (
+            "warning: failed to load a plug-in\nERROR: ld.so: a.so cannot be preloaded: ignored.\nerror: late",
+            "error: late",
+        ),
+        (
+            "error: late\nrank 2: connection reset by peer\nfatal: aborting\nerror: no fp8",
+            "error: late | error: no fp8",
+        ),
+        ("[1,0]<stderr>:error: late\n[1,1]<stderr>:error: late", "error: late"),
+        ("checking fp8\n", "checking fp8"),
+        (torchrun, "KeyError: 'x'"),
+        (numpy, "AssertionError: Arrays are not equal | (shapes (2,), (3,) mismatch)"),
+    ] {
+        assert_eq!(signature(Kind::Failure, "Failed", text), cause);
+    }
+    assert_eq!(signature(Kind::Failure, "Failed with exit code 3", ""), "Failed with exit code 3");
+    assert_eq!(signature(Kind::Failure, "Failed with exit code 3", "error: late"), "error: late");
+}
+
+#[test]
+fn a_crash_or_a_hang_does_not_hide_an_error() {
+    let exception = "Traceback (most recent call last):\n  File \"a.py\"\nKeyError: 'x'\n";
+    let dump = "Fatal Python error: Segmentation fault\n\nCurrent thread 0x00007f (most recent call first):\n  File \"a.py\", line 1 in f\n";
+    let killed = "the process was killed by SIGSEGV without a result";
+    for (kind, message, text, cause) in [
+        (
+            Kind::Timeout,
+            "timed out after 3s",
+            "step 1\nstep 2",
+            "timed out after <time>".to_owned(),
+        ),
+        (
+            Kind::Timeout,
+            "timed out after 3s",
+            exception,
+            "KeyError: 'x' | timed out after <time>".into(),
+        ),
+        (Kind::Crash, "SEGFAULT", "step 1", "SEGFAULT".into()),
+        (Kind::Crash, killed, &format!("{exception}{dump}"), format!("KeyError: 'x' | {killed}")),
+        (
+            Kind::Crash,
+            "Subprocess aborted",
+            "terminate called after throwing an instance of 'E'\n  what():  link down\n",
+            "terminate called after throwing an instance of 'E'; what():  link down".into(),
+        ),
+        (
+            Kind::Crash,
+            "Subprocess aborted",
+            "the ring has a gap\n",
+            "Subprocess aborted; the ring has a gap".into(),
+        ),
+    ] {
+        assert_eq!(signature(kind, message, text), cause);
+    }
+    let [after_error, alone] =
+        [exception, ""].map(|text| Failure::new(Kind::Crash, "SEGFAULT", text));
+    assert!(!excuses(&after_error, &alone) && !excuses(&alone, &after_error));
 }
 
 #[test]
@@ -113,7 +209,16 @@ fn errors_that_look_alike_are_told_apart() {
     let gtest = |left, code| {
         format!("a.cc:1\nExpected equality of these values:\n  {left}\n    Which is: {code}\n  0")
     };
-    let scalars = "AssertionError: Scalars are not equal!\n\nExpected 0 but got 1.\n";
+    let scalars =
+        |got| format!("AssertionError: Scalars are not equal!\n\nExpected 0 but got {got}.\n");
+    let tensors = |absolute, relative| {
+        format!(
+            "AssertionError: Tensor-likes are not close!\n\nMismatched elements: 2 / 64 (3.1%)\n\
+             Greatest absolute difference: {absolute} at index (7,) (up to 1e-05 allowed)\n\
+             Greatest relative difference: {relative} at index (7,) (up to 1e-05 allowed)"
+        )
+    };
+    let many = |got| (0..20).map(|at| format!("wrong at {at}: got {got}\n")).collect::<String>();
     let failure = |message: &str, text: &str| Failure::new(Kind::Failure, message, text);
     let error = |message| Failure::new(Kind::Error, message, "");
     for (known, new) in [
@@ -121,7 +226,8 @@ fn errors_that_look_alike_are_told_apart() {
             failure("AssertionError", ">   assert a\nE   AssertionError"),
             failure("AssertionError", "    assert a\n>   assert b\nE   AssertionError"),
         ),
-        (failure("Failed", ""), failure("Failed", "error: data corruption")),
+        (log(""), log("error: data corruption")),
+        (log(""), failure("wrong", "")),
         (failure("", ""), failure("wrong", "wrong")),
         (failure("assert 0.30000004 == 0.3", ""), failure("assert nan == 0.3", "")),
         (failure("took 5s", ""), failure("took the wrong branch", "")),
@@ -133,34 +239,78 @@ fn errors_that_look_alike_are_told_apart() {
         (failure(&gtest("result", 1), ""), failure(&gtest("result", 2), "")),
         (failure("", &unwrap("a.rs")), failure("", &unwrap("b.rs"))),
         (failure("", &group("KeyError: 1")), failure("", &group("OSError: 1"))),
-        (failure(&format!("{scalars}Expected exit code 0 but got 1"), ""), failure(scalars, "")),
         (
-            failure("Failed", "NCCL WARN no IB\nerror: late"),
-            failure("Failed", "NCCL WARN no IB\nerror: wrong"),
+            failure(&format!("{}Expected exit code 0 but got 1", scalars(1)), ""),
+            failure(&scalars(1), ""),
         ),
+        (failure(&scalars(1), ""), failure(&scalars(2), "")),
+        (
+            failure(&tensors("0.00244140625", "0.0043"), ""),
+            failure(&tensors("3.14159274", "0.75"), ""),
+        ),
+        (failure(&tensors("3.14159274", "0.75"), ""), failure(&tensors("inf", "inf"), "")),
+        (
+            failure("AssertionError: \nArrays are not equal", ""),
+            failure("AssertionError: \nItems are not equal", ""),
+        ),
+        (log("NCCL WARN no IB\nerror: late"), log("NCCL WARN no IB\nerror: wrong")),
+        (log("running\n"), log("running\nthe sum is 3\n")),
+        (log(&many(1)), log(&many(2))),
+        (log("error: status=12\n"), log("error: status=12\nerror: status=4\n")),
     ] {
-        let id = TestId::new("", "t");
-        let entry = regex::Regex::new(&expression(&id, &known).unwrap()).unwrap();
-        let fits =
-            |failure: &Failure| entry.is_match(&failure.message) || entry.is_match(&failure.text);
-        assert!(fits(&known) && !fits(&new), "{entry}");
-        assert_ne!(Signature::of(&id, &known), Signature::of(&id, &new));
+        assert!(excuses(&known, &known) && !excuses(&known, &new), "{known:?}");
+        assert_ne!(Signature::of(&id(), &known), Signature::of(&id(), &new));
+    }
+}
+
+#[test]
+fn a_complaint_that_the_test_went_on_from_does_not_excuse_its_last_words() {
+    let after = |words| log(&format!("could not open the tuner\n{words}\n"));
+    assert!(!excuses(&after("the ring has a gap"), &after("the tree has a loop")));
+    assert!(excuses(
+        &after("the ring has a gap"),
+        &after("a new line\nthe ring has a gap\nand one more")
+    ));
+}
+
+#[test]
+fn a_listed_slowdown_may_grow_only_so_far() {
+    let slower = |percent: f64| {
+        Failure::new(Kind::Failure, format!("slower than the baseline by {percent:.1}%"), "")
+    };
+    for listed in [3.0, 14.2, 60.0, 70.0, 260.0, 900.0] {
+        let most = (1.5 * listed + 10.0f64).floor();
+        for (later, is_known) in
+            [(0.5, true), (most, true), (most + 1.0, false), (10.0 * most, false)]
+        {
+            assert_eq!(excuses(&slower(listed), &slower(later)), is_known, "{listed} {later}");
+        }
     }
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(crate::seeded(200))]
 
     #[test]
     fn an_entry_fits_its_cause_on_any_rank_and_no_other(words in "[g-z(.*\\[\\\\é ]{1,20}", numbers: [(u16, u32); 2]) {
-        let id = TestId::new("", "t");
         let [first, second] = numbers.map(|(rank, address)| format!("Error: rank {rank} at {address:#012x} says <{words}>"));
-        let failures = [&first, &second].map(|error| Failure::new(Kind::Failure, error, ""));
-        prop_assert_eq!(Signature::of(&id, &failures[0]), Signature::of(&id, &failures[1]));
-        let entry = regex::Regex::new(&expression(&id, &failures[0]).unwrap()).unwrap();
-        prop_assert!(entry.is_match(&second));
+        let failure = |error: &str| Failure::new(Kind::Failure, error, "");
+        prop_assert_eq!(Signature::of(&id(), &failure(&first)), Signature::of(&id(), &failure(&second)));
+        prop_assert!(excuses(&failure(&first), &failure(&second)));
         for other in [second.replace('<', "<a"), format!("Os{second}"), second + " too"] {
-            prop_assert!(!entry.is_match(&other));
+            prop_assert!(!excuses(&failure(&first), &failure(&other)));
         }
+    }
+
+    #[test]
+    fn any_failure_is_excused_by_its_own_entries(
+        lines in prop::collection::vec(prop::sample::select(table::samples().chain([
+            "", "E   KeyError: 'é'", "E", "Traceback (most recent call last):", "  File \"/a/b/é.py\"", "/tmp/é/é.c:1 at é", "[rank1]: é",
+        ]).collect::<Vec<_>>()), 0..8),
+        in_message in 0..3usize,
+        kind in prop::sample::select(vec![Kind::Failure, Kind::Error, Kind::Crash, Kind::Timeout]),
+    ) {
+        let (message, text) = lines.split_at(in_message.min(lines.len()));
+        signature(kind, &message.join("\n"), &text.join("\n"));
     }
 }

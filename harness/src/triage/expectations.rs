@@ -25,7 +25,7 @@ impl<'a> Expectations<'a> {
 
     pub fn is_unexpected(&self, suite: &SuiteRun, id: &TestId, result: &TestResult) -> bool {
         result.outcome.is_failure()
-            && super::judge_test(suite, id, result, &self.rules_for(id), self.day).status
+            && super::test::judge(suite, (id, result), (self.list, &self.index), self.day).status
                 == Status::Unexpected
     }
 

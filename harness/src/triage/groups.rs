@@ -29,8 +29,7 @@ impl Judgement<'_> {
     pub fn group_failures(&mut self) {
         let mut groups: IndexMap<_, Vec<_>, foldhash::fast::RandomState> = IndexMap::default();
         let signature = |(place, test): (usize, &JudgedTest)| {
-            let failure = test.failure.filter(|_| test.status == Status::Unexpected)?;
-            Some((place, Signature::of(test.id, failure)))
+            (test.status == Status::Unexpected).then(|| Some((place, test.signature()?)))?
         };
         // In batches, so that equal signatures are never all in memory together.
         for (start, batch) in (0..).step_by(BATCH).zip(self.tests.chunks(BATCH)) {

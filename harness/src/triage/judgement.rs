@@ -9,6 +9,7 @@ use crate::gate::Gate;
 use crate::known::Rule;
 use crate::model::{Failure, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult};
 use crate::perf::{Comparison, FirstSlow};
+use crate::signature::{self, Error, Errors, Signature};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -83,6 +84,8 @@ pub struct JudgedTest<'a> {
 #[derive(Default)]
 pub(super) struct Rarely<'a> {
     pub objections: Vec<String>,
+    /// The places of the failure's errors that no entry names, if entries name others.
+    pub unexcused: Vec<usize>,
     pub cause: Option<&'a TestId>,
 }
 
@@ -90,6 +93,29 @@ impl<'a> JudgedTest<'a> {
     /// Why entries that name this test do not excuse it.
     pub fn objections(&self) -> &[String] {
         self.rarely.as_ref().map_or(&[], |rarely| &rarely.objections)
+    }
+
+    /// The errors of its failure, but for those that are known beside an unexpected one.
+    fn open_errors(&self) -> Vec<Error<'a>> {
+        let unexcused = self.rarely.as_ref().map_or(&[][..], |rarely| &rarely.unexcused);
+        let all = self.failure.map(|failure| Errors::of(failure).all).unwrap_or_default();
+        let open = all
+            .into_iter()
+            .enumerate()
+            .filter(|(at, _)| unexcused.is_empty() || unexcused.contains(at));
+        open.map(|(_, error)| error).collect()
+    }
+
+    pub fn signature(&self) -> Option<Signature> {
+        Some(Signature::of_errors(self.id, self.failure?.kind, &self.open_errors()))
+    }
+
+    /// The lines of its failure around the first error that the signature has.
+    pub fn excerpt(&self) -> Vec<&'a str> {
+        let errors = self.open_errors();
+        self.failure
+            .zip(errors.first())
+            .map_or(Vec::new(), |(failure, error)| signature::excerpt(failure, error))
     }
 
     pub fn log(&self) -> Option<&'a str> {
@@ -128,7 +154,7 @@ struct TestFields<'a> {
     /// Why the test failed or was skipped.
     message: Option<&'a str>,
     seconds: f64,
-    /// Why entries that name this test do not excuse it.
+    /// Why entries that name this test do not excuse it, for five of them at most.
     objections: &'a [String],
     /// The failed test that left this one not run.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -8,6 +8,7 @@ mod judgement;
 mod keys;
 mod renames;
 mod rerun;
+mod test;
 
 use chrono::NaiveDate;
 use foldhash::HashSet;
@@ -19,11 +20,10 @@ pub use groups::Group;
 pub use judgement::{Counts, JudgedTest, Judgement, NearLimit, Rename, Rot, Status, Verdict};
 pub use renames::Suspects;
 
-use crate::known::{Index, List, Rule};
-use crate::model::{Failure, Outcome, Run, SuiteRun, TestId, TestResult};
+use crate::known::{Index, List};
+use crate::model::{Outcome, Run, SuiteRun, TestResult};
 use crate::repeats::{self, PARALLEL_BATCH};
 use blocking::Blocking;
-use judgement::Rarely;
 use keys::KeyUse;
 
 /// A pass that used more of its timeout than this draws a warning.
@@ -44,26 +44,26 @@ pub fn judge<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Judgement
     for (run, suite) in runs.iter().flat_map(|run| run.suites.iter().map(move |suite| (run, suite)))
     {
         let (start, day) = (tests.len(), suite.date.unwrap_or(today));
-        tests.par_extend(suite.results.par_iter().with_min_len(PARALLEL_BATCH).map(
-            |(id, result)| {
-                let rules: Vec<_> =
-                    index.rules_for(id).into_iter().map(|number| &list.rules[number]).collect();
-                judge_test(suite, id, result, &rules, day)
-            },
-        ));
+        tests.par_extend(
+            suite
+                .results
+                .par_iter()
+                .with_min_len(PARALLEL_BATCH)
+                .map(|(id, result)| test::judge(suite, (id, result), (list, &index), day)),
+        );
         let mut blocking = Blocking::default();
         for test in
             tests[start..].iter_mut().filter(|test| test.is_listed || test.status > Status::Passed)
         {
             if test.is_listed {
-                keys.note(&index.rules_for(test.id), suite, test.id);
+                keys.note(&index.rules_for_pass(test.id), suite, test.id);
             }
             if let Some(cause) = blocking.note(test) {
                 test.rarely.get_or_insert_default().cause = Some(cause);
             }
         }
         for id in &suite.unselected {
-            keys.note(&index.rules_for(id), suite, id);
+            keys.note(&index.rules_for_pass(id), suite, id);
         }
         // A minimum is for all shards together.
         let shortfall = shortfall(suite).filter(|_| run.shard.is_none_or(|shard| shard.count == 1));
@@ -124,75 +124,6 @@ fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {
             limit,
         })
     })
-}
-
-/// What the list says of a test.
-enum Expectation {
-    Unlisted,
-    Fails,
-    SometimesFails,
-}
-
-fn judge_test<'a>(
-    suite: &'a SuiteRun,
-    id: &'a TestId,
-    result: &'a TestResult,
-    rules: &[&'a Rule],
-    day: NaiveDate,
-) -> JudgedTest<'a> {
-    use Expectation::{Fails, SometimesFails, Unlisted};
-    let fitting = |failure: Option<&Failure>| -> Vec<&Rule> {
-        let fits = |rule: &&Rule| match failure {
-            Some(failure) => rule.objection(suite, failure, day).is_none(),
-            None => rule.is_about(suite),
-        };
-        rules.iter().copied().filter(fits).collect()
-    };
-    let mut failure = result.outcome.failure();
-    let mut fit = fitting(failure);
-    for part in failure.map_or(&[][..], |failure| &failure.further) {
-        match (fit.is_empty(), fitting(Some(part))) {
-            (true, _) => break,
-            // A known failure must not hide a new one in the same test.
-            (false, none) if none.is_empty() => (failure, fit) = (Some(part), none),
-            (false, more) => fit.extend(more),
-        }
-    }
-    let rule = fit.iter().copied().min_by_key(|rule| rule.entry.flaky);
-    let expectation = match rule {
-        None => Unlisted,
-        Some(rule) if rule.entry.flaky => SometimesFails,
-        Some(_) => Fails,
-    };
-    let status = match (&result.outcome, expectation) {
-        (Outcome::Failed(_), Unlisted) => Status::Unexpected,
-        (Outcome::Failed(_), Fails | SometimesFails) => Status::Known,
-        (Outcome::Passed, Fails) => Status::NowPassing,
-        (Outcome::Passed, Unlisted | SometimesFails) => Status::Passed,
-        (Outcome::Flaky(_), _) => Status::Flaky,
-        (Outcome::Skipped(_), _) => Status::Skipped,
-        (Outcome::Blocked | Outcome::NotRun, _) => Status::NotRun,
-    };
-    let rarely =
-        failure.filter(|_| status == Status::Unexpected && !rules.is_empty()).map(|failure| {
-            let object = |rule: &&Rule| {
-                let why = rule.objection(suite, failure, day)?.explain(suite, id, failure);
-                Some(format!("{:?} is listed, but {why}", rule.key))
-            };
-            Box::new(Rarely { objections: rules.iter().filter_map(object).collect(), cause: None })
-        });
-    let may_block = fit.iter().map(|rule| rule.entry.blocks).max().unwrap_or(0);
-    JudgedTest {
-        suite,
-        id,
-        result,
-        status,
-        rule,
-        failure,
-        is_listed: !rules.is_empty(),
-        may_block,
-        rarely,
-    }
 }
 
 fn shortfall(suite: &SuiteRun) -> Option<String> {

@@ -2,19 +2,19 @@
 
 use chrono::NaiveDate;
 use foldhash::{HashMap, HashSet};
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
 use super::edit::{Action, Edit};
-use crate::known::{Index, List, Rule, key, version};
+use crate::known::{Excuse, Index, List, Rule, key, version};
 use crate::model::{Failure, Kind, LIBRARY_FILE, Run, SuiteRun, TestId, VARIANT, VIRTUAL_GPUS};
-use crate::signature::{self, Signature};
+use crate::signature::{self, Errors, Signature};
 use crate::text::counted;
 use crate::triage::{self, JudgedTest, Status};
 
 const CATEGORY_WORDS: usize = 6;
-/// Of one test, as in its subtests.
-const MOST_FAILURES: usize = 50;
+/// Of one test.
+const MOST_ERRORS: usize = 50;
 
 pub struct Additions<'a> {
     /// With the other edits made.
@@ -44,36 +44,20 @@ impl Additions<'_> {
                 let rules: Vec<_> =
                     index.rules_for(id).into_iter().map(|rule| &self.list.rules[rule]).collect();
                 let day = suite.date.unwrap_or(self.today);
-                let fits = |part: &Failure, day| {
-                    rules.iter().find(|rule| rule.objection(suite, part, day).is_none())
-                };
-                let is_new = |part: &&Failure| fits(part, day).is_none();
-                let refusal = match failure
-                    .parts()
-                    .take(MOST_FAILURES)
-                    .filter(is_new)
-                    .find_map(|part| fits(part, NaiveDate::MIN))
-                {
-                    _ if !failure.excusable => {
-                        Some("collection, internal and nameless errors cannot be excused".into())
+                let wanted = match unexcused(&rules, (suite, id, failure), day) {
+                    Ok(wanted) => wanted,
+                    Err(why) => {
+                        notes.push(format!("{id} is not added: {why}"));
+                        continue;
                     }
-                    _ if failure.further.len() >= MOST_FAILURES => Some(format!(
-                        "it fails more than {MOST_FAILURES} times; write one entry for them all"
-                    )),
-                    expired => expired.map(|rule| {
-                        format!("its entry {:?} has expired; renew or remove it", rule.key)
-                    }),
                 };
-                if let Some(why) = refusal {
-                    notes.push(format!("{id} is not added: {why}"));
-                    continue;
-                }
                 let key = keys.of(id, &rules);
-                for part in failure.parts().filter(is_new) {
-                    let (signature, message) =
-                        (Signature::of(id, part), signature::expression(id, part));
-                    let category = categories.of(&signature, message.as_deref());
-                    let mut entry = entry(category, suite, part.kind, message, &rules);
+                for (signature, message) in wanted {
+                    if signature.text.is_empty() && signature.kind != Kind::Timeout {
+                        notes.push(format!("{id} names no cause, so its entry fits any failure that is as silent; `run` records exit codes too"));
+                    }
+                    let category = categories.of(&signature, &message);
+                    let mut entry = entry(category, suite, signature.kind, message, &rules);
                     if (self.is_flaky)(suite, id) {
                         entry["flaky"] = json!(true);
                     }
@@ -98,6 +82,41 @@ impl Additions<'_> {
     }
 }
 
+/// The signature and `message` of each error that needs an entry, or why the test can get none.
+fn unexcused(
+    rules: &[&Rule],
+    (suite, id, failure): (&SuiteRun, &TestId, &Failure),
+    day: NaiveDate,
+) -> Result<IndexSet<(Signature, String)>, String> {
+    if !failure.excusable {
+        return Err("collection, internal and nameless errors cannot be excused".into());
+    }
+    let mut wanted = IndexSet::new();
+    for part in failure.parts() {
+        let [now, ever] = [day, NaiveDate::MIN].map(|day| Excuse::of(rules, suite, part, day));
+        for (at, error) in Errors::of(part).all.iter().enumerate().filter(|(at, _)| now.lacks(*at))
+        {
+            let signature = Signature::of_errors(id, part.kind, [error]);
+            let is_expired = |rule: &&&Rule| rule.entry.expires.is_some_and(|last| last < day);
+            if let Some(rule) = ever.rules.iter().find(is_expired).filter(|_| !ever.lacks(at)) {
+                return Err(format!("its entry {:?} has expired; renew or remove it", rule.key));
+            } else if error.is_generic && !error.lines.is_empty() {
+                return Err(format!(
+                    "it has no specific cause, and an entry for {:?} would fit other failures too; \
+                     make the test say more, or write an entry without a message",
+                    signature.text
+                ));
+            } else if wanted.len() == MOST_ERRORS {
+                return Err(format!(
+                    "it has more than {MOST_ERRORS} errors; write one entry for them all"
+                ));
+            }
+            wanted.insert((signature, signature::expression(id, error)));
+        }
+    }
+    Ok(wanted)
+}
+
 /// Those that say what was under test. A library's path means nothing on another machine.
 fn telling_facts(suite: &SuiteRun) -> Vec<&str> {
     let pairs = suite.variant().into_iter().flat_map(|variant| variant.split(','));
@@ -118,7 +137,7 @@ fn entry(
     category: String,
     suite: &SuiteRun,
     kind: Kind,
-    message: Option<String>,
+    message: String,
     others: &[&Rule],
 ) -> Value {
     // A test that is listed for certain platforms stays that way.
@@ -192,11 +211,11 @@ impl<'a> Categories<'a> {
     }
 
     /// That of an entry with the same cause, or else a new one.
-    fn of(&mut self, signature: &Signature, message: Option<&str>) -> String {
+    fn of(&mut self, signature: &Signature, message: &str) -> String {
         if let Some(given) = self.given {
             return given.to_owned();
         }
-        let cause = (Some(signature.kind), message.map(str::to_owned));
+        let cause = (Some(signature.kind), Some(message.to_owned()));
         let new_name = || {
             let text = match signature.text.split_once(": ") {
                 _ if signature.kind == Kind::Timeout || signature.text.is_empty() => {

@@ -1,0 +1,299 @@
+"""Real projects, the faults that are planted in each, and their runners' reports of them."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import xml.etree.ElementTree as xml
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+GTEST_SAMPLES = Path("/usr/src/googletest/googletest/samples")
+MPI_FAULTS = re.findall(r'is_planted\("(\w+)"\)', (HERE / "faulty_mpi.c").read_text())
+# A text and what a slip makes of it.
+SLIPS = [
+    (" == ", " != "),
+    (" != ", " == "),
+    (" < ", " <= "),
+    (" > ", " < "),
+    (" <= ", " < "),
+    (" + 1", " + 2"),
+    (" - 1", " - 2"),
+    (" + ", " - "),
+    (" += ", " -= "),
+    (" *= ", " += "),
+    (" = 0;", " = 1;"),
+    (" = 1;", " = 0;"),
+    ("_++", "_--"),
+    ("_--", "_++"),
+    (" is not None", " is None"),
+    ("if not ", "if "),
+    (" and ", " or "),
+    (" && ", " || "),
+    ("return true", "return false"),
+    ("return false", "return true"),
+]
+
+# By fault, the cases of its report. The fault "" is none.
+Reports = dict[str, list[xml.Element]]
+
+
+@dataclass
+class Place:
+    """Where a project runs: a folder, and the name that the machine has meanwhile."""
+
+    folder: Path
+    host: str
+    downloads: Path
+    harness: Path
+
+    def run(self, *words: str | Path, limit: int = 120, **variables: str) -> int:
+        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+        named = ["unshare", *as_root, "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', self.host]
+        bounded = ["timeout", "--kill-after=2", str(limit), "prlimit", "--core=0"]
+        settings = {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", **variables}
+        with (self.folder / "bench.log").open("a") as log:
+            return subprocess.run(
+                [*named, *bounded, *map(str, words)],
+                cwd=self.folder,
+                env=os.environ | settings,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            ).returncode
+
+    def must(self, *words: str | Path) -> None:
+        if self.run(*words, limit=900):
+            sys.exit(f"{words} failed; see {self.folder / 'bench.log'}")
+
+    def take_report(self, name: str = "report.xml") -> list[xml.Element]:
+        report = self.folder / name
+        cases = list(xml.parse(report).iter("testcase")) if report.exists() else []
+        report.unlink(missing_ok=True)
+        return cases
+
+    def unpack(self, archive: Path, wanted: str = "") -> None:
+        with tarfile.open(archive) as packed:
+            for member in packed:
+                member.name = member.name.partition("/")[2]
+                if member.name and member.name.startswith(wanted):
+                    packed.extract(member, self.folder, filter="data")
+
+    def slips(self, files: Sequence[str], count: int, end: str = "\0") -> Iterator[str]:
+        """Makes each of a seeded choice of slips in turn, in the files' text before `end`."""
+        found = []
+        for file in files:
+            text = (self.folder / file).read_text().split(end)[0]
+            for right, wrong in SLIPS:
+                for match in re.finditer(re.escape(right), text):
+                    line = text[text.rfind("\n", 0, match.start()) + 1 : match.end()].strip()
+                    if not line.startswith(("#", "//", ">>>", '"')) and "while" not in line:
+                        found.append((file, match.start(), right, wrong))
+        for file, at, right, wrong in random.Random(1).sample(found, min(count, len(found))):
+            path = self.folder / file
+            text = path.read_text()
+            path.write_text(text[:at] + wrong + text[at + len(right) :])
+            yield f"{path.name}:{text.count(chr(10), 0, at) + 1}: {wrong.strip()} at {at}"
+            path.write_text(text)
+
+
+def python(release: str, files: list[str], tests: list[str], place: Place) -> Reports:
+    name = release.partition("==")[0]
+    if not any(place.downloads.glob(f"{name}-*")):
+        place.must(
+            "pip", "download", "--no-deps", "--no-binary", name, "-d", place.downloads, release
+        )
+    place.unpack(next(place.downloads.glob(f"{name}-*")))
+    place.run("pytest", "-q", "--junitxml=report.xml", *tests, PYTHONPATH="src:.")
+    reports = {"": place.take_report()}
+    for fault in place.slips(files, 30):
+        place.run("pytest", "-q", "--junitxml=report.xml", *tests, limit=30, PYTHONPATH="src:.")
+        reports[fault] = place.take_report()
+    return reports
+
+
+def gtest(files: list[str], samples: list[int], is_under_ctest: bool, place: Place) -> Reports:
+    shutil.copytree(GTEST_SAMPLES, place.folder, dirs_exist_ok=True)
+    sources = [f"sample{number}_unittest.cc" for number in samples] + [
+        "sample1.cc",
+        "sample2.cc",
+        "sample4.cc",
+    ]
+    (place.folder / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(samples CXX)\nenable_testing()\n"
+        f"find_package(GTest REQUIRED)\nadd_executable(samples {' '.join(sources)})\n"
+        "target_link_libraries(samples GTest::gtest_main)\ngtest_discover_tests(samples)\n"
+    )
+    place.must("cmake", "-B", "build")
+    reports = {}
+    for fault in place.slips(files, 16):
+        if place.run("cmake", "--build", "build") != 0:
+            continue
+        if is_under_ctest:
+            place.run(
+                "ctest", "--test-dir", "build", "--timeout", "3", "--output-junit", "../report.xml"
+            )
+        else:
+            place.run("build/samples", "--gtest_output=xml:report.xml", limit=3)
+        reports[fault] = place.take_report()
+    return reports
+
+
+def cargo(crate: str, files: list[str], place: Place) -> Reports:
+    """The crates are among the harness's own dependencies."""
+    home = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
+    shutil.copytree(next(home.glob(f"registry/src/*/{crate}")), place.folder, dirs_exist_ok=True)
+    with (place.folder / "Cargo.toml").open("a") as manifest:
+        manifest.write("\n[workspace]\n")
+    (place.folder / "harness.toml").write_text(
+        '[[suite]]\nname = "unit"\nkind = "cargo"\nargs = ["--lib"]\ntimeout = "5s"\n'
+    )
+    reports = {}
+    for fault in place.slips(files, 24, end="#[cfg(test)]"):
+        shutil.rmtree(place.folder / "out", ignore_errors=True)
+        place.run(place.harness, "run", "--no-history", "--jobs", "1", "--out", "out")
+        reports[fault] = place.take_report("out/junit.xml")
+    return reports
+
+
+def download_mpich(place: Place) -> Path:
+    """From Debian's sources, with package lists of its own."""
+    if not any(place.downloads.glob("mpich_*.orig.tar.*")):
+        (place.downloads / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+        sources = place.downloads / "sources.list"
+        key = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg"
+        sources.write_text(f"deb-src [{key}] http://deb.debian.org/debian bookworm main\n")
+        options = {
+            "Etc::sourcelist": sources,
+            "Etc::sourceparts": "-",
+            "State::lists": place.downloads / "lists",
+            "Cache": place.downloads,
+        }
+        apt = ["apt-get", *(f"-oDir::{name}={value}" for name, value in options.items())]
+        for words in (["update"], ["source", "--download-only", "mpich"]):
+            subprocess.run([*apt, "-qq", *words], cwd=place.downloads, check=True)
+    return next(place.downloads.glob("mpich_*.orig.tar.*"))
+
+
+def mpi(tests: list[str], place: Place) -> Reports:
+    """MPICH's tests of collectives, on Open MPI."""
+    place.unpack(download_mpich(place), "test/mpi/")
+    suite = place.folder / "test" / "mpi"
+    (suite / "include" / "mpitestconf.h").write_text(
+        "#define HAVE_STDARG_H 1\n#define THREAD_PACKAGE_NAME THREAD_PACKAGE_NONE\n#define USE_STRICT_MPI 1\n"
+    )
+    shutil.copy(HERE / "faulty_mpi.c", place.folder)
+    compiler: list[str | Path] = ["mpicc", "-w", "-I", suite / "include"]
+    # The suite's own count of errors must stay right.
+    shared = [suite / "util" / name for name in ("mtest.c", "mtest_common.c", "mtest_single.c")]
+    place.must(*compiler, "-DMPI_Reduce=PMPI_Reduce", "-c", *shared)
+    place.must(*compiler, "-c", place.folder / "faulty_mpi.c")
+    launcher = "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca pml ob1 --mca odls_base_sigkill_timeout 0 -n 3"
+    with (place.folder / "CTestTestfile.cmake").open("w") as listing:
+        for test in tests:
+            place.must(
+                *compiler,
+                suite / "coll" / f"{test}.c",
+                *place.folder.glob("*.o"),
+                "-lm",
+                "-o",
+                test,
+            )
+            listing.write(f"add_test({test} {launcher} ./{test})\n")
+    reports = {}
+    for fault in ["", *MPI_FAULTS]:
+        place.run(
+            "ctest", "--timeout", "60", "--output-junit", "report.xml", limit=600, FAULT=fault
+        )
+        reports[fault] = place.take_report()
+    return reports
+
+
+def c10d(tests: list[str], place: Place) -> Reports:
+    module = shutil.copy(HERE / "test_faulty_c10d.py", place.folder)
+    (place.folder / "pytest.ini").write_text("[pytest]\n")
+    faults = re.findall(r'^    "(\w+)": lambda', Path(module).read_text(), re.MULTILINE)
+    nodes = [f"test_faulty_c10d.py::{fault}::{test}" for fault in faults for test in tests]
+    place.run("pytest", "-q", "--junitxml=report.xml", *nodes, limit=900)
+    reports: Reports = {}
+    for case in place.take_report():
+        reports.setdefault(case.attrib.pop("classname").rpartition(".")[2], []).append(case)
+    return reports
+
+
+@dataclass
+class Project:
+    name: str
+    runner: str
+    collect: Callable[[Place], Reports]
+    # Whether the harness was written without a look at its output.
+    is_held_out: bool = False
+
+
+PROJECTS = [
+    Project(
+        "click",
+        "pytest",
+        partial(
+            python,
+            "click==8.1.8",
+            ["src/click/parser.py", "src/click/types.py", "src/click/formatting.py"],
+            ["tests/test_basic.py", "tests/test_arguments.py", "tests/test_formatting.py"],
+        ),
+    ),
+    Project(
+        "toolz",
+        "pytest",
+        partial(
+            python,
+            "toolz==1.0.0",
+            ["toolz/itertoolz.py", "toolz/dicttoolz.py"],
+            [
+                "toolz/tests/test_itertoolz.py",
+                "toolz/tests/test_dicttoolz.py",
+                "toolz/tests/test_recipes.py",
+            ],
+        ),
+        True,
+    ),
+    Project("gtest-1", "GoogleTest", partial(gtest, ["sample1.cc"], [1], False)),
+    Project("gtest-2-4", "GoogleTest", partial(gtest, ["sample2.cc", "sample4.cc"], [2, 4], True)),
+    Project(
+        "gtest-3-6",
+        "GoogleTest",
+        partial(gtest, ["sample3-inl.h", "prime_tables.h"], [3, 6], True),
+        True,
+    ),
+    Project(
+        "mpich-1", "CTest under mpirun", partial(mpi, ["allred2", "opsum", "scantst", "redscat"])
+    ),
+    Project(
+        "mpich-2", "CTest under mpirun", partial(mpi, ["allred5", "opmax", "coll7", "coll13"]), True
+    ),
+    Project("strsim", "cargo", partial(cargo, "strsim-0.11.*", ["src/lib.rs"])),
+    Project(
+        "humantime",
+        "cargo",
+        partial(cargo, "humantime-2.*", ["src/date.rs", "src/duration.rs"]),
+        True,
+    ),
+    Project(
+        "c10d-1",
+        "PyTorch's c10d",
+        partial(c10d, ["test_all_reduce_sum", "test_broadcast", "test_all_gather"]),
+    ),
+    Project(
+        "c10d-2",
+        "PyTorch's c10d",
+        partial(c10d, ["test_all_reduce_max", "test_reduce_sum", "test_scatter"]),
+        True,
+    ),
+]

@@ -1,0 +1,169 @@
+//! Which errors of a failure the entries excuse, and why an entry does not.
+
+use std::cell::LazyCell;
+
+use chrono::NaiveDate;
+
+use super::{Condition, Expression, Rule};
+use crate::model::{Failure, Kind, SuiteRun, TestId};
+use crate::signature::{Errors, Signature, WHOLE_CAUSE};
+use crate::text::shortened;
+
+/// Of a cause that is quoted beside what an entry wanted.
+const LONGEST_QUOTE: usize = 500;
+
+/// The field by which an entry does not fit.
+#[derive(Clone, Copy)]
+pub enum Objection<'a> {
+    Inexcusable,
+    OtherList,
+    Suite(&'a str),
+    Fact(&'a Condition),
+    Expired(NaiveDate),
+    Kind(Kind),
+    Message(&'a Expression),
+}
+
+/// What some entries make of one of a test's failures.
+pub struct Excuse<'a> {
+    /// Those that excuse at least one of its errors.
+    pub rules: Vec<&'a Rule>,
+    /// The places of the errors that none excuses. Empty too if there are no such entries.
+    pub unexcused: Vec<usize>,
+}
+
+impl<'a> Excuse<'a> {
+    pub fn of(rules: &[&'a Rule], suite: &SuiteRun, failure: &Failure, day: NaiveDate) -> Self {
+        let errors = LazyCell::new(|| Errors::of(failure));
+        let (mut fitting, mut named, mut is_any) = (Vec::new(), Vec::new(), false);
+        for rule in rules.iter().filter(|rule| rule.field_objection(suite, failure, day).is_none())
+        {
+            match &rule.message {
+                None => is_any = true,
+                Some(wanted) if wanted.may_be_in(failure) => match rule.named(wanted, &errors) {
+                    none if none.is_empty() => continue,
+                    some => named.extend(some),
+                },
+                Some(_) => continue,
+            }
+            fitting.push(*rule);
+        }
+        let count = if is_any || fitting.is_empty() { 0 } else { errors.all.len() };
+        Self { rules: fitting, unexcused: (0..count).filter(|at| !named.contains(at)).collect() }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        !self.rules.is_empty() && self.unexcused.is_empty()
+    }
+
+    /// Whether the error at this place is still in need of an entry.
+    pub fn lacks(&self, error: usize) -> bool {
+        self.rules.is_empty() || self.unexcused.contains(&error)
+    }
+}
+
+impl Rule {
+    fn field_objection(
+        &self,
+        suite: &SuiteRun,
+        failure: &Failure,
+        day: NaiveDate,
+    ) -> Option<Objection<'_>> {
+        if !failure.excusable {
+            return Some(Objection::Inexcusable);
+        }
+        self.misfit(suite.name.as_deref(), &suite.facts)
+            .or(self.entry.expires.filter(|last_day| day > *last_day).map(Objection::Expired))
+            .or(self.entry.kind.filter(|kind| *kind != failure.kind).map(Objection::Kind))
+    }
+
+    /// The places of the errors that `wanted` names.
+    fn named(&self, wanted: &Expression, errors: &Errors) -> Vec<usize> {
+        let places = 0..errors.all.len();
+        if wanted.text().starts_with(WHOLE_CAUSE) {
+            return places
+                .filter(|at| errors.statements(*at).any(|said| wanted.is_found_in(&said)))
+                .collect();
+        }
+        let mut named: Vec<_> =
+            places.clone().filter(|at| wanted.is_found_in(&errors.all[*at].cause())).collect();
+        if named.len() < places.len() {
+            let found: Vec<_> =
+                errors.sources().flat_map(|source| wanted.find_all(source)).collect();
+            named.extend(found.iter().filter_map(|found| errors.about(found)));
+            // Whoever lists an error with the kind of a crash or a hang has listed that too.
+            if self.entry.kind.is_some() && !(named.is_empty() && found.is_empty()) {
+                named.extend(places.filter(|at| errors.all[*at].is_ending));
+            }
+        }
+        named
+    }
+
+    /// Why this entry excuses no error of `failure`, if it does not.
+    pub fn objection(
+        &self,
+        suite: &SuiteRun,
+        failure: &Failure,
+        day: NaiveDate,
+    ) -> Option<Objection<'_>> {
+        self.field_objection(suite, failure, day).or_else(|| {
+            let wanted = self.message.as_ref()?;
+            let names_one =
+                wanted.may_be_in(failure) && !self.named(wanted, &Errors::of(failure)).is_empty();
+            (!names_one).then_some(Objection::Message(wanted))
+        })
+    }
+
+    /// Like ` (owner team-net, issue NET-7)`, or nothing.
+    pub fn whom_to_ask(&self) -> String {
+        let named = [("owner", &self.owner), ("issue", &self.issue)];
+        let named: Vec<_> = named
+            .iter()
+            .filter_map(|(field, value)| Some(format!("{field} {}", value.as_ref()?)))
+            .collect();
+        if named.is_empty() { String::new() } else { format!(" ({})", named.join(", ")) }
+    }
+}
+
+/// The causes of the errors of `failure` that `excuse` leaves open, in quotes.
+pub fn quoted(id: &TestId, failure: &Failure, excuse: &Excuse) -> String {
+    let errors = Errors::of(failure);
+    let open =
+        errors.all.iter().enumerate().filter(|(at, _)| excuse.lacks(*at)).map(|(_, error)| error);
+    format!("{:?}", shortened(&Signature::of_errors(id, failure.kind, open).text, LONGEST_QUOTE))
+}
+
+impl Objection<'_> {
+    /// What the entry wanted, beside what happened. `cause` is in quotes.
+    pub fn explain(self, suite: &SuiteRun, failure: &Failure, cause: &str) -> String {
+        match self {
+            Self::Inexcusable => {
+                "collection, internal and nameless errors cannot be excused".into()
+            }
+            Self::OtherList => "it is in a list that is for other suites".into(),
+            Self::Suite(wanted) => match &suite.name {
+                Some(name) => format!("it is for suite {wanted:?}, and this suite is {name:?}"),
+                None => {
+                    format!("it is for suite {wanted:?}, and this suite is not named (use --suite)")
+                }
+            },
+            Self::Fact(condition) => condition.explain(&suite.facts),
+            Self::Expired(day) => format!("it expired after {day}"),
+            Self::Kind(kind) => {
+                format!("it wants kind {}, and this is {}", kind.name(), failure.kind.name())
+            }
+            Self::Message(wanted) => {
+                let is_elsewhere = !wanted.text().starts_with(WHOLE_CAUSE)
+                    && [&failure.message, &failure.text]
+                        .iter()
+                        .any(|text| !text.is_empty() && wanted.is_found_in(text));
+                let place =
+                    if is_elsewhere { ", which is in the output but names no error" } else { "" };
+                format!(
+                    "it wants a message that matches /{}/{place}, and this is {cause}",
+                    wanted.text()
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,415 @@
+//! Takes a failure apart into its own errors, and says which of them an expression names.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+
+use super::lines::{self, Line};
+use super::masks::{self, Numbers};
+use super::python;
+use super::scan::{self, Finding, Scanned, Span, addresses, expressions};
+use super::table::{self, Role};
+use crate::model::{Failure, Kind};
+
+/// Of a log in which nothing complains.
+const LAST_WORDS: usize = 6;
+/// More lines than this that differ only in their numbers are one error.
+const MOST_ALIKE: usize = 8;
+
+expressions! {
+    /// Catch2's and Jest's words before an error.
+    HEADING = r"^(?:FAILED:|due to (?:a fatal error condition|unexpected exception with messages?):|● Test suite failed to run)$";
+    GTEST_PLACE = r"^(?:unknown file|[^ :]+\.[a-z]+:[0-9]+)(?:: Failure)?$";
+    /// It says nothing without the code that it is about.
+    BARE = r"^(?:AssertionError:?|(?:AssertionError: )?assert (?:False|0|None)|AssertionError: (?:False is not true|True is not false|(?:Scalars|Tensor-likes) are not .*!))$";
+}
+
+/// What an added entry holds beside an error's own lines.
+#[derive(Clone, Copy)]
+pub enum Context<'a> {
+    /// The assertion's code, the test that it is in, or the error before a crash.
+    Line(&'a str),
+    /// The last of the log's other words. They may be the real cause, and the error a banner.
+    LastWords(&'a str),
+}
+
+/// One thing that went wrong.
+pub struct Error<'a> {
+    /// Empty if the failure says nothing.
+    pub lines: Vec<&'a str>,
+    pub context: Option<Context<'a>>,
+    /// Whether it is the crash or the timeout itself.
+    pub is_ending: bool,
+    /// Whether it has only words that every failure of its framework has.
+    pub is_generic: bool,
+    evidence: Vec<&'a str>,
+    spans: Vec<Span>,
+}
+
+impl<'a> From<Finding<'a>> for Error<'a> {
+    fn from(Finding { lines, code, evidence, spans, .. }: Finding<'a>) -> Self {
+        let is_generic = code.is_none() && matches!(lines[..], [only] if BARE.is_match(only));
+        Self {
+            lines,
+            context: code.map(Context::Line),
+            is_ending: false,
+            is_generic,
+            evidence,
+            spans,
+        }
+    }
+}
+
+impl Error<'_> {
+    pub fn cause(&self) -> String {
+        self.lines.join("\n")
+    }
+
+    /// The code, if the error says nothing without it.
+    pub fn telling_code(&self) -> Option<&str> {
+        match (self.context, &self.lines[..]) {
+            (Some(Context::Line(code)), [only]) if BARE.is_match(only) => Some(code),
+            _ => None,
+        }
+    }
+
+    fn is_stated_in(&self, found: &Span) -> bool {
+        self.lines.iter().chain(&self.evidence).any(|line| overlap(&addresses(line), found))
+    }
+
+    fn has(&self, found: &Span) -> bool {
+        self.spans.iter().any(|span| overlap(span, found))
+    }
+}
+
+fn overlap(a: &Span, b: &Span) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+/// A failure's own errors. There is at least one.
+pub struct Errors<'a> {
+    pub all: Vec<Error<'a>>,
+    failure: &'a Failure,
+    /// Those that follow from another rank's.
+    follow_ons: Vec<Error<'a>>,
+    /// The log's lines that are no errors and that no row knows.
+    words: Vec<&'a str>,
+    /// The error that all else in the failure is about.
+    main: Option<usize>,
+}
+
+impl<'a> Errors<'a> {
+    pub fn of(failure: &'a Failure) -> Self {
+        let Reading { mut scanned, mut reported, headline, is_log } = Reading::of(failure);
+        let is_cut_off = matches!(failure.kind, Kind::Timeout | Kind::Crash | Kind::NotStarted);
+        if scanned.findings.len() > 1 || is_log {
+            scanned.findings.iter_mut().for_each(recognise);
+        }
+        let mut ending = None;
+        if is_cut_off {
+            ending = reported
+                .take()
+                .filter(|_| !is_exit(headline))
+                .map(|at| scanned.findings.remove(at));
+            let is_signal = |finding: &mut Finding| finding.role == Role::Signal;
+            for signal in scanned.findings.extract_if(.., is_signal) {
+                match &mut ending {
+                    Some(ending) => ending.absorb(signal),
+                    None => ending = Some(signal),
+                }
+            }
+        }
+        let Scanned { mut findings, words, opening, last_progress } = scanned;
+        let is_sure = findings.iter().any(|finding| {
+            matches!(finding.role, Role::Error | Role::Signal)
+                && (!is_log || finding.lines.len() > 1 || finding.lines.first().copied() != opening)
+        });
+        let mut take = |roles: &[Role]| -> Vec<_> {
+            findings.extract_if(.., |finding| roles.contains(&finding.role)).collect()
+        };
+        let own = take(&[Role::Error, Role::Complaint, Role::Signal]);
+        let (mut follow_ons, exits) = (take(&[Role::FollowOn]), take(&[Role::Exit, Role::Count]));
+        let own =
+            if own.is_empty() && ending.is_none() { std::mem::take(&mut follow_ons) } else { own };
+        let mut all = distinct(own);
+        if let Some(last) = words.last().filter(|_| is_log && !is_sure && ending.is_none()) {
+            all.iter_mut()
+                .for_each(|error| _ = error.context.get_or_insert(Context::LastWords(last)));
+        }
+        let mut main = (all.len() == 1 && !is_log).then_some(0);
+        if let Some(ending) = ending {
+            let mut ending = Error { is_ending: true, ..ending.into() };
+            // A crash after an error is another bug than a crash alone.
+            if let Some(first) = all.first().filter(|_| failure.kind == Kind::Crash) {
+                ending.context = first.lines.first().copied().map(Context::Line);
+            }
+            main = Some(all.len());
+            all.push(ending);
+        } else if all.is_empty() {
+            all.push(last_words(failure, &words, last_progress, exits));
+            main = (!is_log || all[0].is_generic).then_some(0);
+        }
+        let follow_ons = follow_ons.into_iter().map(Error::from).collect();
+        Self { all, failure, follow_ons, words, main }
+    }
+
+    /// The texts that an added entry of error `at` is held against: its cause, alone and in context.
+    pub fn statements(&self, at: usize) -> impl Iterator<Item = String> {
+        let error = &self.all[at];
+        let in_context = move || match error.context {
+            Some(Context::Line(line)) => Some(format!("{}\n{line}", error.cause())),
+            _ if self.words.is_empty() => None,
+            _ => Some(format!("{}\n\n{}", error.cause(), self.words.join("\n"))),
+        };
+        std::iter::once(error.cause()).chain(std::iter::once_with(in_context).flatten())
+    }
+
+    /// Where an entry that a person wrote is searched. An empty part counts only in a silent failure.
+    pub fn sources(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        let Failure { message, text, .. } = self.failure;
+        let is_silent = text.trim().is_empty() && says_nothing(message);
+        [&**message, &**text]
+            .into_iter()
+            .filter(move |source| is_silent || !source.trim().is_empty())
+    }
+
+    /// The error that `found`, a part of one of the sources, is about.
+    pub fn about(&self, found: &str) -> Option<usize> {
+        let found = addresses(found);
+        let only = |fits: &dyn Fn(&Error) -> bool| {
+            let mut fitting = (0..self.all.len()).filter(|at| fits(&self.all[*at]));
+            match (fitting.next(), fitting.next()) {
+                (Some(at), None) => Some(Some(at)),
+                (None, _) if !self.follow_ons.iter().any(fits) => None,
+                _ => Some(None),
+            }
+        };
+        let stated = only(&|error| error.is_stated_in(&found));
+        let is_silent = || self.failure.text.trim().is_empty() && self.all.len() == 1;
+        stated
+            .or_else(|| only(&|error| error.has(&found)))
+            .unwrap_or_else(|| self.main.or(is_silent().then_some(0)))
+    }
+}
+
+fn says_nothing(message: &str) -> bool {
+    matches!(table::role(message.trim()), Some(Role::Generic | Role::Exit | Role::Count))
+}
+
+fn is_exit(headline: &str) -> bool {
+    table::role(headline) == Some(Role::Exit)
+}
+
+/// The table knows the errors that follow from others, in whatever they stand.
+fn recognise(finding: &mut Finding) {
+    let first = finding.lines.first().copied().unwrap_or_default();
+    if finding.role != Role::Error || first.starts_with("AssertionError") {
+        return;
+    }
+    let reason = finding.lines.get(1).filter(|_| first.starts_with("terminate called"));
+    if let Some(role @ (Role::FollowOn | Role::Exit)) = table::role(reason.unwrap_or(&first)) {
+        finding.role = role;
+    }
+}
+
+/// A failure's message and text together.
+struct Reading<'a> {
+    scanned: Scanned<'a>,
+    /// The finding that the message reports.
+    reported: Option<usize>,
+    headline: &'a str,
+    /// Whether the runner does not say what the error is, and the text is what the test printed.
+    is_log: bool,
+}
+
+impl<'a> Reading<'a> {
+    fn of(failure: &'a Failure) -> Self {
+        let (message, text) = (&*failure.message, &*failure.text);
+        let said = lines::of(message);
+        let mut filled = said.iter().map(|line| line.text).filter(|line| !line.is_empty());
+        let headline = without_phase(filled.next().unwrap_or(&message[..0]));
+        let is_cut_off = matches!(failure.kind, Kind::Timeout | Kind::Crash | Kind::NotStarted);
+        let is_marked = text.starts_with("E   ") || text.contains("\nE   ");
+        let is_silent = || filled.clone().next().is_none() && says_nothing(headline);
+        let is_pytests =
+            is_marked && !headline.is_empty() && text.contains(headline) && headline != "Failed";
+        let is_silent = !is_pytests && is_silent();
+
+        if let Some(error) = one_error(message, text, headline, &said).filter(|_| !is_marked) {
+            let scanned = Scanned { findings: vec![error], ..Scanned::default() };
+            return Self { scanned, reported: Some(0), headline, is_log: false };
+        }
+        let is_log = is_silent || is_cut_off && !is_pytests;
+        let mut scanned = scan::scan(text, is_log);
+        let mut reported = None;
+        if is_silent {
+            let role = table::role(headline).filter(|role| *role != Role::Generic);
+            let spans = vec![addresses(message)];
+            scanned
+                .findings
+                .extend(role.map(|role| Finding { spans, ..Finding::new(role, vec![headline]) }));
+        } else {
+            let mut own = match message.contains("Traceback (") {
+                true => scan::scan(message, false).findings,
+                false => Vec::new(),
+            };
+            if own.is_empty() {
+                let unquoted = filled.map(|line| match failure.kind {
+                    Kind::Error => line.strip_suffix('"').unwrap_or(line),
+                    _ => line,
+                });
+                // What the harness adds to a timeout's first line differs from run to run.
+                let rest =
+                    unquoted.take(if failure.kind == Kind::Timeout { 0 } else { usize::MAX });
+                own.push(python::exception(headline, rest, None));
+                own[0].spans.push(addresses(message));
+            }
+            for error in own {
+                reported.get_or_insert(join(&mut scanned.findings, error, failure));
+            }
+        }
+        Self { scanned, reported, headline, is_log }
+    }
+}
+
+/// Adds an error of the message to those of the text, which may have it already. Gives its place.
+fn join<'a>(findings: &mut Vec<Finding<'a>>, error: Finding<'a>, failure: &Failure) -> usize {
+    let first = error.evidence.first().or(error.lines.first()).copied().unwrap_or_default();
+    let (text, start) = (&*failure.text, addresses(&failure.text).start);
+    let states = |finding: &Finding| {
+        finding.lines.iter().chain(&finding.evidence).any(|line| *line == first)
+    };
+    let has = |finding: &Finding| {
+        let part =
+            |span: &Span| text.get(span.start.checked_sub(start)?..span.end.checked_sub(start)?);
+        finding.spans.iter().filter_map(part).any(|part| part.contains(first))
+    };
+    // unittest's reporters put a message's lines into one.
+    let is_flattened = |finding: &Finding| {
+        let words = finding.lines.first().and_then(|line| line.split_once(": "));
+        words.is_some_and(|(_, words)| first.starts_with(words))
+    };
+    let place = findings
+        .iter()
+        .position(states)
+        .or_else(|| findings.iter().rposition(has))
+        .or_else(|| findings.iter().rposition(is_flattened));
+    match place {
+        Some(place) => findings[place].absorb(error),
+        None => findings.push(error),
+    }
+    place.unwrap_or(findings.len() - 1)
+}
+
+/// pytest's XML says `failed on setup with "..."`.
+fn without_phase(headline: &str) -> &str {
+    let inner = headline.strip_prefix("failed on ").and_then(|rest| rest.split_once(" with \""));
+    inner.map_or(headline, |(_, error)| error.strip_suffix('"').unwrap_or(error))
+}
+
+/// The first line of an error's text after Catch2's and Jest's headings.
+pub fn first_statement(text: &str) -> &str {
+    let mut lines = text.lines().map(|line| Line::new(line).text);
+    lines.find(|line| !line.is_empty() && !HEADING.is_match(line)).unwrap_or(&text[..0])
+}
+
+/// The error of a framework that reports each by itself: GoogleTest, Catch2, Jest or JUnit.
+fn one_error<'a>(
+    message: &'a str,
+    text: &'a str,
+    headline: &str,
+    said: &[Line<'a>],
+) -> Option<Finding<'a>> {
+    let from = |lines: &mut dyn Iterator<Item = &'a str>| {
+        let mut lines = lines.filter(|line| !line.is_empty() && !HEADING.is_match(line));
+        let mut error = Finding::new(Role::Error, scan::statement(lines.next()?, lines));
+        error.spans = vec![addresses(message), addresses(text)];
+        Some(error)
+    };
+    let lines = || text.lines().map(str::trim);
+    let first = text.trim_start().lines().next().unwrap_or_default();
+    if said.len() > 1 && GTEST_PLACE.is_match(headline) {
+        from(&mut said.iter().skip(1).map(|line| line.text))
+    } else if HEADING.is_match(first) && (first != "FAILED:" || text.contains("\nat ")) {
+        from(&mut lines())
+    } else if memchr::memmem::find(text.as_bytes(), b" at ").is_some()
+        && first.contains(headline)
+        && first
+            .split([':', ' '])
+            .next()
+            .is_some_and(|class| class.contains('.') || class.ends_with("Error"))
+        && text.lines().any(|line| line.starts_with(' ') && line.trim_start().starts_with("at "))
+    {
+        let mut error = from(&mut lines())?;
+        error.lines.splice(..0, lines().rev().find_map(|line| line.strip_prefix("Caused by: ")));
+        Some(error)
+    } else {
+        None
+    }
+}
+
+/// Each error once, however many ranks have it.
+fn distinct(findings: Vec<Finding>) -> Vec<Error> {
+    if findings.len() < 2 {
+        return findings.into_iter().map(Error::from).collect();
+    }
+    let mut alike = IndexMap::<_, BTreeMap<_, Finding>>::new();
+    for finding in findings {
+        let cause =
+            finding.lines.iter().chain(&finding.code).copied().collect::<Vec<_>>().join("\n");
+        let [shape, masked] =
+            [Numbers::Masked, Numbers::Kept].map(|numbers| masks::masked(&cause, "", numbers));
+        match alike.entry(shape).or_default().entry((masked.len(), masked)) {
+            std::collections::btree_map::Entry::Vacant(place) => _ = place.insert(finding),
+            std::collections::btree_map::Entry::Occupied(mut place) => {
+                place.get_mut().absorb(finding)
+            }
+        }
+    }
+    let mut errors = Vec::new();
+    for findings in alike.into_values() {
+        let mut findings: Vec<_> = findings.into_values().collect();
+        if findings.len() > MOST_ALIKE {
+            let (last, rest) = (findings.pop().expect("several"), findings.split_off(1));
+            findings[0].absorb_outer(last);
+            rest.into_iter().for_each(|other| findings[0].absorb(other));
+        }
+        errors.extend(findings.into_iter().map(Error::from));
+    }
+    errors
+}
+
+/// Of a test that names no error: how it ended, and what it said last.
+fn last_words<'a>(
+    failure: &'a Failure,
+    words: &[&'a str],
+    progress: Option<&'a str>,
+    exits: Vec<Finding<'a>>,
+) -> Error<'a> {
+    // Ranks print in any order.
+    let mut last = BTreeMap::new();
+    for line in words.iter().rev().take(16 * LAST_WORDS) {
+        if last.len() < LAST_WORDS {
+            last.insert(masks::masked(line, "", Numbers::Kept), *line);
+        }
+    }
+    // A launcher kills the other ranks, and may name one of them first.
+    let is_kill = |exit: &&Finding| exit.lines.iter().any(|line| line.contains("Killed"));
+    let with = |role| exits.iter().filter(move |exit| exit.role == role);
+    let exit =
+        with(Role::Exit).min_by_key(is_kill).into_iter().chain(with(Role::Count).next_back());
+    let exit: Vec<_> = exit.flat_map(|exit| &exit.lines).copied().collect();
+    let said = last.into_values().chain(progress.filter(|_| words.is_empty()));
+    let mut error = Error::from(Finding::new(Role::Error, exit.into_iter().chain(said).collect()));
+    error.evidence = words.to_vec();
+    // An entry for a failure's exit code is for a failure that says no more.
+    if words.is_empty() {
+        error.spans = exits.into_iter().flat_map(|exit| exit.spans).collect();
+    }
+    if error.lines.is_empty() {
+        let said = [&failure.text, &failure.message].map(|source| first_statement(source));
+        error.is_generic = true;
+        error.lines.extend(said.into_iter().find(|line| !line.is_empty() && *line != "Failed"));
+    }
+    error
+}

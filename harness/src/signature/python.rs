@@ -1,0 +1,194 @@
+//! The exceptions in Python's tracebacks and in pytest's `E` lines.
+
+use super::lines::Line;
+use super::scan::{self, Finding, expressions};
+use super::table::{self, Role};
+
+const TRACEBACK: &str = "Traceback (most recent call last):";
+
+expressions! {
+    EXCEPTION = r"^[A-Za-z_][A-Za-z0-9_.<>]*(?::|$)";
+    /// What code catches in order to raise a better error.
+    LOOK_UP = r"^[A-Za-z_.]*(?:KeyError|IndexError|AttributeError|ImportError|ModuleNotFoundError|StopIteration|Empty|FileNotFoundError)(?::|$)";
+    /// A frame of the code that checks, and not of the code that asked it to.
+    CHECKER = r", in (?:_?assert[A-Z_][A-Za-z_]*|_?fail[A-Za-z]*|_raiseFailure|_baseAssertEqual|__exit__|inner|wrapper)$";
+    /// An error that only passes on those of the tracebacks in it.
+    WRAPPER = r"ExceptionGroup: |^[A-Za-z_.]*_?RemoteTraceback";
+}
+
+/// How the next exception stands to the last.
+#[derive(Clone, Copy, PartialEq)]
+enum Link {
+    Separate,
+    Cause,
+    Context,
+}
+
+fn link(line: &str) -> Option<Link> {
+    match line {
+        _ if line.starts_with("The above exception was the direct cause") => Some(Link::Cause),
+        _ if line.starts_with("During handling of the above exception") => Some(Link::Context),
+        _ => None,
+    }
+}
+
+/// Without the box that an exception group draws, or the header of a logger.
+fn inner<'a>(line: &Line<'a>) -> (usize, &'a str) {
+    let boxed = line.text.strip_prefix(['|', '+']).filter(|rest| rest.starts_with(' '));
+    let logged = || {
+        let is_logged =
+            line.text.starts_with(['E', 'W']) && line.text.as_bytes().get(5) == Some(&b' ');
+        is_logged.then(|| line.text.split_once(']')).flatten().map(|(_, rest)| rest)
+    };
+    match boxed.or_else(logged) {
+        Some(rest) => (line.indentation + rest.len() - rest.trim_start().len(), rest.trim_start()),
+        None => (line.indentation, line.text),
+    }
+}
+
+fn starts_traceback(line: &Line) -> bool {
+    line.text.ends_with(TRACEBACK)
+}
+
+/// PyTorch puts this before each rank's traceback.
+fn introduces_traceback(line: &Line) -> bool {
+    line.text.ends_with(" and exception:") || line.text.ends_with("with the following error:")
+}
+
+/// Takes the exceptions out of `lines`. With `is_delimited`, nothing but an exception's message
+/// follows it, as it does in a report and does not in a log.
+pub fn exceptions<'a>(
+    lines: &[Line<'a>],
+    is_delimited: bool,
+    taken: &mut [bool],
+) -> Vec<Finding<'a>> {
+    let (mut found, mut next_link, mut at) = (Vec::<Finding>::new(), Link::Separate, 0);
+    // Where the frames or the source of the next exception may start.
+    let mut free = 0;
+    while at < lines.len() {
+        let line = &lines[at];
+        let starts_marked = line.is_marked && (at == 0 || !lines[at - 1].is_marked);
+        let (first, code) = if starts_traceback(line) {
+            after_frames(lines, at)
+        } else if starts_marked {
+            (after_place(lines, at), source_line(&lines[free..at]))
+        } else {
+            if let Some(link) = link(inner(line).1) {
+                (next_link, taken[at]) = (link, true);
+            }
+            (None, None)
+        };
+        let Some(first) = first else {
+            at += 1;
+            continue;
+        };
+        let goes_on = |later: &&Line| {
+            later.is_marked == line.is_marked
+                && !starts_traceback(later)
+                && !introduces_traceback(later)
+                && link(inner(later).1).is_none()
+                && !later.text.starts_with("+-")
+        };
+        let rest = &lines[first + 1..];
+        let mut rest = &rest[..rest.iter().take_while(goes_on).count()];
+        let headline = inner(&lines[first]).1;
+        if !is_delimited && !line.is_marked {
+            rest = &rest[..scan::explanation(headline, rest)];
+        }
+        let end = first + 1 + rest.len();
+        let quotes_traceback = (is_delimited && !starts_traceback(line) || line.is_marked)
+            && lines.get(end).is_some_and(|next| {
+                next.is_marked == line.is_marked
+                    && (starts_traceback(next) || introduces_traceback(next))
+            })
+            && starts_marked;
+        let is_wrapper =
+            quotes_traceback || introduces_traceback(&lines[first]) || WRAPPER.is_match(headline);
+        let start = if starts_marked && is_delimited { free } else { at };
+        taken[start..end].fill(true);
+        let mut finding = exception(headline, rest.iter().map(|line| inner(line).1), code);
+        finding.spans.push(scan::span(&lines[start..end]));
+        if is_wrapper {
+            finding.role = Role::Generic;
+        }
+        match (std::mem::replace(&mut next_link, Link::Separate), found.last_mut()) {
+            (link, Some(last)) if is_one_error(link, last, &finding) => last.absorb_outer(finding),
+            _ => found.push(finding),
+        }
+        (at, free) = (end, end);
+    }
+    found
+}
+
+/// An exception in a clean-up must not hide the one that came before it.
+fn is_one_error(link: Link, earlier: &Finding, later: &Finding) -> bool {
+    let first = earlier.lines.first().copied().unwrap_or_default();
+    let words = first.split_once(": ").map_or(first, |(_, words)| words);
+    let is_quoted = || later.lines.iter().any(|line| line.contains(words));
+    earlier.role != Role::Generic
+        && (link == Link::Cause
+            || link == Link::Context && (LOOK_UP.is_match(first) || is_quoted()))
+}
+
+pub fn exception<'a>(
+    headline: &'a str,
+    rest: impl Iterator<Item = &'a str>,
+    code: Option<&'a str>,
+) -> Finding<'a> {
+    let mut finding = Finding::new(Role::Error, scan::statement(headline, rest));
+    // PyTorch compares a rank's exit code like any other number.
+    let exit = finding
+        .lines
+        .iter()
+        .find(|line| line.starts_with("Expected") && line.contains("exit code"));
+    if let Some((line, found)) = exit.and_then(|line| Some((*line, table::find(line)?))) {
+        return Finding {
+            evidence: finding.lines,
+            ..Finding::new(found.row.role, vec![found.cause(line)])
+        };
+    }
+    if headline.contains("ChildFailedError") {
+        finding.role = Role::Generic;
+    }
+    finding.code = code.filter(|_| scan::has_only_values(headline));
+    finding
+}
+
+/// The place of the exception that ends the traceback at `start`, and the code that raised it.
+fn after_frames<'a>(lines: &[Line<'a>], start: usize) -> (Option<usize>, Option<&'a str>) {
+    let (depth, mut code, mut wants_code) = (inner(&lines[start]).0, None, false);
+    for (at, line) in lines.iter().enumerate().skip(start + 1) {
+        match inner(line) {
+            _ if starts_traceback(line) => break,
+            (_, "") => {}
+            (own, text) if own <= depth && EXCEPTION.is_match(text) => return (Some(at), code),
+            (_, text) if text.starts_with("File \"") => wants_code = !CHECKER.is_match(text),
+            (own, text) if own > depth && std::mem::take(&mut wants_code) => code = Some(text),
+            _ => {}
+        }
+    }
+    (None, None)
+}
+
+/// A syntax error starts with its place, further in.
+fn after_place(lines: &[Line], start: usize) -> Option<usize> {
+    let depth = lines[start].indentation;
+    let is_place = lines[start].text.starts_with("File \"");
+    let mut marked = (start..lines.len()).take_while(|at| lines[*at].is_marked);
+    marked.find(|at| !lines[*at].text.is_empty() && (!is_place || lines[*at].indentation < depth))
+}
+
+/// The line that pytest marks with `>`, or shows below a frame's place, but not in a checker.
+fn source_line<'a>(lines: &[Line<'a>]) -> Option<&'a str> {
+    let shown = (0..lines.len()).rev().filter_map(|at| {
+        let in_frame = || {
+            lines[..at]
+                .last()
+                .filter(|place| place.indentation == 0 && place.text.contains(": in "))
+        };
+        let marked = lines[at].text.strip_prefix("> ").map(str::trim_start);
+        marked.or_else(|| in_frame().map(|_| lines[at].text))
+    });
+    let is_checkers = |code: &&str| code.starts_with("raise ") && code.contains("to_error(");
+    shown.into_iter().find(|code| !code.is_empty() && !is_checkers(code))
+}
