@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::history::History;
 use crate::model::{Run, parse_fact};
-use crate::report;
+use crate::{report, secrets};
 
 #[derive(Args)]
 pub struct ConfigPlace {
@@ -22,9 +22,9 @@ pub struct ConfigPlace {
     loaded: OnceLock<Result<Config>>,
 }
 
-impl From<PathBuf> for ConfigPlace {
-    fn from(file: PathBuf) -> Self {
-        Self { config: Some(file), loaded: OnceLock::new() }
+impl From<Config> for ConfigPlace {
+    fn from(config: Config) -> Self {
+        Self { config: Some(config.file.clone()), loaded: Ok(config).into() }
     }
 }
 
@@ -34,10 +34,11 @@ impl ConfigPlace {
     }
 
     pub fn load(&self) -> Result<&Config> {
-        self.loaded
-            .get_or_init(|| Config::load(self.config.as_deref()))
-            .as_ref()
-            .map_err(Error::clone)
+        let load = || {
+            Config::load(self.config.as_deref())
+                .inspect(|config| secrets::learn_config(&config.text))
+        };
+        self.loaded.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
     /// For the commands that take only defaults from it.
@@ -123,8 +124,10 @@ pub struct Labels {
 impl Labels {
     pub fn put_on(&self, run: &mut Run) {
         for suite in &mut run.suites {
-            suite.name = suite.name.take().or_else(|| self.suite.clone());
-            suite.facts.extend(self.given.facts.iter().cloned());
+            suite.name =
+                suite.name.take().or_else(|| Some(secrets::hide_name(self.suite.as_ref()?).into()));
+            let facts = self.given.facts.iter();
+            suite.facts.extend(facts.map(|(name, value)| (name.clone(), secrets::hide(value))));
         }
     }
 

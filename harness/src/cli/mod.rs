@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu;
 use crate::process::{self, keeper, probe};
 use crate::run::library;
@@ -96,10 +96,20 @@ pub fn main() -> ExitCode {
     let threads =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
-    let exit =
-        execute(Cli::parse().command).unwrap_or_else(|error| complain(&error, Exit::Unusable));
+    let exit = parse().and_then(execute).unwrap_or_else(|error| complain(&error, Exit::Unusable));
     process::dismiss();
     ExitCode::from(exit as u8)
+}
+
+/// clap quotes a wrong argument, which may be a secret.
+fn parse() -> Result<Command> {
+    Cli::try_parse().map(|cli| cli.command).map_err(|error| {
+        let text = error.to_string();
+        match error.use_stderr() && crate::secrets::hide(&text) != text {
+            true => Error(text.trim_start_matches("error: ").to_owned()),
+            false => error.exit(),
+        }
+    })
 }
 
 fn execute(command: Command) -> Result<Exit> {

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 
 use crate::error::{Error, Result};
 use crate::render::{self, Format, Shown};
+use crate::secrets;
 use crate::text::printable_lines;
 use crate::triage::Verdict;
 
@@ -40,17 +41,21 @@ impl Output {
     }
 }
 
+fn safe(text: &str) -> String {
+    printable_lines(&secrets::hide(text))
+}
+
 pub fn complain(error: &Error, exit: Exit) -> Exit {
-    let _ = writeln!(std::io::stderr(), "error: {}", printable_lines(&error.0));
+    let _ = writeln!(std::io::stderr(), "error: {}", safe(&error.0));
     exit
 }
 
 pub fn say(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", printable_lines(text));
+    let _ = writeln!(std::io::stderr(), "{}", safe(text));
 }
 
 pub fn warn(effect: &str, cause: &Error) {
-    let _ = writeln!(std::io::stderr(), "warning: {effect}: {}", printable_lines(&cause.0));
+    let _ = writeln!(std::io::stderr(), "warning: {effect}: {}", safe(&cause.0));
 }
 
 /// A reader that stops early, like `head`, does not change the exit code.

@@ -105,8 +105,9 @@ impl PerfCommand {
         Ok((scope.into(), suites.iter().map(|suite| suite.name().into()).collect()))
     }
 
-    /// In the cache, so that the run can be repeated and resumed like any other.
-    fn write_config(&self) -> Result<PathBuf> {
+    /// In the cache, so that the run can be repeated and resumed like any other. The file lacks the
+    /// benchmark's secrets.
+    fn write_config(&self) -> Result<Config> {
         let project = self.judging.config.load_if_any()?;
         let absolute = |path: &Path| std::path::absolute(path).at(path);
         let text_of = |path: &Path| -> Result<String> {
@@ -117,7 +118,7 @@ impl PerfCommand {
             "name": self.suite.as_deref().unwrap_or(USUAL_NAME),
             "kind": "perf",
             "dir": text_of(Path::new("."))?,
-            "command": self.benchmark,
+            "command": Vec::from_iter(self.benchmark.iter().map(|word| crate::secrets::hide(word))),
             "library": text_of(&self.candidates[0])?,
             "perf": {"whole": false},
         });
@@ -138,6 +139,8 @@ impl PerfCommand {
         let text = toml::to_string(&config).map_err(|why| Error(why.to_string()))?;
         let file = cache.join(format!("perf-{}.toml", digest([&text])));
         std::fs::create_dir_all(&cache).and_then(|()| std::fs::write(&file, text)).at(&file)?;
-        Ok(file)
+        let mut config = Config::load(Some(&file))?;
+        config.suites[0].command = Some(self.benchmark.clone());
+        Ok(config)
     }
 }

@@ -29,6 +29,7 @@ pub use tree::{Moment, is_alive};
 pub use variables::{joined, set_variable, variable};
 
 use crate::error::{Error, Result};
+use crate::secrets;
 use keeper::{BLINK, GRACE, Launch, Order, PATIENCE, Reply};
 use pool::Link;
 use status::{Findings, StatusFolder};
@@ -131,7 +132,7 @@ pub fn run(command: &Command, log: Log, limit: Duration) -> Result<()> {
 
 fn description(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
-    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+    secrets::hide(&words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "))
 }
 
 impl<W: Watcher> Process<W> {
@@ -141,6 +142,7 @@ impl<W: Watcher> Process<W> {
 
     fn launch(command: &Command, log: Log, watcher: W, captures: bool) -> Result<Self> {
         halt::check()?;
+        secrets::learn_command(command);
         let failed =
             |error| Error(format!("could not start a process to watch over tests: {error}"));
         let link = Link::take().map_err(failed)?;

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::dialect::Attempt;
 use crate::model::{Outcome, SuiteRun, TestId, TestResult, merge_repeats};
-use crate::repeats;
+use crate::{repeats, secrets};
 
 /// A stretch is the cases between two `<testsuite>` tags. Retries do not reach across one.
 #[derive(Default)]
@@ -112,14 +112,17 @@ impl Cases {
             {
                 qualify(&mut id, testsuite);
             }
+            let id = secrets::hide_id(&id).into_owned();
             suite.details.entry(id).or_default().properties = properties;
         }
+        secrets::hide_names(&mut self.results);
         suite.results = self.results;
     }
 }
 
 /// The name and the end of the class stay, so a key for the plain test fits all its namesakes.
 fn qualify(id: &mut TestId, testsuite: &str) {
+    let testsuite = &*secrets::hide_name(testsuite);
     id.classname = match &*id.classname {
         _ if testsuite.is_empty() => return,
         class if class.is_empty() || class == &*id.name || class == testsuite => testsuite.into(),

@@ -319,7 +319,7 @@ impl Case {
             {
                 Outcome::Failed(Failure::new(Kind::NotStarted, reason, &self.output))
             }
-            _ => skip_outcome(reason),
+            _ => skip_outcome(&crate::secrets::hide(reason)),
         }
     }
 }

@@ -15,6 +15,7 @@ use super::writer::property;
 use super::xml::{self, Stop, Tag, Visitor};
 use crate::error::{At, Result};
 use crate::model::{Failure, Kind, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult};
+use crate::secrets;
 
 /// Of a case's output, only the end is kept.
 const OUTPUT_BYTES: usize = 64 << 10;
@@ -68,7 +69,7 @@ pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, No
     }
     run.suites.iter_mut().for_each(|suite| suite.source = place.to_string());
     if let Some(fault) = fault {
-        run.problems.push(format!("{place}: {fault}"));
+        run.problems.push(secrets::hide(&format!("{place}: {fault}")));
         run.suites.iter_mut().for_each(|suite| suite.fully_listed = false);
     }
     Ok(Ok(run))
@@ -295,7 +296,12 @@ impl Reader {
         let [Some(name), Some(value)] = tag.attributes(["name", "value"])? else {
             return Ok(Place::Other);
         };
-        let value = value.into_owned();
+        let value = match &*name {
+            property::SUITE => secrets::hide_name(&value).into_owned(),
+            property::PLAN | property::FINGERPRINT | property::RUN_ID => value.into_owned(),
+            _ if self.is_ours => secrets::hide_value(&name, &value),
+            _ => value.into_owned(),
+        };
         match &*name {
             property::FORMAT if value == property::FOR_VIEWERS => {
                 (self.in_viewers_suite, self.has_viewers_suite) = (true, true);
@@ -351,7 +357,7 @@ impl Reader {
                 let damaged = |_| Stop::Broken(format!("a {name} is damaged"));
                 *id = Some(serde_json::from_str(&value).map_err(damaged)?);
             }
-            _ => case.properties.push((name.into_owned(), value.into_owned())),
+            _ => case.properties.push((secrets::hide(&name), secrets::hide_value(&name, &value))),
         }
         Ok(Place::Other)
     }
@@ -364,7 +370,11 @@ impl Reader {
             if self.suite.producer == Producer::Unknown && classname.ends_with(".global") {
                 self.suite.producer = Producer::Catch2;
             }
-            self.last_classname = share(&mut self.classnames, classname.into());
+            // Each name in the set has been masked.
+            self.last_classname = match self.classnames.get(&*classname) {
+                Some(known) => known.clone(),
+                None => share(&mut self.classnames, secrets::hide_name(&classname).into()),
+            };
         }
         let id =
             name.map(|name| TestId { classname: self.last_classname.clone(), name: name.into() });

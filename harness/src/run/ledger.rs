@@ -1,5 +1,6 @@
 //! Where all threads of a run put what they find.
 
+use std::borrow::Cow;
 use std::sync::Mutex;
 
 use super::progress::Progress;
@@ -41,6 +42,14 @@ impl Ledger {
 
     /// A run that cannot be recorded stops.
     pub fn write(&self, event: Event) {
+        let line = serde_json::to_vec(&event).expect("events have only text keys");
+        let event = match secrets::hide_in_json(&line) {
+            Cow::Borrowed(_) => event,
+            Cow::Owned(masked) => match serde_json::from_slice(&masked) {
+                Ok(event) => event,
+                Err(_) => return halt::request("a secret is among the record's own words".into()),
+            },
+        };
         match &mut *self.destination.locked() {
             Destination::Held(events) => events.push(event),
             Destination::Record(record) => {
@@ -64,10 +73,13 @@ impl Ledger {
     }
 
     fn gap(&self, suite: Option<&str>, text: &str, temporary: bool) {
-        let text = secrets::hide(text);
         let headline = text.lines().next().unwrap_or_default();
         self.progress.line(&format!("{}: {headline}", suite.unwrap_or("harness")));
-        self.write(Event::Problem { suite: suite.map(str::to_owned), text, temporary });
+        self.write(Event::Problem {
+            suite: suite.map(str::to_owned),
+            text: text.into(),
+            temporary,
+        });
     }
 
     pub fn warn(&self, suite: &str, text: String) {

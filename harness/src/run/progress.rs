@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::model::{Outcome, TestId, TestResult};
 use crate::process::halt;
+use crate::secrets;
 use crate::text::{counted, printable};
 
 pub struct Progress {
@@ -32,7 +33,7 @@ impl Progress {
     }
 
     pub fn line(&self, text: &str) {
-        let line = printable(text) + "\n";
+        let line = printable(&secrets::hide(text)) + "\n";
         self.bar.suspend(|| {
             halt::has_room(std::io::stderr().as_fd())
                 .then(|| std::io::stderr().write_all(line.as_bytes()))
@@ -66,7 +67,7 @@ impl Progress {
     }
 
     pub fn running(&self, id: &TestId) {
-        self.bar.set_message(printable(&id.name));
+        self.bar.set_message(printable(&secrets::hide_name(&id.name)));
     }
 
     /// Above a bar, only a failure gets a line.
@@ -81,6 +82,7 @@ impl Progress {
         let done = self.done.fetch_add(1, Ordering::Relaxed) + 1;
         self.bar.inc(1);
         if result.outcome.is_failure() || self.bar.is_hidden() {
+            let id = secrets::hide_id(id);
             let (all, seconds) = (self.bar.length().unwrap_or(0), result.seconds);
             self.line(&format!("{suite} [{done}/{all}] {word} {id} ({seconds:.2} s)"));
         }

@@ -1,0 +1,48 @@
+//! Masks a line of a record. It goes through every string, so that no new field can be forgotten.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::{Scope, Spans, hide, hide_name, hide_value, known, learn, shapes};
+
+/// Fields that name a test or a suite.
+const NAMES: [&str; 6] = ["name", "classname", "suite", "variant", "tests", "log"];
+/// Fields with our own words and hashes.
+const OURS: [&str; 7] = ["event", "kind", "time", "commit", "content", "digest", "fingerprint"];
+
+/// What is no JSON stays as it is, for its reader to refuse.
+pub fn hide_in_json(line: &[u8]) -> Cow<'_, [u8]> {
+    let mut spans = Spans::new();
+    known().find(line, Scope::Text, &mut spans);
+    if (!spans.is_empty() || shapes::triggered(line) != 0)
+        && let Ok(mut value) = serde_json::from_slice(line)
+        && visit("", &mut value)
+    {
+        return value.to_string().into_bytes().into();
+    }
+    line.into()
+}
+
+/// Says whether it changed anything.
+fn visit(key: &str, value: &mut Value) -> bool {
+    let put = |text: &mut String, masked: String| std::mem::replace(text, masked) != *text;
+    match value {
+        Value::String(_) if OURS.contains(&key) => false,
+        Value::String(text) if NAMES.contains(&key) => put(text, hide_name(text).into_owned()),
+        Value::String(text) => put(text, hide(text)),
+        Value::Array(items) => match &mut items[..] {
+            [Value::String(name), Value::String(text)] if key == "properties" => {
+                put(text, hide_value(name, text)) | put(name, hide(name))
+            }
+            items => items.iter_mut().fold(false, |any, item| visit(key, item) | any),
+        },
+        Value::Object(fields) => fields.iter_mut().fold(false, |any, (name, field)| {
+            if let ("facts", Value::String(text)) = (key, &field) {
+                learn::learn_fact(name, text);
+            }
+            visit(name, field) | any
+        }),
+        _ => false,
+    }
+}

@@ -1,0 +1,152 @@
+//! Masks credentials where output is first recorded, so that no later reader can leak one.
+//!
+//! `values` finds the secrets that this process has seen, also in pieces. `shapes` finds those that
+//! look like one, since a replay does not have the run's environment.
+
+mod guess;
+mod json;
+mod learn;
+mod shapes;
+mod values;
+mod webhook;
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{LazyLock, RwLock, RwLockReadGuard};
+
+use rayon::prelude::*;
+
+pub use json::hide_in_json;
+pub use learn::{learn_command, learn_config};
+pub use webhook::{WEBHOOK, take_webhook, webhook};
+
+use crate::error::{At, Result};
+use crate::model::{Results, TestId};
+use crate::repeats::PARALLEL_BATCH;
+use crate::text;
+use values::Values;
+
+pub const HIDDEN: &str = "***";
+/// How far before a place a secret that reaches it can start. Only a private key is this long.
+pub const LONGEST: usize = 8 << 10;
+/// It stands in the first and last lines of a private key.
+pub const KEY_MARK: &str = "PRIVATE KEY";
+
+static KNOWN: LazyLock<RwLock<Values>> = LazyLock::new(|| learn::from_this_process().into());
+
+type Spans = Vec<Range<usize>>;
+
+/// A test's name must stay the same throughout a run, and suites are full of made-up passwords. So
+/// less is masked in a name.
+#[derive(Clone, Copy, PartialEq)]
+enum Scope {
+    Text,
+    Name,
+}
+
+fn known() -> RwLockReadGuard<'static, Values> {
+    KNOWN.read().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// In order, and apart from each other.
+fn find(text: &[u8], scope: Scope, known: &Values) -> Spans {
+    let mut spans = Spans::new();
+    known.find(text, scope, &mut spans);
+    shapes::find(text, scope, &mut spans);
+    spans.sort_unstable_by_key(|span| span.start);
+    spans.dedup_by(|later, first| {
+        let touches = later.start <= first.end;
+        if touches {
+            first.end = first.end.max(later.end);
+        }
+        touches
+    });
+    spans
+}
+
+fn replace(text: &[u8], part: Range<usize>, spans: Spans, scope: Scope) -> Vec<u8> {
+    let (mut masked, mut done) = (Vec::with_capacity(part.len()), part.start);
+    for span in spans.into_iter().filter(|span| span.end > part.start && span.start < part.end) {
+        masked.extend(&text[done..span.start.max(done)]);
+        masked.extend(HIDDEN.as_bytes());
+        if scope == Scope::Name {
+            masked.extend(format!("-{:.8}", text::digest([&text[span.clone()]])).bytes());
+        }
+        done = span.end.min(part.end);
+    }
+    masked.extend(&text[done..part.end]);
+    masked
+}
+
+fn hide_as<'a>(text: &'a str, scope: Scope, known: &Values) -> Cow<'a, str> {
+    match find(text.as_bytes(), scope, known) {
+        spans if spans.is_empty() => text.into(),
+        spans => {
+            let masked = replace(text.as_bytes(), 0..text.len(), spans, scope);
+            String::from_utf8_lossy(&masked).into_owned().into()
+        }
+    }
+}
+
+/// With `***` in place of each secret.
+pub fn hide(text: &str) -> String {
+    hide_as(text, Scope::Text, &known()).into_owned()
+}
+
+/// Like [`hide`] for a part of some output. The rest shows what a cut through a secret has left.
+pub fn hide_part(output: &[u8], part: Range<usize>) -> Vec<u8> {
+    replace(output, part, find(output, Scope::Text, &known()), Scope::Text)
+}
+
+/// Like [`hide`] for the value of a fact or a property, whose name may say that it is a secret.
+pub fn hide_value(name: &str, value: &str) -> String {
+    if guess::is_assigned_secret(name, value) { HIDDEN.into() } else { hide(value) }
+}
+
+/// With `***` and a short hash in place of each secret, so that names stay apart.
+pub fn hide_name(name: &str) -> Cow<'_, str> {
+    hide_as(name, Scope::Name, &known())
+}
+
+/// A test as records, lists and histories name it. Only its runner needs the real name.
+pub fn hide_id(id: &TestId) -> Cow<'_, TestId> {
+    match (hide_name(&id.classname), hide_name(&id.name)) {
+        (Cow::Borrowed(_), Cow::Borrowed(_)) => Cow::Borrowed(id),
+        (classname, name) => Cow::Owned(TestId::new(&classname, &name)),
+    }
+}
+
+/// Masks the tests' names, but not their classes.
+pub fn hide_names(results: &mut Results) {
+    results.par_chunks_mut(PARALLEL_BATCH).for_each(|batch| {
+        let known = known();
+        for (id, _) in batch {
+            if let Cow::Owned(name) = hide_as(&id.name, Scope::Name, &known) {
+                id.name = name.into();
+            }
+        }
+    });
+}
+
+/// For a file in a run folder that another program wrote, if it is there.
+pub fn hide_in_file(path: &Path) -> Result<()> {
+    if !path.is_file() {
+        return Ok(());
+    }
+    let mut bytes = std::fs::read(path).at(path)?;
+    if !text::encoding_of(&bytes).is_ascii_compatible() {
+        // The byte order mark overrides what the text declares.
+        bytes = format!("\u{feff}{}", text::decode(&bytes)).into();
+    }
+    let spans = find(&bytes, Scope::Text, &known());
+    if spans.is_empty() {
+        return Ok(());
+    }
+    // It may be a link to a file that is not ours.
+    std::fs::remove_file(path).at(path)?;
+    std::fs::write(path, replace(&bytes, 0..bytes.len(), spans, Scope::Text)).at(path)
+}
+
+#[cfg(test)]
+mod tests;
