@@ -1,11 +1,30 @@
 //! Reads what comm-bench, nccl-tests and rccl-tests print.
 
+use std::sync::LazyLock;
+
 use indexmap::IndexMap;
+use regex::Regex;
 use serde::Deserialize;
 
 use super::interval::median;
 use super::{Mode, Point, Times};
-use crate::text::shortened;
+use crate::text::{plain, shortened};
+
+const BROKEN: &str = "a row is broken, as by a log that NCCL_DEBUG_FILE could take";
+const HALVES: [&str; 2] = ["out-of-place", "in-place"];
+
+/// What launchers put before a rank's output.
+static TAG: LazyLock<Regex> = LazyLock::new(|| {
+    // Open MPI's and MPICH's. They also tag the rest of a line that was written in parts.
+    let anywhere = r"\[\d+,\d+\](\[\S+\])?<std(out|err)>:|\[\d+\] ";
+    // Open MPI's with a time, torchrun's, and those of srun, PALS and pdsh.
+    let first = r"[^#<]*<std(out|err)>:|\[\w+\]:|[\w.-]+( \d+)?:\s";
+    Regex::new(&format!(r"(?-u:{anywhere})|^(\s*({first}))+")).expect("valid")
+});
+/// A size, a count and a type, wherever they stand in a line.
+static ROW: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?-u)\d +\d+ +(u?int\d*|char|half|b?float\d*|double|fp?8\w*)( |$)").expect("valid")
+});
 
 /// A line of `comm-bench run`. Any benchmark may print such lines.
 #[derive(Deserialize)]
@@ -26,6 +45,8 @@ struct Table<'a> {
     operation: Option<&'a str>,
     is_graph: bool,
     ranks: usize,
+    /// Those that the heading names.
+    halves: Vec<&'a str>,
     columns: Vec<&'a str>,
 }
 
@@ -35,10 +56,12 @@ type Found = Result<Vec<(Point, f64)>, String>;
 /// gets their median.
 pub fn read(output: &str, program: &str) -> Result<Times, String> {
     let (mut table, mut all) = (Table::default(), IndexMap::<_, Vec<_>>::new());
-    for line in output.lines().map(str::trim) {
+    let untagged = |line| TAG.replace_all(&plain(line), "").into_owned();
+    let lines: Vec<_> = output.lines().map(untagged).collect();
+    for line in lines.iter().map(|line| line.trim()) {
         let found = match line.chars().next() {
             Some('{') if line.contains("\"microseconds\"") => json_point(line),
-            Some('#') => {
+            Some('#') if !ROW.is_match(line) => {
                 table.note(line);
                 continue;
             }
@@ -79,23 +102,33 @@ impl<'a> Table<'a> {
                 (self.is_graph, self.ranks) = (graphs.is_some_and(|pair| pair[1] != "0"), 0);
             }
             ["Rank", ..] => self.ranks += 1,
+            [first, ..] if HALVES.contains(&first) => self.halves = words,
             ["size", "count", ..] => self.columns = words,
             _ => {}
         }
     }
 
     fn row(&self, line: &str, program: &str) -> Found {
-        let cells: Vec<_> = line.split_whitespace().collect();
+        let mut cells: Vec<_> = line.split_whitespace().collect();
         let number = |place: usize| cells.get(place)?.parse::<u64>().ok();
-        // Sizes below one element for each rank move nothing.
-        let (Some(bytes @ 1..), Some(_), false) = (number(0), number(1), self.columns.is_empty())
-        else {
-            return Ok(Vec::new());
+        let bytes = match (number(0), number(1), self.columns.is_empty()) {
+            // Sizes below one element for each rank move nothing.
+            (Some(0), Some(_), _) => return Ok(Vec::new()),
+            (Some(bytes), Some(_), false) => bytes,
+            _ if ROW.is_match(line) => return Err(BROKEN.into()),
+            _ => return Ok(Vec::new()),
         };
+        // Older releases leave it blank for an operation that reduces nothing.
+        let is_figure = |cell: &&str| *cell == "N/A" || cell.parse::<f64>().is_ok();
+        if let Some(place) = self.columns.iter().position(|column| *column == "redop")
+            && cells.get(place).is_some_and(is_figure)
+        {
+            cells.insert(place, "none");
+        }
         // A time stamp is two words under one heading.
         let wanted = self.columns.len() + usize::from(self.columns.contains(&"timestamp"));
         if cells.len() != wanted || line.contains(" NCCL ") {
-            return Err("a row is broken, as by a log that NCCL_DEBUG_FILE could take".into());
+            return Err(BROKEN.into());
         }
         let under = |names: &'static [&str]| {
             let pairs = self.columns.iter().zip(&cells);
@@ -112,10 +145,16 @@ impl<'a> Table<'a> {
         );
         parts.extend((self.ranks > 0).then(|| format!("{}_ranks", self.ranks)));
         let mode = if self.is_graph { Mode::Graph } else { Mode::Eager };
-        let point = |(time, place): (&str, &str)| {
+        let point = |(time, half): (&str, &&str)| {
             let time = time.parse().map_err(|_| format!("{time:?} is no time"))?;
-            Ok((Point { series: format!("{}.{place}", parts.join(".")), mode, bytes }, time))
+            let series = format!("{}.{}", parts.join("."), half.replace('-', "_"));
+            Ok((Point { series, mode, bytes }, time))
         };
-        under(&["time", "cputime"]).zip(["out_of_place", "in_place"]).map(point).collect()
+        let times: Vec<_> = under(&["time", "cputime"]).collect();
+        let halves = if self.halves.len() == times.len() { &self.halves[..] } else { &HALVES };
+        // One half may be left out, but a row without any time is a lost point.
+        let has_time = times.iter().any(|time| *time != "N/A");
+        let timed = times.into_iter().zip(halves).filter(|(time, _)| *time != "N/A" || !has_time);
+        timed.map(point).collect()
     }
 }

@@ -161,6 +161,48 @@ fn nccl_tests_runs_in_both_modes_and_its_table_is_read() {
     );
 }
 
+/// The series of a table that both libraries print alike.
+fn series_after(edit: &str) -> Output {
+    let project = project();
+    let script = "./bench \"$1\" noise row > /dev/null; sed -E \"$EDIT\" \"$EAGER\"";
+    project.write("all_reduce_perf", script);
+    let variables = [("EAGER", &*fixture("perf/nccl-tests-eager.txt")), ("EDIT", edit)];
+    let bench = ["sh", "all_reduce_perf", "{library_file}", "-G"];
+    perf_with(&project, &variables, "--candidate 30.so --format json", &bench)
+}
+
+#[test]
+fn tags_colours_and_other_forms_of_a_table_are_read() {
+    let both = ["sum.2_ranks.out_of_place", "sum.2_ranks.in_place"];
+    let first_half = "s/( -1|root)( +[^ ]+){4}/\\1";
+    for (edit, series) in [
+        ("s/^/[1,0]<stdout>:/; s/ -1 / -1 [1,0]<stdout>:/", &both[..]),
+        ("s/^/[0] /", &both),
+        ("s/^/ 0: /", &both),
+        ("s/^/[default0]:/", &both),
+        ("s/^ *1024/\x1b[32m&/", &both),
+        ("s/ sum /     /", &["2_ranks.out_of_place", "2_ranks.in_place"]),
+        (&format!("s/out-of-place//; {first_half}/"), &both[1..]),
+        (&format!("/^#/!{first_half} N\\/A N\\/A N\\/A N\\/A/"), &both[1..]),
+    ] {
+        let verdict = series_after(edit).is(0, "").value();
+        let found = verdict["tests"].as_array().unwrap().iter().map(|test| &test["classname"]);
+        let wanted = series.iter().map(|series| format!("all_reduce.float.{series}"));
+        assert_eq!(
+            json!(Vec::from_iter(found)),
+            json!(Vec::from_iter(wanted.clone().chain(wanted))),
+            "{edit}"
+        );
+    }
+}
+
+#[test]
+fn a_row_behind_other_text_is_not_dropped() {
+    for edit in ["s/^ *1024/connecting.../; s/[.]{3}/&1024/", "s/^ *1024/#####&/"] {
+        series_after(edit).is(3, "a row is broken");
+    }
+}
+
 #[test]
 fn a_doubtful_table_of_nccl_tests_is_no_proof() {
     for (edit, why) in [
