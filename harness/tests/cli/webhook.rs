@@ -136,3 +136,29 @@ fn the_url_reaches_no_test_and_no_file() {
         assert!(!String::from_utf8_lossy(&content).contains(SECRET), "{file:?}");
     }
 }
+
+#[test]
+fn no_test_finds_the_url_in_the_harness_or_its_keeper() {
+    let (project, server) = (Project::new(), Server::with_status(200));
+    let script = "keeper=$PPID; harness=$(awk '/^PPid/ {print $2}' /proc/$keeper/status); \
+        cat /proc/$harness/comm /proc/$$/environ /proc/$keeper/environ /proc/$harness/environ > seen; true";
+    project.write("harness.toml", shell_suite("s", &passed("c", "t"), script));
+    let mut command = project.command(&["run", "--webhook", "slack"]);
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+    command.envs([("HARNESS_WEBHOOK", &server.url), ("CHAT", &server.url)]);
+    Output::of(command).is(0, "PASSED");
+    let seen = project.read("seen");
+    assert!(
+        seen.starts_with("harness\n") && seen.contains("PATH=") && !seen.contains(SECRET),
+        "{seen}"
+    );
+    assert_eq!(server.only_body()["text"], "1 passed -&gt; PASSED");
+}
+
+#[test]
+fn the_message_has_no_token() {
+    let (project, server) = (Project::new(), Server::with_status(200));
+    project.write("run.xml", report(&failed("c", "t", "401 for ghp_Qm7xKd2PvR9sLw4TzY8bNc3HfJ6g")));
+    harness(&project, Some(&server.url), &["replay", "run.xml", "--webhook", "slack"]).is(1, "");
+    assert!(server.only_body().to_string().contains("401 for *** "));
+}
