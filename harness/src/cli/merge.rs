@@ -97,6 +97,8 @@ fn copy_logs(from: &Path, to: &Path) -> Result<()> {
         let copy = to.join(file.path().strip_prefix(from).expect("found below it"));
         std::fs::create_dir_all(copy.parent().unwrap_or(to)).at(to)?;
         std::fs::copy(file.path(), &copy).at(&copy)?;
+        // An earlier release masked nothing in its logs.
+        crate::secrets::hide_in_file(&copy)?;
     }
     Ok(())
 }

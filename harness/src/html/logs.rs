@@ -117,5 +117,6 @@ fn read(file: &File, pool: &mut Pool) -> std::io::Result<Place> {
 
 /// Each state of a progress bar gets a line, so that nothing printed is lost.
 fn plain(bytes: &[u8]) -> String {
-    NOISE.replace_all(&String::from_utf8_lossy(bytes), "").replace('\r', "\n")
+    crate::secrets::hide(&NOISE.replace_all(&String::from_utf8_lossy(bytes), ""))
+        .replace('\r', "\n")
 }

@@ -19,7 +19,7 @@ static TAG: LazyLock<Regex> = LazyLock::new(|| {
     let anywhere = r"\[\d+,\d+\](\[\S+\])?<std(out|err)>:|\[\d+\] ";
     // Open MPI's with a time, torchrun's, and those of srun, PALS and pdsh.
     let first = r"[^#<]*<std(out|err)>:|\[\w+\]:|[\w.-]+( \d+)?:\s";
-    Regex::new(&format!(r"(?-u:{anywhere})|^(\s*({first}))+")).expect("valid")
+    Regex::new(&format!(r"{anywhere}|^(\s*({first}))+")).expect("valid")
 });
 /// A size, a count and a type, wherever they stand in a line.
 static ROW: LazyLock<Regex> = LazyLock::new(|| {

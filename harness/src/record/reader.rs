@@ -37,7 +37,7 @@ pub fn read(input: impl Read, path: &Path) -> Result<Run> {
         if number == 1 {
             check_version(&line).map_err(damaged)?;
         }
-        match serde_json::from_slice(&line) {
+        match serde_json::from_slice(&crate::secrets::hide_in_json(&line)) {
             Ok(event) => reading.apply(event).map_err(damaged)?,
             Err(error) if error.is_eof() && lines.peek().is_none() => reading.ended = false,
             Err(error) => return Err(damaged(error.to_string())),

@@ -11,6 +11,7 @@ use crate::config::{Config, Runner, TestPattern, USUAL_SCOPE, Variant, names_in}
 use crate::error::{At, Error, Result};
 use crate::known::key;
 use crate::model::{Outcome, Run, SuiteRun, TestId};
+use crate::secrets;
 use crate::text::{shown, suggest};
 use crate::triage::Expectations;
 use crate::{record, report, shard};
@@ -135,10 +136,14 @@ impl<'a> Choice<'a> {
 
     fn takes_one(&self, variant: &Variant, id: &TestId, labels: &[String]) -> bool {
         let (keys, filters) = (&self.selection.tests, &self.filters);
-        let is_open =
-            |open: &Unsettled| open.is_about(variant) && (open.is_whole || open.tests.contains(id));
+        // Earlier runs, and the commands that they print, name a test without its secrets.
+        let recorded = secrets::hide_id(id);
+        let is_named = |key: &String| key::spells(key, id) || key::spells(key, &recorded);
+        let is_open = |open: &Unsettled| {
+            open.is_about(variant) && (open.is_whole || open.tests.contains(&*recorded))
+        };
         variant.suite.scope.get(&self.scope).is_none_or(|scope| scope.has(id, labels))
-            && (keys.is_empty() || keys.iter().any(|key| key::spells(key, id)))
+            && (keys.is_empty() || keys.iter().any(is_named))
             && (filters.is_empty() || filters.iter().any(|filter| filter.is_found_in(id, labels)))
             && self.to_rerun.as_ref().is_none_or(|open| open.iter().any(is_open))
     }
@@ -147,7 +152,11 @@ impl<'a> Choice<'a> {
     pub fn not_found(&self, listings: &[(&Variant, &Listing)]) -> Vec<String> {
         let may_exist = |key: &str| {
             let mut tests = listings.iter().flat_map(|(_, listing)| &listing.tests);
-            tests.any(|test| test.covers.is_some() || key::spells(key, &test.id))
+            tests.any(|test| {
+                test.covers.is_some()
+                    || key::spells(key, &test.id)
+                    || key::spells(key, &secrets::hide_id(&test.id))
+            })
         };
         let unmet = self.selection.tests.iter().filter(|key| !may_exist(key));
         let mut gaps: Vec<_> = unmet.map(|key| format!("--test {key} names no test")).collect();
@@ -157,8 +166,8 @@ impl<'a> Choice<'a> {
             if about().next().is_none() || own.iter().any(|test| test.covers.is_some()) {
                 continue;
             }
-            let listed: HashSet<_> = own.iter().map(|test| &test.id).collect();
-            let mut gone: Vec<_> = open.tests.iter().filter(|id| !listed.contains(id)).collect();
+            let listed: HashSet<_> = own.iter().map(|test| secrets::hide_id(&test.id)).collect();
+            let mut gone: Vec<_> = open.tests.iter().filter(|id| !listed.contains(*id)).collect();
             gone.sort();
             gaps.extend(
                 gone.iter().map(|id| format!("{id} is to be rerun, and is no longer listed")),

@@ -264,7 +264,9 @@ impl<'a> Part<'a> {
             }
             None => {
                 namesakes[&test.id] == 1
-                    && outcomes.get(&test.id).is_some_and(|outcome| **outcome != Outcome::NotRun)
+                    && outcomes
+                        .get(&*crate::secrets::hide_id(&test.id))
+                        .is_some_and(|outcome| **outcome != Outcome::NotRun)
             }
         };
         for (test, is_pending) in self.listing.tests.iter().zip(&mut self.pending) {

@@ -182,8 +182,8 @@ impl<'a> Session<'a> {
 
     /// The number keeps names apart that differ only in what a file name cannot hold.
     pub fn test_log(&self, number: usize, id: &TestId) -> PathBuf {
-        let safe =
-            id.name.chars().take(100).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
+        let name = secrets::hide_name(&id.name);
+        let safe = name.chars().take(100).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
         self.log(&format!("{:04}-{}", number + 1, safe.collect::<String>()))
     }
 

@@ -193,7 +193,9 @@ fn raw_reports_and_earlier_run_folders_are_masked_as_they_are_read() {
     run(&format!("replay raw.xml old {places} {}", reports("replay"))).is(1, "401 for ***");
     run(&format!("merge old --out made/merged {places} {}", reports("merge"))).is(1, "401 ***");
     run("diff raw.xml old/junit.xml");
-    run(&format!("update raw.xml old --add --write {places}")).is(0, "");
+    for input in ["raw.xml", "old"] {
+        run(&format!("update {input} --add --write {places}")).is(0, "written");
+    }
     run(&format!("replay raw.xml old {places}")).is(0, "2 known failures");
     assert_files_clean(&project.path("made"));
 }

@@ -51,6 +51,7 @@ impl Adapter for Whole {
         crate::process::halt::check()?;
 
         let (mut results, whole) = super::read_report(report, &process, &ending)?;
+        crate::secrets::hide_in_file(report)?;
         let complete = whole.is_ok() && session.context.has_all_variants(session.suite);
         session.doubt(whole.and(super::check_exit(
             &process,
