@@ -1,5 +1,6 @@
 //! One running of one test.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -15,6 +16,9 @@ use crate::process::{Ending, Leftover, Log, Process, Watcher, log};
 /// Helpers that end with their parent get this long. PyTorch's shared-memory manager takes 2 s.
 pub const SETTLING: Duration = Duration::from_secs(3);
 
+/// What each test has recorded, as names and values.
+pub type Properties = foldhash::HashMap<TestId, Vec<(String, String)>>;
+
 pub struct Attempt<'a> {
     pub session: &'a Session<'a>,
     /// Its place in the listing.
@@ -29,6 +33,8 @@ pub struct Attempt<'a> {
     pub then: Option<usize>,
     pub follows_failure: bool,
     pub log: &'a Path,
+    /// The adapter adds to them.
+    pub properties: &'a RefCell<Properties>,
 }
 
 impl Attempt<'_> {

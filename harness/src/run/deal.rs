@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::adapters::{self, Listed};
+use super::adapters::{self, Listed, Listing};
 use super::plan::Part;
 use super::timings::Timings;
 use crate::shard::{self, Shard};
@@ -20,7 +20,7 @@ pub fn deal(parts: &mut [Part], own: Shard, timings: &Timings) -> String {
                 .ledger
                 .warn(&part.session.variant.label, "--timings has none of its tests".into());
         }
-        for unit in units(&part.listing.tests, &part.chosen) {
+        for unit in units(&part.listing, &part.chosen) {
             let weight = |test: &usize| {
                 (seconds[*test].unwrap_or(1.0) * 1e3).round().clamp(1.0, 1e12) as u64
             };
@@ -42,7 +42,8 @@ pub fn deal(parts: &mut [Part], own: Shard, timings: &Timings) -> String {
 
 /// The chosen tests, in groups that must stay together, ordered by name. A fixture that some test
 /// needs is in none: it runs wherever that test does.
-fn units(tests: &[Listed], chosen: &[bool]) -> Vec<Vec<usize>> {
+fn units(listing: &Listing, chosen: &[bool]) -> Vec<Vec<usize>> {
+    let tests = &listing.tests;
     let mut needed: Vec<_> =
         tests.iter().zip(chosen).map(|(test, is_chosen)| *is_chosen && !test.is_fixture).collect();
     adapters::add_fixtures(tests, &mut needed);
@@ -55,8 +56,12 @@ fn units(tests: &[Listed], chosen: &[bool]) -> Vec<Vec<usize>> {
         }
         test
     };
+    let mut firsts = BTreeMap::new();
     for test in (0..tests.len()).filter(is_dealt) {
-        for earlier in awaited(tests, test, &is_dealt) {
+        let group =
+            if listing.adapter.needs_one_shard() { Some("") } else { tests[test].group.as_deref() };
+        let first = group.map(|group| *firsts.entry(group).or_insert(test));
+        for earlier in awaited(tests, test, &is_dealt).into_iter().chain(first) {
             let (own, other) = (leader(&mut leaders, test), leader(&mut leaders, earlier));
             leaders[own] = other;
         }

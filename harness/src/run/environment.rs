@@ -7,6 +7,7 @@ use std::process::Command;
 
 use regex::Captures;
 
+use super::adapters::inherited;
 use crate::config::PLACEHOLDER;
 use crate::error::{Error, Result};
 use crate::process::{joined, set_variable};
@@ -55,7 +56,7 @@ impl Environment {
         }
     }
 
-    fn variable(&self, name: &str) -> Option<OsString> {
+    pub fn variable(&self, name: &str) -> Option<OsString> {
         self.variables.get(name).cloned().or_else(|| std::env::var_os(name))
     }
 
@@ -78,8 +79,16 @@ impl Environment {
         let is_path = program.components().count() > 1;
         let mut command =
             Command::new(if is_path { self.folder.join(program) } else { program.to_owned() });
-        command.current_dir(&self.folder).envs(&self.variables);
+        self.give_to(command.current_dir(&self.folder));
         command
+    }
+
+    /// Gives `command` the variables, and none of the caller's that would leave tests out.
+    pub fn give_to(&self, command: &mut Command) {
+        for (name, rest) in inherited::narrowing() {
+            set_variable(command, name, rest.as_ref());
+        }
+        command.envs(&self.variables);
     }
 
     pub fn command(&self, words: &[String]) -> Result<Command> {

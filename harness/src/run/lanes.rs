@@ -1,5 +1,6 @@
 //! The threads that run tests: each takes a task, tries it as often as asked, and records it.
 
+use std::cell::RefCell;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -25,7 +26,8 @@ use crate::sync::{Locked, map_on_threads};
 struct Lanes<'a> {
     context: &'a Context<'a>,
     parts: &'a [Part<'a>],
-    jobs: &'a [Job],
+    /// By task.
+    jobs: &'a [Vec<Job>],
     schedule: &'a Schedule,
     health: Health<'a>,
     /// By part and test, whether each fixture that has run failed.
@@ -47,11 +49,12 @@ pub fn run<'a>(context: &'a Context<'a>, parts: &'a [Part<'a>], timings: &Timing
         is_winding_down: AtomicBool::new(false),
     };
     // A check fails only when the run is halted, and the run's end says so.
-    if jobs.iter().any(|job| job.gpus > 0) {
+    if jobs.iter().flatten().any(|job| job.gpus > 0) {
         let _ = lanes.health.check(&Vec::from_iter(0..context.machine.gpu_count()));
     }
     let threads = context.jobs.min(jobs.len());
-    let count = jobs.iter().map(|job| parts[job.part].listing.tests[job.test].ids().len()).sum();
+    let count =
+        jobs.iter().flatten().map(|job| parts[job.part].listing.tests[job.test].ids().len()).sum();
     context.ledger.progress.start_tests(count, threads);
     map_on_threads((0..threads).collect(), threads, |lane| lanes.work(lane));
     parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
@@ -75,9 +78,13 @@ impl Lanes<'_> {
         loop {
             match (self.schedule.next(&mut seat, ended.take()), &seat) {
                 (Turn::Run { task, then }, Some(Seat { gpus, .. })) => {
-                    let (job, then) = (&self.jobs[task], then.map(|task| self.jobs[task].test));
-                    if let Err(error) = self.run(job, gpus, lane, then) {
-                        self.give_up(job, &error.0);
+                    let (jobs, then) = (&self.jobs[task], then.map(|task| &self.jobs[task][0]));
+                    for (place, job) in jobs.iter().enumerate() {
+                        let then = jobs.get(place + 1).or(then).map(|job| job.test);
+                        if let Err(error) = self.run(job, &gpus[..job.gpus], lane, then) {
+                            self.give_up(job, &error.0);
+                            break;
+                        }
                     }
                     ended = Some(task);
                 }
@@ -109,6 +116,7 @@ impl Lanes<'_> {
             (&listing.tests[job.test], &self.context.ledger, &session.variant.label);
         let log = session.test_log(job.test, &test.id);
         ledger.progress.running(&test.id);
+        let properties = RefCell::default();
         let attempt = Attempt {
             session,
             test: job.test,
@@ -119,6 +127,7 @@ impl Lanes<'_> {
             then,
             follows_failure: false,
             log: &log,
+            properties: &properties,
         };
         let started = Some(chrono::Utc::now().timestamp_millis());
         let results = match self.instead_of_running(job) {
@@ -137,7 +146,8 @@ impl Lanes<'_> {
         };
         ledger.progress.expect_more(results.len().saturating_sub(test.ids().len()));
         for (id, result) in &results {
-            ledger.result(label, id, result, detail.clone());
+            let properties = properties.borrow_mut().remove(id).unwrap_or_default();
+            ledger.result(label, id, result, Detail { properties, ..detail.clone() });
             ledger.progress.finished(label, id, result);
             if result.outcome.is_failure() {
                 self.health.suspect(label, id, gpus);

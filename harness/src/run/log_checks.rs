@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use crate::config::{LinePattern, LogRules};
 use crate::model::{Failure, Kind, Outcome, TestResult};
 use crate::process::Watcher;
-use crate::text::shortened;
+use crate::text::{plain, shortened};
 
 const USUAL_BUDGET: ByteSize = ByteSize::mib(512);
 /// A longer line is searched in pieces, which overlap.
@@ -85,6 +85,14 @@ impl LogChecks {
 
     /// `block` is whole lines, without the last line's end.
     fn search(&mut self, block: &[u8]) {
+        if let Some(shown) = as_shown(block) {
+            self.search_bytes(shown.as_bytes());
+        }
+        // A pattern may be about the codes themselves.
+        self.search_bytes(block);
+    }
+
+    fn search_bytes(&mut self, block: &[u8]) {
         // All of the block at once is faster, but a match there may span lines.
         let line_with = |LinePattern(pattern): &LinePattern| {
             let mut lines = pattern.is_match(block).then(|| block.split(|byte| *byte == b'\n'))?;
@@ -99,6 +107,13 @@ impl LogChecks {
             false
         });
     }
+}
+
+/// Without colour codes, and with a carriage return as a line's end. `None` if it has neither.
+fn as_shown(block: &[u8]) -> Option<String> {
+    memchr::memchr2(0x1b, b'\r', block)?;
+    let lines = String::from_utf8_lossy(block).replace("\r\n", "\n").replace('\r', "\n");
+    Some(lines.trim_end_matches('\n').split('\t').map(plain).collect::<Vec<_>>().join("\t"))
 }
 
 impl AsMut<Self> for LogChecks {

@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Context;
 use super::adapters::Listed;
-use super::environment::{self, Environment};
+use super::adapters::launcher::{self, Share};
+use super::environment::Environment;
 use super::library::Library;
 use super::settings::Settings;
 use crate::config::{FactSource, Gpus, Suite, Variant};
-use crate::error::{Error, Result};
+use crate::error::{At, Error, Result};
 use crate::model::{Detail, Facts, SuiteRun, TestId, TestResult};
 use crate::process::status::{self, StatusFolder};
 use crate::process::{self, Log, Process, Watcher, evidence};
@@ -158,12 +159,10 @@ impl<'a> Session<'a> {
         watcher: W,
     ) -> Result<Process<W>> {
         if !self.suite.launcher.is_empty() {
-            command =
-                environment::behind(self.environment.command(&self.suite.launcher)?, &command);
-            // By itself, srun waits for ever for the peers of a rank that has died.
-            if process::variable(&command, "SLURM_KILL_BAD_EXIT").is_none() {
-                command.env("SLURM_KILL_BAD_EXIT", "1");
-            }
+            let (machine, mut equipped) = (&self.context.machine, Command::new(""));
+            machine.confine(&mut equipped, gpus);
+            let share = Share::of(&equipped, gpus.filter(|_| !machine.is_virtual()));
+            command = launcher::launch(&self.environment, &self.suite.launcher, &command, share)?;
         }
         let scratch = self.context.scratch.path();
         let python_path = process::joined(scratch, process::variable(&command, "PYTHONPATH"));
@@ -174,6 +173,23 @@ impl<'a> Session<'a> {
         let mut process = Process::start(&command, log, watcher)?;
         process.status_folder = Some(StatusFolder(status_folder));
         Ok(process)
+    }
+
+    /// A new folder for what a runner writes, which may hold secrets. It is in the cache, so that
+    /// even a killed run leaves none of it in the run folder.
+    pub fn raw_folder(&self) -> Result<tempfile::TempDir> {
+        let parent = self.context.config.cache.join("raw");
+        let made = std::fs::create_dir_all(&parent).and_then(|()| tempfile::tempdir_in(&parent));
+        made.or_else(|_| tempfile::tempdir()).at(&parent)
+    }
+
+    /// Like [`raw_folder`](Self::raw_folder), for what each of a launcher's ranks writes. Only the
+    /// run folder is known to be on all their machines.
+    pub fn ranks_folder(&self) -> Result<tempfile::TempDir> {
+        match self.suite.launcher.is_empty() {
+            true => self.raw_folder(),
+            false => self.context.scratch.new_folder(),
+        }
     }
 
     pub fn log(&self, name: &str) -> PathBuf {
@@ -204,6 +220,10 @@ impl<'a> Session<'a> {
             let (label, kind) = (&self.variant.label, failure.kind.name());
             self.context.ledger.progress.line(&format!("{label}: {kind} {id}"));
         }
+    }
+
+    pub fn warn(&self, text: String) {
+        self.context.ledger.warn(&self.variant.label, text);
     }
 
     /// Records a reason to doubt the suite's results.

@@ -1,6 +1,7 @@
 //! Turns a plan's pending tests into a schedule.
 
 use foldhash::HashMap;
+use indexmap::{IndexMap, IndexSet};
 
 use super::Context;
 use super::plan::Part;
@@ -11,7 +12,7 @@ use super::timings::Timings;
 /// Quicker tests keep the runner's order, in which they share fixtures.
 const WORTH_MOVING: f64 = 1.0;
 
-/// A task of the schedule, as a lane sees it.
+/// A test of a task, as a lane sees it.
 pub struct Job {
     pub part: usize,
     pub test: usize,
@@ -19,7 +20,8 @@ pub struct Job {
     pub gpus: usize,
 }
 
-pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Job>, Schedule) {
+/// Gives also each task's tests, which one lane runs in a row.
+pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Vec<Job>>, Schedule) {
     let suite_of = |part: &Part| {
         let mut suites = context.config.suites.iter();
         suites.position(|suite| suite.name() == part.session.suite.name()).expect("of this config")
@@ -29,16 +31,30 @@ pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Jo
     // Variants take turns, so that they run side by side.
     jobs.sort_by_cached_key(|job| (suite_of(&parts[job.part]), job.test));
 
+    let jobs = grouped(context, parts, jobs);
+
     let urgency: Vec<_> = parts.iter().map(|part| urgency(context, part, timings)).collect();
-    let places: HashMap<_, _> = jobs.iter().map(|job| (job.part, job.test)).zip(0..).collect();
-    let task = |&Job { part, test, ref settings, gpus }: &Job| Task {
-        needs: Needs { group: part, cpus: settings.cpus, gpus, locks: settings.locks.clone() },
-        seconds: urgency[part][test],
-        after: parts[part].listing.tests[test]
-            .after
-            .iter()
-            .filter_map(|earlier| places.get(&(part, *earlier)).copied())
-            .collect(),
+    let places: HashMap<_, _> = (jobs.iter().zip(0..))
+        .flat_map(|(jobs, task)| jobs.iter().map(move |job| ((job.part, job.test), task)))
+        .collect();
+    let task = |jobs: &Vec<Job>| {
+        let Job { part, test, .. } = jobs[0];
+        let most = |need: fn(&Job) -> usize| jobs.iter().map(need).max().unwrap_or_default();
+        let locks: IndexSet<_> = jobs.iter().flat_map(|job| &job.settings.locks).collect();
+        Task {
+            needs: Needs {
+                group: part,
+                cpus: most(|job| job.settings.cpus),
+                gpus: most(|job| job.gpus),
+                locks: locks.into_iter().cloned().collect(),
+            },
+            seconds: jobs.iter().map(|job| urgency[part][job.test]).sum(),
+            after: parts[part].listing.tests[test]
+                .after
+                .iter()
+                .filter_map(|earlier| places.get(&(part, *earlier)).copied())
+                .collect(),
+        }
     };
     let group = |part: &Part| Group {
         suite: suite_of(part),
@@ -49,14 +65,29 @@ pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Jo
     (jobs, Schedule::new(groups, tasks, context.jobs, context.machine.places(context.jobs)))
 }
 
+/// The tests of a group are one task, unless their suite runs in an order of its own.
+fn grouped(context: &Context, parts: &[Part], jobs: Vec<Job>) -> Vec<Vec<Job>> {
+    let is_ordered = |part: &Part| {
+        context.jobs.min(most_jobs(part)) == 1
+            || part.listing.tests.iter().any(|test| !test.after.is_empty())
+    };
+    let is_ordered: Vec<_> = parts.iter().map(is_ordered).collect();
+    let mut tasks: IndexMap<_, Vec<_>> = IndexMap::new();
+    for job in jobs {
+        let group = parts[job.part].listing.tests[job.test].group.as_ref();
+        let group = group.filter(|_| !is_ordered[job.part]).ok_or(job.test);
+        tasks.entry((job.part, group)).or_default().push(job);
+    }
+    tasks.into_values().collect()
+}
+
 fn most_jobs(part: &Part) -> usize {
     let suite = part.session.suite;
     if suite.jobs.is_none() && part.listing.adapter.is_sequential() { 1 } else { suite.most_jobs() }
 }
 
 fn jobs_of(place: usize, part: &Part) -> Vec<Job> {
-    let (context, mut jobs, mut lacks) =
-        (part.session.context, Vec::new(), indexmap::IndexMap::new());
+    let (context, mut jobs, mut lacks) = (part.session.context, Vec::new(), IndexMap::new());
     for (test, listed) in
         part.listing.tests.iter().enumerate().filter(|(test, _)| part.pending[*test])
     {

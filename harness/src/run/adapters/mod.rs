@@ -3,7 +3,10 @@
 pub mod cargo;
 mod command;
 mod ctest;
+mod googletest_output;
 mod gtest;
+pub mod inherited;
+pub mod launcher;
 mod perf;
 pub mod pytest;
 
@@ -14,8 +17,10 @@ use super::attempt::Attempt;
 use super::session::Session;
 use crate::config::Runner;
 use crate::error::{Error, Result};
-use crate::model::{Results, TestId};
+use crate::model::{Producer, Results, TestId};
 use crate::process::{Ending, Process, Watcher};
+
+const HASH_SEED: &str = "PYTHONHASHSEED";
 
 pub trait Adapter: Send + Sync {
     /// A test that gets no result counts as not run. After an error, no more of the suite starts.
@@ -23,6 +28,11 @@ pub trait Adapter: Send + Sync {
 
     /// Whether its tests must run one at a time, unless the config says otherwise.
     fn is_sequential(&self) -> bool {
+        false
+    }
+
+    /// Whether the suite has a verdict on all its tests together, which no shard could give.
+    fn needs_one_shard(&self) -> bool {
         false
     }
 
@@ -51,6 +61,8 @@ pub struct Listed {
     pub covers: Option<Vec<TestId>>,
     pub labels: Vec<String>,
     pub own: OwnSettings,
+    /// The tests of a group run in one shard, and in one worker.
+    pub group: Option<String>,
     /// The tests that must end first, if they run at all.
     pub after: Vec<usize>,
     /// The tests that run whenever this one does. The set-ups must not fail.
@@ -80,6 +92,7 @@ impl From<TestId> for Listed {
             covers: None,
             labels: Vec::new(),
             own: OwnSettings::default(),
+            group: None,
             after: Vec::new(),
             setups: Vec::new(),
             cleanups: Vec::new(),
@@ -99,6 +112,14 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     if let Some(launcher) = session.suite.launcher.first() {
         session.environment.find(launcher).map_err(|why| Error(format!("the launcher {why}")))?;
     }
+    for (name, rest) in inherited::narrowing() {
+        if !session.environment.variables.contains_key(*name) {
+            let what = if rest.is_some() { "the options that narrow a run in " } else { "" };
+            let advice = "to choose tests, use --filter or the suite's `env`";
+            session.warn(format!("the harness ignores {what}the inherited {name}; {advice}"));
+        }
+    }
+    fix_hash_seed(session);
     match session.suite.kind {
         Runner::Cargo => cargo::list(session),
         Runner::Pytest => pytest::list(session),
@@ -107,6 +128,19 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         Runner::Command => command::list(session),
         Runner::Perf => perf::list(session),
     }
+}
+
+/// Python orders a set by its hash seed, and so the tests that are made from one. All workers,
+/// shards and resumes must therefore have one seed.
+fn fix_hash_seed(session: &mut Session) {
+    let given = session.environment.variable(HASH_SEED);
+    let given = given.and_then(|seed| seed.to_str()?.parse::<u32>().ok());
+    if let Some(seed) = given.filter(|_| session.suite.kind == Runner::Pytest) {
+        // Shards and resumes must agree on their facts.
+        session.add_facts([("hash_seed".into(), seed.to_string())].into());
+    }
+    let seed = given.unwrap_or(1).to_string();
+    session.environment.variables.insert(HASH_SEED.into(), seed.into());
 }
 
 /// Marks also the set-ups and clean-ups of the tests that are `marked`, and theirs.
@@ -142,23 +176,35 @@ fn check_exit(
     }
 }
 
-/// The results in a runner's report, and whether the report was whole.
+/// What a runner wrote.
+struct Report {
+    results: Results,
+    producer: Producer,
+    /// An error if some of it is missing.
+    whole: Result<()>,
+}
+
+/// Also gives `attempt` the tests' properties.
 fn read_report(
-    report: &Path,
+    attempt: &Attempt,
+    file: &Path,
     process: &Process<impl Watcher>,
     ending: &Ending,
-) -> Result<(Results, Result<()>)> {
-    if !report.exists() {
+) -> Result<Report> {
+    if !file.exists() {
         return Err(process.explain(&format!("the runner {ending} and wrote no report")));
     }
-    let run = crate::report::read_junit(report)?;
-    let mut problems = run.problems;
-    let mut results = Vec::new();
+    let run = crate::report::read_junit(file)?;
+    let (mut problems, mut results, mut producer) = (run.problems, Vec::new(), Producer::Unknown);
     for suite in run.suites {
         problems.extend(suite.problems);
         results.extend(suite.results);
+        producer = suite.producer;
+        let properties = suite.details.into_iter().map(|(id, detail)| (id, detail.properties));
+        attempt.properties.borrow_mut().extend(properties);
     }
-    Ok((results, if problems.is_empty() { Ok(()) } else { Err(Error(problems.join("\n"))) }))
+    let whole = if problems.is_empty() { Ok(()) } else { Err(Error(problems.join("\n"))) };
+    Ok(Report { results, producer, whole })
 }
 
 fn any_failed(results: &Results) -> bool {

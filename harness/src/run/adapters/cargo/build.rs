@@ -1,21 +1,22 @@
 //! Builds a suite's test binaries, and finds out how cargo would start them.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
-use cargo_config2::{Config, ResolveOptions};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::{arguments, cargo_test};
+use super::variables::{self, Variables};
+use super::{cargo_test, doc_tests, printed_by};
 use crate::config::Suite;
-use crate::error::{At, Result};
+use crate::error::{At, Error, Result};
 use crate::process::{self, Log};
-use crate::run::adapters::values_of;
 use crate::run::environment::Environment;
 use crate::run::progress::Progress;
 
 const LIMIT: Duration = Duration::from_secs(3600);
+const LIBRARIES: [&str; 3] = ["lib", "rlib", "proc-macro"];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct TestBinary {
@@ -23,100 +24,178 @@ pub struct TestBinary {
     pub classname: String,
     pub file: PathBuf,
     pub package: PathBuf,
-    /// Those of the variables that cargo sets which can be known from outside.
-    pub variables: BTreeMap<String, String>,
+    /// Those that cargo sets, but for the package's place.
+    pub variables: Variables,
+    /// In a pack: whether the suite has any.
     pub has_doc_tests: bool,
     /// What cargo's config puts before it, such as a sanitizer.
     #[serde(default)]
     pub runner: Vec<String>,
-    /// With `harness = false` it has a `main` of its own, and is one test.
+    /// With `harness = false` it has a `main` of its own, and is one test unless it lists others.
     #[serde(default)]
     pub is_one_test: bool,
+    /// For the loader. A pack does not hold them.
+    #[serde(skip)]
+    pub library_folders: Vec<PathBuf>,
 }
 
+pub struct Built {
+    pub binaries: Vec<TestBinary>,
+    pub doc_tests: Vec<doc_tests::DocTest>,
+}
+
+/// For a pack.
 pub fn build(
     suite: &Suite,
     environment: &Environment,
     log: &Path,
     progress: &Progress,
 ) -> Result<Vec<TestBinary>> {
-    progress.busy(&format!("{}: building", suite.name()));
-    let mut cargo = cargo_test(suite, environment)?;
-    cargo.args(["--no-run", "--message-format=json-render-diagnostics"]);
-    let messages = process::standard_output(&cargo, Log::new(log.to_owned()), LIMIT)?;
-    let configured = configured(suite, environment).at(&environment.folder)?;
-    let mut binaries = Vec::new();
-    for line in messages.lines() {
-        let message: serde_json::Value = serde_json::from_str(line).unwrap_or_default();
-        let (Some(file), Some(manifest), Some(target), true) = (
-            message["executable"].as_str(),
-            message["manifest_path"].as_str().map(Path::new),
-            message["target"]["name"].as_str(),
-            message["profile"]["test"] == true,
-        ) else {
-            continue;
-        };
-        let table: toml::Table = crate::text::read(manifest)?.parse().at(manifest)?;
-        let package = table
-            .get("package")
-            .and_then(|package| package.get("name")?.as_str())
-            .unwrap_or(target);
-        let (classname, section) = match message["target"]["kind"][0].as_str() {
-            Some("test") => (format!("{package}::{target}"), "test"),
-            Some(kind @ ("bin" | "bench" | "example")) => {
-                (format!("{package}::{kind}/{target}"), kind)
-            }
-            _ => (package.to_owned(), "lib"),
-        };
-        let is_named =
-            |own: &&toml::Value| own.get("name").and_then(toml::Value::as_str) == Some(target);
-        let declared = table.get(section).and_then(|found| {
-            found.as_array().map_or(Some(found), |all| all.iter().find(is_named))
-        });
-        let version = message["package_id"].as_str().and_then(|id| id.rsplit(['@', '#']).next());
-        let own = [("CARGO_PKG_NAME", package), ("CARGO_PKG_VERSION", version.unwrap_or_default())];
-        let mut binary = TestBinary {
-            classname,
-            file: file.into(),
-            has_doc_tests: message["target"]["doctest"] == true,
-            package: manifest.parent().unwrap_or(manifest).to_owned(),
-            is_one_test: declared.and_then(|declared| declared.get("harness")?.as_bool())
-                == Some(false),
-            ..configured.clone()
-        };
-        binary.variables.extend(own.map(|(name, value)| (name.into(), value.into())));
-        binaries.push(binary);
-    }
-    binaries.sort_by(|a, b| a.classname.cmp(&b.classname));
+    let Built { mut binaries, doc_tests } = build_all(suite, environment, log, progress)?;
+    binaries.iter_mut().for_each(|binary| binary.has_doc_tests = !doc_tests.is_empty());
     Ok(binaries)
 }
 
-/// The runner and the variables that cargo's config gives every test.
-fn configured(
+pub fn build_all(
     suite: &Suite,
     environment: &Environment,
-) -> std::result::Result<TestBinary, cargo_config2::Error> {
-    let own = environment.variables.iter().map(|(name, value)| (name.into(), value.clone()));
-    let variables: BTreeMap<_, _> = std::env::vars_os().chain(own).collect();
-    let mut options = ResolveOptions::default().env(variables.clone());
-    if let Ok(rustc) = environment.find("rustc") {
-        options = options.rustc(cargo_config2::PathAndArgs::new(rustc));
+    log: &Path,
+    progress: &Progress,
+) -> Result<Built> {
+    progress.busy(&format!("{}: building", suite.name()));
+    let cargo = Cargo { suite, environment, log };
+    if doc_tests::are_all(suite) {
+        let doc_tests = doc_tests::list(suite, environment, cargo.log(), LIMIT, &[])?;
+        return Ok(Built { binaries: Vec::new(), doc_tests });
     }
-    let config = Config::load_with_options(&environment.folder, options)?;
-    let named = values_of("--target", arguments(suite).0);
-    let targets = config.build_target_for_config(named.map(|word| environment.expand(word)))?;
-    let runner = targets.first().map(|target| config.runner(target)).transpose()?.flatten();
-    let runner =
-        runner.into_iter().flat_map(|runner| [runner.path.into()].into_iter().chain(runner.args));
-    let applied = config
-        .env
-        .iter()
-        .filter(|(name, set)| set.force || !variables.contains_key(std::ffi::OsStr::new(name)));
-    Ok(TestBinary {
-        runner: runner.map(|word| word.to_string_lossy().into_owned()).collect(),
-        variables: applied
-            .map(|(name, set)| (name.clone(), set.value.to_string_lossy().into_owned()))
-            .collect(),
-        ..TestBinary::default()
-    })
+    let mut command = cargo_test(suite, environment)?;
+    command.args(["--no-run", "--message-format=json-render-diagnostics"]);
+    let messages = process::standard_output(&command, cargo.log(), LIMIT)?;
+    let messages: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
+
+    // A library's doc tests do not depend on whether it has a test binary.
+    let libraries = |has_doc_tests: bool| {
+        let is_one = |message: &&Value| {
+            let mut kinds = message["target"]["kind"].as_array().into_iter().flatten();
+            message["package_id"].as_str().is_some_and(|id| id.contains("path+file:"))
+                && message["target"]["doctest"] == has_doc_tests
+                && kinds.any(|kind| LIBRARIES.iter().any(|library| kind == library))
+        };
+        let names = messages.iter().filter(is_one).filter_map(|own| own["target"]["name"].as_str());
+        names.map(|name| name.replace('-', "_")).collect::<Vec<_>>()
+    };
+    let doc_tests = match super::has_all_targets(suite) && !libraries(true).is_empty() {
+        true => doc_tests::list(suite, environment, cargo.log(), LIMIT, &libraries(false))?,
+        false => Vec::new(),
+    };
+    Ok(Built { binaries: cargo.binaries(&command, &messages)?, doc_tests })
+}
+
+struct Cargo<'a> {
+    suite: &'a Suite,
+    environment: &'a Environment,
+    log: &'a Path,
+}
+
+impl Cargo<'_> {
+    fn log(&self) -> Log {
+        Log::new(self.log.to_owned())
+    }
+
+    fn binaries(&self, build: &Command, messages: &[Value]) -> Result<Vec<TestBinary>> {
+        let (starts, mut packages, mut binaries) = (self.starts()?, Vec::new(), Vec::new());
+        let mut shared = variables::configured(build, self.environment)?;
+        let program = self.environment.find("cargo").map(|file| file.display().to_string());
+        shared.extend(program.map(|file| ("CARGO".into(), file)));
+        // Tests of procedural macros link Rust's standard library dynamically. Without rustc on
+        // PATH, only those tests fail, and they say why.
+        let mut rustc = self.environment.program(Path::new("rustc"));
+        let standard =
+            process::standard_output(rustc.args(["--print", "target-libdir"]), self.log(), LIMIT);
+        for message in messages {
+            let (Some(file), Some(manifest), Some(target), true) = (
+                message["executable"].as_str().map(Path::new),
+                message["manifest_path"].as_str(),
+                message["target"]["name"].as_str(),
+                message["profile"]["test"] == true,
+            ) else {
+                continue;
+            };
+            let package = self.package(manifest, &mut packages)?;
+            let (name, manifest) =
+                (package["name"].as_str().unwrap_or(target), Path::new(manifest));
+            let (classname, section) = match message["target"]["kind"][0].as_str() {
+                Some("test") => (format!("{name}::{target}"), "test"),
+                Some(kind @ ("bin" | "bench" | "example")) => {
+                    (format!("{name}::{kind}/{target}"), kind)
+                }
+                _ => (name.to_owned(), "lib"),
+            };
+            let runner = starts.iter().find_map(|words| {
+                let is_it = |word: &String| Path::new(word).file_name() == file.file_name();
+                Some(words[..words.iter().rposition(is_it)?].to_vec())
+            });
+            let unsaid = || Error(format!("cargo does not say how it would start {classname}"));
+            let own = variables::of_build(message, messages)
+                .into_iter()
+                .chain(variables::of_package(&package));
+            let mut library_folders = variables::library_folders(file, messages);
+            library_folders.extend(standard.iter().map(|folder| folder.trim().into()));
+            binaries.push(TestBinary {
+                runner: runner.ok_or_else(unsaid)?,
+                classname,
+                file: file.into(),
+                package: manifest.parent().unwrap_or(manifest).to_owned(),
+                variables: shared.clone().into_iter().chain(own).collect(),
+                has_doc_tests: false,
+                is_one_test: has_own_main(manifest, section, target)?,
+                library_folders,
+            });
+        }
+        binaries.sort_by(|a, b| a.classname.cmp(&b.classname));
+        Ok(binaries)
+    }
+
+    /// The words with which cargo would start each test binary. Only it knows which `runner` holds.
+    fn starts(&self) -> Result<Vec<Vec<String>>> {
+        let mut cargo = cargo_test(self.suite, self.environment)?;
+        let printed = printed_by(cargo.args(["--no-run", "--verbose"]), self.log(), LIMIT)?;
+        let words =
+            |line: &str| shlex::split(line.trim().strip_prefix("Executable `")?.strip_suffix('`')?);
+        Ok(printed.lines().filter_map(words).collect())
+    }
+
+    /// What `cargo metadata` says of it. `known` keeps the workspace's others.
+    fn package(&self, manifest: &str, known: &mut Vec<Value>) -> Result<Value> {
+        let is_it = |package: &&Value| package["manifest_path"] == manifest;
+        if !known.iter().any(|package| is_it(&package)) {
+            let words = self.suite.runner_command();
+            let before_test = words.iter().position(|word| word == "test").filter(|at| *at > 0);
+            let mut cargo = self
+                .environment
+                .command(before_test.map_or(&["cargo".into()], |at| &words[..at]))?;
+            cargo.args([
+                "metadata",
+                "--no-deps",
+                "--offline",
+                "--format-version=1",
+                "--manifest-path",
+                manifest,
+            ]);
+            let json = process::standard_output(&cargo, self.log(), LIMIT)?;
+            let all: Value = serde_json::from_str(&json).at(Path::new(manifest))?;
+            known.extend(all["packages"].as_array().into_iter().flatten().cloned());
+        }
+        known.iter().find(is_it).cloned().ok_or("`cargo metadata` lacks it").at(Path::new(manifest))
+    }
+}
+
+fn has_own_main(manifest: &Path, section: &str, target: &str) -> Result<bool> {
+    let table: toml::Table = crate::text::read(manifest)?.parse().at(manifest)?;
+    let is_named =
+        |own: &&toml::Value| own.get("name").and_then(toml::Value::as_str) == Some(target);
+    let declared = table
+        .get(section)
+        .and_then(|found| found.as_array().map_or(Some(found), |all| all.iter().find(is_named)));
+    Ok(declared.and_then(|declared| declared.get("harness")?.as_bool()) == Some(false))
 }

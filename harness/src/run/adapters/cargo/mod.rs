@@ -1,11 +1,14 @@
 //! Rust tests. cargo builds the binaries, and each test then runs in a process of its own, so that
-//! a crash or a hang is that test's alone. Doc tests have no binary, so they count as one test.
+//! a crash or a hang is that test's alone.
 
 mod build;
+mod doc_tests;
+mod variables;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use build::{TestBinary, build};
 
@@ -13,10 +16,14 @@ use super::{Adapter, Listed, Listing};
 use crate::config::Suite;
 use crate::error::{Error, Result};
 use crate::model::{Failure, Kind, Outcome, Results, TestId};
+use crate::process::{self, Log, Process, Watcher};
 use crate::run::attempt::Attempt;
 use crate::run::environment::Environment;
 use crate::run::session::Session;
+use build::Built;
+use doc_tests::DocTests;
 
+const MOST_PRINTED: usize = 64 << 20;
 /// The starts of the options that choose among a package's targets.
 const TARGET_OPTIONS: [&str; 6] =
     ["--lib", "--bin", "--test", "--example", "--bench", "--all-targets"];
@@ -27,141 +34,184 @@ fn arguments(suite: &Suite) -> (&[String], &[String]) {
     dashes.map_or((&suite.args, &[]), |at| (&suite.args[..at], &suite.args[at + 1..]))
 }
 
+fn has_all_targets(suite: &Suite) -> bool {
+    let is_choice = |word: &String| TARGET_OPTIONS.iter().any(|option| word.starts_with(option));
+    !suite.runner_command().iter().chain(arguments(suite).0).any(is_choice)
+}
+
+fn is_about_ignored(word: &str) -> bool {
+    matches!(word, "--ignored" | "--include-ignored")
+}
+
+/// Never quiet, since the harness reads what it says of each target and test.
 fn cargo_test(suite: &Suite, environment: &Environment) -> Result<Command> {
-    environment.command(&[&suite.runner_command(), arguments(suite).0].concat())
+    let mut words = [&suite.runner_command(), arguments(suite).0].concat();
+    words.retain(|word| word != "-q" && word != "--quiet");
+    let mut cargo = environment.command(&words)?;
+    cargo.env("CARGO_TERM_QUIET", "false");
+    Ok(cargo)
+}
+
+/// Both streams of a command, in their order.
+#[derive(Default)]
+struct Printed(Vec<u8>);
+
+impl Watcher for Printed {
+    fn see(&mut self, output: &[u8]) {
+        if self.0.len() < MOST_PRINTED {
+            self.0.extend_from_slice(output);
+        }
+    }
+}
+
+impl Printed {
+    fn text(&self) -> String {
+        crate::text::plain(&String::from_utf8_lossy(&self.0)).into_owned()
+    }
+}
+
+/// For a call of cargo that must succeed.
+fn printed_by(cargo: &Command, log: Log, limit: Duration) -> Result<String> {
+    let mut process = Process::start(cargo, log, Printed::default())?;
+    match process.wait(limit)? {
+        ending if ending.code() == Some(0) => Ok(process.watcher.text()),
+        ending => Err(process.explain(&format!("cargo {ending}"))),
+    }
+}
+
+/// How a test is chosen in its binary, and tells its outcome.
+#[derive(Clone, Copy, PartialEq)]
+enum Protocol {
+    Libtest,
+    /// A `main` of its own that lists and chooses cases as libtest does, and exits with 0 for a pass.
+    Cases,
+    /// A `main` of its own that is one test.
+    Whole,
 }
 
 struct Cargo {
     binaries: Vec<TestBinary>,
     /// Each test's binary. The doc tests come after them.
-    homes: Vec<usize>,
+    homes: Vec<(usize, Protocol)>,
+    doc_tests: DocTests,
+}
+
+fn built(session: &Session) -> Result<Built> {
+    let Session { suite, context, environment, .. } = session;
+    let build =
+        || build::build_all(suite, environment, &session.log("build"), &context.ledger.progress);
+    let Some(pack) = &context.pack else { return build() };
+    let binaries = pack.test_binaries(&session.variant.label, &environment.folder)?;
+    if !doc_tests::are_all(suite) && !binaries.iter().any(|binary| binary.has_doc_tests) {
+        return Ok(Built { binaries, doc_tests: Vec::new() });
+    }
+    environment.find("cargo").map_err(|why| {
+        Error(format!("doc tests cannot be packed, and {why}; `--tests` in `args` leaves them out"))
+    })?;
+    Ok(Built { binaries, ..build()? })
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
-    let (suite, context) = (session.suite, session.context);
-    let binaries = match &context.pack {
-        Some(pack) => pack.test_binaries(&session.variant.label, &session.environment.folder)?,
-        None => {
-            let binaries = build(
-                suite,
-                &session.environment,
-                &session.log("build"),
-                &context.ledger.progress,
-            )?;
-            add_library_folders(session, &binaries);
-            binaries
-        }
-    };
-    let (for_cargo, filters) = arguments(suite);
+    let (suite, Built { binaries, doc_tests }) = (session.suite, built(session)?);
     let (mut tests, mut homes, mut unselected) = (Vec::new(), Vec::new(), Vec::new());
+    let filters = arguments(suite).1;
     for (place, binary) in binaries.iter().enumerate() {
-        let selected = names(session, binary, filters)?;
-        if !filters.is_empty() {
-            unselected.extend(super::unselected(names(session, binary, &[])?, &selected));
-        }
+        let (protocol, all) = match binary.is_one_test {
+            false => (Protocol::Libtest, names(session, binary, &[])?),
+            true => match cases(session, binary) {
+                Some(cases) => (Protocol::Cases, cases),
+                None => (Protocol::Whole, vec![TestId::new(&binary.classname, "main")]),
+            },
+        };
+        let is_all = filters.is_empty() || protocol == Protocol::Whole;
+        let selected = if is_all { all.clone() } else { names(session, binary, filters)? };
+        unselected.extend(super::unselected(all, &selected));
         tests.extend(selected.into_iter().map(Listed::from));
-        homes.resize(tests.len(), place);
+        homes.resize(tests.len(), (place, protocol));
     }
-    let all_targets =
-        !for_cargo.iter().any(|word| TARGET_OPTIONS.iter().any(|option| word.starts_with(option)));
-    let may_have_doc_tests = all_targets && binaries.iter().any(|binary| binary.has_doc_tests);
-    if may_have_doc_tests && context.pack.is_none() && lists_doc_tests(session)? {
-        let mut doc_tests = Listed::from(TestId::new("", "doc tests"));
+    for test in &doc_tests {
+        let mut listed = Listed { group: Some(doc_tests::CLASS.into()), ..test.id.clone().into() };
         // They are compiled as they run, perhaps by a compiler's server.
-        doc_tests.own.may_leave_processes = true;
-        doc_tests.own.timeout = Some(session.settings(None).limit.max(suite.startup_timeout.0));
-        tests.push(doc_tests);
+        listed.own.may_leave_processes = true;
+        listed.own.timeout = Some(session.settings(None).limit.max(suite.startup_timeout.0));
+        tests.push(listed);
     }
-    let is_complete = all_targets && !(may_have_doc_tests && context.pack.is_some());
-    Ok(Listing { tests, unselected, is_complete, adapter: Box::new(Cargo { binaries, homes }) })
+    // The doc tests that a filter leaves out are not known.
+    let is_complete = has_all_targets(suite)
+        && !doc_tests::are_all(suite)
+        && (filters.is_empty() || doc_tests.is_empty());
+    let adapter = Box::new(Cargo { binaries, homes, doc_tests: DocTests::new(doc_tests) });
+    Ok(Listing { tests, unselected, is_complete, adapter })
 }
 
 impl Adapter for Cargo {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
-        let binary = self.homes.get(attempt.test).map(|home| &self.binaries[*home]);
-        let (mut process, ending) = attempt.run(match binary {
-            Some(binary) => test_command(attempt, binary),
-            None => doc_test_command(attempt.session)?,
-        })?;
-        let output = process.log.tail();
-        let outcome = match (binary.filter(|binary| !binary.is_one_test), ending.code()) {
-            (Some(_), Some(code)) => {
-                outcome(code, &output, !attempt.session.suite.launcher.is_empty())
-            }
-            (None, Some(0)) => Some(Outcome::Passed),
-            (None, Some(_)) => Some(Outcome::Failed(failure(&output))),
-            (_, None) => None,
+        let Some(&(home, protocol)) = self.homes.get(attempt.test) else {
+            let result = self.doc_tests.run(attempt, attempt.test - self.homes.len())?;
+            return Ok(vec![(attempt.id.clone(), result)]);
+        };
+        let (mut process, ending) =
+            attempt.run(test_command(attempt, &self.binaries[home], protocol))?;
+        let (output, has_ranks) = (process.log.tail(), !attempt.session.suite.launcher.is_empty());
+        let has_summary = protocol == Protocol::Libtest
+            || protocol == Protocol::Cases && output.contains("test result: ok. ");
+        let outcome = match ending.code() {
+            Some(code) if has_summary => outcome(code, &crate::text::plain(&output), has_ranks),
+            Some(0) => Some(Outcome::Passed),
+            Some(_) => Some(Outcome::Failed(failure(&output, &format!("the process {ending}")))),
+            None => None,
         };
         let outcome = outcome.unwrap_or_else(|| attempt.cut_off(&ending, &process));
         Ok(vec![(attempt.id.clone(), attempt.conclude(&mut process, outcome))])
     }
 }
 
-/// Tests of procedural macros link Rust's standard library dynamically.
-fn add_library_folders(session: &mut Session, binaries: &[TestBinary]) {
-    let mut rustc = session.environment.program(Path::new("rustc"));
-    rustc.args(["--print", "target-libdir"]);
-    // Without rustc on PATH, only those tests fail, and they say why.
-    let standard =
-        session.output_of(rustc, "rustc").ok().map(|folder| PathBuf::from(folder.trim()));
-    let built = binaries.first().and_then(|binary| binary.file.parent());
-    for folder in standard.as_deref().into_iter().chain(built) {
-        session.environment.prepend("LD_LIBRARY_PATH", folder);
-    }
-}
-
-fn doc_test_command(session: &Session) -> Result<Command> {
-    let mut cargo = cargo_test(session.suite, &session.environment)?;
-    cargo.args(["--doc", "--"]).args(arguments(session.suite).1);
-    Ok(cargo)
-}
-
-fn lists_doc_tests(session: &Session) -> Result<bool> {
-    let mut cargo = doc_test_command(session)?;
-    cargo.arg("--list");
-    Ok(session.output_of(cargo, "list")?.lines().any(|line| line.ends_with(": test")))
-}
-
 /// As cargo would start it.
 fn command(session: &Session, binary: &TestBinary) -> Command {
     let mut words = binary.runner.iter().map(Path::new).chain([&*binary.file]);
     let mut command = session.environment.program(words.next().expect("at least the file"));
-    command.args(words);
-    command
-        .current_dir(&binary.package)
-        .env("CARGO_MANIFEST_DIR", &binary.package)
-        .envs(&binary.variables);
+    command.args(words).current_dir(&binary.package).envs(&binary.variables);
+    command.env("CARGO_MANIFEST_DIR", &binary.package);
+    command.env("CARGO_MANIFEST_PATH", binary.package.join("Cargo.toml"));
+    for folder in binary.library_folders.iter().rev() {
+        let rest = process::variable(&command, "LD_LIBRARY_PATH");
+        command.env("LD_LIBRARY_PATH", process::joined(folder, rest));
+    }
     command
 }
 
 fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<Vec<TestId>> {
-    if binary.is_one_test {
-        return Ok(vec![TestId::new(&binary.classname, "main")]);
-    }
     let mut command = command(session, binary);
     command.args(["--list", "--format", "terse"]).args(filters);
     let read = |line: &str| match line.rsplit_once(": ") {
-        Some((name, "test" | "benchmark")) => Ok(TestId::new(&binary.classname, name)),
+        Some((name, "test" | "benchmark" | "bench")) => Ok(TestId::new(&binary.classname, name)),
         _ => Err(Error(format!(
             "{} does not list its tests as libtest does: {line:?}",
             binary.classname
         ))),
     };
-    session.output_of(command, "list")?.lines().map(read).collect()
+    let listed = session.output_of(command, "list")?;
+    listed.lines().filter(|line| !line.is_empty()).map(read).collect()
 }
 
-fn test_command(attempt: &Attempt, binary: &TestBinary) -> Command {
-    let mut command = command(attempt.session, binary);
+/// The cases of a `main` of its own, if it lists any. One that does not know the options would run
+/// its test instead, so it is asked only if it has their words.
+fn cases(session: &Session, binary: &TestBinary) -> Option<Vec<TestId>> {
+    let program = std::fs::read(&binary.file).ok()?;
+    let has = |word: &&str| memchr::memmem::find(&program, word.as_bytes()).is_some();
+    ["--list", "terse"].iter().find(|word| has(word))?;
+    names(session, binary, &[]).ok().filter(|cases| !cases.is_empty())
+}
+
+fn test_command(attempt: &Attempt, binary: &TestBinary, protocol: Protocol) -> Command {
+    let (mut command, name) = (command(attempt.session, binary), &*attempt.id.name);
     let given = arguments(attempt.session.suite).1.iter();
-    if binary.is_one_test {
-        command.args(given);
-        return command;
+    match protocol {
+        Protocol::Libtest => command.args(["--exact", name, "--nocapture", "--color", "never"]),
+        Protocol::Cases => command.args(["--exact", name, "--nocapture"]),
+        Protocol::Whole => &mut command,
     }
-    let about_ignored =
-        given.filter(|word| matches!(word.as_str(), "--ignored" | "--include-ignored"));
-    command
-        .args(["--exact", &attempt.id.name, "--nocapture", "--color", "never"])
-        .args(about_ignored);
+    .args(given.filter(|word| protocol == Protocol::Whole || is_about_ignored(word)));
     command
 }
 
@@ -183,19 +233,19 @@ fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
             let reason = output.lines().find_map(|line| line.split_once(" ... ignored, "));
             Some(Outcome::Skipped(reason.map_or("ignored", |(_, reason)| reason).into()))
         }
-        _ => has_summary("FAILED").then(|| Outcome::Failed(failure(output))),
+        _ => has_summary("FAILED").then(|| {
+            let own = output.rsplit_once("\nfailures:\n    ").map_or(output, |(before, _)| before);
+            let own = own.trim_end().trim_end_matches("failures:");
+            Outcome::Failed(failure(own, &format!("the process exited with code {code}")))
+        }),
     }
 }
 
-fn failure(output: &str) -> Arc<Failure> {
+/// Its message is the first cause that `output` gives, or else `ending`.
+fn failure(output: &str, ending: &str) -> Arc<Failure> {
     let mut from_panic = output.lines().skip_while(|line| !line.contains(" panicked at "));
-    let other_cause = || {
-        output
-            .lines()
-            .find(|line| line.starts_with("Error: ") || line.starts_with("note: test did not"))
-    };
-    let message = from_panic.nth(1).or_else(other_cause).unwrap_or("the test failed");
-    let before_summary =
-        output.rsplit_once("\nfailures:\n    ").map_or(output, |(before, _)| before);
-    Failure::new(Kind::Failure, message, before_summary.trim_end().trim_end_matches("failures:"))
+    let starts = ["Error: ", "note: test did not", "error[E", "error: "];
+    let other_cause =
+        || output.lines().find(|line| starts.iter().any(|start| line.starts_with(start)));
+    Failure::new(Kind::Failure, from_panic.nth(1).or_else(other_cause).unwrap_or(ending), output)
 }

@@ -12,11 +12,13 @@ use super::search::Search;
 use super::verbose::Verbose;
 use crate::model::{Failure, Kind, Outcome};
 use crate::process::Watcher;
+use crate::run::adapters::googletest_output::GoogleTestOutput;
 use crate::run::log_checks::LogChecks;
 
 #[derive(Default)]
 pub struct Judge {
     log_checks: LogChecks,
+    pub googletest: GoogleTestOutput,
     verbose: Option<Verbose>,
     pass: Vec<Search>,
     fail: Vec<Search>,
@@ -71,9 +73,9 @@ impl Judge {
         lines.into()
     }
 
-    /// The messages are those of CTest's own XML, so that one entry fits both.
+    /// The messages start with those of CTest's own XML, so that one entry can fit both.
     pub fn outcome(&mut self, test: &Test, status: ExitStatus, output: &str) -> Outcome {
-        let failed = |kind, message, why: &str| {
+        let failed = |kind, message: &str, why: &str| {
             Outcome::Failed(Failure::new(kind, message, output.to_owned() + why))
         };
         let Some(code) = status.code() else {
@@ -103,6 +105,9 @@ impl Judge {
         };
         match (objection, test.is("WILL_FAIL")) {
             (None, false) | (Some(_), true) => Outcome::Passed,
+            (Some(why), false) if why.is_empty() => {
+                failed(Kind::Failure, &format!("Failed with exit code {code}"), "")
+            }
             (Some(why), false) => failed(Kind::Failure, "Failed", &why),
             (None, true) => failed(Kind::Failure, "Failed", "\nIt passed, and has WILL_FAIL"),
         }
@@ -131,6 +136,7 @@ impl AsMut<LogChecks> for Judge {
 
 impl Watcher for Judge {
     fn see(&mut self, output: &[u8]) {
+        self.googletest.see(output);
         match &mut self.verbose {
             Some(verbose) => verbose.pass_on(output, &mut self.log_checks),
             None => self.log_checks.see(output),

@@ -8,13 +8,15 @@ mod search;
 mod variables;
 mod verbose;
 
-use std::path::Path;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::{Adapter, Listing};
+use super::{Adapter, Listing, Report};
 use crate::error::{Error, Result};
 use crate::model::{Failure, Kind, Outcome, Results, TestId, TestResult};
 use crate::process::{Ending, Lingering, Process};
@@ -31,6 +33,8 @@ const SOME_TESTS_FAILED: i32 = 8;
 struct CTest {
     tests: Vec<Test>,
     arguments: Arguments,
+    /// The build folder, in which CTest starts.
+    folder: PathBuf,
     /// What fixtures have started for later tests.
     lingering: Mutex<Vec<(TestId, Lingering<Judge>)>>,
 }
@@ -45,10 +49,25 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     }
     let mut arguments = Arguments::new(session.suite.runner_with_arguments());
     let is_complete = !arguments.is_filtered;
-    arguments.need_ctest |= has_hooks(session, &arguments);
+    let test_dir = session.environment.expand(arguments.test_dir.as_deref().unwrap_or_default());
+    let folder = session.environment.folder.join(test_dir);
+    arguments.need_ctest |= has_hooks(&folder);
+    // Nearly every project has CMake's 25 minutes here, which must not lengthen the suite's limit.
+    let of_project = project_timeout(&folder).filter(|own| *own < session.settings(None).limit);
     let mut listed = listing::describe(&tests);
-    listed.iter_mut().for_each(|test| test.own.timeout = test.own.timeout.or(arguments.timeout));
-    let adapter = CTest { tests, arguments, lingering: Mutex::default() };
+    for (listed, test) in listed.iter_mut().zip(&tests) {
+        if test.property("TIMEOUT").is_null() {
+            listed.own.timeout = arguments.timeout.or(of_project);
+        }
+    }
+    let patterns = ["PASS", "FAIL", "SKIP"].map(|kind| format!("{kind}_REGULAR_EXPRESSION"));
+    let patterns = tests.iter().flat_map(|test| patterns.iter().flat_map(|name| test.list(name)));
+    for pattern in patterns.filter(|own| !search::compiles(own)).collect::<indexmap::IndexSet<_>>()
+    {
+        session
+            .warn(format!("CTest cannot compile the expression {pattern:?}, so it never matches"));
+    }
+    let adapter = CTest { tests, arguments, folder, lingering: Mutex::default() };
     for (listed, _) in
         listed.iter_mut().zip(&adapter.tests).filter(|(_, test)| adapter.is_left_to_ctest(test))
     {
@@ -59,13 +78,36 @@ pub fn list(session: &mut Session) -> Result<Listing> {
 }
 
 /// Whether CTest would run commands of the project's before or after the tests.
-fn has_hooks(session: &Session, arguments: &Arguments) -> bool {
-    let folder = session.environment.expand(arguments.test_dir.as_deref().unwrap_or_default());
-    let read = |name| std::fs::read_to_string(session.environment.folder.join(&folder).join(name));
+fn has_hooks(folder: &Path) -> bool {
+    let read = |name| std::fs::read_to_string(folder.join(name));
     let mut customs = ["CTestCustom.cmake", "CTestCustom.ctest"].into_iter().flat_map(read);
     customs.any(|text| {
         text.contains("CTEST_CUSTOM_PRE_TEST") || text.contains("CTEST_CUSTOM_POST_TEST")
     })
+}
+
+/// The limit for the tests that have no TIMEOUT, which DART_TESTING_TIMEOUT sets.
+fn project_timeout(folder: &Path) -> Option<Duration> {
+    let read = |name| std::fs::read_to_string(folder.join(name)).ok();
+    let settings = read("CTestConfiguration.ini").or_else(|| read("DartConfiguration.tcl"))?;
+    let seconds = settings.lines().rev().find_map(|line| line.strip_prefix("TimeOut:"))?;
+    listing::time(&seconds.trim().parse::<f64>().ok().into())
+}
+
+/// CTest gives a program that the kernel cannot start to the shell, as the shell itself does.
+fn starter(program: &str, folder: &Path) -> Command {
+    let mut start = [0; 4];
+    let read = std::fs::File::open(folder.join(program)).and_then(|mut file| file.read(&mut start));
+    if read.is_err()
+        || start.starts_with(b"#!")
+        || start == *b"\x7fELF"
+        || which::which(folder.join(program)).is_err()
+    {
+        return Command::new(program);
+    }
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", r#"exec "$0" "$@""#]).arg(folder.join(program));
+    shell
 }
 
 fn ask(session: &Session, mut ctest: Command) -> Result<Vec<Test>> {
@@ -117,10 +159,7 @@ impl CTest {
         let not_started = |message: &str, text: &str| {
             Ok(TestResult::new(Outcome::Failed(Failure::new(Kind::NotStarted, message, text)), 0.0))
         };
-        let folder = test
-            .property("WORKING_DIRECTORY")
-            .as_str()
-            .map_or(&*attempt.session.environment.folder, Path::new);
+        let folder = self.folder.join(test.property("WORKING_DIRECTORY").as_str().unwrap_or("."));
         if let Some(file) = test.list("REQUIRED_FILES").find(|file| !folder.join(file).exists()) {
             return not_started(
                 "Required Files Missing",
@@ -145,8 +184,8 @@ impl CTest {
         let Some((program, arguments)) = words.split_first() else {
             return not_started("Unable to find executable", "");
         };
-        let mut command = Command::new(program);
-        command.args(arguments).current_dir(folder).envs(&attempt.session.environment.variables);
+        let mut command = starter(program, &folder);
+        attempt.session.environment.give_to(command.args(arguments).current_dir(&folder));
         let judge = match variables::apply(test, &mut command)
             .and_then(|()| Judge::new(test, attempt.log_checks()))
         {
@@ -160,7 +199,7 @@ impl CTest {
     }
 
     fn run_through_ctest(&self, attempt: &Attempt, test: &Test) -> Result<TestResult> {
-        let folder = attempt.session.context.scratch.new_folder()?;
+        let folder = attempt.session.ranks_folder()?;
         let (report, mut command) = (folder.path().join("report.xml"), self.ctest_for(attempt)?);
         command.args(["--verbose", "--output-junit"]).arg(&report);
         if self.arguments.timeout.is_none() && !self.arguments.has_preset {
@@ -173,7 +212,8 @@ impl CTest {
             (command, Judge::behind_ctest(attempt.log_checks())),
             |process, status| {
                 let ending = Ending::Exited(status);
-                let (mut results, whole) = super::read_report(&report, process, &ending)?;
+                let Report { mut results, whole, .. } =
+                    super::read_report(attempt, &report, process, &ending)?;
                 attempt.session.doubt(whole.and(super::check_exit(
                     process,
                     &ending,
@@ -214,7 +254,18 @@ impl CTest {
             process.end()
         }
         let outcome = match ending {
-            Ending::Exited(status) => decide(&mut process, status)?,
+            Ending::Exited(status) => {
+                match (decide(&mut process, status)?, process.watcher.googletest.lack_of_proof()) {
+                    // These properties ask for another proof.
+                    (Outcome::Passed, Some(why))
+                        if !test.is("WILL_FAIL")
+                            && test.list("PASS_REGULAR_EXPRESSION").next().is_none() =>
+                    {
+                        Outcome::Skipped(why.into())
+                    }
+                    (outcome, _) => outcome,
+                }
+            }
             _ => attempt.cut_off(&ending, &process),
         };
         let result = attempt.conclude(&mut process, outcome);

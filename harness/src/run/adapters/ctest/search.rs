@@ -8,6 +8,9 @@ use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::nfa::thompson;
 use regex_automata::util::{start, syntax};
 
+/// Matches no text, as an expression that CTest cannot compile.
+const NOTHING: &str = r"[^\x00-\xFF]";
+
 pub struct Search {
     pub pattern: String,
     automaton: DFA,
@@ -22,7 +25,7 @@ impl Search {
         let automaton = DFA::builder()
             .syntax(syntax::Config::new().unicode(false).utf8(false).dot_matches_new_line(true))
             .thompson(thompson::Config::new().utf8(false))
-            .build(&translate(pattern.as_bytes()))
+            .build(&if compiles(pattern) { translate(pattern.as_bytes()) } else { NOTHING.into() })
             .map_err(|error| refuse(&error))?;
         let mut cache = automaton.create_cache();
         let anywhere = start::Config::new().anchored(Anchored::No);
@@ -54,6 +57,46 @@ impl Search {
                 .next_eoi_state(&mut self.cache, self.state)
                 .is_ok_and(|state| state.is_match())
     }
+}
+
+/// Whether CMake takes the expression.
+pub fn compiles(pattern: &str) -> bool {
+    let mut rest = pattern.as_bytes();
+    alternatives(&mut rest).is_some() && rest.is_empty()
+}
+
+/// Reads up to a closing parenthesis. Says whether every match has a character, since `*` and `+`
+/// may follow only such a part.
+fn alternatives(rest: &mut &[u8]) -> Option<bool> {
+    let (mut earlier_have_width, mut has_width) = (true, false);
+    while let Some((&byte, after)) = rest.split_first().filter(|(byte, _)| **byte != b')') {
+        *rest = after;
+        let is_wide = match byte {
+            b'|' => {
+                earlier_have_width &= std::mem::take(&mut has_width);
+                continue;
+            }
+            b'*' | b'+' | b'?' => return None,
+            b'^' | b'$' => false,
+            b'(' => alternatives(rest).filter(|_| rest.split_off_first().is_some())?,
+            b'\\' => rest.split_off_first().map(|_| true)?,
+            b'[' => {
+                let members = rest.strip_prefix(b"^").unwrap_or(rest);
+                let end = members.iter().skip(1).position(|byte| *byte == b']')? + 1;
+                *rest = &members[end + 1..];
+                let is_backwards = |three: &[u8]| three[1] == b'-' && three[0] > three[2];
+                (!members[..end].windows(3).any(is_backwards)).then_some(true)?
+            }
+            _ => true,
+        };
+        let repeat = rest.first().copied().filter(|byte| b"*+?".contains(byte));
+        if repeat.is_some_and(|repeat| repeat != b'?' && !is_wide) {
+            return None;
+        }
+        *rest = &rest[usize::from(repeat.is_some())..];
+        has_width |= is_wide && matches!(repeat, None | Some(b'+'));
+    }
+    Some(earlier_have_width && has_width)
 }
 
 /// CMake has no counted repetition and no named classes, and in brackets no escapes.

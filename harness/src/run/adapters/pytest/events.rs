@@ -1,5 +1,6 @@
 //! What the plug-in is told and what it answers.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -29,13 +30,7 @@ pub enum Event {
         text: String,
     },
     /// The worker is ready. Only the first one lists its tests.
-    Collected {
-        tests: Vec<Collected>,
-        facts: Facts,
-        rank: Rank,
-        /// Such as on coverage, which several workers would each do in part.
-        reports_on_session: bool,
-    },
+    Collected(Box<Ready>),
     Started {
         order: u64,
     },
@@ -44,6 +39,12 @@ pub enum Event {
     Finished {
         order: u64,
         stops: bool,
+        warnings: u64,
+    },
+    /// All that the test has recorded so far.
+    Properties {
+        order: u64,
+        pairs: Vec<(String, String)>,
     },
     Missing {
         node: String,
@@ -54,6 +55,30 @@ pub enum Event {
     /// pytest is about to return its own exit code, and not that of an exception.
     Ended,
 }
+
+#[derive(Deserialize)]
+pub struct Ready {
+    pub rank: Rank,
+    #[serde(flatten)]
+    pub collection: Collection,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Collection {
+    pub tests: Vec<Collected>,
+    #[serde(skip)]
+    pub deselected: Vec<TestId>,
+    pub facts: Facts,
+    /// Such as on coverage, which several workers would each do in part.
+    pub reports_on_session: bool,
+    /// pytest's `max_warnings`, and the warnings of the collection.
+    pub most_warnings: Option<u64>,
+    pub warnings: u64,
+    pub parameter_orders: ParameterOrders,
+}
+
+/// For each function whose ids are only numbers: a hash of its values, and one of their order.
+pub type ParameterOrders = BTreeMap<String, (u32, u32)>;
 
 #[derive(Deserialize)]
 pub struct Collected {

@@ -17,7 +17,9 @@ from os import getpid
 from typing import Any
 
 import pytest
+from harness_capture import Capture
 from harness_channel import Files, Socket, identity
+from harness_listing import listing_of, parameter_orders
 
 LONGEST_TEXT = 64 << 10
 # How pytest-dependency skips a test.
@@ -25,9 +27,10 @@ UNMET_DEPENDENCY = re.compile(r"\S.* depends on (?:.*::)?(.+)")
 
 
 class Worker:
-    def __init__(self, address: str, lists: bool, fork_server: list[str]) -> None:
+    def __init__(self, address: str, lists: bool, fork_server: list[str], capture: Capture) -> None:
         self.channel = Socket(address[1:]) if address.startswith("@") else Files(address)
         self.lists = lists
+        self.capture = capture
         self.owner = getpid()
         self.order = 0
         self.last_run = ""
@@ -37,6 +40,10 @@ class Worker:
         self.skipped: set[str] = set()
         # For each test that has run, the names that it began with if it is a doctest.
         self.begun: dict[str, dict[str, Any]] = {}
+        # The properties that each of those had when it was collected.
+        self.properties: dict[str, list[tuple[str, object]]] = {}
+        # Of the running test.
+        self.subtests: list[pytest.TestReport] = []
         self.forks = None
         if fork_server:
             from harness_forks import Client
@@ -65,12 +72,18 @@ class Worker:
         listed = [listing_of(item) for item in session.items] if self.lists else []
         self.terminal = session.config.pluginmanager.get_plugin("terminalreporter")
         self.session, option = session, vars(session.config.option)
+        self.capture.start(session.config)
+        # Older releases have no such limit.
+        most_warnings = getattr(self.terminal, "_get_max_warnings", lambda: None)()
         self.emit(
             "collected",
             tests=listed,
             facts=facts(),
             rank=IDENTITY,
             reports_on_session=bool(option.get("cov_source") or option.get("xmlpath")),
+            most_warnings=most_warnings,
+            warnings=self.warnings(),
+            parameter_orders=parameter_orders(session.items),
         )
         prepared_for = None
         for line in self.channel.lines():
@@ -85,14 +98,20 @@ class Worker:
                 self.emit("missing", node=order["node"])
                 break
             prepared_for = items.get(order["then"])
+            warnings = self.warnings()
             self.run(item, prepared_for, order["stacks_after"])
             stops = bool(session.shouldfail or session.shouldstop)
-            self.emit("finished", order=self.order, stops=stops)
+            self.emit(
+                "finished", order=self.order, stops=stops, warnings=self.warnings() - warnings
+            )
         # So any exit code but 0 is news to the harness, such as a plug-in's verdict.
         session.testsfailed = max(session.testsfailed - self.reported, 0)
         if not self.reported and (session.shouldfail or session.shouldstop):
             session.testsfailed += 1
         return True
+
+    def warnings(self) -> int:
+        return len(getattr(self.terminal, "stats", {}).get("warnings", ()))
 
     def run(self, item: pytest.Item, then: pytest.Item | None, stacks_after: float | None) -> None:
         self.renew(item)
@@ -118,6 +137,7 @@ class Worker:
                 vars(item).pop("_instance", None)
                 item._obj = None
         self.begun[item.nodeid] = dict(names)
+        item.user_properties[:] = self.properties.setdefault(item.nodeid, item.user_properties[:])
 
     def tear_down_for(self, item: pytest.Item | None, session: pytest.Session) -> None:
         """pytest keeps the fixtures that the next test shares, and the harness's guess at that test
@@ -152,11 +172,25 @@ class Worker:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, Any, None]:
-        # Of a subtest, only a failure says anything about the whole test.
         is_subtest = hasattr(report, "context")
+        if is_subtest:
+            self.capture.show_subtest(report)
+            # One that was not skipped is enough to know of.
+            if not self.subtests or not report.skipped:
+                self.subtests = [report]
+        elif report.when == "setup":
+            self.subtests = []
+        elif report.user_properties:
+            pairs = [
+                [str(name), str(value)[:LONGEST_TEXT]] for name, value in report.user_properties
+            ]
+            self.emit("properties", order=self.order, pairs=pairs)
         if report.failed or (not is_subtest and (report.when == "call" or not report.passed)):
             fields = {"node": report.nodeid, "phase": report.when, "outcome": report.outcome}
             said = describe(report)
+            # pytest passes a test whose subtests all skip, though it has checked nothing.
+            if report.passed and self.subtests and self.subtests[0].skipped:
+                fields["outcome"], said = "skipped", describe(self.subtests[0])
             if report.skipped:
                 said["message"] = self.reason_of_skip(report, said["message"])
             self.emit("phase", order=self.order, **fields, **said)
@@ -204,17 +238,6 @@ def describe(report: pytest.TestReport | pytest.CollectReport) -> dict[str, str]
     return {"message": message[:LONGEST_TEXT], "text": text[-LONGEST_TEXT:]}
 
 
-def listing_of(item: pytest.Item) -> dict[str, Any]:
-    marks = list(item.iter_markers())
-    groups = [
-        mark.args[0] if mark.args else mark.kwargs.get("name")
-        for mark in marks
-        if mark.name == "xdist_group"
-    ]
-    labels = sorted({mark.name for mark in marks})
-    return {"node": item.nodeid, "labels": labels, "groups": [str(group) for group in groups]}
-
-
 def facts() -> dict[str, str]:
     """Of the torch that the tests have imported, if they have."""
     torch = sys.modules.get("torch")
@@ -233,11 +256,21 @@ def connect() -> Worker | None:
     address = os.environ.pop("HARNESS_PYTEST_CHANNEL", None)
     lists = os.environ.pop("HARNESS_PYTEST_LISTS", None)
     fork_server = os.environ.pop("HARNESS_PYTEST_FORKS", "").split()
-    return Worker(address, bool(lists), fork_server) if address else None
+    capture = Capture(os.environ.pop("HARNESS_PYTEST_OUTPUT", ""))
+    return Worker(address, bool(lists), fork_server, capture) if address else None
 
 
 WORKER = connect()
 IDENTITY = identity()
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, args: list[str]
+) -> Generator[None, Any, None]:
+    if WORKER is not None:
+        WORKER.capture.hold_back(early_config, args)
+    yield
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -251,6 +284,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
             "the harness's workers take xdist's place, so --dist=each cannot be"
         )
     option.numprocesses, option.dist, option.tx = 0, "no", []
+    option.capture = "no"
     option.no_header = option.no_summary = True
     # Each pytest empties this folder.
     if option.basetemp:

@@ -1,15 +1,16 @@
 //! A pytest process, or a launcher's ranks, as a stream of events that ends in an ending.
 
 use std::collections::BTreeMap;
+use std::io::{Read, Seek, SeekFrom};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::channel::Channel;
-use super::events::{Collected, Event, Order, test_id};
+use super::events::{Collection, Event, Order, test_id};
 use super::ranks::Rank;
 use crate::error::{Error, Result};
-use crate::model::{Facts, TestId, TestResult};
-use crate::process::{Ending, Log, Process};
+use crate::model::TestResult;
+use crate::process::{Ending, Log, Process, Watcher};
 use crate::run::attempt::SETTLING;
 use crate::run::log_checks::LogChecks;
 use crate::run::session::Session;
@@ -17,25 +18,21 @@ use crate::run::session::Session;
 /// How often files are looked at.
 const PACE: Duration = Duration::from_millis(5);
 const LONGEST_STRAGGLING: Duration = Duration::from_secs(10);
+/// Of what pytest had captured when it died, so much of the end is read.
+const RESCUED: u64 = 1 << 20;
 /// For what should exit by itself: Python after pytest has ended, or a launcher that lost a rank.
 pub const TO_EXIT: Duration = Duration::from_secs(2);
 
 pub struct Link {
     pub process: Process<LogChecks>,
     channel: Channel,
+    /// Where pytest keeps the output that it captures, if it does.
+    captured: tempfile::TempDir,
     /// Those that have collected their tests, by their place in the channel.
     pub ranks: BTreeMap<usize, Rank>,
     /// Once they are told to end, a rank may be gone.
     is_closing: bool,
     pub ending: Option<Ending>,
-}
-
-#[derive(Default)]
-pub struct Collection {
-    pub tests: Vec<Collected>,
-    pub deselected: Vec<TestId>,
-    pub facts: Facts,
-    pub reports_on_session: bool,
 }
 
 pub enum Step {
@@ -56,8 +53,9 @@ impl Link {
             false => Channel::files(session.context.scratch.new_folder()?),
         };
         let (channel, mut runner) = (channel.map_err(broken)?, session.runner()?);
-        // pytest's own capture has no cap, and is lost in a hang.
-        runner.args(["-p", "harness_pytest", "--capture=no", "--continue-on-collection-errors"]);
+        runner.args(["-p", "harness_pytest", "--continue-on-collection-errors"]);
+        let captured = session.ranks_folder()?;
+        runner.env("HARNESS_PYTEST_OUTPUT", captured.path());
         runner.env("HARNESS_PYTEST_CHANNEL", channel.address()).env("PYTHONUNBUFFERED", "1");
         runner.env("HARNESS_PYTEST_LISTS", if lists { "1" } else { "" });
         runner.env("HARNESS_PYTEST_FORKS", session.suite.fork_server.join(" "));
@@ -66,11 +64,32 @@ impl Link {
         let checks = LogChecks::outside_tests(&session.settings(None).log);
         let mut process = session.start_test(runner, gpus, log, checks)?;
         process.settling = SETTLING;
-        Ok(Self { process, channel, ranks: BTreeMap::new(), is_closing: false, ending: None })
+        Ok(Self {
+            process,
+            channel,
+            captured,
+            ranks: BTreeMap::new(),
+            is_closing: false,
+            ending: None,
+        })
     }
 
-    /// Waits until every rank is ready for orders.
-    pub fn collect(&mut self, session: &Session) -> Result<Collection> {
+    /// Takes in the output that a dead worker had captured and not yet passed on.
+    pub fn rescue_output(&mut self) {
+        let read = |entry: std::fs::DirEntry| -> std::io::Result<Vec<u8>> {
+            let (mut file, mut output) = (std::fs::File::open(entry.path())?, Vec::new());
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(RESCUED)))?;
+            file.take(RESCUED).read_to_end(&mut output).map(|_| output)
+        };
+        let files = self.captured.path().read_dir().into_iter().flatten().flatten();
+        for output in files.flat_map(read).filter(|output| !output.is_empty()) {
+            self.process.log.add(&output);
+            self.process.watcher.see(&output);
+        }
+    }
+
+    /// Waits until every rank is ready for orders. `aside` gets the other events.
+    pub fn collect(&mut self, session: &Session, aside: impl Fn(Event)) -> Result<Collection> {
         let (deadline, mut collection) =
             (Instant::now() + session.suite.startup_timeout.0, Collection::default());
         let (mut world, started) = ((!self.has_ranks()).then_some(1), Instant::now());
@@ -81,14 +100,15 @@ impl Link {
                 Step::Event(0, Event::Deselected { nodes }) => {
                     collection.deselected.extend(nodes.iter().map(|node| test_id(node)))
                 }
-                Step::Event(place, Event::Collected { tests, facts, rank, reports_on_session }) => {
-                    world = world.or(rank.world_size());
-                    self.ranks.insert(place, rank);
+                Step::Event(place, Event::Collected(ready)) => {
+                    world = world.or(ready.rank.world_size());
+                    self.ranks.insert(place, ready.rank);
                     if place == 0 {
-                        collection = Collection { tests, facts, reports_on_session, ..collection };
+                        collection =
+                            Collection { deselected: collection.deselected, ..ready.collection };
                     }
                 }
-                Step::Event(_, event) => record_aside(session, event),
+                Step::Event(_, event) => aside(event),
                 Step::Over(ending) => {
                     return Err(self
                         .process
@@ -165,11 +185,11 @@ impl Link {
 
 /// For an event that is about no running test.
 pub fn record_aside(session: &Session, event: Event) {
-    if let Event::Collected { rank, .. } = &event {
+    if let Event::Collected(ready) = &event {
         let advice = "have the launcher set RANK and WORLD_SIZE";
         session.doubt(Err(Error(format!(
             "tests began without {}, which was late; {advice}",
-            rank.name
+            ready.rank.name
         ))));
     }
     if let Some((id, outcome)) = event.into_finding() {

@@ -14,22 +14,29 @@ use std::time::Instant;
 
 use foldhash::{HashMap, HashSet};
 
+use super::inherited::PYTEST_OPTIONS;
 use super::{Adapter, Listed, Listing};
 use crate::error::{Error, Result};
 use crate::model::{Outcome, Results};
 use crate::run::attempt::Attempt;
 use crate::run::session::Session;
 use crate::sync::Locked;
-use events::test_id;
+use events::{ParameterOrders, test_id};
+use link::Link;
 use worker::{Ran, Worker};
 
-pub const PLUGIN: [(&str, &str); 3] = [
+pub const PLUGIN: [(&str, &str); 5] = [
+    ("harness_capture.py", include_str!("harness_capture.py")),
+    ("harness_listing.py", include_str!("harness_listing.py")),
     ("harness_pytest.py", include_str!("harness_pytest.py")),
     ("harness_channel.py", include_str!("harness_channel.py")),
     ("harness_forks.py", include_str!("harness_forks.py")),
 ];
 /// The marks of plug-ins under which a test relies on earlier ones in its process.
 const ORDERING_MARKS: [&str; 3] = ["dependency", "order", "incremental"];
+/// The starts of the options that are about nothing but what pytest prints.
+const FOR_DISPLAY: [&str; 8] =
+    ["-v", "-q", "-r", "-s", "--verbose", "--tb=", "--color=", "--durations="];
 
 struct Pytest {
     nodes: Vec<String>,
@@ -39,15 +46,66 @@ struct Pytest {
     workers: Mutex<HashMap<Option<usize>, Worker>>,
     /// By pytest's own `-x` or `--maxfail`.
     is_stopped: AtomicBool,
+    /// Those of the worker that listed.
+    parameter_orders: ParameterOrders,
+    warnings: Option<Mutex<Warnings>>,
+}
+
+/// pytest's `max_warnings` is for the whole suite, of which each worker sees a part.
+struct Warnings {
+    most: u64,
+    /// Of the collection, and of each test's latest round.
+    count: u64,
+    by_test: HashMap<usize, u64>,
+}
+
+impl Warnings {
+    /// It fails for the test that takes the count over the limit.
+    fn note(&mut self, test: usize, warnings: u64) -> Result<()> {
+        let was_over = self.count > self.most && !self.by_test.is_empty();
+        self.count = self.count + warnings - self.by_test.insert(test, warnings).unwrap_or(0);
+        match self.count > self.most && !was_over {
+            true => Err(Error(format!(
+                "there are more warnings than pytest's max_warnings of {}",
+                self.most
+            ))),
+            false => Ok(()),
+        }
+    }
+}
+
+/// How many tests there are without the caller's options, if any of those could be a plug-in's
+/// filter. Without them pytest may not start at all, and then they are needed.
+fn count_without_inherited(session: &mut Session, gpus: Option<&[usize]>) -> Option<usize> {
+    let options = crate::process::variable(&session.runner().ok()?, PYTEST_OPTIONS)?;
+    let is_for_display = |word: &str| FOR_DISPLAY.iter().any(|start| word.starts_with(start));
+    if session.environment.variables.contains_key(PYTEST_OPTIONS)
+        || options.to_string_lossy().split_whitespace().all(is_for_display)
+    {
+        return None;
+    }
+    session.environment.variables.insert(PYTEST_OPTIONS.into(), "".into());
+    let collected =
+        Link::start(session, gpus, true).and_then(|mut link| link.collect(session, drop));
+    session.environment.variables.remove(PYTEST_OPTIONS);
+    Some(collected.ok()?.tests.len())
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
-    let (context, started) = (session.context, Instant::now());
+    let context = session.context;
     context.ledger.progress.busy(&format!("{}: collecting", session.variant.label));
     // Tests decide what to skip as they are imported, so it sees as many GPUs as they will.
     let wanted = session.settings(None).gpus;
     let gpus = wanted.map(|_| Vec::from_iter(0..context.machine.grant(wanted).unwrap_or(0)));
+    let unnarrowed = count_without_inherited(session, gpus.as_deref());
+    let started = Instant::now();
     let (worker, collection) = Worker::start(session, gpus.as_deref(), true)?;
+    if let Some(all) = unnarrowed.filter(|all| *all > collection.tests.len()) {
+        let (left, advice) = (collection.tests.len(), "unset it, or put it in the suite's `env`");
+        return Err(Error(format!(
+            "the inherited {PYTEST_OPTIONS} leaves {left} of {all} tests; {advice}"
+        )));
+    }
     session.add_facts(collection.facts);
 
     let (mut tests, mut nodes, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
@@ -60,6 +118,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
                 listed.id
             )));
         }
+        listed.group = (!test.groups.is_empty()).then(|| test.groups.join("_"));
         listed.own.locks = test.groups;
         if listed.labels.iter().any(|label| ORDERING_MARKS.contains(&&**label)) {
             listed.after.extend(last_ordered.replace(tests.len()));
@@ -80,6 +139,14 @@ pub fn list(session: &mut Session) -> Result<Listing> {
             is_sequential,
             workers,
             is_stopped: AtomicBool::new(false),
+            parameter_orders: collection.parameter_orders,
+            warnings: collection.most_warnings.map(|most| {
+                Mutex::new(Warnings {
+                    most,
+                    count: collection.warnings,
+                    by_test: HashMap::default(),
+                })
+            }),
         }),
     })
 }
@@ -105,7 +172,25 @@ impl Pytest {
             Some(worker) => return Ok(worker),
             None => {}
         }
-        Ok(Worker::start(attempt.session, attempt.gpus, false)?.0)
+        self.new_worker(attempt)
+    }
+
+    fn new_worker(&self, attempt: &Attempt) -> Result<Worker> {
+        let (worker, collection) = Worker::start(attempt.session, attempt.gpus, false)?;
+        // The hash seed does not fix the order of a set of objects that are hashed by address.
+        for (function, (values, order)) in &collection.parameter_orders {
+            if self
+                .parameter_orders
+                .get(function)
+                .is_some_and(|first| first.0 == *values && first.1 != *order)
+            {
+                let why = "so one id means another value in each; sort them";
+                return Err(Error(format!(
+                    "two workers have the parameters of {function} in different orders, {why}"
+                )));
+            }
+        }
+        Ok(worker)
     }
 }
 
@@ -118,7 +203,10 @@ impl Adapter for Pytest {
         let (node, then) = (&self.nodes[attempt.test], attempt.then.map(|then| &*self.nodes[then]));
         loop {
             let is_fresh = worker.orders == 0;
-            let Ran { result, stops, is_littered } = worker.run(attempt, node, then)?;
+            let Ran { result, stops, warnings, is_littered } = worker.run(attempt, node, then)?;
+            self.warnings
+                .iter()
+                .for_each(|all| session.doubt(all.locked().note(attempt.test, warnings)));
             self.is_stopped.fetch_or(stops, Ordering::Relaxed);
             match result {
                 Ok(result) if is_fresh || result.outcome != Outcome::Blocked => {
@@ -134,12 +222,16 @@ impl Adapter for Pytest {
                 Err(error) => session.doubt(Err(error)),
             }
             worker.close(session);
-            worker = Worker::start(session, attempt.gpus, false)?.0;
+            worker = self.new_worker(attempt)?;
         }
     }
 
     fn is_sequential(&self) -> bool {
         self.is_sequential
+    }
+
+    fn needs_one_shard(&self) -> bool {
+        self.warnings.is_some()
     }
 
     fn worker_cost(&self) -> Option<f64> {

@@ -23,6 +23,9 @@ pub struct Tally {
     pub started: Instant,
     pub stops: bool,
     pub tracebacks: String,
+    pub warnings: u64,
+    /// By rank.
+    pub properties: BTreeMap<usize, Vec<(String, String)>>,
 }
 
 impl Tally {
@@ -33,6 +36,8 @@ impl Tally {
             started: Instant::now(),
             stops: false,
             tracebacks: String::new(),
+            warnings: 0,
+            properties: BTreeMap::new(),
         }
     }
 
@@ -52,7 +57,11 @@ impl Tally {
                 }
                 self.ranks.entry(rank).or_default().note(phase);
             }
-            Event::Finished { order, stops } if order == self.order => {
+            Event::Properties { order, pairs } if order == self.order => {
+                self.properties.insert(rank, pairs);
+            }
+            Event::Finished { order, stops, warnings } if order == self.order => {
+                self.warnings = self.warnings.max(warnings);
                 self.ranks.entry(rank).or_default().is_finished = true;
                 self.stops |= stops;
             }

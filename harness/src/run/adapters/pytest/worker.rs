@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::events::{Event, Order};
-use super::link::{Collection, Link, Step, TO_EXIT, record_aside};
+use indexmap::IndexSet;
+
+use super::events::{Collection, Event, Order};
+use super::link::{Link, Step, TO_EXIT, record_aside};
 use super::tally::Tally;
 use crate::error::{Error, Result};
 use crate::model::{Kind, Outcome, TestId, TestResult};
@@ -35,6 +37,7 @@ pub struct Ran {
     /// An error if the worker ended before it came to the test.
     pub result: Result<TestResult>,
     pub stops: bool,
+    pub warnings: u64,
     /// Whether the test failed and left processes, which may hold its GPUs.
     pub is_littered: bool,
 }
@@ -49,7 +52,8 @@ impl Worker {
         let outside = (!session.settings(None).may_leave_processes).then(TestId::outside_tests);
         let begun = vec![(Moment::now(), outside)];
         let mut link = Link::start(session, gpus, lists)?;
-        let (collection, gpus) = (link.collect(session)?, gpus.map(<[usize]>::to_vec));
+        let collection = link.collect(session, |event| record_aside(session, event))?;
+        let gpus = gpus.map(<[usize]>::to_vec);
         Ok((Self { link, gpus, orders: 0, has_failed: false, begun }, collection))
     }
 
@@ -88,13 +92,19 @@ impl Worker {
                     .into_iter()
                     .for_each(|other| record_aside(attempt.session, other)),
                 Step::Over(ending) if tally.has_begun() => {
+                    self.link.rescue_output();
                     cut_off = Some(self.cut_off(attempt, &ending))
                 }
                 Step::Over(ending) => {
                     halt::check()?;
                     let why =
                         self.link.process.explain(&format!("pytest {ending} between two tests"));
-                    return Ok(Ran { result: Err(why), stops: false, is_littered: false });
+                    return Ok(Ran {
+                        result: Err(why),
+                        stops: false,
+                        warnings: 0,
+                        is_littered: false,
+                    });
                 }
             }
         }
@@ -106,6 +116,9 @@ impl Worker {
             process.log.note(&format!("pytest reports:{}", tally.tracebacks));
         }
         let (seconds, stops) = (tally.started.elapsed().min(limit).as_secs_f64(), tally.stops);
+        let (warnings, by_rank) = (tally.warnings, std::mem::take(&mut tally.properties));
+        let properties: IndexSet<_> = by_rank.into_values().flatten().collect();
+        attempt.properties.borrow_mut().insert(attempt.id.clone(), Vec::from_iter(properties));
         let outcome = tally.outcome(cut_off, &self.link.ranks);
         let has_failed = outcome.is_failure();
         self.has_failed |= has_failed;
@@ -116,6 +129,7 @@ impl Worker {
         Ok(Ran {
             result: Ok(result),
             stops,
+            warnings,
             is_littered: has_failed && process.has_children_since(since),
         })
     }
