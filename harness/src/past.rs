@@ -1,5 +1,11 @@
 //! What tests did in earlier runs, and which facts went with that.
 
+mod ancestry;
+mod cause;
+pub mod coverage;
+pub mod flakiness;
+mod roster;
+
 use std::rc::Rc;
 
 use chrono::{DateTime, Utc};
@@ -7,9 +13,14 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+pub use ancestry::{Ancestry, Standing};
+pub use cause::Cause;
+pub use roster::Roster;
+
 use crate::known::{Version, version};
-use crate::model::{Facts, Outcome, TestId, VARIANT, VIRTUAL_GPUS};
-use crate::signature::Signature;
+use crate::model::{Facts, Outcome, Run, TestId, VARIANT, VIRTUAL_GPUS};
+
+pub const COMMIT: &str = "commit";
 
 /// The facts that tell platforms apart. Others, like a version, move on and do not come back.
 pub const PLATFORM_FACTS: [&str; 9] =
@@ -17,7 +28,12 @@ pub const PLATFORM_FACTS: [&str; 9] =
 
 /// The facts that all parts of one run must share.
 pub fn defining_facts() -> impl Iterator<Item = &'static str> {
-    PLATFORM_FACTS.into_iter().chain(["commit"])
+    PLATFORM_FACTS.into_iter().chain([COMMIT])
+}
+
+/// A hash of the uncommitted edits that a run tested, if it is known to have had any.
+pub fn edits_of(run: &Run) -> Option<String> {
+    Some(run.request.as_ref()?["edits"].as_str()?.to_owned())
 }
 
 /// Each test's sightings, oldest first.
@@ -44,6 +60,11 @@ pub struct Visit {
     pub is_whole: bool,
     /// Whether a test that has no result here did not exist.
     pub lists_all: bool,
+    /// A hash of the uncommitted edits, if it is known to have had any.
+    pub edits: Option<String>,
+    pub stage: Option<String>,
+    /// Whether later runs must test about as much as it did.
+    pub is_reference: bool,
 }
 
 impl Visit {
@@ -122,7 +143,7 @@ impl Mark {
 pub struct Sighting {
     pub visit: Rc<Visit>,
     pub mark: Mark,
-    pub signature: Option<Rc<Signature>>,
+    pub cause: Option<Rc<Cause>>,
     pub seconds: f64,
 }
 

@@ -1,6 +1,6 @@
 //! Judging runs, and `replay`, which does nothing else.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
@@ -13,7 +13,10 @@ use crate::gate::Gate;
 use crate::history::History;
 use crate::known::List;
 use crate::model::Run;
-use crate::past::Past;
+use crate::past::coverage::{Allowance, Coverage};
+use crate::past::{Past, Roster};
+use crate::record::{self, Event};
+use crate::report;
 use crate::run::{Request, Terms};
 use crate::shard::{self, Shard};
 use crate::triage::{self, Against, Rot, Suspects};
@@ -81,7 +84,7 @@ impl Judging {
         }
     }
 
-    /// The history has no say in a verdict, so trouble with it is only a warning.
+    /// A proposal changes no verdict, so trouble with the history is only a warning.
     fn past_of(&self, suspects: &Suspects) -> Past {
         let read = || match self.history.open(&self.config)? {
             Some(history) => history.past(&history.visits()?, |id| suspects.concern(id)),
@@ -92,10 +95,55 @@ impl Judging {
             .unwrap_or_default()
     }
 
+    /// A verdict needs no history, so trouble with it is only a warning.
+    fn with_coverage<T: Default>(
+        &self,
+        allowance: &Allowance,
+        compare: impl FnOnce(&Coverage) -> Result<T>,
+    ) -> T {
+        let attempt = || match self.history.open(&self.config)? {
+            Some(history) => compare(&Coverage::new(
+                &history,
+                self.config.load_if_any().unwrap_or_default(),
+                allowance,
+            )?),
+            None => Ok(T::default()),
+        };
+        attempt()
+            .inspect_err(|error| warn("the run is not compared with earlier ones", error))
+            .unwrap_or_default()
+    }
+
+    /// Gives a problem to each suite that has mostly turned to skips, and returns those problems.
+    pub fn mark_skips(&self, runs: &mut [Run]) -> Vec<(String, String)> {
+        self.with_coverage(&Allowance::default(), |coverage| coverage.mark_skips(runs))
+    }
+
+    /// Like [`mark_skips`](Self::mark_skips), and also in the run's folder, so that a replay needs no history.
+    pub fn record_skips(&self, run: &mut Run, folder: &Path) -> Result<()> {
+        let problems = if run.shard.is_none() {
+            self.mark_skips(std::slice::from_mut(run))
+        } else {
+            Vec::new()
+        };
+        if problems.is_empty() {
+            return Ok(());
+        }
+        let xml = folder.join(report::JUNIT);
+        // It would replay as a pass if what follows fails.
+        let _ = std::fs::remove_file(&xml);
+        let mut record = record::Writer::reopen(folder)?;
+        for (suite, text) in problems {
+            record.write(&Event::Problem { suite: Some(suite), text, temporary: false })?;
+        }
+        record.write(&Event::End { time: chrono::Utc::now() })?;
+        report::write_junit(run, &xml)
+    }
+
     /// A shard comes into the history only as a part of its merged run.
     pub fn keep_and_judge(&self, run: Run, lists: &LoadedLists) -> Result<Exit> {
         let keep = || {
-            let mut history = History::open_or_create(&self.history.place.path(&self.config)?)?;
+            let history = History::open_or_create(&self.history.place.path(&self.config)?)?;
             let mut import = history.import()?;
             import.add(&run)?;
             import.commit()
@@ -117,6 +165,10 @@ impl Judging {
         lists: &LoadedLists,
     ) -> Result<Exit> {
         let LoadedLists { current: list, name: own_name, earlier } = lists;
+        // The stages' machines may have had no history, and a shard cannot be compared alone.
+        if gate.is_some() {
+            self.mark_skips(&mut runs);
+        }
         self.as_of.put_on(&mut runs);
         // Freeing a million tests takes time, and the process is about to end.
         let runs = runs.leak();
@@ -156,6 +208,8 @@ pub struct Replay {
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
     #[command(flatten)]
+    allowance: Allowance,
+    #[command(flatten)]
     labels: Labels,
     #[command(flatten)]
     judging: Judging,
@@ -173,7 +227,11 @@ impl Replay {
         let runs = runs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let mut runs: Vec<_> = runs.into_iter().flatten().collect();
         match self.shard {
-            None => shard::require_whole_sets(&mut runs),
+            None => {
+                shard::require_whole_sets(&mut runs);
+                self.judging
+                    .with_coverage(&self.allowance, |coverage| compare(coverage, &mut runs));
+            }
             Some(shard) if runs.iter().all(|run| run.shard == Some(shard)) => {}
             Some(shard) => {
                 return Err(Error(format!("--shard {shard}: not all of this is that shard")));
@@ -181,6 +239,19 @@ impl Replay {
         }
         self.judging.judge(runs, &lists)
     }
+}
+
+/// A whole run of the harness was compared when it ran. Shards and raw reports have not been.
+fn compare(coverage: &Coverage, runs: &mut Vec<Run>) -> Result<()> {
+    coverage.mark_skips(runs.iter_mut().filter(|run| run.shard.is_some()))?;
+    let mut reports = Roster::default();
+    for run in runs.iter() {
+        coverage.gather(run, &mut reports);
+    }
+    runs.extend(
+        coverage.lack(&reports)?.map(|lack| Run { problems: vec![lack], ..Run::default() }),
+    );
+    Ok(())
 }
 
 #[derive(Args)]

@@ -42,7 +42,8 @@ impl Merge {
             return self.judging.judge(shards, &lists);
         }
         let logs: Vec<_> = shards.iter().filter_map(own_folder).collect();
-        let (whole, dropped) = shard::join(shards);
+        let (mut whole, dropped) = shard::join(shards);
+        self.judging.mark_skips(std::slice::from_mut(&mut whole));
         let is_dropped = |fact: &&String| dropped.contains(*fact);
         if let Some((rule, fact)) = lists
             .current

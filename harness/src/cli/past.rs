@@ -1,15 +1,18 @@
 //! `diff`, `history` and `timeouts`, which compare runs.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 
 use super::inputs::{ConfigPlace, GivenFacts, HistoryPlace, Labels};
 use super::output::{Exit, Output, print, warn};
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::history::{self, History, Imported};
 use crate::model::{Run, parse_fact};
+use crate::past::Roster;
+use crate::past::coverage::{Allowance, Coverage};
 use crate::text::{counted, printable};
 use crate::{diff, report, shard, timeouts};
 
@@ -71,17 +74,21 @@ enum Import {
         paths: Vec<PathBuf>,
         #[command(flatten)]
         labels: Labels,
+        #[command(flatten)]
+        allowance: Allowance,
     },
 }
 
 impl HistoryCommand {
     pub fn execute(self) -> Result<Exit> {
         let path = self.place.path(&self.config)?;
-        if let Some(Import::Import { paths, mut labels }) = self.import {
+        // With a history named, the config only adds to what is known.
+        let config = self.config.load_if_any().unwrap_or_default();
+        if let Some(Import::Import { paths, mut labels, allowance }) = self.import {
             // These may stand before `import` too.
             labels.suite = labels.suite.or(self.suite);
             labels.given.facts.splice(..0, self.facts);
-            return import(&paths, &labels, &path);
+            return import(&paths, &labels, &path, config, &allowance);
         }
         let test = self.test.unwrap_or_default();
         let stories = history::tell(
@@ -89,6 +96,7 @@ impl HistoryCommand {
             &test,
             self.suite.as_deref(),
             &self.facts,
+            config.map_or(Path::new("."), |config| &config.root),
         )?;
         self.output.show(&stories).map(|()| Exit::Passed)
     }
@@ -115,10 +123,19 @@ impl Timeouts {
 }
 
 /// All of it or nothing.
-fn import(paths: &[PathBuf], labels: &Labels, path: &std::path::Path) -> Result<Exit> {
-    let mut history = History::open_or_create(path)?;
+fn import(
+    paths: &[PathBuf],
+    labels: &Labels,
+    path: &Path,
+    config: Option<&Config>,
+    allowance: &Allowance,
+) -> Result<Exit> {
+    let history = History::open_or_create(path)?;
     let (mut import, mut outcomes) = (history.import()?, Vec::new());
-    let mut add = |run: Run| {
+    let coverage = Coverage::new(&history, config, allowance)?;
+    let (mut reports, mut compared) = (Roster::default(), Vec::new());
+    let fell_short = |loss| warn("later runs are not compared with this one", &Error(loss));
+    let mut add = |mut run: Run| {
         let is_empty = run.suites.iter().all(|suite| suite.results.is_empty());
         match (is_empty, run.problems.first().cloned()) {
             (true, problem) => warn(
@@ -127,7 +144,16 @@ fn import(paths: &[PathBuf], labels: &Labels, path: &std::path::Path) -> Result<
             ),
             (false, problem) => {
                 problem.into_iter().for_each(|problem| warn("imported in part", &Error(problem)));
-                outcomes.push(import.add(&run)?);
+                for (suite, loss) in coverage.mark_skips([&mut run])? {
+                    fell_short(format!("{suite}: {loss}"));
+                }
+                let imported = import.add(&run)?;
+                if coverage.gather(&run, &mut reports)
+                    && (imported == Imported::Added || !allowance.allow_missing.is_empty())
+                {
+                    compared.push(history::fingerprint(&run));
+                }
+                outcomes.push(imported);
             }
         }
         Ok(())
@@ -146,12 +172,22 @@ fn import(paths: &[PathBuf], labels: &Labels, path: &std::path::Path) -> Result<
     let (joined, lacks) = shard::into_runs(shards);
     lacks.into_iter().for_each(|lack| warn("not imported", &Error(lack)));
     joined.into_iter().try_for_each(|(_, run)| add(run))?;
+    let lack = coverage.lack(&reports)?;
+    if lack.is_some() || !allowance.allow_missing.is_empty() {
+        compared.iter().try_for_each(|run| import.set_reference(run, lack.is_none()))?;
+    }
+    lack.into_iter().for_each(fell_short);
+    let refreshed = import.refreshed;
     import.commit()?;
     let [added, amended, unchanged] = [Imported::Added, Imported::Amended, Imported::Unchanged]
         .map(|wanted| outcomes.iter().filter(|outcome| **outcome == wanted).count());
     let (added, place) = (counted(added, "run"), printable(&crate::text::shown(path)));
     print(|out| {
-        writeln!(out, "{added} added to {place}, {amended} amended, {unchanged} there already")
+        writeln!(out, "{added} added to {place}, {amended} amended, {unchanged} there already")?;
+        match refreshed {
+            0 => Ok(()),
+            _ => writeln!(out, "{} replaced", counted(refreshed, "outdated signature")),
+        }
     })?;
     Ok(if outcomes.is_empty() { Exit::Incomplete } else { Exit::Passed })
 }

@@ -75,17 +75,21 @@ impl RunCommand {
         let prepared = Prepared::new(config, &request, &expectations)?;
         let deadline = self.deadline.or(config.deadline).map(|Time(deadline)| deadline);
         let history = self.judging.history.open(&self.judging.config).unwrap_or_default();
-        let ran = match resumed {
+        let (ran, folder) = match resumed {
             Some((folder, record, earlier)) => {
-                prepared.resume((&folder, record, &earlier), deadline, history.as_ref())
+                (prepared.resume((&folder, record, &earlier), deadline, history.as_ref()), folder)
             }
             None => {
                 let folder = run::new_folder(self.out.as_deref(), &config.cache.join("runs"))?;
-                prepared.start(&folder, deadline, history.as_ref())
+                (prepared.start(&folder, deadline, history.as_ref()), folder)
             }
         };
         match ran {
-            Ok(run) => self.judging.keep_and_judge(run, &lists),
+            Ok(mut run) => {
+                let unrecorded = self.judging.record_skips(&mut run, &folder).err();
+                run.problems.extend(unrecorded.map(|error| error.0));
+                self.judging.keep_and_judge(run, &lists)
+            }
             Err(stop) => stopped(stop),
         }
     }

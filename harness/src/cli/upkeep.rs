@@ -89,8 +89,9 @@ impl Update {
         let variants =
             config.iter().flat_map(|config| &config.suites).flat_map(|suite| suite.variants());
         let variants = variants.filter(|variant| variant.name.is_some()).collect();
+        let checkout = config.map_or_else(|| path.with_file_name(""), |config| config.root.clone());
         let mut given =
-            Given { runs: Vec::new(), ends: Vec::new(), reach: reach.clone(), variants };
+            Given { runs: Vec::new(), ends: Vec::new(), reach: reach.clone(), variants, checkout };
         for runs in with_shards_joined(self.labels.load(&self.paths)?)? {
             given.runs.extend(runs);
             given.ends.push(given.runs.len());

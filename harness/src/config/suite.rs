@@ -85,7 +85,8 @@ pub struct Suite {
     /// Facts to record: a value, or a command that prints one.
     #[serde(default)]
     pub facts: BTreeMap<String, FactSource>,
-    /// The run is incomplete if fewer tests ran.
+    /// The run is incomplete if fewer tests ran. Without it, it is so if none ran, or if most of
+    /// those that ran in the history are skipped.
     #[serde(default)]
     pub minimum: usize,
     /// The exit codes by which a `command` suite says that tests failed.

@@ -7,9 +7,13 @@ use sha2::{Digest, Sha256};
 
 use super::History;
 use crate::error::{At, Result};
-use crate::model::{Outcome, Run, SuiteRun, TestId};
-use crate::past::Mark;
-use crate::signature::Signature;
+use crate::model::{Failure, Outcome, Run, SuiteRun, TestId};
+use crate::past::{Cause, Mark, coverage, edits_of};
+
+/// Notes on a visit, which are stored among its facts.
+pub(super) const EDITS: &str = "harness.edits";
+pub(super) const STAGE: &str = "harness.stage";
+pub(super) const NO_REFERENCE: &str = "harness.no_reference";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Imported {
@@ -44,15 +48,19 @@ pub struct Import<'a> {
     transaction: Transaction<'a>,
     path: &'a std::path::Path,
     tests: HashMap<TestId, i64>,
+    /// How many results had an outdated signature, and now have a current one.
+    pub refreshed: usize,
 }
 
 impl History {
-    pub fn import(&mut self) -> Result<Import<'_>> {
-        let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate);
+    pub fn import(&self) -> Result<Import<'_>> {
+        let transaction =
+            Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate);
         Ok(Import {
             transaction: transaction.at(&self.path)?,
             path: &self.path,
             tests: HashMap::default(),
+            refreshed: 0,
         })
     }
 }
@@ -62,7 +70,24 @@ impl Import<'_> {
         self.add_or_amend(run).at(self.path)
     }
 
+    /// Says whether later runs must test about as much as the one with this fingerprint.
+    pub fn set_reference(&self, fingerprint: &str, is_reference: bool) -> Result<()> {
+        let note = serde_json::json!({NO_REFERENCE: (!is_reference).then_some("true")});
+        let statement = "UPDATE visits SET facts = json_patch(facts, ?)
+                         WHERE run = (SELECT id FROM runs WHERE fingerprint = ?)";
+        self.transaction
+            .execute(statement, [&note.to_string(), fingerprint])
+            .map(drop)
+            .at(self.path)
+    }
+
     pub fn commit(self) -> Result<()> {
+        if self.refreshed > 0 {
+            // An outdated signature may hold a secret.
+            let statements = "PRAGMA secure_delete = ON; DELETE FROM signatures
+                WHERE id NOT IN (SELECT signature FROM results WHERE signature NOT NULL)";
+            self.transaction.execute_batch(statements).at(self.path)?;
+        }
         self.transaction.commit().at(self.path)
     }
 
@@ -78,6 +103,7 @@ impl Import<'_> {
             .optional()?;
         if let Some((row, stored_finished, was_whole)) = stored {
             if (stored_finished, was_whole) >= (finished, is_whole) {
+                self.refresh(row, run)?;
                 return self.label(row, run);
             }
             for statement in [
@@ -94,7 +120,7 @@ impl Import<'_> {
             .prepare_cached("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)")?
             .insert(params![fingerprint, time, run.source, is_whole, finished])?;
         for suite in &run.suites {
-            self.add_suite(row, suite)?;
+            self.add_suite(row, run, suite)?;
         }
         Ok(if stored.is_some() { Imported::Amended } else { Imported::Added })
     }
@@ -107,38 +133,77 @@ impl Import<'_> {
                 "UPDATE visits SET suite = coalesce(?3, suite), facts = json_patch(facts, ?4)
                  WHERE id = (SELECT id FROM visits WHERE run = ?1 ORDER BY id LIMIT 1 OFFSET ?2)
                    AND (suite IS NOT coalesce(?3, suite) OR json(facts) != json_patch(facts, ?4))",
-                params![row, position, suite.name, facts(suite)],
+                params![row, position, suite.name, facts(suite, [(EDITS, edits_of(run))])],
             )?;
         }
         Ok(if changed > 0 { Imported::Amended } else { Imported::Unchanged })
     }
 
-    fn add_suite(&mut self, run: i64, suite: &SuiteRun) -> rusqlite::Result<()> {
+    /// Replaces the outdated signatures of the run at `row`.
+    fn refresh(&mut self, row: i64, run: &Run) -> rusqlite::Result<()> {
+        const STORED: &str = "SELECT visit, test, kind, text FROM results JOIN signatures ON signatures.id = signature
+            WHERE visit = (SELECT id FROM visits WHERE run = ? ORDER BY id LIMIT 1 OFFSET ?)
+              AND test = (SELECT id FROM tests WHERE name = ? AND classname = ?)";
+        const REPLACE: &str = "UPDATE results SET signature = ? WHERE visit = ? AND test = ?";
+        for (position, suite) in (0i64..).zip(&run.suites) {
+            for (id, result) in &suite.results {
+                let Some(failure) = result.outcome.failure() else { continue };
+                let stored: Option<(i64, i64, String, String)> = self
+                    .transaction
+                    .prepare_cached(STORED)?
+                    .query_row(params![row, position, &*id.name, &*id.classname], |row| {
+                        row.try_into()
+                    })
+                    .optional()?;
+                if let Some((visit, test, kind, text)) = stored
+                    && Cause::from_stored(&kind, &text).is_some_and(|cause| cause.is_outdated)
+                {
+                    let signature = self.signature_row(id, failure)?;
+                    self.refreshed += self
+                        .transaction
+                        .prepare_cached(REPLACE)?
+                        .execute([signature, visit, test])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn find_or_add(&self, [find, add]: [&str; 2], values: [&str; 2]) -> rusqlite::Result<i64> {
+        let prepare = |statement| self.transaction.prepare_cached(statement);
+        let found = prepare(find)?.query_row(values, |row| row.get(0)).optional()?;
+        found.map_or_else(|| prepare(add)?.insert(values), Ok)
+    }
+
+    fn signature_row(&self, id: &TestId, failure: &Failure) -> rusqlite::Result<i64> {
+        let cause = Cause::of(id, failure);
+        self.find_or_add(SIGNATURES, [cause.signature.kind.name(), &cause.to_stored()])
+    }
+
+    fn add_suite(&mut self, row: i64, run: &Run, suite: &SuiteRun) -> rusqlite::Result<()> {
         let prepare = |statement| self.transaction.prepare_cached(statement);
         let lists_all = suite.shows_every_test() && suite.unselected.is_empty();
+        let notes = [
+            (EDITS, edits_of(run)),
+            (STAGE, run.stage.as_ref().map(|stage| stage.name.clone())),
+            (NO_REFERENCE, (!coverage::is_reference(suite)).then(|| "true".to_owned())),
+        ];
         let visit = prepare("INSERT INTO visits VALUES (NULL, ?, ?, ?, ?)")?.insert(params![
-            run,
+            row,
             suite.name,
-            facts(suite),
+            facts(suite, notes),
             lists_all
         ])?;
-        let find_or_add = |[find, add]: [&'static str; 2], values: [&str; 2]| {
-            let found = prepare(find)?.query_row(values, |row| row.get(0)).optional()?;
-            found.map_or_else(|| prepare(add)?.insert(values), Ok)
-        };
         let mut add_result = prepare("INSERT INTO results VALUES (?, ?, ?, ?, ?)")?;
         for (id, result) in &suite.results {
             let test = match self.tests.get(id) {
                 Some(row) => *row,
                 None => {
-                    let row = find_or_add(TESTS, [&id.name, &id.classname])?;
+                    let row = self.find_or_add(TESTS, [&id.name, &id.classname])?;
                     *self.tests.entry(id.clone()).or_insert(row)
                 }
             };
-            let signature = result.outcome.failure().map(|failure| {
-                let Signature { kind, text } = Signature::of(id, failure);
-                find_or_add(SIGNATURES, [kind.name(), &text])
-            });
+            let signature = result.outcome.failure().map(|failure| self.signature_row(id, failure));
             let (mark, milliseconds) =
                 (Mark::of(&result.outcome) as u8, (result.seconds * 1e3).round() as i64);
             add_result.execute(params![visit, test, mark, signature.transpose()?, milliseconds])?;
@@ -156,6 +221,8 @@ const SIGNATURES: [&str; 2] = [
     "INSERT INTO signatures VALUES (NULL, ?, ?)",
 ];
 
-fn facts(suite: &SuiteRun) -> String {
-    serde_json::json!(suite.facts).to_string()
+fn facts<const N: usize>(suite: &SuiteRun, notes: [(&str, Option<String>); N]) -> String {
+    let mut facts = suite.facts.clone();
+    facts.extend(notes.into_iter().filter_map(|(name, note)| Some((name.to_owned(), note?))));
+    serde_json::json!(facts).to_string()
 }

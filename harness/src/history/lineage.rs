@@ -84,12 +84,13 @@ fn neighbour(
         let test = theirs[pair.new].clone();
         let mut sightings = history.sightings(visits, std::slice::from_ref(&test))?.remove(0);
         sightings.retain(|sighting| sighting.visit.may_be_of(edge.visit.suite.as_deref()));
-        let agree =
-            match (&edge.signature, sightings.iter().find(|other| other.visit.id == visit.id)) {
-                (Some(own), Some(Sighting { signature: Some(other), .. })) => own == other,
-                (_, Some(other)) if other.mark == edge.mark => pair.change() != Change::OtherValue,
-                _ => pair.change() == Change::Respelled,
-            };
+        let other = sightings.iter().find(|other| other.visit.id == visit.id);
+        let causes = edge.cause.as_ref().zip(other.and_then(|other| other.cause.as_ref()));
+        let agree = match (causes.and_then(|(own, other)| own.is_same_as(other)), other) {
+            (Some(is_same), _) => is_same,
+            (_, Some(other)) if other.mark == edge.mark => pair.change() != Change::OtherValue,
+            _ => pair.change() == Change::Respelled,
+        };
         if agree && !sightings.is_empty() && sightings.iter().all(|other| is_beyond(&other.visit)) {
             return Ok(Some(Stage { test, sightings }));
         }

@@ -7,11 +7,11 @@ use foldhash::{HashMap, HashSet};
 use rusqlite::{OptionalExtension, Row};
 
 use super::History;
+use super::import::{EDITS, NO_REFERENCE, STAGE};
 use crate::error::{At, Result};
 use crate::known::key;
-use crate::model::{Kind, Run, TestId};
-use crate::past::{Mark, Moment, Past, Sighting, Visit};
-use crate::signature::Signature;
+use crate::model::{Facts, Run, TestId};
+use crate::past::{Cause, Mark, Moment, Past, Sighting, Visit};
 
 /// A look-up costs about as much as reading this many rows in order.
 const ROWS_PER_LOOK_UP: usize = 6;
@@ -54,14 +54,18 @@ impl History {
         self.rows(statement, [], |row| {
             let time =
                 DateTime::from_timestamp_micros(row.get(1)?).ok_or_else(|| damaged("time"))?;
+            let mut facts: Facts =
+                serde_json::from_str(row.get_ref(6)?.as_str()?).map_err(|_| damaged("fact"))?;
             Ok(Rc::new(Visit {
                 id: row.get(0)?,
                 moment: Moment { time, serial: row.get(2)? },
                 fingerprint: row.get(3)?,
                 source: row.get(4)?,
                 suite: row.get(5)?,
-                facts: serde_json::from_str(row.get_ref(6)?.as_str()?)
-                    .map_err(|_| damaged("fact"))?,
+                edits: facts.remove(EDITS),
+                stage: facts.remove(STAGE),
+                is_reference: facts.remove(NO_REFERENCE).is_none(),
+                facts,
                 is_whole: row.get(7)?,
                 lists_all: row.get(8)?,
             }))
@@ -116,6 +120,15 @@ impl History {
 
     pub fn tests_in(&self, visit: &Visit) -> Result<Vec<TestId>> {
         Ok(self.tests_at(self.rows_in(visit)?.into_iter())?.into_iter().map(|(_, id)| id).collect())
+    }
+
+    pub fn marks_in<All: FromIterator<(TestId, Mark)>>(&self, visit: &Visit) -> Result<All> {
+        let statement = "SELECT test, classname, name, mark
+             FROM results JOIN tests ON tests.id = test WHERE visit = ?";
+        self.rows(statement, [visit.id], |row| {
+            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(3)?));
+            Ok((test_row(row)?.1, *mark.ok_or_else(|| damaged("outcome"))?))
+        })
     }
 
     pub fn times_in(&self, visit: &Visit) -> Result<Vec<Time>> {
@@ -174,18 +187,17 @@ impl History {
         let (mut all, mut one) =
             (reading.prepare(RESULTS)?, reading.prepare(&format!("{RESULTS} AND test = ?"))?);
         let places: HashMap<_, _> = tests.iter().map(|(row, _)| *row).zip(0..).collect();
-        let mut signatures = HashMap::default();
+        let mut causes = HashMap::default();
         let mut found = vec![Vec::new(); tests.len()];
         for visit in visits {
             let mut take = |row: &Row| {
                 let Some(&place): Option<&usize> = places.get(&row.get(0)?) else { return Ok(()) };
                 let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(1)?));
-                let signature =
-                    row.get::<_, Option<i64>>(2)?.map(|row| self.signature(row, &mut signatures));
+                let cause = row.get::<_, Option<i64>>(2)?.map(|row| self.cause(row, &mut causes));
                 found[place].push(Sighting {
                     visit: visit.clone(),
                     mark: *mark.ok_or_else(|| damaged("outcome"))?,
-                    signature: signature.transpose()?,
+                    cause: cause.transpose()?,
                     seconds: row.get::<_, i64>(3)? as f64 / 1e3,
                 });
                 Ok(())
@@ -201,18 +213,14 @@ impl History {
         Ok(found)
     }
 
-    fn signature(
-        &self,
-        row: i64,
-        known: &mut HashMap<i64, Rc<Signature>>,
-    ) -> rusqlite::Result<Rc<Signature>> {
-        if let Some(signature) = known.get(&row) {
-            return Ok(signature.clone());
+    fn cause(&self, row: i64, known: &mut HashMap<i64, Rc<Cause>>) -> rusqlite::Result<Rc<Cause>> {
+        if let Some(cause) = known.get(&row) {
+            return Ok(cause.clone());
         }
         let mut statement =
             self.connection.prepare_cached("SELECT kind, text FROM signatures WHERE id = ?")?;
-        let (kind, text): (String, _) = statement.query_row([row], |row| row.try_into())?;
-        let kind = Kind::named(&kind).ok_or_else(|| damaged("signature"))?;
-        Ok(known.entry(row).or_insert(Rc::new(Signature { kind, text })).clone())
+        let (kind, text): (String, String) = statement.query_row([row], |row| row.try_into())?;
+        let cause = Cause::from_stored(&kind, &text).ok_or_else(|| damaged("signature"))?;
+        Ok(known.entry(row).or_insert(Rc::new(cause)).clone())
     }
 }

@@ -12,7 +12,7 @@ CREATE TABLE visits (
   id INTEGER PRIMARY KEY,
   run INTEGER NOT NULL REFERENCES runs,
   suite TEXT,
-  facts TEXT NOT NULL, -- a JSON object
+  facts TEXT NOT NULL, -- a JSON object; keys that start with "harness." are notes, and no facts
   lists_all INTEGER NOT NULL
 ) STRICT;
 CREATE INDEX visits_by_run ON visits (run);
@@ -27,7 +27,7 @@ CREATE TABLE tests (
 CREATE TABLE signatures (
   id INTEGER PRIMARY KEY,
   kind TEXT NOT NULL,
-  text TEXT NOT NULL,
+  text TEXT NOT NULL, -- each of a test's signatures, ended by U+001E; without that it is outdated
   UNIQUE (kind, text)
 ) STRICT;
 

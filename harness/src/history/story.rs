@@ -1,16 +1,20 @@
 //! What `harness history TEST` finds. Serialised, it is the output of `--format json`.
 
+use std::path::Path;
+
 use chrono::{DateTime, Utc};
-use indexmap::IndexMap;
+use foldhash::HashMap;
+use indexmap::{IndexMap, IndexSet};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::History;
 use super::lineage::{self, Stage};
-use super::turn::{Turn, turns};
+use super::turn::{CommitChange, Turn, commit_changes, turns};
 use crate::error::{At, Result};
 use crate::model::{Facts, TestId};
-use crate::past::{Mark, Sighting, coarse};
+use crate::past::flakiness::by_platform;
+use crate::past::{Ancestry, Cause, Mark, Sighting, Standing, coarse};
 use crate::signature::Signature;
 use crate::text::hint;
 
@@ -29,6 +33,8 @@ pub struct Story {
     pub names: Vec<TestId>,
     /// The facts that changed when it began to fail.
     pub turns: Vec<Turn>,
+    /// The commits on which it began to fail or passed again, oldest first.
+    pub commits: Vec<CommitChange>,
     /// Oldest first.
     pub runs: Vec<Appearance>,
 }
@@ -44,15 +50,19 @@ pub struct Appearance {
     pub outcome: Mark,
     #[serde(flatten)]
     pub signature: Option<Signature>,
+    /// What an earlier harness recorded, where `signature` is the current one of the same failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outdated_signature: Option<String>,
     pub seconds: f64,
 }
 
-/// Only runs that may be of `suite` and that have `facts` count.
+/// Only runs that may be of `suite` and that have `facts` count. `checkout` orders commits.
 pub fn tell(
     history: &History,
     key: &str,
     suite: Option<&str>,
     facts: &[(String, String)],
+    checkout: &Path,
 ) -> Result<Stories> {
     let tests = history.tests_spelled(key)?;
     if tests.is_empty() {
@@ -68,12 +78,15 @@ pub fn tell(
         };
         visit.may_be_of(suite) && facts.iter().all(has)
     });
+    // Without git, the order of the runs stands for that of their commits.
+    let ancestry = Ancestry::of(checkout, visits.iter().map(|visit| &**visit))
+        .unwrap_or_else(|_| Ancestry::without_commits(Standing::Unknown));
     let mut stories: Vec<Story> = Vec::new();
     for (sightings, test) in history.sightings(&visits, &tests)?.into_iter().zip(tests) {
         for (suite, sightings) in by_suite(sightings) {
             if !stories.iter().any(|told| told.suite == suite && told.names.contains(&test.1)) {
                 let own = Stage { test: test.clone(), sightings };
-                stories.push(story(suite, &lineage::of(history, &visits, own)?));
+                stories.push(story(suite, &lineage::of(history, &visits, own)?, &ancestry));
             }
         }
     }
@@ -99,23 +112,55 @@ fn by_suite(sightings: Vec<Sighting>) -> IndexMap<Option<String>, Vec<Sighting>>
     suites
 }
 
-fn story(suite: Option<String>, stages: &[Stage]) -> Story {
+/// For each outdated signature, the current one of the same failure, where the runs show it.
+fn successors<'a>(sightings: &[&'a Sighting]) -> HashMap<&'a Cause, &'a Cause> {
+    let causes = || sightings.iter().filter_map(|sighting| sighting.cause.as_deref());
+    let (outdated, current): (IndexSet<_>, IndexSet<_>) =
+        causes().partition(|cause| cause.is_outdated);
+    let mut successors = HashMap::default();
+    for old in outdated {
+        let same = current.iter().find(|new| new.signature == old.signature);
+        let same = same.or_else(|| current.iter().find(|new| old.is_same_as(new) == Some(true)));
+        successors.extend(same.map(|new| (old, *new)));
+    }
+    // A banner has no word of the error, so it goes with the next failure on its platform.
+    for runs in by_platform(sightings.iter().copied()) {
+        let causes: Vec<_> = runs.iter().filter_map(|run| run.cause.as_deref()).collect();
+        for pair in causes.windows(2).filter(|pair| pair[0].is_same_as(pair[1]).is_none()) {
+            let old = usize::from(pair[1].is_outdated);
+            successors.entry(pair[old]).or_insert(pair[1 - old]);
+        }
+    }
+    successors
+}
+
+fn story(suite: Option<String>, stages: &[Stage], ancestry: &Ancestry) -> Story {
+    let sightings: Vec<_> = stages.iter().flat_map(|stage| &stage.sightings).collect();
+    let successors = successors(&sightings);
     let appearances = |stage: &Stage| -> Vec<_> {
-        let appearance = |Sighting { visit, mark, signature, seconds }: &Sighting| Appearance {
-            time: visit.moment.time,
-            source: visit.source.clone(),
-            facts: visit.facts.clone(),
-            id: stage.test.1.clone(),
-            outcome: *mark,
-            signature: signature.as_deref().cloned(),
-            seconds: *seconds,
+        let appearance = |Sighting { visit, mark, cause, seconds }: &Sighting| {
+            let stored = cause.as_deref();
+            let shown = stored.map(|cause| &successors.get(cause).unwrap_or(&cause).signature);
+            let outdated = stored.map(|cause| &cause.signature).filter(|own| Some(*own) != shown);
+            Appearance {
+                time: visit.moment.time,
+                source: visit.source.clone(),
+                facts: visit.facts.clone(),
+                id: stage.test.1.clone(),
+                outcome: *mark,
+                signature: shown.cloned(),
+                outdated_signature: outdated.map(|signature| signature.text.clone()),
+                seconds: *seconds,
+            }
         };
         stage.sightings.iter().map(appearance).collect()
     };
+    let turns = turns(&sightings);
     Story {
         suite,
         names: stages.iter().map(|stage| stage.test.1.clone()).collect(),
-        turns: turns(&stages.iter().flat_map(|stage| &stage.sightings).collect::<Vec<_>>()),
+        commits: commit_changes(&sightings, &turns, ancestry),
+        turns,
         runs: stages.iter().flat_map(appearances).collect(),
     }
 }

@@ -1,13 +1,15 @@
-//! Finds the facts whose change goes with the start of a failure.
+//! Finds the facts and the commits whose change goes with a change of outcome.
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::past::{Mark, Sighting, coarse, fact_names};
+use crate::past::flakiness::by_platform;
+use crate::past::{Ancestry, COMMIT, Mark, Sighting, Standing, coarse, fact_names};
 use crate::text::counted;
 
 const VALUES_NAMED: usize = 3;
+const HASH_DIGITS: usize = 12;
 
 /// A test that passed with one value of a fact, and fails in every run with others.
 #[derive(Serialize, JsonSchema)]
@@ -43,7 +45,7 @@ pub fn turns(sightings: &[&Sighting]) -> Vec<Turn> {
     let mut turns: Vec<_> = fact_names(&ran).into_iter().filter_map(of_fact).collect();
     // The commit changes all the time, so it explains only what nothing else does.
     if turns.len() > 1 {
-        turns.retain(|turn| turn.fact != "commit");
+        turns.retain(|turn| turn.fact != COMMIT);
     }
     turns
 }
@@ -66,7 +68,7 @@ fn turn(ran: &[&Sighting], fact: &str, read: fn(&str) -> String) -> Option<Turn>
     }
     // With a value that is new in nearly every run, any stray failure would look like a turn.
     let last_pass = runs.iter().rposition(|(_, failed)| !failed)?;
-    let start = match fact == "commit" || tally.len() * 2 > runs.len() && tally.len() > 2 {
+    let start = match fact == COMMIT || tally.len() * 2 > runs.len() && tally.len() > 2 {
         true => Some(last_pass + 1).filter(|start| *start < runs.len())?,
         false => runs.iter().position(|(value, _)| always_fails(value))?,
     };
@@ -75,7 +77,10 @@ fn turn(ran: &[&Sighting], fact: &str, read: fn(&str) -> String) -> Option<Turn>
     let passing = before.iter().rfind(|(value, _)| !always_fails(value));
     let (passed_on, failed) =
         passing.or_else(|| runs.get(start..last_failure)?.iter().find(|(_, failed)| !failed))?;
-    if *failed {
+    // If it fails with the other values too, the cause came beside this fact's change.
+    let mut beside =
+        after.iter().filter(|(value, _)| !always_fails(value)).map(|(_, failed)| *failed);
+    if *failed || beside.clone().next() == Some(true) || beside.next_back() == Some(true) {
         return None;
     }
     let failing = after.iter().map(|(value, _)| value).filter(|value| always_fails(value));
@@ -88,4 +93,88 @@ fn turn(ran: &[&Sighting], fact: &str, read: fn(&str) -> String) -> Option<Turn>
         runs,
         fails_on: fails_on.into_iter().collect(),
     })
+}
+
+/// The first tested commit with another outcome than the one before it.
+#[derive(Serialize, JsonSchema)]
+pub struct CommitChange {
+    pub commit: String,
+    /// `failed` or `passed`.
+    pub outcome: Mark,
+    /// The last tested commit with the other outcome. The cause is after it.
+    pub after: String,
+}
+
+impl std::fmt::Display for CommitChange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [commit, after] =
+            [&self.commit, &self.after].map(|hash| hash.get(..HASH_DIGITS).unwrap_or(hash));
+        match self.outcome {
+            Mark::Failed => write!(f, "began to fail on commit {commit}, after passing on {after}"),
+            _ => write!(f, "passed again on commit {commit}, after failing on {after}"),
+        }
+    }
+}
+
+impl Turn {
+    fn covers(&self, run: &Sighting) -> bool {
+        let value = run.visit.facts.get(&self.fact);
+        value.is_some_and(|own| self.fails_on.contains(own) || self.fails_on.contains(&coarse(own)))
+    }
+
+    /// Whether the test passed with another value on a commit that fails with this one, or after it.
+    fn is_proven(&self, runs: &[&Sighting]) -> bool {
+        let Some(first) = runs.iter().position(|run| self.covers(run)) else { return false };
+        let commit = runs[first].visit.facts.get(COMMIT);
+        let is_beside =
+            |place, run: &Sighting| place > first || run.visit.facts.get(COMMIT) == commit;
+        let mut passes = runs.iter().enumerate().filter(|(_, run)| run.mark != Mark::Failed);
+        self.fact != COMMIT && passes.any(|(place, run)| is_beside(place, run))
+    }
+}
+
+pub fn commit_changes(
+    sightings: &[&Sighting],
+    turns: &[Turn],
+    ancestry: &Ancestry,
+) -> Vec<CommitChange> {
+    let mut runs = sightings.to_vec();
+    runs.retain(|run| {
+        run.ran() && run.visit.edits.is_none() && run.visit.facts.contains_key(COMMIT)
+    });
+    let proven: Vec<_> = turns.iter().filter(|turn| turn.is_proven(&runs)).collect();
+    runs.retain(|run| !proven.iter().any(|turn| turn.covers(run)));
+    let place = |run: &Sighting| match ancestry.standing(&run.visit) {
+        Standing::Ancestor(place) => Some(place),
+        _ => None,
+    };
+    // The runs of other branches lie between the checkout's, and a bisection runs old commits late.
+    if runs.iter().any(|run| place(run).is_some()) {
+        runs.retain(|run| !ancestry.standing(&run.visit).is_foreign());
+        runs.sort_by_key(|run| std::cmp::Reverse(place(run).unwrap_or(usize::MAX)));
+    }
+    let mut changes = Vec::new();
+    for on_platform in by_platform(runs.iter().copied()) {
+        // A commit with both outcomes has none here.
+        let mut commits: IndexMap<&String, Option<Mark>> = IndexMap::new();
+        for run in on_platform {
+            let mark = Some(if run.mark == Mark::Failed { Mark::Failed } else { Mark::Passed });
+            let outcome = commits.entry(&run.visit.facts[COMMIT]).or_insert(mark);
+            *outcome = outcome.filter(|_| *outcome == mark);
+        }
+        for ((after, before), (commit, outcome)) in commits.iter().zip(commits.iter().skip(1)) {
+            if let Some((_, outcome)) = before.zip(*outcome).filter(|(before, now)| before != now) {
+                changes.push(CommitChange {
+                    commit: commit.to_string(),
+                    outcome,
+                    after: after.to_string(),
+                });
+            }
+        }
+    }
+    changes.sort_by_cached_key(|change| {
+        runs.iter().position(|run| run.visit.facts[COMMIT] == change.commit)
+    });
+    changes.dedup_by(|a, b| (&a.commit, a.outcome) == (&b.commit, b.outcome));
+    changes
 }

@@ -13,6 +13,28 @@ const PARAMETER_VALUES: &str = "true false none on off cpu cuda hip xpu gloo ncc
 /// Before a word, these make its opposite or its variant: `async`, `isend`, `nonblocking`.
 const VARIANT_PREFIXES: [&str; 8] = ["a", "i", "u", "in", "un", "no", "non", "not"];
 
+/// Each row is the spellings of one parameter value.
+const SYNONYMS: [&[&str]; 16] = [
+    &["float16", "fp16", "f16", "half"],
+    &["bfloat16", "bf16"],
+    &["float32", "fp32", "f32", "float"],
+    &["float64", "fp64", "f64", "double"],
+    &["float8", "fp8", "f8"],
+    &["int8", "i8"],
+    &["int16", "i16"],
+    &["int32", "i32", "int"],
+    &["int64", "i64", "long"],
+    &["uint8", "u8"],
+    &["uint16", "u16"],
+    &["uint32", "u32"],
+    &["uint64", "u64"],
+    &["bool", "boolean"],
+    &["avg", "average"],
+    &["prod", "product"],
+];
+/// Before a type, these only say where it is from: `torch.float16`.
+const TYPE_MODULES: [&str; 4] = ["torch", "np", "numpy", "dtype"];
+
 /// The likeliest rename first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Change {
@@ -55,6 +77,21 @@ fn without_prefix(name: &str) -> &str {
     name.strip_prefix("test_").unwrap_or(name)
 }
 
+/// Whether two texts differ only in case, in what joins their words, and in synonyms.
+fn is_respelling(old: &str, new: &str) -> bool {
+    fn letters(text: &str) -> impl Iterator<Item = u8> {
+        let is_among =
+            |word: &str, row: &[&str]| row.iter().any(|own| own.eq_ignore_ascii_case(word));
+        words(text).filter(move |word| !is_among(word, &TYPE_MODULES)).flat_map(move |word| {
+            let usual = SYNONYMS.iter().find(|row| is_among(word, row)).map_or(word, |row| row[0]);
+            // `1-23` is not `12-3`.
+            let end = usual.ends_with(|c: char| c.is_ascii_digit()).then_some(b' ');
+            usual.bytes().map(|byte| byte.to_ascii_lowercase()).chain(end)
+        })
+    }
+    letters(old).next().is_some() && letters(old).eq(letters(new))
+}
+
 /// `None` unless the names are close.
 pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
     if old.len().max(new.len()) > LONGEST {
@@ -64,10 +101,10 @@ pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
     let apart = distance(bare_old, bare_new);
     let has_parameters =
         |plain, full: &str| full.strip_prefix(plain).is_some_and(|rest| rest.starts_with('['));
-    if !is_close(apart, bare_old, bare_new)
-        && !has_parameters(old, new)
-        && !has_parameters(new, old)
-    {
+    let is_near =
+        is_close(apart, bare_old, bare_new) || has_parameters(old, new) || has_parameters(new, old);
+    // In a short name, one parameter's spelling can be most of it.
+    if !is_near && !(old.ends_with(']') && old.split('[').next() == new.split('[').next()) {
         return None;
     }
     let same = |(a, b): &(u8, u8)| a == b;
@@ -77,6 +114,11 @@ pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
     let end = (0..=end)
         .rfind(|back| is_boundary(old, old.len() - back) && is_boundary(new, new.len() - back))?;
     let (was, is) = (&old[start..old.len() - end], &new[start..new.len() - end]);
+    if is_respelling(was, is) {
+        return Some(Likeness { change: Change::Respelled, distance: apart, shared: (start, end) });
+    } else if !is_near {
+        return None;
+    }
 
     let digits = |text: &'_ str| text.chars().filter(char::is_ascii_digit).collect::<String>();
     let value = |text| {
@@ -123,6 +165,13 @@ mod tests {
             ("test_all_reduce_sum", "test_allreduce_sum", Some(Respelled)),
             ("test_x", "test_x[float32]", Some(Respelled)),
             ("test_ring[nccl]", "test_ring[nccl-old]", Some(Respelled)),
+            ("test_sum[fp16]", "test_sum[float16]", Some(Respelled)),
+            ("test_x[half-bf16]", "test_x[torch.float16-bfloat16]", Some(Respelled)),
+            ("test_reduce_fp32_sum", "test_reduce_float32_sum", Some(Respelled)),
+            ("test_op[allreduce]", "test_op[AllReduce]", Some(Respelled)),
+            ("test_reduce[fp16]", "test_reduce[bfloat16]", Some(OtherValue)),
+            ("test_reduce[fp16]", "test_reduce[float32]", Some(OtherValue)),
+            ("test_reduce[1-23]", "test_reduce[12-3]", Some(OtherValue)),
             ("test_get_future_result", "test_fetch_future_result", Some(OtherWord)),
             ("GroupInitTest", "GroupStartTest", Some(OtherWord)),
             ("test_ring[tree]", "test_ring[mesh]", Some(OtherValue)),

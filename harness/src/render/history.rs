@@ -5,11 +5,12 @@ use indexmap::{IndexMap, IndexSet};
 use super::Shown;
 use super::page::{Block, Item, Page, tally, test_name, words};
 use crate::history::{Appearance, Stories, Story};
-use crate::past::{Mark, PLATFORM_FACTS, coarse};
+use crate::past::{COMMIT, Mark, PLATFORM_FACTS, coarse};
 use crate::text::counted;
 
 /// JSON has every run.
 const ROWS_SHOWN: usize = 60;
+const COMMITS_SHOWN: usize = 10;
 
 impl Shown for Stories {
     fn page(&self) -> Page {
@@ -50,6 +51,11 @@ impl Shown for Stories {
                 "Facts that changed when it began to fail",
                 story.turns.iter().map(|turn| turn.to_string()),
             );
+            let latest = &story.commits[story.commits.len().saturating_sub(COMMITS_SHOWN)..];
+            page.list(
+                "Commits on which its outcome changed",
+                latest.iter().map(ToString::to_string),
+            );
         }
         page
     }
@@ -65,7 +71,7 @@ fn facts(story: &Story) -> (Vec<String>, Vec<&str>) {
             story.runs.iter().map(|run| run.facts.get(name).map(|value| coarse(value))).collect();
         match values.first() {
             Some(Some(value)) if values.len() == 1 => steady.push(format!("{name} {value}")),
-            _ if name == "commit" || values.len() > 8 && values.len() * 2 > story.runs.len() => {}
+            _ if name == COMMIT || values.len() > 8 && values.len() * 2 > story.runs.len() => {}
             _ => changing.push(name.as_str()),
         }
     }

@@ -14,6 +14,7 @@ use crate::signature::Signature;
 
 /// A name that fails in more classes than this is not looked into.
 const MOST_NAMESAKES: usize = 100;
+const UNCONFIRMED: &str = "only the name speaks for it: no message or history can confirm it";
 
 /// Stale keys and failures that have close names, and that the keys' entries would excuse.
 pub struct Suspects<'j, 'a> {
@@ -174,8 +175,12 @@ fn reason(
         telling.max_by_key(|sighting| (sighting.visit.moment, sighting.mark)),
     ) {
         (Some(_), _) => Some("it fails with the entry's message"),
-        (None, Some(last)) => (last.signature.as_deref() == signature(test).as_ref())
-            .then_some("it fails as the old name last did"),
-        (None, None) => Some("only the name speaks for it: no message or history can confirm it"),
+        (None, Some(last)) => {
+            match last.cause.as_ref()?.is_of(test.id, test.result.outcome.failure()?) {
+                Some(is_same) => is_same.then_some("it fails as the old name last did"),
+                None => Some(UNCONFIRMED),
+            }
+        }
+        (None, None) => Some(UNCONFIRMED),
     }
 }

@@ -1,28 +1,42 @@
 //! What the given runs and the history together show of the listed tests.
 
 use std::cell::RefCell;
+use std::path::Path;
 use std::rc::Rc;
 
 use chrono::{DateTime, Utc};
 use foldhash::{HashMap, HashSet};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::history::{History, fingerprint};
 use crate::known::Reach;
-use crate::model::{Facts, Run, SuiteRun, TestId};
-use crate::past::{Mark, Moment, Past, Sighting, Visit};
-use crate::signature::Signature;
+use crate::model::{Facts, Failure, Run, SuiteRun, TestId};
+use crate::past::{
+    Ancestry, COMMIT, Cause, Mark, Moment, Past, Sighting, Standing, Visit, edits_of, flakiness,
+};
 
 /// Orders the given runs after those of the history that have the same time.
 const FIRST_GIVEN_SERIAL: i64 = 1 << 62;
 
 pub struct Evidence<'a> {
     pub past: Past,
+    /// Why it is unknown which commits the checkout has. No run with a commit then counts.
+    pub git_error: Option<Error>,
+    ancestry: Ancestry,
+    failures: HashMap<&'a TestId, Vec<GivenFailure<'a>>>,
     /// The suites of the given runs. The one at place `n` has the id `-1 - n`.
     given: Vec<(Rc<Visit>, &'a SuiteRun)>,
     history: Option<&'a History>,
     is_listed: &'a dyn Fn(&TestId) -> bool,
     successors: RefCell<HashMap<(i64, Platforms), bool>>,
+}
+
+/// A failure in a given run, whose whole text is known.
+pub struct GivenFailure<'a> {
+    pub visit: Rc<Visit>,
+    pub suite: &'a SuiteRun,
+    pub failure: &'a Failure,
+    pub cause: Rc<Cause>,
 }
 
 /// Which runs may show that a test is gone.
@@ -39,7 +53,7 @@ impl<'a> Evidence<'a> {
     pub fn gather(
         given: &[&'a [Run]],
         history: Option<&'a History>,
-        reach: &Reach,
+        (reach, checkout): (&Reach, &Path),
         is_listed: &'a dyn Fn(&TestId) -> bool,
         also_wanted: impl Fn(&TestId) -> bool,
     ) -> Result<Self> {
@@ -62,17 +76,22 @@ impl<'a> Evidence<'a> {
             }
         }
         let mut past = Past::new();
+        // A run's XML does not tell of uncommitted edits, and neither does an older history.
+        let mut edits: HashMap<_, _> =
+            placed.iter().filter_map(|(own, run)| Some((own.clone(), edits_of(run)?))).collect();
         if let Some(history) = history {
             let mut visits = history.visits()?;
             visits.retain(|visit| visit.suite.is_none() || reach.has(visit.suite.as_deref()));
             for visit in &mut visits {
                 if let Some(moment) = moments.get(&visit.fingerprint) {
-                    Rc::make_mut(visit).moment = *moment;
+                    let visit = Rc::make_mut(visit);
+                    edits.extend(visit.edits.take().map(|own| (visit.fingerprint.clone(), own)));
+                    (visit.moment, visit.edits) = (*moment, edits.get(&visit.fingerprint).cloned());
                 }
             }
             past = history.past(&visits, wanted)?;
         }
-        let mut visits = Vec::new();
+        let (mut visits, mut failures) = (Vec::new(), HashMap::<_, Vec<_>>::default());
         for (fingerprint, run) in placed {
             for suite in &run.suites {
                 let visit = Rc::new(Visit {
@@ -84,6 +103,9 @@ impl<'a> Evidence<'a> {
                     facts: suite.facts.clone(),
                     is_whole: run.problems.is_empty(),
                     lists_all: run.problems.is_empty() && suite.shows_every_test(),
+                    edits: edits.get(&fingerprint).cloned(),
+                    stage: None,
+                    is_reference: false,
                 });
                 let results = suite.results.iter().map(|(id, result)| (id, Some(result)));
                 for (id, result) in results
@@ -91,10 +113,20 @@ impl<'a> Evidence<'a> {
                     .filter(|(id, _)| wanted(id))
                 {
                     let failure = result.and_then(|result| result.outcome.failure());
+                    let cause = failure.map(|failure| Rc::new(Cause::of(id, failure)));
+                    if let Some((failure, cause)) = failure.zip(cause.clone()) {
+                        let visit = visit.clone();
+                        failures.entry(id).or_default().push(GivenFailure {
+                            visit,
+                            suite,
+                            failure,
+                            cause,
+                        });
+                    }
                     past.entry(id.clone()).or_default().push(Sighting {
                         visit: visit.clone(),
                         mark: result.map_or(Mark::NotRun, |result| Mark::of(&result.outcome)),
-                        signature: failure.map(|failure| Rc::new(Signature::of(id, failure))),
+                        cause,
                         seconds: result.map_or(0.0, |result| result.seconds),
                     });
                 }
@@ -103,7 +135,86 @@ impl<'a> Evidence<'a> {
         }
         past.values_mut()
             .for_each(|sightings| sightings.sort_by_key(|sighting| sighting.visit.moment));
-        Ok(Self { past, given: visits, history, is_listed, successors: RefCell::default() })
+        let sighted = past.values().flatten().map(|sighting| &*sighting.visit);
+        let (ancestry, git_error) =
+            match Ancestry::of(checkout, visits.iter().map(|(visit, _)| &**visit).chain(sighted)) {
+                Ok(ancestry) => (ancestry, None),
+                Err(error) => (Ancestry::without_commits(Standing::OtherBranch), Some(error)),
+            };
+        let successors = RefCell::default();
+        Ok(Self {
+            past,
+            git_error,
+            ancestry,
+            failures,
+            given: visits,
+            history,
+            is_listed,
+            successors,
+        })
+    }
+
+    pub fn given_failures(&self, id: &TestId) -> &[GivenFailure<'a>] {
+        self.failures.get(id).map_or(&[], Vec::as_slice)
+    }
+
+    fn is_foreign(&self, visit: &Visit) -> bool {
+        self.ancestry.standing(visit).is_foreign()
+    }
+
+    /// Whether none of these given runs tested code that the checkout lacks.
+    pub fn are_of_checkout(&self, runs: &[Run]) -> bool {
+        let foreign = self.given.iter().filter(|(visit, _)| self.is_foreign(visit));
+        let foreign: HashSet<_> = foreign.map(|(_, suite)| std::ptr::from_ref(*suite)).collect();
+        runs.iter()
+            .flat_map(|run| &run.suites)
+            .all(|suite| !foreign.contains(&std::ptr::from_ref(suite)))
+    }
+
+    /// Leaves out of a test's sightings the passes that say nothing of the checkout: those of code
+    /// that it lacks, and those of code that lacks a commit on which the test had failed.
+    pub fn counted<'s>(&self, sightings: impl Iterator<Item = &'s Sighting>) -> Vec<&'s Sighting> {
+        let (mut newest_failure, end) = (None, self.last_moment());
+        let counts = |sighting: &&Sighting| match self.ancestry.standing(&sighting.visit) {
+            Standing::Ancestor(place) if sighting.saw_failure() => {
+                newest_failure = Some(place.min(newest_failure.unwrap_or(place)));
+                true
+            }
+            _ if sighting.mark != Mark::Passed => true,
+            // A shallow clone cannot place it, so only a given run that follows it vouches for it.
+            Standing::BeyondClone if Some(sighting.visit.moment) > end => false,
+            own => {
+                let answers = |place| self.ancestry.may_contain(own, Standing::Ancestor(place));
+                !own.is_foreign() && newest_failure.is_none_or(answers)
+            }
+        };
+        sightings.filter(counts).collect()
+    }
+
+    /// Other branches differ for reasons of their own, so only the code of the given runs and of the
+    /// checkout counts.
+    pub fn is_flaky<'s>(&self, sightings: impl Iterator<Item = &'s Sighting>) -> bool {
+        let is_given_code = |visit: &Visit| {
+            let mut given = self.given.iter().map(|(given, _)| given);
+            given.any(|given| {
+                given.edits == visit.edits && given.facts.get(COMMIT) == visit.facts.get(COMMIT)
+            })
+        };
+        flakiness::is_flaky(
+            sightings.filter(|own| !self.is_foreign(&own.visit) || is_given_code(&own.visit)),
+        )
+    }
+
+    /// Whether a test of a given run has failed only at times, on that run's platform.
+    pub fn is_flaky_in(&self, suite: &SuiteRun, id: &TestId) -> bool {
+        let given = self.given_failures(id).iter().find(|given| std::ptr::eq(given.suite, suite));
+        given.zip(self.past.get(id)).is_some_and(|(GivenFailure { visit, .. }, sightings)| {
+            self.is_flaky(sightings.iter().filter(|own| own.visit.may_share_platform(visit)))
+        })
+    }
+
+    fn last_moment(&self) -> Option<Moment> {
+        self.given.last().map(|(given, _)| given.moment)
     }
 
     /// Of the last sightings of a test on each platform, one after which it may still exist.
@@ -131,7 +242,13 @@ impl<'a> Evidence<'a> {
         let is_comparable = |later: &Visit| {
             later.moment > visit.moment
                 && match platforms {
-                    Platforms::Proven => later.is_on_platform_of(visit),
+                    Platforms::Proven => {
+                        let [own, earlier] =
+                            [later, visit].map(|visit| self.ancestry.standing(visit));
+                        later.is_on_platform_of(visit)
+                            && !own.is_foreign()
+                            && self.ancestry.may_contain(own, earlier)
+                    }
                     Platforms::Possible => later.may_share_platform(visit),
                 }
         };
@@ -163,12 +280,13 @@ impl<'a> Evidence<'a> {
 
     /// The facts of the given runs that have all their suite's tests.
     pub fn complete_runs(&self) -> impl Iterator<Item = &Facts> + Clone {
-        self.given.iter().filter(|(visit, _)| visit.lists_all).map(|(visit, _)| &visit.facts)
+        let visits = self.given.iter().map(|(visit, _)| visit);
+        visits.filter(|visit| visit.lists_all && !self.is_foreign(visit)).map(|visit| &visit.facts)
     }
 
     /// Whether the last given run may be of the platform of `visit`.
     pub fn is_current_platform(&self, visit: &Visit) -> bool {
-        let last = self.given.iter().map(|(given, _)| given.moment).max();
+        let last = self.last_moment();
         self.given
             .iter()
             .any(|(given, _)| Some(given.moment) == last && given.may_share_platform(visit))

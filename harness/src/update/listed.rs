@@ -3,7 +3,8 @@
 use super::Options;
 use super::edit::{Action, Edit};
 use super::evidence::{Evidence, Platforms};
-use super::retire::{Narrowing, Streak, narrowing};
+use super::retire::{Demand, Narrowing, PASSES_TO_RETIRE, Streak, narrowing};
+use super::unused;
 use crate::config::Variant;
 use crate::error::Result;
 use crate::known::Rule;
@@ -33,6 +34,9 @@ impl<'a> Listed<'a> {
     }
 }
 
+/// A test, with some of its sightings.
+type Sighted<'a> = (&'a TestId, Vec<&'a Sighting>);
+
 fn in_order<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> Vec<&'a Sighting> {
     let mut sightings: Vec<_> = sightings.collect();
     sightings.sort_by_key(|sighting| (sighting.visit.moment, sighting.mark));
@@ -47,6 +51,8 @@ fn failed_last(sightings: &[&Sighting]) -> Option<bool> {
 pub struct Plan<'a> {
     pub evidence: &'a Evidence<'a>,
     pub variants: &'a [Variant<'a>],
+    /// All the entries that name a test.
+    pub rules_for: &'a dyn Fn(&TestId) -> Vec<&'a Rule>,
     pub options: &'a Options,
     pub edits: Vec<Edit>,
     pub proposals: Vec<Edit>,
@@ -69,8 +75,18 @@ impl Plan<'_> {
         self.edits.push(listed.edit(Action::Retire { position: None }, reason));
     }
 
-    /// Says whether the key is dealt with.
-    pub fn settle_stale(&mut self, listed: &Listed, rename: Option<&Rename>) -> Result<bool> {
+    /// Says whether the key is dealt with. `in_checkout` is false if only other code lacks its test.
+    pub fn settle_stale(
+        &mut self,
+        listed: &Listed,
+        in_checkout: bool,
+        rename: Option<&Rename>,
+    ) -> Result<bool> {
+        if !in_checkout && rename.is_none() {
+            let why = "it matches no test only in runs of other commits or of uncommitted edits";
+            self.notes.extend(self.options.prune.then(|| format!("{} stays: {why}", listed.key)));
+            return Ok(false);
+        }
         let mut sightings = listed.sightings();
         // The old name may live on elsewhere, and a rename is for the last run's platform.
         sightings.retain(|sighting| {
@@ -131,46 +147,105 @@ impl Plan<'_> {
         self.variants.iter().find(is_unseen).map(|variant| variant.label.clone())
     }
 
+    /// A platform or variant that `rule` is for, and that has no pass among `sightings`.
+    fn untried(&self, rule: &Rule, sightings: &[&Sighting]) -> Option<String> {
+        let passes = sightings.iter().filter(|sighting| sighting.mark == Mark::Passed);
+        let unmet = rule.unmet_platform(passes.map(|pass| &pass.visit.facts));
+        unmet.or_else(|| self.unseen_variant(rule, sightings))
+    }
+
+    /// The tests of `rule` that may still exist, with their sightings in the runs that it fits.
+    fn tests_of<'l>(&self, rule: &Rule, listed: &Listed<'l>) -> Result<Vec<Sighted<'l>>> {
+        let fits = |sighting: &&Sighting| {
+            rule.misfit(sighting.visit.suite.as_deref(), &sighting.visit.facts).is_none()
+        };
+        let mut tests = Vec::new();
+        for (id, sightings) in listed.tests.iter().filter(|(id, _)| rule.names(id)) {
+            let sightings: Vec<_> = sightings.iter().filter(fits).collect();
+            // To forget a test that never passed again is to prune it.
+            let was_failing =
+                failed_last(&self.evidence.counted(sightings.iter().copied())) == Some(true);
+            let platforms = if was_failing { Platforms::Proven } else { Platforms::Possible };
+            if was_failing && !self.options.prune
+                || self.evidence.may_still_exist(&sightings, platforms)?.is_some()
+            {
+                tests.push((*id, sightings));
+            }
+        }
+        Ok(tests)
+    }
+
+    /// Why `rule` can go although its tests fail, if it can.
+    fn disuse(&self, rule: &Rule, tests: &[Sighted]) -> Option<String> {
+        let others = |id: &TestId| {
+            let mut rules = (self.rules_for)(id);
+            rules.retain(|other| !std::ptr::eq(*other, rule));
+            rules
+        };
+        let mut latest = tests
+            .iter()
+            .filter_map(|(id, _)| {
+                Some((
+                    *id,
+                    self.evidence
+                        .given_failures(id)
+                        .iter()
+                        .rfind(|given| rule.is_about(given.suite))?,
+                ))
+            })
+            .peekable();
+        if latest.peek().is_none()
+            || !latest.all(|(id, given)| unused::is_spared(rule, &others(id), given))
+        {
+            return None;
+        }
+        let uses = |(id, sightings): &Sighted| {
+            unused::uses(rule, &others(id), sightings, self.evidence.given_failures(id))
+        };
+        let uses: Vec<_> = tests.iter().map(uses).collect();
+        let uses: Vec<_> = uses.iter().map(|uses| self.evidence.counted(uses.iter())).collect();
+        let streak = Streak::of(unused::demand(rule, &uses), &uses).filter(Streak::is_enough)?;
+        self.untried(rule, &uses.concat()).is_none().then(|| {
+            format!(
+                "this entry, of the category {}, excused nothing in the last {} runs; other entries excuse the failures",
+                rule.entry.category, streak.passes
+            )
+        })
+    }
+
     pub fn weigh_passes(&mut self, listed: &Listed) -> Result<()> {
         for rule in listed.rules {
-            let fits = |sighting: &&Sighting| {
-                rule.misfit(sighting.visit.suite.as_deref(), &sighting.visit.facts).is_none()
-            };
-            let mut tests = Vec::new();
-            for (_, sightings) in listed.tests.iter().filter(|(id, _)| rule.names(id)) {
-                let sightings: Vec<_> = sightings.iter().filter(fits).collect();
-                // To forget a test that never passed again is to prune it.
-                let was_failing = failed_last(&sightings) == Some(true);
-                let platforms = if was_failing { Platforms::Proven } else { Platforms::Possible };
-                if was_failing && !self.options.prune
-                    || self.evidence.may_still_exist(&sightings, platforms)?.is_some()
-                {
-                    tests.push(sightings);
-                }
-            }
-            let Some(streak) = Streak::of(rule, &tests) else { continue };
+            let (key, evidence) = (listed.key, self.evidence);
+            let sighted = self.tests_of(rule, listed)?;
+            let each = || sighted.iter().map(|(_, sightings)| sightings.iter().copied());
+            let tests: Vec<_> = each().map(|sightings| evidence.counted(sightings)).collect();
+            let is_flaky = rule.entry.flaky || each().any(|sightings| evidence.is_flaky(sightings));
+            let demand = Demand { least: PASSES_TO_RETIRE, is_flaky };
+            let Some(streak) = Streak::of(demand, &tests) else { continue };
             let all = in_order(tests.iter().flatten().copied());
-            let passes = all
-                .iter()
-                .filter(|sighting| sighting.mark == Mark::Passed)
-                .map(|pass| &pass.visit.facts);
-            if let Some(platform) = rule
-                .unmet_platform(passes)
-                .or_else(|| self.unseen_variant(rule, &all))
-                .filter(|_| streak.is_enough())
-            {
-                self.notes.push(format!(
-                    "{} stays: it has not been seen to pass on {platform}",
-                    listed.key
-                ));
-            } else if streak.is_enough() {
-                let position = (listed.rules.len() > 1).then_some(rule.position);
-                self.edits.push(listed.edit(Action::Retire { position }, streak.describe(rule)));
-            } else if let Some(Narrowing { fact, wanted, reason }) = narrowing(rule, &all) {
+            let retire =
+                Action::Retire { position: (listed.rules.len() > 1).then_some(rule.position) };
+            if streak.is_enough() {
+                match self.untried(rule, &all) {
+                    Some(platform) => self
+                        .notes
+                        .push(format!("{key} stays: it has not been seen to pass on {platform}")),
+                    None => self.edits.push(listed.edit(retire, streak.describe())),
+                }
+            } else if let Some(reason) = self.disuse(rule, &sighted) {
+                self.edit_or_propose(self.options.prune, listed.edit(retire, reason));
+            } else if let Some(Narrowing { fact, wanted, reason }) = narrowing(rule, demand, &all) {
                 let action = Action::Narrow { position: rule.position, fact, wanted };
                 self.edit_or_propose(self.options.narrow, listed.edit(action, reason));
-            } else if failed_last(&all) == Some(false) {
-                self.notes.push(format!("{} stays: {}", listed.key, streak.describe(rule)));
+            } else if failed_last(&in_order(each().flatten())) == Some(false) {
+                let mut note = format!("{key} stays: {}", streak.describe());
+                if is_flaky && !rule.entry.flaky {
+                    note += "; it fails only at times, so mark it `flaky`";
+                }
+                if all.len() < each().flatten().count() {
+                    note += "; passes on other branches, on older commits or with uncommitted edits do not count";
+                }
+                self.notes.push(note);
             }
         }
         Ok(())

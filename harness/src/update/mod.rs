@@ -5,10 +5,12 @@ mod edit;
 mod evidence;
 mod listed;
 mod retire;
+mod unused;
+
+use std::path::PathBuf;
 
 use chrono::NaiveDate;
 use foldhash::{HashMap, HashSet};
-use indexmap::IndexSet;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -18,9 +20,9 @@ use crate::config::Variant;
 use crate::error::{Error, Result};
 use crate::history::History;
 use crate::known::{Index, List, Reach, StoredList};
-use crate::model::{Run, TestId};
+use crate::model::{Run, SuiteRun, TestId};
 use crate::text::hint;
-use crate::triage::{self, Against, Suspects};
+use crate::triage::{self, Against, Status, Suspects};
 use add::Additions;
 use evidence::Evidence;
 use listed::{Listed, Plan};
@@ -30,7 +32,7 @@ pub struct Options {
     /// Remove this key's entries at once, for a failure that is known to be fixed
     #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     retire: Vec<String>,
-    /// Remove stale keys, and categories that no entry uses
+    /// Remove stale keys, entries that excuse nothing any more, and unused categories
     #[arg(long)]
     prune: bool,
     /// Add the last run's unexpected failures, each with its kind and signature
@@ -71,6 +73,8 @@ pub struct Given<'a> {
     pub reach: Reach,
     /// Those of the config's matrices.
     pub variants: Vec<Variant<'a>>,
+    /// A folder in the checkout that the list is to be true of.
+    pub checkout: PathBuf,
 }
 
 pub fn plan(
@@ -94,16 +98,28 @@ pub fn plan(
         starts.zip(&given.ends).map(|(start, end)| &given.runs[*start..*end]).collect();
     let (last, earlier) = arguments.split_last().expect("at least one argument");
     let before = triage::judge(last, &list, today);
-    let mut stale: IndexSet<_> = before.stale.iter().copied().collect();
-    // Each may be of another platform, and entries for several need them all.
-    for runs in earlier.iter().chain((!earlier.is_empty()).then_some(&&given.runs[..])) {
-        stale.extend(triage::judge(runs, &list, today).stale);
-    }
-
     let suspects = Suspects::find(&before, &list);
     let is_listed = |id: &TestId| !index.rules_for(id).is_empty();
     let is_suspect = |id: &TestId| suspects.as_ref().is_some_and(|suspects| suspects.concern(id));
-    let evidence = Evidence::gather(&arguments, history, &given.reach, &is_listed, is_suspect)?;
+    let to_add = before.with(Status::Unexpected).filter(|_| options.add);
+    let to_add: HashSet<_> = to_add.map(|test| test.id).collect();
+    let is_wanted = |id: &TestId| is_suspect(id) || to_add.contains(id);
+    let place = (&given.reach, &*given.checkout);
+    let evidence = Evidence::gather(&arguments, history, place, &is_listed, is_wanted)?;
+
+    // For each stale key, whether it is so in runs of the checkout's code.
+    let mut stale: HashMap<String, bool> = HashMap::default();
+    let mut note_stale = |keys: &[&str], runs| {
+        let in_checkout = evidence.are_of_checkout(runs);
+        for key in keys {
+            *stale.entry(key.to_string()).or_default() |= in_checkout;
+        }
+    };
+    note_stale(&before.stale, last);
+    // Each may be of another platform, and entries for several need them all.
+    for runs in earlier.iter().copied().chain((!earlier.is_empty()).then_some(&given.runs[..])) {
+        note_stale(&triage::judge(runs, &list, today).stale, runs);
+    }
     let renames = suspects.map(|suspects| suspects.decide(&evidence.past)).unwrap_or_default();
     let renames: HashMap<_, _> =
         renames.iter().map(|rename| (rename.from.as_str(), rename)).collect();
@@ -118,6 +134,7 @@ pub fn plan(
     let mut plan = Plan {
         evidence: &evidence,
         variants: &given.variants,
+        rules_for: &|id| index.rules_for(id).into_iter().map(|rule| &list.rules[rule]).collect(),
         options,
         edits: Vec::new(),
         proposals: Vec::new(),
@@ -127,7 +144,12 @@ pub fn plan(
         let listed = Listed { key, rules, tests: tests.get(key).map_or(&[], Vec::as_slice) };
         if options.retire.iter().any(|retired| retired == key) {
             plan.retire_on_request(&listed);
-        } else if !(stale.contains(key) && plan.settle_stale(&listed, renames.get(key).copied())?) {
+            continue;
+        }
+        let rename = renames.get(key).copied();
+        let settled =
+            stale.get(*key).map(|in_checkout| plan.settle_stale(&listed, *in_checkout, rename));
+        if settled.transpose()? != Some(true) {
             plan.weigh_passes(&listed)?;
         }
     }
@@ -135,7 +157,8 @@ pub fn plan(
     if options.add {
         let list = &edit::apply(&stored.text, &list, edits.clone(), false)?.list;
         let category = options.category.as_deref();
-        let additions = Additions { list, today, category, is_flaky: &|_, _| false };
+        let is_flaky = &|suite: &SuiteRun, id: &TestId| evidence.is_flaky_in(suite, id);
+        let additions = Additions { list, today, category, is_flaky };
         let (added, not_added) = additions.for_runs(last);
         edits.extend(added);
         notes.extend(not_added);
@@ -143,6 +166,9 @@ pub fn plan(
     let edited = edit::apply(&stored.text, &list, edits, options.prune)?;
     notes.extend(edited.notes);
     notes.extend(doubts(&arguments));
+    notes.extend(evidence.git_error.iter().map(|error| {
+        format!("No pass on a commit counts, since git cannot say which the checkout has: {error}")
+    }));
     let after = triage::judge(last, &edited.list, today);
     let old_text = if stored.exists() || edited.edits.is_empty() { &stored.text } else { "" };
     let diff = similar::TextDiff::configure()

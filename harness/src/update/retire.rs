@@ -3,22 +3,24 @@
 use foldhash::HashSet;
 
 use crate::known::{Condition, Rule, Wanted, version};
+use crate::past::flakiness::unlikely_streak;
 use crate::past::{PLATFORM_FACTS, Sighting, Visit, by_run, fact_names};
 use crate::text::counted;
 
-const PASSES_TO_RETIRE: usize = 2;
-/// A flaky entry retires on a streak that is less likely than this.
-const CHANCE: f64 = 0.01;
+pub const PASSES_TO_RETIRE: usize = 2;
 
-/// The streak of passes that is unlikely after so many failures and passes. The failure rate is
-/// itself uncertain, so each pass is given its chance by Laplace's rule of succession.
-fn passes_needed(rule: &Rule, failures: usize, passes: usize) -> usize {
-    let (mut chance, mut streak) = (1.0, 0);
-    while rule.entry.flaky && chance >= CHANCE {
-        chance *= (passes + streak + 1) as f64 / (failures + passes + streak + 2) as f64;
-        streak += 1;
+/// How many passes in a row it takes.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub least: usize,
+    /// The streak must then also be unlikely at the rate of failures before it.
+    pub is_flaky: bool,
+}
+
+impl Demand {
+    fn after(self, failures: usize, passes: usize) -> usize {
+        if self.is_flaky { unlikely_streak(passes, failures).max(self.least) } else { self.least }
     }
-    streak.max(PASSES_TO_RETIRE)
 }
 
 /// A report that was cut short may be a torn copy of another, so its passes prove nothing.
@@ -44,8 +46,9 @@ fn may_answer<'a>(failed: &'a Visit, all: &[&Sighting]) -> impl Fn(&Visit) -> bo
 
 /// How near an entry is to retiring, by the test and platform that are furthest from it.
 pub struct Streak<'a> {
-    passes: usize,
+    pub passes: usize,
     needed: usize,
+    is_flaky: bool,
     /// Before the streak.
     failures: usize,
     runs: usize,
@@ -54,7 +57,7 @@ pub struct Streak<'a> {
 
 impl<'a> Streak<'a> {
     /// `tests` is the sightings of each test that the entry is about.
-    pub fn of(rule: &Rule, tests: &[Vec<&'a Sighting>]) -> Option<Self> {
+    pub fn of(demand: Demand, tests: &[Vec<&'a Sighting>]) -> Option<Self> {
         let mut streaks = Vec::new();
         for sightings in tests {
             let on = |platform: Option<&'a Visit>| {
@@ -68,7 +71,8 @@ impl<'a> Streak<'a> {
                     (runs.iter().filter(|run| run.saw_failure()).count(), runs.len() - passes);
                 Self {
                     passes,
-                    needed: passes_needed(rule, failures, runs - failures),
+                    needed: demand.after(failures, runs - failures),
+                    is_flaky: demand.is_flaky,
                     failures,
                     runs,
                     platform,
@@ -93,7 +97,7 @@ impl<'a> Streak<'a> {
         self.passes >= self.needed
     }
 
-    pub fn describe(&self, rule: &Rule) -> String {
+    pub fn describe(&self) -> String {
         let Self { passes, needed, failures, runs, .. } = *self;
         let place = self.platform.map(Visit::on_platform).unwrap_or_default();
         let mut text = match (passes, self.platform) {
@@ -102,7 +106,7 @@ impl<'a> Streak<'a> {
             (1, _) => format!("it passed in the last run that exercised it{place}"),
             _ => format!("it passed in the last {passes} runs that exercised it{place}"),
         };
-        if rule.entry.flaky && failures > 0 {
+        if self.is_flaky && failures > 0 {
             text +=
                 &format!(", after {} in {}", counted(failures, "failure"), counted(runs, "run"));
         }
@@ -121,7 +125,7 @@ pub struct Narrowing {
 }
 
 /// `sightings` is of all the entry's tests, in order.
-pub fn narrowing(rule: &Rule, sightings: &[&Sighting]) -> Option<Narrowing> {
+pub fn narrowing(rule: &Rule, demand: Demand, sightings: &[&Sighting]) -> Option<Narrowing> {
     let failures: Vec<_> =
         sightings.iter().copied().filter(|sighting| sighting.saw_failure()).collect();
     let failed_runs = by_run(failures.iter().copied()).len();
@@ -150,7 +154,7 @@ pub fn narrowing(rule: &Rule, sightings: &[&Sighting]) -> Option<Narrowing> {
             return None;
         }
         let [passes, runs_there] = [elsewhere, there].map(|sightings| by_run(sightings.into_iter()).len());
-        (passes >= passes_needed(rule, failed_runs, runs_there - failed_runs)).then(|| Narrowing {
+        (passes >= demand.after(failed_runs, runs_there - failed_runs)).then(|| Narrowing {
             fact: fact.to_owned(),
             reason: format!("it failed in {failed_runs} runs on {fact} {wanted}, and passed in all {passes} on others"),
             wanted,

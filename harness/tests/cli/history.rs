@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use crate::support::{Project, failed, passed, run_on, shell_suite};
+use crate::support::{Project, entry, failed, fixture, passed, run_on, shell_suite};
+use crate::upkeep::commit;
 
 const DATABASE: &str = ".harness/history.sqlite";
 
@@ -175,17 +176,122 @@ fn a_damaged_history_is_left_alone_and_changes_no_verdict() {
 #[test]
 fn a_stored_history_opens_whole() {
     let project = Project::new();
-    project.write(
-        DATABASE,
-        std::fs::read(crate::support::fixture("histories/version-1.sqlite")).unwrap(),
-    );
+    project.write(DATABASE, std::fs::read(fixture("histories/version-1.sqlite")).unwrap());
     project
         .harness(&["history", "ring_slow"])
         .is(0, "gpu H100")
         .is(0, "| 2026-12-25 | 2026-12-25 | 1    | failed  |")
         .is(0, "timeout: Timeout");
-    let again = ["reports/ctest-statuses", "runs/version-1"].map(crate::support::fixture);
+    let again = ["reports/ctest-statuses", "runs/version-1"].map(fixture);
     project
         .harness(&["history", "import", &again[0], &again[1]])
         .is(0, "0 amended, 2 there already");
+}
+
+#[test]
+fn a_commit_is_blamed_and_not_the_driver_that_changed_beside_it() {
+    let project = Project::new();
+    let import = |day, commit: &str, driver: &str, tests: &[&str]| {
+        project.import(day, tests, &[&format!("commit={commit}"), &format!("driver={driver}")]);
+    };
+    import(1, "a", "550.54", &["sum", "p2p"]);
+    import(2, "b", "550.54", &["sum", "p2p"]);
+    import(3, "c", "570.86", &["sum=wrong", "p2p=no access"]);
+    import(4, "c", "550.54", &["sum=wrong", "p2p"]);
+    import(5, "d", "570.86", &["sum=wrong", "p2p=no access"]);
+    let story = |test| project.json(&["history", test]).value()["tests"][0].take();
+    assert_eq!(story("sum")["turns"].as_array().unwrap().len(), 1);
+    assert_eq!(story("sum")["turns"][0]["fact"], "commit");
+    import(6, "e", "550.54", &["sum", "p2p"]);
+    project.harness(&["history", "sum"]).is(
+        0,
+        "began to fail on commit c, after passing on b\n  - passed again on commit e, after failing on d",
+    );
+    assert!(!story("sum")["turns"].to_string().contains("driver"));
+    assert_eq!(
+        (&story("p2p")["turns"][0]["fact"], &story("p2p")["commits"]),
+        (&json!("driver"), &json!([]))
+    );
+}
+
+#[test]
+fn commits_are_taken_in_the_order_of_the_checkout() {
+    let project = Project::new();
+    project.write(".gitignore", "*\n!state\n").git(&["init", "-q", "-b", "main"]);
+    let [first, good, bad, last] = ["1", "2", "3", "4"].map(|state| commit(&project, state));
+    project.git(&["checkout", "-q", "-b", "fix"]);
+    let branch = commit(&project, "5");
+    project.git(&["checkout", "-q", "main"]);
+    let runs = [(&first, "t"), (&last, "t=no"), (&branch, "t"), (&good, "t"), (&bad, "t=no")];
+    for (day, (commit, test)) in (1..).zip(runs) {
+        project.import(day, &[test], &[&format!("commit={commit}")]);
+    }
+    assert_eq!(
+        project.json(&["history", "t"]).value()["tests"][0]["commits"],
+        json!([{"commit": bad, "outcome": "failed", "after": good}])
+    );
+}
+
+/// With the history that an earlier harness made of `1.xml` and `2.xml`. Gives a later report too.
+fn with_outdated_signatures() -> (Project, String) {
+    let (project, folder) = (Project::new(), fixture("histories/outdated-signatures"));
+    project.write(DATABASE, std::fs::read(format!("{folder}/history.sqlite")).unwrap());
+    let report = std::fs::read_to_string(format!("{folder}/2.xml")).unwrap();
+    // Whatever is taken for the cause, this report has another signature than the stored banner.
+    let later =
+        report.replace("06-02", "06-03").replace("\"Failed\"", "\"error: the sum is wrong\"");
+    (project, later)
+}
+
+#[test]
+fn an_outdated_signature_is_no_change_and_blocks_no_rename() {
+    let (project, later) = with_outdated_signatures();
+    let renamed = later.replace("ring_sum", "ring_sums").replace("tree_max", "tree_maxs");
+    project.list(json!({"test_ring_sum": "c", "test_tree_max": "c"}));
+    let renames = |report: &str| {
+        let verdict = project.write("run.xml", report).json(&["replay", "run.xml"]).value();
+        let renames = verdict["renames"].as_array().unwrap();
+        renames.iter().map(|rename| rename["to"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        renames(&renamed.replace("ValueError: the size is odd", "KeyError: 7")),
+        ["test_ring_sums"]
+    );
+    assert!(renames(&renamed.replace("failure", "error")).is_empty());
+    assert_eq!(renames(&renamed), ["test_ring_sums", "test_tree_maxs"]);
+    project.harness(&["update", "run.xml"]).is(0, "Rename test_ring_sum to test_ring_sums");
+
+    project.harness(&["history", "import", "run.xml"]).is(0, "1 run added");
+    project.harness(&["history", "test_ring_sums"]).is(0, "earlier named A::test_ring_sum,");
+    let runs = project.json(&["history", "test_ring_sums"]).value()["tests"][0]["runs"].take();
+    assert_eq!(runs[0]["signature"], runs[2]["signature"]);
+    assert_eq!(runs[0]["outdated_signature"], "ring 1.4, error injection is off");
+}
+
+#[test]
+fn a_real_change_after_an_outdated_signature_is_shown() {
+    let (project, later) = with_outdated_signatures();
+    project.write("run.xml", later.replace("ValueError: the size is odd", "KeyError: 7"));
+    project.harness(&["history", "import", "run.xml"]).is(0, "1 run added");
+    project.harness(&["history", "test_ring_sum"]).is(0, "| 2026-06-01 | 2026-06-03 | 3 ");
+    project.harness(&["history", "test_tree_max"]).is(0, "the size is odd").is(0, "KeyError");
+}
+
+#[test]
+fn outdated_signatures_prune_nothing_until_their_runs_are_imported_again() {
+    let (project, later) = with_outdated_signatures();
+    for day in 11..19 {
+        project.write(format!("runs/{day}.xml"), later.replace("06-03", &format!("06-{day}")));
+    }
+    let entries = ["size is odd", "misaligned"].map(|message| entry(json!({"message": message})));
+    project
+        .list(json!({"test_tree_max": entries}))
+        .harness(&["history", "import", "runs"])
+        .is(0, "8 runs");
+    let prune = ["update", "runs/18.xml", "--prune"];
+    project.harness(&prune).is(0, "No edits");
+    let import = ["history", "import", &fixture("histories/outdated-signatures")];
+    project.harness(&import).is(0, "2 there already\n4 outdated signatures replaced");
+    assert!(!project.harness(&import).stdout.contains("replaced"));
+    project.harness(&prune).is(0, "Retire entry 2 of test_tree_max");
 }
