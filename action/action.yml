@@ -6,10 +6,12 @@ runs:
     - id: source
       shell: bash
       run: '"$GITHUB_ACTION_PATH/install" key'
+    # A cache entry is found only under the path that it was saved with, as that is written.
+    # So this one is relative: a runner's own folders differ from one to the next.
     - id: cache
       uses: actions/cache/restore@v6
       with:
-        path: ${{ runner.temp }}/harness-bin
+        path: .harness-bin
         key: ${{ steps.source.outputs.key }}
     - shell: bash
       run: '"$GITHUB_ACTION_PATH/install" build'
@@ -17,5 +19,7 @@ runs:
     - if: steps.cache.outputs.cache-hit != 'true' && steps.source.outputs.may-save == 'true'
       uses: actions/cache/save@v6
       with:
-        path: ${{ runner.temp }}/harness-bin
+        path: .harness-bin
         key: ${{ steps.source.outputs.key }}
+    - shell: bash
+      run: '"$GITHUB_ACTION_PATH/install" place'

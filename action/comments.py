@@ -5,9 +5,11 @@ stage job's reach, and unlike a status it outlasts a forced push.
 """
 
 import re
+import uuid
 from dataclasses import dataclass, replace
 from typing import Any
 
+import github
 import job
 
 MARK = re.compile(r"<!-- harness run=(\d+) commit=([0-9a-f]+) kind=(\w+) -->")
@@ -28,18 +30,33 @@ def kind_of(plan: Any) -> str:
     return str(plan["action"])
 
 
+def _own(pull_request: int) -> list[Any]:
+    found = github.get_all(f"issues/{pull_request}/comments")
+    return [comment for comment in found if job.is_bot(comment["user"])]
+
+
 def entries(pull_request: int) -> list[Entry]:
     """Oldest run first."""
     marked = (
         Entry(comment["id"], int(mark[1]), mark[2], mark[3])
-        for comment in job.api_list(f"issues/{pull_request}/comments")
-        if job.is_bot(comment["user"]) and (mark := MARK.match(comment["body"]))
+        for comment in _own(pull_request)
+        if (mark := MARK.match(comment["body"]))
     )
     return sorted(marked, key=lambda entry: entry.run)
 
 
-def reply(pull_request: int, body: str) -> None:
-    job.api(f"issues/{pull_request}/comments", "POST", body=job.fitted(body))
+def _post(pull_request: int, body: str) -> None:
+    """The body's first line is a mark that no other comment has."""
+    mark = body.partition("\n")[0]
+
+    def is_posted() -> bool:
+        return any(comment["body"].startswith(mark) for comment in _own(pull_request))
+
+    github.write("POST", f"issues/{pull_request}/comments", is_posted, body=body)
+
+
+def reply(pull_request: int, text: str) -> None:
+    _post(pull_request, job.fitted(f"<!-- harness reply={uuid.uuid4()} -->\n{text}"))
 
 
 def _body(run: int, commit: str, kind: str, headline: str, text: str) -> str:
@@ -49,7 +66,7 @@ def _body(run: int, commit: str, kind: str, headline: str, text: str) -> str:
 
 def rewrite(entry: Entry, headline: str, text: str = "") -> None:
     body = _body(entry.run, entry.commit, entry.kind, headline, text)
-    job.api(f"issues/comments/{entry.comment}", "PATCH", body=body)
+    github.write("PATCH", f"issues/comments/{entry.comment}", body=body)
 
 
 def report(plan: Any, headline: str, text: str = "") -> None:
@@ -62,4 +79,4 @@ def report(plan: Any, headline: str, text: str = "") -> None:
     if own:
         rewrite(replace(own, kind=kind), headline, text)
     else:
-        reply(number, _body(*this, kind, headline, text))
+        _post(number, _body(*this, kind, headline, text))

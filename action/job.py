@@ -1,12 +1,15 @@
-"""What a job's steps share: the event, outputs, the harness and GitHub's API."""
+"""What a job's steps share: the event, outputs, git and the harness."""
 
 import json
 import os
-import re
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 BOT = "github-actions[bot]"
 COMMENT_BYTES = 65_536
@@ -18,50 +21,8 @@ REPOSITORY = os.environ["GITHUB_REPOSITORY"]
 RUN = int(os.environ["GITHUB_RUN_ID"])
 TEMP = Path(os.environ["RUNNER_TEMP"])
 RUNS = TEMP / "harness-runs"
+BASE_RUNS = TEMP / "harness-base-runs"
 HISTORY = Path(os.environ["GITHUB_WORKSPACE"], "history", "history.sqlite")
-
-
-class ApiError(Exception):
-    def __init__(self, request: str, complaint: str) -> None:
-        super().__init__(f"{request}: {complaint.strip()}")
-        status = re.search(r"HTTP (\d{3})", complaint)
-        self.status = int(status[1]) if status else None
-
-
-def api(path: str, method: str = "GET", **fields: str) -> Any:
-    """Asks about this repository. Fields go as JSON on standard input, and may hold anything."""
-    words = ["gh", "api", "--method", method, f"repos/{REPOSITORY}/{path}"]
-    done = subprocess.run(
-        [*words, "--input", "-"] if fields else words,
-        input=json.dumps(fields) if fields else "",
-        capture_output=True,
-        encoding="utf-8",
-    )
-    if done.returncode:
-        raise ApiError(f"{method} {path}", done.stderr)
-    return json.loads(done.stdout or "null")
-
-
-def api_if_found(path: str, method: str = "GET") -> Any:
-    try:
-        return api(path, method)
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        return None
-
-
-def api_list(path: str, field: str | None = None) -> list[Any]:
-    size = 100
-    items: list[Any] = []
-    while True:
-        page = api(
-            f"{path}{'&' if '?' in path else '?'}per_page={size}&page={len(items) // size + 1}"
-        )
-        page = page[field] if field else page
-        items += page
-        if len(page) < size:
-            return items
 
 
 def is_bot(user: Any) -> bool:
@@ -89,6 +50,20 @@ def output(name: str, value: object) -> None:
 
 def notice(text: str) -> None:
     print(f"::notice::{text}", flush=True)
+
+
+def git(*words: str, environment: dict[str, str] | None = None) -> str:
+    return subprocess.check_output(["git", *words], env=environment, text=True).strip()
+
+
+def with_retries(command: Callable[[], T]) -> T:
+    """For git's requests to GitHub. Its exit code does not tell a server's error from others."""
+    for seconds in (5, 15, 60):
+        try:
+            return command()
+        except subprocess.CalledProcessError:
+            time.sleep(seconds)
+    return command()
 
 
 def harness(*words: str | Path, stdout: Path | None = None) -> int:

@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import comments
+import github
 import job
+import merging
 import statuses
 
 # Looking up a run takes a request, of which a repository has 1,000 in an hour.
@@ -18,25 +20,66 @@ RECENT_RUNS = 20
 
 def permission_of(login: str) -> str:
     """`role_name` can be a custom role, while `permission` is always one of four."""
-    answer = job.api_if_found(f"collaborators/{quote(login)}/permission")
+    answer = github.get_if_found(f"collaborators/{quote(login)}/permission")
     return str(answer["permission"]) if answer else "none"
 
 
-def make_plan(event: Any) -> tuple[Any, str]:
-    """The plan, and its Markdown."""
-    plan, page, pull_file = (job.TEMP / name for name in ("plan.json", "plan.md", "pull.json"))
-    words: list[str | Path] = ["--event", os.environ["GITHUB_EVENT_PATH"]]
-    pull = event.get("pull_request")
-    if "pull_request" in event.get("issue", {}):
-        pull = job.api(f"pulls/{event['issue']['number']}")
-        pull_file.write_text(json.dumps(pull))
-        words += ["--pull-request", pull_file]
-    if pull and event["action"] in ("created", "labeled"):
+def pushed_at(pull: Any, comment: Any) -> str | None:
+    """When the head was pushed, if GitHub tells. A commit's own dates are its author's to set."""
+    head = pull["head"]
+    if not head["repo"]:
+        return None
+    ref = quote(f"refs/heads/{head['ref']}", safe="")
+    try:
+        pushes = github.get(f"/repos/{head['repo']['full_name']}/activity?ref={ref}&per_page=1")
+    except github.ApiError as error:
+        # The token cannot read a private fork.
+        if error.status not in (403, 404):
+            raise
+        return None
+    if not pushes:
+        return None
+    # If the two disagree, a push is going on.
+    return str(
+        pushes[0]["timestamp"] if pushes[0]["after"] == head["sha"] else comment["created_at"]
+    )
+
+
+def flags_for_pull(event: Any, pull: Any) -> list[str]:
+    words = []
+    if "comment" in event:
+        file = job.TEMP / "pull.json"
+        file.write_text(json.dumps(pull))
+        words += ["--pull-request", str(file)]
+        if pushed := pushed_at(pull, event["comment"]):
+            words += ["--pushed", pushed]
+    if event["action"] in ("created", "labeled"):
         words += ["--permission", permission_of(event["sender"]["login"])]
-    if pull and statuses.is_approved(pull["head"]["sha"]):
+    if statuses.is_approved(pull["head"]["sha"]):
         words += ["--approved", pull["head"]["sha"]]
-    words += ["--event-name", job.EVENT_NAME, "--out", plan, "--format", "markdown"]
-    code = job.harness("plan", *words, stdout=page)
+    return words
+
+
+def flags_for_queue(group: Any) -> list[str]:
+    """A pull request's skip holds in the merge queue too. Only the queue's branch names it."""
+    named = re.search(r"/pr-(\d+)-[0-9a-f]+$", group["head_ref"])
+    skip = named and statuses.skip_of(github.get(f"pulls/{named[1]}")["head"]["sha"])
+    if not skip:
+        return []
+    # A pass can merge the changes ahead in the queue too, and nobody skipped those.
+    tip = github.get(f"git/ref/{quote(group['base_ref'].removeprefix('refs/'))}")["object"]["sha"]
+    if group["base_sha"] != tip and not statuses.has_passed(group["base_sha"]):
+        job.notice("This change was skipped, but it is tested: those ahead of it have not passed.")
+        return []
+    return [f"--skipped-by={skip[0]}", f"--skipped={skip[1]}"]
+
+
+def make_plan(flags: list[str]) -> tuple[Any, str]:
+    """The plan, and its Markdown."""
+    plan, page = job.TEMP / "plan.json", job.TEMP / "plan.md"
+    plan.unlink(missing_ok=True)
+    words = ["--event", os.environ["GITHUB_EVENT_PATH"], "--event-name", job.EVENT_NAME, *flags]
+    code = job.harness("plan", *words, "--out", plan, "--format", "markdown", stdout=page)
     # A refusal exits with 2 too, but is a plan.
     if code not in (0, 2) or not plan.exists():
         sys.exit(code or 2)
@@ -45,7 +88,7 @@ def make_plan(event: Any) -> tuple[Any, str]:
 
 def own_run(entry: comments.Entry) -> Any:
     """The entry's run, if it is there, of this workflow, and from the default branch's file."""
-    run = job.api_if_found(f"actions/runs/{entry.run}")
+    run = github.get_if_found(f"actions/runs/{entry.run}")
     if not run or run["event"] not in job.PULL_REQUEST_EVENTS:
         return None
     workflow = f"{job.REPOSITORY}/{run['path'].partition('@')[0]}@"
@@ -65,8 +108,8 @@ def stop(plan: Any, is_obsolete: Callable[[comments.Entry], bool]) -> list[int]:
         if not run or run["status"] == "completed":
             continue
         try:
-            job.api(f"actions/runs/{entry.run}/cancel", "POST")
-        except job.ApiError as error:
+            github.write("POST", f"actions/runs/{entry.run}/cancel")
+        except github.ApiError as error:
             # It has ended meanwhile.
             if error.status == 409:
                 continue
@@ -118,6 +161,24 @@ def start(plan: Any, page: str) -> None:
     job.output("commit", commit)
     job.output("action", plan["action"])
     job.output("source-run", source)
+    if plan["merge"]:
+        job.output("base", plan["base"])
+        job.output("merge", plan["merge"])
+    if plan["base"] and plan["stages"] and (run := statuses.post_merge_run(plan["base"])):
+        job.output("base-run", run)
+    if job.EVENT_NAME in job.POST_MERGE_EVENTS:
+        # The plan job has cached the binary for its own kind of runner.
+        runners = {tuple(part["runs_on"]) for part in plan["matrix"]["include"]}
+        if others := sorted(runners - {("ubuntu-latest",)}):
+            job.output("runners", {"include": [{"runs_on": labels} for labels in others]})
+
+
+def remove_label(pull_request: int, label: str) -> None:
+    try:
+        github.write("DELETE", f"issues/{pull_request}/labels/{quote(label, safe='')}")
+    except github.ApiError as error:
+        if error.status != 404:
+            raise
 
 
 def main() -> None:
@@ -125,7 +186,16 @@ def main() -> None:
     if job.EVENT_NAME == "pull_request":
         sys.exit("::error::The gate takes pull_request_target, and not pull_request.")
     event = job.event()
-    plan, page = make_plan(event)
+    pull = event.get("pull_request")
+    if "pull_request" in event.get("issue", {}):
+        pull = github.get(f"pulls/{event['issue']['number']}")
+    flags = flags_for_pull(event, pull) if pull else []
+    flags += flags_for_queue(event["merge_group"]) if "merge_group" in event else []
+    plan, page = make_plan(flags)
+    # Only now is it known that the change may be fetched. A refusal from here on is a conflict.
+    decides_check = plan["satisfies_check"]
+    if pull and plan["action"] in ("run", "reuse"):
+        plan, page = make_plan(flags + merging.plan_flags(pull))
     action, commit, number = plan["action"], plan["commit"], plan["pull_request"]
     with open(os.environ["GITHUB_STEP_SUMMARY"], "a", encoding="utf-8") as summary:
         summary.write(page)
@@ -133,7 +203,7 @@ def main() -> None:
     # The label is only a button. Taking it off lets it be pressed for the next commit.
     happened, label = event.get("action"), plan["approval_label"]
     if happened == "synchronize" or (happened, action) == ("labeled", "refuse"):
-        job.api_if_found(f"issues/{number}/labels/{quote(label, safe='')}", "DELETE")
+        remove_label(number, label)
     if plan["approves"]:
         statuses.approve(commit, plan["actor"])
 
@@ -150,6 +220,9 @@ def main() -> None:
         if happened != "synchronize":
             comments.reply(number, page)
     elif action in ("help", "refuse"):
+        if decides_check:
+            statuses.set_check(commit, "failure", "Conflicts with its target; merge or rebase")
+            stop(plan, lambda entry: entry.commit != commit or entry.kind != "partial")
         comments.reply(number, page)
 
 

@@ -11,17 +11,31 @@ import statuses
 from judge import FILES, REPORT
 
 
+def remark_on(gate: Any) -> str:
+    """What the change does to its own verdict. It is short, as the check has 140 characters."""
+    entries = sum(entry["widens"] for entry in gate["added_entries"] or [])
+    tests = sum(stage["ran_on_base"] - stage["ran"] for stage in gate["fewer_tests"])
+    remarks = [
+        (entries, f"adds or widens {entries} known failure{'s' * (entries > 1)}"),
+        (tests, f"runs {tests} test{'s' * (tests > 1)} fewer"),
+        (gate["edits_config"], "edits the config"),
+    ]
+    return ", ".join(text for holds, text in remarks if holds)
+
+
 def of_full_run(plan: Any, verdict: Any, jobs: str) -> tuple[str, str]:
     if verdict["verdict"] == "failed":
         return "failure", f"Failed; unexpected failures: {verdict['counts']['unexpected']}"
     if verdict["verdict"] != "passed" or os.environ["CODE"] != "0":
         return "error", "Incomplete: the runs are no proof"
+    remark = remark_on(verdict["gate"])
     if plan["action"] == "skip":
-        return "success", f"Skipped by {plan['actor']}: {plan['message']}"
+        return "success", statuses.describe_skip(plan["actor"], plan["message"], remark)
     # A job that is run again and dies leaves its earlier attempt's folder.
     if plan["action"] == "run" and jobs != "success":
         return "error", "A stage's job did not end well"
     how = "Passed on a reused run" if plan["action"] == "reuse" else "Passed"
+    how += f", but the change {remark}" if remark else ""
     counts = verdict["counts"]
     return "success", f"{how}; passed: {counts['passed']}, known failures: {counts['known']}"
 

@@ -1,11 +1,14 @@
 """Commit statuses: the required check, and a fork's approval."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
+import github
 import job
 
-CHECK = "harness/post-merge" if job.EVENT_NAME in job.POST_MERGE_EVENTS else "harness/gate"
+POST_MERGE = "harness/post-merge"
+CHECK = POST_MERGE if job.EVENT_NAME in job.POST_MERGE_EVENTS else "harness/gate"
 APPROVAL = "harness/approval"
 DESCRIPTION_CHARACTERS = 140
 
@@ -14,17 +17,25 @@ def _read(commit: str, context: str) -> list[Any]:
     """Newest first, and only what a workflow of this repository wrote."""
     return [
         status
-        for status in job.api_list(f"commits/{commit}/statuses")
+        for status in github.get_all(f"commits/{commit}/statuses")
         if status["context"] == context and job.is_bot(status["creator"])
     ]
 
 
-def _write(commit: str, context: str, state: str, description: str, url: str) -> None:
+def _write(
+    commit: str,
+    context: str,
+    state: str,
+    description: str,
+    url: str,
+    unless: Callable[[], object] | None = None,
+) -> None:
     # GitHub refuses characters of four bytes here.
     line = "".join(c for c in " ".join(description.split()) if ord(c) <= 0xFFFF)
-    job.api(
-        f"statuses/{commit}",
+    github.write(
         "POST",
+        f"statuses/{commit}",
+        unless,
         context=context,
         state=state,
         description=line[:DESCRIPTION_CHARACTERS],
@@ -51,12 +62,13 @@ def set_check(commit: str, state: str, description: str, url: str = job.run_url(
         return status if status and _run_of(status["target_url"]) > _run_of(url) else None
 
     if not later():
-        _write(commit, CHECK, state, description, url)
+        _write(commit, CHECK, state, description, url, unless=later)
         # The API has no conditional write, so a later run may have written just before this one.
         status = later()
         if not status:
             return True
-        _write(commit, CHECK, status["state"], status["description"], status["target_url"])
+        again = (status["state"], status["description"], status["target_url"])
+        _write(commit, CHECK, *again, unless=lambda: later() != status)
     job.notice(f"{CHECK} is left to a later run.")
     return False
 
@@ -64,6 +76,31 @@ def set_check(commit: str, state: str, description: str, url: str = job.run_url(
 def awaited_run(commit: str) -> int | None:
     status = _ruling(commit)
     return _run_of(status["target_url"]) if status and status["state"] == "pending" else None
+
+
+def has_passed(commit: str) -> bool:
+    status = _ruling(commit)
+    return bool(status) and status["state"] == "success"
+
+
+def describe_skip(actor: str, reason: str, remark: str) -> str:
+    return f"Skipped by {actor}{f' ({remark})' if remark else ''}: {reason}"
+
+
+def skip_of(commit: str) -> tuple[str, str] | None:
+    """Who skipped the commit and why, unless a later run has had its say."""
+    status = _ruling(commit)
+    if not status or status["state"] != "success":
+        return None
+    skip = re.fullmatch(r"Skipped by (\S+?)(?: \(.*?\))?: (.+)", status["description"])
+    return (skip[1], skip[2]) if skip else None
+
+
+def post_merge_run(commit: str) -> int | None:
+    """The latest that gave a verdict on the commit, or else one that is under way."""
+    found = _read(commit, POST_MERGE)
+    judged = [status for status in found if status["state"] in ("success", "failure")]
+    return next((_run_of(status["target_url"]) for status in judged or found), None)
 
 
 def approve(commit: str, actor: str) -> None:

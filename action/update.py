@@ -2,12 +2,13 @@
 
 import os
 import shlex
-import subprocess
 import sys
 
+import github
 import job
 
 BRANCH = "harness/update"
+REF = f"refs/heads/{BRANCH}"
 TITLE = "Update the list of known failures"
 EMAIL = "41898282+github-actions[bot]@users.noreply.github.com"
 ADVICE = "A workflow's pull request does not start the gate by itself: comment `/bot run`."
@@ -15,7 +16,7 @@ ADVICE = "A workflow's pull request does not start the gate by itself: comment `
 
 def git(*words: str) -> str:
     identity = ["-c", f"user.name={job.BOT}", "-c", f"user.email={EMAIL}"]
-    return subprocess.check_output(["git", *identity, *words], text=True).strip()
+    return job.git(*identity, *words)
 
 
 def main() -> None:
@@ -33,9 +34,10 @@ def main() -> None:
         return
 
     owner = job.REPOSITORY.partition("/")[0]
-    pulls = job.api(f"pulls?state=open&head={owner}:{BRANCH}")
+    query = f"pulls?state=open&head={owner}:{BRANCH}"
+    pulls = github.get(query)
     if pulls:
-        git("fetch", "--quiet", "--depth=1", "origin", f"refs/heads/{BRANCH}")
+        job.with_retries(lambda: git("fetch", "--quiet", "--depth=1", "origin", REF))
         if git("log", "-1", "--format=%ce", "FETCH_HEAD") != EMAIL:
             job.notice(f"Somebody has committed to {BRANCH}, so it stays as it is.")
             return
@@ -45,12 +47,13 @@ def main() -> None:
             return
     why = "The post-merge runs show that these entries are out of date."
     git("commit", "--quiet", "--all", "--message", TITLE, "--message", why)
-    git("push", "--quiet", "--force", "origin", f"HEAD:refs/heads/{BRANCH}")
+    job.with_retries(lambda: git("push", "--quiet", "--force", "origin", f"HEAD:{REF}"))
     body = job.fitted(f"{ADVICE}\n\n{text}")
     if pulls:
-        job.api(f"pulls/{pulls[0]['number']}", "PATCH", body=body)
+        github.write("PATCH", f"pulls/{pulls[0]['number']}", body=body)
     else:
-        job.api("pulls", "POST", title=TITLE, head=BRANCH, base=os.environ["BRANCH"], body=body)
+        fields = {"title": TITLE, "head": BRANCH, "base": os.environ["BRANCH"], "body": body}
+        github.write("POST", "pulls", lambda: github.get(query), **fields)
 
 
 if __name__ == "__main__":

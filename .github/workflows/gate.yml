@@ -32,10 +32,12 @@ jobs:
   plan:
     # This only saves a runner. `harness plan` decides what is a command, and who may give it.
     if: >-
-      github.event_name != 'issue_comment' ||
-      github.event.issue.pull_request && contains(github.event.comment.body, '/bot')
+      (github.event.action != 'edited' || github.event.changes.base) &&
+      (github.event_name != 'issue_comment' ||
+      github.event.issue.pull_request && contains(github.event.comment.body, '/bot'))
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    # A rate limit can last an hour.
+    timeout-minutes: 90
     permissions:
       actions: write
       contents: read
@@ -46,14 +48,19 @@ jobs:
       plan: ${{ steps.plan.outputs.plan }}
       action: ${{ steps.plan.outputs.action }}
       commit: ${{ steps.plan.outputs.commit }}
+      base: ${{ steps.plan.outputs.base }}
+      merge: ${{ steps.plan.outputs.merge }}
       source-run: ${{ steps.plan.outputs.source-run }}
+      base-run: ${{ steps.plan.outputs.base-run }}
+      runners: ${{ steps.plan.outputs.runners }}
     steps:
       - uses: $/action
-      # Before a merge, the default branch says which stages there are.
+      # Before a merge, the default branch says which stages there are. In the merge queue, the
+      # changes ahead have their say too.
       - uses: actions/checkout@v7
         with:
           ref: >-
-            ${{ (github.event.pull_request || github.event.issue || github.event.merge_group)
+            ${{ github.event.merge_group.base_sha || (github.event.pull_request || github.event.issue)
             && github.event.repository.default_branch || '' }}
           path: source
           persist-credentials: false
@@ -62,6 +69,20 @@ jobs:
         run: python3 "$HARNESS_ACTION/plan.py"
         env:
           GH_TOKEN: ${{ github.token }}
+
+  # Caches the harness for the stages' runners, whose own jobs may not.
+  install:
+    needs: plan
+    if: needs.plan.outputs.runners
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.plan.outputs.runners) }}
+    runs-on: ${{ matrix.runs_on }}
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - uses: $/action
 
   # The only job that runs the change's code.
   stage:
@@ -73,6 +94,8 @@ jobs:
       matrix: ${{ fromJSON(needs.plan.outputs.plan).matrix }}
     runs-on: ${{ matrix.runs_on }}
     timeout-minutes: ${{ inputs.timeout-minutes }}
+    # Or else a test could save the binary that jobs with write tokens run.
+    cache-mode: read
     permissions:
       contents: read
     steps:
@@ -90,6 +113,22 @@ jobs:
           submodules: ${{ inputs.submodules }}
           persist-credentials: false
           allow-unsafe-pr-checkout: true
+      # The history for the merge. The submodules stay shallow.
+      - if: needs.plan.outputs.merge
+        uses: actions/checkout@v7
+        with:
+          ref: ${{ needs.plan.outputs.commit }}
+          path: source
+          fetch-depth: 0
+          persist-credentials: false
+          allow-unsafe-pr-checkout: true
+      - if: needs.plan.outputs.merge
+        working-directory: source
+        run: '"$HARNESS_ACTION/merge" checkout "$BASE" "$MERGE"'
+        env:
+          BASE: ${{ needs.plan.outputs.base }}
+          MERGE: ${{ needs.plan.outputs.merge }}
+          GATE_SUBMODULES: ${{ inputs.submodules }}
       - working-directory: source
         run: exec "$HARNESS_ACTION/stage" "$GATE_COMMAND" "$GATE_STAGE" "$GATE_SHARD"
         env:
@@ -109,12 +148,14 @@ jobs:
     # A cancelled run leaves the check pending.
     if: ${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.action }}
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 90
     permissions:
       actions: read
       contents: read
       pull-requests: write
       statuses: write
+    outputs:
+      recorded: ${{ steps.judge.outputs.recorded }}
     steps:
       - uses: $/action
       - uses: actions/cache/restore@v6
@@ -130,12 +171,18 @@ jobs:
           fetch-depth: 0
           persist-credentials: false
           allow-unsafe-pr-checkout: true
-      - uses: actions/download-artifact@v8
-        with:
-          pattern: harness-run-*
-          path: ${{ runner.temp }}/harness-runs
-          run-id: ${{ needs.plan.outputs.source-run }}
-          github-token: ${{ github.token }}
+      - if: needs.plan.outputs.merge
+        working-directory: source
+        run: '"$HARNESS_ACTION/merge" checkout "$BASE" "$MERGE"'
+        env:
+          BASE: ${{ needs.plan.outputs.base }}
+          MERGE: ${{ needs.plan.outputs.merge }}
+      # Not by actions/download-artifact, which does not wait for a rate limit to end.
+      - run: python3 "$HARNESS_ACTION/download.py"
+        env:
+          SOURCE_RUN: ${{ needs.plan.outputs.source-run }}
+          BASE_RUN: ${{ needs.plan.outputs.base-run }}
+          GH_TOKEN: ${{ github.token }}
       - id: judge
         working-directory: source
         run: python3 "$HARNESS_ACTION/judge.py"
@@ -145,11 +192,6 @@ jobs:
           HARNESS_WEBHOOK: >-
             ${{ !(github.event.pull_request || github.event.issue || github.event.merge_group)
             && secrets.webhook || '' }}
-      - if: steps.judge.outputs.recorded
-        uses: actions/cache/save@v6
-        with:
-          path: history
-          key: harness-history-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v7
         with:
           name: ${{ steps.judge.outputs.recorded && 'harness-post-merge' || 'harness-report' }}
@@ -163,3 +205,33 @@ jobs:
           CODE: ${{ steps.judge.outputs.code }}
           STAGE_JOBS: ${{ needs.stage.result }}
           GH_TOKEN: ${{ github.token }}
+
+  history:
+    needs: gate
+    if: ${{ !cancelled() && needs.gate.outputs.recorded }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    permissions:
+      actions: read
+      contents: read
+    steps:
+      - uses: $/action
+      - uses: actions/cache/restore@v6
+        with:
+          path: history
+          key: harness-history-latest
+          restore-keys: harness-history-
+      - id: history
+        run: python3 "$HARNESS_ACTION/history.py"
+        env:
+          GH_TOKEN: ${{ github.token }}
+      - uses: actions/cache/save@v6
+        with:
+          path: history
+          key: harness-history-${{ github.run_id }}-${{ github.run_attempt }}
+      - if: steps.history.outputs.back-up
+        uses: actions/upload-artifact@v7
+        with:
+          name: harness-history
+          path: history
+          overwrite: true

@@ -19,10 +19,3 @@ runs:
       env:
         BRANCH: ${{ github.event.repository.default_branch }}
         GH_TOKEN: ${{ github.token }}
-    - if: steps.find.outputs.run
-      uses: actions/download-artifact@v8
-      with:
-        pattern: harness-run-*
-        path: ${{ runner.temp }}/harness-runs
-        run-id: ${{ steps.find.outputs.run }}
-        github-token: ${{ github.token }}

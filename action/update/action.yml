@@ -16,6 +16,9 @@ runs:
       with:
         ref: ${{ github.event.repository.default_branch }}
         path: source
+        # `update` counts only the runs of commits that the branch contains.
+        fetch-depth: 0
+        filter: blob:none
     - if: steps.recorded.outputs.run
       shell: bash
       working-directory: source

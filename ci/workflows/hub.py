@@ -1,15 +1,20 @@
-"""A mock of what GitHub keeps for one repository, and of the API that `bin/gh` asks."""
+"""A mock of what GitHub keeps for one repository, and of its API."""
 
+import io
 import json
 import os
 import re
 import socketserver
 import subprocess
 import threading
+import time
 from collections.abc import Callable
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote
+from zipfile import ZipFile
 
 REPOSITORY = "team/lib"
 BOT = {"login": "github-actions[bot]"}
@@ -18,7 +23,11 @@ ROLES = {
     "tom": {"permission": "read", "role_name": "triage"},
     "eve": {"permission": "read", "role_name": "read"},
 }
-GIT_ENVIRONMENT = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+GIT_ENVIRONMENT = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_ALLOW_PROTOCOL": "file",
+}
 
 
 def git(folder: Path, *words: str) -> str:
@@ -29,7 +38,10 @@ def git(folder: Path, *words: str) -> str:
 
 
 class Refusal(Exception):
-    """With the HTTP status and the message."""
+    """An answer other than 200. Without a status, the connection is closed."""
+
+    def __init__(self, status: int | None, message: str = "", headers: Any = None) -> None:
+        self.status, self.message, self.headers = status, message, headers or {}
 
 
 class Hub:
@@ -40,34 +52,76 @@ class Hub:
         self.statuses: list[Any] = []
         self.comments: list[Any] = []
         self.runs: dict[int, Any] = {}
-        self.caches: dict[str, Path] = {}
+        # By key and by path as it is written, which GitHub hashes into an entry's version.
+        self.caches: dict[tuple[str, str], Path] = {}
         # Jobs take the harness from here, which saves time. With None, each runs the installer.
         self.installed: Path | None = root / "bin"
         (root / "bin").mkdir()
         (root / "bin/harness").symlink_to(os.environ["HARNESS"])
         # Sees each request first, to let something happen meanwhile or to raise a Refusal.
         self.before: Callable[[str, str], None] = lambda method, path: None
+        # Sees each request that has taken effect, and may still raise a Refusal.
+        self.after: Callable[[str, str], None] = lambda method, path: None
+        self.before_save: Callable[[Any], None] = lambda job: None
+        self.pushes: list[Any] = []
+        self.repositories = {name: {"full_name": name} for name in (REPOSITORY, "eve/lib")}
+        self.artifacts: list[Any] = []
+        # Far from the runner's clock, but not so far that a new artifact looks old.
+        self.clock = int(time.time()) - 7200
         hub = self
 
-        class Handler(socketserver.StreamRequestHandler):
-            def handle(self) -> None:
-                request = [self.rfile.readline().decode().strip() for _ in range(4)]
+        class Handler(BaseHTTPRequestHandler):
+            def serve(self) -> None:
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+                token = self.headers.get("Authorization", "").removeprefix("Bearer ")
                 try:
-                    answer = f"200\n{json.dumps(hub.answer(*request))}"
+                    status, headers = 200, {}
+                    answer = hub.answer(token, self.command, self.path, body)
                 except Refusal as refusal:
-                    answer = "\n".join(map(str, refusal.args))
-                self.wfile.write(answer.encode())
+                    status, headers = refusal.status, refusal.headers
+                    answer = {"message": refusal.message}
+                if status is None:
+                    return
+                data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+                self.send_response_only(status)
+                date = formatdate(hub.now, usegmt=True)
+                for name, value in {"Date": date, "Content-Length": len(data), **headers}.items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                self.wfile.write(data)
+
+            do_GET = do_POST = do_PATCH = do_DELETE = serve
 
         self.server = socketserver.TCPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server.server_address[1]}"
         threading.Thread(target=self.server.serve_forever, args=[0.01], daemon=True).start()
 
     def close(self) -> None:
         self.server.shutdown()
         self.server.server_close()
 
+    @property
+    def waits(self) -> list[float]:
+        """How long the jobs have asked to sleep, by `site/sitecustomize.py`."""
+        file = self.root / "waits"
+        return [float(line) for line in file.read_text().split()] if file.exists() else []
+
+    @property
+    def now(self) -> int:
+        return self.clock + int(sum(self.waits))
+
+    def stamp(self) -> str:
+        """The time of something that happens, a second after what happened before."""
+        self.clock += 1
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.now))
+
     def answer(self, token: str, method: str, url: str, body: str) -> Any:
         """The token is the job's permissions, as JSON."""
-        path, _, query = url.removeprefix(f"repos/{REPOSITORY}/").partition("?")
+        path, _, query = url.removeprefix(f"/repos/{REPOSITORY}/").partition("?")
+        if path.startswith("/storage/"):
+            if token:
+                raise Refusal(401, "The storage has got GitHub's token")
+            return self.zip_of(int(path.removeprefix("/storage/")))
         self.before(method, path)
         fields = dict(parse_qsl(query)) | json.loads(body or "{}")
         routes: list[tuple[str, str, Callable[..., Any]]] = [
@@ -85,6 +139,10 @@ class Hub:
             (r"GET actions/runs/(\d+)", "actions", self.get_run),
             (r"POST actions/runs/(\d+)/cancel", "actions", self.cancel),
             (r"GET actions/artifacts", "actions", self.list_artifacts),
+            (r"GET actions/runs/(\d+)/artifacts", "actions", self.list_artifacts),
+            (r"GET actions/artifacts/(\d+)/zip", "actions", self.redirect_to_storage),
+            (r"GET (?:/repos/eve/lib/)?activity", "contents", self.list_pushes),
+            (r"GET git/ref/(.+)", "contents", self.get_ref),
         ]
         for pattern, scope, serve in routes:
             if match := re.fullmatch(pattern, f"{method} {path}"):
@@ -93,8 +151,10 @@ class Hub:
                     raise Refusal(403, "Resource not accessible by integration")
                 if len(fields.get("body", "")) > 65_536:
                     raise Refusal(422, "Body is too long")
-                return serve(fields, *map(unquote, match.groups()))
-        raise Refusal(501, f"The mock lacks {method} {path}")
+                answer = serve(fields, *map(unquote, match.groups()))
+                self.after(method, path)
+                return answer
+        raise Refusal(400, f"The mock lacks {method} {path}")
 
     @staticmethod
     def page(items: list[Any], fields: Any) -> list[Any]:
@@ -105,6 +165,12 @@ class Hub:
         if login not in ROLES:
             raise Refusal(404, f"{login} is not a user")
         return ROLES[login]
+
+    def get_ref(self, _: Any, ref: str) -> Any:
+        return {"object": {"sha": git(self.origin, "rev-parse", f"refs/{ref}")}}
+
+    def list_pushes(self, fields: Any) -> Any:
+        return self.page([it for it in self.pushes[::-1] if it["ref"] == fields["ref"]], fields)
 
     def list_statuses(self, fields: Any, commit: str) -> Any:
         return self.page([it for it in self.statuses[::-1] if it["commit"] == commit], fields)
@@ -122,7 +188,7 @@ class Hub:
     def add_pull(self, fields: Any, repository: str = REPOSITORY) -> Any:
         def end(branch: str, owner: str) -> Any:
             commit = git(self.origin, "rev-parse", branch)
-            return {"ref": branch, "sha": commit, "repo": {"full_name": owner}}
+            return {"ref": branch, "sha": commit, "repo": self.repositories[owner]}
 
         number = len(self.pulls) + 1
         ends = {"head": end(fields["head"], repository), "base": end(fields["base"], REPOSITORY)}
@@ -159,10 +225,27 @@ class Hub:
             raise Refusal(409, "Cannot cancel a workflow run that is completed.")
         run.cancelled = True
 
-    def list_artifacts(self, fields: Any) -> Any:
+    def add_artifact(self, run: Any, name: str, folder: Path) -> None:
+        run.artifacts[name] = folder
+        about = {"id": len(self.artifacts), "name": name, "created_at": self.stamp()}
+        source = {"id": run.id, "head_branch": run.head_branch}
+        self.artifacts.append(about | {"expired": False, "workflow_run": source, "at": str(folder)})
+
+    def list_artifacts(self, fields: Any, run: str | None = None) -> Any:
         found = [
-            {"expired": False, "workflow_run": {"id": number}}
-            for number, run in self.runs.items()
-            if fields["name"] in run.artifacts
+            it
+            for it in self.artifacts[::-1]
+            if (it["workflow_run"]["id"] == int(run) if run else it["name"] == fields["name"])
+            and str(self.runs[it["workflow_run"]["id"]].artifacts.get(it["name"])) == it["at"]
         ]
         return {"artifacts": self.page(found, fields)}
+
+    def redirect_to_storage(self, _: Any, artifact: str) -> None:
+        raise Refusal(302, "Found", {"Location": f"{self.url}/storage/{artifact}"})
+
+    def zip_of(self, artifact: int) -> bytes:
+        folder, packed = Path(self.artifacts[artifact]["at"]), io.BytesIO()
+        with ZipFile(packed, "w") as archive:
+            for file in folder.rglob("*"):
+                archive.write(file, file.relative_to(folder))
+        return packed.getvalue()

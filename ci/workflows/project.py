@@ -50,6 +50,7 @@ class Project(Hub):
         self.workflow = WORKFLOWS / "pull-request.yml"
         self.clone = root / "clone"
         git(root, "init", "--quiet", "--template=", "--bare", "origin")
+        git(self.origin, "config", "uploadpack.allowFilter", "true")
         git(root, "init", "--quiet", "--template=", "clone")
         tests = {"host.txt": "test_init\n", "device.txt": "test_reduce\ntest_split\n"}
         self.commit("main", {"harness.toml": CONFIG, "suite.sh": SUITE, **tests, **known()}, None)
@@ -64,7 +65,11 @@ class Project(Hub):
         git(self.clone, "add", "--all")
         git(self.clone, "commit", "--quiet", "--allow-empty", "--message", f"Change {branch}")
         git(self.clone, "push", "--quiet", str(self.origin), f"+HEAD:refs/heads/{branch}")
-        return git(self.clone, "rev-parse", "HEAD")
+        commit, now = git(self.clone, "rev-parse", "HEAD"), self.stamp()
+        self.pushes.append({"ref": f"refs/heads/{branch}", "after": commit, "timestamp": now})
+        for repository in self.repositories.values():
+            repository["pushed_at"] = now
+        return commit
 
     def pull(self, files: dict[str, str] | None = None, fork: bool = False) -> "Pull":
         branch = f"change-{len(self.pulls)}"
@@ -116,6 +121,17 @@ class Pull:
         self.data["head"]["sha"] = self.project.commit(self.data["head"]["ref"], files, self.head)
         return self.event("synchronize")
 
+    def enqueue(self, behind: str | None = None) -> Run:
+        """Puts it in the merge queue, after that commit of the queue or else first."""
+        project, base = self.project, behind or git(self.project.origin, "rev-parse", "main")
+        tree = git(project.origin, "merge-tree", "--write-tree", base, self.head)
+        head = git(project.origin, "commit-tree", "-p", base, "-p", self.head, "-m", "Queue", tree)
+        ref = f"refs/heads/gh-readonly-queue/main/pr-{self.data['number']}-{base}"
+        git(project.origin, "update-ref", ref, head)
+        group = {"head_sha": head, "head_ref": ref, "base_sha": base, "base_ref": "refs/heads/main"}
+        payload = {"action": "checks_requested", "merge_group": group}
+        return Run(project, project.workflow, "merge_group", payload)
+
     def label(self, by: str = "ada", name: str = "ci-approved") -> Run:
         assert {"name": name} not in self.data["labels"], "GitHub would send no event"
         self.data["labels"].append({"name": name})
@@ -124,5 +140,6 @@ class Pull:
     def say(self, body: str, by: str = "ada") -> Run:
         issue, user = {"number": self.data["number"], "pull_request": {}}, {"login": by}
         self.project.add_comment({"body": body, "user": user}, self.data["number"])
-        payload = {"action": "created", "issue": issue, "comment": {"body": body}, "sender": user}
+        comment = {"body": body, "created_at": self.project.stamp()}
+        payload = {"action": "created", "issue": issue, "comment": comment, "sender": user}
         return Run(self.project, self.project.workflow, "issue_comment", payload)

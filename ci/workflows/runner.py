@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -51,7 +50,9 @@ class Run:
         self.id = 1000 + len(hub.runs)
         hub.runs[self.id] = self
         self.path, self.head_branch = f".github/workflows/{workflow.name}", "main"
-        self.sha = payload.get("merge_group", {}).get("head_sha") or "main"
+        self.sha = payload.get("merge_group", {}).get("head_sha") or git(
+            hub.origin, "rev-parse", "main"
+        )
         self.artifacts: dict[str, Path] = {}
         self.jobs: dict[str, Job] = {}
         self.secrets: dict[str, str] = {}
@@ -135,8 +136,12 @@ class Job:
         self.run, self.hub, self.result, self.log = run, run.hub, "success", ""
         self.runs_on = expand(spec["runs-on"], contexts)
         self.permissions = spec["permissions"]
+        default_mode = "write" if run.event in MAY_SAVE_CACHES else "read"
+        self.cache_mode = spec.get("cache-mode", default_mode)
+        self.environments: list[Any] = []
         self.checkouts: list[str] = []
         self.home = Path(tempfile.mkdtemp(dir=self.hub.root, prefix="job "))
+        # As on runners that are installed in different folders.
         self.workspace, self.temp = self.home / "work", self.home / "temp"
         self.workspace.mkdir()
         self.temp.mkdir()
@@ -149,13 +154,15 @@ class Job:
             "PATH": f"{Path(__file__).parent / 'bin'}:{os.environ['PATH']}",
             "HOME": str(self.home),
             "HARNESS": os.environ["HARNESS"],
-            "MOCK_PORT": self.hub.server.server_address[1],
+            "PYTHONPATH": str(Path(__file__).parent / "site"),
             "MOCK_BUILDS": str(self.hub.root / "builds"),
             "MOCK_ROOT": str(self.hub.root),
             "RUNNER_TEMP": str(self.temp),
             "GITHUB_WORKSPACE": str(self.workspace),
             "GITHUB_EVENT_NAME": run.event,
             "GITHUB_EVENT_PATH": str(self.home / "event.json"),
+            "GITHUB_API_URL": self.hub.url,
+            "GITHUB_REF_NAME": run.head_branch,
             "GITHUB_REPOSITORY": REPOSITORY,
             "GITHUB_RUN_ID": run.id,
             "GITHUB_SERVER_URL": "https://github.example",
@@ -195,6 +202,7 @@ class Job:
         for file in files.values():
             file.write_text("")
         env = self.env | step.get("env", {}) | {"GITHUB_ACTION_PATH": action}
+        self.environments.append(env)
         done = subprocess.run(
             ["bash", "-e", "-c", step["run"]],
             cwd=self.workspace / step.get("working-directory", ""),
@@ -221,14 +229,19 @@ class Job:
             assert given["allow-unsafe-pr-checkout"]
         self.checkouts.append(commit)
         folder = self.workspace / given["path"]
-        git(self.workspace, "init", "--quiet", "--template=", given["path"])
-        with open(folder / ".git/config", "a") as config:
-            config.write(f'[remote "origin"]\nurl = {self.hub.origin}\n')
-        extent = (
-            "refs/heads/*:refs/remotes/origin/*" if given.get("fetch-depth") == 0 else "--depth=1"
-        )
-        git(folder, "fetch", "--quiet", "--no-auto-gc", "origin", commit, extent)
+        if not folder.exists():
+            git(self.workspace, "init", "--quiet", "--template=", given["path"])
+            with open(folder / ".git/config", "a") as config:
+                config.write(f'[remote "origin"]\nurl = {self.hub.origin}\n')
+        extent = ["--depth=1"]
+        if given.get("fetch-depth") == 0:
+            extent = ["refs/heads/*:refs/remotes/origin/*"]
+            extent += ["--unshallow"] if (folder / ".git/shallow").exists() else []
+        options = ["--quiet", "--no-auto-gc", "--no-recurse-submodules"]
+        git(folder, "fetch", *options, "origin", commit, *extent)
         git(folder, "checkout", "--quiet", commit)
+        if given.get("submodules", "false") != "false":
+            git(folder, "submodule", "--quiet", "update", "--init", "--depth=1")
 
     def _store(self, path: str) -> Path:
         copy = Path(tempfile.mkdtemp(dir=self.hub.root, prefix="stored"))
@@ -236,24 +249,19 @@ class Job:
 
     def restore(self, given: Any) -> Any:
         prefixes = [given["key"], *given.get("restore-keys", "").split()]
-        keys = [key for it in prefixes for key in reversed(self.hub.caches) if key.startswith(it)]
+        saved = [key for key, path in reversed(self.hub.caches) if path == given["path"]]
+        keys = [key for prefix in prefixes for key in saved if key.startswith(prefix)]
         if keys:
-            shutil.copytree(self.hub.caches[keys[0]], self.workspace / given["path"])
+            shutil.copytree(self.hub.caches[keys[0], given["path"]], self.workspace / given["path"])
         return {"cache-hit": text(keys[0] == given["key"]) if keys else ""}
 
     def save(self, given: Any) -> None:
-        assert self.run.event in MAY_SAVE_CACHES and given["key"] not in self.hub.caches
-        self.hub.caches[given["key"]] = self._store(given["path"])
+        """GitHub passes over a save that the mode forbids, and keeps the entry that it has."""
+        self.hub.before_save(self)
+        if self.cache_mode == "write":
+            self.hub.caches.setdefault((given["key"], given["path"]), self._store(given["path"]))
 
     def upload_artifact(self, given: Any) -> None:
         if (self.workspace / given["path"]).exists():
             assert given["overwrite"] or given["name"] not in self.run.artifacts
-            self.run.artifacts[given["name"]] = self._store(given["path"])
-
-    def download_artifact(self, given: Any) -> None:
-        assert given["github-token"] and "actions" in self.permissions
-        artifacts = self.hub.runs[int(given["run-id"])].artifacts
-        names = [name for name in artifacts if fnmatch(name, given["pattern"])]
-        for name in names:
-            # A single artifact gets no folder of its own.
-            shutil.copytree(artifacts[name], Path(given["path"], name if len(names) > 1 else ""))
+            self.hub.add_artifact(self.run, given["name"], self._store(given["path"]))

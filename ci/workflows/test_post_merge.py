@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -51,7 +52,7 @@ def test_a_changed_list_is_tried_on_the_recorded_run(project):
 
     # A pull request's job can name an artifact as it likes.
     impostor = project.pull().open()
-    impostor.artifacts["harness-post-merge"] = nightly.artifacts["harness-post-merge"]
+    project.add_artifact(impostor, "harness-post-merge", nightly.artifacts["harness-post-merge"])
 
     (project.root / "environment").unlink()
     job = replay(project, known())
@@ -104,6 +105,10 @@ def test_a_nightly_verdict_goes_to_the_webhook_and_no_test_sees_its_url(project)
         run.finish()
     assert len(posts) == 1 and "the split is wrong" in posts[0]
     assert "/hidden" not in (project.root / "environment").read_text()
+    # Nor could a test find it, or a token, in a process that an earlier step has left.
+    stage = run.jobs["dgx"]
+    assert stage.permissions == {"contents": "read"}
+    assert not re.search("/hidden|TOKEN", repr(stage.environments))
 
 
 def test_an_update_sees_every_stage_and_shard_of_the_run(project):
@@ -113,3 +118,81 @@ def test_an_update_sees_every_stage_and_shard_of_the_run(project):
     project.nightly().finish()
     update(project)
     assert "Rename test_split_group to test_split_group_v2" in project.pulls[1]["body"]
+
+
+def outcomes(project):
+    """Of `test_split`, in the history that the next job gets from the cache."""
+    folder = [at for (_, path), at in project.caches.items() if path == "history"][-1]
+    words = ["history", "test_split", "--history", folder / "history.sqlite", "--format", "json"]
+    shown = subprocess.check_output([os.environ["HARNESS"], *words], text=True)
+    return re.findall(r'"outcome":\s*"(\w+)"', shown)
+
+
+def with_one_stage(project, files):
+    project.commit("main", files | {"harness.toml": SUITES + DGX})
+
+
+def test_jobs_that_overlap_lose_no_run(project):
+    with_one_stage(project, known("test_split"))
+    project.nightly().finish()
+    project.commit("main", BROKEN)
+    red = project.nightly().until("dgx")
+    project.commit("main", {"device.txt": "test_reduce\ntest_split\n"})
+    green = project.nightly().until("dgx")
+
+    # The red run ends while the green one is about to save what it has.
+    def overtake(job):
+        project.before_save = lambda job: None
+        red.finish()
+
+    project.before_save = overtake
+    green.finish()
+    assert (red.conclusion, outcomes(project)) == ("success", ["passed", "passed"])
+    # Two passes in a row would retire the entry.
+    assert "needs no edit" in update(project)
+    project.nightly().finish()
+    assert outcomes(project) == ["passed", "failed", "passed", "passed"]
+
+
+def test_the_history_outlives_the_cache_and_the_runs_artifacts(project):
+    with_one_stage(project, BROKEN)
+    first = project.nightly().finish()
+    # A pull request's job can name an artifact as it likes.
+    project.add_artifact(
+        project.pull().open(), "harness-history", first.artifacts["harness-run-dgx"]
+    )
+    project.commit("main", {"device.txt": "test_split\n"})
+    assert "harness-history" not in project.nightly().finish().artifacts
+
+    project.caches.clear()
+    for artifact in project.artifacts:
+        artifact["created_at"] = "2020-01-01T00:00:00Z"
+        if artifact["workflow_run"]["id"] == first.id:
+            artifact["expired"] = artifact["name"] != "harness-history"
+    run = project.nightly().finish()
+    assert "harness-history" in run.artifacts
+    assert (run.jobs["gate"].workspace / "history/history.sqlite").exists()
+    assert outcomes(project) == ["failed", "passed", "passed"]
+
+
+def test_a_cached_history_that_notes_no_runs_is_carried_on(project):
+    with_one_stage(project, BROKEN)
+    project.nightly().finish().artifacts.clear()
+    (folder,) = project.caches.values()
+    (folder / "imported.json").unlink()
+    project.nightly().finish()
+    assert outcomes(project) == ["failed", "failed"]
+
+
+def test_a_job_that_runs_tests_cannot_save_a_cache(project):
+    """Yet a runner with another glibc gets a binary of its own cached."""
+    project.installed = None
+    with_one_stage(project, {})
+    run = project.nightly().until("plan")
+    project.caches.clear()
+    install = run.until("install").jobs["install"]
+    assert (install.runs_on, install.checkouts) == (["self-hosted", "dgx"], [])
+    assert [path for _, path in project.caches] == [".harness-bin"]
+    assert list(install.workspace.iterdir()) == []
+    project.caches.clear()
+    assert (run.until("dgx").results["dgx"], project.caches) == ("success", {})

@@ -1,10 +1,7 @@
 """The gate's workflow, from a pull request's events to its check."""
 
-import json
-
 from hub import Refusal, git
 from project import BROKEN, CPU, DGX, SUITES, Pull, known
-from runner import Run
 
 GREEN = dict.fromkeys(["plan", "cpu", "dgx", "gate"], "success")
 ONLY_PLANNED = {"plan": "success"}
@@ -53,10 +50,8 @@ def test_a_fork_goes_from_waiting_to_red_to_a_reused_run(project):
 def test_a_reuse_takes_the_latest_full_run_of_the_same_content(project):
     pull = project.pull(BROKEN)
     pull.say("/bot reuse-pipeline").finish()
-    assert (pull.check, pull.last_comment) == (
-        None,
-        "No full run has ended, so there is none to reuse.",
-    )
+    assert pull.check is None
+    assert pull.last_comment.endswith("\nNo full run has ended, so there is none to reuse.")
 
     red = pull.open().finish()
     pull.say("/bot run --stage-list cpu").finish()
@@ -268,15 +263,3 @@ def test_the_gate_runs_nothing_of_a_change_that_poses_as_a_repository(project):
     run = pull.say("/bot skip --comment docs").finish()
     assert "git finds no commit" in run.jobs["gate"].log
     assert (pull.check, proof.exists()) == ("error", False)
-
-
-def test_a_merge_queue_gets_the_check_on_its_own_commit(project):
-    project.installed = None
-    base = git(project.origin, "rev-parse", "main")
-    head = project.commit("queue", {"lib.c": "new code"})
-    event = {"action": "checks_requested", "merge_group": {"head_sha": head, "base_sha": base}}
-    run = Run(project, project.workflow, "merge_group", event).finish()
-    assert (run.results, run.jobs["plan"].checkouts) == (GREEN, [base])
-    assert project.status(head)["state"] == "success"
-    verdict = json.loads((run.artifacts["harness-report"] / "verdict.json").read_text())
-    assert (verdict["gate"]["commit"], project.comments, project.caches) == (head, [], {})

@@ -1,4 +1,4 @@
-"""What must hold of the YAML itself, and of the examples that people copy."""
+"""What must hold of the YAML itself, and of the manual's workflow."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import yaml
-from project import BROKEN, CPU, DGX, SUITES, WORKFLOWS
+from project import BROKEN, CPU, SUITES, WORKFLOWS
 from runner import ROOT, Run, inputs_of, load, own_file
 
 FILES = [*WORKFLOWS.glob("*.yml"), *(ROOT / "action").rglob("action.yml")]
@@ -122,23 +122,3 @@ def test_a_cancelled_stage_job_stops_its_tests(project, tmp_path):
 
 def with_harness(project):
     return {"PATH": f"{project.installed}:{os.environ['PATH']}"}
-
-
-def test_the_gitlab_example_passes_only_with_every_job(project, tmp_path):
-    pipeline = load(ROOT / "examples/gitlab/gitlab-ci.yml")
-    base = project.commit("main", {"harness.toml": SUITES + CPU + DGX.replace("dgx", "h100")})
-    env = with_harness(project) | {"MOCK_ROOT": str(tmp_path)}
-    env["CI_MERGE_REQUEST_DIFF_BASE_SHA"] = base
-
-    def play(name, **variables):
-        job = pipeline.get(pipeline[name].get("extends"), {}) | pipeline[name]
-        script = ["sh", "-ec", "\n".join(job["script"])]
-        code = subprocess.call(script, cwd=project.clone, env=env | job["variables"] | variables)
-        return 0 if code == job.get("allow_failure", {}).get("exit_codes") else code
-
-    assert play("gate") == 3
-    assert play("cpu", CI_JOB_ID="1") == 0
-    assert play("h100", CI_JOB_ID="2", CI_NODE_INDEX="1", CI_NODE_TOTAL="2") == 0
-    assert play("gate") == 3
-    assert play("h100", CI_JOB_ID="3", CI_NODE_INDEX="2", CI_NODE_TOTAL="2") == 0
-    assert play("gate") == 0

@@ -2,14 +2,18 @@
 
 use std::path::PathBuf;
 
+use chrono::{DateTime, Utc};
 use clap::Args;
 
 use super::inputs::ConfigPlace;
 use super::judge::Judging;
-use super::output::{Exit, Output};
+use super::output::{Exit, Output, warn};
 use crate::config::Moment;
-use crate::error::{At, Result};
-use crate::gate::{Action, Checkout, Occasion, Payloads, Permission, Plan, Required};
+use crate::error::{At, Error, Result};
+use crate::gate::{
+    Action, Checkout, Occasion, Payloads, Permission, Plan, Required, Trigger, fewer_tests,
+    full_hash,
+};
 use crate::report;
 
 #[derive(Args)]
@@ -42,6 +46,25 @@ pub struct PlanCommand {
     /// A fork's commit that has its approval already
     #[arg(long, value_name = "COMMIT", requires = "event", help_heading = "On GitHub")]
     approved: Option<String>,
+    /// For a comment: when the head was pushed [default: its repository's latest push]
+    #[arg(long, value_name = "TIME", requires = "event", help_heading = "On GitHub")]
+    pushed: Option<DateTime<Utc>>,
+    /// The tip of the pull request's target [default: the event's, which can be old]
+    #[arg(long, value_name = "COMMIT", value_parser = full_hash, help_heading = "On GitHub")]
+    base: Option<String>,
+    /// Test this merge of the head and the base, in place of the head
+    #[arg(long, value_name = "COMMIT", value_parser = full_hash, requires = "base")]
+    #[arg(help_heading = "On GitHub")]
+    merge: Option<String>,
+    /// A file in which the head and the base conflict
+    #[arg(long, value_name = "FILE", conflicts_with = "merge", help_heading = "On GitHub")]
+    conflict: Vec<String>,
+    /// For the merge queue: the reason with which the pull request was skipped
+    #[arg(long, value_name = "REASON", requires = "skipped_by", help_heading = "On GitHub")]
+    skipped: Option<String>,
+    /// Who skipped it
+    #[arg(long, value_name = "LOGIN", requires = "skipped", help_heading = "On GitHub")]
+    skipped_by: Option<String>,
 }
 
 impl PlanCommand {
@@ -58,6 +81,15 @@ impl PlanCommand {
         let may_write = self.permission.map(|role| role >= Permission::Write);
         occasion.may_write = may_write.or(occasion.may_write);
         occasion.approved = self.approved;
+        occasion.pushed = self.pushed.or(occasion.pushed);
+        occasion.base = self.base.or(occasion.base);
+        (occasion.merge, occasion.conflicts) = (self.merge, self.conflict);
+        if let Some(reason) = self.skipped {
+            if self.event_name.as_deref() != Some("merge_group") {
+                return Err(Error("--skipped is only for a merge_group event".into()));
+            }
+            (occasion.trigger, occasion.actor) = (Trigger::Skipped(reason), self.skipped_by);
+        }
         occasion.commit = occasion.commit.or_else(|| Some(Checkout::of(config).ok()?.commit));
         let plan = Plan::make(config, &occasion)?;
         if let Some(path) = &self.out {
@@ -76,6 +108,9 @@ pub struct GateCommand {
     /// What `plan --out` wrote [default: the pre-merge stages]
     #[arg(long, value_name = "FILE")]
     plan: Option<PathBuf>,
+    /// The stages' runs on the plan's base, to tell if the change runs fewer tests
+    #[arg(long, value_name = "RUN", requires = "plan")]
+    base_runs: Option<PathBuf>,
     #[command(flatten)]
     judging: Judging,
 }
@@ -111,6 +146,13 @@ impl GateCommand {
         let mut gate = required.audit(&mut runs, &lists.current, today);
         gate.edits_config =
             self.judging.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
+        if let Some((path, base)) = self.base_runs.as_deref().zip(plan.base.as_deref()) {
+            // They have no say in the verdict.
+            match report::load(path) {
+                Ok(base_runs) => gate.fewer_tests = fewer_tests(&runs, base_runs, base),
+                Err(error) => warn("the tests are not compared with the target's", &error),
+            }
+        }
         gate.uncommitted = checkout.edited_files()?;
         gate.suites_in_no_stage = config.suites_in_no_stage();
         self.judging.judge_for(Some(gate), runs, &lists)

@@ -4,11 +4,12 @@ use chrono::NaiveDate;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::change::{AddedEntry, FewerTests, added_entries};
 use super::plan::{Action, Plan, PlannedStage};
-use crate::known::{Condition, List, Rule, Wanted};
+use crate::known::{Condition, List, Wanted};
 use crate::model::{Facts, Run, VIRTUAL_GPUS};
 use crate::shard;
-use crate::triage::{self, Counts, Judgement, Status, Verdict};
+use crate::triage::{self, Counts, Judgement, Verdict};
 
 /// What `harness gate` adds to a verdict.
 #[derive(Serialize, JsonSchema)]
@@ -24,6 +25,8 @@ pub struct Gate {
     pub added_entries: Option<Vec<AddedEntry>>,
     /// Whether the change edits the config, and so perhaps what is tested.
     pub edits_config: bool,
+    /// Empty too if there are no runs of the change's target to compare with.
+    pub fewer_tests: Vec<FewerTests>,
     /// Files that count and differ from the commit's. The verdict is for them as they are.
     pub uncommitted: Vec<String>,
     /// Suites that no stage takes, although a stage has their scope.
@@ -45,16 +48,6 @@ pub struct StageVerdict {
     pub commits: Vec<String>,
     /// Whether a run tested other content than the gate's checkout has.
     pub is_outdated: bool,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct AddedEntry {
-    pub key: String,
-    pub category: String,
-    /// False if the key was there, with other entries.
-    pub is_new_key: bool,
-    /// How many tests it keeps from failing this gate.
-    pub excuses: usize,
 }
 
 /// What the runs must show.
@@ -89,15 +82,16 @@ impl Required<'_> {
             stages,
             added_entries: None,
             edits_config: false,
+            fewer_tests: Vec::new(),
             uncommitted: Vec::new(),
             suites_in_no_stage: Vec::new(),
         }
     }
 
     fn plan_gaps(&self) -> Vec<String> {
-        let Plan { action, message, commit, narrowed_by, satisfies_check, stages, .. } = self.plan;
+        let Plan { action, message, narrowed_by, satisfies_check, stages, .. } = self.plan;
         let message = message.as_deref().unwrap_or_default();
-        let other_commit = match commit {
+        let other_commit = match self.plan.merge.as_ref().or(self.plan.commit.as_ref()) {
             Some(commit) if commit == self.commit => None,
             Some(commit) => Some(format!(
                 "the plan is for commit {}, and this is {}",
@@ -202,24 +196,4 @@ impl Gate {
         self.added_entries = lists.1.map(|earlier| added_entries(judgement, lists.0, earlier));
         judgement.gate = Some(self);
     }
-}
-
-fn added_entries(judgement: &Judgement, list: &List, earlier: &List) -> Vec<AddedEntry> {
-    let mut before = foldhash::HashMap::<&str, Vec<&Rule>>::default();
-    earlier.rules.iter().for_each(|rule| before.entry(&rule.key).or_default().push(rule));
-    let mut excused = foldhash::HashMap::<*const Rule, usize>::default();
-    for rule in judgement.with(Status::Known).filter_map(|test| test.rule) {
-        *excused.entry(rule).or_default() += 1;
-    }
-    let added = |rule: &Rule| {
-        let old = before.get(&*rule.key);
-        let is_same = |old: &&Rule| old.entry == rule.entry && old.suites() == rule.suites();
-        (!old.is_some_and(|old| old.iter().any(is_same))).then(|| AddedEntry {
-            key: rule.key.clone(),
-            category: rule.entry.category.clone(),
-            is_new_key: old.is_none(),
-            excuses: excused.get(&std::ptr::from_ref(rule)).copied().unwrap_or(0),
-        })
-    };
-    list.rules.iter().filter_map(added).collect()
 }

@@ -12,6 +12,7 @@ const NAME: &str = "/bot";
 #[derive(Parser)]
 #[command(name = NAME, bin_name = NAME, about = "Commands the merge gate", flatten_help = true)]
 #[command(disable_help_subcommand = true, color = clap::ColorChoice::Never)]
+#[command(after_help = "With --commit HASH, a command is refused unless that is the head.")]
 pub enum Command {
     /// Run the pre-merge stages
     Run(Wishes),
@@ -68,6 +69,23 @@ pub fn help() -> String {
 pub fn addressed(comment: &str) -> Option<&str> {
     let rest = comment.trim_start_matches(['\r', '\n']).strip_prefix(NAME)?;
     rest.chars().next().is_none_or(char::is_whitespace).then_some(rest)
+}
+
+/// Splits `--commit HASH`, which any command takes, from the rest of the command.
+pub fn take_commit(text: &str) -> Result<(Option<String>, String)> {
+    let line = text.lines().next().unwrap_or_default();
+    let option = regex::Regex::new(r"\s(?:--|—)commit\b[= ]*(\S*)").expect("a valid pattern");
+    for found in option.captures_iter(line) {
+        let (place, hash) = (found.get_match().range(), found[1].trim_matches(['`', '"', '\'']));
+        let (before, after) = (&text[..place.start], &text[place.end..]);
+        if hash.len() >= 7 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Ok((Some(hash.to_ascii_lowercase()), format!("{before}{after}")));
+        } else if !before.contains("--comment") {
+            // Only a skip's reason may merely mention the option.
+            return Err(Error("--commit needs at least 7 digits of a commit's hash".into()));
+        }
+    }
+    Ok((None, text.into()))
 }
 
 impl Command {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use chrono::{DateTime, Utc};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -23,6 +24,8 @@ pub enum Trigger {
     Change(Moment),
     Comment(String),
     Label(String),
+    /// A change in the merge queue that was skipped as a pull request, with the reason.
+    Skipped(String),
     Closed,
     /// With what it was.
     Other(String),
@@ -33,6 +36,14 @@ pub struct Occasion {
     pub commit: Option<String>,
     /// The commit that the change is to be merged into.
     pub base: Option<String>,
+    /// The merge of the two, if that is to be tested.
+    pub merge: Option<String>,
+    /// The files in which the two conflict.
+    pub conflicts: Vec<String>,
+    /// When the comment was written.
+    pub commented: Option<DateTime<Utc>>,
+    /// When `commit` became the pull request's head, at the latest.
+    pub pushed: Option<DateTime<Utc>>,
     pub pull_request: Option<u64>,
     pub is_fork: bool,
     pub actor: Option<String>,
@@ -56,6 +67,7 @@ struct Event {
     sender: Option<User>,
     pull_request: Option<PullRequest>,
     label: Option<Label>,
+    changes: Option<Changes>,
     issue: Option<Issue>,
     comment: Option<Comment>,
     merge_group: Option<MergeGroup>,
@@ -75,6 +87,11 @@ struct Label {
 }
 
 #[derive(Deserialize)]
+struct Changes {
+    base: Option<serde::de::IgnoredAny>,
+}
+
+#[derive(Deserialize)]
 struct Issue {
     number: u64,
     pull_request: Option<serde::de::IgnoredAny>,
@@ -83,6 +100,7 @@ struct Issue {
 #[derive(Deserialize)]
 struct Comment {
     body: String,
+    created_at: Option<DateTime<Utc>>,
 }
 
 #[derive(Deserialize)]
@@ -106,9 +124,19 @@ struct Branch {
     repo: Option<Repository>,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Deserialize)]
 struct Repository {
     full_name: String,
+    /// The latest push to any of its branches.
+    pushed_at: Option<DateTime<Utc>>,
+}
+
+/// Workflows pass commits on to git, so nothing else may stand for one.
+pub fn full_hash(text: &str) -> std::result::Result<String, String> {
+    match [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        true => Ok(text.into()),
+        false => Err(format!("{text:?} is not a commit's full hash")),
+    }
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -127,6 +155,10 @@ impl Occasion {
             trigger,
             commit: None,
             base: None,
+            merge: None,
+            conflicts: Vec::new(),
+            commented: None,
+            pushed: None,
             pull_request: None,
             is_fork: false,
             actor: None,
@@ -137,8 +169,10 @@ impl Occasion {
 
     fn on(pull: PullRequest, trigger: Trigger) -> Self {
         let is_closed = pull.state.as_deref() == Some("closed");
+        let repositories = pull.head.repo.as_ref().zip(pull.base.repo.as_ref());
         Self {
-            is_fork: pull.head.repo.is_none() || pull.head.repo != pull.base.repo,
+            is_fork: repositories.is_none_or(|(head, base)| head.full_name != base.full_name),
+            pushed: pull.head.repo.and_then(|repository| repository.pushed_at),
             commit: Some(pull.head.sha),
             base: Some(pull.base.sha),
             pull_request: Some(pull.number),
@@ -159,6 +193,10 @@ impl Occasion {
             "pull_request" | "pull_request_target" => {
                 let trigger = match &*event.action {
                     "opened" | "synchronize" | "reopened" | "ready_for_review" => {
+                        Trigger::Change(Moment::PreMerge)
+                    }
+                    // It has another target now, and so another merge.
+                    "edited" if event.changes.is_some_and(|changes| changes.base.is_some()) => {
                         Trigger::Change(Moment::PreMerge)
                     }
                     "labeled" => Trigger::Label(event.label.ok_or(lacks("label")).at(path)?.name),
@@ -189,14 +227,10 @@ impl Occasion {
                 )));
             }
         };
-        // Workflows pass them on to git.
-        let is_hash = |text: &&String| {
-            [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-        };
-        match occasion.commit.iter().chain(&occasion.base).find(|text| !is_hash(text)) {
-            Some(odd) => Err(format!("{odd:?} is not a commit's full hash")).at(path),
-            None => Ok(Self { actor, ..occasion }),
+        for commit in occasion.commit.iter().chain(&occasion.base) {
+            full_hash(commit).at(path)?;
         }
+        Ok(Self { actor, ..occasion })
     }
 
     fn of_comment(action: &str, issue: Issue, said: Comment, pull: Option<&Path>) -> Result<Self> {
@@ -210,7 +244,10 @@ impl Occasion {
         let needed = "a comment's event does not name the commit; give --pull-request";
         let path = pull.ok_or_else(|| Error(needed.into()))?;
         match read::<PullRequest>(path)? {
-            pull if pull.number == issue.number => Ok(Self::on(pull, Trigger::Comment(said.body))),
+            pull if pull.number == issue.number => Ok(Self {
+                commented: said.created_at,
+                ..Self::on(pull, Trigger::Comment(said.body))
+            }),
             pull => Err(format!(
                 "this is pull request {}, and the comment is on {}",
                 pull.number, issue.number

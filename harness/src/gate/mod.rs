@@ -2,11 +2,13 @@
 
 mod audit;
 mod bot;
+mod change;
 mod content;
 mod event;
 mod plan;
 
 pub use audit::{Gate, Required, short};
+pub use change::{FewerTests, fewer_tests};
 pub use content::Checkout;
-pub use event::{Occasion, Payloads, Permission};
+pub use event::{Occasion, Payloads, Permission, Trigger, full_hash};
 pub use plan::{Action, Plan};

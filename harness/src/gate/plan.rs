@@ -5,6 +5,7 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::audit::short;
 use super::bot::{self, Command, Wishes};
 use super::event::{Occasion, Trigger};
 use crate::config::{Config, Moment, Stage};
@@ -30,7 +31,7 @@ pub enum Action {
     Help,
     /// A fork's commit lacks its approval.
     Wait,
-    /// The command is wrong, or its author may not give it.
+    /// The command is wrong, its author may not give it, or the change conflicts with its target.
     Refuse,
     /// The event is none of the gate's business.
     Ignore,
@@ -42,10 +43,12 @@ pub struct Plan {
     pub action: Action,
     /// The reason for a skip, the help, or why nothing runs.
     pub message: Option<String>,
-    /// The commit to test. The plan holds for no other.
+    /// The commit that gets the verdict. The plan holds for no other.
     pub commit: Option<String>,
     /// The commit that it is to be merged into.
     pub base: Option<String>,
+    /// The merge of the two. If there is one, it is what the stages and the gate check out.
+    pub merge: Option<String>,
     pub pull_request: Option<u64>,
     pub actor: Option<String>,
     /// This event approves the commit, which is a fork's.
@@ -100,6 +103,7 @@ impl Plan {
             message,
             commit: occasion.commit.clone(),
             base: occasion.base.clone(),
+            merge: occasion.merge.clone(),
             pull_request: occasion.pull_request,
             actor: occasion.actor.clone(),
             approves: false,
@@ -119,6 +123,7 @@ impl Plan {
         let command = match &occasion.trigger {
             Trigger::Other(what) => return saying(Action::Ignore, what),
             Trigger::Closed => Command::Kill,
+            Trigger::Skipped(reason) => Command::Skip { comment: reason.clone() },
             Trigger::Change(moment) => Command::Run(Wishes::at(*moment)),
             Trigger::Label(given) if !given.eq_ignore_ascii_case(label) || !occasion.is_fork => {
                 return saying(Action::Ignore, "the label approves no fork");
@@ -127,7 +132,9 @@ impl Plan {
                 return saying(Action::Refuse, "only people with write access approve a commit");
             }
             Trigger::Label(_) => Command::Run(Wishes::at(Moment::PreMerge)),
-            Trigger::Comment(comment) => match bot::addressed(comment).map(Command::parse) {
+            Trigger::Comment(comment) => match bot::addressed(comment)
+                .map(|text| command_for(occasion, text))
+            {
                 None => return saying(Action::Ignore, "the comment does not start with /bot"),
                 Some(_) if !may_write()? => {
                     return saying(Action::Refuse, "only people with write access command the bot");
@@ -156,6 +163,16 @@ impl Plan {
                      and then add the label {label:?}"
                 );
                 saying(Action::Wait, &why)
+            }
+            Ok(Self { action: Action::Run | Action::Reuse, .. })
+                if !occasion.conflicts.is_empty() =>
+            {
+                let why = format!(
+                    "this change conflicts with its target, so there is no merge to test; \
+                     merge or rebase, and resolve:\n{}",
+                    occasion.conflicts.join("\n")
+                );
+                Ok(Self { approves, ..idle(Action::Refuse, Some(why)) })
             }
             plan => Ok(Self { approves, ..plan? }),
         }
@@ -195,6 +212,30 @@ impl Plan {
             }
             _ => serde_json::from_value(value).map_err(|why| format!("not a plan: {why}")).at(path),
         }
+    }
+}
+
+/// A comment's event names no commit, and the head may have moved since its author looked.
+fn command_for(occasion: &Occasion, text: &str) -> Result<Command> {
+    let (named, text) = bot::take_commit(text)?;
+    let command = Command::parse(&text)?;
+    let head = occasion.commit.as_deref().unwrap_or_default();
+    // GitHub's times are whole seconds, so equal ones leave the order open.
+    let has_moved =
+        occasion.pushed.zip(occasion.commented).is_some_and(|(push, said)| push >= said);
+    match (named, &command) {
+        (Some(named), _) if !head.starts_with(&named) => {
+            Err(Error(format!("the command is for {named}, but the head is {}", short(head))))
+        }
+        // A kill stops only the runs that began before its comment.
+        (None, Command::Run(_) | Command::Skip { .. } | Command::ReusePipeline) if has_moved => {
+            Err(Error(format!(
+                "there was a push after this comment, and the head is now {0}\n\
+                 If you mean that commit, give the command again with --commit {0}",
+                short(head)
+            )))
+        }
+        _ => Ok(command),
     }
 }
 

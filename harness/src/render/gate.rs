@@ -2,10 +2,11 @@
 
 use super::Shown;
 use super::page::{Block, Item, Page, short_line, verdict_word};
-use crate::gate::{Action, Gate, Plan, short};
+use crate::gate::{Action, FewerTests, Gate, Plan, short};
 use crate::text::counted;
 
 const REASON_LINES: usize = 10;
+const DROPPED_TESTS: usize = 10;
 const IN_NO_STAGE: &str = "Suites that no stage runs";
 
 fn prose(text: &str, most_lines: usize) -> Vec<Item> {
@@ -29,6 +30,9 @@ impl Shown for Plan {
             Action::Ignore => ("Nothing runs".into(), "Ignored"),
         };
         let mut page = Page { summary, is_in_order: true, ..Page::default() };
+        if let (Some(base), Some(_), "") = (&self.base, &self.merge, title) {
+            page.summary += &format!(", as merged with {}", short(base));
+        }
         if !jobs.is_empty() {
             let rows = jobs.iter().map(|job| {
                 let (stage, shard) = (job.stage.clone(), job.shard.to_string());
@@ -73,6 +77,12 @@ pub fn add(page: &mut Page, gate: &Gate) {
     page.list("Entries that this change itself adds to the list", added);
     let edit = gate.edits_config.then(|| "check that it tests no less than before".into());
     page.titled("This change edits the config".into(), edit.into_iter().collect());
+    let fewer = gate.fewer_tests.iter().map(|fewer| {
+        let FewerTests { stage, ran, ran_on_base, dropped } = fewer;
+        let details = dropped.iter().take(DROPPED_TESTS).map(|test| short_line(test)).collect();
+        Item { details, ..format!("{stage}: {ran} here, and {ran_on_base} there").into() }
+    });
+    page.list("Stages that run fewer tests than on the target", fewer);
     page.list(IN_NO_STAGE, gate.suites_in_no_stage.iter().cloned());
     let uncommitted = gate.uncommitted.iter().cloned();
     page.list("This verdict is not the commit's, because of uncommitted edits", uncommitted);

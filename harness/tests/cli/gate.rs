@@ -348,3 +348,66 @@ fn a_plan_that_is_none_is_refused() {
     plan_event(&project, &"a".repeat(40), None);
     gate(&project).is(2, "fetch it, or give --against");
 }
+
+#[test]
+fn a_plan_for_a_merge_does_not_pass_on_the_head() {
+    let project = repository_with(Project::new(), "");
+    let base = project.git(&["rev-parse", "HEAD"]);
+    let head = commit(&project);
+    let merge = project.git(&["commit-tree", "-p", &base, "-p", &head, "-m", "M", "HEAD^{tree}"]);
+    let words = ["plan", "--base", &base, "--merge", &merge, "--out", "plan.json"];
+    project.harness(&words).is(0, &format!("as merged with {}", &base[..12]));
+    run_stage(&project, "smoke");
+    gate(&project).is(3, &format!("the plan is for commit {}", &merge[..12]));
+    project.git(&["checkout", "--quiet", &merge]);
+    gate(&project).is(0, "PASSED");
+}
+
+#[test]
+fn only_an_entry_that_may_excuse_more_widens_the_list() {
+    let project = two_stages();
+    let old = json!({"message": "sum", "when": {"os": "linux"}, "expires": "2999-01-02"});
+    let base = commit(project.list(json!({"test_b": entry(old.clone())})));
+    plan_event(&project, &base, Some("/bot skip --comment docs"));
+    for (field, value, widens) in [
+        ("issue", json!("https://example.com/1"), false),
+        ("kind", json!("failure"), false),
+        ("suite", json!("b"), false),
+        ("expires", json!("2999-01-01"), false),
+        ("when", json!({"os": "linux", "gpu": "A10"}), false),
+        ("expires", json!("2999-01-03"), true),
+        ("when", json!({}), true),
+        ("message", json!("sum|product"), true),
+        ("message", Value::Null, true),
+        ("flaky", json!(true), true),
+        ("blocks", json!(1), true),
+    ] {
+        let mut new = old.clone();
+        new[field] = value;
+        project.list(json!({"test_b": entry(new.clone())}));
+        let gated = project.json(&["gate", "--plan", "plan.json"]).is(0, "").value();
+        assert_eq!(gated["gate"]["added_entries"][0]["widens"], widens, "{new}");
+    }
+}
+
+#[test]
+fn a_stage_that_runs_fewer_tests_than_on_the_target_is_named() {
+    let project = Project::new();
+    let with_tests = |names: &[&str]| {
+        let cases: String = names.iter().map(|name| passed("A", name)).collect();
+        project.write("harness.toml", shell_suite("a", &cases, "")).list(json!({}))
+    };
+    let base = start_repository(with_tests(&["kept", "dropped"]));
+    project.harness(&["run", "--stage", "smoke", "--out", "out"]).is(0, "");
+    let words = ["gate", "--plan", "plan.json", "runs", "--base-runs", "out"];
+    let compared = |names: &[&str], base: &str| {
+        commit(with_tests(names));
+        run_matrix(&project, &plan_event(&project, base, None));
+        project.json(&words).is(0, "").value()["gate"]["fewer_tests"].clone()
+    };
+    assert_eq!(compared(&["kept", "renamed"], &base), json!([]));
+    assert_eq!(compared(&["kept"], &base)[0]["dropped"], json!(["a: A::dropped"]));
+    project.harness(&words).is(0, "smoke: 1 here, and 2 there").is(0, "a: A::dropped");
+    // The target itself has dropped the test since those runs.
+    assert_eq!(compared(&["kept"], &project.git(&["rev-parse", "HEAD"])), json!([]));
+}

@@ -220,3 +220,43 @@ fn stages_are_checked_and_have_defaults() {
         project_with(&format!("stage = [{stages}]\n")).harness(&["plan"]).is(2, fault);
     }
 }
+
+#[test]
+fn a_command_is_for_the_commit_that_its_author_saw() {
+    let mut pull = pull_from(Some("team/lib"));
+    pull["head"]["repo"]["pushed_at"] = json!("2026-06-01T12:00:05Z");
+    let say = |body: &str, second: u8, flags: &[&str]| {
+        let mut event = comment(body);
+        event["comment"]["created_at"] = json!(format!("2026-06-01T12:00:0{second}Z"));
+        on_event("issue_comment", event, &pull, &[&["--permission", "write"], flags].concat())
+    };
+    for (body, action) in
+        [("/bot skip --comment a", "skip"), ("/bot run", "run"), ("/bot reuse-pipeline", "reuse")]
+    {
+        assert_does(say(body, 4, &[]).is(2, "again with --commit 111111111111"), "refuse");
+        assert_does(&say(body, 5, &[]), "refuse");
+        assert_does(&say(body, 6, &[]), action);
+        // The repository's latest push was to another branch.
+        assert_does(&say(body, 4, &["--pushed", "2026-06-01T12:00:03Z"]), action);
+        assert_does(&say(&format!("{body} --commit 1111111"), 4, &[]), action);
+        let other = say(&format!("{body} --commit={OLDER}"), 6, &[]);
+        assert_does(other.is(2, "but the head is 111111111111"), "refuse");
+    }
+    say("/bot skip --commit 111 --comment a", 6, &[]).is(2, "at least 7 digits");
+    let skip = say("/bot skip --commit `1111111` --comment drops --commit here", 4, &[]);
+    assert_eq!(skip.is(0, "").value()["message"], "drops --commit here");
+}
+
+#[test]
+fn a_new_target_is_a_new_run_and_a_conflict_is_refused() {
+    let pull = pull_from(Some("team/lib"));
+    let edited = |changes: Value, flags: &[&str]| {
+        let event = json!({"action": "edited", "pull_request": pull, "changes": changes});
+        on_event("pull_request_target", event, &pull, flags)
+    };
+    assert_does(&edited(json!({"title": {}}), &[]), "ignore");
+    assert_does(&edited(json!({"base": {}}), &[]), "run");
+    assert_does(edited(json!({"base": {}}), &["--conflict", "lib.c"]).is(2, "lib.c"), "refuse");
+    edited(json!({}), &["--base", "main"]).is(2, "not a commit's full hash");
+    edited(json!({}), &["--skipped", "a", "--skipped-by", "b"]).is(2, "only for a merge_group");
+}

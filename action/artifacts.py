@@ -1,0 +1,52 @@
+"""Finds and downloads the artifacts of workflow runs."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+import github
+import job
+
+# The gate job uploads its report under this name if it judged merged code in which tests ran.
+POST_MERGE = "harness-post-merge"
+
+
+def named(name: str, branch: str) -> list[Any]:
+    """Latest run first."""
+    found = [
+        artifact
+        for artifact in github.get_all(f"actions/artifacts?name={name}", "artifacts")
+        if not artifact["expired"] and artifact["workflow_run"]["head_branch"] == branch
+    ]
+    return sorted(found, key=run_of, reverse=True)
+
+
+def run_of(artifact: Any) -> int:
+    return int(artifact["workflow_run"]["id"])
+
+
+def of_merged_code(artifacts: Iterable[Any]) -> Iterator[Any]:
+    """Any job can give an artifact any name, and a fork's branch can have any name too."""
+    for artifact in artifacts:
+        run = github.get_if_found(f"actions/runs/{run_of(artifact)}")
+        if run and run["event"] in job.POST_MERGE_EVENTS:
+            yield artifact
+
+
+def unpack(artifact: Any, folder: Path) -> None:
+    packed = github.download(f"actions/artifacts/{artifact['id']}/zip")
+    with ZipFile(io.BytesIO(packed)) as archive:
+        archive.extractall(folder)
+
+
+def unpack_runs(run: int, folder: Path) -> None:
+    """The run folders of a workflow run's stage jobs."""
+    found = github.get_all(f"actions/runs/{run}/artifacts", "artifacts")
+    # Of a job that was run again, only the last attempt counts.
+    latest = {artifact["name"]: artifact for artifact in sorted(found, key=lambda it: it["id"])}
+    for name, artifact in latest.items():
+        if re.fullmatch(r"harness-run-[^/]+", name) and not artifact["expired"]:
+            unpack(artifact, folder / name)
