@@ -22,6 +22,8 @@ const EXCLUSIVE: &str = "exclusive";
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// A holder on another machine, or in another container, is dead after this long without a heartbeat.
 pub const LEASE: Duration = Duration::from_secs(30);
+/// How long to wait for the other users of a file.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 /// The same for processes that can look each other up in `/proc`.
 static MACHINE: LazyLock<String> = LazyLock::new(|| {
@@ -104,6 +106,16 @@ impl Lock {
         }
     }
 
+    /// Waits for the file's other users. There is no lock in a folder that cannot be written,
+    /// where a list cannot be replaced and SQLite, without a journal, only reads.
+    pub fn on_file(path: &Path, access: Access) -> io::Result<Option<Self>> {
+        let read_only = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
+        match Self::acquire(path, access, |_, waited| waited < PATIENCE) {
+            Err(error) if read_only.contains(&error.kind()) => Ok(None),
+            lock => lock.map(Some),
+        }
+    }
+
     /// The live holder of a claim that conflicts with this one.
     fn rival(&self, own: &File, prefix: &str, own_group: &str) -> io::Result<Option<Holder>> {
         // The file system's clock, since the machines' may differ.
@@ -144,11 +156,6 @@ impl Drop for Lock {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.claim);
     }
-}
-
-/// Whether a lock failed because its folder cannot be written.
-pub fn is_read_only(error: &io::Error) -> bool {
-    [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem].contains(&error.kind())
 }
 
 fn beat(claim: &File, released: &mpsc::Receiver<()>) {

@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use ancestry::{Ancestry, Standing};
-pub use cause::Cause;
+pub use cause::{Cause, adds_exit_code, are_alike};
 pub use roster::Roster;
 
 use crate::known::{Version, version};

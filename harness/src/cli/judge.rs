@@ -13,7 +13,7 @@ use crate::gate::Gate;
 use crate::history::History;
 use crate::known::List;
 use crate::model::Run;
-use crate::past::coverage::{Allowance, Coverage};
+use crate::past::coverage::{Allowance, Coverage, KnownClasses};
 use crate::past::{Past, Roster};
 use crate::record::{self, Event};
 use crate::report;
@@ -224,13 +224,19 @@ impl Replay {
         if self.judging.history.is_named() {
             self.judging.history.open(&self.judging.config)?;
         }
+        // The history is read while the reports are.
+        let classes =
+            self.judging.with_coverage(&self.allowance, |own| own.known_classes().map(Some));
         let runs = runs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let mut runs: Vec<_> = runs.into_iter().flatten().collect();
         match self.shard {
             None => {
                 shard::require_whole_sets(&mut runs);
-                self.judging
-                    .with_coverage(&self.allowance, |coverage| compare(coverage, &mut runs));
+                if let Some(classes) = &classes {
+                    self.judging.with_coverage(&self.allowance, |coverage| {
+                        compare(coverage, classes, &mut runs)
+                    });
+                }
             }
             Some(shard) if runs.iter().all(|run| run.shard == Some(shard)) => {}
             Some(shard) => {
@@ -242,8 +248,11 @@ impl Replay {
 }
 
 /// A whole run of the harness was compared when it ran. Shards and raw reports have not been.
-fn compare(coverage: &Coverage, runs: &mut Vec<Run>) -> Result<()> {
+fn compare(coverage: &Coverage, classes: &KnownClasses, runs: &mut Vec<Run>) -> Result<()> {
     coverage.mark_skips(runs.iter_mut().filter(|run| run.shard.is_some()))?;
+    if !classes.may_be_lost_in(runs) {
+        return Ok(());
+    }
     let mut reports = Roster::default();
     for run in runs.iter() {
         coverage.gather(run, &mut reports);

@@ -83,6 +83,7 @@ impl Update {
         let path =
             self.list.known.as_deref().unwrap_or(lists.of_suite(self.labels.suite.as_deref()));
         let (reach, path) = (lists.reach_of(path), PathBuf::from(text::shown(path)));
+        let lock = if self.write { StoredList::lock(&path)? } else { None };
         let is_first = self.options.add && !path.exists() && !path.is_symlink();
         let stored = if is_first { StoredList::empty(&path) } else { StoredList::read(&path)? };
         let history = self.history.open(&self.config)?;
@@ -117,7 +118,7 @@ impl Update {
                 .map(|other| format!("other suites are judged by {other}; update it with --known")),
         );
         if self.write && !update.edits.is_empty() {
-            stored.replace(&update.text)?;
+            stored.replace(&update.text, lock)?;
             update.written = true;
         }
         self.output.show(&update).map(|()| Exit::Passed)

@@ -115,7 +115,7 @@ pub struct Change {
 
 fn outcome_class(before: Option<&State>, after: Option<&State>) -> Option<Class> {
     use Mark::{Failed, Flaky, NotRun, Passed, Skipped};
-    let is_alike = before.zip(after).is_some_and(|(a, b)| a.signatures == b.signatures);
+    let is_alike = before.zip(after).is_some_and(|(a, b)| a.fails_within(b) && b.fails_within(a));
     match (before.and_then(|state| state.outcome), after.and_then(|state| state.outcome)) {
         (_, None) => Some(Class::Removed),
         (Some(Failed), Some(Failed)) => (!is_alike).then_some(Class::FailingDifferently),

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::known::List;
 use crate::model::{Outcome, Run, SuiteRun, TestId, TestResult};
-use crate::past::Mark;
+use crate::past::{Mark, are_alike};
 use crate::signature::Signature;
 use crate::triage;
 
@@ -31,6 +31,14 @@ impl State {
         self.signatures.extend(parts.map(|part| Signature::of(id, part)));
         self.signatures.sort();
         self.signatures.dedup();
+    }
+
+    /// Whether `other` has each of its failures.
+    pub fn fails_within(&self, other: &Self) -> bool {
+        self.signatures.iter().all(|own| {
+            other.signatures.binary_search(own).is_ok()
+                || other.signatures.iter().any(|theirs| are_alike(own, theirs))
+        })
     }
 
     pub fn add(&mut self, other: &Self) {

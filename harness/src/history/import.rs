@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::History;
 use crate::error::{At, Result};
+use crate::lock::Lock;
 use crate::model::{Failure, Outcome, Run, SuiteRun, TestId};
 use crate::past::{Cause, Mark, coverage, edits_of};
 
@@ -46,6 +47,8 @@ pub fn fingerprint(run: &Run) -> String {
 /// Nothing is kept unless it is committed.
 pub struct Import<'a> {
     transaction: Transaction<'a>,
+    /// After the transaction, so that a rollback happens under it.
+    lock: Option<Lock>,
     path: &'a std::path::Path,
     tests: HashMap<TestId, i64>,
     /// How many results had an outdated signature, and now have a current one.
@@ -54,10 +57,12 @@ pub struct Import<'a> {
 
 impl History {
     pub fn import(&self) -> Result<Import<'_>> {
+        let lock = self.lock_to_write()?;
         let transaction =
             Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate);
         Ok(Import {
             transaction: transaction.at(&self.path)?,
+            lock,
             path: &self.path,
             tests: HashMap::default(),
             refreshed: 0,
@@ -88,6 +93,7 @@ impl Import<'_> {
                 WHERE id NOT IN (SELECT signature FROM results WHERE signature NOT NULL)";
             self.transaction.execute_batch(statements).at(self.path)?;
         }
+        self.lock.iter().try_for_each(Lock::check).at(self.path)?;
         self.transaction.commit().at(self.path)
     }
 

@@ -7,7 +7,6 @@ mod story;
 mod turn;
 
 use std::fs::File;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,8 +22,6 @@ use crate::lock::{Access, Lock};
 /// `HRNS`, which marks the file as ours.
 const APPLICATION: i32 = 0x4852_4e53;
 const VERSION: i32 = 1;
-/// How long to wait for another harness that is writing.
-const PATIENCE: Duration = Duration::from_secs(600);
 /// How long to wait for another program, which SQLite's own locks show.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -68,7 +65,11 @@ impl History {
     /// Each query must hold this. A reader that SQLite's locks do not stop would roll back a
     /// writer's transaction.
     fn lock_to_read(&self) -> Result<Option<Lock>> {
-        lock(&self.path, Access::Shared("read"))
+        // Within a transaction, this connection has a lock already.
+        match self.connection.is_autocommit() {
+            true => lock(&self.path, Access::Shared("read")),
+            false => Ok(None),
+        }
     }
 
     /// Each transaction that writes must hold this until it has ended.
@@ -77,18 +78,9 @@ impl History {
     }
 }
 
-/// SQLite's locks may be missing, or local to a node. There is none in a folder that cannot be
-/// written, where SQLite, without a journal, only reads.
+/// SQLite's locks may be missing, or local to a node.
 fn lock(path: &Path, access: Access) -> Result<Option<Lock>> {
-    let lock = match Lock::acquire(path, access, |_, waited| waited < PATIENCE) {
-        Err(error)
-            if [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem]
-                .contains(&error.kind()) =>
-        {
-            None
-        }
-        lock => Some(lock.at(path)?),
-    };
+    let lock = Lock::on_file(path, access).at(path)?;
     // Opening it makes NFS drop the pages that another machine has changed.
     let _ = File::open(path);
     Ok(lock)

@@ -42,6 +42,7 @@ impl History {
         values: impl rusqlite::Params,
         read: impl FnMut(&Row) -> rusqlite::Result<T>,
     ) -> Result<All> {
+        let _lock = self.lock_to_read()?;
         let mut statement = self.connection.prepare_cached(statement).at(&self.path)?;
         statement.query_map(values, read).and_then(Iterator::collect).at(&self.path)
     }
@@ -93,6 +94,14 @@ impl History {
 
     pub fn tests(&self) -> Result<Vec<TestRow>> {
         self.rows("SELECT id, classname, name FROM tests", [], test_row)
+    }
+
+    /// Calls `see` with the classname and name of each test, and keeps none in memory.
+    pub fn for_each_test(&self, mut see: impl FnMut(&str, &str)) -> Result<()> {
+        self.rows("SELECT classname, name FROM tests", [], |row| {
+            see(row.get_ref(0)?.as_str()?, row.get_ref(1)?.as_str()?);
+            Ok(())
+        })
     }
 
     pub fn tests_spelled(&self, key: &str) -> Result<Vec<TestRow>> {
@@ -161,6 +170,7 @@ impl History {
         let scan = tests.len();
         tests.retain(|(_, id)| wanted(id));
         let is_many = tests.len() * ROWS_PER_LOOK_UP > scan;
+        let _lock = self.lock_to_read()?;
         let sightings = self.gather(visits, &tests, is_many).at(&self.path)?;
         Ok(tests.into_iter().map(|(_, id)| id).zip(sightings).collect())
     }
@@ -171,6 +181,7 @@ impl History {
         visits: &[Rc<Visit>],
         tests: &[TestRow],
     ) -> Result<Vec<Vec<Sighting>>> {
+        let _lock = self.lock_to_read()?;
         self.gather(visits, tests, false).at(&self.path)
     }
 
@@ -220,6 +231,8 @@ impl History {
         let mut statement =
             self.connection.prepare_cached("SELECT kind, text FROM signatures WHERE id = ?")?;
         let (kind, text): (String, String) = statement.query_row([row], |row| row.try_into())?;
+        // An earlier harness masked no secrets.
+        let text = crate::secrets::hide(&text);
         let cause = Cause::from_stored(&kind, &text).ok_or_else(|| damaged("signature"))?;
         Ok(known.entry(row).or_insert(Rc::new(cause)).clone())
     }

@@ -14,7 +14,7 @@ use super::turn::{CommitChange, Turn, commit_changes, turns};
 use crate::error::{At, Result};
 use crate::model::{Facts, TestId};
 use crate::past::flakiness::by_platform;
-use crate::past::{Ancestry, Cause, Mark, Sighting, Standing, coarse};
+use crate::past::{Ancestry, Cause, Mark, Sighting, Standing, adds_exit_code, coarse};
 use crate::signature::Signature;
 use crate::text::hint;
 
@@ -50,7 +50,7 @@ pub struct Appearance {
     pub outcome: Mark,
     #[serde(flatten)]
     pub signature: Option<Signature>,
-    /// What an earlier harness recorded, where `signature` is the current one of the same failure.
+    /// What was recorded, where `signature` is a later run's better one of the same failure.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outdated_signature: Option<String>,
     pub seconds: f64,
@@ -112,7 +112,7 @@ fn by_suite(sightings: Vec<Sighting>) -> IndexMap<Option<String>, Vec<Sighting>>
     suites
 }
 
-/// For each outdated signature, the current one of the same failure, where the runs show it.
+/// For each signature that is outdated or lacks the exit code, the current one of the same failure, where the runs show it.
 fn successors<'a>(sightings: &[&'a Sighting]) -> HashMap<&'a Cause, &'a Cause> {
     let causes = || sightings.iter().filter_map(|sighting| sighting.cause.as_deref());
     let (outdated, current): (IndexSet<_>, IndexSet<_>) =
@@ -129,6 +129,13 @@ fn successors<'a>(sightings: &[&'a Sighting]) -> HashMap<&'a Cause, &'a Cause> {
         for pair in causes.windows(2).filter(|pair| pair[0].is_same_as(pair[1]).is_none()) {
             let old = usize::from(pair[1].is_outdated);
             successors.entry(pair[old]).or_insert(pair[1 - old]);
+        }
+    }
+    for old in &current {
+        if let Some(new) = current.iter().find(|new| adds_exit_code(&new.signature, &old.signature))
+        {
+            successors.values_mut().filter(|own| *own == old).for_each(|own| *own = new);
+            successors.insert(old, new);
         }
     }
     successors

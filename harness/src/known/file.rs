@@ -3,17 +3,14 @@
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 
 use crate::error::{At, Result};
-use crate::lock::{self, Access, Lock};
+use crate::lock::{Access, Lock};
 use crate::text;
 
 const EMPTY_LIST: &str = "{\n  \"tests\": {},\n  \"categories\": {}\n}\n";
-/// How long to wait for other updates.
-const PATIENCE: Duration = Duration::from_secs(600);
 
 pub struct StoredList {
     pub path: PathBuf,
@@ -24,12 +21,8 @@ pub struct StoredList {
 
 impl StoredList {
     /// To be held from before the list is read until it is replaced, so that updates take turns.
-    /// There is none in a folder that cannot be written, where `replace` fails too.
     pub fn lock(path: &Path) -> Result<Option<Lock>> {
-        match Lock::acquire(path, Access::Exclusive, |_, waited| waited < PATIENCE) {
-            Err(error) if lock::is_read_only(&error) => Ok(None),
-            lock => lock.map(Some).at(path),
-        }
+        Lock::on_file(path, Access::Exclusive).at(path)
     }
 
     pub fn empty(path: &Path) -> Self {
@@ -71,7 +64,7 @@ impl StoredList {
     }
 
     /// A reader sees the old file or the new one, whatever happens meanwhile.
-    pub fn replace(&self, text: &str) -> Result<()> {
+    pub fn replace(&self, text: &str, lock: Option<Lock>) -> Result<()> {
         let path = &self.path;
         // A link stays, and what it points to is replaced.
         let target =
@@ -85,6 +78,8 @@ impl StoredList {
             new.as_file().set_permissions(old.permissions()).at(path)?;
         }
         new.write_all(&self.encode(text)).and_then(|()| new.as_file().sync_all()).at(path)?;
+        lock.iter().try_for_each(Lock::check).at(path)?;
+        // An editor takes no lock.
         if std::fs::read(&target).ok() != self.bytes {
             return Err("it changed while the update was worked out; run the update again")
                 .at(path);

@@ -48,9 +48,7 @@ impl Ancestry {
     /// Of the checkout that `folder` is in, if any. git is asked only if a visit names a commit.
     pub fn of<'a>(folder: &Path, mut visits: impl Iterator<Item = &'a Visit>) -> Result<Self> {
         let folder = std::path::absolute(folder.join(".")).unwrap_or_else(|_| folder.to_owned());
-        if !visits.any(|visit| hash_of(visit).is_some())
-            || !folder.ancestors().any(|above| above.join(".git").exists())
-        {
+        if !visits.any(|visit| hash_of(visit).is_some()) || git::head(&folder)?.is_none() {
             return Ok(Self::without_commits(Standing::Unknown));
         }
         let log = |range: &[&str]| {

@@ -6,21 +6,26 @@ use indexmap::IndexSet;
 use regex::Regex;
 
 use crate::model::{Failure, Kind, TestId};
-use crate::signature::Signature;
+use crate::signature::{Errors, Signature};
 use crate::text::words;
 
 /// Ends each stored signature. The outdated ones lack it, and no failure's text can hold it.
 const END: char = '\u{1e}';
 /// Of one test, as in its subtests.
 const MOST_FURTHER: usize = 50;
-const FIRST_WORDS: usize = 3;
+/// Between the errors of one signature.
+const SEPARATOR: &str = " | ";
+/// How the signature of a test starts that names no error, under CTest and under cargo.
+const EXIT_CODES: [&str; 2] = ["Failed with exit code ", "the process exited with code "];
 
 static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new("<[a-z]+>").expect("valid"));
 static EXCEPTION: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^[\w.]+(?:Error|Exception)\b").expect("valid"));
 /// An exception that any check raises, or that only passes on another process's failure.
 static SAYS_LITTLE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new("(?i)assert|exit|terminated|process|child|peer|connection|abort").expect("valid")
+    let pattern = "(?i-u)are not|exit|terminated|process|child|peer|connection|abort|pipe|remote\
+        |watchdog|time[d ]*out|signal|recv|barrier";
+    Regex::new(pattern).expect("valid")
 });
 
 #[derive(PartialEq, Eq, Hash)]
@@ -61,39 +66,46 @@ impl Cause {
         })
     }
 
-    pub fn signatures(&self) -> impl Iterator<Item = &Signature> {
-        std::iter::once(&self.signature).chain(&self.further)
+    /// The kind and the cause of each error, in all the test's failures.
+    pub fn errors(&self) -> impl Iterator<Item = (Kind, &str)> {
+        let signatures = std::iter::once(&self.signature).chain(&self.further);
+        signatures.flat_map(|own| own.text.split(SEPARATOR).map(|cause| (own.kind, cause)))
     }
 
     /// Whether the two are one failure. `None` if one is outdated, and that cannot be told.
     pub fn is_same_as(&self, other: &Self) -> Option<bool> {
         let (old, new) = match (self.is_outdated, other.is_outdated) {
-            (true, false) => (&self.signature, &other.signature),
-            (false, true) => (&other.signature, &self.signature),
-            _ => return Some(self.signature == other.signature),
+            _ if are_alike(&self.signature, &other.signature) => return Some(true),
+            (true, false) => (self, other),
+            (false, true) => (other, self),
+            _ => return Some(false),
         };
-        let first_words = |text| steady_words(text).into_iter().take(FIRST_WORDS);
-        let is_other_exception = || {
-            let class = EXCEPTION.find(&old.text).filter(|_| !SAYS_LITTLE.is_match(&old.text));
-            class.is_some_and(|class| {
-                EXCEPTION.is_match(&new.text) && !new.text.contains(class.as_str())
-            })
-        };
-        if old.kind != new.kind || is_other_exception() {
+        if old.signature.kind != new.signature.kind {
             return Some(false);
         }
-        let starts_alike = !old.text.is_empty() && new.text.starts_with(&old.text)
-            || first_words(&old.text).count() == FIRST_WORDS
-                && first_words(&old.text).eq(first_words(&new.text));
-        (old == new || starts_alike).then_some(true)
+        // An outdated signature has one error, perhaps cut short, and other masks.
+        let (was, is) = (&*old.signature.text, &*new.signature.text);
+        let class = EXCEPTION.find(was).map_or("", |class| class.as_str());
+        let (old_words, new_words) = (steady_words(&was[class.len()..]), steady_words(is));
+        let kept = old_words.iter().filter(|word| new_words.contains(word)).count();
+        let is_shortened = || new_words.iter().all(|word| was.contains(word));
+        let is_other_error = !class.is_empty()
+            && !SAYS_LITTLE.is_match(was)
+            && new.errors().any(|(_, cause)| EXCEPTION.is_match(cause))
+            && (!is.contains(class) || kept * 2 < old_words.len() && !is_shortened());
+        match is_other_error {
+            true => Some(false),
+            false => (kept > 0 && kept == old_words.len()).then_some(true),
+        }
     }
 
     /// Like [`is_same_as`](Self::is_same_as), for a failure whose text is at hand. Whatever an
     /// earlier harness took for the error, its words are in that text.
     pub fn is_of(&self, id: &TestId, failure: &Failure) -> Option<bool> {
         let now = Signature::of(id, failure);
-        if !self.is_outdated || now == self.signature || now.kind != self.signature.kind {
-            return Some(now == self.signature);
+        let is_alike = are_alike(&now, &self.signature);
+        if !self.is_outdated || is_alike || now.kind != self.signature.kind {
+            return Some(is_alike);
         }
         let words = steady_words(&self.signature.text);
         let is_there =
@@ -103,6 +115,28 @@ impl Cause {
             found => (found > 0 && found == words.len()).then_some(true),
         }
     }
+}
+
+/// Whether two signatures are equal, or only one of them has the exit code.
+pub fn are_alike(a: &Signature, b: &Signature) -> bool {
+    a == b || adds_exit_code(a, b) || adds_exit_code(b, a)
+}
+
+/// Whether `with` is `without` and an exit code. CTest's XML and the run folders of an earlier
+/// harness have none.
+pub fn adds_exit_code(with: &Signature, without: &Signature) -> bool {
+    let mut rests = EXIT_CODES.iter().filter_map(|words| with.text.strip_prefix(words));
+    let Some(rest) = rests.next() else { return false };
+    // With no exit code, a log of nothing but a framework's usual lines is signed with the first.
+    let says_nothing = || {
+        let failure = Failure::new(without.kind, "Failed", &without.text);
+        Errors::of(&failure).all.iter().all(|error| error.is_generic)
+    };
+    with.kind == without.kind
+        && match rest.split_once("; ") {
+            Some((_, last_words)) => last_words == without.text,
+            None => says_nothing(),
+        }
 }
 
 /// Without placeholders, and without numbers, which an earlier harness did not always mask.

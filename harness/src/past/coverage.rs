@@ -8,12 +8,13 @@ use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 use wildmatch::WildMatch;
 
-use super::roster::{Marks, Roster, class_of, has_one_class, is_raw, is_skipped_module};
+use super::roster::{Marks, Roster, class_of, has_one_class, is_raw, place_by_names};
 use super::{COMMIT, Mark, Visit};
 use crate::config::Config;
 use crate::error::Result;
 use crate::history::History;
 use crate::model::{Facts, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS};
+use crate::record::is_skipped_module;
 
 /// The facts that a user chooses. The others can change because a GPU has vanished.
 const CHOSEN_FACTS: [&str; 4] = [VARIANT, VIRTUAL_GPUS, "os", "platform"];
@@ -40,6 +41,34 @@ pub struct Coverage<'a> {
     references: Vec<Rc<Visit>>,
     config: Option<&'a Config>,
     allowed: Vec<WildMatch>,
+}
+
+/// The classes that the history has. They spare most reports the comparison test by test.
+pub struct KnownClasses(HashSet<String>);
+
+impl KnownClasses {
+    /// False if the raw reports among `runs` cannot fall short of any earlier run.
+    pub fn may_be_lost_in(&self, runs: &[Run]) -> bool {
+        let raw = || runs.iter().flat_map(|run| &run.suites).filter(|suite| is_raw(suite));
+        let (mut running, mut last) = (HashSet::default(), None);
+        let (mut ran, mut skipped, mut is_related) = (0, 0, false);
+        for (id, result) in raw().flat_map(|suite| &suite.results) {
+            let (class, mark) = (class_or_none(&id.classname, &id.name), Mark::of(&result.outcome));
+            ran += usize::from(mark >= Mark::Passed);
+            skipped += usize::from(mark == Mark::Skipped);
+            if last.replace((class, mark)) != Some((class, mark)) && self.0.contains(class) {
+                running.extend((mark >= Mark::Passed).then_some(class));
+                is_related = true;
+            }
+            is_related |= is_skipped_module(&result.outcome);
+        }
+        // Each report may have the same passes.
+        is_related && (skipped * raw().count() > ran || running.len() < self.0.len())
+    }
+}
+
+fn class_or_none<'a>(classname: &'a str, name: &'a str) -> &'a str {
+    place_by_names(classname, name).map_or("", |(class, _)| class)
 }
 
 /// Whether later runs may be held against this one.
@@ -119,6 +148,17 @@ impl<'a> Coverage<'a> {
             || is_narrowed(suite)
             || !run.problems.is_empty()
             || suite.problems.iter().any(|problem| problem.contains(ADVICE))
+    }
+
+    pub fn known_classes(&self) -> Result<KnownClasses> {
+        let mut classes = HashSet::default();
+        self.history.for_each_test(|classname, name| {
+            let class = class_or_none(classname, name);
+            if !classes.contains(class) {
+                classes.insert(class.to_owned());
+            }
+        })?;
+        Ok(KnownClasses(classes))
     }
 
     /// Adds `run` to `reports` if it is raw, and says whether it did.

@@ -5,7 +5,8 @@ use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 
 use super::Mark;
-use crate::model::{Facts, Outcome, Producer, Run, SKIPPED_MODULE, SuiteRun, TestId};
+use crate::model::{Facts, Outcome, Producer, Run, SuiteRun, TestId};
+use crate::record::is_skipped_module;
 use crate::rename;
 use crate::text::{counted, shortened};
 
@@ -36,17 +37,17 @@ pub fn is_raw(suite: &SuiteRun) -> bool {
     !matches!(suite.producer, Producer::Harness { .. })
 }
 
-pub fn is_skipped_module(outcome: &Outcome) -> bool {
-    matches!(outcome, Outcome::Skipped(reason) if reason.starts_with(SKIPPED_MODULE))
-}
-
 /// A test's class, and its name within that. Jest writes the whole title as both, so the first word,
 /// which is of the outermost `describe`, stands for the file.
 fn place(id: &TestId) -> Option<(&str, &str)> {
-    match &*id.classname {
+    place_by_names(&id.classname, &id.name)
+}
+
+pub fn place_by_names<'a>(classname: &'a str, name: &'a str) -> Option<(&'a str, &'a str)> {
+    match classname {
         "" => None,
-        class if class == &*id.name => class.trim_start().split_once(' '),
-        class => Some((class, &id.name)),
+        class if class == name => class.trim_start().split_once(' '),
+        class => Some((class, name)),
     }
 }
 

@@ -11,6 +11,7 @@ use crate::text::counted;
 /// JSON has every run.
 const ROWS_SHOWN: usize = 60;
 const COMMITS_SHOWN: usize = 10;
+const OUTDATED_SHOWN: usize = 3;
 
 impl Shown for Stories {
     fn page(&self) -> Page {
@@ -31,6 +32,12 @@ impl Shown for Stories {
             let (steady, changing) = facts(story);
             members
                 .extend((!steady.is_empty()).then(|| format!("always on {}", steady.join(", "))));
+            let outdated: IndexSet<_> =
+                story.runs.iter().filter_map(|run| run.outdated_signature.as_ref()).collect();
+            let outdated =
+                outdated.into_iter().filter(|text| !text.is_empty()).take(OUTDATED_SHOWN);
+            members
+                .extend(outdated.map(|text| format!("its signature was once recorded as: {text}")));
             let mut rows = rows(story, &changing);
             if rows.len() > ROWS_SHOWN {
                 members.push(format!(

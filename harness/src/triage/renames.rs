@@ -2,11 +2,12 @@
 
 use std::cell::LazyCell;
 
+use chrono::NaiveDate;
 use foldhash::{HashMap, HashSet};
 
 use super::judgement::Rename;
 use super::{JudgedTest, Judgement, Status};
-use crate::known::{Index, List, Rule, key};
+use crate::known::{Excuse, Index, List, Rule, key};
 use crate::model::TestId;
 use crate::past::{Past, Sighting};
 use crate::rename::{self, Change, Families, Pair};
@@ -28,13 +29,13 @@ pub struct Suspects<'j, 'a> {
     tests: HashSet<&'a TestId>,
 }
 
-/// The entry that fits all of a test's failures, whether or not it has expired.
+/// The first of the entries that together excuse all of a test's errors, expired or not.
 fn fitting<'a>(rules: &'a [Rule], test: &JudgedTest) -> Option<&'a Rule> {
-    let fits =
-        |rule: &Rule, part| rule.objection(test.suite, part, chrono::NaiveDate::MIN).is_none();
-    let mut parts = test.result.outcome.failure()?.parts();
-    let first = parts.next().and_then(|first| rules.iter().find(|rule| fits(rule, first)))?;
-    parts.all(|part| rules.iter().any(|rule| fits(rule, part))).then_some(first)
+    let rules = Vec::from_iter(rules);
+    let parts = test.result.outcome.failure()?.parts();
+    let mut excuses = parts.map(|part| Excuse::of(&rules, test.suite, part, NaiveDate::MIN));
+    let first = excuses.next().filter(Excuse::is_whole)?;
+    excuses.all(|excuse| excuse.is_whole()).then(|| first.rules[0])
 }
 
 impl<'j, 'a> Suspects<'j, 'a> {

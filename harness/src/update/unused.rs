@@ -7,11 +7,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::evidence::GivenFailure;
 use super::retire::Demand;
-use crate::known::Rule;
-use crate::model::Failure;
+use crate::known::{Excuse, Rule};
+use crate::model::Kind;
 use crate::past::flakiness::{STEADY_RUNS, by_platform, stretches};
 use crate::past::{Cause, Mark, Sighting};
-use crate::signature::Signature;
+use crate::signature::WHOLE_CAUSE;
 use crate::text::words;
 
 /// More than it takes to retire, since the second error of a failing test often comes and goes.
@@ -19,10 +19,9 @@ const RUNS_WITHOUT_USE: usize = 10;
 
 /// Whether `rule` is not needed for a failure, because `others` excuse it. Expiry plays no part.
 pub fn is_spared(rule: &Rule, others: &[&Rule], given: &GivenFailure) -> bool {
-    let fits =
-        |rule: &Rule, part: &Failure| rule.objection(given.suite, part, NaiveDate::MIN).is_none();
-    let mut parts = given.failure.parts();
-    parts.all(|part| !fits(rule, part) && others.iter().any(|other| fits(other, part)))
+    let excuse = |rules, part| Excuse::of(rules, given.suite, part, NaiveDate::MIN);
+    let (own, mut parts) = ([rule], given.failure.parts());
+    parts.all(|part| excuse(&own, part).rules.is_empty() && excuse(others, part).is_whole())
 }
 
 /// A test's sightings as the entry has them: failed where it may have been needed, and else passed.
@@ -41,18 +40,15 @@ pub fn uses(
     // The history has only signatures, so any doubt counts as a use.
     let was_spared = |sighting: &Sighting, cause: &Cause| {
         let visit = &sighting.visit;
-        let is_excused = |signature| {
+        let is_excused = |error| {
             let mut there = others
                 .iter()
                 .filter(|other| other.misfit(visit.suite.as_deref(), &visit.facts).is_none());
-            there.any(|other| may_fit(other, signature))
+            there.any(|other| may_fit(other, error))
         };
         !cause.is_outdated
-            && !cause.signatures().any(|signature| may_fit(rule, signature))
-            && spared_causes
-                .get(cause)
-                .copied()
-                .unwrap_or_else(|| cause.signatures().all(is_excused))
+            && !cause.errors().any(|error| may_fit(rule, error))
+            && spared_causes.get(cause).copied().unwrap_or_else(|| cause.errors().all(is_excused))
     };
     let translate = |sighting: &&Sighting| {
         let Sighting { visit, cause, .. } = sighting;
@@ -74,9 +70,13 @@ pub fn uses(
 }
 
 /// A signature has placeholders where a `message` has numbers or patterns, so their words decide.
-fn may_fit(rule: &Rule, signature: &Signature) -> bool {
+fn may_fit(rule: &Rule, (kind, cause): (Kind, &str)) -> bool {
     let has_words = |pattern: &str| {
-        let own: HashSet<_> = words(&signature.text).collect();
+        // An added entry may end in a line of context, which no signature has.
+        let without_context =
+            pattern.rsplit_once(r"\n").filter(|_| pattern.starts_with(WHOLE_CAUSE));
+        let pattern = without_context.map_or(pattern, |(cause, _)| cause);
+        let own: HashSet<_> = words(cause).collect();
         let is_plain = |word: &&str| word.len() > 2 && word.chars().all(char::is_alphabetic);
         let after_escapes = pattern
             .split('\\')
@@ -84,11 +84,11 @@ fn may_fit(rule: &Rule, signature: &Signature) -> bool {
             .map(|(number, piece)| piece.get(usize::from(number > 0)..).unwrap_or_default());
         after_escapes.flat_map(words).filter(is_plain).all(|word| own.contains(word))
     };
-    rule.entry.kind.is_none_or(|kind| kind == signature.kind)
+    rule.entry.kind.is_none_or(|wanted| wanted == kind)
         && rule
             .message
             .as_ref()
-            .is_none_or(|message| message.is_found_in(&signature.text) || has_words(message.text()))
+            .is_none_or(|message| message.is_found_in(cause) || has_words(message.text()))
 }
 
 /// An entry that was needed only at times must be unused for long.

@@ -159,3 +159,27 @@ fn failures_on_two_libraries_are_ours_theirs_or_both() {
     );
     assert_eq!(diff["counts"]["added"], 0);
 }
+
+#[test]
+fn an_exit_code_that_only_one_run_has_is_no_change() {
+    let project = Project::new();
+    let run = |code: u8, words: &str, out: &str| {
+        let scripts = ["", &format!("echo {words};"), "echo 'Running main() from main.cc';"]
+            .map(|say| format!("{say} exit {code}"));
+        let tests = [("silent", 0), ("talks", 1), ("usual", 2)];
+        project.with_ctest(&tests.map(|(name, at)| (name, &*scripts[at], "LABELS a")), "");
+        project.harness(&["run", "--out", out]).is(1, "3 unexpected");
+    };
+    run(3, "opening the ring", "three");
+    run(4, "opening the ring", "four");
+    run(3, "closing the tree", "other");
+    // As an earlier harness recorded it.
+    let record = project.read("three/record.jsonl");
+    project.write("old/record.jsonl", record.replace("Failed with exit code 3", "Failed"));
+    for (a, b, changed) in
+        [("old", "three", 0), ("four", "old", 0), ("three", "four", 3), ("old", "other", 1)]
+    {
+        let diff = project.json(&["diff", a, b]).value();
+        assert_eq!(diff["counts"]["failing_differently"], changed, "{a} {b}: {diff}");
+    }
+}

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Project, entry, failed, fixture, passed, run_on, shell_suite};
+use crate::support::{Output, Project, entry, failed, fixture, passed, run_on, shell_suite};
 use crate::upkeep::commit;
 
 const DATABASE: &str = ".harness/history.sqlite";
@@ -294,4 +294,56 @@ fn outdated_signatures_prune_nothing_until_their_runs_are_imported_again() {
     project.harness(&import).is(0, "2 there already\n4 outdated signatures replaced");
     assert!(!project.harness(&import).stdout.contains("replaced"));
     project.harness(&prune).is(0, "Retire entry 2 of test_tree_max");
+}
+
+#[test]
+fn an_exit_code_that_earlier_runs_lack_is_no_change_and_blocks_no_rename() {
+    let report = |day, name: &str, message: &str| {
+        run_on(day, &[&format!("{name}={message}"), "test_version"])
+            .replace("in the text", "opening")
+    };
+    let project = Project::new();
+    project
+        .write("1.xml", report(1, "test_ring_sum", "Failed"))
+        .list(json!({"test_ring_sum": "c"}));
+    project.write("2.xml", report(2, "test_ring_sums", "Failed with exit code 3"));
+    project.write("3.xml", report(3, "test_ring_sums", "Failed with exit code 4"));
+    project.harness(&["history", "import", "1.xml"]).is(0, "1 run added");
+    project.harness(&["update", "2.xml"]).is(0, "it fails as the old name last did");
+    project.harness(&["history", "import", "2.xml", "3.xml"]).is(0, "2 runs added");
+    let runs = project.json(&["history", "test_ring_sums"]).value()["tests"][0]["runs"].take();
+    assert_eq!(runs[0]["signature"], runs[1]["signature"]);
+    assert_ne!(runs[1]["signature"], runs[2]["signature"]);
+}
+
+#[test]
+fn an_outdated_signature_gives_way_to_a_better_one_and_not_to_another_error() {
+    for (old, new, is_same) in [
+        ("AssertionError: Scalars are not equal!", "ValueError: the size is odd", true),
+        ("RuntimeError: Connection closed by peer", "ValueError: the size is odd", true),
+        ("ValueError: the size is o", "ValueError: the size is odd", true),
+        ("OSError: alpha has gone, says beta", "OSError: gone", true),
+        ("", "Failed with exit code 3", true),
+        ("AssertionError: wrong sum", "AssertionError: the rank is late", false),
+        ("AssertionError", "KeyError: 7", false),
+    ] {
+        let project = Project::new();
+        project.import(1, &["t=no"], &[]);
+        let database = rusqlite::Connection::open(project.path(DATABASE)).unwrap();
+        database.execute("UPDATE signatures SET text = ?", [old]).unwrap();
+        project.import(2, &[&format!("t={new}")], &[]);
+        let runs = project.json(&["history", "t"]).value()["tests"][0]["runs"].take();
+        assert_eq!(runs[0]["signature"] == runs[1]["signature"], is_same, "{old}: {runs}");
+    }
+}
+
+#[test]
+fn a_secret_in_an_outdated_signature_is_not_shown() {
+    let (project, token) = (Project::new(), "k3Jq8Zp1Lm5Xw9Tb7Rv2");
+    project.import(1, &["t=no"], &[]);
+    let database = rusqlite::Connection::open(project.path(DATABASE)).unwrap();
+    database.execute("UPDATE signatures SET text = ?", [format!("refused {token}")]).unwrap();
+    let mut command = project.command(&["history", "t"]);
+    command.env("HF_TOKEN", token);
+    assert!(!Output::of(command).is(0, "refused").stdout.contains(token));
 }

@@ -280,3 +280,49 @@ fn a_respelt_parameter_is_a_rename_and_another_value_is_not() {
     project.write("run.xml", run_on(1, &["test_sum[bfloat16]=no"]));
     project.harness(&["update", "run.xml"]).is(0, "No edits");
 }
+
+#[test]
+fn a_rename_needs_an_entry_for_each_error() {
+    let project = Project::new();
+    let log = "error: the sum is wrong\nerror: the buffer is misaligned";
+    project.write("run.xml", run_on(1, &["test_ring_sums=Failed"]).replace("in the text", log));
+    let [sum, buffer] =
+        ["sum is wrong", "misaligned"].map(|words| entry(json!({"message": words})));
+    let update =
+        |entries| project.list(json!({"test_ring_sum": entries})).harness(&["update", "run.xml"]);
+    update(json!([sum])).is(0, "No edits");
+    update(json!([sum, buffer])).is(0, "Rename test_ring_sum to test_ring_sums");
+}
+
+#[test]
+fn an_entry_stays_while_one_error_of_a_failure_needs_it() {
+    let (usual, rare) = ("error: the sum is wrong", "error: 7 buffers are misaligned");
+    for (day_of_use, result) in [(18, "No edits"), (21, "No edits"), (0, "Retire entry 2 of t")] {
+        let project = Project::new();
+        for day in 10..22 {
+            let log = if day == day_of_use { &format!("{usual}\n{rare}") } else { usual };
+            let report = run_on(day, &["t=Failed"]).replace("in the text", log);
+            project.write(format!("runs/{day}.xml"), report);
+        }
+        project.harness(&["history", "import", "runs"]).is(0, "12 runs added");
+        let entries = [usual, r"^error: \d (?:buffers|pages) are"]
+            .map(|words| entry(json!({"message": words})));
+        project.list(json!({"t": entries}));
+        project.harness(&["update", "runs/21.xml", "--prune"]).is(0, result);
+    }
+}
+
+#[test]
+fn added_entries_that_differ_only_in_their_context_both_stay() {
+    let project = Project::new();
+    for day in 10..23 {
+        let last_words = if day % 2 == 0 { "opening the ring" } else { "closing the tree" };
+        let log = format!("error injection is off\n{last_words}");
+        project.write("run.xml", run_on(day, &["t=Failed"]).replace("in the text", &log));
+        project.harness(&["history", "import", "run.xml"]).is(0, "1 run added");
+        if day < 12 {
+            project.harness(&["update", "run.xml", "--add", "--write"]).is(0, "Add t");
+        }
+    }
+    project.harness(&["update", "run.xml", "--prune"]).is(0, "No edits");
+}
