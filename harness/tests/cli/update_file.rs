@@ -56,7 +56,7 @@ fn additions_follow_the_files_layout_and_encoding() {
         "\"a\": \"é\",\n        \"b\": \"é\"",
         "\"a\": \"é\",\n        \"b\": {\"category\": \"é\"}",
     );
-    let fields = [r#""category": "é""#, r#""kind": "failure""#, r#""message": "(?m)^no$""#];
+    let fields = [r#""category": "é""#, r#""kind": "failure""#, r#""message": "\\Ano$""#];
     let saves: [fn(String) -> Vec<u8>; 4] = [
         String::into_bytes,
         |text| format!("\u{feff}{}", text.replace('\n', "\r\n")).into(),
