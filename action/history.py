@@ -38,15 +38,17 @@ def catch_up(branch: str, reports: list[Any]) -> None:
     if IMPORTED.exists():
         imported = set(json.loads(IMPORTED.read_bytes()))
         missing = [report for report in reports if report["id"] not in imported]
-    folder = job.TEMP / "harness-import"
+    folder, noted = job.TEMP / "harness-import", {report["id"] for report in reports}
     for report in artifacts.of_merged_code(reversed(missing)):
         folder.mkdir()
         artifacts.unpack_runs(artifacts.run_of(report), folder)
         if job.harness("history", "import", folder, "--history", job.HISTORY):
+            # The next job tries again.
+            noted.remove(report["id"])
             print(f"::warning::The history lacks {job.run_url(artifacts.run_of(report))}")
         shutil.rmtree(folder)
     job.HISTORY.parent.mkdir(exist_ok=True)
-    IMPORTED.write_text(json.dumps([report["id"] for report in reports]))
+    IMPORTED.write_text(json.dumps(sorted(noted)))
 
 
 def main() -> None:

@@ -38,6 +38,13 @@ def event() -> Any:
     return json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())
 
 
+def pull_request() -> int | None:
+    """The number of the one that the event is about."""
+    payload = event()
+    about = payload.get("pull_request") or payload.get("issue")
+    return int(about["number"]) if about else None
+
+
 def run_url(run: int = RUN) -> str:
     return f"{os.environ['GITHUB_SERVER_URL']}/{REPOSITORY}/actions/runs/{run}"
 

@@ -63,7 +63,8 @@ def flags_for_pull(event: Any, pull: Any) -> list[str]:
 def flags_for_queue(group: Any) -> list[str]:
     """A pull request's skip holds in the merge queue too. Only the queue's branch names it."""
     named = re.search(r"/pr-(\d+)-[0-9a-f]+$", group["head_ref"])
-    skip = named and statuses.skip_of(github.get(f"pulls/{named[1]}")["head"]["sha"])
+    pull = named and github.get(f"pulls/{named[1]}")
+    skip = pull and statuses.skip_of(pull["head"]["sha"], pull["number"])
     if not skip:
         return []
     # A pass can merge the changes ahead in the queue too, and nobody skipped those.
@@ -195,6 +196,9 @@ def main() -> None:
     # Only now is it known that the change may be fetched. A refusal from here on is a conflict.
     decides_check = plan["satisfies_check"]
     if pull and plan["action"] in ("run", "reuse"):
+        if event["action"] == "edited":
+            # The verdict for the old target must not stand if the merge cannot be made.
+            statuses.set_check(plan["commit"], "pending", "The target has changed")
         plan, page = make_plan(flags + merging.plan_flags(pull))
     action, commit, number = plan["action"], plan["commit"], plan["pull_request"]
     with open(os.environ["GITHUB_STEP_SUMMARY"], "a", encoding="utf-8") as summary:

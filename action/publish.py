@@ -37,7 +37,10 @@ def of_full_run(plan: Any, verdict: Any, jobs: str) -> tuple[str, str]:
     how = "Passed on a reused run" if plan["action"] == "reuse" else "Passed"
     how += f", but the change {remark}" if remark else ""
     counts = verdict["counts"]
-    return "success", f"{how}; passed: {counts['passed']}, known failures: {counts['known']}"
+    how += f"; passed: {counts['passed']}, known failures: {counts['known']}"
+    if verdict["gate"]["uncompared_stages"]:
+        how += "; tests not compared with the target's"
+    return "success", how
 
 
 def of_partial_run(plan: Any, verdict: Any, jobs: str) -> tuple[str, str]:
@@ -63,11 +66,14 @@ def main() -> None:
         state, headline = conclude(plan, verdict, os.environ["STAGE_JOBS"])
         if not only_lists(plan):
             page = (REPORT / FILES["markdown"]).read_text(encoding="utf-8")
-    if plan["satisfies_check"] or state == "failure":
+    held = None
+    if plan["satisfies_check"] and state == "success":
+        held = statuses.pass_check(plan["commit"], headline)
+    elif plan["satisfies_check"] or state == "failure":
         statuses.set_check(plan["commit"], state, headline)
     # A reason is free text, which only the harness's page quotes safely.
     is_skipped = (plan["action"], state) == ("skip", "success")
-    comments.report(plan, "Skipped." if is_skipped else f"{headline}.", page)
+    comments.report(plan, f"{held or ('Skipped' if is_skipped else headline)}.", page)
     sys.exit(None if state == "success" else f"::error::{headline} ({job.run_url()})")
 
 

@@ -11,6 +11,10 @@ POST_MERGE = "harness/post-merge"
 CHECK = POST_MERGE if job.EVENT_NAME in job.POST_MERGE_EVENTS else "harness/gate"
 APPROVAL = "harness/approval"
 DESCRIPTION_CHARACTERS = 140
+PULL = job.pull_request()
+# A status has no other place for the run and the pull request that it is of.
+OWN_URL = job.run_url() + (f"?pr={PULL}" if PULL else "")
+HELD = "Passed, but waits for pull request"
 
 
 def _read(commit: str, context: str) -> list[Any]:
@@ -45,20 +49,30 @@ def _write(
 
 def _run_of(url: str | None) -> int:
     """Later events have higher numbers. A status that is of no run has 0, and yields to any."""
-    run = re.search(r"/actions/runs/(\d+)$", url or "")
+    run = re.search(r"/actions/runs/(\d+)", url or "")
     return int(run[1]) if run else 0
 
 
-def _ruling(commit: str) -> Any:
-    """The last word of the latest run."""
-    return max(_read(commit, CHECK), key=lambda status: _run_of(status["target_url"]), default=None)
+def _pull_of(status: Any) -> int | None:
+    pull = re.search(r"\?pr=(\d+)$", status["target_url"] or "")
+    return int(pull[1]) if pull else None
 
 
-def set_check(commit: str, state: str, description: str, url: str = job.run_url()) -> bool:
+def _latest(statuses: list[Any], pull: int | None) -> Any:
+    """The last word of the latest run. With `pull`, other pull requests' runs do not count."""
+    own = [status for status in statuses if not pull or _pull_of(status) in (pull, None)]
+    return max(own, key=lambda status: _run_of(status["target_url"]), default=None)
+
+
+def _ruling(commit: str, pull: int | None = PULL) -> Any:
+    return _latest(_read(commit, CHECK), pull)
+
+
+def set_check(commit: str, state: str, description: str, url: str = OWN_URL) -> bool:
     """False if the check belongs to a later run, whose status then stays."""
 
     def later() -> Any:
-        status = _ruling(commit)
+        status = _ruling(commit, PULL if _run_of(url) else None)
         return status if status and _run_of(status["target_url"]) > _run_of(url) else None
 
     if not later():
@@ -71,6 +85,34 @@ def set_check(commit: str, state: str, description: str, url: str = job.run_url(
         _write(commit, CHECK, *again, unless=lambda: later() != status)
     job.notice(f"{CHECK} is left to a later run.")
     return False
+
+
+def _other_without_a_pass(commit: str) -> int | None:
+    """Another open pull request with this head, whose own latest run has not passed."""
+    statuses = _read(commit, CHECK)
+    for number in sorted(set(filter(None, map(_pull_of, statuses))) - {PULL}):
+        status = _latest(statuses, number)
+        if status["state"] != "success" and not status["description"].startswith(HELD):
+            other = github.get(f"pulls/{number}")
+            if (other["state"], other["head"]["sha"]) == ("open", commit):
+                return number
+    return None
+
+
+def pass_check(commit: str, description: str) -> str | None:
+    """Gives the check's text instead, if it has to stay pending.
+
+    Pull requests with one head share the check, though each is merged with its own target.
+    """
+    other = _other_without_a_pass(commit)
+    if not other and set_check(commit, "success", description):
+        # It may have written just before this run did.
+        other = _other_without_a_pass(commit)
+    if not other:
+        return None
+    held = f"{HELD} #{other}, which has the same commit"
+    set_check(commit, "pending", held)
+    return held
 
 
 def awaited_run(commit: str) -> int | None:
@@ -87,9 +129,9 @@ def describe_skip(actor: str, reason: str, remark: str) -> str:
     return f"Skipped by {actor}{f' ({remark})' if remark else ''}: {reason}"
 
 
-def skip_of(commit: str) -> tuple[str, str] | None:
+def skip_of(commit: str, pull: int) -> tuple[str, str] | None:
     """Who skipped the commit and why, unless a later run has had its say."""
-    status = _ruling(commit)
+    status = _ruling(commit, pull)
     if not status or status["state"] != "success":
         return None
     skip = re.fullmatch(r"Skipped by (\S+?)(?: \(.*?\))?: (.+)", status["description"])

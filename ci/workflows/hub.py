@@ -118,11 +118,11 @@ class Hub:
     def answer(self, token: str, method: str, url: str, body: str) -> Any:
         """The token is the job's permissions, as JSON."""
         path, _, query = url.removeprefix(f"/repos/{REPOSITORY}/").partition("?")
+        self.before(method, path)
         if path.startswith("/storage/"):
             if token:
                 raise Refusal(401, "The storage has got GitHub's token")
             return self.zip_of(int(path.removeprefix("/storage/")))
-        self.before(method, path)
         fields = dict(parse_qsl(query)) | json.loads(body or "{}")
         routes: list[tuple[str, str, Callable[..., Any]]] = [
             (r"GET collaborators/(.+)/permission", "contents", self.get_role),

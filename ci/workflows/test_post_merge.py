@@ -125,7 +125,8 @@ def outcomes(project):
     folder = [at for (_, path), at in project.caches.items() if path == "history"][-1]
     words = ["history", "test_split", "--history", folder / "history.sqlite", "--format", "json"]
     shown = subprocess.check_output([os.environ["HARNESS"], *words], text=True)
-    return re.findall(r'"outcome":\s*"(\w+)"', shown)
+    (test,) = json.loads(shown)["tests"]
+    return [run["outcome"] for run in test["runs"]]
 
 
 def with_one_stage(project, files):
@@ -173,6 +174,18 @@ def test_the_history_outlives_the_cache_and_the_runs_artifacts(project):
     assert "harness-history" in run.artifacts
     assert (run.jobs["gate"].workspace / "history/history.sqlite").exists()
     assert outcomes(project) == ["failed", "passed", "passed"]
+
+
+def test_a_run_that_could_not_be_imported_is_tried_again(project):
+    with_one_stage(project, BROKEN)
+    run = project.nightly().until("gate")
+    record = run.artifacts["harness-run-dgx"] / "record.jsonl"
+    whole = record.read_bytes()
+    record.write_text("No record.\n")
+    assert "The history lacks" in run.finish().jobs["history"].log
+    record.write_bytes(whole)
+    project.nightly().finish()
+    assert outcomes(project) == ["failed", "failed"]
 
 
 def test_a_cached_history_that_notes_no_runs_is_carried_on(project):

@@ -261,5 +261,5 @@ def test_the_gate_runs_nothing_of_a_change_that_poses_as_a_repository(project):
     project.commit("main", {"ci/harness.toml": SUITES + CPU}, parent=None)
     pull = project.pull(files | {"ci/refs/heads/a": "1" * 40 + "\n"})
     run = pull.say("/bot skip --comment docs").finish()
-    assert "git finds no commit" in run.jobs["gate"].log
+    assert "cannot use bare repository" in run.jobs["gate"].log
     assert (pull.check, proof.exists()) == ("error", False)

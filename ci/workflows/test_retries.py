@@ -20,7 +20,8 @@ def failing(request, *refusals):
 def test_a_request_waits_as_long_as_github_asks(project):
     pull = project.pull()
     run = pull.say("/bot skip --comment docs").until("plan")
-    spent = {"x-ratelimit-remaining": 0, "x-ratelimit-reset": project.now + 3000}
+    # The report's upload moves the clock by a second.
+    spent = {"x-ratelimit-remaining": 0, "x-ratelimit-reset": project.now + 1 + 3000}
     project.before = failing(
         "POST statuses/",
         Refusal(403, "API rate limit exceeded", spent),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from hub import Refusal, git
-from project import BROKEN, CPU, DGX, SUITES, known
+from project import BROKEN, CPU, DGX, SUITES, Pull, known
 
 # On its own, this passes. So does a change that adds `new.c`.
 CLASH = {"host.sh": "[ ! -e new.c ] || echo test_init clash >host.txt"}
@@ -87,7 +87,9 @@ def test_a_merge_has_the_target_s_stages_entries_and_lines(project):
     project.commit("main", moved | BROKEN | known("test_split"))
     source = pull.open().finish().jobs["dgx"].workspace / "source"
     assert (source / "lib.c").read_text() == "".join(lines[1:-1])
-    assert text_of(pull) == "Passed; passed: 2, known failures: 1"
+    assert text_of(pull) == (
+        "Passed; passed: 2, known failures: 1; tests not compared with the target's"
+    )
 
 
 def test_a_merge_has_the_target_s_submodules(project):
@@ -143,10 +145,33 @@ def test_another_target_is_tested_anew(project):
     pull = project.pull({"new.c": ""})
     pull.open().finish()
     assert pull.event("edited", changes={"title": {}}).finish().results == {}
-    project.commit("release", CLASH)
     pull.data["base"]["ref"] = "release"
-    pull.event("edited", changes={"base": {}}).finish()
+    # Git cannot fetch it.
+    run = pull.event("edited", changes={"base": {}}).finish()
+    assert (run.results, project.waits, pull.check) == ({"plan": "failure"}, [5, 15, 60], "pending")
+    project.commit("release", CLASH)
+    run.again().finish()
     assert pull.check == "failure"
+
+
+def test_a_pass_for_one_target_does_not_pass_the_commit_for_another(project):
+    project.commit("release", {})
+    first = project.pull({"new.c": ""})
+    second = Pull(project, project.add_pull({"head": first.head, "base": "release"}))
+    project.commit("main", CLASH)
+    slow = first.open().until("plan")
+    second.open().finish()
+    assert (second.check, "waits for pull request #1" in second.last_comment) == ("pending", True)
+    slow.finish()
+    assert "success" not in [status["state"] for status in project.statuses]
+    assert first.check == "failure"
+
+    first.say("/bot skip --comment main is at fault").finish()
+    assert first.check == "success"
+    first.say("/bot kill").finish()
+    first.data["state"] = "closed"
+    second.say("/bot reuse-pipeline").finish()
+    assert second.check == "success"
 
 
 def test_the_check_says_that_a_change_lists_its_failure_or_tests_less(project):

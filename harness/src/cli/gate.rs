@@ -11,8 +11,7 @@ use super::output::{Exit, Output, warn};
 use crate::config::Moment;
 use crate::error::{At, Error, Result};
 use crate::gate::{
-    Action, Checkout, Occasion, Payloads, Permission, Plan, Required, Trigger, fewer_tests,
-    full_hash,
+    Action, Checkout, Occasion, Payloads, Permission, Plan, Required, Trigger, full_hash,
 };
 use crate::report;
 
@@ -146,12 +145,13 @@ impl GateCommand {
         let mut gate = required.audit(&mut runs, &lists.current, today);
         gate.edits_config =
             self.judging.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
-        if let Some((path, base)) = self.base_runs.as_deref().zip(plan.base.as_deref()) {
+        if let Some(base) = &plan.base {
             // They have no say in the verdict.
-            match report::load(path) {
-                Ok(base_runs) => gate.fewer_tests = fewer_tests(&runs, base_runs, base),
-                Err(error) => warn("the tests are not compared with the target's", &error),
-            }
+            let base_runs = self.base_runs.as_deref().and_then(|path| {
+                let unusable = |error: &_| warn("the target's runs are unusable", error);
+                report::load(path).inspect_err(unusable).ok()
+            });
+            gate.compare_tests(&runs, base_runs.unwrap_or_default(), base);
         }
         gate.uncommitted = checkout.edited_files()?;
         gate.suites_in_no_stage = config.suites_in_no_stage();

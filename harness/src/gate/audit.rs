@@ -25,8 +25,9 @@ pub struct Gate {
     pub added_entries: Option<Vec<AddedEntry>>,
     /// Whether the change edits the config, and so perhaps what is tested.
     pub edits_config: bool,
-    /// Empty too if there are no runs of the change's target to compare with.
     pub fewer_tests: Vec<FewerTests>,
+    /// Stages without a whole run on the change's target, so that they may run fewer tests unseen.
+    pub uncompared_stages: Vec<String>,
     /// Files that count and differ from the commit's. The verdict is for them as they are.
     pub uncommitted: Vec<String>,
     /// Suites that no stage takes, although a stage has their scope.
@@ -83,6 +84,7 @@ impl Required<'_> {
             added_entries: None,
             edits_config: false,
             fewer_tests: Vec::new(),
+            uncompared_stages: Vec::new(),
             uncommitted: Vec::new(),
             suites_in_no_stage: Vec::new(),
         }

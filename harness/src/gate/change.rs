@@ -4,6 +4,7 @@ use foldhash::{HashMap, HashSet};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::audit::Gate;
 use crate::known::{List, Rule};
 use crate::model::{Run, SuiteRun, TestId};
 use crate::shard;
@@ -69,35 +70,37 @@ fn covers(old: &Rule, new: &Rule) -> bool {
         && was.matching == is.matching
 }
 
-/// Compares each stage with its run on `base`, where both are whole. Other `base_runs` are ignored.
-pub fn fewer_tests(runs: &[Run], mut base_runs: Vec<Run>, base: &str) -> Vec<FewerTests> {
-    base_runs.retain(|run| run.stage.as_ref().is_some_and(|stage| stage.commit == base));
-    shard::require_whole_sets(&mut base_runs);
-    let stages: indexmap::IndexSet<_> =
-        runs.iter().filter_map(|run| Some(&run.stage.as_ref()?.name)).collect();
-    let compare = |stage: &String| {
-        let (here, there) = (tests_that_ran(runs, stage)?, tests_that_ran(&base_runs, stage)?);
-        (here.len() < there.len()).then(|| {
+impl Gate {
+    /// Compares each stage with its run on `base`, where both are whole. Other `base_runs` are ignored.
+    pub fn compare_tests(&mut self, runs: &[Run], mut base_runs: Vec<Run>, base: &str) {
+        base_runs.retain(|run| run.stage.as_ref().is_some_and(|stage| stage.commit == base));
+        shard::require_whole_sets(&mut base_runs);
+        for stage in self.stages.iter().map(|stage| &stage.name) {
+            let Some(there) = tests_that_ran(&base_runs, stage) else {
+                self.uncompared_stages.push(stage.clone());
+                continue;
+            };
+            let fewer = tests_that_ran(runs, stage).filter(|here| here.len() < there.len());
+            let Some(here) = fewer else { continue };
             let name = |(suite, id): &Test| format!("{}: {id}", suite.as_deref().unwrap_or(stage));
             let mut dropped: Vec<_> = there.difference(&here).map(name).collect();
             dropped.sort_unstable();
-            FewerTests { stage: stage.clone(), ran: here.len(), ran_on_base: there.len(), dropped }
-        })
-    };
-    stages.into_iter().filter_map(compare).collect()
+            let (ran, ran_on_base) = (here.len(), there.len());
+            self.fewer_tests.push(FewerTests { stage: stage.clone(), ran, ran_on_base, dropped });
+        }
+    }
 }
 
 /// A test with its suite's label.
 type Test<'a> = (Option<String>, &'a TestId);
 
-/// None if the stage's run was cut short.
+/// None if the stage has no run, or one that was cut short.
 fn tests_that_ran<'a>(runs: &'a [Run], stage: &str) -> Option<HashSet<Test<'a>>> {
     let own = || runs.iter().filter(|run| run.stage.as_ref().is_some_and(|of| of.name == stage));
     let ran = |suite: &'a SuiteRun| {
         let results = suite.results.iter().filter(|(_, result)| result.outcome.ran());
         results.map(|(id, _)| (suite.label(), id))
     };
-    own()
-        .all(|run| run.problems.is_empty())
-        .then(|| own().flat_map(|run| &run.suites).flat_map(ran).collect())
+    let is_whole = own().next().is_some() && own().all(|run| run.problems.is_empty());
+    is_whole.then(|| own().flat_map(|run| &run.suites).flat_map(ran).collect())
 }

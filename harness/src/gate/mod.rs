@@ -8,7 +8,7 @@ mod event;
 mod plan;
 
 pub use audit::{Gate, Required, short};
-pub use change::{FewerTests, fewer_tests};
+pub use change::FewerTests;
 pub use content::Checkout;
 pub use event::{Occasion, Payloads, Permission, Trigger, full_hash};
 pub use plan::{Action, Plan};

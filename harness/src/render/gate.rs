@@ -83,6 +83,8 @@ pub fn add(page: &mut Page, gate: &Gate) {
         Item { details, ..format!("{stage}: {ran} here, and {ran_on_base} there").into() }
     });
     page.list("Stages that run fewer tests than on the target", fewer);
+    let uncompared = gate.uncompared_stages.iter().cloned();
+    page.list("Stages with no run on the target to compare their tests with", uncompared);
     page.list(IN_NO_STAGE, gate.suites_in_no_stage.iter().cloned());
     let uncommitted = gate.uncommitted.iter().cloned();
     page.list("This verdict is not the commit's, because of uncommitted edits", uncommitted);

@@ -22,7 +22,7 @@ fn start_repository(project: &Project) -> String {
 
 /// The suites `a`, which passes, and `b`, of which `test_b` fails.
 fn repository_with(project: Project, stages: &str) -> Project {
-    let b = passed("B", "test_fine") + &failed("B", "test_b", "wrong sum");
+    let b = failed("B", "test_b", "wrong sum") + &passed("B", "test_fine");
     let suites = shell_suite("a", &passed("A", "test_a"), "") + &shell_suite("b", &b, "exit 1");
     project.write("harness.toml", suites + stages).list(json!({"test_b": "c"})).write("src.c", "1");
     start_repository(&project);
@@ -408,6 +408,9 @@ fn a_stage_that_runs_fewer_tests_than_on_the_target_is_named() {
     assert_eq!(compared(&["kept", "renamed"], &base), json!([]));
     assert_eq!(compared(&["kept"], &base)[0]["dropped"], json!(["a: A::dropped"]));
     project.harness(&words).is(0, "smoke: 1 here, and 2 there").is(0, "a: A::dropped");
+    let uncompared = |words| project.json(words).value()["gate"]["uncompared_stages"].clone();
+    assert_eq!((uncompared(&words), uncompared(&words[..4])), (json!([]), json!(["smoke"])));
     // The target itself has dropped the test since those runs.
     assert_eq!(compared(&["kept"], &project.git(&["rev-parse", "HEAD"])), json!([]));
+    project.harness(&words).is(0, "no run on the target to compare their tests with");
 }
