@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::choice::Choice;
 use super::context::Context;
 use super::plan::Part;
-use crate::config::{Runner, TestPattern};
+use crate::config::TestPattern;
 use crate::model::TestId;
 
 /// Records a gap for each pattern that matches no test in any variant of its suite.
@@ -33,9 +33,6 @@ pub fn check(
             let skipped = || skipped_modules.iter().filter(|(own, _)| own == label);
             part.listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
                 || part.listing.unselected.iter().any(|id| pattern.matches(id, &[]))
-                || suite.kind == Runner::Cargo
-                    && context.pack.is_some()
-                    && is_for_doc_tests(pattern)
                 || skipped().any(|(_, module)| may_be_in(pattern, module, part))
         };
         let scope = suite.scope.get(&choice.scope);
@@ -50,13 +47,6 @@ pub fn check(
             }
         }
     }
-}
-
-/// A pack has none. No other Rust test has a space, a `/` or `.rs` in its name.
-fn is_for_doc_tests(pattern: &TestPattern) -> bool {
-    pattern.text.contains([' ', '/'])
-        || pattern.text.contains(".rs")
-        || pattern.text.starts_with("doc")
 }
 
 /// Whether a module that listed no tests has the pattern's words. True if it cannot be read.

@@ -26,8 +26,9 @@ pub struct TestBinary {
     pub package: PathBuf,
     /// Those that cargo sets, but for the package's place.
     pub variables: Variables,
-    /// In a pack: whether the suite has any.
-    pub has_doc_tests: bool,
+    /// In a pack: whether the suite has doc tests too. The first packs do not say.
+    #[serde(default)]
+    pub with_doc_tests: Option<bool>,
     /// What cargo's config puts before it, such as a sanitizer.
     #[serde(default)]
     pub runner: Vec<String>,
@@ -52,7 +53,8 @@ pub fn build(
     progress: &Progress,
 ) -> Result<Vec<TestBinary>> {
     let Built { mut binaries, doc_tests } = build_all(suite, environment, log, progress)?;
-    binaries.iter_mut().for_each(|binary| binary.has_doc_tests = !doc_tests.is_empty());
+    let with_doc_tests = Some(doc_tests.iter().any(|test| test.is_chosen));
+    binaries.iter_mut().for_each(|binary| binary.with_doc_tests = with_doc_tests);
     Ok(binaries)
 }
 
@@ -65,7 +67,7 @@ pub fn build_all(
     progress.busy(&format!("{}: building", suite.name()));
     let cargo = Cargo { suite, environment, log };
     if doc_tests::are_all(suite) {
-        let doc_tests = doc_tests::list(suite, environment, cargo.log(), LIMIT, &[])?;
+        let doc_tests = doc_tests::list(suite, environment, log, LIMIT, &[])?;
         return Ok(Built { binaries: Vec::new(), doc_tests });
     }
     let mut command = cargo_test(suite, environment)?;
@@ -85,7 +87,7 @@ pub fn build_all(
         names.map(|name| name.replace('-', "_")).collect::<Vec<_>>()
     };
     let doc_tests = match super::has_all_targets(suite) && !libraries(true).is_empty() {
-        true => doc_tests::list(suite, environment, cargo.log(), LIMIT, &libraries(false))?,
+        true => doc_tests::list(suite, environment, log, LIMIT, &libraries(false))?,
         false => Vec::new(),
     };
     Ok(Built { binaries: cargo.binaries(&command, &messages)?, doc_tests })
@@ -147,7 +149,7 @@ impl Cargo<'_> {
                 file: file.into(),
                 package: manifest.parent().unwrap_or(manifest).to_owned(),
                 variables: shared.clone().into_iter().chain(own).collect(),
-                has_doc_tests: false,
+                with_doc_tests: None,
                 is_one_test: has_own_main(manifest, section, target)?,
                 library_folders,
             });
@@ -160,8 +162,14 @@ impl Cargo<'_> {
     fn starts(&self) -> Result<Vec<Vec<String>>> {
         let mut cargo = cargo_test(self.suite, self.environment)?;
         let printed = printed_by(cargo.args(["--no-run", "--verbose"]), self.log(), LIMIT)?;
-        let words =
-            |line: &str| shlex::split(line.trim().strip_prefix("Executable `")?.strip_suffix('`')?);
+        let words = |line: &str| {
+            let line = line.trim().strip_prefix("Executable `")?.strip_suffix('`')?;
+            // cargo quotes the arguments, but not the program, whose path may have spaces.
+            let ends = line.match_indices(' ').map(|(at, _)| at).chain([line.len()]);
+            let end = ends.rev().find(|end| self.environment.find(&line[..*end]).is_ok());
+            let (program, arguments) = line.split_at(end.or(line.find(' ')).unwrap_or(line.len()));
+            Some([vec![program.to_owned()], shlex::split(arguments)?].concat())
+        };
         Ok(printed.lines().filter_map(words).collect())
     }
 
@@ -170,10 +178,14 @@ impl Cargo<'_> {
         let is_it = |package: &&Value| package["manifest_path"] == manifest;
         if !known.iter().any(|package| is_it(&package)) {
             let words = self.suite.runner_command();
-            let before_test = words.iter().position(|word| word == "test").filter(|at| *at > 0);
-            let mut cargo = self
-                .environment
-                .command(before_test.map_or(&["cargo".into()], |at| &words[..at]))?;
+            let is_cargo = |word: &String| Path::new(word).ends_with("cargo");
+            let mut cargo = match words.iter().position(is_cargo) {
+                Some(at) => {
+                    let has_toolchain = words.get(at + 1).is_some_and(|word| word.starts_with('+'));
+                    self.environment.command(&words[..=at + usize::from(has_toolchain)])?
+                }
+                None => self.environment.program(Path::new("cargo")),
+            };
             cargo.args([
                 "metadata",
                 "--no-deps",

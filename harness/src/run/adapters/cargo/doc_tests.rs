@@ -1,18 +1,19 @@
 //! Doc tests. rustdoc compiles a crate's examples anew at each start, so one start runs them all,
 //! and each test then takes its own result from that.
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use regex::Regex;
 
 use super::{Printed, arguments, cargo_test, failure, printed_by};
 use crate::config::Suite;
 use crate::error::Result;
 use crate::model::{Outcome, TestId, TestResult};
-use crate::process::{Log, Watcher};
+use crate::process::{Ending, Log, Process, Watcher};
 use crate::run::attempt::Attempt;
 use crate::run::environment::Environment;
 use crate::sync::Locked;
@@ -24,6 +25,8 @@ pub struct DocTest {
     pub id: TestId,
     /// rustdoc's, like `src/lib.rs - Ring::new (line 12)`.
     name: String,
+    /// By the suite's filters.
+    pub is_chosen: bool,
 }
 
 /// Whether the suite has nothing else.
@@ -40,48 +43,57 @@ fn command(suite: &Suite, environment: &Environment, given: &[String]) -> Result
     Ok(cargo)
 }
 
-/// Those that the suite's filters take, but for the crates `left_out`, which `--doc` would run
-/// although they have `doctest = false`.
+/// All but those of the crates `left_out`, which `--doc` runs although they have `doctest = false`.
 pub fn list(
     suite: &Suite,
     environment: &Environment,
-    log: Log,
+    log: &Path,
     limit: Duration,
     left_out: &[String],
 ) -> Result<Vec<DocTest>> {
-    let mut cargo = command(suite, environment, arguments(suite).1)?;
-    let printed = match printed_by(cargo.arg("--list"), log, limit) {
-        // The library was only a dependency.
-        Err(error) if error.0.contains("no library targets found") && !are_all(suite) => {
-            String::new()
+    let names = |filters: &[String]| -> Result<Vec<String>> {
+        let mut cargo = command(suite, environment, filters)?;
+        let printed = match printed_by(cargo.arg("--list"), Log::new(log.to_owned()), limit) {
+            // The library was only a dependency.
+            Err(error) if error.0.contains("no library targets found") && !are_all(suite) => {
+                String::new()
+            }
+            printed => printed?,
+        };
+        let (mut names, mut is_wanted) = (Vec::new(), true);
+        for line in printed.lines() {
+            if let Some(library) = line.trim().strip_prefix("Doc-tests ") {
+                is_wanted = !left_out.contains(&library.replace('-', "_"));
+            }
+            names.extend(line.strip_suffix(": test").filter(|_| is_wanted).map(str::to_owned));
         }
-        printed => printed?,
+        Ok(names)
     };
-    let (mut names, mut is_wanted) = (Vec::new(), true);
-    for line in printed.lines() {
-        if let Some(library) = line.trim().strip_prefix("Doc-tests ") {
-            is_wanted = !left_out.contains(&library.replace('-', "_"));
-        }
-        names.extend(line.strip_suffix(": test").filter(|_| is_wanted));
+    // Numbered among all, so that no filter changes a name.
+    let (mut tests, filters) = (named(names(&[])?), arguments(suite).1);
+    if !filters.is_empty() && !tests.is_empty() {
+        let chosen: HashSet<_> = names(filters)?.into_iter().collect();
+        tests.iter_mut().for_each(|test| test.is_chosen = chosen.contains(&test.name));
     }
-    Ok(named(names))
+    Ok(tests)
 }
 
 /// An item's later examples are numbered, in the order of their lines.
-fn named(mut names: Vec<&str>) -> Vec<DocTest> {
+fn named(mut names: Vec<String>) -> Vec<DocTest> {
     fn split(name: &str) -> (&str, Option<u32>) {
         let (item, line) = name.rsplit_once(" (line ").unwrap_or((name, ""));
         (item.trim_end_matches(" -"), line.split(')').next().and_then(|line| line.parse().ok()))
     }
-    names.sort_by_key(|name| (split(name), *name));
+    names.sort_by(|a, b| (split(a), a).cmp(&(split(b), b)));
     names.dedup();
     let items = names.chunk_by(|a, b| split(a).0 == split(b).0);
     let numbered = items.flat_map(|examples| examples.iter().zip(1..));
-    let test = |(name, number): (&&str, u32)| {
+    let test = |(name, number): (&String, u32)| {
         let suffix = if number > 1 { format!(" ({number})") } else { String::new() };
         DocTest {
             id: TestId::new(CLASS, &format!("{}{suffix}", split(name).0)),
-            name: name.to_string(),
+            name: name.clone(),
+            is_chosen: true,
         }
     };
     numbered.map(test).collect()
@@ -91,57 +103,55 @@ fn named(mut names: Vec<&str>) -> Vec<DocTest> {
 type Verdict = (Outcome, String);
 
 pub struct DocTests {
-    pub tests: Vec<DocTest>,
+    /// The chosen ones come first.
+    tests: Vec<DocTest>,
     /// The verdicts that no test has taken yet, with each one's share of the time.
     together: Mutex<Option<(HashMap<String, Verdict>, f64)>>,
 }
 
 impl DocTests {
-    pub fn new(tests: Vec<DocTest>) -> Self {
+    pub fn new(mut tests: Vec<DocTest>) -> Self {
+        tests.sort_by_key(|test| !test.is_chosen);
         Self { tests, together: Mutex::default() }
     }
 
-    /// A test runs alone if it is repeated or chosen by itself, or if the others' run was cut off.
     pub fn run(&self, attempt: &Attempt, place: usize) -> Result<TestResult> {
-        let (session, name) = (attempt.session, &self.tests[place].name);
-        let given = arguments(session.suite).1;
-        let mut together = self.together.locked();
+        let name = &self.tests[place].name;
+        let ((outcome, output), seconds) = match self.take_from_joint_run(attempt, name)? {
+            Some(taken) => taken,
+            None => self.run_alone(attempt, name)?,
+        };
+        let mut checks = attempt.log_checks();
+        if !output.is_empty() {
+            checks.see(output.as_bytes());
+        }
+        Ok(checks.apply(TestResult { outcome, seconds, output_bytes: output.len() as u64 }))
+    }
+
+    /// `None` if the test is repeated or chosen by itself, or if the joint run was cut off.
+    fn take_from_joint_run(&self, attempt: &Attempt, name: &str) -> Result<Option<(Verdict, f64)>> {
+        let (session, mut together) = (attempt.session, self.together.locked());
         if together.is_none() && !session.context.request.selection.is_narrowed() {
             let log = session.log("doc-tests");
-            let cargo = command(session.suite, &session.environment, given)?;
-            let mut process = Attempt { log: &log, ..*attempt }.start(cargo, Printed::default())?;
-            process.wait(attempt.settings.limit)?;
-            let share = process.seconds() / self.tests.len() as f64;
-            *together = Some((verdicts(&process.watcher.text()), share));
+            let (verdicts, process, _) =
+                run(&Attempt { log: &log, ..*attempt }, arguments(session.suite).1)?;
+            let share = process.seconds() / verdicts.len().max(1) as f64;
+            *together = Some((verdicts, share));
         }
-        if let Some(((outcome, output), seconds)) =
-            together.as_mut().and_then(|(all, share)| Some((all.remove(name)?, *share)))
-        {
-            let mut checks = attempt.log_checks();
+        let taken = together.as_mut().and_then(|(all, share)| Some((all.remove(name)?, *share)));
+        if let Some(((_, output), _)) = &taken {
             attempt.new_log().add(output.as_bytes());
-            (!output.is_empty()).then(|| checks.see(output.as_bytes()));
-            return Ok(checks.apply(TestResult {
-                outcome,
-                seconds,
-                output_bytes: output.len() as u64,
-            }));
         }
-        drop(together);
-        let about_ignored = given.iter().filter(|word| super::is_about_ignored(word)).cloned();
+        Ok(taken)
+    }
+
+    fn run_alone(&self, attempt: &Attempt, name: &str) -> Result<(Verdict, f64)> {
+        let given = arguments(attempt.session.suite).1.iter();
+        let about_ignored = given.filter(|word| super::is_about_ignored(word)).cloned();
         let filters: Vec<_> = self.filters(name).into_iter().chain(about_ignored).collect();
-        let cargo = command(session.suite, &session.environment, &filters)?;
-        let mut process = attempt.start(cargo, Printed::default())?;
-        let ending = process.wait(attempt.settings.limit)?;
-        let (outcome, output) = verdicts(&process.watcher.text())
-            .remove(name)
-            .unwrap_or_else(|| (attempt.cut_off(&ending, &process), process.log.tail()));
-        let mut checks = attempt.log_checks();
-        (!output.is_empty()).then(|| checks.see(output.as_bytes()));
-        Ok(checks.apply(TestResult {
-            outcome,
-            seconds: process.seconds(),
-            output_bytes: output.len() as u64,
-        }))
+        let (mut verdicts, process, ending) = run(attempt, &filters)?;
+        let cut_off = || (attempt.cut_off(&ending, &process), process.log.tail());
+        Ok((verdicts.remove(name).unwrap_or_else(cut_off), process.seconds()))
     }
 
     /// rustdoc splits a filter at spaces, so this takes the name's last word, and skips each other
@@ -153,6 +163,21 @@ impl DocTests {
             others.filter_map(|other| other.name.split(' ').find(|word| !name.contains(word)));
         std::iter::once(last.to_owned()).chain(words.map(|word| format!("--skip={word}"))).collect()
     }
+}
+
+/// If cargo fails and no test does, as when a sanitizer objects at exit, there are no verdicts.
+fn run(
+    attempt: &Attempt,
+    filters: &[String],
+) -> Result<(HashMap<String, Verdict>, Process<Printed>, Ending)> {
+    let cargo = command(attempt.session.suite, &attempt.session.environment, filters)?;
+    let mut process = attempt.start(cargo, Printed::default())?;
+    let ending = process.wait(attempt.settings.limit)?;
+    let mut verdicts = verdicts(&process.watcher.text());
+    if ending.code() != Some(0) && !verdicts.values().any(|(outcome, _)| outcome.is_failure()) {
+        verdicts.clear();
+    }
+    Ok((verdicts, process, ending))
 }
 
 /// By rustdoc's names. Only a run that came to its summary counts, since the failures' output is

@@ -43,10 +43,10 @@ fn is_about_ignored(word: &str) -> bool {
     matches!(word, "--ignored" | "--include-ignored")
 }
 
-/// Never quiet, since the harness reads what it says of each target and test.
+/// Neither quiet nor verbose, since the harness reads what it says of each target and test.
 fn cargo_test(suite: &Suite, environment: &Environment) -> Result<Command> {
     let mut words = [&suite.runner_command(), arguments(suite).0].concat();
-    words.retain(|word| word != "-q" && word != "--quiet");
+    words.retain(|word| !matches!(&**word, "-q" | "--quiet" | "-v" | "-vv" | "--verbose"));
     let mut cargo = environment.command(&words)?;
     cargo.env("CARGO_TERM_QUIET", "false");
     Ok(cargo)
@@ -102,7 +102,9 @@ fn built(session: &Session) -> Result<Built> {
         || build::build_all(suite, environment, &session.log("build"), &context.ledger.progress);
     let Some(pack) = &context.pack else { return build() };
     let binaries = pack.test_binaries(&session.variant.label, &environment.folder)?;
-    if !doc_tests::are_all(suite) && !binaries.iter().any(|binary| binary.has_doc_tests) {
+    if !doc_tests::are_all(suite)
+        && !binaries.iter().any(|binary| binary.with_doc_tests == Some(true))
+    {
         return Ok(Built { binaries, doc_tests: Vec::new() });
     }
     environment.find("cargo").map_err(|why| {
@@ -129,17 +131,18 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         tests.extend(selected.into_iter().map(Listed::from));
         homes.resize(tests.len(), (place, protocol));
     }
-    for test in &doc_tests {
+    for test in doc_tests.iter().filter(|test| test.is_chosen) {
         let mut listed = Listed { group: Some(doc_tests::CLASS.into()), ..test.id.clone().into() };
         // They are compiled as they run, perhaps by a compiler's server.
         listed.own.may_leave_processes = true;
         listed.own.timeout = Some(session.settings(None).limit.max(suite.startup_timeout.0));
         tests.push(listed);
     }
-    // The doc tests that a filter leaves out are not known.
     let is_complete = has_all_targets(suite)
         && !doc_tests::are_all(suite)
-        && (filters.is_empty() || doc_tests.is_empty());
+        && (session.context.pack.is_none()
+            || binaries.iter().all(|binary| binary.with_doc_tests.is_some()));
+    unselected.extend(doc_tests.iter().filter(|test| !test.is_chosen).map(|test| test.id.clone()));
     let adapter = Box::new(Cargo { binaries, homes, doc_tests: DocTests::new(doc_tests) });
     Ok(Listing { tests, unselected, is_complete, adapter })
 }
@@ -198,8 +201,9 @@ fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<V
 /// its test instead, so it is asked only if it has their words.
 fn cases(session: &Session, binary: &TestBinary) -> Option<Vec<TestId>> {
     let program = std::fs::read(&binary.file).ok()?;
-    let has = |word: &&str| memchr::memmem::find(&program, word.as_bytes()).is_some();
-    ["--list", "terse"].iter().find(|word| has(word))?;
+    let has = |word: &str| memchr::memmem::find(&program, word.as_bytes()).is_some();
+    // clap keeps an option's name without its dashes.
+    (has("--list") || has("terse") && has("nocapture")).then_some(())?;
     names(session, binary, &[]).ok().filter(|cases| !cases.is_empty())
 }
 
