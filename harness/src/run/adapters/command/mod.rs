@@ -7,12 +7,15 @@ use std::path::Path;
 
 use super::{Adapter, Listed, Listing, Report};
 use crate::error::{At, Error, Result};
-use crate::model::{Outcome, Results, TestId, TestResult};
+use crate::model::{Outcome, Producer, Results, TestId, TestResult};
 use crate::record::Event;
 use crate::run::attempt::Attempt;
 use crate::run::session::Session;
 use crate::{config, secrets, text};
 use fail_fast::{Evidence, Finding};
+
+const PYTEST_SETTINGS: &str = "pytest.ini pytest.toml pyproject.toml setup.cfg tox.ini";
+const LONGEST_SCRIPT: u64 = 1 << 20;
 
 struct Whole {
     listed: Vec<TestId>,
@@ -56,19 +59,37 @@ fn keep_copy(report: &Path, copy: &Path) -> Result<()> {
     std::fs::write(copy, secrets::hide(body)).at(copy)
 }
 
+/// The scripts that `words` name, and pytest's settings.
+fn files_with_options(
+    session: &Session,
+    words: &[String],
+    producer: &Producer,
+) -> Vec<(String, String)> {
+    let settings = PYTEST_SETTINGS.split(' ').filter(|_| *producer == Producer::Pytest);
+    let read = |name: &str| {
+        let file = session.environment.folder.join(session.environment.expand(name));
+        file.metadata().ok().filter(|file| file.is_file() && file.len() <= LONGEST_SCRIPT)?;
+        let text = std::fs::read_to_string(file).ok()?;
+        let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        Some((name.to_owned(), code.collect::<Vec<_>>().join("\n")))
+    };
+    words.iter().flat_map(|word| word.split_whitespace()).chain(settings).filter_map(read).collect()
+}
+
 impl Whole {
     fn check_went_on(&self, session: &Session, report: &Report, output: &str) -> Result<()> {
         let (suite, results) = (session.suite, &report.results);
         let ran = results.iter().filter(|(_, result)| result.outcome.ran()).count();
-        // A listed test that the report lacks is not run, so then the output has nothing to add.
-        let is_listed = !self.listed.is_empty();
-        let command = [suite.runner_with_arguments(), suite.env.values().cloned().collect()];
+        let words = suite.runner_with_arguments();
+        let variables = suite.env.iter().map(|(name, value)| format!("{name}={value}"));
         let evidence = Evidence {
             results,
             producer: &report.producer,
-            command: &command.concat().join(" "),
-            output: if is_listed { "" } else { output },
-            is_counted: is_listed || suite.minimum >= ran.max(1),
+            command: &[words.join(" ")].into_iter().chain(variables).collect::<Vec<_>>().join("\n"),
+            files: &files_with_options(session, &words, &report.producer),
+            output,
+            is_listed: !self.listed.is_empty(),
+            is_counted: suite.minimum >= ran.max(1),
         };
         let advice = "turn fail-fast off, or give the suite a `list`";
         match evidence.weigh() {
