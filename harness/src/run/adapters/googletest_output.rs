@@ -64,12 +64,18 @@ impl GoogleTestOutput {
             .any(|mark| text.contains(mark))
         {
             self.has_reached_test = true;
-        } else if text.ends_with(": Skipped") && self.skip_reason.is_none() {
+        } else if is_place_of_skip(&text) && self.skip_reason.is_none() {
             (self.skip_reason, self.is_after_skip) = (Some(String::new()), true);
         } else if is_reason && !text.contains("[==========]") {
             self.skip_reason = Some(text.into_owned());
         }
     }
+}
+
+/// Like `ring.cc:12: Skipped`.
+fn is_place_of_skip(line: &str) -> bool {
+    let place = line.strip_suffix(": Skipped").and_then(|place| place.rsplit_once(':'));
+    place.is_some_and(|(_, number)| number.parse::<u32>().is_ok())
 }
 
 impl Watcher for GoogleTestOutput {

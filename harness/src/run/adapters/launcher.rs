@@ -19,21 +19,9 @@ if [ "$places" != - ] && [ -n "$CUDA_VISIBLE_DEVICES" ] && [ "$CUDA_VISIBLE_DEVI
 fi
 CUDA_VISIBLE_DEVICES=$own exec "$@""#;
 /// srun's options whose value may be, or be named like, a program.
-const SRUN_NAMES: [&str; 13] = [
-    "-J",
-    "--job-name",
-    "-p",
-    "--partition",
-    "-A",
-    "--account",
-    "-q",
-    "--qos",
-    "--comment",
-    "--prolog",
-    "--epilog",
-    "--task-prolog",
-    "--task-epilog",
-];
+const SRUN_NAMES: &str = "-J --job-name -p --partition -A --account -q --qos -w --nodelist \
+    -x --exclude -C --constraint -o --output -e --error --reservation --comment --container-name \
+    --prolog --epilog --task-prolog --task-epilog";
 
 /// The GPUs that the harness has chosen for a test.
 pub struct Share {
@@ -91,7 +79,8 @@ fn start_of_rank(environment: &Environment, launcher: &[String]) -> Option<usize
         return uses_srun.then_some(launcher.len());
     };
     let is_program = |at: &usize| {
-        !SRUN_NAMES.contains(&&*launcher[at - 1]) && environment.find(&launcher[*at]).is_ok()
+        !SRUN_NAMES.split(' ').any(|option| option == launcher[at - 1])
+            && environment.find(&launcher[*at]).is_ok()
     };
     Some((srun + 1..launcher.len()).find(is_program).unwrap_or(launcher.len()))
 }

@@ -133,14 +133,16 @@ pub fn list(session: &mut Session) -> Result<Listing> {
 /// Python orders a set by its hash seed, and so the tests that are made from one. All workers,
 /// shards and resumes must therefore have one seed.
 fn fix_hash_seed(session: &mut Session) {
-    let given = session.environment.variable(HASH_SEED);
-    let given = given.and_then(|seed| seed.to_str()?.parse::<u32>().ok());
-    if let Some(seed) = given.filter(|_| session.suite.kind == Runner::Pytest) {
+    let is_pytest = session.suite.kind == Runner::Pytest;
+    let given = session.environment.variable(HASH_SEED).filter(|seed| !seed.is_empty());
+    match given.as_ref().and_then(|seed| seed.to_str()?.parse::<u32>().ok()) {
         // Shards and resumes must agree on their facts.
-        session.add_facts([("hash_seed".into(), seed.to_string())].into());
+        Some(seed) if is_pytest => {
+            session.add_facts([("hash_seed".into(), seed.to_string())].into())
+        }
+        _ if given.is_some() && !is_pytest => {}
+        _ => drop(session.environment.variables.insert(HASH_SEED.into(), "1".into())),
     }
-    let seed = given.unwrap_or(1).to_string();
-    session.environment.variables.insert(HASH_SEED.into(), seed.into());
 }
 
 /// Marks also the set-ups and clean-ups of the tests that are `marked`, and theirs.

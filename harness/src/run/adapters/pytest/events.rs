@@ -86,6 +86,8 @@ pub struct Collected {
     pub labels: Vec<String>,
     /// Those of `xdist_group` marks.
     pub groups: Vec<String>,
+    /// The file or class that xdist's `--dist` would keep in one process.
+    pub scope: Option<String>,
 }
 
 #[derive(Deserialize)]

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
+from types import FunctionType
+from typing import Any, cast
 from zlib import crc32
 
 import pytest
 
-ADDRESS = re.compile(r"0x[0-9a-f]+")
+PLAIN = (str, bytes, int, float, complex, bool, range)
 
 
-def listing_of(item: pytest.Item) -> dict[str, Any]:
+def listing_of(item: pytest.Item, dist: str) -> dict[str, Any]:
     marks = list(item.iter_markers())
     groups = {
-        str(mark.args[0] if mark.args else mark.kwargs.get("name"))
+        str(mark.args[0] if mark.args else mark.kwargs.get("name", "default"))
         for mark in marks
         if mark.name == "xdist_group"
     }
     labels = sorted({mark.name for mark in marks})
-    return {"node": item.nodeid, "labels": labels, "groups": sorted(groups)}
+    address = item.nodeid.partition("[")[0]
+    scopes = {"loadfile": address.partition("::")[0], "loadscope": address.rpartition("::")[0]}
+    return {
+        "node": item.nodeid,
+        "labels": labels,
+        "groups": sorted(groups),
+        "scope": scopes.get(dist),
+    }
 
 
 def parameter_orders(items: Sequence[pytest.Item]) -> dict[str, tuple[int, int]]:
@@ -41,12 +51,23 @@ def parameter_orders(items: Sequence[pytest.Item]) -> dict[str, tuple[int, int]]
     }
 
 
-def shown(value: object) -> str:
-    """Only of plain values, since the `repr` of another may do anything, such as start CUDA."""
-    if isinstance(value, (tuple, list)):
-        return f"({','.join(shown(part) for part in value[:20])})"
-    is_plain = type(value).__module__ in ("builtins", "abc") or type(value).__name__ == "dtype"
-    return ADDRESS.sub("", reprlib.repr(value)) if is_plain else type(value).__name__
+def shown(value: object, depth: int = 3) -> str:
+    """Calls `repr` only on plain values, since another's may do anything, such as start CUDA."""
+    kind = type(value)
+    if issubclass(kind, (type, FunctionType)):
+        return str(getattr(value, "__qualname__", ""))
+    if kind in PLAIN or kind.__name__ == "dtype":
+        return reprlib.repr(value)
+    parts: Iterable[object] = ()
+    if issubclass(kind, (tuple, list, set, frozenset)):
+        parts = cast("Iterable[object]", value)
+    elif issubclass(kind, dict):
+        parts = cast("dict[object, object]", value).values()
+    else:
+        with suppress(AttributeError):
+            parts = object.__getattribute__(value, "__dict__").values()
+    inner = [shown(part, depth - 1) for part in islice(parts, 10 if depth else 0)]
+    return f"{kind.__name__}({','.join(inner)})"
 
 
 def digest(texts: list[str]) -> int:

@@ -44,6 +44,8 @@ class Worker:
         self.properties: dict[str, list[tuple[str, object]]] = {}
         # Of the running test.
         self.subtests: list[pytest.TestReport] = []
+        # How xdist was asked to deal the tests.
+        self.dist = "no"
         self.forks = None
         if fork_server:
             from harness_forks import Client
@@ -69,7 +71,7 @@ class Worker:
         if self.forks and (why := self.forks.wait_until_ready()):
             raise pytest.UsageError(why)
         items = {item.nodeid: item for item in session.items}
-        listed = [listing_of(item) for item in session.items] if self.lists else []
+        listed = [listing_of(item, self.dist) for item in session.items] if self.lists else []
         self.terminal = session.config.pluginmanager.get_plugin("terminalreporter")
         self.session, option = session, vars(session.config.option)
         self.capture.start(session.config)
@@ -98,6 +100,7 @@ class Worker:
                 self.emit("missing", node=order["node"])
                 break
             prepared_for = items.get(order["then"])
+            self.renew(item)
             warnings = self.warnings()
             self.run(item, prepared_for, order["stacks_after"])
             stops = bool(session.shouldfail or session.shouldstop)
@@ -114,7 +117,6 @@ class Worker:
         return len(getattr(self.terminal, "stats", {}).get("warnings", ()))
 
     def run(self, item: pytest.Item, then: pytest.Item | None, stacks_after: float | None) -> None:
-        self.renew(item)
         streams = sys.stdin, sys.stdout, sys.stderr
         # No signal reaches a rank on another machine, so it gives its stacks unasked.
         if stacks_after:
@@ -133,6 +135,8 @@ class Worker:
         if item.nodeid in self.begun:
             names.update(self.begun[item.nodeid])
             item._report_sections.clear()
+            warnings = getattr(self.terminal, "stats", {}).get("warnings", [])
+            warnings[:] = [warning for warning in warnings if warning.nodeid != item.nodeid]
             if getattr(item, "cls", None):
                 vars(item).pop("_instance", None)
                 item._obj = None
@@ -279,7 +283,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
         yield
         return
     option = config.option
-    if getattr(option, "dist", None) == "each":
+    WORKER.dist = getattr(option, "dist", "no")
+    if WORKER.dist == "each":
         raise pytest.UsageError(
             "the harness's workers take xdist's place, so --dist=each cannot be"
         )

@@ -118,7 +118,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
                 listed.id
             )));
         }
-        listed.group = (!test.groups.is_empty()).then(|| test.groups.join("_"));
+        listed.group = test.scope.or((!test.groups.is_empty()).then(|| test.groups.join("_")));
         listed.own.locks = test.groups;
         if listed.labels.iter().any(|label| ORDERING_MARKS.contains(&&**label)) {
             listed.after.extend(last_ordered.replace(tests.len()));
