@@ -27,13 +27,14 @@ fn properties_mean_what_they_mean_to_ctest() {
     assert_eq!(ours.value()["counts"]["passed"], 29);
     let messages = |output: &Output| {
         let tests = output.value()["tests"].as_array().unwrap().clone();
-        // Ours say more of a timeout, and of a program that could not start.
+        // Ours say more of a timeout, of a program that could not start, and of an exit code.
         let is_alike =
             |test: &&Value| test["kind"] != "timeout" && test["name"] != "lacks_a_folder";
         let mut messages: Vec<_> = tests
             .iter()
             .filter(is_alike)
-            .map(|test| format!("{} {}", test["name"], test["message"]))
+            .map(|test| format!("{} {}", test["name"], test["message"].as_str().unwrap_or("")))
+            .map(|line| line.split(" with exit code ").next().unwrap().to_owned())
             .collect();
         messages.sort();
         messages

@@ -196,7 +196,10 @@ fn cargo_runs_doc_tests_and_procedural_macros() {
     let test = "#[test] fn has_version() { assert_eq!(std::env::var(\"CARGO_PKG_VERSION\").unwrap(), \"1.2.3\") }";
     project.write("src/lib.rs", format!("//! ```\n//! assert!(false);\n//! ```\n{test}"));
     project.write("harness.toml", "[[suite]]\nname = 'rs'\nkind = 'cargo'");
-    assert_eq!(project.run(&[]).statuses(), ["doc tests unexpected failure", "has_version passed"]);
+    assert_eq!(
+        project.run(&[]).statuses(),
+        ["has_version passed", "src/lib.rs unexpected failure"]
+    );
 }
 
 #[test]

@@ -138,13 +138,13 @@ fn many_failed_subtests_are_cut_short_and_still_judged() {
 }
 
 /// Starts two ranks, and like mpirun ends when one fails.
-const LAUNCHER: &str = "import os, subprocess, sys
+pub const LAUNCHER: &str = "import os, subprocess, sys
 ranks = [subprocess.Popen(sys.argv[1:], env={**os.environ, 'RANK': str(rank), 'WORLD_SIZE': '2'}) for rank in range(2)]
 for _ in ranks:
     if os.wait()[1]:
         for rank in ranks: rank.kill()
         sys.exit(1)";
-const LAUNCHED: &str = "launcher = ['python3', '{root}/launch.py']";
+pub const LAUNCHED: &str = "launcher = ['python3', '{root}/launch.py']";
 
 #[test]
 fn under_a_launcher_any_ranks_failure_is_the_tests() {
