@@ -75,7 +75,7 @@ fn cache(folder: &Path) -> std::result::Result<String, String> {
 
 impl Diagnosis {
     fn note(&mut self, checked: std::result::Result<String, String>, may_come: bool) {
-        match checked {
+        match checked.map_err(|lack| crate::secrets::hide(&lack)) {
             Ok(fact) => self.in_place.insert(fact),
             Err(lack) if may_come => self.notes.insert(format!("{lack}; set-up may bring it")),
             Err(lack) => self.missing.insert(lack),

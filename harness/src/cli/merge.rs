@@ -97,9 +97,9 @@ fn copy_logs(from: &Path, to: &Path) -> Result<()> {
     for file in entries.filter(|entry| entry.file_type().is_file()) {
         let copy = to.join(file.path().strip_prefix(from).expect("found below it"));
         std::fs::create_dir_all(copy.parent().unwrap_or(to)).at(to)?;
-        std::fs::copy(file.path(), &copy).at(&copy)?;
         // An earlier release masked nothing in its logs.
-        crate::secrets::hide_in_file(&copy)?;
+        let log = std::fs::read(file.path()).at(file.path())?;
+        std::fs::write(&copy, crate::secrets::hide_part(&log, 0..log.len())).at(&copy)?;
     }
     Ok(())
 }

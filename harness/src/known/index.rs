@@ -68,7 +68,7 @@ impl<'a> Index<'a> {
                 patterns.push((number, pattern.choices()));
                 continue;
             }
-            for key in std::iter::once(&rule.key).chain(&rule.dotted_key) {
+            for key in std::iter::once(&rule.key).chain(&rule.recorded_key) {
                 by_name.entry(key.as_str()).or_default().any.push(number);
                 for (class, name) in splits(key) {
                     by_name.entry(name).or_default().named.entry(class).or_default().push(number);

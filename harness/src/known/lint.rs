@@ -199,10 +199,14 @@ fn compile_rule(
     source: &mut Source,
 ) -> Rule {
     const ESCAPE: &str = "escape special characters with \\\\";
-    let dotted_key = super::key::from_node_id(key);
+    let dotted = super::key::from_node_id(key);
+    let recorded_key = match crate::secrets::hide_name(dotted.as_deref().unwrap_or(key)) {
+        std::borrow::Cow::Owned(masked) => Some(masked),
+        _ => dotted.clone(),
+    };
     let pattern = match entry.matching {
         Matching::Literal => None,
-        Matching::Glob => Some(Ok(KeyPattern::glob(dotted_key.as_deref().unwrap_or(key)))),
+        Matching::Glob => Some(Ok(KeyPattern::glob(dotted.as_deref().unwrap_or(key)))),
         Matching::Regex => Some(KeyPattern::regex(key)),
     };
     let pattern = pattern.and_then(|compiled| {
@@ -253,7 +257,7 @@ fn compile_rule(
     let (key, issue) = (key.to_owned(), entry.issue.as_deref().map(Arc::from));
     Rule {
         key,
-        dotted_key,
+        recorded_key,
         position: 0,
         entry,
         owner: None,

@@ -53,8 +53,8 @@ pub struct Fault {
 /// An entry with its key, and with its patterns parsed.
 pub struct Rule {
     pub key: String,
-    /// Present if the key is a node id of pytest's.
-    dotted_key: Option<String>,
+    /// The key as runs spell it, if it is a node id of pytest's or has a secret.
+    recorded_key: Option<String>,
     /// Its place among its key's entries.
     pub position: usize,
     pub entry: Entry,
@@ -134,7 +134,11 @@ impl Rule {
     }
 
     pub fn names(&self, id: &TestId) -> bool {
-        let Some(pattern) = &self.pattern else { return key::spells(&self.key, id) };
+        let Some(pattern) = &self.pattern else {
+            return std::iter::once(&self.key)
+                .chain(&self.recorded_key)
+                .any(|key| key::spells(key, id));
+        };
         let in_class =
             |joiner: &&str| key::spellings(id, joiner).iter().any(|form| pattern.matches(form));
         pattern.matches(&id.name)

@@ -18,6 +18,24 @@ pub fn against_schema(list: &Value, source: &mut Source) {
     for error in validator.iter_errors(list) {
         explain(&error, &schema, source);
     }
+    for (key, entries) in list["tests"].as_object().into_iter().flatten() {
+        let path = pointer("/tests", key);
+        check_count(entries, &path, source);
+        for (place, entry) in entries.as_array().into_iter().flatten().enumerate() {
+            check_count(entry, &format!("{path}/{place}"), source);
+        }
+    }
+}
+
+/// To the schema, `2.0` and `5000000000` are integers too.
+fn check_count(entry: &Value, path: &str, source: &mut Source) {
+    let count = &entry["blocks"];
+    if count.as_f64().is_some_and(|count| count >= 0.0 && count.fract() == 0.0)
+        && count.as_u64().is_none_or(|count| count > u32::MAX.into())
+    {
+        let (problem, fix) = (format!("{count} is no count"), "write a whole number, like 2");
+        source.report_value(Broken, &format!("{path}/blocks"), problem, fix);
+    }
 }
 
 fn explain(error: &ValidationError, schema: &Value, source: &mut Source) {

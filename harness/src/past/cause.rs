@@ -58,7 +58,9 @@ impl Cause {
         let signature = |(kind, text): (&str, &str)| {
             Some(Signature { kind: Kind::named(kind)?, text: text.to_owned() })
         };
-        let mut texts = stored.split_terminator(END);
+        // An outdated signature may hold a secret.
+        let masked = (!stored.ends_with(END)).then(|| crate::secrets::hide(stored));
+        let mut texts = masked.as_deref().unwrap_or(stored).split_terminator(END);
         Some(Self {
             signature: signature((kind, texts.next().unwrap_or_default()))?,
             further: texts.map(|text| signature(text.split_once(' ')?)).collect::<Option<_>>()?,

@@ -60,7 +60,13 @@ pub fn read(output: &str, program: &str) -> Result<Times, String> {
     let lines: Vec<_> = output.lines().map(untagged).collect();
     for line in lines.iter().map(|line| line.trim()) {
         let found = match line.chars().next() {
-            Some('{') if line.contains("\"microseconds\"") => json_point(line),
+            // A point behind other text is refused, and not passed over.
+            first
+                if line.contains("\"microseconds\"")
+                    && (first == Some('{') || line.contains("\"operation\"")) =>
+            {
+                json_point(line)
+            }
             Some('#') if !ROW.is_match(line) => {
                 table.note(line);
                 continue;

@@ -34,25 +34,29 @@ const SETTINGS: [&str; 24] = [
     "TIMEOUT",
     "PREFIX",
 ];
-/// With one of these before it, a key or a token is no credential.
-const HARMLESS: [&str; 13] = [
-    "CACHE",
-    "PUBLIC",
-    "SORT",
-    "PRIMARY",
-    "PARTITION",
-    "PROJECT",
-    "EOS",
-    "BOS",
-    "PAD",
-    "MAX",
-    "NUM",
-    "NO",
-    "USE",
+/// With one of these before it, no word names a credential.
+const HARMLESS: [&str; 7] = ["EOS", "BOS", "PAD", "MAX", "NUM", "NO", "USE"];
+/// A key of these kinds is an identifier, while a `PROJECT_TOKEN` or a `CACHE_PASSWORD` is secret.
+const HARMLESS_KEYS: [&str; 9] =
+    ["CACHE", "PUBLIC", "SORT", "PARTITION", "PROJECT", "STEP", "GROUP", "PLAN", "DISPATCH"];
+/// In running text, a key is a dictionary's and a token a parser's, unless it is of these kinds.
+const KINDS: [&str; 15] = [
+    "API",
+    "ACCESS",
+    "SECRET",
+    "PRIVATE",
+    "AUTH",
+    "LICENSE",
+    "SIGNING",
+    "ENCRYPTION",
+    "ACCOUNT",
+    "REFRESH",
+    "SESSION",
+    "BEARER",
+    "DEPLOY",
+    "HF",
+    "GITHUB",
 ];
-/// In running text, a key is a dictionary's unless it is of one of these kinds.
-const KINDS_OF_KEY: [&str; 9] =
-    ["API", "ACCESS", "SECRET", "PRIVATE", "AUTH", "LICENSE", "SIGNING", "ENCRYPTION", "ACCOUNT"];
 
 /// The words of `snake_case`, `kebab-case` or `camelCase`, in capitals.
 fn words(name: &str) -> Vec<String> {
@@ -81,8 +85,9 @@ pub fn is_secret_name(name: &str) -> bool {
         return false;
     };
     let is_secret = |(place, word): (usize, &String)| {
-        (has_stem(word) || is_key(word) || word == "WEBHOOK")
-            && !(place > 0 && HARMLESS.contains(&&*words[place - 1]))
+        let before = place.checked_sub(1).map_or("", |place| &words[place]);
+        (has_stem(word) || word == "WEBHOOK" || is_key(word) && !HARMLESS_KEYS.contains(&before))
+            && !HARMLESS.contains(&before)
     };
     words.iter().enumerate().any(is_secret) || LAST_WORDS.contains(&&**last) && name != "PWD"
 }
@@ -112,19 +117,20 @@ pub fn has_both_cases(text: &[u8]) -> bool {
     text.iter().any(u8::is_ascii_uppercase) && text.iter().any(u8::is_ascii_lowercase)
 }
 
-fn has_letter_and_digit(value: &str) -> bool {
-    value.contains(|c: char| c.is_ascii_digit()) && value.contains(char::is_alphabetic)
+pub fn has_letter_and_digit(text: &[u8]) -> bool {
+    text.iter().any(u8::is_ascii_digit) && text.iter().any(u8::is_ascii_alphabetic)
 }
 
-/// A number, a path, a placeholder, or what is masked already.
+/// Numbers, a path, a placeholder, or what is masked already.
 fn is_setting(value: &str) -> bool {
     let is_path = value.contains('/')
         && !value.contains("://")
         && (Path::new(value).exists()
             || ["~/", "./", "../"].iter().any(|start| value.starts_with(start))
             || value.starts_with('/') && longest_word(value.as_bytes()) < 12);
+    let is_number = |part: &str| part.len() < 12 && part.parse::<f64>().is_ok();
     is_path
-        || value.len() < 12 && value.parse::<f64>().is_ok()
+        || value.split([',', 'x']).all(is_number)
         || value.contains(super::HIDDEN)
         || ["${", "$(", "{{", "<"].iter().any(|start| value.starts_with(start))
 }
@@ -135,7 +141,7 @@ pub fn may_be_secret(value: &str) -> bool {
         value.bytes().all(|byte| byte.is_ascii_alphabetic()) && !looks_random(value.as_bytes());
     let shortest = match is_word {
         true => 10,
-        false if has_letter_and_digit(value) && value.contains(char::is_lowercase) => 7,
+        false if has_letter_and_digit(value.as_bytes()) && value.contains(char::is_lowercase) => 7,
         false => 8,
     };
     value.len() >= shortest && !is_setting(value)
@@ -144,7 +150,7 @@ pub fn may_be_secret(value: &str) -> bool {
 /// For what follows a secret's name in running text, where it could also be the next word.
 pub fn is_credential(value: &str) -> bool {
     let bytes = value.as_bytes();
-    (has_letter_and_digit(value) || looks_random(bytes) || longest_word(bytes) >= 24)
+    (has_letter_and_digit(bytes) || looks_random(bytes) || longest_word(bytes) >= 24)
         && may_be_secret(value)
 }
 
@@ -154,13 +160,29 @@ pub fn is_assigned_secret(name: &str, value: &str) -> bool {
         return false;
     }
     let is_variable = name.contains('_') && !name.contains(char::is_lowercase);
-    let is_dense = || value.len() >= 16 && looks_random(value.as_bytes());
-    match &words(name)[..] {
+    let is_generated = || {
+        let bytes = value.as_bytes();
+        (longest_word(bytes) >= 12 && looks_random(bytes) || longest_word(bytes) >= 24)
+            && may_be_secret(value)
+    };
+    let is_long = || is_variable && value.len() >= 16 && may_be_secret(value);
+    let words = words(name);
+    let (kind, last) = match &words[..] {
+        [.., kind, last] => (&**kind, &**last),
+        [last] => ("", &**last),
+        [] => return false,
+    };
+    let is_clearly_named = match last {
+        "KEY" => KINDS.contains(&kind),
+        "TOKEN" => KINDS.contains(&kind) || is_variable,
+        _ => has_stem(last) && last != "TOKENS" || last == "APIKEY",
+    };
+    match is_clearly_named {
         _ if value.contains("://") => false,
-        _ if is_variable => is_credential(value) || value.len() >= 16 && may_be_secret(value),
-        [.., kind, key] if key == "KEY" => KINDS_OF_KEY.contains(&&**kind) && is_credential(value),
-        [token] if token == "TOKEN" => is_dense() && is_credential(value),
-        [.., last] => (has_stem(last) || last == "APIKEY") && is_credential(value),
-        [] => false,
+        true => is_credential(value) || is_long(),
+        false => {
+            (is_variable || last == "TOKEN") && is_generated()
+                || last == "KEY" && is_long() && is_credential(value)
+        }
     }
 }

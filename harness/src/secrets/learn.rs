@@ -13,7 +13,8 @@ impl Found {
     fn variable(&mut self, name: &str, value: &str) {
         let value = value.trim();
         // `TOKEN_URL` says where to get one.
-        let is_address = value.contains("://") && name.to_uppercase().ends_with("TOKEN_URL");
+        let upper = name.to_uppercase();
+        let is_address = value.contains("://") && upper.contains("TOKEN") && upper.ends_with("URL");
         if is_secret_name(name) && may_be_secret(value) && !is_address {
             self.0.push(value.to_owned());
         }

@@ -12,7 +12,6 @@ mod webhook;
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::{LazyLock, RwLock, RwLockReadGuard};
 
 use rayon::prelude::*;
@@ -21,7 +20,6 @@ pub use json::hide_in_json;
 pub use learn::{learn_command, learn_config};
 pub use webhook::{WEBHOOK, take_webhook, webhook};
 
-use crate::error::{At, Result};
 use crate::model::{Results, TestId};
 use crate::repeats::PARALLEL_BATCH;
 use crate::text;
@@ -127,25 +125,6 @@ pub fn hide_names(results: &mut Results) {
             }
         }
     });
-}
-
-/// For a file in a run folder that another program wrote, if it is there.
-pub fn hide_in_file(path: &Path) -> Result<()> {
-    if !path.is_file() {
-        return Ok(());
-    }
-    let mut bytes = std::fs::read(path).at(path)?;
-    if !text::encoding_of(&bytes).is_ascii_compatible() {
-        // The byte order mark overrides what the text declares.
-        bytes = format!("\u{feff}{}", text::decode(&bytes)).into();
-    }
-    let spans = find(&bytes, Scope::Text, &known());
-    if spans.is_empty() {
-        return Ok(());
-    }
-    // It may be a link to a file that is not ours.
-    std::fs::remove_file(path).at(path)?;
-    std::fs::write(path, replace(&bytes, 0..bytes.len(), spans, Scope::Text)).at(path)
 }
 
 #[cfg(test)]

@@ -21,6 +21,8 @@ struct Shape {
 enum Check {
     None,
     Credential,
+    /// What stands before the host of a URL.
+    Login,
     /// The first group is a name in running text.
     Assigned,
     /// The first group is an option's name.
@@ -30,9 +32,9 @@ enum Check {
     PrivateKey,
 }
 
-const KEYWORDS: &[&str] = &["token", "secret", "passw", "passphrase", "credential", "key"];
+const KEYWORDS: &[&str] = &["token", "secret", "passw", "passphrase", "_pass", "credential", "key"];
 const PARTS: [(&str, &str); 4] = [
-    ("KEYWORD", r"[\w-]*(?i:token|secret|passw|passphrase|credential|key)[\w-]*"),
+    ("KEYWORD", r"[\w-]*(?i:token|secret|passw|passphrase|_pass|credential|key)[\w-]*"),
     ("QUOTE", r#"(?:\\*["']|&quot;|&apos;)"#),
     ("VALUE", r#"[\w+/~!#%^@-][[:graph:]&&[^"'<>&,;\\()\[\]{}]]{6,}"#),
     ("CUT", ELLIPSIS),
@@ -41,7 +43,7 @@ const PARTS: [(&str, &str); 4] = [
 const COMMON_PREFIXES: [&[u8]; 4] = [b"hf_", b"sk-", b"npm_", b"pypi-"];
 
 const SHAPES: [Shape; 12] = [
-    Shape { triggers: &["://"], pattern: r#"://([^/\s"'<>]+)@"#, check: Check::None },
+    Shape { triggers: &["://"], pattern: r#"://([^/\s"'<>]+)@"#, check: Check::Login },
     // A URL that is cut in its password.
     Shape {
         triggers: &["://"],
@@ -130,7 +132,19 @@ fn regex(number: usize) -> &'static Regex {
     })
 }
 
+/// Generated text has two capitals in a row or a digit after a letter, and most names have neither.
+/// Without an early exit, this is vectorised.
+fn may_be_generated(text: &[u8]) -> bool {
+    text.iter().zip(text.get(1..).unwrap_or_default()).fold(false, |any, (first, next)| {
+        any | first.is_ascii_uppercase() & next.is_ascii_uppercase()
+            | first.is_ascii_alphabetic() & next.is_ascii_digit()
+    })
+}
+
 pub fn find(text: &[u8], scope: Scope, spans: &mut Spans) {
+    if scope == Scope::Name && !may_be_generated(text) {
+        return;
+    }
     let triggered = triggered(text);
     if triggered == 0 {
         return;
@@ -141,8 +155,14 @@ pub fn find(text: &[u8], scope: Scope, spans: &mut Spans) {
             let group = |number: usize| String::from_utf8_lossy(&found[number]);
             let is_secret = match SHAPES[number].check {
                 Check::None => true,
+                // `ssh://git@host` and `docker://ubuntu@sha256:...` have no secret.
+                Check::Login => found[1].contains(&b':') || guess::may_be_secret(&group(1)),
                 Check::Credential => guess::is_credential(&group(1)),
-                Check::Assigned => guess::is_assigned_secret(&group(1), &group(2)),
+                // In a traceback's source, it may be a function that is called.
+                Check::Assigned => {
+                    text.get(found.get_match().end()) != Some(&b'(')
+                        && guess::is_assigned_secret(&group(1), &group(2))
+                }
                 Check::Option => {
                     guess::is_secret_name(&group(1)) && guess::is_credential(&group(2))
                 }
@@ -184,9 +204,18 @@ fn token(text: &[u8], found: &Captures) -> Spans {
     let (mut body, mut parts) = (found[2].to_vec(), Vec::from([whole.clone()]));
     let starts_word = !text[..whole.start].last().is_some_and(u8::is_ascii_alphanumeric);
     let is_dense = |part: &[u8]| looks_random(part) && has_both_cases(part);
+    let changes_case = |part: &[u8]| {
+        let pairs = part.windows(2);
+        4 * pairs
+            .filter(|pair| pair[0].is_ascii_uppercase() != pair[1].is_ascii_uppercase())
+            .count()
+            > part.len()
+    };
     let mut end = whole.end;
     while let Some(next) = NEXT_LINE.captures(&text[end..]).and_then(|line| line.get(1)) {
-        if !is_dense(next.as_bytes()) || next.as_bytes().starts_with(&found[1]) {
+        // A token of letters alone is told from words only by its changes of case.
+        let is_rest = body.len() < 30 && changes_case(&body) && changes_case(next.as_bytes());
+        if !is_dense(next.as_bytes()) && !is_rest || next.as_bytes().starts_with(&found[1]) {
             break;
         }
         body.extend(next.as_bytes());
@@ -215,7 +244,10 @@ fn other_pieces(text: &[u8], tokens: &Spans) -> Spans {
     const MOST_TOKENS: usize = 64;
     let (mut values, mut spans) = (Values::default(), Spans::new());
     let parts = tokens.iter().flat_map(|token| text[token.clone()].split(|byte| *byte == b'.'));
-    for part in parts.filter(|part| part.len() >= 8 && looks_random(part)).take(MOST_TOKENS) {
+    for part in parts
+        .filter(|part| part.len() >= 8 && (looks_random(part) || has_both_cases(part)))
+        .take(MOST_TOKENS)
+    {
         values.add(&String::from_utf8_lossy(part), Scope::Text);
     }
     values.find(text, Scope::Text, &mut spans);

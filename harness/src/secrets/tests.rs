@@ -21,12 +21,21 @@ fn has_piece(text: &str, secret: &str, length: usize) -> bool {
 #[test]
 fn names_of_secrets_are_told_from_names_of_settings() {
     let secrets = "HF_TOKEN TOKEN_FOR_CI AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS apiKey --api-key \
-        MY_KEY_2 SECRETKEY GH_PAT SLACK_WEBHOOK_URL GOOGLE_CREDENTIALS";
+        MY_KEY_2 SECRETKEY GH_PAT GITLAB_GROUP_TOKEN CACHE_PASSWORD \
+        SLACK_WEBHOOK_URL GOOGLE_CREDENTIALS";
     let settings = "TOKENIZERS_PARALLELISM SSH_KEY_FILE SSH_AUTH_SOCK PWD OLDPWD PATH CACHE_KEY \
-        MAX_TOKENS KEYBOARD GIT_AUTHOR_NAME --keyword --no-token";
+        MAX_TOKENS BUILDKITE_STEP_KEY KEYBOARD GIT_AUTHOR_NAME --keyword --no-token";
     secrets.split_whitespace().for_each(|name| assert!(guess::is_secret_name(name), "{name}"));
     settings.split_whitespace().for_each(|name| assert!(!guess::is_secret_name(name), "{name}"));
-    for value in ["true", "postgres", "4096", "/etc/ssl/private/ci.pem", "~/.ssh/id_ed25519"] {
+    for value in [
+        "true",
+        "postgres",
+        "4096",
+        "1024,2048",
+        "128x4096",
+        "/etc/ssl/private/ci.pem",
+        "~/.ssh/id_ed25519",
+    ] {
         assert!(!guess::may_be_secret(value), "{value}");
     }
 }
@@ -40,7 +49,8 @@ fn shapes_are_masked_without_being_known() {
         format!("github_pat_11{BODY}_{BODY} glpat-{BODY} xoxb-12-34-{BODY} sk-proj-{BODY}"),
         format!("AKIA{}", BODY[..16].to_uppercase()),
         format!("eyJhbGciOiJIUzI1NiJ9.{BODY}.{BODY}"),
-        format!("https://bot:{BODY}@host/a.git"),
+        format!("https://bot:{BODY}@host/a.git https://{BODY}@host"),
+        format!("token={BODY} user_token: {BODY} MY_KEY={BODY} DB_PASS={BODY} access_token={head}"),
         format!("https://hooks.slack.com/services/T01/B02/{BODY}"),
         format!("https://a.logic.azure.com/invoke?sv=1&sig={BODY}"),
         format!("{{'Authorization': 'Basic {BODY}'}}"),
@@ -61,7 +71,11 @@ fn shapes_are_masked_without_being_known() {
 
 #[test]
 fn ordinary_text_stays() {
-    let secrets = ["my-integration-password", "https://hooks.example.com/services/T0Ab1Cd2Ef3Gh4"];
+    let secrets = [
+        "my-integration-password",
+        "test_secret_key",
+        "https://hooks.example.com/services/T0Ab1Cd2Ef3Gh4",
+    ];
     for text in [
         "commit 9d3c699e1b7a4f0c8d2e5a6b3c9f1d0e7a8b4c2d of https://hooks.example.com/services/",
         "KeyError: 'layer1.0.conv1.weight'; missing key: encoder.block0.attn",
@@ -71,9 +85,26 @@ fn ordinary_text_stays() {
         "TOKENIZERS_PARALLELISM=false SSH_KEY_FILE=/home/ci/.ssh/id_ed25519 CACHE_KEY=linux-x86_64",
         "the integration-suite needs a password... --token is required",
         "tests/test_api_key.py::test_secret_rotation_v2 http://localhost:8080...",
+        "test_secret_key_rotation ssh://git@github.com/a/b docker://ubuntu@sha256:9d3c699e1b7a",
+        "tokens: torch.int64, input_tokens=128x4096, next_token=layer12, InvalidToken: HTTP401x",
+        "KEY_ERROR: layer1.weight, TOKEN_STATUS=EXPIRED_401, UCX_RKEY=0x00001a2b",
+        "password = b64encode(noise); METADATA_KEY = 'custom_metadata_of_shards'",
     ] {
         assert_eq!(masked(text, &secrets), text);
     }
+}
+
+#[test]
+fn a_token_of_letters_alone_is_masked_when_it_is_wrapped_or_in_a_diff() {
+    let (head, tail) = ("hf_wqZRtyybNMKplxVC", "jhgFDsaaeUIooPlmnb");
+    assert_eq!(masked(&format!("{head}\n{tail}\nKeyError"), &[]), "***\n***\nKeyError");
+    assert_eq!(masked(&format!("'{head}{tail}'\n- {tail}"), &[]), "'***'\n- ***");
+}
+
+#[test]
+fn ten_characters_of_a_hexadecimal_secret_are_masked() {
+    let secret = "9d3c699e1b7a4f0c8d2e5a6b0012345fa8b4c2d1";
+    assert_eq!(masked("- b0012345fa?\n+ 9d3c699e1b!", &[secret]), "- ***?\n+ ***!");
 }
 
 #[test]

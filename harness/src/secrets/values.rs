@@ -8,7 +8,7 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use foldhash::HashMap;
 use regex::bytes::Regex;
 
-use super::guess::{longest_word, looks_random};
+use super::guess::{has_letter_and_digit, longest_word, looks_random};
 use super::{Scope, Spans};
 
 /// Each run of this many bytes of a secret is in the index, as one machine word.
@@ -217,19 +217,35 @@ impl Form {
             (whole.start, found.start) = (piece.start, found.start - piece.len());
             pieces.push(piece);
         }
-        let part = &secret[found];
-        let is_telling = match part.len() {
-            length if length == secret.len() => {
-                length >= 12 || looks_random(part) || stands_alone(text, &whole)
+        if self.is_revealed_by(&secret[found], stands_alone(text, &whole)) {
+            pieces
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// Hashes and numbers are everywhere, and so are the words of a passphrase.
+    fn is_revealed_by(&self, part: &[u8], stands_alone: bool) -> bool {
+        let (length, is_whole) = (part.len(), part.len() == self.bytes.len());
+        // A made-up password such as `test_password` is also how tests' names start.
+        let is_identifier =
+            part.contains(&b'_') && part.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'_'));
+        let is_mixed =
+            || has_letter_and_digit(part) || part[1..].iter().any(u8::is_ascii_uppercase);
+        match length {
+            _ if !is_whole && !self.has_secret_pieces => false,
+            20.. => true,
+            _ if is_identifier => is_whole && stands_alone,
+            _ if is_whole => length >= 12 || looks_random(part) || stands_alone,
+            ..10 => {
+                looks_random(part) && (length > GRAM || !part.iter().all(u8::is_ascii_hexdigit))
             }
-            _ if !self.has_secret_pieces => false,
-            // Hashes and numbers are everywhere, and so are a passphrase's words.
-            ..12 => looks_random(part) && !part.iter().all(u8::is_ascii_hexdigit),
-            length @ ..20 => {
-                looks_random(part) || longest_word(part) >= 12 || 3 * length > 2 * secret.len()
+            // pytest's diff of two strings shows 10 characters before the first that differs.
+            _ => {
+                looks_random(part)
+                    || longest_word(part) >= if is_mixed() { 10 } else { 12 }
+                    || length >= 12 && 3 * length > 2 * self.bytes.len()
             }
-            _ => true,
-        };
-        if is_telling { pieces } else { Vec::new() }
+        }
     }
 }

@@ -186,3 +186,13 @@ proptest! {
         prop_assert!([1, 2, 3].contains(&output.code), "{:?}", output);
     }
 }
+
+#[test]
+fn a_count_with_a_decimal_point_is_refused_with_its_place() {
+    let project = Project::new();
+    let list = "{\"categories\": {\"c\": \"\"}, \"tests\":\n{\"t\": [{\"category\": \"c\", \"blocks\": 2.0}]}}";
+    project
+        .write("known_failures.json", list)
+        .harness(&["lint"])
+        .is(1, ":2:36: error: 2.0 is no count");
+}

@@ -94,7 +94,7 @@ fn a_regression_can_be_known_expire_and_be_now_passing() {
 #[test]
 fn an_added_regression_stays_known_until_it_grows() {
     let slow = |factor| [("SLOW_FROM", "23000"), ("FACTOR", factor)];
-    for (first, alike, grown) in [("1.12", "1.25", "1.4"), ("1.4", "1.8", "2.2")] {
+    for (first, alike, grown) in [("1.12", "1.25", "1.4"), ("1.8", "2.1", "2.6")] {
         let project = project();
         perf(&project, &slow(first), "--candidate 30.so --out out").is(1, "(4, in 1 group)");
         project.harness(&["update", "out", "--add", "--write"]).is(0, "Edits (4)");
@@ -201,6 +201,12 @@ fn a_row_behind_other_text_is_not_dropped() {
     for edit in ["s/^ *1024/connecting.../; s/[.]{3}/&1024/", "s/^ *1024/#####&/"] {
         series_after(edit).is(3, "a row is broken");
     }
+}
+
+#[test]
+fn a_json_point_behind_other_text_is_not_dropped() {
+    let script = "./bench {library_file} noise row | sed '1s/^/connecting.../'";
+    perf_with(&project(), &[], "--candidate 30.so", &["sh", "-c", script]).is(3, "is no point");
 }
 
 #[test]

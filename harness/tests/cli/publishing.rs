@@ -139,7 +139,7 @@ fn names_and_messages_are_never_workflow_commands() {
     let name = "t ##[warning]a&#13;::warning::b&#10;::warning::c %0A";
     let text = "::warning::d&#10;  ::warning::e&#10;##[warning]f";
     let case = format!("<testcase name='{name}'><failure>{text}</failure></testcase>");
-    project.write("harness.toml", shell_suite("s", &case, "exit 1"));
+    project.write("harness.toml", shell_suite("s", &case, "exit 1") + "minimum = 1");
     for format in ["text", "markdown", "json"] {
         let output = on_github(&project, &["run", "--format", format]);
         let starts: Vec<_> = commands(&output).iter().map(|line| line.split("::").nth(1)).collect();

@@ -85,9 +85,7 @@ fn a_rank_that_a_signal_killed_is_a_crash() {
     let message = "AssertionError: Scalars are not equal!&#10;&#10;Expected exit code 0 but got -6 for pid: 41";
     let project = Project::new();
     project.write("r.xml", report(&failed("a", "t", message)));
-    project
-        .harness(&["replay", "r.xml"])
-        .is(1, "- crash: Expected exit code 0 but got -6 for pid: <n>\n");
+    project.harness(&["replay", "r.xml"]).is(1, "- crash: Expected exit code 0 but got -6\n");
 }
 
 #[test]
@@ -183,7 +181,8 @@ fn users_text_stays_text() {
     let text = project.harness(&["replay", "odd.xml"]);
     text.is(1, r"    * a::`x` <b>\n::error::\u{1b}[2J");
     let markdown = project.harness(&["replay", "odd.xml", "--format", "markdown"]);
-    markdown.is(1, "- ```` failure: ``` ````\n  - `` a::`x` <b>\\n::error::\\u{1b}[2J ``\n");
+    markdown
+        .is(1, "- ```` failure: ```; # title ````\n  - `` a::`x` <b>\\n::error::\\u{1b}[2J ``\n");
     project.write("piped.xml", report(&failed("a", "t", "a|b \\| `c`"))).harness(&[
         "history",
         "import",

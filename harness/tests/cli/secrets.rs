@@ -199,3 +199,42 @@ fn raw_reports_and_earlier_run_folders_are_masked_as_they_are_read() {
     run(&format!("replay raw.xml old {places}")).is(0, "2 known failures");
     assert_files_clean(&project.path("made"));
 }
+
+#[test]
+fn a_secret_in_a_ctest_or_in_a_missing_program_is_masked() {
+    let project = Project::new();
+    let script =
+        "printf '%.20s\\033[0m\\n  %s\\n' $LOGIN_TOKEN $(echo $LOGIN_TOKEN | cut -c21-); exit 1";
+    let properties = format!("ENVIRONMENT LOGIN_TOKEN={IN_CONFIG}");
+    let step = format!("[[setup]]\nname = 'fetch'\nrun = [['fetch --token {IN_ARGUMENT}']]");
+    let rest = format!("{step}\n{}setup = ['fetch']", shell_suite("s", "", "true"));
+    project.with_ctest(&[("login", script, &properties)], &rest);
+    let words = format!("run --out made/run --history made/history.sqlite {}", reports("run"));
+    harness(&project, &[], &words).is(1, "1 unexpected failures").is(1, "fetch --token ***");
+    harness(&project, &[], "doctor").is(3, "fetch --token ***");
+    assert_files_clean(&project.path("made"));
+}
+
+#[test]
+fn masking_leaves_ordinary_errors_and_names_apart() {
+    let project = Project::new();
+    let run = |message: &str, words: &str| {
+        project.write("raw.xml", report(&failed("c", "test_password_reset", message)));
+        harness(&project, &[("DB_PASSWORD", "test_password")], words)
+    };
+    run("TypeError: tokens: torch.int64", "update raw.xml --add --write").is(0, "written");
+    assert!(project.read("known_failures.json").contains("\"test_password_reset\""));
+    run("TypeError: tokens: torch.int64", "replay raw.xml").is(0, "1 known failures");
+    run("TypeError: tokens: torch.float16", "replay raw.xml").is(1, "torch.float16");
+}
+
+#[test]
+fn a_key_with_a_made_up_token_still_names_its_test() {
+    let project = Project::new();
+    let name = |end: &str| format!("test_parse[ghp_{SHAPED}{end}]");
+    project.list(json!({name("a"): "c"}));
+    for (end, code) in [("a", 0), ("b", 1)] {
+        project.write("raw.xml", report(&failed("c", &name(end), "no")));
+        project.harness(&["replay", "raw.xml"]).is(code, "");
+    }
+}
