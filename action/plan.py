@@ -217,9 +217,7 @@ def main() -> None:
     elif action == "kill":
         kill(plan, is_command)
     elif action == "wait":
-        # Anybody can open a pull request on any commit, so this must displace no run's status.
-        url = f"{os.environ['GITHUB_SERVER_URL']}/{job.REPOSITORY}/pull/{number}"
-        statuses.set_check(commit, "pending", f"From a fork: waits for the label {label}", url)
+        statuses.await_approval(commit, label)
         stop(plan, lambda entry: entry.commit != commit)
         if happened != "synchronize":
             comments.reply(number, page)

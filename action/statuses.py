@@ -1,5 +1,6 @@
 """Commit statuses: the required check, and a fork's approval."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -87,15 +88,35 @@ def set_check(commit: str, state: str, description: str, url: str = OWN_URL) -> 
     return False
 
 
+def _has_same_target(pull: int) -> bool:
+    ours, theirs = (github.get(f"pulls/{number}")["base"]["ref"] for number in (PULL, pull))
+    return bool(ours == theirs)
+
+
+def await_approval(commit: str, label: str) -> None:
+    """Anybody can open a pull request on any commit, so this yields to the runs for its target."""
+    url = f"{os.environ['GITHUB_SERVER_URL']}/{job.REPOSITORY}/pull/{PULL}?pr={PULL}"
+    description = f"From a fork: waits for the label {label}"
+    status = _ruling(commit, None)
+    if status and (pull := _pull_of(status)) and not _has_same_target(pull):
+        _write(commit, CHECK, "pending", description, url)
+    else:
+        set_check(commit, "pending", description, url)
+
+
 def _other_without_a_pass(commit: str) -> int | None:
     """Another open pull request with this head, whose own latest run has not passed."""
     statuses = _read(commit, CHECK)
     for number in sorted(set(filter(None, map(_pull_of, statuses))) - {PULL}):
         status = _latest(statuses, number)
-        if status["state"] != "success" and not status["description"].startswith(HELD):
-            other = github.get(f"pulls/{number}")
-            if (other["state"], other["head"]["sha"]) == ("open", commit):
-                return number
+        if status["state"] == "success" or status["description"].startswith(HELD):
+            continue
+        # One that only waits for its approval would test the same merge.
+        if not _run_of(status["target_url"]) and _has_same_target(number):
+            continue
+        other = github.get(f"pulls/{number}")
+        if (other["state"], other["head"]["sha"]) == ("open", commit):
+            return number
     return None
 
 

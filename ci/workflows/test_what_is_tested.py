@@ -174,6 +174,21 @@ def test_a_pass_for_one_target_does_not_pass_the_commit_for_another(project):
     assert second.check == "success"
 
 
+def test_a_fork_that_waits_holds_a_pass_only_if_its_target_is_another(project):
+    project.commit("release", {})
+    fork = project.pull({"new.c": ""}, fork=True)
+    fork.open().finish()
+    own = Pull(project, project.add_pull({"head": fork.head, "base": "main"}))
+    own.say("/bot skip --comment docs").finish()
+    fork.event("reopened").finish()
+    assert own.check == "success"
+    fork.data["base"]["ref"] = "release"
+    fork.event("edited", changes={"base": {}}).finish()
+    assert fork.check == "pending"
+    own.say("/bot skip --comment docs").finish()
+    assert text_of(own).startswith("Passed, but waits for pull request #1")
+
+
 def test_the_check_says_that_a_change_lists_its_failure_or_tests_less(project):
     project.commit("main", {"host.txt": "test_init\ntest_a\ntest_b\n"})
     project.nightly().finish()
