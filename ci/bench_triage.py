@@ -157,6 +157,38 @@ def replays(harness: str, folder: Path) -> None:
             )
 
 
+def pattern_entries(kind: str, count: int) -> dict[str, object]:
+    """Each excuses the failures of one cause."""
+    if kind == "Globs":
+        return {f"test_*_cause{n}_*": {"category": "cause", "match": "glob"} for n in range(count)}
+    elif kind == "Regular expressions":
+        fields = {"category": "cause", "match": "regex"}
+        return {rf"(?i)test_\w+_cause{n}_\w*": fields for n in range(count)}
+    fields = {"category": "cause", "match": "glob"}
+    return {"test_*": [fields | {"message": rf"rank \d+ read {n} bytes"} for n in range(count)]}
+
+
+def patterns(harness: str, folder: Path) -> None:
+    """The larger size has four times the entries and failures, and 16 times their product."""
+    report, known = folder / "report.xml", folder / "known.json"
+    print("\n| Entries | Count | Failures | s | MiB |\n|---|--:|--:|--:|--:|")
+    for kind in ("Globs", "Regular expressions", "Messages under one glob"):
+        for count in (1000, 4000):
+            causes = ((number, number % count) for number in range(10 * count))
+            write_report(
+                report, (case(n, error_of(n, c), f"test_{n}_cause{c}_a") for n, c in causes)
+            )
+            tests = pattern_entries(kind, count)
+            known.write_text(json.dumps({"tests": tests, "categories": {"cause": "a"}}, indent=2))
+            replay: list[str | Path] = [harness, "replay", report, "--known", known, "--no-history"]
+            result = median([measure(replay, 0) for _ in range(REPEATS)])
+            print(
+                f"| {kind} | {count:,} | {10 * count:,} | {result.seconds:.2f} "
+                f"| {result.mebibytes:.0f} |",
+                flush=True,
+            )
+
+
 def history(harness: str, folder: Path) -> None:
     """One test is renamed half way, and fails from the last of five versions on."""
     database, report = folder / "history.sqlite", folder / "run.xml"
@@ -183,7 +215,7 @@ def history(harness: str, folder: Path) -> None:
 def main() -> None:
     harness, *parts = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
-        for part in (replays, history):
+        for part in (replays, patterns, history):
             if not parts or part.__name__ in parts:
                 part(harness, Path(folder))
 

@@ -24,6 +24,12 @@ PLACES = [("first/ring", "node07"), ("second/builds/team/checkout", "gpu-b12.clu
 TESTS_OF_A_FAULT = 5
 OTHER_FAULTS = 6
 
+# Frames, times, how a test is run again, and which ranks failed.
+NO_CAUSE = re.compile(
+    r'(?m)^(E +)?  File ".*(\n(E +)?    .*)*|\(\d+ ms.*|in [\d.]+s$|^.* python test_.*'
+    r"|^.*Process \d exited with error code 10.*|^\[\+\d+ more lines.*|^I\d{4} .*"
+)
+
 # By fault and test, a failed <testcase>.
 Failures = dict[tuple[str, str], xml.Element]
 
@@ -62,10 +68,14 @@ def said(case: xml.Element) -> set[str]:
     parts = [child.get("message", "") for child in children]
     if not any("\nE   " in (child.text or "") for child in children):
         parts += [child.text or "" for child in children] + [case.findtext("system-out", "")]
+    else:
+        # The message may be cut short. What a rank says as it aborts is in the output alone.
+        parts += re.findall(r"(?m)^E .*", children[0].text or "")
+        parts += re.findall(r"(?m)^.*(?=\nSIGABRT)", case.findtext("system-err", ""))[:1]
     text = "\n".join(parts)
     for name in (name for place in PLACES for name in (*place, place[1].partition(".")[0])):
         text = text.replace(name, "")
-    text = re.sub(r'(?m)^  File ".*(\n    .*)*|\(\d+ ms.*|in [\d.]+s$|^ +python test_.*', "", text)
+    text = NO_CAUSE.sub("", text)
     return {line.strip() for line in text.splitlines()}
 
 
@@ -78,6 +88,10 @@ class Sample:
     again: xml.Element
     # Other faults whose output, in both runs, has a line that this one's has in neither.
     others: list[tuple[str, xml.Element]] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.project.name} {self.test}: {self.fault}"
 
 
 def samples(project: Project, first: Failures, again: Failures) -> list[Sample]:
@@ -131,9 +145,7 @@ def measure(harness: Path, work: Path, all_samples: list[Sample]) -> list[Counte
         sample = all_samples[number]
         counts[number]["known"] += test["status"] == "known"
         if test["status"] != "known":
-            misses.append(
-                f"{sample.project.name} {number} {sample.test}: {sample.fault} is red: {test['objections']}"
-            )
+            misses.append(f"{sample.title} is red: {test['objections']}")
     for turn in range(OTHER_FAULTS):
         others = {
             n: sample.others[turn]
@@ -145,9 +157,7 @@ def measure(harness: Path, work: Path, all_samples: list[Sample]) -> list[Counte
             counts[number].update(others=1, red=test["status"] == "unexpected")
             if test["status"] != "unexpected":
                 new = sorted(said(others[number][1]) - said(sample.first))
-                misses.append(
-                    f"{sample.project.name} {number} {sample.test}: {sample.fault} excuses {others[number][0]}: {new}"
-                )
+                misses.append(f"{sample.title} excuses {others[number][0]}: {new}")
     (work / "misses.txt").write_text("".join(f"{miss}\n" for miss in sorted(misses)))
     return counts
 
@@ -161,9 +171,8 @@ def print_table(all_samples: list[Sample], counts: list[Counter[str]]) -> None:
     print("| Part | Failures | Stay known | Other faults | Red |\n|---|--:|--:|--:|--:|")
     for title, row in sorted(rows.items()):
         known, red = row["known"] / row["failures"], row["red"] / max(1, row["others"])
-        print(
-            f"| {title.lstrip('~')} | {row['failures']} | {known:.1%} | {row['others']} | {red:.1%} |"
-        )
+        cells = title.lstrip("~"), row["failures"], f"{known:.1%}", row["others"], f"{red:.1%}"
+        print("|", " | ".join(map(str, cells)), "|")
 
 
 def main() -> None:

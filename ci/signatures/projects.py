@@ -18,6 +18,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 GTEST_SAMPLES = Path("/usr/src/googletest/googletest/samples")
 MPI_FAULTS = re.findall(r'is_planted\("(\w+)"\)', (HERE / "faulty_mpi.c").read_text())
+LOOPBACK = "ip link set lo up &&"
+MOST_MEMORY = f"--data={3 << 30}"
 # A text and what a slip makes of it.
 SLIPS = [
     (" == ", " != "),
@@ -55,11 +57,18 @@ class Place:
     downloads: Path
     harness: Path
 
-    def run(self, *words: str | Path, limit: int = 120, **variables: str) -> int:
+    def run(
+        self, *words: str | Path, limit: int = 120, downloads: bool = False, **variables: str
+    ) -> int:
         as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-        named = ["unshare", *as_root, "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', self.host]
-        bounded = ["timeout", "--kill-after=2", str(limit), "prlimit", "--core=0"]
+        spaces, loopback = (["--uts"], "") if downloads else (["--uts", "--net"], LOOPBACK)
+        script = f'hostname "$0" && {loopback} exec "$@"'
+        named = ["unshare", *as_root, *spaces, "sh", "-c", script, self.host]
+        # A planted fault may loop, and allocate as it does.
+        bounded = ["timeout", "--kill-after=2", str(limit), "prlimit", "--core=0", MOST_MEMORY]
         settings = {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", **variables}
+        # pytest says more where it takes itself to be in CI.
+        settings["CI"] = "true" if "builds" in self.folder.parts else ""
         with (self.folder / "bench.log").open("a") as log:
             return subprocess.run(
                 [*named, *bounded, *map(str, words)],
@@ -71,7 +80,7 @@ class Place:
             ).returncode
 
     def must(self, *words: str | Path) -> None:
-        if self.run(*words, limit=900):
+        if self.run(*words, limit=900, downloads=True):
             sys.exit(f"{words} failed; see {self.folder / 'bench.log'}")
 
     def take_report(self, name: str = "report.xml") -> list[xml.Element]:
@@ -112,10 +121,11 @@ def python(release: str, files: list[str], tests: list[str], place: Place) -> Re
             "pip", "download", "--no-deps", "--no-binary", name, "-d", place.downloads, release
         )
     place.unpack(next(place.downloads.glob(f"{name}-*")))
-    place.run("pytest", "-q", "--junitxml=report.xml", *tests, PYTHONPATH="src:.")
+    pytest = ["pytest", "-q", "-Wignore::pytest.PytestRemovedIn10Warning", "--junitxml=report.xml"]
+    place.run(*pytest, *tests, PYTHONPATH="src:.")
     reports = {"": place.take_report()}
     for fault in place.slips(files, 30):
-        place.run("pytest", "-q", "--junitxml=report.xml", *tests, limit=30, PYTHONPATH="src:.")
+        place.run(*pytest, *tests, limit=30, PYTHONPATH="src:.")
         reports[fault] = place.take_report()
     return reports
 
@@ -156,10 +166,11 @@ def cargo(crate: str, files: list[str], place: Place) -> Reports:
     (place.folder / "harness.toml").write_text(
         '[[suite]]\nname = "unit"\nkind = "cargo"\nargs = ["--lib"]\ntimeout = "5s"\n'
     )
+    place.must("cargo", "fetch")
     reports = {}
     for fault in place.slips(files, 24, end="#[cfg(test)]"):
         shutil.rmtree(place.folder / "out", ignore_errors=True)
-        place.run(place.harness, "run", "--no-history", "--jobs", "1", "--out", "out")
+        place.run(place.harness, "run", "--no-history", "--jobs", "1", "--out", "out", limit=600)
         reports[fault] = place.take_report("out/junit.xml")
     return reports
 
@@ -188,7 +199,8 @@ def mpi(tests: list[str], place: Place) -> Reports:
     place.unpack(download_mpich(place), "test/mpi/")
     suite = place.folder / "test" / "mpi"
     (suite / "include" / "mpitestconf.h").write_text(
-        "#define HAVE_STDARG_H 1\n#define THREAD_PACKAGE_NAME THREAD_PACKAGE_NONE\n#define USE_STRICT_MPI 1\n"
+        "#define HAVE_STDARG_H 1\n#define USE_STRICT_MPI 1\n"
+        "#define THREAD_PACKAGE_NAME THREAD_PACKAGE_NONE\n"
     )
     shutil.copy(HERE / "faulty_mpi.c", place.folder)
     compiler: list[str | Path] = ["mpicc", "-w", "-I", suite / "include"]
@@ -196,7 +208,10 @@ def mpi(tests: list[str], place: Place) -> Reports:
     shared = [suite / "util" / name for name in ("mtest.c", "mtest_common.c", "mtest_single.c")]
     place.must(*compiler, "-DMPI_Reduce=PMPI_Reduce", "-c", *shared)
     place.must(*compiler, "-c", place.folder / "faulty_mpi.c")
-    launcher = "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca pml ob1 --mca odls_base_sigkill_timeout 0 -n 3"
+    launcher = (
+        "mpirun --allow-run-as-root --oversubscribe -n 3 "
+        "--mca btl self,vader --mca pml ob1 --mca odls_base_sigkill_timeout 0"
+    )
     with (place.folder / "CTestTestfile.cmake").open("w") as listing:
         for test in tests:
             place.must(
@@ -219,10 +234,10 @@ def mpi(tests: list[str], place: Place) -> Reports:
 
 def c10d(tests: list[str], place: Place) -> Reports:
     module = shutil.copy(HERE / "test_faulty_c10d.py", place.folder)
-    (place.folder / "pytest.ini").write_text("[pytest]\n")
+    (place.folder / "pytest.ini").write_text("[pytest]\njunit_logging = system-err\n")
     faults = re.findall(r'^    "(\w+)": lambda', Path(module).read_text(), re.MULTILINE)
     nodes = [f"test_faulty_c10d.py::{fault}::{test}" for fault in faults for test in tests]
-    place.run("pytest", "-q", "--junitxml=report.xml", *nodes, limit=900)
+    place.run("pytest", "-q", "--junitxml=report.xml", *nodes, limit=1800)
     reports: Reports = {}
     for case in place.take_report():
         reports.setdefault(case.attrib.pop("classname").rpartition(".")[2], []).append(case)
@@ -273,7 +288,7 @@ PROJECTS = [
         True,
     ),
     Project(
-        "mpich-1", "CTest under mpirun", partial(mpi, ["allred2", "opsum", "scantst", "redscat"])
+        "mpich-1", "CTest under mpirun", partial(mpi, ["allred6", "opsum", "scantst", "redscat"])
     ),
     Project(
         "mpich-2", "CTest under mpirun", partial(mpi, ["allred5", "opmax", "coll7", "coll13"]), True

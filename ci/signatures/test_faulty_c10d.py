@@ -33,6 +33,11 @@ def lost_link():
     raise RuntimeError(f"rank {dist.get_rank()} on {socket.gethostname()} has no route to its ring")
 
 
+def abort(words):
+    os.write(2, f"{words}\n".encode())
+    os.abort()
+
+
 FAULTS = {
     "off_by_one": lambda result: result.add_(1),
     "off_by_nine": lambda result: result.add_(9),
@@ -42,8 +47,10 @@ FAULTS = {
     "wrong_shape": lambda result: result.resize_(7),
     "bad_root": lambda result: dist.distributed_c10d.broadcast(result, 99),
     "no_route": lambda result: is_last() and lost_link(),
-    "no_file": lambda result: is_last() and open(os.path.join(os.getcwd(), "topology.xml")),
+    "no_file": lambda result: is_last() and os.stat(os.path.join(os.getcwd(), "topology.xml")),
     "no_memory": lambda result: is_last() and torch.empty(1 << 50),
+    "double_free": lambda result: is_last() and abort("free(): double free detected in tcache 2"),
+    "full_queue": lambda result: is_last() and abort(f"pid {os.getpid()}: the queue is full"),
 }
 
 

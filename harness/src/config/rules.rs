@@ -15,7 +15,7 @@ use crate::model::{Facts, TestId};
 
 const LABEL: &str = "label:";
 
-/// A test's name or `Class.name`, or `label:NAME` for a CTest label or a pytest mark. `*` and `?`
+/// A test's name, `Class.name` or pytest node id, or `label:NAME` for a CTest label or a pytest mark. `*` and `?`
 /// are wildcards.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(from = "String")]
@@ -23,11 +23,17 @@ const LABEL: &str = "label:";
 pub struct TestPattern {
     pub text: String,
     glob: WildMatch,
+    as_node: Vec<WildMatch>,
 }
 
 impl From<String> for TestPattern {
     fn from(text: String) -> Self {
-        Self { glob: WildMatch::new(text.strip_prefix(LABEL).unwrap_or(&text)), text }
+        // pytest's node id of a test, of a class or of a whole file.
+        let file = text.ends_with(".py").then(|| format!("{text}::*"));
+        let node = key::from_node_id(file.as_ref().unwrap_or(&text)).into_iter();
+        let as_node = node.flat_map(|node| [format!("{node}.*"), format!("{node}[*]"), node]);
+        let as_node = as_node.map(|node| WildMatch::new(&node)).collect();
+        Self { glob: WildMatch::new(text.strip_prefix(LABEL).unwrap_or(&text)), as_node, text }
     }
 }
 
@@ -39,7 +45,10 @@ impl TestPattern {
         // As in the list, `test_a*` must not take in every test of a module `test_a`.
         let in_class =
             |joiner: &&str| key::spellings(id, joiner).iter().any(|form| self.glob.matches(form));
+        let is_node =
+            |node: &WildMatch| key::spellings(id, ".").iter().any(|form| node.matches(form));
         self.glob.matches(&id.name)
+            || self.as_node.iter().any(is_node)
             || key::JOINERS.iter().filter(|joiner| self.text.contains(**joiner)).any(in_class)
     }
 

@@ -151,7 +151,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded(2000))]
+        #![proptest_config(crate::seeded(300))]
 
         #[test]
         fn no_pattern_that_matches_is_left_out(

@@ -1,5 +1,5 @@
 //! A command's output, capped on disk and in memory: its head is written as it comes, and its tail
-//! at the end. Only what is kept is searched for secrets, with what stands around it.
+//! at the end. A part is searched for secrets with what stands around it.
 
 use std::fs::File;
 use std::io::Write;
@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use super::halt;
 use crate::error::Error;
-use crate::{secrets, text};
+use crate::{secrets, signature, text};
 
 pub const USUAL_SIZE: u64 = 1 << 20;
 /// The most that waits in memory for the end.
@@ -32,6 +32,9 @@ pub struct Log {
     settled: u64,
     /// The latest bytes.
     recent: Vec<u8>,
+    /// The errors in the output before those, and in the first `read` of them.
+    earlier: String,
+    read: u64,
     /// Where the last part started that had a private key's first or last line.
     last_key: Option<u64>,
 }
@@ -53,6 +56,8 @@ impl Log {
             bytes: 0,
             settled: 0,
             recent: Vec::new(),
+            earlier: String::new(),
+            read: 0,
             last_key: None,
         }
     }
@@ -67,7 +72,14 @@ impl Log {
         }
         let needed = self.tail_size.max(QUOTED) + 2 * secrets::LONGEST;
         if self.recent.len() > 2 * needed {
-            self.recent.drain(..self.recent.len() - needed);
+            // What stays in memory shows whether the cut goes through a secret.
+            let count = self.recent.len() - needed;
+            let first = self.bytes - self.recent.len() as u64;
+            let leaving = self
+                .masked(first + self.read..first + count as u64 + LONGEST_WAITING, LONGEST_WAITING);
+            signature::append(&mut self.earlier, &String::from_utf8_lossy(&leaving), 0, QUOTED);
+            self.read = LONGEST_WAITING;
+            self.recent.drain(..count);
         }
     }
 
@@ -137,9 +149,13 @@ impl Log {
         self.file.is_some()
     }
 
+    /// The end of the output, after the errors that stand before it.
     pub fn tail(&self) -> String {
-        let quoted = self.bytes.saturating_sub(QUOTED as u64)..self.bytes;
-        String::from_utf8_lossy(&self.masked(quoted, secrets::LONGEST as u64)).into()
+        let unread = self.bytes - self.recent.len() as u64 + self.read..self.bytes;
+        let mut text = self.earlier.clone();
+        text += &String::from_utf8_lossy(&self.masked(unread, LONGEST_WAITING));
+        signature::shorten(&mut text, 0, QUOTED);
+        text
     }
 
     /// An error with the log's place and the last lines of `text`.

@@ -6,7 +6,7 @@ use regex::Regex;
 
 use super::xml::{Stop, Tag};
 use crate::model::{Failure, Kind, Outcome, Producer};
-use crate::signature::first_statement;
+use crate::signature::{add_output, first_statement};
 
 /// Jest's class for a file that it could not load, or whose worker died.
 const JEST_SUITE_ERROR: &str = "Test suite failed to run";
@@ -252,6 +252,9 @@ impl Child {
             if self.message.is_empty() { first_statement(&self.text) } else { &self.message };
         let mut failure =
             Failure::new(failure_kind(plain, &self.kind, headline), &self.message, text);
+        if !output.is_empty() {
+            add_output(&mut failure, || output.to_owned());
+        }
         Arc::make_mut(&mut failure).excusable =
             self.kind != INEXCUSABLE && self.message != "collection failure";
         failure

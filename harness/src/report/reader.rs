@@ -16,10 +16,11 @@ use super::xml::{self, Stop, Tag, Visitor};
 use crate::error::{At, Result};
 use crate::model::{Failure, Kind, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult};
 use crate::secrets;
+use crate::signature::append;
 
-/// Of a case's output, only the end is kept.
+/// Of a case's output, this much of the end is kept, and the errors before it.
 const OUTPUT_BYTES: usize = 64 << 10;
-/// Of a failure's text, this much of the start and at least this much of the end is kept.
+/// Of a failure's text, this much of each end is kept, and the errors between them.
 const TEXT_BYTES: usize = 512 << 10;
 
 /// Of classnames and of failures, how many are remembered for sharing.
@@ -465,16 +466,6 @@ fn share<T: Hash + Eq + ?Sized>(known: &mut foldhash::HashSet<Arc<T>>, value: Ar
         known.insert(value.clone());
     }
     value
-}
-
-/// Adds `text`, and cuts out the middle of what grows too long.
-fn append(kept: &mut String, text: &str, head: usize, tail: usize) {
-    kept.push_str(text);
-    if kept.len() > head + 2 * tail {
-        let boundary = |from| (from..).find(|at| kept.is_char_boundary(*at)).unwrap_or(from);
-        let cut = boundary(head)..boundary(kept.len() - tail);
-        kept.drain(cut);
-    }
 }
 
 /// A time without a zone is taken as UTC.

@@ -8,6 +8,7 @@ use super::lines::{self, Line};
 use super::masks::{self, Numbers};
 use super::python;
 use super::scan::{self, Finding, Scanned, Span, addresses, expressions};
+use super::shorten::TOO_MUCH;
 use super::table::{self, Role};
 use crate::model::{Failure, Kind};
 
@@ -15,6 +16,7 @@ use crate::model::{Failure, Kind};
 const LAST_WORDS: usize = 6;
 /// More lines than this that differ only in their numbers are one error.
 const MOST_ALIKE: usize = 8;
+const MOST_ERRORS: usize = 500;
 
 expressions! {
     /// Catch2's and Jest's words before an error.
@@ -68,7 +70,9 @@ impl Error<'_> {
     /// The code, if the error says nothing without it.
     pub fn telling_code(&self) -> Option<&str> {
         match (self.context, &self.lines[..]) {
-            (Some(Context::Line(code)), [only]) if BARE.is_match(only) => Some(code),
+            (Some(Context::Line(code)), [only]) if code != *only && BARE.is_match(only) => {
+                Some(code)
+            }
             _ => None,
         }
     }
@@ -89,6 +93,8 @@ fn overlap(a: &Span, b: &Span) -> bool {
 /// A failure's own errors. There is at least one.
 pub struct Errors<'a> {
     pub all: Vec<Error<'a>>,
+    /// Whether all that it reports follows from some other process's failure.
+    pub(super) is_follow_on: bool,
     failure: &'a Failure,
     /// Those that follow from another rank's.
     follow_ons: Vec<Error<'a>>,
@@ -102,7 +108,7 @@ impl<'a> Errors<'a> {
     pub fn of(failure: &'a Failure) -> Self {
         let Reading { mut scanned, mut reported, headline, is_log } = Reading::of(failure);
         let is_cut_off = matches!(failure.kind, Kind::Timeout | Kind::Crash | Kind::NotStarted);
-        if scanned.findings.len() > 1 || is_log {
+        if scanned.findings.len() > 1 || is_log || !scanned.words.is_empty() {
             scanned.findings.iter_mut().for_each(recognise);
         }
         let mut ending = None;
@@ -119,7 +125,7 @@ impl<'a> Errors<'a> {
                 }
             }
         }
-        let Scanned { mut findings, words, opening, last_progress } = scanned;
+        let Scanned { mut findings, words, opening, last_progress, before_abort } = scanned;
         let is_sure = findings.iter().any(|finding| {
             matches!(finding.role, Role::Error | Role::Signal)
                 && (!is_log || finding.lines.len() > 1 || finding.lines.first().copied() != opening)
@@ -129,14 +135,28 @@ impl<'a> Errors<'a> {
         };
         let own = take(&[Role::Error, Role::Complaint, Role::Signal]);
         let (mut follow_ons, exits) = (take(&[Role::FollowOn]), take(&[Role::Exit, Role::Count]));
-        let own =
-            if own.is_empty() && ending.is_none() { std::mem::take(&mut follow_ons) } else { own };
+        let is_follow_on = own.is_empty() && !follow_ons.is_empty();
+        let own = match before_abort {
+            _ if !is_follow_on || ending.is_some() => own,
+            Some(line) => vec![Finding::new(Role::Error, vec![line])],
+            None => std::mem::take(&mut follow_ons),
+        };
         let mut all = distinct(own);
-        if let Some(last) = words.last().filter(|_| is_log && !is_sure && ending.is_none()) {
+        if all.len() > MOST_ERRORS {
+            all.truncate(MOST_ERRORS);
+            all.push(Finding::new(Role::Error, vec![TOO_MUCH]).into());
+        }
+        let is_unsure = is_log && !is_sure && ending.is_none();
+        let last =
+            before_abort.filter(|_| !is_follow_on).or(words.last().copied().filter(|_| is_unsure));
+        if let Some(last) = last {
             all.iter_mut()
                 .for_each(|error| _ = error.context.get_or_insert(Context::LastWords(last)));
         }
         let mut main = (all.len() == 1 && !is_log).then_some(0);
+        if failure.kind == Kind::Timeout && all.is_empty() {
+            ending.get_or_insert(Finding::new(Role::Error, Vec::new()));
+        }
         if let Some(ending) = ending {
             let mut ending = Error { is_ending: true, ..ending.into() };
             // A crash after an error is another bug than a crash alone.
@@ -150,7 +170,7 @@ impl<'a> Errors<'a> {
             main = (!is_log || all[0].is_generic).then_some(0);
         }
         let follow_ons = follow_ons.into_iter().map(Error::from).collect();
-        Self { all, failure, follow_ons, words, main }
+        Self { all, is_follow_on, failure, follow_ons, words, main }
     }
 
     /// The texts that an added entry of error `at` is held against: its cause, alone and in context.
@@ -284,10 +304,11 @@ fn join<'a>(findings: &mut Vec<Finding<'a>>, error: Finding<'a>, failure: &Failu
             |span: &Span| text.get(span.start.checked_sub(start)?..span.end.checked_sub(start)?);
         finding.spans.iter().filter_map(part).any(|part| part.contains(first))
     };
-    // unittest's reporters put a message's lines into one.
+    // unittest's reporters put a message's lines into one, and pytest adds a word to its own.
     let is_flattened = |finding: &Finding| {
         let words = finding.lines.first().and_then(|line| line.split_once(": "));
         words.is_some_and(|(_, words)| first.starts_with(words))
+            || finding.lines.first().copied() == first.strip_prefix("Failed: ")
     };
     let place = findings
         .iter()

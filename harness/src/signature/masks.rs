@@ -100,6 +100,13 @@ static MASKS: &[Mask] = &[
     whole(r"(?:req_type=|localGid |hca ).*", "<adapter>", "(?:req_type=|localGid |hca ).*"),
     numbers(r"\b(?:mlx\d_|bnxt_re|ionic_|rdmap)\d+", r"[\d_]+"),
 
+    // Gloo's words for a peer that is gone depend on the moment.
+    whole(
+        r"\[\S*pair\.cc:\d+\] .*(?:Connection (?:closed|reset) by peer|Broken pipe).*",
+        "<a lost peer>",
+        r"\[\S*pair\.cc:\d+\] .*(?:Connection (?:closed|reset) by peer|Broken pipe).*",
+    ),
+
     // Paths. Each machine has the checkout in another place.
     kept(r"\B/(?:etc|sys|dev/(?:nvidia|kfd|dri|infiniband|null|zero|full))[\w./-]*"),
     Mask { finds: r"\B(?:/[\w.@+~=%-]+){2,}", hides: Part::Folder, placeholder: "<folder>", expression: r"/\S*" },
@@ -124,7 +131,7 @@ static MASKS: &[Mask] = &[
     whole(r"\[?\b(?:[0-9a-f]{1,4}:)+(?::[0-9a-f]{1,4})+(?:%\w+)?\]?(?::\d+|<\d+>)?\b", "<address>", r"\S+"),
     whole(r"\b[a-z][\w.-]*(?:<\d{5}>|:\d{4,5}\b)|\b\d{1,3}(?:\.\d{1,3}){3}\b", "<address>", r"\S+"),
     whole(r"\('?[a-z0-9][\w.-]*[a-z.][\w.-]*'?, \d{4,5}\)", "(<address>)", r"\(\S+, \d+\)"),
-    after(r"\b(?:host|node|server|peer) (?:\d{1,3}(?:\.\d{1,3}){3}(?::\d+|<\d+>)?|\w[\w.-]*(?:<\d+>|:\d{4,5}\b))", &[' '], ["<address>", r"\S+"]),
+    after(r"\b(?:host|node|server|peer) (?:\[?\d{1,3}(?:\.\d{1,3}){3}\]?(?::\d+|<\d+>)?|\[[0-9a-f:]*:[0-9a-f:]*\](?::\d+)?|\w[\w.-]*(?:<\d+>|:\d{4,5}\b))", &[' '], ["<address>", r"\S+"]),
     kept(r"\b(?:on|node|host|peer|server) (?:(?:b?f|fp|b?float|u?int|complex|[iu]|sm_|gfx|[ahb]|mi)\d+\b|[\w.-]+\.(?:c|cc|cpp|cu|h|py|rs|so|txt|json|xml)\b)"),
     after(r"\b(?:host(?:name)?|node|machine|server|peer) '?[a-z][\w-]*(?:\d[\w-]*(?:\.[\w-]+)*|(?:\.[\w-]+){2,})", &[' '], HOST),
     after(r"\bon '?(?:[0-9a-f]{12}\b|[a-z]+(?:-[\w-]*\d|0\d|\d{3})[\w-]*(?:\.[\w-]+)*|gpu\d+|[a-z][\w-]*(?:\.[a-z][a-z0-9-]*){2,})", &[' '], HOST),

@@ -5,12 +5,16 @@ mod lines;
 mod masks;
 mod python;
 mod scan;
+mod shorten;
 mod table;
+
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use errors::{Error, Errors, first_statement};
+pub use shorten::{TOO_MUCH, append, shorten};
 
 use crate::model::{Failure, Kind, TestId};
 use crate::text::last_lines;
@@ -21,6 +25,7 @@ use masks::Numbers;
 pub const WHOLE_CAUSE: &str = r"\A";
 /// Of a failure's errors, so many stand in its signature.
 const ERRORS_SHOWN: usize = 10;
+const CAPTURED: &str = "----- Captured output -----";
 const LINES_BEFORE: usize = 5;
 const LINES_FROM_CAUSE: usize = 5;
 
@@ -82,6 +87,24 @@ pub fn expression(id: &TestId, error: &Error) -> String {
         }
         Some(Context::LastWords(line)) => {
             format!(r"{WHOLE_CAUSE}{cause}\n\n(?:.*\n)*{}(?m:$)", written(line, Numbers::Masked))
+        }
+    }
+}
+
+/// Where a Python test fails because a process of its own or a peer has, the cause is in what that printed.
+pub fn add_output(failure: &mut Arc<Failure>, output: impl FnOnce() -> String) {
+    scan::expressions! {
+        OF_A_PROCESS = r"Expected (?:zero )?exit code .*but got|ProcessExitedException: |CalledProcessError: ";
+    }
+    let is_pythons = failure.text.starts_with("E   ") || failure.text.contains("\nE   ");
+    if is_pythons
+        && !failure.text.contains(CAPTURED)
+        && (OF_A_PROCESS.is_match(&failure.message) || Errors::of(failure).is_follow_on)
+    {
+        let output = output();
+        if !output.trim().is_empty() {
+            let text = format!("{}\n{CAPTURED}\n{output}", failure.text.trim_end());
+            Arc::make_mut(failure).text = Failure::new(failure.kind, "", text).text.clone();
         }
     }
 }

@@ -5,6 +5,8 @@ use super::scan::{self, Finding, expressions};
 use super::table::{self, Role};
 
 const TRACEBACK: &str = "Traceback (most recent call last):";
+/// In lines and in bytes.
+const ALWAYS_EXPLAINED: (usize, usize) = (6, 560);
 
 expressions! {
     EXCEPTION = r"^[A-Za-z_][A-Za-z0-9_.<>]*(?::|$)";
@@ -34,7 +36,8 @@ fn link(line: &str) -> Option<Link> {
 
 /// Without the box that an exception group draws, or the header of a logger.
 fn inner<'a>(line: &Line<'a>) -> (usize, &'a str) {
-    let boxed = line.text.strip_prefix(['|', '+']).filter(|rest| rest.starts_with(' '));
+    let boxed = line.text.strip_prefix('|').filter(|rest| rest.starts_with(' '));
+    let boxed = boxed.or(line.text.strip_prefix('+').filter(|_| starts_traceback(line)));
     let logged = || {
         let is_logged =
             line.text.starts_with(['E', 'W']) && line.text.as_bytes().get(5) == Some(&b' ');
@@ -135,6 +138,14 @@ pub fn exception<'a>(
     rest: impl Iterator<Item = &'a str>,
     code: Option<&'a str>,
 ) -> Finding<'a> {
+    // Outside CI, pytest cuts its explanation of an `assert` short. What it always shows is kept.
+    let is_explained = headline.trim_start_matches("AssertionError: ").starts_with("assert ");
+    let (lines, mut room) = if is_explained { ALWAYS_EXPLAINED } else { (usize::MAX, usize::MAX) };
+    room = room.saturating_sub(headline.len());
+    let rest = rest.take(lines).take_while(|line| {
+        room = room.saturating_sub(line.len());
+        room > 0
+    });
     let mut finding = Finding::new(Role::Error, scan::statement(headline, rest));
     // PyTorch compares a rank's exit code like any other number.
     let exit = finding

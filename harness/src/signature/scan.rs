@@ -22,11 +22,11 @@ expressions! {
     /// An error that any assertion could give, with other values at most.
     ONLY_VALUES = r"^(?:AssertionError:? ?)?(?:$|(?:assert )?(?:not )?(?:[^A-Za-z]|True|False|None|tensor|nan|inf| is | not | in |less than|greater than|or equal to|true|false|unexpectedly)+$|(?:Scalars|Tensor-likes) are not |[A-Za-z]+ not raised)|^Failed: DID NOT RAISE";
     /// A line that explains the error before it, even in a log.
-    EXPLANATION = r"^(?:Mismatch|Greatest |Max |First |The first mismatched|Expected|Absolute diff|Relative diff|Not equal to tolerance|Arrays are not|nccl[A-Za-z]+: |Last error:|what\(\): |ACTUAL: |DESIRED: |left: |right: |[-+] )";
+    EXPLANATION = r"^(?:Mismatch|Greatest |Max |First |The first mismatched|Expected|Absolute diff|Relative diff|Not equal to tolerance|Arrays are not|\(shapes |nccl[A-Za-z]+: |Last error:|what\(\): |ACTUAL: |DESIRED: |left: |right: |[-+] )";
     /// From here on, a message differs with the runner's settings, or says nothing of the cause.
-    TRAILER = r"^(?:To execute this test|Exception raised from|Full diff:|Use -v|\.\.\.Full output truncated|Falsifying example|at [^ ]+.*[:(][0-9]+\)?$|frame #0|CUDA kernel errors might|Search for `cuda|This was |-+ Captured )";
+    TRAILER = r"^(?:To execute this test|Exception raised from|Full diff:|Use -v|\.\.\.Full output truncated|Falsifying example|at [^ ]+.*[:(][0-9]+\)?$|frame #0|CUDA kernel errors might|Search for `cuda|This was |\[\+[0-9]+ more lines|Add a timeout value to|Jest failed to parse a file|-+ Captured )";
     /// A line of a message that says nothing of the cause.
-    FILLER = r"^(?:\? |Skipping [0-9]+ identical|Omitting [0-9]+ identical|Google Test trace:|@@ |[^A-Za-z0-9]*$)";
+    FILLER = r"^(?:\? |Skipping [0-9]+ identical|Omitting [0-9]+ identical|Google Test trace:|\[  DEATH   \]$|@@ |[^A-Za-z0-9]*$)";
     /// A panic that is the same wherever it happens.
     BARE_PANIC = r"Option::unwrap\(\)|^explicit panic$|^not (?:yet )?implemented$|unreachable code$|^assertion failed: [a-z_]+$";
     /// A panic that another thread's has caused.
@@ -84,6 +84,8 @@ pub struct Scanned<'a> {
     /// The lines that no row knows.
     pub words: Vec<&'a str>,
     pub last_progress: Option<&'a str>,
+    /// The line just before a process aborted, if no row knows it and no peer was lost first.
+    pub before_abort: Option<&'a str>,
     /// The first line that is the test's own.
     pub opening: Option<&'a str>,
 }
@@ -176,6 +178,13 @@ pub fn scan(source: &str, is_log: bool) -> Scanned<'_> {
             continue;
         };
         let cause = found.cause(line);
+        let is_abort = || cause == "SIGABRT" || cause.ends_with("Aborted");
+        if role == Some(Role::Exit) && is_abort() && scanned.before_abort.is_none() {
+            let is_first = scanned.findings.iter().all(|finding| finding.role != Role::FollowOn);
+            let before = lines[..start].last().map(|line| line.text);
+            scanned.before_abort =
+                before.filter(|line| is_first && scanned.words.last() == Some(line));
+        }
         at += extent(found, &lines[at..]);
         match found.row.role {
             Role::Generic => continue,

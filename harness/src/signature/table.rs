@@ -123,6 +123,9 @@ static ROWS: &[Row] = &[
     row(Signal, r"^(Expected (?:zero )?exit code (?:\d+ )?but got -\d+)", "Expected exit code 0 but got -11 for pid: 15287"),
     row(Exit, r"^[\w.]*ProcessExitedException: process \d+ (terminated with (?:exit code \d+|signal SIG(?:ABRT|KILL|TERM)))", "torch.multiprocessing.spawn.ProcessExitedException: process 0 terminated with exit code 1"),
     row(Generic, r"\] (?:Caught exception: ?$| ?exiting process \d+ with exit code)|^(?:Process \S+:|Exception in thread \S+.*:|Exception ignored in.*)$|^(?:AssertionError: )?(?:Scalars|Tensor-likes) are not '?(?:equal|close)'?!$", "AssertionError: Scalars are not equal!"),
+    row(Exit, r"^(SIGABRT)\(6\), PID: \d+, Thread ", "SIGABRT(6), PID: 17886, Thread 17886:"),
+    row(Signal, r"^(SIG[A-Z]+)\(\d+\), PID: \d+, Thread ", "SIGSEGV(11), PID: 17886, Thread 17886:"),
+    row(Generic, r"^<omitting python frames>$|^E\d{4} [^\]]*\](?:$| To execute this test| +python | This message can be suppressed)|\] gpuGetDeviceCount failed with code", "E1229 20:45:32.135000 17876 common_distributed.py:952] To execute this test, run the following from the base repo dir:"),
     row(Generic, r"^To execute this test, run the following", "To execute this test, run the following from the base repo dir:").and(Through("PYTORCH_PRINT_REPRO_ON_FAILURE")),
     row(Generic, r"^(?:Exception raised from \S+ at |frame #\d+: |#\d+ +\S+ (?:in|from) |C\+\+ CapturedTraceback:|CUDA kernel errors might be|For debugging consider passing|Compile with `TORCH_USE|Search for `cudaError)", "frame #0: c10::Error::Error() + 0x96"),
     row(FollowOn, concat!(
@@ -167,6 +170,7 @@ static ROWS: &[Row] = &[
     row(Generic, r"^=+ (?:FAILURES|ERRORS) =+$", "=== FAILURES ===").and(Until(r"^=+ .* in [\d.]+s|^-+ Captured ")),
     row(Heading, r"^(?:FAIL|ERROR): (\w+) \(\S+\)$", "FAIL: test_get (test_store.Store.test_get)"),
     row(Generic, r"^(?:=+ .* =+|_+ .* _+|-+ Captured .* -+|(?:FAILED|ERROR) \S+::.*|FAILED \(\w+=.*|Ran \d+ tests? in .*|.*\[ *\d+%\]|\d+ failed.* in [\d.]+s.*|Extension modules: .*)$", "FAILED (failures=1)"),
+    row(Exit, r"^[\w.]*CalledProcessError: Command .* (?:returned non-zero exit status|died with <Signals\.SIG(?:ABRT|KILL|TERM))", "subprocess.CalledProcessError: Command '['./ring']' returned non-zero exit status 1."),
     row(Exit, r"^Fatal Python error: Aborted", "Fatal Python error: Aborted").and(While(r"^(?:$|  |(?:Current t|T)hread 0x)")).keeping("^$"),
     row(Signal, r"^Fatal Python error: ", "Fatal Python error: Segmentation fault").and(While(r"^(?:$|  |(?:Current t|T)hread 0x)")).keeping("^$"),
 
@@ -181,7 +185,7 @@ static ROWS: &[Row] = &[
 
     // CTest, lit, Bazel, nextest and make
     row(Exit, r"(?i)^(?:# error: )?(?:(?:command |test |process )?(?:failed|exited|aborted|terminated) with )?(?:exit|error|return) ?(?:code|status|value):? +-?\d+\.?$|^Subprocess aborted$|^process aborted with signal 6 ", "exited with error code 1"),
-    row(Generic, r"^(?:Command Output \(std\w+\):|# RUN: at line \d+|RUN: at line .*|# executed command: .*|# \.---.*|# note: command had no output.*|Script:|Generated test\.log .*|exec \$\{PAGER.*|Executing tests from //.*|g?make(?:\[\d+\])?: \*\*\* .*)$", "# executed command: ring-check all_reduce"),
+    row(Generic, r"^(?:Failed test dependencies: .*|Command Output \(std\w+\):|# RUN: at line \d+|RUN: at line .*|# executed command: .*|# \.---.*|# note: command had no output.*|Script:|Generated test\.log .*|exec \$\{PAGER.*|Executing tests from //.*|g?make(?:\[\d+\])?: \*\*\* .*)$", "# executed command: ring-check all_reduce"),
     row(Error, r"^(?:\.\.\.\s*)?\[This part of the test output was removed", "[This part of the test output was removed since it exceeds the threshold of 307200 bytes.]"),
 
     // Java and JavaScript

@@ -60,6 +60,10 @@ fn what_changes_between_runs_goes() {
             "to <address>, peer <address> or peer <address>",
         ),
         (
+            "closed by peer [127.0.0.1]:36252 or peer [::1]:4018",
+            "closed by peer <address> or peer <address>",
+        ),
+        (
             "job 48113 on gpu-b12.example.org, host=alpha, node07",
             "job <n> on <host>, host=<host>, <host>",
         ),
@@ -148,7 +152,7 @@ fn a_log_gives_the_tests_own_errors() {
         ("[1,0]<stderr>:error: late\n[1,1]<stderr>:error: late", "error: late"),
         ("checking fp8\n", "checking fp8"),
         (torchrun, "KeyError: 'x'"),
-        (numpy, "AssertionError: Arrays are not equal | (shapes (2,), (3,) mismatch)"),
+        (numpy, "AssertionError: Arrays are not equal; (shapes (2,), (3,) mismatch)"),
     ] {
         assert_eq!(signature(Kind::Failure, "Failed", text), cause);
     }
@@ -271,6 +275,58 @@ fn a_complaint_that_the_test_went_on_from_does_not_excuse_its_last_words() {
         &after("the ring has a gap"),
         &after("a new line\nthe ring has a gap\nand one more")
     ));
+}
+
+#[test]
+fn a_rank_that_aborts_is_the_cause_of_its_peers_errors() {
+    let after = |lost: &str, last_words: &str| {
+        let message = format!("RuntimeError: {}", rank(0, lost));
+        let text: String = message.lines().map(|line| format!("E   {line}\n")).collect();
+        let mut failure = Failure::new(Kind::Failure, message, text);
+        add_output(&mut failure, || format!("{last_words}\nSIGABRT(6), PID: 7, Thread 7:\n"));
+        failure
+    };
+    let closed = "RuntimeError: [/a/pair.cc:547] Connection closed by peer [127.0.0.1]:20166";
+    let reset =
+        "RuntimeError: [/a/pair.cc:538] Read error [127.0.0.1]:33: Connection reset by peer";
+    let known = after(closed, "the queue is full");
+    assert_eq!(Signature::of(&id(), &known).text, "the queue is full");
+    assert!(excuses(&known, &after(reset, "the queue is full")));
+    assert!(!excuses(&known, &after(closed, "the ring has a gap")));
+    assert!(excuses(&after(closed, ""), &after(reset, "")));
+}
+
+#[test]
+fn an_entry_holds_whether_or_not_pytest_cuts_its_explanation_short() {
+    let explained = |end: &str| {
+        let lines = "\n  - a\n  ? ^\n  + b\n  ? ^\n  - c\n  ? ^";
+        Failure::new(Kind::Failure, format!("assert 'b' == 'a'{lines}\n{end}"), "")
+    };
+    let [cut, whole] =
+        ["  + d...\n\n  ...Full output truncated", "  + d\n  - e\n  + f"].map(explained);
+    assert!(excuses(&cut, &whole) && excuses(&whole, &cut));
+}
+
+#[test]
+fn a_shortened_log_keeps_each_error() {
+    let steps: String = (0..300).map(|at| format!("step {at}: 0 errors é\n")).collect();
+    let errors = [
+        "step 7: 3 errors",
+        "Traceback (most recent call last):\n  File \"a.py\", line 1, in f\n    assert a\nAssertionError",
+        "thread 't' panicked at a.rs:1:2:\nno link\n",
+        "[ RUN      ] Ring.Sums\na.cc:1: Failure\nValue of: joined\n  Actual: false\nExpected: true\n[  FAILED  ] Ring.Sums",
+    ];
+    let whole = errors.map(|error| format!("{steps}{error}\n")).concat() + &steps;
+    let mut short = whole.clone();
+    for tail in [5000, 100] {
+        shorten(&mut short, 0, tail);
+        assert!(short.len() < tail + 1000, "{short}");
+        assert_eq!(Signature::of(&id(), &log(&short)), Signature::of(&id(), &log(&whole)));
+    }
+    let word = |at: u32| format!("{at:b}").replace('0', "o").replace('1', "i");
+    let mut flood: String = (0..6000).map(|at| format!("error: late in {}\n", word(at))).collect();
+    shorten(&mut flood, 0, 100);
+    assert!(flood.contains(TOO_MUCH));
 }
 
 #[test]

@@ -106,10 +106,11 @@ fn unexcused(
                      make the test say more, or write an entry without a message",
                     signature.text
                 ));
-            } else if wanted.len() == MOST_ERRORS {
-                return Err(format!(
-                    "it has more than {MOST_ERRORS} errors; write one entry for them all"
-                ));
+            } else if wanted.len() == MOST_ERRORS || error.lines.contains(&signature::TOO_MUCH) {
+                return Err(
+                    "it has too many errors to list one by one; write one entry for them all"
+                        .into(),
+                );
             }
             wanted.insert((signature, signature::expression(id, error)));
         }

@@ -8,6 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::ranks::Rank;
 use crate::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId};
 use crate::report::failure_kind;
+use crate::secrets;
+use crate::signature::shorten;
+
+/// Of each end of a failure's message.
+const KEPT: usize = 32 << 10;
 
 /// Orders are numbered from 1. One without a node ends the worker.
 #[derive(Default, Serialize)]
@@ -145,6 +150,9 @@ impl Phase {
             // pytest-forked reports a process's death outside the phases.
             _ => Kind::Crash,
         };
-        Failure::new(failure_kind(plain, "", &self.message), &self.message, &self.text)
+        let [mut message, mut text] = [&self.message, &self.text].map(|said| secrets::hide(said));
+        shorten(&mut message, KEPT, KEPT);
+        shorten(&mut text, 0, 2 * KEPT);
+        Failure::new(failure_kind(plain, "", &message), message, text)
     }
 }

@@ -22,6 +22,7 @@ from harness_channel import Files, Socket, identity
 from harness_listing import listing_of, parameter_orders
 
 LONGEST_TEXT = 64 << 10
+LONGEST_FAILURE = 16 << 20
 # How pytest-dependency skips a test.
 UNMET_DEPENDENCY = re.compile(r"\S.* depends on (?:.*::)?(.+)")
 
@@ -239,7 +240,15 @@ def describe(report: pytest.TestReport | pytest.CollectReport) -> dict[str, str]
     text = "" if cause is None else report.longreprtext
     crash = getattr(cause, "reprcrash", None)
     message = crash.message if crash else text
-    return {"message": message[:LONGEST_TEXT], "text": text[-LONGEST_TEXT:]}
+    return {"message": bounded(message), "text": bounded(text)}
+
+
+def bounded(text: str) -> str:
+    """The harness shortens a failure itself, so that it loses none of its errors."""
+    if len(text) <= LONGEST_FAILURE:
+        return text
+    gap = "[harness] too much output: not all of its errors are kept"
+    return f"{text[:LONGEST_TEXT]}\n{gap}\n{text[-LONGEST_TEXT:]}"
 
 
 def facts() -> dict[str, str]:

@@ -8,6 +8,7 @@ use super::events::{Event, Phase};
 use super::ranks::Rank;
 use crate::model::{Failure, Outcome, TestResult};
 use crate::report::skip_outcome;
+use crate::signature::append;
 use crate::text::{last_lines, shortened};
 
 /// Of one test's failures, such as of subtests, so many are kept whole, and so many at all. With
@@ -53,7 +54,13 @@ impl Tally {
                     && !phase.text.is_empty()
                     && self.tracebacks.len() < LONGEST_TRACEBACKS
                 {
-                    self.tracebacks += &format!("\n{}\n", phase.text);
+                    let shown = crate::secrets::hide(&phase.text);
+                    append(
+                        &mut self.tracebacks,
+                        &format!("\n{shown}\n"),
+                        LONGEST_TRACEBACKS,
+                        64 << 10,
+                    );
                 }
                 self.ranks.entry(rank).or_default().note(phase);
             }

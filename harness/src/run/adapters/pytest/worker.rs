@@ -119,7 +119,10 @@ impl Worker {
         let (warnings, by_rank) = (tally.warnings, std::mem::take(&mut tally.properties));
         let properties: IndexSet<_> = by_rank.into_values().flatten().collect();
         attempt.properties.borrow_mut().insert(attempt.id.clone(), Vec::from_iter(properties));
-        let outcome = tally.outcome(cut_off, &self.link.ranks);
+        let mut outcome = tally.outcome(cut_off, &self.link.ranks);
+        if let Outcome::Failed(failure) = &mut outcome {
+            crate::signature::add_output(failure, || process.log.tail());
+        }
         let has_failed = outcome.is_failure();
         self.has_failed |= has_failed;
         let is_answerable = !has_failed && !attempt.settings.may_leave_processes;
