@@ -13,6 +13,7 @@ import re
 import shutil
 import subprocess
 import sys
+import textwrap
 import xml.etree.ElementTree as xml
 from collections import Counter
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ OTHER_FAULTS = 6
 
 # Frames, times, how a test is run again, and which ranks failed.
 NO_CAUSE = re.compile(
-    r'(?m)^(E +)?  File ".*(\n(E +)?    .*)*|\(\d+ ms.*|in [\d.]+s$|^.* python test_.*'
+    r'(?m)^  File ".*(\n    .*)*|\(\d+ ms.*|in [\d.]+s$|^.* python test_.*'
     r"|^.*Process \d exited with error code 10.*|^\[\+\d+ more lines.*|^I\d{4} .*"
 )
 
@@ -70,7 +71,8 @@ def said(case: xml.Element) -> set[str]:
         parts += [child.text or "" for child in children] + [case.findtext("system-out", "")]
     else:
         # The message may be cut short. What a rank says as it aborts is in the output alone.
-        parts += re.findall(r"(?m)^E .*", children[0].text or "")
+        marked = re.findall(r"(?m)^E( .*)", children[0].text or "")
+        parts.append(textwrap.dedent("\n".join(marked)))
         parts += re.findall(r"(?m)^.*(?=\nSIGABRT)", case.findtext("system-err", ""))[:1]
     text = "\n".join(parts)
     for name in (name for place in PLACES for name in (*place, place[1].partition(".")[0])):

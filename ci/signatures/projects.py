@@ -209,7 +209,7 @@ def mpi(tests: list[str], place: Place) -> Reports:
     place.must(*compiler, "-DMPI_Reduce=PMPI_Reduce", "-c", *shared)
     place.must(*compiler, "-c", place.folder / "faulty_mpi.c")
     launcher = (
-        "mpirun --allow-run-as-root --oversubscribe -n 3 "
+        "mpirun --allow-run-as-root --oversubscribe -n 3 --mca orte_base_help_aggregate 0 "
         "--mca btl self,vader --mca pml ob1 --mca odls_base_sigkill_timeout 0"
     )
     with (place.folder / "CTestTestfile.cmake").open("w") as listing:

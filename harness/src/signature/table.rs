@@ -98,6 +98,7 @@ static ROWS: &[Row] = &[
     row(Signal, r"(?:^|^\w+ noticed that process rank \d+ .* exited on )(signal \d+ \(.*)", "mpirun noticed that process rank 1 with PID 0 on node a7 exited on signal 11 (Segmentation fault)."),
     row(Error, r"^(?:\[[\w.-]+:\d+\] )?\*\*\* (An error occurred in MPI_\w+|MPI_ERR_\w+: .*)", "[a7:04242] *** MPI_ERR_TRUNCATE: message truncated"),
     row(Generic, r"^\[[\w.-]+:\d+\] (?:\*\*\* |Signal|Failing at address|\[ ?\d+\] |\d+ more process|Set MCA parameter|PMIX ERROR|Read -1, expected )", "[a7:04242] *** Process received signal ***"),
+    row(Generic, r"(?:ORTE|PRTE|OPAL)_ERROR_LOG: .*show_help", "[a7:04242] [[3016,0],0] ORTE_ERROR_LOG: Out of resource in file ../../../orte/util/show_help.c at line 507"),
     row(Generic, r"^(?:\*\*\* (?:Process received signal|End of error message|MPI_ERRORS_ARE_FATAL|and potentially)|Signal(?: code)?: .*\(-?\d+\)$|Failing at address)", "Signal code: Address not mapped (1)"),
 
     // MPICH and Intel MPI

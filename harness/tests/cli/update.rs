@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    Output, Project, entry, failed, fixture, passed, recorded_reports, report, run_on, shell_suite,
+    Output, Project, entry, failed, fixture, passed, recorded_reports, run_on, shell_suite,
     torch_rename,
 };
 
