@@ -10,7 +10,7 @@ use wildmatch::WildMatch;
 
 use super::roster::{Marks, Roster, class_of, has_one_class, is_raw, place_by_names};
 use super::{COMMIT, Mark, Visit};
-use crate::config::Config;
+use crate::config::{Config, Runner, Suite};
 use crate::error::Result;
 use crate::history::History;
 use crate::model::{Facts, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS};
@@ -115,14 +115,16 @@ impl<'a> Coverage<'a> {
             let skipped =
                 outcomes().filter(|outcome| matches!(outcome, Outcome::Skipped(_))).count();
             let ran = outcomes().filter(|outcome| outcome.ran()).count();
+            let may_be_cut_short = parts().any(|(_, suite)| self.may_be_cut_short(suite));
             // With no test that ran, the suite is short of any minimum.
             if ran == 0
-                || skipped <= ran && !outcomes().any(is_skipped_module)
+                || skipped <= ran && !outcomes().any(is_skipped_module) && !may_be_cut_short
                 || parts().any(|(run, suite)| self.is_exempt(run, suite))
             {
                 continue;
             }
             let mut roster = Roster::default();
+            roster.may_be_cut_short = may_be_cut_short;
             parts().for_each(|(run, suite)| roster.add(run, suite));
             if let Some(loss) = self.loss(&roster)? {
                 let problem =
@@ -132,6 +134,14 @@ impl<'a> Coverage<'a> {
             }
         }
         Ok(marked)
+    }
+
+    /// Without a `list`, only earlier runs show that a command's failure took other tests with it.
+    fn may_be_cut_short(&self, suite: &SuiteRun) -> bool {
+        let mut configured = self.config.iter().flat_map(|config| &config.suites);
+        let is_unlisted = |own: &Suite| own.kind == Runner::Command && own.list.is_none();
+        configured.any(|own| suite.name.as_deref() == Some(own.name()) && is_unlisted(own))
+            && suite.outcomes().any(Outcome::is_failure)
     }
 
     fn is_exempt(&self, run: &Run, suite: &SuiteRun) -> bool {
@@ -216,7 +226,10 @@ impl<'a> Coverage<'a> {
                 }
                 let of_classes =
                     || roster.missing_classes(&before).or_else(|| roster.skipped_classes(&before));
-                match roster.mass_skip(&before).or_else(|| roster.is_raw.then(of_classes)?) {
+                let lost = (roster.mass_skip(&before))
+                    .or_else(|| roster.is_raw.then(of_classes)?)
+                    .or_else(|| roster.may_be_cut_short.then(|| roster.cut_short(&before))?);
+                match lost {
                     Some(lost) => loss = Some(format!("{lost}\nThe earlier run is {source}.")),
                     None => return Ok(None),
                 }

@@ -26,6 +26,8 @@ pub struct Roster {
     pub time: Option<DateTime<Utc>>,
     /// A raw report comes with no listing, so nothing in it shows that tests are missing.
     pub is_raw: bool,
+    /// A command has failed, and nothing lists its tests.
+    pub may_be_cut_short: bool,
     pub reports: usize,
     marks: Marks,
     skip_reasons: HashMap<TestId, Box<str>>,
@@ -113,6 +115,17 @@ impl Roster {
             format!(
                 "{skipped} of the {before} tests that ran before are skipped, and {now} ran{why}"
             )
+        })
+    }
+
+    /// Says so if a class is missing, or if the last test failed and there are fewer than `before`.
+    pub fn cut_short(&self, before: &Marks) -> Option<String> {
+        self.missing_classes(before).or_else(|| {
+            let (last, mark) = self.marks.last()?;
+            let (now, then) = (self.marks.len(), before.len());
+            (*mark == Mark::Failed && now < then).then(|| {
+                format!("the report ends with the failure of {last}, after {now} of the {then} tests that it had before")
+            })
         })
     }
 

@@ -255,7 +255,9 @@ fn added_entries_excuse_those_failures_and_no_others() {
         .write("r.xml", &original)
         .harness(&["update", "r.xml", "--add", "--write", "--suite", "c10d", "--category", "old"])
         .is(0, "5 edits");
-    let wanted = json!({"category": "old", "suite": "c10d", "kind": "failure", "message": r"\AAssertionError: 3 != 4$"});
+    // Values alone could be any assertion's, so the entry has its code too.
+    let message = r"\AAssertionError: 3 != 4\ndef \S+\(self\): self\.assertEqual\(3, 4\)$";
+    let wanted = json!({"category": "old", "suite": "c10d", "kind": "failure", "message": message});
     assert_eq!(listed(&project)["GroupTest.test_barrier"], wanted);
     project
         .write("r.xml", original.replace("rank 1 left", "rank 0 left"))
@@ -264,7 +266,7 @@ fn added_entries_excuse_those_failures_and_no_others() {
     project.write("r.xml", original.replace("3 != 4", "3 != 45"));
     project
         .harness(&["replay", "r.xml", "--suite", "c10d"])
-        .is(1, "matches /\\AAssertionError: 3 != 4$/, and this is \"AssertionError: 3 != 45\"");
+        .is(1, &format!("matches /{message}/, and this is \"AssertionError: 3 != 45\""));
 }
 
 #[test]

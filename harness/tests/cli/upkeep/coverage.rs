@@ -178,3 +178,15 @@ fn a_jest_file_that_did_not_load_is_missed() {
     assert_eq!(gaps(&["login takes a password"]), "[]");
     assert_eq!(gaps(&["session takes a password", "session refuses a typo"]), "[]");
 }
+
+#[test]
+fn a_command_whose_listed_failure_takes_other_tests_with_it_is_no_proof() {
+    let project = Project::new();
+    let suite = "[[suite]]\nname = 's'\nkind = 'command'\ncommand = ['sh', '-c', 'cp r.xml $HARNESS_REPORT; ! grep -q failure r.xml']";
+    project.write("harness.toml", suite).list(serde_json::json!({"b": "c"}));
+    let run = |tests: &[&str]| project.write("r.xml", run_on(1, tests)).harness(&["run"]);
+    run(&["a", "b", "c", "B.x", "B.y"]).is(0, "5 passed");
+    run(&["a", "b=no", "c"]).is(3, "B, with 2 tests that ran before, is missing");
+    run(&["B.x", "B.y", "a", "b=no"]).is(3, "after 4 of the 5 tests that it had before");
+    run(&["a", "b=no", "B.x", "B.y"]).is(0, "1 known");
+}
