@@ -210,7 +210,7 @@ def mpi(tests: list[str], place: Place) -> Reports:
     place.must(*compiler, "-c", place.folder / "faulty_mpi.c")
     launcher = (
         "mpirun --allow-run-as-root --oversubscribe -n 3 --mca orte_base_help_aggregate 0 "
-        "--mca btl self,vader --mca pml ob1 --mca odls_base_sigkill_timeout 0"
+        "--mca btl self,vader --mca pml ob1"
     )
     with (place.folder / "CTestTestfile.cmake").open("w") as listing:
         for test in tests:
@@ -226,7 +226,14 @@ def mpi(tests: list[str], place: Place) -> Reports:
     reports = {}
     for fault in ["", *MPI_FAULTS]:
         place.run(
-            "ctest", "--timeout", "60", "--output-junit", "report.xml", limit=600, FAULT=fault
+            "ctest",
+            "-j4",
+            "--timeout",
+            "60",
+            "--output-junit",
+            "report.xml",
+            limit=600,
+            FAULT=fault,
         )
         reports[fault] = place.take_report()
     return reports

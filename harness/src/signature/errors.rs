@@ -32,7 +32,9 @@ pub enum Context<'a> {
     /// The assertion's code, the test that it is in, or the error before a crash.
     Line(&'a str),
     /// The last of the log's other words. They may be the real cause, and the error a banner.
-    LastWords(&'a str),
+    LastWords(&'a str, Numbers),
+    /// The test went on to another error. Were other words to take its place, they would be the cause.
+    NoLastWords,
 }
 
 /// One thing that went wrong.
@@ -77,6 +79,10 @@ impl Error<'_> {
         }
     }
 
+    fn end(&self) -> usize {
+        self.spans.iter().map(|span| span.end).max().unwrap_or(0)
+    }
+
     fn is_stated_in(&self, found: &Span) -> bool {
         self.lines.iter().chain(&self.evidence).any(|line| overlap(&addresses(line), found))
     }
@@ -100,6 +106,8 @@ pub struct Errors<'a> {
     follow_ons: Vec<Error<'a>>,
     /// The log's lines that are no errors and that no row knows.
     words: Vec<&'a str>,
+    /// Whether the test said something new after its last error.
+    has_last_words: bool,
     /// The error that all else in the failure is about.
     main: Option<usize>,
 }
@@ -146,12 +154,16 @@ impl<'a> Errors<'a> {
             all.truncate(MOST_ERRORS);
             all.push(Finding::new(Role::Error, vec![TOO_MUCH]).into());
         }
-        let is_unsure = is_log && !is_sure && ending.is_none();
-        let last =
-            before_abort.filter(|_| !is_follow_on).or(words.last().copied().filter(|_| is_unsure));
-        if let Some(last) = last {
-            all.iter_mut()
-                .for_each(|error| _ = error.context.get_or_insert(Context::LastWords(last)));
+        let is_open = is_log && ending.is_none();
+        let after_errors = is_open.then(|| words_after(&all, &words, &failure.text)).flatten();
+        let last = before_abort.filter(|_| !is_follow_on);
+        let last = last.or(words.last().copied().filter(|_| is_open && !is_sure));
+        let context = (last.map(|line| Context::LastWords(line, Numbers::Masked)))
+            .or(after_errors.map(|line| Context::LastWords(line, Numbers::MaskedWithWord)));
+        let latest = all.iter().map(Error::end).max();
+        for error in &mut all {
+            let went_on = is_open && Some(error.end()) < latest;
+            error.context = error.context.or(context).or(went_on.then_some(Context::NoLastWords));
         }
         let mut main = (all.len() == 1 && !is_log).then_some(0);
         if failure.kind == Kind::Timeout && all.is_empty() {
@@ -170,7 +182,15 @@ impl<'a> Errors<'a> {
             main = (!is_log || all[0].is_generic).then_some(0);
         }
         let follow_ons = follow_ons.into_iter().map(Error::from).collect();
-        Self { all, is_follow_on, failure, follow_ons, words, main }
+        Self {
+            all,
+            is_follow_on,
+            failure,
+            follow_ons,
+            words,
+            has_last_words: after_errors.is_some(),
+            main,
+        }
     }
 
     /// The texts that an added entry of error `at` is held against: its cause, alone and in context.
@@ -181,7 +201,9 @@ impl<'a> Errors<'a> {
             _ if self.words.is_empty() => None,
             _ => Some(format!("{}\n\n{}", error.cause(), self.words.join("\n"))),
         };
-        std::iter::once(error.cause()).chain(std::iter::once_with(in_context).flatten())
+        let at_the_end = move || (!self.has_last_words).then(|| error.cause() + "\n\n");
+        let others = std::iter::once_with(in_context).chain(std::iter::once_with(at_the_end));
+        std::iter::once(error.cause()).chain(others.flatten())
     }
 
     /// Where an entry that a person wrote is searched. An empty part counts only in a silent failure.
@@ -212,6 +234,21 @@ impl<'a> Errors<'a> {
     }
 }
 
+/// The last sentence after all `errors`, unless it is a detail of one or was also said before.
+fn words_after<'a>(errors: &[Error], words: &[&'a str], text: &str) -> Option<&'a str> {
+    let (first, end) = (addresses(text).start, errors.iter().map(Error::end).max()?);
+    let (after, before): (Vec<&str>, Vec<&str>) =
+        words.iter().partition(|line| addresses(line).start >= end);
+    let letters = |line: &'a str| line.bytes().filter(u8::is_ascii_alphabetic);
+    after.into_iter().rev().take(LAST_WORDS).find(|line| {
+        let is_indented = text[..addresses(line).start - first].ends_with("  ");
+        let is_word = |word: &&str| word.bytes().all(|byte| byte.is_ascii_alphabetic());
+        !is_indented
+            && line.split_whitespace().filter(is_word).count() > 1
+            && !before.iter().any(|earlier| letters(earlier).eq(letters(line)))
+    })
+}
+
 fn says_nothing(message: &str) -> bool {
     matches!(table::role(message.trim()), Some(Role::Generic | Role::Exit | Role::Count))
 }
@@ -223,7 +260,10 @@ fn is_exit(headline: &str) -> bool {
 /// The table knows the errors that follow from others, in whatever they stand.
 fn recognise(finding: &mut Finding) {
     let first = finding.lines.first().copied().unwrap_or_default();
-    if finding.role != Role::Error || first.starts_with("AssertionError") {
+    if finding.role != Role::Error
+        || first.starts_with("AssertionError")
+        || first.starts_with("assert ")
+    {
         return;
     }
     let reason = finding.lines.get(1).filter(|_| first.starts_with("terminate called"));

@@ -30,6 +30,8 @@ enum Part {
     After(&'static [char]),
     /// All but the file's name.
     Folder,
+    /// A long decimal, which must keep about its size.
+    Decimal,
     /// A percentage, which may grow only so far.
     Slowdown,
 }
@@ -58,6 +60,7 @@ const fn kept(finds: &'static str) -> Mask {
 static OWN_NAME: Mask = whole("", "<test>", r"\S+");
 static OWN_SENTENCE: Mask = whole("", "<test>", ".+");
 static NUMBER: Mask = whole("", "<n>", r"\d+");
+static WORD: Mask = whole("", "<n>", r"\S+");
 static TEMPORARY: Mask = whole("", "<tmp>", r"/\S+");
 static REST: Mask = whole("", "...", "(?s:.*)");
 
@@ -65,6 +68,13 @@ static REST: Mask = whole("", "...", "(?s:.*)");
 macro_rules! small {
     () => {
         r"difference[a-z ]*: \[?(?:0\.0|\d[\d.]*e-)"
+    };
+}
+
+/// A name that looks like a host's wherever it stands: `gpu-b12`, `cn0412` or `a.cluster.example`.
+macro_rules! host {
+    () => {
+        r"(?:[a-z]+(?:-[\w-]*\d|0\d|\d{3})[\w-]*(?:\.[\w-]+)*|[a-z][\w-]*(?:\.[a-z][a-z0-9-]*){2,})"
     };
 }
 
@@ -118,6 +128,8 @@ static MASKS: &[Mask] = &[
     whole(r"\b(?-i:0x)[0-9a-f]*\.\.\.[0-9a-fx]*|\.\.\.(?:0?x)?[0-9a-f]+>", "<address>", r"[0-9a-fx]*\.\.\.[0-9a-fx]*>?"),
     whole(r"\b(?-i:0x)[0-9a-f]{6,}\b", "<address>", "0x[0-9a-fA-F]+"),
     whole(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<id>", "[0-9a-fA-F-]+"),
+    whole(r"\b1[34]\d{13}\b", "<address>", r"\d{12,}"),
+    after(r"[_-][0-9a-f]{12,}\.", &['_', '-'], ["<id>.", r"[0-9a-fA-F]+\."]),
     whole(r"@[0-9a-f]{6,8}\b", "@<address>", r"@\w+"),
     whole(r"(?-i:CUDA device )[0-9a-f]{4,}\b", "CUDA device <n>", r"CUDA device \w+"),
     whole(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d\b", "<address>", r"[\w:.]+"),
@@ -125,7 +137,8 @@ static MASKS: &[Mask] = &[
 
     // Hosts and ports. NCCL starts its lines with the host, process, thread and device.
     whole(r"\b[\w.-]+:\d+:\d+ \[\d+\]", "<rank>", r"\S+ \[\d+\]"),
-    whole(r"\[[\w.-]+:\d{3,}(?::\d+)*\]|\[\[\d+,\d+\],\d+\]", "<rank>", r"\[\S+\]"),
+    whole(r"\[[\w.-]+:\d{2,}(?: *:\d+)+\]", "<rank>", r"\[[\w.: -]+\]"),
+    whole(r"\[[\w.-]+:\d{3,}\]|\[\[\d+,\d+\],\d+\]", "<rank>", r"\[\S+\]"),
     whole(r"^[\w.-]+(?-i:: Test )", "<host>: Test ", r"\S+: Test "),
     whole(r"\[?\b\d{1,3}(?:\.\d{1,3}){3}\b\]?(?::\d+|<\d+>|, \d{4,5}\b)", "<address>", r"\S+(?:, \d+)?"),
     whole(r"\[?\b(?:[0-9a-f]{1,4}:)+(?::[0-9a-f]{1,4})+(?:%\w+)?\]?(?::\d+|<\d+>)?\b", "<address>", r"\S+"),
@@ -134,11 +147,21 @@ static MASKS: &[Mask] = &[
     after(r"\b(?:host|node|server|peer) (?:\[?\d{1,3}(?:\.\d{1,3}){3}\]?(?::\d+|<\d+>)?|\[[0-9a-f:]*:[0-9a-f:]*\](?::\d+)?|\w[\w.-]*(?:<\d+>|:\d{4,5}\b))", &[' '], ["<address>", r"\S+"]),
     kept(r"\b(?:on|node|host|peer|server) (?:(?:b?f|fp|b?float|u?int|complex|[iu]|sm_|gfx|[ahb]|mi)\d+\b|[\w.-]+\.(?:c|cc|cpp|cu|h|py|rs|so|txt|json|xml)\b)"),
     after(r"\b(?:host(?:name)?|node|machine|server|peer) '?[a-z][\w-]*(?:\d[\w-]*(?:\.[\w-]+)*|(?:\.[\w-]+){2,})", &[' '], HOST),
-    after(r"\bon '?(?:[0-9a-f]{12}\b|[a-z]+(?:-[\w-]*\d|0\d|\d{3})[\w-]*(?:\.[\w-]+)*|gpu\d+|[a-z][\w-]*(?:\.[a-z][a-z0-9-]*){2,})", &[' '], HOST),
+    after(concat!(r"\bon '?(?:[0-9a-f]{12}\b|gpu\d+|", host!(), ")"), &[' '], HOST),
+    kept(r"\bon (?:host|node) (?:memory|buffer|side|code|with|is|was|has|for|and|but|in|at|failed)\b"),
+    after(r"\bon (?:host|node|machine) [a-z][\w.-]*", &[' '], ["host <host>", r"\w+ \S+"]),
+    kept(r"(?:^\[?|@)(?:test|case|step|iter|size|check|b?float|u?int|complex|sha|gfx|sm_|mi|[ahb]\d)[\w-]*"),
+    after(concat!("@", host!()), &['@'], HOST),
+    whole(concat!(r"^\[", host!(), r"\] "), "[<host>] ", r"\[\S+\] "),
+    whole(r"^[a-z]+(?:-[\w-]*\d|0\d|\d{3})[a-z\d-]*(?:\.[a-z][a-z\d-]*)*: ", "<host>: ", r"\S+: "),
     after(r"\bhost(?:name)?(?:: ?|=)'?[a-z][\w.-]*", &['=', ':'], ["<host>", r" ?\S+"]),
     whole(r"\b(?:node|host|nid|dgx|runner|compute|ip)(?:-?[a-z]?\d|-[\w-]*\d)[\w-]*(?:\.[a-z][\w-]*)*", HOST[0], HOST[1]),
 
     // Times, sizes and measurements
+    whole(r"\b[EFIW]\d{4,8} \d\d:\d\d:\d\d\.\d+ +\d+\b", "<time>", r"[EFIW]\d+ [\d:.]+ +\d+"),
+    whole(r"\b(?:[a-z]{3},? )?(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec) +\d\d? \d\d:\d\d:\d\d(?: [a-z]{3,4})?(?: \d{4})?\b", "<time>", r"[\w, ]+\d\d:\d\d:\d\d(?: \w+){0,2}"),
+    whole(r"\b20\d\d/\d\d/\d\d[ -]\d\d:[\d:.]+", "<time>", r"[\d/]+[ -][\d:.]+"),
+    whole(r"\b1[6-9]\d{8}\.\d+", "<time>", r"\d+\.\d+"),
     whole(
         r"\b(?:\d{4}-\d\d-\d\d[T ]|[EWIF]\d{3,4} )?\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?",
         "<time>",
@@ -154,14 +177,15 @@ static MASKS: &[Mask] = &[
     whole(r"\b\d+(?:\.\d+)? ?[KMGT]iB\b", "<size>", r"[\d.]+ ?\w+"),
     Mask { finds: r"than the baseline by \d+\.\d%", hides: Part::Slowdown, placeholder: "<n>", expression: "" },
     whole(r"\b(?:0\.0\d{3,}|\d\.\d{4,}(?-i:e-\d+))", "<n>", r"(?:0\.0\d*|[\d.]+e-\d+)"),
-    whole(r"\b\d+\.\d{4,}(?-i:e[+-]?\d+)?", "<n>", r"[\d.e+-]+"),
+    whole(r"\b\d+\.\d{4,}(?-i:e[+-]?\d+)", "<n>", r"[\d.e+-]+"),
+    Mask { finds: r"\b\d+\.\d{4,}", hides: Part::Decimal, placeholder: "<n>", expression: "" },
 
     // Ranks, processes and jobs
     numbers(r"\b(?:ranks|tasks)[ :=\[(]{0,3}\d+(?:(?:, ?|-)\d+)*", r"[\d, -]+"),
     numbers(r"(?:\b|_)(?:job|step)_?(?:id)[ :=]{1,2}\d+(?:\.\d+)?|\bjob[ :=#]{1,2}\d+(?:\.\d+)?", r"[\d.]+"),
     numbers(r"(?:\b|_)(?:rank|pid|tid|process|thread(?:id)?|worker|task|peer|node|port|line|fd|seed)[ _:=#(\[-]{0,3}\d+", r"\d+"),
     numbers(r"\b(?:gw|cuda:|gpu |device |seqnum=|numelin=|numelout=|pg (?:gu)?id |localhost:)\d+", r"\d+"),
-    numbers(r"\(ms\)=\d+|==\d+==|\[\d+\] is setting up", r"\d+"),
+    numbers(r"^[a-z_-]+\[\d{3,}\]: |\(ms\)=\d+|==\d+==|\[\d+\] is setting up", r"\d+"),
 ];
 
 /// Eight hex digits that are compared, or that start with zeros, are a value or an error code.
@@ -208,6 +232,8 @@ static FINDER: LazyLock<Regex> = LazyLock::new(|| {
 pub enum Numbers {
     Kept,
     Masked,
+    /// With the whole word that each is in.
+    MaskedWithWord,
 }
 
 enum Piece<'a> {
@@ -233,6 +259,11 @@ pub fn expression(text: &str, test_name: &str, numbers: Numbers) -> String {
         Piece::Changing(Mask { hides: Part::Slowdown, .. }, percent) => {
             let most = percent.parse().map_or(0, |percent: f64| (1.5 * percent + 10.0) as u64);
             written.push_str(&format!(r"(?:{})\.\d", at_most(most)));
+        }
+        Piece::Changing(Mask { hides: Part::Decimal, .. }, number) => {
+            let digits = number.find('.').expect("a decimal");
+            let (fewest, most) = (1.max(digits - 1), digits + 1);
+            written.push_str(&format!(r"-?\d{{{fewest},{most}}}\.\d+(?:e-\d+)?"));
         }
         Piece::Changing(mask, _) => written.push_str(mask.expression),
     });
@@ -267,7 +298,7 @@ fn split<'a>(text: &'a str, test_name: &str, numbers: Numbers, mut each: impl Fn
         match mask.hides {
             Part::Nothing => continue,
             Part::Whole if is_value(part, text) => continue,
-            Part::Whole => {}
+            Part::Whole | Part::Decimal => {}
             Part::Numbers | Part::Slowdown => {
                 let is_digit = |c: char| c.is_ascii_digit();
                 let [first, last] =
@@ -287,8 +318,8 @@ fn split<'a>(text: &'a str, test_name: &str, numbers: Numbers, mut each: impl Fn
         let kept =
             (0..=room.min(steady.len())).rfind(|end| steady.is_char_boundary(*end)).unwrap_or(0);
         split_at_name(&steady[..kept], test_name, &mut |piece| match piece {
-            Piece::Steady(steady) if numbers == Numbers::Masked => {
-                split_at_numbers(steady, &mut each)
+            Piece::Steady(steady) if numbers != Numbers::Kept => {
+                split_at_numbers(steady, numbers, &mut each)
             }
             piece => each(piece),
         });
@@ -302,14 +333,16 @@ fn split<'a>(text: &'a str, test_name: &str, numbers: Numbers, mut each: impl Fn
     }
 }
 
-/// The digits in a word like `float32` stay.
-fn split_at_numbers<'a>(text: &'a str, each: &mut impl FnMut(Piece<'a>)) {
-    let mut done = 0;
-    for word in text.split(|c: char| !c.is_alphanumeric()) {
-        if !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_digit()) {
+fn split_at_numbers<'a>(text: &'a str, numbers: Numbers, each: &mut impl FnMut(Piece<'a>)) {
+    let (mut done, with_word) = (0, numbers == Numbers::MaskedWithWord);
+    for word in
+        text.split(|c: char| if with_word { c.is_whitespace() } else { !c.is_alphanumeric() })
+    {
+        let digits = word.bytes().filter(u8::is_ascii_digit).count();
+        if digits > 0 && (with_word || digits == word.len()) {
             let start = word.as_ptr().addr() - text.as_ptr().addr();
             each(Piece::Steady(&text[done..start]));
-            each(Piece::Changing(&NUMBER, word));
+            each(Piece::Changing(if with_word { &WORD } else { &NUMBER }, word));
             done = start + word.len();
         }
     }

@@ -85,9 +85,10 @@ pub fn expression(id: &TestId, error: &Error) -> String {
         Some(Context::Line(line)) => {
             format!(r"{WHOLE_CAUSE}{cause}\n{}$", written(line, Numbers::Kept))
         }
-        Some(Context::LastWords(line)) => {
-            format!(r"{WHOLE_CAUSE}{cause}\n\n(?:.*\n)*{}(?m:$)", written(line, Numbers::Masked))
+        Some(Context::LastWords(line, numbers)) => {
+            format!(r"{WHOLE_CAUSE}{cause}\n\n(?:.*\n)*{}(?m:$)", written(line, numbers))
         }
+        Some(Context::NoLastWords) => format!(r"{WHOLE_CAUSE}{cause}\n\n$"),
     }
 }
 

@@ -138,8 +138,12 @@ pub fn exception<'a>(
     rest: impl Iterator<Item = &'a str>,
     code: Option<&'a str>,
 ) -> Finding<'a> {
+    // Whether pytest names the class before an `assert` depends on the quotes in its explanation.
+    let assertion = Some(headline.trim_start_matches("AssertionError: "))
+        .filter(|assertion| assertion.starts_with("assert "));
+    let (whole, headline) = (headline, assertion.unwrap_or(headline));
     // Outside CI, pytest cuts its explanation of an `assert` short. What it always shows is kept.
-    let is_explained = headline.trim_start_matches("AssertionError: ").starts_with("assert ");
+    let is_explained = assertion.is_some();
     let (lines, mut room) = if is_explained { ALWAYS_EXPLAINED } else { (usize::MAX, usize::MAX) };
     room = room.saturating_sub(headline.len());
     let rest = rest.take(lines).take_while(|line| {
@@ -161,6 +165,7 @@ pub fn exception<'a>(
     if headline.contains("ChildFailedError") {
         finding.role = Role::Generic;
     }
+    finding.evidence.extend((whole != headline).then_some(whole));
     finding.code = code.filter(|_| scan::has_only_values(headline));
     finding
 }

@@ -90,7 +90,8 @@ static ROWS: &[Row] = &[
 
     // Open MPI
     row(Generic, r"^(?:Primary job +terminated normally|\w+ has exited due to process rank|WARNING: (?:There was an error initializing an OpenFabrics|No preset parameters|Open MPI ))", "Primary job  terminated normally, but 1 process returned").and(DASHES),
-    row(Generic, r"^\w+ detected that one or more processes exited with non-zero status", "mpirun detected that one or more processes exited with non-zero status, thus causing").and(Until(r"^ *Exit code:|^-{20,}$")),
+    row(Generic, r"^\w+ detected that one or more processes exited with non-zero status", "mpirun detected that one or more processes exited with non-zero status, thus causing").and(Until(r"Exit code:|^-{20,}$")),
+    row(Exit, r"^Process name: \S+ +(Exit code: +\d+)", "Process name: [prterun-a7-4242@1,0] Exit code:    1"),
     row(Exit, r"^MPI_ABORT was invoked on rank \d+()", "MPI_ABORT was invoked on rank 1 in communicator MPI_COMM_WORLD").and(DASHES).keeping(r"(?i)error ?code"),
     row(Exit, r"^\w+ noticed that process rank \d+ .* exited on (signal (?:6|9|15) .*)", "mpirun noticed that process rank 0 with PID 0 on node a7 exited on signal 6 (Aborted)."),
     row(Generic, r"^\w+ noticed that process rank \d+ .* exited on$", "prterun noticed that process rank 1 with PID 4242 on node a7 exited on"),
@@ -115,6 +116,13 @@ static ROWS: &[Row] = &[
     row(Signal, r"^srun: error: \S+ tasks? [\d,-]+: ([^(]*[^( ])", "srun: error: a7: task 1: Segmentation fault (core dumped)"),
     row(Error, r"error: \*\*\* (?:STEP|JOB) .* (DUE TO TIME LIMIT|DUE TO NODE FAILURE|DUE TO PREEMPTION)", "slurmstepd: error: *** STEP 48.0 ON a7 CANCELLED AT 2026-03-02T04:10:07 DUE TO TIME LIMIT ***"),
     row(Generic, r"error: (?:\*\*\* (?:STEP|JOB) |Detected \d+ oom.kill| ?mpi/pmix)|^srun: (?:[A-Z]|job \d+|launch/)", "slurmstepd: error: *** STEP 48.0 ON a7 CANCELLED AT 2026-03-02T04:10:07 ***"),
+
+    // PBS, PALS and DeepSpeed
+    row(Error, r"^=>> (PBS: job killed: \w+)", "=>> PBS: job killed: walltime 3620 exceeded limit 3600"),
+    row(Generic, r"^\S+: rank \d+ died from signal 15$", "x1000c0s0b0n1: rank 5 died from signal 15"),
+    row(Exit, r"^\S+: rank \d+ (exited with code \d+|died from signal [69]\b)", "x1000c0s0b0n0: rank 3 exited with code 1"),
+    row(Signal, r"^\S+: rank \d+ (died from signal \d+)", "x1000c0s0b0n0: rank 3 died from signal 11 and dumped core"),
+    row(Exit, r"sigkill_handler\] .* (exits with return code = (?:\d+|-6|-9|-15))$", "[ERROR] [launch.py:322:sigkill_handler] ['python3', 't.py'] exits with return code = 1"),
 
     // torchrun, and PyTorch's tests
     row(Exit, r"\bfailed \((exitcode: (?:\d+|-6|-9|-15))\) local_rank", "E1229 10:00:01.5 42 api.py:874] failed (exitcode: 1) local_rank: 0 (pid: 43) of binary: python"),
@@ -188,6 +196,11 @@ static ROWS: &[Row] = &[
     row(Exit, r"(?i)^(?:# error: )?(?:(?:command |test |process )?(?:failed|exited|aborted|terminated) with )?(?:exit|error|return) ?(?:code|status|value):? +-?\d+\.?$|^Subprocess aborted$|^process aborted with signal 6 ", "exited with error code 1"),
     row(Generic, r"^(?:Failed test dependencies: .*|Command Output \(std\w+\):|# RUN: at line \d+|RUN: at line .*|# executed command: .*|# \.---.*|# note: command had no output.*|Script:|Generated test\.log .*|exec \$\{PAGER.*|Executing tests from //.*|g?make(?:\[\d+\])?: \*\*\* .*)$", "# executed command: ring-check all_reduce"),
     row(Error, r"^(?:\.\.\.\s*)?\[This part of the test output was removed", "[This part of the test output was removed since it exceeds the threshold of 307200 bytes.]"),
+
+    // glog and Go
+    row(Error, r"^(?:F\d{4,8} [\d:.]+ +\d+ \S+\] )(.*)", "F0312 10:01:02.123456  4242 ring.cc:88] Check failed: ok"),
+    row(Generic, r"^(?:\*\*\* Check failure stack trace|@ +(?:0x[0-9a-f]+|\(nil\)) |FAIL +\S+ +[\d.]+s$|=== (?:RUN|PAUSE|CONT) |--- (?:PASS|SKIP): )", "*** Check failure stack trace: ***"),
+    row(Heading, r"^--- FAIL: (\S+)", "--- FAIL: TestSum (0.01s)"),
 
     // Java and JavaScript
     row(Generic, r"^(?:at \S.*(?:[:(]\d+\)?|\((?:Native Method|Unknown Source|<anonymous>)\))|\.\.\. \d+ more)$", "at shop.OrderTest.total(OrderTest.java:8)"),

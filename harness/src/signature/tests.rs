@@ -63,6 +63,16 @@ fn what_changes_between_runs_goes() {
             "closed by peer [127.0.0.1]:36252 or peer [::1]:4018",
             "closed by peer <address> or peer <address>",
         ),
+        ("gpu-a1: rank 3@cn0412 on host alpha", "<host>: rank <n>@<host> on host <host>"),
+        ("[gpu-a1] no room on host memory", "[<host>] no room on host memory"),
+        ("test-12: no k_9f8e7d6c5b4a3928.bin", "test-12: no k_<id>.bin"),
+        ("float128: <Mock id='140234567891234'>", "float128: <Mock id='<address>'>"),
+        ("ring[4242]: [a7:77   :0] late", "ring[<n>]: <rank> late"),
+        (
+            "Tue Mar  5 10:00:01 2024, 2024/03/05 10:00:01 or 1712345678.1",
+            "<time>, <time> or <time>",
+        ),
+        ("E0312 10:01:02.123456  4242 a.cc:8] late", "<time> a.cc:<n>] late"),
         (
             "job 48113 on gpu-b12.example.org, host=alpha, node07",
             "job <n> on <host>, host=<host>, <host>",
@@ -278,6 +288,25 @@ fn a_complaint_that_the_test_went_on_from_does_not_excuse_its_last_words() {
 }
 
 #[test]
+fn an_error_that_the_test_goes_on_from_excuses_no_cause_in_plain_words() {
+    let after = |words| log(&format!("step 1\nERROR: no plug-in\nstep 2\n{words}\n"));
+    let (gap, no_fp8) = (after("a gap in ring a7"), after("error: no fp8"));
+    assert!(excuses(&gap, &after("a gap in ring b12")) && excuses(&no_fp8, &after("step 3")));
+    for listed in [gap, no_fp8] {
+        assert!(!excuses(&listed, &after("the tree has a loop")));
+    }
+}
+
+#[test]
+fn a_long_decimal_keeps_about_its_size() {
+    let got = |value| Failure::new(Kind::Failure, format!("got {value}"), "");
+    assert!(excuses(&got("9.99981"), &got("10.0002")) && excuses(&got("0.31415"), &got("-0.5")));
+    assert!(
+        !excuses(&got("0.30012"), &got("917.30012")) && !excuses(&got("0.30012"), &got("1.0e+30"))
+    );
+}
+
+#[test]
 fn a_rank_that_aborts_is_the_cause_of_its_peers_errors() {
     let after = |lost: &str, last_words: &str| {
         let message = format!("RuntimeError: {}", rank(0, lost));
@@ -305,6 +334,8 @@ fn an_entry_holds_whether_or_not_pytest_cuts_its_explanation_short() {
     let [cut, whole] =
         ["  + d...\n\n  ...Full output truncated", "  + d\n  - e\n  + f"].map(explained);
     assert!(excuses(&cut, &whole) && excuses(&whole, &cut));
+    let named = Failure::new(Kind::Failure, format!("AssertionError: {}", cut.message), "");
+    assert!(excuses(&named, &whole) && excuses(&whole, &named));
 }
 
 #[test]
