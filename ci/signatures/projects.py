@@ -225,18 +225,23 @@ def mpi(tests: list[str], place: Place) -> Reports:
             listing.write(f"add_test({test} {launcher} ./{test})\n")
     reports = {}
     for fault in ["", *MPI_FAULTS]:
-        place.run(
-            "ctest",
-            "-j4",
-            "--timeout",
-            "60",
-            "--output-junit",
-            "report.xml",
-            limit=600,
-            FAULT=fault,
-        )
-        reports[fault] = place.take_report()
+        cases, due = {}, tests
+        for _ in range(5):
+            ctest = ["ctest", "-j4", "--timeout", "30", "--output-junit", "report.xml"]
+            place.run(*ctest, "-R", f"^({'|'.join(due)})$", FAULT=fault)
+            cases |= {case.attrib["name"]: case for case in place.take_report()}
+            if not (due := [test for test in tests if has_mpirun_failed(cases[test])]):
+                break
+        reports[fault] = list(cases.values())
     return reports
+
+
+def has_mpirun_failed(case: xml.Element) -> bool:
+    """Open MPI 4.1.4 at times loses a rank's message, or crashes or hangs as it shuts down. That is
+    another failure than the planted one."""
+    ending = [failure.get("message") for failure in case.iter("failure")]
+    output = case.findtext("system-out", "")
+    return "Timeout" in ending or "orte_finalize" in output or "show_help.c" in output
 
 
 def c10d(tests: list[str], place: Place) -> Reports:

@@ -253,11 +253,8 @@ impl<'a> Coverage<'a> {
             }
             let seen = marks.keys().filter(|id| roster.has(id) && before.contains_key(*id)).count();
             let is_superseded = seen * 2 > shared;
-            // With no suite named, a small part of a run may be another suite or a selection.
-            let is_same_suite =
-                roster.suite.is_some() && visit.suite.is_some() || shared * 2 >= marks.len();
             for (id, mark) in marks {
-                if roster.has(&id) || is_same_suite && !is_superseded {
+                if roster.has(&id) || !is_superseded {
                     before.entry(id).or_insert(mark);
                 }
             }

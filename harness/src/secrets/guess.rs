@@ -37,8 +37,18 @@ const SETTINGS: [&str; 24] = [
 /// With one of these before it, no word names a credential.
 const HARMLESS: [&str; 7] = ["EOS", "BOS", "PAD", "MAX", "NUM", "NO", "USE"];
 /// A key of these kinds is an identifier, while a `PROJECT_TOKEN` or a `CACHE_PASSWORD` is secret.
-const HARMLESS_KEYS: [&str; 9] =
-    ["CACHE", "PUBLIC", "SORT", "PARTITION", "PROJECT", "STEP", "GROUP", "PLAN", "DISPATCH"];
+const HARMLESS_KEYS: [&str; 10] = [
+    "CACHE",
+    "CONFIG",
+    "PUBLIC",
+    "SORT",
+    "PARTITION",
+    "PROJECT",
+    "STEP",
+    "GROUP",
+    "PLAN",
+    "DISPATCH",
+];
 /// In running text, a key is a dictionary's and a token a parser's, unless it is of these kinds.
 const KINDS: [&str; 15] = [
     "API",

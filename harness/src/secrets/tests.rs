@@ -23,7 +23,7 @@ fn names_of_secrets_are_told_from_names_of_settings() {
     let secrets = "HF_TOKEN TOKEN_FOR_CI AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS apiKey --api-key \
         MY_KEY_2 SECRETKEY GH_PAT GITLAB_GROUP_TOKEN CACHE_PASSWORD \
         SLACK_WEBHOOK_URL GOOGLE_CREDENTIALS";
-    let settings = "TOKENIZERS_PARALLELISM SSH_KEY_FILE SSH_AUTH_SOCK PWD OLDPWD PATH CACHE_KEY \
+    let settings = "TOKENIZERS_PARALLELISM SSH_KEY_FILE SSH_AUTH_SOCK PWD OLDPWD PATH CACHE_KEY GIT_CONFIG_KEY_0 \
         MAX_TOKENS BUILDKITE_STEP_KEY KEYBOARD GIT_AUTHOR_NAME --keyword --no-token";
     secrets.split_whitespace().for_each(|name| assert!(guess::is_secret_name(name), "{name}"));
     settings.split_whitespace().for_each(|name| assert!(!guess::is_secret_name(name), "{name}"));

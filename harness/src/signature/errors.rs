@@ -46,6 +46,8 @@ pub struct Error<'a> {
     pub is_ending: bool,
     /// Whether it has only words that every failure of its framework has.
     pub is_generic: bool,
+    /// Whether it is a test's last words, from CTest's XML, which has no exit codes.
+    pub lacks_exit_code: bool,
     evidence: Vec<&'a str>,
     spans: Vec<Span>,
 }
@@ -58,6 +60,7 @@ impl<'a> From<Finding<'a>> for Error<'a> {
             context: code.map(Context::Line),
             is_ending: false,
             is_generic,
+            lacks_exit_code: false,
             evidence,
             spans,
         }
@@ -295,6 +298,11 @@ impl<'a> Reading<'a> {
             is_marked && !headline.is_empty() && text.contains(headline) && headline != "Failed";
         let is_silent = !is_pytests && is_silent();
 
+        let end = text.trim_end();
+        if end.ends_with(": DocTestFailure") || end.ends_with(": UnexpectedException") {
+            let scanned = Scanned { findings: python::doctests(text), ..Scanned::default() };
+            return Self { scanned, reported: None, headline, is_log: false };
+        }
         if let Some(error) = one_error(message, text, headline, &said).filter(|_| !is_marked) {
             let scanned = Scanned { findings: vec![error], ..Scanned::default() };
             return Self { scanned, reported: Some(0), headline, is_log: false };
@@ -463,6 +471,7 @@ fn last_words<'a>(
     let said = last.into_values().chain(progress.filter(|_| words.is_empty()));
     let mut error = Error::from(Finding::new(Role::Error, exit.into_iter().chain(said).collect()));
     error.evidence = words.to_vec();
+    error.lacks_exit_code = &*failure.message == "Failed" && !error.lines.is_empty();
     // An entry for a failure's exit code is for a failure that says no more.
     if words.is_empty() {
         error.spans = exits.into_iter().flat_map(|exit| exit.spans).collect();

@@ -119,7 +119,7 @@ static MASKS: &[Mask] = &[
 
     // Paths. Each machine has the checkout in another place.
     kept(r"\B/(?:etc|sys|dev/(?:nvidia|kfd|dri|infiniband|null|zero|full))[\w./-]*"),
-    Mask { finds: r"\B(?:/[\w.@+~=%-]+){2,}", hides: Part::Folder, placeholder: "<folder>", expression: r"/\S*" },
+    Mask { finds: r"\B/[\w.@+~=%-]+(?:(?: [\w.-]+)?/[\w.@+~=%-]+)+", hides: Part::Folder, placeholder: "<folder>", expression: "/.*" },
     whole(r"\.\.\.[\w.-]*/[\w./-]*", "<path>", r"\.\.\.\S*"),
     after(r"[\w.+-]+\.(?:c|cc|cpp|cu|cuh|h|hpp|py|rs|java|js|ts|sh|go):\d+(?::\d+)?", &[':'], ["<n>", r"[\d:]+"]),
     numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp)\(\d+\)", r"\d+"),
@@ -128,6 +128,7 @@ static MASKS: &[Mask] = &[
     whole(r"\b(?-i:0x)[0-9a-f]*\.\.\.[0-9a-fx]*|\.\.\.(?:0?x)?[0-9a-f]+>", "<address>", r"[0-9a-fx]*\.\.\.[0-9a-fx]*>?"),
     whole(r"\b(?-i:0x)[0-9a-f]{6,}\b", "<address>", "0x[0-9a-fA-F]+"),
     whole(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<id>", "[0-9a-fA-F-]+"),
+    after(r"\+0x[0-9a-f]+\)(?: \(BuildId: \w+\))?", &['+'], ["<address>)", r"0x\w+\)(?: \(BuildId: \w+\))?"]),
     whole(r"\b1[34]\d{13}\b", "<address>", r"\d{12,}"),
     after(r"[_-][0-9a-f]{12,}\.", &['_', '-'], ["<id>.", r"[0-9a-fA-F]+\."]),
     whole(r"@[0-9a-f]{6,8}\b", "@<address>", r"@\w+"),

@@ -25,9 +25,15 @@ use masks::Numbers;
 pub const WHOLE_CAUSE: &str = r"\A";
 /// Of a failure's errors, so many stand in its signature.
 const ERRORS_SHOWN: usize = 10;
+const EXIT: &str = "Failed with exit code ";
 const CAPTURED: &str = "----- Captured output -----";
 const LINES_BEFORE: usize = 5;
 const LINES_FROM_CAUSE: usize = 5;
+
+scan::expressions! {
+    TIMEOUT = r"^(?:timed out after (?:[0-9]+[a-z]+ ?)+|Timeout)$";
+    OF_A_PROCESS = r"Expected (?:zero )?exit code .*but got|ProcessExitedException: |CalledProcessError: ";
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
 pub struct Signature {
@@ -80,6 +86,15 @@ impl std::fmt::Display for Signature {
 pub fn expression(id: &TestId, error: &Error) -> String {
     let written = |text: &str, numbers| masks::expression(text, &id.name, numbers);
     let cause = written(&error.cause(), Numbers::Kept);
+    // An entry fits both the harness's run of a CTest test and CTest's own XML.
+    let cause = match cause.split_once(r"\n") {
+        Some((exit, words)) if exit.starts_with(EXIT) => format!(r"(?:{exit}\n)?{words}"),
+        None if error.is_ending && TIMEOUT.is_match(&error.cause()) => {
+            r"(?:timed out after (?:\d+\w+ ?)+|Timeout)".into()
+        }
+        _ if error.lacks_exit_code => format!(r"(?:{EXIT}\d+\n)?{cause}"),
+        _ => cause,
+    };
     match error.context {
         None => format!("{WHOLE_CAUSE}{cause}$"),
         Some(Context::Line(line)) => {
@@ -94,9 +109,6 @@ pub fn expression(id: &TestId, error: &Error) -> String {
 
 /// Where a Python test fails because a process of its own or a peer has, the cause is in what that printed.
 pub fn add_output(failure: &mut Arc<Failure>, output: impl FnOnce() -> String) {
-    scan::expressions! {
-        OF_A_PROCESS = r"Expected (?:zero )?exit code .*but got|ProcessExitedException: |CalledProcessError: ";
-    }
     let is_pythons = failure.text.starts_with("E   ") || failure.text.contains("\nE   ");
     if is_pythons
         && !failure.text.contains(CAPTURED)

@@ -14,6 +14,9 @@ expressions! {
     LOOK_UP = r"^[A-Za-z_.]*(?:KeyError|IndexError|AttributeError|ImportError|ModuleNotFoundError|StopIteration|Empty|FileNotFoundError)(?::|$)";
     /// A frame of the code that checks, and not of the code that asked it to.
     CHECKER = r", in (?:_?assert[A-Z_][A-Za-z_]*|_?fail[A-Za-z]*|_raiseFailure|_baseAssertEqual|__exit__|inner|wrapper)$";
+    /// The last line of pytest's report of a doctest's example.
+    DOCTEST_END = r"^[^ ].*:(?:[0-9]+|None): (?:DocTestFailure|UnexpectedException)$";
+    DOCTEST_SOURCE = r"^(?:[0-9]{3,}|\?\?\?)(?: |$)";
     /// An error that only passes on those of the tracebacks in it.
     WRAPPER = r"ExceptionGroup: |^[A-Za-z_.]*_?RemoteTraceback";
 }
@@ -168,6 +171,29 @@ pub fn exception<'a>(
     finding.evidence.extend((whole != headline).then_some(whole));
     finding.code = code.filter(|_| scan::has_only_values(headline));
     finding
+}
+
+/// The failed examples in pytest's report of a doctest. The docstring before each says nothing.
+pub fn doctests(text: &str) -> Vec<Finding<'_>> {
+    let (mut found, mut lines, mut start) = (Vec::new(), Vec::new(), scan::addresses(text).start);
+    let mut is_source = true;
+    for line in text.lines() {
+        is_source &=
+            DOCTEST_SOURCE.is_match(line) || line.is_empty() || line.starts_with("EXAMPLE ");
+        if DOCTEST_END.is_match(line) {
+            let end = scan::addresses(line).end;
+            let traceback = lines.iter().position(|line| *line == TRACEBACK);
+            lines.truncate(traceback.unwrap_or(lines.len()));
+            let example = Finding::new(Role::Error, std::mem::take(&mut lines));
+            found.push(Finding { spans: vec![start..end], ..example });
+            (start, is_source) = (end, true);
+        } else if is_source {
+            lines = line.find(">>> ").map_or(lines, |at| vec![&line[at..]]);
+        } else if !line.trim().is_empty() {
+            lines.push(line.trim());
+        }
+    }
+    found
 }
 
 /// The place of the exception that ends the traceback at `start`, and the code that raised it.

@@ -19,8 +19,8 @@ macro_rules! expressions {
 pub(super) use expressions;
 
 expressions! {
-    /// An error that any assertion could give, with other values at most.
-    ONLY_VALUES = r"^(?:AssertionError:? ?)?(?:$|(?:assert )?(?:not )?(?:[^A-Za-z]|True|False|None|tensor|nan|inf| is | not | in |less than|greater than|or equal to|true|false|unexpectedly)+$|(?:Scalars|Tensor-likes) are not |[A-Za-z]+ not raised)|^Failed: DID NOT RAISE";
+    /// An error that any assertion could give, with other values at most, or whose values are cut short.
+    ONLY_VALUES = r"^(?:AssertionError:? ?)?(?:$|(?:assert )?(?:not )?(?:[^A-Za-z]|True|False|None|tensor|nan|inf|is|not|in|less than|greater than|or equal to|true|false|unexpectedly)+$|(?:Scalars|Tensor-likes) are not |[A-Za-z]+ not raised)|^Failed: DID NOT RAISE|^assert .*[a-z0-9]\.\.\.[a-z0-9]";
     /// A line that explains the error before it, even in a log.
     EXPLANATION = r"^(?:Mismatch|Greatest |Max |First |The first mismatched|Expected|Absolute diff|Relative diff|Not equal to tolerance|Arrays are not|\(shapes |nccl[A-Za-z]+: |Last error:|what\(\): |ACTUAL: |DESIRED: |left: |right: |[-+] )";
     /// From here on, a message differs with the runner's settings, or says nothing of the cause.
@@ -118,6 +118,10 @@ pub fn statement<'a>(headline: &'a str, rest: impl Iterator<Item = &'a str>) -> 
         rest.take_while(|line| !TRAILER.is_match(line)).filter(|line| !FILLER.is_match(line));
     let mut all = std::iter::once(headline).filter(|line| !line.is_empty()).chain(rest);
     let mut lines: Vec<_> = all.by_ref().take(LINES_KEPT).collect();
+    // pytest lists these in the order of a set.
+    if let Some(heading) = lines.iter().position(|line| *line == "Differing items:") {
+        lines[heading + 1..].sort_unstable();
+    }
     // NCCL's own reason follows words that are the same for many.
     if lines.iter().take(2).any(|line| line.contains("NCCL error")) {
         let reason = lines.iter().skip_while(|line| **line != "Last error:").nth(1);

@@ -184,6 +184,7 @@ static ROWS: &[Row] = &[
     row(Signal, r"^Fatal Python error: ", "Fatal Python error: Segmentation fault").and(While(r"^(?:$|  |(?:Current t|T)hread 0x)")).keeping("^$"),
 
     // C, C++ and sanitizers
+    row(Error, r"^(?:==\d+== ?)?ERROR: (LeakSanitizer: detected memory leaks)", "==42==ERROR: LeakSanitizer: detected memory leaks").and(Through("^SUMMARY: ")).keeping("^#1 "),
     row(Error, r"^(?:==\d+== ?)?(?:ERROR|WARNING): (\w+Sanitizer: [a-zA-Z -]*?)(?: on | \(|:|$)", "==42==ERROR: AddressSanitizer: heap-use-after-free on address 0x6020000000f0").and(Through("^SUMMARY: ")).keeping(r"^SUMMARY: \w+: [a-zA-Z]"),
     row(Generic, r"^Shadow bytes around", "Shadow bytes around the buggy address:").and(Through("ABORTING$")),
     row(Error, r"^terminate called after throwing an instance of ", "terminate called after throwing an instance of 'std::runtime_error'"),
@@ -205,6 +206,11 @@ static ROWS: &[Row] = &[
     // Java and JavaScript
     row(Generic, r"^(?:at \S.*(?:[:(]\d+\)?|\((?:Native Method|Unknown Source|<anonymous>)\))|\.\.\. \d+ more)$", "at shop.OrderTest.total(OrderTest.java:8)"),
 
+    // Unity, TAP and other runners that print a line for each check
+    row(Progress, r"(?i)^(?:\[ *(?:pass(?:ed)?|ok|skip(?:ped)?) *\]|ok \d|(?:pass(?:ed)?|ok|skip(?:ped)?):|\xe2\x9c[\x93\x94] )|:\d+:\S+:(?:PASS$|IGNORE)", "[pass] Bad XML [XML_ERROR_PARSING][XML_ERROR_PARSING]"),
+    row(Error, r"(?i)^(?:\[ *fail(?:ed)? *\]|\xe2\x9c[\x95-\x98]) +\S|:\d+:\S+:FAIL", "tests/parse.c:45:parses_strings:FAIL: Expected 'a' Was 'b'. Not as expected."),
+    row(Count, r"(?i)^\W*(?:(?:\d+ (?:tests?|pass(?:ed)?|fail(?:ed|ures?)?|errors?|ignored|skipped)|(?:pass(?:ed)?|fail(?:ed|ures?)?|skipped|total)[ :=]+\d+)\W*){2,}$", "6 Tests 2 Failures 0 Ignored"),
+
     // Any test
     row(Count, r"(?i)^\W*(?:(?:found|total(?: of)?|there were|failed with) )?[1-9]\d* (?:(?:out )?of \d+ )?(?:(?:tests?|checks?|assertions?|cases?)(?:\(s\))? failed|errors?|failures?|mismatches)(?: (?:found|in total|detected))?\W*$|^(?:total )?(?:errors|failures|mismatches) ?[:=] ?[1-9]\d*$|^\d+ passed, \d+ failed", " Found 12 errors"),
     row(Generic, concat!(
@@ -212,9 +218,10 @@ static ROWS: &[Row] = &[
         r"(?:has |have )?(?:fail(?:ed|ures?)?|errors?|exception|false|true|abort(?:ing|ed)?|exiting|giving up)?[^\w\x80-\xff]*$",
     ), "Some tests FAILED!"),
     row(Generic, r"^[\d .,:e+/%|-]+$", "1024   256   12.5   0.08"),
-    row(Progress, word!(r"ignored|ignoring|falling back|fall(?:ing)? ?back to|using (?:the )?defaults?|retrying|will retry|continuing|as expected|expected (?:error|failure)s?"), "ERROR: ld.so: object 'a.so' cannot be preloaded: ignored."),
+    row(Progress, r"(?i)cannot be preloaded.*: ignored|^\W*(?:got |caught )?(?:an |the )?expected (?:error|failure|exception)s?:", "ERROR: ld.so: object 'a.so' cannot be preloaded: ignored."),
     row(Progress, r"(?i)^(?:[\d\[(][\w\])(\[ :.,+/-]*? )?(?:[\w.-]+: )?(?:[\[<(] ?(?:info|debug|trace|notice|warn(?:ing)?) ?[\]>)]|(?:info|debug|trace|notice|note|hint|warn(?:ing)?) ?[:|-])|(?-i:^\[?[IWV]\d{3,8} \d|^(?:[\d\[][\d\] :.,TZ-]* )?(?:INFO|DEBUG|TRACE|WARN(?:ING)?) |:\d+: \w*[Ww]arning: )", "[W1226 11:30:57.952 socket.cpp:755] The client socket has failed to connect"),
     row(Error, r"(?:^|[ \[(<])(?:(?i:error|fatal|panic|critical)(?:\[\w+\])? ?[:\]>]|(?:FAIL|FAILED|FAILURE)[:\]]|(?:ERROR|FATAL) |[\w.]*(?:Error|Exception): )|^not ok \d", "error: unsupported datatype fp8"),
+    row(Progress, word!(r"ignored|ignoring|falling back|fall(?:ing)? ?back to|using (?:the )?defaults?|retrying|will retry|continuing|(?:fail(?:ed|s)|threw|raised|rejected|aborted|died),? as expected"), "could not open the tuner, using the default"),
     row(Progress, concat!(
         r"(?i)[:=] ?(?:on|off|yes|no|enabled|disabled)$|(?-i:^(?:[\w.-]+:? ){0,3}(?:[A-Z][A-Z0-9_]+=\S*,? ?)+$)|^[\w+-]+(?: version:?)? v?\d+\.\d+\.\d+(?:$|[ +,(-]|: [^a-z])",
         r"|^[^:]*(?::[^:]*)?\b(?:0|no|zero|without) (?:errors?|fail\w*|mismatch\w*|wrong|leaks?)\b[^1-9]*$|^[^1-9]*(?:error|fail|mismatch|wrong)\w*(?: \w+)? ?[:=] ?0\b[^1-9]*$|[ .:](?:ok|passed|done)\.?$",

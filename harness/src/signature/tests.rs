@@ -95,6 +95,7 @@ fn what_changes_between_runs_goes() {
             "'<test_a.Comm<address>' or <C at <address>>",
         ),
         ("/home/me/a/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
+        ("/home/me/my copy/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
         ("/tmp/x/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
         ("src/a/t.c:4 cannot open /etc/a/t.h", "src/a/t.c:<n> cannot open /etc/a/t.h"),
         (r"got '\x1b[0m' and '\033[1;31m'", r"got '\x1b[0m' and '\033[1;31m'"),
@@ -160,6 +161,14 @@ fn a_log_gives_the_tests_own_errors() {
             "error: late | error: no fp8",
         ),
         ("[1,0]<stderr>:error: late\n[1,1]<stderr>:error: late", "error: late"),
+        (
+            "[pass] Bad XML [XML_ERROR_PARSING]\n[fail] SetText [1.5][1.500]\nPass 521, Fail 1",
+            "[fail] SetText [1.5][1.500]",
+        ),
+        (
+            "t.c:4:a:PASS\nt.c:5:b:FAIL: Not as expected.\n2 Tests 1 Failures 0 Ignored",
+            "t.c:<n>:b:FAIL: Not as expected.",
+        ),
         ("checking fp8\n", "checking fp8"),
         (torchrun, "KeyError: 'x'"),
         (numpy, "AssertionError: Arrays are not equal; (shapes (2,), (3,) mismatch)"),
@@ -232,6 +241,11 @@ fn errors_that_look_alike_are_told_apart() {
              Greatest relative difference: {relative} at index (7,) (up to 1e-05 allowed)"
         )
     };
+    let leak = |function| {
+        format!(
+            "==7==ERROR: LeakSanitizer: detected memory leaks\n    #0 0x7f00aa in malloc\n    #1 0x5500bb in {function} a.c:3\nSUMMARY: 8 byte(s)"
+        )
+    };
     let many = |got| (0..20).map(|at| format!("wrong at {at}: got {got}\n")).collect::<String>();
     let failure = |message: &str, text: &str| Failure::new(Kind::Failure, message, text);
     let error = |message| Failure::new(Kind::Error, message, "");
@@ -239,6 +253,16 @@ fn errors_that_look_alike_are_told_apart() {
         (
             failure("AssertionError", ">   assert a\nE   AssertionError"),
             failure("AssertionError", "    assert a\n>   assert b\nE   AssertionError"),
+        ),
+        (
+            failure(
+                "AssertionError: False is not true",
+                ">   t.assertTrue(a)\nE   AssertionError: False is not true",
+            ),
+            failure(
+                "AssertionError: False is not true",
+                ">   t.assertTrue(b)\nE   AssertionError: False is not true",
+            ),
         ),
         (log(""), log("error: data corruption")),
         (log(""), failure("wrong", "")),
@@ -270,6 +294,8 @@ fn errors_that_look_alike_are_told_apart() {
         (log("NCCL WARN no IB\nerror: late"), log("NCCL WARN no IB\nerror: wrong")),
         (log("running\n"), log("running\nthe sum is 3\n")),
         (log(&many(1)), log(&many(2))),
+        (log(&leak("open_ring")), log(&leak("open_tree"))),
+        (log("error: late"), log("error: late\nerror: the flag was ignored")),
         (log("error: status=12\n"), log("error: status=12\nerror: status=4\n")),
     ] {
         assert!(excuses(&known, &known) && !excuses(&known, &new), "{known:?}");
@@ -295,6 +321,38 @@ fn an_error_that_the_test_goes_on_from_excuses_no_cause_in_plain_words() {
     for listed in [gap, no_fp8] {
         assert!(!excuses(&listed, &after("the tree has a loop")));
     }
+}
+
+#[test]
+fn a_doctest_is_known_by_its_example_and_what_that_gave() {
+    let doctest = |line: u32, end: &str| {
+        let text = format!("{line} Raises an error:\n{} >>> dash('a_b')\n{end}", line + 1);
+        Failure::new(Kind::Failure, &text, &text)
+    };
+    let gave = |line, got| {
+        doctest(
+            line,
+            &format!("Expected:\n    'a-b'\nGot:\n    {got}\n\n/a/b.py:{line}: DocTestFailure"),
+        )
+    };
+    assert!(excuses(&gave(178, "'a--b'"), &gave(300, "'a--b'")));
+    assert!(!excuses(&gave(178, "'a--b'"), &gave(178, "''")));
+    let raised = "UNEXPECTED EXCEPTION: KeyError(1)\nTraceback (most recent call last):\n  File \"a\"\nKeyError: 1\n/a/b.py:1: UnexpectedException";
+    let signature = Signature::of(&id(), &doctest(100, raised)).text;
+    assert_eq!(signature, ">>> dash('a_b'); UNEXPECTED EXCEPTION: KeyError(1)");
+}
+
+#[test]
+fn an_entry_fits_a_run_of_a_test_and_ctests_own_xml() {
+    let exited =
+        |code| Failure::new(Kind::Failure, format!("Failed with exit code {code}"), "a gap");
+    let timeout = |message| Failure::new(Kind::Timeout, message, "");
+    for (ours, theirs) in
+        [(exited(2), log("a gap")), (timeout("timed out after 1m 5s"), timeout("Timeout"))]
+    {
+        assert!(excuses(&ours, &theirs) && excuses(&theirs, &ours));
+    }
+    assert!(!excuses(&exited(2), &exited(3)));
 }
 
 #[test]

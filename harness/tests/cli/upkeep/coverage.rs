@@ -190,3 +190,11 @@ fn a_command_whose_listed_failure_takes_other_tests_with_it_is_no_proof() {
     run(&["B.x", "B.y", "a", "b=no"]).is(3, "after 4 of the 5 tests that it had before");
     run(&["a", "b=no", "B.x", "B.y"]).is(0, "1 known");
 }
+
+#[test]
+fn a_report_that_has_lost_most_of_its_classes_is_no_proof() {
+    let project = Project::new();
+    project.import(1, &["A.a", "A.b", "B.a", "B.b", "C.a", "C.b", "D.a", "D.b"], &[]);
+    project.write("run.xml", run_on(2, &["A.a", "A.b"]));
+    project.harness(&["replay", "run.xml"]).is(3, "B, C, D, with 6 tests that ran before");
+}

@@ -76,6 +76,9 @@ class Worker:
         self.terminal = session.config.pluginmanager.get_plugin("terminalreporter")
         self.session, option = session, vars(session.config.option)
         self.capture.start(session.config)
+        if self.terminal:
+            # Colour codes would count towards the length at which pytest cuts an explanation.
+            session.config.get_terminal_writer().code_highlight = False
         # Older releases have no such limit.
         most_warnings = getattr(self.terminal, "_get_max_warnings", lambda: None)()
         self.emit(
@@ -196,6 +199,8 @@ class Worker:
             # pytest passes a test whose subtests all skip, though it has checked nothing.
             if report.passed and self.subtests and self.subtests[0].skipped:
                 fields["outcome"], said = "skipped", describe(self.subtests[0])
+            if is_subtest and report.failed:
+                said["text"] = f"___ {report.head_line} ___\n{said['text']}"
             if report.skipped:
                 said["message"] = self.reason_of_skip(report, said["message"])
             self.emit("phase", order=self.order, **fields, **said)
