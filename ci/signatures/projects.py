@@ -265,62 +265,54 @@ class Project:
     is_held_out: bool = False
 
 
+MPI, C10D = "CTest under mpirun", "PyTorch's c10d"
+click = partial(
+    python,
+    "click==8.1.8",
+    [f"src/click/{name}.py" for name in ("parser", "types", "formatting")],
+    [f"tests/test_{name}.py" for name in ("basic", "arguments", "formatting")],
+)
+toolz = partial(
+    python,
+    "toolz==1.0.0",
+    ["toolz/itertoolz.py", "toolz/dicttoolz.py"],
+    [f"toolz/tests/test_{name}.py" for name in ("itertoolz", "dicttoolz", "recipes")],
+)
+boltons = partial(
+    python,
+    "boltons==24.1.0",
+    [f"boltons/{name}.py" for name in ("setutils", "urlutils", "timeutils")],
+    [f"tests/test_{name}.py" for name in ("setutils", "urlutils", "timeutils")],
+)
+
 PROJECTS = [
-    Project(
-        "click",
-        "pytest",
-        partial(
-            python,
-            "click==8.1.8",
-            ["src/click/parser.py", "src/click/types.py", "src/click/formatting.py"],
-            ["tests/test_basic.py", "tests/test_arguments.py", "tests/test_formatting.py"],
-        ),
-    ),
-    Project(
-        "toolz",
-        "pytest",
-        partial(
-            python,
-            "toolz==1.0.0",
-            ["toolz/itertoolz.py", "toolz/dicttoolz.py"],
-            [
-                "toolz/tests/test_itertoolz.py",
-                "toolz/tests/test_dicttoolz.py",
-                "toolz/tests/test_recipes.py",
-            ],
-        ),
-        True,
-    ),
+    Project("click", "pytest", click),
+    Project("toolz", "pytest", toolz),
     Project("gtest-1", "GoogleTest", partial(gtest, ["sample1.cc"], [1], False)),
     Project("gtest-2-4", "GoogleTest", partial(gtest, ["sample2.cc", "sample4.cc"], [2, 4], True)),
     Project(
-        "gtest-3-6",
-        "GoogleTest",
-        partial(gtest, ["sample3-inl.h", "prime_tables.h"], [3, 6], True),
-        True,
+        "gtest-3-6", "GoogleTest", partial(gtest, ["sample3-inl.h", "prime_tables.h"], [3, 6], True)
     ),
-    Project(
-        "mpich-1", "CTest under mpirun", partial(mpi, ["allred6", "opsum", "scantst", "redscat"])
-    ),
-    Project(
-        "mpich-2", "CTest under mpirun", partial(mpi, ["allred5", "opmax", "coll7", "coll13"]), True
-    ),
+    Project("mpich-1", MPI, partial(mpi, ["allred6", "opsum", "scantst", "redscat"])),
+    Project("mpich-2", MPI, partial(mpi, ["allred5", "opmax", "coll7", "coll13"])),
     Project("strsim", "cargo", partial(cargo, "strsim-0.11.*", ["src/lib.rs"])),
     Project(
-        "humantime",
-        "cargo",
-        partial(cargo, "humantime-2.*", ["src/date.rs", "src/duration.rs"]),
-        True,
+        "humantime", "cargo", partial(cargo, "humantime-2.*", ["src/date.rs", "src/duration.rs"])
     ),
     Project(
-        "c10d-1",
-        "PyTorch's c10d",
-        partial(c10d, ["test_all_reduce_sum", "test_broadcast", "test_all_gather"]),
+        "c10d-1", C10D, partial(c10d, ["test_all_reduce_sum", "test_broadcast", "test_all_gather"])
     ),
     Project(
-        "c10d-2",
-        "PyTorch's c10d",
-        partial(c10d, ["test_all_reduce_max", "test_reduce_sum", "test_scatter"]),
+        "c10d-2", C10D, partial(c10d, ["test_all_reduce_max", "test_reduce_sum", "test_scatter"])
+    ),
+    Project("boltons", "pytest", boltons, True),
+    Project("gtest-7-8", "GoogleTest", partial(gtest, ["prime_tables.h"], [7, 8], False), True),
+    Project("mpich-3", MPI, partial(mpi, ["opprod", "opminloc", "redscat2", "coll8"]), True),
+    Project("shlex", "cargo", partial(cargo, "shlex-2.*", ["src/bytes.rs"]), True),
+    Project(
+        "c10d-3",
+        C10D,
+        partial(c10d, ["test_all_reduce_product", "test_reduce_min", "test_all_gather_group"]),
         True,
     ),
 ]

@@ -44,9 +44,12 @@ fn is_spelling(key: &str, id: &TestId) -> bool {
 
 /// The keys of `id` with this joiner, the shortest first.
 pub fn spellings(id: &TestId, joiner: &str) -> Vec<String> {
-    let qualified =
-        trailing_parts(&id.classname).map(|class| format!("{class}{joiner}{}", id.name));
-    let mut all: Vec<_> = qualified.chain([id.name.to_string()]).collect();
-    all.reverse();
-    all
+    each_spelling(id, joiner).collect()
+}
+
+pub fn each_spelling(id: &TestId, joiner: &str) -> impl Iterator<Item = String> {
+    let classes = || Vec::from_iter(trailing_parts(&id.classname)).into_iter().rev();
+    let qualified = std::iter::once_with(classes).flatten();
+    std::iter::once(id.name.to_string())
+        .chain(qualified.map(move |class| [class, joiner, &id.name].concat()))
 }

@@ -1,7 +1,7 @@
 //! The list's globs and regular expressions.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
@@ -12,7 +12,9 @@ use super::literals::{self, Choice};
 use crate::model::Failure;
 
 /// Before this many uses, an expression is compiled for each.
-const USES_BEFORE_KEEPING: u8 = 8;
+const USES_BEFORE_KEEPING: u32 = 8;
+/// After this many, it gets the engines that search faster and take more memory.
+const USES_BEFORE_SPEED: u32 = 500;
 
 /// A regular expression. A list can have thousands that are used once or never, and compiled they
 /// would take more memory than the run.
@@ -20,8 +22,9 @@ pub struct Expression {
     text: String,
     /// Texts within a line that every match holds.
     literals: Vec<String>,
-    uses: AtomicU8,
-    kept: OnceLock<Option<Regex>>,
+    uses: AtomicU32,
+    /// By whether it is for ASCII text, and whether it has the fast engines.
+    kept: [[OnceLock<Option<Regex>>; 2]; 2],
 }
 
 impl Expression {
@@ -33,20 +36,24 @@ impl Expression {
         })?;
         let mut literals = Vec::new();
         gather_literals(&parsed, &mut literals);
-        let expression =
-            Self { text: text.to_owned(), literals, uses: AtomicU8::new(0), kept: OnceLock::new() };
+        let expression = Self {
+            text: text.to_owned(),
+            literals,
+            uses: AtomicU32::new(0),
+            kept: Default::default(),
+        };
         // Counted repetition can make a short expression too large to compile.
-        if text.contains('{') && expression.compile_quickly(false).is_none() {
+        if text.contains('{') && expression.compile(false, false).is_none() {
             return Err(refuse("it repeats too much"));
         }
         Ok(expression)
     }
 
     /// In ASCII text, ASCII's classes find the same as Unicode's, and compile much faster.
-    fn compile_quickly(&self, for_ascii: bool) -> Option<Regex> {
+    fn compile(&self, for_ascii: bool, is_fast: bool) -> Option<Regex> {
         let compile = |unicode| {
             let engines =
-                Regex::config().onepass(false).dfa(false).hybrid(false).utf8_empty(unicode);
+                Regex::config().onepass(false).dfa(false).hybrid(is_fast).utf8_empty(unicode);
             let syntax = syntax::Config::new().unicode(unicode).utf8(unicode);
             Regex::builder().configure(engines).syntax(syntax).build(&self.text).ok()
         };
@@ -58,15 +65,19 @@ impl Expression {
 
     fn search<T: Default>(&self, text: &str, search: impl Fn(&Regex) -> T) -> T {
         if !self.literals.iter().all(|literal| text.contains(literal)) {
-            T::default()
-        } else if self.kept.get().is_none()
-            && self.uses.fetch_add(1, Ordering::Relaxed) < USES_BEFORE_KEEPING
-        {
-            self.compile_quickly(text.is_ascii()).as_ref().map(search).unwrap_or_default()
-        } else {
-            let compile = || Regex::new(&self.text).ok().or_else(|| self.compile_quickly(false));
-            self.kept.get_or_init(compile).as_ref().map(search).unwrap_or_default()
+            return T::default();
         }
+        let uses = self.uses.load(Ordering::Relaxed);
+        let (is_ascii, is_fast) = (text.is_ascii(), uses >= USES_BEFORE_SPEED);
+        if !is_fast {
+            self.uses.fetch_add(1, Ordering::Relaxed);
+        }
+        let compile = || self.compile(is_ascii, is_fast).or_else(|| self.compile(is_ascii, false));
+        if uses < USES_BEFORE_KEEPING {
+            return compile().as_ref().map(search).unwrap_or_default();
+        }
+        let kept = &self.kept[usize::from(is_ascii)][usize::from(is_fast)];
+        kept.get_or_init(compile).as_ref().map(search).unwrap_or_default()
     }
 
     pub fn is_found_in(&self, text: &str) -> bool {

@@ -89,7 +89,11 @@ fn is_respelling(old: &str, new: &str) -> bool {
             usual.bytes().map(|byte| byte.to_ascii_lowercase()).chain(end)
         })
     }
-    letters(old).next().is_some() && letters(old).eq(letters(new))
+    // Most names that are compared differ in a number, which is quicker to see.
+    let number = |text| words(text).find(|word| word.bytes().all(|byte| byte.is_ascii_digit()));
+    number(old).zip(number(new)).is_none_or(|(a, b)| a == b)
+        && letters(old).eq(letters(new))
+        && letters(old).next().is_some()
 }
 
 /// `None` unless the names are close.

@@ -64,8 +64,10 @@ fn compare(old: usize, key: &str, new: usize, id: &TestId) -> Option<Pair> {
     let (old_class, joiner, old_leaf) = split_leaf(key);
     let of_leaves = likeness(old_leaf, leaf(&id.name))?;
     let depth = |class: &str| if class.is_empty() { 0 } else { 1 + key::splits(class).count() };
-    let forms = key::spellings(id, joiner).into_iter();
-    let to = forms.min_by_key(|form| depth(split_leaf(form).0).abs_diff(depth(old_class)))?;
+    let wanted = depth(old_class);
+    let gap = |form: &String| depth(split_leaf(form).0).abs_diff(wanted);
+    let forms = || key::each_spelling(id, joiner);
+    let to = forms().find(|form| gap(form) == 0).or_else(|| forms().min_by_key(gap))?;
     let (new_class, _, new_leaf) = split_leaf(&to);
     let is_in_class = old_class != new_class;
     let likeness = match is_in_class {

@@ -94,6 +94,11 @@ static MASKS: &[Mask] = &[
         r"Mismatched elements: .*\n.*difference[a-z ]*: (?:0\.000|\d[\d.]*e-)(?s:.*)",
     ),
     whole(
+        r"Mismatched elements: (?:.*\n)+.*difference[a-z ]*: \[?(?:0\.00|\d[\d.]*e-)(?:.*\n)*.*",
+        "<a rounding error>",
+        r"Mismatched elements: (?s:.*)difference[a-z ]*: \[?(?:0\.0[012]|\d[\d.]*e-)(?s:.*)",
+    ),
+    whole(
         concat!(r"Mismatched elements: (?:.*\n)+.*", small!(), r"(?:.*\n)*.*"),
         "<a rounding error>",
         concat!(r"Mismatched elements: (?s:.*)", small!(), "(?s:.*)"),
@@ -198,6 +203,22 @@ fn is_value(found: &str, line: &str) -> bool {
         && (found.starts_with("0x0000") || is_compared())
 }
 
+/// Whether the place `at` is in a short quoted text that an assertion compares.
+fn is_compared_text(text: &str, at: usize) -> bool {
+    const LONGEST_VALUE: usize = 48;
+    const SIDES: [&str; 7] =
+        ["left:", "right:", "Which is:", "Expected", "Received:", "Got:", "Obtained:"];
+    let before = text[..at].rsplit('\n').next().unwrap_or_default();
+    let after = text[at..].split('\n').next().unwrap_or_default();
+    let is_quote = |c: char| matches!(c, '"' | '\'');
+    let quoted = before.rfind(is_quote).zip(after.find(is_quote));
+    let is_compared = SIDES.iter().any(|side| before.starts_with(side))
+        || [before, after].iter().any(|part| part.contains(" == ") || part.contains(" != "));
+    is_compared
+        && before.matches(is_quote).count() % 2 == 1
+        && quoted.is_some_and(|(open, close)| before.len() - open + close <= LONGEST_VALUE)
+}
+
 /// Whether a path, or its last part, is new in each run.
 fn is_temporary(path: &str) -> bool {
     let (folder, name) = path.rsplit_once('/').expect("a path");
@@ -299,6 +320,9 @@ fn split<'a>(text: &'a str, test_name: &str, numbers: Numbers, mut each: impl Fn
         match mask.hides {
             Part::Nothing => continue,
             Part::Whole if is_value(part, text) => continue,
+            Part::Whole if mask.placeholder == "<time>" && is_compared_text(text, start) => {
+                continue;
+            }
             Part::Whole | Part::Decimal => {}
             Part::Numbers | Part::Slowdown => {
                 let is_digit = |c: char| c.is_ascii_digit();

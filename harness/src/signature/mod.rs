@@ -4,6 +4,7 @@ mod errors;
 mod lines;
 mod masks;
 mod python;
+mod reading;
 mod scan;
 mod shorten;
 mod table;
@@ -13,7 +14,8 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub use errors::{Error, Errors, first_statement};
+pub use errors::{Error, Errors};
+pub use reading::first_statement;
 pub use shorten::{TOO_MUCH, append, shorten};
 
 use crate::model::{Failure, Kind, TestId};

@@ -168,8 +168,11 @@ pub fn exception<'a>(
     if headline.contains("ChildFailedError") {
         finding.role = Role::Generic;
     }
-    finding.evidence.extend((whole != headline).then_some(whole));
-    finding.code = code.filter(|_| scan::has_only_values(headline));
+    // Sets are shown in any order, and the lines after say how they differ.
+    let has_sets = finding.lines.get(1).is_some_and(|line| line.starts_with("Extra items in the "));
+    finding.lines.drain(..usize::from(has_sets));
+    finding.evidence.extend((has_sets || whole != headline).then_some(whole));
+    finding.code = code.filter(|_| has_sets || scan::has_only_values(headline));
     finding
 }
 

@@ -108,6 +108,10 @@ pub fn explanation(headline: &str, rest: &[Line]) -> usize {
     count
 }
 
+fn is_heading_of_items(line: &str) -> bool {
+    line == "Differing items:" || line.starts_with("Extra items in the ")
+}
+
 fn is_plain(line: &str) -> bool {
     matches!(table::role(line), None | Some(Role::Complaint | Role::FollowOn))
 }
@@ -118,9 +122,10 @@ pub fn statement<'a>(headline: &'a str, rest: impl Iterator<Item = &'a str>) -> 
         rest.take_while(|line| !TRAILER.is_match(line)).filter(|line| !FILLER.is_match(line));
     let mut all = std::iter::once(headline).filter(|line| !line.is_empty()).chain(rest);
     let mut lines: Vec<_> = all.by_ref().take(LINES_KEPT).collect();
-    // pytest lists these in the order of a set.
-    if let Some(heading) = lines.iter().position(|line| *line == "Differing items:") {
-        lines[heading + 1..].sort_unstable();
+    // pytest lists a dictionary's and a set's items in the order of their hashes.
+    if let Some(heading) = lines.iter().position(|line| is_heading_of_items(line)) {
+        let lists = lines[heading..].split_mut(|line| is_heading_of_items(line));
+        lists.for_each(<[_]>::sort_unstable);
     }
     // NCCL's own reason follows words that are the same for many.
     if lines.iter().take(2).any(|line| line.contains("NCCL error")) {
@@ -185,7 +190,10 @@ pub fn scan(source: &str, is_log: bool) -> Scanned<'_> {
         let is_abort = || cause == "SIGABRT" || cause.ends_with("Aborted");
         if role == Some(Role::Exit) && is_abort() && scanned.before_abort.is_none() {
             let is_first = scanned.findings.iter().all(|finding| finding.role != Role::FollowOn);
-            let before = lines[..start].last().map(|line| line.text);
+            let mut earlier = lines[..start].iter().rev().map(|line| line.text);
+            let is_noise =
+                |line: &str| table::role(line) == Some(Role::Generic) && !line.is_empty();
+            let before = earlier.find(|line| !is_noise(line));
             scanned.before_abort =
                 before.filter(|line| is_first && scanned.words.last() == Some(line));
         }

@@ -64,6 +64,10 @@ fn what_changes_between_runs_goes() {
             "closed by peer <address> or peer <address>",
         ),
         ("gpu-a1: rank 3@cn0412 on host alpha", "<host>: rank <n>@<host> on host <host>"),
+        (
+            "'2018-02-13T23:08:32Z' != '1h 5m' after 3s",
+            "'2018-02-13T23:08:32Z' != '1h 5m' after <time>",
+        ),
         ("[gpu-a1] no room on host memory", "[<host>] no room on host memory"),
         ("test-12: no k_9f8e7d6c5b4a3928.bin", "test-12: no k_<id>.bin"),
         ("float128: <Mock id='140234567891234'>", "float128: <Mock id='<address>'>"),
@@ -249,6 +253,8 @@ fn errors_that_look_alike_are_told_apart() {
     let many = |got| (0..20).map(|at| format!("wrong at {at}: got {got}\n")).collect::<String>();
     let failure = |message: &str, text: &str| Failure::new(Kind::Failure, message, text);
     let error = |message| Failure::new(Kind::Error, message, "");
+    let [rounded, off_by_one] = [("0.024", "0.0013"), ("1.0", "0.045")].map(|(a, b)| tensors(a, b));
+    assert!(!excuses(&failure(&rounded, ""), &failure(&off_by_one, "")));
     for (known, new) in [
         (
             failure("AssertionError", ">   assert a\nE   AssertionError"),
@@ -353,6 +359,17 @@ fn an_entry_fits_a_run_of_a_test_and_ctests_own_xml() {
         assert!(excuses(&ours, &theirs) && excuses(&theirs, &ours));
     }
     assert!(!excuses(&exited(2), &exited(3)));
+}
+
+#[test]
+fn the_order_of_a_set_is_no_part_of_a_cause() {
+    let sets = |a, b| {
+        let message =
+            format!("assert {{{a}, {b}}} == set()\n\nExtra items in the left set:\n{a}\n{b}");
+        Failure::new(Kind::Failure, message, "")
+    };
+    assert!(excuses(&sets("'x'", "'y'"), &sets("'y'", "'x'")));
+    assert!(!excuses(&sets("'x'", "'y'"), &sets("'x'", "'z'")));
 }
 
 #[test]
