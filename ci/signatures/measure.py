@@ -184,7 +184,9 @@ def main() -> None:
     for project in PROJECTS:
         if not chosen or project.name in chosen:
             first, again = (collect(project, work, place, harnesses[-1]) for place in PLACES)
-            all_samples += samples(project, first, again)
+            if not (own := samples(project, first, again)):
+                sys.exit(f"no fault made {project.name} fail; see the logs in {work}")
+            all_samples += own
     for harness in harnesses:
         print(f"\n{harness}\n")
         print_table(all_samples, measure(harness, work, all_samples))

@@ -122,6 +122,8 @@ def python(release: str, files: list[str], tests: list[str], place: Place) -> Re
         )
     place.unpack(next(place.downloads.glob(f"{name}-*")))
     pytest = ["pytest", "-q", "-Wignore::pytest.PytestRemovedIn10Warning", "--junitxml=report.xml"]
+    if name == "boltons":
+        pytest.append("--noconftest")  # Its hooks are for an older pytest.
     place.run(*pytest, *tests, PYTHONPATH="src:.")
     reports = {"": place.take_report()}
     for fault in place.slips(files, 30):
@@ -157,7 +159,7 @@ def gtest(files: list[str], samples: list[int], is_under_ctest: bool, place: Pla
     return reports
 
 
-def cargo(crate: str, files: list[str], place: Place) -> Reports:
+def cargo(crate: str, files: list[str], place: Place, end: str = "#[cfg(test)]") -> Reports:
     """The crates are among the harness's own dependencies."""
     home = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
     shutil.copytree(next(home.glob(f"registry/src/*/{crate}")), place.folder, dirs_exist_ok=True)
@@ -168,7 +170,7 @@ def cargo(crate: str, files: list[str], place: Place) -> Reports:
     )
     place.must("cargo", "fetch")
     reports = {}
-    for fault in place.slips(files, 24, end="#[cfg(test)]"):
+    for fault in place.slips(files, 24, end):
         shutil.rmtree(place.folder / "out", ignore_errors=True)
         place.run(place.harness, "run", "--no-history", "--jobs", "1", "--out", "out", limit=600)
         reports[fault] = place.take_report("out/junit.xml")
@@ -308,7 +310,12 @@ PROJECTS = [
     Project("boltons", "pytest", boltons, True),
     Project("gtest-7-8", "GoogleTest", partial(gtest, ["prime_tables.h"], [7, 8], False), True),
     Project("mpich-3", MPI, partial(mpi, ["opprod", "opminloc", "redscat2", "coll8"]), True),
-    Project("shlex", "cargo", partial(cargo, "shlex-2.*", ["src/bytes.rs"]), True),
+    Project(
+        "shlex",
+        "cargo",
+        partial(cargo, "shlex-2.*", ["src/bytes.rs"], end="const INVALID_UTF8"),
+        True,
+    ),
     Project(
         "c10d-3",
         C10D,

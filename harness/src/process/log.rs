@@ -32,9 +32,8 @@ pub struct Log {
     settled: u64,
     /// The latest bytes.
     recent: Vec<u8>,
-    /// The errors in the output before those, and in the first `read` of them.
+    /// The output before those, shortened to its errors, and not yet masked.
     earlier: String,
-    read: u64,
     /// Where the last part started that had a private key's first or last line.
     last_key: Option<u64>,
 }
@@ -57,7 +56,6 @@ impl Log {
             settled: 0,
             recent: Vec::new(),
             earlier: String::new(),
-            read: 0,
             last_key: None,
         }
     }
@@ -72,13 +70,9 @@ impl Log {
         }
         let needed = self.tail_size.max(QUOTED) + 2 * secrets::LONGEST;
         if self.recent.len() > 2 * needed {
-            // What stays in memory shows whether the cut goes through a secret.
             let count = self.recent.len() - needed;
-            let first = self.bytes - self.recent.len() as u64;
-            let leaving = self
-                .masked(first + self.read..first + count as u64 + LONGEST_WAITING, LONGEST_WAITING);
-            signature::append(&mut self.earlier, &String::from_utf8_lossy(&leaving), 0, QUOTED);
-            self.read = LONGEST_WAITING;
+            let leaving = String::from_utf8_lossy(&self.recent[..count]);
+            signature::append(&mut self.earlier, &leaving, 0, QUOTED);
             self.recent.drain(..count);
         }
     }
@@ -151,9 +145,8 @@ impl Log {
 
     /// The end of the output, after the errors that stand before it.
     pub fn tail(&self) -> String {
-        let unread = self.bytes - self.recent.len() as u64 + self.read..self.bytes;
-        let mut text = self.earlier.clone();
-        text += &String::from_utf8_lossy(&self.masked(unread, LONGEST_WAITING));
+        let mut text =
+            secrets::hide(&(self.earlier.clone() + &String::from_utf8_lossy(&self.recent)));
         signature::shorten(&mut text, 0, QUOTED);
         text
     }

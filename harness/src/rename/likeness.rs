@@ -108,7 +108,8 @@ pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
     let is_near =
         is_close(apart, bare_old, bare_new) || has_parameters(old, new) || has_parameters(new, old);
     // In a short name, one parameter's spelling can be most of it.
-    if !is_near && !(old.ends_with(']') && old.split('[').next() == new.split('[').next()) {
+    let has_same_function = || old.ends_with(']') && old.split('[').next() == new.split('[').next();
+    if !is_near && !has_same_function() {
         return None;
     }
     let same = |(a, b): &(u8, u8)| a == b;

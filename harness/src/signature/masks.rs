@@ -103,7 +103,8 @@ static MASKS: &[Mask] = &[
         "<a rounding error>",
         concat!(r"Mismatched elements: (?s:.*)", small!(), "(?s:.*)"),
     ),
-    after(r"Mismatched elements: .*", &[':'], [" <n>", ".*"]),
+    whole(r"Mismatched elements: \d+ /", "Mismatched elements: <n> /", r"Mismatched elements: \d+ /"),
+    whole(r"\(\d+(?:\.\d+)?%\)$", "(<n>%)", r"\([\d.]+%\)"),
     after(r"(?:Greatest|Max) relative difference[a-z ]*: (?:\d|inf).*", &[':'], [" <n>", r" (?:\d|inf).*"]),
     numbers(r"at index \(\d+(?:, \d+)*", r"[\d, ]+"),
 
@@ -122,7 +123,9 @@ static MASKS: &[Mask] = &[
         r"\[\S*pair\.cc:\d+\] .*(?:Connection (?:closed|reset) by peer|Broken pipe).*",
     ),
 
-    // Paths. Each machine has the checkout in another place.
+    // Paths. Each machine has the checkout in another place, but a URL's path is the same.
+    after(r"\b[a-z]+://[\w.-]+:\d{4,5}\b", &[':'], ["//<address>", r"//[\w.-]+:\d+"]),
+    kept(r"\b(?:https?|ftp|ssh|git)://[a-z][\w.:/-]*"),
     kept(r"\B/(?:etc|sys|dev/(?:nvidia|kfd|dri|infiniband|null|zero|full))[\w./-]*"),
     Mask { finds: r"\B/[\w.@+~=%-]+(?:(?: [\w.-]+)?/[\w.@+~=%-]+)+", hides: Part::Folder, placeholder: "<folder>", expression: "/.*" },
     whole(r"\.\.\.[\w.-]*/[\w./-]*", "<path>", r"\.\.\.\S*"),

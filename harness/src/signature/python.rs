@@ -188,7 +188,7 @@ pub fn doctests(text: &str) -> Vec<Finding<'_>> {
             let traceback = lines.iter().position(|line| *line == TRACEBACK);
             lines.truncate(traceback.unwrap_or(lines.len()));
             let example = Finding::new(Role::Error, std::mem::take(&mut lines));
-            found.push(Finding { spans: vec![start..end], ..example });
+            found.push(Finding { spans: vec![scan::Span { start, end }], ..example });
             (start, is_source) = (end, true);
         } else if is_source {
             lines = line.find(">>> ").map_or(lines, |at| vec![&line[at..]]);

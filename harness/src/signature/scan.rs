@@ -28,7 +28,7 @@ expressions! {
     /// A line of a message that says nothing of the cause.
     FILLER = r"^(?:\? |Skipping [0-9]+ identical|Omitting [0-9]+ identical|Google Test trace:|\[  DEATH   \]$|@@ |[^A-Za-z0-9]*$)";
     /// A panic that is the same wherever it happens.
-    BARE_PANIC = r"Option::unwrap\(\)|^explicit panic$|^not (?:yet )?implemented$|unreachable code$|^assertion failed: [a-z_]+$";
+    BARE_PANIC = r"Option::unwrap\(\)|^explicit panic$|^attempt to .* (?:overflow|zero)$|^not (?:yet )?implemented$|unreachable code$|^assertion failed: [a-z_]+$";
     /// A panic that another thread's has caused.
     FOLLOW_ON_PANIC = r"value: (?:Any \{|PoisonError|RecvError|SendError)|^a scoped thread panicked$|: Any \{ \.\. \}$";
 }
@@ -100,7 +100,7 @@ pub fn explanation(headline: &str, rest: &[Line]) -> usize {
     for (at, line) in rest.iter().enumerate().take(4 * LINES_KEPT) {
         if line.text.is_empty() {
             continue;
-        } else if !EXPLANATION.is_match(line.text) && !(leads_in && is_plain(line.text)) {
+        } else if !(EXPLANATION.is_match(line.text) || leads_in && is_plain(line.text)) {
             break;
         }
         (count, leads_in) = (at + 1, line.text.ends_with(':'));

@@ -59,9 +59,15 @@ fn line_start(text: &str, from: usize, near: usize) -> usize {
 
 fn without_floods(text: &str) -> String {
     let (mut equal, mut alike) = (HashMap::<&str, u32>::default(), HashMap::<u64, u32>::default());
-    let (mut kept, mut last) = (String::new(), "\n");
-    for line in text.lines().filter(|line| std::mem::replace(&mut last, line) != *line) {
-        let line = &line[..boundary(line, LONGEST_LINE)];
+    let (mut kept, mut rest) = (String::new(), text);
+    while let Some(line) = rest.split_inclusive('\n').next() {
+        // Repeats of one line are passed over in steps that double.
+        let mut repeated = line.len();
+        while rest[repeated..].starts_with(&rest[..repeated]) {
+            repeated *= 2;
+        }
+        rest = &rest[repeated..];
+        let line = line[..boundary(line, LONGEST_LINE)].trim_end_matches(['\n', '\r']);
         let times = equal.entry(line).or_default();
         if *times == 0 {
             let others = alike.entry(shape(line)).or_default();

@@ -68,6 +68,7 @@ fn what_changes_between_runs_goes() {
             "'2018-02-13T23:08:32Z' != '1h 5m' after 3s",
             "'2018-02-13T23:08:32Z' != '1h 5m' after <time>",
         ),
+        ("https://a.org/b/c is not tcp://n7:29500", "https://a.org/b/c is not tcp://<address>"),
         ("[gpu-a1] no room on host memory", "[<host>] no room on host memory"),
         ("test-12: no k_9f8e7d6c5b4a3928.bin", "test-12: no k_<id>.bin"),
         ("float128: <Mock id='140234567891234'>", "float128: <Mock id='<address>'>"),
@@ -300,6 +301,10 @@ fn errors_that_look_alike_are_told_apart() {
         (log("NCCL WARN no IB\nerror: late"), log("NCCL WARN no IB\nerror: wrong")),
         (log("running\n"), log("running\nthe sum is 3\n")),
         (log(&many(1)), log(&many(2))),
+        (
+            failure(&tensors("1.0", "1.0"), ""),
+            failure(&tensors("1.0", "1.0").replace("64", "8"), ""),
+        ),
         (log(&leak("open_ring")), log(&leak("open_tree"))),
         (log("error: late"), log("error: late\nerror: the flag was ignored")),
         (log("error: status=12\n"), log("error: status=12\nerror: status=4\n")),

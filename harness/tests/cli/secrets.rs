@@ -19,7 +19,7 @@ const ALL: [&str; 5] = [IN_ENVIRONMENT, IN_CONFIG, IN_ARGUMENT, IN_FACT, SHAPED]
 fn assert_clean(place: &str, text: &str) {
     for secret in ALL {
         let pieces = (6..=secret.len()).map(|end| &secret[end - 6..end]);
-        for at in pieces.filter_map(|piece| text.find(piece)) {
+        if let Some(at) = pieces.filter_map(|piece| text.find(piece)).min() {
             let around = &text.as_bytes()[at.saturating_sub(100)..text.len().min(at + 60)];
             panic!("{place} has a secret: {}", String::from_utf8_lossy(around));
         }

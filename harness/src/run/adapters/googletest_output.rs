@@ -42,6 +42,10 @@ impl GoogleTestOutput {
         }
     }
 
+    fn hold(&mut self, part: &[u8]) {
+        self.line.extend_from_slice(&part[..part.len().min(HELD - self.line.len())]);
+    }
+
     fn take_line(&mut self) {
         let bytes = std::mem::take(&mut self.line);
         let is_reason = std::mem::take(&mut self.is_after_skip);
@@ -80,14 +84,16 @@ fn is_place_of_skip(line: &str) -> bool {
 
 impl Watcher for GoogleTestOutput {
     fn see(&mut self, output: &[u8]) {
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', output).chain([output.len()]) {
-            let room = HELD - self.line.len();
-            self.line.extend_from_slice(&output[start..end.min(start + room)]);
-            if end < output.len() {
-                self.take_line();
-            }
-            start = end + 1;
+        // In most output only the first line, which may have begun earlier, can say anything.
+        let is_plain = memchr::memchr(b']', output).is_none()
+            && memchr::memmem::find(output, b"Skipped").is_none();
+        let mut rest = output;
+        while let Some(end) = memchr::memchr(b'\n', rest) {
+            self.hold(&rest[..end]);
+            self.take_line();
+            let last = (is_plain && !self.is_after_skip).then(|| memchr::memrchr(b'\n', rest));
+            rest = &rest[last.flatten().unwrap_or(end) + 1..];
         }
+        self.hold(rest);
     }
 }
