@@ -198,8 +198,12 @@ def test_the_check_says_that_a_change_lists_its_failure_or_tests_less(project):
 
     change = {"host.txt": "test_init broken\n", "harness.toml": SUITES + CPU + "# Edited.\n"}
     pull.push(change | known("test_init")).finish()
-    remark = "adds or widens 1 known failure, runs 2 tests fewer, edits the config"
-    assert text_of(pull) == f"Passed, but the change {remark}; passed: 0, known failures: 1"
+    assert text_of(pull) == "Incomplete: the runs are no proof"
+    assert "after 1 of the 3 tests" in pull.last_comment
+
+    pull.push({"host.txt": "test_init broken\ntest_a\n"}).finish()
+    remark = "adds or widens 1 known failure, runs 1 test fewer, edits the config"
+    assert text_of(pull) == f"Passed, but the change {remark}; passed: 1, known failures: 1"
     assert "host::test_b" in pull.last_comment
     pull.say(f"/bot skip --comment {'long ' * 40}").finish()
     assert text_of(pull).startswith("Skipped by ada (adds or widens 1 known failure, edits the")
