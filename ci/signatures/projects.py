@@ -227,7 +227,8 @@ def mpi(tests: list[str], place: Place) -> Reports:
             listing.write(f"add_test({test} {launcher} ./{test})\n")
     reports = {}
     for fault in ["", *MPI_FAULTS]:
-        cases, due = {}, tests
+        cases: dict[str, xml.Element] = {}
+        due = tests
         for _ in range(5):
             ctest = ["ctest", "-j4", "--timeout", "30", "--output-junit", "report.xml"]
             place.run(*ctest, "-R", f"^({'|'.join(due)})$", FAULT=fault)
