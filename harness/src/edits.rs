@@ -8,6 +8,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use tempfile::NamedTempFile;
+
 use crate::error::{At, Result};
 use crate::git;
 use crate::text::digest;
@@ -25,7 +27,7 @@ const LINK: &[u8] = b"120000";
 
 #[derive(Clone, PartialEq)]
 pub struct Edit {
-    /// A hash of the file or the link, or a submodule's commit. Empty if it is deleted.
+    /// Its mode, type and hash, as `git ls-tree` would show them after a commit. Empty if it is deleted.
     pub state: String,
     pub is_tracked: bool,
 }
@@ -79,7 +81,7 @@ impl Edits {
         let diff = "-c diff.autoRefreshIndex=true diff --ignore-submodules=dirty --no-renames --name-only -z";
         let words: Vec<_> = diff.split(' ').chain([commit, "--"]).collect();
         let mut tracked: Vec<_> = entries(&git::bytes(git(), &words)?).map(path).collect();
-        let mut unwatched = Vec::new();
+        let (mut unwatched, mut staged) = (Vec::new(), Vec::new());
         for entry in entries(&git::bytes(git(), &["ls-files", "--stage", "-v", "-z"])?) {
             let mut fields = entry.splitn(5, |byte| b" \t".contains(byte));
             let [tag, mode, object, _, name] = [(); 5].map(|()| fields.next().unwrap_or_default());
@@ -93,33 +95,19 @@ impl Edits {
             self.links.extend((mode == LINK).then(|| place.join(&name)));
             // `assume-unchanged` and `skip-worktree` keep git from looking. A sparse checkout
             // lacks files by the latter.
-            match (tag, mode) {
-                (b"h" | b"s" | b"S", LINK) => {
-                    let object = String::from_utf8_lossy(object);
-                    let staged = path(&git::bytes(git(), &["cat-file", "blob", &object])?);
-                    let differs = folder.join(&name).read_link().is_ok_and(|own| own != staged);
-                    tracked.extend(differs.then_some(name));
+            match tag {
+                b"h" | b"s" | b"S" if folder.join(&name).symlink_metadata().is_ok() => {
+                    unwatched.push(name);
+                    staged.push(String::from_utf8_lossy(object).into_owned());
                 }
-                (b"h" | b"s" | b"S", _) if folder.join(&name).is_file() => {
-                    unwatched.push((name, object.to_owned()))
-                }
-                (b"h", _) => tracked.push(name),
+                b"h" => tracked.push(name),
                 _ => {}
             }
         }
-        for some in unwatched.chunks(200) {
-            let names = some.iter().map(|(name, _)| name.as_path());
-            let words =
-                Vec::from_iter(["hash-object", "--"].map(Path::new).into_iter().chain(names));
-            let objects = git::bytes(git(), &words)?;
-            let pairs = some.iter().zip(objects.split(|byte| *byte == b'\n'));
-            tracked.extend(
-                pairs.filter(|((_, was), is)| was != is).map(|((name, _), _)| name.clone()),
-            );
-        }
+        let compared = states(git, &folder, &unwatched)?.into_iter().zip(staged).zip(unwatched);
+        tracked.extend(compared.filter(|((is, was), _)| !is.ends_with(was)).map(|(_, name)| name));
         for (names, is_tracked) in [(untracked_sources(git(), &folder)?, false), (tracked, true)] {
-            for name in names {
-                let state = state(&folder.join(&name))?;
+            for (state, name) in states(git, &folder, &names)?.into_iter().zip(names) {
                 self.files.insert(place.join(name), Edit { state, is_tracked });
             }
         }
@@ -153,23 +141,47 @@ fn untracked_sources(git: Command, top: &Path) -> Result<Vec<PathBuf>> {
     Ok(entries(&git::bytes(git, &words)?).map(path).filter(is_source).filter(is_own).collect())
 }
 
-/// Size and time would do for neither a copy of the checkout nor an edit that was undone.
-fn state(path: &Path) -> Result<String> {
-    let about = match path.symlink_metadata() {
-        Err(error) if [ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) => {
-            return Ok(String::new());
-        }
-        about => about.at(path)?,
+/// Each name's `Edit::state`. Size and time would do for neither a copy of the checkout nor an edit
+/// that was undone.
+fn states(git: impl Fn() -> Command, folder: &Path, names: &[PathBuf]) -> Result<Vec<String>> {
+    let ask = |git: Command, words: &[&Path]| -> Result<Vec<String>> {
+        Ok(String::from_utf8_lossy(&git::bytes(git, words)?).lines().map(str::to_owned).collect())
     };
-    Ok(if about.is_symlink() {
-        format!("link {}", path.read_link().at(path)?.display())
-    } else if about.is_file() {
-        let mode = if about.permissions().mode() & 0o100 == 0 { "" } else { " executable" };
-        digest([std::fs::read(path).at(path)?]) + mode
-    } else if path.join(".git").exists() {
-        let commit = git::bytes(git::command_in_submodule(path), &["rev-parse", "HEAD"])?;
-        String::from_utf8_lossy(&commit).into()
-    } else {
-        "no file".into()
-    })
+    let (mut states, mut files) = (Vec::new(), Vec::new());
+    for name in names {
+        let path = folder.join(name);
+        let about = match path.symlink_metadata() {
+            Err(error)
+                if [ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) =>
+            {
+                states.push(String::new());
+                continue;
+            }
+            about => about.at(&path)?,
+        };
+        states.push(if about.is_symlink() {
+            // Given the link itself, git would follow it.
+            let (target, copy) = (path.read_link().at(&path)?, NamedTempFile::new().at(&path)?);
+            std::fs::write(&copy, target.as_os_str().as_bytes()).at(copy.path())?;
+            let words = [Path::new("hash-object"), Path::new("--no-filters"), copy.path()];
+            format!("120000 blob {}", ask(git(), &words)?.concat())
+        } else if about.is_file() {
+            files.push((states.len(), name.as_path()));
+            let mode = if about.permissions().mode() & 0o100 == 0 { 644 } else { 755 };
+            format!("100{mode} blob ")
+        } else if path.join(".git").exists() {
+            let words = ["rev-parse", "HEAD"].map(Path::new);
+            format!("160000 commit {}", ask(git::command_in_submodule(&path), &words)?.concat())
+        } else {
+            "no file".into()
+        });
+    }
+    for some in files.chunks(200) {
+        let words = ["hash-object", "--"].map(Path::new).into_iter();
+        let words: Vec<_> = words.chain(some.iter().map(|(_, name)| *name)).collect();
+        for ((at, _), object) in some.iter().zip(ask(git(), &words)?) {
+            states[*at] += &object;
+        }
+    }
+    Ok(states)
 }

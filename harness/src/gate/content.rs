@@ -1,11 +1,14 @@
 //! What a checkout holds, as far as it can change a test's result.
 
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use wildmatch::WildMatch;
 
 use crate::config::{Config, DEFAULT_LIST};
-use crate::edits::Edits;
+use crate::edits::{Edit, Edits};
 use crate::error::{Error, Result};
 use crate::git::{self, Head};
 use crate::known::names_a_file;
@@ -80,18 +83,28 @@ impl<'a> Checkout<'a> {
         Ok(self.edits()?.files.keys().map(|name| name.display().to_string()).collect())
     }
 
-    /// A hash of the files that count, as they are now.
+    /// A hash of the files that count, as they are now, whether they are committed or not.
     pub fn content(&self) -> Result<String> {
         let Edits { files, links } = self.edits()?;
-        let (counts, tree) =
-            (self.counts(&links), self.git(&["ls-tree", "-r", "-z", &self.commit])?);
-        let committed = tree
-            .split_terminator('\0')
-            .filter(|entry| entry.split_once('\t').is_none_or(|(_, name)| counts(name.as_ref())));
-        let edits = files.iter().map(|(name, edit)| format!("{} {}", name.display(), edit.state));
+        let listing = git::bytes(git::command(&self.top), &["ls-tree", "-r", "-z", &self.commit])?;
+        let mut tree = BTreeMap::new();
+        for entry in listing.split(|byte| *byte == 0) {
+            let mut fields = entry.splitn(2, |byte| *byte == b'\t');
+            if let (Some(state), Some(name)) = (fields.next(), fields.next()) {
+                tree.insert(OsStr::from_bytes(name), String::from_utf8_lossy(state));
+            }
+        }
+        for (name, Edit { state, .. }) in &files {
+            // A submodule's files are not in the tree, so their deletion must leave a trace.
+            if tree.remove(name.as_os_str()).is_none() || !state.is_empty() {
+                tree.insert(name.as_os_str(), state.into());
+            }
+        }
+        let counts = self.counts(&links);
+        let counted = tree.iter().filter(|(name, _)| counts(name.as_ref()));
+        let entries = counted.map(|(name, state)| format!("{state}\t{}", name.display()));
         // The config need not be tracked.
-        let parts = committed.map(str::to_owned).chain(edits).chain([self.config.text.clone()]);
-        Ok(digest(parts))
+        Ok(digest(entries.chain([self.config.text.clone()])))
     }
 
     /// The commit at which this one left `base`'s history.

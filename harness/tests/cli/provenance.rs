@@ -1,5 +1,6 @@
 //! Shards, resumes, packs and set-up results are tied to the content that they are of.
 
+use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use crate::support::{Output, Project, failed, passed, shell_suite, wait_until};
@@ -173,6 +174,26 @@ fn a_pack_serves_only_the_content_that_it_was_built_from() {
         .write("out-new/record.jsonl", record)
         .harness(&["gate", "out-new"])
         .is(3, "other content");
+}
+
+#[test]
+fn the_same_files_are_the_same_content_before_and_after_a_commit() {
+    let project = Project::new();
+    project.write("harness.toml", with_artifact("")).write(".gitignore", "*.out\npacked\n.harness");
+    commit(project.write("lib.sh", "false").write("gone", "1").write("tool", "1"));
+    add_submodule(&project);
+
+    project.write("lib.sh", "true").write("lib/new.c", "1").write("lib.c", "1");
+    std::fs::remove_file(project.path("gone")).unwrap();
+    std::fs::set_permissions(project.path("tool"), PermissionsExt::from_mode(0o755)).unwrap();
+    std::os::unix::fs::symlink("lib.c", project.path("link.c")).unwrap();
+    project.git(&["-C", "sub", "commit", "--quiet", "--allow-empty", "--message", "Another"]);
+    project.harness(&["pack", "packed"]).is(0, "Packed");
+    commit(&project);
+    project.harness(&["run", "--prebuilt", "packed"]).is(0, "1 passed");
+
+    std::fs::remove_file(project.path("sub/part.bin")).unwrap();
+    project.harness(&["run", "--prebuilt", "packed"]).is(2, "from other content");
 }
 
 #[test]
