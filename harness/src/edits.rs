@@ -144,9 +144,6 @@ fn untracked_sources(git: Command, top: &Path) -> Result<Vec<PathBuf>> {
 /// Each name's `Edit::state`. Size and time would do for neither a copy of the checkout nor an edit
 /// that was undone.
 fn states(git: impl Fn() -> Command, folder: &Path, names: &[PathBuf]) -> Result<Vec<String>> {
-    let ask = |git: Command, words: &[&Path]| -> Result<Vec<String>> {
-        Ok(String::from_utf8_lossy(&git::bytes(git, words)?).lines().map(str::to_owned).collect())
-    };
     let (mut states, mut files) = (Vec::new(), Vec::new());
     for name in names {
         let path = folder.join(name);
@@ -164,14 +161,14 @@ fn states(git: impl Fn() -> Command, folder: &Path, names: &[PathBuf]) -> Result
             let (target, copy) = (path.read_link().at(&path)?, NamedTempFile::new().at(&path)?);
             std::fs::write(&copy, target.as_os_str().as_bytes()).at(copy.path())?;
             let words = [Path::new("hash-object"), Path::new("--no-filters"), copy.path()];
-            format!("120000 blob {}", ask(git(), &words)?.concat())
+            format!("120000 blob {}", git::text(git(), &words)?)
         } else if about.is_file() {
             files.push((states.len(), name.as_path()));
             let mode = if about.permissions().mode() & 0o100 == 0 { 644 } else { 755 };
             format!("100{mode} blob ")
         } else if path.join(".git").exists() {
-            let words = ["rev-parse", "HEAD"].map(Path::new);
-            format!("160000 commit {}", ask(git::command_in_submodule(&path), &words)?.concat())
+            let commit = git::text(git::command_in_submodule(&path), &["rev-parse", "HEAD"])?;
+            format!("160000 commit {commit}")
         } else {
             "no file".into()
         });
@@ -179,8 +176,8 @@ fn states(git: impl Fn() -> Command, folder: &Path, names: &[PathBuf]) -> Result
     for some in files.chunks(200) {
         let words = ["hash-object", "--"].map(Path::new).into_iter();
         let words: Vec<_> = words.chain(some.iter().map(|(_, name)| *name)).collect();
-        for ((at, _), object) in some.iter().zip(ask(git(), &words)?) {
-            states[*at] += &object;
+        for ((at, _), object) in some.iter().zip(git::text(git(), &words)?.lines()) {
+            states[*at] += object;
         }
     }
     Ok(states)

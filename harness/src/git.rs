@@ -64,8 +64,12 @@ pub fn marked_top(folder: &Path) -> Option<PathBuf> {
 
 /// What `git WORDS` prints in `checkout`, without the last line end.
 pub fn output(checkout: &Path, words: &[&str]) -> Result<String> {
-    let output = bytes(command(checkout), words)?;
-    Ok(String::from_utf8_lossy(&output).trim_end().to_owned())
+    text(command(checkout), words)
+}
+
+/// What `git` prints with these words, without the last line end.
+pub fn text(git: Command, words: &[impl AsRef<OsStr>]) -> Result<String> {
+    Ok(String::from_utf8_lossy(&bytes(git, words)?).trim_end().to_owned())
 }
 
 pub fn command(checkout: &Path) -> Command {
