@@ -60,6 +60,12 @@ endforeach()
 example(subgroups)
 example_test(split_and_shrink subgroups)
 
+example(elastic)
+example_test(revoke_shrink_and_grow elastic)
+
+example(forked)
+example_test(forked_64_ranks forked 64 10)
+
 example(launched)
 example_test(launched_alone ${CMAKE_COMMAND} -E env RANK=0 WORLD_SIZE=1 $<TARGET_FILE:launched>)
 
@@ -67,11 +73,12 @@ example(ping_pong)
 example_test(log_of_1000_messages ${CMAKE_COMMAND} -E env NCCL_DEBUG=INFO $<TARGET_FILE:ping_pong> 1000)
 
 example(errors)
-foreach(case bad_arguments spoiled_group disagreement timeout abort)
+foreach(case bad_arguments spoiled_group disagreement timeout abort closed_log)
   example_test(errors_${case} errors ${case})
 endforeach()
 
 example(lifecycle)
-foreach(case non_blocking abort_a_start failed_start configs scalable finalize memory simulate device_side)
+foreach(case non_blocking abort_a_start failed_start configs call_configs scalable finalize
+             revoke grow_in_a_group memory simulate device_side)
   example_test(lifecycle_${case} lifecycle ${case})
 endforeach()

@@ -83,6 +83,15 @@ static void abort_from_another_thread(void) {
   comms[0] = NULL;
 }
 
+/* Nobody reads the log's pipe any more. */
+static void closed_log(void) {
+  int ends[2];
+  REQUIRE(pipe(ends) == 0 && close(ends[0]) == 0 && dup2(ends[1], STDOUT_FILENO) >= 0, "no pipe");
+  setenv("NCCL_DEBUG", "WARN", 1);
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
+  require_working();
+}
+
 int main(int argc, char** argv) {
   REQUIRE(argc == 2, "usage: errors CASE");
   const char* name = argv[1];
@@ -99,6 +108,7 @@ int main(int argc, char** argv) {
   else if (strcmp(name, "disagreement") == 0) disagreement();
   else if (strcmp(name, "timeout") == 0) timeout();
   else if (strcmp(name, "abort") == 0) abort_from_another_thread();
+  else if (strcmp(name, "closed_log") == 0) closed_log();
   else REQUIRE(0, "there is no case %s", name);
 
   for (int rank = 0; rank < 2; rank++) CHECK(ncclCommDestroy(comms[rank]));

@@ -10,6 +10,8 @@
 
 /* NCCL declares it in a C++ header. */
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void* wishes, void* result);
+/* A profiler that takes a function's place calls this one. */
+ncclResult_t pncclCommCount(ncclComm_t comm, int* ranks);
 
 static ncclComm_t comms[2];
 static ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -119,7 +121,14 @@ static void configs(void) {
   REFUSED(bad.blocking = 2, "blocking is 2");
   REFUSED(bad.maxCTAs = 0, "maxCTAs is 0");
   REFUSED((bad.minCTAs = 5, bad.maxCTAs = 4), "minCTAs is 5, and must be at most 4");
-  REFUSED(bad.netName = "IB", "the only network is Socket");
+
+  /* Whatever a cluster sets for NCCL is taken. */
+  ncclUniqueId other;
+  config.netName = "IB";
+  setenv("NCCL_COMM_BLOCKING", "2", 1);
+  CHECK(ncclGetUniqueId(&other));
+  CHECK(ncclCommInitRankConfig(&comms[0], 1, other, 0, &config));
+  CHECK(ncclCommDestroy(comms[0]));
 
   /* A program from before 2.17 has a shorter struct, and anything may follow it. */
   memset(&config.cgaClusterSize, 0xff, sizeof config - offsetof(ncclConfig_t, cgaClusterSize));
@@ -133,6 +142,60 @@ static void configs(void) {
   CHECK(ncclCommShrink(comms[0], (int[]){1}, 1, &child, &config, NCCL_SHRINK_DEFAULT));
   BEGINS(ncclCommFinalize(child));
   CHECK(ncclCommDestroy(child));
+}
+
+static void call_configs(void) {
+  ncclCollConfig_t options[2] = {NCCL_COLLCONFIG_INITIALIZER, NCCL_COLLCONFIG_INITIALIZER}, unset = {0};
+  float values[2] = {1, 2}, gathered[2][2];
+  start_both();
+  FAILS(ncclBroadcastConfig(values, values, 1, ncclFloat, 0, comms[0], NULL, &unset), ncclInvalidArgument,
+        "NCCL_COLLCONFIG_INITIALIZER");
+  options[0].maxCTAs = options[1].maxCTAs = 4;
+  CHECK(ncclGroupStart());
+  for (int rank = 0; rank < 2; rank++) {
+    float* own = &values[rank];
+    CHECK(ncclAllGatherConfig(own, gathered[rank], 1, ncclFloat, comms[rank], NULL, NULL));
+    CHECK(ncclAllReduceConfig(own, own, 1, ncclFloat, ncclSum, comms[rank], NULL, &options[rank]));
+  }
+  CHECK(ncclGroupEnd());
+  REQUIRE(gathered[0][1] == 2 && gathered[1][0] == 1 && values[0] == 3 && values[1] == 3, "wrong results");
+
+  options[1].maxCTAs = 2;
+  CHECK(ncclGroupStart());
+  for (int rank = 0; rank < 2; rank++)
+    CHECK(ncclBroadcastConfig(values, &values[rank], 1, ncclFloat, 0, comms[rank], NULL, &options[rank]));
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "at most 2 blocks");
+}
+
+static void revoke_both(void) {
+  ncclComm_t children[2];
+  start_both();
+  FAILS(ncclCommRevoke(comms[0], 1), ncclInvalidArgument, "not a flag");
+  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommRevoke(comms[rank], NCCL_REVOKE_DEFAULT));
+  CHECK(state_of(comms[0]));
+  FAILS(commlibBarrier(comms[0], NULL), ncclInvalidUsage, "revoked");
+  FAILS(ncclCommRevoke(comms[0], NCCL_REVOKE_DEFAULT), ncclInvalidArgument, "revoked already");
+  FAILS(ncclCommFinalize(comms[0]), ncclInvalidArgument, "revoked");
+  CHECK(ncclGroupStart());
+  for (int rank = 0; rank < 2; rank++) CHECK(ncclCommSplit(comms[rank], 0, 0, &children[rank], NULL));
+  CHECK(ncclGroupEnd());
+  require_sum(children, (float[2]){0});
+}
+
+static void grow_in_a_group(void) {
+  ncclComm_t alone;
+  int ranks;
+  CHECK(ncclCommInitRank(&alone, 1, id, 0));
+  CHECK(ncclCommGetUniqueId(alone, &id));
+  FAILS(ncclCommGrow(alone, 2, &id, 0, &comms[0], NULL), ncclInvalidArgument, "the rank -1");
+  FAILS(ncclCommGrow(NULL, 2, NULL, 1, &comms[1], NULL), ncclInvalidArgument, "the id and its rank");
+  CHECK(ncclGroupStart());
+  CHECK(ncclCommGrow(NULL, 2, &id, 1, &comms[1], NULL));
+  CHECK(ncclCommGrow(alone, 2, NULL, -1, &comms[0], NULL));
+  CHECK(ncclGroupEnd());
+  CHECK(pncclCommCount(comms[0], &ranks));
+  REQUIRE(ranks == 2, "there are %d ranks", ranks);
+  require_sum(comms, (float[2]){0});
 }
 
 static void scalable(void) {
@@ -209,6 +272,9 @@ int main(int argc, char** argv) {
   else if (strcmp(name, "abort_a_start") == 0) abort_a_start();
   else if (strcmp(name, "failed_start") == 0) failed_start();
   else if (strcmp(name, "configs") == 0) configs();
+  else if (strcmp(name, "call_configs") == 0) call_configs();
+  else if (strcmp(name, "revoke") == 0) revoke_both();
+  else if (strcmp(name, "grow_in_a_group") == 0) grow_in_a_group();
   else if (strcmp(name, "scalable") == 0) scalable();
   else if (strcmp(name, "finalize") == 0) finalize();
   else if (strcmp(name, "memory") == 0) memory();

@@ -2,7 +2,9 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::num::{NonZeroU8, NonZeroUsize};
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use crate::config::choices::Protocol;
 use crate::log::{Subsystem, info};
@@ -121,6 +123,9 @@ pub struct Call {
     /// Present when the buffers are GPU memory.
     pub(crate) stream: Option<*mut c_void>,
     pub(crate) factor: Option<Factor>,
+    /// A power of two, so that it fits in the signature.
+    pub(crate) max_blocks: Option<NonZeroU8>,
+    pub(crate) launch_event: Option<NonNull<c_void>>,
     /// The user's call, if this one is only a piece of it or a means to it.
     pub(crate) part_of: Option<Whole>,
 }
@@ -132,9 +137,6 @@ pub(crate) struct Whole {
     pub begins: bool,
 }
 
-/// A count has 44 bits of a [`Signature`].
-const MAX_COUNT: usize = (1 << 44) - 1;
-
 impl Call {
     /// A call on host memory.
     pub fn new(
@@ -145,7 +147,18 @@ impl Call {
         datatype: DataType,
     ) -> Self {
         let (send, recv) = (send.cast(), recv.cast());
-        Self { operation, send, recv, count, datatype, stream: None, factor: None, part_of: None }
+        Self {
+            operation,
+            send,
+            recv,
+            count,
+            datatype,
+            stream: None,
+            factor: None,
+            max_blocks: None,
+            launch_event: None,
+            part_of: None,
+        }
     }
 
     /// The same call on GPU memory, queued on the driver's `stream`.
@@ -156,6 +169,26 @@ impl Call {
     /// The same sum, of inputs that each rank first multiplies by a factor of its own.
     pub fn pre_multiplied(self, factor: Factor) -> Self {
         Self { factor: Some(factor), ..self }
+    }
+
+    /// The same collective, on a GPU with at most so many thread blocks. All ranks give the same.
+    pub fn with_max_blocks(self, blocks: NonZeroUsize) -> Self {
+        let is_collective = self.operation.peer().is_none();
+        Self {
+            max_blocks: NonZeroU8::new(1 << blocks.ilog2().min(7)).filter(|_| is_collective),
+            ..self
+        }
+    }
+
+    /// The same collective, before whose first kernel the driver's `event` is recorded.
+    pub fn with_launch_event(self, event: *mut c_void) -> Self {
+        Self { launch_event: NonNull::new(event), ..self }
+    }
+
+    /// As in NCCL, a collective without data is dropped, so other ranks need not make it.
+    #[inline]
+    pub(crate) fn is_dropped(&self) -> bool {
+        self.count == 0 && self.operation.peer().is_none() && self.operation != Operation::Barrier
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -193,7 +226,7 @@ impl Call {
         if let Some(other) = self.operation.parts().2.filter(|other| *other >= size) {
             return Err(self.invalid(format!("there is no rank {other} among {size}")));
         }
-        if self.count > MAX_COUNT {
+        if self.count.saturating_mul(self.datatype.size()) > Signature::MAX_LENGTH {
             return Err(self.invalid(format!("a count of {} is too large", self.count)));
         }
         match self.factor {
@@ -233,8 +266,8 @@ impl Call {
     }
 }
 
-/// Cuts bytes into pieces. No bytes are one empty piece, so that an empty call still meets its
-/// peers and is compared with theirs.
+/// Cuts bytes into pieces. No bytes are one empty piece, so that a barrier or an empty message
+/// still meets its peers.
 #[inline]
 pub(crate) fn pieces(total: usize, longest: usize) -> impl Iterator<Item = Range<usize>> {
     let first = 0..total.min(longest);

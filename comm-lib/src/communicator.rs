@@ -1,26 +1,30 @@
-use std::panic::resume_unwind;
-use std::sync::Arc;
-use std::time::Instant;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use crate::background::Background;
 use crate::launcher::Launch;
 use crate::log::{self, Subsystem, info};
 use crate::offspring::Births;
 use crate::team::{self, News, Plane, Roster, StatusFile, Team, short_name};
-use crate::{Backend, Call, Config, Error, ErrorKind, Result, UniqueId, gpu, host};
+use crate::thread::{Background, side_by_side};
+use crate::{Backend, Call, Config, Error, Result, UniqueId, gpu, host};
 
 /// One rank's end of a set of ranks that communicate.
 ///
-/// All ranks make the same collective calls in the same order. A failure while communicating is
-/// final and reaches every rank. Dropping it waits for its queued GPU work, except in graphs.
+/// All ranks make the same collective calls in the same order. A rank that dies or leaves fails the
+/// calls that need it. Any other failure while communicating is final, and reaches every rank.
+///
+/// Dropping it waits for its queued GPU work, or aborts it if that has failed. Graphs that hold its
+/// calls go on working.
 pub struct Communicator {
-    // Dropped first, so that queued kernels finish before peers are told that this rank has left.
     gpu: Option<gpu::Engine>,
     pub(crate) host: host::Engine,
-    _monitor: Option<Background>,
+    monitor: Option<Background>,
     pub(crate) team: Arc<Team>,
     pub(crate) config: Config,
     pub(crate) births: Births,
+    /// The id that this rank has made for the next [`grow`](Self::grow).
+    pub(crate) id_for_growing: Mutex<Option<UniqueId>>,
 }
 
 impl Communicator {
@@ -34,7 +38,7 @@ impl Communicator {
 
     /// Joins the communicator that `id` names as `rank`, and waits for all `size` ranks.
     pub fn join(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
-        log::start()?;
+        log::start();
         team::check_seat(rank, size)?;
         let (invitation, started) = (id.invitation(), Instant::now());
         let status = |name| {
@@ -53,7 +57,7 @@ impl Communicator {
     /// Joins as the rank that torchrun, Open MPI's `mpirun` or `srun` gave this process. Without a
     /// `device` in `config`, the ranks of a machine take its GPUs in turn.
     ///
-    /// On several machines, `NCCL_COMM_ID` must be rank 0's `host:port`, and `COMM_SECRET` set.
+    /// On several machines, `NCCL_COMM_ID` must be rank 0's `host:port`.
     pub fn from_launcher(config: &Config) -> Result<Self> {
         let Launch { id, rank, size, local_rank } = Launch::from_env()?;
         let device =
@@ -79,10 +83,18 @@ impl Communicator {
             let host = host::Engine::start(team.clone(), Plane::Host, config)?;
             Ok((monitor, start_gpu(&team, &host, config)?, host))
         };
-        let (_monitor, gpu, host) =
+        let (monitor, gpu, host) =
             interrupt.during(&team, start_parts).map_err(|error| team.fail(error))?;
         let config = Config { interrupt: None, ..config.clone() };
-        let mut comm = Self { gpu, host, _monitor, team, config, births: Births::default() };
+        let mut comm = Self {
+            gpu,
+            host,
+            monitor,
+            team,
+            config,
+            births: Births::default(),
+            id_for_growing: Mutex::default(),
+        };
         (comm.config.backend, comm.config.device) = (comm.backend(), comm.device());
 
         let roster = &comm.team.roster;
@@ -116,7 +128,7 @@ impl Communicator {
     /// Makes several [`join`](Self::join) calls at once, which one thread needs in order to hold
     /// more than one rank of a communicator.
     pub fn join_together(seats: &[(UniqueId, usize, usize, Config)]) -> Result<Vec<Self>> {
-        // Or the other seats would wait for the bad one until the timeout.
+        // Or the other seats would wait for the bad one for ever.
         seats.iter().try_for_each(|(_, rank, size, _)| team::check_seat(*rank, *size))?;
         side_by_side(seats, |(id, rank, size, config)| Self::join(id, *rank, *size, config))
     }
@@ -141,28 +153,61 @@ impl Communicator {
         self.gpu.as_ref().map(gpu::Engine::ordinal)
     }
 
-    /// The error that ended the communicator, if any. GPU work is asynchronous, so its results
-    /// are good only if this succeeds after the stream has been synchronised.
+    /// The error that ended the communicator, or else that of this rank's first call that needed a
+    /// lost rank.
     pub fn check(&self) -> Result<()> {
-        self.gpu.as_ref().map_or_else(|| self.team.check(), gpu::Engine::check)
-    }
-
-    /// Waits for the queued GPU work, except in graphs, and then makes a [`check`](Self::check).
-    /// A fault of the GPU is left for its driver to report, as it does in every later call.
-    pub fn finish(&self) -> Result<()> {
         self.team.check_is_no_copy()?;
-        self.gpu.iter().for_each(gpu::Engine::wait_for_eager_work);
-        self.check()
+        self.gpu.as_ref().map_or_else(|| self.team.check(), gpu::Engine::check)?;
+        self.team.check_losses()
     }
 
-    /// Makes this rank's calls fail, in any thread, and ends its waiting kernels. Other ranks
-    /// fail when they next need this one.
+    /// The ranks that are known to have died or become unreachable, for [`shrink`](Self::shrink).
+    pub fn dead_ranks(&self) -> Result<Vec<usize>> {
+        self.team.check_is_no_copy()?;
+        Ok(self.team.peers().filter(|peer| self.team.has_died(*peer)).collect())
+    }
+
+    /// Changes the longest wait for a live peer, also for waits that have begun.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.team.set_timeout(timeout);
+    }
+
+    /// Waits for the queued GPU work. It fails if a failed call holds that work's stream.
+    /// A fault of the GPU is left for its driver to report, as it does in every later call.
+    pub fn wait_for_queued_work(&self) -> Result<()> {
+        let engine = self.gpu.as_ref().filter(|_| !self.team.is_a_forked_copy());
+        engine.map_or(Ok(()), gpu::Engine::wait_for_queued_work)
+    }
+
+    /// The same, and then a [`check`](Self::check).
+    pub fn finish(&self) -> Result<()> {
+        self.wait_for_queued_work().and_then(|()| self.check())
+    }
+
+    /// Waits for all work on the driver's `stream`, or for an error of this communicator. A failed
+    /// call holds its stream, so the driver's own wait would not return.
+    ///
+    /// # Safety
+    /// The stream belongs to this rank's GPU. The host back end ignores it.
+    pub unsafe fn synchronize(&self, stream: *mut c_void) -> Result<()> {
+        self.team.check_is_no_copy()?;
+        // SAFETY: the caller's promise.
+        self.gpu.as_ref().map_or(Ok(()), |gpu| unsafe { gpu.synchronize(stream) })
+    }
+
+    /// Makes this rank's calls fail, in any thread, and lets their streams go on. Other ranks
+    /// fail when they next need this one. It can still be split, shrunk and grown.
     pub fn abort(&self) {
         info!(Subsystem::Destroy, "{self:?} aborts");
         self.team.abort();
-        if let Some(gpu) = &self.gpu {
-            gpu.stop();
-        }
+        self.gpu.iter().for_each(gpu::Engine::release_streams);
+    }
+
+    /// An [`abort`](Self::abort) that waits until the communicator's kernels have ended.
+    pub fn revoke(&self) {
+        self.abort();
+        // After an abort this cannot fail.
+        let _ = self.wait_for_queued_work();
     }
 
     /// Runs a call on host memory to its end, or queues one that has a stream.
@@ -176,6 +221,7 @@ impl Communicator {
         // SAFETY: the caller's promise, and `admit` validates the call.
         unsafe {
             match self.admit(call)? {
+                _ if call.is_dropped() => Ok(()),
                 Some(gpu) => gpu.launch(std::slice::from_ref(call)),
                 None => self.host.run(call),
             }
@@ -226,30 +272,18 @@ fn start_gpu(
     driver.map(|driver| gpu::Engine::start(driver, team, host, config)).transpose()
 }
 
-/// Runs calls that wait for each other, a thread each.
-pub(crate) fn side_by_side<In: Sync, Out: Send>(
-    inputs: &[In],
-    call: impl Fn(&In) -> Result<Out> + Sync,
-) -> Result<Vec<Out>> {
-    if let [only] = inputs {
-        return call(only).map(|result| vec![result]);
-    }
-    let results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = inputs.iter().map(|input| scope.spawn(|| call(input))).collect();
-        let joined = threads.into_iter().map(|thread| thread.join());
-        joined.map(|result| result.unwrap_or_else(|panic| resume_unwind(panic))).collect()
-    });
-    // The rank that failed first explains it best.
-    let errors = results.iter().filter_map(|result| result.as_ref().err());
-    match errors.min_by_key(|error| error.kind() == ErrorKind::Remote) {
-        Some(error) => Err(error.clone()),
-        None => results.into_iter().collect(),
-    }
-}
-
 impl Drop for Communicator {
     fn drop(&mut self) {
         info!(Subsystem::Destroy, "{self:?} is destroyed");
+        let (engine, monitor) = (self.gpu.take(), self.monitor.take());
+        match engine {
+            // The parent's threads may have held locks in these at the fork.
+            engine if self.team.is_a_forked_copy() => {
+                std::mem::forget((engine, monitor, self.team.clone()))
+            }
+            Some(engine) => engine.close(monitor),
+            None => self.team.leave(),
+        }
     }
 }
 

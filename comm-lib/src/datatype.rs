@@ -48,6 +48,18 @@ impl DataType {
         }
     }
 
+    /// What the terms of an average are multiplied by, so that their sum cannot overflow. It is a
+    /// power of two, which changes no digit. Integers wrap, as in NCCL.
+    #[inline]
+    pub(crate) fn average_scale(self, ranks: usize) -> f64 {
+        match self {
+            Self::Bfloat16 | Self::Float32 | Self::Float64 => {
+                1.0 / ranks.next_power_of_two() as f64
+            }
+            _ => 1.0,
+        }
+    }
+
     /// Whether sums of this type are accumulated in a wider one.
     pub(crate) fn is_narrow_float(self) -> bool {
         matches!(self, Self::Float16 | Self::Bfloat16 | Self::Float8E4M3 | Self::Float8E5M2)

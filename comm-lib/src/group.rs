@@ -52,6 +52,7 @@ impl<'a> Group<'a> {
     pub unsafe fn push(&mut self, comm: &'a Communicator, call: Call) -> Result<()> {
         comm.log_call(&call);
         match comm.admit(&call)? {
+            _ if call.is_dropped() => {}
             None => self.on_host.push((&comm.host, call)),
             Some(engine) => {
                 for (other, calls) in

@@ -1,13 +1,14 @@
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 use sha2::{Digest, Sha256};
 
 use crate::config::{refusal, variable};
 use crate::net::{Address, Secret, interface};
-use crate::{Backend, Config, Error, Result, team};
+use crate::{Backend, Config, Error, Result, log, team};
 
-const MAGIC: [u8; 8] = *b"commlib2";
+const MAGIC: [u8; 8] = *b"commlib3";
 const SHORTEST_SECRET: usize = 16;
 
 /// The meeting point of one communicator. One process makes it and hands it to the ranks.
@@ -18,8 +19,10 @@ pub struct UniqueId([u8; Self::BYTES]);
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct Invitation {
     magic: [u8; 8],
-    /// Public: any user of the machine can list the socket that has this name.
+    /// Tells the id from all others. It is no secret.
     pub name: [u8; 16],
+    /// The name of the Unix socket, which serves all ids of the maker.
+    pub socket: [u8; 16],
     pub secret: Secret,
     pub address: Address,
     /// Rank 0 opens the meeting point when it joins. Otherwise the id's maker has.
@@ -30,12 +33,13 @@ impl Invitation {
     pub fn new(
         name: [u8; 16],
         secret: Secret,
-        address: Option<SocketAddr>,
+        (socket, address): ([u8; 16], Option<SocketAddr>),
         rank_0_hosts: bool,
     ) -> Self {
         Self {
             magic: MAGIC,
             name,
+            socket,
             secret,
             address: address.into(),
             rank_0_hosts: rank_0_hosts.into(),
@@ -55,27 +59,20 @@ impl UniqueId {
     /// The size of an id, the same as NCCL's.
     pub const BYTES: usize = 128;
 
-    /// Makes a random id, and a thread that listens on `NCCL_SOCKET_IFNAME`'s interface until all
-    /// ranks have joined. This process must live that long.
+    /// Makes a random id. This process listens on `NCCL_SOCKET_IFNAME`'s interface until all ranks
+    /// have joined, and must live that long.
     ///
-    /// With `NCCL_COMM_ID` and `COMM_SECRET` set, every process makes the same id from them, and
+    /// With `NCCL_COMM_ID` set, every process makes the same id from it and `COMM_SECRET`, and
     /// rank 0 listens.
     pub fn new() -> Result<Self> {
-        crate::log::start()?;
-        Self::from_address_variable()?.map_or_else(
-            || {
-                Self::for_config(&Config {
-                    interfaces: variable("NCCL_SOCKET_IFNAME"),
-                    ..Config::new(Backend::Host)
-                })
-            },
-            Ok,
-        )
+        log::start();
+        Self::from_address_variable()?
+            .map_or_else(|| Self::for_config(&Config::network_from_env()?), Ok)
     }
 
     /// Makes a random id that listens on `config`'s interface, whatever the environment says.
     pub fn for_config(config: &Config) -> Result<Self> {
-        team::open_meeting(interface::choose(config.interfaces.as_deref())?).map(Self::from)
+        team::open_meeting(interface::choose(config)?).map(Self::from)
     }
 
     /// For ranks that are all on this machine.
@@ -86,20 +83,28 @@ impl UniqueId {
     /// The same id in each process that knows `place` and `secret`.
     pub(crate) fn derived(place: &str, secret: &str, address: Option<SocketAddr>) -> Self {
         let name = digest(&[b"name", place.as_bytes()]);
-        Invitation::new(name, digest(&[b"secret", secret.as_bytes()]), address, true).into()
+        Invitation::new(name, digest(&[b"secret", secret.as_bytes()]), (name, address), true).into()
     }
 
     pub(crate) fn from_address_variable() -> Result<Option<Self>> {
         let Some(place) = variable("NCCL_COMM_ID") else { return Ok(None) };
         let refused = |why: &dyn std::fmt::Display| refusal("NCCL_COMM_ID", &place, why);
-        let secret = variable("COMM_SECRET").filter(|secret| secret.len() >= SHORTEST_SECRET);
-        let secret = secret.ok_or_else(|| {
-            refused(&format!("also set COMM_SECRET, to the same {SHORTEST_SECRET} or more random characters on every rank"))
-        })?;
+        let secret = variable("COMM_SECRET").unwrap_or_default();
+        if (1..SHORTEST_SECRET).contains(&secret.len()) {
+            return Err(Error::argument(format!(
+                "COMM_SECRET needs {SHORTEST_SECRET} or more characters"
+            )));
+        }
         let addresses = place.to_socket_addrs().map_err(|why| refused(&why))?;
         let address =
             addresses.filter(|address| address.port() != 0).min_by_key(SocketAddr::is_ipv6);
         let address = address.ok_or_else(|| refused(&"expected rank 0's host:port"))?;
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        if secret.is_empty() && !HAS_WARNED.swap(true, Ordering::Relaxed) {
+            log::alert(format_args!(
+                "COMM_SECRET is not set, so whoever can reach {place} can join, as in NCCL"
+            ));
+        }
         Ok(Some(Self::derived(&place, &secret, Some(address))))
     }
 

@@ -64,7 +64,7 @@ impl Launch {
             }
             None => {
                 return Err(Error::usage(
-                    "the ranks may be on several machines: set NCCL_COMM_ID to rank 0's host:port, and COMM_SECRET",
+                    "the ranks may be on several machines: set NCCL_COMM_ID to rank 0's host:port",
                 ));
             }
         };

@@ -27,13 +27,13 @@
 #![warn(missing_docs)]
 
 mod allocation;
-mod background;
 mod call;
 mod communicator;
 mod config;
 mod datatype;
 mod error;
 mod estimate;
+mod fork;
 mod gpu;
 mod group;
 mod host;
@@ -48,12 +48,13 @@ mod signature;
 mod slices;
 mod streams;
 mod team;
+mod thread;
 
 pub use allocation::Allocation;
 pub use call::{Call, Operation};
 pub use communicator::Communicator;
 pub use config::choices::{Algorithms, Protocols, Thresholds};
-pub use config::{Backend, Config};
+pub use config::{Backend, Config, PeerLevel};
 pub use datatype::{DataType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Member};
@@ -65,6 +66,16 @@ pub use reduction::{Factor, PreMulSum, ReduceOp, Reduction};
 pub use slices::Collectives;
 pub use streams::OnStream;
 pub use {cudarc, float8, half, num_complex};
+
+/// For the C interface and the packaging of this workspace. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::config::variables::{leading_integer, variable};
+    pub use crate::fork::PerProcess;
+    pub use crate::gpu::package_kernels;
+    pub use crate::log::start as reload_log;
+    pub use crate::thread::spawn;
+}
 
 /// The release of NCCL whose interface and settings this library follows.
 const NCCL_VERSION: &str = "2.32.3";

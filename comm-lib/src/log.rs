@@ -2,14 +2,13 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::Write;
-use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use crate::config::choices::parse_mask;
-use crate::config::{refusal, variable};
-use crate::{Error, Result};
+use crate::config::variable;
+use crate::fork::PerProcess;
 
 /// The subsystems that have lines. Each is an index into [`SUBSYSTEMS`].
 #[derive(Clone, Copy)]
@@ -27,7 +26,7 @@ pub(crate) enum Subsystem {
     Call,
 }
 
-const SUBSYSTEMS: [&str; 19] = [
+const SUBSYSTEMS: [&str; 11] = [
     "INIT",
     "BOOTSTRAP",
     "ENV",
@@ -39,16 +38,7 @@ const SUBSYSTEMS: [&str; 19] = [
     "ALLOC",
     "DESTROY",
     "CALL",
-    "P2P",
-    "ALLOC_HOST",
-    "PROXY",
-    "NVLS",
-    "REG",
-    "PROFILE",
-    "RAS",
-    "ALL",
 ];
-const ALL: u32 = 1 << (SUBSYSTEMS.len() - 1);
 const DEFAULT_MASK: u32 = 0b111;
 const WARNINGS: u32 = 1 << 31;
 
@@ -65,38 +55,30 @@ enum Level {
 static ENABLED: AtomicU32 = AtomicU32::new(0);
 
 struct Sink {
-    /// The process and the variables that this was made for: a forked child needs its own.
-    source: (u32, [Option<String>; 3]),
+    /// The variables that this was made for.
+    settings: [Option<String>; 3],
     file: Option<Arc<File>>,
 }
 
-fn sink() -> MutexGuard<'static, Option<Sink>> {
-    static SINK: Mutex<Option<Sink>> = Mutex::new(None);
-    SINK.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static SINK: PerProcess<Option<Sink>> = PerProcess::new();
 
-/// Brings the log into line with the environment.
-pub(crate) fn start() -> Result<()> {
-    const NAMES: [&str; 3] = ["NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_DEBUG_FILE"];
-    let source = (std::process::id(), NAMES.map(variable));
-    let mut sink = sink();
-    if sink.as_ref().is_some_and(|sink| sink.source == source) {
-        return Ok(());
+/// Brings the log into line with the environment. As in NCCL, an unknown word is ignored.
+pub fn start() {
+    let settings = ["NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_DEBUG_FILE"].map(variable);
+    let mut sink = SINK.lock();
+    if sink.as_ref().is_some_and(|sink| sink.settings == settings) {
+        return;
     }
-    let [level, subsystems, path] = source.1.each_ref().map(Option::as_deref);
-    let refused = |index: usize, why: Error| {
-        refusal(NAMES[index], source.1[index].as_deref().unwrap_or(""), why)
-    };
-    let level = level.map_or(Ok(Level::None), parse_level).map_err(|why| refused(0, why))?;
-    let mask =
-        subsystems.map_or(Ok(DEFAULT_MASK), parse_subsystems).map_err(|why| refused(1, why))?;
-    let file = match path.filter(|_| level >= Level::Warn) {
-        _ if level == Level::None => None,
+    let [level, subsystems, path] = settings.clone();
+    let level = level.as_deref().map_or(Level::None, parse_level);
+    let mask = subsystems.as_deref().map_or(DEFAULT_MASK, parse_subsystems);
+    let (file, refusal) = match path.as_deref().filter(|_| level >= Level::Warn).map(open) {
+        Some(Ok(file)) => (Some(file), None),
+        _ if level == Level::None => (None, None),
         // A program may have closed its standard output.
-        None => std::io::stdout().as_fd().try_clone_to_owned().ok().map(File::from),
-        Some(path) => Some(open(path).map_err(|why| refused(2, Error::argument(why.to_string())))?),
+        other => (duplicate(std::io::stdout()).ok(), other.and_then(Result::err)),
     };
-    *sink = Some(Sink { source, file: file.map(Arc::new) });
+    *sink = Some(Sink { settings, file: file.map(Arc::new) });
     drop(sink);
     let enabled = match level {
         Level::None | Level::Version => 0,
@@ -109,28 +91,39 @@ pub(crate) fn start() -> Result<()> {
         "",
         format_args!("version {} (comm-lib {})", crate::NCCL_VERSION, env!("CARGO_PKG_VERSION")),
     );
-    Ok(())
+    if let Some((path, why)) = path.zip(refusal) {
+        write(
+            "WARN ",
+            format_args!("NCCL_DEBUG_FILE={path:?}: {why}; the log goes to standard output"),
+        );
+    }
 }
 
-fn parse_level(text: &str) -> Result<Level> {
+fn parse_level(text: &str) -> Level {
     match text.to_ascii_uppercase().as_str() {
-        "NONE" => Ok(Level::None),
-        "VERSION" => Ok(Level::Version),
-        "WARN" => Ok(Level::Warn),
-        "INFO" => Ok(Level::Info),
-        "TRACE" => Ok(Level::Trace),
-        _ => Err(Error::argument("the levels are VERSION, WARN, INFO and TRACE")),
+        "VERSION" => Level::Version,
+        "WARN" => Level::Warn,
+        "INFO" | "ABORT" => Level::Info,
+        "TRACE" => Level::Trace,
+        _ => Level::None,
     }
 }
 
 /// A leading `^` inverts the list, and a later one takes its name out again.
-fn parse_subsystems(list: &str) -> Result<u32> {
+fn parse_subsystems(list: &str) -> u32 {
     let inverted = list.starts_with('^');
-    list.split(',').map(str::trim).try_fold(if inverted { u32::MAX } else { 0 }, |mask, word| {
-        let named = parse_mask(word.trim_start_matches('^'), &SUBSYSTEMS)?;
-        let named = if named == ALL { u32::MAX } else { named };
-        Ok(if inverted || word.starts_with('^') { mask & !named } else { mask | named })
+    list.split(',').map(str::trim).fold(if inverted { u32::MAX } else { 0 }, |mask, word| {
+        let name = word.trim_start_matches('^').to_ascii_uppercase();
+        let named = match SUBSYSTEMS.iter().position(|known| *known == name) {
+            None if name == "ALL" => u32::MAX,
+            index => index.map_or(0, |index| 1 << index),
+        };
+        if inverted || word.starts_with('^') { mask & !named } else { mask | named }
     })
+}
+
+fn duplicate(stream: impl AsFd) -> std::io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
 }
 
 fn host_name() -> String {
@@ -140,8 +133,8 @@ fn host_name() -> String {
 
 fn open(pattern: &str) -> std::io::Result<File> {
     match pattern {
-        "/dev/stdout" => return std::io::stdout().as_fd().try_clone_to_owned().map(File::from),
-        "/dev/stderr" => return std::io::stderr().as_fd().try_clone_to_owned().map(File::from),
+        "/dev/stdout" => return duplicate(std::io::stdout()),
+        "/dev/stderr" => return duplicate(std::io::stderr()),
         _ => {}
     }
     let expand = |part: &str| {
@@ -149,8 +142,13 @@ fn open(pattern: &str) -> std::io::Result<File> {
     };
     let path = pattern.split("%%").map(expand).collect::<Vec<_>>().join("%");
     // Appending keeps lines whole when ranks share a file.
-    let file = File::options().create(true).append(true).open(path)?;
-    if file.metadata()?.is_file() {
+    let file = File::options().create(true).append(true).open(&path)?;
+    // A forked child inherits this, and so does not empty the file that its parent writes.
+    static LAST_PATH: AtomicU64 = AtomicU64::new(0);
+    let mut hasher = DefaultHasher::new();
+    path.hash(&mut hasher);
+    let is_new = LAST_PATH.swap(hasher.finish(), Ordering::Relaxed) != hasher.finish();
+    if is_new && file.metadata()?.is_file() {
         file.set_len(0)?;
     }
     Ok(file)
@@ -161,28 +159,59 @@ pub(crate) fn is_enabled(subsystem: Subsystem) -> bool {
     ENABLED.load(Ordering::Relaxed) & 1 << subsystem as u32 != 0
 }
 
+fn log_file() -> Option<Arc<File>> {
+    SINK.lock().as_ref()?.file.clone()
+}
+
 #[cold]
 pub(crate) fn write(level: &str, message: fmt::Arguments<'_>) {
-    let Some(file) = sink().as_ref().and_then(|sink| sink.file.clone()) else { return };
+    log_file().inspect(|file| write_to(file.as_fd(), level, message));
+}
+
+/// A full disk, a limit on file size or a closed pipe must not end the job.
+fn write_to(file: BorrowedFd<'_>, level: &str, message: fmt::Arguments<'_>) {
     let (process, thread) = (std::process::id(), rustix::thread::gettid().as_raw_nonzero());
     let message = message.to_string().replace(char::is_control, " ");
     let line = format!("{}:{process}:{thread} NCCL {level}{message}\n", host_name());
-    // A full disk must not stop the communication.
-    let _ = (&*file).write_all(line.as_bytes());
+    // SAFETY: the sets are local, and the thread's mask is restored.
+    unsafe {
+        let (mut fatal, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigaddset(&mut fatal, libc::SIGPIPE);
+        libc::sigaddset(&mut fatal, libc::SIGXFSZ);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &fatal, &mut before);
+        if rustix::io::retry_on_intr(|| rustix::io::write(file, line.as_bytes())).is_err() {
+            libc::sigtimedwait(&fatal, std::ptr::null_mut(), &std::mem::zeroed());
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+    }
+}
+
+/// A warning that is printed to standard error whatever `NCCL_DEBUG` says, and is logged too.
+#[cold]
+pub(crate) fn alert(message: impl fmt::Display) {
+    warn(&message);
+    let identity = |file| rustix::fs::fstat(file).ok().map(|stat| (stat.st_dev, stat.st_ino));
+    let (stderr, log) = (std::io::stderr(), log_file().filter(|_| warns()));
+    if log.as_ref().is_none_or(|log| identity(log.as_fd()) != identity(stderr.as_fd())) {
+        write_to(stderr.as_fd(), "WARN ", format_args!("{message}"));
+    }
+}
+
+fn warns() -> bool {
+    ENABLED.load(Ordering::Relaxed) & WARNINGS != 0
 }
 
 /// Writes a line to the log at the level `WARN`, for layers built on this library.
 pub fn warn(message: impl fmt::Display) {
-    // If the log's own settings are wrong, the next communicator says so.
-    let _ = start();
-    if ENABLED.load(Ordering::Relaxed) & WARNINGS != 0 {
+    start();
+    if warns() {
         write("WARN ", format_args!("{message}"));
     }
 }
 
 /// Writes a line to the log's `ENV` subsystem, for layers built on this library.
 pub fn note_setting(message: impl fmt::Display) {
-    let _ = start();
+    start();
     if is_enabled(Subsystem::Env) {
         write("INFO ", format_args!("{message}"));
     }

@@ -1,4 +1,4 @@
-//! Communicators of some of another's ranks. They have its settings, and outlive it.
+//! Communicators of another's ranks, or of more. They have its settings, and outlive it.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -6,9 +6,9 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use crate::call::Whole;
-use crate::communicator::side_by_side;
 use crate::signature::Signature;
-use crate::{Communicator, Config, Error, ErrorKind, Interrupt, Result};
+use crate::thread::side_by_side;
+use crate::{Backend, Communicator, Config, Error, ErrorKind, Interrupt, Result, UniqueId};
 
 /// The settings in which a communicator differs from its parent.
 #[derive(Clone, Debug, Default)]
@@ -27,7 +27,8 @@ pub(crate) struct Births(Mutex<HashMap<Vec<usize>, u64>>);
 
 impl Communicator {
     /// Makes a communicator for each `color`, with its ranks in the order of their `key`s and then
-    /// of their ranks here. Every rank calls this. One without a color gets none.
+    /// of their ranks here. Every rank calls this. One without a color gets none. After an error,
+    /// every rank must [`abort`](Self::abort) first.
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
         self.split_with(color, key, &Changes::default())
     }
@@ -35,12 +36,16 @@ impl Communicator {
     fn split_with(&self, color: Option<u32>, key: i32, changes: &Changes) -> Result<Option<Self>> {
         self.team.check_is_no_copy()?;
         let own = [color.map_or(-1, i64::from), key.into()];
-        let wishes =
-            self.host.exchange_in(Whole { signature: Signature::SPLIT, begins: true }, &own)?;
+        let wishes = match self.team.was_aborted() {
+            true => self.exchange_on_new_links(&own, changes)?,
+            false => {
+                self.host.exchange_in(Whole { signature: Signature::SPLIT, begins: true }, &own)?
+            }
+        };
         let mut members: Vec<_> =
             (0..self.size()).filter(|rank| wishes[*rank][0] == own[0]).collect();
         members.sort_by_key(|rank| wishes[*rank][1]);
-        color.map(|_| self.bear(members, changes)).transpose()
+        color.map(|_| self.bear(members, self.config_for(changes))).transpose()
     }
 
     /// Makes several [`split`](Self::split) calls at once, for a thread that holds several ranks.
@@ -51,18 +56,29 @@ impl Communicator {
     }
 
     /// Makes a communicator without the `excluded` ranks. All others call this, with the same
-    /// list, and keep their order. It works after a failure too, and the excluded may be dead.
+    /// list, and keep their order. The excluded may be dead. After an error, it aborts this one.
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
-        self.bear(self.survivors(excluded)?, &Changes::default())
+        self.shrink_with(excluded, &Changes::default())
+    }
+
+    fn shrink_with(&self, excluded: &[usize], changes: &Changes) -> Result<Self> {
+        let members = self.survivors(excluded)?;
+        self.release_if_failed();
+        self.bear(members, self.config_for(changes))
+    }
+
+    /// A start uses the GPU, and could be queued behind a stream that a failed call holds.
+    fn release_if_failed(&self) {
+        if self.device().is_some() && self.check().is_err() {
+            self.abort();
+        }
     }
 
     /// Makes several [`shrink`](Self::shrink) calls at once, for a thread that holds several ranks.
     pub fn shrink_together(calls: &[(&Self, &[usize], Changes)]) -> Result<Vec<Self>> {
-        // Or the other calls would wait for the bad one until the timeout.
+        // Or the other calls would wait for the bad one for ever.
         calls.iter().try_for_each(|(comm, excluded, _)| comm.survivors(excluded).map(drop))?;
-        side_by_side(calls, |(comm, excluded, changes)| {
-            comm.bear(comm.survivors(excluded)?, changes)
-        })
+        side_by_side(calls, |(comm, excluded, changes)| comm.shrink_with(excluded, changes))
     }
 
     /// The ranks that [`shrink`](Self::shrink) would keep, or why it would refuse.
@@ -83,7 +99,78 @@ impl Communicator {
         Ok((0..self.size()).filter(|rank| !excluded.contains(rank)).collect())
     }
 
-    fn bear(&self, members: Vec<usize>, changes: &Changes) -> Result<Self> {
+    /// An id for the next [`grow`](Self::grow). One rank makes it, and hands it to the new ranks.
+    pub fn unique_id(&self) -> Result<UniqueId> {
+        self.team.check_is_no_copy()?;
+        let id = UniqueId::for_config(&self.config)?;
+        Ok(*self.id_for_growing.lock().unwrap_or_else(PoisonError::into_inner).insert(id))
+    }
+
+    /// Makes a communicator of `size` ranks, in which this one's ranks keep their numbers. They all
+    /// call this, and the new ranks [`join`](Self::join) with the [`unique_id`](Self::unique_id).
+    pub fn grow(&self, size: usize) -> Result<Self> {
+        Self::join_together(&Self::joins_for_growing(&[(self, size, None, Changes::default())])?)
+            .map(|mut new| new.remove(0))
+    }
+
+    /// Whether [`grow`](Self::grow) would accept `size`.
+    pub fn check_can_grow_to(&self, size: usize) -> Result<()> {
+        self.team.check_is_no_copy()?;
+        match size > self.size() {
+            true => Self::check_seat(self.rank(), size),
+            false => {
+                Err(Error::argument(format!("grow: {} ranks cannot grow to {size}", self.size())))
+            }
+        }
+    }
+
+    /// The first half of several [`grow`](Self::grow) calls: what each is to pass to
+    /// [`join_together`](Self::join_together). A rank that knows the id may give it.
+    pub fn joins_for_growing(
+        calls: &[(&Self, usize, Option<UniqueId>, Changes)],
+    ) -> Result<Vec<(UniqueId, usize, usize, Config)>> {
+        calls.iter().try_for_each(|(comm, size, ..)| comm.check_can_grow_to(*size))?;
+        side_by_side(calls, |(comm, size, given, changes)| {
+            comm.release_if_failed();
+            let made = comm.id_for_growing.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let own = given.or(made).map_or([0; UniqueId::BYTES], |id| id.to_bytes());
+            let known = comm.exchange_on_new_links(&own, changes)?;
+            let mut ids = known.iter().filter_map(|bytes| UniqueId::from_bytes(bytes).ok());
+            match ids.next() {
+                Some(id) if ids.all(|other| other == id) => {
+                    Ok((id, comm.rank(), *size, comm.config_for(changes)))
+                }
+                Some(_) => Err(Error::usage("grow: the ranks have different ids")),
+                None => Err(Error::usage("grow: no rank has made or given an id")),
+            }
+        })
+    }
+
+    /// Every rank's `own` value, whatever state this communicator's own links are in.
+    fn exchange_on_new_links<T: bytemuck::Pod>(
+        &self,
+        own: &T,
+        changes: &Changes,
+    ) -> Result<Vec<T>> {
+        let config = Config { backend: Backend::Host, ..self.config_for(changes) };
+        let temporary = self.bear((0..self.size()).collect(), config)?;
+        changes
+            .interrupt
+            .clone()
+            .unwrap_or_default()
+            .during(&temporary.team, || temporary.host.exchange(own))
+    }
+
+    fn config_for(&self, changes: &Changes) -> Config {
+        Config {
+            timeout: self.team.timeout(),
+            max_blocks: changes.max_blocks.or(self.config.max_blocks),
+            interrupt: changes.interrupt.clone(),
+            ..self.config.clone()
+        }
+    }
+
+    fn bear(&self, members: Vec<usize>, config: Config) -> Result<Self> {
         let births = || self.births.0.lock().unwrap_or_else(PoisonError::into_inner);
         let number = births().get(&members).copied().unwrap_or(0);
         let was_aborted = self.team.was_aborted();
@@ -96,11 +183,6 @@ impl Communicator {
             None => Ok(()),
         };
         let roster = self.team.roster.of(&members, number);
-        let config = Config {
-            max_blocks: changes.max_blocks.or(self.config.max_blocks),
-            interrupt: changes.interrupt.clone(),
-            ..self.config.clone()
-        };
         let child = Self::start(roster, &config, Instant::now(), &news)?;
         // Only now, so that a second attempt can meet a late rank's first.
         births().insert(members, number + 1);

@@ -5,15 +5,19 @@ use std::fmt;
 use crate::call::NAMES;
 use crate::{Call, DataType, Error, Operation, ReduceOp};
 
-/// From the top: the count, and then a nibble each for the operation, the type and the reduction,
-/// and a byte for the root or peer.
+/// From the top: the length, and then a nibble each for the limit of blocks, the operation, the
+/// type and the reduction, and a byte for the root or peer.
+///
+/// The length of a reduction is in elements. Other calls only move bytes, so theirs is in bytes, and
+/// their type is there only to be shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature(pub u64);
 
 const OPERATION: u32 = 16;
 const DATATYPE: u32 = 12;
 const REDUCTION: u32 = 8;
-const COUNT: u32 = 20;
+const BLOCKS: u32 = 20;
+const LENGTH: u32 = 24;
 const NO_REDUCTION: u64 = 0xf;
 const NO_RANK: u64 = 0xff;
 pub(crate) const PRE_MULTIPLIED_SUM: u32 = ReduceOp::ALL.len() as u32;
@@ -23,7 +27,8 @@ impl Signature {
     pub const SPLIT: Self = Self((NAMES.len() as u64 + 1) << OPERATION);
 
     /// The bits that a send and its receive have in common.
-    pub const MESSAGE_MASK: u64 = !(0xf << OPERATION | NO_RANK);
+    pub const MESSAGE_MASK: u64 = !(0xf << OPERATION | 0xf << DATATYPE | NO_RANK);
+    pub const MAX_LENGTH: usize = (1 << (64 - LENGTH)) - 1;
 
     #[inline]
     pub fn of(call: &Call) -> Self {
@@ -32,8 +37,10 @@ impl Signature {
             Some(_) => PRE_MULTIPLIED_SUM.into(),
             None => op.map_or(NO_REDUCTION, |op| op as u64),
         };
+        let length = if op == NO_REDUCTION { call.bytes() } else { call.count };
         Self(
-            (call.count as u64) << COUNT
+            (length as u64) << LENGTH
+                | u64::from(call.max_blocks.map_or(0, |blocks| blocks.ilog2() + 1)) << BLOCKS
                 | u64::from(name) << OPERATION
                 | (call.datatype as u64) << DATATYPE
                 | op << REDUCTION
@@ -48,6 +55,18 @@ impl Signature {
         Self(self.0 & Self::MESSAGE_MASK | send << OPERATION | rank as u64)
     }
 
+    /// The bits in which the ranks of this call may differ.
+    #[inline]
+    pub fn free_bits(self) -> u64 {
+        if self.nibble(REDUCTION) == NO_REDUCTION as usize { 0xf << DATATYPE } else { 0 }
+    }
+
+    #[inline]
+    pub fn agrees_with(self, other: Self) -> bool {
+        (self.0 ^ other.0) & !self.free_bits() == 0
+    }
+
+    #[inline]
     fn nibble(self, shift: u32) -> usize {
         (self.0 >> shift & 0xf) as usize
     }
@@ -83,11 +102,15 @@ impl fmt::Display for Signature {
         let Some(datatype) = DataType::ALL.get(self.nibble(DATATYPE)).filter(|_| has_data) else {
             return Ok(());
         };
-        write!(f, "({} x {datatype}", self.0 >> COUNT)?;
+        let unit = if self.free_bits() == 0 { 1 } else { datatype.size() as u64 };
+        write!(f, "({} x {datatype}", (self.0 >> LENGTH) / unit)?;
         match self.nibble(REDUCTION) {
             op if op < ReduceOp::ALL.len() => write!(f, ", {}", ReduceOp::ALL[op])?,
             op if op == PRE_MULTIPLIED_SUM as usize => f.write_str(", premul_sum")?,
             _ => {}
+        }
+        if let Some(exponent) = self.nibble(BLOCKS).checked_sub(1) {
+            write!(f, ", at most {} blocks", 1 << exponent)?;
         }
         match self.0 & NO_RANK {
             NO_RANK => f.write_str(")"),

@@ -133,7 +133,7 @@ pub trait Collectives<'a>: Target<'a> {
         submit(self, (Operation::Send { peer }, None), buffer.len(), Some(buffer), &mut [])
     }
 
-    /// Receives `peer`'s next [`send`](Self::send), which has the same length and type.
+    /// Receives `peer`'s next [`send`](Self::send), which has as many bytes.
     fn recv<T: Element>(self, buffer: &'a mut [T], peer: usize) -> Result<()> {
         submit(self, (Operation::Recv { peer }, None), buffer.len(), Some(&[]), buffer)
     }

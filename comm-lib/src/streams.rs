@@ -4,10 +4,10 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use crate::slices::sealed::Target;
 use crate::slices::typed_call;
-use crate::{Backend, Communicator, Element, Factor, Member, Operation, Reduction, Result};
+use crate::{Backend, Communicator, Element, Error, Factor, Member, Operation, Reduction, Result};
 
 /// A communicator whose operations are queued on a stream and return at once. They can be
-/// captured in a graph. After synchronising the stream, ask [`Communicator::check`].
+/// captured in a graph. Wait for them with [`synchronize`](Self::synchronize).
 ///
 /// The operations are those of [`Collectives`](crate::Collectives).
 #[derive(Clone, Copy)]
@@ -20,6 +20,28 @@ impl Communicator {
     /// Operations on GPU memory. Ranks that share a GPU each need a stream of their own.
     pub fn on<'a>(&'a self, stream: &'a CudaStream) -> OnStream<'a> {
         OnStream { target: self, stream }
+    }
+}
+
+impl OnStream<'_> {
+    /// Waits for all work on the stream, or for an error of the communicator.
+    ///
+    /// A failed call holds its stream until [`Communicator::abort`], so that no later work runs on
+    /// its output. The stream's own `synchronize` would wait that long.
+    pub fn synchronize(self) -> Result<()> {
+        check_stream(self.target, self.stream)
+            .map_err(|why| Error::argument(format!("synchronize: {why}")))?;
+        // SAFETY: the stream is live, and of the communicator's GPU.
+        unsafe { self.target.synchronize(self.stream.cu_stream().cast()) }
+    }
+}
+
+fn check_stream(comm: &Communicator, stream: &CudaStream) -> std::result::Result<(), &'static str> {
+    let is_elsewhere =
+        |device| comm.backend() != Backend::Cuda || device != stream.context().ordinal();
+    match comm.device().is_some_and(is_elsewhere) {
+        true => Err("the stream belongs to another GPU than the communicator"),
+        false => Ok(()),
     }
 }
 
@@ -142,7 +164,7 @@ impl<'a, To: Target<'a>> OnStream<'a, To> {
         self.queue::<T>((Operation::Send { peer }, None), input.length, [input, Held::default()])
     }
 
-    /// Receives `peer`'s next [`send`](Self::send), which has the same length and type.
+    /// Receives `peer`'s next [`send`](Self::send), which has as many bytes.
     pub fn recv<T: Element>(self, buffer: &'a mut impl DevicePtrMut<T>, peer: usize) -> Result<()> {
         let output = self.writing(buffer);
         self.queue::<T>((Operation::Recv { peer }, None), output.length, [Held::default(), output])
@@ -191,11 +213,7 @@ impl<'a, To: Target<'a>> OnStream<'a, To> {
             ((send.address as *const T, send.length), (recv.address as *mut T, recv.length));
         let call =
             typed_call(comm, what, count, input, output)?.on_stream(self.stream.cu_stream().cast());
-        let is_elsewhere =
-            |device| comm.backend() != Backend::Cuda || device != self.stream.context().ordinal();
-        if comm.device().is_some_and(is_elsewhere) {
-            return Err(call.invalid("the stream belongs to another GPU than the communicator"));
-        }
+        check_stream(comm, self.stream).map_err(|why| call.invalid(why))?;
         // SAFETY: the lengths fit, and the guards are held until the call has been queued.
         unsafe { self.target.accept_guarded(call, [send.guard, recv.guard]) }
     }

@@ -12,6 +12,7 @@
 
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #if defined(__has_include)
 #if __has_include(<cuda_runtime.h>)
@@ -20,6 +21,7 @@
 #endif
 #ifndef CUDART_VERSION
 typedef struct CUstream_st* cudaStream_t;
+typedef struct CUevent_st* cudaEvent_t;
 #endif
 
 #define NCCL_MAJOR 2
@@ -50,11 +52,11 @@ typedef struct {
   size_t size;
   unsigned int magic;
   unsigned int version;
-  int blocking;         /* 0: starts, splits, shrinks and finalizes return ncclInProgress */
+  int blocking;         /* 0: starts, finalizes and revokes return ncclInProgress */
   int cgaClusterSize;   /* checked, and has no effect */
   int minCTAs;          /* the same */
   int maxCTAs;          /* the most thread blocks of a kernel that waits for peers */
-  const char* netName;  /* only "Socket" */
+  const char* netName;  /* any name stands for "Socket" */
   int splitShare;       /* checked, and has no effect */
   int trafficClass;     /* has no effect */
   const char* commName; /* for the log */
@@ -64,6 +66,29 @@ typedef struct {
   {sizeof(ncclConfig_t),  0xcafebeef,            NCCL_VERSION_CODE,     NCCL_CONFIG_UNDEF_INT, \
    NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, \
    NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR}
+
+/* One collective's options, the same on every rank. Only those with a comment have an effect. */
+typedef struct {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  struct ncclConfigExt* ext;
+  int minCTAs;
+  int maxCTAs; /* the most thread blocks, rounded down to a power of two */
+  int nvlsCTAs;
+  int cgaClusterSize;
+  const char* algSelection;
+  int forceAlgSelection;
+  int CTAPolicy;
+  uint64_t userProfilerTag;
+  cudaEvent_t launchCompletionEvent; /* recorded just before the call's first kernel */
+} ncclCollConfig_t;
+
+#define NCCL_COLLCONFIG_INITIALIZER                                                             \
+  {sizeof(ncclCollConfig_t), 0xcafebeef,            NCCL_VERSION_CODE,     NCCL_CONFIG_UNDEF_PTR, \
+   NCCL_CONFIG_UNDEF_INT,    NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_PTR,    1,                     NCCL_CONFIG_UNDEF_INT, 0,                     \
+   NCCL_CONFIG_UNDEF_PTR}
 
 typedef struct {
   size_t size;
@@ -80,6 +105,7 @@ typedef struct {
 #define NCCL_SPLIT_NOCOLOR -1
 #define NCCL_SHRINK_DEFAULT 0x00
 #define NCCL_SHRINK_ABORT 0x01
+#define NCCL_REVOKE_DEFAULT 0x00
 
 #define NCCL_UNIQUE_ID_BYTES 128
 typedef struct {
@@ -95,7 +121,7 @@ typedef enum {
   ncclInvalidUsage = 5, /* also: ranks disagree, or the communicator was aborted */
   ncclRemoteError = 6,  /* another rank failed, left or died */
   ncclInProgress = 7,   /* a non-blocking call goes on; see ncclCommGetAsyncError */
-  ncclTimeout = 8,      /* a live rank did not arrive within COMM_TIMEOUT */
+  ncclTimeout = 8,      /* a live rank did not arrive within COMM_TIMEOUT, if that is set */
   ncclNumResults = 9
 } ncclResult_t;
 
@@ -140,8 +166,12 @@ const char* ncclGetErrorString(ncclResult_t result);
  * thread's next call. comm is ignored. */
 const char* ncclGetLastError(ncclComm_t comm);
 
-/* ncclInProgress while a non-blocking call on comm goes on. Until then comm can only be aborted or
- * destroyed. Otherwise the error that ended comm, if any. On a GPU, ask after synchronising. */
+/* ncclInProgress while a non-blocking call on comm goes on. Until then comm can only be aborted,
+ * revoked or destroyed. Otherwise the error that ended comm, or that of its first call that needed
+ * a lost rank. A revoked communicator has no error.
+ *
+ * On a GPU, a failed call holds its stream until comm is aborted or revoked, so that no later work
+ * runs on its output. Ask this while waiting for a stream, or use commlibStreamSynchronize. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error);
 
 /* ---- Communicators ---- */
@@ -174,16 +204,31 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices);
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
                            ncclConfig_t* config);
 
-/* The same for all ranks but the excluded, who do not call and may be dead. It also works after an
- * error. NCCL_SHRINK_ABORT first aborts the work on comm, which must still be destroyed. */
+/* The same for all ranks but the excluded, who do not call and may be dead. NCCL_SHRINK_ABORT
+ * first aborts the work on comm, and so does any shrink after an error. comm must still be destroyed. */
 ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
                             ncclConfig_t* config, int flags);
 
-/* Waits for queued work, except in graphs, and refuses more. It does not wait for other ranks. */
+/* One rank makes the id for the next ncclCommGrow, hands it to the new ranks, and lives until all
+ * have joined. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id);
+
+/* Makes a communicator of more ranks, in which comm's keep their numbers. Each of those passes comm
+ * and the rank -1, and needs no id. A new rank passes NULL, the id and its rank. */
+ncclResult_t ncclCommGrow(ncclComm_t comm, int ranks, const ncclUniqueId* id, int rank,
+                          ncclComm_t* grown, ncclConfig_t* config);
+
+/* Waits for queued work or for an error, and refuses more. It does not wait for other ranks. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 
-/* Waits for the same and for a non-blocking call, and frees comm. */
+/* Waits for the same and for a non-blocking call, and frees comm. If a failed call holds a stream,
+ * it aborts comm and returns that error. Graphs with calls on comm go on working, and its memory is
+ * kept until they have been destroyed. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
+
+/* Makes calls in progress and later ones fail, lets held streams go on, and waits for comm's kernels
+ * to end. comm can then be shrunk, grown or destroyed, and split if every rank has revoked it. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
 
 /* Makes calls in progress fail, a start too, ends waiting kernels and frees comm. No call on
  * comm may begin after this one has. Freeing waits for comm's queued kernels, so communicators that
@@ -225,7 +270,8 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
  *
  * count is in elements. Where a buffer has a block for each rank, it is the length of one block.
  * A call is in place if its buffers are the same, or if the shorter is this rank's block of the
- * longer. Any other overlap is an error.
+ * longer. Any other overlap is an error. A collective with a count of 0 does nothing, and other ranks
+ * need not make it. Ranks of a call that does not reduce need only agree on the number of bytes.
  *
  * On a GPU, a communicator's first call outside a graph waits up to a second for the stream's
  * earlier work, and reports a fault in it. No call returns ncclInProgress. */
@@ -263,15 +309,41 @@ ncclResult_t ncclGather(const void* send, void* recv, size_t count, ncclDataType
 ncclResult_t ncclScatter(const void* send, void* recv, size_t count, ncclDataType_t type, int root,
                          ncclComm_t comm, cudaStream_t stream);
 
-/* Sends and receives between two ranks match in order, and must agree on count and type. */
+/* Sends and receives between two ranks match in order, also empty ones. */
 ncclResult_t ncclSend(const void* send, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclRecv(void* recv, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream);
 
+/* The same with options. config may be NULL. */
+ncclResult_t ncclAllReduceConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
+                                 ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t* config);
+ncclResult_t ncclBroadcastConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
+                                 int root, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t* config);
+ncclResult_t ncclReduceConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
+                              ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t* config);
+ncclResult_t ncclAllGatherConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
+                                 ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t* config);
+ncclResult_t ncclReduceScatterConfig(const void* send, void* recv, size_t count,
+                                     ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                                     cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAlltoAllConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
+                                ncclComm_t comm, cudaStream_t stream,
+                                const ncclCollConfig_t* config);
+ncclResult_t ncclGatherConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
+                              int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t* config);
+ncclResult_t ncclScatterConfig(const void* send, void* recv, size_t count, ncclDataType_t type,
+                               int root, ncclComm_t comm, cudaStream_t stream,
+                               const ncclCollConfig_t* config);
+
 /* This thread's calls between the two run together when the outermost group ends. If one of them
- * is refused, none runs. On a GPU the collectives come first, and then the sends and receives, 64 at
- * a time: the first few to and from each peer. A peer's answer must not depend on a later batch. */
+ * is refused, none runs. On a GPU the collectives come first, and then the sends and receives, up
+ * to 65,535 at a time. */
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
 
@@ -283,8 +355,23 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* result);
 /* Waits for every rank. */
 ncclResult_t commlibBarrier(ncclComm_t comm, cudaStream_t stream);
 
+/* Sends a buffer to each rank and receives one from each. Every list has an entry for each rank. */
+ncclResult_t commlibAlltoAllv(const void* const* send, const size_t* send_counts, void* const* recv,
+                              const size_t* recv_counts, ncclDataType_t type, ncclComm_t comm,
+                              cudaStream_t stream);
+
+/* Waits for all work on the stream, or for an error of comm, which it returns. */
+ncclResult_t commlibStreamSynchronize(ncclComm_t comm, cudaStream_t stream);
+
+/* The ranks that are known to have died or become unreachable, for ncclCommShrink. The list must
+ * have room for every rank. */
+ncclResult_t commlibCommGetDeadRanks(ncclComm_t comm, int* ranks, int* count);
+
+/* Changes this rank's longest wait for a live peer, also for waits that have begun. */
+ncclResult_t commlibCommSetTimeout(ncclComm_t comm, double seconds);
+
 /* Joins as the rank that torchrun, Open MPI's mpirun or srun gave this process. The ranks of a
- * machine take its GPUs in turn. Several machines need NCCL_COMM_ID and COMM_SECRET. */
+ * machine take its GPUs in turn. Several machines need NCCL_COMM_ID. */
 ncclResult_t commlibCommInitFromLauncher(ncclComm_t* comm);
 
 /* ncclCommInitRank on the host back end with this timeout, whatever COMM_BACKEND and COMM_TIMEOUT

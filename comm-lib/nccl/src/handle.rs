@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use comm_lib::{Communicator, Error, ErrorKind, Interrupt, Result};
 
@@ -17,6 +18,7 @@ pub struct Handle {
     pub is_non_blocking: bool,
     pub jobs: Arc<JobCount>,
     pub is_finalized: AtomicBool,
+    pub is_revoked: AtomicBool,
     pub interrupt: Interrupt,
     pub reductions: PreMultiplied,
     pub registrations: Registrations,
@@ -62,6 +64,12 @@ impl Handle {
         self.comm.get_or_init(|| Err(error.clone()));
     }
 
+    /// Ends its start, or its calls.
+    pub fn abort(&self) {
+        self.interrupt.raise();
+        self.get().into_iter().for_each(Communicator::abort);
+    }
+
     /// Takes over the caller's count.
     pub unsafe fn take(comm: Comm) -> Option<Arc<Self>> {
         // SAFETY: a handle that is not null came from `Arc::into_raw`.
@@ -102,6 +110,15 @@ impl Handle {
     /// For a call that communicates.
     #[inline]
     pub fn open(&self) -> Result<&Communicator> {
+        match self.is_revoked.load(Ordering::Relaxed) {
+            true => Err(Error::new(ErrorKind::InvalidUsage, "the communicator has been revoked")),
+            false => self.as_parent(),
+        }
+    }
+
+    /// For a call that makes another communicator from it.
+    #[inline]
+    pub fn as_parent(&self) -> Result<&Communicator> {
         match self.is_finalized.load(Ordering::Relaxed) {
             true => Err(invalid("the communicator has been finalized")),
             false => self.idle(),
@@ -111,6 +128,7 @@ impl Handle {
     /// What `ncclCommGetAsyncError` reports.
     pub fn state(&self) -> Result<Progress> {
         match self.jobs.is_zero() && self.comm.get().is_some() {
+            true if self.is_revoked.load(Ordering::Relaxed) => Ok(Progress::Done),
             true => self.get()?.check().map(Into::into),
             false => Ok(Progress::Ongoing),
         }
@@ -125,4 +143,10 @@ pub fn output<T>(pointer: *mut T) -> Result<std::ptr::NonNull<T>> {
 #[inline]
 pub fn natural(value: c_int, what: &str) -> Result<usize> {
     value.try_into().map_err(|_| invalid(format!("the {what} is {value}, which is negative")))
+}
+
+pub fn timeout_of(seconds: f64) -> Result<Duration> {
+    let timeout = Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero());
+    timeout
+        .ok_or_else(|| invalid(format!("a timeout of {seconds} s is not positive and under 1e19")))
 }

@@ -1,9 +1,9 @@
-//! The calls of a group that start and finalize communicators. For a non-blocking communicator they
+//! The calls of a group that start, finalize and revoke communicators. For a non-blocking communicator they
 //! run on a thread of their own.
 
 use std::sync::Arc;
 
-use comm_lib::{Communicator, Config, Error, ErrorKind, Result, UniqueId};
+use comm_lib::{Communicator, Config, Error, Result, UniqueId};
 
 use crate::handle::Handle;
 use crate::offspring::Requests;
@@ -16,6 +16,7 @@ pub struct Jobs {
     pub joins: Vec<(Arc<Handle>, Seat)>,
     pub offspring: Requests,
     pub finals: Vec<Arc<Handle>>,
+    pub revoked: Vec<Arc<Handle>>,
 }
 
 impl Jobs {
@@ -24,7 +25,11 @@ impl Jobs {
     }
 
     fn handles(&self) -> impl Iterator<Item = &Arc<Handle>> {
-        self.newcomers().chain(self.offspring.parents()).chain(&self.finals)
+        self.newcomers().chain(self.existing())
+    }
+
+    fn existing(&self) -> impl Iterator<Item = &Arc<Handle>> {
+        self.offspring.parents().chain(&self.finals).chain(&self.revoked)
     }
 
     /// Tells the communicators that will now never start why.
@@ -34,13 +39,13 @@ impl Jobs {
 
     pub fn run(&self) -> Result<()> {
         let run = || {
-            if !self.joins.is_empty() {
-                let seats: Vec<_> = self.joins.iter().map(|(_, seat)| seat.clone()).collect();
-                for ((handle, _), comm) in
-                    self.joins.iter().zip(Communicator::join_together(&seats)?)
-                {
-                    handle.fill(comm);
-                }
+            self.revoked.iter().flat_map(|handle| handle.get()).for_each(Communicator::revoke);
+            // The old ranks of a grown communicator wait for the new ones, which may be here too.
+            let mut joins = self.offspring.joins_for_growing()?;
+            joins.extend(self.joins.iter().cloned());
+            let (handles, seats): (Vec<_>, Vec<_>) = joins.into_iter().unzip();
+            for (handle, comm) in handles.iter().zip(Communicator::join_together(&seats)?) {
+                handle.fill(comm);
             }
             self.offspring.run()?;
             let finished = self.finals.iter().map(|handle| handle.get()?.finish());
@@ -53,28 +58,22 @@ impl Jobs {
     pub fn start(self) -> Result<Progress> {
         // A child's mode plays no part in its own start.
         let joining = self.joins.iter().map(|(handle, _)| handle);
-        if !joining
-            .chain(self.offspring.parents())
-            .chain(&self.finals)
-            .any(|handle| handle.is_non_blocking)
-        {
+        if !joining.chain(self.existing()).any(|handle| handle.is_non_blocking) {
             return self.run().map(Into::into);
         }
         let jobs = Arc::new(self);
         jobs.handles().for_each(|handle| handle.jobs.begin());
         let own = jobs.clone();
-        let started = std::thread::Builder::new().name("comm-job".into()).spawn(move || {
+        let started = comm_lib::internal::spawn(c"comm-job", move || {
             if let Err(error) = without_panics(|| own.run()) {
                 comm_lib::warn(format_args!("a non-blocking call: {error}"));
                 own.give_up(&error);
             }
             Self::end(own);
         });
-        started.map(|_| Progress::Ongoing).map_err(|error| {
-            let error = Error::new(ErrorKind::System, format!("starting a thread: {error}"));
-            jobs.give_up(&error);
+        started.map(|()| Progress::Ongoing).inspect_err(|error| {
+            jobs.give_up(error);
             Self::end(jobs);
-            error
         })
     }
 

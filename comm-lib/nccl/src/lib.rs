@@ -11,6 +11,7 @@ mod memory;
 mod offspring;
 mod operations;
 mod options;
+mod profiling;
 mod queries;
 mod reductions;
 mod starting;

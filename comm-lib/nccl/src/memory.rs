@@ -7,6 +7,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use comm_lib::internal::PerProcess;
 use comm_lib::{Allocation, Backend, Error, ErrorKind};
 
 use crate::handle::{Comm, Handle};
@@ -14,7 +15,7 @@ use crate::locked;
 use crate::status::{Status, answer, guarded, invalid};
 
 /// By address.
-static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
+static ALLOCATIONS: PerProcess<BTreeMap<usize, Allocation>> = PerProcess::new();
 
 /// The numbers that stand for them.
 #[derive(Default)]
@@ -28,7 +29,7 @@ unsafe extern "C" fn ncclMemAlloc(result: *mut *mut c_void, bytes: usize) -> Sta
         }
         let allocation = Allocation::new(Backend::from_env()?, bytes)?;
         let address = allocation.address();
-        locked(&ALLOCATIONS).insert(address.addr(), allocation);
+        ALLOCATIONS.lock().insert(address.addr(), allocation);
         Ok(address)
     };
     // SAFETY: the crate's conditions.
@@ -39,7 +40,7 @@ unsafe extern "C" fn ncclMemAlloc(result: *mut *mut c_void, bytes: usize) -> Sta
 extern "C" fn ncclMemFree(address: *mut c_void) -> Status {
     guarded("ncclMemFree", || {
         // Freeing can wait for kernels, so the lock is released first.
-        let allocation = locked(&ALLOCATIONS).remove(&address.addr());
+        let allocation = ALLOCATIONS.lock().remove(&address.addr());
         match allocation {
             None if !address.is_null() => {
                 Err(invalid(format!("{address:p} is not a live allocation of ncclMemAlloc")))

@@ -1,17 +1,20 @@
-//! Splitting and shrinking.
+//! Splitting, shrinking and growing.
 
 use std::ffi::c_int;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use comm_lib::{Changes, Communicator, Config, Result};
+use comm_lib::{Changes, Communicator, Config, Result, UniqueId};
 
 use crate::group::with_start;
 use crate::handle::{Comm, Handle, natural};
+use crate::jobs::Seat;
 use crate::options::{Options, RawConfig};
-use crate::status::{Status, invalid};
+use crate::starting::{RawId, ncclCommInitRankConfig};
+use crate::status::{Status, answer, invalid};
 
 const NO_COLOR: c_int = -1;
+const SAME_RANK: c_int = -1;
 const SHRINK_DEFAULT: c_int = 0;
 const SHRINK_ABORT: c_int = 1;
 
@@ -26,7 +29,7 @@ impl Family {
     unsafe fn new(parent: Comm, config: *const RawConfig) -> Result<Self> {
         // SAFETY: the crate's conditions.
         let parent = unsafe { Handle::share(parent) }?;
-        let (backend, mut changes) = (parent.open()?.backend(), Changes::default());
+        let (backend, mut changes) = (parent.as_parent()?.backend(), Changes::default());
         let mut is_non_blocking = parent.is_non_blocking;
         if !config.is_null() {
             // SAFETY: the crate's conditions.
@@ -46,11 +49,15 @@ impl Family {
 pub struct Requests {
     splits: Vec<(Family, (Option<u32>, c_int))>,
     shrinks: Vec<(Family, Vec<usize>)>,
+    grows: Vec<(Family, (usize, Option<UniqueId>))>,
 }
 
 impl Requests {
     fn families(&self) -> impl Iterator<Item = &Family> {
-        self.splits.iter().map(|split| &split.0).chain(self.shrinks.iter().map(|shrink| &shrink.0))
+        let splits = self.splits.iter().map(|split| &split.0);
+        splits
+            .chain(self.shrinks.iter().map(|shrink| &shrink.0))
+            .chain(self.grows.iter().map(|grow| &grow.0))
     }
 
     pub fn parents(&self) -> impl Iterator<Item = &Arc<Handle>> {
@@ -61,6 +68,19 @@ impl Requests {
         self.families().map(|family| &family.child)
     }
 
+    pub fn joins_for_growing(&self) -> Result<Vec<(Arc<Handle>, Seat)>> {
+        let mut joins = Vec::new();
+        for round in rounds(&self.grows) {
+            let calls = round.iter().map(|(family, (size, id))| {
+                Ok((family.parent.get()?, *size, *id, family.changes.clone()))
+            });
+            let seats = Communicator::joins_for_growing(&calls.collect::<Result<Vec<_>>>()?)?;
+            joins.extend(round.iter().map(|(family, _)| family.child.clone()).zip(seats));
+        }
+        Ok(joins)
+    }
+
+    /// The splits and the shrinks.
     pub fn run(&self) -> Result<()> {
         for round in rounds(&self.splits) {
             let calls = round.iter().map(|(family, (color, key))| {
@@ -149,6 +169,47 @@ unsafe extern "C" fn ncclCommShrink(
             }
             let child = family.child.clone();
             jobs.offspring.shrinks.push((family, excluded));
+            Ok(Some(child))
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommGetUniqueId(comm: Comm, id: *mut RawId) -> Status {
+    // SAFETY: the crate's conditions.
+    unsafe {
+        answer("ncclCommGetUniqueId", id, || {
+            Ok(RawId(Handle::share(comm)?.as_parent()?.unique_id()?.to_bytes()))
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommGrow(
+    comm: Comm,
+    size: c_int,
+    id: *const RawId,
+    rank: c_int,
+    result: *mut Comm,
+    config: *const RawConfig,
+) -> Status {
+    // SAFETY: the crate's conditions.
+    unsafe {
+        if comm.is_null() && !id.is_null() {
+            return ncclCommInitRankConfig(result, size, id.read(), rank, config);
+        }
+        with_start("ncclCommGrow", result, |jobs| {
+            if comm.is_null() || rank != SAME_RANK {
+                return Err(invalid(
+                    "an old rank gives its communicator and the rank -1, and a new one the id and its rank",
+                ));
+            }
+            let (family, size) = (Family::new(comm, config)?, natural(size, "number of ranks")?);
+            family.parent.get()?.check_can_grow_to(size)?;
+            // As in NCCL, an old rank may pass an id that it never filled in.
+            let id = id.as_ref().and_then(|id| UniqueId::from_bytes(&id.0).ok());
+            let child = family.child.clone();
+            jobs.offspring.grows.push((family, (size, id)));
             Ok(Some(child))
         })
     }

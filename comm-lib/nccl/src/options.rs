@@ -1,11 +1,12 @@
-//! `ncclConfig_t`.
+//! `ncclConfig_t` and `ncclCollConfig_t`.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::num::NonZeroUsize;
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 use std::time::Duration;
 
-use comm_lib::{Config, Result, note_setting};
+use comm_lib::internal::{leading_integer, variable};
+use comm_lib::{Call, Config, Result, note_setting, warn};
 
 use crate::status::invalid;
 
@@ -47,14 +48,9 @@ impl RawConfig {
         name: null(),
     };
 
-    /// The caller's struct is shorter if its header is older.
     unsafe fn read(given: *const Self) -> Result<Self> {
-        let mut config = Self::UNSET;
-        // SAFETY: every release's struct starts with its size, and any bytes are valid here.
-        unsafe {
-            let size = given.cast::<usize>().read().min(size_of::<Self>());
-            given.cast::<u8>().copy_to((&raw mut config).cast(), size);
-        }
+        // SAFETY: the crate's conditions.
+        let mut config = unsafe { read_over(Self::UNSET, given) };
         if config.magic != MAGIC {
             return Err(invalid("the config was not set up with NCCL_CONFIG_INITIALIZER"));
         }
@@ -65,6 +61,58 @@ impl RawConfig {
             _ => {}
         }
         Ok(config)
+    }
+}
+
+/// The caller's struct is shorter if its header is older.
+unsafe fn read_over<T>(mut defaults: T, given: *const T) -> T {
+    // SAFETY: every release's struct starts with its size, and any bytes are valid in ours.
+    unsafe {
+        let size = given.cast::<usize>().read().min(size_of::<T>());
+        given.cast::<u8>().copy_to((&raw mut defaults).cast(), size);
+    }
+    defaults
+}
+
+/// The options of one collective. Those that are not named choose among what comm-lib lacks.
+#[repr(C)]
+pub struct RawCallConfig {
+    size: usize,
+    magic: u32,
+    version: u32,
+    extensions: usize,
+    min_blocks: c_int,
+    max_blocks: c_int,
+    unread: [u64; 4],
+    launch_event: *mut c_void,
+}
+
+impl RawCallConfig {
+    const UNSET: Self = Self {
+        size: 0,
+        magic: 0,
+        version: 0,
+        extensions: 0,
+        min_blocks: UNDEFINED,
+        max_blocks: UNDEFINED,
+        unread: [0; _],
+        launch_event: null_mut(),
+    };
+
+    #[inline]
+    pub unsafe fn apply(given: *const Self, call: Call) -> Result<Call> {
+        if given.is_null() {
+            return Ok(call);
+        }
+        // SAFETY: the crate's conditions.
+        let config = unsafe { read_over(Self::UNSET, given) };
+        if config.magic != MAGIC {
+            return Err(invalid("the config was not set up with NCCL_COLLCONFIG_INITIALIZER"));
+        }
+        let most = usize::try_from(config.max_blocks).ok().and_then(NonZeroUsize::new);
+        Ok(most
+            .map_or(call, |most| call.with_max_blocks(most))
+            .with_launch_event(config.launch_event))
     }
 }
 
@@ -127,19 +175,16 @@ impl Options {
         };
         if let Some(network) = text(raw.network).filter(|name| !name.eq_ignore_ascii_case("Socket"))
         {
-            return Err(invalid(format!(
-                "the config's netName is {network:?}, and the only network is Socket"
-            )));
+            warn(format_args!(
+                "the config's netName is {network:?}, but the only network is Socket"
+            ));
         }
         text(raw.name).inspect(|name| note_setting(format_args!("config: Comm name is {name}")));
 
+        let from_variable = variable(BLOCKING).and_then(|text| leading_integer(&text));
         let is_non_blocking =
-            match std::env::var_os(BLOCKING).unwrap_or_default().to_string_lossy().trim() {
-                "" => blocking == Some(0),
-                "0" => true,
-                "1" => false,
-                other => return Err(invalid(format!("{BLOCKING}={other:?}: expected 0 or 1"))),
-            };
+            from_variable.filter(|value| matches!(value, 0 | 1)).or(blocking.map(i64::from))
+                == Some(0);
         let max_blocks = most.and_then(|most| NonZeroUsize::new(most as usize));
         Ok(Self { is_non_blocking, max_blocks })
     }

@@ -2,18 +2,17 @@
 
 use std::ffi::c_int;
 use std::ptr::null;
-use std::time::Duration;
 
 use comm_lib::{Backend, Communicator, Config, Result, UniqueId};
 
 use crate::group::with_start;
-use crate::handle::{Comm, Handle, natural, output};
+use crate::handle::{Comm, Handle, natural, output, timeout_of};
 use crate::options::{Options, RawConfig};
 use crate::status::{Status, answer, guarded, invalid};
 
 /// `ncclUniqueId`.
 #[repr(C)]
-struct RawId([u8; UniqueId::BYTES]);
+pub struct RawId(pub [u8; UniqueId::BYTES]);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGetUniqueId(id: *mut RawId) -> Status {
@@ -61,7 +60,7 @@ unsafe extern "C" fn ncclCommInitRank(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommInitRankConfig(
+pub unsafe extern "C" fn ncclCommInitRankConfig(
     comm: *mut Comm,
     size: c_int,
     id: RawId,
@@ -111,12 +110,7 @@ unsafe extern "C" fn commlibCommInitRankHost(
 ) -> Status {
     let prepare = || {
         let mut config = Config::from_env_on(Backend::Host)?;
-        config.timeout = Duration::try_from_secs_f64(timeout_seconds)
-            .ok()
-            .filter(|timeout| !timeout.is_zero())
-            .ok_or_else(|| {
-                invalid(format!("a timeout of {timeout_seconds} s is not positive and under 1e19"))
-            })?;
+        config.timeout = timeout_of(timeout_seconds)?;
         Ok((UniqueId::from_bytes(&id.0)?, config, false))
     };
     // SAFETY: the crate's conditions.

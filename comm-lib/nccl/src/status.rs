@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
 
+use comm_lib::internal::{PerProcess, reload_log};
 use comm_lib::{Error, ErrorKind, Result};
 
 /// `ncclResult_t`.
@@ -27,7 +27,7 @@ impl From<()> for Progress {
     }
 }
 
-static LAST_IN_PROCESS: Mutex<Option<CString>> = Mutex::new(None);
+static LAST_IN_PROCESS: PerProcess<Option<CString>> = PerProcess::new();
 
 thread_local! {
     static LAST_IN_THREAD: RefCell<Option<CString>> = const { RefCell::new(None) };
@@ -89,7 +89,7 @@ pub fn invalid(message: impl Into<String>) -> Error {
 #[cold]
 fn remember(message: String) {
     let message = CString::new(message.replace('\0', " ")).ok();
-    crate::locked(&LAST_IN_PROCESS).clone_from(&message);
+    LAST_IN_PROCESS.lock().clone_from(&message);
     // This fails only in a thread that is ending.
     let _ = LAST_IN_THREAD.try_with(|last| last.replace(message));
 }
@@ -98,7 +98,7 @@ fn remember(message: String) {
 extern "C" fn ncclGetLastError(_comm: *const c_void) -> *const c_char {
     let own = LAST_IN_THREAD.try_with(|last| last.borrow().as_ref().map(|text| text.as_ptr()));
     own.ok().flatten().unwrap_or_else(|| {
-        let any = crate::locked(&LAST_IN_PROCESS).clone();
+        let any = LAST_IN_PROCESS.lock().clone();
         let lent = BORROWED_FROM_PROCESS.try_with(|copy| {
             copy.replace(any.unwrap_or_default());
             copy.borrow().as_ptr()
@@ -122,4 +122,17 @@ extern "C" fn ncclGetErrorString(status: Status) -> *const c_char {
         _ => c"unknown result code",
     };
     text.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclResetDebugInit() {
+    guarded("ncclResetDebugInit", || {
+        reload_log();
+        Ok(())
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclResetDebugInitInternal() {
+    ncclResetDebugInit();
 }

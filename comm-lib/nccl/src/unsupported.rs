@@ -24,14 +24,14 @@ macro_rules! unsupported {
 }
 
 unsupported! {
-    DEVICE_SIDE => ncclDevCommCreate ncclDevCommDestroy ncclCommQueryProperties ncclWinGetUserPtr;
+    DEVICE_SIDE =>
+        ncclDevCommCreate ncclDevCommDestroy ncclCommQueryProperties ncclWinGetUserPtr
+        ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer
+        ncclGetPeerDevicePointer ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo
+        ncclGetPeerDeviceLeInfo ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement
+        ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
     "one-sided calls" => ncclPutSignal ncclSignal ncclWaitSignal;
-    "growing and revoking; abort or shrink, and start a new communicator" =>
-        ncclCommGrow ncclCommGetUniqueId ncclCommRevoke;
     "suspending" => ncclCommSuspend ncclCommResume ncclCommMemStats;
-    "options for a single call; use the function without Config" =>
-        ncclAllReduceConfig ncclBroadcastConfig ncclReduceConfig ncclAllGatherConfig
-        ncclReduceScatterConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig;
     "encryption" => ncclSetEncryption;
     "NCCL's parameters" =>
         ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter ncclParamDumpAll
@@ -43,9 +43,19 @@ unsupported! {
 #[repr(C)]
 struct Team([c_int; 3]);
 
-/// An empty team is how it fails in NCCL.
-#[unsafe(no_mangle)]
-extern "C" fn ncclTeamLsa() -> Team {
-    refuse("ncclTeamLsa", DEVICE_SIDE);
-    Team([0; 3])
+/// Those that return no result code give an empty team, or no rank, as NCCL's do when they fail.
+macro_rules! without_result_code {
+    ($($type:ty = $value:expr => $($name:ident)*;)*) => {$($(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> $type {
+            refuse(stringify!($name), DEVICE_SIDE);
+            $value
+        }
+    )*)*};
+}
+
+without_result_code! {
+    Team = Team([0; 3]) => ncclTeamLsa ncclTeamWorld ncclTeamRail ncclTeamCft ncclTeamCftMultimem;
+    c_int = -1 => ncclTeamRankToLsa ncclTeamRankToWorld;
+    c_int = 0 => ncclLLA2ACalcSlots;
 }

@@ -16,7 +16,7 @@ impl Allowed {
     /// Reads `ring,tree;allreduce:^tree`.
     fn parse(text: &str, names: &[&str]) -> Result<Self> {
         let mut allowed = Self::EVERYTHING;
-        for (place, entry) in text.split(';').enumerate() {
+        for (place, entry) in text.split(';').filter(|entry| !entry.trim().is_empty()).enumerate() {
             match entry.split_once(':') {
                 None if place == 0 => allowed = Self([parse_list(entry, names)?; _]),
                 None => return Err(Error::argument("only the first list may lack an operation")),
@@ -35,17 +35,17 @@ impl Allowed {
         self.0[usize::from(operation.parts().0)]
     }
 
-    /// An operation that is allowed none of `usable`.
-    fn stranded(&self, usable: u8) -> Option<&'static str> {
-        self.0.iter().rposition(|mask| mask & usable == 0).map(|index| NAMES[index])
+    /// Keeps only the `usable` names. An operation that is allowed none of them may use all.
+    fn among(self, usable: u8) -> Self {
+        Self(self.0.map(|mask| if mask & usable == 0 { usable } else { mask & usable }))
     }
 }
 
 /// A bit for each of `names` in a list, which a leading `^` inverts.
-pub(crate) fn parse_mask(list: &str, names: &[&str]) -> Result<u32> {
+fn parse_list(list: &str, names: &[&str]) -> Result<u8> {
     let (list, inverted) = list.trim().strip_prefix('^').map_or((list, false), |rest| (rest, true));
     let mut mask = 0;
-    for word in list.split(',').map(str::trim) {
+    for word in list.split(',').map(str::trim).filter(|word| !word.is_empty()) {
         let index = names.iter().position(|name| name.eq_ignore_ascii_case(word));
         mask |= 1
             << index.ok_or_else(|| {
@@ -53,10 +53,6 @@ pub(crate) fn parse_mask(list: &str, names: &[&str]) -> Result<u32> {
             })?;
     }
     Ok(if inverted { !mask } else { mask })
-}
-
-fn parse_list(list: &str, names: &[&str]) -> Result<u8> {
-    parse_mask(list, names).map(|mask| mask as u8)
 }
 
 /// Both ends of a message must choose alike, so they share a name.
@@ -116,20 +112,14 @@ impl FromStr for Protocols {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self(Allowed::parse(text, &Protocol::NAMES)?).among(&Protocol::ALL, "")
+        Ok(Self(Allowed::parse(text, &Protocol::NAMES)?).among(&Protocol::ALL))
     }
 }
 
 impl Protocols {
-    /// Those that a link has. `why` follows the name of an operation that is left with none.
-    pub(crate) fn among(self, usable: &[Protocol], why: &str) -> Result<Self> {
-        let usable = usable.iter().fold(0, |mask, protocol| mask | protocol.bit());
-        match self.0.stranded(usable) {
-            None => Ok(Self(Allowed(self.0.0.map(|mask| mask & usable)))),
-            Some(name) => {
-                Err(Error::argument(format!("NCCL_PROTO leaves no protocol for {name}{why}")))
-            }
-        }
+    /// Those that a link has. An operation that is allowed none of them may use all.
+    pub(crate) fn among(self, usable: &[Protocol]) -> Self {
+        Self(self.0.among(usable.iter().fold(0, |mask, protocol| mask | protocol.bit())))
     }
 
     /// The first allowed protocol whose limit holds `bytes`, or else the last allowed one.
@@ -181,7 +171,7 @@ impl Thresholds {
 /// The algorithms that may be used, parsed from a list like `NCCL_ALGO`'s. The default is all.
 ///
 /// `Ring` stands for those that move the fewest bytes. `Tree` and `PAT` both stand for those whose
-/// steps are logarithmic in the ranks.
+/// steps are logarithmic in the ranks. A list with none of the three leaves the choice open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Algorithms(Allowed);
 
@@ -192,7 +182,7 @@ const LOGARITHMIC: u8 = 0b110;
 
 impl Default for Algorithms {
     fn default() -> Self {
-        Self(Allowed::EVERYTHING)
+        Self(Allowed::EVERYTHING.among(RING | LOGARITHMIC))
     }
 }
 
@@ -200,17 +190,13 @@ impl FromStr for Algorithms {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let allowed = Allowed::parse(text, &ALGORITHMS)?;
-        match allowed.stranded(RING | LOGARITHMIC) {
-            None => Ok(Self(allowed)),
-            Some(_) => Err(Error::argument("the algorithms here are Ring, Tree and PAT")),
-        }
+        Ok(Self(Allowed::parse(text, &ALGORITHMS)?.among(RING | LOGARITHMIC)))
     }
 }
 
 impl Algorithms {
     pub(crate) fn leave_the_choice_open(&self) -> bool {
-        self.0.stranded(RING).or(self.0.stranded(LOGARITHMIC)).is_none()
+        self.0.0.iter().all(|mask| mask & RING != 0 && mask & LOGARITHMIC != 0)
     }
 
     pub(crate) fn choose_ring(&self, operation: Operation, ring_is_better: bool) -> bool {
@@ -248,19 +234,19 @@ mod tests {
     }
 
     #[test]
-    fn a_link_without_a_protocol_refuses_it_only_if_it_is_forced() {
+    fn a_link_without_a_protocol_uses_those_that_it_has() {
         let limits = Limits { ll: 0, ll128: 100 };
-        let protocols = Protocols::default().among(&[Ll, Simple], "").unwrap();
-        assert_eq!(protocols.choose(SUM, 50, limits), Simple);
-        let forced: Protocols = "allreduce:LL128".parse().unwrap();
-        let error = forced.among(&[Ll, Simple], " here").unwrap_err();
-        assert_eq!(error.to_string(), "NCCL_PROTO leaves no protocol for all_reduce here");
+        for protocols in [Protocols::default(), "allreduce:LL128".parse().unwrap()] {
+            assert_eq!(protocols.among(&[Ll, Simple]).choose(SUM, 50, limits), Simple);
+        }
     }
 
     #[test]
     fn lists_force_an_algorithm_or_leave_it_open() {
         for (list, is_open, rings) in [
             ("^NVLS", true, [false, true]),
+            ("allreduce:NVLS", true, [false, true]),
+            ("Ring,;", false, [true, true]),
             ("Ring", false, [true, true]),
             ("ring;allreduce:tree,nvls", false, [false, false]),
         ] {

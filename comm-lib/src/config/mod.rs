@@ -1,6 +1,7 @@
 //! A rank's settings, and the environment variables that give them.
 
 pub(crate) mod choices;
+pub(crate) mod variables;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -9,6 +10,8 @@ use std::time::Duration;
 use crate::log::{self, Subsystem, info};
 use crate::{Error, Interrupt, Result};
 use choices::{Algorithms, Protocols, Thresholds};
+use variables::leading_integer;
+pub(crate) use variables::{refusal, variable};
 
 /// Where a communicator's buffers can be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +56,44 @@ impl std::str::FromStr for Backend {
     }
 }
 
+/// How far apart two GPUs are, from near to far. These are the values of `NCCL_P2P_LEVEL`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PeerLevel {
+    /// `LOC`: as a limit, it allows no peer access at all.
+    Local,
+    /// `NVL`: joined by NVLink or Infinity Fabric.
+    DirectLink,
+    /// `PIX`: on one PCI switch.
+    PciSwitch,
+    /// `PXB`: joined through several PCI switches.
+    PciSwitches,
+    /// `PHB`: joined through one CPU.
+    HostBridge,
+    /// `SYS`: on different NUMA nodes.
+    System,
+}
+
+impl PeerLevel {
+    /// A name, or one of NCCL's older numbers.
+    fn parse(text: &str) -> Option<Self> {
+        match (text.to_ascii_uppercase().as_str(), leading_integer(text)) {
+            ("LOC", _) | (_, Some(0)) => Some(Self::Local),
+            ("NVL" | "NVB" | "C2C", _) => Some(Self::DirectLink),
+            ("PIX", _) | (_, Some(1)) => Some(Self::PciSwitch),
+            ("PXB" | "P2C" | "PXN", _) | (_, Some(2)) => Some(Self::PciSwitches),
+            ("PHB", _) | (_, Some(3)) => Some(Self::HostBridge),
+            ("SYS", _) | (_, Some(4..)) => Some(Self::System),
+            _ => None,
+        }
+    }
+}
+
+impl std::fmt::Display for PeerLevel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(["LOC", "NVL", "PIX", "PXB", "PHB", "SYS"][*self as usize])
+    }
+}
+
 /// The settings of one rank. The protocols, algorithms and thresholds are the same on all.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -61,8 +102,10 @@ pub struct Config {
     pub backend: Backend,
     /// The GPU's ordinal. Without it, the calling thread's current GPU, or else the first.
     pub device: Option<usize>,
-    /// The longest wait for a live peer.
+    /// The longest wait for a live peer. The default, [`Duration::MAX`], is no limit.
     pub timeout: Duration,
+    /// When a wait first prints a warning. Each further one comes after twice as long.
+    pub warn_interval: Duration,
     /// How long another machine may acknowledge nothing before it counts as dead.
     pub link_timeout: Duration,
     /// The protocols to choose from.
@@ -75,6 +118,10 @@ pub struct Config {
     pub message_thresholds: Thresholds,
     /// Whether GPUs may address each other's memory. If not, data goes through the host.
     pub peer_access: bool,
+    /// How far apart GPUs may be that address each other's memory.
+    pub peer_level: PeerLevel,
+    /// Whether graphs are ordered against each other and against eager calls.
+    pub graph_mixing: bool,
     /// Whether processes that share a GPU wait on their streams. If not, their kernels spin.
     pub stream_waits: bool,
     /// The most thread blocks of a kernel that waits for peers. The lowest limit of any rank holds for all.
@@ -84,6 +131,8 @@ pub struct Config {
     pub first_call_wait: Duration,
     /// The network interfaces to choose from, as `NCCL_SOCKET_IFNAME` lists them.
     pub interfaces: Option<String>,
+    /// Whether an interface's IPv6 address is chosen before its IPv4 address.
+    pub prefers_ipv6: bool,
     /// Ranks with different names use TCP between them, even on one machine.
     pub machine: Option<String>,
     /// A folder in which the rank keeps a file that says what it waits for.
@@ -92,28 +141,45 @@ pub struct Config {
     pub interrupt: Option<Interrupt>,
 }
 
-type Setter = fn(&mut Config, &str) -> Result<()>;
+/// Returns whether it took the value. It ignores one that NCCL would ignore.
+type Setter = fn(&mut Config, &str) -> Result<bool>;
 
-const VARIABLES: [(&str, Setter); 15] = [
-    ("COMM_BACKEND", |config, text| set(&mut config.backend, text.parse())),
-    ("COMM_TIMEOUT", |config, text| set(&mut config.timeout, seconds(text))),
-    ("COMM_LINK_TIMEOUT", |config, text| set(&mut config.link_timeout, seconds(text))),
-    ("NCCL_PROTO", |config, text| set(&mut config.protocols, text.parse())),
-    ("NCCL_ALGO", |config, text| set(&mut config.algorithms, text.parse())),
-    ("COMM_LL_THRESHOLD", |config, text| set(&mut config.collective_thresholds.ll, bytes(text))),
+const VARIABLES: [(&str, Setter); 19] = [
+    ("COMM_BACKEND", |config, text| set(&mut config.backend, Some(text.parse()?))),
+    ("COMM_TIMEOUT", |config, text| set(&mut config.timeout, seconds(text)?)),
+    ("COMM_WARN_INTERVAL", |config, text| set(&mut config.warn_interval, seconds(text)?)),
+    ("COMM_LINK_TIMEOUT", |config, text| set(&mut config.link_timeout, seconds(text)?)),
+    ("NCCL_PROTO", |config, text| set(&mut config.protocols, Some(text.parse()?))),
+    ("NCCL_ALGO", |config, text| set(&mut config.algorithms, Some(text.parse()?))),
+    ("COMM_LL_THRESHOLD", |config, text| {
+        set(&mut config.collective_thresholds.ll, own_bytes(text)?)
+    }),
     ("COMM_LL128_THRESHOLD", |config, text| {
-        set(&mut config.collective_thresholds.ll128, bytes(text))
+        set(&mut config.collective_thresholds.ll128, own_bytes(text)?)
     }),
     ("NCCL_P2P_LL_THRESHOLD", |config, text| set(&mut config.message_thresholds.ll, bytes(text))),
     ("NCCL_P2P_LL128_THRESHOLD", |config, text| {
         set(&mut config.message_thresholds.ll128, bytes(text))
     }),
     ("NCCL_P2P_DISABLE", |config, text| set(&mut config.peer_access, switch(text).map(|off| !off))),
-    ("COMM_STREAM_WAITS", |config, text| set(&mut config.stream_waits, switch(text))),
-    ("NCCL_MAX_CTAS", |config, text| set(&mut config.max_blocks, positive(text))),
-    ("NCCL_SOCKET_IFNAME", |config, text| set(&mut config.interfaces, Ok(Some(text.into())))),
-    ("NCCL_HOSTID", |config, text| set(&mut config.machine, Ok(Some(text.into())))),
-    ("COMM_STATUS_DIR", |config, text| set(&mut config.status_folder, Ok(Some(text.into())))),
+    ("NCCL_P2P_LEVEL", |config, text| set(&mut config.peer_level, PeerLevel::parse(text))),
+    ("NCCL_GRAPH_MIXING_SUPPORT", |config, text| set(&mut config.graph_mixing, switch(text))),
+    ("COMM_STREAM_WAITS", |config, text| {
+        let on = switch(text).ok_or_else(|| Error::argument("expected 0 or 1"))?;
+        set(&mut config.stream_waits, Some(on))
+    }),
+    ("NCCL_MAX_CTAS", |config, text| {
+        set(&mut config.max_blocks, bytes(text).flatten().and_then(NonZeroUsize::new).map(Some))
+    }),
+    ("NCCL_SOCKET_IFNAME", |config, text| set(&mut config.interfaces, Some(Some(text.into())))),
+    ("NCCL_SOCKET_FAMILY", |config, text| {
+        set(
+            &mut config.prefers_ipv6,
+            (text == "AF_INET6" || text == "AF_INET").then(|| text == "AF_INET6"),
+        )
+    }),
+    ("NCCL_HOSTID", |config, text| set(&mut config.machine, Some(Some(text.into())))),
+    ("COMM_STATUS_DIR", |config, text| set(&mut config.status_folder, Some(Some(text.into())))),
 ];
 
 impl Config {
@@ -122,17 +188,22 @@ impl Config {
         Self {
             backend,
             device: None,
-            timeout: Duration::from_secs(600),
-            link_timeout: Duration::from_millis(1500),
+            timeout: Duration::MAX,
+            warn_interval: Duration::from_secs(60),
+            // What Linux gives a socket without a limit of its own, such as NCCL's.
+            link_timeout: Duration::from_secs(15 * 60),
             protocols: Protocols::default(),
             algorithms: Algorithms::default(),
             collective_thresholds: Thresholds::default(),
             message_thresholds: Thresholds::default(),
             peer_access: true,
+            peer_level: PeerLevel::System,
+            graph_mixing: true,
             stream_waits: true,
             max_blocks: None,
             first_call_wait: Duration::ZERO,
             interfaces: None,
+            prefers_ipv6: false,
             machine: None,
             status_folder: None,
             interrupt: None,
@@ -141,13 +212,13 @@ impl Config {
 
     /// The defaults, changed by the environment.
     pub fn from_env() -> Result<Self> {
-        log::start()?;
+        log::start();
         Self::from_variables(variable)
     }
 
     /// The same, but on `backend` whatever `COMM_BACKEND` says.
     pub fn from_env_on(backend: Backend) -> Result<Self> {
-        log::start()?;
+        log::start();
         let config =
             Self::from_variables(|name| variable(name).filter(|_| name != "COMM_BACKEND"))?;
         Ok(Self { backend, ..config })
@@ -159,12 +230,19 @@ impl Config {
         self
     }
 
+    /// Only the settings that choose a network interface.
+    pub(crate) fn network_from_env() -> Result<Self> {
+        Self::from_variables(|name| name.starts_with("NCCL_SOCKET_").then(|| variable(name))?)
+    }
+
     fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let mut config = Self::new(Backend::Auto);
         for (name, setter) in VARIABLES {
             if let Some(value) = get(name) {
-                setter(&mut config, &value).map_err(|why| refusal(name, &value, why))?;
-                info!(Subsystem::Env, "{name} set by environment to {value}");
+                match setter(&mut config, &value).map_err(|why| refusal(name, &value, why))? {
+                    true => info!(Subsystem::Env, "{name} set by environment to {value}"),
+                    false => info!(Subsystem::Env, "{name}={value} is ignored, as in NCCL"),
+                }
             }
         }
         Ok(config)
@@ -172,7 +250,7 @@ impl Config {
 
     /// The settings that decide what a rank puts on a link.
     pub(crate) fn shared_part(&self) -> String {
-        let protocols = self.protocols.among(&choices::Protocol::ALL, "").ok();
+        let protocols = self.protocols.among(&choices::Protocol::ALL);
         format!(
             "{:?}",
             (protocols, self.algorithms, self.collective_thresholds, self.message_thresholds)
@@ -180,40 +258,30 @@ impl Config {
     }
 }
 
-/// An empty variable counts as unset.
-pub(crate) fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
+fn set<T>(field: &mut T, value: Option<T>) -> Result<bool> {
+    Ok(value.map(|value| *field = value).is_some())
 }
 
-pub(crate) fn refusal(name: &str, value: &str, why: impl std::fmt::Display) -> Error {
-    Error::argument(format!("{name}={value:?}: {why}"))
-}
-
-fn set<T>(field: &mut T, value: Result<T>) -> Result<()> {
-    value.map(|value| *field = value)
-}
-
-fn seconds(text: &str) -> Result<Duration> {
+fn seconds(text: &str) -> Result<Option<Duration>> {
     let seconds = text.parse().ok().filter(|seconds| *seconds > 0.0);
-    seconds
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .map(Some)
         .ok_or_else(|| Error::argument("expected a positive number of seconds, under 1e19"))
 }
 
-fn bytes(text: &str) -> Result<Option<usize>> {
-    text.parse().map(Some).map_err(|_| Error::argument("expected a number of bytes"))
+fn own_bytes(text: &str) -> Result<Option<Option<usize>>> {
+    let bytes = text.parse().map_err(|_| Error::argument("expected a number of bytes"))?;
+    Ok(Some(Some(bytes)))
 }
 
-fn positive(text: &str) -> Result<Option<NonZeroUsize>> {
-    text.parse().map(Some).map_err(|_| Error::argument("expected a positive whole number"))
+/// A negative number is 0.
+fn bytes(text: &str) -> Option<Option<usize>> {
+    leading_integer(text).map(|number| Some(number.try_into().unwrap_or(0)))
 }
 
-fn switch(text: &str) -> Result<bool> {
-    match text {
-        "0" | "1" => Ok(text == "1"),
-        _ => Err(Error::argument("expected 0 or 1")),
-    }
+fn switch(text: &str) -> Option<bool> {
+    leading_integer(text).filter(|number| matches!(number, 0 | 1)).map(|number| number == 1)
 }
 
 #[cfg(test)]
@@ -233,6 +301,30 @@ mod tests {
     }
 
     #[test]
+    fn nccls_variables_are_read_as_nccl_reads_them() {
+        let threshold = |text| with("NCCL_P2P_LL_THRESHOLD", text).unwrap().message_thresholds.ll;
+        assert_eq!(["0x4000", "010", "-1", "4k"].map(threshold), [16384, 8, 0, 4].map(Some));
+        let level = |text| with("NCCL_P2P_LEVEL", text).unwrap().peer_level.to_string();
+        assert_eq!(
+            ["LOC", "0", "nvl", "2", "PHB", "9"].map(level),
+            ["LOC", "LOC", "NVL", "PXB", "PHB", "SYS"]
+        );
+        let defaults = format!("{:?}", Config::new(Backend::Auto));
+        for (name, value) in [
+            ("NCCL_MAX_CTAS", "0"),
+            ("NCCL_MAX_CTAS", "-1"),
+            ("NCCL_P2P_DISABLE", "true"),
+            ("NCCL_P2P_DISABLE", "2"),
+            ("NCCL_P2P_LEVEL", "near"),
+            ("NCCL_P2P_LL_THRESHOLD", "large"),
+            ("NCCL_GRAPH_MIXING_SUPPORT", "2"),
+            ("NCCL_SOCKET_FAMILY", "any"),
+        ] {
+            assert_eq!(format!("{:?}", with(name, value).unwrap()), defaults, "{name}={value}");
+        }
+    }
+
+    #[test]
     fn a_value_that_cannot_be_honoured_is_named() {
         for (name, value) in [
             ("COMM_BACKEND", "gpu"),
@@ -241,15 +333,10 @@ mod tests {
             ("COMM_TIMEOUT", "0"),
             ("COMM_TIMEOUT", "nan"),
             ("COMM_TIMEOUT", "5s"),
-            ("NCCL_PROTO", "^LL,LL128,Simple"),
             ("NCCL_PROTO", "Simple,fast"),
             ("NCCL_PROTO", "LL;Simple"),
             ("NCCL_PROTO", "sum:LL"),
-            ("NCCL_ALGO", "NVLS"),
             ("NCCL_ALGO", "Star"),
-            ("NCCL_P2P_LL_THRESHOLD", "-1"),
-            ("NCCL_P2P_DISABLE", "yes"),
-            ("NCCL_MAX_CTAS", "0"),
         ] {
             let message = with(name, value).unwrap_err().to_string();
             assert!(message.starts_with(&format!("{name}={value:?}: ")), "{message}");

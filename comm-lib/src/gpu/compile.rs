@@ -1,23 +1,14 @@
-//! Compiles the kernels for the GPU at hand, and keeps the results on disk.
+//! The kernels' source, and the options with which it is compiled.
 
 use std::ffi::CString;
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path as FilePath, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
-
-use sha2::{Digest, Sha256};
 
 use super::compiler::Compiler;
 use super::layout::{CONSTANTS, Path};
-use crate::communicator::side_by_side;
-use crate::log::{Subsystem, info};
+use crate::thread::side_by_side;
 use crate::{DataType, Result};
 
-/// How long to leave the compiling to another process that is at it.
-const PATIENCE: Duration = Duration::from_secs(120);
-
+/// A GPU's architecture.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Target {
     /// 90 for sm_90.
@@ -39,6 +30,42 @@ impl Target {
     /// Whether processes take turns on the GPU.
     pub fn slices_time(&self) -> bool {
         matches!(self, Self::Nvidia(_))
+    }
+
+    /// The kinds of code that run on it, the best first.
+    pub(super) fn codes(&self) -> Vec<Code> {
+        match self {
+            Self::Nvidia(arch) => {
+                let cubins = (arch / 10 * 10..=*arch).rev().map(Code::Cubin);
+                cubins.chain((*arch >= 90).then_some(Code::PORTABLE)).collect()
+            }
+            Self::Amd(arch) => vec![Code::Amd(arch.clone())],
+        }
+    }
+}
+
+/// What the compiler makes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Code {
+    /// It runs on this architecture, and on later ones with the same major number.
+    Cubin(u32),
+    /// The driver compiles it, for this architecture or any later one.
+    Ptx(u32),
+    Amd(String),
+}
+
+impl Code {
+    /// Code for an earlier architecture would not wait for a kernel that it starts early beside.
+    pub const PORTABLE: Self = Self::Ptx(90);
+}
+
+impl std::fmt::Display for Code {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Cubin(arch) => write!(f, "sm_{arch}"),
+            Self::Ptx(arch) => write!(f, "compute_{arch}"),
+            Self::Amd(arch) => f.write_str(arch),
+        }
     }
 }
 
@@ -78,7 +105,7 @@ const ELEMENTS: [&str; DataType::ALL.len()] = [
     "Float8<2>",
 ];
 
-fn source() -> CString {
+pub(super) fn source() -> CString {
     let source = HEADERS.iter().fold(
         include_str!("kernels/kernels.cu").to_owned(),
         |source, (name, text)| {
@@ -89,15 +116,15 @@ fn source() -> CString {
 }
 
 /// Without a type, for the kernels that only move bytes.
-fn options(target: &Target, path: Path, datatype: Option<DataType>) -> Vec<String> {
+pub(super) fn options(code: &Code, path: Path, datatype: Option<DataType>) -> Vec<String> {
     // Fused multiplications would make the result depend on the protocol.
-    let mut options = match target {
-        Target::Nvidia(arch) => vec![
-            format!("--gpu-architecture=sm_{arch}"),
+    let mut options = match code {
+        Code::Cubin(_) | Code::Ptx(_) => vec![
+            format!("--gpu-architecture={code}"),
             "--fmad=false".into(),
             "-default-device".into(),
         ],
-        Target::Amd(arch) => {
+        Code::Amd(arch) => {
             vec![format!("--offload-arch={arch}"), "-ffp-contract=off".into(), "-O3".into()]
         }
     };
@@ -108,49 +135,21 @@ fn options(target: &Target, path: Path, datatype: Option<DataType>) -> Vec<Strin
     options
 }
 
-/// Machine code for each of `units`.
-pub(super) fn images(
-    target: &Target,
+/// An image for each of `units`.
+pub(super) fn compile(
+    compiler: &Compiler,
+    code: &Code,
     path: Path,
     units: &[Option<DataType>],
 ) -> Result<Vec<Vec<u8>>> {
-    let (folder, hash) = (cache_folder(), Sha256::new().chain_update(source().as_bytes()));
-    let file_of = |unit: &Option<DataType>| {
-        let key = hash.clone().chain_update(options(target, path, *unit).join(" ")).finalize();
-        Some(folder.as_ref()?.join(format!("{key:x}.kernels")))
-    };
-    let cached =
-        || units.iter().map(|unit| read_cached(&file_of(unit)?)).collect::<Option<Vec<_>>>();
-    if let Some(images) = cached() {
-        return Ok(images);
-    }
-    let _turn = folder.as_deref().and_then(take_turn);
-    if let Some(images) = cached() {
-        return Ok(images);
-    }
-    let started = Instant::now();
-    let images = compile(target, path, units)?;
-    info!(
-        Subsystem::Init,
-        "compiled the kernels for {target:?} in {:.1} s",
-        started.elapsed().as_secs_f64()
-    );
-    for (unit, image) in units.iter().zip(&images) {
-        // Without a writable cache the next start is slower, and that is all.
-        let _ = file_of(unit).map(|file| write_cached(&file, image));
-    }
-    Ok(images)
-}
-
-fn compile(target: &Target, path: Path, units: &[Option<DataType>]) -> Result<Vec<Vec<u8>>> {
-    let (compiler, source, next) = (Compiler::load(target)?, source(), AtomicUsize::new(0));
+    let (source, next) = (source(), AtomicUsize::new(0));
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(units.len());
     let shares = side_by_side(&vec![(); threads], |()| {
         let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|index| *index < units.len());
         taken
             .map(|index| {
-                Ok((index, compiler.compile(&source, &options(target, path, units[index]))?))
+                Ok((index, compiler.compile(&source, code, &options(code, path, units[index]))?))
             })
             .collect::<Result<Vec<_>>>()
     })?;
@@ -159,48 +158,15 @@ fn compile(target: &Target, path: Path, units: &[Option<DataType>]) -> Result<Ve
     Ok(images.into_iter().map(|(_, image)| image).collect())
 }
 
-/// Ranks that start together would otherwise all compile the same kernels.
-fn take_turn(folder: &FilePath) -> Option<File> {
-    std::fs::create_dir_all(folder).ok()?;
-    let (lock, started) = (File::create(folder.join("lock")).ok()?, Instant::now());
-    while matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock))
-        && started.elapsed() < PATIENCE
-    {
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    Some(lock)
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")))?;
-    Some(cache.join("comm-lib"))
-}
-
-/// A file is a checksum and an image: the driver does not survive a damaged image.
-fn read_cached(file: &FilePath) -> Option<Vec<u8>> {
-    let bytes = std::fs::read(file).ok()?;
-    let (checksum, image) = bytes.split_at_checked(Sha256::output_size())?;
-    (Sha256::digest(image)[..] == *checksum).then(|| image.to_vec())
-}
-
-fn write_cached(file: &FilePath, image: &[u8]) -> std::io::Result<()> {
-    let folder = file.parent().expect("a file in the cache folder");
-    std::fs::create_dir_all(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    draft.write_all(&Sha256::digest(image))?;
-    draft.write_all(image)?;
-    draft.persist(file)?;
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn check_compiles(target: Target, path: Path) {
         let units = super::super::kernel_set::units();
-        let images = compile(&target, path, &units).unwrap_or_else(|error| panic!("{error}"));
+        let compiler = Compiler::load(&target, u32::MAX).unwrap();
+        let images = compile(&compiler, &target.codes()[0], path, &units)
+            .unwrap_or_else(|error| panic!("{error}"));
         for (unit, image) in units.iter().zip(images) {
             for name in super::super::kernel_set::names(*unit) {
                 let name = name.to_bytes_with_nul();
@@ -209,11 +175,11 @@ mod tests {
         }
     }
 
+    /// With the newest NVRTC. `ci/package` compiles every variant with an older one.
     #[test]
     #[ignore = "needs libnvrtc, but no GPU"]
     fn every_kernel_compiles_for_nvidia() {
-        check_compiles(Target::Nvidia(90), Path::Direct);
-        check_compiles(Target::Nvidia(80), Path::Staged);
+        check_compiles(Target::Nvidia(90), Path::Staged);
     }
 
     #[test]
@@ -221,18 +187,5 @@ mod tests {
     fn every_kernel_compiles_for_amd() {
         check_compiles(Target::Amd("gfx942".into()), Path::Direct);
         check_compiles(Target::Amd("gfx90a".into()), Path::Staged);
-    }
-
-    #[test]
-    fn a_damaged_cache_file_is_not_used() {
-        let folder = tempfile::tempdir().unwrap();
-        let file = folder.path().join("new/a.kernels");
-        write_cached(&file, b"machine code").unwrap();
-        assert_eq!(read_cached(&file).unwrap(), b"machine code");
-        let whole = std::fs::read(&file).unwrap();
-        for length in 0..whole.len() {
-            std::fs::write(&file, &whole[..length]).unwrap();
-            assert_eq!(read_cached(&file), None);
-        }
     }
 }

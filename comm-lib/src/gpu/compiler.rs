@@ -5,27 +5,44 @@ use std::ptr::{null, null_mut};
 
 use libloading::Library;
 
-use super::compile::Target;
+use super::compile::{Code, Target};
 use crate::{Error, ErrorKind, Result};
 
 type Program = *mut c_void;
 type Texts = *const *const c_char;
 type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Get = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+type Create =
+    unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
+type Compile = unsafe extern "C" fn(Program, c_int, Texts) -> c_int;
+type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
+type GetVersion = unsafe extern "C" fn(*mut u32, *mut u32) -> c_int;
+type GetNumbers = unsafe extern "C" fn(*mut u32) -> c_int;
+
+/// It names a folder of the cache.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version {
+    pub major: u32,
+    minor: u32,
+}
+
+impl Version {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (major, minor) = text.strip_prefix("rtc-")?.split_once('.')?;
+        Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? })
+    }
+}
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "rtc-{}.{}", self.major, self.minor)
+    }
+}
 
 pub(super) struct Compiler {
-    create: unsafe extern "C" fn(
-        *mut Program,
-        *const c_char,
-        *const c_char,
-        c_int,
-        Texts,
-        Texts,
-    ) -> c_int,
-    compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
-    destroy: unsafe extern "C" fn(*mut Program) -> c_int,
-    log: (GetSize, Get),
-    code: (GetSize, Get),
+    library: &'static Library,
+    prefix: &'static str,
+    pub version: Version,
 }
 
 fn failed(why: impl std::fmt::Display) -> Error {
@@ -33,47 +50,76 @@ fn failed(why: impl std::fmt::Display) -> Error {
 }
 
 impl Compiler {
-    pub fn load(target: &Target) -> Result<Self> {
-        let (prefix, code, versions, source) = match target {
-            Target::Nvidia(_) => {
-                ("nvrtc", "CUBIN", [".13", ".12", ""], "CUDA's toolkit or pip's nvidia-cuda-nvrtc")
-            }
-            Target::Amd(_) => ("hiprtc", "Code", [".7", ".6", ""], "ROCm"),
+    /// The newest whose major version is at most `newest`: a driver cannot run a later one's code.
+    pub fn load(target: &Target, newest: u32) -> Result<Self> {
+        let (prefix, majors, source) = match target {
+            Target::Nvidia(_) => ("nvrtc", [13, 12], "CUDA's toolkit or pip's NVRTC"),
+            Target::Amd(_) => ("hiprtc", [7, 6], "ROCm"),
         };
-        // SAFETY: loading the vendor's compiler runs only its own initialisers.
-        let open = |version| unsafe { Library::new(format!("lib{prefix}.so{version}")) }.ok();
-        let library = versions.into_iter().find_map(open).ok_or_else(|| {
+        let majors = majors.into_iter().filter(|major| *major <= newest);
+        let names = Vec::from_iter(majors.map(|major| format!("lib{prefix}.so.{major}")));
+        let open = |name: &String| {
+            // SAFETY: loading the vendor's compiler runs only its own initialisers. It is never
+            // unloaded, which could leave its threads and exit handlers without their code.
+            let library = Box::leak(Box::new(unsafe { Library::new(name) }.ok()?));
+            let (compiler, mut version) =
+                (Self { library, prefix, version: Version { major: 0, minor: 0 } }, [0; 2]);
+            let [major, minor] = &mut version;
+            // SAFETY: that is the function's type.
+            let code = unsafe { compiler.function::<GetVersion>("Version").ok()?(major, minor) };
+            (code == 0 && *major <= newest)
+                .then_some(Self { version: Version { major: *major, minor: *minor }, ..compiler })
+        };
+        names.iter().chain([&format!("lib{prefix}.so")]).find_map(open).ok_or_else(|| {
             failed(format!(
-                "lib{prefix} was not found; install {source}, and put its folder on LD_LIBRARY_PATH"
+                "{} was not found; install {source}, and put its folder on LD_LIBRARY_PATH",
+                names.join(" or ")
             ))
-        })?;
-        // Unloading it could leave its threads and exit handlers without their code.
-        let library: &Library = Box::leak(Box::new(library));
-        macro_rules! function {
-            ($name:expr) => {
-                // SAFETY: the field that this fills has the function's type.
-                *unsafe { library.get(format!("{prefix}{}", $name)) }.map_err(failed)?
-            };
-        }
-        Ok(Self {
-            create: function!("CreateProgram"),
-            compile: function!("CompileProgram"),
-            destroy: function!("DestroyProgram"),
-            log: (function!("GetProgramLogSize"), function!("GetProgramLog")),
-            code: (function!(format!("Get{code}Size")), function!(format!("Get{code}"))),
         })
     }
 
-    pub fn compile(&self, source: &CStr, options: &[String]) -> Result<Vec<u8>> {
+    /// # Safety
+    /// The function has the type `F`.
+    unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
+        // SAFETY: the caller's promise.
+        unsafe { self.library.get(format!("{}{name}", self.prefix)) }
+            .map(|symbol| *symbol)
+            .map_err(failed)
+    }
+
+    pub fn supports(&self, code: &Code) -> bool {
+        let (Code::Cubin(arch) | Code::Ptx(arch)) = code else { return true };
+        // SAFETY: those are the functions' types, and the list has the length that the first gives.
+        let list = || unsafe {
+            let mut count = 0;
+            self.function::<GetNumbers>("GetNumSupportedArchs")?(&mut count);
+            let mut archs = vec![0; count as usize];
+            self.function::<GetNumbers>("GetSupportedArchs")?(archs.as_mut_ptr());
+            Ok::<_, Error>(archs)
+        };
+        list().is_ok_and(|archs| archs.contains(arch))
+    }
+
+    pub fn compile(&self, source: &CStr, code: &Code, options: &[String]) -> Result<Vec<u8>> {
+        let output = match code {
+            Code::Cubin(_) => "CUBIN",
+            Code::Ptx(_) => "PTX",
+            Code::Amd(_) => "Code",
+        };
         let options: Vec<_> =
             options.iter().map(|option| CString::new(option.as_str()).expect("no NUL")).collect();
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let succeeded =
             |code| if code == 0 { Ok(()) } else { Err(failed(format!("the error {code}"))) };
         let mut program = null_mut();
-        // SAFETY: the texts outlive the program, and each buffer has the size that was reported.
+        // SAFETY: the functions have these types, the texts outlive the program, and each buffer
+        // has the size that was reported.
         unsafe {
-            succeeded((self.create)(
+            let (compile, destroy) = (
+                self.function::<Compile>("CompileProgram")?,
+                self.function::<Destroy>("DestroyProgram")?,
+            );
+            succeeded(self.function::<Create>("CreateProgram")?(
                 &mut program,
                 source.as_ptr(),
                 c"kernels.cu".as_ptr(),
@@ -81,23 +127,26 @@ impl Compiler {
                 null(),
                 null(),
             ))?;
-            let fetch = |(get_size, get): (GetSize, Get)| {
+            let fetch = |what: &str| {
                 let mut size = 0;
-                succeeded(get_size(program, &mut size))?;
+                succeeded(self.function::<GetSize>(&format!("Get{what}Size"))?(
+                    program, &mut size,
+                ))?;
                 let mut bytes = vec![0; size];
-                succeeded(get(program, bytes.as_mut_ptr())).map(|()| bytes)
+                succeeded(self.function::<Get>(&format!("Get{what}"))?(program, bytes.as_mut_ptr()))
+                    .map(|()| bytes)
             };
-            let image = match (self.compile)(program, pointers.len() as c_int, pointers.as_ptr()) {
-                0 => fetch(self.code),
+            let image = match compile(program, pointers.len() as c_int, pointers.as_ptr()) {
+                0 => fetch(output),
                 code => {
-                    let log = fetch(self.log).unwrap_or_default();
+                    let log = fetch("ProgramLog").unwrap_or_default();
                     Err(failed(format!(
                         "the error {code}\n{}",
                         String::from_utf8_lossy(&log).trim_end_matches('\0')
                     )))
                 }
             };
-            (self.destroy)(&mut program);
+            destroy(&mut program);
             image
         }
     }

@@ -2,12 +2,12 @@
 
 use std::ffi::{CStr, c_void};
 use std::marker::PhantomData;
-use std::sync::{Mutex, PoisonError};
 
 use memmap2::MmapRaw;
 
 use super::driver::{Driver, Facts, Grid, Handle, Ticket};
 use crate::error::Doing;
+use crate::fork::PerProcess;
 use crate::log::{Subsystem, info};
 use crate::team::segment::anonymous_file;
 use crate::{Error, ErrorKind, Result};
@@ -31,8 +31,8 @@ pub(super) struct Entered {
 
 impl Gpu {
     pub fn open(driver: &'static dyn Driver, ordinal: usize) -> Result<&'static Self> {
-        static OPEN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        static OPEN: PerProcess<Vec<&Gpu>> = PerProcess::new();
+        let mut open = OPEN.lock();
         if let Some(gpu) = open
             .iter()
             .find(|gpu| gpu.driver.backend() == driver.backend() && gpu.ordinal == ordinal)
@@ -72,6 +72,19 @@ impl Gpu {
         self.driver.exchange_capture_mode(&mut mode)?;
         let result = call(self.driver);
         self.driver.exchange_capture_mode(&mut mode).and(result)
+    }
+
+    /// Has `queue` fill a stream that waits for no other, and waits for that work.
+    pub fn on_new_stream(&'static self, queue: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
+        self.outside_captures(|driver| {
+            let stream = Stream { handle: driver.new_stream()?, driver };
+            // SAFETY: the stream is this function's own.
+            unsafe {
+                let done = queue(&stream).and(driver.synchronize(stream.handle));
+                driver.destroy_stream(stream.handle);
+                done
+            }
+        })
     }
 
     fn release(&'static self, call: impl FnOnce(&dyn Driver)) {
@@ -127,7 +140,7 @@ impl Memory {
             imported: false,
         };
         // SAFETY: this is the whole allocation.
-        gpu.outside_captures(|driver| unsafe { driver.zero(memory.address, bytes) })
+        gpu.on_new_stream(|stream| unsafe { gpu.driver.zero(stream.handle, memory.address, bytes) })
             .map(|()| memory)
     }
 
@@ -147,6 +160,8 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        let what = if self.imported { "unmapping a peer's" } else { "freeing" };
+        info!(Subsystem::Alloc, "{what} memory on GPU {}", self.gpu.ordinal);
         // SAFETY: this owns the address. The driver waits for kernels that may still use it.
         self.gpu.release(|driver| unsafe {
             if self.imported {
@@ -202,7 +217,7 @@ impl<T> Drop for Pinned<T> {
 
 pub(super) struct Event {
     gpu: &'static Gpu,
-    handle: Handle,
+    pub handle: Handle,
 }
 
 impl Event {
@@ -213,11 +228,6 @@ impl Event {
     pub fn has_happened(&self) -> Result<bool> {
         // SAFETY: the event is live.
         self.gpu.outside_captures(|driver| unsafe { driver.has_happened(self.handle) })
-    }
-
-    pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the event is live.
-        self.gpu.outside_captures(|driver| unsafe { driver.synchronize(self.handle) })
     }
 }
 
@@ -231,8 +241,8 @@ impl Drop for Event {
 /// A caller's stream, for the length of one call.
 #[derive(Clone, Copy)]
 pub(super) struct Stream<'a> {
-    handle: Handle,
-    driver: &'a dyn Driver,
+    pub handle: Handle,
+    pub driver: &'a dyn Driver,
 }
 
 impl<'a> Stream<'a> {
@@ -250,6 +260,11 @@ impl<'a> Stream<'a> {
     pub fn id(&self) -> Result<Option<u64>> {
         // SAFETY: the stream is live.
         unsafe { self.driver.stream_id(self.handle) }
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is live.
+        unsafe { self.driver.is_idle(self.handle) }
     }
 
     pub fn wait_for(&self, event: &Event) -> Result<()> {

@@ -1,16 +1,16 @@
 //! The loaded kernels, shared by all communicators of a GPU.
 
 use std::ffi::CStr;
-use std::sync::{Mutex, PoisonError};
 
-use super::compile;
 use super::device::{Gpu, Kernel};
+use super::images;
 use super::layout::Path;
 use crate::config::choices::Protocol;
+use crate::fork::PerProcess;
 use crate::{DataType, Result};
 
 /// Every unit has the first three, by [`Protocol`]. The one without a type has the rest.
-const NAMES: [&CStr; 8] = [
+const NAMES: [&CStr; 9] = [
     c"collect_ll",
     c"collect_ll128",
     c"collect_simple",
@@ -19,6 +19,7 @@ const NAMES: [&CStr; 8] = [
     c"gate_messages",
     c"serve_relay",
     c"stage",
+    c"store_transfers",
 ];
 
 /// An index into [`NAMES`].
@@ -29,6 +30,7 @@ pub(super) enum Untyped {
     GateMessages,
     ServeRelay,
     Stage,
+    StoreTransfers,
 }
 
 /// By unit, and then by name.
@@ -46,16 +48,22 @@ pub(super) fn names(unit: Option<DataType>) -> &'static [&'static CStr] {
 impl KernelSet {
     /// Without a `path`, only the kernels that move bytes.
     pub fn shared(gpu: &'static Gpu, path: Option<Path>) -> Result<&'static Self> {
-        static LOADED: Mutex<Vec<(&Gpu, Option<Path>, &KernelSet)>> = Mutex::new(Vec::new());
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        static LOADED: PerProcess<Vec<(&Gpu, Option<Path>, &KernelSet)>> = PerProcess::new();
+        let mut loaded = LOADED.lock();
         if let Some((.., set)) = loaded.iter().find(|set| std::ptr::eq(set.0, gpu) && set.1 == path)
         {
             return Ok(set);
         }
         let units = if path.is_some() { units() } else { vec![None] };
-        let images = compile::images(&gpu.facts.target, path.unwrap_or(Path::Staged), &units)?;
-        let kernels = units.iter().zip(images).map(|(unit, image)| gpu.load(&image, names(*unit)));
-        let set = Box::leak(Box::new(Self(kernels.collect::<Result<_>>()?)));
+        let kernels =
+            images::load_first(&gpu.facts, path.unwrap_or(Path::Staged), &units, |images| {
+                units
+                    .iter()
+                    .zip(images)
+                    .map(|(unit, image)| gpu.load(&image, names(*unit)))
+                    .collect()
+            })?;
+        let set = Box::leak(Box::new(Self(kernels)));
         loaded.push((gpu, path, set));
         Ok(set)
     }

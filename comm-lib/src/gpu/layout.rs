@@ -12,8 +12,12 @@ pub(super) const MAX_BLOCKS: usize = 256;
 pub(super) const MAX_THREADS: usize = 512;
 /// The threads of a block that move LL or LL128 data. One more warp compares the calls.
 pub(super) const MAX_MOVERS: usize = MAX_THREADS - 64;
-/// The sends and receives of one launch.
+/// The sends and receives that fit in a launch's arguments. It has as many lanes at most.
 pub(super) const MAX_TRANSFERS: usize = 2 * MAX_RANKS;
+/// A launch with more finds them in a table in the arena, which holds this many.
+pub(super) const TABLE_TRANSFERS: usize = u16::MAX as usize;
+/// Those that one launch writes into the table. Its arguments may have 4 KiB.
+pub(super) const STORED_TRANSFERS: usize = 168;
 /// The warps of one such launch.
 pub(super) const MAX_WORKERS: usize = 2048;
 /// The chunks that can be on their way from one rank to another.
@@ -33,12 +37,13 @@ const HEADER_LINES: usize = 8;
 const INBOX_LINES: usize = HEADER_LINES + 2 * MAX_MOVERS;
 const SLOT_LINES: usize = HEADER_LINES + 2 * CHUNK_LINES;
 
-pub(super) const CONSTANTS: [(&str, u64); 17] = [
+pub(super) const CONSTANTS: [(&str, u64); 18] = [
     ("MAX_RANKS", MAX_RANKS as u64),
     ("MAX_BLOCKS", MAX_BLOCKS as u64),
     ("MAX_THREADS", MAX_THREADS as u64),
     ("MAX_MOVERS", MAX_MOVERS as u64),
     ("MAX_TRANSFERS", MAX_TRANSFERS as u64),
+    ("STORED_TRANSFERS", STORED_TRANSFERS as u64),
     ("MAX_WORKERS", MAX_WORKERS as u64),
     ("SLOTS", SLOTS as u64),
     ("CHUNK_LINES", CHUNK_LINES as u64),
@@ -70,6 +75,9 @@ pub(super) struct Offsets {
     pub chunk_bytes: usize,
     pub slot_bytes: usize,
     pub staging: usize,
+    /// A word for each rank, with which access is tested.
+    pub probe: usize,
+    pub table: usize,
     pub end: usize,
 }
 
@@ -80,7 +88,10 @@ impl Offsets {
         let chunk_bytes = staging_bytes / ranks.next_power_of_two() / SLOTS;
         let slot_bytes = SLOT_LINES * LINE_BYTES + chunk_bytes;
         let staging = rings + ranks * SLOTS * slot_bytes;
-        Self { rings, chunk_bytes, slot_bytes, staging, end: staging + staging_bytes }
+        let probe = staging + staging_bytes;
+        let table = probe + MAX_RANKS * size_of::<u64>();
+        let end = table + TABLE_TRANSFERS * size_of::<Transfer>();
+        Self { rings, chunk_bytes, slot_bytes, staging, probe, table, end }
     }
 }
 
@@ -91,7 +102,6 @@ pub(super) struct Team {
     pub arenas: [u64; MAX_RANKS],
     pub status: u64,
     pub board: u64,
-    pub timeout_ms: u64,
     pub rings_offset: u64,
     pub slot_bytes: u64,
     pub rank: u32,
@@ -126,6 +136,9 @@ pub(super) struct Collective {
     /// From one sender's block to the next in the output, or 0 if there is one or they are reduced.
     pub recv_stride: u64,
     pub signature: u64,
+    /// The bits of the signature in which ranks may differ.
+    pub free_bits: u64,
+    /// For an average, what each term is multiplied by, in the type that it is accumulated in.
     pub factor: u64,
     pub senders: Ranks,
     pub receivers: Ranks,
@@ -153,18 +166,35 @@ pub(super) struct Lane {
     pub index: u16,
     pub first_worker: u16,
     pub workers: u16,
-    pub first_transfer: u8,
-    pub transfers: u8,
+    pub first_transfer: u16,
+    pub transfers: u16,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Zeroable)]
 pub(super) struct Messages {
     pub team: Team,
+    /// The address of the table, if the transfers are there and not here.
+    pub table: u64,
     pub lane_count: u32,
     pub phases: u32,
     pub lanes: [Lane; MAX_TRANSFERS],
     pub transfers: [Transfer; MAX_TRANSFERS],
+}
+
+/// A part of the table, and where it goes.
+#[repr(C)]
+pub(super) struct TablePart {
+    pub to: u64,
+    pub count: u64,
+    pub transfers: [Transfer; STORED_TRANSFERS],
+}
+
+/// A copy that is left out once the rank that has `arena` has failed.
+#[repr(C)]
+pub(super) struct Stage {
+    pub rows: Rows,
+    pub arena: u64,
 }
 
 /// A copy of `count` rows of `bytes`.
@@ -198,15 +228,19 @@ pub(super) struct Waiting {
     pub gate: AtomicU64,
 }
 
-/// In host memory. The host writes the first three fields, and the kernels the rest.
+/// In host memory. The host writes the first five fields, and the kernels the rest.
 #[repr(C)]
 #[derive(Zeroable)]
 pub(super) struct Status {
+    /// Makes waiting kernels give up.
     pub stop: AtomicU32,
     /// A bit for each rank that has left or died.
     pub gone: AtomicU32,
     /// The kernels' clock, which is never 0.
     pub now_ms: AtomicU64,
+    pub timeout_ms: AtomicU64,
+    /// Lets a kernel that has given up end. Until then it holds its stream.
+    pub released: AtomicU64,
     pub fault: AtomicU32,
     pub lane: AtomicU32,
     pub peer: AtomicU64,

@@ -5,6 +5,8 @@ mod compile;
 mod compiler;
 mod device;
 mod driver;
+mod graph;
+mod images;
 mod kernel_set;
 mod layout;
 mod order;
@@ -12,22 +14,30 @@ mod peers;
 mod relay;
 mod retirement;
 
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::estimate::Medium;
-use crate::log::{Subsystem, info};
+use crate::log::{self, Subsystem, info};
 use crate::team::Team;
-use crate::{Backend, Call, Config, Factor, Result, host};
+use crate::thread::Background;
+use crate::{Backend, Call, Config, Error, Factor, Result, host};
 pub(crate) use device::Memory;
-use device::{Gpu, Stream};
+use device::{Event, Gpu, Stream};
 use driver::Driver;
 pub(crate) use driver::{check_is_built, driver_for};
+pub use images::package_kernels;
 use order::Order;
 use peers::Peers;
 use relay::Relay;
 use retirement::Holdings;
+
+/// A wait for the GPU yields for this long before it sleeps.
+const TIME_TO_YIELD: Duration = Duration::from_millis(2);
+/// The driver tells of a graph's end on a thread of its own, a little later.
+const TIME_FOR_GRAPHS: Duration = Duration::from_millis(50);
 
 /// 0 if there is an error, which a communicator's start reports.
 pub(crate) fn device_count(backend: Backend) -> usize {
@@ -57,6 +67,12 @@ pub(crate) fn validate(call: &Call, rank: usize, size: usize) -> Result<()> {
         return Err(call.invalid(format!("a buffer is not aligned for one {}", call.datatype)));
     }
     Ok(())
+}
+
+fn alert_that_stream_is_held(team: &Team, error: &Error) {
+    log::alert(format_args!(
+        "{team}: {error}. The stream is held until the communicator is aborted or revoked"
+    ));
 }
 
 fn is_message(call: &&Call) -> bool {
@@ -105,7 +121,9 @@ pub(crate) unsafe fn launch_together(work: &[(&Engine, Vec<Call>)]) -> Result<()
 pub(crate) struct Engine {
     team: Arc<Team>,
     gpu: &'static Gpu,
-    order: Mutex<Order>,
+    order: Arc<Mutex<Order>>,
+    /// The order's, for waits that must not need its lock: a launch may block with it.
+    latest_work: Arc<Event>,
     first_wait: Duration,
     is_before_first_call: AtomicBool,
     route: Route,
@@ -120,7 +138,9 @@ impl Engine {
         config: &Config,
     ) -> Result<Self> {
         let gpu = open(driver, config.device)?;
-        let mut holdings = Holdings::new();
+        let order = Order::new(gpu, config.graph_mixing)?;
+        let (latest_work, order) = (order.latest_work.clone(), Arc::new(Mutex::new(order)));
+        let mut holdings = Holdings::new(team, &order);
         let route = match Peers::start(gpu, team, host, config, &mut holdings)? {
             Some(peers) => Route::Peers(Box::new(peers)),
             None => Route::Relay(Relay::start(gpu, team, config, &mut holdings)?),
@@ -133,13 +153,13 @@ impl Engine {
             Subsystem::Init,
             "rank {} on GPU {} reaches its peers via {way}", team.rank, gpu.ordinal
         );
-        let order = Mutex::new(Order::new(gpu)?);
         // No kernel may spin while a peer still allocates or loads: those can wait for it.
         host.exchange(&0u8)?;
         Ok(Self {
             team: team.clone(),
             gpu,
             order,
+            latest_work,
             first_wait: config.first_call_wait.min(config.timeout / 4),
             is_before_first_call: (!config.first_call_wait.is_zero()).into(),
             route,
@@ -162,9 +182,55 @@ impl Engine {
         }
     }
 
-    pub fn wait_for_eager_work(&self) {
+    /// The driver's own waits would not return from a stream that a failed call holds.
+    fn wait_until(&self, has_ended: impl Fn() -> Result<bool>) -> Result<()> {
+        let timer = self.team.start_timer();
+        while !has_ended()? {
+            match timer.elapsed() < TIME_TO_YIELD {
+                true => std::thread::yield_now(),
+                false => std::thread::sleep((timer.elapsed() / 64).min(TIME_TO_YIELD)),
+            }
+        }
+        Ok(())
+    }
+
+    fn is_idle(&self) -> bool {
         // An error here is a broken context, in which no kernel runs any more.
-        let _ = self.order().wait_for_eager_work();
+        self.latest_work.has_happened().unwrap_or(true)
+    }
+
+    /// The kernels of an aborted communicator end by themselves.
+    pub fn wait_for_queued_work(&self) -> Result<()> {
+        self.wait_until(|| match self.is_idle() {
+            false if !self.team.was_aborted() => self.check().map(|()| false),
+            is_idle => Ok(is_idle),
+        })
+    }
+
+    /// # Safety
+    /// `stream` is a live stream of this GPU.
+    pub unsafe fn synchronize(&self, stream: *mut c_void) -> Result<()> {
+        let entered = self.gpu.enter()?;
+        // SAFETY: the caller's promise.
+        let stream = unsafe { Stream::new(stream, &entered) };
+        self.wait_until(|| stream.is_idle().and_then(|is_idle| self.check().map(|()| is_idle)))
+    }
+
+    /// Ends the engine, or leaves it and its team's `monitor` to the graphs that still hold its calls.
+    pub fn close(self, monitor: Option<Background>) {
+        while self.wait_for_queued_work().is_err() {
+            self.team.abort();
+            self.release_streams();
+        }
+        let (team, timer) = (self.team.clone(), self.team.start_timer());
+        while self.order().has_graphs() {
+            if timer.elapsed() > TIME_FOR_GRAPHS {
+                return retirement::keep_for_graphs(self, monitor);
+            }
+            timer.nap();
+        }
+        drop((self, monitor));
+        retirement::free_after(&team);
     }
 
     #[inline]
@@ -175,17 +241,17 @@ impl Engine {
         }
     }
 
-    /// Ends this rank's waiting kernels and streams.
-    pub fn stop(&self) {
+    /// Ends this rank's waiting kernels, and lets their streams go on.
+    pub fn release_streams(&self) {
         match &self.route {
             // The flags are shared with the process that this one was forked from.
             _ if self.team.is_a_forked_copy() => {}
-            Route::Peers(peers) => peers.signals.stop(),
-            Route::Relay(relay) => relay.stop(),
+            Route::Peers(peers) => peers.signals.release(),
+            Route::Relay(relay) => relay.release(),
         }
     }
 
-    /// Two ranks on one stream would wait for each other until the timeout.
+    /// Two ranks on one stream would wait for each other for ever.
     pub fn check_can_run_beside(
         &self,
         call: &Call,
@@ -260,9 +326,14 @@ impl Engine {
         // SAFETY: the promise of `launch`'s caller.
         unsafe {
             let stream = Stream::new(call.stream.unwrap_or_default(), &entered);
-            order.in_turn(&stream, || match &self.route {
-                Route::Peers(peers) => peers.launch_collective(&stream, call, round),
-                Route::Relay(relay) => relay.launch(&stream, vec![*call]).map(|()| false),
+            order.in_turn(&stream, || {
+                if let Some(event) = call.launch_event.filter(|_| round == 0) {
+                    self.gpu.driver.record(stream.handle, event.addr().get())?;
+                }
+                match &self.route {
+                    Route::Peers(peers) => peers.launch_collective(&stream, call, round),
+                    Route::Relay(relay) => relay.launch(&stream, vec![*call]).map(|()| false),
+                }
             })
         }
     }
@@ -294,6 +365,6 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.wait_for_eager_work();
+        self.team.leave();
     }
 }

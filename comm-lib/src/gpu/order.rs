@@ -1,57 +1,108 @@
-//! A communicator's kernels must run one after another, whichever streams they are on.
+//! A communicator's kernels must run one after another, whichever streams and graphs they are in.
+//!
+//! One event marks the end of its latest work. An eager call waits for that event and records it
+//! again. A graph does the same at each launch, with a node before its first call and one after its
+//! last.
 
-use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use super::device::{Event, Gpu, Stream};
+use super::graph::RecordNode;
 use crate::Result;
+use crate::fork::PerProcess;
 
-/// Eager launches are ordered among themselves, and so are the launches of one capture. Between
-/// graphs the caller keeps order, and the kernels report a breach.
 pub(super) struct Order {
-    last_eager: Event,
+    gpu: &'static Gpu,
+    pub latest_work: Arc<Event>,
     last_stream: Option<u64>,
     used_streams: HashSet<u64>,
-    last_captured: Event,
-    last_capture: Option<u64>,
+    mixes_graphs: bool,
+    /// By the id of their captures.
+    graphs: HashMap<u64, Graph>,
     junction: Event,
 }
 
+struct Graph {
+    /// Alive until the graph and all its instances have been destroyed.
+    life: Weak<()>,
+    last_call: Event,
+    end: Option<RecordNode>,
+}
+
 impl Order {
-    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu, mixes_graphs: bool) -> Result<Self> {
         Ok(Self {
-            last_eager: Event::new(gpu)?,
+            gpu,
+            latest_work: Arc::new(Event::new(gpu)?),
             last_stream: None,
             used_streams: HashSet::new(),
-            last_captured: Event::new(gpu)?,
-            last_capture: None,
+            mixes_graphs,
+            graphs: HashMap::new(),
             junction: Event::new(gpu)?,
         })
     }
 
     /// Runs `launch` so that its work follows what came before.
     pub fn in_turn<T>(&mut self, stream: &Stream, launch: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut _alone = None;
-        let (event, must_wait) = match stream.capture()? {
-            Some(capture) => {
-                (&self.last_captured, self.last_capture.replace(capture) == Some(capture))
+        if let Some(capture) = stream.capture()? {
+            return self.in_graph(capture, stream, launch);
+        }
+        let id = stream.id()?;
+        let is_same = id.is_some() && std::mem::replace(&mut self.last_stream, id) == id;
+        let _alone = (!is_same && id.is_some_and(|id| self.is_first_use(id))).then(launch_alone);
+        if !is_same || self.mixes_graphs && !self.graphs.is_empty() {
+            stream.wait_for(&self.latest_work)?;
+            if !self.has_graphs() {
+                self.forget_ended_graphs();
             }
-            None => {
-                let id = stream.id()?;
-                let is_same = id.is_some() && std::mem::replace(&mut self.last_stream, id) == id;
-                if !is_same && id.is_some_and(|id| self.is_first_use(id)) {
-                    _alone = launch_alone();
-                }
-                (&self.last_eager, !is_same)
-            }
-        };
-        if must_wait {
-            stream.wait_for(event)?;
         }
         let launched = launch()?;
         // Now, because the stream may no longer exist when the next call needs the event.
-        stream.record(event).map(|()| launched)
+        stream.record(&self.latest_work).map(|()| launched)
+    }
+
+    fn in_graph<T>(
+        &mut self,
+        capture: u64,
+        stream: &Stream,
+        launch: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        match self.graphs.get(&capture) {
+            Some(graph) => stream.wait_for(&graph.last_call)?,
+            None => {
+                self.forget_ended_graphs();
+                let end = self.mixes_graphs.then(|| {
+                    stream.wait_at_each_launch(&self.latest_work)?;
+                    stream.record_at_each_launch(&self.latest_work)
+                });
+                let graph = Graph {
+                    life: stream.life_of_graph()?,
+                    last_call: Event::new(self.gpu)?,
+                    end: end.transpose()?,
+                };
+                self.graphs.insert(capture, graph);
+            }
+        }
+        let (launched, graph) =
+            (launch()?, self.graphs.get_mut(&capture).expect("it was inserted"));
+        graph.end.iter_mut().try_for_each(|end| end.move_behind(stream))?;
+        stream.record(&graph.last_call).map(|()| launched)
+    }
+
+    /// A graph lives until its launches have ended, so nothing is left of it to wait for.
+    fn forget_ended_graphs(&mut self) {
+        self.graphs.retain(|_, graph| graph.life.strong_count() > 0);
+    }
+
+    pub fn has_graphs(&self) -> bool {
+        self.graphs.values().any(|graph| graph.life.strong_count() > 0)
+    }
+
+    /// Whether none of the communicator's kernels is running or queued.
+    pub fn is_idle(&self) -> bool {
+        (self.mixes_graphs || !self.has_graphs()) && self.latest_work.has_happened().unwrap_or(true)
     }
 
     /// Waits for the work that is on `stream`, and fails if that faults. The wait is
@@ -80,20 +131,16 @@ impl Order {
         }
         self.used_streams.insert(stream)
     }
-
-    pub fn wait_for_eager_work(&self) -> Result<()> {
-        self.last_eager.synchronize()
-    }
 }
 
 /// When two threads make the first launches on their streams at the same moment, the driver can
 /// queue one behind the other, and kernels that wait for each other then deadlock. So first
 /// launches take turns. The wait is bounded, since the holder's stream could be full.
 fn launch_alone() -> Option<MutexGuard<'static, ()>> {
-    static FIRST_LAUNCH: Mutex<()> = Mutex::new(());
+    static FIRST_LAUNCH: PerProcess<()> = PerProcess::new();
     let started = Instant::now();
     while started.elapsed() < Duration::from_secs(1) {
-        match FIRST_LAUNCH.try_lock() {
+        match FIRST_LAUNCH.mutex().try_lock() {
             Ok(turn) => return Some(turn),
             Err(_) => std::thread::yield_now(),
         }

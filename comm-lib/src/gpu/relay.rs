@@ -9,15 +9,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::alert_that_stream_is_held;
 use super::device::{Gpu, Kernel, Pinned, Stream};
 use super::driver::Grid;
 use super::kernel_set::{KernelSet, Untyped};
 use super::layout::{Desk, Errand, MAX_THREADS, RELAY_BLOCKS, Rows};
 use super::retirement::Holdings;
-use crate::background::Background;
 use crate::call::Whole;
 use crate::host::{self, Lane, Pace};
 use crate::team::{Plane, Team};
+use crate::thread::Background;
 use crate::{Call, Config, Error, ErrorKind, Factor, Operation, Result};
 
 /// For inputs, and as much again for outputs.
@@ -72,11 +73,12 @@ impl Relay {
             requests: Lane::default(),
         });
         let (shared, mut idle_since) = (office.clone(), None);
-        let thread = Background::start("comm-relay", move || shared.attend(&mut idle_since))?;
+        let thread = Background::start(c"comm-relay", move || shared.attend(&mut idle_since))?;
         Ok(Self { thread, office, kernel, tickets: AtomicU64::new(0) })
     }
 
-    pub fn stop(&self) {
+    /// Ends the kernels. Until then, that of a failed call holds its stream.
+    pub fn release(&self) {
         self.office.desk.stop.store(1, Ordering::Release);
     }
 
@@ -126,9 +128,10 @@ impl Office {
         drop(jobs);
         *idle_since = None;
         self.desk.ticket.store(0, Ordering::Relaxed);
-        if let Err(error) = self.run(&job.calls) {
-            self.team.fail(error);
-            self.desk.stop.store(1, Ordering::Release);
+        if let Err(error) = self.run(&job.calls)
+            && !self.team.was_aborted()
+        {
+            alert_that_stream_is_held(&self.team, &error);
         }
         Duration::ZERO
     }
@@ -138,7 +141,10 @@ impl Office {
         let lanes = calls.chunk_by(|a, b| a.operation.lane() == b.operation.lane()).map(
             |lane| async move {
                 for call in lane {
-                    self.carry(call, pace).await?;
+                    // The other lanes, and all later calls, are held with this one.
+                    self.carry(call, pace)
+                        .await
+                        .map_err(|error| self.team.fail_and_leave(error))?;
                 }
                 Ok(())
             },
@@ -226,9 +232,9 @@ impl Office {
             (self.desk.serial.fetch_add(1, Ordering::Release) + 1, Instant::now());
         while !self.desk.done.iter().all(|done| done.load(Ordering::Acquire) == serial) {
             self.team.check()?;
-            if started.elapsed() > self.team.timeout {
+            if started.elapsed() > self.team.timeout() {
                 let message =
-                    format!("the GPU did not copy a piece within {:?}", self.team.timeout);
+                    format!("the GPU did not copy a piece within {:?}", self.team.timeout());
                 return Err(self.team.fail(Error::new(ErrorKind::Gpu, message)));
             }
             host::next_round().await;

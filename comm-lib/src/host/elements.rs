@@ -12,7 +12,7 @@ pub(super) trait Arithmetic: Copy {
     fn larger(self, other: Self) -> Self;
     fn smaller(self, other: Self) -> Self;
     fn divide(self, other: Self) -> Self;
-    fn of(count: usize) -> Self;
+    fn of(number: f64) -> Self;
 }
 
 macro_rules! arithmetic {
@@ -29,7 +29,7 @@ macro_rules! arithmetic {
             #[inline(always)]
             fn divide(self, other: Self) -> Self { self / other }
             #[inline(always)]
-            fn of(count: usize) -> Self { count as Self }
+            fn of(number: f64) -> Self { number as Self }
         }
     )*};
 }

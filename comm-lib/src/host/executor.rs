@@ -9,7 +9,7 @@ use crate::Result;
 
 const SPINS: u32 = 2_000;
 const YIELDS: u32 = 2_000;
-const LONGEST_NAP_MICROS: u32 = 500;
+const LONGEST_NAP_MICROS: u32 = 4_000;
 
 /// Counts the rounds since any operation moved: first spin, then yield, then sleep.
 pub(crate) struct Pace {

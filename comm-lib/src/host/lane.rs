@@ -19,7 +19,7 @@ unsafe impl<T: Send> Sync for Lane<T> {}
 pub(crate) struct Turn<'a, T>(&'a Lane<T>);
 
 impl<T> Lane<T> {
-    /// The wait is bounded because the holder's waits are.
+    /// The holder's waits watch for failures, so this one need not.
     #[inline]
     pub async fn enter(&self) -> Turn<'_, T> {
         while self.busy.swap(true, Ordering::Acquire) {

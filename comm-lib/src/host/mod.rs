@@ -21,7 +21,7 @@ use crate::log::{Subsystem, info};
 use crate::signature::Signature;
 use crate::team::letter::INLINE_BYTES;
 use crate::team::{Plane, Team};
-use crate::{Call, Config, DataType, Factor, Operation, Result};
+use crate::{Call, Config, DataType, Error, Factor, Operation, Result};
 pub(crate) use executor::{Pace, block_on_all, next_round};
 pub(crate) use lane::Lane;
 use link::End;
@@ -41,15 +41,30 @@ pub(crate) struct Engine {
     /// Present if collectives go over links, and not in steps through one segment.
     linked: Option<(Algorithms, Vec<usize>)>,
     collectives: Lane<CollectiveState>,
-    sends: Vec<Lane<(u64, End)>>,
-    receives: Vec<Lane<(u64, End)>>,
+    sends: Vec<Lane<(History, End)>>,
+    receives: Vec<Lane<(History, End)>>,
     /// With more ranks than cores, spinning only keeps the awaited rank off its core.
     crowded: bool,
 }
 
+/// Of one lane's calls.
+#[derive(Default)]
+struct History {
+    calls: u64,
+    /// A call that failed may have moved a part of its data, so no later one can follow it.
+    error: Option<Error>,
+}
+
+impl History {
+    #[inline]
+    fn note(&mut self, result: Result<()>) -> Result<()> {
+        result.inspect_err(|error| self.error = Some(error.clone()))
+    }
+}
+
 #[derive(Default)]
 struct CollectiveState {
-    calls: u64,
+    history: History,
     steps: u64,
     outgoing: Vec<End>,
     incoming: Vec<End>,
@@ -59,11 +74,6 @@ struct CollectiveState {
 impl Engine {
     /// Returns once every rank has come this far.
     pub fn start(team: Arc<Team>, plane: Plane, config: &Config) -> Result<Self> {
-        if team.spans_machines() {
-            config
-                .protocols
-                .among(&[Protocol::Simple], " between machines, where there is only Simple")?;
-        }
         let lanes = || (0..team.size).map(|_| Lane::default()).collect();
         let is_linked = team.spans_machines() || !config.algorithms.leave_the_choice_open();
         let mut engine = Self {
@@ -137,11 +147,14 @@ impl Engine {
         &'a self,
         call: &'a Call,
         pace: &'a Pace,
-        calls: &mut u64,
+        history: &mut History,
         limits: Limits,
     ) -> Result<Task<'a>> {
         self.team.check()?;
-        *calls += u64::from(call.begins());
+        if let Some(error) = &history.error {
+            return Err(error.clone());
+        }
+        history.calls += u64::from(call.begins());
         let protocol = self.protocols.choose(call.operation, call.bytes(), limits);
         Ok(Task {
             team: &self.team,
@@ -149,7 +162,7 @@ impl Engine {
             pace,
             call,
             signature: call.signature(),
-            number: *calls,
+            number: history.calls,
             protocol,
         })
     }
@@ -157,32 +170,33 @@ impl Engine {
     async unsafe fn transfer(&self, call: &Call, pace: &Pace, peer: usize) -> Result<()> {
         let is_send = matches!(call.operation, Operation::Send { .. });
         let mut turn = if is_send { &self.sends[peer] } else { &self.receives[peer] }.enter().await;
-        let (calls, end) = turn.state();
-        let task = self.begin(call, pace, calls, self.message_limits)?;
+        let (history, end) = turn.state();
+        let task = self.begin(call, pace, history, self.message_limits)?;
         match self.team.place(peer) {
             Some(_) => call.log(self.team.rank, task.protocol, "shared memory"),
             None => call.log(self.team.rank, Protocol::Simple, "TCP"),
         }
         // SAFETY: the promise of `perform`'s caller.
-        unsafe {
+        history.note(unsafe {
             match is_send {
                 true => end.send(&task, peer, call.send, call.bytes()).await,
                 false => end.receive(&task, peer, call.recv, call.bytes()).await,
             }
-        }
+        })
     }
 
     #[inline]
     async unsafe fn collect(&self, call: &Call, pace: &Pace) -> Result<()> {
         let (rank, size) = (self.team.rank, self.team.size);
         let mut turn = self.collectives.enter().await;
-        let CollectiveState { calls, steps, outgoing, incoming, scratch } = turn.state();
-        let task = &self.begin(call, pace, calls, self.collective_limits)?;
+        let CollectiveState { history, steps, outgoing, incoming, scratch } = turn.state();
+        let task = &self.begin(call, pace, history, self.collective_limits)?;
         self.team.enter(self.plane, task.number);
         let Some((algorithms, order)) = &self.linked else {
             call.log(rank, task.protocol, "shared memory");
             // SAFETY: the promise of `perform`'s caller.
-            return unsafe { shared::run(&mut shared::Steps::new(task, steps, scratch)).await };
+            return history
+                .note(unsafe { shared::run(&mut shared::Steps::new(task, steps, scratch)).await });
         };
         let algorithm = linked::choose(call, size, algorithms);
         let links = if self.team.spans_machines() {
@@ -195,7 +209,7 @@ impl Engine {
         incoming.resize_with(size, End::default);
         let mut links = Links { task, call, rank, size, order, outgoing, incoming, scratch };
         // SAFETY: as above. The box keeps this large future out of the small calls' way.
-        Box::pin(unsafe { links.run(algorithm) }).await
+        history.note(Box::pin(unsafe { links.run(algorithm) }).await)
     }
 
     async unsafe fn collect_multiplied(
@@ -210,7 +224,7 @@ impl Engine {
             Operation::AllReduce { .. } => call.recv,
             _ => {
                 let no_memory = |why| {
-                    self.team.fail(crate::Error::new(
+                    self.team.fail(Error::new(
                         crate::ErrorKind::System,
                         format!("pre-multiplying {bytes} bytes: {why}"),
                     ))

@@ -15,10 +15,10 @@ pub(super) struct Job<'a> {
     pub source: &'a dyn Fn(usize) -> *const u8,
     pub target: *mut u8,
     pub bytes: usize,
-    /// For an average: what the total so far and the next source are multiplied by, and what the
-    /// end result is divided by.
-    pub weights: [usize; 2],
-    pub divisor: usize,
+    /// For an average: what the first source and each other one are multiplied by, and what their
+    /// sum is divided by.
+    pub weights: [f64; 2],
+    pub divisor: f64,
     /// With this, there is one source, and it is only multiplied by the element here.
     pub factor: Option<*const u8>,
 }
@@ -33,6 +33,7 @@ impl<'a> Job<'a> {
         target: *mut u8,
         bytes: usize,
     ) -> Self {
+        let scale = datatype.average_scale(sources);
         Self {
             datatype,
             op,
@@ -40,8 +41,8 @@ impl<'a> Job<'a> {
             source,
             target,
             bytes,
-            weights: [1, 1],
-            divisor: sources,
+            weights: [scale; 2],
+            divisor: sources as f64 * scale,
             factor: None,
         }
     }
@@ -112,21 +113,24 @@ unsafe fn by_op<T: Stored, const BLOCK: usize>(job: &Job) {
     unsafe {
         if let Some(factor) = job.factor {
             let [factor] = T::widen(factor.cast::<[T; 1]>().read_unaligned());
-            return in_blocks::<T, BLOCK>(job, Arithmetic::multiply, |value| {
+            return in_blocks::<T, BLOCK>(job, as_is, Arithmetic::multiply, |value| {
                 value.multiply(factor)
             });
         }
         match job.op {
-            ReduceOp::Sum => in_blocks::<T, BLOCK>(job, Arithmetic::add, as_is),
-            ReduceOp::Prod => in_blocks::<T, BLOCK>(job, Arithmetic::multiply, as_is),
-            ReduceOp::Max => in_blocks::<T, BLOCK>(job, Arithmetic::larger, as_is),
-            ReduceOp::Min => in_blocks::<T, BLOCK>(job, Arithmetic::smaller, as_is),
+            ReduceOp::Sum => in_blocks::<T, BLOCK>(job, as_is, Arithmetic::add, as_is),
+            ReduceOp::Prod => in_blocks::<T, BLOCK>(job, as_is, Arithmetic::multiply, as_is),
+            ReduceOp::Max => in_blocks::<T, BLOCK>(job, as_is, Arithmetic::larger, as_is),
+            ReduceOp::Min => in_blocks::<T, BLOCK>(job, as_is, Arithmetic::smaller, as_is),
             ReduceOp::Avg => {
-                let ([old, new], divisor) =
+                let ([first, other], divisor) =
                     (job.weights.map(T::Wide::of), T::Wide::of(job.divisor));
-                let weighted =
-                    |total: T::Wide, value: T::Wide| total.multiply(old).add(value.multiply(new));
-                in_blocks::<T, BLOCK>(job, weighted, |total| total.divide(divisor))
+                in_blocks::<T, BLOCK>(
+                    job,
+                    |value| value.multiply(first),
+                    |total, value| total.add(value.multiply(other)),
+                    |total| total.divide(divisor),
+                )
             }
         }
     }
@@ -135,6 +139,7 @@ unsafe fn by_op<T: Stored, const BLOCK: usize>(job: &Job) {
 #[inline(always)]
 unsafe fn in_blocks<T: Stored, const BLOCK: usize>(
     job: &Job,
+    start: impl Fn(T::Wide) -> T::Wide + Copy,
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy,
     finish: impl Fn(T::Wide) -> T::Wide + Copy,
 ) {
@@ -147,10 +152,10 @@ unsafe fn in_blocks<T: Stored, const BLOCK: usize>(
     unsafe {
         let sources = std::slice::from_raw_parts(table.as_ptr().cast(), job.sources);
         for offset in (0..whole).step_by(size_of::<[T; BLOCK]>()) {
-            block::<T, BLOCK>(job, sources, offset, combine, finish);
+            block::<T, BLOCK>(job, sources, offset, start, combine, finish);
         }
         for offset in (whole..job.bytes).step_by(size_of::<T>()) {
-            block::<T, 1>(job, sources, offset, combine, finish);
+            block::<T, 1>(job, sources, offset, start, combine, finish);
         }
     }
 }
@@ -160,12 +165,16 @@ unsafe fn block<T: Stored, const N: usize>(
     job: &Job,
     sources: &[*const u8],
     offset: usize,
+    start: impl Fn(T::Wide) -> T::Wide,
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
     finish: impl Fn(T::Wide) -> T::Wide,
 ) {
     // SAFETY: the caller keeps the block within every buffer.
     let load = |source: *const u8| unsafe { source.add(offset).cast::<[T; N]>().read_unaligned() };
     let mut total = T::widen(load(sources[0]));
+    for total in &mut total {
+        *total = start(*total);
+    }
     for source in &sources[1..] {
         for (total, value) in total.iter_mut().zip(T::widen(load(*source))) {
             *total = combine(*total, value);

@@ -1,15 +1,19 @@
 //! The calling side of the handshake. It never blocks, so that its owner can watch for failures.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use socket2::{SockAddr, Socket, Type};
+use socket2::SockAddr;
 
 use super::handshake::{Challenge, Greeting, Proof, Secret};
-use super::{is_other_user, random, read_some, wait_for_input, write_short};
+use super::{
+    is_other_user, is_unreachable, new_socket, random, read_some, wait_for_input, write_short,
+};
+use crate::fork::Uninherited;
 
 /// A listener that strangers flood may drop a true caller too.
 const ATTEMPTS: u32 = 8;
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const CHALLENGE: usize = size_of::<Challenge>();
 
 pub(crate) struct Caller {
@@ -18,10 +22,14 @@ pub(crate) struct Caller {
     body: Vec<u8>,
     attempts: u32,
     attempt: Option<Attempt>,
+    started: Instant,
+    /// How long after the start an unreachable machine is still tried again.
+    link_timeout: Duration,
+    next_attempt: Instant,
 }
 
 struct Attempt {
-    socket: Socket,
+    socket: Uninherited,
     heard: [u8; CHALLENGE + size_of::<Proof>()],
     filled: usize,
     greeting: Option<Greeting>,
@@ -56,18 +64,35 @@ impl Caller {
             body: bytemuck::bytes_of(body).to_vec(),
             attempts: 0,
             attempt: None,
+            started: Instant::now(),
+            link_timeout: Duration::ZERO,
+            next_attempt: Instant::now(),
         }
     }
 
+    /// Keeps calling a machine that cannot be reached, for so long.
+    pub fn retrying_for(self, link_timeout: Duration) -> Self {
+        Self { link_timeout, ..self }
+    }
+
     /// Goes as far as it can without waiting. Gives the socket once both ends are proven.
-    pub fn advance(&mut self) -> Result<Option<Socket>, Refusal> {
+    pub fn advance(&mut self) -> Result<Option<Uninherited>, Refusal> {
+        if self.attempt.is_none() && Instant::now() < self.next_attempt {
+            return Ok(None);
+        }
         match self.advance_attempt() {
             Ok(false) => Ok(None),
             Ok(true) => Ok(self.attempt.take().map(|attempt| attempt.socket)),
             Err(refusal) => {
                 self.attempt = None;
-                self.attempts += 1;
+                self.attempts += u32::from(matches!(refusal, Refusal::Stranger));
                 match refusal {
+                    Refusal::Failed(error)
+                        if is_unreachable(&error) && self.started.elapsed() < self.link_timeout =>
+                    {
+                        self.next_attempt = Instant::now() + RETRY_INTERVAL;
+                        Ok(None)
+                    }
                     Refusal::Stranger if self.attempts < ATTEMPTS => Ok(None),
                     refusal => Err(refusal),
                 }
@@ -113,8 +138,8 @@ impl Caller {
     }
 }
 
-fn dial(address: &SockAddr) -> Result<Socket, Refusal> {
-    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+fn dial(address: &SockAddr) -> Result<Uninherited, Refusal> {
+    let socket = new_socket(address)?;
     if !address.is_unix() {
         socket.set_tcp_nodelay(true)?;
     }

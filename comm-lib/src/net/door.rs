@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use socket2::Socket;
 
-use super::{Reception, Secret, Uninherited};
-use crate::Result;
-use crate::background::Background;
+use super::{Reception, Secret};
 use crate::error::Doing;
+use crate::fork::Uninherited;
+use crate::thread::Background;
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -32,58 +32,63 @@ pub(crate) struct Key {
     pub purpose: u8,
 }
 
-type Waiting = Mutex<HashMap<Key, Socket>>;
-
-pub(crate) struct Door {
-    waiting: Arc<Waiting>,
-    listener: Uninherited,
-    thread: Background,
-    owner: u32,
+#[derive(Default)]
+struct Waiting {
+    sockets: HashMap<Key, Uninherited>,
+    /// Why no more can be accepted for now.
+    error: Option<Error>,
 }
 
-fn lock(waiting: &Waiting) -> MutexGuard<'_, HashMap<Key, Socket>> {
+pub(crate) struct Door {
+    waiting: Arc<Mutex<Waiting>>,
+    listener: Uninherited,
+    thread: Background,
+}
+
+fn lock(waiting: &Mutex<Waiting>) -> MutexGuard<'_, Waiting> {
     waiting.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Door {
-    pub fn open(listener: Socket, secret: Secret) -> Result<Self> {
+    pub fn open(listener: Uninherited, secret: Secret) -> Result<Self> {
         // A rank holds up to ten sockets for each peer. If this fails, a later error says so.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
-        let mut reception =
-            Reception::new(vec![listener.try_clone().doing("listening for other ranks")?], secret);
-        let waiting = Arc::<Waiting>::default();
+        let copy = Uninherited::open(|| listener.try_clone()).doing("listening for other ranks")?;
+        let mut reception = Reception::new(vec![copy]);
+        let waiting = Arc::<Mutex<Waiting>>::default();
         let shared = waiting.clone();
-        let thread = Background::start("comm-door", move || {
-            let admitted = reception.admit::<Key>(Duration::from_secs(1));
-            lock(&shared).extend(admitted.into_iter().map(|(socket, key)| (key, socket)));
+        let thread = Background::start(c"comm-door", move || {
+            reception.wait(Duration::from_secs(1));
+            // Locked first, so that a caller who has had its answer can be found at once.
+            let mut waiting = lock(&shared);
+            let admitted = reception.admit::<Key>(|_| Some(secret));
+            waiting.sockets.extend(admitted.into_iter().map(|(socket, key)| (key, socket)));
+            waiting.error = reception.check().err();
             Duration::ZERO
         })?;
-        Ok(Self {
-            waiting,
-            listener: Uninherited::new(listener),
-            thread,
-            owner: std::process::id(),
-        })
+        Ok(Self { waiting, listener, thread })
     }
 
-    pub fn take(&self, key: &Key) -> Option<Socket> {
-        lock(&self.waiting).remove(key)
+    pub fn take(&self, key: &Key) -> Result<Option<Uninherited>> {
+        let mut waiting = lock(&self.waiting);
+        match (waiting.sockets.remove(key), &waiting.error) {
+            (None, Some(error)) => Err(error.clone()),
+            (socket, _) => Ok(socket),
+        }
     }
 
     /// Closes the connections that `team` never took.
     pub fn forget(&self, team: [u8; 16]) {
-        lock(&self.waiting).retain(|key, _| key.team != team);
+        lock(&self.waiting).sockets.retain(|key, _| key.team != team);
     }
 }
 
 impl Drop for Door {
     fn drop(&mut self) {
         self.thread.tell_to_end();
-        // This ends the thread's wait. From a forked child it would close the parent's door.
-        if self.owner == std::process::id() {
-            let _ = self.listener.shutdown(Shutdown::Both);
-        }
+        // This ends the thread's wait.
+        let _ = self.listener.shutdown(Shutdown::Both);
     }
 }

@@ -33,11 +33,15 @@ impl Greeting {
         [&role[..], challenge, &self.nonce, &self.body].into_iter().fold(signer, Mac::chain_update)
     }
 
-    /// The body and the answer, if the caller knows the secret.
-    pub fn verify<T: Pod>(&self, secret: &Secret, challenge: &Challenge) -> Option<(T, Proof)> {
+    /// What the caller says, which nothing has proven yet.
+    pub fn body<T: Pod>(&self) -> T {
+        bytemuck::pod_read_unaligned(&self.body[..size_of::<T>()])
+    }
+
+    /// The answer, if the caller knows the secret.
+    pub fn verify(&self, secret: &Secret, challenge: &Challenge) -> Option<Proof> {
         self.signer(b"calls", secret, challenge).verify_slice(&self.proof).ok()?;
-        let answer = self.signer(b"hears", secret, challenge).finalize().into_bytes().into();
-        Some((bytemuck::pod_read_unaligned(&self.body[..size_of::<T>()]), answer))
+        Some(self.signer(b"hears", secret, challenge).finalize().into_bytes().into())
     }
 
     pub fn is_answered_by(&self, answer: &[u8], secret: &Secret, challenge: &Challenge) -> bool {

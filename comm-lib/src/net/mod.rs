@@ -2,7 +2,6 @@
 
 mod caller;
 mod door;
-mod forks;
 mod handshake;
 pub(crate) mod interface;
 mod reception;
@@ -20,10 +19,10 @@ use bytemuck::{Pod, Zeroable};
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{SockAddr, Socket, Type};
 
+use crate::fork::Uninherited;
 use crate::{Error, ErrorKind, Result};
 pub(crate) use caller::{Caller, Refusal};
 pub(crate) use door::{Door, Key, Purpose};
-pub(crate) use forks::{Generation, Uninherited};
 pub(crate) use handshake::Secret;
 pub(crate) use reception::Reception;
 
@@ -65,8 +64,22 @@ pub(crate) fn local_address(name: [u8; 16]) -> SockAddr {
     SockAddr::unix(format!("\0comm-lib/{:032x}", u128::from_be_bytes(name))).expect("a short name")
 }
 
-pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+fn new_socket(address: &SockAddr) -> io::Result<Uninherited> {
+    Uninherited::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))
+}
+
+pub(crate) fn is_out_of_files(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// Whether the other machine could not be reached, which may pass.
+pub(crate) fn is_unreachable(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown)
+}
+
+pub(crate) fn listen(address: &SockAddr) -> io::Result<Uninherited> {
+    let socket = new_socket(address)?;
     if address.as_socket().is_some_and(|address| address.port() != 0) {
         socket.set_reuse_address(true)?;
     }
@@ -125,9 +138,12 @@ pub(crate) fn write_short(socket: &Socket, message: &[u8]) -> io::Result<()> {
     }
 }
 
-/// Returns once one of `sockets` can be read, after `longest`, or at a signal.
-pub(crate) fn wait_for_input<'a>(sockets: impl IntoIterator<Item = &'a Socket>, longest: Duration) {
-    let watch = |socket: &'a Socket| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN);
+/// Waits for at most `longest`, or until a signal. Returns whether one of `sockets` can be read.
+pub(crate) fn wait_for_input<'a>(
+    sockets: impl IntoIterator<Item = &'a Uninherited>,
+    longest: Duration,
+) -> bool {
+    let watch = |socket: &'a Uninherited| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN);
     let mut watched: Vec<_> = sockets.into_iter().map(watch).collect();
-    let _ = poll(&mut watched, longest.try_into().ok().as_ref());
+    poll(&mut watched, longest.try_into().ok().as_ref()).is_ok_and(|ready| ready > 0)
 }

@@ -2,31 +2,36 @@
 //! come, that they failed, that they left. A connection that closes without that is a death.
 
 use std::io;
-use std::sync::atomic::Ordering;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::net::Shutdown;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use socket2::Socket;
+use socket2::TcpKeepalive;
 
 use super::progress::{Fate, Plane};
 use super::segment::LONGEST_FAILURE;
-use super::{JOINING, News, Team, gone_error, nap, timeout_error};
+use super::{News, Team, died_in_the_start};
 use crate::error::Doing;
-use crate::net::{self, Caller, Purpose, Refusal, Uninherited};
-use crate::{Error, ErrorKind, Result};
+use crate::fork::Uninherited;
+use crate::net::{self, Caller, Purpose, Refusal};
+use crate::{Config, Error, ErrorKind, Result};
 
-/// A stopped process reads nothing, and its full buffer would look like a dead machine.
-const SILENCE: Duration = Duration::from_secs(3);
-const INTERVAL_WHEN_SILENT: Duration = Duration::from_secs(1);
+/// A stopped process reads nothing, and its full buffer would look like a dead machine. So after
+/// this many notes without one in return, only TCP's keep-alive probes are sent.
+const MOST_UNANSWERED: u32 = 30;
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The text of a failure follows.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Note {
     entered: [u64; Plane::ALL.len()],
-    leaves: u32,
-    length: u32,
+    gave_up: [u64; Plane::ALL.len()],
+    loss_code: u32,
+    has_left: u16,
+    length: u16,
 }
 
 struct Remote {
@@ -34,13 +39,17 @@ struct Remote {
     outgoing: Uninherited,
     incoming: Uninherited,
     unread: Vec<u8>,
-    heard: Instant,
-    told: Instant,
+    unanswered: u32,
+    /// The last note that was sent.
+    told: Vec<u8>,
 }
 
-/// The remote ranks that are still there.
 #[derive(Default)]
-pub(super) struct Control(Mutex<Vec<Remote>>);
+pub(super) struct Control {
+    /// Those that are still there.
+    remotes: Mutex<Vec<Remote>>,
+    data_streams: Mutex<Vec<Weak<Uninherited>>>,
+}
 
 struct Connecting {
     rank: usize,
@@ -51,11 +60,27 @@ struct Connecting {
 
 impl Control {
     fn remotes(&self) -> MutexGuard<'_, Vec<Remote>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.remotes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn add_data_stream(&self, socket: &Arc<Uninherited>) {
+        self.data_streams
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(Arc::downgrade(socket));
+    }
+
+    /// The data may come long after the news, so a receiver reads on until its stream ends.
+    pub fn end_data_streams(&self) {
+        let streams = self.data_streams.lock().unwrap_or_else(PoisonError::into_inner);
+        streams
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|socket| _ = socket.shutdown(Shutdown::Write));
     }
 
     /// Each end calls the other, so either finds out at once if the other has died.
-    pub fn connect(&self, team: &Team, link_timeout: Duration, news: News) -> Result<()> {
+    pub fn connect(&self, team: &Team, config: &Config, news: News) -> Result<()> {
         let start = |rank| Connecting {
             rank,
             caller: team.caller(rank, Plane::Host, Purpose::Control),
@@ -64,93 +89,92 @@ impl Control {
         };
         let mut pending: Vec<_> =
             team.peers().filter(|peer| team.place(*peer).is_none()).map(start).collect();
-        let started = Instant::now();
+        let mut timer = team.start_timer();
         while !pending.is_empty() {
             for mut peer in std::mem::take(&mut pending) {
-                peer.advance(team, link_timeout)?;
+                peer.advance(team)?;
                 match peer {
                     Connecting {
                         rank, outgoing: Some(outgoing), incoming: Some(incoming), ..
                     } => {
-                        let now = Instant::now();
                         self.remotes().push(Remote {
                             rank,
                             outgoing,
                             incoming,
                             unread: Vec::new(),
-                            heard: now,
-                            told: now,
+                            unanswered: 0,
+                            told: Vec::new(),
                         });
                     }
                     _ => pending.push(peer),
                 }
             }
             team.check().and_then(|()| news())?;
-            if started.elapsed() > team.timeout && !pending.is_empty() {
-                return Err(timeout_error(
-                    &pending.iter().map(|peer| peer.rank).collect::<Vec<_>>(),
-                    JOINING,
-                    team.timeout,
-                ));
+            if !pending.is_empty() {
+                timer.check(config, &Vec::from_iter(pending.iter().map(|peer| peer.rank)))?;
+                timer.nap();
             }
-            nap(started);
         }
         Ok(())
     }
 
     /// Reads the peers' notes and sends them one, which their machines must acknowledge.
     pub fn exchange_notes(&self, team: &Team) {
-        let (note, mut unreachable) = (note(team, false, ""), None);
-        self.remotes().retain_mut(|remote| {
+        let mut remotes = self.remotes();
+        let note = note(team, "");
+        remotes.retain_mut(|remote| {
             let Err(error) = remote.listen(team).and_then(|()| remote.reassure(&note)) else {
                 return true;
             };
             // Its last words may have come meanwhile.
             let _ = remote.listen(team);
-            use io::ErrorKind::*;
-            if team.presence(remote.rank).fate() != Fate::Left {
-                team.presence(remote.rank).set_fate(Fate::Died);
-                if matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable) {
-                    unreachable = Some(remote.rank);
-                }
+            let presence = team.presence(remote.rank);
+            if presence.fate() != Fate::Left {
+                presence.set_fate(if net::is_unreachable(&error) {
+                    Fate::Unreachable
+                } else {
+                    Fate::Died
+                });
             }
             false
         });
-        if let Some(rank) = unreachable {
-            let message = format!(
-                "rank {rank} is unreachable: its machine acknowledged nothing within COMM_LINK_TIMEOUT"
-            );
-            team.fail(Error::new(ErrorKind::Remote, message));
-        }
     }
 
-    /// Tells every remote rank of a `failure`, or that this one `leaves`.
-    pub fn announce(&self, team: &Team, leaves: bool, failure: &str) {
-        let note = note(team, leaves, failure);
-        for remote in self.remotes().iter() {
+    /// Tells every remote rank of this one's state at once, and of a `failure` if there is one.
+    pub fn announce(&self, team: &Team, failure: &str) {
+        let mut remotes = self.remotes();
+        let note = note(team, failure);
+        for remote in remotes.iter_mut().filter(|remote| remote.told != note) {
             // One that cannot be told is gone, which the next exchange finds.
-            let _ = net::write_short(&remote.outgoing, &note);
+            let _ = remote.tell(&note);
         }
     }
 }
 
-fn note(team: &Team, leaves: bool, failure: &str) -> Vec<u8> {
-    let text = &failure.as_bytes()[..failure.len().min(LONGEST_FAILURE)];
-    let entered =
-        team.presence(team.rank).entered.each_ref().map(|number| number.load(Ordering::Relaxed));
-    [bytemuck::bytes_of(&Note { entered, leaves: leaves.into(), length: text.len() as u32 }), text]
-        .concat()
+fn note(team: &Team, failure: &str) -> Vec<u8> {
+    let (own, text) =
+        (team.presence(team.rank), &failure.as_bytes()[..failure.len().min(LONGEST_FAILURE)]);
+    let load = |number: &AtomicU64| number.load(Ordering::Acquire);
+    // In the reverse of the order in which they are set, so that none comes without its cause.
+    let note = Note {
+        has_left: (own.fate() == Fate::Left).into(),
+        gave_up: own.gave_up.each_ref().map(load),
+        loss_code: own.loss_code.load(Ordering::Acquire),
+        entered: own.entered.each_ref().map(load),
+        length: text.len() as u16,
+    };
+    [bytemuck::bytes_of(&note), text].concat()
 }
 
 impl Connecting {
-    fn advance(&mut self, team: &Team, link_timeout: Duration) -> Result<()> {
-        let gone = || gone_error(self.rank, "died or failed", JOINING);
+    fn advance(&mut self, team: &Team) -> Result<()> {
+        let gone = || died_in_the_start(self.rank);
         match &self.outgoing {
             Some(outgoing) => drop(net::read_some(outgoing, &mut [0]).map_err(|_| gone())?),
             None => match self.caller.advance() {
                 Ok(socket) => {
                     self.outgoing =
-                        socket.map(|socket| watched(socket, link_timeout)).transpose()?
+                        socket.map(|socket| watched(socket, team.link_timeout)).transpose()?
                 }
                 Err(Refusal::Absent) => {
                     return Err(Error::new(
@@ -162,32 +186,35 @@ impl Connecting {
             },
         }
         if self.incoming.is_none() {
-            self.incoming =
-                team.answer(self.rank, Plane::Host, Purpose::Control).map(Uninherited::new);
+            self.incoming = team.answer(self.rank, Plane::Host, Purpose::Control)?;
         }
         Ok(())
     }
 }
 
-fn watched(socket: Socket, link_timeout: Duration) -> Result<Uninherited> {
+fn watched(socket: Uninherited, link_timeout: Duration) -> Result<Uninherited> {
     let longest = Duration::from_millis(i32::MAX as u64);
     socket
         .set_tcp_user_timeout(Some(link_timeout.clamp(Duration::from_millis(1), longest)))
         .doing("setting COMM_LINK_TIMEOUT")?;
     // Without backing off, more retransmissions fit in that time. Not every kernel can.
     let _ = socket.set_tcp_thin_linear_timeouts(true);
-    Ok(Uninherited::new(socket))
+    let idle = (link_timeout / 60).clamp(KEEP_ALIVE_INTERVAL, Duration::from_secs(60));
+    let probes = TcpKeepalive::new().with_time(idle).with_interval(idle);
+    socket.set_tcp_keepalive(&probes).doing("setting TCP's keep-alive")?;
+    Ok(socket)
 }
 
 impl Remote {
     fn listen(&mut self, team: &Team) -> io::Result<()> {
-        let mut buffer = [0; 4096];
+        let (mut buffer, mut has_heard) = ([0; 4096], false);
         loop {
             let length = net::read_some(&self.incoming, &mut buffer)?;
             if length == 0 {
+                team.presence(self.rank).times_heard.fetch_add(has_heard.into(), Ordering::Release);
                 return Ok(());
             }
-            self.heard = Instant::now();
+            (self.unanswered, has_heard) = (0, true);
             self.unread.extend(&buffer[..length]);
             while let Some(used) = self.apply_first_note(team) {
                 self.unread.drain(..used);
@@ -203,10 +230,14 @@ impl Remote {
         for (known, number) in presence.entered.iter().zip(note.entered) {
             known.fetch_max(number, Ordering::Relaxed);
         }
+        presence.loss_code.store(note.loss_code, Ordering::Release);
+        for (known, number) in presence.gave_up.iter().zip(note.gave_up) {
+            known.store(number, Ordering::Release);
+        }
         if !failure.is_empty() {
             team.segment.failure().write(self.rank, &String::from_utf8_lossy(failure));
         }
-        if note.leaves != 0 {
+        if note.has_left != 0 {
             presence.set_fate(Fate::Left);
         }
         Some(size_of::<Note>() + failure.len())
@@ -215,10 +246,15 @@ impl Remote {
     fn reassure(&mut self, note: &[u8]) -> io::Result<()> {
         // Nothing comes this way, except the news that the connection has failed.
         net::read_some(&self.outgoing, &mut [0])?;
-        if self.heard.elapsed() < SILENCE || self.told.elapsed() > INTERVAL_WHEN_SILENT {
-            self.told = Instant::now();
-            net::write_short(&self.outgoing, note)?;
+        if self.unanswered < MOST_UNANSWERED {
+            self.unanswered += 1;
+            self.tell(note)?;
         }
         Ok(())
+    }
+
+    fn tell(&mut self, note: &[u8]) -> io::Result<()> {
+        note.clone_into(&mut self.told);
+        net::write_short(&self.outgoing, note)
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -14,11 +14,12 @@ use socket2::{SockAddr, Socket};
 
 use super::roster::Roster;
 use super::segment::Segment;
-use super::{JOINING, News, gone_error, nap, timeout_error};
+use super::timer::Timer;
+use super::{News, died_in_the_start};
 use crate::error::Doing;
 use crate::id::digest;
 use crate::net::{self, Caller, Reception, Refusal};
-use crate::{Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result};
 
 const INTERVAL: Duration = Duration::from_millis(50);
 
@@ -26,21 +27,22 @@ struct Handover<'a> {
     roster: &'a Roster,
     locals: Vec<usize>,
     address: SockAddr,
-    started: Instant,
-    timeout: Duration,
+    timer: Timer,
+    config: &'a Config,
     news: News<'a>,
 }
 
 pub(super) fn share_segment(
     roster: &Roster,
     planes: usize,
-    timeout: Duration,
+    config: &Config,
     news: News,
 ) -> Result<Segment> {
     let locals: Vec<_> = roster.neighbours(roster.rank).collect();
     let (first, count) = (locals[0], locals.len());
     let address = net::local_address(digest(&[&roster.tag, &[first as u8]]));
-    let handover = Handover { roster, locals, address, started: Instant::now(), timeout, news };
+    let timer = Timer::start(roster.tag, roster.rank, config.warn_interval);
+    let mut handover = Handover { roster, locals, address, timer, config, news };
     if roster.rank != first {
         return Segment::map(handover.ask()?, count, planes);
     }
@@ -50,24 +52,22 @@ pub(super) fn share_segment(
 }
 
 impl Handover<'_> {
-    fn check(&self, missing: &[usize]) -> Result<()> {
-        (self.news)()?;
-        let waited = self.started.elapsed();
-        if waited > self.timeout {
-            return Err(timeout_error(missing, JOINING, self.timeout));
-        }
+    fn check(&mut self, missing: &[usize]) -> Result<()> {
+        (self.news)().and_then(|()| self.timer.check(self.config, missing))?;
+        let waited = self.timer.elapsed();
         let dead =
             self.locals.iter().find(|rank| waited > INTERVAL && self.roster.sees_dead(**rank));
-        dead.map_or(Ok(()), |rank| Err(gone_error(*rank, "died", JOINING)))
+        dead.map_or(Ok(()), |rank| Err(died_in_the_start(*rank)))
     }
 
-    fn serve(&self, file: &OwnedFd) -> Result<()> {
+    fn serve(&mut self, file: &OwnedFd) -> Result<()> {
         let mut missing = self.locals[1..].to_vec();
         let listener = net::listen(&self.address).doing("listening for this machine's ranks")?;
-        let mut reception = Reception::new(vec![listener], self.roster.secret);
+        let mut reception = Reception::new(vec![listener]);
         while !missing.is_empty() {
-            self.check(&missing)?;
-            for (socket, rank) in reception.admit::<usize>(INTERVAL) {
+            self.check(&missing).and_then(|()| reception.check())?;
+            reception.wait(INTERVAL);
+            for (socket, rank) in reception.admit::<usize>(|_| Some(self.roster.secret)) {
                 if send_file(&socket, file).is_ok() {
                     missing.retain(|other| *other != rank);
                 }
@@ -76,7 +76,7 @@ impl Handover<'_> {
         Ok(())
     }
 
-    fn ask(&self) -> Result<OwnedFd> {
+    fn ask(&mut self) -> Result<OwnedFd> {
         let first = self.locals[0];
         let mut caller = Caller::new(self.address.clone(), self.roster.secret, &self.roster.rank);
         let socket = loop {
@@ -84,7 +84,7 @@ impl Handover<'_> {
             match caller.advance() {
                 Ok(Some(socket)) => break socket,
                 Ok(None) => caller.pause(INTERVAL),
-                Err(Refusal::Absent) => nap(self.started),
+                Err(Refusal::Absent) => self.timer.nap(),
                 Err(refusal) => {
                     return Err(Error::new(
                         ErrorKind::Remote,
@@ -95,8 +95,8 @@ impl Handover<'_> {
         };
         loop {
             match receive_file(&socket) {
-                Ok(file) => return file.ok_or_else(|| gone_error(first, "died", JOINING)),
-                Err(Errno::AGAIN | Errno::INTR) => net::wait_for_input([&socket], INTERVAL),
+                Ok(file) => return file.ok_or_else(|| died_in_the_start(first)),
+                Err(Errno::AGAIN | Errno::INTR) => _ = net::wait_for_input([&socket], INTERVAL),
                 Err(error) => return Err(error).doing("receiving the shared memory"),
             }
             self.check(&[first])?;

@@ -2,7 +2,7 @@
 //! another has failed.
 
 mod control;
-mod departures;
+mod failures;
 mod handover;
 mod joining;
 pub(crate) mod letter;
@@ -12,19 +12,19 @@ mod progress;
 mod roster;
 pub(crate) mod segment;
 mod status_file;
+mod timer;
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use socket2::Socket;
-
-use crate::background::Background;
-use crate::net::{Caller, Generation, Key, Purpose, Refusal};
-use crate::{Backend, Config, Error, ErrorKind, Result, log};
+use crate::fork::{Generation, Uninherited};
+use crate::net::{Caller, Key, Purpose, Refusal};
+use crate::thread::Background;
+use crate::{Backend, Config, Error, ErrorKind, Result};
 use control::Control;
-use departures::Vigil;
+pub(crate) use failures::leave_all;
 pub(crate) use joining::join;
 pub(crate) use meeting_point::open_meeting;
 use process::Pulse;
@@ -33,9 +33,10 @@ pub(crate) use progress::{Plane, Wait};
 pub(crate) use roster::{Roster, short_name};
 use segment::Segment;
 pub(crate) use status_file::StatusFile;
+use timer::JOINING;
+pub(crate) use timer::Timer;
 
 pub(crate) const MAX_RANKS: usize = 64;
-const JOINING: &str = "the communicator's start";
 const MONITOR_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What a rank knows from elsewhere that dooms a start, such as a death in the parent.
@@ -44,7 +45,9 @@ pub(crate) type News<'a> = &'a dyn Fn() -> Result<()>;
 pub(crate) struct Team {
     pub rank: usize,
     pub size: usize,
-    pub timeout: Duration,
+    timeout_ns: AtomicU64,
+    warn_interval: Duration,
+    pub link_timeout: Duration,
     pub roster: Roster,
     pub segment: Segment,
     /// Where each rank of this machine is in the segment.
@@ -55,6 +58,8 @@ pub(crate) struct Team {
     control: Control,
     waits: Mutex<Vec<Wait>>,
     error: OnceLock<Error>,
+    first_loss: OnceLock<Error>,
+    is_aborted: AtomicBool,
 }
 
 /// Keeps a [`Wait`] on its team's list.
@@ -71,14 +76,16 @@ impl Team {
     pub fn form(roster: Roster, config: &Config, news: News) -> Result<Arc<Self>> {
         let (rank, size) = (roster.rank, roster.size());
         let planes = if config.backend == Backend::Host { 1 } else { Plane::ALL.len() };
-        let segment = handover::share_segment(&roster, planes, config.timeout, news)?;
+        let segment = handover::share_segment(&roster, planes, config, news)?;
         let places: Vec<_> =
             (0..size).map(|peer| roster.neighbours(rank).position(|local| local == peer)).collect();
         let team = Arc::new(Self {
             rank,
             size,
-            timeout: config.timeout,
-            pulse: places[rank].and_then(|place| Pulse::hold(&segment.file, place)),
+            timeout_ns: AtomicU64::default(),
+            warn_interval: config.warn_interval,
+            link_timeout: config.link_timeout,
+            pulse: places[rank].map_or(Ok(None), |place| Pulse::hold(&segment.file, place))?,
             roster,
             segment,
             places,
@@ -87,32 +94,45 @@ impl Team {
             generation: Generation::current(),
             waits: Mutex::default(),
             error: OnceLock::new(),
+            first_loss: OnceLock::new(),
+            is_aborted: AtomicBool::new(false),
         });
+        team.set_timeout(config.timeout);
         if team.pulse.is_some() {
             team.presence(rank).set_fate(Fate::Pulsing);
         }
-        departures::leave_at_exit(&team);
-        team.control.connect(&team, config.link_timeout, news).map_err(|error| team.fail(error))?;
+        failures::leave_at_exit(&team);
+        team.control.connect(&team, config, news).map_err(|error| team.fail(error))?;
         Ok(team)
     }
 
-    /// A thread that watches other processes, and keeps other machines and the status file up to
-    /// date, if there are any.
+    /// A thread that keeps other machines and the status file up to date, if there are any.
     pub fn monitor(self: &Arc<Self>, mut file: Option<StatusFile>) -> Result<Option<Background>> {
-        let is_needed = file.is_some() || self.peers().any(|peer| !self.shares_process_with(peer));
-        let (team, mut vigil) = (self.clone(), Vigil::default());
+        let (is_needed, team) = (file.is_some() || self.spans_machines(), self.clone());
         let step = move || {
             team.control.exchange_notes(&team);
-            vigil.look(&team);
             if let Some(file) = &mut file {
                 let waits: Vec<_> =
                     team.waits().iter().map(|wait| (*wait, team.absent_from(wait))).collect();
                 // A full disk must not stop the communication.
-                let _ = file.update(&waits, team.check().err());
+                let _ = file.update(&waits, team.check().and_then(|()| team.check_losses()).err());
             }
             MONITOR_INTERVAL
         };
-        is_needed.then(|| Background::start("comm-monitor", step)).transpose()
+        is_needed.then(|| Background::start(c"comm-monitor", step)).transpose()
+    }
+
+    /// Several centuries if there is no limit.
+    pub fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout_ns.load(Ordering::Relaxed))
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout_ns.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
+    }
+
+    pub fn start_timer(&self) -> Timer {
+        Timer::start(self.roster.tag, self.rank, self.warn_interval)
     }
 
     pub fn peers(&self) -> impl Iterator<Item = usize> + Clone {
@@ -155,11 +175,28 @@ impl Team {
             self.roster.secret,
             &self.key(self.rank, plane, purpose),
         )
+        .retrying_for(self.link_timeout)
+    }
+
+    /// Has a connection that carries this rank's data closed for writing when the rank leaves.
+    pub fn end_on_leaving(&self, socket: &Arc<Uninherited>) {
+        self.control.add_data_stream(socket);
+        if self.presence(self.rank).fate() == Fate::Left {
+            self.control.end_data_streams();
+        }
     }
 
     /// The other end of such a connection, once it has been opened.
-    pub fn answer(&self, remote: usize, plane: Plane, purpose: Purpose) -> Option<Socket> {
-        self.roster.door.as_ref()?.take(&self.key(remote, plane, purpose))
+    pub fn answer(
+        &self,
+        remote: usize,
+        plane: Plane,
+        purpose: Purpose,
+    ) -> Result<Option<Uninherited>> {
+        self.roster
+            .door
+            .as_ref()
+            .map_or(Ok(None), |door| door.take(&self.key(remote, plane, purpose)))
     }
 
     pub fn call_error(&self, remote: usize, refusal: Refusal) -> Error {
@@ -167,48 +204,6 @@ impl Team {
             ErrorKind::System,
             format!("calling rank {remote} at {}: {refusal}", self.address(remote)),
         )
-    }
-
-    /// The error that ended this communicator, here or on another rank.
-    #[inline]
-    pub fn check(&self) -> Result<()> {
-        if let Some(error) = self.error.get() {
-            return Err(error.clone());
-        }
-        match self.segment.failure().read() {
-            None => Ok(()),
-            Some(text) => Err(self.fail_locally(Error::new(ErrorKind::Remote, text))),
-        }
-    }
-
-    /// Ends the communicator on every rank. The first error stands, and is returned.
-    #[cold]
-    pub fn fail(&self, error: Error) -> Error {
-        let first = self.error.get_or_init(|| {
-            log::warn(format_args!(
-                "rank {} of communicator {}: {error}",
-                self.rank,
-                short_name(self.roster.tag)
-            ));
-            self.segment.failure().write(self.rank, &error);
-            self.control.announce(self, false, &error.to_string());
-            error
-        });
-        first.clone()
-    }
-
-    fn fail_locally(&self, error: Error) -> Error {
-        self.error.get_or_init(|| error).clone()
-    }
-
-    /// Stops this rank alone: others fail only if they still need it.
-    pub fn abort(&self) {
-        self.fail_locally(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
-        self.leave();
-    }
-
-    pub fn was_aborted(&self) -> bool {
-        self.error.get().is_some_and(|error| error.kind() == ErrorKind::Aborted)
     }
 
     /// A forked child holds a copy of its parent's communicator, but is no rank.
@@ -225,51 +220,14 @@ impl Team {
         }
     }
 
-    pub fn leave(&self) {
-        if !self.is_a_forked_copy() && self.presence(self.rank).fate() != Fate::Left {
-            self.presence(self.rank).set_fate(Fate::Left);
-            self.control.announce(self, true, "");
-        }
+    /// For a remote rank, a count that grows while its news arrives.
+    pub fn times_heard(&self, peer: usize) -> Option<u32> {
+        self.place(peer).is_none().then(|| self.presence(peer).times_heard.load(Ordering::Acquire))
     }
 
-    /// Whether `peer` will never make another call. This may read `/proc`, so it is slow.
-    pub fn is_gone(&self, peer: usize) -> bool {
-        let seats = &self.roster.seats;
-        match (self.presence(peer).fate(), self.place(peer)) {
-            (Fate::Left | Fate::Died, _) => true,
-            (_, None) => false,
-            (Fate::Pulsing, Some(place))
-                if !seats[self.rank].process.can_see(&seats[peer].process) && peer != self.rank =>
-            {
-                self.pulse.as_ref().is_some_and(|pulse| pulse.has_stopped(place))
-            }
-            _ => self.roster.sees_dead(peer),
-        }
-    }
-
-    /// Whether `peer` went without saying so. This is as slow.
-    pub fn has_died(&self, peer: usize) -> bool {
-        self.is_gone(peer) && self.presence(peer).fate() != Fate::Left
-    }
-
-    /// A peer that failed and then left has said why.
-    pub fn gone_error(&self, peer: usize, wait: &Wait) -> Error {
-        let how =
-            if self.presence(peer).fate() == Fate::Left { "left the communicator" } else { "died" };
-        self.check().err().unwrap_or_else(|| gone_error(peer, how, &wait.to_string()))
-    }
-
-    /// Names the ranks that never entered the call, or else the one that was `awaited`.
-    pub fn timeout_error(&self, wait: &Wait, awaited: usize) -> Error {
-        if wait.peer == Some(self.rank) {
-            let message = format!(
-                "{wait} of rank {} with itself found no match within {:?}; put both calls in one group",
-                self.rank, self.timeout
-            );
-            return Error::new(ErrorKind::Timeout, message);
-        }
-        let absent = Some(self.absent_from(wait)).filter(|absent| !absent.is_empty());
-        timeout_error(&absent.unwrap_or(vec![awaited]), &wait.to_string(), self.timeout)
+    /// Set once `rank` has closed its mappings of its peers' GPU memory.
+    pub fn has_unmapped(&self, rank: usize) -> &AtomicBool {
+        &self.presence(rank).has_unmapped
     }
 
     #[inline]
@@ -283,6 +241,11 @@ impl Team {
             self.presence(*peer).entered[wait.plane as usize].load(Ordering::Relaxed) < wait.number
         };
         wait.peer.map_or_else(|| self.peers().filter(is_behind).collect(), |peer| vec![peer])
+    }
+
+    /// The same, or else the rank that is `awaited`.
+    pub fn missing_from(&self, wait: &Wait, awaited: usize) -> Vec<usize> {
+        Some(self.absent_from(wait)).filter(|absent| !absent.is_empty()).unwrap_or(vec![awaited])
     }
 
     fn waits(&self) -> MutexGuard<'_, Vec<Wait>> {
@@ -306,12 +269,6 @@ impl Team {
     }
 }
 
-impl Drop for Team {
-    fn drop(&mut self) {
-        self.leave();
-    }
-}
-
 pub(crate) fn check_seat(rank: usize, size: usize) -> Result<()> {
     match size {
         1..=MAX_RANKS if rank < size => Ok(()),
@@ -320,26 +277,13 @@ pub(crate) fn check_seat(rank: usize, size: usize) -> Result<()> {
     }
 }
 
-/// A pause that is short beside the time that has been spent waiting.
-fn nap(started: Instant) {
-    std::thread::sleep(
-        (started.elapsed() / 8).clamp(Duration::from_micros(50), Duration::from_millis(20)),
-    );
-}
-
-fn gone_error(peer: usize, how: &str, during: &str) -> Error {
-    Error::new(ErrorKind::Remote, format!("rank {peer} {how} before it finished {during}"))
+fn died_in_the_start(peer: usize) -> Error {
+    Error::new(
+        ErrorKind::Remote,
+        format!("rank {peer} died or failed before it finished {JOINING}"),
+    )
 }
 
 fn version_error() -> Error {
     Error::usage("the ranks use different versions of the library")
-}
-
-fn timeout_error(missing: &[usize], during: &str, waited: Duration) -> Error {
-    let noun = if missing.len() == 1 { "rank" } else { "ranks" };
-    let ranks: Vec<_> = missing.iter().map(usize::to_string).collect();
-    Error::new(
-        ErrorKind::Timeout,
-        format!("{noun} {} did not arrive at {during} within {waited:?}", ranks.join(", ")),
-    )
 }

@@ -3,7 +3,9 @@
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
-use crate::net::Uninherited;
+use crate::error::Doing;
+use crate::fork::Uninherited;
+use crate::{Result, net};
 
 /// A pid alone is not an identity: pids are reused, and differ between namespaces.
 #[repr(C)]
@@ -15,13 +17,13 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn current() -> Self {
+    pub fn current() -> Result<Self> {
         let pid = u64::from(std::process::id());
-        Self {
+        Ok(Self {
             pid,
-            started: start_time_if_alive(pid).ok().flatten().unwrap_or(0),
+            started: optional(start_time_if_alive(pid))?.flatten().unwrap_or(0),
             namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino()),
-        }
+        })
     }
 
     pub fn can_see(&self, other: &Self) -> bool {
@@ -32,7 +34,7 @@ impl Process {
         self.pid == u64::from(std::process::id())
     }
 
-    /// False when in doubt: the timeout still bounds the wait.
+    /// False when in doubt.
     pub fn sees_dead(&self, other: &Self) -> bool {
         self.can_see(other)
             && other != self
@@ -48,11 +50,11 @@ impl Process {
 pub(super) struct Pulse(Uninherited<std::fs::File>);
 
 impl Pulse {
-    pub fn hold(shared: &impl AsRawFd, place: usize) -> Option<Self> {
+    pub fn hold(shared: &impl AsRawFd, place: usize) -> Result<Option<Self>> {
         // The lock belongs to an opening of the file, so each rank needs one of its own.
-        let file = std::fs::File::open(format!("/proc/self/fd/{}", shared.as_raw_fd())).ok()?;
-        let pulse = Self(Uninherited::new(file));
-        pulse.ask(libc::F_OFD_SETLK, libc::F_RDLCK, place).map(|_| pulse)
+        let open = || std::fs::File::open(format!("/proc/self/fd/{}", shared.as_raw_fd()));
+        let pulse = optional(Uninherited::open(open))?.map(Self);
+        Ok(pulse.filter(|pulse| pulse.ask(libc::F_OFD_SETLK, libc::F_RDLCK, place).is_some()))
     }
 
     pub fn has_stopped(&self, place: usize) -> bool {
@@ -65,6 +67,14 @@ impl Pulse {
         // SAFETY: both commands take a `flock`, and the file is open.
         (unsafe { libc::fcntl(self.0.as_raw_fd(), command, &mut lock) } == 0)
             .then_some(lock.l_type.into())
+    }
+}
+
+/// A sandbox may hide parts of `/proc`, which is no error. Running out of files is one.
+pub(super) fn optional<T>(result: std::io::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if net::is_out_of_files(&error) => Err(error).doing("reading /proc"),
+        result => Ok(result.ok()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! How far each rank has come, and what this one waits for.
 
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use crate::signature::Signature;
 
@@ -22,6 +22,32 @@ pub(super) enum Fate {
     Pulsing,
     Left,
     Died,
+    Unreachable,
+}
+
+impl Fate {
+    fn from_code(code: u8) -> Self {
+        let all = [Self::Joining, Self::Pulsing, Self::Left, Self::Died, Self::Unreachable];
+        all[usize::from(code) % all.len()]
+    }
+}
+
+/// A rank without which a call could not end.
+#[derive(Clone, Copy)]
+pub(super) struct Loss {
+    pub rank: usize,
+    pub fate: Fate,
+}
+
+impl std::fmt::Display for Loss {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let how = match self.fate {
+            Fate::Left => "left the communicator",
+            Fate::Unreachable => "became unreachable",
+            _ => "died",
+        };
+        write!(f, "rank {} {how}", self.rank)
+    }
 }
 
 /// In the shared segment for a rank of this machine, and from its messages for any other.
@@ -31,12 +57,30 @@ pub(super) struct Presence {
     fate: AtomicU8,
     /// The last collective that it is known to have entered. On a GPU that may lag, until it waits.
     pub entered: [AtomicU64; Plane::ALL.len()],
+    /// 0, or 1 more than the number of the collective that it gave up for a lost rank.
+    pub gave_up: [AtomicU64; Plane::ALL.len()],
+    /// 0, or the first [`Loss`] that failed one of its calls.
+    pub loss_code: AtomicU32,
+    /// For a remote rank: on how many of this rank's looks it had sent something.
+    pub times_heard: AtomicU32,
+    /// Whether it has closed its mappings of its peers' GPU memory.
+    pub has_unmapped: AtomicBool,
 }
 
 impl Presence {
     pub fn fate(&self) -> Fate {
-        [Fate::Joining, Fate::Pulsing, Fate::Left, Fate::Died]
-            [usize::from(self.fate.load(Ordering::Acquire) % 4)]
+        Fate::from_code(self.fate.load(Ordering::Acquire))
+    }
+
+    pub fn loss(&self) -> Option<Loss> {
+        let code = self.loss_code.load(Ordering::Acquire);
+        let rank = (code as usize >> 8).checked_sub(1)?;
+        Some(Loss { rank, fate: Fate::from_code(code as u8) })
+    }
+
+    pub fn note_loss(&self, loss: Loss) {
+        let code = (loss.rank as u32 + 1) << 8 | loss.fate as u32;
+        let _ = self.loss_code.compare_exchange(0, code, Ordering::AcqRel, Ordering::Relaxed);
     }
 
     pub fn set_fate(&self, fate: Fate) {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::process::Process;
+use super::process::{Process, optional};
+use crate::Result;
 use crate::id::digest;
 use crate::net::{Address, Door, Secret};
 
@@ -20,17 +21,17 @@ pub(super) struct Seat {
 }
 
 impl Seat {
-    pub fn here(machine_name: Option<&str>, door: Address) -> Self {
+    pub fn here(machine_name: Option<&str>, door: Address) -> Result<Self> {
         // Memory is handed over through an abstract socket, which belongs to a network namespace.
         let machine = (
-            std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
+            optional(std::fs::read_to_string("/proc/sys/kernel/random/boot_id"))?,
             rustix::system::uname().nodename().to_owned(),
             std::fs::metadata("/proc/thread-self/ns/net").map(|link| link.ino()).ok(),
             rustix::process::geteuid(),
             machine_name,
         );
         let machine = digest(&[format!("{machine:?}").as_bytes()]);
-        Self { machine, process: Process::current(), door, padding: [0; _] }
+        Ok(Self { machine, process: Process::current()?, door, padding: [0; _] })
     }
 }
 

@@ -81,6 +81,7 @@ fn each_algorithm_at_every_size() {
         ("Ring", "aba", "^LL"),
         ("Tree", "abbab", "^LL"),
         ("Ring", "aaa", "LL"),
+        ("NVLS", "aab", "LL128"),
         ("PAT", "a", "LL128"),
     ] {
         let mut config = forcing(Backend::Host, protocol);

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use comm_lib::cudarc::driver::{CudaSlice, CudaStream, DeviceRepr};
+use comm_lib::cudarc::driver::CudaStream;
 use comm_lib::{
     Backend, Call, Collectives, Communicator, Config, DataType, Group, Operation, PreMulSum,
     ReduceOp,
 };
 
 use crate::support::conformance::Conformance;
-use crate::support::memory::{Memory, capture, new_stream};
+use crate::support::memory::{Memory, capture, download, new_stream, upload};
 use crate::support::reference::Data;
 use crate::support::{config, on, on_processes, on_threads};
 
@@ -17,25 +17,11 @@ fn cuda() -> Config {
     config(Backend::Cuda)
 }
 
-fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> CudaSlice<T> {
-    let buffer = stream.clone_htod(values).unwrap();
-    stream.synchronize().unwrap();
-    buffer
-}
-
-fn download<T: DeviceRepr>(stream: &Arc<CudaStream>, buffer: &CudaSlice<T>) -> Vec<T> {
-    stream.synchronize().unwrap();
-    let values = stream.clone_dtoh(buffer).unwrap();
-    stream.synchronize().unwrap();
-    values
-}
-
 /// Allocating and freeing can wait for a peer's kernel, so they never overlap with `body`.
 fn together(comm: &Communicator, stream: &CudaStream, body: impl FnOnce()) {
     comm.barrier().unwrap();
     body();
-    stream.synchronize().unwrap();
-    comm.check().unwrap();
+    comm.on(stream).synchronize().unwrap();
     comm.barrier().unwrap();
 }
 
@@ -260,12 +246,9 @@ fn groups_of_other_shapes(comm: &Communicator) {
             ));
         }
     }
-    // More than a launch holds goes in rounds, so the other side must keep within those.
-    let order: Vec<_> =
-        [0..32, 40..72, 32..40, 72..80].into_iter().flatten().map(|index| calls[index]).collect();
     let queue = || match rank {
         0 => memory.queue(&calls),
-        _ => order.iter().try_for_each(|call| memory.queue(&[*call])),
+        _ => calls.iter().try_for_each(|call| memory.queue(&[*call])),
     };
     memory.together(queue).unwrap();
     assert!(memory.read(total..2 * total) == data.of::<u8>(peer, 0..total));

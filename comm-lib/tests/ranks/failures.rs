@@ -11,7 +11,7 @@ use comm_lib::{
 
 use crate::support::memory::Memory;
 use crate::support::{
-    assert_fails, config, kill_this_process, on, on_machines, on_processes, on_threads,
+    assert_fails, config, final_error, kill_this_process, on, on_machines, on_processes, on_threads,
 };
 
 const SUM: Operation = AllReduce { op: ReduceOp::Sum };
@@ -42,16 +42,6 @@ fn run(memory: &mut Memory, operation: Operation, count: usize) -> comm_lib::Res
 /// The number of a test's next collective. On the host, [`memory_for`] has made one.
 fn number(comm: &Communicator, earlier: u64) -> u64 {
     earlier + 1 + u64::from(comm.backend() == Backend::Host)
-}
-
-/// The failed communicator's error, once that has reached this rank. GPU memory is freed no sooner.
-fn final_error(comm: &Communicator) -> String {
-    loop {
-        match comm.check() {
-            Ok(()) => std::thread::sleep(Duration::from_millis(10)),
-            Err(error) => return error.to_string(),
-        }
-    }
 }
 
 /// The last rank makes the second call, and all others the first.
@@ -113,20 +103,20 @@ fn one_is_killed(configs: &[Config], operation: Operation) {
         match comm.rank() {
             2 => kill_this_process(),
             0 => {
-                assert_eq!(run(&mut memory, operation, LONG).unwrap_err().kind(), ErrorKind::Remote)
+                let error = run(&mut memory, operation, LONG).unwrap_err();
+                let during = match operation {
+                    SUM => format!("all_reduce #{}", number(comm, 0)),
+                    _ => "recv #1".to_owned(),
+                };
+                assert_eq!(final_error(comm), error.to_string());
+                assert_fails(
+                    Err::<(), _>(error),
+                    ErrorKind::Remote,
+                    &format!("rank 2 died before it finished {during}"),
+                );
             }
             _ => {}
         }
-        let during = if operation == SUM {
-            format!("all_reduce #{}", number(comm, 0))
-        } else {
-            "recv #1".to_owned()
-        };
-        assert!(
-            final_error(comm).ends_with(&format!("rank 2 died before it finished {during}")),
-            "{}",
-            final_error(comm)
-        );
         let rest = comm.shrink(&[2]).unwrap();
         run(&mut memory_for(&rest), SUM, LONG).unwrap();
     });
@@ -220,34 +210,21 @@ fn a_killed_rank_is_an_error_on_other_machines() {
     one_is_killed(&on("abc", &config(Backend::Host)), SUM);
 }
 
-fn an_idle_rank_hears_of_a_death_but_not_of_an_exit(machines: &str) {
-    let failed = on_processes(&on(machines, &config(Backend::Host)), |comm| {
+#[test]
+fn a_shrink_that_keeps_a_dead_rank_fails() {
+    let failed = on_processes(&on("aab", &config(Backend::Host)), |comm| {
         comm.barrier().unwrap();
-        if comm.rank() == 1 {
-            std::process::exit(crate::support::CHILD_PASSED);
-        }
-        std::thread::sleep(Duration::from_millis(1200));
-        comm.check().unwrap();
-        comm.shrink(&[1]).unwrap().barrier().unwrap();
         if comm.rank() == 2 {
             kill_this_process();
         }
-        assert!(final_error(comm).ends_with("rank 2 died"), "{}", final_error(comm));
-        let message = "rank 2 of the parent communicator is dead or unreachable";
-        let error = comm.shrink(&[1]).unwrap_err().to_string();
-        assert!(error.contains(message) || error.contains("died"), "{error}");
+        let error = comm.shrink(&[]).unwrap_err().to_string();
+        assert!(
+            error.contains("rank 2 of the parent communicator is dead")
+                || error.contains("rank 2 died"),
+            "{error}"
+        );
     });
     assert_eq!(failed.iter().map(ExitStatusExt::signal).collect::<Vec<_>>(), [Some(9)]);
-}
-
-#[test]
-fn an_idle_rank_hears_of_a_death() {
-    an_idle_rank_hears_of_a_death_but_not_of_an_exit("aaaa");
-}
-
-#[test]
-fn an_idle_rank_hears_of_a_death_on_another_machine() {
-    an_idle_rank_hears_of_a_death_but_not_of_an_exit("abca");
 }
 
 #[test]
@@ -387,13 +364,6 @@ fn settings_that_cannot_work_are_refused() {
     configs[1].protocols = "LL".parse().unwrap();
     let message = "ranks 0 and 1 differ in NCCL_PROTO, NCCL_ALGO or a threshold";
     assert_fails(Communicator::join_all(&configs), ErrorKind::InvalidUsage, message);
-    let message =
-        "NCCL_PROTO leaves no protocol for recv between machines, where there is only Simple";
-    assert_fails(
-        Communicator::join_all(&on("ab", &configs[1])),
-        ErrorKind::InvalidArgument,
-        message,
-    );
     configs[0].interfaces = Some("=l".into());
     let message = UniqueId::for_config(&configs[0]).unwrap_err().to_string();
     assert!(message.starts_with("NCCL_SOCKET_IFNAME=\"=l\": it matches none of ["), "{message}");

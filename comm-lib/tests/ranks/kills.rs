@@ -1,4 +1,4 @@
-//! Kills a rank at a random moment. ci/kill-loop makes many more runs, and shows the delays.
+//! Kills a rank at a random moment. ci/kill-loop makes many more runs, and limits the delays.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
@@ -113,6 +113,8 @@ fn kill_ranks(backend: Backend) {
         println!(
             "{runs} kills: all ranks had an error after {median:.0?} (median), {most:.0?} (most)"
         );
+        let limit = number("KILL_LIMIT_MS").map(Duration::from_millis);
+        assert!(limit.is_none_or(|limit| *most <= limit), "that is over the limit of {limit:?}");
     }
 }
 

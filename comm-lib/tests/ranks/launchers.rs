@@ -52,7 +52,10 @@ fn what_is_missing_is_named() {
         ("RANK=x WORLD_SIZE=2", "RANK=\"x\": expected a number"),
         ("RANK=2 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2", "there is no rank 2 among 2"),
         ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1", "set NCCL_COMM_ID to rank 0's host:port"),
-        ("RANK=0 WORLD_SIZE=2 NCCL_COMM_ID=127.0.0.1:9 COMM_SECRET=short", "also set COMM_SECRET"),
+        (
+            "RANK=0 WORLD_SIZE=2 NCCL_COMM_ID=127.0.0.1:9 COMM_SECRET=short",
+            "COMM_SECRET needs 16 or more",
+        ),
     ] {
         let output = outputs_of([child(0, variables)]).remove(0);
         assert!(output.contains(message), "{output}");

@@ -6,7 +6,7 @@ use comm_lib::Operation::{AllGather, Recv, Send};
 use comm_lib::{Call, Communicator, Config, DataType};
 
 use crate::support::memory::Memory;
-use crate::support::{CHILD_PASSED, again, on_threads, outputs_of, role};
+use crate::support::{CHILD_PASSED, again_with, on_threads, outputs_of, role};
 
 /// In a child, two ranks make a send and an all-gather of each size that the role lists.
 fn work_if_child() {
@@ -33,13 +33,7 @@ fn work_if_child() {
 fn child(settings: &str, sizes: &[usize]) -> Command {
     work_if_child();
     let sizes: Vec<_> = sizes.iter().map(usize::to_string).collect();
-    let mut command = again(&[], &sizes.join(" "));
-    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("NCCL_")) {
-        command.env_remove(name);
-    }
-    command.env("COMM_BACKEND", "host").env("NCCL_SOCKET_IFNAME", "lo");
-    command.envs(settings.split_whitespace().map(|it| it.split_once('=').unwrap()));
-    command
+    again_with(&sizes.join(" "), settings)
 }
 
 fn output(settings: &str, sizes: &[usize]) -> String {
@@ -154,16 +148,33 @@ fn a_file_is_named_for_its_host_and_process() {
 }
 
 #[test]
-fn a_setting_that_cannot_be_honoured_is_named() {
-    for (settings, message) in [
-        ("NCCL_DEBUG=LOUD", "NCCL_DEBUG=\"LOUD\": the levels are"),
-        ("NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,COL", "\"COL\" is not one of INIT,"),
-        (
-            "NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/null/log",
-            "NCCL_DEBUG_FILE=\"/dev/null/log\": Not a",
-        ),
+fn a_log_setting_never_ends_a_job() {
+    for (settings, expected) in [
+        ("NCCL_DEBUG=ABORT", "Init COMPLETE"),
+        ("NCCL_DEBUG=WARNING NCCL_DEBUG_SUBSYS=,COL", ""),
+        ("NCCL_DEBUG=0", ""),
+        ("NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COL,,INIT", "Init COMPLETE"),
+        ("NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/null/log", "; the log goes to standard output"),
+        ("NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/full", ""),
     ] {
-        let output = output(settings, &[]);
-        assert!(output.contains("refused: ") && output.contains(message), "{output}");
+        let output = output(settings, &[8]);
+        assert!(!output.contains("refused") && output.contains(expected), "{settings}: {output}");
+        assert_eq!(log_lines(&output) == 0, expected.is_empty(), "{settings}: {output}");
+    }
+}
+
+#[test]
+fn nccls_configuration_files_are_read() {
+    work_if_child();
+    let home = tempfile::tempdir().unwrap();
+    let named = home.path().join("named.conf");
+    let text =
+        "\u{feff}NCCL_DEBUG=INFO\r\n#NCCL_MAX_CTAS=1\r\n\r\nNCCL_MAX_CTAS = 2\r\nNCCL_MAX_CTAS=3";
+    std::fs::write(home.path().join(".nccl.conf"), text).unwrap();
+    std::fs::write(&named, "NCCL_MAX_CTAS=4\nNCCL_DEBUG=INFO\n").unwrap();
+    let named = format!("NCCL_CONF_FILE={}", named.display());
+    for (settings, blocks) in [("", 2), (named.as_str(), 4), ("NCCL_MAX_CTAS=5", 5)] {
+        let log = output(&format!("HOME={} {settings}", home.path().display()), &[]);
+        assert!(log.contains(&format!("NCCL_MAX_CTAS set by environment to {blocks}\n")), "{log}");
     }
 }

@@ -6,10 +6,17 @@
 mod conformance;
 mod cuda;
 mod failures;
+mod fake_driver;
+mod graphs;
+mod habits;
+mod held_streams;
 mod host;
 mod kills;
 mod launchers;
 mod logging;
 mod namespaces;
+mod recovery;
+mod resources;
 mod strangers;
 mod support;
+mod warnings;

@@ -1,11 +1,12 @@
 //! Machines as network namespaces on a bridge. Each test makes its own, as a user without rights.
 
 use std::process::Command;
+use std::time::Duration;
 
 use comm_lib::{Backend, Collectives, Communicator, Config, ErrorKind};
 
 use crate::support::conformance::{Conformance, SIZES};
-use crate::support::{CHILD_PASSED, again, assert_fails, config, outputs_of, role};
+use crate::support::{CHILD_PASSED, again, assert_fails, config, on, outputs_of, role};
 
 const NETWORK: &str = "
     mount -t tmpfs none /run
@@ -78,7 +79,7 @@ fn namespaces_use_tcp_between_machines_and_memory_within() {
 #[ignore = "needs iproute2 and user namespaces"]
 fn namespaces_a_machine_that_vanishes_is_an_error() {
     let mut config = on_any_interface();
-    config.link_timeout = Config::new(Backend::Host).link_timeout;
+    config.link_timeout = Duration::from_millis(1500);
     on_network(&[1, 2], &[], config, |comm| {
         // The message shows that rank 0 has left the barrier.
         comm.barrier().unwrap();
@@ -113,4 +114,49 @@ fn namespaces_a_death_is_seen_from_another_container() {
             );
         });
     assert!(log.contains("rank 0 shares memory with ranks [0, 1]"), "{log}");
+}
+
+/// Runs `body` with two ranks on two machines, whose network is a loopback that it may take down.
+fn on_own_loopback(body: fn(Vec<Communicator>)) {
+    if role().is_none() {
+        return drop(outputs_of([again(&["unshare", "-rn"], "alone")]));
+    }
+    shell("ip link set lo up");
+    body(Communicator::join_all(&on("ab", &config(Backend::Host))).unwrap());
+    std::process::exit(CHILD_PASSED);
+}
+
+fn during_a_stall(seconds: u32, body: impl FnOnce()) {
+    shell("ip link set lo down");
+    std::thread::scope(|scope| {
+        scope.spawn(|| shell(&format!("sleep {seconds}; ip link set lo up")));
+        body();
+    });
+}
+
+#[test]
+#[ignore = "needs iproute2 and user namespaces"]
+fn namespaces_a_stall_ends_no_job() {
+    on_own_loopback(|ranks| {
+        // The first message opens its connection.
+        during_a_stall(4, || ranks[0].send(&[7], 1).unwrap());
+        let mut received = [0];
+        ranks[1].recv(&mut received, 0).unwrap();
+        assert_eq!(received, [7]);
+        assert!(
+            ranks.iter().all(|comm| comm.check().is_ok() && comm.dead_ranks().unwrap().is_empty())
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs iproute2 and user namespaces"]
+fn namespaces_a_stall_loses_no_data_of_a_rank_that_has_left() {
+    on_own_loopback(|mut ranks| {
+        let (sent, mut received) = (Vec::from_iter(0..250_000u32), vec![0; 250_000]);
+        ranks.remove(0).send(&sent, 1).unwrap();
+        std::thread::sleep(Duration::from_millis(300));
+        during_a_stall(2, || ranks[0].recv(&mut received, 0).unwrap());
+        assert!(received == sent);
+    });
 }

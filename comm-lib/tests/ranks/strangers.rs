@@ -13,7 +13,7 @@ use crate::support::{CHILD_PASSED, again, config, on, outputs_of, role};
 /// More than a listener keeps waiting.
 const SILENT_CALLERS: usize = 140;
 const CHALLENGE_BYTES: usize = 16;
-const SECRET_IN_ID: usize = 24;
+const SECRET_IN_ID: usize = 40;
 
 fn own_listeners() -> Vec<SockAddr> {
     let address = |number| {

@@ -1,28 +1,20 @@
 //! NVIDIA's driver, which is loaded at run time.
 
-use std::ffi::{CStr, c_void};
-use std::ptr::null_mut;
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-use super::{Driver, Facts, Grid, Handle, Target, Ticket};
-use crate::{Backend, Error, ErrorKind, Result};
+use super::libcuda::{self, checked, code_of, cu};
+use super::{Callback, Driver, EventUse, Facts, Grid, Handle, Target, Ticket, nvml};
+use crate::{Backend, Error, ErrorKind, Result, log};
 
-/// Calls the driver, and names the function in the error.
-macro_rules! cu {
-    ($function:ident($($argument:expr),*)) => {
-        // SAFETY: outputs are valid local variables, and the rest is the trait's condition.
-        checked(stringify!($function), unsafe { sys::$function($($argument),*) })
-    };
-}
-
-#[inline]
-fn checked(function: &str, result: CUresult) -> Result<()> {
-    match result {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        _ => Err(Error::new(ErrorKind::Gpu, format!("{function} failed with {result:?}"))),
-    }
-}
+const NO_DEVICE: c_int = CUresult::CUDA_ERROR_NO_DEVICE as c_int;
+const STUB_LIBRARY: c_int = CUresult::CUDA_ERROR_STUB_LIBRARY as c_int;
+const NOT_READY: c_int = CUresult::CUDA_ERROR_NOT_READY as c_int;
+const PEER_ACCESS_ALREADY_ENABLED: c_int =
+    CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as c_int;
 
 /// The first driver with `cuStreamGetCaptureInfo_v3`, and with overlapping launches in graphs.
 const OLDEST_DRIVER: i32 = 12030;
@@ -45,22 +37,45 @@ fn identity(device: sys::CUdevice) -> Result<[u8; 16]> {
     cu!(cuDeviceGetUuid_v2(&mut uuid, device)).map(|()| bytemuck::cast(uuid.bytes))
 }
 
+fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    cu!(cuDriverGetVersion(&mut version)).map(|()| version)
+}
+
+fn is_ready(function: &str, code: c_int) -> Result<bool> {
+    if code == NOT_READY { Ok(false) } else { checked(function, code).map(|()| true) }
+}
+
+/// A container that was started without its GPUs often has the toolkit, and no driver.
+fn warn_of_a_lone_stub() {
+    static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
+    if !HAS_LOOKED.swap(true, Ordering::Relaxed) && !libcuda::open(c"libcuda.so").is_null() {
+        log::alert(
+            "no GPU is used: there is a libcuda.so, such as the toolkit's stub, but no libcuda.so.1",
+        );
+    }
+}
+
 impl Driver for Cuda {
     fn backend(&self) -> Backend {
         Backend::Cuda
     }
 
     fn device_count(&self) -> Result<usize> {
-        // SAFETY: cudarc panics without the library, so that is asked first.
-        match unsafe { sys::is_culib_present().then(|| sys::cuInit(0)) } {
-            None | Some(CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY) => {
-                return Ok(0);
-            }
-            Some(result) => checked("cuInit", result)?,
+        if !libcuda::is_installed() {
+            warn_of_a_lone_stub();
+            return Ok(0);
         }
-        let (mut version, mut count) = (0, 0);
-        cu!(cuDriverGetVersion(&mut version))?;
-        if version < OLDEST_DRIVER {
+        match code_of!(cuInit(0)) {
+            NO_DEVICE => return Ok(0),
+            STUB_LIBRARY => {
+                let message = "libcuda.so.1 is the toolkit's stub and no driver; take its folder off the library path, or set COMM_BACKEND=host";
+                return Err(Error::new(ErrorKind::Gpu, message));
+            }
+            code => checked("cuInit", code)?,
+        }
+        let mut count = 0;
+        if driver_version()? < OLDEST_DRIVER {
             return Err(Error::new(ErrorKind::Gpu, "the CUDA driver is older than 12.3"));
         }
         cu!(cuDeviceGetCount(&mut count)).map(|()| count as usize)
@@ -84,8 +99,15 @@ impl Driver for Cuda {
         }
         let multiprocessors =
             attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-        let facts =
-            Facts { identity: identity(device)?, multiprocessors, target: Target::Nvidia(arch) };
+        let mut bus = [0u8; 32];
+        cu!(cuDeviceGetPCIBusId(bus.as_mut_ptr().cast(), 31, device))?;
+        let facts = Facts {
+            identity: identity(device)?,
+            bus: CStr::from_bytes_until_nul(&bus).expect("a last zero").to_string_lossy().into(),
+            multiprocessors,
+            target: Target::Nvidia(arch),
+            newest_compiler: driver_version()? as u32 / 1000,
+        };
         cu!(cuDevicePrimaryCtxRetain(&mut context, device)).map(|()| (context as Handle, facts))
     }
 
@@ -102,6 +124,10 @@ impl Driver for Cuda {
                 && has_atomics != 0
     }
 
+    fn have_direct_link(&self, buses: [&str; 2]) -> bool {
+        nvml::have_nvlink(buses).unwrap_or(false)
+    }
+
     unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>> {
         let mut current = null_mut();
         cu!(cuCtxGetCurrent(&mut current))?;
@@ -116,10 +142,9 @@ impl Driver for Cuda {
     }
 
     unsafe fn allow_access_to(&self, context: Handle) -> Result<()> {
-        // SAFETY: the trait's condition.
-        match unsafe { sys::cuCtxEnablePeerAccess(context as _, 0) } {
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            result => checked("cuCtxEnablePeerAccess", result),
+        match code_of!(cuCtxEnablePeerAccess(context as _, 0)) {
+            PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            code => checked("cuCtxEnablePeerAccess", code),
         }
     }
 
@@ -132,12 +157,8 @@ impl Driver for Cuda {
         cu!(cuMemAlloc_v2(&mut address, bytes)).map(|()| address)
     }
 
-    unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
-        let mut stream = null_mut();
-        cu!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        let filled = cu!(cuMemsetD8Async(address, 0, bytes, stream))
-            .and_then(|()| cu!(cuStreamSynchronize(stream)));
-        filled.and(cu!(cuStreamDestroy_v2(stream)))
+    unsafe fn zero(&self, stream: Handle, address: u64, bytes: usize) -> Result<()> {
+        cu!(cuMemsetD8Async(address, 0, bytes, stream as _))
     }
 
     unsafe fn free(&self, address: u64) {
@@ -184,20 +205,97 @@ impl Driver for Cuda {
         cu!(cuEventCreate(&mut event, flags)).map(|()| event as Handle)
     }
 
-    unsafe fn synchronize(&self, event: Handle) -> Result<()> {
-        cu!(cuEventSynchronize(event as _))
-    }
-
     unsafe fn has_happened(&self, event: Handle) -> Result<bool> {
-        // SAFETY: the trait's condition.
-        match unsafe { sys::cuEventQuery(event as _) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => checked("cuEventQuery", result).map(|()| true),
-        }
+        is_ready("cuEventQuery", code_of!(cuEventQuery(event as _)))
     }
 
     unsafe fn destroy_event(&self, event: Handle) {
         let _ = cu!(cuEventDestroy_v2(event as _));
+    }
+
+    fn new_stream(&self) -> Result<Handle> {
+        let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        cu!(cuStreamCreate(&mut stream, flags)).map(|()| stream as Handle)
+    }
+
+    unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
+        cu!(cuStreamSynchronize(stream as _))
+    }
+
+    unsafe fn is_idle(&self, stream: Handle) -> Result<bool> {
+        is_ready("cuStreamQuery", code_of!(cuStreamQuery(stream as _)))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Handle) {
+        let _ = cu!(cuStreamDestroy_v2(stream as _));
+    }
+
+    unsafe fn captured_graph(&self, stream: Handle) -> Result<(Handle, Vec<Handle>)> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut graph, mut nodes, mut edges, mut count) = (null_mut(), null(), null(), 0);
+        cu!(cuStreamGetCaptureInfo_v3(
+            stream as _,
+            &mut status,
+            null_mut(),
+            &mut graph,
+            &mut nodes,
+            &mut edges,
+            &mut count
+        ))?;
+        // SAFETY: the driver's list has `count` nodes, until the next call on this stream.
+        Ok((
+            graph as Handle,
+            (0..count).map(|index| unsafe { *nodes.add(index) } as Handle).collect(),
+        ))
+    }
+
+    unsafe fn add_capture_dependency(&self, stream: Handle, node: Handle) -> Result<()> {
+        let add =
+            sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_ADD_CAPTURE_DEPENDENCIES as u32;
+        cu!(cuStreamUpdateCaptureDependencies_v2(stream as _, &mut (node as _), null(), 1, add))
+    }
+
+    unsafe fn add_event_node(
+        &self,
+        graph: Handle,
+        event: Handle,
+        usage: EventUse,
+    ) -> Result<Handle> {
+        let mut node = null_mut();
+        match usage {
+            EventUse::Wait => {
+                cu!(cuGraphAddEventWaitNode(&mut node, graph as _, null(), 0, event as _))
+            }
+            EventUse::Record => {
+                cu!(cuGraphAddEventRecordNode(&mut node, graph as _, null(), 0, event as _))
+            }
+        }
+        .map(|()| node as Handle)
+    }
+
+    unsafe fn add_edge(&self, graph: Handle, from: Handle, to: Handle) -> Result<()> {
+        cu!(cuGraphAddDependencies_v2(graph as _, &(from as _), &(to as _), null(), 1))
+    }
+
+    unsafe fn remove_edge(&self, graph: Handle, from: Handle, to: Handle) -> Result<()> {
+        cu!(cuGraphRemoveDependencies_v2(graph as _, &(from as _), &(to as _), null(), 1))
+    }
+
+    unsafe fn call_when_destroyed(
+        &self,
+        graph: Handle,
+        callback: Callback,
+        data: *mut c_void,
+    ) -> Result<()> {
+        let (mut object, flags) =
+            (null_mut(), sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32);
+        cu!(cuUserObjectCreate(&mut object, data, Some(callback), 1, flags))?;
+        cu!(cuGraphRetainUserObject(
+            graph as _,
+            object,
+            1,
+            sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32
+        ))
     }
 
     unsafe fn capture(&self, stream: Handle) -> Result<Option<u64>> {

@@ -1,17 +1,22 @@
 //! AMD's runtime, through hip-sys. A context is a device's ordinal.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::ptr::{from_mut, null_mut};
+use std::ffi::{CStr, CString, c_int, c_uint, c_void};
+use std::mem::transmute;
+use std::ptr::{from_mut, null, null_mut};
 
 use hip_sys::hiprt::{self, hipDeviceAttribute_t};
 
-use super::{Driver, Facts, Grid, Handle, Target, Ticket, kfd};
+use super::{Callback, Driver, EventUse, Facts, Grid, Handle, Target, Ticket, kfd};
 use crate::id::digest;
 use crate::{Backend, Error, ErrorKind, Result};
 
 const NO_DEVICE: c_int = 100;
 const NOT_READY: c_int = 600;
 const PEER_ACCESS_ALREADY_ENABLED: c_int = 704;
+const LINK_XGMI: u32 = 4;
+const ADD_CAPTURE_DEPENDENCIES: c_uint = 0;
+const NO_DESTRUCTOR_SYNC: c_uint = 1;
+const MOVE_USER_OBJECT: c_uint = 1;
 
 /// Calls HIP, and takes the result as an integer: newer releases have codes that the bindings'
 /// enum lacks.
@@ -20,7 +25,7 @@ macro_rules! code_of {
         let typed: unsafe extern "C" fn($(code_of!(@any $argument)),*) -> hiprt::hipError_t = hiprt::$function;
         // SAFETY: the enum is a C `int`. Outputs are valid local variables, and the rest is the
         // trait's condition.
-        unsafe { AsInteger::cast(typed)($($argument),*) }
+        forgotten(unsafe { AsInteger::cast(typed)($($argument),*) })
     }};
     (@any $argument:expr) => { _ };
 }
@@ -43,13 +48,28 @@ macro_rules! as_integer {
 
             unsafe fn cast(self) -> Self::Function {
                 // SAFETY: both results are passed as a C `int`.
-                unsafe { std::mem::transmute::<Self, Self::Function>(self) }
+                unsafe { transmute::<Self, Self::Function>(self) }
             }
         }
     )*};
 }
 
-as_integer!((A) (A B) (A B C) (A B C D) (A B C D E F G H I J K));
+as_integer!(() (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F) (A B C D E F G H I J K));
+
+/// ROCm 7 keeps an error until it is read, and the caller's next check would report ours.
+#[inline]
+fn forgotten(code: c_int) -> c_int {
+    if code != 0 {
+        let read: unsafe extern "C" fn() -> hiprt::hipError_t = hiprt::hipGetLastError;
+        // SAFETY: the enum is a C `int`, and the function has no conditions.
+        unsafe { AsInteger::cast(read)() };
+    }
+    code
+}
+
+fn is_ready(function: &str, code: c_int) -> Result<bool> {
+    if code == NOT_READY { Ok(false) } else { checked(function, code).map(|()| true) }
+}
 
 fn checked(function: &str, code: c_int) -> Result<()> {
     match code {
@@ -93,14 +113,28 @@ impl Driver for Hip {
         })?;
         let facts = Facts {
             identity: digest(&[bus.as_bytes()]),
+            bus: bus.into(),
             multiprocessors: multiprocessors as usize,
             target: Target::Amd(arch),
+            newest_compiler: u32::MAX,
         };
         Ok((ordinal, facts))
     }
 
     fn stores_whole_lines(&self, _ordinal: usize, _peer: [u8; 16]) -> bool {
         false
+    }
+
+    fn have_direct_link(&self, buses: [&str; 2]) -> bool {
+        let [Some(first), Some(second)] = buses.map(|bus| {
+            let (mut device, bus) = (0, CString::new(bus).ok()?);
+            hip!(hipDeviceGetByPCIBusId(&mut device, bus.as_ptr())).ok().map(|()| device)
+        }) else {
+            return false;
+        };
+        let (mut kind, mut hops) = (0, 0);
+        hip!(hipExtGetLinkTypeAndHopCount(first, second, &mut kind, &mut hops)).is_ok()
+            && kind == LINK_XGMI
     }
 
     unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>> {
@@ -134,12 +168,8 @@ impl Driver for Hip {
             .map(|()| memory as u64)
     }
 
-    unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
-        let mut stream = null_mut();
-        hip!(hipStreamCreateWithFlags(&mut stream, hiprt::hipStreamNonBlocking))?;
-        let filled = hip!(hipMemsetAsync(address as _, 0, bytes, stream))
-            .and_then(|()| hip!(hipStreamSynchronize(stream)));
-        filled.and(hip!(hipStreamDestroy(stream)))
+    unsafe fn zero(&self, stream: Handle, address: u64, bytes: usize) -> Result<()> {
+        hip!(hipMemsetAsync(address as _, 0, bytes, stream as _))
     }
 
     unsafe fn free(&self, address: u64) {
@@ -191,19 +221,113 @@ impl Driver for Hip {
             .map(|()| event as Handle)
     }
 
-    unsafe fn synchronize(&self, event: Handle) -> Result<()> {
-        hip!(hipEventSynchronize(event as _))
-    }
-
     unsafe fn has_happened(&self, event: Handle) -> Result<bool> {
-        match code_of!(hipEventQuery(event as _)) {
-            NOT_READY => Ok(false),
-            code => checked("hipEventQuery", code).map(|()| true),
-        }
+        is_ready("hipEventQuery", code_of!(hipEventQuery(event as _)))
     }
 
     unsafe fn destroy_event(&self, event: Handle) {
         let _ = hip!(hipEventDestroy(event as _));
+    }
+
+    fn new_stream(&self) -> Result<Handle> {
+        let mut stream = null_mut();
+        hip!(hipStreamCreateWithFlags(&mut stream, hiprt::hipStreamNonBlocking))
+            .map(|()| stream as Handle)
+    }
+
+    unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
+        hip!(hipStreamSynchronize(stream as _))
+    }
+
+    unsafe fn is_idle(&self, stream: Handle) -> Result<bool> {
+        is_ready("hipStreamQuery", code_of!(hipStreamQuery(stream as _)))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Handle) {
+        let _ = hip!(hipStreamDestroy(stream as _));
+    }
+
+    unsafe fn captured_graph(&self, stream: Handle) -> Result<(Handle, Vec<Handle>)> {
+        let (mut status, mut graph, mut nodes, mut count) = (0 as c_int, null_mut(), null(), 0);
+        hip!(hipStreamGetCaptureInfo_v2(
+            stream as _,
+            from_mut(&mut status).cast(),
+            null_mut(),
+            &mut graph,
+            &mut nodes,
+            &mut count
+        ))?;
+        // SAFETY: the runtime's list has `count` nodes, until the next call on this stream.
+        Ok((
+            graph as Handle,
+            (0..count).map(|index| unsafe { *nodes.add(index) } as Handle).collect(),
+        ))
+    }
+
+    unsafe fn add_capture_dependency(&self, stream: Handle, node: Handle) -> Result<()> {
+        hip!(hipStreamUpdateCaptureDependencies(
+            stream as _,
+            &mut (node as _),
+            1,
+            ADD_CAPTURE_DEPENDENCIES
+        ))
+    }
+
+    unsafe fn add_event_node(
+        &self,
+        graph: Handle,
+        event: Handle,
+        usage: EventUse,
+    ) -> Result<Handle> {
+        let mut node = null_mut();
+        match usage {
+            EventUse::Wait => {
+                hip!(hipGraphAddEventWaitNode(&mut node, graph as _, null(), 0, event as _))
+            }
+            EventUse::Record => {
+                hip!(hipGraphAddEventRecordNode(&mut node, graph as _, null(), 0, event as _))
+            }
+        }
+        .map(|()| node as Handle)
+    }
+
+    unsafe fn add_edge(&self, graph: Handle, from: Handle, to: Handle) -> Result<()> {
+        hip!(hipGraphAddDependencies(graph as _, &(from as _), &(to as _), 1))
+    }
+
+    unsafe fn remove_edge(&self, graph: Handle, from: Handle, to: Handle) -> Result<()> {
+        hip!(hipGraphRemoveDependencies(graph as _, &(from as _), &(to as _), 1))
+    }
+
+    /// These two are looked up here, so that the library links against Debian 12's HIP 5.2.
+    unsafe fn call_when_destroyed(
+        &self,
+        graph: Handle,
+        callback: Callback,
+        data: *mut c_void,
+    ) -> Result<()> {
+        type Create =
+            unsafe extern "C" fn(*mut Handle, *mut c_void, Callback, c_uint, c_uint) -> c_int;
+        type Retain = unsafe extern "C" fn(Handle, Handle, c_uint, c_uint) -> c_int;
+        let mut object = 0;
+        // SAFETY: those are the functions' types, and the rest is the trait's condition.
+        unsafe {
+            let find = |name: &CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+            let create = transmute::<*mut c_void, Option<Create>>(find(c"hipUserObjectCreate"));
+            let retain =
+                transmute::<*mut c_void, Option<Retain>>(find(c"hipGraphRetainUserObject"));
+            let (create, retain) = create.zip(retain).ok_or_else(|| {
+                Error::new(ErrorKind::Unsupported, "capturing a call needs HIP 5.3 or later")
+            })?;
+            checked(
+                "hipUserObjectCreate",
+                forgotten(create(&mut object, data, callback, 1, NO_DESTRUCTOR_SYNC)),
+            )?;
+            checked(
+                "hipGraphRetainUserObject",
+                forgotten(retain(graph, object, 1, MOVE_USER_OBJECT)),
+            )
+        }
     }
 
     unsafe fn capture(&self, stream: Handle) -> Result<Option<u64>> {
@@ -252,5 +376,27 @@ impl Driver for Hip {
             &mut argument,
             null_mut()
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    thread_local!(static READS: Cell<u32> = const { Cell::new(0) });
+
+    /// In the test's binary, this takes the place of the runtime's.
+    #[unsafe(no_mangle)]
+    extern "C" fn hipGetLastError() -> c_int {
+        READS.set(READS.get() + 1);
+        0
+    }
+
+    #[test]
+    fn an_error_is_not_left_for_the_caller() {
+        Hip.import([0; _]).unwrap_err();
+        assert_eq!(READS.get(), 1);
     }
 }

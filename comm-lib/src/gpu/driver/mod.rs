@@ -6,13 +6,15 @@ mod cuda;
 mod hip;
 #[cfg(any(feature = "hip", test))]
 mod kfd;
+mod libcuda;
+mod nvml;
 
 use std::ffi::{CStr, c_void};
 
 use super::compile::Target;
 use crate::{Backend, Error, Result};
 
-/// A context, module, kernel, event or stream.
+/// A context, module, kernel, event, stream, graph or node.
 pub(crate) type Handle = usize;
 /// What another process needs to map some GPU memory.
 pub(crate) type Ticket = [u8; 64];
@@ -20,9 +22,20 @@ pub(crate) type Ticket = [u8; 64];
 pub(crate) struct Facts {
     /// The same in every process, unlike the ordinal.
     pub identity: [u8; 16],
+    /// Like `0000:c1:00.0`.
+    pub bus: String,
     pub multiprocessors: usize,
     pub target: Target,
+    /// The highest major version of a compiler whose code the driver can run.
+    pub newest_compiler: u32,
 }
+
+pub(crate) enum EventUse {
+    Wait,
+    Record,
+}
+
+pub(crate) type Callback = unsafe extern "C" fn(*mut c_void);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Grid {
@@ -44,6 +57,8 @@ pub(crate) trait Driver: Sync {
     fn open(&self, ordinal: usize) -> Result<(Handle, Facts)>;
     /// Whether a warp's store of 128 bytes reaches the GPU with this identity as one.
     fn stores_whole_lines(&self, ordinal: usize, peer: [u8; 16]) -> bool;
+    /// Whether the GPUs with these bus ids are joined by NVLink or Infinity Fabric.
+    fn have_direct_link(&self, buses: [&str; 2]) -> bool;
     /// Makes `context` the thread's, and returns what [`leave`](Self::leave) needs, if anything.
     unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>>;
     unsafe fn leave(&self, previous: Handle);
@@ -53,8 +68,7 @@ pub(crate) trait Driver: Sync {
     fn exchange_capture_mode(&self, mode: &mut u32) -> Result<()>;
 
     fn allocate(&self, bytes: usize) -> Result<u64>;
-    /// Done when it returns. It does not wait for other streams.
-    unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()>;
+    unsafe fn zero(&self, stream: Handle, address: u64, bytes: usize) -> Result<()>;
     unsafe fn free(&self, address: u64);
     unsafe fn export(&self, address: u64) -> Result<Ticket>;
     fn import(&self, ticket: Ticket) -> Result<u64>;
@@ -69,9 +83,34 @@ pub(crate) trait Driver: Sync {
     unsafe fn kernel(&self, module: Handle, name: &CStr) -> Result<Handle>;
 
     fn new_event(&self) -> Result<Handle>;
-    unsafe fn synchronize(&self, event: Handle) -> Result<()>;
     unsafe fn has_happened(&self, event: Handle) -> Result<bool>;
     unsafe fn destroy_event(&self, event: Handle);
+
+    /// It does not wait for other streams.
+    fn new_stream(&self) -> Result<Handle>;
+    unsafe fn synchronize(&self, stream: Handle) -> Result<()>;
+    unsafe fn is_idle(&self, stream: Handle) -> Result<bool>;
+    unsafe fn destroy_stream(&self, stream: Handle);
+
+    /// The graph that the stream is being captured in, and the nodes that its next work follows.
+    unsafe fn captured_graph(&self, stream: Handle) -> Result<(Handle, Vec<Handle>)>;
+    /// Makes the stream's next work follow `node` too.
+    unsafe fn add_capture_dependency(&self, stream: Handle, node: Handle) -> Result<()>;
+    unsafe fn add_event_node(
+        &self,
+        graph: Handle,
+        event: Handle,
+        usage: EventUse,
+    ) -> Result<Handle>;
+    unsafe fn add_edge(&self, graph: Handle, from: Handle, to: Handle) -> Result<()>;
+    unsafe fn remove_edge(&self, graph: Handle, from: Handle, to: Handle) -> Result<()>;
+    /// Has another thread call `callback` once the graph, its instances and their launches have ended.
+    unsafe fn call_when_destroyed(
+        &self,
+        graph: Handle,
+        callback: Callback,
+        data: *mut c_void,
+    ) -> Result<()>;
 
     /// The id of the capture that the stream is in.
     unsafe fn capture(&self, stream: Handle) -> Result<Option<u64>>;

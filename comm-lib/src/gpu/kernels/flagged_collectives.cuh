@@ -16,13 +16,13 @@ template <class T, int WORDS> struct Reducer {
   }
 
   DEVICE void take(const Collective& args, const Share<WORDS>&, u32 sender, int word, u64 data) {
-    if (sender == 0) totals[word].start(data);
-    else totals[word].add(data, args.op);
+    if (sender == 0) totals[word].start(data, args);
+    else totals[word].add(data, args);
   }
 
   DEVICE void finish(const Collective& args, const Share<WORDS>& share) {
 #pragma unroll
-    for (int w = 0; w < WORDS; w++) share.write(args.recv, w, totals[w].finish(args.op, args.team.ranks));
+    for (int w = 0; w < WORDS; w++) share.write(args.recv, w, totals[w].finish(args));
   }
 };
 

@@ -47,10 +47,9 @@ DEVICE void wake_served_peers(const Team& team) {
 
 // The call that chunk number `cursor` of a launch belongs to.
 DEVICE Call call_at(const Messages& args, const Lane& lane, u64 cursor) {
-  const Transfer* transfers = args.transfers + lane.first_transfer;
   u32 t = 0;
-  while (t + 1 < lane.transfers && cursor >= chunks_of(transfers[t])) cursor -= chunks_of(transfers[t++]);
-  return {args.team, transfers[t].signature, lane.index, args.team.control()->calls[lane.index] + t + 1};
+  while (t + 1 < lane.transfers && cursor >= chunks_of(args.transfer(lane, t))) cursor -= chunks_of(args.transfer(lane, t++));
+  return {args.team, args.transfer(lane, t).signature, lane.index, args.team.control()->calls[lane.index] + t + 1};
 }
 
 // Launched with one block. The gate opens when any lane can move. After the END phase there is no

@@ -47,9 +47,14 @@ KERNEL(gate_collective, Collective) { close_gate(args); }
 KERNEL(gate_messages, Messages) { close_gate(args); }
 KERNEL(serve_relay, Errand) { serve(args); }
 
-KERNEL(stage, Rows) {
+// After a failure, a peer may still be reading the staging buffer.
+KERNEL(stage, Stage) {
   wait_for_previous_kernel();
-  copy_rows(args);
+  if (!args.control->failed) copy_rows(args.rows);
+}
+
+KERNEL(store_transfers, TablePart) {
+  if (threadIdx.x < args.count) args.to[threadIdx.x] = args.transfers[threadIdx.x];
 }
 
 #endif

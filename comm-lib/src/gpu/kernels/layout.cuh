@@ -14,7 +14,7 @@ struct Waiting {
 
 struct Status {
   u32 stop, gone;
-  u64 now_ms;
+  u64 now_ms, timeout_ms, released;
   u32 fault, lane;
   u64 peer, number, mine, theirs;
   u64 gate;
@@ -43,7 +43,7 @@ struct Team {
   char* arenas[MAX_RANKS];
   volatile Status* status;
   volatile Board* board;
-  u64 timeout_ms, rings_offset, slot_bytes;
+  u64 rings_offset, slot_bytes;
   u32 rank, ranks;
 
   DEVICE Control* control() const { return reinterpret_cast<Control*>(arenas[rank]); }
@@ -58,7 +58,7 @@ struct Ranks {
 
 struct Collective {
   Team team;
-  u64 send, recv, bytes, send_stride, recv_stride, signature, factor;
+  u64 send, recv, bytes, send_stride, recv_stride, signature, free_bits, factor;
   Ranks senders, receivers;
   u32 op, factor_is_address, phases, ends_call;
 };
@@ -69,19 +69,35 @@ struct Transfer {
 };
 
 struct Lane {
-  u16 index, first_worker, workers;
-  u8 first_transfer, transfers;
+  u16 index, first_worker, workers, first_transfer, transfers;
 };
 
 struct Messages {
   Team team;
+  const Transfer* table;
   u32 lane_count, phases;
   Lane lanes[MAX_TRANSFERS];
   Transfer transfers[MAX_TRANSFERS];
+
+  DEVICE Transfer transfer(const Lane& lane, u32 index) const {
+    if (table) return table[lane.first_transfer + index];
+    return transfers[lane.first_transfer + index];
+  }
+};
+
+struct TablePart {
+  Transfer* to;
+  u64 count;
+  Transfer transfers[STORED_TRANSFERS];
 };
 
 struct Rows {
   u64 from, to, bytes, count, from_stride, to_stride;
+};
+
+struct Stage {
+  Rows rows;
+  const volatile Control* control;
 };
 
 struct Desk {

@@ -65,7 +65,7 @@ struct Meeting {
       if (!patience.lasts(call(), peer)) return false;
     }
     data = LL::decode(words);
-    if (index != SIGNATURE || data == args.signature) return true;
+    if (index != SIGNATURE || ((data ^ args.signature) & ~args.free_bits) == 0) return true;
     call().fail(DISAGREED, peer, data);
     return false;
   }

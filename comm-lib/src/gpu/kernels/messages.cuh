@@ -168,7 +168,7 @@ struct Counts {
 DEVICE u64 work_in_lane(const Messages& args, const Lane& lane, const Counts& earlier, u32 worker, u64 from) {
   u64 first = 0, next = from;
   for (u32 t = 0; t < lane.transfers; t++) {
-    const Transfer& transfer = args.transfers[lane.first_transfer + t];
+    const Transfer transfer = args.transfer(lane, t);
     const Call call = {args.team, transfer.signature, lane.index, earlier.calls + t + 1};
     const u64 end = first + chunks_of(transfer);
     const bool is_borrowed = DIRECT && transfer.protocol == USE_SIMPLE && lane.index >= MAX_RANKS;
@@ -199,7 +199,7 @@ DEVICE const Lane* lane_of(const Messages& args, u32 worker) {
 
 DEVICE Counts counts_of(const Messages& args, const Lane& lane) {
   Counts counts = {lane.transfers, 0};
-  for (u32 t = 0; t < lane.transfers; t++) counts.chunks += chunks_of(args.transfers[lane.first_transfer + t]);
+  for (u32 t = 0; t < lane.transfers; t++) counts.chunks += chunks_of(args.transfer(lane, t));
   return counts;
 }
 

@@ -37,6 +37,8 @@ DEVICE void fence() { asm volatile("fence.acq_rel." SCOPE ";" ::: "memory"); }
 template <class Unit> DEVICE Unit load_once(const Unit* from) { return __ldcg(from); }
 template <class Unit> DEVICE void store_once(Unit* to, Unit unit) { __stcg(to, unit); }
 
+DEVICE void pause_thread() { asm volatile("nanosleep.u32 100000;"); }
+
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE bool whole_warp(bool holds) { return __all_sync(~0u, holds); }
 

@@ -29,6 +29,8 @@ DEVICE void fence() { DIRECT ? __threadfence() : __threadfence_system(); }
 template <class Unit> DEVICE Unit load_once(const Unit* from) { return *from; }
 template <class Unit> DEVICE void store_once(Unit* to, Unit unit) { *to = unit; }
 
+DEVICE void pause_thread() { __builtin_amdgcn_s_sleep(127); }
+
 DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
   __builtin_amdgcn_wave_barrier();

@@ -60,9 +60,14 @@ template <int MANTISSA> DEVICE void round_into(Float8<MANTISSA>& narrow, float v
 }
 
 // Not inlined: a division is long, and only the average needs it.
-template <class Wide> __device__ __noinline__ Wide divide(Wide total, u32 ranks) {
-  return total / Wide(ranks);
+template <class Wide> __device__ __noinline__ Wide divide(Wide total, Wide divisor) {
+  return total / divisor;
 }
+
+// What the terms of an average are multiplied by, so that their sum cannot overflow.
+template <class Wide> DEVICE Wide average_scale(const Collective&) { return 1; }
+template <> DEVICE float average_scale<float>(const Collective& args) { return reinterpret<float>(u32(args.factor)); }
+template <> DEVICE double average_scale<double>(const Collective& args) { return reinterpret<double>(args.factor); }
 
 template <class T, int LANES> struct alignas(sizeof(T) * LANES) Pack {
   T lane[LANES];
@@ -95,13 +100,17 @@ template <class T, int LANES> struct Total {
     for (int i = 0; i < LANES; i++) lane[i] = Wide(combine(lane[i], widen(pack.lane[i])));
   }
 
-  DEVICE void start(Packed bits) {
-    apply(bits, [](Wide, Wide first) { return first; });
+  DEVICE void start(Packed bits, const Collective& args) {
+    if (args.op == AVG) apply(bits, [&](Wide, Wide first) { return first * average_scale<Wide>(args); });
+    else apply(bits, [](Wide, Wide first) { return first; });
   }
 
-  DEVICE void add(Packed bits, u32 op) {
-    if (op == SUM || op >= AVG) {
+  DEVICE void add(Packed bits, const Collective& args) {
+    const u32 op = args.op;
+    if (op == SUM || op == PRE_MULTIPLIED_SUM) {
       apply(bits, [](Wide a, Wide b) { return Wrapping(a) + Wrapping(b); });
+    } else if (op == AVG) {
+      apply(bits, [&](Wide a, Wide b) { return Wrapping(a) + Wrapping(b * average_scale<Wide>(args)); });
     } else if (op == PROD) {
       apply(bits, [](Wide a, Wide b) { return Wrapping(a) * Wrapping(b); });
     } else if (op == MAX) {
@@ -111,10 +120,10 @@ template <class T, int LANES> struct Total {
     }
   }
 
-  DEVICE Packed finish(u32 op, u32 ranks) {
-    if (op == AVG) {
+  DEVICE Packed finish(const Collective& args) {
+    if (args.op == AVG) {
 #pragma unroll
-      for (int i = 0; i < LANES; i++) lane[i] = divide(lane[i], ranks);
+      for (int i = 0; i < LANES; i++) lane[i] = divide<Wide>(lane[i], Wide(args.team.ranks) * average_scale<Wide>(args));
     }
     Pack<T, LANES> pack;
 #pragma unroll

@@ -55,14 +55,14 @@ template <class T> struct Reducing {
 #pragma unroll
           for (int u = 0; u < UNROLL; u++) {
             if (MAY_MULTIPLY && args.op == PRE_MULTIPLIED_SUM) loaded[i][u] = multiplied<T, LANES>(loaded[i][u], buffers.factor[first + i]);
-            if (i == 0 && first == 0) totals[u].start(loaded[i][u]);
-            else if (first + i < ranks) totals[u].add(loaded[i][u], args.op);
+            if (i == 0 && first == 0) totals[u].start(loaded[i][u], args);
+            else if (first + i < ranks) totals[u].add(loaded[i][u], args);
           }
         }
       }
       Packed results[UNROLL];
 #pragma unroll
-      for (int u = 0; u < UNROLL; u++) results[u] = totals[u].finish(args.op, ranks);
+      for (int u = 0; u < UNROLL; u++) results[u] = totals[u].finish(args);
 #pragma unroll 2
       for (u32 i = 0; i < part.targets.count; i++) {
         const u64 to = buffers.recv[part.targets.first + i] + place;

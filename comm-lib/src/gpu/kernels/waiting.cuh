@@ -19,6 +19,7 @@ struct Call {
   }
 
   // Records the first fault for the host, and makes every waiting thread of this rank give up.
+  // The first thread then holds the stream until an abort, so that no later work runs on the output.
   DEVICE void fail(Fault fault, u32 peer, u64 theirs = 0) const {
     if (atomicExch(&team.control()->failed, 1)) return;
     volatile Status& status = *team.status;
@@ -29,6 +30,7 @@ struct Call {
     status.theirs = theirs;
     __threadfence_system();
     status.fault = fault;
+    while (!status.released) pause_thread();
   }
 };
 
@@ -47,10 +49,10 @@ struct Patience {
     if (started == 0) started = now;
     if (now != started && status.waiting[call.lane].seen_ms != now) call.report().seen_ms = now;
     // `gone` is from the last look: a peer may have posted just before it went.
-    const Fault fault = gone >> peer & 1                      ? PEER_GONE
-                        : status.stop                         ? STOPPED
-                        : now - started > call.team.timeout_ms ? TIMED_OUT
-                                                              : NO_FAULT;
+    const Fault fault = gone >> peer & 1                    ? PEER_GONE
+                        : status.stop                       ? STOPPED
+                        : now - started > status.timeout_ms ? TIMED_OUT
+                                                            : NO_FAULT;
     gone = status.gone;
     if (fault != NO_FAULT) call.fail(fault, peer);
     return fault == NO_FAULT;

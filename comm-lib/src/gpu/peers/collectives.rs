@@ -5,9 +5,9 @@ use crate::config::choices::Protocol;
 use crate::gpu::device::{Kernel, Stream};
 use crate::gpu::driver::Grid;
 use crate::gpu::kernel_set::Untyped;
-use crate::gpu::layout::{Collective, Path, Ranks, Rows, STAGING_BYTES, phase};
+use crate::gpu::layout::{Collective, Path, Ranks, Rows, STAGING_BYTES, Stage, phase};
 use crate::signature::PRE_MULTIPLIED_SUM;
-use crate::{Call, Factor, Operation, Result};
+use crate::{Call, DataType, Factor, Operation, ReduceOp, Result};
 
 /// With up to eight launches each, these take a quarter of what the driver queues for a stream.
 const PIECES_IN_A_ROUND: usize = 32;
@@ -58,8 +58,9 @@ impl Peers {
         call: &Call,
         round: usize,
     ) -> Result<bool> {
-        let pattern = Pattern::of(call.operation);
-        let protocol = self.planner.protocol(call.operation, call.bytes());
+        let (pattern, planner) =
+            (Pattern::of(call.operation), self.planner.limited_to(call.max_blocks));
+        let protocol = planner.protocol(call.operation, call.bytes());
         if round == 0 {
             call.log(self.team.rank as usize, protocol, self.way());
         }
@@ -71,13 +72,13 @@ impl Peers {
         let longest = match protocol {
             Protocol::Simple if is_staged => STAGING_BYTES / rows.next_power_of_two(),
             Protocol::Ll | Protocol::Ll128 if self.bell.is_some() => {
-                self.planner.bytes_in_a_turn(protocol)
+                planner.bytes_in_a_turn(protocol)
             }
             _ => usize::MAX,
         };
         let mut pieces = call.pieces(longest).skip(round * PIECES_IN_A_ROUND);
         for piece in pieces.by_ref().take(PIECES_IN_A_ROUND) {
-            let grid = self.planner.collective_grid(protocol, pattern, piece.len());
+            let grid = planner.collective_grid(protocol, pattern, piece.len());
             let args = Collective {
                 send: whole.send + piece.start as u64,
                 recv: whole.recv + piece.start as u64,
@@ -112,7 +113,15 @@ impl Peers {
             send_stride,
             recv_stride,
             signature: call.signature().0,
+            free_bits: call.signature().free_bits(),
             factor: match call.factor {
+                None if call.operation.reduction() == Some(ReduceOp::Avg) => {
+                    let scale = call.datatype.average_scale(self.team.ranks as usize);
+                    match call.datatype {
+                        DataType::Float64 => scale.to_bits(),
+                        _ => (scale as f32).to_bits().into(),
+                    }
+                }
                 None => 0,
                 Some(Factor::Value(bytes)) => u64::from_le_bytes(bytes),
                 Some(Factor::At(address)) => address.addr() as u64,
@@ -183,7 +192,7 @@ impl Peers {
                     stream,
                     self.kernels.untyped(Untyped::Stage),
                     self.planner.copy_grid(bytes),
-                    &rows,
+                    &Stage { rows, arena },
                 )
             },
         };

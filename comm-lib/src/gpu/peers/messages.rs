@@ -8,7 +8,8 @@ use crate::gpu::device::Stream;
 use crate::gpu::driver::Grid;
 use crate::gpu::kernel_set::Untyped;
 use crate::gpu::layout::{
-    Lane, MAX_RANKS, MAX_THREADS, MAX_TRANSFERS, Messages, Path, SLOTS, Transfer, phase,
+    Lane, MAX_RANKS, MAX_THREADS, MAX_TRANSFERS, Messages, Path, SLOTS, STORED_TRANSFERS,
+    TABLE_TRANSFERS, TablePart, Transfer, phase,
 };
 use crate::{Call, Operation, Result};
 
@@ -24,39 +25,64 @@ impl Peers {
         let mut lanes: Vec<_> =
             calls.chunk_by(|a, b| a.operation.lane() == b.operation.lane()).collect();
         while !lanes.is_empty() {
-            // If one launch cannot hold them all, it has as many as it can of each lane.
-            let count =
-                |depth: &usize| lanes.iter().map(|lane| lane.len().min(*depth)).sum::<usize>();
-            let deepest = lanes.iter().map(|lane| lane.len().min(MAX_TRANSFERS)).max().unwrap_or(1);
-            let depth =
-                (1..=deepest).rev().find(|depth| count(depth) <= MAX_TRANSFERS).unwrap_or(1);
+            // If the table cannot hold them all, it has an equal share of each lane.
+            let fits = lanes.iter().map(|lane| lane.len()).sum::<usize>() <= TABLE_TRANSFERS;
+            let depth = TABLE_TRANSFERS / if fits { 1 } else { lanes.len() };
             let batch = lanes.iter_mut().flat_map(|lane| lane.split_off(..lane.len().min(depth)));
-            let (args, grid) = self.arrange(batch);
+            let (mut args, transfers, grid) = self.arrange(batch);
             // SAFETY: the caller's promise.
-            unsafe { self.launch_batch(stream, args, grid) }?;
+            unsafe {
+                match args.transfers.get_mut(..transfers.len()) {
+                    Some(inline) => inline.copy_from_slice(&transfers),
+                    None => args.table = self.store_in_table(stream, &transfers)?,
+                }
+                self.launch_batch(stream, args, &transfers, grid)?;
+            }
             lanes.retain(|lane| !lane.is_empty());
         }
         Ok(())
     }
 
-    fn arrange<'a>(&self, lanes: impl Iterator<Item = &'a [Call]>) -> (Messages, Grid) {
+    /// Kernels write it from their arguments, so it is in the stream's order and replays in a graph.
+    fn store_in_table(&self, stream: &Stream, transfers: &[Transfer]) -> Result<u64> {
+        let table = self.team.arenas[self.team.rank as usize] + self.offsets.table as u64;
+        let grid =
+            Grid { blocks: 1, threads: STORED_TRANSFERS.next_multiple_of(self.planner.warp) };
+        let mut part = TablePart { to: table, count: 0, transfers: [Zeroable::zeroed(); _] };
+        for stored in transfers.chunks(STORED_TRANSFERS) {
+            part.count = stored.len() as u64;
+            part.transfers[..stored.len()].copy_from_slice(stored);
+            // SAFETY: the table holds a batch, and the arena outlives the kernel.
+            unsafe {
+                stream.launch(self.kernels.untyped(Untyped::StoreTransfers), grid, false, &part)
+            }?;
+            part.to += size_of_val(stored) as u64;
+        }
+        Ok(table)
+    }
+
+    fn arrange<'a>(
+        &self,
+        lanes: impl Iterator<Item = &'a [Call]>,
+    ) -> (Messages, Vec<Transfer>, Grid) {
         let mut args = Messages { team: self.team, phases: phase::ALL, ..Zeroable::zeroed() };
-        let (mut transfers, mut wishes) = (0, Vec::with_capacity(MAX_TRANSFERS));
+        let (mut transfers, mut wishes) =
+            (Vec::with_capacity(MAX_RANKS), Vec::with_capacity(MAX_TRANSFERS));
         for (lane, calls) in args.lanes.iter_mut().zip(lanes) {
             let is_receive = matches!(calls[0].operation, Operation::Recv { .. });
             let index =
                 calls[0].operation.peer().unwrap_or(0) + usize::from(is_receive) * MAX_RANKS;
             *lane = Lane {
                 index: index as u16,
-                first_transfer: transfers as u8,
-                transfers: calls.len() as u8,
+                first_transfer: transfers.len() as u16,
+                transfers: calls.len() as u16,
                 ..*lane
             };
             let mut wish = 1;
-            for (transfer, call) in args.transfers[transfers..].iter_mut().zip(calls) {
+            for call in calls {
                 let protocol = self.planner.protocol(call.operation, call.bytes());
                 call.log(self.team.rank as usize, protocol, self.way());
-                *transfer = Transfer {
+                let transfer = Transfer {
                     address: if is_receive { call.recv.addr() } else { call.send.addr() } as u64,
                     bytes: call.bytes() as u64,
                     signature: call.signature().0,
@@ -72,10 +98,10 @@ impl Peers {
                 wish = wish.max(if borrows {
                     call.bytes().div_ceil(BYTES_PER_BORROWER)
                 } else {
-                    chunks(transfer).min(SLOTS)
+                    chunks(&transfer).min(SLOTS)
                 });
+                transfers.push(transfer);
             }
-            transfers += calls.len();
             wishes.push(wish);
         }
         let grid = self.planner.share_warps(&mut wishes);
@@ -85,20 +111,29 @@ impl Peers {
             first_worker += lane.workers;
         }
         args.lane_count = wishes.len() as u32;
-        (args, grid)
+        (args, transfers, grid)
     }
 
     /// With gates, launches that do what they can without waiting come first. Each gate opens for
     /// a message or a ring full of one, so the last launch should find all that is left in place.
-    unsafe fn launch_batch(&self, stream: &Stream, mut args: Messages, grid: Grid) -> Result<()> {
+    unsafe fn launch_batch(
+        &self,
+        stream: &Stream,
+        mut args: Messages,
+        transfers: &[Transfer],
+        grid: Grid,
+    ) -> Result<()> {
         let kernel = self.kernels.untyped(Untyped::PassMessages);
         // SAFETY: the promise of `launch_messages`'s caller.
         unsafe {
             if self.bell.is_none() {
-                return self.launch(stream, kernel, grid, &args);
+                // The kernel reads its transfers before it waits for its predecessor.
+                return stream.launch(kernel, grid, self.starts_early && args.table == 0, &args);
             }
-            let used = args.transfers.iter().take_while(|transfer| transfer.signature != 0);
-            let gates: usize = used.map(|transfer| chunks(transfer).div_ceil(SLOTS)).sum();
+            // Gates for very many messages would fill the driver's queue. The last launch may spin.
+            let refills: usize =
+                transfers.iter().map(|transfer| chunks(transfer).div_ceil(SLOTS) - 1).sum();
+            let gates = transfers.len().min(MAX_TRANSFERS) + refills;
             for round in 0..gates {
                 args.phases = if round == 0 { phase::POST } else { phase::WORK };
                 self.launch(stream, kernel, grid, &args)?;

@@ -4,6 +4,8 @@ mod arenas;
 mod collectives;
 mod messages;
 mod plan;
+mod probe;
+mod topology;
 mod watchdog;
 
 use std::sync::Arc;
@@ -13,12 +15,12 @@ use super::driver::Grid;
 use super::kernel_set::{KernelSet, Untyped};
 use super::layout::{self, MAX_RANKS, Offsets, Path};
 use super::retirement::Holdings;
-use crate::background::Background;
 use crate::config::choices::Protocol;
 use crate::estimate::Medium;
-use crate::log::{Subsystem, info};
+use crate::log::{self, Subsystem, info};
 use crate::team::Team;
-use crate::{Config, Error, Result, host};
+use crate::thread::Background;
+use crate::{Config, Error, ErrorKind, PeerLevel, Result, host};
 use plan::Planner;
 use watchdog::Signals;
 
@@ -27,7 +29,18 @@ use watchdog::Signals;
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 struct Card {
     gpu: [u8; 16],
+    /// Its PCI bus id, followed by zeros.
+    bus: [u8; 16],
     allows_access: u32,
+}
+
+impl Card {
+    fn new(gpu: &Gpu, config: &Config) -> Self {
+        let bus =
+            std::array::from_fn(|index| gpu.facts.bus.as_bytes().get(index).copied().unwrap_or(0));
+        let allows_access = config.peer_access && config.peer_level != PeerLevel::Local;
+        Self { gpu: gpu.facts.identity, bus, allows_access: allows_access.into() }
+    }
 }
 
 /// What each makes of the others' cards.
@@ -60,13 +73,13 @@ impl Peers {
         config: &Config,
         holdings: &mut Holdings,
     ) -> Result<Option<Self>> {
-        if team.spans_machines() || team.size > MAX_RANKS {
+        if team.spans_machines() {
             return Ok(None);
         }
-        let identity = gpu.facts.identity;
-        let cards =
-            host.exchange(&Card { gpu: identity, allows_access: config.peer_access.into() })?;
-        if cards.iter().any(|card| card.allows_access == 0) {
+        let (identity, cards) = (gpu.facts.identity, host.exchange(&Card::new(gpu, config))?);
+        if cards.iter().any(|card| card.allows_access == 0)
+            || !holds_on_all_ranks(team, host, check_can_address(gpu, &cards, config.peer_level))?
+        {
             return Ok(None);
         }
         let views = host.exchange(&view_of(gpu, team, &cards, config))?;
@@ -76,21 +89,29 @@ impl Peers {
         let max_blocks = views.iter().map(|view| view.blocks as usize).min().unwrap_or(1);
         let is_gated = views.iter().any(|view| view.takes_turns != 0);
         let offsets = Offsets::new(team.size, max_blocks, path);
-        let Some(arenas) = arenas::share(gpu, team, host, offsets.end, holdings)? else {
+        let kernels = KernelSet::shared(gpu, Some(path))?;
+        let shared = arenas::share(gpu, team, host, offsets.end, holdings)?;
+        if !holds_on_all_ranks(team, host, shared.clone().map(drop))? {
             return Ok(None);
-        };
+        }
+        let arenas = shared?;
+        if path == Path::Staged {
+            let probed =
+                probe::probe((gpu, kernels), team, host, (&arenas, offsets.probe), holdings)?;
+            if !holds_on_all_ranks(team, host, probed)? {
+                return Ok(None);
+            }
+        }
 
         if !config.algorithms.leave_the_choice_open() {
-            return Err(Error::argument(
-                "NCCL_ALGO cannot force an algorithm on GPUs that address each other's memory: they use neither rings nor trees",
-            ));
+            info!(
+                Subsystem::Env,
+                "NCCL_ALGO has no effect on these GPUs, which always reduce in rank order"
+            );
         }
         let protocols = match views.iter().all(|view| view.stores_whole_lines != 0) {
             true => config.protocols,
-            false => config.protocols.among(
-                &[Protocol::Ll, Protocol::Simple],
-                ": LL128 is not safe on these GPUs' links",
-            )?,
+            false => config.protocols.among(&[Protocol::Ll, Protocol::Simple]),
         };
         let planner = Planner::new(
             team.size,
@@ -103,7 +124,6 @@ impl Peers {
         info!(Subsystem::Tuning, "GPU thresholds: {}", planner.describe());
         info!(Subsystem::Tuning, "kernels that wait for peers have at most {max_blocks} blocks");
 
-        let kernels = KernelSet::shared(gpu, Some(path))?;
         let board = is_gated.then(|| Pinned::new(gpu, team.segment.map_board()?)).transpose()?;
         let status = holdings.keep(Pinned::zeroed(gpu, 0)?);
         let signals = Arc::new(Signals {
@@ -116,7 +136,6 @@ impl Peers {
             arenas: std::array::from_fn(|rank| arenas.get(rank).copied().unwrap_or(0)),
             status: signals.status.address,
             board: board.unwrap_or(0),
-            timeout_ms: watchdog::kernels_timeout_ms(team.timeout),
             rings_offset: offsets.rings as u64,
             slot_bytes: offsets.slot_bytes as u64,
             rank: team.rank as u32,
@@ -180,6 +199,37 @@ impl Peers {
             self.bell.map_or(Ok(()), |bell| stream.wait_for_zero(bell))
         }
     }
+}
+
+/// Whether every rank has met a condition for peer access. The first that has not says why.
+fn holds_on_all_ranks(team: &Team, host: &host::Engine, own: Result<()>) -> Result<bool> {
+    let first_to_fail =
+        host.exchange(&u8::from(own.is_err()))?.iter().position(|fails| *fails != 0);
+    if let Some(why) = own.err().filter(|_| first_to_fail == Some(team.rank)) {
+        log::alert(format_args!(
+            "{team}: GPU data goes through the host, which is much slower, because {why}"
+        ));
+    }
+    Ok(first_to_fail.is_none())
+}
+
+fn check_can_address(gpu: &Gpu, cards: &[Card], limit: PeerLevel) -> Result<()> {
+    let refusal = |why| Err(Error::new(ErrorKind::Unsupported, why));
+    if cards.len() > MAX_RANKS {
+        return refusal(format!("peer access is for at most {MAX_RANKS} ranks"));
+    }
+    let others = cards.iter().enumerate().filter(|(_, card)| card.gpu != gpu.facts.identity);
+    for (rank, card) in others.filter(|_| limit < PeerLevel::System) {
+        let bus = String::from_utf8_lossy(&card.bus);
+        let buses = [&gpu.facts.bus, bus.trim_end_matches('\0')];
+        let distance = topology::pci_distance("/sys/bus/pci/devices".as_ref(), buses);
+        if distance > limit && !gpu.driver.have_direct_link(buses) {
+            return refusal(format!(
+                "the distance to rank {rank}'s GPU is {distance}, and NCCL_P2P_LEVEL is {limit}"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn view_of(gpu: &Gpu, team: &Team, cards: &[Card], config: &Config) -> View {

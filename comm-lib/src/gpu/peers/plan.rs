@@ -1,6 +1,8 @@
 //! Chooses the protocol and the grid for a call. Every rank must choose alike, so the inputs are
 //! only what all of them know.
 
+use std::num::NonZeroU8;
+
 use super::collectives::Pattern;
 use crate::config::choices::{Limits, Protocol, Protocols, Thresholds};
 use crate::gpu::driver::Grid;
@@ -16,6 +18,7 @@ const SHORTEST_CHUNK: usize = 2 << 10;
 // Simple's first barrier takes four threads for each rank.
 const _: () = assert!(FEWEST_THREADS >= 4 * MAX_RANKS);
 
+#[derive(Clone, Copy)]
 pub(super) struct Planner {
     pub path: Path,
     pub warp: usize,
@@ -61,6 +64,14 @@ impl Planner {
             collective_thresholds,
             message_thresholds,
         }
+    }
+
+    /// With a call's own limit of blocks, if it has one.
+    #[inline]
+    pub fn limited_to(&self, blocks: Option<NonZeroU8>) -> Self {
+        let max_blocks =
+            blocks.map_or(self.max_blocks, |most| self.max_blocks.min(most.get().into()));
+        Self { max_blocks, ..*self }
     }
 
     pub fn describe(&self) -> String {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use crate::background::Background;
+use crate::gpu::alert_that_stream_is_held;
 use crate::gpu::device::Pinned;
 use crate::gpu::layout::{Board, COLLECTIVE_LANE, MAX_RANKS, Status, fault};
 use crate::signature::Signature;
-use crate::team::{Plane, Team, Wait};
+use crate::team::{Plane, Team, Timer, Wait};
+use crate::thread::Background;
 use crate::{Error, Result};
 
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -24,7 +25,7 @@ pub(in crate::gpu) struct Signals {
 }
 
 /// The kernels' clock lags by up to an interval. And peers need two to say where they are.
-pub(super) fn kernels_timeout_ms(timeout: Duration) -> u64 {
+fn kernels_timeout_ms(timeout: Duration) -> u64 {
     timeout.max(2 * INTERVAL).saturating_add(INTERVAL).as_millis().try_into().unwrap_or(u64::MAX)
 }
 
@@ -39,17 +40,28 @@ impl Signals {
     pub fn check(&self) -> Result<()> {
         match self.status.fault.load(Acquire) {
             fault::NONE | fault::STOPPED => self.team.check(),
-            fault => self.team.check().and_then(|()| Err(self.team.fail(self.explain(fault)))),
+            fault => self.team.check().and_then(|()| Err(self.fail(fault))),
         }
     }
 
-    pub fn stop(&self) {
+    /// Makes waiting kernels give up, and end.
+    pub fn release(&self) {
+        self.status.released.store(1, SeqCst);
+        self.stop();
+    }
+
+    fn stop(&self) {
         self.status.stop.store(1, SeqCst);
         self.board.iter().for_each(|board| board.bells[self.team.rank].store(0, SeqCst));
     }
 
+    /// All later calls are queued behind the one that is held, so the rank leaves.
+    fn lose(&self, peer: usize, wait: &Wait) -> Error {
+        self.team.fail_and_leave(self.team.lose(peer, wait))
+    }
+
     #[cold]
-    fn explain(&self, fault: u32) -> Error {
+    fn fail(&self, fault: u32) -> Error {
         let (team, status) = (&self.team, &self.status);
         let peer = status.peer.load(Relaxed) as usize;
         let wait = wait_in(
@@ -57,9 +69,9 @@ impl Signals {
             status.mine.load(Relaxed),
             status.number.load(Relaxed),
         );
-        match fault {
+        team.fail(match fault {
             fault::TIMED_OUT => team.timeout_error(&wait, peer),
-            fault::PEER_GONE => team.gone_error(peer, &wait),
+            fault::PEER_GONE => return self.lose(peer, &wait),
             fault::DISAGREED => wait.signature.disagreement(
                 team.rank,
                 Signature(status.theirs.load(Relaxed)),
@@ -67,9 +79,9 @@ impl Signals {
                 wait.number,
             ),
             _ => Error::usage(format!(
-                "{wait} ran at the same time as another call on its communicator; order graphs that use one communicator with streams or events"
+                "{wait} ran at the same time as another call on its communicator; with NCCL_GRAPH_MIXING_SUPPORT=0, the program must order its graphs"
             )),
-        }
+        })
     }
 
     /// The number of the gate that the stream waits at.
@@ -110,15 +122,22 @@ impl Signals {
 struct Watchdog {
     signals: Arc<Signals>,
     started: Instant,
-    waits: Vec<Wait>,
+    waits: Vec<(Wait, Timer)>,
+    has_told_of_failure: bool,
     /// The gate that was closed at the last look, and since when.
     gate: Option<(u64, Instant)>,
 }
 
 pub(super) fn start(signals: Arc<Signals>) -> Result<Background> {
-    let mut watchdog = Watchdog { signals, started: Instant::now(), waits: Vec::new(), gate: None };
+    let mut watchdog = Watchdog {
+        signals,
+        started: Instant::now(),
+        waits: Vec::new(),
+        has_told_of_failure: false,
+        gate: None,
+    };
     watchdog.look();
-    Background::start("comm-watchdog", move || {
+    Background::start(c"comm-watchdog", move || {
         watchdog.look();
         INTERVAL
     })
@@ -129,6 +148,7 @@ impl Watchdog {
         let signals = self.signals.clone();
         let (team, status) = (&signals.team, &signals.status);
         let now_ms = self.started.elapsed().as_millis() as u64 + SPINNING_MS;
+        status.timeout_ms.store(kernels_timeout_ms(team.timeout()), Relaxed);
         status.now_ms.store(now_ms, Relaxed);
         let gone =
             team.peers().filter(|peer| team.is_gone(*peer)).fold(0, |gone, peer| gone | 1 << peer);
@@ -140,36 +160,51 @@ impl Watchdog {
             .iter()
             .filter(|wait| wait.peer.is_none())
             .for_each(|wait| team.enter(Plane::Stream, wait.number));
-        waits.iter().for_each(|wait| team.add_wait(*wait));
-        std::mem::replace(&mut self.waits, waits).iter().for_each(|wait| team.remove_wait(wait));
+        self.update_waits(waits);
 
         match self.gate.filter(|(earlier, _)| Some(*earlier) == gate) {
-            // A kernel that is not running cannot give up, so the host decides for it.
-            Some((_, since)) => {
-                _ = self.trouble_at_gate(were_gone, since).map(|error| team.fail(error))
-            }
+            Some((_, since)) => self.watch_gate(were_gone, since),
             None => self.gate = gate.map(|gate| (gate, Instant::now())),
         }
-        if signals.check().is_err() {
+        if let Err(error) = signals.check() {
             signals.stop();
+            let is_held = status.fault.load(Acquire) != fault::NONE && !team.was_aborted();
+            if is_held && !std::mem::replace(&mut self.has_told_of_failure, true) {
+                alert_that_stream_is_held(team, &error);
+            }
         }
     }
 
-    fn trouble_at_gate(&self, gone: u32, since: Instant) -> Option<Error> {
+    fn update_waits(&mut self, waits: Vec<Wait>) {
         let team = &self.signals.team;
+        for (ended, _) in self.waits.extract_if(.., |(wait, _)| !waits.contains(wait)) {
+            team.remove_wait(&ended);
+        }
+        for wait in waits {
+            match self.waits.iter_mut().find(|(known, _)| *known == wait) {
+                Some((_, timer)) => timer.warn_if_due(wait, || team.absent_from(&wait)),
+                None => {
+                    team.add_wait(wait);
+                    self.waits.push((wait, team.start_timer()));
+                }
+            }
+        }
+    }
+
+    /// A kernel that is not running cannot give up, so the host decides for it.
+    fn watch_gate(&self, gone: u32, since: Instant) {
+        let (signals, team) = (&self.signals, &self.signals.team);
         let awaited = || {
-            self.waits.iter().flat_map(|wait| {
-                self.signals.awaited(wait).into_iter().map(move |peer| (wait, peer))
+            self.waits.iter().flat_map(|(wait, _)| {
+                signals.awaited(wait).into_iter().map(move |peer| (wait, peer))
             })
         };
-        let lost = awaited()
-            .find(|(_, peer)| gone >> peer & 1 == 1)
-            .map(|(wait, peer)| team.gone_error(peer, wait));
-        lost.or_else(|| {
-            awaited()
-                .next()
-                .filter(|_| since.elapsed() > team.timeout)
-                .map(|(wait, peer)| team.timeout_error(wait, peer))
-        })
+        if let Some((wait, peer)) = awaited().find(|(_, peer)| gone >> peer & 1 == 1) {
+            signals.lose(peer, wait);
+        } else if let Some((wait, peer)) =
+            awaited().next().filter(|_| since.elapsed() > team.timeout())
+        {
+            team.fail(team.timeout_error(wait, peer));
+        }
     }
 }

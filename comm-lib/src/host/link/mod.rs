@@ -4,9 +4,12 @@
 mod channel;
 mod tcp;
 
+use std::sync::Arc;
+
 use super::task::Task;
 use crate::Result;
-use crate::net::{Purpose, Uninherited};
+use crate::fork::Uninherited;
+use crate::net::Purpose;
 
 /// This rank's end of the link to or from one peer.
 #[derive(Default)]
@@ -14,7 +17,7 @@ pub(super) struct End {
     /// The cells that have been written or read.
     position: u64,
     /// Opened by the first message.
-    socket: Option<Uninherited>,
+    socket: Option<Arc<Uninherited>>,
 }
 
 impl End {

@@ -3,12 +3,14 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use super::purpose;
 use crate::Result;
+use crate::fork::Uninherited;
 use crate::host::task::Task;
 use crate::log::{Subsystem, info};
-use crate::net::{Refusal, Uninherited, nothing_if_busy};
+use crate::net::{Refusal, nothing_if_busy};
 use crate::signature::Signature;
 
 const HEADER: usize = size_of::<u64>();
@@ -25,11 +27,11 @@ fn rest(header: *mut u64, data: *mut u8, bytes: usize, done: usize) -> [libc::io
 /// Repeats a system call until it has moved some bytes.
 async fn move_some(
     task: &Task<'_>,
-    peer: usize,
+    (peer, is_reading): (usize, bool),
     mut system_call: impl FnMut() -> isize,
 ) -> Result<usize> {
     let mut moved = Ok(0);
-    task.until(peer, || {
+    task.wait(peer, is_reading, || {
         moved = match system_call() {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             count => {
@@ -45,7 +47,7 @@ async fn move_some(
     }
 }
 
-async fn connect(task: &Task<'_>, peer: usize) -> Result<Uninherited> {
+async fn connect(task: &Task<'_>, peer: usize) -> Result<Arc<Uninherited>> {
     let (team, mut outcome) = (task.team, None);
     let mut caller = team.caller(peer, task.plane, purpose(task));
     task.until(peer, || {
@@ -61,27 +63,31 @@ async fn connect(task: &Task<'_>, peer: usize) -> Result<Uninherited> {
                 team.rank,
                 team.address(peer)
             );
-            Ok(Uninherited::new(socket))
+            let socket = Arc::new(socket);
+            team.end_on_leaving(&socket);
+            Ok(socket)
         }
-        Err(refusal @ Refusal::Failed(_)) => Err(team.fail(team.call_error(peer, refusal))),
+        Err(refusal @ Refusal::Failed(_)) if !team.is_gone(peer) => {
+            Err(team.fail(team.call_error(peer, refusal)))
+        }
         Err(refusal) => Err(task.broken(peer, refusal).await),
     }
 }
 
-async fn accept(task: &Task<'_>, peer: usize) -> Result<Uninherited> {
-    let mut socket = None;
+async fn accept(task: &Task<'_>, peer: usize) -> Result<Arc<Uninherited>> {
+    let mut outcome = None;
     task.until(peer, || {
-        socket = task.team.answer(peer, task.plane, purpose(task));
-        socket.is_some()
+        outcome = task.team.answer(peer, task.plane, purpose(task)).transpose();
+        outcome.is_some()
     })
     .await?;
-    Ok(Uninherited::new(socket.expect("the wait has ended")))
+    outcome.expect("the wait has ended").map(Arc::new).map_err(|error| task.team.fail(error))
 }
 
 pub(super) async unsafe fn send(
     task: &Task<'_>,
     peer: usize,
-    socket: &mut Option<Uninherited>,
+    socket: &mut Option<Arc<Uninherited>>,
     data: *const u8,
     bytes: usize,
 ) -> Result<()> {
@@ -98,7 +104,7 @@ pub(super) async unsafe fn send(
             (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
             libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
         };
-        done += move_some(task, peer, system_call).await?;
+        done += move_some(task, (peer, false), system_call).await?;
     }
     Ok(())
 }
@@ -106,7 +112,7 @@ pub(super) async unsafe fn send(
 pub(super) async unsafe fn receive(
     task: &Task<'_>,
     peer: usize,
-    socket: &mut Option<Uninherited>,
+    socket: &mut Option<Arc<Uninherited>>,
     data: *mut u8,
     bytes: usize,
 ) -> Result<()> {
@@ -118,9 +124,10 @@ pub(super) async unsafe fn receive(
     while done < HEADER + bytes {
         let parts = rest(&mut header, data, bytes, done);
         // SAFETY: both parts are valid.
-        done +=
-            move_some(task, peer, || unsafe { libc::readv(socket.as_raw_fd(), parts.as_ptr(), 2) })
-                .await?;
+        done += move_some(task, (peer, true), || unsafe {
+            libc::readv(socket.as_raw_fd(), parts.as_ptr(), 2)
+        })
+        .await?;
         if done >= HEADER {
             task.compare(peer, Signature(header))?;
         }

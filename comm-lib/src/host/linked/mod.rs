@@ -156,10 +156,15 @@ impl Links<'_> {
         bytes: usize,
     ) -> Partial {
         let (datatype, ranks) = (self.call.datatype, parts[0].ranks + parts[1].ranks);
-        // A narrow float could not hold the sum, so its partial results are averages.
+        let scale = datatype.average_scale(self.size);
+        // A narrow float could not hold the sum, so its partial results are averages. Those of
+        // other types are scaled sums, and only a single rank's elements are still to be scaled.
         let (weights, divisor) = match datatype.is_narrow_float() {
-            true => (parts.map(|part| part.ranks), ranks),
-            false => ([1, 1], if ranks == self.size { ranks } else { 1 }),
+            true => (parts.map(|part| part.ranks as f64 * scale), ranks as f64 * scale),
+            false => (
+                parts.map(|part| if part.ranks == 1 { scale } else { 1.0 }),
+                if ranks == self.size { ranks as f64 * scale } else { 1.0 },
+            ),
         };
         let source = &|index: usize| parts[index].data;
         // SAFETY: the module's condition.

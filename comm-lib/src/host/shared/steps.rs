@@ -107,7 +107,7 @@ impl<'a> Steps<'a> {
                         )
                     };
                 theirs = letter.peek(step);
-                theirs.is_some_and(|theirs| is_whole || theirs != task.signature)
+                theirs.is_some_and(|theirs| is_whole || !theirs.agrees_with(task.signature))
             };
             task.until(peer, arrived).await?;
             theirs.map_or(Ok(()), |theirs| task.compare(peer, theirs))?;

@@ -4,7 +4,9 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use comm_lib::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use comm_lib::cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DevicePtr};
+use comm_lib::cudarc::driver::{
+    CudaContext, CudaGraph, CudaSlice, CudaStream, DevicePtr, DeviceRepr,
+};
 use comm_lib::{Backend, Call, Collectives, Communicator, Group, Result};
 
 pub fn new_stream() -> Arc<CudaStream> {
@@ -19,6 +21,19 @@ pub fn capture(stream: &Arc<CudaStream>, body: impl FnOnce()) -> CudaGraph {
     body();
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     stream.end_capture(flags).unwrap().unwrap()
+}
+
+pub fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> CudaSlice<T> {
+    let buffer = stream.clone_htod(values).unwrap();
+    stream.synchronize().unwrap();
+    buffer
+}
+
+pub fn download<T: DeviceRepr>(stream: &Arc<CudaStream>, buffer: &CudaSlice<T>) -> Vec<T> {
+    stream.synchronize().unwrap();
+    let values = stream.clone_dtoh(buffer).unwrap();
+    stream.synchronize().unwrap();
+    values
 }
 
 enum Place {
@@ -87,10 +102,10 @@ impl<'a> Memory<'a> {
     }
 
     pub fn finish(&self) -> Result<()> {
-        if let Place::Gpu(stream, _) = &self.place {
-            stream.synchronize().unwrap();
+        match &self.place {
+            Place::Host(_) => Ok(()),
+            Place::Gpu(stream, _) => self.comm.on(stream).synchronize(),
         }
-        self.comm.check()
     }
 
     pub fn run(&self, calls: &[Call]) -> Result<()> {

@@ -3,11 +3,14 @@
 pub mod conformance;
 pub mod memory;
 pub mod reference;
+mod route;
 
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use comm_lib::{Backend, Communicator, Config, ErrorKind, Result, UniqueId};
+
+pub use route::Route;
 
 /// Not 0, which a child that ran no test would give.
 pub const CHILD_PASSED: i32 = 42;
@@ -16,8 +19,6 @@ pub const ROLE: &str = "COMM_TEST_ROLE";
 pub fn config(backend: Backend) -> Config {
     let mut config = Config::new(backend);
     config.timeout = Duration::from_secs(40);
-    // The machine that runs the tests may be very busy.
-    config.link_timeout = Duration::from_secs(20);
     config.interfaces = Some("lo".into());
     config
 }
@@ -56,6 +57,17 @@ pub fn again(wrapper: &[&str], role: &str) -> Command {
     command
 }
 
+/// The same on the host and on loopback, with these `NAME=value`s and no other setting of NCCL's.
+pub fn again_with(role: &str, settings: &str) -> Command {
+    let mut command = again(&[], role);
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("NCCL_")) {
+        command.env_remove(name);
+    }
+    command.env("COMM_BACKEND", "host").env("NCCL_SOCKET_IFNAME", "lo");
+    command.envs(settings.split_whitespace().map(|it| it.split_once('=').unwrap()));
+    command
+}
+
 pub fn role() -> Option<String> {
     std::env::var(ROLE).ok()
 }
@@ -80,13 +92,8 @@ pub fn outputs_of(commands: impl IntoIterator<Item = Command>) -> Vec<String> {
     std::thread::scope(|scope| {
         let run = |mut command: Command| {
             let output = command.output().unwrap();
-            let text = String::from_utf8(output.stdout).unwrap();
-            assert_eq!(
-                output.status.code(),
-                Some(CHILD_PASSED),
-                "{text}{}",
-                String::from_utf8_lossy(&output.stderr)
-            );
+            let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+            assert_eq!(output.status.code(), Some(CHILD_PASSED), "{text}");
             text
         };
         let threads: Vec<_> = commands.into_iter().map(|it| scope.spawn(move || run(it))).collect();
@@ -111,6 +118,16 @@ pub fn kill_this_process() -> ! {
     rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)
         .unwrap();
     unreachable!()
+}
+
+/// The communicator's error, once that has reached this rank.
+pub fn final_error(comm: &Communicator) -> String {
+    loop {
+        match comm.check() {
+            Ok(()) => std::thread::sleep(Duration::from_millis(10)),
+            Err(error) => return error.to_string(),
+        }
+    }
 }
 
 #[track_caller]

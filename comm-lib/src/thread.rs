@@ -1,0 +1,151 @@
+//! The library's threads. They come from `pthread_create`, because in a Rust program a thread of
+//! the standard library takes a process-wide lock as it starts and ends, which a fork could inherit.
+
+use std::ffi::{CStr, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr::{null, null_mut};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use crate::error::Doing;
+use crate::fork::Generation;
+use crate::{Error, ErrorKind, Result};
+
+type Body<'a> = Box<dyn FnOnce() + Send + 'a>;
+
+/// Dropping it waits for the thread to end.
+struct Thread {
+    id: libc::pthread_t,
+    generation: Generation,
+}
+
+impl Thread {
+    /// # Safety
+    /// The result is dropped before anything that `body` borrows.
+    unsafe fn start(name: &'static CStr, body: impl FnOnce() + Send) -> Result<Self> {
+        extern "C" fn run(body: *mut c_void) -> *mut c_void {
+            // SAFETY: `start` passes this thread a box of this type.
+            let body = unsafe { Box::from_raw(body.cast::<Body>()) };
+            // The panic's message has been printed.
+            let _ = catch_unwind(AssertUnwindSafe(body));
+            null_mut()
+        }
+        let named: Body = Box::new(move || {
+            let _ = rustix::thread::set_name(name);
+            body();
+        });
+        let (argument, mut id) = (Box::into_raw(Box::new(named)), 0);
+        // SAFETY: the new thread owns the box, and without one it is freed here.
+        unsafe {
+            match libc::pthread_create(&mut id, null(), run, argument.cast()) {
+                0 => Ok(Self { id, generation: Generation::current() }),
+                code => {
+                    drop(Box::from_raw(argument));
+                    Err(std::io::Error::from_raw_os_error(code)).doing("starting a thread")
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // A forked child has no such thread.
+        if !self.generation.is_past() {
+            // SAFETY: the thread has been neither joined nor detached.
+            unsafe { libc::pthread_join(self.id, null_mut()) };
+        }
+    }
+}
+
+/// Starts a thread that nobody waits for.
+pub fn spawn(name: &'static CStr, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    // SAFETY: `body` borrows nothing, and a thread that is not dropped is not joined.
+    unsafe { libc::pthread_detach(std::mem::ManuallyDrop::new(Thread::start(name, body)?).id) };
+    Ok(())
+}
+
+/// Runs calls that wait for each other, a thread each.
+pub(crate) fn side_by_side<In: Sync, Out: Send>(
+    inputs: &[In],
+    call: impl Fn(&In) -> Result<Out> + Sync,
+) -> Result<Vec<Out>> {
+    if let [only] = inputs {
+        return call(only).map(|result| vec![result]);
+    }
+    let (mut outcomes, call) = (Vec::from_iter(inputs.iter().map(|_| None)), &call);
+    let threads = inputs.iter().zip(&mut outcomes).map(|(input, outcome)| {
+        let body = move || *outcome = Some(catch_unwind(AssertUnwindSafe(|| call(input))));
+        // SAFETY: the threads are dropped in the next statement.
+        unsafe { Thread::start(c"comm-worker", body) }
+    });
+    drop(threads.collect::<Result<Vec<_>>>()?);
+    let results = outcomes.into_iter().flatten();
+    let results = Vec::from_iter(results.map(|it| it.unwrap_or_else(|panic| resume_unwind(panic))));
+    // The rank that failed first explains it best.
+    let errors = results.iter().filter_map(|result| result.as_ref().err());
+    match errors.min_by_key(|error| error.kind() == ErrorKind::Remote) {
+        Some(error) => Err(Error::clone(error)),
+        None => results.into_iter().collect(),
+    }
+}
+
+/// A thread that lives as long as its owner. Dropping it ends the thread, and waits for that.
+pub(crate) struct Background {
+    requests: Arc<(Mutex<Requests>, Condvar)>,
+    thread: Thread,
+}
+
+#[derive(Default)]
+struct Requests {
+    wake: bool,
+    end: bool,
+}
+
+impl Background {
+    /// Repeats `step`, which returns how long to pause before the next.
+    pub fn start(
+        name: &'static CStr,
+        mut step: impl FnMut() -> Duration + Send + 'static,
+    ) -> Result<Self> {
+        let requests = Arc::<(Mutex<Requests>, Condvar)>::default();
+        let shared = requests.clone();
+        let body = move || {
+            loop {
+                let pause = step();
+                let asked = shared.0.lock().unwrap_or_else(PoisonError::into_inner);
+                let waited = shared.1.wait_timeout_while(asked, pause, |asked| {
+                    !pause.is_zero() && !asked.wake && !asked.end
+                });
+                if std::mem::take(&mut *waited.unwrap_or_else(PoisonError::into_inner).0).end {
+                    return;
+                }
+            }
+        };
+        // SAFETY: `body` borrows nothing.
+        Ok(Self { requests, thread: unsafe { Thread::start(name, body) }? })
+    }
+
+    fn request(&self, change: impl FnOnce(&mut Requests)) {
+        if !self.thread.generation.is_past() {
+            change(&mut self.requests.0.lock().unwrap_or_else(PoisonError::into_inner));
+            self.requests.1.notify_one();
+        }
+    }
+
+    /// Cuts the pause short.
+    pub fn wake(&self) {
+        self.request(|requests| requests.wake = true);
+    }
+
+    /// For an owner that must also interrupt the step.
+    pub fn tell_to_end(&self) {
+        self.request(|requests| requests.end = true);
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.tell_to_end();
+    }
+}

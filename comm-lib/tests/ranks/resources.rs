@@ -1,0 +1,136 @@
+//! Forks, threads and open files.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use comm_lib::{Backend, Collectives, Communicator, Config, Interrupt, UniqueId};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::support::{
+    CHILD_PASSED, again, again_with, config, on, outputs_of, own_seat, role, seat,
+};
+
+/// Other tests' threads would disturb these.
+fn in_a_process_of_its_own(settings: &str, body: fn()) -> String {
+    if role().is_some() {
+        body();
+        std::process::exit(CHILD_PASSED);
+    }
+    outputs_of([again_with("alone", settings)]).remove(0)
+}
+
+fn start_and_end() {
+    let ranks = Communicator::join_all(&on("ab", &Config::from_env().unwrap())).unwrap();
+    ranks[0].send(&[1], 1).and_then(|()| ranks[1].recv(&mut [0], 0)).unwrap();
+}
+
+/// Runs `body` in a forked child, which a hang ends too.
+fn in_a_fork(body: impl FnOnce()) {
+    let mut status = 0;
+    // SAFETY: the child ends without returning to the test.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                libc::alarm(30);
+                libc::_exit(
+                    std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err().into(),
+                );
+            }
+            child => libc::waitpid(child, &mut status, 0),
+        }
+    };
+    assert_eq!(status, 0);
+}
+
+#[test]
+fn a_child_that_is_forked_at_any_moment_can_start_a_communicator() {
+    in_a_process_of_its_own("NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/null", || {
+        let (is_done, (started, has_started)) =
+            (AtomicBool::new(false), std::sync::mpsc::channel());
+        std::thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| {
+                    started.send(()).unwrap();
+                    while !is_done.load(Ordering::Relaxed) {
+                        start_and_end();
+                    }
+                });
+            }
+            has_started.iter().take(2).count();
+            let forks =
+                std::panic::catch_unwind(|| (0..150).for_each(|_| in_a_fork(start_and_end)));
+            is_done.store(true, Ordering::Relaxed);
+            forks.unwrap();
+        });
+    });
+}
+
+#[test]
+fn a_forked_child_does_not_empty_its_parents_log() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    in_a_process_of_its_own(
+        &format!("NCCL_DEBUG=WARN NCCL_DEBUG_FILE={}", file.path().display()),
+        || {
+            comm_lib::warn("from the parent");
+            in_a_fork(|| comm_lib::warn("from the child"));
+        },
+    );
+    let log = std::fs::read_to_string(file).unwrap();
+    assert!(log.contains("from the parent") && log.contains("from the child"), "{log}");
+}
+
+#[test]
+fn unused_ids_and_aborted_starts_hold_no_threads_or_files() {
+    in_a_process_of_its_own("", || {
+        let count = |folder| std::fs::read_dir(folder).unwrap().count();
+        let used = || count("/proc/self/task") + count("/proc/self/fd");
+        let (before, mut config) = (used(), config(Backend::Host));
+        for round in 0..300 {
+            let (id, interrupt) = (UniqueId::for_config(&config).unwrap(), Interrupt::default());
+            config.interrupt = Some(interrupt.clone());
+            if round % 3 == 0 {
+                std::thread::scope(|scope| {
+                    scope.spawn(|| Communicator::join(&id, 0, 2, &config).unwrap_err());
+                    std::thread::sleep(std::time::Duration::from_millis(1));
+                    interrupt.raise();
+                });
+            }
+        }
+        // The listener's thread and two sockets, and the last callers.
+        assert!(used() <= before + 8, "{} after {before}", used());
+    });
+}
+
+#[test]
+fn running_out_of_files_is_named() {
+    let configs = on("abca", &config(Backend::Host));
+    if let Some((rank, id)) = own_seat() {
+        if let Some(limit) = std::env::var("FILES").ok().map(|limit| limit.parse().unwrap()) {
+            setrlimit(Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) })
+                .unwrap();
+        }
+        let mut config = configs[rank].clone();
+        config.timeout = std::time::Duration::from_secs(4);
+        let joined = Communicator::join(&id, rank, configs.len(), &config);
+        match joined.and_then(|comm| comm.all_to_all(&vec![0; 400_000], &mut vec![0; 400_000])) {
+            Ok(()) => println!("it worked"),
+            Err(error) => println!("{error}"),
+        }
+        std::process::exit(CHILD_PASSED);
+    }
+    let runs =
+        Vec::from_iter((3..=21).map(|limit| (limit, UniqueId::for_config(&configs[0]).unwrap())));
+    let commands = runs.iter().flat_map(|(limit, id)| {
+        (0..configs.len()).map(move |rank| {
+            let mut command = again(&[], &seat(rank, id));
+            command.envs((rank == 0).then(|| ("FILES", limit.to_string())));
+            command
+        })
+    });
+    let outputs = outputs_of(commands);
+    for ((limit, _), output) in runs.iter().zip(outputs.iter().step_by(configs.len())) {
+        assert!(
+            output.contains("Too many open files") || *limit > 12 && output.contains("it worked"),
+            "{limit}: {output}"
+        );
+    }
+}
