@@ -12,11 +12,11 @@ use socket2::TcpKeepalive;
 
 use super::progress::{Fate, Plane};
 use super::segment::LONGEST_FAILURE;
-use super::{News, Team, died_in_the_start};
+use super::{News, Team, Wait};
 use crate::error::Doing;
 use crate::fork::Uninherited;
 use crate::net::{self, Caller, Purpose, Refusal};
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Config, Error, Result};
 
 /// A stopped process reads nothing, and its full buffer would look like a dead machine. So after
 /// this many notes without one in return, only TCP's keep-alive probes are sent.
@@ -91,8 +91,12 @@ impl Control {
             team.peers().filter(|peer| team.place(*peer).is_none()).map(start).collect();
         let mut timer = team.start_timer();
         while !pending.is_empty() {
+            let mut lost = None;
             for mut peer in std::mem::take(&mut pending) {
-                peer.advance(team)?;
+                if !peer.advance(team)? {
+                    team.presence(peer.rank).set_fate(Fate::Died);
+                    lost = Some(peer.rank);
+                }
                 match peer {
                     Connecting {
                         rank, outgoing: Some(outgoing), incoming: Some(incoming), ..
@@ -108,6 +112,17 @@ impl Control {
                     }
                     _ => pending.push(peer),
                 }
+            }
+            if let Some(rank) = lost {
+                // Another rank may have said why.
+                self.exchange_notes(team);
+                team.check()?;
+                // A firewall that rejects the call looks the same.
+                let error = team.lose(rank, &Wait::INIT);
+                return Err(Error::new(
+                    error.kind(),
+                    format!("{error}: nobody listens at {}", team.address(rank)),
+                ));
             }
             team.check().and_then(|()| news())?;
             if !pending.is_empty() {
@@ -167,20 +182,18 @@ fn note(team: &Team, failure: &str) -> Vec<u8> {
 }
 
 impl Connecting {
-    fn advance(&mut self, team: &Team) -> Result<()> {
-        let gone = || died_in_the_start(self.rank);
+    /// Returns whether the peer is still there.
+    fn advance(&mut self, team: &Team) -> Result<bool> {
         match &self.outgoing {
-            Some(outgoing) => drop(net::read_some(outgoing, &mut [0]).map_err(|_| gone())?),
+            Some(outgoing) if net::read_some(outgoing, &mut [0]).is_err() => return Ok(false),
+            Some(_) => {}
             None => match self.caller.advance() {
                 Ok(socket) => {
                     self.outgoing =
                         socket.map(|socket| watched(socket, team.link_timeout)).transpose()?
                 }
                 Err(Refusal::Absent) => {
-                    return Err(Error::new(
-                        ErrorKind::Remote,
-                        format!("{}: nobody listens at {}", gone(), team.address(self.rank)),
-                    ));
+                    return Ok(false);
                 }
                 Err(refusal) => return Err(team.call_error(self.rank, refusal)),
             },
@@ -188,7 +201,7 @@ impl Connecting {
         if self.incoming.is_none() {
             self.incoming = team.answer(self.rank, Plane::Host, Purpose::Control)?;
         }
-        Ok(())
+        Ok(true)
     }
 }
 

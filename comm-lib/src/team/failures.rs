@@ -8,8 +8,9 @@ use std::sync::{Arc, Weak};
 
 use super::progress::{Fate, Loss};
 use super::timer::timeout_error;
-use super::{Team, Wait, short_name};
+use super::{Team, Wait, died_in_the_start, short_name};
 use crate::fork::PerProcess;
+use crate::signature::Signature;
 use crate::{Error, ErrorKind, Result, log};
 
 static TEAMS: PerProcess<Vec<Weak<Team>>> = PerProcess::new();
@@ -148,6 +149,13 @@ impl Team {
                 "rank {} is unreachable: its machine acknowledged nothing within COMM_LINK_TIMEOUT",
                 loss.rank
             ),
+            // A rank that fails in the start may be unable to say which rank it has lost.
+            _ if wait.signature == Signature::INIT => {
+                let others = self.peers().filter(|rank| *rank != loss.rank && self.has_died(*rank));
+                let others: String =
+                    others.map(|rank| format!(", and so did rank {rank}")).collect();
+                format!("{}{others}", died_in_the_start(loss.rank))
+            }
             (_, true) => format!("{loss} before it finished {wait}"),
             (_, false) => format!("rank {peer} gave up before it finished {wait}, because {loss}"),
         };
