@@ -67,8 +67,11 @@ open_name_gates()
 
 class TestCommlib(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     def setUp(self) -> None:
-        source = inspect.getsource(getattr(type(self), self._testMethodName))
-        is_large = "@skip_if_small_worldsize" in source
+        test = getattr(self, self._testMethodName)
+        is_large = "@skip_if_small_worldsize" in inspect.getsource(test)
+        if is_large:
+            # Newer versions note this skip at import, from the usual size. The ranks check again.
+            vars(test).pop("_skipped_reason", None)
         os.environ["WORLD_SIZE"] = str(LARGE_WORLD_SIZE if is_large else USUAL_WORLD_SIZE)
         super().setUp()
         # A spawned rank would spend seconds importing torch.
