@@ -11,7 +11,8 @@ def _register() -> None:
     import torch.distributed as dist
 
     if dist.is_available():
-        from ._process_group import BACKEND_NAME, ProcessGroup
+        from ._backend import BACKEND_NAME
+        from ._process_group import ProcessGroup
 
         dist.Backend.register_backend(
             BACKEND_NAME, ProcessGroup, extended_api=True, devices=["cpu"]

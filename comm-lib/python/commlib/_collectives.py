@@ -1,4 +1,4 @@
-"""Each function checks a collective's arguments at once, and returns the job that runs it."""
+"""Each function checks a collective's arguments at once, and returns the jobs that run it."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,31 +11,39 @@ from ._tensors import (
     blank,
     check,
     check_count,
+    check_outputs,
     concatenate,
     distribute,
+    is_misplaced,
+    overlap,
     readable,
     writable,
     write_back,
 )
 
 Job = Callable[[], None]
+"""Communicates at most once, so an interrupt cannot leave an exchange half done."""
 
 
-def all_reduce(comm: Communicator, tensor: Tensor, op: ReduceOp) -> Job:
-    check(tensor)
-    reduction = _reductions.choose(op, tensor.dtype)
+def all_reduce(comm: Communicator, output: Tensor, source: Tensor, op: ReduceOp) -> list[Job]:
+    """`source` is the output itself, or a copy that may be overwritten."""
+    check(output)
+    check_outputs(output)
+    reduction = _reductions.choose(op, output.dtype)
 
     def job() -> None:
-        values = readable(tensor)
+        values = readable(source)
         reduction.all_reduce(comm, values)
-        write_back(tensor, values)
+        write_back(output, values)
 
-    return job
+    return [job]
 
 
-def broadcast(comm: Communicator, tensor: Tensor, root: int) -> Job:
+def broadcast(comm: Communicator, tensor: Tensor, root: int) -> list[Job]:
     check(tensor)
     comm.check_rank(root)
+    if comm.rank != root:
+        check_outputs(tensor)
 
     def job() -> None:
         if comm.rank == root:
@@ -45,12 +53,14 @@ def broadcast(comm: Communicator, tensor: Tensor, root: int) -> Job:
             comm.broadcast(values, root)
             write_back(tensor, values)
 
-    return job
+    return [job]
 
 
-def reduce(comm: Communicator, tensor: Tensor, op: ReduceOp, root: int) -> Job:
+def reduce(comm: Communicator, tensor: Tensor, op: ReduceOp, root: int) -> list[Job]:
     check(tensor)
     comm.check_rank(root)
+    if comm.rank == root:
+        check_outputs(tensor)
     reduction = _reductions.choose(op, tensor.dtype)
 
     def job() -> None:
@@ -59,23 +69,25 @@ def reduce(comm: Communicator, tensor: Tensor, op: ReduceOp, root: int) -> Job:
         if comm.rank == root:
             write_back(tensor, values)
 
-    return job
+    return [job]
 
 
-def all_gather_tensor(comm: Communicator, output: Tensor, source: Tensor) -> Job:
+def all_gather_tensor(comm: Communicator, output: Tensor, source: Tensor) -> list[Job]:
     check(output, source)
+    check_outputs(output)
     check_count(output, comm.size * source.numel(), "the output of all_gather")
 
     def job() -> None:
-        values = writable(output)
-        comm.all_gather(values, readable(source))
+        values, own = writable(output), readable(source)
+        comm.all_gather(values, concatenate([own]) if is_misplaced(own, values, comm.rank) else own)
         write_back(output, values)
 
-    return job
+    return [job]
 
 
-def all_gather_list(comm: Communicator, outputs: Sequence[Tensor], source: Tensor) -> Job:
+def all_gather_list(comm: Communicator, outputs: Sequence[Tensor], source: Tensor) -> list[Job]:
     _check_parts(comm, outputs, source)
+    check_outputs(*outputs)
     check_count(outputs[comm.rank], source.numel(), "this rank's output of all_gather")
 
     def even_job() -> None:
@@ -83,31 +95,40 @@ def all_gather_list(comm: Communicator, outputs: Sequence[Tensor], source: Tenso
         comm.all_gather(values, readable(source))
         distribute(outputs, values)
 
-    def uneven_job() -> None:
-        write_back(outputs[comm.rank], concatenate([source]))
-        for root, output in enumerate(outputs):
-            broadcast(comm, output, root)()
+    if _are_even(outputs):
+        return [even_job]
+    own = blank(source.numel(), source.dtype)
+    parts = [own if root == comm.rank else output for root, output in enumerate(outputs)]
+    return [
+        lambda: write_back(own, readable(source)),
+        *[job for root, part in enumerate(parts) for job in broadcast(comm, part, root)],
+        lambda: write_back(outputs[comm.rank], own),
+    ]
 
-    return even_job if _are_even(outputs) else uneven_job
 
-
-def reduce_scatter_tensor(comm: Communicator, output: Tensor, source: Tensor, op: ReduceOp) -> Job:
+def reduce_scatter_tensor(
+    comm: Communicator, output: Tensor, source: Tensor, op: ReduceOp
+) -> list[Job]:
     check(output, source)
+    check_outputs(output)
     check_count(source, comm.size * output.numel(), "the input of reduce_scatter")
     reduction = _reductions.choose(op, output.dtype)
 
     def job() -> None:
-        values = writable(output)
-        reduction.reduce_scatter(comm, values, readable(source))
+        values, whole = writable(output), readable(source)
+        if is_misplaced(values, whole, comm.rank):
+            values = blank(output.numel(), output.dtype)
+        reduction.reduce_scatter(comm, values, whole)
         write_back(output, values)
 
-    return job
+    return [job]
 
 
 def reduce_scatter_list(
     comm: Communicator, output: Tensor, sources: Sequence[Tensor], op: ReduceOp
-) -> Job:
+) -> list[Job]:
     _check_parts(comm, sources, output)
+    check_outputs(output)
     check_count(output, sources[comm.rank].numel(), "the output of reduce_scatter")
     reduction = _reductions.choose(op, output.dtype)
 
@@ -116,17 +137,21 @@ def reduce_scatter_list(
         reduction.reduce_scatter(comm, values, concatenate(sources))
         write_back(output, values)
 
-    def uneven_job() -> None:
-        own = concatenate([sources[comm.rank]])
-        for root, source in enumerate(sources):
-            reduction.reduce(comm, own if root == comm.rank else readable(source), root)
-        write_back(output, own)
+    if _are_even(sources):
+        return [even_job]
+    own = blank(output.numel(), output.dtype)
+    parts = [own if root == comm.rank else source for root, source in enumerate(sources)]
+    return [
+        lambda: write_back(own, readable(sources[comm.rank])),
+        *[job for root, part in enumerate(parts) for job in reduce(comm, part, op, root)],
+        lambda: write_back(output, own),
+    ]
 
-    return even_job if _are_even(sources) else uneven_job
 
-
-def gather(comm: Communicator, outputs: Sequence[Tensor], source: Tensor, root: int) -> Job:
+def gather(comm: Communicator, outputs: Sequence[Tensor], source: Tensor, root: int) -> list[Job]:
     _check_root_parts(comm, outputs, source, root)
+    if comm.rank == root:
+        check_outputs(*outputs)
 
     def job() -> None:
         values = blank(comm.size * source.numel(), source.dtype) if comm.rank == root else None
@@ -134,36 +159,74 @@ def gather(comm: Communicator, outputs: Sequence[Tensor], source: Tensor, root: 
         if values is not None:
             distribute(outputs, values)
 
-    return job
+    return [job]
 
 
-def scatter(comm: Communicator, output: Tensor, sources: Sequence[Tensor], root: int) -> Job:
+def gather_tensor(comm: Communicator, output: Tensor, source: Tensor, root: int) -> list[Job]:
+    if comm.rank != root:
+        return gather(comm, [], source, root)
+    check(output, source)
+    check_outputs(output)
+    check_count(output, comm.size * source.numel(), "the output of gather")
+
+    def job() -> None:
+        values, own = writable(output), readable(source)
+        comm.gather(values, concatenate([own]) if is_misplaced(own, values, root) else own, root)
+        write_back(output, values)
+
+    return [job]
+
+
+def scatter(comm: Communicator, output: Tensor, sources: Sequence[Tensor], root: int) -> list[Job]:
     _check_root_parts(comm, sources, output, root)
+    check_outputs(output)
 
     def job() -> None:
         values = writable(output)
         comm.scatter(values, concatenate(sources) if comm.rank == root else None, root)
         write_back(output, values)
 
-    return job
+    return [job]
 
 
-def all_to_all(comm: Communicator, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> Job:
+def all_to_all(
+    comm: Communicator, outputs: Sequence[Tensor], sources: Sequence[Tensor]
+) -> list[Job]:
     _check_parts(comm, sources)
     _check_parts(comm, outputs, sources[0])
+    check_outputs(*outputs)
 
     def job() -> None:
-        # A receive must not overwrite what has yet to be sent.
-        overwritten = {_storage(output) for output in outputs}
-        outgoing = [
-            concatenate([s]) if _storage(s) in overwritten else readable(s) for s in sources
-        ]
+        outgoing = [readable(source) for source in sources]
         incoming = [writable(output) for output in outputs]
+        # A receive must not overwrite what has yet to be sent, or another receive.
+        if overlap(outgoing, *[[values] for values in incoming]):
+            incoming = [blank(output.numel(), output.dtype) for output in outputs]
         comm.all_to_all(incoming, outgoing)
         for output, values in zip(outputs, incoming, strict=True):
             write_back(output, values)
 
-    return job
+    return [job]
+
+
+def coalesce(
+    collective: Callable[[int, Tensor], list[Job]],
+    outputs: Sequence[Sequence[Tensor]],
+    sources: Sequence[Tensor],
+) -> list[Job]:
+    """Calls `collective` with each source and its index. None reads what another has written."""
+    if len(outputs) != len(sources):
+        raise ValueError(f"commlib: {len(sources)} inputs cannot have {len(outputs)} outputs")
+    jobs = [job for index, source in enumerate(sources) for job in collective(index, source)]
+    if len(sources) < 2 or not overlap(*[[*o, s] for o, s in zip(outputs, sources, strict=True)]):
+        return jobs
+    copies = [blank(source.numel(), source.dtype) for source in sources]
+
+    def copy_sources() -> None:
+        for copy, source in zip(copies, sources, strict=True):
+            write_back(copy, readable(source))
+
+    return [copy_sources, *[job for i, copy in enumerate(copies) for job in collective(i, copy)]]
 
 
 def split_rows(comm: Communicator, tensor: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
@@ -195,7 +258,3 @@ def _check_root_parts(comm: Communicator, parts: Sequence[Tensor], own: Tensor, 
 
 def _are_even(parts: Sequence[Tensor]) -> bool:
     return len({part.numel() for part in parts}) == 1
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -29,8 +31,6 @@ NATIVE_TYPES = {
 }
 _SCALAR_HOST_IMMEDIATE = 1  # A value of ncclScalarResidence_t.
 
-_Call = tuple[str, tuple[int | None, ...]]
-
 
 def new_unique_id() -> bytes:
     unique_id = _library.UniqueId()
@@ -38,29 +38,49 @@ def new_unique_id() -> bytes:
     return bytes(unique_id)
 
 
+class _Handle:
+    """An ncclComm_t, which is freed when the last call that uses it has returned.
+
+    No variable but `Communicator._handle` may hold it, or a traceback would keep it alive.
+    """
+
+    def __init__(self, library: _library.Library) -> None:
+        self._as_parameter_ = ctypes.c_void_p()
+        self._abort = library.functions["ncclCommAbort"]
+        self._owner_pid = os.getpid()
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        if self._as_parameter_ and getpid() == self._owner_pid:
+            self._abort(self._as_parameter_)
+
+
 class Communicator:
     def __init__(self, unique_id: bytes, rank: int, size: int, timeout: timedelta) -> None:
         self.rank = rank
         self.size = size
+        self.timeout_seconds = timeout.total_seconds()
+        self._own_timeout_seconds: float | None = None
+        self._timeout_lock = threading.RLock()
         self._library = _library.load()
-        self._handle = ctypes.c_void_p()
-        self._handle_lock = threading.Lock()
+        self._functions = self._library.functions
         self._closed_because: str | None = None
+        self._handle: _Handle | None = _Handle(self._library)
         self._library.call(
             "commlibCommInitRankHost",
-            ctypes.byref(self._handle),
+            ctypes.byref(self._handle._as_parameter_),
             size,
             _library.UniqueId.from_buffer_copy(unique_id),
             rank,
-            timeout.total_seconds(),
+            self.timeout_seconds,
         )
 
     def close(self, reason: str) -> None:
-        """Frees the communicator. Calls in progress fail, and later ones give `reason`."""
-        with self._handle_lock:
-            if self._closed_because is None:
-                self._closed_because = reason
-                self._library.call("ncclCommAbort", self._handle)
+        """Calls in progress and later ones fail with `reason`. Peers see this rank leave."""
+        self._closed_because = self._closed_because or reason
+        if self._handle is not None:
+            # This fails only if another thread has got there first.
+            self._functions["ncclCommRevoke"](self._handle, 0)
+            self._handle = None
 
     def close_after(self, error: BaseException) -> None:
         """A rank that missed a call would pair its next one with the wrong call of its peers."""
@@ -70,76 +90,92 @@ class Communicator:
         if not 0 <= rank < self.size:
             raise ValueError(f"commlib: there is no rank {rank} among {self.size}")
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        with self._timeout_lock:
+            self.timeout_seconds = timeout.total_seconds()
+            self._apply_timeout()
+
+    @contextlib.contextmanager
+    def own_timeout(self, timeout: timedelta) -> Iterator[None]:
+        """Outranks the communicator's timeout for a while. After an error, `close` must follow."""
+        with self._timeout_lock:
+            self._own_timeout_seconds = timeout.total_seconds()
+            self._apply_timeout()
+        yield
+        with self._timeout_lock:
+            self._own_timeout_seconds = None
+            self._apply_timeout()
+
     @contextlib.contextmanager
     def premultiplied_sum(self, factor: Tensor) -> Iterator[int]:
         """An operation for tensors of the factor's type. After an error, `close` frees it."""
         op = ctypes.c_int()
         scalar = factor.data_ptr(), NATIVE_TYPES[factor.dtype], _SCALAR_HOST_IMMEDIATE
-        with self._handle_lock:
-            self._check_open()
-            self._library.call("ncclRedOpCreatePreMulSum", ctypes.byref(op), *scalar, self._handle)
+        create = self._functions["ncclRedOpCreatePreMulSum"]
+        if result := create(ctypes.byref(op), *scalar, self._handle):
+            self._fail(result)
         yield op.value
-        with self._handle_lock:
-            if self._closed_because is None:
-                self._library.call("ncclRedOpDestroy", op, self._handle)
+        self._functions["ncclRedOpDestroy"](op, self._handle)
 
     def barrier(self) -> None:
-        self._run(("commlibBarrier", ()))
+        self._run("commlibBarrier")
 
     def all_reduce(self, tensor: Tensor, op: int) -> None:
         address = tensor.data_ptr()
-        self._run(("ncclAllReduce", (address, address, *_extent(tensor), op)))
+        self._run("ncclAllReduce", address, address, *_extent(tensor), op)
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        self._run(("ncclBroadcast", (*_buffers(tensor, tensor, tensor), root)))
+        self._run("ncclBroadcast", *_buffers(tensor, tensor, tensor), root)
 
     def reduce(self, tensor: Tensor, op: int, root: int) -> None:
-        self._run(("ncclReduce", (*_buffers(tensor, tensor, tensor), op, root)))
+        self._run("ncclReduce", *_buffers(tensor, tensor, tensor), op, root)
 
     def all_gather(self, output: Tensor, source: Tensor) -> None:
-        self._run(("ncclAllGather", _buffers(source, output, source)))
+        self._run("ncclAllGather", *_buffers(source, output, source))
 
     def reduce_scatter(self, output: Tensor, source: Tensor, op: int) -> None:
-        self._run(("ncclReduceScatter", (*_buffers(source, output, output), op)))
+        self._run("ncclReduceScatter", *_buffers(source, output, output), op)
 
     def gather(self, output: Tensor | None, source: Tensor, root: int) -> None:
-        self._run(("ncclGather", (*_buffers(source, output, source), root)))
+        self._run("ncclGather", *_buffers(source, output, source), root)
 
     def scatter(self, output: Tensor, source: Tensor | None, root: int) -> None:
-        self._run(("ncclScatter", (*_buffers(source, output, output), root)))
+        self._run("ncclScatter", *_buffers(source, output, output), root)
 
     def all_to_all(self, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         # Not ncclAlltoAll: a rank whose own parts are equal cannot know that everyone's are.
-        self._run(
-            *[_transfer("ncclSend", part, peer) for peer, part in enumerate(sources)],
-            *[_transfer("ncclRecv", part, peer) for peer, part in enumerate(outputs)],
-        )
+        self._run("commlibAlltoAllv", *_parts(sources), *_parts(outputs), _extent(sources[0])[1])
 
-    def send(self, parts: Sequence[Tensor], peer: int) -> None:
-        self._run(*[_transfer("ncclSend", part, peer) for part in parts])
+    def send(self, tensor: Tensor, peer: int) -> None:
+        self._run("ncclSend", tensor.data_ptr(), *_extent(tensor), peer)
 
     def receive(self, tensor: Tensor, peer: int) -> None:
-        self._run(_transfer("ncclRecv", tensor, peer))
+        self._run("ncclRecv", tensor.data_ptr(), *_extent(tensor), peer)
 
-    def _run(self, *calls: _Call) -> None:
-        # A group separates using the handle from waiting. With only the first under the lock,
-        # close() can interrupt a wait but never frees a handle that is about to be used.
-        self._library.call("ncclGroupStart")
-        try:
-            with self._handle_lock:
-                self._check_open()
-                for name, arguments in calls:
-                    self._library.call(name, *arguments, self._handle, None)
-        finally:
-            self._library.call("ncclGroupEnd")
+    def _run(self, name: str, *arguments: object) -> None:
+        self._check_open()
+        if result := self._functions[name](*arguments, self._handle, None):
+            self._fail(result)
+
+    def _apply_timeout(self) -> None:
+        seconds = self._own_timeout_seconds or self.timeout_seconds
+        if self._handle is not None:
+            result = self._functions["commlibCommSetTimeout"](self._handle, seconds)
+            if result and self._closed_because is None:
+                self._fail(result)
+
+    def _fail(self, result: int) -> NoReturn:
+        self._check_open()
+        raise self._library.error(result)
 
     def _check_open(self) -> None:
         if self._closed_because is not None:
             raise DistBackendError(f"commlib: {self._closed_because}")
 
 
-def _transfer(function: str, tensor: Tensor, peer: int) -> _Call:
-    return function, (tensor.data_ptr(), *_extent(tensor), peer)
+def _parts(parts: Sequence[Tensor]) -> tuple[object, object]:
+    addresses = (ctypes.c_void_p * len(parts))(*[part.data_ptr() for part in parts])
+    return addresses, (ctypes.c_size_t * len(parts))(*[_extent(part)[0] for part in parts])
 
 
 def _buffers(source: Tensor | None, output: Tensor | None, block: Tensor) -> tuple[int | None, ...]:

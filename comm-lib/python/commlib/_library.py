@@ -9,7 +9,10 @@ from pathlib import Path
 from torch.distributed import DistBackendError
 
 UNIQUE_ID_BYTES = 128
-_TIMEOUT = 8  # A value of ncclResult_t.
+
+# Values of ncclResult_t.
+_REMOTE_ERROR = 6
+_TIMEOUT = 8
 
 _PACKAGE = Path(__file__).resolve().parent
 _DEFAULT_PATHS = [_PACKAGE / "libnccl.so", _PACKAGE / "../../../target/release/libnccl.so"]
@@ -20,14 +23,22 @@ class UniqueId(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_ubyte * UNIQUE_ID_BYTES),)
 
 
+class PeerLostError(DistBackendError):
+    """A rank that the call needed has died or left."""
+
+
 _BUFFERS = [c_void_p, c_void_p, c_size_t, c_int]
+_PARTS = [POINTER(c_void_p), POINTER(c_size_t)]
 _COMM_AND_STREAM = [c_void_p, c_void_p]
 
-# Operations only queue inside a group, so these are too short to be worth releasing the GIL for.
-_QUICK_FUNCTIONS: dict[str, list[type]] = {
+# No ncclGroupStart: after an interrupt before ncclGroupEnd, the thread's calls would only queue.
+_FUNCTIONS: dict[str, list[type]] = {
     "ncclGetUniqueId": [POINTER(UniqueId)],
     "ncclGetLastError": [c_void_p],
-    "ncclGroupStart": [],
+    "commlibCommInitRankHost": [POINTER(c_void_p), c_int, UniqueId, c_int, c_double],
+    "commlibCommSetTimeout": [c_void_p, c_double],
+    "ncclCommRevoke": [c_void_p, c_int],
+    "ncclCommAbort": [c_void_p],
     "ncclAllReduce": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
     "ncclBroadcast": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
     "ncclReduce": [*_BUFFERS, c_int, c_int, *_COMM_AND_STREAM],
@@ -35,37 +46,35 @@ _QUICK_FUNCTIONS: dict[str, list[type]] = {
     "ncclReduceScatter": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
     "ncclGather": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
     "ncclScatter": [*_BUFFERS, c_int, *_COMM_AND_STREAM],
+    "commlibAlltoAllv": [*_PARTS, *_PARTS, c_int, *_COMM_AND_STREAM],
     "ncclSend": [c_void_p, c_size_t, c_int, c_int, *_COMM_AND_STREAM],
     "ncclRecv": [c_void_p, c_size_t, c_int, c_int, *_COMM_AND_STREAM],
     "ncclRedOpCreatePreMulSum": [POINTER(c_int), c_void_p, c_int, c_int, c_void_p],
     "ncclRedOpDestroy": [c_int, c_void_p],
     "commlibBarrier": [*_COMM_AND_STREAM],
 }
-_WAITING_FUNCTIONS: dict[str, list[type]] = {
-    "commlibCommInitRankHost": [POINTER(c_void_p), c_int, UniqueId, c_int, c_double],
-    "ncclGroupEnd": [],
-    "ncclCommAbort": [c_void_p],
-}
 
 
 class Library:
     def __init__(self, path: Path) -> None:
         # RTLD_LOCAL keeps our symbols apart from those of the NCCL in torch's wheel.
-        holding_gil = ctypes.PyDLL(str(path), mode=os.RTLD_LOCAL)
-        releasing_gil = ctypes.CDLL(str(path), mode=os.RTLD_LOCAL)
-        self._functions = {}
-        for handle, table in (holding_gil, _QUICK_FUNCTIONS), (releasing_gil, _WAITING_FUNCTIONS):
-            for name, argument_types in table.items():
-                self._functions[name] = handle[name]
-                self._functions[name].argtypes = argument_types
-        self._functions["ncclGetLastError"].restype = c_char_p
+        library = ctypes.CDLL(str(path), mode=os.RTLD_LOCAL)
+        self.functions = {name: library[name] for name in _FUNCTIONS}
+        for name, argument_types in _FUNCTIONS.items():
+            self.functions[name].argtypes = argument_types
+        self.functions["ncclGetLastError"].restype = c_char_p
 
     def call(self, name: str, *arguments: object) -> None:
-        if result := self._functions[name](*arguments):
-            message = self._functions["ncclGetLastError"](None).decode(errors="replace")
-            if result == _TIMEOUT:
-                message = f"the group's timeout passed: {message}"
-            raise DistBackendError(f"commlib: {message}")
+        if result := self.functions[name](*arguments):
+            raise self.error(result)
+
+    def error(self, result: int) -> DistBackendError:
+        """The exception for this thread's last call."""
+        message = self.functions["ncclGetLastError"](None).decode(errors="replace")
+        if result == _TIMEOUT:
+            message = f"the timeout passed: {message}"
+        kind = PeerLostError if result == _REMOTE_ERROR else DistBackendError
+        return kind(f"commlib: {message}")
 
 
 @functools.cache

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from ._communicator import Communicator
-from ._tensors import blank, check, readable, writable, write_back
-from ._threads import Lane, Pool
+from ._completion import Completion
+from ._library import PeerLostError
+from ._tensors import blank, check, check_outputs, readable, writable, write_back
+from ._threads import Lane, Pool, hand_over
 from ._work import Work
 
 # The tag, the element count and the name of the type.
@@ -25,41 +27,45 @@ class Messenger:
         self._comm = comm
         self._pool = pool
         self._send_lanes = [Lane(pool) for _ in range(comm.size)]
-        self._inboxes = [_Inbox(comm, peer, Lane(pool)) for peer in range(comm.size)]
+        self._inboxes = [_Inbox(comm, peer, pool) for peer in range(comm.size)]
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
         check(tensor)
         self._comm.check_rank(peer)
         header = _pack_header(tag, tensor)
-        work = Work([tensor], self._pool)
+        sent = Completion()
 
         def task() -> None:
             try:
-                self._comm.send([header, readable(tensor)], peer)
+                values = readable(tensor)
+                self._comm.send(header, peer)
+                self._comm.send(values, peer)
             except Exception as error:
-                self._comm.close_after(error)
-                work.finish(error)
+                _close_unless_peer_lost(self._comm, error)
+                sent.finish(error)
             else:
-                work.finish()
+                sent.finish()
 
         self._send_lanes[peer].submit(task)
-        return work
+        return Work(sent, [tensor], self._pool)
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Work:
         check(tensor)
+        check_outputs(tensor)
         self._comm.check_rank(peer)
-        work = Work([tensor], self._pool, source=peer)
-        self._inboxes[peer].post(tag, _Receive(tensor, work))
-        return work
+        received = Completion()
+        self._inboxes[peer].post(_Receive(tag, tensor, received))
+        return Work(received, [tensor], self._pool, source=peer)
 
     def wait_for_sends(self) -> None:
         for lane in self._send_lanes:
-            lane.wait_until_idle()
+            lane.flush()
 
 
 class _Receive(NamedTuple):
+    tag: int
     tensor: Tensor
-    work: Work
+    completion: Completion
 
 
 class _QueuesByTag(Generic[_Item]):
@@ -88,34 +94,50 @@ class _QueuesByTag(Generic[_Item]):
 class _Inbox:
     """Matches one peer's messages with receives. It reads only while a receive is waiting."""
 
-    def __init__(self, comm: Communicator, peer: int, lane: Lane) -> None:
+    def __init__(self, comm: Communicator, peer: int, pool: Pool) -> None:
         self._comm = comm
         self._peer = peer
-        self._lane = lane
+        self._pool = pool
+        self._posted: deque[_Receive] = deque()
+        # The rest is for workers, which no interrupt reaches.
         self._lock = threading.Lock()
+        self._is_reading = False
         self._waiting: _QueuesByTag[_Receive] = _QueuesByTag()
         self._early: _QueuesByTag[Tensor] = _QueuesByTag()
 
-    def post(self, tag: int, receive: _Receive) -> None:
+    def post(self, receive: _Receive) -> None:
+        hand_over(receive, self._posted, lambda: self._pool.run(self._match))
+
+    def _match(self) -> None:
+        matches = []
         with self._lock:
-            message = self._early.take(tag)
-            if message is None:
-                self._waiting.add(tag, receive)
-        if message is None:
-            self._lane.submit(self._read_while_awaited)
-        else:
-            self._deliver(tag, message, receive)
+            while self._posted:
+                receive = self._posted.popleft()
+                if (message := self._early.take(receive.tag)) is None:
+                    self._waiting.add(receive.tag, receive)
+                else:
+                    matches.append((message, receive))
+            is_reader, self._is_reading = not self._is_reading, True
+        while matches:
+            self._deliver(*matches.pop(0))
+        if is_reader:
+            self._read_while_awaited()
 
     def _read_while_awaited(self) -> None:
         try:
-            while self._waiting:
+            while self._keep_reading():
                 self._read_message()
         except Exception as error:
-            self._comm.close_after(error)
+            _close_unless_peer_lost(self._comm, error)
             with self._lock:
-                stranded = self._waiting.take_all()
+                stranded, self._is_reading = self._waiting.take_all(), False
             for receive in stranded:
-                receive.work.finish(error)
+                receive.completion.finish(error)
+
+    def _keep_reading(self) -> bool:
+        with self._lock:
+            self._is_reading = bool(self._waiting)
+            return self._is_reading
 
     def _read_message(self) -> None:
         tag, count, dtype = _read_header(self._comm, self._peer)
@@ -129,7 +151,7 @@ class _Inbox:
             self._comm.receive(message, self._peer)
         except Exception as error:
             if receive is not None:
-                receive.work.finish(error)
+                receive.completion.finish(error)
             raise
         if receive is None:
             with self._lock:
@@ -137,10 +159,10 @@ class _Inbox:
                 if receive is None:
                     self._early.add(tag, message)
                     return
-        self._deliver(tag, message, receive)
+        self._deliver(message, receive)
 
-    def _deliver(self, tag: int, message: Tensor, receive: _Receive) -> None:
-        tensor, work = receive
+    def _deliver(self, message: Tensor, receive: _Receive) -> None:
+        tag, tensor, completion = receive
         try:
             if not _fits(tensor, message.numel(), message.dtype):
                 raise DistBackendError(
@@ -149,9 +171,15 @@ class _Inbox:
                 )
             write_back(tensor, message)
         except Exception as error:
-            work.finish(error)
+            completion.finish(error)
         else:
-            work.finish()
+            completion.finish()
+
+
+def _close_unless_peer_lost(comm: Communicator, error: Exception) -> None:
+    """Any other error may leave a message half sent or half read."""
+    if not isinstance(error, PeerLostError):
+        comm.close_after(error)
 
 
 def _fits(tensor: Tensor, count: int, dtype: torch.dtype) -> bool:

@@ -1,41 +1,51 @@
 """The methods that torch.distributed calls, under torch's names and with its argument shapes."""
 
-# torch's stubs list overloads that torch.distributed never uses on a back end.
+# `overloaded` adds the other signatures of torch's stubs, which mypy cannot see.
 # mypy: disable-error-code="override"
 
 import atexit
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from datetime import timedelta
+from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _DistributedBackendOptions
+from torch._C import _distributed_c10d as c10d
 
 from . import _collectives, _rendezvous
+from ._backend import BACKEND_NAME, Backend, register_placeholder
 from ._collectives import Job
 from ._messages import Messenger
-from ._threads import Lane, Pool
+from ._overloads import overloaded
+from ._scheduler import Scheduler
+from ._tensors import check_outputs, unwrap, unwrap_all
+from ._threads import Pool
 from ._work import Work
-
-BACKEND_NAME = "commlib"
 
 # Closing ends our own waits at once. This bounds the wait for a user's callback.
 _CALLBACK_PATIENCE_SECONDS = 5.0
 
-# One of torch's option classes, which share no base. None stands for its defaults.
+_NO_TIME = timedelta(0)
+
+# One of torch's option classes, which share no base.
 _Options = Any
-_Item = TypeVar("_Item")
+# The short form of a method leaves out the list that has an item for each device.
+_Tensors = Tensor | Sequence[Tensor]
+_Lists = Sequence[Tensor] | Sequence[Sequence[Tensor]]
 
 
 class ProcessGroup(dist.ProcessGroup):
-    def __init__(self, group: _DistributedBackendOptions, _backend_options: _Options) -> None:
+    def __init__(self, group: c10d._DistributedBackendOptions, _backend_options: _Options) -> None:
         super().__init__(group.group_rank, group.group_size)  # type: ignore[call-arg]
         self._name = ""
         self._description = ""
+        register_placeholder(self, group.group_rank, group.group_size)
         self._comm, self._message_comm = _rendezvous.join(group)
         self._pool = Pool()
-        self._lane = Lane(self._pool)
+        self._store = group.store
+        self._scheduler = Scheduler(self._comm, self._pool)
         self._messenger = Messenger(self._message_comm, self._pool)
         self._owner_pid = os.getpid()
         # A worker that is still inside torch when the interpreter ends would crash the process.
@@ -56,165 +66,231 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def get_group_store(self) -> c10d.Store:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Backend:
+        kind = torch.device(device).type
+        if kind != "cpu":
+            raise RuntimeError(f"No backend type associated with device type {kind}")
+        return Backend(self)
+
+    get_backend = _get_backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._scheduler.sequence_number
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from zero, so there is nothing to agree on."""
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout <= _NO_TIME:
+            raise ValueError(f"commlib: a timeout must be positive, not {timeout}")
+        self._comm.set_timeout(timeout)
+        self._message_comm.set_timeout(timeout)
+
     def shutdown(self) -> None:
         """Finishes what peers may be waiting for, then closes. Unmatched receives fail."""
         if os.getpid() == self._owner_pid:
-            self._lane.wait_until_idle()
+            self._scheduler.flush()
             self._messenger.wait_for_sends()
         self._close("the process group was destroyed")
 
     def abort(self) -> None:
         self._close("the process group was aborted")
 
-    def barrier(self, opts: _Options = None) -> Work:
+    @overloaded(c10d.BarrierOptions)
+    def barrier(self, opts: _Options) -> Work:
         return self._start([self._comm.barrier], [], opts)
 
-    def allreduce(self, tensors: Tensor | list[Tensor], opts: _Options = None) -> Work:
-        tensor = _only(tensors) if isinstance(tensors, list) else tensors
-        return self._start([_collectives.all_reduce(self._comm, tensor, _op(opts))], [tensor], opts)
+    @overloaded(c10d.AllreduceOptions, "op", tensors="tensor")
+    def allreduce(self, tensors: _Tensors, opts: _Options) -> Work:
+        tensor = _only(tensors)
+        jobs = _collectives.all_reduce(self._comm, tensor, tensor, opts.reduceOp)
+        return self._start(jobs, [tensor], opts)
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: _Options = None) -> Work:
-        jobs = [_collectives.all_reduce(self._comm, tensor, _op(opts)) for tensor in tensors]
+    @overloaded(c10d.AllreduceCoalescedOptions)
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: _Options) -> Work:
+        tensors = unwrap_all(tensors)
+        jobs = _collectives.coalesce(
+            lambda i, source: _collectives.all_reduce(
+                self._comm, tensors[i], source, opts.reduceOp
+            ),
+            [[tensor] for tensor in tensors],
+            tensors,
+        )
         return self._start(jobs, tensors, opts)
 
-    def broadcast(self, tensors: list[Tensor], opts: _Options = None) -> Work:
-        job = _collectives.broadcast(self._comm, _only(tensors), _root(opts))
-        return self._start([job], tensors, opts)
+    @overloaded(c10d.BroadcastOptions, "root", tensors="tensor")
+    def broadcast(self, tensors: _Tensors, opts: _Options) -> Work:
+        tensor = _only(tensors)
+        jobs = _collectives.broadcast(self._comm, tensor, opts.rootRank)
+        return self._start(jobs, [tensor], opts)
 
-    def reduce(self, tensors: list[Tensor], opts: _Options = None) -> Work:
-        job = _collectives.reduce(self._comm, _only(tensors), _op(opts), _root(opts))
-        return self._start([job], tensors, opts)
+    @overloaded(c10d.ReduceOptions, "root", "op", tensors="tensor")
+    def reduce(self, tensors: _Tensors, opts: _Options) -> Work:
+        tensor = _only(tensors)
+        jobs = _collectives.reduce(self._comm, tensor, opts.reduceOp, opts.rootRank)
+        return self._start(jobs, [tensor], opts)
 
-    def allgather(
-        self, outputs: list[list[Tensor]], sources: list[Tensor], opts: _Options = None
-    ) -> Work:
-        job = _collectives.all_gather_list(self._comm, list(_only(outputs)), _only(sources))
-        return self._start([job], _only(outputs), opts)
+    @overloaded(c10d.AllgatherOptions, input_tensors="input_tensor")
+    def allgather(self, output_tensors: _Lists, input_tensors: _Tensors, opts: _Options) -> Work:
+        outputs = _only_list(output_tensors)
+        jobs = _collectives.all_gather_list(self._comm, outputs, _only(input_tensors))
+        return self._start(jobs, outputs, opts)
 
+    @overloaded(c10d.AllgatherOptions)
     def allgather_coalesced(
-        self, outputs_by_rank: list[list[Tensor]], sources: list[Tensor], opts: _Options = None
+        self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: _Options
     ) -> Work:
-        if any(len(outputs) != len(sources) for outputs in outputs_by_rank):
-            raise ValueError(f"commlib: each rank's output list needs {len(sources)} tensors")
-        jobs = [
-            _collectives.all_gather_list(self._comm, [row[i] for row in outputs_by_rank], source)
-            for i, source in enumerate(sources)
-        ]
-        return self._start(jobs, [output for row in outputs_by_rank for output in row], opts)
+        if any(len(outputs) != len(input_list) for outputs in output_lists):
+            raise ValueError(f"commlib: each rank's output list needs {len(input_list)} tensors")
+        by_rank = [unwrap_all(outputs) for outputs in output_lists]
+        by_source = [[row[i] for row in by_rank] for i in range(len(input_list))]
+        jobs = _collectives.coalesce(
+            lambda i, source: _collectives.all_gather_list(self._comm, by_source[i], source),
+            by_source,
+            unwrap_all(input_list),
+        )
+        return self._start(jobs, [output for row in by_rank for output in row], opts)
 
-    def _allgather_base(self, output: Tensor, source: Tensor, opts: _Options = None) -> Work:
-        return self.allgather_into_tensor_coalesced([output], [source], opts)
+    @overloaded(c10d.AllgatherOptions)
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: _Options) -> Work:
+        output = unwrap(output)
+        jobs = _collectives.all_gather_tensor(self._comm, output, unwrap(input))
+        return self._start(jobs, [output], opts)
 
-    def allgather_into_tensor_coalesced(
-        self, outputs: list[Tensor], sources: list[Tensor], opts: _Options = None
+    @overloaded(c10d.AllgatherOptions)
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: _Options
     ) -> Work:
-        jobs = [
-            _collectives.all_gather_tensor(self._comm, output, source)
-            for output, source in zip(outputs, sources, strict=True)
-        ]
+        outputs = unwrap_all(outputs)
+        jobs = _collectives.coalesce(
+            lambda i, source: _collectives.all_gather_tensor(self._comm, outputs[i], source),
+            [[output] for output in outputs],
+            unwrap_all(inputs),
+        )
         return self._start(jobs, outputs, opts)
 
+    @overloaded(c10d.ReduceScatterOptions, "op", output_tensors="output", input_tensors="input")
     def reduce_scatter(
-        self, outputs: list[Tensor], sources: list[list[Tensor]], opts: _Options = None
+        self, output_tensors: _Tensors, input_tensors: _Lists, opts: _Options
     ) -> Work:
-        parts = list(_only(sources))
-        job = _collectives.reduce_scatter_list(self._comm, _only(outputs), parts, _op(opts))
-        return self._start([job], outputs, opts)
+        output, sources = _only(output_tensors), _only_list(input_tensors)
+        jobs = _collectives.reduce_scatter_list(self._comm, output, sources, opts.reduceOp)
+        return self._start(jobs, [output], opts)
 
-    def _reduce_scatter_base(self, output: Tensor, source: Tensor, opts: _Options = None) -> Work:
-        return self.reduce_scatter_tensor_coalesced([output], [source], opts)
-
-    def reduce_scatter_tensor_coalesced(
-        self, outputs: list[Tensor], sources: list[Tensor], opts: _Options = None
+    @overloaded(c10d.ReduceScatterOptions)
+    def reduce_scatter_single(
+        self, outputTensor: Tensor, inputTensor: Tensor, opts: _Options
     ) -> Work:
-        jobs = [
-            _collectives.reduce_scatter_tensor(self._comm, output, source, _op(opts))
-            for output, source in zip(outputs, sources, strict=True)
-        ]
+        output, source = unwrap(outputTensor), unwrap(inputTensor)
+        jobs = _collectives.reduce_scatter_tensor(self._comm, output, source, opts.reduceOp)
+        return self._start(jobs, [output], opts)
+
+    @overloaded(c10d.ReduceScatterOptions)
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: _Options
+    ) -> Work:
+        outputs, op = unwrap_all(outputs), opts.reduceOp
+        jobs = _collectives.coalesce(
+            lambda i, whole: _collectives.reduce_scatter_tensor(self._comm, outputs[i], whole, op),
+            [[output] for output in outputs],
+            unwrap_all(inputs),
+        )
         return self._start(jobs, outputs, opts)
 
-    def gather(
-        self, outputs: list[list[Tensor]], sources: list[Tensor], opts: _Options = None
+    @overloaded(c10d.GatherOptions, "root", input_tensors="input_tensor")
+    def gather(self, output_tensors: _Lists, input_tensors: _Tensors, opts: _Options) -> Work:
+        outputs = _only_list(output_tensors)
+        jobs = _collectives.gather(self._comm, outputs, _only(input_tensors), opts.rootRank)
+        return self._start(jobs, outputs, opts)
+
+    @overloaded(c10d.GatherOptions)
+    def gather_single(self, output: Tensor, input: Tensor, opts: _Options) -> Work:
+        output = unwrap(output)
+        jobs = _collectives.gather_tensor(self._comm, output, unwrap(input), opts.rootRank)
+        return self._start(jobs, [output], opts)
+
+    @overloaded(c10d.ScatterOptions, "root", output_tensors="output_tensor")
+    def scatter(self, output_tensors: _Tensors, input_tensors: _Lists, opts: _Options) -> Work:
+        output = _only(output_tensors)
+        jobs = _collectives.scatter(self._comm, output, _only_list(input_tensors), opts.rootRank)
+        return self._start(jobs, [output], opts)
+
+    @overloaded(c10d.AllToAllOptions)
+    def alltoall(
+        self, output_tensors: list[Tensor], input_tensors: list[Tensor], opts: _Options
     ) -> Work:
-        parts = list(_only(outputs)) if outputs else []
-        job = _collectives.gather(self._comm, parts, _only(sources), _root(opts))
-        return self._start([job], parts, opts)
+        outputs = unwrap_all(output_tensors)
+        jobs = _collectives.all_to_all(self._comm, outputs, unwrap_all(input_tensors))
+        return self._start(jobs, outputs, opts)
 
-    def scatter(
-        self, outputs: list[Tensor], sources: list[list[Tensor]], opts: _Options = None
-    ) -> Work:
-        parts = list(_only(sources)) if sources else []
-        job = _collectives.scatter(self._comm, _only(outputs), parts, _root(opts))
-        return self._start([job], outputs, opts)
-
-    def alltoall(self, outputs: list[Tensor], sources: list[Tensor], opts: _Options = None) -> Work:
-        job = _collectives.all_to_all(self._comm, list(outputs), list(sources))
-        return self._start([job], outputs, opts)
-
-    def alltoall_base(
+    @overloaded(c10d.AllToAllOptions)
+    def all_to_all_single(
         self,
         output: Tensor,
-        source: Tensor,
-        output_splits: list[int],
-        source_splits: list[int],
-        opts: _Options = None,
+        input: Tensor,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        opts: _Options,
     ) -> Work:
-        outputs = _collectives.split_rows(self._comm, output, output_splits)
-        sources = _collectives.split_rows(self._comm, source, source_splits)
-        return self._start([_collectives.all_to_all(self._comm, outputs, sources)], [output], opts)
+        output = unwrap(output)
+        outputs = _collectives.split_rows(self._comm, output, output_split_sizes)
+        sources = _collectives.split_rows(self._comm, unwrap(input), input_split_sizes)
+        check_outputs(output)
+        return self._start(_collectives.all_to_all(self._comm, outputs, sources), [output], opts)
 
-    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        return self._messenger.send(_only(tensors), peer, tag)
+    # torch's other names for these, some of which only older versions use.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    gather_into_tensor = gather_single
+    alltoall_base = all_to_all_single
 
-    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        return self._messenger.receive(_only(tensors), peer, tag)
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
+        return self._messenger.send(_only(tensors), dstRank, tag)
+
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
+        return self._messenger.receive(_only(tensors), srcRank, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> NoReturn:
         # The C library can neither look for a message without waiting nor cancel one receive.
         raise NotImplementedError("commlib cannot receive from any source: name the sender")
 
-    def _start(self, jobs: Sequence[Job], outputs: Sequence[Tensor], opts: _Options) -> Work:
-        if getattr(opts, "asyncOp", True) or not self._lane.take_if_idle():
-            queued = Work(list(outputs), self._pool)
-            self._lane.submit(lambda: queued.finish(self._run(jobs)))
-            return queued
-        try:
-            error = self._run(jobs)
-        finally:
-            self._lane.give_back()
-        work = Work(list(outputs), self._pool, succeeded=error is None)
-        if error is not None:
-            work.finish(error)
-        return work
-
-    def _run(self, jobs: Sequence[Job]) -> BaseException | None:
-        try:
-            for job in jobs:
-                job()
-        except BaseException as error:
-            self._comm.close_after(error)
-            return error
-        return None
+    def _start(self, jobs: Sequence[Job], outputs: list[Tensor], opts: _Options) -> Work:
+        timeout = opts.timeout  # Negative unless it was set.
+        completion = self._scheduler.start(
+            jobs, timeout if timeout > _NO_TIME else None, opts.asyncOp
+        )
+        return Work(completion, outputs, self._pool, self._scheduler)
 
     def _close(self, reason: str) -> None:
-        atexit.unregister(self.abort)
         # A forked child has none of the threads, and may have inherited their locks held.
         if os.getpid() == self._owner_pid:
             self._comm.close(reason)
             self._message_comm.close(reason)
+            self._scheduler.close()
             self._pool.close(_CALLBACK_PATIENCE_SECONDS)
+        atexit.unregister(self.abort)
 
 
-def _only(items: Sequence[_Item]) -> _Item:
-    if len(items) != 1:
-        raise ValueError(f"commlib takes one tensor for each rank, not {len(items)}")
-    return items[0]
+def _only(tensors: _Tensors) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return unwrap(tensors)
+    if len(tensors) != 1:
+        raise ValueError(f"commlib takes one tensor for each rank, not {len(tensors)}")
+    return unwrap(tensors[0])
 
 
-def _op(opts: _Options) -> dist.ReduceOp:
-    op: dist.ReduceOp = (opts or dist.AllreduceOptions()).reduceOp
-    return op
-
-
-def _root(opts: _Options) -> int:
-    return 0 if opts is None else int(opts.rootRank)
+def _only_list(lists: Sequence[Any]) -> list[Tensor]:
+    if not lists or isinstance(lists[0], Tensor):
+        return unwrap_all(lists)
+    if len(lists) != 1:
+        raise ValueError(f"commlib takes one list of tensors for each rank, not {len(lists)}")
+    return unwrap_all(lists[0])

@@ -1,9 +1,26 @@
 """Checks callers' tensors, and stages those whose memory the C library cannot use directly."""
 
+import sys
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+
+def unwrap(tensor: Tensor) -> Tensor:
+    """Waits for the result of a functional collective, and returns the tensor that holds it."""
+    if type(tensor) is Tensor:
+        return tensor
+    # The module is slow to import, and none of its tensors exists until someone has done so.
+    functional = sys.modules.get("torch.distributed._functional_collectives")
+    if functional and isinstance(tensor, functional.AsyncCollectiveTensor):
+        tensor.trigger_wait()
+        return unwrap(tensor.elem)
+    return tensor
+
+
+def unwrap_all(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [unwrap(tensor) for tensor in tensors]
 
 
 def check(*tensors: Tensor) -> None:
@@ -15,6 +32,17 @@ def check(*tensors: Tensor) -> None:
             raise ValueError("commlib does not support sparse, nested or quantized tensors")
         if tensor.dtype != tensors[0].dtype:
             raise ValueError(f"commlib: one call mixes {tensors[0].dtype} and {tensor.dtype}")
+        if not _has_memory(tensor):
+            raise ValueError(
+                f"commlib: this {type(tensor).__name__} has no memory of its own. If it wraps "
+                "another tensor, pass that one"
+            )
+
+
+def check_outputs(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        if not tensor.is_contiguous() and _overlaps_itself(tensor):
+            raise ValueError("commlib cannot write to a tensor whose elements share memory")
 
 
 def check_count(tensor: Tensor, count: int, role: str) -> None:
@@ -54,6 +82,57 @@ def distribute(parts: Sequence[Tensor], values: Tensor) -> None:
     pieces = values.split_with_sizes([part.numel() for part in parts])
     for part, piece in zip(parts, pieces, strict=True):
         write_back(part, piece)
+
+
+def overlap(*sets: Sequence[Tensor]) -> bool:
+    """Whether tensors of different sets may share memory."""
+    spans = [(*_span(t), index) for index, tensors in enumerate(sets) for t in tensors if t.numel()]
+    reaching: list[tuple[int, int]] = []
+    for start, end, index in sorted(spans):
+        reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
+        if any(other != index for _, other in reaching):
+            return True
+        reaching.append((end, index))
+    return False
+
+
+def is_misplaced(part: Tensor, whole: Tensor, index: int) -> bool:
+    """Whether a dense tensor overlaps another, other than as its part with that index."""
+    offset = part.data_ptr() - whole.data_ptr()
+    return -part.nbytes < offset < whole.nbytes and offset != index * part.nbytes
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    steps = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
+    last, is_interleaved = 0, False
+    for step, size in steps:
+        is_interleaved |= step <= last
+        last += (size - 1) * step
+    if not is_interleaved or last + 1 < tensor.numel():
+        return is_interleaved
+    # Dimensions may interleave without meeting, so count the places that they reach.
+    offsets = torch.zeros(1, dtype=torch.int64, device="cpu")
+    for step, size in steps:
+        offsets = (offsets[:, None] + step * torch.arange(size, device="cpu")).flatten()
+    return bool(offsets.unique().numel() < tensor.numel())
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """False for wrappers such as DTensor, and for a tensor whose storage has been freed."""
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        return False
+    # A view adds its offset even to a null address.
+    return address not in (0, tensor.storage_offset() * tensor.itemsize) or not tensor.numel()
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -1,59 +1,116 @@
-"""Worker threads, and lanes that run tasks on them in order."""
+"""Worker threads, and lanes that run tasks on them in order.
 
+A signal handler can raise after any call on the main thread. So handing a task over changes
+nothing but a queue, and workers keep all other state and start all further threads.
+"""
+
+import contextlib
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from typing import TypeVar
 
-Task = Callable[[], None]
+from ._completion import Completion
+
+Task = Callable[[], object]
 """Reports its own errors instead of raising them."""
+
+_IDLE_SECONDS = 1.0
+_THROTTLED_TASKS = 16
+_STALL_SECONDS = 0.1
+
+_Item = TypeVar("_Item")
 
 
 class Pool:
-    """Grows whenever no thread is free, because a task may wait for a later one.
+    """Always has a spare thread, because a task may wait for a later one. Other idle ones end.
 
     ThreadPoolExecutor would join its threads at exit before we could interrupt their calls.
     """
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
-        self._lock = threading.Lock()
-        self._threads: list[threading.Thread] = []
-        self._free = 0
+        self._closing_lock = threading.RLock()
         self._closed = False
+        self._threads_lock = threading.Lock()
+        self._threads: set[threading.Thread] = set()
+        self._idle = 0
+        self._permits = threading.Semaphore(_THROTTLED_TASKS)
+        self._throttled = Lane(self)
+        with self._threads_lock:
+            self._add_thread()
 
     def run(self, task: Task) -> None:
-        with self._lock:
+        with self._closing_lock:
             if not self._closed:
-                if self._free:
-                    self._free -= 1
-                else:
-                    thread = threading.Thread(target=self._serve, name="commlib", daemon=True)
-                    thread.start()
-                    self._threads.append(thread)
                 self._tasks.put(task)
                 return
         task()
 
+    def run_throttled(self, task: Task) -> None:
+        """For tasks that come in any number. Past a few at once, one starts if all others stall."""
+
+        def run_with_permit() -> None:
+            task()
+            self._permits.release()
+
+        def start() -> None:
+            self.run(run_with_permit if self._permits.acquire(timeout=_STALL_SECONDS) else task)
+
+        self._throttled.submit(start)
+
     def close(self, patience_seconds: float) -> None:
         """Ends the threads. Later tasks run on their caller's."""
-        with self._lock:
+        with self._closing_lock:
             self._closed = True
-            threads, self._threads = self._threads, []
-        for _ in threads:
             self._tasks.put(None)
         deadline = time.monotonic() + patience_seconds
-        for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+        while (seconds := deadline - time.monotonic()) > 0:
+            with self._threads_lock:
+                others = self._threads - {threading.current_thread()}
+            running = [thread for thread in others if thread.is_alive()]
+            if not running:
+                return
+            running[0].join(seconds)
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name="commlib", daemon=True)
+        thread.start()
+        self._threads.add(thread)
+        self._idle += 1
 
     def _serve(self) -> None:
-        while (task := self._tasks.get()) is not None:
+        while (task := self._next_task()) is not None:
             task()
             del task  # An idle thread should not keep tensors alive.
-            with self._lock:
-                self._free += 1
+            with self._threads_lock:
+                self._idle += 1
+
+    def _next_task(self) -> Task | None:
+        seconds: float | None = _IDLE_SECONDS
+        while True:
+            try:
+                task = self._tasks.get(timeout=seconds)
+                break
+            except Empty:
+                with self._threads_lock:
+                    if self._idle > 1:
+                        self._idle -= 1
+                        self._threads.remove(threading.current_thread())
+                        return None
+                seconds = None
+        if task is None:
+            self._tasks.put(None)  # For the next thread.
+            return None
+        with self._threads_lock:
+            self._idle -= 1
+            if not self._idle:
+                # If the system has no thread left, later tasks wait for one of ours.
+                with contextlib.suppress(RuntimeError):
+                    self._add_thread()
+        return task
 
 
 class Lane:
@@ -61,43 +118,38 @@ class Lane:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._lock = threading.Lock()
-        self._became_idle = threading.Condition(self._lock)
         self._queued: deque[Task] = deque()
-        self._busy = False
-        self._is_watched = False
+        self._draining = threading.Lock()
 
     def submit(self, task: Task) -> None:
-        with self._lock:
-            was_busy, self._busy = self._busy, True
-            self._queued.append(task)
-        if not was_busy:
+        hand_over(task, self._queued, self._wake)
+
+    def flush(self) -> None:
+        """Waits for the tasks submitted so far."""
+        if self._queued or self._draining.locked():
+            reached = Completion()
+            self.submit(reached.finish)
+            reached.wait()
+
+    def _wake(self) -> None:
+        if not self._draining.locked():
             self._pool.run(self._drain)
-
-    def take_if_idle(self) -> bool:
-        """Lets the caller run something in turn on its own thread, until `give_back`."""
-        with self._lock:
-            was_busy, self._busy = self._busy, True
-        return not was_busy
-
-    def give_back(self) -> None:
-        if self._keep_going():
-            self._pool.run(self._drain)
-
-    def wait_until_idle(self) -> None:
-        with self._lock:
-            self._is_watched = True
-            self._became_idle.wait_for(lambda: not self._busy)
 
     def _drain(self) -> None:
-        while self._keep_going():
-            self._queued.popleft()()
+        # The outer loop finds a task that came just before the lock was released.
+        while self._queued and self._draining.acquire(blocking=False):
+            try:
+                while self._queued:
+                    self._queued.popleft()()
+            finally:
+                self._draining.release()
 
-    def _keep_going(self) -> bool:
-        """For the lane's holder, who gives it up if nothing is queued."""
-        with self._lock:
-            if not self._queued:
-                self._busy = False
-                if self._is_watched:
-                    self._became_idle.notify_all()
-            return self._busy
+
+def hand_over(item: _Item, queue: deque[_Item], wake: Task) -> None:
+    """Queues an item and wakes its consumer, even if an interrupt comes between the two."""
+    try:
+        queue.append(item)
+        wake()
+    except BaseException:
+        wake()
+        raise

@@ -1,58 +1,53 @@
 """The handle by which a caller follows one operation."""
 
-import concurrent.futures
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _callbacks, _futures
+from ._completion import Completion
+from ._scheduler import Scheduler
 from ._threads import Pool
-
-_Outcome = concurrent.futures.Future[BaseException | None]
-
-# Shared, since a future of its own would cost a small collective a quarter of its time.
-_SUCCEEDED: _Outcome = concurrent.futures.Future()
-_SUCCEEDED.set_result(None)
 
 
 class Work(dist.Work):
     def __init__(
-        self, outputs: list[Tensor], pool: Pool, source: int | None = None, succeeded: bool = False
+        self,
+        completion: Completion,
+        outputs: list[Tensor],
+        pool: Pool,
+        scheduler: Scheduler | None = None,
+        source: int | None = None,
     ) -> None:
         super().__init__()
+        self._completion = completion
         self._outputs = outputs
         self._pool = pool
+        self._scheduler = scheduler
         self._source = source
-        self._outcome: _Outcome = _SUCCEEDED if succeeded else concurrent.futures.Future()
-
-    def finish(self, error: BaseException | None = None) -> None:
-        self._outcome.set_result(error)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._outcome is _SUCCEEDED:
-            return True
-        try:
-            # In torch, a timeout of zero means none.
-            error = self._outcome.result(timeout.total_seconds() if timeout else None)
-        except concurrent.futures.TimeoutError:
+        # In torch, a timeout of zero means none.
+        if not _callbacks.wait(self._completion, timeout.total_seconds() if timeout else None):
             message = f"commlib: timed out after waiting {timeout} for an operation"
-            raise dist.DistBackendError(message) from None
-        if error is not None:
-            raise error
+            raise dist.DistBackendError(message)
+        if self._completion.error is not None:
+            raise self._completion.error
         return True
 
     def synchronize(self) -> None:
         self.wait()
 
     def is_completed(self) -> bool:
-        return self._outcome.done()
+        return self._completion.done
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self._outcome.result() if self._outcome.done() else None
+        return self._completion.error
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -66,13 +61,11 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        finished: torch.futures.Future[None] = torch.futures.Future()
-        # C++ waiters such as DDP see an error raised in then(), but not one from set_exception().
-        future = finished.then(lambda _: self.result())
-        if self.is_completed():
-            finished.set_result(None)
-        else:
-            # Callbacks get a thread of their own, so that they can wait for further operations.
-            pool = self._pool
-            self._outcome.add_done_callback(lambda _: pool.run(lambda: finished.set_result(None)))
+        source = _futures.Source([self._completion], self._scheduler, self._pool)
+        future: torch.futures.Future[list[Tensor]] = _futures.create(source, self._outcome)
         return future
+
+    def _outcome(self) -> list[Tensor]:
+        if self._completion.error is not None:
+            raise self._completion.error
+        return self._outputs

@@ -71,3 +71,17 @@ def wrong_shape(rank):
 
 def test_a_message_that_does_not_fit_fails_only_its_receive(run_ranks):
     run_ranks(wrong_shape, 2)
+
+
+def peer_leaves(rank):
+    if rank < 2:
+        with pytest.raises(dist.DistBackendError, match="rank 2"):
+            dist.recv(torch.zeros(1), 2)
+        sending = dist.isend(torch.tensor([rank]), 1 - rank)
+        dist.recv(received := torch.tensor([-1]), 1 - rank)
+        sending.wait()
+        assert received.item() == 1 - rank
+
+
+def test_a_lost_peer_fails_only_its_own_messages(run_ranks):
+    run_ranks(peer_leaves, 3)
