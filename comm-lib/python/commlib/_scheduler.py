@@ -27,7 +27,7 @@ _SUCCEEDED.finish()
 _MARKER_PAIRS = 37
 _MAX = 2  # A value of ncclRedOp_t.
 _OUT_OF_ORDER = (
-    "commlib: a callback started a collective after later ones had been called, and not at the "
+    "a callback started a collective after later ones had been called, and not at the "
     "same point on every rank. Wait for its future before the group's next collective"
 )
 
@@ -204,11 +204,10 @@ class Scheduler:
         try:
             self._comm.all_reduce(largest, _MAX)
         except DistBackendError as error:
-            if "disagree" not in str(error):
-                raise
-            raise DistBackendError(_OUT_OF_ORDER) from error
+            message = f"{error}. If the ranks disagree, the cause is this: {_OUT_OF_ORDER}"
+            raise DistBackendError(message) from error
         if largest.tolist() != marker:
-            raise DistBackendError(_OUT_OF_ORDER)
+            raise DistBackendError(f"commlib: {_OUT_OF_ORDER}")
 
 
 def _finished(error: BaseException | None) -> Completion:
