@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use comm_lib::cudarc::driver::CudaStream;
+use comm_lib::cudarc::driver::sys::CUevent_flags;
 use comm_lib::{
     Backend, Call, Collectives, Communicator, Config, DataType, Group, Operation, PreMulSum,
     ReduceOp,
@@ -11,7 +12,7 @@ use comm_lib::{
 use crate::support::conformance::Conformance;
 use crate::support::memory::{Memory, capture, download, new_stream, upload};
 use crate::support::reference::Data;
-use crate::support::{config, on, on_processes, on_threads};
+use crate::support::{Route, config, on, on_processes, on_threads};
 
 fn cuda() -> Config {
     config(Backend::Cuda)
@@ -116,6 +117,41 @@ fn cuda_ranks_keep_to_the_lowest_limit_of_blocks() {
     assert_eq!(on_processes(&configs, graph_replays), []);
     on_threads(3, &configs[1], graph_replays);
 }
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_graphs_replay_without_mixing() {
+    let mut config = cuda();
+    config.graph_mixing = false;
+    on_threads(2, &config, graph_replays);
+}
+
+crate::on_every_route!(cuda_a_call_has_options_of_its_own, |route: Route| {
+    route.run(2, |comm| {
+        let (mut memory, data) = (Memory::new(comm, 4 << 20), Data { seed: 1, ranks: 2 });
+        let (buffer, context) = (memory.at(0), new_stream().context().clone());
+        for (count, blocks) in [(100, 1), (100_000, 3), (1 << 20, 1000), (1 << 20, 1)] {
+            let launched = context.new_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).unwrap();
+            memory.write(0, bytemuck::cast_slice(&data.of::<u32>(comm.rank(), 0..count)));
+            let call = Call::new(
+                Operation::AllReduce { op: ReduceOp::Sum },
+                buffer,
+                buffer,
+                count,
+                DataType::Uint32,
+            );
+            let call = call
+                .with_max_blocks(blocks.try_into().unwrap())
+                .with_launch_event(launched.cu_event().cast());
+            memory.together(|| memory.queue(&[call])).unwrap();
+            let sums: Vec<u32> =
+                memory.read(0..4 * count).chunks(4).map(bytemuck::pod_read_unaligned).collect();
+            data.assert_reduced(&sums, 0, ReduceOp::Sum);
+            // This fails for an event that was never recorded.
+            launched.elapsed_ms(&launched).unwrap();
+        }
+    });
+});
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
