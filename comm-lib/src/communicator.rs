@@ -7,7 +7,7 @@ use crate::log::{self, Subsystem, info};
 use crate::offspring::Births;
 use crate::team::{self, News, Plane, Roster, StatusFile, Team, short_name};
 use crate::thread::{Background, side_by_side};
-use crate::{Backend, Call, Config, Error, Result, UniqueId, gpu, host};
+use crate::{Backend, Call, Config, Error, Interrupt, Result, UniqueId, gpu, host};
 
 /// One rank's end of a set of ranks that communicate.
 ///
@@ -130,7 +130,15 @@ impl Communicator {
     pub fn join_together(seats: &[(UniqueId, usize, usize, Config)]) -> Result<Vec<Self>> {
         // Or the other seats would wait for the bad one for ever.
         seats.iter().try_for_each(|(_, rank, size, _)| team::check_seat(*rank, *size))?;
-        side_by_side(seats, |(id, rank, size, config)| Self::join(id, *rank, *size, config))
+        let mut seats = seats.to_vec();
+        seats.iter_mut().for_each(|(.., config)| _ = config.interrupt.get_or_insert_default());
+        side_by_side(&seats, |(id, rank, size, config)| {
+            // The others may not hear of a failure that came before the meeting point.
+            let waiting = seats.iter().filter(|seat| seat.0 == *id && seat.1 != *rank);
+            let end_others =
+                |_: &_| waiting.flat_map(|seat| &seat.3.interrupt).for_each(Interrupt::raise);
+            Self::join(id, *rank, *size, config).inspect_err(end_others)
+        })
     }
 
     /// This rank's number, from 0.

@@ -18,19 +18,26 @@ thread_local! {
     static HELD_DURING_FORK: Cell<Option<ManuallyDrop<OpenFiles>>> = const { Cell::new(None) };
 }
 
-/// Runs when the library is loaded. A `Once` at first use could itself be inherited while held.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = {
-    extern "C" fn register() {
-        // SAFETY: the C library forgets these handlers before it unloads this one.
-        unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child));
-            libc::atexit(crate::team::leave_all);
-        }
-    }
-    register
-};
+/// Runs a block when the library is loaded. A `Once` at first use could be inherited while held.
+macro_rules! at_load {
+    ($body:block) => {
+        const _: () = {
+            extern "C" fn run() {
+                $body;
+            }
+            #[used]
+            #[unsafe(link_section = ".init_array")]
+            static RUN: extern "C" fn() = run;
+        };
+    };
+}
+
+pub(crate) use at_load;
+
+at_load!({
+    // SAFETY: the C library forgets these handlers before it unloads this one.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) }
+});
 
 /// Tells a forked child from the process that made this, without a system call.
 #[derive(Clone, Copy)]

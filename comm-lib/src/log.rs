@@ -7,6 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+// The standard library makes its handles under a lock, which a fork could inherit.
+use rustix::stdio::{stderr, stdout};
+
 use crate::config::variable;
 use crate::fork::PerProcess;
 
@@ -76,7 +79,7 @@ pub fn start() {
         Some(Ok(file)) => (Some(file), None),
         _ if level == Level::None => (None, None),
         // A program may have closed its standard output.
-        other => (duplicate(std::io::stdout()).ok(), other.and_then(Result::err)),
+        other => (duplicate(stdout()).ok(), other.and_then(Result::err)),
     };
     *sink = Some(Sink { settings, file: file.map(Arc::new) });
     drop(sink);
@@ -133,8 +136,8 @@ fn host_name() -> String {
 
 fn open(pattern: &str) -> std::io::Result<File> {
     match pattern {
-        "/dev/stdout" => return duplicate(std::io::stdout()),
-        "/dev/stderr" => return duplicate(std::io::stderr()),
+        "/dev/stdout" => return duplicate(stdout()),
+        "/dev/stderr" => return duplicate(stderr()),
         _ => {}
     }
     let expand = |part: &str| {
@@ -191,9 +194,9 @@ fn write_to(file: BorrowedFd<'_>, level: &str, message: fmt::Arguments<'_>) {
 pub(crate) fn alert(message: impl fmt::Display) {
     warn(&message);
     let identity = |file| rustix::fs::fstat(file).ok().map(|stat| (stat.st_dev, stat.st_ino));
-    let (stderr, log) = (std::io::stderr(), log_file().filter(|_| warns()));
-    if log.as_ref().is_none_or(|log| identity(log.as_fd()) != identity(stderr.as_fd())) {
-        write_to(stderr.as_fd(), "WARN ", format_args!("{message}"));
+    let log = log_file().filter(|_| warns());
+    if log.as_ref().is_none_or(|log| identity(log.as_fd()) != identity(stderr())) {
+        write_to(stderr(), "WARN ", format_args!("{message}"));
     }
 }
 

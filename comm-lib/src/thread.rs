@@ -84,7 +84,9 @@ pub(crate) fn side_by_side<In: Sync, Out: Send>(
     let results = Vec::from_iter(results.map(|it| it.unwrap_or_else(|panic| resume_unwind(panic))));
     // The rank that failed first explains it best.
     let errors = results.iter().filter_map(|result| result.as_ref().err());
-    match errors.min_by_key(|error| error.kind() == ErrorKind::Remote) {
+    match errors
+        .min_by_key(|error| (error.kind() == ErrorKind::Aborted, error.kind() == ErrorKind::Remote))
+    {
         Some(error) => Err(Error::clone(error)),
         None => results.into_iter().collect(),
     }

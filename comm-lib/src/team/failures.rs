@@ -9,14 +9,19 @@ use std::sync::{Arc, Weak};
 use super::progress::{Fate, Loss};
 use super::timer::timeout_error;
 use super::{Team, Wait, died_in_the_start, short_name};
-use crate::fork::PerProcess;
+use crate::fork::{PerProcess, at_load};
 use crate::signature::Signature;
 use crate::{Error, ErrorKind, Result, log};
 
 static TEAMS: PerProcess<Vec<Weak<Team>>> = PerProcess::new();
 
-/// Runs at exit. Many programs exit without destroying their communicators.
-pub(crate) extern "C" fn leave_all() {
+at_load!({
+    // SAFETY: the C library runs the handler before it unloads this one.
+    unsafe { libc::atexit(leave_all) }
+});
+
+/// Many programs exit without destroying their communicators, while other ranks work on.
+extern "C" fn leave_all() {
     // A signal handler may call `exit` on the thread that holds the lock.
     if let Ok(teams) = TEAMS.mutex().try_lock() {
         teams.iter().filter_map(Weak::upgrade).for_each(|team| team.leave());

@@ -24,7 +24,6 @@ use crate::net::{Caller, Key, Purpose, Refusal};
 use crate::thread::Background;
 use crate::{Backend, Config, Error, ErrorKind, Result};
 use control::Control;
-pub(crate) use failures::leave_all;
 pub(crate) use joining::join;
 pub(crate) use meeting_point::open_meeting;
 use process::Pulse;

@@ -352,6 +352,14 @@ fn joining_names_what_is_wrong() {
 }
 
 #[test]
+fn a_rank_that_cannot_begin_ends_the_others_of_its_process() {
+    let mut configs = vec![Config::new(Backend::Host); 3];
+    configs[1].status_folder = Some("/dev/null/status".into());
+    let message = Communicator::join_all(&configs).unwrap_err().to_string();
+    assert!(message.starts_with("COMM_STATUS_DIR=\"/dev/null/status\": "), "{message}");
+}
+
+#[test]
 fn ranks_on_different_back_ends_are_refused() {
     let message = "rank 0 uses the host back end and rank 1 uses cuda; set COMM_BACKEND";
     let configs = [config(Backend::Host), config(Backend::Cuda)];
