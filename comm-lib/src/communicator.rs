@@ -169,10 +169,11 @@ impl Communicator {
         self.team.check_losses()
     }
 
-    /// The ranks that are known to have died or become unreachable, for [`shrink`](Self::shrink).
+    /// The ranks that a [`shrink`](Self::shrink) must exclude: those that are known to have died,
+    /// exited, become unreachable or destroyed this communicator.
     pub fn dead_ranks(&self) -> Result<Vec<usize>> {
         self.team.check_is_no_copy()?;
-        Ok(self.team.peers().filter(|peer| self.team.has_died(*peer)).collect())
+        Ok(self.team.peers().filter(|peer| self.team.has_ended(*peer)).collect())
     }
 
     /// Changes the longest wait for a live peer, also for waits that have begun.
@@ -290,7 +291,7 @@ impl Drop for Communicator {
                 std::mem::forget((engine, monitor, self.team.clone()))
             }
             Some(engine) => engine.close(monitor),
-            None => self.team.leave(),
+            None => self.team.end(),
         }
     }
 }

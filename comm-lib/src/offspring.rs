@@ -183,9 +183,20 @@ impl Communicator {
             None => Ok(()),
         };
         let roster = self.team.roster.of(&members, number);
-        let child = Self::start(roster, &config, Instant::now(), &news)?;
+        let child = Self::start(roster, &config, Instant::now(), &news)
+            .map_err(|error| news().err().unwrap_or_else(|| with_parent_ranks(error, &members)))?;
         // Only now, so that a second attempt can meet a late rank's first.
         births().insert(members, number + 1);
         Ok(child)
     }
+}
+
+/// A failed start names ranks by their new numbers, and its caller knows only the old ones.
+fn with_parent_ranks(error: Error, members: &[usize]) -> Error {
+    if members.iter().copied().eq(0..members.len()) {
+        return error;
+    }
+    let numbers =
+        format!("ranks are numbered as in the new communicator, of old ranks {members:?}");
+    Error::new(error.kind(), format!("{error} ({numbers})"))
 }

@@ -46,8 +46,7 @@ typedef struct ncclWindow_vidmem* ncclWindow_t;
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_UNDEF_FLOAT -1.0f
 
-/* A communicator's options. NCCL's own struct has further fields after these. They tune hardware
- * and features that this library does not use, and are not read. */
+/* A communicator's options. Those without a comment are accepted, and have no effect. */
 typedef struct {
   size_t size;
   unsigned int magic;
@@ -58,14 +57,26 @@ typedef struct {
   int maxCTAs;          /* the most thread blocks of a kernel that waits for peers */
   const char* netName;  /* any name stands for "Socket" */
   int splitShare;       /* checked, and has no effect */
-  int trafficClass;     /* has no effect */
+  int trafficClass;
   const char* commName; /* for the log */
+  int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer;
+  int nvlinkCentricSched, graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering;
+  int launchOrderImplicit, numRmaSig, rmaEagerInit, hostCftMode, nvlsHostMode;
 } ncclConfig_t;
+
+#define NCCL_CTA_POLICY_DEFAULT 0x00
+#define NCCL_CTA_POLICY_EFFICIENCY 0x01
+#define NCCL_CTA_POLICY_ZERO 0x02
+
+#define COMMLIB_FIVE_UNDEF_INTS                                                                \
+  NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+      NCCL_CONFIG_UNDEF_INT
 
 #define NCCL_CONFIG_INITIALIZER                                                              \
   {sizeof(ncclConfig_t),  0xcafebeef,            NCCL_VERSION_CODE,     NCCL_CONFIG_UNDEF_INT, \
    NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, \
-   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR}
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR,                        \
+   COMMLIB_FIVE_UNDEF_INTS, COMMLIB_FIVE_UNDEF_INTS, COMMLIB_FIVE_UNDEF_INTS}
 
 /* One collective's options, the same on every rank. Only those with a comment have an effect. */
 typedef struct {
@@ -363,8 +374,8 @@ ncclResult_t commlibAlltoAllv(const void* const* send, const size_t* send_counts
 /* Waits for all work on the stream, or for an error of comm, which it returns. */
 ncclResult_t commlibStreamSynchronize(ncclComm_t comm, cudaStream_t stream);
 
-/* The ranks that are known to have died or become unreachable, for ncclCommShrink. The list must
- * have room for every rank. */
+/* The ranks that ncclCommShrink must exclude: those that are known to have died, exited, become
+ * unreachable or destroyed comm. The list must have room for every rank. */
 ncclResult_t commlibCommGetDeadRanks(ncclComm_t comm, int* ranks, int* count);
 
 /* Changes this rank's longest wait for a live peer, also for waits that have begun. */

@@ -365,6 +365,6 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.team.leave();
+        self.team.end();
     }
 }

@@ -30,7 +30,8 @@ struct Note {
     entered: [u64; Plane::ALL.len()],
     gave_up: [u64; Plane::ALL.len()],
     loss_code: u32,
-    has_left: u16,
+    has_left: u8,
+    has_ended: u8,
     length: u16,
 }
 
@@ -144,6 +145,7 @@ impl Control {
             // Its last words may have come meanwhile.
             let _ = remote.listen(team);
             let presence = team.presence(remote.rank);
+            presence.has_ended.store(true, Ordering::Release);
             if presence.fate() != Fate::Left {
                 presence.set_fate(if net::is_unreachable(&error) {
                     Fate::Unreachable
@@ -173,6 +175,7 @@ fn note(team: &Team, failure: &str) -> Vec<u8> {
     // In the reverse of the order in which they are set, so that none comes without its cause.
     let note = Note {
         has_left: (own.fate() == Fate::Left).into(),
+        has_ended: own.has_ended.load(Ordering::Acquire).into(),
         gave_up: own.gave_up.each_ref().map(load),
         loss_code: own.loss_code.load(Ordering::Acquire),
         entered: own.entered.each_ref().map(load),
@@ -250,6 +253,7 @@ impl Remote {
         if !failure.is_empty() {
             team.segment.failure().write(self.rank, &String::from_utf8_lossy(failure));
         }
+        presence.has_ended.fetch_or(note.has_ended != 0, Ordering::Release);
         if note.has_left != 0 {
             presence.set_fate(Fate::Left);
         }

@@ -24,7 +24,7 @@ at_load!({
 extern "C" fn leave_all() {
     // A signal handler may call `exit` on the thread that holds the lock.
     if let Ok(teams) = TEAMS.mutex().try_lock() {
-        teams.iter().filter_map(Weak::upgrade).for_each(|team| team.leave());
+        teams.iter().filter_map(Weak::upgrade).for_each(|team| team.end());
     }
 }
 
@@ -80,7 +80,10 @@ impl Team {
     pub fn abort(&self) {
         if !self.is_a_forked_copy() {
             self.is_aborted.store(true, Ordering::SeqCst);
-            self.fail_and_leave(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
+            self.fail_and_leave(Error::new(
+                ErrorKind::Aborted,
+                "the communicator was aborted or revoked",
+            ));
         }
     }
 
@@ -93,6 +96,16 @@ impl Team {
             self.presence(self.rank).set_fate(Fate::Left);
             self.control.announce(self, "");
             self.control.end_data_streams();
+        }
+    }
+
+    /// Leaves for good: this rank will take part in no shrink or grow either.
+    pub fn end(&self) {
+        if !self.is_a_forked_copy() {
+            self.presence(self.rank).has_ended.store(true, Ordering::Release);
+            self.leave();
+            // It may have left before.
+            self.control.announce(self, "");
         }
     }
 
@@ -118,6 +131,13 @@ impl Team {
     /// Whether `peer` went without saying so. This is as slow.
     pub fn has_died(&self, peer: usize) -> bool {
         self.is_gone(peer) && self.presence(peer).fate() != Fate::Left
+    }
+
+    /// Whether `peer` can take part in no shrink. This is as slow.
+    pub fn has_ended(&self, peer: usize) -> bool {
+        self.presence(peer).has_ended.load(Ordering::Acquire)
+            || self.has_died(peer)
+            || self.place(peer).is_some() && self.process_has_ended(peer)
     }
 
     pub fn is_unreachable(&self, peer: usize) -> bool {
@@ -192,6 +212,6 @@ impl std::fmt::Display for Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        self.leave();
+        self.end();
     }
 }

@@ -138,7 +138,7 @@ fn reach(
                 continue;
             }
             (_, false) => {
-                "an id serves one communicator, and its maker must live until all ranks have joined"
+                "the id has been used, or the process that made it has ended, perhaps after an error"
             }
         };
         return Err(Error::new(ErrorKind::System, format!("{doing}: {refusal}; {advice}")));

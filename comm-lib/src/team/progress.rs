@@ -63,6 +63,8 @@ pub(super) struct Presence {
     pub loss_code: AtomicU32,
     /// For a remote rank: on how many of this rank's looks it had sent something.
     pub times_heard: AtomicU32,
+    /// Whether it has destroyed the communicator or exited. One that only left can still shrink.
+    pub has_ended: AtomicBool,
     /// Whether it has closed its mappings of its peers' GPU memory.
     pub has_unmapped: AtomicBool,
 }

@@ -213,7 +213,7 @@ fn cuda_one_thread_drives_two_ranks_in_a_long_group() {
         (0..5000).for_each(|_| group.on(comm).on(stream).barrier().unwrap());
         group.on(comm).on(stream).all_reduce_in_place(buffer, ReduceOp::Sum).unwrap();
     }
-    assert_eq!(group.run().unwrap_err().to_string(), "the communicator was aborted");
+    assert_eq!(group.run().unwrap_err().to_string(), "the communicator was aborted or revoked");
     assert!(download(&streams[1], &buffers[1]) == [3; 100]);
     ranks.iter().for_each(|comm| comm.check().unwrap());
 }

@@ -137,7 +137,7 @@ fn abort_ends_a_wait(comm: &Communicator, operation: Operation, count: usize) {
             comm.abort();
         });
         let waited = memory.queue(&[first]).and_then(|()| memory.run(&[second]));
-        assert_fails(waited, ErrorKind::Aborted, "the communicator was aborted");
+        assert_fails(waited, ErrorKind::Aborted, "the communicator was aborted or revoked");
     });
 }
 
@@ -245,7 +245,11 @@ fn abort_ends_a_shrink_in_another_thread() {
             std::thread::sleep(Duration::from_millis(500));
             ranks[0].abort();
         });
-        assert_fails(ranks[0].shrink(&[2]), ErrorKind::Aborted, "the communicator was aborted");
+        assert_fails(
+            ranks[0].shrink(&[2]),
+            ErrorKind::Aborted,
+            "the communicator was aborted or revoked",
+        );
     });
 }
 

@@ -40,12 +40,11 @@ fn two_ranks_outlive_the_others(comm: &Communicator) {
         // SAFETY: it only ends the process.
         3 => unsafe { libc::_exit(CHILD_PASSED) },
         4 => std::process::exit(CHILD_PASSED),
-        _ => await_deaths(comm, &[2, 3]),
+        _ => await_deaths(comm, &[2, 3, 4]),
     }
     std::thread::sleep(Duration::from_secs(1));
     trade(&mut memory);
     comm.finish().unwrap();
-    assert_eq!(comm.dead_ranks().unwrap(), [2, 3]);
     if comm.backend() != Backend::Host {
         return;
     }
@@ -196,4 +195,23 @@ fn a_revoked_communicator_can_be_split_and_grown() {
             new.into_iter().for_each(|new| new.join().unwrap());
         });
     }
+}
+
+#[test]
+fn a_shrink_must_exclude_a_destroyed_rank_but_not_a_revoked_one() {
+    for machines in ["aaa", "abc"] {
+        let mut ranks = Communicator::join_all(&on(machines, &config(Backend::Host))).unwrap();
+        ranks.iter().for_each(Communicator::revoke);
+        ranks.pop();
+        ranks.iter().for_each(|comm| await_deaths(comm, &[2]));
+    }
+}
+
+#[test]
+fn a_failed_shrink_says_how_it_numbers_the_ranks() {
+    let ranks = Communicator::join_all(&on("aaa", &config(Backend::Host))).unwrap();
+    ranks[0].set_timeout(Duration::from_millis(100));
+    let message = "rank 1 did not arrive at the communicator's start within 100ms \
+                   (ranks are numbered as in the new communicator, of old ranks [0, 2])";
+    assert_fails(ranks[0].shrink(&[1]), ErrorKind::Timeout, message);
 }
