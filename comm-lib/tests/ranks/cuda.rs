@@ -171,17 +171,14 @@ fn cuda_a_call_returns_before_its_peer_calls() {
 #[ignore = "needs a CUDA GPU"]
 fn cuda_calls_that_cannot_work_are_refused() {
     let ranks = Communicator::join_all(&vec![config(Backend::Auto); 2]).unwrap();
-    let call = |operation| {
-        Call::new(operation, std::ptr::null(), std::ptr::null_mut(), 0, DataType::Float32)
-            .on_stream(std::ptr::null_mut())
-    };
-    let sum = call(Operation::AllReduce { op: ReduceOp::Sum });
+    let (null, stream) = (std::ptr::null_mut(), std::ptr::null_mut());
+    let barrier = Call::new(Operation::Barrier, null, null, 0, DataType::Uint8).on_stream(stream);
     let mut group = Group::new();
-    // SAFETY: the calls are empty, and the group is never run.
+    // SAFETY: a barrier has no buffers, and the group is never run.
     unsafe {
-        group.push(&ranks[0], sum).unwrap();
-        let message = "all_reduce: ranks 0 and 1 share a GPU, so they need separate streams";
-        assert_eq!(group.push(&ranks[1], sum).unwrap_err().to_string(), message);
+        group.push(&ranks[0], barrier).unwrap();
+        let message = "barrier: ranks 0 and 1 share a GPU, so they need separate streams";
+        assert_eq!(group.push(&ranks[1], barrier).unwrap_err().to_string(), message);
     }
 }
 
