@@ -137,7 +137,7 @@ impl Control {
     /// Reads the peers' notes and sends them one, which their machines must acknowledge.
     pub fn exchange_notes(&self, team: &Team) {
         let mut remotes = self.remotes();
-        let note = note(team, "");
+        let note = note(team);
         remotes.retain_mut(|remote| {
             let Err(error) = remote.listen(team).and_then(|()| remote.reassure(&note)) else {
                 return true;
@@ -157,10 +157,10 @@ impl Control {
         });
     }
 
-    /// Tells every remote rank of this one's state at once, and of a `failure` if there is one.
-    pub fn announce(&self, team: &Team, failure: &str) {
+    /// Tells every remote rank of this one's state at once.
+    pub fn announce(&self, team: &Team) {
         let mut remotes = self.remotes();
-        let note = note(team, failure);
+        let note = note(team);
         for remote in remotes.iter_mut().filter(|remote| remote.told != note) {
             // One that cannot be told is gone, which the next exchange finds.
             let _ = remote.tell(&note);
@@ -168,19 +168,22 @@ impl Control {
     }
 }
 
-fn note(team: &Team, failure: &str) -> Vec<u8> {
-    let (own, text) =
-        (team.presence(team.rank), &failure.as_bytes()[..failure.len().min(LONGEST_FAILURE)]);
+/// It repeats any rank's failure, or the news that this rank has left could overtake its cause.
+fn note(team: &Team) -> Vec<u8> {
+    let own = team.presence(team.rank);
     let load = |number: &AtomicU64| number.load(Ordering::Acquire);
     // In the reverse of the order in which they are set, so that none comes without its cause.
-    let note = Note {
+    let mut note = Note {
         has_left: (own.fate() == Fate::Left).into(),
         has_ended: own.has_ended.load(Ordering::Acquire).into(),
         gave_up: own.gave_up.each_ref().map(load),
         loss_code: own.loss_code.load(Ordering::Acquire),
         entered: own.entered.each_ref().map(load),
-        length: text.len() as u16,
+        length: 0,
     };
+    let failure = team.segment.failure().read().unwrap_or_default();
+    let text = &failure.as_bytes()[..failure.len().min(LONGEST_FAILURE)];
+    note.length = text.len() as u16;
     [bytemuck::bytes_of(&note), text].concat()
 }
 
@@ -242,6 +245,9 @@ impl Remote {
         let (note, rest) = self.unread.split_at_checked(size_of::<Note>())?;
         let note: Note = bytemuck::pod_read_unaligned(note);
         let failure = rest.get(..LONGEST_FAILURE.min(note.length as usize))?;
+        if !failure.is_empty() {
+            team.segment.failure().write_text(&String::from_utf8_lossy(failure));
+        }
         let presence = team.presence(self.rank);
         for (known, number) in presence.entered.iter().zip(note.entered) {
             known.fetch_max(number, Ordering::Relaxed);
@@ -249,9 +255,6 @@ impl Remote {
         presence.loss_code.store(note.loss_code, Ordering::Release);
         for (known, number) in presence.gave_up.iter().zip(note.gave_up) {
             known.store(number, Ordering::Release);
-        }
-        if !failure.is_empty() {
-            team.segment.failure().write(self.rank, &String::from_utf8_lossy(failure));
         }
         presence.has_ended.fetch_or(note.has_ended != 0, Ordering::Release);
         if note.has_left != 0 {

@@ -59,7 +59,7 @@ impl Team {
         let first = self.error.get_or_init(|| {
             log::warn(format_args!("{self}: {error}"));
             self.segment.failure().write(self.rank, &error);
-            self.control.announce(self, &error.to_string());
+            self.control.announce(self);
             error
         });
         first.clone()
@@ -94,7 +94,7 @@ impl Team {
     pub fn leave(&self) {
         if !self.is_a_forked_copy() && self.presence(self.rank).fate() != Fate::Left {
             self.presence(self.rank).set_fate(Fate::Left);
-            self.control.announce(self, "");
+            self.control.announce(self);
             self.control.end_data_streams();
         }
     }
@@ -105,7 +105,7 @@ impl Team {
             self.presence(self.rank).has_ended.store(true, Ordering::Release);
             self.leave();
             // It may have left before.
-            self.control.announce(self, "");
+            self.control.announce(self);
         }
     }
 
@@ -168,7 +168,7 @@ impl Team {
         if wait.peer.is_none() {
             own.gave_up[wait.plane as usize].store(wait.number + 1, Ordering::Release);
         }
-        self.control.announce(self, "");
+        self.control.announce(self);
         let message = match (loss.fate, is_gone_by_itself || wait.peer.is_none()) {
             (Fate::Unreachable, true) => format!(
                 "rank {} is unreachable: its machine acknowledged nothing within COMM_LINK_TIMEOUT",

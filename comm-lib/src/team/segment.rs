@@ -42,10 +42,14 @@ pub(crate) struct Failure {
 
 impl Failure {
     pub fn write(&self, rank: usize, error: &dyn std::fmt::Display) {
+        self.write_text(&format!("rank {rank} failed: {error}"));
+    }
+
+    /// Takes what was [`read`](Self::read) on another machine.
+    pub fn write_text(&self, text: &str) {
         if self.claimed.swap(true, Ordering::Relaxed) {
             return;
         }
-        let text = format!("rank {rank} failed: {error}");
         for (slot, byte) in self.text.iter().zip(text.bytes()) {
             slot.store(byte, Ordering::Relaxed);
         }
