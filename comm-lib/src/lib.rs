@@ -70,7 +70,7 @@ pub use {cudarc, float8, half, num_complex};
 /// For the C interface and the packaging of this workspace. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::config::variables::{leading_integer, variable};
+    pub use crate::config::variables::{switch, variable};
     pub use crate::fork::PerProcess;
     pub use crate::gpu::package_kernels;
     pub use crate::log::start as reload_log;

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
 
-use comm_lib::internal::{leading_integer, variable};
+use comm_lib::internal::{switch, variable};
 use comm_lib::{Call, Config, Result, note_setting, warn};
 
 use crate::status::invalid;
@@ -181,10 +181,8 @@ impl Options {
         }
         text(raw.name).inspect(|name| note_setting(format_args!("config: Comm name is {name}")));
 
-        let from_variable = variable(BLOCKING).and_then(|text| leading_integer(&text));
-        let is_non_blocking =
-            from_variable.filter(|value| matches!(value, 0 | 1)).or(blocking.map(i64::from))
-                == Some(0);
+        let from_variable = variable(BLOCKING).and_then(|text| switch(&text));
+        let is_non_blocking = from_variable.map_or(blocking == Some(0), |blocks| !blocks);
         let max_blocks = most.and_then(|most| NonZeroUsize::new(most as usize));
         Ok(Self { is_non_blocking, max_blocks })
     }

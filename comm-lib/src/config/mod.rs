@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::log::{self, Subsystem, info};
 use crate::{Error, Interrupt, Result};
 use choices::{Algorithms, Protocols, Thresholds};
-use variables::leading_integer;
+use variables::{leading_integer, switch};
 pub(crate) use variables::{refusal, variable};
 
 /// Where a communicator's buffers can be.
@@ -278,10 +278,6 @@ fn own_bytes(text: &str) -> Result<Option<Option<usize>>> {
 /// A negative number is 0.
 fn bytes(text: &str) -> Option<Option<usize>> {
     leading_integer(text).map(|number| Some(number.try_into().unwrap_or(0)))
-}
-
-fn switch(text: &str) -> Option<bool> {
-    leading_integer(text).filter(|number| matches!(number, 0 | 1)).map(|number| number == 1)
 }
 
 #[cfg(test)]

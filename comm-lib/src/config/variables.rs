@@ -17,11 +17,16 @@ pub fn variable(name: &str) -> Option<String> {
 }
 
 /// The number at the start of `text`, as NCCL reads its variables: `0x10` is 16, and `4k` is 4.
-pub fn leading_integer(text: &str) -> Option<i64> {
+pub(super) fn leading_integer(text: &str) -> Option<i64> {
     let (text, mut end) = (CString::new(text).ok()?, std::ptr::null_mut());
     // SAFETY: the text ends with a NUL, and `end` is only compared.
     let number = unsafe { libc::strtoll(text.as_ptr(), &mut end, 0) };
     (end.cast_const() != text.as_ptr()).then_some(number)
+}
+
+/// Whether `text` is 1 or 0. NCCL ignores any other value of such a variable.
+pub fn switch(text: &str) -> Option<bool> {
+    leading_integer(text).filter(|number| matches!(number, 0 | 1)).map(|number| number == 1)
 }
 
 pub(crate) fn refusal(name: &str, value: &str, why: impl std::fmt::Display) -> Error {

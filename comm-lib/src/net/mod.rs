@@ -19,6 +19,7 @@ use bytemuck::{Pod, Zeroable};
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{SockAddr, Socket, Type};
 
+use crate::error::Doing;
 use crate::fork::Uninherited;
 use crate::{Error, ErrorKind, Result};
 pub(crate) use caller::{Caller, Refusal};
@@ -76,6 +77,10 @@ pub(crate) fn is_out_of_files(error: &io::Error) -> bool {
 pub(crate) fn is_unreachable(error: &io::Error) -> bool {
     use io::ErrorKind::*;
     matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown)
+}
+
+pub(crate) fn listen_on_free_port(ip: IpAddr) -> Result<Uninherited> {
+    listen(&SocketAddr::new(ip, 0).into()).doing(&format!("listening on {ip}"))
 }
 
 pub(crate) fn listen(address: &SockAddr) -> io::Result<Uninherited> {

@@ -136,7 +136,6 @@ impl Team {
     /// Whether `peer` can take part in no shrink. This is as slow.
     pub fn has_ended(&self, peer: usize) -> bool {
         self.presence(peer).has_ended.load(Ordering::Acquire)
-            || self.has_died(peer)
             || self.place(peer).is_some() && self.process_has_ended(peer)
     }
 

@@ -30,9 +30,7 @@ pub(crate) fn join(
     config: &Config,
     news: News,
 ) -> Result<Roster> {
-    let listen =
-        |ip| net::listen(&SocketAddr::new(ip, 0).into()).doing(&format!("listening on {ip}"));
-    let listener = own_ip(invitation, config)?.map(listen).transpose()?;
+    let listener = own_ip(invitation, config)?.map(net::listen_on_free_port).transpose()?;
     let hello = Hello {
         name: invitation.name,
         seat: Seat::here(

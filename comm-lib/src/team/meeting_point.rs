@@ -70,9 +70,7 @@ pub(crate) fn open_meeting(ip: Option<IpAddr>) -> Result<Invitation> {
             return Ok(invitation);
         }
     }
-    let listen =
-        |ip| net::listen(&SocketAddr::new(ip, 0).into()).doing(&format!("listening on {ip}"));
-    let socket = ip.map(listen).transpose()?;
+    let socket = ip.map(net::listen_on_free_port).transpose()?;
     let addresses = (net::random()?, socket.as_deref().and_then(net::address_of));
     let (invitation, (new_ids, received)) =
         (Invitation::new(name, secret, addresses, false), channel());
