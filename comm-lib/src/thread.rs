@@ -4,7 +4,7 @@
 use std::ffi::{CStr, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{null, null_mut};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use crate::error::Doing;
@@ -74,12 +74,19 @@ pub(crate) fn side_by_side<In: Sync, Out: Send>(
         return call(only).map(|result| vec![result]);
     }
     let (mut outcomes, call) = (Vec::from_iter(inputs.iter().map(|_| None)), &call);
-    let threads = inputs.iter().zip(&mut outcomes).map(|(input, outcome)| {
-        let body = move || *outcome = Some(catch_unwind(AssertUnwindSafe(|| call(input))));
-        // SAFETY: the threads are dropped in the next statement.
+    // No call begins until every thread exists, or it could wait for ever for one that does not.
+    let all_started = &OnceLock::new();
+    let threads = Vec::from_iter(inputs.iter().zip(&mut outcomes).map(|(input, outcome)| {
+        let body = move || {
+            if *all_started.wait() {
+                *outcome = Some(catch_unwind(AssertUnwindSafe(|| call(input))));
+            }
+        };
+        // SAFETY: the threads are dropped below, before `outcomes` is used again.
         unsafe { Thread::start(c"comm-worker", body) }
-    });
-    drop(threads.collect::<Result<Vec<_>>>()?);
+    }));
+    all_started.get_or_init(|| threads.iter().all(Result::is_ok));
+    threads.into_iter().try_for_each(|thread| thread.map(drop))?;
     let results = outcomes.into_iter().flatten();
     let results = Vec::from_iter(results.map(|it| it.unwrap_or_else(|panic| resume_unwind(panic))));
     // The rank that failed first explains it best.

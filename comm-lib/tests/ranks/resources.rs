@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use comm_lib::{Backend, Collectives, Communicator, Config, Interrupt, UniqueId};
+use comm_lib::{Backend, Collectives, Communicator, Config, ErrorKind, Interrupt, UniqueId};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::support::{
-    CHILD_PASSED, again, again_with, config, on, outputs_of, own_seat, role, seat,
+    CHILD_PASSED, again, again_with, assert_fails, config, on, outputs_of, own_seat, role, seat,
 };
 
 /// Other tests' threads would disturb these.
@@ -133,4 +133,29 @@ fn running_out_of_files_is_named() {
             "{limit}: {output}"
         );
     }
+}
+
+#[test]
+fn ranks_do_not_wait_for_one_whose_thread_cannot_start() {
+    in_a_process_of_its_own("", || {
+        unsafe extern "C" {
+            fn pthread_setattr_default_np(attributes: *const libc::pthread_attr_t) -> libc::c_int;
+        }
+        // With stacks of 4 GiB, the address space has room for about four threads.
+        let mut attributes = std::mem::MaybeUninit::uninit();
+        // SAFETY: the first call initializes the attributes that the others use.
+        unsafe {
+            libc::pthread_attr_init(attributes.as_mut_ptr());
+            libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), 4 << 30);
+            assert_eq!(pthread_setattr_default_np(attributes.as_ptr()), 0);
+        }
+        setrlimit(Resource::As, Rlimit { current: Some(19 << 30), maximum: None }).unwrap();
+        let mut config = config(Backend::Host);
+        config.timeout = std::time::Duration::from_secs(20);
+        let started = std::time::Instant::now();
+        let joined = Communicator::join_all(&vec![config.clone(); 8]);
+        let message = "starting a thread: Resource temporarily unavailable (os error 11)";
+        assert_fails(joined, ErrorKind::System, message);
+        assert!(started.elapsed() < config.timeout, "the other ranks waited");
+    });
 }
