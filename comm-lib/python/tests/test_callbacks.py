@@ -59,6 +59,8 @@ def two_step_hooks(rank):
 
     check_hook_averages(rank, hook)
 
+    # Where there is a GPU, the hook calls `torch.cuda.synchronize` on CPU tensors too, and fails.
+    torch.cuda.is_available = lambda: False
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
     for everyones, _ in gradients_with_hook(rank, state, powerSGD_hook.powerSGD_hook):
         assert everyones[0].equal(everyones[1])

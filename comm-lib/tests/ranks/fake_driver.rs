@@ -46,7 +46,9 @@ impl Machine {
     fn with_gpus() -> Self {
         let machine = Self::new();
         machine.install("libcuda.so.1", DRIVER, "-DWORKING");
+        // Both versions, or the system's real NVRTC could be loaded beside the fake driver.
         machine.install("libnvrtc.so.12", NVRTC, "-DMAJOR=12");
+        machine.install("libnvrtc.so.13", NVRTC, "-DMAJOR=13");
         machine
     }
 
@@ -64,6 +66,8 @@ impl Machine {
         let mut command =
             again_with(role, &format!("COMM_BACKEND=auto NCCL_DEBUG=INFO {settings}"));
         command.env("LD_LIBRARY_PATH", self.0.path()).env("XDG_CACHE_HOME", self.0.path());
+        // The harness's virtual GPUs would merge the fake driver's two GPUs into one.
+        command.env_remove("LD_PRELOAD");
         command
     }
 
@@ -128,7 +132,6 @@ fn a_forced_algorithm_or_protocol_does_not_stop_a_gpu_start() {
 #[test]
 fn the_compiler_and_the_cache_suit_the_driver() {
     let machine = Machine::with_gpus();
-    machine.install("libnvrtc.so.13", NVRTC, "-DMAJOR=13");
     machine.assert_prints("FAKE_DRIVER=13000", "compiled the kernels for sm_90 with rtc-13.4");
     machine.assert_prints("FAKE_DRIVER=12040", "compiled the kernels for sm_90 with rtc-12.4");
     machine.assert_prints("FAKE_ARCH=86", "compiled the kernels for sm_80");
