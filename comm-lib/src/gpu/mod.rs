@@ -39,6 +39,10 @@ const TIME_TO_YIELD: Duration = Duration::from_millis(2);
 /// The driver tells of a graph's end on a thread of its own, a little later.
 const TIME_FOR_GRAPHS: Duration = Duration::from_millis(50);
 
+/// The driver queues about 1,000 launches, and then blocks the caller without watching for a failed
+/// peer. Above this many, the engine waits for the queue itself before it adds another round.
+const MAX_QUEUED_LAUNCHES: usize = 640;
+
 /// 0 if there is an error, which a communicator's start reports.
 pub(crate) fn device_count(backend: Backend) -> usize {
     driver_for(backend).ok().flatten().and_then(|driver| driver.device_count().ok()).unwrap_or(0)
@@ -91,6 +95,15 @@ enum Route {
 struct Progress {
     call: usize,
     round: usize,
+    /// An upper bound on the group's launches that are still in the driver's queue.
+    queued: usize,
+}
+
+/// What one round of a collective has put on its stream.
+struct Round {
+    /// An upper bound.
+    launches: usize,
+    is_last: bool,
 }
 
 /// Queues each engine's calls, also after another's error, and returns the first error.
@@ -291,17 +304,24 @@ impl Engine {
             // SAFETY: the promise of `launch`'s caller.
             calls.first().map_or(Ok(()), |call| unsafe { self.await_earlier_work(call) })?;
         }
+        if progress.queued > MAX_QUEUED_LAUNCHES {
+            progress.queued = 0;
+            self.wait_for_queued_work()?;
+        }
         let collective = (progress.call..calls.len()).find(|index| !is_message(&&calls[*index]));
         // SAFETY: the promise of `launch`'s caller.
         let launched = unsafe {
             match collective {
                 None => self.launch_messages(calls).map(|()| false),
-                Some(call) => self.launch_collective(&calls[call], progress.round).map(|goes_on| {
-                    *progress = match goes_on {
-                        true => Progress { call, round: progress.round + 1 },
-                        false => Progress { call: call + 1, round: 0 },
+                Some(call) => self.launch_collective(&calls[call], progress.round).map(|round| {
+                    let queued = progress.queued + round.launches;
+                    *progress = match round.is_last {
+                        true => Progress { call: call + 1, round: 0, queued },
+                        false => Progress { call, round: progress.round + 1, queued },
                     };
-                    goes_on || calls.len() > 1
+                    !round.is_last
+                        || progress.call < calls.len()
+                        || calls.iter().any(|call| is_message(&call))
                 }),
             }
         };
@@ -321,19 +341,22 @@ impl Engine {
         waited.inspect_err(|_| self.team.leave())
     }
 
-    unsafe fn launch_collective(&self, call: &Call, round: usize) -> Result<bool> {
+    unsafe fn launch_collective(&self, call: &Call, round: usize) -> Result<Round> {
         let (entered, mut order) = (self.gpu.enter()?, self.order());
         // SAFETY: the promise of `launch`'s caller.
         unsafe {
             let stream = Stream::new(call.stream.unwrap_or_default(), &entered);
-            order.in_turn(&stream, || {
+            order.in_turn(&stream, |is_captured| {
                 if let Some(event) = call.launch_event.filter(|_| round == 0) {
                     self.gpu.driver.record(stream.handle, event.addr().get())?;
                 }
-                match &self.route {
-                    Route::Peers(peers) => peers.launch_collective(&stream, call, round),
-                    Route::Relay(relay) => relay.launch(&stream, vec![*call]).map(|()| false),
-                }
+                let round = match &self.route {
+                    Route::Peers(peers) => peers.launch_collective(&stream, call, round)?,
+                    Route::Relay(relay) => relay
+                        .launch(&stream, vec![*call])
+                        .map(|()| Round { launches: 1, is_last: true })?,
+                };
+                Ok(if is_captured { Round { launches: 0, ..round } } else { round })
             })
         }
     }
@@ -353,7 +376,7 @@ impl Engine {
         let stream = stream_of(&first);
         others.iter().try_for_each(|other| order.follow(&stream, &stream_of(other)))?;
         // SAFETY: as above.
-        order.in_turn(&stream, || unsafe {
+        order.in_turn(&stream, |_| unsafe {
             match &self.route {
                 Route::Peers(peers) => peers.launch_messages(&stream, &messages),
                 Route::Relay(relay) => relay.launch(&stream, messages),

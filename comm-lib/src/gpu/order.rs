@@ -44,10 +44,14 @@ impl Order {
         })
     }
 
-    /// Runs `launch` so that its work follows what came before.
-    pub fn in_turn<T>(&mut self, stream: &Stream, launch: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs `launch` so that its work follows what came before. It is told if it is being captured.
+    pub fn in_turn<T>(
+        &mut self,
+        stream: &Stream,
+        launch: impl FnOnce(bool) -> Result<T>,
+    ) -> Result<T> {
         if let Some(capture) = stream.capture()? {
-            return self.in_graph(capture, stream, launch);
+            return self.in_graph(capture, stream, || launch(true));
         }
         let id = stream.id()?;
         let is_same = id.is_some() && std::mem::replace(&mut self.last_stream, id) == id;
@@ -58,7 +62,7 @@ impl Order {
                 self.forget_ended_graphs();
             }
         }
-        let launched = launch()?;
+        let launched = launch(false)?;
         // Now, because the stream may no longer exist when the next call needs the event.
         stream.record(&self.latest_work).map(|()| launched)
     }

@@ -55,3 +55,21 @@ crate::on_every_route!(cuda_work_stays_behind_a_failed_call, |route: Route| {
     let killed = route.run_to_any_end(3, |comm| work_stays_behind_failed_calls(comm, is_killed));
     assert_eq!(killed.len(), usize::from(is_killed), "{killed:?}");
 });
+
+/// The call needs more launches than the driver queues, and the first of them holds the stream.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_a_very_long_call_returns_its_peers_death() {
+    let killed = Route::Processes.run_to_any_end(2, |comm| {
+        if comm.rank() == 1 {
+            std::thread::sleep(Duration::from_secs(2));
+            kill_this_process();
+        }
+        let stream = new_stream();
+        let mut buffer = stream.alloc_zeros::<u8>(6 << 30).unwrap();
+        let error = comm.on(&stream).all_reduce_in_place(&mut buffer, ReduceOp::Sum).unwrap_err();
+        assert!(error.to_string().starts_with("rank 1 died"), "{error}");
+        comm.revoke();
+    });
+    assert_eq!(killed.len(), 1, "{killed:?}");
+}

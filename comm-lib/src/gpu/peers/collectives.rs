@@ -2,6 +2,7 @@
 
 use super::Peers;
 use crate::config::choices::Protocol;
+use crate::gpu::Round;
 use crate::gpu::device::{Kernel, Stream};
 use crate::gpu::driver::Grid;
 use crate::gpu::kernel_set::Untyped;
@@ -9,7 +10,7 @@ use crate::gpu::layout::{Collective, Path, Ranks, Rows, STAGING_BYTES, Stage, ph
 use crate::signature::PRE_MULTIPLIED_SUM;
 use crate::{Call, DataType, Factor, Operation, ReduceOp, Result};
 
-/// With up to eight launches each, these take a quarter of what the driver queues for a stream.
+/// With up to nine launches each, these fill under a third of the driver's queue for a stream.
 const PIECES_IN_A_ROUND: usize = 32;
 
 /// Who gives whom which block.
@@ -48,7 +49,7 @@ impl Pattern {
 }
 
 impl Peers {
-    /// Launches one round of a call. Returns whether there is another.
+    /// Launches one round of a call's pieces.
     ///
     /// # Safety
     /// As for [`Engine::launch`](crate::gpu::Engine::launch).
@@ -57,7 +58,7 @@ impl Peers {
         stream: &Stream,
         call: &Call,
         round: usize,
-    ) -> Result<bool> {
+    ) -> Result<Round> {
         let (pattern, planner) =
             (Pattern::of(call.operation), self.planner.limited_to(call.max_blocks));
         let protocol = planner.protocol(call.operation, call.bytes());
@@ -77,7 +78,9 @@ impl Peers {
             _ => usize::MAX,
         };
         let mut pieces = call.pieces(longest).skip(round * PIECES_IN_A_ROUND);
+        let mut launches = 0;
         for piece in pieces.by_ref().take(PIECES_IN_A_ROUND) {
+            launches += if self.bell.is_some() { 7 } else { 1 } + 2 * usize::from(is_staged);
             let grid = planner.collective_grid(protocol, pattern, piece.len());
             let args = Collective {
                 send: whole.send + piece.start as u64,
@@ -94,7 +97,7 @@ impl Peers {
                 }
             }?;
         }
-        Ok(pieces.next().is_some())
+        Ok(Round { launches, is_last: pieces.next().is_none() })
     }
 
     fn arguments(&self, call: &Call, pattern: Pattern) -> Collective {
