@@ -1,4 +1,4 @@
-# The merge gate, for any repository to call. docs/ci.md explains it.
+# The merge gate, for any repository to call. docs/harness/reference/merge-gate.md explains it.
 name: Gate
 
 on:

@@ -1,4 +1,4 @@
-//! What a call should cost, to an order of magnitude. docs/benchmarks.md has the measurements that
+//! What a call should cost, to an order of magnitude. docs/comm-lib/reference/benchmarks.md has the measurements that
 //! these numbers are rounded from. Those for separate GPUs and for the relay are guesses.
 
 use std::time::Duration;

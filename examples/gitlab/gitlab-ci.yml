@@ -1,4 +1,4 @@
-# The merge gate on GitLab. docs/ci.md explains it. Each runner has `harness` on its PATH.
+# The merge gate on GitLab. docs/harness/reference/merge-gate.md explains it. Each runner has `harness` on its PATH.
 stages: [target, test, gate]
 
 workflow:

@@ -1,4 +1,4 @@
-//! What the fuzz target calls. `ci/fuzz` runs it.
+//! What the fuzz target calls. `ci/checks/fuzz` runs it.
 
 use chrono::NaiveDate;
 

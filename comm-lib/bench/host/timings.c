@@ -1,4 +1,4 @@
-/* Times comm-lib's host back end beside MPI, and checks every result. ci/bench-host runs it.
+/* Times comm-lib's host back end beside MPI, and checks every result. ci/bench/host runs it.
  *
  *   mpirun -n RANKS timings NAME,NAME... BYTES...
  *

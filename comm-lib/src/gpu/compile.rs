@@ -175,7 +175,7 @@ mod tests {
         }
     }
 
-    /// With the newest NVRTC. `ci/package` compiles every variant with an older one.
+    /// With the newest NVRTC. `ci/packaging/build` compiles every variant with an older one.
     #[test]
     #[ignore = "needs libnvrtc, but no GPU"]
     fn every_kernel_compiles_for_nvidia() {

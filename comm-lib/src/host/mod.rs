@@ -28,7 +28,7 @@ use link::End;
 use linked::Links;
 use task::Task;
 
-/// docs/benchmarks.md has the measurements.
+/// docs/comm-lib/reference/benchmarks.md has the measurements.
 const COLLECTIVE_LIMITS: Limits = Limits { ll: INLINE_BYTES, ll128: 0 };
 const MESSAGE_LIMITS: Limits = Limits { ll: INLINE_BYTES, ll128: 0 };
 

@@ -1,4 +1,4 @@
-//! Kills a rank at a random moment. ci/kill-loop makes many more runs, and limits the delays.
+//! Kills a rank at a random moment. ci/checks/kill-loop makes many more runs, and limits the delays.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};

@@ -1,5 +1,5 @@
 //! Ranks that find each other through a launcher's variables. The Python tests use the real
-//! torchrun, and ci/try-slurm the real mpirun and srun.
+//! torchrun, and ci/suites/slurm/run the real mpirun and srun.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! What `report` puts in its page. ci/browser tests what a browser makes of it.
+//! What `report` puts in its page. ci/suites/browser tests what a browser makes of it.
 
 use std::os::unix::fs::symlink;
 

@@ -82,7 +82,7 @@ impl Planner {
         )
     }
 
-    /// docs/benchmarks.md has the measurements.
+    /// docs/comm-lib/reference/benchmarks.md has the measurements.
     fn limits(&self, operation: Operation) -> Limits {
         if operation.peer().is_some() {
             // Between separate GPUs, Simple costs a fence across the link. That is not measured.

@@ -1,4 +1,4 @@
-//! The files in which a collective library says what its ranks wait for. docs/running.md has the
+//! The files in which a collective library says what its ranks wait for. docs/harness/reference/running.md has the
 //! format.
 
 mod findings;

@@ -1,0 +1,98 @@
+"""Times writing, loading and searching a large page. ci/suites/browser/bench runs it."""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import chromium
+from playwright.sync_api import Browser, sync_playwright
+from records import Event, failed, harness, report, result, write_run
+
+TESTS = 100_000
+REPEATS = 5
+EARLIER_RUNS = 5
+
+# A task that is queued in a frame's callback runs after that frame is drawn.
+DRAWN = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
+LOAD = f"async () => {{ await {DRAWN}; return performance.now(); }}"
+CHANGE = f"""async (control, value) => {{
+  const start = performance.now();
+  control.value = value;
+  control.dispatchEvent(new Event(control.matches("input") ? "input" : "change"));
+  await {DRAWN};
+  return performance.now() - start;
+}}"""
+
+
+def results(failing_every: int, causes: int) -> Iterable[Event]:
+    """Ten suites on eight lanes."""
+    for number in range(TESTS):
+        # In letters, since a signature masks numbers.
+        digits = f"{number // failing_every % causes:05}"
+        message = "RuntimeError: cause " + "".join(chr(ord("g") + int(one)) for one in digits)
+        trace = f'  File "test_ring.py", line {number}, in check\n' * 20
+        yield result(
+            f"test_all_reduce_float32_case_{number:06}",
+            failed(message, trace + message) if number % failing_every == 0 else "passed",
+            suite=f"suite-{number * 10 // TESTS}",
+            classname=f"distributed.test_ring.Ring{number // 200}",
+            seconds=(1 + number * 7919 % 997) / 1000,
+            limit=120.0,
+            started=number // 8 * 1000,
+        )
+
+
+def use(browser: Browser, path: Path) -> list[float]:
+    """Milliseconds to load, of the CPU for that, to search, to search again and to sort."""
+    page = browser.new_page()
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
+    page.goto(path.as_uri())
+    times = [page.evaluate(LOAD)]
+    # The main thread's own time depends less on what else the machine does.
+    metrics = tools.send("Performance.getMetrics")["metrics"]
+    times += [1000 * metric["value"] for metric in metrics if metric["name"] == "ThreadTime"]
+    search, count = page.locator("#search"), page.locator("#range")
+    search.scroll_into_view_if_needed()
+    for words, found in [("case_0421", "of 100"), ("ring float32", f"of {TESTS:,}")]:
+        times.append(search.evaluate(CHANGE, words))
+        if not count.inner_text().endswith(found):
+            sys.exit(f"the search for {words!r} found {count.inner_text()}")
+    times.append(page.get_by_label("Order").evaluate(CHANGE, "time"))
+    page.close()
+    return times
+
+
+def row(binary: Path, browser: Browser, events: Iterable[Event], earlier: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as name:
+        folder, events = Path(name), list(events)
+        for day in range(1, earlier + 1):
+            harness(binary, folder, "history", "import", write_run(folder / "old", events, day))
+        run = write_run(folder / "run", events)
+        start = time.perf_counter()
+        path = report(binary, folder, run)
+        seconds = time.perf_counter() - start
+        times = zip(*(use(browser, path) for _ in range(REPEATS)), strict=True)
+        medians = [f"{statistics.median(each):.0f}" for each in times]
+        return [f"{path.stat().st_size / 1e6:.1f}", f"{seconds:.1f}", *medians]
+
+
+def main(binary: Path) -> None:
+    with sync_playwright() as playwright:
+        browser = chromium.launch(playwright)
+        print(f"{TESTS:,} tests, Chromium {browser.version}, medians of {REPEATS}, in ms\n")
+        print("| Run | MB | Write, s | Load | Its CPU | First search | Next search | Sort |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")
+        for title, events, earlier in [
+            ("1% fail, of 50 causes", results(100, 50), 0),
+            (f"The same, with {EARLIER_RUNS} earlier runs", results(100, 50), EARLIER_RUNS),
+            ("All fail, each of its own cause", results(1, TESTS), 0),
+        ]:
+            print("|", " | ".join([title, *row(binary, browser, events, earlier)]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
