@@ -7,7 +7,7 @@ use crate::log::{self, Subsystem, info};
 use crate::offspring::Births;
 use crate::team::{self, News, Plane, Roster, StatusFile, Team, short_name};
 use crate::thread::{Background, side_by_side};
-use crate::{Backend, Call, Config, Error, Interrupt, Result, UniqueId, gpu, host};
+use crate::{AbortHandle, Backend, Call, Config, Error, Result, UniqueId, gpu, host};
 
 /// One rank's end of a set of ranks that communicate.
 ///
@@ -32,14 +32,14 @@ impl Communicator {
     pub const MAX_RANKS: usize = team::MAX_RANKS;
 
     /// Whether a communicator can have `size` ranks, and `rank` is one of them.
-    pub fn check_seat(rank: usize, size: usize) -> Result<()> {
-        team::check_seat(rank, size)
+    pub fn validate_rank(rank: usize, size: usize) -> Result<()> {
+        team::validate_rank(rank, size)
     }
 
     /// Joins the communicator that `id` names as `rank`, and waits for all `size` ranks.
     pub fn join(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
         log::start();
-        team::check_seat(rank, size)?;
+        team::validate_rank(rank, size)?;
         let (invitation, started) = (id.invitation(), Instant::now());
         let status = |name| {
             config
@@ -48,7 +48,7 @@ impl Communicator {
                 .map(|folder| StatusFile::create(folder, name, rank, size))
         };
         let joining = status(invitation.name).transpose()?;
-        let interrupt = config.interrupt.clone().unwrap_or_default();
+        let interrupt = config.abort_handle.clone().unwrap_or_default();
         let roster = team::join(&invitation, rank, size, config, &|| interrupt.check())?;
         drop(joining);
         Self::start(roster, config, started, &|| Ok(()))
@@ -76,7 +76,7 @@ impl Communicator {
             .status_folder
             .as_deref()
             .map(|folder| StatusFile::create(folder, roster.tag, rank, size));
-        let interrupt = config.interrupt.clone().unwrap_or_default();
+        let interrupt = config.abort_handle.clone().unwrap_or_default();
         let team = Team::form(roster, config, &|| interrupt.check().and_then(|()| news()))?;
         let start_parts = || {
             let monitor = team.monitor(status.transpose()?)?;
@@ -85,7 +85,7 @@ impl Communicator {
         };
         let (monitor, gpu, host) =
             interrupt.during(&team, start_parts).map_err(|error| team.fail(error))?;
-        let config = Config { interrupt: None, ..config.clone() };
+        let config = Config { abort_handle: None, ..config.clone() };
         let mut comm = Self {
             gpu,
             host,
@@ -117,26 +117,26 @@ impl Communicator {
 
     /// Makes every rank of a new communicator in this process, one for each of `configs`.
     pub fn join_all(configs: &[Config]) -> Result<Vec<Self>> {
-        team::check_seat(0, configs.len())?;
+        team::validate_rank(0, configs.len())?;
         let id = UniqueId::local()?;
         let seats = configs.iter().enumerate();
         let seats = seats
             .map(|(rank, config)| (id, rank, configs.len(), config.clone().on_current_device()));
-        Self::join_together(&seats.collect::<Vec<_>>())
+        Self::join_group(&seats.collect::<Vec<_>>())
     }
 
     /// Makes several [`join`](Self::join) calls at once, which one thread needs in order to hold
     /// more than one rank of a communicator.
-    pub fn join_together(seats: &[(UniqueId, usize, usize, Config)]) -> Result<Vec<Self>> {
+    pub fn join_group(seats: &[(UniqueId, usize, usize, Config)]) -> Result<Vec<Self>> {
         // Or the other seats would wait for the bad one for ever.
-        seats.iter().try_for_each(|(_, rank, size, _)| team::check_seat(*rank, *size))?;
+        seats.iter().try_for_each(|(_, rank, size, _)| team::validate_rank(*rank, *size))?;
         let mut seats = seats.to_vec();
-        seats.iter_mut().for_each(|(.., config)| _ = config.interrupt.get_or_insert_default());
+        seats.iter_mut().for_each(|(.., config)| _ = config.abort_handle.get_or_insert_default());
         side_by_side(&seats, |(id, rank, size, config)| {
             // The others may not hear of a failure that came before the meeting point.
             let waiting = seats.iter().filter(|seat| seat.0 == *id && seat.1 != *rank);
             let end_others =
-                |_: &_| waiting.flat_map(|seat| &seat.3.interrupt).for_each(Interrupt::raise);
+                |_: &_| waiting.flat_map(|seat| &seat.3.abort_handle).for_each(AbortHandle::abort);
             Self::join(id, *rank, *size, config).inspect_err(end_others)
         })
     }
@@ -176,7 +176,7 @@ impl Communicator {
         Ok(self.team.peers().filter(|peer| self.team.has_ended(*peer)).collect())
     }
 
-    /// Changes the longest wait for a live peer, also for waits that have begun.
+    /// SplitConfig the longest wait for a live peer, also for waits that have begun.
     pub fn set_timeout(&self, timeout: Duration) {
         self.team.set_timeout(timeout);
     }

@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Timeout,
     /// This rank aborted the communicator.
     Aborted,
+    /// A bug in this library.
+    Internal,
 }
 
 /// A failed call.

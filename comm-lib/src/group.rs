@@ -29,7 +29,7 @@ pub struct Group<'a> {
 }
 
 /// A communicator whose [`Collectives`](crate::Collectives) are added to a [`Group`].
-pub struct Member<'group, 'a> {
+pub struct GroupedComm<'group, 'a> {
     group: &'group mut Group<'a>,
     comm: &'a Communicator,
 }
@@ -41,8 +41,8 @@ impl<'a> Group<'a> {
     }
 
     /// Adds the next call on `comm` to this group. Its buffers stay borrowed until the group ends.
-    pub fn on<'group>(&'group mut self, comm: &'a Communicator) -> Member<'group, 'a> {
-        Member { group: self, comm }
+    pub fn on<'group>(&'group mut self, comm: &'a Communicator) -> GroupedComm<'group, 'a> {
+        GroupedComm { group: self, comm }
     }
 
     /// Adds a raw call.
@@ -77,7 +77,7 @@ impl<'a> Group<'a> {
     }
 }
 
-impl<'a> Target<'a> for Member<'_, 'a> {
+impl<'a> Target<'a> for GroupedComm<'_, 'a> {
     fn communicator(&self) -> &Communicator {
         self.comm
     }

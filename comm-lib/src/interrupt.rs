@@ -5,10 +5,10 @@ use crate::{Error, ErrorKind, Result};
 
 /// Ends a communicator's start from another thread. Clones share their state.
 ///
-/// It serves one start, through [`Config`](crate::Config) or [`Changes`](crate::Changes). After
+/// It serves one start, through [`Config`](crate::Config) or [`SplitConfig`](crate::SplitConfig). After
 /// that, [`Communicator::abort`](crate::Communicator::abort) takes its place.
 #[derive(Clone, Debug, Default)]
-pub struct Interrupt(Arc<Mutex<State>>);
+pub struct AbortHandle(Arc<Mutex<State>>);
 
 #[derive(Debug, Default)]
 struct State {
@@ -16,9 +16,9 @@ struct State {
     starting: Weak<Team>,
 }
 
-impl Interrupt {
+impl AbortHandle {
     /// Makes the start fail with [`ErrorKind::Aborted`], whether it has begun or not.
-    pub fn raise(&self) {
+    pub fn abort(&self) {
         let mut state = self.state();
         state.is_raised = true;
         state.starting.upgrade().inspect(|team| team.abort());

@@ -57,11 +57,11 @@ pub use config::choices::{Algorithms, Protocols, Thresholds};
 pub use config::{Backend, Config, PeerLevel};
 pub use datatype::{DataType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use group::{Group, Member};
+pub use group::{Group, GroupedComm};
 pub use id::UniqueId;
-pub use interrupt::Interrupt;
-pub use log::{note_setting, warn};
-pub use offspring::Changes;
+pub use interrupt::AbortHandle;
+pub use log::warn;
+pub use offspring::SplitConfig;
 pub use reduction::{Factor, PreMulSum, ReduceOp, Reduction};
 pub use slices::Collectives;
 pub use streams::OnStream;
@@ -73,7 +73,7 @@ pub mod internal {
     pub use crate::config::variables::{switch, variable};
     pub use crate::fork::PerProcess;
     pub use crate::gpu::package_kernels;
-    pub use crate::log::start as reload_log;
+    pub use crate::log::{log_setting, start as reload_log};
     pub use crate::thread::spawn;
 }
 

@@ -213,7 +213,7 @@ pub fn warn(message: impl fmt::Display) {
 }
 
 /// Writes a line to the log's `ENV` subsystem, for layers built on this library.
-pub fn note_setting(message: impl fmt::Display) {
+pub fn log_setting(message: impl fmt::Display) {
     start();
     if is_enabled(Subsystem::Env) {
         write("INFO ", format_args!("{message}"));

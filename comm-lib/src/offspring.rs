@@ -8,16 +8,16 @@ use std::time::Instant;
 use crate::call::Whole;
 use crate::signature::Signature;
 use crate::thread::side_by_side;
-use crate::{Backend, Communicator, Config, Error, ErrorKind, Interrupt, Result, UniqueId};
+use crate::{AbortHandle, Backend, Communicator, Config, Error, ErrorKind, Result, UniqueId};
 
 /// The settings in which a communicator differs from its parent.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Changes {
+pub struct SplitConfig {
     /// In place of the parent's [`Config::max_blocks`].
     pub max_blocks: Option<NonZeroUsize>,
     /// Lets another thread end the start.
-    pub interrupt: Option<Interrupt>,
+    pub abort_handle: Option<AbortHandle>,
 }
 
 /// How often each list of members has been made into a communicator. Only its members count it, so
@@ -30,10 +30,15 @@ impl Communicator {
     /// of their ranks here. Every rank calls this. One without a color gets none. After an error,
     /// every rank must [`abort`](Self::abort) first.
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
-        self.split_with(color, key, &Changes::default())
+        self.split_with(color, key, &SplitConfig::default())
     }
 
-    fn split_with(&self, color: Option<u32>, key: i32, changes: &Changes) -> Result<Option<Self>> {
+    fn split_with(
+        &self,
+        color: Option<u32>,
+        key: i32,
+        changes: &SplitConfig,
+    ) -> Result<Option<Self>> {
         self.team.check_is_no_copy()?;
         let own = [color.map_or(-1, i64::from), key.into()];
         let wishes = match self.team.was_aborted() {
@@ -49,8 +54,8 @@ impl Communicator {
     }
 
     /// Makes several [`split`](Self::split) calls at once, for a thread that holds several ranks.
-    pub fn split_together(
-        calls: &[(&Self, Option<u32>, i32, Changes)],
+    pub fn split_group(
+        calls: &[(&Self, Option<u32>, i32, SplitConfig)],
     ) -> Result<Vec<Option<Self>>> {
         side_by_side(calls, |(comm, color, key, changes)| comm.split_with(*color, *key, changes))
     }
@@ -58,11 +63,11 @@ impl Communicator {
     /// Makes a communicator without the `excluded` ranks. All others call this, with the same
     /// list, and keep their order. The excluded may be dead. After an error, it aborts this one.
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
-        self.shrink_with(excluded, &Changes::default())
+        self.shrink_with(excluded, &SplitConfig::default())
     }
 
-    fn shrink_with(&self, excluded: &[usize], changes: &Changes) -> Result<Self> {
-        let members = self.survivors(excluded)?;
+    fn shrink_with(&self, excluded: &[usize], changes: &SplitConfig) -> Result<Self> {
+        let members = self.remaining_ranks(excluded)?;
         self.release_if_failed();
         self.bear(members, self.config_for(changes))
     }
@@ -75,14 +80,16 @@ impl Communicator {
     }
 
     /// Makes several [`shrink`](Self::shrink) calls at once, for a thread that holds several ranks.
-    pub fn shrink_together(calls: &[(&Self, &[usize], Changes)]) -> Result<Vec<Self>> {
+    pub fn shrink_group(calls: &[(&Self, &[usize], SplitConfig)]) -> Result<Vec<Self>> {
         // Or the other calls would wait for the bad one for ever.
-        calls.iter().try_for_each(|(comm, excluded, _)| comm.survivors(excluded).map(drop))?;
+        calls
+            .iter()
+            .try_for_each(|(comm, excluded, _)| comm.remaining_ranks(excluded).map(drop))?;
         side_by_side(calls, |(comm, excluded, changes)| comm.shrink_with(excluded, changes))
     }
 
     /// The ranks that [`shrink`](Self::shrink) would keep, or why it would refuse.
-    pub fn survivors(&self, excluded: &[usize]) -> Result<Vec<usize>> {
+    pub fn remaining_ranks(&self, excluded: &[usize]) -> Result<Vec<usize>> {
         self.team.check_is_no_copy()?;
         if let Some(rank) = excluded.iter().find(|rank| **rank >= self.size()) {
             return Err(Error::argument(format!(
@@ -109,7 +116,7 @@ impl Communicator {
     /// Makes a communicator of `size` ranks, in which this one's ranks keep their numbers. They all
     /// call this, and the new ranks [`join`](Self::join) with the [`unique_id`](Self::unique_id).
     pub fn grow(&self, size: usize) -> Result<Self> {
-        Self::join_together(&Self::joins_for_growing(&[(self, size, None, Changes::default())])?)
+        Self::join_group(&Self::prepare_grow_group(&[(self, size, None, SplitConfig::default())])?)
             .map(|mut new| new.remove(0))
     }
 
@@ -117,7 +124,7 @@ impl Communicator {
     pub fn check_can_grow_to(&self, size: usize) -> Result<()> {
         self.team.check_is_no_copy()?;
         match size > self.size() {
-            true => Self::check_seat(self.rank(), size),
+            true => Self::validate_rank(self.rank(), size),
             false => {
                 Err(Error::argument(format!("grow: {} ranks cannot grow to {size}", self.size())))
             }
@@ -125,9 +132,9 @@ impl Communicator {
     }
 
     /// The first half of several [`grow`](Self::grow) calls: what each is to pass to
-    /// [`join_together`](Self::join_together). A rank that knows the id may give it.
-    pub fn joins_for_growing(
-        calls: &[(&Self, usize, Option<UniqueId>, Changes)],
+    /// [`join_group`](Self::join_group). A rank that knows the id may give it.
+    pub fn prepare_grow_group(
+        calls: &[(&Self, usize, Option<UniqueId>, SplitConfig)],
     ) -> Result<Vec<(UniqueId, usize, usize, Config)>> {
         calls.iter().try_for_each(|(comm, size, ..)| comm.check_can_grow_to(*size))?;
         side_by_side(calls, |(comm, size, given, changes)| {
@@ -150,22 +157,22 @@ impl Communicator {
     fn exchange_on_new_links<T: bytemuck::Pod>(
         &self,
         own: &T,
-        changes: &Changes,
+        changes: &SplitConfig,
     ) -> Result<Vec<T>> {
         let config = Config { backend: Backend::Host, ..self.config_for(changes) };
         let temporary = self.bear((0..self.size()).collect(), config)?;
         changes
-            .interrupt
+            .abort_handle
             .clone()
             .unwrap_or_default()
             .during(&temporary.team, || temporary.host.exchange(own))
     }
 
-    fn config_for(&self, changes: &Changes) -> Config {
+    fn config_for(&self, changes: &SplitConfig) -> Config {
         Config {
             timeout: self.team.timeout(),
             max_blocks: changes.max_blocks.or(self.config.max_blocks),
-            interrupt: changes.interrupt.clone(),
+            abort_handle: changes.abort_handle.clone(),
             ..self.config.clone()
         }
     }

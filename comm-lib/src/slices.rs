@@ -48,7 +48,7 @@ impl Target<'_> for &Communicator {
 impl<'a, T: Target<'a>> Collectives<'a> for T {}
 
 /// Operations on slices. On a [`Communicator`] each is done when it returns; on a
-/// [`Member`](crate::Member), when its group has run.
+/// [`GroupedComm`](crate::GroupedComm), when its group has run.
 ///
 /// A buffer that holds a block for each rank is in rank order. One that only the root uses may be
 /// empty on the other ranks.

@@ -4,7 +4,9 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use crate::slices::sealed::Target;
 use crate::slices::typed_call;
-use crate::{Backend, Communicator, Element, Error, Factor, Member, Operation, Reduction, Result};
+use crate::{
+    Backend, Communicator, Element, Error, Factor, GroupedComm, Operation, Reduction, Result,
+};
 
 /// A communicator whose operations are queued on a stream and return at once. They can be
 /// captured in a graph. Wait for them with [`synchronize`](Self::synchronize).
@@ -45,7 +47,7 @@ fn check_stream(comm: &Communicator, stream: &CudaStream) -> std::result::Result
     }
 }
 
-impl<'a> Member<'_, 'a> {
+impl<'a> GroupedComm<'_, 'a> {
     /// Operations on GPU memory, which are queued when the group runs.
     pub fn on(self, stream: &'a CudaStream) -> OnStream<'a, Self> {
         OnStream { target: self, stream }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use comm_lib::{Communicator, Error, ErrorKind, Interrupt, Result};
+use comm_lib::{AbortHandle, Communicator, Error, ErrorKind, Result};
 
 use crate::memory::Registrations;
 use crate::reductions::PreMultiplied;
@@ -19,7 +19,7 @@ pub struct Handle {
     pub jobs: Arc<JobCount>,
     pub is_finalized: AtomicBool,
     pub is_revoked: AtomicBool,
-    pub interrupt: Interrupt,
+    pub abort_handle: AbortHandle,
     pub reductions: PreMultiplied,
     pub registrations: Registrations,
 }
@@ -66,7 +66,7 @@ impl Handle {
 
     /// Ends its start, or its calls.
     pub fn abort(&self) {
-        self.interrupt.raise();
+        self.abort_handle.abort();
         self.get().into_iter().for_each(Communicator::abort);
     }
 

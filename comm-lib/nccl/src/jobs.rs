@@ -41,10 +41,10 @@ impl Jobs {
         let run = || {
             self.revoked.iter().flat_map(|handle| handle.get()).for_each(Communicator::revoke);
             // The old ranks of a grown communicator wait for the new ones, which may be here too.
-            let mut joins = self.offspring.joins_for_growing()?;
+            let mut joins = self.offspring.prepare_grow_group()?;
             joins.extend(self.joins.iter().cloned());
             let (handles, seats): (Vec<_>, Vec<_>) = joins.into_iter().unzip();
-            for (handle, comm) in handles.iter().zip(Communicator::join_together(&seats)?) {
+            for (handle, comm) in handles.iter().zip(Communicator::join_group(&seats)?) {
                 handle.fill(comm);
             }
             self.offspring.run()?;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use comm_lib::{Changes, Communicator, Config, Result, UniqueId};
+use comm_lib::{Communicator, Config, Result, SplitConfig, UniqueId};
 
 use crate::group::with_start;
 use crate::handle::{Comm, Handle, natural};
@@ -21,7 +21,7 @@ const SHRINK_ABORT: c_int = 1;
 struct Family {
     parent: Arc<Handle>,
     child: Arc<Handle>,
-    changes: Changes,
+    changes: SplitConfig,
 }
 
 impl Family {
@@ -29,7 +29,7 @@ impl Family {
     unsafe fn new(parent: Comm, config: *const RawConfig) -> Result<Self> {
         // SAFETY: the crate's conditions.
         let parent = unsafe { Handle::share(parent) }?;
-        let (backend, mut changes) = (parent.as_parent()?.backend(), Changes::default());
+        let (backend, mut changes) = (parent.as_parent()?.backend(), SplitConfig::default());
         let mut is_non_blocking = parent.is_non_blocking;
         if !config.is_null() {
             // SAFETY: the crate's conditions.
@@ -39,7 +39,7 @@ impl Family {
             is_non_blocking = options.is_non_blocking;
         }
         let child = Handle::new(is_non_blocking);
-        changes.interrupt = Some(child.interrupt.clone());
+        changes.abort_handle = Some(child.abort_handle.clone());
         Ok(Self { parent, child, changes })
     }
 }
@@ -68,13 +68,13 @@ impl Requests {
         self.families().map(|family| &family.child)
     }
 
-    pub fn joins_for_growing(&self) -> Result<Vec<(Arc<Handle>, Seat)>> {
+    pub fn prepare_grow_group(&self) -> Result<Vec<(Arc<Handle>, Seat)>> {
         let mut joins = Vec::new();
         for round in rounds(&self.grows) {
             let calls = round.iter().map(|(family, (size, id))| {
                 Ok((family.parent.get()?, *size, *id, family.changes.clone()))
             });
-            let seats = Communicator::joins_for_growing(&calls.collect::<Result<Vec<_>>>()?)?;
+            let seats = Communicator::prepare_grow_group(&calls.collect::<Result<Vec<_>>>()?)?;
             joins.extend(round.iter().map(|(family, _)| family.child.clone()).zip(seats));
         }
         Ok(joins)
@@ -86,13 +86,13 @@ impl Requests {
             let calls = round.iter().map(|(family, (color, key))| {
                 Ok((family.parent.get()?, *color, *key, family.changes.clone()))
             });
-            fill(&round, Communicator::split_together(&calls.collect::<Result<Vec<_>>>()?)?);
+            fill(&round, Communicator::split_group(&calls.collect::<Result<Vec<_>>>()?)?);
         }
         for round in rounds(&self.shrinks) {
             let calls = round.iter().map(|(family, excluded)| {
                 Ok((family.parent.get()?, &excluded[..], family.changes.clone()))
             });
-            let children = Communicator::shrink_together(&calls.collect::<Result<Vec<_>>>()?)?;
+            let children = Communicator::shrink_group(&calls.collect::<Result<Vec<_>>>()?)?;
             fill(&round, children.into_iter().map(Some));
         }
         Ok(())
@@ -161,7 +161,7 @@ unsafe extern "C" fn ncclCommShrink(
                 .map(|index| natural(excluded.add(index).read(), "excluded rank"))
                 .collect::<Result<Vec<_>>>()?;
             // A refused call must not abort anything.
-            family.parent.get()?.survivors(&excluded)?;
+            family.parent.get()?.remaining_ranks(&excluded)?;
             match flags {
                 SHRINK_DEFAULT => {}
                 SHRINK_ABORT => family.parent.get()?.abort(),

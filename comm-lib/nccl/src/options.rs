@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
 
-use comm_lib::internal::{switch, variable};
-use comm_lib::{Call, Config, Result, note_setting, warn};
+use comm_lib::internal::{log_setting, switch, variable};
+use comm_lib::{Call, Config, Result, warn};
 
 use crate::status::invalid;
 
@@ -137,7 +137,7 @@ fn number(value: c_int, names: (&str, &str), allowed: (c_int, c_int)) -> Result<
                 "the config's {field} is {value}, and must be at most {most}"
             )));
         }
-        _ => note_setting(format_args!("config: {words} is {value}")),
+        _ => log_setting(format_args!("config: {words} is {value}")),
     }
     Ok(Some(value))
 }
@@ -179,7 +179,7 @@ impl Options {
                 "the config's netName is {network:?}, but the only network is Socket"
             ));
         }
-        text(raw.name).inspect(|name| note_setting(format_args!("config: Comm name is {name}")));
+        text(raw.name).inspect(|name| log_setting(format_args!("config: Comm name is {name}")));
 
         let from_variable = variable(BLOCKING).and_then(|text| switch(&text));
         let is_non_blocking = from_variable.map_or(blocking == Some(0), |blocks| !blocks);

@@ -31,10 +31,10 @@ unsafe fn init_rank(
     unsafe {
         with_start(name, comm, |jobs| {
             let (rank, size) = (natural(rank, "rank")?, natural(size, "number of ranks")?);
-            Communicator::check_seat(rank, size)?;
+            Communicator::validate_rank(rank, size)?;
             let (id, mut config, is_non_blocking) = prepare()?;
             let handle = Handle::new(is_non_blocking);
-            config.interrupt = Some(handle.interrupt.clone());
+            config.abort_handle = Some(handle.abort_handle.clone());
             jobs.joins.push((handle.clone(), (id, rank, size, config.on_current_device())));
             Ok(Some(handle))
         })
@@ -144,7 +144,7 @@ unsafe extern "C" fn ncclCommInitAll(
             Ok(config)
         };
         let size = natural(size, "number of ranks")?;
-        Communicator::check_seat(0, size)?;
+        Communicator::validate_rank(0, size)?;
         let configs = (0..size).map(config_of).collect::<Result<Vec<_>>>()?;
         for (rank, comm) in Communicator::join_all(&configs)?.into_iter().enumerate() {
             // SAFETY: `comms` has room for `size` handles.

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::log::{self, Subsystem, info};
-use crate::{Error, Interrupt, Result};
+use crate::{AbortHandle, Error, Result};
 use choices::{Algorithms, Protocols, Thresholds};
 use variables::{leading_integer, switch};
 pub(crate) use variables::{refusal, variable};
@@ -138,7 +138,7 @@ pub struct Config {
     /// A folder in which the rank keeps a file that says what it waits for.
     pub status_folder: Option<PathBuf>,
     /// Lets another thread end the start.
-    pub interrupt: Option<Interrupt>,
+    pub abort_handle: Option<AbortHandle>,
 }
 
 /// Returns whether it took the value. It ignores one that NCCL would ignore.
@@ -206,7 +206,7 @@ impl Config {
             prefers_ipv6: false,
             machine: None,
             status_folder: None,
-            interrupt: None,
+            abort_handle: None,
         }
     }
 

@@ -268,7 +268,7 @@ impl Team {
     }
 }
 
-pub(crate) fn check_seat(rank: usize, size: usize) -> Result<()> {
+pub(crate) fn validate_rank(rank: usize, size: usize) -> Result<()> {
     match size {
         1..=MAX_RANKS if rank < size => Ok(()),
         1..=MAX_RANKS => Err(Error::argument(format!("there is no rank {rank} among {size}"))),

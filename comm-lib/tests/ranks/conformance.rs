@@ -184,7 +184,7 @@ fn cuda_two_ranks_in_each_process() {
     if let Some((first, id)) = own_seat() {
         let seats = [first, first + 2].map(|rank| (id, rank, 4, config.clone()));
         std::thread::scope(|scope| {
-            for comm in Communicator::join_together(&seats).unwrap() {
+            for comm in Communicator::join_group(&seats).unwrap() {
                 scope.spawn(move || every_size(&comm));
             }
         });

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use comm_lib::Operation::{AllGather, AllReduce, Broadcast, Recv, Send};
 use comm_lib::{
-    Backend, Call, Changes, Collectives, Communicator, Config, DataType, ErrorKind, Operation,
-    ReduceOp, UniqueId,
+    Backend, Call, Collectives, Communicator, Config, DataType, ErrorKind, Operation, ReduceOp,
+    SplitConfig, UniqueId,
 };
 
 use crate::support::memory::Memory;
@@ -232,8 +232,8 @@ fn a_shrink_that_timed_out_can_be_tried_again() {
     for machines in ["aaa", "aba"] {
         let ranks = Communicator::join_all(&on(machines, &impatient(Backend::Host))).unwrap();
         assert_eq!(ranks[0].shrink(&[2]).unwrap_err().kind(), ErrorKind::Timeout);
-        let calls = [0, 1].map(|rank| (&ranks[rank], &[2][..], Changes::default()));
-        assert_eq!(Communicator::shrink_together(&calls).unwrap()[1].size(), 2);
+        let calls = [0, 1].map(|rank| (&ranks[rank], &[2][..], SplitConfig::default()));
+        assert_eq!(Communicator::shrink_group(&calls).unwrap()[1].size(), 2);
     }
 }
 
@@ -333,7 +333,7 @@ fn joining_names_what_is_wrong() {
         let id = UniqueId::for_config(&config(Backend::Host)).unwrap();
         let seats: Vec<_> =
             seats.iter().map(|&(rank, size)| (id, rank, size, impatient(Backend::Host))).collect();
-        Communicator::join_together(&seats)
+        Communicator::join_group(&seats)
     };
     assert_fails(join(&[(0, 2), (2, 2)]), ErrorKind::InvalidArgument, "there is no rank 2 among 2");
     assert_fails(

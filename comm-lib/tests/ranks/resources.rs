@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use comm_lib::{Backend, Collectives, Communicator, Config, ErrorKind, Interrupt, UniqueId};
+use comm_lib::{AbortHandle, Backend, Collectives, Communicator, Config, ErrorKind, UniqueId};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::support::{
@@ -85,13 +85,13 @@ fn unused_ids_and_aborted_starts_hold_no_threads_or_files() {
         let used = || count("/proc/self/task") + count("/proc/self/fd");
         let (before, mut config) = (used(), config(Backend::Host));
         for round in 0..300 {
-            let (id, interrupt) = (UniqueId::for_config(&config).unwrap(), Interrupt::default());
-            config.interrupt = Some(interrupt.clone());
+            let (id, interrupt) = (UniqueId::for_config(&config).unwrap(), AbortHandle::default());
+            config.abort_handle = Some(interrupt.clone());
             if round % 3 == 0 {
                 std::thread::scope(|scope| {
                     scope.spawn(|| Communicator::join(&id, 0, 2, &config).unwrap_err());
                     std::thread::sleep(std::time::Duration::from_millis(1));
-                    interrupt.raise();
+                    interrupt.abort();
                 });
             }
         }

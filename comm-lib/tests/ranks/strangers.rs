@@ -74,7 +74,7 @@ fn strangers_are_dropped_and_disturb_nobody() {
 
     let seats: Vec<_> =
         configs.into_iter().enumerate().map(|(rank, it)| (id, rank, 3, it)).collect();
-    let ranks = Communicator::join_together(&seats).unwrap();
+    let ranks = Communicator::join_group(&seats).unwrap();
     drop(at_the_meeting_point);
 
     // Links for data are made by the first call that needs them, so these come in between.
