@@ -1,4 +1,4 @@
-//! Collective communication between threads, processes and machines, in host or GPU memory.
+//! Collective communication between threads, processes and nodes, in host or GPU memory.
 //!
 //! Ranks share a [`UniqueId`] and each joins a [`Communicator`]. [`Collectives`] has the
 //! operations on slices, [`Group`] runs several at once, and [`Communicator::on`] queues work on
@@ -26,55 +26,39 @@
 
 #![warn(missing_docs)]
 
-mod allocation;
-mod call;
-mod communicator;
+// docs/architecture.md has the order of these layers.
+mod api;
+mod bootstrap;
 mod config;
-mod datatype;
-mod error;
-mod estimate;
-mod fork;
+mod env;
 mod gpu;
-mod group;
+mod health;
 mod host;
-mod id;
-mod interrupt;
-mod launcher;
 mod log;
 mod net;
-mod offspring;
-mod reduction;
-mod signature;
-mod slices;
-mod streams;
-mod team;
-mod thread;
+mod os;
+mod transport;
+mod tuning;
+mod types;
 
-pub use allocation::Allocation;
-pub use call::{Call, Operation};
-pub use communicator::Communicator;
-pub use config::choices::{Algorithms, Protocols, Thresholds};
-pub use config::{Backend, Config, PeerLevel};
-pub use datatype::{DataType, Element};
-pub use error::{Error, ErrorKind, Result};
-pub use group::{Group, GroupedComm};
-pub use id::UniqueId;
-pub use interrupt::AbortHandle;
+pub use api::{Allocation, Collectives, Communicator, Group, GroupedComm, OnStream, SplitConfig};
+pub use bootstrap::UniqueId;
+pub use config::{AbortHandle, Algorithms, Config, PeerLevel, Protocols, Thresholds};
 pub use log::warn;
-pub use offspring::SplitConfig;
-pub use reduction::{Factor, PreMulSum, ReduceOp, Reduction};
-pub use slices::Collectives;
-pub use streams::OnStream;
+pub use types::{
+    Backend, Call, DataType, Element, Error, ErrorKind, Factor, Operation, PreMulSum, ReduceOp,
+    Reduction, Result,
+};
 pub use {cudarc, float8, half, num_complex};
 
 /// For the C interface and the packaging of this workspace. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::config::variables::{switch, variable};
-    pub use crate::fork::PerProcess;
+    pub use crate::env::{switch, variable};
     pub use crate::gpu::package_kernels;
     pub use crate::log::{log_setting, start as reload_log};
-    pub use crate::thread::spawn;
+    pub use crate::os::fork::PerProcess;
+    pub use crate::os::thread::spawn;
 }
 
 /// The release of NCCL whose interface and settings this library follows.

@@ -10,10 +10,11 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 // The standard library makes its handles under a lock, which a fork could inherit.
 use rustix::stdio::{stderr, stdout};
 
-use crate::config::variable;
-use crate::fork::PerProcess;
+use crate::env::variable;
+use crate::os::{self, fork::PerProcess};
+use crate::types::{Call, Protocol};
 
-/// The subsystems that have lines. Each is an index into [`SUBSYSTEMS`].
+/// The subsystems that this library logs under. Each is an index into [`SUBSYSTEMS`].
 #[derive(Clone, Copy)]
 pub(crate) enum Subsystem {
     Init,
@@ -58,14 +59,14 @@ enum Level {
 static ENABLED: AtomicU32 = AtomicU32::new(0);
 
 struct Sink {
-    /// The variables that this was made for.
+    /// The values of the three variables when the sink was opened.
     settings: [Option<String>; 3],
     file: Option<Arc<File>>,
 }
 
 static SINK: PerProcess<Option<Sink>> = PerProcess::new();
 
-/// Brings the log into line with the environment. As in NCCL, an unknown word is ignored.
+/// Applies the current log variables. As in NCCL, an unknown level or subsystem is ignored.
 pub fn start() {
     let settings = ["NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_DEBUG_FILE"].map(variable);
     let mut sink = SINK.lock();
@@ -112,7 +113,7 @@ fn parse_level(text: &str) -> Level {
     }
 }
 
-/// A leading `^` inverts the list, and a later one takes its name out again.
+/// A leading `^` inverts the list. A `^` before a later name removes that subsystem.
 fn parse_subsystems(list: &str) -> u32 {
     let inverted = list.starts_with('^');
     list.split(',').map(str::trim).fold(if inverted { u32::MAX } else { 0 }, |mask, word| {
@@ -176,22 +177,12 @@ fn write_to(file: BorrowedFd<'_>, level: &str, message: fmt::Arguments<'_>) {
     let (process, thread) = (std::process::id(), rustix::thread::gettid().as_raw_nonzero());
     let message = message.to_string().replace(char::is_control, " ");
     let line = format!("{}:{process}:{thread} NCCL {level}{message}\n", host_name());
-    // SAFETY: the sets are local, and the thread's mask is restored.
-    unsafe {
-        let (mut fatal, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigaddset(&mut fatal, libc::SIGPIPE);
-        libc::sigaddset(&mut fatal, libc::SIGXFSZ);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &fatal, &mut before);
-        if rustix::io::retry_on_intr(|| rustix::io::write(file, line.as_bytes())).is_err() {
-            libc::sigtimedwait(&fatal, std::ptr::null_mut(), &std::mem::zeroed());
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-    }
+    os::write_without_signals(file, line.as_bytes());
 }
 
 /// A warning that is printed to standard error whatever `NCCL_DEBUG` says, and is logged too.
 #[cold]
-pub(crate) fn alert(message: impl fmt::Display) {
+pub(crate) fn warn_always(message: impl fmt::Display) {
     warn(&message);
     let identity = |file| rustix::fs::fstat(file).ok().map(|stat| (stat.st_dev, stat.st_ino));
     let log = log_file().filter(|_| warns());
@@ -229,3 +220,15 @@ macro_rules! info {
 }
 
 pub(crate) use info;
+
+/// Logs how `call` travels. There is a line for each call, so it is under COLL.
+#[inline]
+pub(crate) fn route(call: &Call, rank: usize, protocol: Protocol, route: impl fmt::Display) {
+    if call.is_first_piece() {
+        info!(
+            Subsystem::Coll,
+            "rank {rank}: {}: protocol {protocol} via {route}",
+            call.signature()
+        );
+    }
+}

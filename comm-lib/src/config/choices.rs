@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::call::NAMES;
+use crate::types::{NAMES, Protocol};
 use crate::{Error, Operation, Result};
 
 /// For each operation, a bit for each allowed name.
@@ -16,9 +16,11 @@ impl Allowed {
     /// Reads `ring,tree;allreduce:^tree`.
     fn parse(text: &str, names: &[&str]) -> Result<Self> {
         let mut allowed = Self::EVERYTHING;
-        for (place, entry) in text.split(';').filter(|entry| !entry.trim().is_empty()).enumerate() {
+        for (position, entry) in
+            text.split(';').filter(|entry| !entry.trim().is_empty()).enumerate()
+        {
             match entry.split_once(':') {
-                None if place == 0 => allowed = Self([parse_list(entry, names)?; _]),
+                None if position == 0 => allowed = Self([parse_list(entry, names)?; _]),
                 None => return Err(Error::argument("only the first list may lack an operation")),
                 Some((operation, list)) => {
                     for index in operations_named(operation)? {
@@ -55,7 +57,7 @@ fn parse_list(list: &str, names: &[&str]) -> Result<u8> {
     Ok(if inverted { !mask } else { mask })
 }
 
-/// Both ends of a message must choose alike, so they share a name.
+/// A send and its receive must choose the same protocol, so both are named `sendrecv`.
 fn operations_named(word: &str) -> Result<Vec<usize>> {
     let names = NAMES.map(|name| match name {
         "send" | "recv" => "sendrecv".to_owned(),
@@ -69,32 +71,6 @@ fn operations_named(word: &str) -> Result<Vec<usize>> {
             names[..names.len() - 1].join(", ")
         ))),
         false => Ok(found),
-    }
-}
-
-/// How a receiver learns that data has arrived.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Protocol {
-    /// Every 8 bytes hold a flag and 4 bytes of data.
-    Ll = 0,
-    /// Every 128 bytes hold a flag and 120 bytes of data.
-    Ll128 = 1,
-    /// One flag follows all the data.
-    Simple = 2,
-}
-
-impl Protocol {
-    pub const ALL: [Self; 3] = [Self::Ll, Self::Ll128, Self::Simple];
-    const NAMES: [&str; 3] = ["LL", "LL128", "Simple"];
-
-    const fn bit(self) -> u8 {
-        1 << self as u8
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(Self::NAMES[*self as usize])
     }
 }
 
@@ -117,7 +93,8 @@ impl FromStr for Protocols {
 }
 
 impl Protocols {
-    /// Those that a link has. An operation that is allowed none of them may use all.
+    /// Keeps only the protocols that a route supports. An operation left with none may use all of
+    /// them.
     pub(crate) fn among(self, usable: &[Protocol]) -> Self {
         Self(self.0.among(usable.iter().fold(0, |mask, protocol| mask | protocol.bit())))
     }
@@ -139,8 +116,8 @@ impl Protocols {
     }
 }
 
-/// The largest blocks, in bytes, that use each protocol. 0 is none, and `None` is the value that
-/// was measured for the link.
+/// The largest block, in bytes, that uses each protocol. 0 disables the protocol, and `None` is the
+/// route's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Thresholds {
@@ -148,7 +125,7 @@ pub struct Thresholds {
     pub ll128: Option<usize>,
 }
 
-/// [`Thresholds`] with nothing left open.
+/// [`Thresholds`] with the defaults filled in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Limits {
     pub ll: usize,
@@ -195,7 +172,7 @@ impl FromStr for Algorithms {
 }
 
 impl Algorithms {
-    pub(crate) fn leave_the_choice_open(&self) -> bool {
+    pub(crate) fn are_unrestricted(&self) -> bool {
         self.0.0.iter().all(|mask| mask & RING != 0 && mask & LOGARITHMIC != 0)
     }
 
@@ -207,9 +184,9 @@ impl Algorithms {
 
 #[cfg(test)]
 mod tests {
-    use super::Protocol::*;
     use super::*;
     use crate::ReduceOp;
+    use crate::types::Protocol::*;
 
     const SUM: Operation = Operation::AllReduce { op: ReduceOp::Sum };
 
@@ -251,7 +228,7 @@ mod tests {
             ("ring;allreduce:tree,nvls", false, [false, false]),
         ] {
             let algorithms: Algorithms = list.parse().unwrap();
-            assert_eq!(algorithms.leave_the_choice_open(), is_open, "{list}");
+            assert_eq!(algorithms.are_unrestricted(), is_open, "{list}");
             assert_eq!(
                 [false, true].map(|large| algorithms.choose_ring(SUM, large)),
                 rings,

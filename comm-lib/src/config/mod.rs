@@ -1,58 +1,27 @@
 //! A rank's settings, and the environment variables that give them.
 
-pub(crate) mod choices;
-pub(crate) mod variables;
+mod abort_handle;
+mod choices;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::env::{invalid_setting, switch, variable};
 use crate::log::{self, Subsystem, info};
-use crate::{AbortHandle, Error, Result};
-use choices::{Algorithms, Protocols, Thresholds};
-use variables::{leading_integer, switch};
-pub(crate) use variables::{refusal, variable};
-
-/// Where a communicator's buffers can be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backend {
-    /// A GPU if the machine has one, otherwise [`Host`](Self::Host).
-    Auto,
-    /// Ordinary memory.
-    Host,
-    /// The memory of an NVIDIA GPU. Operations on slices work too.
-    Cuda,
-    /// The memory of an AMD GPU, in a build with the `hip` feature. Operations on slices work too.
-    Hip,
-}
+use crate::os::leading_integer;
+use crate::types::Protocol;
+use crate::{Backend, Error, Result};
+pub use abort_handle::AbortHandle;
+pub(crate) use choices::Limits;
+pub use choices::{Algorithms, Protocols, Thresholds};
 
 impl Backend {
-    pub(crate) const ALL: [Self; 4] = [Self::Auto, Self::Host, Self::Cuda, Self::Hip];
-
     /// What `COMM_BACKEND` says.
     pub fn from_env() -> Result<Self> {
         const NAME: &str = "COMM_BACKEND";
-        variable(NAME)
-            .map_or(Ok(Self::Auto), |value| value.parse().map_err(|why| refusal(NAME, &value, why)))
-    }
-}
-
-impl std::fmt::Display for Backend {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl std::str::FromStr for Backend {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let backend =
-            Self::ALL.into_iter().find(|backend| backend.to_string().eq_ignore_ascii_case(name));
-        let backend =
-            backend.ok_or_else(|| Error::argument("the back ends are auto, host, cuda and hip"))?;
-        crate::gpu::check_is_built(backend).map(|()| backend)
+        let parse = |value: String| value.parse().map_err(|why| invalid_setting(NAME, &value, why));
+        variable(NAME).map_or(Ok(Self::Auto), parse)
     }
 }
 
@@ -94,7 +63,7 @@ impl std::fmt::Display for PeerLevel {
     }
 }
 
-/// The settings of one rank. The protocols, algorithms and thresholds are the same on all.
+/// The settings of one rank. All ranks need the same protocols, algorithms and thresholds.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -104,17 +73,18 @@ pub struct Config {
     pub device: Option<usize>,
     /// The longest wait for a live peer. The default, [`Duration::MAX`], is no limit.
     pub timeout: Duration,
-    /// When a wait first prints a warning. Each further one comes after twice as long.
+    /// How long a wait lasts before its first warning. Each further warning comes after twice as
+    /// long.
     pub warn_interval: Duration,
-    /// How long another machine may acknowledge nothing before it counts as dead.
+    /// How long another node may acknowledge nothing before its ranks count as unreachable.
     pub link_timeout: Duration,
     /// The protocols to choose from.
     pub protocols: Protocols,
     /// The algorithms to choose from.
     pub algorithms: Algorithms,
-    /// Where collectives change protocol.
+    /// The sizes at which collectives change protocol.
     pub collective_thresholds: Thresholds,
-    /// Where sends and receives change protocol.
+    /// The sizes at which sends and receives change protocol.
     pub message_thresholds: Thresholds,
     /// Whether GPUs may address each other's memory. If not, data goes through the host.
     pub peer_access: bool,
@@ -133,15 +103,15 @@ pub struct Config {
     pub interfaces: Option<String>,
     /// Whether an interface's IPv6 address is chosen before its IPv4 address.
     pub prefers_ipv6: bool,
-    /// Ranks with different names use TCP between them, even on one machine.
+    /// The node's name, as in `NCCL_HOSTID`. Ranks with different names use TCP between them.
     pub machine: Option<String>,
-    /// A folder in which the rank keeps a file that says what it waits for.
+    /// A directory in which the rank keeps a file that says what it waits for.
     pub status_folder: Option<PathBuf>,
-    /// Lets another thread end the start.
+    /// Lets another thread abort the init.
     pub abort_handle: Option<AbortHandle>,
 }
 
-/// Returns whether it took the value. It ignores one that NCCL would ignore.
+/// Returns whether it applied the value. It ignores a value that NCCL would ignore.
 type Setter = fn(&mut Config, &str) -> Result<bool>;
 
 const VARIABLES: [(&str, Setter); 19] = [
@@ -190,7 +160,7 @@ impl Config {
             device: None,
             timeout: Duration::MAX,
             warn_interval: Duration::from_secs(60),
-            // What Linux gives a socket without a limit of its own, such as NCCL's.
+            // Linux's own limit, which applies to NCCL's sockets.
             link_timeout: Duration::from_secs(15 * 60),
             protocols: Protocols::default(),
             algorithms: Algorithms::default(),
@@ -224,12 +194,6 @@ impl Config {
         Ok(Self { backend, ..config })
     }
 
-    /// Fills in `device` from the calling thread, for a rank that another thread will join.
-    pub fn on_current_device(mut self) -> Self {
-        self.device = self.device.or_else(|| crate::gpu::current_ordinal(self.backend));
-        self
-    }
-
     /// Only the settings that choose a network interface.
     pub(crate) fn network_from_env() -> Result<Self> {
         Self::from_variables(|name| name.starts_with("NCCL_SOCKET_").then(|| variable(name))?)
@@ -239,7 +203,9 @@ impl Config {
         let mut config = Self::new(Backend::Auto);
         for (name, setter) in VARIABLES {
             if let Some(value) = get(name) {
-                match setter(&mut config, &value).map_err(|why| refusal(name, &value, why))? {
+                match setter(&mut config, &value)
+                    .map_err(|why| invalid_setting(name, &value, why))?
+                {
                     true => info!(Subsystem::Env, "{name} set by environment to {value}"),
                     false => info!(Subsystem::Env, "{name}={value} is ignored, as in NCCL"),
                 }
@@ -248,9 +214,9 @@ impl Config {
         Ok(config)
     }
 
-    /// The settings that decide what a rank puts on a link.
-    pub(crate) fn shared_part(&self) -> String {
-        let protocols = self.protocols.among(&choices::Protocol::ALL);
+    /// The settings that decide the format of messages, and so must be the same on all ranks.
+    pub(crate) fn wire_settings(&self) -> String {
+        let protocols = self.protocols.among(&Protocol::ALL);
         format!(
             "{:?}",
             (protocols, self.algorithms, self.collective_thresholds, self.message_thresholds)

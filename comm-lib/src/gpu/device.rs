@@ -1,31 +1,29 @@
-//! A GPU, and the few objects that the engine owns on it.
+//! A GPU, and the modules, memory and events that the back end owns on it.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::marker::PhantomData;
 
-use memmap2::MmapRaw;
-
-use super::driver::{Driver, Facts, Grid, Handle, Ticket};
-use crate::error::Doing;
-use crate::fork::PerProcess;
+use super::driver::{DeviceProps, Driver, Handle, IpcHandle};
+use super::stream::Stream;
 use crate::log::{Subsystem, info};
-use crate::team::segment::anonymous_file;
+use crate::os::fork::PerProcess;
+use crate::os::memory::{Mapping, anonymous_file};
 use crate::{Error, ErrorKind, Result};
 
 /// The value of both vendors' relaxed capture mode.
 const RELAXED: u32 = 2;
 
-/// It stays open for good, as its kernels stay loaded.
+/// It is never closed, because its kernels are never unloaded.
 pub(super) struct Gpu {
     pub driver: &'static dyn Driver,
     pub ordinal: usize,
-    pub facts: Facts,
+    pub props: DeviceProps,
     context: Handle,
 }
 
-/// Keeps a GPU current on this thread.
-pub(super) struct Entered {
-    gpu: &'static Gpu,
+/// Keeps a GPU's context current on this thread.
+pub(super) struct ContextGuard {
+    pub gpu: &'static Gpu,
     previous: Option<Handle>,
 }
 
@@ -51,16 +49,16 @@ impl Gpu {
             }
             _ => {}
         }
-        let (context, facts) = driver.open(ordinal)?;
-        let gpu = Box::leak(Box::new(Self { driver, ordinal, facts, context }));
+        let (context, props) = driver.open(ordinal)?;
+        let gpu = Box::leak(Box::new(Self { driver, ordinal, props, context }));
         open.push(gpu);
         Ok(gpu)
     }
 
     #[inline]
-    pub fn enter(&'static self) -> Result<Entered> {
+    pub fn enter(&'static self) -> Result<ContextGuard> {
         // SAFETY: the context is never closed.
-        Ok(Entered { gpu: self, previous: unsafe { self.driver.enter(self.context) }? })
+        Ok(ContextGuard { gpu: self, previous: unsafe { self.driver.enter(self.context) }? })
     }
 
     /// Runs a call that would otherwise break another thread's capture of a graph.
@@ -68,17 +66,17 @@ impl Gpu {
         &'static self,
         call: impl FnOnce(&dyn Driver) -> Result<T>,
     ) -> Result<T> {
-        let (_entered, mut mode) = (self.enter()?, RELAXED);
+        let (_context, mut mode) = (self.enter()?, RELAXED);
         self.driver.exchange_capture_mode(&mut mode)?;
         let result = call(self.driver);
         self.driver.exchange_capture_mode(&mut mode).and(result)
     }
 
-    /// Has `queue` fill a stream that waits for no other, and waits for that work.
+    /// Runs `queue` with a new non-blocking stream, and waits for the work that it queues.
     pub fn on_new_stream(&'static self, queue: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
         self.outside_captures(|driver| {
             let stream = Stream { handle: driver.new_stream()?, driver };
-            // SAFETY: the stream is this function's own.
+            // SAFETY: the stream was created above, and is destroyed after its last use.
             unsafe {
                 let done = queue(&stream).and(driver.synchronize(stream.handle));
                 driver.destroy_stream(stream.handle);
@@ -104,25 +102,37 @@ impl Gpu {
 
     /// The kernels stay loaded: loading and unloading wait for running kernels, which may in turn
     /// be waiting for this thread.
-    pub fn load(&'static self, image: &[u8], names: &[&CStr]) -> Result<Vec<Kernel>> {
+    pub fn load(&'static self, image: &[u8]) -> Result<Module> {
         // SAFETY: images come from the compiler, or from the cache with their checksum.
-        self.outside_captures(|driver| unsafe {
-            let module = driver.load(image)?;
-            names.iter().map(|name| driver.kernel(module, name).map(Kernel)).collect()
-        })
+        let handle = self.outside_captures(|driver| unsafe { driver.load(image) })?;
+        Ok(Module { gpu: self, handle })
     }
 }
 
-impl Drop for Entered {
+impl Drop for ContextGuard {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this undoes `enter`.
+        // SAFETY: `previous` came from this driver's `enter`, on this thread.
         self.previous.into_iter().for_each(|previous| unsafe { self.gpu.driver.leave(previous) });
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Kernel(Handle);
+pub(super) struct Module {
+    gpu: &'static Gpu,
+    handle: Handle,
+}
+
+impl Module {
+    pub fn kernel<Args>(&self, name: &CStr) -> Result<Kernel<Args>> {
+        // SAFETY: modules are never unloaded.
+        let handle =
+            self.gpu.outside_captures(|driver| unsafe { driver.kernel(self.handle, name) })?;
+        Ok(Kernel(handle, PhantomData))
+    }
+}
+
+/// A loaded kernel, whose only parameter is an `Args`.
+pub(super) struct Kernel<Args>(pub Handle, PhantomData<fn(Args)>);
 
 /// GPU memory: this process's own, or another's mapped into it.
 pub(crate) struct Memory {
@@ -139,20 +149,20 @@ impl Memory {
             address: gpu.outside_captures(|driver| driver.allocate(bytes))?,
             imported: false,
         };
-        // SAFETY: this is the whole allocation.
+        // SAFETY: the range is exactly the new allocation.
         gpu.on_new_stream(|stream| unsafe { gpu.driver.zero(stream.handle, memory.address, bytes) })
             .map(|()| memory)
     }
 
-    pub fn export(&self) -> Result<Ticket> {
+    pub fn export(&self) -> Result<IpcHandle> {
         // SAFETY: the address is an allocation's start.
         self.gpu.outside_captures(|driver| unsafe { driver.export(self.address) })
     }
 
-    pub(super) fn import(gpu: &'static Gpu, ticket: Ticket) -> Result<Self> {
+    pub(super) fn import(gpu: &'static Gpu, ipc_handle: IpcHandle) -> Result<Self> {
         Ok(Self {
             gpu,
-            address: gpu.outside_captures(|driver| driver.import(ticket))?,
+            address: gpu.outside_captures(|driver| driver.import(ipc_handle))?,
             imported: true,
         })
     }
@@ -162,7 +172,7 @@ impl Drop for Memory {
     fn drop(&mut self) {
         let what = if self.imported { "unmapping a peer's" } else { "freeing" };
         info!(Subsystem::Alloc, "{what} memory on GPU {}", self.gpu.ordinal);
-        // SAFETY: this owns the address. The driver waits for kernels that may still use it.
+        // SAFETY: this value owns the address. The driver waits for kernels that may still use it.
         self.gpu.release(|driver| unsafe {
             if self.imported {
                 driver.close_import(self.address)
@@ -173,45 +183,47 @@ impl Drop for Memory {
     }
 }
 
-/// Host memory that kernels can read and write, which starts with a `T`.
+/// Host memory that holds a `T`, and that kernels can read and write.
 pub(super) struct Pinned<T> {
     gpu: &'static Gpu,
-    pub map: MmapRaw,
+    mapping: Mapping,
+    /// The address by which kernels reach it.
     pub address: u64,
     start: PhantomData<T>,
 }
 
 impl<T: bytemuck::Zeroable + Sync> Pinned<T> {
-    pub fn zeroed(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
-        let file =
-            anonymous_file(bytes.max(size_of::<T>()).next_multiple_of(rustix::param::page_size()))?;
-        Self::new(gpu, MmapRaw::map_raw(&file).doing("mapping memory for the GPU")?)
+    pub fn zeroed(gpu: &'static Gpu) -> Result<Self> {
+        let bytes = size_of::<T>().next_multiple_of(rustix::param::page_size());
+        Self::new(gpu, Mapping::new(&anonymous_file(bytes)?, 0, bytes)?)
     }
 
-    /// `map` was zero at first, and has been used only as a `T` since.
-    pub fn new(gpu: &'static Gpu, map: MmapRaw) -> Result<Self> {
-        assert!(map.len() >= size_of::<T>());
-        // SAFETY: the mapping outlives its pinning.
-        let address = gpu
-            .outside_captures(|driver| unsafe { driver.pin(map.as_mut_ptr().cast(), map.len()) })?;
-        Ok(Self { gpu, map, address, start: PhantomData })
+    pub fn new(gpu: &'static Gpu, mapping: Mapping) -> Result<Self> {
+        let (start, len) = (mapping.0.as_mut_ptr().cast(), mapping.0.len());
+        // SAFETY: this value owns the mapping, and unpins it before it is unmapped.
+        let address = gpu.outside_captures(|driver| unsafe { driver.pin(start, len) })?;
+        Ok(Self { gpu, mapping, address, start: PhantomData })
+    }
+
+    /// The kernels' address of a part of the `T`.
+    pub fn address_of<Part>(&self, part: *const Part) -> u64 {
+        self.address + (part.addr() - self.mapping.0.as_ptr().addr()) as u64
     }
 }
 
-impl<T> std::ops::Deref for Pinned<T> {
+impl<T: bytemuck::Zeroable + Sync> std::ops::Deref for Pinned<T> {
     type Target = T;
 
     #[inline]
     fn deref(&self) -> &T {
-        // SAFETY: the mapping is aligned to a page, and holds a valid `T`.
-        unsafe { &*self.map.as_ptr().cast() }
+        self.mapping.at(0)
     }
 }
 
 impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
-        // SAFETY: this undoes `new`.
-        self.gpu.release(|driver| unsafe { driver.unpin(self.map.as_mut_ptr().cast()) });
+        // SAFETY: `new` pinned this mapping, which is still mapped.
+        self.gpu.release(|driver| unsafe { driver.unpin(self.mapping.0.as_mut_ptr().cast()) });
     }
 }
 
@@ -225,79 +237,15 @@ impl Event {
         Ok(Self { gpu, handle: gpu.outside_captures(|driver| driver.new_event())? })
     }
 
-    pub fn has_happened(&self) -> Result<bool> {
+    pub fn is_complete(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        self.gpu.outside_captures(|driver| unsafe { driver.has_happened(self.handle) })
+        self.gpu.outside_captures(|driver| unsafe { driver.is_complete(self.handle) })
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: this owns the event.
+        // SAFETY: this value owns the event, which is not used again.
         self.gpu.release(|driver| unsafe { driver.destroy_event(self.handle) });
-    }
-}
-
-/// A caller's stream, for the length of one call.
-#[derive(Clone, Copy)]
-pub(super) struct Stream<'a> {
-    pub handle: Handle,
-    pub driver: &'a dyn Driver,
-}
-
-impl<'a> Stream<'a> {
-    /// # Safety
-    /// `handle` is a live stream of the entered GPU, or one of the default streams.
-    pub unsafe fn new(handle: *mut c_void, entered: &'a Entered) -> Self {
-        Self { handle: handle as Handle, driver: entered.gpu.driver }
-    }
-
-    pub fn capture(&self) -> Result<Option<u64>> {
-        // SAFETY: the stream is live.
-        unsafe { self.driver.capture(self.handle) }
-    }
-
-    pub fn id(&self) -> Result<Option<u64>> {
-        // SAFETY: the stream is live.
-        unsafe { self.driver.stream_id(self.handle) }
-    }
-
-    pub fn is_idle(&self) -> Result<bool> {
-        // SAFETY: the stream is live.
-        unsafe { self.driver.is_idle(self.handle) }
-    }
-
-    pub fn wait_for(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are live.
-        unsafe { self.driver.wait_for_event(self.handle, event.handle) }
-    }
-
-    pub fn record(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are live.
-        unsafe { self.driver.record(self.handle, event.handle) }
-    }
-
-    /// # Safety
-    /// `address` is pinned for as long as the stream may wait.
-    pub unsafe fn wait_for_zero(&self, address: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.driver.wait_for_zero(self.handle, address) }
-    }
-
-    /// With `early`, the kernel may start before the previous one has ended.
-    ///
-    /// # Safety
-    /// `args` is the kernel's one parameter, and what it points to outlives the kernel.
-    pub unsafe fn launch<A>(
-        &self,
-        kernel: Kernel,
-        grid: Grid,
-        early: bool,
-        args: &A,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.driver.launch(self.handle, kernel.0, grid, early, std::ptr::from_ref(args).cast())
-        }
     }
 }

@@ -8,10 +8,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
-use super::device::{Event, Gpu, Stream};
-use super::graph::RecordNode;
+use super::device::{Event, Gpu};
+use super::stream::{RecordNode, Stream};
 use crate::Result;
-use crate::fork::PerProcess;
+use crate::os::fork::PerProcess;
 
 pub(super) struct Order {
     gpu: &'static Gpu,
@@ -19,14 +19,14 @@ pub(super) struct Order {
     last_stream: Option<u64>,
     used_streams: HashSet<u64>,
     mixes_graphs: bool,
-    /// By the id of their captures.
+    /// By capture id.
     graphs: HashMap<u64, Graph>,
-    junction: Event,
+    fork_join: Event,
 }
 
 struct Graph {
     /// Alive until the graph and all its instances have been destroyed.
-    life: Weak<()>,
+    lifetime: Weak<()>,
     last_call: Event,
     end: Option<RecordNode>,
 }
@@ -40,12 +40,13 @@ impl Order {
             used_streams: HashSet::new(),
             mixes_graphs,
             graphs: HashMap::new(),
-            junction: Event::new(gpu)?,
+            fork_join: Event::new(gpu)?,
         })
     }
 
-    /// Runs `launch` so that its work follows what came before. It is told if it is being captured.
-    pub fn in_turn<T>(
+    /// Runs `launch` so that its work follows the communicator's earlier work. The argument of
+    /// `launch` says whether the stream is being captured.
+    pub fn enqueue<T>(
         &mut self,
         stream: &Stream,
         launch: impl FnOnce(bool) -> Result<T>,
@@ -55,7 +56,8 @@ impl Order {
         }
         let id = stream.id()?;
         let is_same = id.is_some() && std::mem::replace(&mut self.last_stream, id) == id;
-        let _alone = (!is_same && id.is_some_and(|id| self.is_first_use(id))).then(launch_alone);
+        let _alone =
+            (!is_same && id.is_some_and(|id| self.is_first_use(id))).then(serialize_first_launch);
         if !is_same || self.mixes_graphs && !self.graphs.is_empty() {
             stream.wait_for(&self.latest_work)?;
             if !self.has_graphs() {
@@ -63,7 +65,7 @@ impl Order {
             }
         }
         let launched = launch(false)?;
-        // Now, because the stream may no longer exist when the next call needs the event.
+        // Recorded now, because the stream may no longer exist when the next call needs the event.
         stream.record(&self.latest_work).map(|()| launched)
     }
 
@@ -82,7 +84,7 @@ impl Order {
                     stream.record_at_each_launch(&self.latest_work)
                 });
                 let graph = Graph {
-                    life: stream.life_of_graph()?,
+                    lifetime: stream.graph_lifetime()?,
                     last_call: Event::new(self.gpu)?,
                     end: end.transpose()?,
                 };
@@ -95,29 +97,29 @@ impl Order {
         stream.record(&graph.last_call).map(|()| launched)
     }
 
-    /// A graph lives until its launches have ended, so nothing is left of it to wait for.
+    /// A graph lives until its launches have ended, so an ended graph has no work left to wait for.
     fn forget_ended_graphs(&mut self) {
-        self.graphs.retain(|_, graph| graph.life.strong_count() > 0);
+        self.graphs.retain(|_, graph| graph.lifetime.strong_count() > 0);
     }
 
     pub fn has_graphs(&self) -> bool {
-        self.graphs.values().any(|graph| graph.life.strong_count() > 0)
+        self.graphs.values().any(|graph| graph.lifetime.strong_count() > 0)
     }
 
     /// Whether none of the communicator's kernels is running or queued.
     pub fn is_idle(&self) -> bool {
-        (self.mixes_graphs || !self.has_graphs()) && self.latest_work.has_happened().unwrap_or(true)
+        (self.mixes_graphs || !self.has_graphs()) && self.latest_work.is_complete().unwrap_or(true)
     }
 
     /// Waits for the work that is on `stream`, and fails if that faults. The wait is
     /// bounded, since that work may need this thread.
-    pub fn await_work_on(&mut self, stream: &Stream, patience: Duration) -> Result<()> {
+    pub fn await_work_on(&mut self, stream: &Stream, timeout: Duration) -> Result<()> {
         if stream.capture()?.is_some() {
             return Ok(());
         }
-        stream.record(&self.junction)?;
-        let until = Instant::now() + patience;
-        while !self.junction.has_happened()? && Instant::now() < until {
+        stream.record(&self.fork_join)?;
+        let until = Instant::now() + timeout;
+        while !self.fork_join.is_complete()? && Instant::now() < until {
             std::thread::sleep(Duration::from_micros(50));
         }
         Ok(())
@@ -125,8 +127,8 @@ impl Order {
 
     /// Makes what comes next on `later` wait for all that is on `earlier` now.
     pub fn follow(&mut self, later: &Stream, earlier: &Stream) -> Result<()> {
-        earlier.record(&self.junction)?;
-        later.wait_for(&self.junction)
+        earlier.record(&self.fork_join)?;
+        later.wait_for(&self.fork_join)
     }
 
     fn is_first_use(&mut self, stream: u64) -> bool {
@@ -137,15 +139,15 @@ impl Order {
     }
 }
 
-/// When two threads make the first launches on their streams at the same moment, the driver can
-/// queue one behind the other, and kernels that wait for each other then deadlock. So first
-/// launches take turns. The wait is bounded, since the holder's stream could be full.
-fn launch_alone() -> Option<MutexGuard<'static, ()>> {
+/// When two threads make the first launches on their streams at the same moment, the driver can put
+/// both in one hardware queue, and kernels that wait for each other then deadlock. So first
+/// launches are serialised. The wait is bounded, since the lock holder's stream could be full.
+fn serialize_first_launch() -> Option<MutexGuard<'static, ()>> {
     static FIRST_LAUNCH: PerProcess<()> = PerProcess::new();
     let started = Instant::now();
     while started.elapsed() < Duration::from_secs(1) {
         match FIRST_LAUNCH.mutex().try_lock() {
-            Ok(turn) => return Some(turn),
+            Ok(guard) => return Some(guard),
             Err(_) => std::thread::yield_now(),
         }
     }

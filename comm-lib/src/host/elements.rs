@@ -6,7 +6,7 @@ use float8::{F8E4M3, F8E5M2};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-pub(super) trait Arithmetic: Copy {
+pub(super) trait Arithmetic: bytemuck::Pod {
     fn add(self, other: Self) -> Self;
     fn multiply(self, other: Self) -> Self;
     fn larger(self, other: Self) -> Self;
@@ -38,7 +38,7 @@ arithmetic!(Self::wrapping_add, Self::wrapping_mul: i8, u8, i32, u32, i64, u64);
 arithmetic!(std::ops::Add::add, std::ops::Mul::mul: f32, f64);
 
 /// A type in memory, with the type that it is accumulated in.
-pub(super) trait Stored: Copy {
+pub(super) trait Stored: bytemuck::Pod {
     type Wide: Arithmetic;
     fn widen<const N: usize>(values: [Self; N]) -> [Self::Wide; N];
     fn narrow<const N: usize>(values: [Self::Wide; N]) -> [Self; N];

@@ -3,92 +3,97 @@
 //! Each operation is a future that yields where it would wait for a peer. One thread can
 //! therefore drive a whole group, even one that holds several ranks of a communicator.
 
-mod crowding;
 mod elements;
 mod executor;
-mod lane;
-mod link;
-mod linked;
-mod reduction;
+mod oversubscription;
+mod p2p;
+mod reduce;
 mod shared;
 mod task;
 
 use std::sync::Arc;
 
-use crate::call::Whole;
-use crate::config::choices::{Algorithms, Limits, Protocol, Protocols};
-use crate::log::{Subsystem, info};
-use crate::signature::Signature;
-use crate::team::letter::INLINE_BYTES;
-use crate::team::{Plane, Team};
-use crate::{Call, Config, DataType, Error, Factor, Operation, Result};
-pub(crate) use executor::{Pace, block_on_all, next_round};
-pub(crate) use lane::Lane;
-use link::End;
-use linked::Links;
+use try_lock::TryLock;
+
+use crate::config::Limits;
+use crate::health::{CommState, Domain};
+use crate::log::{self, Subsystem, info};
+use crate::net::ConnectionKind;
+use crate::os::memory::{Input, Output};
+use crate::transport::{Connection, Transports};
+use crate::tuning::host::{self as tuning, PROTOCOL_LIMITS};
+use crate::types::{ParentCall, Protocol, Signature};
+use crate::{
+    Algorithms, Call, Config, DataType, Error, ErrorKind, Factor, Operation, Protocols, Result,
+};
+pub(crate) use executor::{Backoff, block_on_all, lock};
+use p2p::Peers;
 use task::Task;
 
-/// docs/comm-lib/reference/benchmarks.md has the measurements.
-const COLLECTIVE_LIMITS: Limits = Limits { ll: INLINE_BYTES, ll128: 0 };
-const MESSAGE_LIMITS: Limits = Limits { ll: INLINE_BYTES, ll128: 0 };
+/// The memory of a call, with the lengths that its operation implies.
+#[derive(Clone, Copy)]
+pub struct Buffers<'a> {
+    pub(crate) send: Input<'a>,
+    pub(crate) recv: Output<'a>,
+    /// The element that a [`Factor::At`] points to. Otherwise it is empty.
+    pub(crate) factor: Input<'a>,
+}
 
 pub(crate) struct Engine {
-    team: Arc<Team>,
-    plane: Plane,
+    comm: Arc<CommState>,
+    domain: Domain,
+    transports: Transports,
     protocols: Protocols,
     collective_limits: Limits,
     message_limits: Limits,
-    /// Present if collectives go over links, and not in steps through one segment.
-    linked: Option<(Algorithms, Vec<usize>)>,
-    collectives: Lane<CollectiveState>,
-    sends: Vec<Lane<(History, End)>>,
-    receives: Vec<Lane<(History, End)>>,
+    /// The allowed algorithms and the ring order, if collectives are made of point-to-point messages.
+    p2p: Option<(Algorithms, Vec<usize>)>,
+    /// Each queue has a lock of its own, so threads can use different queues at once.
+    collectives: TryLock<Queue<CollectiveState>>,
+    sends: Vec<PeerQueue>,
+    receives: Vec<PeerQueue>,
     /// With more ranks than cores, spinning only keeps the awaited rank off its core.
-    crowded: bool,
+    oversubscribed: bool,
 }
 
-/// Of one lane's calls.
+/// Calls that run in order.
 #[derive(Default)]
-struct History {
+struct Queue<T> {
     calls: u64,
-    /// A call that failed may have moved a part of its data, so no later one can follow it.
+    /// A call that failed may have moved a part of its data, so no later call can follow it.
     error: Option<Error>,
+    state: T,
 }
 
-impl History {
-    #[inline]
-    fn note(&mut self, result: Result<()>) -> Result<()> {
-        result.inspect_err(|error| self.error = Some(error.clone()))
-    }
-}
+type PeerQueue = TryLock<Queue<Option<Box<dyn Connection>>>>;
 
 #[derive(Default)]
 struct CollectiveState {
-    history: History,
     steps: u64,
-    outgoing: Vec<End>,
-    incoming: Vec<End>,
+    outgoing: Vec<Box<dyn Connection>>,
+    incoming: Vec<Box<dyn Connection>>,
     scratch: Vec<u8>,
 }
 
 impl Engine {
     /// Returns once every rank has come this far.
-    pub fn start(team: Arc<Team>, plane: Plane, config: &Config) -> Result<Self> {
-        let lanes = || (0..team.size).map(|_| Lane::default()).collect();
-        let is_linked = team.spans_machines() || !config.algorithms.leave_the_choice_open();
+    pub fn start(comm: Arc<CommState>, domain: Domain, config: &Config) -> Result<Self> {
+        let queues = || (0..comm.size).map(|_| TryLock::default()).collect();
+        let is_p2p = comm.is_multi_node() || !config.algorithms.are_unrestricted();
         let mut engine = Self {
-            plane,
+            domain,
+            transports: Transports::new(&comm, domain)?,
             protocols: config.protocols,
-            collective_limits: config.collective_thresholds.or(COLLECTIVE_LIMITS),
-            message_limits: config.message_thresholds.or(MESSAGE_LIMITS),
-            linked: is_linked.then(|| (config.algorithms, team.roster.by_machine())),
-            collectives: Lane::default(),
-            sends: lanes(),
-            receives: lanes(),
-            crowded: true,
-            team,
+            collective_limits: config.collective_thresholds.or(PROTOCOL_LIMITS),
+            message_limits: config.message_thresholds.or(PROTOCOL_LIMITS),
+            p2p: is_p2p.then(|| (config.algorithms, comm.rank_table.ordered_by_node())),
+            collectives: TryLock::default(),
+            sends: queues(),
+            receives: queues(),
+            oversubscribed: true,
+            comm,
         };
-        engine.crowded = crowding::is_crowded(&engine)?;
+        engine.oversubscribed = oversubscription::is_oversubscribed(&engine)?;
         let (collectives, messages) = (engine.collective_limits, engine.message_limits);
         info!(
             Subsystem::Tuning,
@@ -97,186 +102,182 @@ impl Engine {
         Ok(engine)
     }
 
-    pub fn pace(&self) -> Pace {
-        Pace::new(self.crowded)
+    pub fn backoff(&self) -> Backoff {
+        Backoff::new(self.oversubscribed)
     }
 
-    /// Runs one call to its end.
-    ///
-    /// # Safety
-    /// The call is validated, and its buffers are host memory of the lengths it implies.
+    /// Runs one validated call to its end.
     #[inline]
-    pub unsafe fn run(&self, call: &Call) -> Result<()> {
-        let pace = self.pace();
-        // SAFETY: the caller's promise.
-        executor::block_on(&pace, unsafe { self.perform(call, &pace) })
+    pub fn run(&self, call: &Call, buffers: &Buffers) -> Result<()> {
+        let backoff = self.backoff();
+        executor::block_on(&backoff, self.run_async(call, buffers, &backoff))
     }
 
-    /// Every rank's `own` value, in rank order, as a part of the communicator's start.
+    /// All-gathers one value from each rank, as a part of the communicator's init.
     pub fn exchange<T: bytemuck::Pod>(&self, own: &T) -> Result<Vec<T>> {
-        self.exchange_in(Whole { signature: Signature::INIT, begins: false }, own)
+        self.exchange_in(ParentCall { signature: Signature::INIT, is_first_piece: false }, own)
     }
 
-    pub fn exchange_in<T: bytemuck::Pod>(&self, whole: Whole, own: &T) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); self.team.size];
-        let (send, recv) = (std::ptr::from_ref(own).cast(), all.as_mut_ptr().cast());
-        let call = Call::new(Operation::AllGather, send, recv, size_of::<T>(), DataType::Uint8);
-        // SAFETY: `own` is one value and `all` has one for each rank.
-        unsafe { self.run(&Call { part_of: Some(whole), ..call }) }?;
+    pub fn exchange_in<T: bytemuck::Pod>(&self, parent: ParentCall, own: &T) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.comm.size];
+        let (send, recv) =
+            (Input::new(bytemuck::bytes_of(own)), Output::new(bytemuck::cast_slice_mut(&mut all)));
+        let call = Call::new(
+            Operation::AllGather,
+            std::ptr::null(),
+            std::ptr::null_mut(),
+            send.len(),
+            DataType::Uint8,
+        );
+        self.run(
+            &Call { parent: Some(parent), ..call },
+            &Buffers { send, recv, factor: Input::EMPTY },
+        )?;
         Ok(all)
     }
 
-    /// # Safety
-    /// As for [`Self::run`], until the future ends.
     #[inline]
-    pub async unsafe fn perform(&self, call: &Call, pace: &Pace) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match (call.operation, call.factor) {
-                (Operation::Send { peer } | Operation::Recv { peer }, _) => {
-                    self.transfer(call, pace, peer).await
-                }
-                (_, None) => self.collect(call, pace).await,
-                (_, Some(factor)) => Box::pin(self.collect_multiplied(call, pace, factor)).await,
-            }
-        }
-    }
-
-    #[inline]
-    fn begin<'a>(
-        &'a self,
-        call: &'a Call,
-        pace: &'a Pace,
-        history: &mut History,
-        limits: Limits,
-    ) -> Result<Task<'a>> {
-        self.team.check()?;
-        if let Some(error) = &history.error {
-            return Err(error.clone());
-        }
-        history.calls += u64::from(call.begins());
-        let protocol = self.protocols.choose(call.operation, call.bytes(), limits);
-        Ok(Task {
-            team: &self.team,
-            plane: self.plane,
-            pace,
-            call,
-            signature: call.signature(),
-            number: history.calls,
-            protocol,
-        })
-    }
-
-    async unsafe fn transfer(&self, call: &Call, pace: &Pace, peer: usize) -> Result<()> {
-        let is_send = matches!(call.operation, Operation::Send { .. });
-        let mut turn = if is_send { &self.sends[peer] } else { &self.receives[peer] }.enter().await;
-        let (history, end) = turn.state();
-        let task = self.begin(call, pace, history, self.message_limits)?;
-        match self.team.place(peer) {
-            Some(_) => call.log(self.team.rank, task.protocol, "shared memory"),
-            None => call.log(self.team.rank, Protocol::Simple, "TCP"),
-        }
-        // SAFETY: the promise of `perform`'s caller.
-        history.note(unsafe {
-            match is_send {
-                true => end.send(&task, peer, call.send, call.bytes()).await,
-                false => end.receive(&task, peer, call.recv, call.bytes()).await,
-            }
-        })
-    }
-
-    #[inline]
-    async unsafe fn collect(&self, call: &Call, pace: &Pace) -> Result<()> {
-        let (rank, size) = (self.team.rank, self.team.size);
-        let mut turn = self.collectives.enter().await;
-        let CollectiveState { history, steps, outgoing, incoming, scratch } = turn.state();
-        let task = &self.begin(call, pace, history, self.collective_limits)?;
-        self.team.enter(self.plane, task.number);
-        let Some((algorithms, order)) = &self.linked else {
-            call.log(rank, task.protocol, "shared memory");
-            // SAFETY: the promise of `perform`'s caller.
-            return history
-                .note(unsafe { shared::run(&mut shared::Steps::new(task, steps, scratch)).await });
-        };
-        let algorithm = linked::choose(call, size, algorithms);
-        let links = if self.team.spans_machines() {
-            "shared memory, and Simple via TCP"
-        } else {
-            "shared memory"
-        };
-        call.log(rank, task.protocol, format_args!("{links}, algorithm {algorithm}"));
-        outgoing.resize_with(size, End::default);
-        incoming.resize_with(size, End::default);
-        let mut links = Links { task, call, rank, size, order, outgoing, incoming, scratch };
-        // SAFETY: as above. The box keeps this large future out of the small calls' way.
-        history.note(Box::pin(unsafe { links.run(algorithm) }).await)
-    }
-
-    async unsafe fn collect_multiplied(
+    pub async fn run_async(
         &self,
         call: &Call,
-        pace: &Pace,
-        factor: Factor,
+        buffers: &Buffers<'_>,
+        backoff: &Backoff,
     ) -> Result<()> {
-        let bytes = call.operation.blocks(self.team.rank, self.team.size).0 * call.bytes();
-        let mut spare = Vec::<u8>::new();
-        let products = match call.operation {
-            Operation::AllReduce { .. } => call.recv,
-            _ => {
-                let no_memory = |why| {
-                    self.team.fail(Error::new(
-                        crate::ErrorKind::System,
-                        format!("pre-multiplying {bytes} bytes: {why}"),
-                    ))
-                };
-                spare.try_reserve_exact(bytes).map_err(no_memory)?;
-                spare.as_mut_ptr()
+        match (call.operation.peer(), call.factor) {
+            (Some(peer), _) => self.send_or_recv(call, buffers, backoff, peer).await,
+            (None, None) => self.collective(call, buffers, backoff).await,
+            (None, Some(_)) => Box::pin(self.pre_multiplied_sum(call, buffers, backoff)).await,
+        }
+    }
+
+    #[inline]
+    fn begin<'a, T>(
+        &'a self,
+        call: &'a Call,
+        buffers: &'a Buffers,
+        backoff: &'a Backoff,
+        queue: &mut Queue<T>,
+        limits: Limits,
+    ) -> Result<Task<'a>> {
+        self.comm.check()?;
+        queue.error.clone().map_or(Ok(()), Err)?;
+        queue.calls += u64::from(call.is_first_piece());
+        Ok(Task {
+            comm: &self.comm,
+            domain: self.domain,
+            backoff,
+            call,
+            buffers,
+            signature: call.signature(),
+            number: queue.calls,
+            protocol: self.protocols.choose(call.operation, call.bytes(), limits),
+        })
+    }
+
+    async fn send_or_recv(
+        &self,
+        call: &Call,
+        buffers: &Buffers<'_>,
+        backoff: &Backoff,
+        peer: usize,
+    ) -> Result<()> {
+        let (rank, is_send) = (self.comm.rank, matches!(call.operation, Operation::Send { .. }));
+        let mut queue = lock(if is_send { &self.sends[peer] } else { &self.receives[peer] }).await;
+        let task = self.begin(call, buffers, backoff, &mut queue, self.message_limits)?;
+        match self.comm.local_rank(peer) {
+            Some(_) => log::route(call, rank, task.protocol, "shared memory"),
+            None => log::route(call, rank, Protocol::Simple, "TCP"),
+        }
+        let (from, to) = if is_send { (rank, peer) } else { (peer, rank) };
+        let open = || self.transports.open(ConnectionKind::Messages, from, to);
+        let connection = queue.state.get_or_insert_with(open).as_mut();
+        let result = match is_send {
+            true => task.send(connection, peer, buffers.send).await,
+            false => task.receive(connection, peer, buffers.recv).await,
+        };
+        result.inspect_err(|error| queue.error = Some(error.clone()))
+    }
+
+    #[inline]
+    async fn collective(
+        &self,
+        call: &Call,
+        buffers: &Buffers<'_>,
+        backoff: &Backoff,
+    ) -> Result<()> {
+        let (rank, size) = (self.comm.rank, self.comm.size);
+        let mut queue = lock(&self.collectives).await;
+        let task = &self.begin(call, buffers, backoff, &mut queue, self.collective_limits)?;
+        let CollectiveState { steps, outgoing, incoming, scratch } = &mut queue.state;
+        self.comm.enter(self.domain, task.number);
+        let result = match &self.p2p {
+            None => {
+                log::route(call, rank, task.protocol, "shared memory");
+                shared::run(&mut shared::Steps::new(task, &self.transports.segment, steps, scratch))
+                    .await
+            }
+            Some((algorithms, order)) => {
+                let algorithm = tuning::algorithm(call, size, algorithms);
+                let tcp = if self.comm.is_multi_node() { ", and Simple via TCP" } else { "" };
+                log::route(
+                    call,
+                    rank,
+                    task.protocol,
+                    format_args!("shared memory{tcp}, algorithm {algorithm:?}"),
+                );
+                let open = |from, to| self.transports.open(ConnectionKind::Collectives, from, to);
+                outgoing.extend((outgoing.len()..size).map(|peer| open(rank, peer)));
+                incoming.extend((incoming.len()..size).map(|peer| open(peer, rank)));
+                let mut peers = Peers::new(task, order, outgoing, incoming, scratch);
+                // The box keeps this large future off the stack of small calls.
+                Box::pin(peers.run(algorithm)).await
             }
         };
-        // SAFETY: the promise of `perform`'s caller, and `products` is as long as the input.
-        unsafe {
-            let factor = match &factor {
-                Factor::Value(value) => value.as_ptr(),
-                Factor::At(address) => address.cast(),
-            };
-            reduction::multiply(call.datatype, factor, call.send, products, bytes);
-            self.collect(&Call { send: products, ..*call }, pace).await
-        }
+        result.inspect_err(|error| queue.error = Some(error.clone()))
+    }
+
+    async fn pre_multiplied_sum(
+        &self,
+        call: &Call,
+        buffers: &Buffers<'_>,
+        backoff: &Backoff,
+    ) -> Result<()> {
+        let (bytes, mut spare) = (buffers.send.len(), Vec::new());
+        let products = match call.operation {
+            Operation::AllReduce { .. } => buffers.recv,
+            _ => {
+                let no_memory = |why| {
+                    Error::new(ErrorKind::System, format!("pre-multiplying {bytes} bytes: {why}"))
+                };
+                spare.try_reserve_exact(bytes).map_err(|why| self.comm.fail(no_memory(why)))?;
+                spare.resize(bytes, 0);
+                Output::new(&mut spare)
+            }
+        };
+        let factor = match &call.factor {
+            Some(Factor::Value(value)) => Input::new(value),
+            _ => buffers.factor,
+        };
+        reduce::multiply(call.datatype, factor, buffers.send, products);
+        self.collective(call, &Buffers { send: products.input(), ..*buffers }, backoff).await
     }
 }
 
-/// Runs calls side by side. Those that share a lane keep their order.
-///
-/// # Safety
-/// As for [`Engine::run`], for each call.
-pub(crate) unsafe fn run_together(calls: &[(&Engine, Call)]) -> Result<()> {
-    if let [(engine, call)] = calls {
-        // SAFETY: the caller's promise.
-        return unsafe { engine.run(call) };
+/// Runs validated calls concurrently. Those that share a queue keep their order.
+pub(crate) fn run_group(mut calls: Vec<(&Engine, Call, Buffers)>) -> Result<()> {
+    if let [(engine, call, buffers)] = &calls[..] {
+        return engine.run(call, buffers);
     }
-    let pace = &Pace::new(calls.iter().any(|(engine, _)| engine.crowded));
-    let lane_of =
-        |(engine, call): &(&Engine, Call)| (std::ptr::from_ref(*engine), call.operation.lane());
-    let mut by_lane = calls.to_vec();
-    by_lane.sort_by_key(lane_of);
-    let queues = by_lane.chunk_by(|a, b| lane_of(a) == lane_of(b)).map(|queue| async move {
-        for (engine, call) in queue {
-            // SAFETY: the caller's promise.
-            unsafe { engine.perform(call, pace) }.await?;
+    let backoff = &Backoff::new(calls.iter().any(|(engine, ..)| engine.oversubscribed));
+    let queue_of = |(engine, call, _): &(&Engine, Call, _)| {
+        (std::ptr::from_ref(*engine), call.operation.queue())
+    };
+    calls.sort_by_key(queue_of);
+    let queues = calls.chunk_by(|a, b| queue_of(a) == queue_of(b)).map(|queue| async move {
+        for (engine, call, buffers) in queue {
+            engine.run_async(call, buffers, backoff).await?;
         }
         Ok(())
     });
-    block_on_all(pace, queues)
-}
-
-/// Copies bytes, unless an in-place call has them there already.
-///
-/// # Safety
-/// Both ranges are valid, and either equal or disjoint. The pointers of empty ones may be null.
-#[inline]
-unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
-    if bytes > 0 && from != to {
-        // SAFETY: the caller's promise.
-        unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) }
-    }
+    block_on_all(backoff, queues)
 }

@@ -3,43 +3,50 @@
 
 use std::time::{Duration, Instant};
 
-use super::executor::{Pace, next_round};
-use crate::config::choices::Protocol;
-use crate::signature::Signature;
-use crate::team::{Noted, Plane, Team, Timer, Wait};
+use futures_lite::future::yield_now;
+
+use super::{Backoff, Buffers};
+use crate::bootstrap::WaitTimer;
+use crate::health::{CommState, Domain, Wait, WaitGuard};
+use crate::os::memory::{Input, Output};
+use crate::transport::{Connection, Message, Polled, Progress, TransportError};
+use crate::types::{Protocol, Signature};
 use crate::{Call, Error, Result};
 
 const POLLS_PER_CLOCK_READ: u32 = 32;
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(20);
-/// News from another machine travels apart from its data, and either may come first.
-const TIME_FOR_NEWS: Duration = Duration::from_millis(400);
-/// After a stall, a remote rank's first news is old. So many times it must be heard from anew.
-const FRESH_NEWS: u32 = 3;
+/// Heartbeats and data use separate connections, and either may arrive first.
+const HEARTBEAT_GRACE: Duration = Duration::from_millis(400);
+/// After a network stall, a rank's first heartbeats are old. Its status counts as current after
+/// this many more.
+const FRESH_HEARTBEATS: u32 = 3;
 
 pub(super) struct Task<'a> {
-    pub team: &'a Team,
-    pub plane: Plane,
-    pub pace: &'a Pace,
+    pub comm: &'a CommState,
+    pub domain: Domain,
+    pub backoff: &'a Backoff,
     pub call: &'a Call,
+    pub buffers: &'a Buffers<'a>,
     pub signature: Signature,
     pub number: u64,
-    /// For links through shared memory.
+    /// It applies only to shared memory.
     pub protocol: Protocol,
 }
 
-/// The part of a wait that is needed only once it has been long.
+/// The state that a wait needs only once it has lasted for some polls.
 struct LongWait<'a> {
-    timer: Timer,
+    timer: WaitTimer,
     next_check: Duration,
     /// When the awaited rank was first seen to be gone.
     gone_since: Option<Duration>,
-    /// [`Team::times_heard`] of each rank, when one that is not awaited was first seen to be gone.
-    heard_before: Option<Vec<Option<u32>>>,
-    noted: Option<Noted<'a>>,
+    /// [`CommState::heartbeats_received`] of each rank, from when any rank was first seen to be
+    /// gone.
+    heartbeats_before: Option<Vec<Option<u32>>>,
+    guard: Option<WaitGuard<'a>>,
 }
 
 /// Why a wait ends without its data.
-enum Trouble {
+enum WaitError {
     /// The communicator ends.
     Failure(Error),
     /// The call needs this rank, which is gone or has given up.
@@ -49,7 +56,7 @@ enum Trouble {
 impl<'a> Task<'a> {
     fn as_wait(&self) -> Wait {
         Wait {
-            plane: self.plane,
+            domain: self.domain,
             signature: self.signature,
             number: self.number,
             peer: self.call.operation.peer(),
@@ -62,127 +69,169 @@ impl<'a> Task<'a> {
         self.wait(peer, false, arrived).await
     }
 
-    /// With `is_a_stream`, the wait is on a connection that will end by itself when `peer` has gone.
+    /// With `detects_end`, the wait is on a connection that will end by itself when `peer` has gone.
     #[inline]
-    pub async fn wait(
+    async fn wait(
         &self,
         peer: usize,
-        is_a_stream: bool,
+        detects_end: bool,
         mut arrived: impl FnMut() -> bool,
     ) -> Result<()> {
         let (mut polls, mut long) = (0u32, None);
         while !arrived() {
-            next_round().await;
+            yield_now().await;
             polls = polls.wrapping_add(1);
             if polls.is_multiple_of(POLLS_PER_CLOCK_READ)
-                && let Some(trouble) = self.trouble(peer, is_a_stream, &mut long)
+                && let Some(error) = self.check_health(peer, detects_end, &mut long)
             {
-                return match trouble {
-                    // A peer may have done its part just before it went, so look once more.
+                return match error {
+                    // A peer may have done its part just before it went, so poll once more.
                     _ if arrived() => Ok(()),
-                    Trouble::Failure(error) => Err(self.team.fail(error)),
-                    Trouble::Lost(rank) => Err(self.team.lose(rank, &self.as_wait())),
+                    WaitError::Failure(error) => Err(self.comm.fail(error)),
+                    WaitError::Lost(rank) => {
+                        Err(self.comm.fail_call_for_lost_peer(rank, &self.as_wait()))
+                    }
                 };
             }
         }
-        self.pace.moved();
+        self.backoff.reset();
         Ok(())
     }
 
     #[cold]
-    fn trouble(
+    fn check_health(
         &self,
         peer: usize,
-        is_a_stream: bool,
+        detects_end: bool,
         long: &mut Option<LongWait<'a>>,
-    ) -> Option<Trouble> {
-        let (team, wait) = (self.team, self.as_wait());
+    ) -> Option<WaitError> {
+        let (comm, wait) = (self.comm, self.as_wait());
         let long = long.get_or_insert_with(|| LongWait {
-            timer: team.start_timer(),
+            timer: comm.start_timer(),
             next_check: HEALTH_CHECK_INTERVAL,
             gone_since: None,
-            heard_before: None,
-            noted: None,
+            heartbeats_before: None,
+            guard: None,
         });
         let waited = long.timer.elapsed();
         if waited < long.next_check {
             return None;
         }
         long.next_check = waited + HEALTH_CHECK_INTERVAL;
-        long.noted.get_or_insert_with(|| team.note(wait));
-        if let Err(error) = team.check() {
-            return Some(Trouble::Failure(error));
+        long.guard.get_or_insert_with(|| comm.track_wait(wait));
+        if let Err(error) = comm.check() {
+            return Some(WaitError::Failure(error));
         }
-        if team.is_gone(peer) {
-            let grace = match team.place(peer) {
+        if comm.is_gone(peer) {
+            let grace = match comm.local_rank(peer) {
                 Some(_) => Duration::ZERO,
-                None if is_a_stream && !team.is_unreachable(peer) => team.link_timeout,
-                None => TIME_FOR_NEWS,
+                None if detects_end && !comm.is_unreachable(peer) => comm.link_timeout,
+                None => HEARTBEAT_GRACE,
             };
             if waited - *long.gone_since.get_or_insert(waited) >= grace {
-                return Some(Trouble::Lost(peer));
+                return Some(WaitError::Lost(peer));
             }
         }
         if wait.peer.is_none()
-            && let Some(rank) = self.rank_that_dooms_collective(&wait, long)
+            && let Some(rank) = self.lost_rank_of_collective(&wait, long)
         {
-            return Some(Trouble::Lost(rank));
+            return Some(WaitError::Lost(rank));
         }
-        if waited > team.timeout() {
-            return Some(Trouble::Failure(team.timeout_error(&wait, peer)));
+        if waited > comm.timeout() {
+            return Some(WaitError::Failure(comm.timeout_error(&wait, peer)));
         }
-        long.timer.warn_if_due(wait, || team.missing_from(&wait, peer));
+        long.timer.warn_if_due(wait, || comm.missing_ranks(&wait, peer));
         None
     }
 
-    fn rank_that_dooms_collective(&self, wait: &Wait, long: &mut LongWait) -> Option<usize> {
-        let team = self.team;
-        if let Some(rank) = team.peers().find(|rank| team.has_given_up(*rank, wait)) {
+    fn lost_rank_of_collective(&self, wait: &Wait, long: &mut LongWait) -> Option<usize> {
+        let comm = self.comm;
+        if let Some(rank) = comm.peers().find(|rank| comm.has_given_up(*rank, wait)) {
             return Some(rank);
         }
-        // No rank finishes a collective before all have entered it. So while a live one has not,
-        // any that is gone went too early.
-        let is_late = |rank: &usize| !team.is_gone(*rank);
-        team.absent_from(wait).into_iter().find(is_late)?;
-        let gone = team.peers().find(|rank| team.is_gone(*rank))?;
-        let heard_now = Vec::from_iter((0..team.size).map(|rank| team.times_heard(rank)));
-        let heard_before = long.heard_before.get_or_insert_with(|| heard_now.clone());
+        // No rank finishes a collective before all have entered it. So while a live rank has not
+        // entered, a rank that is gone cannot have done its part.
+        let is_late = |rank: &usize| !comm.is_gone(*rank);
+        comm.ranks_not_entered(wait).into_iter().find(is_late)?;
+        let gone = comm.peers().find(|rank| comm.is_gone(*rank))?;
+        let heartbeats_now =
+            Vec::from_iter((0..comm.size).map(|rank| comm.heartbeats_received(rank)));
+        let heartbeats_before =
+            long.heartbeats_before.get_or_insert_with(|| heartbeats_now.clone());
         let is_current = |rank: &usize| {
-            let times = heard_now[*rank].zip(heard_before[*rank]);
-            times.is_none_or(|(now, before)| now.wrapping_sub(before) >= FRESH_NEWS)
+            let times = heartbeats_now[*rank].zip(heartbeats_before[*rank]);
+            times.is_none_or(|(now, before)| now.wrapping_sub(before) >= FRESH_HEARTBEATS)
         };
-        team.absent_from(wait).into_iter().filter(is_current).find(is_late).map(|_| gone)
+        comm.ranks_not_entered(wait).into_iter().filter(is_current).find(is_late).map(|_| gone)
     }
 
-    /// The error for a connection that has ended. The peer's own news says more, if any comes.
-    pub async fn broken(&self, peer: usize, why: impl std::fmt::Display) -> Error {
-        let (team, wait, started) = (self.team, self.as_wait(), Instant::now());
+    /// The error for a closed connection. It first waits for the peer's last heartbeat, which may
+    /// give the cause.
+    async fn connection_closed(&self, peer: usize, why: impl std::fmt::Display) -> Error {
+        let (comm, wait, started) = (self.comm, self.as_wait(), Instant::now());
         crate::log::warn(format_args!(
-            "{team}: the connection with rank {peer} ended during {wait}: {why}"
+            "{comm}: the connection with rank {peer} ended during {wait}: {why}"
         ));
-        let has_news = || team.is_gone(peer) || started.elapsed() > 2 * TIME_FOR_NEWS;
-        self.until(peer, has_news).await.err().unwrap_or_else(|| team.lose(peer, &wait))
+        let has_heartbeat_arrived =
+            || comm.is_gone(peer) || started.elapsed() > 2 * HEARTBEAT_GRACE;
+        self.until(peer, has_heartbeat_arrived)
+            .await
+            .err()
+            .unwrap_or_else(|| comm.fail_call_for_lost_peer(peer, &wait))
     }
 
-    /// What a peer's part of this call carries.
-    #[inline]
-    pub fn expected(&self) -> Signature {
-        match self.call.operation.peer() {
-            Some(_) => self.signature.matching_send(self.team.rank),
+    pub async fn send(
+        &self,
+        connection: &mut dyn Connection,
+        peer: usize,
+        data: Input<'_>,
+    ) -> Result<()> {
+        self.transfer(connection, peer, self.signature, |end, message| end.send(message, data))
+            .await
+    }
+
+    pub async fn receive(
+        &self,
+        connection: &mut dyn Connection,
+        peer: usize,
+        data: Output<'_>,
+    ) -> Result<()> {
+        let expected = match self.call.operation.peer() {
+            Some(_) => self.signature.matching_send(self.comm.rank),
             None => self.signature,
+        };
+        self.transfer(connection, peer, expected, |end, message| end.receive(message, data)).await
+    }
+
+    /// Polls one message to its end. Any progress restarts the timeout.
+    async fn transfer(
+        &self,
+        connection: &mut dyn Connection,
+        peer: usize,
+        signature: Signature,
+        poll: impl Fn(&mut dyn Connection, &mut Message) -> Polled,
+    ) -> Result<()> {
+        let mut message = Message { signature, protocol: self.protocol, done: 0 };
+        loop {
+            let (detects_end, mut polled) = (connection.detects_end(), Ok(Progress::Blocked));
+            let has_moved = || {
+                polled = poll(connection, &mut message);
+                !matches!(polled, Ok(Progress::Blocked))
+            };
+            self.wait(peer, detects_end, has_moved).await?;
+            return match polled {
+                Ok(Progress::Done) => Ok(()),
+                Ok(_) => continue,
+                Err(TransportError::Mismatch(theirs)) => Err(self.mismatch(peer, theirs)),
+                Err(TransportError::Closed(why)) => Err(self.connection_closed(peer, why).await),
+                Err(TransportError::Failed(error)) => Err(self.comm.fail(error)),
+            };
         }
     }
 
-    #[inline]
-    pub fn compare(&self, peer: usize, theirs: Signature) -> Result<()> {
-        match theirs.agrees_with(self.expected()) {
-            true => Ok(()),
-            false => Err(self.team.fail(self.signature.disagreement(
-                self.team.rank,
-                theirs,
-                peer,
-                self.number,
-            ))),
-        }
+    /// Fails the communicator, because `peer` has made another call than this one.
+    #[cold]
+    pub fn mismatch(&self, peer: usize, theirs: Signature) -> Error {
+        self.comm.fail(self.signature.disagreement(self.comm.rank, theirs, peer, self.number))
     }
 }

@@ -1,7 +1,7 @@
 //! How two ends prove that they know a secret, without sending it.
 //!
-//! The listener sends a random challenge. The caller sends a greeting, signed together with the
-//! challenge, and the listener signs both in return.
+//! The listener sends a random challenge. The client sends a request, signed together with the
+//! challenge. The listener answers with its own signature of both.
 
 use bytemuck::{Pod, Zeroable};
 use hmac::{Hmac, Mac};
@@ -13,19 +13,18 @@ pub(super) type Proof = [u8; 32];
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Greeting {
+pub(super) struct AuthRequest {
     nonce: [u8; 16],
     body: [u8; 128],
     proof: Proof,
 }
 
-impl Greeting {
+impl AuthRequest {
     pub fn new(secret: &Secret, challenge: &Challenge, nonce: [u8; 16], body: &[u8]) -> Self {
-        let mut greeting = Self { nonce, ..Self::zeroed() };
-        greeting.body[..body.len()].copy_from_slice(body);
-        greeting.proof =
-            greeting.signer(b"calls", secret, challenge).finalize().into_bytes().into();
-        greeting
+        let mut request = Self { nonce, ..Self::zeroed() };
+        request.body[..body.len()].copy_from_slice(body);
+        request.proof = request.signer(b"calls", secret, challenge).finalize().into_bytes().into();
+        request
     }
 
     fn signer(&self, role: &[u8; 5], secret: &Secret, challenge: &Challenge) -> Hmac<Sha256> {
@@ -33,12 +32,12 @@ impl Greeting {
         [&role[..], challenge, &self.nonce, &self.body].into_iter().fold(signer, Mac::chain_update)
     }
 
-    /// What the caller says, which nothing has proven yet.
+    /// The request's body, which is not authenticated until `verify` succeeds.
     pub fn body<T: Pod>(&self) -> T {
         bytemuck::pod_read_unaligned(&self.body[..size_of::<T>()])
     }
 
-    /// The answer, if the caller knows the secret.
+    /// Returns the answer, if the client knows the secret.
     pub fn verify(&self, secret: &Secret, challenge: &Challenge) -> Option<Proof> {
         self.signer(b"calls", secret, challenge).verify_slice(&self.proof).ok()?;
         Some(self.signer(b"hears", secret, challenge).finalize().into_bytes().into())

@@ -2,15 +2,15 @@
 
 use std::net::IpAddr;
 
-use crate::config::refusal;
-use crate::error::Doing;
+use crate::env::invalid_setting;
 use crate::log::{Subsystem, info};
+use crate::types::Context;
 use crate::{Config, Result};
 
 /// The address to listen on. Without a list of interfaces there may be none.
 pub(crate) fn choose(config: &Config) -> Result<Option<IpAddr>> {
     let list = config.interfaces.as_deref();
-    let found = if_addrs::get_if_addrs().doing("listing the network interfaces")?;
+    let found = if_addrs::get_if_addrs().context("listing the network interfaces")?;
     let usable = found.iter().filter(|found| found.is_loopback() || found.is_oper_up());
     let usable: Vec<_> = usable.map(|found| (found.name.as_str(), found.ip())).collect();
     match (best(&usable, list, config.prefers_ipv6), list) {
@@ -23,7 +23,7 @@ pub(crate) fn choose(config: &Config) -> Result<Option<IpAddr>> {
             let mut names: Vec<_> = usable.iter().map(|(name, _)| *name).collect();
             names.sort_unstable();
             names.dedup();
-            Err(refusal(
+            Err(invalid_setting(
                 "NCCL_SOCKET_IFNAME",
                 list,
                 format!("it matches none of [{}]", names.join(", ")),

@@ -1,10 +1,10 @@
-//! Sockets that only those who know a secret can use.
+//! Sockets whose two ends authenticate each other with a shared secret.
 
-mod caller;
-mod door;
+mod acceptor;
+mod connector;
 mod handshake;
 pub(crate) mod interface;
-mod reception;
+mod listener;
 
 use std::io::{
     self,
@@ -12,20 +12,21 @@ use std::io::{
     Read,
 };
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{SockAddr, Socket, Type};
 
-use crate::error::Doing;
-use crate::fork::Uninherited;
-use crate::{Error, ErrorKind, Result};
-pub(crate) use caller::{Caller, Refusal};
-pub(crate) use door::{Door, Key, Purpose};
+use crate::Result;
+use crate::os::fork::CloseOnFork;
+use crate::types::Context;
+pub(crate) use acceptor::Acceptor;
+pub(crate) use connector::{ConnectError, Connector};
 pub(crate) use handshake::Secret;
-pub(crate) use reception::Reception;
+pub(crate) use listener::{ConnectionId, ConnectionKind, Listener};
 
 /// A TCP address as plain bytes. Port 0 is none.
 #[repr(C)]
@@ -55,8 +56,7 @@ impl Address {
 
 pub(crate) fn random() -> Result<[u8; 16]> {
     let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| Error::new(ErrorKind::System, format!("getting random bytes: {error}")))?;
+    getrandom::fill(&mut bytes).context("getting random bytes")?;
     Ok(bytes)
 }
 
@@ -65,25 +65,25 @@ pub(crate) fn local_address(name: [u8; 16]) -> SockAddr {
     SockAddr::unix(format!("\0comm-lib/{:032x}", u128::from_be_bytes(name))).expect("a short name")
 }
 
-fn new_socket(address: &SockAddr) -> io::Result<Uninherited> {
-    Uninherited::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))
+fn new_socket(address: &SockAddr) -> io::Result<CloseOnFork> {
+    CloseOnFork::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))
 }
 
 pub(crate) fn is_out_of_files(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
-/// Whether the other machine could not be reached, which may pass.
+/// Whether the other node could not be reached, which may be temporary.
 pub(crate) fn is_unreachable(error: &io::Error) -> bool {
     use io::ErrorKind::*;
     matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown)
 }
 
-pub(crate) fn listen_on_free_port(ip: IpAddr) -> Result<Uninherited> {
-    listen(&SocketAddr::new(ip, 0).into()).doing(&format!("listening on {ip}"))
+pub(crate) fn listen_on_free_port(ip: IpAddr) -> Result<CloseOnFork> {
+    listen(&SocketAddr::new(ip, 0).into()).context(&format!("listening on {ip}"))
 }
 
-pub(crate) fn listen(address: &SockAddr) -> io::Result<Uninherited> {
+pub(crate) fn listen(address: &SockAddr) -> io::Result<CloseOnFork> {
     let socket = new_socket(address)?;
     if address.as_socket().is_some_and(|address| address.port() != 0) {
         socket.set_reuse_address(true)?;
@@ -99,25 +99,10 @@ pub(crate) fn address_of(listener: &Socket) -> Option<SocketAddr> {
 
 /// Whether the other end of a Unix socket belongs to another user.
 fn is_other_user(socket: &Socket) -> bool {
+    // rustix cannot read this from a peer in another PID namespace, whose process is given as 0.
+    let peer = || getsockopt(socket, PeerCredentials).map(|peer| peer.uid());
     socket.local_addr().is_ok_and(|address| address.is_unix())
-        && user_of_peer(socket) != Some(rustix::process::geteuid().as_raw())
-}
-
-/// rustix cannot read this from a peer in another PID namespace, whose process is given as 0.
-fn user_of_peer(socket: &Socket) -> Option<libc::uid_t> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let (place, mut length) = ((&raw mut peer).cast(), size_of_val(&peer) as libc::socklen_t);
-    // SAFETY: this option is a `ucred`.
-    let result = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            place,
-            &mut length,
-        )
-    };
-    (result == 0).then_some(peer.uid)
+        && peer() != Ok(rustix::process::geteuid().as_raw())
 }
 
 /// Reads what has arrived, which may be nothing. The end of the stream is an error.
@@ -145,10 +130,10 @@ pub(crate) fn write_short(socket: &Socket, message: &[u8]) -> io::Result<()> {
 
 /// Waits for at most `longest`, or until a signal. Returns whether one of `sockets` can be read.
 pub(crate) fn wait_for_input<'a>(
-    sockets: impl IntoIterator<Item = &'a Uninherited>,
+    sockets: impl IntoIterator<Item = &'a CloseOnFork>,
     longest: Duration,
 ) -> bool {
-    let watch = |socket: &'a Uninherited| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN);
+    let watch = |socket: &'a CloseOnFork| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN);
     let mut watched: Vec<_> = sockets.into_iter().map(watch).collect();
     poll(&mut watched, longest.try_into().ok().as_ref()).is_ok_and(|ready| ready > 0)
 }

@@ -179,7 +179,25 @@ fn a_timeout_names_the_missing_ranks_and_reaches_them() {
     let ranks = Communicator::join_all(&vec![impatient(Backend::Host); 3]).unwrap();
     let message = "ranks 0, 2 did not arrive at barrier #1 within 1s";
     assert_fails(ranks[1].barrier(), ErrorKind::Timeout, message);
-    assert_fails(ranks[0].check(), ErrorKind::Remote, &format!("rank 1 failed: {message}"));
+    assert_fails(ranks[0].check(), ErrorKind::Timeout, &format!("rank 1 failed: {message}"));
+}
+
+#[test]
+fn a_failure_has_one_kind_and_rank_on_every_node() {
+    let ranks = Communicator::join_all(&on("aabb", &impatient(Backend::Host))).unwrap();
+    ranks[2].recv(&mut [0], 3).unwrap_err();
+    for comm in &ranks {
+        final_error(comm);
+        let error = comm.check().unwrap_err();
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::Timeout, Some(2)), "{comm:?}");
+    }
+}
+
+#[test]
+fn a_system_error_keeps_its_source() {
+    let error = comm_lib::Allocation::new(Backend::Host, 1 << 62).err().unwrap();
+    let source = std::error::Error::source(&error).unwrap().downcast_ref::<std::io::Error>();
+    assert_eq!(source.unwrap().raw_os_error(), Some(libc::ENOMEM));
 }
 
 #[test]
@@ -197,6 +215,7 @@ fn a_rank_that_left_is_an_error_but_its_last_message_arrives() {
         assert_eq!(recv, [5]);
         let message = "rank 1 left the communicator before it finished recv #2";
         assert_fails(ranks[0].recv(&mut recv, 1), ErrorKind::Remote, message);
+        assert_eq!(ranks[0].check().unwrap_err().rank(), Some(1));
     }
 }
 
@@ -351,7 +370,7 @@ fn joining_names_what_is_wrong() {
         ErrorKind::InvalidUsage,
         "two callers joined as rank 1",
     );
-    let message = "rank 0 did not arrive at the communicator's start within 1s";
+    let message = "rank 0 did not arrive at communicator init within 1s";
     assert_fails(join(&[(1, 2)]), ErrorKind::Timeout, message);
 }
 

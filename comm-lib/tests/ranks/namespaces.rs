@@ -66,7 +66,7 @@ fn namespaces_use_tcp_between_machines_and_memory_within() {
         }
     });
     for line in [
-        "rank 3 nranks 4 machines 3 ",
+        "rank 3 nranks 4 nodes 3 ",
         "rank 0 shares memory with ranks [0, 2]",
         "rank 0 connected to rank 3 at 192.0.2.3:",
     ] {
@@ -91,7 +91,7 @@ fn namespaces_a_machine_that_vanishes_is_an_error() {
         }
         let peer = 1 - comm.rank();
         let message = format!(
-            "rank {peer} is unreachable: its machine acknowledged nothing within COMM_LINK_TIMEOUT"
+            "rank {peer} is unreachable: its node acknowledged nothing within COMM_LINK_TIMEOUT"
         );
         assert_fails(comm.recv(&mut [0], peer), ErrorKind::Remote, &message);
     });

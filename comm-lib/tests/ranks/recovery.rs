@@ -211,7 +211,7 @@ fn a_shrink_must_exclude_a_destroyed_rank_but_not_a_revoked_one() {
 fn a_failed_shrink_says_how_it_numbers_the_ranks() {
     let ranks = Communicator::join_all(&on("aaa", &config(Backend::Host))).unwrap();
     ranks[0].set_timeout(Duration::from_millis(100));
-    let message = "rank 1 did not arrive at the communicator's start within 100ms \
+    let message = "rank 1 did not arrive at communicator init within 100ms \
                    (ranks are numbered as in the new communicator, of old ranks [0, 2])";
     assert_fails(ranks[0].shrink(&[1]), ErrorKind::Timeout, message);
 }

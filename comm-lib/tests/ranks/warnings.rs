@@ -66,7 +66,7 @@ fn assert_rank_0_prints(settings: [&str; 3], expected: &[&str]) {
 }
 
 const WARNINGS: [&str; 3] = [
-    "has waited 1s for ranks 1, 2 at the communicator's start",
+    "has waited 1s for ranks 1, 2 at communicator init",
     " for ranks 1, 2 at barrier #1",
     " for rank 2 at recv #1",
 ];

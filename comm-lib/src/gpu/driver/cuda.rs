@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::libcuda::{self, checked, code_of, cu};
-use super::{Callback, Driver, EventUse, Facts, Grid, Handle, Target, Ticket, nvml};
+use super::{Callback, DeviceProps, Driver, EventUse, Grid, Handle, IpcHandle, Target, nvml};
 use crate::{Backend, Error, ErrorKind, Result, log};
 
 const NO_DEVICE: c_int = CUresult::CUDA_ERROR_NO_DEVICE as c_int;
@@ -47,10 +47,10 @@ fn is_ready(function: &str, code: c_int) -> Result<bool> {
 }
 
 /// A container that was started without its GPUs often has the toolkit, and no driver.
-fn warn_of_a_lone_stub() {
+fn warn_if_only_stub_is_installed() {
     static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
     if !HAS_LOOKED.swap(true, Ordering::Relaxed) && !libcuda::open(c"libcuda.so").is_null() {
-        log::alert(
+        log::warn_always(
             "no GPU is used: there is a libcuda.so, such as the toolkit's stub, but no libcuda.so.1",
         );
     }
@@ -63,7 +63,7 @@ impl Driver for Cuda {
 
     fn device_count(&self) -> Result<usize> {
         if !libcuda::is_installed() {
-            warn_of_a_lone_stub();
+            warn_if_only_stub_is_installed();
             return Ok(0);
         }
         match code_of!(cuInit(0)) {
@@ -88,7 +88,7 @@ impl Driver for Cuda {
         cu!(cuCtxGetDevice(&mut device)).ok().map(|()| device as usize)
     }
 
-    fn open(&self, ordinal: usize) -> Result<(Handle, Facts)> {
+    fn open(&self, ordinal: usize) -> Result<(Handle, DeviceProps)> {
         let (device, mut context) = (device(ordinal)?, null_mut());
         let arch = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
             + attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
@@ -101,17 +101,18 @@ impl Driver for Cuda {
             attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let mut bus = [0u8; 32];
         cu!(cuDeviceGetPCIBusId(bus.as_mut_ptr().cast(), 31, device))?;
-        let facts = Facts {
+        let props = DeviceProps {
             identity: identity(device)?,
             bus: CStr::from_bytes_until_nul(&bus).expect("a last zero").to_string_lossy().into(),
             multiprocessors,
             target: Target::Nvidia(arch),
             newest_compiler: driver_version()? as u32 / 1000,
         };
-        cu!(cuDevicePrimaryCtxRetain(&mut context, device)).map(|()| (context as Handle, facts))
+        cu!(cuDevicePrimaryCtxRetain(&mut context, device)).map(|()| (context as Handle, props))
     }
 
-    /// That holds within a GPU and over NVLink, which is the link that has native atomics.
+    /// Such stores are atomic within a GPU and over NVLink, which is the link that has native
+    /// atomics.
     fn stores_whole_lines(&self, ordinal: usize, peer: [u8; 16]) -> bool {
         let mut visible = (0..self.device_count().unwrap_or(0)).flat_map(device);
         let other = visible.find(|device| identity(*device).is_ok_and(|identity| identity == peer));
@@ -165,13 +166,14 @@ impl Driver for Cuda {
         let _ = cu!(cuMemFree_v2(address));
     }
 
-    unsafe fn export(&self, address: u64) -> Result<Ticket> {
+    unsafe fn export(&self, address: u64) -> Result<IpcHandle> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         cu!(cuIpcGetMemHandle(&mut handle, address)).map(|()| bytemuck::cast(handle.reserved))
     }
 
-    fn import(&self, ticket: Ticket) -> Result<u64> {
-        let (handle, mut address) = (sys::CUipcMemHandle { reserved: bytemuck::cast(ticket) }, 0);
+    fn import(&self, ipc_handle: IpcHandle) -> Result<u64> {
+        let (handle, mut address) =
+            (sys::CUipcMemHandle { reserved: bytemuck::cast(ipc_handle) }, 0);
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         cu!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)).map(|()| address)
     }
@@ -205,7 +207,7 @@ impl Driver for Cuda {
         cu!(cuEventCreate(&mut event, flags)).map(|()| event as Handle)
     }
 
-    unsafe fn has_happened(&self, event: Handle) -> Result<bool> {
+    unsafe fn is_complete(&self, event: Handle) -> Result<bool> {
         is_ready("cuEventQuery", code_of!(cuEventQuery(event as _)))
     }
 
@@ -336,7 +338,7 @@ impl Driver for Cuda {
         stream: Handle,
         kernel: Handle,
         grid: Grid,
-        early: bool,
+        overlap_previous: bool,
         argument: *const c_void,
     ) -> Result<()> {
         // SAFETY: zero is a valid value of this C struct.
@@ -354,7 +356,7 @@ impl Driver for Cuda {
             sharedMemBytes: 0,
             hStream: stream as _,
             attrs: &mut overlap,
-            numAttrs: early.into(),
+            numAttrs: overlap_previous.into(),
         };
         cu!(cuLaunchKernelEx(&config, kernel as _, &mut argument.cast_mut(), null_mut()))
     }

@@ -6,8 +6,8 @@ use std::ptr::{from_mut, null, null_mut};
 
 use hip_sys::hiprt::{self, hipDeviceAttribute_t};
 
-use super::{Callback, Driver, EventUse, Facts, Grid, Handle, Target, Ticket, kfd};
-use crate::id::digest;
+use super::{Callback, DeviceProps, Driver, EventUse, Grid, Handle, IpcHandle, Target, kfd};
+use crate::bootstrap::digest;
 use crate::{Backend, Error, ErrorKind, Result};
 
 const NO_DEVICE: c_int = 100;
@@ -23,9 +23,9 @@ const MOVE_USER_OBJECT: c_uint = 1;
 macro_rules! code_of {
     ($function:ident($($argument:expr),*)) => {{
         let typed: unsafe extern "C" fn($(code_of!(@any $argument)),*) -> hiprt::hipError_t = hiprt::$function;
-        // SAFETY: the enum is a C `int`. Outputs are valid local variables, and the rest is the
-        // trait's condition.
-        forgotten(unsafe { AsInteger::cast(typed)($($argument),*) })
+        // SAFETY: the enum is a C `int`. Outputs are local variables, and handles and addresses are
+        // live ones of this runtime.
+        clear_last_error(unsafe { AsInteger::cast(typed)($($argument),*) })
     }};
     (@any $argument:expr) => { _ };
 }
@@ -58,7 +58,7 @@ as_integer!(() (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F) (A B C D E 
 
 /// ROCm 7 keeps an error until it is read, and the caller's next check would report ours.
 #[inline]
-fn forgotten(code: c_int) -> c_int {
+fn clear_last_error(code: c_int) -> c_int {
     if code != 0 {
         let read: unsafe extern "C" fn() -> hiprt::hipError_t = hiprt::hipGetLastError;
         // SAFETY: the enum is a C `int`, and the function has no conditions.
@@ -74,7 +74,7 @@ fn is_ready(function: &str, code: c_int) -> Result<bool> {
 fn checked(function: &str, code: c_int) -> Result<()> {
     match code {
         0 => Ok(()),
-        _ => Err(Error::new(ErrorKind::Gpu, format!("{function} failed with the error {code}"))),
+        _ => Err(Error::driver(code, format!("{function} failed with the error {code}"))),
     }
 }
 
@@ -88,7 +88,7 @@ impl Driver for Hip {
     fn device_count(&self) -> Result<usize> {
         let mut count = 0;
         match code_of!(hipGetDeviceCount(&mut count)) {
-            // Releases differ in their error for a machine without a card.
+            // Releases differ in their error for a node without a card.
             code if code == NO_DEVICE || code != 0 && !kfd::is_present() => Ok(0),
             code => checked("hipGetDeviceCount", code).map(|()| count as usize),
         }
@@ -99,7 +99,7 @@ impl Driver for Hip {
         hip!(hipGetDevice(&mut device)).ok().map(|()| device as usize)
     }
 
-    fn open(&self, ordinal: usize) -> Result<(Handle, Facts)> {
+    fn open(&self, ordinal: usize) -> Result<(Handle, DeviceProps)> {
         let (mut bus, mut multiprocessors) = ([0u8; 64], 0);
         hip!(hipDeviceGetPCIBusId(bus.as_mut_ptr().cast(), 63, ordinal as c_int))?;
         let bus = CStr::from_bytes_until_nul(&bus).expect("a last zero").to_string_lossy();
@@ -111,14 +111,14 @@ impl Driver for Hip {
                 format!("GPU {ordinal} at {bus} is no gfx9 card, with 64-wide wavefronts"),
             )
         })?;
-        let facts = Facts {
+        let props = DeviceProps {
             identity: digest(&[bus.as_bytes()]),
             bus: bus.into(),
             multiprocessors: multiprocessors as usize,
             target: Target::Amd(arch),
             newest_compiler: u32::MAX,
         };
-        Ok((ordinal, facts))
+        Ok((ordinal, props))
     }
 
     fn stores_whole_lines(&self, _ordinal: usize, _peer: [u8; 16]) -> bool {
@@ -176,15 +176,15 @@ impl Driver for Hip {
         let _ = hip!(hipFree(address as _));
     }
 
-    unsafe fn export(&self, address: u64) -> Result<Ticket> {
+    unsafe fn export(&self, address: u64) -> Result<IpcHandle> {
         let mut handle = hiprt::hipIpcMemHandle_t { reserved: [0; 64] };
         hip!(hipIpcGetMemHandle(&mut handle, address as _))
             .map(|()| bytemuck::cast(handle.reserved))
     }
 
-    fn import(&self, ticket: Ticket) -> Result<u64> {
+    fn import(&self, ipc_handle: IpcHandle) -> Result<u64> {
         let (handle, mut memory) =
-            (hiprt::hipIpcMemHandle_t { reserved: bytemuck::cast(ticket) }, null_mut());
+            (hiprt::hipIpcMemHandle_t { reserved: bytemuck::cast(ipc_handle) }, null_mut());
         hip!(hipIpcOpenMemHandle(&mut memory, handle, hiprt::hipIpcMemLazyEnablePeerAccess))
             .map(|()| memory as u64)
     }
@@ -221,7 +221,7 @@ impl Driver for Hip {
             .map(|()| event as Handle)
     }
 
-    unsafe fn has_happened(&self, event: Handle) -> Result<bool> {
+    unsafe fn is_complete(&self, event: Handle) -> Result<bool> {
         is_ready("hipEventQuery", code_of!(hipEventQuery(event as _)))
     }
 
@@ -310,7 +310,8 @@ impl Driver for Hip {
             unsafe extern "C" fn(*mut Handle, *mut c_void, Callback, c_uint, c_uint) -> c_int;
         type Retain = unsafe extern "C" fn(Handle, Handle, c_uint, c_uint) -> c_int;
         let mut object = 0;
-        // SAFETY: those are the functions' types, and the rest is the trait's condition.
+        // SAFETY: the types are those of HIP's header, the graph is live, and `data` is only passed
+        // on.
         unsafe {
             let find = |name: &CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
             let create = transmute::<*mut c_void, Option<Create>>(find(c"hipUserObjectCreate"));
@@ -321,11 +322,11 @@ impl Driver for Hip {
             })?;
             checked(
                 "hipUserObjectCreate",
-                forgotten(create(&mut object, data, callback, 1, NO_DESTRUCTOR_SYNC)),
+                clear_last_error(create(&mut object, data, callback, 1, NO_DESTRUCTOR_SYNC)),
             )?;
             checked(
                 "hipGraphRetainUserObject",
-                forgotten(retain(graph, object, 1, MOVE_USER_OBJECT)),
+                clear_last_error(retain(graph, object, 1, MOVE_USER_OBJECT)),
             )
         }
     }
@@ -348,7 +349,7 @@ impl Driver for Hip {
         hip!(hipStreamWaitEvent(stream as _, event as _, 0))
     }
 
-    /// Never asked for: AMD's GPUs run several processes at once, so their kernels may spin.
+    /// Never called: AMD's GPUs run several processes at once, so their kernels may spin.
     unsafe fn wait_for_zero(&self, _stream: Handle, _address: u64) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "HIP's streams cannot wait on host memory"))
     }

@@ -1,12 +1,12 @@
 //! Loads NVIDIA's driver, and calls its functions. cudarc gives only their types: its own loader
-//! prefers `libcuda.so`, which on many machines is the toolkit's stub.
+//! prefers `libcuda.so`, which is often the toolkit's stub.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use cudarc::driver::sys::CUresult;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 const NOT_FOUND: c_int = CUresult::CUDA_ERROR_NOT_FOUND as c_int;
 
@@ -16,8 +16,8 @@ macro_rules! code_of {
         use $crate::gpu::driver::libcuda::{Function, Symbol};
         static SYMBOL: Symbol = Symbol::new(concat!(stringify!($function), "\0"));
         let typed: unsafe fn($(code_of!(@any $argument)),*) -> _ = cudarc::driver::sys::$function;
-        // SAFETY: the symbol has cudarc's type. Outputs are valid local variables, and the rest is
-        // the condition of the `Driver` trait.
+        // SAFETY: the symbol has cudarc's type. Outputs are local variables, and handles and
+        // addresses are live ones of this driver.
         SYMBOL.call(|address| unsafe { typed.at(address)($($argument),*) })
     }};
     (@any $argument:expr) => { _ };
@@ -36,7 +36,7 @@ pub(super) use {code_of, cu};
 pub(super) fn checked(function: &str, code: c_int) -> Result<()> {
     match code {
         0 => Ok(()),
-        _ => Err(Error::new(ErrorKind::Gpu, format!("{function} failed with {}", name_of(code)))),
+        _ => Err(Error::driver(code, format!("{function} failed with {}", name_of(code)))),
     }
 }
 
@@ -45,7 +45,7 @@ fn name_of(code: c_int) -> String {
     type GetName = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
     static GET_NAME: Symbol = Symbol::new("cuGetErrorName\0");
     let mut name = std::ptr::null();
-    // SAFETY: that is the function's type, and on success it gives a static text.
+    // SAFETY: `GetName` is the function's type in cuda.h, and on success it gives a static string.
     unsafe {
         match GET_NAME
             .call(|address| std::mem::transmute::<*mut c_void, GetName>(address)(code, &mut name))
@@ -56,7 +56,7 @@ fn name_of(code: c_int) -> String {
     }
 }
 
-/// Loads a library for good, or gives null.
+/// Loads a library that is never unloaded. Returns null if it is missing.
 pub(super) fn open(name: &CStr) -> *mut c_void {
     // SAFETY: loading one of NVIDIA's libraries runs only its own initialisers.
     unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) }
@@ -98,7 +98,7 @@ impl Symbol {
     }
 }
 
-/// One of cudarc's functions, as a pattern for the driver's own.
+/// Derives the type of a driver function from cudarc's wrapper for it.
 pub(super) trait Function {
     type Foreign;
 
@@ -114,7 +114,8 @@ macro_rules! functions {
 
             #[inline]
             unsafe fn at(self, address: *mut c_void) -> Self::Foreign {
-                // SAFETY: the caller's promise, and a `CUresult` is passed as a C `int`.
+                // SAFETY: `address` is a function with these parameters, whose `CUresult` is a C
+                // `int`.
                 unsafe { std::mem::transmute::<*mut c_void, Self::Foreign>(address) }
             }
         }

@@ -1,5 +1,5 @@
-//! The little that the engine needs of CUDA or HIP. Every call's result is checked, except where
-//! something is released and nothing could be done about a failure.
+//! What the back end needs of CUDA or HIP. Every call's result is checked, except where something
+//! is released and nothing could be done about a failure.
 
 mod cuda;
 #[cfg(feature = "hip")]
@@ -11,15 +11,40 @@ mod nvml;
 
 use std::ffi::{CStr, c_void};
 
-use super::compile::Target;
-use crate::{Backend, Error, Result};
+use crate::tuning::gpu::Grid;
+use crate::{Backend, Result};
 
 /// A context, module, kernel, event, stream, graph or node.
 pub(crate) type Handle = usize;
 /// What another process needs to map some GPU memory.
-pub(crate) type Ticket = [u8; 64];
+pub(crate) type IpcHandle = [u8; 64];
 
-pub(crate) struct Facts {
+/// A GPU's architecture.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// 90 for sm_90.
+    Nvidia(u32),
+    #[cfg_attr(not(any(feature = "hip", test)), expect(dead_code))]
+    Amd(String),
+}
+
+impl Target {
+    pub fn warp(&self) -> usize {
+        if matches!(self, Self::Nvidia(_)) { 32 } else { 64 }
+    }
+
+    /// Whether a kernel may start while its predecessor is ending.
+    pub fn overlaps_launches(&self) -> bool {
+        matches!(self, Self::Nvidia(90..))
+    }
+
+    /// Whether the driver time-slices processes, and does not run them at the same time.
+    pub fn time_slices_processes(&self) -> bool {
+        matches!(self, Self::Nvidia(_))
+    }
+}
+
+pub(crate) struct DeviceProps {
     /// The same in every process, unlike the ordinal.
     pub identity: [u8; 16],
     /// Like `0000:c1:00.0`.
@@ -37,12 +62,6 @@ pub(crate) enum EventUse {
 
 pub(crate) type Callback = unsafe extern "C" fn(*mut c_void);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Grid {
-    pub blocks: usize,
-    pub threads: usize,
-}
-
 /// From `allow_access_to` on, the functions act in the context that has been entered.
 ///
 /// # Safety
@@ -53,9 +72,9 @@ pub(crate) trait Driver: Sync {
     fn device_count(&self) -> Result<usize>;
     /// The calling thread's GPU, once [`device_count`](Self::device_count) has found one.
     fn current_ordinal(&self) -> Option<usize>;
-    /// The context that the vendor's runtime and PyTorch use too.
-    fn open(&self, ordinal: usize) -> Result<(Handle, Facts)>;
-    /// Whether a warp's store of 128 bytes reaches the GPU with this identity as one.
+    /// Returns the primary context, which the vendor's runtime and PyTorch use too.
+    fn open(&self, ordinal: usize) -> Result<(Handle, DeviceProps)>;
+    /// Whether a warp's 128-byte store to the GPU with this identity is atomic, as LL128 needs.
     fn stores_whole_lines(&self, ordinal: usize, peer: [u8; 16]) -> bool;
     /// Whether the GPUs with these bus ids are joined by NVLink or Infinity Fabric.
     fn have_direct_link(&self, buses: [&str; 2]) -> bool;
@@ -70,20 +89,20 @@ pub(crate) trait Driver: Sync {
     fn allocate(&self, bytes: usize) -> Result<u64>;
     unsafe fn zero(&self, stream: Handle, address: u64, bytes: usize) -> Result<()>;
     unsafe fn free(&self, address: u64);
-    unsafe fn export(&self, address: u64) -> Result<Ticket>;
-    fn import(&self, ticket: Ticket) -> Result<u64>;
+    unsafe fn export(&self, address: u64) -> Result<IpcHandle>;
+    fn import(&self, ipc_handle: IpcHandle) -> Result<u64>;
     unsafe fn close_import(&self, address: u64);
     /// Lets kernels use host memory, and returns their address for it.
     unsafe fn pin(&self, memory: *mut c_void, bytes: usize) -> Result<u64>;
     unsafe fn unpin(&self, memory: *mut c_void);
 
-    /// `image` is the compiler's.
+    /// `image` must be the compiler's output.
     unsafe fn load(&self, image: &[u8]) -> Result<Handle>;
-    /// Also puts the kernel on the GPU, which a first launch could not do beside spinning peers.
+    /// Also loads the kernel onto the GPU, which a first launch could not do while peers spin.
     unsafe fn kernel(&self, module: Handle, name: &CStr) -> Result<Handle>;
 
     fn new_event(&self) -> Result<Handle>;
-    unsafe fn has_happened(&self, event: Handle) -> Result<bool>;
+    unsafe fn is_complete(&self, event: Handle) -> Result<bool>;
     unsafe fn destroy_event(&self, event: Handle);
 
     /// It does not wait for other streams.
@@ -120,34 +139,28 @@ pub(crate) trait Driver: Sync {
     unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()>;
     /// Holds the stream until the 32 bits at `address` are 0.
     unsafe fn wait_for_zero(&self, stream: Handle, address: u64) -> Result<()>;
-    /// `argument` is the kernel's only one. With `early`, it may start before the last has ended.
+    /// `argument` is the kernel's only parameter. With `overlap_previous`, the kernel may start
+    /// before the previous one has ended.
     unsafe fn launch(
         &self,
         stream: Handle,
         kernel: Handle,
         grid: Grid,
-        early: bool,
+        overlap_previous: bool,
         argument: *const c_void,
     ) -> Result<()>;
 }
 
-/// Those that this build has.
+/// The drivers that this build has.
 const DRIVERS: &[&dyn Driver] = &[
     &cuda::Cuda,
     #[cfg(feature = "hip")]
     &hip::Hip,
 ];
 
-pub(crate) fn check_is_built(backend: Backend) -> Result<()> {
-    match backend == Backend::Hip && !cfg!(feature = "hip") {
-        true => Err(Error::argument("this build has no HIP back end; build with `--features hip`")),
-        false => Ok(()),
-    }
-}
-
-/// `None` is the host.
+/// Returns `None` for the host back end.
 pub(crate) fn driver_for(backend: Backend) -> Result<Option<&'static dyn Driver>> {
-    check_is_built(backend)?;
+    backend.check_is_built()?;
     for driver in DRIVERS {
         if driver.backend() == backend || backend == Backend::Auto && driver.device_count()? > 0 {
             return Ok(Some(*driver));

@@ -19,41 +19,42 @@ struct alignas(16) Words {
 #endif
 
 #include "layout.cuh"
-#include "copying.cuh"
+#include "accessors.cuh"
+#include "copy.cuh"
 #include "reduction.cuh"
-#include "waiting.cuh"
+#include "spin.cuh"
 #include "protocols.cuh"
-#include "meeting.cuh"
-#include "flagged_collectives.cuh"
+#include "block_sync.cuh"
+#include "ll_collectives.cuh"
 #include "simple_collectives.cuh"
 
 #ifdef ELEMENT
 
-KERNEL(collect_ll, Collective) { flagged_collective<LL, Reducer<ELEMENT, LL::WORDS>>(args); }
-KERNEL(collect_ll128, Collective) { flagged_collective<LL128, Reducer<ELEMENT, LL128::WORDS>>(args); }
-KERNEL(collect_simple, Collective) { simple_collective<Reducing<ELEMENT>>(args); }
+KERNEL(collective_ll, CollectiveArgs) { ll_collective<LL, Reducer<ELEMENT, LL::WORDS>>(args); }
+KERNEL(collective_ll128, CollectiveArgs) { ll_collective<LL128, Reducer<ELEMENT, LL128::WORDS>>(args); }
+KERNEL(collective_simple, CollectiveArgs) { simple_collective<Reducing<ELEMENT>>(args); }
 
 #else
 
-#include "messages.cuh"
-#include "gates.cuh"
-#include "relay.cuh"
+#include "send_recv.cuh"
+#include "stream_waits.cuh"
+#include "proxy.cuh"
 
-KERNEL(collect_ll, Collective) { flagged_collective<LL, Placer<LL::WORDS>>(args); }
-KERNEL(collect_ll128, Collective) { flagged_collective<LL128, Placer<LL128::WORDS>>(args); }
-KERNEL(collect_simple, Collective) { simple_collective<Copying>(args); }
-KERNEL(pass_messages, Messages) { pass_messages_of(args); }
-KERNEL(gate_collective, Collective) { close_gate(args); }
-KERNEL(gate_messages, Messages) { close_gate(args); }
-KERNEL(serve_relay, Errand) { serve(args); }
+KERNEL(collective_ll, CollectiveArgs) { ll_collective<LL, Copier<LL::WORDS>>(args); }
+KERNEL(collective_ll128, CollectiveArgs) { ll_collective<LL128, Copier<LL128::WORDS>>(args); }
+KERNEL(collective_simple, CollectiveArgs) { simple_collective<Copying>(args); }
+KERNEL(send_recv, SendRecvArgs) { run_send_recv(args); }
+KERNEL(arm_collective_wait, CollectiveArgs) { arm_stream_wait(args); }
+KERNEL(arm_send_recv_wait, SendRecvArgs) { arm_stream_wait(args); }
+KERNEL(proxy_copy, ProxyArgs) { run_proxy_copies(args); }
 
 // After a failure, a peer may still be reading the staging buffer.
-KERNEL(stage, Stage) {
+KERNEL(stage, StageArgs) {
   wait_for_previous_kernel();
-  if (!args.control->failed) copy_rows(args.rows);
+  if (!args.state->failed) copy_rows(args.rows);
 }
 
-KERNEL(store_transfers, TablePart) {
+KERNEL(store_transfers, StoreTransfersArgs) {
   if (threadIdx.x < args.count) args.to[threadIdx.x] = args.transfers[threadIdx.x];
 }
 

@@ -33,14 +33,14 @@ DEVICE Words load_acquire(const Words* from) {
 
 DEVICE void fence() { asm volatile("fence.acq_rel." SCOPE ";" ::: "memory"); }
 
-// Past L1: no byte is read twice, and peers write this memory.
+// These bypass L1: no byte is read twice, and peers write this memory.
 template <class Unit> DEVICE Unit load_once(const Unit* from) { return __ldcg(from); }
 template <class Unit> DEVICE void store_once(Unit* to, Unit unit) { __stcg(to, unit); }
 
 DEVICE void pause_thread() { asm volatile("nanosleep.u32 100000;"); }
 
 DEVICE void sync_warp() { __syncwarp(); }
-DEVICE bool whole_warp(bool holds) { return __all_sync(~0u, holds); }
+DEVICE bool warp_all(bool holds) { return __all_sync(~0u, holds); }
 
 // On Hopper a kernel may start while its predecessor in the stream is ending, which hides most
 // of the gap between them. It must touch no memory before this returns.

@@ -36,7 +36,7 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_wave_barrier();
 }
 
-DEVICE bool whole_warp(bool holds) { return __all(holds); }
+DEVICE bool warp_all(bool holds) { return __all(holds); }
 
 DEVICE void wait_for_previous_kernel() {}
 DEVICE void let_next_kernel_start() {}

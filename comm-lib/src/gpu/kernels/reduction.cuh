@@ -1,8 +1,6 @@
 // Arithmetic on packs of elements. The reduction is a run-time value: the kernels wait on memory,
 // so the branch is free, and there are six times fewer of them to compile and load.
 
-enum ReduceOp : u32 { SUM, PROD, MAX, MIN, AVG, PRE_MULTIPLIED_SUM };
-
 struct Float16 {
   u16 bits;
 };
@@ -55,7 +53,7 @@ template <int MANTISSA> DEVICE void round_into(Float8<MANTISSA>& narrow, float v
   const u32 bits = __float_as_uint(value), size = bits & 0x7fffffff;
   const u32 normal = ((size + (1 << (F::SHIFT - 1)) - 1 + (size >> F::SHIFT & 1)) >> F::SHIFT) - ((127 - F::BIAS) << MANTISSA);
   const u32 subnormal = __float2int_rn(__uint_as_float(size) * (1 << (F::BIAS - 1 + MANTISSA)));
-  const u32 rounded = size < (128 - F::BIAS) << 23 ? subnormal : least(normal, F::LARGEST);
+  const u32 rounded = size < (128 - F::BIAS) << 23 ? subnormal : min_of(normal, F::LARGEST);
   narrow.bits = size > 0x7f800000 ? 0x7f : bits >> 24 & 0x80 | rounded;
 }
 
@@ -65,16 +63,16 @@ template <class Wide> __device__ __noinline__ Wide divide(Wide total, Wide divis
 }
 
 // What the terms of an average are multiplied by, so that their sum cannot overflow.
-template <class Wide> DEVICE Wide average_scale(const Collective&) { return 1; }
-template <> DEVICE float average_scale<float>(const Collective& args) { return reinterpret<float>(u32(args.factor)); }
-template <> DEVICE double average_scale<double>(const Collective& args) { return reinterpret<double>(args.factor); }
+template <class Wide> DEVICE Wide average_scale(const CollectiveArgs&) { return 1; }
+template <> DEVICE float average_scale<float>(const CollectiveArgs& args) { return reinterpret<float>(u32(args.factor)); }
+template <> DEVICE double average_scale<double>(const CollectiveArgs& args) { return reinterpret<double>(args.factor); }
 
 template <class T, int LANES> struct alignas(sizeof(T) * LANES) Pack {
   T lane[LANES];
 };
 
 // This rank's factor, in the low bytes.
-template <class T> DEVICE u64 own_factor(const Collective& args) {
+template <class T> DEVICE u64 own_factor(const CollectiveArgs& args) {
   return args.factor_is_address ? load<BitsOf<T>>(args.factor) : args.factor;
 }
 
@@ -100,12 +98,12 @@ template <class T, int LANES> struct Total {
     for (int i = 0; i < LANES; i++) lane[i] = Wide(combine(lane[i], widen(pack.lane[i])));
   }
 
-  DEVICE void start(Packed bits, const Collective& args) {
+  DEVICE void start(Packed bits, const CollectiveArgs& args) {
     if (args.op == AVG) apply(bits, [&](Wide, Wide first) { return first * average_scale<Wide>(args); });
     else apply(bits, [](Wide, Wide first) { return first; });
   }
 
-  DEVICE void add(Packed bits, const Collective& args) {
+  DEVICE void add(Packed bits, const CollectiveArgs& args) {
     const u32 op = args.op;
     if (op == SUM || op == PRE_MULTIPLIED_SUM) {
       apply(bits, [](Wide a, Wide b) { return Wrapping(a) + Wrapping(b); });
@@ -120,10 +118,10 @@ template <class T, int LANES> struct Total {
     }
   }
 
-  DEVICE Packed finish(const Collective& args) {
+  DEVICE Packed finish(const CollectiveArgs& args) {
     if (args.op == AVG) {
 #pragma unroll
-      for (int i = 0; i < LANES; i++) lane[i] = divide<Wide>(lane[i], Wide(args.team.ranks) * average_scale<Wide>(args));
+      for (int i = 0; i < LANES; i++) lane[i] = divide<Wide>(lane[i], Wide(args.comm.ranks) * average_scale<Wide>(args));
     }
     Pack<T, LANES> pack;
 #pragma unroll

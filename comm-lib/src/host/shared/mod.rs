@@ -1,66 +1,71 @@
-//! The collectives within one machine, as steps. Each needs a validated call on host memory, which is the safety
-//! condition of every function here: offsets stay within the lengths that the call implies, and
-//! payloads within [`STEP_BYTES`].
+//! The collectives within one node, as steps through shared memory.
 
-mod all_reduce;
-mod all_to_all;
-mod broadcast;
-mod gather;
-mod reduce_scatter;
-mod scatter;
 mod steps;
 
-use super::reduction::{self, Job};
-use crate::team::segment::STEP_BYTES;
-use crate::{Operation, ReduceOp, Result};
+use std::ops::Range;
+
+use super::reduce::{self, fill_output};
+use crate::Result;
+use crate::transport::shm::STEP_BYTES;
+use crate::tuning::host::one_step_piece;
 pub(super) use steps::Steps;
 
-pub(super) async unsafe fn run(steps: &mut Steps<'_>) -> Result<()> {
-    // SAFETY: the module's condition.
-    unsafe {
-        match steps.call.operation {
-            Operation::Barrier => steps.step(0).await,
-            Operation::AllReduce { op } => all_reduce::run(steps, op, true).await,
-            Operation::Reduce { op, root } => all_reduce::run(steps, op, steps.rank == root).await,
-            Operation::ReduceScatter { op } => reduce_scatter::run(steps, op).await,
-            Operation::Broadcast { root } => broadcast::run(steps, root).await,
-            Operation::AllGather => gather::run(steps, true).await,
-            Operation::Gather { root } => gather::run(steps, steps.rank == root).await,
-            Operation::Scatter { root } => scatter::run(steps, root).await,
-            Operation::AllToAll => all_to_all::run(steps).await,
-            Operation::Send { .. } | Operation::Recv { .. } => unreachable!("not a collective"),
+#[inline]
+pub(super) async fn run(steps: &mut Steps<'_>) -> Result<()> {
+    let call = steps.task.call;
+    let longest = one_step_piece(call, steps.size);
+    for piece in call.pieces(longest.unwrap_or(STEP_BYTES)) {
+        match longest {
+            Some(_) => in_one_step(steps, piece).await?,
+            None => reduce_in_two_steps(steps, piece).await?,
         }
     }
+    Ok(())
 }
 
-/// The longest piece for each rank in a letter that has one for all: whole cache lines.
-fn share_of_step(ranks: usize) -> usize {
-    STEP_BYTES / ranks / 64 * 64
-}
-
-/// Reduces `bytes` at `offset` of each peer's letter with this rank's `own`, into `target`.
-unsafe fn reduce_letters(
-    steps: &Steps<'_>,
-    op: ReduceOp,
-    (offset, bytes): (usize, usize),
-    own: *const u8,
-    target: *mut u8,
-) {
-    let source =
-        &|rank| if rank == steps.rank { own } else { steps.inbox(rank).wrapping_add(offset) };
-    let job = Job::new(steps.call.datatype, op, steps.size, source, target, bytes);
-    // SAFETY: the module's condition.
-    unsafe { reduction::reduce(&job) }
-}
-
-/// Writes a letter with a piece of each block of the send buffer, for the rank of that block.
-unsafe fn deal(steps: &Steps<'_>, piece: &std::ops::Range<usize>) {
-    let (call, outbox) = (steps.call, steps.outbox(steps.size * piece.len()));
-    for peer in (0..steps.size).filter(|peer| *peer != steps.rank) {
-        // SAFETY: the module's condition.
-        unsafe {
-            let from = call.send.add(peer * call.bytes() + piece.start);
-            super::copy(from, outbox.add(peer * piece.len()), piece.len());
+/// Any collective. Each sender writes its input to shared memory once, and each receiver reads its
+/// part from every sender. Input is published before output is written, so this works in place.
+#[inline]
+async fn in_one_step(steps: &mut Steps<'_>, piece: Range<usize>) -> Result<()> {
+    let (task, rank, len) = (steps.task, steps.rank, piece.len());
+    let pattern = task.call.operation.pattern();
+    let (blocks, own_block) = if pattern.scatters { (steps.size, rank) } else { (1, 0) };
+    let input = |block| task.buffers.send.block(block, task.call.bytes()).slice(piece.clone());
+    if pattern.sends(rank) {
+        let outbox = steps.outbox(blocks * len);
+        for block in (0..blocks).filter(|block| !pattern.scatters || *block != rank) {
+            outbox.block(block, len).copy_from(input(block));
         }
     }
+    steps.step(blocks * len).await?;
+    fill_output(task, &piece, |sender| match sender == rank {
+        true => input(own_block),
+        false => steps.inbox(sender).block(own_block, len),
+    });
+    Ok(())
+}
+
+/// All-reduce or reduce, as a reduce-scatter and an all-gather. A rank reads about twice the data
+/// from its peers, however many they are.
+async fn reduce_in_two_steps(steps: &mut Steps<'_>, piece: Range<usize>) -> Result<()> {
+    let (task, rank, len) = (steps.task, steps.rank, piece.len());
+    let share = len.div_ceil(steps.size).next_multiple_of(64);
+    let part = |rank: usize| len.min(rank * share)..len.min((rank + 1) * share);
+    let (send, outbox) = (task.buffers.send.slice(piece.clone()), steps.outbox(len));
+    for others in [0..part(rank).start, part(rank).end..len] {
+        outbox.slice(others.clone()).copy_from(send.slice(others));
+    }
+    steps.step(len).await?;
+
+    let source = |sender| if sender == rank { send } else { steps.inbox(sender) }.slice(part(rank));
+    reduce::all_ranks(task, source, steps.outbox(len).slice(part(rank)));
+    steps.step(len).await?;
+
+    if task.call.operation.pattern().receives(rank) {
+        let recv = task.buffers.recv.slice(piece);
+        for owner in 0..steps.size {
+            recv.slice(part(owner)).copy_from(steps.inbox(owner).slice(part(owner)));
+        }
+    }
+    Ok(())
 }

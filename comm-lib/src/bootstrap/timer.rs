@@ -1,0 +1,73 @@
+//! The warnings and the error of a wait that goes on too long.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use super::rank_table::short_name;
+use crate::{Config, Error, ErrorKind, Result, log};
+
+/// What messages call a wait during init.
+pub(super) const INIT_STEP: &str = "communicator init";
+
+/// Times one wait of one rank.
+#[derive(Clone, Copy)]
+pub(crate) struct WaitTimer {
+    communicator: [u8; 16],
+    rank: usize,
+    started: Instant,
+    next_warning: Duration,
+}
+
+impl WaitTimer {
+    pub fn start(communicator: [u8; 16], rank: usize, warn_interval: Duration) -> Self {
+        Self { communicator, rank, started: Instant::now(), next_warning: warn_interval }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// `missing` is called only when a warning is due.
+    pub fn warn_if_due(&mut self, during: impl Display, missing: impl FnOnce() -> Vec<usize>) {
+        if self.elapsed() >= self.next_warning {
+            log::warn_always(format_args!(
+                "rank {} of communicator {} has waited {:?} for {} at {during}",
+                self.rank,
+                short_name(self.communicator),
+                self.next_warning,
+                name_ranks(&missing())
+            ));
+            self.next_warning = self.next_warning.max(self.elapsed() / 2).saturating_mul(2);
+        }
+    }
+
+    /// For a wait during init: fails after the timeout, and warns at intervals before it.
+    pub fn check(&mut self, config: &Config, missing: &[usize]) -> Result<()> {
+        if self.elapsed() > config.timeout {
+            return Err(timeout_error(missing, INIT_STEP, config.timeout));
+        }
+        self.warn_if_due(INIT_STEP, || missing.to_vec());
+        Ok(())
+    }
+
+    /// Sleeps for a fraction of the time that has been spent waiting.
+    pub fn back_off(&self) {
+        std::thread::sleep(
+            (self.elapsed() / 8).clamp(Duration::from_micros(50), Duration::from_millis(20)),
+        );
+    }
+}
+
+fn name_ranks(ranks: &[usize]) -> String {
+    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
+    match &numbers[..] {
+        [] => "the other ranks".to_owned(),
+        [only] => format!("rank {only}"),
+        _ => format!("ranks {}", numbers.join(", ")),
+    }
+}
+
+pub(crate) fn timeout_error(missing: &[usize], during: impl Display, waited: Duration) -> Error {
+    let message = format!("{} did not arrive at {during} within {waited:?}", name_ranks(missing));
+    Error::new(ErrorKind::Timeout, message)
+}

@@ -1,0 +1,128 @@
+//! Frees a destroyed communicator's GPU memory once that is safe. Every init and destroy tries
+//! again. It is safe when:
+//!
+//! - the communicator's graphs have been destroyed. Until then it keeps working.
+//! - no communicator of this process has work queued. Freeing waits for all kernels of the GPU, and
+//!   one of those may be waiting for the freeing thread.
+//! - peers in other processes have closed their mappings of its arena.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use super::Engine;
+use super::device::Memory;
+use super::order::Order;
+use crate::health::CommState;
+use crate::os::fork::PerProcess;
+use crate::os::thread::BackgroundThread;
+
+/// Ranks usually end together, so it is worth waiting this long for the peers' mappings.
+const PEER_UNMAP_WAIT: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+struct Pending {
+    /// The launch order of every live engine.
+    orders: Vec<Weak<Mutex<Order>>>,
+    /// Destroyed engines that graphs still use, each with its monitor thread.
+    with_graphs: Vec<(Engine, Option<BackgroundThread>)>,
+    retired: Vec<Resources>,
+}
+
+static PENDING: PerProcess<Pending> = PerProcess::new();
+
+struct Resources {
+    comm: Arc<CommState>,
+    imports: Vec<Memory>,
+    /// Whether other processes may map some of `own`.
+    is_exported: bool,
+    own: Vec<Arc<dyn Send + Sync>>,
+}
+
+impl Resources {
+    fn is_mapped_by_a_peer(&self) -> bool {
+        let comm = &self.comm;
+        let has_closed = |peer| {
+            comm.shares_process_with(peer)
+                || comm.has_unmapped(peer).load(Ordering::Acquire)
+                || comm.process_has_ended(peer)
+        };
+        self.is_exported && !comm.peers().all(has_closed)
+    }
+}
+
+/// Keeps one communicator's memory, and queues it for freeing when dropped. It must be dropped
+/// after the other references to that memory.
+pub(super) struct DeferredFree(Resources);
+
+impl DeferredFree {
+    pub fn new(comm: &Arc<CommState>, order: &Arc<Mutex<Order>>) -> Self {
+        free_what_is_safe();
+        PENDING.lock().orders.push(Arc::downgrade(order));
+        Self(Resources {
+            comm: comm.clone(),
+            imports: Vec::new(),
+            is_exported: false,
+            own: Vec::new(),
+        })
+    }
+
+    pub fn keep<T: Send + Sync + 'static>(&mut self, resource: impl Into<Arc<T>>) -> Arc<T> {
+        let resource = resource.into();
+        self.0.own.push(resource.clone());
+        resource
+    }
+
+    pub fn keep_import(&mut self, memory: Memory) {
+        self.0.imports.push(memory);
+    }
+
+    pub fn note_export(&mut self) {
+        self.0.is_exported = true;
+    }
+}
+
+impl Drop for DeferredFree {
+    fn drop(&mut self) {
+        let (imports, own) = (std::mem::take(&mut self.0.imports), std::mem::take(&mut self.0.own));
+        let resources =
+            Resources { comm: self.0.comm.clone(), imports, is_exported: self.0.is_exported, own };
+        PENDING.lock().retired.push(resources);
+    }
+}
+
+pub(super) fn keep_for_graphs(engine: Engine, monitor: Option<BackgroundThread>) {
+    PENDING.lock().with_graphs.push((engine, monitor));
+}
+
+/// Tries for a short time to free the memory of `comm`, whose engine has ended.
+pub(super) fn free_after(comm: &Arc<CommState>) {
+    let timer = comm.start_timer();
+    let is_left = || PENDING.lock().retired.iter().any(|it| Arc::ptr_eq(&it.comm, comm));
+    while free_what_is_safe() && is_left() && timer.elapsed() < PEER_UNMAP_WAIT {
+        timer.back_off();
+    }
+}
+
+/// Returns whether all communicators were idle.
+fn free_what_is_safe() -> bool {
+    let has_ended = |(engine, _): &mut (Engine, _)| !engine.order().has_graphs();
+    let ended = Vec::from_iter(PENDING.lock().with_graphs.extract_if(.., has_ended));
+    drop(ended);
+
+    let mut deferred_free = PENDING.lock();
+    deferred_free.orders.retain(|order| order.strong_count() > 0);
+    if deferred_free.retired.is_empty() {
+        return true;
+    }
+    let orders = Vec::from_iter(deferred_free.orders.iter().filter_map(Weak::upgrade));
+    // While these locks are held, no thread can launch a kernel that waits for peers.
+    let idle = orders.iter().map(|order| order.try_lock().ok().filter(|order| order.is_idle()));
+    let Some(_launches_held) = idle.collect::<Option<Vec<_>>>() else { return false };
+    for resources in &mut deferred_free.retired {
+        resources.imports.clear();
+        resources.comm.has_unmapped(resources.comm.rank).store(true, Ordering::Release);
+    }
+    deferred_free.retired.retain(Resources::is_mapped_by_a_peer);
+    true
+}

@@ -1,0 +1,239 @@
+//! The route between ranks of one node whose kernels can address each other's memory.
+
+mod arenas;
+mod collectives;
+mod probe;
+mod send_recv;
+mod topology;
+mod watchdog;
+
+use std::sync::Arc;
+
+use super::deferred_free::DeferredFree;
+use super::device::{Gpu, Kernel, Pinned};
+use super::jit::KernelSet;
+use super::layout::{DevComm, Offsets};
+use super::stream::Stream;
+use crate::health::CommState;
+use crate::log::{self, Subsystem, info};
+use crate::os::thread::BackgroundThread;
+use crate::tuning::Medium;
+use crate::tuning::gpu::{Grid, MAX_P2P_RANKS, Path, Planner, block_budget};
+use crate::types::Protocol;
+use crate::{Config, Error, ErrorKind, PeerLevel, Result, host};
+use watchdog::KernelSignals;
+
+/// A rank's GPU, which the ranks all-gather before they allocate.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct PeerInfo {
+    gpu: [u8; 16],
+    /// The PCI bus id, padded with zeros.
+    bus: [u8; 16],
+    allows_access: u32,
+}
+
+impl PeerInfo {
+    fn new(gpu: &Gpu, config: &Config) -> Self {
+        let bus =
+            std::array::from_fn(|index| gpu.props.bus.as_bytes().get(index).copied().unwrap_or(0));
+        let allows_access = config.peer_access && config.peer_level != PeerLevel::Local;
+        Self { gpu: gpu.props.identity, bus, allows_access: allows_access.into() }
+    }
+}
+
+/// A rank's block limit and link capabilities, derived from all ranks' [`PeerInfo`].
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct PeerCaps {
+    blocks: u32,
+    is_time_sliced: u32,
+    stores_whole_lines: u32,
+}
+
+pub(super) struct P2p {
+    _watchdog: BackgroundThread,
+    pub signals: Arc<KernelSignals>,
+    kernels: &'static KernelSet,
+    planner: Planner,
+    offsets: Offsets,
+    dev_comm: DevComm,
+    /// The address of this rank's wait flag, if the ranks wait on their streams and do not spin.
+    wait_flag: Option<u64>,
+    overlaps_launches: bool,
+}
+
+impl P2p {
+    /// Returns `None` if the data must go through the proxy.
+    pub fn start(
+        gpu: &'static Gpu,
+        comm: &Arc<CommState>,
+        host: &host::Engine,
+        config: &Config,
+        deferred: &mut DeferredFree,
+    ) -> Result<Option<Self>> {
+        if comm.is_multi_node() {
+            return Ok(None);
+        }
+        let (identity, infos) = (gpu.props.identity, host.exchange(&PeerInfo::new(gpu, config))?);
+        if infos.iter().any(|info| info.allows_access == 0)
+            || !holds_on_all_ranks(comm, host, check_can_address(gpu, &infos, config.peer_level))?
+        {
+            return Ok(None);
+        }
+        let all_caps = host.exchange(&capabilities(gpu, comm, &infos, config))?;
+        let one_context =
+            comm.peers().all(|peer| comm.shares_process_with(peer) && infos[peer].gpu == identity);
+        let path = if one_context { Path::Direct } else { Path::Staged };
+        let max_blocks = all_caps.iter().map(|caps| caps.blocks as usize).min().unwrap_or(1);
+        let uses_stream_waits = all_caps.iter().any(|caps| caps.is_time_sliced != 0);
+        let offsets = Offsets::new(comm.size, max_blocks, path);
+        let kernels = KernelSet::shared(gpu, Some(path))?;
+        let shared = arenas::share(gpu, comm, host, offsets.end, deferred)?;
+        if !holds_on_all_ranks(comm, host, shared.clone().map(drop))? {
+            return Ok(None);
+        }
+        let arenas = shared?;
+        if path == Path::Staged {
+            let probed =
+                probe::probe((gpu, kernels), comm, host, (&arenas, offsets.probe), deferred)?;
+            if !holds_on_all_ranks(comm, host, probed)? {
+                return Ok(None);
+            }
+        }
+
+        if !config.algorithms.are_unrestricted() {
+            info!(
+                Subsystem::Env,
+                "NCCL_ALGO has no effect on these GPUs, which always reduce in rank order"
+            );
+        }
+        let protocols = match all_caps.iter().all(|caps| caps.stores_whole_lines != 0) {
+            true => config.protocols,
+            false => config.protocols.among(&[Protocol::Ll, Protocol::Simple]),
+        };
+        let planner = Planner::new(
+            comm.size,
+            max_blocks,
+            gpu.props.target.warp(),
+            (path, uses_stream_waits),
+            protocols,
+            config,
+        );
+        info!(Subsystem::Tuning, "GPU thresholds: {}", planner.describe());
+        info!(Subsystem::Tuning, "kernels that wait for peers have at most {max_blocks} blocks");
+
+        let wait_flags =
+            uses_stream_waits.then(|| Pinned::new(gpu, comm.map_wait_flags()?)).transpose()?;
+        let status = deferred.keep(Pinned::zeroed(gpu)?);
+        let signals = Arc::new(KernelSignals {
+            comm: comm.clone(),
+            status,
+            wait_flags: wait_flags.map(|wait_flags| deferred.keep(wait_flags)),
+        });
+        let wait_flags = signals.wait_flags.as_ref().map(|wait_flags| wait_flags.address);
+        let dev_comm = DevComm {
+            arenas: std::array::from_fn(|rank| arenas.get(rank).copied().unwrap_or(0)),
+            status: signals.status.address,
+            wait_flags: wait_flags.unwrap_or(0),
+            rings_offset: offsets.rings as u64,
+            slot_bytes: offsets.slot_bytes as u64,
+            rank: comm.rank as u32,
+            ranks: comm.size as u32,
+        };
+        Ok(Some(Self {
+            _watchdog: watchdog::start(signals.clone())?,
+            signals,
+            kernels,
+            planner,
+            offsets,
+            dev_comm,
+            wait_flag: wait_flags
+                .map(|wait_flags| wait_flags + (comm.rank * size_of::<u32>()) as u64),
+            overlaps_launches: gpu.props.target.overlaps_launches() && !uses_stream_waits,
+        }))
+    }
+
+    pub fn medium(&self) -> Medium {
+        match (self.planner.path, self.wait_flag) {
+            (Path::Direct, _) => Medium::ThreadsOnOneGpu,
+            (Path::Staged, None) => Medium::SeparateGpus,
+            (Path::Staged, Some(_)) => Medium::ProcessesOnOneGpu,
+        }
+    }
+
+    pub fn route_name(&self) -> &'static str {
+        match self.medium() {
+            Medium::ThreadsOnOneGpu => "direct access",
+            Medium::ProcessesOnOneGpu => "staging buffers and stream waits",
+            _ => "staging buffers",
+        }
+    }
+
+    fn launch<A>(&self, stream: &Stream, kernel: &Kernel<A>, grid: Grid, args: &A) -> Result<()> {
+        stream.launch(kernel, grid, self.overlaps_launches, args)
+    }
+
+    /// Launches `kernel`, which arms this rank's wait flag, and holds the stream until a peer
+    /// clears it.
+    fn stream_wait<A>(
+        &self,
+        stream: &Stream,
+        kernel: &Kernel<A>,
+        threads: usize,
+        args: &A,
+    ) -> Result<()> {
+        self.launch(stream, kernel, Grid { blocks: 1, threads }, args)?;
+        self.wait_flag.map_or(Ok(()), |wait_flag| stream.wait_for_zero(wait_flag))
+    }
+}
+
+/// Whether every rank has met a condition for peer access. The first rank that has not prints why.
+fn holds_on_all_ranks(comm: &CommState, host: &host::Engine, own: Result<()>) -> Result<bool> {
+    let first_to_fail =
+        host.exchange(&u8::from(own.is_err()))?.iter().position(|fails| *fails != 0);
+    if let Some(why) = own.err().filter(|_| first_to_fail == Some(comm.rank)) {
+        log::warn_always(format_args!(
+            "{comm}: GPU data goes through the host, which is much slower, because {why}"
+        ));
+    }
+    Ok(first_to_fail.is_none())
+}
+
+fn check_can_address(gpu: &Gpu, infos: &[PeerInfo], limit: PeerLevel) -> Result<()> {
+    let unsupported = |why| Err(Error::new(ErrorKind::Unsupported, why));
+    if infos.len() > MAX_P2P_RANKS {
+        return unsupported(format!("peer access is for at most {MAX_P2P_RANKS} ranks"));
+    }
+    let others = infos.iter().enumerate().filter(|(_, info)| info.gpu != gpu.props.identity);
+    for (rank, info) in others.filter(|_| limit < PeerLevel::System) {
+        let bus = String::from_utf8_lossy(&info.bus);
+        let buses = [&gpu.props.bus, bus.trim_end_matches('\0')];
+        let distance = topology::pci_distance("/sys/bus/pci/devices".as_ref(), buses);
+        if distance > limit && !gpu.driver.have_direct_link(buses) {
+            return unsupported(format!(
+                "the distance to rank {rank}'s GPU is {distance}, and NCCL_P2P_LEVEL is {limit}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn capabilities(gpu: &Gpu, comm: &CommState, infos: &[PeerInfo], config: &Config) -> PeerCaps {
+    let ranks_on_gpu: Vec<_> =
+        (0..comm.size).filter(|rank| infos[*rank].gpu == gpu.props.identity).collect();
+    let in_process = ranks_on_gpu.iter().filter(|rank| comm.shares_process_with(**rank)).count();
+    let is_time_sliced = config.stream_waits
+        && gpu.props.target.time_slices_processes()
+        && in_process < ranks_on_gpu.len();
+    let at_once = if is_time_sliced { in_process } else { ranks_on_gpu.len() };
+    let budget = block_budget(gpu.props.multiprocessors, at_once, ranks_on_gpu.len() == 1);
+    PeerCaps {
+        blocks: config.max_blocks.map_or(budget, |most| budget.min(most.get())) as u32,
+        is_time_sliced: is_time_sliced.into(),
+        stores_whole_lines: infos
+            .iter()
+            .all(|info| gpu.driver.stores_whole_lines(gpu.ordinal, info.gpu))
+            .into(),
+    }
+}

@@ -1,0 +1,72 @@
+//! Tests peer access. Some PCIe systems report access over which data never arrives.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::Zeroable;
+
+use crate::gpu::deferred_free::DeferredFree;
+use crate::gpu::device::{Gpu, Pinned};
+use crate::gpu::jit::KernelSet;
+use crate::gpu::layout::{Copy2d, StageArgs};
+use crate::health::CommState;
+use crate::tuning::gpu::{Grid, MAX_P2P_RANKS};
+use crate::{Error, ErrorKind, Result, host};
+
+/// In pinned host memory. The arrays are by rank.
+#[repr(C)]
+#[derive(Zeroable)]
+struct Tokens {
+    own: AtomicU64,
+    written: [AtomicU64; MAX_P2P_RANKS],
+    read: [AtomicU64; MAX_P2P_RANKS],
+}
+
+/// Each rank's kernels write a token into every arena, at `offset`, and read one from each. The
+/// inner error names a peer whose token did not arrive.
+pub(super) fn probe(
+    (gpu, kernels): (&'static Gpu, &KernelSet),
+    comm: &CommState,
+    host: &host::Engine,
+    (arenas, offset): (&[u64], usize),
+    deferred: &mut DeferredFree,
+) -> Result<Result<()>> {
+    const WORD: usize = size_of::<u64>();
+    let comm_hash: u64 = bytemuck::pod_read_unaligned(&comm.rank_table.comm_hash[..WORD]);
+    let token_of = |rank: usize| (comm_hash ^ rank as u64) | 1 << 63;
+    let tokens = deferred.keep::<Pinned<Tokens>>(Pinned::zeroed(gpu)?);
+    let on_host = |field: &AtomicU64| tokens.address_of(field);
+    let in_arena = |owner: usize, writer: usize| arenas[owner] + (offset + writer * WORD) as u64;
+    let copy_words = |copies: Vec<(u64, u64)>| {
+        gpu.on_new_stream(|stream| {
+            copies.into_iter().try_for_each(|(from, to)| {
+                let args = StageArgs {
+                    rows: Copy2d::new(from, to, WORD, 1, [0, 0]),
+                    state: arenas[comm.rank],
+                };
+                stream.launch(&kernels.stage, Grid { blocks: 1, threads: 64 }, false, &args)
+            })
+        })
+    };
+
+    tokens.own.store(token_of(comm.rank), Ordering::Release);
+    copy_words(
+        (0..comm.size).map(|owner| (on_host(&tokens.own), in_arena(owner, comm.rank))).collect(),
+    )?;
+    host.exchange(&0u8)?;
+    let fetches = comm.peers().flat_map(|peer| {
+        [
+            (in_arena(comm.rank, peer), on_host(&tokens.written[peer])),
+            (in_arena(peer, peer), on_host(&tokens.read[peer])),
+        ]
+    });
+    copy_words(fetches.collect())?;
+    Ok(comm.peers().try_for_each(|peer| {
+        let is_right = |token: &AtomicU64| token.load(Ordering::Acquire) == token_of(peer);
+        let why = match (is_right(&tokens.written[peer]), is_right(&tokens.read[peer])) {
+            (true, true) => return Ok(()),
+            (false, _) => format!("a test write from rank {peer}'s GPU did not arrive"),
+            (true, false) => format!("a test read from rank {peer}'s GPU gave a wrong value"),
+        };
+        Err(Error::new(ErrorKind::Gpu, why))
+    }))
+}

@@ -1,0 +1,46 @@
+//! The part of a node's shared segment in which its ranks publish their status and first error.
+
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering};
+
+use bytemuck::Zeroable;
+
+use super::status::RankStatus;
+use crate::Error;
+use crate::bootstrap::MAX_RANKS;
+
+#[repr(C, align(128))]
+#[derive(Zeroable)]
+pub(super) struct Header {
+    pub failure: Failure,
+    /// By local rank.
+    pub ranks: [RankStatus; MAX_RANKS],
+}
+
+/// The first error of any rank, as [`Error::to_bytes`] writes it. A longer one is cut.
+#[repr(C)]
+#[derive(Zeroable)]
+pub(super) struct Failure {
+    claimed: AtomicBool,
+    length: AtomicU32,
+    bytes: [AtomicU8; 1024],
+}
+
+impl Failure {
+    /// Returns whether this was the first.
+    pub fn write(&self, error: &Error) -> bool {
+        if self.claimed.swap(true, Ordering::Relaxed) {
+            return false;
+        }
+        let bytes = error.to_bytes();
+        self.bytes.iter().zip(&bytes).for_each(|(to, byte)| to.store(*byte, Ordering::Relaxed));
+        self.length.store(bytes.len() as u32, Ordering::Release);
+        true
+    }
+
+    #[inline]
+    pub fn read(&self) -> Option<Error> {
+        let length = self.length.load(Ordering::Acquire) as usize;
+        let bytes = self.bytes.iter().take(length).map(|byte| byte.load(Ordering::Relaxed));
+        (length > 0).then(|| Error::from_bytes(&bytes.collect::<Vec<_>>()))?
+    }
+}

@@ -1,0 +1,167 @@
+//! Element-wise reduction of several buffers, a block of registers at a time. The loops have
+//! fixed lengths so that the compiler vectorises them, once more for AVX2 where the CPU has it.
+
+use std::ops::Range;
+
+use float8::{F8E4M3, F8E5M2};
+use half::{bf16, f16};
+use smallvec::SmallVec;
+
+use super::elements::{Arithmetic, Stored};
+use super::task::Task;
+use crate::os::memory::{Input, Output};
+use crate::{DataType, ReduceOp};
+
+/// Reduces `sources`, in their order, into `target`, which may be one of them.
+pub(super) struct Job<'a> {
+    pub datatype: DataType,
+    pub method: Method<'a>,
+    pub sources: &'a [Input<'a>],
+    pub target: Output<'a>,
+}
+
+pub(super) enum Method<'a> {
+    /// For an average, the first source and the others are multiplied by `weights`, and their sum is
+    /// divided by `divisor`.
+    Reduce { op: ReduceOp, weights: [f64; 2], divisor: f64 },
+    /// Multiplies the only source by this element.
+    Multiply(Input<'a>),
+}
+
+/// Writes one piece of this rank's output, if it has any. `source` gives a sender's piece for it.
+#[inline]
+pub(super) fn fill_output<'a>(
+    task: &Task,
+    piece: &Range<usize>,
+    source: impl Fn(usize) -> Input<'a>,
+) {
+    let pattern = task.call.operation.pattern();
+    let output = |block| task.buffers.recv.block(block, task.call.bytes()).slice(piece.clone());
+    if piece.is_empty() || !pattern.receives(task.comm.rank) {
+        return;
+    }
+    match pattern.only_sender {
+        Some(root) => output(0).copy_from(source(root)),
+        None if pattern.gathers => {
+            (0..task.comm.size).for_each(|sender| output(sender).copy_from(source(sender)))
+        }
+        None => all_ranks(task, source, output(0)),
+    }
+}
+
+/// Applies the call's reduction to every rank's `source`, in rank order.
+#[inline]
+pub(super) fn all_ranks<'a>(task: &Task, source: impl Fn(usize) -> Input<'a>, target: Output) {
+    let (datatype, size) = (task.call.datatype, task.comm.size);
+    let (op, scale) =
+        (task.call.operation.reduction().expect("a reduction"), datatype.average_scale(size));
+    let sources: SmallVec<[_; 16]> = (0..size).map(source).collect();
+    let method = Method::Reduce { op, weights: [scale; 2], divisor: size as f64 * scale };
+    Job { datatype, method, sources: &sources, target }.run();
+}
+
+pub(super) fn multiply(datatype: DataType, factor: Input, from: Input, target: Output) {
+    Job { datatype, method: Method::Multiply(factor), sources: &[from], target }.run();
+}
+
+impl Job<'_> {
+    pub fn run(&self) {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            #[target_feature(enable = "avx2")]
+            fn with_avx2(job: &Job) {
+                job.by_type()
+            }
+            // SAFETY: the CPU has AVX2.
+            return unsafe { with_avx2(self) };
+        }
+        self.by_type()
+    }
+
+    #[inline(always)]
+    fn by_type(&self) {
+        match self.datatype {
+            DataType::Int8 => self.by_op::<i8, 128>(),
+            DataType::Uint8 => self.by_op::<u8, 128>(),
+            DataType::Int32 => self.by_op::<i32, 32>(),
+            DataType::Uint32 => self.by_op::<u32, 32>(),
+            DataType::Int64 => self.by_op::<i64, 16>(),
+            DataType::Uint64 => self.by_op::<u64, 16>(),
+            DataType::Float16 => self.by_op::<f16, 128>(),
+            DataType::Bfloat16 => self.by_op::<bf16, 32>(),
+            DataType::Float8E4M3 => self.by_op::<F8E4M3, 32>(),
+            DataType::Float8E5M2 => self.by_op::<F8E5M2, 32>(),
+            DataType::Float32 => self.by_op::<f32, 32>(),
+            DataType::Float64 => self.by_op::<f64, 16>(),
+        }
+    }
+
+    #[inline(always)]
+    fn by_op<T: Stored, const BLOCK: usize>(&self) {
+        let as_is = |total| total;
+        match self.method {
+            Method::Multiply(factor) => {
+                let [factor] = T::widen(factor.read::<[T; 1]>(0));
+                self.in_blocks::<T, BLOCK>(as_is, Arithmetic::multiply, |value| {
+                    value.multiply(factor)
+                })
+            }
+            Method::Reduce { op, weights, divisor } => match op {
+                ReduceOp::Sum => self.in_blocks::<T, BLOCK>(as_is, Arithmetic::add, as_is),
+                ReduceOp::Prod => self.in_blocks::<T, BLOCK>(as_is, Arithmetic::multiply, as_is),
+                ReduceOp::Max => self.in_blocks::<T, BLOCK>(as_is, Arithmetic::larger, as_is),
+                ReduceOp::Min => self.in_blocks::<T, BLOCK>(as_is, Arithmetic::smaller, as_is),
+                ReduceOp::Avg => {
+                    let ([first, other], divisor) =
+                        (weights.map(T::Wide::of), T::Wide::of(divisor));
+                    self.in_blocks::<T, BLOCK>(
+                        |value| value.multiply(first),
+                        |total, value| total.add(value.multiply(other)),
+                        |total| total.divide(divisor),
+                    )
+                }
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn in_blocks<T: Stored, const BLOCK: usize>(
+        &self,
+        start: impl Fn(T::Wide) -> T::Wide + Copy,
+        combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy,
+        finish: impl Fn(T::Wide) -> T::Wide + Copy,
+    ) {
+        let bytes = self.target.len();
+        let whole = bytes - bytes % size_of::<[T; BLOCK]>();
+        for offset in (0..whole).step_by(size_of::<[T; BLOCK]>()) {
+            self.block::<T, BLOCK>(offset, start, combine, finish);
+        }
+        for offset in (whole..bytes).step_by(size_of::<T>()) {
+            self.block::<T, 1>(offset, start, combine, finish);
+        }
+    }
+
+    /// Reads the block of every source before it writes the target's.
+    #[inline(always)]
+    fn block<T: Stored, const N: usize>(
+        &self,
+        offset: usize,
+        start: impl Fn(T::Wide) -> T::Wide,
+        combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
+        finish: impl Fn(T::Wide) -> T::Wide,
+    ) {
+        let mut total = T::widen(self.sources[0].read::<[T; N]>(offset));
+        for total in &mut total {
+            *total = start(*total);
+        }
+        for source in &self.sources[1..] {
+            for (total, value) in total.iter_mut().zip(T::widen(source.read::<[T; N]>(offset))) {
+                *total = combine(*total, value);
+            }
+        }
+        for total in &mut total {
+            *total = finish(*total);
+        }
+        self.target.write(offset, T::narrow(total))
+    }
+}

@@ -1,0 +1,151 @@
+//! The connecting side of the handshake. It never blocks, so that its owner can watch for failures.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use socket2::SockAddr;
+
+use super::handshake::{AuthRequest, Challenge, Proof, Secret};
+use super::{
+    is_other_user, is_unreachable, new_socket, random, read_some, wait_for_input, write_short,
+};
+use crate::os::fork::CloseOnFork;
+
+/// A flooded listener may drop a real rank's connection too, so a rejection is retried.
+const ATTEMPTS: u32 = 8;
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const CHALLENGE: usize = size_of::<Challenge>();
+
+pub(crate) struct Connector {
+    address: SockAddr,
+    secret: Secret,
+    body: Vec<u8>,
+    attempts: u32,
+    attempt: Option<Attempt>,
+    started: Instant,
+    /// For how long an unreachable node is retried.
+    link_timeout: Duration,
+    next_attempt: Instant,
+}
+
+struct Attempt {
+    socket: CloseOnFork,
+    received: [u8; CHALLENGE + size_of::<Proof>()],
+    filled: usize,
+    request: Option<AuthRequest>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ConnectError {
+    #[error("nobody listens there")]
+    Refused,
+    #[error("the listener there has another secret or user")]
+    AuthFailed,
+    #[error(transparent)]
+    Failed(io::Error),
+}
+
+impl From<io::Error> for ConnectError {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::*;
+        match error.kind() {
+            ConnectionRefused => Self::Refused,
+            UnexpectedEof | ConnectionReset | BrokenPipe | WouldBlock => Self::AuthFailed,
+            _ => Self::Failed(error),
+        }
+    }
+}
+
+impl Connector {
+    pub fn new(address: SockAddr, secret: Secret, body: &impl bytemuck::Pod) -> Self {
+        Self {
+            address,
+            secret,
+            body: bytemuck::bytes_of(body).to_vec(),
+            attempts: 0,
+            attempt: None,
+            started: Instant::now(),
+            link_timeout: Duration::ZERO,
+            next_attempt: Instant::now(),
+        }
+    }
+
+    /// Retries an unreachable node for this long.
+    pub fn retrying_for(self, link_timeout: Duration) -> Self {
+        Self { link_timeout, ..self }
+    }
+
+    /// Advances without blocking. Returns the socket once both ends are authenticated.
+    pub fn advance(&mut self) -> Result<Option<CloseOnFork>, ConnectError> {
+        if self.attempt.is_none() && Instant::now() < self.next_attempt {
+            return Ok(None);
+        }
+        match self.advance_attempt() {
+            Ok(false) => Ok(None),
+            Ok(true) => Ok(self.attempt.take().map(|attempt| attempt.socket)),
+            Err(failure) => {
+                self.attempt = None;
+                self.attempts += u32::from(matches!(failure, ConnectError::AuthFailed));
+                match failure {
+                    ConnectError::Failed(error)
+                        if is_unreachable(&error) && self.started.elapsed() < self.link_timeout =>
+                    {
+                        self.next_attempt = Instant::now() + RETRY_INTERVAL;
+                        Ok(None)
+                    }
+                    ConnectError::AuthFailed if self.attempts < ATTEMPTS => Ok(None),
+                    failure => Err(failure),
+                }
+            }
+        }
+    }
+
+    /// Waits until [`advance`](Self::advance) may get further, or for `longest`.
+    pub fn pause(&self, longest: Duration) {
+        wait_for_input(self.attempt.iter().map(|attempt| &attempt.socket), longest);
+    }
+
+    fn advance_attempt(&mut self) -> Result<bool, ConnectError> {
+        let attempt = match &mut self.attempt {
+            Some(attempt) => attempt,
+            none => none.insert(Attempt {
+                socket: connect(&self.address)?,
+                received: [0; _],
+                filled: 0,
+                request: None,
+            }),
+        };
+        attempt.filled += read_some(&attempt.socket, &mut attempt.received[attempt.filled..])?;
+        let (challenge, answer) = attempt.received.split_first_chunk().expect("room for both");
+        match &attempt.request {
+            None if attempt.filled >= CHALLENGE => {
+                let nonce = random().map_err(io::Error::other)?;
+                let request = attempt.request.insert(AuthRequest::new(
+                    &self.secret,
+                    challenge,
+                    nonce,
+                    &self.body,
+                ));
+                write_short(&attempt.socket, bytemuck::bytes_of(request))?;
+                Ok(false)
+            }
+            Some(request) if attempt.filled == attempt.received.len() => request
+                .is_answered_by(answer, &self.secret, challenge)
+                .then_some(true)
+                .ok_or(ConnectError::AuthFailed),
+            _ => Ok(false),
+        }
+    }
+}
+
+fn connect(address: &SockAddr) -> Result<CloseOnFork, ConnectError> {
+    let socket = new_socket(address)?;
+    if !address.is_unix() {
+        socket.set_tcp_nodelay(true)?;
+    }
+    match socket.connect(address) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error.into()),
+        _ if is_other_user(&socket) => Err(ConnectError::AuthFailed),
+        _ => Ok(socket),
+    }
+}
