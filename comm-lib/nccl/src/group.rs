@@ -2,154 +2,132 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::time::Duration;
 
-use comm_lib::{Call, Error, ErrorKind, Group, Result};
+use comm_lib::{Error, Group, Result};
 
-use crate::handle::{Comm, Handle, output};
+use crate::comm::{Comm, OwnedCommHandle};
+use crate::ffi::{Out, OwnedHandle, UserCall, export, non_null};
 use crate::jobs::Jobs;
-use crate::status::{Progress, Status, guarded, invalid};
+use crate::result::{ResultCode, ensure, invalid_usage};
 
-const SIMULATION_MAGIC: u32 = 0x7468_5283;
+const SIM_INFO_MAGIC: u32 = 0x7468_5283;
+
+/// An `ncclComm_t*` for a new communicator.
+pub type NewComm<'a> = Option<&'a Out<OwnedCommHandle>>;
 
 #[derive(Default)]
-pub struct Pending {
+pub struct OpenGroup {
     depth: usize,
     jobs: Jobs,
-    pub calls: Vec<(Arc<Handle>, Call)>,
-    pub aborted: Vec<Arc<Handle>>,
-    /// One bad call spoils the whole group: the rest could wait for ever for its part.
+    pub calls: Vec<(Arc<Comm>, UserCall)>,
+    /// Kept alive until the group ends.
+    pub aborted: Vec<Arc<Comm>>,
+    /// The first refused call fails the whole group, since the others could wait for it forever.
     error: Option<Error>,
 }
 
 thread_local! {
-    static PENDING: RefCell<Pending> = RefCell::default();
+    static GROUP: RefCell<OpenGroup> = RefCell::default();
 }
 
-/// Runs `body` with this thread's open group, if it has one.
+/// Runs `body` with this thread's open group, if it has one. An error also fails that group.
 #[inline]
-pub fn with_open<T: Into<Progress>>(
-    name: &str,
-    body: impl FnOnce(Option<&mut Pending>) -> Result<T>,
-) -> Status {
-    guarded(name, || {
-        // A thread that is ending has no group any more, but may still make calls.
-        if !PENDING.try_with(|pending| pending.borrow().depth > 0).unwrap_or(false) {
-            return body(None);
-        }
-        PENDING.with_borrow_mut(|pending| {
-            body(Some(pending)).inspect_err(|error| {
-                pending.error.get_or_insert_with(|| error.clone());
-            })
-        })
+pub fn with_group<T>(body: impl FnOnce(Option<&mut OpenGroup>) -> Result<T>) -> Result<T> {
+    // An exiting thread may still make calls after its thread-locals have been destroyed.
+    if !GROUP.try_with(|group| group.borrow().depth > 0).unwrap_or(false) {
+        return body(None);
+    }
+    GROUP.with_borrow_mut(|group| {
+        body(Some(group)).inspect_err(|error| _ = group.error.get_or_insert_with(|| error.clone()))
     })
 }
 
-/// Has `add` put a job in this thread's open group, or else in a group of its own.
-pub fn with_job(name: &str, add: impl FnOnce(&mut Jobs) -> Result<()>) -> Status {
-    with_open(name, |group| submit(group, add))
-}
-
-/// The same for a job that starts the communicator that `add` gives, if it gives one.
-pub unsafe fn with_start(
-    name: &str,
-    result: *mut Comm,
-    add: impl FnOnce(&mut Jobs) -> Result<Option<Arc<Handle>>>,
-) -> Status {
-    with_open(name, |group| {
-        let (result, mut handle) = (output(result)?, None);
-        // SAFETY: the crate's conditions.
-        let store = |comm| unsafe { result.write(comm) };
-        store(std::ptr::null());
-        let progress = submit(group, |jobs| add(jobs).map(|added| handle = added))?;
-        handle.map(Arc::into_raw).into_iter().for_each(store);
-        Ok(progress)
+/// Lets `add` queue a job in this thread's open group. Outside a group, launches the job at once.
+pub fn submit_job(add: impl FnOnce(&mut Jobs) -> Result<()>) -> Result<ResultCode> {
+    with_group(|group| {
+        let Some(group) = group else {
+            let mut jobs = Jobs::default();
+            return add(&mut jobs).and_then(|()| jobs.launch());
+        };
+        add(&mut group.jobs).map(Into::into)
     })
 }
 
-fn submit(
-    group: Option<&mut Pending>,
-    add: impl FnOnce(&mut Jobs) -> Result<()>,
-) -> Result<Progress> {
-    let Some(group) = group else {
-        let mut alone = Jobs::default();
-        return add(&mut alone).and_then(|()| alone.start());
-    };
-    add(&mut group.jobs).map(Into::into)
+/// Like [`submit_job`], and writes the communicator that `add` returns to `result`. That is null
+/// if there is no communicator, or the call fails.
+pub fn submit_new_comm(
+    result: NewComm,
+    add: impl FnOnce(&mut Jobs) -> Result<Option<Arc<Comm>>>,
+) -> Result<ResultCode> {
+    let mut new_comm = None;
+    let code = submit_job(|jobs| {
+        non_null(result)?.write(OwnedHandle::NULL);
+        add(jobs).map(|comm| new_comm = comm)
+    })?;
+    non_null(result)?.write(new_comm.map_or(OwnedHandle::NULL, OwnedHandle::new));
+    Ok(code)
 }
 
-impl Pending {
-    /// Closes one level, and gives the group if that was the outermost.
-    fn close() -> Result<Option<Self>> {
-        let closed = PENDING.with_borrow_mut(|pending| match pending.depth {
-            0 => Err(Error::new(ErrorKind::InvalidUsage, "no group is open")),
-            1 => Ok(Some(std::mem::take(pending))),
+impl OpenGroup {
+    /// Ends one level of nesting, and returns the group if that was the outermost.
+    fn end() -> Result<Option<Self>> {
+        let ended = GROUP.with_borrow_mut(|group| match group.depth {
+            0 => Err(invalid_usage("no group is open")),
+            1 => Ok(Some(std::mem::take(group))),
             _ => {
-                pending.depth -= 1;
+                group.depth -= 1;
                 Ok(None)
             }
         })?;
-        match closed {
+        match ended {
             Some(Self { error: Some(error), jobs, .. }) => {
-                jobs.give_up(&error);
+                jobs.fail_new_comms(&error);
                 Err(error)
             }
-            closed => Ok(closed),
+            ended => Ok(ended),
         }
     }
 
-    /// The calls come first: a finalize in the same group waits for them, and a communicator that
-    /// the group starts can have none.
-    unsafe fn run(self) -> Result<Progress> {
+    /// Operations run before jobs: a finalize in the same group must wait for them, and a
+    /// communicator that the group creates has none yet.
+    fn run(self) -> Result<ResultCode> {
         let mut group = Group::new();
-        let pushed = self.calls.iter().try_for_each(|(handle, call)| {
-            // SAFETY: buffers stay valid until their group has ended.
-            unsafe { group.push(handle.get()?, *call) }
-        });
-        let ran = pushed.and_then(|()| group.run());
-        ran.inspect_err(|error| self.jobs.give_up(error))?;
-        self.jobs.start()
+        let mut calls = self.calls.iter();
+        let added = calls.try_for_each(|(comm, call)| call.add_to(&mut group, comm.inner()?));
+        added.and_then(|()| group.run()).inspect_err(|error| self.jobs.fail_new_comms(error))?;
+        self.jobs.launch()
     }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclGroupStart() -> Status {
-    guarded("ncclGroupStart", || {
-        PENDING.with_borrow_mut(|pending| pending.depth += 1);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclGroupEnd() -> Status {
-    guarded("ncclGroupEnd", || match Pending::close()? {
-        // SAFETY: the crate's conditions.
-        Some(group) => unsafe { group.run() },
-        None => Ok(Progress::Done),
-    })
 }
 
 /// `ncclSimInfo_t`.
 #[repr(C)]
-struct Simulation {
+pub struct SimInfo {
     size: usize,
     magic: u32,
     version: u32,
-    microseconds: f32,
+    estimated_microseconds: f32,
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclGroupSimulateEnd(simulation: *mut Simulation) -> Status {
-    guarded("ncclGroupSimulateEnd", || {
-        let Some(group) = Pending::close()? else { return Ok(()) };
-        let why = "the group that was to start this communicator was only simulated";
-        group.jobs.give_up(&Error::new(ErrorKind::InvalidUsage, why));
-        // SAFETY: the crate's conditions.
-        let simulation = unsafe { output(simulation)?.as_mut() };
-        if simulation.magic != SIMULATION_MAGIC {
-            return Err(invalid("the result was not set up with NCCL_SIM_INFO_INITIALIZER"));
-        }
-        let times = group.calls.iter().map(|(handle, call)| handle.get()?.estimate(call));
-        simulation.microseconds = times.sum::<Result<std::time::Duration>>()?.as_secs_f32() * 1e6;
+export!(
+    fn ncclGroupStart() -> Result<()> {
+        GROUP.with_borrow_mut(|group| group.depth += 1);
         Ok(())
-    })
-}
+    }
+
+    fn ncclGroupEnd() -> Result<ResultCode> {
+        OpenGroup::end()?.map_or(Ok(ResultCode::SUCCESS), OpenGroup::run)
+    }
+
+    fn ncclGroupSimulateEnd(info: Option<&mut SimInfo>) -> Result<()> {
+        let Some(group) = OpenGroup::end()? else { return Ok(()) };
+        let message = "the group that was to start this communicator was only simulated";
+        group.jobs.fail_new_comms(&invalid_usage(message));
+        let info = non_null(info)?;
+        let is_set_up = info.magic == SIM_INFO_MAGIC;
+        ensure(is_set_up, "the result was not set up with NCCL_SIM_INFO_INITIALIZER")?;
+        let times = group.calls.iter().map(|(comm, call)| comm.inner()?.estimate(call.as_call()));
+        info.estimated_microseconds = times.sum::<Result<Duration>>()?.as_secs_f32() * 1e6;
+        Ok(())
+    }
+);

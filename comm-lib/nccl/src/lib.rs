@@ -1,26 +1,21 @@
-//! comm-lib behind NCCL's C interface. `include/nccl.h` documents each function, and its rules
-//! for pointers and handles are the safety conditions of every function here.
+//! comm-lib behind NCCL's C interface. `include/nccl.h` documents each exported function.
+//!
+//! The layers, from the bottom: `result`, `ffi`, `comm` and `config`, `jobs`, `group`. The other
+//! modules hold the exported functions, by topic.
 
 #![allow(non_snake_case)]
 
-mod ending;
+mod comm;
+mod config;
+mod destroy;
+mod ffi;
 mod group;
-mod handle;
+mod init;
 mod jobs;
 mod memory;
-mod offspring;
 mod operations;
-mod options;
-mod profiling;
 mod queries;
 mod reductions;
-mod starting;
-mod status;
+mod result;
+mod split;
 mod unsupported;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// A panic has been reported as an error already, and must not fail every later call.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

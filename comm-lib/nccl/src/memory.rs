@@ -1,121 +1,81 @@
-//! Allocation and registration. comm-lib reaches any buffer equally fast, so a
-//! registration is only checked and remembered.
+//! Allocation and buffer registration. comm-lib is equally fast with any buffer, so a registration
+//! is only checked and recorded.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use comm_lib::internal::PerProcess;
-use comm_lib::{Allocation, Backend, Error, ErrorKind};
+use comm_lib::{Allocation, Backend, Result};
 
-use crate::handle::{Comm, Handle};
-use crate::locked;
-use crate::status::{Status, answer, guarded, invalid};
+use crate::comm::{CommHandle, lock};
+use crate::ffi::{Out, export, non_null, write_result};
+use crate::result::{ensure, invalid_usage};
 
-/// By address.
+/// The live allocations of `ncclMemAlloc`, by address.
 static ALLOCATIONS: PerProcess<BTreeMap<usize, Allocation>> = PerProcess::new();
+static NEXT_REGISTRATION: AtomicUsize = AtomicUsize::new(1);
 
-/// The numbers that stand for them.
-#[derive(Default)]
-pub struct Registrations(Mutex<BTreeSet<usize>>);
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclMemAlloc(result: *mut *mut c_void, bytes: usize) -> Status {
-    let allocate = || {
-        if bytes == 0 {
-            return Ok(null_mut());
-        }
-        let allocation = Allocation::new(Backend::from_env()?, bytes)?;
-        let address = allocation.address();
-        ALLOCATIONS.lock().insert(address.addr(), allocation);
-        Ok(address)
-    };
-    // SAFETY: the crate's conditions.
-    unsafe { answer("ncclMemAlloc", result, allocate) }
+fn check_buffer(buffer: *mut c_void, bytes: usize) -> Result<()> {
+    ensure(!buffer.is_null() && bytes > 0, "the buffer is null or empty")
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclMemFree(address: *mut c_void) -> Status {
-    guarded("ncclMemFree", || {
-        // Freeing can wait for kernels, so the lock is released first.
-        let allocation = ALLOCATIONS.lock().remove(&address.addr());
-        match allocation {
-            None if !address.is_null() => {
-                Err(invalid(format!("{address:p} is not a live allocation of ncclMemAlloc")))
+export!(
+    fn ncclMemAlloc(buffer: Option<&Out<*mut c_void>>, bytes: usize) -> Result<()> {
+        write_result(buffer, || {
+            if bytes == 0 {
+                return Ok(null_mut());
             }
-            _ => Ok(()),
-        }
-    })
-}
-
-fn check_buffer(buffer: *mut c_void, bytes: usize) -> comm_lib::Result<()> {
-    match buffer.is_null() || bytes == 0 {
-        true => Err(invalid("the buffer is null or empty")),
-        false => Ok(()),
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommRegister(
-    comm: Comm,
-    buffer: *mut c_void,
-    bytes: usize,
-    result: *mut *mut c_void,
-) -> Status {
-    static NUMBERS: AtomicUsize = AtomicUsize::new(1);
-    // SAFETY: the crate's conditions.
-    unsafe {
-        answer("ncclCommRegister", result, || {
-            let handle = Handle::share(comm)?;
-            check_buffer(buffer, bytes)?;
-            let number = NUMBERS.fetch_add(1, Ordering::Relaxed);
-            locked(&handle.registrations.0).insert(number);
-            Ok(without_provenance_mut(number))
+            let allocation = Allocation::new(Backend::from_env()?, bytes)?;
+            let address = allocation.address();
+            ALLOCATIONS.lock().insert(address.addr(), allocation);
+            Ok(address)
         })
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommDeregister(comm: Comm, registration: *mut c_void) -> Status {
-    guarded("ncclCommDeregister", || {
-        // SAFETY: the crate's conditions.
-        let handle = unsafe { Handle::share(comm) }?;
-        match registration.is_null() || locked(&handle.registrations.0).remove(&registration.addr())
-        {
+    fn ncclMemFree(buffer: *mut c_void) -> Result<()> {
+        // Freeing can wait for kernels, so the allocation is dropped after the lock is released.
+        let allocation = ALLOCATIONS.lock().remove(&buffer.addr());
+        let is_valid = allocation.is_some() || buffer.is_null();
+        ensure(is_valid, &format!("{buffer:p} is not a live allocation of ncclMemAlloc"))
+    }
+
+    fn ncclCommRegister(
+        comm: CommHandle,
+        buffer: *mut c_void,
+        bytes: usize,
+        registration: Option<&Out<*mut c_void>>,
+    ) -> Result<()> {
+        let (registration, comm) = (non_null(registration)?, comm.get()?);
+        check_buffer(buffer, bytes)?;
+        let number = NEXT_REGISTRATION.fetch_add(1, Ordering::Relaxed);
+        lock(&comm.registrations).insert(number);
+        registration.write(without_provenance_mut(number));
+        Ok(())
+    }
+
+    fn ncclCommDeregister(comm: CommHandle, registration: *mut c_void) -> Result<()> {
+        let comm = comm.get()?;
+        match registration.is_null() || lock(&comm.registrations).remove(&registration.addr()) {
             true => Ok(()),
-            false => Err(Error::new(
-                ErrorKind::InvalidUsage,
-                "this communicator has no such registration",
-            )),
+            false => Err(invalid_usage("this communicator has no such registration")),
         }
-    })
-}
-
-/// A null window is how NCCL says that it has no symmetric memory.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommWindowRegister(
-    comm: Comm,
-    buffer: *mut c_void,
-    bytes: usize,
-    window: *mut *mut c_void,
-    _flags: c_int,
-) -> Status {
-    // SAFETY: the crate's conditions.
-    unsafe {
-        answer("ncclCommWindowRegister", window, || {
-            Handle::share(comm)?;
-            check_buffer(buffer, bytes).map(|()| null_mut())
-        })
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommWindowDeregister(comm: Comm, window: *mut c_void) -> Status {
-    guarded("ncclCommWindowDeregister", || {
-        // SAFETY: the crate's conditions.
-        unsafe { Handle::share(comm) }?;
-        if window.is_null() { Ok(()) } else { Err(invalid("this communicator has no such window")) }
-    })
-}
+    /// Returns a null window, as NCCL does on a node without symmetric memory.
+    fn ncclCommWindowRegister(
+        comm: CommHandle,
+        buffer: *mut c_void,
+        bytes: usize,
+        window: Option<&Out<*mut c_void>>,
+        _flags: c_int,
+    ) -> Result<()> {
+        write_result(window, || comm.get().and(check_buffer(buffer, bytes)).map(|()| null_mut()))
+    }
+
+    fn ncclCommWindowDeregister(comm: CommHandle, window: *mut c_void) -> Result<()> {
+        comm.get()?;
+        ensure(window.is_null(), "this communicator has no such window")
+    }
+);

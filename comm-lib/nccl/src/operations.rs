@@ -1,166 +1,132 @@
 //! The collectives, send and receive.
 
-use std::ffi::{c_int, c_void};
-use std::ptr::{null, null_mut};
+use std::ffi::c_int;
 
-use comm_lib::{Backend, Call, Communicator, DataType, Group, Operation, ReduceOp, Result};
+use comm_lib::Operation::{self, *};
+use comm_lib::{Group, ReduceOp, Result};
 
-use crate::group::with_open;
-use crate::handle::{Comm, Handle, natural};
-use crate::options::RawCallConfig;
-use crate::status::{Status, invalid};
+use crate::comm::CommHandle;
+use crate::config::CollConfigPtr;
+use crate::ffi::{Buffer, Count, Len, List, Stream, UserCall, export};
+use crate::ffi::{non_negative, parse_datatype};
+use crate::group::with_group;
+use crate::reductions::resolve_reduction;
+use crate::result::invalid_argument;
 
-type In = *const c_void;
-type Out = *mut c_void;
-
-pub fn datatype_of(code: c_int) -> Result<DataType> {
-    let known = usize::try_from(code).ok().and_then(|index| DataType::ALL.get(index));
-    known.copied().ok_or_else(|| invalid(format!("{code} is not a data type")))
-}
-
+/// Submits one operation, or queues it in this thread's open group.
 #[inline]
-fn on_backend(comm: &Communicator, call: Call, stream: *mut c_void) -> Call {
-    if comm.backend() == Backend::Host { call } else { call.on_stream(stream) }
-}
-
-#[inline]
-unsafe fn submit(
-    name: &str,
+fn enqueue(
+    (send, recv, op): (Buffer, Buffer, c_int),
     operation: impl FnOnce(ReduceOp) -> Result<Operation>,
-    (send, recv, count, datatype, op): (In, Out, usize, c_int, c_int),
-    comm: Comm,
-    stream: *mut c_void,
-    config: *const RawCallConfig,
-) -> Status {
-    // SAFETY: the crate's conditions.
-    with_open(name, |group| unsafe {
-        let handle = Handle::share(comm)?;
-        let comm = handle.open()?;
-        let datatype = datatype_of(datatype)?;
-        let (op, factor) = handle.reductions.resolve(op, datatype)?;
-        let call = Call::new(operation(op)?, send, recv, count, datatype);
-        let call = factor.map_or(call, |factor| call.pre_multiplied(factor));
-        let call = on_backend(comm, RawCallConfig::apply(config, call)?, stream);
-        let Some(group) = group else { return comm.submit(&call) };
-        // Now, so that a bad argument is reported by the call that has it.
-        comm.validate(&call)?;
-        group.calls.push((handle, call));
+    count: Count,
+    datatype: c_int,
+    comm: CommHandle,
+    stream: Stream,
+    config: CollConfigPtr,
+) -> Result<()> {
+    with_group(|group| {
+        let comm = comm.get()?;
+        let (inner, datatype) = (comm.for_operation()?, parse_datatype(datatype)?);
+        let (op, pre_mul_sum) = resolve_reduction(&comm, op, datatype)?;
+        let call = UserCall::new(operation(op)?, (send, recv), count, datatype);
+        let call = pre_mul_sum.map_or(call, |sum| call.pre_multiplied(sum));
+        let call = config.map_or(Ok(call), |config| config.read().apply(call))?;
+        let call = call.on_stream(inner, stream);
+        let Some(group) = group else { return call.submit(inner) };
+        // Validate now, so that the call with the bad argument is the one that reports it.
+        inner.validate(call.as_call())?;
+        group.calls.push((comm, call));
         Ok(())
     })
 }
 
-/// Stands in where an operation has no reduction.
-const NONE: c_int = ReduceOp::Sum as c_int;
+/// The placeholder `op` of an operation that does not reduce.
+const NO_OP: c_int = ReduceOp::Sum as c_int;
 
-/// Each entry is a C function without its last two parameters, its data and its operation. A second
-/// name is for the same function with a config as its last parameter.
+/// `name(buffers; ints) => (send, recv, op), operation` exports the C function
+/// `name(buffers, count, datatype, ints, comm, stream)`, and gives the right side to [`enqueue`].
+/// A second name is the variant that also takes an `ncclCollConfig_t`.
 macro_rules! operations {
-    ($($($name:ident)|+ ($($parameter:ident: $type:ty),*) $data:tt => $operation:expr;)*) => {$(
-        operations!(@one $($name)+ ($($parameter: $type),*) $data $operation);
+    ($($name:ident $(| $variant:ident)? ($($args:tt)*) => $data:tt, $operation:expr;)*) => {$(
+        operations!(@one $name $($variant)? ($($args)*) $data $operation, None);
     )*};
-    (@one $name:ident ($($parameter:ident: $type:ty),*) $data:tt $operation:expr) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($parameter: $type,)* comm: Comm, stream: *mut c_void) -> Status {
-            // SAFETY: the crate's conditions.
-            unsafe { submit(stringify!($name), $operation, $data, comm, stream, null()) }
-        }
+    (@one $name:ident $variant:ident $args:tt $data:tt $operation:expr, None) => {
+        operations!(@one $name $args $data $operation, None);
+        operations!(@one $variant $args $data $operation, config, config);
     };
-    (@one $plain:ident $name:ident ($($parameter:ident: $type:ty),*) $data:tt $operation:expr) => {
-        operations!(@one $plain ($($parameter: $type),*) $data $operation);
-
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(
-            $($parameter: $type,)* comm: Comm, stream: *mut c_void, config: *const RawCallConfig,
-        ) -> Status {
-            // SAFETY: the crate's conditions.
-            unsafe { submit(stringify!($name), $operation, $data, comm, stream, config) }
-        }
+    (@one $name:ident ($($buffer:ident),*; $($int:ident),*) $data:tt $operation:expr,
+        $config:expr $(, $config_arg:ident)?) => {
+        export!(fn $name(
+            $($buffer: Buffer,)* count: Count, datatype: c_int, $($int: c_int,)*
+            comm: CommHandle, stream: Stream, $($config_arg: CollConfigPtr)?
+        ) -> Result<()> {
+            enqueue($data, $operation, count, datatype, comm, stream, $config)
+        });
     };
 }
 
 operations! {
-    ncclAllReduce | ncclAllReduceConfig
-        (send: In, recv: Out, count: usize, datatype: c_int, op: c_int)
-        (send, recv, count, datatype, op) => |op| Ok(Operation::AllReduce { op });
-    ncclBroadcast | ncclBroadcastConfig
-        (send: In, recv: Out, count: usize, datatype: c_int, root: c_int)
-        (send, recv, count, datatype, NONE)
-        => |_| natural(root, "root").map(|root| Operation::Broadcast { root });
-    ncclBcast(buffer: Out, count: usize, datatype: c_int, root: c_int)
-        (buffer, buffer, count, datatype, NONE)
-        => |_| natural(root, "root").map(|root| Operation::Broadcast { root });
-    ncclReduce | ncclReduceConfig
-        (send: In, recv: Out, count: usize, datatype: c_int, op: c_int, root: c_int)
-        (send, recv, count, datatype, op)
-        => |op| natural(root, "root").map(|root| Operation::Reduce { op, root });
-    ncclAllGather | ncclAllGatherConfig
-        (send: In, recv: Out, count: usize, datatype: c_int)
-        (send, recv, count, datatype, NONE) => |_| Ok(Operation::AllGather);
-    ncclReduceScatter | ncclReduceScatterConfig
-        (send: In, recv: Out, count: usize, datatype: c_int, op: c_int)
-        (send, recv, count, datatype, op) => |op| Ok(Operation::ReduceScatter { op });
-    ncclAlltoAll | ncclAlltoAllConfig
-        (send: In, recv: Out, count: usize, datatype: c_int)
-        (send, recv, count, datatype, NONE) => |_| Ok(Operation::AllToAll);
-    ncclGather | ncclGatherConfig
-        (send: In, recv: Out, count: usize, datatype: c_int, root: c_int)
-        (send, recv, count, datatype, NONE)
-        => |_| natural(root, "root").map(|root| Operation::Gather { root });
-    ncclScatter | ncclScatterConfig
-        (send: In, recv: Out, count: usize, datatype: c_int, root: c_int)
-        (send, recv, count, datatype, NONE)
-        => |_| natural(root, "root").map(|root| Operation::Scatter { root });
-    ncclSend(send: In, count: usize, datatype: c_int, peer: c_int)
-        (send, null_mut(), count, datatype, NONE)
-        => |_| natural(peer, "peer").map(|peer| Operation::Send { peer });
-    ncclRecv(recv: Out, count: usize, datatype: c_int, peer: c_int)
-        (null(), recv, count, datatype, NONE)
-        => |_| natural(peer, "peer").map(|peer| Operation::Recv { peer });
-    commlibBarrier() (null(), null_mut(), 0, 0, NONE) => |_| Ok(Operation::Barrier);
+    ncclAllReduce | ncclAllReduceConfig(send, recv; op)
+        => (send, recv, op), |op| Ok(AllReduce { op });
+    ncclBroadcast | ncclBroadcastConfig(send, recv; root)
+        => (send, recv, NO_OP), |_| Ok(Broadcast { root: non_negative(root, "root")? });
+    ncclBcast(buffer; root)
+        => (buffer, buffer, NO_OP), |_| Ok(Broadcast { root: non_negative(root, "root")? });
+    ncclReduce | ncclReduceConfig(send, recv; op, root)
+        => (send, recv, op), |op| Ok(Reduce { op, root: non_negative(root, "root")? });
+    ncclAllGather | ncclAllGatherConfig(send, recv;) => (send, recv, NO_OP), |_| Ok(AllGather);
+    ncclReduceScatter | ncclReduceScatterConfig(send, recv; op)
+        => (send, recv, op), |op| Ok(ReduceScatter { op });
+    ncclAlltoAll | ncclAlltoAllConfig(send, recv;) => (send, recv, NO_OP), |_| Ok(AllToAll);
+    ncclGather | ncclGatherConfig(send, recv; root)
+        => (send, recv, NO_OP), |_| Ok(Gather { root: non_negative(root, "root")? });
+    ncclScatter | ncclScatterConfig(send, recv; root)
+        => (send, recv, NO_OP), |_| Ok(Scatter { root: non_negative(root, "root")? });
+    ncclSend(send; peer)
+        => (send, Buffer::NULL, NO_OP), |_| Ok(Send { peer: non_negative(peer, "peer")? });
+    ncclRecv(recv; peer)
+        => (Buffer::NULL, recv, NO_OP), |_| Ok(Recv { peer: non_negative(peer, "peer")? });
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn commlibAlltoAllv(
-    send: *const In,
-    send_counts: *const usize,
-    recv: *const Out,
-    recv_counts: *const usize,
-    datatype: c_int,
-    comm: Comm,
-    stream: *mut c_void,
-) -> Status {
-    // SAFETY: the crate's conditions, by which each list has an entry for each rank.
-    with_open("commlibAlltoAllv", |open| unsafe {
-        let (handle, datatype) = (Handle::share(comm)?, datatype_of(datatype)?);
-        if send.is_null() || send_counts.is_null() || recv.is_null() || recv_counts.is_null() {
-            return Err(invalid("a list of buffers or counts is null"));
-        }
-        let comm = handle.open()?;
-        let calls = (0..comm.size()).flat_map(|peer| {
-            [
-                Call::new(
-                    Operation::Send { peer },
-                    *send.add(peer),
-                    null_mut(),
-                    *send_counts.add(peer),
-                    datatype,
-                ),
-                Call::new(
-                    Operation::Recv { peer },
-                    null(),
-                    *recv.add(peer),
-                    *recv_counts.add(peer),
-                    datatype,
-                ),
-            ]
-        });
-        let mut calls = calls.map(|call| on_backend(comm, call, stream));
-        let Some(open) = open else {
-            let mut group = Group::new();
-            return calls.try_for_each(|call| group.push(comm, call)).and_then(|()| group.run());
-        };
-        calls.try_for_each(|call| {
-            comm.validate(&call).map(|()| open.calls.push((handle.clone(), call)))
+export!(
+    #[no_alias]
+    fn commlibBarrier(comm: CommHandle, stream: Stream) -> Result<()> {
+        let no_data = (Buffer::NULL, Buffer::NULL, NO_OP);
+        enqueue(no_data, |_| Ok(Barrier), Count::default(), 0, comm, stream, None)
+    }
+
+    #[no_alias]
+    fn commlibAlltoAllv(
+        send: Option<List<Buffer>>,
+        send_counts: Option<List<Count>>,
+        recv: Option<List<Buffer>>,
+        recv_counts: Option<List<Count>>,
+        datatype: c_int,
+        comm: CommHandle,
+        stream: Stream,
+    ) -> Result<()> {
+        with_group(|open_group| {
+            let (comm, datatype) = (comm.get()?, parse_datatype(datatype)?);
+            let (Some(sends), Some(recvs)) = (send.zip(send_counts), recv.zip(recv_counts)) else {
+                return Err(invalid_argument("a list of buffers or counts is null"));
+            };
+            let inner = comm.for_operation()?;
+            let len = Len::one_per_rank(inner);
+            let [sends, recvs] =
+                [sends, recvs].map(|(buffers, counts)| buffers.read(len).zip(counts.read(len)));
+            let mut calls = sends.zip(recvs).enumerate().flat_map(|(peer, (send, recv))| {
+                let send = UserCall::new(Send { peer }, (send.0, Buffer::NULL), send.1, datatype);
+                let recv = UserCall::new(Recv { peer }, (Buffer::NULL, recv.0), recv.1, datatype);
+                [send.on_stream(inner, stream), recv.on_stream(inner, stream)]
+            });
+            let Some(open_group) = open_group else {
+                let mut group = Group::new();
+                calls.try_for_each(|call| call.add_to(&mut group, inner))?;
+                return group.run();
+            };
+            calls.try_for_each(|call| {
+                inner.validate(call.as_call()).map(|()| open_group.calls.push((comm.clone(), call)))
+            })
         })
-    })
-}
+    }
+);

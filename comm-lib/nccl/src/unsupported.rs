@@ -1,25 +1,22 @@
 //! The functions of NCCL that comm-lib lacks. They are exported so that a program that links them
-//! starts, and gets an error only if it calls one. Their arguments are not read.
+//! still loads, and gets an error only if it calls one. Their arguments are not read.
 
 use std::ffi::c_int;
 
-use comm_lib::{Error, ErrorKind};
+use comm_lib::{Error, ErrorKind, Result};
 
-use crate::status::{Status, guarded};
+use crate::ffi::export;
+use crate::result::guard;
 
 const DEVICE_SIDE: &str = "NCCL's device-side interface";
 
-fn refuse(name: &str, feature: &str) -> Status {
-    let why = format!("comm-lib does not have {feature}");
-    guarded(name, || Err::<(), _>(Error::new(ErrorKind::Unsupported, why)))
+fn unsupported(feature: &str) -> Result<()> {
+    Err(Error::new(ErrorKind::Unsupported, format!("comm-lib does not have {feature}")))
 }
 
 macro_rules! unsupported {
     ($($feature:expr => $($name:ident)*;)*) => {$($(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name() -> Status {
-            refuse(stringify!($name), $feature)
-        }
+        export!(fn $name() -> Result<()> { unsupported($feature) });
     )*)*};
 }
 
@@ -41,16 +38,15 @@ unsupported! {
 
 /// `ncclTeam_t`.
 #[repr(C)]
-struct Team([c_int; 3]);
+pub struct Team([c_int; 3]);
 
-/// Those that return no result code give an empty team, or no rank, as NCCL's do when they fail.
+/// These record the error and return an empty team, no rank or no slots, as NCCL's do on failure.
 macro_rules! without_result_code {
     ($($type:ty = $value:expr => $($name:ident)*;)*) => {$($(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name() -> $type {
-            refuse(stringify!($name), DEVICE_SIDE);
+        export!(#[unguarded] fn $name() -> $type {
+            guard(stringify!($name), || unsupported(DEVICE_SIDE));
             $value
-        }
+        });
     )*)*};
 }
 
