@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SIZES = [8, 4 << 10, 1 << 20, 64 << 20]
 PROTOCOL_SIZES = [8 << step for step in range(14)]
 PROTOCOLS = ["LL", "LL128", "Simple"]

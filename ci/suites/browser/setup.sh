@@ -1,7 +1,7 @@
 # Sourced by `run` and `bench`. Sets $harness from the first argument, and $python.
 harness=$(realpath --canonicalize-existing "${1:?name the harness binary}")
 shift
-cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+cd "$(dirname "${BASH_SOURCE[0]}")/../../.."
 tools=$PWD/target/ci-browser
 python=$tools/bin/python
 # The copy marks a finished installation.

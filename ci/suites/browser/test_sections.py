@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 from records import failed, point, report, result, write_run
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
+FIXTURES = Path(__file__).parents[3] / "fixtures"
 
 
 def test_the_verdict_and_the_first_failure_are_on_the_first_screen(page):

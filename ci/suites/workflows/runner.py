@@ -14,7 +14,7 @@ import yaml
 from expressions import expand, holds, text
 from hub import GIT_ENVIRONMENT, REPOSITORY, Hub, git
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 MAY_SAVE_CACHES = ("push", "schedule", "workflow_dispatch")
 
 
