@@ -2,7 +2,7 @@
  *
  *   mpirun -n RANKS timings NAME,NAME... BYTES...
  *
- * The named measurements take turns on the same buffers. Rank 0 prints a line of JSON for each
+ * The named measurements alternate on the same buffers. Rank 0 prints a line of JSON for each
  * name and size, with the median over samples of the slowest rank's microseconds a call. */
 
 #include <math.h>
@@ -84,7 +84,7 @@ static double take_sample(const Measurement* measurement, size_t count, int call
   seed++;
   for (size_t index = 0; index < count; index++) values[index] = input(rank, index, seed);
   MPI_Barrier(MPI_COMM_WORLD);
-  /* These bring the ranks into step. */
+  /* The untimed calls synchronize the ranks. */
   int untimed = (calls + 7) / 8;
   for (int call = 0; call < untimed; call++) measurement->call(count);
   double start = MPI_Wtime();
@@ -108,8 +108,8 @@ static void measure(const Measurement** chosen, int choices, size_t bytes) {
   echo = floats(count);
   double times[KNOWN][MAX_SAMPLES];
   for (int round = 0; round < samples; round++) {
-    for (int turn = 0; turn < choices; turn++) {
-      int choice = (round + turn) % choices;
+    for (int offset = 0; offset < choices; offset++) {
+      int choice = (round + offset) % choices;
       times[choice][round] = take_sample(chosen[choice], count, calls);
     }
   }

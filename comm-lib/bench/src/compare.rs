@@ -38,7 +38,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',')]
     peer_max_ctas: Vec<u32>,
     /// More settings to try for the operations that NCCL makes of sends and receives, each with
-    /// the most CTAs. Spaces part the variables of one setting
+    /// the most CTAs. Spaces separate the variables of one setting
     #[arg(
         long,
         value_name = "NAME=VALUE",

@@ -1,5 +1,6 @@
-//! The benchmark's own use of the GPU: data, checks, timers and the copy ceiling.
+//! The benchmark's own use of the GPU: buffers, result checks, timers and copy bandwidth.
 
+use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -21,8 +22,19 @@ pub struct Gpu {
     count_wrong: CudaFunction,
 }
 
+/// Kills the child when the thread that starts it ends, so that no kernel is left spinning.
+pub fn kill_with_parent(child: &mut std::process::Command) {
+    // SAFETY: the closure only calls `prctl` and reads errno, which is safe between fork and exec.
+    unsafe {
+        child.pre_exec(|| match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        });
+    }
+}
+
 pub fn context() -> Result<Arc<CudaContext>> {
-    // SAFETY: loading NVIDIA's library runs only its own initialisers.
+    // SAFETY: this loads libcuda, whose initialisers have no preconditions.
     ensure!(unsafe { cudarc::driver::sys::is_culib_present() }, "there is no CUDA driver");
     CudaContext::new(0).context("opening GPU 0")
 }
@@ -30,9 +42,9 @@ pub fn context() -> Result<Arc<CudaContext>> {
 impl Gpu {
     pub fn open() -> Result<Self> {
         let context = context()?;
-        // SAFETY: loading NVIDIA's library runs only its own initialisers.
+        // SAFETY: this loads libnvrtc, whose initialisers have no preconditions.
         ensure!(unsafe { cudarc::nvrtc::sys::is_culib_present() }, "libnvrtc was not found");
-        // SAFETY: each buffer is used on one stream only.
+        // SAFETY: only `Buffers` allocates memory, and it uses and frees it on a single stream.
         unsafe { context.disable_event_tracking() };
         let module = context.load_module(cudarc::nvrtc::compile_ptx(include_str!("data.cu"))?)?;
         Ok(Self {
@@ -58,7 +70,8 @@ impl Gpu {
 /// One rank's stream and memory.
 pub struct Buffers<'a> {
     gpu: &'a Gpu,
-    pub stream: Arc<CudaStream>,
+    stream: Arc<CudaStream>,
+    addresses: (u64, u64),
     send: CudaSlice<f32>,
     recv: CudaSlice<f32>,
     wrong: CudaSlice<u64>,
@@ -67,12 +80,19 @@ pub struct Buffers<'a> {
 impl<'a> Buffers<'a> {
     pub fn new(gpu: &'a Gpu, count: usize) -> Result<Self> {
         let stream = gpu.context.new_stream()?;
-        let (send, recv) = (stream.alloc_zeros(count)?, stream.alloc_zeros(count)?);
-        Ok(Self { gpu, send, recv, wrong: stream.alloc_zeros(1)?, stream })
+        let (send, recv) = (stream.alloc_zeros::<f32>(count)?, stream.alloc_zeros::<f32>(count)?);
+        let addresses = (send.device_ptr(&stream).0, recv.device_ptr(&stream).0);
+        Ok(Self { gpu, addresses, send, recv, wrong: stream.alloc_zeros(1)?, stream })
     }
 
-    pub fn addresses(&self) -> (u64, u64) {
-        (self.send.device_ptr(&self.stream).0, self.recv.device_ptr(&self.stream).0)
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    /// The send and receive buffers' addresses. Panics unless each holds `count` floats.
+    pub fn addresses(&self, count: usize) -> (u64, u64) {
+        assert!(count <= self.send.len());
+        self.addresses
     }
 
     /// Writes new inputs and poisons the output.
@@ -80,7 +100,7 @@ impl<'a> Buffers<'a> {
         assert!(count <= self.send.len());
         let mut launch = self.stream.launch_builder(&self.gpu.prepare);
         launch.arg(&mut self.send).arg(&mut self.recv).arg(&count).arg(&seed).arg(&rank);
-        // SAFETY: the arguments are the kernel's, and the buffers hold `count` floats.
+        // SAFETY: the arguments match the kernel's parameters, and both buffers hold `count` floats.
         unsafe { launch.launch(GRID) }?;
         Ok(self.stream.synchronize()?)
     }
@@ -92,7 +112,7 @@ impl<'a> Buffers<'a> {
         let mut launch = self.stream.launch_builder(&self.gpu.count_wrong);
         launch.arg(&self.recv).arg(&pieces).arg(&count).arg(&first_rank).arg(&summed).arg(&offset);
         launch.arg(&seed).arg(&mut self.wrong);
-        // SAFETY: the arguments are the kernel's, and the buffer holds `total` floats.
+        // SAFETY: the arguments match the kernel's parameters, and `recv` holds `total` floats.
         unsafe { launch.launch(GRID) }?;
         let wrong = self.stream.clone_dtoh(&self.wrong)?;
         self.stream.synchronize()?;

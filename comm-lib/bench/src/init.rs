@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::library::Library;
 use crate::point::InitTime;
-use crate::team::{Team, Threads};
+use crate::sync::{RankSync, Threads};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,16 +20,16 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    // Only the context: a library that needs NVRTC must pay for loading it.
+    // Not `Gpu::open`, which loads NVRTC: that belongs in the time of a library that needs it.
     let (library, context) = (Library::open(&options.library)?, crate::gpu::context()?);
     let ranks = options.ranks as usize;
-    let team = Threads::new(ranks);
+    let sync = Threads::new(ranks);
     let start = Instant::now();
     let id = library.unique_id()?;
     crate::run::on_threads(ranks, |rank| {
         context.bind_to_thread()?;
-        let comm = library.join(id, rank, ranks)?;
-        let init_milliseconds = team.slowest(start.elapsed().as_secs_f64() * 1e3)?;
+        let comm = library.init_rank(id, rank, ranks)?;
+        let init_milliseconds = sync.slowest(start.elapsed().as_secs_f64() * 1e3)?;
         if rank == 0 {
             println!("{}", serde_json::to_string(&InitTime { ranks, init_milliseconds })?);
         }

@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use cudarc::driver::CudaStream;
 
+use crate::gpu::Buffers;
 use crate::operation::{Operation, ROOT};
 
 const FLOAT32: c_int = 7;
@@ -18,25 +18,26 @@ pub struct UniqueId(pub [u8; 128]);
 type Handle = *mut c_void;
 type Stream = *mut c_void;
 
-// After the buffers, the count and the data type come a reduction, a root, both or neither.
-type Plain = unsafe extern "C" fn(u64, u64, usize, c_int, Handle, Stream) -> c_int;
-type WithOne = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Handle, Stream) -> c_int;
-type WithBoth = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, c_int, Handle, Stream) -> c_int;
-type Message = unsafe extern "C" fn(u64, usize, c_int, c_int, Handle, Stream) -> c_int;
+// The parameters are: buffers, count, data type, reduction and root (if any), communicator, stream.
+type Collective = unsafe extern "C" fn(u64, u64, usize, c_int, Handle, Stream) -> c_int;
+type WithOpOrRoot = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Handle, Stream) -> c_int;
+type WithOpAndRoot =
+    unsafe extern "C" fn(u64, u64, usize, c_int, c_int, c_int, Handle, Stream) -> c_int;
+type PointToPoint = unsafe extern "C" fn(u64, usize, c_int, c_int, Handle, Stream) -> c_int;
 
 pub struct Library {
     get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
     init_rank: unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int) -> c_int,
-    all_reduce: WithOne,
-    broadcast: WithOne,
-    reduce: WithBoth,
-    all_gather: Plain,
-    reduce_scatter: WithOne,
-    all_to_all: Plain,
-    gather: WithOne,
-    scatter: WithOne,
-    send: Message,
-    recv: Message,
+    all_reduce: WithOpOrRoot,
+    broadcast: WithOpOrRoot,
+    reduce: WithOpAndRoot,
+    all_gather: Collective,
+    reduce_scatter: WithOpOrRoot,
+    all_to_all: Collective,
+    gather: WithOpOrRoot,
+    scatter: WithOpOrRoot,
+    send: PointToPoint,
+    recv: PointToPoint,
     group_start: unsafe extern "C" fn() -> c_int,
     group_end: unsafe extern "C" fn() -> c_int,
     destroy: unsafe extern "C" fn(Handle) -> c_int,
@@ -46,6 +47,7 @@ pub struct Library {
 pub struct Comm<'a> {
     library: &'a Library,
     handle: Handle,
+    ranks: usize,
     next: c_int,
     previous: c_int,
 }
@@ -53,7 +55,7 @@ pub struct Comm<'a> {
 impl Library {
     /// The library stays loaded, since its threads may outlive its communicators.
     pub fn open(path: &Path) -> Result<Self> {
-        // SAFETY: the user vouches for the file, and the types are those of nccl.h.
+        // SAFETY: the user names a library that implements nccl.h, and the types are nccl.h's.
         let load = || unsafe {
             let file = Box::leak(Box::new(libloading::Library::new(path.canonicalize()?)?));
             anyhow::Ok(Self {
@@ -82,45 +84,40 @@ impl Library {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: the function ignores its argument and returns a C string.
+        // SAFETY: `ncclGetLastError` accepts a null communicator, and returns a C string.
         let cause = unsafe { CStr::from_ptr((self.last_error)(std::ptr::null_mut())) };
         bail!("{function} returned {status}: {}", cause.to_string_lossy())
     }
 
     pub fn unique_id(&self) -> Result<UniqueId> {
         let mut id = UniqueId([0; 128]);
-        // SAFETY: the output is valid.
+        // SAFETY: `id` is writable, and has the 128 bytes of an `ncclUniqueId`.
         self.checked("ncclGetUniqueId", unsafe { (self.get_unique_id)(&mut id) })?;
         Ok(id)
     }
 
-    pub fn join(&self, id: UniqueId, rank: usize, ranks: usize) -> Result<Comm<'_>> {
+    pub fn init_rank(&self, id: UniqueId, rank: usize, ranks: usize) -> Result<Comm<'_>> {
         let mut handle = std::ptr::null_mut();
-        // SAFETY: the output is valid.
+        // SAFETY: `handle` is writable, and the other arguments are passed by value.
         let status = unsafe { (self.init_rank)(&mut handle, ranks as c_int, id, rank as c_int) };
         self.checked("ncclCommInitRank", status)?;
-        let neighbour = |distance| ((rank + distance) % ranks) as c_int;
-        Ok(Comm { library: self, handle, next: neighbour(1), previous: neighbour(ranks - 1) })
+        let [next, previous] = [1, ranks - 1].map(|distance| ((rank + distance) % ranks) as c_int);
+        Ok(Comm { library: self, handle, ranks, next, previous })
     }
 }
 
 impl Comm<'_> {
-    /// # Safety
-    /// Both addresses hold what the operation needs for `count` until the stream has run the call.
-    pub unsafe fn call(
-        &self,
-        operation: Operation,
-        send: u64,
-        recv: u64,
-        count: usize,
-        stream: &CudaStream,
-    ) -> Result<()> {
-        let Self { library, handle, next, previous } = *self;
-        let (stream, root) = (stream.cu_stream().cast(), ROOT as c_int);
-        // SAFETY: the caller's promise.
+    /// Queues one call on the buffers' stream. `bytes` is the size of a rank's larger buffer.
+    pub fn call(&self, operation: Operation, bytes: usize, buffers: &Buffers) -> Result<()> {
+        let Self { library, handle, ranks, next, previous } = *self;
+        let (count, (send, recv)) = (operation.count(bytes, ranks), buffers.addresses(bytes / 4));
+        let (stream, root) = (buffers.stream().cu_stream().cast(), ROOT as c_int);
+        // SAFETY: `handle` is live. For this `count`, no operation touches over `bytes / 4` floats
+        // of a buffer, and both hold that many. They are freed only after the work on `stream`.
         let status = unsafe {
-            let plain = |call: Plain| call(send, recv, count, FLOAT32, handle, stream);
-            let with = |call: WithOne, one| call(send, recv, count, FLOAT32, one, handle, stream);
+            let plain = |call: Collective| call(send, recv, count, FLOAT32, handle, stream);
+            let with =
+                |call: WithOpOrRoot, one| call(send, recv, count, FLOAT32, one, handle, stream);
             match operation {
                 Operation::AllReduce => with(library.all_reduce, SUM),
                 Operation::Broadcast => with(library.broadcast, root),

@@ -13,9 +13,10 @@ mod record;
 mod report;
 mod run;
 mod sweep;
-mod team;
+mod sync;
 mod trial;
 
+use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -48,9 +49,11 @@ fn main() -> ExitCode {
         // Each rank's stream needs a hardware queue of its own.
         ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
     ];
-    for (name, value) in settings {
-        // SAFETY: there is no other thread yet.
-        unsafe { std::env::set_var(name, value) };
+    if settings.iter().any(|(name, value)| std::env::var(name).as_deref() != Ok(value)) {
+        // Changing a running process's environment is unsafe, so exec this program with them set.
+        let program = std::env::current_exe().unwrap_or_else(|error| fail(&error.into()));
+        let arguments = std::env::args_os().skip(1);
+        fail(&std::process::Command::new(program).args(arguments).envs(settings).exec().into());
     }
     let outcome = match Cli::parse().command {
         Command::Run(options) => run::run(&options).map(|()| ExitCode::SUCCESS),

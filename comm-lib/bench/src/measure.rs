@@ -7,9 +7,9 @@ use crate::gpu::{Buffers, Gpu, Timer};
 use crate::library::{Comm, Library, UniqueId};
 use crate::point::{Mode, Point, median, name};
 use crate::sweep::{Case, Sweep};
-use crate::team::Team;
+use crate::sync::RankSync;
 
-/// What rank 0 writes to standard output once all ranks have joined, if this variable is set.
+/// If this variable is set, rank 0 prints its name once all ranks have finished init.
 pub const READY: &str = "COMM_BENCH_READY";
 
 /// What the ranks of one communicator have in common.
@@ -26,21 +26,21 @@ pub struct Job<'a> {
 
 impl Job<'_> {
     /// Rank 0 prints the points.
-    pub fn run_rank(&self, rank: usize, team: &dyn Team) -> Result<()> {
+    pub fn run_rank(&self, rank: usize, sync: &dyn RankSync) -> Result<()> {
         let Self { ranks, processes, copy_gb_per_second, .. } = *self;
         let (gpu, cases) = (self.gpu.context.name()?, self.sweep.cases(ranks));
         let largest = cases.iter().map(|case| case.bytes / 4).max().unwrap_or(1);
         let buffers = Buffers::new(self.gpu, largest)?;
-        let timer = Timer::new(&buffers.stream)?;
-        let comm = self.library.join(self.id, rank, ranks)?;
-        let mut me = Rank { job: self, rank, team, comm, buffers, timer, seed: 0 };
-        team.wait()?;
+        let timer = Timer::new(buffers.stream())?;
+        let comm = self.library.init_rank(self.id, rank, ranks)?;
+        let mut me = Rank { job: self, rank, sync, comm, buffers, timer, seed: 0 };
+        sync.barrier()?;
         if rank == 0 && std::env::var_os(READY).is_some() {
             println!("{READY}");
         }
         for case @ Case { operation, mode, bytes } in cases {
-            let place = || format!("{}, {bytes} bytes, {}", name(&operation), name(&mode));
-            let (samples, calls) = me.measure(case).with_context(place)?;
+            let context = || format!("{}, {bytes} bytes, {}", name(&operation), name(&mode));
+            let (samples, calls) = me.measure(case).with_context(context)?;
             if rank == 0 {
                 let point = Point {
                     version: 1,
@@ -63,7 +63,7 @@ impl Job<'_> {
         me.comm.destroy()
     }
 
-    /// Slow calls time well in small numbers. Processes need a sample of many time slices.
+    /// Enough calls to fill a sample. Processes share the GPU by time slices, so theirs is longer.
     fn calls_per_sample(&self, microseconds_a_call: f64) -> usize {
         let sample_microseconds = if self.processes { 40e3 } else { 4e3 };
         ((sample_microseconds / microseconds_a_call) as usize).clamp(2, 50)
@@ -73,7 +73,7 @@ impl Job<'_> {
 struct Rank<'a> {
     job: &'a Job<'a>,
     rank: usize,
-    team: &'a dyn Team,
+    sync: &'a dyn RankSync,
     comm: Comm<'a>,
     buffers: Buffers<'a>,
     timer: Timer,
@@ -83,29 +83,28 @@ struct Rank<'a> {
 impl Rank<'_> {
     /// The samples, and the number of calls in each.
     ///
-    /// The barriers keep everything that can wait for a whole GPU away from spinning kernels.
+    /// The barriers keep calls that may synchronize the GPU from deadlocking with spinning kernels.
     fn measure(&mut self, Case { operation, mode, bytes }: Case) -> Result<(Vec<f64>, usize)> {
         let count = operation.count(bytes, self.job.ranks);
-        let (stream, (send, recv)) = (self.buffers.stream.clone(), self.buffers.addresses());
-        let queue_calls = |calls| {
-            // SAFETY: the buffers hold the largest size, and outlive the stream's work.
-            let call = |_| unsafe { self.comm.call(operation, send, recv, count, &stream) };
-            (0..calls).try_for_each(call)
+        let stream = self.buffers.stream().clone();
+        let queue_calls = |calls, buffers: &Buffers| {
+            (0..calls).try_for_each(|_| self.comm.call(operation, bytes, buffers))
         };
 
         // NCCL connects its ranks in the first call that needs it.
-        self.team.wait()?;
-        queue_calls(1)?;
+        self.sync.barrier()?;
+        queue_calls(1, &self.buffers)?;
         stream.synchronize()?;
-        self.team.wait()?;
+        self.sync.barrier()?;
         // The better of two, so that one late thread does not shorten the samples.
-        let two_calls = || self.team.slowest(self.timer.microseconds(|| queue_calls(2))?);
+        let queue_two = || queue_calls(2, &self.buffers);
+        let two_calls = || self.sync.slowest(self.timer.microseconds(queue_two)?);
         let calls = self.job.calls_per_sample(two_calls()?.min(two_calls()?) / 2.0);
         let graph = match mode {
             Mode::Eager => None,
             Mode::Graph => {
                 stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-                queue_calls(calls)?;
+                queue_calls(calls, &self.buffers)?;
                 let flags =
                     CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
                 let graph = stream.end_capture(flags)?.context("the capture is empty")?;
@@ -113,23 +112,25 @@ impl Rank<'_> {
                 Some(graph)
             }
         };
-        let queue_sample =
-            || graph.as_ref().map_or_else(|| queue_calls(calls), |graph| Ok(graph.launch()?));
 
         let mut samples = Vec::new();
         for _ in 0..self.job.sweep.samples {
             self.seed += 1;
             self.buffers.prepare(bytes / 4, self.seed, self.rank)?;
-            self.team.wait()?;
+            let queue_sample = || match &graph {
+                Some(graph) => Ok(graph.launch()?),
+                None => queue_calls(calls, &self.buffers),
+            };
+            self.sync.barrier()?;
             // The untimed pass brings the ranks into step, so that thread wake-ups are not timed.
             queue_sample()?;
             let own = self.timer.microseconds(queue_sample)?;
-            samples.push(self.team.slowest(own)? / calls as f64);
+            samples.push(self.sync.slowest(own)? / calls as f64);
             if let Some(expected) = operation.expected(count, self.rank, self.job.ranks) {
                 self.buffers.check(expected, self.seed)?;
             }
         }
-        self.team.wait()?;
+        self.sync.barrier()?;
         Ok((samples, calls))
     }
 }

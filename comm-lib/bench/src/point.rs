@@ -15,7 +15,7 @@ pub enum Mode {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Point {
-    /// Of this format.
+    /// The version of this format.
     pub version: u32,
     pub operation: Operation,
     pub datatype: String,
@@ -23,18 +23,18 @@ pub struct Point {
     pub ranks: usize,
     /// Whether the ranks were processes rather than threads.
     pub processes: bool,
-    /// Of a rank's larger buffer.
+    /// The size of a rank's larger buffer.
     pub bytes: usize,
     pub mode: Mode,
     /// The median of the samples.
     pub microseconds: f64,
     /// Microseconds for one call, on the slowest rank.
     pub samples: Vec<f64>,
-    /// In each sample.
+    /// The number of calls in each sample.
     pub calls: usize,
     /// The least that a call must read and write, over all ranks.
     pub traffic_bytes: usize,
-    /// What a copy within the GPU moves, reads plus writes.
+    /// The bandwidth of a copy within the GPU, reads plus writes.
     pub copy_gb_per_second: f64,
 }
 

@@ -4,11 +4,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::record::{Log, Side};
+use crate::record::{Log, PROTOCOLS, Side, protocol_setting};
 use crate::sweep::Sweep;
 use crate::trial::{self, Trial};
-
-pub const PROTOCOLS: [&str; 3] = ["LL", "LL128", "Simple"];
 
 #[derive(clap::Args)]
 #[command(
@@ -27,15 +25,11 @@ pub struct Options {
     trial: trial::Options,
 }
 
-pub fn setting(protocol: &str) -> String {
-    format!("NCCL_PROTO={protocol}")
-}
-
 pub fn run(options: &Options) -> Result<ExitCode> {
     options.sweep.validate()?;
     let mut log = Log::new(options.trial.save.as_deref())?;
     for ranks in options.sweep.ranks.iter().map(|ranks| *ranks as usize) {
-        for setting in PROTOCOLS.map(setting) {
+        for setting in PROTOCOLS.map(protocol_setting) {
             let trial = Trial { options: &options.trial, side: Side::Protocol, setting, ranks };
             trial.sweep(&options.sweep, options.processes, &mut log)?;
         }

@@ -9,12 +9,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::point::{InitTime, Point};
 
+pub const PROTOCOLS: [&str; 3] = ["LL", "LL128", "Simple"];
+
+pub fn protocol_setting(protocol: &str) -> String {
+    format!("NCCL_PROTO={protocol}")
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Side {
     Ours,
     Peer,
-    /// Our library, held to one protocol.
+    /// Our library, restricted to one protocol.
     Protocol,
 }
 

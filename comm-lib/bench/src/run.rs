@@ -11,7 +11,7 @@ use crate::gpu::Gpu;
 use crate::library::{Library, UniqueId};
 use crate::measure::Job;
 use crate::sweep::Sweep;
-use crate::team::{Processes, Threads};
+use crate::sync::{Processes, Threads};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,7 +20,7 @@ pub struct Options {
     /// Make each rank a process instead of a thread
     #[arg(long)]
     processes: bool,
-    /// Be this rank of the process that is at the other end of standard input
+    /// Run as this rank. Standard input is a socket to rank 0
     #[arg(long, hide = true, requires = "processes")]
     follow_as: Option<usize>,
 }
@@ -47,8 +47,8 @@ pub fn run(options: &Options) -> Result<()> {
         if processes {
             lead_processes(&job)?;
         } else {
-            let team = Threads::new(job.ranks);
-            on_threads(job.ranks, |rank| job.run_rank(rank, &team));
+            let sync = Threads::new(job.ranks);
+            on_threads(job.ranks, |rank| job.run_rank(rank, &sync));
         }
     }
     Ok(())
@@ -69,18 +69,18 @@ fn run_or_fail(rank: usize, ranks: usize, run_rank: impl FnOnce() -> Result<()>)
     }
 }
 
-/// This process is rank 0, so the id's creator outlives the joining.
+/// This process is rank 0, because the process that made the id must live until init ends.
 fn lead_processes(job: &Job) -> Result<()> {
     let (mut followers, mut watchers) = (Vec::new(), Vec::new());
     for rank in 1..job.ranks {
-        let (mut near, far) = UnixStream::pair()?;
-        near.write_all(&job.id.0)?;
+        let (mut ours, theirs) = UnixStream::pair()?;
+        ours.write_all(&job.id.0)?;
         let mut process = child::command("run")?
             .args(job.sweep.arguments(job.ranks))
             .args(["--processes", &format!("--follow-as={rank}")])
-            .stdin(OwnedFd::from(far))
+            .stdin(OwnedFd::from(theirs))
             .spawn()?;
-        followers.push(near);
+        followers.push(ours);
         // Rank 0 may be waiting on the GPU, where it would not see a socket close.
         watchers.push(std::thread::spawn(move || match process.wait() {
             Ok(status) if status.success() => {}

@@ -79,7 +79,7 @@ impl Sweep {
         cases
     }
 
-    /// What gives another process this sweep, with one number of ranks.
+    /// The arguments that make a child process run this sweep, with one number of ranks.
     pub fn arguments(&self, ranks: usize) -> Vec<std::ffi::OsString> {
         let mut options = vec![format!("--ranks={ranks}"), format!("--samples={}", self.samples)];
         options.extend(self.operations.iter().map(|value| format!("--operations={}", name(value))));

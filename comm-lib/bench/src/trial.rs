@@ -12,8 +12,8 @@ use crate::point::name;
 use crate::record::{Log, Outcome, Record, Side};
 use crate::sweep::Sweep;
 
-/// Starting may include compiling kernels.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+/// Init may include compiling kernels.
+const INIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -37,51 +37,53 @@ impl Trial<'_> {
     pub fn sweep(&self, sweep: &Sweep, processes: bool, log: &mut Log) -> Result<()> {
         // Only the peer is expected to stall, and ours may compile a kernel on its first use.
         let factor = if self.side == Side::Ours { 4 } else { 1 };
-        let patience = Duration::from_secs(self.options.patience.into()) * factor;
+        let timeout = Duration::from_secs(self.options.patience.into()) * factor;
         let title = format!("{} {}", self.ranks, if processes { "processes" } else { "ranks" });
-        let (start, mut left) = (Instant::now(), sweep.clone());
-        while !left.cases(self.ranks).is_empty() {
+        let (start, mut remaining) = (Instant::now(), sweep.clone());
+        while !remaining.cases(self.ranks).is_empty() {
             let mut command = self.command("run")?;
-            command.args(left.arguments(self.ranks)).args(processes.then_some("--processes"));
-            let (mut joined, mut points) = (false, 0);
-            let ending = child::watch(command.env(READY, "1"), START_PATIENCE, |line| {
+            command.args(remaining.arguments(self.ranks)).args(processes.then_some("--processes"));
+            let (mut ready, mut points) = (false, 0);
+            let failure = child::watch(command.env(READY, "1"), INIT_TIMEOUT, |line| {
                 if line == READY {
-                    joined = true;
+                    ready = true;
                     // The first call makes the connections.
-                    return Ok(Some(2 * patience));
+                    return Ok(Some(2 * timeout));
                 }
                 let Ok(point) = serde_json::from_str(line) else { return Ok(None) };
                 points += 1;
-                log.add(self.record(Outcome::Point(point))).map(|()| Some(patience))
+                log.add(self.record(Outcome::Point(point))).map(|()| Some(timeout))
             })?;
-            let Some(ending) = ending else { break };
-            let Some(case) = left.cases(self.ranks).get(points).copied().filter(|_| joined) else {
-                let place = if joined { "end" } else { "start" };
-                self.failed(format!("{title}: {ending} at the {place}"), log)?;
+            let Some(failure) = failure else { break };
+            let Some(case) = remaining.cases(self.ranks).get(points).copied().filter(|_| ready)
+            else {
+                let place = if ready { "end" } else { "start" };
+                self.failed(format!("{title}: {failure} at the {place}"), log)?;
                 break;
             };
             let (operation, mode) = (name(&case.operation), name(&case.mode));
             let place = format!("{operation}, {mode}, {} bytes", case.bytes);
-            self.failed(format!("{title}: {ending} in {place}"), log)?;
-            let later = left.operations.into_iter().skip_while(|other| *other != case.operation);
-            left.operations = later.skip(1).collect();
+            self.failed(format!("{title}: {failure} in {place}"), log)?;
+            let later =
+                remaining.operations.into_iter().skip_while(|other| *other != case.operation);
+            remaining.operations = later.skip(1).collect();
         }
         eprintln!("{}: {title} took {:.1?}", self.label(), start.elapsed());
         Ok(())
     }
 
-    /// One fresh process. An untimed one only warms the caches.
+    /// Times init in a new process. An untimed run only warms the caches.
     pub fn init(&self, library: &Path, timed: bool, log: &mut Log) -> Result<()> {
         let mut command = self.command("init")?;
         command.arg("--library").arg(library).arg(format!("--ranks={}", self.ranks));
-        let ending = child::watch(&mut command, START_PATIENCE, |line| {
+        let failure = child::watch(&mut command, INIT_TIMEOUT, |line| {
             let Ok(time) = serde_json::from_str(line) else { return Ok(None) };
             if timed {
                 log.add(self.record(Outcome::Init(time)))?;
             }
             Ok(Some(Duration::from_secs(self.options.patience.into())))
         })?;
-        ending.map_or(Ok(()), |how| self.failed(format!("{} ranks: init {how}", self.ranks), log))
+        failure.map_or(Ok(()), |how| self.failed(format!("{} ranks: init {how}", self.ranks), log))
     }
 
     fn command(&self, subcommand: &str) -> Result<Command> {

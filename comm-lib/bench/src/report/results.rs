@@ -15,7 +15,7 @@ pub struct Series {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct Shape {
     pub bytes: usize,
     pub ranks: usize,
 }
@@ -38,8 +38,8 @@ pub struct Inits {
 #[derive(Default)]
 pub struct Results<'a> {
     pub gpus: std::collections::BTreeSet<&'a str>,
-    pub pairs: BTreeMap<Series, BTreeMap<Place, Pair<'a>>>,
-    pub protocols: BTreeMap<Series, BTreeMap<Place, Times<'a>>>,
+    pub pairs: BTreeMap<Series, BTreeMap<Shape, Pair<'a>>>,
+    pub protocols: BTreeMap<Series, BTreeMap<Shape, Times<'a>>>,
     /// By the number of ranks.
     pub inits: BTreeMap<usize, Inits>,
     pub failures: Vec<(Side, String)>,
@@ -47,13 +47,13 @@ pub struct Results<'a> {
 
 pub struct Summary {
     pub geometric_mean: f64,
-    pub least: (f64, Place),
+    pub least: (f64, Shape),
     /// Points that only one side has.
     pub unpaired: usize,
 }
 
 impl<'a> Results<'a> {
-    /// Of two points with the same place and setting, the later one counts.
+    /// Of two points with the same shape and setting, the later one counts.
     pub fn new(records: &'a [Record]) -> Self {
         let mut results = Self::default();
         for Record { side, setting, outcome } in records {
@@ -73,14 +73,14 @@ impl<'a> Results<'a> {
 
     fn add(&mut self, side: Side, setting: &'a str, point: &'a Point) {
         let Point { processes, operation, mode, bytes, ranks, microseconds, .. } = *point;
-        let (series, place) = (Series { processes, operation, mode }, Place { bytes, ranks });
+        let (series, shape) = (Series { processes, operation, mode }, Shape { bytes, ranks });
         self.gpus.insert(&point.gpu);
         if side == Side::Protocol {
-            let times = self.protocols.entry(series).or_default().entry(place).or_default();
+            let times = self.protocols.entry(series).or_default().entry(shape).or_default();
             times.insert(setting, microseconds);
             return;
         }
-        let pair = self.pairs.entry(series).or_default().entry(place).or_default();
+        let pair = self.pairs.entry(series).or_default().entry(shape).or_default();
         if side == Side::Ours {
             pair.ours = Some(point);
         } else {
@@ -122,9 +122,9 @@ impl Inits {
 }
 
 impl Summary {
-    pub fn of(pairs: &BTreeMap<Place, Pair>) -> Option<Self> {
+    pub fn of(pairs: &BTreeMap<Shape, Pair>) -> Option<Self> {
         let ratios: Vec<_> =
-            pairs.iter().filter_map(|(place, pair)| Some((pair.ratio()?, *place))).collect();
+            pairs.iter().filter_map(|(shape, pair)| Some((pair.ratio()?, *shape))).collect();
         let logarithms = ratios.iter().map(|(ratio, _)| ratio.ln());
         Some(Self {
             least: *ratios.iter().min_by(|a, b| a.0.total_cmp(&b.0))?,

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::results::{Pair, Place, Results, Series, Summary, Times, fastest};
+use super::results::{Pair, Results, Series, Shape, Summary, Times, fastest};
 use crate::point::{Mode, name};
-use crate::protocols::{PROTOCOLS, setting};
+use crate::record::{PROTOCOLS, protocol_setting};
 
 const MISSING: &str = "none";
 
@@ -54,10 +54,10 @@ fn summary(results: &Results) -> String {
         for mode in modes {
             let pairs = results.pairs.get(&Series { processes: false, operation, mode });
             row.extend(pairs.and_then(Summary::of).map_or([MISSING; 3].map(Into::into), |found| {
-                let Summary { geometric_mean, least: (least, place), unpaired } = found;
+                let Summary { geometric_mean, least: (least, shape), unpaired } = found;
                 let gaps = if unpaired > 0 { format!(" ({unpaired} missing)") } else { "".into() };
-                let place = format!("{}, {} ranks", size_name(place.bytes), place.ranks);
-                [format!("{geometric_mean:.2}{gaps}"), format!("{least:.2}"), place]
+                let shape = format!("{}, {} ranks", size_name(shape.bytes), shape.ranks);
+                [format!("{geometric_mean:.2}{gaps}"), format!("{least:.2}"), shape]
             }));
         }
         row
@@ -65,7 +65,7 @@ fn summary(results: &Results) -> String {
     table(header, rows)
 }
 
-fn comparison(series: &Series, pairs: &BTreeMap<Place, Pair>) -> String {
+fn comparison(series: &Series, pairs: &BTreeMap<Shape, Pair>) -> String {
     by_size_and_ranks(series, pairs, ["ours", "NCCL", "ratio"], |pair| {
         let peer = |(setting, time): (&str, f64)| {
             let values = setting.split(' ').filter_map(|variable| variable.split('=').nth(1));
@@ -76,7 +76,7 @@ fn comparison(series: &Series, pairs: &BTreeMap<Place, Pair>) -> String {
     })
 }
 
-fn bandwidth(pairs: &BTreeMap<Place, Pair>) -> Option<String> {
+fn bandwidth(pairs: &BTreeMap<Shape, Pair>) -> Option<String> {
     let points = pairs.values().filter_map(|pair| pair.ours);
     let largest = points.clone().next_back()?.bytes;
     let rates = points.filter(|point| point.bytes == largest).map(|point| {
@@ -96,9 +96,9 @@ fn init_times(results: &Results) -> String {
 }
 
 /// The fastest of the three is bold.
-fn protocols(series: &Series, times: &BTreeMap<Place, Times>) -> String {
+fn protocols(series: &Series, times: &BTreeMap<Shape, Times>) -> String {
     by_size_and_ranks(series, times, PROTOCOLS, |times| {
-        PROTOCOLS.map(setting).map(|setting| {
+        PROTOCOLS.map(protocol_setting).map(|setting| {
             let time = number(times.get(setting.as_str()).copied(), 2);
             let wins = fastest(times).is_some_and(|(best, _)| best == setting);
             if wins { format!("**{time}**") } else { time }
@@ -109,19 +109,19 @@ fn protocols(series: &Series, times: &BTreeMap<Place, Times>) -> String {
 /// A row for each size, and three columns for each number of ranks.
 fn by_size_and_ranks<T>(
     series: &Series,
-    entries: &BTreeMap<Place, T>,
+    entries: &BTreeMap<Shape, T>,
     [first, second, third]: [&str; 3],
     cells: impl Fn(&T) -> [String; 3],
 ) -> String {
-    let sizes: BTreeSet<_> = entries.keys().map(|place| place.bytes).collect();
-    let all_ranks: BTreeSet<_> = entries.keys().map(|place| place.ranks).collect();
+    let sizes: BTreeSet<_> = entries.keys().map(|shape| shape.bytes).collect();
+    let all_ranks: BTreeSet<_> = entries.keys().map(|shape| shape.ranks).collect();
     let noun = if series.processes { "processes" } else { "ranks" };
     let mut header = vec![format!("{}, {}", name(&series.operation), name(&series.mode))];
     for ranks in &all_ranks {
         header.extend([format!("{ranks} {noun}: {first}"), second.into(), third.into()]);
     }
     let rows = sizes.into_iter().map(|bytes| {
-        let entries = all_ranks.iter().map(|&ranks| entries.get(&Place { bytes, ranks }));
+        let entries = all_ranks.iter().map(|&ranks| entries.get(&Shape { bytes, ranks }));
         let cells = entries.flat_map(|entry| entry.map_or([MISSING; 3].map(Into::into), &cells));
         std::iter::once(size_name(bytes)).chain(cells).collect()
     });

@@ -1,4 +1,4 @@
-//! How the ranks keep in step with each other, without the library under test.
+//! A barrier and a max-reduction between ranks that do not use the library under test.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -6,11 +6,11 @@ use std::sync::{Barrier, Mutex};
 
 use anyhow::{Context, Result};
 
-pub trait Team {
+pub trait RankSync {
     /// The largest of all ranks' times. No rank returns before all have called.
     fn slowest(&self, own: f64) -> Result<f64>;
 
-    fn wait(&self) -> Result<()> {
+    fn barrier(&self) -> Result<()> {
         self.slowest(0.0).map(drop)
     }
 }
@@ -26,7 +26,7 @@ impl Threads {
     }
 }
 
-impl Team for Threads {
+impl RankSync for Threads {
     fn slowest(&self, own: f64) -> Result<f64> {
         let shared = || self.slowest.lock().expect("no rank panics");
         self.barrier.wait();
@@ -39,7 +39,7 @@ impl Team for Threads {
         Ok(*shared())
     }
 
-    fn wait(&self) -> Result<()> {
+    fn barrier(&self) -> Result<()> {
         self.barrier.wait();
         Ok(())
     }
@@ -51,7 +51,7 @@ pub enum Processes {
     Follower(UnixStream),
 }
 
-impl Team for Processes {
+impl RankSync for Processes {
     fn slowest(&self, own: f64) -> Result<f64> {
         match self {
             Self::Leader(followers) => {
@@ -86,12 +86,12 @@ mod tests {
         let (near, far) = UnixStream::pair().unwrap();
         let (leader, follower) = (Processes::Leader(vec![near]), Processes::Follower(far));
         let threads = Threads::new(2);
-        let pairs: [[&(dyn Team + Sync); 2]; 2] = [[&leader, &follower], [&threads, &threads]];
+        let pairs: [[&(dyn RankSync + Sync); 2]; 2] = [[&leader, &follower], [&threads, &threads]];
         for pair in pairs {
             std::thread::scope(|scope| {
-                for (team, times) in pair.into_iter().zip([[9.0, 1.0], [3.0, 2.0]]) {
+                for (sync, times) in pair.into_iter().zip([[9.0, 1.0], [3.0, 2.0]]) {
                     scope.spawn(move || {
-                        assert_eq!(times.map(|own| team.slowest(own).unwrap()), [9.0, 2.0]);
+                        assert_eq!(times.map(|own| sync.slowest(own).unwrap()), [9.0, 2.0]);
                     });
                 }
             });
