@@ -51,11 +51,11 @@ typedef struct {
   size_t size;
   unsigned int magic;
   unsigned int version;
-  int blocking;         /* 0: starts, finalizes and revokes return ncclInProgress */
+  int blocking;         /* 0: init, finalize and revoke return ncclInProgress */
   int cgaClusterSize;   /* checked, and has no effect */
-  int minCTAs;          /* the same */
+  int minCTAs;          /* checked, and has no effect */
   int maxCTAs;          /* the most thread blocks of a kernel that waits for peers */
-  const char* netName;  /* any name stands for "Socket" */
+  const char* netName;  /* any name is treated as "Socket" */
   int splitShare;       /* checked, and has no effect */
   int trafficClass;
   const char* commName; /* for the log */
@@ -123,6 +123,8 @@ typedef struct {
   char internal[NCCL_UNIQUE_ID_BYTES];
 } ncclUniqueId;
 
+/* When one rank fails a communicator, every rank gets the same code: a timeout is ncclTimeout on
+ * all ranks, and a disagreement about a call is ncclInvalidUsage on all. */
 typedef enum {
   ncclSuccess = 0,
   ncclUnhandledCudaError = 1,
@@ -130,8 +132,8 @@ typedef enum {
   ncclInternalError = 3,
   ncclInvalidArgument = 4,
   ncclInvalidUsage = 5, /* also: ranks disagree, or the communicator was aborted */
-  ncclRemoteError = 6,  /* another rank failed, left or died */
-  ncclInProgress = 7,   /* a non-blocking call goes on; see ncclCommGetAsyncError */
+  ncclRemoteError = 6,  /* another rank died or left */
+  ncclInProgress = 7,   /* a non-blocking call has not finished; see ncclCommGetAsyncError */
   ncclTimeout = 8,      /* a live rank did not arrive within COMM_TIMEOUT, if that is set */
   ncclNumResults = 9
 } ncclResult_t;
@@ -173,75 +175,75 @@ typedef enum { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 } ncclScalarRes
 
 const char* ncclGetErrorString(ncclResult_t result);
 
-/* The cause of this thread's last error, or else of any thread's. The text lasts until this
+/* The message of this thread's last error, or else of any thread's. It is valid until this
  * thread's next call. comm is ignored. */
 const char* ncclGetLastError(ncclComm_t comm);
 
-/* ncclInProgress while a non-blocking call on comm goes on. Until then comm can only be aborted,
- * revoked or destroyed. Otherwise the error that ended comm, or that of its first call that needed
- * a lost rank. A revoked communicator has no error.
+/* ncclInProgress during a non-blocking call on comm, when comm can only be aborted, revoked or
+ * destroyed. Otherwise the error that failed comm, whichever rank raised it, or ncclRemoteError once
+ * a call has needed a rank that died or left. A revoked communicator has no error.
  *
  * On a GPU, a failed call holds its stream until comm is aborted or revoked, so that no later work
- * runs on its output. Ask this while waiting for a stream, or use commlibStreamSynchronize. */
+ * runs on its output. Poll this while waiting for a stream, or use commlibStreamSynchronize. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error);
 
 /* ---- Communicators ---- */
 
 ncclResult_t ncclGetVersion(int* version);
 
-/* One process makes the id, hands it to the ranks, and lives until all have joined. */
+/* Starts the bootstrap root in this process, which must live until all ranks have finished init. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
 
-/* Joins on the thread's current GPU and waits for all ranks. A thread that joins as several ranks
- * does so inside a group. */
+/* Initializes a rank on the thread's current GPU and waits for all ranks. A thread that initializes
+ * several ranks must do so inside a group. */
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank);
 
-/* The same with options. config may be NULL. NCCL_COMM_BLOCKING and NCCL_MAX_CTAS outrank it. */
+/* The same with options. config may be NULL. NCCL_COMM_BLOCKING and NCCL_MAX_CTAS override it. */
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config);
 
-/* The same with 1 to ranks ids, in the same order on every rank. All are used up. */
+/* The same with 1 to ranks ids, in the same order on every rank. No id can be used again. */
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int id_count,
                                       ncclUniqueId* ids, ncclConfig_t* config);
 
-/* Makes all ranks in this process. Rank r is on GPU devices[r], or on GPU r if devices is NULL.
+/* Initializes all ranks in this process. Rank r is on GPU devices[r], or on GPU r if devices is NULL.
  * Ranks may share a GPU. */
 ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices);
 
 /* Every rank calls this. Those with the same color get a communicator, in the order of their keys
  * and then of their ranks; NCCL_SPLIT_NOCOLOR gets NULL. A thread that holds several ranks calls it
  * inside a group. Without a config, the child has its parent's options. If comm is non-blocking,
- * both are in progress until the child has started; abort both to end that sooner. */
+ * both are in progress until the child's init has finished; abort both to cancel it. */
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
                            ncclConfig_t* config);
 
-/* The same for all ranks but the excluded, who do not call and may be dead. NCCL_SHRINK_ABORT
- * first aborts the work on comm, and so does any shrink after an error. comm must still be destroyed. */
+/* Like a split without the excluded ranks, which do not call and may be dead. NCCL_SHRINK_ABORT first
+ * aborts the work on comm, and so does any shrink after an error. comm must still be destroyed. */
 ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
                             ncclConfig_t* config, int flags);
 
-/* One rank makes the id for the next ncclCommGrow, hands it to the new ranks, and lives until all
- * have joined. */
+/* One rank makes the id for the next ncclCommGrow and passes it to the new ranks. Its process must
+ * live until they have finished init. */
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id);
 
-/* Makes a communicator of more ranks, in which comm's keep their numbers. Each of those passes comm
+/* Makes a larger communicator, in which comm's ranks keep their numbers. Each of those passes comm
  * and the rank -1, and needs no id. A new rank passes NULL, the id and its rank. */
 ncclResult_t ncclCommGrow(ncclComm_t comm, int ranks, const ncclUniqueId* id, int rank,
                           ncclComm_t* grown, ncclConfig_t* config);
 
-/* Waits for queued work or for an error, and refuses more. It does not wait for other ranks. */
+/* Waits for queued work or for an error, and refuses new calls. It does not wait for other ranks. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 
-/* Waits for the same and for a non-blocking call, and frees comm. If a failed call holds a stream,
- * it aborts comm and returns that error. Graphs with calls on comm go on working, and its memory is
+/* Waits for queued work and any non-blocking call, and frees comm. If a failed call holds a stream,
+ * it aborts comm and returns that error. Graphs with calls on comm keep working, and its memory is
  * kept until they have been destroyed. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 
-/* Makes calls in progress and later ones fail, lets held streams go on, and waits for comm's kernels
+/* Makes calls in progress and later ones fail, releases held streams, and waits for comm's kernels
  * to end. comm can then be shrunk, grown or destroyed, and split if every rank has revoked it. */
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
 
-/* Makes calls in progress fail, a start too, ends waiting kernels and frees comm. No call on
+/* Makes calls in progress fail, including init, ends waiting kernels and frees comm. No call on
  * comm may begin after this one has. Freeing waits for comm's queued kernels, so communicators that
  * share a stream are aborted inside one group. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
@@ -258,11 +260,11 @@ ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* device);
 ncclResult_t ncclMemAlloc(void** buffer, size_t bytes);
 ncclResult_t ncclMemFree(void* buffer);
 
-/* All buffers are reached in the same way, so registering one changes nothing. */
+/* Registered buffers are accessed like any others, so registration has no effect. */
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void* buffer, size_t bytes, void** handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
 
-/* The window is NULL, as in NCCL on a machine without symmetric memory. */
+/* The window is NULL, as in NCCL on a node without symmetric memory. */
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t bytes,
                                     ncclWindow_t* window, int flags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
@@ -270,7 +272,7 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
 /* ---- Reductions ---- */
 
 /* A sum for which this rank first multiplies its input by a scalar of the given type. An immediate
- * scalar is read now. A device's is in the same memory as the buffers, and is read by each call. */
+ * scalar is read now. A device scalar is in the same memory as the buffers, and each call reads it. */
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm);
 
@@ -320,7 +322,7 @@ ncclResult_t ncclGather(const void* send, void* recv, size_t count, ncclDataType
 ncclResult_t ncclScatter(const void* send, void* recv, size_t count, ncclDataType_t type, int root,
                          ncclComm_t comm, cudaStream_t stream);
 
-/* Sends and receives between two ranks match in order, also empty ones. */
+/* Sends and receives between two ranks match in order, including empty ones. */
 ncclResult_t ncclSend(const void* send, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclRecv(void* recv, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
@@ -352,7 +354,7 @@ ncclResult_t ncclScatterConfig(const void* send, void* recv, size_t count, ncclD
                                int root, ncclComm_t comm, cudaStream_t stream,
                                const ncclCollConfig_t* config);
 
-/* This thread's calls between the two run together when the outermost group ends. If one of them
+/* This thread's calls between start and end run together when the outermost group ends. If one of them
  * is refused, none runs. On a GPU the collectives come first, and then the sends and receives, up
  * to 65,535 at a time. */
 ncclResult_t ncclGroupStart(void);
@@ -378,15 +380,14 @@ ncclResult_t commlibStreamSynchronize(ncclComm_t comm, cudaStream_t stream);
  * unreachable or destroyed comm. The list must have room for every rank. */
 ncclResult_t commlibCommGetDeadRanks(ncclComm_t comm, int* ranks, int* count);
 
-/* Changes this rank's longest wait for a live peer, also for waits that have begun. */
+/* Sets this rank's timeout for waiting on a live peer. It also applies to waits in progress. */
 ncclResult_t commlibCommSetTimeout(ncclComm_t comm, double seconds);
 
-/* Joins as the rank that torchrun, Open MPI's mpirun or srun gave this process. The ranks of a
- * machine take its GPUs in turn. Several machines need NCCL_COMM_ID. */
+/* Initializes the rank that torchrun, Open MPI's mpirun or srun gave this process. A node's ranks
+ * get its GPUs round-robin. A job on several nodes needs NCCL_COMM_ID. */
 ncclResult_t commlibCommInitFromLauncher(ncclComm_t* comm);
 
-/* ncclCommInitRank on the host back end with this timeout, whatever COMM_BACKEND and COMM_TIMEOUT
- * say. */
+/* ncclCommInitRank on the host back end with this timeout. Ignores COMM_BACKEND and COMM_TIMEOUT. */
 ncclResult_t commlibCommInitRankHost(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                      double timeout_seconds);
 
