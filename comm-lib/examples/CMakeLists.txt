@@ -32,7 +32,7 @@ function(example name)
   add_executable(${name} ${name}.c)
   target_compile_options(${name} PRIVATE -Wall -Wextra -Werror)
   target_link_libraries(${name} PRIVATE comm-lib::nccl Threads::Threads)
-  # An RPATH outranks LD_LIBRARY_PATH, which may lead to NVIDIA's library.
+  # An RPATH overrides LD_LIBRARY_PATH, which may lead to NVIDIA's library.
   target_link_options(${name} PRIVATE "LINKER:--disable-new-dtags")
 endfunction()
 
@@ -73,12 +73,12 @@ example(ping_pong)
 example_test(log_of_1000_messages ${CMAKE_COMMAND} -E env NCCL_DEBUG=INFO $<TARGET_FILE:ping_pong> 1000)
 
 example(errors)
-foreach(case bad_arguments spoiled_group disagreement timeout abort closed_log)
+foreach(case bad_arguments bad_call_in_group disagreement timeout abort closed_log)
   example_test(errors_${case} errors ${case})
 endforeach()
 
 example(lifecycle)
-foreach(case non_blocking abort_a_start failed_start configs call_configs scalable finalize
+foreach(case non_blocking abort_init failed_init configs call_configs scalable finalize
              revoke grow_in_a_group memory simulate device_side)
   example_test(lifecycle_${case} lifecycle ${case})
 endforeach()

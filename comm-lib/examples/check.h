@@ -1,4 +1,4 @@
-/* What the examples share: checks that end the program with their place and cause. */
+/* What the examples share: checks that end the program with their source line and cause. */
 
 #ifndef EXAMPLES_CHECK_H
 #define EXAMPLES_CHECK_H
@@ -37,7 +37,7 @@ static inline float* floats(size_t count) {
   return values;
 }
 
-/* Differs by rank and by place, and is small enough for sums to be exact. */
+/* Differs by rank and by index, and is small enough for sums to be exact. */
 static inline float sample(int rank, size_t index) {
   return (float)((index * 31 + (size_t)rank * 1009) % 8191);
 }

@@ -1,4 +1,4 @@
-/* Runs one collective between processes that meet through a unique id, out of place and in place,
+/* Runs one collective between processes that share a unique id, out of place and in place,
  * and checks every element.
  *
  * usage: collectives OPERATION */

@@ -1,4 +1,4 @@
-/* A job outlives a rank and takes in a new one: revoke, shrink and grow. */
+/* A job survives a rank's death and adds a new rank: revoke, shrink and grow. */
 
 #include <signal.h>
 #include <sys/wait.h>
@@ -8,8 +8,8 @@
 
 enum { RANKS = 3, VICTIM = 1 };
 
-/* It carries the id for growing to the new rank. */
-static int channel[2];
+/* Carries the id for ncclCommGrow from rank 0 to the new rank. */
+static int id_pipe[2];
 
 static ncclResult_t sum(ncclComm_t comm) {
   int ranks, total = 1;
@@ -37,7 +37,7 @@ static void old_rank(ncclUniqueId id, int rank) {
 
   if (rank == 0) {
     CHECK(ncclCommGetUniqueId(shrunk, &id));
-    REQUIRE(write(channel[1], &id, sizeof id) == sizeof id, "cannot pass the id on");
+    REQUIRE(write(id_pipe[1], &id, sizeof id) == sizeof id, "cannot pass the id on");
   }
   CHECK(ncclCommGrow(shrunk, RANKS, rank == 0 ? &id : NULL, -1, &grown, NULL));
   CHECK(ncclCommDestroy(shrunk));
@@ -48,8 +48,8 @@ static void old_rank(ncclUniqueId id, int rank) {
 static void new_rank(void) {
   ncclUniqueId id;
   ncclComm_t comm;
-  close(channel[1]);
-  REQUIRE(read(channel[0], &id, sizeof id) == sizeof id, "no id came");
+  close(id_pipe[1]);
+  REQUIRE(read(id_pipe[0], &id, sizeof id) == sizeof id, "no id came");
   CHECK(ncclCommGrow(NULL, RANKS, &id, RANKS - 1, &comm, NULL));
   CHECK(sum(comm));
   CHECK(ncclCommDestroy(comm));
@@ -59,14 +59,14 @@ int main(void) {
   ncclUniqueId id;
   int status, passed = 0;
   CHECK(ncclGetUniqueId(&id));
-  REQUIRE(pipe(channel) == 0, "no pipe");
+  REQUIRE(pipe(id_pipe) == 0, "no pipe");
   for (int rank = 0; rank <= RANKS; rank++) {
     if (fork() != 0) continue;
     if (rank < RANKS) old_rank(id, rank);
     else new_rank();
     return 0;
   }
-  close(channel[1]);
+  close(id_pipe[1]);
   while (wait(&status) > 0) passed += status == 0;
   REQUIRE(passed == RANKS, "%d processes passed", passed);
   return 0;

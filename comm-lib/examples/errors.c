@@ -1,4 +1,4 @@
-/* What goes wrong comes back as a result code, with the cause in ncclGetLastError.
+/* Errors are returned as result codes, with the cause in ncclGetLastError.
  *
  * usage: errors CASE */
 
@@ -45,7 +45,7 @@ static void bad_arguments(void) {
   require_working();
 }
 
-static void spoiled_group(void) {
+static void bad_call_in_group(void) {
   CHECK(ncclGroupStart());
   CHECK(all_reduce(0, 4));
   FAILS(ncclRecv(values[1], 4, ncclFloat, 5, comms[1], NULL), ncclInvalidArgument, "no rank 5");
@@ -83,7 +83,7 @@ static void abort_from_another_thread(void) {
   comms[0] = NULL;
 }
 
-/* Nobody reads the log's pipe any more. */
+/* Logging to a pipe that has no reader must not kill the process. */
 static void closed_log(void) {
   int ends[2];
   REQUIRE(pipe(ends) == 0 && close(ends[0]) == 0 && dup2(ends[1], STDOUT_FILENO) >= 0, "no pipe");
@@ -104,7 +104,7 @@ int main(int argc, char** argv) {
   CHECK(ncclGroupEnd());
 
   if (strcmp(name, "bad_arguments") == 0) bad_arguments();
-  else if (strcmp(name, "spoiled_group") == 0) spoiled_group();
+  else if (strcmp(name, "bad_call_in_group") == 0) bad_call_in_group();
   else if (strcmp(name, "disagreement") == 0) disagreement();
   else if (strcmp(name, "timeout") == 0) timeout();
   else if (strcmp(name, "abort") == 0) abort_from_another_thread();

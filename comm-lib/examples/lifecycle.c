@@ -1,4 +1,4 @@
-/* A communicator's life: options, starts that do not block, finalizing, and memory.
+/* A communicator's lifecycle: options, non-blocking init, finalize, and memory.
  *
  * usage: lifecycle CASE */
 
@@ -9,8 +9,8 @@
 #include "check.h"
 
 /* NCCL declares it in a C++ header. */
-ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void* wishes, void* result);
-/* A profiler that takes a function's place calls this one. */
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void* requirements, void* result);
+/* The profiling alias of ncclCommCount, which an interposing profiler calls. */
 ncclResult_t pncclCommCount(ncclComm_t comm, int* ranks);
 
 static ncclComm_t comms[2];
@@ -28,7 +28,7 @@ static ncclResult_t outcome_of(ncclComm_t comm) {
   return state_of(comm);
 }
 
-#define BEGINS(call) REQUIRE((call) == ncclInProgress, "%s is not in progress", #call)
+#define IN_PROGRESS(call) REQUIRE((call) == ncclInProgress, "%s is not in progress", #call)
 
 static int threads(void) {
   int count = 0;
@@ -38,7 +38,7 @@ static int threads(void) {
   return count;
 }
 
-/* The test's time limit ends this if a thread stays. */
+/* If a thread leaks, this waits until the test times out. */
 static void await_only_this_thread(void) {
   while (threads() > 1) usleep(1000);
 }
@@ -52,33 +52,33 @@ static void require_sum(ncclComm_t* ranks, float* values) {
   REQUIRE(values[0] == 3 && values[1] == 3, "wrong sums: %g, %g", values[0], values[1]);
 }
 
-static void start_both(void) {
+static void init_both(void) {
   CHECK(ncclGroupStart());
   for (int rank = 0; rank < 2; rank++) CHECK(ncclCommInitRankConfig(&comms[rank], 2, id, rank, &config));
   CHECK(ncclGroupEnd());
 }
 
-/* One thread starts two ranks without a group, which only works if no call blocks. */
+/* One thread initializes two ranks without a group, which only works if no call blocks. */
 static void non_blocking(void) {
   ncclComm_t children[2], survivor;
   float values[2];
   int number;
   config.blocking = 0;
-  BEGINS(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config));
-  BEGINS(state_of(comms[0]));
+  IN_PROGRESS(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config));
+  IN_PROGRESS(state_of(comms[0]));
   FAILS(ncclBcast(values, 1, ncclFloat, 0, comms[0], NULL), ncclInvalidArgument, "in progress");
-  BEGINS(ncclCommInitRankConfig(&comms[1], 2, id, 1, &config));
+  IN_PROGRESS(ncclCommInitRankConfig(&comms[1], 2, id, 1, &config));
   for (int rank = 0; rank < 2; rank++) CHECK(outcome_of(comms[rank]));
   require_sum(comms, values);
 
-  for (int rank = 0; rank < 2; rank++) BEGINS(ncclCommSplit(comms[rank], 0, -rank, &children[rank], NULL));
+  for (int rank = 0; rank < 2; rank++) IN_PROGRESS(ncclCommSplit(comms[rank], 0, -rank, &children[rank], NULL));
   for (int rank = 0; rank < 2; rank++) CHECK(outcome_of(comms[rank]));
   for (int rank = 0; rank < 2; rank++) CHECK(outcome_of(children[rank]));
   CHECK(ncclCommUserRank(children[0], &number));
   REQUIRE(number == 1, "the child's rank is %d", number);
   require_sum(children, values);
 
-  BEGINS(ncclCommShrink(children[0], (int[]){0}, 1, &survivor, NULL, NCCL_SHRINK_DEFAULT));
+  IN_PROGRESS(ncclCommShrink(children[0], (int[]){0}, 1, &survivor, NULL, NCCL_SHRINK_DEFAULT));
   CHECK(outcome_of(survivor));
   CHECK(ncclCommCount(survivor, &number));
   REQUIRE(number == 1, "%d ranks survive", number);
@@ -87,23 +87,23 @@ static void non_blocking(void) {
   CHECK(outcome_of(children[0]));
   CHECK(ncclGroupStart());
   for (int rank = 0; rank < 2; rank++) CHECK(ncclCommFinalize(children[rank]));
-  BEGINS(ncclGroupEnd());
+  IN_PROGRESS(ncclGroupEnd());
   for (int rank = 0; rank < 2; rank++) CHECK(outcome_of(children[rank]));
   for (int rank = 0; rank < 2; rank++) CHECK(ncclCommDestroy(children[rank]));
 }
 
-static void abort_a_start(void) {
-  ncclComm_t lonely;
+static void abort_init(void) {
+  ncclComm_t comm;
   setenv("NCCL_COMM_BLOCKING", "0", 1);
-  BEGINS(ncclCommInitRank(&lonely, 2, id, 0));
-  CHECK(ncclCommAbort(lonely));
-  while (threads() > 2) usleep(1000); /* The meeting point stays, to tell latecomers. */
+  IN_PROGRESS(ncclCommInitRank(&comm, 2, id, 0));
+  CHECK(ncclCommAbort(comm));
+  while (threads() > 2) usleep(1000); /* The bootstrap root stays, to fail late ranks. */
 }
 
-static void failed_start(void) {
+static void failed_init(void) {
   config.blocking = 0;
-  BEGINS(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config));
-  BEGINS(ncclCommInitRankConfig(&comms[1], 3, id, 1, &config));
+  IN_PROGRESS(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config));
+  IN_PROGRESS(ncclCommInitRankConfig(&comms[1], 3, id, 1, &config));
   for (int rank = 0; rank < 2; rank++) FAILS(outcome_of(comms[rank]), ncclInvalidUsage, "rank 1 expects 3");
   FAILS(ncclCommFinalize(comms[0]), ncclInvalidUsage, "rank 1 expects 3");
 }
@@ -113,7 +113,7 @@ static void failed_start(void) {
     ncclConfig_t bad = config;                                                               \
     change;                                                                                  \
     FAILS(ncclCommInitRankConfig(&comms[0], 1, id, 0, &bad), ncclInvalidArgument, cause);    \
-    REQUIRE(comms[0] == NULL, "a refused start gave a communicator");                        \
+    REQUIRE(comms[0] == NULL, "a refused init gave a communicator");                        \
   } while (0)
 
 static void configs(void) {
@@ -122,7 +122,7 @@ static void configs(void) {
   REFUSED(bad.maxCTAs = 0, "maxCTAs is 0");
   REFUSED((bad.minCTAs = 5, bad.maxCTAs = 4), "minCTAs is 5, and must be at most 4");
 
-  /* Whatever a cluster sets for NCCL is taken. */
+  /* Any value that a cluster sets for NCCL is accepted. */
   ncclUniqueId other;
   config.netName = "IB";
   setenv("NCCL_COMM_BLOCKING", "2", 1);
@@ -133,21 +133,21 @@ static void configs(void) {
   /* A program from before 2.17 has a shorter struct, and anything may follow it. */
   memset(&config.cgaClusterSize, 0xff, sizeof config - offsetof(ncclConfig_t, cgaClusterSize));
   config.size = 24, config.version = 21600;
-  start_both();
+  init_both();
   require_sum(comms, (float[2]){0});
 
-  /* Whether a call blocks is up to the parent. */
+  /* The parent's config decides whether the shrink blocks. */
   ncclComm_t child;
   config.blocking = 0;
   CHECK(ncclCommShrink(comms[0], (int[]){1}, 1, &child, &config, NCCL_SHRINK_DEFAULT));
-  BEGINS(ncclCommFinalize(child));
+  IN_PROGRESS(ncclCommFinalize(child));
   CHECK(ncclCommDestroy(child));
 }
 
 static void call_configs(void) {
   ncclCollConfig_t options[2] = {NCCL_COLLCONFIG_INITIALIZER, NCCL_COLLCONFIG_INITIALIZER}, unset = {0};
   float values[2] = {1, 2}, gathered[2][2];
-  start_both();
+  init_both();
   FAILS(ncclBroadcastConfig(values, values, 1, ncclFloat, 0, comms[0], NULL, &unset), ncclInvalidArgument,
         "NCCL_COLLCONFIG_INITIALIZER");
   options[0].maxCTAs = options[1].maxCTAs = 4;
@@ -169,7 +169,7 @@ static void call_configs(void) {
 
 static void revoke_both(void) {
   ncclComm_t children[2];
-  start_both();
+  init_both();
   FAILS(ncclCommRevoke(comms[0], 1), ncclInvalidArgument, "not a flag");
   for (int rank = 0; rank < 2; rank++) CHECK(ncclCommRevoke(comms[rank], NCCL_REVOKE_DEFAULT));
   CHECK(state_of(comms[0]));
@@ -214,7 +214,7 @@ static void scalable(void) {
 static void finalize(void) {
   float value = 0;
   int size;
-  start_both();
+  init_both();
   CHECK(ncclCommFinalize(comms[0]));
   FAILS(ncclCommFinalize(comms[0]), ncclInvalidArgument, "finalized");
   FAILS(ncclBcast(&value, 1, ncclFloat, 0, comms[0], NULL), ncclInvalidArgument, "finalized");
@@ -225,7 +225,7 @@ static void finalize(void) {
 static void memory(void) {
   void *buffer, *handle;
   ncclWindow_t window;
-  start_both();
+  init_both();
   CHECK(ncclMemAlloc(&buffer, 1 << 20));
   CHECK(ncclCommRegister(comms[0], buffer, 1 << 20, &handle));
   CHECK(ncclCommWindowRegister(comms[0], buffer, 1 << 20, &window, NCCL_WIN_COLL_SYMMETRIC));
@@ -251,14 +251,14 @@ static float microseconds_for(size_t count) {
 }
 
 static void simulate(void) {
-  start_both();
+  init_both();
   float small = microseconds_for(1), large = microseconds_for(1 << 24);
   REQUIRE(small > 0 && large > 100 * small, "the estimates are %g and %g", small, large);
   require_sum(comms, (float[2]){0});
 }
 
 static void device_side(void) {
-  start_both();
+  init_both();
   FAILS(ncclDevCommCreate(comms[0], NULL, NULL), ncclInvalidUsage, "device-side interface");
   require_sum(comms, (float[2]){0});
 }
@@ -269,8 +269,8 @@ int main(int argc, char** argv) {
   CHECK(ncclGetUniqueId(&id));
 
   if (strcmp(name, "non_blocking") == 0) non_blocking();
-  else if (strcmp(name, "abort_a_start") == 0) abort_a_start();
-  else if (strcmp(name, "failed_start") == 0) failed_start();
+  else if (strcmp(name, "abort_init") == 0) abort_init();
+  else if (strcmp(name, "failed_init") == 0) failed_init();
   else if (strcmp(name, "configs") == 0) configs();
   else if (strcmp(name, "call_configs") == 0) call_configs();
   else if (strcmp(name, "revoke") == 0) revoke_both();

@@ -1,4 +1,4 @@
-/* One thread splits five ranks into the even and the odd, and then goes on without an aborted one.
+/* One thread splits five ranks into the even and the odd, then shrinks away an aborted rank.
  *
  * usage: subgroups */
 
@@ -32,9 +32,9 @@ int main(void) {
     CHECK(ncclCommSplit(all[rank], color, -rank, &halves[rank], NULL));
   }
   CHECK(ncclGroupEnd());
-  int place;
-  CHECK(ncclCommUserRank(halves[3], &place));
-  REQUIRE(place == 0, "the least key has rank %d", place);
+  int new_rank;
+  CHECK(ncclCommUserRank(halves[3], &new_rank));
+  REQUIRE(new_rank == 0, "the least key has rank %d", new_rank);
   require_members(halves, (int[]){0x5, 0xa, 0x5, 0xa, 0});
 
   CHECK(ncclCommAbort(all[ABORTED]));

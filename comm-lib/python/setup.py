@@ -1,4 +1,4 @@
-"""Tags a wheel that carries the library for its platform, which pyproject.toml cannot say."""
+"""Gives a wheel that includes the library a platform tag, which pyproject.toml cannot do."""
 
 from pathlib import Path
 

@@ -50,7 +50,7 @@ fn main() -> ExitCode {
         ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
     ];
     if settings.iter().any(|(name, value)| std::env::var(name).as_deref() != Ok(value)) {
-        // Changing a running process's environment is unsafe, so exec this program with them set.
+        // `set_var` can race with other threads, so exec this program again with the variables set.
         let program = std::env::current_exe().unwrap_or_else(|error| fail(&error.into()));
         let arguments = std::env::args_os().skip(1);
         fail(&std::process::Command::new(program).args(arguments).envs(settings).exec().into());

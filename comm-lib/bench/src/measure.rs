@@ -122,7 +122,7 @@ impl Rank<'_> {
                 None => queue_calls(calls, &self.buffers),
             };
             self.sync.barrier()?;
-            // The untimed pass brings the ranks into step, so that thread wake-ups are not timed.
+            // The untimed pass synchronizes the ranks, so that thread wake-ups are not timed.
             queue_sample()?;
             let own = self.timer.microseconds(queue_sample)?;
             samples.push(self.sync.slowest(own)? / calls as f64);

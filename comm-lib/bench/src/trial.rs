@@ -39,10 +39,10 @@ impl Trial<'_> {
         let factor = if self.side == Side::Ours { 4 } else { 1 };
         let timeout = Duration::from_secs(self.options.patience.into()) * factor;
         let title = format!("{} {}", self.ranks, if processes { "processes" } else { "ranks" });
-        let (start, mut remaining) = (Instant::now(), sweep.clone());
-        while !remaining.cases(self.ranks).is_empty() {
+        let (start, mut rest) = (Instant::now(), sweep.clone());
+        while !rest.cases(self.ranks).is_empty() {
             let mut command = self.command("run")?;
-            command.args(remaining.arguments(self.ranks)).args(processes.then_some("--processes"));
+            command.args(rest.arguments(self.ranks)).args(processes.then_some("--processes"));
             let (mut ready, mut points) = (false, 0);
             let failure = child::watch(command.env(READY, "1"), INIT_TIMEOUT, |line| {
                 if line == READY {
@@ -55,8 +55,7 @@ impl Trial<'_> {
                 log.add(self.record(Outcome::Point(point))).map(|()| Some(timeout))
             })?;
             let Some(failure) = failure else { break };
-            let Some(case) = remaining.cases(self.ranks).get(points).copied().filter(|_| ready)
-            else {
+            let Some(case) = rest.cases(self.ranks).get(points).copied().filter(|_| ready) else {
                 let place = if ready { "end" } else { "start" };
                 self.failed(format!("{title}: {failure} at the {place}"), log)?;
                 break;
@@ -64,9 +63,8 @@ impl Trial<'_> {
             let (operation, mode) = (name(&case.operation), name(&case.mode));
             let place = format!("{operation}, {mode}, {} bytes", case.bytes);
             self.failed(format!("{title}: {failure} in {place}"), log)?;
-            let later =
-                remaining.operations.into_iter().skip_while(|other| *other != case.operation);
-            remaining.operations = later.skip(1).collect();
+            let later = rest.operations.into_iter().skip_while(|other| *other != case.operation);
+            rest.operations = later.skip(1).collect();
         }
         eprintln!("{}: {title} took {:.1?}", self.label(), start.elapsed());
         Ok(())

@@ -1,4 +1,4 @@
-"""What a process group gives torch as its back end for the CPU."""
+"""The object that `ProcessGroup._get_backend` returns for the CPU device."""
 
 from datetime import timedelta
 from typing import Any
@@ -11,7 +11,7 @@ BACKEND_NAME = "commlib"
 
 
 class Backend:
-    """Passes calls on to the group. torch 2.11's own Backend cannot be subclassed in Python."""
+    """Forwards calls to the group. torch 2.11's own Backend cannot be subclassed in Python."""
 
     supports_coalescing = False
     supports_shrinking = False
@@ -31,7 +31,7 @@ class Backend:
         self._group.set_timeout(timeout)
 
     if not hasattr(dist, "set_timeout") and dist.is_gloo_available():
-        # In these versions, _set_pg_timeout passes over a back end that is not Gloo's.
+        # In these versions, _set_pg_timeout ignores a back end that is not Gloo's.
         @property  # type: ignore[misc]
         def __class__(self) -> type:
             return dist.ProcessGroupGloo

@@ -1,9 +1,9 @@
-"""Gives the collectives that futures' callbacks start the same order on every rank.
+"""Orders the collectives that are started from futures' callbacks, identically on every rank.
 
 The order is that of a program in which each callback ran where it was attached. So a callback
-takes a position when it is attached, and collectives with later positions wait until it returns.
-The wait has a limit, since the callback may depend on them. A collective that passes a callback
-is counted, and the ranks compare the counts before that callback's own collectives run.
+gets a position when it is attached, and collectives with later positions wait until it returns.
+That wait times out, since the callback may depend on them. Collectives that overtake a callback
+are counted, and the ranks compare the counts before that callback's own collectives run.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ._completion import Completion, Position
 
-# How long a callback holds up another group, or its own group while it waits for a message.
+# How long a callback may block another group, or its own group while it waits for a message.
 HOLD_SECONDS = 5.0
 
 Group = Hashable
@@ -27,7 +27,7 @@ class _Registry:
         # Guards positions and counts. Adding a callback needs no lock, so readers take a copy.
         self.lock = threading.RLock()
         self.unfinished: dict[Callback, None] = {}
-        # Each is called once, when a callback next moves or returns.
+        # Each is called once, when a callback next starts to wait or returns.
         self.watchers: set[Callable[[], None]] = set()
 
     def notify(self) -> None:
@@ -41,7 +41,7 @@ class _Running(threading.local):
 
 registry = _Registry()
 running = _Running()
-_tickets = itertools.count()
+_sequence = itertools.count()
 
 os.register_at_fork(after_in_child=lambda: _Registry.__init__(registry))
 
@@ -61,15 +61,15 @@ class Callback(Completion):
         self._awaited: Completion | None = None
         self._awaited_since = 0.0
         self.thread: int = parent.thread if parent else threading.get_ident()
-        # A message may take for ever, so its callback holds nothing up.
+        # A message may never arrive, so its callback blocks no collective.
         self.is_ordered: bool = group is not None and (parent is None or parent.is_ordered)
         self._groups: set[Group] = {group, *(parent._groups if parent else ())}
-        # The groups that have stopped waiting, each with its later collectives that have run.
+        # For each group that stopped waiting for this callback: how many collectives overtook it.
         self.overtakers: Counter[Group] = Counter()
 
     @property
     def position(self) -> Position:
-        """A callback that waits for something later goes on from there."""
+        """While the callback waits for a later operation, its position is just after that one."""
         awaited = self._awaited
         if self.is_ordered and awaited is not None and _is_ordered(awaited):
             end = _end(awaited.position)
@@ -78,7 +78,7 @@ class Callback(Completion):
         return self._position
 
     def register(self, schedule: Callable[[], None]) -> None:
-        """`schedule` sees to it that `run` is called."""
+        """Adds this callback to the registry. `schedule` must arrange for `run` to be called."""
         try:
             if parent := running.callback:
                 with registry.lock:
@@ -88,7 +88,7 @@ class Callback(Completion):
                 registry.unfinished[self] = None
             schedule()
         except BaseException:
-            # After an interrupt, a callback that will never run must not hold up collectives.
+            # After an interrupt, a callback that will never run must not block collectives.
             if self._claim.acquire(blocking=False):
                 self._retire()
             raise
@@ -109,7 +109,7 @@ class Callback(Completion):
         return self._position < position and _end(self.position) < position
 
     def holds_until(self, group: Group, thread: int, since: float, timeout: float) -> float:
-        """The time at which a later collective, which has waited `since`, may pass."""
+        """When a later collective, which began to wait at `since`, may overtake this callback."""
         if not self.is_ordered or group in self.overtakers:
             return -math.inf
         if group not in self._groups:
@@ -143,13 +143,13 @@ class Callback(Completion):
 
 
 def next_position() -> Position:
-    """The position of what this thread starts now."""
+    """The position for an operation or callback that this thread starts now."""
     callback = running.callback
-    return (*callback.position, next(_tickets)) if callback else last_position()
+    return (*callback.position, next(_sequence)) if callback else last_position()
 
 
 def last_position() -> Position:
-    return (next(_tickets),)
+    return (next(_sequence),)
 
 
 def before(position: Position) -> list[Callback]:
@@ -157,7 +157,7 @@ def before(position: Position) -> list[Callback]:
 
 
 def wait(completion: Completion, seconds: float | None = None) -> bool:
-    """Waits without holding up what it waits for."""
+    """Waits for `completion`. A callback that calls this stops blocking that operation."""
     callback = running.callback
     return callback.wait_for(completion, seconds) if callback else completion.wait(seconds)
 
@@ -167,5 +167,5 @@ def _is_ordered(completion: Completion) -> bool:
 
 
 def _end(position: Position) -> Position:
-    """After everything that has this position as its prefix."""
+    """A position that sorts after every position with this prefix."""
     return (*position, math.inf)

@@ -8,14 +8,14 @@ from torch.distributed import ReduceOp
 from . import _reductions
 from ._communicator import Communicator
 from ._tensors import (
-    blank,
+    allocate,
     check,
     check_count,
     check_outputs,
     concatenate,
     distribute,
-    is_misplaced,
     overlap,
+    overlaps_out_of_place,
     readable,
     writable,
     write_back,
@@ -78,8 +78,8 @@ def all_gather_tensor(comm: Communicator, output: Tensor, source: Tensor) -> lis
     check_count(output, comm.size * source.numel(), "the output of all_gather")
 
     def job() -> None:
-        values, own = writable(output), readable(source)
-        comm.all_gather(values, concatenate([own]) if is_misplaced(own, values, comm.rank) else own)
+        values = writable(output)
+        comm.all_gather(values, _gather_input(source, values, comm.rank))
         write_back(output, values)
 
     return [job]
@@ -91,13 +91,13 @@ def all_gather_list(comm: Communicator, outputs: Sequence[Tensor], source: Tenso
     check_count(outputs[comm.rank], source.numel(), "this rank's output of all_gather")
 
     def even_job() -> None:
-        values = blank(comm.size * source.numel(), source.dtype)
+        values = allocate(comm.size * source.numel(), source.dtype)
         comm.all_gather(values, readable(source))
         distribute(outputs, values)
 
     if _are_even(outputs):
         return [even_job]
-    own = blank(source.numel(), source.dtype)
+    own = allocate(source.numel(), source.dtype)
     parts = [own if root == comm.rank else output for root, output in enumerate(outputs)]
     return [
         lambda: write_back(own, readable(source)),
@@ -116,8 +116,8 @@ def reduce_scatter_tensor(
 
     def job() -> None:
         values, whole = writable(output), readable(source)
-        if is_misplaced(values, whole, comm.rank):
-            values = blank(output.numel(), output.dtype)
+        if overlaps_out_of_place(values, whole, comm.rank):
+            values = allocate(output.numel(), output.dtype)
         reduction.reduce_scatter(comm, values, whole)
         write_back(output, values)
 
@@ -139,7 +139,7 @@ def reduce_scatter_list(
 
     if _are_even(sources):
         return [even_job]
-    own = blank(output.numel(), output.dtype)
+    own = allocate(output.numel(), output.dtype)
     parts = [own if root == comm.rank else source for root, source in enumerate(sources)]
     return [
         lambda: write_back(own, readable(sources[comm.rank])),
@@ -154,7 +154,7 @@ def gather(comm: Communicator, outputs: Sequence[Tensor], source: Tensor, root: 
         check_outputs(*outputs)
 
     def job() -> None:
-        values = blank(comm.size * source.numel(), source.dtype) if comm.rank == root else None
+        values = allocate(comm.size * source.numel(), source.dtype) if comm.rank == root else None
         comm.gather(values, readable(source), root)
         if values is not None:
             distribute(outputs, values)
@@ -170,8 +170,8 @@ def gather_tensor(comm: Communicator, output: Tensor, source: Tensor, root: int)
     check_count(output, comm.size * source.numel(), "the output of gather")
 
     def job() -> None:
-        values, own = writable(output), readable(source)
-        comm.gather(values, concatenate([own]) if is_misplaced(own, values, root) else own, root)
+        values = writable(output)
+        comm.gather(values, _gather_input(source, values, root), root)
         write_back(output, values)
 
     return [job]
@@ -201,7 +201,7 @@ def all_to_all(
         incoming = [writable(output) for output in outputs]
         # A receive must not overwrite what has yet to be sent, or another receive.
         if overlap(outgoing, *[[values] for values in incoming]):
-            incoming = [blank(output.numel(), output.dtype) for output in outputs]
+            incoming = [allocate(output.numel(), output.dtype) for output in outputs]
         comm.all_to_all(incoming, outgoing)
         for output, values in zip(outputs, incoming, strict=True):
             write_back(output, values)
@@ -214,13 +214,13 @@ def coalesce(
     outputs: Sequence[Sequence[Tensor]],
     sources: Sequence[Tensor],
 ) -> list[Job]:
-    """Calls `collective` with each source and its index. None reads what another has written."""
+    """Calls `collective` with each source and its index. No call reads another's output."""
     if len(outputs) != len(sources):
         raise ValueError(f"commlib: {len(sources)} inputs cannot have {len(outputs)} outputs")
     jobs = [job for index, source in enumerate(sources) for job in collective(index, source)]
     if len(sources) < 2 or not overlap(*[[*o, s] for o, s in zip(outputs, sources, strict=True)]):
         return jobs
-    copies = [blank(source.numel(), source.dtype) for source in sources]
+    copies = [allocate(source.numel(), source.dtype) for source in sources]
 
     def copy_sources() -> None:
         for copy, source in zip(copies, sources, strict=True):
@@ -254,6 +254,11 @@ def _check_root_parts(comm: Communicator, parts: Sequence[Tensor], own: Tensor, 
         _check_parts(comm, parts, own)
         for part in parts:
             check_count(part, own.numel(), "each tensor in the root's list")
+
+
+def _gather_input(source: Tensor, output: Tensor, rank: int) -> Tensor:
+    own = readable(source)
+    return concatenate([own]) if overlaps_out_of_place(own, output, rank) else own
 
 
 def _are_even(parts: Sequence[Tensor]) -> bool:

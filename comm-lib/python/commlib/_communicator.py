@@ -1,4 +1,4 @@
-"""One host communicator of the C library. Its tensors are dense, and their sizes are checked."""
+"""One host communicator of the C library. Callers pass dense tensors of checked sizes."""
 
 import contextlib
 import ctypes
@@ -59,7 +59,7 @@ class Communicator:
         self.rank = rank
         self.size = size
         self.timeout_seconds = timeout.total_seconds()
-        self._own_timeout_seconds: float | None = None
+        self._call_timeout_seconds: float | None = None
         self._timeout_lock = threading.RLock()
         self._library = _library.load()
         self._functions = self._library.functions
@@ -78,7 +78,7 @@ class Communicator:
         """Calls in progress and later ones fail with `reason`. Peers see this rank leave."""
         self._closed_because = self._closed_because or reason
         if self._handle is not None:
-            # This fails only if another thread has got there first.
+            # This fails only if another thread has already revoked it.
             self._functions["ncclCommRevoke"](self._handle, 0)
             self._handle = None
 
@@ -96,19 +96,19 @@ class Communicator:
             self._apply_timeout()
 
     @contextlib.contextmanager
-    def own_timeout(self, timeout: timedelta) -> Iterator[None]:
-        """Outranks the communicator's timeout for a while. After an error, `close` must follow."""
+    def call_timeout(self, timeout: timedelta) -> Iterator[None]:
+        """Overrides the communicator's timeout in a block. After an error, `close` must follow."""
         with self._timeout_lock:
-            self._own_timeout_seconds = timeout.total_seconds()
+            self._call_timeout_seconds = timeout.total_seconds()
             self._apply_timeout()
         yield
         with self._timeout_lock:
-            self._own_timeout_seconds = None
+            self._call_timeout_seconds = None
             self._apply_timeout()
 
     @contextlib.contextmanager
     def premultiplied_sum(self, factor: Tensor) -> Iterator[int]:
-        """An operation for tensors of the factor's type. After an error, `close` frees it."""
+        """An ncclRedOp_t for the factor's data type. After an error, `close` frees it."""
         op = ctypes.c_int()
         scalar = factor.data_ptr(), NATIVE_TYPES[factor.dtype], _SCALAR_HOST_IMMEDIATE
         create = self._functions["ncclRedOpCreatePreMulSum"]
@@ -158,7 +158,7 @@ class Communicator:
             self._fail(result)
 
     def _apply_timeout(self) -> None:
-        seconds = self._own_timeout_seconds or self.timeout_seconds
+        seconds = self._call_timeout_seconds or self.timeout_seconds
         if self._handle is not None:
             result = self._functions["commlibCommSetTimeout"](self._handle, seconds)
             if result and self._closed_because is None:

@@ -1,4 +1,4 @@
-"""The outcome of something that a worker finishes, and the wait for it.
+"""The outcome of an operation or callback that runs on a worker thread.
 
 threading.Event and concurrent.futures will not do: an interrupt can leave their locks held.
 """
@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 Position = tuple[float, ...]
-"""A place in program order. What a callback starts has the callback's position as its prefix."""
+"""A position in program order. An operation started by a callback has its position as a prefix."""
 
 
 class Completion:
@@ -31,17 +31,17 @@ class Completion:
         self._listeners.clear()
 
     def listen(self, listener: Callable[[], object]) -> bool:
-        """True if the listener will be called. Otherwise this is done, and it may have been."""
+        """True if `listener` will be called. False if done, when it may or may not be called."""
         if not self.done:
             self._listeners.append(listener)
         return not self.done
 
     def wait(self, seconds: float | None = None) -> bool:
         if not self.done:
-            gate = threading.Lock()
-            gate.acquire()
+            wakeup = threading.Lock()
+            wakeup.acquire()
             limit = -1 if seconds is None else max(0, min(seconds, threading.TIMEOUT_MAX))
-            if self.listen(gate.release) and not gate.acquire(timeout=limit):
+            if self.listen(wakeup.release) and not wakeup.acquire(timeout=limit):
                 with contextlib.suppress(ValueError):
-                    self._listeners.remove(gate.release)
+                    self._listeners.remove(wakeup.release)
         return self.done

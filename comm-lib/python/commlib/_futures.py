@@ -31,14 +31,14 @@ _native_collect_all = _native._collect_all
 
 
 class Source(NamedTuple):
-    """What a future waits for. There is no scheduler if that includes a message."""
+    """The operations that a future waits for. `scheduler` is None if one of them is a message."""
 
     completions: Sequence[Completion]
     scheduler: Scheduler | None
     pool: Pool
 
 
-# By id. WeakKeyDictionary cleans up in Python code, which would swallow an interrupt.
+# Keyed by id(future). WeakKeyDictionary cleans up in Python code, which would swallow an interrupt.
 _sources: dict[int, tuple[Source, weakref.ref[Future]]] = {}
 
 
@@ -47,16 +47,16 @@ def create(source: Source, result: Callable[[], object]) -> Future:
     _wrap_torch()
     (completion,) = source.completions
     if not completion.done:
-        gate, future = _gated(result)
-        if completion.listen(lambda: source.pool.run(lambda: gate.set_result(None))):
-            return _adopt(future, source)
+        trigger, future = _triggered(result)
+        if completion.listen(lambda: source.pool.run(lambda: trigger.set_result(None))):
+            return _track(future, source)
     if completion.error is None:
         future = _native.Future([])
         future.set_result(result())
     else:
-        gate, future = _gated(result)
-        gate.set_result(None)
-    return _adopt(future, source)
+        trigger, future = _triggered(result)
+        trigger.set_result(None)
+    return _track(future, source)
 
 
 @functools.cache
@@ -71,9 +71,9 @@ def _then(future: Future, function: _Function) -> Future:
     source = _source_of(future)
     if source is None or not callable(function):
         return _native_then(future, function)
-    gate, chained = _gated(lambda: function(future))
-    callback = _attach(future, source, gate)
-    return _adopt(chained, source._replace(completions=[callback]))
+    trigger, chained = _triggered(lambda: function(future))
+    callback = _attach(future, source, trigger)
+    return _track(chained, source._replace(completions=[callback]))
 
 
 def _add_done_callback(future: Future, function: _Function) -> None:
@@ -81,9 +81,9 @@ def _add_done_callback(future: Future, function: _Function) -> None:
     if source is None or not callable(function):
         _native_add_done_callback(future, function)
     else:
-        gate = _native.Future([])
-        _native_add_done_callback(gate, lambda _: function(future))
-        _attach(future, source, gate)
+        trigger = _native.Future([])
+        _native_add_done_callback(trigger, lambda _: function(future))
+        _attach(future, source, trigger)
 
 
 def _wait(future: Future) -> object:
@@ -100,18 +100,18 @@ def _collect_all(futures: Sequence[Future]) -> Future:
         return collected
     completions = [completion for source in sources for completion in source.completions]
     scheduler = sources[-1].scheduler if all(source.scheduler for source in sources) else None
-    return _adopt(collected, Source(completions, scheduler, sources[-1].pool))
+    return _track(collected, Source(completions, scheduler, sources[-1].pool))
 
 
-def _attach(future: Future, source: Source, gate: Future) -> Callback:
-    """Completes `gate` after `future`, on a worker."""
+def _attach(future: Future, source: Source, trigger: Future) -> Callback:
+    """Completes `trigger` after `future`, on a worker."""
     completions, scheduler, pool = source
 
-    def open_gate() -> None:
-        # Another worker may still be completing the future. Its error is for the callback to find.
+    def fire() -> None:
+        # Another worker may still be completing the future. The callback will see its error.
         with contextlib.suppress(Exception):
             _native_wait(future)
-        gate.set_result(None)
+        trigger.set_result(None)
 
     def start_when_ready() -> None:
         if not any(completion.listen(start_when_ready) for completion in completions):
@@ -119,7 +119,7 @@ def _attach(future: Future, source: Source, gate: Future) -> Callback:
 
     is_ready = all(completion.done for completion in completions)
     is_due = is_ready and (scheduler is None or scheduler.is_idle())
-    callback = Callback(open_gate, completions, scheduler)
+    callback = Callback(fire, completions, scheduler)
     if scheduler and callback.is_ordered:
         callback.register(lambda: scheduler.start_callback(callback))
     else:
@@ -130,13 +130,13 @@ def _attach(future: Future, source: Source, gate: Future) -> Callback:
     return callback
 
 
-def _gated(result: Callable[[], object]) -> tuple[Future, Future]:
+def _triggered(result: Callable[[], object]) -> tuple[Future, Future]:
     """When the first future completes, the second gets what `result` returns or raises."""
-    gate = _native.Future([])
-    return gate, _native_then(gate, lambda _: result())
+    trigger = _native.Future([])
+    return trigger, _native_then(trigger, lambda _: result())
 
 
-def _adopt(future: Future, source: Source) -> Future:
+def _track(future: Future, source: Source) -> Future:
     forget = functools.partial(_sources.pop, id(future))
     _sources[id(future)] = source, weakref.ref(future, forget)
     return future

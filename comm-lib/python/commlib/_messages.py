@@ -12,8 +12,8 @@ from torch.distributed import DistBackendError
 from ._communicator import Communicator
 from ._completion import Completion
 from ._library import PeerLostError
-from ._tensors import blank, check, check_outputs, readable, writable, write_back
-from ._threads import Lane, Pool, hand_over
+from ._tensors import allocate, check, check_outputs, readable, writable, write_back
+from ._threads import Pool, SerialQueue, enqueue_and_wake
 from ._work import Work
 
 # The tag, the element count and the name of the type.
@@ -26,7 +26,7 @@ class Messenger:
     def __init__(self, comm: Communicator, pool: Pool) -> None:
         self._comm = comm
         self._pool = pool
-        self._send_lanes = [Lane(pool) for _ in range(comm.size)]
+        self._send_queues = [SerialQueue(pool) for _ in range(comm.size)]
         self._inboxes = [_Inbox(comm, peer, pool) for peer in range(comm.size)]
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
@@ -46,7 +46,7 @@ class Messenger:
             else:
                 sent.finish()
 
-        self._send_lanes[peer].submit(task)
+        self._send_queues[peer].submit(task)
         return Work(sent, [tensor], self._pool)
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Work:
@@ -58,8 +58,8 @@ class Messenger:
         return Work(received, [tensor], self._pool, source=peer)
 
     def wait_for_sends(self) -> None:
-        for lane in self._send_lanes:
-            lane.flush()
+        for queue in self._send_queues:
+            queue.flush()
 
 
 class _Receive(NamedTuple):
@@ -99,14 +99,14 @@ class _Inbox:
         self._peer = peer
         self._pool = pool
         self._posted: deque[_Receive] = deque()
-        # The rest is for workers, which no interrupt reaches.
+        # Only worker threads use the fields below, and signal handlers never run on those.
         self._lock = threading.Lock()
         self._is_reading = False
         self._waiting: _QueuesByTag[_Receive] = _QueuesByTag()
         self._early: _QueuesByTag[Tensor] = _QueuesByTag()
 
     def post(self, receive: _Receive) -> None:
-        hand_over(receive, self._posted, lambda: self._pool.run(self._match))
+        enqueue_and_wake(receive, self._posted, lambda: self._pool.run(self._match))
 
     def _match(self) -> None:
         matches = []
@@ -130,8 +130,8 @@ class _Inbox:
         except Exception as error:
             _close_unless_peer_lost(self._comm, error)
             with self._lock:
-                stranded, self._is_reading = self._waiting.take_all(), False
-            for receive in stranded:
+                unmatched, self._is_reading = self._waiting.take_all(), False
+            for receive in unmatched:
                 receive.completion.finish(error)
 
     def _keep_reading(self) -> bool:
@@ -147,7 +147,7 @@ class _Inbox:
             if receive is not None and _fits(receive.tensor, count, dtype):
                 message = writable(receive.tensor)
             else:
-                message = blank(count, dtype)
+                message = allocate(count, dtype)
             self._comm.receive(message, self._peer)
         except Exception as error:
             if receive is not None:
@@ -177,7 +177,7 @@ class _Inbox:
 
 
 def _close_unless_peer_lost(comm: Communicator, error: Exception) -> None:
-    """Any other error may leave a message half sent or half read."""
+    """A lost peer affects only its own messages. Other errors may leave one half transferred."""
     if not isinstance(error, PeerLostError):
         comm.close_after(error)
 

@@ -25,13 +25,13 @@ from ._threads import Pool
 from ._work import Work
 
 # Closing ends our own waits at once. This bounds the wait for a user's callback.
-_CALLBACK_PATIENCE_SECONDS = 5.0
+_CALLBACK_TIMEOUT_SECONDS = 5.0
 
 _NO_TIME = timedelta(0)
 
 # One of torch's option classes, which share no base.
 _Options = Any
-# The short form of a method leaves out the list that has an item for each device.
+# torch passes a list with an item for each device. A method's short form passes just the item.
 _Tensors = Tensor | Sequence[Tensor]
 _Lists = Sequence[Tensor] | Sequence[Sequence[Tensor]]
 
@@ -42,7 +42,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._name = ""
         self._description = ""
         register_placeholder(self, group.group_rank, group.group_size)
-        self._comm, self._message_comm = _rendezvous.join(group)
+        self._comm, self._message_comm = _rendezvous.init_communicators(group)
         self._pool = Pool()
         self._store = group.store
         self._scheduler = Scheduler(self._comm, self._pool)
@@ -276,7 +276,7 @@ class ProcessGroup(dist.ProcessGroup):
             self._comm.close(reason)
             self._message_comm.close(reason)
             self._scheduler.close()
-            self._pool.close(_CALLBACK_PATIENCE_SECONDS)
+            self._pool.close(_CALLBACK_TIMEOUT_SECONDS)
         atexit.unregister(self.abort)
 
 

@@ -1,4 +1,4 @@
-"""Expresses torch's reductions, on dense tensors of any type, in those of the C library."""
+"""Maps torch's reductions, on dense tensors of any type, to those of the C library."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from ._communicator import NATIVE_TYPES, Communicator
-from ._tensors import blank, check, write_back
+from ._tensors import allocate, check, write_back
 
 # Asking an operation for its name is slow.
 _OP_NAMES = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
@@ -31,7 +31,7 @@ class Reduction(Protocol):
 
 
 def choose(op: ReduceOp, dtype: torch.dtype) -> Reduction:
-    # Only the state that pickle uses shows the factor.
+    # PREMUL_SUM's factor is visible only in the state that pickle uses.
     kind, factor = cast(tuple[int, float | Tensor | None], op.__getstate__())
     if factor is None:
         return _by_name(_OP_NAMES[int(kind)], dtype)
@@ -113,14 +113,14 @@ class _Widened:
             write_back(tensor, wide)
 
     def reduce_scatter(self, comm: Communicator, output: Tensor, source: Tensor) -> None:
-        wide = blank(output.numel(), self.dtype)
+        wide = allocate(output.numel(), self.dtype)
         comm.reduce_scatter(wide, source.to(self.dtype), self.op)
         write_back(output, wide)
 
 
 @dataclass(frozen=True)
 class _Gathered:
-    """Collects every rank's values and combines them here."""
+    """Gathers every rank's values and combines them locally."""
 
     combine: Callable[[Tensor, Tensor], Tensor]
 
@@ -145,7 +145,7 @@ class _Gathered:
 
 
 def _row_for_each_rank(comm: Communicator, row: Tensor) -> Tensor:
-    return blank(comm.size * row.numel(), row.dtype).view(comm.size, row.numel())
+    return allocate(comm.size * row.numel(), row.dtype).view(comm.size, row.numel())
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Joins a process group's communicators, passing their ids through torch's store."""
+"""Initializes a process group's communicators, passing their ids through torch's store."""
 
 import os
 
@@ -8,7 +8,7 @@ from . import _library
 from ._communicator import Communicator, new_unique_id
 
 
-def join(group: _DistributedBackendOptions) -> tuple[Communicator, Communicator]:
+def init_communicators(group: _DistributedBackendOptions) -> tuple[Communicator, Communicator]:
     """One communicator for collectives and one for messages, since all_to_all also sends."""
     _library.load()  # A rank without the library should say so before it waits for others.
     store, rank, size, timeout = group.store, group.group_rank, group.group_size, group.timeout

@@ -23,7 +23,7 @@ from ._threads import Pool
 _SUCCEEDED = Completion((-1,))
 _SUCCEEDED.finish()
 
-# A marker is an all_reduce that no program is likely to make.
+# Ranks compare overtaker counts in an all_reduce of a size that no program is likely to use.
 _MARKER_PAIRS = 37
 _MAX = 2  # A value of ncclRedOp_t.
 _OUT_OF_ORDER = (
@@ -40,7 +40,7 @@ class _Task:
     # A collective's position in program order, and the callback that started it.
     origin: Position | None = None
     started_by: Callback | None = None
-    is_impatient: bool = False
+    is_flush: bool = False
 
 
 class Scheduler:
@@ -49,10 +49,10 @@ class Scheduler:
         self._comm = comm
         self._pool = pool
         self._queue: list[tuple[Position, int, _Task]] = []
-        self._from_messages: set[_Task] = set()
+        self._from_message_callbacks: set[_Task] = set()
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         # Held while a collective runs. A signal handler may call another one meanwhile.
-        self._turn = threading.RLock()
+        self._run_lock = threading.RLock()
         self._is_running = False
         self._closed = False
         self._held_by: Callback | None = None
@@ -65,19 +65,19 @@ class Scheduler:
         is_one_call = len(jobs) == 1 and timeout is None
         if is_one_call and not (is_async or self._queue or registry.unfinished):
             try:
-                with self._turn:
+                with self._run_lock:
                     jobs[0]()
             except (RuntimeError, MemoryError) as error:
                 self._comm.close_after(error)
                 return _finished(error)
             return _SUCCEEDED
-        if self._turn._is_owned():  # type: ignore[attr-defined]
+        if self._run_lock._is_owned():  # type: ignore[attr-defined]
             # This is a signal handler, and the worker cannot run until it returns.
             return _finished(self._run(jobs, timeout, None))
         return self._enqueue(jobs, timeout)
 
     def start_callback(self, callback: Callback) -> None:
-        """Callbacks take their turn too, so a thousand of them need no more threads than one."""
+        """Queues the callback with the collectives, so that waiting callbacks need no threads."""
         start = Completion(callback.position)
         self._push(_Task(start, lambda: self._pool.run(callback.run), callback.thread))
 
@@ -87,20 +87,20 @@ class Scheduler:
         return not (is_held or self._queue or self._is_running)
 
     def flush(self) -> None:
-        """Waits for the collectives called so far, and for a while for callbacks."""
+        """Waits for the collectives called so far, and HOLD_SECONDS for each callback."""
         reached = Completion(_callbacks.last_position())
-        self._push(_Task(reached, lambda: None, threading.get_ident(), is_impatient=True))
+        self._push(_Task(reached, lambda: None, threading.get_ident(), is_flush=True))
         _callbacks.wait(reached)
 
     def close(self) -> None:
-        """For after the communicator is closed: what is queued then fails at once."""
+        """Call this after closing the communicator. Queued collectives then fail at once."""
         self._closed = True
         self._wake()
 
     def _enqueue(self, jobs: Sequence[Job], timeout: timedelta | None) -> Completion:
         callback = _callbacks.running.callback
         origin = _callbacks.next_position()
-        # Nothing has kept the position of a message's callback free, so its collective goes last.
+        # Later collectives have not waited for a message's callback, so its collective goes last.
         goes_last = callback is not None and not callback.is_ordered
         task = _Task(
             Completion(_callbacks.last_position() if goes_last else origin),
@@ -111,7 +111,7 @@ class Scheduler:
         )
         if goes_last:
             with registry.lock:
-                self._from_messages.add(task)
+                self._from_message_callbacks.add(task)
         self._push(task)
         return task.completion
 
@@ -119,7 +119,7 @@ class Scheduler:
         try:
             heapq.heappush(self._queue, (task.completion.position, id(task), task))
         finally:
-            # Not _wake, in which an interrupt could come first.
+            # Not self._wake(): an interrupt could be raised on entering it, before the put.
             self._wakeups.put(None)
         if self._closed:
             self._serve()
@@ -135,8 +135,8 @@ class Scheduler:
                     self._wakeups.get(timeout=min(seconds, 3600))
 
     def _run_next(self) -> float:
-        """Returns for how many seconds a callback may still hold the next task up, if one does."""
-        with self._turn:
+        """Runs the next task, or returns how many more seconds a callback may block it."""
+        with self._run_lock:
             with registry.lock:
                 if not self._queue:
                     return 0
@@ -146,7 +146,7 @@ class Scheduler:
                     registry.watchers.add(self._wake)
                     return seconds
                 if (first := heapq.heappop(self._queue))[2] is not task:
-                    heapq.heappush(self._queue, first)  # It has only just come.
+                    heapq.heappush(self._queue, first)  # Another thread has just pushed it.
                     return 0
                 self._is_running, self._held_by = True, None
                 self._overtake(task, earlier)
@@ -156,21 +156,19 @@ class Scheduler:
         return 0
 
     def _overtake(self, task: _Task, earlier: Sequence[Callback]) -> None:
-        self._from_messages.discard(task)
+        self._from_message_callbacks.discard(task)
         for callback in earlier:
             callback.overtakers.setdefault(self, 0)
         if task.origin is not None:
             # A callback that has returned still counts while its collectives are queued.
-            returned = [queued.started_by for queued in self._from_messages]
+            returned = [queued.started_by for queued in self._from_message_callbacks]
             for passed in {*registry.unfinished.copy(), *returned}:
                 if passed and passed.precedes(task.origin):
                     passed.overtakers[self] += 1
 
     def _hold(self, task: _Task, earlier: Sequence[Callback]) -> float:
         now = time.monotonic()
-        timeout = max(
-            _callbacks.HOLD_SECONDS, 0 if task.is_impatient else self._comm.timeout_seconds
-        )
+        timeout = max(_callbacks.HOLD_SECONDS, 0 if task.is_flush else self._comm.timeout_seconds)
 
         def deadline(callback: Callback, since: float) -> float:
             return callback.holds_until(self, task.thread, since, timeout)
@@ -178,7 +176,7 @@ class Scheduler:
         holders = [callback for callback in earlier if deadline(callback, now) > now]
         if self._closed or not holders:
             return 0
-        # The limit is for one callback, not for a row of them that makes progress.
+        # The timeout restarts for each callback, so a long series of them does not exceed it.
         if holders[0] is not self._held_by:
             self._held_by, self._held_since = holders[0], now
         return max(deadline(callback, self._held_since) for callback in holders) - now
@@ -187,9 +185,9 @@ class Scheduler:
         self, jobs: Sequence[Job], timeout: timedelta | None, callback: Callback | None
     ) -> BaseException | None:
         try:
-            with self._comm.own_timeout(timeout) if timeout else contextlib.nullcontext():
+            with self._comm.call_timeout(timeout) if timeout else contextlib.nullcontext():
                 if callback and callback.overtakers[self]:
-                    self._compare(callback.overtakers[self])
+                    self._check_overtakers(callback.overtakers[self])
                 for job in jobs:
                     job()
         except BaseException as error:
@@ -197,8 +195,8 @@ class Scheduler:
             return error
         return None
 
-    def _compare(self, overtakers: int) -> None:
-        """Fails unless every rank is about to run a collective that was overtaken as often."""
+    def _check_overtakers(self, overtakers: int) -> None:
+        """Fails unless the collective about to run was overtaken equally often on every rank."""
         marker = [overtakers, 2**62 - overtakers] * _MARKER_PAIRS
         largest = torch.tensor(marker, dtype=torch.uint64, device="cpu")
         try:

@@ -59,7 +59,7 @@ def readable(tensor: Tensor) -> Tensor:
 
 def writable(tensor: Tensor) -> Tensor:
     """Dense memory for the tensor's next values, to be passed to `write_back`."""
-    return tensor if _is_dense(tensor) else blank(tensor.numel(), tensor.dtype)
+    return tensor if _is_dense(tensor) else allocate(tensor.numel(), tensor.dtype)
 
 
 def write_back(tensor: Tensor, values: Tensor) -> None:
@@ -69,7 +69,7 @@ def write_back(tensor: Tensor, values: Tensor) -> None:
             tensor.copy_(values.view(tensor.shape))
 
 
-def blank(count: int, dtype: torch.dtype) -> Tensor:
+def allocate(count: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(count, dtype=dtype, device="cpu")
 
 
@@ -96,8 +96,8 @@ def overlap(*sets: Sequence[Tensor]) -> bool:
     return False
 
 
-def is_misplaced(part: Tensor, whole: Tensor, index: int) -> bool:
-    """Whether a dense tensor overlaps another, other than as its part with that index."""
+def overlaps_out_of_place(part: Tensor, whole: Tensor, index: int) -> bool:
+    """Whether `part` overlaps `whole` without being its block `index`, as in-place calls need."""
     offset = part.data_ptr() - whole.data_ptr()
     return -part.nbytes < offset < whole.nbytes and offset != index * part.nbytes
 
@@ -118,7 +118,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
         last += (size - 1) * step
     if not is_interleaved or last + 1 < tensor.numel():
         return is_interleaved
-    # Dimensions may interleave without meeting, so count the places that they reach.
+    # Dimensions may interleave without overlapping, so count the distinct offsets.
     offsets = torch.zeros(1, dtype=torch.int64, device="cpu")
     for step, size in steps:
         offsets = (offsets[:, None] + step * torch.arange(size, device="cpu")).flatten()

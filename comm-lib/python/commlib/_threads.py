@@ -1,7 +1,7 @@
-"""Worker threads, and lanes that run tasks on them in order.
+"""Worker threads, and queues that run tasks on them in order.
 
-A signal handler can raise after any call on the main thread. So handing a task over changes
-nothing but a queue, and workers keep all other state and start all further threads.
+A signal handler can raise after any call on the main thread. So submitting a task changes
+only a queue. The workers own all other state, and start all further threads.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ _Item = TypeVar("_Item")
 
 
 class Pool:
-    """Always has a spare thread, because a task may wait for a later one. Other idle ones end.
+    """Keeps one idle thread, because a task may wait for a later one. Other idle threads exit.
 
     ThreadPoolExecutor would join its threads at exit before we could interrupt their calls.
     """
@@ -38,7 +38,7 @@ class Pool:
         self._threads: set[threading.Thread] = set()
         self._idle = 0
         self._permits = threading.Semaphore(_THROTTLED_TASKS)
-        self._throttled = Lane(self)
+        self._throttled = SerialQueue(self)
         with self._threads_lock:
             self._add_thread()
 
@@ -50,7 +50,7 @@ class Pool:
         task()
 
     def run_throttled(self, task: Task) -> None:
-        """For tasks that come in any number. Past a few at once, one starts if all others stall."""
+        """Runs up to _THROTTLED_TASKS at once, and starts another only if they all stall."""
 
         def run_with_permit() -> None:
             task()
@@ -61,12 +61,12 @@ class Pool:
 
         self._throttled.submit(start)
 
-    def close(self, patience_seconds: float) -> None:
-        """Ends the threads. Later tasks run on their caller's."""
+    def close(self, timeout_seconds: float) -> None:
+        """Ends the threads. Later tasks run on the caller's thread."""
         with self._closing_lock:
             self._closed = True
             self._tasks.put(None)
-        deadline = time.monotonic() + patience_seconds
+        deadline = time.monotonic() + timeout_seconds
         while (seconds := deadline - time.monotonic()) > 0:
             with self._threads_lock:
                 others = self._threads - {threading.current_thread()}
@@ -113,7 +113,7 @@ class Pool:
         return task
 
 
-class Lane:
+class SerialQueue:
     """Runs tasks one at a time, in the order they were submitted."""
 
     def __init__(self, pool: Pool) -> None:
@@ -122,7 +122,7 @@ class Lane:
         self._draining = threading.Lock()
 
     def submit(self, task: Task) -> None:
-        hand_over(task, self._queued, self._wake)
+        enqueue_and_wake(task, self._queued, self._wake)
 
     def flush(self) -> None:
         """Waits for the tasks submitted so far."""
@@ -145,7 +145,7 @@ class Lane:
                 self._draining.release()
 
 
-def hand_over(item: _Item, queue: deque[_Item], wake: Task) -> None:
+def enqueue_and_wake(item: _Item, queue: deque[_Item], wake: Task) -> None:
     """Queues an item and wakes its consumer, even if an interrupt comes between the two."""
     try:
         queue.append(item)

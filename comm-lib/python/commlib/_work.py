@@ -1,4 +1,4 @@
-"""The handle by which a caller follows one operation."""
+"""torch's `Work` handle for one operation."""
 
 from datetime import timedelta
 
@@ -33,8 +33,7 @@ class Work(dist.Work):
         if not _callbacks.wait(self._completion, timeout.total_seconds() if timeout else None):
             message = f"commlib: timed out after waiting {timeout} for an operation"
             raise dist.DistBackendError(message)
-        if self._completion.error is not None:
-            raise self._completion.error
+        self._outcome()
         return True
 
     def synchronize(self) -> None:

@@ -32,7 +32,7 @@ def _rank_main(body, rank, size, store_path, hosts):
 def run_ranks(tmp_path):
     """Runs `body(rank)` in each process of a new group. Every one must succeed.
 
-    `hosts` names the machine that each rank claims to be on.
+    `hosts` names the node that each rank claims to be on.
     """
 
     def run(body, size, hosts=None):

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 import commlib
 
 
-def dawdle():
+def random_delay():
     time.sleep(random.SystemRandom().choice([0, 0, 0.001, 0.004]))
 
 
@@ -51,10 +51,10 @@ def check_hook_averages(rank, hook):
 def two_step_hooks(rank):
     def hook(_state, bucket):
         def again(future):
-            dawdle()
+            random_delay()
             return start_sum(future.value()[0]).wait()[0].div_(4)
 
-        dawdle()
+        random_delay()
         return start_sum(bucket.buffer()).then(again)
 
     check_hook_averages(rank, hook)
@@ -76,15 +76,15 @@ def hierarchical_hooks(rank):
 
     def rows_then_columns(_state, bucket):
         def across(future):
-            dawdle()
+            random_delay()
             inner = start_sum(future.value()[0], column)
             return inner.then(lambda done: start_sum(done.value()[0], row).wait()[0] / 8).wait()
 
-        # Buckets take turns, so both the caller and callbacks use each group.
+        # Buckets alternate, so both the caller and callbacks use each group.
         if bucket.index() % 2:
             first = start_sum(bucket.buffer(), column)
             return first.then(lambda done: start_sum(done.value()[0], row).wait()[0] / 4)
-        dawdle()
+        random_delay()
         return start_sum(bucket.buffer(), row).then(across)
 
     check_hook_averages(rank, rows_then_columns)
@@ -98,17 +98,17 @@ def late_attaching(rank):
     other = dist.new_group()
 
     def add(value, group):
-        dawdle()
+        random_delay()
         return start_sum(torch.tensor([value]), group).wait()[0].item()
 
     for group in [None, other] * 5:
         futures = [start_sum(torch.tensor([index])) for index in range(4)]
         seconds, direct = [], []
         for index, future in enumerate(futures):
-            dawdle()
+            random_delay()
             seconds.append(future.then(lambda _, i=index, g=group: add(10 + i, g)))
             direct.append(start_sum(torch.tensor([20 + index]), group))
-        dawdle()
+        random_delay()
         thirds = [f.then(lambda done, g=group: add(done.value(), g)) for f in seconds]
         last = torch.futures.collect_all(futures).then(lambda _, g=group: add(99, g))
         noted = []
@@ -192,7 +192,7 @@ def callbacks_of_messages(rank):
         dist.send(torch.zeros(1), 0)
         dist.all_reduce(torch.tensor([1]))
 
-    # The barrier passes the callback on both ranks.
+    # The barrier overtakes the callback on both ranks.
     total = sum_on_arrival()
     dist.barrier()
     dist.send(torch.zeros(1), 1 - rank)
@@ -218,7 +218,7 @@ def test_a_message_s_callback_that_is_out_of_order_fails(run_ranks):
     run_ranks(callbacks_of_messages, 2)
 
 
-def passed_on_one_rank(rank):
+def overtaken_on_one_rank(rank):
     commlib._callbacks.HOLD_SECONDS = 0.1 if rank else 20
     other = dist.new_group()
 
@@ -237,7 +237,7 @@ def passed_on_one_rank(rank):
 
 
 def test_a_callback_that_is_passed_on_some_ranks_ends_in_an_error(run_ranks):
-    run_ranks(passed_on_one_rank, 2)
+    run_ranks(overtaken_on_one_rank, 2)
 
 
 def many_callbacks(_rank):

@@ -5,16 +5,16 @@ import torch
 import torch.distributed as dist
 
 
-def save_and_load(folder, rank):
+def save_and_load(root, rank):
     import torch.distributed.checkpoint as dcp  # Slow, so only these ranks import it.
 
     name, weights = f"weights of {rank}", torch.full([1000], rank + 1.0)
-    saving = dcp.async_save({name: weights}, checkpoint_id=folder, process_group=dist.new_group())
+    saving = dcp.async_save({name: weights}, checkpoint_id=root, process_group=dist.new_group())
     dist.all_reduce(weights)
     saving.result()
-    dcp.async_save({name: weights}, checkpoint_id=folder / "later").result()
+    dcp.async_save({name: weights}, checkpoint_id=root / "later").result()
 
-    for path, expected in (folder, rank + 1), (folder / "later", 3):
+    for path, expected in (root, rank + 1), (root / "later", 3):
         dcp.load(loaded := {name: torch.zeros(1000)}, checkpoint_id=path)
         assert loaded[name].unique().tolist() == [expected]
 

@@ -1,4 +1,4 @@
-"""Ranks with different values of NCCL_HOSTID talk over TCP, as on different machines."""
+"""Ranks with different values of NCCL_HOSTID talk over TCP, as on different nodes."""
 
 import os
 from pathlib import Path
@@ -50,5 +50,5 @@ def collectives_and_messages(rank):
 
 
 @pytest.mark.parametrize("hosts", ["abc", "aba"])
-def test_ranks_may_be_on_different_machines(run_ranks, hosts):
+def test_ranks_may_be_on_different_nodes(run_ranks, hosts):
     run_ranks(collectives_and_messages, 3, hosts)
