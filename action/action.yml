@@ -6,8 +6,8 @@ runs:
     - id: source
       shell: bash
       run: '"$GITHUB_ACTION_PATH/install" key'
-    # A cache entry is found only under the path that it was saved with, as that is written.
-    # So this one is relative: a runner's own folders differ from one to the next.
+    # GitHub finds a cache entry only by the exact path string that it was saved with.
+    # So the path is relative: absolute paths differ between runners.
     - id: cache
       uses: actions/cache/restore@v6
       with:

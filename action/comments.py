@@ -1,7 +1,7 @@
-"""The bot's comments. Each run has one, and they are the record of a pull request's runs.
+"""The bot's comments. Each run has one, and together they list a pull request's runs.
 
-GitHub does not tie a comment's run to its pull request. Unlike an artifact, a comment is out of a
-stage job's reach, and unlike a status it outlasts a forced push.
+GitHub does not link a run that a comment triggered to its pull request. Artifacts and statuses
+cannot hold the list: a stage job can replace an artifact, and a force-push loses statuses.
 """
 
 import re
@@ -12,7 +12,7 @@ from typing import Any
 import github
 import job
 
-MARK = re.compile(r"<!-- harness run=(\d+) commit=([0-9a-f]+) kind=(\w+) -->")
+MARKER = re.compile(r"<!-- harness run=(\d+) commit=([0-9a-f]+) kind=(\w+) -->")
 
 
 @dataclass
@@ -30,7 +30,7 @@ def kind_of(plan: Any) -> str:
     return str(plan["action"])
 
 
-def _own(pull_request: int) -> list[Any]:
+def _bot_comments(pull_request: int) -> list[Any]:
     found = github.get_all(f"issues/{pull_request}/comments")
     return [comment for comment in found if job.is_bot(comment["user"])]
 
@@ -38,30 +38,31 @@ def _own(pull_request: int) -> list[Any]:
 def entries(pull_request: int) -> list[Entry]:
     """Oldest run first."""
     marked = (
-        Entry(comment["id"], int(mark[1]), mark[2], mark[3])
-        for comment in _own(pull_request)
-        if (mark := MARK.match(comment["body"]))
+        Entry(comment["id"], int(marker[1]), marker[2], marker[3])
+        for comment in _bot_comments(pull_request)
+        if (marker := MARKER.match(comment["body"]))
     )
     return sorted(marked, key=lambda entry: entry.run)
 
 
 def _post(pull_request: int, body: str) -> None:
-    """The body's first line is a mark that no other comment has."""
-    mark = body.partition("\n")[0]
+    """The body's first line is a marker that no other comment has."""
+    marker = body.partition("\n")[0]
 
     def is_posted() -> bool:
-        return any(comment["body"].startswith(mark) for comment in _own(pull_request))
+        return any(comment["body"].startswith(marker) for comment in _bot_comments(pull_request))
 
     github.write("POST", f"issues/{pull_request}/comments", is_posted, body=body)
 
 
 def reply(pull_request: int, text: str) -> None:
-    _post(pull_request, job.fitted(f"<!-- harness reply={uuid.uuid4()} -->\n{text}"))
+    _post(pull_request, job.truncate_comment(f"<!-- harness reply={uuid.uuid4()} -->\n{text}"))
 
 
 def _body(run: int, commit: str, kind: str, headline: str, text: str) -> str:
-    mark = f"<!-- harness run={run} commit={commit} kind={kind} -->"
-    return job.fitted(f"{mark}\n[Run {run}]({job.run_url(run)}) on {commit}: {headline}\n\n{text}")
+    marker = f"<!-- harness run={run} commit={commit} kind={kind} -->"
+    title = f"[Run {run}]({job.run_url(run)}) on {commit}: {headline}"
+    return job.truncate_comment(f"{marker}\n{title}\n\n{text}")
 
 
 def rewrite(entry: Entry, headline: str, text: str = "") -> None:

@@ -1,4 +1,4 @@
-"""The gate job's step that downloads the stages' runs, and what it compares them with."""
+"""The gate job's step that downloads the stages' runs, the history and the target's runs."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ def main() -> None:
         try:
             artifacts.unpack_runs(int(base_run), job.BASE_RUNS)
         except (github.ApiError, BadZipFile) as error:
-            # They have no say in the verdict.
+            # The target's runs do not affect the verdict.
             shutil.rmtree(job.BASE_RUNS, ignore_errors=True)
             print(f"::warning::The tests are not compared with the target's: {error}")
 

@@ -1,4 +1,4 @@
-"""GitHub's REST API. A request is repeated at a rate limit, a server error or a lost connection."""
+"""GitHub's REST API. Retries requests after rate limits, server errors and lost connections."""
 
 import json
 import os
@@ -14,17 +14,17 @@ from urllib.request import Request, urlopen
 import job
 
 ATTEMPTS = 8
-# For all of a step's waits together. The hourly rate limit is reset within this time.
-MOST_SECONDS = 65 * 60
+# The limit on a step's total wait. The hourly rate limit is reset within this time.
+MAX_WAIT_SECONDS = 65 * 60
 _waited = 0.0
 
 
 class ApiError(Exception):
     def __init__(
-        self, request: str, status: int | None, complaint: str, headers: Message | None = None
+        self, request: str, status: int | None, message: str, headers: Message | None = None
     ) -> None:
-        super().__init__(f"{request}: {f'HTTP {status}' if status else 'no answer'}: {complaint}")
-        self.status, self.complaint, self.headers = status, complaint, headers or Message()
+        super().__init__(f"{request}: {f'HTTP {status}' if status else 'no answer'}: {message}")
+        self.status, self.message, self.headers = status, message, headers or Message()
 
     def delay(self, attempt: int) -> float | None:
         """How long GitHub wants us to wait, or None if another attempt is of no use."""
@@ -40,24 +40,24 @@ class ApiError(Exception):
             date = self.headers.get("date")
             now = parsedate_to_datetime(date).timestamp() if date else time.time()
             return max(seconds, int(reset) - now + 1, 2.0**attempt)
-        is_limited = self.status == 429 or "rate limit" in self.complaint.lower()
+        is_limited = self.status == 429 or "rate limit" in self.message.lower()
         return seconds or (30 * 2.0**attempt if is_limited or asked else None)
 
 
 def _send(method: str, path: str, fields: dict[str, str]) -> bytes:
-    whole = path[1:] if path.startswith("/") else f"repos/{job.REPOSITORY}/{path}"
+    full_path = path[1:] if path.startswith("/") else f"repos/{job.REPOSITORY}/{path}"
     headers = {"Content-Type": "application/json", "X-GitHub-Api-Version": "2022-11-28"}
     body = json.dumps(fields).encode() if fields else None
-    request = Request(f"{os.environ['GITHUB_API_URL']}/{whole}", body, headers, method=method)
+    request = Request(f"{os.environ['GITHUB_API_URL']}/{full_path}", body, headers, method=method)
     # An artifact's download is redirected to another host, which must not get the token.
     request.add_unredirected_header("Authorization", f"Bearer {os.environ['GH_TOKEN']}")
     try:
         try:
-            with urlopen(request, timeout=60) as answer:
-                return bytes(answer.read())
+            with urlopen(request, timeout=60) as response:
+                return bytes(response.read())
         except HTTPError as error:
-            complaint = " ".join(error.read(500).decode(errors="replace").split())
-            raise ApiError(f"{method} {path}", error.code, complaint, error.headers) from None
+            message = " ".join(error.read(500).decode(errors="replace").split())
+            raise ApiError(f"{method} {path}", error.code, message, error.headers) from None
     except (OSError, HTTPException) as error:
         raise ApiError(f"{method} {path}", None, repr(error)) from None
 
@@ -72,7 +72,7 @@ def _request(
             return _send(method, path, fields)
         except ApiError as error:
             delay = error.delay(attempt)
-            if delay is None or attempt == ATTEMPTS or _waited + delay > MOST_SECONDS:
+            if delay is None or attempt == ATTEMPTS or _waited + delay > MAX_WAIT_SECONDS:
                 raise
             print(f"{error}; trying again in {delay:.0f} s", flush=True)
         time.sleep(delay)
@@ -94,7 +94,7 @@ def download(path: str) -> bytes:
 def write(
     method: str, path: str, unless: Callable[[], object] | None = None, **fields: str
 ) -> None:
-    """`unless` is asked before each repeat: a request that failed may still have taken effect."""
+    """Stops retrying once `unless()` is true: a request that failed may still have taken effect."""
     _request(method, path, fields, unless)
 
 
@@ -111,9 +111,8 @@ def get_all(path: str, field: str | None = None) -> list[Any]:
     size = 100
     items: list[Any] = []
     while True:
-        page = get(
-            f"{path}{'&' if '?' in path else '?'}per_page={size}&page={len(items) // size + 1}"
-        )
+        query = f"per_page={size}&page={len(items) // size + 1}"
+        page = get(f"{path}{'&' if '?' in path else '?'}{query}")
         page = page[field] if field else page
         items += page
         if len(page) < size:

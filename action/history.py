@@ -1,7 +1,7 @@
 """Brings the history up to date with the post-merge runs' artifacts.
 
-A cache entry cannot be changed, so of two jobs that save at once only one's is used again. The
-history therefore notes which runs it has, and each job that writes or relies on it adds the rest.
+Cache entries are immutable, so if two jobs save at once, later jobs see only one of the entries.
+The history therefore records which runs it has, and each job that uses it imports the rest.
 """
 
 import json
@@ -18,7 +18,7 @@ BACKUP = "harness-history"
 BACKUP_INTERVAL = timedelta(days=1)
 IMPORTED = job.HISTORY.with_name("imported.json")
 # How far back a new history goes. Each run takes several of the hour's 1,000 requests.
-FIRST_RUNS = 20
+INITIAL_RUNS = 20
 
 
 def latest_backup(branch: str) -> Any:
@@ -26,29 +26,29 @@ def latest_backup(branch: str) -> Any:
 
 
 def restore(branch: str) -> None:
-    """Takes the backup, if the cache had no history."""
+    """Restores the backup, if the cache had no history."""
     if not job.HISTORY.exists() and (backup := latest_backup(branch)):
         artifacts.unpack(backup, job.HISTORY.parent)
 
 
 def catch_up(branch: str, reports: list[Any]) -> None:
-    """`reports` stand for the branch's runs, latest first. A run's new attempt has a new one."""
+    """Imports missing runs. `reports` has a report artifact for each run attempt, latest first."""
     restore(branch)
-    missing = reports[:FIRST_RUNS]
+    missing = reports[:INITIAL_RUNS]
     if IMPORTED.exists():
         imported = set(json.loads(IMPORTED.read_bytes()))
         missing = [report for report in reports if report["id"] not in imported]
-    folder, noted = job.TEMP / "harness-import", {report["id"] for report in reports}
+    directory, done = job.TEMP / "harness-import", {report["id"] for report in reports}
     for report in artifacts.of_merged_code(reversed(missing)):
-        folder.mkdir()
-        artifacts.unpack_runs(artifacts.run_of(report), folder)
-        if job.harness("history", "import", folder, "--history", job.HISTORY):
+        directory.mkdir()
+        artifacts.unpack_runs(artifacts.run_of(report), directory)
+        if job.harness("history", "import", directory, "--history", job.HISTORY):
             # The next job tries again.
-            noted.remove(report["id"])
+            done.remove(report["id"])
             print(f"::warning::The history lacks {job.run_url(artifacts.run_of(report))}")
-        shutil.rmtree(folder)
+        shutil.rmtree(directory)
     job.HISTORY.parent.mkdir(exist_ok=True)
-    IMPORTED.write_text(json.dumps(sorted(noted)))
+    IMPORTED.write_text(json.dumps(sorted(done)))
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def is_bot(user: Any) -> bool:
     return bool(user) and user["login"] == BOT
 
 
-def fitted(body: str) -> str:
+def truncate_comment(body: str) -> str:
     return body.encode()[:COMMENT_BYTES].decode(errors="ignore")
 
 
@@ -39,7 +39,7 @@ def event() -> Any:
 
 
 def pull_request() -> int | None:
-    """The number of the one that the event is about."""
+    """The number of the pull request that the event is about."""
     payload = event()
     about = payload.get("pull_request") or payload.get("issue")
     return int(about["number"]) if about else None
@@ -50,7 +50,7 @@ def run_url(run: int = RUN) -> str:
 
 
 def output(name: str, value: object) -> None:
-    """Anything but a string goes as JSON, which has no line break with which to set another."""
+    """Sets a step output. Non-strings go as one line of JSON, so they cannot inject another."""
     with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as outputs:
         print(f"{name}={value if isinstance(value, str) else json.dumps(value)}", file=outputs)
 
@@ -59,12 +59,12 @@ def notice(text: str) -> None:
     print(f"::notice::{text}", flush=True)
 
 
-def git(*words: str, environment: dict[str, str] | None = None) -> str:
-    return subprocess.check_output(["git", *words], env=environment, text=True).strip()
+def git(*arguments: str, environment: dict[str, str] | None = None) -> str:
+    return subprocess.check_output(["git", *arguments], env=environment, text=True).strip()
 
 
 def with_retries(command: Callable[[], T]) -> T:
-    """For git's requests to GitHub. Its exit code does not tell a server's error from others."""
+    """For git's requests to GitHub. Retries any failure: git's exit code hides the cause."""
     for seconds in (5, 15, 60):
         try:
             return command()
@@ -73,8 +73,8 @@ def with_retries(command: Callable[[], T]) -> T:
     return command()
 
 
-def harness(*words: str | Path, stdout: Path | None = None) -> int:
-    """Runs it without the token, and gives its exit code."""
+def harness(*arguments: str | Path, stdout: Path | None = None) -> int:
+    """Runs the harness without the token, and returns its exit code."""
     config = os.environ.get("GATE_CONFIG")
     environment = {name: value for name, value in os.environ.items() if name != "GH_TOKEN"}
     # Files of a change can pose as a bare repository, whose settings would have git run a program.
@@ -82,7 +82,7 @@ def harness(*words: str | Path, stdout: Path | None = None) -> int:
         GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0="safe.bareRepository", GIT_CONFIG_VALUE_0="explicit"
     )
     done = subprocess.run(
-        ["harness", *words, *(["--config", config] if config else [])],
+        ["harness", *arguments, *(["--config", config] if config else [])],
         env=environment,
         stdout=subprocess.PIPE if stdout else sys.stdout,
     )

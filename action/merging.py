@@ -1,6 +1,6 @@
 """Merges a pull request with its target for the plan job, which checks out none of its files.
 
-GitHub's own test merge is made some time after a push, and not anew when the target moves.
+GitHub's own test merge lags behind a push, and is not redone when the target moves.
 """
 
 import base64
@@ -15,7 +15,7 @@ SHOWN_CONFLICTS = 20
 
 
 def plan_flags(pull: Any) -> list[str]:
-    """Tells `harness plan` the target's tip, and the merge with it or what conflicts."""
+    """Flags for `harness plan`: the target's tip, and the merge commit or the conflicting files."""
     origin = job.git("remote", "get-url", "origin")
     login = base64.b64encode(f"x-access-token:{os.environ['GH_TOKEN']}".encode()).decode()
     environment = os.environ | {
@@ -25,8 +25,8 @@ def plan_flags(pull: Any) -> list[str]:
         "GIT_CONFIG_VALUE_0": f"Authorization: Basic {login}",
     }
 
-    def git(*words: str) -> str:
-        return job.git(*words, environment=environment)
+    def git(*arguments: str) -> str:
+        return job.git(*arguments, environment=environment)
 
     git("init", "--quiet", "--bare", "--template=")
     git("remote", "add", "origin", origin)
@@ -46,11 +46,11 @@ def plan_flags(pull: Any) -> list[str]:
             if error.returncode != 1 or not error.output:
                 raise
             tree, *names = error.output.splitlines()
-            return tree, names or ["a folder that was renamed"]
+            return tree, names or ["a directory that was renamed"]
 
     tree, conflicts = job.with_retries(merge_trees)
     if conflicts:
         return ["--base", base, *(f"--conflict={name}" for name in conflicts[:SHOWN_CONFLICTS])]
-    words = [str(Path(__file__).with_name("merge")), "commit", tree, base, head]
-    merge = subprocess.check_output(words, env=environment, text=True).strip()
+    arguments = [str(Path(__file__).with_name("merge")), "commit", tree, base, head]
+    merge = subprocess.check_output(arguments, env=environment, text=True).strip()
     return ["--base", base, "--merge", merge]

@@ -1,4 +1,4 @@
-"""The plan job: gives `harness plan` what it must know of the event, and acts on the plan."""
+"""The plan job: passes the event's details to `harness plan`, and acts on the plan."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def permission_of(login: str) -> str:
 
 
 def pushed_at(pull: Any, comment: Any) -> str | None:
-    """When the head was pushed, if GitHub tells. A commit's own dates are its author's to set."""
+    """When the head was pushed, if GitHub knows. A commit's own dates can be forged."""
     head = pull["head"]
     if not head["repo"]:
         return None
@@ -39,25 +39,25 @@ def pushed_at(pull: Any, comment: Any) -> str | None:
         return None
     if not pushes:
         return None
-    # If the two disagree, a push is going on.
+    # If the two disagree, a push is in progress.
     return str(
         pushes[0]["timestamp"] if pushes[0]["after"] == head["sha"] else comment["created_at"]
     )
 
 
 def flags_for_pull(event: Any, pull: Any) -> list[str]:
-    words = []
+    arguments = []
     if "comment" in event:
         file = job.TEMP / "pull.json"
         file.write_text(json.dumps(pull))
-        words += ["--pull-request", str(file)]
+        arguments += ["--pull-request", str(file)]
         if pushed := pushed_at(pull, event["comment"]):
-            words += ["--pushed", pushed]
+            arguments += ["--pushed", pushed]
     if event["action"] in ("created", "labeled"):
-        words += ["--permission", permission_of(event["sender"]["login"])]
+        arguments += ["--permission", permission_of(event["sender"]["login"])]
     if statuses.is_approved(pull["head"]["sha"]):
-        words += ["--approved", pull["head"]["sha"]]
-    return words
+        arguments += ["--approved", pull["head"]["sha"]]
+    return arguments
 
 
 def flags_for_queue(group: Any) -> list[str]:
@@ -79,16 +79,16 @@ def make_plan(flags: list[str]) -> tuple[Any, str]:
     """The plan, and its Markdown."""
     plan, page = job.TEMP / "plan.json", job.TEMP / "plan.md"
     plan.unlink(missing_ok=True)
-    words = ["--event", os.environ["GITHUB_EVENT_PATH"], "--event-name", job.EVENT_NAME, *flags]
-    code = job.harness("plan", *words, "--out", plan, "--format", "markdown", stdout=page)
-    # A refusal exits with 2 too, but is a plan.
+    arguments = ["--event", os.environ["GITHUB_EVENT_PATH"], "--event-name", job.EVENT_NAME, *flags]
+    code = job.harness("plan", *arguments, "--out", plan, "--format", "markdown", stdout=page)
+    # A refused command also exits with 2, but still writes a plan.
     if code not in (0, 2) or not plan.exists():
         sys.exit(code or 2)
     return json.loads(plan.read_bytes()), page.read_text(encoding="utf-8")
 
 
-def own_run(entry: comments.Entry) -> Any:
-    """The entry's run, if it is there, of this workflow, and from the default branch's file."""
+def trusted_run(entry: comments.Entry) -> Any:
+    """The entry's run, if it exists and ran this workflow's file from the default branch."""
     run = github.get_if_found(f"actions/runs/{entry.run}")
     if not run or run["event"] not in job.PULL_REQUEST_EVENTS:
         return None
@@ -96,7 +96,7 @@ def own_run(entry: comments.Entry) -> Any:
     return run if os.environ["GITHUB_WORKFLOW_REF"].startswith(workflow) else None
 
 
-def earlier(plan: Any) -> list[comments.Entry]:
+def earlier_runs(plan: Any) -> list[comments.Entry]:
     number = plan["pull_request"]
     return [entry for entry in comments.entries(number) if entry.run < job.RUN] if number else []
 
@@ -104,8 +104,8 @@ def earlier(plan: Any) -> list[comments.Entry]:
 def stop(plan: Any, is_obsolete: Callable[[comments.Entry], bool]) -> list[int]:
     """Cancels earlier runs. `concurrency` would do so before anybody's permission is known."""
     stopped = []
-    for entry in list(filter(is_obsolete, earlier(plan)))[-RECENT_RUNS:]:
-        run = own_run(entry)
+    for entry in list(filter(is_obsolete, earlier_runs(plan)))[-RECENT_RUNS:]:
+        run = trusted_run(entry)
         if not run or run["status"] == "completed":
             continue
         try:
@@ -132,13 +132,13 @@ def kill(plan: Any, is_command: bool) -> None:
 
 
 def run_to_reuse(plan: Any) -> int | None:
-    """The latest full run that came to its end, red or green.
+    """The latest full run that finished, whether it passed or failed.
 
-    The push that mends the list starts a run too, which is the one that a reuse is to save.
+    The push that fixes the list also starts a run. That one is unfinished, and a reuse replaces it.
     """
-    full = [entry for entry in earlier(plan) if entry.kind == "full"]
+    full = [entry for entry in earlier_runs(plan) if entry.kind == "full"]
     for entry in reversed(full[-RECENT_RUNS:]):
-        run = own_run(entry)
+        run = trusted_run(entry)
         if run and run["conclusion"] in ("success", "failure"):
             return entry.run
     comments.reply(plan["pull_request"], "No full run has ended, so there is none to reuse.")
@@ -150,11 +150,11 @@ def start(plan: Any, page: str) -> None:
     source = run_to_reuse(plan) if plan["action"] == "reuse" else job.RUN
     if source is None:
         return
-    # The comment comes first: a kill either finds it, or has taken the check by then.
+    # The comment comes first: a concurrent kill either finds it, or already owns the check.
     comments.report(plan, "Started.", page)
     if plan["satisfies_check"]:
-        is_due = statuses.set_check(commit, "pending", "Running")
-        if not is_due and job.EVENT_NAME in job.PULL_REQUEST_EVENTS:
+        owns_check = statuses.set_check(commit, "pending", "Running")
+        if not owns_check and job.EVENT_NAME in job.PULL_REQUEST_EVENTS:
             comments.report({**plan, "action": "ignore"}, "Left to a later run.")
             return
         stop(plan, lambda entry: entry.commit != commit or entry.kind != "partial")
@@ -204,7 +204,7 @@ def main() -> None:
     with open(os.environ["GITHUB_STEP_SUMMARY"], "a", encoding="utf-8") as summary:
         summary.write(page)
 
-    # The label is only a button. Taking it off lets it be pressed for the next commit.
+    # Only adding the label approves a commit. Removing it lets it be added for the next commit.
     happened, label = event.get("action"), plan["approval_label"]
     if happened == "synchronize" or (happened, action) == ("labeled", "refuse"):
         remove_label(number, label)

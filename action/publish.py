@@ -11,8 +11,8 @@ import statuses
 from judge import FILES, REPORT
 
 
-def remark_on(gate: Any) -> str:
-    """What the change does to its own verdict. It is short, as the check has 140 characters."""
+def describe_weakening(gate: Any) -> str:
+    """How the change weakens its own gate. It is short, as a status has 140 characters."""
     entries = sum(entry["widens"] for entry in gate["added_entries"] or [])
     tests = sum(stage["ran_on_base"] - stage["ran"] for stage in gate["fewer_tests"])
     remarks = [
@@ -28,12 +28,12 @@ def of_full_run(plan: Any, verdict: Any, jobs: str) -> tuple[str, str]:
         return "failure", f"Failed; unexpected failures: {verdict['counts']['unexpected']}"
     if verdict["verdict"] != "passed" or os.environ["CODE"] != "0":
         return "error", "Incomplete: the runs are no proof"
-    remark = remark_on(verdict["gate"])
+    remark = describe_weakening(verdict["gate"])
     if plan["action"] == "skip":
         return "success", statuses.describe_skip(plan["actor"], plan["message"], remark)
-    # A job that is run again and dies leaves its earlier attempt's folder.
+    # A job that is run again and dies leaves its earlier attempt's directory.
     if plan["action"] == "run" and jobs != "success":
-        return "error", "A stage's job did not end well"
+        return "error", "A stage's job did not succeed"
     how = "Passed on a reused run" if plan["action"] == "reuse" else "Passed"
     how += f", but the change {remark}" if remark else ""
     counts = verdict["counts"]
@@ -44,7 +44,7 @@ def of_full_run(plan: Any, verdict: Any, jobs: str) -> tuple[str, str]:
 
 
 def of_partial_run(plan: Any, verdict: Any, jobs: str) -> tuple[str, str]:
-    """The gate itself never passes one."""
+    """`harness gate` never passes a partial run, so the stages' own verdicts decide."""
     if verdict["verdict"] == "failed" or jobs == "failure":
         return "failure", f"Failed in a run with {plan['narrowed_by']}"
     passed = all(stage["verdict"] == "passed" for stage in verdict["gate"]["stages"])
@@ -71,7 +71,7 @@ def main() -> None:
         held = statuses.pass_check(plan["commit"], headline)
     elif plan["satisfies_check"] or state == "failure":
         statuses.set_check(plan["commit"], state, headline)
-    # A reason is free text, which only the harness's page quotes safely.
+    # A skip's reason is free text, which only the harness's Markdown escapes.
     is_skipped = (plan["action"], state) == ("skip", "success")
     comments.report(plan, f"{held or ('Skipped' if is_skipped else headline)}.", page)
     sys.exit(None if state == "success" else f"::error::{headline} ({job.run_url()})")

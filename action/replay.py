@@ -1,7 +1,6 @@
 """Lints a changed list, and judges recorded runs by it and by the list before the change."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import job
 
 def main() -> None:
     base = job.event()["pull_request"]["base"]["sha"]
-    fork_point = subprocess.check_output(["git", "merge-base", base, "HEAD"], text=True).strip()
+    fork_point = job.git("merge-base", base, "HEAD")
     sources = [Path(line) for line in os.environ["RECORDED"].splitlines() if line.strip()]
     if job.RUNS.exists():
         sources.append(job.RUNS)

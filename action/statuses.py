@@ -13,7 +13,7 @@ CHECK = POST_MERGE if job.EVENT_NAME in job.POST_MERGE_EVENTS else "harness/gate
 APPROVAL = "harness/approval"
 DESCRIPTION_CHARACTERS = 140
 PULL = job.pull_request()
-# A status has no other place for the run and the pull request that it is of.
+# The URL is the only field in which a status can record its run and its pull request.
 OWN_URL = job.run_url() + (f"?pr={PULL}" if PULL else "")
 HELD = "Passed, but waits for pull request"
 
@@ -49,7 +49,7 @@ def _write(
 
 
 def _run_of(url: str | None) -> int:
-    """Later events have higher numbers. A status that is of no run has 0, and yields to any."""
+    """The run id in a status's URL. Later runs have higher ids. Without one it is 0, the oldest."""
     run = re.search(r"/actions/runs/(\d+)", url or "")
     return int(run[1]) if run else 0
 
@@ -60,20 +60,20 @@ def _pull_of(status: Any) -> int | None:
 
 
 def _latest(statuses: list[Any], pull: int | None) -> Any:
-    """The last word of the latest run. With `pull`, other pull requests' runs do not count."""
+    """The latest run's newest status. With `pull`, other pull requests' runs do not count."""
     own = [status for status in statuses if not pull or _pull_of(status) in (pull, None)]
     return max(own, key=lambda status: _run_of(status["target_url"]), default=None)
 
 
-def _ruling(commit: str, pull: int | None = PULL) -> Any:
+def _current_status(commit: str, pull: int | None = PULL) -> Any:
     return _latest(_read(commit, CHECK), pull)
 
 
 def set_check(commit: str, state: str, description: str, url: str = OWN_URL) -> bool:
-    """False if the check belongs to a later run, whose status then stays."""
+    """Sets the check. Returns False, and keeps the status, if a later run has set it."""
 
     def later() -> Any:
-        status = _ruling(commit, PULL if _run_of(url) else None)
+        status = _current_status(commit, PULL if _run_of(url) else None)
         return status if status and _run_of(status["target_url"]) > _run_of(url) else None
 
     if not later():
@@ -94,10 +94,10 @@ def _has_same_target(pull: int) -> bool:
 
 
 def await_approval(commit: str, label: str) -> None:
-    """Anybody can open a pull request on any commit, so this yields to the runs for its target."""
+    """Sets pending, unless a run for the same target set the check: a fork can reuse any commit."""
     url = f"{os.environ['GITHUB_SERVER_URL']}/{job.REPOSITORY}/pull/{PULL}?pr={PULL}"
     description = f"From a fork: waits for the label {label}"
-    status = _ruling(commit, None)
+    status = _current_status(commit, None)
     if status and (pull := _pull_of(status)) and not _has_same_target(pull):
         _write(commit, CHECK, "pending", description, url)
     else:
@@ -121,13 +121,13 @@ def _other_without_a_pass(commit: str) -> int | None:
 
 
 def pass_check(commit: str, description: str) -> str | None:
-    """Gives the check's text instead, if it has to stay pending.
+    """Passes the check. If it must stay pending instead, returns its description.
 
     Pull requests with one head share the check, though each is merged with its own target.
     """
     other = _other_without_a_pass(commit)
     if not other and set_check(commit, "success", description):
-        # It may have written just before this run did.
+        # Another pull request's run may have written just before this run did.
         other = _other_without_a_pass(commit)
     if not other:
         return None
@@ -137,12 +137,12 @@ def pass_check(commit: str, description: str) -> str | None:
 
 
 def awaited_run(commit: str) -> int | None:
-    status = _ruling(commit)
+    status = _current_status(commit)
     return _run_of(status["target_url"]) if status and status["state"] == "pending" else None
 
 
 def has_passed(commit: str) -> bool:
-    status = _ruling(commit)
+    status = _current_status(commit)
     return bool(status) and status["state"] == "success"
 
 
@@ -151,8 +151,8 @@ def describe_skip(actor: str, reason: str, remark: str) -> str:
 
 
 def skip_of(commit: str, pull: int) -> tuple[str, str] | None:
-    """Who skipped the commit and why, unless a later run has had its say."""
-    status = _ruling(commit, pull)
+    """Who skipped the commit and why, unless a later run has set the check."""
+    status = _current_status(commit, pull)
     if not status or status["state"] != "success":
         return None
     skip = re.fullmatch(r"Skipped by (\S+?)(?: \(.*?\))?: (.+)", status["description"])
@@ -160,7 +160,7 @@ def skip_of(commit: str, pull: int) -> tuple[str, str] | None:
 
 
 def post_merge_run(commit: str) -> int | None:
-    """The latest that gave a verdict on the commit, or else one that is under way."""
+    """The latest post-merge run that gave a verdict on the commit, or else one in progress."""
     found = _read(commit, POST_MERGE)
     judged = [status for status in found if status["state"] in ("success", "failure")]
     return next((_run_of(status["target_url"]) for status in judged or found), None)

@@ -14,15 +14,15 @@ EMAIL = "41898282+github-actions[bot]@users.noreply.github.com"
 ADVICE = "A workflow's pull request does not start the gate by itself: comment `/bot run`."
 
 
-def git(*words: str) -> str:
+def git(*arguments: str) -> str:
     identity = ["-c", f"user.name={job.BOT}", "-c", f"user.email={EMAIL}"]
-    return job.git(*identity, *words)
+    return job.git(*identity, *arguments)
 
 
 def main() -> None:
     page = job.TEMP / "update.md"
-    words = ["--write", "--format", "markdown", *shlex.split(os.environ["OPTIONS"])]
-    code = job.harness("update", job.RUNS, *words, *job.history_flags(), stdout=page)
+    arguments = ["--write", "--format", "markdown", *shlex.split(os.environ["OPTIONS"])]
+    code = job.harness("update", job.RUNS, *arguments, *job.history_flags(), stdout=page)
     if code:
         sys.exit(code)
     text = page.read_text(encoding="utf-8")
@@ -48,7 +48,7 @@ def main() -> None:
     why = "The post-merge runs show that these entries are out of date."
     git("commit", "--quiet", "--all", "--message", TITLE, "--message", why)
     job.with_retries(lambda: git("push", "--quiet", "--force", "origin", f"HEAD:{REF}"))
-    body = job.fitted(f"{ADVICE}\n\n{text}")
+    body = job.truncate_comment(f"{ADVICE}\n\n{text}")
     if pulls:
         github.write("PATCH", f"pulls/{pulls[0]['number']}", body=body)
     else:

@@ -17,7 +17,7 @@ on:
         type: number
         default: 120
       chat:
-        description: Whose the webhook is. `slack` or `teams`.
+        description: The webhook's service. `slack` or `teams`.
         type: string
         default: slack
     secrets:
@@ -55,8 +55,8 @@ jobs:
       runners: ${{ steps.plan.outputs.runners }}
     steps:
       - uses: $/action
-      # Before a merge, the default branch says which stages there are. In the merge queue, the
-      # changes ahead have their say too.
+      # Before a merge, the default branch defines the stages. In the merge queue, the changes
+      # ahead of this one apply too.
       - uses: actions/checkout@v7
         with:
           ref: >-
@@ -70,7 +70,7 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
 
-  # Caches the harness for the stages' runners, whose own jobs may not.
+  # Caches the harness for the stages' runners, since stage jobs may not save caches.
   install:
     needs: plan
     if: needs.plan.outputs.runners
@@ -113,7 +113,7 @@ jobs:
           submodules: ${{ inputs.submodules }}
           persist-credentials: false
           allow-unsafe-pr-checkout: true
-      # The history for the merge. The submodules stay shallow.
+      # Fetches the git history that the merge needs. The submodules stay shallow.
       - if: needs.plan.outputs.merge
         uses: actions/checkout@v7
         with:

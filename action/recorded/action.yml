@@ -1,5 +1,5 @@
 name: Fetch the recorded run
-description: Installs the harness, and fetches the history and the latest post-merge run's folders.
+description: Installs the harness, and fetches the history and the latest post-merge run's directories.
 outputs:
   run:
     description: The run's number, or nothing if none is recorded.

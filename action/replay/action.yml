@@ -5,7 +5,7 @@ inputs:
     description: The config, if it is not harness.toml or ci/harness.toml.
     default: ""
   recorded:
-    description: Run folders and reports in the repository to replay too, one a line.
+    description: Run directories and reports in the repository to replay too, one a line.
     default: ""
 runs:
   using: composite

@@ -17,8 +17,8 @@ ROOT = Path(__file__).resolve().parents[2]
 SIZES = [8, 4 << 10, 1 << 20, 64 << 20]
 PROTOCOL_SIZES = [8 << step for step in range(14)]
 PROTOCOLS = ["LL", "LL128", "Simple"]
-SECTIONS = ["mpi", "crowded", "torch", "tcp", "protocols"]
-PATIENCE_SECONDS = 90
+SECTIONS = ["mpi", "oversubscribed", "torch", "tcp", "protocols"]
+TIMEOUT_SECONDS = 90
 ENVIRONMENT = {
     "COMM_BACKEND": "host",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -50,13 +50,13 @@ def run_together(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]]) ->
             )
             for command, variables in commands
         ]
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         try:
             for process in processes:
                 if status := process.wait(deadline - time.monotonic()):
                     raise Failure(f"a process ended with status {status}")
         except subprocess.TimeoutExpired:
-            raise Failure(f"it did not finish in {PATIENCE_SECONDS} s") from None
+            raise Failure(f"it did not finish in {TIMEOUT_SECONDS} s") from None
         finally:
             # Not SIGKILL, which would leave mpirun's ranks running.
             for process in processes:
@@ -116,9 +116,9 @@ class Bench:
         lines = run_together(commands)
         if tcp:
             logs = [path.read_text() for path in self.scratch.glob("rank-*.log")]
-            joins = re.findall(r".*Init COMPLETE.*", "\n".join([*lines, *logs]))
-            if not joins or not all(re.search(r"\bmachines 2\b", line) for line in joins):
-                raise Failure("the library did not log that it saw two machines")
+            inits = re.findall(r".*Init COMPLETE.*", "\n".join([*lines, *logs]))
+            if not inits or not all(re.search(r"\b(nodes|machines) 2\b", line) for line in inits):
+                raise Failure("the library did not log that it saw two nodes")
         return read_times(lines)
 
 

@@ -1,4 +1,4 @@
-"""One of two ranks that time all-reduce in torch.distributed's `commlib` and `gloo` in turn.
+"""One of two ranks that time all-reduce in torch.distributed's `commlib` and `gloo`.
 
 ci/bench/host.py starts it, with a rank, a path for the store, and sizes in bytes.
 """
@@ -24,7 +24,7 @@ def take_sample(group: dist.ProcessGroup, values: torch.Tensor, calls: int, seed
     first = torch.empty_like(values).random_(1, 4096, generator=generator)
     inputs = [first, first.flip(0) + 1]
     values.copy_(inputs[dist.get_rank()])
-    # The untimed call brings the ranks into step.
+    # The untimed call synchronizes the ranks.
     dist.all_reduce(values, group=group)
     start = time.perf_counter()
     for _ in range(calls):
@@ -47,8 +47,8 @@ def main() -> None:
         values = torch.empty(size // 4, dtype=torch.float32)
         times: dict[str, list[float]] = {name: [] for name in groups}
         for sample in range(samples):
-            for turn, name in enumerate(sorted(groups, reverse=sample % 2 == 1)):
-                times[name].append(take_sample(groups[name], values, calls, 2 * sample + turn))
+            for order, name in enumerate(sorted(groups, reverse=sample % 2 == 1)):
+                times[name].append(take_sample(groups[name], values, calls, 2 * sample + order))
         if rank == "0":
             for name, taken in times.items():
                 point = {"name": name, "bytes": size, "microseconds": statistics.median(taken)}

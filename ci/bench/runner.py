@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TESTS = 2000
+PASSED = f"{TESTS} passed"
 MODULES = 20
 REPEATS = 7
 JOBS = sorted({len(os.sched_getaffinity(0)), 8})
@@ -24,8 +25,8 @@ class Case:
     suite: str
     # `{jobs}` stands for the parallelism.
     peer: Sequence[str]
-    # What the peer prints if it ran them all.
-    proof: str
+    # What the peer prints if it ran all tests.
+    summary: str
 
 
 def ctest() -> Case:
@@ -39,24 +40,24 @@ def cargo() -> Case:
     tests = "".join(f"#[test] fn test_{number}() {{}}\n" for number in range(TESTS))
     peer = ["cargo", "nextest", "run", "-j", "{jobs}"]
     files = {"Cargo.toml": package, "src/lib.rs": tests}
-    return Case(files, "kind = 'cargo'", peer, f"{TESTS} passed")
+    return Case(files, "kind = 'cargo'", peer, PASSED)
 
 
 def pytest() -> Case:
     module = "".join(f"def test_{number}(): pass\n" for number in range(TESTS // MODULES))
     files = {f"test_{number}.py": module for number in range(MODULES)}
     peer = ["python3", "-m", "pytest", "-n", "{jobs}"]
-    return Case(files, "kind = 'pytest'", peer, f"{TESTS} passed")
+    return Case(files, "kind = 'pytest'", peer, PASSED)
 
 
-def seconds_of(command: Sequence[str], folder: Path, proof: str) -> float:
+def seconds_of(command: Sequence[str], directory: Path, summary: str) -> float:
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
-        subprocess.run(command, cwd=folder, stdout=output, stderr=output, check=True)
+        subprocess.run(command, cwd=directory, stdout=output, stderr=output, check=True)
         seconds = time.perf_counter() - started
         output.seek(0)
-        if proof not in output.read():
-            sys.exit(f"{command} did not print {proof!r}")
+        if summary not in output.read():
+            sys.exit(f"{command} did not print {summary!r}")
     return seconds
 
 
@@ -68,52 +69,51 @@ def kibibytes(pid: int, file: str, field: str) -> int:
     return sum(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def memory_of(command: Sequence[str], folder: Path) -> str:
-    """The harness's peak, and its keepers' own pages at their peak. It is a run of its own, since
-    looking takes time."""
+def memory_of(command: Sequence[str], directory: Path) -> str:
+    """Peak memory of the harness, and of its supervisors. Polling is slow, so it is not timed."""
     quiet = subprocess.DEVNULL
-    harness = subprocess.Popen(command, cwd=folder, stdout=quiet, stderr=quiet)
-    own = keepers = 0
+    harness = subprocess.Popen(command, cwd=directory, stdout=quiet, stderr=quiet)
+    own = supervisors = 0
     while harness.poll() is None:
         own = max(own, kibibytes(harness.pid, "status", "VmHWM"))
         found = subprocess.run(["pgrep", "-P", str(harness.pid)], capture_output=True, check=False)
         pids = map(int, found.stdout.split())
-        keepers = max(keepers, sum(kibibytes(pid, "status", "RssAnon") for pid in pids))
-    return f"{own / 1024:.0f} + {keepers / 1024:.0f} MiB"
+        supervisors = max(supervisors, sum(kibibytes(pid, "status", "RssAnon") for pid in pids))
+    return f"{own / 1024:.0f} + {supervisors / 1024:.0f} MiB"
 
 
-def write(folder: Path, files: dict[str, str], suite: str) -> None:
+def write(directory: Path, files: dict[str, str], suite: str) -> None:
     for name, text in {**files, "harness.toml": f"[[suite]]\nname = 's'\n{suite}\n"}.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
+        (directory / name).parent.mkdir(exist_ok=True)
+        (directory / name).write_text(text)
 
 
-def compare(harness: str, name: str, case: Case, folder: Path) -> None:
-    write(folder, case.files, case.suite)
+def compare(harness: str, name: str, case: Case, directory: Path) -> None:
+    write(directory, case.files, case.suite)
     for jobs in map(str, JOBS):
         ours = [harness, "run", "--jobs", jobs]
         peer = [word.format(jobs=jobs) for word in case.peer]
         pairs = [
-            (seconds_of(ours, folder, f"{TESTS} passed"), seconds_of(peer, folder, case.proof))
+            (seconds_of(ours, directory, PASSED), seconds_of(peer, directory, case.summary))
             for _ in range(1 + REPEATS)
         ]
         # The first pair builds, and warms the caches.
         times = list(zip(*pairs[1:], strict=True))
         own, theirs = map(statistics.median, times)
         cells = [f"{statistics.median(t):.2f} s ({min(t):.2f} to {max(t):.2f})" for t in times]
-        row = [name, jobs, *cells, f"{own / theirs:.2f}", memory_of(ours, folder)]
+        row = [name, jobs, *cells, f"{own / theirs:.2f}", memory_of(ours, directory)]
         print("|", " | ".join(row), "|", flush=True)
 
 
-def flood(harness: str, folder: Path) -> None:
+def flood(harness: str, directory: Path) -> None:
     script = "yes NCCL INFO AllReduce opCount 0 count 1024 | head -c 1000000000"
     tests = "".join(f'add_test(flood_{number} sh -c "{script}")\n' for number in range(8))
     checks = "log = { forbid = ['NCCL WARN'], max_bytes = '2 GB' }"
-    write(folder, {"CTestTestfile.cmake": tests}, f"kind = 'ctest'\n{checks}")
+    write(directory, {"CTestTestfile.cmake": tests}, f"kind = 'ctest'\n{checks}")
     command = [harness, "run", "--jobs", "8"]
-    seconds = seconds_of(command, folder, "8 passed")
-    on_disk = sum(log.stat().st_size for log in folder.rglob("*flood*.log")) / 2**20
-    memory = memory_of(command, folder)
+    seconds = seconds_of(command, directory, "8 passed")
+    on_disk = sum(log.stat().st_size for log in directory.rglob("*flood*.log")) / 2**20
+    memory = memory_of(command, directory)
     print(f"8 tests of 1 GB at once: {seconds:.1f} s, {memory}, {on_disk:.0f} MiB of logs")
 
 
@@ -123,11 +123,11 @@ def main(harness: str, *chosen: str) -> None:
     print("| Tests | Jobs | Harness | Peer | Ratio | Memory |")
     for make in (ctest, cargo, pytest):
         if not chosen or make.__name__ in chosen:
-            with tempfile.TemporaryDirectory() as folder:
-                compare(harness, make.__name__, make(), Path(folder))
+            with tempfile.TemporaryDirectory() as directory:
+                compare(harness, make.__name__, make(), Path(directory))
     if not chosen or "flood" in chosen:
-        with tempfile.TemporaryDirectory() as folder:
-            flood(harness, Path(folder))
+        with tempfile.TemporaryDirectory() as directory:
+            flood(harness, Path(directory))
 
 
 if __name__ == "__main__":

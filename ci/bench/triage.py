@@ -35,12 +35,12 @@ class Measured:
 
 
 def measure(command: Sequence[str | Path], exit_code: int) -> Measured:
-    words = [str(word) for word in command]
+    arguments = [str(word) for word in command]
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
         pid = os.posix_spawn(
-            words[0],
-            words,
+            arguments[0],
+            arguments,
             os.environ,
             file_actions=[(os.POSIX_SPAWN_DUP2, output.fileno(), 1)],
         )
@@ -119,7 +119,7 @@ def all_fail_apart(number: int) -> str:
     return case(number, error_of(number, number), renamed(number))
 
 
-SCENES: list[tuple[str, Callable[[int], str], int]] = [
+SCENARIOS: list[tuple[str, Callable[[int], str], int]] = [
     ("The listed tests fail", listed_fail, 0),
     ("All fail with one text; all keys stale", all_fail_alike, 1),
     ("All fail, of 40 causes; all keys stale", all_fail_renamed, 1),
@@ -127,11 +127,11 @@ SCENES: list[tuple[str, Callable[[int], str], int]] = [
 ]
 
 
-def replays(harness: str, folder: Path) -> None:
-    report, known = folder / "report.xml", folder / "known.json"
+def replays(harness: str, directory: Path) -> None:
+    report, known = directory / "report.xml", directory / "known.json"
     print("| Report | Cases | MB | Text, s | JSON, s | MiB | Peer, s | MiB | Text, x | JSON, x |")
     print("|---" + "|--:" * 9 + "|")
-    for title, make_case, exit_code in SCENES:
+    for title, make_case, exit_code in SCENARIOS:
         for count in (CASES // 4, CASES):
             write_report(report, map(make_case, range(count)))
             tests = dict(map(entry, range(0, count, CASES_PER_ENTRY)))
@@ -168,9 +168,9 @@ def pattern_entries(kind: str, count: int) -> dict[str, object]:
     return {"test_*": [fields | {"message": rf"rank \d+ read {n} bytes"} for n in range(count)]}
 
 
-def patterns(harness: str, folder: Path) -> None:
+def patterns(harness: str, directory: Path) -> None:
     """The larger size has four times the entries and failures, and 16 times their product."""
-    report, known = folder / "report.xml", folder / "known.json"
+    report, known = directory / "report.xml", directory / "known.json"
     print("\n| Entries | Count | Failures | s | MiB |\n|---|--:|--:|--:|--:|")
     for kind in ("Globs", "Regular expressions", "Messages under one glob"):
         for count in (1000, 4000):
@@ -189,9 +189,9 @@ def patterns(harness: str, folder: Path) -> None:
             )
 
 
-def history(harness: str, folder: Path) -> None:
+def history(harness: str, directory: Path) -> None:
     """One test is renamed half way, and fails from the last of five versions on."""
-    database, report = folder / "history.sqlite", folder / "run.xml"
+    database, report = directory / "history.sqlite", directory / "run.xml"
     others = [case(number, None) for number in range(1, HISTORY_TESTS)]
     imports = []
     for run in range(HISTORY_RUNS):
@@ -214,10 +214,10 @@ def history(harness: str, folder: Path) -> None:
 
 def main() -> None:
     harness, *parts = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         for part in (replays, patterns, history):
             if not parts or part.__name__ in parts:
-                part(harness, Path(folder))
+                part(harness, Path(directory))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 # What the packaging scripts share.
 
 # Bad usage or input, or a missing tool.
-refuse() {
+usage_error() {
   echo "${0##*/}: $*" >&2
   exit 2
 }
@@ -14,7 +14,7 @@ fail() {
 
 need() {
   local tool
-  for tool; do command -v "$tool" >/dev/null || refuse "$tool is not on PATH"; done
+  for tool; do command -v "$tool" >/dev/null || usage_error "$tool is not on PATH"; done
 }
 
 # Runs a command, and shows its output only if it fails.

@@ -1,4 +1,4 @@
-# The merge gate on GitLab. docs/harness/reference/merge-gate.md explains it. Each runner has `harness` on its PATH.
+# The merge gate on GitLab, with `harness` on each runner's PATH. See docs/harness/reference/merge-gate.md.
 stages: [target, test, gate]
 
 workflow:

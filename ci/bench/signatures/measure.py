@@ -1,6 +1,6 @@
-"""Lists planted failures with `update --add`, and sees what the entries excuse.
+"""Lists planted failures with `update --add`, and measures what the entries excuse.
 
-Usage: measure.py WORK_FOLDER HARNESS... ci/bench/signatures/run runs it.
+Usage: measure.py WORK_DIR HARNESS... ci/bench/signatures/run runs it.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from projects import PROJECTS, Place, Project
+from projects import PROJECTS, Project, Sandbox
 
-PLACES = [("first/ring", "node07"), ("second/builds/team/checkout", "gpu-b12.cluster.example")]
+LOCATIONS = [("first/ring", "node07"), ("second/builds/team/checkout", "gpu-b12.cluster.example")]
 TESTS_OF_A_FAULT = 5
 OTHER_FAULTS = 6
 
@@ -31,7 +31,7 @@ NO_CAUSE = re.compile(
     r"|^.*Process \d exited with error code 10.*|^\[\+\d+ more lines.*|^I\d{4} .*"
 )
 
-# By fault and test, a failed <testcase>.
+# The failed <testcase> for each fault and test.
 Failures = dict[tuple[str, str], xml.Element]
 
 
@@ -39,17 +39,17 @@ def failed_children(case: xml.Element) -> list[xml.Element]:
     return [child for child in case if child.tag in ("failure", "error")]
 
 
-def collect(project: Project, work: Path, place: tuple[str, str], harness: Path) -> Failures:
+def collect(project: Project, work: Path, location: tuple[str, str], harness: Path) -> Failures:
     """The runners' reports are kept, so that each build of the harness gets the same."""
-    folder, host = work / project.name / place[0], place[1]
+    directory, host = work / project.name / location[0], location[1]
     kept = work / f"{project.name}-{host}.xml"
     if not kept.exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        for made in (folder, work / "downloads"):
+        shutil.rmtree(directory, ignore_errors=True)
+        for made in (directory, work / "downloads"):
             made.mkdir(parents=True, exist_ok=True)
         root = xml.Element("faults")
         for fault, cases in project.collect(
-            Place(folder, host, work / "downloads", harness)
+            Sandbox(directory, host, work / "downloads", harness)
         ).items():
             xml.SubElement(root, "fault", name=fault).extend(filter(failed_children, cases))
         xml.ElementTree(root).write(kept)
@@ -62,9 +62,9 @@ def collect(project: Project, work: Path, place: tuple[str, str], harness: Path)
     return {(fault, test): case for (fault, test), case in found.items() if ("", test) not in found}
 
 
-def said(case: xml.Element) -> set[str]:
-    """A failure's lines, without tracebacks, the place of the run and times. It takes nothing
-    from the harness, and serves to tell whether two faults gave the same output."""
+def output_lines(case: xml.Element) -> set[str]:
+    """A failure's lines, without tracebacks, paths, hostnames and times. It tells whether two
+    faults gave the same output, independently of the harness's signatures."""
     children = failed_children(case)
     parts = [child.get("message", "") for child in children]
     if not any("\nE   " in (child.text or "") for child in children):
@@ -75,7 +75,7 @@ def said(case: xml.Element) -> set[str]:
         parts.append(textwrap.dedent("\n".join(marked)))
         parts += re.findall(r"(?m)^.*(?=\nSIGABRT)", case.findtext("system-err", ""))[:1]
     text = "\n".join(parts)
-    for name in (name for place in PLACES for name in (*place, place[1].partition(".")[0])):
+    for name in (name for path, host in LOCATIONS for name in (path, host, host.partition(".")[0])):
         text = text.replace(name, "")
     text = NO_CAUSE.sub("", text)
     return {line.strip() for line in text.splitlines()}
@@ -98,7 +98,7 @@ class Sample:
 
 def samples(project: Project, first: Failures, again: Failures) -> list[Sample]:
     both = [key for key in first if key in again]
-    lines = {key: (said(first[key]), said(again[key])) for key in both}
+    lines = {key: (output_lines(first[key]), output_lines(again[key])) for key in both}
     random.Random(1).shuffle(both)
     found, taken = [], Counter[str]()
     for fault, test in both:
@@ -128,9 +128,9 @@ def measure(harness: Path, work: Path, all_samples: list[Sample]) -> list[Counte
 
     def call(command: str, cases: dict[int, xml.Element], *options: str) -> str:
         write_report(report, cases)
-        words: list[str | Path] = [harness, command, report, "--known", known, "--no-history"]
+        arguments: list[str | Path] = [harness, command, report, "--known", known, "--no-history"]
         done = subprocess.run(
-            [*words, "--format", "json", *options], capture_output=True, text=True
+            [*arguments, "--format", "json", *options], capture_output=True, text=True
         )
         if done.returncode > 1:
             sys.exit(done.stderr)
@@ -148,17 +148,17 @@ def measure(harness: Path, work: Path, all_samples: list[Sample]) -> list[Counte
         counts[number]["known"] += test["status"] == "known"
         if test["status"] != "known":
             misses.append(f"{sample.title} is red: {test['objections']}")
-    for turn in range(OTHER_FAULTS):
+    for index in range(OTHER_FAULTS):
         others = {
-            n: sample.others[turn]
+            n: sample.others[index]
             for n, sample in enumerate(all_samples)
-            if turn < len(sample.others)
+            if index < len(sample.others)
         }
         for number, test in statuses({n: case for n, (_, case) in others.items()}).items():
             sample = all_samples[number]
             counts[number].update(others=1, red=test["status"] == "unexpected")
             if test["status"] != "unexpected":
-                new = sorted(said(others[number][1]) - said(sample.first))
+                new = sorted(output_lines(others[number][1]) - output_lines(sample.first))
                 misses.append(f"{sample.title} excuses {others[number][0]}: {new}")
     (work / "misses.txt").write_text("".join(f"{miss}\n" for miss in sorted(misses)))
     return counts
@@ -183,7 +183,7 @@ def main() -> None:
     all_samples = []
     for project in PROJECTS:
         if not chosen or project.name in chosen:
-            first, again = (collect(project, work, place, harnesses[-1]) for place in PLACES)
+            first, again = (collect(project, work, it, harnesses[-1]) for it in LOCATIONS)
             if not (own := samples(project, first, again)):
                 sys.exit(f"no fault made {project.name} fail; see the logs in {work}")
             all_samples += own

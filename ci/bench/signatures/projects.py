@@ -19,9 +19,9 @@ HERE = Path(__file__).resolve().parent
 GTEST_SAMPLES = Path("/usr/src/googletest/googletest/samples")
 MPI_FAULTS = re.findall(r'is_planted\("(\w+)"\)', (HERE / "faulty_mpi.c").read_text())
 LOOPBACK = "ip link set lo up &&"
-MOST_MEMORY = f"--data={3 << 30}"
-# A text and what a slip makes of it.
-SLIPS = [
+MEMORY_LIMIT = f"--data={3 << 30}"
+# Pairs of a source text and its faulty replacement.
+MUTATIONS = [
     (" == ", " != "),
     (" != ", " == "),
     (" < ", " <= "),
@@ -44,47 +44,47 @@ SLIPS = [
     ("return false", "return true"),
 ]
 
-# By fault, the cases of its report. The fault "" is none.
+# Each fault's test cases. The key "" is the run without a fault.
 Reports = dict[str, list[xml.Element]]
 
 
 @dataclass
-class Place:
-    """Where a project runs: a folder, and the name that the machine has meanwhile."""
+class Sandbox:
+    """Where a project runs: a directory, and the hostname that its commands see."""
 
-    folder: Path
+    root: Path
     host: str
     downloads: Path
     harness: Path
 
     def run(
-        self, *words: str | Path, limit: int = 120, downloads: bool = False, **variables: str
+        self, *arguments: str | Path, limit: int = 120, downloads: bool = False, **variables: str
     ) -> int:
         as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
         spaces, loopback = (["--uts"], "") if downloads else (["--uts", "--net"], LOOPBACK)
         script = f'hostname "$0" && {loopback} exec "$@"'
         named = ["unshare", *as_root, *spaces, "sh", "-c", script, self.host]
         # A planted fault may loop, and allocate as it does.
-        bounded = ["timeout", "--kill-after=2", str(limit), "prlimit", "--core=0", MOST_MEMORY]
+        bounded = ["timeout", "--kill-after=2", str(limit), "prlimit", "--core=0", MEMORY_LIMIT]
         settings = {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", **variables}
-        # pytest says more where it takes itself to be in CI.
-        settings["CI"] = "true" if "builds" in self.folder.parts else ""
-        with (self.folder / "bench.log").open("a") as log:
+        # pytest prints more when $CI is set.
+        settings["CI"] = "true" if "builds" in self.root.parts else ""
+        with (self.root / "bench.log").open("a") as log:
             return subprocess.run(
-                [*named, *bounded, *map(str, words)],
-                cwd=self.folder,
+                [*named, *bounded, *map(str, arguments)],
+                cwd=self.root,
                 env=os.environ | settings,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             ).returncode
 
-    def must(self, *words: str | Path) -> None:
-        if self.run(*words, limit=900, downloads=True):
-            sys.exit(f"{words} failed; see {self.folder / 'bench.log'}")
+    def check_run(self, *arguments: str | Path) -> None:
+        if self.run(*arguments, limit=900, downloads=True):
+            sys.exit(f"{arguments} failed; see {self.root / 'bench.log'}")
 
     def take_report(self, name: str = "report.xml") -> list[xml.Element]:
-        report = self.folder / name
+        report = self.root / name
         cases = list(xml.parse(report).iter("testcase")) if report.exists() else []
         report.unlink(missing_ok=True)
         return cases
@@ -94,146 +94,137 @@ class Place:
             for member in packed:
                 member.name = member.name.partition("/")[2]
                 if member.name and member.name.startswith(wanted):
-                    packed.extract(member, self.folder, filter="data")
+                    packed.extract(member, self.root, filter="data")
 
-    def slips(self, files: Sequence[str], count: int, end: str = "\0") -> Iterator[str]:
-        """Makes each of a seeded choice of slips in turn, in the files' text before `end`."""
+    def mutate(self, files: Sequence[str], count: int, end: str = "\0") -> Iterator[str]:
+        """Applies a seeded sample of mutations, one at a time, to the files' text before `end`."""
         found = []
         for file in files:
-            text = (self.folder / file).read_text().split(end)[0]
-            for right, wrong in SLIPS:
+            text = (self.root / file).read_text().split(end)[0]
+            for right, wrong in MUTATIONS:
                 for match in re.finditer(re.escape(right), text):
                     line = text[text.rfind("\n", 0, match.start()) + 1 : match.end()].strip()
                     if not line.startswith(("#", "//", ">>>", '"')) and "while" not in line:
                         found.append((file, match.start(), right, wrong))
         for file, at, right, wrong in random.Random(1).sample(found, min(count, len(found))):
-            path = self.folder / file
+            path = self.root / file
             text = path.read_text()
             path.write_text(text[:at] + wrong + text[at + len(right) :])
             yield f"{path.name}:{text.count(chr(10), 0, at) + 1}: {wrong.strip()} at {at}"
             path.write_text(text)
 
 
-def python(release: str, files: list[str], tests: list[str], place: Place) -> Reports:
+def python(release: str, files: list[str], tests: list[str], sandbox: Sandbox) -> Reports:
     name = release.partition("==")[0]
-    if not any(place.downloads.glob(f"{name}-*")):
-        place.must(
-            "pip", "download", "--no-deps", "--no-binary", name, "-d", place.downloads, release
+    if not any(sandbox.downloads.glob(f"{name}-*")):
+        sandbox.check_run(
+            "pip", "download", "--no-deps", "--no-binary", name, "-d", sandbox.downloads, release
         )
-    place.unpack(next(place.downloads.glob(f"{name}-*")))
+    sandbox.unpack(next(sandbox.downloads.glob(f"{name}-*")))
     pytest = ["pytest", "-q", "-Wignore::pytest.PytestRemovedIn10Warning", "--junitxml=report.xml"]
     if name == "boltons":
         pytest.append("--noconftest")  # Its hooks are for an older pytest.
-    place.run(*pytest, *tests, PYTHONPATH="src:.")
-    reports = {"": place.take_report()}
-    for fault in place.slips(files, 30):
-        place.run(*pytest, *tests, limit=30, PYTHONPATH="src:.")
-        reports[fault] = place.take_report()
+    sandbox.run(*pytest, *tests, PYTHONPATH="src:.")
+    reports = {"": sandbox.take_report()}
+    for fault in sandbox.mutate(files, 30):
+        sandbox.run(*pytest, *tests, limit=30, PYTHONPATH="src:.")
+        reports[fault] = sandbox.take_report()
     return reports
 
 
-def gtest(files: list[str], samples: list[int], is_under_ctest: bool, place: Place) -> Reports:
-    shutil.copytree(GTEST_SAMPLES, place.folder, dirs_exist_ok=True)
-    sources = [f"sample{number}_unittest.cc" for number in samples] + [
-        "sample1.cc",
-        "sample2.cc",
-        "sample4.cc",
-    ]
-    (place.folder / "CMakeLists.txt").write_text(
+def gtest(files: list[str], samples: list[int], is_under_ctest: bool, sandbox: Sandbox) -> Reports:
+    shutil.copytree(GTEST_SAMPLES, sandbox.root, dirs_exist_ok=True)
+    sources = [f"sample{number}_unittest.cc" for number in samples]
+    sources += ["sample1.cc", "sample2.cc", "sample4.cc"]
+    (sandbox.root / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.21)\nproject(samples CXX)\nenable_testing()\n"
         f"find_package(GTest REQUIRED)\nadd_executable(samples {' '.join(sources)})\n"
         "target_link_libraries(samples GTest::gtest_main)\ngtest_discover_tests(samples)\n"
     )
-    place.must("cmake", "-B", "build")
+    sandbox.check_run("cmake", "-B", "build")
     reports = {}
-    for fault in place.slips(files, 16):
-        if place.run("cmake", "--build", "build") != 0:
+    for fault in sandbox.mutate(files, 16):
+        if sandbox.run("cmake", "--build", "build") != 0:
             continue
         if is_under_ctest:
-            place.run(
+            sandbox.run(
                 "ctest", "--test-dir", "build", "--timeout", "3", "--output-junit", "../report.xml"
             )
         else:
-            place.run("build/samples", "--gtest_output=xml:report.xml", limit=3)
-        reports[fault] = place.take_report()
+            sandbox.run("build/samples", "--gtest_output=xml:report.xml", limit=3)
+        reports[fault] = sandbox.take_report()
     return reports
 
 
-def cargo(crate: str, files: list[str], place: Place, end: str = "#[cfg(test)]") -> Reports:
+def cargo(crate: str, files: list[str], sandbox: Sandbox, end: str = "#[cfg(test)]") -> Reports:
     """The crates are among the harness's own dependencies."""
     home = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
-    shutil.copytree(next(home.glob(f"registry/src/*/{crate}")), place.folder, dirs_exist_ok=True)
-    with (place.folder / "Cargo.toml").open("a") as manifest:
+    shutil.copytree(next(home.glob(f"registry/src/*/{crate}")), sandbox.root, dirs_exist_ok=True)
+    with (sandbox.root / "Cargo.toml").open("a") as manifest:
         manifest.write("\n[workspace]\n")
-    (place.folder / "harness.toml").write_text(
+    (sandbox.root / "harness.toml").write_text(
         '[[suite]]\nname = "unit"\nkind = "cargo"\nargs = ["--lib"]\ntimeout = "5s"\n'
     )
-    place.must("cargo", "fetch")
+    sandbox.check_run("cargo", "fetch")
     reports = {}
-    for fault in place.slips(files, 24, end):
-        shutil.rmtree(place.folder / "out", ignore_errors=True)
-        place.run(place.harness, "run", "--no-history", "--jobs", "1", "--out", "out", limit=600)
-        reports[fault] = place.take_report("out/junit.xml")
+    for fault in sandbox.mutate(files, 24, end):
+        shutil.rmtree(sandbox.root / "out", ignore_errors=True)
+        sandbox.run(sandbox.harness, "run", "--no-history", "--jobs=1", "--out=out", limit=600)
+        reports[fault] = sandbox.take_report("out/junit.xml")
     return reports
 
 
-def download_mpich(place: Place) -> Path:
+def download_mpich(sandbox: Sandbox) -> Path:
     """From Debian's sources, with package lists of its own."""
-    if not any(place.downloads.glob("mpich_*.orig.tar.*")):
-        (place.downloads / "lists" / "partial").mkdir(parents=True, exist_ok=True)
-        sources = place.downloads / "sources.list"
+    if not any(sandbox.downloads.glob("mpich_*.orig.tar.*")):
+        (sandbox.downloads / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+        sources = sandbox.downloads / "sources.list"
         key = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg"
         sources.write_text(f"deb-src [{key}] http://deb.debian.org/debian bookworm main\n")
         options = {
             "Etc::sourcelist": sources,
             "Etc::sourceparts": "-",
-            "State::lists": place.downloads / "lists",
-            "Cache": place.downloads,
+            "State::lists": sandbox.downloads / "lists",
+            "Cache": sandbox.downloads,
         }
         apt = ["apt-get", *(f"-oDir::{name}={value}" for name, value in options.items())]
-        for words in (["update"], ["source", "--download-only", "mpich"]):
-            subprocess.run([*apt, "-qq", *words], cwd=place.downloads, check=True)
-    return next(place.downloads.glob("mpich_*.orig.tar.*"))
+        for arguments in (["update"], ["source", "--download-only", "mpich"]):
+            subprocess.run([*apt, "-qq", *arguments], cwd=sandbox.downloads, check=True)
+    return next(sandbox.downloads.glob("mpich_*.orig.tar.*"))
 
 
-def mpi(tests: list[str], place: Place) -> Reports:
+def mpi(tests: list[str], sandbox: Sandbox) -> Reports:
     """MPICH's tests of collectives, on Open MPI."""
-    place.unpack(download_mpich(place), "test/mpi/")
-    suite = place.folder / "test" / "mpi"
+    sandbox.unpack(download_mpich(sandbox), "test/mpi/")
+    suite = sandbox.root / "test" / "mpi"
     (suite / "include" / "mpitestconf.h").write_text(
         "#define HAVE_STDARG_H 1\n#define USE_STRICT_MPI 1\n"
         "#define THREAD_PACKAGE_NAME THREAD_PACKAGE_NONE\n"
     )
-    shutil.copy(HERE / "faulty_mpi.c", place.folder)
+    shutil.copy(HERE / "faulty_mpi.c", sandbox.root)
     compiler: list[str | Path] = ["mpicc", "-w", "-I", suite / "include"]
     # The suite's own count of errors must stay right.
     shared = [suite / "util" / name for name in ("mtest.c", "mtest_common.c", "mtest_single.c")]
-    place.must(*compiler, "-DMPI_Reduce=PMPI_Reduce", "-c", *shared)
-    place.must(*compiler, "-c", place.folder / "faulty_mpi.c")
+    sandbox.check_run(*compiler, "-DMPI_Reduce=PMPI_Reduce", "-c", *shared)
+    sandbox.check_run(*compiler, "-c", sandbox.root / "faulty_mpi.c")
     launcher = (
         "mpirun --allow-run-as-root --oversubscribe -n 3 --mca orte_base_help_aggregate 0 "
         "--mca btl self,vader --mca pml ob1"
     )
-    with (place.folder / "CTestTestfile.cmake").open("w") as listing:
+    with (sandbox.root / "CTestTestfile.cmake").open("w") as listing:
         for test in tests:
-            place.must(
-                *compiler,
-                suite / "coll" / f"{test}.c",
-                *place.folder.glob("*.o"),
-                "-lm",
-                "-o",
-                test,
-            )
+            inputs = [suite / "coll" / f"{test}.c", *sandbox.root.glob("*.o")]
+            sandbox.check_run(*compiler, *inputs, "-lm", "-o", test)
             listing.write(f"add_test({test} {launcher} ./{test})\n")
     reports = {}
     for fault in ["", *MPI_FAULTS]:
         cases: dict[str, xml.Element] = {}
-        due = tests
+        remaining = tests
         for _ in range(5):
             ctest = ["ctest", "-j4", "--timeout", "30", "--output-junit", "report.xml"]
-            place.run(*ctest, "-R", f"^({'|'.join(due)})$", FAULT=fault)
-            cases |= {case.attrib["name"]: case for case in place.take_report()}
-            if not (due := [test for test in tests if has_mpirun_failed(cases[test])]):
+            sandbox.run(*ctest, "-R", f"^({'|'.join(remaining)})$", FAULT=fault)
+            cases |= {case.attrib["name"]: case for case in sandbox.take_report()}
+            if not (remaining := [test for test in tests if has_mpirun_failed(cases[test])]):
                 break
         reports[fault] = list(cases.values())
     return reports
@@ -247,14 +238,14 @@ def has_mpirun_failed(case: xml.Element) -> bool:
     return "Timeout" in ending or "orte_finalize" in output or "show_help.c" in output
 
 
-def c10d(tests: list[str], place: Place) -> Reports:
-    module = shutil.copy(HERE / "test_faulty_c10d.py", place.folder)
-    (place.folder / "pytest.ini").write_text("[pytest]\njunit_logging = system-err\n")
+def c10d(tests: list[str], sandbox: Sandbox) -> Reports:
+    module = shutil.copy(HERE / "test_faulty_c10d.py", sandbox.root)
+    (sandbox.root / "pytest.ini").write_text("[pytest]\njunit_logging = system-err\n")
     faults = re.findall(r'^    "(\w+)": lambda', Path(module).read_text(), re.MULTILINE)
     nodes = [f"test_faulty_c10d.py::{fault}::{test}" for fault in faults for test in tests]
-    place.run("pytest", "-q", "--junitxml=report.xml", *nodes, limit=1800)
+    sandbox.run("pytest", "-q", "--junitxml=report.xml", *nodes, limit=1800)
     reports: Reports = {}
-    for case in place.take_report():
+    for case in sandbox.take_report():
         reports.setdefault(case.attrib.pop("classname").rpartition(".")[2], []).append(case)
     return reports
 
@@ -263,7 +254,7 @@ def c10d(tests: list[str], place: Place) -> Reports:
 class Project:
     name: str
     runner: str
-    collect: Callable[[Place], Reports]
+    collect: Callable[[Sandbox], Reports]
     # Whether the harness was written without a look at its output.
     is_held_out: bool = False
 

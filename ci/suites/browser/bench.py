@@ -28,7 +28,7 @@ CHANGE = f"""async (control, value) => {{
 
 
 def results(failing_every: int, causes: int) -> Iterable[Event]:
-    """Ten suites on eight lanes."""
+    """Ten suites on eight workers."""
     for number in range(TESTS):
         # In letters, since a signature masks numbers.
         digits = f"{number // failing_every % causes:05}"
@@ -52,7 +52,7 @@ def use(browser: Browser, path: Path) -> list[float]:
     tools.send("Performance.enable")
     page.goto(path.as_uri())
     times = [page.evaluate(LOAD)]
-    # The main thread's own time depends less on what else the machine does.
+    # The main thread's own time depends less on what else the node does.
     metrics = tools.send("Performance.getMetrics")["metrics"]
     times += [1000 * metric["value"] for metric in metrics if metric["name"] == "ThreadTime"]
     search, count = page.locator("#search"), page.locator("#range")
@@ -68,12 +68,13 @@ def use(browser: Browser, path: Path) -> list[float]:
 
 def row(binary: Path, browser: Browser, events: Iterable[Event], earlier: int) -> list[str]:
     with tempfile.TemporaryDirectory() as name:
-        folder, events = Path(name), list(events)
+        directory, events = Path(name), list(events)
         for day in range(1, earlier + 1):
-            harness(binary, folder, "history", "import", write_run(folder / "old", events, day))
-        run = write_run(folder / "run", events)
+            old = write_run(directory / "old", events, day)
+            harness(binary, directory, "history", "import", old)
+        run = write_run(directory / "run", events)
         start = time.perf_counter()
-        path = report(binary, folder, run)
+        path = report(binary, directory, run)
         seconds = time.perf_counter() - start
         times = zip(*(use(browser, path) for _ in range(REPEATS)), strict=True)
         medians = [f"{statistics.median(each):.0f}" for each in times]

@@ -4,7 +4,7 @@ import shutil
 
 from playwright.sync_api import Browser, Playwright
 
-# Chromium's own services must not reach out. The tests' server is the only host that it knows.
+# Chromium's own services must not use the network. Only the tests' server resolves.
 ARGUMENTS = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 

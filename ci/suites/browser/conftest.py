@@ -29,12 +29,12 @@ def tab(browser):
 
 @pytest.fixture
 def visit(tab):
-    """Opens a page. Afterwards, none may have complained or asked for anything but itself."""
-    own, trouble = set(), []
+    """Opens a page. The test fails if a page logs, throws, or requests anything but itself."""
+    own, problems = set(), []
     listeners = {
-        "console": lambda message: trouble.append(message.text),
-        "pageerror": lambda error: trouble.append(error),
-        "request": lambda it: it.url.startswith(tuple(own)) or trouble.append(it.url),
+        "console": lambda message: problems.append(message.text),
+        "pageerror": lambda error: problems.append(error),
+        "request": lambda it: it.url.startswith(tuple(own)) or problems.append(it.url),
     }
 
     def visit(path, fragment=""):
@@ -49,7 +49,7 @@ def visit(tab):
     yield visit
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
-    assert trouble == []
+    assert problems == []
 
 
 @pytest.fixture(scope="session")

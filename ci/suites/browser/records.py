@@ -1,4 +1,4 @@
-"""Writes run folders and their pages, for the browser's tests and its benchmark."""
+"""Writes run directories and their pages, for the browser's tests and its benchmark."""
 
 import json
 import subprocess
@@ -30,7 +30,7 @@ def point(series: str, size: int, ratio: float, finding: str, mode: str = "eager
     return [test, {**test, "event": "comparison", "comparison": comparison}]
 
 
-def write_run(folder: Path, events: Iterable[Event], day: int = 20, **facts: str) -> Path:
+def write_run(directory: Path, events: Iterable[Event], day: int = 20, **facts: str) -> Path:
     events = list(events)
     time = f"2026-06-{day:02}T10:00:00+00:00"
     origin = int(datetime.fromisoformat(time).timestamp() * 1000)
@@ -38,20 +38,20 @@ def write_run(folder: Path, events: Iterable[Event], day: int = 20, **facts: str
     start = {"event": "start", "version": 2, "time": time, "scope": "all", "facts": facts}
     start |= {"suites": [{"name": name, "minimum": 0} for name in names]}
     start |= {"left_out": [], "every_suite": True}
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "record.jsonl").open("w") as record:
+    directory.mkdir(parents=True, exist_ok=True)
+    with (directory / "record.jsonl").open("w") as record:
         for event in [start, *events, {"event": "end", "time": time}]:
             moved = {"started": origin + event["started"]} if "started" in event else {}
             print(json.dumps(event | moved, separators=(",", ":")), file=record)
-    return folder
+    return directory
 
 
-def harness(binary: Path, folder: Path, *arguments: str | Path) -> None:
-    done = subprocess.run([binary, *arguments], cwd=folder, capture_output=True, text=True)
+def harness(binary: Path, directory: Path, *arguments: str | Path) -> None:
+    done = subprocess.run([binary, *arguments], cwd=directory, capture_output=True, text=True)
     if done.returncode not in (0, 1, 3):
         raise RuntimeError(done.stderr)
 
 
-def report(binary: Path, folder: Path, *arguments: str | Path) -> Path:
-    harness(binary, folder, "report", *arguments)
-    return folder / "report.html"
+def report(binary: Path, directory: Path, *arguments: str | Path) -> Path:
+    harness(binary, directory, "report", *arguments)
+    return directory / "report.html"

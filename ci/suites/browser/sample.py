@@ -43,16 +43,16 @@ def benchmarks() -> list[Event]:
     return events
 
 
-def write_page(binary: Path, folder: Path) -> Path:
-    run = write_run(folder / "run", tests() + benchmarks(), gpu="H100", torch="2.16")
+def write_page(binary: Path, directory: Path) -> Path:
+    run = write_run(directory / "run", tests() + benchmarks(), gpu="H100", torch="2.16")
     (run / "logs/unit").mkdir(parents=True)
     (run / "logs/unit/late.log").write_text("rank 0 is here\n" * 200 + "rank 3 waits\n")
     for day in range(1, 7):
         earlier = [result("test_late", LATE if day > 4 else "passed", seconds=day)]
-        write_run(folder / f"old/{day}", earlier, day, gpu="H100", torch=f"2.{15 + (day > 4)}")
-    harness(binary, folder, "history", "import", "old", "run")
+        write_run(directory / f"old/{day}", earlier, day, gpu="H100", torch=f"2.{15 + (day > 4)}")
+    harness(binary, directory, "history", "import", "old", "run")
     known = dict.fromkeys(["test_listed", "test_mended"], "float8")
-    (folder / "known_failures.json").write_text(
+    (directory / "known_failures.json").write_text(
         json.dumps({"tests": known, "categories": {"float8": "not supported"}})
     )
-    return report(binary, folder, "run")
+    return report(binary, directory, "run")

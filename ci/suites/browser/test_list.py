@@ -47,12 +47,8 @@ def test_pages_hold_each_test_once_in_the_chosen_order(page):
     for _ in range(2):
         page.get_by_role("button", name="Next").click()
         seen += names(page)
-    assert (seen[0], seen[-1], len(seen), len(set(seen))) == (
-        "test_late",
-        "test_eight_gpus",
-        69,
-        69,
-    )
+    assert (seen[0], seen[-1]) == ("test_late", "test_eight_gpus")
+    assert len(seen) == len(set(seen)) == 69
     page.get_by_label("Order").select_option("time")
     assert names(page)[:3] == ["test_hang", "test_slow", "test_late"]
 

@@ -90,7 +90,7 @@ def test_the_policy_refuses_requests_and_foreign_code(browser, full, server, tmp
     assert page.evaluate("window.ran") is None
     expect(page.locator("h1")).to_be_visible()
     assert asked == []
-    # The server can be reached, so it was the policy that kept it unasked.
+    # The server can be reached, so it was the policy that blocked the requests.
     page.goto(f"{address}/control")
     assert asked[0] == "/control"
     page.close()

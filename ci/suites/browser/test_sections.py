@@ -70,7 +70,7 @@ def test_selecting_text_does_not_close_a_test(visit, full):
 def test_a_bar_of_the_timeline_leads_to_its_test(page):
     bars = page.get_by_role("img", name="more: up to 2 at once")
     box = bars.bounding_box()
-    # Of 49 s, test_fine_1 has those from 8.4 to 9.4, in the second lane.
+    # Of 49 s, test_fine_1 has those from 8.4 to 9.4, in the second row.
     bars.click(position={"x": box["width"] * 8.9 / 49, "y": box["height"] * 0.75})
     expect(page.locator("dialog h2")).to_have_text("test_fine_1")
 

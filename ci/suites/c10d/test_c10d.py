@@ -14,8 +14,8 @@ USUAL_WORLD_SIZE = 4
 LARGE_WORLD_SIZE = 8
 
 # These run on the CPU and need no feature of another back end, but ask for one by name.
-# Gloo's sparse tensors and monitored_barrier are such features, so their tests stay closed.
-NAME_GATED_TESTS = [
+# Gloo's sparse tensors and monitored_barrier are such features, so their tests stay skipped.
+TESTS_TO_UNSKIP = [
     "test_all_reduce_coalesced_*",
     "test_all_to_all*",
     "test_barrier_timeout_*",
@@ -51,18 +51,18 @@ for feature in ("ddp", "gpu", "plugin", "subgroup"):
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
 
-def open_name_gates() -> None:
+def unskip_tests() -> None:
     tests = vars(suite.DistributedTest._DistTestBase)
-    closed = [name for name, test in tests.items() if hasattr(test, "__unittest_skip__")]
-    for pattern in NAME_GATED_TESTS:
-        names = [name for name in fnmatch.filter(closed, pattern) if "cuda" not in name]
+    skipped = [name for name, test in tests.items() if hasattr(test, "__unittest_skip__")]
+    for pattern in TESTS_TO_UNSKIP:
+        names = [name for name in fnmatch.filter(skipped, pattern) if "cuda" not in name]
         if not names:
             raise LookupError(f"PyTorch's suite skips no test like {pattern}")
         for name in names:
             tests[name].__unittest_skip__ = False
 
 
-open_name_gates()
+unskip_tests()
 
 
 class TestCommlib(suite.TestDistBackend, suite.DistributedTest._DistTestBase):

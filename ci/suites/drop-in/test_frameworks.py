@@ -50,7 +50,7 @@ def expected_results(rank, count):
     }
 
 
-def start_jax(rank, port):
+def init_jax(rank, port):
     import jax
 
     address = f"127.0.0.1:{port}"
@@ -61,7 +61,7 @@ def start_jax(rank, port):
 
 
 def jax_collectives(rank, port):
-    jax, rows = start_jax(rank, port)
+    jax, rows = init_jax(rank, port)
     ring = [(peer, (peer + 1) % SIZE) for peer in range(SIZE)]
 
     @jax.jit
@@ -87,7 +87,7 @@ def test_jax_collectives(port):
 
 
 def jax_training(rank, port):
-    jax, rows = start_jax(rank, port)
+    jax, rows = init_jax(rank, port)
     random = np.random.default_rng(1)
     inputs, truth = random.normal(size=(256, 16)), random.normal(size=16)
     whole = [array.astype(np.float32) for array in (inputs, inputs @ truth)]
@@ -108,7 +108,7 @@ def test_jax_trains_on_sharded_data(port):
     on_ranks(jax_training, port)
 
 
-def start_cupy(rank, ids):
+def init_cupy(rank, ids):
     import cupy
     from cupy.cuda import nccl
 
@@ -118,7 +118,7 @@ def start_cupy(rank, ids):
 
 
 def cupy_collectives(rank, ids):
-    cupy, nccl, comm = start_cupy(rank, ids)
+    cupy, nccl, comm = init_cupy(rank, ids)
     for count in COUNTS:
         expected, own = expected_results(rank, count), cupy.asarray(sample(rank, count))
         results = {name: cupy.zeros(len(values), cupy.float32) for name, values in expected.items()}
@@ -145,7 +145,7 @@ def test_cupy_collectives():
 
 
 def cupy_graph(rank, ids):
-    cupy, nccl, comm = start_cupy(rank, ids)
+    cupy, nccl, comm = init_cupy(rank, ids)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         values = cupy.ones(100_000, cupy.float32)
         address, kind = values.data.ptr, nccl.NCCL_FLOAT32

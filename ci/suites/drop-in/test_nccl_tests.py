@@ -1,4 +1,4 @@
-"""NVIDIA's nccl-tests, from the folder that NCCL_TESTS names. They must be built with MPI=1."""
+"""NVIDIA's nccl-tests, from the directory that NCCL_TESTS names. They must be built with MPI=1."""
 
 import itertools
 import os

@@ -118,9 +118,8 @@ def test_buffers_may_be_in_expandable_segments(on_ranks, monkeypatch):
 class LibraryMemory:
     def __init__(self, count):
         self.library, self.address = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p()
-        assert (
-            self.library.ncclMemAlloc(ctypes.byref(self.address), ctypes.c_size_t(4 * count)) == 0
-        )
+        result = self.library.ncclMemAlloc(ctypes.byref(self.address), ctypes.c_size_t(4 * count))
+        assert result == 0
         data = (self.address.value, False)
         self.__cuda_array_interface__ = {
             "shape": (count,),
@@ -185,7 +184,7 @@ def scaled_sums(rank, size):
         assert tensor.equal(total(size, 1000) / 2)
 
 
-def test_a_start_may_use_several_ids_and_not_block(on_ranks, monkeypatch):
+def test_init_may_use_several_ids_and_not_block(on_ranks, monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_RANKS_PER_ROOT", "1")
     monkeypatch.setenv("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")
     on_ranks(scaled_sums)

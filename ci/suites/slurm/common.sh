@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Helpers for the checks.
 
-# Starts a check. Its run folder is $out, and its other files are $out.*.
+# Starts a check. Its run directory is $out, and its other files are $out.*.
 check() {
   out=$1 what=$2
   printf '==> [%d s] %s\n' "$SECONDS" "$what"
@@ -18,7 +18,7 @@ exits() {
   timeout --foreground --kill-after=10 100 "${@:2}" >"$out.out" 2>"$out.err" || status=$?
   same "exit code" "$1" "$status"
 }
-# await SECONDS COMPLAINT COMMAND...
+# await SECONDS MESSAGE COMMAND...
 await() {
   local end=$((SECONDS + $1))
   until "${@:3}"; do

@@ -59,10 +59,10 @@ def expand(value: Any, contexts: dict[str, Any]) -> Any:
     return EXPRESSION.sub(lambda match: text(evaluate(match[1], contexts)), value)
 
 
-def holds(condition: str | None, contexts: dict[str, Any], is_well: bool, cancelled: bool) -> bool:
-    """An `if` without a status function holds only while all is well."""
+def holds(condition: str | None, contexts: dict[str, Any], success: bool, cancelled: bool) -> bool:
+    """An `if` without a status function implies `success()`."""
     condition = EXPRESSION.sub(r"\1", condition or "1")
-    if not re.search(r"\b(always|cancelled)\(", condition) and (cancelled or not is_well):
+    if not re.search(r"\b(always|cancelled)\(", condition) and (cancelled or not success):
         return False
     functions = {"always": lambda: True, "cancelled": lambda: cancelled}
     return bool(Value(evaluate(condition, contexts | functions)))

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hub import REPOSITORY, Hub, git
+from mock_github import REPOSITORY, MockGitHub, git
 from runner import ROOT, Run
 
 WORKFLOWS = ROOT / ".github/workflows"
@@ -44,7 +44,7 @@ def known(*tests: str) -> dict[str, str]:
     return {"known_failures.json": text + "\n"}
 
 
-class Project(Hub):
+class Project(MockGitHub):
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         self.workflow = WORKFLOWS / "pull-request.yml"
@@ -80,6 +80,11 @@ class Project(Hub):
     def nightly(self) -> Run:
         return Run(self, WORKFLOWS / "nightly.yml", "schedule", {})
 
+    def later_status(self, run: Run) -> Any:
+        """A status of the check from the run after this one."""
+        url = f"https://github.example/{REPOSITORY}/actions/runs/{run.id + 1}"
+        return {"context": "harness/gate", "state": "error", "description": "No", "target_url": url}
+
     def status(self, commit: str, context: str = "harness/gate") -> Any:
         """What GitHub shows: the last one written."""
         written = [it for it in self.statuses if (it["commit"], it["context"]) == (commit, context)]
@@ -87,7 +92,7 @@ class Project(Hub):
 
 
 class Pull:
-    """Each act gives its run, not yet started."""
+    """A pull request. Each action returns the workflow run that it triggers, not yet started."""
 
     def __init__(self, project: Project, data: Any) -> None:
         self.project, self.data = project, data

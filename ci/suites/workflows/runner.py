@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 from expressions import expand, holds, text
-from hub import GIT_ENVIRONMENT, REPOSITORY, Hub, git
+from mock_github import GIT_ENVIRONMENT, REPOSITORY, MockGitHub, git
 
 ROOT = Path(__file__).resolve().parents[3]
 MAY_SAVE_CACHES = ("push", "schedule", "workflow_dispatch")
@@ -39,19 +39,19 @@ def inputs_of(declared: Any, given: Any) -> Any:
 
 
 class Run:
-    """Goes on only when asked, a job at a time, so that a test can interleave runs."""
+    """Advances only when asked, a job at a time, so that a test can interleave runs."""
 
-    def __init__(self, hub: Hub, workflow: Path, event: str, payload: Any) -> None:
+    def __init__(self, mock: MockGitHub, workflow: Path, event: str, payload: Any) -> None:
         triggers = load(workflow)[True]
         types = (triggers[event] or {}).get("types", []) if event != "schedule" else []
         assert not types or payload["action"] in types
-        self.hub, self.workflow, self.event = hub, workflow, event
+        self.mock, self.workflow, self.event = mock, workflow, event
         self.payload = json.loads(json.dumps(payload)) | {"repository": {"default_branch": "main"}}
-        self.id = 1000 + len(hub.runs)
-        hub.runs[self.id] = self
+        self.id = 1000 + len(mock.runs)
+        mock.runs[self.id] = self
         self.path, self.head_branch = f".github/workflows/{workflow.name}", "main"
         self.sha = payload.get("merge_group", {}).get("head_sha") or git(
-            hub.origin, "rev-parse", "main"
+            mock.origin, "rev-parse", "main"
         )
         self.artifacts: dict[str, Path] = {}
         self.jobs: dict[str, Job] = {}
@@ -97,12 +97,12 @@ class Run:
             needed = spec.get("needs", [])
             needs = {it: self.needs[it] for it in ([needed] if isinstance(needed, str) else needed)}
             here = contexts | {"github": github, "needs": needs}
-            is_well = all(need["result"] == "success" for need in needs.values())
+            succeeded = all(need["result"] == "success" for need in needs.values())
             for scope, level in spec["permissions"].items():
                 assert granted is None or granted[scope] in (level, "write")
             if name in self.needs:
                 continue
-            if not holds(spec.get("if"), here, is_well, self.cancelled):
+            if not holds(spec.get("if"), here, succeeded, self.cancelled):
                 self.needs[name] = {"result": "skipped"}
             elif "uses" in spec:
                 called = load(own_file(spec["uses"]))
@@ -133,15 +133,15 @@ class Run:
 
 class Job:
     def __init__(self, run: Run, spec: Any, contexts: Any, env: Any) -> None:
-        self.run, self.hub, self.result, self.log = run, run.hub, "success", ""
+        self.run, self.mock, self.result, self.log = run, run.mock, "success", ""
         self.runs_on = expand(spec["runs-on"], contexts)
         self.permissions = spec["permissions"]
         default_mode = "write" if run.event in MAY_SAVE_CACHES else "read"
         self.cache_mode = spec.get("cache-mode", default_mode)
         self.environments: list[Any] = []
         self.checkouts: list[str] = []
-        self.home = Path(tempfile.mkdtemp(dir=self.hub.root, prefix="job "))
-        # As on runners that are installed in different folders.
+        self.home = Path(tempfile.mkdtemp(dir=self.mock.root, prefix="job "))
+        # As on runners that are installed in different directories.
         self.workspace, self.temp = self.home / "work", self.home / "temp"
         self.workspace.mkdir()
         self.temp.mkdir()
@@ -155,13 +155,13 @@ class Job:
             "HOME": str(self.home),
             "HARNESS": os.environ["HARNESS"],
             "PYTHONPATH": str(Path(__file__).parent / "site"),
-            "MOCK_BUILDS": str(self.hub.root / "builds"),
-            "MOCK_ROOT": str(self.hub.root),
+            "MOCK_BUILDS": str(self.mock.root / "builds"),
+            "MOCK_ROOT": str(self.mock.root),
             "RUNNER_TEMP": str(self.temp),
             "GITHUB_WORKSPACE": str(self.workspace),
             "GITHUB_EVENT_NAME": run.event,
             "GITHUB_EVENT_PATH": str(self.home / "event.json"),
-            "GITHUB_API_URL": self.hub.url,
+            "GITHUB_API_URL": self.mock.url,
             "GITHUB_REF_NAME": run.head_branch,
             "GITHUB_REPOSITORY": REPOSITORY,
             "GITHUB_RUN_ID": run.id,
@@ -183,8 +183,8 @@ class Job:
             given = expand(step.get("with", {}), contexts)
             if "run" in step:
                 made = self.shell(expand(step | {"if": None}, contexts), action)
-            elif step["uses"] == "$/action" and self.hub.installed:
-                self.env["PATH"] = f"{self.hub.installed}:{self.env['PATH']}"
+            elif step["uses"] == "$/action" and self.mock.installed:
+                self.env["PATH"] = f"{self.mock.installed}:{self.env['PATH']}"
                 self.env["HARNESS_ACTION"], made = str(ROOT / "action"), None
             elif file := own_file(step["uses"]):
                 spec = load(file)
@@ -217,51 +217,52 @@ class Job:
         self.log += done.stdout
         if done.returncode:
             self.result = "failure"
-        outputs, variables, folders = (file.read_text().splitlines() for file in files.values())
+        outputs, variables, directories = (file.read_text().splitlines() for file in files.values())
         self.env |= dict(line.split("=", 1) for line in variables)
-        self.env["PATH"] = ":".join([*folders, self.env["PATH"]])
+        self.env["PATH"] = ":".join([*directories, self.env["PATH"]])
         return dict(line.split("=", 1) for line in outputs)
 
     def checkout(self, given: Any) -> None:
-        commit = git(self.hub.origin, "rev-parse", given["ref"] or self.run.sha)
+        commit = git(self.mock.origin, "rev-parse", given["ref"] or self.run.sha)
         head = self.run.payload.get("pull_request", {}).get("head", {})
         if given["ref"] == head.get("sha") and head["repo"]["full_name"] != REPOSITORY:
             assert given["allow-unsafe-pr-checkout"]
         self.checkouts.append(commit)
-        folder = self.workspace / given["path"]
-        if not folder.exists():
+        directory = self.workspace / given["path"]
+        if not directory.exists():
             git(self.workspace, "init", "--quiet", "--template=", given["path"])
-            with open(folder / ".git/config", "a") as config:
-                config.write(f'[remote "origin"]\nurl = {self.hub.origin}\n')
+            with open(directory / ".git/config", "a") as config:
+                config.write(f'[remote "origin"]\nurl = {self.mock.origin}\n')
         extent = ["--depth=1"]
         if given.get("fetch-depth") == 0:
             extent = ["refs/heads/*:refs/remotes/origin/*"]
-            extent += ["--unshallow"] if (folder / ".git/shallow").exists() else []
+            extent += ["--unshallow"] if (directory / ".git/shallow").exists() else []
         options = ["--quiet", "--no-auto-gc", "--no-recurse-submodules"]
-        git(folder, "fetch", *options, "origin", commit, *extent)
-        git(folder, "checkout", "--quiet", commit)
+        git(directory, "fetch", *options, "origin", commit, *extent)
+        git(directory, "checkout", "--quiet", commit)
         if given.get("submodules", "false") != "false":
-            git(folder, "submodule", "--quiet", "update", "--init", "--depth=1")
+            git(directory, "submodule", "--quiet", "update", "--init", "--depth=1")
 
     def _store(self, path: str) -> Path:
-        copy = Path(tempfile.mkdtemp(dir=self.hub.root, prefix="stored"))
+        copy = Path(tempfile.mkdtemp(dir=self.mock.root, prefix="stored"))
         return shutil.copytree(self.workspace / path, copy, dirs_exist_ok=True)
 
     def restore(self, given: Any) -> Any:
         prefixes = [given["key"], *given.get("restore-keys", "").split()]
-        saved = [key for key, path in reversed(self.hub.caches) if path == given["path"]]
+        saved = [key for key, path in reversed(self.mock.caches) if path == given["path"]]
         keys = [key for prefix in prefixes for key in saved if key.startswith(prefix)]
         if keys:
-            shutil.copytree(self.hub.caches[keys[0], given["path"]], self.workspace / given["path"])
+            entry = self.mock.caches[keys[0], given["path"]]
+            shutil.copytree(entry, self.workspace / given["path"])
         return {"cache-hit": text(keys[0] == given["key"]) if keys else ""}
 
     def save(self, given: Any) -> None:
         """GitHub passes over a save that the mode forbids, and keeps the entry that it has."""
-        self.hub.before_save(self)
+        self.mock.before_save(self)
         if self.cache_mode == "write":
-            self.hub.caches.setdefault((given["key"], given["path"]), self._store(given["path"]))
+            self.mock.caches.setdefault((given["key"], given["path"]), self._store(given["path"]))
 
     def upload_artifact(self, given: Any) -> None:
         if (self.workspace / given["path"]).exists():
             assert given["overwrite"] or given["name"] not in self.run.artifacts
-            self.hub.add_artifact(self.run, given["name"], self._store(given["path"]))
+            self.mock.add_artifact(self.run, given["name"], self._store(given["path"]))

@@ -3,11 +3,9 @@
 import json
 import os
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from hub import GIT_ENVIRONMENT, git
+from mock_github import GIT_ENVIRONMENT, git
 from project import BROKEN, CPU, DGX, SUITES, known
 from runner import ROOT, load
 
@@ -18,33 +16,21 @@ def environment_of(project):
 
 
 def submit(project, out, options, **variables):
-    words = [ROOT / "examples/slurm/submit", project.root / out, "2", *options.split()]
-    return subprocess.call(words, cwd=project.clone, env=environment_of(project) | variables)
+    arguments = [ROOT / "examples/slurm/submit", project.root / out, "2", *options.split()]
+    return subprocess.call(arguments, cwd=project.clone, env=environment_of(project) | variables)
 
 
 @pytest.mark.parametrize("broken", ["host", "device"])
-def test_slurm_publishes_the_whole_run_once(project, broken):
-    posts = []
-
-    class Chat(BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            self.send_response(200)
-            self.end_headers()
-
+def test_slurm_publishes_the_whole_run_once(project, webhook, broken):
+    url, posts = webhook
     tests = {"host.txt": "test_a\n", "device.txt": "test_a\n"}
     project.commit("main", tests | {f"{broken}.txt": "test_a it is wrong\n"})
     summary = project.root / "summary.md"
     summary.touch()
     options = "--markdown v.md --junit=v.xml --jobs 1 --json v.json --html v.html --github"
-    with HTTPServer(("127.0.0.1", 0), Chat) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/hidden"
-        variables = {"HARNESS_WEBHOOK": url, "GITHUB_TOKEN": "hidden"}
-        variables["GITHUB_STEP_SUMMARY"] = str(summary)
-        code = submit(project, "out", f"{options} --webhook slack", **variables)
-        server.shutdown()
-    assert code == 1
+    variables = {"HARNESS_WEBHOOK": url, "GITHUB_TOKEN": "hidden"}
+    variables["GITHUB_STEP_SUMMARY"] = str(summary)
+    assert submit(project, "out", f"{options} --webhook slack", **variables) == 1
     counts = json.loads((project.clone / "v.json").read_text())["counts"]
     assert (counts["passed"], counts["unexpected"]) == (1, 1)
     for name in ("v.md", "v.xml", "v.html"):

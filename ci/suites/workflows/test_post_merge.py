@@ -1,13 +1,11 @@
-"""The nightly run, and what lives on its record: the history, `replay` and `update`."""
+"""The nightly run, and what uses its results: the history, `replay` and `update`."""
 
 import json
 import os
 import re
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from hub import git
+from mock_github import git
 from project import BROKEN, CPU, DGX, LATE, SUITES, WORKFLOWS, known
 from runner import Run
 
@@ -15,9 +13,8 @@ from runner import Run
 def replay(project, files):
     pull = project.pull(files, fork=True)
     event = {"action": "opened", "pull_request": pull.data}
-    return (
-        Run(project, WORKFLOWS / "replay.yml", "pull_request_target", event).finish().jobs["replay"]
-    )
+    run = Run(project, WORKFLOWS / "replay.yml", "pull_request_target", event)
+    return run.finish().jobs["replay"]
 
 
 def update(project):
@@ -38,8 +35,10 @@ def test_the_history_and_the_binary_reach_later_jobs(project):
     assert project.status(merged)["state"] is None
 
     job = project.pull().open().until("cpu+1").jobs["cpu+1"]
-    words = ["history", "test_init", "--history", "history/history.sqlite"]
-    history = subprocess.check_output([os.environ["HARNESS"], *words], cwd=job.workspace, text=True)
+    arguments = ["history", "test_init", "--history", "history/history.sqlite"]
+    history = subprocess.check_output(
+        [os.environ["HARNESS"], *arguments], cwd=job.workspace, text=True
+    )
     assert "passed" in history and "failed" in history
     assert (project.root / "builds").read_text().splitlines() == [str(WORKFLOWS.parents[1])]
 
@@ -88,21 +87,11 @@ def test_an_update_is_proposed_once_there_is_proof(project):
     assert git(project.origin, "rev-parse", "harness/update") == amended
 
 
-def test_a_nightly_verdict_goes_to_the_webhook_and_no_test_sees_its_url(project):
-    posts = []
-
-    class Chat(BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            self.send_response(200)
-            self.end_headers()
-
+def test_a_nightly_verdict_goes_to_the_webhook_and_no_test_sees_its_url(project, webhook):
     project.commit("main", BROKEN | {"harness.toml": SUITES + DGX})
-    with HTTPServer(("127.0.0.1", 0), Chat) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        run = project.nightly()
-        run.secrets["HARNESS_WEBHOOK"] = f"http://127.0.0.1:{server.server_port}/hidden"
-        run.finish()
+    run = project.nightly()
+    run.secrets["HARNESS_WEBHOOK"], posts = webhook
+    run.finish()
     assert len(posts) == 1 and "the split is wrong" in posts[0]
     assert "/hidden" not in (project.root / "environment").read_text()
     # Nor could a test find it, or a token, in a process that an earlier step has left.
@@ -122,9 +111,16 @@ def test_an_update_sees_every_stage_and_shard_of_the_run(project):
 
 def outcomes(project):
     """Of `test_split`, in the history that the next job gets from the cache."""
-    folder = [at for (_, path), at in project.caches.items() if path == "history"][-1]
-    words = ["history", "test_split", "--history", folder / "history.sqlite", "--format", "json"]
-    shown = subprocess.check_output([os.environ["HARNESS"], *words], text=True)
+    directory = [at for (_, path), at in project.caches.items() if path == "history"][-1]
+    arguments = [
+        "history",
+        "test_split",
+        "--history",
+        directory / "history.sqlite",
+        "--format",
+        "json",
+    ]
+    shown = subprocess.check_output([os.environ["HARNESS"], *arguments], text=True)
     (test,) = json.loads(shown)["tests"]
     return [run["outcome"] for run in test["runs"]]
 
@@ -191,8 +187,8 @@ def test_a_run_that_could_not_be_imported_is_tried_again(project):
 def test_a_cached_history_that_notes_no_runs_is_carried_on(project):
     with_one_stage(project, BROKEN)
     project.nightly().finish().artifacts.clear()
-    (folder,) = project.caches.values()
-    (folder / "imported.json").unlink()
+    (directory,) = project.caches.values()
+    (directory / "imported.json").unlink()
     project.nightly().finish()
     assert outcomes(project) == ["failed", "failed"]
 

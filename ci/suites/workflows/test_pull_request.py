@@ -1,6 +1,6 @@
 """The gate's workflow, from a pull request's events to its check."""
 
-from hub import Refusal, git
+from mock_github import HttpError, git
 from project import BROKEN, CPU, DGX, SUITES, Pull, known
 
 GREEN = dict.fromkeys(["plan", "cpu", "dgx", "gate"], "success")
@@ -11,11 +11,8 @@ def test_a_fork_goes_from_waiting_to_red_to_a_reused_run(project):
     main = git(project.origin, "rev-parse", "main")
     pull = project.pull(BROKEN, fork=True)
     run = pull.open().finish()
-    assert (run.results, run.jobs["plan"].checkouts, pull.check) == (
-        ONLY_PLANNED,
-        [main],
-        "pending",
-    )
+    assert (run.results, run.jobs["plan"].checkouts) == (ONLY_PLANNED, [main])
+    assert pull.check == "pending"
     assert "ci-approved" in pull.last_comment
 
     assert pull.label(by="tom").finish().results == ONLY_PLANNED
@@ -39,11 +36,8 @@ def test_a_fork_goes_from_waiting_to_red_to_a_reused_run(project):
 
     needless = pull.label().until("plan")
     run = pull.say("/bot reuse-pipeline").finish()
-    assert (list(run.results), needless.cancelled, pull.check) == (
-        ["plan", "gate"],
-        True,
-        "success",
-    )
+    assert (list(run.results), pull.check) == (["plan", "gate"], "success")
+    assert needless.cancelled is True
     assert "test_split (split): new" in pull.last_comment
 
 
@@ -189,8 +183,7 @@ def test_a_verdict_outlasts_older_runs_and_other_pull_requests(project):
 def test_a_later_run_that_writes_in_the_same_moment_keeps_the_check(project):
     pull = project.pull()
     run = pull.say("/bot skip --comment docs").until("plan")
-    url = f"https://github.example/team/lib/actions/runs/{run.id + 1}"
-    later = [{"context": "harness/gate", "state": "error", "description": "No", "target_url": url}]
+    later = [project.later_status(run)]
 
     def slip_in(method, path):
         if method == "POST" and path.startswith("statuses/") and later:
@@ -237,7 +230,7 @@ def test_a_broken_gate_or_api_is_not_green(project):
 
     def outage(method, path):
         if path.startswith("collaborators/"):
-            raise Refusal(502, "Bad Gateway")
+            raise HttpError(502, "Bad Gateway")
 
     project.before = outage
     assert pull.say("/bot run").finish().results == {"plan": "failure"}

@@ -67,7 +67,7 @@ def lint(workflow):
 
 
 def test_the_actions_steps_are_clean_under_actionlint():
-    """It reads only workflows, so each action is made one."""
+    """actionlint reads only workflows, so each action is wrapped in one."""
     actions = [load(file) for file in FILES if file.name == "action.yml"]
     assert actions
     for action in actions:
@@ -79,8 +79,8 @@ def test_the_actions_steps_are_clean_under_actionlint():
 
 
 def test_the_manual_s_workflow_gates_a_pull_request(project):
-    block = re.search(r"```yaml\n(.*?) *```", (ROOT / "docs/harness/reference/merge-gate.md").read_text(), re.DOTALL)
-    text = textwrap.dedent(block[1])
+    guide = (ROOT / "docs/harness/guides/gate-pull-requests.md").read_text()
+    text = textwrap.dedent(re.search(r"```yaml\n(.*?) *```", guide, re.DOTALL)[1])
     assert lint(text) == (0, "")
     project.workflow = project.root / "harness.yml"
     project.workflow.write_text(text + "    with: {config: other.toml}\n")
@@ -97,8 +97,8 @@ def test_the_manual_s_workflow_gates_a_pull_request(project):
 
 
 def test_this_repository_s_stages_ask_for_its_runners():
-    words = ["plan", "--when", "post-merge", "--format", "json"]
-    plan = json.loads(subprocess.check_output([os.environ["HARNESS"], *words], cwd=ROOT))
+    arguments = ["plan", "--when", "post-merge", "--format", "json"]
+    plan = json.loads(subprocess.check_output([os.environ["HARNESS"], *arguments], cwd=ROOT))
     assert {tuple(job["runs_on"]) for job in plan["matrix"]["include"]} == {
         ("ubuntu-latest",),
         ("self-hosted", "H100"),
@@ -108,10 +108,10 @@ def test_this_repository_s_stages_ask_for_its_runners():
 def test_a_cancelled_stage_job_stops_its_tests(project, tmp_path):
     hang = 'echo $$ >"$MOCK_ROOT/pid.new"; mv "$MOCK_ROOT/pid.new" "$MOCK_ROOT/pid"; exec sleep 60'
     project.commit("main", {"host.sh": hang})
-    places = dict.fromkeys(["MOCK_ROOT", "RUNNER_TEMP", "GITHUB_WORKSPACE"], str(tmp_path))
+    directories = dict.fromkeys(["MOCK_ROOT", "RUNNER_TEMP", "GITHUB_WORKSPACE"], str(tmp_path))
     # Tests that a shell started in the background would hand down an ignored SIGINT.
     command = ["env", "--default-signal=INT", ROOT / "action/stage", "run", "cpu", "1/1"]
-    job = subprocess.Popen(command, cwd=project.clone, env=with_harness(project) | places)
+    job = subprocess.Popen(command, cwd=project.clone, env=with_harness(project) | directories)
     while not (tmp_path / "pid").exists():
         assert job.poll() is None
         time.sleep(0.01)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hub import Refusal, git
+from mock_github import HttpError, git
 from project import BROKEN, CPU, DGX, SUITES, Pull, known
 
 # On its own, this passes. So does a change that adds `new.c`.
@@ -46,7 +46,7 @@ def test_a_skip_holds_for_its_own_commit_alone(project):
 def test_a_push_is_noticed_without_github_s_list_of_pushes(project, activity):
     def hide(method, path):
         if path == "activity" and activity == "hidden":
-            raise Refusal(404)
+            raise HttpError(404)
 
     project.before = hide
     pull = project.pull()

@@ -30,21 +30,21 @@ GIT_ENVIRONMENT = {
 }
 
 
-def git(folder: Path, *words: str) -> str:
+def git(directory: Path, *arguments: str) -> str:
     identity = ["-c", "user.name=Ada", "-c", "user.email=ada@example.com"]
     environment = {"PATH": os.environ["PATH"], **GIT_ENVIRONMENT}
-    command = ["git", "-C", str(folder), *identity, *words]
+    command = ["git", "-C", str(directory), *identity, *arguments]
     return subprocess.check_output(command, env=environment, text=True).strip()
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """An answer other than 200. Without a status, the connection is closed."""
 
     def __init__(self, status: int | None, message: str = "", headers: Any = None) -> None:
         self.status, self.message, self.headers = status, message, headers or {}
 
 
-class Hub:
+class MockGitHub:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.origin = root / "origin"
@@ -58,9 +58,9 @@ class Hub:
         self.installed: Path | None = root / "bin"
         (root / "bin").mkdir()
         (root / "bin/harness").symlink_to(os.environ["HARNESS"])
-        # Sees each request first, to let something happen meanwhile or to raise a Refusal.
+        # Called before each request, to simulate a concurrent event or to raise an HttpError.
         self.before: Callable[[str, str], None] = lambda method, path: None
-        # Sees each request that has taken effect, and may still raise a Refusal.
+        # Called after each request has taken effect, and may still raise an HttpError.
         self.after: Callable[[str, str], None] = lambda method, path: None
         self.before_save: Callable[[Any], None] = lambda job: None
         self.pushes: list[Any] = []
@@ -68,7 +68,7 @@ class Hub:
         self.artifacts: list[Any] = []
         # Far from the runner's clock, but not so far that a new artifact looks old.
         self.clock = int(time.time()) - 7200
-        hub = self
+        mock = self
 
         class Handler(BaseHTTPRequestHandler):
             def serve(self) -> None:
@@ -76,15 +76,15 @@ class Hub:
                 token = self.headers.get("Authorization", "").removeprefix("Bearer ")
                 try:
                     status, headers = 200, {}
-                    answer = hub.answer(token, self.command, self.path, body)
-                except Refusal as refusal:
-                    status, headers = refusal.status, refusal.headers
-                    answer = {"message": refusal.message}
+                    answer = mock.answer(token, self.command, self.path, body)
+                except HttpError as error:
+                    status, headers = error.status, error.headers
+                    answer = {"message": error.message}
                 if status is None:
                     return
                 data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
                 self.send_response_only(status)
-                date = formatdate(hub.now, usegmt=True)
+                date = formatdate(mock.now, usegmt=True)
                 for name, value in {"Date": date, "Content-Length": len(data), **headers}.items():
                     self.send_header(name, str(value))
                 self.end_headers()
@@ -111,7 +111,7 @@ class Hub:
         return self.clock + int(sum(self.waits))
 
     def stamp(self) -> str:
-        """The time of something that happens, a second after what happened before."""
+        """A timestamp for a new event, a second after the previous one."""
         self.clock += 1
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.now))
 
@@ -121,7 +121,7 @@ class Hub:
         self.before(method, path)
         if path.startswith("/storage/"):
             if token:
-                raise Refusal(401, "The storage has got GitHub's token")
+                raise HttpError(401, "The storage has got GitHub's token")
             return self.zip_of(int(path.removeprefix("/storage/")))
         fields = dict(parse_qsl(query)) | json.loads(body or "{}")
         routes: list[tuple[str, str, Callable[..., Any]]] = [
@@ -148,13 +148,13 @@ class Hub:
             if match := re.fullmatch(pattern, f"{method} {path}"):
                 enough = ["read", "write"] if method == "GET" else ["write"]
                 if json.loads(token).get(scope) not in enough:
-                    raise Refusal(403, "Resource not accessible by integration")
+                    raise HttpError(403, "Resource not accessible by integration")
                 if len(fields.get("body", "")) > 65_536:
-                    raise Refusal(422, "Body is too long")
+                    raise HttpError(422, "Body is too long")
                 answer = serve(fields, *map(unquote, match.groups()))
                 self.after(method, path)
                 return answer
-        raise Refusal(400, f"The mock lacks {method} {path}")
+        raise HttpError(400, f"The mock lacks {method} {path}")
 
     @staticmethod
     def page(items: list[Any], fields: Any) -> list[Any]:
@@ -163,7 +163,7 @@ class Hub:
 
     def get_role(self, _: Any, login: str) -> Any:
         if login not in ROLES:
-            raise Refusal(404, f"{login} is not a user")
+            raise HttpError(404, f"{login} is not a user")
         return ROLES[login]
 
     def get_ref(self, _: Any, ref: str) -> Any:
@@ -177,7 +177,7 @@ class Hub:
 
     def add_status(self, fields: Any, commit: str) -> None:
         if len(fields["description"]) > 140 or max(map(ord, fields["description"])) > 0xFFFF:
-            raise Refusal(422, "Validation Failed")
+            raise HttpError(422, "Validation Failed")
         self.statuses.append({"commit": commit, "creator": BOT, **fields})
 
     def list_pulls(self, fields: Any) -> Any:
@@ -209,12 +209,12 @@ class Hub:
     def remove_label(self, _: Any, number: str, name: str) -> None:
         labels = self.pulls[int(number)]["labels"]
         if {"name": name} not in labels:
-            raise Refusal(404, "Label does not exist")
+            raise HttpError(404, "Label does not exist")
         labels.remove({"name": name})
 
     def get_run(self, _: Any, number: str) -> Any:
         if int(number) not in self.runs:
-            raise Refusal(404, "Not Found")
+            raise HttpError(404, "Not Found")
         run = self.runs[int(number)]
         names = ("event", "path", "status", "conclusion", "head_branch")
         return {name: getattr(run, name) for name in names}
@@ -222,14 +222,14 @@ class Hub:
     def cancel(self, _: Any, number: str) -> None:
         run = self.runs[int(number)]
         if run.status == "completed":
-            raise Refusal(409, "Cannot cancel a workflow run that is completed.")
+            raise HttpError(409, "Cannot cancel a workflow run that is completed.")
         run.cancelled = True
 
-    def add_artifact(self, run: Any, name: str, folder: Path) -> None:
-        run.artifacts[name] = folder
+    def add_artifact(self, run: Any, name: str, path: Path) -> None:
+        run.artifacts[name] = path
         about = {"id": len(self.artifacts), "name": name, "created_at": self.stamp()}
         source = {"id": run.id, "head_branch": run.head_branch}
-        self.artifacts.append(about | {"expired": False, "workflow_run": source, "at": str(folder)})
+        self.artifacts.append(about | {"expired": False, "workflow_run": source, "at": str(path)})
 
     def list_artifacts(self, fields: Any, run: str | None = None) -> Any:
         found = [
@@ -241,11 +241,11 @@ class Hub:
         return {"artifacts": self.page(found, fields)}
 
     def redirect_to_storage(self, _: Any, artifact: str) -> None:
-        raise Refusal(302, "Found", {"Location": f"{self.url}/storage/{artifact}"})
+        raise HttpError(302, "Found", {"Location": f"{self.url}/storage/{artifact}"})
 
     def zip_of(self, artifact: int) -> bytes:
-        folder, packed = Path(self.artifacts[artifact]["at"]), io.BytesIO()
+        directory, packed = Path(self.artifacts[artifact]["at"]), io.BytesIO()
         with ZipFile(packed, "w") as archive:
-            for file in folder.rglob("*"):
-                archive.write(file, file.relative_to(folder))
+            for file in directory.rglob("*"):
+                archive.write(file, file.relative_to(directory))
         return packed.getvalue()
