@@ -117,7 +117,7 @@ class Bench:
         if tcp:
             logs = [path.read_text() for path in self.scratch.glob("rank-*.log")]
             inits = re.findall(r".*Init COMPLETE.*", "\n".join([*lines, *logs]))
-            if not inits or not all(re.search(r"\b(nodes|machines) 2\b", line) for line in inits):
+            if not inits or not all(re.search(r"\bnodes 2\b", line) for line in inits):
                 raise Failure("the library did not log that it saw two nodes")
         return read_times(lines)
 

@@ -57,7 +57,7 @@ impl Comm {
     /// The communicator, if init has succeeded.
     #[inline]
     pub fn inner(&self) -> Result<&Communicator> {
-        let message = "the group that starts this communicator has not ended";
+        let message = "the group that initialises this communicator has not ended";
         self.inner.get().ok_or_else(|| invalid_usage(message))?.as_ref().map_err(Error::clone)
     }
 

@@ -121,7 +121,7 @@ export!(
 
     fn ncclGroupSimulateEnd(info: Option<&mut SimInfo>) -> Result<()> {
         let Some(group) = OpenGroup::end()? else { return Ok(()) };
-        let message = "the group that was to start this communicator was only simulated";
+        let message = "the group that was to initialise this communicator was only simulated";
         group.jobs.fail_new_comms(&invalid_usage(message));
         let info = non_null(info)?;
         let is_set_up = info.magic == SIM_INFO_MAGIC;

@@ -43,10 +43,7 @@ impl Communicator {
         log::start();
         bootstrap::validate_rank(rank, size)?;
         let (handle, started) = (id.handle(), Instant::now());
-        let status = |name| {
-            config.status_folder.as_deref().map(|dir| StatusFile::create(dir, name, rank, size))
-        };
-        let joining = status(handle.name).transpose()?;
+        let joining = StatusFile::create(config, handle.name, rank, size)?;
         let abort_handle = config.abort_handle.clone().unwrap_or_default();
         let rank_table = bootstrap::join(&handle, rank, size, config, &|| abort_handle.check())?;
         drop(joining);
@@ -72,16 +69,13 @@ impl Communicator {
     ) -> Result<Self> {
         let (rank, size, name) =
             (rank_table.rank, rank_table.size(), short_name(rank_table.comm_hash));
-        let status = config
-            .status_folder
-            .as_deref()
-            .map(|dir| StatusFile::create(dir, rank_table.comm_hash, rank, size));
+        let status = StatusFile::create(config, rank_table.comm_hash, rank, size);
         let abort_handle = config.abort_handle.clone().unwrap_or_default();
         let state = CommState::connect(rank_table, segment_bytes, config, &|| {
             abort_handle.check().and_then(|()| abort_check())
         })?;
         let start_parts = || {
-            let monitor = state.monitor(status.transpose()?)?;
+            let monitor = state.monitor(status?)?;
             let host = host::Engine::start(state.clone(), Domain::Host, config)?;
             Ok((monitor, start_gpu(&state, &host, config)?, host))
         };
@@ -100,11 +94,8 @@ impl Communicator {
         (comm.config.backend, comm.config.device) = (comm.backend(), comm.device());
 
         let rank_table = &comm.state.rank_table;
-        info!(
-            Subsystem::Shm,
-            "rank {rank} shares memory with ranks {:?}",
-            rank_table.ranks_on_node_of(rank).collect::<Vec<_>>()
-        );
+        let locals = || Vec::from_iter(rank_table.ranks_on_node_of(rank));
+        info!(Subsystem::Shm, "rank {rank} shares memory with ranks {:?}", locals());
         info!(Subsystem::Init, "Using network Socket between nodes");
         info!(Subsystem::Graph, "rank {rank}: ring {:?}", rank_table.ordered_by_node());
         info!(

@@ -1,7 +1,7 @@
 use cudarc::driver::SyncOnDrop;
 
 use super::raw::{CheckedCall, Target};
-use crate::{Call, Communicator, Result, gpu, host};
+use crate::{Communicator, Result, gpu, host};
 
 /// Calls that make progress together, on one communicator or several.
 ///
@@ -23,7 +23,7 @@ use crate::{Call, Communicator, Result, gpu, host};
 #[derive(Default)]
 #[must_use = "a group does nothing until it is run"]
 pub struct Group<'a> {
-    on_host: Vec<(&'a host::Engine, Call, host::Buffers<'a>)>,
+    on_host: Vec<(&'a host::Engine, host::HostCall<'a>)>,
     on_gpu: Vec<(&'a gpu::Engine, Vec<gpu::StreamCall>)>,
     guards: Vec<SyncOnDrop<'a>>,
 }
@@ -62,7 +62,7 @@ impl<'a> Target<'a> for GroupedComm<'_, 'a> {
         group.guards.extend(guards.into_iter().flatten());
         match call {
             CheckedCall::Empty => {}
-            CheckedCall::Host(call, buffers) => group.on_host.push((&comm.host, call, buffers)),
+            CheckedCall::Host(call) => group.on_host.push((&comm.host, call)),
             CheckedCall::Gpu(call) => {
                 let engine = comm.gpu_engine();
                 for (other, calls) in

@@ -1,5 +1,5 @@
-//! The boundary between raw pointers and the back ends. Past it, a host call has bounds-checked
-//! views and a GPU call is a [`StreamCall`], so the code that runs them is safe.
+//! The boundary between raw pointers and the back ends. Past it, a call is a [`HostCall`] with
+//! bounds-checked views or a [`StreamCall`], so the code that runs it is safe.
 
 use std::ffi::c_void;
 
@@ -7,7 +7,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use super::{Group, OnStream};
 use crate::gpu::{self, RawStream, StreamCall};
-use crate::host::Buffers;
+use crate::host::HostCall;
 use crate::log::{Subsystem, info};
 use crate::os::memory::{Input, Output};
 use crate::types::parts;
@@ -17,7 +17,7 @@ use crate::{Backend, Call, Communicator, Element, Error, Factor, Operation, Redu
 pub enum CheckedCall<'a> {
     /// A collective without elements, which does nothing.
     Empty,
-    Host(Call, Buffers<'a>),
+    Host(HostCall<'a>),
     Gpu(StreamCall),
 }
 
@@ -38,7 +38,7 @@ impl<'a> Target<'a> for &Communicator {
     fn accept(self, call: CheckedCall<'a>, _guards: [Option<SyncOnDrop<'a>>; 2]) -> Result<()> {
         match call {
             CheckedCall::Empty => Ok(()),
-            CheckedCall::Host(call, buffers) => self.host.run(&call, &buffers),
+            CheckedCall::Host(call) => self.host.run(&call),
             CheckedCall::Gpu(call) => self.gpu_engine().launch(&[call]),
         }
     }
@@ -78,22 +78,25 @@ impl Communicator {
         info!(Subsystem::Call, "{self:?}: {call:?}");
         let is_on_gpu = self.check_call(call)?.is_some();
         let (blocks_in, blocks_out) = call.operation.blocks(self.rank(), self.size());
-        // SAFETY: the call is validated, and the views have the lengths that its operation states.
-        Ok(unsafe {
-            match call.factor {
-                _ if call.is_empty_collective() => CheckedCall::Empty,
-                _ if is_on_gpu => CheckedCall::Gpu(StreamCall::new(*call)),
-                factor => {
-                    let factor = match factor {
-                        Some(Factor::At(at)) => Input::from_raw(at.cast(), call.datatype.size()),
-                        _ => Input::EMPTY,
-                    };
-                    let send = Input::from_raw(call.send, blocks_in * call.bytes());
-                    let recv = Output::from_raw(call.recv, blocks_out * call.bytes());
-                    CheckedCall::Host(*call, Buffers { send, recv, factor })
-                }
+        if call.is_empty_collective() {
+            return Ok(CheckedCall::Empty);
+        }
+        if is_on_gpu {
+            // SAFETY: the call is validated, and its stream and buffers are valid for `'a`.
+            return Ok(CheckedCall::Gpu(unsafe { StreamCall::new(*call) }));
+        }
+        // SAFETY: the memory is valid for `'a`, with the lengths that the operation states.
+        Ok(CheckedCall::Host(unsafe {
+            HostCall {
+                call: *call,
+                input: Input::from_raw(call.send, blocks_in * call.bytes()),
+                output: Output::from_raw(call.recv, blocks_out * call.bytes()),
+                factor_at: match call.factor {
+                    Some(Factor::At(at)) => Input::from_raw(at.cast(), call.datatype.size()),
+                    _ => Input::EMPTY,
+                },
             }
-        })
+        }))
     }
 }
 

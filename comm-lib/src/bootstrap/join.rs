@@ -10,7 +10,7 @@ use super::AbortCheck;
 use super::id::{BootstrapHandle, digest};
 use super::rank_table::{RankInfo, RankTable, is_multi_node};
 use super::root::{FAILED, JoinRequest, MISSING, RANK_TABLE, ReplyHeader, start_root_on_rank_0};
-use super::timer::{INIT_STEP, WaitTimer};
+use super::timer::{INIT_STEP, InitWait, WaitTimer};
 use crate::log::{Subsystem, info};
 use crate::net::{self, ConnectError, Connector, Listener, interface};
 use crate::os::fork::CloseOnFork;
@@ -47,13 +47,9 @@ pub(crate) fn join(
         start_root_on_rank_0(handle)?;
     }
     let timer = || WaitTimer::start(handle.name, rank, config.warn_interval);
-    let answer = read_reply(
-        &connect_to_root(handle, &request, config, timer(), abort_check)?,
-        config,
-        timer(),
-        abort_check,
-    )?;
-    let (comm_hash, ranks) = answer
+    let wait = || InitWait { timer: timer(), config, abort_check };
+    let reply = read_reply(&connect_to_root(handle, &request, wait())?, wait())?;
+    let (comm_hash, ranks) = reply
         .split_first_chunk()
         .filter(|(_, ranks)| ranks.len() == size * size_of::<RankInfo>())
         .ok_or_else(super::version_error)?;
@@ -67,15 +63,10 @@ pub(crate) fn join(
                 "rank {rank} has no network address; set NCCL_SOCKET_IFNAME"
             )));
         }
-        listener = socket.map(|socket| Listener::open(socket, handle.secret)).transpose()?;
+        listener =
+            socket.map(|socket| Listener::open(socket, handle.secret)).transpose()?.map(Arc::new);
     }
-    Ok(RankTable {
-        comm_hash: *comm_hash,
-        secret: handle.secret,
-        rank,
-        ranks,
-        listener: listener.map(Arc::new),
-    })
+    Ok(RankTable { comm_hash: *comm_hash, secret: handle.secret, rank, ranks, listener })
 }
 
 /// The address at which ranks of other nodes can reach this one, if there may be any.
@@ -101,9 +92,7 @@ fn source_of_route_to(address: SocketAddr) -> std::io::Result<IpAddr> {
 fn connect_to_root(
     handle: &BootstrapHandle,
     request: &JoinRequest,
-    config: &Config,
-    mut timer: WaitTimer,
-    abort_check: AbortCheck,
+    mut wait: InitWait,
 ) -> Result<CloseOnFork> {
     let address = handle.address.get();
     let location =
@@ -112,28 +101,28 @@ fn connect_to_root(
     let context = format!("connecting to the bootstrap root {location}");
     let root_is_on_rank_0 = handle.root_is_on_rank_0 != 0;
     let awaited: &[usize] = if root_is_on_rank_0 { &[0] } else { &[] };
-    let call = |address: SockAddr, timer: &mut WaitTimer| {
+    let connect = |address: SockAddr, wait: &mut InitWait| {
         let mut connector = Connector::new(address, handle.secret, request)
-            .retrying_for(RETRY_TIME.min(config.link_timeout));
+            .retrying_for(RETRY_TIME.min(wait.config.link_timeout));
         loop {
             match connector.advance() {
                 Ok(None) => connector.pause(INTERVAL),
                 Err(ConnectError::Failed(error)) if net::is_out_of_files(&error) => {
                     return Err(error).context(&context);
                 }
-                ended => return Ok(ended.map(|socket| socket.expect("the call has ended"))),
+                ended => return Ok(ended.map(|socket| socket.expect("the attempt has ended"))),
             }
-            abort_check().and_then(|()| timer.check(config, awaited))?;
+            wait.check(awaited)?;
             // The root may be in this process, with no file descriptor left to accept the
             // connection.
-            if timer.elapsed() > TIMEOUT_MARGIN {
+            if wait.timer.elapsed() > TIMEOUT_MARGIN {
                 std::fs::File::open("/").context(&context)?;
             }
         }
     };
     loop {
-        let failure = match (call(net::local_address(handle.socket), &mut timer)?, address) {
-            (Err(_), Some(address)) => call(address.into(), &mut timer)?,
+        let failure = match (connect(net::local_address(handle.socket), &mut wait)?, address) {
+            (Err(_), Some(address)) => connect(address.into(), &mut wait)?,
             (locally, _) => locally,
         };
         let failure = match failure {
@@ -143,8 +132,8 @@ fn connect_to_root(
         let advice = match (&failure, root_is_on_rank_0) {
             (ConnectError::AuthFailed, true) => "COMM_SECRET must be the same on all ranks",
             (_, true) => {
-                abort_check().and_then(|()| timer.check(config, awaited))?;
-                timer.back_off();
+                wait.check(awaited)?;
+                wait.timer.back_off();
                 continue;
             }
             (_, false) => {
@@ -155,29 +144,22 @@ fn connect_to_root(
     }
 }
 
-fn read_reply(
-    socket: &CloseOnFork,
-    config: &Config,
-    mut timer: WaitTimer,
-    abort_check: AbortCheck,
-) -> Result<Vec<u8>> {
+fn read_reply(socket: &CloseOnFork, mut wait: InitWait) -> Result<Vec<u8>> {
+    let timeout = wait.config.timeout;
     let mut read = |length: usize, missing: &[usize]| {
         let (mut bytes, mut filled) = (vec![0; length], 0);
         while filled < length {
-            abort_check()?;
-            if timer.elapsed() > config.timeout.saturating_add(TIMEOUT_MARGIN) {
-                return Err(Error::new(
-                    ErrorKind::Timeout,
-                    format!("the bootstrap root did not answer within {:?}", config.timeout),
-                ));
+            (wait.abort_check)()?;
+            if wait.timer.elapsed() > timeout.saturating_add(TIMEOUT_MARGIN) {
+                let message = format!("the bootstrap root did not answer within {timeout:?}");
+                return Err(Error::new(ErrorKind::Timeout, message));
             }
-            timer.warn_if_due(INIT_STEP, || missing.to_vec());
+            wait.timer.warn_if_due(INIT_STEP, || missing.to_vec());
             net::wait_for_input([socket], INTERVAL);
             filled += net::read_some(socket, &mut bytes[filled..]).map_err(|_| {
-                Error::new(
-                    ErrorKind::Remote,
-                    format!("the process with the bootstrap root died during {INIT_STEP}"),
-                )
+                let message =
+                    format!("the process with the bootstrap root died during {INIT_STEP}");
+                Error::new(ErrorKind::Remote, message)
             })?;
         }
         Ok(bytes)

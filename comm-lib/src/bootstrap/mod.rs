@@ -20,7 +20,7 @@ pub(crate) use process::optional;
 pub(crate) use rank_table::{RankTable, short_name};
 pub(crate) use segment_exchange::SegmentExchange;
 use timer::INIT_STEP;
-pub(crate) use timer::{WaitTimer, timeout_error};
+pub(crate) use timer::{InitWait, WaitTimer, timeout_error};
 
 pub(crate) const MAX_RANKS: usize = 64;
 

@@ -14,7 +14,7 @@ use socket2::{SockAddr, Socket};
 
 use super::id::digest;
 use super::rank_table::RankTable;
-use super::timer::WaitTimer;
+use super::timer::{InitWait, WaitTimer};
 use super::{AbortCheck, died_during_init};
 use crate::net::{self, Acceptor, ConnectError, Connector};
 use crate::types::Context;
@@ -26,9 +26,7 @@ pub(crate) struct SegmentExchange<'a> {
     rank_table: &'a RankTable,
     locals: Vec<usize>,
     address: SockAddr,
-    timer: WaitTimer,
-    config: &'a Config,
-    abort_check: AbortCheck<'a>,
+    wait: InitWait<'a>,
 }
 
 impl<'a> SegmentExchange<'a> {
@@ -36,12 +34,12 @@ impl<'a> SegmentExchange<'a> {
         let locals: Vec<_> = rank_table.ranks_on_node_of(rank_table.rank).collect();
         let address = net::local_address(digest(&[&rank_table.comm_hash, &[locals[0] as u8]]));
         let timer = WaitTimer::start(rank_table.comm_hash, rank_table.rank, config.warn_interval);
-        Self { rank_table, locals, address, timer, config, abort_check }
+        Self { rank_table, locals, address, wait: InitWait { timer, config, abort_check } }
     }
 
     fn check(&mut self, missing: &[usize]) -> Result<()> {
-        (self.abort_check)().and_then(|()| self.timer.check(self.config, missing))?;
-        let waited = self.timer.elapsed();
+        self.wait.check(missing)?;
+        let waited = self.wait.timer.elapsed();
         let dead =
             self.locals.iter().find(|rank| waited > INTERVAL && self.rank_table.sees_dead(**rank));
         dead.map_or(Ok(()), |rank| Err(died_during_init(*rank)))
@@ -74,7 +72,7 @@ impl<'a> SegmentExchange<'a> {
             match connector.advance() {
                 Ok(Some(socket)) => break socket,
                 Ok(None) => connector.pause(INTERVAL),
-                Err(ConnectError::Refused) => self.timer.back_off(),
+                Err(ConnectError::Refused) => self.wait.timer.back_off(),
                 Err(failure) => {
                     return Err(Error::lost(
                         first,

@@ -41,20 +41,30 @@ impl WaitTimer {
         }
     }
 
-    /// For a wait during init: fails after the timeout, and warns at intervals before it.
-    pub fn check(&mut self, config: &Config, missing: &[usize]) -> Result<()> {
-        if self.elapsed() > config.timeout {
-            return Err(timeout_error(missing, INIT_STEP, config.timeout));
-        }
-        self.warn_if_due(INIT_STEP, || missing.to_vec());
-        Ok(())
-    }
-
     /// Sleeps for a fraction of the time that has been spent waiting.
     pub fn back_off(&self) {
         std::thread::sleep(
             (self.elapsed() / 8).clamp(Duration::from_micros(50), Duration::from_millis(20)),
         );
+    }
+}
+
+/// A wait during init, which has no communicator's state to watch yet.
+pub(crate) struct InitWait<'a> {
+    pub timer: WaitTimer,
+    pub config: &'a Config,
+    pub abort_check: super::AbortCheck<'a>,
+}
+
+impl InitWait<'_> {
+    /// Fails after an abort or the timeout, and warns at intervals before that.
+    pub fn check(&mut self, missing: &[usize]) -> Result<()> {
+        (self.abort_check)()?;
+        if self.timer.elapsed() > self.config.timeout {
+            return Err(timeout_error(missing, INIT_STEP, self.config.timeout));
+        }
+        self.timer.warn_if_due(INIT_STEP, || missing.to_vec());
+        Ok(())
     }
 }
 

@@ -76,6 +76,16 @@ fn warn_that_stream_is_held(comm: &CommState, error: &Error) {
     ));
 }
 
+/// What a route needs during init.
+struct Init<'a> {
+    gpu: &'static Gpu,
+    comm: &'a Arc<CommState>,
+    /// For exchanges between the ranks.
+    host: &'a host::Engine,
+    config: &'a Config,
+    deferred: DeferredFree,
+}
+
 enum Route {
     /// The ranks' kernels address each other's GPU memory.
     P2p(Box<P2p>),
@@ -92,7 +102,7 @@ pub(crate) struct Engine {
     first_wait: Duration,
     is_before_first_call: AtomicBool,
     route: Route,
-    _holdings: DeferredFree,
+    _deferred: DeferredFree,
 }
 
 impl Engine {
@@ -105,10 +115,10 @@ impl Engine {
         let gpu = open(driver, config.device)?;
         let order = Order::new(gpu, config.graph_mixing)?;
         let (latest_work, order) = (order.latest_work.clone(), Arc::new(Mutex::new(order)));
-        let mut deferred = DeferredFree::new(comm, &order);
-        let route = match P2p::start(gpu, comm, host, config, &mut deferred)? {
+        let mut init = Init { gpu, comm, host, config, deferred: DeferredFree::new(comm, &order) };
+        let route = match P2p::start(&mut init)? {
             Some(p2p) => Route::P2p(Box::new(p2p)),
-            None => Route::Proxy(Proxy::start(gpu, comm, config, &mut deferred)?),
+            None => Route::Proxy(Proxy::start(&mut init)?),
         };
         let route_name = match &route {
             Route::P2p(p2p) => p2p.route_name(),
@@ -129,7 +139,7 @@ impl Engine {
             first_wait: config.first_call_wait.min(config.timeout / 4),
             is_before_first_call: (!config.first_call_wait.is_zero()).into(),
             route,
-            _holdings: deferred,
+            _deferred: init.deferred,
         })
     }
 

@@ -11,20 +11,19 @@ use std::time::{Duration, Instant};
 
 use try_lock::TryLock;
 
-use super::deferred_free::DeferredFree;
-use super::device::{Gpu, Pinned};
+use super::device::Pinned;
 use super::jit::KernelSet;
 use super::layout::{Copy2d, PROXY_BLOCKS, ProxyArgs, ProxyMailbox};
 use super::stream::{Stream, StreamCall};
-use super::warn_that_stream_is_held;
+use super::{Init, warn_that_stream_is_held};
 use crate::health::{CommState, Domain};
-use crate::host::{self, Backoff, Buffers};
+use crate::host::{self, Backoff, HostCall};
 use crate::os::lock;
 use crate::os::memory::{Output, SharedBytes};
 use crate::os::thread::BackgroundThread;
 use crate::tuning::gpu::{Grid, MAX_THREADS};
 use crate::types::ParentCall;
-use crate::{Call, Config, Error, ErrorKind, Factor, Operation, Result};
+use crate::{Call, Error, ErrorKind, Factor, Operation, Result};
 
 const BOUNCE_BYTES: usize = 8 << 20;
 /// After this long without a started kernel, the thread polls only at an interval.
@@ -66,12 +65,7 @@ pub(super) struct Proxy {
 }
 
 impl Proxy {
-    pub fn start(
-        gpu: &'static Gpu,
-        comm: &Arc<CommState>,
-        config: &Config,
-        deferred: &mut DeferredFree,
-    ) -> Result<Self> {
+    pub fn start(Init { gpu, comm, config, deferred, .. }: &mut Init) -> Result<Self> {
         let kernels = KernelSet::shared(gpu, None)?;
         let state = Arc::new(ProxyState {
             comm: comm.clone(),
@@ -178,8 +172,9 @@ impl ProxyState {
             let part = Call { count: len / call.datatype.size(), parent: Some(parent), ..*call };
             self.copy(Copy2d::new(send, on_gpu(input), len, blocks_in, [stride, len]), backoff)
                 .await?;
-            let buffers = Buffers { send: input.input(), recv: output, factor: factor.input() };
-            self.host.run_async(&part, &buffers, backoff).await?;
+            let part =
+                HostCall { call: part, input: input.input(), output, factor_at: factor.input() };
+            self.host.run_async(&part, backoff).await?;
             self.copy(Copy2d::new(on_gpu(output), recv, len, blocks_out, [len, stride]), backoff)
                 .await?;
         }

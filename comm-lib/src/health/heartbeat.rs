@@ -12,7 +12,7 @@ use socket2::TcpKeepalive;
 
 use super::status::{Domain, RankState};
 use super::{CommState, Wait};
-use crate::bootstrap::AbortCheck;
+use crate::bootstrap::{AbortCheck, InitWait};
 use crate::net::{self, ConnectError, ConnectionKind, Connector};
 use crate::os::fork::CloseOnFork;
 use crate::types::Context;
@@ -92,7 +92,7 @@ impl Heartbeats {
         };
         let mut pending: Vec<_> =
             comm.peers().filter(|peer| comm.local_rank(*peer).is_none()).map(start).collect();
-        let mut timer = comm.start_timer();
+        let mut wait = InitWait { timer: comm.start_timer(), config, abort_check };
         while !pending.is_empty() {
             let mut lost = None;
             for mut peer in std::mem::take(&mut pending) {
@@ -129,8 +129,8 @@ impl Heartbeats {
             }
             comm.check().and_then(|()| abort_check())?;
             if !pending.is_empty() {
-                timer.check(config, &Vec::from_iter(pending.iter().map(|peer| peer.rank)))?;
-                timer.back_off();
+                wait.check(&Vec::from_iter(pending.iter().map(|peer| peer.rank)))?;
+                wait.timer.back_off();
             }
         }
         Ok(())

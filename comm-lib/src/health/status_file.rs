@@ -1,14 +1,14 @@
 //! The file in `COMM_STATUS_DIR` that tells other programs what a rank waits for. docs/harness/reference/running.md
 //! has its format.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::json;
 
 use super::status::Wait;
 use crate::bootstrap::short_name;
 use crate::env::invalid_setting;
-use crate::{Error, Result};
+use crate::{Config, Error, Result};
 
 pub(crate) struct StatusFile {
     path: PathBuf,
@@ -20,8 +20,14 @@ pub(crate) struct StatusFile {
 }
 
 impl StatusFile {
-    /// A file that says that the rank is joining.
-    pub fn create(dir: &Path, name: [u8; 16], rank: usize, size: usize) -> Result<Self> {
+    /// If `config` asks for one. It says at first that the rank is in init.
+    pub fn create(
+        config: &Config,
+        name: [u8; 16],
+        rank: usize,
+        size: usize,
+    ) -> Result<Option<Self>> {
+        let Some(dir) = &config.status_folder else { return Ok(None) };
         let refused =
             |why: std::io::Error| invalid_setting("COMM_STATUS_DIR", &dir.to_string_lossy(), why);
         let communicator = short_name(name);
@@ -38,7 +44,7 @@ impl StatusFile {
         std::fs::create_dir_all(dir)
             .and_then(|()| file.update(&[(Wait::INIT, Vec::new())], None))
             .map_err(refused)?;
-        Ok(file)
+        Ok(Some(file))
     }
 
     /// Each wait comes with the ranks that have not entered its call.

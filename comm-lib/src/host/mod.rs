@@ -11,6 +11,7 @@ mod reduce;
 mod shared;
 mod task;
 
+use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use try_lock::TryLock;
@@ -22,21 +23,28 @@ use crate::net::ConnectionKind;
 use crate::os::memory::{Input, Output};
 use crate::transport::{Connection, Transports};
 use crate::tuning::host::{self as tuning, PROTOCOL_LIMITS};
-use crate::types::{ParentCall, Protocol, Signature};
-use crate::{
-    Algorithms, Call, Config, DataType, Error, ErrorKind, Factor, Operation, Protocols, Result,
-};
+use crate::types::{Context, ParentCall, Protocol, Signature};
+use crate::{Algorithms, Call, Config, DataType, Error, Factor, Operation, Protocols, Result};
 pub(crate) use executor::{Backoff, block_on_all, lock};
 use p2p::Peers;
 use task::Task;
 
-/// The memory of a call, with the lengths that its operation implies.
+/// A validated call on host memory, with views of the lengths that its operation implies.
 #[derive(Clone, Copy)]
-pub struct Buffers<'a> {
-    pub(crate) send: Input<'a>,
-    pub(crate) recv: Output<'a>,
+pub struct HostCall<'a> {
+    pub(crate) call: Call,
+    pub(crate) input: Input<'a>,
+    pub(crate) output: Output<'a>,
     /// The element that a [`Factor::At`] points to. Otherwise it is empty.
-    pub(crate) factor: Input<'a>,
+    pub(crate) factor_at: Input<'a>,
+}
+
+impl std::ops::Deref for HostCall<'_> {
+    type Target = Call;
+
+    fn deref(&self) -> &Call {
+        &self.call
+    }
 }
 
 pub(crate) struct Engine {
@@ -108,9 +116,9 @@ impl Engine {
 
     /// Runs one validated call to its end.
     #[inline]
-    pub fn run(&self, call: &Call, buffers: &Buffers) -> Result<()> {
+    pub fn run(&self, call: &HostCall) -> Result<()> {
         let backoff = self.backoff();
-        executor::block_on(&backoff, self.run_async(call, buffers, &backoff))
+        executor::block_on(&backoff, self.run_async(call, &backoff))
     }
 
     /// All-gathers one value from each rank, as a part of the communicator's init.
@@ -120,41 +128,28 @@ impl Engine {
 
     pub fn exchange_in<T: bytemuck::Pod>(&self, parent: ParentCall, own: &T) -> Result<Vec<T>> {
         let mut all = vec![T::zeroed(); self.comm.size];
-        let (send, recv) =
-            (Input::new(bytemuck::bytes_of(own)), Output::new(bytemuck::cast_slice_mut(&mut all)));
-        let call = Call::new(
-            Operation::AllGather,
-            std::ptr::null(),
-            std::ptr::null_mut(),
-            send.len(),
-            DataType::Uint8,
-        );
-        self.run(
-            &Call { parent: Some(parent), ..call },
-            &Buffers { send, recv, factor: Input::EMPTY },
-        )?;
+        let input = Input::new(bytemuck::bytes_of(own));
+        let output = Output::new(bytemuck::cast_slice_mut(&mut all));
+        let mut call =
+            Call::new(Operation::AllGather, null(), null_mut(), input.len(), DataType::Uint8);
+        call.parent = Some(parent);
+        self.run(&HostCall { call, input, output, factor_at: Input::EMPTY })?;
         Ok(all)
     }
 
     #[inline]
-    pub async fn run_async(
-        &self,
-        call: &Call,
-        buffers: &Buffers<'_>,
-        backoff: &Backoff,
-    ) -> Result<()> {
+    pub async fn run_async(&self, call: &HostCall<'_>, backoff: &Backoff) -> Result<()> {
         match (call.operation.peer(), call.factor) {
-            (Some(peer), _) => self.send_or_recv(call, buffers, backoff, peer).await,
-            (None, None) => self.collective(call, buffers, backoff).await,
-            (None, Some(_)) => Box::pin(self.pre_multiplied_sum(call, buffers, backoff)).await,
+            (Some(peer), _) => self.send_or_recv(call, backoff, peer).await,
+            (None, None) => self.collective(call, backoff).await,
+            (None, Some(_)) => Box::pin(self.pre_multiplied_sum(call, backoff)).await,
         }
     }
 
     #[inline]
     fn begin<'a, T>(
         &'a self,
-        call: &'a Call,
-        buffers: &'a Buffers,
+        call: &'a HostCall,
         backoff: &'a Backoff,
         queue: &mut Queue<T>,
         limits: Limits,
@@ -167,7 +162,6 @@ impl Engine {
             domain: self.domain,
             backoff,
             call,
-            buffers,
             signature: call.signature(),
             number: queue.calls,
             protocol: self.protocols.choose(call.operation, call.bytes(), limits),
@@ -176,14 +170,13 @@ impl Engine {
 
     async fn send_or_recv(
         &self,
-        call: &Call,
-        buffers: &Buffers<'_>,
+        call: &HostCall<'_>,
         backoff: &Backoff,
         peer: usize,
     ) -> Result<()> {
         let (rank, is_send) = (self.comm.rank, matches!(call.operation, Operation::Send { .. }));
         let mut queue = lock(if is_send { &self.sends[peer] } else { &self.receives[peer] }).await;
-        let task = self.begin(call, buffers, backoff, &mut queue, self.message_limits)?;
+        let task = self.begin(call, backoff, &mut queue, self.message_limits)?;
         match self.comm.local_rank(peer) {
             Some(_) => log::route(call, rank, task.protocol, "shared memory"),
             None => log::route(call, rank, Protocol::Simple, "TCP"),
@@ -192,22 +185,17 @@ impl Engine {
         let open = || self.transports.open(ConnectionKind::Messages, from, to);
         let connection = queue.state.get_or_insert_with(open).as_mut();
         let result = match is_send {
-            true => task.send(connection, peer, buffers.send).await,
-            false => task.receive(connection, peer, buffers.recv).await,
+            true => task.send(connection, peer, call.input).await,
+            false => task.receive(connection, peer, call.output).await,
         };
         result.inspect_err(|error| queue.error = Some(error.clone()))
     }
 
     #[inline]
-    async fn collective(
-        &self,
-        call: &Call,
-        buffers: &Buffers<'_>,
-        backoff: &Backoff,
-    ) -> Result<()> {
+    async fn collective(&self, call: &HostCall<'_>, backoff: &Backoff) -> Result<()> {
         let (rank, size) = (self.comm.rank, self.comm.size);
         let mut queue = lock(&self.collectives).await;
-        let task = &self.begin(call, buffers, backoff, &mut queue, self.collective_limits)?;
+        let task = &self.begin(call, backoff, &mut queue, self.collective_limits)?;
         let CollectiveState { steps, outgoing, incoming, scratch } = &mut queue.state;
         self.comm.enter(self.domain, task.number);
         let result = match &self.p2p {
@@ -219,12 +207,8 @@ impl Engine {
             Some((algorithms, order)) => {
                 let algorithm = tuning::algorithm(call, size, algorithms);
                 let tcp = if self.comm.is_multi_node() { ", and Simple via TCP" } else { "" };
-                log::route(
-                    call,
-                    rank,
-                    task.protocol,
-                    format_args!("shared memory{tcp}, algorithm {algorithm:?}"),
-                );
+                let route = format_args!("shared memory{tcp}, algorithm {algorithm:?}");
+                log::route(call, rank, task.protocol, route);
                 let open = |from, to| self.transports.open(ConnectionKind::Collectives, from, to);
                 outgoing.extend((outgoing.len()..size).map(|peer| open(rank, peer)));
                 incoming.extend((incoming.len()..size).map(|peer| open(peer, rank)));
@@ -236,46 +220,41 @@ impl Engine {
         result.inspect_err(|error| queue.error = Some(error.clone()))
     }
 
-    async fn pre_multiplied_sum(
-        &self,
-        call: &Call,
-        buffers: &Buffers<'_>,
-        backoff: &Backoff,
-    ) -> Result<()> {
-        let (bytes, mut spare) = (buffers.send.len(), Vec::new());
+    async fn pre_multiplied_sum(&self, call: &HostCall<'_>, backoff: &Backoff) -> Result<()> {
+        let (bytes, mut spare) = (call.input.len(), Vec::new());
         let products = match call.operation {
-            Operation::AllReduce { .. } => buffers.recv,
+            Operation::AllReduce { .. } => call.output,
             _ => {
-                let no_memory = |why| {
-                    Error::new(ErrorKind::System, format!("pre-multiplying {bytes} bytes: {why}"))
-                };
-                spare.try_reserve_exact(bytes).map_err(|why| self.comm.fail(no_memory(why)))?;
+                let reserved = spare
+                    .try_reserve_exact(bytes)
+                    .context(&format!("pre-multiplying {bytes} bytes"));
+                reserved.map_err(|error| self.comm.fail(error))?;
                 spare.resize(bytes, 0);
                 Output::new(&mut spare)
             }
         };
         let factor = match &call.factor {
             Some(Factor::Value(value)) => Input::new(value),
-            _ => buffers.factor,
+            _ => call.factor_at,
         };
-        reduce::multiply(call.datatype, factor, buffers.send, products);
-        self.collective(call, &Buffers { send: products.input(), ..*buffers }, backoff).await
+        reduce::multiply(call.datatype, factor, call.input, products);
+        self.collective(&HostCall { input: products.input(), ..*call }, backoff).await
     }
 }
 
 /// Runs validated calls concurrently. Those that share a queue keep their order.
-pub(crate) fn run_group(mut calls: Vec<(&Engine, Call, Buffers)>) -> Result<()> {
-    if let [(engine, call, buffers)] = &calls[..] {
-        return engine.run(call, buffers);
+pub(crate) fn run_group(mut calls: Vec<(&Engine, HostCall)>) -> Result<()> {
+    if let [(engine, call)] = &calls[..] {
+        return engine.run(call);
     }
-    let backoff = &Backoff::new(calls.iter().any(|(engine, ..)| engine.oversubscribed));
-    let queue_of = |(engine, call, _): &(&Engine, Call, _)| {
+    let backoff = &Backoff::new(calls.iter().any(|(engine, _)| engine.oversubscribed));
+    let queue_of = |(engine, call): &(&Engine, HostCall)| {
         (std::ptr::from_ref(*engine), call.operation.queue())
     };
     calls.sort_by_key(queue_of);
     let queues = calls.chunk_by(|a, b| queue_of(a) == queue_of(b)).map(|queue| async move {
-        for (engine, call, buffers) in queue {
-            engine.run_async(call, buffers, backoff).await?;
+        for (engine, call) in queue {
+            engine.run_async(call, backoff).await?;
         }
         Ok(())
     });

@@ -36,7 +36,7 @@ pub(super) fn fill_output<'a>(
     source: impl Fn(usize) -> Input<'a>,
 ) {
     let pattern = task.call.operation.pattern();
-    let output = |block| task.buffers.recv.block(block, task.call.bytes()).slice(piece.clone());
+    let output = |block| task.call.output.block(block, task.call.bytes()).slice(piece.clone());
     if piece.is_empty() || !pattern.receives(task.comm.rank) {
         return;
     }

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
 
-use super::{Backoff, Buffers};
+use super::{Backoff, HostCall};
 use crate::bootstrap::WaitTimer;
 use crate::health::{CommState, Domain, Wait, WaitGuard};
 use crate::os::memory::{Input, Output};
 use crate::transport::{Connection, Message, Polled, Progress, TransportError};
 use crate::types::{Protocol, Signature};
-use crate::{Call, Error, Result};
+use crate::{Error, Result};
 
 const POLLS_PER_CLOCK_READ: u32 = 32;
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -25,8 +25,7 @@ pub(super) struct Task<'a> {
     pub comm: &'a CommState,
     pub domain: Domain,
     pub backoff: &'a Backoff,
-    pub call: &'a Call,
-    pub buffers: &'a Buffers<'a>,
+    pub call: &'a HostCall<'a>,
     pub signature: Signature,
     pub number: u64,
     /// It applies only to shared memory.

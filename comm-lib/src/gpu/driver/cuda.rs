@@ -69,7 +69,7 @@ impl Driver for Cuda {
         match code_of!(cuInit(0)) {
             NO_DEVICE => return Ok(0),
             STUB_LIBRARY => {
-                let message = "libcuda.so.1 is the toolkit's stub and no driver; take its folder off the library path, or set COMM_BACKEND=host";
+                let message = "libcuda.so.1 is the toolkit's stub and no driver; take its directory off the library path, or set COMM_BACKEND=host";
                 return Err(Error::new(ErrorKind::Gpu, message));
             }
             code => checked("cuInit", code)?,

@@ -173,7 +173,7 @@ fn read_image(file: &FilePath) -> Option<Vec<u8>> {
 }
 
 fn write_image(file: &FilePath, image: &[u8]) -> std::io::Result<()> {
-    let dir = file.parent().expect("a file in a folder");
+    let dir = file.parent().expect("a file in a directory");
     std::fs::create_dir_all(dir)?;
     let mut draft =
         tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile_in(dir)?;

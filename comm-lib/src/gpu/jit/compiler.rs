@@ -75,7 +75,7 @@ impl Compiler {
         };
         names.iter().chain([&format!("lib{prefix}.so")]).find_map(open).ok_or_else(|| {
             failed(format!(
-                "{} was not found; install {source}, and put its folder on LD_LIBRARY_PATH",
+                "{} was not found; install {source}, and put its directory on LD_LIBRARY_PATH",
                 names.join(" or ")
             ))
         })

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use crate::gpu::deferred_free::DeferredFree;
-use crate::gpu::device::{Gpu, Memory};
+use crate::Result;
+use crate::gpu::Init;
+use crate::gpu::device::Memory;
 use crate::gpu::driver::IpcHandle;
-use crate::health::{CommState, Wait};
+use crate::health::Wait;
 use crate::os::fork::PerProcess;
-use crate::{Result, host};
 
 /// Ranks of one process hold references to each other's arenas, so none is freed while a peer's
 /// kernel uses it.
@@ -31,13 +31,8 @@ fn register(arena: &Arc<Memory>) -> u64 {
 }
 
 /// Returns the address of every rank's arena. The inner error says why this rank cannot map one.
-pub(super) fn share(
-    gpu: &'static Gpu,
-    comm: &CommState,
-    host: &host::Engine,
-    bytes: usize,
-    deferred: &mut DeferredFree,
-) -> Result<Result<Vec<u64>>> {
+pub(super) fn share(init: &mut Init, bytes: usize) -> Result<Result<Vec<u64>>> {
+    let Init { gpu, comm, host, deferred, .. } = init;
     let own = deferred.keep::<Memory>(Memory::zeroed(gpu, bytes)?);
     let ipc_handle = match comm.peers().all(|peer| comm.shares_process_with(peer)) {
         true => Ok([0; _]),

@@ -19,6 +19,14 @@ fn strides(pattern: Pattern, block: usize) -> (u64, u64) {
     (u64::from(pattern.scatters) * block as u64, u64::from(pattern.gathers) * block as u64)
 }
 
+/// How the kernel for one piece of a collective is launched.
+struct Launch<'a> {
+    stream: &'a Stream<'a>,
+    kernel: &'a Kernel<CollectiveArgs>,
+    grid: Grid,
+    protocol: Protocol,
+}
+
 impl P2p {
     /// Launches one round of a call's pieces.
     pub fn launch_collective(
@@ -58,20 +66,19 @@ impl P2p {
                 ends_call: (piece.end == call.bytes()).into(),
                 ..whole
             };
+            let launch = &Launch { stream, kernel, grid, protocol };
             match is_staged {
-                true => self.launch_staged(stream, kernel, grid, call, args),
-                false => self.launch_phases(stream, kernel, grid, protocol, args),
+                true => self.launch_staged(launch, call, args),
+                false => self.launch_phases(launch, args),
             }?;
         }
         Ok(Round { launches, is_last: pieces.next().is_none() })
     }
 
     fn arguments(&self, call: &Call, pattern: Pattern) -> CollectiveArgs {
+        let all = RankRange { first: 0, count: self.dev_comm.ranks };
         let ranks = |only: Option<usize>| {
-            only.map_or(RankRange { first: 0, count: self.dev_comm.ranks }, |rank| RankRange {
-                first: rank as u32,
-                count: 1,
-            })
+            only.map_or(all, |rank| RankRange { first: rank as u32, count: 1 })
         };
         let (send_stride, recv_stride) = strides(pattern, call.bytes());
         CollectiveArgs {
@@ -107,14 +114,8 @@ impl P2p {
         }
     }
 
-    fn launch_phases(
-        &self,
-        stream: &Stream,
-        kernel: &Kernel<CollectiveArgs>,
-        grid: Grid,
-        protocol: Protocol,
-        mut args: CollectiveArgs,
-    ) -> Result<()> {
+    fn launch_phases(&self, launch: &Launch, mut args: CollectiveArgs) -> Result<()> {
+        let Launch { stream, kernel, grid, protocol } = *launch;
         let launches: &[u32] = match (self.wait_flag, protocol) {
             (None, _) => &[ALL_PHASES],
             (Some(_), Protocol::Simple) => &[POST, WORK, END],
@@ -124,26 +125,15 @@ impl P2p {
             args.phases = phases;
             self.launch(stream, kernel, grid, &args)?;
             if phases & END == 0 {
-                self.stream_wait(
-                    stream,
-                    &self.kernels.arm_collective_wait,
-                    self.planner.warp,
-                    &args,
-                )?;
+                let arm = &self.kernels.arm_collective_wait;
+                self.arm_and_wait(stream, arm, self.planner.warp, &args)?;
             }
         }
         Ok(())
     }
 
     /// Runs a piece in place in the staging buffers, between a copy in and a copy out.
-    fn launch_staged(
-        &self,
-        stream: &Stream,
-        kernel: &Kernel<CollectiveArgs>,
-        grid: Grid,
-        call: &Call,
-        piece: CollectiveArgs,
-    ) -> Result<()> {
+    fn launch_staged(&self, launch: &Launch, call: &Call, piece: CollectiveArgs) -> Result<()> {
         let (rank, pattern, bytes) =
             (self.dev_comm.rank as usize, call.operation.pattern(), piece.bytes as usize);
         let (blocks_in, blocks_out) = call.operation.blocks(rank, self.dev_comm.ranks as usize);
@@ -157,18 +147,14 @@ impl P2p {
         );
         let (send_stride, recv_stride) = strides(pattern, stride);
         let arena = self.dev_comm.arenas[rank];
+        let (stream, grid) = (launch.stream, self.planner.copy_grid(bytes));
         let stage = |rows: Copy2d| match rows.bytes * rows.count {
             0 => Ok(()),
-            _ => self.launch(
-                stream,
-                &self.kernels.stage,
-                self.planner.copy_grid(bytes),
-                &StageArgs { rows, state: arena },
-            ),
+            _ => self.launch(stream, &self.kernels.stage, grid, &StageArgs { rows, state: arena }),
         };
         stage(Copy2d::new(piece.send, arena + send, bytes, blocks_in, [call.bytes(), stride]))?;
         let staged = CollectiveArgs { send, recv, send_stride, recv_stride, ..piece };
-        self.launch_phases(stream, kernel, grid, Protocol::Simple, staged)?;
+        self.launch_phases(launch, staged)?;
         stage(Copy2d::new(arena + recv, piece.recv, bytes, blocks_out, [stride, call.bytes()]))
     }
 }

@@ -9,7 +9,7 @@ mod watchdog;
 
 use std::sync::Arc;
 
-use super::deferred_free::DeferredFree;
+use super::Init;
 use super::device::{Gpu, Kernel, Pinned};
 use super::jit::KernelSet;
 use super::layout::{DevComm, Offsets};
@@ -20,7 +20,7 @@ use crate::os::thread::BackgroundThread;
 use crate::tuning::Medium;
 use crate::tuning::gpu::{Grid, MAX_P2P_RANKS, Path, Planner, block_budget};
 use crate::types::Protocol;
-use crate::{Config, Error, ErrorKind, PeerLevel, Result, host};
+use crate::{Config, Error, ErrorKind, PeerLevel, Result};
 use watchdog::KernelSignals;
 
 /// A rank's GPU, which the ranks all-gather before they allocate.
@@ -65,19 +65,14 @@ pub(super) struct P2p {
 
 impl P2p {
     /// Returns `None` if the data must go through the proxy.
-    pub fn start(
-        gpu: &'static Gpu,
-        comm: &Arc<CommState>,
-        host: &host::Engine,
-        config: &Config,
-        deferred: &mut DeferredFree,
-    ) -> Result<Option<Self>> {
+    pub fn start(init: &mut Init) -> Result<Option<Self>> {
+        let Init { gpu, comm, host, config, .. } = *init;
         if comm.is_multi_node() {
             return Ok(None);
         }
         let (identity, infos) = (gpu.props.identity, host.exchange(&PeerInfo::new(gpu, config))?);
         if infos.iter().any(|info| info.allows_access == 0)
-            || !holds_on_all_ranks(comm, host, check_can_address(gpu, &infos, config.peer_level))?
+            || !holds_on_all_ranks(init, check_can_address(gpu, &infos, config.peer_level))?
         {
             return Ok(None);
         }
@@ -89,15 +84,14 @@ impl P2p {
         let uses_stream_waits = all_caps.iter().any(|caps| caps.is_time_sliced != 0);
         let offsets = Offsets::new(comm.size, max_blocks, path);
         let kernels = KernelSet::shared(gpu, Some(path))?;
-        let shared = arenas::share(gpu, comm, host, offsets.end, deferred)?;
-        if !holds_on_all_ranks(comm, host, shared.clone().map(drop))? {
+        let shared = arenas::share(init, offsets.end)?;
+        if !holds_on_all_ranks(init, shared.clone().map(drop))? {
             return Ok(None);
         }
         let arenas = shared?;
         if path == Path::Staged {
-            let probed =
-                probe::probe((gpu, kernels), comm, host, (&arenas, offsets.probe), deferred)?;
-            if !holds_on_all_ranks(comm, host, probed)? {
+            let probed = probe::probe(init, kernels, &arenas, offsets.probe)?;
+            if !holds_on_all_ranks(init, probed)? {
                 return Ok(None);
             }
         }
@@ -112,26 +106,20 @@ impl P2p {
             true => config.protocols,
             false => config.protocols.among(&[Protocol::Ll, Protocol::Simple]),
         };
-        let planner = Planner::new(
-            comm.size,
-            max_blocks,
-            gpu.props.target.warp(),
-            (path, uses_stream_waits),
-            protocols,
-            config,
-        );
+        let (warp, route) = (gpu.props.target.warp(), (path, uses_stream_waits));
+        let planner = Planner::new(comm.size, max_blocks, warp, route, protocols, config);
         info!(Subsystem::Tuning, "GPU thresholds: {}", planner.describe());
         info!(Subsystem::Tuning, "kernels that wait for peers have at most {max_blocks} blocks");
 
         let wait_flags =
             uses_stream_waits.then(|| Pinned::new(gpu, comm.map_wait_flags()?)).transpose()?;
-        let status = deferred.keep(Pinned::zeroed(gpu)?);
+        let status = init.deferred.keep(Pinned::zeroed(gpu)?);
         let signals = Arc::new(KernelSignals {
             comm: comm.clone(),
             status,
-            wait_flags: wait_flags.map(|wait_flags| deferred.keep(wait_flags)),
+            wait_flags: wait_flags.map(|flags| init.deferred.keep(flags)),
         });
-        let wait_flags = signals.wait_flags.as_ref().map(|wait_flags| wait_flags.address);
+        let wait_flags = signals.wait_flags.as_ref().map(|flags| flags.address);
         let dev_comm = DevComm {
             arenas: std::array::from_fn(|rank| arenas.get(rank).copied().unwrap_or(0)),
             status: signals.status.address,
@@ -148,8 +136,7 @@ impl P2p {
             planner,
             offsets,
             dev_comm,
-            wait_flag: wait_flags
-                .map(|wait_flags| wait_flags + (comm.rank * size_of::<u32>()) as u64),
+            wait_flag: wait_flags.map(|flags| flags + (comm.rank * size_of::<u32>()) as u64),
             overlaps_launches: gpu.props.target.overlaps_launches() && !uses_stream_waits,
         }))
     }
@@ -174,22 +161,22 @@ impl P2p {
         stream.launch(kernel, grid, self.overlaps_launches, args)
     }
 
-    /// Launches `kernel`, which arms this rank's wait flag, and holds the stream until a peer
+    /// Launches `arm`, which sets this rank's wait flag, and holds the stream until a peer
     /// clears it.
-    fn stream_wait<A>(
+    fn arm_and_wait<A>(
         &self,
         stream: &Stream,
-        kernel: &Kernel<A>,
+        arm: &Kernel<A>,
         threads: usize,
         args: &A,
     ) -> Result<()> {
-        self.launch(stream, kernel, Grid { blocks: 1, threads }, args)?;
+        self.launch(stream, arm, Grid { blocks: 1, threads }, args)?;
         self.wait_flag.map_or(Ok(()), |wait_flag| stream.wait_for_zero(wait_flag))
     }
 }
 
 /// Whether every rank has met a condition for peer access. The first rank that has not prints why.
-fn holds_on_all_ranks(comm: &CommState, host: &host::Engine, own: Result<()>) -> Result<bool> {
+fn holds_on_all_ranks(Init { comm, host, .. }: &Init, own: Result<()>) -> Result<bool> {
     let first_to_fail =
         host.exchange(&u8::from(own.is_err()))?.iter().position(|fails| *fails != 0);
     if let Some(why) = own.err().filter(|_| first_to_fail == Some(comm.rank)) {

@@ -4,13 +4,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Zeroable;
 
-use crate::gpu::deferred_free::DeferredFree;
-use crate::gpu::device::{Gpu, Pinned};
+use crate::gpu::Init;
+use crate::gpu::device::Pinned;
 use crate::gpu::jit::KernelSet;
 use crate::gpu::layout::{Copy2d, StageArgs};
-use crate::health::CommState;
 use crate::tuning::gpu::{Grid, MAX_P2P_RANKS};
-use crate::{Error, ErrorKind, Result, host};
+use crate::{Error, ErrorKind, Result};
 
 /// In pinned host memory. The arrays are by rank.
 #[repr(C)]
@@ -24,12 +23,12 @@ struct Tokens {
 /// Each rank's kernels write a token into every arena, at `offset`, and read one from each. The
 /// inner error names a peer whose token did not arrive.
 pub(super) fn probe(
-    (gpu, kernels): (&'static Gpu, &KernelSet),
-    comm: &CommState,
-    host: &host::Engine,
-    (arenas, offset): (&[u64], usize),
-    deferred: &mut DeferredFree,
+    init: &mut Init,
+    kernels: &KernelSet,
+    arenas: &[u64],
+    offset: usize,
 ) -> Result<Result<()>> {
+    let Init { gpu, comm, host, deferred, .. } = init;
     const WORD: usize = size_of::<u64>();
     let comm_hash: u64 = bytemuck::pod_read_unaligned(&comm.rank_table.comm_hash[..WORD]);
     let token_of = |rank: usize| (comm_hash ^ rank as u64) | 1 << 63;
@@ -39,10 +38,8 @@ pub(super) fn probe(
     let copy_words = |copies: Vec<(u64, u64)>| {
         gpu.on_new_stream(|stream| {
             copies.into_iter().try_for_each(|(from, to)| {
-                let args = StageArgs {
-                    rows: Copy2d::new(from, to, WORD, 1, [0, 0]),
-                    state: arenas[comm.rank],
-                };
+                let rows = Copy2d::new(from, to, WORD, 1, [0, 0]);
+                let args = StageArgs { rows, state: arenas[comm.rank] };
                 stream.launch(&kernels.stage, Grid { blocks: 1, threads: 64 }, false, &args)
             })
         })

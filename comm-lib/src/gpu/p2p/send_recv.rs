@@ -129,7 +129,7 @@ impl P2p {
         for round in 0..stream_waits {
             args.phases = if round == 0 { POST } else { WORK };
             self.launch(stream, kernel, grid, &args)?;
-            self.stream_wait(stream, &self.kernels.arm_send_recv_wait, MAX_THREADS, &args)?;
+            self.arm_and_wait(stream, &self.kernels.arm_send_recv_wait, MAX_THREADS, &args)?;
         }
         args.phases = END;
         self.launch(stream, kernel, grid, &args)?;

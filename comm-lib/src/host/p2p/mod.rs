@@ -13,17 +13,18 @@ use std::ops::Range;
 
 use futures_lite::future::try_zip;
 
+use super::HostCall;
 use super::reduce::{Job, Method};
 use super::task::Task;
 use crate::os::memory::{Input, Output};
 use crate::transport::Connection;
 use crate::tuning::host::{Algorithm, CHUNK_BYTES};
-use crate::{Call, Operation, ReduceOp, Result};
+use crate::{Operation, ReduceOp, Result};
 
 /// One rank's connections and memory during a collective.
 pub(super) struct Peers<'a> {
     task: &'a Task<'a>,
-    call: &'a Call,
+    call: &'a HostCall<'a>,
     rank: usize,
     size: usize,
     /// The ranks in ring order, node by node.
@@ -61,15 +62,15 @@ impl<'a> Peers<'a> {
             return bruck::run(self).await;
         }
         bruck::barrier(self).await?;
-        let buffers = self.task.buffers;
-        match (self.call.operation, algorithm) {
+        let call = self.call;
+        match (call.operation, algorithm) {
             (Operation::AllReduce { op }, Algorithm::Tree) => {
                 tree::reduce(self, op, 0).await?;
-                tree::broadcast(self, buffers.recv.input(), 0).await
+                tree::broadcast(self, call.output.input(), 0).await
             }
             (Operation::Reduce { op, root }, Algorithm::Tree) => tree::reduce(self, op, root).await,
             (Operation::Broadcast { root }, Algorithm::Tree) => {
-                tree::broadcast(self, buffers.send, root).await
+                tree::broadcast(self, call.input, root).await
             }
             (Operation::AllReduce { op }, _) => ring::all_reduce(self, op).await,
             (Operation::Reduce { op, root }, _) => ring::reduce(self, op, root).await,
@@ -86,12 +87,12 @@ impl<'a> Peers<'a> {
 
     /// A chunk of one block of the send buffer.
     fn input(&self, block: usize, chunk: &Range<usize>) -> Input<'a> {
-        self.task.buffers.send.block(block, self.call.bytes()).slice(chunk.clone())
+        self.call.input.block(block, self.call.bytes()).slice(chunk.clone())
     }
 
     /// A chunk of one block of the receive buffer.
     fn output(&self, block: usize, chunk: &Range<usize>) -> Output<'a> {
-        self.task.buffers.recv.block(block, self.call.bytes()).slice(chunk.clone())
+        self.call.output.block(block, self.call.bytes()).slice(chunk.clone())
     }
 
     /// The start of scratch chunk 0 or 1.

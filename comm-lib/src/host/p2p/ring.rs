@@ -21,8 +21,7 @@ async fn reduce_scatter_parts<'a>(
     part: impl Fn(usize) -> Range<usize>,
     target: Output<'a>,
 ) -> Result<()> {
-    let (send, size, (next, previous)) =
-        (peers.task.buffers.send, peers.size, next_and_previous(peers));
+    let (send, size, (next, previous)) = (peers.call.input, peers.size, next_and_previous(peers));
     let mut total = send.slice(part(previous));
     for ranks in 1..size {
         let own = send.slice(part(peers.rank_after(peers.rank, size - 1 - ranks)));
@@ -40,7 +39,7 @@ async fn all_gather_parts(
     peers: &mut Peers<'_>,
     part: impl Fn(usize) -> Range<usize>,
 ) -> Result<()> {
-    let (recv, (next, previous)) = (peers.task.buffers.recv, next_and_previous(peers));
+    let (recv, (next, previous)) = (peers.call.output, next_and_previous(peers));
     let mut outgoing = recv.slice(part(peers.rank));
     for step in 1..peers.size {
         let incoming = recv.slice(part(peers.rank_after(peers.rank, peers.size - step)));

@@ -30,7 +30,7 @@ async fn in_one_step(steps: &mut Steps<'_>, piece: Range<usize>) -> Result<()> {
     let (task, rank, len) = (steps.task, steps.rank, piece.len());
     let pattern = task.call.operation.pattern();
     let (blocks, own_block) = if pattern.scatters { (steps.size, rank) } else { (1, 0) };
-    let input = |block| task.buffers.send.block(block, task.call.bytes()).slice(piece.clone());
+    let input = |block| task.call.input.block(block, task.call.bytes()).slice(piece.clone());
     if pattern.sends(rank) {
         let outbox = steps.outbox(blocks * len);
         for block in (0..blocks).filter(|block| !pattern.scatters || *block != rank) {
@@ -51,7 +51,7 @@ async fn reduce_in_two_steps(steps: &mut Steps<'_>, piece: Range<usize>) -> Resu
     let (task, rank, len) = (steps.task, steps.rank, piece.len());
     let share = len.div_ceil(steps.size).next_multiple_of(64);
     let part = |rank: usize| len.min(rank * share)..len.min((rank + 1) * share);
-    let (send, outbox) = (task.buffers.send.slice(piece.clone()), steps.outbox(len));
+    let (send, outbox) = (task.call.input.slice(piece.clone()), steps.outbox(len));
     for others in [0..part(rank).start, part(rank).end..len] {
         outbox.slice(others.clone()).copy_from(send.slice(others));
     }
@@ -62,7 +62,7 @@ async fn reduce_in_two_steps(steps: &mut Steps<'_>, piece: Range<usize>) -> Resu
     steps.step(len).await?;
 
     if task.call.operation.pattern().receives(rank) {
-        let recv = task.buffers.recv.slice(piece);
+        let recv = task.call.output.slice(piece);
         for owner in 0..steps.size {
             recv.slice(part(owner)).copy_from(steps.inbox(owner).slice(part(owner)));
         }
