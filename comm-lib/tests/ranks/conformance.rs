@@ -4,14 +4,14 @@ use comm_lib::{Backend, Communicator, Config, UniqueId};
 
 use crate::support::conformance::{Conformance, SIZES, beyond_4_gib};
 use crate::support::{
-    CHILD_PASSED, again, config, on, on_machines, on_processes, on_threads, outputs_of, own_seat,
-    seat,
+    CHILD_PASSED, child_command, child_rank_and_id, config, configs_on, encode_rank_and_id,
+    on_nodes, on_processes, on_threads, outputs_of,
 };
 
 const LONGEST: usize = SIZES[SIZES.len() - 1];
 const PROTOCOLS: [&str; 3] = ["LL", "LL128", "Simple"];
 
-fn forcing(backend: Backend, protocol: &str) -> Config {
+fn with_protocol(backend: Backend, protocol: &str) -> Config {
     let mut config = config(backend);
     config.protocols = protocol.parse().unwrap();
     config
@@ -25,8 +25,8 @@ fn every_size(comm: &Communicator) {
     Conformance::new(comm, LONGEST).every_operation_at(SIZES);
 }
 
-fn linked(comm: &Communicator) -> Conformance<'_> {
-    Conformance::linked(comm, LONGEST)
+fn with_hop_rounding(comm: &Communicator) -> Conformance<'_> {
+    Conformance::with_hop_rounding(comm, LONGEST)
 }
 
 #[test]
@@ -39,21 +39,21 @@ fn shared_memory_between_threads() {
 
 #[test]
 fn shared_memory_between_processes() {
-    assert_eq!(on_processes(&on("aa", &config(Backend::Host)), everything), []);
+    assert_eq!(on_processes(&configs_on("aa", &config(Backend::Host)), everything), []);
 }
 
 #[test]
 fn shared_memory_in_each_protocol() {
     for protocol in PROTOCOLS {
-        on_threads(3, &forcing(Backend::Host, protocol), every_size);
+        on_threads(3, &with_protocol(Backend::Host, protocol), every_size);
     }
 }
 
 #[test]
 fn sixty_four_ranks() {
-    for machines in ["a".repeat(64), "a".repeat(61) + "bbc"] {
-        on_machines(&machines, &config(Backend::Host), |comm| {
-            Conformance::linked(comm, 2000).every_operation_at(&[4, 1100]);
+    for nodes in ["a".repeat(64), "a".repeat(61) + "bbc"] {
+        on_nodes(&nodes, &config(Backend::Host), |comm| {
+            Conformance::with_hop_rounding(comm, 2000).every_operation_at(&[4, 1100]);
         });
     }
 }
@@ -61,34 +61,35 @@ fn sixty_four_ranks() {
 #[test]
 fn tcp_between_processes() {
     assert_eq!(
-        on_processes(&on("abc", &config(Backend::Host)), |comm| linked(comm).everything()),
+        on_processes(&configs_on("abc", &config(Backend::Host)), |comm| with_hop_rounding(comm)
+            .everything()),
         []
     );
 }
 
 #[test]
 fn tcp_and_shared_memory_together() {
-    for machines in ["ab", "abab", "abcaab"] {
-        on_machines(machines, &config(Backend::Host), |comm| {
-            linked(comm).every_operation_at(SIZES)
+    for nodes in ["ab", "abab", "abcaab"] {
+        on_nodes(nodes, &config(Backend::Host), |comm| {
+            with_hop_rounding(comm).every_operation_at(SIZES)
         });
     }
 }
 
 #[test]
 fn each_algorithm_at_every_size() {
-    for (algorithm, machines, protocol) in [
+    for (algorithm, nodes, protocol) in [
         ("Ring", "aba", "^LL"),
         ("Tree", "abbab", "^LL"),
         ("Ring", "aaa", "LL"),
         ("NVLS", "aab", "LL128"),
         ("PAT", "a", "LL128"),
     ] {
-        let mut config = forcing(Backend::Host, protocol);
+        let mut config = with_protocol(Backend::Host, protocol);
         config.algorithms = algorithm.parse().unwrap();
-        on_machines(machines, &config, |comm| {
-            linked(comm).every_operation_at(&[0, 4, 1000, 300_004]);
-            linked(comm).every_type_and_reduction(&[if algorithm == "Tree" {
+        on_nodes(nodes, &config, |comm| {
+            with_hop_rounding(comm).every_operation_at(&[0, 4, 1000, 300_004]);
+            with_hop_rounding(comm).every_type_and_reduction(&[if algorithm == "Tree" {
                 14_001
             } else {
                 131
@@ -100,23 +101,23 @@ fn each_algorithm_at_every_size() {
 #[test]
 #[ignore = "needs 9 GiB of memory"]
 fn large_beyond_4_gib() {
-    for machines in ["aa", "ab"] {
-        on_machines(machines, &config(Backend::Host), beyond_4_gib);
+    for nodes in ["aa", "ab"] {
+        on_nodes(nodes, &config(Backend::Host), beyond_4_gib);
     }
 }
 
-/// Past one round of the largest grid, and past the staging buffers' shares.
+/// For blocks that exceed one pass of the largest grid, or a rank's share of the staging buffer.
 fn long_blocks(comm: &Communicator, bytes: usize) {
     Conformance::new(comm, bytes).every_operation_at(&[bytes]);
 }
 
 fn in_graphs(comm: &Communicator) {
-    let mut test = linked(comm);
+    let mut test = with_hop_rounding(comm);
     test.in_graphs = true;
     test.every_operation_at(&[0, 1000, 70_004, LONGEST]);
 }
 
-fn relaying() -> Config {
+fn through_proxy() -> Config {
     let mut config = config(Backend::Cuda);
     config.peer_access = false;
     config
@@ -136,8 +137,8 @@ fn cuda_threads() {
 #[ignore = "needs a CUDA GPU"]
 fn cuda_threads_in_each_protocol() {
     for protocol in PROTOCOLS {
-        on_threads(3, &forcing(Backend::Cuda, protocol), everything);
-        on_threads(9, &forcing(Backend::Cuda, protocol), |comm| {
+        on_threads(3, &with_protocol(Backend::Cuda, protocol), everything);
+        on_threads(9, &with_protocol(Backend::Cuda, protocol), |comm| {
             Conformance::new(comm, LONGEST).every_operation_at(&[52, 262_148]);
             Conformance::new(comm, LONGEST).every_type_and_reduction(&[515]);
         });
@@ -151,19 +152,22 @@ fn cuda_processes() {
         everything(comm);
         in_graphs(comm);
     };
-    assert_eq!(on_processes(&on("aaa", &config(Backend::Cuda)), body), []);
+    assert_eq!(on_processes(&configs_on("aaa", &config(Backend::Cuda)), body), []);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_processes_longer_than_their_buffers() {
     assert_eq!(
-        on_processes(&on("aa", &config(Backend::Cuda)), |comm| long_blocks(comm, (33 << 20) + 12)),
+        on_processes(&configs_on("aa", &config(Backend::Cuda)), |comm| long_blocks(
+            comm,
+            (33 << 20) + 12
+        )),
         []
     );
 }
 
-/// These are the kernels and launches of ranks on separate GPUs.
+/// Without stream waits, processes run the same kernels as ranks on separate GPUs.
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_processes_that_spin() {
@@ -174,58 +178,58 @@ fn cuda_processes_that_spin() {
         long_blocks(comm, (17 << 20) + 12);
         in_graphs(comm);
     };
-    assert_eq!(on_processes(&on("aa", &config), body), []);
+    assert_eq!(on_processes(&configs_on("aa", &config), body), []);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_two_ranks_in_each_process() {
     let config = config(Backend::Cuda);
-    if let Some((first, id)) = own_seat() {
-        let seats = [first, first + 2].map(|rank| (id, rank, 4, config.clone()));
+    if let Some((first, id)) = child_rank_and_id() {
+        let joins = [first, first + 2].map(|rank| (id, rank, 4, config.clone()));
         std::thread::scope(|scope| {
-            for comm in Communicator::join_group(&seats).unwrap() {
+            for comm in Communicator::join_group(&joins).unwrap() {
                 scope.spawn(move || every_size(&comm));
             }
         });
         std::process::exit(CHILD_PASSED);
     }
     let id = UniqueId::for_config(&config).unwrap();
-    outputs_of([0, 1].map(|first| again(&[], &seat(first, &id))));
+    outputs_of([0, 1].map(|first| child_command(&[], &encode_rank_and_id(first, &id))));
 }
 
-fn processes_forcing(protocol: &str) {
+fn processes_with_protocol(protocol: &str) {
     let body = |comm: &Communicator| {
         every_size(comm);
         long_blocks(comm, 1_000_004);
         Conformance::new(comm, LONGEST).every_type_and_reduction(&[515]);
     };
-    assert_eq!(on_processes(&on("aa", &forcing(Backend::Cuda, protocol)), body), []);
+    assert_eq!(on_processes(&configs_on("aa", &with_protocol(Backend::Cuda, protocol)), body), []);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_processes_in_ll() {
-    processes_forcing("LL");
+    processes_with_protocol("LL");
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_processes_in_ll128() {
-    processes_forcing("LL128");
+    processes_with_protocol("LL128");
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_processes_in_simple() {
-    processes_forcing("Simple");
+    processes_with_protocol("Simple");
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_over_tcp() {
-    on_machines("aba", &config(Backend::Cuda), |comm| {
-        linked(comm).everything();
+    on_nodes("aba", &config(Backend::Cuda), |comm| {
+        with_hop_rounding(comm).everything();
         in_graphs(comm);
     });
 }
@@ -233,27 +237,28 @@ fn cuda_over_tcp() {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_over_tcp_between_processes() {
-    let body = |comm: &Communicator| linked(comm).every_operation_at(&[0, 1000, LONGEST]);
-    assert_eq!(on_processes(&on("ab", &config(Backend::Cuda)), body), []);
+    let body =
+        |comm: &Communicator| with_hop_rounding(comm).every_operation_at(&[0, 1000, LONGEST]);
+    assert_eq!(on_processes(&configs_on("ab", &config(Backend::Cuda)), body), []);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_without_peer_access() {
-    on_threads(2, &relaying(), |comm| long_blocks(comm, (9 << 20) + 4));
+    on_threads(2, &through_proxy(), |comm| long_blocks(comm, (9 << 20) + 4));
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_threads_beyond_4_gib() {
     on_threads(2, &config(Backend::Cuda), beyond_4_gib);
-    on_threads(2, &relaying(), beyond_4_gib);
+    on_threads(2, &through_proxy(), beyond_4_gib);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_processes_beyond_4_gib() {
-    assert_eq!(on_processes(&on("aa", &config(Backend::Cuda)), beyond_4_gib), []);
+    assert_eq!(on_processes(&configs_on("aa", &config(Backend::Cuda)), beyond_4_gib), []);
 }
 
 /// Short enough for compute-sanitizer. It runs a process's kernels one at a time, so only ranks
@@ -262,17 +267,17 @@ fn cuda_processes_beyond_4_gib() {
 #[ignore = "needs a CUDA GPU"]
 fn cuda_for_the_sanitizer() {
     let body = |comm: &Communicator| {
-        let mut test = linked(comm);
+        let mut test = with_hop_rounding(comm);
         test.every_operation_at(&[0, 52, 70_004, LONGEST]);
         test.every_type_and_reduction(&[131]);
     };
-    if crate::support::role().is_none() {
+    if crate::support::child_arg().is_none() {
         PROTOCOLS
             .iter()
-            .for_each(|protocol| on_threads(1, &forcing(Backend::Cuda, protocol), body));
-        on_threads(1, &relaying(), body);
+            .for_each(|protocol| on_threads(1, &with_protocol(Backend::Cuda, protocol), body));
+        on_threads(1, &through_proxy(), body);
     }
     let mut config = config(Backend::Cuda);
     config.message_thresholds.ll128 = Some(100_000);
-    assert_eq!(on_processes(&on("aa", &config), body), []);
+    assert_eq!(on_processes(&configs_on("aa", &config), body), []);
 }

@@ -12,14 +12,14 @@ use comm_lib::{
 use crate::support::conformance::Conformance;
 use crate::support::memory::{Memory, capture, download, new_stream, upload};
 use crate::support::reference::Data;
-use crate::support::{Route, config, on, on_processes, on_threads};
+use crate::support::{Route, config, configs_on, on_processes, on_threads};
 
 fn cuda() -> Config {
     config(Backend::Cuda)
 }
 
-/// Allocating and freeing can wait for a peer's kernel, so they never overlap with `body`.
-fn together(comm: &Communicator, stream: &CudaStream, body: impl FnOnce()) {
+/// Allocating and freeing can wait for a peer's kernel, so barriers keep them apart from `body`.
+fn between_barriers(comm: &Communicator, stream: &CudaStream, body: impl FnOnce()) {
     comm.barrier().unwrap();
     body();
     comm.on(stream).synchronize().unwrap();
@@ -43,7 +43,7 @@ fn graph_replays(comm: &Communicator) {
         for send in &mut sends {
             stream.memcpy_htod(&data.of::<f32>(comm.rank(), 0..send.len()), send).unwrap();
         }
-        together(comm, &stream, || graph.launch().unwrap());
+        between_barriers(comm, &stream, || graph.launch().unwrap());
         for recv in &recvs {
             data.assert_reduced(&download(&stream, recv), 0, ReduceOp::Sum);
         }
@@ -58,7 +58,7 @@ fn chain(comm: &Communicator, calls: usize, streams: &[Arc<CudaStream>]) {
     let mut random = fastrand::Rng::with_seed(11);
     let counts: Vec<_> =
         (0..calls).map(|_| random.usize(..longest) >> random.usize(..16)).collect();
-    together(comm, &streams[calls % streams.len()], || {
+    between_barriers(comm, &streams[calls % streams.len()], || {
         for (count, stream) in [longest].iter().chain(&counts).zip(streams.iter().cycle()) {
             comm.on(stream)
                 .all_reduce_in_place(&mut buffer.slice_mut(..*count), ReduceOp::Sum)
@@ -106,13 +106,13 @@ fn cuda_processes_graph_replays_and_chain() {
         graph_replays(comm);
         chain(comm, 60, &[new_stream()]);
     };
-    assert_eq!(on_processes(&on("aaa", &cuda()), body), []);
+    assert_eq!(on_processes(&configs_on("aaa", &cuda()), body), []);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
-fn cuda_ranks_keep_to_the_lowest_limit_of_blocks() {
-    let mut configs = on("aaa", &cuda());
+fn cuda_ranks_use_the_lowest_max_blocks() {
+    let mut configs = configs_on("aaa", &cuda());
     (configs[1].max_blocks, configs[2].max_blocks) = (1.try_into().ok(), 5.try_into().ok());
     assert_eq!(on_processes(&configs, graph_replays), []);
     on_threads(3, &configs[1], graph_replays);
@@ -126,7 +126,7 @@ fn cuda_graphs_replay_without_mixing() {
     on_threads(2, &config, graph_replays);
 }
 
-crate::on_every_route!(cuda_a_call_has_options_of_its_own, |route: Route| {
+crate::on_every_route!(cuda_per_call_max_blocks_and_launch_event, |route: Route| {
     route.run(2, |comm| {
         let (mut memory, data) = (Memory::new(comm, 4 << 20), Data { seed: 1, ranks: 2 });
         let (buffer, context) = (memory.at(0), new_stream().context().clone());
@@ -143,7 +143,7 @@ crate::on_every_route!(cuda_a_call_has_options_of_its_own, |route: Route| {
             let call = call
                 .with_max_blocks(blocks.try_into().unwrap())
                 .with_launch_event(launched.cu_event().cast());
-            memory.together(|| memory.queue(&[call])).unwrap();
+            memory.between_barriers(|| memory.queue(&[call])).unwrap();
             let sums: Vec<u32> =
                 memory.read(0..4 * count).chunks(4).map(bytemuck::pod_read_unaligned).collect();
             data.assert_reduced(&sums, 0, ReduceOp::Sum);
@@ -196,7 +196,7 @@ fn cuda_leaving_one_communicator_does_not_wait_for_anothers_kernel() {
     new[0].check().unwrap();
 }
 
-/// It is longer than the driver's queue, and has a call on a communicator that has failed.
+/// The group is longer than the driver's queue, and has a call on a communicator that has failed.
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_one_thread_drives_two_ranks_in_a_long_group() {
@@ -217,7 +217,7 @@ fn cuda_one_thread_drives_two_ranks_in_a_long_group() {
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
-fn cuda_threads_start_on_new_streams_at_the_same_moment() {
+fn cuda_threads_launch_on_new_streams_at_the_same_moment() {
     on_threads(4, &cuda(), |comm| {
         for _ in 0..40 {
             chain(comm, 3, &[new_stream(), new_stream()]);
@@ -234,7 +234,7 @@ fn cuda_every_typed_operation() {
             (upload(&stream, &[10 + rank as i32]), upload(&stream, &[1 + rank as i32, 20]));
         let mut outputs =
             [1, 1, 2, 1, 2, 2, 1, 1].map(|length| upload(&stream, &vec![-(rank as i32); length]));
-        together(comm, &stream, || {
+        between_barriers(comm, &stream, || {
             let [broadcast, reduced, gathered, part, swapped, at_root, scattered, received] =
                 &mut outputs;
             let queue = comm.on(&stream);
@@ -259,7 +259,7 @@ fn cuda_every_typed_operation() {
     });
 }
 
-/// Rank 0 has one group for what rank 1 does call by call, and its messages overfill the ring.
+/// Rank 0 groups the calls that rank 1 makes one by one, and its messages overfill the ring.
 fn groups_of_other_shapes(comm: &Communicator) {
     const MESSAGES: usize = 40;
     let (rank, peer, data) = (comm.rank(), 1 - comm.rank(), Data { seed: 5, ranks: 2 });
@@ -283,25 +283,25 @@ fn groups_of_other_shapes(comm: &Communicator) {
         0 => memory.queue(&calls),
         _ => calls.iter().try_for_each(|call| memory.queue(&[*call])),
     };
-    memory.together(queue).unwrap();
+    memory.between_barriers(queue).unwrap();
     assert!(memory.read(total..2 * total) == data.of::<u8>(peer, 0..total));
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_groups_need_not_have_the_same_shape() {
-    if crate::support::role().is_none() {
+    if crate::support::child_arg().is_none() {
         on_threads(2, &cuda(), groups_of_other_shapes);
     }
-    assert_eq!(on_processes(&on("aa", &cuda()), groups_of_other_shapes), []);
+    assert_eq!(on_processes(&configs_on("aa", &cuda()), groups_of_other_shapes), []);
 }
 
-/// New data goes round the ring with no pause, so a line that is read before it is whole shows.
+/// New data goes round the ring with no pause, which exposes a line that is read half written.
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_flags_never_run_ahead_of_their_data() {
     const COUNT: usize = 100_003;
-    const LAPS: u32 = 1500;
+    const ROUNDS: u32 = 1500;
     for protocol in ["LL", "LL128", "Simple"] {
         let mut config = cuda();
         config.protocols = protocol.parse().unwrap();
@@ -309,22 +309,22 @@ fn cuda_flags_never_run_ahead_of_their_data() {
             let (rank, data) = (comm.rank(), Data { seed: 8, ranks: 3 });
             let mut memory = Memory::new(comm, 8 * COUNT);
             memory.write(0, bytemuck::cast_slice(&data.of::<u32>(rank, 0..COUNT)));
-            let (held, passed) = (memory.at(0), memory.at(4 * COUNT));
+            let (own, received) = (memory.at(0), memory.at(4 * COUNT));
             let call =
                 |operation, from, to| Call::new(operation, from, to, COUNT, DataType::Uint32);
-            let pass = [
+            let send_recv = [
                 Operation::Send { peer: (rank + 1) % 3 },
                 Operation::Recv { peer: (rank + 2) % 3 },
             ];
-            let lap = |_| {
-                memory.queue(&pass.map(|operation| call(operation, held, passed)))?;
-                memory.queue(&[call(Operation::AllReduce { op: ReduceOp::Sum }, passed, held)])
+            let round = |_| {
+                memory.queue(&send_recv.map(|operation| call(operation, own, received)))?;
+                memory.queue(&[call(Operation::AllReduce { op: ReduceOp::Sum }, received, own)])
             };
-            memory.together(|| (0..LAPS).try_for_each(lap)).unwrap();
+            memory.between_barriers(|| (0..ROUNDS).try_for_each(round)).unwrap();
             let sum =
                 |index| (0..3).map(|rank| data.at::<u32>(rank, index)).fold(0, u32::wrapping_add);
             let expected: Vec<_> = (0..COUNT)
-                .map(|index| sum(index).wrapping_mul(3u32.wrapping_pow(LAPS - 1)))
+                .map(|index| sum(index).wrapping_mul(3u32.wrapping_pow(ROUNDS - 1)))
                 .collect();
             assert!(
                 memory.read(0..4 * COUNT) == bytemuck::cast_slice::<_, u8>(&expected),

@@ -1,4 +1,4 @@
-//! What goes wrong ends in an error that names the cause, on every back end and link.
+//! Every failure is an error that names its cause, on every back end and transport.
 
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
@@ -11,19 +11,20 @@ use comm_lib::{
 
 use crate::support::memory::Memory;
 use crate::support::{
-    assert_fails, config, final_error, kill_this_process, on, on_machines, on_processes, on_threads,
+    assert_fails, config, configs_on, kill_this_process, on_nodes, on_processes, on_threads,
+    wait_for_error,
 };
 
 const SUM: Operation = AllReduce { op: ReduceOp::Sum };
 const LONG: usize = 1 << 20;
 
-fn impatient(backend: Backend) -> Config {
+fn with_short_timeout(backend: Backend) -> Config {
     let mut config = config(backend);
     config.timeout = Duration::from_secs(if backend == Backend::Host { 1 } else { 4 });
     config
 }
 
-/// Memory for [`call`], once every rank has its own.
+/// Allocates the memory for [`call`], and waits until every rank has done so.
 fn memory_for(comm: &Communicator) -> Memory<'_> {
     let memory = Memory::new(comm, 32 * LONG);
     comm.barrier().unwrap();
@@ -40,18 +41,18 @@ fn run(memory: &mut Memory, operation: Operation, count: usize) -> comm_lib::Res
 }
 
 /// The number of a test's next collective. On the host, [`memory_for`] has made one.
-fn number(comm: &Communicator, earlier: u64) -> u64 {
+fn next_call_number(comm: &Communicator, earlier: u64) -> u64 {
     earlier + 1 + u64::from(comm.backend() == Backend::Host)
 }
 
 /// The last rank makes the second call, and all others the first.
 fn disagree(comm: &Communicator, calls: [(Operation, usize, &str); 2]) {
     let (mut memory, last) = (memory_for(comm), comm.size() - 1);
-    // Faster ranks' error in the next call may reach this one already.
+    // A faster rank's error in the next call may already fail this call.
     let _ = run(&mut memory, SUM, 1);
     let (operation, count, _) = calls[usize::from(comm.rank() == last)];
     let message = run(&mut memory, operation, count).unwrap_err().to_string();
-    let call_number = format!("disagree on call #{}:", number(comm, 1));
+    let call_number = format!("disagree on call #{}:", next_call_number(comm, 1));
     for part in [
         call_number,
         format!("called {}", calls[0].2),
@@ -59,7 +60,7 @@ fn disagree(comm: &Communicator, calls: [(Operation, usize, &str); 2]) {
     ] {
         assert!(message.contains(&part), "{message}");
     }
-    assert_eq!(final_error(comm), message);
+    assert_eq!(wait_for_error(comm), message);
 }
 
 const DISAGREEMENTS: [[(Operation, usize, &str); 2]; 3] = [
@@ -79,10 +80,10 @@ fn mismatched_message(comm: &Communicator) {
     let (operation, count) = [(Send { peer: 1 }, 3), (Recv { peer: 0 }, LONG)][comm.rank()];
     let _ = run(&mut memory, operation, count);
     let expected = "ranks disagree on call #1: rank 1 called recv(1048576 x float32, rank 0), rank 0 called send(3 x float32, rank 1)";
-    assert!(final_error(comm).ends_with(expected), "{}", final_error(comm));
+    assert!(wait_for_error(comm).ends_with(expected), "{}", wait_for_error(comm));
 }
 
-/// Ranks 1 and 3 stay away from a call.
+/// Ranks 1 and 3 never make the second call.
 fn two_never_arrive(comm: &Communicator, count: usize) {
     let mut memory = memory_for(comm);
     run(&mut memory, SUM, count).unwrap();
@@ -90,8 +91,8 @@ fn two_never_arrive(comm: &Communicator, count: usize) {
         run(&mut memory, SUM, count).unwrap_err();
     }
     let (message, expected) = (
-        final_error(comm),
-        format!("ranks 1, 3 did not arrive at all_reduce #{} within", number(comm, 1)),
+        wait_for_error(comm),
+        format!("ranks 1, 3 did not arrive at all_reduce #{} within", next_call_number(comm, 1)),
     );
     assert!(message.contains(&expected), "{message}");
 }
@@ -105,10 +106,10 @@ fn one_is_killed(configs: &[Config], operation: Operation) {
             0 => {
                 let error = run(&mut memory, operation, LONG).unwrap_err();
                 let during = match operation {
-                    SUM => format!("all_reduce #{}", number(comm, 0)),
+                    SUM => format!("all_reduce #{}", next_call_number(comm, 0)),
                     _ => "recv #1".to_owned(),
                 };
-                assert_eq!(final_error(comm), error.to_string());
+                assert_eq!(wait_for_error(comm), error.to_string());
                 assert_fails(
                     Err::<(), _>(error),
                     ErrorKind::Remote,
@@ -155,13 +156,13 @@ fn bad_arguments_leave_the_communicator_usable() {
 }
 
 #[test]
-fn ranks_that_disagree_are_told_both_calls() {
-    for machines in ["aa", "ab", "abaca"] {
+fn a_mismatch_error_names_both_calls() {
+    for nodes in ["aa", "ab", "abaca"] {
         DISAGREEMENTS.iter().for_each(|calls| {
-            on_machines(machines, &config(Backend::Host), |comm| disagree(comm, *calls))
+            on_nodes(nodes, &config(Backend::Host), |comm| disagree(comm, *calls))
         });
     }
-    on_machines("ab", &config(Backend::Host), mismatched_message);
+    on_nodes("ab", &config(Backend::Host), mismatched_message);
 }
 
 #[test]
@@ -176,7 +177,7 @@ fn a_receive_of_another_length_is_refused() {
 
 #[test]
 fn a_timeout_names_the_missing_ranks_and_reaches_them() {
-    let ranks = Communicator::join_all(&vec![impatient(Backend::Host); 3]).unwrap();
+    let ranks = Communicator::join_all(&vec![with_short_timeout(Backend::Host); 3]).unwrap();
     let message = "ranks 0, 2 did not arrive at barrier #1 within 1s";
     assert_fails(ranks[1].barrier(), ErrorKind::Timeout, message);
     assert_fails(ranks[0].check(), ErrorKind::Timeout, &format!("rank 1 failed: {message}"));
@@ -184,10 +185,11 @@ fn a_timeout_names_the_missing_ranks_and_reaches_them() {
 
 #[test]
 fn a_failure_has_one_kind_and_rank_on_every_node() {
-    let ranks = Communicator::join_all(&on("aabb", &impatient(Backend::Host))).unwrap();
+    let ranks =
+        Communicator::join_all(&configs_on("aabb", &with_short_timeout(Backend::Host))).unwrap();
     ranks[2].recv(&mut [0], 3).unwrap_err();
     for comm in &ranks {
-        final_error(comm);
+        wait_for_error(comm);
         let error = comm.check().unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::Timeout, Some(2)), "{comm:?}");
     }
@@ -201,14 +203,14 @@ fn a_system_error_keeps_its_source() {
 }
 
 #[test]
-fn a_timeout_names_the_missing_ranks_across_machines() {
-    on_machines("abca", &impatient(Backend::Host), |comm| two_never_arrive(comm, LONG));
+fn a_timeout_names_the_missing_ranks_across_nodes() {
+    on_nodes("abca", &with_short_timeout(Backend::Host), |comm| two_never_arrive(comm, LONG));
 }
 
 #[test]
 fn a_rank_that_left_is_an_error_but_its_last_message_arrives() {
-    for machines in ["aa", "ab"] {
-        let mut ranks = Communicator::join_all(&on(machines, &config(Backend::Host))).unwrap();
+    for nodes in ["aa", "ab"] {
+        let mut ranks = Communicator::join_all(&configs_on(nodes, &config(Backend::Host))).unwrap();
         ranks.pop().unwrap().send(&[5], 0).unwrap();
         let mut recv = [0];
         ranks[0].recv(&mut recv, 1).unwrap();
@@ -221,17 +223,17 @@ fn a_rank_that_left_is_an_error_but_its_last_message_arrives() {
 
 #[test]
 fn a_killed_rank_is_an_error_on_the_others() {
-    one_is_killed(&on("aaa", &config(Backend::Host)), SUM);
+    one_is_killed(&configs_on("aaa", &config(Backend::Host)), SUM);
 }
 
 #[test]
-fn a_killed_rank_is_an_error_on_other_machines() {
-    one_is_killed(&on("abc", &config(Backend::Host)), SUM);
+fn a_killed_rank_is_an_error_on_other_nodes() {
+    one_is_killed(&configs_on("abc", &config(Backend::Host)), SUM);
 }
 
 #[test]
 fn a_shrink_that_keeps_a_dead_rank_fails() {
-    let failed = on_processes(&on("aab", &config(Backend::Host)), |comm| {
+    let failed = on_processes(&configs_on("aab", &config(Backend::Host)), |comm| {
         comm.barrier().unwrap();
         if comm.rank() == 2 {
             kill_this_process();
@@ -248,8 +250,9 @@ fn a_shrink_that_keeps_a_dead_rank_fails() {
 
 #[test]
 fn a_shrink_that_timed_out_can_be_tried_again() {
-    for machines in ["aaa", "aba"] {
-        let ranks = Communicator::join_all(&on(machines, &impatient(Backend::Host))).unwrap();
+    for nodes in ["aaa", "aba"] {
+        let ranks =
+            Communicator::join_all(&configs_on(nodes, &with_short_timeout(Backend::Host))).unwrap();
         assert_eq!(ranks[0].shrink(&[2]).unwrap_err().kind(), ErrorKind::Timeout);
         let calls = [0, 1].map(|rank| (&ranks[rank], &[2][..], SplitConfig::default()));
         assert_eq!(Communicator::shrink_group(&calls).unwrap()[1].size(), 2);
@@ -299,12 +302,12 @@ fn a_forked_child_can_neither_use_nor_abort_the_communicator() {
         assert_eq!(libc::WEXITSTATUS(status), 3);
         comm.barrier().unwrap();
     };
-    assert_eq!(on_processes(&on("aab", &config(Backend::Host)), body), []);
+    assert_eq!(on_processes(&configs_on("aab", &config(Backend::Host)), body), []);
 }
 
 #[test]
 fn a_receive_from_oneself_needs_a_group() {
-    on_threads(1, &impatient(Backend::Host), |comm| {
+    on_threads(1, &with_short_timeout(Backend::Host), |comm| {
         let message =
             "recv #1 of rank 0 with itself found no match within 1s; put both calls in one group";
         assert_fails(comm.recv(&mut [0], 0), ErrorKind::Timeout, message);
@@ -313,7 +316,7 @@ fn a_receive_from_oneself_needs_a_group() {
 
 #[test]
 fn a_forked_child_does_not_hide_its_parents_death() {
-    let failed = on_processes(&on("ab", &config(Backend::Host)), |comm| {
+    let failed = on_processes(&configs_on("ab", &config(Backend::Host)), |comm| {
         let mut processes = [0; 2];
         comm.all_gather(&[std::process::id() as i32], &mut processes).unwrap();
         if comm.rank() == 1 {
@@ -339,20 +342,22 @@ fn a_forked_child_does_not_hide_its_parents_death() {
 
 #[test]
 fn abort_ends_a_wait_in_another_thread() {
-    for machines in ["aa", "ab"] {
-        on_machines(machines, &config(Backend::Host), |comm| {
+    for nodes in ["aa", "ab"] {
+        on_nodes(nodes, &config(Backend::Host), |comm| {
             abort_ends_a_wait(comm, Recv { peer: 1 }, LONG)
         });
     }
 }
 
 #[test]
-fn joining_names_what_is_wrong() {
-    let join = |seats: &[(usize, usize)]| {
+fn init_errors_name_their_cause() {
+    let join = |joins: &[(usize, usize)]| {
         let id = UniqueId::for_config(&config(Backend::Host)).unwrap();
-        let seats: Vec<_> =
-            seats.iter().map(|&(rank, size)| (id, rank, size, impatient(Backend::Host))).collect();
-        Communicator::join_group(&seats)
+        let joins: Vec<_> = joins
+            .iter()
+            .map(|&(rank, size)| (id, rank, size, with_short_timeout(Backend::Host)))
+            .collect();
+        Communicator::join_group(&joins)
     };
     assert_fails(join(&[(0, 2), (2, 2)]), ErrorKind::InvalidArgument, "there is no rank 2 among 2");
     assert_fails(
@@ -375,7 +380,7 @@ fn joining_names_what_is_wrong() {
 }
 
 #[test]
-fn a_rank_that_cannot_begin_ends_the_others_of_its_process() {
+fn a_failed_init_aborts_the_other_ranks_of_its_process() {
     let mut configs = vec![Config::new(Backend::Host); 3];
     configs[1].status_folder = Some("/dev/null/status".into());
     let message = Communicator::join_all(&configs).unwrap_err().to_string();
@@ -391,7 +396,7 @@ fn ranks_on_different_back_ends_are_refused() {
 
 #[test]
 fn settings_that_cannot_work_are_refused() {
-    let mut configs = on("aa", &config(Backend::Host));
+    let mut configs = configs_on("aa", &config(Backend::Host));
     configs[1].protocols = "LL".parse().unwrap();
     let message = "ranks 0 and 1 differ in NCCL_PROTO, NCCL_ALGO or a threshold";
     assert_fails(Communicator::join_all(&configs), ErrorKind::InvalidUsage, message);
@@ -403,11 +408,11 @@ fn settings_that_cannot_work_are_refused() {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_threads_that_disagree() {
-    for machines in ["aaa", "ab"] {
+    for nodes in ["aaa", "ab"] {
         DISAGREEMENTS.iter().for_each(|calls| {
-            on_machines(machines, &config(Backend::Cuda), |comm| disagree(comm, *calls))
+            on_nodes(nodes, &config(Backend::Cuda), |comm| disagree(comm, *calls))
         });
-        on_machines(&machines[..2], &config(Backend::Cuda), mismatched_message);
+        on_nodes(&nodes[..2], &config(Backend::Cuda), mismatched_message);
     }
 }
 
@@ -419,16 +424,16 @@ fn cuda_processes_that_disagree() {
         DISAGREEMENTS.iter().for_each(|calls| disagree(&new(), *calls));
         mismatched_message(&new());
     };
-    assert_eq!(on_processes(&on("aa", &config(Backend::Cuda)), body), []);
+    assert_eq!(on_processes(&configs_on("aa", &config(Backend::Cuda)), body), []);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_threads_that_never_arrive() {
     // The kernels are compiled under the long timeout.
-    ["aa", "ab"].iter().for_each(|machines| on_machines(machines, &config(Backend::Cuda), |_| ()));
-    for (machines, count) in [("aaaa", 10), ("aaaa", LONG), ("abca", 10)] {
-        on_machines(machines, &impatient(Backend::Cuda), |comm| two_never_arrive(comm, count));
+    ["aa", "ab"].iter().for_each(|nodes| on_nodes(nodes, &config(Backend::Cuda), |_| ()));
+    for (nodes, count) in [("aaaa", 10), ("aaaa", LONG), ("abca", 10)] {
+        on_nodes(nodes, &with_short_timeout(Backend::Cuda), |comm| two_never_arrive(comm, count));
     }
 }
 
@@ -437,25 +442,25 @@ fn cuda_threads_that_never_arrive() {
 fn cuda_processes_that_never_arrive() {
     let mut config = config(Backend::Cuda);
     config.timeout = Duration::from_secs(12);
-    assert_eq!(on_processes(&on("aaaa", &config), |comm| two_never_arrive(comm, LONG)), []);
+    assert_eq!(on_processes(&configs_on("aaaa", &config), |comm| two_never_arrive(comm, LONG)), []);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_a_killed_rank_frees_a_collective() {
-    one_is_killed(&on("aaa", &config(Backend::Cuda)), SUM);
+    one_is_killed(&configs_on("aaa", &config(Backend::Cuda)), SUM);
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_a_killed_rank_frees_a_receive() {
-    one_is_killed(&on("aaa", &config(Backend::Cuda)), Recv { peer: 2 });
+    one_is_killed(&configs_on("aaa", &config(Backend::Cuda)), Recv { peer: 2 });
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
-fn cuda_a_killed_rank_frees_the_relay() {
-    one_is_killed(&on("abc", &config(Backend::Cuda)), SUM);
+fn cuda_a_killed_rank_frees_the_proxy() {
+    one_is_killed(&configs_on("abc", &config(Backend::Cuda)), SUM);
 }
 
 const ABORTED: [(Operation, usize); 4] =
@@ -464,9 +469,9 @@ const ABORTED: [(Operation, usize); 4] =
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_abort_frees_a_spinning_kernel() {
-    for machines in ["aa", "ab"] {
+    for nodes in ["aa", "ab"] {
         for (operation, count) in ABORTED {
-            on_machines(machines, &config(Backend::Cuda), |comm| {
+            on_nodes(nodes, &config(Backend::Cuda), |comm| {
                 abort_ends_a_wait(comm, operation, count)
             });
         }
@@ -482,5 +487,5 @@ fn cuda_abort_frees_a_waiting_stream() {
             abort_ends_a_wait(&parent.split(Some(0), 0).unwrap().unwrap(), operation, count);
         }
     };
-    assert_eq!(on_processes(&on("aa", &config(Backend::Cuda)), body), []);
+    assert_eq!(on_processes(&configs_on("aa", &config(Backend::Cuda)), body), []);
 }

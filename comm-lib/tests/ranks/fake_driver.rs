@@ -1,42 +1,42 @@
-//! What the host does when a GPU communicator starts and ends, on the stand-ins for NVIDIA's
-//! libraries in fixtures/fake-cuda. They can be what no machine at hand is.
+//! The host's side of a GPU communicator's init and destroy, on the fake NVIDIA libraries in
+//! fixtures/fake-cuda. They simulate GPUs and drivers that the test node does not have.
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use comm_lib::{Collectives, Communicator, Config};
 
-use crate::support::{CHILD_PASSED, again_with, outputs_of, role};
+use crate::support::{CHILD_PASSED, child_arg, child_command_with, outputs_of};
 
 const DRIVER: &str = include_str!("../../../fixtures/fake-cuda/libcuda.c");
 const NVRTC: &str = include_str!("../../../fixtures/fake-cuda/libnvrtc.c");
 const NVML: &str = include_str!("../../../fixtures/fake-cuda/libnvidia-ml.c");
-const FALL_BACK: &str = "GPU data goes through the host, which is much slower, because";
+const FALLBACK_WARNING: &str = "GPU data goes through the host, which is much slower, because";
 
-/// A folder with libraries and a cache.
-struct Machine(tempfile::TempDir);
+/// A directory with fake libraries and a kernel cache.
+struct FakeNode(tempfile::TempDir);
 
-impl Machine {
-    /// In a child, this does the work that its role names, and exits.
+impl FakeNode {
+    /// In a child process, this runs the scenario that its argument names, and exits.
     fn new() -> Self {
-        let Some(role) = role() else { return Self(tempfile::tempdir().unwrap()) };
+        let Some(scenario) = child_arg() else { return Self(tempfile::tempdir().unwrap()) };
         let config = Config::from_env().unwrap();
         let on_gpu = |device| {
             let mut config = config.clone();
             config.device = Some(device);
             config
         };
-        if role == "late" {
+        if scenario == "destroy_in_order" {
             let comm = Communicator::from_launcher(&config).unwrap();
-            let witness = comm.split(Some(0), 0).unwrap().unwrap();
-            // Rank 1 ends its communicator only after rank 0 has.
+            let other_comm = comm.split(Some(0), 0).unwrap().unwrap();
+            // Rank 1 destroys its communicator only after rank 0 has.
             let mut comm = Some(comm);
             for rank in 0..2 {
                 drop(comm.take_if(|comm| comm.rank() == rank));
-                witness.barrier().unwrap();
+                other_comm.barrier().unwrap();
             }
             comm_lib::warn("both have ended");
-            witness.barrier().unwrap();
+            other_comm.barrier().unwrap();
         } else if let Err(error) = Communicator::join_all(&[on_gpu(0), on_gpu(1)]) {
             println!("refused: {error}");
         }
@@ -44,12 +44,12 @@ impl Machine {
     }
 
     fn with_gpus() -> Self {
-        let machine = Self::new();
-        machine.install("libcuda.so.1", DRIVER, "-DWORKING");
+        let node = Self::new();
+        node.install("libcuda.so.1", DRIVER, "-DWORKING");
         // Both versions, or the system's real NVRTC could be loaded beside the fake driver.
-        machine.install("libnvrtc.so.12", NVRTC, "-DMAJOR=12");
-        machine.install("libnvrtc.so.13", NVRTC, "-DMAJOR=13");
-        machine
+        node.install("libnvrtc.so.12", NVRTC, "-DMAJOR=12");
+        node.install("libnvrtc.so.13", NVRTC, "-DMAJOR=13");
+        node
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -62,43 +62,43 @@ impl Machine {
         assert!(Command::new("cc").args(options).current_dir(&self.0).status().unwrap().success());
     }
 
-    fn command(&self, role: &str, settings: &str) -> Command {
+    fn command(&self, scenario: &str, settings: &str) -> Command {
         let mut command =
-            again_with(role, &format!("COMM_BACKEND=auto NCCL_DEBUG=INFO {settings}"));
+            child_command_with(scenario, &format!("COMM_BACKEND=auto NCCL_DEBUG=INFO {settings}"));
         command.env("LD_LIBRARY_PATH", self.0.path()).env("XDG_CACHE_HOME", self.0.path());
         // The harness's virtual GPUs would merge the fake driver's two GPUs into one.
         command.env_remove("LD_PRELOAD");
         command
     }
 
-    /// What two ranks on separate GPUs print.
-    fn start(&self, settings: &str) -> String {
+    /// What two ranks on separate GPUs print during init.
+    fn init_output(&self, settings: &str) -> String {
         outputs_of([self.command("threads", settings)]).remove(0)
     }
 
     #[track_caller]
     fn assert_prints(&self, settings: &str, expected: &str) {
-        let output = self.start(settings);
+        let output = self.init_output(settings);
         assert!(output.contains(expected), "{settings}: {output}");
     }
 }
 
 #[test]
 fn a_stub_never_selects_the_host_silently() {
-    let machine = Machine::with_gpus();
-    machine.install("libcuda.so", DRIVER, "-DSTUB");
-    machine.assert_prints("", "backend cuda - Init COMPLETE");
-    std::fs::copy(machine.path("libcuda.so"), machine.path("libcuda.so.1")).unwrap();
-    machine.assert_prints("", "refused: libcuda.so.1 is the toolkit's stub");
+    let node = FakeNode::with_gpus();
+    node.install("libcuda.so", DRIVER, "-DSTUB");
+    node.assert_prints("", "backend cuda - Init COMPLETE");
+    std::fs::copy(node.path("libcuda.so"), node.path("libcuda.so.1")).unwrap();
+    node.assert_prints("", "refused: libcuda.so.1 is the toolkit's stub");
     // The loader gives up on a file that is no library, also if the system has a driver.
-    std::fs::write(machine.path("libcuda.so.1"), "").unwrap();
-    machine.assert_prints("NCCL_DEBUG=", "no GPU is used: there is a libcuda.so");
+    std::fs::write(node.path("libcuda.so.1"), "").unwrap();
+    node.assert_prints("NCCL_DEBUG=", "no GPU is used: there is a libcuda.so");
 }
 
 #[test]
 fn peer_access_is_limited_by_its_level_and_tested() {
-    let machine = Machine::with_gpus();
-    machine.install("libnvidia-ml.so.1", NVML, "-DWORKING");
+    let node = FakeNode::with_gpus();
+    node.install("libnvidia-ml.so.1", NVML, "-DWORKING");
     for (settings, route, cause) in [
         ("", "staging buffers", None),
         ("NCCL_P2P_LEVEL=NVL FAKE_NVLINK=1", "staging buffers", None),
@@ -110,64 +110,64 @@ fn peer_access_is_limited_by_its_level_and_tested() {
         ),
         ("FAKE_LOSES_COPIES=1", "the host", Some("a test write from rank 1's GPU did not arrive")),
     ] {
-        machine.assert_prints(settings, &format!("reaches its peers via {route}\n"));
-        let warnings = machine.start(&format!("{settings} NCCL_DEBUG="));
+        node.assert_prints(settings, &format!("reaches its peers via {route}\n"));
+        let warnings = node.init_output(&format!("{settings} NCCL_DEBUG="));
         let causes = Vec::from_iter(
-            warnings.lines().filter_map(|line| Some(line.split_once(FALL_BACK)?.1.trim())),
+            warnings.lines().filter_map(|line| Some(line.split_once(FALLBACK_WARNING)?.1.trim())),
         );
         assert_eq!(causes, Vec::from_iter(cause), "{settings}");
     }
 }
 
 #[test]
-fn a_forced_algorithm_or_protocol_does_not_stop_a_gpu_start() {
-    let machine = Machine::with_gpus();
+fn a_forced_algorithm_or_protocol_does_not_fail_gpu_init() {
+    let node = FakeNode::with_gpus();
     for settings in
         ["NCCL_ALGO=Ring", "NCCL_ALGO=allreduce:tree", "NCCL_ALGO=NVLS", "NCCL_PROTO=LL128"]
     {
-        machine.assert_prints(settings, "backend cuda - Init COMPLETE");
+        node.assert_prints(settings, "backend cuda - Init COMPLETE");
     }
 }
 
 #[test]
 fn the_compiler_and_the_cache_suit_the_driver() {
-    let machine = Machine::with_gpus();
-    machine.assert_prints("FAKE_DRIVER=13000", "compiled the kernels for sm_90 with rtc-13.4");
-    machine.assert_prints("FAKE_DRIVER=12040", "compiled the kernels for sm_90 with rtc-12.4");
-    machine.assert_prints("FAKE_ARCH=86", "compiled the kernels for sm_80");
-    machine.assert_prints("FAKE_ARCH=100", "compiled the kernels for compute_90");
-    machine.assert_prints("FAKE_DRIVER=12040", "/comm-lib/rtc-12.4\n");
-    machine.assert_prints("FAKE_DRIVER=13000", "/comm-lib/rtc-13.4\n");
+    let node = FakeNode::with_gpus();
+    node.assert_prints("FAKE_DRIVER=13000", "compiled the kernels for sm_90 with rtc-13.4");
+    node.assert_prints("FAKE_DRIVER=12040", "compiled the kernels for sm_90 with rtc-12.4");
+    node.assert_prints("FAKE_ARCH=86", "compiled the kernels for sm_80");
+    node.assert_prints("FAKE_ARCH=100", "compiled the kernels for compute_90");
+    node.assert_prints("FAKE_DRIVER=12040", "/comm-lib/rtc-12.4\n");
+    node.assert_prints("FAKE_DRIVER=13000", "/comm-lib/rtc-13.4\n");
 
     // Code that the driver refuses is replaced, wherever it came from.
-    let cache = machine.path("comm-lib");
+    let cache = node.path("comm-lib");
     std::fs::remove_dir_all(cache.join("rtc-12.4")).unwrap();
     std::fs::rename(cache.join("rtc-13.4"), cache.join("rtc-12.4")).unwrap();
-    machine.assert_prints("FAKE_DRIVER=12040", "compiled the kernels for sm_90 with rtc-12.4");
-    assert!(!machine.start("FAKE_DRIVER=12040").contains("compiled"));
+    node.assert_prints("FAKE_DRIVER=12040", "compiled the kernels for sm_90 with rtc-12.4");
+    assert!(!node.init_output("FAKE_DRIVER=12040").contains("compiled"));
 }
 
 #[test]
 fn an_arena_is_freed_after_its_peers_have_unmapped_it() {
-    let (machine, log) = (Machine::with_gpus(), "NCCL_DEBUG_SUBSYS=ALLOC");
-    let shared_log = machine.path("log");
-    let start = |rank| {
+    let (node, log) = (FakeNode::with_gpus(), "NCCL_DEBUG_SUBSYS=ALLOC");
+    let shared_log = node.path("log");
+    let command_for = |rank| {
         let launcher = format!(
             "RANK={rank} WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT={}",
             std::process::id()
         );
-        let mut command = machine.command("late", &format!("{log} {launcher}"));
+        let mut command = node.command("destroy_in_order", &format!("{log} {launcher}"));
         command
             .stdout(std::fs::File::options().create(true).append(true).open(&shared_log).unwrap());
         command
     };
-    outputs_of([0, 1].map(start));
+    outputs_of([0, 1].map(command_for));
     let log = std::fs::read_to_string(shared_log).unwrap();
     let event = |line: &str| {
         ["unmapping", "freeing", "both have ended"].into_iter().find(|word| line.contains(word))
     };
     let events = Vec::from_iter(log.lines().filter_map(event));
-    // Rank 1's own arena goes at once, although its process has another communicator.
+    // Rank 1's own arena is freed at once, although its process has another communicator.
     assert_eq!(events[..4], ["unmapping", "unmapping", "freeing", "both have ended"], "{log}");
     assert!(events.iter().filter(|event| **event == "freeing").count() >= 3, "{log}");
 }

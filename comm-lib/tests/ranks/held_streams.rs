@@ -5,9 +5,10 @@ use std::time::Duration;
 use comm_lib::{Collectives, Communicator, ErrorKind, ReduceOp};
 
 use crate::support::memory::{capture, download, new_stream, upload};
-use crate::support::{Route, final_error, kill_this_process};
+use crate::support::{Route, kill_this_process, wait_for_error};
 
-/// Each kind of call is on a communicator of its own, and needs the last rank, which goes.
+/// Each kind of call is on a communicator of its own, and needs the last rank, which dies or
+/// leaves.
 fn work_stays_behind_failed_calls(parent: &Communicator, is_killed: bool) {
     const KINDS: [&str; 4] = ["short", "long", "receive", "graph"];
     let (last, reader) = (parent.size() - 1, new_stream());
@@ -37,9 +38,9 @@ fn work_stays_behind_failed_calls(parent: &Communicator, is_killed: bool) {
         }
         stream.memset_zeros(canary).unwrap();
         assert!(
-            final_error(comm).contains(&format!("rank {last} ")),
+            wait_for_error(comm).contains(&format!("rank {last} ")),
             "{kind}: {}",
-            final_error(comm)
+            wait_for_error(comm)
         );
         std::thread::sleep(Duration::from_millis(400));
         assert_eq!(download(&reader, canary)[0], 1, "the work behind the {kind} call has run");
@@ -52,7 +53,8 @@ fn work_stays_behind_failed_calls(parent: &Communicator, is_killed: bool) {
 
 crate::on_every_route!(cuda_work_stays_behind_a_failed_call, |route: Route| {
     let is_killed = route != Route::Threads;
-    let killed = route.run_to_any_end(3, |comm| work_stays_behind_failed_calls(comm, is_killed));
+    let killed =
+        route.run_allowing_failures(3, |comm| work_stays_behind_failed_calls(comm, is_killed));
     assert_eq!(killed.len(), usize::from(is_killed), "{killed:?}");
 });
 
@@ -60,7 +62,7 @@ crate::on_every_route!(cuda_work_stays_behind_a_failed_call, |route: Route| {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_a_very_long_call_returns_its_peers_death() {
-    let killed = Route::Processes.run_to_any_end(2, |comm| {
+    let killed = Route::Processes.run_allowing_failures(2, |comm| {
         if comm.rank() == 1 {
             std::thread::sleep(Duration::from_secs(2));
             kill_this_process();

@@ -1,4 +1,4 @@
-//! The API on slices, groups, and communicators that are made from others.
+//! The API on slices, groups, and split and shrink.
 
 use comm_lib::num_complex::Complex;
 use comm_lib::{
@@ -8,7 +8,7 @@ use comm_lib::{
 
 use crate::support::conformance::Conformance;
 use crate::support::reference::{Data, Sample};
-use crate::support::{assert_fails, config, on_machines, on_threads};
+use crate::support::{assert_fails, config, on_nodes, on_threads};
 
 fn reductions<T: Sample>(comm: &Communicator, count: usize, op: ReduceOp, seed: u64) {
     let (rank, ranks) = (comm.rank(), comm.size());
@@ -191,8 +191,8 @@ fn complex_numbers_are_summed_and_moved() {
 #[test]
 fn an_average_of_narrow_floats_survives_a_sum_that_would_overflow() {
     use comm_lib::half::f16;
-    for machines in ["aaa", "abc", "abcab"] {
-        on_machines(machines, &config(Backend::Host), |comm| {
+    for nodes in ["aaa", "abc", "abcab"] {
+        on_nodes(nodes, &config(Backend::Host), |comm| {
             for count in [10, 30_000, 300_000] {
                 let mut values = vec![f16::from_f32(60_000.0); count];
                 comm.all_reduce_in_place(&mut values, ReduceOp::Avg).unwrap();
@@ -203,10 +203,10 @@ fn an_average_of_narrow_floats_survives_a_sum_that_would_overflow() {
 }
 
 #[test]
-fn a_sum_across_machines_has_the_same_bits_on_every_run() {
+fn a_sum_across_nodes_has_the_same_bits_on_every_run() {
     let sums = std::sync::Mutex::new(std::collections::HashSet::new());
     for _ in 0..3 {
-        on_machines("abacb", &config(Backend::Host), |comm| {
+        on_nodes("abacb", &config(Backend::Host), |comm| {
             let data = Data { seed: 6, ranks: 5 };
             let mut values =
                 [10, 20_000, 400_000].map(|count| data.of::<f32>(comm.rank(), 0..count));
@@ -229,8 +229,8 @@ fn members(child: &Communicator, parent: &Communicator) -> Vec<u32> {
 
 #[test]
 fn split_orders_by_key_and_shrink_closes_the_gaps() {
-    for machines in ["aaaaaa", "ababcc"] {
-        on_machines(machines, &config(Backend::Host), |comm| {
+    for nodes in ["aaaaaa", "ababcc"] {
+        on_nodes(nodes, &config(Backend::Host), |comm| {
             let rank = comm.rank();
             for _ in 0..2 {
                 let child = comm

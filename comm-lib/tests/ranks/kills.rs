@@ -1,4 +1,5 @@
-//! Kills a rank at a random moment. ci/checks/kill-loop makes many more runs, and limits the delays.
+//! Kills a rank at a random moment. ci/checks/kill-loop makes many more runs, and limits the time
+//! from the kill to the errors.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
@@ -8,35 +9,37 @@ use std::time::{Duration, Instant};
 use comm_lib::{Backend, Config, ErrorKind, UniqueId};
 
 use crate::support::conformance::Conformance;
-use crate::support::{CHILD_PASSED, again, config, join_as_child, on, seat};
+use crate::support::{
+    CHILD_PASSED, child_command, config, configs_on, encode_rank_and_id, join_as_child,
+};
 
 const LAYOUTS: [&str; 5] = ["aa", "aaaa", "ab", "abc", "abab"];
 const LONGEST: usize = 600_000;
 
-struct Run {
+struct KillRun {
     configs: Vec<Config>,
     victim: usize,
-    /// Whether the delay counts from the ranks' start, and not from when all have joined.
-    is_early: bool,
+    /// Whether the delay counts from the spawn of the processes, and not from the end of init.
+    is_during_init: bool,
     delay: Duration,
 }
 
-impl Run {
+impl KillRun {
     fn new(backend: Backend, seed: u64) -> Self {
         let (mut random, mut config) = (fastrand::Rng::with_seed(seed), config(backend));
-        let is_early = seed % 5 == 4;
-        if is_early {
-            // Nothing but the timeout can tell of a rank that never called.
+        let is_during_init = seed % 5 == 4;
+        if is_during_init {
+            // Only the timeout can detect a rank that died before it called init.
             config.timeout = Duration::from_secs(if backend == Backend::Host { 2 } else { 6 });
         }
-        let configs = on(LAYOUTS[random.usize(..LAYOUTS.len())], &config);
-        let longest_us = match (is_early, backend) {
+        let configs = configs_on(LAYOUTS[random.usize(..LAYOUTS.len())], &config);
+        let longest_us = match (is_during_init, backend) {
             (true, Backend::Host) => 12_000,
             (true, _) => 1_500_000,
             (false, _) => 200_000,
         };
         let (victim, delay) = (random.usize(..configs.len()), random.u64(..longest_us));
-        Self { configs, victim, is_early, delay: Duration::from_micros(delay) }
+        Self { configs, victim, is_during_init, delay: Duration::from_micros(delay) }
     }
 
     /// A child checks results until there is an error.
@@ -53,17 +56,18 @@ impl Run {
                 error.unwrap()
             },
         );
-        assert!(self.is_early || error.kind() == ErrorKind::Remote, "{error}");
+        assert!(self.is_during_init || error.kind() == ErrorKind::Remote, "{error}");
         assert!(error.to_string().contains(&format!("rank {}", self.victim)), "{error}");
         std::process::exit(CHILD_PASSED);
     }
 
-    /// The time from the kill to the last rank's error, unless that may be a timeout.
-    fn play(&self, seed: u64) -> Option<Duration> {
+    /// Runs the ranks and kills one. Returns the time from the kill to the last rank's error,
+    /// unless that may be a timeout.
+    fn run(&self, seed: u64) -> Option<Duration> {
         let id = UniqueId::for_config(&self.configs[0]).unwrap();
         let (report, reports) = mpsc::channel();
-        let start = |rank| {
-            let mut command = again(&[], &seat(rank, &id));
+        let spawn = |rank| {
+            let mut command = child_command(&[], &encode_rank_and_id(rank, &id));
             let mut child =
                 command.env("SEED", seed.to_string()).stdout(Stdio::piped()).spawn().unwrap();
             let (lines, report) = (BufReader::new(child.stdout.take().unwrap()), report.clone());
@@ -74,10 +78,10 @@ impl Run {
             });
             child
         };
-        let mut children: Vec<Child> = (0..self.configs.len()).map(start).collect();
+        let mut children: Vec<Child> = (0..self.configs.len()).map(spawn).collect();
         drop(report);
         let times_of = |word| reports.iter().filter(move |(line, _)| line == word).map(|it| it.1);
-        if !self.is_early {
+        if !self.is_during_init {
             assert_eq!(times_of("joined").take(children.len()).count(), children.len());
         }
         std::thread::sleep(self.delay);
@@ -88,11 +92,11 @@ impl Run {
             let expected = (rank != self.victim).then_some(CHILD_PASSED);
             assert_eq!(child.wait().unwrap().code(), expected, "rank {rank} with seed {seed}");
         }
-        last_error.filter(|_| !self.is_early).map(|time| time - killed)
+        last_error.filter(|_| !self.is_during_init).map(|time| time - killed)
     }
 }
 
-/// Memory without a name cannot be opened by others, and goes with the last process that maps it.
+/// Memory without a name cannot be opened by others, and is freed with its last mapping.
 fn assert_shared_memory_has_no_name() {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let is_shared = |line: &&str| line.contains(" rw-s ") && !line.contains("/dev/nvidia");
@@ -103,10 +107,10 @@ fn assert_shared_memory_has_no_name() {
 fn kill_ranks(backend: Backend) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let first = number("SEED").unwrap_or(0);
-    Run::new(backend, first).work_if_child();
+    KillRun::new(backend, first).work_if_child();
     let runs = number("KILLS").unwrap_or(5);
     let mut delays: Vec<_> =
-        (first..first + runs).filter_map(|seed| Run::new(backend, seed).play(seed)).collect();
+        (first..first + runs).filter_map(|seed| KillRun::new(backend, seed).run(seed)).collect();
     delays.sort();
     if let Some(most) = delays.last() {
         let median = delays[delays.len() / 2];

@@ -6,11 +6,11 @@ use comm_lib::Operation::{AllGather, Recv, Send};
 use comm_lib::{Call, Communicator, Config, DataType};
 
 use crate::support::memory::Memory;
-use crate::support::{CHILD_PASSED, again_with, on_threads, outputs_of, role};
+use crate::support::{CHILD_PASSED, child_arg, child_command_with, on_threads, outputs_of};
 
-/// In a child, two ranks make a send and an all-gather of each size that the role lists.
+/// In a child, two ranks make a send and an all-gather of each size that its argument lists.
 fn work_if_child() {
-    let Some(sizes) = role() else { return };
+    let Some(sizes) = child_arg() else { return };
     let sizes: Vec<usize> = sizes.split_whitespace().map(|size| size.parse().unwrap()).collect();
     let longest = sizes.iter().copied().max().unwrap_or(1);
     let work = |comm: &Communicator| {
@@ -19,7 +19,7 @@ fn work_if_child() {
         for &size in &sizes {
             for operation in [[Send { peer: 1 }, Recv { peer: 0 }][comm.rank()], AllGather] {
                 let call = Call::new(operation, send, recv, size, DataType::Uint8);
-                memory.together(|| memory.queue(&[call])).unwrap();
+                memory.between_barriers(|| memory.queue(&[call])).unwrap();
             }
         }
     };
@@ -33,7 +33,7 @@ fn work_if_child() {
 fn child(settings: &str, sizes: &[usize]) -> Command {
     work_if_child();
     let sizes: Vec<_> = sizes.iter().map(usize::to_string).collect();
-    again_with(&sizes.join(" "), settings)
+    child_command_with(&sizes.join(" "), settings)
 }
 
 fn output(settings: &str, sizes: &[usize]) -> String {
@@ -80,7 +80,7 @@ fn each_threshold_is_obeyed(backend: &str) {
     }
 }
 
-/// The protocols change where the line under TUNING says that they do.
+/// The protocols change where the log's TUNING line says that they do.
 fn the_measured_thresholds_are_obeyed(backend: &str, heading: &str) {
     let common = format!("COMM_BACKEND={backend} NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL,TUNING");
     let log = output(&common, &[]);
@@ -137,11 +137,11 @@ fn levels_and_subsystems_choose_the_lines() {
 
 #[test]
 fn a_file_is_named_for_its_host_and_process() {
-    let folder = tempfile::tempdir().unwrap();
+    let dir = tempfile::tempdir().unwrap();
     let mut command = child("NCCL_DEBUG=INFO", &[8]);
-    command.env("NCCL_DEBUG_FILE", folder.path().join("%h:%p.%%p"));
+    command.env("NCCL_DEBUG_FILE", dir.path().join("%h:%p.%%p"));
     assert_eq!(log_lines(&outputs_of([command])[0]), 0);
-    let file = folder.path().read_dir().unwrap().next().unwrap().unwrap();
+    let file = dir.path().read_dir().unwrap().next().unwrap().unwrap();
     let (name, log) = (file.file_name(), std::fs::read_to_string(file.path()).unwrap());
     let origin = name.to_str().unwrap().strip_suffix(".%p").unwrap();
     assert!(log.contains("Init COMPLETE") && log.lines().all(|it| it.starts_with(origin)), "{log}");

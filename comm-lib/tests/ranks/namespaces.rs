@@ -1,4 +1,4 @@
-//! Machines as network namespaces on a bridge. Each test makes its own, as a user without rights.
+//! Nodes as network namespaces on a bridge. Each test makes its own, as an unprivileged user.
 
 use std::process::Command;
 use std::time::Duration;
@@ -6,45 +6,42 @@ use std::time::Duration;
 use comm_lib::{Backend, Collectives, Communicator, Config, ErrorKind};
 
 use crate::support::conformance::{Conformance, SIZES};
-use crate::support::{CHILD_PASSED, again, assert_fails, config, on, outputs_of, role};
+use crate::support::{
+    CHILD_PASSED, assert_fails, child_arg, child_command, config, configs_on, outputs_of,
+};
 
 const NETWORK: &str = "
     mount -t tmpfs none /run
     ip link add switch up type bridge
     for n in 1 2 3; do
-        ip netns add m$n
-        ip link add port$n up master switch type veth peer name eth0 netns m$n
-        ip -n m$n address add 192.0.2.$n/24 dev eth0
-        ip -n m$n link set eth0 up
-        ip -n m$n link set lo up
+        ip netns add node$n
+        ip link add port$n up master switch type veth peer name eth0 netns node$n
+        ip -n node$n address add 192.0.2.$n/24 dev eth0
+        ip -n node$n link set eth0 up
+        ip -n node$n link set lo up
     done";
 
 fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
 
-/// Runs `body` as each rank, on the machine with that number and behind `wrapper`. Gives their logs.
-fn on_network(
-    machines: &[u8],
-    wrapper: &[&str],
-    config: Config,
-    body: fn(&Communicator),
-) -> String {
-    match role().as_deref() {
-        None => return outputs_of([again(&["unshare", "-rnm"], "network")]).remove(0),
+/// Runs `body` as each rank, on the node with that number and under `wrapper`. Returns their logs.
+fn on_network(nodes: &[u8], wrapper: &[&str], config: Config, body: fn(&Communicator)) -> String {
+    match child_arg().as_deref() {
+        None => return outputs_of([child_command(&["unshare", "-rnm"], "network")]).remove(0),
         Some("network") => {
             shell(NETWORK);
-            let start = |(rank, machine): (usize, &u8)| {
-                let name = format!("m{machine}");
+            let command_for = |(rank, node): (usize, &u8)| {
+                let name = format!("node{node}");
                 let mut command =
-                    again(&[&["ip", "netns", "exec", &name], wrapper].concat(), "rank");
-                command.env("RANK", rank.to_string()).env("WORLD_SIZE", machines.len().to_string());
-                command.env("NCCL_COMM_ID", format!("192.0.2.{}:7000", machines[0]));
+                    child_command(&[&["ip", "netns", "exec", &name], wrapper].concat(), "rank");
+                command.env("RANK", rank.to_string()).env("WORLD_SIZE", nodes.len().to_string());
+                command.env("NCCL_COMM_ID", format!("192.0.2.{}:7000", nodes[0]));
                 command.env("COMM_SECRET", "sixteen characters");
                 command.env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_SUBSYS", "INIT,SHM,NET");
                 command
             };
-            println!("{}", outputs_of(machines.iter().enumerate().map(start)).concat());
+            println!("{}", outputs_of(nodes.iter().enumerate().map(command_for)).concat());
         }
         Some(_) => body(&Communicator::from_launcher(&config).unwrap()),
     }
@@ -59,10 +56,10 @@ fn on_any_interface() -> Config {
 
 #[test]
 #[ignore = "needs iproute2 and user namespaces"]
-fn namespaces_use_tcp_between_machines_and_memory_within() {
+fn namespaces_use_tcp_between_nodes_and_memory_within() {
     let log = on_network(&[2, 1, 2, 3], &[], on_any_interface(), |comm| {
         for comm in [comm, &comm.split(Some(0), -(comm.rank() as i32)).unwrap().unwrap()] {
-            Conformance::linked(comm, SIZES[SIZES.len() - 1]).every_operation_at(SIZES);
+            Conformance::with_hop_rounding(comm, SIZES[SIZES.len() - 1]).every_operation_at(SIZES);
         }
     });
     for line in [
@@ -77,7 +74,7 @@ fn namespaces_use_tcp_between_machines_and_memory_within() {
 
 #[test]
 #[ignore = "needs iproute2 and user namespaces"]
-fn namespaces_a_machine_that_vanishes_is_an_error() {
+fn namespaces_a_node_that_vanishes_is_an_error() {
     let mut config = on_any_interface();
     config.link_timeout = Duration::from_millis(1500);
     on_network(&[1, 2], &[], config, |comm| {
@@ -104,7 +101,7 @@ fn namespaces_a_death_is_seen_from_another_container() {
         on_network(&[1, 1], &["unshare", "-pf", "--mount-proc"], on_any_interface(), |comm| {
             comm.barrier().unwrap();
             if comm.rank() == 1 {
-                // SAFETY: it only ends the process, which as the first of its namespace cannot kill itself.
+                // SAFETY: it only ends the process. PID 1 of a namespace cannot kill itself.
                 unsafe { libc::_exit(CHILD_PASSED) }
             }
             assert_fails(
@@ -116,13 +113,13 @@ fn namespaces_a_death_is_seen_from_another_container() {
     assert!(log.contains("rank 0 shares memory with ranks [0, 1]"), "{log}");
 }
 
-/// Runs `body` with two ranks on two machines, whose network is a loopback that it may take down.
+/// Runs `body` with two ranks on two nodes, whose network is a loopback that it may take down.
 fn on_own_loopback(body: fn(Vec<Communicator>)) {
-    if role().is_none() {
-        return drop(outputs_of([again(&["unshare", "-rn"], "alone")]));
+    if child_arg().is_none() {
+        return drop(outputs_of([child_command(&["unshare", "-rn"], "alone")]));
     }
     shell("ip link set lo up");
-    body(Communicator::join_all(&on("ab", &config(Backend::Host))).unwrap());
+    body(Communicator::join_all(&configs_on("ab", &config(Backend::Host))).unwrap());
     std::process::exit(CHILD_PASSED);
 }
 

@@ -1,4 +1,4 @@
-//! A rank's end fails only the calls that need it, and a job can go on without it or replace it.
+//! A lost rank fails only the calls that need it, and a job can go on without it or replace it.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use comm_lib::{
 
 use crate::support::memory::Memory;
 use crate::support::{
-    CHILD_PASSED, Route, again, assert_fails, config, join_as_child, kill_this_process, on,
-    on_machines, on_processes, own_seat, seat,
+    CHILD_PASSED, Route, assert_fails, child_command, child_rank_and_id, config, configs_on,
+    encode_rank_and_id, join_as_child, kill_this_process, on_nodes, on_processes,
 };
 
 fn await_deaths(comm: &Communicator, expected: &[usize]) {
@@ -21,8 +21,8 @@ fn await_deaths(comm: &Communicator, expected: &[usize]) {
     assert_eq!(comm.dead_ranks().unwrap(), expected);
 }
 
-/// Ranks 0 and 1 trade their numbers.
-fn trade(memory: &mut Memory) {
+/// Ranks 0 and 1 exchange their rank numbers.
+fn exchange_rank_numbers(memory: &mut Memory) {
     let (rank, peer) = (memory.comm.rank(), 1 - memory.comm.rank());
     memory.write(0, &[rank as u8, 9]);
     let calls = [Send { peer }, Recv { peer }]
@@ -43,7 +43,7 @@ fn two_ranks_outlive_the_others(comm: &Communicator) {
         _ => await_deaths(comm, &[2, 3, 4]),
     }
     std::thread::sleep(Duration::from_secs(1));
-    trade(&mut memory);
+    exchange_rank_numbers(&mut memory);
     comm.finish().unwrap();
     if comm.backend() != Backend::Host {
         return;
@@ -68,25 +68,27 @@ fn two_ranks_outlive_the_others(comm: &Communicator) {
 }
 
 #[test]
-fn a_ranks_end_fails_only_the_calls_that_need_it() {
+fn a_lost_rank_fails_only_the_calls_that_need_it() {
     assert_eq!(
-        on_processes(&on("aaaaa", &config(Backend::Host)), two_ranks_outlive_the_others).len(),
+        on_processes(&configs_on("aaaaa", &config(Backend::Host)), two_ranks_outlive_the_others)
+            .len(),
         1
     );
 }
 
 #[test]
-fn a_ranks_end_on_another_machine_fails_only_the_calls_that_need_it() {
+fn a_lost_rank_on_another_node_fails_only_the_calls_that_need_it() {
     assert_eq!(
-        on_processes(&on("abcad", &config(Backend::Host)), two_ranks_outlive_the_others).len(),
+        on_processes(&configs_on("abcad", &config(Backend::Host)), two_ranks_outlive_the_others)
+            .len(),
         1
     );
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
-fn cuda_a_ranks_end_fails_only_the_calls_that_need_it() {
-    assert_eq!(Route::Processes.run_to_any_end(5, two_ranks_outlive_the_others).len(), 1);
+fn cuda_a_lost_rank_fails_only_the_calls_that_need_it() {
+    assert_eq!(Route::Processes.run_allowing_failures(5, two_ranks_outlive_the_others).len(), 1);
 }
 
 fn sum_of_ranks(memory: &mut Memory) -> comm_lib::Result<()> {
@@ -109,7 +111,7 @@ fn sum_of_ranks(memory: &mut Memory) -> comm_lib::Result<()> {
 fn a_killed_rank_is_replaced(configs: &[Config]) {
     let sum_once = |comm: &Communicator| sum_of_ranks(&mut Memory::new(comm, 1 << 20)).unwrap();
     if std::env::var_os("IS_NEW").is_some() {
-        assert_eq!(own_seat().unwrap().0, 2);
+        assert_eq!(child_rank_and_id().unwrap().0, 2);
         sum_once(&join_as_child(configs).unwrap().unwrap());
         std::process::exit(CHILD_PASSED);
     }
@@ -126,8 +128,8 @@ fn a_killed_rank_is_replaced(configs: &[Config]) {
         let shrunk = comm.shrink(&[1]).unwrap();
         sum_once(&shrunk);
         let new = (shrunk.rank() == 1).then(|| {
-            let role = seat(2, &shrunk.unique_id().unwrap());
-            again(&[], &role).env("IS_NEW", "1").stdout(Stdio::null()).spawn().unwrap()
+            let child_arg = encode_rank_and_id(2, &shrunk.unique_id().unwrap());
+            child_command(&[], &child_arg).env("IS_NEW", "1").stdout(Stdio::null()).spawn().unwrap()
         });
         let grown = shrunk.grow(3).unwrap();
         assert_eq!((grown.rank(), grown.size()), (shrunk.rank(), 3));
@@ -139,13 +141,13 @@ fn a_killed_rank_is_replaced(configs: &[Config]) {
 }
 
 #[test]
-fn a_killed_rank_is_replaced_on_one_machine() {
-    a_killed_rank_is_replaced(&on("aaa", &config(Backend::Host)));
+fn a_killed_rank_is_replaced_on_one_node() {
+    a_killed_rank_is_replaced(&configs_on("aaa", &config(Backend::Host)));
 }
 
 #[test]
-fn a_killed_rank_is_replaced_across_machines() {
-    a_killed_rank_is_replaced(&on("abc", &config(Backend::Host)));
+fn a_killed_rank_is_replaced_across_nodes() {
+    a_killed_rank_is_replaced(&configs_on("abc", &config(Backend::Host)));
 }
 
 #[test]
@@ -162,14 +164,14 @@ fn cuda_a_killed_rank_is_replaced_among_spinning_processes() {
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
-fn cuda_a_killed_rank_is_replaced_across_machines() {
-    a_killed_rank_is_replaced(&Route::Host.configs(3));
+fn cuda_a_killed_rank_is_replaced_across_nodes() {
+    a_killed_rank_is_replaced(&Route::Proxy.configs(3));
 }
 
 #[test]
 fn a_revoked_communicator_can_be_split_and_grown() {
-    for machines in ["aa", "ab"] {
-        on_machines(machines, &config(Backend::Host), |comm| {
+    for nodes in ["aa", "ab"] {
+        on_nodes(nodes, &config(Backend::Host), |comm| {
             comm.revoke();
             assert_eq!(comm.barrier().unwrap_err().kind(), ErrorKind::Aborted);
             let reversed = comm.split(Some(0), -(comm.rank() as i32)).unwrap().unwrap();
@@ -199,8 +201,8 @@ fn a_revoked_communicator_can_be_split_and_grown() {
 
 #[test]
 fn a_shrink_must_exclude_a_destroyed_rank_but_not_a_revoked_one() {
-    for machines in ["aaa", "abc"] {
-        let mut ranks = Communicator::join_all(&on(machines, &config(Backend::Host))).unwrap();
+    for nodes in ["aaa", "abc"] {
+        let mut ranks = Communicator::join_all(&configs_on(nodes, &config(Backend::Host))).unwrap();
         ranks.iter().for_each(Communicator::revoke);
         ranks.pop();
         ranks.iter().for_each(|comm| await_deaths(comm, &[2]));
@@ -209,7 +211,7 @@ fn a_shrink_must_exclude_a_destroyed_rank_but_not_a_revoked_one() {
 
 #[test]
 fn a_failed_shrink_says_how_it_numbers_the_ranks() {
-    let ranks = Communicator::join_all(&on("aaa", &config(Backend::Host))).unwrap();
+    let ranks = Communicator::join_all(&configs_on("aaa", &config(Backend::Host))).unwrap();
     ranks[0].set_timeout(Duration::from_millis(100));
     let message = "rank 1 did not arrive at communicator init within 100ms \
                    (ranks are numbered as in the new communicator, of old ranks [0, 2])";

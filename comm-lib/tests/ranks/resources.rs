@@ -6,24 +6,25 @@ use comm_lib::{AbortHandle, Backend, Collectives, Communicator, Config, ErrorKin
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::support::{
-    CHILD_PASSED, again, again_with, assert_fails, config, on, outputs_of, own_seat, role, seat,
+    CHILD_PASSED, assert_fails, child_arg, child_command, child_command_with, child_rank_and_id,
+    config, configs_on, encode_rank_and_id, outputs_of,
 };
 
-/// Other tests' threads would disturb these.
+/// Other tests' threads would disturb the tests in this file.
 fn in_a_process_of_its_own(settings: &str, body: fn()) -> String {
-    if role().is_some() {
+    if child_arg().is_some() {
         body();
         std::process::exit(CHILD_PASSED);
     }
-    outputs_of([again_with("alone", settings)]).remove(0)
+    outputs_of([child_command_with("alone", settings)]).remove(0)
 }
 
-fn start_and_end() {
-    let ranks = Communicator::join_all(&on("ab", &Config::from_env().unwrap())).unwrap();
+fn init_and_destroy() {
+    let ranks = Communicator::join_all(&configs_on("ab", &Config::from_env().unwrap())).unwrap();
     ranks[0].send(&[1], 1).and_then(|()| ranks[1].recv(&mut [0], 0)).unwrap();
 }
 
-/// Runs `body` in a forked child, which a hang ends too.
+/// Runs `body` in a forked child, which an alarm kills if it hangs.
 fn in_a_fork(body: impl FnOnce()) {
     let mut status = 0;
     // SAFETY: the child ends without returning to the test.
@@ -42,7 +43,7 @@ fn in_a_fork(body: impl FnOnce()) {
 }
 
 #[test]
-fn a_child_that_is_forked_at_any_moment_can_start_a_communicator() {
+fn a_child_that_is_forked_at_any_moment_can_init_a_communicator() {
     in_a_process_of_its_own("NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/null", || {
         let (is_done, (started, has_started)) =
             (AtomicBool::new(false), std::sync::mpsc::channel());
@@ -51,13 +52,13 @@ fn a_child_that_is_forked_at_any_moment_can_start_a_communicator() {
                 scope.spawn(|| {
                     started.send(()).unwrap();
                     while !is_done.load(Ordering::Relaxed) {
-                        start_and_end();
+                        init_and_destroy();
                     }
                 });
             }
             has_started.iter().take(2).count();
             let forks =
-                std::panic::catch_unwind(|| (0..150).for_each(|_| in_a_fork(start_and_end)));
+                std::panic::catch_unwind(|| (0..150).for_each(|_| in_a_fork(init_and_destroy)));
             is_done.store(true, Ordering::Relaxed);
             forks.unwrap();
         });
@@ -79,31 +80,32 @@ fn a_forked_child_does_not_empty_its_parents_log() {
 }
 
 #[test]
-fn unused_ids_and_aborted_starts_hold_no_threads_or_files() {
+fn unused_ids_and_aborted_inits_hold_no_threads_or_files() {
     in_a_process_of_its_own("", || {
-        let count = |folder| std::fs::read_dir(folder).unwrap().count();
+        let count = |dir| std::fs::read_dir(dir).unwrap().count();
         let used = || count("/proc/self/task") + count("/proc/self/fd");
         let (before, mut config) = (used(), config(Backend::Host));
         for round in 0..300 {
-            let (id, interrupt) = (UniqueId::for_config(&config).unwrap(), AbortHandle::default());
-            config.abort_handle = Some(interrupt.clone());
+            let (id, abort_handle) =
+                (UniqueId::for_config(&config).unwrap(), AbortHandle::default());
+            config.abort_handle = Some(abort_handle.clone());
             if round % 3 == 0 {
                 std::thread::scope(|scope| {
                     scope.spawn(|| Communicator::join(&id, 0, 2, &config).unwrap_err());
                     std::thread::sleep(std::time::Duration::from_millis(1));
-                    interrupt.abort();
+                    abort_handle.abort();
                 });
             }
         }
-        // The listener's thread and two sockets, and the last callers.
+        // The bootstrap root's thread and two sockets, and the last clients' connections.
         assert!(used() <= before + 8, "{} after {before}", used());
     });
 }
 
 #[test]
 fn running_out_of_files_is_named() {
-    let configs = on("abca", &config(Backend::Host));
-    if let Some((rank, id)) = own_seat() {
+    let configs = configs_on("abca", &config(Backend::Host));
+    if let Some((rank, id)) = child_rank_and_id() {
         if let Some(limit) = std::env::var("FILES").ok().map(|limit| limit.parse().unwrap()) {
             setrlimit(Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) })
                 .unwrap();
@@ -121,7 +123,7 @@ fn running_out_of_files_is_named() {
         Vec::from_iter((3..=21).map(|limit| (limit, UniqueId::for_config(&configs[0]).unwrap())));
     let commands = runs.iter().flat_map(|(limit, id)| {
         (0..configs.len()).map(move |rank| {
-            let mut command = again(&[], &seat(rank, id));
+            let mut command = child_command(&[], &encode_rank_and_id(rank, id));
             command.envs((rank == 0).then(|| ("FILES", limit.to_string())));
             command
         })

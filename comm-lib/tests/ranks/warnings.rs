@@ -1,4 +1,4 @@
-//! A wait has no limit unless one is set. It says for whom it waits instead.
+//! A wait has no timeout unless one is set. It prints warnings that name the missing ranks.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -7,17 +7,17 @@ use std::time::Duration;
 use comm_lib::{Backend, Call, Collectives, Communicator, Config, DataType, ErrorKind, Operation};
 
 use crate::support::memory::Memory;
-use crate::support::{CHILD_PASSED, again_with, assert_fails, config, role};
+use crate::support::{CHILD_PASSED, assert_fails, child_arg, child_command_with, config};
 
-/// Ranks 1 and 2 hold back from each step until rank 0 has printed its line for that step.
+/// Ranks 1 and 2 delay each step until rank 0 has printed its line for that step.
 fn assert_rank_0_prints(settings: [&str; 3], expected: &[&str]) {
-    if role().is_some() {
-        let hold_back = || {
+    if child_arg().is_some() {
+        let wait_for_go = || {
             if std::env::var("RANK").unwrap() != "0" && std::io::stdin().lines().next().is_none() {
                 std::process::exit(CHILD_PASSED);
             }
         };
-        hold_back();
+        wait_for_go();
         let comm = Communicator::from_launcher(&Config::from_env().unwrap()).unwrap();
         let mut memory = Memory::new(&comm, 1);
         let [barrier, receive] = [Operation::Barrier, Operation::Recv { peer: 2 }].map(|it| {
@@ -29,20 +29,22 @@ fn assert_rank_0_prints(settings: [&str; 3], expected: &[&str]) {
                 DataType::Uint8,
             )
         });
-        hold_back();
+        wait_for_go();
         memory.run(&[barrier]).unwrap();
-        hold_back();
+        wait_for_go();
         let _ = memory.queue(&[receive]);
         // The process must be able to end while its stream is held.
-        crate::support::final_error(&comm);
+        crate::support::wait_for_error(&comm);
         std::thread::sleep(Duration::from_millis(300));
         std::process::exit(CHILD_PASSED);
     }
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let mut ranks = [0, 1, 2].map(|rank| {
         let launcher = format!("RANK={rank} WORLD_SIZE=3 NCCL_COMM_ID=127.0.0.1:{port}");
-        let mut command =
-            again_with("rank", &format!("{launcher} COMM_WARN_INTERVAL=0.5 {}", settings[rank]));
+        let mut command = child_command_with(
+            "rank",
+            &format!("{launcher} COMM_WARN_INTERVAL=0.5 {}", settings[rank]),
+        );
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(if rank == 0 {
             Stdio::piped()
         } else {
@@ -90,7 +92,7 @@ fn cuda_a_long_wait_and_a_held_stream_are_not_silent() {
 }
 
 #[test]
-fn there_is_no_limit_until_one_is_set() {
+fn there_is_no_timeout_until_one_is_set() {
     assert_eq!(Config::new(Backend::Host).timeout, Duration::MAX);
     let mut unlimited = config(Backend::Host);
     unlimited.timeout = Duration::MAX;

@@ -1,4 +1,4 @@
-//! The one test body for every back end and link: each operation, type and reduction against a
+//! The one test body for every back end and transport: each operation, type and reduction against a
 //! reference, on seeded data, with guards around the buffers.
 
 use std::hash::{DefaultHasher, Hasher};
@@ -14,11 +14,11 @@ use crate::for_each_type;
 const GUARD: usize = 256;
 const POISON: u8 = 0x5a;
 
-/// Either side of each size of a block at which the protocol, algorithm or number of steps changes.
+/// Block sizes on both sides of each threshold for the protocol, algorithm or number of steps.
 pub const SIZES: &[usize] = &[0, 4, 48, 52, 124, 1000, 4100, 16_392, 70_004, 262_144, 600_012];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Multiplied {
+enum PreMul {
     No,
     ByValue,
     ByAddress,
@@ -28,18 +28,18 @@ enum Multiplied {
 #[derive(Clone, Copy, Debug)]
 struct Case {
     operation: Operation,
-    multiplied: Multiplied,
+    pre_mul: PreMul,
     count: usize,
     in_place: bool,
-    /// In elements, of the input and the output.
-    shifts: [usize; 2],
+    /// How many elements the input and the output lie past an aligned address.
+    misalignments: [usize; 2],
     seed: u64,
 }
 
 pub struct Conformance<'a> {
     memory: Memory<'a>,
     /// Whether partial results are rounded at each hop.
-    is_linked: bool,
+    rounds_at_each_hop: bool,
     /// Whether each case is captured once, and replayed on two sets of data.
     pub in_graphs: bool,
     /// The same on every rank.
@@ -51,15 +51,15 @@ impl<'a> Conformance<'a> {
         let memory = Memory::new(comm, 2 * comm.size() * longest_block + 8 * GUARD);
         Self {
             memory,
-            is_linked: false,
+            rounds_at_each_hop: false,
             in_graphs: false,
             random: fastrand::Rng::with_seed(comm.size() as u64),
         }
     }
 
-    /// For ranks that may round at each hop.
-    pub fn linked(comm: &'a Communicator, longest_block: usize) -> Self {
-        Self { is_linked: true, ..Self::new(comm, longest_block) }
+    /// For ranks that may use the ring or the tree, which round partial results at each hop.
+    pub fn with_hop_rounding(comm: &'a Communicator, longest_block: usize) -> Self {
+        Self { rounds_at_each_hop: true, ..Self::new(comm, longest_block) }
     }
 
     pub fn everything(&mut self) {
@@ -72,12 +72,12 @@ impl<'a> Conformance<'a> {
         for &bytes in sizes {
             for in_place in [false, true] {
                 for operation in self.reductions(ReduceOp::Sum) {
-                    self.check_random::<f32>(operation, Multiplied::No, bytes / 4, in_place);
+                    self.check_random::<f32>(operation, PreMul::No, bytes / 4, in_place);
                 }
                 for operation in self.copies() {
                     // Odd lengths give each block another alignment.
                     let count = bytes.saturating_sub(self.random.usize(..2) * 3);
-                    self.check_random::<u8>(operation, Multiplied::No, count, in_place);
+                    self.check_random::<u8>(operation, PreMul::No, count, in_place);
                 }
             }
         }
@@ -85,17 +85,17 @@ impl<'a> Conformance<'a> {
 
     pub fn every_type_and_reduction(&mut self, counts: &[usize]) {
         fn one_type<T: Sample>(test: &mut Conformance, count: usize) {
-            let plain = ReduceOp::ALL.iter().map(|op| (*op, Multiplied::No));
-            for (op, multiplied) in plain
-                .chain([Multiplied::ByValue, Multiplied::ByAddress].map(|by| (ReduceOp::Sum, by)))
+            let plain = ReduceOp::ALL.iter().map(|op| (*op, PreMul::No));
+            for (op, pre_mul) in
+                plain.chain([PreMul::ByValue, PreMul::ByAddress].map(|by| (ReduceOp::Sum, by)))
             {
                 for operation in test.reductions(op) {
                     let in_place = test.random.bool();
-                    test.check_random::<T>(operation, multiplied, count, in_place);
+                    test.check_random::<T>(operation, pre_mul, count, in_place);
                 }
             }
             for operation in test.copies() {
-                test.check_random::<T>(operation, Multiplied::No, count, false);
+                test.check_random::<T>(operation, PreMul::No, count, false);
             }
         }
         for &count in counts {
@@ -110,13 +110,17 @@ impl<'a> Conformance<'a> {
         let (operation, in_place) =
             (operations[self.random.usize(..operations.len())], self.random.bool());
         let count = self.random.usize(..longest / 4) >> self.random.usize(..16);
-        let case = self.random_case(operation, Multiplied::No, count, in_place);
+        let case = self.random_case(operation, PreMul::No, count, in_place);
         self.check::<u32>(case)
     }
 
     /// The first two ranks hold every pair of values, and the result must be the nearest value.
     pub fn every_pair_of_8_bit_floats(&mut self) {
-        fn one_type<T: Sample + Into<f64>>(memory: &mut Memory, op: ReduceOp, is_linked: bool) {
+        fn one_type<T: Sample + Into<f64>>(
+            memory: &mut Memory,
+            op: ReduceOp,
+            rounds_at_each_hop: bool,
+        ) {
             let value = |bits: u8| bytemuck::cast::<u8, T>(bits).into();
             let finite: Vec<_> = (0..128).filter(|bits| value(*bits).is_finite()).collect();
             let (neutral, combine): (f64, fn(f64, f64) -> f64) =
@@ -127,7 +131,7 @@ impl<'a> Conformance<'a> {
             let (rank, buffer) = (memory.comm.rank(), memory.at(0));
             memory.write(0, &(0..=u16::MAX).map(|pair| input(rank, pair)).collect::<Vec<_>>());
             let call = Call::new(AllReduce { op }, buffer, buffer, 1 << 16, T::TYPE);
-            memory.together(|| memory.queue(&[call])).unwrap();
+            memory.between_barriers(|| memory.queue(&[call])).unwrap();
             for (pair, result) in
                 (0..=u16::MAX).zip(memory.read(0..1 << 16)).skip(rank).step_by(memory.comm.size())
             {
@@ -143,7 +147,7 @@ impl<'a> Conformance<'a> {
                     if exact.is_nan() { value(result).is_nan() } else { value(result) == nearest };
                 // An infinity saturates at its first hop.
                 let is_right = is_right
-                    || is_linked
+                    || rounds_at_each_hop
                         && [0, 1].iter().any(|rank| value(input(*rank, pair)).is_infinite());
                 assert!(
                     is_right,
@@ -155,7 +159,7 @@ impl<'a> Conformance<'a> {
         }
         if self.memory.comm.size() > 1 {
             for op in [ReduceOp::Sum, ReduceOp::Prod] {
-                for_each_type!(one_type(&mut self.memory, op, self.is_linked): F8E4M3, F8E5M2);
+                for_each_type!(one_type(&mut self.memory, op, self.rounds_at_each_hop): F8E4M3, F8E5M2);
             }
         }
     }
@@ -183,35 +187,36 @@ impl<'a> Conformance<'a> {
     fn check_random<T: Sample>(
         &mut self,
         operation: Operation,
-        multiplied: Multiplied,
+        pre_mul: PreMul,
         count: usize,
         in_place: bool,
     ) {
-        let case = self.random_case(operation, multiplied, count, in_place);
+        let case = self.random_case(operation, pre_mul, count, in_place);
         self.check::<T>(case).unwrap_or_else(|error| panic!("{error}: {} {case:?}", T::TYPE));
     }
 
     fn random_case(
         &mut self,
         operation: Operation,
-        multiplied: Multiplied,
+        pre_mul: PreMul,
         count: usize,
         in_place: bool,
     ) -> Case {
         let (rank, random) = (self.memory.comm.rank(), &mut self.random);
-        let shifts = [[0, 0], [0, 0], [1, 1], [0, 1], [rank % 7, rank % 7]][random.usize(..5)];
+        let misalignments =
+            [[0, 0], [0, 0], [1, 1], [0, 1], [rank % 7, rank % 7]][random.usize(..5)];
         let seed = random.u64(..1 << 40);
         let in_place = in_place && !matches!(operation, Send { .. });
-        Case { operation, multiplied, count, in_place, shifts, seed }
+        Case { operation, pre_mul, count, in_place, misalignments, seed }
     }
 
     fn check<T: Sample>(&mut self, case: Case) -> Result<()> {
         let (rank, ranks, block) =
             (self.memory.comm.rank(), self.memory.comm.size(), case.count * size_of::<T>());
         let (blocks_in, blocks_out) = blocks(case.operation, rank, ranks);
-        let mut send = GUARD + case.shifts[0] * size_of::<T>();
+        let mut send = GUARD + case.misalignments[0] * size_of::<T>();
         let mut recv = (send + blocks_in * block + GUARD).next_multiple_of(GUARD)
-            + case.shifts[1] * size_of::<T>();
+            + case.misalignments[1] * size_of::<T>();
         if case.in_place {
             let own_block = |shorter, longer| if shorter < longer { rank * block } else { 0 };
             (send, recv) =
@@ -229,7 +234,7 @@ impl<'a> Conformance<'a> {
                 &data.of::<T>(rank, 0..blocks_in * case.count),
             ));
             self.memory.write(0, &image);
-            self.memory.together(|| match &graph {
+            self.memory.between_barriers(|| match &graph {
                 Some(graph) => {
                     graph.launch().unwrap();
                     Ok(())
@@ -252,7 +257,7 @@ impl<'a> Conformance<'a> {
 
     fn calls<T: Sample>(&mut self, case: Case, send: usize, recv: usize) -> Vec<Call> {
         let (comm, block) = (self.memory.comm, case.count * size_of::<T>());
-        let factor_place = self.memory.at(0);
+        let factor_address = self.memory.at(0);
         let mut call = |operation, index: usize| {
             Call::new(
                 operation,
@@ -265,16 +270,16 @@ impl<'a> Conformance<'a> {
         let mut value = [0; 8];
         value[..size_of::<T>()]
             .copy_from_slice(bytemuck::bytes_of(&factor::<T>(case, comm.rank())));
-        match (case.operation, case.multiplied) {
+        match (case.operation, case.pre_mul) {
             (Send { .. }, _) => (0..comm.size())
                 .flat_map(|peer| [call(Recv { peer }, peer), call(Send { peer }, peer)])
                 .collect(),
-            (operation, Multiplied::No) => vec![call(operation, 0)],
-            (operation, Multiplied::ByValue) => {
+            (operation, PreMul::No) => vec![call(operation, 0)],
+            (operation, PreMul::ByValue) => {
                 vec![call(operation, 0).pre_multiplied(Factor::Value(value))]
             }
-            (operation, Multiplied::ByAddress) => {
-                vec![call(operation, 0).pre_multiplied(Factor::At(factor_place))]
+            (operation, PreMul::ByAddress) => {
+                vec![call(operation, 0).pre_multiplied(Factor::At(factor_address))]
             }
         }
     }
@@ -284,24 +289,25 @@ impl<'a> Conformance<'a> {
         let (rank, ranks, count) = (comm.rank(), comm.size(), case.count);
         let factors: Vec<T> = (0..ranks).map(|rank| factor(case, rank)).collect();
         let is_all_reduce = matches!(case.operation, AllReduce { .. });
-        // Ranks that have the same bits can share the work.
+        // All ranks get the same bits, as is checked below, so each checks only a share of them.
         let (first, step) = if is_all_reduce { (rank, ranks) } else { (0, 1) };
         for (index, bytes) in output.chunks(size_of::<T>()).enumerate().skip(first).step_by(step) {
-            let place = || format!("rank {rank} of {ranks}, element {index}: {} {case:?}", T::TYPE);
+            let location =
+                || format!("rank {rank} of {ranks}, element {index}: {} {case:?}", T::TYPE);
             let copied = |from, index| {
-                assert!(bytes == bytemuck::bytes_of(&data.at::<T>(from, index)), "{}", place())
+                assert!(bytes == bytemuck::bytes_of(&data.at::<T>(from, index)), "{}", location())
             };
             let reduced = |op, index| {
-                let input = |from| match case.multiplied {
-                    Multiplied::No => data.at::<T>(from, index),
+                let input = |from| match case.pre_mul {
+                    PreMul::No => data.at::<T>(from, index),
                     _ => data.at::<T>(from, index).times(factors[from]),
                 };
-                let roundings = if self.is_linked { ranks } else { 1 };
+                let roundings = if self.rounds_at_each_hop { ranks } else { 1 };
                 bytemuck::pod_read_unaligned::<T>(bytes).assert_reduces(
                     (0..ranks).map(input),
                     op,
                     roundings,
-                    &place,
+                    &location,
                 );
             };
             match case.operation {
@@ -331,7 +337,7 @@ fn factor<T: Sample>(case: Case, rank: usize) -> T {
     Data { seed: !case.seed, ranks: 0 }.at(rank, 0)
 }
 
-/// The lengths of the input and the output.
+/// The lengths of the input and the output, in blocks.
 fn blocks(operation: Operation, rank: usize, ranks: usize) -> (usize, usize) {
     let at = |root| usize::from(rank == root);
     match operation {
@@ -346,28 +352,30 @@ fn blocks(operation: Operation, rank: usize, ranks: usize) -> (usize, usize) {
     }
 }
 
-/// Two ranks move and reduce more than 4 GiB, whose marks show any offset that wraps.
+/// Two ranks move and reduce more than 4 GiB. Marker bytes reveal any offset that wraps.
 pub fn beyond_4_gib(comm: &Communicator) {
     const BYTES: usize = (4 << 30) + 4099 * 2;
     const HALF: usize = BYTES / 2;
     let marks = [0, 4097, HALF - 1, HALF, HALF + 4097, (4 << 30) + 1, BYTES - 1];
     let (rank, mut memory) = (comm.rank(), Memory::new(comm, BYTES));
-    let mark = |rank: usize, place: usize| (place % 101 + 7 * rank + 1) as u8;
+    let mark = |rank: usize, offset: usize| (offset % 101 + 7 * rank + 1) as u8;
     let (whole, own_half) = (memory.at(0), memory.at(rank * HALF));
     let mut check = |operation, send, count, expected: &dyn Fn(usize) -> u8| {
-        marks.iter().for_each(|place| memory.write(*place, &[mark(rank, *place)]));
+        marks.iter().for_each(|offset| memory.write(*offset, &[mark(rank, *offset)]));
         let call = Call::new(operation, send, whole, count, comm_lib::DataType::Uint8);
-        memory.together(|| memory.queue(&[call])).unwrap();
-        for place in marks {
+        memory.between_barriers(|| memory.queue(&[call])).unwrap();
+        for offset in marks {
             assert_eq!(
-                memory.read(place..place + 1),
-                [expected(place)],
-                "{operation:?} at {place}"
+                memory.read(offset..offset + 1),
+                [expected(offset)],
+                "{operation:?} at {offset}"
             );
         }
     };
-    check(AllReduce { op: ReduceOp::Sum }, whole, BYTES, &|place| mark(0, place) + mark(1, place));
-    check(Broadcast { root: 1 }, whole, BYTES, &|place| mark(1, place));
-    check(AllGather, own_half, HALF, &|place| mark(place / HALF, place));
-    check([Send { peer: 1 }, Recv { peer: 0 }][rank], whole, BYTES, &|place| mark(0, place));
+    check(AllReduce { op: ReduceOp::Sum }, whole, BYTES, &|offset| {
+        mark(0, offset) + mark(1, offset)
+    });
+    check(Broadcast { root: 1 }, whole, BYTES, &|offset| mark(1, offset));
+    check(AllGather, own_half, HALF, &|offset| mark(offset / HALF, offset));
+    check([Send { peer: 1 }, Recv { peer: 0 }][rank], whole, BYTES, &|offset| mark(0, offset));
 }

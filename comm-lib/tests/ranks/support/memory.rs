@@ -36,7 +36,7 @@ pub fn download<T: DeviceRepr>(stream: &Arc<CudaStream>, buffer: &CudaSlice<T>) 
     values
 }
 
-enum Place {
+enum Storage {
     Host(Vec<u128>),
     Gpu(Arc<CudaStream>, CudaSlice<u8>),
 }
@@ -44,56 +44,56 @@ enum Place {
 /// It is allocated once, since allocating on a GPU can wait for a peer's kernel.
 pub struct Memory<'a> {
     pub comm: &'a Communicator,
-    place: Place,
+    storage: Storage,
 }
 
 impl<'a> Memory<'a> {
     pub fn new(comm: &'a Communicator, bytes: usize) -> Self {
         if comm.backend() == Backend::Host {
-            return Self { comm, place: Place::Host(vec![0; bytes.div_ceil(16)]) };
+            return Self { comm, storage: Storage::Host(vec![0; bytes.div_ceil(16)]) };
         }
         let stream = new_stream();
-        let slab = stream.alloc_zeros(bytes).unwrap();
+        let buffer = stream.alloc_zeros(bytes).unwrap();
         stream.synchronize().unwrap();
-        Self { comm, place: Place::Gpu(stream, slab) }
+        Self { comm, storage: Storage::Gpu(stream, buffer) }
     }
 
     pub fn at(&mut self, offset: usize) -> *mut c_void {
-        match &mut self.place {
-            Place::Host(slab) => slab.as_mut_ptr().wrapping_byte_add(offset).cast(),
-            Place::Gpu(stream, slab) => (slab.device_ptr(stream).0 as usize + offset) as _,
+        match &mut self.storage {
+            Storage::Host(buffer) => buffer.as_mut_ptr().wrapping_byte_add(offset).cast(),
+            Storage::Gpu(stream, buffer) => (buffer.device_ptr(stream).0 as usize + offset) as _,
         }
     }
 
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         let range = offset..offset + bytes.len();
-        match &mut self.place {
-            Place::Host(slab) => bytemuck::cast_slice_mut(slab)[range].copy_from_slice(bytes),
-            Place::Gpu(stream, slab) => {
-                stream.memcpy_htod(bytes, &mut slab.slice_mut(range)).unwrap();
+        match &mut self.storage {
+            Storage::Host(buffer) => bytemuck::cast_slice_mut(buffer)[range].copy_from_slice(bytes),
+            Storage::Gpu(stream, buffer) => {
+                stream.memcpy_htod(bytes, &mut buffer.slice_mut(range)).unwrap();
                 stream.synchronize().unwrap();
             }
         }
     }
 
     pub fn read(&self, range: std::ops::Range<usize>) -> Vec<u8> {
-        match &self.place {
-            Place::Host(slab) => bytemuck::cast_slice(slab)[range].to_vec(),
-            Place::Gpu(stream, slab) => {
-                let bytes = stream.clone_dtoh(&slab.slice(range)).unwrap();
+        match &self.storage {
+            Storage::Host(buffer) => bytemuck::cast_slice(buffer)[range].to_vec(),
+            Storage::Gpu(stream, buffer) => {
+                let bytes = stream.clone_dtoh(&buffer.slice(range)).unwrap();
                 stream.synchronize().unwrap();
                 bytes
             }
         }
     }
 
-    /// Runs a group, or queues it. The calls' buffers must lie in this memory.
+    /// Runs a group on the host, or queues it on the GPU. Its buffers must lie in this memory.
     pub fn queue(&self, calls: &[Call]) -> Result<()> {
         let mut group = Group::new();
         for call in calls {
-            let call = match &self.place {
-                Place::Host(_) => *call,
-                Place::Gpu(stream, _) => call.on_stream(stream.cu_stream().cast()),
+            let call = match &self.storage {
+                Storage::Host(_) => *call,
+                Storage::Gpu(stream, _) => call.on_stream(stream.cu_stream().cast()),
             };
             // SAFETY: the tests' calls lie in this memory, which they read only after `finish`.
             unsafe { group.push(self.comm, call) }?;
@@ -102,9 +102,9 @@ impl<'a> Memory<'a> {
     }
 
     pub fn finish(&self) -> Result<()> {
-        match &self.place {
-            Place::Host(_) => Ok(()),
-            Place::Gpu(stream, _) => self.comm.on(stream).synchronize(),
+        match &self.storage {
+            Storage::Host(_) => Ok(()),
+            Storage::Gpu(stream, _) => self.comm.on(stream).synchronize(),
         }
     }
 
@@ -113,19 +113,20 @@ impl<'a> Memory<'a> {
     }
 
     pub fn capture(&self, calls: &[Call]) -> CudaGraph {
-        let Place::Gpu(stream, _) = &self.place else { panic!("the host has no graphs") };
+        let Storage::Gpu(stream, _) = &self.storage else { panic!("the host has no graphs") };
         capture(stream, || self.queue(calls).unwrap())
     }
 
-    /// Keeps what can wait for a whole GPU, such as copies, away from peers' waiting kernels.
-    pub fn together(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        let meet = || match self.place {
-            Place::Host(_) => Ok(()),
-            Place::Gpu(..) => self.comm.barrier(),
+    /// Runs `body` and waits for its work. On a GPU, host barriers surround that: the test's copies
+    /// can wait for the whole GPU, so they must not overlap a peer's spinning kernel.
+    pub fn between_barriers(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        let barrier = || match self.storage {
+            Storage::Host(_) => Ok(()),
+            Storage::Gpu(..) => self.comm.barrier(),
         };
-        meet()?;
+        barrier()?;
         body()?;
         self.finish()?;
-        meet()
+        barrier()
     }
 }

@@ -1,4 +1,4 @@
-//! Ranks as threads or processes, on one machine or several.
+//! Ranks as threads or processes, on one node or several.
 
 pub mod conformance;
 pub mod memory;
@@ -12,9 +12,9 @@ use comm_lib::{Backend, Communicator, Config, ErrorKind, Result, UniqueId};
 
 pub use route::Route;
 
-/// Not 0, which a child that ran no test would give.
+/// The exit code of a child process that passed. It is not 0, which a child that ran no test gives.
 pub const CHILD_PASSED: i32 = 42;
-pub const ROLE: &str = "COMM_TEST_ROLE";
+pub const CHILD_ARG: &str = "COMM_TEST_CHILD_ARG";
 
 pub fn config(backend: Backend) -> Config {
     let mut config = Config::new(backend);
@@ -23,23 +23,23 @@ pub fn config(backend: Backend) -> Config {
     config
 }
 
-/// A config for each rank. Ranks with different letters use TCP between them.
-pub fn on(machines: &str, config: &Config) -> Vec<Config> {
-    let seat = |machine: char| {
+/// A config for each rank. Each letter names one rank's node, and different nodes use TCP.
+pub fn configs_on(nodes: &str, config: &Config) -> Vec<Config> {
+    let on_node = |node: char| {
         let mut config = config.clone();
-        config.machine = Some(machine.into());
+        config.machine = Some(node.into());
         config
     };
-    machines.chars().map(seat).collect()
+    nodes.chars().map(on_node).collect()
 }
 
 /// Runs `body` as every rank, a thread each. A rank leaves when its body ends.
 pub fn on_threads(size: usize, config: &Config, body: impl Fn(&Communicator) + Sync) {
-    on_machines(&"a".repeat(size), config, body);
+    on_nodes(&"a".repeat(size), config, body);
 }
 
-pub fn on_machines(machines: &str, config: &Config, body: impl Fn(&Communicator) + Sync) {
-    let ranks = Communicator::join_all(&on(machines, config)).unwrap();
+pub fn on_nodes(nodes: &str, config: &Config, body: impl Fn(&Communicator) + Sync) {
+    let ranks = Communicator::join_all(&configs_on(nodes, config)).unwrap();
     std::thread::scope(|scope| {
         for comm in ranks {
             let body = &body;
@@ -48,18 +48,22 @@ pub fn on_machines(machines: &str, config: &Config, body: impl Fn(&Communicator)
     });
 }
 
-/// A command that runs the current test again, behind `wrapper`, with this as its [`role`].
-pub fn again(wrapper: &[&str], role: &str) -> Command {
+/// A command that runs the current test again, in a child process, under `wrapper`. There,
+/// [`child_arg`] returns `arg`.
+pub fn child_command(wrapper: &[&str], arg: &str) -> Command {
     let test = std::thread::current().name().expect("a test's thread").to_owned();
     let mut command = Command::new("env");
     command.args(wrapper).arg(std::env::current_exe().unwrap());
-    command.args(["--exact", &test, "--include-ignored", "--nocapture", "--quiet"]).env(ROLE, role);
+    command
+        .args(["--exact", &test, "--include-ignored", "--nocapture", "--quiet"])
+        .env(CHILD_ARG, arg);
     command
 }
 
-/// The same on the host and on loopback, with these `NAME=value`s and no other setting of NCCL's.
-pub fn again_with(role: &str, settings: &str) -> Command {
-    let mut command = again(&[], role);
+/// A [`child_command`] on the host back end and loopback, with these `NAME=value` settings and no
+/// inherited `NCCL_` variable.
+pub fn child_command_with(arg: &str, settings: &str) -> Command {
+    let mut command = child_command(&[], arg);
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("NCCL_")) {
         command.env_remove(name);
     }
@@ -68,26 +72,27 @@ pub fn again_with(role: &str, settings: &str) -> Command {
     command
 }
 
-pub fn role() -> Option<String> {
-    std::env::var(ROLE).ok()
+/// The argument from the parent test, or `None` if this process is the parent.
+pub fn child_arg() -> Option<String> {
+    std::env::var(CHILD_ARG).ok()
 }
 
-/// The role of a child that [`join_as_child`] makes a rank.
-pub fn seat(rank: usize, id: &UniqueId) -> String {
+/// The argument for a child process that is to call [`join_as_child`].
+pub fn encode_rank_and_id(rank: usize, id: &UniqueId) -> String {
     format!("{rank} {}", id.to_bytes().map(|byte| byte.to_string()).join(" "))
 }
 
 pub fn join_as_child(configs: &[Config]) -> Option<Result<Communicator>> {
-    let (rank, id) = own_seat()?;
+    let (rank, id) = child_rank_and_id()?;
     Some(Communicator::join(&id, rank, configs.len(), &configs[rank]))
 }
 
-pub fn own_seat() -> Option<(usize, UniqueId)> {
-    let bytes: Vec<u8> = role()?.split(' ').map(|byte| byte.parse().unwrap()).collect();
+pub fn child_rank_and_id() -> Option<(usize, UniqueId)> {
+    let bytes: Vec<u8> = child_arg()?.split(' ').map(|byte| byte.parse().unwrap()).collect();
     Some((usize::from(bytes[0]), UniqueId::from_bytes(&bytes[1..]).unwrap()))
 }
 
-/// Runs children side by side, and gives what each printed. All must pass.
+/// Runs child processes concurrently, and returns what each printed. All must pass.
 pub fn outputs_of(commands: impl IntoIterator<Item = Command>) -> Vec<String> {
     std::thread::scope(|scope| {
         let run = |mut command: Command| {
@@ -101,15 +106,17 @@ pub fn outputs_of(commands: impl IntoIterator<Item = Command>) -> Vec<String> {
     })
 }
 
-/// Runs `body` as every rank, each in a process of its own. Returns how those ended that failed.
+/// Runs `body` as every rank, each in a process of its own. Returns the failed ranks' statuses.
 pub fn on_processes(configs: &[Config], body: impl Fn(&Communicator)) -> Vec<ExitStatus> {
     if let Some(comm) = join_as_child(configs) {
         body(&comm.unwrap());
         std::process::exit(CHILD_PASSED);
     }
     let id = UniqueId::for_config(&configs[0]).unwrap();
-    let start = |rank| again(&[], &seat(rank, &id)).stdout(Stdio::null()).spawn().unwrap();
-    let children: Vec<_> = (0..configs.len()).map(start).collect();
+    let spawn = |rank| {
+        child_command(&[], &encode_rank_and_id(rank, &id)).stdout(Stdio::null()).spawn().unwrap()
+    };
+    let children: Vec<_> = (0..configs.len()).map(spawn).collect();
     let statuses = children.into_iter().map(|mut child| child.wait().unwrap());
     statuses.filter(|status| status.code() != Some(CHILD_PASSED)).collect()
 }
@@ -120,8 +127,8 @@ pub fn kill_this_process() -> ! {
     unreachable!()
 }
 
-/// The communicator's error, once that has reached this rank.
-pub fn final_error(comm: &Communicator) -> String {
+/// Waits until the communicator's error has reached this rank, and returns its text.
+pub fn wait_for_error(comm: &Communicator) -> String {
     loop {
         match comm.check() {
             Ok(()) => std::thread::sleep(Duration::from_millis(10)),

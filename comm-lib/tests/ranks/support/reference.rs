@@ -1,4 +1,4 @@
-//! Seeded data, and what its reductions are in float64.
+//! Seeded data, and reference reductions of it in float64.
 
 use std::fmt::Debug;
 
@@ -15,7 +15,7 @@ pub trait Sample: Element<Real = Self> + PartialEq + Debug + Send + Sync {
         inputs: impl Iterator<Item = Self> + Clone,
         op: ReduceOp,
         roundings: usize,
-        place: &dyn Fn() -> String,
+        location: &dyn Fn() -> String,
     );
 }
 
@@ -30,7 +30,7 @@ macro_rules! integers {
                 self.wrapping_mul(factor)
             }
 
-            fn assert_reduces(self, inputs: impl Iterator<Item = Self> + Clone, op: ReduceOp, _: usize, place: &dyn Fn() -> String) {
+            fn assert_reduces(self, inputs: impl Iterator<Item = Self> + Clone, op: ReduceOp, _: usize, location: &dyn Fn() -> String) {
                 let sum = inputs.clone().fold(0, Self::wrapping_add);
                 let expected = match op {
                     ReduceOp::Sum => sum,
@@ -39,7 +39,7 @@ macro_rules! integers {
                     ReduceOp::Min => inputs.min().unwrap(),
                     _ => sum / inputs.count() as Self,
                 };
-                assert_eq!(self, expected, "{}", place());
+                assert_eq!(self, expected, "{}", location());
             }
         }
     )*};
@@ -58,7 +58,7 @@ macro_rules! floats {
                 $narrow(f64::from(self) * f64::from(factor))
             }
 
-            fn assert_reduces(self, inputs: impl Iterator<Item = Self> + Clone, op: ReduceOp, roundings: usize, place: &dyn Fn() -> String) {
+            fn assert_reduces(self, inputs: impl Iterator<Item = Self> + Clone, op: ReduceOp, roundings: usize, location: &dyn Fn() -> String) {
                 let inputs = inputs.map(f64::from);
                 let (ranks, sum) = (inputs.clone().count() as f64, inputs.clone().sum::<f64>());
                 let (expected, scale) = match op {
@@ -77,7 +77,7 @@ macro_rules! floats {
                 let allowed = size * half_step + scale.max(size) * partial * (1.0 + half_step);
                 let allowed = if matches!(op, ReduceOp::Max | ReduceOp::Min) { 0.0 } else { allowed };
                 let error = (f64::from(self) - expected).abs();
-                assert!(error <= allowed, "{}: {self} is not {expected}", place());
+                assert!(error <= allowed, "{}: {self} is not {expected}", location());
             }
         }
     )*};
@@ -104,7 +104,7 @@ macro_rules! for_each_type {
     }};
 }
 
-/// Random data that any rank can work out for any other.
+/// Random data that any rank can compute for any other.
 #[derive(Clone, Copy, Debug)]
 pub struct Data {
     pub seed: u64,
@@ -129,9 +129,14 @@ impl Data {
     /// Checks that `result` is the reduction of all ranks' data from `start` on.
     pub fn assert_reduced<T: Sample>(self, result: &[T], start: usize, op: ReduceOp) {
         for (index, value) in (start..).zip(result) {
-            let place =
+            let location =
                 || format!("{op} of {} x {}, {self:?}, element {index}", result.len(), T::TYPE);
-            value.assert_reduces((0..self.ranks).map(|rank| self.at(rank, index)), op, 1, &place);
+            value.assert_reduces(
+                (0..self.ranks).map(|rank| self.at(rank, index)),
+                op,
+                1,
+                &location,
+            );
         }
     }
 }

@@ -4,27 +4,27 @@ use std::process::ExitStatus;
 
 use comm_lib::{Backend, Communicator, Config};
 
-use super::{config, on, on_processes, on_threads};
+use super::{config, configs_on, on_processes, on_threads};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Threads,
     Processes,
-    /// With the kernels and launches of ranks on separate GPUs.
+    /// Processes without stream waits, which run the same kernels as ranks on separate GPUs.
     SpinningProcesses,
-    /// Processes on separate machines.
-    Host,
+    /// Processes on separate nodes.
+    Proxy,
 }
 
 impl Route {
     pub fn configs(self, size: usize) -> Vec<Config> {
         let mut config = config(Backend::Cuda);
         config.stream_waits = self != Self::SpinningProcesses;
-        on(&if self == Self::Host { "abcde" } else { "aaaaa" }[..size], &config)
+        configs_on(&if self == Self::Proxy { "abcde" } else { "aaaaa" }[..size], &config)
     }
 
-    /// Returns how the ranks ended that did not pass.
-    pub fn run_to_any_end(
+    /// Returns the exit statuses of the ranks that did not pass.
+    pub fn run_allowing_failures(
         self,
         size: usize,
         body: impl Fn(&Communicator) + Sync,
@@ -37,7 +37,7 @@ impl Route {
     }
 
     pub fn run(self, size: usize, body: impl Fn(&Communicator) + Sync) {
-        assert_eq!(self.run_to_any_end(size, body), []);
+        assert_eq!(self.run_allowing_failures(size, body), []);
     }
 }
 
@@ -47,7 +47,7 @@ macro_rules! on_every_route {
     ($name:ident, $body:expr) => {
         mod $name {
             use super::*;
-            $crate::on_every_route!(@each $body; threads Threads, processes Processes, spinning_processes SpinningProcesses, host Host);
+            $crate::on_every_route!(@each $body; threads Threads, processes Processes, spinning_processes SpinningProcesses, proxy Proxy);
         }
     };
     (@each $body:expr; $($test:ident $route:ident),*) => {$(

@@ -1,4 +1,4 @@
-//! Calls that NCCL's guide does not promise, but that work on it, so that programs make them.
+//! Calls that NCCL's guide does not promise, but that work on NCCL, so programs rely on them.
 
 use comm_lib::Operation::{AllGather, AllReduce, Broadcast, Recv, Send};
 use comm_lib::half::bf16;
@@ -6,16 +6,16 @@ use comm_lib::{Backend, Call, Communicator, DataType, Element, ReduceOp};
 
 use crate::support::memory::Memory;
 use crate::support::reference::Data;
-use crate::support::{Route, config, on_machines};
+use crate::support::{Route, config, on_nodes};
 
 const COUNTS: [usize; 3] = [4, 20_000, 300_000];
-const ROOM: usize = 8 * COUNTS[2];
+const BUFFER_BYTES: usize = 8 * COUNTS[2];
 
 fn copies_under_different_types(comm: &Communicator) {
     let (rank, data) = (comm.rank(), Data { seed: 2, ranks: comm.size() });
-    let mut memory = Memory::new(comm, (1 + comm.size()) * ROOM);
+    let mut memory = Memory::new(comm, (1 + comm.size()) * BUFFER_BYTES);
     let (send, recv, datatype) =
-        (memory.at(0), memory.at(ROOM), [DataType::Float32, DataType::Uint8][rank % 2]);
+        (memory.at(0), memory.at(BUFFER_BYTES), [DataType::Float32, DataType::Uint8][rank % 2]);
     let (next, previous) = ((rank + 1) % comm.size(), (rank + comm.size() - 1) % comm.size());
     for bytes in COUNTS.map(|count| 4 * count) {
         memory.write(0, &data.of::<u8>(rank, 0..bytes));
@@ -27,9 +27,11 @@ fn copies_under_different_types(comm: &Communicator) {
             let call = |operation: &_| {
                 Call::new(*operation, send, recv, bytes / datatype.size(), datatype)
             };
-            memory.together(|| memory.queue(&Vec::from_iter(operations.iter().map(call)))).unwrap();
+            memory
+                .between_barriers(|| memory.queue(&Vec::from_iter(operations.iter().map(call))))
+                .unwrap();
             assert!(
-                memory.read(ROOM..ROOM + bytes) == data.of::<u8>(from, 0..bytes),
+                memory.read(BUFFER_BYTES..BUFFER_BYTES + bytes) == data.of::<u8>(from, 0..bytes),
                 "{operations:?}"
             );
         }
@@ -43,7 +45,7 @@ fn an_empty_collective_on_one_rank(comm: &Communicator) {
     let sum =
         |count| Call::new(AllReduce { op: ReduceOp::Sum }, buffer, buffer, count, DataType::Uint32);
     let calls = if comm.rank() == 0 { &[sum(0), sum(1)][..] } else { &[sum(1)] };
-    memory.together(|| memory.queue(calls)).unwrap();
+    memory.between_barriers(|| memory.queue(calls)).unwrap();
     assert_eq!(memory.read(0..4), (comm.size() as u32).to_ne_bytes());
 }
 
@@ -54,17 +56,17 @@ fn averages_near_the_largest_value(comm: &Communicator) {
             let bytes: &[u8] = bytemuck::cast_slice(&values);
             memory.write(0, bytes);
             let call = Call::new(AllReduce { op: ReduceOp::Avg }, buffer, buffer, count, T::TYPE);
-            memory.together(|| memory.queue(&[call])).unwrap();
+            memory.between_barriers(|| memory.queue(&[call])).unwrap();
             assert!(memory.read(0..bytes.len()) == bytes, "{count} x {}", T::TYPE);
         }
     }
-    let (mut memory, large) = (Memory::new(comm, ROOM), 1.75 * 2f32.powi(127));
+    let (mut memory, large) = (Memory::new(comm, BUFFER_BYTES), 1.75 * 2f32.powi(127));
     check(&mut memory, large);
     check(&mut memory, bf16::from_f32(-large));
     check(&mut memory, 1.75 * 2f64.powi(1023));
 }
 
-/// Rank 0 has one group. Rank 1 answers only after it has received all, call by call.
+/// Rank 0 has one group. Rank 1 uses small groups, and sends only after it has received everything.
 fn a_group_of_many_messages(comm: &Communicator, messages: usize, bytes: usize) {
     let (rank, total) = (comm.rank(), messages * bytes);
     let (mut memory, data) = (Memory::new(comm, 2 * total), Data { seed: 5, ranks: 2 });
@@ -82,7 +84,9 @@ fn a_group_of_many_messages(comm: &Communicator, messages: usize, bytes: usize) 
         }
     }
     let size = if rank == 0 { calls.len() } else { messages / 20 };
-    memory.together(|| calls.chunks(size).try_for_each(|group| memory.queue(group))).unwrap();
+    memory
+        .between_barriers(|| calls.chunks(size).try_for_each(|group| memory.queue(group)))
+        .unwrap();
     assert!(memory.read(total..2 * total) == data.of::<u8>(1 - rank, 0..total));
 }
 
@@ -92,8 +96,8 @@ fn groups_of_any_size(comm: &Communicator) {
 }
 
 fn on_the_host(body: fn(&Communicator)) {
-    for machines in ["aa", "aaa", "abc", "abcab"] {
-        on_machines(machines, &config(Backend::Host), body);
+    for nodes in ["aa", "aaa", "abc", "abcab"] {
+        on_nodes(nodes, &config(Backend::Host), body);
     }
 }
 
@@ -116,7 +120,7 @@ fn an_average_does_not_overflow() {
 fn a_group_may_have_any_size() {
     ["aa", "ab"]
         .iter()
-        .for_each(|machines| on_machines(machines, &config(Backend::Host), groups_of_any_size));
+        .for_each(|nodes| on_nodes(nodes, &config(Backend::Host), groups_of_any_size));
 }
 
 crate::on_every_route!(cuda_types_empty_calls_and_averages, |route: Route| {
@@ -130,7 +134,7 @@ crate::on_every_route!(cuda_types_empty_calls_and_averages, |route: Route| {
 crate::on_every_route!(cuda_a_group_may_have_any_size, |route: Route| route
     .run(2, groups_of_any_size));
 
-/// More than one launch holds.
+/// The group has more transfers than one launch's table holds.
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_a_group_may_be_larger_than_its_table() {
@@ -150,7 +154,7 @@ fn cuda_a_group_may_be_larger_than_its_table() {
                 )
             })
         }));
-        memory.together(|| memory.queue(&calls)).unwrap();
+        memory.between_barriers(|| memory.queue(&calls)).unwrap();
         assert!(memory.read(MESSAGES..2 * MESSAGES) == data.of::<u8>(peer, 0..MESSAGES));
     });
 }
