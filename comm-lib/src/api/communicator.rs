@@ -7,7 +7,7 @@ use crate::health::{CommState, Domain, StatusFile};
 use crate::log::{self, Subsystem, info};
 use crate::os::thread::{BackgroundThread, run_parallel};
 use crate::transport::shm::segment_bytes;
-use crate::tuning::Medium;
+use crate::tuning::RouteKind;
 use crate::{AbortHandle, Backend, Call, Config, Error, Result, UniqueId, gpu, host};
 
 /// One rank's handle to a communicator.
@@ -210,12 +210,12 @@ impl Communicator {
 
     /// Roughly how long `call` takes once all ranks have made it. Nothing runs.
     pub fn estimate(&self, call: &Call) -> Result<Duration> {
-        let medium = match self.check_call(call)? {
-            Some(engine) => engine.medium(),
-            None if self.state.is_multi_node() => Medium::Network,
-            None => Medium::HostMemory,
+        let route_kind = match self.check_call(call)? {
+            Some(engine) => engine.route_kind(),
+            None if self.state.is_multi_node() => RouteKind::Network,
+            None => RouteKind::HostMemory,
         };
-        Ok(medium.estimate(call, self.rank(), self.size()))
+        Ok(route_kind.estimate(call, self.rank(), self.size()))
     }
 
     /// Validates a call without running it. Returns the GPU engine if the call is on a stream.

@@ -213,5 +213,6 @@ fn with_parent_ranks(error: Error, members: &[usize]) -> Error {
     }
     let numbers =
         format!("ranks are numbered as in the new communicator, of old ranks {members:?}");
-    error.with_message(|text| format!("{text} ({numbers})"))
+    let rank = error.rank().and_then(|rank| members.get(rank).copied());
+    error.with_rank(rank).with_message(|text| format!("{text} ({numbers})"))
 }

@@ -110,19 +110,19 @@ fn free_what_is_safe() -> bool {
     let ended = Vec::from_iter(PENDING.lock().with_graphs.extract_if(.., has_ended));
     drop(ended);
 
-    let mut deferred_free = PENDING.lock();
-    deferred_free.orders.retain(|order| order.strong_count() > 0);
-    if deferred_free.retired.is_empty() {
+    let mut pending = PENDING.lock();
+    pending.orders.retain(|order| order.strong_count() > 0);
+    if pending.retired.is_empty() {
         return true;
     }
-    let orders = Vec::from_iter(deferred_free.orders.iter().filter_map(Weak::upgrade));
+    let orders = Vec::from_iter(pending.orders.iter().filter_map(Weak::upgrade));
     // While these locks are held, no thread can launch a kernel that waits for peers.
     let idle = orders.iter().map(|order| order.try_lock().ok().filter(|order| order.is_idle()));
     let Some(_launches_held) = idle.collect::<Option<Vec<_>>>() else { return false };
-    for resources in &mut deferred_free.retired {
+    for resources in &mut pending.retired {
         resources.imports.clear();
         resources.comm.has_unmapped(resources.comm.rank).store(true, Ordering::Release);
     }
-    deferred_free.retired.retain(Resources::is_mapped_by_a_peer);
+    pending.retired.retain(Resources::is_mapped_by_a_peer);
     true
 }

@@ -12,7 +12,7 @@ const MAX_QUEUED_LAUNCHES: usize = 640;
 
 /// How far an engine has come with its calls of a group.
 #[derive(Clone, Copy, Default)]
-struct Progress {
+struct Cursor {
     call: usize,
     round: usize,
     /// An upper bound on the group's launches that are still in the driver's queue.
@@ -34,10 +34,10 @@ pub(crate) fn launch_group(work: &[(&Engine, Vec<StreamCall>)]) -> Result<()> {
     let (mut outcome, mut left) = (Ok(()), Vec::from_iter(work));
     while let Some(hash) = left.first().map(|(engine, _)| engine.comm.rank_table.comm_hash) {
         let ranks = left.extract_if(.., |(engine, _)| engine.comm.rank_table.comm_hash == hash);
-        let mut ranks: Vec<_> = ranks.map(|rank| (rank, Progress::default())).collect();
+        let mut ranks: Vec<_> = ranks.map(|rank| (rank, Cursor::default())).collect();
         while !ranks.is_empty() {
-            ranks.retain_mut(|((engine, calls), progress)| {
-                engine.launch_round(calls, progress).unwrap_or_else(|error| {
+            ranks.retain_mut(|((engine, calls), cursor)| {
+                engine.launch_round(calls, cursor).unwrap_or_else(|error| {
                     outcome = outcome.clone().and(Err(error));
                     false
                 })
@@ -54,31 +54,31 @@ fn is_send_or_recv(call: &StreamCall) -> bool {
 impl Engine {
     /// Queues the collectives in their order, and then the sends and receives together.
     pub fn launch(&self, calls: &[StreamCall]) -> Result<()> {
-        let mut progress = Progress::default();
-        while self.launch_round(calls, &mut progress)? {}
+        let mut cursor = Cursor::default();
+        while self.launch_round(calls, &mut cursor)? {}
         Ok(())
     }
 
     /// Returns whether another round is left.
-    fn launch_round(&self, calls: &[StreamCall], progress: &mut Progress) -> Result<bool> {
+    fn launch_round(&self, calls: &[StreamCall], cursor: &mut Cursor) -> Result<bool> {
         self.check()?;
         if self.is_before_first_call.load(Ordering::Relaxed) {
             calls.first().map_or(Ok(()), |call| self.await_earlier_work(call))?;
         }
-        if progress.queued > MAX_QUEUED_LAUNCHES {
-            progress.queued = 0;
+        if cursor.queued > MAX_QUEUED_LAUNCHES {
+            cursor.queued = 0;
             self.wait_for_queued_work()?;
         }
         let launched =
-            match (progress.call..calls.len()).find(|index| !is_send_or_recv(&calls[*index])) {
+            match (cursor.call..calls.len()).find(|index| !is_send_or_recv(&calls[*index])) {
                 None => self.launch_send_recv(calls).map(|()| false),
-                Some(call) => self.launch_collective(&calls[call], progress.round).map(|round| {
-                    let queued = progress.queued + round.launches;
-                    *progress = match round.is_last {
-                        true => Progress { call: call + 1, round: 0, queued },
-                        false => Progress { call, round: progress.round + 1, queued },
+                Some(call) => self.launch_collective(&calls[call], cursor.round).map(|round| {
+                    let queued = cursor.queued + round.launches;
+                    *cursor = match round.is_last {
+                        true => Cursor { call: call + 1, round: 0, queued },
+                        false => Cursor { call, round: cursor.round + 1, queued },
                     };
-                    progress.call < calls.len() || calls.iter().any(is_send_or_recv)
+                    cursor.call < calls.len() || calls.iter().any(is_send_or_recv)
                 }),
             };
         // The peers' kernels are waiting for one that will not come.

@@ -119,13 +119,14 @@ shared_structs! {
         waiting: [WaitStatus; COLLECTIVE_QUEUE + 1],
     }
 
-    /// In host memory that all ranks share. `kernels/stream_waits.cuh` explains it.
+    /// Each rank's flag for stream waits, and its count of collective phases. It is in host memory
+    /// that all ranks share; `kernels/stream_waits.cuh` has the protocol.
     struct WaitFlags {
         flags: [AtomicU32; MAX_P2P_RANKS],
         arrivals: [AtomicU64; MAX_P2P_RANKS],
     }
 
-    /// Only this rank's kernels use it.
+    /// The counters that a rank's kernels keep between launches, at the start of its arena.
     struct DeviceState {
         /// Twice the epochs that each block of a collective has finished, plus 1 while it is in one.
         epochs: [u64; MAX_BLOCKS],
@@ -171,7 +172,7 @@ shared_structs! {
         recv_stride: u64,
         signature: u64,
         /// The bits of the signature in which ranks may differ.
-        free_bits: u64,
+        ignored_bits: u64,
         /// For an average, what each term is multiplied by, in the type that it is accumulated in.
         factor: u64,
         senders: RankRange,

@@ -20,7 +20,7 @@ use std::time::Duration;
 use crate::health::CommState;
 use crate::log::{self, Subsystem, info};
 use crate::os::thread::BackgroundThread;
-use crate::tuning::Medium;
+use crate::tuning::RouteKind;
 use crate::{Backend, Call, Config, Error, Factor, Result, host, os};
 use deferred_free::DeferredFree;
 pub(crate) use device::Memory;
@@ -151,10 +151,10 @@ impl Engine {
         self.gpu.ordinal
     }
 
-    pub fn medium(&self) -> Medium {
+    pub fn route_kind(&self) -> RouteKind {
         match &self.route {
-            Route::P2p(p2p) => p2p.medium(),
-            Route::Proxy(_) => Medium::Proxy,
+            Route::P2p(p2p) => p2p.route_kind(),
+            Route::Proxy(_) => RouteKind::Proxy,
         }
     }
 

@@ -93,7 +93,7 @@ impl Order {
         }
         let (launched, graph) =
             (launch()?, self.graphs.get_mut(&capture).expect("it was inserted"));
-        graph.end.iter_mut().try_for_each(|end| end.move_behind(stream))?;
+        graph.end.iter_mut().try_for_each(|end| end.depend_on(stream))?;
         stream.record(&graph.last_call).map(|()| launched)
     }
 

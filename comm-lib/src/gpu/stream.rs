@@ -155,7 +155,7 @@ pub(super) struct RecordNode {
 
 impl RecordNode {
     /// Makes it follow what is on `stream`, which is in its capture, in place of what it followed.
-    pub fn move_behind(&mut self, stream: &Stream) -> Result<()> {
+    pub fn depend_on(&mut self, stream: &Stream) -> Result<()> {
         // SAFETY: all these nodes are of the stream's graph, whose nodes stay during its capture.
         unsafe {
             let (graph, last_nodes) = stream.driver.captured_graph(stream.handle)?;

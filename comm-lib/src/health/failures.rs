@@ -55,12 +55,13 @@ impl CommState {
     pub fn fail(&self, error: Error) -> Error {
         let first = self.error.get_or_init(|| {
             log::warn(format_args!("{self}: {error}"));
-            let is_first = self.failure().write(&error.for_peers(self.rank));
+            let own = error.for_peers(self.rank);
+            self.failure().write(&own);
             self.heartbeats.announce(self);
-            // Another rank may have failed first in another way, and all must report one kind.
-            let earlier =
-                self.failure().read().filter(|first| !is_first && first.kind() != error.kind());
-            earlier.unwrap_or_else(|| error.at_rank(self.rank))
+            // Another rank may have failed first, and all must report one kind and rank.
+            let first = self.failure().read().unwrap_or(own);
+            let is_same_kind = first.kind() == error.kind() || error.kind() == ErrorKind::Aborted;
+            if is_same_kind { error.with_rank(first.rank()) } else { first }
         });
         first.clone()
     }

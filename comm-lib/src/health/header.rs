@@ -26,15 +26,13 @@ pub(super) struct Failure {
 }
 
 impl Failure {
-    /// Returns whether this was the first.
-    pub fn write(&self, error: &Error) -> bool {
+    pub fn write(&self, error: &Error) {
         if self.claimed.swap(true, Ordering::Relaxed) {
-            return false;
+            return;
         }
         let bytes = error.to_bytes();
         self.bytes.iter().zip(&bytes).for_each(|(to, byte)| to.store(*byte, Ordering::Relaxed));
         self.length.store(bytes.len() as u32, Ordering::Release);
-        true
     }
 
     #[inline]

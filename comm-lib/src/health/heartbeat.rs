@@ -255,7 +255,7 @@ impl Remote {
         let (heartbeat, rest) = self.unread.split_at_checked(size_of::<Heartbeat>())?;
         let heartbeat: Heartbeat = bytemuck::pod_read_unaligned(heartbeat);
         let failure = rest.get(..heartbeat.length.into())?;
-        Error::from_bytes(failure).inspect(|error| _ = comm.failure().write(error));
+        Error::from_bytes(failure).inspect(|error| comm.failure().write(error));
         let status = comm.status(self.rank);
         for (known, number) in status.entered.iter().zip(heartbeat.entered) {
             known.fetch_max(number, Ordering::Relaxed);

@@ -1,5 +1,12 @@
 //! The state of one communicator that every back end watches: how far each rank has come, and
 //! which have failed, died or left.
+//!
+//! | A rank has | When it |
+//! |---|---|
+//! | left | has aborted, revoked or destroyed the communicator, or has exited |
+//! | ended | has destroyed it, exited or died, and so cannot take part in a shrink |
+//! | gone | has left, died or become unreachable. To a call that needs it, it is *lost* |
+//! | given up | has failed a collective because of a lost rank |
 
 mod failures;
 mod header;
@@ -86,7 +93,7 @@ impl CommState {
         let header = Mapping::new(&segment, PART_BYTES, size_of::<Header>())?;
         if rank == locals[0] {
             let publish =
-                |error: &Error| _ = header.at::<Header>(0).failure.write(&error.for_peers(rank));
+                |error: &Error| header.at::<Header>(0).failure.write(&error.for_peers(rank));
             exchange.serve(&segment).inspect_err(publish)?;
         }
         let comm = Arc::new(Self {
@@ -219,7 +226,7 @@ impl CommState {
     }
 
     /// Has a data connection closed for writing when this rank leaves.
-    pub fn end_on_leaving(&self, socket: &Arc<CloseOnFork>) {
+    pub fn close_when_leaving(&self, socket: &Arc<CloseOnFork>) {
         self.heartbeats.add_data_stream(socket);
         if self.status(self.rank).state() == RankState::Left {
             self.heartbeats.end_data_streams();

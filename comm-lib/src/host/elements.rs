@@ -38,13 +38,13 @@ arithmetic!(Self::wrapping_add, Self::wrapping_mul: i8, u8, i32, u32, i64, u64);
 arithmetic!(std::ops::Add::add, std::ops::Mul::mul: f32, f64);
 
 /// A type in memory, with the type that it is accumulated in.
-pub(super) trait Stored: bytemuck::Pod {
+pub(super) trait Accumulate: bytemuck::Pod {
     type Wide: Arithmetic;
     fn widen<const N: usize>(values: [Self; N]) -> [Self::Wide; N];
     fn narrow<const N: usize>(values: [Self::Wide; N]) -> [Self; N];
 }
 
-impl<T: Arithmetic> Stored for T {
+impl<T: Arithmetic> Accumulate for T {
     type Wide = T;
 
     #[inline(always)]
@@ -59,7 +59,7 @@ impl<T: Arithmetic> Stored for T {
 }
 
 /// The slice conversions use the CPU's F16C instructions.
-impl Stored for f16 {
+impl Accumulate for f16 {
     type Wide = f32;
 
     #[inline(always)]
@@ -78,7 +78,7 @@ impl Stored for f16 {
 }
 
 /// `half`'s conversions branch, which would keep the loops scalar.
-impl Stored for bf16 {
+impl Accumulate for bf16 {
     type Wide = f32;
 
     #[inline(always)]
@@ -100,7 +100,7 @@ impl Stored for bf16 {
 
 macro_rules! eight_bit_floats {
     ($($type:ty),*) => {$(
-        impl Stored for $type {
+        impl Accumulate for $type {
             type Wide = f32;
 
             #[inline(always)]

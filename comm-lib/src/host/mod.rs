@@ -5,8 +5,8 @@
 
 mod elements;
 mod executor;
+mod messages;
 mod oversubscription;
-mod p2p;
 mod reduce;
 mod shared;
 mod task;
@@ -26,7 +26,7 @@ use crate::tuning::host::{self as tuning, PROTOCOL_LIMITS};
 use crate::types::{Context, ParentCall, Protocol, Signature};
 use crate::{Algorithms, Call, Config, DataType, Error, Factor, Operation, Protocols, Result};
 pub(crate) use executor::{Backoff, block_on_all, lock};
-use p2p::Peers;
+use messages::Peers;
 use task::Task;
 
 /// A validated call on host memory, with views of the lengths that its operation implies.
@@ -55,11 +55,11 @@ pub(crate) struct Engine {
     collective_limits: Limits,
     message_limits: Limits,
     /// The allowed algorithms and the ring order, if collectives are made of point-to-point messages.
-    p2p: Option<(Algorithms, Vec<usize>)>,
+    messages: Option<(Algorithms, Vec<usize>)>,
     /// Each queue has a lock of its own, so threads can use different queues at once.
     collectives: TryLock<Queue<CollectiveState>>,
-    sends: Vec<PeerQueue>,
-    receives: Vec<PeerQueue>,
+    sends: Vec<MessageQueue>,
+    receives: Vec<MessageQueue>,
     /// With more ranks than cores, spinning only keeps the awaited rank off its core.
     oversubscribed: bool,
 }
@@ -73,7 +73,7 @@ struct Queue<T> {
     state: T,
 }
 
-type PeerQueue = TryLock<Queue<Option<Box<dyn Connection>>>>;
+type MessageQueue = TryLock<Queue<Option<Box<dyn Connection>>>>;
 
 #[derive(Default)]
 struct CollectiveState {
@@ -87,14 +87,14 @@ impl Engine {
     /// Returns once every rank has come this far.
     pub fn start(comm: Arc<CommState>, domain: Domain, config: &Config) -> Result<Self> {
         let queues = || (0..comm.size).map(|_| TryLock::default()).collect();
-        let is_p2p = comm.is_multi_node() || !config.algorithms.are_unrestricted();
+        let uses_messages = comm.is_multi_node() || !config.algorithms.are_unrestricted();
         let mut engine = Self {
             domain,
             transports: Transports::new(&comm, domain)?,
             protocols: config.protocols,
             collective_limits: config.collective_thresholds.or(PROTOCOL_LIMITS),
             message_limits: config.message_thresholds.or(PROTOCOL_LIMITS),
-            p2p: is_p2p.then(|| (config.algorithms, comm.rank_table.ordered_by_node())),
+            messages: uses_messages.then(|| (config.algorithms, comm.rank_table.ordered_by_node())),
             collectives: TryLock::default(),
             sends: queues(),
             receives: queues(),
@@ -185,7 +185,9 @@ impl Engine {
         let open = || self.transports.open(ConnectionKind::Messages, from, to);
         let connection = queue.state.get_or_insert_with(open).as_mut();
         let result = match is_send {
-            true => task.send(connection, peer, call.input).await,
+            true => {
+                task.send(connection, peer, call.input).await.inspect_err(|_| connection.cancel())
+            }
             false => task.receive(connection, peer, call.output).await,
         };
         result.inspect_err(|error| queue.error = Some(error.clone()))
@@ -198,7 +200,7 @@ impl Engine {
         let task = &self.begin(call, backoff, &mut queue, self.collective_limits)?;
         let CollectiveState { steps, outgoing, incoming, scratch } = &mut queue.state;
         self.comm.enter(self.domain, task.number);
-        let result = match &self.p2p {
+        let result = match &self.messages {
             None => {
                 log::route(call, rank, task.protocol, "shared memory");
                 shared::run(&mut shared::Steps::new(task, &self.transports.segment, steps, scratch))
@@ -214,7 +216,8 @@ impl Engine {
                 incoming.extend((incoming.len()..size).map(|peer| open(peer, rank)));
                 let mut peers = Peers::new(task, order, outgoing, incoming, scratch);
                 // The box keeps this large future off the stack of small calls.
-                Box::pin(peers.run(algorithm)).await
+                let result = Box::pin(peers.run(algorithm)).await;
+                result.inspect_err(|_| outgoing.iter_mut().for_each(|end| end.cancel()))
             }
         };
         result.inspect_err(|error| queue.error = Some(error.clone()))

@@ -1,4 +1,4 @@
-//! Element-wise reduction of several buffers, a block of registers at a time. The loops have
+//! Element-wise reduction of several buffers, a vector of registers at a time. The loops have
 //! fixed lengths so that the compiler vectorises them, once more for AVX2 where the CPU has it.
 
 use std::ops::Range;
@@ -7,7 +7,7 @@ use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
-use super::elements::{Arithmetic, Stored};
+use super::elements::{Accumulate, Arithmetic};
 use super::task::Task;
 use crate::os::memory::{Input, Output};
 use crate::{DataType, ReduceOp};
@@ -55,7 +55,8 @@ pub(super) fn all_ranks<'a>(task: &Task, source: impl Fn(usize) -> Input<'a>, ta
     let (datatype, size) = (task.call.datatype, task.comm.size);
     let (op, scale) =
         (task.call.operation.reduction().expect("a reduction"), datatype.average_scale(size));
-    let sources: SmallVec<[_; 16]> = (0..size).map(source).collect();
+    let mut sources = SmallVec::<[_; 16]>::new();
+    (0..size).for_each(|rank| sources.push(source(rank)));
     let method = Method::Reduce { op, weights: [scale; 2], divisor: size as f64 * scale };
     Job { datatype, method, sources: &sources, target }.run();
 }
@@ -97,24 +98,24 @@ impl Job<'_> {
     }
 
     #[inline(always)]
-    fn by_op<T: Stored, const BLOCK: usize>(&self) {
+    fn by_op<T: Accumulate, const LANES: usize>(&self) {
         let as_is = |total| total;
         match self.method {
             Method::Multiply(factor) => {
                 let [factor] = T::widen(factor.read::<[T; 1]>(0));
-                self.in_blocks::<T, BLOCK>(as_is, Arithmetic::multiply, |value| {
+                self.in_vectors::<T, LANES>(as_is, Arithmetic::multiply, |value| {
                     value.multiply(factor)
                 })
             }
             Method::Reduce { op, weights, divisor } => match op {
-                ReduceOp::Sum => self.in_blocks::<T, BLOCK>(as_is, Arithmetic::add, as_is),
-                ReduceOp::Prod => self.in_blocks::<T, BLOCK>(as_is, Arithmetic::multiply, as_is),
-                ReduceOp::Max => self.in_blocks::<T, BLOCK>(as_is, Arithmetic::larger, as_is),
-                ReduceOp::Min => self.in_blocks::<T, BLOCK>(as_is, Arithmetic::smaller, as_is),
+                ReduceOp::Sum => self.in_vectors::<T, LANES>(as_is, Arithmetic::add, as_is),
+                ReduceOp::Prod => self.in_vectors::<T, LANES>(as_is, Arithmetic::multiply, as_is),
+                ReduceOp::Max => self.in_vectors::<T, LANES>(as_is, Arithmetic::larger, as_is),
+                ReduceOp::Min => self.in_vectors::<T, LANES>(as_is, Arithmetic::smaller, as_is),
                 ReduceOp::Avg => {
                     let ([first, other], divisor) =
                         (weights.map(T::Wide::of), T::Wide::of(divisor));
-                    self.in_blocks::<T, BLOCK>(
+                    self.in_vectors::<T, LANES>(
                         |value| value.multiply(first),
                         |total, value| total.add(value.multiply(other)),
                         |total| total.divide(divisor),
@@ -125,43 +126,42 @@ impl Job<'_> {
     }
 
     #[inline(always)]
-    fn in_blocks<T: Stored, const BLOCK: usize>(
+    fn in_vectors<T: Accumulate, const LANES: usize>(
         &self,
         start: impl Fn(T::Wide) -> T::Wide + Copy,
         combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy,
         finish: impl Fn(T::Wide) -> T::Wide + Copy,
     ) {
-        let bytes = self.target.len();
-        let whole = bytes - bytes % size_of::<[T; BLOCK]>();
-        for offset in (0..whole).step_by(size_of::<[T; BLOCK]>()) {
-            self.block::<T, BLOCK>(offset, start, combine, finish);
+        let (sources, target, bytes) = (self.sources, self.target, self.target.len());
+        let whole = bytes - bytes % size_of::<[T; LANES]>();
+        for offset in (0..whole).step_by(size_of::<[T; LANES]>()) {
+            target.write(offset, reduce_at::<T, LANES>(sources, offset, start, combine, finish));
         }
         for offset in (whole..bytes).step_by(size_of::<T>()) {
-            self.block::<T, 1>(offset, start, combine, finish);
+            target.write(offset, reduce_at::<T, 1>(sources, offset, start, combine, finish));
         }
     }
+}
 
-    /// Reads the block of every source before it writes the target's.
-    #[inline(always)]
-    fn block<T: Stored, const N: usize>(
-        &self,
-        offset: usize,
-        start: impl Fn(T::Wide) -> T::Wide,
-        combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
-        finish: impl Fn(T::Wide) -> T::Wide,
-    ) {
-        let mut total = T::widen(self.sources[0].read::<[T; N]>(offset));
-        for total in &mut total {
-            *total = start(*total);
-        }
-        for source in &self.sources[1..] {
-            for (total, value) in total.iter_mut().zip(T::widen(source.read::<[T; N]>(offset))) {
-                *total = combine(*total, value);
-            }
-        }
-        for total in &mut total {
-            *total = finish(*total);
-        }
-        self.target.write(offset, T::narrow(total))
+#[inline(always)]
+fn reduce_at<T: Accumulate, const N: usize>(
+    sources: &[Input],
+    offset: usize,
+    start: impl Fn(T::Wide) -> T::Wide,
+    combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
+    finish: impl Fn(T::Wide) -> T::Wide,
+) -> [T; N] {
+    let mut total = T::widen(sources[0].read::<[T; N]>(offset));
+    for total in &mut total {
+        *total = start(*total);
     }
+    for source in &sources[1..] {
+        for (total, value) in total.iter_mut().zip(T::widen(source.read::<[T; N]>(offset))) {
+            *total = combine(*total, value);
+        }
+    }
+    for total in &mut total {
+        *total = finish(*total);
+    }
+    T::narrow(total)
 }

@@ -61,12 +61,19 @@ impl<'a> Input<'a> {
 
     #[inline]
     pub fn read<T: Pod>(self, offset: usize) -> T {
-        let start = self.slice(offset..offset + size_of::<T>()).start;
-        // SAFETY: `slice` checked the bounds, and any bytes are a valid `T`.
-        unsafe { start.cast::<T>().read_unaligned() }
+        // SAFETY: `pointer_to` checks the bounds, and any bytes are a valid `T`.
+        unsafe { self.pointer_to::<T>(offset).read_unaligned() }
     }
 
-    /// Lends the bytes as a slice. `Send` keeps `body` from capturing a view that could write them.
+    /// One of its two comparisons does not depend on `offset`, and so leaves a loop.
+    #[inline]
+    fn pointer_to<T>(self, offset: usize) -> *mut T {
+        assert!(size_of::<T>() <= self.len && offset <= self.len - size_of::<T>());
+        self.start.wrapping_add(offset).cast()
+    }
+
+    /// Lends the bytes as a slice. `body` must not view the same bytes again; `Send` keeps it from
+    /// capturing a view.
     #[inline]
     pub fn with_slice<T>(self, body: impl FnOnce(&[u8]) -> T + Send) -> T {
         let Self { start, len, .. } = self;
@@ -132,12 +139,12 @@ impl<'a> Output<'a> {
 
     #[inline]
     pub fn write<T: Pod>(self, offset: usize, value: T) {
-        let start = self.0.slice(offset..offset + size_of::<T>()).start;
-        // SAFETY: `slice` checked the bounds, and an `Output` is writable.
-        unsafe { start.cast::<T>().write_unaligned(value) }
+        // SAFETY: `pointer_to` checks the bounds, and an `Output` is writable.
+        unsafe { self.0.pointer_to::<T>(offset).write_unaligned(value) }
     }
 
-    /// Lends the bytes as a slice. `Send` keeps `body` from capturing another view of them.
+    /// Lends the bytes as a slice. `body` must not view the same bytes again; `Send` keeps it from
+    /// capturing a view.
     #[inline]
     pub fn with_slice<T>(self, body: impl FnOnce(&mut [u8]) -> T + Send) -> T {
         let Input { start, len, .. } = self.0;

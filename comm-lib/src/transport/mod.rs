@@ -20,6 +20,9 @@ pub(crate) trait Connection: Send {
     fn send(&mut self, message: &mut Message, data: Input) -> Polled;
     fn receive(&mut self, message: &mut Message, data: Output) -> Polled;
 
+    /// Called after a failed send. It drops a half-open connection, on which the peer would wait.
+    fn cancel(&mut self) {}
+
     /// Whether [`receive`](Self::receive) fails by itself after a lost peer's last data has arrived.
     fn detects_end(&self) -> bool {
         false

@@ -48,7 +48,7 @@ impl TcpEnd {
             comm.rank,
             comm.address(peer)
         );
-        comm.end_on_leaving(self.socket.insert(socket.into()));
+        comm.close_when_leaving(self.socket.insert(socket.into()));
         Ok(Progress::Moved)
     }
 
@@ -93,6 +93,10 @@ impl Connection for TcpEnd {
             message.check(Signature(u64::from_le_bytes(*header)))?;
         }
         Ok(progress)
+    }
+
+    fn cancel(&mut self) {
+        self.connector = None;
     }
 
     fn detects_end(&self) -> bool {

@@ -7,7 +7,7 @@ use crate::Call;
 
 /// How a rank's data reaches its peers.
 #[derive(Clone, Copy)]
-pub(crate) enum Medium {
+pub(crate) enum RouteKind {
     HostMemory,
     Network,
     ThreadsOnOneGpu,
@@ -16,16 +16,16 @@ pub(crate) enum Medium {
     Proxy,
 }
 
-impl Medium {
+impl RouteKind {
     pub fn estimate(self, call: &Call, rank: usize, size: usize) -> Duration {
         let share = 1.0 / size as f64;
         let (microseconds, gigabytes_a_second) = match self {
-            Medium::HostMemory => (0.5, 10.0),
-            Medium::Network => (30.0, 2.0),
-            Medium::ThreadsOnOneGpu => (3.0, 2700.0 * share),
-            Medium::ProcessesOnOneGpu => (250.0, 300.0 * share),
-            Medium::SeparateGpus => (5.0, 100.0),
-            Medium::Proxy => (100.0, 2.0),
+            RouteKind::HostMemory => (0.5, 10.0),
+            RouteKind::Network => (30.0, 2.0),
+            RouteKind::ThreadsOnOneGpu => (3.0, 2700.0 * share),
+            RouteKind::ProcessesOnOneGpu => (250.0, 300.0 * share),
+            RouteKind::SeparateGpus => (5.0, 100.0),
+            RouteKind::Proxy => (100.0, 2.0),
         };
         let (blocks_in, blocks_out) = call.operation.blocks(rank, size);
         let moved = (blocks_in + blocks_out) as f64 * call.bytes() as f64;

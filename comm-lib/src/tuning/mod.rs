@@ -7,4 +7,4 @@ mod estimate;
 pub(crate) mod gpu;
 pub(crate) mod host;
 
-pub(crate) use estimate::Medium;
+pub(crate) use estimate::RouteKind;

@@ -90,10 +90,10 @@ mod sealed {
 }
 
 macro_rules! elements {
-    ($($rust:ty => $comm_hash:ident),*) => {$(
+    ($($rust:ty => $variant:ident),*) => {$(
         impl sealed::Sealed for $rust {}
         impl Element for $rust {
-            const TYPE: DataType = DataType::$comm_hash;
+            const TYPE: DataType = DataType::$variant;
             type Real = Self;
         }
     )*};

@@ -7,7 +7,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// An argument or setting is out of range. The communicator stays usable.
+    /// An argument or setting is out of range. A communicator that has been made stays usable.
     InvalidArgument,
     /// Calls that cannot work together, such as ranks that disagree.
     InvalidUsage,
@@ -27,7 +27,8 @@ pub enum ErrorKind {
     Internal,
 }
 
-/// A failed call. A failure that ends a communicator has the same kind and rank on all its ranks.
+/// A failed call. A failure that ends a communicator has the same kind and rank on all its ranks,
+/// unless ranks on different nodes fail at the same moment.
 #[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
@@ -92,7 +93,7 @@ impl Error {
     }
 
     pub(crate) fn lost(rank: usize, message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Remote, message).at_rank(rank)
+        Self::new(ErrorKind::Remote, message).with_rank(Some(rank))
     }
 
     pub(crate) fn driver(code: i32, message: String) -> Self {
@@ -101,9 +102,8 @@ impl Error {
         error
     }
 
-    /// Sets the rank, unless the error has one.
-    pub(crate) fn at_rank(mut self, rank: usize) -> Self {
-        self.0.rank.get_or_insert(rank);
+    pub(crate) fn with_rank(mut self, rank: Option<usize>) -> Self {
+        self.0.rank = rank;
         self
     }
 
@@ -115,7 +115,7 @@ impl Error {
     /// What other ranks report for this error of `rank`. To them, a rank that aborts has left.
     pub(crate) fn for_peers(&self, rank: usize) -> Self {
         let kind = if self.kind() == ErrorKind::Aborted { ErrorKind::Remote } else { self.kind() };
-        Self::new(kind, format!("rank {rank} failed: {self}")).at_rank(self.rank().unwrap_or(rank))
+        Self::new(kind, format!("rank {rank} failed: {self}")).with_rank(self.rank().or(Some(rank)))
     }
 
     /// Whether this only repeats the failure of another rank.

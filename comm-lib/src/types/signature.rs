@@ -56,13 +56,13 @@ impl Signature {
 
     /// The bits in which the ranks of this call may differ.
     #[inline]
-    pub fn free_bits(self) -> u64 {
+    pub fn ignored_bits(self) -> u64 {
         if self.nibble(REDUCTION) == NO_REDUCTION as usize { 0xf << DATATYPE } else { 0 }
     }
 
     #[inline]
     pub fn agrees_with(self, other: Self) -> bool {
-        (self.0 ^ other.0) & !self.free_bits() == 0
+        (self.0 ^ other.0) & !self.ignored_bits() == 0
     }
 
     #[inline]
@@ -101,7 +101,7 @@ impl fmt::Display for Signature {
         let Some(datatype) = DataType::ALL.get(self.nibble(DATATYPE)).filter(|_| has_data) else {
             return Ok(());
         };
-        let unit = if self.free_bits() == 0 { 1 } else { datatype.size() as u64 };
+        let unit = if self.ignored_bits() == 0 { 1 } else { datatype.size() as u64 };
         write!(f, "({} x {datatype}", (self.0 >> LENGTH) / unit)?;
         match self.nibble(REDUCTION) {
             op if op < ReduceOp::ALL.len() => write!(f, ", {}", ReduceOp::ALL[op])?,

@@ -113,7 +113,7 @@ impl Driver for Cuda {
 
     /// Such stores are atomic within a GPU and over NVLink, which is the link that has native
     /// atomics.
-    fn stores_whole_lines(&self, ordinal: usize, peer: [u8; 16]) -> bool {
+    fn supports_ll128(&self, ordinal: usize, peer: [u8; 16]) -> bool {
         let mut visible = (0..self.device_count().unwrap_or(0)).flat_map(device);
         let other = visible.find(|device| identity(*device).is_ok_and(|identity| identity == peer));
         let (Ok(own), Some(other), mut has_atomics) = (device(ordinal), other, 0) else {

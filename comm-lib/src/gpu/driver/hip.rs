@@ -121,7 +121,7 @@ impl Driver for Hip {
         Ok((ordinal, props))
     }
 
-    fn stores_whole_lines(&self, _ordinal: usize, _peer: [u8; 16]) -> bool {
+    fn supports_ll128(&self, _ordinal: usize, _peer: [u8; 16]) -> bool {
         false
     }
 

@@ -75,7 +75,7 @@ pub(crate) trait Driver: Sync {
     /// Returns the primary context, which the vendor's runtime and PyTorch use too.
     fn open(&self, ordinal: usize) -> Result<(Handle, DeviceProps)>;
     /// Whether a warp's 128-byte store to the GPU with this identity is atomic, as LL128 needs.
-    fn stores_whole_lines(&self, ordinal: usize, peer: [u8; 16]) -> bool;
+    fn supports_ll128(&self, ordinal: usize, peer: [u8; 16]) -> bool;
     /// Whether the GPUs with these bus ids are joined by NVLink or Infinity Fabric.
     fn have_direct_link(&self, buses: [&str; 2]) -> bool;
     /// Makes `context` the thread's, and returns what [`leave`](Self::leave) needs, if anything.

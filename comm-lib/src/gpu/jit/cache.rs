@@ -24,7 +24,7 @@ const PACKAGED: [Code; 4] = [Code::Cubin(80), Code::Cubin(90), Code::Cubin(100),
 const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The images of one set of units in a directory.
-struct Stored<'a> {
+struct ImageFiles<'a> {
     dir: PathBuf,
     code: Code,
     path: Path,
@@ -41,7 +41,12 @@ pub(super) fn load_first<T>(
     let codes = props.target.codes();
     let try_dirs = |dirs: Vec<PathBuf>| {
         let mut candidates = dirs.iter().flat_map(|dir| {
-            codes.iter().map(|code| Stored { dir: dir.clone(), code: code.clone(), path, units })
+            codes.iter().map(|code| ImageFiles {
+                dir: dir.clone(),
+                code: code.clone(),
+                path,
+                units,
+            })
         });
         candidates.find_map(|stored| {
             let (loaded, dir) = (load(stored.read()?), stored.dir.display());
@@ -80,7 +85,7 @@ pub(super) fn load_first<T>(
     let loaded = load(images.clone())?;
     if let Some(dir) = cache_dir().map(|dir| dir.join(compiler.version.to_string())) {
         // An unwritable cache only makes the next init slower.
-        let _ = Stored { dir, code: code.clone(), path, units }.write(&images);
+        let _ = ImageFiles { dir, code: code.clone(), path, units }.write(&images);
     }
     Ok(loaded)
 }
@@ -93,7 +98,8 @@ pub fn package_kernels(dir: &FilePath) -> Result<()> {
     let context = format!("writing to {}", dir.display());
     for code in PACKAGED {
         for path in [Path::Direct, Path::Staged] {
-            let stored = Stored { dir: dir.to_owned(), code: code.clone(), path, units: &units };
+            let stored =
+                ImageFiles { dir: dir.to_owned(), code: code.clone(), path, units: &units };
             if stored.read().is_none() {
                 stored
                     .write(&source::compile(&compiler, &code, path, &units)?)
@@ -108,7 +114,7 @@ pub fn package_kernels(dir: &FilePath) -> Result<()> {
     old.try_for_each(std::fs::remove_file).context(&context)
 }
 
-impl Stored<'_> {
+impl ImageFiles<'_> {
     /// A file name holds a hash of the source and the options, so another build's file is never
     /// used.
     fn files(&self) -> impl Iterator<Item = PathBuf> {

@@ -66,7 +66,7 @@ struct BlockSync {
       if (!timeout.may_continue(call(), peer)) return false;
     }
     data = LL::decode(words);
-    if (index != SIGNATURE || ((data ^ args.signature) & ~args.free_bits) == 0) return true;
+    if (index != SIGNATURE || ((data ^ args.signature) & ~args.ignored_bits) == 0) return true;
     call().fail(DISAGREED, peer, data);
     return false;
   }

@@ -89,7 +89,7 @@ impl P2p {
             send_stride,
             recv_stride,
             signature: call.signature().0,
-            free_bits: call.signature().free_bits(),
+            ignored_bits: call.signature().ignored_bits(),
             factor: match call.factor {
                 None if call.operation.reduction() == Some(ReduceOp::Avg) => {
                     let scale = call.datatype.average_scale(self.dev_comm.ranks as usize);

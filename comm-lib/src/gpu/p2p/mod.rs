@@ -17,7 +17,7 @@ use super::stream::Stream;
 use crate::health::CommState;
 use crate::log::{self, Subsystem, info};
 use crate::os::thread::BackgroundThread;
-use crate::tuning::Medium;
+use crate::tuning::RouteKind;
 use crate::tuning::gpu::{Grid, MAX_P2P_RANKS, Path, Planner, block_budget};
 use crate::types::Protocol;
 use crate::{Config, Error, ErrorKind, PeerLevel, Result};
@@ -48,7 +48,7 @@ impl PeerInfo {
 struct PeerCaps {
     blocks: u32,
     is_time_sliced: u32,
-    stores_whole_lines: u32,
+    supports_ll128: u32,
 }
 
 pub(super) struct P2p {
@@ -102,7 +102,7 @@ impl P2p {
                 "NCCL_ALGO has no effect on these GPUs, which always reduce in rank order"
             );
         }
-        let protocols = match all_caps.iter().all(|caps| caps.stores_whole_lines != 0) {
+        let protocols = match all_caps.iter().all(|caps| caps.supports_ll128 != 0) {
             true => config.protocols,
             false => config.protocols.among(&[Protocol::Ll, Protocol::Simple]),
         };
@@ -141,18 +141,18 @@ impl P2p {
         }))
     }
 
-    pub fn medium(&self) -> Medium {
+    pub fn route_kind(&self) -> RouteKind {
         match (self.planner.path, self.wait_flag) {
-            (Path::Direct, _) => Medium::ThreadsOnOneGpu,
-            (Path::Staged, None) => Medium::SeparateGpus,
-            (Path::Staged, Some(_)) => Medium::ProcessesOnOneGpu,
+            (Path::Direct, _) => RouteKind::ThreadsOnOneGpu,
+            (Path::Staged, None) => RouteKind::SeparateGpus,
+            (Path::Staged, Some(_)) => RouteKind::ProcessesOnOneGpu,
         }
     }
 
     pub fn route_name(&self) -> &'static str {
-        match self.medium() {
-            Medium::ThreadsOnOneGpu => "direct access",
-            Medium::ProcessesOnOneGpu => "staging buffers and stream waits",
+        match self.route_kind() {
+            RouteKind::ThreadsOnOneGpu => "direct access",
+            RouteKind::ProcessesOnOneGpu => "staging buffers and stream waits",
             _ => "staging buffers",
         }
     }
@@ -218,9 +218,9 @@ fn capabilities(gpu: &Gpu, comm: &CommState, infos: &[PeerInfo], config: &Config
     PeerCaps {
         blocks: config.max_blocks.map_or(budget, |most| budget.min(most.get())) as u32,
         is_time_sliced: is_time_sliced.into(),
-        stores_whole_lines: infos
+        supports_ll128: infos
             .iter()
-            .all(|info| gpu.driver.stores_whole_lines(gpu.ordinal, info.gpu))
+            .all(|info| gpu.driver.supports_ll128(gpu.ordinal, info.gpu))
             .into(),
     }
 }
