@@ -210,7 +210,8 @@ impl Communicator {
 
     /// Roughly how long `call` takes once all ranks have made it. Nothing runs.
     pub fn estimate(&self, call: &Call) -> Result<Duration> {
-        let route_kind = match self.check_call(call)? {
+        self.check_call(call)?;
+        let route_kind = match call.stream.and(self.gpu.as_ref()) {
             Some(engine) => engine.route_kind(),
             None if self.state.is_multi_node() => RouteKind::Network,
             None => RouteKind::HostMemory,
@@ -218,16 +219,14 @@ impl Communicator {
         Ok(route_kind.estimate(call, self.rank(), self.size()))
     }
 
-    /// Validates a call without running it. Returns the GPU engine if the call is on a stream.
+    /// Validates a call without running it. Returns the lengths of its buffers in bytes.
     #[inline]
-    pub(super) fn check_call(&self, call: &Call) -> Result<Option<&gpu::Engine>> {
+    pub(super) fn check_call(&self, call: &Call) -> Result<(usize, usize)> {
         self.state.check_not_inherited()?;
-        call.validate(self.rank(), self.size())?;
+        let lengths = call.validate(self.rank(), self.size())?;
         match (call.stream, &self.gpu) {
-            (None, _) => Ok(None),
-            (Some(_), Some(gpu)) => {
-                gpu::validate(call, self.rank(), self.size()).map(|()| Some(gpu))
-            }
+            (None, _) => Ok(lengths),
+            (Some(_), Some(_)) => gpu::check_alignment(call, lengths).map(|()| lengths),
             (Some(_), None) => Err(call.invalid("the host back end has no streams")),
         }
     }

@@ -34,7 +34,7 @@ impl<'a> Target<'a> for &Communicator {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept(self, call: CheckedCall<'a>, _guards: [Option<SyncOnDrop<'a>>; 2]) -> Result<()> {
         match call {
             CheckedCall::Empty => Ok(()),
@@ -73,15 +73,14 @@ impl Communicator {
 
     /// # Safety
     /// The conditions of [`submit`](Self::submit) hold for `'a`.
-    #[inline]
+    #[inline(always)]
     unsafe fn checked<'a>(&self, call: &Call) -> Result<CheckedCall<'a>> {
         info!(Subsystem::Call, "{self:?}: {call:?}");
-        let is_on_gpu = self.check_call(call)?.is_some();
-        let (blocks_in, blocks_out) = call.operation.blocks(self.rank(), self.size());
+        let (send_bytes, recv_bytes) = self.check_call(call)?;
         if call.is_empty_collective() {
             return Ok(CheckedCall::Empty);
         }
-        if is_on_gpu {
+        if call.stream.is_some() {
             // SAFETY: the call is validated, and its stream and buffers are valid for `'a`.
             return Ok(CheckedCall::Gpu(unsafe { StreamCall::new(*call) }));
         }
@@ -89,8 +88,8 @@ impl Communicator {
         Ok(CheckedCall::Host(unsafe {
             HostCall {
                 call: *call,
-                input: Input::from_raw(call.send, blocks_in * call.bytes()),
-                output: Output::from_raw(call.recv, blocks_out * call.bytes()),
+                input: Input::from_raw(call.send, send_bytes),
+                output: Output::from_raw(call.recv, recv_bytes),
                 factor_at: match call.factor {
                     Some(Factor::At(at)) => Input::from_raw(at.cast(), call.datatype.size()),
                     _ => Input::EMPTY,

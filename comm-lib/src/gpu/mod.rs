@@ -57,13 +57,13 @@ pub(crate) fn allocate(driver: &'static dyn Driver, bytes: usize) -> Result<Memo
     Memory::zeroed(open(driver, None)?, bytes)
 }
 
-/// Checks what only this back end requires of a call.
+/// The kernels of a reduction need buffers that are aligned for one element.
 #[inline]
-pub(crate) fn validate(call: &Call, rank: usize, size: usize) -> Result<()> {
-    let (blocks_in, blocks_out) = call.operation.blocks(rank, size);
-    let used = |address: usize, blocks: usize| if blocks * call.count > 0 { address } else { 0 };
+pub(crate) fn check_alignment(call: &Call, (send_bytes, recv_bytes): (usize, usize)) -> Result<()> {
+    let used = |address: usize, bytes: usize| if bytes > 0 { address } else { 0 };
     let factor = if let Some(Factor::At(address)) = call.factor { address.addr() } else { 0 };
-    let addresses = used(call.send.addr(), blocks_in) | used(call.recv.addr(), blocks_out) | factor;
+    let addresses =
+        used(call.send.addr(), send_bytes) | used(call.recv.addr(), recv_bytes) | factor;
     if call.operation.reduction().is_some() && !addresses.is_multiple_of(call.datatype.size()) {
         return Err(call.invalid(format!("a buffer is not aligned for one {}", call.datatype)));
     }

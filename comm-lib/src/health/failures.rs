@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use super::status::{Loss, RankState};
 use super::{CommState, Wait};
-use crate::bootstrap::{died_during_init, short_name, timeout_error};
+use crate::bootstrap::{died_during_init, short_name, timeout_error, version_error};
 use crate::os::fork::{PerProcess, at_load};
 use crate::types::Signature;
 use crate::{Error, ErrorKind, Result, log};
@@ -35,13 +35,15 @@ impl CommState {
     /// The error that ended this communicator, here or on another rank.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        if let Some(error) = self.error.get() {
-            return Err(error.clone());
+        match self.error.get().is_some() || self.failure().is_set() {
+            true => Err(self.first_error()),
+            false => Ok(()),
         }
-        match self.failure().read() {
-            None => Ok(()),
-            Some(error) => Err(self.fail_locally(error)),
-        }
+    }
+
+    #[cold]
+    fn first_error(&self) -> Error {
+        self.error.get_or_init(|| self.failure().read().unwrap_or_else(version_error)).clone()
     }
 
     /// The error of this rank's first call that needed a lost rank.

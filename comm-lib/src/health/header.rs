@@ -36,6 +36,10 @@ impl Failure {
     }
 
     #[inline]
+    pub fn is_set(&self) -> bool {
+        self.length.load(Ordering::Acquire) > 0
+    }
+
     pub fn read(&self) -> Option<Error> {
         let length = self.length.load(Ordering::Acquire) as usize;
         let bytes = self.bytes.iter().take(length).map(|byte| byte.load(Ordering::Relaxed));

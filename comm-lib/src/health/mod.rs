@@ -179,10 +179,10 @@ impl CommState {
 
     #[inline]
     fn status(&self, rank: usize) -> &RankStatus {
-        self.local_rank(rank).map_or_else(
-            || &self.remote_statuses[rank],
-            |local| &self.header.at::<Header>(0).ranks[local],
-        )
+        match self.local_rank(rank) {
+            Some(local) => &self.header.at::<Header>(0).ranks[local],
+            None => &self.remote_statuses[rank],
+        }
     }
 
     #[inline]

@@ -132,36 +132,39 @@ impl Job<'_> {
         combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy,
         finish: impl Fn(T::Wide) -> T::Wide + Copy,
     ) {
-        let (sources, target, bytes) = (self.sources, self.target, self.target.len());
+        let bytes = self.target.len();
         let whole = bytes - bytes % size_of::<[T; LANES]>();
-        for offset in (0..whole).step_by(size_of::<[T; LANES]>()) {
-            target.write(offset, reduce_at::<T, LANES>(sources, offset, start, combine, finish));
-        }
-        for offset in (whole..bytes).step_by(size_of::<T>()) {
-            target.write(offset, reduce_at::<T, 1>(sources, offset, start, combine, finish));
-        }
+        self.reduce_range::<T, LANES>(0..whole, start, combine, finish);
+        self.reduce_range::<T, 1>(whole..bytes, start, combine, finish);
     }
-}
 
-#[inline(always)]
-fn reduce_at<T: Accumulate, const N: usize>(
-    sources: &[Input],
-    offset: usize,
-    start: impl Fn(T::Wide) -> T::Wide,
-    combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
-    finish: impl Fn(T::Wide) -> T::Wide,
-) -> [T; N] {
-    let mut total = T::widen(sources[0].read::<[T; N]>(offset));
-    for total in &mut total {
-        *total = start(*total);
-    }
-    for source in &sources[1..] {
-        for (total, value) in total.iter_mut().zip(T::widen(source.read::<[T; N]>(offset))) {
-            *total = combine(*total, value);
+    /// Reads each vector of every source before it writes the target's.
+    #[inline(always)]
+    fn reduce_range<T: Accumulate, const N: usize>(
+        &self,
+        range: Range<usize>,
+        start: impl Fn(T::Wide) -> T::Wide,
+        combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
+        finish: impl Fn(T::Wide) -> T::Wide,
+    ) {
+        let (target, (&first, others)) =
+            (self.target, self.sources.split_first().expect("a source"));
+        for index in 0..range.len() / size_of::<[T; N]>() {
+            let offset = range.start + index * size_of::<[T; N]>();
+            let mut total = T::widen(first.read::<[T; N]>(offset));
+            for total in &mut total {
+                *total = start(*total);
+            }
+            for source in others {
+                for (total, value) in total.iter_mut().zip(T::widen(source.read::<[T; N]>(offset)))
+                {
+                    *total = combine(*total, value);
+                }
+            }
+            for total in &mut total {
+                *total = finish(*total);
+            }
+            target.write(offset, T::narrow(total));
         }
     }
-    for total in &mut total {
-        *total = finish(*total);
-    }
-    T::narrow(total)
 }

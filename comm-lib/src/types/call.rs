@@ -113,7 +113,8 @@ impl Call {
         Error::argument(format!("{}: {why}", self.operation.name()))
     }
 
-    pub(crate) fn validate(&self, rank: usize, size: usize) -> Result<()> {
+    /// Returns the lengths of the send and receive buffers in bytes.
+    pub(crate) fn validate(&self, rank: usize, size: usize) -> Result<(usize, usize)> {
         if let Some(other) = self.operation.parts().2.filter(|other| *other >= size) {
             return Err(self.invalid(format!("there is no rank {other} among {size}")));
         }
@@ -148,7 +149,7 @@ impl Call {
         if overlap && !in_place {
             return Err(self.invalid("the buffers overlap, but not as an in-place call does"));
         }
-        Ok(())
+        Ok((send_bytes, recv_bytes))
     }
 
     #[inline]

@@ -30,7 +30,8 @@ async fn in_one_step(steps: &mut Steps<'_>, piece: Range<usize>) -> Result<()> {
     let (task, rank, len) = (steps.task, steps.rank, piece.len());
     let pattern = task.call.operation.pattern();
     let (blocks, own_block) = if pattern.scatters { (steps.size, rank) } else { (1, 0) };
-    let input = |block| task.call.input.block(block, task.call.bytes()).slice(piece.clone());
+    let (send, stride) = (task.call.input, task.call.bytes());
+    let input = |block| send.slice(block * stride + piece.start..block * stride + piece.end);
     if pattern.sends(rank) {
         let outbox = steps.outbox(blocks * len);
         for block in (0..blocks).filter(|block| !pattern.scatters || *block != rank) {

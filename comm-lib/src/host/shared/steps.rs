@@ -60,21 +60,21 @@ impl<'a> Steps<'a> {
     ///
     /// Two ranks swap slots every other step, so that each writes the cache lines that it last read.
     /// That halves the number of times that a line moves between their cores.
-    #[inline]
+    #[inline(always)]
     fn plain(&self, rank: usize, step: u64, bytes: usize) -> Option<Output<'a>> {
         let swaps = self.size == 2 && bytes > INLINE_BYTES && step & 2 != 0;
         self.segment.slot(rank ^ usize::from(swaps), step).plain(self.task.protocol, bytes)
     }
 
     /// Where to write this rank's payload for the next step. All ranks give the same `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn outbox(&self, bytes: usize) -> Output<'a> {
         self.plain(self.rank, *self.last + 1, bytes)
             .unwrap_or_else(|| self.plain_copy(self.size, bytes))
     }
 
     /// What `rank` published in the last step. It stays valid until the next step.
-    #[inline]
+    #[inline(always)]
     pub fn inbox(&self, rank: usize) -> Input<'a> {
         let plain = self.plain(rank, *self.last, self.last_bytes);
         plain.unwrap_or_else(|| self.plain_copy(rank, self.last_bytes)).input()
