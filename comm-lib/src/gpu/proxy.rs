@@ -153,7 +153,7 @@ impl ProxyState {
             if has_one_block { BOUNCE_BYTES } else { BOUNCE_BYTES / size.next_power_of_two() };
         // Sends and receives run concurrently, so each peer has its own part of the bounce buffers.
         let start = call.operation.peer().unwrap_or(0) * longest;
-        let on_gpu = |view: Output| memory.address_of(view.as_ptr());
+        let on_gpu = |view: Output| memory.address_of(view.input().as_ptr());
 
         let factor = memory.factor.view();
         if let Some(Factor::At(address)) = call.factor {

@@ -102,7 +102,9 @@ impl Job<'_> {
         let as_is = |total| total;
         match self.method {
             Method::Multiply(factor) => {
-                let [factor] = T::widen(factor.read::<[T; 1]>(0));
+                let [factor] = T::widen(factor.with_slice(|bytes| {
+                    bytemuck::pod_read_unaligned::<[T; 1]>(&bytes[..size_of::<T>()])
+                }));
                 self.in_vectors::<T, LANES>(as_is, Arithmetic::multiply, |value| {
                     value.multiply(factor)
                 })
@@ -149,22 +151,30 @@ impl Job<'_> {
     ) {
         let (target, (&first, others)) =
             (self.target, self.sources.split_first().expect("a source"));
+        assert!(range.end <= target.len() && self.sources.iter().all(|it| range.end <= it.len()));
         for index in 0..range.len() / size_of::<[T; N]>() {
             let offset = range.start + index * size_of::<[T; N]>();
-            let mut total = T::widen(first.read::<[T; N]>(offset));
+            // SAFETY: the vector lies in `range`, which the assertion found to be in every source.
+            // A check of each access would cost a tenth of the speed.
+            let load = |source: Input| unsafe {
+                source.as_ptr().add(offset).cast::<[T; N]>().read_unaligned()
+            };
+            let mut total = T::widen(load(first));
             for total in &mut total {
                 *total = start(*total);
             }
             for source in others {
-                for (total, value) in total.iter_mut().zip(T::widen(source.read::<[T; N]>(offset)))
-                {
+                for (total, value) in total.iter_mut().zip(T::widen(load(*source))) {
                     *total = combine(*total, value);
                 }
             }
             for total in &mut total {
                 *total = finish(*total);
             }
-            target.write(offset, T::narrow(total));
+            // SAFETY: the vector lies in `range`, which the assertion found to be in the target.
+            unsafe {
+                target.as_ptr().add(offset).cast::<[T; N]>().write_unaligned(T::narrow(total))
+            };
         }
     }
 }

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, fchmod, ftruncate, memfd_create};
 
@@ -60,16 +60,8 @@ impl<'a> Input<'a> {
     }
 
     #[inline]
-    pub fn read<T: Pod>(self, offset: usize) -> T {
-        // SAFETY: `pointer_to` checks the bounds, and any bytes are a valid `T`.
-        unsafe { self.pointer_to::<T>(offset).read_unaligned() }
-    }
-
-    /// One of its two comparisons does not depend on `offset`, and so leaves a loop.
-    #[inline]
-    fn pointer_to<T>(self, offset: usize) -> *mut T {
-        assert!(size_of::<T>() <= self.len && offset <= self.len - size_of::<T>());
-        self.start.wrapping_add(offset).cast()
+    pub fn as_ptr(self) -> *const u8 {
+        self.start
     }
 
     /// Lends the bytes as a slice. `body` must not view the same bytes again; `Send` keeps it from
@@ -118,7 +110,8 @@ impl<'a> Output<'a> {
         Self(self.0.block(index, block_len))
     }
 
-    pub fn as_ptr(self) -> *const u8 {
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
         self.0.start
     }
 
@@ -135,12 +128,6 @@ impl<'a> Output<'a> {
             // SAFETY: both views point to `len` bytes, and `copy_from` allows an overlap.
             unsafe { self.0.start.copy_from(from.start, from.len) }
         }
-    }
-
-    #[inline]
-    pub fn write<T: Pod>(self, offset: usize, value: T) {
-        // SAFETY: `pointer_to` checks the bounds, and an `Output` is writable.
-        unsafe { self.0.pointer_to::<T>(offset).write_unaligned(value) }
     }
 
     /// Lends the bytes as a slice. `body` must not view the same bytes again; `Send` keeps it from
