@@ -2,10 +2,10 @@
 
 use chrono::NaiveDate;
 
-use crate::known::List;
-use crate::render::{self, Format};
-use crate::signature;
-use crate::triage::{self, Verdict};
+use crate::output::{self, Format};
+use harness_triage::evaluate::{self, Verdict};
+use harness_triage::known::List;
+use harness_triage::signature;
 
 /// Reads `bytes` as `replay -` does, and panics if a promise about the result is broken.
 pub fn replay(bytes: &[u8]) {
@@ -14,10 +14,10 @@ pub fn replay(bytes: &[u8]) {
         runs.push(run);
         Ok(())
     };
-    if crate::report::visit_bytes(bytes, &mut keep).is_err() {
+    if crate::input::visit_bytes(bytes, &mut keep).is_err() {
         return;
     }
-    let mut judgement = triage::judge(&runs, &list, NaiveDate::MIN);
+    let mut judgement = evaluate::judge(&runs, &list, NaiveDate::MIN);
     judgement.group_failures();
     if judgement.verdict == Verdict::Passed {
         assert!(judgement.complete && judgement.counts.passed + judgement.counts.flaky > 0);
@@ -32,7 +32,7 @@ pub fn replay(bytes: &[u8]) {
     }
     for format in [Format::Text, Format::Markdown] {
         let mut page = Vec::new();
-        render::print(&mut page, &judgement, format).expect("memory takes any write");
+        output::print(&mut page, &judgement, format).expect("memory takes any write");
         assert!(page.iter().all(|byte| *byte == b'\n' || !byte.is_ascii_control()));
     }
 }

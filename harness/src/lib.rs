@@ -1,45 +1,23 @@
 //! Runs test suites and gates merges on a list of known failures.
 //!
-//! `run` and `report` turn runners and their reports into the `model`. `triage` judges that
-//! against a `known` list, with no clock, file or process, and `render` prints the judgement.
-//! The command line is the stable interface.
+//! `runner` and `input` produce the model of `harness_triage`, which gives the verdict. Each module
+//! uses only those after it: `cli`, `output`, `commands`, `runner`, `input`, `store`, `git`, and
+//! then `supervisor` and `config`. The command line is the stable interface.
 
 mod cli;
+mod commands;
 mod config;
-mod diff;
-mod doctor;
-mod edits;
-mod error;
+mod files;
 #[cfg(fuzzing)]
 pub mod fuzz;
-mod gate;
 mod git;
-mod gpu;
-mod history;
-mod html;
-mod init;
-mod known;
-mod lock;
-mod model;
-mod past;
-mod perf;
-mod preload;
-mod process;
-mod record;
-mod rename;
-mod render;
-mod repeats;
-mod report;
-mod run;
-mod schemas;
+mod input;
+mod output;
+mod runner;
 mod secrets;
-mod shard;
-mod signature;
+mod store;
+mod supervisor;
 mod sync;
-mod text;
-mod timeouts;
-mod triage;
-mod update;
 
 pub use cli::main;
 

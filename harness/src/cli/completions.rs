@@ -5,8 +5,9 @@ use std::io::Write;
 use clap::{Args, Command, CommandFactory, ValueEnum};
 
 use super::Cli;
-use super::output::{Exit, print};
-use crate::error::Result;
+use super::output::Exit;
+use crate::output::console::print;
+use harness_triage::error::Result;
 
 const PROGRAM: &str = env!("CARGO_PKG_NAME");
 

@@ -5,15 +5,24 @@ use std::path::PathBuf;
 use chrono::{DateTime, Utc};
 use clap::Args;
 
+use super::bot;
 use super::inputs::ConfigPlace;
-use super::judge::Judging;
-use super::output::{Exit, Output, warn};
-use crate::config::Moment;
-use crate::error::{At, Error, Result};
-use crate::gate::{
-    Action, Checkout, Occasion, Payloads, Permission, Plan, Required, Trigger, full_hash,
+use super::output::{Exit, Output};
+use super::triage::Judging;
+use crate::commands::gate::{
+    Occasion, Payloads, Permission, Plan, Required, Trigger, compare_tests, full_hash,
 };
-use crate::report;
+use crate::config::Moment;
+use crate::git::checkout::Checkout;
+use crate::input;
+use crate::output::console::warn;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::evaluate::Action;
+
+value_enum!(Moment: PreMerge "pre-merge" ("Before a merge, and after it too"),
+    PostMerge "post-merge" ("Only after a merge"));
+value_enum!(Permission: None "none", Read "read", Triage "triage", Write "write",
+    Maintain "maintain", Admin "admin");
 
 #[derive(Args)]
 pub struct PlanCommand {
@@ -90,7 +99,7 @@ impl PlanCommand {
             (occasion.trigger, occasion.actor) = (Trigger::Skipped(reason), self.skipped_by);
         }
         occasion.commit = occasion.commit.or_else(|| Some(Checkout::of(config).ok()?.commit));
-        let plan = Plan::make(config, &occasion)?;
+        let plan = Plan::make(config, &occasion, bot::parse)?;
         if let Some(path) = &self.out {
             std::fs::write(path, format!("{:#}\n", serde_json::json!(plan))).at(path)?;
         }
@@ -126,7 +135,8 @@ impl GateCommand {
         let plan = match &self.plan {
             Some(path) => Plan::load(path)?,
             None => {
-                Plan::make(config, &Occasion { commit, ..Occasion::local(None, Moment::PreMerge) })?
+                let occasion = Occasion { commit, ..Occasion::local(None, Moment::PreMerge) };
+                Plan::make(config, &occasion, bot::parse)?
             }
         };
         if let (None, Some(base)) = (&self.judging.against, &plan.base) {
@@ -138,7 +148,7 @@ impl GateCommand {
         let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
         for path in self.paths.iter().filter(|path| plan.action != Action::Skip && !is_empty(path))
         {
-            runs.extend(report::load(path)?);
+            runs.extend(input::load(path)?);
         }
         let content = checkout.content()?;
         let required = Required { plan: &plan, commit: &checkout.commit, content: &content };
@@ -149,9 +159,9 @@ impl GateCommand {
             // They have no say in the verdict.
             let base_runs = self.base_runs.as_deref().and_then(|path| {
                 let unusable = |error: &_| warn("the target's runs are unusable", error);
-                report::load(path).inspect_err(unusable).ok()
+                input::load(path).inspect_err(unusable).ok()
             });
-            gate.compare_tests(&runs, base_runs.unwrap_or_default(), base);
+            compare_tests(&mut gate, &runs, base_runs.unwrap_or_default(), base);
         }
         gate.uncommitted = checkout.edited_files()?;
         gate.suites_in_no_stage = config.suites_in_no_stage();

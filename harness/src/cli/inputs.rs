@@ -6,12 +6,13 @@ use std::sync::OnceLock;
 use chrono::NaiveDate;
 use clap::Args;
 
-use super::lists::{ListPlace, Lists};
 use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::history::History;
-use crate::model::{Run, parse_fact};
-use crate::{report, secrets};
+use crate::input;
+use crate::store::history::History;
+use crate::store::lists::Lists;
+use harness_triage::error::{Error, Result};
+use harness_triage::model::{Run, parse_fact};
+use harness_triage::secrets;
 
 #[derive(Args)]
 pub struct ConfigPlace {
@@ -74,7 +75,7 @@ impl HistoryPlace {
             path if path.exists() => History::open(&path),
             path => Err(Error(format!(
                 "there is no history at {}; `run` and `history import` make one",
-                crate::text::shown(&path)
+                crate::files::shown(&path)
             ))),
         }
     }
@@ -133,11 +134,11 @@ impl Labels {
 
     /// The runs of each path.
     pub fn load(&self, paths: &[PathBuf]) -> Result<Vec<Vec<Run>>> {
-        if paths.iter().filter(|path| *path == Path::new(report::STANDARD_INPUT)).count() > 1 {
+        if paths.iter().filter(|path| *path == Path::new(input::STANDARD_INPUT)).count() > 1 {
             return Err(Error("standard input can be read only once".into()));
         }
         let mut loaded: Vec<_> =
-            paths.iter().map(|path| report::load(path)).collect::<Result<_>>()?;
+            paths.iter().map(|path| input::load(path)).collect::<Result<_>>()?;
         loaded.iter_mut().flatten().for_each(|run| self.put_on(run));
         Ok(loaded)
     }
@@ -160,4 +161,18 @@ impl AsOf {
             .flat_map(|run| &mut run.suites)
             .for_each(|suite| suite.date = self.as_of.or(suite.date));
     }
+}
+
+#[derive(Args)]
+pub struct ListPlace {
+    /// The list of known failures, for all suites [default: the config's, then known_failures.json]
+    #[arg(long, value_name = "FILE")]
+    pub known: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Allowance {
+    /// Raw reports may lack or skip the classes that match, although the history has them
+    #[arg(long, value_name = "CLASS_PATTERN", allow_hyphen_values = true)]
+    pub allow_missing: Vec<String>,
 }

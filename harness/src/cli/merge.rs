@@ -4,13 +4,16 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::judge::Judging;
-use super::output::{Exit, complain, say, warn};
+use super::output::{Exit, complain};
+use super::triage::Judging;
 use crate::config::Config;
-use crate::error::{At, Error, Result};
-use crate::model::Run;
-use crate::text::shown;
-use crate::{record, report, run, shard};
+use crate::files::shown;
+use crate::output::console::{say, warn};
+use crate::store::{junit, record};
+use crate::{input, runner};
+use harness_triage::error::{At, Error, Result};
+use harness_triage::model::Run;
+use harness_triage::shard;
 
 #[derive(Args)]
 pub struct Merge {
@@ -30,7 +33,7 @@ impl Merge {
         let lists = self.judging.lists()?;
         let mut shards = Vec::new();
         for path in &self.paths {
-            shards.extend(report::load(path)?);
+            shards.extend(input::load(path)?);
         }
         let count = shard::check_fit(&mut shards)?;
         if let Some(missing) = shard::missing(shards.iter(), count) {
@@ -62,8 +65,8 @@ impl Merge {
             );
         }
         let config = self.judging.config.load_if_any()?;
-        let folder = run::new_folder(self.out.as_deref(), &Config::cache(config).join("runs"))?;
-        config.inspect(|config| run::remember_as_latest(config, &folder));
+        let folder = runner::new_folder(self.out.as_deref(), &Config::cache(config).join("runs"))?;
+        config.inspect(|config| runner::remember_as_latest(config, &folder));
         match write(&whole, &logs, &folder) {
             Ok(run) => self.judging.keep_and_judge(run, &lists),
             Err(error) => Ok(complain(&error, Exit::Incomplete)),
@@ -86,7 +89,7 @@ fn write(whole: &Run, shards: &[(usize, PathBuf)], folder: &Path) -> Result<Run>
     }
     record::write_whole(whole, folder)?;
     let run = record::read_folder(folder)?;
-    report::write_junit(&run, &folder.join(report::JUNIT))?;
+    junit::write_junit(&run, &folder.join(junit::JUNIT))?;
     say(&format!("The run is in {}", shown(folder)));
     Ok(run)
 }
@@ -99,7 +102,7 @@ fn copy_logs(from: &Path, to: &Path) -> Result<()> {
         std::fs::create_dir_all(copy.parent().unwrap_or(to)).at(to)?;
         // An earlier release masked nothing in its logs.
         let log = std::fs::read(file.path()).at(file.path())?;
-        std::fs::write(&copy, crate::secrets::hide_part(&log, 0..log.len())).at(&copy)?;
+        std::fs::write(&copy, harness_triage::secrets::hide_part(&log, 0..log.len())).at(&copy)?;
     }
     Ok(())
 }

@@ -1,32 +1,42 @@
 //! The command line.
 
+#[macro_use]
+mod macros;
+
+mod bot;
 mod completions;
+mod diff;
 mod gate;
+mod history;
 mod inputs;
-mod judge;
-mod lists;
+mod lint;
 mod merge;
 mod output;
-mod past;
 mod perf;
 mod project;
+mod replay;
 mod reports;
 mod run;
-mod upkeep;
+pub mod schema;
+mod timeouts;
+mod triage;
+mod update;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use schema::Schema;
 
-use crate::error::{Error, Result};
-use crate::gpu;
-use crate::process::{self, keeper, probe};
-use crate::run::library;
-use crate::schemas::Schema;
-use output::{Exit, complain, print};
+use crate::output::console::print;
+use crate::runner::{gpu, library};
+use crate::supervisor::{self, probe, subreaper};
+use harness_triage::error::{Error, Result};
+use output::{Exit, complain};
 
 const MOST_THREADS: usize = 8;
+
+value_enum!(gpu::Vendor: Nvidia "nvidia", Amd "amd");
 
 #[derive(Parser)]
 #[command(
@@ -48,9 +58,9 @@ enum Command {
     /// Join the shards of a run, and judge it
     Merge(merge::Merge),
     /// Judge run folders and JUnit reports again, without running anything
-    Replay(judge::Replay),
+    Replay(replay::Replay),
     /// Like replay, and write an HTML page
-    Report(judge::Report),
+    Report(replay::Report),
     /// Compare a benchmark's times on a baseline and on candidate libraries
     Perf(Box<perf::PerfCommand>),
     /// Turn an event or a /bot comment into a matrix of jobs
@@ -58,15 +68,15 @@ enum Command {
     /// Join the runs of the stages into one verdict
     Gate(gate::GateCommand),
     /// Check lists of known failures
-    Lint(upkeep::Lint),
+    Lint(lint::Lint),
     /// Bring the list in line with runs: rename, retire, prune and add entries
-    Update(upkeep::Update),
+    Update(update::Update),
     /// Show what changed between two runs
-    Diff(past::Diff),
+    Diff(diff::Diff),
     /// Show a test's outcomes by date and fact, or import old runs
-    History(past::HistoryCommand),
+    History(history::HistoryCommand),
     /// Recommend timeouts from the history, by number of GPUs
-    Timeouts(past::Timeouts),
+    Timeouts(timeouts::Timeouts),
     /// Write a config for the pytest, CMake or cargo project in this folder
     Init(project::Init),
     /// Say what a run would lack on this machine
@@ -86,18 +96,19 @@ enum Command {
 /// Runs the command that the process's arguments give.
 pub fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
-    if arguments.next().is_some_and(|name| name == keeper::NAME) {
+    if arguments.next().is_some_and(|name| name == subreaper::NAME) {
         let open_files = arguments.next().and_then(|limit| limit.to_str()?.parse().ok());
-        return keeper::serve(open_files).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        return subreaper::serve(open_files).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     // SAFETY: there is no other thread yet.
     unsafe { crate::secrets::take_webhook() };
+    crate::secrets::learn_process();
     // Without this, a large machine would start hundreds of threads for any report.
     let threads =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
     let exit = parse().and_then(execute).unwrap_or_else(|error| complain(&error, Exit::Unusable));
-    process::dismiss();
+    supervisor::dismiss();
     ExitCode::from(exit as u8)
 }
 
@@ -105,7 +116,7 @@ pub fn main() -> ExitCode {
 fn parse() -> Result<Command> {
     Cli::try_parse().map(|cli| cli.command).map_err(|error| {
         let text = error.to_string();
-        match error.use_stderr() && crate::secrets::hide(&text) != text {
+        match error.use_stderr() && harness_triage::secrets::hide(&text) != text {
             true => Error(text.trim_start_matches("error: ").to_owned()),
             false => error.exit(),
         }

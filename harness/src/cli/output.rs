@@ -1,14 +1,9 @@
-//! Standard output, standard error and the exit codes.
+//! `--format` and the exit codes.
 
-use std::fs::File;
-use std::io::{BufWriter, ErrorKind, Write};
-use std::os::fd::AsFd;
-
-use crate::error::{Error, Result};
-use crate::render::{self, Format, Shown};
-use crate::secrets;
-use crate::text::printable_lines;
-use crate::triage::Verdict;
+use crate::output::console::{print, say};
+use crate::output::{self, Format, Shown};
+use harness_triage::error::{Error, Result};
+use harness_triage::evaluate::Verdict;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Exit {
@@ -28,6 +23,8 @@ impl From<Verdict> for Exit {
     }
 }
 
+value_enum!(Format: Text "text", Json "json", Markdown "markdown");
+
 #[derive(clap::Args)]
 pub struct Output {
     /// The form of the result
@@ -37,36 +34,11 @@ pub struct Output {
 
 impl Output {
     pub fn show(&self, result: &impl Shown) -> Result<()> {
-        print(|out| render::print(out, result, self.format))
+        print(|out| output::print(out, result, self.format))
     }
-}
-
-fn safe(text: &str) -> String {
-    printable_lines(&secrets::hide(text))
 }
 
 pub fn complain(error: &Error, exit: Exit) -> Exit {
-    let _ = writeln!(std::io::stderr(), "error: {}", safe(&error.0));
+    say(&format!("error: {error}"));
     exit
-}
-
-pub fn say(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", safe(text));
-}
-
-pub fn warn(effect: &str, cause: &Error) {
-    let _ = writeln!(std::io::stderr(), "warning: {effect}: {}", safe(&cause.0));
-}
-
-/// A reader that stops early, like `head`, does not change the exit code.
-pub fn print(write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) -> Result<()> {
-    // `Stdout` would search all of it for line ends.
-    let file = std::io::stdout().as_fd().try_clone_to_owned().map(File::from);
-    let out = file.map(|file| BufWriter::with_capacity(1 << 16, file));
-    match out.and_then(|mut out| write(&mut out).and_then(|()| out.flush())) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Error(format!("writing the result: {error}")))
-        }
-        _ => Ok(()),
-    }
 }

@@ -6,13 +6,13 @@ use clap::Args;
 use serde_json::json;
 
 use super::inputs::GivenFacts;
-use super::judge::Judging;
 use super::output::Exit;
-use super::run::RunCommand;
-use crate::config::{Config, Runner, Time, Tolerance, parse_rounds};
-use crate::error::{At, Error, Result};
-use crate::run::Selection;
-use crate::text::{digest, suggest};
+use super::run::{RunCommand, SelectionArgs};
+use super::triage::Judging;
+use crate::config::{Config, Runner, Tolerance, parse_rounds};
+use harness_triage::duration::Time;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::text::{digest, suggest};
 
 const USUAL_NAME: &str = "perf";
 
@@ -54,7 +54,7 @@ pub struct PerfCommand {
 impl PerfCommand {
     pub fn execute(mut self) -> Result<Exit> {
         self.judging.reports.prepare()?;
-        let mut selection = Selection::default();
+        let mut selection = SelectionArgs::default();
         if self.benchmark.is_empty() {
             self.check_without_benchmark()?;
             let (scope, suites) = self.suites_of(self.judging.config.load()?)?;
@@ -118,7 +118,7 @@ impl PerfCommand {
             "name": self.suite.as_deref().unwrap_or(USUAL_NAME),
             "kind": "perf",
             "dir": text_of(Path::new("."))?,
-            "command": Vec::from_iter(self.benchmark.iter().map(|word| crate::secrets::hide(word))),
+            "command": Vec::from_iter(self.benchmark.iter().map(|word| harness_triage::secrets::hide(word))),
             "library": text_of(&self.candidates[0])?,
             "perf": {"whole": false},
         });

@@ -6,11 +6,15 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::inputs::ConfigPlace;
-use super::lists::Lists;
-use super::output::{Exit, Output, complain, print};
-use crate::error::Result;
-use crate::init::{self, Project};
-use crate::{doctor, run};
+use super::output::{Exit, Output, complain};
+use crate::commands::doctor;
+use crate::commands::init::{self, Project};
+use crate::output::console::print;
+use crate::runner;
+use crate::store::lists::Lists;
+use harness_triage::error::Result;
+
+value_enum!(Project: Pytest "pytest", Ctest "ctest", Cargo "cargo");
 
 #[derive(Args)]
 pub struct Init {
@@ -65,7 +69,7 @@ pub struct Pack {
 impl Pack {
     pub fn execute(self) -> Result<Exit> {
         let config = self.config.load()?;
-        let packed = run::pack(config, &config.suites_in(&self.scope)?, &self.folder);
+        let packed = runner::pack(config, &config.suites_in(&self.scope)?, &self.folder);
         Ok(packed.map_or_else(|error| complain(&error, Exit::Incomplete), |()| Exit::Passed))
     }
 }

@@ -1,20 +1,18 @@
 //! Where a verdict goes, besides standard output.
 
-mod files;
-mod github;
-mod webhook;
-
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use crate::error::{Error, Result};
-use crate::history::History;
-use crate::model::Run;
-use crate::render::{self, Chat, Format};
-use crate::triage::Judgement;
-use crate::{html, report};
-use files::save;
+use crate::input;
+use crate::output::report_file::{self, save};
+use crate::output::{self, Chat, Format, github, html, junit, webhook};
+use crate::store::history::History;
+use harness_triage::error::{Error, Result};
+use harness_triage::evaluate::Judgement;
+use harness_triage::model::Run;
+
+value_enum!(Chat: Slack "slack", Teams "teams");
 
 #[derive(Args)]
 #[command(next_help_heading = "Further reports")]
@@ -51,7 +49,7 @@ impl Reports {
         ];
         let named = flags.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)));
         self.junit.as_deref().map_or(Ok(()), spare_raw_report)?;
-        files::clear(&named.collect::<Vec<_>>())?;
+        report_file::clear(&named.collect::<Vec<_>>())?;
         self.webhook.map_or(Ok(()), |_| webhook::url().map(drop))
     }
 
@@ -66,13 +64,13 @@ impl Reports {
         }
         for (path, format) in [(&self.markdown, Format::Markdown), (&self.json, Format::Json)] {
             if let Some(path) = path {
-                save(path, |out| render::print(out, judgement, format))?;
+                save(path, |out| output::print(out, judgement, format))?;
             }
         }
         if let Some(path) = &self.junit {
             // The run may have written its own XML there by now.
             spare_raw_report(path)?;
-            save(path, |out| report::write_for_viewers(out, judgement))?;
+            save(path, |out| junit::write_for_viewers(out, judgement))?;
         }
         if self.github {
             github::publish(judgement);
@@ -87,7 +85,7 @@ impl Reports {
 /// A replay of its folder would pass over what replaces it, and miss its failures.
 fn spare_raw_report(path: &Path) -> Result<()> {
     let has_content = path.metadata().is_ok_and(|about| about.is_file() && about.len() > 0);
-    match has_content && report::read_junit(path).is_ok() {
+    match has_content && input::read_junit(path).is_ok() {
         true => Err(Error(format!(
             "--junit {}: this would replace a report of raw results; name another file",
             path.display()

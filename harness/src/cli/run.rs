@@ -5,14 +5,99 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{ConfigPlace, GivenFacts};
-use super::judge::Judging;
+use super::inputs::{ConfigPlace, GivenFacts, ListPlace};
 use super::output::{Exit, Output, complain};
-use crate::config::{Config, Time};
-use crate::error::{At, Error, Result};
-use crate::record;
-use crate::run::{self, Prepared, Request, Selection, Stop, Tries};
-use crate::triage::Expectations;
+use super::triage::Judging;
+use crate::config::request::{Origin, Request, Selection, Tries};
+use crate::config::{Config, Hardware};
+use crate::runner::{self, Prepared, Stop};
+use crate::store::record;
+use harness_triage::duration::Time;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::evaluate::Expectations;
+use harness_triage::model::Shard;
+
+value_enum!(Hardware: Gpu "gpu");
+
+/// With these a run would test less, or something else, than the stage says.
+const NOT_FOR_A_STAGE: [&str; 10] = [
+    "scope",
+    "suites",
+    "variants",
+    "tests",
+    "filters",
+    "rerun_failed",
+    "virtual_gpus",
+    "libraries",
+    "baseline",
+    "source",
+];
+
+args_for! {
+    #[command(next_help_heading = "Which tests")]
+    SelectionArgs => Selection {
+        /// Take this stage of the merge gate, whole
+        #[arg(long, value_name = "NAME", conflicts_with_all = NOT_FOR_A_STAGE)]
+        stage: Option<String>,
+        /// Take the suites of this scope [default: smoke]
+        #[arg(long, value_name = "NAME")]
+        scope: Option<String>,
+        /// Of the scope's suites, only this one
+        #[arg(long = "suite", value_name = "NAME")]
+        suites: Vec<String>,
+        /// Of a matrix, only the variants with these values
+        #[arg(long = "variant", value_name = "NAME=VALUE,...")]
+        variants: Vec<String>,
+        /// Only the tests with this name, or `Class.name`
+        #[arg(long = "test", value_name = "KEY", allow_hyphen_values = true)]
+        tests: Vec<String>,
+        /// Only the tests whose name holds this text, or matches this pattern
+        #[arg(long = "filter", short = 'k', value_name = "PATTERN", allow_hyphen_values = true)]
+        filters: Vec<String>,
+        /// Only what failed unexpectedly or did not run in that run [default: the latest]
+        #[arg(long, value_name = "RUN")]
+        rerun_failed: Option<Option<PathBuf>>,
+        /// Only the Ith of N parts, from 1
+        #[arg(long, value_name = "I/N")]
+        shard: Option<Shard>,
+        /// An earlier run's folder, XML or JSON, by whose times shards are balanced
+        #[arg(long, value_name = "FILE")]
+        timings: Option<PathBuf>,
+        /// Use the binaries that `harness pack` wrote, and do not build them
+        #[arg(long, value_name = "DIR")]
+        prebuilt: Option<PathBuf>,
+        /// Leave out no optional suite for lack of this hardware
+        #[arg(long, value_name = "HARDWARE")]
+        require: Vec<Hardware>,
+        /// Show one GPU to the tests as N, which they share
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
+        virtual_gpus: Option<u8>,
+        /// Test this libnccl or librccl. With several, each suite runs on each
+        #[arg(long = "library", value_name = "PATH")]
+        libraries: Vec<PathBuf>,
+        /// Compare `perf` suites with this library, in place of their own baseline
+        #[arg(long, value_name = "PATH")]
+        baseline: Option<PathBuf>,
+        /// Take a suite's tests from this folder or git ref, in place of its `source`
+        #[arg(long, value_name = "DIR|[URL#]REF")]
+        source: Option<Origin>,
+    }
+}
+
+args_for! {
+    #[command(next_help_heading = "How they run")]
+    RetryArgs => Tries {
+        /// Run each test N times. Any failure stands
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+        repeat: Option<u32>,
+        /// Run an unexpected failure again, up to N times. If it then passes, it is flaky
+        #[arg(long, value_name = "N", conflicts_with = "repeat")]
+        retries: Option<u16>,
+        /// Start no test after an unexpected failure
+        #[arg(long)]
+        fail_fast: bool,
+    }
+}
 
 #[derive(Args)]
 pub struct RunCommand {
@@ -20,14 +105,14 @@ pub struct RunCommand {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Finish the run in this folder, with the options that it was started with
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["Selection", "Tries", "out", "facts"])]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["SelectionArgs", "RetryArgs", "out", "facts"])]
     resume: Option<PathBuf>,
     #[command(flatten)]
     given: GivenFacts,
     #[command(flatten)]
-    selection: Selection,
+    selection: SelectionArgs,
     #[command(flatten)]
-    tries: Tries,
+    tries: RetryArgs,
     /// The CPU slots that tests share [default: the config's, then the number of cores]
     #[arg(long, short, value_name = "N")]
     jobs: Option<NonZeroU16>,
@@ -47,12 +132,12 @@ fn stopped(stop: Stop) -> Result<Exit> {
 
 impl RunCommand {
     pub fn of(
-        selection: Selection,
+        selection: SelectionArgs,
         out: Option<PathBuf>,
         given: GivenFacts,
         judging: Judging,
     ) -> Self {
-        let tries = Tries::default();
+        let tries = RetryArgs::default();
         Self { out, resume: None, given, selection, tries, jobs: None, deadline: None, judging }
     }
 
@@ -65,9 +150,9 @@ impl RunCommand {
         let mut request = match stored {
             Some(request) => request,
             None => Request {
-                tries: self.tries,
+                tries: self.tries.into(),
                 terms: self.judging.terms(),
-                ..Request::new(config, self.selection, &self.given.facts)?
+                ..Request::new(config, self.selection.into(), &self.given.facts)?
             },
         };
         request.jobs = self.jobs.or(request.jobs);
@@ -80,7 +165,7 @@ impl RunCommand {
                 (prepared.resume((&folder, record, &earlier), deadline, history.as_ref()), folder)
             }
             None => {
-                let folder = run::new_folder(self.out.as_deref(), &config.cache.join("runs"))?;
+                let folder = runner::new_folder(self.out.as_deref(), &config.cache.join("runs"))?;
                 (prepared.start(&folder, deadline, history.as_ref()), folder)
             }
         };
@@ -98,10 +183,10 @@ impl RunCommand {
 /// The record is locked before it is read.
 fn open_to_resume(
     folder: &std::path::Path,
-) -> Result<(PathBuf, record::Writer, crate::model::Run)> {
+) -> Result<(PathBuf, record::Writer, harness_triage::model::Run)> {
     let folder = folder.canonicalize().at(folder)?;
     if !folder.join(record::FILE).exists() {
-        return Err(Error(format!("{} holds no run to resume", crate::text::shown(&folder))));
+        return Err(Error(format!("{} holds no run to resume", crate::files::shown(&folder))));
     }
     let (record, earlier) = (record::Writer::reopen(&folder)?, record::read_folder(&folder)?);
     Ok((folder, record, earlier))
@@ -112,20 +197,20 @@ pub struct ListCommand {
     #[command(flatten)]
     config: ConfigPlace,
     #[command(flatten)]
-    list: super::lists::ListPlace,
+    list: ListPlace,
     #[command(flatten)]
     given: GivenFacts,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    selection: Selection,
+    selection: SelectionArgs,
 }
 
 impl ListCommand {
     pub fn execute(self) -> Result<Exit> {
         let config: &Config = self.config.load()?;
         let list = self.config.lists(&self.list)?.load()?;
-        let request = Request::new(config, self.selection, &self.given.facts)?;
+        let request = Request::new(config, self.selection.into(), &self.given.facts)?;
         let expectations = Expectations::new(&list, chrono::Utc::now().date_naive());
         match Prepared::new(config, &request, &expectations)?.list() {
             Ok(tests) => self

@@ -1,6 +1,7 @@
 //! `harness.toml`: the suites, and the steps that set them up.
 
 mod perf;
+pub mod request;
 mod rules;
 mod stage;
 mod suite;
@@ -23,11 +24,13 @@ pub use perf::{Perf, Tolerance, parse_rounds};
 pub use rules::{LinePattern, LogRules, TestPattern};
 pub use stage::{GateRules, Moment, Stage};
 pub use suite::{FactSource, Hardware, Runner, Source, Suite, Variant};
-pub use units::{Gpus, Time, Timeout};
+pub use units::{Gpus, Timeout};
 
-use crate::error::{At, Error, Result};
-use crate::model::{LIBRARY_FILE, VARIANT};
-use crate::text::{self, Positions, suggest};
+use crate::files;
+use harness_triage::duration::Time;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::model::{LIBRARY_FILE, VARIANT};
+use harness_triage::text::{Positions, suggest};
 
 pub const DEFAULT_PLACES: [&str; 2] = ["harness.toml", "ci/harness.toml"];
 pub const DEFAULT_LIST: &str = "known_failures.json";
@@ -146,7 +149,7 @@ impl Config {
             ))
         };
         let path = path.or(Self::default_place()).ok_or_else(missing)?;
-        let source = text::read(path)?;
+        let source = files::read(path)?;
         let mut config = Self::parse(&source).map_err(|(span, problem)| {
             let (line, column) = Positions::new(&source).of(span.start);
             Error(format!("{}:{line}:{column}: {problem}", path.display()))

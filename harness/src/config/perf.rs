@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
-use crate::perf::{FEWEST_ROUNDS, MOST_ROUNDS};
+use harness_triage::perf::{FEWEST_ROUNDS, MOST_ROUNDS};
 
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]

@@ -10,8 +10,8 @@ use serde::Deserialize;
 use wildmatch::WildMatch;
 
 use super::units::{Gpus, Timeout, WrittenGpus, WrittenTimeout};
-use crate::known::{Condition, Wanted, key};
-use crate::model::{Facts, TestId};
+use harness_triage::known::{Condition, Wanted, key};
+use harness_triage::model::{Facts, TestId};
 
 const LABEL: &str = "label:";
 

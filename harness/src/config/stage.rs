@@ -7,8 +7,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Config, Suite, USUAL_SCOPE};
-use crate::error::{Error, Result};
-use crate::text::suggest;
+use harness_triage::error::{Error, Result};
+use harness_triage::text::suggest;
 
 /// Suites that run together on one kind of machine.
 #[derive(Deserialize, JsonSchema)]
@@ -38,7 +38,7 @@ pub struct Stage {
     runs_on: Vec<String>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, clap::ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Moment {
     /// Before a merge, and after it too

@@ -11,9 +11,10 @@ use toml::Spanned;
 
 use super::perf::Perf;
 use super::rules::{LogRules, Override, Scope};
-use super::units::{Gpus, Time, Timeout, WrittenGpus, WrittenTimeout};
+use super::units::{Gpus, Timeout, WrittenGpus, WrittenTimeout};
 use super::versions::{VersionRule, WrittenRule};
-use crate::model::{self, Facts};
+use harness_triage::duration::Time;
+use harness_triage::model::{self, Facts};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -117,7 +118,7 @@ impl Runner {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Hardware {
     Gpu,
@@ -305,7 +306,7 @@ impl<'a> Variant<'a> {
 
     /// A name for a file or folder that no other variant has.
     pub fn file_name(&self) -> String {
-        crate::text::file_name(self.suite.name(), self.values.values())
+        harness_triage::text::file_name(self.suite.name(), self.values.values())
     }
 
     /// The facts that take no command.

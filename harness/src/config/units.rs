@@ -6,32 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 use serde_untagged::UntaggedEnumVisitor;
 
-/// A length of time, such as `90s` or `1h 30m`.
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(with = "String")]
-pub struct Time(pub Duration);
-
-impl std::str::FromStr for Time {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let plausible =
-            |length: &Duration| !length.is_zero() && length.as_secs() <= u32::MAX.into();
-        let length = humantime::parse_duration(text).ok().filter(plausible);
-        length
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not a length of time like \"90s\" or \"5m\""))
-    }
-}
-
-impl TryFrom<String> for Time {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
+use harness_triage::duration::Time;
 
 /// A limit. A part that is absent stays as it was.
 #[derive(Clone, Copy, Default)]

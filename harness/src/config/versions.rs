@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::known::{Condition, Wanted, version};
-use crate::model::Facts;
+use harness_triage::known::{Condition, Wanted, version};
+use harness_triage::model::Facts;
 
 const FACT: &str = "library_version";
 

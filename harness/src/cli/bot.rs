@@ -1,0 +1,127 @@
+//! Parses the `/bot` command of a pull-request comment.
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+
+use crate::commands::gate::bot::{Command, NAME, Wishes};
+use harness_triage::error::{Error, Result};
+
+#[derive(Parser)]
+#[command(name = NAME, bin_name = NAME, about = "Commands the merge gate", flatten_help = true)]
+#[command(disable_help_subcommand = true, color = clap::ColorChoice::Never)]
+#[command(after_help = "With --commit HASH, a command is refused unless that is the head.")]
+enum BotCommand {
+    /// Run the pre-merge stages
+    Run(RunArgs),
+    /// Stop this pull request's runs
+    Kill,
+    /// Pass the check for this commit with nothing tested
+    Skip {
+        /// Why. The check shows it
+        #[arg(long, value_name = "REASON")]
+        comment: String,
+    },
+    /// Judge the latest run again, if it tested the same content
+    ReusePipeline,
+    #[command(hide = true)]
+    Help,
+}
+
+args_for! {
+    RunArgs => Wishes {
+        /// Only these stages. Does not satisfy the check
+        #[arg(long, value_name = "A,B", num_args = 1.., conflicts_with = "post_merge")]
+        stage_list: Option<Vec<String>>,
+        /// These stages too
+        #[arg(long, value_name = "A,B", num_args = 1..)]
+        extra_stage: Option<Vec<String>>,
+        /// Only the stages on these GPUs. Does not satisfy the check
+        #[arg(long, value_name = "A,B", num_args = 1..)]
+        gpu_type: Option<Vec<String>>,
+        /// The post-merge stages too
+        #[arg(long)]
+        post_merge: bool,
+        /// Every multi-GPU stage too
+        #[arg(long, conflicts_with_all = ["only_multi_gpu_test", "disable_multi_gpu_test"])]
+        add_multi_gpu_test: bool,
+        /// Only the multi-GPU stages. Does not satisfy the check
+        #[arg(long, conflicts_with = "disable_multi_gpu_test")]
+        only_multi_gpu_test: bool,
+        /// No multi-GPU stage. Does not satisfy the check
+        #[arg(long)]
+        disable_multi_gpu_test: bool,
+        /// Only build and list the tests. Does not satisfy the check
+        #[arg(long)]
+        skip_test: bool,
+        /// Let the other jobs go on when one fails
+        #[arg(long)]
+        disable_fail_fast: bool,
+    }
+}
+
+/// Only the first line counts, except in a reason.
+pub fn parse(text: &str) -> Result<Command> {
+    // Phones and editors curl quotes, and join two hyphens.
+    let line = text.lines().next().unwrap_or_default().replace(['“', '”'], "\"");
+    let words = match reason_in(text) {
+        Some("") => return Err(Error("a skip needs a reason after --comment".into())),
+        Some(reason) => return Ok(Command::Skip { comment: reason.to_owned() }),
+        None => shlex::split(&line.replace('—', "--"))
+            .ok_or_else(|| Error("a quote in the command is not closed".into()))?,
+    };
+    let help = || Command::Help(BotCommand::command().render_help().to_string());
+    match BotCommand::try_parse_from(std::iter::once(NAME.to_owned()).chain(words)) {
+        Ok(BotCommand::Skip { comment }) if !comment.contains(char::is_alphanumeric) => {
+            Err(Error("a skip needs a reason after --comment".into()))
+        }
+        Ok(BotCommand::Skip { comment }) => Ok(Command::Skip { comment }),
+        Ok(BotCommand::Run(args)) => Ok(Command::Run(args.into())),
+        Ok(BotCommand::Kill) => Ok(Command::Kill),
+        Ok(BotCommand::ReusePipeline) => Ok(Command::ReusePipeline),
+        Ok(BotCommand::Help) => Ok(help()),
+        Err(error) => match error.kind() {
+            ErrorKind::DisplayHelp | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+                Ok(help())
+            }
+            _ => Err(Error(error.to_string().trim_start_matches("error: ").trim().into())),
+        },
+    }
+}
+
+/// A reason is prose, so it needs no quotes and may hold any.
+fn reason_in(text: &str) -> Option<&str> {
+    let rest = text.trim_start_matches(' ').strip_prefix("skip ")?.trim_start_matches(' ');
+    let rest = rest.strip_prefix("--comment")?;
+    let reason = rest.strip_prefix(|c: char| c == '=' || c.is_whitespace())?.trim();
+    let unquoted = [('"', '"'), ('\'', '\''), ('“', '”')]
+        .into_iter()
+        .find_map(|(open, close)| reason.strip_prefix(open)?.strip_suffix(close));
+    Some(unquoted.unwrap_or(reason).trim())
+        .map(|reason| if reason.contains(char::is_alphanumeric) { reason } else { "" })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn a_reason_arrives_as_it_was_typed(reason in "[a-z][ -~\n]{0,40}[a-z]", quoted: bool) {
+            let quote = if quoted { "\"" } else { "" };
+            let parsed = parse(&format!(" skip --comment {quote}{reason}{quote}"));
+            let arrived = matches!(parsed, Ok(Command::Skip { comment }) if comment == reason);
+            prop_assert!(arrived);
+        }
+
+        #[test]
+        fn no_skip_lacks_a_reason(rest in r#"( |--comment|=|"|'|\n|\\|\.|\u{200b}){0,8}"#) {
+            if let Ok(Command::Skip { comment }) = parse(&format!(" skip {rest}")) {
+                prop_assert!(comment.contains("comment"), "{:?}", comment);
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! `diff`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::inputs::{GivenFacts, Labels};
+use super::output::{Exit, Output};
+use crate::commands::diff::{self, Class};
+use harness_triage::error::Result;
+use harness_triage::shard;
+
+value_enum!(Class: NewlyFailing "newly-failing", FailingDifferently "failing-differently",
+    NewlyFlaky "newly-flaky", NewlySkipped "newly-skipped", Removed "removed",
+    MuchSlower "much-slower", MuchMoreOutput "much-more-output", Fixed "fixed", Added "added");
+
+args_for! {
+    DiffArgs => diff::Options {
+        /// Exit with 1 if there is such a change
+        #[arg(long, value_name = "CHANGE", value_delimiter = ',')]
+        deny: Vec<Class>,
+        /// How many times as long is much slower
+        #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = parse_factor)]
+        slower: f64,
+        /// How many times as much is much more output
+        #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = parse_factor)]
+        more_output: f64,
+        /// Sort failures into ours (the second run's), theirs and both [default: if the libraries differ]
+        #[arg(long)]
+        whose: bool,
+    }
+}
+
+fn parse_factor(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|factor: &f64| factor.is_finite() && *factor >= 1.0)
+        .ok_or("expected a number of at least 1")
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The earlier run: anything that `replay` reads
+    run_a: PathBuf,
+    /// The later run
+    run_b: PathBuf,
+    /// The suite that raw reports came from
+    #[arg(long, value_name = "NAME")]
+    suite: Option<String>,
+    #[command(flatten)]
+    options: DiffArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Diff {
+    pub fn execute(self) -> Result<Exit> {
+        let labels = Labels { suite: self.suite, given: GivenFacts::default() };
+        let mut runs = labels.load(&[self.run_a, self.run_b])?;
+        runs.iter_mut().for_each(|side| shard::require_whole_sets(side));
+        let [first, second] = &mut runs[..] else { unreachable!("one for each argument") };
+        diff::narrow_to_suite_of(first, second);
+        diff::narrow_to_suite_of(second, first);
+        let diff = diff::compare(first, second, &self.options.into());
+        self.output.show(&diff).map(|()| diff.verdict.into())
+    }
+}

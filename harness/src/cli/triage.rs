@@ -1,0 +1,205 @@
+//! The options and steps that all commands with a verdict share.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use super::inputs::{AsOf, ConfigPlace, HistoryUse, ListPlace};
+use super::output::{Exit, Output};
+use super::reports::Reports;
+use crate::config::request::{Request, Terms};
+use crate::output::console::warn;
+use crate::store::history::History;
+use crate::store::history::coverage::Coverage;
+use crate::store::junit;
+use crate::store::record::{self, Event};
+use harness_triage::error::Result;
+use harness_triage::evaluate::{self, Against, Gate, Rot, Suspects};
+use harness_triage::history::Past;
+use harness_triage::known::List;
+use harness_triage::model::Run;
+
+#[derive(Args)]
+pub struct Judging {
+    #[command(flatten)]
+    list: ListPlace,
+    /// Let these fail the gate too
+    #[arg(long, value_name = "WHAT", value_delimiter = ',', value_parser = deny_kinds())]
+    deny: Vec<Rot>,
+    /// Compare with an earlier list: a file, or a git revision of this one
+    #[arg(long, value_name = "FILE_OR_REVISION")]
+    pub against: Option<String>,
+    #[command(flatten)]
+    pub as_of: AsOf,
+    #[command(flatten)]
+    pub config: ConfigPlace,
+    #[command(flatten)]
+    pub history: HistoryUse,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    pub reports: Reports,
+}
+
+pub struct LoadedLists {
+    pub current: List,
+    name: String,
+    /// Those that `--against` names.
+    earlier: Option<List>,
+}
+
+impl Judging {
+    pub fn lists(&self) -> Result<LoadedLists> {
+        let lists = self.config.lists(&self.list)?;
+        Ok(LoadedLists {
+            current: lists.load()?,
+            name: crate::files::shown(&lists.main),
+            earlier: self.against.as_ref().map(|old| lists.load_earlier(old)).transpose()?,
+        })
+    }
+
+    /// What a resumed run is to remember.
+    pub fn terms(&self) -> Terms {
+        let absolute =
+            |path: &Option<PathBuf>| path.as_ref().and_then(|path| std::path::absolute(path).ok());
+        Terms {
+            known: absolute(&self.list.known),
+            deny: self.deny.clone(),
+            as_of: self.as_of.as_of,
+            history: absolute(&self.history.place.history),
+            no_history: self.history.no_history,
+        }
+    }
+
+    pub fn default_to(&mut self, request: &Request) {
+        let Terms { known, deny, as_of, history, no_history } = &request.terms;
+        self.config.default_to(&request.config);
+        self.list.known = self.list.known.take().or(known.clone());
+        self.deny.extend(deny);
+        self.as_of.as_of = self.as_of.as_of.or(*as_of);
+        if !self.history.is_named() && !self.history.no_history {
+            (self.history.place.history, self.history.no_history) = (history.clone(), *no_history);
+        }
+    }
+
+    /// A proposal changes no verdict, so trouble with the history is only a warning.
+    fn past_of(&self, suspects: &Suspects) -> Past {
+        let read = || match self.history.open(&self.config)? {
+            Some(history) => history.past(&history.visits()?, |id| suspects.concern(id)),
+            None => Ok(Past::new()),
+        };
+        read()
+            .inspect_err(|error| warn("renames are proposed without the history", error))
+            .unwrap_or_default()
+    }
+
+    /// A verdict needs no history, so trouble with it is only a warning.
+    pub fn with_coverage<T: Default>(
+        &self,
+        allow_missing: &[String],
+        compare: impl FnOnce(&Coverage) -> Result<T>,
+    ) -> T {
+        let attempt = || match self.history.open(&self.config)? {
+            Some(history) => compare(&Coverage::new(
+                &history,
+                self.config.load_if_any().unwrap_or_default(),
+                allow_missing,
+            )?),
+            None => Ok(T::default()),
+        };
+        attempt()
+            .inspect_err(|error| warn("the run is not compared with earlier ones", error))
+            .unwrap_or_default()
+    }
+
+    /// Gives a problem to each suite that has mostly turned to skips, and returns those problems.
+    pub fn mark_skips(&self, runs: &mut [Run]) -> Vec<(String, String)> {
+        self.with_coverage(&[], |coverage| coverage.mark_skips(runs))
+    }
+
+    /// Like [`mark_skips`](Self::mark_skips), and also in the run's folder, so that a replay needs no history.
+    pub fn record_skips(&self, run: &mut Run, folder: &Path) -> Result<()> {
+        let problems = if run.shard.is_none() {
+            self.mark_skips(std::slice::from_mut(run))
+        } else {
+            Vec::new()
+        };
+        if problems.is_empty() {
+            return Ok(());
+        }
+        let xml = folder.join(junit::JUNIT);
+        // It would replay as a pass if what follows fails.
+        let _ = std::fs::remove_file(&xml);
+        let mut record = record::Writer::reopen(folder)?;
+        for (suite, text) in problems {
+            record.write(&Event::Problem { suite: Some(suite), text, temporary: false })?;
+        }
+        record.write(&Event::End { time: chrono::Utc::now() })?;
+        junit::write_junit(run, &xml)
+    }
+
+    /// A shard comes into the history only as a part of its merged run.
+    pub fn keep_and_judge(&self, run: Run, lists: &LoadedLists) -> Result<Exit> {
+        let keep = || {
+            let history = History::open_or_create(&self.history.place.path(&self.config)?)?;
+            let mut import = history.import()?;
+            import.add(&run)?;
+            import.commit()
+        };
+        if !self.history.no_history && run.shard.is_none() {
+            keep().unwrap_or_else(|error| warn("the run is not in the history", &error));
+        }
+        self.judge(vec![run], lists)
+    }
+
+    pub fn judge(&self, runs: Vec<Run>, lists: &LoadedLists) -> Result<Exit> {
+        self.judge_for(None, runs, lists)
+    }
+
+    pub fn judge_for(
+        &self,
+        gate: Option<Gate>,
+        mut runs: Vec<Run>,
+        lists: &LoadedLists,
+    ) -> Result<Exit> {
+        let LoadedLists { current: list, name: own_name, earlier } = lists;
+        // The stages' machines may have had no history, and a shard cannot be compared alone.
+        if gate.is_some() {
+            self.mark_skips(&mut runs);
+        }
+        self.as_of.put_on(&mut runs);
+        // Freeing a million tests takes time, and the process is about to end.
+        let runs = runs.leak();
+        let judge = |list| {
+            let mut judgement = evaluate::judge(runs, list, self.as_of.day());
+            judgement.deny(&self.deny);
+            judgement
+        };
+        let mut judgement = judge(list);
+        if let (Some(name), Some(earlier)) = (&self.against, earlier) {
+            judgement.against = Some(Against::new((name, &judge(earlier)), (own_name, &judgement)));
+        }
+        if let Some(suspects) = Suspects::find(&judgement, list) {
+            let past = self.past_of(&suspects);
+            judgement.renames = suspects.decide(&past);
+        }
+        judgement.group_failures();
+        if let Some(gate) = gate {
+            gate.join(&mut judgement, (list, earlier.as_ref()));
+        }
+        self.output.show(&judgement)?;
+        let history = || {
+            let opened = self.history.open(&self.config);
+            opened.inspect_err(|error| warn("the page lacks the history", error)).ok()?
+        };
+        self.reports.write(&judgement, runs, history)?;
+        Ok(judgement.verdict.into())
+    }
+}
+
+/// `value_enum!` cannot serve a type of another crate.
+fn deny_kinds() -> impl TypedValueParser<Value = Rot> {
+    let names = PossibleValuesParser::new(["now-passing", "stale", "flaky", "orphan"]);
+    names.try_map(|name| serde_json::from_value(name.into()))
+}

@@ -1,0 +1,125 @@
+//! One of the two runs, with each test once.
+
+use foldhash::{HashMap, HashSet};
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use harness_triage::evaluate;
+use harness_triage::history::{Mark, are_alike};
+use harness_triage::known::List;
+use harness_triage::model::{Outcome, Run, SuiteRun, TestId, TestResult};
+use harness_triage::signature::Signature;
+
+#[derive(Clone, Default, Serialize, JsonSchema)]
+pub struct State {
+    /// Null for a whole suite.
+    pub outcome: Option<Mark>,
+    /// Of each of its failures.
+    pub signatures: Vec<Signature>,
+    pub seconds: f64,
+    pub output_bytes: u64,
+}
+
+impl State {
+    /// A test that is in several reports has the worst of each, and all their failures.
+    fn note(&mut self, id: &TestId, result: &TestResult) {
+        self.outcome = self.outcome.max(Some(Mark::of(&result.outcome)));
+        self.seconds = self.seconds.max(result.seconds);
+        self.output_bytes = self.output_bytes.max(result.output_bytes);
+        let parts = result.outcome.failure().into_iter().flat_map(|failure| failure.parts());
+        self.signatures.extend(parts.map(|part| Signature::of(id, part)));
+        self.signatures.sort();
+        self.signatures.dedup();
+    }
+
+    /// Whether `other` has each of its failures.
+    pub fn fails_within(&self, other: &Self) -> bool {
+        self.signatures.iter().all(|own| {
+            other.signatures.binary_search(own).is_ok()
+                || other.signatures.iter().any(|theirs| are_alike(own, theirs))
+        })
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.seconds += other.seconds;
+        self.output_bytes = self.output_bytes.saturating_add(other.output_bytes);
+    }
+}
+
+pub fn suites(runs: &[Run]) -> impl Iterator<Item = &SuiteRun> {
+    runs.iter().flat_map(|run| &run.suites)
+}
+
+/// A suite's name and variant.
+pub type Place<'a> = (Option<&'a str>, Option<&'a str>);
+
+/// Which suite of one run is which of the other.
+pub struct Naming<'a> {
+    /// A raw report has no suite's name, and is taken for the other run's only suite.
+    unnamed: Option<&'a str>,
+    /// A suite with one variant in each run is compared whatever they are.
+    with_variants: HashSet<Option<&'a str>>,
+}
+
+impl<'a> Naming<'a> {
+    pub fn of(before: &'a [Run], after: &'a [Run]) -> Self {
+        let names: HashSet<_> =
+            suites(before).chain(suites(after)).filter_map(|suite| suite.name.as_deref()).collect();
+        let mut with_variants = HashSet::default();
+        for runs in [before, after] {
+            let mut first = HashMap::default();
+            let is_further = |suite: &&'a SuiteRun| {
+                *first.entry(&suite.name).or_insert(suite.variant()) != suite.variant()
+            };
+            with_variants
+                .extend(suites(runs).filter(is_further).map(|suite| suite.name.as_deref()));
+        }
+        Self { unnamed: names.iter().copied().next().filter(|_| names.len() == 1), with_variants }
+    }
+
+    fn place(&self, suite: &'a SuiteRun) -> Place<'a> {
+        let name = suite.name.as_deref();
+        (name.or(self.unnamed), suite.variant().filter(|_| self.with_variants.contains(&name)))
+    }
+}
+
+pub struct Side<'a> {
+    pub tests: IndexMap<(Place<'a>, &'a TestId), State>,
+    /// By suite, what was printed outside its tests.
+    pub suites: IndexMap<Place<'a>, State>,
+}
+
+impl<'a> Side<'a> {
+    pub fn of(runs: &'a [Run], naming: &Naming<'a>) -> Self {
+        let mut side = Self { tests: IndexMap::new(), suites: IndexMap::new() };
+        for suite in suites(runs) {
+            let name = naming.place(suite);
+            for (id, result) in &suite.results {
+                side.tests.entry((name, id)).or_default().note(id, result);
+            }
+            side.suites.entry(name).or_default().output_bytes += suite.output_bytes;
+        }
+        side
+    }
+
+    /// Adds, as not run, those of `earlier`'s tests that a filter left out here.
+    pub fn add_unselected(&mut self, runs: &'a [Run], naming: &Naming<'a>, earlier: &Self) {
+        let unselected = suites(runs)
+            .flat_map(|suite| suite.unselected.iter().map(|id| (naming.place(suite), id)));
+        for test in unselected.filter(|test| earlier.tests.contains_key(test)) {
+            self.tests.entry(test).or_default().outcome.get_or_insert(Mark::NotRun);
+        }
+    }
+}
+
+/// Tests that a failure blocked are none: with no list here, nothing could accept them.
+pub fn gaps(which: &str, runs: &[Run]) -> Vec<String> {
+    let list = List::default();
+    let judged = evaluate::judge(runs, &list, chrono::NaiveDate::MIN);
+    let outcomes = || suites(runs).flat_map(SuiteRun::outcomes);
+    let is_whole = judged.complete
+        && outcomes().any(Outcome::ran)
+        && outcomes().all(|outcome| *outcome != Outcome::NotRun);
+    judged.gaps.iter().filter(|_| !is_whole).map(|gap| format!("the {which} run: {gap}")).collect()
+}

@@ -1,0 +1,200 @@
+//! Looks for what a run would need. It takes no set-up step and runs no test.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use indexmap::IndexSet;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::config::{Config, FactSource, Runner, Suite, Variant};
+use crate::files::shown;
+use crate::runner::{Environment, Machine, Progress, Settings, Setup};
+use crate::store::list_file;
+use crate::supervisor::{self, Log};
+use harness_triage::error::{At, Result};
+use harness_triage::known::version;
+use harness_triage::text::counted;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const LEAST_SPACE: u64 = 100 << 20;
+
+/// Serialised, it is the output of `--format json`.
+#[derive(Default, Serialize, JsonSchema)]
+pub struct Diagnosis {
+    pub version: u32,
+    pub in_place: IndexSet<String>,
+    /// What a run can do without, or what its set-up is to bring.
+    pub notes: IndexSet<String>,
+    pub missing: IndexSet<String>,
+}
+
+pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<Diagnosis> {
+    let mut found = Diagnosis { version: 1, ..Diagnosis::default() };
+    found.note(cache(&config.cache), false);
+    for path in lists {
+        let loaded = list_file::load(path).map_err(|error| error.0.replace('\n', "; "));
+        found.note(
+            loaded.map(|list| {
+                format!("{}: {} listed", shown(path), counted(list.by_key().len(), "key"))
+            }),
+            false,
+        );
+    }
+    if let Err(error) = crate::git::head(&config.root) {
+        found.notes.insert(format!("shards, stages, packs and resumes need git, and {error}"));
+    }
+    let machine = Machine::inspect("/dev/null".into());
+    if machine.gpu_count() > 0 && suites.iter().any(|suite| suite.may_use_gpus()) {
+        let sick = machine.sick_among(&Vec::from_iter(0..machine.gpu_count()))?;
+        let well = counted(machine.gpu_count() - sick.len(), "working GPU");
+        found
+            .in_place
+            .insert(format!("{well}: {}", machine.facts.get("gpu").map_or("", |name| name)));
+        found.missing.extend(sick.into_iter().map(|(_, why)| why));
+    }
+    let progress = Progress::new();
+    let setup = Setup::new(config, None, PathBuf::new(), &progress);
+    for variant in suites.iter().flat_map(|suite| suite.variants()) {
+        found.hardware(&machine, &variant);
+        found.programs(config, &variant, setup.environment(&variant, None));
+    }
+    progress.clear();
+    Ok(found)
+}
+
+fn cache(folder: &Path) -> std::result::Result<String, String> {
+    let probe = || {
+        std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).at(folder)?;
+        rustix::fs::statvfs(folder)
+            .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+            .at(folder)
+    };
+    let free = probe().map_err(|error| format!("the cache cannot be written: {error}"))?;
+    let said = format!("the cache, {}, has {} free", shown(folder), indicatif::BinaryBytes(free));
+    if free < LEAST_SPACE { Err(said) } else { Ok(said) }
+}
+
+impl Diagnosis {
+    fn note(&mut self, checked: std::result::Result<String, String>, may_come: bool) {
+        match checked.map_err(|lack| harness_triage::secrets::hide(&lack)) {
+            Ok(fact) => self.in_place.insert(fact),
+            Err(lack) if may_come => self.notes.insert(format!("{lack}; set-up may bring it")),
+            Err(lack) => self.missing.insert(lack),
+        };
+    }
+
+    fn hardware(&mut self, machine: &Machine, variant: &Variant) {
+        let facts = machine.facts.clone().into_iter().chain(variant.written_facts()).collect();
+        let whole = Settings::of(variant.suite, &facts, None).gpus;
+        let for_some = variant
+            .suite
+            .overrides
+            .iter()
+            .filter(|rule| rule.tests.is_some() && rule.when.fits(&facts));
+        let wanted =
+            [("", whole)].into_iter().chain(for_some.map(|rule| (", in part,", rule.gpus)));
+        let mut lacks = wanted.filter_map(|(part, gpus)| Some((part, machine.grant(gpus).err()?)));
+        let Some((part, lack)) = lacks.next() else { return };
+        match variant.suite.optional && !lack.is_sick {
+            true => self
+                .notes
+                .insert(format!("{}{part} would be left out: {}", variant.label, lack.reason)),
+            false => {
+                self.missing.insert(format!("{}{part} cannot run: {}", variant.label, lack.reason))
+            }
+        };
+    }
+
+    fn programs(&mut self, config: &Config, variant: &Variant, mut environment: Environment) {
+        let suite = variant.suite;
+        // A step can make any file, but only one with `path` can put a program on PATH.
+        let (mut may_add_files, mut may_add_programs) = (suite.source.is_some(), false);
+        let about = |checked: std::result::Result<String, String>| {
+            checked.map_err(|lack| format!("{}: {lack}", variant.label))
+        };
+        if suite.source.is_some() {
+            self.note(about(find("git", &environment)), false);
+        }
+        let mut look_for =
+            |words: &[String], environment: &Environment, (files, programs): (bool, bool)| {
+                let Some(program) = words.first().map(|word| environment.expand(word)) else {
+                    return true;
+                };
+                let found = find(&program, environment);
+                let is_there = found.is_ok();
+                self.note(about(found), if program.contains('/') { files } else { programs });
+                is_there
+            };
+        for step in suite.setup.iter().filter_map(|name| config.step(name.get_ref())) {
+            if step.check.as_ref().is_some_and(|check| output(check, &environment).is_ok()) {
+                continue;
+            }
+            for words in &step.run {
+                look_for(words, &environment, (may_add_files, may_add_programs));
+                may_add_files = true;
+            }
+            if let Some(folder) = &step.path {
+                environment.prepend("PATH", &config.root.join(environment.expand(folder)));
+                may_add_programs = true;
+            }
+        }
+        let folder = config.root.join(environment.expand(&suite.dir.to_string_lossy()));
+        let has_folder = suite.source.is_none() && folder.is_dir();
+        environment.folder = if has_folder { folder.clone() } else { config.root.clone() };
+        for (name, value) in &suite.env {
+            environment.variables.insert(name.clone(), environment.expand(value).into());
+        }
+        let facts = suite.facts.values().filter_map(|source| match source {
+            FactSource::Command(words) => Some(words),
+            FactSource::Value(_) => None,
+        });
+        for words in facts.chain(&suite.list).chain([&suite.launcher]) {
+            look_for(words, &environment, (may_add_files, may_add_programs));
+        }
+        if look_for(&suite.runner_command(), &environment, (may_add_files, may_add_programs)) {
+            release(suite, &environment)
+                .into_iter()
+                .for_each(|checked| self.note(about(checked), may_add_programs));
+        }
+        if !has_folder && suite.source.is_none() {
+            self.note(about(Err(format!("there is no folder {}", shown(&folder)))), may_add_files);
+        }
+    }
+}
+
+fn find(program: &str, environment: &Environment) -> std::result::Result<String, String> {
+    environment.find(program).map(|file| format!("{program} is {}", file.display()))
+}
+
+fn output(words: &[String], environment: &Environment) -> Result<String> {
+    supervisor::standard_output(
+        &environment.command(words)?,
+        Log::new("/dev/null".into()),
+        PATIENCE,
+    )
+}
+
+/// The runner's version, if it is one of which an old release will not do.
+fn release(
+    suite: &Suite,
+    environment: &Environment,
+) -> Option<std::result::Result<String, String>> {
+    let (runner, least) = match suite.kind {
+        Runner::Pytest => ("pytest", "7.0"),
+        Runner::Ctest => ("CTest", "3.21"),
+        Runner::Cargo | Runner::Gtest | Runner::Command | Runner::Perf => return None,
+    };
+    let words = [suite.runner_command(), vec!["--version".into()]].concat();
+    let said = output(&words, environment)
+        .map_err(|error| error.0.lines().last().unwrap_or_default().to_owned());
+    Some(match said.as_deref().map(|said| said.split_whitespace().find_map(version)) {
+        Ok(Some(found)) if Some(found) < version(least) => {
+            Err(format!("{runner} is {found}, and {least} or later is needed"))
+        }
+        Ok(found) => {
+            Ok(format!("{runner} {}", found.map_or("starts".into(), |found| found.to_string())))
+        }
+        Err(why) => Err(format!("{runner} does not start: {why}")),
+    })
+}

@@ -1,0 +1,145 @@
+//! Holds runs against a plan: is each stage there, whole, on its hardware and of this content?
+
+use chrono::NaiveDate;
+
+use super::plan::{Plan, PlannedStage};
+use harness_triage::evaluate::{self, Action, Gate, Skip, StageVerdict, Verdict};
+use harness_triage::known::{Condition, List, Wanted};
+use harness_triage::model::{Facts, Run, VIRTUAL_GPUS};
+use harness_triage::shard;
+
+/// What the runs must show.
+pub struct Required<'a> {
+    pub plan: &'a Plan,
+    pub commit: &'a str,
+    pub content: &'a str,
+}
+
+impl Required<'_> {
+    /// Gives `runs` a problem for each thing that they lack, so that no list can make them pass.
+    pub fn audit(&self, runs: &mut Vec<Run>, list: &List, today: NaiveDate) -> Gate {
+        let Plan { action, message, actor, satisfies_check, .. } = self.plan;
+        let (mut gaps, mut stages) = (self.plan_gaps(), Vec::new());
+        let mut others = std::mem::take(runs);
+        for stage in &self.plan.stages {
+            let is_own = |run: &mut Run| run.stage.as_ref().is_some_and(|of| of.name == stage.name);
+            let mut own: Vec<_> = others.extract_if(.., is_own).collect();
+            stages.push(self.audit_stage(stage, &mut own, &mut gaps, (list, today)));
+            runs.extend(own);
+        }
+        // They stand for no stage, but a failure in them is one all the same.
+        shard::require_whole_sets(&mut others);
+        runs.extend(others);
+        runs.extend((!gaps.is_empty()).then(|| Run { problems: gaps, ..Run::default() }));
+        let reason = message.clone().filter(|_| *action == Action::Skip);
+        Gate {
+            action: *action,
+            commit: self.commit.into(),
+            satisfies_check: *satisfies_check,
+            skip: reason.map(|reason| Skip { reason, by: actor.clone() }),
+            stages,
+            added_entries: None,
+            edits_config: false,
+            fewer_tests: Vec::new(),
+            uncompared_stages: Vec::new(),
+            uncommitted: Vec::new(),
+            suites_in_no_stage: Vec::new(),
+        }
+    }
+
+    fn plan_gaps(&self) -> Vec<String> {
+        let Plan { action, message, narrowed_by, satisfies_check, stages, .. } = self.plan;
+        let message = message.as_deref().unwrap_or_default();
+        let other_commit = match self.plan.merge.as_ref().or(self.plan.commit.as_ref()) {
+            Some(commit) if commit == self.commit => None,
+            Some(commit) => Some(format!(
+                "the plan is for commit {}, and this is {}",
+                short(commit),
+                short(self.commit)
+            )),
+            None => Some("the plan names no commit".into()),
+        };
+        let lack = match (action, narrowed_by) {
+            (Action::Skip, _) if message.trim().is_empty() => Some("a skip needs a reason".into()),
+            (Action::Skip, _) => None,
+            (Action::Run | Action::Reuse, Some(flag)) => {
+                Some(format!("a run with {flag} does not satisfy the check; `/bot run` does"))
+            }
+            (Action::Run | Action::Reuse, None) => (stages.is_empty() || !satisfies_check)
+                .then(|| "this plan does not satisfy the check".into()),
+            (Action::Kill, _) => Some("the run was stopped".into()),
+            (Action::Help, _) => Some("the plan runs nothing".into()),
+            _ => Some(format!("the plan runs nothing: {message}")),
+        };
+        other_commit.into_iter().chain(lack).collect()
+    }
+
+    fn audit_stage(
+        &self,
+        stage: &PlannedStage,
+        runs: &mut [Run],
+        gaps: &mut Vec<String>,
+        (list, today): (&List, NaiveDate),
+    ) -> StageVerdict {
+        shard::require_whole_sets(runs);
+        let mut lacks = indexmap::IndexSet::new();
+        let (mut commits, mut is_outdated) = (indexmap::IndexSet::new(), false);
+        lacks.extend(runs.is_empty().then(|| "it has no run".to_owned()));
+        for run in runs.iter() {
+            let Some(tested) = &run.stage else { continue };
+            commits.insert(tested.commit.clone());
+            if tested.content != self.content {
+                is_outdated = true;
+                lacks.insert(format!(
+                    "its run, on commit {}, tested other content than this checkout has, \
+                     so it cannot be reused",
+                    short(&tested.commit)
+                ));
+            }
+            lacks.extend(run.suites.iter().filter_map(|suite| hardware_lack(stage, &suite.facts)));
+        }
+        let about = |text: &String| format!("stage {}: {text}", stage.name);
+        let judged = evaluate::judge(runs, list, today);
+        let (counts, mut verdict) = (judged.counts, judged.verdict);
+        // Among other stages that ran tests, nothing else would tell.
+        if !runs.is_empty() && !judged.tests.iter().any(|test| test.result.outcome.ran()) {
+            lacks.insert("no test ran".into());
+        }
+        if verdict == Verdict::Passed && !lacks.is_empty() {
+            verdict = Verdict::Incomplete;
+        }
+        gaps.extend(lacks.iter().map(about));
+        for problem in runs.iter_mut().flat_map(|run| &mut run.problems) {
+            *problem = about(problem);
+        }
+        let commits = Vec::from_iter(commits);
+        StageVerdict { name: stage.name.clone(), verdict, counts, commits, is_outdated }
+    }
+}
+
+pub fn short(commit: &str) -> &str {
+    commit.get(..12).unwrap_or(commit)
+}
+
+fn hardware_lack(stage: &PlannedStage, facts: &Facts) -> Option<String> {
+    let is_on = |wanted: &str| {
+        let fits = |fact| {
+            Condition::new(fact, &Wanted::Text(wanted.into())).is_ok_and(|rule| rule.fits(facts))
+        };
+        fits("gpu") || fits("arch")
+    };
+    let count: usize = facts.get("gpus").and_then(|count| count.parse().ok()).unwrap_or(0);
+    match &stage.gpu {
+        Some(wanted) if !is_on(wanted) => {
+            let had = facts.get("gpu").map_or("no GPU", String::as_str);
+            Some(format!("it is for {wanted}, and ran on {had}"))
+        }
+        _ if stage.multi_gpu && count < 2 => {
+            Some(format!("it is for several GPUs, and ran on {count}"))
+        }
+        _ if facts.contains_key(VIRTUAL_GPUS) && stage.virtual_gpus.is_none() => {
+            Some("it is for real GPUs, and ran on virtual ones".into())
+        }
+        _ => None,
+    }
+}

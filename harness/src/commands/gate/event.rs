@@ -1,0 +1,258 @@
+//! What a GitHub event asks of the gate, and who asks.
+
+use std::path::Path;
+
+use chrono::{DateTime, Utc};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::config::Moment;
+use harness_triage::error::{At, Error, Result};
+
+/// A person's role in the repository, as GitHub's API names it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Permission {
+    None,
+    Read,
+    Triage,
+    Write,
+    Maintain,
+    Admin,
+}
+
+pub enum Trigger {
+    Change(Moment),
+    Comment(String),
+    Label(String),
+    /// A change in the merge queue that was skipped as a pull request, with the reason.
+    Skipped(String),
+    Closed,
+    /// With what it was.
+    Other(String),
+}
+
+pub struct Occasion {
+    pub trigger: Trigger,
+    pub commit: Option<String>,
+    /// The commit that the change is to be merged into.
+    pub base: Option<String>,
+    /// The merge of the two, if that is to be tested.
+    pub merge: Option<String>,
+    /// The files in which the two conflict.
+    pub conflicts: Vec<String>,
+    /// When the comment was written.
+    pub commented: Option<DateTime<Utc>>,
+    /// When `commit` became the pull request's head, at the latest.
+    pub pushed: Option<DateTime<Utc>>,
+    pub pull_request: Option<u64>,
+    pub is_fork: bool,
+    pub actor: Option<String>,
+    /// Absent if nobody has looked it up.
+    pub may_write: Option<bool>,
+    /// The commit of a fork that has its approval already.
+    pub approved: Option<String>,
+}
+
+pub struct Payloads<'a> {
+    pub name: &'a str,
+    pub event: &'a Path,
+    /// A comment's event does not say which commit it is about.
+    pub pull_request: Option<&'a Path>,
+}
+
+#[derive(Deserialize)]
+struct Event {
+    #[serde(default)]
+    action: String,
+    sender: Option<User>,
+    pull_request: Option<PullRequest>,
+    label: Option<Label>,
+    changes: Option<Changes>,
+    issue: Option<Issue>,
+    comment: Option<Comment>,
+    merge_group: Option<MergeGroup>,
+    after: Option<String>,
+    #[serde(default)]
+    deleted: bool,
+}
+
+#[derive(Deserialize)]
+struct User {
+    login: String,
+}
+
+#[derive(Deserialize)]
+struct Label {
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct Changes {
+    base: Option<serde::de::IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Issue {
+    number: u64,
+    pull_request: Option<serde::de::IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Comment {
+    body: String,
+    created_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Deserialize)]
+struct MergeGroup {
+    head_sha: String,
+    base_sha: String,
+}
+
+#[derive(Deserialize)]
+struct PullRequest {
+    number: u64,
+    head: Branch,
+    base: Branch,
+    state: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Branch {
+    sha: String,
+    /// Null once a fork is deleted.
+    repo: Option<Repository>,
+}
+
+#[derive(Deserialize)]
+struct Repository {
+    full_name: String,
+    /// The latest push to any of its branches.
+    pushed_at: Option<DateTime<Utc>>,
+}
+
+/// Workflows pass commits on to git, so nothing else may stand for one.
+pub fn full_hash(text: &str) -> std::result::Result<String, String> {
+    match [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        true => Ok(text.into()),
+        false => Err(format!("{text:?} is not a commit's full hash")),
+    }
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&crate::files::read(path)?).at(path)
+}
+
+impl Occasion {
+    /// Asked for at a terminal, by somebody who needs no permission.
+    pub fn local(comment: Option<String>, moment: Moment) -> Self {
+        let trigger = comment.map_or(Trigger::Change(moment), Trigger::Comment);
+        Self { may_write: Some(true), ..Self::of(trigger) }
+    }
+
+    fn of(trigger: Trigger) -> Self {
+        Self {
+            trigger,
+            commit: None,
+            base: None,
+            merge: None,
+            conflicts: Vec::new(),
+            commented: None,
+            pushed: None,
+            pull_request: None,
+            is_fork: false,
+            actor: None,
+            may_write: None,
+            approved: None,
+        }
+    }
+
+    fn on(pull: PullRequest, trigger: Trigger) -> Self {
+        let is_closed = pull.state.as_deref() == Some("closed");
+        let repositories = pull.head.repo.as_ref().zip(pull.base.repo.as_ref());
+        Self {
+            is_fork: repositories.is_none_or(|(head, base)| head.full_name != base.full_name),
+            pushed: pull.head.repo.and_then(|repository| repository.pushed_at),
+            commit: Some(pull.head.sha),
+            base: Some(pull.base.sha),
+            pull_request: Some(pull.number),
+            ..Self::of(match trigger {
+                Trigger::Closed => trigger,
+                _ if is_closed => Trigger::Other("the pull request is closed".into()),
+                _ => trigger,
+            })
+        }
+    }
+
+    pub fn read(payloads: &Payloads) -> Result<Self> {
+        let Payloads { name, event: path, .. } = *payloads;
+        let mut event: Event = read(path)?;
+        let actor = event.sender.take().map(|sender| sender.login);
+        let lacks = |field: &str| format!("a {name} event has `{field}`, and this has none");
+        let occasion = match name {
+            "pull_request" | "pull_request_target" => {
+                let trigger = match &*event.action {
+                    "opened" | "synchronize" | "reopened" | "ready_for_review" => {
+                        Trigger::Change(Moment::PreMerge)
+                    }
+                    // It has another target now, and so another merge.
+                    "edited" if event.changes.is_some_and(|changes| changes.base.is_some()) => {
+                        Trigger::Change(Moment::PreMerge)
+                    }
+                    "labeled" => Trigger::Label(event.label.ok_or(lacks("label")).at(path)?.name),
+                    "closed" => Trigger::Closed,
+                    other => Trigger::Other(format!("the pull request was only {other:?}")),
+                };
+                Self::on(event.pull_request.ok_or(lacks("pull_request")).at(path)?, trigger)
+            }
+            "issue_comment" => {
+                let issue = event.issue.ok_or(lacks("issue")).at(path)?;
+                let comment = event.comment.ok_or(lacks("comment")).at(path)?;
+                Self::of_comment(&event.action, issue, comment, payloads.pull_request)?
+            }
+            "merge_group" => {
+                let group = event.merge_group.ok_or(lacks("merge_group")).at(path)?;
+                let (commit, base) = (Some(group.head_sha), Some(group.base_sha));
+                Self { commit, base, ..Self::of(Trigger::Change(Moment::PreMerge)) }
+            }
+            "push" if event.deleted => Self::of(Trigger::Other("a branch was deleted".into())),
+            "push" | "schedule" | "workflow_dispatch" => {
+                Self { commit: event.after, ..Self::of(Trigger::Change(Moment::PostMerge)) }
+            }
+            _ => {
+                return Err(Error(format!(
+                    "there is no plan for a {name:?} event; there is for pull_request, \
+                     pull_request_target, issue_comment, merge_group, push, schedule and \
+                     workflow_dispatch"
+                )));
+            }
+        };
+        for commit in occasion.commit.iter().chain(&occasion.base) {
+            full_hash(commit).at(path)?;
+        }
+        Ok(Self { actor, ..occasion })
+    }
+
+    fn of_comment(action: &str, issue: Issue, said: Comment, pull: Option<&Path>) -> Result<Self> {
+        let nothing = |why: &str| Ok(Self::of(Trigger::Other(why.into())));
+        if issue.pull_request.is_none() {
+            return nothing("the comment is not on a pull request");
+        } else if action != "created" {
+            // Others than its author can edit it.
+            return nothing("the comment is not new");
+        }
+        let needed = "a comment's event does not name the commit; give --pull-request";
+        let path = pull.ok_or_else(|| Error(needed.into()))?;
+        match read::<PullRequest>(path)? {
+            pull if pull.number == issue.number => Ok(Self {
+                commented: said.created_at,
+                ..Self::on(pull, Trigger::Comment(said.body))
+            }),
+            pull => Err(format!(
+                "this is pull request {}, and the comment is on {}",
+                pull.number, issue.number
+            ))
+            .at(path),
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The merge gate: which stages an event asks for, and whether their runs let a change in.
+
+mod audit;
+pub mod bot;
+mod change;
+mod event;
+mod plan;
+
+pub use audit::{Required, short};
+pub use change::compare_tests;
+pub use event::{Occasion, Payloads, Permission, Trigger, full_hash};
+pub use plan::Plan;

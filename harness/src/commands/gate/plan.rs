@@ -1,0 +1,232 @@
+//! Decides what to do on an occasion. This is a pure function of it and the config.
+
+use std::path::Path;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::audit::short;
+use super::bot::{self, Command, Wishes};
+use super::event::{Occasion, Trigger};
+use crate::config::{Config, Moment, Stage};
+use harness_triage::error::{At, Error, Result};
+use harness_triage::evaluate::Action;
+use harness_triage::model::Shard;
+
+const VERSION: u32 = 1;
+/// GitHub's limit for a matrix.
+const MOST_JOBS: usize = 256;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Plan {
+    pub version: u32,
+    pub action: Action,
+    /// The reason for a skip, the help, or why nothing runs.
+    pub message: Option<String>,
+    /// The commit that gets the verdict. The plan holds for no other.
+    pub commit: Option<String>,
+    /// The commit that it is to be merged into.
+    pub base: Option<String>,
+    /// The merge of the two. If there is one, it is what the stages and the gate check out.
+    pub merge: Option<String>,
+    pub pull_request: Option<u64>,
+    pub actor: Option<String>,
+    /// This event approves the commit, which is a fork's.
+    pub approves: bool,
+    /// The label that does so.
+    pub approval_label: String,
+    /// Whether a pass lets the change in.
+    pub satisfies_check: bool,
+    /// The flag by which a run does not.
+    pub narrowed_by: Option<String>,
+    /// Whether a job's failure is to cancel the others.
+    pub fail_fast: bool,
+    /// What the gate wants runs of.
+    pub stages: Vec<PlannedStage>,
+    /// Suites that no stage takes, although a stage has their scope.
+    pub suites_in_no_stage: Vec<String>,
+    pub matrix: Matrix,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct PlannedStage {
+    pub name: String,
+    pub gpu: Option<String>,
+    pub multi_gpu: bool,
+    pub virtual_gpus: Option<u8>,
+}
+
+/// In the form of GitHub's `strategy.matrix`.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+pub struct Matrix {
+    pub include: Vec<Job>,
+}
+
+/// `harness COMMAND --stage STAGE --shard SHARD`
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Job {
+    /// No other job has it, and it can name a file.
+    pub name: String,
+    /// `run`, or `list` for `--skip-test`.
+    pub command: String,
+    pub stage: String,
+    pub shard: Shard,
+    pub runs_on: Vec<String>,
+}
+
+impl Plan {
+    pub fn make(config: &Config, occasion: &Occasion, parse: bot::Parser) -> Result<Self> {
+        let label = &config.gate.approval_label;
+        let idle = |action, message: Option<String>| Self {
+            version: VERSION,
+            action,
+            message,
+            commit: occasion.commit.clone(),
+            base: occasion.base.clone(),
+            merge: occasion.merge.clone(),
+            pull_request: occasion.pull_request,
+            actor: occasion.actor.clone(),
+            approves: false,
+            approval_label: label.clone(),
+            satisfies_check: false,
+            narrowed_by: None,
+            fail_fast: false,
+            stages: Vec::new(),
+            suites_in_no_stage: Vec::new(),
+            matrix: Matrix::default(),
+        };
+        let saying = |action, message: &str| Ok(idle(action, Some(message.into())));
+        let may_write = || {
+            let unknown = "this event needs --permission, the role of the one who caused it";
+            occasion.may_write.ok_or_else(|| Error(unknown.into()))
+        };
+        let command = match &occasion.trigger {
+            Trigger::Other(what) => return saying(Action::Ignore, what),
+            Trigger::Closed => Command::Kill,
+            Trigger::Skipped(reason) => Command::Skip { comment: reason.clone() },
+            Trigger::Change(moment) => Command::Run(Wishes::at(*moment)),
+            Trigger::Label(given) if !given.eq_ignore_ascii_case(label) || !occasion.is_fork => {
+                return saying(Action::Ignore, "the label approves no fork");
+            }
+            Trigger::Label(_) if !may_write()? => {
+                return saying(Action::Refuse, "only people with write access approve a commit");
+            }
+            Trigger::Label(_) => Command::Run(Wishes::at(Moment::PreMerge)),
+            Trigger::Comment(comment) => match bot::addressed(comment)
+                .map(|text| command_for(occasion, text, parse))
+            {
+                None => return saying(Action::Ignore, "the comment does not start with /bot"),
+                Some(_) if !may_write()? => {
+                    return saying(Action::Refuse, "only people with write access command the bot");
+                }
+                Some(Err(Error(why))) => return saying(Action::Refuse, &why),
+                Some(Ok(command)) => command,
+            },
+        };
+        let plan = match command {
+            Command::Help(text) => return saying(Action::Help, &text),
+            Command::Kill => return Ok(idle(Action::Kill, None)),
+            Command::Skip { comment } => {
+                Ok(Self { satisfies_check: true, ..idle(Action::Skip, Some(comment)) })
+            }
+            Command::ReusePipeline => idle(Action::Reuse, None).with(config, &Wishes::default()),
+            Command::Run(wishes) => idle(Action::Run, None).with(config, &wishes),
+        };
+        let approves = matches!(occasion.trigger, Trigger::Label(_));
+        match plan {
+            Err(Error(why)) if matches!(occasion.trigger, Trigger::Comment(_)) => {
+                saying(Action::Refuse, &why)
+            }
+            Ok(_) if occasion.is_fork && !approves && occasion.approved != occasion.commit => {
+                let why = format!(
+                    "this commit is from a fork; somebody with write access must review it, \
+                     and then add the label {label:?}"
+                );
+                saying(Action::Wait, &why)
+            }
+            Ok(Self { action: Action::Run | Action::Reuse, .. })
+                if !occasion.conflicts.is_empty() =>
+            {
+                let why = format!(
+                    "this change conflicts with its target, so there is no merge to test; \
+                     merge or rebase, and resolve:\n{}",
+                    occasion.conflicts.join("\n")
+                );
+                Ok(Self { approves, ..idle(Action::Refuse, Some(why)) })
+            }
+            plan => Ok(Self { approves, ..plan? }),
+        }
+    }
+
+    fn with(mut self, config: &Config, wishes: &Wishes) -> Result<Self> {
+        let stages = wishes.stages(config)?;
+        if self.action == Action::Run {
+            let jobs = stages.iter().flat_map(|stage| jobs(stage, wishes.skip_test));
+            self.matrix.include = jobs.collect();
+        }
+        if self.matrix.include.len() > MOST_JOBS {
+            let count = self.matrix.include.len();
+            return Err(Error(format!("that is {count} jobs, and a matrix holds {MOST_JOBS}")));
+        }
+        let planned = stages.iter().map(|stage| PlannedStage {
+            name: stage.name().into(),
+            gpu: stage.gpu.clone(),
+            multi_gpu: stage.multi_gpu,
+            virtual_gpus: stage.virtual_gpus.map(Into::into),
+        });
+        Ok(Self {
+            stages: planned.collect(),
+            suites_in_no_stage: config.suites_in_no_stage(),
+            satisfies_check: wishes.narrowed_by().is_none(),
+            narrowed_by: wishes.narrowed_by().map(Into::into),
+            fail_fast: !wishes.disable_fail_fast,
+            ..self
+        })
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        let value: serde_json::Value = serde_json::from_str(&crate::files::read(path)?).at(path)?;
+        match value["version"].as_u64() {
+            Some(version) if version > VERSION.into() => {
+                Err(format!("this plan is of version {version}; it needs a newer harness")).at(path)
+            }
+            _ => serde_json::from_value(value).map_err(|why| format!("not a plan: {why}")).at(path),
+        }
+    }
+}
+
+/// A comment's event names no commit, and the head may have moved since its author looked.
+fn command_for(occasion: &Occasion, text: &str, parse: bot::Parser) -> Result<Command> {
+    let (named, text) = bot::take_commit(text)?;
+    let command = parse(&text)?;
+    let head = occasion.commit.as_deref().unwrap_or_default();
+    // GitHub's times are whole seconds, so equal ones leave the order open.
+    let has_moved =
+        occasion.pushed.zip(occasion.commented).is_some_and(|(push, said)| push >= said);
+    match (named, &command) {
+        (Some(named), _) if !head.starts_with(&named) => {
+            Err(Error(format!("the command is for {named}, but the head is {}", short(head))))
+        }
+        // A kill stops only the runs that began before its comment.
+        (None, Command::Run(_) | Command::Skip { .. } | Command::ReusePipeline) if has_moved => {
+            Err(Error(format!(
+                "there was a push after this comment, and the head is now {0}\n\
+                 If you mean that commit, give the command again with --commit {0}",
+                short(head)
+            )))
+        }
+        _ => Ok(command),
+    }
+}
+
+fn jobs(stage: &Stage, only_lists: bool) -> impl Iterator<Item = Job> {
+    let count = stage.shards.filter(|_| !only_lists).map_or(1, |shards| shards.get().into());
+    (1..=count).map(move |index| Job {
+        // No stage's name has a `+`.
+        name: if count == 1 { stage.name().into() } else { format!("{}+{index}", stage.name()) },
+        command: if only_lists { "list" } else { "run" }.into(),
+        stage: stage.name().into(),
+        shard: Shard { index, count },
+        runs_on: stage.runner_labels(),
+    })
+}

@@ -1,0 +1,118 @@
+//! Writes a first config for the project in the current folder.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use crate::config::{Config, DEFAULT_LIST, DEFAULT_PLACES};
+use crate::store::list_file::EMPTY_LIST;
+use harness_triage::error::{At, Error, Result};
+
+const CMAKE_STEPS: &str = r#"# A new build folder when CMake's files change: an old one keeps removed programs and tests.
+[[setup]]
+name = "build"
+run = [["cmake", "-S", ".", "-B", "{build}"]]
+cache_on = ["**/CMakeLists.txt", "**/*.cmake"]
+
+[[setup]]
+name = "compile"
+run = [["cmake", "{build}"], ["cmake", "--build", "{build}", "--parallel", "4"]]
+
+"#;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Project {
+    Pytest,
+    Ctest,
+    Cargo,
+}
+
+impl Project {
+    const ALL: [Self; 3] = [Self::Pytest, Self::Ctest, Self::Cargo];
+
+    fn is_here(self) -> bool {
+        match self {
+            Self::Pytest => Path::new("pytest.ini").exists() || has_python_tests(),
+            Self::Ctest => Path::new("CMakeLists.txt").exists(),
+            Self::Cargo => Path::new("Cargo.toml").exists(),
+        }
+    }
+
+    fn suite(self) -> String {
+        let (name, before, settings) = match self {
+            Self::Pytest => {
+                let own = [".venv/bin/python", "venv/bin/python"]
+                    .into_iter()
+                    .find(|python| Path::new(python).exists());
+                (
+                    "pytest",
+                    "",
+                    format!("command = [\"{}\", \"-m\", \"pytest\"]", own.unwrap_or("python3")),
+                )
+            }
+            Self::Ctest => {
+                ("ctest", CMAKE_STEPS, "setup = [\"build\", \"compile\"]\ndir = \"{build}\"".into())
+            }
+            Self::Cargo => ("cargo", "", "args = [\"--workspace\"]".into()),
+        };
+        format!(
+            "\n{before}[[suite]]\nname = \"{name}\"\nkind = \"{name}\"\n{settings}\n\
+             timeout = \"10m\"  # for each test; `harness timeouts` recommends one\n\
+             # jobs = 1       # if its tests cannot run side by side\n\
+             # gpus = 2       # if each test needs GPUs of its own\n"
+        )
+    }
+}
+
+fn has_python_tests() -> bool {
+    let is_own = |entry: &walkdir::DirEntry| {
+        let name = entry.file_name().to_string_lossy();
+        let is_foreign = name.starts_with('.')
+            || ["build", "dist", "node_modules", "target", "third_party"].contains(&&*name)
+            || entry.path().join("pyvenv.cfg").exists();
+        entry.depth() == 0 || !is_foreign
+    };
+    let files = walkdir::WalkDir::new(".").max_depth(4).into_iter().filter_entry(is_own).flatten();
+    files.into_iter().any(|file| {
+        let name = file.file_name().to_string_lossy();
+        name.starts_with("test_") && name.ends_with(".py") || name.ends_with("_test.py")
+    })
+}
+
+/// Gives the files that it wrote. It changes none.
+pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
+    if let Some(config) = Config::default_place() {
+        return Err(Error(format!(
+            "{} is there already; `harness doctor` checks it",
+            config.display()
+        )));
+    }
+    let is_taken = |project: &Project| {
+        if wanted.is_empty() { project.is_here() } else { wanted.contains(project) }
+    };
+    let suites: String = Project::ALL.into_iter().filter(is_taken).map(Project::suite).collect();
+    if suites.is_empty() {
+        return Err(Error("this folder has no Python tests, CMakeLists.txt or Cargo.toml; name the kind with --kind".into()));
+    }
+    let config = format!("known = \"{DEFAULT_LIST}\"\n{suites}");
+    let mut files = vec![(DEFAULT_PLACES[0], &*config)];
+    files.extend(
+        Path::new(DEFAULT_LIST).symlink_metadata().is_err().then_some((DEFAULT_LIST, EMPTY_LIST)),
+    );
+    // The config comes last, since `init` does not run again once it is there.
+    files.iter().rev().try_for_each(|(name, text)| write_whole(name, text).at(Path::new(name)))?;
+    let ignore = Config::cache(None).join(".gitignore");
+    // Only a courtesy, so a failure stops nothing.
+    let _ = std::fs::create_dir_all(Config::cache(None))
+        .and_then(|()| std::fs::File::create_new(ignore)?.write_all(b"*\n"));
+    Ok(files.into_iter().map(|(name, _)| name).collect())
+}
+
+/// A full disk must not leave a part of the file.
+fn write_whole(name: &str, text: &str) -> std::io::Result<()> {
+    let mut draft =
+        tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(".")?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_all()?;
+    Ok(draft.persist_noclobber(name).map(drop)?)
+}

@@ -1,0 +1,246 @@
+//! Entries for the failures that the list does not excuse.
+
+use chrono::NaiveDate;
+use foldhash::{HashMap, HashSet};
+use indexmap::{IndexMap, IndexSet};
+use serde_json::{Value, json};
+
+use super::edit::{Action, Edit};
+use harness_triage::evaluate::{self, JudgedTest, Status};
+use harness_triage::known::{Excuse, Index, List, Rule, key, version};
+use harness_triage::model::{
+    Failure, Kind, LIBRARY_FILE, Run, SuiteRun, TestId, VARIANT, VIRTUAL_GPUS,
+};
+use harness_triage::signature::{self, Errors, Signature};
+use harness_triage::text::counted;
+
+const CATEGORY_WORDS: usize = 6;
+/// Of one test.
+const MOST_ERRORS: usize = 50;
+
+pub struct Additions<'a> {
+    /// With the other edits made.
+    pub list: &'a List,
+    pub today: NaiveDate,
+    /// For all of them. Without it, each signature gets one.
+    pub category: Option<&'a str>,
+    /// Whether a test has been seen to fail only at times.
+    pub is_flaky: &'a dyn Fn(&SuiteRun, &TestId) -> bool,
+}
+
+impl Additions<'_> {
+    /// Also gives notes on what cannot be added.
+    pub fn for_runs(&self, runs: &[Run]) -> (Vec<Edit>, Vec<String>) {
+        let (index, mut keys) = (Index::new(&self.list.rules), Keys::new(runs));
+        let mut categories = Categories::new(self.list, self.category);
+        let (mut entries, mut notes) = (IndexMap::new(), Vec::new());
+        // One at a time, since a test can fail in another way in each.
+        for run in runs {
+            let judgement = evaluate::judge(std::slice::from_ref(run), self.list, self.today);
+            let mut blocked: HashMap<_, usize> = HashMap::default();
+            for test in judgement.with(Status::NotRun) {
+                *blocked.entry((&test.suite.name, test.cause())).or_default() += 1;
+            }
+            for test @ JudgedTest { suite, id, .. } in judgement.with(Status::Unexpected) {
+                let failure = test.result.outcome.failure().expect("unexpected");
+                let rules: Vec<_> =
+                    index.rules_for(id).into_iter().map(|rule| &self.list.rules[rule]).collect();
+                let day = suite.date.unwrap_or(self.today);
+                let wanted = match unexcused(&rules, (suite, id, failure), day) {
+                    Ok(wanted) => wanted,
+                    Err(why) => {
+                        notes.push(format!("{id} is not added: {why}"));
+                        continue;
+                    }
+                };
+                let key = keys.of(id, &rules);
+                for (signature, message) in wanted {
+                    if signature.text.is_empty() && signature.kind != Kind::Timeout {
+                        notes.push(format!("{id} names no cause, so its entry fits any failure that is as silent; `run` records exit codes too"));
+                    }
+                    let category = categories.of(&signature, &message);
+                    let mut entry = entry(category, suite, signature.kind, message, &rules);
+                    if (self.is_flaky)(suite, id) {
+                        entry["flaky"] = json!(true);
+                    }
+                    let (.., blocks) = entries
+                        .entry((key.clone(), entry.to_string()))
+                        .or_insert((entry, signature, 0));
+                    *blocks =
+                        blocked.get(&(&suite.name, Some(*id))).copied().unwrap_or(0).max(*blocks);
+                }
+            }
+        }
+        let edit = |((key, _), (mut entry, signature, blocks)): (_, (Value, Signature, usize))| {
+            let mut reason = format!("it fails with {signature}");
+            if blocks > 0 {
+                entry["blocks"] = json!(blocks);
+                reason += &format!(", and leaves {} not run", counted(blocks, "test"));
+            }
+            let description = format!("The cause is not yet stated. Added for {signature}");
+            Edit { key, action: Action::Add { entry, description }, reason }
+        };
+        (entries.into_iter().map(edit).collect(), notes)
+    }
+}
+
+/// The signature and `message` of each error that needs an entry, or why the test can get none.
+fn unexcused(
+    rules: &[&Rule],
+    (suite, id, failure): (&SuiteRun, &TestId, &Failure),
+    day: NaiveDate,
+) -> Result<IndexSet<(Signature, String)>, String> {
+    if !failure.excusable {
+        return Err("collection, internal and nameless errors cannot be excused".into());
+    }
+    let mut wanted = IndexSet::new();
+    for part in failure.parts() {
+        let [now, ever] = [day, NaiveDate::MIN].map(|day| Excuse::of(rules, suite, part, day));
+        for (at, error) in Errors::of(part).all.iter().enumerate().filter(|(at, _)| now.lacks(*at))
+        {
+            let signature = Signature::of_errors(id, part.kind, [error]);
+            let is_expired = |rule: &&&Rule| rule.entry.expires.is_some_and(|last| last < day);
+            if let Some(rule) = ever.rules.iter().find(is_expired).filter(|_| !ever.lacks(at)) {
+                return Err(format!("its entry {:?} has expired; renew or remove it", rule.key));
+            } else if error.is_generic && !error.lines.is_empty() {
+                return Err(format!(
+                    "it has no specific cause, and an entry for {:?} would fit other failures too; \
+                     make the test say more, or write an entry without a message",
+                    signature.text
+                ));
+            } else if wanted.len() == MOST_ERRORS || error.lines.contains(&signature::TOO_MUCH) {
+                return Err(
+                    "it has too many errors to list one by one; write one entry for them all"
+                        .into(),
+                );
+            }
+            wanted.insert((signature, signature::expression(id, error)));
+        }
+    }
+    Ok(wanted)
+}
+
+/// Those that say what was under test. A library's path means nothing on another machine.
+fn telling_facts(suite: &SuiteRun) -> Vec<&str> {
+    let pairs = suite.variant().into_iter().flat_map(|variant| variant.split(','));
+    let axes: Vec<_> = pairs.filter_map(|pair| Some(pair.split_once('=')?.0)).collect();
+    let mut facts = match axes.contains(&LIBRARY_FILE) {
+        true => axes
+            .into_iter()
+            .map(|axis| if axis == LIBRARY_FILE { "library_version" } else { axis })
+            .collect(),
+        false => vec![VARIANT],
+    };
+    facts.extend(suite.facts.contains_key(LIBRARY_FILE).then_some("library"));
+    facts.push(VIRTUAL_GPUS);
+    facts
+}
+
+fn entry(
+    category: String,
+    suite: &SuiteRun,
+    kind: Kind,
+    message: String,
+    others: &[&Rule],
+) -> Value {
+    // A test that is listed for certain platforms stays that way.
+    let listed = others.iter().flat_map(|rule| rule.entry.when.keys()).map(String::as_str);
+    let facts = listed.chain(telling_facts(suite));
+    let when = facts.filter_map(|fact| {
+        let value =
+            suite.facts.get(fact).filter(|value| value.starts_with(char::is_alphanumeric))?;
+        Some((
+            fact.to_owned(),
+            json!(
+                version(value)
+                    .map_or(value.clone(), |version| format!(">={version},<{}", version.next()))
+            ),
+        ))
+    });
+    let when = Some(serde_json::Map::from_iter(when)).filter(|when| !when.is_empty());
+    let mut entry = json!({"category": category, "suite": suite.name, "kind": kind, "message": message, "when": when});
+    entry.as_object_mut().expect("an object").retain(|_, value| !value.is_null());
+    entry
+}
+
+/// Finds the shortest key that names one test alone.
+struct Keys<'a> {
+    namesakes: HashMap<&'a str, HashSet<&'a TestId>>,
+    /// For the names asked about so far, how many tests each spelling names.
+    uses: HashMap<String, usize>,
+}
+
+impl<'a> Keys<'a> {
+    fn new(runs: &'a [Run]) -> Self {
+        let mut namesakes: HashMap<_, HashSet<_>> = HashMap::default();
+        for suite in runs.iter().flat_map(|run| &run.suites) {
+            for id in suite.tests().chain(&suite.unselected) {
+                namesakes.entry(&*id.name).or_default().insert(id);
+            }
+        }
+        Self { namesakes, uses: HashMap::default() }
+    }
+
+    fn of(&mut self, id: &TestId, rules: &[&Rule]) -> String {
+        for namesake in self.namesakes.remove(&*id.name).into_iter().flatten() {
+            let spellings: HashSet<_> =
+                key::JOINERS.iter().flat_map(|joiner| key::spellings(namesake, joiner)).collect();
+            spellings.into_iter().for_each(|spelling| *self.uses.entry(spelling).or_default() += 1);
+        }
+        let listed = rules.iter().filter(|rule| rule.is_literal()).map(|rule| rule.key.clone());
+        let spellings = key::spellings(id, if id.name.contains("::") { "::" } else { "." });
+        let longest = spellings[spellings.len() - 1].clone();
+        listed.chain(spellings).find(|key| self.uses.get(key) == Some(&1)).unwrap_or(longest)
+    }
+}
+
+struct Categories<'a> {
+    given: Option<&'a str>,
+    by_cause: HashMap<(Option<Kind>, Option<String>), String>,
+    taken: HashSet<String>,
+}
+
+impl<'a> Categories<'a> {
+    fn new(list: &List, given: Option<&'a str>) -> Self {
+        let entries =
+            list.rules.iter().map(|rule| &rule.entry).filter(|entry| entry.message.is_some());
+        let by_cause =
+            entries.map(|entry| ((entry.kind, entry.message.clone()), entry.category.clone()));
+        Self {
+            given,
+            by_cause: by_cause.collect(),
+            taken: list.categories.iter().cloned().collect(),
+        }
+    }
+
+    /// That of an entry with the same cause, or else a new one.
+    fn of(&mut self, signature: &Signature, message: &str) -> String {
+        if let Some(given) = self.given {
+            return given.to_owned();
+        }
+        let cause = (Some(signature.kind), Some(message.to_owned()));
+        let new_name = || {
+            let text = match signature.text.split_once(": ") {
+                _ if signature.kind == Kind::Timeout || signature.text.is_empty() => {
+                    signature.kind.name()
+                }
+                Some((class, rest)) if !class.contains(' ') => rest,
+                _ => &signature.text,
+            };
+            let words =
+                text.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| word.len() > 1);
+            let stem = words.take(CATEGORY_WORDS).collect::<Vec<_>>().join("_").to_lowercase();
+            let stem = if stem.is_empty() { signature.kind.name().to_owned() } else { stem };
+            let name = match self.taken.contains(&stem) {
+                true => (self.taken.len()..)
+                    .map(|number| format!("{stem}_{number}"))
+                    .find(|name| !self.taken.contains(name)),
+                false => None,
+            };
+            let name = name.unwrap_or(stem);
+            self.taken.insert(name.clone());
+            name
+        };
+        self.by_cause.entry(cause).or_insert_with(new_name).clone()
+    }
+}

@@ -1,0 +1,151 @@
+//! Edits of the list, and making them without adding a fault.
+
+use foldhash::{HashMap, HashSet};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
+
+use harness_triage::error::Result;
+use harness_triage::known::{Document, List};
+
+#[derive(Clone, Serialize, JsonSchema)]
+pub struct Edit {
+    #[serde(flatten)]
+    pub action: Action,
+    /// Or the category's name.
+    pub key: String,
+    pub reason: String,
+}
+
+#[derive(Clone, Serialize, JsonSchema)]
+#[serde(tag = "action", rename_all = "snake_case")]
+pub enum Action {
+    Rename {
+        to: String,
+    },
+    /// One of the key's entries, by its place from 0, or all.
+    Retire {
+        position: Option<usize>,
+    },
+    Prune,
+    Narrow {
+        position: usize,
+        fact: String,
+        wanted: String,
+    },
+    Add {
+        entry: Value,
+        /// For its category, if that is new.
+        #[serde(skip)]
+        description: String,
+    },
+    DropCategory,
+}
+
+impl std::fmt::Display for Edit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { key, reason, action } = self;
+        match action {
+            Action::Rename { to } => write!(f, "Rename {key} to {to}"),
+            Action::Retire { position: None } => write!(f, "Retire {key}"),
+            Action::Retire { position: Some(place) } => {
+                write!(f, "Retire entry {} of {key}", place + 1)
+            }
+            Action::Prune => write!(f, "Prune {key}"),
+            Action::Narrow { fact, wanted, .. } => write!(f, "Narrow {key} to {fact} {wanted}"),
+            Action::Add { .. } => write!(f, "Add {key}"),
+            Action::DropCategory => write!(f, "Drop the category {key}"),
+        }?;
+        write!(f, ": {reason}")
+    }
+}
+
+impl Edit {
+    /// The key of what it writes, unless it only removes.
+    fn written_key(&self) -> Option<&String> {
+        match &self.action {
+            Action::Rename { to } => Some(to),
+            Action::Narrow { .. } | Action::Add { .. } => Some(&self.key),
+            Action::Retire { .. } | Action::Prune | Action::DropCategory => None,
+        }
+    }
+}
+
+pub struct Edited {
+    pub text: String,
+    pub list: List,
+    pub edits: Vec<Edit>,
+    /// Why edits were not made.
+    pub notes: Vec<String>,
+}
+
+/// Categories that the edits leave unused go too, and with `all_orphans` those that were unused.
+pub fn apply(text: &str, list: &List, mut edits: Vec<Edit>, all_orphans: bool) -> Result<Edited> {
+    let mut notes = Vec::new();
+    let parse = |text: &str| List::parse(text, "the updated list");
+    loop {
+        let mut document = edited(text, list, &edits);
+        let mut new = parse(&document.to_text())?;
+        let (culprits, before) = (culprits(list, &new, &edits), edits.len());
+        edits.retain(|edit| {
+            let fault = edit.written_key().and_then(|key| culprits.get(key));
+            notes.extend(fault.map(|fault| format!("Not done, since then {fault}. {edit}")));
+            fault.is_none()
+        });
+        if edits.len() < before {
+            continue;
+        }
+        let were_unused: HashSet<_> = list.orphan_categories.iter().collect();
+        for name in
+            new.orphan_categories.extract_if(.., |name| all_orphans || !were_unused.contains(name))
+        {
+            document.remove_category(&name);
+            edits.push(Edit {
+                action: Action::DropCategory,
+                key: name,
+                reason: "no entry uses it".into(),
+            });
+        }
+        return Ok(Edited { text: document.to_text(), list: new, edits, notes });
+    }
+}
+
+fn edited(text: &str, list: &List, edits: &[Edit]) -> Document {
+    let mut document = Document::parse(text);
+    let mut categories: HashSet<_> = list.categories.iter().map(String::as_str).collect();
+    for Edit { key, action, .. } in edits {
+        match action {
+            Action::Rename { to } => document.rename_key(key, to),
+            Action::Retire { position: Some(position) } => document.remove_entry(key, *position),
+            Action::Retire { position: None } | Action::Prune => document.remove_key(key),
+            Action::Narrow { position, fact, wanted } => {
+                document.add_condition(key, *position, fact, wanted)
+            }
+            Action::Add { entry, description } => {
+                document.add_entry(key, entry);
+                if let Some(name) =
+                    entry["category"].as_str().filter(|name| categories.insert(name))
+                {
+                    document.add_category(name, description);
+                }
+            }
+            Action::DropCategory => document.remove_category(key),
+        }
+    }
+    document
+}
+
+/// The keys in the faults that `new` has and `old` has not, each with its fault.
+fn culprits(old: &List, new: &List, edits: &[Edit]) -> HashMap<String, String> {
+    let renames: HashMap<_, _> =
+        edits.iter().filter_map(|edit| Some((&edit.key, edit.written_key()?))).collect();
+    let mut allowed: HashMap<&String, isize> = HashMap::default();
+    for key in old.faults.iter().map(|fault| &fault.keys[0]) {
+        *allowed.entry(renames.get(key).unwrap_or(&key)).or_default() += 1;
+    }
+    new.faults.iter().for_each(|fault| *allowed.entry(&fault.keys[0]).or_default() -= 1);
+    let added = new.faults.iter().filter(|fault| allowed[&fault.keys[0]] < 0);
+    added
+        .flat_map(|fault| fault.keys.iter().map(|key| (key.clone(), fault.problem.clone())))
+        .collect()
+}

@@ -1,0 +1,252 @@
+//! What to do with each key that is in the list already.
+
+use super::edit::{Action, Edit};
+use super::evidence::{Evidence, Platforms};
+use super::retire::{Demand, Narrowing, PASSES_TO_RETIRE, Streak, narrowing};
+use super::{Options, unused};
+use crate::config::Variant;
+use harness_triage::error::Result;
+use harness_triage::evaluate::Rename;
+use harness_triage::history::{Mark, Sighting, Visit};
+use harness_triage::known::Rule;
+use harness_triage::model::{TestId, VARIANT};
+
+/// A key, with the past of each test that it names.
+pub struct Listed<'a> {
+    pub key: &'a str,
+    pub rules: &'a [Rule],
+    pub tests: &'a [(&'a TestId, &'a [Sighting])],
+}
+
+impl<'a> Listed<'a> {
+    fn edit(&self, action: Action, reason: impl Into<String>) -> Edit {
+        Edit { action, key: self.key.to_owned(), reason: reason.into() }
+    }
+
+    /// Of all its tests in the suites that its entries are for, in order.
+    fn sightings(&self) -> Vec<&'a Sighting> {
+        let all = self.tests.iter().flat_map(|(_, sightings)| *sightings);
+        let in_suite = |sighting: &&Sighting| {
+            self.rules.iter().any(|rule| sighting.visit.may_be_of(rule.entry.suite.as_deref()))
+        };
+        in_order(all.filter(in_suite))
+    }
+}
+
+/// A test, with some of its sightings.
+type Sighted<'a> = (&'a TestId, Vec<&'a Sighting>);
+
+fn in_order<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> Vec<&'a Sighting> {
+    let mut sightings: Vec<_> = sightings.collect();
+    sightings.sort_by_key(|sighting| (sighting.visit.moment, sighting.mark));
+    sightings
+}
+
+/// Whether the last run that exercised it saw a failure, if any did.
+fn failed_last(sightings: &[&Sighting]) -> Option<bool> {
+    sightings.iter().rfind(|sighting| sighting.ran()).map(|last| last.saw_failure())
+}
+
+pub struct Plan<'a> {
+    pub evidence: &'a Evidence<'a>,
+    pub variants: &'a [Variant<'a>],
+    /// All the entries that name a test.
+    pub rules_for: &'a dyn Fn(&TestId) -> Vec<&'a Rule>,
+    pub options: &'a Options,
+    pub edits: Vec<Edit>,
+    pub proposals: Vec<Edit>,
+    pub notes: Vec<String>,
+}
+
+impl Plan<'_> {
+    fn edit_or_propose(&mut self, is_asked_for: bool, edit: Edit) {
+        if is_asked_for { &mut self.edits } else { &mut self.proposals }.push(edit);
+    }
+
+    pub fn retire_on_request(&mut self, listed: &Listed) {
+        let reason = match failed_last(&listed.sightings()) {
+            Some(false) => "it is known to be fixed, and passed in the last run that exercised it",
+            Some(true) => {
+                "it is known to be fixed, although it failed in the last run that exercised it"
+            }
+            None => "it is known to be fixed; no run exercised it",
+        };
+        self.edits.push(listed.edit(Action::Retire { position: None }, reason));
+    }
+
+    /// Says whether the key is dealt with. `in_checkout` is false if only other code lacks its test.
+    pub fn settle_stale(
+        &mut self,
+        listed: &Listed,
+        in_checkout: bool,
+        rename: Option<&Rename>,
+    ) -> Result<bool> {
+        if !in_checkout && rename.is_none() {
+            let why = "it matches no test only in runs of other commits or of uncommitted edits";
+            self.notes.extend(self.options.prune.then(|| format!("{} stays: {why}", listed.key)));
+            return Ok(false);
+        }
+        let mut sightings = listed.sightings();
+        // The old name may live on elsewhere, and a rename is for the last run's platform.
+        sightings.retain(|sighting| {
+            rename.is_none() || self.evidence.is_current_platform(&sighting.visit)
+        });
+        let platforms = if rename.is_some() { Platforms::Possible } else { Platforms::Proven };
+        match (self.evidence.may_still_exist(&sightings, platforms)?, rename) {
+            (Some(visit @ Visit { source, .. }), _) => {
+                let (key, place) = (listed.key, visit.on_platform());
+                if self.options.prune || rename.is_some() {
+                    self.notes.push(format!("{key} stays: {source} has it{place}, and no later run is known to be all of that suite there"));
+                }
+                return Ok(false);
+            }
+            (None, Some(Rename { to, reason, .. })) => {
+                let reason = format!("the old name is gone, and the new one fails; {reason}");
+                self.edits.push(listed.edit(Action::Rename { to: to.clone() }, reason));
+            }
+            (None, None) => match listed
+                .rules
+                .iter()
+                .find_map(|rule| rule.unmet_platform(self.evidence.complete_runs()))
+            {
+                Some(platform) => self
+                    .notes
+                    .push(format!("{} stays: no complete run is on {platform}", listed.key)),
+                None => self.edit_or_propose(
+                    self.options.prune,
+                    listed.edit(Action::Prune, "it matches no test"),
+                ),
+            },
+        }
+        Ok(true)
+    }
+
+    /// A variant that `rule` is for and that has not run, beside one that has.
+    fn unseen_variant(&self, rule: &Rule, sightings: &[&Sighting]) -> Option<String> {
+        let is_unseen = |variant: &&Variant| {
+            let suite = Some(variant.suite.name());
+            let mut visits = sightings
+                .iter()
+                .map(|sighting| &sighting.visit)
+                .filter(|visit| visit.suite.as_deref() == suite);
+            let is_own = |sighting: &&Sighting| {
+                sighting.ran()
+                    && sighting.visit.suite.as_deref() == suite
+                    && sighting.visit.facts.get(VARIANT) == variant.name.as_ref()
+            };
+            !sightings.iter().any(is_own)
+                && visits.any(|visit| {
+                    rule.misfit(
+                        suite,
+                        &visit.facts.clone().into_iter().chain(variant.written_facts()).collect(),
+                    )
+                    .is_none()
+                })
+        };
+        self.variants.iter().find(is_unseen).map(|variant| variant.label.clone())
+    }
+
+    /// A platform or variant that `rule` is for, and that has no pass among `sightings`.
+    fn untried(&self, rule: &Rule, sightings: &[&Sighting]) -> Option<String> {
+        let passes = sightings.iter().filter(|sighting| sighting.mark == Mark::Passed);
+        let unmet = rule.unmet_platform(passes.map(|pass| &pass.visit.facts));
+        unmet.or_else(|| self.unseen_variant(rule, sightings))
+    }
+
+    /// The tests of `rule` that may still exist, with their sightings in the runs that it fits.
+    fn tests_of<'l>(&self, rule: &Rule, listed: &Listed<'l>) -> Result<Vec<Sighted<'l>>> {
+        let fits = |sighting: &&Sighting| {
+            rule.misfit(sighting.visit.suite.as_deref(), &sighting.visit.facts).is_none()
+        };
+        let mut tests = Vec::new();
+        for (id, sightings) in listed.tests.iter().filter(|(id, _)| rule.names(id)) {
+            let sightings: Vec<_> = sightings.iter().filter(fits).collect();
+            // To forget a test that never passed again is to prune it.
+            let was_failing =
+                failed_last(&self.evidence.counted(sightings.iter().copied())) == Some(true);
+            let platforms = if was_failing { Platforms::Proven } else { Platforms::Possible };
+            if was_failing && !self.options.prune
+                || self.evidence.may_still_exist(&sightings, platforms)?.is_some()
+            {
+                tests.push((*id, sightings));
+            }
+        }
+        Ok(tests)
+    }
+
+    /// Why `rule` can go although its tests fail, if it can.
+    fn disuse(&self, rule: &Rule, tests: &[Sighted]) -> Option<String> {
+        let others = |id: &TestId| {
+            let mut rules = (self.rules_for)(id);
+            rules.retain(|other| !std::ptr::eq(*other, rule));
+            rules
+        };
+        let mut latest = tests
+            .iter()
+            .filter_map(|(id, _)| {
+                Some((
+                    *id,
+                    self.evidence
+                        .given_failures(id)
+                        .iter()
+                        .rfind(|given| rule.is_about(given.suite))?,
+                ))
+            })
+            .peekable();
+        if latest.peek().is_none()
+            || !latest.all(|(id, given)| unused::is_spared(rule, &others(id), given))
+        {
+            return None;
+        }
+        let uses = |(id, sightings): &Sighted| {
+            unused::uses(rule, &others(id), sightings, self.evidence.given_failures(id))
+        };
+        let uses: Vec<_> = tests.iter().map(uses).collect();
+        let uses: Vec<_> = uses.iter().map(|uses| self.evidence.counted(uses.iter())).collect();
+        let streak = Streak::of(unused::demand(rule, &uses), &uses).filter(Streak::is_enough)?;
+        self.untried(rule, &uses.concat()).is_none().then(|| {
+            format!(
+                "this entry, of the category {}, excused nothing in the last {} runs; other entries excuse the failures",
+                rule.entry.category, streak.passes
+            )
+        })
+    }
+
+    pub fn weigh_passes(&mut self, listed: &Listed) -> Result<()> {
+        for rule in listed.rules {
+            let (key, evidence) = (listed.key, self.evidence);
+            let sighted = self.tests_of(rule, listed)?;
+            let each = || sighted.iter().map(|(_, sightings)| sightings.iter().copied());
+            let tests: Vec<_> = each().map(|sightings| evidence.counted(sightings)).collect();
+            let is_flaky = rule.entry.flaky || each().any(|sightings| evidence.is_flaky(sightings));
+            let demand = Demand { least: PASSES_TO_RETIRE, is_flaky };
+            let Some(streak) = Streak::of(demand, &tests) else { continue };
+            let all = in_order(tests.iter().flatten().copied());
+            let retire =
+                Action::Retire { position: (listed.rules.len() > 1).then_some(rule.position) };
+            if streak.is_enough() {
+                match self.untried(rule, &all) {
+                    Some(platform) => self
+                        .notes
+                        .push(format!("{key} stays: it has not been seen to pass on {platform}")),
+                    None => self.edits.push(listed.edit(retire, streak.describe())),
+                }
+            } else if let Some(reason) = self.disuse(rule, &sighted) {
+                self.edit_or_propose(self.options.prune, listed.edit(retire, reason));
+            } else if let Some(Narrowing { fact, wanted, reason }) = narrowing(rule, demand, &all) {
+                let action = Action::Narrow { position: rule.position, fact, wanted };
+                self.edit_or_propose(self.options.narrow, listed.edit(action, reason));
+            } else if failed_last(&in_order(each().flatten())) == Some(false) {
+                let mut note = format!("{key} stays: {}", streak.describe());
+                if is_flaky && !rule.entry.flaky {
+                    note += "; it fails only at times, so mark it `flaky`";
+                }
+                if all.len() < each().flatten().count() {
+                    note += "; passes on other branches, on older commits or with uncommitted edits do not count";
+                }
+                self.notes.push(note);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! Works out the edits that make a list true again.
+
+mod add;
+mod edit;
+mod evidence;
+mod listed;
+mod retire;
+mod unused;
+
+use std::path::PathBuf;
+
+use chrono::NaiveDate;
+use foldhash::{HashMap, HashSet};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+pub use edit::Edit;
+
+use crate::config::Variant;
+use crate::store::history::History;
+use crate::store::list_file::StoredList;
+use add::Additions;
+use evidence::Evidence;
+use harness_triage::error::{Error, Result};
+use harness_triage::evaluate::{self, Against, Status, Suspects};
+use harness_triage::known::{Index, List, Reach};
+use harness_triage::model::{Run, SuiteRun, TestId};
+use harness_triage::text::hint;
+use listed::{Listed, Plan};
+
+pub struct Options {
+    pub retire: Vec<String>,
+    pub prune: bool,
+    pub add: bool,
+    pub category: Option<String>,
+    pub narrow: bool,
+}
+
+/// Serialised, it is the output of `--format json`.
+#[derive(Serialize, JsonSchema)]
+pub struct Update {
+    pub version: u32,
+    pub list: String,
+    pub written: bool,
+    pub edits: Vec<Edit>,
+    /// Edits that `--prune` or `--narrow` would make.
+    pub proposals: Vec<Edit>,
+    /// What was left as it is, and why.
+    pub notes: Vec<String>,
+    /// The last run, before and after the edits.
+    pub effect: Against,
+    /// A unified diff.
+    pub diff: String,
+    #[serde(skip)]
+    pub text: String,
+}
+
+/// The runs of all arguments, and where those of each argument end.
+pub struct Given<'a> {
+    pub runs: Vec<Run>,
+    pub ends: Vec<usize>,
+    /// The suites that the list judges.
+    pub reach: Reach,
+    /// Those of the config's matrices.
+    pub variants: Vec<Variant<'a>>,
+    /// A folder in the checkout that the list is to be true of.
+    pub checkout: PathBuf,
+}
+
+pub fn plan(
+    stored: &StoredList,
+    given: &Given,
+    history: Option<&History>,
+    options: &Options,
+    today: NaiveDate,
+) -> Result<Update> {
+    let name = stored.path.display().to_string();
+    let list = List::parse(&stored.text, &name)?;
+    let (by_key, index) = (list.by_key(), Index::new(&list.rules));
+    if let Some(key) = options.retire.iter().find(|key| !by_key.contains_key(key.as_str())) {
+        return Err(Error(format!(
+            "{name} has no key {key:?}{}",
+            hint(key, by_key.keys().copied())
+        )));
+    }
+    let starts = std::iter::once(&0).chain(&given.ends);
+    let arguments: Vec<_> =
+        starts.zip(&given.ends).map(|(start, end)| &given.runs[*start..*end]).collect();
+    let (last, earlier) = arguments.split_last().expect("at least one argument");
+    let before = evaluate::judge(last, &list, today);
+    let suspects = Suspects::find(&before, &list);
+    let is_listed = |id: &TestId| !index.rules_for(id).is_empty();
+    let is_suspect = |id: &TestId| suspects.as_ref().is_some_and(|suspects| suspects.concern(id));
+    let to_add = before.with(Status::Unexpected).filter(|_| options.add);
+    let to_add: HashSet<_> = to_add.map(|test| test.id).collect();
+    let is_wanted = |id: &TestId| is_suspect(id) || to_add.contains(id);
+    let place = (&given.reach, &*given.checkout);
+    let evidence = Evidence::gather(&arguments, history, place, &is_listed, is_wanted)?;
+
+    // For each stale key, whether it is so in runs of the checkout's code.
+    let mut stale: HashMap<String, bool> = HashMap::default();
+    let mut note_stale = |keys: &[&str], runs| {
+        let in_checkout = evidence.are_of_checkout(runs);
+        for key in keys {
+            *stale.entry(key.to_string()).or_default() |= in_checkout;
+        }
+    };
+    note_stale(&before.stale, last);
+    // Each may be of another platform, and entries for several need them all.
+    for runs in earlier.iter().copied().chain((!earlier.is_empty()).then_some(&given.runs[..])) {
+        note_stale(&evaluate::judge(runs, &list, today).stale, runs);
+    }
+    let renames = suspects.map(|suspects| suspects.decide(&evidence.past)).unwrap_or_default();
+    let renames: HashMap<_, _> =
+        renames.iter().map(|rename| (rename.from.as_str(), rename)).collect();
+    let mut tests: HashMap<&str, Vec<_>> = HashMap::default();
+    for (id, sightings) in &evidence.past {
+        let keys: HashSet<_> =
+            index.rules_for(id).into_iter().map(|rule| list.rules[rule].key.as_str()).collect();
+        keys.into_iter()
+            .for_each(|key| tests.entry(key).or_default().push((id, sightings.as_slice())));
+    }
+
+    let mut plan = Plan {
+        evidence: &evidence,
+        variants: &given.variants,
+        rules_for: &|id| index.rules_for(id).into_iter().map(|rule| &list.rules[rule]).collect(),
+        options,
+        edits: Vec::new(),
+        proposals: Vec::new(),
+        notes: Vec::new(),
+    };
+    for (key, rules) in &by_key {
+        let listed = Listed { key, rules, tests: tests.get(key).map_or(&[], Vec::as_slice) };
+        if options.retire.iter().any(|retired| retired == key) {
+            plan.retire_on_request(&listed);
+            continue;
+        }
+        let rename = renames.get(key).copied();
+        let settled =
+            stale.get(*key).map(|in_checkout| plan.settle_stale(&listed, *in_checkout, rename));
+        if settled.transpose()? != Some(true) {
+            plan.weigh_passes(&listed)?;
+        }
+    }
+    let Plan { mut edits, proposals, mut notes, .. } = plan;
+    if options.add {
+        let list = &edit::apply(&stored.text, &list, edits.clone(), false)?.list;
+        let category = options.category.as_deref();
+        let is_flaky = &|suite: &SuiteRun, id: &TestId| evidence.is_flaky_in(suite, id);
+        let additions = Additions { list, today, category, is_flaky };
+        let (added, not_added) = additions.for_runs(last);
+        edits.extend(added);
+        notes.extend(not_added);
+    }
+    let edited = edit::apply(&stored.text, &list, edits, options.prune)?;
+    notes.extend(edited.notes);
+    notes.extend(doubts(&arguments));
+    notes.extend(evidence.git_error.iter().map(|error| {
+        format!("No pass on a commit counts, since git cannot say which the checkout has: {error}")
+    }));
+    let after = evaluate::judge(last, &edited.list, today);
+    let old_text = if stored.exists() || edited.edits.is_empty() { &stored.text } else { "" };
+    let diff = similar::TextDiff::configure()
+        .timeout(std::time::Duration::from_secs(2))
+        .diff_lines(old_text, &edited.text);
+    Ok(Update {
+        version: 1,
+        written: false,
+        effect: Against::new(("before", &before), ("after", &after)),
+        diff: diff.unified_diff().header(&name, &name).to_string(),
+        list: name,
+        edits: edited.edits,
+        proposals,
+        notes,
+        text: edited.text.clone(),
+    })
+}
+
+fn doubts(arguments: &[&[Run]]) -> Vec<String> {
+    let problems = arguments.iter().copied().flatten().flat_map(|run| &run.problems);
+    let mut doubts: Vec<_> =
+        problems.map(|problem| format!("Its passes do not count: {problem}")).collect();
+    if !arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max()).is_sorted()
+    {
+        doubts
+            .push("The runs are taken as oldest first, but their timestamps say otherwise".into());
+    }
+    doubts
+}

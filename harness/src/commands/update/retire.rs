@@ -1,0 +1,164 @@
+//! When passes show that an entry is no longer needed, anywhere or on some platforms.
+
+use foldhash::HashSet;
+
+use harness_triage::history::flakiness::unlikely_streak;
+use harness_triage::history::{Sighting, Visit, by_run, fact_names};
+use harness_triage::known::{Condition, Rule, Wanted, version};
+use harness_triage::model::PLATFORM_FACTS;
+use harness_triage::text::counted;
+
+pub const PASSES_TO_RETIRE: usize = 2;
+
+/// How many passes in a row it takes.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub least: usize,
+    /// The streak must then also be unlikely at the rate of failures before it.
+    pub is_flaky: bool,
+}
+
+impl Demand {
+    fn after(self, failures: usize, passes: usize) -> usize {
+        if self.is_flaky { unlikely_streak(passes, failures).max(self.least) } else { self.least }
+    }
+}
+
+/// A report that was cut short may be a torn copy of another, so its passes prove nothing.
+fn counts(sighting: &&Sighting) -> bool {
+    sighting.saw_failure() || sighting.ran() && sighting.visit.is_whole
+}
+
+/// The runs whose passes speak against a failure: those on its platform, and not with an earlier
+/// version. A later one counts unless the two were in use side by side.
+fn may_answer<'a>(failed: &'a Visit, all: &[&Sighting]) -> impl Fn(&Visit) -> bool + use<'a> {
+    let mut earlier = all
+        .iter()
+        .map(|sighting| &sighting.visit)
+        .take_while(|visit| visit.moment <= failed.moment);
+    let is_kept_in_use =
+        earlier.any(|visit| visit.may_share_platform(failed) && failed.is_behind(visit));
+    move |visit| {
+        visit.is_on_platform_of(failed)
+            && !visit.is_behind(failed)
+            && !(is_kept_in_use && failed.is_behind(visit))
+    }
+}
+
+/// How near an entry is to retiring, by the test and platform that are furthest from it.
+pub struct Streak<'a> {
+    pub passes: usize,
+    needed: usize,
+    is_flaky: bool,
+    /// Before the streak.
+    failures: usize,
+    runs: usize,
+    platform: Option<&'a Visit>,
+}
+
+impl<'a> Streak<'a> {
+    /// `tests` is the sightings of each test that the entry is about.
+    pub fn of(demand: Demand, tests: &[Vec<&'a Sighting>]) -> Option<Self> {
+        let mut streaks = Vec::new();
+        for sightings in tests {
+            let on = |platform: Option<&'a Visit>| {
+                let may_answer = platform.map(|failed| may_answer(failed, sightings));
+                let is_there = |sighting: &&Sighting| {
+                    may_answer.as_ref().is_none_or(|may| may(&sighting.visit))
+                };
+                let runs = by_run(sightings.iter().copied().filter(counts).filter(is_there));
+                let passes = runs.iter().rev().take_while(|run| !run.saw_failure()).count();
+                let (failures, runs) =
+                    (runs.iter().filter(|run| run.saw_failure()).count(), runs.len() - passes);
+                Self {
+                    passes,
+                    needed: demand.after(failures, runs - failures),
+                    is_flaky: demand.is_flaky,
+                    failures,
+                    runs,
+                    platform,
+                }
+            };
+            let mut seen = HashSet::default();
+            let failed = sightings
+                .iter()
+                .rev()
+                .filter(|sighting| sighting.saw_failure())
+                .map(|sighting| &*sighting.visit);
+            let last_failed = failed.filter(|visit| {
+                seen.insert((visit.platform(), visit.versions().collect::<Vec<_>>()))
+            });
+            streaks.extend(last_failed.map(|visit| on(Some(visit))));
+            streaks.extend(seen.is_empty().then(|| on(None)));
+        }
+        streaks.into_iter().min_by_key(|streak| (streak.is_enough(), streak.passes))
+    }
+
+    pub fn is_enough(&self) -> bool {
+        self.passes >= self.needed
+    }
+
+    pub fn describe(&self) -> String {
+        let Self { passes, needed, failures, runs, .. } = *self;
+        let place = self.platform.map(Visit::on_platform).unwrap_or_default();
+        let mut text = match (passes, self.platform) {
+            (0, Some(_)) => format!("it has not passed{place} since it last failed"),
+            (0, None) => "no whole run has a pass of each of its tests".to_owned(),
+            (1, _) => format!("it passed in the last run that exercised it{place}"),
+            _ => format!("it passed in the last {passes} runs that exercised it{place}"),
+        };
+        if self.is_flaky && failures > 0 {
+            text +=
+                &format!(", after {} in {}", counted(failures, "failure"), counted(runs, "run"));
+        }
+        if !self.is_enough() {
+            text += &format!(", and retiring takes {needed} in a row");
+        }
+        text
+    }
+}
+
+/// A condition that all of an entry's failures fit, and many of its passes do not.
+pub struct Narrowing {
+    pub fact: String,
+    pub wanted: String,
+    pub reason: String,
+}
+
+/// `sightings` is of all the entry's tests, in order.
+pub fn narrowing(rule: &Rule, demand: Demand, sightings: &[&Sighting]) -> Option<Narrowing> {
+    let failures: Vec<_> =
+        sightings.iter().copied().filter(|sighting| sighting.saw_failure()).collect();
+    let failed_runs = by_run(failures.iter().copied()).len();
+    if failed_runs < PASSES_TO_RETIRE {
+        return None;
+    }
+    let mut facts =
+        fact_names(&failures).into_iter().filter(|fact| !rule.entry.when.contains_key(*fact));
+    facts.find_map(|fact| {
+        let values: Vec<_> = failures.iter().map(|failure| failure.visit.facts.get(fact)).collect::<Option<_>>()?;
+        let sightings = || sightings.iter().copied().filter(counts);
+        let wanted = match values.iter().map(|value| version(value)).collect::<Option<Vec<_>>>() {
+            Some(failed) => {
+                let (lowest, highest) = (*failed.iter().min()?, *failed.iter().max()?);
+                let mut seen = sightings().filter_map(|sighting| version(sighting.visit.facts.get(fact)?));
+                // A version that no run has had yet is taken to fail like the last.
+                if seen.any(|other| other > highest) { format!("<{}", highest.next()) } else { format!(">={lowest}") }
+            }
+            None if PLATFORM_FACTS.contains(&fact) && values.iter().all(|value| *value == values[0]) => values[0].clone(),
+            None => return None,
+        };
+        let condition = Condition::new(fact, &Wanted::Text(wanted.clone())).ok()?;
+        let labelled = sightings().filter(|sighting| sighting.visit.facts.contains_key(fact));
+        let (there, elsewhere): (Vec<_>, Vec<_>) = labelled.partition(|sighting| condition.fits(&sighting.visit.facts));
+        if elsewhere.iter().any(|sighting| sighting.saw_failure()) {
+            return None;
+        }
+        let [passes, runs_there] = [elsewhere, there].map(|sightings| by_run(sightings.into_iter()).len());
+        (passes >= demand.after(failed_runs, runs_there - failed_runs)).then(|| Narrowing {
+            fact: fact.to_owned(),
+            reason: format!("it failed in {failed_runs} runs on {fact} {wanted}, and passed in all {passes} on others"),
+            wanted,
+        })
+    })
+}

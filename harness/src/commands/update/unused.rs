@@ -1,0 +1,107 @@
+//! Finds entries that excuse nothing any more, while their tests go on failing under other entries.
+
+use std::rc::Rc;
+
+use chrono::NaiveDate;
+use foldhash::{HashMap, HashSet};
+
+use super::evidence::GivenFailure;
+use super::retire::Demand;
+use harness_triage::history::flakiness::{STEADY_RUNS, by_platform, stretches};
+use harness_triage::history::{Cause, Mark, Sighting};
+use harness_triage::known::{Excuse, Rule};
+use harness_triage::model::Kind;
+use harness_triage::signature::WHOLE_CAUSE;
+use harness_triage::text::words;
+
+/// More than it takes to retire, since the second error of a failing test often comes and goes.
+const RUNS_WITHOUT_USE: usize = 10;
+
+/// Whether `rule` is not needed for a failure, because `others` excuse it. Expiry plays no part.
+pub fn is_spared(rule: &Rule, others: &[&Rule], given: &GivenFailure) -> bool {
+    let excuse = |rules, part| Excuse::of(rules, given.suite, part, NaiveDate::MIN);
+    let (own, mut parts) = ([rule], given.failure.parts());
+    parts.all(|part| excuse(&own, part).rules.is_empty() && excuse(others, part).is_whole())
+}
+
+/// A test's sightings as the entry has them: failed where it may have been needed, and else passed.
+pub fn uses(
+    rule: &Rule,
+    others: &[&Rule],
+    sightings: &[&Sighting],
+    given: &[GivenFailure],
+) -> Vec<Sighting> {
+    let (mut spared_runs, mut spared_causes) = (HashMap::default(), HashMap::default());
+    for failure in given {
+        let (is_spared, visit) = (is_spared(rule, others, failure), &failure.visit);
+        *spared_runs.entry((&visit.fingerprint, visit.platform())).or_insert(true) &= is_spared;
+        *spared_causes.entry(&*failure.cause).or_insert(true) &= is_spared;
+    }
+    // The history has only signatures, so any doubt counts as a use.
+    let was_spared = |sighting: &Sighting, cause: &Cause| {
+        let visit = &sighting.visit;
+        let is_excused = |error| {
+            let mut there = others
+                .iter()
+                .filter(|other| other.misfit(visit.suite.as_deref(), &visit.facts).is_none());
+            there.any(|other| may_fit(other, error))
+        };
+        !cause.is_outdated
+            && !cause.errors().any(|error| may_fit(rule, error))
+            && spared_causes.get(cause).copied().unwrap_or_else(|| cause.errors().all(is_excused))
+    };
+    let translate = |sighting: &&Sighting| {
+        let Sighting { visit, cause, .. } = sighting;
+        let known = spared_runs.get(&(&visit.fingerprint, visit.platform())).copied();
+        let mark = match cause {
+            Some(cause) if known.unwrap_or_else(|| was_spared(sighting, cause)) => Mark::Passed,
+            Some(_) => Mark::Failed,
+            None => sighting.mark,
+        };
+        Sighting { visit: Rc::clone(visit), mark, cause: None, seconds: 0.0 }
+    };
+    // A flaky test's passes do not show which of its errors are left.
+    let goes_on_failing = !given.is_empty();
+    sightings
+        .iter()
+        .filter(|sighting| sighting.saw_failure() || !goes_on_failing)
+        .map(translate)
+        .collect()
+}
+
+/// A signature has placeholders where a `message` has numbers or patterns, so their words decide.
+fn may_fit(rule: &Rule, (kind, cause): (Kind, &str)) -> bool {
+    let has_words = |pattern: &str| {
+        // An added entry may end in a line of context, which no signature has.
+        let without_context =
+            pattern.rsplit_once(r"\n").filter(|_| pattern.starts_with(WHOLE_CAUSE));
+        let pattern = without_context.map_or(pattern, |(cause, _)| cause);
+        let own: HashSet<_> = words(cause).collect();
+        let is_plain = |word: &&str| word.len() > 2 && word.chars().all(char::is_alphabetic);
+        let after_escapes = pattern
+            .split('\\')
+            .enumerate()
+            .map(|(number, piece)| piece.get(usize::from(number > 0)..).unwrap_or_default());
+        after_escapes.flat_map(words).filter(is_plain).all(|word| own.contains(word))
+    };
+    rule.entry.kind.is_none_or(|wanted| wanted == kind)
+        && rule
+            .message
+            .as_ref()
+            .is_none_or(|message| message.is_found_in(cause) || has_words(message.text()))
+}
+
+/// An entry that was needed only at times must be unused for long.
+pub fn demand(rule: &Rule, tests: &[Vec<&Sighting>]) -> Demand {
+    let is_needed_at_times = |runs: Vec<&Sighting>| {
+        let stretches = stretches(&runs);
+        let uses = || stretches.iter().enumerate().filter(|(_, stretch)| stretch[0].saw_failure());
+        uses().count() > 1
+            || uses().any(|(place, stretch)| place > 0 && stretch.len() < STEADY_RUNS)
+    };
+    let mut platforms = tests.iter().flat_map(|sightings| by_platform(sightings.iter().copied()));
+    Demand {
+        least: RUNS_WITHOUT_USE,
+        is_flaky: rule.entry.flaky || platforms.any(is_needed_at_times),
+    }
+}

@@ -1,0 +1,120 @@
+//! What a run is asked to do. The record keeps it, so that `--resume` does the same.
+
+use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
+
+use chrono::NaiveDate;
+use serde::{Deserialize, Serialize};
+
+use super::Hardware;
+use crate::files::shown;
+use harness_triage::evaluate::Rot;
+use harness_triage::model::{Facts, Shard};
+use harness_triage::secrets;
+
+/// Which tests run, and on what. `harness run --help` describes each field.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Selection {
+    pub stage: Option<String>,
+    pub scope: Option<String>,
+    pub suites: Vec<String>,
+    pub variants: Vec<String>,
+    pub tests: Vec<String>,
+    pub filters: Vec<String>,
+    pub rerun_failed: Option<Option<PathBuf>>,
+    pub shard: Option<Shard>,
+    pub timings: Option<PathBuf>,
+    pub prebuilt: Option<PathBuf>,
+    pub require: Vec<Hardware>,
+    pub virtual_gpus: Option<u8>,
+    pub libraries: Vec<PathBuf>,
+    pub baseline: Option<PathBuf>,
+    pub source: Option<Origin>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tries {
+    pub repeat: Option<u32>,
+    pub retries: Option<u16>,
+    pub fail_fast: bool,
+}
+
+/// How the run is judged and kept.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Terms {
+    pub known: Option<PathBuf>,
+    pub deny: Vec<Rot>,
+    pub as_of: Option<NaiveDate>,
+    pub history: Option<PathBuf>,
+    pub no_history: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub config: PathBuf,
+    pub selection: Selection,
+    pub tries: Tries,
+    pub jobs: Option<NonZeroU16>,
+    pub facts: Facts,
+    pub terms: Terms,
+    /// A hash of what was not committed, before set-up.
+    pub edits: Option<String>,
+}
+
+/// What `--source` names.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Folder(PathBuf),
+    Git {
+        /// A run's record must not hold its password.
+        #[serde(serialize_with = "without_secrets")]
+        url: Option<String>,
+        revision: String,
+    },
+}
+
+fn without_secrets<S: serde::Serializer>(
+    url: &Option<String>,
+    to: S,
+) -> std::result::Result<S::Ok, S::Error> {
+    url.as_deref().map(secrets::hide).serialize(to)
+}
+
+impl std::str::FromStr for Origin {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let folder = |text: &str| Path::new(text).canonicalize().ok().filter(|path| path.is_dir());
+        match (folder(text), text.rsplit_once('#')) {
+            (Some(folder), _) => Ok(Self::Folder(folder)),
+            (_, Some((url, revision))) if !url.is_empty() && !revision.is_empty() => {
+                let url = folder(url).map_or(url.to_owned(), |folder| folder.display().to_string());
+                Ok(Self::Git { url: Some(url), revision: revision.into() })
+            }
+            // No ref can look like these.
+            _ if text.is_empty()
+                || text.starts_with(['.', '/', '~'])
+                || text.ends_with('/')
+                || text.contains([':', '#']) =>
+            {
+                Err("expected a folder that exists, a git ref, or URL#REF".into())
+            }
+            _ => Ok(Self::Git { url: None, revision: text.into() }),
+        }
+    }
+}
+
+impl std::fmt::Display for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Folder(folder) => write!(f, "{}/", shown(folder)),
+            Self::Git { url: Some(url), revision } => write!(f, "{url}#{revision}"),
+            Self::Git { url: None, revision } => f.write_str(revision),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Which runs tested code that a checkout contains.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use foldhash::HashMap;
+
+use crate::git;
+use harness_triage::error::Result;
+use harness_triage::history::Visit;
+
+/// The fewest digits by which git shortens a commit's hash.
+const SHORTEST_HASH: usize = 7;
+
+/// Where the code of a run is, seen from the checkout.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    /// The run names no commit, or there is no checkout.
+    Unknown,
+    /// `HEAD` or an ancestor, by its place in the log. Children come before their parents.
+    Ancestor(usize),
+    /// The clone is shallow and lacks the commit, which is older than its start or on a branch.
+    BeyondClone,
+    OtherBranch,
+    Uncommitted,
+}
+
+impl Standing {
+    /// Whether the run is known to have tested code that the checkout lacks.
+    pub fn is_foreign(self) -> bool {
+        matches!(self, Self::OtherBranch | Self::Uncommitted)
+    }
+}
+
+pub struct Ancestry {
+    /// In order, so that a shortened hash is found too.
+    commits: BTreeMap<String, Standing>,
+    /// That of a commit which the checkout does not have.
+    absent: Standing,
+    /// For each place in the log, those of its parents.
+    parents: Vec<Vec<usize>>,
+    /// For a place, which of the places before it are its descendants.
+    descendants: RefCell<HashMap<usize, Vec<bool>>>,
+}
+
+impl Ancestry {
+    /// Of the checkout that `folder` is in, if any. git is asked only if a visit names a commit.
+    pub fn of<'a>(folder: &Path, mut visits: impl Iterator<Item = &'a Visit>) -> Result<Self> {
+        let folder = std::path::absolute(folder.join(".")).unwrap_or_else(|_| folder.to_owned());
+        if !visits.any(|visit| hash_of(visit).is_some()) || git::head(&folder)?.is_none() {
+            return Ok(Self::without_commits(Standing::Unknown));
+        }
+        let log = |range: &[&str]| {
+            let words = ["log", "--no-show-signature", "--topo-order", "--format=%H %T %P"];
+            git::output(&folder, &[&words, range, &["--"]].concat())
+        };
+        let is_shallow = git::output(&folder, &["rev-parse", "--is-shallow-repository"])? == "true";
+        let own = log(&["HEAD"])?;
+        // In a shallow clone, a tag or the reflog may hold an ancestor that is cut off from HEAD.
+        let others = match is_shallow {
+            true => log(&["--branches", "--remotes", "--not", "HEAD"])?,
+            false => log(&["--all", "--reflog", "--not", "HEAD"])?,
+        };
+        let column = |number| own.lines().filter_map(move |line| line.split(' ').nth(number));
+        let [places, trees] =
+            [0, 1].map(|number| column(number).zip(0..).collect::<HashMap<_, usize>>());
+        // A squash or a rebase gives the same files another commit.
+        let others = others.lines().filter_map(|line| {
+            let mut words = line.split(' ');
+            let (commit, twin) = (words.next()?, trees.get(words.next()?));
+            Some((commit, twin.map_or(Standing::OtherBranch, |place| Standing::Ancestor(*place))))
+        });
+        let ancestors = places.iter().map(|(commit, place)| (*commit, Standing::Ancestor(*place)));
+        let parents = |line: &str| {
+            line.split(' ').skip(2).filter_map(|parent| places.get(parent).copied()).collect()
+        };
+        Ok(Self {
+            commits: others.chain(ancestors).map(|(hash, at)| (hash.to_owned(), at)).collect(),
+            absent: if is_shallow { Standing::BeyondClone } else { Standing::OtherBranch },
+            parents: own.lines().map(parents).collect(),
+            descendants: RefCell::default(),
+        })
+    }
+
+    /// Gives every commit this standing.
+    pub fn without_commits(absent: Standing) -> Self {
+        Self {
+            commits: BTreeMap::new(),
+            absent,
+            parents: Vec::new(),
+            descendants: RefCell::default(),
+        }
+    }
+
+    pub fn standing(&self, visit: &Visit) -> Standing {
+        match hash_of(visit) {
+            _ if visit.edits.is_some() => Standing::Uncommitted,
+            None => Standing::Unknown,
+            Some(hash) => {
+                let next = self.commits.range::<String, _>(hash..).next();
+                next.filter(|(full, _)| full.starts_with(hash)).map_or(self.absent, |(_, at)| *at)
+            }
+        }
+    }
+
+    /// Whether the code at `later` may have all the changes of that at `earlier`.
+    pub fn may_contain(&self, later: Standing, earlier: Standing) -> bool {
+        match (later, earlier) {
+            (Standing::Ancestor(later), Standing::Ancestor(earlier)) if later < earlier => {
+                let mut known = self.descendants.borrow_mut();
+                known.entry(earlier).or_insert_with(|| self.descendants_of(earlier))[later]
+            }
+            (Standing::Ancestor(later), Standing::Ancestor(earlier)) => later == earlier,
+            (Standing::BeyondClone, Standing::Ancestor(_)) => false,
+            _ => true,
+        }
+    }
+
+    fn descendants_of(&self, start: usize) -> Vec<bool> {
+        let mut descends = vec![false; start + 1];
+        descends[start] = true;
+        for place in (0..start).rev() {
+            descends[place] =
+                self.parents[place].iter().any(|parent| descends.get(*parent) == Some(&true));
+        }
+        descends
+    }
+}
+
+fn hash_of(visit: &Visit) -> Option<&String> {
+    let is_hash = |commit: &&String| {
+        commit.len() >= SHORTEST_HASH && commit.bytes().all(|byte| byte.is_ascii_hexdigit())
+    };
+    visit.facts.get(harness_triage::model::COMMIT).filter(is_hash)
+}

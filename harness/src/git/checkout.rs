@@ -1,0 +1,129 @@
+//! What a checkout holds, as far as it can change a test's result.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use wildmatch::WildMatch;
+
+use super::edits::{Edit, Edits};
+use super::{Head, names_a_file};
+use crate::config::{Config, DEFAULT_LIST};
+use crate::git;
+use harness_triage::error::{Error, Result};
+use harness_triage::text::digest;
+
+#[derive(Clone)]
+pub struct Checkout<'a> {
+    config: &'a Config,
+    pub top: PathBuf,
+    pub commit: String,
+}
+
+impl<'a> Checkout<'a> {
+    /// Nothing if the config is in no checkout, or in one without a commit.
+    pub fn find(config: &'a Config) -> Result<Option<Self>> {
+        Ok(git::head(&config.root)?.map(|Head { top, commit }| Self { config, top, commit }))
+    }
+
+    pub fn of(config: &'a Config) -> Result<Self> {
+        Self::find(config)?.ok_or_else(|| {
+            Error(format!(
+                "git finds no commit in {}, and a stage's run is known by the files that it tested",
+                config.root.display()
+            ))
+        })
+    }
+
+    fn git(&self, words: &[&str]) -> Result<String> {
+        git::output(&self.top, words)
+    }
+
+    fn config_file(&self) -> PathBuf {
+        self.config.root.join(self.config.file.file_name().unwrap_or_default())
+    }
+
+    /// Whether a file can change a result. The lists cannot, since a run is only judged by them.
+    /// An ignored file can, if one of `links` that counts leads to it.
+    fn counts(&self, links: &[PathBuf]) -> impl Fn(&Path) -> bool + use<'_> {
+        let Config { known, suites, gate, .. } = self.config;
+        let main = known.clone().or_else(|| std::path::absolute(DEFAULT_LIST).ok());
+        let own = suites.iter().filter_map(|suite| suite.known.clone());
+        let lists: Vec<_> = own.chain(main).collect();
+        let ignored: Vec<_> = gate.ignore.iter().map(|pattern| WildMatch::new(pattern)).collect();
+        let is_ignored = move |name: &Path| {
+            ignored.iter().any(|pattern| pattern.matches(&name.to_string_lossy()))
+        };
+        let links = links.iter().filter(|link| !gate.ignore.is_empty() && !is_ignored(link));
+        let targets = links.flat_map(|link| self.top.join(link).canonicalize());
+        // A link to the top, or above it, is a way to name the project and not a test's input.
+        let targets: Vec<_> = targets.filter(|target| !self.top.starts_with(target)).collect();
+        let config = self.config_file();
+        move |name| {
+            let path = self.top.join(name);
+            let is_linked = || targets.iter().any(|target| path.starts_with(target));
+            path == config || !lists.contains(&path) && (!is_ignored(name) || is_linked())
+        }
+    }
+
+    /// The files that count, and are not as the commit has them.
+    pub fn edits(&self) -> Result<Edits> {
+        let mut edits = Edits::find(&self.top, &self.commit)?;
+        let (counts, Config { cache, steps, .. }) = (self.counts(&edits.links), self.config);
+        let artifacts = steps.iter().filter_map(|step| step.artifact.as_ref());
+        let mut built: Vec<_> = artifacts.map(|path| self.config.resolve(path)).collect();
+        built.extend(Some(cache.clone()).filter(|cache| !self.top.starts_with(cache)));
+        let is_built = |name: &Path| built.iter().any(|own| self.top.join(name).starts_with(own));
+        edits.files.retain(|name, edit| counts(name) && (edit.is_tracked || !is_built(name)));
+        Ok(edits)
+    }
+
+    pub fn edited_files(&self) -> Result<Vec<String>> {
+        Ok(self.edits()?.files.keys().map(|name| name.display().to_string()).collect())
+    }
+
+    /// A hash of the files that count, as they are now, whether they are committed or not.
+    pub fn content(&self) -> Result<String> {
+        let Edits { files, links } = self.edits()?;
+        let listing = git::bytes(git::command(&self.top), &["ls-tree", "-r", "-z", &self.commit])?;
+        let mut tree = BTreeMap::new();
+        for entry in listing.split(|byte| *byte == 0) {
+            let mut fields = entry.splitn(2, |byte| *byte == b'\t');
+            if let (Some(state), Some(name)) = (fields.next(), fields.next()) {
+                tree.insert(OsStr::from_bytes(name), String::from_utf8_lossy(state));
+            }
+        }
+        for (name, Edit { state, .. }) in &files {
+            // A submodule's files are not in the tree, so their deletion must leave a trace.
+            if tree.remove(name.as_os_str()).is_none() || !state.is_empty() {
+                tree.insert(name.as_os_str(), state.into());
+            }
+        }
+        let counts = self.counts(&links);
+        let counted = tree.iter().filter(|(name, _)| counts(name.as_ref()));
+        let entries = counted.map(|(name, state)| format!("{state}\t{}", name.display()));
+        // The config need not be tracked.
+        Ok(digest(entries.chain([self.config.text.clone()])))
+    }
+
+    /// The commit at which this one left `base`'s history.
+    pub fn fork_point(&self, base: &str) -> Result<String> {
+        self.git(&["merge-base", "--end-of-options", base, "HEAD"]).map_err(|_| {
+            Error(format!(
+                "this checkout lacks the history that it shares with {base}, which shows what \
+                 the change adds to the list; fetch it, or give --against"
+            ))
+        })
+    }
+
+    /// False if `revision` is none, and true if git cannot compare the two.
+    pub fn has_other_config_than(&self, revision: &str) -> bool {
+        let (file, tree) = (self.config_file(), format!("{revision}^{{tree}}"));
+        let words =
+            ["diff", "--name-only", "--end-of-options", revision, "--", &file.to_string_lossy()];
+        !names_a_file(revision)
+            && self.git(&["rev-parse", "--verify", "--end-of-options", &tree]).is_ok()
+            && !self.git(&words).is_ok_and(|names| names.is_empty())
+    }
+}

@@ -1,0 +1,335 @@
+//! What each runner means by what it writes in a `<testcase>`.
+
+use std::sync::{Arc, LazyLock};
+
+use regex::Regex;
+
+use super::xml::{Stop, Tag};
+use crate::store::junit::{BLOCKED, INEXCUSABLE, NOT_RUN};
+use harness_triage::model::{Failure, Kind, Outcome, Producer};
+use harness_triage::signature::{add_output, first_statement};
+
+/// Jest's class for a file that it could not load, or whose worker died.
+const JEST_SUITE_ERROR: &str = "Test suite failed to run";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Element {
+    Failure,
+    Error,
+    Skipped,
+    /// A failed attempt before the last.
+    Retry,
+}
+
+impl Element {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "failure" => Some(Self::Failure),
+            "error" => Some(Self::Error),
+            "skipped" => Some(Self::Skipped),
+            "rerun" | "rerunFailure" | "rerunError" | "flakyFailure" | "flakyError" => {
+                Some(Self::Retry)
+            }
+            _ => None,
+        }
+    }
+}
+
+pub struct Child {
+    pub element: Element,
+    /// A `<flakyFailure>` or `<flakyError>` says that a later attempt passed.
+    pub passed_later: bool,
+    /// A `<rerun>` leaves that open.
+    pub may_pass_later: bool,
+    pub kind: String,
+    pub message: String,
+    pub text: String,
+}
+
+#[derive(Default)]
+pub struct Case {
+    pub status: Status,
+    pub children: Vec<Child>,
+    pub output: String,
+    pub output_bytes: u64,
+    pub properties: Vec<(String, String)>,
+}
+
+/// What a case's `status` and `result` attributes say. Of the two, the later variant stands.
+#[derive(Clone, Default, PartialEq, PartialOrd)]
+pub enum Status {
+    #[default]
+    Passed,
+    Flaky,
+    Skipped,
+    /// Disabled, or in CTest's reports also unable to start.
+    NotRun,
+    NeverReached,
+    Unknown(String),
+    Failed(Kind),
+}
+
+impl Status {
+    pub fn of(status: Option<&str>, result: Option<&str>, timestamp: Option<&str>) -> Self {
+        // GoogleTest writes a test that a global set-up kept from running as completed at the epoch,
+        // in local time.
+        let is_epoch = |time: &str| {
+            (time.starts_with("1970-01-01T") || time.starts_with("1969-12-31T"))
+                && matches!(time.get(16..), Some(":00" | ":00.000"))
+        };
+        if result == Some("completed") && timestamp.is_some_and(is_epoch) {
+            return Self::NeverReached;
+        }
+        let [status, result] = [status, result].map(|word| word.map_or(Self::Passed, Self::named));
+        if result > status { result } else { status }
+    }
+
+    fn named(word: &str) -> Self {
+        if matches!(word, "run" | "completed") {
+            return Self::Passed;
+        }
+        match &*word.to_ascii_lowercase().replace([' ', '_', '-'], "") {
+            "" | "run" | "completed" | "pass" | "passed" | "ok" | "success" | "successful"
+            | "succeeded" => Self::Passed,
+            "flaky" => Self::Flaky,
+            "skip" | "skipped" | "disabled" | "suppressed" | "ignored" | "pending" | "xfail" => {
+                Self::Skipped
+            }
+            "notrun" => Self::NotRun,
+            "fail" | "failed" | "failure" | "error" | "errored" | "broken" => {
+                Self::Failed(Kind::Failure)
+            }
+            "timeout" | "timedout" => Self::Failed(Kind::Timeout),
+            "crash" | "crashed" => Self::Failed(Kind::Crash),
+            _ => Self::Unknown(word.to_owned()),
+        }
+    }
+}
+
+/// What one `<testcase>` says.
+pub enum Reading {
+    Final(Outcome),
+    Attempt(Attempt),
+    /// Nothing but this word, which we do not know.
+    Unknown(String),
+}
+
+/// A failed attempt. The last is in a later `<testcase>`, unless the report was cut short.
+pub struct Attempt {
+    pub failure: Arc<Failure>,
+    /// Older pytest plug-ins keep all attempts in one `<testcase>`, and write nothing for a pass.
+    pub may_have_passed: bool,
+}
+
+/// The runner that a `<testsuites>` or `<testsuite>` gives away.
+pub fn producer(tag: &Tag) -> Result<Producer, Stop> {
+    let [name, schema, uuid, file, disabled, host] = tag.attributes([
+        "name",
+        "xsi:noNamespaceSchemaLocation",
+        "uuid",
+        "file",
+        "disabled",
+        "hostname",
+    ])?;
+    Ok(match name.as_deref() {
+        Some("pytest" | "pytest tests") => Producer::Pytest,
+        Some("AllTests") => Producer::GoogleTest,
+        Some("jest tests") => Producer::Jest,
+        Some("nextest-run") => Producer::Nextest,
+        _ if schema.is_some_and(|schema| schema.contains("surefire")) => Producer::Surefire,
+        _ if uuid.is_some() => Producer::Nextest,
+        _ if host.as_deref() == Some("tbd") => Producer::Catch2,
+        _ if file.is_some_and(|file| file.ends_with(".py")) => Producer::Unittest,
+        _ if disabled.is_some() && host.is_some() => Producer::Ctest,
+        _ => Producer::Unknown,
+    })
+}
+
+pub fn failure_kind(plain: Kind, kind: &str, message: &str) -> Kind {
+    static TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
+        let runners = [
+            "^Timeout$",
+            "Failed: Timeout [(>]",
+            r"^(RuntimeError: )?Process \d+ terminated or timed out",
+            // JUnit 4 and 5
+            r"^(test|execution|[^ ]+\(.*\)) (timed out after|exceeded timeout of) \d+ [a-z]+( by .*)?$",
+            // Jest
+            r#"^(Error: )?thrown: "Exceeded timeout of |Timeout - Async callback was not invoked"#,
+        ];
+        Regex::new(&runners.join("|")).expect("valid")
+    });
+    static CRASH: LazyLock<Regex> = LazyLock::new(|| {
+        let ctest = "^(SEGFAULT|ILLEGAL|NUMERICAL|INTERRUPT|OTHER_FAULT|Subprocess (aborted|killed|terminated)|Bus error|SIG[A-Z]+)$";
+        Regex::new(&format!(r"{ctest}|worker '[a-z0-9]+' crashed while running|^SIG[A-Z]+ - |^A jest worker process .* was terminated|^Jest worker encountered ")).expect("valid")
+    });
+    let headline = message.lines().next().unwrap_or("");
+    // PyTorch checks a rank's exit code with an assertion, and a signal's is negative.
+    let is_killed_rank = || {
+        headline.ends_with("Scalars are not equal!")
+            && message.contains("Expected exit code 0 but got -")
+    };
+    if let Some(ours) = Kind::named(kind) {
+        ours
+    } else if kind.starts_with("test timeout") || TIMEOUT.is_match(headline) {
+        Kind::Timeout
+    } else if kind.starts_with("test abort") || CRASH.is_match(headline) || is_killed_rank() {
+        Kind::Crash
+    } else if kind == "execution failure" {
+        Kind::NotStarted
+    } else {
+        plain
+    }
+}
+
+/// PyTorch skips the rest of a class once one of its long-lived ranks has failed.
+pub fn skip_outcome(reason: &str) -> Outcome {
+    if reason.starts_with("Previous test failed") {
+        Outcome::Blocked
+    } else {
+        Outcome::Skipped(reason.into())
+    }
+}
+
+pub fn is_internal_error(classname: &str, name: &str) -> bool {
+    (classname, name) == ("pytest", "internal")
+}
+
+/// Whether a failure is that of a class's or module's set-up, whose tests the report then lacks.
+pub fn is_shared_setup(producer: &Producer, classname: &str, name: &str) -> bool {
+    *producer == Producer::Surefire && classname == name
+        || name == "initializationError"
+        || name.starts_with("setUpClass (")
+        || name.starts_with("setUpModule (")
+}
+
+/// A test's log without the lines that Bazel puts before it.
+pub fn without_bazel_header(output: &str) -> &str {
+    static HEADER: LazyLock<Regex> = LazyLock::new(|| {
+        let log = r"exec \$\{PAGER.*\nExecuting tests from .*\n-+\n";
+        Regex::new(&format!(r"^\s*(Generated test\.log .*\n)?({log})?")).expect("valid")
+    });
+    HEADER.find(output).map_or(output, |header| &output[header.end()..]).trim_end()
+}
+
+impl Child {
+    /// Whether its text says no more than that the test failed, or how its process ended.
+    fn lacks_cause(&self) -> bool {
+        static GENERIC: LazyLock<Regex> = LazyLock::new(|| {
+            let verdict = r"^(the )?(test |command |process )?(failed|failure|error|aborted|crashed|timed out|timeout)\W*$";
+            let ending = r"(exit|return|error)(ed)?[ _]?(with )?(code|status|value)|exited with|non-?zero|signal:? (\d|SIG)|see (the )?(\w+ )?(log|output)";
+            Regex::new(&format!("(?i-u:{ending})|(?i){verdict}")).expect("valid")
+        });
+        let text = self.text.trim();
+        text.is_empty() || text.lines().nth(1).is_none() && GENERIC.is_match(text)
+    }
+
+    /// doctest's words for a fatal signal or `std::terminate`.
+    fn is_doctest_crash(&self) -> bool {
+        let text = self.text.trim();
+        self.message == "exception"
+            && (text.starts_with("SIG") && text.contains(" - ") && text.ends_with(" signal")
+                || text == "Terminate handler called")
+    }
+
+    fn failure(&self, output: &str) -> Arc<Failure> {
+        let plain = match self.element {
+            _ if self.is_doctest_crash() => Kind::Crash,
+            Element::Error => Kind::Error,
+            _ => Kind::Failure,
+        };
+        // CTest, Bazel and nextest see only a process, so the cause is in the test's output.
+        let text = match self.text.trim() {
+            "" => output,
+            _ if output.trim().is_empty() || !self.lacks_cause() => &self.text,
+            own if own == self.message => output,
+            own => &format!("{}\n{own}", output.trim_end()),
+        };
+        // Jest and Catch2 say it in the text.
+        let headline =
+            if self.message.is_empty() { first_statement(&self.text) } else { &self.message };
+        let mut failure =
+            Failure::new(failure_kind(plain, &self.kind, headline), &self.message, text);
+        if !output.is_empty() {
+            add_output(&mut failure, || output.to_owned());
+        }
+        Arc::make_mut(&mut failure).excusable =
+            self.kind != INEXCUSABLE && self.message != "collection failure";
+        failure
+    }
+}
+
+impl Case {
+    /// Whether the process of all the report's tests ended here.
+    pub fn ends_doctest(&self) -> bool {
+        self.children.iter().any(Child::is_doctest_crash)
+    }
+
+    pub fn read(&self, classname: &str, name: &str) -> Reading {
+        if self.children.is_empty() && self.status == Status::Passed {
+            return Reading::Final(Outcome::Passed);
+        }
+        let all = |element| self.children.iter().filter(move |child| child.element == element);
+        let failed = self
+            .children
+            .iter()
+            .filter(|child| matches!(child.element, Element::Failure | Element::Error));
+        let mut failures = failed.map(|child| child.failure(&self.output));
+        if let Some(mut failure) = failures.next() {
+            let first = Arc::make_mut(&mut failure);
+            failures.for_each(|later| first.absorb(later));
+            first.excusable &= !name.is_empty()
+                && !is_internal_error(classname, name)
+                && classname != JEST_SUITE_ERROR;
+            return Reading::Final(Outcome::Failed(failure));
+        }
+        Reading::Final(
+            match (&self.status, all(Element::Retry).next(), all(Element::Skipped).next()) {
+                (Status::Failed(kind), None, _) => {
+                    Outcome::Failed(Failure::new(*kind, "Failed", &self.output))
+                }
+                // Failing and then skipping is not passing.
+                (Status::Failed(_), Some(retry), _) | (_, Some(retry), Some(_)) => {
+                    Outcome::Failed(retry.failure(""))
+                }
+                (_, None, Some(skip)) => self.read_skip(skip, classname == name),
+                (Status::Unknown(word), ..) => return Reading::Unknown(word.clone()),
+                (_, Some(retry), None) if retry.passed_later => Outcome::Flaky(retry.failure("")),
+                (_, Some(retry), None) => {
+                    let (failure, may_have_passed) = (retry.failure(""), retry.may_pass_later);
+                    return Reading::Attempt(Attempt { failure, may_have_passed });
+                }
+                (Status::Skipped | Status::NotRun, ..) => Outcome::Skipped("disabled".into()),
+                (Status::NeverReached, ..) => Outcome::NotRun,
+                (Status::Flaky, ..) => Outcome::after_unreported_failure(),
+                (Status::Passed, ..) => Outcome::Passed,
+            },
+        )
+    }
+
+    fn read_skip(&self, skip: &Child, is_ctest: bool) -> Outcome {
+        let reason = if skip.message.is_empty() { skip.text.trim() } else { &skip.message };
+        match skip.kind.as_str() {
+            NOT_RUN => Outcome::NotRun,
+            BLOCKED => Outcome::Blocked,
+            // CTest fails a test that could not start, yet writes it as skipped.
+            _ if is_ctest
+                && self.status == Status::NotRun
+                && !reason.starts_with("SKIP_")
+                && reason != "Disabled" =>
+            {
+                Outcome::Failed(Failure::new(Kind::NotStarted, reason, &self.output))
+            }
+            _ => skip_outcome(&harness_triage::secrets::hide(reason)),
+        }
+    }
+}
+
+/// Seconds, with a decimal comma or commas between thousands too.
+pub fn seconds(text: &str) -> f64 {
+    let without_commas = || text.replace(',', if text.contains('.') { "" } else { "." }).parse();
+    text.parse()
+        .or_else(|_| without_commas())
+        .ok()
+        .filter(|seconds: &f64| seconds.is_finite() && *seconds >= 0.0)
+        .unwrap_or(0.0)
+}

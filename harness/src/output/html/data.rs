@@ -1,0 +1,149 @@
+//! What the page's script is given. `script/data.js` reads it.
+
+use chrono::{DateTime, Utc};
+use indexmap::{IndexMap, IndexSet};
+use serde::Serialize;
+
+use super::evidence::Evidence;
+use super::recent::Recent;
+use crate::store::history::History;
+use harness_triage::evaluate::{JudgedTest, Judgement, Status};
+use harness_triage::model::{Comparison, Facts, Run, SuiteRun};
+
+#[derive(Serialize)]
+pub struct Data<'a> {
+    /// Of the earliest run.
+    time: Option<DateTime<Utc>>,
+    scopes: IndexSet<&'a str>,
+    suites: Suites,
+    tests: Tests<'a>,
+    #[serde(flatten)]
+    evidence: Evidence<'a>,
+    /// Each with its test's place.
+    comparisons: Vec<(usize, &'a Comparison)>,
+    history: Option<Recent>,
+    /// What the page lacks, in sentences.
+    omissions: Vec<String>,
+}
+
+/// By label. Shards and repeated runs of a suite are one, with the facts that they share.
+#[derive(Default, Serialize)]
+struct Suites(#[serde(serialize_with = "as_pairs")] IndexMap<String, Suite>);
+
+#[derive(Serialize)]
+struct Suite {
+    facts: Facts,
+    /// Its tests may all have passed, and it must still not look passed.
+    lacks_proof: bool,
+}
+
+/// In columns, which are smaller and quicker to parse than an object for each test.
+#[derive(Default, Serialize)]
+struct Tests<'a> {
+    classes: IndexSet<&'a str, foldhash::fast::RandomState>,
+    statuses: Vec<Status>,
+    /// Where `started` counts from, in milliseconds since 1970.
+    origin: Option<i64>,
+    suite: Vec<usize>,
+    class: Vec<usize>,
+    name: Vec<&'a str>,
+    status: Vec<usize>,
+    seconds: Vec<f32>,
+    #[serde(serialize_with = "unless_all_absent")]
+    limit: Vec<Option<f32>>,
+    #[serde(serialize_with = "unless_all_absent")]
+    started: Vec<Option<i64>>,
+    #[serde(serialize_with = "unless_all_absent")]
+    log: Vec<Option<&'a str>>,
+}
+
+impl<'a> Data<'a> {
+    pub fn of(judgement: &'a Judgement, runs: &'a [Run], history: Option<&History>) -> Self {
+        let mut suites = Suites::default();
+        runs.iter().flat_map(|run| &run.suites).for_each(|suite| suites.add(suite));
+        judgement.gaps.iter().for_each(|gap| suites.note_gap(gap));
+        let evidence = Evidence::of(judgement, runs);
+        let mut omissions: Vec<_> = evidence.omissions().collect();
+        // The history has no say in a verdict, so trouble with it must not cost the page.
+        let history = history.and_then(|history| {
+            Recent::of(&judgement.tests, runs, history)
+                .inspect_err(|error| omissions.push(format!("The history: {error}.")))
+                .ok()?
+        });
+        let comparison = |(place, test): (usize, &'a JudgedTest)| {
+            Some((place, test.suite.comparisons.get(test.id)?))
+        };
+        Self {
+            time: runs.iter().filter_map(|run| run.time).min(),
+            scopes: runs.iter().filter_map(|run| run.scope.as_deref()).collect(),
+            tests: Tests::of(&judgement.tests, &suites),
+            suites,
+            evidence,
+            comparisons: judgement.tests.iter().enumerate().filter_map(comparison).collect(),
+            history,
+            omissions,
+        }
+    }
+}
+
+fn label(suite: &SuiteRun) -> String {
+    suite.label().unwrap_or_else(|| suite.source.clone())
+}
+
+impl Suites {
+    fn add(&mut self, suite: &SuiteRun) {
+        let new = || Suite { facts: suite.facts.clone(), lacks_proof: false };
+        let facts = &mut self.0.entry(label(suite)).or_insert_with(new).facts;
+        facts.retain(|name, value| suite.facts.get(name) == Some(value));
+    }
+
+    /// A suite's gap starts with its label, which may itself hold a colon.
+    fn note_gap(&mut self, gap: &str) {
+        for (end, _) in gap.lines().next().unwrap_or_default().match_indices(": ") {
+            if let Some(suite) = self.0.get_mut(&gap[..end]) {
+                suite.lacks_proof = true;
+            }
+        }
+    }
+}
+
+impl<'a> Tests<'a> {
+    fn of(tests: &[JudgedTest<'a>], suites: &Suites) -> Self {
+        let mut columns = Self::default();
+        for alike in tests.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
+            let suite = suites.0.get_index_of(&label(alike[0].suite)).expect("a suite of a run");
+            alike.iter().for_each(|test| columns.add(suite, test));
+        }
+        columns.origin = columns.started.iter().flatten().copied().min();
+        for started in columns.started.iter_mut().flatten() {
+            *started = started.saturating_sub(columns.origin.unwrap_or_default());
+        }
+        columns
+    }
+
+    fn add(&mut self, suite: usize, test: &JudgedTest<'a>) {
+        let status = self.statuses.iter().position(|status| *status == test.status);
+        self.status.push(status.unwrap_or(self.statuses.len()));
+        self.statuses.extend(status.is_none().then_some(test.status));
+        self.suite.push(suite);
+        self.class.push(self.classes.insert_full(&test.id.classname).0);
+        self.name.push(&test.id.name);
+        self.seconds.push(((test.result.seconds * 1e4).round() / 1e4) as f32);
+        let detail = test.suite.details.get(test.id);
+        self.limit.push(detail.and_then(|detail| Some(detail.limit? as f32)));
+        self.started.push(detail.and_then(|detail| detail.started));
+        self.log.push(detail.and_then(|detail| detail.log.as_deref()));
+    }
+}
+
+/// JavaScript would reorder an object's keys that look like numbers.
+fn as_pairs<S: serde::Serializer>(map: &IndexMap<String, Suite>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(map)
+}
+
+fn unless_all_absent<S: serde::Serializer, T: Serialize>(
+    column: &[Option<T>],
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    to.collect_seq(if column.iter().any(Option::is_some) { column } else { &[] })
+}

@@ -1,0 +1,159 @@
+//! Why tests did not pass: messages, tracebacks and logs. The most urgent get room first.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use serde::Serialize;
+
+use super::escape::is_hidden;
+use super::logs::{Log, Logs};
+use super::pool::{Place, Pool};
+use crate::output::page::short_line;
+use harness_triage::evaluate::{Group, JudgedTest, Judgement, Status};
+use harness_triage::model::{Failure, Kind, Outcome, Run, SuiteRun};
+use harness_triage::signature::Signature;
+use harness_triage::text::shortened;
+
+/// Of one test, whose subtests may fail by the thousand.
+const MOST_FAILURES: usize = 10;
+const LONGEST_SIGNATURE: usize = 500;
+
+#[derive(Serialize)]
+pub struct Evidence<'a> {
+    groups: Vec<ShownGroup<'a>>,
+    /// By the test's place. A plain pass has none.
+    about: BTreeMap<usize, About<'a>>,
+    messages: Pool,
+    traces: Pool,
+    logs: Logs<'a>,
+    #[serde(skip)]
+    runs: HashMap<*const SuiteRun, &'a Run>,
+}
+
+#[derive(Serialize)]
+struct ShownGroup<'a> {
+    kind: Kind,
+    signature: String,
+    tests: &'a [usize],
+    /// In `traces`, like the command.
+    excerpt: Place,
+    command: Place,
+}
+
+#[derive(Default, Serialize)]
+struct About<'a> {
+    /// Each a kind, a message and a trace. The one that decided the status comes first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    failures: Vec<(Kind, Place, Place)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    further: Option<usize>,
+    /// Of a failure that is in no group, since a message often names no cause. In `messages`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    signature: Place,
+    /// Why it did not run, or why its entries do not excuse it. In `messages`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    remarks: Vec<Place>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entry: Option<Entry<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    log: Option<Log>,
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    key: &'a str,
+    category: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    issue: Option<&'a str>,
+}
+
+impl<'a> Evidence<'a> {
+    pub fn of(Judgement { tests, groups, .. }: &'a Judgement, runs: &'a [Run]) -> Self {
+        let suites = |run: &'a Run| run.suites.iter().map(move |suite| (&raw const *suite, run));
+        let mut evidence = Self {
+            groups: Vec::new(),
+            about: BTreeMap::new(),
+            messages: Pool::new("message", 2 << 10, 4 << 20),
+            traces: Pool::new("traceback", 16 << 10, 4 << 20),
+            logs: Logs::new(),
+            runs: runs.iter().flat_map(suites).collect(),
+        };
+        // One test of each group, so that a large group leaves room for the others.
+        for group in groups {
+            let first = group.tests[0];
+            evidence.add_group(group, &tests[first]);
+            evidence.add_test(first, &tests[first]);
+        }
+        let is_plain = |test: &JudgedTest| test.status == Status::Passed && test.rule.is_none();
+        let mut others: Vec<_> = (0..).zip(tests).filter(|(_, test)| !is_plain(test)).collect();
+        others.sort_by_key(|(_, test)| {
+            Reverse((test.status == Status::Unexpected, test.status == Status::Flaky, test.status))
+        });
+        for (place, test) in others {
+            if !evidence.about.contains_key(&place) {
+                evidence.add_test(place, test);
+            }
+        }
+        evidence
+    }
+
+    pub fn omissions(&self) -> impl Iterator<Item = String> {
+        self.messages.omissions().chain(self.traces.omissions()).chain(self.logs.omissions())
+    }
+
+    fn add_group(&mut self, group: &'a Group, first: &JudgedTest) {
+        let mut shown = ShownGroup {
+            kind: group.signature.kind,
+            signature: shortened(&group.signature.text, LONGEST_SIGNATURE),
+            tests: &group.tests,
+            excerpt: None,
+            command: None,
+        };
+        if !self.traces.is_full() {
+            let lines: Vec<_> = first.excerpt().into_iter().map(short_line).collect();
+            // With a character spelled out, it would name another test.
+            let command = group.rerun.command().filter(|text| !text.contains(is_hidden));
+            shown.command = command.and_then(|text| self.traces.add_whole(&text));
+            shown.excerpt = self.traces.add(&lines.join("\n"));
+        }
+        self.groups.push(shown);
+    }
+
+    fn add_test(&mut self, place: usize, test: &'a JudgedTest) {
+        let mut about = About::default();
+        if let (Some(decisive), Some(all)) = (test.failure, test.result.outcome.failure()) {
+            let others = all.parts().filter(|part| !std::ptr::eq(*part, decisive));
+            let add = |Failure { kind, message, text, .. }: &Failure| {
+                (*kind, self.messages.add(message), self.traces.add(text))
+            };
+            about.failures =
+                std::iter::once(decisive).chain(others).take(MOST_FAILURES).map(add).collect();
+            about.further = Some(all.parts().count() - about.failures.len()).filter(|n| *n > 0);
+            if test.status != Status::Unexpected && !self.messages.is_full() {
+                about.signature = self.messages.add(&Signature::of(test.id, decisive).text);
+            }
+        }
+        let remarks = why_not_run(test).into_iter().chain(test.objections().iter().cloned());
+        about.remarks = remarks.map(|remark| self.messages.add(&remark)).collect();
+        about.entry = test.rule.map(|rule| Entry {
+            key: &rule.key,
+            category: &rule.entry.category,
+            issue: rule.issue.as_deref(),
+        });
+        let log = test.log().filter(|_| test.failure.is_some() || test.status == Status::NotRun);
+        let run = self.runs.get(&std::ptr::from_ref(test.suite));
+        about.log = run.zip(log).map(|(run, name)| self.logs.add(run, name));
+        self.about.insert(place, about);
+    }
+}
+
+fn why_not_run(test: &JudgedTest) -> Option<String> {
+    match (&test.result.outcome, test.cause()) {
+        (_, Some(cause)) => Some(format!("not run because {cause} failed")),
+        (Outcome::Skipped(reason), _) if !reason.is_empty() => Some(reason.to_string()),
+        (Outcome::Blocked, _) => Some("skipped because an earlier test failed".into()),
+        (Outcome::NotRun, _) => Some("never reached".into()),
+        _ => None,
+    }
+}

@@ -1,0 +1,240 @@
+//! The page of `run` and `replay`.
+
+use std::io::Write;
+
+use indexmap::{IndexMap, IndexSet};
+use rayon::prelude::*;
+
+use crate::output::Shown;
+use crate::output::page::{
+    Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words,
+};
+use harness_triage::evaluate::{Against, Group, JudgedTest, Judgement, Status};
+use harness_triage::model::Kind;
+use harness_triage::repeats::PARALLEL_BATCH;
+use harness_triage::text::counted;
+
+const USUAL_TEST_BYTES: usize = 320;
+/// JSON has them all.
+const GROUPS_SHOWN: usize = 200;
+const MEMBERS_SHOWN: usize = 50;
+const OBJECTIONS_SHOWN: usize = 20;
+
+fn name(test: &JudgedTest) -> String {
+    test_name(test.suite.name.as_deref(), test.suite.variant(), test.id)
+}
+
+impl Shown for Judgement<'_> {
+    const MARKDOWN_BYTES: usize = crate::output::markdown::COMMENT_BYTES;
+
+    /// The tests are most of it, so all cores write them.
+    fn write_json(&self, out: &mut impl Write) -> std::io::Result<()> {
+        let others = serde_json::to_vec(self)?;
+        out.write_all(&others[..others.len() - 1])?;
+        out.write_all(br#","tests":["#)?;
+        let serialise = |tests: &[JudgedTest]| {
+            let mut array = Vec::with_capacity(tests.len() * USUAL_TEST_BYTES);
+            serde_json::to_writer(&mut array, tests).map(|()| array)
+        };
+        let (mut ready, mut separator) = (Vec::<Vec<u8>>::new(), &b""[..]);
+        // Each round writes what the one before it made.
+        for batch in self.tests.chunks(4 * PARALLEL_BATCH).chain([&[][..]]) {
+            let mut next = Ok(Vec::new());
+            rayon::in_place_scope(|scope| {
+                scope.spawn(|_| {
+                    next = batch.par_chunks(PARALLEL_BATCH / 4).map(serialise).collect()
+                });
+                ready.iter().try_for_each(|array| {
+                    out.write_all(std::mem::replace(&mut separator, b","))?;
+                    out.write_all(&array[1..array.len() - 1])
+                })
+            })?;
+            ready = next?;
+        }
+        out.write_all(b"]}")
+    }
+
+    fn page(&self) -> Page {
+        page(self, true)
+    }
+}
+
+/// For a page that shows the tests in its own way: the summary, and what is said besides.
+pub fn notes(judgement: &Judgement) -> Page {
+    page(judgement, false)
+}
+
+fn page(judgement: &Judgement, has_tests: bool) -> Page {
+    let counts = &judgement.counts;
+    let parts = [
+        (counts.passed, "passed"),
+        (counts.unexpected, "unexpected failures"),
+        (counts.known, "known failures"),
+        (counts.flaky, "flaky"),
+        (counts.not_run, "not run"),
+        (counts.skipped, "skipped"),
+    ];
+    let summary = format!("{} -> {}", tally(parts, "no tests"), verdict_word(judgement.verdict));
+    let mut page = Page { summary, ..Page::default() };
+    let listed = |test: &JudgedTest| {
+        Some(format!("{} ({}){}", name(test), test.rule?.entry.category, test.rule?.whom_to_ask()))
+    };
+    if has_tests {
+        super::perf::add_points(&mut page, judgement);
+        page.titled(
+            format!(
+                "Known failures, by category (they took {})",
+                duration(judgement.known_seconds)
+            ),
+            known(judgement),
+        );
+    }
+    page.left_out(judgement.left_out.iter().copied());
+    page.list("Listed, but skipped", judgement.with(Status::Skipped).filter_map(listed));
+    page.list("Now passing", judgement.with(Status::NowPassing).filter_map(listed));
+    page.list("Stale keys, which match no test", judgement.stale.iter().copied());
+    page.list("Keys that match several classes", judgement.ambiguous.iter().copied());
+    page.list(
+        "Orphan categories, which no entry uses",
+        judgement.orphan_categories.iter().copied(),
+    );
+    page.list("Faults in the list, which lint places", judgement.list_faults.iter().copied());
+    page.list("Warnings", judgement.warnings.iter().map(String::as_str));
+    if has_tests {
+        unsteady(&mut page, judgement);
+    }
+    page.gaps(&judgement.gaps);
+    if has_tests {
+        failures(&mut page, judgement);
+    }
+    super::perf::add_first_slow(&mut page, &judgement.first_slow);
+    let renames = judgement.renames.iter().map(|rename| Item {
+        details: vec![rename.reason.to_owned()],
+        ..format!("{} -> {}", rename.from, rename.to).into()
+    });
+    page.list("Proposed renames", renames);
+    page.list("Denied", judgement.denied.iter().map(words));
+    if let Some(against) = &judgement.against {
+        page.list("Tests whose class changes", changes(against));
+        page.blocks.push(table(against));
+    }
+    if let Some(gate) = &judgement.gate {
+        super::gate::add(&mut page, gate);
+    }
+    page
+}
+
+fn unsteady(page: &mut Page, judgement: &Judgement) {
+    let near_limit = judgement.near_limit.iter().map(|test| {
+        let name = test_name(test.suite, test.variant, test.id);
+        format!("{name}: {} of {}", duration(test.seconds), duration(test.limit))
+    });
+    page.list("Passes that used over 60% of their timeout", near_limit);
+    page.list("Flaky", judgement.with(Status::Flaky).map(name));
+    page.titled(format!("Not run ({})", judgement.counts.not_run), not_run(judgement));
+}
+
+fn failures(page: &mut Page, Judgement { groups, tests, counts, .. }: &Judgement) {
+    let shown = groups.iter().take(GROUPS_SHOWN).map(|group| unexpected(group, tests));
+    page.titled(
+        format!(
+            "Unexpected failures ({}, in {})",
+            counts.unexpected,
+            counted(groups.len(), "group")
+        ),
+        shown.chain(more(groups.len(), GROUPS_SHOWN).map(Item::from)).collect(),
+    );
+}
+
+fn more(all: usize, shown: usize) -> Option<String> {
+    (all > shown).then(|| format!("and {} more, which --format json has", all - shown))
+}
+
+fn members(names: impl ExactSizeIterator<Item = String>) -> Vec<String> {
+    let rest = more(names.len(), MEMBERS_SHOWN);
+    names.take(MEMBERS_SHOWN).chain(rest).collect()
+}
+
+fn known(judgement: &Judgement) -> Vec<Item> {
+    let mut categories: IndexMap<_, (usize, f64)> = IndexMap::new();
+    for test in judgement.with(Status::Known) {
+        let (count, seconds) =
+            categories.entry(test.rule.map_or("", |rule| &rule.entry.category)).or_default();
+        (*count, *seconds) = (*count + 1, *seconds + test.result.seconds);
+    }
+    let item =
+        |(name, (count, seconds))| format!("{name}: {count}, in {}", duration(seconds)).into();
+    categories.into_iter().map(item).collect()
+}
+
+fn not_run(judgement: &Judgement) -> Vec<Item> {
+    let mut causes: IndexMap<_, Vec<_>> = IndexMap::new();
+    for test in judgement.with(Status::NotRun) {
+        causes
+            .entry(
+                test.cause().map(|cause| (test.suite.name.as_deref(), test.suite.variant(), cause)),
+            )
+            .or_default()
+            .push(test);
+    }
+    let item = |(cause, tests): (Option<_>, Vec<&JudgedTest>)| Item {
+        subject: cause.map_or("with no failure to blame".into(), |(suite, variant, id)| {
+            format!("because {} failed", test_name(suite, variant, id))
+        }),
+        members: members(tests.into_iter().map(name)),
+        ..Item::default()
+    };
+    causes.into_iter().map(item).collect()
+}
+
+fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
+    let tests = || group.tests.iter().map(|place| &tests[*place]);
+    let failure = tests().next().and_then(|first| first.failure);
+    let mut lines = tests().next().map(JudgedTest::excerpt).unwrap_or_default();
+    if matches!(lines[..], [only] if only.trim() == group.signature.text) {
+        lines.clear();
+    }
+    // The signature masks ranks, and of a hang they are what one wants to know.
+    if group.signature.kind == Kind::Timeout && group.signature.text.contains("rank") {
+        lines.splice(..0, failure.and_then(|failure| failure.message.lines().next()));
+    }
+    let objections: IndexSet<_> =
+        tests().take(MEMBERS_SHOWN).flat_map(JudgedTest::objections).collect();
+    let log = tests()
+        .next()
+        .and_then(JudgedTest::log)
+        .map(|log| format!("the log is {log}, in the run folder"));
+    Item {
+        subject: match group.tests.len() {
+            1 => group.signature.to_string(),
+            count => format!("{count} tests, {}", group.signature),
+        },
+        members: members(tests().map(name)),
+        details: lines
+            .into_iter()
+            .map(short_line)
+            .chain(objections.into_iter().take(OBJECTIONS_SHOWN).cloned())
+            .chain(log)
+            .collect(),
+        command: group.rerun.command(),
+    }
+}
+
+fn changes(against: &Against) -> impl Iterator<Item = String> {
+    against.changes.iter().map(|change| {
+        let name = test_name(change.suite.as_deref(), change.variant.as_deref(), &change.id);
+        format!("{name}: {} -> {}", words(change.from), words(change.to))
+    })
+}
+
+pub fn table(against: &Against) -> Block {
+    let rows = [&against.before, &against.after].map(|side| {
+        let counts = [side.counts.unexpected, side.counts.known, side.counts.now_passing];
+        let counts = counts.map(|count| count.to_string());
+        [&[side.list.clone()][..], &counts, &[verdict_word(side.verdict)]].concat()
+    });
+    Block::Table {
+        header: vec!["List", "Unexpected", "Known", "Now passing", "Verdict"],
+        rows: rows.into(),
+    }
+}

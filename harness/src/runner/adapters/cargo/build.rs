@@ -1,0 +1,216 @@
+//! Builds a suite's test binaries, and finds out how cargo would start them.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::variables::{self, Variables};
+use super::{cargo_test, doc_tests, printed_by};
+use crate::config::Suite;
+use crate::runner::environment::Environment;
+use crate::runner::progress::Progress;
+use crate::supervisor::{self, Log};
+use harness_triage::error::{At, Error, Result};
+
+const LIMIT: Duration = Duration::from_secs(3600);
+const LIBRARIES: [&str; 3] = ["lib", "rlib", "proc-macro"];
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct TestBinary {
+    /// The package, and the target unless it is the library. nextest names them alike.
+    pub classname: String,
+    pub file: PathBuf,
+    pub package: PathBuf,
+    /// Those that cargo sets, but for the package's place.
+    pub variables: Variables,
+    /// In a pack: whether the suite has doc tests too. The first packs do not say.
+    #[serde(default)]
+    pub with_doc_tests: Option<bool>,
+    /// What cargo's config puts before it, such as a sanitizer.
+    #[serde(default)]
+    pub runner: Vec<String>,
+    /// With `harness = false` it has a `main` of its own, and is one test unless it lists others.
+    #[serde(default)]
+    pub is_one_test: bool,
+    /// For the loader. A pack does not hold them.
+    #[serde(skip)]
+    pub library_folders: Vec<PathBuf>,
+}
+
+pub struct Built {
+    pub binaries: Vec<TestBinary>,
+    pub doc_tests: Vec<doc_tests::DocTest>,
+}
+
+/// For a pack.
+pub fn build(
+    suite: &Suite,
+    environment: &Environment,
+    log: &Path,
+    progress: &Progress,
+) -> Result<Vec<TestBinary>> {
+    let Built { mut binaries, doc_tests } = build_all(suite, environment, log, progress)?;
+    let with_doc_tests = Some(doc_tests.iter().any(|test| test.is_chosen));
+    binaries.iter_mut().for_each(|binary| binary.with_doc_tests = with_doc_tests);
+    Ok(binaries)
+}
+
+pub fn build_all(
+    suite: &Suite,
+    environment: &Environment,
+    log: &Path,
+    progress: &Progress,
+) -> Result<Built> {
+    progress.busy(&format!("{}: building", suite.name()));
+    let cargo = Cargo { suite, environment, log };
+    if doc_tests::are_all(suite) {
+        let doc_tests = doc_tests::list(suite, environment, log, LIMIT, &[])?;
+        return Ok(Built { binaries: Vec::new(), doc_tests });
+    }
+    let mut command = cargo_test(suite, environment)?;
+    command.args(["--no-run", "--message-format=json-render-diagnostics"]);
+    let messages = supervisor::standard_output(&command, cargo.log(), LIMIT)?;
+    let messages: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
+
+    // A library's doc tests do not depend on whether it has a test binary.
+    let libraries = |has_doc_tests: bool| {
+        let is_one = |message: &&Value| {
+            let mut kinds = message["target"]["kind"].as_array().into_iter().flatten();
+            message["package_id"].as_str().is_some_and(|id| id.contains("path+file:"))
+                && message["target"]["doctest"] == has_doc_tests
+                && kinds.any(|kind| LIBRARIES.iter().any(|library| kind == library))
+        };
+        let names = messages.iter().filter(is_one).filter_map(|own| own["target"]["name"].as_str());
+        names.map(|name| name.replace('-', "_")).collect::<Vec<_>>()
+    };
+    let doc_tests = match super::has_all_targets(suite) && !libraries(true).is_empty() {
+        true => doc_tests::list(suite, environment, log, LIMIT, &libraries(false))?,
+        false => Vec::new(),
+    };
+    Ok(Built { binaries: cargo.binaries(&command, &messages)?, doc_tests })
+}
+
+struct Cargo<'a> {
+    suite: &'a Suite,
+    environment: &'a Environment,
+    log: &'a Path,
+}
+
+impl Cargo<'_> {
+    fn log(&self) -> Log {
+        Log::new(self.log.to_owned())
+    }
+
+    fn binaries(&self, build: &Command, messages: &[Value]) -> Result<Vec<TestBinary>> {
+        let (starts, mut packages, mut binaries) = (self.starts()?, Vec::new(), Vec::new());
+        let mut shared = variables::configured(build, self.environment)?;
+        let program = self.environment.find("cargo").map(|file| file.display().to_string());
+        shared.extend(program.map(|file| ("CARGO".into(), file)));
+        // Tests of procedural macros link Rust's standard library dynamically. Without rustc on
+        // PATH, only those tests fail, and they say why.
+        let mut rustc = self.environment.program(Path::new("rustc"));
+        let standard = supervisor::standard_output(
+            rustc.args(["--print", "target-libdir"]),
+            self.log(),
+            LIMIT,
+        );
+        for message in messages {
+            let (Some(file), Some(manifest), Some(target), true) = (
+                message["executable"].as_str().map(Path::new),
+                message["manifest_path"].as_str(),
+                message["target"]["name"].as_str(),
+                message["profile"]["test"] == true,
+            ) else {
+                continue;
+            };
+            let package = self.package(manifest, &mut packages)?;
+            let (name, manifest) =
+                (package["name"].as_str().unwrap_or(target), Path::new(manifest));
+            let (classname, section) = match message["target"]["kind"][0].as_str() {
+                Some("test") => (format!("{name}::{target}"), "test"),
+                Some(kind @ ("bin" | "bench" | "example")) => {
+                    (format!("{name}::{kind}/{target}"), kind)
+                }
+                _ => (name.to_owned(), "lib"),
+            };
+            let runner = starts.iter().find_map(|words| {
+                let is_it = |word: &String| Path::new(word).file_name() == file.file_name();
+                Some(words[..words.iter().rposition(is_it)?].to_vec())
+            });
+            let unsaid = || Error(format!("cargo does not say how it would start {classname}"));
+            let own = variables::of_build(message, messages)
+                .into_iter()
+                .chain(variables::of_package(&package));
+            let mut library_folders = variables::library_folders(file, messages);
+            library_folders.extend(standard.iter().map(|folder| folder.trim().into()));
+            binaries.push(TestBinary {
+                runner: runner.ok_or_else(unsaid)?,
+                classname,
+                file: file.into(),
+                package: manifest.parent().unwrap_or(manifest).to_owned(),
+                variables: shared.clone().into_iter().chain(own).collect(),
+                with_doc_tests: None,
+                is_one_test: has_own_main(manifest, section, target)?,
+                library_folders,
+            });
+        }
+        binaries.sort_by(|a, b| a.classname.cmp(&b.classname));
+        Ok(binaries)
+    }
+
+    /// The words with which cargo would start each test binary. Only it knows which `runner` holds.
+    fn starts(&self) -> Result<Vec<Vec<String>>> {
+        let mut cargo = cargo_test(self.suite, self.environment)?;
+        let printed = printed_by(cargo.args(["--no-run", "--verbose"]), self.log(), LIMIT)?;
+        let words = |line: &str| {
+            let line = line.trim().strip_prefix("Executable `")?.strip_suffix('`')?;
+            // cargo quotes the arguments, but not the program, whose path may have spaces.
+            let ends = line.match_indices(' ').map(|(at, _)| at).chain([line.len()]);
+            let end = ends.rev().find(|end| self.environment.find(&line[..*end]).is_ok());
+            let (program, arguments) = line.split_at(end.or(line.find(' ')).unwrap_or(line.len()));
+            Some([vec![program.to_owned()], shlex::split(arguments)?].concat())
+        };
+        Ok(printed.lines().filter_map(words).collect())
+    }
+
+    /// What `cargo metadata` says of it. `known` keeps the workspace's others.
+    fn package(&self, manifest: &str, known: &mut Vec<Value>) -> Result<Value> {
+        let is_it = |package: &&Value| package["manifest_path"] == manifest;
+        if !known.iter().any(|package| is_it(&package)) {
+            let words = self.suite.runner_command();
+            let is_cargo = |word: &String| Path::new(word).ends_with("cargo");
+            let mut cargo = match words.iter().position(is_cargo) {
+                Some(at) => {
+                    let has_toolchain = words.get(at + 1).is_some_and(|word| word.starts_with('+'));
+                    self.environment.command(&words[..=at + usize::from(has_toolchain)])?
+                }
+                None => self.environment.program(Path::new("cargo")),
+            };
+            cargo.args([
+                "metadata",
+                "--no-deps",
+                "--offline",
+                "--format-version=1",
+                "--manifest-path",
+                manifest,
+            ]);
+            let json = supervisor::standard_output(&cargo, self.log(), LIMIT)?;
+            let all: Value = serde_json::from_str(&json).at(Path::new(manifest))?;
+            known.extend(all["packages"].as_array().into_iter().flatten().cloned());
+        }
+        known.iter().find(is_it).cloned().ok_or("`cargo metadata` lacks it").at(Path::new(manifest))
+    }
+}
+
+fn has_own_main(manifest: &Path, section: &str, target: &str) -> Result<bool> {
+    let table: toml::Table = crate::files::read(manifest)?.parse().at(manifest)?;
+    let is_named =
+        |own: &&toml::Value| own.get("name").and_then(toml::Value::as_str) == Some(target);
+    let declared = table
+        .get(section)
+        .and_then(|found| found.as_array().map_or(Some(found), |all| all.iter().find(is_named)));
+    Ok(declared.and_then(|declared| declared.get("harness")?.as_bool()) == Some(false))
+}

@@ -1,0 +1,137 @@
+//! Whether a command stopped at a failure. Its report then lacks the later tests, without a trace.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use harness_triage::model::{Outcome, Producer, Results};
+
+/// What runners print when they stop early.
+const STOPPED: [&str; 5] = [
+    // pytest, with -x, --maxfail, --stepwise or a plug-in's own reason
+    r"^!+ .*(stopping after \d+ failure|Interrupted: )|^!+ .* !+\n.* in [\d.]+s",
+    // nextest
+    r"tests? (was|were) not run due to|\d+/\d+ tests? run:",
+    // Jest
+    r"^Test Suites: .* \d+ of \d+ total",
+    // lit
+    r"reached maximum number of test failures",
+    // cargo test, which does not go on to the next test binary
+    r"^error: test failed, to rerun pass",
+];
+/// The summaries of pytest, nextest and Jest, which would have said so if they had stopped.
+const SUMMARIES: &str = r"\d+ (failed|errors?).* in [\d.]+s|\d+ tests? run: |^Test Suites: ";
+/// How pytest and CTest say how many tests they are to run.
+const TOTALS: &str =
+    r"collected (?:\d+ items / \d+ deselected / (\d+) selected|(\d+) items?)$|^ *\d+/(\d+) Test +#";
+/// The ways to ask for fail-fast, in a command, a script or pytest's settings.
+const OPTIONS: &str = r#"(?x)
+    (^|[\s"'=]) ( --?(gtest_)?fail[-_]?fast | --exitfirst | --max-?fail(ures)? | --stop-on-failure
+        | --bail | --abortx? | --abort-after ) ($|[\s"']|=[1-9tT])
+    | (pytest|py\.test|(?i:addopts))\b.*[\s"'=]-[qsv]*x[qsv]* ($|[\s"'])
+    | \b(unittest|xmlrunner)\b.*\s-[bv]*f[bv]* ($|\s)
+    | \bfailfast\s*=\s*True | skipAfterFailureCount=[1-9]
+"#;
+
+pub enum Finding {
+    WentOn,
+    /// With the reason to think so.
+    Stopped(String),
+    /// The report ends with a failure, and nothing tells whether tests were to follow.
+    Unknown,
+}
+
+pub struct Evidence<'a> {
+    pub results: &'a Results,
+    pub producer: &'a Producer,
+    /// With the suite's `env`.
+    pub command: &'a str,
+    /// The names and texts of the files that may give the runner its options.
+    pub files: &'a [(String, String)],
+    /// The end of it.
+    pub output: &'a str,
+    /// Whether the suite has a `list`, by which a test that the report lacks is missed.
+    pub is_listed: bool,
+    /// Whether the suite's `minimum` leaves no test to spare.
+    pub is_counted: bool,
+}
+
+fn compiled(pattern: &str) -> Regex {
+    Regex::new(&format!("(?m){pattern}")).expect("valid")
+}
+
+impl Evidence<'_> {
+    pub fn weigh(&self) -> Finding {
+        static STOP: LazyLock<Regex> = LazyLock::new(|| compiled(&STOPPED.join("|")));
+        static SUMMARY: LazyLock<Regex> = LazyLock::new(|| compiled(SUMMARIES));
+        let failures = self.outcomes().filter(|outcome| outcome.is_failure()).count();
+        if failures == 0 {
+            return Finding::WentOn;
+        } else if *self.producer == Producer::GoogleTest {
+            return self.weigh_skips();
+        }
+        let output = harness_triage::text::plain(self.output);
+        let total = total(&output);
+        let said = STOP.find(&output).filter(|_| !self.command.contains("--no-fail-fast"));
+        if self.is_listed || total == Some(self.results.len()) {
+            Finding::WentOn
+        } else if let Some(said) = said.and_then(|said| said.as_str().lines().next()) {
+            Finding::Stopped(format!("it printed {:?}", said.trim_matches(['!', ' '])))
+        } else if let (Some(total), Producer::Ctest) = (total, self.producer) {
+            Finding::Stopped(format!("the report has {} of {total} tests", self.results.len()))
+        } else if SUMMARY.is_match(&output) {
+            Finding::WentOn
+        } else if let Some(option) = self.option_in(self.command) {
+            // Wherever the failure stands, since the tests that ran beside it end later.
+            Finding::Stopped(format!("the command has {option:?}"))
+        } else if !self.ends_with_failure() || *self.producer == Producer::Unittest && failures > 1
+        {
+            // unittest's failures come last whenever they ran, and it can stop only at the first.
+            Finding::WentOn
+        } else if let Some((file, option)) =
+            self.files.iter().find_map(|(file, text)| Some((file, self.option_in(text)?)))
+        {
+            Finding::Stopped(format!("{file} has {option:?}"))
+        } else if self.is_counted {
+            Finding::WentOn
+        } else {
+            Finding::Unknown
+        }
+    }
+
+    fn outcomes(&self) -> impl DoubleEndedIterator<Item = &Outcome> {
+        self.results.iter().map(|(_, result)| &result.outcome)
+    }
+
+    fn ends_with_failure(&self) -> bool {
+        let last = self.outcomes().rev().find(|outcome| outcome.ran() || outcome.is_failure());
+        last.is_some_and(Outcome::is_failure)
+    }
+
+    fn option_in<'t>(&self, text: &'t str) -> Option<&'t str> {
+        static OPTION: LazyLock<Regex> = LazyLock::new(|| compiled(OPTIONS));
+        let is_catch2s =
+            |word: &&str| *self.producer == Producer::Catch2 && matches!(*word, "-a" | "-x");
+        let found = OPTION.find(text).map(|option| option.as_str().trim());
+        found.or_else(|| text.split_whitespace().find(is_catch2s))
+    }
+
+    /// GoogleTest reports every test, and skips those after the failure with a place and no reason.
+    fn weigh_skips(&self) -> Finding {
+        let is_bare = |outcome: &Outcome| match outcome {
+            Outcome::Skipped(why) => why.contains(':') && !why.trim().contains([' ', '\n']),
+            _ => false,
+        };
+        let mut later = self.outcomes().rev().take_while(|outcome| !outcome.is_failure());
+        match self.ends_with_failure() && later.any(is_bare) {
+            true => Finding::Stopped("the later tests are skipped without a reason".into()),
+            false => Finding::WentOn,
+        }
+    }
+}
+
+/// The first count is the runner's own. A later one may be in a test's output.
+fn total(output: &str) -> Option<usize> {
+    static TOTAL: LazyLock<Regex> = LazyLock::new(|| compiled(TOTALS));
+    TOTAL.captures(output)?.iter().skip(1).flatten().next()?.as_str().parse().ok()
+}

@@ -1,0 +1,116 @@
+//! What `ctest --show-only=json-v1` says of each test.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::runner::adapters::{Listed, OwnSettings};
+use harness_triage::error::{Error, Result};
+use harness_triage::model::TestId;
+
+#[derive(Deserialize)]
+struct Tests {
+    tests: Vec<Test>,
+}
+
+#[derive(Deserialize)]
+pub struct Test {
+    pub name: String,
+    /// Empty if CTest did not find the program.
+    #[serde(default)]
+    pub command: Vec<String>,
+    pub config: Option<String>,
+    #[serde(default)]
+    properties: Vec<Property>,
+}
+
+#[derive(Deserialize)]
+struct Property {
+    name: String,
+    value: Value,
+}
+
+pub fn parse(json: &str) -> Result<Vec<Test>> {
+    // A project's CTest scripts may print first.
+    let start = if json.starts_with('{') { 0 } else { json.find("\n{").unwrap_or(0) };
+    let listing = serde_json::Deserializer::from_str(&json[start..]).into_iter::<Tests>().next();
+    let unreadable =
+        |why: &dyn std::fmt::Display| Error(format!("CTest's list of tests is unreadable: {why}"));
+    Ok(listing
+        .ok_or_else(|| unreadable(&"it is empty"))?
+        .map_err(|error| unreadable(&error))?
+        .tests)
+}
+
+pub fn texts(value: &Value) -> impl Iterator<Item = &str> {
+    value.as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+/// Zero, which to CTest is no limit, is none.
+pub fn time(value: &Value) -> Option<Duration> {
+    let seconds = value.as_f64()?.min(u32::MAX.into());
+    Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero())
+}
+
+impl Test {
+    /// Null if it is not set.
+    pub fn property(&self, name: &str) -> &Value {
+        self.properties
+            .iter()
+            .find(|property| property.name == name)
+            .map_or(&Value::Null, |property| &property.value)
+    }
+
+    pub fn list(&self, name: &str) -> impl Iterator<Item = &str> {
+        texts(self.property(name))
+    }
+
+    pub fn is(&self, name: &str) -> bool {
+        *self.property(name) == true
+    }
+}
+
+/// CTest has already added to DEPENDS the order that fixtures need.
+pub fn describe(tests: &[Test]) -> Vec<Listed> {
+    let index = |property: Option<&str>| {
+        let mut places: HashMap<&str, Vec<usize>> = HashMap::default();
+        for (place, test) in tests.iter().enumerate() {
+            let names =
+                property.map_or(vec![&*test.name], |property| test.list(property).collect());
+            names.into_iter().for_each(|name| places.entry(name).or_default().push(place));
+        }
+        places
+    };
+    let [by_name, setups, cleanups] =
+        [None, Some("FIXTURES_SETUP"), Some("FIXTURES_CLEANUP")].map(index);
+    let describe = |(place, test): (usize, &Test)| {
+        let find = |property, places: &HashMap<&str, Vec<usize>>| -> Vec<usize> {
+            let found = test.list(property).filter_map(|name| places.get(name)).flatten();
+            found.copied().filter(|other| *other != place && !test.is("DISABLED")).collect()
+        };
+        Listed {
+            labels: test.list("LABELS").map(str::to_owned).collect(),
+            own: OwnSettings {
+                timeout: time(test.property("TIMEOUT")),
+                cpus: test.property("PROCESSORS").as_u64().map(|count| count.max(1) as usize),
+                is_serial: test.is("RUN_SERIAL"),
+                locks: test.list("RESOURCE_LOCK").map(str::to_owned).collect(),
+                cost: test.property("COST").as_f64(),
+                may_leave_processes: false,
+            },
+            after: find("DEPENDS", &by_name),
+            setups: find("FIXTURES_REQUIRED", &setups),
+            cleanups: find("FIXTURES_REQUIRED", &cleanups),
+            undoes: find("FIXTURES_CLEANUP", &setups),
+            is_fixture: test
+                .list("FIXTURES_SETUP")
+                .chain(test.list("FIXTURES_CLEANUP"))
+                .next()
+                .is_some(),
+            ..TestId::new(&test.name, &test.name).into()
+        }
+    };
+    tests.iter().enumerate().map(describe).collect()
+}

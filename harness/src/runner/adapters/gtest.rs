@@ -1,0 +1,184 @@
+//! A GoogleTest binary. Each test runs in a process of its own, since an abort leaves no report.
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use wildmatch::WildMatch;
+
+use super::googletest_output::GoogleTestOutput;
+use super::{Adapter, Listing, Report};
+use crate::runner::attempt::Attempt;
+use crate::runner::environment;
+use crate::runner::log_checks::LogChecks;
+use crate::runner::session::Session;
+use crate::supervisor::Watcher;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::model::{Failure, Kind, Outcome, Results, TestId, TestResult, merge_repeats};
+
+/// Gives each of a launcher's ranks a report of its own, in the folder `$0`, and a file that
+/// GoogleTest removes when it has run its tests. So a rank which leaves early is missed, also if it
+/// was to write no report.
+const REPORT_FOR_RANK: &str = r#"own=$0/$(uname -n)-$$; : > "$own.xml" && : > "$own.running" &&
+TEST_PREMATURE_EXIT_FILE=$own.running exec "$@" "--gtest_output=xml:$own.xml""#;
+
+struct GoogleTest {
+    /// Of the binary, whatever the suite selects.
+    all: Vec<TestId>,
+}
+
+struct Watchers(LogChecks, GoogleTestOutput);
+
+impl Watcher for Watchers {
+    fn see(&mut self, output: &[u8]) {
+        self.0.see(output);
+        self.1.see(output);
+    }
+}
+
+impl AsMut<LogChecks> for Watchers {
+    fn as_mut(&mut self) -> &mut LogChecks {
+        &mut self.0
+    }
+}
+
+pub fn list(session: &mut Session) -> Result<Listing> {
+    // With these, the binary would pass over most of the tests that it is asked for.
+    session.environment.variables.extend(
+        [("GTEST_TOTAL_SHARDS", "1"), ("GTEST_SHARD_INDEX", "0")]
+            .map(|(name, value)| (name.into(), value.into())),
+    );
+    let selected = names(session, session.runner()?)?;
+    let mut unfiltered = session.runner()?;
+    unfiltered.arg("--gtest_filter=*");
+    let all = names(session, unfiltered)?;
+    Ok(Listing {
+        unselected: super::unselected(all.clone(), &selected),
+        tests: selected.into_iter().map(Into::into).collect(),
+        is_complete: true,
+        adapter: Box::new(GoogleTest { all }),
+    })
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+    #[serde(default, alias = "testsuites")]
+    testsuite: Vec<Named>,
+}
+
+/// From a file, since what the binary prints can run into the listing on its standard output.
+fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
+    let folder = session.raw_folder()?;
+    let file = folder.path().join("tests.json");
+    runner.arg("--gtest_list_tests").arg(format!("--gtest_output=json:{}", file.display()));
+    session.output_of(runner, "list")?;
+    let unlisted = |why: &dyn std::fmt::Display| {
+        Error(format!(
+            "the command does not list its tests as GoogleTest 1.8.1 and later do: {why}"
+        ))
+    };
+    let json = std::fs::read(&file).map_err(|error| unlisted(&error))?;
+    let all: Named =
+        serde_json::from_str(&String::from_utf8_lossy(&json)).map_err(|error| unlisted(&error))?;
+    let tests = all
+        .testsuite
+        .iter()
+        .flat_map(|suite| suite.testsuite.iter().map(|test| TestId::new(&suite.name, &test.name)));
+    Ok(tests.collect())
+}
+
+/// A filter is split at `:` and `-`, and has no escapes, so `?` must stand for those.
+fn pattern(id: &TestId) -> String {
+    format!("{}.{}", id.classname, id.name).replace([':', '-'], "?")
+}
+
+impl GoogleTest {
+    /// It shuts out the other tests that a `?` would let in.
+    fn filter(&self, id: &TestId) -> String {
+        let fits = |pattern: &str, id: &TestId| {
+            WildMatch::new(pattern).matches(&format!("{}.{}", id.classname, id.name))
+        };
+        let own = pattern(id);
+        if !own.contains(['?', '*']) {
+            return own;
+        }
+        let others = self.all.iter().filter(|other| fits(&own, other)).map(pattern);
+        let others: Vec<_> = others.filter(|other| !fits(other, id)).collect();
+        if others.is_empty() { own } else { format!("{own}-{}", others.join(":")) }
+    }
+
+    fn command(&self, attempt: &Attempt, reports: &Path) -> Result<Command> {
+        let mut runner = attempt.session.runner()?;
+        runner.arg(format!("--gtest_filter={}", self.filter(attempt.id)));
+        if attempt.session.suite.launcher.is_empty() {
+            runner.arg(format!("--gtest_output=xml:{}/report.xml", reports.display()));
+            return Ok(runner);
+        }
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", REPORT_FOR_RANK]).arg(reports);
+        Ok(environment::behind(shell, &runner))
+    }
+}
+
+impl Adapter for GoogleTest {
+    fn run(&self, attempt: &Attempt) -> Result<Results> {
+        let reports = attempt.session.ranks_folder()?;
+        let watchers = Watchers(attempt.log_checks(), GoogleTestOutput::default());
+        let mut process = attempt.start(self.command(attempt, reports.path())?, watchers)?;
+        let ending = process.wait(attempt.settings.limit)?;
+        let (mut results, mut whole, mut cut_short, mut silent) = (Results::new(), 0, 0, 0);
+        let files = reports.path().read_dir().at(reports.path())?.flatten().map(|file| file.path());
+        for file in files.filter(|file| file.extension().is_some_and(|ending| ending == "xml")) {
+            let has_ended = !file.with_extension("running").exists();
+            match super::read_report(attempt, &file, &process, &ending) {
+                Ok(Report { results: read, whole: Ok(()), .. }) => {
+                    whole += 1;
+                    results.extend(read);
+                }
+                // With MPI, it is usual that only the first rank writes a report.
+                _ if has_ended && file.metadata().is_ok_and(|file| file.len() == 0) => silent += 1,
+                _ => cut_short += 1,
+            }
+        }
+        let failed =
+            |kind, message: &str| Outcome::Failed(Failure::new(kind, message, process.account()));
+        let verdict = format!("[  FAILED  ] {}.{}", attempt.id.classname, attempt.id.name);
+        let at_exit = match ending.code() {
+            _ if whole == 0 => attempt.cut_off(&ending, &process),
+            // A launcher ends the other ranks when one has failed.
+            Some(1) if super::any_failed(&results) => Outcome::NotRun,
+            Some(0 | 1)
+                if silent > 0
+                    && !super::any_failed(&results)
+                    && harness_triage::text::plain(&process.account()).contains(&verdict) =>
+            {
+                failed(Kind::Failure, "it failed on a rank that writes no report")
+            }
+            Some(0) if cut_short == 0 => Outcome::NotRun,
+            // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
+            Some(1..) => failed(Kind::Error, &format!("the process {ending}")),
+            _ => attempt.cut_off(&ending, &process),
+        };
+        for (_, result) in &mut results {
+            match (&mut result.outcome, process.watcher.1.global_skip()) {
+                // Only the output has the errors of the ranks without a report.
+                (Outcome::Failed(failure), _) if silent > 0 => {
+                    let text = Failure::new(failure.kind, "", process.account());
+                    Arc::make_mut(failure).text = format!("{}\n{}", failure.text, text.text).into();
+                }
+                (Outcome::Passed | Outcome::NotRun, Some(why)) => {
+                    result.outcome = Outcome::Skipped(why.into())
+                }
+                _ => {}
+            }
+        }
+        results.push((attempt.id.clone(), TestResult::new(at_exit, 0.0)));
+        merge_repeats(&mut results, 0, TestResult::absorb);
+        for (_, result) in results.iter_mut().filter(|(id, _)| id == attempt.id) {
+            *result = attempt.conclude(&mut process, result.outcome.clone());
+        }
+        Ok(results)
+    }
+}

@@ -1,0 +1,220 @@
+//! One module for each runner. Each lists its tests, and then runs one when it is asked to.
+
+pub mod cargo;
+mod command;
+mod ctest;
+mod googletest_output;
+mod gtest;
+pub mod inherited;
+pub mod launcher;
+mod perf;
+pub mod pytest;
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::attempt::Attempt;
+use super::session::Session;
+use crate::config::Runner;
+use crate::supervisor::{Ending, Process, Watcher};
+use harness_triage::error::{Error, Result};
+use harness_triage::model::{Producer, Results, TestId};
+
+const HASH_SEED: &str = "PYTHONHASHSEED";
+
+pub trait Adapter: Send + Sync {
+    /// A test that gets no result counts as not run. After an error, no more of the suite starts.
+    fn run(&self, attempt: &Attempt) -> Result<Results>;
+
+    /// Whether its tests must run one at a time, unless the config says otherwise.
+    fn is_sequential(&self) -> bool {
+        false
+    }
+
+    /// Whether the suite has a verdict on all its tests together, which no shard could give.
+    fn needs_one_shard(&self) -> bool {
+        false
+    }
+
+    /// The seconds that a worker takes to start, if tests run in workers.
+    fn worker_cost(&self) -> Option<f64> {
+        None
+    }
+
+    /// Ends a lane's worker, or without a lane all that the adapter keeps running.
+    fn release(&self, _session: &Session, _lane: Option<usize>) {}
+}
+
+pub struct Listing {
+    pub tests: Vec<Listed>,
+    /// Tests that the suite's own arguments leave out.
+    pub unselected: Vec<TestId>,
+    /// Whether the suite has no tests but those two kinds.
+    pub is_complete: bool,
+    pub adapter: Box<dyn Adapter>,
+}
+
+/// Numbers are places in the listing.
+pub struct Listed {
+    pub id: TestId,
+    /// Present if it stands for a whole suite: its tests, as far as they are known.
+    pub covers: Option<Vec<TestId>>,
+    pub labels: Vec<String>,
+    pub own: OwnSettings,
+    /// The tests of a group run in one shard, and in one worker.
+    pub group: Option<String>,
+    /// The tests that must end first, if they run at all.
+    pub after: Vec<usize>,
+    /// The tests that run whenever this one does. The set-ups must not fail.
+    pub setups: Vec<usize>,
+    pub cleanups: Vec<usize>,
+    pub is_fixture: bool,
+    /// Of a clean-up: the set-ups of its fixtures.
+    pub undoes: Vec<usize>,
+}
+
+/// What the runner says that a test needs.
+#[derive(Clone, Default)]
+pub struct OwnSettings {
+    pub timeout: Option<Duration>,
+    pub cpus: Option<usize>,
+    pub is_serial: bool,
+    pub locks: Vec<String>,
+    pub may_leave_processes: bool,
+    /// Stands in for a time that is not known.
+    pub cost: Option<f64>,
+}
+
+impl From<TestId> for Listed {
+    fn from(id: TestId) -> Self {
+        Self {
+            id,
+            covers: None,
+            labels: Vec::new(),
+            own: OwnSettings::default(),
+            group: None,
+            after: Vec::new(),
+            setups: Vec::new(),
+            cleanups: Vec::new(),
+            is_fixture: false,
+            undoes: Vec::new(),
+        }
+    }
+}
+
+impl Listed {
+    pub fn ids(&self) -> &[TestId] {
+        self.covers.as_deref().unwrap_or(std::slice::from_ref(&self.id))
+    }
+}
+
+pub fn list(session: &mut Session) -> Result<Listing> {
+    if let Some(launcher) = session.suite.launcher.first() {
+        session.environment.find(launcher).map_err(|why| Error(format!("the launcher {why}")))?;
+    }
+    for (name, rest) in inherited::narrowing() {
+        if !session.environment.variables.contains_key(*name) {
+            let what = if rest.is_some() { "the options that narrow a run in " } else { "" };
+            let advice = "to choose tests, use --filter or the suite's `env`";
+            session.warn(format!("the harness ignores {what}the inherited {name}; {advice}"));
+        }
+    }
+    fix_hash_seed(session);
+    match session.suite.kind {
+        Runner::Cargo => cargo::list(session),
+        Runner::Pytest => pytest::list(session),
+        Runner::Ctest => ctest::list(session),
+        Runner::Gtest => gtest::list(session),
+        Runner::Command => command::list(session),
+        Runner::Perf => perf::list(session),
+    }
+}
+
+/// Python orders a set by its hash seed, and so the tests that are made from one. All workers,
+/// shards and resumes must therefore have one seed.
+fn fix_hash_seed(session: &mut Session) {
+    let is_pytest = session.suite.kind == Runner::Pytest;
+    let given = session.environment.variable(HASH_SEED).filter(|seed| !seed.is_empty());
+    match given.as_ref().and_then(|seed| seed.to_str()?.parse::<u32>().ok()) {
+        // Shards and resumes must agree on their facts.
+        Some(seed) if is_pytest => {
+            session.add_facts([("hash_seed".into(), seed.to_string())].into())
+        }
+        _ if given.is_some() && !is_pytest => {}
+        _ => drop(session.environment.variables.insert(HASH_SEED.into(), "1".into())),
+    }
+}
+
+/// Marks also the set-ups and clean-ups of the tests that are `marked`, and theirs.
+pub fn add_fixtures(tests: &[Listed], marked: &mut [bool]) {
+    let mut open: Vec<_> = (0..tests.len()).filter(|test| marked[*test]).collect();
+    while let Some(test) = open.pop() {
+        let fixtures = tests[test].setups.iter().chain(&tests[test].cleanups);
+        open.extend(fixtures.filter(|fixture| !std::mem::replace(&mut marked[**fixture], true)));
+    }
+}
+
+/// What `words` give a long option, as `--option value` or `--option=value`.
+fn values_of<'a>(option: &'a str, words: &'a [String]) -> impl Iterator<Item = &'a str> {
+    let after = words.windows(2).filter(move |pair| pair[0] == option).map(|pair| &*pair[1]);
+    after.chain(words.iter().filter_map(move |word| word.strip_prefix(option)?.strip_prefix('=')))
+}
+
+fn unexplained(process: &Process<impl Watcher>, ending: &Ending) -> Error {
+    process.explain(&format!("the runner {ending}, which its results do not explain"))
+}
+
+/// A runner must exit with 0 if no test failed, and with one of `failure_codes` otherwise.
+fn check_exit(
+    process: &Process<impl Watcher>,
+    ending: &Ending,
+    results: &Results,
+    failure_codes: &[i32],
+) -> Result<()> {
+    match (ending.code(), any_failed(results)) {
+        (Some(0), false) => Ok(()),
+        (Some(code), true) if failure_codes.contains(&code) => Ok(()),
+        _ => Err(unexplained(process, ending)),
+    }
+}
+
+/// What a runner wrote.
+struct Report {
+    results: Results,
+    producer: Producer,
+    /// An error if some of it is missing.
+    whole: Result<()>,
+}
+
+/// Also gives `attempt` the tests' properties.
+fn read_report(
+    attempt: &Attempt,
+    file: &Path,
+    process: &Process<impl Watcher>,
+    ending: &Ending,
+) -> Result<Report> {
+    if !file.exists() {
+        return Err(process.explain(&format!("the runner {ending} and wrote no report")));
+    }
+    let run = crate::input::read_junit(file)?;
+    let (mut problems, mut results, mut producer) = (run.problems, Vec::new(), Producer::Unknown);
+    for suite in run.suites {
+        problems.extend(suite.problems);
+        results.extend(suite.results);
+        producer = suite.producer;
+        let properties = suite.details.into_iter().map(|(id, detail)| (id, detail.properties));
+        attempt.properties.borrow_mut().extend(properties);
+    }
+    let whole = if problems.is_empty() { Ok(()) } else { Err(Error(problems.join("\n"))) };
+    Ok(Report { results, producer, whole })
+}
+
+fn any_failed(results: &Results) -> bool {
+    results.iter().any(|(_, result)| result.outcome.is_failure())
+}
+
+/// Those of `all` that are not `selected`.
+fn unselected(all: Vec<TestId>, selected: &[TestId]) -> Vec<TestId> {
+    let selected: std::collections::HashSet<_> = selected.iter().collect();
+    all.into_iter().filter(|id| !selected.contains(id)).collect()
+}

@@ -1,0 +1,167 @@
+//! Reads what comm-bench, nccl-tests and rccl-tests print.
+
+use std::sync::LazyLock;
+
+use indexmap::IndexMap;
+use regex::Regex;
+use serde::Deserialize;
+
+use harness_triage::model::{Mode, Point};
+use harness_triage::perf::Times;
+use harness_triage::perf::interval::median;
+use harness_triage::text::{plain, shortened};
+
+const BROKEN: &str = "a row is broken, as by a log that NCCL_DEBUG_FILE could take";
+const HALVES: [&str; 2] = ["out-of-place", "in-place"];
+
+/// What launchers put before a rank's output.
+static TAG: LazyLock<Regex> = LazyLock::new(|| {
+    // Open MPI's and MPICH's. They also tag the rest of a line that was written in parts.
+    let anywhere = r"\[\d+,\d+\](\[\S+\])?<std(out|err)>:|\[\d+\] ";
+    // Open MPI's with a time, torchrun's, and those of srun, PALS and pdsh.
+    let first = r"[^#<]*<std(out|err)>:|\[\w+\]:|[\w.-]+( \d+)?:\s";
+    Regex::new(&format!(r"{anywhere}|^(\s*({first}))+")).expect("valid")
+});
+/// A size, a count and a type, wherever they stand in a line.
+static ROW: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?-u)\d +\d+ +(u?int\d*|char|half|b?float\d*|double|fp?8\w*)( |$)").expect("valid")
+});
+
+/// A line of `comm-bench run`. Any benchmark may print such lines.
+#[derive(Deserialize)]
+struct JsonPoint {
+    operation: String,
+    datatype: String,
+    ranks: usize,
+    #[serde(default)]
+    processes: bool,
+    bytes: u64,
+    mode: Mode,
+    microseconds: f64,
+}
+
+/// What the comments above the rows of nccl-tests say.
+#[derive(Default)]
+struct Table<'a> {
+    operation: Option<&'a str>,
+    is_graph: bool,
+    ranks: usize,
+    /// Those that the heading names.
+    halves: Vec<&'a str>,
+    columns: Vec<&'a str>,
+}
+
+type Found = Result<Vec<(Point, f64)>, String>;
+
+/// `program` names the operation where the output does not. A point that is printed several times
+/// gets their median.
+pub fn read(output: &str, program: &str) -> Result<Times, String> {
+    let (mut table, mut all) = (Table::default(), IndexMap::<_, Vec<_>>::new());
+    let untagged = |line| TAG.replace_all(&plain(line), "").into_owned();
+    let lines: Vec<_> = output.lines().map(untagged).collect();
+    for line in lines.iter().map(|line| line.trim()) {
+        let found = match line.chars().next() {
+            // A point behind other text is refused, and not passed over.
+            first
+                if line.contains("\"microseconds\"")
+                    && (first == Some('{') || line.contains("\"operation\"")) =>
+            {
+                json_point(line)
+            }
+            Some('#') if !ROW.is_match(line) => {
+                table.note(line);
+                continue;
+            }
+            _ => table.row(line, program),
+        };
+        let place = |why: &str| format!("{why}: {}", shortened(line, 200));
+        for (point, time) in found.map_err(|why| place(&why))? {
+            if !(time.is_finite() && time > 0.0) {
+                return Err(place("a time is not above zero"));
+            }
+            all.entry(point).or_default().push(time);
+        }
+    }
+    match all.is_empty() {
+        true => Err("it printed no time in the form of comm-bench or nccl-tests".into()),
+        false => {
+            Ok(all.into_iter().map(|(point, mut times)| (point, median(&mut times))).collect())
+        }
+    }
+}
+
+fn json_point(line: &str) -> Found {
+    let JsonPoint { operation, datatype, ranks, processes, bytes, mode, microseconds } =
+        serde_json::from_str(line).map_err(|why| format!("a line is no point ({why})"))?;
+    let unit = if processes { "processes" } else { "ranks" };
+    let series = format!("{operation}.{datatype}.{ranks}_{unit}");
+    Ok(vec![(Point { series, mode, bytes }, microseconds)])
+}
+
+impl<'a> Table<'a> {
+    fn note(&mut self, comment: &'a str) {
+        let words: Vec<_> = comment[1..].split_whitespace().collect();
+        match words[..] {
+            ["Collective", "test", "starting:", program] => self.operation = Some(program),
+            ["Collective", "test", "concluded:", ..] => *self = Self::default(),
+            ["nThread", ..] => {
+                let graphs = words.windows(2).find(|pair| pair[0] == "graph:");
+                (self.is_graph, self.ranks) = (graphs.is_some_and(|pair| pair[1] != "0"), 0);
+            }
+            ["Rank", ..] => self.ranks += 1,
+            [first, ..] if HALVES.contains(&first) => self.halves = words,
+            ["size", "count", ..] => self.columns = words,
+            _ => {}
+        }
+    }
+
+    fn row(&self, line: &str, program: &str) -> Found {
+        let mut cells: Vec<_> = line.split_whitespace().collect();
+        let number = |place: usize| cells.get(place)?.parse::<u64>().ok();
+        let bytes = match (number(0), number(1), self.columns.is_empty()) {
+            // Sizes below one element for each rank move nothing.
+            (Some(0), Some(_), _) => return Ok(Vec::new()),
+            (Some(bytes), Some(_), false) => bytes,
+            _ if ROW.is_match(line) => return Err(BROKEN.into()),
+            _ => return Ok(Vec::new()),
+        };
+        // Older releases leave it blank for an operation that reduces nothing.
+        let is_figure = |cell: &&str| *cell == "N/A" || cell.parse::<f64>().is_ok();
+        if let Some(place) = self.columns.iter().position(|column| *column == "redop")
+            && cells.get(place).is_some_and(is_figure)
+        {
+            cells.insert(place, "none");
+        }
+        // A time stamp is two words under one heading.
+        let wanted = self.columns.len() + usize::from(self.columns.contains(&"timestamp"));
+        if cells.len() != wanted || line.contains(" NCCL ") {
+            return Err(BROKEN.into());
+        }
+        let under = |names: &'static [&str]| {
+            let pairs = self.columns.iter().zip(&cells);
+            pairs.filter(move |(column, _)| names.contains(column)).map(|(_, cell)| *cell)
+        };
+        if under(&["#wrong"]).any(|count| !["0", "N/A"].contains(&count)) {
+            return Err("it computed wrong values".into());
+        }
+        let operation = self.operation.unwrap_or(program).trim_end_matches("_mpi");
+        let mut parts = vec![operation.trim_end_matches("_perf").to_owned()];
+        parts.extend(under(&["type", "redop"]).filter(|cell| *cell != "none").map(Into::into));
+        parts.extend(
+            under(&["root"]).filter(|root| *root != "-1").map(|root| format!("root_{root}")),
+        );
+        parts.extend((self.ranks > 0).then(|| format!("{}_ranks", self.ranks)));
+        let mode = if self.is_graph { Mode::Graph } else { Mode::Eager };
+        let point = |(time, half): (&str, &&str)| {
+            let time = time.parse().map_err(|_| format!("{time:?} is no time"))?;
+            let series = format!("{}.{}", parts.join("."), half.replace('-', "_"));
+            Ok((Point { series, mode, bytes }, time))
+        };
+        let times: Vec<_> = under(&["time", "cputime"]).collect();
+        let halves = if self.halves.len() == times.len() { &self.halves[..] } else { &HALVES };
+        // One half may be left out, but a row without any time is a lost point.
+        let has_time = times.iter().any(|time| *time != "N/A");
+        let timed = times.into_iter().zip(halves).filter(|(time, _)| *time != "N/A" || !has_time);
+        timed.map(point).collect()
+    }
+}

@@ -1,0 +1,135 @@
+//! How the harness and a worker talk: over a socket, or through files with a launcher's ranks.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+use tempfile::TempDir;
+
+use super::events::{Event, Order};
+use crate::supervisor::wire::{self, Inbox};
+
+const ORDERS: &str = "orders";
+
+pub struct Channel {
+    link: Link,
+    /// One for each rank that has shown itself.
+    inboxes: Vec<Inbox>,
+}
+
+enum Link {
+    Socket {
+        name: String,
+        listener: UnixListener,
+        stream: Option<UnixStream>,
+    },
+    /// With how far each rank's file is read.
+    Files {
+        folder: TempDir,
+        read: IndexMap<PathBuf, u64>,
+    },
+}
+
+impl Channel {
+    pub fn socket() -> io::Result<Self> {
+        let name = format!(
+            "harness-{:016x}",
+            std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
+        );
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { link: Link::Socket { name, listener, stream: None }, inboxes: Vec::new() })
+    }
+
+    pub fn files(folder: TempDir) -> io::Result<Self> {
+        File::create(folder.path().join(ORDERS))?;
+        Ok(Self { link: Link::Files { folder, read: IndexMap::new() }, inboxes: Vec::new() })
+    }
+
+    pub fn address(&self) -> std::ffi::OsString {
+        match &self.link {
+            Link::Socket { name, .. } => format!("@{name}").into(),
+            Link::Files { folder, .. } => folder.path().into(),
+        }
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.inboxes.len()
+    }
+
+    /// Readable when there is news. Files have none, and must be looked at.
+    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
+        match &self.link {
+            Link::Socket { stream: Some(stream), .. } => Some(stream.as_fd()),
+            Link::Socket { listener, .. } => Some(listener.as_fd()),
+            Link::Files { .. } => None,
+        }
+    }
+
+    pub fn send(&self, order: &Order) -> io::Result<()> {
+        match &self.link {
+            // If the worker is gone, its keeper says so.
+            Link::Socket { stream, .. } => {
+                stream.iter().try_for_each(|stream| wire::send(stream, order)).or(Ok(()))
+            }
+            Link::Files { folder, .. } => {
+                wire::send(File::options().append(true).open(folder.path().join(ORDERS))?, order)
+            }
+        }
+    }
+
+    /// Takes in all that has arrived.
+    pub fn fill(&mut self) -> io::Result<()> {
+        match &mut self.link {
+            Link::Socket { listener, stream, .. } => {
+                if let Ok((caller, _)) = listener.accept() {
+                    // Any user of the machine can call an abstract socket.
+                    let user = rustix::net::sockopt::socket_peercred(&caller)?.uid;
+                    if user == rustix::process::geteuid() || user.is_root() {
+                        if !self.inboxes.is_empty() {
+                            return Err(io::Error::other(
+                                "the command starts several pytests; name what starts them as `launcher`",
+                            ));
+                        }
+                        caller.set_nonblocking(true)?;
+                        (*stream, self.inboxes) = (Some(caller), vec![Inbox::default()]);
+                    }
+                }
+                while let Some(open) = stream {
+                    match self.inboxes[0].fill(&*open) {
+                        Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                        Ok(0) | Err(_) => *stream = None,
+                        Ok(_) => {}
+                    }
+                }
+            }
+            Link::Files { folder, read } => {
+                for file in
+                    folder.path().read_dir()?.flatten().filter(|file| file.file_name() != ORDERS)
+                {
+                    read.entry(file.path()).or_default();
+                }
+                self.inboxes.resize_with(read.len(), Inbox::default);
+                for ((path, position), inbox) in read.iter_mut().zip(&mut self.inboxes) {
+                    let mut file = File::open(path)?;
+                    file.seek(SeekFrom::Start(*position))?;
+                    while let count @ 1.. = inbox.fill(&file)? {
+                        *position += count as u64;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// An event that has been taken in, with its rank.
+    pub fn take(&mut self) -> io::Result<Option<(usize, Event)>> {
+        let mut ranks = self.inboxes.iter_mut().enumerate();
+        let next = ranks.find_map(|(rank, inbox)| Some(inbox.take()?.map(|event| (rank, event))));
+        Ok(next.transpose()?)
+    }
+}

@@ -1,0 +1,158 @@
+//! What the plug-in is told and what it answers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::ranks::Rank;
+use crate::input::failure_kind;
+use harness_triage::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId};
+use harness_triage::secrets;
+use harness_triage::signature::shorten;
+
+/// Of each end of a failure's message.
+const KEPT: usize = 32 << 10;
+
+/// Orders are numbered from 1. One without a node ends the worker.
+#[derive(Default, Serialize)]
+pub struct Order<'a> {
+    pub node: Option<&'a str>,
+    pub then: Option<&'a str>,
+    pub stacks_after: Option<f64>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Deselected {
+        nodes: Vec<String>,
+    },
+    NotCollected {
+        node: String,
+        failed: bool,
+        message: String,
+        text: String,
+    },
+    /// The worker is ready. Only the first one lists its tests.
+    Collected(Box<Ready>),
+    Started {
+        order: u64,
+    },
+    Phase(Phase),
+    /// With `stops`, pytest's own options ask for no more tests.
+    Finished {
+        order: u64,
+        stops: bool,
+        warnings: u64,
+    },
+    /// All that the test has recorded so far.
+    Properties {
+        order: u64,
+        pairs: Vec<(String, String)>,
+    },
+    Missing {
+        node: String,
+    },
+    InternalError {
+        text: String,
+    },
+    /// pytest is about to return its own exit code, and not that of an exception.
+    Ended,
+}
+
+#[derive(Deserialize)]
+pub struct Ready {
+    pub rank: Rank,
+    #[serde(flatten)]
+    pub collection: Collection,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Collection {
+    pub tests: Vec<Collected>,
+    #[serde(skip)]
+    pub deselected: Vec<TestId>,
+    pub facts: Facts,
+    /// Such as on coverage, which several workers would each do in part.
+    pub reports_on_session: bool,
+    /// pytest's `max_warnings`, and the warnings of the collection.
+    pub most_warnings: Option<u64>,
+    pub warnings: u64,
+    pub parameter_orders: ParameterOrders,
+}
+
+/// For each function whose ids are only numbers: a hash of its values, and one of their order.
+pub type ParameterOrders = BTreeMap<String, (u32, u32)>;
+
+#[derive(Deserialize)]
+pub struct Collected {
+    pub node: String,
+    pub labels: Vec<String>,
+    /// Those of `xdist_group` marks.
+    pub groups: Vec<String>,
+    /// The file or class that xdist's `--dist` would keep in one process.
+    pub scope: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Phase {
+    /// 0 for the late teardown of a shared fixture.
+    pub order: u64,
+    node: String,
+    pub phase: String,
+    pub outcome: String,
+    pub message: String,
+    pub text: String,
+}
+
+/// The names that pytest's own XML gives to `dir/file.py::Class::test[a::b]`.
+pub fn test_id(node: &str) -> TestId {
+    let (address, parameters) = node.split_at(node.find('[').unwrap_or(node.len()));
+    let mut parts: Vec<String> = address.split("::").map(str::to_owned).collect();
+    parts[0] = parts[0].strip_suffix(".py").unwrap_or(&parts[0]).replace('/', ".");
+    let name = parts.pop().unwrap_or_default() + parameters;
+    TestId::new(&parts.join("."), &name)
+}
+
+impl Event {
+    /// What it says of anything but the running test.
+    pub fn into_finding(self) -> Option<(TestId, Outcome)> {
+        let inexcusable = |message: &str, text| {
+            let mut failure = Failure::new(Kind::Error, message, text);
+            Arc::make_mut(&mut failure).excusable = false;
+            Outcome::Failed(failure)
+        };
+        match self {
+            Self::NotCollected { node, failed: true, text, .. } => {
+                Some((test_id(&node), inexcusable("collection failure", text)))
+            }
+            Self::NotCollected { node, message, .. } => Some((
+                test_id(&node),
+                Outcome::Skipped(format!("{SKIPPED_MODULE}: {message}").into()),
+            )),
+            Self::InternalError { text } => {
+                Some((TestId::new("pytest", "internal"), inexcusable("internal error", text)))
+            }
+            Self::Phase(phase) if phase.outcome == "failed" => {
+                Some((test_id(&phase.node), Outcome::Failed(phase.failure())))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Phase {
+    pub fn failure(&self) -> Arc<Failure> {
+        let plain = match &*self.phase {
+            "call" => Kind::Failure,
+            "setup" | "teardown" => Kind::Error,
+            // pytest-forked reports a process's death outside the phases.
+            _ => Kind::Crash,
+        };
+        let [mut message, mut text] = [&self.message, &self.text].map(|said| secrets::hide(said));
+        shorten(&mut message, KEPT, KEPT);
+        shorten(&mut text, 0, 2 * KEPT);
+        Failure::new(failure_kind(plain, "", &message), message, text)
+    }
+}

@@ -1,0 +1,198 @@
+//! A pytest process, or a launcher's ranks, as a stream of events that ends in an ending.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Seek, SeekFrom};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use super::channel::Channel;
+use super::events::{Collection, Event, Order, test_id};
+use super::ranks::Rank;
+use crate::runner::attempt::SETTLING;
+use crate::runner::log_checks::LogChecks;
+use crate::runner::session::Session;
+use crate::supervisor::{Ending, Log, Process, Watcher};
+use harness_triage::error::{Error, Result};
+use harness_triage::model::TestResult;
+
+/// How often files are looked at.
+const PACE: Duration = Duration::from_millis(5);
+const LONGEST_STRAGGLING: Duration = Duration::from_secs(10);
+/// Of what pytest had captured when it died, so much of the end is read.
+const RESCUED: u64 = 1 << 20;
+/// For what should exit by itself: Python after pytest has ended, or a launcher that lost a rank.
+pub const TO_EXIT: Duration = Duration::from_secs(2);
+
+pub struct Link {
+    pub process: Process<LogChecks>,
+    channel: Channel,
+    /// Where pytest keeps the output that it captures, if it does.
+    captured: tempfile::TempDir,
+    /// Those that have collected their tests, by their place in the channel.
+    pub ranks: BTreeMap<usize, Rank>,
+    /// Once they are told to end, a rank may be gone.
+    is_closing: bool,
+    pub ending: Option<Ending>,
+}
+
+pub enum Step {
+    Event(usize, Event),
+    Over(Ending),
+}
+
+fn broken(error: std::io::Error) -> Error {
+    Error(format!("talking to pytest: {error}"))
+}
+
+impl Link {
+    /// The tests are listed only if it `lists`.
+    pub fn start(session: &Session, gpus: Option<&[usize]>, lists: bool) -> Result<Self> {
+        static NUMBER: AtomicUsize = AtomicUsize::new(1);
+        let channel = match session.suite.launcher.is_empty() {
+            true => Channel::socket(),
+            false => Channel::files(session.context.scratch.new_folder()?),
+        };
+        let (channel, mut runner) = (channel.map_err(broken)?, session.runner()?);
+        runner.args(["-p", "harness_pytest", "--continue-on-collection-errors"]);
+        let captured = session.ranks_folder()?;
+        runner.env("HARNESS_PYTEST_OUTPUT", captured.path());
+        runner.env("HARNESS_PYTEST_CHANNEL", channel.address()).env("PYTHONUNBUFFERED", "1");
+        runner.env("HARNESS_PYTEST_LISTS", if lists { "1" } else { "" });
+        runner.env("HARNESS_PYTEST_FORKS", session.suite.fork_server.join(" "));
+        let log =
+            Log::new(session.log(&format!("worker-{}", NUMBER.fetch_add(1, Ordering::Relaxed))));
+        let checks = LogChecks::outside_tests(&session.settings(None).log);
+        let mut process = session.start_test(runner, gpus, log, checks)?;
+        process.settling = SETTLING;
+        Ok(Self {
+            process,
+            channel,
+            captured,
+            ranks: BTreeMap::new(),
+            is_closing: false,
+            ending: None,
+        })
+    }
+
+    /// Takes in the output that a dead worker had captured and not yet passed on.
+    pub fn rescue_output(&mut self) {
+        let read = |entry: std::fs::DirEntry| -> std::io::Result<Vec<u8>> {
+            let (mut file, mut output) = (std::fs::File::open(entry.path())?, Vec::new());
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(RESCUED)))?;
+            file.take(RESCUED).read_to_end(&mut output).map(|_| output)
+        };
+        let files = self.captured.path().read_dir().into_iter().flatten().flatten();
+        for output in files.flat_map(read).filter(|output| !output.is_empty()) {
+            self.process.log.add(&output);
+            self.process.watcher.see(&output);
+        }
+    }
+
+    /// Waits until every rank is ready for orders. `aside` gets the other events.
+    pub fn collect(&mut self, session: &Session, aside: impl Fn(Event)) -> Result<Collection> {
+        let (deadline, mut collection) =
+            (Instant::now() + session.suite.startup_timeout.0, Collection::default());
+        let (mut world, started) = ((!self.has_ranks()).then_some(1), Instant::now());
+        while self.ranks.len() < self.channel.ranks().max(world.unwrap_or(1))
+            || world.is_none() && self.has_stragglers(started.elapsed())?
+        {
+            match self.next(deadline)? {
+                Step::Event(0, Event::Deselected { nodes }) => {
+                    collection.deselected.extend(nodes.iter().map(|node| test_id(node)))
+                }
+                Step::Event(place, Event::Collected(ready)) => {
+                    world = world.or(ready.rank.world_size());
+                    self.ranks.insert(place, ready.rank);
+                    if place == 0 {
+                        collection =
+                            Collection { deselected: collection.deselected, ..ready.collection };
+                    }
+                }
+                Step::Event(_, event) => aside(event),
+                Step::Over(ending) => {
+                    return Err(self
+                        .process
+                        .explain(&format!("pytest {ending} before it had collected its tests")));
+                }
+            }
+        }
+        Ok(collection)
+    }
+
+    /// For a launcher that does not say how many ranks it starts.
+    fn has_stragglers(&mut self, patience: Duration) -> Result<bool> {
+        let until = Instant::now() + patience.min(LONGEST_STRAGGLING);
+        while Instant::now() < until && self.ranks.len() == self.channel.ranks() && self.is_alive()
+        {
+            self.ending = self.process.poll(Instant::now() + PACE, None)?;
+            self.channel.fill().map_err(broken)?;
+        }
+        Ok(self.ranks.len() < self.channel.ranks())
+    }
+
+    /// At the deadline the worker is ended, and that is its ending.
+    pub fn next(&mut self, deadline: Instant) -> Result<Step> {
+        let (mut was_due, mut lost) = (false, None::<(Instant, String)>);
+        loop {
+            if let Some((rank, event)) = self.channel.take().map_err(broken)? {
+                return Ok(Step::Event(rank, event));
+            } else if let Some(ending) = self.ending.clone() {
+                self.process.end();
+                return Ok(Step::Over(ending));
+            } else if let Some((_, name)) =
+                lost.take_if(|(since, _)| was_due || since.elapsed() > TO_EXIT)
+            {
+                // The launcher has had its time to say why.
+                self.ending = Some(self.process.give_up(Ending::Lost(name)));
+                continue;
+            } else if was_due {
+                self.ending = Some(self.process.give_up(Ending::TimedOut));
+                continue;
+            }
+            if self.has_ranks() && !self.is_closing && lost.is_none() {
+                lost = self
+                    .ranks
+                    .values()
+                    .find(|rank| rank.is_gone())
+                    .map(|rank| (Instant::now(), rank.name.clone()));
+            }
+            let (now, bell) = (Instant::now(), self.channel.bell());
+            was_due = now >= deadline;
+            self.ending = self
+                .process
+                .poll(if bell.is_some() { deadline } else { deadline.min(now + PACE) }, bell)?;
+            self.channel.fill().map_err(broken)?;
+        }
+    }
+
+    pub fn send(&mut self, order: &Order) -> Result<()> {
+        self.is_closing = order.node.is_none();
+        self.channel.send(order).map_err(broken)
+    }
+
+    pub fn rank_count(&self) -> usize {
+        self.channel.ranks()
+    }
+
+    pub fn has_ranks(&self) -> bool {
+        self.channel.bell().is_none()
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.ending.is_none()
+    }
+}
+
+/// For an event that is about no running test.
+pub fn record_aside(session: &Session, event: Event) {
+    if let Event::Collected(ready) = &event {
+        let advice = "have the launcher set RANK and WORLD_SIZE";
+        session.doubt(Err(Error(format!(
+            "tests began without {}, which was late; {advice}",
+            ready.rank.name
+        ))));
+    }
+    if let Some((id, outcome)) = event.into_finding() {
+        session.record(&id, &TestResult::new(outcome, 0.0));
+    }
+}

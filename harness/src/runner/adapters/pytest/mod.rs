@@ -1,0 +1,245 @@
+//! pytest, in long-lived workers, through the plug-in beside this file. When a test hangs or takes
+//! its worker down, it is blamed and a new worker goes on with the rest.
+
+mod channel;
+mod events;
+mod link;
+mod ranks;
+mod tally;
+mod worker;
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use foldhash::{HashMap, HashSet};
+
+use super::inherited::PYTEST_OPTIONS;
+use super::{Adapter, Listed, Listing};
+use crate::runner::attempt::Attempt;
+use crate::runner::session::Session;
+use crate::sync::Locked;
+use events::{ParameterOrders, test_id};
+use harness_triage::error::{Error, Result};
+use harness_triage::model::{Outcome, Results};
+use link::Link;
+use worker::{Ran, Worker};
+
+pub const PLUGIN: [(&str, &str); 5] = [
+    ("harness_capture.py", include_str!("harness_capture.py")),
+    ("harness_listing.py", include_str!("harness_listing.py")),
+    ("harness_pytest.py", include_str!("harness_pytest.py")),
+    ("harness_channel.py", include_str!("harness_channel.py")),
+    ("harness_forks.py", include_str!("harness_forks.py")),
+];
+/// The marks of plug-ins under which a test relies on earlier ones in its process.
+const ORDERING_MARKS: [&str; 3] = ["dependency", "order", "incremental"];
+/// The starts of the options that are about nothing but what pytest prints.
+const FOR_DISPLAY: [&str; 8] =
+    ["-v", "-q", "-r", "-s", "--verbose", "--tb=", "--color=", "--durations="];
+
+struct Pytest {
+    nodes: Vec<String>,
+    start_up: f64,
+    is_sequential: bool,
+    /// By lane. The one that listed the tests has none yet.
+    workers: Mutex<HashMap<Option<usize>, Worker>>,
+    /// By pytest's own `-x` or `--maxfail`.
+    is_stopped: AtomicBool,
+    /// Those of the worker that listed.
+    parameter_orders: ParameterOrders,
+    warnings: Option<Mutex<Warnings>>,
+}
+
+/// pytest's `max_warnings` is for the whole suite, of which each worker sees a part.
+struct Warnings {
+    most: u64,
+    /// Of the collection, and of each test's latest round.
+    count: u64,
+    by_test: HashMap<usize, u64>,
+}
+
+impl Warnings {
+    /// It fails for the test that takes the count over the limit.
+    fn note(&mut self, test: usize, warnings: u64) -> Result<()> {
+        let was_over = self.count > self.most && !self.by_test.is_empty();
+        self.count = self.count + warnings - self.by_test.insert(test, warnings).unwrap_or(0);
+        match self.count > self.most && !was_over {
+            true => Err(Error(format!(
+                "there are more warnings than pytest's max_warnings of {}",
+                self.most
+            ))),
+            false => Ok(()),
+        }
+    }
+}
+
+/// How many tests there are without the caller's options, if any of those could be a plug-in's
+/// filter. Without them pytest may not start at all, and then they are needed.
+fn count_without_inherited(session: &mut Session, gpus: Option<&[usize]>) -> Option<usize> {
+    let options = crate::supervisor::variable(&session.runner().ok()?, PYTEST_OPTIONS)?;
+    let is_for_display = |word: &str| FOR_DISPLAY.iter().any(|start| word.starts_with(start));
+    if session.environment.variables.contains_key(PYTEST_OPTIONS)
+        || options.to_string_lossy().split_whitespace().all(is_for_display)
+    {
+        return None;
+    }
+    session.environment.variables.insert(PYTEST_OPTIONS.into(), "".into());
+    let collected =
+        Link::start(session, gpus, true).and_then(|mut link| link.collect(session, drop));
+    session.environment.variables.remove(PYTEST_OPTIONS);
+    Some(collected.ok()?.tests.len())
+}
+
+pub fn list(session: &mut Session) -> Result<Listing> {
+    let context = session.context;
+    context.ledger.progress.busy(&format!("{}: collecting", session.variant.label));
+    // Tests decide what to skip as they are imported, so it sees as many GPUs as they will.
+    let wanted = session.settings(None).gpus;
+    let gpus = wanted.map(|_| Vec::from_iter(0..context.machine.grant(wanted).unwrap_or(0)));
+    let unnarrowed = count_without_inherited(session, gpus.as_deref());
+    let started = Instant::now();
+    let (worker, collection) = Worker::start(session, gpus.as_deref(), true)?;
+    if let Some(all) = unnarrowed.filter(|all| *all > collection.tests.len()) {
+        let (left, advice) = (collection.tests.len(), "unset it, or put it in the suite's `env`");
+        return Err(Error(format!(
+            "the inherited {PYTEST_OPTIONS} leaves {left} of {all} tests; {advice}"
+        )));
+    }
+    session.add_facts(collection.facts);
+
+    let (mut tests, mut nodes, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
+    let mut last_ordered = None;
+    for test in collection.tests {
+        let mut listed = Listed { labels: test.labels, ..test_id(&test.node).into() };
+        if !seen.insert(listed.id.clone()) {
+            return Err(Error(format!(
+                "two tests are both named {}; check pytest's rootdir",
+                listed.id
+            )));
+        }
+        listed.group = test.scope.or((!test.groups.is_empty()).then(|| test.groups.join("_")));
+        listed.own.locks = test.groups;
+        if listed.labels.iter().any(|label| ORDERING_MARKS.contains(&&**label)) {
+            listed.after.extend(last_ordered.replace(tests.len()));
+        }
+        tests.push(listed);
+        nodes.push(test.node);
+    }
+    let workers = Mutex::new(HashMap::from_iter([(None, worker)]));
+    let is_sequential = collection.reports_on_session || last_ordered.is_some();
+    let start_up = started.elapsed().as_secs_f64();
+    Ok(Listing {
+        tests,
+        unselected: collection.deselected,
+        is_complete: !session.suite.args.iter().any(|word| word.contains("::")),
+        adapter: Box::new(Pytest {
+            nodes,
+            start_up,
+            is_sequential,
+            workers,
+            is_stopped: AtomicBool::new(false),
+            parameter_orders: collection.parameter_orders,
+            warnings: collection.most_warnings.map(|most| {
+                Mutex::new(Warnings {
+                    most,
+                    count: collection.warnings,
+                    by_test: HashMap::default(),
+                })
+            }),
+        }),
+    })
+}
+
+impl Pytest {
+    fn worker_for(&self, attempt: &Attempt) -> Result<Worker> {
+        let mut workers = self.workers.locked();
+        // The one that listed is for the lane that gets its GPUs.
+        let is_elsewhere = |spare: &Worker| match (spare.gpus.as_deref(), attempt.gpus) {
+            (Some(own @ [_, ..]), Some(wanted)) => !own.iter().any(|gpu| wanted.contains(gpu)),
+            _ => false,
+        };
+        let may_adopt = !workers.get(&None).is_some_and(is_elsewhere);
+        let kept = workers
+            .remove(&Some(attempt.lane))
+            .or_else(|| may_adopt.then(|| workers.remove(&None))?);
+        drop(workers);
+        match kept {
+            // What made the test fail may still be in the worker.
+            Some(worker) if worker.gpus.as_deref() != attempt.gpus || attempt.follows_failure => {
+                worker.close(attempt.session)
+            }
+            Some(worker) => return Ok(worker),
+            None => {}
+        }
+        self.new_worker(attempt)
+    }
+
+    fn new_worker(&self, attempt: &Attempt) -> Result<Worker> {
+        let (worker, collection) = Worker::start(attempt.session, attempt.gpus, false)?;
+        // The hash seed does not fix the order of a set of objects that are hashed by address.
+        for (function, (values, order)) in &collection.parameter_orders {
+            if self
+                .parameter_orders
+                .get(function)
+                .is_some_and(|first| first.0 == *values && first.1 != *order)
+            {
+                let why = "so one id means another value in each; sort them";
+                return Err(Error(format!(
+                    "two workers have the parameters of {function} in different orders, {why}"
+                )));
+            }
+        }
+        Ok(worker)
+    }
+}
+
+impl Adapter for Pytest {
+    fn run(&self, attempt: &Attempt) -> Result<Results> {
+        if self.is_stopped.load(Ordering::Relaxed) {
+            return Ok(Vec::new());
+        }
+        let (session, mut worker) = (attempt.session, self.worker_for(attempt)?);
+        let (node, then) = (&self.nodes[attempt.test], attempt.then.map(|then| &*self.nodes[then]));
+        loop {
+            let is_fresh = worker.orders == 0;
+            let Ran { result, stops, warnings, is_littered } = worker.run(attempt, node, then)?;
+            self.warnings
+                .iter()
+                .for_each(|all| session.doubt(all.locked().note(attempt.test, warnings)));
+            self.is_stopped.fetch_or(stops, Ordering::Relaxed);
+            match result {
+                Ok(result) if is_fresh || result.outcome != Outcome::Blocked => {
+                    match worker.is_alive() && !is_littered {
+                        true => drop(self.workers.locked().insert(Some(attempt.lane), worker)),
+                        false => worker.close(session),
+                    }
+                    return Ok(vec![(attempt.id.clone(), result)]);
+                }
+                // It was skipped for what an earlier test did to this worker.
+                Ok(_) => {}
+                Err(error) if is_fresh => return Err(error),
+                Err(error) => session.doubt(Err(error)),
+            }
+            worker.close(session);
+            worker = self.new_worker(attempt)?;
+        }
+    }
+
+    fn is_sequential(&self) -> bool {
+        self.is_sequential
+    }
+
+    fn needs_one_shard(&self) -> bool {
+        self.warnings.is_some()
+    }
+
+    fn worker_cost(&self) -> Option<f64> {
+        Some(self.start_up)
+    }
+
+    fn release(&self, session: &Session, lane: Option<usize>) {
+        let worker = self.workers.locked().remove(&lane);
+        worker.into_iter().for_each(|worker| worker.close(session));
+    }
+}

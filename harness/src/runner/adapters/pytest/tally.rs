@@ -1,0 +1,171 @@
+//! Adds up the events of one test, over its phases and ranks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::events::{Event, Phase};
+use super::ranks::Rank;
+use crate::input::skip_outcome;
+use harness_triage::model::{Failure, Outcome, TestResult};
+use harness_triage::signature::append;
+use harness_triage::text::{last_lines, shortened};
+
+/// Of one test's failures, such as of subtests, so many are kept whole, and so many at all. With
+/// more, it cannot be told whether entries fit them.
+const WHOLE_FAILURES: usize = 20;
+const MOST_FAILURES: usize = 5000;
+const LONGEST_TRACEBACKS: usize = 256 << 10;
+
+pub struct Tally {
+    order: u64,
+    ranks: BTreeMap<usize, Progress>,
+    /// A retry by pytest-rerunfailures starts it again.
+    pub started: Instant,
+    pub stops: bool,
+    pub tracebacks: String,
+    pub warnings: u64,
+    /// By rank.
+    pub properties: BTreeMap<usize, Vec<(String, String)>>,
+}
+
+impl Tally {
+    pub fn new(order: u64) -> Self {
+        Self {
+            order,
+            ranks: BTreeMap::new(),
+            started: Instant::now(),
+            stops: false,
+            tracebacks: String::new(),
+            warnings: 0,
+            properties: BTreeMap::new(),
+        }
+    }
+
+    /// Gives back an event that is not about this test.
+    pub fn note(&mut self, rank: usize, event: Event) -> Option<Event> {
+        match event {
+            Event::Started { order } if order == self.order => {
+                self.ranks.entry(rank).or_default();
+                self.started = Instant::now();
+            }
+            Event::Phase(phase) if phase.order == self.order => {
+                if phase.outcome != "held"
+                    && !phase.text.is_empty()
+                    && self.tracebacks.len() < LONGEST_TRACEBACKS
+                {
+                    let shown = harness_triage::secrets::hide(&phase.text);
+                    append(
+                        &mut self.tracebacks,
+                        &format!("\n{shown}\n"),
+                        LONGEST_TRACEBACKS,
+                        64 << 10,
+                    );
+                }
+                self.ranks.entry(rank).or_default().note(phase);
+            }
+            Event::Properties { order, pairs } if order == self.order => {
+                self.properties.insert(rank, pairs);
+            }
+            Event::Finished { order, stops, warnings } if order == self.order => {
+                self.warnings = self.warnings.max(warnings);
+                self.ranks.entry(rank).or_default().is_finished = true;
+                self.stops |= stops;
+            }
+            other => return Some(other),
+        }
+        None
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !self.ranks.is_empty()
+    }
+
+    pub fn finished(&self) -> usize {
+        self.ranks.values().filter(|rank| rank.is_finished).count()
+    }
+
+    /// The worst of the ranks' outcomes and `cut_off`. Of several ranks, it names those at fault.
+    pub fn outcome(mut self, cut_off: Option<Outcome>, ranks: &BTreeMap<usize, Rank>) -> Outcome {
+        let (mut worst, mut culprits) = (TestResult::new(Outcome::NotRun, 0.0), Vec::new());
+        ranks.keys().for_each(|place| _ = self.ranks.entry(*place).or_default());
+        for (place, progress) in self.ranks {
+            let (is_finished, outcome) = (progress.is_finished, progress.outcome());
+            let culprit = ranks.get(&place).filter(|_| !is_finished || outcome.is_failure());
+            culprits.extend(culprit.map(|rank| &*rank.name));
+            worst.absorb(TestResult::new(outcome, 0.0));
+        }
+        cut_off.into_iter().for_each(|outcome| worst.absorb(TestResult::new(outcome, 0.0)));
+        if let Outcome::Failed(failure) = &mut worst.outcome
+            && ranks.len() > 1
+        {
+            culprits.sort_unstable();
+            let text = format!("{}\nThis was {}", failure.text.trim_end(), culprits.join(", "));
+            Arc::make_mut(failure).text = text.into();
+        }
+        worst.outcome
+    }
+}
+
+/// One test on one rank.
+#[derive(Default)]
+struct Progress {
+    outcome: Option<Outcome>,
+    /// Under pytest-rerunfailures.
+    failed_attempt: Option<Arc<Failure>>,
+    /// A failure that such a plug-in has not yet reported, and never will if the teardown hangs.
+    held_back: Option<Arc<Failure>>,
+    failures: usize,
+    is_finished: bool,
+}
+
+impl Progress {
+    fn note(&mut self, mut phase: Phase) {
+        if phase.outcome == "held" {
+            self.held_back.get_or_insert_with(|| phase.failure());
+            return;
+        }
+        self.held_back = None;
+        self.failures += usize::from(phase.outcome == "failed");
+        if self.failures > WHOLE_FAILURES {
+            (phase.message, phase.text) = (
+                shortened(&phase.message, 500),
+                shortened(&last_lines(&phase.text, 10).join("\n"), 1500),
+            );
+        }
+        if let (MOST_FAILURES.., Some(Outcome::Failed(first))) = (self.failures, &mut self.outcome)
+        {
+            Arc::make_mut(first).excusable = false;
+            return;
+        }
+        match (&*phase.outcome, &mut self.outcome) {
+            ("rerun", own) => (self.failed_attempt, *own) = (Some(phase.failure()), None),
+            ("failed", Some(Outcome::Failed(first))) => {
+                Arc::make_mut(first).absorb(phase.failure())
+            }
+            ("failed", own) => *own = Some(Outcome::Failed(phase.failure())),
+            (_, Some(Outcome::Failed(_))) => {}
+            ("skipped", own) => {
+                *own = Some(
+                    self.failed_attempt
+                        .take()
+                        .map_or_else(|| skip_outcome(&phase.message), Outcome::Failed),
+                )
+            }
+            ("passed", own) if phase.phase == "call" => {
+                *own = Some(self.failed_attempt.take().map_or(Outcome::Passed, Outcome::Flaky))
+            }
+            _ => {}
+        }
+    }
+
+    /// A failed attempt stands unless the test went on to pass and to end.
+    fn outcome(self) -> Outcome {
+        let held_back = self.held_back.filter(|_| !self.is_finished);
+        match self.outcome {
+            Some(Outcome::Flaky(failure)) if !self.is_finished => Outcome::Failed(failure),
+            Some(outcome) => outcome,
+            None => held_back.or(self.failed_attempt).map_or(Outcome::NotRun, Outcome::Failed),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! One running of one test.
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use super::library::Library;
+use super::log_checks::LogChecks;
+use super::session::Session;
+use super::settings::Settings;
+use crate::supervisor::{Ending, Leftover, Log, Process, Watcher, log};
+use harness_triage::error::Result;
+use harness_triage::model::{Failure, Kind, Outcome, TestId, TestResult};
+
+/// Helpers that end with their parent get this long. PyTorch's shared-memory manager takes 2 s.
+pub const SETTLING: Duration = Duration::from_secs(3);
+
+/// What each test has recorded, as names and values.
+pub type Properties = foldhash::HashMap<TestId, Vec<(String, String)>>;
+
+pub struct Attempt<'a> {
+    pub session: &'a Session<'a>,
+    /// Its place in the listing.
+    pub test: usize,
+    pub id: &'a TestId,
+    pub settings: &'a Settings,
+    /// Its own GPUs, if the harness has a say.
+    pub gpus: Option<&'a [usize]>,
+    /// The thread that runs it. A worker belongs to one.
+    pub lane: usize,
+    /// The test that this lane is likely to run next.
+    pub then: Option<usize>,
+    pub follows_failure: bool,
+    pub log: &'a Path,
+    /// The adapter adds to them.
+    pub properties: &'a RefCell<Properties>,
+}
+
+impl Attempt<'_> {
+    pub fn new_log(&self) -> Log {
+        let size = self.settings.log.keep.map_or(log::USUAL_SIZE, |size| size.as_u64());
+        Log::of_size(self.log.to_owned(), size)
+    }
+
+    pub fn log_checks(&self) -> LogChecks {
+        LogChecks::new(&self.settings.log)
+    }
+
+    pub fn start<W: Watcher>(&self, command: Command, watcher: W) -> Result<Process<W>> {
+        self.start_on(self.session.library.as_ref(), command, watcher)
+    }
+
+    pub fn start_on<W: Watcher>(
+        &self,
+        library: Option<&Library>,
+        command: Command,
+        watcher: W,
+    ) -> Result<Process<W>> {
+        let mut process =
+            self.session.start_test_on(library, command, self.gpus, self.new_log(), watcher)?;
+        if !self.settings.may_leave_processes {
+            process.settling = SETTLING;
+        }
+        Ok(process)
+    }
+
+    /// Runs a command that is this test alone.
+    pub fn run(&self, command: Command) -> Result<(Process<LogChecks>, Ending)> {
+        let mut process = self.start(command, self.log_checks())?;
+        let ending = process.wait(self.settings.limit)?;
+        Ok((process, ending))
+    }
+
+    /// The outcome of a test whose process ended before it gave a result.
+    pub fn cut_off(&self, ending: &Ending, process: &Process<impl Watcher>) -> Outcome {
+        let (kind, message) = match ending {
+            Ending::TimedOut => {
+                let limit = humantime::format_duration(self.settings.limit);
+                (Kind::Timeout, process.findings.added_to(&format!("timed out after {limit}")))
+            }
+            Ending::NotStarted(_) => (Kind::NotStarted, format!("the process {ending}")),
+            _ => (Kind::Crash, format!("the process {ending} without a result")),
+        };
+        Outcome::Failed(Failure::new(kind, message, process.account()))
+    }
+
+    /// The result of a process that was one test.
+    pub fn conclude<W: Watcher + AsMut<LogChecks>>(
+        &self,
+        process: &mut Process<W>,
+        outcome: Outcome,
+    ) -> TestResult {
+        let mut result =
+            TestResult { outcome, seconds: process.seconds(), output_bytes: process.log.bytes };
+        if !result.outcome.is_failure() && !self.settings.may_leave_processes {
+            process
+                .leftovers
+                .first()
+                .into_iter()
+                .for_each(|first| result.absorb(left_behind(first)));
+        }
+        process.watcher.as_mut().apply(result)
+    }
+}
+
+/// A process that outlives its test may hold GPU memory that later tests need.
+pub fn left_behind(leftover: &Leftover) -> TestResult {
+    let message = format!("it left a process behind: {}", leftover.name);
+    let advice = "The harness ended it. `may_leave_processes = true` allows this.";
+    TestResult::new(Outcome::Failed(Failure::new(Kind::Error, message, advice)), 0.0)
+}

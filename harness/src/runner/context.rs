@@ -1,0 +1,97 @@
+//! What all parts of a run share.
+
+use std::path::PathBuf;
+
+use super::event_sink::Ledger;
+use super::gpu::Lack;
+use super::node::Machine;
+use super::pack::Pack;
+use super::provenance::Provenance;
+use super::scratch::Scratch;
+use super::settings::Settings;
+use crate::config::request::{Request, Selection};
+use crate::config::{Config, Gpus, Hardware, Suite, Variant};
+use harness_triage::evaluate::Expectations;
+use harness_triage::model::{Facts, LeftOut};
+
+pub struct Context<'a> {
+    pub config: &'a Config,
+    pub request: &'a Request,
+    pub expectations: &'a Expectations<'a>,
+    pub pack: Option<Pack>,
+    pub provenance: Provenance<'a>,
+    /// The run folder.
+    pub folder: PathBuf,
+    pub scratch: Scratch,
+    pub machine: Machine,
+    pub ledger: Ledger,
+    /// The CPU slots.
+    pub jobs: usize,
+    /// The suites of which only some variants run. A test may exist in the others alone.
+    pub partial_suites: Vec<String>,
+}
+
+impl Context<'_> {
+    /// Those that every suite has.
+    pub fn facts(&self) -> Facts {
+        let mut facts = self.machine.facts.clone();
+        facts.extend(self.pack.as_ref().map(|_| ("prebuilt".into(), "true".into())));
+        facts.extend(self.request.facts.clone());
+        facts
+    }
+
+    pub fn has_all_variants(&self, suite: &Suite) -> bool {
+        !self.partial_suites.iter().any(|name| name == suite.name())
+    }
+
+    /// Notes that these, and no others, are to run.
+    pub fn settle_on(&mut self, variants: &[Variant]) {
+        let runs = |written: &Variant| {
+            let mut own =
+                variants.iter().filter(|variant| variant.suite.name() == written.suite.name());
+            own.any(|variant| {
+                written.values.iter().all(|(name, value)| variant.values[name] == *value)
+            })
+        };
+        let partial = self.config.suites.iter().filter(|suite| !suite.variants().iter().all(runs));
+        self.partial_suites = partial.map(|suite| suite.name().to_owned()).collect();
+    }
+
+    pub fn is_optional(&self, suite: &Suite) -> bool {
+        let Selection { require, virtual_gpus, libraries, source, .. } = &self.request.selection;
+        let is_asked_for = require.contains(&Hardware::Gpu)
+            || virtual_gpus.is_some()
+            || suite.library.is_some() && !libraries.is_empty()
+            || suite.source.is_some() && source.is_some();
+        suite.optional && !is_asked_for
+    }
+
+    /// It is asked before set-up, so facts that take a command play no part.
+    pub fn hardware_for(&self, variant: &Variant) -> Result<usize, Lack> {
+        let mut facts = self.machine.facts.clone();
+        facts.extend(
+            variant
+                .written_facts()
+                .into_iter()
+                .chain(self.request.facts.clone())
+                .chain(variant.values.clone()),
+        );
+        let granted = self.machine.grant(Settings::of(variant.suite, &facts, None).gpus)?;
+        // Every suite is shown the virtual GPUs, so they must exist.
+        self.machine.grant(self.request.selection.virtual_gpus.map(|_| Gpus::All)).and(Ok(granted))
+    }
+
+    /// Takes out the optional variants whose hardware is missing.
+    pub fn leave_out(&mut self, variants: &mut Vec<Variant>) -> Vec<LeftOut> {
+        let mut left_out = Vec::new();
+        variants.retain(|variant| match self.hardware_for(variant) {
+            Err(Lack { reason, is_sick: false }) if self.is_optional(variant.suite) => {
+                left_out.push(LeftOut { suite: variant.label.clone(), reason });
+                false
+            }
+            _ => true,
+        });
+        self.settle_on(variants);
+        left_out
+    }
+}

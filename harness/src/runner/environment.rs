@@ -1,0 +1,104 @@
+//! Turns a config's words into commands: placeholders, variables and the working folder.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use regex::Captures;
+
+use super::adapters::inherited;
+use crate::config::PLACEHOLDER;
+use crate::supervisor::{joined, set_variable};
+use harness_triage::error::{Error, Result};
+
+/// `launcher`, with the words, folder and variables of `command`.
+pub fn behind(mut launcher: Command, command: &Command) -> Command {
+    launcher.arg(command.get_program()).args(command.get_args());
+    if let Some(folder) = command.get_current_dir() {
+        launcher.current_dir(folder);
+    }
+    for (name, value) in command.get_envs() {
+        set_variable(&mut launcher, name, value);
+    }
+    launcher
+}
+
+#[derive(Clone)]
+pub struct Environment {
+    pub folder: PathBuf,
+    pub placeholders: BTreeMap<String, PathBuf>,
+    pub variables: BTreeMap<String, OsString>,
+}
+
+impl Environment {
+    /// Braces around anything but a placeholder's name are plain text.
+    pub fn expand(&self, word: &str) -> String {
+        if !word.contains('{') {
+            return word.to_owned();
+        }
+        let value = |found: &Captures| {
+            self.placeholders
+                .get(&found[1])
+                .map_or(found[0].to_owned(), |path| path.display().to_string())
+        };
+        PLACEHOLDER.replace_all(word, value).into_owned()
+    }
+
+    /// The variables have been expanded already, so it is put into them too.
+    pub fn add_late_placeholder(&mut self, name: &str, value: &Path) {
+        self.placeholders.insert(name.to_owned(), value.to_owned());
+        let (mark, value) = (format!("{{{name}}}"), value.to_string_lossy());
+        for variable in self.variables.values_mut() {
+            if let Some(text) = variable.to_str() {
+                *variable = text.replace(&mark, &value).into();
+            }
+        }
+    }
+
+    pub fn variable(&self, name: &str) -> Option<OsString> {
+        self.variables.get(name).cloned().or_else(|| std::env::var_os(name))
+    }
+
+    /// Puts `folder` first in a variable like PATH.
+    pub fn prepend(&mut self, variable: &str, folder: &Path) {
+        self.variables.insert(variable.to_owned(), joined(folder, self.variable(variable)));
+    }
+
+    /// The file that a command's first word names, or else why there is none.
+    pub fn find(&self, word: &str) -> std::result::Result<PathBuf, String> {
+        let (program, path) = (self.expand(word), self.variable("PATH"));
+        which::which_in(&program, path, &self.folder).map_err(|_| match program.contains('/') {
+            true => format!("{program} is not a program"),
+            false => format!("{program} is not on PATH"),
+        })
+    }
+
+    pub fn program(&self, program: &Path) -> Command {
+        // A bare name is looked up on PATH, and a path is relative to the folder.
+        let is_path = program.components().count() > 1;
+        let mut command =
+            Command::new(if is_path { self.folder.join(program) } else { program.to_owned() });
+        self.give_to(command.current_dir(&self.folder));
+        command
+    }
+
+    /// Gives `command` the variables, and none of the caller's that would leave tests out.
+    pub fn give_to(&self, command: &mut Command) {
+        for (name, rest) in inherited::narrowing() {
+            set_variable(command, name, rest.as_ref());
+        }
+        command.envs(&self.variables);
+    }
+
+    pub fn command(&self, words: &[String]) -> Result<Command> {
+        let (program, arguments) =
+            words.split_first().ok_or_else(|| Error("a command is empty".into()))?;
+        if !self.folder.is_dir() {
+            return Err(Error(format!("{} is not a folder", self.folder.display())));
+        }
+        let mut command = self.program(Path::new(&self.expand(program)));
+        command.args(arguments.iter().map(|word| self.expand(word)));
+        Ok(command)
+    }
+}

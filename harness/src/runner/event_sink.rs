@@ -1,0 +1,90 @@
+//! Where all threads of a run put what they find.
+
+use std::borrow::Cow;
+use std::sync::Mutex;
+
+use super::progress::Progress;
+use crate::store::record::{Event, Finding, Writer};
+use crate::supervisor::cancel;
+use crate::sync::Locked;
+use harness_triage::model::{Detail, TestId, TestResult};
+use harness_triage::secrets;
+
+enum Destination {
+    /// Until it is known that they belong in a record.
+    Held(Vec<Event>),
+    Record(Writer),
+}
+
+pub struct Ledger {
+    destination: Mutex<Destination>,
+    pub progress: Progress,
+}
+
+impl Ledger {
+    pub fn new() -> Self {
+        Self { destination: Mutex::new(Destination::Held(Vec::new())), progress: Progress::new() }
+    }
+
+    /// Writes `first`, then what was held, and from now on each event at once.
+    pub fn open(&self, record: Writer, first: Event) {
+        let held = self.take_held();
+        *self.destination.locked() = Destination::Record(record);
+        std::iter::once(first).chain(held).for_each(|event| self.write(event));
+    }
+
+    pub fn take_held(&self) -> Vec<Event> {
+        match &mut *self.destination.locked() {
+            Destination::Held(events) => std::mem::take(events),
+            Destination::Record(_) => Vec::new(),
+        }
+    }
+
+    /// A run that cannot be recorded stops.
+    pub fn write(&self, event: Event) {
+        let line = serde_json::to_vec(&event).expect("events have only text keys");
+        let event = match secrets::hide_in_json(&line) {
+            Cow::Borrowed(_) => event,
+            Cow::Owned(masked) => match serde_json::from_slice(&masked) {
+                Ok(event) => event,
+                Err(_) => {
+                    return cancel::request("a secret is among the record's own words".into());
+                }
+            },
+        };
+        match &mut *self.destination.locked() {
+            Destination::Held(events) => events.push(event),
+            Destination::Record(record) => {
+                record.write(&event).unwrap_or_else(|error| cancel::request(error.0))
+            }
+        }
+    }
+
+    pub fn result(&self, suite: &str, id: &TestId, result: &TestResult, detail: Detail) {
+        self.write(Event::Result(Finding::new(suite, id, result, detail)));
+    }
+
+    /// A reason to doubt results that are recorded.
+    pub fn problem(&self, suite: Option<&str>, text: &str) {
+        self.gap(suite, text, false);
+    }
+
+    /// Something that kept tests from running, which a resumed run meets again or not at all.
+    pub fn obstacle(&self, suite: Option<&str>, text: &str) {
+        self.gap(suite, text, true);
+    }
+
+    fn gap(&self, suite: Option<&str>, text: &str, temporary: bool) {
+        let headline = text.lines().next().unwrap_or_default();
+        self.progress.line(&format!("{}: {headline}", suite.unwrap_or("harness")));
+        self.write(Event::Problem {
+            suite: suite.map(str::to_owned),
+            text: text.into(),
+            temporary,
+        });
+    }
+
+    pub fn warn(&self, suite: &str, text: String) {
+        self.write(Event::Warning { suite: suite.to_owned(), text });
+    }
+}

@@ -1,0 +1,130 @@
+//! Finding and checking GPUs. Drivers are asked in a child process: they can hang or crash, and the
+//! harness must hold no GPU memory.
+
+mod amd;
+mod cuda;
+#[cfg(feature = "hip")]
+mod hip;
+mod shared;
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use shared::Virtual;
+
+use crate::supervisor::{self, Log, THIS_PROGRAM, probe};
+use harness_triage::error::Result;
+use harness_triage::model::Facts;
+
+/// The hidden command that runs [`answer`].
+pub const COMMAND: &str = "gpu-probe";
+const PATIENCE: Duration = Duration::from_secs(60);
+/// What a check writes to a GPU and reads back.
+const PATTERN: u8 = 0xa5;
+const CHECKED_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Gpus {
+    vendor: Vendor,
+    /// Those that the caller lets us see, as the driver's variable names them.
+    pub devices: Vec<String>,
+    pub facts: Facts,
+}
+
+/// Why there is no GPU to use.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Lack {
+    pub reason: String,
+    /// One is there, but does not work. That excuses not even an optional suite.
+    pub is_sick: bool,
+}
+
+pub type Found = std::result::Result<Gpus, Lack>;
+type Checked = std::result::Result<(), String>;
+
+impl Lack {
+    fn absent(reason: &str) -> Self {
+        Self { reason: reason.to_owned(), is_sick: false }
+    }
+}
+
+/// What the child prints: the GPUs, or the state of the one that it can see.
+pub fn answer(check: Option<Vendor>) -> serde_json::Value {
+    #[cfg(not(feature = "hip"))]
+    use amd as rocm;
+    #[cfg(feature = "hip")]
+    use hip as rocm;
+    match check {
+        Some(Vendor::Nvidia) => serde_json::json!(cuda::check()),
+        Some(Vendor::Amd) => serde_json::json!(rocm::check()),
+        None => serde_json::json!(cuda::find().or_else(|lack| match rocm::find() {
+            Err(other) if lack.is_sick || !other.is_sick => Err(lack),
+            found => found,
+        })),
+    }
+}
+
+fn ask<T: serde::de::DeserializeOwned>(command: &Command, log: &Path) -> Result<T> {
+    probe::read(&supervisor::standard_output(command, Log::new(log.to_owned()), PATIENCE)?)
+}
+
+pub fn find(log: &Path) -> Found {
+    find_with(Command::new(THIS_PROGRAM), log)
+}
+
+fn find_with(mut harness: Command, log: &Path) -> Found {
+    ask(harness.arg(COMMAND), log).unwrap_or_else(|error| {
+        Err(Lack { reason: format!("asking the driver failed: {error}"), is_sick: true })
+    })
+}
+
+impl Gpus {
+    /// Lets `command` see only the devices at these places.
+    pub fn confine(&self, command: &mut Command, places: &[usize]) {
+        let names: Vec<_> = places.iter().map(|place| self.devices[*place].as_str()).collect();
+        // HIP reads both, and an empty value would hide nothing from it.
+        if self.vendor == Vendor::Amd {
+            let names = if names.is_empty() { "-1".to_owned() } else { names.join(",") };
+            command.env(amd::VISIBLE, &names).env(cuda::VISIBLE, &names);
+        } else {
+            command.env(cuda::VISIBLE, names.join(","));
+        }
+    }
+
+    /// What is wrong with a device, if anything. A halted run is an error.
+    pub fn sickness(&self, place: usize, log: &Path) -> Result<Option<String>> {
+        let mut command = Command::new(THIS_PROGRAM);
+        command.args([COMMAND, if self.vendor == Vendor::Amd { "amd" } else { "nvidia" }]);
+        self.confine(&mut command, &[place]);
+        let checked: Checked = ask(&command, log).unwrap_or_else(|error| Err(error.0));
+        supervisor::cancel::check()?;
+        Ok(checked.err().map(|why| format!("GPU {} is sick: {why}", self.devices[place])))
+    }
+}
+
+/// The names of the `count` devices that a driver shows under the variable's `value`.
+fn visible(value: Option<String>, count: usize) -> Vec<String> {
+    match value {
+        Some(value) => value.split(',').take(count).map(|name| name.trim().to_owned()).collect(),
+        None => (0..count).map(|ordinal| ordinal.to_string()).collect(),
+    }
+}
+
+fn compare(read_back: &[u8]) -> Checked {
+    let is_intact = read_back.iter().all(|byte| *byte == PATTERN);
+    is_intact.then_some(()).ok_or("its memory does not hold what was written".into())
+}
+
+fn first_line(file: impl AsRef<Path>) -> Option<String> {
+    let text = std::fs::read_to_string(file).ok()?;
+    text.lines().next().map(|line| line.trim().to_owned()).filter(|line| !line.is_empty())
+}

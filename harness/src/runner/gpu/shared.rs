@@ -1,0 +1,58 @@
+//! One GPU shown as several, through the preload library.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::{Gpus, Lack, Vendor, cuda, find_with};
+use crate::runner::preload::{self, variables};
+use crate::supervisor::{THIS_PROGRAM, variable};
+use harness_triage::error::Result;
+
+pub struct Virtual {
+    pub count: usize,
+    /// As the driver's variable names it.
+    real: String,
+}
+
+impl Virtual {
+    /// The first of `gpus`, once a trial has shown that it works.
+    pub fn new(
+        gpus: &Gpus,
+        count: usize,
+        library: Result<PathBuf>,
+        log: &Path,
+    ) -> std::result::Result<Self, Lack> {
+        let lack = |why: &str| Lack {
+            reason: format!("virtual GPUs do not work here: {why}"),
+            is_sick: true,
+        };
+        if gpus.vendor != Vendor::Nvidia {
+            return Err(lack("they need an NVIDIA GPU"));
+        }
+        let (shown, mut trial) =
+            (Self { count, real: gpus.devices[0].clone() }, Command::new(THIS_PROGRAM));
+        preload::put_first(&mut trial, &library.map_err(|error| lack(&error.0))?);
+        shown.show(&mut trial, None);
+        match find_with(trial, log).map_err(|why| lack(&why.reason))?.devices.len() {
+            seen if seen == count => Ok(shown),
+            _ => Err(lack(
+                "the preload library had no effect; the run folder must allow programs to run",
+            )),
+        }
+    }
+
+    /// For a command that has the preload library. One that may see all keeps its own choice.
+    pub fn show(&self, command: &mut Command, count: Option<usize>) {
+        const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
+        let names: Vec<_> = (0..count.unwrap_or(self.count)).map(|gpu| gpu.to_string()).collect();
+        let has_chosen = command.get_envs().any(|(name, _)| name == cuda::VISIBLE);
+        if !has_chosen || names.len() < self.count {
+            command.env(cuda::VISIBLE, names.join(","));
+        }
+        preload::tell(command, variables::GPU_COUNT, self.count.to_string());
+        preload::tell(command, variables::REAL_GPU, &self.real);
+        if variable(command, SHARING).is_none() {
+            command.env(SHARING, "1");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Keeps a sick GPU from looking like a regression.
+
+use std::sync::Mutex;
+
+use super::Context;
+use super::schedule::Schedule;
+use crate::store::record::Event;
+use crate::sync::Locked;
+use harness_triage::error::Result;
+use harness_triage::model::TestId;
+
+/// A failed test, and those of its GPUs that have not been checked since.
+struct Suspect {
+    suite: String,
+    id: TestId,
+    gpus: Vec<usize>,
+}
+
+pub struct Health<'a> {
+    context: &'a Context<'a>,
+    schedule: &'a Schedule,
+    suspects: Mutex<Vec<Suspect>>,
+}
+
+impl<'a> Health<'a> {
+    pub fn new(context: &'a Context<'a>, schedule: &'a Schedule) -> Self {
+        Self { context, schedule, suspects: Mutex::default() }
+    }
+
+    pub fn suspect(&self, suite: &str, id: &TestId, gpus: &[usize]) {
+        if !gpus.is_empty() {
+            let suspect = Suspect { suite: suite.to_owned(), id: id.clone(), gpus: gpus.to_vec() };
+            self.suspects.locked().push(suspect);
+        }
+    }
+
+    /// Takes sick GPUs out of use, and voids the failures on them. Says whether all are well.
+    pub fn check(&self, gpus: &[usize]) -> Result<bool> {
+        let Context { machine, ledger, jobs, .. } = self.context;
+        let (mut sick, reasons): (Vec<_>, Vec<_>) = machine.sick_among(gpus)?.into_iter().unzip();
+        if machine.is_virtual() && !sick.is_empty() {
+            sick = Vec::from_iter(0..machine.places(*jobs));
+        }
+        sick.iter().for_each(|gpu| self.schedule.retire(*gpu));
+        reasons.iter().for_each(|why| ledger.obstacle(None, why));
+        self.suspects.locked().retain_mut(|suspect| {
+            if sick.iter().any(|gpu| suspect.gpus.contains(gpu)) {
+                ledger.write(Event::Void {
+                    suite: suspect.suite.clone(),
+                    tests: vec![suspect.id.clone()],
+                });
+                return false;
+            }
+            suspect.gpus.retain(|gpu| !gpus.contains(gpu));
+            !suspect.gpus.is_empty()
+        });
+        Ok(sick.is_empty())
+    }
+
+    /// For the end of the run: a GPU can fail tests without crashing them.
+    pub fn check_suspects(&self) -> Result<bool> {
+        let mut gpus: Vec<_> =
+            self.suspects.locked().iter().flat_map(|suspect| suspect.gpus.clone()).collect();
+        gpus.sort_unstable();
+        gpus.dedup();
+        self.check(&gpus)
+    }
+}

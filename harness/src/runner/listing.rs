@@ -1,0 +1,82 @@
+//! The result of `harness list`.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::plan::Plan;
+use crate::store::record::Event;
+use harness_triage::model::{LeftOut, TestId};
+
+/// Serialised, it is the output of `--format json`.
+#[derive(Serialize, JsonSchema)]
+#[schemars(title = "List of tests")]
+pub struct TestList {
+    pub version: u32,
+    pub tests: Vec<SelectedTest>,
+    pub left_out: Vec<LeftOut>,
+    pub warnings: Vec<String>,
+    /// Why there may be more tests than these.
+    pub gaps: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct SelectedTest {
+    pub suite: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant: Option<String>,
+    /// A `command` suite without `list` is one entry, with the suite's name.
+    #[serde(flatten)]
+    pub id: TestId,
+    pub labels: Vec<String>,
+    /// In seconds, on this machine.
+    pub timeout: f64,
+    /// The CPU slots and GPUs that it takes here. Null if there are too few GPUs.
+    pub cpus: usize,
+    pub gpus: Option<usize>,
+}
+
+impl TestList {
+    pub(super) fn new(plan: &Plan, left_out: Vec<LeftOut>, events: Vec<Event>) -> Self {
+        let mut list = Self {
+            version: 1,
+            tests: Vec::new(),
+            left_out,
+            warnings: Vec::new(),
+            gaps: Vec::new(),
+        };
+        for part in &plan.parts {
+            let (context, variant) = (part.session.context, part.session.variant);
+            for (test, _) in
+                part.listing.tests.iter().zip(&part.chosen).filter(|(_, is_chosen)| **is_chosen)
+            {
+                let settings = part.session.settings(Some(test));
+                let ids =
+                    if test.ids().is_empty() { std::slice::from_ref(&test.id) } else { test.ids() };
+                list.tests.extend(ids.iter().map(|id| SelectedTest {
+                    suite: variant.suite.name().to_owned(),
+                    variant: variant.name.clone(),
+                    id: harness_triage::model::hide_id(id).into_owned(),
+                    labels: test.labels.clone(),
+                    timeout: settings.limit.as_secs_f64(),
+                    cpus: settings.cpus.min(context.jobs),
+                    gpus: context.machine.grant(settings.gpus).ok(),
+                }));
+            }
+        }
+        for event in events {
+            match event {
+                Event::Problem { suite: Some(suite), text, .. } => {
+                    list.gaps.push(format!("{suite}: {text}"))
+                }
+                Event::Problem { text, .. } => list.gaps.push(text),
+                Event::Warning { suite, text } => list.warnings.push(format!("{suite}: {text}")),
+                Event::Result(finding) => list.gaps.extend(finding.as_gap()),
+                _ => {}
+            }
+        }
+        if list.tests.is_empty() && list.gaps.is_empty() {
+            list.gaps.push("no test is selected".into());
+        }
+        list
+    }
+}

@@ -1,0 +1,339 @@
+//! Runs suites into a run folder: set-up, listing, choosing, and then the tests in parallel.
+
+mod adapters;
+mod attempt;
+mod cache_key;
+mod context;
+mod environment;
+mod event_sink;
+mod executor;
+pub mod gpu;
+mod health;
+mod includes;
+pub mod library;
+mod listing;
+mod log_checks;
+mod node;
+pub mod pack;
+mod partition;
+mod plan;
+mod preload;
+mod progress;
+mod provenance;
+mod request;
+mod schedule;
+mod scratch;
+mod selection;
+mod session;
+mod settings;
+mod setup;
+mod source;
+mod tasks;
+mod timings;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use chrono::Utc;
+
+pub use environment::Environment;
+pub use listing::TestList;
+pub use node::Machine;
+pub use pack::pack;
+pub use progress::Progress;
+pub use request::remember_as_latest;
+pub use session::TEST_GPUS;
+pub use settings::Settings;
+pub use setup::Setup;
+
+use crate::config::Config;
+use crate::config::request::Request;
+use crate::files::shown;
+use crate::store::history::History;
+use crate::store::record::{self, Event, PlannedSuite, Start};
+use crate::supervisor::{self, cancel};
+use context::Context;
+use event_sink::Ledger;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::evaluate::Expectations;
+use harness_triage::model::{LeftOut, Outcome, Run, TestResult, defining_facts};
+use pack::Pack;
+use plan::Plan;
+use provenance::Provenance;
+use scratch::Scratch;
+use selection::Choice;
+use timings::Timings;
+
+/// Why there is no run to judge.
+pub enum Stop {
+    /// The input is unusable.
+    Refused(Error),
+    /// The machine failed, as with a full disk.
+    Broken(Error),
+}
+
+type Ran<T> = std::result::Result<T, Stop>;
+
+/// A request whose input has been checked.
+pub struct Prepared<'a> {
+    config: &'a Config,
+    request: &'a Request,
+    expectations: &'a Expectations<'a>,
+    choice: Choice<'a>,
+    pack: Option<Pack>,
+    /// Those that `--timings` gave, if any.
+    timings: Timings,
+    provenance: Provenance<'a>,
+}
+
+/// Makes a folder for a run: `out`, which must be new or empty, or else one under `parent`.
+pub fn new_folder(out: Option<&Path>, parent: &Path) -> Result<PathBuf> {
+    let name = format!("{}-{}", Utc::now().format("%Y%m%d-%H%M%S"), std::process::id());
+    let folder = out.map_or_else(|| parent.join(name), Path::to_owned);
+    std::fs::create_dir_all(&folder).at(&folder)?;
+    if folder.read_dir().at(&folder)?.next().is_some() {
+        let is_run = folder.join(record::FILE).exists();
+        let other = if is_run { ", or finish its run with `run --resume`" } else { "" };
+        return Err(Error(format!(
+            "{} is not empty; give --out a new folder{other}",
+            folder.display()
+        )));
+    }
+    folder.canonicalize().at(&folder)
+}
+
+impl<'a> Prepared<'a> {
+    pub fn new(
+        config: &'a Config,
+        request: &'a Request,
+        expectations: &'a Expectations<'a>,
+    ) -> Result<Self> {
+        let selection = &request.selection;
+        let pack = selection.prebuilt.as_deref().map(Pack::open).transpose()?;
+        Ok(Self {
+            provenance: Provenance::new(config, request, pack.as_ref())?,
+            config,
+            request,
+            expectations,
+            choice: Choice::new(config, selection, expectations)?,
+            pack,
+            timings: selection
+                .timings
+                .as_deref()
+                .map(Timings::read)
+                .transpose()?
+                .unwrap_or_default(),
+        })
+    }
+
+    fn context(&mut self, folder: &Path, deadline: Option<Duration>) -> Ran<Context<'a>> {
+        cancel::catch_signals().map_err(Stop::Broken)?;
+        deadline.into_iter().for_each(cancel::after);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let scratch = Scratch::create(folder).map_err(Stop::Broken)?;
+        let mut machine = Machine::inspect(folder.join("setup/gpus.log"));
+        machine
+            .facts
+            .extend(self.provenance.commit().map(|commit| ("commit".into(), commit.into())));
+        if let Some(count) = self.request.selection.virtual_gpus {
+            machine.make_virtual(count.into(), scratch.preload());
+        }
+        Ok(Context {
+            config: self.config,
+            request: self.request,
+            expectations: self.expectations,
+            pack: self.pack.take(),
+            provenance: self.provenance.clone(),
+            folder: folder.to_owned(),
+            machine,
+            scratch,
+            ledger: Ledger::new(),
+            partial_suites: Vec::new(),
+            jobs: self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into()),
+        })
+    }
+
+    pub fn list(mut self) -> Ran<TestList> {
+        let folder = new_folder(None, &self.config.cache.join("lists")).map_err(Stop::Broken)?;
+        let mut context = self.context(&folder, None)?;
+        let left_out = context.leave_out(&mut self.choice.variants);
+        let plan = Plan::make(&context, &self.choice, &self.timings);
+        plan.parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
+        cancel::reason().inspect(|reason| context.ledger.obstacle(None, reason));
+        let mut events = context.ledger.take_held();
+        let skipped = || events.iter().filter_map(Event::skipped_module).collect();
+        includes::check(&context, &self.choice, &plan.parts, skipped);
+        events.extend(context.ledger.take_held());
+        context.ledger.progress.clear();
+        let list = TestList::new(&plan, left_out, events);
+        // The gaps name logs in it.
+        if list.gaps.is_empty() {
+            let _ = std::fs::remove_dir_all(&folder);
+        }
+        Ok(list)
+    }
+
+    pub fn start(
+        mut self,
+        folder: &Path,
+        deadline: Option<Duration>,
+        history: Option<&History>,
+    ) -> Ran<Run> {
+        let mut context = self.context(folder, deadline)?;
+        let record = record::Writer::create(folder).map_err(Stop::Broken)?;
+        let left_out = context.leave_out(&mut self.choice.variants);
+        context.ledger.open(record, Event::Start(self.header(&context, left_out)));
+        remember_as_latest(self.config, folder);
+        let plan = Plan::make(&context, &self.choice, &self.timings);
+        self.carry_out(&context, plan, history)
+    }
+
+    /// `record` is the open record of `earlier`, in `folder`.
+    pub fn resume(
+        mut self,
+        (folder, record, earlier): (&Path, record::Writer, &Run),
+        deadline: Option<Duration>,
+        history: Option<&History>,
+    ) -> Ran<Run> {
+        let mut context = self.context(folder, deadline)?;
+        cancel::check().map_err(Stop::Broken)?;
+        let refuse =
+            |why| Err(Stop::Refused(Error(format!("{} cannot be resumed: {why}", earlier.source))));
+        if let Err(Error(why)) = self.provenance.check_resume(earlier) {
+            return refuse(why);
+        }
+        let facts = context.facts();
+        if let Some(fact) =
+            defining_facts().find(|fact| facts.get(*fact) != earlier.facts.get(*fact))
+        {
+            let [was, is] =
+                [&earlier.facts, &facts].map(|facts| facts.get(fact).map_or("none", |value| value));
+            return refuse(format!("its {fact} was {was}, and is now {is}"));
+        }
+        let labels: Vec<_> = earlier.suites.iter().filter_map(|suite| suite.label()).collect();
+        self.choice.variants.retain(|variant| labels.contains(&variant.label));
+        if self.choice.variants.len() < labels.len() {
+            return refuse("the config no longer selects all its suites".into());
+        }
+        context.settle_on(&self.choice.variants);
+        let mut plan = Plan::make(&context, &self.choice, &self.timings);
+        plan.go_on_from(earlier).map_err(Stop::Refused)?;
+        // It would not show what is added.
+        let _ = std::fs::remove_file(folder.join(crate::store::junit::JUNIT));
+        context.ledger.open(record, Event::Resume { time: Utc::now() });
+        self.carry_out(&context, plan, history)
+    }
+
+    fn carry_out(&self, context: &Context, plan: Plan, history: Option<&History>) -> Ran<Run> {
+        plan.record(context);
+        includes::check(context, &self.choice, &plan.parts, || skipped_modules(&context.folder));
+        // The history only orders tests, so a run can do without it.
+        let recall = |history| Timings::recall(history, &self.choice.variants).ok();
+        let recalled = history.filter(|_| !self.timings.is_given()).and_then(recall);
+        executor::run(context, &plan.parts, recalled.as_ref().unwrap_or(&self.timings));
+        let tested = plan.parts.iter().filter(|part| part.chosen.contains(&true));
+        tested.for_each(|part| part.session.verify_library());
+        let ledger = &context.ledger;
+        if let Some(variant) = self.choice.variants.first() {
+            self.provenance.report(ledger, &variant.label, &plan);
+        }
+        for lost in plan.reservations.iter().filter_map(|reservation| reservation.check().err()) {
+            ledger.problem(None, &lost.0);
+        }
+        self.account_for_rerun(context, &plan);
+        drop(plan);
+
+        for survivor in supervisor::survivors() {
+            ledger.problem(None, &format!("{survivor} could not be killed"));
+        }
+        match cancel::reason() {
+            Some(reason) => ledger.obstacle(None, reason),
+            None => ledger.write(Event::End { time: Utc::now() }),
+        }
+        ledger.progress.clear();
+        let with_cause = |error: Error| Stop::Broken(cancel::check().err().unwrap_or(error));
+        let mut run = record::read_folder(&context.folder).map_err(with_cause)?;
+        // A full disk keeps its own problem out of the record.
+        let unrecorded = cancel::reason().filter(|reason| {
+            !run.problems.is_empty() && !run.problems.iter().any(|own| own == reason)
+        });
+        run.problems.extend(unrecorded.map(str::to_owned));
+        if let Err(error) =
+            crate::store::junit::write_junit(&run, &context.folder.join(crate::store::junit::JUNIT))
+        {
+            ledger.obstacle(None, &error.0);
+            run.problems.push(error.0);
+        }
+        ledger.progress.line(&format!("The run is in {}", shown(&context.folder)));
+        Ok(run)
+    }
+
+    /// A suite that runs whole lists its tests late, so only its results show that one is gone.
+    fn account_for_rerun(&self, context: &Context, plan: &Plan) {
+        let runs_whole = |part: &&plan::Part| {
+            let mut tests = part.listing.tests.iter().zip(&part.chosen);
+            tests.any(|(test, is_chosen)| *is_chosen && test.covers.is_some())
+        };
+        let whole = plan.parts.iter().filter(runs_whole).map(|part| part.session.variant);
+        let whole: Vec<_> =
+            whole.filter(|_| self.request.selection.rerun_failed.is_some()).collect();
+        // A record that cannot be read is reported when the run is judged.
+        let Some(Ok(run)) = whole.first().map(|_| record::read_folder(&context.folder)) else {
+            return;
+        };
+        for (suite, id) in self.choice.not_rerun(&whole, &run) {
+            context.ledger.result(
+                suite,
+                id,
+                &TestResult::new(Outcome::NotRun, 0.0),
+                Default::default(),
+            );
+            if cancel::reason().is_none() {
+                context.ledger.obstacle(
+                    Some(suite),
+                    &format!("{id} is to be rerun, and is not in the report"),
+                );
+            }
+        }
+    }
+
+    fn header(&self, context: &Context, left_out: Vec<LeftOut>) -> Start {
+        let Choice { scope, variants, .. } = &self.choice;
+        let is_usual_config = Config::default_place() == Some(&self.config.file);
+        let config = (!is_usual_config).then(|| ("--config", shown(&self.config.file)));
+        let options = config
+            .into_iter()
+            .chain([("--scope", scope.clone())])
+            .chain(self.request.selection.surroundings());
+        let edits = self.provenance.first_edits.hash();
+        let planned = variants.iter().map(|variant| PlannedSuite {
+            name: variant.suite.name().into(),
+            variant: variant.name.clone(),
+            minimum: self.choice.minimum(variant),
+        });
+        Start {
+            version: record::VERSION,
+            time: Utc::now(),
+            scope: scope.clone(),
+            options: options.flat_map(|(name, value)| [name.to_owned(), value]).collect(),
+            facts: context.facts(),
+            suites: planned.collect(),
+            left_out,
+            every_suite: context.partial_suites.is_empty(),
+            shard: self.request.selection.shard,
+            stage: self.provenance.stage.clone(),
+            pack: context.pack.as_ref().and_then(|pack| pack.content.clone()),
+            request: serde_json::to_value(Request { edits, ..self.request.clone() }).ok(),
+        }
+    }
+}
+
+/// The pytest modules that skipped themselves so far in this run, each with its suite's label.
+fn skipped_modules(folder: &Path) -> Vec<(String, harness_triage::model::TestId)> {
+    let mut modules = Vec::new();
+    for suite in record::read_folder(folder).into_iter().flat_map(|run| run.suites) {
+        let skipped = suite.results.iter().filter(|(_, result)| result.outcome.is_skipped_module());
+        modules.extend(skipped.map(|(id, _)| (suite.label().unwrap_or_default(), id.clone())));
+    }
+    modules
+}

@@ -1,0 +1,154 @@
+//! A folder of built binaries, so that suites can run on a machine without cargo.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::adapters::cargo::{self, TestBinary};
+use super::progress::Progress;
+use super::setup::Setup;
+use crate::config::{Config, Runner, Suite};
+use crate::files::shown;
+use crate::git::checkout::Checkout;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::model::Facts;
+
+const MANIFEST: &str = "pack.json";
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Pack {
+    version: u32,
+    /// By suite and variant. Files are relative to the pack, and packages to the suite's folder.
+    test_binaries: BTreeMap<String, Vec<TestBinary>>,
+    /// That of the checkout in which it was built. Absent outside one, and from earlier harnesses.
+    #[serde(default)]
+    pub content: Option<String>,
+    /// By suite and variant, the facts of the `source` that it was built from.
+    #[serde(default)]
+    sources: BTreeMap<String, Facts>,
+    #[serde(skip)]
+    folder: PathBuf,
+}
+
+impl Pack {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let manifest = folder.join(MANIFEST);
+        let pack: Self = serde_json::from_str(&crate::files::read(&manifest)?).at(&manifest)?;
+        if pack.version > VERSION {
+            return Err(Error(format!("{}: a newer harness wrote this", manifest.display())));
+        }
+        Ok(Self { folder: folder.canonicalize().at(folder)?, ..pack })
+    }
+
+    /// Fails if it was built from other content than `checkout` has. Says so if that is unknown.
+    pub fn check_content(&self, checkout: Option<&Checkout>) -> Result<Option<String>> {
+        let folder = shown(&self.folder);
+        match (&self.content, checkout.map(Checkout::content).transpose()?) {
+            (Some(own), Some(here)) if *own == here => Ok(None),
+            (Some(_), Some(_)) => Err(Error(format!(
+                "the pack {folder} was built from other content than this checkout has; pack again"
+            ))),
+            (None, _) => Ok(Some(format!("the pack {folder} does not say what it was built from"))),
+            (_, None) => {
+                Ok(Some(format!("there is no git checkout to hold the pack {folder} against")))
+            }
+        }
+    }
+
+    pub fn check_source(&self, suite: &str, facts: &Facts) -> Result<()> {
+        let mut packed = self.sources.get(suite).into_iter().flatten();
+        match packed.find(|(name, value)| facts.get(*name) != Some(value)) {
+            Some((name, value)) => Err(Error(format!(
+                "the pack {} was built from another source, with {name} {value}; pack again",
+                shown(&self.folder)
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn artifact(&self, step: &str, built: &Path) -> PathBuf {
+        self.folder.join("artifacts").join(step).join(built.file_name().unwrap_or_default())
+    }
+
+    pub fn test_binaries(&self, suite: &str, suite_folder: &Path) -> Result<Vec<TestBinary>> {
+        let missing = || Error(format!("{} was packed without this suite", self.folder.display()));
+        let place = |binary: &TestBinary| TestBinary {
+            file: self.folder.join(&binary.file),
+            package: suite_folder.join(&binary.package),
+            ..binary.clone()
+        };
+        Ok(self.test_binaries.get(suite).ok_or_else(missing)?.iter().map(place).collect())
+    }
+}
+
+/// Writes this program, the steps' artifacts and the cargo suites' test binaries to `folder`.
+pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
+    crate::supervisor::cancel::catch_signals()?;
+    let mut pack = Pack {
+        version: VERSION,
+        test_binaries: BTreeMap::new(),
+        content: None,
+        sources: BTreeMap::new(),
+        folder: folder.to_owned(),
+    };
+    let manifest = folder.join(MANIFEST);
+    // While an earlier pack still has its manifest, its files do not count as the checkout's.
+    pack.content = Checkout::find(config)?.map(|checkout| checkout.content()).transpose()?;
+    // A pack that is half old and half new must not be usable.
+    if manifest.exists() {
+        std::fs::remove_file(&manifest).at(&manifest)?;
+    }
+    let (progress, logs) = (Progress::new(), config.cache.join("pack-logs"));
+    let mut setup = Setup::new(config, None, logs.clone(), &progress);
+    setup.only_builds = true;
+    let variants: Vec<_> = suites.iter().flat_map(|suite| suite.variants()).collect();
+    setup.reserve(&variants);
+    for variant in &variants {
+        let (suite, (environment, source)) = (variant.suite, setup.prepare(variant)?);
+        pack.sources.insert(variant.label.clone(), source);
+        let steps = suite.setup.iter().filter_map(|name| config.step(name.get_ref()));
+        for step in steps.filter(|step| step.artifact.is_some()) {
+            let built = &environment.placeholders[step.name.get_ref()];
+            copy(built, &pack.artifact(&setup.name(step, suite, &environment), built))?;
+        }
+        if suite.kind != Runner::Cargo {
+            continue;
+        }
+        let mut binaries = cargo::build(
+            suite,
+            &environment,
+            &logs.join(format!("{}.build.log", variant.file_name())),
+            &progress,
+        )?;
+        let suite_folder = environment.folder.canonicalize().at(&environment.folder)?;
+        for binary in &mut binaries {
+            let file = Path::new("tests")
+                .join(variant.name.as_ref().map(|_| variant.file_name()).unwrap_or_default())
+                .join(binary.file.file_name().unwrap_or_default());
+            copy(&binary.file, &folder.join(&file))?;
+            binary.file = file;
+            binary.package =
+                pathdiff::diff_paths(&binary.package, &suite_folder).unwrap_or_default();
+        }
+        pack.test_binaries.insert(variant.label.clone(), binaries);
+    }
+    copy(Path::new(crate::supervisor::THIS_PROGRAM), &folder.join("harness"))?;
+    std::fs::write(&manifest, serde_json::to_string_pretty(&pack).at(&manifest)?).at(&manifest)?;
+    progress.clear();
+    progress.line(&format!(
+        "Packed. Beside the same checkout, use: {0}/harness run --prebuilt {0}",
+        folder.display()
+    ));
+    Ok(())
+}
+
+/// Through a new file, since the old one may be a running program.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let folder = to.parent().unwrap_or(to);
+    std::fs::create_dir_all(folder).at(folder)?;
+    let draft = tempfile::NamedTempFile::new_in(folder).at(folder)?;
+    std::fs::copy(from, &draft).at(from)?;
+    draft.persist(to).map(drop).at(to)
+}

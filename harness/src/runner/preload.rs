@@ -1,0 +1,35 @@
+//! The library in `preload/`, which the harness carries, and how a command gets it.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+
+use crate::supervisor::{joined, variable};
+use harness_triage::error::{Error, Result};
+
+#[path = "../../preload/src/variables.rs"]
+pub mod variables;
+
+const VARIABLE: &str = "LD_PRELOAD";
+
+pub fn image() -> Result<&'static [u8]> {
+    let image: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+    let lack = "virtual GPUs and a chosen library need x86-64 Linux with glibc";
+    Some(image).filter(|image| !image.is_empty()).ok_or_else(|| Error(lack.into()))
+}
+
+/// The loader has no way to quote these.
+pub fn can_name(path: &Path) -> bool {
+    !path.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte))
+}
+
+/// Puts `library` before all that `command` preloads.
+pub fn put_first(command: &mut Command, library: &Path) {
+    let rest = variable(command, VARIABLE);
+    command.env(VARIABLE, joined(library, rest));
+}
+
+pub fn tell(command: &mut Command, name: &CStr, value: impl AsRef<OsStr>) {
+    command.env(OsStr::from_bytes(name.to_bytes()), value);
+}

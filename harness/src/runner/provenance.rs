@@ -1,0 +1,163 @@
+//! What a run tests: its checkout's commit and edits. Shards, resumes, stages and packs must agree on it.
+
+use std::path::{Path, PathBuf};
+
+use super::event_sink::Ledger;
+use super::pack::Pack;
+use super::plan::Plan;
+use crate::config::request::Request;
+use crate::config::{Config, DEFAULT_LIST};
+use crate::files::shown;
+use crate::git::checkout::Checkout;
+use crate::git::edits::Edits;
+use crate::store::record::Event;
+use harness_triage::error::{Error, Result};
+use harness_triage::model::{Run, StageRun};
+use harness_triage::shard::split_fingerprint;
+use harness_triage::text::digest;
+
+/// How many of the files that changed during a run are named.
+const NAMED: usize = 10;
+
+#[derive(Clone)]
+pub struct Provenance<'a> {
+    config: &'a Config,
+    request: &'a Request,
+    checkout: Option<Checkout<'a>>,
+    /// Why there is no `checkout`, although the config is in one.
+    git_error: Option<Error>,
+    /// Before set-up.
+    pub first_edits: Edits,
+    pub stage: Option<StageRun>,
+    /// What cannot be proved, in a run that needs no proof.
+    warnings: Vec<String>,
+}
+
+impl<'a> Provenance<'a> {
+    pub fn new(config: &'a Config, request: &'a Request, pack: Option<&Pack>) -> Result<Self> {
+        let selection = &request.selection;
+        let mut own = Self {
+            config,
+            request,
+            checkout: None,
+            git_error: None,
+            first_edits: Edits::default(),
+            stage: None,
+            warnings: Vec::new(),
+        };
+        if let Err(error) = own.look() {
+            own.warnings.push(format!("the run's commit is unknown, since {error}"));
+            (own.checkout, own.git_error) = (None, Some(error));
+        }
+        if selection.shard.is_some() || pack.is_some() {
+            own.require_git(if pack.is_some() { "--prebuilt" } else { "--shard" })?;
+        }
+        if let Some(name) = &selection.stage {
+            let checkout = Checkout::of(config)?;
+            let content = checkout.content()?;
+            own.stage = Some(StageRun { name: name.clone(), content, commit: checkout.commit });
+        }
+        match pack.map(|pack| pack.check_content(own.checkout.as_ref())).transpose()?.flatten() {
+            Some(doubt) if own.stage.is_some() => {
+                return Err(Error(format!("{doubt}, so it cannot prove a stage; pack again")));
+            }
+            doubt => own.warnings.extend(doubt),
+        }
+        Ok(own)
+    }
+
+    fn look(&mut self) -> Result<()> {
+        self.checkout = Checkout::find(self.config)?;
+        self.first_edits = self.edits()?;
+        Ok(())
+    }
+
+    fn require_git(&self, option: &str) -> Result<()> {
+        self.git_error.as_ref().map_or(Ok(()), |error| {
+            Err(Error(format!("{option} must know the commit and its edits, and {error}")))
+        })
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        Some(&self.checkout.as_ref()?.commit)
+    }
+
+    /// As they are now, without the lists that judge this run.
+    pub fn edits(&self) -> Result<Edits> {
+        let Some(checkout) = &self.checkout else { return Ok(Edits::default()) };
+        let own = self.config.suites.iter().filter_map(|suite| suite.known.as_ref());
+        let lists = own.chain(&self.config.known).chain(&self.request.terms.known);
+        let lists: Vec<PathBuf> = lists.flat_map(std::fs::canonicalize).collect();
+        // The default list is in the current folder, which a resume need not share.
+        let is_default = |name: &Path| self.config.known.is_none() && name.ends_with(DEFAULT_LIST);
+        let mut edits = checkout.edits()?;
+        edits
+            .files
+            .retain(|name, _| !is_default(name) && !lists.contains(&checkout.top.join(name)));
+        Ok(edits)
+    }
+
+    /// Equal for runs in which a set-up step without `cache_on` builds the same. Nothing if that
+    /// cannot be told.
+    pub fn build_key(&self) -> Option<String> {
+        let is_shard = self.request.selection.shard.is_some();
+        // Each shard's job has many variables of its own.
+        let counts = |name: &str| match is_shard {
+            true => {
+                ["CC", "CXX"].contains(&name)
+                    || name.ends_with("FLAGS")
+                    || name.starts_with("CMAKE_")
+            }
+            false => !name.ends_with("_VISIBLE_DEVICES"),
+        };
+        let mut variables: Vec<_> =
+            std::env::vars_os().filter(|(name, _)| counts(&name.to_string_lossy())).collect();
+        variables.sort();
+        let content = (self.commit(), self.first_edits.hash());
+        (is_shard || self.checkout.is_some())
+            .then(|| digest([format!("{content:?} {variables:?}")]))
+    }
+
+    /// Says why `earlier` cannot go on here. Its set-up may have edited files itself.
+    pub fn check_resume(&self, earlier: &Run) -> Result<()> {
+        self.require_git("--resume")?;
+        let now = self.first_edits.hash();
+        let mut tested = earlier
+            .suites
+            .iter()
+            .filter_map(|suite| split_fingerprint(suite.fingerprint.as_ref()?).1);
+        match now == self.request.edits || tested.any(|tested| Some(tested) == now.as_deref()) {
+            true => Ok(()),
+            false => Err(Error(EDITED_SINCE.into())),
+        }
+    }
+
+    /// Records what cannot be proved, with `suite`.
+    pub fn report(&self, ledger: &Ledger, suite: &str, plan: &Plan) {
+        let tested = &plan.edits;
+        self.warnings.iter().for_each(|text| ledger.warn(suite, text.clone()));
+        let by_setup = self.first_edits.changed_in(tested);
+        if self.stage.is_some() && !by_setup.is_empty() {
+            ledger.warn(
+                suite,
+                format!("this stage's set-up changed {}", some_of(by_setup).join(", ")),
+            );
+        }
+        let folder = plan.source_folders.iter().find(|folder| folder.has_changed());
+        let in_source = folder.map(|changed| format!("{}/", shown(&changed.folder)));
+        match self.edits().map(|now| [tested.changed_in(&now), Vec::from_iter(in_source)].concat())
+        {
+            Ok(files) if files.is_empty() => {}
+            Ok(files) => ledger.write(Event::Edited { files: some_of(files) }),
+            Err(error) => ledger.obstacle(None, &error.0),
+        }
+    }
+}
+
+pub const EDITED_SINCE: &str = "tracked files have been edited since, or untracked source files";
+
+fn some_of(mut files: Vec<String>) -> Vec<String> {
+    let more = files.drain(NAMED.min(files.len())..).count();
+    files.extend((more > 0).then(|| format!("and {more} more")));
+    files
+}

@@ -1,0 +1,274 @@
+//! Hands tasks to lanes, the longest first, within CPU slots, GPUs and locks.
+
+use std::collections::BTreeSet;
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use foldhash::HashSet;
+use indexmap::IndexSet;
+
+use crate::supervisor::cancel;
+use crate::sync::Locked;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Needs {
+    /// Its place among the schedule's groups.
+    pub group: usize,
+    pub cpus: usize,
+    pub gpus: usize,
+    pub locks: Vec<String>,
+}
+
+pub struct Task {
+    pub needs: Needs,
+    /// How long it is expected to take. Among equals, the earlier task goes first.
+    pub seconds: f64,
+    /// The tasks that must end before it starts.
+    pub after: Vec<usize>,
+}
+
+/// The tasks of one variant.
+pub struct Group {
+    /// Groups of one suite share its seats.
+    pub suite: usize,
+    pub most_seats: usize,
+    /// The seconds that a worker takes to start, if tasks run in workers.
+    pub worker_cost: Option<f64>,
+}
+
+/// A lane's place in a group. While it has a worker, it keeps the seat between tasks.
+pub struct Seat {
+    pub group: usize,
+    pub gpus: Vec<usize>,
+}
+
+pub enum Turn {
+    Run {
+        task: usize,
+        then: Option<usize>,
+    },
+    /// End the seat's worker, and then give up the seat.
+    Leave,
+    Done,
+}
+
+pub struct Schedule {
+    groups: Vec<Group>,
+    /// Tasks that need the same wait in one queue, so that a choice looks only at the heads.
+    kinds: IndexSet<Needs>,
+    tasks: Vec<Entry>,
+    by_rank: Vec<usize>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct Entry {
+    kind: usize,
+    rank: usize,
+    seconds: f64,
+    followers: Vec<usize>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By kind, the ranks of the tasks that may start.
+    ready: Vec<BTreeSet<usize>>,
+    /// By task, how many it still waits for.
+    awaited: Vec<usize>,
+    free_cpus: usize,
+    free_gpus: BTreeSet<usize>,
+    sick_gpus: HashSet<usize>,
+    locks: HashSet<String>,
+    /// By suite.
+    seats: Vec<usize>,
+    stopped_groups: HashSet<usize>,
+    is_stopped: bool,
+}
+
+impl Schedule {
+    pub fn new(groups: Vec<Group>, tasks: Vec<Task>, cpus: usize, gpus: usize) -> Self {
+        let mut kinds = IndexSet::new();
+        let entry = |task: &Task| {
+            let kind = kinds
+                .insert_full(Needs { cpus: task.needs.cpus.min(cpus), ..task.needs.clone() })
+                .0;
+            Entry { kind, rank: 0, seconds: task.seconds, followers: Vec::new() }
+        };
+        let mut entries: Vec<_> = tasks.iter().map(entry).collect();
+        for (place, task) in tasks.iter().enumerate() {
+            for &earlier in &task.after {
+                entries[earlier].followers.push(place);
+                // What a long task waits for is as urgent as it.
+                entries[earlier].seconds =
+                    entries[earlier].seconds.max(tasks[earlier].seconds + task.seconds);
+            }
+        }
+        let mut by_rank: Vec<_> = (0..tasks.len()).collect();
+        by_rank.sort_by(|a, b| entries[*b].seconds.total_cmp(&entries[*a].seconds));
+        let mut state = State {
+            ready: vec![BTreeSet::new(); kinds.len()],
+            awaited: tasks.iter().map(|task| task.after.len()).collect(),
+            free_cpus: cpus,
+            free_gpus: (0..gpus).collect(),
+            seats: vec![0; groups.iter().map(|group| group.suite + 1).max().unwrap_or(0)],
+            ..State::default()
+        };
+        for (rank, &task) in by_rank.iter().enumerate() {
+            entries[task].rank = rank;
+            if state.awaited[task] == 0 {
+                state.ready[entries[task].kind].insert(rank);
+            }
+        }
+        Self {
+            groups,
+            kinds,
+            tasks: entries,
+            by_rank,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        }
+    }
+
+    /// Waits for a lane's next turn. Its last task is ended under the same lock, so that a lane
+    /// with a worker has the first claim on what that frees.
+    pub fn next(&self, seat: &mut Option<Seat>, ended: Option<usize>) -> Turn {
+        let mut state = self.state.locked();
+        if let Some(task) = ended {
+            self.end(&mut state, task);
+            let has_no_worker = |seat: &mut Seat| self.groups[seat.group].worker_cost.is_none();
+            seat.take_if(has_no_worker).into_iter().for_each(|seat| self.vacate(&mut state, seat));
+            self.changed.notify_all();
+        }
+        loop {
+            if state.is_stopped || cancel::reason().is_some() {
+                return if seat.is_some() { Turn::Leave } else { Turn::Done };
+            }
+            let best = self.first(&state, |needs| self.has_room(&state, needs, seat.as_ref()));
+            match (&*seat, best) {
+                (None, Some(kind)) => {
+                    *seat = Some(self.take_seat(&mut state, kind));
+                    return self.start(&mut state, kind);
+                }
+                (None, None) if state.seats.iter().all(|taken| *taken == 0) => return Turn::Done,
+                (None, None) => {}
+                (Some(seat), best) => match self.for_seat(&state, seat, best) {
+                    Some(Some(kind)) => return self.start(&mut state, kind),
+                    Some(None) => {}
+                    None => return Turn::Leave,
+                },
+            }
+            state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+
+    /// The kind that a seated lane runs next, `Some(None)` to wait for one, or `None` to leave.
+    fn for_seat(&self, state: &State, seat: &Seat, best: Option<usize>) -> Option<Option<usize>> {
+        let suits = |needs: &Needs| needs.group == seat.group && needs.gpus == seat.gpus.len();
+        if seat.gpus.iter().any(|gpu| state.sick_gpus.contains(gpu)) {
+            return None;
+        }
+        let seconds =
+            |kind: usize| self.head(state, kind).map_or(0.0, |task| self.tasks[task].seconds);
+        // Leaving costs a start elsewhere, and perhaps another on coming back.
+        let detour = 2.0 * self.groups[seat.group].worker_cost.unwrap_or_default();
+        match (self.first(state, |needs| suits(needs) && state.is_free(needs)), best) {
+            (Some(own), Some(best)) => {
+                (seconds(best) <= seconds(own) + detour).then_some(Some(own))
+            }
+            (_, Some(_)) => None,
+            (_, None) => self.first(state, suits).map(|_| None),
+        }
+    }
+
+    fn head(&self, state: &State, kind: usize) -> Option<usize> {
+        state.ready[kind].first().map(|rank| self.by_rank[*rank])
+    }
+
+    /// Of the kinds that `fit`, the one with the most urgent task.
+    fn first(&self, state: &State, fits: impl Fn(&Needs) -> bool) -> Option<usize> {
+        let heads =
+            state.ready.iter().zip(0..).filter_map(|(ready, kind)| Some((ready.first()?, kind)));
+        let is_open = |needs: &Needs| !state.stopped_groups.contains(&needs.group) && fits(needs);
+        heads.filter(|(_, kind)| is_open(&self.kinds[*kind])).min().map(|(_, kind)| kind)
+    }
+
+    /// As if `own` were given up.
+    fn has_room(&self, state: &State, needs: &Needs, own: Option<&Seat>) -> bool {
+        let group = &self.groups[needs.group];
+        let own_seats =
+            own.filter(|seat| self.groups[seat.group].suite == group.suite).iter().count();
+        state.is_free(needs)
+            && needs.gpus <= state.free_gpus.len() + own.map_or(0, |seat| seat.gpus.len())
+            && state.seats[group.suite] - own_seats < group.most_seats
+    }
+
+    fn take_seat(&self, state: &mut State, kind: usize) -> Seat {
+        let Needs { group, gpus, .. } = self.kinds[kind];
+        state.seats[self.groups[group].suite] += 1;
+        Seat {
+            group,
+            gpus: std::iter::from_fn(|| state.free_gpus.pop_first()).take(gpus).collect(),
+        }
+    }
+
+    fn start(&self, state: &mut State, kind: usize) -> Turn {
+        let rank = state.ready[kind].pop_first().expect("chosen for its head");
+        state.free_cpus -= self.kinds[kind].cpus;
+        state.locks.extend(self.kinds[kind].locks.iter().cloned());
+        Turn::Run { task: self.by_rank[rank], then: self.head(state, kind) }
+    }
+
+    fn end(&self, state: &mut State, task: usize) {
+        let needs = &self.kinds[self.tasks[task].kind];
+        state.free_cpus += needs.cpus;
+        state.locks.retain(|lock| !needs.locks.contains(lock));
+        for &follower in &self.tasks[task].followers {
+            state.awaited[follower] -= 1;
+            if state.awaited[follower] == 0 {
+                state.ready[self.tasks[follower].kind].insert(self.tasks[follower].rank);
+            }
+        }
+    }
+
+    fn vacate(&self, state: &mut State, mut seat: Seat) {
+        state.seats[self.groups[seat.group].suite] -= 1;
+        seat.gpus.retain(|gpu| !state.sick_gpus.contains(gpu));
+        state.free_gpus.extend(seat.gpus);
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.locked());
+        self.changed.notify_all();
+    }
+
+    pub fn leave(&self, seat: Seat) {
+        self.change(|state| self.vacate(state, seat));
+    }
+
+    pub fn retire(&self, gpu: usize) {
+        self.change(|state| {
+            state.sick_gpus.insert(gpu);
+            state.free_gpus.remove(&gpu);
+        });
+    }
+
+    /// Starts no more tasks.
+    pub fn stop(&self) {
+        self.change(|state| state.is_stopped = true);
+    }
+
+    /// Says whether the group was still going.
+    pub fn stop_group(&self, group: usize) -> bool {
+        let was_going = self.state.locked().stopped_groups.insert(group);
+        self.changed.notify_all();
+        was_going
+    }
+}
+
+impl State {
+    fn is_free(&self, needs: &Needs) -> bool {
+        needs.cpus <= self.free_cpus && !needs.locks.iter().any(|lock| self.locks.contains(lock))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,73 @@
+//! A folder for the files that the harness carries, and for what runners write to it.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
+
+use super::adapters::pytest::PLUGIN;
+use super::preload;
+use crate::supervisor::evidence::SITECUSTOMIZE;
+use crate::sync::Locked;
+use harness_triage::error::{At, Result};
+
+pub struct Scratch {
+    folder: PathBuf,
+    preload: OnceLock<Result<PathBuf>>,
+    /// For links to files whose paths the loader cannot take.
+    links: Mutex<Vec<tempfile::TempDir>>,
+}
+
+impl Scratch {
+    /// It is in the run folder, which a launcher's ranks can see, if PYTHONPATH can name that.
+    pub fn create(run_folder: &Path) -> Result<Self> {
+        let mut folder = run_folder.join("scratch");
+        if folder.as_os_str().as_encoded_bytes().contains(&b':') {
+            folder = tempfile::tempdir().at(&std::env::temp_dir())?.keep();
+        }
+        // A killed run leaves its own.
+        let _ = std::fs::remove_dir_all(&folder);
+        std::fs::create_dir_all(&folder).at(&folder)?;
+        let scratch = Self { folder, preload: OnceLock::new(), links: Mutex::default() };
+        for (name, text) in PLUGIN.into_iter().chain([("sitecustomize.py", SITECUSTOMIZE)]) {
+            std::fs::write(scratch.folder.join(name), text).at(&scratch.folder.join(name))?;
+        }
+        Ok(scratch)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The preload library, as `LD_PRELOAD` can name it.
+    pub fn preload(&self) -> Result<PathBuf> {
+        let write = || {
+            let file = self.folder.join("libharness-preload.so");
+            std::fs::write(&file, preload::image()?).at(&file)?;
+            self.name_for_loader(&file)
+        };
+        self.preload.get_or_init(write).clone()
+    }
+
+    /// Its own path if possible, since a library finds its neighbours by that.
+    pub fn name_for_loader(&self, file: &Path) -> Result<PathBuf> {
+        if preload::can_name(file) {
+            return Ok(file.to_owned());
+        }
+        let folder = tempfile::tempdir().at(&std::env::temp_dir())?;
+        let link = folder.path().join("library.so");
+        std::os::unix::fs::symlink(file, &link).at(&link)?;
+        self.links.locked().push(folder);
+        let why = "LD_PRELOAD cannot hold a space, `:` or `$`, which this path and TMPDIR have";
+        Some(link).filter(|link| preload::can_name(link)).ok_or(why).at(file)
+    }
+
+    /// New and empty, so that no report in it can be an earlier one.
+    pub fn new_folder(&self) -> Result<tempfile::TempDir> {
+        tempfile::tempdir_in(&self.folder).at(&self.folder)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.folder);
+    }
+}

@@ -1,0 +1,235 @@
+//! What an adapter has to work with for one variant of a suite.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::adapters::Listed;
+use super::adapters::launcher::{self, Share};
+use super::environment::Environment;
+use super::library::Library;
+use super::settings::Settings;
+use super::{Context, preload};
+use crate::config::{FactSource, Gpus, Suite, Variant};
+use crate::supervisor::status::{self, StatusFolder};
+use crate::supervisor::{self, Log, Process, Watcher, evidence};
+use harness_triage::error::{At, Error, Result};
+use harness_triage::model::{Detail, Facts, SuiteRun, TestId, TestResult};
+use harness_triage::secrets;
+
+/// The fact that says how many GPUs each test has, where that is not all.
+pub const TEST_GPUS: &str = "test_gpus";
+
+pub struct Session<'a> {
+    pub context: &'a Context<'a>,
+    pub variant: &'a Variant<'a>,
+    pub suite: &'a Suite,
+    pub environment: Environment,
+    /// The facts that are this suite's own.
+    pub own_facts: Facts,
+    /// Its name and all its facts, as entries of the list see them.
+    pub identity: SuiteRun,
+    pub library: Option<Library>,
+    /// Its tests could not be run, and the record says why.
+    pub was_given_up: AtomicBool,
+    logs: PathBuf,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(
+        context: &'a Context<'a>,
+        variant: &'a Variant<'a>,
+        environment: Environment,
+    ) -> Self {
+        let (name, facts) = (Some(variant.suite.name().to_owned()), context.facts());
+        Self {
+            context,
+            variant,
+            suite: variant.suite,
+            environment,
+            own_facts: Facts::new(),
+            identity: SuiteRun { name, facts, ..SuiteRun::default() },
+            library: None,
+            was_given_up: AtomicBool::new(false),
+            logs: context.folder.join("logs").join(variant.file_name()),
+        }
+    }
+
+    /// Takes the facts that the config names. It fails if the library's version is ruled out.
+    pub fn learn_facts(&mut self) -> Result<()> {
+        let (mut facts, mut probed) = (self.variant.written_facts(), None);
+        let written = self
+            .suite
+            .library
+            .as_ref()
+            .map(|path| self.context.config.resolve(self.environment.expand(path).as_ref()));
+        if let Some(path) = self.variant.library.clone().or(written) {
+            let (library, mut found) = Library::open(self, &path, "libraries")?;
+            probed = Some(found.clone());
+            found.retain(|name, _| !self.variant.values.contains_key(name));
+            self.add_facts(found);
+            self.library = Some(library);
+        }
+        for (name, source) in &self.suite.facts {
+            let value = match source {
+                FactSource::Value(value) => self.environment.expand(value),
+                FactSource::Command(words) => {
+                    self.output_of(self.environment.command(words)?, "facts")?
+                }
+            };
+            facts.insert(name.clone(), value);
+        }
+        self.add_facts(facts);
+        if let Some(Gpus::Count(count)) = self.settings(None).gpus {
+            self.add_facts(Facts::from([(TEST_GPUS.into(), count.to_string())]));
+        }
+        // What the library says of itself stands here, whatever other facts say.
+        let facts = probed.as_ref().unwrap_or(&self.identity.facts);
+        self.suite.versions.iter().try_for_each(|rule| rule.check(facts)).map_err(Error)
+    }
+
+    /// The command line's facts and earlier ones stand.
+    pub fn add_facts(&mut self, facts: Facts) {
+        for (name, value) in facts {
+            if !self.context.request.facts.contains_key(&name)
+                || self.variant.values.contains_key(&name)
+            {
+                self.own_facts.entry(name).or_insert(secrets::hide(value.trim()));
+            }
+        }
+        self.identity.facts.extend(self.own_facts.clone());
+    }
+
+    pub fn settings(&self, test: Option<&Listed>) -> Settings {
+        let mut settings = Settings::of(self.suite, &self.identity.facts, test);
+        let known_hang =
+            test.and_then(|test| self.context.expectations.short_limit(&self.identity, &test.id));
+        settings.limit = known_hang.map_or(settings.limit, |short| short.min(settings.limit));
+        settings
+    }
+
+    /// The suite's runner with the suite's arguments.
+    pub fn runner(&self) -> Result<Command> {
+        self.environment.command(&self.suite.runner_with_arguments())
+    }
+
+    /// Gives `command` its GPUs and its library.
+    fn equip(
+        &self,
+        command: &mut Command,
+        gpus: Option<&[usize]>,
+        library: Option<&Library>,
+    ) -> Result<()> {
+        self.context.machine.confine(command, gpus);
+        library.iter().for_each(|library| library.give_to(command));
+        if library.is_some() || self.context.machine.is_virtual() {
+            preload::put_first(command, &self.context.scratch.preload()?);
+        }
+        Ok(())
+    }
+
+    /// For after the tests, if there were any.
+    pub fn verify_library(&self) {
+        let Some(library) = &self.library else { return };
+        match library.verify() {
+            Ok(false) if !self.was_given_up.load(Ordering::Relaxed) => {
+                self.context.ledger.obstacle(Some(&self.variant.label), &library.why_unused())
+            }
+            verified => self.doubt(verified.map(drop)),
+        }
+    }
+
+    /// Starts `command` as a test: behind the launcher, on its GPUs, and able to say where it hangs.
+    pub fn start_test<W: Watcher>(
+        &self,
+        command: Command,
+        gpus: Option<&[usize]>,
+        log: Log,
+        watcher: W,
+    ) -> Result<Process<W>> {
+        self.start_test_on(self.library.as_ref(), command, gpus, log, watcher)
+    }
+
+    pub fn start_test_on<W: Watcher>(
+        &self,
+        library: Option<&Library>,
+        mut command: Command,
+        gpus: Option<&[usize]>,
+        log: Log,
+        watcher: W,
+    ) -> Result<Process<W>> {
+        if !self.suite.launcher.is_empty() {
+            let (machine, mut equipped) = (&self.context.machine, Command::new(""));
+            machine.confine(&mut equipped, gpus);
+            let share = Share::of(&equipped, gpus.filter(|_| !machine.is_virtual()));
+            command = launcher::launch(&self.environment, &self.suite.launcher, &command, share)?;
+        }
+        let scratch = self.context.scratch.path();
+        let python_path = supervisor::joined(scratch, supervisor::variable(&command, "PYTHONPATH"));
+        command.env("PYTHONPATH", python_path).env(evidence::FOLDER_VARIABLE, scratch);
+        self.equip(&mut command, gpus, library)?;
+        let status_folder = self.context.scratch.new_folder()?;
+        command.env(status::FOLDER_VARIABLE, status_folder.path());
+        let mut process = Process::start(&command, log, watcher)?;
+        process.status_folder = Some(StatusFolder(status_folder));
+        Ok(process)
+    }
+
+    /// A new folder for what a runner writes, which may hold secrets. It is in the cache, so that
+    /// even a killed run leaves none of it in the run folder.
+    pub fn raw_folder(&self) -> Result<tempfile::TempDir> {
+        let parent = self.context.config.cache.join("raw");
+        let made = std::fs::create_dir_all(&parent).and_then(|()| tempfile::tempdir_in(&parent));
+        made.or_else(|_| tempfile::tempdir()).at(&parent)
+    }
+
+    /// Like [`raw_folder`](Self::raw_folder), for what each of a launcher's ranks writes. Only the
+    /// run folder is known to be on all their machines.
+    pub fn ranks_folder(&self) -> Result<tempfile::TempDir> {
+        match self.suite.launcher.is_empty() {
+            true => self.raw_folder(),
+            false => self.context.scratch.new_folder(),
+        }
+    }
+
+    pub fn log(&self, name: &str) -> PathBuf {
+        self.logs.join(format!("{name}.log"))
+    }
+
+    /// The number keeps names apart that differ only in what a file name cannot hold.
+    pub fn test_log(&self, number: usize, id: &TestId) -> PathBuf {
+        let name = secrets::hide_name(&id.name);
+        let safe = name.chars().take(100).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
+        self.log(&format!("{:04}-{}", number + 1, safe.collect::<String>()))
+    }
+
+    /// For a command that asks about the tests, and so must see what they will.
+    pub fn output_of(&self, mut command: Command, log_name: &str) -> Result<String> {
+        self.equip(&mut command, None, self.library.as_ref())?;
+        supervisor::standard_output(
+            &command,
+            Log::new(self.log(log_name)),
+            self.suite.startup_timeout.0,
+        )
+    }
+
+    /// Records what comes outside any attempt, such as a collection error.
+    pub fn record(&self, id: &TestId, result: &TestResult) {
+        self.context.ledger.result(&self.variant.label, id, result, Detail::default());
+        if let Some(failure) = result.outcome.failure() {
+            let (label, kind) = (&self.variant.label, failure.kind.name());
+            self.context.ledger.progress.line(&format!("{label}: {kind} {id}"));
+        }
+    }
+
+    pub fn warn(&self, text: String) {
+        self.context.ledger.warn(&self.variant.label, text);
+    }
+
+    /// Records a reason to doubt the suite's results.
+    pub fn doubt(&self, checked: Result<()>) {
+        if let Err(error) = checked {
+            self.context.ledger.problem(Some(&self.variant.label), &error.0);
+        }
+    }
+}

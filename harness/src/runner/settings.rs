@@ -1,0 +1,68 @@
+//! What a test may use, from the suite, the runner's own properties and the overrides, in that order.
+
+use std::time::Duration;
+
+use super::adapters::Listed;
+use crate::config::{Gpus, LogRules, Suite, Timeout};
+use harness_triage::model::Facts;
+
+const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
+/// Keeps a limit within what a clock can add.
+const LONGEST: Duration = Duration::from_secs(u32::MAX as u64);
+
+pub struct Settings {
+    pub limit: Duration,
+    /// `usize::MAX` for a test that runs alone.
+    pub cpus: usize,
+    /// Absent if the harness has no say in what GPUs it sees.
+    pub gpus: Option<Gpus>,
+    pub locks: Vec<String>,
+    pub may_leave_processes: bool,
+    pub log: LogRules,
+}
+
+impl Settings {
+    /// Without a test, they are those of the suite as a whole.
+    pub fn of(suite: &Suite, facts: &Facts, test: Option<&Listed>) -> Self {
+        let own = test.map(|test| test.own.clone()).unwrap_or_default();
+        let mut timeout = suite.timeout.unwrap_or_default();
+        timeout.base = own.timeout.or(timeout.base);
+        let mut cpus = own.cpus.or(suite.cpus.map(|cpus| cpus.get().into()));
+        let mut gpus = suite.gpus.or(suite.requires.map(|_| Gpus::All));
+        let (mut is_serial, mut locks) = (own.is_serial, own.locks);
+        let mut may_leave_processes = suite.may_leave_processes || own.may_leave_processes;
+        let mut log = suite.log.clone().unwrap_or_default();
+        for rule in &suite.overrides {
+            let names_it = rule.tests.as_ref().is_none_or(|patterns| {
+                test.is_some_and(|test| {
+                    patterns.iter().any(|pattern| pattern.matches(&test.id, &test.labels))
+                })
+            });
+            if names_it && rule.when.fits(facts) {
+                let Timeout { base, per_gpu } = rule.timeout.unwrap_or_default();
+                timeout =
+                    Timeout { base: base.or(timeout.base), per_gpu: per_gpu.or(timeout.per_gpu) };
+                cpus = rule.cpus.map(|cpus| cpus.get().into()).or(cpus);
+                gpus = rule.gpus.or(gpus);
+                is_serial = rule.serial.unwrap_or(is_serial);
+                may_leave_processes = rule.may_leave_processes.unwrap_or(may_leave_processes);
+                locks.extend(rule.locks.iter().cloned());
+                rule.log.iter().for_each(|later| log.add(later));
+            }
+        }
+        let scale = match gpus {
+            Some(Gpus::Count(count)) => count as u32,
+            _ => facts.get("gpus").and_then(|count| count.parse().ok()).unwrap_or(0),
+        };
+        let for_gpus = timeout.per_gpu.unwrap_or_default().saturating_mul(scale);
+        let limit = timeout.base.unwrap_or(USUAL_TIMEOUT).saturating_add(for_gpus).min(LONGEST);
+        Self {
+            limit,
+            cpus: if is_serial { usize::MAX } else { cpus.unwrap_or(1) },
+            gpus,
+            locks,
+            may_leave_processes,
+            log,
+        }
+    }
+}

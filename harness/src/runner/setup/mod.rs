@@ -1,0 +1,322 @@
+//! Takes a suite's set-up steps, each at most once a run.
+
+mod step;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use super::environment::Environment;
+use super::pack::Pack;
+use super::progress::Progress;
+use super::source::{self, Checkout, Snapshot};
+use crate::config::request::Origin;
+use crate::config::{self, Config, Runner, Source, Step, Suite, Variant, names_in};
+use crate::store::lock::{Access, Holder, Lock};
+use crate::supervisor::cancel;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::model::{self, Facts};
+use harness_triage::{secrets, text};
+use step::Instance;
+
+/// Keeps other runs from replacing a step's result while this one uses it.
+pub struct Reservation {
+    step: String,
+    lock: Result<Lock>,
+}
+
+impl Reservation {
+    pub fn check(&self) -> Result<()> {
+        let lost =
+            |why| Error(format!("another run may have replaced the set-up {}: {why}", self.step));
+        self.lock.iter().try_for_each(|lock| lock.check().map_err(lost))
+    }
+}
+
+pub struct Setup<'a> {
+    /// In place of the suites' own sources.
+    pub origin: Option<&'a Origin>,
+    /// Whether only artifacts are wanted, and so no source that their steps do not use.
+    pub only_builds: bool,
+    /// Runs with the same key share a step without `cache_on`. By default no other has it.
+    pub build_key: String,
+    /// By the names of their locks. They must be kept until the tests have ended.
+    pub reserved: BTreeMap<String, Reservation>,
+    config: &'a Config,
+    pack: Option<&'a Pack>,
+    logs: PathBuf,
+    progress: &'a Progress,
+    /// The folder that each finished step adds to PATH.
+    taken: HashMap<String, Result<Option<PathBuf>>>,
+    /// By URL, ref and paths.
+    checkouts: HashMap<Vec<String>, Result<Checkout>>,
+    /// By paths, the hashes of the folder that `origin` names.
+    folders: BTreeMap<Vec<String>, Result<String>>,
+}
+
+impl<'a> Setup<'a> {
+    pub fn new(
+        config: &'a Config,
+        pack: Option<&'a Pack>,
+        logs: PathBuf,
+        progress: &'a Progress,
+    ) -> Self {
+        Self {
+            origin: None,
+            only_builds: false,
+            build_key: format!("{} {}", std::process::id(), chrono::Utc::now()),
+            reserved: BTreeMap::new(),
+            config,
+            pack,
+            logs,
+            progress,
+            taken: HashMap::new(),
+            checkouts: HashMap::new(),
+            folders: BTreeMap::new(),
+        }
+    }
+
+    /// Waits until no other run uses another result of these variants' steps. All runs lock in one
+    /// order, so none waits for a run that waits for it.
+    pub fn reserve<'v>(&mut self, variants: impl IntoIterator<Item = &'v Variant<'v>>) {
+        let mut wanted = BTreeMap::new();
+        for variant in variants {
+            // `prepare` reports a source that cannot be had.
+            let Ok((environment, _, source)) = self.locate(variant) else { continue };
+            for own in self.instances(variant.suite, &environment) {
+                for (lock, key) in self.reservations(&own, &environment, &source) {
+                    wanted.entry(lock).or_insert((own.name.clone(), key));
+                }
+            }
+        }
+        for (name, (step, key)) in wanted {
+            let lock = self.lock(&text::digest([&name]), &step, Access::Shared(&key));
+            self.reserved.insert(name, Reservation { step, lock });
+        }
+    }
+
+    /// The folder that stands in for the suites' source, if one does, as it is now.
+    pub fn snapshots(&self) -> Vec<Snapshot> {
+        let Some(Origin::Folder(folder)) = self.origin else { return Vec::new() };
+        self.folders.keys().flat_map(|paths| Snapshot::take(folder, paths)).collect()
+    }
+
+    /// The steps that the suite takes here.
+    fn steps(&self, suite: &Suite) -> Vec<&'a Step> {
+        let mut steps: Vec<_> =
+            suite.setup.iter().filter_map(|name| self.config.step(name.get_ref())).collect();
+        if self.only_builds && suite.kind != Runner::Cargo {
+            let last_build = steps.iter().rposition(|step| step.artifact.is_some());
+            steps.truncate(last_build.map_or(0, |place| place + 1));
+        }
+        steps
+    }
+
+    fn instances(&self, suite: &Suite, environment: &Environment) -> Vec<Instance<'a>> {
+        let named =
+            self.steps(suite).into_iter().map(|step| (step, self.name(step, suite, environment)));
+        let named: Vec<_> = named.collect();
+        let instance = |(place, (step, name)): (usize, (_, String))| Instance {
+            step,
+            name,
+            earlier: named[..place].to_vec(),
+        };
+        named.iter().cloned().enumerate().map(instance).collect()
+    }
+
+    /// The variant's placeholders, the folder that its `dir` starts from, and its source's facts.
+    fn locate(&mut self, variant: &Variant) -> Result<(Environment, PathBuf, Facts)> {
+        let (suite, mut base, mut facts) = (variant.suite, self.config.root.clone(), Facts::new());
+        let needs_source = !self.only_builds
+            || suite.kind == Runner::Cargo
+            || self
+                .steps(suite)
+                .iter()
+                .flat_map(|step| step.mentions())
+                .any(|name| name == config::SOURCE);
+        if let Some(source) = suite.source.as_ref().filter(|_| needs_source) {
+            (base, facts) = self.find_source(source, &self.environment(variant, None))?;
+        }
+        Ok((self.environment(variant, suite.source.as_ref().map(|_| &*base)), base, facts))
+    }
+
+    /// Takes the steps of a variant that is reserved. Gives its environment, and the facts of its source.
+    pub fn prepare(&mut self, variant: &Variant) -> Result<(Environment, Facts)> {
+        let (config, suite) = (self.config, variant.suite);
+        let (mut environment, base, facts) = self.locate(variant)?;
+        for own in self.instances(suite, &environment) {
+            let name = own.name.clone();
+            if !self.taken.contains_key(&name) {
+                let failed = |why| Error(format!("the set-up step {name} failed: {why}"));
+                let taken = self.take(&own, &environment).map_err(failed);
+                self.taken.insert(name.clone(), taken);
+            }
+            if let Some(folder) = self.taken[&name].clone()? {
+                environment.prepend("PATH", &folder);
+            }
+        }
+        environment.folder = base.join(environment.expand(&suite.dir.to_string_lossy()));
+        if suite.kind == Runner::Cargo && variant.name.is_some() {
+            // One variant's build could replace another's binaries, and so could another config's.
+            let file = config.root.join(config.file.file_name().unwrap_or_default());
+            let own = text::digest([file.as_os_str().as_encoded_bytes()]);
+            let target = config.cache.join("cargo").join(own).join(variant.file_name());
+            environment.variables.insert("CARGO_TARGET_DIR".into(), target.into());
+        }
+        for (name, value) in &suite.env {
+            environment.variables.insert(name.clone(), environment.expand(value).into());
+        }
+        Ok((environment, facts))
+    }
+
+    /// The placeholders of a variant, in the config's folder.
+    pub fn environment(&self, variant: &Variant, source: Option<&Path>) -> Environment {
+        let config = self.config;
+        let mut placeholders: BTreeMap<String, PathBuf> =
+            variant.values.iter().map(|(name, value)| (name.clone(), value.into())).collect();
+        placeholders.extend([
+            (config::ROOT.into(), config.root.clone()),
+            (config::CACHE.into(), config.cache.clone()),
+            (model::VARIANT.into(), variant.file_name().into()),
+        ]);
+        placeholders.extend(source.map(|folder| (config::SOURCE.into(), folder.to_owned())));
+        let mut environment =
+            Environment { folder: config.root.clone(), placeholders, variables: BTreeMap::new() };
+        let products = config.steps.iter().map(|step| {
+            (
+                step.name.get_ref().clone(),
+                self.product(step, &self.name(step, variant.suite, &environment), &environment),
+            )
+        });
+        let products: Vec<_> = products.collect();
+        environment.placeholders.extend(products);
+        environment
+    }
+
+    /// A step is one step for each of a variant's values that it uses: itself, or through another
+    /// step's placeholder or `path`.
+    pub fn name(&self, step: &Step, suite: &Suite, environment: &Environment) -> String {
+        let (mut steps, mut values) = (vec![step], BTreeMap::new());
+        let mut next = 0;
+        while let Some(&step) = steps.get(next) {
+            let earlier =
+                &suite.setup[..suite.setup.iter().position(|name| *name == step.name).unwrap_or(0)];
+            let on_path = earlier.iter().map(|name| name.get_ref().clone());
+            let on_path = on_path
+                .filter(|name| self.config.step(name).is_some_and(|step| step.path.is_some()));
+            for name in step.mentions().into_iter().chain(on_path) {
+                match (self.config.step(&name), environment.placeholders.get(&name)) {
+                    (Some(other), _) if steps.iter().any(|own| own.name == other.name) => {}
+                    (Some(other), _) => steps.push(other),
+                    (None, Some(value)) if is_variants_own(&name) => {
+                        drop(values.insert(name, value.display().to_string()))
+                    }
+                    (None, _) => {}
+                }
+            }
+            next += 1;
+        }
+        text::file_name(step.name.get_ref(), values.values())
+    }
+
+    fn folder(&self, name: &str) -> PathBuf {
+        self.config.cache.join("setup").join(name)
+    }
+
+    /// Where the step's commands leave its artifact.
+    fn built(&self, step: &Step, environment: &Environment) -> Option<PathBuf> {
+        Some(
+            self.config.resolve(Path::new(
+                &environment.expand(&step.artifact.as_ref()?.to_string_lossy()),
+            )),
+        )
+    }
+
+    /// What the step's placeholder stands for.
+    fn product(&self, step: &Step, name: &str, environment: &Environment) -> PathBuf {
+        let written = step.artifact.iter().map(|path| path.to_string_lossy()).collect::<String>();
+        let is_shared = name != step.name.get_ref() && !names_in(&written).any(is_variants_own);
+        match (self.built(step, environment), self.pack) {
+            (Some(built), Some(pack)) => pack.artifact(name, &built),
+            // The next variant builds in the same place, so each gets a copy.
+            (Some(built), None) if is_shared => {
+                self.folder(name).join(built.file_name().unwrap_or_default())
+            }
+            (Some(built), None) => built,
+            (None, _) => self.folder(name),
+        }
+    }
+
+    /// Its folder, and the facts that say what is in there.
+    fn find_source(
+        &mut self,
+        written: &Source,
+        environment: &Environment,
+    ) -> Result<(PathBuf, Facts)> {
+        let mut failed = "fetching the source failed".to_owned();
+        let source = match self.origin.cloned() {
+            None => written.clone(),
+            Some(Origin::Folder(folder)) => {
+                let paths: Vec<_> =
+                    written.paths.iter().map(|path| environment.expand(path)).collect();
+                let hash = |paths: &Vec<String>| Ok(Snapshot::take(&folder, paths)?.content);
+                let hash = self.folders.entry(paths).or_insert_with_key(hash).clone()?;
+                let facts = Facts::from([
+                    (model::SOURCE_FOLDER.into(), folder.display().to_string()),
+                    ("source_hash".into(), hash),
+                ]);
+                return Ok((folder, facts));
+            }
+            Some(Origin::Git { url: None, revision }) => {
+                failed = format!(
+                    "there is no folder {revision}, and fetching it as a branch, tag or full hash failed"
+                );
+                Source { revision, ..written.clone() }
+            }
+            Some(Origin::Git { url: Some(git), revision }) => {
+                if git.contains(secrets::HIDDEN) {
+                    let advice = "leave it out of the URL, and let git's credential helper give it";
+                    return Err(Error(format!("the login in --source was not recorded; {advice}")));
+                }
+                Source { git, revision, ..written.clone() }
+            }
+        };
+        let fetched = self.check_out(&source, environment);
+        let Checkout { folder, commit } =
+            fetched.map_err(|why| Error(format!("{failed}: {why}")))?;
+        Ok((folder, Facts::from([(model::SOURCE_COMMIT.into(), commit)])))
+    }
+
+    fn check_out(&mut self, source: &Source, environment: &Environment) -> Result<Checkout> {
+        let words = [&source.git, &source.revision].into_iter().chain(&source.paths);
+        let key: Vec<_> = words.map(|word| environment.expand(word)).collect();
+        if !self.checkouts.contains_key(&key) {
+            self.progress.busy(&secrets::hide(&format!("source: {} at {}", key[0], key[1])));
+            let name = source::store_name(source, environment);
+            let (store, log) =
+                (self.config.cache.join("sources").join(&name), self.logs.join("source.log"));
+            let fetched = self
+                .lock(&name, config::SOURCE, Access::Exclusive)
+                .and_then(|_lock| source::check_out(source, environment, &store, &log));
+            self.checkouts.insert(key.clone(), fetched);
+        }
+        self.checkouts[&key].clone()
+    }
+
+    /// Waits for as long as another run has it, and says so with the name of the `step`.
+    fn lock(&self, name: &str, step: &str, access: Access) -> Result<Lock> {
+        let folder = self.config.cache.join("locks");
+        std::fs::create_dir_all(&folder).at(&folder)?;
+        let mut is_told = false;
+        let keeps_waiting = |holder: &Holder, waited: std::time::Duration| {
+            if waited.as_secs() > 0 && !std::mem::replace(&mut is_told, true) {
+                self.progress.line(&format!("set-up {step}: waiting for another run, {holder}"));
+            }
+            cancel::reason().is_none()
+        };
+        Lock::acquire(&folder.join(name), access, keeps_waiting).at(&folder)
+    }
+}
+
+fn is_variants_own(placeholder: &str) -> bool {
+    ![config::ROOT, config::CACHE].contains(&placeholder)
+}

@@ -1,0 +1,107 @@
+//! How long tests took before.
+
+use std::path::Path;
+
+use foldhash::HashMap;
+use serde::Deserialize;
+
+use super::adapters::Listed;
+use crate::config::Variant;
+use crate::store::history::History;
+use crate::store::record;
+use crate::{files, input};
+use harness_triage::error::{At, Result};
+use harness_triage::model::{self, TestId};
+
+/// Of a suite's runs in the history, so many of the latest are read.
+const RECENT: usize = 5;
+
+/// Seconds, by suite label. A raw report's has none.
+#[derive(Default)]
+pub struct Timings(HashMap<Option<String>, HashMap<TestId, f64>>);
+
+/// The part of `--format json` that is read.
+#[derive(Deserialize)]
+struct Verdict {
+    tests: Vec<TimedTest>,
+}
+
+#[derive(Deserialize)]
+struct TimedTest {
+    suite: Option<String>,
+    variant: Option<String>,
+    #[serde(flatten)]
+    id: TestId,
+    seconds: f64,
+}
+
+impl Timings {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut timings = Self::default();
+        let start = std::fs::File::open(path)
+            .map(|file| files::decode(files::Peeked::new(file).start()))
+            .at(path)?;
+        if start.trim_start().starts_with('{') && !start.as_bytes().starts_with(record::START) {
+            for test in serde_json::from_str::<Verdict>(&files::read(path)?).at(path)?.tests {
+                let label = test.suite.map(|suite| model::label(&suite, test.variant.as_deref()));
+                timings.note(label, [(test.id, test.seconds)]);
+            }
+        } else {
+            for suite in input::load(path)?.into_iter().flat_map(|run| run.suites) {
+                timings.note(
+                    suite.label(),
+                    suite.results.into_iter().map(|(id, result)| (id, result.seconds)),
+                );
+            }
+        }
+        match timings.0.values().all(HashMap::is_empty) {
+            true => Err("it holds no test's time").at(path),
+            false => Ok(timings),
+        }
+    }
+
+    pub fn recall(history: &History, variants: &[Variant]) -> Result<Self> {
+        let (mut timings, visits) = (Self::default(), history.visits()?);
+        for variant in variants {
+            let own = visits.iter().rev().filter(|visit| {
+                visit.suite.as_deref() == Some(variant.suite.name())
+                    && visit.facts.get(model::VARIANT) == variant.name.as_ref()
+            });
+            for visit in own.take(RECENT) {
+                let times =
+                    history.times_in(visit)?.into_iter().map(|time| (time.id, time.seconds));
+                timings.note(Some(variant.label.clone()), times);
+            }
+        }
+        Ok(timings)
+    }
+
+    pub fn is_given(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    fn note(&mut self, label: Option<String>, times: impl IntoIterator<Item = (TestId, f64)>) {
+        let suite = self.0.entry(label).or_default();
+        for (id, seconds) in times {
+            suite.entry(id).and_modify(|most| *most = most.max(seconds)).or_insert(seconds);
+        }
+    }
+
+    /// For each test. One that is new is taken to be like its suite's median.
+    pub fn of(&self, variant: &Variant, tests: &[Listed]) -> Vec<Option<f64>> {
+        let labels = [Some(variant.label.clone()), Some(variant.suite.name().to_owned()), None];
+        let known = labels.iter().find_map(|label| self.0.get(label));
+        let seconds = |test: &Listed| match test.covers {
+            // Whole milliseconds, since a sum of floats depends on the order.
+            Some(_) => {
+                Some(known?.values().map(|seconds| (seconds * 1e3).round()).sum::<f64>() / 1e3)
+            }
+            None => known?.get(&test.id).copied(),
+        };
+        let seconds: Vec<_> = tests.iter().map(seconds).collect();
+        let mut sorted: Vec<_> = seconds.iter().flatten().copied().collect();
+        sorted.sort_by(f64::total_cmp);
+        let median = sorted.get(sorted.len() / 2).copied();
+        seconds.into_iter().map(|seconds| seconds.or(median)).collect()
+    }
+}

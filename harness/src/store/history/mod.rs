@@ -1,0 +1,112 @@
+//! The outcomes of earlier runs, in SQLite. It holds nothing that importing them again would not give.
+
+pub mod coverage;
+mod import;
+pub mod query;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rusqlite::{Connection, OpenFlags, TransactionBehavior};
+use rustix::process::{FlockType, fcntl_getlk};
+
+pub use import::{Imported, fingerprint};
+
+use super::lock::{Access, Lock};
+use harness_triage::error::{At, Result};
+
+/// `HRNS`, which marks the file as ours.
+const APPLICATION: i32 = 0x4852_4e53;
+const VERSION: i32 = 1;
+/// How long to wait for another program, which SQLite's own locks show.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct History {
+    connection: Connection,
+    pub path: PathBuf,
+}
+
+impl History {
+    pub fn open(path: &Path) -> Result<Self> {
+        path.metadata().at(path)?;
+        Self::connect(path, OpenFlags::empty())
+    }
+
+    pub fn open_or_create(path: &Path) -> Result<Self> {
+        if let Some(folder) = path.parent() {
+            std::fs::create_dir_all(folder).at(folder)?;
+        }
+        Self::connect(path, OpenFlags::SQLITE_OPEN_CREATE)
+    }
+
+    fn connect(path: &Path, flags: OpenFlags) -> Result<Self> {
+        // An absolute path cannot be taken for a URI or for `:memory:`.
+        let file = std::path::absolute(path).at(path)?;
+        let flags = flags | OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let _lock = lock(path, Access::Exclusive)?;
+        let mut connection = Connection::open_with_flags(&file, flags).at(path)?;
+        if !can_lock(&connection, &file) {
+            connection = Connection::open_with_flags_and_vfs(&file, flags, "unix-none").at(path)?;
+        }
+        match prepare(&mut connection).at(path)? {
+            (APPLICATION, VERSION) => Ok(Self { connection, path: path.to_owned() }),
+            (APPLICATION, version) => {
+                Err(format!("this history is of version {version}; it needs a newer harness"))
+                    .at(path)
+            }
+            _ => Err("this database is not a history of the harness").at(path),
+        }
+    }
+
+    /// Each query must hold this. A reader that SQLite's locks do not stop would roll back a
+    /// writer's transaction.
+    fn lock_to_read(&self) -> Result<Option<Lock>> {
+        // Within a transaction, this connection has a lock already.
+        match self.connection.is_autocommit() {
+            true => lock(&self.path, Access::Shared("read")),
+            false => Ok(None),
+        }
+    }
+
+    /// Each transaction that writes must hold this until it has ended.
+    fn lock_to_write(&self) -> Result<Option<Lock>> {
+        lock(&self.path, Access::Exclusive)
+    }
+}
+
+/// SQLite's locks may be missing, or local to a node.
+fn lock(path: &Path, access: Access) -> Result<Option<Lock>> {
+    let lock = Lock::on_file(path, access).at(path)?;
+    // Opening it makes NFS drop the pages that another machine has changed.
+    let _ = File::open(path);
+    Ok(lock)
+}
+
+/// Whether SQLite's own locks work, which keep out other programs. It reports some file systems
+/// without them as busy.
+fn can_lock(connection: &Connection, path: &Path) -> bool {
+    let reads = || connection.pragma_query_value(None, "schema_version", |_| Ok(()));
+    let holder = || fcntl_getlk(File::open(path).ok()?, &FlockType::WriteLock.into()).ok()?;
+    connection.busy_timeout(Duration::ZERO).and_then(|()| reads()).is_ok() || holder().is_some()
+}
+
+/// Makes the tables in an empty file. Gives the file's application and version.
+fn prepare(connection: &mut Connection) -> rusqlite::Result<(i32, i32)> {
+    let is_empty = |connection: &Connection| {
+        connection.query_row("SELECT count(*) = 0 FROM sqlite_schema", [], |row| row.get(0))
+    };
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    if is_empty(connection)? {
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        // Another harness may have been quicker.
+        if is_empty(&transaction)? {
+            transaction.execute_batch(include_str!("schema.sql"))?;
+            transaction.pragma_update(None, "application_id", APPLICATION)?;
+            transaction.pragma_update(None, "user_version", VERSION)?;
+        }
+        transaction.commit()?;
+    }
+    let read = |name| connection.pragma_query_value(None, name, |row| row.get(0));
+    Ok((read("application_id")?, read("user_version")?))
+}

@@ -1,0 +1,235 @@
+//! Reads the history.
+
+use std::rc::Rc;
+
+use chrono::DateTime;
+use foldhash::{HashMap, HashSet};
+use rusqlite::{OptionalExtension, Row};
+
+use super::History;
+use super::import::{EDITS, NO_REFERENCE, STAGE};
+use harness_triage::error::{At, Result};
+use harness_triage::history::{Cause, Mark, Moment, Past, Sighting, Visit};
+use harness_triage::known::key;
+use harness_triage::model::{Facts, Run, TestId};
+
+/// A look-up costs about as much as reading this many rows in order.
+const ROWS_PER_LOOK_UP: usize = 6;
+
+/// A test's row.
+pub type TestRow = (i64, TestId);
+
+/// How long a test that ran took.
+pub struct Time {
+    pub id: TestId,
+    pub mark: Mark,
+    pub is_timeout: bool,
+    pub seconds: f64,
+}
+
+fn damaged(what: &str) -> rusqlite::Error {
+    rusqlite::Error::ToSqlConversionFailure(format!("the history has a damaged {what}").into())
+}
+
+fn test_row(row: &Row) -> rusqlite::Result<TestRow> {
+    Ok((row.get(0)?, TestId::new(row.get_ref(1)?.as_str()?, row.get_ref(2)?.as_str()?)))
+}
+
+impl History {
+    fn rows<T, All: FromIterator<T>>(
+        &self,
+        statement: &str,
+        values: impl rusqlite::Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<All> {
+        let _lock = self.lock_to_read()?;
+        let mut statement = self.connection.prepare_cached(statement).at(&self.path)?;
+        statement.query_map(values, read).and_then(Iterator::collect).at(&self.path)
+    }
+
+    /// Oldest first.
+    pub fn visits(&self) -> Result<Vec<Rc<Visit>>> {
+        let statement =
+            "SELECT visits.id, time, run, fingerprint, source, suite, facts, is_whole, lists_all
+                         FROM visits JOIN runs ON runs.id = run ORDER BY time, run, visits.id";
+        self.rows(statement, [], |row| {
+            let time =
+                DateTime::from_timestamp_micros(row.get(1)?).ok_or_else(|| damaged("time"))?;
+            let mut facts: Facts =
+                serde_json::from_str(row.get_ref(6)?.as_str()?).map_err(|_| damaged("fact"))?;
+            Ok(Rc::new(Visit {
+                id: row.get(0)?,
+                moment: Moment { time, serial: row.get(2)? },
+                fingerprint: row.get(3)?,
+                source: row.get(4)?,
+                suite: row.get(5)?,
+                edits: facts.remove(EDITS),
+                stage: facts.remove(STAGE),
+                is_reference: facts.remove(NO_REFERENCE).is_none(),
+                facts,
+                is_whole: row.get(7)?,
+                lists_all: row.get(8)?,
+            }))
+        })
+    }
+
+    /// Gives `runs` the suites' names and the facts that they were imported with and now lack.
+    pub fn label(&self, runs: &mut [Run]) -> Result<()> {
+        let visits = self.visits()?;
+        for run in runs {
+            let fingerprint = super::fingerprint(run);
+            let stored = visits.iter().filter(|visit| visit.fingerprint == fingerprint);
+            for (suite, stored) in run.suites.iter_mut().zip(stored) {
+                suite.name = suite.name.take().or_else(|| stored.suite.clone());
+                suite.facts = stored
+                    .facts
+                    .clone()
+                    .into_iter()
+                    .chain(std::mem::take(&mut suite.facts))
+                    .collect();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn tests(&self) -> Result<Vec<TestRow>> {
+        self.rows("SELECT id, classname, name FROM tests", [], test_row)
+    }
+
+    /// Calls `see` with the classname and name of each test, and keeps none in memory.
+    pub fn for_each_test(&self, mut see: impl FnMut(&str, &str)) -> Result<()> {
+        self.rows("SELECT classname, name FROM tests", [], |row| {
+            see(row.get_ref(0)?.as_str()?, row.get_ref(1)?.as_str()?);
+            Ok(())
+        })
+    }
+
+    pub fn tests_spelled(&self, key: &str) -> Result<Vec<TestRow>> {
+        let mut found = Vec::new();
+        for name in std::iter::once(key).chain(key::splits(key).map(|(_, name)| name)) {
+            let named: Vec<_> = self.rows(
+                "SELECT id, classname, name FROM tests WHERE name = ?",
+                [name],
+                test_row,
+            )?;
+            found.extend(named.into_iter().filter(|(_, id)| key::spells(key, id)));
+        }
+        Ok(found)
+    }
+
+    pub fn rows_in(&self, visit: &Visit) -> Result<HashSet<i64>> {
+        self.rows("SELECT test FROM results WHERE visit = ?", [visit.id], |row| row.get(0))
+    }
+
+    pub fn tests_at(&self, rows: impl Iterator<Item = i64>) -> Result<Vec<TestRow>> {
+        let statement =
+            "SELECT id, classname, name FROM tests WHERE id IN (SELECT value FROM json_each(?))";
+        self.rows(statement, [serde_json::Value::from_iter(rows).to_string()], test_row)
+    }
+
+    pub fn tests_in(&self, visit: &Visit) -> Result<Vec<TestId>> {
+        Ok(self.tests_at(self.rows_in(visit)?.into_iter())?.into_iter().map(|(_, id)| id).collect())
+    }
+
+    pub fn marks_in<All: FromIterator<(TestId, Mark)>>(&self, visit: &Visit) -> Result<All> {
+        let statement = "SELECT test, classname, name, mark
+             FROM results JOIN tests ON tests.id = test WHERE visit = ?";
+        self.rows(statement, [visit.id], |row| {
+            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(3)?));
+            Ok((test_row(row)?.1, *mark.ok_or_else(|| damaged("outcome"))?))
+        })
+    }
+
+    pub fn times_in(&self, visit: &Visit) -> Result<Vec<Time>> {
+        let statement = "SELECT test, classname, name, mark, kind IS 'timeout', milliseconds
+             FROM results JOIN tests ON tests.id = test LEFT JOIN signatures ON signatures.id = signature
+             WHERE visit = ? AND mark >= ?";
+        self.rows(statement, [visit.id, Mark::Passed as i64], |row| {
+            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(3)?));
+            Ok(Time {
+                id: test_row(row)?.1,
+                mark: *mark.ok_or_else(|| damaged("outcome"))?,
+                is_timeout: row.get(4)?,
+                seconds: row.get::<_, i64>(5)? as f64 / 1e3,
+            })
+        })
+    }
+
+    /// Each result as its test's row, its mark and its milliseconds.
+    pub fn results_in(&self, visit: &Visit) -> Result<Vec<(i64, Mark, i64)>> {
+        let statement = "SELECT test, mark, milliseconds FROM results WHERE visit = ?";
+        self.rows(statement, [visit.id], |row| {
+            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(1)?));
+            Ok((row.get(0)?, *mark.ok_or_else(|| damaged("outcome"))?, row.get(2)?))
+        })
+    }
+
+    /// The past of the tests that `wanted` picks.
+    pub fn past(&self, visits: &[Rc<Visit>], wanted: impl Fn(&TestId) -> bool) -> Result<Past> {
+        let mut tests = self.tests()?;
+        let scan = tests.len();
+        tests.retain(|(_, id)| wanted(id));
+        let is_many = tests.len() * ROWS_PER_LOOK_UP > scan;
+        let _lock = self.lock_to_read()?;
+        let sightings = self.gather(visits, &tests, is_many).at(&self.path)?;
+        Ok(tests.into_iter().map(|(_, id)| id).zip(sightings).collect())
+    }
+
+    /// For each of a few `tests`, its sightings among `visits`.
+    pub fn sightings(&self, visits: &[Rc<Visit>], tests: &[TestRow]) -> Result<Vec<Vec<Sighting>>> {
+        let _lock = self.lock_to_read()?;
+        self.gather(visits, tests, false).at(&self.path)
+    }
+
+    fn gather(
+        &self,
+        visits: &[Rc<Visit>],
+        tests: &[TestRow],
+        is_many: bool,
+    ) -> rusqlite::Result<Vec<Vec<Sighting>>> {
+        const RESULTS: &str =
+            "SELECT test, mark, signature, milliseconds FROM results WHERE visit = ?";
+        // One transaction, since each statement would otherwise lock the file anew.
+        let reading = self.connection.unchecked_transaction()?;
+        let (mut all, mut one) =
+            (reading.prepare(RESULTS)?, reading.prepare(&format!("{RESULTS} AND test = ?"))?);
+        let places: HashMap<_, _> = tests.iter().map(|(row, _)| *row).zip(0..).collect();
+        let mut causes = HashMap::default();
+        let mut found = vec![Vec::new(); tests.len()];
+        for visit in visits {
+            let mut take = |row: &Row| {
+                let Some(&place): Option<&usize> = places.get(&row.get(0)?) else { return Ok(()) };
+                let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(1)?));
+                let cause = row.get::<_, Option<i64>>(2)?.map(|row| self.cause(row, &mut causes));
+                found[place].push(Sighting {
+                    visit: visit.clone(),
+                    mark: *mark.ok_or_else(|| damaged("outcome"))?,
+                    cause: cause.transpose()?,
+                    seconds: row.get::<_, i64>(3)? as f64 / 1e3,
+                });
+                Ok(())
+            };
+            if is_many {
+                all.query_map([visit.id], &mut take)?.try_for_each(|taken| taken)?;
+            } else {
+                for (test, _) in tests {
+                    one.query_row([visit.id, *test], &mut take).optional()?;
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn cause(&self, row: i64, known: &mut HashMap<i64, Rc<Cause>>) -> rusqlite::Result<Rc<Cause>> {
+        if let Some(cause) = known.get(&row) {
+            return Ok(cause.clone());
+        }
+        let mut statement =
+            self.connection.prepare_cached("SELECT kind, text FROM signatures WHERE id = ?")?;
+        let (kind, text): (String, String) = statement.query_row([row], |row| row.try_into())?;
+        // An earlier harness masked no secrets.
+        let text = harness_triage::secrets::hide(&text);
+        let cause = Cause::from_stored(&kind, &text).ok_or_else(|| damaged("signature"))?;
+        Ok(known.entry(row).or_insert(Rc::new(cause)).clone())
+    }
+}

@@ -1,0 +1,243 @@
+//! Locks between processes that need no `flock` or `fcntl`. Shared file systems may lack those, or
+//! keep them local to a node.
+//!
+//! A process makes an empty file, its claim, beside what it locks, and then lists the folder. If
+//! it sees a conflicting claim, it removes its own and tries again. Of two that claim at once, at
+//! least one sees the other. No claim's name is used twice, so anybody may remove a dead holder's.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{LazyLock, mpsc};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
+
+use harness_triage::text::digest;
+
+const PREFIX: &str = ".harness-lock";
+const EXCLUSIVE: &str = "exclusive";
+const HEARTBEAT: Duration = Duration::from_secs(2);
+/// A holder on another machine, or in another container, is dead after this long without a heartbeat.
+pub const LEASE: Duration = Duration::from_secs(30);
+/// How long to wait for the other users of a file.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// The same for processes that can look each other up in `/proc`.
+static MACHINE: LazyLock<String> = LazyLock::new(|| {
+    let kernel = |name| std::fs::read(Path::new("/proc/sys/kernel").join(name)).unwrap_or_default();
+    let pids = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+    digest([
+        kernel("hostname"),
+        kernel("random/boot_id"),
+        pids.into_os_string().into_encoded_bytes(),
+    ])
+});
+
+#[derive(Clone, Copy)]
+pub enum Access<'a> {
+    Exclusive,
+    /// With others that give the same key.
+    Shared(&'a str),
+}
+
+/// It is released when it is dropped.
+pub struct Lock {
+    claim: PathBuf,
+    /// Dropping it ends the heartbeat.
+    _alive: mpsc::Sender<()>,
+}
+
+pub struct Holder {
+    pid: i32,
+    /// If not, it may have been dead for up to [`LEASE`].
+    pub is_local: bool,
+}
+
+impl std::fmt::Display for Holder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let place = if self.is_local { "" } else { " of another machine or container" };
+        write!(f, "process {}{place}", self.pid)
+    }
+}
+
+impl Lock {
+    /// Locks `path`, of which only the folder must exist. `keeps_waiting` gets the holder and the
+    /// time so far. If it says no, the error is of the kind `WouldBlock`.
+    pub fn acquire(
+        path: &Path,
+        access: Access,
+        mut keeps_waiting: impl FnMut(&Holder, Duration) -> bool,
+    ) -> io::Result<Self> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let folder = path.parent().unwrap_or(&path);
+        let name = digest([path.file_name().unwrap_or_default().as_encoded_bytes()]);
+        let prefix = format!("{PREFIX}.{name}.");
+        let group = match access {
+            Access::Exclusive => EXCLUSIVE.to_owned(),
+            Access::Shared(key) => digest([key]),
+        };
+        let (pid, started) = (std::process::id(), Instant::now());
+        let owner = format!("{}.{pid}.{}", *MACHINE, start_time("self").unwrap_or_default());
+        loop {
+            let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+            let claim = folder.join(format!("{prefix}{group}.{owner}.{serial}"));
+            let (file, (alive, released)) = (File::create_new(&claim)?, mpsc::channel());
+            let lock = Self { claim, _alive: alive };
+            let Some(holder) = lock.rival(&file, &prefix, &group)? else {
+                std::thread::Builder::new().spawn(move || beat(&file, &released))?;
+                return Ok(lock);
+            };
+            drop((file, lock));
+            let waited = started.elapsed();
+            if !keeps_waiting(&holder, waited) {
+                return Err(io::Error::new(
+                    ErrorKind::WouldBlock,
+                    format!("{holder} has locked it"),
+                ));
+            }
+            // A random pause keeps two waiters from meeting again.
+            let longest = (waited / 4).clamp(Duration::from_millis(5), Duration::from_millis(500));
+            let percent = (RandomState::new().hash_one(serial) % 100) as u32;
+            std::thread::sleep(longest * percent / 100);
+        }
+    }
+
+    /// Waits for the file's other users. There is no lock in a folder that cannot be written,
+    /// where a list cannot be replaced and SQLite, without a journal, only reads.
+    pub fn on_file(path: &Path, access: Access) -> io::Result<Option<Self>> {
+        let read_only = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
+        match Self::acquire(path, access, |_, waited| waited < PATIENCE) {
+            Err(error) if read_only.contains(&error.kind()) => Ok(None),
+            lock => lock.map(Some),
+        }
+    }
+
+    /// The live holder of a claim that conflicts with this one.
+    fn rival(&self, own: &File, prefix: &str, own_group: &str) -> io::Result<Option<Holder>> {
+        // The file system's clock, since the machines' may differ.
+        let now = own.metadata()?.modified()?;
+        for entry in self.claim.parent().unwrap_or(&self.claim).read_dir()? {
+            let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+            let Some(rest) = name.to_str().and_then(|name| name.strip_prefix(prefix)) else {
+                continue;
+            };
+            let [group, machine, pid, started, _] = rest.split('.').collect::<Vec<_>>()[..] else {
+                continue;
+            };
+            let Some(pid) = pid.parse().ok().filter(|_| path != self.claim) else { continue };
+            let seen = (machine == *MACHINE).then(|| is_running(pid, started)).flatten();
+            let has_heartbeat = || {
+                // Opening it makes NFS ask the server.
+                match File::open(&path).map_or_else(|_| path.metadata(), |file| file.metadata()) {
+                    Ok(about) => about.modified().is_ok_and(|time| time + LEASE > now),
+                    Err(error) => error.kind() != ErrorKind::NotFound,
+                }
+            };
+            if !seen.unwrap_or_else(has_heartbeat) {
+                let _ = std::fs::remove_file(&path);
+            } else if group != own_group || group == EXCLUSIVE {
+                return Ok(Some(Holder { pid, is_local: seen.is_some() }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Fails if another process took this one for dead, as after a suspended job.
+    pub fn check(&self) -> io::Result<()> {
+        self.claim.metadata().map(drop).map_err(|_| io::Error::other("this run has lost its lock"))
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.claim);
+    }
+}
+
+fn beat(claim: &File, released: &mpsc::Receiver<()>) {
+    let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    while released.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
+        let _ =
+            rustix::fs::futimens(claim, &Timestamps { last_access: now, last_modification: now });
+    }
+}
+
+/// It tells a process from a later one with its pid. That of a process which has ended is "ended".
+fn start_time(process: &str) -> Option<String> {
+    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let fields = stat.rsplit_once(") ")?.1;
+    Some(if fields.starts_with(['Z', 'X']) { "ended" } else { fields.split(' ').nth(19)? }.into())
+}
+
+/// Nothing if `/proc` hides the process, as it may another user's.
+fn is_running(pid: i32, started: &str) -> Option<bool> {
+    let signalled = rustix::process::test_kill_process(rustix::process::Pid::from_raw(pid.max(0))?);
+    match signalled {
+        Err(rustix::io::Errno::SRCH) => Some(false),
+        _ => start_time(&pid.to_string()).map(|time| time == started),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    fn try_lock(path: &Path, access: Access) -> io::Result<Lock> {
+        Lock::acquire(path, access, |_, _| false)
+    }
+
+    #[test]
+    fn only_holders_with_one_key_share() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        let held = [0, 1].map(|_| try_lock(&path, Access::Shared("a")).unwrap());
+        for access in [Access::Shared("b"), Access::Exclusive] {
+            assert_eq!(try_lock(&path, access).err().unwrap().kind(), ErrorKind::WouldBlock);
+        }
+        try_lock(&folder.path().join("other"), Access::Exclusive).unwrap();
+        drop(held);
+        let _held = try_lock(&path, Access::Exclusive).unwrap();
+        assert!(try_lock(&path, Access::Exclusive).is_err());
+        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_holder_on_another_machine_is_dead_without_a_heartbeat() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        let lock = try_lock(&path, Access::Exclusive).unwrap();
+        let remote = lock.claim.to_str().unwrap().replace(&*MACHINE, "elsewhere");
+        std::fs::rename(&lock.claim, &remote).unwrap();
+        assert!(lock.check().is_err());
+        let (claim, long_ago) = (File::open(&remote).unwrap(), SystemTime::now() - LEASE * 2);
+        claim.set_modified(long_ago).unwrap();
+        while claim.metadata().unwrap().modified().unwrap() + LEASE < SystemTime::now() {
+            std::thread::sleep(HEARTBEAT / 20);
+        }
+        assert!(try_lock(&path, Access::Exclusive).is_err());
+        drop(lock);
+        claim.set_modified(long_ago).unwrap();
+        try_lock(&path, Access::Exclusive).unwrap();
+        assert!(!Path::new(&remote).exists());
+    }
+
+    #[test]
+    fn no_increment_is_lost() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("count");
+        std::fs::write(&path, "0").unwrap();
+        crate::sync::map_on_threads(vec![(); 200], 8, |()| {
+            let _lock = Lock::acquire(&path, Access::Exclusive, |_, _| true).unwrap();
+            let count: u32 = std::fs::read_to_string(&path).unwrap().parse().unwrap();
+            std::fs::write(&path, (count + 1).to_string()).unwrap();
+        });
+        assert_eq!(std::fs::read_to_string(&path).unwrap(), "200");
+    }
+}

@@ -1,0 +1,235 @@
+//! Turns a record of any version into a run.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::path::Path;
+
+use foldhash::HashSet;
+use indexmap::IndexMap;
+
+use super::{Event, FILE, Finding, PlannedSuite, Start, VERSION};
+use crate::files::shown;
+use harness_triage::error::{At, Error, Result};
+use harness_triage::model::{
+    self, Outcome, Producer, Results, Run, SuiteRun, TestId, TestResult, merge_repeats,
+};
+
+type Step<T> = std::result::Result<T, String>;
+
+pub fn read_folder(folder: &Path) -> Result<Run> {
+    let path = folder.join(FILE);
+    let run = read(std::fs::File::open(&path).at(&path)?, &path)?;
+    Ok(Run { source: shown(folder), ..run })
+}
+
+pub fn read(input: impl Read, path: &Path) -> Result<Run> {
+    let mut reading = Reading::default();
+    let mut lines = BufReader::new(input).split(b'\n').peekable();
+    let mut number = 0;
+    while let Some(line) = lines.next() {
+        if line.as_ref().is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof) {
+            reading.ended = false;
+            break;
+        }
+        let line = line.at(path)?;
+        number += 1;
+        let damaged = |why: String| Error(format!("{}:{number}: {why}", path.display()));
+        if number == 1 {
+            check_version(&line).map_err(damaged)?;
+        }
+        match serde_json::from_slice(&harness_triage::secrets::hide_in_json(&line)) {
+            Ok(event) => reading.apply(event).map_err(damaged)?,
+            Err(error) if error.is_eof() && lines.peek().is_none() => reading.ended = false,
+            Err(error) => return Err(damaged(error.to_string())),
+        }
+    }
+    Ok(reading.finish())
+}
+
+fn check_version(first_line: &[u8]) -> Step<()> {
+    let header: serde_json::Value = serde_json::from_slice(first_line).unwrap_or_default();
+    match header["version"].as_u64() {
+        Some(version) if version > VERSION.into() => {
+            Err(format!("this record is of version {version}; it needs a newer harness"))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[derive(Default)]
+struct Reading {
+    run: Run,
+    /// By label.
+    parts: IndexMap<String, Part>,
+    temporary_problems: Vec<String>,
+    edited: indexmap::IndexSet<String>,
+    is_resumed: bool,
+    ended: bool,
+}
+
+#[derive(Default)]
+struct Part {
+    suite: SuiteRun,
+    listed: Vec<TestId>,
+    /// The failures of tests that have no result yet.
+    attempts: IndexMap<TestId, TestResult>,
+    temporary_problems: Vec<String>,
+}
+
+impl Part {
+    fn note(&mut self, finding: Finding) -> (TestId, TestResult) {
+        let Finding { id, outcome, seconds, output_bytes, detail, .. } = finding;
+        if detail != Default::default() {
+            self.suite.details.insert(id.clone(), detail);
+        }
+        (id, TestResult { outcome, seconds, output_bytes })
+    }
+
+    /// Tests stand in the order of the listing, whichever finished first.
+    fn finish(mut self) -> SuiteRun {
+        let unreached = |id| (id, TestResult::new(Outcome::NotRun, 0.0));
+        let mut results: Results = self.listed.into_iter().map(unreached).collect();
+        results.extend(self.suite.results.into_iter().chain(self.attempts));
+        merge_repeats(&mut results, 0, TestResult::absorb_round);
+        self.suite.problems.extend(self.temporary_problems);
+        SuiteRun { results, ..self.suite }
+    }
+}
+
+impl Reading {
+    fn part(&mut self, label: &str) -> Step<&mut Part> {
+        self.parts.get_mut(label).ok_or_else(|| format!("the run has no suite {label:?}"))
+    }
+
+    fn start(&mut self, start: Start) {
+        let (time, options, facts) = (start.time, &start.options, &start.facts);
+        for PlannedSuite { name, variant, minimum } in start.suites {
+            let label = model::label(&name, variant.as_deref());
+            let mut suite = SuiteRun {
+                name: Some(name),
+                producer: Producer::Harness { options: options.clone() },
+                facts: facts.clone(),
+                date: Some(time.date_naive()),
+                minimum,
+                ..SuiteRun::default()
+            };
+            suite.facts.extend(variant.map(|variant| (model::VARIANT.to_owned(), variant)));
+            self.parts.insert(label, Part { suite, ..Part::default() });
+        }
+        let is_pack_unknown = start.pack.is_none()
+            && start.facts.contains_key("prebuilt")
+            && options.iter().any(|option| option == "--prebuilt");
+        self.run = Run {
+            id: Some(time.to_rfc3339()),
+            time: Some(time),
+            scope: Some(start.scope),
+            shard: start.shard,
+            stage: start.stage,
+            request: start.request,
+            facts: start.facts,
+            left_out: start.left_out,
+            has_every_suite: start.every_suite,
+            ..Run::default()
+        };
+        if is_pack_unknown {
+            self.forget_content();
+        }
+    }
+
+    /// No checkout's content is then the stage's, so the gate does not take the run.
+    fn forget_content(&mut self) {
+        self.run.stage.iter_mut().for_each(|stage| stage.content.clear());
+    }
+
+    fn apply(&mut self, event: Event) -> Step<()> {
+        self.ended = matches!(event, Event::End { .. });
+        match event {
+            Event::Start(_) if self.run.id.is_some() => {
+                return Err("a second run starts here".into());
+            }
+            Event::Start(start) => self.start(start),
+            Event::Facts { suite, facts } => self.part(&suite)?.suite.facts.extend(facts),
+            Event::Listing { suite, selected, unselected, complete, fingerprint } => {
+                let Part { suite, listed, .. } = self.part(&suite)?;
+                // A resume forgets no listed test, unless it leaves that one out by name.
+                let left_out = HashSet::from_iter(&unselected);
+                listed.retain(|id| !left_out.contains(id));
+                (suite.unselected, suite.fully_listed) = (unselected, complete);
+                suite.fingerprint = fingerprint.or(suite.fingerprint.take());
+                listed.extend(selected);
+            }
+            Event::Plan { digest } => self.run.plan = Some(digest),
+            Event::Attempt(finding) => {
+                let part = self.part(&finding.suite)?;
+                let (id, result) = part.note(finding);
+                let so_far = part.attempts.entry(id);
+                so_far.and_modify(|first| first.absorb_round(result.clone())).or_insert(result);
+            }
+            Event::Result(finding) => {
+                let part = self.part(&finding.suite)?;
+                let (id, result) = part.note(finding);
+                part.attempts.swap_remove(&id);
+                part.suite.results.push((id, result));
+            }
+            Event::Comparison { suite, id, comparison } => {
+                let comparisons = &mut self.part(&suite)?.suite.comparisons;
+                // As with results, a failure stands.
+                if comparisons.get(&id).is_none_or(|first| first.finding != model::Finding::Slower)
+                {
+                    comparisons.insert(id, comparison);
+                }
+            }
+            Event::Void { suite, tests } => {
+                let (part, void) = (self.part(&suite)?, HashSet::from_iter(&tests));
+                part.suite.results.retain(|(id, _)| !void.contains(id));
+                part.attempts.retain(|id, _| !void.contains(id));
+                part.suite.comparisons.retain(|id, _| !void.contains(id));
+                part.listed.extend(tests);
+            }
+            Event::Problem { suite, text, temporary } => match (suite, temporary) {
+                (Some(suite), true) => self.part(&suite)?.temporary_problems.push(text),
+                (Some(suite), false) => self.part(&suite)?.suite.problems.push(text),
+                (None, true) => self.temporary_problems.push(text),
+                (None, false) => self.run.problems.push(text),
+            },
+            Event::Warning { suite, text } => self.part(&suite)?.suite.warnings.push(text),
+            Event::Edited { files } => self.edited.extend(files),
+            Event::Resume { .. } => {
+                self.is_resumed = true;
+                self.temporary_problems.clear();
+                for part in self.parts.values_mut() {
+                    part.temporary_problems.clear();
+                    part.suite.warnings.clear();
+                    // No later pass may take their place.
+                    part.suite.results.extend(part.attempts.drain(..));
+                }
+            }
+            Event::End { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn tell_of_edits(&mut self) {
+        let files = Vec::from_iter(self.edited.drain(..)).join(", ");
+        let text = |run| format!("tracked files changed during this {run}: {files}");
+        self.forget_content();
+        if self.run.shard.is_some() || self.is_resumed {
+            self.run.problems.push(text("run, so its parts tested different content"));
+        } else if let Some((_, part)) = self.parts.first_mut() {
+            let run =
+                if self.run.stage.is_some() { "stage, so `gate` will not take it" } else { "run" };
+            part.suite.warnings.push(text(run));
+        }
+    }
+
+    fn finish(mut self) -> Run {
+        if !self.edited.is_empty() {
+            self.tell_of_edits();
+        }
+        self.run.suites = self.parts.into_values().map(Part::finish).collect();
+        self.run.problems.extend(self.temporary_problems);
+        if !self.ended {
+            self.run.problems.push("the run was stopped before its end".to_owned());
+        }
+        self.run
+    }
+}

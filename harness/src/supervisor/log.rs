@@ -1,0 +1,215 @@
+//! A command's output, capped on disk and in memory: its head is written as it comes, and its tail
+//! at the end. A part is searched for secrets with what stands around it.
+
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::cancel;
+use crate::files;
+use harness_triage::error::Error;
+use harness_triage::{secrets, signature, text};
+
+pub const USUAL_SIZE: u64 = 1 << 20;
+/// The most that waits in memory for the end.
+const LONGEST_TAIL: u64 = 512 << 10;
+/// What a failure quotes.
+const QUOTED: usize = 32 << 10;
+/// What is searched with a part of the output, on each side, unless a private key is near.
+const CONTEXT: u64 = 256;
+/// A line waits for its end, which may finish a secret, unless it grows longer than this.
+const LONGEST_WAITING: u64 = secrets::LONGEST as u64;
+
+pub struct Log {
+    pub path: PathBuf,
+    /// Opened on the first byte, since most tests print nothing.
+    file: Option<File>,
+    head_size: u64,
+    tail_size: usize,
+    /// All that was printed, kept or not.
+    pub bytes: u64,
+    /// Of those, how many are on disk or given up.
+    settled: u64,
+    /// The latest bytes.
+    recent: Vec<u8>,
+    /// The output before those, shortened to its errors, and not yet masked.
+    earlier: String,
+    /// Where the last part started that had a private key's first or last line.
+    last_key: Option<u64>,
+}
+
+impl Log {
+    pub fn new(path: PathBuf) -> Self {
+        Self::of_size(path, USUAL_SIZE)
+    }
+
+    /// Adds to the file at `path`, about `size` bytes at most.
+    pub fn of_size(path: PathBuf, size: u64) -> Self {
+        let tail_size = (size / 2).min(LONGEST_TAIL);
+        let (head_size, tail_size) = (size - tail_size, tail_size as usize);
+        Self {
+            path,
+            file: None,
+            head_size,
+            tail_size,
+            bytes: 0,
+            settled: 0,
+            recent: Vec::new(),
+            earlier: String::new(),
+            last_key: None,
+        }
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.bytes += bytes.len() as u64;
+        self.recent.extend_from_slice(bytes);
+        if !bytes.is_empty() && (self.settled < self.head_size || self.file.is_none()) {
+            let after_break = memchr::memrchr(b'\n', bytes).map(|at| (bytes.len() - at - 1) as u64);
+            let waiting = after_break.unwrap_or(u64::MAX).min(LONGEST_WAITING);
+            self.write_head(self.bytes.saturating_sub(waiting));
+        }
+        let needed = self.tail_size.max(QUOTED) + 2 * secrets::LONGEST;
+        if self.recent.len() > 2 * needed {
+            let count = self.recent.len() - needed;
+            let leaving = String::from_utf8_lossy(&self.recent[..count]);
+            signature::append(&mut self.earlier, &leaving, 0, QUOTED);
+            self.recent.drain(..count);
+        }
+    }
+
+    /// Writes the tail, and then our own words, which count as no output.
+    pub fn note(&mut self, words: &str) {
+        self.settle();
+        self.write(format!("\n[harness] {}\n", secrets::hide(words.trim_end())).as_bytes());
+    }
+
+    /// `part` counts from the start of all output, and so much `context` before it is searched too.
+    fn masked(&self, part: Range<u64>, context: u64) -> Vec<u8> {
+        let first = self.bytes - self.recent.len() as u64;
+        let from = part.start.saturating_sub(context).max(first);
+        let to = self.bytes.min(part.end + CONTEXT);
+        let searched = &self.recent[(from - first) as usize..(to - first) as usize];
+        secrets::hide_part(searched, (part.start - from) as usize..(part.end - from) as usize)
+    }
+
+    fn write_head(&mut self, until: u64) {
+        let part = self.settled..until.min(self.head_size).max(self.settled);
+        if part.is_empty() {
+            return self.write(b"");
+        }
+        let since_key = self.last_key.map(|start| part.start - start);
+        let context = since_key.filter(|since| *since < 2 * LONGEST_WAITING).unwrap_or(0) + CONTEXT;
+        let masked = self.masked(part.clone(), context);
+        if let Some(at) = memchr::memmem::rfind(&masked, secrets::KEY_MARK.as_bytes()) {
+            self.last_key =
+                Some(part.end.saturating_sub((masked.len() - at) as u64).max(part.start));
+        }
+        self.settled = part.end;
+        self.write(&masked);
+    }
+
+    fn settle(&mut self) {
+        if self.settled == self.bytes {
+            return;
+        }
+        self.write_head(self.bytes);
+        let waiting = self.bytes - std::mem::replace(&mut self.settled, self.bytes);
+        let kept = waiting.min(self.tail_size as u64);
+        if waiting > kept {
+            let gap = format!("\n[harness] {} bytes are left out here\n", waiting - kept);
+            self.write(gap.as_bytes());
+        }
+        self.write(&self.masked(self.bytes - kept..self.bytes, secrets::LONGEST as u64));
+    }
+
+    /// A run that cannot keep its logs stops.
+    fn write(&mut self, bytes: &[u8]) {
+        let mut write = || {
+            if self.file.is_none() {
+                let open = || File::options().create(true).append(true).open(&self.path);
+                self.file = Some(open().or_else(|_| {
+                    std::fs::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
+                    open()
+                })?);
+            }
+            self.file.as_ref().expect("just opened").write_all(bytes)
+        };
+        if let Err(error) = write() {
+            cancel::request(format!("{} cannot be written: {error}", files::shown(&self.path)));
+        }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.file.is_some()
+    }
+
+    /// The end of the output, after the errors that stand before it.
+    pub fn tail(&self) -> String {
+        let mut text =
+            secrets::hide(&(self.earlier.clone() + &String::from_utf8_lossy(&self.recent)));
+        signature::shorten(&mut text, 0, QUOTED);
+        text
+    }
+
+    /// An error with the log's place and the last lines of `text`.
+    pub fn quote(&self, what: &str, text: &str) -> Error {
+        match self.exists() {
+            true => Error(format!(
+                "{what}; the log is {}\n{}",
+                files::shown(&self.path),
+                text::last_lines(text, 20).join("\n")
+            )),
+            false => Error(what.to_owned()),
+        }
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.settle();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(200))]
+
+        #[test]
+        fn a_log_keeps_its_head_and_tail(size in 2..300usize, chunks in prop::collection::vec("[a-z]{0,90}", 0..9)) {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("new/a.log");
+            let mut log = Log::of_size(path.clone(), size as u64);
+            chunks.iter().for_each(|chunk| log.add(chunk.as_bytes()));
+            let all = chunks.concat();
+            prop_assert_eq!((log.tail(), log.bytes), (all.clone(), all.len() as u64));
+            drop(log);
+            let expected = match all.len().checked_sub(size) {
+                None | Some(0) => all.clone(),
+                Some(lost) => {
+                    let head = size - size / 2;
+                    format!("{}\n[harness] {lost} bytes are left out here\n{}", &all[..head], &all[head + lost..])
+                }
+            };
+            prop_assert_eq!(std::fs::read_to_string(path).unwrap_or_default(), expected);
+        }
+
+        #[test]
+        fn no_read_and_no_cut_lets_a_secret_through(size in 2..600u64, piece in 1..90usize) {
+            let body = "Qm7xKd2PvR9sLw4TzY8bNc3HfJ6gVa5EuX";
+            let key = format!("-----BEGIN PRIVATE KEY-----\n{}", format!("{body}\n").repeat(12));
+            let output = format!("one ghp_{body} two\n{key}-----END PRIVATE KEY-----\nghp_{body}");
+            let folder = tempfile::tempdir().unwrap();
+            let mut log = Log::of_size(folder.path().join("a.log"), size);
+            output.as_bytes().chunks(piece).for_each(|piece| log.add(piece));
+            log.note("ended");
+            let kept = std::fs::read_to_string(&log.path).unwrap() + &log.tail();
+            prop_assert!((4..=body.len()).all(|end| !kept.contains(&body[end - 4..end])), "{}", kept);
+        }
+    }
+}

@@ -1,0 +1,363 @@
+//! Supervised commands. Each runs below a keeper, which ends all that it started.
+
+pub mod cancel;
+pub mod evidence;
+mod lingering;
+pub mod log;
+mod pool;
+pub mod probe;
+pub mod status;
+pub mod subreaper;
+mod tree;
+mod variables;
+pub mod wire;
+
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+pub use lingering::Lingering;
+pub use log::Log;
+pub use pool::{dismiss, survivors};
+pub use subreaper::Leftover;
+pub use tree::{Moment, is_alive};
+pub use variables::{joined, set_variable, variable};
+
+use crate::secrets::learn_command;
+use harness_triage::error::{Error, Result};
+use harness_triage::secrets;
+use pool::Link;
+use status::{Findings, StatusFolder};
+use subreaper::{BLINK, GRACE, Launch, Order, PATIENCE, Reply};
+
+/// It still works when the file has been replaced.
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+const LONGEST_CAPTURE: usize = 256 << 20;
+
+#[derive(Clone, PartialEq)]
+pub enum Ending {
+    Exited(ExitStatus),
+    TimedOut,
+    NotStarted(String),
+    /// What it lost, such as its keeper.
+    Lost(String),
+}
+
+impl Ending {
+    fn unwatched() -> Self {
+        Self::Lost("the process that watched it".into())
+    }
+
+    pub fn code(&self) -> Option<i32> {
+        match self {
+            Self::Exited(status) => status.code(),
+            _ => None,
+        }
+    }
+}
+
+impl std::fmt::Display for Ending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let status = match self {
+            Self::Exited(status) => status,
+            Self::TimedOut => return f.write_str("ran out of time"),
+            Self::NotStarted(why) => return write!(f, "could not start {why}"),
+            Self::Lost(what) => return write!(f, "lost {what}"),
+        };
+        match (status.code(), status.signal().and_then(signal_hook::low_level::signal_name)) {
+            (Some(code), _) => write!(f, "exited with code {code}"),
+            (None, Some(signal)) => write!(f, "was killed by {signal}"),
+            (None, None) => write!(f, "ended with {status}"),
+        }
+    }
+}
+
+/// Sees all of a command's output, however little of it the log keeps.
+pub trait Watcher {
+    fn see(&mut self, _output: &[u8]) {}
+
+    /// A limit that is to count from now, in place of the present one.
+    fn new_limit(&mut self) -> Option<Duration> {
+        None
+    }
+}
+
+impl Watcher for () {}
+
+pub struct Process<W: Watcher = ()> {
+    /// Absent once all is ended.
+    link: Option<Link>,
+    pub log: Log,
+    pub watcher: W,
+    /// The first signal when it is ended, and the time until SIGKILL.
+    pub farewell: (Signal, Duration),
+    /// How long its children get to end by themselves after it has exited.
+    pub settling: Duration,
+    /// Those that did not.
+    pub leftovers: Vec<Leftover>,
+    /// Where its ranks say what they wait for, if it is a test.
+    pub status_folder: Option<StatusFolder>,
+    /// What they said when it was cut short.
+    pub findings: Findings,
+    started: Instant,
+    took: Option<Duration>,
+    ending: Option<Ending>,
+    is_swept: bool,
+    /// Whether its keeper cannot be used again.
+    is_spoilt: bool,
+    buffer: Vec<u8>,
+    captured: Vec<u8>,
+    stacks: Option<PathBuf>,
+    evidence: String,
+}
+
+/// Runs a command that must succeed, and gives its standard output.
+pub fn standard_output(command: &Command, log: Log, limit: Duration) -> Result<String> {
+    let mut process = Process::launch(command, log, (), true)?;
+    process.succeed(command, limit)?;
+    match process.captured.len() > LONGEST_CAPTURE {
+        true => Err(Error(format!("`{}` printed more than 256 MiB", description(command)))),
+        false => Ok(String::from_utf8_lossy(&process.captured).into_owned()),
+    }
+}
+
+/// Runs a command that must succeed.
+pub fn run(command: &Command, log: Log, limit: Duration) -> Result<()> {
+    Process::start(command, log, ())?.succeed(command, limit)
+}
+
+fn description(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    secrets::hide(&words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "))
+}
+
+impl<W: Watcher> Process<W> {
+    pub fn start(command: &Command, log: Log, watcher: W) -> Result<Self> {
+        Self::launch(command, log, watcher, false)
+    }
+
+    fn launch(command: &Command, log: Log, watcher: W, captures: bool) -> Result<Self> {
+        cancel::check()?;
+        learn_command(command);
+        let failed =
+            |error| Error(format!("could not start a process to watch over tests: {error}"));
+        let link = Link::take().map_err(failed)?;
+        // If the keeper has just died, the first read says so.
+        let _ = wire::send(&link.socket, &Order::Start(Launch::of(command, captures)));
+        let folder = command.get_envs().find(|(name, _)| *name == evidence::FOLDER_VARIABLE);
+        let stacks = folder
+            .and_then(|(_, folder)| Some(Path::new(folder?).join(format!("stacks-{}", link.slot))));
+        Ok(Self {
+            link: Some(link),
+            log,
+            watcher,
+            farewell: (Signal::TERM, GRACE),
+            settling: BLINK,
+            leftovers: Vec::new(),
+            status_folder: None,
+            findings: Findings::default(),
+            started: Instant::now(),
+            took: None,
+            ending: None,
+            is_swept: false,
+            is_spoilt: false,
+            buffer: Vec::new(),
+            captured: Vec::new(),
+            stacks,
+            evidence: String::new(),
+        })
+    }
+
+    /// Takes in what happens until `until`, or until `also` can be read, and may return sooner.
+    /// Gives the ending of the command itself, if it has one. A halted run is an error.
+    pub fn poll(&mut self, until: Instant, also: Option<BorrowedFd>) -> Result<Option<Ending>> {
+        if self.ending.is_none() {
+            self.listen(Some(until), [cancel::bell(), also.unwrap_or(cancel::bell())]);
+        }
+        // A job's manager signals the harness and its tests at once, and the test may be quicker.
+        if let Some(Ending::Exited(status)) = &self.ending
+            && status.signal().is_some_and(|signal| cancel::SIGNALS.contains(&signal))
+        {
+            wire::readable([cancel::bell()], Some(Instant::now() + Duration::from_millis(200)));
+        }
+        match cancel::reason() {
+            Some(reason) if self.ending.is_none() => {
+                self.cut_short(reason);
+                Err(self.explain("it was stopped"))
+            }
+            _ => Ok(self.ending.clone()),
+        }
+    }
+
+    /// Waits for the command itself, and leaves what it started alone unless time runs out.
+    pub fn wait_for_exit(&mut self, limit: Duration) -> Result<Ending> {
+        let mut deadline = Instant::now() + limit;
+        loop {
+            // One more look after the deadline, in case it is the harness that was held up.
+            let was_due = Instant::now() >= deadline;
+            if let Some(ending) = self.poll(deadline, None)? {
+                return Ok(ending);
+            } else if let Some(limit) = self.watcher.new_limit() {
+                deadline = Instant::now() + limit;
+            } else if was_due {
+                return Ok(self.give_up(Ending::TimedOut));
+            }
+        }
+    }
+
+    /// Waits for the command, and ends what it started.
+    pub fn wait(&mut self, limit: Duration) -> Result<Ending> {
+        let ending = self.wait_for_exit(limit);
+        self.end();
+        ending
+    }
+
+    fn succeed(&mut self, command: &Command, limit: Duration) -> Result<()> {
+        match self.wait(limit)? {
+            ending if ending.code() == Some(0) => Ok(()),
+            ending @ Ending::NotStarted(_) => Err(Error(ending.to_string())),
+            ending => Err(self.explain(&format!("`{}` {ending}", description(command)))),
+        }
+    }
+
+    /// Gathers evidence, ends it, and makes `ending` its ending.
+    pub fn give_up(&mut self, ending: Ending) -> Ending {
+        self.cut_short(&format!("it {ending}"));
+        self.ending.insert(ending).clone()
+    }
+
+    fn cut_short(&mut self, why: &str) {
+        self.took = Some(self.started.elapsed());
+        if let Some(link) = &self.link {
+            if let Some(folder) = &self.status_folder {
+                self.findings = folder.read(link.pid());
+            }
+            let places = evidence::gather(link.pid(), self.stacks.as_deref());
+            self.evidence = format!("{places}{}", self.findings);
+        }
+        self.end();
+        self.log.note(&format!("{why}\n{}", self.evidence));
+    }
+
+    /// Ends the command and all that it started, and takes in the last of their output.
+    pub fn end(&mut self) {
+        let Some(link) = &self.link else { return };
+        if !self.is_swept {
+            let (signal, grace) = self.farewell;
+            let has_exited = self.ending.as_ref().and_then(Ending::code).is_some();
+            let settling =
+                if has_exited && cancel::reason().is_none() { self.settling } else { BLINK };
+            let _ = wire::send(
+                &link.socket,
+                &Order::Sweep { settling, signal: signal.as_raw(), grace },
+            );
+            // An exit that crosses the order does not end the wait for its answer.
+            self.ending.get_or_insert_with(Ending::unwatched);
+            let until = Instant::now() + settling + grace + PATIENCE + GRACE;
+            while !self.is_swept && Instant::now() < until {
+                self.listen(Some(until), []);
+            }
+        }
+        self.drain();
+        let link = self.link.take().expect("checked above");
+        if self.is_swept && !self.is_spoilt { link.give_back() } else { link.discard() }
+    }
+
+    /// Takes in the output that has been written so far.
+    pub fn drain(&mut self) {
+        for is_captured in [false, true] {
+            self.read_output(is_captured);
+        }
+    }
+
+    fn read_output(&mut self, is_captured: bool) {
+        let Some(link) = &self.link else { return };
+        let mut pipe = if is_captured { &link.captured } else { &link.output };
+        self.buffer.resize(rustix::io::ioctl_fionread(pipe).unwrap_or(0) as usize, 0);
+        if self.buffer.is_empty() || pipe.read_exact(&mut self.buffer).is_err() {
+        } else if !is_captured {
+            self.log.add(&self.buffer);
+            self.watcher.see(&self.buffer);
+        } else if self.captured.len() <= LONGEST_CAPTURE {
+            self.captured.extend_from_slice(&self.buffer);
+        }
+    }
+
+    /// One round of waiting. Says whether one of `others` can be read.
+    fn listen<const N: usize>(&mut self, until: Option<Instant>, others: [BorrowedFd; N]) -> bool {
+        let Some(link) = &self.link else { return true };
+        let other = |place: usize| others.get(place).copied().unwrap_or(link.socket.as_fd());
+        let own = (link.socket.as_fd(), link.output.as_fd(), link.captured.as_fd());
+        let [has_reply, has_output, has_captured, first, _] =
+            wire::readable([own.0, own.1, own.2, other(0), other(1)], until);
+        if has_output {
+            self.read_output(false);
+        }
+        if has_captured {
+            self.read_output(true);
+        }
+        if has_reply {
+            self.read_replies();
+        }
+        first
+    }
+
+    fn read_replies(&mut self) {
+        let Some(link) = &mut self.link else { return };
+        if link.inbox.fill(&link.socket).unwrap_or(0) == 0 {
+            (self.is_swept, self.is_spoilt) = (true, true);
+            self.ending.get_or_insert_with(Ending::unwatched);
+        }
+        while let Some(Ok(reply)) = link.inbox.take() {
+            match reply {
+                Reply::Swept { found, survivors } => {
+                    (self.is_swept, self.is_spoilt) = (true, !survivors.is_empty());
+                    if self.ending.as_ref().and_then(Ending::code).is_some() {
+                        self.leftovers = found;
+                    }
+                }
+                _ if self.ending.is_some() => {}
+                Reply::NotStarted(why) => {
+                    (self.ending, self.is_swept) = (Some(Ending::NotStarted(why)), true)
+                }
+                Reply::Exited { status, took, is_alone } => {
+                    self.ending = Some(Ending::Exited(ExitStatus::from_raw(status)));
+                    (self.took, self.is_swept) = (Some(took), is_alone);
+                }
+            }
+        }
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.took.unwrap_or_else(|| self.started.elapsed()).as_secs_f64()
+    }
+
+    /// Whether a process that started after `time` is still there.
+    pub fn has_children_since(&self, time: Moment) -> bool {
+        let below = self.link.iter().flat_map(|link| tree::below(link.pid(), |_| true));
+        below.into_iter().any(|member| member.started > time && !member.is_dead())
+    }
+
+    /// The end of its output, and of a hang the evidence.
+    pub fn account(&self) -> String {
+        match self.evidence.is_empty() {
+            true => self.log.tail(),
+            false => format!("{}\n\n{}", self.log.tail().trim_end(), self.evidence),
+        }
+    }
+
+    pub fn explain(&self, what: &str) -> Error {
+        self.log.quote(&self.findings.added_to(what), &self.account())
+    }
+}
+
+impl<W: Watcher> Drop for Process<W> {
+    fn drop(&mut self) {
+        self.end();
+    }
+}

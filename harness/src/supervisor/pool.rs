@@ -1,0 +1,120 @@
+//! The harness's keepers. They are used again, so a test costs one new process and not two.
+
+use std::collections::BTreeMap;
+use std::io::{self, PipeReader};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+
+use super::tree::{self, Moment};
+use super::wire::Inbox;
+use super::{THIS_PROGRAM, subreaper};
+use crate::sync::Locked;
+
+static IDLE: Mutex<Vec<Link>> = Mutex::new(Vec::new());
+/// By slot.
+static LIVE: Mutex<BTreeMap<usize, Pid>> = Mutex::new(BTreeMap::new());
+static SURVIVORS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// The limit as it was. Hundreds of slots need more files than it usually allows.
+static OPEN_FILES: LazyLock<Option<u64>> = LazyLock::new(|| {
+    let limit = process::getrlimit(Resource::Nofile);
+    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    limit.current
+});
+
+/// The harness's end of a keeper.
+pub struct Link {
+    child: Child,
+    started: Moment,
+    /// No two live keepers have the same.
+    pub slot: usize,
+    pub socket: UnixStream,
+    pub inbox: Inbox,
+    pub output: PipeReader,
+    pub captured: PipeReader,
+}
+
+impl Link {
+    pub fn take() -> io::Result<Self> {
+        while let Some(mut idle) = pop_idle() {
+            match idle.child.try_wait() {
+                Ok(None) => return Ok(idle),
+                _ => idle.discard(),
+            }
+        }
+        process::set_child_subreaper(Some(process::getpid()))?;
+        let mut live = LIVE.locked();
+        let slot = (0..).find(|slot| !live.contains_key(slot)).expect("a free number");
+        let ((socket, theirs), output, captured) = (UnixStream::pair()?, io::pipe()?, io::pipe()?);
+        let started = Moment::now();
+        let child = Command::new(THIS_PROGRAM)
+            .arg0(subreaper::NAME)
+            .args(OPEN_FILES.map(|limit| limit.to_string()))
+            .env("HARNESS_SLOT", slot.to_string())
+            .stdin(OwnedFd::from(theirs))
+            .stdout(output.1)
+            .stderr(captured.1)
+            .spawn()?;
+        live.insert(slot, Pid::from_child(&child));
+        let (output, captured, inbox) = (output.0, captured.0, Inbox::default());
+        Ok(Self { child, started, slot, socket, inbox, output, captured })
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    /// For a keeper with nothing below it.
+    pub fn give_back(self) {
+        IDLE.locked().push(self);
+    }
+
+    /// For a keeper that is dead or cannot be trusted. What was below it comes to the harness.
+    pub fn discard(mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+        let mut live = LIVE.locked();
+        live.remove(&self.slot);
+        // The shell that started the harness may have left it children, such as a `tee`.
+        let is_stray = |member: &tree::Member| {
+            member.started > self.started && live.values().all(|keeper| *keeper != member.pid)
+        };
+        let since = Instant::now();
+        loop {
+            let strays = tree::below(process::getpid(), is_stray);
+            if strays.is_empty() || since.elapsed() > subreaper::GRACE {
+                return SURVIVORS.locked().extend(strays.iter().map(ToString::to_string));
+            }
+            for stray in strays {
+                stray.signal(Signal::KILL);
+                let _ = process::waitpid(Some(stray.pid), WaitOptions::NOHANG);
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+fn pop_idle() -> Option<Link> {
+    IDLE.locked().pop()
+}
+
+/// The processes that SIGKILL did not end.
+pub fn survivors() -> Vec<String> {
+    let mut survivors = std::mem::take(&mut *SURVIVORS.locked());
+    survivors.sort();
+    survivors.dedup();
+    survivors
+}
+
+/// Ends the idle keepers, so that none is there when the harness has exited.
+pub fn dismiss() {
+    while let Some(mut idle) = pop_idle() {
+        let _ = (idle.child.kill(), idle.child.wait());
+        LIVE.locked().remove(&idle.slot);
+    }
+}

@@ -1,0 +1,221 @@
+//! A keeper: a small process that starts one command at a time for the harness. Linux hands it
+//! every orphan below it, so no child can slip away by forking twice or starting a session. It
+//! outlives a killed harness just long enough to end them all.
+
+use std::ffi::OsString;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use serde::{Deserialize, Serialize};
+
+use super::wire::{self, Inbox};
+use super::{cancel, tree};
+
+/// Its `argv[0]`. It is not `harness`, so that `pkill harness` leaves it to clean up.
+pub const NAME: &str = "test-keeper";
+/// Between asking processes to end and killing them.
+pub const GRACE: Duration = Duration::from_secs(2);
+/// A killed process can take seconds to give back its GPU memory.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const BLINK: Duration = Duration::from_millis(50);
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Start(Launch),
+    /// End everything below, at first with this signal. What an exited command has left gets
+    /// `settling` to end by itself.
+    Sweep {
+        settling: Duration,
+        signal: i32,
+        grace: Duration,
+    },
+}
+
+/// A process that had to be ended.
+#[derive(Serialize, Deserialize)]
+pub struct Leftover {
+    pub name: String,
+    pub started: tree::Moment,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    words: Vec<OsString>,
+    folder: Option<OsString>,
+    variables: Vec<(OsString, Option<OsString>)>,
+    /// Output goes to the keeper's standard output. With this, the command's standard output goes
+    /// to the keeper's standard error instead.
+    captures: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    NotStarted(String),
+    Exited { status: i32, took: Duration, is_alone: bool },
+    Swept { found: Vec<Leftover>, survivors: Vec<String> },
+}
+
+impl Launch {
+    pub fn of(command: &Command, captures: bool) -> Self {
+        let words = std::iter::once(command.get_program()).chain(command.get_args());
+        let variables =
+            command.get_envs().map(|(name, value)| (name.into(), value.map(Into::into)));
+        Self {
+            words: words.map(Into::into).collect(),
+            folder: command.get_current_dir().map(Into::into),
+            variables: variables.collect(),
+            captures,
+        }
+    }
+
+    fn explain(&self, why: &io::Error) -> String {
+        let lost_folder =
+            self.folder.as_ref().filter(|folder| !std::path::Path::new(folder).is_dir());
+        let place =
+            lost_folder.map(|folder| format!(" in {}", folder.display())).unwrap_or_default();
+        format!("{}{place}: {why}", self.words[0].display())
+    }
+
+    fn spawn(&self) -> io::Result<Pid> {
+        let mut command = Command::new(&self.words[0]);
+        command.args(&self.words[1..]).stdin(Stdio::null()).stderr(io::stdout()).process_group(0);
+        if self.captures {
+            command.stdout(io::stderr());
+        }
+        if let Some(folder) = &self.folder {
+            command.current_dir(folder);
+        }
+        for (name, value) in &self.variables {
+            super::set_variable(&mut command, name, value.as_ref());
+        }
+        // The last command may have left the shared pipes non-blocking.
+        rustix::io::ioctl_fionbio(io::stdout(), false)?;
+        rustix::io::ioctl_fionbio(io::stderr(), false)?;
+        command.spawn().map(|child| Pid::from_child(&child))
+    }
+}
+
+struct Keeper {
+    harness: UnixStream,
+    /// Readable when a child has ended.
+    bell: UnixStream,
+    command: Option<(Pid, Instant)>,
+}
+
+/// The keeper's life. Its argument is the limit of open files that commands are to have.
+pub fn serve(open_files: Option<u64>) -> io::Result<()> {
+    process::setsid()?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+    rustix::thread::set_name(&std::ffi::CString::new(NAME)?)?;
+    let limit = Rlimit { current: open_files, ..process::getrlimit(Resource::Nofile) };
+    process::setrlimit(Resource::Nofile, limit)?;
+    // Slurm and systemd signal every process of a job. The harness decides what follows.
+    for signal in cancel::SIGNALS {
+        signal_hook::flag::register(signal, std::sync::Arc::default())?;
+    }
+    let (bell, ringer) = UnixStream::pair()?;
+    bell.set_nonblocking(true)?;
+    signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, ringer)?;
+    let harness = io::stdin().as_fd().try_clone_to_owned()?.into();
+    let mut keeper = Keeper { harness, bell, command: None };
+    let served = keeper.obey();
+    keeper.sweep(BLINK, Signal::TERM, GRACE);
+    served
+}
+
+impl Keeper {
+    fn obey(&mut self) -> io::Result<()> {
+        let mut inbox = Inbox::default();
+        loop {
+            let [has_orders, rang] =
+                wire::readable([self.harness.as_fd(), self.bell.as_fd()], None);
+            if rang {
+                self.reap();
+            }
+            if has_orders && inbox.fill(&self.harness)? == 0 {
+                return Ok(());
+            }
+            while let Some(order) = inbox.take() {
+                match order? {
+                    Order::Start(launch) => match launch.spawn() {
+                        Ok(pid) => self.command = Some((pid, Instant::now())),
+                        Err(why) => {
+                            wire::send(&self.harness, &Reply::NotStarted(launch.explain(&why)))?
+                        }
+                    },
+                    Order::Sweep { settling, signal, grace } => {
+                        let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
+                        let swept = self.sweep(settling, signal, grace);
+                        wire::send(&self.harness, &swept)?;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Collects the dead, reports the command's end, and says whether no child is left.
+    fn reap(&mut self) -> bool {
+        let _ = self.bell.read(&mut [0; 256]);
+        let mut exited = None;
+        let is_alone = loop {
+            match process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) => {
+                    if let Some((_, started)) = self.command.take_if(|(own, _)| *own == pid) {
+                        exited = Some((status.as_raw(), started.elapsed()));
+                    }
+                }
+                Ok(None) => break false,
+                Err(error) => break error == rustix::io::Errno::CHILD,
+            }
+        };
+        if let Some((status, took)) = exited {
+            // If the harness is gone, the next read says so.
+            let _ = wire::send(&self.harness, &Reply::Exited { status, took, is_alone });
+        }
+        is_alone
+    }
+
+    fn is_alone_within(&mut self, time: Duration) -> bool {
+        let until = Instant::now() + time;
+        while !self.reap() {
+            if Instant::now() >= until {
+                return false;
+            }
+            wire::readable([self.bell.as_fd()], Some(until));
+        }
+        true
+    }
+
+    fn sweep(&mut self, settling: Duration, first: Signal, grace: Duration) -> Reply {
+        let below = || tree::below(process::getpid(), |_| true);
+        if self.command.is_none() && self.is_alone_within(settling) {
+            return Reply::Swept { found: Vec::new(), survivors: Vec::new() };
+        }
+        let found = below();
+        for member in &found {
+            member.signal(first);
+            member.signal(Signal::CONT);
+        }
+        let mut is_alone = self.is_alone_within(grace);
+        let killing = Instant::now();
+        // Some may fork between a look and the signal.
+        while !is_alone && killing.elapsed() < PATIENCE {
+            below().iter().for_each(|member| member.signal(Signal::KILL));
+            is_alone = self.is_alone_within(BLINK);
+        }
+        let survivors = if is_alone { Vec::new() } else { below() };
+        Reply::Swept {
+            found: found
+                .into_iter()
+                .filter(|member| !member.is_dead())
+                .map(|member| Leftover { name: member.name, started: member.started })
+                .collect(),
+            survivors: survivors.iter().map(ToString::to_string).collect(),
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Lengths of time as configs and lists write them.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// A length of time, such as `90s` or `1h 30m`.
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String")]
+pub struct Time(pub Duration);
+
+impl std::str::FromStr for Time {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let plausible =
+            |length: &Duration| !length.is_zero() && length.as_secs() <= u32::MAX.into();
+        let length = humantime::parse_duration(text).ok().filter(plausible);
+        length
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a length of time like \"90s\" or \"5m\""))
+    }
+}
+
+impl TryFrom<String> for Time {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}

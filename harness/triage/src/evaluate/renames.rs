@@ -1,0 +1,187 @@
+//! Proposes an unexpected failure as a stale key's new name. A proposal changes no verdict.
+
+use std::cell::LazyCell;
+
+use chrono::NaiveDate;
+use foldhash::{HashMap, HashSet};
+
+use super::report::Rename;
+use super::{JudgedTest, Judgement, Status};
+use crate::history::{Past, Sighting};
+use crate::known::{Excuse, Index, List, Rule, key};
+use crate::model::TestId;
+use crate::rename::{self, Change, Families, Pair};
+use crate::signature::Signature;
+
+/// A name that fails in more classes than this is not looked into.
+const MOST_NAMESAKES: usize = 100;
+const UNCONFIRMED: &str = "only the name speaks for it: no message or history can confirm it";
+
+/// Stale keys and failures that have close names, and that the keys' entries would excuse.
+pub struct Suspects<'j, 'a> {
+    judgement: &'j Judgement<'a>,
+    list: &'a List,
+    index: Index<'a>,
+    stale: Vec<&'a [Rule]>,
+    failed: Vec<&'j JudgedTest<'a>>,
+    pairs: Vec<Pair>,
+    keys: HashSet<&'a str>,
+    tests: HashSet<&'a TestId>,
+}
+
+/// The first of the entries that together excuse all of a test's errors, expired or not.
+fn fitting<'a>(rules: &'a [Rule], test: &JudgedTest) -> Option<&'a Rule> {
+    let rules = Vec::from_iter(rules);
+    let parts = test.result.outcome.failure()?.parts();
+    let mut excuses = parts.map(|part| Excuse::of(&rules, test.suite, part, NaiveDate::MIN));
+    let first = excuses.next().filter(Excuse::is_whole)?;
+    excuses.all(|excuse| excuse.is_whole()).then(|| first.rules[0])
+}
+
+impl<'j, 'a> Suspects<'j, 'a> {
+    /// `None` if there are none, so that the history need not be read.
+    pub fn find(judgement: &'j Judgement<'a>, list: &'a List) -> Option<Self> {
+        if judgement.stale.is_empty() || judgement.counts.unexpected == 0 {
+            return None;
+        }
+        let (by_key, index) = (list.by_key(), Index::new(&list.rules));
+        let stale = judgement.stale.iter().map(|key| by_key[key]);
+        let stale: Vec<_> = stale.filter(|rules| rules.iter().all(Rule::is_literal)).collect();
+        let failed: Vec<_> = judgement.with(Status::Unexpected).collect();
+        let keys: Vec<_> = stale.iter().map(|rules| rules[0].key.as_str()).collect();
+        let mut pairs =
+            rename::close_pairs(&keys, &failed.iter().map(|test| test.id).collect::<Vec<_>>());
+        pairs.retain(|pair| {
+            let test = failed[pair.new];
+            // A test with a key of its own was there before.
+            let is_listed =
+                index.rules_for(test.id).iter().any(|rule| list.rules[*rule].is_literal());
+            !is_listed
+                && !by_key.contains_key(&*pair.to)
+                && fitting(stale[pair.old], test).is_some()
+        });
+        let keys = pairs.iter().map(|pair| keys[pair.old]).collect();
+        let tests = pairs.iter().map(|pair| failed[pair.new].id).collect();
+        (!pairs.is_empty()).then_some(Self {
+            judgement,
+            list,
+            index,
+            stale,
+            failed,
+            pairs,
+            keys,
+            tests,
+        })
+    }
+
+    fn keys_of(&self, id: &TestId) -> impl Iterator<Item = &'a str> {
+        let keys =
+            self.index.rules_for(id).into_iter().map(|rule| self.list.rules[rule].key.as_str());
+        keys.filter(|key| self.keys.contains(key))
+    }
+
+    /// Whether this test's past bears on them.
+    pub fn concern(&self, id: &TestId) -> bool {
+        self.tests.contains(id) || self.keys_of(id).next().is_some()
+    }
+
+    pub fn decide(mut self, past: &Past) -> Vec<Rename> {
+        let mut by_key: HashMap<&str, Vec<&Sighting>> = HashMap::default();
+        for (id, sightings) in past {
+            self.keys_of(id).for_each(|key| by_key.entry(key).or_default().extend(sightings));
+        }
+        let mut pairs = std::mem::take(&mut self.pairs);
+        let families =
+            LazyCell::new(|| Families::new(self.judgement.tests.iter().map(|test| test.id)));
+        let judge = |pair: &Pair, test: &JudgedTest| {
+            let rules = self.stale[pair.old];
+            let old = by_key.get(&*rules[0].key).map_or(&[][..], Vec::as_slice);
+            let looks_like_sibling = || match pair.change() {
+                Change::Respelled => false,
+                Change::OtherWord => families.has_third(pair, test.id),
+                Change::OtherValue => true,
+            };
+            let new = past.get(test.id).map_or(&[][..], Vec::as_slice);
+            reason(fitting(rules, test)?, test, (old, new), looks_like_sibling)
+        };
+        let mut namesakes: HashMap<&str, Vec<&JudgedTest>> =
+            pairs.iter().map(|pair| (&*self.failed[pair.new].id.name, Vec::new())).collect();
+        for test in &self.failed {
+            namesakes.entry(&test.id.name).and_modify(|tests| tests.push(test));
+        }
+        pairs.retain_mut(|pair| {
+            let test = self.failed[pair.new];
+            if judge(pair, test).is_none() {
+                return false;
+            }
+            // The new key must not excuse another class's failure along with this one.
+            let namesakes = &namesakes[&*test.id.name];
+            if namesakes.len() > MOST_NAMESAKES {
+                return false;
+            }
+            let others = namesakes
+                .iter()
+                .filter(|other| !std::ptr::eq(**other, test) && key::spells(&pair.to, other.id));
+            let strangers: Vec<_> = others
+                .filter(|other| signature(other) != signature(test) || judge(pair, other).is_none())
+                .collect();
+            let mut keys = std::iter::once(pair.to.clone()).chain(key::spellings(test.id, "."));
+            let own = keys.find(|key| {
+                key.len() >= pair.to.len()
+                    && !strangers.iter().any(|other| key::spells(key, other.id))
+            });
+            own.map(|own| pair.to = own).is_some()
+        });
+        let rename = |pair: Pair| {
+            let reason = judge(&pair, self.failed[pair.new])?;
+            Some(Rename { from: self.stale[pair.old][0].key.clone(), to: pair.to, reason })
+        };
+        let mut taken: HashSet<_> = self.list.rules.iter().map(|rule| rule.key.clone()).collect();
+        let free =
+            rename::unrivalled(pairs).into_iter().filter(|pair| taken.insert(pair.to.clone()));
+        free.filter_map(rename).collect()
+    }
+}
+
+fn signature(test: &JudgedTest) -> Option<Signature> {
+    Some(Signature::of(test.id, test.result.outcome.failure()?))
+}
+
+/// What speaks for `test` being the test of `rule` under a new name, unless something speaks
+/// against it. `old` and `new` are the sightings of the two names.
+fn reason(
+    rule: &Rule,
+    test: &JudgedTest,
+    (old, new): (&[&Sighting], &[Sighting]),
+    looks_like_sibling: impl Fn() -> bool,
+) -> Option<&'static str> {
+    let in_suite = |sighting: &&Sighting| sighting.visit.may_be_of(test.suite.name.as_deref());
+    let is_known_anywhere = !old.is_empty();
+    let old: Vec<_> = old.iter().copied().filter(in_suite).collect();
+    let runs_of_old: HashSet<_> = old.iter().map(|sighting| sighting.visit.moment).collect();
+    let was_there = new.iter().filter(in_suite).any(|sighting| match old.is_empty() {
+        true => sighting.ran() && !sighting.saw_failure(),
+        false => runs_of_old.contains(&sighting.visit.moment),
+    });
+    let is_new = old.iter().any(|sighting| sighting.visit.lists_all);
+    let is_of_another_suite = is_known_anywhere && old.is_empty() && rule.entry.suite.is_none();
+    if was_there || is_of_another_suite || !is_new && looks_like_sibling() {
+        return None;
+    }
+    // A flaky test's passes do not show that its failure is gone.
+    let telling =
+        old.iter().filter(|sighting| sighting.saw_failure() || sighting.ran() && !rule.entry.flaky);
+    match (
+        &rule.entry.message,
+        telling.max_by_key(|sighting| (sighting.visit.moment, sighting.mark)),
+    ) {
+        (Some(_), _) => Some("it fails with the entry's message"),
+        (None, Some(last)) => {
+            match last.cause.as_ref()?.is_of(test.id, test.result.outcome.failure()?) {
+                Some(is_same) => is_same.then_some("it fails as the old name last did"),
+                None => Some(UNCONFIRMED),
+            }
+        }
+        (None, None) => Some(UNCONFIRMED),
+    }
+}

@@ -1,0 +1,312 @@
+//! What triage finds. Serialised, it is the output of `--format json`.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::Gate;
+use super::baseline::Against;
+use super::groups::Group;
+use crate::known::Rule;
+use crate::model::{Comparison, Failure, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult};
+use crate::perf::FirstSlow;
+use crate::signature::{self, Error, Errors, Signature};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Passed,
+    Failed,
+    Incomplete,
+}
+
+impl Verdict {
+    pub fn of(has_failed: bool, gaps: &[String]) -> Self {
+        match (has_failed, gaps) {
+            (true, _) => Self::Failed,
+            (false, []) => Self::Passed,
+            (false, _) => Self::Incomplete,
+        }
+    }
+}
+
+// In order of precedence, for a test that is in several runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Skipped,
+    Passed,
+    NowPassing,
+    Flaky,
+    NotRun,
+    Known,
+    Unexpected,
+}
+
+/// What `--deny` can make fail the gate.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rot {
+    NowPassing,
+    Stale,
+    Flaky,
+    Orphan,
+}
+
+/// Each test counts once, except that `passed` includes `now_passing`.
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
+pub struct Counts {
+    pub passed: usize,
+    pub unexpected: usize,
+    pub known: usize,
+    pub now_passing: usize,
+    pub flaky: usize,
+    pub skipped: usize,
+    pub not_run: usize,
+}
+
+/// There can be millions, so it only points into the run.
+pub struct JudgedTest<'a> {
+    pub suite: &'a SuiteRun,
+    pub id: &'a TestId,
+    pub result: &'a TestResult,
+    pub status: Status,
+    /// The entry that applies.
+    pub rule: Option<&'a Rule>,
+    /// Of its failures, the first that is not excused, or else the first.
+    pub failure: Option<&'a Failure>,
+    /// Whether any entry names it.
+    pub(super) is_listed: bool,
+    /// How many later tests it may leave not run.
+    pub(super) may_block: u32,
+    pub(super) rarely: Option<Box<Rarely<'a>>>,
+}
+
+#[derive(Default)]
+pub(super) struct Rarely<'a> {
+    pub objections: Vec<String>,
+    /// The places of the failure's errors that no entry names, if entries name others.
+    pub unexcused: Vec<usize>,
+    pub cause: Option<&'a TestId>,
+}
+
+impl<'a> JudgedTest<'a> {
+    /// Why entries that name this test do not excuse it.
+    pub fn objections(&self) -> &[String] {
+        self.rarely.as_ref().map_or(&[], |rarely| &rarely.objections)
+    }
+
+    /// The errors of its failure, but for those that are known beside an unexpected one.
+    fn open_errors(&self) -> Vec<Error<'a>> {
+        let unexcused = self.rarely.as_ref().map_or(&[][..], |rarely| &rarely.unexcused);
+        let all = self.failure.map(|failure| Errors::of(failure).all).unwrap_or_default();
+        let open = all
+            .into_iter()
+            .enumerate()
+            .filter(|(at, _)| unexcused.is_empty() || unexcused.contains(at));
+        open.map(|(_, error)| error).collect()
+    }
+
+    pub fn signature(&self) -> Option<Signature> {
+        Some(Signature::of_errors(self.id, self.failure?.kind, &self.open_errors()))
+    }
+
+    /// The lines of its failure around the first error that the signature has.
+    pub fn excerpt(&self) -> Vec<&'a str> {
+        let errors = self.open_errors();
+        self.failure
+            .zip(errors.first())
+            .map_or(Vec::new(), |(failure, error)| signature::excerpt(failure, error))
+    }
+
+    pub fn log(&self) -> Option<&'a str> {
+        self.suite.details.get(self.id)?.log.as_deref()
+    }
+
+    pub fn properties(&self) -> &'a [(String, String)] {
+        self.suite.details.get(self.id).map_or(&[], |detail| &detail.properties)
+    }
+
+    pub fn comparison(&self) -> Option<&'a Comparison> {
+        self.suite.comparisons.get(self.id)
+    }
+
+    /// The failure that left it not run.
+    pub fn cause(&self) -> Option<&'a TestId> {
+        self.rarely.as_ref()?.cause
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "JudgedTest")]
+struct TestFields<'a> {
+    /// Null for a raw report without `--suite`.
+    suite: Option<&'a str>,
+    /// Of a suite with a matrix, like `backend=hip`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    variant: Option<&'a str>,
+    classname: &'a str,
+    name: &'a str,
+    status: Status,
+    kind: Option<Kind>,
+    /// The key of the entry that applies.
+    key: Option<&'a str>,
+    category: Option<&'a str>,
+    /// Why the test failed or was skipped.
+    message: Option<&'a str>,
+    seconds: f64,
+    /// Why entries that name this test do not excuse it, for five of them at most.
+    objections: &'a [String],
+    /// The failed test that left this one not run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<&'a TestId>,
+    /// Its output, relative to the run folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    log: Option<&'a str>,
+    /// Of a `perf` suite's test.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    comparison: Option<&'a Comparison>,
+    /// The names and values that the test recorded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    properties: Option<&'a [(String, String)]>,
+}
+
+impl Serialize for JudgedTest<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let fields = TestFields {
+            suite: self.suite.name.as_deref(),
+            variant: self.suite.variant(),
+            classname: &self.id.classname,
+            name: &self.id.name,
+            status: self.status,
+            kind: self.failure.map(|failure| failure.kind),
+            key: self.rule.map(|rule| rule.key.as_str()),
+            category: self.rule.map(|rule| rule.entry.category.as_str()),
+            message: match &self.result.outcome {
+                Outcome::Skipped(reason) => Some(reason),
+                Outcome::Blocked => Some("skipped because an earlier test failed"),
+                Outcome::NotRun if self.comparison().is_some() => Some("too noisy to judge"),
+                Outcome::NotRun => Some("never reached"),
+                _ => self.failure.map(|failure| &*failure.message),
+            },
+            seconds: self.result.seconds,
+            objections: self.objections(),
+            cause: self.cause(),
+            log: self.log(),
+            comparison: self.comparison(),
+            properties: Some(self.properties()).filter(|properties| !properties.is_empty()),
+        };
+        fields.serialize(serializer)
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct NearLimit<'a> {
+    pub suite: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant: Option<&'a str>,
+    #[serde(flatten)]
+    pub id: &'a TestId,
+    pub seconds: f64,
+    pub limit: f64,
+}
+
+#[derive(Clone, Serialize, JsonSchema)]
+pub struct Rename {
+    pub from: String,
+    pub to: String,
+    /// What speaks for it, beside the name.
+    pub reason: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(title = "Verdict")]
+pub struct Judgement<'a> {
+    pub version: u32,
+    pub verdict: Verdict,
+    /// False if a report or run was cut short, or a suite could not be run or accounted for.
+    pub complete: bool,
+    pub counts: Counts,
+    // `render` writes them.
+    #[serde(skip_serializing)]
+    #[schemars(with = "Vec<TestFields>", !skip_serializing)]
+    pub tests: Vec<JudgedTest<'a>>,
+    /// The unexpected failures by signature, the largest group first.
+    pub groups: Vec<Group<'a>>,
+    /// The time that known failures took.
+    pub known_seconds: f64,
+    /// Keys that matched no test.
+    pub stale: Vec<&'a str>,
+    /// Proposed replacements of stale keys. They excuse nothing.
+    pub renames: Vec<Rename>,
+    pub orphan_categories: Vec<&'a str>,
+    /// Literal keys that matched tests of several classes.
+    pub ambiguous: Vec<&'a str>,
+    /// Entries that match anything or are shadowed.
+    pub list_faults: Vec<&'a str>,
+    /// What `--deny` names and the run has.
+    pub denied: Vec<Rot>,
+    /// Why the run is no proof, whatever its failures.
+    pub gaps: Vec<String>,
+    pub left_out: Vec<&'a LeftOut>,
+    /// Passes that used over 60% of their timeout.
+    pub near_limit: Vec<NearLimit<'a>>,
+    /// Such as of a pattern in the config that matches no test.
+    pub warnings: Vec<String>,
+    /// Of each `perf` suite that ran on several libraries, if one is slower than the baseline.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub first_slow: Vec<FirstSlow>,
+    /// The same run under the list that `--against` names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub against: Option<Against>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gate: Option<Gate>,
+}
+
+impl<'a> Judgement<'a> {
+    pub fn with(&self, status: Status) -> impl Iterator<Item = &JudgedTest<'a>> {
+        self.tests
+            .iter()
+            .filter(move |test| test.status == status)
+            .take(self.counts.of_status(status))
+    }
+
+    pub fn deny(&mut self, denied: &[Rot]) {
+        for &rot in denied {
+            let count = match rot {
+                Rot::NowPassing => self.counts.now_passing,
+                Rot::Stale => self.stale.len(),
+                Rot::Flaky => self.counts.flaky,
+                Rot::Orphan => self.orphan_categories.len(),
+            };
+            if count > 0 && !self.denied.contains(&rot) {
+                self.denied.push(rot);
+                self.verdict = Verdict::Failed;
+            }
+        }
+    }
+}
+
+impl Counts {
+    fn count(&mut self, status: Status) -> &mut usize {
+        match status {
+            Status::Skipped => &mut self.skipped,
+            Status::Passed => &mut self.passed,
+            Status::NowPassing => &mut self.now_passing,
+            Status::Flaky => &mut self.flaky,
+            Status::NotRun => &mut self.not_run,
+            Status::Known => &mut self.known,
+            Status::Unexpected => &mut self.unexpected,
+        }
+    }
+
+    fn of_status(mut self, status: Status) -> usize {
+        *self.count(status)
+    }
+
+    pub fn of(tests: &[JudgedTest]) -> Self {
+        let mut counts = Self::default();
+        tests.iter().for_each(|test| *counts.count(test.status) += 1);
+        counts.passed += counts.now_passing;
+        counts
+    }
+}

@@ -1,0 +1,104 @@
+//! Judges one test against the entries that name it.
+
+use chrono::NaiveDate;
+
+use super::report::{JudgedTest, Rarely, Status};
+use crate::known::{Excuse, Index, List, Rule, quoted};
+use crate::model::{Failure, Outcome, SuiteRun, TestId, TestResult};
+
+/// So many of a test's entries say why they do not excuse it.
+const OBJECTIONS_SHOWN: usize = 5;
+
+/// What the list says of a test.
+enum Expectation {
+    Unlisted,
+    Fails,
+    SometimesFails,
+}
+
+pub fn judge<'a>(
+    suite: &'a SuiteRun,
+    (id, result): (&'a TestId, &'a TestResult),
+    (list, index): (&'a List, &Index),
+    day: NaiveDate,
+) -> JudgedTest<'a> {
+    use Expectation::{Fails, SometimesFails, Unlisted};
+    let rules_at = |numbers: Vec<usize>| -> Vec<_> {
+        numbers.into_iter().map(|number| &list.rules[number]).collect()
+    };
+    let listed = rules_at(index.rules_for_pass(id));
+    let (mut failure, mut fit, mut rarely) = (result.outcome.failure(), Vec::new(), None);
+    match failure {
+        _ if listed.is_empty() => {}
+        None => fit.extend(listed.iter().copied().filter(|rule| rule.is_about(suite))),
+        Some(whole) => {
+            let rules = rules_at(index.rules_for_failure(id, whole));
+            for part in whole.parts() {
+                let excuse = Excuse::of(&rules, suite, part, day);
+                // A known error must not hide a new one in the same test.
+                if !excuse.is_whole() {
+                    let near = excuse.rules.iter().chain(&rules).chain(&listed).copied();
+                    let objections = result
+                        .outcome
+                        .is_failure()
+                        .then(|| objections(near, (suite, id, part), &excuse, day));
+                    rarely = objections.map(|objections| {
+                        Box::new(Rarely { objections, unexcused: excuse.unexcused, cause: None })
+                    });
+                    (failure, fit) = (Some(part), Vec::new());
+                    break;
+                }
+                fit.extend(excuse.rules);
+            }
+        }
+    }
+    let rule = fit.iter().copied().min_by_key(|rule| rule.entry.flaky);
+    let expectation = match rule {
+        None => Unlisted,
+        Some(rule) if rule.entry.flaky => SometimesFails,
+        Some(_) => Fails,
+    };
+    let status = match (&result.outcome, expectation) {
+        (Outcome::Failed(_), Unlisted) => Status::Unexpected,
+        (Outcome::Failed(_), Fails | SometimesFails) => Status::Known,
+        (Outcome::Passed, Fails) => Status::NowPassing,
+        (Outcome::Passed, Unlisted | SometimesFails) => Status::Passed,
+        (Outcome::Flaky(_), _) => Status::Flaky,
+        (Outcome::Skipped(_), _) => Status::Skipped,
+        (Outcome::Blocked | Outcome::NotRun, _) => Status::NotRun,
+    };
+    let may_block = fit.iter().map(|rule| rule.entry.blocks).max().unwrap_or(0);
+    JudgedTest {
+        suite,
+        id,
+        result,
+        status,
+        rule,
+        failure,
+        is_listed: !listed.is_empty(),
+        may_block,
+        rarely,
+    }
+}
+
+/// What the first few of `rules` wanted, and whom to ask about each.
+fn objections<'a>(
+    rules: impl Iterator<Item = &'a Rule>,
+    (suite, id, failure): (&SuiteRun, &TestId, &Failure),
+    excuse: &Excuse,
+    day: NaiveDate,
+) -> Vec<String> {
+    let (mut seen, cause) = (foldhash::HashSet::default(), quoted(id, failure, excuse));
+    let object = |rule: &Rule| {
+        let why = match rule.objection(suite, failure, day) {
+            Some(objection) => objection.explain(suite, failure, &cause),
+            None => format!("it excuses only one error, and no entry names {cause}"),
+        };
+        format!("{:?} is listed{}, but {why}", rule.key, rule.whom_to_ask())
+    };
+    rules
+        .filter(|rule| seen.insert(std::ptr::from_ref(*rule)))
+        .take(OBJECTIONS_SHOWN)
+        .map(object)
+        .collect()
+}

@@ -1,0 +1,177 @@
+//! What tests did in earlier runs, and which facts went with that.
+
+mod cause;
+pub mod flakiness;
+pub mod suite_tests;
+
+use std::rc::Rc;
+
+use chrono::{DateTime, Utc};
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+pub use cause::{Cause, adds_exit_code, are_alike};
+pub use suite_tests::Roster;
+
+use crate::known::{Version, version};
+use crate::model::{Facts, Outcome, PLATFORM_FACTS, Run, TestId};
+
+/// A hash of the uncommitted edits that a run tested, if it is known to have had any.
+pub fn edits_of(run: &Run) -> Option<String> {
+    Some(run.request.as_ref()?["edits"].as_str()?.to_owned())
+}
+
+/// Each test's sightings, oldest first.
+pub type Past = IndexMap<TestId, Vec<Sighting>>;
+
+/// Orders runs. The parts of one run have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Moment {
+    pub time: DateTime<Utc>,
+    pub serial: i64,
+}
+
+/// One suite in one run.
+#[derive(Clone)]
+pub struct Visit {
+    /// Its row in the history, or a negative number of its own.
+    pub id: i64,
+    pub moment: Moment,
+    pub fingerprint: String,
+    pub source: String,
+    pub suite: Option<String>,
+    pub facts: Facts,
+    /// False if the run was cut short.
+    pub is_whole: bool,
+    /// Whether a test that has no result here did not exist.
+    pub lists_all: bool,
+    /// A hash of the uncommitted edits, if it is known to have had any.
+    pub edits: Option<String>,
+    pub stage: Option<String>,
+    /// Whether later runs must test about as much as it did.
+    pub is_reference: bool,
+}
+
+impl Visit {
+    /// A raw report without a name may be of any suite.
+    pub fn may_be_of(&self, suite: Option<&str>) -> bool {
+        self.suite.as_deref().zip(suite).is_none_or(|(own, other)| own == other)
+    }
+
+    /// Whether nothing says that the two are of different suites or platforms.
+    pub fn may_share_platform(&self, other: &Self) -> bool {
+        let agree = |fact: &&str| {
+            self.facts.get(*fact).zip(other.facts.get(*fact)).is_none_or(|(a, b)| a == b)
+        };
+        self.may_be_of(other.suite.as_deref()) && PLATFORM_FACTS.iter().all(agree)
+    }
+
+    /// Whether it may be of the suite of `other`, and says that it is of its platform.
+    pub fn is_on_platform_of(&self, other: &Self) -> bool {
+        let has = |fact: &&str| {
+            other.facts.get(*fact).is_none_or(|value| self.facts.get(*fact) == Some(value))
+        };
+        self.may_be_of(other.suite.as_deref()) && PLATFORM_FACTS.iter().all(has)
+    }
+
+    pub fn platform(&self) -> (Option<&str>, [Option<&String>; PLATFORM_FACTS.len()]) {
+        (self.suite.as_deref(), PLATFORM_FACTS.map(|fact| self.facts.get(fact)))
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = (&String, Version)> {
+        self.facts.iter().filter_map(|(fact, value)| Some((fact, version(value)?)))
+    }
+
+    /// Whether it has an earlier version of anything.
+    pub fn is_behind(&self, other: &Self) -> bool {
+        self.versions()
+            .any(|(fact, own)| other.facts.get(fact).and_then(|value| version(value)) > Some(own))
+    }
+
+    /// Like ` on gpu H100, gpus 8`, or nothing.
+    pub fn on_platform(&self) -> String {
+        let named = PLATFORM_FACTS
+            .iter()
+            .filter_map(|fact| Some(format!("{fact} {}", self.facts.get(*fact)?)));
+        let named: Vec<_> = named.collect();
+        if named.is_empty() { String::new() } else { format!(" on {}", named.join(", ")) }
+    }
+}
+
+/// The numbers are in users' histories.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mark {
+    NotRun = 0,
+    Skipped = 1,
+    Passed = 2,
+    Flaky = 3,
+    Failed = 4,
+}
+
+impl Mark {
+    pub const ALL: [Self; 5] =
+        [Self::NotRun, Self::Skipped, Self::Passed, Self::Flaky, Self::Failed];
+
+    pub fn of(outcome: &Outcome) -> Self {
+        match outcome {
+            Outcome::Passed => Self::Passed,
+            Outcome::Flaky(_) => Self::Flaky,
+            Outcome::Failed(_) => Self::Failed,
+            Outcome::Skipped(_) => Self::Skipped,
+            Outcome::Blocked | Outcome::NotRun => Self::NotRun,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Sighting {
+    pub visit: Rc<Visit>,
+    pub mark: Mark,
+    pub cause: Option<Rc<Cause>>,
+    pub seconds: f64,
+}
+
+impl Sighting {
+    pub fn ran(&self) -> bool {
+        self.mark >= Mark::Passed
+    }
+
+    /// A failed attempt before a pass counts too.
+    pub fn saw_failure(&self) -> bool {
+        self.mark >= Mark::Flaky
+    }
+}
+
+/// The worst sighting of each run, of sightings that are in order.
+pub fn by_run<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> Vec<&'a Sighting> {
+    let mut runs: Vec<&Sighting> = Vec::new();
+    for sighting in sightings {
+        match runs.last_mut() {
+            Some(last) if last.visit.moment == sighting.visit.moment => {
+                if sighting.mark > last.mark {
+                    *last = sighting;
+                }
+            }
+            _ => runs.push(sighting),
+        }
+    }
+    runs
+}
+
+/// A fact's value, with a version cut to its first two numbers.
+pub fn coarse(value: &str) -> String {
+    version(value).map_or_else(|| value.to_owned(), |version| version.to_string())
+}
+
+/// The facts of any of `sightings`, those of the platform first.
+pub fn fact_names<'a>(sightings: &[&'a Sighting]) -> Vec<&'a str> {
+    let names = sightings.iter().flat_map(|sighting| sighting.visit.facts.keys());
+    let names: std::collections::BTreeSet<_> = names.map(String::as_str).collect();
+    let mut names: Vec<_> = names.into_iter().collect();
+    names.sort_by_key(|name| {
+        PLATFORM_FACTS.iter().position(|fact| fact == name).unwrap_or(usize::MAX)
+    });
+    names
+}

@@ -1,0 +1,239 @@
+//! The tests that a suite has in the runs at hand, and how they fall short of an earlier run's.
+
+use chrono::{DateTime, Utc};
+use foldhash::{HashMap, HashSet};
+use indexmap::IndexMap;
+
+use super::Mark;
+use crate::model::{Facts, Outcome, Producer, Run, SuiteRun, TestId};
+use crate::rename;
+use crate::text::{counted, shortened};
+
+/// One test that is skipped or deleted is everyday work.
+const FEWEST_LOST: usize = 2;
+const CLASSES_NAMED: usize = 5;
+const REASON_CHARACTERS: usize = 120;
+
+pub type Marks = IndexMap<TestId, Mark, foldhash::fast::RandomState>;
+
+/// One suite, from all its shards or raw reports.
+#[derive(Default)]
+pub struct Roster {
+    pub suite: Option<String>,
+    pub facts: Facts,
+    pub stage: Option<String>,
+    pub time: Option<DateTime<Utc>>,
+    /// A raw report comes with no listing, so nothing in it shows that tests are missing.
+    pub is_raw: bool,
+    /// A command has failed, and nothing lists its tests.
+    pub may_be_cut_short: bool,
+    pub reports: usize,
+    marks: Marks,
+    skip_reasons: HashMap<TestId, Box<str>>,
+    /// By their dotted names, with the reason. Their tests are not listed.
+    skipped_modules: HashMap<String, Box<str>>,
+}
+
+pub fn is_raw(suite: &SuiteRun) -> bool {
+    !matches!(suite.producer, Producer::Harness { .. })
+}
+
+/// A test's class, and its name within that. Jest writes the whole title as both, so the first word,
+/// which is of the outermost `describe`, stands for the file.
+fn place(id: &TestId) -> Option<(&str, &str)> {
+    place_by_names(&id.classname, &id.name)
+}
+
+pub fn place_by_names<'a>(classname: &'a str, name: &'a str) -> Option<(&'a str, &'a str)> {
+    match classname {
+        "" => None,
+        class if class == name => class.trim_start().split_once(' '),
+        class => Some((class, name)),
+    }
+}
+
+pub fn has_one_class(marks: &Marks) -> bool {
+    let mut classes = marks.keys().map(|id| id.classname.split('$').next());
+    classes.next().is_some_and(|first| classes.all(|class| class == first))
+}
+
+impl Roster {
+    pub fn add(&mut self, run: &Run, suite: &SuiteRun) {
+        if self.reports == 0 {
+            (self.suite, self.facts) = (suite.name.clone(), suite.facts.clone());
+            self.stage = run.stage.as_ref().map(|stage| stage.name.clone());
+            self.is_raw = is_raw(suite);
+        }
+        (self.time, self.reports) = (self.time.max(run.time), self.reports + 1);
+        for (id, result) in &suite.results {
+            let mark = self.marks.entry(id.clone()).or_insert(Mark::NotRun);
+            *mark = Mark::of(&result.outcome).max(*mark);
+            match &result.outcome {
+                Outcome::Skipped(reason) if result.outcome.is_skipped_module() => {
+                    let name = format!("{}.{}", id.classname, id.name);
+                    self.skipped_modules.insert(name.trim_matches('.').into(), reason.clone());
+                }
+                Outcome::Skipped(reason) => {
+                    drop(self.skip_reasons.insert(id.clone(), reason.clone()))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn test_count(&self) -> usize {
+        self.marks.len()
+    }
+
+    /// Whether the test is here, if only as a part of a module that skipped itself.
+    pub fn has(&self, id: &TestId) -> bool {
+        self.marks.contains_key(id) || self.skip_reason(id).is_some()
+    }
+
+    fn skip_reason(&self, id: &TestId) -> Option<&str> {
+        let class = &*id.classname;
+        let mut modules = class.match_indices('.').map(|(end, _)| &class[..end]).chain([class]);
+        match self.marks.get(id) {
+            Some(Mark::Skipped) => self.skip_reasons.get(id).map(|reason| &**reason),
+            Some(_) => None,
+            None => modules.find_map(|name| Some(&**self.skipped_modules.get(name)?)),
+        }
+    }
+
+    pub fn ran(&self) -> usize {
+        self.marks.values().filter(|mark| **mark >= Mark::Passed).count()
+    }
+
+    /// Says so if most of the tests that ran `before` are skipped.
+    pub fn mass_skip(&self, before: &Marks) -> Option<String> {
+        let ran: Vec<_> = that_ran(before).filter(|id| self.has(id)).collect();
+        let reasons: Vec<_> = ran.iter().filter_map(|id| self.skip_reason(id)).collect();
+        let skipped = reasons.len();
+        (skipped >= FEWEST_LOST && skipped * 2 > ran.len() && skipped > self.ran()).then(|| {
+            let (before, now, why) = (ran.len(), self.ran(), commonest(&reasons));
+            format!(
+                "{skipped} of the {before} tests that ran before are skipped, and {now} ran{why}"
+            )
+        })
+    }
+
+    /// Says so if a class is missing, or if the last test failed and there are fewer than `before`.
+    pub fn cut_short(&self, before: &Marks) -> Option<String> {
+        self.missing_classes(before).or_else(|| {
+            let (last, mark) = self.marks.last()?;
+            let (now, then) = (self.marks.len(), before.len());
+            (*mark == Mark::Failed && now < then).then(|| {
+                format!("the report ends with the failure of {last}, after {now} of the {then} tests that it had before")
+            })
+        })
+    }
+
+    /// Says which of the classes that ran `before` are skipped whole.
+    pub fn skipped_classes(&self, before: &Marks) -> Option<String> {
+        let running = classes(that_ran(&self.marks));
+        let mut lost = classes(that_ran(before).filter(|id| self.skip_reason(id).is_some()));
+        lost.retain(|class, tests| tests.len() >= FEWEST_LOST && !running.contains_key(class));
+        let reasons: Vec<_> =
+            lost.values().flatten().filter_map(|id| self.skip_reason(id)).collect();
+        Some(describe(&lost, "skipped")? + &commonest(&reasons))
+    }
+
+    /// Says which of the classes that ran `before` are missing, and have no new name.
+    pub fn missing_classes(&self, before: &Marks) -> Option<String> {
+        let (now, earlier) = (classes(self.marks.keys()), classes(before.keys()));
+        let kept =
+            earlier.iter().filter_map(|(class, tests)| Some((tests.len(), now.get(class)?.len())));
+        let (had, lacks) = kept.fold((0, 0), |(had, lacks), (then, now)| {
+            (had + then, lacks + then.saturating_sub(now))
+        });
+        // A filter, or a shard that is dealt test by test, thins out the other classes too.
+        if lacks >= FEWEST_LOST && lacks * 3 >= had {
+            return None;
+        }
+        let new: Vec<_> = self.marks.keys().filter(|id| !before.contains_key(*id)).collect();
+        // A failure to set up or load a class stands for it, under a name that holds the class's.
+        let stand_ins: Vec<_> = new.iter().filter(|id| self.marks[**id] == Mark::Failed).collect();
+        let mut lost = classes(that_ran(before).filter(|id| !self.has(id)));
+        lost.retain(|class, _| {
+            !now.contains_key(class)
+                && !stand_ins.iter().any(|id| id.name.contains(&format!("({class})")))
+        });
+        let is_in_new_class =
+            |id: &&TestId| place(id).is_some_and(|(class, _)| !earlier.contains_key(class));
+        let renamed =
+            renamed(lost.values().flatten().copied(), new.into_iter().filter(is_in_new_class));
+        lost.retain(|_, tests| {
+            tests.iter().filter(|id| renamed.contains(*id)).count() * 2 < tests.len()
+        });
+        let is_one_title =
+            lost.len() == 1 && matches!(lost[0][..], [id] if *id.classname == *id.name);
+        describe(&lost, "missing").filter(|_| !is_one_title)
+    }
+}
+
+type Classes<'a> = IndexMap<&'a str, Vec<&'a TestId>>;
+
+fn that_ran(marks: &Marks) -> impl Iterator<Item = &TestId> {
+    marks.iter().filter(|(_, mark)| **mark >= Mark::Passed).map(|(id, _)| id)
+}
+
+fn classes<'a>(tests: impl Iterator<Item = &'a TestId>) -> Classes<'a> {
+    let mut classes = Classes::new();
+    for (id, (class, _)) in tests.filter_map(|id| Some((id, place(id)?))) {
+        classes.entry(class).or_default().push(id);
+    }
+    classes
+}
+
+/// Those of `gone` whose name, or a close one, is among `new`. A new test stands for one of them.
+fn renamed<'a>(
+    gone: impl Iterator<Item = &'a TestId>,
+    new: impl Iterator<Item = &'a TestId>,
+) -> HashSet<&'a TestId> {
+    let name = |id: &'a TestId| place(id).map_or("", |(_, name)| name);
+    let mut free: IndexMap<&str, usize> = IndexMap::new();
+    new.for_each(|id| *free.entry(name(id)).or_default() += 1);
+    let take = |count: &mut usize| count.checked_sub(1).map(|left| *count = left).is_some();
+    let (same, others): (Vec<_>, Vec<_>) =
+        gone.partition(|id| free.get_mut(name(id)).is_some_and(take));
+    let keys: Vec<_> = others.iter().map(|id| name(id)).collect();
+    let names: Vec<_> = free.keys().map(|name| TestId::new("", name)).collect();
+    let mut renamed = HashSet::from_iter(same);
+    for pair in rename::close_pairs(&keys, &Vec::from_iter(&names)) {
+        if pair.change() != rename::Change::OtherValue
+            && !renamed.contains(others[pair.old])
+            && take(&mut free[pair.new])
+        {
+            renamed.insert(others[pair.old]);
+        }
+    }
+    renamed
+}
+
+pub fn class_of(id: &TestId) -> &str {
+    place(id).map_or(&id.name, |(class, _)| class)
+}
+
+fn describe(lost: &Classes, state: &str) -> Option<String> {
+    let tests = lost.values().map(Vec::len).sum();
+    let mut names: Vec<_> = lost.keys().take(CLASSES_NAMED).map(|name| name.to_string()).collect();
+    names.extend((lost.len() > names.len()).then(|| counted(lost.len() - names.len(), "other")));
+    let verb = if lost.len() == 1 { "is" } else { "are" };
+    (tests > 0).then(|| {
+        format!(
+            "{}, with {} that ran before, {verb} {state}",
+            names.join(", "),
+            counted(tests, "test")
+        )
+    })
+}
+
+fn commonest(reasons: &[&str]) -> String {
+    let mut counts: IndexMap<&str, usize> = IndexMap::new();
+    let first_lines = reasons.iter().filter_map(|reason| reason.trim().lines().next());
+    first_lines.for_each(|reason| *counts.entry(reason).or_default() += 1);
+    let most = counts.into_iter().max_by_key(|(_, count)| *count);
+    most.map_or_else(String::new, |(reason, _)| {
+        format!("; the commonest reason is {:?}", shortened(reason, REASON_CHARACTERS))
+    })
+}

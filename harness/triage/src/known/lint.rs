@@ -1,0 +1,271 @@
+//! Finds a list's faults, and compiles it if none makes it unusable.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use chrono::NaiveDate;
+
+use super::breadth::{Shadow, shadows};
+use super::condition::Condition;
+use super::format::{Category, Entries, Entry, ListFile, Matching};
+use super::pattern::{Expression, KeyPattern};
+use super::source::{Source, pointer};
+use super::{Fault, List, Rule, validate};
+use crate::duration::Time;
+use crate::model::Kind;
+use crate::text::{nearest, printable};
+
+/// Finding what was meant compares a name with all others.
+const MOST_HINTS: usize = 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Severity {
+    /// No command can use the list.
+    Broken,
+    /// `lint` fails, and other commands warn.
+    Untidy,
+    Warning,
+}
+
+pub struct Finding {
+    pub line: usize,
+    pub column: usize,
+    pub severity: Severity,
+    pub problem: String,
+    pub fix: String,
+}
+
+impl Finding {
+    pub fn show(&self, file: &str) -> String {
+        let Self { line, column, problem, fix, .. } = self;
+        let level = if self.severity == Severity::Warning { "warning" } else { "error" };
+        let place = printable(file);
+        format!(
+            "{place}:{line}:{column}: {level}: {}\n  fix: {}",
+            printable(problem),
+            printable(fix)
+        )
+    }
+}
+
+/// With `today`, expired entries are pointed out too.
+pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Finding>) {
+    let (mut source, value) = Source::parse(text);
+    let list = value.and_then(|value| {
+        let before = source.findings.len();
+        validate::against_schema(&value, &mut source);
+        match serde_json::from_value(value) {
+            Ok(file) => return Some(compile(file, today, &mut source)),
+            Err(_) if source.findings.len() > before => {}
+            Err(error) => source.report_value(
+                Severity::Broken,
+                "",
+                error.to_string(),
+                "write counts as whole numbers that fit in 32 bits",
+            ),
+        }
+        None
+    });
+    let mut findings = source.findings;
+    findings.sort_by_key(|finding| (finding.line, finding.column));
+    let usable = findings.iter().all(|finding| finding.severity != Severity::Broken);
+    (list.filter(|_| usable), findings)
+}
+
+fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> List {
+    let (mut rules, mut paths, mut messages) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut used = HashSet::new();
+    for (key, entries) in file.tests {
+        let key_path = pointer("/tests", &key);
+        let is_short = matches!(entries, Entries::Category(_));
+        let placed = match entries {
+            Entries::Category(category) => {
+                vec![(key_path.clone(), Entry { category, ..Entry::default() })]
+            }
+            Entries::One(entry) => vec![(key_path.clone(), entry)],
+            Entries::Several(all) => {
+                (0..).map(|index| format!("{key_path}/{index}")).zip(all).collect()
+            }
+        };
+        for (position, (path, entry)) in placed.into_iter().enumerate() {
+            let category = &entry.category;
+            if !file.categories.contains_key(category) {
+                let defined = file.categories.keys().map(String::as_str);
+                let meant = (source.findings.len() < MOST_HINTS)
+                    .then(|| nearest(category, defined))
+                    .flatten();
+                let fix = meant.map_or("describe it under \"categories\"".into(), |name| {
+                    format!("did you mean {name:?}?")
+                });
+                let place = if is_short { path.clone() } else { format!("{path}/category") };
+                source.report_value(
+                    Severity::Broken,
+                    &place,
+                    format!("the category {category:?} is not defined"),
+                    fix,
+                );
+            }
+            used.insert(category.clone());
+            if let Some(day) = entry.expires.filter(|day| today.is_some_and(|today| today > *day)) {
+                let problem = format!("the entry for {key:?} expired after {day}");
+                let fix = format!(
+                    "see whether {} still holds, then renew or remove it",
+                    entry.issue.as_ref().unwrap_or(category)
+                );
+                source.report_value(Severity::Warning, &format!("{path}/expires"), problem, fix);
+            }
+            let rule = compile_rule(&key, entry, (&key_path, &path), &mut messages, source);
+            let (owner, issue) = match file.categories.get(&rule.entry.category) {
+                Some(Category::Detailed { owner, issue, .. }) => {
+                    (owner.as_deref(), issue.as_deref())
+                }
+                _ => (None, None),
+            };
+            let (owner, issue) =
+                (owner.map(Arc::from), rule.issue.clone().or(issue.map(Arc::from)));
+            rules.push(Rule { position, owner, issue, ..rule });
+            paths.push(path);
+        }
+    }
+    let categories: Vec<_> = file.categories.into_keys().collect();
+    let orphan_categories: Vec<_> =
+        categories.iter().filter(|name| !used.contains(*name)).cloned().collect();
+    for name in &orphan_categories {
+        let problem = format!("no entry uses the category {name:?}");
+        source.report_name(Severity::Untidy, &pointer("/categories", name), problem, "remove it");
+    }
+    // An entry with a broken field would look broader than it is.
+    let is_usable = source.findings.iter().all(|finding| finding.severity != Severity::Broken);
+    let faults = if is_usable { report_breadth(&rules, &paths, source) } else { Vec::new() };
+    List { rules, categories, orphan_categories, faults }
+}
+
+fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    let mut report = |is_fault: bool, path: &str, about: &[&Rule], problem: String, fix: &str| {
+        if is_fault {
+            let keys = about.iter().map(|rule| rule.key.clone()).collect();
+            faults.push(Fault { problem: problem.clone(), keys });
+        }
+        let severity = if is_fault { Severity::Untidy } else { Severity::Warning };
+        source.report_name(severity, path, problem, fix);
+    };
+    for (rule, path) in rules.iter().zip(paths) {
+        let (key, any_message) = (&rule.key, rule.wants_any_message());
+        if rule.names_any_test() {
+            let is_bounded =
+                !any_message || rule.entry.suite.is_some() || !rule.conditions.is_empty();
+            let fix = if is_bounded {
+                "name the tests, unless the other fields alone are meant to decide"
+            } else {
+                "name the tests, or give a \"message\""
+            };
+            report(!is_bounded, path, &[rule], format!("the key {key:?} matches any test"), fix);
+        }
+        if let Some(message) = rule.entry.message.as_ref().filter(|_| any_message) {
+            let problem = format!("the message /{message}/ of {key:?} matches any failure");
+            report(true, &format!("{path}/message"), &[rule], problem, "quote the error");
+        } else if let Some(message) =
+            rule.entry.message.as_ref().filter(|_| rule.wants_generic_words())
+        {
+            let problem = format!(
+                "the message /{message}/ of {key:?} has only a framework's words, which fit unrelated failures"
+            );
+            let fix = "remove the entry, and let `update --add` write one for the cause";
+            report(true, &format!("{path}/message"), &[rule], problem, fix);
+        }
+    }
+    for Shadow { broad, narrow, is_certain } in shadows(rules) {
+        let (path, broad, narrow) = (&paths[narrow], &rules[broad], &rules[narrow]);
+        let other = match broad.key == narrow.key {
+            true => format!("its entry {}", broad.position + 1),
+            false => format!("{:?}", broad.key),
+        };
+        let problem = format!(
+            "this entry for {:?} {} shadowed by {other}, which excuses all that it does",
+            narrow.key,
+            if is_certain { "is" } else { "may be" }
+        );
+        report(is_certain, path, &[narrow, broad], problem, "remove it, or narrow the other");
+    }
+    faults
+}
+
+fn compile_rule(
+    key: &str,
+    entry: Entry,
+    (key_path, path): (&str, &str),
+    messages: &mut HashMap<String, Arc<Expression>>,
+    source: &mut Source,
+) -> Rule {
+    const ESCAPE: &str = "escape special characters with \\\\";
+    let dotted = super::key::from_node_id(key);
+    let recorded_key = match crate::secrets::hide_name(dotted.as_deref().unwrap_or(key)) {
+        std::borrow::Cow::Owned(masked) => Some(masked),
+        _ => dotted.clone(),
+    };
+    let pattern = match entry.matching {
+        Matching::Literal => None,
+        Matching::Glob => Some(Ok(KeyPattern::glob(dotted.as_deref().unwrap_or(key)))),
+        Matching::Regex => Some(KeyPattern::regex(key)),
+    };
+    let pattern = pattern.and_then(|compiled| {
+        compiled
+            .map_err(|problem| source.report_name(Severity::Broken, key_path, problem, ESCAPE))
+            .ok()
+    });
+    let message = entry.message.as_ref().and_then(|wanted| {
+        if !messages.contains_key(wanted) {
+            let report = |problem| {
+                source.report_value(Severity::Broken, &format!("{path}/message"), problem, ESCAPE)
+            };
+            messages
+                .insert(wanted.clone(), Arc::new(Expression::new(wanted).map_err(report).ok()?));
+        }
+        messages.get(wanted).cloned()
+    });
+    let mut conditions = Vec::new();
+    for (fact, wanted) in &entry.when {
+        match Condition::new(fact, wanted) {
+            Ok(condition) => conditions.push(condition),
+            Err(problem) => {
+                let fix = "write a value, or comparisons like \">=2.16,<2.17\"";
+                source.report_value(
+                    Severity::Broken,
+                    &pointer(&format!("{path}/when"), fact),
+                    problem,
+                    fix,
+                );
+            }
+        }
+    }
+    let short_limit = entry.timeout.as_ref().and_then(|written| {
+        let limit = match entry.kind {
+            Some(Kind::Timeout) => {
+                written.parse().map_err(|problem| (problem, "give a number and a unit"))
+            }
+            _ => Err((
+                "only a known hang can have a \"timeout\"".to_owned(),
+                "add \"kind\": \"timeout\"",
+            )),
+        };
+        let report = |(problem, fix)| {
+            source.report_value(Severity::Broken, &format!("{path}/timeout"), problem, fix)
+        };
+        limit.map(|Time(limit)| limit).map_err(report).ok()
+    });
+    let (key, issue) = (key.to_owned(), entry.issue.as_deref().map(Arc::from));
+    Rule {
+        key,
+        recorded_key,
+        position: 0,
+        entry,
+        owner: None,
+        issue,
+        short_limit,
+        pattern,
+        message,
+        conditions,
+        reach: None,
+    }
+}

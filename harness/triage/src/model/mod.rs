@@ -1,0 +1,438 @@
+//! What happened in a run. Every runner and report format ends in these types.
+
+mod comparison;
+mod shard;
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use chrono::{DateTime, NaiveDate, Utc};
+use rayon::prelude::*;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use comparison::{Comparison, Finding, Mode, Point, change};
+pub use shard::Shard;
+
+use crate::{repeats, secrets, text};
+
+pub type Facts = BTreeMap<String, String>;
+pub type Results = Vec<(TestId, TestResult)>;
+
+/// Adapters start the reason with this if a module skipped itself, and so listed none of its tests.
+pub const SKIPPED_MODULE: &str = "collection skipped";
+
+/// A failure that repeats one of a test's first few is dropped.
+const COMPARED_PARTS: usize = 16;
+
+/// The fact that tells a suite's variants apart.
+pub const VARIANT: &str = "variant";
+/// Further facts that the harness both writes and reads.
+pub const VIRTUAL_GPUS: &str = "virtual_gpus";
+pub const LIBRARY_FILE: &str = "library_file";
+pub const BASELINE_FILE: &str = "baseline_file";
+pub const SOURCE_COMMIT: &str = "source_commit";
+pub const SOURCE_FOLDER: &str = "source_folder";
+
+pub const COMMIT: &str = "commit";
+
+/// The facts that tell platforms apart. Others, like a version, move on and do not come back.
+pub const PLATFORM_FACTS: [&str; 9] =
+    [VARIANT, "backend", "library", "gpu", "arch", "gpus", VIRTUAL_GPUS, "os", "platform"];
+
+/// The facts that all parts of one run must share.
+pub fn defining_facts() -> impl Iterator<Item = &'static str> {
+    PLATFORM_FACTS.into_iter().chain([COMMIT])
+}
+
+pub fn parse_fact(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) =
+        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("expected KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+/// A suite's name with its variant's.
+pub fn label(suite: &str, variant: Option<&str>) -> String {
+    variant.map_or_else(|| suite.to_owned(), |variant| format!("{suite}[{variant}]"))
+}
+
+/// A test within its suite, as the runner names it.
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+pub struct TestId {
+    pub classname: Arc<str>,
+    pub name: Box<str>,
+}
+
+impl TestId {
+    pub fn new(classname: &str, name: &str) -> Self {
+        Self { classname: classname.into(), name: name.into() }
+    }
+
+    /// Stands for a runner, in a failure that belongs to none of its tests.
+    pub fn outside_tests() -> Self {
+        Self::new("", "outside tests")
+    }
+}
+
+/// The form is a valid key of the list.
+impl std::fmt::Display for TestId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let name = if self.name.is_empty() { "(nameless)" } else { &self.name };
+        match self.classname.is_empty() || *self.classname == *self.name {
+            true => f.write_str(name),
+            false => write!(f, "{}::{name}", self.classname),
+        }
+    }
+}
+
+/// The way in which a test failed.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Failure,
+    Error,
+    Timeout,
+    Crash,
+    NotStarted,
+}
+
+impl Kind {
+    const ALL: [Self; 5] =
+        [Self::Failure, Self::Error, Self::Timeout, Self::Crash, Self::NotStarted];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Failure => "failure",
+            Self::Error => "error",
+            Self::Timeout => "timeout",
+            Self::Crash => "crash",
+            Self::NotStarted => "not_started",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Failure {
+    pub kind: Kind,
+    pub message: Box<str>,
+    pub text: Box<str>,
+    /// False for collection, internal and nameless errors, which hide an unknown number of tests.
+    pub excusable: bool,
+    /// Further failures of the same test, such as of subtests or in teardown.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub further: Vec<Failure>,
+}
+
+impl Failure {
+    /// Colour codes and control characters go at once: JUnit XML cannot hold them, and an entry
+    /// must fit a run and its XML alike. So do secrets.
+    pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Arc<Self> {
+        let plain = |text: &str| -> Box<str> { secrets::hide(&text::plain(text)).into() };
+        let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
+        Arc::new(Self { kind, message, text, excusable: true, further: Vec::new() })
+    }
+
+    /// This failure and the further ones. Each needs an entry that fits it.
+    pub fn parts(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.further)
+    }
+
+    /// Adds a later failure of the same test.
+    pub fn absorb(&mut self, later: Arc<Self>) {
+        let mut later = Arc::unwrap_or_clone(later);
+        self.excusable &= later.excusable;
+        let further = std::mem::take(&mut later.further);
+        // pytest sums up failed subtests as one more failure, which says nothing new.
+        let is_summary = later
+            .message
+            .strip_prefix("contains ")
+            .is_some_and(|rest| rest.trim_end_matches('s').ends_with(" failed subtest"));
+        let is_same = |part: &Self| {
+            (part.kind, &part.message, &part.text) == (later.kind, &later.message, &later.text)
+        };
+        if !is_summary && !self.parts().take(COMPARED_PARTS).any(is_same) {
+            self.further.push(later);
+        }
+        self.further.extend(further);
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Passed,
+    /// Failed, then passed on a retry.
+    Flaky(Arc<Failure>),
+    Failed(Arc<Failure>),
+    /// Skipped, disabled or expected to fail, with the reason.
+    Skipped(Box<str>),
+    /// Skipped only because an earlier test of its class failed.
+    Blocked,
+    /// Never reached.
+    NotRun,
+}
+
+impl Outcome {
+    /// A pass on a retry, where the runner does not say how the test failed before.
+    pub fn after_unreported_failure() -> Self {
+        Self::Flaky(Failure::new(Kind::Failure, "an earlier attempt failed", ""))
+    }
+
+    /// Of a failed test, or of a flaky one's failed attempt.
+    pub fn failure(&self) -> Option<&Failure> {
+        match self {
+            Self::Failed(failure) | Self::Flaky(failure) => Some(failure),
+            _ => None,
+        }
+    }
+
+    /// Whether it stands for a module whose tests were never listed.
+    pub fn is_skipped_module(&self) -> bool {
+        matches!(self, Self::Skipped(reason) if reason.starts_with(SKIPPED_MODULE))
+    }
+
+    #[inline]
+    pub fn is_failure(&self) -> bool {
+        matches!(self, Self::Failed(_))
+    }
+
+    pub fn ran(&self) -> bool {
+        match self {
+            Self::Passed | Self::Flaky(_) => true,
+            Self::Failed(failure) => failure.excusable && failure.kind != Kind::NotStarted,
+            Self::Skipped(_) | Self::Blocked | Self::NotRun => false,
+        }
+    }
+
+    /// Which of two outcomes of one test stands. A listed test starts as `NotRun`.
+    fn weight(&self) -> u8 {
+        match self {
+            Self::NotRun => 0,
+            Self::Skipped(_) => 1,
+            Self::Passed => 2,
+            Self::Flaky(_) => 3,
+            Self::Blocked => 4,
+            Self::Failed(_) => 5,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TestResult {
+    pub outcome: Outcome,
+    pub seconds: f64,
+    /// How much the test printed, as far as its runner tells.
+    pub output_bytes: u64,
+}
+
+impl TestResult {
+    pub fn new(outcome: Outcome, seconds: f64) -> Self {
+        Self { outcome, seconds, output_bytes: 0 }
+    }
+
+    /// Like [`absorb`](Self::absorb) for a test that ran again, so time and output do not add up.
+    pub fn absorb_round(&mut self, later: Self) {
+        let most = (self.seconds.max(later.seconds), self.output_bytes.max(later.output_bytes));
+        self.absorb(later);
+        (self.seconds, self.output_bytes) = most;
+    }
+
+    /// A test that is reported twice keeps its worse outcome: any failure stands.
+    pub fn absorb(&mut self, later: Self) {
+        self.seconds += later.seconds;
+        self.output_bytes = self.output_bytes.saturating_add(later.output_bytes);
+        match (&mut self.outcome, later.outcome) {
+            (Outcome::Failed(first), Outcome::Failed(later)) => Arc::make_mut(first).absorb(later),
+            (own, later) if later.weight() > own.weight() => *own = later,
+            _ => {}
+        }
+    }
+}
+
+/// What is known of a test besides its outcome.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Detail {
+    /// Its timeout, in seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<f64>,
+    /// Relative to the run folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
+    /// When its first attempt began, in milliseconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started: Option<i64>,
+    /// Names and values that the test recorded, as with pytest's `record_property`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub properties: Vec<(String, String)>,
+}
+
+/// Leaves each test of `results[start..]` at its first place, and gives `merge` its later results.
+pub fn merge_repeats(
+    results: &mut Results,
+    start: usize,
+    merge: impl Fn(&mut TestResult, TestResult),
+) {
+    let part = &mut results[start..];
+    let repeats = repeats::find(part, |(id, _)| id);
+    for &(later, first) in &repeats {
+        let later = std::mem::replace(&mut part[later].1, TestResult::new(Outcome::NotRun, 0.0));
+        merge(&mut part[first].1, later);
+    }
+    repeats::remove(results, start, &repeats);
+}
+
+/// What wrote a suite's results, and so how to run one of its tests again.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Producer {
+    #[default]
+    Unknown,
+    /// `harness run`, with the options that chose the suites.
+    Harness {
+        options: Vec<String>,
+    },
+    Pytest,
+    Ctest,
+    GoogleTest,
+    Nextest,
+    Catch2,
+    Unittest,
+    Surefire,
+    Jest,
+}
+
+/// The results of one suite, or of one raw report.
+#[derive(Clone, Debug, Default)]
+pub struct SuiteRun {
+    pub name: Option<String>,
+    /// The report's path, which stands in for a missing name in messages.
+    pub source: String,
+    pub producer: Producer,
+    pub facts: Facts,
+    pub date: Option<NaiveDate>,
+    /// Each test once, in the runner's order.
+    pub results: Results,
+    /// What was printed outside the tests.
+    pub output_bytes: u64,
+    /// Tests that exist, but that a filter left out.
+    pub unselected: Vec<TestId>,
+    /// Whether `results` and `unselected` are known to be all of the suite's tests.
+    pub fully_listed: bool,
+    /// How many tests must have run.
+    pub minimum: usize,
+    /// Why the results may not be all there is to know.
+    pub problems: Vec<String>,
+    pub warnings: Vec<String>,
+    pub details: foldhash::HashMap<TestId, Detail>,
+    /// Of a `perf` suite, whose facts name the `baseline` and the `library`.
+    pub comparisons: indexmap::IndexMap<TestId, Comparison>,
+    /// Equal for runs of the same config, suite facts and tests.
+    pub fingerprint: Option<String>,
+}
+
+impl SuiteRun {
+    /// The options of the harness's run, without those that went only to other suites.
+    pub fn own_options(&self) -> impl Iterator<Item = (&str, &str)> {
+        let options = match &self.producer {
+            Producer::Harness { options } => &options[..],
+            _ => &[],
+        };
+        let has = |fact: &str| self.facts.contains_key(fact);
+        options.chunks_exact(2).map(|pair| (&*pair[0], &*pair[1])).filter(move |(name, _)| {
+            match *name {
+                "--library" => has(LIBRARY_FILE),
+                "--baseline" => has(BASELINE_FILE),
+                "--source" => has(SOURCE_COMMIT) || has(SOURCE_FOLDER),
+                _ => true,
+            }
+        })
+    }
+
+    pub fn variant(&self) -> Option<&str> {
+        self.facts.get(VARIANT).map(String::as_str)
+    }
+
+    pub fn label(&self) -> Option<String> {
+        Some(label(self.name.as_ref()?, self.variant()))
+    }
+
+    pub fn outcomes(&self) -> impl Iterator<Item = &Outcome> {
+        self.results.iter().map(|(_, result)| &result.outcome)
+    }
+
+    pub fn tests(&self) -> impl Iterator<Item = &TestId> {
+        self.results.iter().map(|(id, _)| id)
+    }
+
+    /// Whether a test that is in neither `results` nor `unselected` does not exist.
+    pub fn shows_every_test(&self) -> bool {
+        let hides_tests = |outcome: &Outcome| match outcome {
+            Outcome::Failed(failure) => !failure.excusable,
+            other => other.is_skipped_module(),
+        };
+        self.fully_listed && !self.results.is_empty() && !self.outcomes().any(hides_tests)
+    }
+}
+
+/// A selected suite that did not run because it is optional and its hardware is missing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LeftOut {
+    pub suite: String,
+    pub reason: String,
+}
+
+/// What a run of a stage tested.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StageRun {
+    pub name: String,
+    pub commit: String,
+    /// A hash of the tracked files that can change a result.
+    pub content: String,
+}
+
+/// A run folder, or a raw report.
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    pub source: String,
+    /// Of a run by the harness: the same in its record and in its XML.
+    pub id: Option<String>,
+    pub time: Option<DateTime<Utc>>,
+    /// When its file was last written, which stands in for a missing `time` in the history.
+    pub modified: Option<DateTime<Utc>>,
+    pub suites: Vec<SuiteRun>,
+    pub left_out: Vec<LeftOut>,
+    /// Whether no suite is absent by choice, so that a key without a suite can be stale.
+    pub has_every_suite: bool,
+    pub problems: Vec<String>,
+    pub scope: Option<String>,
+    /// Those of the machine and the command line, which each suite has too.
+    pub facts: Facts,
+    pub shard: Option<Shard>,
+    pub stage: Option<StageRun>,
+    /// Equal for the shards of one run.
+    pub plan: Option<String>,
+    /// What `--resume` needs of the command line.
+    pub request: Option<serde_json::Value>,
+}
+
+/// A test as records, lists and histories name it. Only its runner needs the real name.
+pub fn hide_id(id: &TestId) -> Cow<'_, TestId> {
+    match (secrets::hide_name(&id.classname), secrets::hide_name(&id.name)) {
+        (Cow::Borrowed(_), Cow::Borrowed(_)) => Cow::Borrowed(id),
+        (classname, name) => Cow::Owned(TestId::new(&classname, &name)),
+    }
+}
+
+/// Masks the tests' names, but not their classes.
+pub fn hide_names(results: &mut Results) {
+    let batches = results.par_chunks_mut(repeats::PARALLEL_BATCH);
+    batches.for_each(|batch| secrets::hide_each_name(batch.iter_mut().map(|(id, _)| &mut id.name)));
+}

@@ -1,0 +1,115 @@
+//! Masks credentials where output is first recorded, so that no later reader can leak one.
+//!
+//! `values` finds the secrets that this process has seen, also in pieces. `shapes` finds those that
+//! look like one, since a replay does not have the run's environment.
+
+mod guess;
+mod json;
+mod learn;
+mod shapes;
+mod values;
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::{LazyLock, RwLock, RwLockReadGuard};
+
+pub use json::hide_in_json;
+pub use learn::{learn, learn_config};
+
+use crate::text;
+use values::Values;
+
+pub const HIDDEN: &str = "***";
+/// How far before a place a secret that reaches it can start. Only a private key is this long.
+pub const LONGEST: usize = 8 << 10;
+/// It stands in the first and last lines of a private key.
+pub const KEY_MARK: &str = "PRIVATE KEY";
+
+static KNOWN: LazyLock<RwLock<Values>> = LazyLock::new(RwLock::default);
+
+type Spans = Vec<Range<usize>>;
+
+/// A test's name must stay the same throughout a run, and suites are full of made-up passwords. So
+/// less is masked in a name.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    Text,
+    Name,
+}
+
+fn known() -> RwLockReadGuard<'static, Values> {
+    KNOWN.read().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// In order, and apart from each other.
+fn find(text: &[u8], scope: Scope, known: &Values) -> Spans {
+    let mut spans = Spans::new();
+    known.find(text, scope, &mut spans);
+    shapes::find(text, scope, &mut spans);
+    spans.sort_unstable_by_key(|span| span.start);
+    spans.dedup_by(|later, first| {
+        let touches = later.start <= first.end;
+        if touches {
+            first.end = first.end.max(later.end);
+        }
+        touches
+    });
+    spans
+}
+
+fn replace(text: &[u8], part: Range<usize>, spans: Spans, scope: Scope) -> Vec<u8> {
+    let (mut masked, mut done) = (Vec::with_capacity(part.len()), part.start);
+    for span in spans.into_iter().filter(|span| span.end > part.start && span.start < part.end) {
+        masked.extend(&text[done..span.start.max(done)]);
+        masked.extend(HIDDEN.as_bytes());
+        if scope == Scope::Name {
+            masked.extend(format!("-{:.8}", text::digest([&text[span.clone()]])).bytes());
+        }
+        done = span.end.min(part.end);
+    }
+    masked.extend(&text[done..part.end]);
+    masked
+}
+
+fn hide_as<'a>(text: &'a str, scope: Scope, known: &Values) -> Cow<'a, str> {
+    match find(text.as_bytes(), scope, known) {
+        spans if spans.is_empty() => text.into(),
+        spans => {
+            let masked = replace(text.as_bytes(), 0..text.len(), spans, scope);
+            String::from_utf8_lossy(&masked).into_owned().into()
+        }
+    }
+}
+
+/// With `***` in place of each secret.
+pub fn hide(text: &str) -> String {
+    hide_as(text, Scope::Text, &known()).into_owned()
+}
+
+/// Like [`hide`] for a part of some output. The rest shows what a cut through a secret has left.
+pub fn hide_part(output: &[u8], part: Range<usize>) -> Vec<u8> {
+    replace(output, part, find(output, Scope::Text, &known()), Scope::Text)
+}
+
+/// Like [`hide`] for the value of a fact or a property, whose name may say that it is a secret.
+pub fn hide_value(name: &str, value: &str) -> String {
+    if guess::is_assigned_secret(name, value) { HIDDEN.into() } else { hide(value) }
+}
+
+/// With `***` and a short hash in place of each secret, so that names stay apart.
+pub fn hide_name(name: &str) -> Cow<'_, str> {
+    hide_as(name, Scope::Name, &known())
+}
+
+/// Like [`hide_name`] for many names, under one lock.
+pub fn hide_each_name<'a>(names: impl Iterator<Item = &'a mut Box<str>>) {
+    let known = known();
+    for name in names {
+        if let Cow::Owned(masked) = hide_as(name, Scope::Name, &known) {
+            *name = masked.into();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

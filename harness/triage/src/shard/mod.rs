@@ -1,0 +1,97 @@
+//! One run in several parts.
+
+pub mod join;
+pub mod split;
+
+use foldhash::HashSet;
+use indexmap::IndexMap;
+
+pub use join::{check_fit, join};
+pub use split::split;
+
+use crate::model::Run;
+
+/// A suite's fingerprint ends in the hash of its checkout's edits, if there are any.
+pub fn with_edits(fingerprint: &str, edits: Option<String>) -> String {
+    edits.map_or(fingerprint.to_owned(), |edits| format!("{fingerprint}+{edits}"))
+}
+
+/// The hash of the config, facts and tests, and that of the edits.
+pub fn split_fingerprint(fingerprint: &str) -> (&str, Option<&str>) {
+    fingerprint.split_once('+').map_or((fingerprint, None), |(tests, edits)| (tests, Some(edits)))
+}
+
+/// Gives a problem to each set of shards among `runs` that lacks a shard, or misses a minimum.
+pub fn require_whole_sets(runs: &mut [Run]) {
+    let mut sets: IndexMap<_, Vec<&mut Run>> = IndexMap::new();
+    for run in runs {
+        if let Some(shard) = run.shard {
+            sets.entry((shard.count, run.plan.clone())).or_default().push(run);
+        }
+    }
+    let has_several = sets.len() > 1;
+    for ((count, _), mut set) in sets {
+        let problems = match missing(set.iter().map(|run| &**run), count) {
+            Some(lost) if has_several => {
+                vec![format!("{lost} beside {}; the other shards do not match it", set[0].source)]
+            }
+            Some(lost) => vec![lost],
+            None if count == 1 => Vec::new(),
+            None => shortfalls(&set),
+        };
+        set[0].problems.extend(problems);
+    }
+}
+
+/// Gives each whole set of `shards` as the run that `merge` would make of it, with the place of its
+/// first shard. Of any other set it says what is missing.
+pub fn into_runs(shards: Vec<(usize, Run)>) -> (Vec<(usize, Run)>, Vec<String>) {
+    let mut sets: Vec<(usize, Vec<Run>)> = Vec::new();
+    for (place, run) in shards {
+        let has_room = |(_, set): &&mut (usize, Vec<Run>)| {
+            set[0].plan == run.plan && set.iter().all(|other| other.shard != run.shard)
+        };
+        match sets.iter_mut().find(has_room) {
+            Some((_, set)) => set.push(run),
+            None => sets.push((place, vec![run])),
+        }
+    }
+    let (mut runs, mut lacks) = (Vec::new(), Vec::new());
+    for (place, set) in sets {
+        let (source, count) = (set[0].source.clone(), set[0].shard.map_or(1, |shard| shard.count));
+        match missing(set.iter(), count) {
+            Some(missing) => lacks.push(format!("beside {source}, {missing}")),
+            None => runs.push((place, Run { source, ..join(set).0 })),
+        }
+    }
+    (runs, lacks)
+}
+
+/// Says which of `count` shards are not among `runs`.
+pub fn missing<'a>(runs: impl Iterator<Item = &'a Run>, count: usize) -> Option<String> {
+    let there: HashSet<_> = runs.filter_map(|run| Some(run.shard?.index)).collect();
+    let lost: Vec<_> =
+        (1..=count).filter(|index| !there.contains(index)).map(|index| index.to_string()).collect();
+    match &lost[..] {
+        [] => None,
+        [one] => Some(format!("shard {one} of {count} is missing")),
+        _ => Some(format!("shards {} of {count} are missing", lost.join(", "))),
+    }
+}
+
+fn shortfalls(set: &[&mut Run]) -> Vec<String> {
+    let mut suites: IndexMap<_, (usize, HashSet<_>)> = IndexMap::new();
+    for suite in set.iter().flat_map(|run| &run.suites) {
+        let (minimum, ran) = suites.entry(suite.label().unwrap_or_default()).or_default();
+        *minimum = suite.minimum;
+        ran.extend(
+            suite.results.iter().filter(|(_, result)| result.outcome.ran()).map(|(id, _)| id),
+        );
+    }
+    let short = suites.iter().filter(|(_, (minimum, ran))| ran.len() < *minimum);
+    short
+        .map(|(suite, (minimum, ran))| {
+            format!("{suite}: {} ran in all shards, and the minimum is {minimum}", ran.len())
+        })
+        .collect()
+}

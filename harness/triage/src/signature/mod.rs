@@ -1,0 +1,146 @@
+//! A failure's errors and its signature: their causes, without what changes from run to run.
+
+mod errors;
+mod lines;
+mod masks;
+mod python;
+mod reading;
+mod scan;
+pub mod shorten;
+mod table;
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+pub use errors::{Error, Errors};
+pub use reading::first_statement;
+pub use shorten::{TOO_MUCH, append, shorten};
+
+use crate::model::{Failure, Kind, TestId};
+use crate::text::last_lines;
+use errors::Context;
+use masks::Numbers;
+
+/// How an expression starts that is held against an error's whole cause, as added ones are.
+pub const WHOLE_CAUSE: &str = r"\A";
+/// Of a failure's errors, so many stand in its signature.
+const ERRORS_SHOWN: usize = 10;
+const EXIT: &str = "Failed with exit code ";
+const CAPTURED: &str = "----- Captured output -----";
+const LINES_BEFORE: usize = 5;
+const LINES_FROM_CAUSE: usize = 5;
+
+scan::expressions! {
+    TIMEOUT = r"^(?:timed out after (?:[0-9]+[a-z]+ ?)+|Timeout)$";
+    OF_A_PROCESS = r"Expected (?:zero )?exit code .*but got|ProcessExitedException: |CalledProcessError: ";
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
+pub struct Signature {
+    pub kind: Kind,
+    /// The causes of its errors, with ` | ` between them. Empty if the runner gave no reason.
+    #[serde(rename = "signature")]
+    pub text: String,
+}
+
+impl Signature {
+    pub fn of(id: &TestId, failure: &Failure) -> Self {
+        Self::of_errors(id, failure.kind, &Errors::of(failure).all)
+    }
+
+    pub fn of_errors<'e, 'a: 'e>(
+        id: &TestId,
+        kind: Kind,
+        errors: impl IntoIterator<Item = &'e Error<'a>>,
+    ) -> Self {
+        let mut causes: Vec<_> =
+            errors.into_iter().map(|error| (error.is_ending, in_one_line(id, error))).collect();
+        // Ranks print in any order.
+        causes.sort();
+        causes.dedup();
+        let mut causes = causes.into_iter().take(ERRORS_SHOWN).map(|(_, cause)| cause);
+        let first = causes.next().unwrap_or_default();
+        Self { kind, text: causes.fold(first, |text, cause| text + " | " + &cause) }
+    }
+}
+
+fn in_one_line(id: &TestId, error: &Error) -> String {
+    let mut cause = error.cause();
+    cause.extend(error.telling_code().into_iter().flat_map(|code| ["\n", code]));
+    match masks::masked(&cause, &id.name, Numbers::Kept) {
+        masked if masked.contains('\n') => masked.replace(":\n", ": ").replace('\n', "; "),
+        masked => masked,
+    }
+}
+
+impl std::fmt::Display for Signature {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.text.as_str() {
+            "" => f.write_str(self.kind.name()),
+            text => write!(f, "{}: {text}", self.kind.name()),
+        }
+    }
+}
+
+/// An entry's `message` for the errors that have this one's cause.
+pub fn expression(id: &TestId, error: &Error) -> String {
+    let written = |text: &str, numbers| masks::expression(text, &id.name, numbers);
+    let cause = written(&error.cause(), Numbers::Kept);
+    // An entry fits both the harness's run of a CTest test and CTest's own XML.
+    let cause = match cause.split_once(r"\n") {
+        Some((exit, words)) if exit.starts_with(EXIT) => format!(r"(?:{exit}\n)?{words}"),
+        None if error.is_ending && TIMEOUT.is_match(&error.cause()) => {
+            r"(?:timed out after (?:\d+\w+ ?)+|Timeout)".into()
+        }
+        _ if error.lacks_exit_code => format!(r"(?:{EXIT}\d+\n)?{cause}"),
+        _ => cause,
+    };
+    match error.context {
+        None => format!("{WHOLE_CAUSE}{cause}$"),
+        Some(Context::Line(line)) => {
+            format!(r"{WHOLE_CAUSE}{cause}\n{}$", written(line, Numbers::Kept))
+        }
+        Some(Context::LastWords(line, numbers)) => {
+            format!(r"{WHOLE_CAUSE}{cause}\n\n(?:.*\n)*{}(?m:$)", written(line, numbers))
+        }
+        Some(Context::NoLastWords) => format!(r"{WHOLE_CAUSE}{cause}\n\n$"),
+    }
+}
+
+/// Where a Python test fails because a process of its own or a peer has, the cause is in what that printed.
+pub fn add_output(failure: &mut Arc<Failure>, output: impl FnOnce() -> String) {
+    let is_pythons = failure.text.starts_with("E   ") || failure.text.contains("\nE   ");
+    if is_pythons
+        && !failure.text.contains(CAPTURED)
+        && (OF_A_PROCESS.is_match(&failure.message) || Errors::of(failure).is_follow_on)
+    {
+        let output = output();
+        if !output.trim().is_empty() {
+            let text = format!("{}\n{CAPTURED}\n{output}", failure.text.trim_end());
+            Arc::make_mut(failure).text = Failure::new(failure.kind, "", text).text.clone();
+        }
+    }
+}
+
+/// The lines of the failure's text that lead up to `error`, and a few after.
+pub fn excerpt<'a>(failure: &'a Failure, error: &Error) -> Vec<&'a str> {
+    let text = if failure.text.trim().is_empty() { &failure.message } else { &failure.text };
+    let start = scan::addresses(text).start;
+    let in_text =
+        |line: &&str| scan::addresses(line).start.checked_sub(start).filter(|at| *at < text.len());
+    let place = error.lines.iter().find_map(in_text).or_else(|| text.rfind(error.lines.first()?));
+    let Some(start) = place.map(|at| text[..at].rfind('\n').map_or(0, |end| end + 1)) else {
+        return last_lines(text, LINES_BEFORE + LINES_FROM_CAUSE);
+    };
+    let is_filled = |line: &&str| !matches!(line.trim(), "" | "E");
+    let from_cause =
+        text[start..].lines().take_while(|line| !line.contains("To execute this test"));
+    let mut lines = last_lines(&text[..start], LINES_BEFORE);
+    lines.extend(from_cause.filter(is_filled).take(LINES_FROM_CAUSE));
+    lines
+}
+
+#[cfg(test)]
+mod tests;
