@@ -1,7 +1,5 @@
 //! What the fuzz target calls. `ci/checks/fuzz` runs it.
 
-use chrono::NaiveDate;
-
 use crate::output::{self, Format};
 use harness_triage::evaluate::{self, Verdict};
 use harness_triage::known::List;
@@ -17,9 +15,8 @@ pub fn replay(bytes: &[u8]) {
     if crate::input::visit_bytes(bytes, &mut keep).is_err() {
         return;
     }
-    let mut judgement = evaluate::judge(&runs, &list, NaiveDate::MIN);
-    judgement.group_failures();
-    if judgement.verdict == Verdict::Passed {
+    let judgement = evaluate::evaluate(&runs, &list, Default::default(), Default::default());
+    if judgement.verdict() == Verdict::Passed {
         assert!(judgement.complete && judgement.counts.passed + judgement.counts.flaky > 0);
     }
     for (id, failure) in judgement.tests.iter().filter_map(|test| Some((test.id, test.failure?))) {

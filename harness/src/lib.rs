@@ -4,6 +4,9 @@
 //! uses only those after it: `cli`, `output`, `commands`, `runner`, `input`, `store`, `git`, and
 //! then `supervisor` and `config`. The command line is the stable interface.
 
+#[macro_use(bail, error)]
+extern crate harness_triage;
+
 mod cli;
 mod commands;
 mod config;

@@ -4,7 +4,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
 use crate::commands::gate::bot::{Command, NAME, Wishes};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 
 #[derive(Parser)]
 #[command(name = NAME, bin_name = NAME, about = "Commands the merge gate", flatten_help = true)]
@@ -64,15 +64,15 @@ pub fn parse(text: &str) -> Result<Command> {
     // Phones and editors curl quotes, and join two hyphens.
     let line = text.lines().next().unwrap_or_default().replace(['“', '”'], "\"");
     let words = match reason_in(text) {
-        Some("") => return Err(Error("a skip needs a reason after --comment".into())),
+        Some("") => bail!(Usage, "a skip needs a reason after --comment"),
         Some(reason) => return Ok(Command::Skip { comment: reason.to_owned() }),
         None => shlex::split(&line.replace('—', "--"))
-            .ok_or_else(|| Error("a quote in the command is not closed".into()))?,
+            .ok_or_else(|| error!(Usage, "a quote in the command is not closed"))?,
     };
     let help = || Command::Help(BotCommand::command().render_help().to_string());
     match BotCommand::try_parse_from(std::iter::once(NAME.to_owned()).chain(words)) {
         Ok(BotCommand::Skip { comment }) if !comment.contains(char::is_alphanumeric) => {
-            Err(Error("a skip needs a reason after --comment".into()))
+            Err(error!(Usage, "a skip needs a reason after --comment"))
         }
         Ok(BotCommand::Skip { comment }) => Ok(Command::Skip { comment }),
         Ok(BotCommand::Run(args)) => Ok(Command::Run(args.into())),
@@ -83,7 +83,7 @@ pub fn parse(text: &str) -> Result<Command> {
             ErrorKind::DisplayHelp | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
                 Ok(help())
             }
-            _ => Err(Error(error.to_string().trim_start_matches("error: ").trim().into())),
+            _ => bail!(Usage, "{}", error.to_string().trim_start_matches("error: ").trim()),
         },
     }
 }

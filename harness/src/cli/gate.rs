@@ -16,7 +16,7 @@ use crate::config::Moment;
 use crate::git::checkout::Checkout;
 use crate::input;
 use crate::output::console::warn;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Action;
 
 value_enum!(Moment: PreMerge "pre-merge" ("Before a merge, and after it too"),
@@ -94,7 +94,7 @@ impl PlanCommand {
         (occasion.merge, occasion.conflicts) = (self.merge, self.conflict);
         if let Some(reason) = self.skipped {
             if self.event_name.as_deref() != Some("merge_group") {
-                return Err(Error("--skipped is only for a merge_group event".into()));
+                bail!(Usage, "--skipped is only for a merge_group event");
             }
             (occasion.trigger, occasion.actor) = (Trigger::Skipped(reason), self.skipped_by);
         }
@@ -165,6 +165,8 @@ impl GateCommand {
         }
         gate.uncommitted = checkout.edited_files()?;
         gate.suites_in_no_stage = config.suites_in_no_stage();
-        self.judging.judge_for(Some(gate), runs, &lists)
+        // The stages' nodes may have had no history, and a shard cannot be compared alone.
+        self.judging.mark_skips(&mut runs);
+        self.judging.judge_with(runs, &lists, Some(gate), Vec::new())
     }
 }

@@ -13,9 +13,9 @@ use crate::input;
 use crate::output::console::{print, warn};
 use crate::store::history::coverage::Coverage;
 use crate::store::history::{History, Imported, fingerprint};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::history::Roster;
-use harness_triage::model::{Run, parse_fact};
+use harness_triage::model::{Gap, Run, parse_fact};
 use harness_triage::shard;
 use harness_triage::text::{counted, printable};
 
@@ -89,18 +89,17 @@ fn import(
     let (mut import, mut outcomes) = (history.import()?, Vec::new());
     let coverage = Coverage::new(&history, config, &allowance.allow_missing)?;
     let (mut reports, mut compared) = (Roster::default(), Vec::new());
-    let fell_short = |loss| warn("later runs are not compared with this one", &Error(loss));
+    let fell_short = |loss: Gap| warn("later runs are not compared with this one", loss.message);
     let mut add = |mut run: Run| {
         let is_empty = run.suites.iter().all(|suite| suite.results.is_empty());
-        match (is_empty, run.problems.first().cloned()) {
-            (true, problem) => warn(
-                "not imported",
-                &Error(problem.unwrap_or(format!("{} has no test", run.source))),
-            ),
+        match (is_empty, run.problems.first().map(|gap| gap.message.clone())) {
+            (true, problem) => {
+                warn("not imported", problem.unwrap_or(format!("{} has no test", run.source)))
+            }
             (false, problem) => {
-                problem.into_iter().for_each(|problem| warn("imported in part", &Error(problem)));
+                problem.into_iter().for_each(|problem| warn("imported in part", problem));
                 for (suite, loss) in coverage.mark_skips([&mut run])? {
-                    fell_short(format!("{suite}: {loss}"));
+                    fell_short(loss.of_suite(&suite));
                 }
                 let imported = import.add(&run)?;
                 if coverage.gather(&run, &mut reports)
@@ -125,7 +124,7 @@ fn import(
         })?;
     }
     let (joined, lacks) = shard::into_runs(shards);
-    lacks.into_iter().for_each(|lack| warn("not imported", &Error(lack)));
+    lacks.into_iter().for_each(|lack| warn("not imported", lack));
     joined.into_iter().try_for_each(|(_, run)| add(run))?;
     let lack = coverage.lack(&reports)?;
     if lack.is_some() || !allowance.allow_missing.is_empty() {

@@ -73,10 +73,11 @@ impl HistoryPlace {
     pub fn open(&self, config: &ConfigPlace) -> Result<History> {
         match self.path(config)? {
             path if path.exists() => History::open(&path),
-            path => Err(Error(format!(
+            path => Err(error!(
+                Usage,
                 "there is no history at {}; `run` and `history import` make one",
                 crate::files::shown(&path)
-            ))),
+            )),
         }
     }
 }
@@ -135,7 +136,7 @@ impl Labels {
     /// The runs of each path.
     pub fn load(&self, paths: &[PathBuf]) -> Result<Vec<Vec<Run>>> {
         if paths.iter().filter(|path| *path == Path::new(input::STANDARD_INPUT)).count() > 1 {
-            return Err(Error("standard input can be read only once".into()));
+            bail!(Usage, "standard input can be read only once");
         }
         let mut loaded: Vec<_> =
             paths.iter().map(|path| input::load(path)).collect::<Result<_>>()?;

@@ -11,8 +11,8 @@ use crate::files::shown;
 use crate::output::console::{say, warn};
 use crate::store::{junit, record};
 use crate::{input, runner};
-use harness_triage::error::{At, Error, Result};
-use harness_triage::model::Run;
+use harness_triage::error::{At, Result};
+use harness_triage::model::{GapKind, Run};
 use harness_triage::shard;
 
 #[derive(Args)]
@@ -38,10 +38,9 @@ impl Merge {
         let count = shard::check_fit(&mut shards)?;
         if let Some(missing) = shard::missing(shards.iter(), count) {
             // What is there may still show a failure, which outranks the loss.
-            shards.push(Run {
-                problems: vec![format!("{missing}, so nothing is merged")],
-                ..Run::default()
-            });
+            let Some(last) = shards.last_mut() else { bail!(Usage, "{missing}") };
+            last.problems
+                .push(GapKind::MissingShard.gap(format!("{missing}, so nothing is merged")));
             return self.judging.judge(shards, &lists);
         }
         let logs: Vec<_> = shards.iter().filter_map(own_folder).collect();
@@ -54,14 +53,15 @@ impl Merge {
             .iter()
             .find_map(|rule| Some((rule, rule.entry.when.keys().find(is_dropped)?)))
         {
-            return Err(Error(format!(
+            bail!(
+                Usage,
                 "the shards differ in {fact}, on which the entry for {:?} depends; `replay` judges each with its own facts",
                 rule.key
-            )));
+            );
         } else if !dropped.is_empty() {
             warn(
                 "the run lacks the facts in which its shards differ",
-                &Error(Vec::from_iter(dropped).join(", ")),
+                Vec::from_iter(dropped).join(", "),
             );
         }
         let config = self.judging.config.load_if_any()?;

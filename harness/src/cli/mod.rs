@@ -26,13 +26,13 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use schema::Schema;
 
 use crate::output::console::print;
 use crate::runner::{gpu, library};
 use crate::supervisor::{self, probe, subreaper};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::{Error, ErrorKind, Result};
 use output::{Exit, complain};
+use schema::Schema;
 
 const MOST_THREADS: usize = 8;
 
@@ -117,7 +117,7 @@ fn parse() -> Result<Command> {
     Cli::try_parse().map(|cli| cli.command).map_err(|error| {
         let text = error.to_string();
         match error.use_stderr() && harness_triage::secrets::hide(&text) != text {
-            true => Error(text.trim_start_matches("error: ").to_owned()),
+            true => Error::new(ErrorKind::Usage, text.trim_start_matches("error: ").to_owned()),
             false => error.exit(),
         }
     })

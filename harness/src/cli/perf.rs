@@ -11,7 +11,7 @@ use super::run::{RunCommand, SelectionArgs};
 use super::triage::Judging;
 use crate::config::{Config, Runner, Tolerance, parse_rounds};
 use harness_triage::duration::Time;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::text::{digest, suggest};
 
 const USUAL_NAME: &str = "perf";
@@ -77,9 +77,10 @@ impl PerfCommand {
             ("timeout", self.timeout.is_some(), "[[suite]]"),
         ];
         match settings.into_iter().find(|(_, is_given, _)| *is_given) {
-            Some((name, _, table)) => Err(Error(format!(
+            Some((name, _, table)) => Err(error!(
+                Usage,
                 "--{name} is for a benchmark after --; a suite has `{name}` in its {table}"
-            ))),
+            )),
             None => Ok(()),
         }
     }
@@ -90,17 +91,21 @@ impl PerfCommand {
         let is_wanted = |name: &str| self.suite.as_ref().is_none_or(|wanted| wanted == name);
         let suites: Vec<_> = all.iter().filter(|suite| is_wanted(suite.name())).collect();
         let Some(first) = suites.first() else {
-            return Err(Error(match &self.suite {
+            match &self.suite {
                 Some(name) if !all.is_empty() => {
                     let advice = suggest(name, all.iter().map(|suite| suite.name()));
-                    format!("there is no perf suite {name:?}; {advice}")
+                    bail!(Usage, "there is no perf suite {name:?}; {advice}")
                 }
-                _ => "the config has no suite of the kind `perf`; give a benchmark after --".into(),
-            }));
+                _ => bail!(
+                    Usage,
+                    "the config has no suite of the kind `perf`; give a benchmark after --"
+                ),
+            }
         };
         let is_shared =
             |scope: &&str| suites.iter().all(|suite| suite.scope_names().any(|own| own == *scope));
-        let apart = || Error("the perf suites have no scope in common; choose with --suite".into());
+        let apart =
+            || error!(Usage, "the perf suites have no scope in common; choose with --suite");
         let scope = first.scope_names().find(is_shared).ok_or_else(apart)?;
         Ok((scope.into(), suites.iter().map(|suite| suite.name().into()).collect()))
     }
@@ -136,7 +141,7 @@ impl PerfCommand {
         if let Some(known) = project.and_then(|project| project.known.as_ref()) {
             config["known"] = json!(text_of(known)?);
         }
-        let text = toml::to_string(&config).map_err(|why| Error(why.to_string()))?;
+        let text = toml::to_string(&config).map_err(|why| error!(Usage, "{why}").caused_by(why))?;
         let file = cache.join(format!("perf-{}.toml", digest([&text])));
         std::fs::create_dir_all(&cache).and_then(|()| std::fs::write(&file, text)).at(&file)?;
         let mut config = Config::load(Some(&file))?;

@@ -9,9 +9,9 @@ use super::output::Exit;
 use super::triage::Judging;
 use crate::output::console::say;
 use crate::store::history::coverage::{Coverage, KnownClasses};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::history::Roster;
-use harness_triage::model::{Run, Shard};
+use harness_triage::model::{Gap, Run, Shard};
 use harness_triage::shard;
 
 #[derive(Args)]
@@ -44,37 +44,35 @@ impl Replay {
         let classes = self.judging.with_coverage(allowed, |own| own.known_classes().map(Some));
         let runs = runs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let mut runs: Vec<_> = runs.into_iter().flatten().collect();
+        let mut loss = None;
         match self.shard {
             None => {
                 shard::require_whole_sets(&mut runs);
                 if let Some(classes) = &classes {
-                    self.judging
-                        .with_coverage(allowed, |coverage| compare(coverage, classes, &mut runs));
+                    loss =
+                        self.judging.with_coverage(allowed, |own| compare(own, classes, &mut runs));
                 }
             }
             Some(shard) if runs.iter().all(|run| run.shard == Some(shard)) => {}
             Some(shard) => {
-                return Err(Error(format!("--shard {shard}: not all of this is that shard")));
+                bail!(Usage, "--shard {shard}: not all of this is that shard");
             }
         }
-        self.judging.judge(runs, &lists)
+        self.judging.judge_with(runs, &lists, None, Vec::from_iter(loss))
     }
 }
 
 /// A whole run of the harness was compared when it ran. Shards and raw reports have not been.
-fn compare(coverage: &Coverage, classes: &KnownClasses, runs: &mut Vec<Run>) -> Result<()> {
+fn compare(coverage: &Coverage, classes: &KnownClasses, runs: &mut [Run]) -> Result<Option<Gap>> {
     coverage.mark_skips(runs.iter_mut().filter(|run| run.shard.is_some()))?;
     if !classes.may_be_lost_in(runs) {
-        return Ok(());
+        return Ok(None);
     }
     let mut reports = Roster::default();
     for run in runs.iter() {
         coverage.gather(run, &mut reports);
     }
-    runs.extend(
-        coverage.lack(&reports)?.map(|lack| Run { problems: vec![lack], ..Run::default() }),
-    );
-    Ok(())
+    coverage.lack(&reports)
 }
 
 #[derive(Args)]

@@ -8,7 +8,7 @@ use crate::input;
 use crate::output::report_file::{self, save};
 use crate::output::{self, Chat, Format, github, html, junit, webhook};
 use crate::store::history::History;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::evaluate::Judgement;
 use harness_triage::model::Run;
 
@@ -86,10 +86,11 @@ impl Reports {
 fn spare_raw_report(path: &Path) -> Result<()> {
     let has_content = path.metadata().is_ok_and(|about| about.is_file() && about.len() > 0);
     match has_content && input::read_junit(path).is_ok() {
-        true => Err(Error(format!(
+        true => Err(error!(
+            Usage,
             "--junit {}: this would replace a report of raw results; name another file",
             path.display()
-        ))),
+        )),
         false => Ok(()),
     }
 }

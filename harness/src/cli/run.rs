@@ -13,7 +13,7 @@ use crate::config::{Config, Hardware};
 use crate::runner::{self, Prepared, Stop};
 use crate::store::record;
 use harness_triage::duration::Time;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Expectations;
 use harness_triage::model::Shard;
 
@@ -144,7 +144,8 @@ impl RunCommand {
     pub fn execute(mut self) -> Result<Exit> {
         self.judging.reports.prepare()?;
         let resumed = self.resume.as_deref().map(open_to_resume).transpose()?;
-        let stored = resumed.as_ref().map(|(.., run)| Request::of(run)).transpose()?;
+        let stored =
+            resumed.as_ref().map(|(folder, ..)| record::read_request(folder)).transpose()?;
         stored.iter().for_each(|request| self.judging.default_to(request));
         let (config, lists) = (self.judging.config.load()?, self.judging.lists()?);
         let mut request = match stored {
@@ -172,7 +173,7 @@ impl RunCommand {
         match ran {
             Ok(mut run) => {
                 let unrecorded = self.judging.record_skips(&mut run, &folder).err();
-                run.problems.extend(unrecorded.map(|error| error.0));
+                run.problems.extend(unrecorded.map(Into::into));
                 self.judging.keep_and_judge(run, &lists)
             }
             Err(stop) => stopped(stop),
@@ -186,7 +187,7 @@ fn open_to_resume(
 ) -> Result<(PathBuf, record::Writer, harness_triage::model::Run)> {
     let folder = folder.canonicalize().at(folder)?;
     if !folder.join(record::FILE).exists() {
-        return Err(Error(format!("{} holds no run to resume", crate::files::shown(&folder))));
+        bail!(Usage, "{} holds no run to resume", crate::files::shown(&folder));
     }
     let (record, earlier) = (record::Writer::reopen(&folder)?, record::read_folder(&folder)?);
     Ok((folder, record, earlier))

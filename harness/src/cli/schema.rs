@@ -41,7 +41,7 @@ impl Schema {
             Self::List => schema_for!(crate::runner::TestList),
             Self::Timeouts => schema_for!(crate::commands::timeouts::Advice),
             Self::Doctor => schema_for!(crate::commands::doctor::Diagnosis),
-            Self::Verdict => schema_for!(harness_triage::evaluate::Judgement),
+            Self::Verdict => schema_for!(harness_triage::evaluate::Findings),
         }
         .into()
     }

@@ -15,10 +15,10 @@ use crate::store::history::coverage::Coverage;
 use crate::store::junit;
 use crate::store::record::{self, Event};
 use harness_triage::error::Result;
-use harness_triage::evaluate::{self, Against, Gate, Rot, Suspects};
+use harness_triage::evaluate::{Baseline, Gate, HistoryInput, Policy, Rot, Suspects, evaluate};
 use harness_triage::history::Past;
 use harness_triage::known::List;
-use harness_triage::model::Run;
+use harness_triage::model::{Gap, Run};
 
 #[derive(Args)]
 pub struct Judging {
@@ -114,7 +114,7 @@ impl Judging {
     }
 
     /// Gives a problem to each suite that has mostly turned to skips, and returns those problems.
-    pub fn mark_skips(&self, runs: &mut [Run]) -> Vec<(String, String)> {
+    pub fn mark_skips(&self, runs: &mut [Run]) -> Vec<(String, Gap)> {
         self.with_coverage(&[], |coverage| coverage.mark_skips(runs))
     }
 
@@ -132,8 +132,8 @@ impl Judging {
         // It would replay as a pass if what follows fails.
         let _ = std::fs::remove_file(&xml);
         let mut record = record::Writer::reopen(folder)?;
-        for (suite, text) in problems {
-            record.write(&Event::Problem { suite: Some(suite), text, temporary: false })?;
+        for (suite, gap) in problems {
+            record.write(&Event::problem(Some(&suite), gap, false))?;
         }
         record.write(&Event::End { time: chrono::Utc::now() })?;
         junit::write_junit(run, &xml)
@@ -154,47 +154,33 @@ impl Judging {
     }
 
     pub fn judge(&self, runs: Vec<Run>, lists: &LoadedLists) -> Result<Exit> {
-        self.judge_for(None, runs, lists)
+        self.judge_with(runs, lists, None, Vec::new())
     }
 
-    pub fn judge_for(
+    /// `gaps` are those that the history shows.
+    pub fn judge_with(
         &self,
-        gate: Option<Gate>,
         mut runs: Vec<Run>,
         lists: &LoadedLists,
+        gate: Option<Gate>,
+        gaps: Vec<Gap>,
     ) -> Result<Exit> {
-        let LoadedLists { current: list, name: own_name, earlier } = lists;
-        // The stages' machines may have had no history, and a shard cannot be compared alone.
-        if gate.is_some() {
-            self.mark_skips(&mut runs);
-        }
         self.as_of.put_on(&mut runs);
         // Freeing a million tests takes time, and the process is about to end.
         let runs = runs.leak();
-        let judge = |list| {
-            let mut judgement = evaluate::judge(runs, list, self.as_of.day());
-            judgement.deny(&self.deny);
-            judgement
-        };
-        let mut judgement = judge(list);
-        if let (Some(name), Some(earlier)) = (&self.against, earlier) {
-            judgement.against = Some(Against::new((name, &judge(earlier)), (own_name, &judgement)));
-        }
-        if let Some(suspects) = Suspects::find(&judgement, list) {
-            let past = self.past_of(&suspects);
-            judgement.renames = suspects.decide(&past);
-        }
-        judgement.group_failures();
-        if let Some(gate) = gate {
-            gate.join(&mut judgement, (list, earlier.as_ref()));
-        }
+        let earlier = lists.earlier.as_ref().zip(self.against.as_ref());
+        let baseline =
+            earlier.map(|(list, name)| Baseline { list, name, current_name: &lists.name });
+        let policy = Policy { today: self.as_of.day(), deny: &self.deny, baseline, gate };
+        let history = HistoryInput { gaps, lookup: Some(&|candidates| self.past_of(candidates)) };
+        let judgement = evaluate(runs, &lists.current, policy, history);
         self.output.show(&judgement)?;
         let history = || {
             let opened = self.history.open(&self.config);
             opened.inspect_err(|error| warn("the page lacks the history", error)).ok()?
         };
         self.reports.write(&judgement, runs, history)?;
-        Ok(judgement.verdict.into())
+        Ok(judgement.verdict().into())
     }
 }
 

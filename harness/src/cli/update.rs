@@ -10,7 +10,7 @@ use crate::commands::update::{self, Given};
 use crate::files;
 use crate::store::list_file::StoredList;
 use crate::store::lists::Lists;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::model::Run;
 use harness_triage::shard;
 
@@ -124,7 +124,7 @@ fn with_shards_joined(mut arguments: Vec<Vec<Run>>) -> Result<Vec<Vec<Run>>> {
     }
     let (joined, lacks) = shard::into_runs(shards);
     if let Some(lack) = lacks.into_iter().next() {
-        return Err(Error(lack));
+        bail!(Usage, "{lack}");
     }
     joined.into_iter().for_each(|(place, run)| arguments[place].push(run));
     arguments.retain(|runs| !runs.is_empty());

@@ -7,12 +7,12 @@ use indexmap::IndexSet;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::config::{Config, FactSource, Runner, Suite, Variant};
+use crate::config::{Config, FactSource, Suite, Variant};
 use crate::files::shown;
-use crate::runner::{Environment, Machine, Progress, Settings, Setup};
+use crate::runner::{Environment, Machine, Progress, Settings, Setup, oldest_supported};
 use crate::store::list_file;
-use crate::supervisor::{self, Log};
-use harness_triage::error::{At, Result};
+use crate::supervisor::{self, CommandOutput, Log};
+use harness_triage::error::{At, Error, Result};
 use harness_triage::known::version;
 use harness_triage::text::counted;
 
@@ -33,7 +33,8 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
     let mut found = Diagnosis { version: 1, ..Diagnosis::default() };
     found.note(cache(&config.cache), false);
     for path in lists {
-        let loaded = list_file::load(path).map_err(|error| error.0.replace('\n', "; "));
+        let loaded = list_file::load(path)
+            .map_err(|error| Error::new(error.kind, error.to_string().replace('\n', "; ")));
         found.note(
             loaded.map(|list| {
                 format!("{}: {} listed", shown(path), counted(list.by_key().len(), "key"))
@@ -63,21 +64,22 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
     Ok(found)
 }
 
-fn cache(folder: &Path) -> std::result::Result<String, String> {
+fn cache(folder: &Path) -> Result<String> {
     let probe = || {
         std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).at(folder)?;
         rustix::fs::statvfs(folder)
             .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
             .at(folder)
     };
-    let free = probe().map_err(|error| format!("the cache cannot be written: {error}"))?;
+    let free = probe()
+        .map_err(|error| error!(Setup, "the cache cannot be written: {error}").caused_by(error))?;
     let said = format!("the cache, {}, has {} free", shown(folder), indicatif::BinaryBytes(free));
-    if free < LEAST_SPACE { Err(said) } else { Ok(said) }
+    if free < LEAST_SPACE { Err(error!(Io, "{said}")) } else { Ok(said) }
 }
 
 impl Diagnosis {
-    fn note(&mut self, checked: std::result::Result<String, String>, may_come: bool) {
-        match checked.map_err(|lack| harness_triage::secrets::hide(&lack)) {
+    fn note(&mut self, checked: Result<String>, may_come: bool) {
+        match checked.map_err(|lack| harness_triage::secrets::hide(&lack.to_string())) {
             Ok(fact) => self.in_place.insert(fact),
             Err(lack) if may_come => self.notes.insert(format!("{lack}; set-up may bring it")),
             Err(lack) => self.missing.insert(lack),
@@ -110,8 +112,8 @@ impl Diagnosis {
         let suite = variant.suite;
         // A step can make any file, but only one with `path` can put a program on PATH.
         let (mut may_add_files, mut may_add_programs) = (suite.source.is_some(), false);
-        let about = |checked: std::result::Result<String, String>| {
-            checked.map_err(|lack| format!("{}: {lack}", variant.label))
+        let about = |checked: Result<String>| {
+            checked.map_err(|lack| error!(Setup, "{}: {lack}", variant.label))
         };
         if suite.source.is_some() {
             self.note(about(find("git", &environment)), false);
@@ -158,12 +160,15 @@ impl Diagnosis {
                 .for_each(|checked| self.note(about(checked), may_add_programs));
         }
         if !has_folder && suite.source.is_none() {
-            self.note(about(Err(format!("there is no folder {}", shown(&folder)))), may_add_files);
+            self.note(
+                about(Err(error!(Setup, "there is no folder {}", shown(&folder)))),
+                may_add_files,
+            );
         }
     }
 }
 
-fn find(program: &str, environment: &Environment) -> std::result::Result<String, String> {
+fn find(program: &str, environment: &Environment) -> Result<String> {
     environment.find(program).map(|file| format!("{program} is {}", file.display()))
 }
 
@@ -176,25 +181,20 @@ fn output(words: &[String], environment: &Environment) -> Result<String> {
 }
 
 /// The runner's version, if it is one of which an old release will not do.
-fn release(
-    suite: &Suite,
-    environment: &Environment,
-) -> Option<std::result::Result<String, String>> {
-    let (runner, least) = match suite.kind {
-        Runner::Pytest => ("pytest", "7.0"),
-        Runner::Ctest => ("CTest", "3.21"),
-        Runner::Cargo | Runner::Gtest | Runner::Command | Runner::Perf => return None,
-    };
+fn release(suite: &Suite, environment: &Environment) -> Option<Result<String>> {
+    let (runner, least) = oldest_supported(suite.kind)?;
     let words = [suite.runner_command(), vec!["--version".into()]].concat();
-    let said = output(&words, environment)
-        .map_err(|error| error.0.lines().last().unwrap_or_default().to_owned());
+    let said = output(&words, environment).map_err(|error| {
+        let last_line = error.source_as().and_then(|CommandOutput(text)| text.lines().last());
+        last_line.map_or_else(|| error.to_string(), str::to_owned)
+    });
     Some(match said.as_deref().map(|said| said.split_whitespace().find_map(version)) {
         Ok(Some(found)) if Some(found) < version(least) => {
-            Err(format!("{runner} is {found}, and {least} or later is needed"))
+            Err(error!(Setup, "{runner} is {found}, and {least} or later is needed"))
         }
         Ok(found) => {
             Ok(format!("{runner} {}", found.map_or("starts".into(), |found| found.to_string())))
         }
-        Err(why) => Err(format!("{runner} does not start: {why}")),
+        Err(why) => Err(error!(Setup, "{runner} does not start: {why}")),
     })
 }

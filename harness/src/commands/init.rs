@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::config::{Config, DEFAULT_LIST, DEFAULT_PLACES};
 use crate::store::list_file::EMPTY_LIST;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 
 const CMAKE_STEPS: &str = r#"# A new build folder when CMake's files change: an old one keeps removed programs and tests.
 [[setup]]
@@ -82,17 +82,17 @@ fn has_python_tests() -> bool {
 /// Gives the files that it wrote. It changes none.
 pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
     if let Some(config) = Config::default_place() {
-        return Err(Error(format!(
-            "{} is there already; `harness doctor` checks it",
-            config.display()
-        )));
+        bail!(Usage, "{} is there already; `harness doctor` checks it", config.display());
     }
     let is_taken = |project: &Project| {
         if wanted.is_empty() { project.is_here() } else { wanted.contains(project) }
     };
     let suites: String = Project::ALL.into_iter().filter(is_taken).map(Project::suite).collect();
     if suites.is_empty() {
-        return Err(Error("this folder has no Python tests, CMakeLists.txt or Cargo.toml; name the kind with --kind".into()));
+        bail!(
+            Usage,
+            "this folder has no Python tests, CMakeLists.txt or Cargo.toml; name the kind with --kind"
+        );
     }
     let config = format!("known = \"{DEFAULT_LIST}\"\n{suites}");
     let mut files = vec![(DEFAULT_PLACES[0], &*config)];

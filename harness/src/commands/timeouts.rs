@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::config::Config;
 use crate::runner::TEST_GPUS;
 use crate::store::history::History;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::history::{Mark, Visit};
 use harness_triage::model::TestId;
 
@@ -128,9 +128,7 @@ pub fn advise(history: &History, config: Option<&Config>, options: &Options) -> 
     }
     suites.retain(|_, samples| samples.values().any(|sample| sample.runs > 0));
     if suites.is_empty() {
-        return Err(Error(
-            "the history has no such run; `run` and `history import` add runs".into(),
-        ));
+        bail!(Usage, "the history has no such run; `run` and `history import` add runs");
     }
     let advise = |(suite, samples)| for_suite(suite, &samples, options.margin);
     Ok(Advice { version: 1, suites: suites.into_iter().map(advise).collect() })

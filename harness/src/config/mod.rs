@@ -28,7 +28,7 @@ pub use units::{Gpus, Timeout};
 
 use crate::files;
 use harness_triage::duration::Time;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::model::{LIBRARY_FILE, VARIANT};
 use harness_triage::text::{Positions, suggest};
 
@@ -143,16 +143,17 @@ impl Config {
 
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let missing = || {
-            Error(format!(
+            error!(
+                Usage,
                 "there is no {}; write one with `harness init`, or name one with --config",
                 DEFAULT_PLACES.join(" or ")
-            ))
+            )
         };
         let path = path.or(Self::default_place()).ok_or_else(missing)?;
         let source = files::read(path)?;
         let mut config = Self::parse(&source).map_err(|(span, problem)| {
             let (line, column) = Positions::new(&source).of(span.start);
-            Error(format!("{}:{line}:{column}: {problem}", path.display()))
+            error!(Usage, "{}:{line}:{column}: {problem}", path.display())
         })?;
         let absolute = std::path::absolute(path).at(path)?;
         config.root = absolute.parent().unwrap_or(&absolute).canonicalize().at(path)?;
@@ -235,7 +236,7 @@ impl Config {
         }
         check_names(config.stages.iter().map(|stage| &stage.name), &[])?;
         for stage in &config.stages {
-            stage.check(&config).map_err(|Error(fault)| (stage.name.span(), fault))?;
+            stage.check(&config).map_err(|fault| (stage.name.span(), fault.to_string()))?;
         }
         if config.stages.is_empty() {
             config.stages = Stage::usual(&config);
@@ -276,10 +277,7 @@ impl Config {
         if selected.is_empty() {
             let scopes: indexmap::IndexSet<_> =
                 self.suites.iter().flat_map(Suite::scope_names).collect();
-            return Err(Error(format!(
-                "no suite is in the scope {scope:?}; {}",
-                suggest(scope, scopes)
-            )));
+            bail!(Usage, "no suite is in the scope {scope:?}; {}", suggest(scope, scopes));
         }
         Ok(selected)
     }
@@ -289,7 +287,7 @@ impl Config {
         let mut suites = self.suites_in(scope)?;
         if let Some(name) = names.iter().find(|name| suites.iter().all(|own| own.name() != *name)) {
             let advice = suggest(name, suites.iter().map(|suite| suite.name()));
-            return Err(Error(format!("the scope {scope:?} has no suite {name:?}; {advice}")));
+            bail!(Usage, "the scope {scope:?} has no suite {name:?}; {advice}");
         }
         suites.retain(|suite| names.is_empty() || names.iter().any(|name| name == suite.name()));
         Ok(suites)

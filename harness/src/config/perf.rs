@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
+use harness_triage::error::{Error, Result};
 use harness_triage::perf::{FEWEST_ROUNDS, MOST_ROUNDS};
 
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -35,9 +36,9 @@ fn rounds<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
     parse_rounds(&usize::deserialize(input)?.to_string()).map_err(serde::de::Error::custom)
 }
 
-pub fn parse_rounds(text: &str) -> Result<usize, String> {
+pub fn parse_rounds(text: &str) -> Result<usize> {
     let rounds = text.parse().ok().filter(|rounds| (FEWEST_ROUNDS..=MOST_ROUNDS).contains(rounds));
-    rounds.ok_or_else(|| format!("rounds must be from {FEWEST_ROUNDS} to {MOST_ROUNDS}"))
+    rounds.ok_or_else(|| error!(Usage, "rounds must be from {FEWEST_ROUNDS} to {MOST_ROUNDS}"))
 }
 
 /// A fraction, which is written as a percentage.
@@ -46,20 +47,20 @@ pub fn parse_rounds(text: &str) -> Result<usize, String> {
 pub struct Tolerance(pub f64);
 
 impl std::str::FromStr for Tolerance {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         match text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok()) {
             Some(percent) if percent > 0.0 && percent.is_finite() => Ok(Self(percent / 100.0)),
-            _ => Err(format!("{text:?} is not a percentage above zero, such as 5%")),
+            _ => Err(error!(Usage, "{text:?} is not a percentage above zero, such as 5%")),
         }
     }
 }
 
 impl TryFrom<String> for Tolerance {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self> {
         text.parse()
     }
 }

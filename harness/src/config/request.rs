@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Hardware;
 use crate::files::shown;
+use harness_triage::error::{Error, Result};
 use harness_triage::evaluate::Rot;
 use harness_triage::model::{Facts, Shard};
 use harness_triage::secrets;
@@ -86,9 +87,9 @@ fn without_secrets<S: serde::Serializer>(
 }
 
 impl std::str::FromStr for Origin {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let folder = |text: &str| Path::new(text).canonicalize().ok().filter(|path| path.is_dir());
         match (folder(text), text.rsplit_once('#')) {
             (Some(folder), _) => Ok(Self::Folder(folder)),
@@ -102,7 +103,7 @@ impl std::str::FromStr for Origin {
                 || text.ends_with('/')
                 || text.contains([':', '#']) =>
             {
-                Err("expected a folder that exists, a git ref, or URL#REF".into())
+                Err(error!(Usage, "expected a folder that exists, a git ref, or URL#REF"))
             }
             _ => Ok(Self::Git { url: None, revision: text.into() }),
         }

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use wildmatch::WildMatch;
 
 use super::units::{Gpus, Timeout, WrittenGpus, WrittenTimeout};
+use harness_triage::error::{Error, Result};
 use harness_triage::known::{Condition, Wanted, key};
 use harness_triage::model::{Facts, TestId};
 
@@ -89,9 +90,9 @@ impl Scope {
 pub struct When(Vec<Condition>);
 
 impl TryFrom<BTreeMap<String, Wanted>> for When {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(wanted: BTreeMap<String, Wanted>) -> Result<Self, String> {
+    fn try_from(wanted: BTreeMap<String, Wanted>) -> Result<Self> {
         let conditions = wanted.iter().map(|(fact, wanted)| Condition::new(fact, wanted));
         conditions.collect::<Result<_, _>>().map(Self)
     }
@@ -172,10 +173,10 @@ impl LogRules {
 pub struct LinePattern(pub Regex);
 
 impl TryFrom<String> for LinePattern {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        let refuse = |why: &str| format!("{text:?} is not a pattern for a line: {why}");
+    fn try_from(text: String) -> Result<Self> {
+        let refuse = |why: &str| error!(Usage, "{text:?} is not a pattern for a line: {why}");
         let compiled = RegexBuilder::new(&text).multi_line(true).crlf(true).build();
         let compiled = compiled.map_err(|error| {
             refuse(

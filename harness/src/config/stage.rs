@@ -7,7 +7,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Config, Suite, USUAL_SCOPE};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::text::suggest;
 
 /// Suites that run together on one kind of machine.
@@ -117,7 +117,7 @@ impl Stage {
             (self.runs_on.iter().any(String::is_empty), "`runs_on` has an empty label"),
         ];
         faults.into_iter().try_for_each(|(is_so, fault)| match is_so {
-            true => Err(Error(fault.into())),
+            true => Err(error!(Usage, "{fault}")),
             false => Ok(()),
         })
     }
@@ -140,7 +140,7 @@ impl Config {
     pub fn stage(&self, name: &str) -> Result<&Stage> {
         self.stages.iter().find(|stage| stage.name() == name).ok_or_else(|| {
             let advice = suggest(name, self.stages.iter().map(Stage::name));
-            Error(format!("there is no stage {name:?}; {advice}"))
+            error!(Usage, "there is no stage {name:?}; {advice}")
         })
     }
 }

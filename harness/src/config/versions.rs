@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use harness_triage::error::{Error, Result};
 use harness_triage::known::{Condition, Wanted, version};
 use harness_triage::model::Facts;
 
@@ -51,11 +52,14 @@ pub struct VersionRule {
 }
 
 impl TryFrom<WrittenRule> for VersionRule {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(rule: WrittenRule) -> Result<Self, String> {
+    fn try_from(rule: WrittenRule) -> Result<Self> {
         let is_pin = rule.pin.is_some();
-        let wanted = rule.pin.xor(rule.exclude).ok_or("give either `pin` or `exclude`")?;
+        let wanted = rule
+            .pin
+            .xor(rule.exclude)
+            .ok_or_else(|| error!(Usage, "give either `pin` or `exclude`"))?;
         let texts = match &wanted {
             Wanted::Text(text) => vec![text.clone()],
             Wanted::Count(count) => vec![count.to_string()],
@@ -69,13 +73,11 @@ impl TryFrom<WrittenRule> for VersionRule {
                     || parts.iter().any(|part| part.trim().parse::<u32>().is_err()))
         };
         if let Some(text) = texts.iter().find(is_vague) {
-            return Err(format!(
-                "{text:?} is neither a version like 2.28.3 nor a range like >=2.28,<2.29"
-            ));
+            bail!(Usage, "{text:?} is neither a version like 2.28.3 nor a range like >=2.28,<2.29");
         } else if texts.is_empty() {
-            return Err("this rule names no version".into());
+            bail!(Usage, "this rule names no version");
         } else if rule.reason.trim().is_empty() {
-            return Err("this rule needs a `reason`".into());
+            bail!(Usage, "this rule needs a `reason`");
         }
         let (versions, written) = (Condition::new(FACT, &wanted)?, texts.join(" or "));
         Ok(Self { is_pin, versions, written, library: rule.library, reason: rule.reason })
@@ -84,7 +86,7 @@ impl TryFrom<WrittenRule> for VersionRule {
 
 impl VersionRule {
     /// Says why a suite with these facts may not run.
-    pub fn check(&self, facts: &Facts) -> Result<(), String> {
+    pub fn check(&self, facts: &Facts) -> Result<()> {
         let name = facts.get("library").map(String::as_str);
         if self.library.zip(name).is_some_and(|(wanted, name)| wanted.as_fact() != name) {
             return Ok(());
@@ -95,6 +97,6 @@ impl VersionRule {
             Some(found) => format!("this is {} {found}", name.unwrap_or("version")),
             None => format!("it has no `library` or fact {FACT} to tell its version"),
         };
-        Err(format!("it {rule} {}, and {found}: {}", self.written, self.reason))
+        Err(error!(Usage, "it {rule} {}, and {found}: {}", self.written, self.reason))
     }
 }

@@ -11,7 +11,7 @@ use super::edits::{Edit, Edits};
 use super::{Head, names_a_file};
 use crate::config::{Config, DEFAULT_LIST};
 use crate::git;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::text::digest;
 
 #[derive(Clone)]
@@ -29,10 +29,11 @@ impl<'a> Checkout<'a> {
 
     pub fn of(config: &'a Config) -> Result<Self> {
         Self::find(config)?.ok_or_else(|| {
-            Error(format!(
+            error!(
+                Git,
                 "git finds no commit in {}, and a stage's run is known by the files that it tested",
                 config.root.display()
-            ))
+            )
         })
     }
 
@@ -110,10 +111,11 @@ impl<'a> Checkout<'a> {
     /// The commit at which this one left `base`'s history.
     pub fn fork_point(&self, base: &str) -> Result<String> {
         self.git(&["merge-base", "--end-of-options", base, "HEAD"]).map_err(|_| {
-            Error(format!(
+            error!(
+                Git,
                 "this checkout lacks the history that it shares with {base}, which shows what \
                  the change adds to the list; fetch it, or give --against"
-            ))
+            )
         })
     }
 

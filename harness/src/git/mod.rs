@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::files::shown;
 use crate::supervisor::cancel;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 
 /// A large checkout on a shared file system takes minutes.
 const LIMIT: Duration = Duration::from_secs(600);
@@ -106,7 +106,7 @@ pub fn bytes(mut git: Command, words: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
     let action =
         words.find(|word| !word.starts_with('-') && !word.contains('=')).unwrap_or_default();
     let folder = shown(git.get_current_dir().unwrap_or(Path::new(".")));
-    Err(Error(format!("`git {action}` fails in {folder}: {why}")))
+    Err(error!(Git, "`git {action}` fails in {folder}: {why}"))
 }
 
 fn finish(git: &mut Command) -> std::io::Result<Output> {

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
 
-use super::xml::{Stop, Tag};
+use super::tools;
 use crate::store::junit::{BLOCKED, INEXCUSABLE, NOT_RUN};
 use harness_triage::model::{Failure, Kind, Outcome, Producer};
 use harness_triage::signature::{add_output, first_statement};
@@ -121,30 +121,6 @@ pub struct Attempt {
     pub may_have_passed: bool,
 }
 
-/// The runner that a `<testsuites>` or `<testsuite>` gives away.
-pub fn producer(tag: &Tag) -> Result<Producer, Stop> {
-    let [name, schema, uuid, file, disabled, host] = tag.attributes([
-        "name",
-        "xsi:noNamespaceSchemaLocation",
-        "uuid",
-        "file",
-        "disabled",
-        "hostname",
-    ])?;
-    Ok(match name.as_deref() {
-        Some("pytest" | "pytest tests") => Producer::Pytest,
-        Some("AllTests") => Producer::GoogleTest,
-        Some("jest tests") => Producer::Jest,
-        Some("nextest-run") => Producer::Nextest,
-        _ if schema.is_some_and(|schema| schema.contains("surefire")) => Producer::Surefire,
-        _ if uuid.is_some() => Producer::Nextest,
-        _ if host.as_deref() == Some("tbd") => Producer::Catch2,
-        _ if file.is_some_and(|file| file.ends_with(".py")) => Producer::Unittest,
-        _ if disabled.is_some() && host.is_some() => Producer::Ctest,
-        _ => Producer::Unknown,
-    })
-}
-
 pub fn failure_kind(plain: Kind, kind: &str, message: &str) -> Kind {
     static TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
         let runners = [
@@ -190,13 +166,18 @@ pub fn skip_outcome(reason: &str) -> Outcome {
     }
 }
 
+/// pytest sums up failed subtests as one more failure.
+pub fn is_subtest_summary(message: &str) -> bool {
+    message.starts_with("contains ") && message.trim_end_matches('s').ends_with(" failed subtest")
+}
+
 pub fn is_internal_error(classname: &str, name: &str) -> bool {
     (classname, name) == ("pytest", "internal")
 }
 
 /// Whether a failure is that of a class's or module's set-up, whose tests the report then lacks.
 pub fn is_shared_setup(producer: &Producer, classname: &str, name: &str) -> bool {
-    *producer == Producer::Surefire && classname == name
+    *producer == tools::SUREFIRE && classname == name
         || name == "initializationError"
         || name.starts_with("setUpClass (")
         || name.starts_with("setUpModule (")
@@ -252,8 +233,9 @@ impl Child {
         if !output.is_empty() {
             add_output(&mut failure, || output.to_owned());
         }
-        Arc::make_mut(&mut failure).excusable =
-            self.kind != INEXCUSABLE && self.message != "collection failure";
+        let own = Arc::make_mut(&mut failure);
+        own.excusable = self.kind != INEXCUSABLE && self.message != "collection failure";
+        own.is_summary = is_subtest_summary(&own.message);
         failure
     }
 }

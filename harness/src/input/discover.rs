@@ -12,7 +12,7 @@ use super::reader::{self, NoRun};
 use crate::files::Peeked;
 use crate::store::record;
 use harness_triage::error::{At, Error, Result};
-use harness_triage::model::Run;
+use harness_triage::model::{GapKind, Run};
 
 pub const STANDARD_INPUT: &str = "-";
 const GZIP: &[u8] = b"\x1f\x8b";
@@ -120,7 +120,7 @@ impl Finder<'_> {
     }
 
     fn lost(&mut self, path: &Path, why: &str) -> Result<()> {
-        let problems = vec![format!("{} {why}", path.display())];
+        let problems = vec![GapKind::InvalidInput.gap(format!("{} {why}", path.display()))];
         self.give(Run { problems, ..Run::default() }, path)
     }
 
@@ -177,7 +177,7 @@ impl Finder<'_> {
         if is_unreadable(path) {
             let why = "is packed in a way that the harness cannot read; unpack it first";
             match place.is_named {
-                true => Err(Error(format!("{} {why}", path.display()))),
+                true => Err(error!(InvalidData, "{} {why}", path.display())),
                 false => self.lost(path, why),
             }
         } else if start.starts_with(GZIP) {
@@ -294,5 +294,5 @@ pub fn refusal(path: &Path, other: &NoRun) -> Error {
              use the run folder or the runner's own report"
         }
     };
-    Error(format!("{}: {why}", path.display()))
+    error!(InvalidData, "{}: {why}", path.display())
 }

@@ -6,11 +6,12 @@ mod discover;
 mod limits;
 mod reader;
 mod tokens;
+pub mod tools;
 mod xml;
 
 use std::path::Path;
 
-pub use dialect::{failure_kind, skip_outcome};
+pub use dialect::{failure_kind, is_subtest_summary, skip_outcome};
 pub use discover::{STANDARD_INPUT, visit};
 
 use harness_triage::error::{At, Result};

@@ -3,6 +3,7 @@
 
 use std::hash::Hash;
 use std::io::{BufReader, Read};
+use std::mem::take;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,11 +12,13 @@ use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Utc};
 use super::cases::Cases;
 use super::dialect::{self, Case, Child, Element, Reading, Status};
 use super::limits::ELEMENT_DEPTH;
+use super::tools;
 use super::xml::{self, Stop, Tag, Visitor};
 use crate::store::junit::property;
-use harness_triage::error::{At, Result};
+use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{
-    Failure, Kind, LeftOut, Outcome, Producer, Run, SuiteRun, TestId, TestResult,
+    Failure, GapKind, Kind, LeftOut, Outcome, Producer, Run, RunOptions, SuiteRun, TestId,
+    TestResult,
 };
 use harness_triage::secrets;
 use harness_triage::signature::append;
@@ -72,7 +75,8 @@ pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, No
     }
     run.suites.iter_mut().for_each(|suite| suite.source = place.to_string());
     if let Some(fault) = fault {
-        run.problems.push(secrets::hide(&format!("{place}: {fault}")));
+        let gap = GapKind::InvalidInput.gap(secrets::hide(&fault));
+        run.problems.push(gap.of_suite(&secrets::hide(&place.to_string())));
         run.suites.iter_mut().for_each(|suite| suite.fully_listed = false);
     }
     Ok(Ok(run))
@@ -119,6 +123,9 @@ struct Reader {
     /// All the cases of another tool's report, or of one `<testsuite>` of ours.
     suite: SuiteRun,
     is_ours: bool,
+    option_words: Vec<String>,
+    /// Of the problem that comes next. Older reports name none.
+    gap_kind: GapKind,
     hides_tests: bool,
 
     in_viewers_suite: bool,
@@ -221,7 +228,7 @@ impl Reader {
         let [timestamp, name, file, tests, failures, errors] =
             tag.attributes(["timestamp", "name", "file", "tests", "failures", "errors"])?;
         if self.suite.producer == Producer::Unknown {
-            self.suite.producer = dialect::producer(tag)?;
+            self.suite.producer = tools::producer(tag)?;
         }
         // GoogleTest dates what never ran in 1970, so the latest time is the run's.
         let time = timestamp.and_then(|stamp| time_of(&stamp));
@@ -254,12 +261,12 @@ impl Reader {
 
     fn end_stretch(&mut self) {
         let name = self.headers.last().map(|header| header.name.clone()).unwrap_or_default();
-        self.cases.end_stretch(name, self.suite.producer == Producer::Pytest);
+        self.cases.end_stretch(name, self.suite.producer == tools::PYTEST);
     }
 
     fn take_suite(&mut self) -> SuiteRun {
-        std::mem::take(&mut self.cases).finish(&mut self.suite);
-        std::mem::take(&mut self.suite)
+        take(&mut self.cases).finish(&mut self.suite);
+        take(&mut self.suite)
     }
 
     /// `is_whole` says whether the report has its end tag.
@@ -275,7 +282,7 @@ impl Reader {
             let fault = format!("the testsuite {name:?} counts failures or errors, and holds none");
             self.fault.get_or_insert(fault);
         }
-        if std::mem::take(&mut self.is_ours) {
+        if take(&mut self.is_ours) {
             let suite = self.take_suite();
             self.run.suites.extend(suite.name.is_some().then_some(suite));
         }
@@ -313,8 +320,9 @@ impl Reader {
                 return Err(Stop::Refused("a newer harness wrote this report".into()));
             }
             property::FORMAT => {
+                self.option_words.clear();
                 (self.is_ours, self.suite.producer) =
-                    (true, Producer::Harness { options: Vec::new() });
+                    (true, Producer::Harness { options: Box::default() });
             }
             _ if !self.is_ours => {}
             property::SUITE => self.suite.name = Some(value),
@@ -324,16 +332,25 @@ impl Reader {
                     value.parse().map_err(|_| Stop::Broken("the minimum is not a number".into()))?
             }
             property::RUN_ID => self.run.id = Some(value),
-            property::SHARD => self.run.shard = Some(value.parse().map_err(Stop::Broken)?),
+            property::SHARD => {
+                let broken = |error: Error| Stop::Broken(error.to_string());
+                self.run.shard = Some(value.parse().map_err(broken)?)
+            }
             property::PLAN => self.run.plan = Some(value),
             property::FINGERPRINT => self.suite.fingerprint = Some(value),
             property::OPTION => {
                 if let Producer::Harness { options } = &mut self.suite.producer {
-                    options.push(value);
+                    self.option_words.push(value);
+                    *options = RunOptions::from_words(&self.option_words);
                 }
             }
-            property::SUITE_PROBLEM => self.suite.problems.push(value),
-            property::RUN_PROBLEM => self.run.problems.push(value),
+            property::GAP_KIND => {
+                self.gap_kind = serde_json::from_value(value.into()).unwrap_or_default()
+            }
+            property::SUITE_PROBLEM => {
+                self.suite.problems.push(take(&mut self.gap_kind).gap(value))
+            }
+            property::RUN_PROBLEM => self.run.problems.push(take(&mut self.gap_kind).gap(value)),
             property::EVERY_SUITE => self.run.has_every_suite = value == "true",
             _ => {
                 if let Some(fact) = name.strip_prefix(property::FACT) {
@@ -371,7 +388,7 @@ impl Reader {
         let classname = classname.unwrap_or_default();
         if *self.last_classname != *classname {
             if self.suite.producer == Producer::Unknown && classname.ends_with(".global") {
-                self.suite.producer = Producer::Catch2;
+                self.suite.producer = tools::CATCH2;
             }
             // Each name in the set has been masked.
             self.last_classname = match self.classnames.get(&*classname) {
@@ -410,7 +427,7 @@ impl Reader {
         let is_named = id.is_some();
         let id = id.unwrap_or_else(|| TestId::new("", ""));
         if !case.properties.is_empty() {
-            self.cases.add_properties(id.clone(), std::mem::take(&mut case.properties));
+            self.cases.add_properties(id.clone(), take(&mut case.properties));
         }
         let mut outcome = match case.read(&id.classname, &id.name) {
             Reading::Attempt(attempt) => {
@@ -431,7 +448,7 @@ impl Reader {
         if let Outcome::Failed(failure) = &mut outcome {
             self.hides_tests |=
                 dialect::is_shared_setup(&self.suite.producer, &id.classname, &id.name);
-            if failure.kind == Kind::Crash && self.suite.producer == Producer::Catch2 {
+            if failure.kind == Kind::Crash && self.suite.producer == tools::CATCH2 {
                 self.fault = Some("Catch2 crashed, and the tests after that are missing".into());
             } else if case.ends_doctest() && !self.is_ours {
                 self.fault = Some("doctest crashed, and the tests after that are missing".into());

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
 
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::secrets;
 use harness_triage::text::printable_lines;
 
@@ -16,8 +16,8 @@ pub fn say(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", safe(text));
 }
 
-pub fn warn(effect: &str, cause: &Error) {
-    let _ = writeln!(std::io::stderr(), "warning: {effect}: {}", safe(&cause.0));
+pub fn warn(effect: &str, cause: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "warning: {effect}: {}", safe(&cause.to_string()));
 }
 
 /// A reader that stops early, like `head`, does not change the exit code.
@@ -27,7 +27,7 @@ pub fn print(write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) ->
     let out = file.map(|file| BufWriter::with_capacity(1 << 16, file));
     match out.and_then(|mut out| write(&mut out).and_then(|()| out.flush())) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Error(format!("writing the result: {error}")))
+            Err(error!(Io, "writing the result: {error}"))
         }
         _ => Ok(()),
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use super::console::warn;
 use super::page::Page;
 use super::{Shown, annotations, markdown};
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Judgement;
 
 const VARIABLE: &str = "GITHUB_STEP_SUMMARY";
@@ -16,10 +16,10 @@ const SUMMARY_BYTES: u64 = 1 << 20;
 
 pub fn publish(judgement: &Judgement) {
     let page = judgement.page();
-    let _ = std::io::stderr().write_all(annotations(&page, judgement.verdict).as_bytes());
+    let _ = std::io::stderr().write_all(annotations(&page, judgement.verdict()).as_bytes());
     let appended = match std::env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
         Some(path) => append(Path::new(&path), &page),
-        None => Err(Error(format!("{VARIABLE} is not set"))),
+        None => Err(error!(Io, "{VARIABLE} is not set")),
     };
     appended.unwrap_or_else(|error| warn("the step summary lacks the verdict", &error));
 }

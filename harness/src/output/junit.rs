@@ -9,7 +9,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::page::words;
 use crate::store::junit::{NOT_RUN, property, recorded, spelled_out as line};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::evaluate::{JudgedTest, Judgement, Status};
 use harness_triage::model::{Failure, Kind, Outcome};
 
@@ -39,7 +39,7 @@ pub fn write_for_viewers(out: &mut impl Write, judgement: &Judgement) -> Result<
         report.add_test_suite(suite);
     }
     report.add_test_suites(suites.into_values());
-    report.serialize(out).map_err(|error| Error(error.to_string()))
+    report.serialize(out).map_err(|error| error!(Io, "{error}").caused_by(error))
 }
 
 /// The tests that the file has room for, red ones first, and the bytes that each has for its words.
@@ -89,7 +89,9 @@ fn besides_tests(judgement: &Judgement, omitted: usize, room: usize) -> Vec<Test
         case.set_classname(OURS);
         case
     };
-    let gaps = (1..).zip(&judgement.gaps).map(|(n, gap)| ours(format!("no proof {n}"), red(), gap));
+    let gaps = (1..)
+        .zip(&*judgement.gaps)
+        .map(|(n, gap)| ours(format!("no proof {n}"), red(), &gap.message));
     let denied = judgement.denied.iter().map(words).map(|what| {
         ours(format!("denied: {what}"), red(), &format!("--deny {what} fails this run"))
     });

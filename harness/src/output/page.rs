@@ -2,7 +2,7 @@
 //! Any other may be a user's, and a format must keep it from becoming markup.
 
 use harness_triage::evaluate::Verdict;
-use harness_triage::model::{LeftOut, TestId, label};
+use harness_triage::model::{Gap, LeftOut, TestId, label};
 
 #[derive(Default)]
 pub struct Page {
@@ -58,9 +58,9 @@ impl Page {
     }
 
     /// A gap's first line says what is wrong, and the rest is a log's end.
-    pub fn gaps(&mut self, gaps: &[String]) {
-        let item = |gap: &String| {
-            let mut lines = gap.lines();
+    pub fn gaps(&mut self, gaps: &[Gap]) {
+        let item = |gap: &Gap| {
+            let mut lines = gap.message.lines();
             let subject = lines.next().unwrap_or_default();
             Item { details: lines.map(short_line).collect(), ..subject.into() }
         };

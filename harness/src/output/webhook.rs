@@ -7,14 +7,14 @@ use ureq::http::Uri;
 use super::console::warn;
 use super::{Chat, Shown};
 use crate::secrets::{WEBHOOK, webhook};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::{Error, ErrorKind, Result};
 use harness_triage::evaluate::Judgement;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// An empty variable is no mistake: that is how a secret reaches a pull request from a fork.
 pub fn url() -> Result<Option<Uri>> {
-    let refuse = |why| Error(format!("--webhook: {WEBHOOK} {why}"));
+    let refuse = |why| error!(Usage, "--webhook: {WEBHOOK} {why}");
     let is_web = |url: &Uri| {
         matches!(url.scheme_str(), Some("http" | "https"))
             && url.host().is_some_and(|host| !host.is_empty())
@@ -30,8 +30,8 @@ pub fn url() -> Result<Option<Uri>> {
 
 pub fn publish(chat: Chat, judgement: &Judgement) {
     let deliver = || {
-        let url = url()?.ok_or_else(|| Error(format!("{WEBHOOK} is empty")))?;
-        post(url, &chat.message(&judgement.page(), judgement.verdict, job_link().as_deref()))
+        let url = url()?.ok_or_else(|| error!(Io, "{WEBHOOK} is empty"))?;
+        post(url, &chat.message(&judgement.page(), judgement.verdict(), job_link().as_deref()))
     };
     deliver().unwrap_or_else(|error| warn("the webhook's message is not delivered", &error));
 }
@@ -55,8 +55,8 @@ fn post(url: Uri, body: &str) -> Result<()> {
         .build();
     match config.new_agent().post(url).content_type("application/json").send(body) {
         Ok(answer) if answer.status().is_success() => Ok(()),
-        Ok(answer) => Err(Error(format!("the server answered {}", answer.status()))),
-        Err(error) => Err(Error(cause(&error))),
+        Ok(answer) => Err(error!(Io, "the server answered {}", answer.status())),
+        Err(error) => Err(Error::new(ErrorKind::Io, cause(&error))),
     }
 }
 
@@ -69,6 +69,7 @@ fn cause(error: &ureq::Error) -> String {
         Tls(_) | Rustls(_) => "TLS failed".into(),
         // This is how a refused certificate comes.
         Io(error) if error.kind() == std::io::ErrorKind::InvalidData => "TLS failed".into(),
+        // std gives a failed name lookup no kind of its own, and no error number.
         Io(error) if error.to_string().contains("lookup") => "the host was not found".into(),
         Io(error) => format!("the connection failed: {}", error.kind()),
         InvalidProxyUrl | ConnectProxyFailed(_) => "the proxy failed".into(),

@@ -10,7 +10,7 @@ use regex::Captures;
 use super::adapters::inherited;
 use crate::config::PLACEHOLDER;
 use crate::supervisor::{joined, set_variable};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 
 /// `launcher`, with the words, folder and variables of `command`.
 pub fn behind(mut launcher: Command, command: &Command) -> Command {
@@ -66,11 +66,11 @@ impl Environment {
     }
 
     /// The file that a command's first word names, or else why there is none.
-    pub fn find(&self, word: &str) -> std::result::Result<PathBuf, String> {
+    pub fn find(&self, word: &str) -> Result<PathBuf> {
         let (program, path) = (self.expand(word), self.variable("PATH"));
         which::which_in(&program, path, &self.folder).map_err(|_| match program.contains('/') {
-            true => format!("{program} is not a program"),
-            false => format!("{program} is not on PATH"),
+            true => error!(Runner, "{program} is not a program"),
+            false => error!(Runner, "{program} is not on PATH"),
         })
     }
 
@@ -93,9 +93,9 @@ impl Environment {
 
     pub fn command(&self, words: &[String]) -> Result<Command> {
         let (program, arguments) =
-            words.split_first().ok_or_else(|| Error("a command is empty".into()))?;
+            words.split_first().ok_or_else(|| error!(Runner, "a command is empty"))?;
         if !self.folder.is_dir() {
-            return Err(Error(format!("{} is not a folder", self.folder.display())));
+            bail!(Runner, "{} is not a folder", self.folder.display());
         }
         let mut command = self.program(Path::new(&self.expand(program)));
         command.args(arguments.iter().map(|word| self.expand(word)));

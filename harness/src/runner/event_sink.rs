@@ -7,7 +7,7 @@ use super::progress::Progress;
 use crate::store::record::{Event, Finding, Writer};
 use crate::supervisor::cancel;
 use crate::sync::Locked;
-use harness_triage::model::{Detail, TestId, TestResult};
+use harness_triage::model::{Detail, Gap, TestId, TestResult};
 use harness_triage::secrets;
 
 enum Destination {
@@ -55,7 +55,7 @@ impl Ledger {
         match &mut *self.destination.locked() {
             Destination::Held(events) => events.push(event),
             Destination::Record(record) => {
-                record.write(&event).unwrap_or_else(|error| cancel::request(error.0))
+                record.write(&event).unwrap_or_else(|error| cancel::request(error.to_string()))
             }
         }
     }
@@ -65,23 +65,19 @@ impl Ledger {
     }
 
     /// A reason to doubt results that are recorded.
-    pub fn problem(&self, suite: Option<&str>, text: &str) {
-        self.gap(suite, text, false);
+    pub fn problem(&self, suite: Option<&str>, gap: impl Into<Gap>) {
+        self.gap(suite, gap.into(), false);
     }
 
     /// Something that kept tests from running, which a resumed run meets again or not at all.
-    pub fn obstacle(&self, suite: Option<&str>, text: &str) {
-        self.gap(suite, text, true);
+    pub fn obstacle(&self, suite: Option<&str>, gap: impl Into<Gap>) {
+        self.gap(suite, gap.into(), true);
     }
 
-    fn gap(&self, suite: Option<&str>, text: &str, temporary: bool) {
-        let headline = text.lines().next().unwrap_or_default();
+    fn gap(&self, suite: Option<&str>, gap: Gap, temporary: bool) {
+        let headline = gap.message.lines().next().unwrap_or_default();
         self.progress.line(&format!("{}: {headline}", suite.unwrap_or("harness")));
-        self.write(Event::Problem {
-            suite: suite.map(str::to_owned),
-            text: text.into(),
-            temporary,
-        });
+        self.write(Event::problem(suite, gap, temporary));
     }
 
     pub fn warn(&self, suite: &str, text: String) {

@@ -20,8 +20,8 @@ use crate::config::request::Tries;
 use crate::store::record::{Event, Finding};
 use crate::supervisor::cancel;
 use crate::sync::{Locked, map_on_threads};
-use harness_triage::error::Result;
-use harness_triage::model::{Detail, Failure, Kind, Outcome, Results, TestId, TestResult};
+use harness_triage::error::{Error, ErrorKind, Result};
+use harness_triage::model::{Detail, Failure, Gap, Kind, Outcome, Results, TestId, TestResult};
 
 struct Lanes<'a> {
     context: &'a Context<'a>,
@@ -82,7 +82,7 @@ impl Lanes<'_> {
                     for (place, job) in jobs.iter().enumerate() {
                         let then = jobs.get(place + 1).or(then).map(|job| job.test);
                         if let Err(error) = self.run(job, &gpus[..job.gpus], lane, then) {
-                            self.give_up(job, &error.0);
+                            self.give_up(job, error);
                             break;
                         }
                     }
@@ -99,14 +99,15 @@ impl Lanes<'_> {
     }
 
     /// What kept one test from giving a result would keep the suite's others too.
-    fn give_up(&self, job: &Job, why: &str) {
+    fn give_up(&self, job: &Job, error: Error) {
         let Part { session, listing, .. } = &self.parts[job.part];
         let (is_first, test) = (self.schedule.stop_group(job.part), &listing.tests[job.test]);
         session.was_given_up.store(true, Ordering::Relaxed);
-        let text =
-            if test.covers.is_some() { why.to_owned() } else { format!("{}: {why}", test.id) };
-        if cancel::reason().map_or(is_first, |reason| reason != why) {
-            self.context.ledger.obstacle(Some(&session.variant.label), &text);
+        // A cancellation is told once, for the whole run.
+        if error.kind != ErrorKind::Cancelled && (is_first || cancel::reason().is_some()) {
+            let gap = Gap::from(error);
+            let gap = if test.covers.is_some() { gap } else { gap.prefixed(&test.id.to_string()) };
+            self.context.ledger.obstacle(Some(&session.variant.label), gap);
         }
     }
 

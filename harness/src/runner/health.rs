@@ -7,7 +7,7 @@ use super::schedule::Schedule;
 use crate::store::record::Event;
 use crate::sync::Locked;
 use harness_triage::error::Result;
-use harness_triage::model::TestId;
+use harness_triage::model::{GapKind, TestId};
 
 /// A failed test, and those of its GPUs that have not been checked since.
 struct Suspect {
@@ -42,7 +42,7 @@ impl<'a> Health<'a> {
             sick = Vec::from_iter(0..machine.places(*jobs));
         }
         sick.iter().for_each(|gpu| self.schedule.retire(*gpu));
-        reasons.iter().for_each(|why| ledger.obstacle(None, why));
+        reasons.iter().for_each(|why| ledger.obstacle(None, GapKind::UnhealthyGpu.gap(why)));
         self.suspects.locked().retain_mut(|suspect| {
             if sick.iter().any(|gpu| suspect.gpus.contains(gpu)) {
                 ledger.write(Event::Void {

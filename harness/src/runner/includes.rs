@@ -1,12 +1,11 @@
 //! A scope's `include` that matches no test. Its tests were renamed or removed, and so have left the scope.
 
-use std::path::PathBuf;
-
+use super::adapters::pytest::module_may_match;
 use super::context::Context;
 use super::plan::Part;
 use super::selection::Choice;
 use crate::config::TestPattern;
-use harness_triage::model::TestId;
+use harness_triage::model::{GapKind, TestId};
 
 /// Records a gap for each pattern that matches no test in any variant of its suite.
 /// `skipped_modules` gives the pytest modules that skipped themselves, each with its suite's label.
@@ -33,7 +32,7 @@ pub fn check(
             let skipped = || skipped_modules.iter().filter(|(own, _)| own == label);
             part.listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
                 || part.listing.unselected.iter().any(|id| pattern.matches(id, &[]))
-                || skipped().any(|(_, module)| may_be_in(pattern, module, part))
+                || skipped().any(|(_, module)| module_may_match(pattern, module, &part.session))
         };
         let scope = suite.scope.get(&choice.scope);
         for pattern in scope.iter().flat_map(|scope| scope.include.iter().flatten()) {
@@ -43,27 +42,10 @@ pub fn check(
                      to `include_if_present` if only some machines have its tests",
                     choice.scope, pattern.text
                 );
-                context.ledger.obstacle(Some(&own[0].session.variant.label), &text);
+                context
+                    .ledger
+                    .obstacle(Some(&own[0].session.variant.label), GapKind::Config.gap(text));
             }
         }
     }
-}
-
-/// Whether a module that listed no tests has the pattern's words. True if it cannot be read.
-fn may_be_in(pattern: &TestPattern, module: &TestId, part: &Part) -> bool {
-    let dotted = [&*module.classname, &*module.name].join(".");
-    let file =
-        PathBuf::from_iter(dotted.split('.').filter(|part| !part.is_empty())).with_extension("py");
-    // The name is relative to pytest's rootdir.
-    let session = &part.session;
-    let arguments = session.suite.args.iter().map(|word| session.environment.expand(word));
-    let starts = arguments.map(|word| session.environment.folder.join(word));
-    let starts: Vec<_> = starts.chain([session.environment.folder.clone()]).collect();
-    let mut roots = starts.iter().flat_map(|start| start.ancestors());
-    let Some(text) = roots.find_map(|root| crate::files::read(&root.join(&file)).ok()) else {
-        return true;
-    };
-    let name = pattern.text.trim_start_matches("label:").split('[').next().unwrap_or_default();
-    let mut pieces = name.split(['*', '?', '.', ':']);
-    pieces.all(|piece| text.contains(piece) || dotted.contains(piece))
 }

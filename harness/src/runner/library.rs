@@ -37,7 +37,7 @@ pub struct Library {
 }
 
 /// Loads the file, so it belongs in a process of its own.
-pub fn identify(file: &Path) -> std::result::Result<Identity, String> {
+pub fn identify(file: &Path) -> probe::Reply<Identity> {
     let cause = |error: libloading::Error| {
         std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
     };
@@ -73,7 +73,7 @@ impl Library {
             .output_of(probe, "library")
             .map_err(|why| format!("loading this library failed: {why}"))
             .at(&file)?;
-        let found: std::result::Result<Identity, String> = probe::read(&output).at(&file)?;
+        let found: probe::Reply<Identity> = probe::read(&output).at(&file)?;
         let Identity { name, version } =
             found.map_err(|why| format!("this is no usable NCCL or RCCL: {why}")).at(&file)?;
         let dotted = version.map(|part| part.to_string()).join(".");
@@ -118,20 +118,21 @@ impl Library {
         match used.iter().find(|path| **path != self.file) {
             // A process that was killed as it wrote leaves an empty note.
             Some(path) if path.as_os_str().is_empty() => {
-                Err(Error(format!("a test used a library that may not be {own}")))
+                Err(error!(Library, "a test used a library that may not be {own}"))
             }
-            Some(path) => Err(Error(format!("tests used {} in place of {own}", path.display()))),
+            Some(path) => Err(error!(Library, "tests used {} in place of {own}", path.display())),
             None if self.file.metadata().and_then(|about| about.modified()).ok()
                 != Some(self.modified) =>
             {
-                Err(Error(format!("{own} changed during the run")))
+                Err(error!(Library, "{own} changed during the run"))
             }
             None => Ok(!used.is_empty()),
         }
     }
 
-    pub fn why_unused(&self) -> String {
-        format!(
+    pub fn unused_error(&self) -> Error {
+        error!(
+            Library,
             "no test started a communicator with {}; these tests start none, have NCCL linked in, or have lost LD_PRELOAD",
             self.file.display()
         )

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::plan::Plan;
 use crate::store::record::Event;
-use harness_triage::model::{LeftOut, TestId};
+use harness_triage::model::{GapKind, Gaps, LeftOut, TestId};
 
 /// Serialised, it is the output of `--format json`.
 #[derive(Serialize, JsonSchema)]
@@ -15,8 +15,8 @@ pub struct TestList {
     pub tests: Vec<SelectedTest>,
     pub left_out: Vec<LeftOut>,
     pub warnings: Vec<String>,
-    /// Why there may be more tests than these.
-    pub gaps: Vec<String>,
+    #[serde(flatten)]
+    pub gaps: Gaps,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -42,7 +42,7 @@ impl TestList {
             tests: Vec::new(),
             left_out,
             warnings: Vec::new(),
-            gaps: Vec::new(),
+            gaps: Gaps::default(),
         };
         for part in &plan.parts {
             let (context, variant) = (part.session.context, part.session.variant);
@@ -63,20 +63,21 @@ impl TestList {
                 }));
             }
         }
+        let mut gaps = Vec::new();
         for event in events {
             match event {
-                Event::Problem { suite: Some(suite), text, .. } => {
-                    list.gaps.push(format!("{suite}: {text}"))
+                Event::Problem { suite: Some(suite), kind, text, .. } => {
+                    gaps.push(kind.gap(text).of_suite(&suite))
                 }
-                Event::Problem { text, .. } => list.gaps.push(text),
+                Event::Problem { kind, text, .. } => gaps.push(kind.gap(text)),
                 Event::Warning { suite, text } => list.warnings.push(format!("{suite}: {text}")),
-                Event::Result(finding) => list.gaps.extend(finding.as_gap()),
+                Event::Result(finding) => gaps.extend(finding.as_gap()),
                 _ => {}
             }
         }
-        if list.tests.is_empty() && list.gaps.is_empty() {
-            list.gaps.push("no test is selected".into());
+        if list.tests.is_empty() && gaps.is_empty() {
+            gaps.push(GapKind::TooFewTests.gap("no test is selected"));
         }
-        list
+        Self { gaps: gaps.into(), ..list }
     }
 }

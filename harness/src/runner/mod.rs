@@ -36,6 +36,7 @@ use std::time::Duration;
 
 use chrono::Utc;
 
+pub use adapters::oldest_supported;
 pub use environment::Environment;
 pub use listing::TestList;
 pub use node::Machine;
@@ -56,7 +57,9 @@ use context::Context;
 use event_sink::Ledger;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::evaluate::Expectations;
-use harness_triage::model::{LeftOut, Outcome, Run, TestResult, defining_facts};
+use harness_triage::model::{
+    Gap, GapKind, LeftOut, Outcome, Run, RunOptions, TestResult, defining_facts,
+};
 use pack::Pack;
 use plan::Plan;
 use provenance::Provenance;
@@ -94,10 +97,7 @@ pub fn new_folder(out: Option<&Path>, parent: &Path) -> Result<PathBuf> {
     if folder.read_dir().at(&folder)?.next().is_some() {
         let is_run = folder.join(record::FILE).exists();
         let other = if is_run { ", or finish its run with `run --resume`" } else { "" };
-        return Err(Error(format!(
-            "{} is not empty; give --out a new folder{other}",
-            folder.display()
-        )));
+        bail!(Usage, "{} is not empty; give --out a new folder{other}", folder.display());
     }
     folder.canonicalize().at(&folder)
 }
@@ -159,7 +159,7 @@ impl<'a> Prepared<'a> {
         let left_out = context.leave_out(&mut self.choice.variants);
         let plan = Plan::make(&context, &self.choice, &self.timings);
         plan.parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
-        cancel::reason().inspect(|reason| context.ledger.obstacle(None, reason));
+        cancel::check().unwrap_or_else(|error| context.ledger.obstacle(None, error));
         let mut events = context.ledger.take_held();
         let skipped = || events.iter().filter_map(Event::skipped_module).collect();
         includes::check(&context, &self.choice, &plan.parts, skipped);
@@ -197,10 +197,9 @@ impl<'a> Prepared<'a> {
     ) -> Ran<Run> {
         let mut context = self.context(folder, deadline)?;
         cancel::check().map_err(Stop::Broken)?;
-        let refuse =
-            |why| Err(Stop::Refused(Error(format!("{} cannot be resumed: {why}", earlier.source))));
-        if let Err(Error(why)) = self.provenance.check_resume(earlier) {
-            return refuse(why);
+        let refuse = |why: String| Err(Stop::Refused(plan::not_resumable(earlier, &why)));
+        if let Err(error) = self.provenance.check_resume(earlier) {
+            return refuse(error.to_string());
         }
         let facts = context.facts();
         if let Some(fact) =
@@ -238,31 +237,31 @@ impl<'a> Prepared<'a> {
             self.provenance.report(ledger, &variant.label, &plan);
         }
         for lost in plan.reservations.iter().filter_map(|reservation| reservation.check().err()) {
-            ledger.problem(None, &lost.0);
+            ledger.problem(None, lost);
         }
         self.account_for_rerun(context, &plan);
         drop(plan);
 
         for survivor in supervisor::survivors() {
-            ledger.problem(None, &format!("{survivor} could not be killed"));
+            ledger.problem(None, error!(Runner, "{survivor} could not be killed"));
         }
-        match cancel::reason() {
-            Some(reason) => ledger.obstacle(None, reason),
-            None => ledger.write(Event::End { time: Utc::now() }),
+        match cancel::check() {
+            Err(error) => ledger.obstacle(None, error),
+            Ok(()) => ledger.write(Event::End { time: Utc::now() }),
         }
         ledger.progress.clear();
         let with_cause = |error: Error| Stop::Broken(cancel::check().err().unwrap_or(error));
         let mut run = record::read_folder(&context.folder).map_err(with_cause)?;
         // A full disk keeps its own problem out of the record.
-        let unrecorded = cancel::reason().filter(|reason| {
-            !run.problems.is_empty() && !run.problems.iter().any(|own| own == reason)
-        });
-        run.problems.extend(unrecorded.map(str::to_owned));
+        let is_recorded = run.problems.iter().any(|gap| gap.kind == GapKind::Cancelled);
+        if !run.problems.is_empty() && !is_recorded {
+            run.problems.extend(cancel::check().err().map(Gap::from));
+        }
         if let Err(error) =
             crate::store::junit::write_junit(&run, &context.folder.join(crate::store::junit::JUNIT))
         {
-            ledger.obstacle(None, &error.0);
-            run.problems.push(error.0);
+            ledger.obstacle(None, error.clone());
+            run.problems.push(error.into());
         }
         ledger.progress.line(&format!("The run is in {}", shown(&context.folder)));
         Ok(run)
@@ -291,7 +290,7 @@ impl<'a> Prepared<'a> {
             if cancel::reason().is_none() {
                 context.ledger.obstacle(
                     Some(suite),
-                    &format!("{id} is to be rerun, and is not in the report"),
+                    GapKind::NotRun.gap(format!("{id} is to be rerun, and is not in the report")),
                 );
             }
         }
@@ -300,12 +299,13 @@ impl<'a> Prepared<'a> {
     fn header(&self, context: &Context, left_out: Vec<LeftOut>) -> Start {
         let Choice { scope, variants, .. } = &self.choice;
         let is_usual_config = Config::default_place() == Some(&self.config.file);
-        let config = (!is_usual_config).then(|| ("--config", shown(&self.config.file)));
-        let options = config
-            .into_iter()
-            .chain([("--scope", scope.clone())])
-            .chain(self.request.selection.surroundings());
-        let edits = self.provenance.first_edits.hash();
+        let config = (!is_usual_config).then(|| shown(&self.config.file));
+        let options = RunOptions {
+            config,
+            scope: Some(scope.clone()),
+            ..self.request.selection.run_options()
+        };
+        let request = Request { edits: self.provenance.first_edits.hash(), ..self.request.clone() };
         let planned = variants.iter().map(|variant| PlannedSuite {
             name: variant.suite.name().into(),
             variant: variant.name.clone(),
@@ -315,7 +315,7 @@ impl<'a> Prepared<'a> {
             version: record::VERSION,
             time: Utc::now(),
             scope: scope.clone(),
-            options: options.flat_map(|(name, value)| [name.to_owned(), value]).collect(),
+            options: options.to_words(),
             facts: context.facts(),
             suites: planned.collect(),
             left_out,
@@ -323,12 +323,13 @@ impl<'a> Prepared<'a> {
             shard: self.request.selection.shard,
             stage: self.provenance.stage.clone(),
             pack: context.pack.as_ref().and_then(|pack| pack.content.clone()),
-            request: serde_json::to_value(Request { edits, ..self.request.clone() }).ok(),
+            // JSON cannot hold a path that is not UTF-8.
+            request: Some(request).filter(|request| serde_json::to_vec(request).is_ok()),
         }
     }
 }
 
-/// The pytest modules that skipped themselves so far in this run, each with its suite's label.
+/// The modules that skipped themselves so far in this run, each with its suite's label.
 fn skipped_modules(folder: &Path) -> Vec<(String, harness_triage::model::TestId)> {
     let mut modules = Vec::new();
     for suite in record::read_folder(folder).into_iter().flat_map(|run| run.suites) {

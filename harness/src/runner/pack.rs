@@ -11,7 +11,7 @@ use super::setup::Setup;
 use crate::config::{Config, Runner, Suite};
 use crate::files::shown;
 use crate::git::checkout::Checkout;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::model::Facts;
 
 const MANIFEST: &str = "pack.json";
@@ -37,7 +37,7 @@ impl Pack {
         let manifest = folder.join(MANIFEST);
         let pack: Self = serde_json::from_str(&crate::files::read(&manifest)?).at(&manifest)?;
         if pack.version > VERSION {
-            return Err(Error(format!("{}: a newer harness wrote this", manifest.display())));
+            bail!(ContentMismatch, "{}: a newer harness wrote this", manifest.display());
         }
         Ok(Self { folder: folder.canonicalize().at(folder)?, ..pack })
     }
@@ -47,9 +47,10 @@ impl Pack {
         let folder = shown(&self.folder);
         match (&self.content, checkout.map(Checkout::content).transpose()?) {
             (Some(own), Some(here)) if *own == here => Ok(None),
-            (Some(_), Some(_)) => Err(Error(format!(
+            (Some(_), Some(_)) => Err(error!(
+                ContentMismatch,
                 "the pack {folder} was built from other content than this checkout has; pack again"
-            ))),
+            )),
             (None, _) => Ok(Some(format!("the pack {folder} does not say what it was built from"))),
             (_, None) => {
                 Ok(Some(format!("there is no git checkout to hold the pack {folder} against")))
@@ -60,10 +61,11 @@ impl Pack {
     pub fn check_source(&self, suite: &str, facts: &Facts) -> Result<()> {
         let mut packed = self.sources.get(suite).into_iter().flatten();
         match packed.find(|(name, value)| facts.get(*name) != Some(value)) {
-            Some((name, value)) => Err(Error(format!(
+            Some((name, value)) => Err(error!(
+                ContentMismatch,
                 "the pack {} was built from another source, with {name} {value}; pack again",
                 shown(&self.folder)
-            ))),
+            )),
             None => Ok(()),
         }
     }
@@ -73,7 +75,8 @@ impl Pack {
     }
 
     pub fn test_binaries(&self, suite: &str, suite_folder: &Path) -> Result<Vec<TestBinary>> {
-        let missing = || Error(format!("{} was packed without this suite", self.folder.display()));
+        let missing =
+            || error!(ContentMismatch, "{} was packed without this suite", self.folder.display());
         let place = |binary: &TestBinary| TestBinary {
             file: self.folder.join(&binary.file),
             package: suite_folder.join(&binary.package),

@@ -14,11 +14,11 @@ use crate::config::Variant;
 use crate::config::request::Tries;
 use crate::git::edits::Edits;
 use crate::store::record::Event;
-use crate::supervisor::cancel;
 use crate::sync::map_on_threads;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::{Error, ErrorKind, Result};
 use harness_triage::model::{
-    BASELINE_FILE, LIBRARY_FILE, Outcome, Run, SOURCE_FOLDER, SuiteRun, TestId, defining_facts,
+    BASELINE_FILE, GapKind, LIBRARY_FILE, Outcome, Run, SOURCE_FOLDER, SuiteRun, TestId,
+    defining_facts,
 };
 use harness_triage::shard::{split_fingerprint, with_edits};
 use harness_triage::text::digest;
@@ -57,7 +57,7 @@ impl<'a> Plan<'a> {
         let (source_folders, reservations) =
             (setup.snapshots(), setup.reserved.into_values().collect());
         let edits = context.provenance.edits().unwrap_or_else(|error| {
-            context.ledger.obstacle(None, &error.0);
+            context.ledger.obstacle(None, error);
             parts.drain(..).for_each(|part| part.listing.adapter.release(&part.session, None));
             context.provenance.first_edits.clone()
         });
@@ -69,7 +69,9 @@ impl<'a> Plan<'a> {
         let listings: Vec<_> =
             parts.iter().map(|part| (part.session.variant, &part.listing)).collect();
         if is_whole {
-            choice.not_found(&listings).iter().for_each(|gap| context.ledger.obstacle(None, gap));
+            for text in choice.not_found(&listings) {
+                context.ledger.obstacle(None, GapKind::Config.gap(text));
+            }
         }
         let dealt = context
             .request
@@ -103,15 +105,15 @@ impl<'a> Plan<'a> {
             else {
                 continue;
             };
-            let refuse = |why| Err(Error(format!("{} cannot be resumed: {why}", earlier.source)));
+            let refuse = |why: &str| Err(not_resumable(earlier, why));
             if let Some((tests, edits)) = suite.fingerprint.as_deref().map(split_fingerprint) {
                 let (tests_now, edits_now) = split_fingerprint(&part.fingerprint);
                 // Without edits of its own, it stands for those before set-up.
                 let first = part.session.context.request.edits.as_deref();
                 if edits.or(first) != edits_now && edits != edits_now {
-                    return refuse(EDITED_SINCE.to_owned());
+                    return refuse(EDITED_SINCE);
                 } else if tests != tests_now {
-                    return refuse(format!(
+                    return refuse(&format!(
                         "the config, or the facts or tests of {label}, have changed"
                     ));
                 }
@@ -150,6 +152,10 @@ impl<'a> Plan<'a> {
     }
 }
 
+pub fn not_resumable(earlier: &Run, why: &str) -> Error {
+    error!(ContentMismatch, "{} cannot be resumed: {why}", earlier.source)
+}
+
 fn list_all<'a>(
     context: &'a Context<'a>,
     setup: &mut Setup,
@@ -157,15 +163,15 @@ fn list_all<'a>(
 ) -> Vec<Part<'a>> {
     let or_note = |variant: &Variant, error: Error| {
         // A halt is told once, for the whole run.
-        if cancel::reason() != Some(&error.0) {
-            context.ledger.obstacle(Some(&variant.label), &error.0);
+        if error.kind != ErrorKind::Cancelled {
+            context.ledger.obstacle(Some(&variant.label), error);
         }
     };
     setup.reserve(variants.iter().filter(|variant| context.hardware_for(variant).is_ok()));
     let mut sessions = Vec::new();
     for variant in variants {
         let mut prepare = || {
-            context.hardware_for(variant).map_err(|lack| Error(lack.reason))?;
+            context.hardware_for(variant)?;
             let (environment, facts) = setup.prepare(variant)?;
             context.pack.iter().try_for_each(|pack| pack.check_source(&variant.label, &facts))?;
             let mut session = Session::new(context, variant, environment);

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::supervisor::{joined, variable};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 
 #[path = "../../preload/src/variables.rs"]
 pub mod variables;
@@ -16,7 +16,7 @@ const VARIABLE: &str = "LD_PRELOAD";
 pub fn image() -> Result<&'static [u8]> {
     let image: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
     let lack = "virtual GPUs and a chosen library need x86-64 Linux with glibc";
-    Some(image).filter(|image| !image.is_empty()).ok_or_else(|| Error(lack.into()))
+    Some(image).filter(|image| !image.is_empty()).ok_or_else(|| error!(Hardware, "{lack}"))
 }
 
 /// The loader has no way to quote these.

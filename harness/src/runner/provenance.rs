@@ -59,7 +59,7 @@ impl<'a> Provenance<'a> {
         }
         match pack.map(|pack| pack.check_content(own.checkout.as_ref())).transpose()?.flatten() {
             Some(doubt) if own.stage.is_some() => {
-                return Err(Error(format!("{doubt}, so it cannot prove a stage; pack again")));
+                bail!(ContentMismatch, "{doubt}, so it cannot prove a stage; pack again");
             }
             doubt => own.warnings.extend(doubt),
         }
@@ -74,7 +74,7 @@ impl<'a> Provenance<'a> {
 
     fn require_git(&self, option: &str) -> Result<()> {
         self.git_error.as_ref().map_or(Ok(()), |error| {
-            Err(Error(format!("{option} must know the commit and its edits, and {error}")))
+            Err(error!(ContentMismatch, "{option} must know the commit and its edits, and {error}"))
         })
     }
 
@@ -128,7 +128,7 @@ impl<'a> Provenance<'a> {
             .filter_map(|suite| split_fingerprint(suite.fingerprint.as_ref()?).1);
         match now == self.request.edits || tested.any(|tested| Some(tested) == now.as_deref()) {
             true => Ok(()),
-            false => Err(Error(EDITED_SINCE.into())),
+            false => Err(error!(ContentMismatch, "{EDITED_SINCE}")),
         }
     }
 
@@ -149,7 +149,7 @@ impl<'a> Provenance<'a> {
         {
             Ok(files) if files.is_empty() => {}
             Ok(files) => ledger.write(Event::Edited { files: some_of(files) }),
-            Err(error) => ledger.obstacle(None, &error.0),
+            Err(error) => ledger.obstacle(None, error),
         }
     }
 }

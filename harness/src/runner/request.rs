@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::config::request::{Request, Selection};
+use crate::config::request::{Origin, Request, Selection};
 use crate::config::{Config, Hardware};
 use crate::files::shown;
-use harness_triage::error::{At, Error, Result};
-use harness_triage::model::{Run, SuiteRun};
+use harness_triage::error::{At, Result};
+use harness_triage::model::{Producer, Run, RunOptions, SuiteRun};
 use harness_triage::secrets;
 use harness_triage::text::digest;
 
@@ -25,11 +25,11 @@ impl Request {
         }
         if selection.rerun_failed == Some(None) {
             let last = std::fs::read_to_string(latest_run_file(config));
-            let none = |_| Error("--rerun-failed: there is no earlier run; name one".into());
+            let none = |_| error!(Usage, "--rerun-failed: there is no earlier run; name one");
             selection.rerun_failed = Some(Some(last.map_err(none)?.into()));
         }
         if let Some(Some(earlier)) = selection.rerun_failed.clone() {
-            selection.inherit_surroundings(&crate::input::load(&earlier)?).at(&earlier)?;
+            selection.inherit_options(&crate::input::load(&earlier)?).at(&earlier)?;
         }
         let Selection { rerun_failed, timings, prebuilt, libraries, baseline, .. } = &mut selection;
         for path in rerun_failed.iter_mut().flatten().chain(timings).chain(prebuilt) {
@@ -46,46 +46,40 @@ impl Request {
             ..Self::default()
         })
     }
-
-    pub fn of(run: &Run) -> Result<Self> {
-        let source = Path::new(&run.source);
-        let cannot = "this run cannot be resumed: it is merged, or an earlier harness wrote it";
-        serde_json::from_value(run.request.clone().ok_or(cannot).at(source)?).at(source)
-    }
 }
 
 impl Selection {
-    /// The options that give a test the same surroundings again.
-    pub fn surroundings(&self) -> Vec<(&'static str, String)> {
-        let prebuilt = self.prebuilt.iter().map(|folder| ("--prebuilt", shown(folder)));
-        let gpus = self.virtual_gpus.map(|count| ("--virtual-gpus", count.to_string()));
-        let libraries = self.libraries.iter().map(|file| ("--library", shown(file)));
-        let baseline = self.baseline.iter().map(|file| ("--baseline", shown(file)));
-        let source =
-            self.source.iter().map(|origin| ("--source", secrets::hide(&origin.to_string())));
-        prebuilt.chain(gpus).chain(libraries).chain(baseline).chain(source).collect()
+    pub fn run_options(&self) -> RunOptions {
+        RunOptions {
+            prebuilt: self.prebuilt.as_deref().map(shown),
+            virtual_gpus: self.virtual_gpus,
+            libraries: self.libraries.iter().map(|file| shown(file)).collect(),
+            baseline: self.baseline.as_deref().map(shown),
+            source: self.source.as_ref().map(|origin| secrets::hide(&origin.to_string())),
+            ..RunOptions::default()
+        }
     }
 
     /// A failure that passes on another library, source or GPU has not been mended.
-    fn inherit_surroundings(&mut self, earlier: &[Run]) -> std::result::Result<(), String> {
+    fn inherit_options(&mut self, earlier: &[Run]) -> Result<()> {
         let is_selected = |suite: &&SuiteRun| {
             self.suites.is_empty()
                 || suite.name.as_ref().is_some_and(|name| self.suites.contains(name))
         };
-        let suites = earlier.iter().flat_map(|run| &run.suites).filter(is_selected);
-        let options: indexmap::IndexSet<_> = suites.flat_map(SuiteRun::own_options).collect();
-        let inherits_libraries = self.libraries.is_empty();
-        for (name, value) in options {
-            match name {
-                "--library" if inherits_libraries => self.libraries.push(value.into()),
-                "--baseline" => drop(self.baseline.get_or_insert(value.into())),
-                "--virtual-gpus" => self.virtual_gpus = self.virtual_gpus.or(value.parse().ok()),
-                "--source" if self.source.is_none() => {
-                    self.source =
-                        Some(value.parse().map_err(|why| format!("its --source {value}: {why}"))?);
-                }
-                _ => {}
+        let mut libraries = indexmap::IndexSet::new();
+        for suite in earlier.iter().flat_map(|run| &run.suites).filter(is_selected) {
+            let Producer::Harness { options } = &suite.producer else { continue };
+            let options = options.for_suite(&suite.facts);
+            libraries.extend(options.libraries);
+            self.baseline = self.baseline.take().or(options.baseline.map(Into::into));
+            self.virtual_gpus = self.virtual_gpus.or(options.virtual_gpus);
+            if let (None, Some(source)) = (&self.source, options.source) {
+                let refuse = |why| error!(Usage, "its --source {source}: {why}").caused_by(why);
+                self.source = Some(source.parse::<Origin>().map_err(refuse)?);
             }
+        }
+        if self.libraries.is_empty() {
+            self.libraries.extend(libraries.into_iter().map(PathBuf::from));
         }
         Ok(())
     }

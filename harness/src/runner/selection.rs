@@ -11,7 +11,7 @@ use crate::config::{Config, Runner, TestPattern, USUAL_SCOPE, Variant, names_in}
 use crate::files::shown;
 use crate::input;
 use crate::store::record;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Expectations;
 use harness_triage::known::key;
 use harness_triage::model::{self, Outcome, Run, SuiteRun, TestId};
@@ -87,7 +87,7 @@ impl<'a> Choice<'a> {
         });
         let mut variants: Vec<_> = suites.iter().flat_map(|suite| suite.variants()).collect();
         if selection.baseline.is_some() && suites.iter().all(|suite| suite.kind != Runner::Perf) {
-            return Err(Error("--baseline: none of these suites is of the kind `perf`".into()));
+            bail!(Usage, "--baseline: none of these suites is of the kind `perf`");
         }
         selection.baseline.iter().try_for_each(|file| check_is_library(file))?;
         give_libraries(&mut variants, &selection.libraries)?;
@@ -108,16 +108,15 @@ impl<'a> Choice<'a> {
                     && !variants.iter().any(|variant| open.is_about(variant))
             };
             if let Some(label) = open.iter().find(is_lost).and_then(|open| open.label.as_deref()) {
-                return Err(Error(format!(
+                bail!(
+                    Usage,
                     "--rerun-failed: {label} is to be rerun, and this run has no such variant"
-                )));
+                );
             }
             variants.retain(|variant| open.iter().any(|open| open.is_about(variant)));
             if variants.is_empty() {
                 let source = runs.first().map_or("", |run| &run.source);
-                return Err(Error(format!(
-                    "--rerun-failed: {source} leaves nothing to rerun in these suites"
-                )));
+                bail!(Usage, "--rerun-failed: {source} leaves nothing to rerun in these suites");
             }
         }
         let filters = selection.filters.iter().cloned().map(TestPattern::from).collect();
@@ -230,7 +229,7 @@ fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
     let is_one_run = path.is_file() || path.join(record::FILE).exists();
     let shard = runs.iter().find_map(|run| run.shard).filter(|_| !is_one_run);
     match shard.and_then(|own| shard::missing(runs.iter(), own.count)) {
-        Some(missing) => Err(Error(format!("--rerun-failed: in {}, {missing}", shown(path)))),
+        Some(missing) => Err(error!(Usage, "--rerun-failed: in {}, {missing}", shown(path))),
         None => Ok(runs),
     }
 }
@@ -267,7 +266,7 @@ fn give_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<
                 "{}'s matrix chooses its library by {name}, so its variants would be misnamed",
                 suite.name()
             );
-            return Err(Error(format!("--library: {why}; choose with --variant")));
+            bail!(Usage, "--library: {why}; choose with --variant");
         }
     }
     let is_for_all = variants.iter().all(|variant| variant.suite.library.is_none());
@@ -297,7 +296,7 @@ fn choose_variants(variants: &mut Vec<Variant>, wanted: &[String]) -> Result<()>
                 .filter_map(|variant| variant.name.as_deref())
                 .collect::<indexmap::IndexSet<_>>(),
         );
-        return Err(Error(format!("there is no variant {unknown:?}; {advice}")));
+        bail!(Usage, "there is no variant {unknown:?}; {advice}");
     }
     variants.retain(|variant| {
         wanted.is_empty() || wanted.iter().any(|wanted| fits(variant, wanted, true))

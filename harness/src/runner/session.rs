@@ -13,7 +13,7 @@ use super::{Context, preload};
 use crate::config::{FactSource, Gpus, Suite, Variant};
 use crate::supervisor::status::{self, StatusFolder};
 use crate::supervisor::{self, Log, Process, Watcher, evidence};
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::model::{Detail, Facts, SuiteRun, TestId, TestResult};
 use harness_triage::secrets;
 
@@ -85,7 +85,7 @@ impl<'a> Session<'a> {
         }
         // What the library says of itself stands here, whatever other facts say.
         let facts = probed.as_ref().unwrap_or(&self.identity.facts);
-        self.suite.versions.iter().try_for_each(|rule| rule.check(facts)).map_err(Error)
+        self.suite.versions.iter().try_for_each(|rule| rule.check(facts))
     }
 
     /// The command line's facts and earlier ones stand.
@@ -133,7 +133,7 @@ impl<'a> Session<'a> {
         let Some(library) = &self.library else { return };
         match library.verify() {
             Ok(false) if !self.was_given_up.load(Ordering::Relaxed) => {
-                self.context.ledger.obstacle(Some(&self.variant.label), &library.why_unused())
+                self.context.ledger.obstacle(Some(&self.variant.label), library.unused_error())
             }
             verified => self.doubt(verified.map(drop)),
         }
@@ -229,7 +229,7 @@ impl<'a> Session<'a> {
     /// Records a reason to doubt the suite's results.
     pub fn doubt(&self, checked: Result<()>) {
         if let Err(error) = checked {
-            self.context.ledger.problem(Some(&self.variant.label), &error.0);
+            self.context.ledger.problem(Some(&self.variant.label), error);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::environment::Environment;
 use crate::config::request::Origin;
 use crate::config::{Source, Suite};
 use crate::supervisor::{self, Log};
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::secrets;
 use harness_triage::text::digest;
 
@@ -20,11 +20,12 @@ impl Origin {
             suites.iter().filter_map(|suite| Some((suite.name(), &suite.source.as_ref()?.git)));
         let (first, url) = sourced
             .next()
-            .ok_or_else(|| Error("--source: none of these suites has a `source`".into()))?;
+            .ok_or_else(|| error!(Usage, "--source: none of these suites has a `source`"))?;
         match sourced.find(|(_, other)| *other != url) {
-            Some((second, _)) => Err(Error(format!(
+            Some((second, _)) => Err(error!(
+                Usage,
                 "--source: {first} and {second} come from different repositories; choose with --suite"
-            ))),
+            )),
             None => Ok(()),
         }
     }

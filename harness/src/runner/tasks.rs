@@ -8,6 +8,8 @@ use super::plan::Part;
 use super::schedule::{Group, Needs, Schedule, Task};
 use super::settings::Settings;
 use super::timings::Timings;
+use harness_triage::error::Error;
+use harness_triage::model::Gap;
 
 /// Quicker tests keep the runner's order, in which they share fixtures.
 const WORTH_MOVING: f64 = 1.0;
@@ -94,13 +96,12 @@ fn jobs_of(place: usize, part: &Part) -> Vec<Job> {
         let settings = part.session.settings(Some(listed));
         match context.machine.grant(settings.gpus) {
             Ok(gpus) => jobs.push(Job { part: place, test, settings, gpus }),
-            Err(lack) => drop(lacks.entry(lack.reason).or_insert(&listed.id)),
+            Err(lack) => drop(lacks.entry(Gap::from(Error::from(lack))).or_insert(&listed.id)),
         }
     }
-    for (reason, first) in lacks {
-        context
-            .ledger
-            .obstacle(Some(&part.session.variant.label), &format!("{first} cannot run: {reason}"));
+    for (gap, first) in lacks {
+        let gap = gap.prefixed(&format!("{first} cannot run"));
+        context.ledger.obstacle(Some(&part.session.variant.label), gap);
     }
     jobs
 }

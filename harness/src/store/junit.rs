@@ -9,7 +9,7 @@ use quick_junit::{
 };
 
 use harness_triage::error::{At, Result};
-use harness_triage::model::{Failure, Kind, Outcome, Producer, Run, SuiteRun, TestId};
+use harness_triage::model::{Failure, Gap, Kind, Outcome, Producer, Run, SuiteRun, TestId};
 use harness_triage::text::{plain, printable};
 
 /// In a run folder.
@@ -31,6 +31,8 @@ pub mod property {
     pub const MINIMUM: &str = "harness.minimum";
     pub const SUITE_PROBLEM: &str = "harness.problem";
     pub const RUN_PROBLEM: &str = "harness.run_problem";
+    /// Stands before each problem.
+    pub const GAP_KIND: &str = "harness.gap_kind";
     pub const EVERY_SUITE: &str = "harness.every_suite";
     pub const RUN_ID: &str = "harness.run_id";
     pub const OPTION: &str = "harness.option";
@@ -55,7 +57,7 @@ pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
         run.shard.map(|shard| shard.to_string()).as_deref().map(|shard| (property::SHARD, shard)),
     );
     whole.add_properties(run.plan.as_deref().map(|plan| (property::PLAN, plan)));
-    whole.add_properties(run.problems.iter().map(|problem| pair(property::RUN_PROBLEM, problem)));
+    whole.add_properties(gaps(property::RUN_PROBLEM, &run.problems));
     for left in &run.left_out {
         whole.add_property(pair(&format!("{}{}", property::LEFT_OUT, left.suite), &left.reason));
     }
@@ -73,6 +75,13 @@ pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
 
 fn pair(name: &str, value: &str) -> Property {
     Property::new(plain(name), plain(value))
+}
+
+fn gaps(name: &str, gaps: &[Gap]) -> impl Iterator<Item = Property> {
+    gaps.iter().flat_map(|gap| {
+        let kind = serde_json::json!(gap.kind);
+        [pair(property::GAP_KIND, kind.as_str().unwrap_or_default()), pair(name, &gap.message)]
+    })
 }
 
 /// What a test recorded. A name like ours is left out, since a replay would act on it.
@@ -115,12 +124,11 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
         (property::FULLY_LISTED, &fully_listed.to_string()),
         (property::MINIMUM, &suite.minimum.to_string()),
     ]);
-    element.add_properties(
-        suite.problems.iter().map(|problem| pair(property::SUITE_PROBLEM, problem)),
-    );
+    element.add_properties(gaps(property::SUITE_PROBLEM, &suite.problems));
     element.add_properties(suite.fingerprint.as_deref().map(|hash| (property::FINGERPRINT, hash)));
     if let Producer::Harness { options } = &suite.producer {
-        element.add_properties(options.iter().map(|option| pair(property::OPTION, option)));
+        element
+            .add_properties(options.to_words().iter().map(|option| pair(property::OPTION, option)));
     }
     for (fact, value) in &suite.facts {
         element.add_property(pair(&format!("{}{fact}", property::FACT), value));

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::list_file;
 use crate::config::{Config, DEFAULT_LIST};
 use crate::{files, git};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::known::{List, Reach};
 
 pub struct Lists {
@@ -101,15 +101,17 @@ fn earlier_list(old: &str, current: &Path) -> Result<List> {
     match (git::names_a_file(old), &revision) {
         // Or else a change could bring its own earlier list, and so hide what it adds.
         (true, Ok(_)) => {
-            return Err(Error(format!(
+            bail!(
+                Usage,
                 "{old} is both a git revision and a file; for the file, give --against ./{old}"
-            )));
+            );
         }
         (true, Err(_)) => return list_file::load(Path::new(old)),
         (false, _) => {}
     }
     let unknown = |why| {
-        Error(format!("--against {old}: there is no such file, and git has no such list: {why}"))
+        error!(Usage, "--against {old}: there is no such file, and git has no such list: {why}")
+            .caused_by(why)
     };
     let object = match old.contains(':') {
         true => old.to_owned(),

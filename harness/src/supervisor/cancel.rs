@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::low_level::{pipe, signal_name};
 
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 
 pub const SIGNALS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
@@ -30,7 +30,7 @@ pub fn catch_signals() -> Result<()> {
         // A file that may not grow is then a failed write, as on a full disk.
         signal_hook::flag::register(SIGXFSZ, Arc::default())
     };
-    catch().map(drop).map_err(|error| Error(format!("catching signals: {error}")))
+    catch().map(drop).map_err(|error| error!(Io, "catching signals: {error}").caused_by(error))
 }
 
 fn is_under_nohup() -> bool {
@@ -57,7 +57,7 @@ pub fn reason() -> Option<&'static str> {
 }
 
 pub fn check() -> Result<()> {
-    reason().map_or(Ok(()), |reason| Err(Error(reason.to_owned())))
+    reason().map_or(Ok(()), |reason| Err(error!(Cancelled, "{reason}")))
 }
 
 /// Readable once the run is halted.

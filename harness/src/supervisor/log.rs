@@ -152,18 +152,21 @@ impl Log {
         text
     }
 
-    /// An error with the log's place and the last lines of `text`.
     pub fn quote(&self, what: &str, text: &str) -> Error {
+        let (log, tail) = (files::shown(&self.path), text::last_lines(text, 20).join("\n"));
         match self.exists() {
-            true => Error(format!(
-                "{what}; the log is {}\n{}",
-                files::shown(&self.path),
-                text::last_lines(text, 20).join("\n")
-            )),
-            false => Error(what.to_owned()),
+            true => {
+                error!(Runner, "{what}; the log is {log}\n{tail}").caused_by(CommandOutput(tail))
+            }
+            false => error!(Runner, "{what}"),
         }
     }
 }
+
+/// The last lines that a failed command printed, as the source of its error.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct CommandOutput(pub String);
 
 impl Drop for Log {
     fn drop(&mut self) {

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 pub use lingering::Lingering;
-pub use log::Log;
+pub use log::{CommandOutput, Log};
 pub use pool::{dismiss, survivors};
 pub use subreaper::Leftover;
 pub use tree::{Moment, is_alive};
@@ -121,7 +121,7 @@ pub fn standard_output(command: &Command, log: Log, limit: Duration) -> Result<S
     let mut process = Process::launch(command, log, (), true)?;
     process.succeed(command, limit)?;
     match process.captured.len() > LONGEST_CAPTURE {
-        true => Err(Error(format!("`{}` printed more than 256 MiB", description(command)))),
+        true => Err(error!(Runner, "`{}` printed more than 256 MiB", description(command))),
         false => Ok(String::from_utf8_lossy(&process.captured).into_owned()),
     }
 }
@@ -144,8 +144,10 @@ impl<W: Watcher> Process<W> {
     fn launch(command: &Command, log: Log, watcher: W, captures: bool) -> Result<Self> {
         cancel::check()?;
         learn_command(command);
-        let failed =
-            |error| Error(format!("could not start a process to watch over tests: {error}"));
+        let failed = |error| {
+            error!(Runner, "could not start a process to watch over tests: {error}")
+                .caused_by(error)
+        };
         let link = Link::take().map_err(failed)?;
         // If the keeper has just died, the first read says so.
         let _ = wire::send(&link.socket, &Order::Start(Launch::of(command, captures)));
@@ -220,7 +222,7 @@ impl<W: Watcher> Process<W> {
     fn succeed(&mut self, command: &Command, limit: Duration) -> Result<()> {
         match self.wait(limit)? {
             ending if ending.code() == Some(0) => Ok(()),
-            ending @ Ending::NotStarted(_) => Err(Error(ending.to_string())),
+            ending @ Ending::NotStarted(_) => Err(error!(Runner, "{ending}")),
             ending => Err(self.explain(&format!("`{}` {ending}", description(command)))),
         }
     }

@@ -3,7 +3,7 @@
 
 use std::io::Write;
 
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 
 pub fn write(out: &mut dyn Write, answer: &serde_json::Value) -> std::io::Result<()> {
     writeln!(out, "\n{answer}")
@@ -11,5 +11,8 @@ pub fn write(out: &mut dyn Write, answer: &serde_json::Value) -> std::io::Result
 
 pub fn read<T: serde::de::DeserializeOwned>(output: &str) -> Result<T> {
     serde_json::from_str(output.lines().last().unwrap_or_default())
-        .map_err(|error| Error(error.to_string()))
+        .map_err(|error| error!(Runner, "{error}").caused_by(error))
 }
+
+/// An error crosses the process boundary as its message.
+pub type Reply<T> = Result<T, String>;

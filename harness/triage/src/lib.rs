@@ -1,8 +1,10 @@
 //! The harness's model of test results, and the verdict on them. It has no I/O and no clock, so a
 //! replay cannot disagree with its run. Start at [`evaluate::evaluate`].
 
-pub mod duration;
+#[macro_use]
 pub mod error;
+
+pub mod duration;
 pub mod evaluate;
 pub mod history;
 pub mod known;

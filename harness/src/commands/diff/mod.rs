@@ -14,7 +14,7 @@ pub use side::State;
 
 use harness_triage::evaluate::Verdict;
 use harness_triage::history::Mark;
-use harness_triage::model::{Producer, Run, SuiteRun, TestId};
+use harness_triage::model::{Gaps, Producer, Run, SuiteRun, TestId};
 use side::{Naming, Place, Side, suites};
 
 /// Smaller rises are noise, whatever their factor.
@@ -76,8 +76,8 @@ pub struct Diff {
     pub failures: Option<Blame>,
     /// What `--deny` names and there is.
     pub denied: Vec<Class>,
-    /// Why a run may not be all there is to know.
-    pub gaps: Vec<String>,
+    #[serde(flatten)]
+    pub gaps: Gaps,
     #[serde(skip)]
     pub is_gate: bool,
 }
@@ -175,7 +175,12 @@ pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
     let [mut old, mut new] = [before, after].map(|runs| Side::of(runs, &naming));
     new.add_unselected(after, &naming, &old);
     // Runners differ in what output they report, so none in one report is no silence.
-    let producer = |runs| suites(runs).next().map(|suite| std::mem::discriminant(&suite.producer));
+    let producer = |runs| {
+        suites(runs).next().map(|suite| match &suite.producer {
+            Producer::Harness { .. } => None,
+            other => Some(other),
+        })
+    };
     let has_output = producer(before) == producer(after)
         || old.tests.values().any(|state| state.output_bytes > 0);
 
@@ -240,7 +245,7 @@ pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
         failures: (options.whose || blame::are_on_different_libraries(before, after))
             .then(|| Blame::of(&old, &new)),
         denied,
-        gaps,
+        gaps: gaps.into(),
         is_gate: !options.deny.is_empty(),
     }
 }

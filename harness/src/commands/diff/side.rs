@@ -8,7 +8,7 @@ use serde::Serialize;
 use harness_triage::evaluate;
 use harness_triage::history::{Mark, are_alike};
 use harness_triage::known::List;
-use harness_triage::model::{Outcome, Run, SuiteRun, TestId, TestResult};
+use harness_triage::model::{Gap, Outcome, Run, SuiteRun, TestId, TestResult};
 use harness_triage::signature::Signature;
 
 #[derive(Clone, Default, Serialize, JsonSchema)]
@@ -114,12 +114,13 @@ impl<'a> Side<'a> {
 }
 
 /// Tests that a failure blocked are none: with no list here, nothing could accept them.
-pub fn gaps(which: &str, runs: &[Run]) -> Vec<String> {
+pub fn gaps(which: &str, runs: &[Run]) -> Vec<Gap> {
     let list = List::default();
-    let judged = evaluate::judge(runs, &list, chrono::NaiveDate::MIN);
+    let judged = evaluate::classify(runs, &list, chrono::NaiveDate::MIN);
     let outcomes = || suites(runs).flat_map(SuiteRun::outcomes);
     let is_whole = judged.complete
         && outcomes().any(Outcome::ran)
         && outcomes().all(|outcome| *outcome != Outcome::NotRun);
-    judged.gaps.iter().filter(|_| !is_whole).map(|gap| format!("the {which} run: {gap}")).collect()
+    let gaps = judged.gaps.iter().filter(|_| !is_whole).cloned();
+    gaps.map(|gap| gap.prefixed(&format!("the {which} run"))).collect()
 }

@@ -3,9 +3,11 @@
 use chrono::NaiveDate;
 
 use super::plan::{Plan, PlannedStage};
-use harness_triage::evaluate::{self, Action, Gate, Skip, StageVerdict, Verdict};
+use harness_triage::evaluate::{
+    Action, Gate, HistoryInput, Policy, Skip, StageVerdict, Verdict, evaluate,
+};
 use harness_triage::known::{Condition, List, Wanted};
-use harness_triage::model::{Facts, Run, VIRTUAL_GPUS};
+use harness_triage::model::{Facts, Gap, GapKind, Run, VIRTUAL_GPUS};
 use harness_triage::shard;
 
 /// What the runs must show.
@@ -16,7 +18,7 @@ pub struct Required<'a> {
 }
 
 impl Required<'_> {
-    /// Gives `runs` a problem for each thing that they lack, so that no list can make them pass.
+    /// Sorts `runs` by stage, and finds what they lack.
     pub fn audit(&self, runs: &mut Vec<Run>, list: &List, today: NaiveDate) -> Gate {
         let Plan { action, message, actor, satisfies_check, .. } = self.plan;
         let (mut gaps, mut stages) = (self.plan_gaps(), Vec::new());
@@ -30,7 +32,7 @@ impl Required<'_> {
         // They stand for no stage, but a failure in them is one all the same.
         shard::require_whole_sets(&mut others);
         runs.extend(others);
-        runs.extend((!gaps.is_empty()).then(|| Run { problems: gaps, ..Run::default() }));
+
         let reason = message.clone().filter(|_| *action == Action::Skip);
         Gate {
             action: *action,
@@ -44,10 +46,11 @@ impl Required<'_> {
             uncompared_stages: Vec::new(),
             uncommitted: Vec::new(),
             suites_in_no_stage: Vec::new(),
+            gaps,
         }
     }
 
-    fn plan_gaps(&self) -> Vec<String> {
+    fn plan_gaps(&self) -> Vec<Gap> {
         let Plan { action, message, narrowed_by, satisfies_check, stages, .. } = self.plan;
         let message = message.as_deref().unwrap_or_default();
         let other_commit = match self.plan.merge.as_ref().or(self.plan.commit.as_ref()) {
@@ -71,44 +74,46 @@ impl Required<'_> {
             (Action::Help, _) => Some("the plan runs nothing".into()),
             _ => Some(format!("the plan runs nothing: {message}")),
         };
-        other_commit.into_iter().chain(lack).collect()
+        other_commit.into_iter().chain(lack).map(|text: String| GapKind::Plan.gap(text)).collect()
     }
 
     fn audit_stage(
         &self,
         stage: &PlannedStage,
         runs: &mut [Run],
-        gaps: &mut Vec<String>,
+        gaps: &mut Vec<Gap>,
         (list, today): (&List, NaiveDate),
     ) -> StageVerdict {
         shard::require_whole_sets(runs);
         let mut lacks = indexmap::IndexSet::new();
         let (mut commits, mut is_outdated) = (indexmap::IndexSet::new(), false);
-        lacks.extend(runs.is_empty().then(|| "it has no run".to_owned()));
+        lacks.extend(runs.is_empty().then(|| GapKind::MissingStage.gap("it has no run")));
         for run in runs.iter() {
             let Some(tested) = &run.stage else { continue };
             commits.insert(tested.commit.clone());
             if tested.content != self.content {
                 is_outdated = true;
-                lacks.insert(format!(
+                lacks.insert(GapKind::ContentMismatch.gap(format!(
                     "its run, on commit {}, tested other content than this checkout has, \
                      so it cannot be reused",
                     short(&tested.commit)
-                ));
+                )));
             }
-            lacks.extend(run.suites.iter().filter_map(|suite| hardware_lack(stage, &suite.facts)));
+            let hardware = run.suites.iter().filter_map(|suite| hardware_lack(stage, &suite.facts));
+            lacks.extend(hardware.map(|text| GapKind::Hardware.gap(text)));
         }
-        let about = |text: &String| format!("stage {}: {text}", stage.name);
-        let judged = evaluate::judge(runs, list, today);
-        let (counts, mut verdict) = (judged.counts, judged.verdict);
+
+        let policy = Policy { today, ..Policy::default() };
+        let report = evaluate(runs, list, policy, HistoryInput::default());
         // Among other stages that ran tests, nothing else would tell.
-        if !runs.is_empty() && !judged.tests.iter().any(|test| test.result.outcome.ran()) {
-            lacks.insert("no test ran".into());
+        if !runs.is_empty() && !report.tests.iter().any(|test| test.result.outcome.ran()) {
+            lacks.insert(GapKind::TooFewTests.gap("no test ran"));
         }
-        if verdict == Verdict::Passed && !lacks.is_empty() {
-            verdict = Verdict::Incomplete;
-        }
+        let about = |gap: &Gap| gap.clone().prefixed(&format!("stage {}", stage.name));
         gaps.extend(lacks.iter().map(about));
+        let (counts, verdict) = (report.counts, report.verdict());
+        let verdict =
+            if lacks.is_empty() { verdict } else { Verdict::of(verdict == Verdict::Failed, gaps) };
         for problem in runs.iter_mut().flat_map(|run| &mut run.problems) {
             *problem = about(problem);
         }

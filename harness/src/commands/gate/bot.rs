@@ -1,7 +1,7 @@
 //! The commands that a pull-request comment can give.
 
 use crate::config::{Config, Moment, Stage};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::text::suggest;
 
 pub const NAME: &str = "/bot";
@@ -48,7 +48,7 @@ pub fn take_commit(text: &str) -> Result<(Option<String>, String)> {
             return Ok((Some(hash.to_ascii_lowercase()), format!("{before}{after}")));
         } else if !before.contains("--comment") {
             // Only a skip's reason may merely mention the option.
-            return Err(Error("--commit needs at least 7 digits of a commit's hash".into()));
+            bail!(Usage, "--commit needs at least 7 digits of a commit's hash");
         }
     }
     Ok((None, text.into()))
@@ -59,7 +59,7 @@ fn names<'a>(flag: &str, words: &'a Option<Vec<String>>) -> Result<Vec<&'a str>>
     let parts = words.iter().flatten().flat_map(|word| word.split(',')).map(str::trim);
     let names: Vec<_> = parts.filter(|name| !name.is_empty()).collect();
     match words.is_some() && names.is_empty() {
-        true => Err(Error(format!("{flag} names nothing"))),
+        true => Err(error!(Usage, "{flag} names nothing")),
         false => Ok(names),
     }
 }
@@ -97,7 +97,7 @@ impl Wishes {
             let known: indexmap::IndexSet<_> =
                 config.stages.iter().filter_map(|stage| stage.gpu.as_deref()).collect();
             let advice = suggest(unknown, known);
-            return Err(Error(format!("no stage is on the GPU type {unknown:?}; {advice}")));
+            bail!(Usage, "no stage is on the GPU type {unknown:?}; {advice}");
         }
         let takes = |stage: &Stage, post_merge: bool| {
             let is_offered = match self.stage_list {
@@ -118,9 +118,9 @@ impl Wishes {
             (true, Some(flag)) => {
                 let would_help = config.stages.iter().any(|stage| takes(stage, true));
                 let advice = if would_help { "; --post-merge adds some" } else { "" };
-                Err(Error(format!("{flag} leaves no stage to run{advice}")))
+                Err(error!(Usage, "{flag} leaves no stage to run{advice}"))
             }
-            (true, None) => Err(Error("the config has no pre-merge [[stage]]".into())),
+            (true, None) => Err(error!(Usage, "the config has no pre-merge [[stage]]")),
             (false, _) => Ok(stages),
         }
     }

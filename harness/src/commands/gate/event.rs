@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::config::Moment;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 
 /// A person's role in the repository, as GitHub's API names it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -132,10 +132,10 @@ struct Repository {
 }
 
 /// Workflows pass commits on to git, so nothing else may stand for one.
-pub fn full_hash(text: &str) -> std::result::Result<String, String> {
+pub fn full_hash(text: &str) -> Result<String> {
     match [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         true => Ok(text.into()),
-        false => Err(format!("{text:?} is not a commit's full hash")),
+        false => Err(error!(Usage, "{text:?} is not a commit's full hash")),
     }
 }
 
@@ -220,11 +220,12 @@ impl Occasion {
                 Self { commit: event.after, ..Self::of(Trigger::Change(Moment::PostMerge)) }
             }
             _ => {
-                return Err(Error(format!(
+                bail!(
+                    Usage,
                     "there is no plan for a {name:?} event; there is for pull_request, \
                      pull_request_target, issue_comment, merge_group, push, schedule and \
                      workflow_dispatch"
-                )));
+                );
             }
         };
         for commit in occasion.commit.iter().chain(&occasion.base) {
@@ -242,7 +243,7 @@ impl Occasion {
             return nothing("the comment is not new");
         }
         let needed = "a comment's event does not name the commit; give --pull-request";
-        let path = pull.ok_or_else(|| Error(needed.into()))?;
+        let path = pull.ok_or_else(|| error!(Usage, "{needed}"))?;
         match read::<PullRequest>(path)? {
             pull if pull.number == issue.number => Ok(Self {
                 commented: said.created_at,

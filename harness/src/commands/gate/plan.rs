@@ -9,7 +9,7 @@ use super::audit::short;
 use super::bot::{self, Command, Wishes};
 use super::event::{Occasion, Trigger};
 use crate::config::{Config, Moment, Stage};
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Action;
 use harness_triage::model::Shard;
 
@@ -98,7 +98,7 @@ impl Plan {
         let saying = |action, message: &str| Ok(idle(action, Some(message.into())));
         let may_write = || {
             let unknown = "this event needs --permission, the role of the one who caused it";
-            occasion.may_write.ok_or_else(|| Error(unknown.into()))
+            occasion.may_write.ok_or_else(|| error!(Usage, "{unknown}"))
         };
         let command = match &occasion.trigger {
             Trigger::Other(what) => return saying(Action::Ignore, what),
@@ -119,7 +119,7 @@ impl Plan {
                 Some(_) if !may_write()? => {
                     return saying(Action::Refuse, "only people with write access command the bot");
                 }
-                Some(Err(Error(why))) => return saying(Action::Refuse, &why),
+                Some(Err(why)) => return saying(Action::Refuse, &why.to_string()),
                 Some(Ok(command)) => command,
             },
         };
@@ -134,8 +134,8 @@ impl Plan {
         };
         let approves = matches!(occasion.trigger, Trigger::Label(_));
         match plan {
-            Err(Error(why)) if matches!(occasion.trigger, Trigger::Comment(_)) => {
-                saying(Action::Refuse, &why)
+            Err(why) if matches!(occasion.trigger, Trigger::Comment(_)) => {
+                saying(Action::Refuse, &why.to_string())
             }
             Ok(_) if occasion.is_fork && !approves && occasion.approved != occasion.commit => {
                 let why = format!(
@@ -166,7 +166,7 @@ impl Plan {
         }
         if self.matrix.include.len() > MOST_JOBS {
             let count = self.matrix.include.len();
-            return Err(Error(format!("that is {count} jobs, and a matrix holds {MOST_JOBS}")));
+            bail!(Usage, "that is {count} jobs, and a matrix holds {MOST_JOBS}");
         }
         let planned = stages.iter().map(|stage| PlannedStage {
             name: stage.name().into(),
@@ -205,15 +205,16 @@ fn command_for(occasion: &Occasion, text: &str, parse: bot::Parser) -> Result<Co
         occasion.pushed.zip(occasion.commented).is_some_and(|(push, said)| push >= said);
     match (named, &command) {
         (Some(named), _) if !head.starts_with(&named) => {
-            Err(Error(format!("the command is for {named}, but the head is {}", short(head))))
+            Err(error!(Usage, "the command is for {named}, but the head is {}", short(head)))
         }
         // A kill stops only the runs that began before its comment.
         (None, Command::Run(_) | Command::Skip { .. } | Command::ReusePipeline) if has_moved => {
-            Err(Error(format!(
+            Err(error!(
+                Usage,
                 "there was a push after this comment, and the head is now {0}\n\
                  If you mean that commit, give the command again with --commit {0}",
                 short(head)
-            )))
+            ))
         }
         _ => Ok(command),
     }

@@ -6,6 +6,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
 use super::edit::{Action, Edit};
+use harness_triage::error::Result;
 use harness_triage::evaluate::{self, JudgedTest, Status};
 use harness_triage::known::{Excuse, Index, List, Rule, key, version};
 use harness_triage::model::{
@@ -36,7 +37,7 @@ impl Additions<'_> {
         let (mut entries, mut notes) = (IndexMap::new(), Vec::new());
         // One at a time, since a test can fail in another way in each.
         for run in runs {
-            let judgement = evaluate::judge(std::slice::from_ref(run), self.list, self.today);
+            let judgement = evaluate::classify(std::slice::from_ref(run), self.list, self.today);
             let mut blocked: HashMap<_, usize> = HashMap::default();
             for test in judgement.with(Status::NotRun) {
                 *blocked.entry((&test.suite.name, test.cause())).or_default() += 1;
@@ -89,9 +90,9 @@ fn unexcused(
     rules: &[&Rule],
     (suite, id, failure): (&SuiteRun, &TestId, &Failure),
     day: NaiveDate,
-) -> Result<IndexSet<(Signature, String)>, String> {
+) -> Result<IndexSet<(Signature, String)>> {
     if !failure.excusable {
-        return Err("collection, internal and nameless errors cannot be excused".into());
+        bail!(Usage, "collection, internal and nameless errors cannot be excused");
     }
     let mut wanted = IndexSet::new();
     for part in failure.parts() {
@@ -101,17 +102,18 @@ fn unexcused(
             let signature = Signature::of_errors(id, part.kind, [error]);
             let is_expired = |rule: &&&Rule| rule.entry.expires.is_some_and(|last| last < day);
             if let Some(rule) = ever.rules.iter().find(is_expired).filter(|_| !ever.lacks(at)) {
-                return Err(format!("its entry {:?} has expired; renew or remove it", rule.key));
+                bail!(Usage, "its entry {:?} has expired; renew or remove it", rule.key);
             } else if error.is_generic && !error.lines.is_empty() {
-                return Err(format!(
+                bail!(
+                    Usage,
                     "it has no specific cause, and an entry for {:?} would fit other failures too; \
                      make the test say more, or write an entry without a message",
                     signature.text
-                ));
+                );
             } else if wanted.len() == MOST_ERRORS || error.lines.contains(&signature::TOO_MUCH) {
-                return Err(
+                bail!(
+                    Usage,
                     "it has too many errors to list one by one; write one entry for them all"
-                        .into(),
                 );
             }
             wanted.insert((signature, signature::expression(id, error)));

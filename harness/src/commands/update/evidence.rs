@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashSet};
 use crate::git::ancestry::{Ancestry, Standing};
 use crate::store::history::{History, fingerprint};
 use harness_triage::error::{Error, Result};
-use harness_triage::history::{Cause, Mark, Moment, Past, Sighting, Visit, edits_of, flakiness};
+use harness_triage::history::{Cause, Mark, Moment, Past, Sighting, Visit, flakiness};
 use harness_triage::known::Reach;
 use harness_triage::model::{COMMIT, Facts, Failure, Run, SuiteRun, TestId};
 
@@ -76,8 +76,10 @@ impl<'a> Evidence<'a> {
         }
         let mut past = Past::new();
         // A run's XML does not tell of uncommitted edits, and neither does an older history.
-        let mut edits: HashMap<_, _> =
-            placed.iter().filter_map(|(own, run)| Some((own.clone(), edits_of(run)?))).collect();
+        let mut edits: HashMap<_, _> = placed
+            .iter()
+            .filter_map(|(own, run)| Some((own.clone(), run.edits.clone()?)))
+            .collect();
         if let Some(history) = history {
             let mut visits = history.visits()?;
             visits.retain(|visit| visit.suite.is_none() || reach.has(visit.suite.as_deref()));

@@ -21,7 +21,7 @@ use crate::store::history::History;
 use crate::store::list_file::StoredList;
 use add::Additions;
 use evidence::Evidence;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::evaluate::{self, Against, Status, Suspects};
 use harness_triage::known::{Index, List, Reach};
 use harness_triage::model::{Run, SuiteRun, TestId};
@@ -78,16 +78,13 @@ pub fn plan(
     let list = List::parse(&stored.text, &name)?;
     let (by_key, index) = (list.by_key(), Index::new(&list.rules));
     if let Some(key) = options.retire.iter().find(|key| !by_key.contains_key(key.as_str())) {
-        return Err(Error(format!(
-            "{name} has no key {key:?}{}",
-            hint(key, by_key.keys().copied())
-        )));
+        bail!(Usage, "{name} has no key {key:?}{}", hint(key, by_key.keys().copied()));
     }
     let starts = std::iter::once(&0).chain(&given.ends);
     let arguments: Vec<_> =
         starts.zip(&given.ends).map(|(start, end)| &given.runs[*start..*end]).collect();
     let (last, earlier) = arguments.split_last().expect("at least one argument");
-    let before = evaluate::judge(last, &list, today);
+    let before = evaluate::classify(last, &list, today);
     let suspects = Suspects::find(&before, &list);
     let is_listed = |id: &TestId| !index.rules_for(id).is_empty();
     let is_suspect = |id: &TestId| suspects.as_ref().is_some_and(|suspects| suspects.concern(id));
@@ -108,7 +105,7 @@ pub fn plan(
     note_stale(&before.stale, last);
     // Each may be of another platform, and entries for several need them all.
     for runs in earlier.iter().copied().chain((!earlier.is_empty()).then_some(&given.runs[..])) {
-        note_stale(&evaluate::judge(runs, &list, today).stale, runs);
+        note_stale(&evaluate::classify(runs, &list, today).stale, runs);
     }
     let renames = suspects.map(|suspects| suspects.decide(&evidence.past)).unwrap_or_default();
     let renames: HashMap<_, _> =
@@ -159,7 +156,7 @@ pub fn plan(
     notes.extend(evidence.git_error.iter().map(|error| {
         format!("No pass on a commit counts, since git cannot say which the checkout has: {error}")
     }));
-    let after = evaluate::judge(last, &edited.list, today);
+    let after = evaluate::classify(last, &edited.list, today);
     let old_text = if stored.exists() || edited.edits.is_empty() { &stored.text } else { "" };
     let diff = similar::TextDiff::configure()
         .timeout(std::time::Duration::from_secs(2))
@@ -180,7 +177,7 @@ pub fn plan(
 fn doubts(arguments: &[&[Run]]) -> Vec<String> {
     let problems = arguments.iter().copied().flatten().flat_map(|run| &run.problems);
     let mut doubts: Vec<_> =
-        problems.map(|problem| format!("Its passes do not count: {problem}")).collect();
+        problems.map(|gap| format!("Its passes do not count: {}", gap.message)).collect();
     if !arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max()).is_sorted()
     {
         doubts

@@ -61,7 +61,9 @@ impl<'a> Data<'a> {
     pub fn of(judgement: &'a Judgement, runs: &'a [Run], history: Option<&History>) -> Self {
         let mut suites = Suites::default();
         runs.iter().flat_map(|run| &run.suites).for_each(|suite| suites.add(suite));
-        judgement.gaps.iter().for_each(|gap| suites.note_gap(gap));
+        for label in judgement.gaps.iter().filter_map(|gap| gap.suite.clone()) {
+            suites.0.entry(label).and_modify(|suite| suite.lacks_proof = true);
+        }
         let evidence = Evidence::of(judgement, runs);
         let mut omissions: Vec<_> = evidence.omissions().collect();
         // The history has no say in a verdict, so trouble with it must not cost the page.
@@ -95,15 +97,6 @@ impl Suites {
         let new = || Suite { facts: suite.facts.clone(), lacks_proof: false };
         let facts = &mut self.0.entry(label(suite)).or_insert_with(new).facts;
         facts.retain(|name, value| suite.facts.get(name) == Some(value));
-    }
-
-    /// A suite's gap starts with its label, which may itself hold a colon.
-    fn note_gap(&mut self, gap: &str) {
-        for (end, _) in gap.lines().next().unwrap_or_default().match_indices(": ") {
-            if let Some(suite) = self.0.get_mut(&gap[..end]) {
-                suite.lacks_proof = true;
-            }
-        }
     }
 }
 

@@ -10,7 +10,7 @@ use super::escape::is_hidden;
 use super::logs::{Log, Logs};
 use super::pool::{Place, Pool};
 use crate::output::page::short_line;
-use harness_triage::evaluate::{Group, JudgedTest, Judgement, Status};
+use harness_triage::evaluate::{Findings, Group, JudgedTest, Status};
 use harness_triage::model::{Failure, Kind, Outcome, Run, SuiteRun};
 use harness_triage::signature::Signature;
 use harness_triage::text::shortened;
@@ -69,7 +69,7 @@ struct Entry<'a> {
 }
 
 impl<'a> Evidence<'a> {
-    pub fn of(Judgement { tests, groups, .. }: &'a Judgement, runs: &'a [Run]) -> Self {
+    pub fn of(Findings { tests, groups, .. }: &'a Findings, runs: &'a [Run]) -> Self {
         let suites = |run: &'a Run| run.suites.iter().map(move |suite| (&raw const *suite, run));
         let mut evidence = Self {
             groups: Vec::new(),

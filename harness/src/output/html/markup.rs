@@ -4,7 +4,8 @@ use std::io::{Result, Write};
 
 use super::escape::Text;
 use crate::output::page::{Block, Item, Page, short_line, test_name, verdict_word};
-use harness_triage::evaluate::{Group, Judgement, Verdict};
+use crate::output::pages::verdict;
+use harness_triage::evaluate::{Findings, Group, Judgement};
 use harness_triage::text::{counted, shortened};
 
 /// Further blocks and items are folded away, so that the failures stay near the top.
@@ -15,10 +16,9 @@ const LONGEST_LINE: usize = 2000;
 const PLAIN_GROUPS: usize = 20;
 const PLAIN_MEMBERS: usize = 5;
 
-pub fn headline(out: &mut impl Write, verdict: Verdict, summary: &str) -> Result<()> {
-    let word = verdict_word(verdict);
-    let tally = summary.strip_suffix(&format!(" -> {word}")).unwrap_or(summary);
-    write!(out, r#"<h1>{word}</h1><p id="summary">{}</p>"#, Text(tally))
+pub fn headline(out: &mut impl Write, judgement: &Judgement) -> Result<()> {
+    let (word, counts) = (verdict_word(judgement.verdict()), verdict::headline(judgement));
+    write!(out, r#"<h1>{word}</h1><p id="summary">{}</p>"#, Text(&counts))
 }
 
 pub fn notes(out: &mut impl Write, page: &Page, has_failures: bool) -> Result<()> {
@@ -48,7 +48,7 @@ fn title(block: &Block) -> &str {
 }
 
 /// The script puts its own section in this one's place.
-pub fn failures(out: &mut impl Write, Judgement { groups, tests, .. }: &Judgement) -> Result<()> {
+pub fn failures(out: &mut impl Write, Findings { groups, tests, .. }: &Findings) -> Result<()> {
     if groups.is_empty() {
         return Ok(());
     }

@@ -17,7 +17,7 @@ use super::page::words;
 use crate::store::history::History;
 use data::Data;
 use escape::Text;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::evaluate::Judgement;
 use harness_triage::model::Run;
 
@@ -55,7 +55,7 @@ pub fn write(
     history: Option<&History>,
 ) -> Result<()> {
     fill(out, judgement, &Data::of(judgement, runs, history))
-        .map_err(|error| Error(error.to_string()))
+        .map_err(|error| error!(Io, "{error}").caused_by(error))
 }
 
 /// In one pass, so that a user's text is never searched for slots.
@@ -69,8 +69,8 @@ fn fill(out: &mut impl Write, judgement: &Judgement, data: &Data) -> std::io::Re
             "policy" => write!(out, "{}", policy()),
             "title" => write!(out, "{}", Text(&notes.summary)),
             "style" => out.write_all(STYLE.as_bytes()),
-            "verdict" => write!(out, "{}", words(judgement.verdict)),
-            "headline" => markup::headline(out, judgement.verdict, &notes.summary),
+            "verdict" => write!(out, "{}", words(judgement.verdict())),
+            "headline" => markup::headline(out, judgement),
             "notes" => markup::notes(out, &notes, !judgement.groups.is_empty()),
             "failures" => markup::failures(out, judgement),
             "data" => escape::json(out, data),

@@ -93,6 +93,5 @@ pub fn add(page: &mut Page, gate: &Gate) {
         let by = skip.by.as_ref().map(|by| format!("{by}: ")).unwrap_or_default();
         let reason = prose(&format!("{by}{}", skip.reason), REASON_LINES);
         page.titled("Skipped on request, with nothing tested".into(), reason);
-        page.summary.insert_str(0, "skipped on request, ");
     }
 }

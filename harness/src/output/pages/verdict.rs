@@ -9,7 +9,7 @@ use crate::output::Shown;
 use crate::output::page::{
     Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words,
 };
-use harness_triage::evaluate::{Against, Group, JudgedTest, Judgement, Status};
+use harness_triage::evaluate::{Against, Findings, Group, JudgedTest, Judgement, Status};
 use harness_triage::model::Kind;
 use harness_triage::repeats::PARALLEL_BATCH;
 use harness_triage::text::counted;
@@ -64,7 +64,8 @@ pub fn notes(judgement: &Judgement) -> Page {
     page(judgement, false)
 }
 
-fn page(judgement: &Judgement, has_tests: bool) -> Page {
+/// The counts in words.
+pub fn headline(judgement: &Judgement) -> String {
     let counts = &judgement.counts;
     let parts = [
         (counts.passed, "passed"),
@@ -74,7 +75,12 @@ fn page(judgement: &Judgement, has_tests: bool) -> Page {
         (counts.not_run, "not run"),
         (counts.skipped, "skipped"),
     ];
-    let summary = format!("{} -> {}", tally(parts, "no tests"), verdict_word(judgement.verdict));
+    let is_skipped = judgement.gate.as_ref().is_some_and(|gate| gate.skip.is_some());
+    format!("{}{}", if is_skipped { "skipped on request, " } else { "" }, tally(parts, "no tests"))
+}
+
+fn page(judgement: &Judgement, has_tests: bool) -> Page {
+    let summary = format!("{} -> {}", headline(judgement), verdict_word(judgement.verdict()));
     let mut page = Page { summary, ..Page::default() };
     let listed = |test: &JudgedTest| {
         Some(format!("{} ({}){}", name(test), test.rule?.entry.category, test.rule?.whom_to_ask()))
@@ -134,7 +140,7 @@ fn unsteady(page: &mut Page, judgement: &Judgement) {
     page.titled(format!("Not run ({})", judgement.counts.not_run), not_run(judgement));
 }
 
-fn failures(page: &mut Page, Judgement { groups, tests, counts, .. }: &Judgement) {
+fn failures(page: &mut Page, Findings { groups, tests, counts, .. }: &Findings) {
     let shown = groups.iter().take(GROUPS_SHOWN).map(|group| unexpected(group, tests));
     page.titled(
         format!(

@@ -14,7 +14,7 @@ use crate::runner::environment;
 use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
 use crate::supervisor::Watcher;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId, TestResult, merge_repeats};
 
 /// Gives each of a launcher's ranks a report of its own, in the folder `$0`, and a file that
@@ -75,9 +75,10 @@ fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
     runner.arg("--gtest_list_tests").arg(format!("--gtest_output=json:{}", file.display()));
     session.output_of(runner, "list")?;
     let unlisted = |why: &dyn std::fmt::Display| {
-        Error(format!(
+        error!(
+            Runner,
             "the command does not list its tests as GoogleTest 1.8.1 and later do: {why}"
-        ))
+        )
     };
     let json = std::fs::read(&file).map_err(|error| unlisted(&error))?;
     let all: Named =

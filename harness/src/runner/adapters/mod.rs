@@ -1,4 +1,5 @@
 //! One module for each runner. Each lists its tests, and then runs one when it is asked to.
+//! A new runner needs a module here, an arm in [`list`], and its name in [`Runner`].
 
 pub mod cargo;
 mod command;
@@ -110,7 +111,10 @@ impl Listed {
 
 pub fn list(session: &mut Session) -> Result<Listing> {
     if let Some(launcher) = session.suite.launcher.first() {
-        session.environment.find(launcher).map_err(|why| Error(format!("the launcher {why}")))?;
+        session
+            .environment
+            .find(launcher)
+            .map_err(|why| error!(Runner, "the launcher {why}").caused_by(why))?;
     }
     for (name, rest) in inherited::narrowing() {
         if !session.environment.variables.contains_key(*name) {
@@ -127,6 +131,15 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         Runner::Gtest => gtest::list(session),
         Runner::Command => command::list(session),
         Runner::Perf => perf::list(session),
+    }
+}
+
+/// The runner's name and its oldest release that works, for `doctor` to check.
+pub fn oldest_supported(runner: Runner) -> Option<(&'static str, &'static str)> {
+    match runner {
+        Runner::Pytest => Some(("pytest", "7.0")),
+        Runner::Ctest => Some(("CTest", "3.21")),
+        _ => None,
     }
 }
 
@@ -205,7 +218,9 @@ fn read_report(
         let properties = suite.details.into_iter().map(|(id, detail)| (id, detail.properties));
         attempt.properties.borrow_mut().extend(properties);
     }
-    let whole = if problems.is_empty() { Ok(()) } else { Err(Error(problems.join("\n"))) };
+    let is_whole = problems.is_empty();
+    let messages = Vec::from_iter(problems.into_iter().map(|gap| gap.message)).join("\n");
+    let whole = if is_whole { Ok(()) } else { Err(error!(InvalidData, "{messages}")) };
     Ok(Report { results, producer, whole })
 }
 

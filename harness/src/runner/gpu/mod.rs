@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use shared::Virtual;
 
 use crate::supervisor::{self, Log, THIS_PROGRAM, probe};
-use harness_triage::error::Result;
+use harness_triage::error::{Error, ErrorKind, Result};
 use harness_triage::model::Facts;
 
 /// The hidden command that runs [`answer`].
@@ -49,7 +49,13 @@ pub struct Lack {
 }
 
 pub type Found = std::result::Result<Gpus, Lack>;
-type Checked = std::result::Result<(), String>;
+type Checked = probe::Reply<()>;
+
+impl From<Lack> for Error {
+    fn from(Lack { reason, is_sick }: Lack) -> Self {
+        Self::new(if is_sick { ErrorKind::UnhealthyGpu } else { ErrorKind::Hardware }, reason)
+    }
+}
 
 impl Lack {
     fn absent(reason: &str) -> Self {
@@ -105,7 +111,7 @@ impl Gpus {
         let mut command = Command::new(THIS_PROGRAM);
         command.args([COMMAND, if self.vendor == Vendor::Amd { "amd" } else { "nvidia" }]);
         self.confine(&mut command, &[place]);
-        let checked: Checked = ask(&command, log).unwrap_or_else(|error| Err(error.0));
+        let checked: Checked = ask(&command, log).unwrap_or_else(|error| Err(error.to_string()));
         supervisor::cancel::check()?;
         Ok(checked.err().map(|why| format!("GPU {} is sick: {why}", self.devices[place])))
     }

@@ -31,7 +31,7 @@ impl Virtual {
         }
         let (shown, mut trial) =
             (Self { count, real: gpus.devices[0].clone() }, Command::new(THIS_PROGRAM));
-        preload::put_first(&mut trial, &library.map_err(|error| lack(&error.0))?);
+        preload::put_first(&mut trial, &library.map_err(|error| lack(&error.to_string()))?);
         shown.show(&mut trial, None);
         match find_with(trial, log).map_err(|why| lack(&why.reason))?.devices.len() {
             seen if seen == count => Ok(shown),

@@ -13,7 +13,7 @@ use crate::config::request::Origin;
 use crate::config::{self, Config, Runner, Source, Step, Suite, Variant, names_in};
 use crate::store::lock::{Access, Holder, Lock};
 use crate::supervisor::cancel;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 use harness_triage::model::{self, Facts};
 use harness_triage::{secrets, text};
 use step::Instance;
@@ -26,8 +26,10 @@ pub struct Reservation {
 
 impl Reservation {
     pub fn check(&self) -> Result<()> {
-        let lost =
-            |why| Error(format!("another run may have replaced the set-up {}: {why}", self.step));
+        let lost = |why| {
+            error!(Setup, "another run may have replaced the set-up {}: {why}", self.step)
+                .caused_by(why)
+        };
         self.lock.iter().try_for_each(|lock| lock.check().map_err(lost))
     }
 }
@@ -146,7 +148,8 @@ impl<'a> Setup<'a> {
         for own in self.instances(suite, &environment) {
             let name = own.name.clone();
             if !self.taken.contains_key(&name) {
-                let failed = |why| Error(format!("the set-up step {name} failed: {why}"));
+                let failed =
+                    |why| error!(Setup, "the set-up step {name} failed: {why}").caused_by(why);
                 let taken = self.take(&own, &environment).map_err(failed);
                 self.taken.insert(name.clone(), taken);
             }
@@ -275,14 +278,14 @@ impl<'a> Setup<'a> {
             Some(Origin::Git { url: Some(git), revision }) => {
                 if git.contains(secrets::HIDDEN) {
                     let advice = "leave it out of the URL, and let git's credential helper give it";
-                    return Err(Error(format!("the login in --source was not recorded; {advice}")));
+                    bail!(Setup, "the login in --source was not recorded; {advice}");
                 }
                 Source { git, revision, ..written.clone() }
             }
         };
         let fetched = self.check_out(&source, environment);
         let Checkout { folder, commit } =
-            fetched.map_err(|why| Error(format!("{failed}: {why}")))?;
+            fetched.map_err(|why| error!(Setup, "{failed}: {why}").caused_by(why))?;
         Ok((folder, Facts::from([(model::SOURCE_COMMIT.into(), commit)])))
     }
 

@@ -16,7 +16,7 @@ use harness_triage::history::suite_tests::{
 };
 use harness_triage::history::{Mark, Visit};
 use harness_triage::model::{
-    COMMIT, Facts, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS,
+    COMMIT, Facts, Gap, GapKind, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS,
 };
 
 /// The facts that a user chooses. The others can change because a GPU has vanished.
@@ -27,7 +27,7 @@ const RUNS_SEARCHED: usize = 30;
 const LONGEST_PAUSE: TimeDelta = TimeDelta::hours(6);
 /// Surefire, Gradle and Ant write a report for each class, and name it so.
 const CLASS_REPORT: &str = "TEST-";
-/// By this, a suite that has been found to skip too much is not compared again.
+
 const ADVICE: &str = "If that is as it should be,";
 
 /// Compares runs with those that the history had when this was made.
@@ -93,7 +93,7 @@ impl<'a> Coverage<'a> {
     pub fn mark_skips<'r>(
         &self,
         runs: impl IntoIterator<Item = &'r mut Run>,
-    ) -> Result<Vec<(String, String)>> {
+    ) -> Result<Vec<(String, Gap)>> {
         let mut runs = Vec::from_iter(runs);
         let mut suites: IndexMap<_, Vec<_>> = IndexMap::new();
         for (number, run) in runs.iter().enumerate() {
@@ -127,6 +127,7 @@ impl<'a> Coverage<'a> {
             if let Some(loss) = self.loss(&roster)? {
                 let problem =
                     format!("{loss}\n{ADVICE} set `minimum = {ran}` for the suite in the config.");
+                let problem = GapKind::CoverageLoss.gap(problem);
                 runs[places[0].0].suites[places[0].1].problems.push(problem.clone());
                 marked.push((label.unwrap_or_default(), problem));
             }
@@ -152,10 +153,12 @@ impl<'a> Coverage<'a> {
                     own.minimum > 0 || scope.is_some_and(|scope| scope.minimum.is_some())
                 },
             );
+        // An older record does not say which of its gaps is a loss of coverage.
+        let is_compared = |gap: &Gap| matches!(gap.kind, GapKind::CoverageLoss | GapKind::Unknown);
         has_minimum
             || is_narrowed(suite)
             || !run.problems.is_empty()
-            || suite.problems.iter().any(|problem| problem.contains(ADVICE))
+            || suite.problems.iter().any(is_compared)
     }
 
     pub fn known_classes(&self) -> Result<KnownClasses> {
@@ -180,13 +183,11 @@ impl<'a> Coverage<'a> {
         reports.reports > before
     }
 
-    /// What the raw reports lack, and how to accept that.
-    pub fn lack(&self, reports: &Roster) -> Result<Option<String>> {
-        let suite = reports.suite.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+    pub fn lack(&self, reports: &Roster) -> Result<Option<Gap>> {
         let loss = if reports.test_count() == 0 { None } else { self.loss(reports)? };
-        Ok(loss.map(|loss| {
-            format!("{suite}{loss}\n{ADVICE} give `--allow-missing CLASS` to `replay`, and to `history import` for good.")
-        }))
+        let advice = "give `--allow-missing CLASS` to `replay`, and to `history import` for good.";
+        let gap = loss.map(|loss| GapKind::CoverageLoss.gap(format!("{loss}\n{ADVICE} {advice}")));
+        Ok(gap.map(|gap| reports.suite.iter().fold(gap, |gap, name| gap.of_suite(name))))
     }
 
     /// If several platforms can be this one, it must fall short of each.

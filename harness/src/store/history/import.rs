@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::{History, coverage};
 use crate::store::lock::Lock;
 use harness_triage::error::{At, Result};
-use harness_triage::history::{Cause, Mark, edits_of};
+use harness_triage::history::{Cause, Mark};
 use harness_triage::model::{Failure, Outcome, Run, SuiteRun, TestId};
 
 /// Notes on a visit, which are stored among its facts.
@@ -139,7 +139,7 @@ impl Import<'_> {
                 "UPDATE visits SET suite = coalesce(?3, suite), facts = json_patch(facts, ?4)
                  WHERE id = (SELECT id FROM visits WHERE run = ?1 ORDER BY id LIMIT 1 OFFSET ?2)
                    AND (suite IS NOT coalesce(?3, suite) OR json(facts) != json_patch(facts, ?4))",
-                params![row, position, suite.name, facts(suite, [(EDITS, edits_of(run))])],
+                params![row, position, suite.name, facts(suite, [(EDITS, run.edits.clone())])],
             )?;
         }
         Ok(if changed > 0 { Imported::Amended } else { Imported::Unchanged })
@@ -190,7 +190,7 @@ impl Import<'_> {
         let prepare = |statement| self.transaction.prepare_cached(statement);
         let lists_all = suite.shows_every_test() && suite.unselected.is_empty();
         let notes = [
-            (EDITS, edits_of(run)),
+            (EDITS, run.edits.clone()),
             (STAGE, run.stage.as_ref().map(|stage| stage.name.clone())),
             (NO_REFERENCE, (!coverage::is_reference(suite)).then(|| "true".to_owned())),
         ];

@@ -8,11 +8,12 @@ use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use reader::{read, read_folder};
+pub use reader::{read, read_folder, read_request};
 pub use writer::{Writer, write_whole};
 
+use crate::config::request::Request;
 use harness_triage::model::{
-    Comparison, Detail, Facts, LeftOut, Outcome, Shard, StageRun, TestId, TestResult,
+    Comparison, Detail, Facts, Gap, GapKind, LeftOut, Outcome, Shard, StageRun, TestId, TestResult,
 };
 
 pub const FILE: &str = "record.jsonl";
@@ -66,6 +67,8 @@ pub enum Event {
     Problem {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         suite: Option<String>,
+        #[serde(default)]
+        kind: GapKind,
         text: String,
         /// It only kept tests from running, so resuming the run lifts it.
         #[serde(default)]
@@ -116,7 +119,8 @@ pub struct Start {
     pub pack: Option<String>,
     /// What `--resume` needs of the command line.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub request: Option<serde_json::Value>,
+    #[schemars(with = "Option<serde_json::Value>")]
+    pub request: Option<Request>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -142,7 +146,11 @@ pub struct Finding {
 }
 
 impl Event {
-    /// Its suite and its name, if this says that a pytest module skipped itself.
+    pub fn problem(suite: Option<&str>, gap: Gap, temporary: bool) -> Self {
+        Self::Problem { suite: suite.map(Into::into), kind: gap.kind, text: gap.message, temporary }
+    }
+
+    /// Its suite and its name, if this says that a module skipped itself.
     pub fn skipped_module(&self) -> Option<(String, TestId)> {
         let Self::Result(Finding { suite, id, outcome, .. }) = self else { return None };
         outcome.is_skipped_module().then(|| (suite.clone(), id.clone()))
@@ -156,9 +164,10 @@ impl Finding {
     }
 
     /// A failure, in the words of a gap.
-    pub fn as_gap(&self) -> Option<String> {
+    pub fn as_gap(&self) -> Option<Gap> {
         let failure = self.outcome.failure()?;
         let text = harness_triage::text::last_lines(&failure.text, 10).join("\n");
-        Some(format!("{}: {}: {}\n{text}", self.suite, self.id, failure.message))
+        let message = format!("{}: {}\n{text}", self.id, failure.message);
+        Some(GapKind::Runner.gap(message).of_suite(&self.suite))
     }
 }

@@ -7,18 +7,29 @@ use foldhash::HashSet;
 use indexmap::IndexMap;
 
 use super::{Event, FILE, Finding, PlannedSuite, Start, VERSION};
+use crate::config::request::Request;
 use crate::files::shown;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{
-    self, Outcome, Producer, Results, Run, SuiteRun, TestId, TestResult, merge_repeats,
+    self, Gap, GapKind, Outcome, Producer, Results, Run, RunOptions, SuiteRun, TestId, TestResult,
+    merge_repeats,
 };
-
-type Step<T> = std::result::Result<T, String>;
 
 pub fn read_folder(folder: &Path) -> Result<Run> {
     let path = folder.join(FILE);
     let run = read(std::fs::File::open(&path).at(&path)?, &path)?;
     Ok(Run { source: shown(folder), ..run })
+}
+
+/// What the run in `folder` was asked to do.
+pub fn read_request(folder: &Path) -> Result<Request> {
+    let (path, mut line) = (folder.join(FILE), Vec::new());
+    BufReader::new(std::fs::File::open(&path).at(&path)?).read_until(b'\n', &mut line).at(&path)?;
+    match serde_json::from_slice(&harness_triage::secrets::hide_in_json(&line)) {
+        Ok(Event::Start(Start { request: Some(request), .. })) => Ok(request),
+        _ => Err("this run cannot be resumed: it is merged, or an earlier harness wrote it")
+            .at(shown(folder).as_ref()),
+    }
 }
 
 pub fn read(input: impl Read, path: &Path) -> Result<Run> {
@@ -32,25 +43,26 @@ pub fn read(input: impl Read, path: &Path) -> Result<Run> {
         }
         let line = line.at(path)?;
         number += 1;
-        let damaged = |why: String| Error(format!("{}:{number}: {why}", path.display()));
+        let damaged = |why: Error| error!(InvalidData, "{}:{number}: {why}", path.display());
         if number == 1 {
             check_version(&line).map_err(damaged)?;
         }
         match serde_json::from_slice(&harness_triage::secrets::hide_in_json(&line)) {
             Ok(event) => reading.apply(event).map_err(damaged)?,
             Err(error) if error.is_eof() && lines.peek().is_none() => reading.ended = false,
-            Err(error) => return Err(damaged(error.to_string())),
+            Err(error) => return Err(damaged(error!(InvalidData, "{error}")).caused_by(error)),
         }
     }
     Ok(reading.finish())
 }
 
-fn check_version(first_line: &[u8]) -> Step<()> {
+fn check_version(first_line: &[u8]) -> Result<()> {
     let header: serde_json::Value = serde_json::from_slice(first_line).unwrap_or_default();
     match header["version"].as_u64() {
-        Some(version) if version > VERSION.into() => {
-            Err(format!("this record is of version {version}; it needs a newer harness"))
-        }
+        Some(version) if version > VERSION.into() => Err(error!(
+            InvalidData,
+            "this record is of version {version}; it needs a newer harness"
+        )),
         _ => Ok(()),
     }
 }
@@ -60,7 +72,7 @@ struct Reading {
     run: Run,
     /// By label.
     parts: IndexMap<String, Part>,
-    temporary_problems: Vec<String>,
+    temporary_problems: Vec<Gap>,
     edited: indexmap::IndexSet<String>,
     is_resumed: bool,
     ended: bool,
@@ -72,7 +84,7 @@ struct Part {
     listed: Vec<TestId>,
     /// The failures of tests that have no result yet.
     attempts: IndexMap<TestId, TestResult>,
-    temporary_problems: Vec<String>,
+    temporary_problems: Vec<Gap>,
 }
 
 impl Part {
@@ -96,12 +108,15 @@ impl Part {
 }
 
 impl Reading {
-    fn part(&mut self, label: &str) -> Step<&mut Part> {
-        self.parts.get_mut(label).ok_or_else(|| format!("the run has no suite {label:?}"))
+    fn part(&mut self, label: &str) -> Result<&mut Part> {
+        self.parts
+            .get_mut(label)
+            .ok_or_else(|| error!(InvalidData, "the run has no suite {label:?}"))
     }
 
     fn start(&mut self, start: Start) {
-        let (time, options, facts) = (start.time, &start.options, &start.facts);
+        let (time, options, facts) =
+            (start.time, RunOptions::from_words(&start.options), &start.facts);
         for PlannedSuite { name, variant, minimum } in start.suites {
             let label = model::label(&name, variant.as_deref());
             let mut suite = SuiteRun {
@@ -117,14 +132,14 @@ impl Reading {
         }
         let is_pack_unknown = start.pack.is_none()
             && start.facts.contains_key("prebuilt")
-            && options.iter().any(|option| option == "--prebuilt");
+            && options.prebuilt.is_some();
         self.run = Run {
             id: Some(time.to_rfc3339()),
             time: Some(time),
             scope: Some(start.scope),
             shard: start.shard,
             stage: start.stage,
-            request: start.request,
+            edits: start.request.and_then(|request| request.edits),
             facts: start.facts,
             left_out: start.left_out,
             has_every_suite: start.every_suite,
@@ -140,11 +155,11 @@ impl Reading {
         self.run.stage.iter_mut().for_each(|stage| stage.content.clear());
     }
 
-    fn apply(&mut self, event: Event) -> Step<()> {
+    fn apply(&mut self, event: Event) -> Result<()> {
         self.ended = matches!(event, Event::End { .. });
         match event {
             Event::Start(_) if self.run.id.is_some() => {
-                return Err("a second run starts here".into());
+                bail!(InvalidData, "a second run starts here");
             }
             Event::Start(start) => self.start(start),
             Event::Facts { suite, facts } => self.part(&suite)?.suite.facts.extend(facts),
@@ -185,12 +200,14 @@ impl Reading {
                 part.suite.comparisons.retain(|id, _| !void.contains(id));
                 part.listed.extend(tests);
             }
-            Event::Problem { suite, text, temporary } => match (suite, temporary) {
-                (Some(suite), true) => self.part(&suite)?.temporary_problems.push(text),
-                (Some(suite), false) => self.part(&suite)?.suite.problems.push(text),
-                (None, true) => self.temporary_problems.push(text),
-                (None, false) => self.run.problems.push(text),
-            },
+            Event::Problem { suite, kind, text, temporary } => {
+                match (suite, temporary, kind.gap(text)) {
+                    (Some(suite), true, gap) => self.part(&suite)?.temporary_problems.push(gap),
+                    (Some(suite), false, gap) => self.part(&suite)?.suite.problems.push(gap),
+                    (None, true, gap) => self.temporary_problems.push(gap),
+                    (None, false, gap) => self.run.problems.push(gap),
+                }
+            }
             Event::Warning { suite, text } => self.part(&suite)?.suite.warnings.push(text),
             Event::Edited { files } => self.edited.extend(files),
             Event::Resume { .. } => {
@@ -213,7 +230,8 @@ impl Reading {
         let text = |run| format!("tracked files changed during this {run}: {files}");
         self.forget_content();
         if self.run.shard.is_some() || self.is_resumed {
-            self.run.problems.push(text("run, so its parts tested different content"));
+            let text = text("run, so its parts tested different content");
+            self.run.problems.push(GapKind::ContentMismatch.gap(text));
         } else if let Some((_, part)) = self.parts.first_mut() {
             let run =
                 if self.run.stage.is_some() { "stage, so `gate` will not take it" } else { "run" };
@@ -228,7 +246,7 @@ impl Reading {
         self.run.suites = self.parts.into_values().map(Part::finish).collect();
         self.run.problems.extend(self.temporary_problems);
         if !self.ended {
-            self.run.problems.push("the run was stopped before its end".to_owned());
+            self.run.problems.push(GapKind::Unfinished.gap("the run was stopped before its end"));
         }
         self.run
     }

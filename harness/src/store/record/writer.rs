@@ -11,7 +11,7 @@ use super::{Event, FILE, Finding, PlannedSuite, Start, VERSION};
 use crate::files::shown;
 use crate::store::lock::{Access, Holder, LEASE, Lock};
 use harness_triage::error::{At, Error, Result};
-use harness_triage::model::{Outcome, Producer, Run};
+use harness_triage::model::{Gap, Outcome, Producer, Run};
 
 pub struct Writer {
     path: PathBuf,
@@ -57,7 +57,8 @@ impl Writer {
         if self.first_error.is_none() {
             let mut line = serde_json::to_vec(event).expect("events have only text keys");
             line.push(b'\n');
-            let failed = |why| Error(format!("{} cannot be written: {why}", self.path.display()));
+            let failed =
+                |why| error!(Io, "{} cannot be written: {why}", self.path.display()).caused_by(why);
             self.first_error =
                 self.lock.check().and_then(|()| self.file.write_all(&line)).map_err(failed).err();
         }
@@ -69,7 +70,7 @@ impl Writer {
 pub fn write_whole(run: &Run, folder: &Path) -> Result<()> {
     let mut writer = Writer::create(folder)?;
     let options = run.suites.iter().find_map(|suite| match &suite.producer {
-        Producer::Harness { options } => Some(options.clone()),
+        Producer::Harness { options } => Some(options.to_words()),
         _ => None,
     });
     let planned = run.suites.iter().map(|suite| PlannedSuite {
@@ -91,8 +92,7 @@ pub fn write_whole(run: &Run, folder: &Path) -> Result<()> {
         pack: None,
         request: None,
     }))?;
-    let problem =
-        |suite, text: &String| Event::Problem { suite, text: text.clone(), temporary: false };
+    let problem = |suite: Option<&str>, gap: &Gap| Event::problem(suite, gap.clone(), false);
     for part in &run.suites {
         let suite = || part.label().unwrap_or_default();
         writer.write(&Event::Facts { suite: suite(), facts: part.facts.clone() })?;
@@ -115,8 +115,8 @@ pub fn write_whole(run: &Run, folder: &Path) -> Result<()> {
         for text in &part.warnings {
             writer.write(&Event::Warning { suite: suite(), text: text.clone() })?;
         }
-        part.problems.iter().try_for_each(|text| writer.write(&problem(Some(suite()), text)))?;
+        part.problems.iter().try_for_each(|gap| writer.write(&problem(Some(&suite()), gap)))?;
     }
-    run.problems.iter().try_for_each(|text| writer.write(&problem(None, text)))?;
+    run.problems.iter().try_for_each(|gap| writer.write(&problem(None, gap)))?;
     writer.write(&Event::End { time: Utc::now() })
 }

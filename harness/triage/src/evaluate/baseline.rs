@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{Counts, Judgement, Status, Verdict};
+use super::{Counts, Findings, Status, Verdict};
 use crate::model::TestId;
 
 #[derive(Serialize, JsonSchema)]
@@ -33,9 +33,9 @@ pub struct StatusChange {
 }
 
 impl Against {
-    /// Both judgements are of the same runs, and come with their lists' names.
-    pub fn new(before: (&str, &Judgement), after: (&str, &Judgement)) -> Self {
-        let side = |(list, judged): (&str, &Judgement)| Side {
+    /// Both findingss are of the same runs, and come with their lists' names.
+    pub fn new(before: (&str, &Findings), after: (&str, &Findings)) -> Self {
+        let side = |(list, judged): (&str, &Findings)| Side {
             list: list.to_owned(),
             verdict: judged.verdict,
             counts: judged.counts,

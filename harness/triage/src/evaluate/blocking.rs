@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::JudgedTest;
-use crate::model::{Outcome, TestId};
+use crate::model::{Gap, GapKind, Outcome, TestId};
 
 #[derive(Default)]
 pub struct Blocking<'a> {
@@ -32,11 +32,12 @@ impl<'a> Blocking<'a> {
         None
     }
 
-    pub fn gaps(&self) -> impl Iterator<Item = String> {
+    pub fn gaps(&self) -> impl Iterator<Item = Gap> {
         let excessive = self.blockers.iter().filter(|(_, (allowed, blocked))| blocked > allowed);
         let caused = excessive.map(|(id, (allowed, blocked))| {
             format!("{id} left {blocked} not run, and may block {allowed}")
         });
-        caused.chain((self.without_cause > 0).then(|| format!("{} not run", self.without_cause)))
+        let uncaused = (self.without_cause > 0).then(|| format!("{} not run", self.without_cause));
+        caused.chain(uncaused).map(|text| GapKind::NotRun.gap(text))
     }
 }

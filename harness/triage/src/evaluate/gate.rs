@@ -4,8 +4,9 @@ use foldhash::HashMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Judgement, Status, Verdict};
+use super::{Counts, Findings, Status, Verdict};
 use crate::known::{List, Rule};
+use crate::model::Gap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -49,6 +50,9 @@ pub struct Gate {
     pub uncommitted: Vec<String>,
     /// Suites that no stage takes, although a stage has their scope.
     pub suites_in_no_stage: Vec<String>,
+    /// What the runs lack of the plan. They go into the verdict's gaps, so no list can excuse them.
+    #[serde(skip)]
+    pub gaps: Vec<Gap>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -90,11 +94,11 @@ pub struct FewerTests {
     pub dropped: Vec<String>,
 }
 
-pub fn added_entries(judgement: &Judgement, list: &List, earlier: &List) -> Vec<AddedEntry> {
+pub fn added_entries(findings: &Findings, list: &List, earlier: &List) -> Vec<AddedEntry> {
     let mut before = HashMap::<&str, Vec<&Rule>>::default();
     earlier.rules.iter().for_each(|rule| before.entry(&rule.key).or_default().push(rule));
     let mut excused = HashMap::<*const Rule, usize>::default();
-    for rule in judgement.with(Status::Known).filter_map(|test| test.rule) {
+    for rule in findings.with(Status::Known).filter_map(|test| test.rule) {
         *excused.entry(rule).or_default() += 1;
     }
     let added = |rule: &Rule| {
@@ -126,17 +130,4 @@ fn covers(old: &Rule, new: &Rule) -> bool {
         && was.blocks >= is.blocks
         && keeps(is.timeout.as_ref(), was.timeout.as_ref())
         && was.matching == is.matching
-}
-
-impl Gate {
-    /// `lists` are the one that judged and the one before the change.
-    pub fn join(mut self, judgement: &mut Judgement, lists: (&List, Option<&List>)) {
-        if self.skip.is_some() && judgement.complete {
-            judgement.gaps.clear();
-            judgement.against = None;
-            judgement.verdict = Verdict::of(judgement.verdict == Verdict::Failed, &[]);
-        }
-        self.added_entries = lists.1.map(|earlier| added_entries(judgement, lists.0, earlier));
-        judgement.gate = Some(self);
-    }
 }

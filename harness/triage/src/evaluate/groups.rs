@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::rerun::Rerun;
-use super::{JudgedTest, Judgement, Status};
+use super::{Findings, JudgedTest, Status};
 use crate::repeats::PARALLEL_BATCH;
 use crate::signature::Signature;
 
@@ -25,8 +25,8 @@ pub struct Group<'a> {
     pub rerun: Rerun<'a>,
 }
 
-impl Judgement<'_> {
-    pub fn group_failures(&mut self) {
+impl Findings<'_> {
+    pub(super) fn group_failures(&mut self) {
         let mut groups: IndexMap<_, Vec<_>, foldhash::fast::RandomState> = IndexMap::default();
         let signature = |(place, test): (usize, &JudgedTest)| {
             (test.status == Status::Unexpected).then(|| Some((place, test.signature()?)))?

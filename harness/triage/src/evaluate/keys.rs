@@ -38,14 +38,14 @@ impl<'a> KeyUse<'a> {
     }
 
     /// A key is stale only if each of its entries would surely have met its test, had it existed.
-    pub fn stale(&self, runs: &[Run]) -> Vec<&'a str> {
+    pub fn stale(&self, runs: &[Run], are_runs_whole: bool) -> Vec<&'a str> {
         let suites: Vec<_> = runs
             .iter()
             .flat_map(|run| &run.suites)
             .map(|suite| (suite, suite.shows_every_test()))
             .collect();
         let all_seen = runs.iter().any(|run| run.has_every_suite)
-            && runs.iter().all(|run| run.problems.is_empty())
+            && are_runs_whole
             && suites.iter().all(|(_, whole)| *whole);
         let mut stale = IndexMap::new();
         for (rule, class) in self.list.rules.iter().zip(&self.first_class) {

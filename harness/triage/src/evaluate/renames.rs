@@ -6,7 +6,7 @@ use chrono::NaiveDate;
 use foldhash::{HashMap, HashSet};
 
 use super::report::Rename;
-use super::{JudgedTest, Judgement, Status};
+use super::{Findings, JudgedTest, Status};
 use crate::history::{Past, Sighting};
 use crate::known::{Excuse, Index, List, Rule, key};
 use crate::model::TestId;
@@ -19,7 +19,7 @@ const UNCONFIRMED: &str = "only the name speaks for it: no message or history ca
 
 /// Stale keys and failures that have close names, and that the keys' entries would excuse.
 pub struct Suspects<'j, 'a> {
-    judgement: &'j Judgement<'a>,
+    findings: &'j Findings<'a>,
     list: &'a List,
     index: Index<'a>,
     stale: Vec<&'a [Rule]>,
@@ -40,14 +40,14 @@ fn fitting<'a>(rules: &'a [Rule], test: &JudgedTest) -> Option<&'a Rule> {
 
 impl<'j, 'a> Suspects<'j, 'a> {
     /// `None` if there are none, so that the history need not be read.
-    pub fn find(judgement: &'j Judgement<'a>, list: &'a List) -> Option<Self> {
-        if judgement.stale.is_empty() || judgement.counts.unexpected == 0 {
+    pub fn find(findings: &'j Findings<'a>, list: &'a List) -> Option<Self> {
+        if findings.stale.is_empty() || findings.counts.unexpected == 0 {
             return None;
         }
         let (by_key, index) = (list.by_key(), Index::new(&list.rules));
-        let stale = judgement.stale.iter().map(|key| by_key[key]);
+        let stale = findings.stale.iter().map(|key| by_key[key]);
         let stale: Vec<_> = stale.filter(|rules| rules.iter().all(Rule::is_literal)).collect();
-        let failed: Vec<_> = judgement.with(Status::Unexpected).collect();
+        let failed: Vec<_> = findings.with(Status::Unexpected).collect();
         let keys: Vec<_> = stale.iter().map(|rules| rules[0].key.as_str()).collect();
         let mut pairs =
             rename::close_pairs(&keys, &failed.iter().map(|test| test.id).collect::<Vec<_>>());
@@ -63,7 +63,7 @@ impl<'j, 'a> Suspects<'j, 'a> {
         let keys = pairs.iter().map(|pair| keys[pair.old]).collect();
         let tests = pairs.iter().map(|pair| failed[pair.new].id).collect();
         (!pairs.is_empty()).then_some(Self {
-            judgement,
+            findings,
             list,
             index,
             stale,
@@ -92,7 +92,7 @@ impl<'j, 'a> Suspects<'j, 'a> {
         }
         let mut pairs = std::mem::take(&mut self.pairs);
         let families =
-            LazyCell::new(|| Families::new(self.judgement.tests.iter().map(|test| test.id)));
+            LazyCell::new(|| Families::new(self.findings.tests.iter().map(|test| test.id)));
         let judge = |pair: &Pair, test: &JudgedTest| {
             let rules = self.stale[pair.old];
             let old = by_key.get(&*rules[0].key).map_or(&[][..], Vec::as_slice);

@@ -7,7 +7,9 @@ use super::Gate;
 use super::baseline::Against;
 use super::groups::Group;
 use crate::known::Rule;
-use crate::model::{Comparison, Failure, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult};
+use crate::model::{
+    Comparison, Failure, Gap, Gaps, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult,
+};
 use crate::perf::FirstSlow;
 use crate::signature::{self, Error, Errors, Signature};
 
@@ -20,7 +22,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub fn of(has_failed: bool, gaps: &[String]) -> Self {
+    pub fn of(has_failed: bool, gaps: &[Gap]) -> Self {
         match (has_failed, gaps) {
             (true, _) => Self::Failed,
             (false, []) => Self::Passed,
@@ -91,6 +93,7 @@ pub(super) struct Rarely<'a> {
 
 impl<'a> JudgedTest<'a> {
     /// Why entries that name this test do not excuse it.
+    #[inline]
     pub fn objections(&self) -> &[String] {
         self.rarely.as_ref().map_or(&[], |rarely| &rarely.objections)
     }
@@ -220,13 +223,13 @@ pub struct Rename {
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(title = "Verdict")]
-pub struct Judgement<'a> {
+pub struct Findings<'a> {
     pub version: u32,
-    pub verdict: Verdict,
+    pub(super) verdict: Verdict,
     /// False if a report or run was cut short, or a suite could not be run or accounted for.
     pub complete: bool,
     pub counts: Counts,
-    // `render` writes them.
+    // `output` writes them.
     #[serde(skip_serializing)]
     #[schemars(with = "Vec<TestFields>", !skip_serializing)]
     pub tests: Vec<JudgedTest<'a>>,
@@ -245,8 +248,8 @@ pub struct Judgement<'a> {
     pub list_faults: Vec<&'a str>,
     /// What `--deny` names and the run has.
     pub denied: Vec<Rot>,
-    /// Why the run is no proof, whatever its failures.
-    pub gaps: Vec<String>,
+    #[serde(flatten)]
+    pub gaps: Gaps,
     pub left_out: Vec<&'a LeftOut>,
     /// Passes that used over 60% of their timeout.
     pub near_limit: Vec<NearLimit<'a>>,
@@ -262,7 +265,7 @@ pub struct Judgement<'a> {
     pub gate: Option<Gate>,
 }
 
-impl<'a> Judgement<'a> {
+impl<'a> Findings<'a> {
     pub fn with(&self, status: Status) -> impl Iterator<Item = &JudgedTest<'a>> {
         self.tests
             .iter()
@@ -270,7 +273,7 @@ impl<'a> Judgement<'a> {
             .take(self.counts.of_status(status))
     }
 
-    pub fn deny(&mut self, denied: &[Rot]) {
+    pub(super) fn deny(&mut self, denied: &[Rot]) {
         for &rot in denied {
             let count = match rot {
                 Rot::NowPassing => self.counts.now_passing,

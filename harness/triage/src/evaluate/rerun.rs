@@ -4,7 +4,6 @@ use serde::{Serialize, Serializer};
 
 use super::JudgedTest;
 use crate::model::{Producer, SuiteRun, TestId};
-use crate::text::regex_escaped;
 
 pub struct Rerun<'a> {
     suite: &'a SuiteRun,
@@ -28,53 +27,18 @@ impl<'a> Rerun<'a> {
     }
 
     fn words(&self) -> Option<Vec<String>> {
-        let (class, name) = (&*self.id.classname, &*self.id.name);
-        let whole_name = || format!("^{}$", regex_escaped(name));
-        let (runner, rest) = match &self.suite.producer {
-            Producer::Harness { .. } => {
-                let suite = ["--suite".to_owned(), self.suite.name.clone()?];
-                let variant =
-                    self.suite.variant().map(|name| ["--variant".to_owned(), name.to_owned()]);
-                let test = self.is_test.then(|| ["--test".to_owned(), self.id.to_string()]);
-                let options = self.suite.own_options().flat_map(|(name, value)| [name, value]);
-                (
-                    "harness run",
-                    options
-                        .map(str::to_owned)
-                        .chain(suite)
-                        .chain(variant.into_iter().flatten())
-                        .chain(test.into_iter().flatten())
-                        .collect(),
-                )
-            }
-            Producer::Pytest if class.is_empty() && !name.is_empty() => {
-                ("python -m pytest", vec![format!("{}.py", name.replace('.', "/"))])
-            }
-            _ if !self.is_test => return None,
-            Producer::Pytest => ("python -m pytest", vec![pytest_node(class, name)]),
-            Producer::Unittest if class.is_empty() => return None,
-            Producer::Unittest if class.contains('.') => {
-                ("python -m unittest", vec![format!("{class}.{name}")])
-            }
-            Producer::Unittest => ("python -m unittest -k", vec![format!("{class}.{name}")]),
-            Producer::Ctest => ("ctest --output-on-failure -R", vec![whole_name()]),
-            // The report does not say which binary wrote it.
-            Producer::GoogleTest => {
-                ("./TEST_BINARY", vec![format!("--gtest_filter={class}.{name}")])
-            }
-            Producer::Nextest => {
-                ("cargo nextest run -E", vec![format!("binary_id(={class}) & test(={name})")])
-            }
-            Producer::Catch2 => return Some(catch2(class, name)),
-            Producer::Surefire if class == name => ("mvn test", vec![format!("-Dtest={class}")]),
-            // JUnit 5's parameters cannot be named.
-            Producer::Surefire => {
-                ("mvn test", vec![format!("-Dtest={class}#{}", name.split(['{', '(']).next()?)])
-            }
-            Producer::Jest => ("npx jest -t", vec![whole_name().replacen("^ ", "^", 1)]),
+        let Self { suite, id, is_test } = *self;
+        let options = match &suite.producer {
+            Producer::Harness { options } => options.for_suite(&suite.facts).to_words(),
+            Producer::Tool(dialect) => return (dialect.rerun)(&id.classname, &id.name, is_test),
             Producer::Unknown => return None,
         };
-        Some(runner.split(' ').map(str::to_owned).chain(rest).collect())
+        let mut words = [vec!["harness".into(), "run".into()], options].concat();
+        words.extend(["--suite".into(), suite.name.clone()?]);
+        words
+            .extend(suite.variant().into_iter().flat_map(|name| ["--variant".into(), name.into()]));
+        words.extend(is_test.then(|| ["--test".into(), id.to_string()]).into_iter().flatten());
+        Some(words)
     }
 }
 
@@ -82,25 +46,4 @@ impl Serialize for Rerun<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.command().serialize(serializer)
     }
-}
-
-/// The report joins folders, module and classes alike. Classes are taken to start with a capital.
-fn pytest_node(classname: &str, name: &str) -> String {
-    let parts: Vec<_> = classname.split('.').collect();
-    let classes =
-        parts[1..].iter().rev().take_while(|part| part.starts_with(char::is_uppercase)).count();
-    let (module, classes) = parts.split_at(parts.len() - classes);
-    let node = [&[&*format!("{}.py", module.join("/"))], classes, &[name]].concat().join("::");
-    if node.starts_with(['-', '@']) { format!("./{node}") } else { node }
-}
-
-/// The class starts with the binary's name, and sections follow the test's name.
-fn catch2(classname: &str, name: &str) -> Vec<String> {
-    let binary = classname.rsplit_once('.').map_or(classname, |(binary, _)| binary);
-    let mut case = String::new();
-    for character in name.split('/').next().unwrap_or(name).chars() {
-        case.extend(r#"\,[]*"~"#.contains(character).then_some('\\'));
-        case.push(character);
-    }
-    vec![format!("./{binary}"), case]
 }

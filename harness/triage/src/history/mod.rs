@@ -15,12 +15,7 @@ pub use cause::{Cause, adds_exit_code, are_alike};
 pub use suite_tests::Roster;
 
 use crate::known::{Version, version};
-use crate::model::{Facts, Outcome, PLATFORM_FACTS, Run, TestId};
-
-/// A hash of the uncommitted edits that a run tested, if it is known to have had any.
-pub fn edits_of(run: &Run) -> Option<String> {
-    Some(run.request.as_ref()?["edits"].as_str()?.to_owned())
-}
+use crate::model::{Facts, Outcome, PLATFORM_FACTS, TestId};
 
 /// Each test's sightings, oldest first.
 pub type Past = IndexMap<TestId, Vec<Sighting>>;

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::format::Wanted;
+use crate::error::Result;
 use crate::model::Facts;
 
 pub struct Condition {
@@ -27,7 +28,7 @@ const OPERATORS: [(&str, &[Ordering]); 7] = [
 ];
 
 impl Condition {
-    pub fn new(fact: &str, wanted: &Wanted) -> Result<Self, String> {
+    pub fn new(fact: &str, wanted: &Wanted) -> Result<Self> {
         let written = match wanted {
             Wanted::Text(text) => vec![text.clone()],
             Wanted::Count(count) => vec![count.to_string()],
@@ -110,9 +111,9 @@ impl Condition {
     }
 }
 
-fn parse(text: &str) -> Result<Choice, String> {
+fn parse(text: &str) -> Result<Choice> {
     if text.is_empty() {
-        return Err("an empty value fits no run".into());
+        bail!(Usage, "an empty value fits no run");
     }
     if !text.starts_with(['<', '>', '=', '!', '~', '^']) {
         return Ok(Choice::Value);
@@ -126,7 +127,7 @@ fn parse(text: &str) -> Result<Choice, String> {
             .map(|(numbers, _)| (allowed, numbers))
     };
     let bounds = text.split(',').map(bound).collect::<Option<_>>();
-    bounds.map(Choice::Bounds).ok_or_else(|| format!("{text:?} is not a comparison"))
+    bounds.map(Choice::Bounds).ok_or_else(|| error!(Usage, "{text:?} is not a comparison"))
 }
 
 /// The first two numbers of a version.

@@ -12,6 +12,7 @@ use super::pattern::{Expression, KeyPattern};
 use super::source::{Source, pointer};
 use super::{Fault, List, Rule, validate};
 use crate::duration::Time;
+use crate::error::Error;
 use crate::model::Kind;
 use crate::text::{nearest, printable};
 
@@ -241,9 +242,9 @@ fn compile_rule(
     }
     let short_limit = entry.timeout.as_ref().and_then(|written| {
         let limit = match entry.kind {
-            Some(Kind::Timeout) => {
-                written.parse().map_err(|problem| (problem, "give a number and a unit"))
-            }
+            Some(Kind::Timeout) => written
+                .parse()
+                .map_err(|problem: Error| (problem.to_string(), "give a number and a unit")),
             _ => Err((
                 "only a known hang can have a \"timeout\"".to_owned(),
                 "add \"kind\": \"timeout\"",

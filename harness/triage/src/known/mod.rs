@@ -23,7 +23,7 @@ pub use index::Index;
 pub use lint::{Severity, lint};
 pub use pattern::Expression;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::{Facts, SuiteRun, TestId};
 use format::Matching;
 use pattern::KeyPattern;
@@ -87,7 +87,7 @@ impl List {
         let broken = findings.iter().filter(|finding| finding.severity == Severity::Broken);
         let shown: Vec<_> = broken.map(|finding| finding.show(place)).collect();
         list.ok_or_else(|| {
-            Error(format!("the list of known failures is broken\n{}", shown.join("\n")))
+            error!(Usage, "the list of known failures is broken\n{}", shown.join("\n"))
         })
     }
 

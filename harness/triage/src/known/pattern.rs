@@ -9,6 +9,7 @@ use regex_syntax::hir::{Hir, HirKind};
 use wildmatch::WildMatch;
 
 use super::literals::{self, Choice};
+use crate::error::Result;
 use crate::model::Failure;
 
 /// Before this many uses, an expression is compiled for each.
@@ -28,8 +29,8 @@ pub struct Expression {
 }
 
 impl Expression {
-    pub fn new(text: &str) -> Result<Self, String> {
-        let refuse = |cause: &str| format!("{text:?} is not a regular expression: {cause}");
+    pub fn new(text: &str) -> Result<Self> {
+        let refuse = |cause: &str| error!(Usage, "{text:?} is not a regular expression: {cause}");
         let parsed = regex_syntax::parse(text).map_err(|error| {
             let error = error.to_string();
             refuse(error.lines().last().unwrap_or_default().trim_start_matches("error: "))
@@ -140,7 +141,7 @@ impl KeyPattern {
         Self::Glob(WildMatch::new(key))
     }
 
-    pub fn regex(key: &str) -> Result<Self, String> {
+    pub fn regex(key: &str) -> Result<Self> {
         // Alone first, so that a stray bracket cannot undo the anchors.
         Expression::new(key)?;
         Expression::new(&format!("^(?:{key})$")).map(Self::Regex)

@@ -107,13 +107,13 @@ impl<'a> Source<'a> {
         &mut self,
         severity: Severity,
         path: &str,
-        problem: String,
+        problem: impl ToString,
         fix: impl Into<String>,
     ) {
         self.report(
             severity,
             self.offsets.get(path).map_or(0, |offsets| offsets.0),
-            problem,
+            problem.to_string(),
             fix.into(),
         );
     }
@@ -122,13 +122,13 @@ impl<'a> Source<'a> {
         &mut self,
         severity: Severity,
         path: &str,
-        problem: String,
+        problem: impl ToString,
         fix: impl Into<String>,
     ) {
         self.report(
             severity,
             self.offsets.get(path).map_or(0, |offsets| offsets.1),
-            problem,
+            problem.to_string(),
             fix.into(),
         );
     }

@@ -90,12 +90,9 @@ fn explain(error: &ValidationError, schema: &Value, source: &mut Source) {
             format!("{value} is not a date"),
             "write it as YYYY-MM-DD",
         ),
-        Problem::MinItems { .. } => source.report_value(
-            Broken,
-            path,
-            "the array is empty".into(),
-            "fill it, or remove the field",
-        ),
+        Problem::MinItems { .. } => {
+            source.report_value(Broken, path, "the array is empty", "fill it, or remove the field")
+        }
         Problem::Type { .. } if matches!(path, "" | "/tests" | "/categories") => {
             let fix = match path {
                 "/tests" => {

@@ -1,6 +1,8 @@
 //! What happened in a run. Every runner and report format ends in these types.
 
 mod comparison;
+mod gap;
+mod producer;
 mod shard;
 
 use std::borrow::Cow;
@@ -13,6 +15,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use comparison::{Comparison, Finding, Mode, Point, change};
+pub use gap::{Gap, GapKind, Gaps};
+pub use producer::{Dialect, Producer, RunOptions};
 pub use shard::Shard;
 
 use crate::{repeats, secrets, text};
@@ -130,6 +134,9 @@ pub struct Failure {
     /// Further failures of the same test, such as of subtests or in teardown.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub further: Vec<Failure>,
+    /// Set by an adapter if it only sums up the test's other failures, and so adds nothing to them.
+    #[serde(skip)]
+    pub is_summary: bool,
 }
 
 impl Failure {
@@ -138,10 +145,18 @@ impl Failure {
     pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Arc<Self> {
         let plain = |text: &str| -> Box<str> { secrets::hide(&text::plain(text)).into() };
         let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
-        Arc::new(Self { kind, message, text, excusable: true, further: Vec::new() })
+        Arc::new(Self {
+            kind,
+            message,
+            text,
+            excusable: true,
+            further: Vec::new(),
+            is_summary: false,
+        })
     }
 
     /// This failure and the further ones. Each needs an entry that fits it.
+    #[inline]
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.further)
     }
@@ -151,15 +166,11 @@ impl Failure {
         let mut later = Arc::unwrap_or_clone(later);
         self.excusable &= later.excusable;
         let further = std::mem::take(&mut later.further);
-        // pytest sums up failed subtests as one more failure, which says nothing new.
-        let is_summary = later
-            .message
-            .strip_prefix("contains ")
-            .is_some_and(|rest| rest.trim_end_matches('s').ends_with(" failed subtest"));
+
         let is_same = |part: &Self| {
             (part.kind, &part.message, &part.text) == (later.kind, &later.message, &later.text)
         };
-        if !is_summary && !self.parts().take(COMPARED_PARTS).any(is_same) {
+        if !later.is_summary && !self.parts().take(COMPARED_PARTS).any(is_same) {
             self.further.push(later);
         }
         self.further.extend(further);
@@ -188,6 +199,7 @@ impl Outcome {
     }
 
     /// Of a failed test, or of a flaky one's failed attempt.
+    #[inline]
     pub fn failure(&self) -> Option<&Failure> {
         match self {
             Self::Failed(failure) | Self::Flaky(failure) => Some(failure),
@@ -205,6 +217,7 @@ impl Outcome {
         matches!(self, Self::Failed(_))
     }
 
+    #[inline]
     pub fn ran(&self) -> bool {
         match self {
             Self::Passed | Self::Flaky(_) => true,
@@ -235,6 +248,7 @@ pub struct TestResult {
 }
 
 impl TestResult {
+    #[inline]
     pub fn new(outcome: Outcome, seconds: f64) -> Self {
         Self { outcome, seconds, output_bytes: 0 }
     }
@@ -290,25 +304,6 @@ pub fn merge_repeats(
     repeats::remove(results, start, &repeats);
 }
 
-/// What wrote a suite's results, and so how to run one of its tests again.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Producer {
-    #[default]
-    Unknown,
-    /// `harness run`, with the options that chose the suites.
-    Harness {
-        options: Vec<String>,
-    },
-    Pytest,
-    Ctest,
-    GoogleTest,
-    Nextest,
-    Catch2,
-    Unittest,
-    Surefire,
-    Jest,
-}
-
 /// The results of one suite, or of one raw report.
 #[derive(Clone, Debug, Default)]
 pub struct SuiteRun {
@@ -329,7 +324,7 @@ pub struct SuiteRun {
     /// How many tests must have run.
     pub minimum: usize,
     /// Why the results may not be all there is to know.
-    pub problems: Vec<String>,
+    pub problems: Vec<Gap>,
     pub warnings: Vec<String>,
     pub details: foldhash::HashMap<TestId, Detail>,
     /// Of a `perf` suite, whose facts name the `baseline` and the `library`.
@@ -339,23 +334,7 @@ pub struct SuiteRun {
 }
 
 impl SuiteRun {
-    /// The options of the harness's run, without those that went only to other suites.
-    pub fn own_options(&self) -> impl Iterator<Item = (&str, &str)> {
-        let options = match &self.producer {
-            Producer::Harness { options } => &options[..],
-            _ => &[],
-        };
-        let has = |fact: &str| self.facts.contains_key(fact);
-        options.chunks_exact(2).map(|pair| (&*pair[0], &*pair[1])).filter(move |(name, _)| {
-            match *name {
-                "--library" => has(LIBRARY_FILE),
-                "--baseline" => has(BASELINE_FILE),
-                "--source" => has(SOURCE_COMMIT) || has(SOURCE_FOLDER),
-                _ => true,
-            }
-        })
-    }
-
+    #[inline]
     pub fn variant(&self) -> Option<&str> {
         self.facts.get(VARIANT).map(String::as_str)
     }
@@ -411,7 +390,7 @@ pub struct Run {
     pub left_out: Vec<LeftOut>,
     /// Whether no suite is absent by choice, so that a key without a suite can be stale.
     pub has_every_suite: bool,
-    pub problems: Vec<String>,
+    pub problems: Vec<Gap>,
     pub scope: Option<String>,
     /// Those of the machine and the command line, which each suite has too.
     pub facts: Facts,
@@ -419,8 +398,8 @@ pub struct Run {
     pub stage: Option<StageRun>,
     /// Equal for the shards of one run.
     pub plan: Option<String>,
-    /// What `--resume` needs of the command line.
-    pub request: Option<serde_json::Value>,
+    /// A hash of the uncommitted edits that it tested, if it is known to have had any.
+    pub edits: Option<String>,
 }
 
 /// A test as records, lists and histories name it. Only its runner needs the real name.

@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
+
 const MOST: usize = 10_000;
 
 /// `I/N`, with I from 1.
@@ -15,23 +17,23 @@ pub struct Shard {
 }
 
 impl std::str::FromStr for Shard {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let numbers = text.split_once('/').and_then(|(i, n)| i.parse().ok().zip(n.parse().ok()));
         match numbers {
             Some((index, count)) if (1..=count).contains(&index) && count <= MOST => {
                 Ok(Self { index, count })
             }
-            _ => Err(format!("expected I/N, with I from 1 to N and N at most {MOST}")),
+            _ => Err(error!(Usage, "expected I/N, with I from 1 to N and N at most {MOST}")),
         }
     }
 }
 
 impl TryFrom<String> for Shard {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self> {
         text.parse()
     }
 }

@@ -3,6 +3,7 @@
 use indexmap::IndexMap;
 
 use super::interval::{Estimate, MOST_ROUNDS, Ranks, median};
+use crate::error::Result;
 use crate::model::{Comparison, Finding, Point};
 
 pub const FEWEST_ROUNDS: usize = 6;
@@ -19,7 +20,7 @@ pub struct Samples {
 }
 
 impl Samples {
-    pub fn add_round(&mut self, sides: [Times; 2]) -> Result<(), String> {
+    pub fn add_round(&mut self, sides: [Times; 2]) -> Result<()> {
         if self.rounds == 0 {
             let all = sides.iter().flat_map(IndexMap::keys);
             self.points = all.map(|point| (point.clone(), Default::default())).collect();
@@ -27,7 +28,7 @@ impl Samples {
         self.rounds += 1;
         for (side, (times, name)) in sides.iter().zip(["baseline", "candidate"]).enumerate() {
             let odd = |point: &Point, how| {
-                format!("in round {}, the {name} {how} time for {}", self.rounds, point.id())
+                error!(Runner, "in round {}, the {name} {how} time for {}", self.rounds, point.id())
             };
             if let Some(point) = times.keys().find(|point| !self.points.contains_key(*point)) {
                 return Err(odd(point, "has a first"));
@@ -40,12 +41,14 @@ impl Samples {
     }
 
     /// With too few rounds for this many points, no slowdown could be shown.
-    pub fn check_enough(&self, rounds: usize) -> Result<(), String> {
+    pub fn check_enough(&self, rounds: usize) -> Result<()> {
         let points = self.points.len();
         let suffices = |rounds: &usize| Ranks::new(*rounds, points).has_both_bounds();
         match (rounds..=MOST_ROUNDS).find(suffices).unwrap_or(MOST_ROUNDS) {
             needed if needed == rounds => Ok(()),
-            needed => Err(format!("{points} points need at least {needed} rounds, not {rounds}")),
+            needed => {
+                Err(error!(Runner, "{points} points need at least {needed} rounds, not {rounds}"))
+            }
         }
     }
 

@@ -5,20 +5,21 @@ use std::collections::BTreeSet;
 use foldhash::HashSet;
 use indexmap::{IndexMap, IndexSet};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::known::version;
-use crate::model::{Run, SuiteRun, TestResult, defining_facts, merge_repeats};
+use crate::model::{Gap, GapKind, Run, SuiteRun, TestResult, defining_facts, merge_repeats};
 
 /// Refuses what is no shard, is there twice, or is of another run. `runs` are sorted afterwards.
 /// Gives the number of shards that there should be.
 pub fn check_fit(runs: &mut [Run]) -> Result<usize> {
     if let Some(whole) = runs.iter().find(|run| run.shard.is_none() && !run.suites.is_empty()) {
-        return Err(Error(format!("{} is not a shard; `run --shard` makes one", whole.source)));
+        bail!(ContentMismatch, "{} is not a shard; `run --shard` makes one", whole.source);
     }
     runs.sort_by_key(|run| run.shard.map(|shard| shard.index));
     let shards: Vec<_> = runs.iter().filter_map(|run| Some((run, run.shard?))).collect();
-    let refuse =
-        |a: &Run, b: &Run, why: String| Err(Error(format!("{} and {} {why}", a.source, b.source)));
+    let refuse = |a: &Run, b: &Run, why: String| {
+        Err(error!(ContentMismatch, "{} and {} {why}", a.source, b.source))
+    };
     for pair in shards.windows(2) {
         let [(a, one), (b, other)] = [pair[0], pair[1]];
         if one.count != other.count {
@@ -104,10 +105,9 @@ pub fn join(shards: Vec<Run>) -> (Run, BTreeSet<String>) {
     let (mut suites, mut dropped) = (IndexMap::<_, SuiteRun>::new(), BTreeSet::new());
     for shard in shards {
         let index = shard.shard.map_or(0, |shard| shard.index);
-        let placed = |problem: String| format!("shard {index}: {problem}");
-        run.problems.extend(
-            (!is_planned(&shard)).then(|| placed("it could not list all its tests".into())),
-        );
+        let placed = |gap: Gap| gap.prefixed(&format!("shard {index}"));
+        let unlisted = || placed(GapKind::MissingShard.gap("it could not list all its tests"));
+        run.problems.extend((!is_planned(&shard)).then(unlisted));
         run.problems.extend(shard.problems.into_iter().map(placed));
         for left in shard.left_out {
             if !run.left_out.contains(&left) {

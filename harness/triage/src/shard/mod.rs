@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 pub use join::{check_fit, join};
 pub use split::split;
 
-use crate::model::Run;
+use crate::model::{Gap, GapKind, Run};
 
 /// A suite's fingerprint ends in the hash of its checkout's edits, if there are any.
 pub fn with_edits(fingerprint: &str, edits: Option<String>) -> String {
@@ -33,9 +33,10 @@ pub fn require_whole_sets(runs: &mut [Run]) {
     for ((count, _), mut set) in sets {
         let problems = match missing(set.iter().map(|run| &**run), count) {
             Some(lost) if has_several => {
-                vec![format!("{lost} beside {}; the other shards do not match it", set[0].source)]
+                let why = format!("beside {}; the other shards do not match it", set[0].source);
+                vec![GapKind::MissingShard.gap(format!("{lost} {why}"))]
             }
-            Some(lost) => vec![lost],
+            Some(lost) => vec![GapKind::MissingShard.gap(lost)],
             None if count == 1 => Vec::new(),
             None => shortfalls(&set),
         };
@@ -79,7 +80,7 @@ pub fn missing<'a>(runs: impl Iterator<Item = &'a Run>, count: usize) -> Option<
     }
 }
 
-fn shortfalls(set: &[&mut Run]) -> Vec<String> {
+fn shortfalls(set: &[&mut Run]) -> Vec<Gap> {
     let mut suites: IndexMap<_, (usize, HashSet<_>)> = IndexMap::new();
     for suite in set.iter().flat_map(|run| &run.suites) {
         let (minimum, ran) = suites.entry(suite.label().unwrap_or_default()).or_default();
@@ -91,7 +92,8 @@ fn shortfalls(set: &[&mut Run]) -> Vec<String> {
     let short = suites.iter().filter(|(_, (minimum, ran))| ran.len() < *minimum);
     short
         .map(|(suite, (minimum, ran))| {
-            format!("{suite}: {} ran in all shards, and the minimum is {minimum}", ran.len())
+            let text = format!("{} ran in all shards, and the minimum is {minimum}", ran.len());
+            GapKind::TooFewTests.gap(text).of_suite(suite)
         })
         .collect()
 }

@@ -13,7 +13,7 @@ use crate::config::Suite;
 use crate::runner::environment::Environment;
 use crate::runner::progress::Progress;
 use crate::supervisor::{self, Log};
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 
 const LIMIT: Duration = Duration::from_secs(3600);
 const LIBRARIES: [&str; 3] = ["lib", "rlib", "proc-macro"];
@@ -140,7 +140,7 @@ impl Cargo<'_> {
                 let is_it = |word: &String| Path::new(word).file_name() == file.file_name();
                 Some(words[..words.iter().rposition(is_it)?].to_vec())
             });
-            let unsaid = || Error(format!("cargo does not say how it would start {classname}"));
+            let unsaid = || error!(Runner, "cargo does not say how it would start {classname}");
             let own = variables::of_build(message, messages)
                 .into_iter()
                 .chain(variables::of_package(&package));

@@ -13,7 +13,7 @@ use super::{Printed, arguments, cargo_test, failure, printed_by};
 use crate::config::Suite;
 use crate::runner::attempt::Attempt;
 use crate::runner::environment::Environment;
-use crate::supervisor::{Ending, Log, Process, Watcher};
+use crate::supervisor::{CommandOutput, Ending, Log, Process, Watcher};
 use crate::sync::Locked;
 use harness_triage::error::Result;
 use harness_triage::model::{Outcome, TestId, TestResult};
@@ -51,11 +51,12 @@ pub fn list(
     limit: Duration,
     left_out: &[String],
 ) -> Result<Vec<DocTest>> {
+    let lacks_library = |CommandOutput(text): &_| text.contains("no library targets found");
     let names = |filters: &[String]| -> Result<Vec<String>> {
         let mut cargo = command(suite, environment, filters)?;
         let printed = match printed_by(cargo.arg("--list"), Log::new(log.to_owned()), limit) {
             // The library was only a dependency.
-            Err(error) if error.0.contains("no library targets found") && !are_all(suite) => {
+            Err(error) if error.source_as().is_some_and(lacks_library) && !are_all(suite) => {
                 String::new()
             }
             printed => printed?,

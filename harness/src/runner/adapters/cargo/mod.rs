@@ -20,7 +20,7 @@ use crate::runner::session::Session;
 use crate::supervisor::{self, Log, Process, Watcher};
 use build::Built;
 use doc_tests::DocTests;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId};
 
 const MOST_PRINTED: usize = 64 << 20;
@@ -108,7 +108,8 @@ fn built(session: &Session) -> Result<Built> {
         return Ok(Built { binaries, doc_tests: Vec::new() });
     }
     environment.find("cargo").map_err(|why| {
-        Error(format!("doc tests cannot be packed, and {why}; `--tests` in `args` leaves them out"))
+        error!(Runner, "doc tests cannot be packed, and {why}; `--tests` in `args` leaves them out")
+            .caused_by(why)
     })?;
     Ok(Built { binaries, ..build()? })
 }
@@ -190,10 +191,10 @@ fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<V
     command.args(["--list", "--format", "terse"]).args(filters);
     let read = |line: &str| match line.rsplit_once(": ") {
         Some((name, "test" | "benchmark" | "bench")) => Ok(TestId::new(&binary.classname, name)),
-        _ => Err(Error(format!(
-            "{} does not list its tests as libtest does: {line:?}",
-            binary.classname
-        ))),
+        _ => Err(error!(
+            Runner,
+            "{} does not list its tests as libtest does: {line:?}", binary.classname
+        )),
     };
     let listed = session.output_of(command, "list")?;
     listed.lines().filter(|line| !line.is_empty()).map(read).collect()

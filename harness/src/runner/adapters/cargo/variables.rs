@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::runner::adapters::values_of;
 use crate::runner::environment::Environment;
-use harness_triage::error::{At, Error, Result};
+use harness_triage::error::{At, Result};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -93,7 +93,7 @@ pub fn configured(cargo: &Command, environment: &Environment) -> Result<Variable
             false => (given.to_owned(), &*environment.folder),
         };
         let table: toml::Table =
-            text.parse().map_err(|why| Error(format!("--config {given}: {why}")))?;
+            text.parse().map_err(|why| error!(Runner, "--config {given}: {why}").caused_by(why))?;
         for (name, written) in
             table.get("env").and_then(toml::Value::as_table).into_iter().flatten()
         {

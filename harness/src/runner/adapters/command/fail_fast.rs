@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use crate::input::tools;
 use harness_triage::model::{Outcome, Producer, Results};
 
 /// What runners print when they stop early.
@@ -67,7 +68,7 @@ impl Evidence<'_> {
         let failures = self.outcomes().filter(|outcome| outcome.is_failure()).count();
         if failures == 0 {
             return Finding::WentOn;
-        } else if *self.producer == Producer::GoogleTest {
+        } else if *self.producer == tools::GOOGLETEST {
             return self.weigh_skips();
         }
         let output = harness_triage::text::plain(self.output);
@@ -77,15 +78,14 @@ impl Evidence<'_> {
             Finding::WentOn
         } else if let Some(said) = said.and_then(|said| said.as_str().lines().next()) {
             Finding::Stopped(format!("it printed {:?}", said.trim_matches(['!', ' '])))
-        } else if let (Some(total), Producer::Ctest) = (total, self.producer) {
+        } else if let Some(total) = total.filter(|_| *self.producer == tools::CTEST) {
             Finding::Stopped(format!("the report has {} of {total} tests", self.results.len()))
         } else if SUMMARY.is_match(&output) {
             Finding::WentOn
         } else if let Some(option) = self.option_in(self.command) {
             // Wherever the failure stands, since the tests that ran beside it end later.
             Finding::Stopped(format!("the command has {option:?}"))
-        } else if !self.ends_with_failure() || *self.producer == Producer::Unittest && failures > 1
-        {
+        } else if !self.ends_with_failure() || *self.producer == tools::UNITTEST && failures > 1 {
             // unittest's failures come last whenever they ran, and it can stop only at the first.
             Finding::WentOn
         } else if let Some((file, option)) =
@@ -111,7 +111,7 @@ impl Evidence<'_> {
     fn option_in<'t>(&self, text: &'t str) -> Option<&'t str> {
         static OPTION: LazyLock<Regex> = LazyLock::new(|| compiled(OPTIONS));
         let is_catch2s =
-            |word: &&str| *self.producer == Producer::Catch2 && matches!(*word, "-a" | "-x");
+            |word: &&str| *self.producer == tools::CATCH2 && matches!(*word, "-a" | "-x");
         let found = OPTION.find(text).map(|option| option.as_str().trim());
         found.or_else(|| text.split_whitespace().find(is_catch2s))
     }

@@ -6,6 +6,7 @@ mod fail_fast;
 use std::path::Path;
 
 use super::{Adapter, Listed, Listing, Report};
+use crate::input::tools;
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
 use crate::store::record::Event;
@@ -66,7 +67,7 @@ fn files_with_options(
     words: &[String],
     producer: &Producer,
 ) -> Vec<(String, String)> {
-    let settings = PYTEST_SETTINGS.split(' ').filter(|_| *producer == Producer::Pytest);
+    let settings = PYTEST_SETTINGS.split(' ').filter(|_| *producer == tools::PYTEST);
     let read = |name: &str| {
         let file = session.environment.folder.join(session.environment.expand(name));
         file.metadata().ok().filter(|file| file.is_file() && file.len() <= LONGEST_SCRIPT)?;
@@ -96,7 +97,7 @@ impl Whole {
         match evidence.weigh() {
             Finding::WentOn => Ok(()),
             Finding::Stopped(why) => {
-                Err(Error(format!("the runner may have stopped at a failure: {why}; {advice}")))
+                Err(error!(Runner, "the runner may have stopped at a failure: {why}; {advice}"))
             }
             Finding::Unknown => {
                 let advice = "give the suite a `list`, to show that no test was to follow";
@@ -121,8 +122,10 @@ impl Adapter for Whole {
         let copy = session.log("report").with_extension("xml");
         keep_copy(report, &copy)?;
         // The report itself will be gone when someone reads of its faults.
-        let of_copy =
-            |error: Error| Error(error.0.replace(&files::shown(report), &files::shown(&copy)));
+        let of_copy = |error: Error| {
+            let message = error.to_string().replace(&files::shown(report), &files::shown(&copy));
+            Error::new(error.kind, message).caused_by(error)
+        };
 
         let read = super::read_report(attempt, report, &process, &ending).map_err(of_copy)?;
         let went_on = self.check_went_on(session, &read, &process.log.tail());

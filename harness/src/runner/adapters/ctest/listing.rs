@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::runner::adapters::{Listed, OwnSettings};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::model::TestId;
 
 #[derive(Deserialize)]
@@ -37,7 +37,7 @@ pub fn parse(json: &str) -> Result<Vec<Test>> {
     let start = if json.starts_with('{') { 0 } else { json.find("\n{").unwrap_or(0) };
     let listing = serde_json::Deserializer::from_str(&json[start..]).into_iter::<Tests>().next();
     let unreadable =
-        |why: &dyn std::fmt::Display| Error(format!("CTest's list of tests is unreadable: {why}"));
+        |why: &dyn std::fmt::Display| error!(Runner, "CTest's list of tests is unreadable: {why}");
     Ok(listing
         .ok_or_else(|| unreadable(&"it is empty"))?
         .map_err(|error| unreadable(&error))?

@@ -14,7 +14,6 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use outcome::Judge;
 use rustix::process::Signal;
 
 use super::{Adapter, Listing, Report};
@@ -23,10 +22,11 @@ use crate::runner::session::Session;
 use crate::supervisor::{Ending, Lingering, Process};
 use crate::sync::Locked;
 use arguments::Arguments;
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId, TestResult};
 use harness_triage::text::regex_escaped;
 use listing::Test;
+use outcome::Judge;
 
 const SOME_TESTS_FAILED: i32 = 8;
 
@@ -45,7 +45,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         tests.iter().find(|test| !test.property("GENERATED_RESOURCE_SPEC_FILE").is_null())
     {
         let advice = "which needs one CTest for all tests; use a `command` suite";
-        return Err(Error(format!("{} has GENERATED_RESOURCE_SPEC_FILE, {advice}", test.name)));
+        bail!(Runner, "{} has GENERATED_RESOURCE_SPEC_FILE, {advice}", test.name);
     }
     let mut arguments = Arguments::new(session.suite.runner_with_arguments());
     let is_complete = !arguments.is_filtered;
@@ -190,7 +190,7 @@ impl CTest {
             .and_then(|()| Judge::new(test, attempt.log_checks()))
         {
             Ok(judge) => judge,
-            Err(why) => return not_started("Invalid Test Properties", &why),
+            Err(why) => return not_started("Invalid Test Properties", &why.to_string()),
         };
         self.supervise(attempt, test, (command, judge), |process, status| {
             let output = process.log.tail();

@@ -13,6 +13,7 @@ use super::verbose::Verbose;
 use crate::runner::adapters::googletest_output::GoogleTestOutput;
 use crate::runner::log_checks::LogChecks;
 use crate::supervisor::Watcher;
+use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome};
 
 #[derive(Default)]
@@ -37,7 +38,7 @@ impl Judge {
         Self { log_checks, verbose: Some(Verbose::default()), ..Self::default() }
     }
 
-    pub fn new(test: &Test, log_checks: LogChecks) -> Result<Self, String> {
+    pub fn new(test: &Test, log_checks: LogChecks) -> Result<Self> {
         let searches =
             |value| listing::texts(value).map(Search::new).collect::<Result<Vec<_>, _>>();
         let after_match = test.property("TIMEOUT_AFTER_MATCH");

@@ -8,6 +8,8 @@ use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::nfa::thompson;
 use regex_automata::util::{start, syntax};
 
+use harness_triage::error::Result;
+
 /// Matches no text, as an expression that CTest cannot compile.
 const NOTHING: &str = r"[^\x00-\xFF]";
 
@@ -19,9 +21,10 @@ pub struct Search {
 }
 
 impl Search {
-    pub fn new(pattern: &str) -> Result<Self, String> {
-        let refuse =
-            |why: &dyn std::fmt::Display| format!("the expression {pattern:?} is unusable: {why}");
+    pub fn new(pattern: &str) -> Result<Self> {
+        let refuse = |why: &dyn std::fmt::Display| {
+            error!(Runner, "the expression {pattern:?} is unusable: {why}")
+        };
         let automaton = DFA::builder()
             .syntax(syntax::Config::new().unicode(false).utf8(false).dot_matches_new_line(true))
             .thompson(thompson::Config::new().utf8(false))

@@ -7,8 +7,9 @@ use foldhash::HashMap;
 
 use super::listing::Test;
 use crate::supervisor::{set_variable, variable};
+use harness_triage::error::Result;
 
-pub fn apply(test: &Test, command: &mut Command) -> Result<(), String> {
+pub fn apply(test: &Test, command: &mut Command) -> Result<()> {
     command
         .env("CTEST_INTERACTIVE_DEBUG_MODE", "1")
         .envs(test.config.iter().map(|config| ("CMAKE_CONFIG_TYPE", config)));
@@ -18,7 +19,7 @@ pub fn apply(test: &Test, command: &mut Command) -> Result<(), String> {
     }
     let mut unmodified = HashMap::default();
     for change in test.list("ENVIRONMENT_MODIFICATION") {
-        let unknown = || format!("{change:?} in ENVIRONMENT_MODIFICATION is not understood");
+        let unknown = || error!(Runner, "{change:?} in ENVIRONMENT_MODIFICATION is not understood");
         let (name, rest) = change.split_once('=').ok_or_else(unknown)?;
         let (operation, operand) = rest.split_once(':').ok_or_else(unknown)?;
         let old = variable(command, name);

@@ -13,9 +13,9 @@ use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
 use crate::store::record::Event;
 use crate::supervisor::{Watcher, cancel};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::model::{
-    Comparison, Failure, Finding, LIBRARY_FILE, Mode, Outcome, Results, TestId, TestResult,
+    Comparison, Failure, Finding, GapKind, LIBRARY_FILE, Mode, Outcome, Results, TestId, TestResult,
 };
 use harness_triage::perf::{Samples, Times};
 use harness_triage::text::counted;
@@ -57,7 +57,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     let path = context.request.selection.baseline.clone();
     let path =
         path.or(written.map(|path| context.config.resolve(path.as_ref()))).ok_or_else(|| {
-            Error("it has no baseline; give --baseline, or `baseline` in its [suite.perf]".into())
+            error!(Runner, "it has no baseline; give --baseline, or `baseline` in its [suite.perf]")
         })?;
     let (baseline, facts) = Library::open(session, &path, "baselines")?;
     let renamed =
@@ -116,12 +116,14 @@ impl Benchmark {
             let output = &process.watcher.output;
             let program = self.program.as_deref().unwrap_or(session.suite.name());
             let read = match output.len() > MOST_OUTPUT {
-                true => Err(format!("it printed over {} MiB", MOST_OUTPUT >> 20)),
+                true => Err(error!(Runner, "it printed over {} MiB", MOST_OUTPUT >> 20)),
                 false => output::read(&String::from_utf8_lossy(output), program),
             };
             let file = library.file().display();
             let read = read.and_then(|new| match new.keys().find(|key| times.contains_key(*key)) {
-                Some(point) => Err(format!("the start for graph mode timed {} again", point.id())),
+                Some(point) => {
+                    Err(error!(Runner, "the start for graph mode timed {} again", point.id()))
+                }
                 None => Ok(new),
             });
             times.extend(read.map_err(|why| process.explain(&format!("on {file}, {why}")))?);
@@ -149,7 +151,7 @@ impl Benchmark {
             let (points, rounds) = (counted(noisy, "point"), self.settings.rounds);
             let advice = "quieten the machine, or raise the rounds or the tolerance";
             let text = format!("too much noise to judge {points} in {rounds} rounds; {advice}");
-            ledger.obstacle(Some(suite), &text);
+            ledger.obstacle(Some(suite), GapKind::NoisyBenchmark.gap(text));
         }
         let fact = |name: &str| session.own_facts.get(name).map_or("", String::as_str);
         let baseline = format!("{} {}", fact("baseline"), fact("baseline_version"));
@@ -187,7 +189,7 @@ impl Adapter for Benchmark {
                     Err(failure) if side == 0 => {
                         let (message, text) = (&failure.message, &failure.text);
                         let end = harness_triage::text::last_lines(text, 10).join("\n");
-                        return Err(Error(format!("on the baseline, {message}\n{end}")));
+                        bail!(Runner, "on the baseline, {message}\n{end}");
                     }
                     // It hides all the points, so no entry can excuse it.
                     Err(failure) => {
@@ -197,12 +199,12 @@ impl Adapter for Benchmark {
                     }
                 };
             }
-            samples.add_round(times).map_err(Error)?;
+            samples.add_round(times)?;
             if round == 1 {
-                samples.check_enough(most).map_err(Error)?;
+                samples.check_enough(most)?;
                 // Or else all rounds might compare one library with itself.
                 for library in [&self.baseline, candidate] {
-                    library.verify()?.then_some(()).ok_or_else(|| Error(library.why_unused()))?;
+                    library.verify()?.then_some(()).ok_or_else(|| library.unused_error())?;
                 }
             }
             if samples.is_settled(tolerance) {

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use regex::Regex;
 use serde::Deserialize;
 
+use harness_triage::error::Result;
 use harness_triage::model::{Mode, Point};
 use harness_triage::perf::Times;
 use harness_triage::perf::interval::median;
@@ -51,11 +52,11 @@ struct Table<'a> {
     columns: Vec<&'a str>,
 }
 
-type Found = Result<Vec<(Point, f64)>, String>;
+type Found = Result<Vec<(Point, f64)>>;
 
 /// `program` names the operation where the output does not. A point that is printed several times
 /// gets their median.
-pub fn read(output: &str, program: &str) -> Result<Times, String> {
+pub fn read(output: &str, program: &str) -> Result<Times> {
     let (mut table, mut all) = (Table::default(), IndexMap::<_, Vec<_>>::new());
     let untagged = |line| TAG.replace_all(&plain(line), "").into_owned();
     let lines: Vec<_> = output.lines().map(untagged).collect();
@@ -74,8 +75,8 @@ pub fn read(output: &str, program: &str) -> Result<Times, String> {
             }
             _ => table.row(line, program),
         };
-        let place = |why: &str| format!("{why}: {}", shortened(line, 200));
-        for (point, time) in found.map_err(|why| place(&why))? {
+        let place = |why: &str| error!(Runner, "{why}: {}", shortened(line, 200));
+        for (point, time) in found.map_err(|why| place(&why.to_string()))? {
             if !(time.is_finite() && time > 0.0) {
                 return Err(place("a time is not above zero"));
             }
@@ -83,7 +84,7 @@ pub fn read(output: &str, program: &str) -> Result<Times, String> {
         }
     }
     match all.is_empty() {
-        true => Err("it printed no time in the form of comm-bench or nccl-tests".into()),
+        true => Err(error!(Runner, "it printed no time in the form of comm-bench or nccl-tests")),
         false => {
             Ok(all.into_iter().map(|(point, mut times)| (point, median(&mut times))).collect())
         }
@@ -92,7 +93,8 @@ pub fn read(output: &str, program: &str) -> Result<Times, String> {
 
 fn json_point(line: &str) -> Found {
     let JsonPoint { operation, datatype, ranks, processes, bytes, mode, microseconds } =
-        serde_json::from_str(line).map_err(|why| format!("a line is no point ({why})"))?;
+        serde_json::from_str(line)
+            .map_err(|why| error!(Runner, "a line is no point ({why})").caused_by(why))?;
     let unit = if processes { "processes" } else { "ranks" };
     let series = format!("{operation}.{datatype}.{ranks}_{unit}");
     Ok(vec![(Point { series, mode, bytes }, microseconds)])
@@ -122,7 +124,7 @@ impl<'a> Table<'a> {
             // Sizes below one element for each rank move nothing.
             (Some(0), Some(_), _) => return Ok(Vec::new()),
             (Some(bytes), Some(_), false) => bytes,
-            _ if ROW.is_match(line) => return Err(BROKEN.into()),
+            _ if ROW.is_match(line) => bail!(Runner, "{BROKEN}"),
             _ => return Ok(Vec::new()),
         };
         // Older releases leave it blank for an operation that reduces nothing.
@@ -135,14 +137,14 @@ impl<'a> Table<'a> {
         // A time stamp is two words under one heading.
         let wanted = self.columns.len() + usize::from(self.columns.contains(&"timestamp"));
         if cells.len() != wanted || line.contains(" NCCL ") {
-            return Err(BROKEN.into());
+            bail!(Runner, "{BROKEN}");
         }
         let under = |names: &'static [&str]| {
             let pairs = self.columns.iter().zip(&cells);
             pairs.filter(move |(column, _)| names.contains(column)).map(|(_, cell)| *cell)
         };
         if under(&["#wrong"]).any(|count| !["0", "N/A"].contains(&count)) {
-            return Err("it computed wrong values".into());
+            bail!(Runner, "it computed wrong values");
         }
         let operation = self.operation.unwrap_or(program).trim_end_matches("_mpi");
         let mut parts = vec![operation.trim_end_matches("_perf").to_owned()];
@@ -153,7 +155,7 @@ impl<'a> Table<'a> {
         parts.extend((self.ranks > 0).then(|| format!("{}_ranks", self.ranks)));
         let mode = if self.is_graph { Mode::Graph } else { Mode::Eager };
         let point = |(time, half): (&str, &&str)| {
-            let time = time.parse().map_err(|_| format!("{time:?} is no time"))?;
+            let time = time.parse().map_err(|_| error!(Runner, "{time:?} is no time"))?;
             let series = format!("{}.{}", parts.join("."), half.replace('-', "_"));
             Ok((Point { series, mode, bytes }, time))
         };

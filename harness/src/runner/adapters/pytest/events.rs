@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::ranks::Rank;
-use crate::input::failure_kind;
+use crate::input::{failure_kind, is_subtest_summary};
 use harness_triage::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId};
 use harness_triage::secrets;
 use harness_triage::signature::shorten;
@@ -153,6 +153,8 @@ impl Phase {
         let [mut message, mut text] = [&self.message, &self.text].map(|said| secrets::hide(said));
         shorten(&mut message, KEPT, KEPT);
         shorten(&mut text, 0, 2 * KEPT);
-        Failure::new(failure_kind(plain, "", &message), message, text)
+        let mut failure = Failure::new(failure_kind(plain, "", &message), message, text);
+        Arc::make_mut(&mut failure).is_summary = is_subtest_summary(&failure.message);
+        failure
     }
 }

@@ -41,7 +41,7 @@ pub enum Step {
 }
 
 fn broken(error: std::io::Error) -> Error {
-    Error(format!("talking to pytest: {error}"))
+    error!(Runner, "talking to pytest: {error}")
 }
 
 impl Link {
@@ -187,10 +187,10 @@ impl Link {
 pub fn record_aside(session: &Session, event: Event) {
     if let Event::Collected(ready) = &event {
         let advice = "have the launcher set RANK and WORLD_SIZE";
-        session.doubt(Err(Error(format!(
-            "tests began without {}, which was late; {advice}",
-            ready.rank.name
-        ))));
+        session.doubt(Err(error!(
+            Runner,
+            "tests began without {}, which was late; {advice}", ready.rank.name
+        )));
     }
     if let Some((id, outcome)) = event.into_finding() {
         session.record(&id, &TestResult::new(outcome, 0.0));

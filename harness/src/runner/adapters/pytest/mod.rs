@@ -8,6 +8,7 @@ mod ranks;
 mod tally;
 mod worker;
 
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -16,12 +17,13 @@ use foldhash::{HashMap, HashSet};
 
 use super::inherited::PYTEST_OPTIONS;
 use super::{Adapter, Listed, Listing};
+use crate::config::TestPattern;
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
 use crate::sync::Locked;
 use events::{ParameterOrders, test_id};
-use harness_triage::error::{Error, Result};
-use harness_triage::model::{Outcome, Results};
+use harness_triage::error::Result;
+use harness_triage::model::{Outcome, Results, TestId};
 use link::Link;
 use worker::{Ran, Worker};
 
@@ -65,10 +67,10 @@ impl Warnings {
         let was_over = self.count > self.most && !self.by_test.is_empty();
         self.count = self.count + warnings - self.by_test.insert(test, warnings).unwrap_or(0);
         match self.count > self.most && !was_over {
-            true => Err(Error(format!(
-                "there are more warnings than pytest's max_warnings of {}",
-                self.most
-            ))),
+            true => Err(error!(
+                Runner,
+                "there are more warnings than pytest's max_warnings of {}", self.most
+            )),
             false => Ok(()),
         }
     }
@@ -102,9 +104,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     let (worker, collection) = Worker::start(session, gpus.as_deref(), true)?;
     if let Some(all) = unnarrowed.filter(|all| *all > collection.tests.len()) {
         let (left, advice) = (collection.tests.len(), "unset it, or put it in the suite's `env`");
-        return Err(Error(format!(
-            "the inherited {PYTEST_OPTIONS} leaves {left} of {all} tests; {advice}"
-        )));
+        bail!(Runner, "the inherited {PYTEST_OPTIONS} leaves {left} of {all} tests; {advice}");
     }
     session.add_facts(collection.facts);
 
@@ -113,10 +113,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     for test in collection.tests {
         let mut listed = Listed { labels: test.labels, ..test_id(&test.node).into() };
         if !seen.insert(listed.id.clone()) {
-            return Err(Error(format!(
-                "two tests are both named {}; check pytest's rootdir",
-                listed.id
-            )));
+            bail!(Runner, "two tests are both named {}; check pytest's rootdir", listed.id);
         }
         listed.group = test.scope.or((!test.groups.is_empty()).then(|| test.groups.join("_")));
         listed.own.locks = test.groups;
@@ -185,9 +182,10 @@ impl Pytest {
                 .is_some_and(|first| first.0 == *values && first.1 != *order)
             {
                 let why = "so one id means another value in each; sort them";
-                return Err(Error(format!(
+                bail!(
+                    Runner,
                     "two workers have the parameters of {function} in different orders, {why}"
-                )));
+                );
             }
         }
         Ok(worker)
@@ -242,4 +240,22 @@ impl Adapter for Pytest {
         let worker = self.workers.locked().remove(&lane);
         worker.into_iter().for_each(|worker| worker.close(session));
     }
+}
+
+/// Whether a module that listed no tests has the pattern's words. True if it cannot be read.
+pub fn module_may_match(pattern: &TestPattern, module: &TestId, session: &Session) -> bool {
+    let dotted = [&*module.classname, &*module.name].join(".");
+    let file =
+        PathBuf::from_iter(dotted.split('.').filter(|part| !part.is_empty())).with_extension("py");
+    // The name is relative to pytest's rootdir.
+    let arguments = session.suite.args.iter().map(|word| session.environment.expand(word));
+    let starts = arguments.map(|word| session.environment.folder.join(word));
+    let starts: Vec<_> = starts.chain([session.environment.folder.clone()]).collect();
+    let mut roots = starts.iter().flat_map(|start| start.ancestors());
+    let Some(text) = roots.find_map(|root| crate::files::read(&root.join(&file)).ok()) else {
+        return true;
+    };
+    let name = pattern.text.trim_start_matches("label:").split('[').next().unwrap_or_default();
+    let mut pieces = name.split(['*', '?', '.', ':']);
+    pieces.all(|piece| text.contains(piece) || dotted.contains(piece))
 }

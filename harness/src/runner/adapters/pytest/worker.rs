@@ -12,7 +12,7 @@ use crate::runner::adapters::unexplained;
 use crate::runner::attempt::{Attempt, left_behind};
 use crate::runner::session::Session;
 use crate::supervisor::{Ending, Moment, cancel};
-use harness_triage::error::{Error, Result};
+use harness_triage::error::Result;
 use harness_triage::model::{Kind, Outcome, TestId, TestResult};
 
 /// The least time that a worker gets to end.
@@ -85,7 +85,7 @@ impl Worker {
             match self.link.next(tally.started + limit)? {
                 Step::Event(_, Event::Missing { node }) => {
                     let advice = "tests need the same ids in each collection";
-                    return Err(Error(format!("a worker did not collect {node}; {advice}")));
+                    bail!(Runner, "a worker did not collect {node}; {advice}");
                 }
                 Step::Event(rank, event) => tally
                     .note(rank, event)
@@ -191,7 +191,7 @@ impl Worker {
                     }
                 }
                 Step::Event(_, Event::Missing { node }) => {
-                    return Err(Error(format!("a rank did not collect {node}")));
+                    bail!(Runner, "a rank did not collect {node}");
                 }
                 Step::Event(_, event) => record_aside(session, event),
                 Step::Over(ending) => {
@@ -199,7 +199,7 @@ impl Worker {
                         ending.code() == Some(0) || ending == Ending::TimedOut && self.has_failed;
                     self.blame_leftovers(session);
                     if ending.code() == Some(NO_TESTS) {
-                        return Err(Error(format!("pytest collected no test, and {ending}")));
+                        bail!(Runner, "pytest collected no test, and {ending}");
                     }
                     let is_proof = is_clean && ended == self.link.rank_count();
                     return if is_proof {

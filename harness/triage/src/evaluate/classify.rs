@@ -1,0 +1,144 @@
+//! Gives each test its status under a list, and finds the gaps that the results themselves show.
+
+use chrono::NaiveDate;
+use foldhash::HashSet;
+use rayon::prelude::*;
+
+use super::blocking::Blocking;
+use super::keys::KeyUse;
+use super::{Counts, Findings, JudgedTest, NearLimit, Status, Verdict, status};
+use crate::known::{Index, List};
+use crate::model::{Gap, GapKind, Outcome, Run, SuiteRun, TestResult};
+use crate::repeats::{self, PARALLEL_BATCH};
+
+/// A pass that used more of its timeout than this draws a warning.
+const NEAR_LIMIT: f64 = 0.6;
+
+/// For questions such as what another list would change. Only [`evaluate`](super::evaluate) gives a
+/// verdict. `today` decides expiry for suites that have no date of their own.
+pub fn classify<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Findings<'a> {
+    classify_with_gaps(runs, list, today, &[])
+}
+
+/// `outside` are the gaps that the history and the gate have found.
+pub(super) fn classify_with_gaps<'a>(
+    runs: &'a [Run],
+    list: &'a List,
+    today: NaiveDate,
+    outside: &[Gap],
+) -> Findings<'a> {
+    let index = Index::new(&list.rules);
+    let mut keys = KeyUse::new(list);
+    let suites = || runs.iter().flat_map(|run| &run.suites);
+    let mut gaps: Vec<_> =
+        runs.iter().flat_map(|run| &run.problems).chain(outside).cloned().collect();
+    let are_runs_whole = gaps.is_empty();
+    for suite in suites() {
+        gaps.extend(suite.problems.iter().map(|gap| gap.clone().of_suite(&label(suite))));
+    }
+    let complete = gaps.is_empty();
+
+    let mut tests = Vec::with_capacity(suites().map(|suite| suite.results.len()).sum());
+    for (run, suite) in runs.iter().flat_map(|run| run.suites.iter().map(move |suite| (run, suite)))
+    {
+        let (start, day) = (tests.len(), suite.date.unwrap_or(today));
+        tests.par_extend(
+            suite
+                .results
+                .par_iter()
+                .with_min_len(PARALLEL_BATCH)
+                .map(|(id, result)| status::judge(suite, (id, result), (list, &index), day)),
+        );
+        let mut blocking = Blocking::default();
+        for test in
+            tests[start..].iter_mut().filter(|test| test.is_listed || test.status > Status::Passed)
+        {
+            if test.is_listed {
+                keys.note(&index.rules_for_pass(test.id), suite, test.id);
+            }
+            if let Some(cause) = blocking.note(test) {
+                test.rarely.get_or_insert_default().cause = Some(cause);
+            }
+        }
+        for id in &suite.unselected {
+            keys.note(&index.rules_for_pass(id), suite, id);
+        }
+        // A minimum is for all shards together.
+        let shortfall = shortfall(suite).filter(|_| run.shard.is_none_or(|shard| shard.count == 1));
+        gaps.extend(blocking.gaps().chain(shortfall).map(|gap| gap.of_suite(&label(suite))));
+    }
+    if gaps.is_empty() && !tests.iter().any(|test| test.result.outcome.ran()) {
+        gaps.push(GapKind::TooFewTests.gap("no test ran"));
+    }
+    let known = tests.iter().filter(|test| test.status == Status::Known);
+    let known_seconds = known.fold(0.0, |sum, test| sum + test.result.seconds);
+    let mut names = HashSet::default();
+    if !suites().all(|suite| names.insert((&suite.name, suite.variant()))) {
+        keep_worst(&mut tests);
+    }
+
+    let counts = Counts::of(&tests);
+    Findings {
+        version: 1,
+        verdict: Verdict::of(counts.unexpected > 0, &gaps),
+        complete,
+        counts,
+        tests,
+        groups: Vec::new(),
+        known_seconds,
+        stale: keys.stale(runs, are_runs_whole),
+        renames: Vec::new(),
+        orphan_categories: list.orphan_categories.iter().map(String::as_str).collect(),
+        ambiguous: keys.ambiguous(),
+        list_faults: list.faults.iter().map(|fault| fault.problem.as_str()).collect(),
+        denied: Vec::new(),
+        gaps: gaps.into(),
+        left_out: runs.iter().flat_map(|run| &run.left_out).collect(),
+        near_limit: suites().flat_map(near_limit).collect(),
+        warnings: suites()
+            .flat_map(|suite| suite.warnings.iter().map(|text| format!("{}: {text}", label(suite))))
+            .collect(),
+        first_slow: crate::perf::first_slow(suites()),
+        against: None,
+        gate: None,
+    }
+}
+
+fn label(suite: &SuiteRun) -> String {
+    suite.label().unwrap_or_else(|| suite.source.clone())
+}
+
+fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {
+    let timed = if suite.details.is_empty() { &[][..] } else { &suite.results };
+    timed.iter().filter_map(|(id, TestResult { outcome, seconds, .. })| {
+        let limit = suite.details.get(id)?.limit?;
+        let has_passed = matches!(outcome, Outcome::Passed | Outcome::Flaky(_));
+        let (seconds, variant) = (*seconds, suite.variant());
+        (has_passed && seconds > NEAR_LIMIT * limit).then_some(NearLimit {
+            suite: suite.name.as_deref(),
+            variant,
+            id,
+            seconds,
+            limit,
+        })
+    })
+}
+
+fn shortfall(suite: &SuiteRun) -> Option<Gap> {
+    let ran = suite.outcomes().filter(|outcome| outcome.ran()).take(suite.minimum).count();
+    (ran < suite.minimum && suite.problems.is_empty()).then(|| match ran {
+        0 => GapKind::TooFewTests.gap("no test ran"),
+        _ => GapKind::TooFewTests.gap(format!("{ran} ran, and the minimum is {}", suite.minimum)),
+    })
+}
+
+/// Leaves each distinct test once. Across runs there are no retries, so any failure stands.
+fn keep_worst(tests: &mut Vec<JudgedTest>) {
+    let repeats = repeats::find(tests, |test| (&test.suite.name, test.suite.variant(), test.id));
+    for &(later, first) in &repeats {
+        if tests[later].status > tests[first].status {
+            tests.swap(later, first);
+        }
+    }
+    repeats::remove(tests, 0, &repeats);
+}
