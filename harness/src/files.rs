@@ -86,7 +86,7 @@ pub fn read(path: &Path) -> Result<String> {
 }
 
 /// A path, relative to the current folder where that is possible.
-pub fn shown(path: &Path) -> String {
+pub fn display_path(path: &Path) -> String {
     let here = std::env::current_dir().unwrap_or_default();
     match path.strip_prefix(here).unwrap_or(path).display().to_string() {
         shown if shown.is_empty() => ".".into(),

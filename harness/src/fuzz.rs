@@ -15,11 +15,11 @@ pub fn replay(bytes: &[u8]) {
     if crate::input::visit_bytes(bytes, &mut keep).is_err() {
         return;
     }
-    let judgement = evaluate::evaluate(&runs, &list, Default::default(), Default::default());
-    if judgement.verdict() == Verdict::Passed {
-        assert!(judgement.complete && judgement.counts.passed + judgement.counts.flaky > 0);
+    let report = evaluate::evaluate(&runs, &list, Default::default(), Default::default());
+    if report.verdict() == Verdict::Passed {
+        assert!(report.complete && report.counts.passed + report.counts.flaky > 0);
     }
-    for (id, failure) in judgement.tests.iter().filter_map(|test| Some((test.id, test.failure?))) {
+    for (id, failure) in report.tests.iter().filter_map(|test| Some((test.id, test.failure?))) {
         let errors = signature::Errors::of(failure);
         for (at, error) in errors.all.iter().enumerate() {
             let expression = signature::expression(id, error);
@@ -29,7 +29,7 @@ pub fn replay(bytes: &[u8]) {
     }
     for format in [Format::Text, Format::Markdown] {
         let mut page = Vec::new();
-        output::print(&mut page, &judgement, format).expect("memory takes any write");
+        output::print(&mut page, &report, format).expect("memory takes any write");
         assert!(page.iter().all(|byte| *byte == b'\n' || !byte.is_ascii_control()));
     }
 }

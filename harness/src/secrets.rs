@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use harness_triage::secrets::{Scope, learn};
+use harness_triage::secrets::{PATH_EXISTS, Scope, learn};
 
 pub const WEBHOOK: &str = "HARNESS_WEBHOOK";
 static URL: OnceLock<String> = OnceLock::new();
@@ -52,6 +52,7 @@ pub fn webhook() -> Option<&'static str> {
 
 /// Must be called before any text is masked, and after [`take_webhook`].
 pub fn learn_process() {
+    PATH_EXISTS.get_or_init(|| |text| std::path::Path::new(text).exists());
     let url = (WEBHOOK.into(), webhook().unwrap_or_default().into());
     let variables = Vec::from_iter(std::env::vars_os().chain([url]));
     learn(&variables, &Vec::from_iter(std::env::args_os()), Scope::Name);

@@ -3,7 +3,7 @@
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
-use crate::commands::gate::bot::{Command, NAME, Wishes};
+use crate::commands::gate::bot::{BotOptions, Command, NAME};
 use harness_triage::error::Result;
 
 #[derive(Parser)]
@@ -28,7 +28,7 @@ enum BotCommand {
 }
 
 args_for! {
-    RunArgs => Wishes {
+    RunArgs => BotOptions {
         /// Only these stages. Does not satisfy the check
         #[arg(long, value_name = "A,B", num_args = 1.., conflicts_with = "post_merge")]
         stage_list: Option<Vec<String>>,

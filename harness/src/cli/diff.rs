@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{GivenFacts, Labels};
+use super::inputs::{FactArgs, LabelArgs};
 use super::output::{Exit, Output};
-use crate::commands::diff::{self, Class};
+use crate::commands::diff::{self, ChangeKind};
 use harness_triage::error::Result;
 use harness_triage::shard;
 
-value_enum!(Class: NewlyFailing "newly-failing", FailingDifferently "failing-differently",
+value_enum!(ChangeKind: NewlyFailing "newly-failing", FailingDifferently "failing-differently",
     NewlyFlaky "newly-flaky", NewlySkipped "newly-skipped", Removed "removed",
     MuchSlower "much-slower", MuchMoreOutput "much-more-output", Fixed "fixed", Added "added");
 
@@ -18,7 +18,7 @@ args_for! {
     DiffArgs => diff::Options {
         /// Exit with 1 if there is such a change
         #[arg(long, value_name = "CHANGE", value_delimiter = ',')]
-        deny: Vec<Class>,
+        deny: Vec<ChangeKind>,
         /// How many times as long is much slower
         #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = parse_factor)]
         slower: f64,
@@ -55,7 +55,7 @@ pub struct Diff {
 
 impl Diff {
     pub fn execute(self) -> Result<Exit> {
-        let labels = Labels { suite: self.suite, given: GivenFacts::default() };
+        let labels = LabelArgs { suite: self.suite, given: FactArgs::default() };
         let mut runs = labels.load(&[self.run_a, self.run_b])?;
         runs.iter_mut().for_each(|side| shard::require_whole_sets(side));
         let [first, second] = &mut runs[..] else { unreachable!("one for each argument") };

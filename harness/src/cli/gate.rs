@@ -6,20 +6,20 @@ use chrono::{DateTime, Utc};
 use clap::Args;
 
 use super::bot;
-use super::inputs::ConfigPlace;
+use super::inputs::ConfigArgs;
 use super::output::{Exit, Output};
-use super::triage::Judging;
+use super::triage::TriageArgs;
 use crate::commands::gate::{
-    Occasion, Payloads, Permission, Plan, Required, Trigger, compare_tests, full_hash,
+    EventContext, Payloads, Permission, Plan, Requirements, Trigger, compare_tests, full_hash,
 };
-use crate::config::Moment;
+use crate::config::StageTiming;
 use crate::git::checkout::Checkout;
 use crate::input;
 use crate::output::console::warn;
 use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Action;
 
-value_enum!(Moment: PreMerge "pre-merge" ("Before a merge, and after it too"),
+value_enum!(StageTiming: PreMerge "pre-merge" ("Before a merge, and after it too"),
     PostMerge "post-merge" ("Only after a merge"));
 value_enum!(Permission: None "none", Read "read", Triage "triage", Write "write",
     Maintain "maintain", Admin "admin");
@@ -28,7 +28,7 @@ value_enum!(Permission: None "none", Read "read", Triage "triage", Write "write"
 pub struct PlanCommand {
     /// Plan for this moment, with no event
     #[arg(long, value_enum, default_value_t, conflicts_with_all = ["comment", "event"])]
-    when: Moment,
+    when: StageTiming,
     /// Plan for this comment, such as "/bot run --post-merge", with no event
     #[arg(long, value_name = "TEXT", conflicts_with = "event")]
     comment: Option<String>,
@@ -36,7 +36,7 @@ pub struct PlanCommand {
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
     #[command(flatten)]
     output: Output,
     /// The event's payload: $GITHUB_EVENT_PATH
@@ -79,12 +79,12 @@ impl PlanCommand {
     pub fn execute(self) -> Result<Exit> {
         let config = self.config.load()?;
         let mut occasion = match self.event.as_deref().zip(self.event_name.as_deref()) {
-            Some((event, name)) => Occasion::read(&Payloads {
+            Some((event, name)) => EventContext::read(&Payloads {
                 name,
                 event,
                 pull_request: self.pull_request.as_deref(),
             })?,
-            None => Occasion::local(self.comment, self.when),
+            None => EventContext::local(self.comment, self.when),
         };
         let may_write = self.permission.map(|role| role >= Permission::Write);
         occasion.may_write = may_write.or(occasion.may_write);
@@ -120,29 +120,30 @@ pub struct GateCommand {
     #[arg(long, value_name = "RUN", requires = "plan")]
     base_runs: Option<PathBuf>,
     #[command(flatten)]
-    judging: Judging,
+    triage: TriageArgs,
 }
 
 impl GateCommand {
     pub fn execute(mut self) -> Result<Exit> {
-        self.judging.reports.prepare()?;
+        self.triage.reports.prepare()?;
         // An entry that has expired since a reused run excuses nothing.
-        let today = self.judging.as_of.day();
-        self.judging.as_of.as_of = Some(today);
-        let config = self.judging.config.load()?;
+        let today = self.triage.as_of.day();
+        self.triage.as_of.as_of = Some(today);
+        let config = self.triage.config.load()?;
         let checkout = Checkout::of(config)?;
         let commit = Some(checkout.commit.clone());
         let plan = match &self.plan {
             Some(path) => Plan::load(path)?,
             None => {
-                let occasion = Occasion { commit, ..Occasion::local(None, Moment::PreMerge) };
+                let occasion =
+                    EventContext { commit, ..EventContext::local(None, StageTiming::PreMerge) };
                 Plan::make(config, &occasion, bot::parse)?
             }
         };
-        if let (None, Some(base)) = (&self.judging.against, &plan.base) {
-            self.judging.against = Some(checkout.fork_point(base)?);
+        if let (None, Some(base)) = (&self.triage.against, &plan.base) {
+            self.triage.against = Some(checkout.fork_point(base)?);
         }
-        let lists = self.judging.lists()?;
+        let lists = self.triage.lists()?;
         let mut runs = Vec::new();
         // If no job delivered, that is for the verdict to say.
         let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
@@ -151,10 +152,10 @@ impl GateCommand {
             runs.extend(input::load(path)?);
         }
         let content = checkout.content()?;
-        let required = Required { plan: &plan, commit: &checkout.commit, content: &content };
+        let required = Requirements { plan: &plan, commit: &checkout.commit, content: &content };
         let mut gate = required.audit(&mut runs, &lists.current, today);
         gate.edits_config =
-            self.judging.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
+            self.triage.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
         if let Some(base) = &plan.base {
             // They have no say in the verdict.
             let base_runs = self.base_runs.as_deref().and_then(|path| {
@@ -166,7 +167,7 @@ impl GateCommand {
         gate.uncommitted = checkout.edited_files()?;
         gate.suites_in_no_stage = config.suites_in_no_stage();
         // The stages' nodes may have had no history, and a shard cannot be compared alone.
-        self.judging.mark_skips(&mut runs);
-        self.judging.judge_with(runs, &lists, Some(gate), Vec::new())
+        self.triage.mark_skips(&mut runs);
+        self.triage.judge_with(runs, &lists, Some(gate), Vec::new())
     }
 }

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 
-use super::inputs::{Allowance, ConfigPlace, HistoryPlace, Labels};
+use super::inputs::{ConfigArgs, CoverageArgs, HistoryPathArgs, LabelArgs};
 use super::output::{Exit, Output};
-use crate::commands::history::tell;
+use crate::commands::history::query;
 use crate::config::Config;
 use crate::input;
 use crate::output::console::{print, warn};
 use crate::store::history::coverage::Coverage;
 use crate::store::history::{History, Imported, fingerprint};
 use harness_triage::error::Result;
-use harness_triage::history::Roster;
+use harness_triage::history::SuiteTests;
 use harness_triage::model::{Gap, Run, parse_fact};
 use harness_triage::shard;
 use harness_triage::text::{counted, printable};
@@ -34,9 +34,9 @@ pub struct HistoryCommand {
     #[arg(long = "fact", value_name = "KEY=VALUE", value_parser = parse_fact)]
     facts: Vec<(String, String)>,
     #[command(flatten)]
-    place: HistoryPlace,
+    place: HistoryPathArgs,
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
     #[command(flatten)]
     output: Output,
 }
@@ -48,9 +48,9 @@ enum Import {
         #[arg(required = true, value_name = "REPORT_OR_DIR")]
         paths: Vec<PathBuf>,
         #[command(flatten)]
-        labels: Labels,
+        labels: LabelArgs,
         #[command(flatten)]
-        allowance: Allowance,
+        allowance: CoverageArgs,
     },
 }
 
@@ -66,7 +66,7 @@ impl HistoryCommand {
             return import(&paths, &labels, &path, config, &allowance);
         }
         let test = self.test.unwrap_or_default();
-        let stories = tell(
+        let stories = query(
             &self.place.open(&self.config)?,
             &test,
             self.suite.as_deref(),
@@ -80,15 +80,15 @@ impl HistoryCommand {
 /// All of it or nothing.
 fn import(
     paths: &[PathBuf],
-    labels: &Labels,
+    labels: &LabelArgs,
     path: &Path,
     config: Option<&Config>,
-    allowance: &Allowance,
+    allowance: &CoverageArgs,
 ) -> Result<Exit> {
     let history = History::open_or_create(path)?;
     let (mut import, mut outcomes) = (history.import()?, Vec::new());
     let coverage = Coverage::new(&history, config, &allowance.allow_missing)?;
-    let (mut reports, mut compared) = (Roster::default(), Vec::new());
+    let (mut reports, mut compared) = (SuiteTests::default(), Vec::new());
     let fell_short = |loss: Gap| warn("later runs are not compared with this one", loss.message);
     let mut add = |mut run: Run| {
         let is_empty = run.suites.iter().all(|suite| suite.results.is_empty());
@@ -124,18 +124,18 @@ fn import(
         })?;
     }
     let (joined, lacks) = shard::into_runs(shards);
-    lacks.into_iter().for_each(|lack| warn("not imported", lack));
+    lacks.into_iter().for_each(|shortfall| warn("not imported", shortfall));
     joined.into_iter().try_for_each(|(_, run)| add(run))?;
-    let lack = coverage.lack(&reports)?;
-    if lack.is_some() || !allowance.allow_missing.is_empty() {
-        compared.iter().try_for_each(|run| import.set_reference(run, lack.is_none()))?;
+    let shortfall = coverage.shortfall(&reports)?;
+    if shortfall.is_some() || !allowance.allow_missing.is_empty() {
+        compared.iter().try_for_each(|run| import.set_reference(run, shortfall.is_none()))?;
     }
-    lack.into_iter().for_each(fell_short);
+    shortfall.into_iter().for_each(fell_short);
     let refreshed = import.refreshed;
     import.commit()?;
     let [added, amended, unchanged] = [Imported::Added, Imported::Amended, Imported::Unchanged]
         .map(|wanted| outcomes.iter().filter(|outcome| **outcome == wanted).count());
-    let (added, place) = (counted(added, "run"), printable(&crate::files::shown(path)));
+    let (added, place) = (counted(added, "run"), printable(&crate::files::display_path(path)));
     print(|out| {
         writeln!(out, "{added} added to {place}, {amended} amended, {unchanged} there already")?;
         match refreshed {

@@ -15,7 +15,7 @@ use harness_triage::model::{Run, parse_fact};
 use harness_triage::secrets;
 
 #[derive(Args)]
-pub struct ConfigPlace {
+pub struct ConfigArgs {
     /// [default: harness.toml, then ci/harness.toml]
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
@@ -23,13 +23,13 @@ pub struct ConfigPlace {
     loaded: OnceLock<Result<Config>>,
 }
 
-impl From<Config> for ConfigPlace {
+impl From<Config> for ConfigArgs {
     fn from(config: Config) -> Self {
         Self { config: Some(config.file.clone()), loaded: Ok(config).into() }
     }
 }
 
-impl ConfigPlace {
+impl ConfigArgs {
     pub fn default_to(&mut self, path: &Path) {
         self.config.get_or_insert_with(|| path.to_owned());
     }
@@ -44,25 +44,25 @@ impl ConfigPlace {
 
     /// For the commands that take only defaults from it.
     pub fn load_if_any(&self) -> Result<Option<&Config>> {
-        let is_there = self.config.is_some() || Config::default_place().is_some();
+        let is_there = self.config.is_some() || Config::default_path().is_some();
         is_there.then(|| self.load()).transpose()
     }
 
-    pub fn lists(&self, place: &ListPlace) -> Result<Lists> {
+    pub fn lists(&self, place: &ListArgs) -> Result<Lists> {
         let config = if place.known.is_some() { None } else { self.load_if_any()? };
         Ok(Lists::new(place.known.as_deref(), config))
     }
 }
 
 #[derive(Args)]
-pub struct HistoryPlace {
+pub struct HistoryPathArgs {
     /// The history of runs [default: the config's, then .harness/history.sqlite]
     #[arg(long, value_name = "FILE", global = true)]
     pub history: Option<PathBuf>,
 }
 
-impl HistoryPlace {
-    pub fn path(&self, config: &ConfigPlace) -> Result<PathBuf> {
+impl HistoryPathArgs {
+    pub fn path(&self, config: &ConfigArgs) -> Result<PathBuf> {
         match &self.history {
             Some(path) => Ok(path.clone()),
             None => Ok(Config::history(config.load_if_any()?)),
@@ -70,34 +70,34 @@ impl HistoryPlace {
     }
 
     /// For the commands that have nothing to say without it.
-    pub fn open(&self, config: &ConfigPlace) -> Result<History> {
+    pub fn open(&self, config: &ConfigArgs) -> Result<History> {
         match self.path(config)? {
             path if path.exists() => History::open(&path),
             path => Err(error!(
                 Usage,
                 "there is no history at {}; `run` and `history import` make one",
-                crate::files::shown(&path)
+                crate::files::display_path(&path)
             )),
         }
     }
 }
 
 #[derive(Args)]
-pub struct HistoryUse {
+pub struct HistoryArgs {
     #[command(flatten)]
-    pub place: HistoryPlace,
+    pub place: HistoryPathArgs,
     /// Neither read nor write a history
     #[arg(long, conflicts_with = "history")]
     pub no_history: bool,
 }
 
-impl HistoryUse {
+impl HistoryArgs {
     pub fn is_named(&self) -> bool {
         self.place.history.is_some()
     }
 
     /// One that was not named need not exist.
-    pub fn open(&self, config: &ConfigPlace) -> Result<Option<History>> {
+    pub fn open(&self, config: &ConfigArgs) -> Result<Option<History>> {
         if self.no_history {
             return Ok(None);
         }
@@ -107,7 +107,7 @@ impl HistoryUse {
 }
 
 #[derive(Args, Default)]
-pub struct GivenFacts {
+pub struct FactArgs {
     /// Add or replace a fact of the run
     #[arg(long = "fact", value_name = "KEY=VALUE", value_parser = parse_fact)]
     pub facts: Vec<(String, String)>,
@@ -115,15 +115,15 @@ pub struct GivenFacts {
 
 /// What a report does not say of itself.
 #[derive(Args)]
-pub struct Labels {
+pub struct LabelArgs {
     /// The suite that raw reports came from
     #[arg(long, value_name = "NAME")]
     pub suite: Option<String>,
     #[command(flatten)]
-    pub given: GivenFacts,
+    pub given: FactArgs,
 }
 
-impl Labels {
+impl LabelArgs {
     pub fn put_on(&self, run: &mut Run) {
         for suite in &mut run.suites {
             suite.name =
@@ -146,13 +146,13 @@ impl Labels {
 }
 
 #[derive(Args)]
-pub struct AsOf {
+pub struct AsOfArgs {
     /// Judge expiry as on this day [default: the run's, then today]
     #[arg(long, value_name = "YYYY-MM-DD")]
     pub as_of: Option<NaiveDate>,
 }
 
-impl AsOf {
+impl AsOfArgs {
     pub fn day(&self) -> NaiveDate {
         self.as_of.unwrap_or_else(|| chrono::Utc::now().date_naive())
     }
@@ -165,14 +165,14 @@ impl AsOf {
 }
 
 #[derive(Args)]
-pub struct ListPlace {
+pub struct ListArgs {
     /// The list of known failures, for all suites [default: the config's, then known_failures.json]
     #[arg(long, value_name = "FILE")]
     pub known: Option<PathBuf>,
 }
 
 #[derive(Args)]
-pub struct Allowance {
+pub struct CoverageArgs {
     /// Raw reports may lack or skip the classes that match, although the history has them
     #[arg(long, value_name = "CLASS_PATTERN", allow_hyphen_values = true)]
     pub allow_missing: Vec<String>,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{AsOf, ConfigPlace};
+use super::inputs::{AsOfArgs, ConfigArgs};
 use super::output::Exit;
 use crate::files;
 use crate::output::console::print;
@@ -20,9 +20,9 @@ pub struct Lint {
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
-    as_of: AsOf,
+    as_of: AsOfArgs,
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
 }
 
 impl Lint {

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::output::{Exit, complain};
-use super::triage::Judging;
+use super::triage::TriageArgs;
 use crate::config::Config;
-use crate::files::shown;
+use crate::files::display_path;
 use crate::output::console::{say, warn};
 use crate::store::{junit, record};
 use crate::{input, runner};
@@ -24,13 +24,13 @@ pub struct Merge {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    judging: Judging,
+    triage: TriageArgs,
 }
 
 impl Merge {
     pub fn execute(self) -> Result<Exit> {
-        self.judging.reports.prepare()?;
-        let lists = self.judging.lists()?;
+        self.triage.reports.prepare()?;
+        let lists = self.triage.lists()?;
         let mut shards = Vec::new();
         for path in &self.paths {
             shards.extend(input::load(path)?);
@@ -41,11 +41,11 @@ impl Merge {
             let Some(last) = shards.last_mut() else { bail!(Usage, "{missing}") };
             last.problems
                 .push(GapKind::MissingShard.gap(format!("{missing}, so nothing is merged")));
-            return self.judging.judge(shards, &lists);
+            return self.triage.judge(shards, &lists);
         }
-        let logs: Vec<_> = shards.iter().filter_map(own_folder).collect();
+        let logs: Vec<_> = shards.iter().filter_map(own_dir).collect();
         let (mut whole, dropped) = shard::join(shards);
-        self.judging.mark_skips(std::slice::from_mut(&mut whole));
+        self.triage.mark_skips(std::slice::from_mut(&mut whole));
         let is_dropped = |fact: &&String| dropped.contains(*fact);
         if let Some((rule, fact)) = lists
             .current
@@ -64,33 +64,33 @@ impl Merge {
                 Vec::from_iter(dropped).join(", "),
             );
         }
-        let config = self.judging.config.load_if_any()?;
-        let folder = runner::new_folder(self.out.as_deref(), &Config::cache(config).join("runs"))?;
-        config.inspect(|config| runner::remember_as_latest(config, &folder));
-        match write(&whole, &logs, &folder) {
-            Ok(run) => self.judging.keep_and_judge(run, &lists),
+        let config = self.triage.config.load_if_any()?;
+        let dir = runner::new_dir(self.out.as_deref(), &Config::cache(config).join("runs"))?;
+        config.inspect(|config| runner::remember_as_latest(config, &dir));
+        match write(&whole, &logs, &dir) {
+            Ok(run) => self.triage.keep_and_judge(run, &lists),
             Err(error) => Ok(complain(&error, Exit::Incomplete)),
         }
     }
 }
 
 /// A shard's number and folder, unless it is in an archive.
-fn own_folder(run: &Run) -> Option<(usize, PathBuf)> {
+fn own_dir(run: &Run) -> Option<(usize, PathBuf)> {
     let source = Path::new(&run.source);
     Some((run.shard?.index, source.parent().filter(|_| source.is_file())?.to_owned()))
 }
 
-fn write(whole: &Run, shards: &[(usize, PathBuf)], folder: &Path) -> Result<Run> {
+fn write(whole: &Run, shards: &[(usize, PathBuf)], dir: &Path) -> Result<Run> {
     for (index, own) in shards {
-        let place = folder.join("shards").join(index.to_string());
+        let place = dir.join("shards").join(index.to_string());
         ["logs", "setup"]
             .iter()
             .try_for_each(|name| copy_logs(&own.join(name), &place.join(name)))?;
     }
-    record::write_whole(whole, folder)?;
-    let run = record::read_folder(folder)?;
-    junit::write_junit(&run, &folder.join(junit::JUNIT))?;
-    say(&format!("The run is in {}", shown(folder)));
+    record::write_whole(whole, dir)?;
+    let run = record::read_dir(dir)?;
+    junit::write_junit(&run, &dir.join(junit::JUNIT))?;
+    say(&format!("The run is in {}", display_path(dir)));
     Ok(run)
 }
 

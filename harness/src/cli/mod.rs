@@ -17,7 +17,7 @@ mod project;
 mod replay;
 mod reports;
 mod run;
-pub mod schema;
+mod schema;
 mod timeouts;
 mod triage;
 mod update;
@@ -60,7 +60,7 @@ enum Command {
     /// Judge run folders and JUnit reports again, without running anything
     Replay(replay::Replay),
     /// Like replay, and write an HTML page
-    Report(replay::Report),
+    Report(replay::ReportCommand),
     /// Compare a benchmark's times on a baseline and on candidate libraries
     Perf(Box<perf::PerfCommand>),
     /// Turn an event or a /bot comment into a matrix of jobs
@@ -108,7 +108,7 @@ pub fn main() -> ExitCode {
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
     let exit = parse().and_then(execute).unwrap_or_else(|error| complain(&error, Exit::Unusable));
-    supervisor::dismiss();
+    supervisor::shut_down();
     ExitCode::from(exit as u8)
 }
 

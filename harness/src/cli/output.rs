@@ -1,7 +1,7 @@
 //! `--format` and the exit codes.
 
 use crate::output::console::{print, say};
-use crate::output::{self, Format, Shown};
+use crate::output::{self, Format, Render};
 use harness_triage::error::{Error, Result};
 use harness_triage::evaluate::Verdict;
 
@@ -33,7 +33,7 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn show(&self, result: &impl Shown) -> Result<()> {
+    pub fn show(&self, result: &impl Render) -> Result<()> {
         print(|out| output::print(out, result, self.format))
     }
 }

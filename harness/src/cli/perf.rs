@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 
-use super::inputs::GivenFacts;
+use super::inputs::FactArgs;
 use super::output::Exit;
 use super::run::{RunCommand, SelectionArgs};
-use super::triage::Judging;
+use super::triage::TriageArgs;
 use crate::config::{Config, Runner, Tolerance, parse_rounds};
 use harness_triage::duration::Time;
 use harness_triage::error::{At, Result};
@@ -43,28 +43,28 @@ pub struct PerfCommand {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    given: GivenFacts,
+    given: FactArgs,
     /// `comm-bench run …`, or a program of nccl-tests [default: the config's perf suites]
     #[arg(last = true, value_name = "BENCHMARK", requires_all = ["baseline", "candidates"])]
     benchmark: Vec<String>,
     #[command(flatten, next_help_heading = "Judging")]
-    judging: Judging,
+    triage: TriageArgs,
 }
 
 impl PerfCommand {
     pub fn execute(mut self) -> Result<Exit> {
-        self.judging.reports.prepare()?;
+        self.triage.reports.prepare()?;
         let mut selection = SelectionArgs::default();
         if self.benchmark.is_empty() {
             self.check_without_benchmark()?;
-            let (scope, suites) = self.suites_of(self.judging.config.load()?)?;
+            let (scope, suites) = self.suites_of(self.triage.config.load()?)?;
             (selection.scope, selection.suites) = (Some(scope), suites);
         } else {
-            self.judging.config = self.write_config()?.into();
+            self.triage.config = self.write_config()?.into();
         }
         (selection.baseline, selection.libraries) = (self.baseline, self.candidates);
         selection.virtual_gpus = self.virtual_gpus;
-        RunCommand::of(selection, self.out, self.given, self.judging).execute()
+        RunCommand::of(selection, self.out, self.given, self.triage).execute()
     }
 
     fn check_without_benchmark(&self) -> Result<()> {
@@ -113,7 +113,7 @@ impl PerfCommand {
     /// In the cache, so that the run can be repeated and resumed like any other. The file lacks the
     /// benchmark's secrets.
     fn write_config(&self) -> Result<Config> {
-        let project = self.judging.config.load_if_any()?;
+        let project = self.triage.config.load_if_any()?;
         let absolute = |path: &Path| std::path::absolute(path).at(path);
         let text_of = |path: &Path| -> Result<String> {
             Ok(absolute(path)?.to_str().ok_or("this path is not UTF-8").at(path)?.to_owned())

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::ConfigPlace;
+use super::inputs::ConfigArgs;
 use super::output::{Exit, Output, complain};
 use crate::commands::doctor;
 use crate::commands::init::{self, Project};
@@ -37,7 +37,7 @@ pub struct Doctor {
     #[arg(long, value_name = "NAME")]
     scope: Option<String>,
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
     #[command(flatten)]
     output: Output,
 }
@@ -58,18 +58,18 @@ impl Doctor {
 pub struct Pack {
     /// Where the binaries go
     #[arg(value_name = "DIR")]
-    folder: PathBuf,
+    dir: PathBuf,
     /// Take the suites of this scope
     #[arg(long, value_name = "NAME", default_value = "smoke")]
     scope: String,
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
 }
 
 impl Pack {
     pub fn execute(self) -> Result<Exit> {
         let config = self.config.load()?;
-        let packed = runner::pack(config, &config.suites_in(&self.scope)?, &self.folder);
+        let packed = runner::pack(config, &config.suites_in(&self.scope)?, &self.dir);
         Ok(packed.map_or_else(|error| complain(&error, Exit::Incomplete), |()| Exit::Passed))
     }
 }

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{Allowance, Labels};
+use super::inputs::{CoverageArgs, LabelArgs};
 use super::output::Exit;
-use super::triage::Judging;
+use super::triage::TriageArgs;
 use crate::output::console::say;
-use crate::store::history::coverage::{Coverage, KnownClasses};
+use crate::store::history::coverage::{Coverage, HistoryClasses};
 use harness_triage::error::Result;
-use harness_triage::history::Roster;
+use harness_triage::history::SuiteTests;
 use harness_triage::model::{Gap, Run, Shard};
 use harness_triage::shard;
 
@@ -23,25 +23,25 @@ pub struct Replay {
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
     #[command(flatten)]
-    allowance: Allowance,
+    allowance: CoverageArgs,
     #[command(flatten)]
-    labels: Labels,
+    labels: LabelArgs,
     #[command(flatten)]
-    judging: Judging,
+    triage: TriageArgs,
 }
 
 impl Replay {
     pub fn execute(self) -> Result<Exit> {
-        self.judging.reports.prepare()?;
+        self.triage.reports.prepare()?;
         // Nobody waits for it if the list is broken.
         let runs = std::thread::spawn(move || self.labels.load(&self.paths));
-        let lists = self.judging.lists()?;
-        if self.judging.history.is_named() {
-            self.judging.history.open(&self.judging.config)?;
+        let lists = self.triage.lists()?;
+        if self.triage.history.is_named() {
+            self.triage.history.open(&self.triage.config)?;
         }
         let allowed = &self.allowance.allow_missing;
         // The history is read while the reports are.
-        let classes = self.judging.with_coverage(allowed, |own| own.known_classes().map(Some));
+        let classes = self.triage.with_coverage(allowed, |own| own.history_classes().map(Some));
         let runs = runs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let mut runs: Vec<_> = runs.into_iter().flatten().collect();
         let mut loss = None;
@@ -50,7 +50,7 @@ impl Replay {
                 shard::require_whole_sets(&mut runs);
                 if let Some(classes) = &classes {
                     loss =
-                        self.judging.with_coverage(allowed, |own| compare(own, classes, &mut runs));
+                        self.triage.with_coverage(allowed, |own| compare(own, classes, &mut runs));
                 }
             }
             Some(shard) if runs.iter().all(|run| run.shard == Some(shard)) => {}
@@ -58,25 +58,25 @@ impl Replay {
                 bail!(Usage, "--shard {shard}: not all of this is that shard");
             }
         }
-        self.judging.judge_with(runs, &lists, None, Vec::from_iter(loss))
+        self.triage.judge_with(runs, &lists, None, Vec::from_iter(loss))
     }
 }
 
 /// A whole run of the harness was compared when it ran. Shards and raw reports have not been.
-fn compare(coverage: &Coverage, classes: &KnownClasses, runs: &mut [Run]) -> Result<Option<Gap>> {
+fn compare(coverage: &Coverage, classes: &HistoryClasses, runs: &mut [Run]) -> Result<Option<Gap>> {
     coverage.mark_skips(runs.iter_mut().filter(|run| run.shard.is_some()))?;
     if !classes.may_be_lost_in(runs) {
         return Ok(None);
     }
-    let mut reports = Roster::default();
+    let mut reports = SuiteTests::default();
     for run in runs.iter() {
         coverage.gather(run, &mut reports);
     }
-    coverage.lack(&reports)
+    coverage.shortfall(&reports)
 }
 
 #[derive(Args)]
-pub struct Report {
+pub struct ReportCommand {
     /// The page
     #[arg(long, value_name = "FILE", default_value = "report.html", conflicts_with = "html")]
     out: PathBuf,
@@ -84,9 +84,9 @@ pub struct Report {
     replay: Replay,
 }
 
-impl Report {
+impl ReportCommand {
     pub fn execute(mut self) -> Result<Exit> {
-        let page = self.replay.judging.reports.html.get_or_insert(self.out).clone();
+        let page = self.replay.triage.reports.html.get_or_insert(self.out).clone();
         self.replay.execute().inspect(|_| say(&format!("Wrote {}", page.display())))
     }
 }

@@ -9,14 +9,14 @@ use crate::output::report_file::{self, save};
 use crate::output::{self, Chat, Format, github, html, junit, webhook};
 use crate::store::history::History;
 use harness_triage::error::Result;
-use harness_triage::evaluate::Judgement;
+use harness_triage::evaluate::TriageReport;
 use harness_triage::model::Run;
 
 value_enum!(Chat: Slack "slack", Teams "teams");
 
 #[derive(Args)]
 #[command(next_help_heading = "Further reports")]
-pub struct Reports {
+pub struct ReportArgs {
     /// Write a page that needs no other file
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -37,7 +37,7 @@ pub struct Reports {
     webhook: Option<Chat>,
 }
 
-impl Reports {
+impl ReportArgs {
     /// Finds mistakes before the tests run. It also removes the files of an earlier verdict, which
     /// would pass for this command's if that ends without one.
     pub fn prepare(&self) -> Result<()> {
@@ -55,28 +55,28 @@ impl Reports {
 
     pub fn write(
         &self,
-        judgement: &Judgement,
+        report: &TriageReport,
         runs: &[Run],
         history: impl FnOnce() -> Option<History>,
     ) -> Result<()> {
         if let Some(path) = &self.html {
-            save(path, |out| html::write(out, judgement, runs, history().as_ref()))?;
+            save(path, |out| html::write(out, report, runs, history().as_ref()))?;
         }
         for (path, format) in [(&self.markdown, Format::Markdown), (&self.json, Format::Json)] {
             if let Some(path) = path {
-                save(path, |out| output::print(out, judgement, format))?;
+                save(path, |out| output::print(out, report, format))?;
             }
         }
         if let Some(path) = &self.junit {
             // The run may have written its own XML there by now.
             spare_raw_report(path)?;
-            save(path, |out| junit::write_for_viewers(out, judgement))?;
+            save(path, |out| junit::write_for_viewers(out, report))?;
         }
         if self.github {
-            github::publish(judgement);
+            github::publish(report);
         }
         if let Some(chat) = self.webhook {
-            webhook::publish(chat, judgement);
+            webhook::publish(chat, report);
         }
         Ok(())
     }

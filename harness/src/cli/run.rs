@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{ConfigPlace, GivenFacts, ListPlace};
+use super::inputs::{ConfigArgs, FactArgs, ListArgs};
 use super::output::{Exit, Output, complain};
-use super::triage::Judging;
-use crate::config::request::{Origin, Request, Selection, Tries};
+use super::triage::TriageArgs;
+use crate::config::request::{Origin, Request, RetryPolicy, Selection};
 use crate::config::{Config, Hardware};
-use crate::runner::{self, Prepared, Stop};
+use crate::runner::{self, Prepared, RunError};
 use crate::store::record;
 use harness_triage::duration::Time;
 use harness_triage::error::{At, Result};
@@ -86,7 +86,7 @@ args_for! {
 
 args_for! {
     #[command(next_help_heading = "How they run")]
-    RetryArgs => Tries {
+    RetryArgs => RetryPolicy {
         /// Run each test N times. Any failure stands
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
         repeat: Option<u32>,
@@ -108,7 +108,7 @@ pub struct RunCommand {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["SelectionArgs", "RetryArgs", "out", "facts"])]
     resume: Option<PathBuf>,
     #[command(flatten)]
-    given: GivenFacts,
+    given: FactArgs,
     #[command(flatten)]
     selection: SelectionArgs,
     #[command(flatten)]
@@ -120,13 +120,13 @@ pub struct RunCommand {
     #[arg(long, value_name = "TIME")]
     deadline: Option<Time>,
     #[command(flatten, next_help_heading = "Judging")]
-    judging: Judging,
+    triage: TriageArgs,
 }
 
-fn stopped(stop: Stop) -> Result<Exit> {
+fn stopped(stop: RunError) -> Result<Exit> {
     match stop {
-        Stop::Refused(error) => Err(error),
-        Stop::Broken(error) => Ok(complain(&error, Exit::Incomplete)),
+        RunError::Refused(error) => Err(error),
+        RunError::Broken(error) => Ok(complain(&error, Exit::Incomplete)),
     }
 }
 
@@ -134,47 +134,46 @@ impl RunCommand {
     pub fn of(
         selection: SelectionArgs,
         out: Option<PathBuf>,
-        given: GivenFacts,
-        judging: Judging,
+        given: FactArgs,
+        triage: TriageArgs,
     ) -> Self {
         let tries = RetryArgs::default();
-        Self { out, resume: None, given, selection, tries, jobs: None, deadline: None, judging }
+        Self { out, resume: None, given, selection, tries, jobs: None, deadline: None, triage }
     }
 
     pub fn execute(mut self) -> Result<Exit> {
-        self.judging.reports.prepare()?;
+        self.triage.reports.prepare()?;
         let resumed = self.resume.as_deref().map(open_to_resume).transpose()?;
-        let stored =
-            resumed.as_ref().map(|(folder, ..)| record::read_request(folder)).transpose()?;
-        stored.iter().for_each(|request| self.judging.default_to(request));
-        let (config, lists) = (self.judging.config.load()?, self.judging.lists()?);
+        let stored = resumed.as_ref().map(|(dir, ..)| record::read_request(dir)).transpose()?;
+        stored.iter().for_each(|request| self.triage.default_to(request));
+        let (config, lists) = (self.triage.config.load()?, self.triage.lists()?);
         let mut request = match stored {
             Some(request) => request,
             None => Request {
                 tries: self.tries.into(),
-                terms: self.judging.terms(),
+                terms: self.triage.options(),
                 ..Request::new(config, self.selection.into(), &self.given.facts)?
             },
         };
         request.jobs = self.jobs.or(request.jobs);
-        let expectations = Expectations::new(&lists.current, self.judging.as_of.day());
+        let expectations = Expectations::new(&lists.current, self.triage.as_of.day());
         let prepared = Prepared::new(config, &request, &expectations)?;
         let deadline = self.deadline.or(config.deadline).map(|Time(deadline)| deadline);
-        let history = self.judging.history.open(&self.judging.config).unwrap_or_default();
-        let (ran, folder) = match resumed {
-            Some((folder, record, earlier)) => {
-                (prepared.resume((&folder, record, &earlier), deadline, history.as_ref()), folder)
+        let history = self.triage.history.open(&self.triage.config).unwrap_or_default();
+        let (ran, dir) = match resumed {
+            Some((dir, record, earlier)) => {
+                (prepared.resume((&dir, record, &earlier), deadline, history.as_ref()), dir)
             }
             None => {
-                let folder = runner::new_folder(self.out.as_deref(), &config.cache.join("runs"))?;
-                (prepared.start(&folder, deadline, history.as_ref()), folder)
+                let dir = runner::new_dir(self.out.as_deref(), &config.cache.join("runs"))?;
+                (prepared.start(&dir, deadline, history.as_ref()), dir)
             }
         };
         match ran {
             Ok(mut run) => {
-                let unrecorded = self.judging.record_skips(&mut run, &folder).err();
+                let unrecorded = self.triage.record_skips(&mut run, &dir).err();
                 run.problems.extend(unrecorded.map(Into::into));
-                self.judging.keep_and_judge(run, &lists)
+                self.triage.keep_and_judge(run, &lists)
             }
             Err(stop) => stopped(stop),
         }
@@ -183,24 +182,24 @@ impl RunCommand {
 
 /// The record is locked before it is read.
 fn open_to_resume(
-    folder: &std::path::Path,
+    dir: &std::path::Path,
 ) -> Result<(PathBuf, record::Writer, harness_triage::model::Run)> {
-    let folder = folder.canonicalize().at(folder)?;
-    if !folder.join(record::FILE).exists() {
-        bail!(Usage, "{} holds no run to resume", crate::files::shown(&folder));
+    let dir = dir.canonicalize().at(dir)?;
+    if !dir.join(record::FILE).exists() {
+        bail!(Usage, "{} holds no run to resume", crate::files::display_path(&dir));
     }
-    let (record, earlier) = (record::Writer::reopen(&folder)?, record::read_folder(&folder)?);
-    Ok((folder, record, earlier))
+    let (record, earlier) = (record::Writer::reopen(&dir)?, record::read_dir(&dir)?);
+    Ok((dir, record, earlier))
 }
 
 #[derive(Args)]
 pub struct ListCommand {
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
     #[command(flatten)]
-    list: ListPlace,
+    list: ListArgs,
     #[command(flatten)]
-    given: GivenFacts,
+    given: FactArgs,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]

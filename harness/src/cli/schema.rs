@@ -37,9 +37,9 @@ impl Schema {
             Self::Plan => schema_for!(crate::commands::gate::Plan),
             Self::Update => schema_for!(crate::commands::update::Update),
             Self::Diff => schema_for!(crate::commands::diff::Diff),
-            Self::History => schema_for!(crate::commands::history::Stories),
+            Self::History => schema_for!(crate::commands::history::TestHistories),
             Self::List => schema_for!(crate::runner::TestList),
-            Self::Timeouts => schema_for!(crate::commands::timeouts::Advice),
+            Self::Timeouts => schema_for!(crate::commands::timeouts::TimeoutAdvice),
             Self::Doctor => schema_for!(crate::commands::doctor::Diagnosis),
             Self::Verdict => schema_for!(harness_triage::evaluate::Findings),
         }

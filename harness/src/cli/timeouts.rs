@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::inputs::{ConfigPlace, HistoryPlace};
+use super::inputs::{ConfigArgs, HistoryPathArgs};
 use super::output::{Exit, Output};
 use crate::commands::timeouts;
 use harness_triage::error::Result;
@@ -34,9 +34,9 @@ pub struct Timeouts {
     #[command(flatten)]
     options: TimeoutsArgs,
     #[command(flatten)]
-    place: HistoryPlace,
+    place: HistoryPathArgs,
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
     #[command(flatten)]
     output: Output,
 }

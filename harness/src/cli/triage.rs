@@ -5,41 +5,43 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::inputs::{AsOf, ConfigPlace, HistoryUse, ListPlace};
+use super::inputs::{AsOfArgs, ConfigArgs, HistoryArgs, ListArgs};
 use super::output::{Exit, Output};
-use super::reports::Reports;
-use crate::config::request::{Request, Terms};
+use super::reports::ReportArgs;
+use crate::config::request::{Request, TriageOptions};
 use crate::output::console::warn;
 use crate::store::history::History;
 use crate::store::history::coverage::Coverage;
 use crate::store::junit;
 use crate::store::record::{self, Event};
 use harness_triage::error::Result;
-use harness_triage::evaluate::{Baseline, Gate, HistoryInput, Policy, Rot, Suspects, evaluate};
-use harness_triage::history::Past;
+use harness_triage::evaluate::{
+    Baseline, DenyKind, Gate, HistoryInput, Policy, RenameCandidates, evaluate,
+};
+use harness_triage::history::TestRecords;
 use harness_triage::known::List;
 use harness_triage::model::{Gap, Run};
 
 #[derive(Args)]
-pub struct Judging {
+pub struct TriageArgs {
     #[command(flatten)]
-    list: ListPlace,
+    list: ListArgs,
     /// Let these fail the gate too
     #[arg(long, value_name = "WHAT", value_delimiter = ',', value_parser = deny_kinds())]
-    deny: Vec<Rot>,
+    deny: Vec<DenyKind>,
     /// Compare with an earlier list: a file, or a git revision of this one
     #[arg(long, value_name = "FILE_OR_REVISION")]
     pub against: Option<String>,
     #[command(flatten)]
-    pub as_of: AsOf,
+    pub as_of: AsOfArgs,
     #[command(flatten)]
-    pub config: ConfigPlace,
+    pub config: ConfigArgs,
     #[command(flatten)]
-    pub history: HistoryUse,
+    pub history: HistoryArgs,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    pub reports: Reports,
+    pub reports: ReportArgs,
 }
 
 pub struct LoadedLists {
@@ -49,21 +51,21 @@ pub struct LoadedLists {
     earlier: Option<List>,
 }
 
-impl Judging {
+impl TriageArgs {
     pub fn lists(&self) -> Result<LoadedLists> {
         let lists = self.config.lists(&self.list)?;
         Ok(LoadedLists {
             current: lists.load()?,
-            name: crate::files::shown(&lists.main),
+            name: crate::files::display_path(&lists.main),
             earlier: self.against.as_ref().map(|old| lists.load_earlier(old)).transpose()?,
         })
     }
 
     /// What a resumed run is to remember.
-    pub fn terms(&self) -> Terms {
+    pub fn options(&self) -> TriageOptions {
         let absolute =
             |path: &Option<PathBuf>| path.as_ref().and_then(|path| std::path::absolute(path).ok());
-        Terms {
+        TriageOptions {
             known: absolute(&self.list.known),
             deny: self.deny.clone(),
             as_of: self.as_of.as_of,
@@ -73,7 +75,7 @@ impl Judging {
     }
 
     pub fn default_to(&mut self, request: &Request) {
-        let Terms { known, deny, as_of, history, no_history } = &request.terms;
+        let TriageOptions { known, deny, as_of, history, no_history } = &request.terms;
         self.config.default_to(&request.config);
         self.list.known = self.list.known.take().or(known.clone());
         self.deny.extend(deny);
@@ -84,10 +86,10 @@ impl Judging {
     }
 
     /// A proposal changes no verdict, so trouble with the history is only a warning.
-    fn past_of(&self, suspects: &Suspects) -> Past {
+    fn past_of(&self, candidates: &RenameCandidates) -> TestRecords {
         let read = || match self.history.open(&self.config)? {
-            Some(history) => history.past(&history.visits()?, |id| suspects.concern(id)),
-            None => Ok(Past::new()),
+            Some(history) => history.past(&history.suite_records()?, |id| candidates.includes(id)),
+            None => Ok(TestRecords::new()),
         };
         read()
             .inspect_err(|error| warn("renames are proposed without the history", error))
@@ -119,7 +121,7 @@ impl Judging {
     }
 
     /// Like [`mark_skips`](Self::mark_skips), and also in the run's folder, so that a replay needs no history.
-    pub fn record_skips(&self, run: &mut Run, folder: &Path) -> Result<()> {
+    pub fn record_skips(&self, run: &mut Run, dir: &Path) -> Result<()> {
         let problems = if run.shard.is_none() {
             self.mark_skips(std::slice::from_mut(run))
         } else {
@@ -128,10 +130,10 @@ impl Judging {
         if problems.is_empty() {
             return Ok(());
         }
-        let xml = folder.join(junit::JUNIT);
+        let xml = dir.join(junit::JUNIT);
         // It would replay as a pass if what follows fails.
         let _ = std::fs::remove_file(&xml);
-        let mut record = record::Writer::reopen(folder)?;
+        let mut record = record::Writer::reopen(dir)?;
         for (suite, gap) in problems {
             record.write(&Event::problem(Some(&suite), gap, false))?;
         }
@@ -173,19 +175,19 @@ impl Judging {
             earlier.map(|(list, name)| Baseline { list, name, current_name: &lists.name });
         let policy = Policy { today: self.as_of.day(), deny: &self.deny, baseline, gate };
         let history = HistoryInput { gaps, lookup: Some(&|candidates| self.past_of(candidates)) };
-        let judgement = evaluate(runs, &lists.current, policy, history);
-        self.output.show(&judgement)?;
+        let report = evaluate(runs, &lists.current, policy, history);
+        self.output.show(&report)?;
         let history = || {
             let opened = self.history.open(&self.config);
             opened.inspect_err(|error| warn("the page lacks the history", error)).ok()?
         };
-        self.reports.write(&judgement, runs, history)?;
-        Ok(judgement.verdict().into())
+        self.reports.write(&report, runs, history)?;
+        Ok(report.verdict().into())
     }
 }
 
 /// `value_enum!` cannot serve a type of another crate.
-fn deny_kinds() -> impl TypedValueParser<Value = Rot> {
+fn deny_kinds() -> impl TypedValueParser<Value = DenyKind> {
     let names = PossibleValuesParser::new(["now-passing", "stale", "flaky", "orphan"]);
     names.try_map(|name| serde_json::from_value(name.into()))
 }

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{AsOf, ConfigPlace, HistoryUse, Labels, ListPlace};
+use super::inputs::{AsOfArgs, ConfigArgs, HistoryArgs, LabelArgs, ListArgs};
 use super::output::{Exit, Output};
-use crate::commands::update::{self, Given};
+use crate::commands::update::{self, UpdateInput};
 use crate::files;
 use crate::store::list_file::StoredList;
 use crate::store::lists::Lists;
@@ -40,20 +40,20 @@ pub struct Update {
     #[arg(required = true, value_name = "REPORT_OR_DIR")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
-    list: ListPlace,
+    list: ListArgs,
     /// Apply the edits, and do not only print them
     #[arg(long)]
     write: bool,
     #[command(flatten)]
     options: EditArgs,
     #[command(flatten)]
-    labels: Labels,
+    labels: LabelArgs,
     #[command(flatten)]
-    as_of: AsOf,
+    as_of: AsOfArgs,
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
     #[command(flatten)]
-    history: HistoryUse,
+    history: HistoryArgs,
     #[command(flatten)]
     output: Output,
 }
@@ -68,7 +68,7 @@ impl Update {
         let lists = Lists::new(None, config);
         let path =
             self.list.known.as_deref().unwrap_or(lists.of_suite(self.labels.suite.as_deref()));
-        let (reach, path) = (lists.reach_of(path), PathBuf::from(files::shown(path)));
+        let (reach, path) = (lists.reach_of(path), PathBuf::from(files::display_path(path)));
         let lock = if self.write { StoredList::lock(&path)? } else { None };
         let is_first = self.options.add && !path.exists() && !path.is_symlink();
         let stored = if is_first { StoredList::empty(&path) } else { StoredList::read(&path)? };
@@ -77,8 +77,13 @@ impl Update {
             config.iter().flat_map(|config| &config.suites).flat_map(|suite| suite.variants());
         let variants = variants.filter(|variant| variant.name.is_some()).collect();
         let checkout = config.map_or_else(|| path.with_file_name(""), |config| config.root.clone());
-        let mut given =
-            Given { runs: Vec::new(), ends: Vec::new(), reach: reach.clone(), variants, checkout };
+        let mut given = UpdateInput {
+            runs: Vec::new(),
+            ends: Vec::new(),
+            reach: reach.clone(),
+            variants,
+            checkout,
+        };
         for runs in with_shards_joined(self.labels.load(&self.paths)?)? {
             given.runs.extend(runs);
             given.ends.push(given.runs.len());
@@ -92,7 +97,7 @@ impl Update {
                 .suites
                 .extract_if(.., |suite| suite.name.is_some() && !reach.has(suite.name.as_deref()))
             {
-                others.insert(files::shown(lists.of_suite(suite.name.as_deref())));
+                others.insert(files::display_path(lists.of_suite(suite.name.as_deref())));
             }
         }
         self.as_of.put_on(&mut given.runs);

@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::config::{Config, FactSource, Suite, Variant};
-use crate::files::shown;
-use crate::runner::{Environment, Machine, Progress, Settings, Setup, oldest_supported};
+use crate::files::display_path;
+use crate::runner::{Environment, Node, Progress, Settings, Setup, oldest_supported};
 use crate::store::list_file;
 use crate::supervisor::{self, CommandOutput, Log};
 use harness_triage::error::{At, Error, Result};
@@ -37,7 +37,7 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
             .map_err(|error| Error::new(error.kind, error.to_string().replace('\n', "; ")));
         found.note(
             loaded.map(|list| {
-                format!("{}: {} listed", shown(path), counted(list.by_key().len(), "key"))
+                format!("{}: {} listed", display_path(path), counted(list.by_key().len(), "key"))
             }),
             false,
         );
@@ -45,35 +45,32 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
     if let Err(error) = crate::git::head(&config.root) {
         found.notes.insert(format!("shards, stages, packs and resumes need git, and {error}"));
     }
-    let machine = Machine::inspect("/dev/null".into());
-    if machine.gpu_count() > 0 && suites.iter().any(|suite| suite.may_use_gpus()) {
-        let sick = machine.sick_among(&Vec::from_iter(0..machine.gpu_count()))?;
-        let well = counted(machine.gpu_count() - sick.len(), "working GPU");
-        found
-            .in_place
-            .insert(format!("{well}: {}", machine.facts.get("gpu").map_or("", |name| name)));
-        found.missing.extend(sick.into_iter().map(|(_, why)| why));
+    let node = Node::inspect("/dev/null".into());
+    if node.gpu_count() > 0 && suites.iter().any(|suite| suite.may_use_gpus()) {
+        let unhealthy = node.unhealthy_among(&Vec::from_iter(0..node.gpu_count()))?;
+        let well = counted(node.gpu_count() - unhealthy.len(), "working GPU");
+        found.in_place.insert(format!("{well}: {}", node.facts.get("gpu").map_or("", |name| name)));
+        found.missing.extend(unhealthy.into_iter().map(|(_, why)| why));
     }
     let progress = Progress::new();
     let setup = Setup::new(config, None, PathBuf::new(), &progress);
     for variant in suites.iter().flat_map(|suite| suite.variants()) {
-        found.hardware(&machine, &variant);
+        found.hardware(&node, &variant);
         found.programs(config, &variant, setup.environment(&variant, None));
     }
     progress.clear();
     Ok(found)
 }
 
-fn cache(folder: &Path) -> Result<String> {
+fn cache(dir: &Path) -> Result<String> {
     let probe = || {
-        std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).at(folder)?;
-        rustix::fs::statvfs(folder)
-            .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
-            .at(folder)
+        std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir)).at(dir)?;
+        rustix::fs::statvfs(dir).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)).at(dir)
     };
     let free = probe()
         .map_err(|error| error!(Setup, "the cache cannot be written: {error}").caused_by(error))?;
-    let said = format!("the cache, {}, has {} free", shown(folder), indicatif::BinaryBytes(free));
+    let said =
+        format!("the cache, {}, has {} free", display_path(dir), indicatif::BinaryBytes(free));
     if free < LEAST_SPACE { Err(error!(Io, "{said}")) } else { Ok(said) }
 }
 
@@ -86,8 +83,8 @@ impl Diagnosis {
         };
     }
 
-    fn hardware(&mut self, machine: &Machine, variant: &Variant) {
-        let facts = machine.facts.clone().into_iter().chain(variant.written_facts()).collect();
+    fn hardware(&mut self, node: &Node, variant: &Variant) {
+        let facts = node.facts.clone().into_iter().chain(variant.written_facts()).collect();
         let whole = Settings::of(variant.suite, &facts, None).gpus;
         let for_some = variant
             .suite
@@ -96,9 +93,9 @@ impl Diagnosis {
             .filter(|rule| rule.tests.is_some() && rule.when.fits(&facts));
         let wanted =
             [("", whole)].into_iter().chain(for_some.map(|rule| (", in part,", rule.gpus)));
-        let mut lacks = wanted.filter_map(|(part, gpus)| Some((part, machine.grant(gpus).err()?)));
+        let mut lacks = wanted.filter_map(|(part, gpus)| Some((part, node.grant(gpus).err()?)));
         let Some((part, lack)) = lacks.next() else { return };
-        match variant.suite.optional && !lack.is_sick {
+        match variant.suite.optional && !lack.is_unhealthy {
             true => self
                 .notes
                 .insert(format!("{}{part} would be left out: {}", variant.label, lack.reason)),
@@ -136,14 +133,14 @@ impl Diagnosis {
                 look_for(words, &environment, (may_add_files, may_add_programs));
                 may_add_files = true;
             }
-            if let Some(folder) = &step.path {
-                environment.prepend("PATH", &config.root.join(environment.expand(folder)));
+            if let Some(dir) = &step.path {
+                environment.prepend("PATH", &config.root.join(environment.expand(dir)));
                 may_add_programs = true;
             }
         }
-        let folder = config.root.join(environment.expand(&suite.dir.to_string_lossy()));
-        let has_folder = suite.source.is_none() && folder.is_dir();
-        environment.folder = if has_folder { folder.clone() } else { config.root.clone() };
+        let dir = config.root.join(environment.expand(&suite.dir.to_string_lossy()));
+        let has_dir = suite.source.is_none() && dir.is_dir();
+        environment.dir = if has_dir { dir.clone() } else { config.root.clone() };
         for (name, value) in &suite.env {
             environment.variables.insert(name.clone(), environment.expand(value).into());
         }
@@ -159,9 +156,9 @@ impl Diagnosis {
                 .into_iter()
                 .for_each(|checked| self.note(about(checked), may_add_programs));
         }
-        if !has_folder && suite.source.is_none() {
+        if !has_dir && suite.source.is_none() {
             self.note(
-                about(Err(error!(Setup, "there is no folder {}", shown(&folder)))),
+                about(Err(error!(Setup, "there is no folder {}", display_path(&dir)))),
                 may_add_files,
             );
         }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use crate::config::{Config, DEFAULT_LIST, DEFAULT_PLACES};
+use crate::config::{Config, DEFAULT_LIST, DEFAULT_PATHS};
 use crate::store::list_file::EMPTY_LIST;
 use harness_triage::error::{At, Result};
 
@@ -81,7 +81,7 @@ fn has_python_tests() -> bool {
 
 /// Gives the files that it wrote. It changes none.
 pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
-    if let Some(config) = Config::default_place() {
+    if let Some(config) = Config::default_path() {
         bail!(Usage, "{} is there already; `harness doctor` checks it", config.display());
     }
     let is_taken = |project: &Project| {
@@ -95,7 +95,7 @@ pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
         );
     }
     let config = format!("known = \"{DEFAULT_LIST}\"\n{suites}");
-    let mut files = vec![(DEFAULT_PLACES[0], &*config)];
+    let mut files = vec![(DEFAULT_PATHS[0], &*config)];
     files.extend(
         Path::new(DEFAULT_LIST).symlink_metadata().is_err().then_some((DEFAULT_LIST, EMPTY_LIST)),
     );

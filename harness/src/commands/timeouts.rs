@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::runner::TEST_GPUS;
 use crate::store::history::History;
 use harness_triage::error::Result;
-use harness_triage::history::{Mark, Visit};
+use harness_triage::history::{StoredOutcome, SuiteRecord};
 use harness_triage::model::TestId;
 
 /// Of a suite's runs on one number of GPUs, so many of the latest are read.
@@ -28,7 +28,7 @@ pub struct Options {
 /// Serialised, it is the output of `--format json`.
 #[derive(Serialize, JsonSchema)]
 #[schemars(title = "Timeouts")]
-pub struct Advice {
+pub struct TimeoutAdvice {
     pub version: u32,
     pub suites: Vec<SuiteAdvice>,
 }
@@ -84,10 +84,14 @@ struct Sample {
     timeouts: BTreeMap<TestId, f64>,
 }
 
-pub fn advise(history: &History, config: Option<&Config>, options: &Options) -> Result<Advice> {
-    let is_wanted = |visit: &Visit| {
-        (options.suite.is_none() || visit.suite == options.suite)
-            && options.facts.iter().all(|(fact, value)| visit.facts.get(fact) == Some(value))
+pub fn advise(
+    history: &History,
+    config: Option<&Config>,
+    options: &Options,
+) -> Result<TimeoutAdvice> {
+    let is_wanted = |suite_record: &SuiteRecord| {
+        (options.suite.is_none() || suite_record.name == options.suite)
+            && options.facts.iter().all(|(fact, value)| suite_record.facts.get(fact) == Some(value))
     };
     let runs_whole = |name: &str| {
         config
@@ -96,20 +100,26 @@ pub fn advise(history: &History, config: Option<&Config>, options: &Options) -> 
             .any(|suite| suite.name() == name && suite.kind.runs_whole())
     };
     let mut suites: BTreeMap<_, BTreeMap<u32, Sample>> = BTreeMap::new();
-    for visit in history.visits()?.iter().rev().filter(|visit| is_wanted(visit)) {
-        let gpus = [TEST_GPUS, "gpus"].iter().find_map(|fact| visit.facts.get(*fact)?.parse().ok());
-        let sample =
-            suites.entry(visit.suite.clone()).or_default().entry(gpus.unwrap_or(0)).or_default();
+    for suite_record in
+        history.suite_records()?.iter().rev().filter(|suite_record| is_wanted(suite_record))
+    {
+        let gpus =
+            [TEST_GPUS, "gpus"].iter().find_map(|fact| suite_record.facts.get(*fact)?.parse().ok());
+        let sample = suites
+            .entry(suite_record.name.clone())
+            .or_default()
+            .entry(gpus.unwrap_or(0))
+            .or_default();
         if sample.runs == RECENT {
             continue;
         }
-        let times = history.times_in(visit)?;
+        let times = history.times_in(suite_record)?;
         sample.runs += usize::from(!times.is_empty());
         let note = |seen: &mut BTreeMap<_, f64>, id, seconds: f64| {
             seen.entry(id).and_modify(|most| *most = most.max(seconds)).or_insert(seconds);
         };
         if let Some(name) =
-            visit.suite.as_deref().filter(|name| runs_whole(name) && !times.is_empty())
+            suite_record.name.as_deref().filter(|name| runs_whole(name) && !times.is_empty())
         {
             note(
                 &mut sample.passes,
@@ -119,8 +129,10 @@ pub fn advise(history: &History, config: Option<&Config>, options: &Options) -> 
             continue;
         }
         for time in times {
-            match time.mark {
-                Mark::Passed | Mark::Flaky => note(&mut sample.passes, time.id, time.seconds),
+            match time.outcome {
+                StoredOutcome::Passed | StoredOutcome::Flaky => {
+                    note(&mut sample.passes, time.id, time.seconds)
+                }
                 _ if time.is_timeout => note(&mut sample.timeouts, time.id, time.seconds),
                 _ => {}
             }
@@ -131,7 +143,7 @@ pub fn advise(history: &History, config: Option<&Config>, options: &Options) -> 
         bail!(Usage, "the history has no such run; `run` and `history import` add runs");
     }
     let advise = |(suite, samples)| for_suite(suite, &samples, options.margin);
-    Ok(Advice { version: 1, suites: suites.into_iter().map(advise).collect() })
+    Ok(TimeoutAdvice { version: 1, suites: suites.into_iter().map(advise).collect() })
 }
 
 fn for_suite(suite: Option<String>, samples: &BTreeMap<u32, Sample>, margin: f64) -> SuiteAdvice {

@@ -22,7 +22,7 @@ use toml::Spanned;
 
 pub use perf::{Perf, Tolerance, parse_rounds};
 pub use rules::{LinePattern, LogRules, TestPattern};
-pub use stage::{GateRules, Moment, Stage};
+pub use stage::{GateRules, Stage, StageTiming};
 pub use suite::{FactSource, Hardware, Runner, Source, Suite, Variant};
 pub use units::{Gpus, Timeout};
 
@@ -32,7 +32,8 @@ use harness_triage::error::{At, Result};
 use harness_triage::model::{LIBRARY_FILE, VARIANT};
 use harness_triage::text::{Positions, suggest};
 
-pub const DEFAULT_PLACES: [&str; 2] = ["harness.toml", "ci/harness.toml"];
+pub const DEFAULT_PATHS: [&str; 2] = ["harness.toml", "ci/harness.toml"];
+pub const RECORD_FILE: &str = "record.jsonl";
 pub const DEFAULT_LIST: &str = "known_failures.json";
 /// The most variants of one suite. Each is set up and listed by itself.
 const MOST_VARIANTS: usize = 4096;
@@ -137,8 +138,8 @@ impl Step {
 }
 
 impl Config {
-    pub fn default_place() -> Option<&'static Path> {
-        DEFAULT_PLACES.into_iter().map(Path::new).find(|path| path.exists())
+    pub fn default_path() -> Option<&'static Path> {
+        DEFAULT_PATHS.into_iter().map(Path::new).find(|path| path.exists())
     }
 
     pub fn load(path: Option<&Path>) -> Result<Self> {
@@ -146,10 +147,10 @@ impl Config {
             error!(
                 Usage,
                 "there is no {}; write one with `harness init`, or name one with --config",
-                DEFAULT_PLACES.join(" or ")
+                DEFAULT_PATHS.join(" or ")
             )
         };
-        let path = path.or(Self::default_place()).ok_or_else(missing)?;
+        let path = path.or(Self::default_path()).ok_or_else(missing)?;
         let source = files::read(path)?;
         let mut config = Self::parse(&source).map_err(|(span, problem)| {
             let (line, column) = Positions::new(&source).of(span.start);

@@ -7,9 +7,9 @@ use chrono::NaiveDate;
 use serde::{Deserialize, Serialize};
 
 use super::Hardware;
-use crate::files::shown;
+use crate::files::display_path;
 use harness_triage::error::{Error, Result};
-use harness_triage::evaluate::Rot;
+use harness_triage::evaluate::DenyKind;
 use harness_triage::model::{Facts, Shard};
 use harness_triage::secrets;
 
@@ -36,7 +36,7 @@ pub struct Selection {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Tries {
+pub struct RetryPolicy {
     pub repeat: Option<u32>,
     pub retries: Option<u16>,
     pub fail_fast: bool,
@@ -45,9 +45,9 @@ pub struct Tries {
 /// How the run is judged and kept.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Terms {
+pub struct TriageOptions {
     pub known: Option<PathBuf>,
-    pub deny: Vec<Rot>,
+    pub deny: Vec<DenyKind>,
     pub as_of: Option<NaiveDate>,
     pub history: Option<PathBuf>,
     pub no_history: bool,
@@ -58,10 +58,10 @@ pub struct Terms {
 pub struct Request {
     pub config: PathBuf,
     pub selection: Selection,
-    pub tries: Tries,
+    pub tries: RetryPolicy,
     pub jobs: Option<NonZeroU16>,
     pub facts: Facts,
-    pub terms: Terms,
+    pub terms: TriageOptions,
     /// A hash of what was not committed, before set-up.
     pub edits: Option<String>,
 }
@@ -70,7 +70,8 @@ pub struct Request {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
-    Folder(PathBuf),
+    #[serde(rename = "folder")]
+    Dir(PathBuf),
     Git {
         /// A run's record must not hold its password.
         #[serde(serialize_with = "without_secrets")]
@@ -90,11 +91,11 @@ impl std::str::FromStr for Origin {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let folder = |text: &str| Path::new(text).canonicalize().ok().filter(|path| path.is_dir());
-        match (folder(text), text.rsplit_once('#')) {
-            (Some(folder), _) => Ok(Self::Folder(folder)),
+        let dir = |text: &str| Path::new(text).canonicalize().ok().filter(|path| path.is_dir());
+        match (dir(text), text.rsplit_once('#')) {
+            (Some(dir), _) => Ok(Self::Dir(dir)),
             (_, Some((url, revision))) if !url.is_empty() && !revision.is_empty() => {
-                let url = folder(url).map_or(url.to_owned(), |folder| folder.display().to_string());
+                let url = dir(url).map_or(url.to_owned(), |dir| dir.display().to_string());
                 Ok(Self::Git { url: Some(url), revision: revision.into() })
             }
             // No ref can look like these.
@@ -113,7 +114,7 @@ impl std::str::FromStr for Origin {
 impl std::fmt::Display for Origin {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Folder(folder) => write!(f, "{}/", shown(folder)),
+            Self::Dir(dir) => write!(f, "{}/", display_path(dir)),
             Self::Git { url: Some(url), revision } => write!(f, "{url}#{revision}"),
             Self::Git { url: None, revision } => f.write_str(revision),
         }

@@ -11,7 +11,7 @@ use wildmatch::WildMatch;
 
 use super::units::{Gpus, Timeout, WrittenGpus, WrittenTimeout};
 use harness_triage::error::{Error, Result};
-use harness_triage::known::{Condition, Wanted, key};
+use harness_triage::known::{Condition, FactMatcher, key};
 use harness_triage::model::{Facts, TestId};
 
 const LABEL: &str = "label:";
@@ -85,14 +85,14 @@ impl Scope {
 
 /// Facts that the run must have, as in an entry of the list.
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(try_from = "BTreeMap<String, Wanted>")]
-#[schemars(with = "BTreeMap<String, Wanted>")]
+#[serde(try_from = "BTreeMap<String, FactMatcher>")]
+#[schemars(with = "BTreeMap<String, FactMatcher>")]
 pub struct When(Vec<Condition>);
 
-impl TryFrom<BTreeMap<String, Wanted>> for When {
+impl TryFrom<BTreeMap<String, FactMatcher>> for When {
     type Error = Error;
 
-    fn try_from(wanted: BTreeMap<String, Wanted>) -> Result<Self> {
+    fn try_from(wanted: BTreeMap<String, FactMatcher>) -> Result<Self> {
         let conditions = wanted.iter().map(|(fact, wanted)| Condition::new(fact, wanted));
         conditions.collect::<Result<_, _>>().map(Self)
     }

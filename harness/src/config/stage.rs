@@ -29,7 +29,7 @@ pub struct Stage {
     /// Show one GPU to the tests as this many.
     pub virtual_gpus: Option<NonZeroU8>,
     #[serde(default)]
-    pub when: Moment,
+    pub when: StageTiming,
     /// The number of jobs that share its tests.
     pub shards: Option<NonZeroU8>,
     /// The labels of the runners that can take it. By default, `ubuntu-latest` without a GPU,
@@ -40,7 +40,7 @@ pub struct Stage {
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Moment {
+pub enum StageTiming {
     /// Before a merge, and after it too
     #[default]
     PreMerge,
@@ -82,7 +82,7 @@ impl Stage {
             shards: None,
             runs_on: Vec::new(),
         };
-        let usual = [(USUAL_SCOPE, Moment::PreMerge), ("all", Moment::PostMerge)];
+        let usual = [(USUAL_SCOPE, StageTiming::PreMerge), ("all", StageTiming::PostMerge)];
         usual
             .into_iter()
             .filter(|(scope, _)| config.suites_in(scope).is_ok())

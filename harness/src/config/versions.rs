@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use harness_triage::error::{Error, Result};
-use harness_triage::known::{Condition, Wanted, version};
+use harness_triage::known::{Condition, FactMatcher, version};
 use harness_triage::model::Facts;
 
 const FACT: &str = "library_version";
@@ -15,9 +15,9 @@ const FACT: &str = "library_version";
 #[schemars(rename = "VersionRule")]
 pub struct WrittenRule {
     /// The suite runs on no other.
-    pin: Option<Wanted>,
+    pin: Option<FactMatcher>,
     /// The suite does not run on these.
-    exclude: Option<Wanted>,
+    exclude: Option<FactMatcher>,
     /// The rule is only for this one.
     library: Option<LibraryName>,
     reason: String,
@@ -61,9 +61,9 @@ impl TryFrom<WrittenRule> for VersionRule {
             .xor(rule.exclude)
             .ok_or_else(|| error!(Usage, "give either `pin` or `exclude`"))?;
         let texts = match &wanted {
-            Wanted::Text(text) => vec![text.clone()],
-            Wanted::Count(count) => vec![count.to_string()],
-            Wanted::AnyOf(texts) => texts.clone(),
+            FactMatcher::Text(text) => vec![text.clone()],
+            FactMatcher::Count(count) => vec![count.to_string()],
+            FactMatcher::AnyOf(texts) => texts.clone(),
         };
         // `2.28` is 2.28.0, so excluding it would let 2.28.3 through.
         let is_vague = |text: &&String| {

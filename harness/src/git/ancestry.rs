@@ -8,14 +8,14 @@ use foldhash::HashMap;
 
 use crate::git;
 use harness_triage::error::Result;
-use harness_triage::history::Visit;
+use harness_triage::history::SuiteRecord;
 
 /// The fewest digits by which git shortens a commit's hash.
 const SHORTEST_HASH: usize = 7;
 
 /// Where the code of a run is, seen from the checkout.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum CommitRelation {
     /// The run names no commit, or there is no checkout.
     Unknown,
     /// `HEAD` or an ancestor, by its place in the log. Children come before their parents.
@@ -26,7 +26,7 @@ pub enum Standing {
     Uncommitted,
 }
 
-impl Standing {
+impl CommitRelation {
     /// Whether the run is known to have tested code that the checkout lacks.
     pub fn is_foreign(self) -> bool {
         matches!(self, Self::OtherBranch | Self::Uncommitted)
@@ -35,9 +35,9 @@ impl Standing {
 
 pub struct Ancestry {
     /// In order, so that a shortened hash is found too.
-    commits: BTreeMap<String, Standing>,
+    commits: BTreeMap<String, CommitRelation>,
     /// That of a commit which the checkout does not have.
-    absent: Standing,
+    absent: CommitRelation,
     /// For each place in the log, those of its parents.
     parents: Vec<Vec<usize>>,
     /// For a place, which of the places before it are its descendants.
@@ -45,17 +45,22 @@ pub struct Ancestry {
 }
 
 impl Ancestry {
-    /// Of the checkout that `folder` is in, if any. git is asked only if a visit names a commit.
-    pub fn of<'a>(folder: &Path, mut visits: impl Iterator<Item = &'a Visit>) -> Result<Self> {
-        let folder = std::path::absolute(folder.join(".")).unwrap_or_else(|_| folder.to_owned());
-        if !visits.any(|visit| hash_of(visit).is_some()) || git::head(&folder)?.is_none() {
-            return Ok(Self::without_commits(Standing::Unknown));
+    /// Of the checkout that `dir` is in, if any. git is asked only if a visit names a commit.
+    pub fn of<'a>(
+        dir: &Path,
+        mut suite_records: impl Iterator<Item = &'a SuiteRecord>,
+    ) -> Result<Self> {
+        let dir = std::path::absolute(dir.join(".")).unwrap_or_else(|_| dir.to_owned());
+        if !suite_records.any(|suite_record| hash_of(suite_record).is_some())
+            || git::head(&dir)?.is_none()
+        {
+            return Ok(Self::without_commits(CommitRelation::Unknown));
         }
         let log = |range: &[&str]| {
             let words = ["log", "--no-show-signature", "--topo-order", "--format=%H %T %P"];
-            git::output(&folder, &[&words, range, &["--"]].concat())
+            git::output(&dir, &[&words, range, &["--"]].concat())
         };
-        let is_shallow = git::output(&folder, &["rev-parse", "--is-shallow-repository"])? == "true";
+        let is_shallow = git::output(&dir, &["rev-parse", "--is-shallow-repository"])? == "true";
         let own = log(&["HEAD"])?;
         // In a shallow clone, a tag or the reflog may hold an ancestor that is cut off from HEAD.
         let others = match is_shallow {
@@ -69,22 +74,30 @@ impl Ancestry {
         let others = others.lines().filter_map(|line| {
             let mut words = line.split(' ');
             let (commit, twin) = (words.next()?, trees.get(words.next()?));
-            Some((commit, twin.map_or(Standing::OtherBranch, |place| Standing::Ancestor(*place))))
+            Some((
+                commit,
+                twin.map_or(CommitRelation::OtherBranch, |place| CommitRelation::Ancestor(*place)),
+            ))
         });
-        let ancestors = places.iter().map(|(commit, place)| (*commit, Standing::Ancestor(*place)));
+        let ancestors =
+            places.iter().map(|(commit, place)| (*commit, CommitRelation::Ancestor(*place)));
         let parents = |line: &str| {
             line.split(' ').skip(2).filter_map(|parent| places.get(parent).copied()).collect()
         };
         Ok(Self {
             commits: others.chain(ancestors).map(|(hash, at)| (hash.to_owned(), at)).collect(),
-            absent: if is_shallow { Standing::BeyondClone } else { Standing::OtherBranch },
+            absent: if is_shallow {
+                CommitRelation::BeyondClone
+            } else {
+                CommitRelation::OtherBranch
+            },
             parents: own.lines().map(parents).collect(),
             descendants: RefCell::default(),
         })
     }
 
     /// Gives every commit this standing.
-    pub fn without_commits(absent: Standing) -> Self {
+    pub fn without_commits(absent: CommitRelation) -> Self {
         Self {
             commits: BTreeMap::new(),
             absent,
@@ -93,10 +106,10 @@ impl Ancestry {
         }
     }
 
-    pub fn standing(&self, visit: &Visit) -> Standing {
-        match hash_of(visit) {
-            _ if visit.edits.is_some() => Standing::Uncommitted,
-            None => Standing::Unknown,
+    pub fn standing(&self, suite_record: &SuiteRecord) -> CommitRelation {
+        match hash_of(suite_record) {
+            _ if suite_record.edits.is_some() => CommitRelation::Uncommitted,
+            None => CommitRelation::Unknown,
             Some(hash) => {
                 let next = self.commits.range::<String, _>(hash..).next();
                 next.filter(|(full, _)| full.starts_with(hash)).map_or(self.absent, |(_, at)| *at)
@@ -105,14 +118,18 @@ impl Ancestry {
     }
 
     /// Whether the code at `later` may have all the changes of that at `earlier`.
-    pub fn may_contain(&self, later: Standing, earlier: Standing) -> bool {
+    pub fn may_contain(&self, later: CommitRelation, earlier: CommitRelation) -> bool {
         match (later, earlier) {
-            (Standing::Ancestor(later), Standing::Ancestor(earlier)) if later < earlier => {
+            (CommitRelation::Ancestor(later), CommitRelation::Ancestor(earlier))
+                if later < earlier =>
+            {
                 let mut known = self.descendants.borrow_mut();
                 known.entry(earlier).or_insert_with(|| self.descendants_of(earlier))[later]
             }
-            (Standing::Ancestor(later), Standing::Ancestor(earlier)) => later == earlier,
-            (Standing::BeyondClone, Standing::Ancestor(_)) => false,
+            (CommitRelation::Ancestor(later), CommitRelation::Ancestor(earlier)) => {
+                later == earlier
+            }
+            (CommitRelation::BeyondClone, CommitRelation::Ancestor(_)) => false,
             _ => true,
         }
     }
@@ -128,9 +145,9 @@ impl Ancestry {
     }
 }
 
-fn hash_of(visit: &Visit) -> Option<&String> {
+fn hash_of(suite_record: &SuiteRecord) -> Option<&String> {
     let is_hash = |commit: &&String| {
         commit.len() >= SHORTEST_HASH && commit.bytes().all(|byte| byte.is_ascii_hexdigit())
     };
-    visit.facts.get(harness_triage::model::COMMIT).filter(is_hash)
+    suite_record.facts.get(harness_triage::model::COMMIT).filter(is_hash)
 }

@@ -10,6 +10,7 @@ use std::process::Command;
 
 use tempfile::NamedTempFile;
 
+use crate::config::RECORD_FILE;
 use crate::git;
 use harness_triage::error::{At, Result};
 use harness_triage::text::digest;
@@ -41,9 +42,9 @@ pub struct Edits {
 }
 
 /// Whether a folder is a build's, a virtualenv, a run's or a pack.
-pub fn is_generated(folder: &Path) -> bool {
-    let marks = ["CMakeCache.txt", "pyvenv.cfg", "CACHEDIR.TAG", "record.jsonl", "pack.json"];
-    marks.iter().any(|mark| folder.join(mark).exists())
+pub fn is_generated(dir: &Path) -> bool {
+    let marks = ["CMakeCache.txt", "pyvenv.cfg", "CACHEDIR.TAG", RECORD_FILE, "pack.json"];
+    marks.iter().any(|mark| dir.join(mark).exists())
 }
 
 impl Edits {
@@ -74,9 +75,9 @@ impl Edits {
 
     /// `place` is the path of a submodule, or empty.
     fn add(&mut self, top: &Path, place: &Path, commit: &str) -> Result<()> {
-        let folder = top.join(place);
-        let enter = if folder == top { git::command } else { git::command_in_submodule };
-        let git = || enter(&folder);
+        let dir = top.join(place);
+        let enter = if dir == top { git::command } else { git::command_in_submodule };
+        let git = || enter(&dir);
         // A submodule's own settings must not hide its commit. Its files are looked at below.
         let diff = "-c diff.autoRefreshIndex=true diff --ignore-submodules=dirty --no-renames --name-only -z";
         let words: Vec<_> = diff.split(' ').chain([commit, "--"]).collect();
@@ -87,7 +88,7 @@ impl Edits {
             let [tag, mode, object, _, name] = [(); 5].map(|()| fields.next().unwrap_or_default());
             let name = path(name);
             if mode == SUBMODULE {
-                if folder.join(&name).join(".git").exists() {
+                if dir.join(&name).join(".git").exists() {
                     self.add(top, &place.join(&name), "HEAD")?;
                 }
                 continue;
@@ -96,7 +97,7 @@ impl Edits {
             // `assume-unchanged` and `skip-worktree` keep git from looking. A sparse checkout
             // lacks files by the latter.
             match tag {
-                b"h" | b"s" | b"S" if folder.join(&name).symlink_metadata().is_ok() => {
+                b"h" | b"s" | b"S" if dir.join(&name).symlink_metadata().is_ok() => {
                     unwatched.push(name);
                     staged.push(String::from_utf8_lossy(object).into_owned());
                 }
@@ -104,10 +105,10 @@ impl Edits {
                 _ => {}
             }
         }
-        let compared = states(git, &folder, &unwatched)?.into_iter().zip(staged).zip(unwatched);
+        let compared = states(git, &dir, &unwatched)?.into_iter().zip(staged).zip(unwatched);
         tracked.extend(compared.filter(|((is, was), _)| !is.ends_with(was)).map(|(_, name)| name));
-        for (names, is_tracked) in [(untracked_sources(git(), &folder)?, false), (tracked, true)] {
-            for (state, name) in states(git, &folder, &names)?.into_iter().zip(names) {
+        for (names, is_tracked) in [(untracked_sources(git(), &dir)?, false), (tracked, true)] {
+            for (state, name) in states(git, &dir, &names)?.into_iter().zip(names) {
                 self.files.insert(place.join(name), Edit { state, is_tracked });
             }
         }
@@ -125,7 +126,7 @@ fn path(name: &[u8]) -> PathBuf {
 
 fn untracked_sources(git: Command, top: &Path) -> Result<Vec<PathBuf>> {
     let mut words = ["ls-files", "--others", "--exclude-standard", "-z"].map(String::from).to_vec();
-    words.extend(GENERATED.split(' ').map(|folder| format!("--exclude={folder}")));
+    words.extend(GENERATED.split(' ').map(|dir| format!("--exclude={dir}")));
     let is_source = |name: &PathBuf| {
         let is_among =
             |part: Option<&OsStr>, all: &str| all.split(' ').any(|own| part == Some(own.as_ref()));
@@ -133,9 +134,9 @@ fn untracked_sources(git: Command, top: &Path) -> Result<Vec<PathBuf>> {
     };
     let mut generated = BTreeMap::new();
     let is_own = |name: &PathBuf| {
-        let mut above = name.ancestors().skip(1).filter(|folder| *folder != Path::new(""));
-        !above.any(|folder| {
-            *generated.entry(folder.to_owned()).or_insert_with(|| is_generated(&top.join(folder)))
+        let mut above = name.ancestors().skip(1).filter(|dir| *dir != Path::new(""));
+        !above.any(|dir| {
+            *generated.entry(dir.to_owned()).or_insert_with(|| is_generated(&top.join(dir)))
         })
     };
     Ok(entries(&git::bytes(git, &words)?).map(path).filter(is_source).filter(is_own).collect())
@@ -143,10 +144,10 @@ fn untracked_sources(git: Command, top: &Path) -> Result<Vec<PathBuf>> {
 
 /// Each name's `Edit::state`. Size and time would do for neither a copy of the checkout nor an edit
 /// that was undone.
-fn states(git: impl Fn() -> Command, folder: &Path, names: &[PathBuf]) -> Result<Vec<String>> {
+fn states(git: impl Fn() -> Command, dir: &Path, names: &[PathBuf]) -> Result<Vec<String>> {
     let (mut states, mut files) = (Vec::new(), Vec::new());
     for name in names {
-        let path = folder.join(name);
+        let path = dir.join(name);
         let about = match path.symlink_metadata() {
             Err(error)
                 if [ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) =>

@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::files::shown;
+use crate::files::display_path;
 use crate::supervisor::cancel;
 use harness_triage::error::Result;
 
 /// A large checkout on a shared file system takes minutes.
 const LIMIT: Duration = Duration::from_secs(600);
 /// A run that is being stopped still asks what it has tested.
-const LIMIT_WHEN_HALTED: Duration = Duration::from_secs(5);
+const LIMIT_WHEN_CANCELLED: Duration = Duration::from_secs(5);
 
 pub struct Head {
     /// The top folder of the checkout.
@@ -28,17 +28,17 @@ pub struct Head {
     pub commit: String,
 }
 
-/// What is checked out around `folder`. Nothing if it is in no checkout, or has no commit yet.
-pub fn head(folder: &Path) -> Result<Option<Head>> {
-    if marked_top(folder).is_none() && std::env::var_os("GIT_DIR").is_none() {
+/// What is checked out around `dir`. Nothing if it is in no checkout, or has no commit yet.
+pub fn head(dir: &Path) -> Result<Option<Head>> {
+    if find_root(dir).is_none() && std::env::var_os("GIT_DIR").is_none() {
         return Ok(None);
     }
-    let top = output(folder, &["rev-parse", "--show-toplevel"])?.into();
+    let top = output(dir, &["rev-parse", "--show-toplevel"])?.into();
     let is_unborn = || {
-        output(folder, &["symbolic-ref", "--quiet", "HEAD"]).is_ok()
-            && output(folder, &["rev-parse", "--verify", "HEAD"]).is_err()
+        output(dir, &["symbolic-ref", "--quiet", "HEAD"]).is_ok()
+            && output(dir, &["rev-parse", "--verify", "HEAD"]).is_err()
     };
-    match output(folder, &["rev-parse", "--verify", "HEAD^{commit}"]) {
+    match output(dir, &["rev-parse", "--verify", "HEAD^{commit}"]) {
         Ok(commit) => Ok(Some(Head { top, commit })),
         Err(_) if is_unborn() => Ok(None),
         Err(error) => Err(error),
@@ -46,8 +46,8 @@ pub fn head(folder: &Path) -> Result<Option<Head>> {
 }
 
 /// The nearest folder with a `.git`, as far up as git looks. It needs no working git.
-pub fn marked_top(folder: &Path) -> Option<PathBuf> {
-    let folder = folder.canonicalize().ok()?;
+pub fn find_root(dir: &Path) -> Option<PathBuf> {
+    let dir = dir.canonicalize().ok()?;
     let ceilings = std::env::var_os("GIT_CEILING_DIRECTORIES").unwrap_or_default();
     let ceilings: Vec<_> =
         std::env::split_paths(&ceilings).flat_map(std::fs::canonicalize).collect();
@@ -55,15 +55,15 @@ pub fn marked_top(folder: &Path) -> Option<PathBuf> {
     let crosses_mounts = std::env::var("GIT_DISCOVERY_ACROSS_FILESYSTEM")
         .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
     let is_searched = |above: &&Path| {
-        *above == folder
+        *above == dir
             || !ceilings.iter().any(|ceiling| ceiling == above)
-                && (crosses_mounts || device(above) == device(&folder))
+                && (crosses_mounts || device(above) == device(&dir))
     };
     let is_marked = |above: &&Path| {
         let mark = above.join(".git");
         mark.exists() && !mark.read_dir().is_ok_and(|mut all| all.next().is_none())
     };
-    folder.ancestors().take_while(is_searched).find(is_marked).map(Path::to_owned)
+    dir.ancestors().take_while(is_searched).find(is_marked).map(Path::to_owned)
 }
 
 /// What `git WORDS` prints in `checkout`, without the last line end.
@@ -83,8 +83,8 @@ pub fn command(checkout: &Path) -> Command {
 }
 
 /// As git enters a submodule itself: without a hook's variables, and trusted with its parent.
-pub fn command_in_submodule(folder: &Path) -> Command {
-    let mut git = command(folder);
+pub fn command_in_submodule(dir: &Path) -> Command {
+    let mut git = command(dir);
     for name in ["GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"] {
         git.env_remove(name);
     }
@@ -105,8 +105,8 @@ pub fn bytes(mut git: Command, words: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
     let mut words = words.iter().map(|word| word.as_ref().to_string_lossy());
     let action =
         words.find(|word| !word.starts_with('-') && !word.contains('=')).unwrap_or_default();
-    let folder = shown(git.get_current_dir().unwrap_or(Path::new(".")));
-    Err(error!(Git, "`git {action}` fails in {folder}: {why}"))
+    let dir = display_path(git.get_current_dir().unwrap_or(Path::new(".")));
+    Err(error!(Git, "`git {action}` fails in {dir}: {why}"))
 }
 
 fn finish(git: &mut Command) -> std::io::Result<Output> {
@@ -114,7 +114,7 @@ fn finish(git: &mut Command) -> std::io::Result<Output> {
     let (pid, started, (sender, ended)) =
         (Pid::from_child(&child), Instant::now(), mpsc::channel());
     std::thread::Builder::new().spawn(move || sender.send(child.wait_with_output()))?;
-    while started.elapsed() < cancel::reason().map_or(LIMIT, |_| LIMIT_WHEN_HALTED) {
+    while started.elapsed() < cancel::reason().map_or(LIMIT, |_| LIMIT_WHEN_CANCELLED) {
         if let Ok(output) = ended.recv_timeout(Duration::from_millis(100)) {
             return output;
         }

@@ -32,22 +32,22 @@ const OTHER_ARCHIVES: [&str; 6] = [".7z", ".rar", ".tbz", ".tbz2", ".txz", ".tzs
 pub fn visit(path: &Path, each: &mut dyn FnMut(Run) -> Result<()>) -> Result<()> {
     let mut finder = Finder { each, found: 0, modified: None };
     if path == Path::new(STANDARD_INPUT) {
-        let (budget, place) = (Budget::default(), Place::named("standard input".into()));
+        let (budget, place) = (Budget::default(), Location::named("standard input".into()));
         finder.stream(&mut budget.stored(io::stdin().lock()), &place, &budget)
     } else if path.metadata().at(path)?.is_dir() {
-        finder.folder(path)
+        finder.dir(path)
     } else {
-        finder.file(&Place::named(path.into()))
+        finder.file(&Location::named(path.into()))
     }
 }
 
 #[cfg(fuzzing)]
 pub fn visit_bytes(mut bytes: &[u8], each: &mut dyn FnMut(Run) -> Result<()>) -> Result<()> {
     let mut finder = Finder { each, found: 0, modified: None };
-    finder.stream(&mut bytes, &Place::named("input".into()), &Budget::default())
+    finder.stream(&mut bytes, &Location::named("input".into()), &Budget::default())
 }
 
-struct Place {
+struct Location {
     /// Goes on into archives, as if they were folders.
     path: PathBuf,
     /// Whether the user named it. What was only found may be something else than a report.
@@ -55,7 +55,7 @@ struct Place {
     depth: usize,
 }
 
-impl Place {
+impl Location {
     fn named(path: PathBuf) -> Self {
         Self { path, is_named: true, depth: 0 }
     }
@@ -92,15 +92,15 @@ fn is_unreadable(path: &Path) -> bool {
 /// else in that folder.
 fn worth_reading<T>(mut files: Vec<(PathBuf, T)>) -> Vec<(PathBuf, T)> {
     let records = files.iter().filter(|(path, _)| is_record(path));
-    let run_folders: HashSet<_> =
+    let run_dirs: HashSet<_> =
         records.filter_map(|(path, _)| Some(path.parent()?.to_owned())).collect();
     files.retain(|(path, _)| {
         let name = plain_name(path);
-        let mut folders = path.ancestors().skip(if is_record(path) { 2 } else { 1 });
+        let mut dirs = path.ancestors().skip(if is_record(path) { 2 } else { 1 });
         // macOS puts a file's attributes in a twin whose name starts with `._`.
         (may_hold_reports(&name) || is_unreadable(path))
             && !name.starts_with("._")
-            && !folders.any(|folder| run_folders.contains(folder))
+            && !dirs.any(|dir| run_dirs.contains(dir))
     });
     files.sort_by(|a, b| a.0.cmp(&b.0));
     files
@@ -131,11 +131,11 @@ impl Finder<'_> {
         }
     }
 
-    fn folder(&mut self, folder: &Path) -> Result<()> {
+    fn dir(&mut self, dir: &Path) -> Result<()> {
         let mut files = Vec::new();
-        let mut entries = walkdir::WalkDir::new(folder).follow_links(true).into_iter();
+        let mut entries = walkdir::WalkDir::new(dir).follow_links(true).into_iter();
         while let Some(entry) = entries.next() {
-            let entry = entry.at(folder)?;
+            let entry = entry.at(dir)?;
             let record = entry.path().join(record::FILE);
             if entry.file_type().is_file() {
                 files.push((entry.into_path(), ()));
@@ -145,12 +145,12 @@ impl Finder<'_> {
             }
         }
         for (path, ()) in worth_reading(files) {
-            self.file(&Place { path, is_named: false, depth: 0 })?;
+            self.file(&Location { path, is_named: false, depth: 0 })?;
         }
-        if self.found == 0 { self.lost(folder, "holds no report") } else { Ok(()) }
+        if self.found == 0 { self.lost(dir, "holds no report") } else { Ok(()) }
     }
 
-    fn file(&mut self, place: &Place) -> Result<()> {
+    fn file(&mut self, place: &Location) -> Result<()> {
         let (path, budget) = (&place.path, Budget::default());
         let mut file = File::open(path).at(path)?;
         let about = file.metadata().at(path)?;
@@ -170,7 +170,7 @@ impl Finder<'_> {
     }
 
     /// Goes by the content, since a pipe has no name.
-    fn stream(&mut self, input: &mut dyn Read, place: &Place, budget: &Budget) -> Result<()> {
+    fn stream(&mut self, input: &mut dyn Read, place: &Location, budget: &Budget) -> Result<()> {
         let (mut input, path) = (Peeked::new(input), &place.path);
         let start = input.start();
         let is_tar = start.get(TAR.0..).is_some_and(|rest| rest.starts_with(TAR.1));
@@ -209,7 +209,7 @@ impl Finder<'_> {
         }
     }
 
-    fn zip(&mut self, file: File, place: &Place, budget: &Budget) -> Result<()> {
+    fn zip(&mut self, file: File, place: &Location, budget: &Budget) -> Result<()> {
         let path = &place.path;
         let mut archive = match zip::ZipArchive::new(io::BufReader::new(file)) {
             Ok(archive) => archive,
@@ -237,7 +237,7 @@ impl Finder<'_> {
         self.end_archive(place, before)
     }
 
-    fn tar(&mut self, mut file: File, place: &Place, budget: &Budget) -> Result<()> {
+    fn tar(&mut self, mut file: File, place: &Location, budget: &Budget) -> Result<()> {
         let files = match tar_index(&file, &place.path) {
             Ok(files) => files,
             Err(error) => return self.damaged(&place.path, error),
@@ -250,7 +250,7 @@ impl Finder<'_> {
         self.end_archive(place, before)
     }
 
-    fn end_archive(&mut self, place: &Place, found_before: usize) -> Result<()> {
+    fn end_archive(&mut self, place: &Location, found_before: usize) -> Result<()> {
         match self.found == found_before && place.is_named {
             true => self.lost(&place.path, "holds no report"),
             false => Ok(()),

@@ -83,7 +83,7 @@ pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, No
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum Parent {
     Suite,
     Case,
     Child,
@@ -113,7 +113,7 @@ struct Counts {
 
 #[derive(Default)]
 struct Reader {
-    stack: Vec<Place>,
+    stack: Vec<Parent>,
     headers: Vec<Header>,
     counts: Counts,
     has_root: bool,
@@ -156,25 +156,25 @@ impl Visitor for Reader {
         }
         self.has_root = true;
         let place = match (self.stack.last(), name, Element::named(name)) {
-            (Some(Place::Case | Place::Suite), "system-out" | "system-err", _) => {
+            (Some(Parent::Case | Parent::Suite), "system-out" | "system-err", _) => {
                 self.open_output()
             }
-            (Some(Place::Case), _, Some(element)) => self.open_child(tag, element)?,
+            (Some(Parent::Case), _, Some(element)) => self.open_child(tag, element)?,
             // A failure of a suite as a whole is read as a case without a name.
-            (Some(Place::Suite), _, Some(element @ (Element::Failure | Element::Error))) => {
+            (Some(Parent::Suite), _, Some(element @ (Element::Failure | Element::Error))) => {
                 self.case = Some((Some(TestId::new("", "")), 0.0, Case::default()));
                 self.open_child(tag, element)?
             }
-            (Some(Place::Child), "stackTrace", _) => Place::Child,
+            (Some(Parent::Child), "stackTrace", _) => Parent::Child,
             (_, "testcase", _) if self.case.is_some() => {
                 return Err(Stop::Broken("a testcase is inside another".into()));
             }
             (_, "property", _) if self.case.is_some() => self.read_case_property(tag)?,
-            _ if self.case.is_some() => Place::Other,
+            _ if self.case.is_some() => Parent::Other,
             (_, "testcase", _) => self.open_case(tag)?,
             (_, "testsuites" | "testsuite", _) => self.open_suite(tag)?,
             (_, "property", _) => self.read_property(tag)?,
-            _ => Place::Other,
+            _ => Parent::Other,
         };
         self.stack.push(place);
         Ok(())
@@ -185,16 +185,16 @@ impl Visitor for Reader {
             (None, _) if !self.has_root && !text.trim().is_empty() => {
                 return Err(Stop::Refused("this is not XML".into()));
             }
-            (Some(Place::Child), Some((.., case))) => {
+            (Some(Parent::Child), Some((.., case))) => {
                 if let Some(child) = case.children.last_mut() {
                     append(&mut child.text, text, TEXT_BYTES, TEXT_BYTES);
                 }
             }
-            (Some(Place::Output), Some((.., case))) => {
+            (Some(Parent::Output), Some((.., case))) => {
                 case.output_bytes += text.len() as u64;
                 append(&mut case.output, text, 0, OUTPUT_BYTES);
             }
-            (Some(Place::Output), None) => {
+            (Some(Parent::Output), None) => {
                 self.suite.output_bytes += text.len() as u64;
                 if let Some(header) = self.headers.last_mut()
                     && self.counts.cases - header.before.cases <= 1
@@ -208,7 +208,7 @@ impl Visitor for Reader {
     }
 
     fn unexpanded(&mut self, reference: &str) -> Step<()> {
-        if matches!(self.stack.last(), Some(Place::Suite | Place::Case)) {
+        if matches!(self.stack.last(), Some(Parent::Suite | Parent::Case)) {
             self.fault = Some("it has an entity in place of results, and none is expanded".into());
         }
         self.text(reference)
@@ -216,15 +216,17 @@ impl Visitor for Reader {
 
     fn close(&mut self) {
         match (self.stack.pop(), self.stack.last()) {
-            (Some(Place::Case), _) | (Some(Place::Child), Some(Place::Suite)) => self.close_case(),
-            (Some(Place::Suite), _) => self.close_suite(true),
+            (Some(Parent::Case), _) | (Some(Parent::Child), Some(Parent::Suite)) => {
+                self.close_case()
+            }
+            (Some(Parent::Suite), _) => self.close_suite(true),
             _ => {}
         }
     }
 }
 
 impl Reader {
-    fn open_suite(&mut self, tag: &Tag) -> Step<Place> {
+    fn open_suite(&mut self, tag: &Tag) -> Step<Parent> {
         let [timestamp, name, file, tests, failures, errors] =
             tag.attributes(["timestamp", "name", "file", "tests", "failures", "errors"])?;
         if self.suite.producer == Producer::Unknown {
@@ -246,17 +248,17 @@ impl Reader {
             before: self.counts,
             output: String::new(),
         });
-        Ok(Place::Suite)
+        Ok(Parent::Suite)
     }
 
     /// Standard error starts on a line of its own.
-    fn open_output(&mut self) -> Place {
+    fn open_output(&mut self) -> Parent {
         let own = self.case.as_mut().map(|(.., case)| &mut case.output);
         let output = own.or(self.headers.last_mut().map(|header| &mut header.output));
         if let Some(output) = output.filter(|text| !text.is_empty() && !text.ends_with('\n')) {
             output.push('\n');
         }
-        Place::Output
+        Parent::Output
     }
 
     fn end_stretch(&mut self) {
@@ -302,9 +304,9 @@ impl Reader {
         }
     }
 
-    fn read_property(&mut self, tag: &Tag) -> Step<Place> {
+    fn read_property(&mut self, tag: &Tag) -> Step<Parent> {
         let [Some(name), Some(value)] = tag.attributes(["name", "value"])? else {
-            return Ok(Place::Other);
+            return Ok(Parent::Other);
         };
         let value = match &*name {
             property::SUITE => secrets::hide_name(&value).into_owned(),
@@ -360,14 +362,14 @@ impl Reader {
                 }
             }
         }
-        Ok(Place::Other)
+        Ok(Parent::Other)
     }
 
-    fn read_case_property(&mut self, tag: &Tag) -> Step<Place> {
+    fn read_case_property(&mut self, tag: &Tag) -> Step<Parent> {
         let ([Some(name), Some(value)], Some((id, _, case))) =
             (tag.attributes(["name", "value"])?, &mut self.case)
         else {
-            return Ok(Place::Other);
+            return Ok(Parent::Other);
         };
         match &*name {
             property::OUTPUT_BYTES => {
@@ -379,10 +381,10 @@ impl Reader {
             }
             _ => case.properties.push((secrets::hide(&name), secrets::hide_value(&name, &value))),
         }
-        Ok(Place::Other)
+        Ok(Parent::Other)
     }
 
-    fn open_case(&mut self, tag: &Tag) -> Step<Place> {
+    fn open_case(&mut self, tag: &Tag) -> Step<Parent> {
         let [classname, name, time, status, result, timestamp] =
             tag.attributes(["classname", "name", "time", "status", "result", "timestamp"])?;
         let classname = classname.unwrap_or_default();
@@ -401,10 +403,10 @@ impl Reader {
         let status = Status::of(status.as_deref(), result.as_deref(), timestamp.as_deref());
         let case = Case { status, ..Case::default() };
         self.case = Some((id, time.map_or(0.0, |time| dialect::seconds(&time)), case));
-        Ok(Place::Case)
+        Ok(Parent::Case)
     }
 
-    fn open_child(&mut self, tag: &Tag, element: Element) -> Step<Place> {
+    fn open_child(&mut self, tag: &Tag, element: Element) -> Step<Parent> {
         let [kind, message] = tag
             .attributes(["type", "message"])?
             .map(|value| value.unwrap_or_default().into_owned());
@@ -417,7 +419,7 @@ impl Reader {
             text: String::new(),
         };
         self.case.as_mut().expect("inside a case").2.children.push(child);
-        Ok(Place::Child)
+        Ok(Parent::Child)
     }
 
     fn close_case(&mut self) {

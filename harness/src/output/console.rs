@@ -27,7 +27,7 @@ pub fn print(write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) ->
     let out = file.map(|file| BufWriter::with_capacity(1 << 16, file));
     match out.and_then(|mut out| write(&mut out).and_then(|()| out.flush())) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(error!(Io, "writing the result: {error}"))
+            Err(error!(Io, "writing the result: {error}").caused_by(error))
         }
         _ => Ok(()),
     }

@@ -6,17 +6,17 @@ use std::path::Path;
 
 use super::console::warn;
 use super::page::Page;
-use super::{Shown, annotations, markdown};
+use super::{Render, annotations, markdown};
 use harness_triage::error::{At, Result};
-use harness_triage::evaluate::Judgement;
+use harness_triage::evaluate::TriageReport;
 
 const VARIABLE: &str = "GITHUB_STEP_SUMMARY";
 /// GitHub drops all of a larger summary, with what other commands of the step wrote.
 const SUMMARY_BYTES: u64 = 1 << 20;
 
-pub fn publish(judgement: &Judgement) {
-    let page = judgement.page();
-    let _ = std::io::stderr().write_all(annotations(&page, judgement.verdict()).as_bytes());
+pub fn publish(report: &TriageReport) {
+    let page = report.page();
+    let _ = std::io::stderr().write_all(annotations(&page, report.verdict()).as_bytes());
     let appended = match std::env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
         Some(path) => append(Path::new(&path), &page),
         None => Err(error!(Io, "{VARIABLE} is not set")),

@@ -9,13 +9,13 @@ const LONGEST_MARKER: usize = 10;
 
 /// Writes the bracket of `##[` and its like, which a CI service takes for a command, as an escape.
 /// JSON has a `#` only in strings, so the value stays the same.
-pub struct Inert<W> {
+pub struct CiSafeWriter<W> {
     out: W,
     /// The last bytes, since a string can come in parts.
     before: [u8; LONGEST_MARKER],
 }
 
-impl<W> Inert<W> {
+impl<W> CiSafeWriter<W> {
     pub fn new(out: W) -> Self {
         Self { out, before: [0; LONGEST_MARKER] }
     }
@@ -27,7 +27,7 @@ impl<W> Inert<W> {
     }
 }
 
-impl<W: Write> Write for Inert<W> {
+impl<W: Write> Write for CiSafeWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> Result<usize> {
         let (mut seen, mut written) = (0, 0);
         for bracket in memchr::memchr_iter(b'[', bytes) {
@@ -59,7 +59,7 @@ mod tests {
 
         #[test]
         fn the_value_stays_however_it_is_split(text in r"([#\[\\a]|##vso|##teamcity){0,20}", part in 1..30usize) {
-            let mut inert = Inert::new(Vec::new());
+            let mut inert = CiSafeWriter::new(Vec::new());
             for bytes in serde_json::to_vec(&[&text]).unwrap().chunks(part) {
                 inert.write_all(bytes).unwrap();
             }

@@ -10,7 +10,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use super::page::words;
 use crate::store::junit::{NOT_RUN, property, recorded, spelled_out as line};
 use harness_triage::error::Result;
-use harness_triage::evaluate::{JudgedTest, Judgement, Status};
+use harness_triage::evaluate::{Status, TriageReport, TriagedTest};
 use harness_triage::model::{Failure, Kind, Outcome};
 
 /// The suite and the class of what belongs to no test.
@@ -23,34 +23,34 @@ const MARKUP_BYTES: usize = 120;
 const WORDS_BYTES: (usize, usize) = (400, 17 << 10);
 const MESSAGE_BYTES: usize = 1 << 10;
 
-pub fn write_for_viewers(out: &mut impl Write, judgement: &Judgement) -> Result<()> {
-    let (shown, room) = fit(judgement);
+pub fn write_for_viewers(out: &mut impl Write, report: &TriageReport) -> Result<()> {
+    let (shown, room) = fit(report);
     let mut suites = IndexMap::new();
     for tests in shown.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
         let name = tests[0].suite.label().unwrap_or_else(|| tests[0].suite.source.clone());
         let suite = suites.entry(name).or_insert_with_key(|name| marked(name));
         suite.add_test_cases(tests.iter().map(|test| case(test, room)));
     }
-    let mut report = Report::new(OURS);
-    let besides = besides_tests(judgement, judgement.tests.len() - shown.len(), room);
+    let mut xml = Report::new(OURS);
+    let besides = besides_tests(report, report.tests.len() - shown.len(), room);
     if !besides.is_empty() {
         let mut suite = marked(OURS);
         suite.add_test_cases(besides);
-        report.add_test_suite(suite);
+        xml.add_test_suite(suite);
     }
-    report.add_test_suites(suites.into_values());
-    report.serialize(out).map_err(|error| error!(Io, "{error}").caused_by(error))
+    xml.add_test_suites(suites.into_values());
+    xml.serialize(out).map_err(|error| error!(Io, "{error}").caused_by(error))
 }
 
 /// The tests that the file has room for, red ones first, and the bytes that each has for its words.
-fn fit<'a>(judgement: &'a Judgement<'a>) -> (Vec<&'a JudgedTest<'a>>, usize) {
-    let rank = |test: &JudgedTest| match test.status {
+fn fit<'a>(report: &'a TriageReport<'a>) -> (Vec<&'a TriagedTest<'a>>, usize) {
+    let rank = |test: &TriagedTest| match test.status {
         Status::Unexpected | Status::NotRun => 0,
         Status::Known | Status::Flaky | Status::Skipped => 1,
         Status::Passed | Status::NowPassing => 2,
     };
     let (least, most) = WORDS_BYTES;
-    let (tests, mut wordy) = (&judgement.tests, judgement.gaps.len());
+    let (tests, mut wordy) = (&report.tests, report.gaps.len());
     let mut left = FILE_BYTES.saturating_sub(wordy * (2 * MARKUP_BYTES + least));
     let mut is_shown = vec![false; tests.len()];
     for wanted in 0..3 {
@@ -70,7 +70,7 @@ fn fit<'a>(judgement: &'a Judgement<'a>) -> (Vec<&'a JudgedTest<'a>>, usize) {
     (shown.collect(), most.min(least + left / wordy.max(1)))
 }
 
-fn is_long_skip(test: &JudgedTest) -> bool {
+fn is_long_skip(test: &TriagedTest) -> bool {
     matches!(&test.result.outcome, Outcome::Skipped(reason) if size(reason) > WORDS_BYTES.0)
 }
 
@@ -81,7 +81,7 @@ fn marked(name: &str) -> TestSuite {
 }
 
 /// A verdict can be red without a red test.
-fn besides_tests(judgement: &Judgement, omitted: usize, room: usize) -> Vec<TestCase> {
+fn besides_tests(report: &TriageReport, omitted: usize, room: usize) -> Vec<TestCase> {
     let red = || TestCaseStatus::non_success(NonSuccessKind::Error);
     let ours = |name: String, mut status: TestCaseStatus, why: &str| {
         status.set_message(message(why, room)).set_description(text(why, room));
@@ -89,16 +89,15 @@ fn besides_tests(judgement: &Judgement, omitted: usize, room: usize) -> Vec<Test
         case.set_classname(OURS);
         case
     };
-    let gaps = (1..)
-        .zip(&*judgement.gaps)
-        .map(|(n, gap)| ours(format!("no proof {n}"), red(), &gap.message));
-    let denied = judgement.denied.iter().map(words).map(|what| {
+    let gaps =
+        (1..).zip(&*report.gaps).map(|(n, gap)| ours(format!("no proof {n}"), red(), &gap.message));
+    let denied = report.denied.iter().map(words).map(|what| {
         ours(format!("denied: {what}"), red(), &format!("--deny {what} fails this run"))
     });
-    let left_out = judgement.left_out.iter().map(|left| {
+    let left_out = report.left_out.iter().map(|left| {
         ours(format!("left out: {}", left.suite), TestCaseStatus::skipped(), &left.reason)
     });
-    let skip = judgement.gate.as_ref().and_then(|gate| gate.skip.as_ref());
+    let skip = report.gate.as_ref().and_then(|gate| gate.skip.as_ref());
     let skip =
         skip.map(|skip| ours("skipped on request".into(), TestCaseStatus::skipped(), &skip.reason));
     let omitted = (omitted > 0).then(|| {
@@ -108,7 +107,7 @@ fn besides_tests(judgement: &Judgement, omitted: usize, room: usize) -> Vec<Test
     gaps.chain(denied).chain(left_out).chain(skip).chain(omitted).collect()
 }
 
-fn case(test: &JudgedTest, room: usize) -> TestCase {
+fn case(test: &TriagedTest, room: usize) -> TestCase {
     let name = if test.id.name.is_empty() { "(nameless)" } else { &test.id.name };
     let mut case = TestCase::new(line(name), status(test, room));
     case.set_classname(line(&test.id.classname))
@@ -123,7 +122,7 @@ fn case(test: &JudgedTest, room: usize) -> TestCase {
     case
 }
 
-fn status(test: &JudgedTest, room: usize) -> TestCaseStatus {
+fn status(test: &TriagedTest, room: usize) -> TestCaseStatus {
     let said = test.failure.map_or("", |failure| &failure.message);
     let (mut status, why) = match test.status {
         Status::Passed | Status::NowPassing | Status::Flaky => return TestCaseStatus::success(),
@@ -147,7 +146,7 @@ fn status(test: &JudgedTest, room: usize) -> TestCaseStatus {
     status
 }
 
-fn unexpected(test: &JudgedTest, room: usize) -> TestCaseStatus {
+fn unexpected(test: &TriagedTest, room: usize) -> TestCaseStatus {
     let kind = test.failure.map_or(Kind::Failure, |failure| failure.kind);
     let mut status = TestCaseStatus::non_success(match kind {
         Kind::Error => NonSuccessKind::Error,

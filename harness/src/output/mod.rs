@@ -31,7 +31,7 @@ pub enum Format {
     Markdown,
 }
 
-pub trait Shown: serde::Serialize {
+pub trait Render: serde::Serialize {
     /// The most that its Markdown may take.
     const MARKDOWN_BYTES: usize = usize::MAX;
 
@@ -42,14 +42,14 @@ pub trait Shown: serde::Serialize {
     }
 }
 
-pub fn print<T: Shown>(out: &mut impl Write, result: &T, format: Format) -> Result<()> {
+pub fn print<T: Render>(out: &mut impl Write, result: &T, format: Format) -> Result<()> {
     match format {
         Format::Text => plain::print(out, &result.page()),
         Format::Markdown => {
             out.write_all(markdown::within(&result.page(), T::MARKDOWN_BYTES).as_bytes())
         }
         Format::Json => {
-            result.write_json(&mut json::Inert::new(&mut *out))?;
+            result.write_json(&mut json::CiSafeWriter::new(&mut *out))?;
             writeln!(out)
         }
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use ureq::http::Uri;
 
 use super::console::warn;
-use super::{Chat, Shown};
+use super::{Chat, Render};
 use crate::secrets::{WEBHOOK, webhook};
 use harness_triage::error::{Error, ErrorKind, Result};
-use harness_triage::evaluate::Judgement;
+use harness_triage::evaluate::TriageReport;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -28,10 +28,10 @@ pub fn url() -> Result<Option<Uri>> {
     }
 }
 
-pub fn publish(chat: Chat, judgement: &Judgement) {
+pub fn publish(chat: Chat, report: &TriageReport) {
     let deliver = || {
         let url = url()?.ok_or_else(|| error!(Io, "{WEBHOOK} is empty"))?;
-        post(url, &chat.message(&judgement.page(), judgement.verdict(), job_link().as_deref()))
+        post(url, &chat.message(&report.page(), report.verdict(), job_link().as_deref()))
     };
     deliver().unwrap_or_else(|error| warn("the webhook's message is not delivered", &error));
 }

@@ -9,7 +9,7 @@ use super::library::Library;
 use super::log_checks::LogChecks;
 use super::session::Session;
 use super::settings::Settings;
-use crate::supervisor::{Ending, Leftover, Log, Process, Watcher, log};
+use crate::supervisor::{ExitOutcome, Leftover, Log, Process, Watcher, log};
 use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, TestId, TestResult};
 
@@ -28,8 +28,8 @@ pub struct Attempt<'a> {
     /// Its own GPUs, if the harness has a say.
     pub gpus: Option<&'a [usize]>,
     /// The thread that runs it. A worker belongs to one.
-    pub lane: usize,
-    /// The test that this lane is likely to run next.
+    pub thread: usize,
+    /// The test that this thread is likely to run next.
     pub then: Option<usize>,
     pub follows_failure: bool,
     pub log: &'a Path,
@@ -66,20 +66,20 @@ impl Attempt<'_> {
     }
 
     /// Runs a command that is this test alone.
-    pub fn run(&self, command: Command) -> Result<(Process<LogChecks>, Ending)> {
+    pub fn run(&self, command: Command) -> Result<(Process<LogChecks>, ExitOutcome)> {
         let mut process = self.start(command, self.log_checks())?;
         let ending = process.wait(self.settings.limit)?;
         Ok((process, ending))
     }
 
     /// The outcome of a test whose process ended before it gave a result.
-    pub fn cut_off(&self, ending: &Ending, process: &Process<impl Watcher>) -> Outcome {
+    pub fn cut_off(&self, ending: &ExitOutcome, process: &Process<impl Watcher>) -> Outcome {
         let (kind, message) = match ending {
-            Ending::TimedOut => {
+            ExitOutcome::TimedOut => {
                 let limit = humantime::format_duration(self.settings.limit);
                 (Kind::Timeout, process.findings.added_to(&format!("timed out after {limit}")))
             }
-            Ending::NotStarted(_) => (Kind::NotStarted, format!("the process {ending}")),
+            ExitOutcome::NotStarted(_) => (Kind::NotStarted, format!("the process {ending}")),
             _ => (Kind::Crash, format!("the process {ending} without a result")),
         };
         Outcome::Failed(Failure::new(kind, message, process.account()))

@@ -20,7 +20,7 @@ const LARGEST_SEARCHED: u64 = 1 << 20;
 
 /// It is kept in the step's folder.
 #[derive(Serialize, Deserialize)]
-pub struct Stamp {
+pub struct CacheKey {
     pub inputs: String,
     /// A hash of the results of the earlier steps that it uses.
     pub earlier: String,
@@ -32,20 +32,20 @@ pub struct Stamp {
     pub time: String,
 }
 
-impl Stamp {
-    pub fn is_in(folder: &Path) -> bool {
-        folder.join(FILE).exists()
+impl CacheKey {
+    pub fn is_in(dir: &Path) -> bool {
+        dir.join(FILE).exists()
     }
 
-    pub fn read(folder: &Path) -> Option<Self> {
-        serde_json::from_slice(&std::fs::read(folder.join(FILE)).ok()?).ok()
+    pub fn read(dir: &Path) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(dir.join(FILE)).ok()?).ok()
     }
 
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        let file = folder.join(FILE);
+    pub fn write(&self, dir: &Path) -> Result<()> {
+        let file = dir.join(FILE);
         let text = serde_json::to_string(self).at(&file)?;
         // The step may have removed its folder.
-        std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, text)).at(&file)
+        std::fs::create_dir_all(dir).and_then(|()| std::fs::write(&file, text)).at(&file)
     }
 }
 
@@ -60,14 +60,14 @@ pub fn inputs(step: &Step, environment: &Environment, cache: &Path) -> Result<St
     for input in step.cache_on.iter().flatten() {
         let input = environment.expand(&input.to_string_lossy());
         let Some((top, name)) = input.split_once(AT_ANY_DEPTH) else {
-            parts.push(content(&environment.folder.join(input))?);
+            parts.push(content(&environment.dir.join(input))?);
             continue;
         };
         if name.contains('/') {
             return Err(format!("only a file's name can follow {AT_ANY_DEPTH}"))
                 .at(Path::new(&input));
         }
-        parts.push(files_named(&[name], &environment.folder.join(top), cache)?);
+        parts.push(files_named(&[name], &environment.dir.join(top), cache)?);
     }
     Ok(digest(parts))
 }
@@ -78,18 +78,18 @@ pub fn content(file: &Path) -> Result<String> {
     Ok(format!("{:x}", hash.finalize()))
 }
 
-/// A hash of the CMake files of the project that `folder` builds, if it is a build folder.
-pub fn cmake_files(folder: &Path, cache: &Path) -> Option<String> {
-    let settings = crate::files::read(&folder.join("CMakeCache.txt")).ok()?;
+/// A hash of the CMake files of the project that `dir` builds, if it is a build folder.
+pub fn cmake_files(dir: &Path, cache: &Path) -> Option<String> {
+    let settings = crate::files::read(&dir.join("CMakeCache.txt")).ok()?;
     let source =
         settings.lines().find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="));
-    let source = source.map(Path::new).filter(|source| !source.starts_with(folder))?;
+    let source = source.map(Path::new).filter(|source| !source.starts_with(dir))?;
     files_named(&["CMakeLists.txt", "*.cmake"], source, cache).ok()
 }
 
-/// Whether a file or link in `folder` may lead back to the config's checkout.
-pub fn refers_to_checkout(folder: &Path, config: &Config) -> bool {
-    let top = crate::git::marked_top(&config.root).unwrap_or(config.root.clone());
+/// Whether a file or link in `dir` may lead back to the config's checkout.
+pub fn refers_to_checkout(dir: &Path, config: &Config) -> bool {
+    let top = crate::git::find_root(&config.root).unwrap_or(config.root.clone());
     let name = memchr::memmem::Finder::new(top.as_os_str().as_encoded_bytes());
     let refers = |entry: walkdir::DirEntry| match entry.metadata() {
         Ok(about) if about.is_symlink() => {
@@ -100,16 +100,16 @@ pub fn refers_to_checkout(folder: &Path, config: &Config) -> bool {
         }
         _ => false,
     };
-    folder.starts_with(&top) || walkdir::WalkDir::new(folder).into_iter().flatten().any(refers)
+    dir.starts_with(&top) || walkdir::WalkDir::new(dir).into_iter().flatten().any(refers)
 }
 
 /// A hash of them, outside the folders that tools fill, whose files would change with each build.
 fn files_named(names: &[&str], top: &Path, cache: &Path) -> Result<String> {
     let names: Vec<_> = names.iter().map(|name| WildMatch::new(name)).collect();
-    let is_left_out = |folder: &walkdir::DirEntry| {
-        folder.file_name().as_encoded_bytes().starts_with(b".")
-            || folder.path() == cache
-            || is_generated(folder.path())
+    let is_left_out = |dir: &walkdir::DirEntry| {
+        dir.file_name().as_encoded_bytes().starts_with(b".")
+            || dir.path() == cache
+            || is_generated(dir.path())
     };
     std::fs::read_dir(top).at(top)?;
     let entries = walkdir::WalkDir::new(top).min_depth(1).sort_by_file_name().into_iter();

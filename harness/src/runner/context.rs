@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::event_sink::Ledger;
-use super::gpu::Lack;
-use super::node::Machine;
+use super::event_sink::EventSink;
+use super::gpu::GpuUnavailable;
+use super::node::Node;
 use super::pack::Pack;
 use super::provenance::Provenance;
 use super::scratch::Scratch;
@@ -21,10 +21,10 @@ pub struct Context<'a> {
     pub pack: Option<Pack>,
     pub provenance: Provenance<'a>,
     /// The run folder.
-    pub folder: PathBuf,
+    pub dir: PathBuf,
     pub scratch: Scratch,
-    pub machine: Machine,
-    pub ledger: Ledger,
+    pub node: Node,
+    pub sink: EventSink,
     /// The CPU slots.
     pub jobs: usize,
     /// The suites of which only some variants run. A test may exist in the others alone.
@@ -34,7 +34,7 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// Those that every suite has.
     pub fn facts(&self) -> Facts {
-        let mut facts = self.machine.facts.clone();
+        let mut facts = self.node.facts.clone();
         facts.extend(self.pack.as_ref().map(|_| ("prebuilt".into(), "true".into())));
         facts.extend(self.request.facts.clone());
         facts
@@ -67,8 +67,8 @@ impl Context<'_> {
     }
 
     /// It is asked before set-up, so facts that take a command play no part.
-    pub fn hardware_for(&self, variant: &Variant) -> Result<usize, Lack> {
-        let mut facts = self.machine.facts.clone();
+    pub fn hardware_for(&self, variant: &Variant) -> Result<usize, GpuUnavailable> {
+        let mut facts = self.node.facts.clone();
         facts.extend(
             variant
                 .written_facts()
@@ -76,16 +76,18 @@ impl Context<'_> {
                 .chain(self.request.facts.clone())
                 .chain(variant.values.clone()),
         );
-        let granted = self.machine.grant(Settings::of(variant.suite, &facts, None).gpus)?;
+        let granted = self.node.grant(Settings::of(variant.suite, &facts, None).gpus)?;
         // Every suite is shown the virtual GPUs, so they must exist.
-        self.machine.grant(self.request.selection.virtual_gpus.map(|_| Gpus::All)).and(Ok(granted))
+        self.node.grant(self.request.selection.virtual_gpus.map(|_| Gpus::All)).and(Ok(granted))
     }
 
     /// Takes out the optional variants whose hardware is missing.
     pub fn leave_out(&mut self, variants: &mut Vec<Variant>) -> Vec<LeftOut> {
         let mut left_out = Vec::new();
         variants.retain(|variant| match self.hardware_for(variant) {
-            Err(Lack { reason, is_sick: false }) if self.is_optional(variant.suite) => {
+            Err(GpuUnavailable { reason, is_unhealthy: false })
+                if self.is_optional(variant.suite) =>
+            {
                 left_out.push(LeftOut { suite: variant.label.clone(), reason });
                 false
             }

@@ -15,8 +15,8 @@ use harness_triage::error::Result;
 /// `launcher`, with the words, folder and variables of `command`.
 pub fn behind(mut launcher: Command, command: &Command) -> Command {
     launcher.arg(command.get_program()).args(command.get_args());
-    if let Some(folder) = command.get_current_dir() {
-        launcher.current_dir(folder);
+    if let Some(dir) = command.get_current_dir() {
+        launcher.current_dir(dir);
     }
     for (name, value) in command.get_envs() {
         set_variable(&mut launcher, name, value);
@@ -26,7 +26,7 @@ pub fn behind(mut launcher: Command, command: &Command) -> Command {
 
 #[derive(Clone)]
 pub struct Environment {
-    pub folder: PathBuf,
+    pub dir: PathBuf,
     pub placeholders: BTreeMap<String, PathBuf>,
     pub variables: BTreeMap<String, OsString>,
 }
@@ -60,15 +60,15 @@ impl Environment {
         self.variables.get(name).cloned().or_else(|| std::env::var_os(name))
     }
 
-    /// Puts `folder` first in a variable like PATH.
-    pub fn prepend(&mut self, variable: &str, folder: &Path) {
-        self.variables.insert(variable.to_owned(), joined(folder, self.variable(variable)));
+    /// Puts `dir` first in a variable like PATH.
+    pub fn prepend(&mut self, variable: &str, dir: &Path) {
+        self.variables.insert(variable.to_owned(), joined(dir, self.variable(variable)));
     }
 
     /// The file that a command's first word names, or else why there is none.
     pub fn find(&self, word: &str) -> Result<PathBuf> {
         let (program, path) = (self.expand(word), self.variable("PATH"));
-        which::which_in(&program, path, &self.folder).map_err(|_| match program.contains('/') {
+        which::which_in(&program, path, &self.dir).map_err(|_| match program.contains('/') {
             true => error!(Runner, "{program} is not a program"),
             false => error!(Runner, "{program} is not on PATH"),
         })
@@ -78,8 +78,8 @@ impl Environment {
         // A bare name is looked up on PATH, and a path is relative to the folder.
         let is_path = program.components().count() > 1;
         let mut command =
-            Command::new(if is_path { self.folder.join(program) } else { program.to_owned() });
-        self.give_to(command.current_dir(&self.folder));
+            Command::new(if is_path { self.dir.join(program) } else { program.to_owned() });
+        self.give_to(command.current_dir(&self.dir));
         command
     }
 
@@ -94,8 +94,8 @@ impl Environment {
     pub fn command(&self, words: &[String]) -> Result<Command> {
         let (program, arguments) =
             words.split_first().ok_or_else(|| error!(Runner, "a command is empty"))?;
-        if !self.folder.is_dir() {
-            bail!(Runner, "{} is not a folder", self.folder.display());
+        if !self.dir.is_dir() {
+            bail!(Runner, "{} is not a folder", self.dir.display());
         }
         let mut command = self.program(Path::new(&self.expand(program)));
         command.args(arguments.iter().map(|word| self.expand(word)));

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Mutex;
 
 use super::progress::Progress;
-use crate::store::record::{Event, Finding, Writer};
+use crate::store::record::{Event, ResultEvent, Writer};
 use crate::supervisor::cancel;
 use crate::sync::Locked;
 use harness_triage::model::{Detail, Gap, TestId, TestResult};
@@ -16,12 +16,12 @@ enum Destination {
     Record(Writer),
 }
 
-pub struct Ledger {
+pub struct EventSink {
     destination: Mutex<Destination>,
     pub progress: Progress,
 }
 
-impl Ledger {
+impl EventSink {
     pub fn new() -> Self {
         Self { destination: Mutex::new(Destination::Held(Vec::new())), progress: Progress::new() }
     }
@@ -61,7 +61,7 @@ impl Ledger {
     }
 
     pub fn result(&self, suite: &str, id: &TestId, result: &TestResult, detail: Detail) {
-        self.write(Event::Result(Finding::new(suite, id, result, detail)));
+        self.write(Event::Result(ResultEvent::new(suite, id, result, detail)));
     }
 
     /// A reason to doubt results that are recorded.
@@ -70,7 +70,7 @@ impl Ledger {
     }
 
     /// Something that kept tests from running, which a resumed run meets again or not at all.
-    pub fn obstacle(&self, suite: Option<&str>, gap: impl Into<Gap>) {
+    pub fn transient_problem(&self, suite: Option<&str>, gap: impl Into<Gap>) {
         self.gap(suite, gap.into(), true);
     }
 

@@ -11,21 +11,21 @@ use indexmap::map::Entry;
 use super::Context;
 use super::attempt::Attempt;
 use super::health::Health;
-use super::plan::Part;
-use super::schedule::{Schedule, Seat, Turn};
+use super::plan::SuitePlan;
+use super::schedule::{NextAction, Schedule, Slot};
 use super::tasks::{self, Job};
 use super::timings::Timings;
 use crate::config::Runner;
-use crate::config::request::Tries;
-use crate::store::record::{Event, Finding};
+use crate::config::request::RetryPolicy;
+use crate::store::record::{Event, ResultEvent};
 use crate::supervisor::cancel;
 use crate::sync::{Locked, map_on_threads};
 use harness_triage::error::{Error, ErrorKind, Result};
 use harness_triage::model::{Detail, Failure, Gap, Kind, Outcome, Results, TestId, TestResult};
 
-struct Lanes<'a> {
+struct Executor<'a> {
     context: &'a Context<'a>,
-    parts: &'a [Part<'a>],
+    parts: &'a [SuitePlan<'a>],
     /// By task.
     jobs: &'a [Vec<Job>],
     schedule: &'a Schedule,
@@ -36,10 +36,10 @@ struct Lanes<'a> {
     is_winding_down: AtomicBool,
 }
 
-pub fn run<'a>(context: &'a Context<'a>, parts: &'a [Part<'a>], timings: &Timings) {
+pub fn run<'a>(context: &'a Context<'a>, parts: &'a [SuitePlan<'a>], timings: &Timings) {
     let (jobs, schedule) = tasks::schedule(context, parts, timings);
     let health = Health::new(context, &schedule);
-    let lanes = Lanes {
+    let executor = Executor {
         context,
         parts,
         jobs: &jobs,
@@ -48,20 +48,20 @@ pub fn run<'a>(context: &'a Context<'a>, parts: &'a [Part<'a>], timings: &Timing
         fixtures: Mutex::default(),
         is_winding_down: AtomicBool::new(false),
     };
-    // A check fails only when the run is halted, and the run's end says so.
+    // A check fails only when the run is cancelled, and the run's end says so.
     if jobs.iter().flatten().any(|job| job.gpus > 0) {
-        let _ = lanes.health.check(&Vec::from_iter(0..context.machine.gpu_count()));
+        let _ = executor.health.check(&Vec::from_iter(0..context.node.gpu_count()));
     }
     let threads = context.jobs.min(jobs.len());
     let count =
         jobs.iter().flatten().map(|job| parts[job.part].listing.tests[job.test].ids().len()).sum();
-    context.ledger.progress.start_tests(count, threads);
-    map_on_threads((0..threads).collect(), threads, |lane| lanes.work(lane));
+    context.sink.progress.start_tests(count, threads);
+    map_on_threads((0..threads).collect(), threads, |thread| executor.work(thread));
     parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
-    let _ = lanes.health.check_suspects();
+    let _ = executor.health.check_suspects();
 }
 
-/// Wakes the other lanes if this one panics, since its seat is then never given up.
+/// Wakes the other threads if this one panics, since its seat is then never given up.
 struct StopOnPanic<'a>(&'a Schedule);
 
 impl Drop for StopOnPanic<'_> {
@@ -72,26 +72,26 @@ impl Drop for StopOnPanic<'_> {
     }
 }
 
-impl Lanes<'_> {
-    fn work(&self, lane: usize) {
-        let (mut seat, mut ended, _guard) = (None, None, StopOnPanic(self.schedule));
+impl Executor<'_> {
+    fn work(&self, thread: usize) {
+        let (mut slot, mut ended, _guard) = (None, None, StopOnPanic(self.schedule));
         loop {
-            match (self.schedule.next(&mut seat, ended.take()), &seat) {
-                (Turn::Run { task, then }, Some(Seat { gpus, .. })) => {
+            match (self.schedule.next(&mut slot, ended.take()), &slot) {
+                (NextAction::Run { task, then }, Some(Slot { gpus, .. })) => {
                     let (jobs, then) = (&self.jobs[task], then.map(|task| &self.jobs[task][0]));
                     for (place, job) in jobs.iter().enumerate() {
                         let then = jobs.get(place + 1).or(then).map(|job| job.test);
-                        if let Err(error) = self.run(job, &gpus[..job.gpus], lane, then) {
+                        if let Err(error) = self.run(job, &gpus[..job.gpus], thread, then) {
                             self.give_up(job, error);
                             break;
                         }
                     }
                     ended = Some(task);
                 }
-                (Turn::Leave, Some(Seat { group, .. })) => {
-                    let Part { session, listing, .. } = &self.parts[*group];
-                    listing.adapter.release(session, Some(lane));
-                    self.schedule.leave(seat.take().expect("just seen"));
+                (NextAction::Leave, Some(Slot { group, .. })) => {
+                    let SuitePlan { session, listing, .. } = &self.parts[*group];
+                    listing.adapter.release(session, Some(thread));
+                    self.schedule.leave(slot.take().expect("just seen"));
                 }
                 _ => return,
             }
@@ -100,23 +100,23 @@ impl Lanes<'_> {
 
     /// What kept one test from giving a result would keep the suite's others too.
     fn give_up(&self, job: &Job, error: Error) {
-        let Part { session, listing, .. } = &self.parts[job.part];
+        let SuitePlan { session, listing, .. } = &self.parts[job.part];
         let (is_first, test) = (self.schedule.stop_group(job.part), &listing.tests[job.test]);
         session.was_given_up.store(true, Ordering::Relaxed);
         // A cancellation is told once, for the whole run.
         if error.kind != ErrorKind::Cancelled && (is_first || cancel::reason().is_some()) {
             let gap = Gap::from(error);
             let gap = if test.covers.is_some() { gap } else { gap.prefixed(&test.id.to_string()) };
-            self.context.ledger.obstacle(Some(&session.variant.label), gap);
+            self.context.sink.transient_problem(Some(&session.variant.label), gap);
         }
     }
 
-    fn run(&self, job: &Job, gpus: &[usize], lane: usize, then: Option<usize>) -> Result<()> {
-        let Part { session, listing, .. } = &self.parts[job.part];
-        let (test, ledger, label) =
-            (&listing.tests[job.test], &self.context.ledger, &session.variant.label);
+    fn run(&self, job: &Job, gpus: &[usize], thread: usize, then: Option<usize>) -> Result<()> {
+        let SuitePlan { session, listing, .. } = &self.parts[job.part];
+        let (test, sink, label) =
+            (&listing.tests[job.test], &self.context.sink, &session.variant.label);
         let log = session.test_log(job.test, &test.id);
-        ledger.progress.running(&test.id);
+        sink.progress.running(&test.id);
         let properties = RefCell::default();
         let attempt = Attempt {
             session,
@@ -124,7 +124,7 @@ impl Lanes<'_> {
             id: &test.id,
             settings: &job.settings,
             gpus: job.settings.gpus.map(|_| gpus),
-            lane,
+            thread,
             then,
             follows_failure: false,
             log: &log,
@@ -140,16 +140,16 @@ impl Lanes<'_> {
             properties: Vec::new(),
             limit: test.covers.is_none().then_some(job.settings.limit.as_secs_f64()),
             log: log
-                .strip_prefix(&self.context.folder)
+                .strip_prefix(&self.context.dir)
                 .ok()
                 .filter(|_| log.exists())
                 .map(|log| log.display().to_string()),
         };
-        ledger.progress.expect_more(results.len().saturating_sub(test.ids().len()));
+        sink.progress.expect_more(results.len().saturating_sub(test.ids().len()));
         for (id, result) in &results {
             let properties = properties.borrow_mut().remove(id).unwrap_or_default();
-            ledger.result(label, id, result, Detail { properties, ..detail.clone() });
-            ledger.progress.finished(label, id, result);
+            sink.result(label, id, result, Detail { properties, ..detail.clone() });
+            sink.progress.finished(label, id, result);
             if result.outcome.is_failure() {
                 self.health.suspect(label, id, gpus);
             }
@@ -192,10 +192,10 @@ impl Lanes<'_> {
         results.any(|(id, result)| self.context.expectations.is_unexpected(suite, id, result))
     }
 
-    /// Runs a test as often as `--repeat` and `--retries` ask. On a sick GPU it has no results.
+    /// Runs a test as often as `--repeat` and `--retries` ask. On an unhealthy GPU it has no results.
     fn try_out(&self, job: &Job, first: Attempt) -> Result<Results> {
-        let Part { session, listing, .. } = &self.parts[job.part];
-        let Tries { repeat, retries, fail_fast } = self.context.request.tries;
+        let SuitePlan { session, listing, .. } = &self.parts[job.part];
+        let RetryPolicy { repeat, retries, fail_fast } = self.context.request.tries;
         // A fixture that starts a server could not do so twice.
         let repeat = repeat.filter(|_| !listing.tests[job.test].is_fixture);
         // A regression is measured many times already, and a retry would only invite luck.
@@ -214,7 +214,7 @@ impl Lanes<'_> {
             })?;
             let failures = || results.iter().filter(|(_, result)| result.outcome.is_failure());
             if failures().next().is_some() {
-                // The signal that halts the run may have reached the test too.
+                // The signal that cancels the run may have reached the test too.
                 cancel::check()?;
                 has_failed = true;
             }
@@ -223,7 +223,7 @@ impl Lanes<'_> {
             }
             let attempts: Vec<_> = failures()
                 .map(|(id, result)| {
-                    Finding::new(&session.variant.label, id, result, Detail::default())
+                    ResultEvent::new(&session.variant.label, id, result, Detail::default())
                 })
                 .collect();
             results
@@ -237,7 +237,7 @@ impl Lanes<'_> {
             }
             attempts
                 .into_iter()
-                .for_each(|attempt| self.context.ledger.write(Event::Attempt(attempt)));
+                .for_each(|attempt| self.context.sink.write(Event::Attempt(attempt)));
         }
         Ok(so_far.into_iter().collect())
     }
@@ -254,9 +254,9 @@ impl Lanes<'_> {
         if gpus.is_empty() || !failures().any(|(_, failure)| failure.parts().any(is_violent)) {
             return Ok(true);
         }
-        let Part { session, listing, .. } = &self.parts[job.part];
+        let SuitePlan { session, listing, .. } = &self.parts[job.part];
         // A worker may hold the GPU's memory, or the only context that it allows.
-        listing.adapter.release(session, Some(attempt.lane));
+        listing.adapter.release(session, Some(attempt.thread));
         failures().for_each(|(id, _)| self.health.suspect(&session.variant.label, id, gpus));
         self.health.check(gpus)
     }

@@ -1,4 +1,4 @@
-//! Keeps a sick GPU from looking like a regression.
+//! Keeps an unhealthy GPU from looking like a regression.
 
 use std::sync::Mutex;
 
@@ -34,18 +34,19 @@ impl<'a> Health<'a> {
         }
     }
 
-    /// Takes sick GPUs out of use, and voids the failures on them. Says whether all are well.
+    /// Takes unhealthy GPUs out of use, and voids the failures on them. Says whether all are well.
     pub fn check(&self, gpus: &[usize]) -> Result<bool> {
-        let Context { machine, ledger, jobs, .. } = self.context;
-        let (mut sick, reasons): (Vec<_>, Vec<_>) = machine.sick_among(gpus)?.into_iter().unzip();
-        if machine.is_virtual() && !sick.is_empty() {
-            sick = Vec::from_iter(0..machine.places(*jobs));
+        let Context { node, sink, jobs, .. } = self.context;
+        let (mut unhealthy, reasons): (Vec<_>, Vec<_>) =
+            node.unhealthy_among(gpus)?.into_iter().unzip();
+        if node.is_virtual() && !unhealthy.is_empty() {
+            unhealthy = Vec::from_iter(0..node.places(*jobs));
         }
-        sick.iter().for_each(|gpu| self.schedule.retire(*gpu));
-        reasons.iter().for_each(|why| ledger.obstacle(None, GapKind::UnhealthyGpu.gap(why)));
+        unhealthy.iter().for_each(|gpu| self.schedule.retire(*gpu));
+        reasons.iter().for_each(|why| sink.transient_problem(None, GapKind::UnhealthyGpu.gap(why)));
         self.suspects.locked().retain_mut(|suspect| {
-            if sick.iter().any(|gpu| suspect.gpus.contains(gpu)) {
-                ledger.write(Event::Void {
+            if unhealthy.iter().any(|gpu| suspect.gpus.contains(gpu)) {
+                sink.write(Event::Void {
                     suite: suspect.suite.clone(),
                     tests: vec![suspect.id.clone()],
                 });
@@ -54,7 +55,7 @@ impl<'a> Health<'a> {
             suspect.gpus.retain(|gpu| !gpus.contains(gpu));
             !suspect.gpus.is_empty()
         });
-        Ok(sick.is_empty())
+        Ok(unhealthy.is_empty())
     }
 
     /// For the end of the run: a GPU can fail tests without crashing them.

@@ -2,8 +2,8 @@
 
 use super::adapters::pytest::module_may_match;
 use super::context::Context;
-use super::plan::Part;
-use super::selection::Choice;
+use super::plan::SuitePlan;
+use super::selection::Selected;
 use crate::config::TestPattern;
 use harness_triage::model::{GapKind, TestId};
 
@@ -11,8 +11,8 @@ use harness_triage::model::{GapKind, TestId};
 /// `skipped_modules` gives the pytest modules that skipped themselves, each with its suite's label.
 pub fn check(
     context: &Context,
-    choice: &Choice,
-    parts: &[Part],
+    selected: &Selected,
+    parts: &[SuitePlan],
     skipped_modules: impl FnOnce() -> Vec<(String, TestId)>,
 ) {
     if context.request.selection.is_narrowed() {
@@ -22,29 +22,31 @@ pub fn check(
     for suite in context.config.suites.iter().filter(|suite| context.has_all_variants(suite)) {
         let own: Vec<_> =
             parts.iter().filter(|part| part.session.suite.name() == suite.name()).collect();
-        let planned = choice.variants.iter().filter(|variant| variant.suite.name() == suite.name());
+        let planned =
+            selected.variants.iter().filter(|variant| variant.suite.name() == suite.name());
         // One that could not be listed has a gap already.
         if own.is_empty() || own.len() < planned.count() {
             continue;
         }
-        let may_match = |pattern: &TestPattern, part: &Part| {
+        let may_match = |pattern: &TestPattern, part: &SuitePlan| {
             let label = &part.session.variant.label;
             let skipped = || skipped_modules.iter().filter(|(own, _)| own == label);
             part.listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
                 || part.listing.unselected.iter().any(|id| pattern.matches(id, &[]))
                 || skipped().any(|(_, module)| module_may_match(pattern, module, &part.session))
         };
-        let scope = suite.scope.get(&choice.scope);
+        let scope = suite.scope.get(&selected.scope);
         for pattern in scope.iter().flat_map(|scope| scope.include.iter().flatten()) {
             if !own.iter().any(|part| may_match(pattern, part)) {
                 let text = format!(
                     "the scope {} includes {:?}, which matches no test; mend the pattern, or move it \
                      to `include_if_present` if only some machines have its tests",
-                    choice.scope, pattern.text
+                    selected.scope, pattern.text
                 );
-                context
-                    .ledger
-                    .obstacle(Some(&own[0].session.variant.label), GapKind::Config.gap(text));
+                context.sink.transient_problem(
+                    Some(&own[0].session.variant.label),
+                    GapKind::Config.gap(text),
+                );
             }
         }
     }

@@ -77,7 +77,7 @@ impl Library {
         let Identity { name, version } =
             found.map_err(|why| format!("this is no usable NCCL or RCCL: {why}")).at(&file)?;
         let dotted = version.map(|part| part.to_string()).join(".");
-        if context.machine.is_virtual() && name == "nccl" && version[..2] < SHARES_A_GPU[..] {
+        if context.node.is_virtual() && name == "nccl" && version[..2] < SHARES_A_GPU[..] {
             let why = format!("this is NCCL {dotted}, and virtual GPUs need 2.30 or later");
             return Err(why).at(&file);
         }
@@ -91,7 +91,7 @@ impl Library {
             (LIBRARY_FILE.into(), file.display().to_string()),
             ("library_sha256".into(), format!("{:x}", hash.finalize())),
         ]);
-        let uses = context.folder.join(notes).join(session.variant.file_name());
+        let uses = context.dir.join(notes).join(session.variant.file_name());
         std::fs::create_dir_all(&uses).at(&uses)?;
         let preloaded = context.scratch.name_for_loader(&file)?;
         Ok((Self { file, modified, preloaded, uses }, facts))
@@ -103,8 +103,8 @@ impl Library {
 
     pub fn give_to(&self, command: &mut Command) {
         preload::put_first(command, &self.preloaded);
-        preload::tell(command, variables::LIBRARY, &self.preloaded);
-        preload::tell(command, variables::USES, &self.uses);
+        preload::set_variable(command, variables::LIBRARY, &self.preloaded);
+        preload::set_variable(command, variables::USES, &self.uses);
     }
 
     /// After the tests: fails if they used another file, and says whether they used this one.

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::plan::Plan;
+use super::plan::RunPlan;
 use crate::store::record::Event;
 use harness_triage::model::{GapKind, Gaps, LeftOut, TestId};
 
@@ -36,7 +36,7 @@ pub struct SelectedTest {
 }
 
 impl TestList {
-    pub(super) fn new(plan: &Plan, left_out: Vec<LeftOut>, events: Vec<Event>) -> Self {
+    pub(super) fn new(plan: &RunPlan, left_out: Vec<LeftOut>, events: Vec<Event>) -> Self {
         let mut list = Self {
             version: 1,
             tests: Vec::new(),
@@ -59,7 +59,7 @@ impl TestList {
                     labels: test.labels.clone(),
                     timeout: settings.limit.as_secs_f64(),
                     cpus: settings.cpus.min(context.jobs),
-                    gpus: context.machine.grant(settings.gpus).ok(),
+                    gpus: context.node.grant(settings.gpus).ok(),
                 }));
             }
         }

@@ -39,7 +39,7 @@ use chrono::Utc;
 pub use adapters::oldest_supported;
 pub use environment::Environment;
 pub use listing::TestList;
-pub use node::Machine;
+pub use node::Node;
 pub use pack::pack;
 pub use progress::Progress;
 pub use request::remember_as_latest;
@@ -49,40 +49,40 @@ pub use setup::Setup;
 
 use crate::config::Config;
 use crate::config::request::Request;
-use crate::files::shown;
+use crate::files::display_path;
 use crate::store::history::History;
 use crate::store::record::{self, Event, PlannedSuite, Start};
 use crate::supervisor::{self, cancel};
 use context::Context;
-use event_sink::Ledger;
+use event_sink::EventSink;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::evaluate::Expectations;
 use harness_triage::model::{
     Gap, GapKind, LeftOut, Outcome, Run, RunOptions, TestResult, defining_facts,
 };
 use pack::Pack;
-use plan::Plan;
+use plan::RunPlan;
 use provenance::Provenance;
 use scratch::Scratch;
-use selection::Choice;
+use selection::Selected;
 use timings::Timings;
 
 /// Why there is no run to judge.
-pub enum Stop {
+pub enum RunError {
     /// The input is unusable.
     Refused(Error),
     /// The machine failed, as with a full disk.
     Broken(Error),
 }
 
-type Ran<T> = std::result::Result<T, Stop>;
+type Ran<T> = std::result::Result<T, RunError>;
 
 /// A request whose input has been checked.
 pub struct Prepared<'a> {
     config: &'a Config,
     request: &'a Request,
     expectations: &'a Expectations<'a>,
-    choice: Choice<'a>,
+    selected: Selected<'a>,
     pack: Option<Pack>,
     /// Those that `--timings` gave, if any.
     timings: Timings,
@@ -90,16 +90,16 @@ pub struct Prepared<'a> {
 }
 
 /// Makes a folder for a run: `out`, which must be new or empty, or else one under `parent`.
-pub fn new_folder(out: Option<&Path>, parent: &Path) -> Result<PathBuf> {
+pub fn new_dir(out: Option<&Path>, parent: &Path) -> Result<PathBuf> {
     let name = format!("{}-{}", Utc::now().format("%Y%m%d-%H%M%S"), std::process::id());
-    let folder = out.map_or_else(|| parent.join(name), Path::to_owned);
-    std::fs::create_dir_all(&folder).at(&folder)?;
-    if folder.read_dir().at(&folder)?.next().is_some() {
-        let is_run = folder.join(record::FILE).exists();
+    let dir = out.map_or_else(|| parent.join(name), Path::to_owned);
+    std::fs::create_dir_all(&dir).at(&dir)?;
+    if dir.read_dir().at(&dir)?.next().is_some() {
+        let is_run = dir.join(record::FILE).exists();
         let other = if is_run { ", or finish its run with `run --resume`" } else { "" };
-        bail!(Usage, "{} is not empty; give --out a new folder{other}", folder.display());
+        bail!(Usage, "{} is not empty; give --out a new folder{other}", dir.display());
     }
-    folder.canonicalize().at(&folder)
+    dir.canonicalize().at(&dir)
 }
 
 impl<'a> Prepared<'a> {
@@ -115,7 +115,7 @@ impl<'a> Prepared<'a> {
             config,
             request,
             expectations,
-            choice: Choice::new(config, selection, expectations)?,
+            selected: Selected::new(config, selection, expectations)?,
             pack,
             timings: selection
                 .timings
@@ -126,17 +126,15 @@ impl<'a> Prepared<'a> {
         })
     }
 
-    fn context(&mut self, folder: &Path, deadline: Option<Duration>) -> Ran<Context<'a>> {
-        cancel::catch_signals().map_err(Stop::Broken)?;
+    fn context(&mut self, dir: &Path, deadline: Option<Duration>) -> Ran<Context<'a>> {
+        cancel::catch_signals().map_err(RunError::Broken)?;
         deadline.into_iter().for_each(cancel::after);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let scratch = Scratch::create(folder).map_err(Stop::Broken)?;
-        let mut machine = Machine::inspect(folder.join("setup/gpus.log"));
-        machine
-            .facts
-            .extend(self.provenance.commit().map(|commit| ("commit".into(), commit.into())));
+        let scratch = Scratch::create(dir).map_err(RunError::Broken)?;
+        let mut node = Node::inspect(dir.join("setup/gpus.log"));
+        node.facts.extend(self.provenance.commit().map(|commit| ("commit".into(), commit.into())));
         if let Some(count) = self.request.selection.virtual_gpus {
-            machine.make_virtual(count.into(), scratch.preload());
+            node.make_virtual(count.into(), scratch.preload());
         }
         Ok(Context {
             config: self.config,
@@ -144,60 +142,60 @@ impl<'a> Prepared<'a> {
             expectations: self.expectations,
             pack: self.pack.take(),
             provenance: self.provenance.clone(),
-            folder: folder.to_owned(),
-            machine,
+            dir: dir.to_owned(),
+            node,
             scratch,
-            ledger: Ledger::new(),
+            sink: EventSink::new(),
             partial_suites: Vec::new(),
             jobs: self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into()),
         })
     }
 
     pub fn list(mut self) -> Ran<TestList> {
-        let folder = new_folder(None, &self.config.cache.join("lists")).map_err(Stop::Broken)?;
-        let mut context = self.context(&folder, None)?;
-        let left_out = context.leave_out(&mut self.choice.variants);
-        let plan = Plan::make(&context, &self.choice, &self.timings);
+        let dir = new_dir(None, &self.config.cache.join("lists")).map_err(RunError::Broken)?;
+        let mut context = self.context(&dir, None)?;
+        let left_out = context.leave_out(&mut self.selected.variants);
+        let plan = RunPlan::make(&context, &self.selected, &self.timings);
         plan.parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
-        cancel::check().unwrap_or_else(|error| context.ledger.obstacle(None, error));
-        let mut events = context.ledger.take_held();
+        cancel::check().unwrap_or_else(|error| context.sink.transient_problem(None, error));
+        let mut events = context.sink.take_held();
         let skipped = || events.iter().filter_map(Event::skipped_module).collect();
-        includes::check(&context, &self.choice, &plan.parts, skipped);
-        events.extend(context.ledger.take_held());
-        context.ledger.progress.clear();
+        includes::check(&context, &self.selected, &plan.parts, skipped);
+        events.extend(context.sink.take_held());
+        context.sink.progress.clear();
         let list = TestList::new(&plan, left_out, events);
         // The gaps name logs in it.
         if list.gaps.is_empty() {
-            let _ = std::fs::remove_dir_all(&folder);
+            let _ = std::fs::remove_dir_all(&dir);
         }
         Ok(list)
     }
 
     pub fn start(
         mut self,
-        folder: &Path,
+        dir: &Path,
         deadline: Option<Duration>,
         history: Option<&History>,
     ) -> Ran<Run> {
-        let mut context = self.context(folder, deadline)?;
-        let record = record::Writer::create(folder).map_err(Stop::Broken)?;
-        let left_out = context.leave_out(&mut self.choice.variants);
-        context.ledger.open(record, Event::Start(self.header(&context, left_out)));
-        remember_as_latest(self.config, folder);
-        let plan = Plan::make(&context, &self.choice, &self.timings);
+        let mut context = self.context(dir, deadline)?;
+        let record = record::Writer::create(dir).map_err(RunError::Broken)?;
+        let left_out = context.leave_out(&mut self.selected.variants);
+        context.sink.open(record, Event::Start(self.header(&context, left_out)));
+        remember_as_latest(self.config, dir);
+        let plan = RunPlan::make(&context, &self.selected, &self.timings);
         self.carry_out(&context, plan, history)
     }
 
-    /// `record` is the open record of `earlier`, in `folder`.
+    /// `record` is the open record of `earlier`, in `dir`.
     pub fn resume(
         mut self,
-        (folder, record, earlier): (&Path, record::Writer, &Run),
+        (dir, record, earlier): (&Path, record::Writer, &Run),
         deadline: Option<Duration>,
         history: Option<&History>,
     ) -> Ran<Run> {
-        let mut context = self.context(folder, deadline)?;
-        cancel::check().map_err(Stop::Broken)?;
-        let refuse = |why: String| Err(Stop::Refused(plan::not_resumable(earlier, &why)));
+        let mut context = self.context(dir, deadline)?;
+        cancel::check().map_err(RunError::Broken)?;
+        let refuse = |why: String| Err(RunError::Refused(plan::not_resumable(earlier, &why)));
         if let Err(error) = self.provenance.check_resume(earlier) {
             return refuse(error.to_string());
         }
@@ -210,66 +208,66 @@ impl<'a> Prepared<'a> {
             return refuse(format!("its {fact} was {was}, and is now {is}"));
         }
         let labels: Vec<_> = earlier.suites.iter().filter_map(|suite| suite.label()).collect();
-        self.choice.variants.retain(|variant| labels.contains(&variant.label));
-        if self.choice.variants.len() < labels.len() {
+        self.selected.variants.retain(|variant| labels.contains(&variant.label));
+        if self.selected.variants.len() < labels.len() {
             return refuse("the config no longer selects all its suites".into());
         }
-        context.settle_on(&self.choice.variants);
-        let mut plan = Plan::make(&context, &self.choice, &self.timings);
-        plan.go_on_from(earlier).map_err(Stop::Refused)?;
+        context.settle_on(&self.selected.variants);
+        let mut plan = RunPlan::make(&context, &self.selected, &self.timings);
+        plan.resume_from(earlier).map_err(RunError::Refused)?;
         // It would not show what is added.
-        let _ = std::fs::remove_file(folder.join(crate::store::junit::JUNIT));
-        context.ledger.open(record, Event::Resume { time: Utc::now() });
+        let _ = std::fs::remove_file(dir.join(crate::store::junit::JUNIT));
+        context.sink.open(record, Event::Resume { time: Utc::now() });
         self.carry_out(&context, plan, history)
     }
 
-    fn carry_out(&self, context: &Context, plan: Plan, history: Option<&History>) -> Ran<Run> {
+    fn carry_out(&self, context: &Context, plan: RunPlan, history: Option<&History>) -> Ran<Run> {
         plan.record(context);
-        includes::check(context, &self.choice, &plan.parts, || skipped_modules(&context.folder));
+        includes::check(context, &self.selected, &plan.parts, || skipped_modules(&context.dir));
         // The history only orders tests, so a run can do without it.
-        let recall = |history| Timings::recall(history, &self.choice.variants).ok();
+        let recall = |history| Timings::recall(history, &self.selected.variants).ok();
         let recalled = history.filter(|_| !self.timings.is_given()).and_then(recall);
         executor::run(context, &plan.parts, recalled.as_ref().unwrap_or(&self.timings));
         let tested = plan.parts.iter().filter(|part| part.chosen.contains(&true));
         tested.for_each(|part| part.session.verify_library());
-        let ledger = &context.ledger;
-        if let Some(variant) = self.choice.variants.first() {
-            self.provenance.report(ledger, &variant.label, &plan);
+        let sink = &context.sink;
+        if let Some(variant) = self.selected.variants.first() {
+            self.provenance.report(sink, &variant.label, &plan);
         }
         for lost in plan.reservations.iter().filter_map(|reservation| reservation.check().err()) {
-            ledger.problem(None, lost);
+            sink.problem(None, lost);
         }
         self.account_for_rerun(context, &plan);
         drop(plan);
 
         for survivor in supervisor::survivors() {
-            ledger.problem(None, error!(Runner, "{survivor} could not be killed"));
+            sink.problem(None, error!(Runner, "{survivor} could not be killed"));
         }
         match cancel::check() {
-            Err(error) => ledger.obstacle(None, error),
-            Ok(()) => ledger.write(Event::End { time: Utc::now() }),
+            Err(error) => sink.transient_problem(None, error),
+            Ok(()) => sink.write(Event::End { time: Utc::now() }),
         }
-        ledger.progress.clear();
-        let with_cause = |error: Error| Stop::Broken(cancel::check().err().unwrap_or(error));
-        let mut run = record::read_folder(&context.folder).map_err(with_cause)?;
+        sink.progress.clear();
+        let with_cause = |error: Error| RunError::Broken(cancel::check().err().unwrap_or(error));
+        let mut run = record::read_dir(&context.dir).map_err(with_cause)?;
         // A full disk keeps its own problem out of the record.
         let is_recorded = run.problems.iter().any(|gap| gap.kind == GapKind::Cancelled);
         if !run.problems.is_empty() && !is_recorded {
             run.problems.extend(cancel::check().err().map(Gap::from));
         }
         if let Err(error) =
-            crate::store::junit::write_junit(&run, &context.folder.join(crate::store::junit::JUNIT))
+            crate::store::junit::write_junit(&run, &context.dir.join(crate::store::junit::JUNIT))
         {
-            ledger.obstacle(None, error.clone());
+            sink.transient_problem(None, error.clone());
             run.problems.push(error.into());
         }
-        ledger.progress.line(&format!("The run is in {}", shown(&context.folder)));
+        sink.progress.line(&format!("The run is in {}", display_path(&context.dir)));
         Ok(run)
     }
 
     /// A suite that runs whole lists its tests late, so only its results show that one is gone.
-    fn account_for_rerun(&self, context: &Context, plan: &Plan) {
-        let runs_whole = |part: &&plan::Part| {
+    fn account_for_rerun(&self, context: &Context, plan: &RunPlan) {
+        let runs_whole = |part: &&plan::SuitePlan| {
             let mut tests = part.listing.tests.iter().zip(&part.chosen);
             tests.any(|(test, is_chosen)| *is_chosen && test.covers.is_some())
         };
@@ -277,18 +275,18 @@ impl<'a> Prepared<'a> {
         let whole: Vec<_> =
             whole.filter(|_| self.request.selection.rerun_failed.is_some()).collect();
         // A record that cannot be read is reported when the run is judged.
-        let Some(Ok(run)) = whole.first().map(|_| record::read_folder(&context.folder)) else {
+        let Some(Ok(run)) = whole.first().map(|_| record::read_dir(&context.dir)) else {
             return;
         };
-        for (suite, id) in self.choice.not_rerun(&whole, &run) {
-            context.ledger.result(
+        for (suite, id) in self.selected.not_rerun(&whole, &run) {
+            context.sink.result(
                 suite,
                 id,
                 &TestResult::new(Outcome::NotRun, 0.0),
                 Default::default(),
             );
             if cancel::reason().is_none() {
-                context.ledger.obstacle(
+                context.sink.transient_problem(
                     Some(suite),
                     GapKind::NotRun.gap(format!("{id} is to be rerun, and is not in the report")),
                 );
@@ -297,9 +295,9 @@ impl<'a> Prepared<'a> {
     }
 
     fn header(&self, context: &Context, left_out: Vec<LeftOut>) -> Start {
-        let Choice { scope, variants, .. } = &self.choice;
-        let is_usual_config = Config::default_place() == Some(&self.config.file);
-        let config = (!is_usual_config).then(|| shown(&self.config.file));
+        let Selected { scope, variants, .. } = &self.selected;
+        let is_usual_config = Config::default_path() == Some(&self.config.file);
+        let config = (!is_usual_config).then(|| display_path(&self.config.file));
         let options = RunOptions {
             config,
             scope: Some(scope.clone()),
@@ -309,7 +307,7 @@ impl<'a> Prepared<'a> {
         let planned = variants.iter().map(|variant| PlannedSuite {
             name: variant.suite.name().into(),
             variant: variant.name.clone(),
-            minimum: self.choice.minimum(variant),
+            minimum: self.selected.minimum(variant),
         });
         Start {
             version: record::VERSION,
@@ -324,15 +322,15 @@ impl<'a> Prepared<'a> {
             stage: self.provenance.stage.clone(),
             pack: context.pack.as_ref().and_then(|pack| pack.content.clone()),
             // JSON cannot hold a path that is not UTF-8.
-            request: Some(request).filter(|request| serde_json::to_vec(request).is_ok()),
+            request: Some(Box::new(request)).filter(|request| serde_json::to_vec(request).is_ok()),
         }
     }
 }
 
 /// The modules that skipped themselves so far in this run, each with its suite's label.
-fn skipped_modules(folder: &Path) -> Vec<(String, harness_triage::model::TestId)> {
+fn skipped_modules(dir: &Path) -> Vec<(String, harness_triage::model::TestId)> {
     let mut modules = Vec::new();
-    for suite in record::read_folder(folder).into_iter().flat_map(|run| run.suites) {
+    for suite in record::read_dir(dir).into_iter().flat_map(|run| run.suites) {
         let skipped = suite.results.iter().filter(|(_, result)| result.outcome.is_skipped_module());
         modules.extend(skipped.map(|(id, _)| (suite.label().unwrap_or_default(), id.clone())));
     }

@@ -9,7 +9,7 @@ use super::adapters::cargo::{self, TestBinary};
 use super::progress::Progress;
 use super::setup::Setup;
 use crate::config::{Config, Runner, Suite};
-use crate::files::shown;
+use crate::files::display_path;
 use crate::git::checkout::Checkout;
 use harness_triage::error::{At, Result};
 use harness_triage::model::Facts;
@@ -29,31 +29,31 @@ pub struct Pack {
     #[serde(default)]
     sources: BTreeMap<String, Facts>,
     #[serde(skip)]
-    folder: PathBuf,
+    dir: PathBuf,
 }
 
 impl Pack {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let manifest = folder.join(MANIFEST);
+    pub fn open(dir: &Path) -> Result<Self> {
+        let manifest = dir.join(MANIFEST);
         let pack: Self = serde_json::from_str(&crate::files::read(&manifest)?).at(&manifest)?;
         if pack.version > VERSION {
-            bail!(ContentMismatch, "{}: a newer harness wrote this", manifest.display());
+            bail!(InvalidData, "{}: a newer harness wrote this", manifest.display());
         }
-        Ok(Self { folder: folder.canonicalize().at(folder)?, ..pack })
+        Ok(Self { dir: dir.canonicalize().at(dir)?, ..pack })
     }
 
     /// Fails if it was built from other content than `checkout` has. Says so if that is unknown.
     pub fn check_content(&self, checkout: Option<&Checkout>) -> Result<Option<String>> {
-        let folder = shown(&self.folder);
+        let dir = display_path(&self.dir);
         match (&self.content, checkout.map(Checkout::content).transpose()?) {
             (Some(own), Some(here)) if *own == here => Ok(None),
             (Some(_), Some(_)) => Err(error!(
                 ContentMismatch,
-                "the pack {folder} was built from other content than this checkout has; pack again"
+                "the pack {dir} was built from other content than this checkout has; pack again"
             )),
-            (None, _) => Ok(Some(format!("the pack {folder} does not say what it was built from"))),
+            (None, _) => Ok(Some(format!("the pack {dir} does not say what it was built from"))),
             (_, None) => {
-                Ok(Some(format!("there is no git checkout to hold the pack {folder} against")))
+                Ok(Some(format!("there is no git checkout to hold the pack {dir} against")))
             }
         }
     }
@@ -64,39 +64,39 @@ impl Pack {
             Some((name, value)) => Err(error!(
                 ContentMismatch,
                 "the pack {} was built from another source, with {name} {value}; pack again",
-                shown(&self.folder)
+                display_path(&self.dir)
             )),
             None => Ok(()),
         }
     }
 
     pub fn artifact(&self, step: &str, built: &Path) -> PathBuf {
-        self.folder.join("artifacts").join(step).join(built.file_name().unwrap_or_default())
+        self.dir.join("artifacts").join(step).join(built.file_name().unwrap_or_default())
     }
 
-    pub fn test_binaries(&self, suite: &str, suite_folder: &Path) -> Result<Vec<TestBinary>> {
+    pub fn test_binaries(&self, suite: &str, suite_dir: &Path) -> Result<Vec<TestBinary>> {
         let missing =
-            || error!(ContentMismatch, "{} was packed without this suite", self.folder.display());
+            || error!(ContentMismatch, "{} was packed without this suite", self.dir.display());
         let place = |binary: &TestBinary| TestBinary {
-            file: self.folder.join(&binary.file),
-            package: suite_folder.join(&binary.package),
+            file: self.dir.join(&binary.file),
+            package: suite_dir.join(&binary.package),
             ..binary.clone()
         };
         Ok(self.test_binaries.get(suite).ok_or_else(missing)?.iter().map(place).collect())
     }
 }
 
-/// Writes this program, the steps' artifacts and the cargo suites' test binaries to `folder`.
-pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
+/// Writes this program, the steps' artifacts and the cargo suites' test binaries to `dir`.
+pub fn pack(config: &Config, suites: &[&Suite], dir: &Path) -> Result<()> {
     crate::supervisor::cancel::catch_signals()?;
     let mut pack = Pack {
         version: VERSION,
         test_binaries: BTreeMap::new(),
         content: None,
         sources: BTreeMap::new(),
-        folder: folder.to_owned(),
+        dir: dir.to_owned(),
     };
-    let manifest = folder.join(MANIFEST);
+    let manifest = dir.join(MANIFEST);
     // While an earlier pack still has its manifest, its files do not count as the checkout's.
     pack.content = Checkout::find(config)?.map(|checkout| checkout.content()).transpose()?;
     // A pack that is half old and half new must not be usable.
@@ -125,33 +125,32 @@ pub fn pack(config: &Config, suites: &[&Suite], folder: &Path) -> Result<()> {
             &logs.join(format!("{}.build.log", variant.file_name())),
             &progress,
         )?;
-        let suite_folder = environment.folder.canonicalize().at(&environment.folder)?;
+        let suite_dir = environment.dir.canonicalize().at(&environment.dir)?;
         for binary in &mut binaries {
             let file = Path::new("tests")
                 .join(variant.name.as_ref().map(|_| variant.file_name()).unwrap_or_default())
                 .join(binary.file.file_name().unwrap_or_default());
-            copy(&binary.file, &folder.join(&file))?;
+            copy(&binary.file, &dir.join(&file))?;
             binary.file = file;
-            binary.package =
-                pathdiff::diff_paths(&binary.package, &suite_folder).unwrap_or_default();
+            binary.package = pathdiff::diff_paths(&binary.package, &suite_dir).unwrap_or_default();
         }
         pack.test_binaries.insert(variant.label.clone(), binaries);
     }
-    copy(Path::new(crate::supervisor::THIS_PROGRAM), &folder.join("harness"))?;
+    copy(Path::new(crate::supervisor::THIS_PROGRAM), &dir.join("harness"))?;
     std::fs::write(&manifest, serde_json::to_string_pretty(&pack).at(&manifest)?).at(&manifest)?;
     progress.clear();
     progress.line(&format!(
         "Packed. Beside the same checkout, use: {0}/harness run --prebuilt {0}",
-        folder.display()
+        dir.display()
     ));
     Ok(())
 }
 
 /// Through a new file, since the old one may be a running program.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    let folder = to.parent().unwrap_or(to);
-    std::fs::create_dir_all(folder).at(folder)?;
-    let draft = tempfile::NamedTempFile::new_in(folder).at(folder)?;
+    let dir = to.parent().unwrap_or(to);
+    std::fs::create_dir_all(dir).at(dir)?;
+    let draft = tempfile::NamedTempFile::new_in(dir).at(dir)?;
     std::fs::copy(from, &draft).at(from)?;
     draft.persist(to).map(drop).at(to)
 }

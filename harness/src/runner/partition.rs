@@ -4,21 +4,21 @@
 use std::collections::BTreeMap;
 
 use super::adapters::{self, Listed, Listing};
-use super::plan::Part;
+use super::plan::SuitePlan;
 use super::timings::Timings;
 use harness_triage::model::Shard;
 use harness_triage::shard;
 use harness_triage::text::digest;
 
 /// Unchooses the tests of other shards, and gives a hash of the whole deal.
-pub fn deal(parts: &mut [Part], own: Shard, timings: &Timings) -> String {
+pub fn partition(parts: &mut [SuitePlan], own: Shard, timings: &Timings) -> String {
     let (mut hands, mut weights) = (Vec::new(), Vec::new());
     for (place, part) in parts.iter().enumerate() {
         let seconds = timings.of(part.session.variant, &part.listing.tests);
         if timings.is_given() && !seconds.is_empty() && seconds.iter().all(Option::is_none) {
             part.session
                 .context
-                .ledger
+                .sink
                 .warn(&part.session.variant.label, "--timings has none of its tests".into());
         }
         for unit in units(&part.listing, &part.chosen) {

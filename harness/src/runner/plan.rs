@@ -4,27 +4,27 @@ use foldhash::HashMap;
 
 use super::adapters::{self, Listed, Listing};
 use super::provenance::EDITED_SINCE;
-use super::selection::Choice;
+use super::selection::Selected;
 use super::session::Session;
 use super::setup::{Reservation, Setup};
 use super::source::Snapshot;
 use super::timings::Timings;
 use super::{Context, partition};
 use crate::config::Variant;
-use crate::config::request::Tries;
+use crate::config::request::RetryPolicy;
 use crate::git::edits::Edits;
 use crate::store::record::Event;
 use crate::sync::map_on_threads;
 use harness_triage::error::{Error, ErrorKind, Result};
 use harness_triage::model::{
-    BASELINE_FILE, GapKind, LIBRARY_FILE, Outcome, Run, SOURCE_FOLDER, SuiteRun, TestId,
+    BASELINE_FILE, GapKind, LIBRARY_FILE, Outcome, Run, SOURCE_DIR, SuiteRun, TestId,
     defining_facts,
 };
 use harness_triage::shard::{split_fingerprint, with_edits};
 use harness_triage::text::digest;
 
 /// A variant whose tests are listed.
-pub struct Part<'a> {
+pub struct SuitePlan<'a> {
     pub session: Session<'a>,
     pub listing: Listing,
     /// For each test, whether the run must account for it.
@@ -34,70 +34,70 @@ pub struct Part<'a> {
     pub fingerprint: String,
 }
 
-pub struct Plan<'a> {
-    pub parts: Vec<Part<'a>>,
+pub struct RunPlan<'a> {
+    pub parts: Vec<SuitePlan<'a>>,
     /// Absent if a variant could not be listed.
     digest: Option<String>,
     /// Those that the tests start with, after set-up.
     pub edits: Edits,
-    pub source_folders: Vec<Snapshot>,
+    pub source_dirs: Vec<Snapshot>,
     pub reservations: Vec<Reservation>,
 }
 
-impl<'a> Plan<'a> {
-    pub fn make(context: &'a Context<'a>, choice: &'a Choice<'a>, timings: &Timings) -> Self {
-        let logs = context.folder.join("setup");
+impl<'a> RunPlan<'a> {
+    pub fn make(context: &'a Context<'a>, selected: &'a Selected<'a>, timings: &Timings) -> Self {
+        let logs = context.dir.join("setup");
         let mut setup =
-            Setup::new(context.config, context.pack.as_ref(), logs, &context.ledger.progress);
+            Setup::new(context.config, context.pack.as_ref(), logs, &context.sink.progress);
         setup.origin = context.request.selection.source.as_ref();
         if let Some(key) = context.provenance.build_key() {
             setup.build_key = key;
         }
-        let mut parts = list_all(context, &mut setup, &choice.variants);
-        let (source_folders, reservations) =
+        let mut parts = list_all(context, &mut setup, &selected.variants);
+        let (source_dirs, reservations) =
             (setup.snapshots(), setup.reserved.into_values().collect());
         let edits = context.provenance.edits().unwrap_or_else(|error| {
-            context.ledger.obstacle(None, error);
+            context.sink.transient_problem(None, error);
             parts.drain(..).for_each(|part| part.listing.adapter.release(&part.session, None));
             context.provenance.first_edits.clone()
         });
-        let is_whole = parts.len() == choice.variants.len();
+        let is_whole = parts.len() == selected.variants.len();
         for part in &mut parts {
             part.fingerprint = with_edits(&part.fingerprint, edits.hash());
-            part.choose(choice);
+            part.choose(selected);
         }
         let listings: Vec<_> =
             parts.iter().map(|part| (part.session.variant, &part.listing)).collect();
         if is_whole {
-            for text in choice.not_found(&listings) {
-                context.ledger.obstacle(None, GapKind::Config.gap(text));
+            for text in selected.not_found(&listings) {
+                context.sink.transient_problem(None, GapKind::Config.gap(text));
             }
         }
         let dealt = context
             .request
             .selection
             .shard
-            .map(|shard| partition::deal(&mut parts, shard, timings));
+            .map(|shard| partition::partition(&mut parts, shard, timings));
         for part in &mut parts {
             adapters::add_fixtures(&part.listing.tests, &mut part.chosen);
             part.pending = part.chosen.clone();
         }
         let facts = context.facts();
-        let machine = defining_facts().map(|fact| facts.get(fact).cloned().unwrap_or_default());
+        let node = defining_facts().map(|fact| facts.get(fact).cloned().unwrap_or_default());
         let fingerprints = parts.iter().map(|part| part.fingerprint.clone());
-        let Tries { repeat, retries, .. } = context.request.tries;
+        let RetryPolicy { repeat, retries, .. } = context.request.tries;
         let demands = format!(
             "{} {repeat:?} {retries:?} {}",
-            choice.scope,
+            selected.scope,
             context.request.selection.is_narrowed()
         );
         let digest =
-            is_whole.then(|| digest(machine.chain(fingerprints).chain(dealt).chain([demands])));
-        Self { parts, digest, edits, source_folders, reservations }
+            is_whole.then(|| digest(node.chain(fingerprints).chain(dealt).chain([demands])));
+        Self { parts, digest, edits, source_dirs, reservations }
     }
 
     /// Leaves pending what `earlier` has no result for. It must be of the same tests.
-    pub fn go_on_from(&mut self, earlier: &Run) -> Result<()> {
+    pub fn resume_from(&mut self, earlier: &Run) -> Result<()> {
         for part in &mut self.parts {
             let label = &part.session.variant.label;
             let Some(suite) =
@@ -127,7 +127,7 @@ impl<'a> Plan<'a> {
         for part in &self.parts {
             let Session { variant, own_facts, .. } = &part.session;
             context
-                .ledger
+                .sink
                 .write(Event::Facts { suite: variant.label.clone(), facts: own_facts.clone() });
             let ids = |wanted: bool| {
                 let tests = part
@@ -138,7 +138,7 @@ impl<'a> Plan<'a> {
                     .filter(move |(_, is_chosen)| **is_chosen == wanted);
                 tests.flat_map(|(test, _)| test.ids()).cloned()
             };
-            context.ledger.write(Event::Listing {
+            context.sink.write(Event::Listing {
                 suite: variant.label.clone(),
                 selected: ids(true).collect(),
                 unselected: ids(false).chain(part.listing.unselected.iter().cloned()).collect(),
@@ -147,7 +147,7 @@ impl<'a> Plan<'a> {
             });
         }
         if let Some(digest) = self.digest.clone() {
-            context.ledger.write(Event::Plan { digest });
+            context.sink.write(Event::Plan { digest });
         }
     }
 }
@@ -160,11 +160,11 @@ fn list_all<'a>(
     context: &'a Context<'a>,
     setup: &mut Setup,
     variants: &'a [Variant<'a>],
-) -> Vec<Part<'a>> {
+) -> Vec<SuitePlan<'a>> {
     let or_note = |variant: &Variant, error: Error| {
-        // A halt is told once, for the whole run.
+        // A cancellation is told once, for the whole run.
         if error.kind != ErrorKind::Cancelled {
-            context.ledger.obstacle(Some(&variant.label), error);
+            context.sink.transient_problem(Some(&variant.label), error);
         }
     };
     setup.reserve(variants.iter().filter(|variant| context.hardware_for(variant).is_ok()));
@@ -194,20 +194,20 @@ fn list_all<'a>(
         if is_contested && is_demanding(&&session) {
             listing.adapter.release(&session, None);
         }
-        Some(Part::new(session, listing))
+        Some(SuitePlan::new(session, listing))
     };
     let threads = if is_contested { 1 } else { context.jobs };
     map_on_threads(sessions, threads, list).into_iter().flatten().collect()
 }
 
-impl<'a> Part<'a> {
+impl<'a> SuitePlan<'a> {
     fn new(session: Session<'a>, listing: Listing) -> Self {
         // Plug-ins shuffle tests, so their order is no part of it.
         let mut ids: Vec<_> = listing.tests.iter().flat_map(Listed::ids).collect();
         ids.sort();
         // Machines keep the same files in different places.
         let facts = session.own_facts.iter().filter(|(name, _)| {
-            ![LIBRARY_FILE, BASELINE_FILE, SOURCE_FOLDER].contains(&name.as_str())
+            ![LIBRARY_FILE, BASELINE_FILE, SOURCE_DIR].contains(&name.as_str())
         });
         let facts = facts.flat_map(|(name, value)| [&**name, &**value]);
         let names = ids.iter().flat_map(|id| [&*id.classname, &*id.name]);
@@ -219,9 +219,9 @@ impl<'a> Part<'a> {
         Self { session, listing, chosen: Vec::new(), pending: Vec::new(), fingerprint }
     }
 
-    fn choose(&mut self, choice: &Choice<'a>) {
+    fn choose(&mut self, selected: &Selected<'a>) {
         let (Session { context, variant, .. }, tests) = (&self.session, &self.listing.tests);
-        self.chosen = tests.iter().map(|test| choice.takes(variant, test)).collect();
+        self.chosen = tests.iter().map(|test| selected.takes(variant, test)).collect();
         for rule in &variant.suite.overrides {
             let facts = &self.session.identity.facts;
             for fact in rule.when.facts().filter(|fact| {
@@ -229,7 +229,7 @@ impl<'a> Part<'a> {
             }) {
                 let hint = harness_triage::text::hint(fact, facts.keys().map(String::as_str));
                 if !hint.is_empty() {
-                    context.ledger.warn(
+                    context.sink.warn(
                         &variant.label,
                         format!("an override wants the fact {fact:?}, which the run lacks{hint}"),
                     );
@@ -237,8 +237,8 @@ impl<'a> Part<'a> {
             }
         }
         if self.listing.is_complete {
-            for pattern in choice.idle_patterns(variant, &self.listing) {
-                context.ledger.warn(
+            for pattern in selected.idle_patterns(variant, &self.listing) {
+                context.sink.warn(
                     &variant.label,
                     format!("the config's pattern {pattern:?} matches no test"),
                 );
@@ -250,12 +250,12 @@ impl<'a> Part<'a> {
         for (test, is_chosen) in
             tests.iter().zip(&mut self.chosen).filter(|(_, is_chosen)| **is_chosen)
         {
-            if let Err(lack) = context.machine.grant(self.session.settings(Some(test)).gpus)
-                && !lack.is_sick
+            if let Err(lack) = context.node.grant(self.session.settings(Some(test)).gpus)
+                && !lack.is_unhealthy
             {
                 *is_chosen = false;
                 context
-                    .ledger
+                    .sink
                     .warn(&variant.label, format!("{} is left out: {}", test.id, lack.reason));
             }
         }

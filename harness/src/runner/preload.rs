@@ -30,6 +30,6 @@ pub fn put_first(command: &mut Command, library: &Path) {
     command.env(VARIABLE, joined(library, rest));
 }
 
-pub fn tell(command: &mut Command, name: &CStr, value: impl AsRef<OsStr>) {
+pub fn set_variable(command: &mut Command, name: &CStr, value: impl AsRef<OsStr>) {
     command.env(OsStr::from_bytes(name.to_bytes()), value);
 }

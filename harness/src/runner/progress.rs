@@ -53,9 +53,9 @@ impl Progress {
         self.restyle("{spinner} {elapsed}");
     }
 
-    pub fn start_tests(&self, count: usize, lanes: usize) {
+    pub fn start_tests(&self, count: usize, threads: usize) {
         if count > 0 {
-            self.line(&format!("running {}, at most {lanes} at a time", counted(count, "test")));
+            self.line(&format!("running {}, at most {threads} at a time", counted(count, "test")));
         }
         self.restyle("[{bar:30}] {pos}/{len} {elapsed} {wide_msg}");
         self.bar.set_length(count as u64);

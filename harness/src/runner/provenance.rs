@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::event_sink::Ledger;
+use super::event_sink::EventSink;
 use super::pack::Pack;
-use super::plan::Plan;
+use super::plan::RunPlan;
 use crate::config::request::Request;
 use crate::config::{Config, DEFAULT_LIST};
-use crate::files::shown;
+use crate::files::display_path;
 use crate::git::checkout::Checkout;
 use crate::git::edits::Edits;
 use crate::store::record::Event;
@@ -74,7 +74,8 @@ impl<'a> Provenance<'a> {
 
     fn require_git(&self, option: &str) -> Result<()> {
         self.git_error.as_ref().map_or(Ok(()), |error| {
-            Err(error!(ContentMismatch, "{option} must know the commit and its edits, and {error}"))
+            Err(error!(Git, "{option} must know the commit and its edits, and {error}")
+                .caused_by(error.clone()))
         })
     }
 
@@ -133,23 +134,23 @@ impl<'a> Provenance<'a> {
     }
 
     /// Records what cannot be proved, with `suite`.
-    pub fn report(&self, ledger: &Ledger, suite: &str, plan: &Plan) {
+    pub fn report(&self, sink: &EventSink, suite: &str, plan: &RunPlan) {
         let tested = &plan.edits;
-        self.warnings.iter().for_each(|text| ledger.warn(suite, text.clone()));
+        self.warnings.iter().for_each(|text| sink.warn(suite, text.clone()));
         let by_setup = self.first_edits.changed_in(tested);
         if self.stage.is_some() && !by_setup.is_empty() {
-            ledger.warn(
+            sink.warn(
                 suite,
                 format!("this stage's set-up changed {}", some_of(by_setup).join(", ")),
             );
         }
-        let folder = plan.source_folders.iter().find(|folder| folder.has_changed());
-        let in_source = folder.map(|changed| format!("{}/", shown(&changed.folder)));
+        let dir = plan.source_dirs.iter().find(|dir| dir.has_changed());
+        let in_source = dir.map(|changed| format!("{}/", display_path(&changed.dir)));
         match self.edits().map(|now| [tested.changed_in(&now), Vec::from_iter(in_source)].concat())
         {
             Ok(files) if files.is_empty() => {}
-            Ok(files) => ledger.write(Event::Edited { files: some_of(files) }),
-            Err(error) => ledger.obstacle(None, error),
+            Ok(files) => sink.write(Event::Edited { files: some_of(files) }),
+            Err(error) => sink.transient_problem(None, error),
         }
     }
 }

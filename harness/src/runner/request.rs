@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::request::{Origin, Request, Selection};
 use crate::config::{Config, Hardware};
-use crate::files::shown;
+use crate::files::display_path;
 use harness_triage::error::{At, Result};
 use harness_triage::model::{Producer, Run, RunOptions, SuiteRun};
 use harness_triage::secrets;
@@ -51,10 +51,10 @@ impl Request {
 impl Selection {
     pub fn run_options(&self) -> RunOptions {
         RunOptions {
-            prebuilt: self.prebuilt.as_deref().map(shown),
+            prebuilt: self.prebuilt.as_deref().map(display_path),
             virtual_gpus: self.virtual_gpus,
-            libraries: self.libraries.iter().map(|file| shown(file)).collect(),
-            baseline: self.baseline.as_deref().map(shown),
+            libraries: self.libraries.iter().map(|file| display_path(file)).collect(),
+            baseline: self.baseline.as_deref().map(display_path),
             source: self.source.as_ref().map(|origin| secrets::hide(&origin.to_string())),
             ..RunOptions::default()
         }
@@ -97,8 +97,8 @@ fn latest_run_file(config: &Config) -> PathBuf {
 }
 
 /// Only `--rerun-failed` without a run needs it, so a failure stops nothing.
-pub fn remember_as_latest(config: &Config, folder: &Path) {
+pub fn remember_as_latest(config: &Config, dir: &Path) {
     let file = latest_run_file(config);
     let _ = std::fs::create_dir_all(&config.cache)
-        .and_then(|()| std::fs::write(file, folder.as_os_str().as_encoded_bytes()));
+        .and_then(|()| std::fs::write(file, dir.as_os_str().as_encoded_bytes()));
 }

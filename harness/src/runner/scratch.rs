@@ -10,7 +10,7 @@ use crate::sync::Locked;
 use harness_triage::error::{At, Result};
 
 pub struct Scratch {
-    folder: PathBuf,
+    dir: PathBuf,
     preload: OnceLock<Result<PathBuf>>,
     /// For links to files whose paths the loader cannot take.
     links: Mutex<Vec<tempfile::TempDir>>,
@@ -18,29 +18,29 @@ pub struct Scratch {
 
 impl Scratch {
     /// It is in the run folder, which a launcher's ranks can see, if PYTHONPATH can name that.
-    pub fn create(run_folder: &Path) -> Result<Self> {
-        let mut folder = run_folder.join("scratch");
-        if folder.as_os_str().as_encoded_bytes().contains(&b':') {
-            folder = tempfile::tempdir().at(&std::env::temp_dir())?.keep();
+    pub fn create(run_dir: &Path) -> Result<Self> {
+        let mut dir = run_dir.join("scratch");
+        if dir.as_os_str().as_encoded_bytes().contains(&b':') {
+            dir = tempfile::tempdir().at(&std::env::temp_dir())?.keep();
         }
         // A killed run leaves its own.
-        let _ = std::fs::remove_dir_all(&folder);
-        std::fs::create_dir_all(&folder).at(&folder)?;
-        let scratch = Self { folder, preload: OnceLock::new(), links: Mutex::default() };
+        let _ = std::fs::remove_dir_all(&dir);
+        std::fs::create_dir_all(&dir).at(&dir)?;
+        let scratch = Self { dir, preload: OnceLock::new(), links: Mutex::default() };
         for (name, text) in PLUGIN.into_iter().chain([("sitecustomize.py", SITECUSTOMIZE)]) {
-            std::fs::write(scratch.folder.join(name), text).at(&scratch.folder.join(name))?;
+            std::fs::write(scratch.dir.join(name), text).at(&scratch.dir.join(name))?;
         }
         Ok(scratch)
     }
 
     pub fn path(&self) -> &Path {
-        &self.folder
+        &self.dir
     }
 
     /// The preload library, as `LD_PRELOAD` can name it.
     pub fn preload(&self) -> Result<PathBuf> {
         let write = || {
-            let file = self.folder.join("libharness-preload.so");
+            let file = self.dir.join("libharness-preload.so");
             std::fs::write(&file, preload::image()?).at(&file)?;
             self.name_for_loader(&file)
         };
@@ -52,22 +52,22 @@ impl Scratch {
         if preload::can_name(file) {
             return Ok(file.to_owned());
         }
-        let folder = tempfile::tempdir().at(&std::env::temp_dir())?;
-        let link = folder.path().join("library.so");
+        let dir = tempfile::tempdir().at(&std::env::temp_dir())?;
+        let link = dir.path().join("library.so");
         std::os::unix::fs::symlink(file, &link).at(&link)?;
-        self.links.locked().push(folder);
+        self.links.locked().push(dir);
         let why = "LD_PRELOAD cannot hold a space, `:` or `$`, which this path and TMPDIR have";
         Some(link).filter(|link| preload::can_name(link)).ok_or(why).at(file)
     }
 
     /// New and empty, so that no report in it can be an earlier one.
-    pub fn new_folder(&self) -> Result<tempfile::TempDir> {
-        tempfile::tempdir_in(&self.folder).at(&self.folder)
+    pub fn new_dir(&self) -> Result<tempfile::TempDir> {
+        tempfile::tempdir_in(&self.dir).at(&self.dir)
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.folder);
+        let _ = std::fs::remove_dir_all(&self.dir);
     }
 }

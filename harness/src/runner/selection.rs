@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use super::adapters::{Listed, Listing};
 use crate::config::request::Selection;
 use crate::config::{Config, Runner, TestPattern, USUAL_SCOPE, Variant, names_in};
-use crate::files::shown;
+use crate::files::display_path;
 use crate::input;
 use crate::store::record;
 use harness_triage::error::{At, Result};
@@ -18,7 +18,7 @@ use harness_triage::model::{self, Outcome, Run, SuiteRun, TestId};
 use harness_triage::shard;
 use harness_triage::text::suggest;
 
-pub struct Choice<'a> {
+pub struct Selected<'a> {
     pub scope: String,
     pub variants: Vec<Variant<'a>>,
     selection: &'a Selection,
@@ -65,7 +65,7 @@ impl Unsettled {
     }
 }
 
-impl<'a> Choice<'a> {
+impl<'a> Selected<'a> {
     pub fn new(
         config: &'a Config,
         selection: &'a Selection,
@@ -229,7 +229,7 @@ fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
     let is_one_run = path.is_file() || path.join(record::FILE).exists();
     let shard = runs.iter().find_map(|run| run.shard).filter(|_| !is_one_run);
     match shard.and_then(|own| shard::missing(runs.iter(), own.count)) {
-        Some(missing) => Err(error!(Usage, "--rerun-failed: in {}, {missing}", shown(path))),
+        Some(missing) => Err(error!(Usage, "--rerun-failed: in {}, {missing}", display_path(path))),
         None => Ok(runs),
     }
 }

@@ -11,7 +11,7 @@ use super::library::Library;
 use super::settings::Settings;
 use super::{Context, preload};
 use crate::config::{FactSource, Gpus, Suite, Variant};
-use crate::supervisor::status::{self, StatusFolder};
+use crate::supervisor::status::{self, StatusDir};
 use crate::supervisor::{self, Log, Process, Watcher, evidence};
 use harness_triage::error::{At, Result};
 use harness_triage::model::{Detail, Facts, SuiteRun, TestId, TestResult};
@@ -51,7 +51,7 @@ impl<'a> Session<'a> {
             identity: SuiteRun { name, facts, ..SuiteRun::default() },
             library: None,
             was_given_up: AtomicBool::new(false),
-            logs: context.folder.join("logs").join(variant.file_name()),
+            logs: context.dir.join("logs").join(variant.file_name()),
         }
     }
 
@@ -120,9 +120,9 @@ impl<'a> Session<'a> {
         gpus: Option<&[usize]>,
         library: Option<&Library>,
     ) -> Result<()> {
-        self.context.machine.confine(command, gpus);
+        self.context.node.confine(command, gpus);
         library.iter().for_each(|library| library.give_to(command));
-        if library.is_some() || self.context.machine.is_virtual() {
+        if library.is_some() || self.context.node.is_virtual() {
             preload::put_first(command, &self.context.scratch.preload()?);
         }
         Ok(())
@@ -132,10 +132,11 @@ impl<'a> Session<'a> {
     pub fn verify_library(&self) {
         let Some(library) = &self.library else { return };
         match library.verify() {
-            Ok(false) if !self.was_given_up.load(Ordering::Relaxed) => {
-                self.context.ledger.obstacle(Some(&self.variant.label), library.unused_error())
-            }
-            verified => self.doubt(verified.map(drop)),
+            Ok(false) if !self.was_given_up.load(Ordering::Relaxed) => self
+                .context
+                .sink
+                .transient_problem(Some(&self.variant.label), library.unused_error()),
+            verified => self.check_proof(verified.map(drop)),
         }
     }
 
@@ -159,36 +160,36 @@ impl<'a> Session<'a> {
         watcher: W,
     ) -> Result<Process<W>> {
         if !self.suite.launcher.is_empty() {
-            let (machine, mut equipped) = (&self.context.machine, Command::new(""));
-            machine.confine(&mut equipped, gpus);
-            let share = Share::of(&equipped, gpus.filter(|_| !machine.is_virtual()));
+            let (node, mut equipped) = (&self.context.node, Command::new(""));
+            node.confine(&mut equipped, gpus);
+            let share = Share::of(&equipped, gpus.filter(|_| !node.is_virtual()));
             command = launcher::launch(&self.environment, &self.suite.launcher, &command, share)?;
         }
         let scratch = self.context.scratch.path();
         let python_path = supervisor::joined(scratch, supervisor::variable(&command, "PYTHONPATH"));
-        command.env("PYTHONPATH", python_path).env(evidence::FOLDER_VARIABLE, scratch);
+        command.env("PYTHONPATH", python_path).env(evidence::DIR_VARIABLE, scratch);
         self.equip(&mut command, gpus, library)?;
-        let status_folder = self.context.scratch.new_folder()?;
-        command.env(status::FOLDER_VARIABLE, status_folder.path());
+        let status_dir = self.context.scratch.new_dir()?;
+        command.env(status::DIR_VARIABLE, status_dir.path());
         let mut process = Process::start(&command, log, watcher)?;
-        process.status_folder = Some(StatusFolder(status_folder));
+        process.status_dir = Some(StatusDir(status_dir));
         Ok(process)
     }
 
     /// A new folder for what a runner writes, which may hold secrets. It is in the cache, so that
     /// even a killed run leaves none of it in the run folder.
-    pub fn raw_folder(&self) -> Result<tempfile::TempDir> {
+    pub fn raw_dir(&self) -> Result<tempfile::TempDir> {
         let parent = self.context.config.cache.join("raw");
         let made = std::fs::create_dir_all(&parent).and_then(|()| tempfile::tempdir_in(&parent));
         made.or_else(|_| tempfile::tempdir()).at(&parent)
     }
 
-    /// Like [`raw_folder`](Self::raw_folder), for what each of a launcher's ranks writes. Only the
+    /// Like [`raw_dir`](Self::raw_folder), for what each of a launcher's ranks writes. Only the
     /// run folder is known to be on all their machines.
-    pub fn ranks_folder(&self) -> Result<tempfile::TempDir> {
+    pub fn ranks_dir(&self) -> Result<tempfile::TempDir> {
         match self.suite.launcher.is_empty() {
-            true => self.raw_folder(),
-            false => self.context.scratch.new_folder(),
+            true => self.raw_dir(),
+            false => self.context.scratch.new_dir(),
         }
     }
 
@@ -215,21 +216,21 @@ impl<'a> Session<'a> {
 
     /// Records what comes outside any attempt, such as a collection error.
     pub fn record(&self, id: &TestId, result: &TestResult) {
-        self.context.ledger.result(&self.variant.label, id, result, Detail::default());
+        self.context.sink.result(&self.variant.label, id, result, Detail::default());
         if let Some(failure) = result.outcome.failure() {
             let (label, kind) = (&self.variant.label, failure.kind.name());
-            self.context.ledger.progress.line(&format!("{label}: {kind} {id}"));
+            self.context.sink.progress.line(&format!("{label}: {kind} {id}"));
         }
     }
 
     pub fn warn(&self, text: String) {
-        self.context.ledger.warn(&self.variant.label, text);
+        self.context.sink.warn(&self.variant.label, text);
     }
 
     /// Records a reason to doubt the suite's results.
-    pub fn doubt(&self, checked: Result<()>) {
+    pub fn check_proof(&self, checked: Result<()>) {
         if let Err(error) = checked {
-            self.context.ledger.problem(Some(&self.variant.label), error);
+            self.context.sink.problem(Some(&self.variant.label), error);
         }
     }
 }

@@ -33,38 +33,34 @@ impl Origin {
 
 /// A folder that stands in for a checkout, as it was at one time.
 pub struct Snapshot {
-    pub folder: PathBuf,
+    pub dir: PathBuf,
     paths: Vec<String>,
     pub content: String,
 }
 
 impl Snapshot {
-    pub fn take(folder: &Path, paths: &[String]) -> Result<Self> {
-        Ok(Self {
-            folder: folder.to_owned(),
-            paths: paths.to_vec(),
-            content: content_of(folder, paths)?,
-        })
+    pub fn take(dir: &Path, paths: &[String]) -> Result<Self> {
+        Ok(Self { dir: dir.to_owned(), paths: paths.to_vec(), content: content_of(dir, paths)? })
     }
 
     pub fn has_changed(&self) -> bool {
-        !content_of(&self.folder, &self.paths).is_ok_and(|now| now == self.content)
+        !content_of(&self.dir, &self.paths).is_ok_and(|now| now == self.content)
     }
 }
 
 /// A hash of the files under `paths`.
-fn content_of(folder: &Path, paths: &[String]) -> Result<String> {
+fn content_of(dir: &Path, paths: &[String]) -> Result<String> {
     // Git takes patterns too.
     let is_pattern = |path: &String| path.contains(['*', '?', '[', ':']);
     let whole = [String::new()];
     let (mut parts, paths) =
         (Vec::new(), if paths.is_empty() || paths.iter().any(is_pattern) { &whole } else { paths });
     for path in paths {
-        if !folder.join(path).exists() {
+        if !dir.join(path).exists() {
             return Err(format!(
                 "--source must be laid out like the repository, and this has no {path}"
             ))
-            .at(folder);
+            .at(dir);
         }
         let is_source = |entry: &walkdir::DirEntry| {
             let name = entry.file_name().to_string_lossy();
@@ -72,14 +68,14 @@ fn content_of(folder: &Path, paths: &[String]) -> Result<String> {
                 || !entry.file_type().is_dir()
                 || !(name.starts_with('.') || name == "__pycache__")
         };
-        for entry in walkdir::WalkDir::new(folder.join(path))
+        for entry in walkdir::WalkDir::new(dir.join(path))
             .sort_by_file_name()
             .into_iter()
             .filter_entry(is_source)
         {
-            let file = entry.at(folder)?.into_path();
+            let file = entry.at(dir)?.into_path();
             if file.is_file() {
-                let name = file.strip_prefix(folder).unwrap_or(&file).display().to_string();
+                let name = file.strip_prefix(dir).unwrap_or(&file).display().to_string();
                 parts.extend([name, digest([std::fs::read(&file).at(&file)?])]);
             }
         }
@@ -88,8 +84,8 @@ fn content_of(folder: &Path, paths: &[String]) -> Result<String> {
 }
 
 #[derive(Clone)]
-pub struct Checkout {
-    pub folder: PathBuf,
+pub struct SourceCheckout {
+    pub dir: PathBuf,
     pub commit: String,
 }
 
@@ -103,47 +99,44 @@ pub fn check_out(
     environment: &Environment,
     store: &Path,
     log: &Path,
-) -> Result<Checkout> {
+) -> Result<SourceCheckout> {
     let (url, revision) = (environment.expand(&source.git), environment.expand(&source.revision));
     let paths: Vec<_> = source.paths.iter().map(|path| environment.expand(path)).collect();
-    let git_with = |index: &Path, folder: &Path, words: &[&str]| {
+    let git_with = |index: &Path, dir: &Path, words: &[&str]| {
         let mut git = environment.program(Path::new("git"));
-        git.args(words).current_dir(folder).env("GIT_TERMINAL_PROMPT", "0");
+        git.args(words).current_dir(dir).env("GIT_TERMINAL_PROMPT", "0");
         // A hook that runs the harness has these set for its own repository.
         git.env("GIT_DIR", store.join("git"))
             .env("GIT_INDEX_FILE", index)
             .env_remove("GIT_WORK_TREE");
         supervisor::standard_output(&git, Log::new(log.to_owned()), LIMIT)
     };
-    let git = |folder: &Path, words: &[&str]| git_with(&store.join("index"), folder, words);
-    let at = |commit: &str| Checkout {
-        folder: store.join(format!("{commit}-{}", digest(&paths))),
+    let git = |dir: &Path, words: &[&str]| git_with(&store.join("index"), dir, words);
+    let at = |commit: &str| SourceCheckout {
+        dir: store.join(format!("{commit}-{}", digest(&paths))),
         commit: commit.to_owned(),
     };
     // With an index of its own, git writes only the files that are missing or have been edited.
-    let fill = |checkout: &Checkout, folder: &Path| {
+    let fill = |checkout: &SourceCheckout, dir: &Path| {
         let mut words = vec!["--work-tree=.", "checkout", "--quiet", &checkout.commit, "--"];
         words.extend(paths.iter().map(String::as_str).chain(paths.is_empty().then_some(".")));
-        git_with(&checkout.folder.with_extension("index"), folder, &words).map(drop)
+        git_with(&checkout.dir.with_extension("index"), dir, &words).map(drop)
     };
     // A branch or a tag may have moved, but a commit needs no network twice.
     let named = at(&revision);
-    if named.folder.is_dir() && fill(&named, &named.folder).is_ok() {
+    if named.dir.is_dir() && fill(&named, &named.dir).is_ok() {
         return Ok(named);
     }
     std::fs::create_dir_all(store).at(store)?;
     git(store, &["init", "--quiet", "--bare"])?;
-    git(
-        &environment.folder,
-        &["fetch", "--quiet", "--no-tags", "--depth=1", "--", &url, &revision],
-    )?;
+    git(&environment.dir, &["fetch", "--quiet", "--no-tags", "--depth=1", "--", &url, &revision])?;
     let checkout = at(git(store, &["rev-parse", "--verify", "FETCH_HEAD^{commit}"])?.trim());
-    if checkout.folder.is_dir() {
-        fill(&checkout, &checkout.folder)?;
+    if checkout.dir.is_dir() {
+        fill(&checkout, &checkout.dir)?;
     } else {
         let draft = tempfile::tempdir_in(store).at(store)?;
         fill(&checkout, draft.path())?;
-        std::fs::rename(draft.keep(), &checkout.folder).at(&checkout.folder)?;
+        std::fs::rename(draft.keep(), &checkout.dir).at(&checkout.dir)?;
     }
     Ok(checkout)
 }

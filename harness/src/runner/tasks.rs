@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use indexmap::{IndexMap, IndexSet};
 
 use super::Context;
-use super::plan::Part;
+use super::plan::SuitePlan;
 use super::schedule::{Group, Needs, Schedule, Task};
 use super::settings::Settings;
 use super::timings::Timings;
@@ -14,7 +14,7 @@ use harness_triage::model::Gap;
 /// Quicker tests keep the runner's order, in which they share fixtures.
 const WORTH_MOVING: f64 = 1.0;
 
-/// A test of a task, as a lane sees it.
+/// A test of a task, as a thread sees it.
 pub struct Job {
     pub part: usize,
     pub test: usize,
@@ -22,9 +22,13 @@ pub struct Job {
     pub gpus: usize,
 }
 
-/// Gives also each task's tests, which one lane runs in a row.
-pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Vec<Job>>, Schedule) {
-    let suite_of = |part: &Part| {
+/// Gives also each task's tests, which one thread runs in a row.
+pub fn schedule(
+    context: &Context,
+    parts: &[SuitePlan],
+    timings: &Timings,
+) -> (Vec<Vec<Job>>, Schedule) {
+    let suite_of = |part: &SuitePlan| {
         let mut suites = context.config.suites.iter();
         suites.position(|suite| suite.name() == part.session.suite.name()).expect("of this config")
     };
@@ -58,18 +62,18 @@ pub fn schedule(context: &Context, parts: &[Part], timings: &Timings) -> (Vec<Ve
                 .collect(),
         }
     };
-    let group = |part: &Part| Group {
+    let group = |part: &SuitePlan| Group {
         suite: suite_of(part),
         most_seats: most_jobs(part),
         worker_cost: part.listing.adapter.worker_cost(),
     };
     let (groups, tasks) = (parts.iter().map(group).collect(), jobs.iter().map(task).collect());
-    (jobs, Schedule::new(groups, tasks, context.jobs, context.machine.places(context.jobs)))
+    (jobs, Schedule::new(groups, tasks, context.jobs, context.node.places(context.jobs)))
 }
 
 /// The tests of a group are one task, unless their suite runs in an order of its own.
-fn grouped(context: &Context, parts: &[Part], jobs: Vec<Job>) -> Vec<Vec<Job>> {
-    let is_ordered = |part: &Part| {
+fn grouped(context: &Context, parts: &[SuitePlan], jobs: Vec<Job>) -> Vec<Vec<Job>> {
+    let is_ordered = |part: &SuitePlan| {
         context.jobs.min(most_jobs(part)) == 1
             || part.listing.tests.iter().any(|test| !test.after.is_empty())
     };
@@ -83,31 +87,31 @@ fn grouped(context: &Context, parts: &[Part], jobs: Vec<Job>) -> Vec<Vec<Job>> {
     tasks.into_values().collect()
 }
 
-fn most_jobs(part: &Part) -> usize {
+fn most_jobs(part: &SuitePlan) -> usize {
     let suite = part.session.suite;
     if suite.jobs.is_none() && part.listing.adapter.is_sequential() { 1 } else { suite.most_jobs() }
 }
 
-fn jobs_of(place: usize, part: &Part) -> Vec<Job> {
+fn jobs_of(place: usize, part: &SuitePlan) -> Vec<Job> {
     let (context, mut jobs, mut lacks) = (part.session.context, Vec::new(), IndexMap::new());
     for (test, listed) in
         part.listing.tests.iter().enumerate().filter(|(test, _)| part.pending[*test])
     {
         let settings = part.session.settings(Some(listed));
-        match context.machine.grant(settings.gpus) {
+        match context.node.grant(settings.gpus) {
             Ok(gpus) => jobs.push(Job { part: place, test, settings, gpus }),
             Err(lack) => drop(lacks.entry(Gap::from(Error::from(lack))).or_insert(&listed.id)),
         }
     }
     for (gap, first) in lacks {
         let gap = gap.prefixed(&format!("{first} cannot run"));
-        context.ledger.obstacle(Some(&part.session.variant.label), gap);
+        context.sink.transient_problem(Some(&part.session.variant.label), gap);
     }
     jobs
 }
 
 /// The seconds by which each test is ranked.
-fn urgency(context: &Context, part: &Part, timings: &Timings) -> Vec<f64> {
+fn urgency(context: &Context, part: &SuitePlan, timings: &Timings) -> Vec<f64> {
     let tests = &part.listing.tests;
     let known = timings.of(part.session.variant, tests).into_iter().zip(tests);
     let seconds = known.map(|(seconds, test)| seconds.or(test.own.cost).unwrap_or(0.0));

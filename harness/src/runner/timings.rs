@@ -61,15 +61,15 @@ impl Timings {
     }
 
     pub fn recall(history: &History, variants: &[Variant]) -> Result<Self> {
-        let (mut timings, visits) = (Self::default(), history.visits()?);
+        let (mut timings, suite_records) = (Self::default(), history.suite_records()?);
         for variant in variants {
-            let own = visits.iter().rev().filter(|visit| {
-                visit.suite.as_deref() == Some(variant.suite.name())
-                    && visit.facts.get(model::VARIANT) == variant.name.as_ref()
+            let own = suite_records.iter().rev().filter(|suite_record| {
+                suite_record.name.as_deref() == Some(variant.suite.name())
+                    && suite_record.facts.get(model::VARIANT) == variant.name.as_ref()
             });
-            for visit in own.take(RECENT) {
+            for suite_record in own.take(RECENT) {
                 let times =
-                    history.times_in(visit)?.into_iter().map(|time| (time.id, time.seconds));
+                    history.times_in(suite_record)?.into_iter().map(|time| (time.id, time.seconds));
                 timings.note(Some(variant.label.clone()), times);
             }
         }

@@ -8,7 +8,7 @@ use super::list_file;
 use crate::config::{Config, DEFAULT_LIST};
 use crate::{files, git};
 use harness_triage::error::Result;
-use harness_triage::known::{List, Reach};
+use harness_triage::known::{List, SuiteScope};
 
 pub struct Lists {
     pub main: PathBuf,
@@ -36,8 +36,8 @@ impl Lists {
         self.is_main_named || self.main.exists()
     }
 
-    fn main_reach(&self) -> Reach {
-        Reach::AllBut(self.own.values().flatten().cloned().collect())
+    fn main_reach(&self) -> SuiteScope {
+        SuiteScope::AllBut(self.own.values().flatten().cloned().collect())
     }
 
     /// Those that must be there, or are.
@@ -53,12 +53,12 @@ impl Lists {
     }
 
     /// The suites that the list at `path` judges.
-    pub fn reach_of(&self, path: &Path) -> Reach {
+    pub fn reach_of(&self, path: &Path) -> SuiteScope {
         let file = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         match self.own.iter().find(|(own, _)| file(own) == file(path)) {
-            Some((_, names)) => Reach::Only(names.clone()),
+            Some((_, names)) => SuiteScope::Only(names.clone()),
             None if file(&self.main) == file(path) => self.main_reach(),
-            None => Reach::AllBut(Vec::new()),
+            None => SuiteScope::AllBut(Vec::new()),
         }
     }
 
@@ -84,7 +84,7 @@ impl Lists {
         let mut all = List::default();
         all.append(main, &self.main_reach());
         for (path, names) in &self.own {
-            all.append(load(path)?, &Reach::Only(names.clone()));
+            all.append(load(path)?, &SuiteScope::Only(names.clone()));
         }
         Ok(all)
     }
@@ -93,9 +93,9 @@ impl Lists {
 /// `old` is a path, a revision such as `origin/main`, or `REVISION:PATH`.
 fn earlier_list(old: &str, current: &Path) -> Result<List> {
     let current = current.canonicalize().unwrap_or_else(|_| current.to_owned());
-    let folder = current.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
+    let dir = current.parent().filter(|dir| dir.is_dir()).unwrap_or(Path::new("."));
     let git = |action: &[&str], object: &str| {
-        git::bytes(git::command(folder), &[action, &["--end-of-options", object]].concat())
+        git::bytes(git::command(dir), &[action, &["--end-of-options", object]].concat())
     };
     let revision = git(&["rev-parse", "--verify"], &format!("{old}^{{tree}}"));
     match (git::names_a_file(old), &revision) {
@@ -121,7 +121,7 @@ fn earlier_list(old: &str, current: &Path) -> Result<List> {
             let object = format!("{old}:./{name}");
             // The change that adds the first list has none before it.
             let words = ["--literal-pathspecs", "ls-tree", "--end-of-options", old, &name];
-            if git::output(folder, &words).map_err(unknown)?.is_empty() {
+            if git::output(dir, &words).map_err(unknown)?.is_empty() {
                 return Ok(List::default());
             }
             object

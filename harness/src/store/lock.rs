@@ -73,7 +73,7 @@ impl Lock {
     ) -> io::Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        let folder = path.parent().unwrap_or(&path);
+        let dir = path.parent().unwrap_or(&path);
         let name = digest([path.file_name().unwrap_or_default().as_encoded_bytes()]);
         let prefix = format!("{PREFIX}.{name}.");
         let group = match access {
@@ -84,7 +84,7 @@ impl Lock {
         let owner = format!("{}.{pid}.{}", *MACHINE, start_time("self").unwrap_or_default());
         loop {
             let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-            let claim = folder.join(format!("{prefix}{group}.{owner}.{serial}"));
+            let claim = dir.join(format!("{prefix}{group}.{owner}.{serial}"));
             let (file, (alive, released)) = (File::create_new(&claim)?, mpsc::channel());
             let lock = Self { claim, _alive: alive };
             let Some(holder) = lock.rival(&file, &prefix, &group)? else {
@@ -125,11 +125,11 @@ impl Lock {
             let Some(rest) = name.to_str().and_then(|name| name.strip_prefix(prefix)) else {
                 continue;
             };
-            let [group, machine, pid, started, _] = rest.split('.').collect::<Vec<_>>()[..] else {
+            let [group, node, pid, started, _] = rest.split('.').collect::<Vec<_>>()[..] else {
                 continue;
             };
             let Some(pid) = pid.parse().ok().filter(|_| path != self.claim) else { continue };
-            let seen = (machine == *MACHINE).then(|| is_running(pid, started)).flatten();
+            let seen = (node == *MACHINE).then(|| is_running(pid, started)).flatten();
             let has_heartbeat = || {
                 // Opening it makes NFS ask the server.
                 match File::open(&path).map_or_else(|_| path.metadata(), |file| file.metadata()) {
@@ -195,23 +195,23 @@ mod tests {
 
     #[test]
     fn only_holders_with_one_key_share() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("file");
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("file");
         let held = [0, 1].map(|_| try_lock(&path, Access::Shared("a")).unwrap());
         for access in [Access::Shared("b"), Access::Exclusive] {
             assert_eq!(try_lock(&path, access).err().unwrap().kind(), ErrorKind::WouldBlock);
         }
-        try_lock(&folder.path().join("other"), Access::Exclusive).unwrap();
+        try_lock(&dir.path().join("other"), Access::Exclusive).unwrap();
         drop(held);
         let _held = try_lock(&path, Access::Exclusive).unwrap();
         assert!(try_lock(&path, Access::Exclusive).is_err());
-        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+        assert_eq!(dir.path().read_dir().unwrap().count(), 1);
     }
 
     #[test]
-    fn a_holder_on_another_machine_is_dead_without_a_heartbeat() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("file");
+    fn a_holder_on_another_node_is_dead_without_a_heartbeat() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("file");
         let lock = try_lock(&path, Access::Exclusive).unwrap();
         let remote = lock.claim.to_str().unwrap().replace(&*MACHINE, "elsewhere");
         std::fs::rename(&lock.claim, &remote).unwrap();
@@ -230,8 +230,8 @@ mod tests {
 
     #[test]
     fn no_increment_is_lost() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("count");
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("count");
         std::fs::write(&path, "0").unwrap();
         crate::sync::map_on_threads(vec![(); 200], 8, |()| {
             let _lock = Lock::acquire(&path, Access::Exclusive, |_, _| true).unwrap();

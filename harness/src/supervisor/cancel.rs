@@ -17,7 +17,7 @@ pub const SIGNALS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 static REASON: OnceLock<String> = OnceLock::new();
 /// Nobody reads it, so once written it wakes every waiter for good.
-static BELL: LazyLock<(PipeReader, PipeWriter)> =
+static WAKE_PIPE: LazyLock<(PipeReader, PipeWriter)> =
     LazyLock::new(|| std::io::pipe().expect("a pipe"));
 
 /// Tests do not get the terminal's signals, so the harness must live to end them.
@@ -25,7 +25,7 @@ pub fn catch_signals() -> Result<()> {
     let catch = || {
         for signal in SIGNALS.into_iter().filter(|signal| *signal != SIGHUP || !is_under_nohup()) {
             signal_hook::flag::register_usize(signal, SIGNAL.clone(), signal as usize)?;
-            pipe::register(signal, BELL.1.try_clone()?)?;
+            pipe::register(signal, WAKE_PIPE.1.try_clone()?)?;
         }
         // A file that may not grow is then a failed write, as on a full disk.
         signal_hook::flag::register(SIGXFSZ, Arc::default())
@@ -39,7 +39,7 @@ fn is_under_nohup() -> bool {
 
 pub fn request(reason: String) {
     if REASON.set(reason).is_ok() {
-        let _ = (&BELL.1).write(b"!");
+        let _ = (&WAKE_PIPE.1).write(b"!");
     }
 }
 
@@ -60,16 +60,16 @@ pub fn check() -> Result<()> {
     reason().map_or(Ok(()), |reason| Err(error!(Cancelled, "{reason}")))
 }
 
-/// Readable once the run is halted.
-pub fn bell() -> BorrowedFd<'static> {
-    BELL.0.as_fd()
+/// Readable once the run is cancelled.
+pub fn wake_fd() -> BorrowedFd<'static> {
+    WAKE_PIPE.0.as_fd()
 }
 
-/// Waits until `output` takes a line. A reader that has stalled must not hold up a halted run.
+/// Waits until `output` takes a line. A reader that has stalled must not hold up a cancelled run.
 pub fn has_room(output: BorrowedFd) -> bool {
     let mut polled = [
         PollFd::from_borrowed_fd(output, PollFlags::OUT),
-        PollFd::from_borrowed_fd(bell(), PollFlags::IN),
+        PollFd::from_borrowed_fd(wake_fd(), PollFlags::IN),
     ];
     while rustix::event::poll(&mut polled, None) == Err(rustix::io::Errno::INTR) {}
     !polled[0].revents().is_empty()

@@ -10,7 +10,7 @@ use super::tree::{self, Member};
 
 pub const SITECUSTOMIZE: &str = include_str!("sitecustomize.py");
 /// Names the folder in which `sitecustomize.py` writes stacks.
-pub const FOLDER_VARIABLE: &str = "HARNESS_STACKS";
+pub const DIR_VARIABLE: &str = "HARNESS_STACKS";
 
 const FOR_EACH: Duration = Duration::from_millis(500);
 const FOR_ALL: Duration = Duration::from_secs(3);
@@ -20,11 +20,11 @@ const LONGEST_STACKS: usize = 128 << 10;
 const SCAFFOLDING: [&str; 5] =
     ["/_pytest/", "/pluggy/", "/harness_pytest.py", "/pytest/__main__.py", "<frozen runpy>"];
 
-/// The Python stacks below `keeper`, and then a line for each process. `stacks` is the file to
+/// The Python stacks below `supervisor`, and then a line for each process. `stacks` is the file to
 /// which they write.
-pub fn gather(keeper: Pid, stacks: Option<&Path>) -> String {
+pub fn gather(supervisor: Pid, stacks: Option<&Path>) -> String {
     let (mut dumps, mut places, started) = (String::new(), String::new(), Instant::now());
-    for member in tree::below(keeper, |_| true).iter().take(MOST_PROCESSES) {
+    for member in tree::below(supervisor, |_| true).iter().take(MOST_PROCESSES) {
         let dump = stacks
             .filter(|_| started.elapsed() < FOR_ALL)
             .and_then(|file| ask_for_stacks(member, file))

@@ -136,7 +136,10 @@ impl Log {
             self.file.as_ref().expect("just opened").write_all(bytes)
         };
         if let Err(error) = write() {
-            cancel::request(format!("{} cannot be written: {error}", files::shown(&self.path)));
+            cancel::request(format!(
+                "{} cannot be written: {error}",
+                files::display_path(&self.path)
+            ));
         }
     }
 
@@ -153,7 +156,7 @@ impl Log {
     }
 
     pub fn quote(&self, what: &str, text: &str) -> Error {
-        let (log, tail) = (files::shown(&self.path), text::last_lines(text, 20).join("\n"));
+        let (log, tail) = (files::display_path(&self.path), text::last_lines(text, 20).join("\n"));
         match self.exists() {
             true => {
                 error!(Runner, "{what}; the log is {log}\n{tail}").caused_by(CommandOutput(tail))
@@ -185,8 +188,8 @@ mod tests {
 
         #[test]
         fn a_log_keeps_its_head_and_tail(size in 2..300usize, chunks in prop::collection::vec("[a-z]{0,90}", 0..9)) {
-            let folder = tempfile::tempdir().unwrap();
-            let path = folder.path().join("new/a.log");
+            let dir = tempfile::tempdir().unwrap();
+            let path = dir.path().join("new/a.log");
             let mut log = Log::of_size(path.clone(), size as u64);
             chunks.iter().for_each(|chunk| log.add(chunk.as_bytes()));
             let all = chunks.concat();
@@ -207,8 +210,8 @@ mod tests {
             let body = "Qm7xKd2PvR9sLw4TzY8bNc3HfJ6gVa5EuX";
             let key = format!("-----BEGIN PRIVATE KEY-----\n{}", format!("{body}\n").repeat(12));
             let output = format!("one ghp_{body} two\n{key}-----END PRIVATE KEY-----\nghp_{body}");
-            let folder = tempfile::tempdir().unwrap();
-            let mut log = Log::of_size(folder.path().join("a.log"), size);
+            let dir = tempfile::tempdir().unwrap();
+            let mut log = Log::of_size(dir.path().join("a.log"), size);
             output.as_bytes().chunks(piece).for_each(|piece| log.add(piece));
             log.note("ended");
             let kept = std::fs::read_to_string(&log.path).unwrap() + &log.tail();

@@ -1,4 +1,4 @@
-//! Supervised commands. Each runs below a keeper, which ends all that it started.
+//! Supervised commands. Each runs below a supervisor, which ends all that it started.
 
 pub mod cancel;
 pub mod evidence;
@@ -23,32 +23,32 @@ use rustix::process::Signal;
 
 pub use lingering::Lingering;
 pub use log::{CommandOutput, Log};
-pub use pool::{dismiss, survivors};
+pub use pool::{shut_down, survivors};
 pub use subreaper::Leftover;
-pub use tree::{Moment, is_alive};
+pub use tree::{ProcessStart, is_alive};
 pub use variables::{joined, set_variable, variable};
 
 use crate::secrets::learn_command;
 use harness_triage::error::{Error, Result};
 use harness_triage::secrets;
 use pool::Link;
-use status::{Findings, StatusFolder};
-use subreaper::{BLINK, GRACE, Launch, Order, PATIENCE, Reply};
+use status::{HangDiagnosis, StatusDir};
+use subreaper::{BLINK, GRACE, Launch, PATIENCE, Reply, Request};
 
 /// It still works when the file has been replaced.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
 const LONGEST_CAPTURE: usize = 256 << 20;
 
 #[derive(Clone, PartialEq)]
-pub enum Ending {
+pub enum ExitOutcome {
     Exited(ExitStatus),
     TimedOut,
     NotStarted(String),
-    /// What it lost, such as its keeper.
+    /// What it lost, such as its supervisor.
     Lost(String),
 }
 
-impl Ending {
+impl ExitOutcome {
     fn unwatched() -> Self {
         Self::Lost("the process that watched it".into())
     }
@@ -61,7 +61,7 @@ impl Ending {
     }
 }
 
-impl std::fmt::Display for Ending {
+impl std::fmt::Display for ExitOutcome {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let status = match self {
             Self::Exited(status) => status,
@@ -101,15 +101,15 @@ pub struct Process<W: Watcher = ()> {
     /// Those that did not.
     pub leftovers: Vec<Leftover>,
     /// Where its ranks say what they wait for, if it is a test.
-    pub status_folder: Option<StatusFolder>,
+    pub status_dir: Option<StatusDir>,
     /// What they said when it was cut short.
-    pub findings: Findings,
+    pub findings: HangDiagnosis,
     started: Instant,
     took: Option<Duration>,
-    ending: Option<Ending>,
+    ending: Option<ExitOutcome>,
     is_swept: bool,
-    /// Whether its keeper cannot be used again.
-    is_spoilt: bool,
+    /// Whether its supervisor cannot be used again.
+    is_poisoned: bool,
     buffer: Vec<u8>,
     captured: Vec<u8>,
     stacks: Option<PathBuf>,
@@ -149,11 +149,11 @@ impl<W: Watcher> Process<W> {
                 .caused_by(error)
         };
         let link = Link::take().map_err(failed)?;
-        // If the keeper has just died, the first read says so.
-        let _ = wire::send(&link.socket, &Order::Start(Launch::of(command, captures)));
-        let folder = command.get_envs().find(|(name, _)| *name == evidence::FOLDER_VARIABLE);
-        let stacks = folder
-            .and_then(|(_, folder)| Some(Path::new(folder?).join(format!("stacks-{}", link.slot))));
+        // If the supervisor has just died, the first read says so.
+        let _ = wire::send(&link.socket, &Request::Start(Launch::of(command, captures)));
+        let dir = command.get_envs().find(|(name, _)| *name == evidence::DIR_VARIABLE);
+        let stacks =
+            dir.and_then(|(_, dir)| Some(Path::new(dir?).join(format!("stacks-{}", link.slot))));
         Ok(Self {
             link: Some(link),
             log,
@@ -161,13 +161,13 @@ impl<W: Watcher> Process<W> {
             farewell: (Signal::TERM, GRACE),
             settling: BLINK,
             leftovers: Vec::new(),
-            status_folder: None,
-            findings: Findings::default(),
+            status_dir: None,
+            findings: HangDiagnosis::default(),
             started: Instant::now(),
             took: None,
             ending: None,
             is_swept: false,
-            is_spoilt: false,
+            is_poisoned: false,
             buffer: Vec::new(),
             captured: Vec::new(),
             stacks,
@@ -176,16 +176,20 @@ impl<W: Watcher> Process<W> {
     }
 
     /// Takes in what happens until `until`, or until `also` can be read, and may return sooner.
-    /// Gives the ending of the command itself, if it has one. A halted run is an error.
-    pub fn poll(&mut self, until: Instant, also: Option<BorrowedFd>) -> Result<Option<Ending>> {
+    /// Gives the ending of the command itself, if it has one. A cancelled run is an error.
+    pub fn poll(
+        &mut self,
+        until: Instant,
+        also: Option<BorrowedFd>,
+    ) -> Result<Option<ExitOutcome>> {
         if self.ending.is_none() {
-            self.listen(Some(until), [cancel::bell(), also.unwrap_or(cancel::bell())]);
+            self.listen(Some(until), [cancel::wake_fd(), also.unwrap_or(cancel::wake_fd())]);
         }
         // A job's manager signals the harness and its tests at once, and the test may be quicker.
-        if let Some(Ending::Exited(status)) = &self.ending
+        if let Some(ExitOutcome::Exited(status)) = &self.ending
             && status.signal().is_some_and(|signal| cancel::SIGNALS.contains(&signal))
         {
-            wire::readable([cancel::bell()], Some(Instant::now() + Duration::from_millis(200)));
+            wire::readable([cancel::wake_fd()], Some(Instant::now() + Duration::from_millis(200)));
         }
         match cancel::reason() {
             Some(reason) if self.ending.is_none() => {
@@ -197,7 +201,7 @@ impl<W: Watcher> Process<W> {
     }
 
     /// Waits for the command itself, and leaves what it started alone unless time runs out.
-    pub fn wait_for_exit(&mut self, limit: Duration) -> Result<Ending> {
+    pub fn wait_for_exit(&mut self, limit: Duration) -> Result<ExitOutcome> {
         let mut deadline = Instant::now() + limit;
         loop {
             // One more look after the deadline, in case it is the harness that was held up.
@@ -207,13 +211,13 @@ impl<W: Watcher> Process<W> {
             } else if let Some(limit) = self.watcher.new_limit() {
                 deadline = Instant::now() + limit;
             } else if was_due {
-                return Ok(self.give_up(Ending::TimedOut));
+                return Ok(self.give_up(ExitOutcome::TimedOut));
             }
         }
     }
 
     /// Waits for the command, and ends what it started.
-    pub fn wait(&mut self, limit: Duration) -> Result<Ending> {
+    pub fn wait(&mut self, limit: Duration) -> Result<ExitOutcome> {
         let ending = self.wait_for_exit(limit);
         self.end();
         ending
@@ -222,13 +226,13 @@ impl<W: Watcher> Process<W> {
     fn succeed(&mut self, command: &Command, limit: Duration) -> Result<()> {
         match self.wait(limit)? {
             ending if ending.code() == Some(0) => Ok(()),
-            ending @ Ending::NotStarted(_) => Err(error!(Runner, "{ending}")),
+            ending @ ExitOutcome::NotStarted(_) => Err(error!(Runner, "{ending}")),
             ending => Err(self.explain(&format!("`{}` {ending}", description(command)))),
         }
     }
 
     /// Gathers evidence, ends it, and makes `ending` its ending.
-    pub fn give_up(&mut self, ending: Ending) -> Ending {
+    pub fn give_up(&mut self, ending: ExitOutcome) -> ExitOutcome {
         self.cut_short(&format!("it {ending}"));
         self.ending.insert(ending).clone()
     }
@@ -236,8 +240,8 @@ impl<W: Watcher> Process<W> {
     fn cut_short(&mut self, why: &str) {
         self.took = Some(self.started.elapsed());
         if let Some(link) = &self.link {
-            if let Some(folder) = &self.status_folder {
-                self.findings = folder.read(link.pid());
+            if let Some(dir) = &self.status_dir {
+                self.findings = dir.read(link.pid());
             }
             let places = evidence::gather(link.pid(), self.stacks.as_deref());
             self.evidence = format!("{places}{}", self.findings);
@@ -251,15 +255,15 @@ impl<W: Watcher> Process<W> {
         let Some(link) = &self.link else { return };
         if !self.is_swept {
             let (signal, grace) = self.farewell;
-            let has_exited = self.ending.as_ref().and_then(Ending::code).is_some();
+            let has_exited = self.ending.as_ref().and_then(ExitOutcome::code).is_some();
             let settling =
                 if has_exited && cancel::reason().is_none() { self.settling } else { BLINK };
             let _ = wire::send(
                 &link.socket,
-                &Order::Sweep { settling, signal: signal.as_raw(), grace },
+                &Request::Sweep { settling, signal: signal.as_raw(), grace },
             );
             // An exit that crosses the order does not end the wait for its answer.
-            self.ending.get_or_insert_with(Ending::unwatched);
+            self.ending.get_or_insert_with(ExitOutcome::unwatched);
             let until = Instant::now() + settling + grace + PATIENCE + GRACE;
             while !self.is_swept && Instant::now() < until {
                 self.listen(Some(until), []);
@@ -267,7 +271,7 @@ impl<W: Watcher> Process<W> {
         }
         self.drain();
         let link = self.link.take().expect("checked above");
-        if self.is_swept && !self.is_spoilt { link.give_back() } else { link.discard() }
+        if self.is_swept && !self.is_poisoned { link.give_back() } else { link.discard() }
     }
 
     /// Takes in the output that has been written so far.
@@ -312,23 +316,23 @@ impl<W: Watcher> Process<W> {
     fn read_replies(&mut self) {
         let Some(link) = &mut self.link else { return };
         if link.inbox.fill(&link.socket).unwrap_or(0) == 0 {
-            (self.is_swept, self.is_spoilt) = (true, true);
-            self.ending.get_or_insert_with(Ending::unwatched);
+            (self.is_swept, self.is_poisoned) = (true, true);
+            self.ending.get_or_insert_with(ExitOutcome::unwatched);
         }
         while let Some(Ok(reply)) = link.inbox.take() {
             match reply {
                 Reply::Swept { found, survivors } => {
-                    (self.is_swept, self.is_spoilt) = (true, !survivors.is_empty());
-                    if self.ending.as_ref().and_then(Ending::code).is_some() {
+                    (self.is_swept, self.is_poisoned) = (true, !survivors.is_empty());
+                    if self.ending.as_ref().and_then(ExitOutcome::code).is_some() {
                         self.leftovers = found;
                     }
                 }
                 _ if self.ending.is_some() => {}
                 Reply::NotStarted(why) => {
-                    (self.ending, self.is_swept) = (Some(Ending::NotStarted(why)), true)
+                    (self.ending, self.is_swept) = (Some(ExitOutcome::NotStarted(why)), true)
                 }
                 Reply::Exited { status, took, is_alone } => {
-                    self.ending = Some(Ending::Exited(ExitStatus::from_raw(status)));
+                    self.ending = Some(ExitOutcome::Exited(ExitStatus::from_raw(status)));
                     (self.took, self.is_swept) = (Some(took), is_alone);
                 }
             }
@@ -340,7 +344,7 @@ impl<W: Watcher> Process<W> {
     }
 
     /// Whether a process that started after `time` is still there.
-    pub fn has_children_since(&self, time: Moment) -> bool {
+    pub fn has_children_since(&self, time: ProcessStart) -> bool {
         let below = self.link.iter().flat_map(|link| tree::below(link.pid(), |_| true));
         below.into_iter().any(|member| member.started > time && !member.is_dead())
     }

@@ -1,4 +1,4 @@
-//! The harness's keepers. They are used again, so a test costs one new process and not two.
+//! The harness's supervisors. They are used again, so a test costs one new process and not two.
 
 use std::collections::BTreeMap;
 use std::io::{self, PipeReader};
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 
-use super::tree::{self, Moment};
+use super::tree::{self, ProcessStart};
 use super::wire::Inbox;
 use super::{THIS_PROGRAM, subreaper};
 use crate::sync::Locked;
@@ -28,11 +28,11 @@ static OPEN_FILES: LazyLock<Option<u64>> = LazyLock::new(|| {
     limit.current
 });
 
-/// The harness's end of a keeper.
+/// The harness's end of a supervisor.
 pub struct Link {
     child: Child,
-    started: Moment,
-    /// No two live keepers have the same.
+    started: ProcessStart,
+    /// No two live supervisors have the same.
     pub slot: usize,
     pub socket: UnixStream,
     pub inbox: Inbox,
@@ -52,7 +52,7 @@ impl Link {
         let mut live = LIVE.locked();
         let slot = (0..).find(|slot| !live.contains_key(slot)).expect("a free number");
         let ((socket, theirs), output, captured) = (UnixStream::pair()?, io::pipe()?, io::pipe()?);
-        let started = Moment::now();
+        let started = ProcessStart::now();
         let child = Command::new(THIS_PROGRAM)
             .arg0(subreaper::NAME)
             .args(OPEN_FILES.map(|limit| limit.to_string()))
@@ -70,19 +70,20 @@ impl Link {
         Pid::from_child(&self.child)
     }
 
-    /// For a keeper with nothing below it.
+    /// For a supervisor with nothing below it.
     pub fn give_back(self) {
         IDLE.locked().push(self);
     }
 
-    /// For a keeper that is dead or cannot be trusted. What was below it comes to the harness.
+    /// For a supervisor that is dead or cannot be trusted. What was below it comes to the harness.
     pub fn discard(mut self) {
         let _ = (self.child.kill(), self.child.wait());
         let mut live = LIVE.locked();
         live.remove(&self.slot);
         // The shell that started the harness may have left it children, such as a `tee`.
         let is_stray = |member: &tree::Member| {
-            member.started > self.started && live.values().all(|keeper| *keeper != member.pid)
+            member.started > self.started
+                && live.values().all(|supervisor| *supervisor != member.pid)
         };
         let since = Instant::now();
         loop {
@@ -111,8 +112,8 @@ pub fn survivors() -> Vec<String> {
     survivors
 }
 
-/// Ends the idle keepers, so that none is there when the harness has exited.
-pub fn dismiss() {
+/// Ends the idle supervisors, so that none is there when the harness has exited.
+pub fn shut_down() {
     while let Some(mut idle) = pop_idle() {
         let _ = (idle.child.kill(), idle.child.wait());
         LIVE.locked().remove(&idle.slot);

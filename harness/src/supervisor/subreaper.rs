@@ -1,4 +1,4 @@
-//! A keeper: a small process that starts one command at a time for the harness. Linux hands it
+//! A supervisor: a small process that starts one command at a time for the harness. Linux hands it
 //! every orphan below it, so no child can slip away by forking twice or starting a session. It
 //! outlives a killed harness just long enough to end them all.
 
@@ -17,7 +17,7 @@ use super::wire::{self, Inbox};
 use super::{cancel, tree};
 
 /// Its `argv[0]`. It is not `harness`, so that `pkill harness` leaves it to clean up.
-pub const NAME: &str = "test-keeper";
+pub const NAME: &str = "test-supervisor";
 /// Between asking processes to end and killing them.
 pub const GRACE: Duration = Duration::from_secs(2);
 /// A killed process can take seconds to give back its GPU memory.
@@ -25,7 +25,7 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 pub const BLINK: Duration = Duration::from_millis(50);
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum Request {
     Start(Launch),
     /// End everything below, at first with this signal. What an exited command has left gets
     /// `settling` to end by itself.
@@ -40,16 +40,16 @@ pub enum Order {
 #[derive(Serialize, Deserialize)]
 pub struct Leftover {
     pub name: String,
-    pub started: tree::Moment,
+    pub started: tree::ProcessStart,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
     words: Vec<OsString>,
-    folder: Option<OsString>,
+    dir: Option<OsString>,
     variables: Vec<(OsString, Option<OsString>)>,
-    /// Output goes to the keeper's standard output. With this, the command's standard output goes
-    /// to the keeper's standard error instead.
+    /// Output goes to the supervisor's standard output. With this, the command's standard output goes
+    /// to the supervisor's standard error instead.
     captures: bool,
 }
 
@@ -67,17 +67,15 @@ impl Launch {
             command.get_envs().map(|(name, value)| (name.into(), value.map(Into::into)));
         Self {
             words: words.map(Into::into).collect(),
-            folder: command.get_current_dir().map(Into::into),
+            dir: command.get_current_dir().map(Into::into),
             variables: variables.collect(),
             captures,
         }
     }
 
     fn explain(&self, why: &io::Error) -> String {
-        let lost_folder =
-            self.folder.as_ref().filter(|folder| !std::path::Path::new(folder).is_dir());
-        let place =
-            lost_folder.map(|folder| format!(" in {}", folder.display())).unwrap_or_default();
+        let lost_dir = self.dir.as_ref().filter(|dir| !std::path::Path::new(dir).is_dir());
+        let place = lost_dir.map(|dir| format!(" in {}", dir.display())).unwrap_or_default();
         format!("{}{place}: {why}", self.words[0].display())
     }
 
@@ -87,8 +85,8 @@ impl Launch {
         if self.captures {
             command.stdout(io::stderr());
         }
-        if let Some(folder) = &self.folder {
-            command.current_dir(folder);
+        if let Some(dir) = &self.dir {
+            command.current_dir(dir);
         }
         for (name, value) in &self.variables {
             super::set_variable(&mut command, name, value.as_ref());
@@ -100,14 +98,14 @@ impl Launch {
     }
 }
 
-struct Keeper {
+struct Supervisor {
     harness: UnixStream,
     /// Readable when a child has ended.
-    bell: UnixStream,
+    wake_fd: UnixStream,
     command: Option<(Pid, Instant)>,
 }
 
-/// The keeper's life. Its argument is the limit of open files that commands are to have.
+/// The supervisor's life. Its argument is the limit of open files that commands are to have.
 pub fn serve(open_files: Option<u64>) -> io::Result<()> {
     process::setsid()?;
     process::set_child_subreaper(Some(process::getpid()))?;
@@ -118,22 +116,22 @@ pub fn serve(open_files: Option<u64>) -> io::Result<()> {
     for signal in cancel::SIGNALS {
         signal_hook::flag::register(signal, std::sync::Arc::default())?;
     }
-    let (bell, ringer) = UnixStream::pair()?;
-    bell.set_nonblocking(true)?;
+    let (wake_fd, ringer) = UnixStream::pair()?;
+    wake_fd.set_nonblocking(true)?;
     signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, ringer)?;
     let harness = io::stdin().as_fd().try_clone_to_owned()?.into();
-    let mut keeper = Keeper { harness, bell, command: None };
-    let served = keeper.obey();
-    keeper.sweep(BLINK, Signal::TERM, GRACE);
+    let mut supervisor = Supervisor { harness, wake_fd, command: None };
+    let served = supervisor.serve_request();
+    supervisor.sweep(BLINK, Signal::TERM, GRACE);
     served
 }
 
-impl Keeper {
-    fn obey(&mut self) -> io::Result<()> {
+impl Supervisor {
+    fn serve_request(&mut self) -> io::Result<()> {
         let mut inbox = Inbox::default();
         loop {
             let [has_orders, rang] =
-                wire::readable([self.harness.as_fd(), self.bell.as_fd()], None);
+                wire::readable([self.harness.as_fd(), self.wake_fd.as_fd()], None);
             if rang {
                 self.reap();
             }
@@ -142,13 +140,13 @@ impl Keeper {
             }
             while let Some(order) = inbox.take() {
                 match order? {
-                    Order::Start(launch) => match launch.spawn() {
+                    Request::Start(launch) => match launch.spawn() {
                         Ok(pid) => self.command = Some((pid, Instant::now())),
                         Err(why) => {
                             wire::send(&self.harness, &Reply::NotStarted(launch.explain(&why)))?
                         }
                     },
-                    Order::Sweep { settling, signal, grace } => {
+                    Request::Sweep { settling, signal, grace } => {
                         let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
                         let swept = self.sweep(settling, signal, grace);
                         wire::send(&self.harness, &swept)?;
@@ -160,7 +158,7 @@ impl Keeper {
 
     /// Collects the dead, reports the command's end, and says whether no child is left.
     fn reap(&mut self) -> bool {
-        let _ = self.bell.read(&mut [0; 256]);
+        let _ = self.wake_fd.read(&mut [0; 256]);
         let mut exited = None;
         let is_alone = loop {
             match process::wait(WaitOptions::NOHANG) {
@@ -186,7 +184,7 @@ impl Keeper {
             if Instant::now() >= until {
                 return false;
             }
-            wire::readable([self.bell.as_fd()], Some(until));
+            wire::readable([self.wake_fd.as_fd()], Some(until));
         }
         true
     }

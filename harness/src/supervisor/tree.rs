@@ -11,14 +11,14 @@ pub struct Member {
     /// The program's name. A command line could hold a secret.
     pub name: String,
     state: char,
-    pub started: Moment,
+    pub started: ProcessStart,
 }
 
 /// Orders the starts of processes: by the kernel's clock ticks, and within one tick by pid.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
-pub struct Moment(u64, i32);
+pub struct ProcessStart(u64, i32);
 
-impl Moment {
+impl ProcessStart {
     pub fn now() -> Self {
         let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
         let rate = rustix::param::clock_ticks_per_second();
@@ -42,7 +42,7 @@ impl Member {
             parent: fields.get(1)?.parse().ok()?,
             name: name.to_owned(),
             state: rest.chars().next()?,
-            started: Moment(fields.get(19)?.parse().ok()?, pid),
+            started: ProcessStart(fields.get(19)?.parse().ok()?, pid),
         })
     }
 

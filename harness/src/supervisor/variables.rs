@@ -4,9 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::Command;
 
-/// A value like PATH's, with `folder` first.
-pub fn joined(folder: &Path, rest: Option<OsString>) -> OsString {
-    let mut value = folder.as_os_str().to_owned();
+/// A value like PATH's, with `dir` first.
+pub fn joined(dir: &Path, rest: Option<OsString>) -> OsString {
+    let mut value = dir.as_os_str().to_owned();
     if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
         value.push(":");
         value.push(rest);

@@ -147,6 +147,7 @@ fn a_missing_stage_is_not_green() {
     project.harness(&["run", "--suite", "b", "--out", "runs/loose"]).is(0, "");
     let gated = project.json(&["gate", "runs"]);
     assert_eq!(gated.is(3, "").value()["gaps"], json!(["stage two: it has no run"]));
+    assert_eq!(gated.value()["gap_details"][0]["kind"], "missing_stage");
     run_stage(&project, "two");
     let gated = project.json(&["gate", "runs"]).is(0, "").value();
     assert_eq!(gated["gate"]["stages"][1]["counts"]["known"], 1);

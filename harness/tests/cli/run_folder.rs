@@ -42,6 +42,24 @@ fn only_tests_that_ran_count_towards_a_minimum() {
 }
 
 #[test]
+fn a_gap_keeps_its_kind_when_stored_and_a_record_without_kinds_opens() {
+    let project = Project::new();
+    project.write("harness.toml", shell_suite("s", &passed("a", "t"), "exit 7"));
+    let ran = project.json(&["run", "--out", "out"]).is(3, "").value();
+    let gap = |kind| json!([{"kind": kind, "suite": "s", "message": ran["gaps"][0]}]);
+    let replay = |path| project.json(&["replay", path]).is(3, "").value()["gap_details"].clone();
+    assert_eq!(ran["gap_details"], gap("runner"));
+    assert_eq!(replay("out"), gap("runner"));
+    assert_eq!(replay("out/junit.xml"), gap("runner"));
+
+    let record = project.read("out/record.jsonl");
+    for kind in ["", r#""kind":"of_a_later_release","#] {
+        project.write("other/record.jsonl", record.replace(r#""kind":"runner","#, kind));
+        assert_eq!(replay("other"), gap("unknown"));
+    }
+}
+
+#[test]
 fn a_suite_without_its_gpu_is_no_proof_unless_it_is_optional() {
     let project = Project::new();
     let config = shell_suite("cpu", &passed("a", "t"), "")
@@ -64,9 +82,9 @@ fn a_suite_without_its_gpu_is_no_proof_unless_it_is_optional() {
     let mut compiler = std::process::Command::new("cc");
     compiler.args(["-shared", "-fPIC", "sick.c", "-o", "libcuda.so"]).current_dir(project.path(""));
     assert!(compiler.status().unwrap().success());
-    let mut with_sick_driver = project.command(&["run"]);
-    with_sick_driver.env("LD_LIBRARY_PATH", project.path(""));
-    Output::of(with_sick_driver).is(3, "the CUDA driver says CUDA_ERROR_UNKNOWN");
+    let mut with_broken_driver = project.command(&["run"]);
+    with_broken_driver.env("LD_LIBRARY_PATH", project.path(""));
+    Output::of(with_broken_driver).is(3, "the CUDA driver says CUDA_ERROR_UNKNOWN");
 }
 
 #[test]

@@ -84,7 +84,7 @@ fn each_test_has_gpus_of_its_own_among_the_callers() {
 }
 
 #[test]
-fn a_sick_gpu_is_no_regression() {
+fn an_unhealthy_gpu_is_no_regression() {
     let project = with_gpus();
     let sicken = "echo $CUDA_VISIBLE_DEVICES >> sick";
     let crash = format!("{sicken}; kill -ABRT $$");
@@ -98,13 +98,16 @@ fn a_sick_gpu_is_no_regression() {
         None,
         &["run", "--jobs", "1", "--out", "out"],
     );
-    output.is(3, "GPU 0 is sick: the CUDA driver says CUDA_ERROR_ECC_UNCORRECTABLE");
+    output.is(3, "GPU 0 is unhealthy: the CUDA driver says CUDA_ERROR_ECC_UNCORRECTABLE");
     assert_eq!(output.statuses(), ["a_wrong_sum not_run", "b_crash not_run", "c passed"]);
+    assert_eq!(output.value()["gap_details"][0]["kind"], "unhealthy_gpu");
     assert_eq!(project.take_words("seen"), ["1"]);
     assert_eq!(project.json(&["replay", "out"]).stdout, output.stdout);
 
-    on_gpus(&project, None, &["run", "--test", "c"]).is(3, "GPU 0 is sick").is(3, "\"passed\":1");
-    on_gpus(&project, None, &["doctor"]).is(3, "GPU 0 is sick");
+    on_gpus(&project, None, &["run", "--test", "c"])
+        .is(3, "GPU 0 is unhealthy")
+        .is(3, "\"passed\":1");
+    on_gpus(&project, None, &["doctor"]).is(3, "GPU 0 is unhealthy");
     project.take_words("sick");
     let quiet = format!("{sicken}; false");
     on_gpus(project.with_ctest(&[("t", &quiet, "")], "gpus = 1"), None, &["run"])

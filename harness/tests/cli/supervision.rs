@@ -335,7 +335,7 @@ fn a_resumed_command_cannot_pass_on_its_earlier_report() {
 }
 
 #[test]
-fn a_test_that_kills_its_keeper_still_leaves_nothing() {
+fn a_test_that_kills_its_supervisor_still_leaves_nothing() {
     let project = Project::new();
     let tests =
         [("kills", "setsid sleep 600 & kill -KILL $PPID; sleep 600", ""), ("next", "true", "")];

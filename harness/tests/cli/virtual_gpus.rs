@@ -65,10 +65,10 @@ fn without_a_gpu_no_suite_runs_as_if_it_had_virtual_ones() {
 }
 
 #[test]
-fn when_the_real_gpu_is_sick_they_all_are() {
+fn when_the_real_gpu_is_unhealthy_they_all_are() {
     let project = with_gpus();
     let tests = [("a", "echo 2 > sick; kill -SEGV $$", ""), ("b", "true", "DEPENDS a")];
     project.with_ctest(&tests, "gpus = 1");
     let output = on_gpus(&project, Some("2,3"), &["run", "--virtual-gpus", "4", "--jobs", "2"]);
-    assert_eq!(output.is(3, "GPU 2 is sick").statuses(), ["a not_run", "b not_run"]);
+    assert_eq!(output.is(3, "GPU 2 is unhealthy").statuses(), ["a not_run", "b not_run"]);
 }

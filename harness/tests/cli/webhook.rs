@@ -138,10 +138,10 @@ fn the_url_reaches_no_test_and_no_file() {
 }
 
 #[test]
-fn no_test_finds_the_url_in_the_harness_or_its_keeper() {
+fn no_test_finds_the_url_in_the_harness_or_its_supervisor() {
     let (project, server) = (Project::new(), Server::with_status(200));
-    let script = "keeper=$PPID; harness=$(awk '/^PPid/ {print $2}' /proc/$keeper/status); \
-        cat /proc/$harness/comm /proc/$$/environ /proc/$keeper/environ /proc/$harness/environ > seen; true";
+    let script = "supervisor=$PPID; harness=$(awk '/^PPid/ {print $2}' /proc/$supervisor/status); \
+        cat /proc/$harness/comm /proc/$$/environ /proc/$supervisor/environ /proc/$harness/environ > seen; true";
     project.write("harness.toml", shell_suite("s", &passed("c", "t"), script));
     let mut command = project.command(&["run", "--webhook", "slack"]);
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::side::{Side, suites};
 use super::{State, Subject};
-use harness_triage::history::Mark;
+use harness_triage::history::StoredOutcome;
 use harness_triage::model::Run;
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -30,7 +30,7 @@ pub struct Blamed {
 
 impl Blame {
     pub fn of(theirs: &Side, ours: &Side) -> Self {
-        use Mark::{Failed, Flaky, Passed};
+        use StoredOutcome::{Failed, Flaky, Passed};
         let mut blame = Self::default();
         let only_theirs = theirs.tests.keys().filter(|test| !ours.tests.contains_key(*test));
         for test @ &(suite, id) in ours.tests.keys().chain(only_theirs) {

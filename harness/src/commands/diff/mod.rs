@@ -13,9 +13,9 @@ pub use blame::{Blame, Blamed};
 pub use side::State;
 
 use harness_triage::evaluate::Verdict;
-use harness_triage::history::Mark;
+use harness_triage::history::StoredOutcome;
 use harness_triage::model::{Gaps, Producer, Run, SuiteRun, TestId};
-use side::{Naming, Place, Side, suites};
+use side::{Naming, Side, SuiteKey, suites};
 
 /// Smaller rises are noise, whatever their factor.
 const LEAST_SECONDS: f64 = 1.0;
@@ -24,7 +24,7 @@ const LEAST_BYTES: f64 = 1024.0;
 // The most urgent first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Class {
+pub enum ChangeKind {
     NewlyFailing,
     FailingDifferently,
     NewlyFlaky,
@@ -38,9 +38,9 @@ pub enum Class {
     Added,
 }
 
-impl Class {
+impl ChangeKind {
     const ALL: [Self; 9] = {
-        use Class::*;
+        use ChangeKind::*;
         [
             NewlyFailing,
             FailingDifferently,
@@ -56,7 +56,7 @@ impl Class {
 }
 
 pub struct Options {
-    pub deny: Vec<Class>,
+    pub deny: Vec<ChangeKind>,
     pub slower: f64,
     pub more_output: f64,
     pub whose: bool,
@@ -66,7 +66,7 @@ pub struct Options {
 pub struct Diff {
     pub version: u32,
     pub verdict: Verdict,
-    pub counts: BTreeMap<Class, usize>,
+    pub counts: BTreeMap<ChangeKind, usize>,
     /// A test can be in several classes.
     pub changes: Vec<Change>,
     /// The tests that fail in the same way in both.
@@ -75,7 +75,7 @@ pub struct Diff {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failures: Option<Blame>,
     /// What `--deny` names and there is.
-    pub denied: Vec<Class>,
+    pub denied: Vec<ChangeKind>,
     #[serde(flatten)]
     pub gaps: Gaps,
     #[serde(skip)]
@@ -93,7 +93,7 @@ pub struct Subject {
 }
 
 impl Subject {
-    fn new((suite, variant): Place, id: Option<&TestId>) -> Self {
+    fn new((suite, variant): SuiteKey, id: Option<&TestId>) -> Self {
         Self {
             suite: suite.map(str::to_owned),
             variant: variant.map(str::to_owned),
@@ -104,7 +104,7 @@ impl Subject {
 
 #[derive(Serialize, JsonSchema)]
 pub struct Change {
-    pub change: Class,
+    pub change: ChangeKind,
     #[serde(flatten)]
     pub subject: Subject,
     /// Null for a test that is not in that run.
@@ -112,17 +112,17 @@ pub struct Change {
     pub after: Option<State>,
 }
 
-fn outcome_class(before: Option<&State>, after: Option<&State>) -> Option<Class> {
-    use Mark::{Failed, Flaky, NotRun, Passed, Skipped};
+fn outcome_class(before: Option<&State>, after: Option<&State>) -> Option<ChangeKind> {
+    use StoredOutcome::{Failed, Flaky, NotRun, Passed, Skipped};
     let is_alike = before.zip(after).is_some_and(|(a, b)| a.fails_within(b) && b.fails_within(a));
     match (before.and_then(|state| state.outcome), after.and_then(|state| state.outcome)) {
-        (_, None) => Some(Class::Removed),
-        (Some(Failed), Some(Failed)) => (!is_alike).then_some(Class::FailingDifferently),
-        (_, Some(Failed)) => Some(Class::NewlyFailing),
-        (Some(Failed), Some(Passed)) => Some(Class::Fixed),
+        (_, None) => Some(ChangeKind::Removed),
+        (Some(Failed), Some(Failed)) => (!is_alike).then_some(ChangeKind::FailingDifferently),
+        (_, Some(Failed)) => Some(ChangeKind::NewlyFailing),
+        (Some(Failed), Some(Passed)) => Some(ChangeKind::Fixed),
         (Some(Flaky), Some(Flaky)) | (_, Some(Passed)) => None,
-        (_, Some(Flaky)) => Some(Class::NewlyFlaky),
-        (Some(Passed | Flaky | Failed), Some(Skipped | NotRun)) => Some(Class::NewlySkipped),
+        (_, Some(Flaky)) => Some(ChangeKind::NewlyFlaky),
+        (Some(Passed | Flaky | Failed), Some(Skipped | NotRun)) => Some(ChangeKind::NewlySkipped),
         (None | Some(Skipped | NotRun), Some(Skipped | NotRun)) => None,
     }
 }
@@ -133,7 +133,7 @@ impl Options {
         before: &State,
         after: &State,
         has_output: bool,
-    ) -> impl Iterator<Item = Class> + use<> {
+    ) -> impl Iterator<Item = ChangeKind> + use<> {
         let grew = |before: f64, after: f64, factor: f64, least| {
             after >= before * factor && after - before >= least
         };
@@ -145,9 +145,12 @@ impl Options {
                 self.more_output,
                 LEAST_BYTES,
             );
-        [is_slower.then_some(Class::MuchSlower), is_louder.then_some(Class::MuchMoreOutput)]
-            .into_iter()
-            .flatten()
+        [
+            is_slower.then_some(ChangeKind::MuchSlower),
+            is_louder.then_some(ChangeKind::MuchMoreOutput),
+        ]
+        .into_iter()
+        .flatten()
     }
 }
 
@@ -186,7 +189,7 @@ pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
 
     let (mut changes, mut failing_alike, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
     let mut report =
-        |change, suite: Place, id: Option<&TestId>, was: Option<&State>, is: Option<&State>| {
+        |change, suite: SuiteKey, id: Option<&TestId>, was: Option<&State>, is: Option<&State>| {
             changes.push(Change {
                 change,
                 subject: Subject::new(suite, id),
@@ -199,10 +202,11 @@ pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
         let (was, is) = (old.tests.get(test), new.tests.get(test));
         let mut classes = Vec::from_iter(outcome_class(was, is));
         match (was, is) {
-            (None, _) => classes.push(Class::Added),
+            (None, _) => classes.push(ChangeKind::Added),
             (Some(was), Some(is)) if classes.is_empty() && was.outcome == is.outcome => {
                 failing_alike.extend(
-                    (is.outcome == Some(Mark::Failed)).then(|| Subject::new(suite, Some(id))),
+                    (is.outcome == Some(StoredOutcome::Failed))
+                        .then(|| Subject::new(suite, Some(id))),
                 );
                 classes.extend(options.growth(was, is, has_output));
                 old.suites[&suite].add(was);
@@ -227,7 +231,7 @@ pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
     }
     changes.sort_by_key(|change| change.change);
 
-    let mut counts: BTreeMap<_, _> = Class::ALL.map(|class| (class, 0)).into();
+    let mut counts: BTreeMap<_, _> = ChangeKind::ALL.map(|class| (class, 0)).into();
     changes.iter().for_each(|change| *counts.entry(change.change).or_default() += 1);
     let denied: Vec<_> = counts
         .keys()

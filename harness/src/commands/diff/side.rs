@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use harness_triage::evaluate;
-use harness_triage::history::{Mark, are_alike};
+use harness_triage::history::{StoredOutcome, are_alike};
 use harness_triage::known::List;
 use harness_triage::model::{Gap, Outcome, Run, SuiteRun, TestId, TestResult};
 use harness_triage::signature::Signature;
@@ -14,7 +14,7 @@ use harness_triage::signature::Signature;
 #[derive(Clone, Default, Serialize, JsonSchema)]
 pub struct State {
     /// Null for a whole suite.
-    pub outcome: Option<Mark>,
+    pub outcome: Option<StoredOutcome>,
     /// Of each of its failures.
     pub signatures: Vec<Signature>,
     pub seconds: f64,
@@ -24,7 +24,7 @@ pub struct State {
 impl State {
     /// A test that is in several reports has the worst of each, and all their failures.
     fn note(&mut self, id: &TestId, result: &TestResult) {
-        self.outcome = self.outcome.max(Some(Mark::of(&result.outcome)));
+        self.outcome = self.outcome.max(Some(StoredOutcome::of(&result.outcome)));
         self.seconds = self.seconds.max(result.seconds);
         self.output_bytes = self.output_bytes.max(result.output_bytes);
         let parts = result.outcome.failure().into_iter().flat_map(|failure| failure.parts());
@@ -52,7 +52,7 @@ pub fn suites(runs: &[Run]) -> impl Iterator<Item = &SuiteRun> {
 }
 
 /// A suite's name and variant.
-pub type Place<'a> = (Option<&'a str>, Option<&'a str>);
+pub type SuiteKey<'a> = (Option<&'a str>, Option<&'a str>);
 
 /// Which suite of one run is which of the other.
 pub struct Naming<'a> {
@@ -78,16 +78,16 @@ impl<'a> Naming<'a> {
         Self { unnamed: names.iter().copied().next().filter(|_| names.len() == 1), with_variants }
     }
 
-    fn place(&self, suite: &'a SuiteRun) -> Place<'a> {
+    fn place(&self, suite: &'a SuiteRun) -> SuiteKey<'a> {
         let name = suite.name.as_deref();
         (name.or(self.unnamed), suite.variant().filter(|_| self.with_variants.contains(&name)))
     }
 }
 
 pub struct Side<'a> {
-    pub tests: IndexMap<(Place<'a>, &'a TestId), State>,
+    pub tests: IndexMap<(SuiteKey<'a>, &'a TestId), State>,
     /// By suite, what was printed outside its tests.
-    pub suites: IndexMap<Place<'a>, State>,
+    pub suites: IndexMap<SuiteKey<'a>, State>,
 }
 
 impl<'a> Side<'a> {
@@ -108,7 +108,7 @@ impl<'a> Side<'a> {
         let unselected = suites(runs)
             .flat_map(|suite| suite.unselected.iter().map(|id| (naming.place(suite), id)));
         for test in unselected.filter(|test| earlier.tests.contains_key(test)) {
-            self.tests.entry(test).or_default().outcome.get_or_insert(Mark::NotRun);
+            self.tests.entry(test).or_default().outcome.get_or_insert(StoredOutcome::NotRun);
         }
     }
 }

@@ -6,18 +6,18 @@ use super::plan::{Plan, PlannedStage};
 use harness_triage::evaluate::{
     Action, Gate, HistoryInput, Policy, Skip, StageVerdict, Verdict, evaluate,
 };
-use harness_triage::known::{Condition, List, Wanted};
+use harness_triage::known::{Condition, FactMatcher, List};
 use harness_triage::model::{Facts, Gap, GapKind, Run, VIRTUAL_GPUS};
 use harness_triage::shard;
 
 /// What the runs must show.
-pub struct Required<'a> {
+pub struct Requirements<'a> {
     pub plan: &'a Plan,
     pub commit: &'a str,
     pub content: &'a str,
 }
 
-impl Required<'_> {
+impl Requirements<'_> {
     /// Sorts `runs` by stage, and finds what they lack.
     pub fn audit(&self, runs: &mut Vec<Run>, list: &List, today: NaiveDate) -> Gate {
         let Plan { action, message, actor, satisfies_check, .. } = self.plan;
@@ -57,8 +57,8 @@ impl Required<'_> {
             Some(commit) if commit == self.commit => None,
             Some(commit) => Some(format!(
                 "the plan is for commit {}, and this is {}",
-                short(commit),
-                short(self.commit)
+                short_hash(commit),
+                short_hash(self.commit)
             )),
             None => Some("the plan names no commit".into()),
         };
@@ -96,7 +96,7 @@ impl Required<'_> {
                 lacks.insert(GapKind::ContentMismatch.gap(format!(
                     "its run, on commit {}, tested other content than this checkout has, \
                      so it cannot be reused",
-                    short(&tested.commit)
+                    short_hash(&tested.commit)
                 )));
             }
             let hardware = run.suites.iter().filter_map(|suite| hardware_lack(stage, &suite.facts));
@@ -122,14 +122,15 @@ impl Required<'_> {
     }
 }
 
-pub fn short(commit: &str) -> &str {
+pub fn short_hash(commit: &str) -> &str {
     commit.get(..12).unwrap_or(commit)
 }
 
 fn hardware_lack(stage: &PlannedStage, facts: &Facts) -> Option<String> {
     let is_on = |wanted: &str| {
         let fits = |fact| {
-            Condition::new(fact, &Wanted::Text(wanted.into())).is_ok_and(|rule| rule.fits(facts))
+            Condition::new(fact, &FactMatcher::Text(wanted.into()))
+                .is_ok_and(|rule| rule.fits(facts))
         };
         fits("gpu") || fits("arch")
     };

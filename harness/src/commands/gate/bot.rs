@@ -1,13 +1,13 @@
 //! The commands that a pull-request comment can give.
 
-use crate::config::{Config, Moment, Stage};
+use crate::config::{Config, Stage, StageTiming};
 use harness_triage::error::Result;
 use harness_triage::text::suggest;
 
 pub const NAME: &str = "/bot";
 
 pub enum Command {
-    Run(Wishes),
+    Run(BotOptions),
     Kill,
     Skip { comment: String },
     ReusePipeline,
@@ -19,7 +19,7 @@ pub type Parser = fn(&str) -> Result<Command>;
 
 /// The options of `/bot run`, which `/bot help` describes.
 #[derive(Default)]
-pub struct Wishes {
+pub struct BotOptions {
     pub stage_list: Option<Vec<String>>,
     pub extra_stage: Option<Vec<String>>,
     pub gpu_type: Option<Vec<String>>,
@@ -64,10 +64,10 @@ fn names<'a>(flag: &str, words: &'a Option<Vec<String>>) -> Result<Vec<&'a str>>
     }
 }
 
-impl Wishes {
+impl BotOptions {
     /// Nothing waits on a run after the merge, so it shows all that is broken.
-    pub fn at(moment: Moment) -> Self {
-        let is_merged = moment == Moment::PostMerge;
+    pub fn at(timing: StageTiming) -> Self {
+        let is_merged = timing == StageTiming::PostMerge;
         Self { post_merge: is_merged, disable_fail_fast: is_merged, ..Self::default() }
     }
 
@@ -102,7 +102,9 @@ impl Wishes {
         let takes = |stage: &Stage, post_merge: bool| {
             let is_offered = match self.stage_list {
                 Some(_) => listed.contains(&stage.name()),
-                None => stage.when == Moment::PreMerge || post_merge || self.only_multi_gpu_test,
+                None => {
+                    stage.when == StageTiming::PreMerge || post_merge || self.only_multi_gpu_test
+                }
             };
             let is_barred = match stage.multi_gpu {
                 true => self.disable_multi_gpu_test,

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::Moment;
+use crate::config::StageTiming;
 use harness_triage::error::{At, Result};
 
 /// A person's role in the repository, as GitHub's API names it.
@@ -21,7 +21,7 @@ pub enum Permission {
 }
 
 pub enum Trigger {
-    Change(Moment),
+    Change(StageTiming),
     Comment(String),
     Label(String),
     /// A change in the merge queue that was skipped as a pull request, with the reason.
@@ -31,7 +31,7 @@ pub enum Trigger {
     Other(String),
 }
 
-pub struct Occasion {
+pub struct EventContext {
     pub trigger: Trigger,
     pub commit: Option<String>,
     /// The commit that the change is to be merged into.
@@ -143,10 +143,10 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&crate::files::read(path)?).at(path)
 }
 
-impl Occasion {
+impl EventContext {
     /// Asked for at a terminal, by somebody who needs no permission.
-    pub fn local(comment: Option<String>, moment: Moment) -> Self {
-        let trigger = comment.map_or(Trigger::Change(moment), Trigger::Comment);
+    pub fn local(comment: Option<String>, timing: StageTiming) -> Self {
+        let trigger = comment.map_or(Trigger::Change(timing), Trigger::Comment);
         Self { may_write: Some(true), ..Self::of(trigger) }
     }
 
@@ -193,11 +193,11 @@ impl Occasion {
             "pull_request" | "pull_request_target" => {
                 let trigger = match &*event.action {
                     "opened" | "synchronize" | "reopened" | "ready_for_review" => {
-                        Trigger::Change(Moment::PreMerge)
+                        Trigger::Change(StageTiming::PreMerge)
                     }
                     // It has another target now, and so another merge.
                     "edited" if event.changes.is_some_and(|changes| changes.base.is_some()) => {
-                        Trigger::Change(Moment::PreMerge)
+                        Trigger::Change(StageTiming::PreMerge)
                     }
                     "labeled" => Trigger::Label(event.label.ok_or(lacks("label")).at(path)?.name),
                     "closed" => Trigger::Closed,
@@ -213,11 +213,11 @@ impl Occasion {
             "merge_group" => {
                 let group = event.merge_group.ok_or(lacks("merge_group")).at(path)?;
                 let (commit, base) = (Some(group.head_sha), Some(group.base_sha));
-                Self { commit, base, ..Self::of(Trigger::Change(Moment::PreMerge)) }
+                Self { commit, base, ..Self::of(Trigger::Change(StageTiming::PreMerge)) }
             }
             "push" if event.deleted => Self::of(Trigger::Other("a branch was deleted".into())),
             "push" | "schedule" | "workflow_dispatch" => {
-                Self { commit: event.after, ..Self::of(Trigger::Change(Moment::PostMerge)) }
+                Self { commit: event.after, ..Self::of(Trigger::Change(StageTiming::PostMerge)) }
             }
             _ => {
                 bail!(

@@ -6,7 +6,7 @@ mod change;
 mod event;
 mod plan;
 
-pub use audit::{Required, short};
+pub use audit::{Requirements, short_hash};
 pub use change::compare_tests;
-pub use event::{Occasion, Payloads, Permission, Trigger, full_hash};
+pub use event::{EventContext, Payloads, Permission, Trigger, full_hash};
 pub use plan::Plan;

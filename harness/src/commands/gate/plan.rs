@@ -5,10 +5,10 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::audit::short;
-use super::bot::{self, Command, Wishes};
-use super::event::{Occasion, Trigger};
-use crate::config::{Config, Moment, Stage};
+use super::audit::short_hash;
+use super::bot::{self, BotOptions, Command};
+use super::event::{EventContext, Trigger};
+use crate::config::{Config, Stage, StageTiming};
 use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Action;
 use harness_triage::model::Shard;
@@ -75,7 +75,7 @@ pub struct Job {
 }
 
 impl Plan {
-    pub fn make(config: &Config, occasion: &Occasion, parse: bot::Parser) -> Result<Self> {
+    pub fn make(config: &Config, occasion: &EventContext, parse: bot::Parser) -> Result<Self> {
         let label = &config.gate.approval_label;
         let idle = |action, message: Option<String>| Self {
             version: VERSION,
@@ -104,14 +104,14 @@ impl Plan {
             Trigger::Other(what) => return saying(Action::Ignore, what),
             Trigger::Closed => Command::Kill,
             Trigger::Skipped(reason) => Command::Skip { comment: reason.clone() },
-            Trigger::Change(moment) => Command::Run(Wishes::at(*moment)),
+            Trigger::Change(timing) => Command::Run(BotOptions::at(*timing)),
             Trigger::Label(given) if !given.eq_ignore_ascii_case(label) || !occasion.is_fork => {
                 return saying(Action::Ignore, "the label approves no fork");
             }
             Trigger::Label(_) if !may_write()? => {
                 return saying(Action::Refuse, "only people with write access approve a commit");
             }
-            Trigger::Label(_) => Command::Run(Wishes::at(Moment::PreMerge)),
+            Trigger::Label(_) => Command::Run(BotOptions::at(StageTiming::PreMerge)),
             Trigger::Comment(comment) => match bot::addressed(comment)
                 .map(|text| command_for(occasion, text, parse))
             {
@@ -129,8 +129,10 @@ impl Plan {
             Command::Skip { comment } => {
                 Ok(Self { satisfies_check: true, ..idle(Action::Skip, Some(comment)) })
             }
-            Command::ReusePipeline => idle(Action::Reuse, None).with(config, &Wishes::default()),
-            Command::Run(wishes) => idle(Action::Run, None).with(config, &wishes),
+            Command::ReusePipeline => {
+                idle(Action::Reuse, None).with(config, &BotOptions::default())
+            }
+            Command::Run(options) => idle(Action::Run, None).with(config, &options),
         };
         let approves = matches!(occasion.trigger, Trigger::Label(_));
         match plan {
@@ -158,10 +160,10 @@ impl Plan {
         }
     }
 
-    fn with(mut self, config: &Config, wishes: &Wishes) -> Result<Self> {
-        let stages = wishes.stages(config)?;
+    fn with(mut self, config: &Config, options: &BotOptions) -> Result<Self> {
+        let stages = options.stages(config)?;
         if self.action == Action::Run {
-            let jobs = stages.iter().flat_map(|stage| jobs(stage, wishes.skip_test));
+            let jobs = stages.iter().flat_map(|stage| jobs(stage, options.skip_test));
             self.matrix.include = jobs.collect();
         }
         if self.matrix.include.len() > MOST_JOBS {
@@ -177,9 +179,9 @@ impl Plan {
         Ok(Self {
             stages: planned.collect(),
             suites_in_no_stage: config.suites_in_no_stage(),
-            satisfies_check: wishes.narrowed_by().is_none(),
-            narrowed_by: wishes.narrowed_by().map(Into::into),
-            fail_fast: !wishes.disable_fail_fast,
+            satisfies_check: options.narrowed_by().is_none(),
+            narrowed_by: options.narrowed_by().map(Into::into),
+            fail_fast: !options.disable_fail_fast,
             ..self
         })
     }
@@ -196,7 +198,7 @@ impl Plan {
 }
 
 /// A comment's event names no commit, and the head may have moved since its author looked.
-fn command_for(occasion: &Occasion, text: &str, parse: bot::Parser) -> Result<Command> {
+fn command_for(occasion: &EventContext, text: &str, parse: bot::Parser) -> Result<Command> {
     let (named, text) = bot::take_commit(text)?;
     let command = parse(&text)?;
     let head = occasion.commit.as_deref().unwrap_or_default();
@@ -205,7 +207,7 @@ fn command_for(occasion: &Occasion, text: &str, parse: bot::Parser) -> Result<Co
         occasion.pushed.zip(occasion.commented).is_some_and(|(push, said)| push >= said);
     match (named, &command) {
         (Some(named), _) if !head.starts_with(&named) => {
-            Err(error!(Usage, "the command is for {named}, but the head is {}", short(head)))
+            Err(error!(Usage, "the command is for {named}, but the head is {}", short_hash(head)))
         }
         // A kill stops only the runs that began before its comment.
         (None, Command::Run(_) | Command::Skip { .. } | Command::ReusePipeline) if has_moved => {
@@ -213,7 +215,7 @@ fn command_for(occasion: &Occasion, text: &str, parse: bot::Parser) -> Result<Co
                 Usage,
                 "there was a push after this comment, and the head is now {0}\n\
                  If you mean that commit, give the command again with --commit {0}",
-                short(head)
+                short_hash(head)
             ))
         }
         _ => Ok(command),

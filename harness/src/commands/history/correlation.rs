@@ -4,9 +4,9 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::git::ancestry::{Ancestry, Standing};
+use crate::git::ancestry::{Ancestry, CommitRelation};
 use harness_triage::history::flakiness::by_platform;
-use harness_triage::history::{Mark, Sighting, coarse, fact_names};
+use harness_triage::history::{StoredOutcome, TestRecord, fact_names, major_minor};
 use harness_triage::model::COMMIT;
 use harness_triage::text::counted;
 
@@ -15,7 +15,7 @@ const HASH_DIGITS: usize = 12;
 
 /// A test that passed with one value of a fact, and fails in every run with others.
 #[derive(Serialize, JsonSchema)]
-pub struct Turn {
+pub struct CorrelatedFact {
     pub fact: String,
     pub passed_on: String,
     pub passes: usize,
@@ -24,7 +24,7 @@ pub struct Turn {
     pub fails_on: Vec<String>,
 }
 
-impl std::fmt::Display for Turn {
+impl std::fmt::Display for CorrelatedFact {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { fact, passed_on, passes, runs, fails_on } = self;
         match (passes, runs) {
@@ -41,9 +41,9 @@ impl std::fmt::Display for Turn {
     }
 }
 
-pub fn turns(sightings: &[&Sighting]) -> Vec<Turn> {
-    let ran: Vec<_> = sightings.iter().copied().filter(|sighting| sighting.ran()).collect();
-    let of_fact = |fact| turn(&ran, fact, coarse).or_else(|| turn(&ran, fact, str::to_owned));
+pub fn turns(records: &[&TestRecord]) -> Vec<CorrelatedFact> {
+    let ran: Vec<_> = records.iter().copied().filter(|record| record.ran()).collect();
+    let of_fact = |fact| turn(&ran, fact, major_minor).or_else(|| turn(&ran, fact, str::to_owned));
     let mut turns: Vec<_> = fact_names(&ran).into_iter().filter_map(of_fact).collect();
     // The commit changes all the time, so it explains only what nothing else does.
     if turns.len() > 1 {
@@ -52,9 +52,9 @@ pub fn turns(sightings: &[&Sighting]) -> Vec<Turn> {
     turns
 }
 
-fn turn(ran: &[&Sighting], fact: &str, read: fn(&str) -> String) -> Option<Turn> {
-    let with_value = |sighting: &&Sighting| {
-        Some((read(sighting.visit.facts.get(fact)?), sighting.mark == Mark::Failed))
+fn turn(ran: &[&TestRecord], fact: &str, read: fn(&str) -> String) -> Option<CorrelatedFact> {
+    let with_value = |record: &&TestRecord| {
+        Some((read(record.suite.facts.get(fact)?), record.outcome == StoredOutcome::Failed))
     };
     let runs: Vec<_> = ran.iter().filter_map(with_value).collect();
     // By value: its runs and its passes.
@@ -88,7 +88,7 @@ fn turn(ran: &[&Sighting], fact: &str, read: fn(&str) -> String) -> Option<Turn>
     let failing = after.iter().map(|(value, _)| value).filter(|value| always_fails(value));
     let fails_on: indexmap::IndexSet<_> = failing.cloned().collect();
     let (runs, passes) = tally[passed_on.as_str()];
-    (!fails_on.is_empty()).then(|| Turn {
+    (!fails_on.is_empty()).then(|| CorrelatedFact {
         fact: fact.to_owned(),
         passed_on: passed_on.clone(),
         passes,
@@ -102,7 +102,7 @@ fn turn(ran: &[&Sighting], fact: &str, read: fn(&str) -> String) -> Option<Turn>
 pub struct CommitChange {
     pub commit: String,
     /// `failed` or `passed`.
-    pub outcome: Mark,
+    pub outcome: StoredOutcome,
     /// The last tested commit with the other outcome. The cause is after it.
     pub after: String,
 }
@@ -112,57 +112,66 @@ impl std::fmt::Display for CommitChange {
         let [commit, after] =
             [&self.commit, &self.after].map(|hash| hash.get(..HASH_DIGITS).unwrap_or(hash));
         match self.outcome {
-            Mark::Failed => write!(f, "began to fail on commit {commit}, after passing on {after}"),
+            StoredOutcome::Failed => {
+                write!(f, "began to fail on commit {commit}, after passing on {after}")
+            }
             _ => write!(f, "passed again on commit {commit}, after failing on {after}"),
         }
     }
 }
 
-impl Turn {
-    fn covers(&self, run: &Sighting) -> bool {
-        let value = run.visit.facts.get(&self.fact);
-        value.is_some_and(|own| self.fails_on.contains(own) || self.fails_on.contains(&coarse(own)))
+impl CorrelatedFact {
+    fn covers(&self, run: &TestRecord) -> bool {
+        let value = run.suite.facts.get(&self.fact);
+        value.is_some_and(|own| {
+            self.fails_on.contains(own) || self.fails_on.contains(&major_minor(own))
+        })
     }
 
     /// Whether the test passed with another value on a commit that fails with this one, or after it.
-    fn is_proven(&self, runs: &[&Sighting]) -> bool {
+    fn is_proven(&self, runs: &[&TestRecord]) -> bool {
         let Some(first) = runs.iter().position(|run| self.covers(run)) else { return false };
-        let commit = runs[first].visit.facts.get(COMMIT);
+        let commit = runs[first].suite.facts.get(COMMIT);
         let is_beside =
-            |place, run: &Sighting| place > first || run.visit.facts.get(COMMIT) == commit;
-        let mut passes = runs.iter().enumerate().filter(|(_, run)| run.mark != Mark::Failed);
+            |place, run: &TestRecord| place > first || run.suite.facts.get(COMMIT) == commit;
+        let mut passes =
+            runs.iter().enumerate().filter(|(_, run)| run.outcome != StoredOutcome::Failed);
         self.fact != COMMIT && passes.any(|(place, run)| is_beside(place, run))
     }
 }
 
 pub fn commit_changes(
-    sightings: &[&Sighting],
-    turns: &[Turn],
+    records: &[&TestRecord],
+    turns: &[CorrelatedFact],
     ancestry: &Ancestry,
 ) -> Vec<CommitChange> {
-    let mut runs = sightings.to_vec();
+    let mut runs = records.to_vec();
     runs.retain(|run| {
-        run.ran() && run.visit.edits.is_none() && run.visit.facts.contains_key(COMMIT)
+        run.ran() && run.suite.edits.is_none() && run.suite.facts.contains_key(COMMIT)
     });
     let proven: Vec<_> = turns.iter().filter(|turn| turn.is_proven(&runs)).collect();
     runs.retain(|run| !proven.iter().any(|turn| turn.covers(run)));
-    let place = |run: &Sighting| match ancestry.standing(&run.visit) {
-        Standing::Ancestor(place) => Some(place),
+    let place = |run: &TestRecord| match ancestry.standing(&run.suite) {
+        CommitRelation::Ancestor(place) => Some(place),
         _ => None,
     };
     // The runs of other branches lie between the checkout's, and a bisection runs old commits late.
     if runs.iter().any(|run| place(run).is_some()) {
-        runs.retain(|run| !ancestry.standing(&run.visit).is_foreign());
+        runs.retain(|run| !ancestry.standing(&run.suite).is_foreign());
         runs.sort_by_key(|run| std::cmp::Reverse(place(run).unwrap_or(usize::MAX)));
     }
     let mut changes = Vec::new();
     for on_platform in by_platform(runs.iter().copied()) {
         // A commit with both outcomes has none here.
-        let mut commits: IndexMap<&String, Option<Mark>> = IndexMap::new();
+        let mut commits: IndexMap<&String, Option<StoredOutcome>> = IndexMap::new();
         for run in on_platform {
-            let mark = Some(if run.mark == Mark::Failed { Mark::Failed } else { Mark::Passed });
-            let outcome = commits.entry(&run.visit.facts[COMMIT]).or_insert(mark);
-            *outcome = outcome.filter(|_| *outcome == mark);
+            let outcome = Some(if run.outcome == StoredOutcome::Failed {
+                StoredOutcome::Failed
+            } else {
+                StoredOutcome::Passed
+            });
+            let agreed = commits.entry(&run.suite.facts[COMMIT]).or_insert(outcome);
+            *agreed = agreed.filter(|_| *agreed == outcome);
         }
         for ((after, before), (commit, outcome)) in commits.iter().zip(commits.iter().skip(1)) {
             if let Some((_, outcome)) = before.zip(*outcome).filter(|(before, now)| before != now) {
@@ -175,7 +184,7 @@ pub fn commit_changes(
         }
     }
     changes.sort_by_cached_key(|change| {
-        runs.iter().position(|run| run.visit.facts[COMMIT] == change.commit)
+        runs.iter().position(|run| run.suite.facts[COMMIT] == change.commit)
     });
     changes.dedup_by(|a, b| (&a.commit, a.outcome) == (&b.commit, b.outcome));
     changes

@@ -5,17 +5,17 @@ use std::rc::Rc;
 use crate::store::history::History;
 use crate::store::history::query::TestRow;
 use harness_triage::error::Result;
-use harness_triage::history::{Sighting, Visit};
+use harness_triage::history::{SuiteRecord, TestRecord};
 use harness_triage::rename::{self, Change};
 
 /// How many runs away the other name is looked for, since the nearest may have left it out.
 const RUNS_SEARCHED: usize = 8;
 
 /// One name of a test, and what it did under that name.
-pub struct Stage {
+pub struct NameSpan {
     pub test: TestRow,
     /// Not empty.
-    pub sightings: Vec<Sighting>,
+    pub records: Vec<TestRecord>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,17 +24,23 @@ enum Towards {
     Later,
 }
 
-impl Stage {
-    fn edge(&self, towards: Towards) -> &Sighting {
-        &self.sightings[if towards == Towards::Earlier { 0 } else { self.sightings.len() - 1 }]
+impl NameSpan {
+    fn edge(&self, towards: Towards) -> &TestRecord {
+        &self.records[if towards == Towards::Earlier { 0 } else { self.records.len() - 1 }]
     }
 }
 
 /// `own` with the names before and after it, oldest first.
-pub fn of(history: &History, visits: &[Rc<Visit>], own: Stage) -> Result<Vec<Stage>> {
+pub fn of(
+    history: &History,
+    suite_records: &[Rc<SuiteRecord>],
+    own: NameSpan,
+) -> Result<Vec<NameSpan>> {
     let mut stages = vec![own];
     for towards in [Towards::Earlier, Towards::Later] {
-        while let Some(next) = neighbour(history, visits, &stages[stages.len() - 1], towards)? {
+        while let Some(next) =
+            neighbour(history, suite_records, &stages[stages.len() - 1], towards)?
+        {
             stages.push(next);
         }
         if towards == Towards::Earlier {
@@ -46,19 +52,21 @@ pub fn of(history: &History, visits: &[Rc<Visit>], own: Stage) -> Result<Vec<Sta
 
 fn neighbour(
     history: &History,
-    visits: &[Rc<Visit>],
-    own: &Stage,
+    suite_records: &[Rc<SuiteRecord>],
+    own: &NameSpan,
     towards: Towards,
-) -> Result<Option<Stage>> {
+) -> Result<Option<NameSpan>> {
     let edge = own.edge(towards);
-    let is_beyond = |visit: &Visit| match towards {
-        Towards::Earlier => visit.moment < edge.visit.moment,
-        Towards::Later => visit.moment > edge.visit.moment,
+    let is_beyond = |suite_record: &SuiteRecord| match towards {
+        Towards::Earlier => suite_record.order < edge.suite.order,
+        Towards::Later => suite_record.order > edge.suite.order,
     };
-    let mut beyond: Vec<_> = visits
+    let mut beyond: Vec<_> = suite_records
         .iter()
-        .filter(|visit| {
-            is_beyond(visit) && visit.lists_all && visit.may_be_of(edge.visit.suite.as_deref())
+        .filter(|suite_record| {
+            is_beyond(suite_record)
+                && suite_record.lists_all
+                && suite_record.may_be_of(edge.suite.name.as_deref())
         })
         .collect();
     if beyond.is_empty() {
@@ -66,11 +74,11 @@ fn neighbour(
     } else if towards == Towards::Earlier {
         beyond.reverse();
     }
-    let here = history.rows_in(&edge.visit)?;
-    for visit in beyond.into_iter().take(RUNS_SEARCHED) {
-        let there = history.rows_in(visit)?;
+    let here = history.rows_in(&edge.suite)?;
+    for suite_record in beyond.into_iter().take(RUNS_SEARCHED) {
+        let there = history.rows_in(suite_record)?;
         // Shards and other suites have little in common, and what differs in them was not renamed.
-        if here.len().min(there.len()) > 1 && here.is_disjoint(&there) && edge.visit.suite.is_none()
+        if here.len().min(there.len()) > 1 && here.is_disjoint(&there) && edge.suite.name.is_none()
         {
             continue;
         }
@@ -79,20 +87,22 @@ fn neighbour(
         let keys: Vec<_> = ours.iter().map(|(_, id)| rename::short_key(id)).collect();
         let keys: Vec<_> = keys.iter().map(String::as_str).collect();
         let ids: Vec<_> = theirs.iter().map(|(_, id)| id).collect();
-        let pairs = rename::unrivalled(rename::close_pairs(&keys, &ids));
+        let pairs = rename::unique_best_matches(rename::close_pairs(&keys, &ids));
         let Some(pair) = pairs.iter().find(|pair| ours[pair.old].0 == own.test.0) else { continue };
         let test = theirs[pair.new].clone();
-        let mut sightings = history.sightings(visits, std::slice::from_ref(&test))?.remove(0);
-        sightings.retain(|sighting| sighting.visit.may_be_of(edge.visit.suite.as_deref()));
-        let other = sightings.iter().find(|other| other.visit.id == visit.id);
+        let mut records = history.records(suite_records, std::slice::from_ref(&test))?.remove(0);
+        records.retain(|record| record.suite.may_be_of(edge.suite.name.as_deref()));
+        let other = records.iter().find(|other| other.suite.id == suite_record.id);
         let causes = edge.cause.as_ref().zip(other.and_then(|other| other.cause.as_ref()));
         let agree = match (causes.and_then(|(own, other)| own.is_same_as(other)), other) {
             (Some(is_same), _) => is_same,
-            (_, Some(other)) if other.mark == edge.mark => pair.change() != Change::OtherValue,
+            (_, Some(other)) if other.outcome == edge.outcome => {
+                pair.change() != Change::OtherValue
+            }
             _ => pair.change() == Change::Respelled,
         };
-        if agree && !sightings.is_empty() && sightings.iter().all(|other| is_beyond(&other.visit)) {
-            return Ok(Some(Stage { test, sightings }));
+        if agree && !records.is_empty() && records.iter().all(|other| is_beyond(&other.suite)) {
+            return Ok(Some(NameSpan { test, records }));
         }
     }
     Ok(None)

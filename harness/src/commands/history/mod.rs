@@ -6,52 +6,52 @@ mod lineage;
 use std::path::Path;
 
 use chrono::{DateTime, Utc};
-use correlation::{CommitChange, Turn, commit_changes, turns};
+use correlation::{CommitChange, CorrelatedFact, commit_changes, turns};
 use foldhash::HashMap;
 use indexmap::{IndexMap, IndexSet};
-use lineage::Stage;
+use lineage::NameSpan;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::git::ancestry::{Ancestry, Standing};
+use crate::git::ancestry::{Ancestry, CommitRelation};
 use crate::store::history::History;
 use harness_triage::error::{At, Result};
 use harness_triage::history::flakiness::by_platform;
-use harness_triage::history::{Cause, Mark, Sighting, adds_exit_code, coarse};
+use harness_triage::history::{Cause, StoredOutcome, TestRecord, adds_exit_code, major_minor};
 use harness_triage::model::{Facts, TestId};
 use harness_triage::signature::Signature;
 use harness_triage::text::hint;
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(title = "History")]
-pub struct Stories {
+pub struct TestHistories {
     pub version: u32,
     /// Each test that the key names.
-    pub tests: Vec<Story>,
+    pub tests: Vec<TestHistory>,
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct Story {
+pub struct TestHistory {
     pub suite: Option<String>,
     /// The names that it has had, oldest first.
     pub names: Vec<TestId>,
     /// The facts that changed when it began to fail.
-    pub turns: Vec<Turn>,
+    pub turns: Vec<CorrelatedFact>,
     /// The commits on which it began to fail or passed again, oldest first.
     pub commits: Vec<CommitChange>,
     /// Oldest first.
-    pub runs: Vec<Appearance>,
+    pub runs: Vec<HistoryEntry>,
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct Appearance {
+pub struct HistoryEntry {
     #[schemars(with = "String")]
     pub time: DateTime<Utc>,
     pub source: String,
     pub facts: Facts,
     #[serde(flatten)]
     pub id: TestId,
-    pub outcome: Mark,
+    pub outcome: StoredOutcome,
     #[serde(flatten)]
     pub signature: Option<Signature>,
     /// What was recorded, where `signature` is a later run's better one of the same failure.
@@ -61,13 +61,13 @@ pub struct Appearance {
 }
 
 /// Only runs that may be of `suite` and that have `facts` count. `checkout` orders commits.
-pub fn tell(
+pub fn query(
     history: &History,
     key: &str,
     suite: Option<&str>,
     facts: &[(String, String)],
     checkout: &Path,
-) -> Result<Stories> {
+) -> Result<TestHistories> {
     let tests = history.tests_spelled(key)?;
     if tests.is_empty() {
         let all = history.tests()?;
@@ -75,22 +75,25 @@ pub fn tell(
         let hint = hint(name, all.iter().map(|(_, id)| &*id.name));
         return Err(format!("no run has the test {key:?}{hint}")).at(&history.path);
     }
-    let mut visits = history.visits()?;
-    visits.retain(|visit| {
+    let mut suite_records = history.suite_records()?;
+    suite_records.retain(|suite_record| {
         let has = |(fact, wanted): &(String, String)| {
-            visit.facts.get(fact).is_some_and(|value| value == wanted || coarse(value) == *wanted)
+            suite_record
+                .facts
+                .get(fact)
+                .is_some_and(|value| value == wanted || major_minor(value) == *wanted)
         };
-        visit.may_be_of(suite) && facts.iter().all(has)
+        suite_record.may_be_of(suite) && facts.iter().all(has)
     });
     // Without git, the order of the runs stands for that of their commits.
-    let ancestry = Ancestry::of(checkout, visits.iter().map(|visit| &**visit))
-        .unwrap_or_else(|_| Ancestry::without_commits(Standing::Unknown));
-    let mut stories: Vec<Story> = Vec::new();
-    for (sightings, test) in history.sightings(&visits, &tests)?.into_iter().zip(tests) {
-        for (suite, sightings) in by_suite(sightings) {
+    let ancestry = Ancestry::of(checkout, suite_records.iter().map(|suite_record| &**suite_record))
+        .unwrap_or_else(|_| Ancestry::without_commits(CommitRelation::Unknown));
+    let mut stories: Vec<TestHistory> = Vec::new();
+    for (records, test) in history.records(&suite_records, &tests)?.into_iter().zip(tests) {
+        for (suite, records) in by_suite(records) {
             if !stories.iter().any(|told| told.suite == suite && told.names.contains(&test.1)) {
-                let own = Stage { test: test.clone(), sightings };
-                stories.push(story(suite, &lineage::of(history, &visits, own)?, &ancestry));
+                let own = NameSpan { test: test.clone(), records };
+                stories.push(story(suite, &lineage::of(history, &suite_records, own)?, &ancestry));
             }
         }
     }
@@ -98,27 +101,24 @@ pub fn tell(
         true => {
             Err(format!("no run of that suite and with those facts has {key:?}")).at(&history.path)
         }
-        false => Ok(Stories { version: 1, tests: stories }),
+        false => Ok(TestHistories { version: 1, tests: stories }),
     }
 }
 
 /// Raw reports without a suite's name go with the test's suite, if it has only one.
-fn by_suite(sightings: Vec<Sighting>) -> IndexMap<Option<String>, Vec<Sighting>> {
-    let mut names = sightings.iter().filter_map(|sighting| sighting.visit.suite.as_ref());
+fn by_suite(records: Vec<TestRecord>) -> IndexMap<Option<String>, Vec<TestRecord>> {
+    let mut names = records.iter().filter_map(|record| record.suite.name.as_ref());
     let only = names.next().filter(|first| names.all(|name| name == *first)).cloned();
     let mut suites: IndexMap<_, Vec<_>> = IndexMap::new();
-    for sighting in sightings {
-        suites
-            .entry(sighting.visit.suite.clone().or_else(|| only.clone()))
-            .or_default()
-            .push(sighting);
+    for record in records {
+        suites.entry(record.suite.name.clone().or_else(|| only.clone())).or_default().push(record);
     }
     suites
 }
 
 /// For each signature that is outdated or lacks the exit code, the current one of the same failure, where the runs show it.
-fn successors<'a>(sightings: &[&'a Sighting]) -> HashMap<&'a Cause, &'a Cause> {
-    let causes = || sightings.iter().filter_map(|sighting| sighting.cause.as_deref());
+fn successors<'a>(records: &[&'a TestRecord]) -> HashMap<&'a Cause, &'a Cause> {
+    let causes = || records.iter().filter_map(|record| record.cause.as_deref());
     let (outdated, current): (IndexSet<_>, IndexSet<_>) =
         causes().partition(|cause| cause.is_outdated);
     let mut successors = HashMap::default();
@@ -128,7 +128,7 @@ fn successors<'a>(sightings: &[&'a Sighting]) -> HashMap<&'a Cause, &'a Cause> {
         successors.extend(same.map(|new| (old, *new)));
     }
     // A banner has no word of the error, so it goes with the next failure on its platform.
-    for runs in by_platform(sightings.iter().copied()) {
+    for runs in by_platform(records.iter().copied()) {
         let causes: Vec<_> = runs.iter().filter_map(|run| run.cause.as_deref()).collect();
         for pair in causes.windows(2).filter(|pair| pair[0].is_same_as(pair[1]).is_none()) {
             let old = usize::from(pair[1].is_outdated);
@@ -145,32 +145,34 @@ fn successors<'a>(sightings: &[&'a Sighting]) -> HashMap<&'a Cause, &'a Cause> {
     successors
 }
 
-fn story(suite: Option<String>, stages: &[Stage], ancestry: &Ancestry) -> Story {
-    let sightings: Vec<_> = stages.iter().flat_map(|stage| &stage.sightings).collect();
-    let successors = successors(&sightings);
-    let appearances = |stage: &Stage| -> Vec<_> {
-        let appearance = |Sighting { visit, mark, cause, seconds }: &Sighting| {
-            let stored = cause.as_deref();
-            let shown = stored.map(|cause| &successors.get(cause).unwrap_or(&cause).signature);
-            let outdated = stored.map(|cause| &cause.signature).filter(|own| Some(*own) != shown);
-            Appearance {
-                time: visit.moment.time,
-                source: visit.source.clone(),
-                facts: visit.facts.clone(),
-                id: stage.test.1.clone(),
-                outcome: *mark,
-                signature: shown.cloned(),
-                outdated_signature: outdated.map(|signature| signature.text.clone()),
-                seconds: *seconds,
-            }
-        };
-        stage.sightings.iter().map(appearance).collect()
+fn story(suite: Option<String>, stages: &[NameSpan], ancestry: &Ancestry) -> TestHistory {
+    let records: Vec<_> = stages.iter().flat_map(|stage| &stage.records).collect();
+    let successors = successors(&records);
+    let appearances = |stage: &NameSpan| -> Vec<_> {
+        let appearance =
+            |TestRecord { suite: suite_record, outcome, cause, seconds }: &TestRecord| {
+                let stored = cause.as_deref();
+                let shown = stored.map(|cause| &successors.get(cause).unwrap_or(&cause).signature);
+                let outdated =
+                    stored.map(|cause| &cause.signature).filter(|own| Some(*own) != shown);
+                HistoryEntry {
+                    time: suite_record.order.time,
+                    source: suite_record.source.clone(),
+                    facts: suite_record.facts.clone(),
+                    id: stage.test.1.clone(),
+                    outcome: *outcome,
+                    signature: shown.cloned(),
+                    outdated_signature: outdated.map(|signature| signature.text.clone()),
+                    seconds: *seconds,
+                }
+            };
+        stage.records.iter().map(appearance).collect()
     };
-    let turns = turns(&sightings);
-    Story {
+    let turns = turns(&records);
+    TestHistory {
         suite,
         names: stages.iter().map(|stage| stage.test.1.clone()).collect(),
-        commits: commit_changes(&sightings, &turns, ancestry),
+        commits: commit_changes(&records, &turns, ancestry),
         turns,
         runs: stages.iter().flat_map(appearances).collect(),
     }

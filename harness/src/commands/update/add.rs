@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::edit::{Action, Edit};
 use harness_triage::error::Result;
-use harness_triage::evaluate::{self, JudgedTest, Status};
+use harness_triage::evaluate::{self, Status, TriagedTest};
 use harness_triage::known::{Excuse, Index, List, Rule, key, version};
 use harness_triage::model::{
     Failure, Kind, LIBRARY_FILE, Run, SuiteRun, TestId, VARIANT, VIRTUAL_GPUS,
@@ -37,12 +37,12 @@ impl Additions<'_> {
         let (mut entries, mut notes) = (IndexMap::new(), Vec::new());
         // One at a time, since a test can fail in another way in each.
         for run in runs {
-            let judgement = evaluate::classify(std::slice::from_ref(run), self.list, self.today);
+            let report = evaluate::classify(std::slice::from_ref(run), self.list, self.today);
             let mut blocked: HashMap<_, usize> = HashMap::default();
-            for test in judgement.with(Status::NotRun) {
+            for test in report.with(Status::NotRun) {
                 *blocked.entry((&test.suite.name, test.cause())).or_default() += 1;
             }
-            for test @ JudgedTest { suite, id, .. } in judgement.with(Status::Unexpected) {
+            for test @ TriagedTest { suite, id, .. } in report.with(Status::Unexpected) {
                 let failure = test.result.outcome.failure().expect("unexpected");
                 let rules: Vec<_> =
                     index.rules_for(id).into_iter().map(|rule| &self.list.rules[rule]).collect();

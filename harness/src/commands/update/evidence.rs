@@ -7,24 +7,26 @@ use std::rc::Rc;
 use chrono::{DateTime, Utc};
 use foldhash::{HashMap, HashSet};
 
-use crate::git::ancestry::{Ancestry, Standing};
+use crate::git::ancestry::{Ancestry, CommitRelation};
 use crate::store::history::{History, fingerprint};
 use harness_triage::error::{Error, Result};
-use harness_triage::history::{Cause, Mark, Moment, Past, Sighting, Visit, flakiness};
-use harness_triage::known::Reach;
+use harness_triage::history::{
+    Cause, RunOrder, StoredOutcome, SuiteRecord, TestRecord, TestRecords, flakiness,
+};
+use harness_triage::known::SuiteScope;
 use harness_triage::model::{COMMIT, Facts, Failure, Run, SuiteRun, TestId};
 
 /// Orders the given runs after those of the history that have the same time.
 const FIRST_GIVEN_SERIAL: i64 = 1 << 62;
 
 pub struct Evidence<'a> {
-    pub past: Past,
+    pub past: TestRecords,
     /// Why it is unknown which commits the checkout has. No run with a commit then counts.
     pub git_error: Option<Error>,
     ancestry: Ancestry,
     failures: HashMap<&'a TestId, Vec<GivenFailure<'a>>>,
     /// The suites of the given runs. The one at place `n` has the id `-1 - n`.
-    given: Vec<(Rc<Visit>, &'a SuiteRun)>,
+    given: Vec<(Rc<SuiteRecord>, &'a SuiteRun)>,
     history: Option<&'a History>,
     is_listed: &'a dyn Fn(&TestId) -> bool,
     successors: RefCell<HashMap<(i64, Platforms), bool>>,
@@ -32,7 +34,7 @@ pub struct Evidence<'a> {
 
 /// A failure in a given run, whose whole text is known.
 pub struct GivenFailure<'a> {
-    pub visit: Rc<Visit>,
+    pub suite_record: Rc<SuiteRecord>,
     pub suite: &'a SuiteRun,
     pub failure: &'a Failure,
     pub cause: Rc<Cause>,
@@ -52,7 +54,7 @@ impl<'a> Evidence<'a> {
     pub fn gather(
         given: &[&'a [Run]],
         history: Option<&'a History>,
-        (reach, checkout): (&Reach, &Path),
+        (reach, checkout): (&SuiteScope, &Path),
         is_listed: &'a dyn Fn(&TestId) -> bool,
         also_wanted: impl Fn(&TestId) -> bool,
     ) -> Result<Self> {
@@ -70,37 +72,45 @@ impl<'a> Evidence<'a> {
             for run in *runs {
                 // A run that is given twice is one run.
                 let fingerprint = fingerprint(run);
-                moments.insert(fingerprint.clone(), Moment { time, serial });
+                moments.insert(fingerprint.clone(), RunOrder { time, serial });
                 placed.push((fingerprint, run));
             }
         }
-        let mut past = Past::new();
+        let mut past = TestRecords::new();
         // A run's XML does not tell of uncommitted edits, and neither does an older history.
         let mut edits: HashMap<_, _> = placed
             .iter()
             .filter_map(|(own, run)| Some((own.clone(), run.edits.clone()?)))
             .collect();
         if let Some(history) = history {
-            let mut visits = history.visits()?;
-            visits.retain(|visit| visit.suite.is_none() || reach.has(visit.suite.as_deref()));
-            for visit in &mut visits {
-                if let Some(moment) = moments.get(&visit.fingerprint) {
-                    let visit = Rc::make_mut(visit);
-                    edits.extend(visit.edits.take().map(|own| (visit.fingerprint.clone(), own)));
-                    (visit.moment, visit.edits) = (*moment, edits.get(&visit.fingerprint).cloned());
+            let mut suite_records = history.suite_records()?;
+            suite_records.retain(|suite_record| {
+                suite_record.name.is_none() || reach.has(suite_record.name.as_deref())
+            });
+            for suite_record in &mut suite_records {
+                if let Some(order) = moments.get(&suite_record.fingerprint) {
+                    let suite_record = Rc::make_mut(suite_record);
+                    edits.extend(
+                        suite_record
+                            .edits
+                            .take()
+                            .map(|own| (suite_record.fingerprint.clone(), own)),
+                    );
+                    (suite_record.order, suite_record.edits) =
+                        (*order, edits.get(&suite_record.fingerprint).cloned());
                 }
             }
-            past = history.past(&visits, wanted)?;
+            past = history.past(&suite_records, wanted)?;
         }
-        let (mut visits, mut failures) = (Vec::new(), HashMap::<_, Vec<_>>::default());
+        let (mut suite_records, mut failures) = (Vec::new(), HashMap::<_, Vec<_>>::default());
         for (fingerprint, run) in placed {
             for suite in &run.suites {
-                let visit = Rc::new(Visit {
-                    id: -1 - visits.len() as i64,
-                    moment: moments[&fingerprint],
+                let suite_record = Rc::new(SuiteRecord {
+                    id: -1 - suite_records.len() as i64,
+                    order: moments[&fingerprint],
                     fingerprint: fingerprint.clone(),
                     source: run.source.clone(),
-                    suite: suite.name.clone(),
+                    name: suite.name.clone(),
                     facts: suite.facts.clone(),
                     is_whole: run.problems.is_empty(),
                     lists_all: run.problems.is_empty() && suite.shows_every_test(),
@@ -116,39 +126,42 @@ impl<'a> Evidence<'a> {
                     let failure = result.and_then(|result| result.outcome.failure());
                     let cause = failure.map(|failure| Rc::new(Cause::of(id, failure)));
                     if let Some((failure, cause)) = failure.zip(cause.clone()) {
-                        let visit = visit.clone();
+                        let suite_record = suite_record.clone();
                         failures.entry(id).or_default().push(GivenFailure {
-                            visit,
+                            suite_record,
                             suite,
                             failure,
                             cause,
                         });
                     }
-                    past.entry(id.clone()).or_default().push(Sighting {
-                        visit: visit.clone(),
-                        mark: result.map_or(Mark::NotRun, |result| Mark::of(&result.outcome)),
+                    past.entry(id.clone()).or_default().push(TestRecord {
+                        suite: suite_record.clone(),
+                        outcome: result.map_or(StoredOutcome::NotRun, |result| {
+                            StoredOutcome::of(&result.outcome)
+                        }),
                         cause,
                         seconds: result.map_or(0.0, |result| result.seconds),
                     });
                 }
-                visits.push((visit, suite));
+                suite_records.push((suite_record, suite));
             }
         }
-        past.values_mut()
-            .for_each(|sightings| sightings.sort_by_key(|sighting| sighting.visit.moment));
-        let sighted = past.values().flatten().map(|sighting| &*sighting.visit);
-        let (ancestry, git_error) =
-            match Ancestry::of(checkout, visits.iter().map(|(visit, _)| &**visit).chain(sighted)) {
-                Ok(ancestry) => (ancestry, None),
-                Err(error) => (Ancestry::without_commits(Standing::OtherBranch), Some(error)),
-            };
+        past.values_mut().for_each(|records| records.sort_by_key(|record| record.suite.order));
+        let sighted = past.values().flatten().map(|record| &*record.suite);
+        let (ancestry, git_error) = match Ancestry::of(
+            checkout,
+            suite_records.iter().map(|(suite_record, _)| &**suite_record).chain(sighted),
+        ) {
+            Ok(ancestry) => (ancestry, None),
+            Err(error) => (Ancestry::without_commits(CommitRelation::OtherBranch), Some(error)),
+        };
         let successors = RefCell::default();
         Ok(Self {
             past,
             git_error,
             ancestry,
             failures,
-            given: visits,
+            given: suite_records,
             history,
             is_listed,
             successors,
@@ -159,110 +172,114 @@ impl<'a> Evidence<'a> {
         self.failures.get(id).map_or(&[], Vec::as_slice)
     }
 
-    fn is_foreign(&self, visit: &Visit) -> bool {
-        self.ancestry.standing(visit).is_foreign()
+    fn is_foreign(&self, suite_record: &SuiteRecord) -> bool {
+        self.ancestry.standing(suite_record).is_foreign()
     }
 
     /// Whether none of these given runs tested code that the checkout lacks.
     pub fn are_of_checkout(&self, runs: &[Run]) -> bool {
-        let foreign = self.given.iter().filter(|(visit, _)| self.is_foreign(visit));
+        let foreign = self.given.iter().filter(|(suite_record, _)| self.is_foreign(suite_record));
         let foreign: HashSet<_> = foreign.map(|(_, suite)| std::ptr::from_ref(*suite)).collect();
         runs.iter()
             .flat_map(|run| &run.suites)
             .all(|suite| !foreign.contains(&std::ptr::from_ref(suite)))
     }
 
-    /// Leaves out of a test's sightings the passes that say nothing of the checkout: those of code
+    /// Leaves out of a test's records the passes that say nothing of the checkout: those of code
     /// that it lacks, and those of code that lacks a commit on which the test had failed.
-    pub fn counted<'s>(&self, sightings: impl Iterator<Item = &'s Sighting>) -> Vec<&'s Sighting> {
+    pub fn counted<'s>(
+        &self,
+        records: impl Iterator<Item = &'s TestRecord>,
+    ) -> Vec<&'s TestRecord> {
         let (mut newest_failure, end) = (None, self.last_moment());
-        let counts = |sighting: &&Sighting| match self.ancestry.standing(&sighting.visit) {
-            Standing::Ancestor(place) if sighting.saw_failure() => {
+        let counts = |record: &&TestRecord| match self.ancestry.standing(&record.suite) {
+            CommitRelation::Ancestor(place) if record.saw_failure() => {
                 newest_failure = Some(place.min(newest_failure.unwrap_or(place)));
                 true
             }
-            _ if sighting.mark != Mark::Passed => true,
+            _ if record.outcome != StoredOutcome::Passed => true,
             // A shallow clone cannot place it, so only a given run that follows it vouches for it.
-            Standing::BeyondClone if Some(sighting.visit.moment) > end => false,
+            CommitRelation::BeyondClone if Some(record.suite.order) > end => false,
             own => {
-                let answers = |place| self.ancestry.may_contain(own, Standing::Ancestor(place));
+                let answers =
+                    |place| self.ancestry.may_contain(own, CommitRelation::Ancestor(place));
                 !own.is_foreign() && newest_failure.is_none_or(answers)
             }
         };
-        sightings.filter(counts).collect()
+        records.filter(counts).collect()
     }
 
     /// Other branches differ for reasons of their own, so only the code of the given runs and of the
     /// checkout counts.
-    pub fn is_flaky<'s>(&self, sightings: impl Iterator<Item = &'s Sighting>) -> bool {
-        let is_given_code = |visit: &Visit| {
+    pub fn is_flaky<'s>(&self, records: impl Iterator<Item = &'s TestRecord>) -> bool {
+        let is_given_code = |suite_record: &SuiteRecord| {
             let mut given = self.given.iter().map(|(given, _)| given);
             given.any(|given| {
-                given.edits == visit.edits && given.facts.get(COMMIT) == visit.facts.get(COMMIT)
+                given.edits == suite_record.edits
+                    && given.facts.get(COMMIT) == suite_record.facts.get(COMMIT)
             })
         };
         flakiness::is_flaky(
-            sightings.filter(|own| !self.is_foreign(&own.visit) || is_given_code(&own.visit)),
+            records.filter(|own| !self.is_foreign(&own.suite) || is_given_code(&own.suite)),
         )
     }
 
     /// Whether a test of a given run has failed only at times, on that run's platform.
     pub fn is_flaky_in(&self, suite: &SuiteRun, id: &TestId) -> bool {
         let given = self.given_failures(id).iter().find(|given| std::ptr::eq(given.suite, suite));
-        given.zip(self.past.get(id)).is_some_and(|(GivenFailure { visit, .. }, sightings)| {
-            self.is_flaky(sightings.iter().filter(|own| own.visit.may_share_platform(visit)))
+        given.zip(self.past.get(id)).is_some_and(|(GivenFailure { suite_record, .. }, records)| {
+            self.is_flaky(records.iter().filter(|own| own.suite.may_share_platform(suite_record)))
         })
     }
 
-    fn last_moment(&self) -> Option<Moment> {
-        self.given.last().map(|(given, _)| given.moment)
+    fn last_moment(&self) -> Option<RunOrder> {
+        self.given.last().map(|(given, _)| given.order)
     }
 
-    /// Of the last sightings of a test on each platform, one after which it may still exist.
+    /// Of the last records of a test on each platform, one after which it may still exist.
     pub fn may_still_exist<'s>(
         &self,
-        sightings: &[&'s Sighting],
+        records: &[&'s TestRecord],
         platforms: Platforms,
-    ) -> Result<Option<&'s Visit>> {
+    ) -> Result<Option<&'s SuiteRecord>> {
         let mut seen = HashSet::default();
-        for sighting in
-            sightings.iter().rev().filter(|sighting| seen.insert(sighting.visit.platform()))
-        {
-            if !self.has_successor(&sighting.visit, platforms)? {
-                return Ok(Some(&sighting.visit));
+        for record in records.iter().rev().filter(|record| seen.insert(record.suite.platform())) {
+            if !self.has_successor(&record.suite, platforms)? {
+                return Ok(Some(&record.suite));
             }
         }
         Ok(None)
     }
 
     /// Whether a later given run is the same suite on the same platform, and all of it.
-    fn has_successor(&self, visit: &Visit, platforms: Platforms) -> Result<bool> {
-        if let Some(known) = self.successors.borrow().get(&(visit.id, platforms)) {
+    fn has_successor(&self, suite_record: &SuiteRecord, platforms: Platforms) -> Result<bool> {
+        if let Some(known) = self.successors.borrow().get(&(suite_record.id, platforms)) {
             return Ok(*known);
         }
-        let is_comparable = |later: &Visit| {
-            later.moment > visit.moment
+        let is_comparable = |later: &SuiteRecord| {
+            later.order > suite_record.order
                 && match platforms {
                     Platforms::Proven => {
-                        let [own, earlier] =
-                            [later, visit].map(|visit| self.ancestry.standing(visit));
-                        later.is_on_platform_of(visit)
+                        let [own, earlier] = [later, suite_record]
+                            .map(|suite_record| self.ancestry.standing(suite_record));
+                        later.is_on_platform_of(suite_record)
                             && !own.is_foreign()
                             && self.ancestry.may_contain(own, earlier)
                     }
-                    Platforms::Possible => later.may_share_platform(visit),
+                    Platforms::Possible => later.may_share_platform(suite_record),
                 }
         };
         let later: Vec<_> = self.given.iter().filter(|(later, _)| is_comparable(later)).collect();
-        let tests: Vec<_> = match (usize::try_from(-1 - visit.id), self.history) {
+        let tests: Vec<_> = match (usize::try_from(-1 - suite_record.id), self.history) {
             _ if later.is_empty() => return Ok(false),
             (Ok(place), _) => self.given[place].1.tests().cloned().collect(),
-            (Err(_), history) => {
-                history.map(|history| history.tests_in(visit)).transpose()?.unwrap_or_default()
-            }
+            (Err(_), history) => history
+                .map(|history| history.tests_in(suite_record))
+                .transpose()?
+                .unwrap_or_default(),
         };
         let unlisted: Vec<_> = tests.iter().filter(|id| !(self.is_listed)(id)).collect();
-        let found = later.chunk_by(|a, b| a.0.moment == b.0.moment).any(|run| {
+        let found = later.chunk_by(|a, b| a.0.order == b.0.order).any(|run| {
             let suites = || run.iter().map(|(_, suite)| suite);
             let is_listing = suites().all(|suite| {
                 matches!(suite.producer, harness_triage::model::Producer::Harness { .. })
@@ -274,23 +291,25 @@ impl<'a> Evidence<'a> {
                 0 => platforms == Platforms::Possible || tests.iter().any(|id| there.contains(id)),
                 all => missing <= (all / 10).max(2) && missing * 2 < all,
             };
-            run.iter().all(|(visit, _)| visit.lists_all) && (is_listing || has_most)
+            run.iter().all(|(suite_record, _)| suite_record.lists_all) && (is_listing || has_most)
         });
-        self.successors.borrow_mut().insert((visit.id, platforms), found);
+        self.successors.borrow_mut().insert((suite_record.id, platforms), found);
         Ok(found)
     }
 
     /// The facts of the given runs that have all their suite's tests.
     pub fn complete_runs(&self) -> impl Iterator<Item = &Facts> + Clone {
-        let visits = self.given.iter().map(|(visit, _)| visit);
-        visits.filter(|visit| visit.lists_all && !self.is_foreign(visit)).map(|visit| &visit.facts)
+        let suite_records = self.given.iter().map(|(suite_record, _)| suite_record);
+        suite_records
+            .filter(|suite_record| suite_record.lists_all && !self.is_foreign(suite_record))
+            .map(|suite_record| &suite_record.facts)
     }
 
-    /// Whether the last given run may be of the platform of `visit`.
-    pub fn is_current_platform(&self, visit: &Visit) -> bool {
+    /// Whether the last given run may be of the platform of `suite_record`.
+    pub fn is_current_platform(&self, suite_record: &SuiteRecord) -> bool {
         let last = self.last_moment();
         self.given
             .iter()
-            .any(|(given, _)| Some(given.moment) == last && given.may_share_platform(visit))
+            .any(|(given, _)| Some(given.order) == last && given.may_share_platform(suite_record))
     }
 }

@@ -7,7 +7,7 @@ use super::{Options, unused};
 use crate::config::Variant;
 use harness_triage::error::Result;
 use harness_triage::evaluate::Rename;
-use harness_triage::history::{Mark, Sighting, Visit};
+use harness_triage::history::{StoredOutcome, SuiteRecord, TestRecord};
 use harness_triage::known::Rule;
 use harness_triage::model::{TestId, VARIANT};
 
@@ -15,7 +15,7 @@ use harness_triage::model::{TestId, VARIANT};
 pub struct Listed<'a> {
     pub key: &'a str,
     pub rules: &'a [Rule],
-    pub tests: &'a [(&'a TestId, &'a [Sighting])],
+    pub tests: &'a [(&'a TestId, &'a [TestRecord])],
 }
 
 impl<'a> Listed<'a> {
@@ -24,27 +24,27 @@ impl<'a> Listed<'a> {
     }
 
     /// Of all its tests in the suites that its entries are for, in order.
-    fn sightings(&self) -> Vec<&'a Sighting> {
-        let all = self.tests.iter().flat_map(|(_, sightings)| *sightings);
-        let in_suite = |sighting: &&Sighting| {
-            self.rules.iter().any(|rule| sighting.visit.may_be_of(rule.entry.suite.as_deref()))
+    fn records(&self) -> Vec<&'a TestRecord> {
+        let all = self.tests.iter().flat_map(|(_, records)| *records);
+        let in_suite = |record: &&TestRecord| {
+            self.rules.iter().any(|rule| record.suite.may_be_of(rule.entry.suite.as_deref()))
         };
         in_order(all.filter(in_suite))
     }
 }
 
-/// A test, with some of its sightings.
-type Sighted<'a> = (&'a TestId, Vec<&'a Sighting>);
+/// A test, with some of its records.
+type Sighted<'a> = (&'a TestId, Vec<&'a TestRecord>);
 
-fn in_order<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> Vec<&'a Sighting> {
-    let mut sightings: Vec<_> = sightings.collect();
-    sightings.sort_by_key(|sighting| (sighting.visit.moment, sighting.mark));
-    sightings
+fn in_order<'a>(records: impl Iterator<Item = &'a TestRecord>) -> Vec<&'a TestRecord> {
+    let mut records: Vec<_> = records.collect();
+    records.sort_by_key(|record| (record.suite.order, record.outcome));
+    records
 }
 
 /// Whether the last run that exercised it saw a failure, if any did.
-fn failed_last(sightings: &[&Sighting]) -> Option<bool> {
-    sightings.iter().rfind(|sighting| sighting.ran()).map(|last| last.saw_failure())
+fn failed_last(records: &[&TestRecord]) -> Option<bool> {
+    records.iter().rfind(|record| record.ran()).map(|last| last.saw_failure())
 }
 
 pub struct Plan<'a> {
@@ -64,7 +64,7 @@ impl Plan<'_> {
     }
 
     pub fn retire_on_request(&mut self, listed: &Listed) {
-        let reason = match failed_last(&listed.sightings()) {
+        let reason = match failed_last(&listed.records()) {
             Some(false) => "it is known to be fixed, and passed in the last run that exercised it",
             Some(true) => {
                 "it is known to be fixed, although it failed in the last run that exercised it"
@@ -86,15 +86,14 @@ impl Plan<'_> {
             self.notes.extend(self.options.prune.then(|| format!("{} stays: {why}", listed.key)));
             return Ok(false);
         }
-        let mut sightings = listed.sightings();
+        let mut records = listed.records();
         // The old name may live on elsewhere, and a rename is for the last run's platform.
-        sightings.retain(|sighting| {
-            rename.is_none() || self.evidence.is_current_platform(&sighting.visit)
-        });
+        records
+            .retain(|record| rename.is_none() || self.evidence.is_current_platform(&record.suite));
         let platforms = if rename.is_some() { Platforms::Possible } else { Platforms::Proven };
-        match (self.evidence.may_still_exist(&sightings, platforms)?, rename) {
-            (Some(visit @ Visit { source, .. }), _) => {
-                let (key, place) = (listed.key, visit.on_platform());
+        match (self.evidence.may_still_exist(&records, platforms)?, rename) {
+            (Some(suite_record @ SuiteRecord { source, .. }), _) => {
+                let (key, place) = (listed.key, suite_record.on_platform());
                 if self.options.prune || rename.is_some() {
                     self.notes.push(format!("{key} stays: {source} has it{place}, and no later run is known to be all of that suite there"));
                 }
@@ -122,23 +121,28 @@ impl Plan<'_> {
     }
 
     /// A variant that `rule` is for and that has not run, beside one that has.
-    fn unseen_variant(&self, rule: &Rule, sightings: &[&Sighting]) -> Option<String> {
+    fn unseen_variant(&self, rule: &Rule, records: &[&TestRecord]) -> Option<String> {
         let is_unseen = |variant: &&Variant| {
             let suite = Some(variant.suite.name());
-            let mut visits = sightings
+            let mut suite_records = records
                 .iter()
-                .map(|sighting| &sighting.visit)
-                .filter(|visit| visit.suite.as_deref() == suite);
-            let is_own = |sighting: &&Sighting| {
-                sighting.ran()
-                    && sighting.visit.suite.as_deref() == suite
-                    && sighting.visit.facts.get(VARIANT) == variant.name.as_ref()
+                .map(|record| &record.suite)
+                .filter(|suite_record| suite_record.name.as_deref() == suite);
+            let is_own = |record: &&TestRecord| {
+                record.ran()
+                    && record.suite.name.as_deref() == suite
+                    && record.suite.facts.get(VARIANT) == variant.name.as_ref()
             };
-            !sightings.iter().any(is_own)
-                && visits.any(|visit| {
-                    rule.misfit(
+            !records.iter().any(is_own)
+                && suite_records.any(|suite_record| {
+                    rule.mismatch(
                         suite,
-                        &visit.facts.clone().into_iter().chain(variant.written_facts()).collect(),
+                        &suite_record
+                            .facts
+                            .clone()
+                            .into_iter()
+                            .chain(variant.written_facts())
+                            .collect(),
                     )
                     .is_none()
                 })
@@ -146,29 +150,29 @@ impl Plan<'_> {
         self.variants.iter().find(is_unseen).map(|variant| variant.label.clone())
     }
 
-    /// A platform or variant that `rule` is for, and that has no pass among `sightings`.
-    fn untried(&self, rule: &Rule, sightings: &[&Sighting]) -> Option<String> {
-        let passes = sightings.iter().filter(|sighting| sighting.mark == Mark::Passed);
-        let unmet = rule.unmet_platform(passes.map(|pass| &pass.visit.facts));
-        unmet.or_else(|| self.unseen_variant(rule, sightings))
+    /// A platform or variant that `rule` is for, and that has no pass among `records`.
+    fn untried(&self, rule: &Rule, records: &[&TestRecord]) -> Option<String> {
+        let passes = records.iter().filter(|record| record.outcome == StoredOutcome::Passed);
+        let unmet = rule.unmet_platform(passes.map(|pass| &pass.suite.facts));
+        unmet.or_else(|| self.unseen_variant(rule, records))
     }
 
-    /// The tests of `rule` that may still exist, with their sightings in the runs that it fits.
+    /// The tests of `rule` that may still exist, with their records in the runs that it fits.
     fn tests_of<'l>(&self, rule: &Rule, listed: &Listed<'l>) -> Result<Vec<Sighted<'l>>> {
-        let fits = |sighting: &&Sighting| {
-            rule.misfit(sighting.visit.suite.as_deref(), &sighting.visit.facts).is_none()
+        let fits = |record: &&TestRecord| {
+            rule.mismatch(record.suite.name.as_deref(), &record.suite.facts).is_none()
         };
         let mut tests = Vec::new();
-        for (id, sightings) in listed.tests.iter().filter(|(id, _)| rule.names(id)) {
-            let sightings: Vec<_> = sightings.iter().filter(fits).collect();
+        for (id, records) in listed.tests.iter().filter(|(id, _)| rule.names(id)) {
+            let records: Vec<_> = records.iter().filter(fits).collect();
             // To forget a test that never passed again is to prune it.
             let was_failing =
-                failed_last(&self.evidence.counted(sightings.iter().copied())) == Some(true);
+                failed_last(&self.evidence.counted(records.iter().copied())) == Some(true);
             let platforms = if was_failing { Platforms::Proven } else { Platforms::Possible };
             if was_failing && !self.options.prune
-                || self.evidence.may_still_exist(&sightings, platforms)?.is_some()
+                || self.evidence.may_still_exist(&records, platforms)?.is_some()
             {
-                tests.push((*id, sightings));
+                tests.push((*id, records));
             }
         }
         Ok(tests)
@@ -198,8 +202,8 @@ impl Plan<'_> {
         {
             return None;
         }
-        let uses = |(id, sightings): &Sighted| {
-            unused::uses(rule, &others(id), sightings, self.evidence.given_failures(id))
+        let uses = |(id, records): &Sighted| {
+            unused::uses(rule, &others(id), records, self.evidence.given_failures(id))
         };
         let uses: Vec<_> = tests.iter().map(uses).collect();
         let uses: Vec<_> = uses.iter().map(|uses| self.evidence.counted(uses.iter())).collect();
@@ -216,9 +220,9 @@ impl Plan<'_> {
         for rule in listed.rules {
             let (key, evidence) = (listed.key, self.evidence);
             let sighted = self.tests_of(rule, listed)?;
-            let each = || sighted.iter().map(|(_, sightings)| sightings.iter().copied());
-            let tests: Vec<_> = each().map(|sightings| evidence.counted(sightings)).collect();
-            let is_flaky = rule.entry.flaky || each().any(|sightings| evidence.is_flaky(sightings));
+            let each = || sighted.iter().map(|(_, records)| records.iter().copied());
+            let tests: Vec<_> = each().map(|records| evidence.counted(records)).collect();
+            let is_flaky = rule.entry.flaky || each().any(|records| evidence.is_flaky(records));
             let demand = Demand { least: PASSES_TO_RETIRE, is_flaky };
             let Some(streak) = Streak::of(demand, &tests) else { continue };
             let all = in_order(tests.iter().flatten().copied());

@@ -22,8 +22,8 @@ use crate::store::list_file::StoredList;
 use add::Additions;
 use evidence::Evidence;
 use harness_triage::error::Result;
-use harness_triage::evaluate::{self, Against, Status, Suspects};
-use harness_triage::known::{Index, List, Reach};
+use harness_triage::evaluate::{self, BaselineComparison, RenameCandidates, Status};
+use harness_triage::known::{Index, List, SuiteScope};
 use harness_triage::model::{Run, SuiteRun, TestId};
 use harness_triage::text::hint;
 use listed::{Listed, Plan};
@@ -48,7 +48,7 @@ pub struct Update {
     /// What was left as it is, and why.
     pub notes: Vec<String>,
     /// The last run, before and after the edits.
-    pub effect: Against,
+    pub effect: BaselineComparison,
     /// A unified diff.
     pub diff: String,
     #[serde(skip)]
@@ -56,11 +56,11 @@ pub struct Update {
 }
 
 /// The runs of all arguments, and where those of each argument end.
-pub struct Given<'a> {
+pub struct UpdateInput<'a> {
     pub runs: Vec<Run>,
     pub ends: Vec<usize>,
     /// The suites that the list judges.
-    pub reach: Reach,
+    pub reach: SuiteScope,
     /// Those of the config's matrices.
     pub variants: Vec<Variant<'a>>,
     /// A folder in the checkout that the list is to be true of.
@@ -69,7 +69,7 @@ pub struct Given<'a> {
 
 pub fn plan(
     stored: &StoredList,
-    given: &Given,
+    given: &UpdateInput,
     history: Option<&History>,
     options: &Options,
     today: NaiveDate,
@@ -85,9 +85,10 @@ pub fn plan(
         starts.zip(&given.ends).map(|(start, end)| &given.runs[*start..*end]).collect();
     let (last, earlier) = arguments.split_last().expect("at least one argument");
     let before = evaluate::classify(last, &list, today);
-    let suspects = Suspects::find(&before, &list);
+    let candidates = RenameCandidates::find(&before, &list);
     let is_listed = |id: &TestId| !index.rules_for(id).is_empty();
-    let is_suspect = |id: &TestId| suspects.as_ref().is_some_and(|suspects| suspects.concern(id));
+    let is_suspect =
+        |id: &TestId| candidates.as_ref().is_some_and(|candidates| candidates.includes(id));
     let to_add = before.with(Status::Unexpected).filter(|_| options.add);
     let to_add: HashSet<_> = to_add.map(|test| test.id).collect();
     let is_wanted = |id: &TestId| is_suspect(id) || to_add.contains(id);
@@ -107,15 +108,16 @@ pub fn plan(
     for runs in earlier.iter().copied().chain((!earlier.is_empty()).then_some(&given.runs[..])) {
         note_stale(&evaluate::classify(runs, &list, today).stale, runs);
     }
-    let renames = suspects.map(|suspects| suspects.decide(&evidence.past)).unwrap_or_default();
+    let renames =
+        candidates.map(|candidates| candidates.decide(&evidence.past)).unwrap_or_default();
     let renames: HashMap<_, _> =
         renames.iter().map(|rename| (rename.from.as_str(), rename)).collect();
     let mut tests: HashMap<&str, Vec<_>> = HashMap::default();
-    for (id, sightings) in &evidence.past {
+    for (id, records) in &evidence.past {
         let keys: HashSet<_> =
             index.rules_for(id).into_iter().map(|rule| list.rules[rule].key.as_str()).collect();
         keys.into_iter()
-            .for_each(|key| tests.entry(key).or_default().push((id, sightings.as_slice())));
+            .for_each(|key| tests.entry(key).or_default().push((id, records.as_slice())));
     }
 
     let mut plan = Plan {
@@ -164,7 +166,7 @@ pub fn plan(
     Ok(Update {
         version: 1,
         written: false,
-        effect: Against::new(("before", &before), ("after", &after)),
+        effect: BaselineComparison::new(("before", &before), ("after", &after)),
         diff: diff.unified_diff().header(&name, &name).to_string(),
         list: name,
         edits: edited.edits,

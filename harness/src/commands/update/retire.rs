@@ -3,8 +3,8 @@
 use foldhash::HashSet;
 
 use harness_triage::history::flakiness::unlikely_streak;
-use harness_triage::history::{Sighting, Visit, by_run, fact_names};
-use harness_triage::known::{Condition, Rule, Wanted, version};
+use harness_triage::history::{SuiteRecord, TestRecord, by_run, fact_names};
+use harness_triage::known::{Condition, FactMatcher, Rule, version};
 use harness_triage::model::PLATFORM_FACTS;
 use harness_triage::text::counted;
 
@@ -25,23 +25,27 @@ impl Demand {
 }
 
 /// A report that was cut short may be a torn copy of another, so its passes prove nothing.
-fn counts(sighting: &&Sighting) -> bool {
-    sighting.saw_failure() || sighting.ran() && sighting.visit.is_whole
+fn counts(record: &&TestRecord) -> bool {
+    record.saw_failure() || record.ran() && record.suite.is_whole
 }
 
 /// The runs whose passes speak against a failure: those on its platform, and not with an earlier
 /// version. A later one counts unless the two were in use side by side.
-fn may_answer<'a>(failed: &'a Visit, all: &[&Sighting]) -> impl Fn(&Visit) -> bool + use<'a> {
+fn may_answer<'a>(
+    failed: &'a SuiteRecord,
+    all: &[&TestRecord],
+) -> impl Fn(&SuiteRecord) -> bool + use<'a> {
     let mut earlier = all
         .iter()
-        .map(|sighting| &sighting.visit)
-        .take_while(|visit| visit.moment <= failed.moment);
-    let is_kept_in_use =
-        earlier.any(|visit| visit.may_share_platform(failed) && failed.is_behind(visit));
-    move |visit| {
-        visit.is_on_platform_of(failed)
-            && !visit.is_behind(failed)
-            && !(is_kept_in_use && failed.is_behind(visit))
+        .map(|record| &record.suite)
+        .take_while(|suite_record| suite_record.order <= failed.order);
+    let is_kept_in_use = earlier.any(|suite_record| {
+        suite_record.may_share_platform(failed) && failed.is_behind(suite_record)
+    });
+    move |suite_record| {
+        suite_record.is_on_platform_of(failed)
+            && !suite_record.is_behind(failed)
+            && !(is_kept_in_use && failed.is_behind(suite_record))
     }
 }
 
@@ -53,20 +57,19 @@ pub struct Streak<'a> {
     /// Before the streak.
     failures: usize,
     runs: usize,
-    platform: Option<&'a Visit>,
+    platform: Option<&'a SuiteRecord>,
 }
 
 impl<'a> Streak<'a> {
-    /// `tests` is the sightings of each test that the entry is about.
-    pub fn of(demand: Demand, tests: &[Vec<&'a Sighting>]) -> Option<Self> {
+    /// `tests` is the records of each test that the entry is about.
+    pub fn of(demand: Demand, tests: &[Vec<&'a TestRecord>]) -> Option<Self> {
         let mut streaks = Vec::new();
-        for sightings in tests {
-            let on = |platform: Option<&'a Visit>| {
-                let may_answer = platform.map(|failed| may_answer(failed, sightings));
-                let is_there = |sighting: &&Sighting| {
-                    may_answer.as_ref().is_none_or(|may| may(&sighting.visit))
-                };
-                let runs = by_run(sightings.iter().copied().filter(counts).filter(is_there));
+        for records in tests {
+            let on = |platform: Option<&'a SuiteRecord>| {
+                let may_answer = platform.map(|failed| may_answer(failed, records));
+                let is_there =
+                    |record: &&TestRecord| may_answer.as_ref().is_none_or(|may| may(&record.suite));
+                let runs = by_run(records.iter().copied().filter(counts).filter(is_there));
                 let passes = runs.iter().rev().take_while(|run| !run.saw_failure()).count();
                 let (failures, runs) =
                     (runs.iter().filter(|run| run.saw_failure()).count(), runs.len() - passes);
@@ -80,15 +83,15 @@ impl<'a> Streak<'a> {
                 }
             };
             let mut seen = HashSet::default();
-            let failed = sightings
+            let failed = records
                 .iter()
                 .rev()
-                .filter(|sighting| sighting.saw_failure())
-                .map(|sighting| &*sighting.visit);
-            let last_failed = failed.filter(|visit| {
-                seen.insert((visit.platform(), visit.versions().collect::<Vec<_>>()))
+                .filter(|record| record.saw_failure())
+                .map(|record| &*record.suite);
+            let last_failed = failed.filter(|suite_record| {
+                seen.insert((suite_record.platform(), suite_record.versions().collect::<Vec<_>>()))
             });
-            streaks.extend(last_failed.map(|visit| on(Some(visit))));
+            streaks.extend(last_failed.map(|suite_record| on(Some(suite_record))));
             streaks.extend(seen.is_empty().then(|| on(None)));
         }
         streaks.into_iter().min_by_key(|streak| (streak.is_enough(), streak.passes))
@@ -100,7 +103,7 @@ impl<'a> Streak<'a> {
 
     pub fn describe(&self) -> String {
         let Self { passes, needed, failures, runs, .. } = *self;
-        let place = self.platform.map(Visit::on_platform).unwrap_or_default();
+        let place = self.platform.map(SuiteRecord::on_platform).unwrap_or_default();
         let mut text = match (passes, self.platform) {
             (0, Some(_)) => format!("it has not passed{place} since it last failed"),
             (0, None) => "no whole run has a pass of each of its tests".to_owned(),
@@ -125,10 +128,9 @@ pub struct Narrowing {
     pub reason: String,
 }
 
-/// `sightings` is of all the entry's tests, in order.
-pub fn narrowing(rule: &Rule, demand: Demand, sightings: &[&Sighting]) -> Option<Narrowing> {
-    let failures: Vec<_> =
-        sightings.iter().copied().filter(|sighting| sighting.saw_failure()).collect();
+/// `records` is of all the entry's tests, in order.
+pub fn narrowing(rule: &Rule, demand: Demand, records: &[&TestRecord]) -> Option<Narrowing> {
+    let failures: Vec<_> = records.iter().copied().filter(|record| record.saw_failure()).collect();
     let failed_runs = by_run(failures.iter().copied()).len();
     if failed_runs < PASSES_TO_RETIRE {
         return None;
@@ -136,25 +138,25 @@ pub fn narrowing(rule: &Rule, demand: Demand, sightings: &[&Sighting]) -> Option
     let mut facts =
         fact_names(&failures).into_iter().filter(|fact| !rule.entry.when.contains_key(*fact));
     facts.find_map(|fact| {
-        let values: Vec<_> = failures.iter().map(|failure| failure.visit.facts.get(fact)).collect::<Option<_>>()?;
-        let sightings = || sightings.iter().copied().filter(counts);
+        let values: Vec<_> = failures.iter().map(|failure| failure.suite.facts.get(fact)).collect::<Option<_>>()?;
+        let records = || records.iter().copied().filter(counts);
         let wanted = match values.iter().map(|value| version(value)).collect::<Option<Vec<_>>>() {
             Some(failed) => {
                 let (lowest, highest) = (*failed.iter().min()?, *failed.iter().max()?);
-                let mut seen = sightings().filter_map(|sighting| version(sighting.visit.facts.get(fact)?));
+                let mut seen = records().filter_map(|record| version(record.suite.facts.get(fact)?));
                 // A version that no run has had yet is taken to fail like the last.
                 if seen.any(|other| other > highest) { format!("<{}", highest.next()) } else { format!(">={lowest}") }
             }
             None if PLATFORM_FACTS.contains(&fact) && values.iter().all(|value| *value == values[0]) => values[0].clone(),
             None => return None,
         };
-        let condition = Condition::new(fact, &Wanted::Text(wanted.clone())).ok()?;
-        let labelled = sightings().filter(|sighting| sighting.visit.facts.contains_key(fact));
-        let (there, elsewhere): (Vec<_>, Vec<_>) = labelled.partition(|sighting| condition.fits(&sighting.visit.facts));
-        if elsewhere.iter().any(|sighting| sighting.saw_failure()) {
+        let condition = Condition::new(fact, &FactMatcher::Text(wanted.clone())).ok()?;
+        let labelled = records().filter(|record| record.suite.facts.contains_key(fact));
+        let (there, elsewhere): (Vec<_>, Vec<_>) = labelled.partition(|record| condition.fits(&record.suite.facts));
+        if elsewhere.iter().any(|record| record.saw_failure()) {
             return None;
         }
-        let [passes, runs_there] = [elsewhere, there].map(|sightings| by_run(sightings.into_iter()).len());
+        let [passes, runs_there] = [elsewhere, there].map(|records| by_run(records.into_iter()).len());
         (passes >= demand.after(failed_runs, runs_there - failed_runs)).then(|| Narrowing {
             fact: fact.to_owned(),
             reason: format!("it failed in {failed_runs} runs on {fact} {wanted}, and passed in all {passes} on others"),

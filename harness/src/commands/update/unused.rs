@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use super::evidence::GivenFailure;
 use super::retire::Demand;
 use harness_triage::history::flakiness::{STEADY_RUNS, by_platform, stretches};
-use harness_triage::history::{Cause, Mark, Sighting};
+use harness_triage::history::{Cause, StoredOutcome, TestRecord};
 use harness_triage::known::{Excuse, Rule};
 use harness_triage::model::Kind;
 use harness_triage::signature::WHOLE_CAUSE;
@@ -24,47 +24,50 @@ pub fn is_spared(rule: &Rule, others: &[&Rule], given: &GivenFailure) -> bool {
     parts.all(|part| excuse(&own, part).rules.is_empty() && excuse(others, part).is_whole())
 }
 
-/// A test's sightings as the entry has them: failed where it may have been needed, and else passed.
+/// A test's records as the entry has them: failed where it may have been needed, and else passed.
 pub fn uses(
     rule: &Rule,
     others: &[&Rule],
-    sightings: &[&Sighting],
+    records: &[&TestRecord],
     given: &[GivenFailure],
-) -> Vec<Sighting> {
+) -> Vec<TestRecord> {
     let (mut spared_runs, mut spared_causes) = (HashMap::default(), HashMap::default());
     for failure in given {
-        let (is_spared, visit) = (is_spared(rule, others, failure), &failure.visit);
-        *spared_runs.entry((&visit.fingerprint, visit.platform())).or_insert(true) &= is_spared;
+        let (is_spared, suite_record) = (is_spared(rule, others, failure), &failure.suite_record);
+        *spared_runs.entry((&suite_record.fingerprint, suite_record.platform())).or_insert(true) &=
+            is_spared;
         *spared_causes.entry(&*failure.cause).or_insert(true) &= is_spared;
     }
     // The history has only signatures, so any doubt counts as a use.
-    let was_spared = |sighting: &Sighting, cause: &Cause| {
-        let visit = &sighting.visit;
+    let was_spared = |record: &TestRecord, cause: &Cause| {
+        let suite_record = &record.suite;
         let is_excused = |error| {
-            let mut there = others
-                .iter()
-                .filter(|other| other.misfit(visit.suite.as_deref(), &visit.facts).is_none());
+            let mut there = others.iter().filter(|other| {
+                other.mismatch(suite_record.name.as_deref(), &suite_record.facts).is_none()
+            });
             there.any(|other| may_fit(other, error))
         };
         !cause.is_outdated
             && !cause.errors().any(|error| may_fit(rule, error))
             && spared_causes.get(cause).copied().unwrap_or_else(|| cause.errors().all(is_excused))
     };
-    let translate = |sighting: &&Sighting| {
-        let Sighting { visit, cause, .. } = sighting;
-        let known = spared_runs.get(&(&visit.fingerprint, visit.platform())).copied();
-        let mark = match cause {
-            Some(cause) if known.unwrap_or_else(|| was_spared(sighting, cause)) => Mark::Passed,
-            Some(_) => Mark::Failed,
-            None => sighting.mark,
+    let translate = |record: &&TestRecord| {
+        let TestRecord { suite: suite_record, cause, .. } = record;
+        let known = spared_runs.get(&(&suite_record.fingerprint, suite_record.platform())).copied();
+        let outcome = match cause {
+            Some(cause) if known.unwrap_or_else(|| was_spared(record, cause)) => {
+                StoredOutcome::Passed
+            }
+            Some(_) => StoredOutcome::Failed,
+            None => record.outcome,
         };
-        Sighting { visit: Rc::clone(visit), mark, cause: None, seconds: 0.0 }
+        TestRecord { suite: Rc::clone(suite_record), outcome, cause: None, seconds: 0.0 }
     };
     // A flaky test's passes do not show which of its errors are left.
     let goes_on_failing = !given.is_empty();
-    sightings
+    records
         .iter()
-        .filter(|sighting| sighting.saw_failure() || !goes_on_failing)
+        .filter(|record| record.saw_failure() || !goes_on_failing)
         .map(translate)
         .collect()
 }
@@ -92,14 +95,14 @@ fn may_fit(rule: &Rule, (kind, cause): (Kind, &str)) -> bool {
 }
 
 /// An entry that was needed only at times must be unused for long.
-pub fn demand(rule: &Rule, tests: &[Vec<&Sighting>]) -> Demand {
-    let is_needed_at_times = |runs: Vec<&Sighting>| {
+pub fn demand(rule: &Rule, tests: &[Vec<&TestRecord>]) -> Demand {
+    let is_needed_at_times = |runs: Vec<&TestRecord>| {
         let stretches = stretches(&runs);
         let uses = || stretches.iter().enumerate().filter(|(_, stretch)| stretch[0].saw_failure());
         uses().count() > 1
             || uses().any(|(place, stretch)| place > 0 && stretch.len() < STEADY_RUNS)
     };
-    let mut platforms = tests.iter().flat_map(|sightings| by_platform(sightings.iter().copied()));
+    let mut platforms = tests.iter().flat_map(|records| by_platform(records.iter().copied()));
     Demand {
         least: RUNS_WITHOUT_USE,
         is_flaky: rule.entry.flaky || platforms.any(is_needed_at_times),

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::evidence::Evidence;
 use super::recent::Recent;
 use crate::store::history::History;
-use harness_triage::evaluate::{JudgedTest, Judgement, Status};
+use harness_triage::evaluate::{Status, TriageReport, TriagedTest};
 use harness_triage::model::{Comparison, Facts, Run, SuiteRun};
 
 #[derive(Serialize)]
@@ -58,53 +58,50 @@ struct Tests<'a> {
 }
 
 impl<'a> Data<'a> {
-    pub fn of(judgement: &'a Judgement, runs: &'a [Run], history: Option<&History>) -> Self {
+    pub fn of(report: &'a TriageReport, runs: &'a [Run], history: Option<&History>) -> Self {
         let mut suites = Suites::default();
         runs.iter().flat_map(|run| &run.suites).for_each(|suite| suites.add(suite));
-        for label in judgement.gaps.iter().filter_map(|gap| gap.suite.clone()) {
+        for label in report.gaps.iter().filter_map(|gap| gap.suite.clone()) {
             suites.0.entry(label).and_modify(|suite| suite.lacks_proof = true);
         }
-        let evidence = Evidence::of(judgement, runs);
+        let evidence = Evidence::of(report, runs);
         let mut omissions: Vec<_> = evidence.omissions().collect();
         // The history has no say in a verdict, so trouble with it must not cost the page.
         let history = history.and_then(|history| {
-            Recent::of(&judgement.tests, runs, history)
+            Recent::of(&report.tests, runs, history)
                 .inspect_err(|error| omissions.push(format!("The history: {error}.")))
                 .ok()?
         });
-        let comparison = |(place, test): (usize, &'a JudgedTest)| {
+        let comparison = |(place, test): (usize, &'a TriagedTest)| {
             Some((place, test.suite.comparisons.get(test.id)?))
         };
         Self {
             time: runs.iter().filter_map(|run| run.time).min(),
             scopes: runs.iter().filter_map(|run| run.scope.as_deref()).collect(),
-            tests: Tests::of(&judgement.tests, &suites),
+            tests: Tests::of(&report.tests, &suites),
             suites,
             evidence,
-            comparisons: judgement.tests.iter().enumerate().filter_map(comparison).collect(),
+            comparisons: report.tests.iter().enumerate().filter_map(comparison).collect(),
             history,
             omissions,
         }
     }
 }
 
-fn label(suite: &SuiteRun) -> String {
-    suite.label().unwrap_or_else(|| suite.source.clone())
-}
-
 impl Suites {
     fn add(&mut self, suite: &SuiteRun) {
         let new = || Suite { facts: suite.facts.clone(), lacks_proof: false };
-        let facts = &mut self.0.entry(label(suite)).or_insert_with(new).facts;
+        let facts = &mut self.0.entry(suite.display_name()).or_insert_with(new).facts;
         facts.retain(|name, value| suite.facts.get(name) == Some(value));
     }
 }
 
 impl<'a> Tests<'a> {
-    fn of(tests: &[JudgedTest<'a>], suites: &Suites) -> Self {
+    fn of(tests: &[TriagedTest<'a>], suites: &Suites) -> Self {
         let mut columns = Self::default();
         for alike in tests.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
-            let suite = suites.0.get_index_of(&label(alike[0].suite)).expect("a suite of a run");
+            let suite =
+                suites.0.get_index_of(&alike[0].suite.display_name()).expect("a suite of a run");
             alike.iter().for_each(|test| columns.add(suite, test));
         }
         columns.origin = columns.started.iter().flatten().copied().min();
@@ -114,7 +111,7 @@ impl<'a> Tests<'a> {
         columns
     }
 
-    fn add(&mut self, suite: usize, test: &JudgedTest<'a>) {
+    fn add(&mut self, suite: usize, test: &TriagedTest<'a>) {
         let status = self.statuses.iter().position(|status| *status == test.status);
         self.status.push(status.unwrap_or(self.statuses.len()));
         self.statuses.extend(status.is_none().then_some(test.status));

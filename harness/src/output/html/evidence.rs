@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::escape::is_hidden;
 use super::logs::{Log, Logs};
-use super::pool::{Place, Pool};
+use super::pool::{Pool, PoolIndex};
 use crate::output::page::short_line;
-use harness_triage::evaluate::{Findings, Group, JudgedTest, Status};
+use harness_triage::evaluate::{Findings, Group, Status, TriagedTest};
 use harness_triage::model::{Failure, Kind, Outcome, Run, SuiteRun};
 use harness_triage::signature::Signature;
 use harness_triage::text::shortened;
@@ -37,23 +37,23 @@ struct ShownGroup<'a> {
     signature: String,
     tests: &'a [usize],
     /// In `traces`, like the command.
-    excerpt: Place,
-    command: Place,
+    excerpt: PoolIndex,
+    command: PoolIndex,
 }
 
 #[derive(Default, Serialize)]
 struct About<'a> {
     /// Each a kind, a message and a trace. The one that decided the status comes first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    failures: Vec<(Kind, Place, Place)>,
+    failures: Vec<(Kind, PoolIndex, PoolIndex)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     further: Option<usize>,
     /// Of a failure that is in no group, since a message often names no cause. In `messages`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    signature: Place,
+    signature: PoolIndex,
     /// Why it did not run, or why its entries do not excuse it. In `messages`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    remarks: Vec<Place>,
+    remarks: Vec<PoolIndex>,
     #[serde(skip_serializing_if = "Option::is_none")]
     entry: Option<Entry<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -85,7 +85,7 @@ impl<'a> Evidence<'a> {
             evidence.add_group(group, &tests[first]);
             evidence.add_test(first, &tests[first]);
         }
-        let is_plain = |test: &JudgedTest| test.status == Status::Passed && test.rule.is_none();
+        let is_plain = |test: &TriagedTest| test.status == Status::Passed && test.rule.is_none();
         let mut others: Vec<_> = (0..).zip(tests).filter(|(_, test)| !is_plain(test)).collect();
         others.sort_by_key(|(_, test)| {
             Reverse((test.status == Status::Unexpected, test.status == Status::Flaky, test.status))
@@ -102,7 +102,7 @@ impl<'a> Evidence<'a> {
         self.messages.omissions().chain(self.traces.omissions()).chain(self.logs.omissions())
     }
 
-    fn add_group(&mut self, group: &'a Group, first: &JudgedTest) {
+    fn add_group(&mut self, group: &'a Group, first: &TriagedTest) {
         let mut shown = ShownGroup {
             kind: group.signature.kind,
             signature: shortened(&group.signature.text, LONGEST_SIGNATURE),
@@ -120,7 +120,7 @@ impl<'a> Evidence<'a> {
         self.groups.push(shown);
     }
 
-    fn add_test(&mut self, place: usize, test: &'a JudgedTest) {
+    fn add_test(&mut self, place: usize, test: &'a TriagedTest) {
         let mut about = About::default();
         if let (Some(decisive), Some(all)) = (test.failure, test.result.outcome.failure()) {
             let others = all.parts().filter(|part| !std::ptr::eq(*part, decisive));
@@ -148,7 +148,7 @@ impl<'a> Evidence<'a> {
     }
 }
 
-fn why_not_run(test: &JudgedTest) -> Option<String> {
+fn why_not_run(test: &TriagedTest) -> Option<String> {
     match (&test.result.outcome, test.cause()) {
         (_, Some(cause)) => Some(format!("not run because {cause} failed")),
         (Outcome::Skipped(reason), _) if !reason.is_empty() => Some(reason.to_string()),

@@ -12,14 +12,14 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use serde::Serialize;
 
-use super::pool::{Place, Pool};
+use super::pool::{Pool, PoolIndex};
 use harness_triage::model::Run;
 use harness_triage::text::counted;
 
 const LONGEST: usize = 64 << 10;
 const ALL: usize = 8 << 20;
 
-const NO_FOLDER: &str = "the run was not read from its folder";
+const NO_DIR: &str = "the run was not read from its folder";
 const OUTSIDE: &str = "not a plain file among the run folder's logs";
 const MISSING: &str = "missing or unreadable";
 
@@ -30,7 +30,7 @@ static NOISE: LazyLock<Regex> =
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Log {
-    Text(Place),
+    Text(PoolIndex),
     Absent(&'static str),
 }
 
@@ -56,7 +56,7 @@ impl<'a> Logs<'a> {
     }
 
     pub fn omissions(&self) -> impl Iterator<Item = String> {
-        let absent = [NO_FOLDER, OUTSIDE, MISSING].into_iter().filter_map(|why| {
+        let absent = [NO_DIR, OUTSIDE, MISSING].into_iter().filter_map(|why| {
             let is_so = |log: &&Log| matches!(log, Log::Absent(own) if *own == why);
             let count = self.seen.values().filter(is_so).count();
             (count > 0).then(|| format!("{}: {why}.", counted(count, "log")))
@@ -65,13 +65,13 @@ impl<'a> Logs<'a> {
     }
 }
 
-fn embed(run: &Run, name: &str, pool: &mut Pool) -> Result<Place, &'static str> {
-    let file = open(&folder_of(run).ok_or(NO_FOLDER)?, name)?;
+fn embed(run: &Run, name: &str, pool: &mut Pool) -> Result<PoolIndex, &'static str> {
+    let file = open(&dir_of(run).ok_or(NO_DIR)?, name)?;
     if pool.is_full() { Ok(pool.refuse()) } else { read(&file, pool).map_err(|_| MISSING) }
 }
 
 /// None for a run from an archive or a pipe, whose source is no file.
-fn folder_of(run: &Run) -> Option<PathBuf> {
+fn dir_of(run: &Run) -> Option<PathBuf> {
     let source = std::path::absolute(&run.source).ok()?;
     match source.is_dir() {
         true => Some(source),
@@ -80,14 +80,14 @@ fn folder_of(run: &Run) -> Option<PathBuf> {
 }
 
 /// Goes one folder at a time and through no link, so nothing can be swapped in after a check.
-fn open(folder: &Path, name: &str) -> Result<File, &'static str> {
+fn open(dir: &Path, name: &str) -> Result<File, &'static str> {
     let parts: Vec<_> = name.split('/').collect();
     // A record that lies in a checkout must not get at the files beside it.
     let is_log = matches!(parts[..], ["logs", _, ..] | ["shards", _, "logs", _, ..]);
     if !is_log || parts.iter().any(|part| matches!(*part, "" | "." | "..")) {
         return Err(OUTSIDE);
     }
-    let mut file = File::open(folder).map_err(|_| MISSING)?;
+    let mut file = File::open(dir).map_err(|_| MISSING)?;
     for part in parts {
         // Opening a named pipe would otherwise wait for a writer.
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
@@ -100,7 +100,7 @@ fn open(folder: &Path, name: &str) -> Result<File, &'static str> {
     if file.metadata().is_ok_and(|about| about.is_file()) { Ok(file) } else { Err(OUTSIDE) }
 }
 
-fn read(file: &File, pool: &mut Pool) -> std::io::Result<Place> {
+fn read(file: &File, pool: &mut Pool) -> std::io::Result<PoolIndex> {
     let size = file.metadata()?.len();
     if size <= LONGEST as u64 {
         let mut bytes = Vec::new();

@@ -5,7 +5,7 @@ use std::io::{Result, Write};
 use super::escape::Text;
 use crate::output::page::{Block, Item, Page, short_line, test_name, verdict_word};
 use crate::output::pages::verdict;
-use harness_triage::evaluate::{Findings, Group, Judgement};
+use harness_triage::evaluate::{Findings, Group, TriageReport};
 use harness_triage::text::{counted, shortened};
 
 /// Further blocks and items are folded away, so that the failures stay near the top.
@@ -16,8 +16,8 @@ const LONGEST_LINE: usize = 2000;
 const PLAIN_GROUPS: usize = 20;
 const PLAIN_MEMBERS: usize = 5;
 
-pub fn headline(out: &mut impl Write, judgement: &Judgement) -> Result<()> {
-    let (word, counts) = (verdict_word(judgement.verdict()), verdict::headline(judgement));
+pub fn headline(out: &mut impl Write, report: &TriageReport) -> Result<()> {
+    let (word, counts) = (verdict_word(report.verdict()), verdict::headline(report));
     write!(out, r#"<h1>{word}</h1><p id="summary">{}</p>"#, Text(&counts))
 }
 

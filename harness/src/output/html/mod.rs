@@ -18,7 +18,7 @@ use crate::store::history::History;
 use data::Data;
 use escape::Text;
 use harness_triage::error::Result;
-use harness_triage::evaluate::Judgement;
+use harness_triage::evaluate::TriageReport;
 use harness_triage::model::Run;
 
 /// Has slots like `{{name}}`.
@@ -50,17 +50,17 @@ const SCRIPT: &str = concat!(
 
 pub fn write(
     out: &mut impl Write,
-    judgement: &Judgement,
+    report: &TriageReport,
     runs: &[Run],
     history: Option<&History>,
 ) -> Result<()> {
-    fill(out, judgement, &Data::of(judgement, runs, history))
+    fill(out, report, &Data::of(report, runs, history))
         .map_err(|error| error!(Io, "{error}").caused_by(error))
 }
 
 /// In one pass, so that a user's text is never searched for slots.
-fn fill(out: &mut impl Write, judgement: &Judgement, data: &Data) -> std::io::Result<()> {
-    let notes = super::pages::verdict::notes(judgement);
+fn fill(out: &mut impl Write, report: &TriageReport, data: &Data) -> std::io::Result<()> {
+    let notes = super::pages::verdict::notes(report);
     let mut rest = TEMPLATE;
     while let Some((before, after)) = rest.split_once("{{") {
         let (slot, after) = after.split_once("}}").expect("each slot is closed");
@@ -69,10 +69,10 @@ fn fill(out: &mut impl Write, judgement: &Judgement, data: &Data) -> std::io::Re
             "policy" => write!(out, "{}", policy()),
             "title" => write!(out, "{}", Text(&notes.summary)),
             "style" => out.write_all(STYLE.as_bytes()),
-            "verdict" => write!(out, "{}", words(judgement.verdict())),
-            "headline" => markup::headline(out, judgement),
-            "notes" => markup::notes(out, &notes, !judgement.groups.is_empty()),
-            "failures" => markup::failures(out, judgement),
+            "verdict" => write!(out, "{}", words(report.verdict())),
+            "headline" => markup::headline(out, report),
+            "notes" => markup::notes(out, &notes, !report.groups.is_empty()),
+            "failures" => markup::failures(out, report),
             "data" => escape::json(out, data),
             "script" => out.write_all(SCRIPT.as_bytes()),
             _ => unreachable!("the template has no slot {slot}"),

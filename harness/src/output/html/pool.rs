@@ -7,7 +7,7 @@ use super::escape::json_size;
 use harness_triage::text::counted;
 
 /// A text's place in its pool, or none if there was no room for it.
-pub type Place = Option<usize>;
+pub type PoolIndex = Option<usize>;
 
 pub struct Pool {
     noun: &'static str,
@@ -33,7 +33,7 @@ impl Pool {
         self.used >= self.size
     }
 
-    pub fn add(&mut self, text: &str) -> Place {
+    pub fn add(&mut self, text: &str) -> PoolIndex {
         if text.len() <= self.longest {
             return self.keep(text, false);
         }
@@ -44,23 +44,23 @@ impl Pool {
     }
 
     /// The ends were cut by bytes, so each may have the remains of a character at its cut.
-    pub fn add_ends(&mut self, head: &str, between: u64, tail: &str) -> Place {
+    pub fn add_ends(&mut self, head: &str, between: u64, tail: &str) -> PoolIndex {
         let head = head.trim_end_matches(char::REPLACEMENT_CHARACTER);
         let tail = tail.trim_start_matches(char::REPLACEMENT_CHARACTER);
         self.keep(&format!("{head}\n[... {between} bytes are not in this page ...]\n{tail}"), true)
     }
 
     /// For a text that its reader has bounded.
-    pub fn add_whole(&mut self, text: &str) -> Place {
+    pub fn add_whole(&mut self, text: &str) -> PoolIndex {
         self.keep(text, false)
     }
 
-    pub fn refuse(&mut self) -> Place {
+    pub fn refuse(&mut self) -> PoolIndex {
         self.dropped += 1;
         None
     }
 
-    fn keep(&mut self, text: &str, is_cut: bool) -> Place {
+    fn keep(&mut self, text: &str, is_cut: bool) -> PoolIndex {
         if let Some(place) = self.texts.get_index_of(text) {
             return Some(place);
         } else if self.is_full() {

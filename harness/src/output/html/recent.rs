@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use crate::store::history::{History, fingerprint};
 use harness_triage::error::Result;
-use harness_triage::evaluate::JudgedTest;
-use harness_triage::history::Mark;
+use harness_triage::evaluate::TriagedTest;
+use harness_triage::history::StoredOutcome;
 use harness_triage::model::{Facts, PLATFORM_FACTS, Run};
 
 /// For each test, unless there are so many that they would exceed `MOST_RESULTS`.
@@ -22,7 +22,7 @@ const SPARE_ROWS: usize = 1_000_000;
 pub struct Recent {
     /// The most runs that a test has here.
     depth: usize,
-    marks: [Mark; Mark::ALL.len()],
+    marks: [StoredOutcome; StoredOutcome::ALL.len()],
     visits: Vec<Earlier>,
     /// For each test, newest first and flat: a place in `visits`, one in `marks`, and milliseconds.
     results: Vec<Vec<i64>>,
@@ -36,12 +36,12 @@ struct Earlier {
 
 impl Recent {
     /// None if no test has an earlier result.
-    pub fn of(tests: &[JudgedTest], runs: &[Run], history: &History) -> Result<Option<Self>> {
+    pub fn of(tests: &[TriagedTest], runs: &[Run], history: &History) -> Result<Option<Self>> {
         let own: HashSet<_> = runs.iter().map(fingerprint).collect();
         let end = runs.iter().filter_map(|run| run.time.or(run.modified)).max();
-        let mut visits = history.visits()?;
+        let mut visits = history.suite_records()?;
         visits.retain(|visit| {
-            !own.contains(&visit.fingerprint) && end.is_none_or(|end| visit.moment.time <= end)
+            !own.contains(&visit.fingerprint) && end.is_none_or(|end| visit.order.time <= end)
         });
         if visits.is_empty() {
             return Ok(None);
@@ -49,7 +49,7 @@ impl Recent {
         let platforms = by_platform(tests, history)?;
         let depth = (MOST_RESULTS / tests.len().max(1)).clamp(1, MOST_RUNS);
         let results = vec![Vec::new(); tests.len()];
-        let mut recent = Self { depth, marks: Mark::ALL, visits: Vec::new(), results };
+        let mut recent = Self { depth, marks: StoredOutcome::ALL, visits: Vec::new(), results };
         let spare_rows = SPARE_ROWS / platforms.len().max(1);
         for (platform, mut wanted) in platforms {
             let mut rows_left = depth * wanted.len() + spare_rows;
@@ -63,7 +63,7 @@ impl Recent {
                 if recent.take(&rows, &mut wanted) {
                     recent
                         .visits
-                        .push(Earlier { time: visit.moment.time, facts: visit.facts.clone() });
+                        .push(Earlier { time: visit.order.time, facts: visit.facts.clone() });
                 }
             }
         }
@@ -71,7 +71,7 @@ impl Recent {
     }
 
     /// Takes the next visit's results, and says whether any was wanted.
-    fn take(&mut self, rows: &[(i64, Mark, i64)], wanted: &mut Places) -> bool {
+    fn take(&mut self, rows: &[(i64, StoredOutcome, i64)], wanted: &mut Places) -> bool {
         let mut is_used = false;
         for (row, mark, milliseconds) in rows {
             let Some(&place) = wanted.get(row) else { continue };
@@ -92,7 +92,7 @@ type Platform<'a> = (Option<&'a str>, [Option<&'a String>; PLATFORM_FACTS.len()]
 type Places = HashMap<i64, usize>;
 
 fn by_platform<'a>(
-    tests: &[JudgedTest<'a>],
+    tests: &[TriagedTest<'a>],
     history: &History,
 ) -> Result<IndexMap<Platform<'a>, Places>> {
     let rows: HashMap<_, _> = history.tests()?.into_iter().map(|(row, id)| (id, row)).collect();
@@ -100,7 +100,7 @@ fn by_platform<'a>(
     for alike in tests.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
         let suite = alike[0].suite;
         let platform = (suite.name.as_deref(), PLATFORM_FACTS.map(|fact| suite.facts.get(fact)));
-        let row = |(test, place): (&JudgedTest, usize)| Some((*rows.get(test.id)?, place));
+        let row = |(test, place): (&TriagedTest, usize)| Some((*rows.get(test.id)?, place));
         platforms
             .entry(platform)
             .or_default()

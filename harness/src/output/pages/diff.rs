@@ -2,13 +2,13 @@
 
 use indicatif::BinaryBytes;
 
-use crate::commands::diff::{Blame, Blamed, Change, Class, Diff, State, Subject};
-use crate::output::Shown;
+use crate::commands::diff::{Blame, Blamed, Change, ChangeKind, Diff, State, Subject};
+use crate::output::Render;
 use crate::output::page::{Item, Page, duration, tally, test_name, verdict_word, words};
 use harness_triage::evaluate::Verdict;
 use harness_triage::model::label;
 
-impl Shown for Diff {
+impl Render for Diff {
     fn page(&self) -> Page {
         let mut summary =
             tally(self.counts.iter().map(|(class, count)| (*count, words(class))), "no changes");
@@ -31,10 +31,13 @@ impl Shown for Diff {
         }
         let mut page = Page { summary, ..Page::default() };
         // Whose a failure is says the same, and libraries differ in speed and output as a rule.
-        let is_told = |class: Class| {
+        let is_told = |class: ChangeKind| {
             self.failures.is_none()
                 || self.denied.contains(&class)
-                || matches!(class, Class::NewlyFlaky | Class::NewlySkipped | Class::Removed)
+                || matches!(
+                    class,
+                    ChangeKind::NewlyFlaky | ChangeKind::NewlySkipped | ChangeKind::Removed
+                )
         };
         let classes = self.changes.chunk_by(|a, b| a.change == b.change);
         for changes in classes.rev().filter(|changes| is_told(changes[0].change)) {
@@ -86,12 +89,15 @@ fn item(Change { change, subject, before, after }: &Change) -> Item {
     let name = name_of(subject);
     let show = |state: &Option<State>| match (state, change) {
         (None, _) => "absent".to_owned(),
-        (Some(state), Class::MuchSlower) => duration(state.seconds),
-        (Some(state), Class::MuchMoreOutput) => BinaryBytes(state.output_bytes).to_string(),
+        (Some(state), ChangeKind::MuchSlower) => duration(state.seconds),
+        (Some(state), ChangeKind::MuchMoreOutput) => BinaryBytes(state.output_bytes).to_string(),
         (Some(state), _) => state.outcome.map(words).unwrap_or_default(),
     };
     let mut item = Item::from(format!("{name}: {} -> {}", show(before), show(after)));
-    if matches!(change, Class::NewlyFailing | Class::FailingDifferently | Class::NewlyFlaky) {
+    if matches!(
+        change,
+        ChangeKind::NewlyFailing | ChangeKind::FailingDifferently | ChangeKind::NewlyFlaky
+    ) {
         for (when, state) in [("was", before), ("now", after)] {
             let signatures = state.iter().flat_map(|state| &state.signatures);
             item.details.extend(signatures.map(|signature| format!("{when} {signature}")));

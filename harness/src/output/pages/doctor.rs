@@ -1,11 +1,11 @@
 //! The page of `doctor`.
 
 use crate::commands::doctor::Diagnosis;
-use crate::output::Shown;
+use crate::output::Render;
 use crate::output::page::Page;
 use harness_triage::text::counted;
 
-impl Shown for Diagnosis {
+impl Render for Diagnosis {
     fn page(&self) -> Page {
         let summary = match self.missing.len() {
             0 => "Nothing is missing".to_owned(),

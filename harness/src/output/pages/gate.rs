@@ -1,7 +1,7 @@
 //! The page of `plan`, and what `gate` adds to a verdict's.
 
-use crate::commands::gate::{Plan, short};
-use crate::output::Shown;
+use crate::commands::gate::{Plan, short_hash};
+use crate::output::Render;
 use crate::output::page::{Block, Item, Page, short_line, verdict_word};
 use harness_triage::evaluate::{Action, FewerTests, Gate};
 use harness_triage::text::counted;
@@ -16,7 +16,7 @@ fn prose(text: &str, most_lines: usize) -> Vec<Item> {
     vec![Item { details: lines.collect(), ..subject.into() }]
 }
 
-impl Shown for Plan {
+impl Render for Plan {
     fn page(&self) -> Page {
         let jobs = &self.matrix.include;
         let stages = counted(self.stages.len(), "stage");
@@ -32,7 +32,7 @@ impl Shown for Plan {
         };
         let mut page = Page { summary, is_in_order: true, ..Page::default() };
         if let (Some(base), Some(_), "") = (&self.base, &self.merge, title) {
-            page.summary += &format!(", as merged with {}", short(base));
+            page.summary += &format!(", as merged with {}", short_hash(base));
         }
         if !jobs.is_empty() {
             let rows = jobs.iter().map(|job| {
@@ -56,7 +56,7 @@ pub fn add(page: &mut Page, gate: &Gate) {
     if !gate.stages.is_empty() {
         let rows = gate.stages.iter().map(|stage| {
             let counts = [stage.counts.passed, stage.counts.unexpected, stage.counts.known];
-            let commits: Vec<_> = stage.commits.iter().map(|commit| short(commit)).collect();
+            let commits: Vec<_> = stage.commits.iter().map(|commit| short_hash(commit)).collect();
             let run = match stage.commits.iter().any(|commit| *commit != gate.commit) {
                 _ if commits.is_empty() => "missing".into(),
                 _ if stage.is_outdated => "of other content".into(),

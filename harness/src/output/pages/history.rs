@@ -2,10 +2,10 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use crate::commands::history::{Appearance, Stories, Story};
-use crate::output::Shown;
+use crate::commands::history::{HistoryEntry, TestHistories, TestHistory};
+use crate::output::Render;
 use crate::output::page::{Block, Item, Page, tally, test_name, words};
-use harness_triage::history::{Mark, coarse};
+use harness_triage::history::{StoredOutcome, major_minor};
 use harness_triage::model::{COMMIT, PLATFORM_FACTS};
 use harness_triage::text::counted;
 
@@ -14,13 +14,19 @@ const ROWS_SHOWN: usize = 60;
 const COMMITS_SHOWN: usize = 10;
 const OUTDATED_SHOWN: usize = 3;
 
-impl Shown for Stories {
+impl Render for TestHistories {
     fn page(&self) -> Page {
         let runs = || self.tests.iter().flat_map(|story| &story.runs);
-        let count = |mark| (runs().filter(|run| run.outcome == mark).count(), words(mark));
-        let marks = [Mark::Passed, Mark::Failed, Mark::Flaky, Mark::Skipped, Mark::NotRun];
+        let count = |outcome| (runs().filter(|run| run.outcome == outcome).count(), words(outcome));
+        let outcomes = [
+            StoredOutcome::Passed,
+            StoredOutcome::Failed,
+            StoredOutcome::Flaky,
+            StoredOutcome::Skipped,
+            StoredOutcome::NotRun,
+        ];
         let mut page = Page {
-            summary: tally(marks.map(count), "no runs"),
+            summary: tally(outcomes.map(count), "no runs"),
             is_in_order: true,
             ..Page::default()
         };
@@ -71,12 +77,15 @@ impl Shown for Stories {
 
 /// The facts that are the same in all runs, with their values, and the names of the others. One
 /// that is new in most runs, like the commit, would only give each run a row.
-fn facts(story: &Story) -> (Vec<String>, Vec<&str>) {
+fn facts(story: &TestHistory) -> (Vec<String>, Vec<&str>) {
     let names: IndexSet<_> = story.runs.iter().flat_map(|run| run.facts.keys()).collect();
     let (mut steady, mut changing) = (Vec::new(), Vec::new());
     for name in names {
-        let values: IndexSet<_> =
-            story.runs.iter().map(|run| run.facts.get(name).map(|value| coarse(value))).collect();
+        let values: IndexSet<_> = story
+            .runs
+            .iter()
+            .map(|run| run.facts.get(name).map(|value| major_minor(value)))
+            .collect();
         match values.first() {
             Some(Some(value)) if values.len() == 1 => steady.push(format!("{name} {value}")),
             _ if name == COMMIT || values.len() > 8 && values.len() * 2 > story.runs.len() => {}
@@ -87,15 +96,15 @@ fn facts(story: &Story) -> (Vec<String>, Vec<&str>) {
 }
 
 /// A row is a stretch of runs on one platform in which nothing changed.
-fn rows(story: &Story, facts: &[&str]) -> Vec<Vec<String>> {
-    let describe = |run: &Appearance| {
+fn rows(story: &TestHistory, facts: &[&str]) -> Vec<Vec<String>> {
+    let describe = |run: &HistoryEntry| {
         let values = facts
             .iter()
-            .filter_map(|name| Some(format!("{name} {}", coarse(run.facts.get(*name)?))));
+            .filter_map(|name| Some(format!("{name} {}", major_minor(run.facts.get(*name)?))));
         let signature = run.signature.as_ref().map(ToString::to_string).unwrap_or_default();
         [words(run.outcome), values.collect::<Vec<_>>().join(", "), signature]
     };
-    let mut stretches: Vec<(&Appearance, &Appearance, usize, [String; 3])> = Vec::new();
+    let mut stretches: Vec<(&HistoryEntry, &HistoryEntry, usize, [String; 3])> = Vec::new();
     let mut open: IndexMap<_, usize> = IndexMap::new();
     for run in &story.runs {
         let (platform, description) =
@@ -110,7 +119,7 @@ fn rows(story: &Story, facts: &[&str]) -> Vec<Vec<String>> {
             }
         }
     }
-    let day = |run: &Appearance| run.time.date_naive().to_string();
+    let day = |run: &HistoryEntry| run.time.date_naive().to_string();
     let row = |(first, last, count, rest): (_, _, usize, _)| {
         [[day(first), day(last), count.to_string()], rest].concat()
     };

@@ -1,11 +1,11 @@
 //! The page of `list`.
 
-use crate::output::Shown;
+use crate::output::Render;
 use crate::output::page::{Page, duration, test_name};
 use crate::runner::TestList;
 use harness_triage::text::counted;
 
-impl Shown for TestList {
+impl Render for TestList {
     fn page(&self) -> Page {
         let mut page = Page { summary: counted(self.tests.len(), "test"), ..Page::default() };
         let tests = self.tests.iter().map(|test| {

@@ -1,18 +1,18 @@
 //! What `perf` suites add to a verdict's page.
 
 use crate::output::page::{Block, Item, Page, words};
-use harness_triage::evaluate::Judgement;
-use harness_triage::model::{Comparison, Finding, change};
+use harness_triage::evaluate::TriageReport;
+use harness_triage::model::{Comparison, PerfOutcome, percent_change};
 use harness_triage::perf::FirstSlow;
 
 /// Of more points than this, only those that did not pass are shown. JSON has them all.
 const POINTS_SHOWN: usize = 48;
 
-pub fn add_points(page: &mut Page, judgement: &Judgement) {
-    let measured = judgement.tests.iter().filter_map(|test| Some((test, test.comparison()?)));
+pub fn add_points(page: &mut Page, report: &TriageReport) {
+    let measured = report.tests.iter().filter_map(|test| Some((test, test.comparison()?)));
     let mut points: Vec<_> = measured.collect();
     if points.len() > POINTS_SHOWN {
-        points.retain(|(_, point)| point.finding != Finding::Within);
+        points.retain(|(_, point)| point.finding != PerfOutcome::Within);
     }
     let rows = points.iter().take(POINTS_SHOWN).map(|(test, point)| {
         let Comparison { baseline, candidate, ratio, finding, .. } = point;
@@ -22,7 +22,7 @@ pub fn add_points(page: &mut Page, judgement: &Judgement) {
             test.id.to_string(),
             format!("{baseline:.2}"),
             format!("{candidate:.2}"),
-            change(*ratio),
+            percent_change(*ratio),
             point.interval(),
             words(finding),
         ]

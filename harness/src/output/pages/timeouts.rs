@@ -1,11 +1,11 @@
 //! The page of `timeouts`.
 
-use crate::commands::timeouts::{Advice, Limit, SuiteAdvice};
-use crate::output::Shown;
+use crate::commands::timeouts::{Limit, SuiteAdvice, TimeoutAdvice};
+use crate::output::Render;
 use crate::output::page::{Block, Item, Page, duration, test_name};
 use harness_triage::text::counted;
 
-impl Shown for Advice {
+impl Render for TimeoutAdvice {
     fn page(&self) -> Page {
         let summary = format!("Timeouts for {}", counted(self.suites.len(), "suite"));
         let mut page = Page { summary, is_in_order: true, ..Page::default() };

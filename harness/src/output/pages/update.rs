@@ -1,11 +1,11 @@
 //! The page of `update`. What comes before the diff is fit for a commit message.
 
 use crate::commands::update::{Edit, Update};
-use crate::output::Shown;
+use crate::output::Render;
 use crate::output::page::{Block, Page};
 use harness_triage::text::counted;
 
-impl Shown for Update {
+impl Render for Update {
     fn page(&self) -> Page {
         let edits = counted(self.edits.len(), "edit");
         let summary = match (self.edits.is_empty(), self.written) {

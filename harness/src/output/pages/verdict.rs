@@ -5,11 +5,13 @@ use std::io::Write;
 use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;
 
-use crate::output::Shown;
+use crate::output::Render;
 use crate::output::page::{
     Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words,
 };
-use harness_triage::evaluate::{Against, Findings, Group, JudgedTest, Judgement, Status};
+use harness_triage::evaluate::{
+    BaselineComparison, Findings, Group, Status, TriageReport, TriagedTest,
+};
 use harness_triage::model::Kind;
 use harness_triage::repeats::PARALLEL_BATCH;
 use harness_triage::text::counted;
@@ -20,11 +22,11 @@ const GROUPS_SHOWN: usize = 200;
 const MEMBERS_SHOWN: usize = 50;
 const OBJECTIONS_SHOWN: usize = 20;
 
-fn name(test: &JudgedTest) -> String {
+fn name(test: &TriagedTest) -> String {
     test_name(test.suite.name.as_deref(), test.suite.variant(), test.id)
 }
 
-impl Shown for Judgement<'_> {
+impl Render for TriageReport<'_> {
     const MARKDOWN_BYTES: usize = crate::output::markdown::COMMENT_BYTES;
 
     /// The tests are most of it, so all cores write them.
@@ -32,7 +34,7 @@ impl Shown for Judgement<'_> {
         let others = serde_json::to_vec(self)?;
         out.write_all(&others[..others.len() - 1])?;
         out.write_all(br#","tests":["#)?;
-        let serialise = |tests: &[JudgedTest]| {
+        let serialise = |tests: &[TriagedTest]| {
             let mut array = Vec::with_capacity(tests.len() * USUAL_TEST_BYTES);
             serde_json::to_writer(&mut array, tests).map(|()| array)
         };
@@ -60,13 +62,13 @@ impl Shown for Judgement<'_> {
 }
 
 /// For a page that shows the tests in its own way: the summary, and what is said besides.
-pub fn notes(judgement: &Judgement) -> Page {
-    page(judgement, false)
+pub fn notes(report: &TriageReport) -> Page {
+    page(report, false)
 }
 
 /// The counts in words.
-pub fn headline(judgement: &Judgement) -> String {
-    let counts = &judgement.counts;
+pub fn headline(report: &TriageReport) -> String {
+    let counts = &report.counts;
     let parts = [
         (counts.passed, "passed"),
         (counts.unexpected, "unexpected failures"),
@@ -75,69 +77,63 @@ pub fn headline(judgement: &Judgement) -> String {
         (counts.not_run, "not run"),
         (counts.skipped, "skipped"),
     ];
-    let is_skipped = judgement.gate.as_ref().is_some_and(|gate| gate.skip.is_some());
+    let is_skipped = report.gate.as_ref().is_some_and(|gate| gate.skip.is_some());
     format!("{}{}", if is_skipped { "skipped on request, " } else { "" }, tally(parts, "no tests"))
 }
 
-fn page(judgement: &Judgement, has_tests: bool) -> Page {
-    let summary = format!("{} -> {}", headline(judgement), verdict_word(judgement.verdict()));
+fn page(report: &TriageReport, has_tests: bool) -> Page {
+    let summary = format!("{} -> {}", headline(report), verdict_word(report.verdict()));
     let mut page = Page { summary, ..Page::default() };
-    let listed = |test: &JudgedTest| {
-        Some(format!("{} ({}){}", name(test), test.rule?.entry.category, test.rule?.whom_to_ask()))
+    let listed = |test: &TriagedTest| {
+        Some(format!("{} ({}){}", name(test), test.rule?.entry.category, test.rule?.contacts()))
     };
     if has_tests {
-        super::perf::add_points(&mut page, judgement);
+        super::perf::add_points(&mut page, report);
         page.titled(
-            format!(
-                "Known failures, by category (they took {})",
-                duration(judgement.known_seconds)
-            ),
-            known(judgement),
+            format!("Known failures, by category (they took {})", duration(report.known_seconds)),
+            known(report),
         );
     }
-    page.left_out(judgement.left_out.iter().copied());
-    page.list("Listed, but skipped", judgement.with(Status::Skipped).filter_map(listed));
-    page.list("Now passing", judgement.with(Status::NowPassing).filter_map(listed));
-    page.list("Stale keys, which match no test", judgement.stale.iter().copied());
-    page.list("Keys that match several classes", judgement.ambiguous.iter().copied());
-    page.list(
-        "Orphan categories, which no entry uses",
-        judgement.orphan_categories.iter().copied(),
-    );
-    page.list("Faults in the list, which lint places", judgement.list_faults.iter().copied());
-    page.list("Warnings", judgement.warnings.iter().map(String::as_str));
+    page.left_out(report.left_out.iter().copied());
+    page.list("Listed, but skipped", report.with(Status::Skipped).filter_map(listed));
+    page.list("Now passing", report.with(Status::NowPassing).filter_map(listed));
+    page.list("Stale keys, which match no test", report.stale.iter().copied());
+    page.list("Keys that match several classes", report.ambiguous.iter().copied());
+    page.list("Orphan categories, which no entry uses", report.orphan_categories.iter().copied());
+    page.list("Faults in the list, which lint places", report.list_faults.iter().copied());
+    page.list("Warnings", report.warnings.iter().map(String::as_str));
     if has_tests {
-        unsteady(&mut page, judgement);
+        unsteady(&mut page, report);
     }
-    page.gaps(&judgement.gaps);
+    page.gaps(&report.gaps);
     if has_tests {
-        failures(&mut page, judgement);
+        failures(&mut page, report);
     }
-    super::perf::add_first_slow(&mut page, &judgement.first_slow);
-    let renames = judgement.renames.iter().map(|rename| Item {
+    super::perf::add_first_slow(&mut page, &report.first_slow);
+    let renames = report.renames.iter().map(|rename| Item {
         details: vec![rename.reason.to_owned()],
         ..format!("{} -> {}", rename.from, rename.to).into()
     });
     page.list("Proposed renames", renames);
-    page.list("Denied", judgement.denied.iter().map(words));
-    if let Some(against) = &judgement.against {
+    page.list("Denied", report.denied.iter().map(words));
+    if let Some(against) = &report.against {
         page.list("Tests whose class changes", changes(against));
         page.blocks.push(table(against));
     }
-    if let Some(gate) = &judgement.gate {
+    if let Some(gate) = &report.gate {
         super::gate::add(&mut page, gate);
     }
     page
 }
 
-fn unsteady(page: &mut Page, judgement: &Judgement) {
-    let near_limit = judgement.near_limit.iter().map(|test| {
+fn unsteady(page: &mut Page, report: &TriageReport) {
+    let near_limit = report.near_limit.iter().map(|test| {
         let name = test_name(test.suite, test.variant, test.id);
         format!("{name}: {} of {}", duration(test.seconds), duration(test.limit))
     });
     page.list("Passes that used over 60% of their timeout", near_limit);
-    page.list("Flaky", judgement.with(Status::Flaky).map(name));
-    page.titled(format!("Not run ({})", judgement.counts.not_run), not_run(judgement));
+    page.list("Flaky", report.with(Status::Flaky).map(name));
+    page.titled(format!("Not run ({})", report.counts.not_run), not_run(report));
 }
 
 fn failures(page: &mut Page, Findings { groups, tests, counts, .. }: &Findings) {
@@ -161,9 +157,9 @@ fn members(names: impl ExactSizeIterator<Item = String>) -> Vec<String> {
     names.take(MEMBERS_SHOWN).chain(rest).collect()
 }
 
-fn known(judgement: &Judgement) -> Vec<Item> {
+fn known(report: &TriageReport) -> Vec<Item> {
     let mut categories: IndexMap<_, (usize, f64)> = IndexMap::new();
-    for test in judgement.with(Status::Known) {
+    for test in report.with(Status::Known) {
         let (count, seconds) =
             categories.entry(test.rule.map_or("", |rule| &rule.entry.category)).or_default();
         (*count, *seconds) = (*count + 1, *seconds + test.result.seconds);
@@ -173,9 +169,9 @@ fn known(judgement: &Judgement) -> Vec<Item> {
     categories.into_iter().map(item).collect()
 }
 
-fn not_run(judgement: &Judgement) -> Vec<Item> {
+fn not_run(report: &TriageReport) -> Vec<Item> {
     let mut causes: IndexMap<_, Vec<_>> = IndexMap::new();
-    for test in judgement.with(Status::NotRun) {
+    for test in report.with(Status::NotRun) {
         causes
             .entry(
                 test.cause().map(|cause| (test.suite.name.as_deref(), test.suite.variant(), cause)),
@@ -183,7 +179,7 @@ fn not_run(judgement: &Judgement) -> Vec<Item> {
             .or_default()
             .push(test);
     }
-    let item = |(cause, tests): (Option<_>, Vec<&JudgedTest>)| Item {
+    let item = |(cause, tests): (Option<_>, Vec<&TriagedTest>)| Item {
         subject: cause.map_or("with no failure to blame".into(), |(suite, variant, id)| {
             format!("because {} failed", test_name(suite, variant, id))
         }),
@@ -193,10 +189,10 @@ fn not_run(judgement: &Judgement) -> Vec<Item> {
     causes.into_iter().map(item).collect()
 }
 
-fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
+fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
     let tests = || group.tests.iter().map(|place| &tests[*place]);
     let failure = tests().next().and_then(|first| first.failure);
-    let mut lines = tests().next().map(JudgedTest::excerpt).unwrap_or_default();
+    let mut lines = tests().next().map(TriagedTest::excerpt).unwrap_or_default();
     if matches!(lines[..], [only] if only.trim() == group.signature.text) {
         lines.clear();
     }
@@ -205,10 +201,10 @@ fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
         lines.splice(..0, failure.and_then(|failure| failure.message.lines().next()));
     }
     let objections: IndexSet<_> =
-        tests().take(MEMBERS_SHOWN).flat_map(JudgedTest::objections).collect();
+        tests().take(MEMBERS_SHOWN).flat_map(TriagedTest::objections).collect();
     let log = tests()
         .next()
-        .and_then(JudgedTest::log)
+        .and_then(TriagedTest::log)
         .map(|log| format!("the log is {log}, in the run folder"));
     Item {
         subject: match group.tests.len() {
@@ -226,14 +222,14 @@ fn unexpected(group: &Group, tests: &[JudgedTest]) -> Item {
     }
 }
 
-fn changes(against: &Against) -> impl Iterator<Item = String> {
+fn changes(against: &BaselineComparison) -> impl Iterator<Item = String> {
     against.changes.iter().map(|change| {
         let name = test_name(change.suite.as_deref(), change.variant.as_deref(), &change.id);
         format!("{name}: {} -> {}", words(change.from), words(change.to))
     })
 }
 
-pub fn table(against: &Against) -> Block {
+pub fn table(against: &BaselineComparison) -> Block {
     let rows = [&against.before, &against.after].map(|side| {
         let counts = [side.counts.unexpected, side.counts.known, side.counts.now_passing];
         let counts = counts.map(|count| count.to_string());

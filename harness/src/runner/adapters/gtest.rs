@@ -70,8 +70,8 @@ struct Named {
 
 /// From a file, since what the binary prints can run into the listing on its standard output.
 fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
-    let folder = session.raw_folder()?;
-    let file = folder.path().join("tests.json");
+    let dir = session.raw_dir()?;
+    let file = dir.path().join("tests.json");
     runner.arg("--gtest_list_tests").arg(format!("--gtest_output=json:{}", file.display()));
     session.output_of(runner, "list")?;
     let unlisted = |why: &dyn std::fmt::Display| {
@@ -125,7 +125,7 @@ impl GoogleTest {
 
 impl Adapter for GoogleTest {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
-        let reports = attempt.session.ranks_folder()?;
+        let reports = attempt.session.ranks_dir()?;
         let watchers = Watchers(attempt.log_checks(), GoogleTestOutput::default());
         let mut process = attempt.start(self.command(attempt, reports.path())?, watchers)?;
         let ending = process.wait(attempt.settings.limit)?;

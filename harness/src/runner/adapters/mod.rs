@@ -17,7 +17,7 @@ use std::time::Duration;
 use super::attempt::Attempt;
 use super::session::Session;
 use crate::config::Runner;
-use crate::supervisor::{Ending, Process, Watcher};
+use crate::supervisor::{ExitOutcome, Process, Watcher};
 use harness_triage::error::{Error, Result};
 use harness_triage::model::{Producer, Results, TestId};
 
@@ -42,7 +42,7 @@ pub trait Adapter: Send + Sync {
         None
     }
 
-    /// Ends a lane's worker, or without a lane all that the adapter keeps running.
+    /// Ends a thread's worker, or without a thread all that the adapter keeps running.
     fn release(&self, _session: &Session, _lane: Option<usize>) {}
 }
 
@@ -173,14 +173,14 @@ fn values_of<'a>(option: &'a str, words: &'a [String]) -> impl Iterator<Item = &
     after.chain(words.iter().filter_map(move |word| word.strip_prefix(option)?.strip_prefix('=')))
 }
 
-fn unexplained(process: &Process<impl Watcher>, ending: &Ending) -> Error {
+fn unexplained(process: &Process<impl Watcher>, ending: &ExitOutcome) -> Error {
     process.explain(&format!("the runner {ending}, which its results do not explain"))
 }
 
 /// A runner must exit with 0 if no test failed, and with one of `failure_codes` otherwise.
 fn check_exit(
     process: &Process<impl Watcher>,
-    ending: &Ending,
+    ending: &ExitOutcome,
     results: &Results,
     failure_codes: &[i32],
 ) -> Result<()> {
@@ -204,7 +204,7 @@ fn read_report(
     attempt: &Attempt,
     file: &Path,
     process: &Process<impl Watcher>,
-    ending: &Ending,
+    ending: &ExitOutcome,
 ) -> Result<Report> {
     if !file.exists() {
         return Err(process.explain(&format!("the runner {ending} and wrote no report")));

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Checked, Found, Gpus, Lack, Vendor, cuda, first_line};
+use super::{Checked, Devices, Found, GpuUnavailable, Vendor, cuda, first_line};
 use harness_triage::model::Facts;
 
 pub const VISIBLE: &str = "HIP_VISIBLE_DEVICES";
@@ -68,7 +68,7 @@ impl System<'_> {
 
     fn find(&self) -> Found {
         let cards = self.visible_cards();
-        let (_, first) = cards.first().ok_or(Lack::absent("there is no AMD GPU"))?;
+        let (_, first) = cards.first().ok_or(GpuUnavailable::absent("there is no AMD GPU"))?;
         let name = first_line(first.device.join("product_name"));
         let mut facts = Facts::from([
             ("gpu".into(), name.unwrap_or(format!("AMD {}", first.arch))),
@@ -77,7 +77,7 @@ impl System<'_> {
         let driver = first_line(self.root.join("sys/module/amdgpu/version"));
         facts.extend(driver.map(|version| ("driver".into(), version)));
         let devices = cards.into_iter().map(|(name, _)| name).collect();
-        Ok(Gpus { vendor: Vendor::Amd, devices, facts })
+        Ok(Devices { vendor: Vendor::Amd, devices, facts })
     }
 
     /// Without ROCm nothing can run on the card, so this finds only one that has gone away.
@@ -112,7 +112,7 @@ mod tests {
     use super::*;
 
     /// A CPU, and four cards of which the container lacks the second.
-    fn machine() -> tempfile::TempDir {
+    fn node() -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         let write = |path: String, content: &[u8]| {
             let path = root.path().join(path);
@@ -140,7 +140,7 @@ mod tests {
 
     #[test]
     fn cards_are_those_that_the_caller_lets_us_see() {
-        let root = machine();
+        let root = node();
         for (variables, devices, is_first_healthy) in [
             (&[][..], "0,1,2", true),
             (&[(VISIBLE, "2,0")], "2,0", false),
@@ -160,7 +160,7 @@ mod tests {
                 devices
             );
             assert_eq!(system.check().is_ok(), is_first_healthy, "{variables:?}");
-            if let Some(Gpus { facts, .. }) = found {
+            if let Some(Devices { facts, .. }) = found {
                 assert_eq!([&*facts["gpu"], &*facts["arch"]], ["AMD Instinct MI250X", "gfx90a"]);
             }
         }

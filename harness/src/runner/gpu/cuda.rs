@@ -3,7 +3,7 @@
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result};
 
-use super::{CHECKED_BYTES, Checked, Found, Gpus, Lack, PATTERN, Vendor};
+use super::{CHECKED_BYTES, Checked, Devices, Found, GpuUnavailable, PATTERN, Vendor};
 use harness_triage::model::Facts;
 
 pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
@@ -11,9 +11,9 @@ pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 pub fn find() -> Found {
     // SAFETY: loading NVIDIA's driver runs only its own initialisers. cudarc panics without it.
     if !unsafe { sys::is_culib_present() } {
-        return Err(Lack::absent("there is no CUDA driver"));
+        return Err(GpuUnavailable::absent("there is no CUDA driver"));
     }
-    let ask = || -> Result<Gpus, DriverError> {
+    let ask = || -> Result<Devices, DriverError> {
         result::init()?;
         let (device, mut driver) = (result::device::get(0)?, 0);
         // SAFETY: the device is the driver's own, and the output is valid.
@@ -33,11 +33,11 @@ pub fn find() -> Found {
         ]);
         facts.extend(driver_version().map(|version| ("driver".into(), version)));
         let devices = super::visible(std::env::var(VISIBLE).ok(), count);
-        Ok(Gpus { vendor: Vendor::Nvidia, devices, facts })
+        Ok(Devices { vendor: Vendor::Nvidia, devices, facts })
     };
-    ask().map_err(|DriverError(code)| Lack {
+    ask().map_err(|DriverError(code)| GpuUnavailable {
         reason: says(code),
-        is_sick: !matches!(
+        is_unhealthy: !matches!(
             code,
             CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY
         ),

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use hip_sys::hiprt::{self, hipDevice_t, hipMemcpyKind};
 
-use super::{CHECKED_BYTES, Checked, Found, Gpus, Lack, PATTERN, Vendor, amd, cuda};
+use super::{CHECKED_BYTES, Checked, Devices, Found, GpuUnavailable, PATTERN, Vendor, amd, cuda};
 
 const NO_DEVICE: c_int = 100;
 
@@ -37,9 +37,9 @@ pub fn find() -> Found {
     };
     // Releases differ in their error for a machine without a card.
     let in_sysfs = amd::find();
-    asked.map_err(|code| Lack {
+    asked.map_err(|code| GpuUnavailable {
         reason: says(code),
-        is_sick: code != NO_DEVICE && in_sysfs.is_ok(),
+        is_unhealthy: code != NO_DEVICE && in_sysfs.is_ok(),
     })?;
     // The layout of HIP's device properties changes between releases, so sysfs gives the rest.
     let mut facts = in_sysfs.map(|gpus| gpus.facts).unwrap_or_default();
@@ -47,7 +47,7 @@ pub fn find() -> Found {
     facts.insert("gpu".into(), unsafe { CStr::from_ptr(name.as_ptr()) }.to_string_lossy().into());
     let mut lists = [amd::VISIBLE, cuda::VISIBLE].into_iter().flat_map(std::env::var);
     let devices = super::visible(lists.find(|list| !list.is_empty()), count as usize);
-    Ok(Gpus { vendor: Vendor::Amd, devices, facts })
+    Ok(Devices { vendor: Vendor::Amd, devices, facts })
 }
 
 /// Has the first visible device fill memory, and reads that back.

@@ -33,7 +33,7 @@ pub enum Vendor {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Gpus {
+pub struct Devices {
     vendor: Vendor,
     /// Those that the caller lets us see, as the driver's variable names them.
     pub devices: Vec<String>,
@@ -42,24 +42,24 @@ pub struct Gpus {
 
 /// Why there is no GPU to use.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Lack {
+pub struct GpuUnavailable {
     pub reason: String,
     /// One is there, but does not work. That excuses not even an optional suite.
-    pub is_sick: bool,
+    pub is_unhealthy: bool,
 }
 
-pub type Found = std::result::Result<Gpus, Lack>;
+pub type Found = std::result::Result<Devices, GpuUnavailable>;
 type Checked = probe::Reply<()>;
 
-impl From<Lack> for Error {
-    fn from(Lack { reason, is_sick }: Lack) -> Self {
-        Self::new(if is_sick { ErrorKind::UnhealthyGpu } else { ErrorKind::Hardware }, reason)
+impl From<GpuUnavailable> for Error {
+    fn from(GpuUnavailable { reason, is_unhealthy }: GpuUnavailable) -> Self {
+        Self::new(if is_unhealthy { ErrorKind::UnhealthyGpu } else { ErrorKind::Hardware }, reason)
     }
 }
 
-impl Lack {
+impl GpuUnavailable {
     fn absent(reason: &str) -> Self {
-        Self { reason: reason.to_owned(), is_sick: false }
+        Self { reason: reason.to_owned(), is_unhealthy: false }
     }
 }
 
@@ -73,7 +73,7 @@ pub fn answer(check: Option<Vendor>) -> serde_json::Value {
         Some(Vendor::Nvidia) => serde_json::json!(cuda::check()),
         Some(Vendor::Amd) => serde_json::json!(rocm::check()),
         None => serde_json::json!(cuda::find().or_else(|lack| match rocm::find() {
-            Err(other) if lack.is_sick || !other.is_sick => Err(lack),
+            Err(other) if lack.is_unhealthy || !other.is_unhealthy => Err(lack),
             found => found,
         })),
     }
@@ -89,11 +89,14 @@ pub fn find(log: &Path) -> Found {
 
 fn find_with(mut harness: Command, log: &Path) -> Found {
     ask(harness.arg(COMMAND), log).unwrap_or_else(|error| {
-        Err(Lack { reason: format!("asking the driver failed: {error}"), is_sick: true })
+        Err(GpuUnavailable {
+            reason: format!("asking the driver failed: {error}"),
+            is_unhealthy: true,
+        })
     })
 }
 
-impl Gpus {
+impl Devices {
     /// Lets `command` see only the devices at these places.
     pub fn confine(&self, command: &mut Command, places: &[usize]) {
         let names: Vec<_> = places.iter().map(|place| self.devices[*place].as_str()).collect();
@@ -106,14 +109,14 @@ impl Gpus {
         }
     }
 
-    /// What is wrong with a device, if anything. A halted run is an error.
-    pub fn sickness(&self, place: usize, log: &Path) -> Result<Option<String>> {
+    /// What is wrong with a device, if anything. A cancelled run is an error.
+    pub fn health_problem(&self, place: usize, log: &Path) -> Result<Option<String>> {
         let mut command = Command::new(THIS_PROGRAM);
         command.args([COMMAND, if self.vendor == Vendor::Amd { "amd" } else { "nvidia" }]);
         self.confine(&mut command, &[place]);
         let checked: Checked = ask(&command, log).unwrap_or_else(|error| Err(error.to_string()));
         supervisor::cancel::check()?;
-        Ok(checked.err().map(|why| format!("GPU {} is sick: {why}", self.devices[place])))
+        Ok(checked.err().map(|why| format!("GPU {} is unhealthy: {why}", self.devices[place])))
     }
 }
 

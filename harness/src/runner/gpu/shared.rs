@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Gpus, Lack, Vendor, cuda, find_with};
+use super::{Devices, GpuUnavailable, Vendor, cuda, find_with};
 use crate::runner::preload::{self, variables};
 use crate::supervisor::{THIS_PROGRAM, variable};
 use harness_triage::error::Result;
@@ -17,14 +17,14 @@ pub struct Virtual {
 impl Virtual {
     /// The first of `gpus`, once a trial has shown that it works.
     pub fn new(
-        gpus: &Gpus,
+        gpus: &Devices,
         count: usize,
         library: Result<PathBuf>,
         log: &Path,
-    ) -> std::result::Result<Self, Lack> {
-        let lack = |why: &str| Lack {
+    ) -> std::result::Result<Self, GpuUnavailable> {
+        let lack = |why: &str| GpuUnavailable {
             reason: format!("virtual GPUs do not work here: {why}"),
-            is_sick: true,
+            is_unhealthy: true,
         };
         if gpus.vendor != Vendor::Nvidia {
             return Err(lack("they need an NVIDIA GPU"));
@@ -49,8 +49,8 @@ impl Virtual {
         if !has_chosen || names.len() < self.count {
             command.env(cuda::VISIBLE, names.join(","));
         }
-        preload::tell(command, variables::GPU_COUNT, self.count.to_string());
-        preload::tell(command, variables::REAL_GPU, &self.real);
+        preload::set_variable(command, variables::GPU_COUNT, self.count.to_string());
+        preload::set_variable(command, variables::REAL_GPU, &self.real);
         if variable(command, SHARING).is_none() {
             command.env(SHARING, "1");
         }

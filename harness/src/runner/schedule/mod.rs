@@ -1,4 +1,4 @@
-//! Hands tasks to lanes, the longest first, within CPU slots, GPUs and locks.
+//! Hands tasks to threads, the longest first, within CPU slots, GPUs and locks.
 
 use std::collections::BTreeSet;
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -35,13 +35,13 @@ pub struct Group {
     pub worker_cost: Option<f64>,
 }
 
-/// A lane's place in a group. While it has a worker, it keeps the seat between tasks.
-pub struct Seat {
+/// A thread's place in a group. While it has a worker, it keeps the seat between tasks.
+pub struct Slot {
     pub group: usize,
     pub gpus: Vec<usize>,
 }
 
-pub enum Turn {
+pub enum NextAction {
     Run {
         task: usize,
         then: Option<usize>,
@@ -76,7 +76,7 @@ struct State {
     awaited: Vec<usize>,
     free_cpus: usize,
     free_gpus: BTreeSet<usize>,
-    sick_gpus: HashSet<usize>,
+    unhealthy_gpus: HashSet<usize>,
     locks: HashSet<String>,
     /// By suite.
     seats: Vec<usize>,
@@ -128,48 +128,50 @@ impl Schedule {
         }
     }
 
-    /// Waits for a lane's next turn. Its last task is ended under the same lock, so that a lane
+    /// Waits for a thread's next turn. Its last task is ended under the same lock, so that a thread
     /// with a worker has the first claim on what that frees.
-    pub fn next(&self, seat: &mut Option<Seat>, ended: Option<usize>) -> Turn {
+    pub fn next(&self, slot: &mut Option<Slot>, ended: Option<usize>) -> NextAction {
         let mut state = self.state.locked();
         if let Some(task) = ended {
             self.end(&mut state, task);
-            let has_no_worker = |seat: &mut Seat| self.groups[seat.group].worker_cost.is_none();
-            seat.take_if(has_no_worker).into_iter().for_each(|seat| self.vacate(&mut state, seat));
+            let has_no_worker = |slot: &mut Slot| self.groups[slot.group].worker_cost.is_none();
+            slot.take_if(has_no_worker).into_iter().for_each(|slot| self.vacate(&mut state, slot));
             self.changed.notify_all();
         }
         loop {
             if state.is_stopped || cancel::reason().is_some() {
-                return if seat.is_some() { Turn::Leave } else { Turn::Done };
+                return if slot.is_some() { NextAction::Leave } else { NextAction::Done };
             }
-            let best = self.first(&state, |needs| self.has_room(&state, needs, seat.as_ref()));
-            match (&*seat, best) {
+            let best = self.first(&state, |needs| self.has_room(&state, needs, slot.as_ref()));
+            match (&*slot, best) {
                 (None, Some(kind)) => {
-                    *seat = Some(self.take_seat(&mut state, kind));
+                    *slot = Some(self.take_seat(&mut state, kind));
                     return self.start(&mut state, kind);
                 }
-                (None, None) if state.seats.iter().all(|taken| *taken == 0) => return Turn::Done,
+                (None, None) if state.seats.iter().all(|taken| *taken == 0) => {
+                    return NextAction::Done;
+                }
                 (None, None) => {}
-                (Some(seat), best) => match self.for_seat(&state, seat, best) {
+                (Some(slot), best) => match self.for_seat(&state, slot, best) {
                     Some(Some(kind)) => return self.start(&mut state, kind),
                     Some(None) => {}
-                    None => return Turn::Leave,
+                    None => return NextAction::Leave,
                 },
             }
             state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
     }
 
-    /// The kind that a seated lane runs next, `Some(None)` to wait for one, or `None` to leave.
-    fn for_seat(&self, state: &State, seat: &Seat, best: Option<usize>) -> Option<Option<usize>> {
-        let suits = |needs: &Needs| needs.group == seat.group && needs.gpus == seat.gpus.len();
-        if seat.gpus.iter().any(|gpu| state.sick_gpus.contains(gpu)) {
+    /// The kind that a seated thread runs next, `Some(None)` to wait for one, or `None` to leave.
+    fn for_seat(&self, state: &State, slot: &Slot, best: Option<usize>) -> Option<Option<usize>> {
+        let suits = |needs: &Needs| needs.group == slot.group && needs.gpus == slot.gpus.len();
+        if slot.gpus.iter().any(|gpu| state.unhealthy_gpus.contains(gpu)) {
             return None;
         }
         let seconds =
             |kind: usize| self.head(state, kind).map_or(0.0, |task| self.tasks[task].seconds);
         // Leaving costs a start elsewhere, and perhaps another on coming back.
-        let detour = 2.0 * self.groups[seat.group].worker_cost.unwrap_or_default();
+        let detour = 2.0 * self.groups[slot.group].worker_cost.unwrap_or_default();
         match (self.first(state, |needs| suits(needs) && state.is_free(needs)), best) {
             (Some(own), Some(best)) => {
                 (seconds(best) <= seconds(own) + detour).then_some(Some(own))
@@ -192,29 +194,29 @@ impl Schedule {
     }
 
     /// As if `own` were given up.
-    fn has_room(&self, state: &State, needs: &Needs, own: Option<&Seat>) -> bool {
+    fn has_room(&self, state: &State, needs: &Needs, own: Option<&Slot>) -> bool {
         let group = &self.groups[needs.group];
         let own_seats =
-            own.filter(|seat| self.groups[seat.group].suite == group.suite).iter().count();
+            own.filter(|slot| self.groups[slot.group].suite == group.suite).iter().count();
         state.is_free(needs)
-            && needs.gpus <= state.free_gpus.len() + own.map_or(0, |seat| seat.gpus.len())
+            && needs.gpus <= state.free_gpus.len() + own.map_or(0, |slot| slot.gpus.len())
             && state.seats[group.suite] - own_seats < group.most_seats
     }
 
-    fn take_seat(&self, state: &mut State, kind: usize) -> Seat {
+    fn take_seat(&self, state: &mut State, kind: usize) -> Slot {
         let Needs { group, gpus, .. } = self.kinds[kind];
         state.seats[self.groups[group].suite] += 1;
-        Seat {
+        Slot {
             group,
             gpus: std::iter::from_fn(|| state.free_gpus.pop_first()).take(gpus).collect(),
         }
     }
 
-    fn start(&self, state: &mut State, kind: usize) -> Turn {
+    fn start(&self, state: &mut State, kind: usize) -> NextAction {
         let rank = state.ready[kind].pop_first().expect("chosen for its head");
         state.free_cpus -= self.kinds[kind].cpus;
         state.locks.extend(self.kinds[kind].locks.iter().cloned());
-        Turn::Run { task: self.by_rank[rank], then: self.head(state, kind) }
+        NextAction::Run { task: self.by_rank[rank], then: self.head(state, kind) }
     }
 
     fn end(&self, state: &mut State, task: usize) {
@@ -229,10 +231,10 @@ impl Schedule {
         }
     }
 
-    fn vacate(&self, state: &mut State, mut seat: Seat) {
-        state.seats[self.groups[seat.group].suite] -= 1;
-        seat.gpus.retain(|gpu| !state.sick_gpus.contains(gpu));
-        state.free_gpus.extend(seat.gpus);
+    fn vacate(&self, state: &mut State, mut slot: Slot) {
+        state.seats[self.groups[slot.group].suite] -= 1;
+        slot.gpus.retain(|gpu| !state.unhealthy_gpus.contains(gpu));
+        state.free_gpus.extend(slot.gpus);
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {
@@ -240,13 +242,13 @@ impl Schedule {
         self.changed.notify_all();
     }
 
-    pub fn leave(&self, seat: Seat) {
-        self.change(|state| self.vacate(state, seat));
+    pub fn leave(&self, slot: Slot) {
+        self.change(|state| self.vacate(state, slot));
     }
 
     pub fn retire(&self, gpu: usize) {
         self.change(|state| {
-            state.sick_gpus.insert(gpu);
+            state.unhealthy_gpus.insert(gpu);
             state.free_gpus.remove(&gpu);
         });
     }

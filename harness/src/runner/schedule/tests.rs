@@ -5,7 +5,7 @@ use super::*;
 const CPUS: usize = 4;
 const GPUS: usize = 3;
 
-/// Each lane's task and seat, as the lanes themselves see them.
+/// Each thread's task and seat, as the threads themselves see them.
 #[derive(Default)]
 struct Floor {
     running: Vec<usize>,
@@ -19,25 +19,25 @@ fn groups() -> Vec<Group> {
 }
 
 fn work(
-    lane: usize,
+    thread: usize,
     schedule: &Schedule,
     tasks: &[(Needs, Vec<usize>)],
     floor: &Mutex<Floor>,
 ) -> Vec<String> {
-    let (mut seat, mut ended, mut faults) = (None, None, Vec::new());
+    let (mut slot, mut ended, mut faults) = (None, None, Vec::new());
     loop {
-        let task = match schedule.next(&mut seat, ended.take()) {
-            Turn::Run { task, .. } => task,
-            Turn::Leave => {
-                floor.locked().seats.retain(|(own, ..)| *own != lane);
-                schedule.leave(seat.take().unwrap());
+        let task = match schedule.next(&mut slot, ended.take()) {
+            NextAction::Run { task, .. } => task,
+            NextAction::Leave => {
+                floor.locked().seats.retain(|(own, ..)| *own != thread);
+                schedule.leave(slot.take().unwrap());
                 continue;
             }
-            Turn::Done => return faults,
+            NextAction::Done => return faults,
         };
-        let (Seat { group, gpus }, (needs, after)) = (seat.as_ref().unwrap(), &tasks[task]);
+        let (Slot { group, gpus }, (needs, after)) = (slot.as_ref().unwrap(), &tasks[task]);
         let mut now = floor.locked();
-        now.seats.retain(|(own, ..)| *own != lane);
+        now.seats.retain(|(own, ..)| *own != thread);
         let beside = || now.running.iter().map(|task| &tasks[*task].0);
         let rules = [
             (
@@ -60,12 +60,12 @@ fn work(
             rules.iter().filter(|(holds, _)| !holds).map(|(_, rule)| format!("{task}: {rule}")),
         );
         now.running.push(task);
-        now.seats.push((lane, *group, gpus.clone()));
+        now.seats.push((thread, *group, gpus.clone()));
         drop(now);
         std::thread::sleep(std::time::Duration::from_micros(200));
         let mut now = floor.locked();
         now.running.retain(|own| *own != task);
-        now.seats.retain(|(own, group, _)| *own != lane || *group > 0);
+        now.seats.retain(|(own, group, _)| *own != thread || *group > 0);
         now.ended.push(task);
         ended = Some(task);
     }
@@ -84,7 +84,7 @@ proptest! {
         }).collect();
         let given = tasks.iter().cloned().zip(&drawn).map(|((needs, after), drawn)| Task { needs, after, seconds: drawn.4.into() });
         let (schedule, floor) = (Schedule::new(groups(), given.collect(), CPUS, GPUS), Mutex::default());
-        let faults = crate::sync::map_on_threads((0..CPUS).collect(), CPUS, |lane| work(lane, &schedule, &tasks, &floor));
+        let faults = crate::sync::map_on_threads((0..CPUS).collect(), CPUS, |thread| work(thread, &schedule, &tasks, &floor));
         prop_assert_eq!(faults.concat(), Vec::<String>::new());
         let mut ended = std::mem::take(&mut floor.locked().ended);
         ended.sort_unstable();

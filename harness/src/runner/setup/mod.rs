@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::environment::Environment;
 use super::pack::Pack;
 use super::progress::Progress;
-use super::source::{self, Checkout, Snapshot};
+use super::source::{self, Snapshot, SourceCheckout};
 use crate::config::request::Origin;
 use crate::config::{self, Config, Runner, Source, Step, Suite, Variant, names_in};
 use crate::store::lock::{Access, Holder, Lock};
@@ -50,9 +50,9 @@ pub struct Setup<'a> {
     /// The folder that each finished step adds to PATH.
     taken: HashMap<String, Result<Option<PathBuf>>>,
     /// By URL, ref and paths.
-    checkouts: HashMap<Vec<String>, Result<Checkout>>,
+    checkouts: HashMap<Vec<String>, Result<SourceCheckout>>,
     /// By paths, the hashes of the folder that `origin` names.
-    folders: BTreeMap<Vec<String>, Result<String>>,
+    dirs: BTreeMap<Vec<String>, Result<String>>,
 }
 
 impl<'a> Setup<'a> {
@@ -73,7 +73,7 @@ impl<'a> Setup<'a> {
             progress,
             taken: HashMap::new(),
             checkouts: HashMap::new(),
-            folders: BTreeMap::new(),
+            dirs: BTreeMap::new(),
         }
     }
 
@@ -98,8 +98,8 @@ impl<'a> Setup<'a> {
 
     /// The folder that stands in for the suites' source, if one does, as it is now.
     pub fn snapshots(&self) -> Vec<Snapshot> {
-        let Some(Origin::Folder(folder)) = self.origin else { return Vec::new() };
-        self.folders.keys().flat_map(|paths| Snapshot::take(folder, paths)).collect()
+        let Some(Origin::Dir(dir)) = self.origin else { return Vec::new() };
+        self.dirs.keys().flat_map(|paths| Snapshot::take(dir, paths)).collect()
     }
 
     /// The steps that the suite takes here.
@@ -153,11 +153,11 @@ impl<'a> Setup<'a> {
                 let taken = self.take(&own, &environment).map_err(failed);
                 self.taken.insert(name.clone(), taken);
             }
-            if let Some(folder) = self.taken[&name].clone()? {
-                environment.prepend("PATH", &folder);
+            if let Some(dir) = self.taken[&name].clone()? {
+                environment.prepend("PATH", &dir);
             }
         }
-        environment.folder = base.join(environment.expand(&suite.dir.to_string_lossy()));
+        environment.dir = base.join(environment.expand(&suite.dir.to_string_lossy()));
         if suite.kind == Runner::Cargo && variant.name.is_some() {
             // One variant's build could replace another's binaries, and so could another config's.
             let file = config.root.join(config.file.file_name().unwrap_or_default());
@@ -181,9 +181,9 @@ impl<'a> Setup<'a> {
             (config::CACHE.into(), config.cache.clone()),
             (model::VARIANT.into(), variant.file_name().into()),
         ]);
-        placeholders.extend(source.map(|folder| (config::SOURCE.into(), folder.to_owned())));
+        placeholders.extend(source.map(|dir| (config::SOURCE.into(), dir.to_owned())));
         let mut environment =
-            Environment { folder: config.root.clone(), placeholders, variables: BTreeMap::new() };
+            Environment { dir: config.root.clone(), placeholders, variables: BTreeMap::new() };
         let products = config.steps.iter().map(|step| {
             (
                 step.name.get_ref().clone(),
@@ -221,7 +221,7 @@ impl<'a> Setup<'a> {
         text::file_name(step.name.get_ref(), values.values())
     }
 
-    fn folder(&self, name: &str) -> PathBuf {
+    fn dir(&self, name: &str) -> PathBuf {
         self.config.cache.join("setup").join(name)
     }
 
@@ -242,10 +242,10 @@ impl<'a> Setup<'a> {
             (Some(built), Some(pack)) => pack.artifact(name, &built),
             // The next variant builds in the same place, so each gets a copy.
             (Some(built), None) if is_shared => {
-                self.folder(name).join(built.file_name().unwrap_or_default())
+                self.dir(name).join(built.file_name().unwrap_or_default())
             }
             (Some(built), None) => built,
-            (None, _) => self.folder(name),
+            (None, _) => self.dir(name),
         }
     }
 
@@ -258,16 +258,16 @@ impl<'a> Setup<'a> {
         let mut failed = "fetching the source failed".to_owned();
         let source = match self.origin.cloned() {
             None => written.clone(),
-            Some(Origin::Folder(folder)) => {
+            Some(Origin::Dir(dir)) => {
                 let paths: Vec<_> =
                     written.paths.iter().map(|path| environment.expand(path)).collect();
-                let hash = |paths: &Vec<String>| Ok(Snapshot::take(&folder, paths)?.content);
-                let hash = self.folders.entry(paths).or_insert_with_key(hash).clone()?;
+                let hash = |paths: &Vec<String>| Ok(Snapshot::take(&dir, paths)?.content);
+                let hash = self.dirs.entry(paths).or_insert_with_key(hash).clone()?;
                 let facts = Facts::from([
-                    (model::SOURCE_FOLDER.into(), folder.display().to_string()),
+                    (model::SOURCE_DIR.into(), dir.display().to_string()),
                     ("source_hash".into(), hash),
                 ]);
-                return Ok((folder, facts));
+                return Ok((dir, facts));
             }
             Some(Origin::Git { url: None, revision }) => {
                 failed = format!(
@@ -284,12 +284,12 @@ impl<'a> Setup<'a> {
             }
         };
         let fetched = self.check_out(&source, environment);
-        let Checkout { folder, commit } =
+        let SourceCheckout { dir, commit } =
             fetched.map_err(|why| error!(Setup, "{failed}: {why}").caused_by(why))?;
-        Ok((folder, Facts::from([(model::SOURCE_COMMIT.into(), commit)])))
+        Ok((dir, Facts::from([(model::SOURCE_COMMIT.into(), commit)])))
     }
 
-    fn check_out(&mut self, source: &Source, environment: &Environment) -> Result<Checkout> {
+    fn check_out(&mut self, source: &Source, environment: &Environment) -> Result<SourceCheckout> {
         let words = [&source.git, &source.revision].into_iter().chain(&source.paths);
         let key: Vec<_> = words.map(|word| environment.expand(word)).collect();
         if !self.checkouts.contains_key(&key) {
@@ -307,8 +307,8 @@ impl<'a> Setup<'a> {
 
     /// Waits for as long as another run has it, and says so with the name of the `step`.
     fn lock(&self, name: &str, step: &str, access: Access) -> Result<Lock> {
-        let folder = self.config.cache.join("locks");
-        std::fs::create_dir_all(&folder).at(&folder)?;
+        let dir = self.config.cache.join("locks");
+        std::fs::create_dir_all(&dir).at(&dir)?;
         let mut is_told = false;
         let keeps_waiting = |holder: &Holder, waited: std::time::Duration| {
             if waited.as_secs() > 0 && !std::mem::replace(&mut is_told, true) {
@@ -316,7 +316,7 @@ impl<'a> Setup<'a> {
             }
             cancel::reason().is_none()
         };
-        Lock::acquire(&folder.join(name), access, keeps_waiting).at(&folder)
+        Lock::acquire(&dir.join(name), access, keeps_waiting).at(&dir)
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Setup;
 use crate::config::{self, Step};
 use crate::files;
-use crate::runner::cache_key::{self, Stamp};
+use crate::runner::cache_key::{self, CacheKey};
 use crate::runner::environment::Environment;
 use crate::store::lock::Access;
 use crate::supervisor::{self, Log, cancel};
@@ -54,8 +54,8 @@ impl Setup<'_> {
         let place = if is_in_cache { "the cache" } else { &root };
         let mut wanted = vec![(format!("{name} in {place}"), key.clone())];
         wanted.extend(self.built(step, before).map(|file| (format!("{}", file.display()), key)));
-        let serves_any = Stamp::read(&self.folder(name))
-            .is_some_and(|stamp| stamp.checkout.is_none() && Some(stamp.inputs) == inputs);
+        let serves_any = CacheKey::read(&self.dir(name))
+            .is_some_and(|key| key.checkout.is_none() && Some(key.inputs) == inputs);
         wanted.extend((is_in_cache && !serves_any).then(|| (for_one_checkout(name), root)));
         wanted
     }
@@ -72,7 +72,7 @@ impl Setup<'_> {
         });
         digest(used.filter_map(|(step, name)| match (&step.artifact, &step.cache_on) {
             (Some(_), _) => cache_key::content(&environment.placeholders[step.name.get_ref()]).ok(),
-            (None, Some(_)) => Some(Stamp::read(&self.folder(name))?.time),
+            (None, Some(_)) => Some(CacheKey::read(&self.dir(name))?.time),
             (None, None) => None,
         }))
     }
@@ -80,7 +80,7 @@ impl Setup<'_> {
     /// Gives the folder that it adds to PATH.
     pub(super) fn take(&mut self, own: &Instance, before: &Environment) -> Result<Option<PathBuf>> {
         let Instance { step, name, .. } = own;
-        let (product, folder) = (&before.placeholders[step.name.get_ref()], self.folder(name));
+        let (product, dir) = (&before.placeholders[step.name.get_ref()], self.dir(name));
         if step.artifact.is_some() && self.pack.is_some() {
             self.note(name, "prebuilt");
             return product.metadata().map(|_| None).at(product);
@@ -88,7 +88,7 @@ impl Setup<'_> {
         // What an earlier run made is not the machine's own.
         let mut checked = step.check.iter().flatten().flat_map(|word| config::names_in(word));
         let checks_own_result = match step.artifact {
-            Some(_) => Stamp::is_in(&folder),
+            Some(_) => CacheKey::is_in(&dir),
             None => checked.any(|name| name == step.name.get_ref()),
         };
         if step.check.is_some() && !checks_own_result && self.check(own, before).is_ok() {
@@ -103,10 +103,10 @@ impl Setup<'_> {
 
         let path = step.path.as_ref().map(|path| self.config.root.join(before.expand(path)));
         let mut after = before.clone();
-        path.iter().for_each(|folder| after.prepend("PATH", folder));
+        path.iter().for_each(|dir| after.prepend("PATH", dir));
         let _lock = self.lock(name, name, Access::Exclusive)?;
         self.make(own, (before, &after), checks_own_result)?;
-        if Stamp::read(&folder).is_some_and(|stamp| stamp.checkout.is_none()) {
+        if CacheKey::read(&dir).is_some_and(|key| key.checkout.is_none()) {
             self.reserved.remove(&for_one_checkout(name));
         }
         Ok(path)
@@ -120,13 +120,13 @@ impl Setup<'_> {
         checks_own_result: bool,
     ) -> Result<()> {
         let (Instance { step, name, .. }, cache) = (own, &self.config.cache);
-        let (product, folder) = (&before.placeholders[step.name.get_ref()], self.folder(name));
+        let (product, dir) = (&before.placeholders[step.name.get_ref()], self.dir(name));
         let is_cached = step.cache_on.is_some();
         let (inputs, earlier) =
             (cache_key::inputs(step, before, cache)?, self.earlier_results(own, before));
         let artifact = || step.artifact.as_ref().and_then(|_| cache_key::content(product).ok());
-        let cmake_files = || (!is_cached).then(|| cache_key::cmake_files(&folder, cache)).flatten();
-        let found = Stamp::read(&folder).filter(|found| {
+        let cmake_files = || (!is_cached).then(|| cache_key::cmake_files(&dir, cache)).flatten();
+        let found = CacheKey::read(&dir).filter(|found| {
             (&found.inputs, &found.earlier) == (&inputs, &earlier)
                 && found.checkout.as_ref().is_none_or(|root| *root == self.root())
                 && found.cmake_files == cmake_files()
@@ -142,11 +142,11 @@ impl Setup<'_> {
         cancel::check()?;
         let mut before_it = own.earlier.iter().flat_map(|(earlier, _)| earlier.mentions());
         let is_stale = found.is_none() && !before_it.any(|name| name == *step.name.get_ref());
-        if (is_cached || is_stale) && folder.exists() {
-            std::fs::remove_dir_all(&folder).at(&folder)?;
+        if (is_cached || is_stale) && dir.exists() {
+            std::fs::remove_dir_all(&dir).at(&dir)?;
         }
-        std::fs::create_dir_all(&folder).at(&folder)?;
-        let log = files::shown(&self.log(name));
+        std::fs::create_dir_all(&dir).at(&dir)?;
+        let log = files::display_path(&self.log(name));
         self.progress.busy(&format!("set-up {name}: running, with its log in {log}"));
         let made =
             step.run.iter().try_for_each(|words| self.run(own, words, before)).and_then(|()| {
@@ -162,8 +162,8 @@ impl Setup<'_> {
             let serves_any = is_cached
                 && step.artifact.is_none()
                 && own.mentions(step.name.get_ref())
-                && !cache_key::refers_to_checkout(&folder, self.config);
-            let stamp = Stamp {
+                && !cache_key::refers_to_checkout(&dir, self.config);
+            let key = CacheKey {
                 inputs,
                 earlier,
                 checkout: (!serves_any).then(|| self.root()),
@@ -171,7 +171,7 @@ impl Setup<'_> {
                 cmake_files: cmake_files(),
                 time: chrono::Utc::now().to_rfc3339(),
             };
-            return made.and(stamp.write(&folder));
+            return made.and(key.write(&dir));
         }
         made
     }

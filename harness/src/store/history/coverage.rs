@@ -12,9 +12,9 @@ use super::History;
 use crate::config::{Config, Runner, Suite};
 use harness_triage::error::Result;
 use harness_triage::history::suite_tests::{
-    Marks, Roster, class_of, has_one_class, is_raw, place_by_names,
+    StoredOutcomes, SuiteTests, class_and_name, class_of, has_one_class, is_raw,
 };
-use harness_triage::history::{Mark, Visit};
+use harness_triage::history::{StoredOutcome, SuiteRecord};
 use harness_triage::model::{
     COMMIT, Facts, Gap, GapKind, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS,
 };
@@ -34,26 +34,27 @@ const ADVICE: &str = "If that is as it should be,";
 pub struct Coverage<'a> {
     history: &'a History,
     /// Oldest first. A run that fell short is not among them, so it never becomes the norm.
-    references: Vec<Rc<Visit>>,
+    references: Vec<Rc<SuiteRecord>>,
     config: Option<&'a Config>,
     allowed: Vec<WildMatch>,
 }
 
 /// The classes that the history has. They spare most reports the comparison test by test.
-pub struct KnownClasses(HashSet<String>);
+pub struct HistoryClasses(HashSet<String>);
 
-impl KnownClasses {
+impl HistoryClasses {
     /// False if the raw reports among `runs` cannot fall short of any earlier run.
     pub fn may_be_lost_in(&self, runs: &[Run]) -> bool {
         let raw = || runs.iter().flat_map(|run| &run.suites).filter(|suite| is_raw(suite));
         let (mut running, mut last) = (HashSet::default(), None);
         let (mut ran, mut skipped, mut is_related) = (0, 0, false);
         for (id, result) in raw().flat_map(|suite| &suite.results) {
-            let (class, mark) = (class_or_none(&id.classname, &id.name), Mark::of(&result.outcome));
-            ran += usize::from(mark >= Mark::Passed);
-            skipped += usize::from(mark == Mark::Skipped);
-            if last.replace((class, mark)) != Some((class, mark)) && self.0.contains(class) {
-                running.extend((mark >= Mark::Passed).then_some(class));
+            let (class, outcome) =
+                (class_or_none(&id.classname, &id.name), StoredOutcome::of(&result.outcome));
+            ran += usize::from(outcome >= StoredOutcome::Passed);
+            skipped += usize::from(outcome == StoredOutcome::Skipped);
+            if last.replace((class, outcome)) != Some((class, outcome)) && self.0.contains(class) {
+                running.extend((outcome >= StoredOutcome::Passed).then_some(class));
                 is_related = true;
             }
             is_related |= result.outcome.is_skipped_module();
@@ -64,7 +65,7 @@ impl KnownClasses {
 }
 
 fn class_or_none<'a>(classname: &'a str, name: &'a str) -> &'a str {
-    place_by_names(classname, name).map_or("", |(class, _)| class)
+    class_and_name(classname, name).map_or("", |(class, _)| class)
 }
 
 /// Whether later runs may be held against this one.
@@ -82,8 +83,8 @@ impl<'a> Coverage<'a> {
         config: Option<&'a Config>,
         allow_missing: &[String],
     ) -> Result<Self> {
-        let mut references = history.visits()?;
-        references.retain(|visit| visit.is_whole && visit.is_reference);
+        let mut references = history.suite_records()?;
+        references.retain(|suite_record| suite_record.is_whole && suite_record.is_reference);
         let allowed = allow_missing.iter().map(|class| WildMatch::new(class)).collect();
         Ok(Self { history, references, config, allowed })
     }
@@ -121,10 +122,10 @@ impl<'a> Coverage<'a> {
             {
                 continue;
             }
-            let mut roster = Roster::default();
-            roster.may_be_cut_short = may_be_cut_short;
-            parts().for_each(|(run, suite)| roster.add(run, suite));
-            if let Some(loss) = self.loss(&roster)? {
+            let mut current = SuiteTests::default();
+            current.may_be_cut_short = may_be_cut_short;
+            parts().for_each(|(run, suite)| current.add(run, suite));
+            if let Some(loss) = self.loss(&current)? {
                 let problem =
                     format!("{loss}\n{ADVICE} set `minimum = {ran}` for the suite in the config.");
                 let problem = GapKind::CoverageLoss.gap(problem);
@@ -161,7 +162,7 @@ impl<'a> Coverage<'a> {
             || suite.problems.iter().any(is_compared)
     }
 
-    pub fn known_classes(&self) -> Result<KnownClasses> {
+    pub fn history_classes(&self) -> Result<HistoryClasses> {
         let mut classes = HashSet::default();
         self.history.for_each_test(|classname, name| {
             let class = class_or_none(classname, name);
@@ -169,13 +170,13 @@ impl<'a> Coverage<'a> {
                 classes.insert(class.to_owned());
             }
         })?;
-        Ok(KnownClasses(classes))
+        Ok(HistoryClasses(classes))
     }
 
     /// Adds `run` to `reports` if it is raw, and says whether it did.
-    pub fn gather(&self, run: &Run, reports: &mut Roster) -> bool {
+    pub fn gather(&self, run: &Run, reports: &mut SuiteTests) -> bool {
         let has_reference = |suite: &&SuiteRun| {
-            self.references.iter().any(|visit| visit.may_be_of(suite.name.as_deref()))
+            self.references.iter().any(|suite_record| suite_record.may_be_of(suite.name.as_deref()))
         };
         let before = reports.reports;
         let raw = run.suites.iter().filter(|suite| is_raw(suite));
@@ -183,7 +184,7 @@ impl<'a> Coverage<'a> {
         reports.reports > before
     }
 
-    pub fn lack(&self, reports: &Roster) -> Result<Option<Gap>> {
+    pub fn shortfall(&self, reports: &SuiteTests) -> Result<Option<Gap>> {
         let loss = if reports.test_count() == 0 { None } else { self.loss(reports)? };
         let advice = "give `--allow-missing CLASS` to `replay`, and to `history import` for good.";
         let gap = loss.map(|loss| GapKind::CoverageLoss.gap(format!("{loss}\n{ADVICE} {advice}")));
@@ -191,43 +192,57 @@ impl<'a> Coverage<'a> {
     }
 
     /// If several platforms can be this one, it must fall short of each.
-    fn loss(&self, roster: &Roster) -> Result<Option<String>> {
-        let is_equal = |visit: &Visit, fact: &str| match roster.facts.get(fact) {
-            None if roster.is_raw => true,
-            own => own == visit.facts.get(fact),
+    fn loss(&self, current: &SuiteTests) -> Result<Option<String>> {
+        let is_equal = |suite_record: &SuiteRecord, fact: &str| match current.facts.get(fact) {
+            None if current.is_raw => true,
+            own => own == suite_record.facts.get(fact),
         };
-        let is_candidate = |visit: &&Visit| {
-            (visit.suite == roster.suite
-                || roster.is_raw && visit.may_be_of(roster.suite.as_deref()))
-                && roster.time.is_none_or(|time| visit.moment.time <= time)
-                && roster.stage.as_ref().zip(visit.stage.as_ref()).is_none_or(|(a, b)| a == b)
-                && CHOSEN_FACTS.iter().all(|fact| is_equal(visit, fact))
+        let is_candidate = |suite_record: &&SuiteRecord| {
+            (suite_record.name == current.suite
+                || current.is_raw && suite_record.may_be_of(current.suite.as_deref()))
+                && current.time.is_none_or(|time| suite_record.order.time <= time)
+                && current
+                    .stage
+                    .as_ref()
+                    .zip(suite_record.stage.as_ref())
+                    .is_none_or(|(a, b)| a == b)
+                && CHOSEN_FACTS.iter().all(|fact| is_equal(suite_record, fact))
         };
         // First the runs with the same facts, then those on the same platform, then any.
-        let tiers: [&dyn Fn(&Visit) -> bool; 3] = [
-            &|visit| !roster.is_raw && lasting(&visit.facts).eq(lasting(&roster.facts)),
-            &|visit| harness_triage::model::PLATFORM_FACTS.iter().all(|fact| is_equal(visit, fact)),
+        let tiers: [&dyn Fn(&SuiteRecord) -> bool; 3] = [
+            &|suite_record| {
+                !current.is_raw && lasting(&suite_record.facts).eq(lasting(&current.facts))
+            },
+            &|suite_record| {
+                harness_triage::model::PLATFORM_FACTS
+                    .iter()
+                    .all(|fact| is_equal(suite_record, fact))
+            },
             &|_| true,
         ];
         for is_in_tier in tiers {
-            let mut platforms: IndexMap<_, Vec<&Visit>> = IndexMap::new();
-            let candidates = self.references.iter().map(|visit| &**visit).filter(is_candidate);
-            for visit in candidates.filter(|visit| is_in_tier(visit)) {
-                platforms.entry(visit.platform().1).or_default().push(visit);
+            let mut platforms: IndexMap<_, Vec<&SuiteRecord>> = IndexMap::new();
+            let candidates =
+                self.references.iter().map(|suite_record| &**suite_record).filter(is_candidate);
+            for suite_record in candidates.filter(|suite_record| is_in_tier(suite_record)) {
+                platforms.entry(suite_record.platform().1).or_default().push(suite_record);
             }
             let mut loss = None;
-            for visits in platforms.values() {
-                let Some((mut before, source)) = self.usual(roster, visits)? else { continue };
-                if roster.is_raw {
+            for suite_records in platforms.values() {
+                let Some((mut before, source)) = self.usual(current, suite_records)? else {
+                    continue;
+                };
+                if current.is_raw {
                     before.retain(|id, _| {
                         !self.allowed.iter().any(|class| class.matches(class_of(id)))
                     });
                 }
-                let of_classes =
-                    || roster.missing_classes(&before).or_else(|| roster.skipped_classes(&before));
-                let lost = (roster.mass_skip(&before))
-                    .or_else(|| roster.is_raw.then(of_classes)?)
-                    .or_else(|| roster.may_be_cut_short.then(|| roster.cut_short(&before))?);
+                let of_classes = || {
+                    current.missing_classes(&before).or_else(|| current.skipped_classes(&before))
+                };
+                let lost = (current.mass_skip(&before))
+                    .or_else(|| current.is_raw.then(of_classes)?)
+                    .or_else(|| current.may_be_cut_short.then(|| current.cut_short(&before))?);
                 match lost {
                     Some(lost) => loss = Some(format!("{lost}\nThe earlier run is {source}.")),
                     None => return Ok(None),
@@ -240,65 +255,76 @@ impl<'a> Coverage<'a> {
         Ok(None)
     }
 
-    /// What the suite's tests last did among `visits`, and the latest run that this is from.
-    fn usual(&self, roster: &Roster, visits: &[&Visit]) -> Result<Option<(Marks, String)>> {
-        let (mut before, mut latest) = (Marks::default(), None);
-        let mut batches = batches(visits);
-        for _ in 0..RUNS_SEARCHED + roster.reports {
-            let Some((visit, marks)) = self.pop_run(roster, &mut batches)? else { break };
-            let shared = marks.keys().filter(|id| roster.has(id)).count();
-            if shared == 0 || roster.is_raw && shared * 2 < marks.len().min(roster.test_count()) {
+    /// What the suite's tests last did among `suite_records`, and the latest run that this is from.
+    fn usual(
+        &self,
+        current: &SuiteTests,
+        suite_records: &[&SuiteRecord],
+    ) -> Result<Option<(StoredOutcomes, String)>> {
+        let (mut before, mut latest) = (StoredOutcomes::default(), None);
+        let mut batches = batches(suite_records);
+        for _ in 0..RUNS_SEARCHED + current.reports {
+            let Some((suite_record, outcomes)) = self.pop_run(current, &mut batches)? else {
+                break;
+            };
+            let shared = outcomes.keys().filter(|id| current.has(id)).count();
+            if shared == 0
+                || current.is_raw && shared * 2 < outcomes.len().min(current.test_count())
+            {
                 continue;
             }
-            let seen = marks.keys().filter(|id| roster.has(id) && before.contains_key(*id)).count();
+            let seen =
+                outcomes.keys().filter(|id| current.has(id) && before.contains_key(*id)).count();
             let is_superseded = seen * 2 > shared;
-            for (id, mark) in marks {
-                if roster.has(&id) || !is_superseded {
-                    before.entry(id).or_insert(mark);
+            for (id, outcome) in outcomes {
+                if current.has(&id) || !is_superseded {
+                    before.entry(id).or_insert(outcome);
                 }
             }
-            latest.get_or_insert(visit);
+            latest.get_or_insert(suite_record);
             if is_superseded
-                || before.keys().filter(|id| roster.has(id)).count() >= roster.test_count()
+                || before.keys().filter(|id| current.has(id)).count() >= current.test_count()
             {
                 break;
             }
         }
-        let name =
-            |visit: &Visit| format!("{} of {}", visit.source, visit.moment.time.date_naive());
-        Ok(latest.map(|visit| (before, name(visit))))
+        let name = |suite_record: &SuiteRecord| {
+            format!("{} of {}", suite_record.source, suite_record.order.time.date_naive())
+        };
+        Ok(latest.map(|suite_record| (before, name(suite_record))))
     }
 
     /// Takes the latest run out of `batches`. The history has each of its reports as a run of its own.
     fn pop_run<'v>(
         &self,
-        roster: &Roster,
-        batches: &mut Vec<Vec<&'v Visit>>,
-    ) -> Result<Option<(&'v Visit, Marks)>> {
-        let read = |visit| -> Result<Marks> {
-            let mut marks: Marks = self.history.marks_in(visit)?;
-            marks.retain(|_, mark| *mark != Mark::NotRun);
-            Ok(marks)
+        current: &SuiteTests,
+        batches: &mut Vec<Vec<&'v SuiteRecord>>,
+    ) -> Result<Option<(&'v SuiteRecord, StoredOutcomes)>> {
+        let read = |suite_record| -> Result<StoredOutcomes> {
+            let mut outcomes: StoredOutcomes = self.history.outcomes_in(suite_record)?;
+            outcomes.retain(|_, outcome| *outcome != StoredOutcome::NotRun);
+            Ok(outcomes)
         };
-        let is_part = |visit: &Visit, marks: &Marks| {
-            let is_one_of_many = roster.reports > 1
-                && (roster.suite.is_some() && visit.suite.is_some() || has_one_class(marks));
-            roster.is_raw && (file_name(visit).starts_with(CLASS_REPORT) || is_one_of_many)
+        let is_part = |suite_record: &SuiteRecord, outcomes: &StoredOutcomes| {
+            let is_one_of_many = current.reports > 1
+                && (current.suite.is_some() && suite_record.name.is_some()
+                    || has_one_class(outcomes));
+            current.is_raw && (file_name(suite_record).starts_with(CLASS_REPORT) || is_one_of_many)
         };
         let Some(mut batch) = batches.pop() else { return Ok(None) };
         let latest = batch.pop().expect("no batch is empty");
-        let mut marks = read(latest)?;
-        let has_siblings = is_part(latest, &marks);
+        let mut outcomes = read(latest)?;
+        let has_siblings = is_part(latest, &outcomes);
         while let Some(sibling) = batch.last().filter(|_| has_siblings) {
             let more = read(sibling)?;
-            if !is_part(sibling, &more) || more.keys().any(|id| marks.contains_key(id)) {
+            if !is_part(sibling, &more) || more.keys().any(|id| outcomes.contains_key(id)) {
                 break;
             }
-            marks.extend(more);
+            outcomes.extend(more);
             batch.pop();
         }
         batches.extend((!batch.is_empty()).then_some(batch));
-        Ok(Some((latest, marks)))
+        Ok(Some((latest, outcomes)))
     }
 }
 
@@ -306,27 +332,31 @@ fn lasting(facts: &Facts) -> impl Iterator<Item = (&String, &String)> {
     facts.iter().filter(|(fact, _)| ![COMMIT, SOURCE_COMMIT].contains(&fact.as_str()))
 }
 
-fn file_name(visit: &Visit) -> &str {
-    visit.source.rsplit('/').next().unwrap_or_default()
+fn file_name(suite_record: &SuiteRecord) -> &str {
+    suite_record.source.rsplit('/').next().unwrap_or_default()
 }
 
 /// Groups the reports that one run may have written: those of a suite or a folder, until a file's
 /// name comes again or there is a long pause. The batch that ends last comes last.
-fn batches<'v>(visits: &[&'v Visit]) -> Vec<Vec<&'v Visit>> {
-    let mut open: HashMap<_, (Vec<&Visit>, HashSet<&str>)> = HashMap::default();
+fn batches<'v>(suite_records: &[&'v SuiteRecord]) -> Vec<Vec<&'v SuiteRecord>> {
+    let mut open: HashMap<_, (Vec<&SuiteRecord>, HashSet<&str>)> = HashMap::default();
     let mut batches = Vec::new();
-    for visit in visits {
-        let home = visit.suite.as_deref().ok_or_else(|| Path::new(&visit.source).parent());
+    for suite_record in suite_records {
+        let home =
+            suite_record.name.as_deref().ok_or_else(|| Path::new(&suite_record.source).parent());
         let (batch, names) = open.entry(home).or_default();
-        let is_late = |last: &&Visit| visit.moment.time - last.moment.time > LONGEST_PAUSE;
-        if names.contains(file_name(visit)) || batch.last().is_some_and(is_late) {
+        let is_late =
+            |last: &&SuiteRecord| suite_record.order.time - last.order.time > LONGEST_PAUSE;
+        if names.contains(file_name(suite_record)) || batch.last().is_some_and(is_late) {
             batches.push(std::mem::take(batch));
             names.clear();
         }
-        names.insert(file_name(visit));
-        batch.push(visit);
+        names.insert(file_name(suite_record));
+        batch.push(suite_record);
     }
     batches.extend(open.into_values().map(|(batch, _)| batch));
-    batches.sort_by_key(|batch| batch.last().map(|visit| (visit.moment, visit.id)));
+    batches.sort_by_key(|batch| {
+        batch.last().map(|suite_record| (suite_record.order, suite_record.id))
+    });
     batches
 }

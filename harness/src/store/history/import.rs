@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::{History, coverage};
 use crate::store::lock::Lock;
 use harness_triage::error::{At, Result};
-use harness_triage::history::{Cause, Mark};
+use harness_triage::history::{Cause, StoredOutcome};
 use harness_triage::model::{Failure, Outcome, Run, SuiteRun, TestId};
 
 /// Notes on a visit, which are stored among its facts.
@@ -38,7 +38,7 @@ pub fn fingerprint(run: &Run) -> String {
             hash.update(part);
             hash.update([0]);
         }
-        hash.update([Mark::of(&result.outcome) as u8]);
+        hash.update([StoredOutcome::of(&result.outcome) as u8]);
         hash.update(result.seconds.to_le_bytes());
     }
     format!("{:x}", hash.finalize())
@@ -161,14 +161,15 @@ impl Import<'_> {
                         row.try_into()
                     })
                     .optional()?;
-                if let Some((visit, test, kind, text)) = stored
+                if let Some((suite_record, test, kind, text)) = stored
                     && Cause::from_stored(&kind, &text).is_some_and(|cause| cause.is_outdated)
                 {
                     let signature = self.signature_row(id, failure)?;
-                    self.refreshed += self
-                        .transaction
-                        .prepare_cached(REPLACE)?
-                        .execute([signature, visit, test])?;
+                    self.refreshed += self.transaction.prepare_cached(REPLACE)?.execute([
+                        signature,
+                        suite_record,
+                        test,
+                    ])?;
                 }
             }
         }
@@ -194,12 +195,8 @@ impl Import<'_> {
             (STAGE, run.stage.as_ref().map(|stage| stage.name.clone())),
             (NO_REFERENCE, (!coverage::is_reference(suite)).then(|| "true".to_owned())),
         ];
-        let visit = prepare("INSERT INTO visits VALUES (NULL, ?, ?, ?, ?)")?.insert(params![
-            row,
-            suite.name,
-            facts(suite, notes),
-            lists_all
-        ])?;
+        let suite_record = prepare("INSERT INTO visits VALUES (NULL, ?, ?, ?, ?)")?
+            .insert(params![row, suite.name, facts(suite, notes), lists_all])?;
         let mut add_result = prepare("INSERT INTO results VALUES (?, ?, ?, ?, ?)")?;
         for (id, result) in &suite.results {
             let test = match self.tests.get(id) {
@@ -210,9 +207,15 @@ impl Import<'_> {
                 }
             };
             let signature = result.outcome.failure().map(|failure| self.signature_row(id, failure));
-            let (mark, milliseconds) =
-                (Mark::of(&result.outcome) as u8, (result.seconds * 1e3).round() as i64);
-            add_result.execute(params![visit, test, mark, signature.transpose()?, milliseconds])?;
+            let (outcome, milliseconds) =
+                (StoredOutcome::of(&result.outcome) as u8, (result.seconds * 1e3).round() as i64);
+            add_result.execute(params![
+                suite_record,
+                test,
+                outcome,
+                signature.transpose()?,
+                milliseconds
+            ])?;
         }
         Ok(())
     }

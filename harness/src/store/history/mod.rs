@@ -34,8 +34,8 @@ impl History {
     }
 
     pub fn open_or_create(path: &Path) -> Result<Self> {
-        if let Some(folder) = path.parent() {
-            std::fs::create_dir_all(folder).at(folder)?;
+        if let Some(dir) = path.parent() {
+            std::fs::create_dir_all(dir).at(dir)?;
         }
         Self::connect(path, OpenFlags::SQLITE_OPEN_CREATE)
     }

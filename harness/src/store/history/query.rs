@@ -9,7 +9,9 @@ use rusqlite::{OptionalExtension, Row};
 use super::History;
 use super::import::{EDITS, NO_REFERENCE, STAGE};
 use harness_triage::error::{At, Result};
-use harness_triage::history::{Cause, Mark, Moment, Past, Sighting, Visit};
+use harness_triage::history::{
+    Cause, RunOrder, StoredOutcome, SuiteRecord, TestRecord, TestRecords,
+};
 use harness_triage::known::key;
 use harness_triage::model::{Facts, Run, TestId};
 
@@ -20,9 +22,9 @@ const ROWS_PER_LOOK_UP: usize = 6;
 pub type TestRow = (i64, TestId);
 
 /// How long a test that ran took.
-pub struct Time {
+pub struct TestDuration {
     pub id: TestId,
-    pub mark: Mark,
+    pub outcome: StoredOutcome,
     pub is_timeout: bool,
     pub seconds: f64,
 }
@@ -48,7 +50,7 @@ impl History {
     }
 
     /// Oldest first.
-    pub fn visits(&self) -> Result<Vec<Rc<Visit>>> {
+    pub fn suite_records(&self) -> Result<Vec<Rc<SuiteRecord>>> {
         let statement =
             "SELECT visits.id, time, run, fingerprint, source, suite, facts, is_whole, lists_all
                          FROM visits JOIN runs ON runs.id = run ORDER BY time, run, visits.id";
@@ -57,12 +59,12 @@ impl History {
                 DateTime::from_timestamp_micros(row.get(1)?).ok_or_else(|| damaged("time"))?;
             let mut facts: Facts =
                 serde_json::from_str(row.get_ref(6)?.as_str()?).map_err(|_| damaged("fact"))?;
-            Ok(Rc::new(Visit {
+            Ok(Rc::new(SuiteRecord {
                 id: row.get(0)?,
-                moment: Moment { time, serial: row.get(2)? },
+                order: RunOrder { time, serial: row.get(2)? },
                 fingerprint: row.get(3)?,
                 source: row.get(4)?,
-                suite: row.get(5)?,
+                name: row.get(5)?,
                 edits: facts.remove(EDITS),
                 stage: facts.remove(STAGE),
                 is_reference: facts.remove(NO_REFERENCE).is_none(),
@@ -75,12 +77,13 @@ impl History {
 
     /// Gives `runs` the suites' names and the facts that they were imported with and now lack.
     pub fn label(&self, runs: &mut [Run]) -> Result<()> {
-        let visits = self.visits()?;
+        let suite_records = self.suite_records()?;
         for run in runs {
             let fingerprint = super::fingerprint(run);
-            let stored = visits.iter().filter(|visit| visit.fingerprint == fingerprint);
+            let stored =
+                suite_records.iter().filter(|suite_record| suite_record.fingerprint == fingerprint);
             for (suite, stored) in run.suites.iter_mut().zip(stored) {
-                suite.name = suite.name.take().or_else(|| stored.suite.clone());
+                suite.name = suite.name.take().or_else(|| stored.name.clone());
                 suite.facts = stored
                     .facts
                     .clone()
@@ -117,8 +120,8 @@ impl History {
         Ok(found)
     }
 
-    pub fn rows_in(&self, visit: &Visit) -> Result<HashSet<i64>> {
-        self.rows("SELECT test FROM results WHERE visit = ?", [visit.id], |row| row.get(0))
+    pub fn rows_in(&self, suite_record: &SuiteRecord) -> Result<HashSet<i64>> {
+        self.rows("SELECT test FROM results WHERE visit = ?", [suite_record.id], |row| row.get(0))
     }
 
     pub fn tests_at(&self, rows: impl Iterator<Item = i64>) -> Result<Vec<TestRow>> {
@@ -127,28 +130,35 @@ impl History {
         self.rows(statement, [serde_json::Value::from_iter(rows).to_string()], test_row)
     }
 
-    pub fn tests_in(&self, visit: &Visit) -> Result<Vec<TestId>> {
-        Ok(self.tests_at(self.rows_in(visit)?.into_iter())?.into_iter().map(|(_, id)| id).collect())
+    pub fn tests_in(&self, suite_record: &SuiteRecord) -> Result<Vec<TestId>> {
+        Ok(self
+            .tests_at(self.rows_in(suite_record)?.into_iter())?
+            .into_iter()
+            .map(|(_, id)| id)
+            .collect())
     }
 
-    pub fn marks_in<All: FromIterator<(TestId, Mark)>>(&self, visit: &Visit) -> Result<All> {
+    pub fn outcomes_in<All: FromIterator<(TestId, StoredOutcome)>>(
+        &self,
+        suite_record: &SuiteRecord,
+    ) -> Result<All> {
         let statement = "SELECT test, classname, name, mark
              FROM results JOIN tests ON tests.id = test WHERE visit = ?";
-        self.rows(statement, [visit.id], |row| {
-            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(3)?));
-            Ok((test_row(row)?.1, *mark.ok_or_else(|| damaged("outcome"))?))
+        self.rows(statement, [suite_record.id], |row| {
+            let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(3)?));
+            Ok((test_row(row)?.1, *outcome.ok_or_else(|| damaged("outcome"))?))
         })
     }
 
-    pub fn times_in(&self, visit: &Visit) -> Result<Vec<Time>> {
+    pub fn times_in(&self, suite_record: &SuiteRecord) -> Result<Vec<TestDuration>> {
         let statement = "SELECT test, classname, name, mark, kind IS 'timeout', milliseconds
              FROM results JOIN tests ON tests.id = test LEFT JOIN signatures ON signatures.id = signature
              WHERE visit = ? AND mark >= ?";
-        self.rows(statement, [visit.id, Mark::Passed as i64], |row| {
-            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(3)?));
-            Ok(Time {
+        self.rows(statement, [suite_record.id, StoredOutcome::Passed as i64], |row| {
+            let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(3)?));
+            Ok(TestDuration {
                 id: test_row(row)?.1,
-                mark: *mark.ok_or_else(|| damaged("outcome"))?,
+                outcome: *outcome.ok_or_else(|| damaged("outcome"))?,
                 is_timeout: row.get(4)?,
                 seconds: row.get::<_, i64>(5)? as f64 / 1e3,
             })
@@ -156,37 +166,45 @@ impl History {
     }
 
     /// Each result as its test's row, its mark and its milliseconds.
-    pub fn results_in(&self, visit: &Visit) -> Result<Vec<(i64, Mark, i64)>> {
+    pub fn results_in(&self, suite_record: &SuiteRecord) -> Result<Vec<(i64, StoredOutcome, i64)>> {
         let statement = "SELECT test, mark, milliseconds FROM results WHERE visit = ?";
-        self.rows(statement, [visit.id], |row| {
-            let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(1)?));
-            Ok((row.get(0)?, *mark.ok_or_else(|| damaged("outcome"))?, row.get(2)?))
+        self.rows(statement, [suite_record.id], |row| {
+            let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(1)?));
+            Ok((row.get(0)?, *outcome.ok_or_else(|| damaged("outcome"))?, row.get(2)?))
         })
     }
 
     /// The past of the tests that `wanted` picks.
-    pub fn past(&self, visits: &[Rc<Visit>], wanted: impl Fn(&TestId) -> bool) -> Result<Past> {
+    pub fn past(
+        &self,
+        suite_records: &[Rc<SuiteRecord>],
+        wanted: impl Fn(&TestId) -> bool,
+    ) -> Result<TestRecords> {
         let mut tests = self.tests()?;
         let scan = tests.len();
         tests.retain(|(_, id)| wanted(id));
         let is_many = tests.len() * ROWS_PER_LOOK_UP > scan;
         let _lock = self.lock_to_read()?;
-        let sightings = self.gather(visits, &tests, is_many).at(&self.path)?;
-        Ok(tests.into_iter().map(|(_, id)| id).zip(sightings).collect())
+        let records = self.gather(suite_records, &tests, is_many).at(&self.path)?;
+        Ok(tests.into_iter().map(|(_, id)| id).zip(records).collect())
     }
 
-    /// For each of a few `tests`, its sightings among `visits`.
-    pub fn sightings(&self, visits: &[Rc<Visit>], tests: &[TestRow]) -> Result<Vec<Vec<Sighting>>> {
+    /// For each of a few `tests`, its records among `suite_records`.
+    pub fn records(
+        &self,
+        suite_records: &[Rc<SuiteRecord>],
+        tests: &[TestRow],
+    ) -> Result<Vec<Vec<TestRecord>>> {
         let _lock = self.lock_to_read()?;
-        self.gather(visits, tests, false).at(&self.path)
+        self.gather(suite_records, tests, false).at(&self.path)
     }
 
     fn gather(
         &self,
-        visits: &[Rc<Visit>],
+        suite_records: &[Rc<SuiteRecord>],
         tests: &[TestRow],
         is_many: bool,
-    ) -> rusqlite::Result<Vec<Vec<Sighting>>> {
+    ) -> rusqlite::Result<Vec<Vec<TestRecord>>> {
         const RESULTS: &str =
             "SELECT test, mark, signature, milliseconds FROM results WHERE visit = ?";
         // One transaction, since each statement would otherwise lock the file anew.
@@ -196,24 +214,24 @@ impl History {
         let places: HashMap<_, _> = tests.iter().map(|(row, _)| *row).zip(0..).collect();
         let mut causes = HashMap::default();
         let mut found = vec![Vec::new(); tests.len()];
-        for visit in visits {
+        for suite_record in suite_records {
             let mut take = |row: &Row| {
                 let Some(&place): Option<&usize> = places.get(&row.get(0)?) else { return Ok(()) };
-                let mark = Mark::ALL.get(usize::from(row.get::<_, u8>(1)?));
+                let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(1)?));
                 let cause = row.get::<_, Option<i64>>(2)?.map(|row| self.cause(row, &mut causes));
-                found[place].push(Sighting {
-                    visit: visit.clone(),
-                    mark: *mark.ok_or_else(|| damaged("outcome"))?,
+                found[place].push(TestRecord {
+                    suite: suite_record.clone(),
+                    outcome: *outcome.ok_or_else(|| damaged("outcome"))?,
                     cause: cause.transpose()?,
                     seconds: row.get::<_, i64>(3)? as f64 / 1e3,
                 });
                 Ok(())
             };
             if is_many {
-                all.query_map([visit.id], &mut take)?.try_for_each(|taken| taken)?;
+                all.query_map([suite_record.id], &mut take)?.try_for_each(|taken| taken)?;
             } else {
                 for (test, _) in tests {
-                    one.query_row([visit.id, *test], &mut take).optional()?;
+                    one.query_row([suite_record.id, *test], &mut take).optional()?;
                 }
             }
         }

@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use reader::{read, read_folder, read_request};
+pub use reader::{read, read_dir, read_request};
 pub use writer::{Writer, write_whole};
 
 use crate::config::request::Request;
@@ -16,7 +16,7 @@ use harness_triage::model::{
     Comparison, Detail, Facts, Gap, GapKind, LeftOut, Outcome, Shard, StageRun, TestId, TestResult,
 };
 
-pub const FILE: &str = "record.jsonl";
+pub const FILE: &str = crate::config::RECORD_FILE;
 pub const VERSION: u32 = 2;
 /// The first bytes of a record.
 pub const START: &[u8] = br#"{"event":"start""#;
@@ -48,9 +48,9 @@ pub enum Event {
         digest: String,
     },
     /// A failure of a test that runs again. It stands unless a result follows.
-    Attempt(Finding),
+    Attempt(ResultEvent),
     /// Of several results of one test, the worst stands.
-    Result(Finding),
+    Result(ResultEvent),
     /// The figures behind the result of a `perf` suite's test.
     Comparison {
         suite: String,
@@ -58,7 +58,7 @@ pub enum Event {
         id: TestId,
         comparison: Comparison,
     },
-    /// These tests failed on a GPU that was then found sick, and count as not run.
+    /// These tests failed on a GPU that was then found unhealthy, and count as not run.
     Void {
         suite: String,
         tests: Vec<TestId>,
@@ -120,7 +120,7 @@ pub struct Start {
     /// What `--resume` needs of the command line.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<serde_json::Value>")]
-    pub request: Option<Request>,
+    pub request: Option<Box<Request>>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -133,7 +133,7 @@ pub struct PlannedSuite {
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Finding {
+pub struct ResultEvent {
     suite: String,
     #[serde(flatten)]
     id: TestId,
@@ -152,12 +152,12 @@ impl Event {
 
     /// Its suite and its name, if this says that a module skipped itself.
     pub fn skipped_module(&self) -> Option<(String, TestId)> {
-        let Self::Result(Finding { suite, id, outcome, .. }) = self else { return None };
+        let Self::Result(ResultEvent { suite, id, outcome, .. }) = self else { return None };
         outcome.is_skipped_module().then(|| (suite.clone(), id.clone()))
     }
 }
 
-impl Finding {
+impl ResultEvent {
     pub fn new(suite: &str, id: &TestId, result: &TestResult, detail: Detail) -> Self {
         let TestResult { outcome, seconds, output_bytes } = result.clone();
         Self { suite: suite.to_owned(), id: id.clone(), outcome, seconds, output_bytes, detail }

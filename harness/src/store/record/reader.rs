@@ -6,29 +6,29 @@ use std::path::Path;
 use foldhash::HashSet;
 use indexmap::IndexMap;
 
-use super::{Event, FILE, Finding, PlannedSuite, Start, VERSION};
+use super::{Event, FILE, PlannedSuite, ResultEvent, Start, VERSION};
 use crate::config::request::Request;
-use crate::files::shown;
+use crate::files::display_path;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{
     self, Gap, GapKind, Outcome, Producer, Results, Run, RunOptions, SuiteRun, TestId, TestResult,
     merge_repeats,
 };
 
-pub fn read_folder(folder: &Path) -> Result<Run> {
-    let path = folder.join(FILE);
+pub fn read_dir(dir: &Path) -> Result<Run> {
+    let path = dir.join(FILE);
     let run = read(std::fs::File::open(&path).at(&path)?, &path)?;
-    Ok(Run { source: shown(folder), ..run })
+    Ok(Run { source: display_path(dir), ..run })
 }
 
-/// What the run in `folder` was asked to do.
-pub fn read_request(folder: &Path) -> Result<Request> {
-    let (path, mut line) = (folder.join(FILE), Vec::new());
+/// What the run in `dir` was asked to do.
+pub fn read_request(dir: &Path) -> Result<Request> {
+    let (path, mut line) = (dir.join(FILE), Vec::new());
     BufReader::new(std::fs::File::open(&path).at(&path)?).read_until(b'\n', &mut line).at(&path)?;
     match serde_json::from_slice(&harness_triage::secrets::hide_in_json(&line)) {
-        Ok(Event::Start(Start { request: Some(request), .. })) => Ok(request),
+        Ok(Event::Start(Start { request: Some(request), .. })) => Ok(*request),
         _ => Err("this run cannot be resumed: it is merged, or an earlier harness wrote it")
-            .at(shown(folder).as_ref()),
+            .at(display_path(dir).as_ref()),
     }
 }
 
@@ -71,7 +71,7 @@ fn check_version(first_line: &[u8]) -> Result<()> {
 struct Reading {
     run: Run,
     /// By label.
-    parts: IndexMap<String, Part>,
+    parts: IndexMap<String, SuiteState>,
     temporary_problems: Vec<Gap>,
     edited: indexmap::IndexSet<String>,
     is_resumed: bool,
@@ -79,7 +79,7 @@ struct Reading {
 }
 
 #[derive(Default)]
-struct Part {
+struct SuiteState {
     suite: SuiteRun,
     listed: Vec<TestId>,
     /// The failures of tests that have no result yet.
@@ -87,9 +87,9 @@ struct Part {
     temporary_problems: Vec<Gap>,
 }
 
-impl Part {
-    fn note(&mut self, finding: Finding) -> (TestId, TestResult) {
-        let Finding { id, outcome, seconds, output_bytes, detail, .. } = finding;
+impl SuiteState {
+    fn note(&mut self, finding: ResultEvent) -> (TestId, TestResult) {
+        let ResultEvent { id, outcome, seconds, output_bytes, detail, .. } = finding;
         if detail != Default::default() {
             self.suite.details.insert(id.clone(), detail);
         }
@@ -108,7 +108,7 @@ impl Part {
 }
 
 impl Reading {
-    fn part(&mut self, label: &str) -> Result<&mut Part> {
+    fn part(&mut self, label: &str) -> Result<&mut SuiteState> {
         self.parts
             .get_mut(label)
             .ok_or_else(|| error!(InvalidData, "the run has no suite {label:?}"))
@@ -128,7 +128,7 @@ impl Reading {
                 ..SuiteRun::default()
             };
             suite.facts.extend(variant.map(|variant| (model::VARIANT.to_owned(), variant)));
-            self.parts.insert(label, Part { suite, ..Part::default() });
+            self.parts.insert(label, SuiteState { suite, ..SuiteState::default() });
         }
         let is_pack_unknown = start.pack.is_none()
             && start.facts.contains_key("prebuilt")
@@ -164,7 +164,7 @@ impl Reading {
             Event::Start(start) => self.start(start),
             Event::Facts { suite, facts } => self.part(&suite)?.suite.facts.extend(facts),
             Event::Listing { suite, selected, unselected, complete, fingerprint } => {
-                let Part { suite, listed, .. } = self.part(&suite)?;
+                let SuiteState { suite, listed, .. } = self.part(&suite)?;
                 // A resume forgets no listed test, unless it leaves that one out by name.
                 let left_out = HashSet::from_iter(&unselected);
                 listed.retain(|id| !left_out.contains(id));
@@ -188,7 +188,9 @@ impl Reading {
             Event::Comparison { suite, id, comparison } => {
                 let comparisons = &mut self.part(&suite)?.suite.comparisons;
                 // As with results, a failure stands.
-                if comparisons.get(&id).is_none_or(|first| first.finding != model::Finding::Slower)
+                if comparisons
+                    .get(&id)
+                    .is_none_or(|first| first.finding != model::PerfOutcome::Slower)
                 {
                     comparisons.insert(id, comparison);
                 }
@@ -243,7 +245,7 @@ impl Reading {
         if !self.edited.is_empty() {
             self.tell_of_edits();
         }
-        self.run.suites = self.parts.into_values().map(Part::finish).collect();
+        self.run.suites = self.parts.into_values().map(SuiteState::finish).collect();
         self.run.problems.extend(self.temporary_problems);
         if !self.ended {
             self.run.problems.push(GapKind::Unfinished.gap("the run was stopped before its end"));

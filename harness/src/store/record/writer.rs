@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use chrono::Utc;
 
-use super::{Event, FILE, Finding, PlannedSuite, Start, VERSION};
-use crate::files::shown;
+use super::{Event, FILE, PlannedSuite, ResultEvent, Start, VERSION};
+use crate::files::display_path;
 use crate::store::lock::{Access, Holder, LEASE, Lock};
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{Gap, Outcome, Producer, Run};
@@ -21,13 +21,13 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn create(folder: &Path) -> Result<Self> {
-        Self::open(folder, File::options().create_new(true).append(true))
+    pub fn create(dir: &Path) -> Result<Self> {
+        Self::open(dir, File::options().create_new(true).append(true))
     }
 
     /// Drops a last line that a kill or a full disk cut short.
-    pub fn reopen(folder: &Path) -> Result<Self> {
-        let writer = Self::open(folder, File::options().read(true).append(true))?;
+    pub fn reopen(dir: &Path) -> Result<Self> {
+        let writer = Self::open(dir, File::options().read(true).append(true))?;
         let (mut lines, mut line, mut whole) = (BufReader::new(&writer.file), Vec::new(), 0);
         while lines.read_until(b'\n', &mut line).at(&writer.path)? > 0 && line.ends_with(b"\n") {
             whole += std::mem::take(&mut line).len() as u64;
@@ -36,8 +36,8 @@ impl Writer {
         Ok(writer)
     }
 
-    fn open(folder: &Path, options: &std::fs::OpenOptions) -> Result<Self> {
-        let path = PathBuf::from(shown(&folder.join(FILE)));
+    fn open(dir: &Path, options: &std::fs::OpenOptions) -> Result<Self> {
+        let path = PathBuf::from(display_path(&dir.join(FILE)));
         // A job that is requeued on another node must outwait the lock of its killed self.
         let may_be_dead = |holder: &Holder, waited| {
             waited < Duration::from_secs(1) + if holder.is_local { Duration::ZERO } else { LEASE }
@@ -67,8 +67,8 @@ impl Writer {
 }
 
 /// Writes the record of a run that is in memory.
-pub fn write_whole(run: &Run, folder: &Path) -> Result<()> {
-    let mut writer = Writer::create(folder)?;
+pub fn write_whole(run: &Run, dir: &Path) -> Result<()> {
+    let mut writer = Writer::create(dir)?;
     let options = run.suites.iter().find_map(|suite| match &suite.producer {
         Producer::Harness { options } => Some(options.to_words()),
         _ => None,
@@ -107,7 +107,7 @@ pub fn write_whole(run: &Run, folder: &Path) -> Result<()> {
             part.results.iter().filter(|(_, result)| result.outcome != Outcome::NotRun)
         {
             let detail = part.details.get(id).cloned().unwrap_or_default();
-            writer.write(&Event::Result(Finding::new(&suite(), id, result, detail)))?;
+            writer.write(&Event::Result(ResultEvent::new(&suite(), id, result, detail)))?;
         }
         for (id, comparison) in part.comparisons.clone() {
             writer.write(&Event::Comparison { suite: suite(), id, comparison })?;

@@ -12,7 +12,7 @@ const MOST_LISTED: usize = 16;
 const JOINING: &str = "init";
 
 #[derive(Default)]
-pub struct Findings {
+pub struct HangDiagnosis {
     lines: Vec<Line>,
     names_communicators: bool,
 }
@@ -41,7 +41,7 @@ enum Topic {
     Error,
 }
 
-impl Findings {
+impl HangDiagnosis {
     /// `live` holds the pids of the test's processes.
     pub(super) fn of(communicators: &BTreeMap<String, Communicator>, live: &BTreeSet<i32>) -> Self {
         let speaks = |status: &RankStatus| !status.waiting.is_empty() || status.error.is_some();
@@ -65,7 +65,7 @@ impl Findings {
     }
 }
 
-impl Display for Findings {
+impl Display for HangDiagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.lines.is_empty() {
             writeln!(f, "What the ranks say:")?;

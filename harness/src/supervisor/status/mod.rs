@@ -14,11 +14,11 @@ use rustix::process::Pid;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-pub use findings::Findings;
+pub use findings::HangDiagnosis;
 
 use super::tree;
 
-pub const FOLDER_VARIABLE: &str = "COMM_STATUS_DIR";
+pub const DIR_VARIABLE: &str = "COMM_STATUS_DIR";
 
 const VERSION: u32 = 1;
 const LARGEST_FILE: u64 = 256 << 10;
@@ -54,9 +54,9 @@ struct Communicator {
 }
 
 /// That of one supervised command. It is removed when dropped.
-pub struct StatusFolder(pub TempDir);
+pub struct StatusDir(pub TempDir);
 
-impl StatusFolder {
+impl StatusDir {
     /// For a worker's next test. A rank that is still in use writes its file again.
     pub fn clear(&self) {
         // The last test may have removed it.
@@ -66,8 +66,8 @@ impl StatusFolder {
         }
     }
 
-    /// What the ranks say now, while the processes below `keeper` still run.
-    pub fn read(&self, keeper: Pid) -> Findings {
+    /// What the ranks say now, while the processes below `supervisor` still run.
+    pub fn read(&self, supervisor: Pid) -> HangDiagnosis {
         let (mut communicators, started) = (BTreeMap::<_, Communicator>::new(), Instant::now());
         for file in self.files() {
             let Some((id, rank)) = writer_of(&file) else { continue };
@@ -78,15 +78,15 @@ impl StatusFolder {
                 communicator.statuses.extend(read_status(&file.path()).filter(is_its_own));
             }
         }
-        let members = tree::below(keeper, |_| true);
+        let members = tree::below(supervisor, |_| true);
         let live = members.iter().filter(|member| !member.is_dead());
-        Findings::of(&communicators, &live.map(|member| member.pid.as_raw_pid()).collect())
+        HangDiagnosis::of(&communicators, &live.map(|member| member.pid.as_raw_pid()).collect())
     }
 
     fn files(&self) -> impl Iterator<Item = DirEntry> {
         // A link in the folder's place would lead to files that are not ours to remove.
-        let is_folder = self.0.path().symlink_metadata().is_ok_and(|found| found.is_dir());
-        let entries = self.0.path().read_dir().ok().filter(|_| is_folder).into_iter().flatten();
+        let is_dir = self.0.path().symlink_metadata().is_ok_and(|found| found.is_dir());
+        let entries = self.0.path().read_dir().ok().filter(|_| is_dir).into_iter().flatten();
         let is_status = |entry: &DirEntry| entry.file_name().as_encoded_bytes().ends_with(b".json");
         entries.take(MOST_FILES).flatten().filter(is_status)
     }

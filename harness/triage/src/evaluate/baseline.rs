@@ -7,7 +7,7 @@ use super::{Counts, Findings, Status, Verdict};
 use crate::model::TestId;
 
 #[derive(Serialize, JsonSchema)]
-pub struct Against {
+pub struct BaselineComparison {
     pub before: Side,
     pub after: Side,
     /// The tests whose status differs.
@@ -32,7 +32,7 @@ pub struct StatusChange {
     pub to: Status,
 }
 
-impl Against {
+impl BaselineComparison {
     /// Both findingss are of the same runs, and come with their lists' names.
     pub fn new(before: (&str, &Findings), after: (&str, &Findings)) -> Self {
         let side = |(list, judged): (&str, &Findings)| Side {

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
-use super::JudgedTest;
+use super::TriagedTest;
 use crate::model::{Gap, GapKind, Outcome, TestId};
 
 #[derive(Default)]
@@ -17,8 +17,8 @@ pub struct Blocking<'a> {
 
 impl<'a> Blocking<'a> {
     /// Takes the tests in the order of running, and gives the cause of one that was blocked.
-    pub fn note(&mut self, test: &JudgedTest<'a>) -> Option<&'a TestId> {
-        let JudgedTest { id, result, may_block, .. } = *test;
+    pub fn note(&mut self, test: &TriagedTest<'a>) -> Option<&'a TestId> {
+        let TriagedTest { id, result, may_block, .. } = *test;
         match result.outcome {
             Outcome::Failed(_) => drop(self.last_failure.insert(&id.classname, (id, may_block))),
             Outcome::Blocked if self.last_failure.contains_key(&*id.classname) => {

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::blocking::Blocking;
 use super::keys::KeyUse;
-use super::{Counts, Findings, JudgedTest, NearLimit, Status, Verdict, status};
+use super::{Counts, Findings, NearLimit, Status, TriagedTest, Verdict, status};
 use crate::known::{Index, List};
 use crate::model::{Gap, GapKind, Outcome, Run, SuiteRun, TestResult};
 use crate::repeats::{self, PARALLEL_BATCH};
@@ -15,7 +15,7 @@ use crate::repeats::{self, PARALLEL_BATCH};
 const NEAR_LIMIT: f64 = 0.6;
 
 /// For questions such as what another list would change. Only [`evaluate`](super::evaluate) gives a
-/// verdict. `today` decides expiry for suites that have no date of their own.
+/// final verdict. `today` decides expiry for suites that have no date of their own.
 pub fn classify<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Findings<'a> {
     classify_with_gaps(runs, list, today, &[])
 }
@@ -34,7 +34,7 @@ pub(super) fn classify_with_gaps<'a>(
         runs.iter().flat_map(|run| &run.problems).chain(outside).cloned().collect();
     let are_runs_whole = gaps.is_empty();
     for suite in suites() {
-        gaps.extend(suite.problems.iter().map(|gap| gap.clone().of_suite(&label(suite))));
+        gaps.extend(suite.problems.iter().map(|gap| gap.clone().of_suite(&suite.display_name())));
     }
     let complete = gaps.is_empty();
 
@@ -43,11 +43,9 @@ pub(super) fn classify_with_gaps<'a>(
     {
         let (start, day) = (tests.len(), suite.date.unwrap_or(today));
         tests.par_extend(
-            suite
-                .results
-                .par_iter()
-                .with_min_len(PARALLEL_BATCH)
-                .map(|(id, result)| status::judge(suite, (id, result), (list, &index), day)),
+            suite.results.par_iter().with_min_len(PARALLEL_BATCH).map(|(id, result)| {
+                status::classify_test(suite, (id, result), (list, &index), day)
+            }),
         );
         let mut blocking = Blocking::default();
         for test in
@@ -57,7 +55,7 @@ pub(super) fn classify_with_gaps<'a>(
                 keys.note(&index.rules_for_pass(test.id), suite, test.id);
             }
             if let Some(cause) = blocking.note(test) {
-                test.rarely.get_or_insert_default().cause = Some(cause);
+                test.extra.get_or_insert_default().cause = Some(cause);
             }
         }
         for id in &suite.unselected {
@@ -65,7 +63,9 @@ pub(super) fn classify_with_gaps<'a>(
         }
         // A minimum is for all shards together.
         let shortfall = shortfall(suite).filter(|_| run.shard.is_none_or(|shard| shard.count == 1));
-        gaps.extend(blocking.gaps().chain(shortfall).map(|gap| gap.of_suite(&label(suite))));
+        gaps.extend(
+            blocking.gaps().chain(shortfall).map(|gap| gap.of_suite(&suite.display_name())),
+        );
     }
     if gaps.is_empty() && !tests.iter().any(|test| test.result.outcome.ran()) {
         gaps.push(GapKind::TooFewTests.gap("no test ran"));
@@ -96,16 +96,14 @@ pub(super) fn classify_with_gaps<'a>(
         left_out: runs.iter().flat_map(|run| &run.left_out).collect(),
         near_limit: suites().flat_map(near_limit).collect(),
         warnings: suites()
-            .flat_map(|suite| suite.warnings.iter().map(|text| format!("{}: {text}", label(suite))))
+            .flat_map(|suite| {
+                suite.warnings.iter().map(|text| format!("{}: {text}", suite.display_name()))
+            })
             .collect(),
         first_slow: crate::perf::first_slow(suites()),
         against: None,
         gate: None,
     }
-}
-
-fn label(suite: &SuiteRun) -> String {
-    suite.label().unwrap_or_else(|| suite.source.clone())
 }
 
 fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {
@@ -133,7 +131,7 @@ fn shortfall(suite: &SuiteRun) -> Option<Gap> {
 }
 
 /// Leaves each distinct test once. Across runs there are no retries, so any failure stands.
-fn keep_worst(tests: &mut Vec<JudgedTest>) {
+fn keep_worst(tests: &mut Vec<TriagedTest>) {
     let repeats = repeats::find(tests, |test| (&test.suite.name, test.suite.variant(), test.id));
     for &(later, first) in &repeats {
         if tests[later].status > tests[first].status {

@@ -25,7 +25,8 @@ impl<'a> Expectations<'a> {
 
     pub fn is_unexpected(&self, suite: &SuiteRun, id: &TestId, result: &TestResult) -> bool {
         result.outcome.is_failure()
-            && super::status::judge(suite, (id, result), (self.list, &self.index), self.day).status
+            && super::status::classify_test(suite, (id, result), (self.list, &self.index), self.day)
+                .status
                 == Status::Unexpected
     }
 

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::rerun::Rerun;
-use super::{Findings, JudgedTest, Status};
+use super::{Findings, Status, TriagedTest};
 use crate::repeats::PARALLEL_BATCH;
 use crate::signature::Signature;
 
@@ -28,7 +28,7 @@ pub struct Group<'a> {
 impl Findings<'_> {
     pub(super) fn group_failures(&mut self) {
         let mut groups: IndexMap<_, Vec<_>, foldhash::fast::RandomState> = IndexMap::default();
-        let signature = |(place, test): (usize, &JudgedTest)| {
+        let signature = |(place, test): (usize, &TriagedTest)| {
             (test.status == Status::Unexpected).then(|| Some((place, test.signature()?)))?
         };
         // In batches, so that equal signatures are never all in memory together.

@@ -1,4 +1,4 @@
-//! The verdict: [`evaluate`] is the only function that makes one.
+//! Judges runs against a list. Only [`evaluate`] gives a final verdict.
 
 mod baseline;
 mod blocking;
@@ -15,15 +15,15 @@ mod status;
 use chrono::NaiveDate;
 use serde::Serialize;
 
-pub use baseline::Against;
+pub use baseline::BaselineComparison;
 pub use classify::classify;
 pub use expectations::Expectations;
 pub use gate::{Action, FewerTests, Gate, Skip, StageVerdict};
 pub use groups::Group;
-pub use renames::Suspects;
-pub use report::{Counts, Findings, JudgedTest, NearLimit, Rename, Rot, Status, Verdict};
+pub use renames::RenameCandidates;
+pub use report::{Counts, DenyKind, Findings, NearLimit, Rename, Status, TriagedTest, Verdict};
 
-use crate::history::Past;
+use crate::history::TestRecords;
 use crate::known::List;
 use crate::model::{Gap, Gaps, Run};
 
@@ -32,7 +32,7 @@ use crate::model::{Gap, Gaps, Run};
 pub struct Policy<'a> {
     /// Decides expiry for suites that have no date of their own.
     pub today: NaiveDate,
-    pub deny: &'a [Rot],
+    pub deny: &'a [DenyKind],
     pub baseline: Option<Baseline<'a>>,
     pub gate: Option<Gate>,
 }
@@ -50,20 +50,20 @@ pub struct HistoryInput<'a> {
     /// How the runs together fall short of earlier ones. A single suite's loss is in its `problems`.
     pub gaps: Vec<Gap>,
     /// Looks up the tests that may have been renamed. It is called only if there are any.
-    pub lookup: Option<&'a dyn Fn(&Suspects) -> Past>,
+    pub lookup: Option<&'a dyn Fn(&RenameCandidates) -> TestRecords>,
 }
 
 /// A final verdict with its findings. It can be read and not changed.
 #[derive(Serialize)]
-pub struct Judgement<'a>(Findings<'a>);
+pub struct TriageReport<'a>(Findings<'a>);
 
-impl Judgement<'_> {
+impl TriageReport<'_> {
     pub fn verdict(&self) -> Verdict {
         self.0.verdict
     }
 }
 
-impl<'a> std::ops::Deref for Judgement<'a> {
+impl<'a> std::ops::Deref for TriageReport<'a> {
     type Target = Findings<'a>;
 
     fn deref(&self) -> &Findings<'a> {
@@ -76,7 +76,7 @@ pub fn evaluate<'a>(
     list: &'a List,
     policy: Policy,
     history: HistoryInput,
-) -> Judgement<'a> {
+) -> TriageReport<'a> {
     let Policy { today, deny, baseline, gate } = policy;
     let mut gaps = history.gaps;
     gaps.extend(gate.iter().flat_map(|gate| gate.gaps.clone()));
@@ -91,10 +91,12 @@ pub fn evaluate<'a>(
     if let Some(baseline) = baseline.as_ref().filter(|_| !is_skipped) {
         let mut before = classify::classify_with_gaps(runs, baseline.list, today, &gaps);
         before.deny(deny);
-        findings.against =
-            Some(Against::new((baseline.name, &before), (baseline.current_name, &findings)));
+        findings.against = Some(BaselineComparison::new(
+            (baseline.name, &before),
+            (baseline.current_name, &findings),
+        ));
     }
-    if let Some(candidates) = Suspects::find(&findings, list) {
+    if let Some(candidates) = RenameCandidates::find(&findings, list) {
         let past = history.lookup.map(|lookup| lookup(&candidates)).unwrap_or_default();
         findings.renames = candidates.decide(&past);
     }
@@ -103,5 +105,5 @@ pub fn evaluate<'a>(
         .filter(|_| gate.is_some())
         .map(|baseline| gate::added_entries(&findings, list, baseline.list));
     findings.gate = gate.map(|gate| Gate { added_entries, ..gate });
-    Judgement(findings)
+    TriageReport(findings)
 }

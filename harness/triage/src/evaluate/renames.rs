@@ -6,11 +6,11 @@ use chrono::NaiveDate;
 use foldhash::{HashMap, HashSet};
 
 use super::report::Rename;
-use super::{Findings, JudgedTest, Status};
-use crate::history::{Past, Sighting};
+use super::{Findings, Status, TriagedTest};
+use crate::history::{TestRecord, TestRecords};
 use crate::known::{Excuse, Index, List, Rule, key};
 use crate::model::TestId;
-use crate::rename::{self, Change, Families, Pair};
+use crate::rename::{self, Change, Pair, TestsByName};
 use crate::signature::Signature;
 
 /// A name that fails in more classes than this is not looked into.
@@ -18,19 +18,19 @@ const MOST_NAMESAKES: usize = 100;
 const UNCONFIRMED: &str = "only the name speaks for it: no message or history can confirm it";
 
 /// Stale keys and failures that have close names, and that the keys' entries would excuse.
-pub struct Suspects<'j, 'a> {
+pub struct RenameCandidates<'j, 'a> {
     findings: &'j Findings<'a>,
     list: &'a List,
     index: Index<'a>,
     stale: Vec<&'a [Rule]>,
-    failed: Vec<&'j JudgedTest<'a>>,
+    failed: Vec<&'j TriagedTest<'a>>,
     pairs: Vec<Pair>,
     keys: HashSet<&'a str>,
     tests: HashSet<&'a TestId>,
 }
 
 /// The first of the entries that together excuse all of a test's errors, expired or not.
-fn fitting<'a>(rules: &'a [Rule], test: &JudgedTest) -> Option<&'a Rule> {
+fn fitting<'a>(rules: &'a [Rule], test: &TriagedTest) -> Option<&'a Rule> {
     let rules = Vec::from_iter(rules);
     let parts = test.result.outcome.failure()?.parts();
     let mut excuses = parts.map(|part| Excuse::of(&rules, test.suite, part, NaiveDate::MIN));
@@ -38,7 +38,7 @@ fn fitting<'a>(rules: &'a [Rule], test: &JudgedTest) -> Option<&'a Rule> {
     excuses.all(|excuse| excuse.is_whole()).then(|| first.rules[0])
 }
 
-impl<'j, 'a> Suspects<'j, 'a> {
+impl<'j, 'a> RenameCandidates<'j, 'a> {
     /// `None` if there are none, so that the history need not be read.
     pub fn find(findings: &'j Findings<'a>, list: &'a List) -> Option<Self> {
         if findings.stale.is_empty() || findings.counts.unexpected == 0 {
@@ -81,19 +81,19 @@ impl<'j, 'a> Suspects<'j, 'a> {
     }
 
     /// Whether this test's past bears on them.
-    pub fn concern(&self, id: &TestId) -> bool {
+    pub fn includes(&self, id: &TestId) -> bool {
         self.tests.contains(id) || self.keys_of(id).next().is_some()
     }
 
-    pub fn decide(mut self, past: &Past) -> Vec<Rename> {
-        let mut by_key: HashMap<&str, Vec<&Sighting>> = HashMap::default();
-        for (id, sightings) in past {
-            self.keys_of(id).for_each(|key| by_key.entry(key).or_default().extend(sightings));
+    pub fn decide(mut self, past: &TestRecords) -> Vec<Rename> {
+        let mut by_key: HashMap<&str, Vec<&TestRecord>> = HashMap::default();
+        for (id, records) in past {
+            self.keys_of(id).for_each(|key| by_key.entry(key).or_default().extend(records));
         }
         let mut pairs = std::mem::take(&mut self.pairs);
         let families =
-            LazyCell::new(|| Families::new(self.findings.tests.iter().map(|test| test.id)));
-        let judge = |pair: &Pair, test: &JudgedTest| {
+            LazyCell::new(|| TestsByName::new(self.findings.tests.iter().map(|test| test.id)));
+        let judge = |pair: &Pair, test: &TriagedTest| {
             let rules = self.stale[pair.old];
             let old = by_key.get(&*rules[0].key).map_or(&[][..], Vec::as_slice);
             let looks_like_sibling = || match pair.change() {
@@ -104,7 +104,7 @@ impl<'j, 'a> Suspects<'j, 'a> {
             let new = past.get(test.id).map_or(&[][..], Vec::as_slice);
             reason(fitting(rules, test)?, test, (old, new), looks_like_sibling)
         };
-        let mut namesakes: HashMap<&str, Vec<&JudgedTest>> =
+        let mut namesakes: HashMap<&str, Vec<&TriagedTest>> =
             pairs.iter().map(|pair| (&*self.failed[pair.new].id.name, Vec::new())).collect();
         for test in &self.failed {
             namesakes.entry(&test.id.name).and_modify(|tests| tests.push(test));
@@ -137,44 +137,42 @@ impl<'j, 'a> Suspects<'j, 'a> {
             Some(Rename { from: self.stale[pair.old][0].key.clone(), to: pair.to, reason })
         };
         let mut taken: HashSet<_> = self.list.rules.iter().map(|rule| rule.key.clone()).collect();
-        let free =
-            rename::unrivalled(pairs).into_iter().filter(|pair| taken.insert(pair.to.clone()));
+        let free = rename::unique_best_matches(pairs)
+            .into_iter()
+            .filter(|pair| taken.insert(pair.to.clone()));
         free.filter_map(rename).collect()
     }
 }
 
-fn signature(test: &JudgedTest) -> Option<Signature> {
+fn signature(test: &TriagedTest) -> Option<Signature> {
     Some(Signature::of(test.id, test.result.outcome.failure()?))
 }
 
 /// What speaks for `test` being the test of `rule` under a new name, unless something speaks
-/// against it. `old` and `new` are the sightings of the two names.
+/// against it. `old` and `new` are the records of the two names.
 fn reason(
     rule: &Rule,
-    test: &JudgedTest,
-    (old, new): (&[&Sighting], &[Sighting]),
+    test: &TriagedTest,
+    (old, new): (&[&TestRecord], &[TestRecord]),
     looks_like_sibling: impl Fn() -> bool,
 ) -> Option<&'static str> {
-    let in_suite = |sighting: &&Sighting| sighting.visit.may_be_of(test.suite.name.as_deref());
+    let in_suite = |record: &&TestRecord| record.suite.may_be_of(test.suite.name.as_deref());
     let is_known_anywhere = !old.is_empty();
     let old: Vec<_> = old.iter().copied().filter(in_suite).collect();
-    let runs_of_old: HashSet<_> = old.iter().map(|sighting| sighting.visit.moment).collect();
-    let was_there = new.iter().filter(in_suite).any(|sighting| match old.is_empty() {
-        true => sighting.ran() && !sighting.saw_failure(),
-        false => runs_of_old.contains(&sighting.visit.moment),
+    let runs_of_old: HashSet<_> = old.iter().map(|record| record.suite.order).collect();
+    let was_there = new.iter().filter(in_suite).any(|record| match old.is_empty() {
+        true => record.ran() && !record.saw_failure(),
+        false => runs_of_old.contains(&record.suite.order),
     });
-    let is_new = old.iter().any(|sighting| sighting.visit.lists_all);
+    let is_new = old.iter().any(|record| record.suite.lists_all);
     let is_of_another_suite = is_known_anywhere && old.is_empty() && rule.entry.suite.is_none();
     if was_there || is_of_another_suite || !is_new && looks_like_sibling() {
         return None;
     }
     // A flaky test's passes do not show that its failure is gone.
     let telling =
-        old.iter().filter(|sighting| sighting.saw_failure() || sighting.ran() && !rule.entry.flaky);
-    match (
-        &rule.entry.message,
-        telling.max_by_key(|sighting| (sighting.visit.moment, sighting.mark)),
-    ) {
+        old.iter().filter(|record| record.saw_failure() || record.ran() && !rule.entry.flaky);
+    match (&rule.entry.message, telling.max_by_key(|record| (record.suite.order, record.outcome))) {
         (Some(_), _) => Some("it fails with the entry's message"),
         (None, Some(last)) => {
             match last.cause.as_ref()?.is_of(test.id, test.result.outcome.failure()?) {

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::Gate;
-use super::baseline::Against;
+use super::baseline::BaselineComparison;
 use super::groups::Group;
 use crate::known::Rule;
 use crate::model::{
@@ -47,7 +47,7 @@ pub enum Status {
 /// What `--deny` can make fail the gate.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Rot {
+pub enum DenyKind {
     NowPassing,
     Stale,
     Flaky,
@@ -67,7 +67,7 @@ pub struct Counts {
 }
 
 /// There can be millions, so it only points into the run.
-pub struct JudgedTest<'a> {
+pub struct TriagedTest<'a> {
     pub suite: &'a SuiteRun,
     pub id: &'a TestId,
     pub result: &'a TestResult,
@@ -80,27 +80,27 @@ pub struct JudgedTest<'a> {
     pub(super) is_listed: bool,
     /// How many later tests it may leave not run.
     pub(super) may_block: u32,
-    pub(super) rarely: Option<Box<Rarely<'a>>>,
+    pub(super) extra: Option<Box<Extra<'a>>>,
 }
 
 #[derive(Default)]
-pub(super) struct Rarely<'a> {
+pub(super) struct Extra<'a> {
     pub objections: Vec<String>,
     /// The places of the failure's errors that no entry names, if entries name others.
     pub unexcused: Vec<usize>,
     pub cause: Option<&'a TestId>,
 }
 
-impl<'a> JudgedTest<'a> {
+impl<'a> TriagedTest<'a> {
     /// Why entries that name this test do not excuse it.
     #[inline]
     pub fn objections(&self) -> &[String] {
-        self.rarely.as_ref().map_or(&[], |rarely| &rarely.objections)
+        self.extra.as_ref().map_or(&[], |extra| &extra.objections)
     }
 
     /// The errors of its failure, but for those that are known beside an unexpected one.
     fn open_errors(&self) -> Vec<Error<'a>> {
-        let unexcused = self.rarely.as_ref().map_or(&[][..], |rarely| &rarely.unexcused);
+        let unexcused = self.extra.as_ref().map_or(&[][..], |extra| &extra.unexcused);
         let all = self.failure.map(|failure| Errors::of(failure).all).unwrap_or_default();
         let open = all
             .into_iter()
@@ -121,21 +121,25 @@ impl<'a> JudgedTest<'a> {
             .map_or(Vec::new(), |(failure, error)| signature::excerpt(failure, error))
     }
 
+    #[inline]
     pub fn log(&self) -> Option<&'a str> {
         self.suite.details.get(self.id)?.log.as_deref()
     }
 
+    #[inline]
     pub fn properties(&self) -> &'a [(String, String)] {
         self.suite.details.get(self.id).map_or(&[], |detail| &detail.properties)
     }
 
+    #[inline]
     pub fn comparison(&self) -> Option<&'a Comparison> {
         self.suite.comparisons.get(self.id)
     }
 
     /// The failure that left it not run.
+    #[inline]
     pub fn cause(&self) -> Option<&'a TestId> {
-        self.rarely.as_ref()?.cause
+        self.extra.as_ref()?.cause
     }
 }
 
@@ -173,7 +177,7 @@ struct TestFields<'a> {
     properties: Option<&'a [(String, String)]>,
 }
 
-impl Serialize for JudgedTest<'_> {
+impl Serialize for TriagedTest<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let fields = TestFields {
             suite: self.suite.name.as_deref(),
@@ -232,7 +236,7 @@ pub struct Findings<'a> {
     // `output` writes them.
     #[serde(skip_serializing)]
     #[schemars(with = "Vec<TestFields>", !skip_serializing)]
-    pub tests: Vec<JudgedTest<'a>>,
+    pub tests: Vec<TriagedTest<'a>>,
     /// The unexpected failures by signature, the largest group first.
     pub groups: Vec<Group<'a>>,
     /// The time that known failures took.
@@ -247,7 +251,7 @@ pub struct Findings<'a> {
     /// Entries that match anything or are shadowed.
     pub list_faults: Vec<&'a str>,
     /// What `--deny` names and the run has.
-    pub denied: Vec<Rot>,
+    pub denied: Vec<DenyKind>,
     #[serde(flatten)]
     pub gaps: Gaps,
     pub left_out: Vec<&'a LeftOut>,
@@ -260,29 +264,29 @@ pub struct Findings<'a> {
     pub first_slow: Vec<FirstSlow>,
     /// The same run under the list that `--against` names.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub against: Option<Against>,
+    pub against: Option<BaselineComparison>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gate: Option<Gate>,
 }
 
 impl<'a> Findings<'a> {
-    pub fn with(&self, status: Status) -> impl Iterator<Item = &JudgedTest<'a>> {
+    pub fn with(&self, status: Status) -> impl Iterator<Item = &TriagedTest<'a>> {
         self.tests
             .iter()
             .filter(move |test| test.status == status)
             .take(self.counts.of_status(status))
     }
 
-    pub(super) fn deny(&mut self, denied: &[Rot]) {
-        for &rot in denied {
-            let count = match rot {
-                Rot::NowPassing => self.counts.now_passing,
-                Rot::Stale => self.stale.len(),
-                Rot::Flaky => self.counts.flaky,
-                Rot::Orphan => self.orphan_categories.len(),
+    pub(super) fn deny(&mut self, denied: &[DenyKind]) {
+        for &kind in denied {
+            let count = match kind {
+                DenyKind::NowPassing => self.counts.now_passing,
+                DenyKind::Stale => self.stale.len(),
+                DenyKind::Flaky => self.counts.flaky,
+                DenyKind::Orphan => self.orphan_categories.len(),
             };
-            if count > 0 && !self.denied.contains(&rot) {
-                self.denied.push(rot);
+            if count > 0 && !self.denied.contains(&kind) {
+                self.denied.push(kind);
                 self.verdict = Verdict::Failed;
             }
         }
@@ -306,7 +310,7 @@ impl Counts {
         *self.count(status)
     }
 
-    pub fn of(tests: &[JudgedTest]) -> Self {
+    pub fn of(tests: &[TriagedTest]) -> Self {
         let mut counts = Self::default();
         tests.iter().for_each(|test| *counts.count(test.status) += 1);
         counts.passed += counts.now_passing;

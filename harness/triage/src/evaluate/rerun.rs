@@ -2,7 +2,7 @@
 
 use serde::{Serialize, Serializer};
 
-use super::JudgedTest;
+use super::TriagedTest;
 use crate::model::{Producer, SuiteRun, TestId};
 
 pub struct Rerun<'a> {
@@ -13,7 +13,7 @@ pub struct Rerun<'a> {
 }
 
 impl<'a> Rerun<'a> {
-    pub fn of(test: &JudgedTest<'a>) -> Self {
+    pub fn of(test: &TriagedTest<'a>) -> Self {
         let is_test = test.failure.is_none_or(|failure| failure.excusable)
             && *test.id != TestId::outside_tests();
         Self { suite: test.suite, id: test.id, is_test }

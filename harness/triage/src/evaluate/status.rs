@@ -2,7 +2,7 @@
 
 use chrono::NaiveDate;
 
-use super::report::{JudgedTest, Rarely, Status};
+use super::report::{Extra, Status, TriagedTest};
 use crate::known::{Excuse, Index, List, Rule, quoted};
 use crate::model::{Failure, Outcome, SuiteRun, TestId, TestResult};
 
@@ -16,18 +16,18 @@ enum Expectation {
     SometimesFails,
 }
 
-pub fn judge<'a>(
+pub fn classify_test<'a>(
     suite: &'a SuiteRun,
     (id, result): (&'a TestId, &'a TestResult),
     (list, index): (&'a List, &Index),
     day: NaiveDate,
-) -> JudgedTest<'a> {
+) -> TriagedTest<'a> {
     use Expectation::{Fails, SometimesFails, Unlisted};
     let rules_at = |numbers: Vec<usize>| -> Vec<_> {
         numbers.into_iter().map(|number| &list.rules[number]).collect()
     };
     let listed = rules_at(index.rules_for_pass(id));
-    let (mut failure, mut fit, mut rarely) = (result.outcome.failure(), Vec::new(), None);
+    let (mut failure, mut fit, mut extra) = (result.outcome.failure(), Vec::new(), None);
     match failure {
         _ if listed.is_empty() => {}
         None => fit.extend(listed.iter().copied().filter(|rule| rule.is_about(suite))),
@@ -42,8 +42,8 @@ pub fn judge<'a>(
                         .outcome
                         .is_failure()
                         .then(|| objections(near, (suite, id, part), &excuse, day));
-                    rarely = objections.map(|objections| {
-                        Box::new(Rarely { objections, unexcused: excuse.unexcused, cause: None })
+                    extra = objections.map(|objections| {
+                        Box::new(Extra { objections, unexcused: excuse.unexcused, cause: None })
                     });
                     (failure, fit) = (Some(part), Vec::new());
                     break;
@@ -68,7 +68,7 @@ pub fn judge<'a>(
         (Outcome::Blocked | Outcome::NotRun, _) => Status::NotRun,
     };
     let may_block = fit.iter().map(|rule| rule.entry.blocks).max().unwrap_or(0);
-    JudgedTest {
+    TriagedTest {
         suite,
         id,
         result,
@@ -77,7 +77,7 @@ pub fn judge<'a>(
         failure,
         is_listed: !listed.is_empty(),
         may_block,
-        rarely,
+        extra,
     }
 }
 
@@ -94,7 +94,7 @@ fn objections<'a>(
             Some(objection) => objection.explain(suite, failure, &cause),
             None => format!("it excuses only one error, and no entry names {cause}"),
         };
-        format!("{:?} is listed{}, but {why}", rule.key, rule.whom_to_ask())
+        format!("{:?} is listed{}, but {why}", rule.key, rule.contacts())
     };
     rules
         .filter(|rule| seen.insert(std::ptr::from_ref(*rule)))

@@ -3,8 +3,8 @@
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
-use super::{Mark, Sighting, by_run, coarse, fact_names};
-use crate::model::{COMMIT, LIBRARY_FILE, SOURCE_COMMIT, SOURCE_FOLDER};
+use super::{StoredOutcome, TestRecord, by_run, fact_names, major_minor};
+use crate::model::{COMMIT, LIBRARY_FILE, SOURCE_COMMIT, SOURCE_DIR};
 
 /// A streak that is less likely than this is no luck.
 const CHANCE: f64 = 0.01;
@@ -23,43 +23,44 @@ pub fn unlikely_streak(same: usize, other: usize) -> usize {
 }
 
 /// Whether, on any platform, the test's latest failure is one that comes and goes.
-/// `sightings` are in order.
-pub fn is_flaky<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> bool {
-    by_platform(sightings).iter().any(|runs| {
+/// `records` are in order.
+pub fn is_flaky<'a>(records: impl Iterator<Item = &'a TestRecord>) -> bool {
+    by_platform(records).iter().any(|runs| {
         let stretches = stretches(runs);
         let Some(last) = stretches.iter().rposition(|stretch| stretch[0].saw_failure()) else {
             return false;
         };
-        let is_retried = stretches[last].iter().any(|run| run.mark == Mark::Flaky);
+        let is_retried = stretches[last].iter().any(|run| run.outcome == StoredOutcome::Flaky);
         let goes_both_ways = || {
             let turns = turns_on_one_commit(&stretches) || turns_back_and_forth(&stretches);
-            runs.iter().any(|run| run.mark == Mark::Flaky) || turns && !follows_a_fact(runs)
+            runs.iter().any(|run| run.outcome == StoredOutcome::Flaky)
+                || turns && !follows_a_fact(runs)
         };
         is_retried || goes_both_ways() && !is_for_good(stretches[last], &stretches[..last])
     })
 }
 
 /// For each platform, the runs in which the test ran.
-pub fn by_platform<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> Vec<Vec<&'a Sighting>> {
+pub fn by_platform<'a>(records: impl Iterator<Item = &'a TestRecord>) -> Vec<Vec<&'a TestRecord>> {
     let mut platforms: IndexMap<_, Vec<_>> = IndexMap::new();
-    for sighting in sightings.filter(|sighting| sighting.ran()) {
-        platforms.entry(sighting.visit.platform()).or_default().push(sighting);
+    for record in records.filter(|record| record.ran()) {
+        platforms.entry(record.suite.platform()).or_default().push(record);
     }
-    platforms.into_values().map(|sightings| by_run(sightings.into_iter())).collect()
+    platforms.into_values().map(|records| by_run(records.into_iter())).collect()
 }
 
-type Stretch<'r, 'a> = &'r [&'a Sighting];
+type Stretch<'r, 'a> = &'r [&'a TestRecord];
 
 /// Runs in a row that all saw a failure, or all did not.
-pub fn stretches<'r, 'a>(runs: &'r [&'a Sighting]) -> Vec<Stretch<'r, 'a>> {
+pub fn stretches<'r, 'a>(runs: &'r [&'a TestRecord]) -> Vec<Stretch<'r, 'a>> {
     runs.chunk_by(|a, b| a.saw_failure() == b.saw_failure()).collect()
 }
 
 /// Whether failures in a row are too many for the luck that the test had before, or of a new cause.
 fn is_for_good(failures: Stretch, before: &[Stretch]) -> bool {
-    let (failed, passed): (Vec<&Sighting>, Vec<_>) =
+    let (failed, passed): (Vec<&TestRecord>, Vec<_>) =
         before.concat().into_iter().partition(|run| run.saw_failure());
-    let is_new = |run: &&Sighting| {
+    let is_new = |run: &&TestRecord| {
         let mut causes =
             failed.iter().filter_map(|earlier| earlier.cause.as_ref().zip(run.cause.as_ref()));
         causes.all(|(earlier, own)| earlier.is_same_as(own) == Some(false))
@@ -75,13 +76,14 @@ fn turns_on_one_commit(stretches: &[Stretch]) -> bool {
     let mut commits = HashMap::default();
     for stretch in stretches {
         for run in *stretch {
-            let (visit, failed) = (&run.visit, run.saw_failure());
-            let Some(commit) = visit.facts.get(COMMIT) else { continue };
-            let versions: Vec<_> = visit.versions().map(|(fact, _)| &visit.facts[fact]).collect();
+            let (suite_record, failed) = (&run.suite, run.saw_failure());
+            let Some(commit) = suite_record.facts.get(COMMIT) else { continue };
+            let versions: Vec<_> =
+                suite_record.versions().map(|(fact, _)| &suite_record.facts[fact]).collect();
             let sources =
-                [SOURCE_COMMIT, SOURCE_FOLDER, LIBRARY_FILE].map(|fact| visit.facts.get(fact));
+                [SOURCE_COMMIT, SOURCE_DIR, LIBRARY_FILE].map(|fact| suite_record.facts.get(fact));
             let (last, turns, is_brief) = commits
-                .entry((commit, &visit.edits, versions, sources))
+                .entry((commit, &suite_record.edits, versions, sources))
                 .or_insert((failed, 0, false));
             *turns += usize::from(std::mem::replace(last, failed) != failed);
             *is_brief |= failed && stretch.len() < STEADY_RUNS;
@@ -104,11 +106,11 @@ fn turns_back_and_forth(stretches: &[Stretch]) -> bool {
 }
 
 /// Whether a fact decides the outcome. One that is new in most runs would decide any.
-fn follows_a_fact(runs: &[&Sighting]) -> bool {
+fn follows_a_fact(runs: &[&TestRecord]) -> bool {
     fact_names(runs).into_iter().any(|fact| {
         let mut outcomes = HashMap::default();
         let decides = runs.iter().all(|run| {
-            let value = run.visit.facts.get(fact).map(|value| coarse(value));
+            let value = run.suite.facts.get(fact).map(|value| major_minor(value));
             *outcomes.entry(value).or_insert(run.saw_failure()) == run.saw_failure()
         });
         decides && outcomes.len() * 2 <= runs.len() + 1

@@ -12,30 +12,30 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use cause::{Cause, adds_exit_code, are_alike};
-pub use suite_tests::Roster;
+pub use suite_tests::SuiteTests;
 
 use crate::known::{Version, version};
 use crate::model::{Facts, Outcome, PLATFORM_FACTS, TestId};
 
-/// Each test's sightings, oldest first.
-pub type Past = IndexMap<TestId, Vec<Sighting>>;
+/// Each test's records, oldest first.
+pub type TestRecords = IndexMap<TestId, Vec<TestRecord>>;
 
 /// Orders runs. The parts of one run have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Moment {
+pub struct RunOrder {
     pub time: DateTime<Utc>,
     pub serial: i64,
 }
 
 /// One suite in one run.
 #[derive(Clone)]
-pub struct Visit {
+pub struct SuiteRecord {
     /// Its row in the history, or a negative number of its own.
     pub id: i64,
-    pub moment: Moment,
+    pub order: RunOrder,
     pub fingerprint: String,
     pub source: String,
-    pub suite: Option<String>,
+    pub name: Option<String>,
     pub facts: Facts,
     /// False if the run was cut short.
     pub is_whole: bool,
@@ -48,10 +48,10 @@ pub struct Visit {
     pub is_reference: bool,
 }
 
-impl Visit {
+impl SuiteRecord {
     /// A raw report without a name may be of any suite.
     pub fn may_be_of(&self, suite: Option<&str>) -> bool {
-        self.suite.as_deref().zip(suite).is_none_or(|(own, other)| own == other)
+        self.name.as_deref().zip(suite).is_none_or(|(own, other)| own == other)
     }
 
     /// Whether nothing says that the two are of different suites or platforms.
@@ -59,7 +59,7 @@ impl Visit {
         let agree = |fact: &&str| {
             self.facts.get(*fact).zip(other.facts.get(*fact)).is_none_or(|(a, b)| a == b)
         };
-        self.may_be_of(other.suite.as_deref()) && PLATFORM_FACTS.iter().all(agree)
+        self.may_be_of(other.name.as_deref()) && PLATFORM_FACTS.iter().all(agree)
     }
 
     /// Whether it may be of the suite of `other`, and says that it is of its platform.
@@ -67,11 +67,11 @@ impl Visit {
         let has = |fact: &&str| {
             other.facts.get(*fact).is_none_or(|value| self.facts.get(*fact) == Some(value))
         };
-        self.may_be_of(other.suite.as_deref()) && PLATFORM_FACTS.iter().all(has)
+        self.may_be_of(other.name.as_deref()) && PLATFORM_FACTS.iter().all(has)
     }
 
     pub fn platform(&self) -> (Option<&str>, [Option<&String>; PLATFORM_FACTS.len()]) {
-        (self.suite.as_deref(), PLATFORM_FACTS.map(|fact| self.facts.get(fact)))
+        (self.name.as_deref(), PLATFORM_FACTS.map(|fact| self.facts.get(fact)))
     }
 
     pub fn versions(&self) -> impl Iterator<Item = (&String, Version)> {
@@ -97,7 +97,7 @@ impl Visit {
 /// The numbers are in users' histories.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Mark {
+pub enum StoredOutcome {
     NotRun = 0,
     Skipped = 1,
     Passed = 2,
@@ -105,10 +105,11 @@ pub enum Mark {
     Failed = 4,
 }
 
-impl Mark {
+impl StoredOutcome {
     pub const ALL: [Self; 5] =
         [Self::NotRun, Self::Skipped, Self::Passed, Self::Flaky, Self::Failed];
 
+    #[inline]
     pub fn of(outcome: &Outcome) -> Self {
         match outcome {
             Outcome::Passed => Self::Passed,
@@ -121,48 +122,48 @@ impl Mark {
 }
 
 #[derive(Clone)]
-pub struct Sighting {
-    pub visit: Rc<Visit>,
-    pub mark: Mark,
+pub struct TestRecord {
+    pub suite: Rc<SuiteRecord>,
+    pub outcome: StoredOutcome,
     pub cause: Option<Rc<Cause>>,
     pub seconds: f64,
 }
 
-impl Sighting {
+impl TestRecord {
     pub fn ran(&self) -> bool {
-        self.mark >= Mark::Passed
+        self.outcome >= StoredOutcome::Passed
     }
 
     /// A failed attempt before a pass counts too.
     pub fn saw_failure(&self) -> bool {
-        self.mark >= Mark::Flaky
+        self.outcome >= StoredOutcome::Flaky
     }
 }
 
-/// The worst sighting of each run, of sightings that are in order.
-pub fn by_run<'a>(sightings: impl Iterator<Item = &'a Sighting>) -> Vec<&'a Sighting> {
-    let mut runs: Vec<&Sighting> = Vec::new();
-    for sighting in sightings {
+/// The worst record of each run, of records that are in order.
+pub fn by_run<'a>(records: impl Iterator<Item = &'a TestRecord>) -> Vec<&'a TestRecord> {
+    let mut runs: Vec<&TestRecord> = Vec::new();
+    for record in records {
         match runs.last_mut() {
-            Some(last) if last.visit.moment == sighting.visit.moment => {
-                if sighting.mark > last.mark {
-                    *last = sighting;
+            Some(last) if last.suite.order == record.suite.order => {
+                if record.outcome > last.outcome {
+                    *last = record;
                 }
             }
-            _ => runs.push(sighting),
+            _ => runs.push(record),
         }
     }
     runs
 }
 
 /// A fact's value, with a version cut to its first two numbers.
-pub fn coarse(value: &str) -> String {
+pub fn major_minor(value: &str) -> String {
     version(value).map_or_else(|| value.to_owned(), |version| version.to_string())
 }
 
-/// The facts of any of `sightings`, those of the platform first.
-pub fn fact_names<'a>(sightings: &[&'a Sighting]) -> Vec<&'a str> {
-    let names = sightings.iter().flat_map(|sighting| sighting.visit.facts.keys());
+/// The facts of any of `records`, those of the platform first.
+pub fn fact_names<'a>(records: &[&'a TestRecord]) -> Vec<&'a str> {
+    let names = records.iter().flat_map(|record| record.suite.facts.keys());
     let names: std::collections::BTreeSet<_> = names.map(String::as_str).collect();
     let mut names: Vec<_> = names.into_iter().collect();
     names.sort_by_key(|name| {

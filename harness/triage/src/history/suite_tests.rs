@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 
-use super::Mark;
+use super::StoredOutcome;
 use crate::model::{Facts, Outcome, Producer, Run, SuiteRun, TestId};
 use crate::rename;
 use crate::text::{counted, shortened};
@@ -14,11 +14,11 @@ const FEWEST_LOST: usize = 2;
 const CLASSES_NAMED: usize = 5;
 const REASON_CHARACTERS: usize = 120;
 
-pub type Marks = IndexMap<TestId, Mark, foldhash::fast::RandomState>;
+pub type StoredOutcomes = IndexMap<TestId, StoredOutcome, foldhash::fast::RandomState>;
 
 /// One suite, from all its shards or raw reports.
 #[derive(Default)]
-pub struct Roster {
+pub struct SuiteTests {
     pub suite: Option<String>,
     pub facts: Facts,
     pub stage: Option<String>,
@@ -28,7 +28,7 @@ pub struct Roster {
     /// A command has failed, and nothing lists its tests.
     pub may_be_cut_short: bool,
     pub reports: usize,
-    marks: Marks,
+    outcomes: StoredOutcomes,
     skip_reasons: HashMap<TestId, Box<str>>,
     /// By their dotted names, with the reason. Their tests are not listed.
     skipped_modules: HashMap<String, Box<str>>,
@@ -41,10 +41,10 @@ pub fn is_raw(suite: &SuiteRun) -> bool {
 /// A test's class, and its name within that. Jest writes the whole title as both, so the first word,
 /// which is of the outermost `describe`, stands for the file.
 fn place(id: &TestId) -> Option<(&str, &str)> {
-    place_by_names(&id.classname, &id.name)
+    class_and_name(&id.classname, &id.name)
 }
 
-pub fn place_by_names<'a>(classname: &'a str, name: &'a str) -> Option<(&'a str, &'a str)> {
+pub fn class_and_name<'a>(classname: &'a str, name: &'a str) -> Option<(&'a str, &'a str)> {
     match classname {
         "" => None,
         class if class == name => class.trim_start().split_once(' '),
@@ -52,12 +52,12 @@ pub fn place_by_names<'a>(classname: &'a str, name: &'a str) -> Option<(&'a str,
     }
 }
 
-pub fn has_one_class(marks: &Marks) -> bool {
-    let mut classes = marks.keys().map(|id| id.classname.split('$').next());
+pub fn has_one_class(outcomes: &StoredOutcomes) -> bool {
+    let mut classes = outcomes.keys().map(|id| id.classname.split('$').next());
     classes.next().is_some_and(|first| classes.all(|class| class == first))
 }
 
-impl Roster {
+impl SuiteTests {
     pub fn add(&mut self, run: &Run, suite: &SuiteRun) {
         if self.reports == 0 {
             (self.suite, self.facts) = (suite.name.clone(), suite.facts.clone());
@@ -66,8 +66,8 @@ impl Roster {
         }
         (self.time, self.reports) = (self.time.max(run.time), self.reports + 1);
         for (id, result) in &suite.results {
-            let mark = self.marks.entry(id.clone()).or_insert(Mark::NotRun);
-            *mark = Mark::of(&result.outcome).max(*mark);
+            let outcome = self.outcomes.entry(id.clone()).or_insert(StoredOutcome::NotRun);
+            *outcome = StoredOutcome::of(&result.outcome).max(*outcome);
             match &result.outcome {
                 Outcome::Skipped(reason) if result.outcome.is_skipped_module() => {
                     let name = format!("{}.{}", id.classname, id.name);
@@ -82,30 +82,30 @@ impl Roster {
     }
 
     pub fn test_count(&self) -> usize {
-        self.marks.len()
+        self.outcomes.len()
     }
 
     /// Whether the test is here, if only as a part of a module that skipped itself.
     pub fn has(&self, id: &TestId) -> bool {
-        self.marks.contains_key(id) || self.skip_reason(id).is_some()
+        self.outcomes.contains_key(id) || self.skip_reason(id).is_some()
     }
 
     fn skip_reason(&self, id: &TestId) -> Option<&str> {
         let class = &*id.classname;
         let mut modules = class.match_indices('.').map(|(end, _)| &class[..end]).chain([class]);
-        match self.marks.get(id) {
-            Some(Mark::Skipped) => self.skip_reasons.get(id).map(|reason| &**reason),
+        match self.outcomes.get(id) {
+            Some(StoredOutcome::Skipped) => self.skip_reasons.get(id).map(|reason| &**reason),
             Some(_) => None,
             None => modules.find_map(|name| Some(&**self.skipped_modules.get(name)?)),
         }
     }
 
     pub fn ran(&self) -> usize {
-        self.marks.values().filter(|mark| **mark >= Mark::Passed).count()
+        self.outcomes.values().filter(|outcome| **outcome >= StoredOutcome::Passed).count()
     }
 
     /// Says so if most of the tests that ran `before` are skipped.
-    pub fn mass_skip(&self, before: &Marks) -> Option<String> {
+    pub fn mass_skip(&self, before: &StoredOutcomes) -> Option<String> {
         let ran: Vec<_> = that_ran(before).filter(|id| self.has(id)).collect();
         let reasons: Vec<_> = ran.iter().filter_map(|id| self.skip_reason(id)).collect();
         let skipped = reasons.len();
@@ -118,19 +118,19 @@ impl Roster {
     }
 
     /// Says so if a class is missing, or if the last test failed and there are fewer than `before`.
-    pub fn cut_short(&self, before: &Marks) -> Option<String> {
+    pub fn cut_short(&self, before: &StoredOutcomes) -> Option<String> {
         self.missing_classes(before).or_else(|| {
-            let (last, mark) = self.marks.last()?;
-            let (now, then) = (self.marks.len(), before.len());
-            (*mark == Mark::Failed && now < then).then(|| {
+            let (last, outcome) = self.outcomes.last()?;
+            let (now, then) = (self.outcomes.len(), before.len());
+            (*outcome == StoredOutcome::Failed && now < then).then(|| {
                 format!("the report ends with the failure of {last}, after {now} of the {then} tests that it had before")
             })
         })
     }
 
     /// Says which of the classes that ran `before` are skipped whole.
-    pub fn skipped_classes(&self, before: &Marks) -> Option<String> {
-        let running = classes(that_ran(&self.marks));
+    pub fn skipped_classes(&self, before: &StoredOutcomes) -> Option<String> {
+        let running = classes(that_ran(&self.outcomes));
         let mut lost = classes(that_ran(before).filter(|id| self.skip_reason(id).is_some()));
         lost.retain(|class, tests| tests.len() >= FEWEST_LOST && !running.contains_key(class));
         let reasons: Vec<_> =
@@ -139,8 +139,8 @@ impl Roster {
     }
 
     /// Says which of the classes that ran `before` are missing, and have no new name.
-    pub fn missing_classes(&self, before: &Marks) -> Option<String> {
-        let (now, earlier) = (classes(self.marks.keys()), classes(before.keys()));
+    pub fn missing_classes(&self, before: &StoredOutcomes) -> Option<String> {
+        let (now, earlier) = (classes(self.outcomes.keys()), classes(before.keys()));
         let kept =
             earlier.iter().filter_map(|(class, tests)| Some((tests.len(), now.get(class)?.len())));
         let (had, lacks) = kept.fold((0, 0), |(had, lacks), (then, now)| {
@@ -150,9 +150,10 @@ impl Roster {
         if lacks >= FEWEST_LOST && lacks * 3 >= had {
             return None;
         }
-        let new: Vec<_> = self.marks.keys().filter(|id| !before.contains_key(*id)).collect();
+        let new: Vec<_> = self.outcomes.keys().filter(|id| !before.contains_key(*id)).collect();
         // A failure to set up or load a class stands for it, under a name that holds the class's.
-        let stand_ins: Vec<_> = new.iter().filter(|id| self.marks[**id] == Mark::Failed).collect();
+        let stand_ins: Vec<_> =
+            new.iter().filter(|id| self.outcomes[**id] == StoredOutcome::Failed).collect();
         let mut lost = classes(that_ran(before).filter(|id| !self.has(id)));
         lost.retain(|class, _| {
             !now.contains_key(class)
@@ -173,8 +174,8 @@ impl Roster {
 
 type Classes<'a> = IndexMap<&'a str, Vec<&'a TestId>>;
 
-fn that_ran(marks: &Marks) -> impl Iterator<Item = &TestId> {
-    marks.iter().filter(|(_, mark)| **mark >= Mark::Passed).map(|(id, _)| id)
+fn that_ran(outcomes: &StoredOutcomes) -> impl Iterator<Item = &TestId> {
+    outcomes.iter().filter(|(_, outcome)| **outcome >= StoredOutcome::Passed).map(|(id, _)| id)
 }
 
 fn classes<'a>(tests: impl Iterator<Item = &'a TestId>) -> Classes<'a> {

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::format::Wanted;
+use super::format::FactMatcher;
 use crate::error::Result;
 use crate::model::Facts;
 
@@ -28,11 +28,11 @@ const OPERATORS: [(&str, &[Ordering]); 7] = [
 ];
 
 impl Condition {
-    pub fn new(fact: &str, wanted: &Wanted) -> Result<Self> {
+    pub fn new(fact: &str, wanted: &FactMatcher) -> Result<Self> {
         let written = match wanted {
-            Wanted::Text(text) => vec![text.clone()],
-            Wanted::Count(count) => vec![count.to_string()],
-            Wanted::AnyOf(texts) => texts.clone(),
+            FactMatcher::Text(text) => vec![text.clone()],
+            FactMatcher::Count(count) => vec![count.to_string()],
+            FactMatcher::AnyOf(texts) => texts.clone(),
         };
         let read = |text: String| parse(text.trim()).map(|choice| (text.trim().to_owned(), choice));
         Ok(Self {
@@ -203,7 +203,7 @@ mod tests {
             ("arch", "sm_90", "sm_90", true),
             ("arch", "gfx9", "gfx942", false),
         ] {
-            let condition = Condition::new(fact, &Wanted::Text(wanted.into())).unwrap();
+            let condition = Condition::new(fact, &FactMatcher::Text(wanted.into())).unwrap();
             let facts = Facts::from([(fact.into(), actual.into())]);
             assert_eq!(condition.fits(&facts), fits, "{wanted} against {actual}");
             assert!(!condition.fits(&Facts::new()));

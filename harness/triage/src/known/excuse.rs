@@ -14,7 +14,7 @@ const LONGEST_QUOTE: usize = 500;
 
 /// The field by which an entry does not fit.
 #[derive(Clone, Copy)]
-pub enum Objection<'a> {
+pub enum Mismatch<'a> {
     Inexcusable,
     OtherList,
     Suite(&'a str),
@@ -68,13 +68,13 @@ impl Rule {
         suite: &SuiteRun,
         failure: &Failure,
         day: NaiveDate,
-    ) -> Option<Objection<'_>> {
+    ) -> Option<Mismatch<'_>> {
         if !failure.excusable {
-            return Some(Objection::Inexcusable);
+            return Some(Mismatch::Inexcusable);
         }
-        self.misfit(suite.name.as_deref(), &suite.facts)
-            .or(self.entry.expires.filter(|last_day| day > *last_day).map(Objection::Expired))
-            .or(self.entry.kind.filter(|kind| *kind != failure.kind).map(Objection::Kind))
+        self.mismatch(suite.name.as_deref(), &suite.facts)
+            .or(self.entry.expires.filter(|last_day| day > *last_day).map(Mismatch::Expired))
+            .or(self.entry.kind.filter(|kind| *kind != failure.kind).map(Mismatch::Kind))
     }
 
     /// The places of the errors that `wanted` names.
@@ -105,17 +105,17 @@ impl Rule {
         suite: &SuiteRun,
         failure: &Failure,
         day: NaiveDate,
-    ) -> Option<Objection<'_>> {
+    ) -> Option<Mismatch<'_>> {
         self.field_objection(suite, failure, day).or_else(|| {
             let wanted = self.message.as_ref()?;
             let names_one =
                 wanted.may_be_in(failure) && !self.named(wanted, &Errors::of(failure)).is_empty();
-            (!names_one).then_some(Objection::Message(wanted))
+            (!names_one).then_some(Mismatch::Message(wanted))
         })
     }
 
     /// Like ` (owner team-net, issue NET-7)`, or nothing.
-    pub fn whom_to_ask(&self) -> String {
+    pub fn contacts(&self) -> String {
         let named = [("owner", &self.owner), ("issue", &self.issue)];
         let named: Vec<_> = named
             .iter()
@@ -133,7 +133,7 @@ pub fn quoted(id: &TestId, failure: &Failure, excuse: &Excuse) -> String {
     format!("{:?}", shortened(&Signature::of_errors(id, failure.kind, open).text, LONGEST_QUOTE))
 }
 
-impl Objection<'_> {
+impl Mismatch<'_> {
     /// What the entry wanted, beside what happened. `cause` is in quotes.
     pub fn explain(self, suite: &SuiteRun, failure: &Failure, cause: &str) -> String {
         match self {

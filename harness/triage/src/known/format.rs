@@ -49,7 +49,7 @@ pub struct Entry {
     pub message: Option<String>,
     /// Facts that the run must have.
     #[serde(default)]
-    pub when: BTreeMap<String, Wanted>,
+    pub when: BTreeMap<String, FactMatcher>,
     /// The test sometimes passes, so a pass is not news.
     #[serde(default)]
     pub flaky: bool,
@@ -80,7 +80,7 @@ pub enum Matching {
 /// A value or comparisons such as `>=2.16,<2.17`, or several of which one must fit.
 #[derive(PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(untagged)]
-pub enum Wanted {
+pub enum FactMatcher {
     Text(String),
     Count(u64),
     AnyOf(#[schemars(length(min = 1))] Vec<String>),

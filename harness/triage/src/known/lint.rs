@@ -28,7 +28,7 @@ pub enum Severity {
     Warning,
 }
 
-pub struct Finding {
+pub struct Diagnostic {
     pub line: usize,
     pub column: usize,
     pub severity: Severity,
@@ -36,7 +36,7 @@ pub struct Finding {
     pub fix: String,
 }
 
-impl Finding {
+impl Diagnostic {
     pub fn show(&self, file: &str) -> String {
         let Self { line, column, problem, fix, .. } = self;
         let level = if self.severity == Severity::Warning { "warning" } else { "error" };
@@ -50,7 +50,7 @@ impl Finding {
 }
 
 /// With `today`, expired entries are pointed out too.
-pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Finding>) {
+pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Diagnostic>) {
     let (mut source, value) = Source::parse(text);
     let list = value.and_then(|value| {
         let before = source.findings.len();

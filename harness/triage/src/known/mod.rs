@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 pub use condition::{Condition, Version, version};
 pub use document::Document;
-pub use excuse::{Excuse, Objection, quoted};
-pub use format::{Entry, ListFile, Wanted};
+pub use excuse::{Excuse, Mismatch, quoted};
+pub use format::{Entry, FactMatcher, ListFile};
 pub use index::Index;
 pub use lint::{Severity, lint};
 pub use pattern::Expression;
@@ -63,17 +63,17 @@ pub struct Rule {
     pub message: Option<Arc<Expression>>,
     conditions: Vec<Condition>,
     /// Present where suites have lists of their own.
-    reach: Option<Arc<Reach>>,
+    reach: Option<Arc<SuiteScope>>,
 }
 
 /// The suites that a list speaks for.
 #[derive(Clone)]
-pub enum Reach {
+pub enum SuiteScope {
     Only(Vec<String>),
     AllBut(Vec<String>),
 }
 
-impl Reach {
+impl SuiteScope {
     pub fn has(&self, suite: Option<&str>) -> bool {
         let (Self::Only(names) | Self::AllBut(names)) = self;
         names.iter().any(|name| Some(name.as_str()) == suite) == matches!(self, Self::Only(_))
@@ -92,7 +92,7 @@ impl List {
     }
 
     /// Adds the entries of `other`, which hold only within `reach`.
-    pub fn append(&mut self, other: Self, reach: &Reach) {
+    pub fn append(&mut self, other: Self, reach: &SuiteScope) {
         let reach = Some(Arc::new(reach.clone()));
         self.rules
             .extend(other.rules.into_iter().map(|rule| Rule { reach: reach.clone(), ..rule }));
@@ -144,17 +144,17 @@ impl Rule {
     pub fn suites(&self) -> Option<&[String]> {
         match (&self.entry.suite, self.reach.as_deref()) {
             (Some(suite), _) => Some(std::slice::from_ref(suite)),
-            (None, Some(Reach::Only(suites))) => Some(suites),
+            (None, Some(SuiteScope::Only(suites))) => Some(suites),
             (None, _) => None,
         }
     }
 
     /// Why this entry is not about a suite on its platform, if it is not.
-    pub fn misfit(&self, suite: Option<&str>, facts: &Facts) -> Option<Objection<'_>> {
+    pub fn mismatch(&self, suite: Option<&str>, facts: &Facts) -> Option<Mismatch<'_>> {
         match self.entry.suite.as_deref() {
-            _ if !self.reaches(suite) => Some(Objection::OtherList),
-            Some(wanted) if suite != Some(wanted) => Some(Objection::Suite(wanted)),
-            _ => self.conditions.iter().find(|wanted| !wanted.fits(facts)).map(Objection::Fact),
+            _ if !self.reaches(suite) => Some(Mismatch::OtherList),
+            Some(wanted) if suite != Some(wanted) => Some(Mismatch::Suite(wanted)),
+            _ => self.conditions.iter().find(|wanted| !wanted.fits(facts)).map(Mismatch::Fact),
         }
     }
 
@@ -167,6 +167,6 @@ impl Rule {
     }
 
     pub fn is_about(&self, suite: &SuiteRun) -> bool {
-        self.misfit(suite.name.as_deref(), &suite.facts).is_none()
+        self.mismatch(suite.name.as_deref(), &suite.facts).is_none()
     }
 }

@@ -6,14 +6,14 @@ use jsonc_parser::common::Ranged;
 use jsonc_parser::{CollectOptions, ParseOptions};
 use serde_json::Value;
 
-use super::lint::{Finding, Severity};
+use super::lint::{Diagnostic, Severity};
 use crate::text::Positions;
 
 pub struct Source<'a> {
     positions: Positions<'a>,
     /// By JSON pointer, the offsets of a member's name and of its value.
     offsets: HashMap<String, (usize, usize)>,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<Diagnostic>,
 }
 
 pub fn pointer(parent: &str, name: &str) -> String {
@@ -100,7 +100,7 @@ impl<'a> Source<'a> {
 
     fn report(&mut self, severity: Severity, offset: usize, problem: String, fix: String) {
         let (line, column) = self.positions.of(offset);
-        self.findings.push(Finding { line, column, severity, problem, fix });
+        self.findings.push(Diagnostic { line, column, severity, problem, fix });
     }
 
     pub fn report_name(

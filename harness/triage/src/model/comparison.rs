@@ -23,7 +23,7 @@ pub enum Mode {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Finding {
+pub enum PerfOutcome {
     /// Not slower than the tolerance allows.
     Within,
     Slower,
@@ -49,7 +49,7 @@ pub struct Comparison {
     pub limit: f64,
     /// How often each library was measured.
     pub rounds: usize,
-    pub finding: Finding,
+    pub finding: PerfOutcome,
 }
 
 impl Point {
@@ -64,21 +64,21 @@ impl Point {
 }
 
 /// A ratio of times, like `+12.5%`.
-pub fn change(ratio: f64) -> String {
+pub fn percent_change(ratio: f64) -> String {
     format!("{:+.1}%", (ratio - 1.0) * 100.0)
 }
 
 impl Comparison {
     pub fn interval(&self) -> String {
-        format!("{} to {}", change(self.low), change(self.high))
+        format!("{} to {}", percent_change(self.low), percent_change(self.high))
     }
 
     /// The result of the point's test. `baseline` is that library's name and version.
     pub fn outcome(&self, baseline: &str) -> Outcome {
         match self.finding {
-            Finding::Within => Outcome::Passed,
-            Finding::Noisy => Outcome::NotRun,
-            Finding::Slower => {
+            PerfOutcome::Within => Outcome::Passed,
+            PerfOutcome::Noisy => Outcome::NotRun,
+            PerfOutcome::Slower => {
                 let message =
                     format!("slower than the baseline by {:.1}%", (self.ratio - 1.0) * 100.0);
                 let text = format!(
@@ -87,7 +87,7 @@ impl Comparison {
                     self.baseline,
                     self.interval(),
                     self.rounds,
-                    change(self.limit)
+                    percent_change(self.limit)
                 );
                 Outcome::Failed(Failure::new(Kind::Failure, message, text))
             }

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use comparison::{Comparison, Finding, Mode, Point, change};
+pub use comparison::{Comparison, Mode, PerfOutcome, Point, percent_change};
 pub use gap::{Gap, GapKind, Gaps};
 pub use producer::{Dialect, Producer, RunOptions};
 pub use shard::Shard;
@@ -37,7 +37,7 @@ pub const VIRTUAL_GPUS: &str = "virtual_gpus";
 pub const LIBRARY_FILE: &str = "library_file";
 pub const BASELINE_FILE: &str = "baseline_file";
 pub const SOURCE_COMMIT: &str = "source_commit";
-pub const SOURCE_FOLDER: &str = "source_folder";
+pub const SOURCE_DIR: &str = "source_folder";
 
 pub const COMMIT: &str = "commit";
 
@@ -208,6 +208,7 @@ impl Outcome {
     }
 
     /// Whether it stands for a module whose tests were never listed.
+    #[inline]
     pub fn is_skipped_module(&self) -> bool {
         matches!(self, Self::Skipped(reason) if reason.starts_with(SKIPPED_MODULE))
     }
@@ -341,6 +342,11 @@ impl SuiteRun {
 
     pub fn label(&self) -> Option<String> {
         Some(label(self.name.as_ref()?, self.variant()))
+    }
+
+    /// Its label, or else the path of its report.
+    pub fn display_name(&self) -> String {
+        self.label().unwrap_or_else(|| self.source.clone())
     }
 
     pub fn outcomes(&self) -> impl Iterator<Item = &Outcome> {

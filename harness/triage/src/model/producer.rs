@@ -1,6 +1,6 @@
 //! What wrote a suite's results, and so how to run one of its tests again.
 
-use super::{BASELINE_FILE, Facts, LIBRARY_FILE, SOURCE_COMMIT, SOURCE_FOLDER};
+use super::{BASELINE_FILE, Facts, LIBRARY_FILE, SOURCE_COMMIT, SOURCE_DIR};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Producer {
@@ -45,7 +45,7 @@ impl RunOptions {
         let (mut own, has) = (self.clone(), |fact| facts.contains_key(fact));
         own.libraries.retain(|_| has(LIBRARY_FILE));
         own.baseline.take_if(|_| !has(BASELINE_FILE));
-        own.source.take_if(|_| !has(SOURCE_COMMIT) && !has(SOURCE_FOLDER));
+        own.source.take_if(|_| !has(SOURCE_COMMIT) && !has(SOURCE_DIR));
         own
     }
 

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::model::{Finding, LIBRARY_FILE, SuiteRun};
+use crate::model::{LIBRARY_FILE, PerfOutcome, SuiteRun};
 
 #[derive(Serialize, JsonSchema)]
 pub struct FirstSlow {
@@ -25,7 +25,7 @@ fn describe(suite: &SuiteRun) -> String {
     }
 }
 
-fn has(variants: &[&SuiteRun], finding: Finding) -> bool {
+fn has(variants: &[&SuiteRun], finding: PerfOutcome) -> bool {
     let mut all = variants.iter().flat_map(|suite| suite.comparisons.values());
     all.any(|comparison| comparison.finding == finding)
 }
@@ -39,11 +39,11 @@ pub fn first_slow<'a>(suites: impl Iterator<Item = &'a SuiteRun> + Clone) -> Vec
         for suite in suites.clone().filter(|suite| suite.name.as_ref() == Some(name)) {
             libraries.entry(describe(suite)).or_default().push(suite);
         }
-        let slow = libraries.values().position(|variants| has(variants, Finding::Slower))?;
+        let slow = libraries.values().position(|variants| has(variants, PerfOutcome::Slower))?;
         let (undecided, good): (Vec<_>, Vec<_>) = libraries[..slow].iter().partition(|(_, all)| {
             let lacks_proof =
                 |own: &&SuiteRun| own.comparisons.is_empty() || !own.problems.is_empty();
-            has(all, Finding::Noisy) || all.iter().any(lacks_proof)
+            has(all, PerfOutcome::Noisy) || all.iter().any(lacks_proof)
         });
         (libraries.len() > 1).then(|| FirstSlow {
             suite: name.clone(),

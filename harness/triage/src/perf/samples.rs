@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::interval::{Estimate, MOST_ROUNDS, Ranks, median};
 use crate::error::Result;
-use crate::model::{Comparison, Finding, Point};
+use crate::model::{Comparison, PerfOutcome, Point};
 
 pub const FEWEST_ROUNDS: usize = 6;
 
@@ -57,7 +57,7 @@ impl Samples {
         self.rounds >= FEWEST_ROUNDS
             && self.rounds.is_multiple_of(2)
             && Ranks::new(self.rounds, self.points.len()).has_both_bounds()
-            && self.compare(tolerance).iter().all(|point| point.finding != Finding::Noisy)
+            && self.compare(tolerance).iter().all(|point| point.finding != PerfOutcome::Noisy)
     }
 
     /// The estimate decides, once its bounds rule out an error of half the tolerance beyond the
@@ -67,9 +67,9 @@ impl Samples {
         let compare = |(point, [baseline, candidate]): (&Point, &[Vec<f64>; 2])| {
             let Estimate { ratio, low, high } = ranks.estimate(baseline, candidate);
             let finding = match ratio > limit {
-                true if low > limit - tolerance / 2.0 => Finding::Slower,
-                false if high < limit + tolerance / 2.0 => Finding::Within,
-                _ => Finding::Noisy,
+                true if low > limit - tolerance / 2.0 => PerfOutcome::Slower,
+                false if high < limit + tolerance / 2.0 => PerfOutcome::Within,
+                _ => PerfOutcome::Noisy,
             };
             let [baseline, candidate] = [baseline, candidate].map(|side| median(&mut side.clone()));
             let (point, rounds) = (point.clone(), self.rounds);
@@ -110,15 +110,15 @@ mod tests {
             for (before, after) in [(plain.low, slow.low), (plain.ratio, slow.ratio), (plain.high, slow.high)] {
                 prop_assert!((after / before - factor).abs() < 1e-9);
             }
-            prop_assert!(plain.finding != Finding::Slower || slow.finding == Finding::Slower);
-            prop_assert!(slow.finding != Finding::Within || plain.finding == Finding::Within);
+            prop_assert!(plain.finding != PerfOutcome::Slower || slow.finding == PerfOutcome::Slower);
+            prop_assert!(slow.finding != PerfOutcome::Within || plain.finding == PerfOutcome::Within);
         }
 
         #[test]
         fn one_stalled_round_changes_no_finding(at in 0..10usize, side: bool, is_slow: bool) {
             let mut rounds = vec![(1.0, if is_slow { 1.1 } else { 1.0 }); 10];
             *(if side { &mut rounds[at].0 } else { &mut rounds[at].1 }) *= 100.0;
-            let wanted = if is_slow { Finding::Slower } else { Finding::Within };
+            let wanted = if is_slow { PerfOutcome::Slower } else { PerfOutcome::Within };
             prop_assert_eq!(samples_of(&rounds).compare(0.05)[0].finding, wanted);
         }
     }

@@ -113,7 +113,7 @@ fn around<T>(items: &[T], at: usize, reach: usize) -> &[T] {
 }
 
 /// The pairs that are clearly the best for both their sides. A tie is no rename.
-pub fn unrivalled(mut pairs: Vec<Pair>) -> Vec<Pair> {
+pub fn unique_best_matches(mut pairs: Vec<Pair>) -> Vec<Pair> {
     pairs.sort_by(|a, b| (a.old, &a.to).cmp(&(b.old, &b.to)));
     pairs.dedup_by(|a, b| (a.old, &a.to) == (b.old, &b.to));
     pairs.sort_by_key(|pair| (pair.change(), pair.likeness.distance));
@@ -136,9 +136,9 @@ pub fn unrivalled(mut pairs: Vec<Pair>) -> Vec<Pair> {
 }
 
 /// All the tests of a run, by name.
-pub struct Families<'a>(Vec<(&'a str, &'a TestId)>);
+pub struct TestsByName<'a>(Vec<(&'a str, &'a TestId)>);
 
-impl<'a> Families<'a> {
+impl<'a> TestsByName<'a> {
     pub fn new(tests: impl Iterator<Item = &'a TestId>) -> Self {
         let mut sorted: Vec<_> = tests.map(|id| (leaf(&id.name), id)).collect();
         sorted.sort_unstable_by_key(|(name, _)| *name);

@@ -1,7 +1,5 @@
 //! Tells the names and values of secrets from those of settings.
 
-use std::path::Path;
-
 /// Within any word of a name.
 const STEMS: [&str; 5] = ["TOKEN", "SECRET", "PASSW", "PASSPHRASE", "CREDENTIAL"];
 /// As the last word of a name.
@@ -135,7 +133,7 @@ pub fn has_letter_and_digit(text: &[u8]) -> bool {
 fn is_setting(value: &str) -> bool {
     let is_path = value.contains('/')
         && !value.contains("://")
-        && (Path::new(value).exists()
+        && (super::PATH_EXISTS.get().is_some_and(|exists| exists(value))
             || ["~/", "./", "../"].iter().any(|start| value.starts_with(start))
             || value.starts_with('/') && longest_word(value.as_bytes()) < 12);
     let is_number = |part: &str| part.len() < 12 && part.parse::<f64>().is_ok();

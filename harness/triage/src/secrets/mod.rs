@@ -11,7 +11,7 @@ mod values;
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::{LazyLock, RwLock, RwLockReadGuard};
+use std::sync::{LazyLock, OnceLock, RwLock, RwLockReadGuard};
 
 pub use json::hide_in_json;
 pub use learn::{learn, learn_config};
@@ -26,6 +26,9 @@ pub const LONGEST: usize = 8 << 10;
 pub const KEY_MARK: &str = "PRIVATE KEY";
 
 static KNOWN: LazyLock<RwLock<Values>> = LazyLock::new(RwLock::default);
+
+/// Tells a path from a secret that has a slash. Until the program sets it, more is masked.
+pub static PATH_EXISTS: OnceLock<fn(&str) -> bool> = OnceLock::new();
 
 type Spans = Vec<Range<usize>>;
 

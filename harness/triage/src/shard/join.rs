@@ -13,7 +13,7 @@ use crate::model::{Gap, GapKind, Run, SuiteRun, TestResult, defining_facts, merg
 /// Gives the number of shards that there should be.
 pub fn check_fit(runs: &mut [Run]) -> Result<usize> {
     if let Some(whole) = runs.iter().find(|run| run.shard.is_none() && !run.suites.is_empty()) {
-        bail!(ContentMismatch, "{} is not a shard; `run --shard` makes one", whole.source);
+        bail!(Usage, "{} is not a shard; `run --shard` makes one", whole.source);
     }
     runs.sort_by_key(|run| run.shard.map(|shard| shard.index));
     let shards: Vec<_> = runs.iter().filter_map(|run| Some((run, run.shard?))).collect();

@@ -29,7 +29,7 @@ enum Part {
     /// All after the first of these characters.
     After(&'static [char]),
     /// All but the file's name.
-    Folder,
+    Dir,
     /// A long decimal, which must keep about its size.
     Decimal,
     /// A percentage, which may grow only so far.
@@ -127,7 +127,7 @@ static MASKS: &[Mask] = &[
     after(r"\b[a-z]+://[\w.-]+:\d{4,5}\b", &[':'], ["//<address>", r"//[\w.-]+:\d+"]),
     kept(r"\b(?:https?|ftp|ssh|git)://[a-z][\w.:/-]*"),
     kept(r"\B/(?:etc|sys|dev/(?:nvidia|kfd|dri|infiniband|null|zero|full))[\w./-]*"),
-    Mask { finds: r"\B/[\w.@+~=%-]+(?:(?: [\w.-]+)?/[\w.@+~=%-]+)+", hides: Part::Folder, placeholder: "<folder>", expression: "/.*" },
+    Mask { finds: r"\B/[\w.@+~=%-]+(?:(?: [\w.-]+)?/[\w.@+~=%-]+)+", hides: Part::Dir, placeholder: "<folder>", expression: "/.*" },
     whole(r"\.\.\.[\w.-]*/[\w./-]*", "<path>", r"\.\.\.\S*"),
     after(r"[\w.+-]+\.(?:c|cc|cpp|cu|cuh|h|hpp|py|rs|java|js|ts|sh|go):\d+(?::\d+)?", &[':'], ["<n>", r"[\d:]+"]),
     numbers(r"\.(?:c|cc|cpp|cu|cuh|h|hpp)\(\d+\)", r"\d+"),
@@ -224,7 +224,7 @@ fn is_compared_text(text: &str, at: usize) -> bool {
 
 /// Whether a path, or its last part, is new in each run.
 fn is_temporary(path: &str) -> bool {
-    let (folder, name) = path.rsplit_once('/').expect("a path");
+    let (dir, name) = path.rsplit_once('/').expect("a path");
     let is_fixed = name.rsplit_once('.').is_some_and(|(stem, _)| {
         !stem.starts_with("tmp")
             && !stem.is_empty()
@@ -237,7 +237,7 @@ fn is_temporary(path: &str) -> bool {
         .iter()
         .any(|part| path.contains(part));
     let is_drawn = |part: &str| part.len() >= 9 && part.starts_with("tmp");
-    (in_temporary || folder.split('/').chain([name]).any(is_drawn))
+    (in_temporary || dir.split('/').chain([name]).any(is_drawn))
         && !is_fixed
         && (!is_source || is_drawn(name))
 }
@@ -336,8 +336,8 @@ fn split<'a>(text: &'a str, test_name: &str, numbers: Numbers, mut each: impl Fn
             Part::After(characters) => {
                 span.start += part.find(characters).expect("a part of the mask") + 1
             }
-            Part::Folder if is_temporary(part) => mask = &TEMPORARY,
-            Part::Folder => {
+            Part::Dir if is_temporary(part) => mask = &TEMPORARY,
+            Part::Dir => {
                 span.end = start + part.rfind('/').expect("a path");
                 searched = span.end + 1;
             }

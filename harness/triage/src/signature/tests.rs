@@ -113,7 +113,7 @@ fn what_changes_between_runs_goes() {
 #[test]
 fn a_long_cause_is_masked_before_it_is_cut() {
     let error =
-        |folder: &str, end| Failure::new(Kind::Failure, format!("no /{folder}/a/x.so: {end}"), "");
+        |dir: &str, end| Failure::new(Kind::Failure, format!("no /{dir}/a/x.so: {end}"), "");
     let [short, long] = ["a".to_owned(), "b/".repeat(200) + "c"];
     assert!(excuses(&error(&long, "denied"), &error(&short, "denied")));
     assert!(!excuses(&error(&long, "denied"), &error(&long, "not ELF")));

@@ -37,7 +37,8 @@ pub struct TestBinary {
     pub is_one_test: bool,
     /// For the loader. A pack does not hold them.
     #[serde(skip)]
-    pub library_folders: Vec<PathBuf>,
+    #[serde(rename = "library_folders")]
+    pub library_dirs: Vec<PathBuf>,
 }
 
 pub struct Built {
@@ -144,8 +145,8 @@ impl Cargo<'_> {
             let own = variables::of_build(message, messages)
                 .into_iter()
                 .chain(variables::of_package(&package));
-            let mut library_folders = variables::library_folders(file, messages);
-            library_folders.extend(standard.iter().map(|folder| folder.trim().into()));
+            let mut library_dirs = variables::library_dirs(file, messages);
+            library_dirs.extend(standard.iter().map(|dir| dir.trim().into()));
             binaries.push(TestBinary {
                 runner: runner.ok_or_else(unsaid)?,
                 classname,
@@ -154,7 +155,7 @@ impl Cargo<'_> {
                 variables: shared.clone().into_iter().chain(own).collect(),
                 with_doc_tests: None,
                 is_one_test: has_own_main(manifest, section, target)?,
-                library_folders,
+                library_dirs,
             });
         }
         binaries.sort_by(|a, b| a.classname.cmp(&b.classname));

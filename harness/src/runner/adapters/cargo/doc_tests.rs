@@ -13,7 +13,7 @@ use super::{Printed, arguments, cargo_test, failure, printed_by};
 use crate::config::Suite;
 use crate::runner::attempt::Attempt;
 use crate::runner::environment::Environment;
-use crate::supervisor::{CommandOutput, Ending, Log, Process, Watcher};
+use crate::supervisor::{CommandOutput, ExitOutcome, Log, Process, Watcher};
 use crate::sync::Locked;
 use harness_triage::error::Result;
 use harness_triage::model::{Outcome, TestId, TestResult};
@@ -170,7 +170,7 @@ impl DocTests {
 fn run(
     attempt: &Attempt,
     filters: &[String],
-) -> Result<(HashMap<String, Verdict>, Process<Printed>, Ending)> {
+) -> Result<(HashMap<String, Verdict>, Process<Printed>, ExitOutcome)> {
     let cargo = command(attempt.session.suite, &attempt.session.environment, filters)?;
     let mut process = attempt.start(cargo, Printed::default())?;
     let ending = process.wait(attempt.settings.limit)?;

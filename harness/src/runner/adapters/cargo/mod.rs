@@ -99,9 +99,9 @@ struct Cargo {
 fn built(session: &Session) -> Result<Built> {
     let Session { suite, context, environment, .. } = session;
     let build =
-        || build::build_all(suite, environment, &session.log("build"), &context.ledger.progress);
+        || build::build_all(suite, environment, &session.log("build"), &context.sink.progress);
     let Some(pack) = &context.pack else { return build() };
-    let binaries = pack.test_binaries(&session.variant.label, &environment.folder)?;
+    let binaries = pack.test_binaries(&session.variant.label, &environment.dir)?;
     if !doc_tests::are_all(suite)
         && !binaries.iter().any(|binary| binary.with_doc_tests == Some(true))
     {
@@ -179,9 +179,9 @@ fn command(session: &Session, binary: &TestBinary) -> Command {
     command.args(words).current_dir(&binary.package).envs(&binary.variables);
     command.env("CARGO_MANIFEST_DIR", &binary.package);
     command.env("CARGO_MANIFEST_PATH", binary.package.join("Cargo.toml"));
-    for folder in binary.library_folders.iter().rev() {
+    for dir in binary.library_dirs.iter().rev() {
         let rest = supervisor::variable(&command, "LD_LIBRARY_PATH");
-        command.env("LD_LIBRARY_PATH", supervisor::joined(folder, rest));
+        command.env("LD_LIBRARY_PATH", supervisor::joined(dir, rest));
     }
     command
 }

@@ -50,7 +50,7 @@ pub fn of_build(test: &Value, messages: &[Value]) -> Variables {
     for message in messages.iter().filter(|message| message["package_id"] == test["package_id"]) {
         let set = message["env"].as_array().into_iter().flatten();
         variables.extend(set.filter_map(|pair| text(&pair[0]).zip(text(&pair[1]))));
-        variables.extend(text(&message["out_dir"]).map(|folder| ("OUT_DIR".into(), folder)));
+        variables.extend(text(&message["out_dir"]).map(|dir| ("OUT_DIR".into(), dir)));
         let target = &message["target"];
         if is_integration && target["kind"][0] == "bin" && message["profile"]["test"] == false {
             let name = text(&target["name"]).map(|name| format!("CARGO_BIN_EXE_{name}"));
@@ -61,11 +61,11 @@ pub fn of_build(test: &Value, messages: &[Value]) -> Variables {
 }
 
 /// The folders in which the loader looks for the libraries of the test binary `file`, in order.
-pub fn library_folders(file: &Path, messages: &[Value]) -> Vec<PathBuf> {
+pub fn library_dirs(file: &Path, messages: &[Value]) -> Vec<PathBuf> {
     let Some(profile) = file.ancestors().nth(2) else { return Vec::new() };
     let linked = messages.iter().filter_map(|message| message["linked_paths"].as_array()).flatten();
     let without_kind = |path: &str| match path.split_once('=') {
-        Some((kind, folder)) if !kind.contains('/') => PathBuf::from(folder),
+        Some((kind, dir)) if !kind.contains('/') => PathBuf::from(dir),
         _ => path.into(),
     };
     // As with cargo, a folder of the system's is left out, so that it hides none of the build's.
@@ -78,7 +78,7 @@ pub fn library_folders(file: &Path, messages: &[Value]) -> Vec<PathBuf> {
 pub fn configured(cargo: &Command, environment: &Environment) -> Result<Variables> {
     let own = environment.variables.iter().map(|(name, value)| (name.into(), value.clone()));
     let options = ResolveOptions::default().env(std::env::vars_os().chain(own));
-    let files = Config::load_with_options(&environment.folder, options).at(&environment.folder)?;
+    let files = Config::load_with_options(&environment.dir, options).at(&environment.dir)?;
     let mut settings: BTreeMap<_, _> = (files.env.into_iter())
         .map(|(name, set)| {
             let value = set.value.to_string_lossy().into_owned();
@@ -87,10 +87,10 @@ pub fn configured(cargo: &Command, environment: &Environment) -> Result<Variable
         .collect();
     let words: Vec<_> = cargo.get_args().map(|word| word.to_string_lossy().into_owned()).collect();
     for given in values_of("--config", &words) {
-        let file = environment.folder.join(given);
+        let file = environment.dir.join(given);
         let (text, base) = match file.is_file() {
             true => (crate::files::read(&file)?, file.ancestors().nth(2).unwrap_or(&file)),
-            false => (given.to_owned(), &*environment.folder),
+            false => (given.to_owned(), &*environment.dir),
         };
         let table: toml::Table =
             text.parse().map_err(|why| error!(Runner, "--config {given}: {why}").caused_by(why))?;

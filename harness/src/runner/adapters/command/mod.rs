@@ -26,8 +26,8 @@ struct Whole {
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
-    let folder = session.raw_folder()?;
-    let report = folder.path().join("report.xml");
+    let dir = session.raw_dir()?;
+    let report = dir.path().join("report.xml");
     session.environment.add_late_placeholder(config::REPORT, &report);
     session.environment.variables.insert("HARNESS_REPORT".into(), report.into());
     let lister =
@@ -46,7 +46,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         }],
         unselected: Vec::new(),
         is_complete: !listed.is_empty(),
-        adapter: Box::new(Whole { listed, _folder: folder }),
+        adapter: Box::new(Whole { listed, _folder: dir }),
     })
 }
 
@@ -69,7 +69,7 @@ fn files_with_options(
 ) -> Vec<(String, String)> {
     let settings = PYTEST_SETTINGS.split(' ').filter(|_| *producer == tools::PYTEST);
     let read = |name: &str| {
-        let file = session.environment.folder.join(session.environment.expand(name));
+        let file = session.environment.dir.join(session.environment.expand(name));
         file.metadata().ok().filter(|file| file.is_file() && file.len() <= LONGEST_SCRIPT)?;
         let text = std::fs::read_to_string(file).ok()?;
         let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
@@ -116,14 +116,16 @@ impl Adapter for Whole {
         if report.symlink_metadata().is_ok() {
             std::fs::remove_file(report).at(report)?;
         }
-        session.context.ledger.progress.line(&format!("{}: running", session.variant.label));
+        session.context.sink.progress.line(&format!("{}: running", session.variant.label));
         let (mut process, ending) = attempt.run(session.runner()?)?;
         crate::supervisor::cancel::check()?;
         let copy = session.log("report").with_extension("xml");
         keep_copy(report, &copy)?;
         // The report itself will be gone when someone reads of its faults.
         let of_copy = |error: Error| {
-            let message = error.to_string().replace(&files::shown(report), &files::shown(&copy));
+            let message = error
+                .to_string()
+                .replace(&files::display_path(report), &files::display_path(&copy));
             Error::new(error.kind, message).caused_by(error)
         };
 
@@ -131,7 +133,7 @@ impl Adapter for Whole {
         let went_on = self.check_went_on(session, &read, &process.log.tail());
         let (mut results, whole) = (read.results, read.whole.map_err(of_copy).and(went_on));
         let complete = whole.is_ok() && session.context.has_all_variants(session.suite);
-        session.doubt(whole.and(super::check_exit(
+        session.check_proof(whole.and(super::check_exit(
             &process,
             &ending,
             &results,
@@ -142,7 +144,7 @@ impl Adapter for Whole {
             results.push((TestId::outside_tests(), TestResult::new(checked.outcome, 0.0)));
         }
         // A resume goes by this, if the record is cut short among the results.
-        session.context.ledger.write(Event::Listing {
+        session.context.sink.write(Event::Listing {
             suite: session.variant.label.clone(),
             selected: results.iter().map(|(id, _)| id.clone()).collect(),
             unselected: Vec::new(),

@@ -19,14 +19,14 @@ use rustix::process::Signal;
 use super::{Adapter, Listing, Report};
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
-use crate::supervisor::{Ending, Lingering, Process};
+use crate::supervisor::{ExitOutcome, Lingering, Process};
 use crate::sync::Locked;
 use arguments::Arguments;
 use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId, TestResult};
 use harness_triage::text::regex_escaped;
 use listing::Test;
-use outcome::Judge;
+use outcome::OutcomeRules;
 
 const SOME_TESTS_FAILED: i32 = 8;
 
@@ -34,9 +34,9 @@ struct CTest {
     tests: Vec<Test>,
     arguments: Arguments,
     /// The build folder, in which CTest starts.
-    folder: PathBuf,
+    dir: PathBuf,
     /// What fixtures have started for later tests.
-    lingering: Mutex<Vec<(TestId, Lingering<Judge>)>>,
+    lingering: Mutex<Vec<(TestId, Lingering<OutcomeRules>)>>,
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
@@ -50,10 +50,10 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     let mut arguments = Arguments::new(session.suite.runner_with_arguments());
     let is_complete = !arguments.is_filtered;
     let test_dir = session.environment.expand(arguments.test_dir.as_deref().unwrap_or_default());
-    let folder = session.environment.folder.join(test_dir);
-    arguments.need_ctest |= has_hooks(&folder);
+    let dir = session.environment.dir.join(test_dir);
+    arguments.need_ctest |= has_hooks(&dir);
     // Nearly every project has CMake's 25 minutes here, which must not lengthen the suite's limit.
-    let of_project = project_timeout(&folder).filter(|own| *own < session.settings(None).limit);
+    let of_project = project_timeout(&dir).filter(|own| *own < session.settings(None).limit);
     let mut listed = listing::describe(&tests);
     for (listed, test) in listed.iter_mut().zip(&tests) {
         if test.property("TIMEOUT").is_null() {
@@ -67,7 +67,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         session
             .warn(format!("CTest cannot compile the expression {pattern:?}, so it never matches"));
     }
-    let adapter = CTest { tests, arguments, folder, lingering: Mutex::default() };
+    let adapter = CTest { tests, arguments, dir, lingering: Mutex::default() };
     for (listed, _) in
         listed.iter_mut().zip(&adapter.tests).filter(|(_, test)| adapter.is_left_to_ctest(test))
     {
@@ -78,8 +78,8 @@ pub fn list(session: &mut Session) -> Result<Listing> {
 }
 
 /// Whether CTest would run commands of the project's before or after the tests.
-fn has_hooks(folder: &Path) -> bool {
-    let read = |name| std::fs::read_to_string(folder.join(name));
+fn has_hooks(dir: &Path) -> bool {
+    let read = |name| std::fs::read_to_string(dir.join(name));
     let mut customs = ["CTestCustom.cmake", "CTestCustom.ctest"].into_iter().flat_map(read);
     customs.any(|text| {
         text.contains("CTEST_CUSTOM_PRE_TEST") || text.contains("CTEST_CUSTOM_POST_TEST")
@@ -87,26 +87,26 @@ fn has_hooks(folder: &Path) -> bool {
 }
 
 /// The limit for the tests that have no TIMEOUT, which DART_TESTING_TIMEOUT sets.
-fn project_timeout(folder: &Path) -> Option<Duration> {
-    let read = |name| std::fs::read_to_string(folder.join(name)).ok();
+fn project_timeout(dir: &Path) -> Option<Duration> {
+    let read = |name| std::fs::read_to_string(dir.join(name)).ok();
     let settings = read("CTestConfiguration.ini").or_else(|| read("DartConfiguration.tcl"))?;
     let seconds = settings.lines().rev().find_map(|line| line.strip_prefix("TimeOut:"))?;
     listing::time(&seconds.trim().parse::<f64>().ok().into())
 }
 
 /// CTest gives a program that the kernel cannot start to the shell, as the shell itself does.
-fn starter(program: &str, folder: &Path) -> Command {
+fn starter(program: &str, dir: &Path) -> Command {
     let mut start = [0; 4];
-    let read = std::fs::File::open(folder.join(program)).and_then(|mut file| file.read(&mut start));
+    let read = std::fs::File::open(dir.join(program)).and_then(|mut file| file.read(&mut start));
     if read.is_err()
         || start.starts_with(b"#!")
         || start == *b"\x7fELF"
-        || which::which(folder.join(program)).is_err()
+        || which::which(dir.join(program)).is_err()
     {
         return Command::new(program);
     }
     let mut shell = Command::new("/bin/sh");
-    shell.args(["-c", r#"exec "$0" "$@""#]).arg(folder.join(program));
+    shell.args(["-c", r#"exec "$0" "$@""#]).arg(dir.join(program));
     shell
 }
 
@@ -126,9 +126,12 @@ impl Adapter for CTest {
         Ok(vec![(attempt.id.clone(), result)])
     }
 
-    fn release(&self, session: &Session, lane: Option<usize>) {
-        let lingering =
-            if lane.is_none() { std::mem::take(&mut *self.lingering.locked()) } else { Vec::new() };
+    fn release(&self, session: &Session, thread: Option<usize>) {
+        let lingering = if thread.is_none() {
+            std::mem::take(&mut *self.lingering.locked())
+        } else {
+            Vec::new()
+        };
         for (id, mut process) in
             lingering.into_iter().filter_map(|(id, left)| Some((id, left.end()?)))
         {
@@ -159,8 +162,8 @@ impl CTest {
         let not_started = |message: &str, text: &str| {
             Ok(TestResult::new(Outcome::Failed(Failure::new(Kind::NotStarted, message, text)), 0.0))
         };
-        let folder = self.folder.join(test.property("WORKING_DIRECTORY").as_str().unwrap_or("."));
-        if let Some(file) = test.list("REQUIRED_FILES").find(|file| !folder.join(file).exists()) {
+        let dir = self.dir.join(test.property("WORKING_DIRECTORY").as_str().unwrap_or("."));
+        if let Some(file) = test.list("REQUIRED_FILES").find(|file| !dir.join(file).exists()) {
             return not_started(
                 "Required Files Missing",
                 &format!("Unable to find required file: {file}"),
@@ -184,10 +187,10 @@ impl CTest {
         let Some((program, arguments)) = words.split_first() else {
             return not_started("Unable to find executable", "");
         };
-        let mut command = starter(program, &folder);
-        attempt.session.environment.give_to(command.args(arguments).current_dir(&folder));
+        let mut command = starter(program, &dir);
+        attempt.session.environment.give_to(command.args(arguments).current_dir(&dir));
         let judge = match variables::apply(test, &mut command)
-            .and_then(|()| Judge::new(test, attempt.log_checks()))
+            .and_then(|()| OutcomeRules::new(test, attempt.log_checks()))
         {
             Ok(judge) => judge,
             Err(why) => return not_started("Invalid Test Properties", &why.to_string()),
@@ -199,8 +202,8 @@ impl CTest {
     }
 
     fn run_through_ctest(&self, attempt: &Attempt, test: &Test) -> Result<TestResult> {
-        let folder = attempt.session.ranks_folder()?;
-        let (report, mut command) = (folder.path().join("report.xml"), self.ctest_for(attempt)?);
+        let dir = attempt.session.ranks_dir()?;
+        let (report, mut command) = (dir.path().join("report.xml"), self.ctest_for(attempt)?);
         command.args(["--verbose", "--output-junit"]).arg(&report);
         if self.arguments.timeout.is_none() && !self.arguments.has_preset {
             // The harness's own limit comes first, and gathers evidence.
@@ -209,12 +212,12 @@ impl CTest {
         self.supervise(
             attempt,
             test,
-            (command, Judge::behind_ctest(attempt.log_checks())),
+            (command, OutcomeRules::behind_ctest(attempt.log_checks())),
             |process, status| {
-                let ending = Ending::Exited(status);
+                let ending = ExitOutcome::Exited(status);
                 let Report { mut results, whole, .. } =
                     super::read_report(attempt, &report, process, &ending)?;
-                attempt.session.doubt(whole.and(super::check_exit(
+                attempt.session.check_proof(whole.and(super::check_exit(
                     process,
                     &ending,
                     &results,
@@ -238,8 +241,8 @@ impl CTest {
         &self,
         attempt: &Attempt,
         test: &Test,
-        (command, judge): (Command, Judge),
-        decide: impl FnOnce(&mut Process<Judge>, std::process::ExitStatus) -> Result<Outcome>,
+        (command, judge): (Command, OutcomeRules),
+        decide: impl FnOnce(&mut Process<OutcomeRules>, std::process::ExitStatus) -> Result<Outcome>,
     ) -> Result<TestResult> {
         let mut process = attempt.start(command, judge)?;
         if let Some(signal) = test.property("TIMEOUT_SIGNAL_NAME").as_str().and_then(signal_named) {
@@ -254,7 +257,7 @@ impl CTest {
             process.end()
         }
         let outcome = match ending {
-            Ending::Exited(status) => {
+            ExitOutcome::Exited(status) => {
                 match (decide(&mut process, status)?, process.watcher.googletest.lack_of_proof()) {
                     // These properties ask for another proof.
                     (Outcome::Passed, Some(why))

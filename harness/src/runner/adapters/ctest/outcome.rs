@@ -17,7 +17,7 @@ use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome};
 
 #[derive(Default)]
-pub struct Judge {
+pub struct OutcomeRules {
     log_checks: LogChecks,
     pub googletest: GoogleTestOutput,
     verbose: Option<Verbose>,
@@ -32,7 +32,7 @@ pub struct Judge {
     is_inside_line: bool,
 }
 
-impl Judge {
+impl OutcomeRules {
     /// For the output of `ctest --verbose`, which decides the outcome itself.
     pub fn behind_ctest(log_checks: LogChecks) -> Self {
         Self { log_checks, verbose: Some(Verbose::default()), ..Self::default() }
@@ -129,13 +129,13 @@ fn signal_words(status: ExitStatus) -> &'static str {
     }
 }
 
-impl AsMut<LogChecks> for Judge {
+impl AsMut<LogChecks> for OutcomeRules {
     fn as_mut(&mut self) -> &mut LogChecks {
         &mut self.log_checks
     }
 }
 
-impl Watcher for Judge {
+impl Watcher for OutcomeRules {
     fn see(&mut self, output: &[u8]) {
         self.googletest.see(output);
         match &mut self.verbose {

@@ -15,7 +15,8 @@ use crate::store::record::Event;
 use crate::supervisor::{Watcher, cancel};
 use harness_triage::error::Result;
 use harness_triage::model::{
-    Comparison, Failure, Finding, GapKind, LIBRARY_FILE, Mode, Outcome, Results, TestId, TestResult,
+    Comparison, Failure, GapKind, LIBRARY_FILE, Mode, Outcome, PerfOutcome, Results, TestId,
+    TestResult,
 };
 use harness_triage::perf::{Samples, Times};
 use harness_triage::text::counted;
@@ -57,7 +58,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     let path = context.request.selection.baseline.clone();
     let path =
         path.or(written.map(|path| context.config.resolve(path.as_ref()))).ok_or_else(|| {
-            error!(Runner, "it has no baseline; give --baseline, or `baseline` in its [suite.perf]")
+            error!(Usage, "it has no baseline; give --baseline, or `baseline` in its [suite.perf]")
         })?;
     let (baseline, facts) = Library::open(session, &path, "baselines")?;
     let renamed =
@@ -132,8 +133,8 @@ impl Benchmark {
     }
 
     fn conclude(&self, session: &Session, comparisons: Vec<Comparison>) -> Results {
-        let (ledger, suite) = (&session.context.ledger, &session.variant.label);
-        ledger.write(Event::Listing {
+        let (sink, suite) = (&session.context.sink, &session.variant.label);
+        sink.write(Event::Listing {
             suite: suite.clone(),
             selected: comparisons.iter().map(|comparison| comparison.point.id()).collect(),
             unselected: Vec::new(),
@@ -143,21 +144,21 @@ impl Benchmark {
         });
         for (mode, name) in [(Mode::Eager, "eager"), (Mode::Graph, "graph")] {
             if comparisons.iter().all(|comparison| comparison.point.mode != mode) {
-                ledger.warn(suite, format!("the benchmark timed nothing in {name} mode"));
+                sink.warn(suite, format!("the benchmark timed nothing in {name} mode"));
             }
         }
-        let noisy = comparisons.iter().filter(|point| point.finding == Finding::Noisy).count();
+        let noisy = comparisons.iter().filter(|point| point.finding == PerfOutcome::Noisy).count();
         if noisy > 0 {
             let (points, rounds) = (counted(noisy, "point"), self.settings.rounds);
             let advice = "quieten the machine, or raise the rounds or the tolerance";
             let text = format!("too much noise to judge {points} in {rounds} rounds; {advice}");
-            ledger.obstacle(Some(suite), GapKind::NoisyBenchmark.gap(text));
+            sink.transient_problem(Some(suite), GapKind::NoisyBenchmark.gap(text));
         }
         let fact = |name: &str| session.own_facts.get(name).map_or("", String::as_str);
         let baseline = format!("{} {}", fact("baseline"), fact("baseline_version"));
         let result = |comparison: Comparison| {
             let (id, outcome) = (comparison.point.id(), comparison.outcome(&baseline));
-            ledger.write(Event::Comparison { suite: suite.clone(), id: id.clone(), comparison });
+            sink.write(Event::Comparison { suite: suite.clone(), id: id.clone(), comparison });
             (id, TestResult::new(outcome, 0.0))
         };
         comparisons.into_iter().map(result).collect()
@@ -175,7 +176,7 @@ impl Adapter for Benchmark {
         for round in 1..=most {
             session
                 .context
-                .ledger
+                .sink
                 .progress
                 .line(&format!("{label}: round {round} of at most {most}"));
             let sides = [(&on_baseline, &self.baseline), (attempt, candidate)];

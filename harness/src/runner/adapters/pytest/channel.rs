@@ -29,7 +29,7 @@ enum Link {
     },
     /// With how far each rank's file is read.
     Files {
-        folder: TempDir,
+        dir: TempDir,
         read: IndexMap<PathBuf, u64>,
     },
 }
@@ -45,15 +45,15 @@ impl Channel {
         Ok(Self { link: Link::Socket { name, listener, stream: None }, inboxes: Vec::new() })
     }
 
-    pub fn files(folder: TempDir) -> io::Result<Self> {
-        File::create(folder.path().join(ORDERS))?;
-        Ok(Self { link: Link::Files { folder, read: IndexMap::new() }, inboxes: Vec::new() })
+    pub fn files(dir: TempDir) -> io::Result<Self> {
+        File::create(dir.path().join(ORDERS))?;
+        Ok(Self { link: Link::Files { dir, read: IndexMap::new() }, inboxes: Vec::new() })
     }
 
     pub fn address(&self) -> std::ffi::OsString {
         match &self.link {
             Link::Socket { name, .. } => format!("@{name}").into(),
-            Link::Files { folder, .. } => folder.path().into(),
+            Link::Files { dir, .. } => dir.path().into(),
         }
     }
 
@@ -62,7 +62,7 @@ impl Channel {
     }
 
     /// Readable when there is news. Files have none, and must be looked at.
-    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
+    pub fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
         match &self.link {
             Link::Socket { stream: Some(stream), .. } => Some(stream.as_fd()),
             Link::Socket { listener, .. } => Some(listener.as_fd()),
@@ -72,12 +72,12 @@ impl Channel {
 
     pub fn send(&self, order: &Order) -> io::Result<()> {
         match &self.link {
-            // If the worker is gone, its keeper says so.
+            // If the worker is gone, its supervisor says so.
             Link::Socket { stream, .. } => {
                 stream.iter().try_for_each(|stream| wire::send(stream, order)).or(Ok(()))
             }
-            Link::Files { folder, .. } => {
-                wire::send(File::options().append(true).open(folder.path().join(ORDERS))?, order)
+            Link::Files { dir, .. } => {
+                wire::send(File::options().append(true).open(dir.path().join(ORDERS))?, order)
             }
         }
     }
@@ -107,9 +107,9 @@ impl Channel {
                     }
                 }
             }
-            Link::Files { folder, read } => {
+            Link::Files { dir, read } => {
                 for file in
-                    folder.path().read_dir()?.flatten().filter(|file| file.file_name() != ORDERS)
+                    dir.path().read_dir()?.flatten().filter(|file| file.file_name() != ORDERS)
                 {
                     read.entry(file.path()).or_default();
                 }

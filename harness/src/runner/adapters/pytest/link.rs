@@ -11,7 +11,7 @@ use super::ranks::Rank;
 use crate::runner::attempt::SETTLING;
 use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
-use crate::supervisor::{Ending, Log, Process, Watcher};
+use crate::supervisor::{ExitOutcome, Log, Process, Watcher};
 use harness_triage::error::{Error, Result};
 use harness_triage::model::TestResult;
 
@@ -32,16 +32,16 @@ pub struct Link {
     pub ranks: BTreeMap<usize, Rank>,
     /// Once they are told to end, a rank may be gone.
     is_closing: bool,
-    pub ending: Option<Ending>,
+    pub ending: Option<ExitOutcome>,
 }
 
 pub enum Step {
     Event(usize, Event),
-    Over(Ending),
+    Over(ExitOutcome),
 }
 
 fn broken(error: std::io::Error) -> Error {
-    error!(Runner, "talking to pytest: {error}")
+    error!(Runner, "talking to pytest: {error}").caused_by(error)
 }
 
 impl Link {
@@ -50,11 +50,11 @@ impl Link {
         static NUMBER: AtomicUsize = AtomicUsize::new(1);
         let channel = match session.suite.launcher.is_empty() {
             true => Channel::socket(),
-            false => Channel::files(session.context.scratch.new_folder()?),
+            false => Channel::files(session.context.scratch.new_dir()?),
         };
         let (channel, mut runner) = (channel.map_err(broken)?, session.runner()?);
         runner.args(["-p", "harness_pytest", "--continue-on-collection-errors"]);
-        let captured = session.ranks_folder()?;
+        let captured = session.ranks_dir()?;
         runner.env("HARNESS_PYTEST_OUTPUT", captured.path());
         runner.env("HARNESS_PYTEST_CHANNEL", channel.address()).env("PYTHONUNBUFFERED", "1");
         runner.env("HARNESS_PYTEST_LISTS", if lists { "1" } else { "" });
@@ -143,10 +143,10 @@ impl Link {
                 lost.take_if(|(since, _)| was_due || since.elapsed() > TO_EXIT)
             {
                 // The launcher has had its time to say why.
-                self.ending = Some(self.process.give_up(Ending::Lost(name)));
+                self.ending = Some(self.process.give_up(ExitOutcome::Lost(name)));
                 continue;
             } else if was_due {
-                self.ending = Some(self.process.give_up(Ending::TimedOut));
+                self.ending = Some(self.process.give_up(ExitOutcome::TimedOut));
                 continue;
             }
             if self.has_ranks() && !self.is_closing && lost.is_none() {
@@ -156,11 +156,12 @@ impl Link {
                     .find(|rank| rank.is_gone())
                     .map(|rank| (Instant::now(), rank.name.clone()));
             }
-            let (now, bell) = (Instant::now(), self.channel.bell());
+            let (now, wake_fd) = (Instant::now(), self.channel.wake_fd());
             was_due = now >= deadline;
-            self.ending = self
-                .process
-                .poll(if bell.is_some() { deadline } else { deadline.min(now + PACE) }, bell)?;
+            self.ending = self.process.poll(
+                if wake_fd.is_some() { deadline } else { deadline.min(now + PACE) },
+                wake_fd,
+            )?;
             self.channel.fill().map_err(broken)?;
         }
     }
@@ -175,7 +176,7 @@ impl Link {
     }
 
     pub fn has_ranks(&self) -> bool {
-        self.channel.bell().is_none()
+        self.channel.wake_fd().is_none()
     }
 
     pub fn is_alive(&self) -> bool {
@@ -187,7 +188,7 @@ impl Link {
 pub fn record_aside(session: &Session, event: Event) {
     if let Event::Collected(ready) = &event {
         let advice = "have the launcher set RANK and WORLD_SIZE";
-        session.doubt(Err(error!(
+        session.check_proof(Err(error!(
             Runner,
             "tests began without {}, which was late; {advice}", ready.rank.name
         )));

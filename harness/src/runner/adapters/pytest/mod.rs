@@ -44,7 +44,7 @@ struct Pytest {
     nodes: Vec<String>,
     start_up: f64,
     is_sequential: bool,
-    /// By lane. The one that listed the tests has none yet.
+    /// By thread. The one that listed the tests has none yet.
     workers: Mutex<HashMap<Option<usize>, Worker>>,
     /// By pytest's own `-x` or `--maxfail`.
     is_stopped: AtomicBool,
@@ -95,10 +95,10 @@ fn count_without_inherited(session: &mut Session, gpus: Option<&[usize]>) -> Opt
 
 pub fn list(session: &mut Session) -> Result<Listing> {
     let context = session.context;
-    context.ledger.progress.busy(&format!("{}: collecting", session.variant.label));
+    context.sink.progress.busy(&format!("{}: collecting", session.variant.label));
     // Tests decide what to skip as they are imported, so it sees as many GPUs as they will.
     let wanted = session.settings(None).gpus;
-    let gpus = wanted.map(|_| Vec::from_iter(0..context.machine.grant(wanted).unwrap_or(0)));
+    let gpus = wanted.map(|_| Vec::from_iter(0..context.node.grant(wanted).unwrap_or(0)));
     let unnarrowed = count_without_inherited(session, gpus.as_deref());
     let started = Instant::now();
     let (worker, collection) = Worker::start(session, gpus.as_deref(), true)?;
@@ -151,14 +151,14 @@ pub fn list(session: &mut Session) -> Result<Listing> {
 impl Pytest {
     fn worker_for(&self, attempt: &Attempt) -> Result<Worker> {
         let mut workers = self.workers.locked();
-        // The one that listed is for the lane that gets its GPUs.
+        // The one that listed is for the thread that gets its GPUs.
         let is_elsewhere = |spare: &Worker| match (spare.gpus.as_deref(), attempt.gpus) {
             (Some(own @ [_, ..]), Some(wanted)) => !own.iter().any(|gpu| wanted.contains(gpu)),
             _ => false,
         };
         let may_adopt = !workers.get(&None).is_some_and(is_elsewhere);
         let kept = workers
-            .remove(&Some(attempt.lane))
+            .remove(&Some(attempt.thread))
             .or_else(|| may_adopt.then(|| workers.remove(&None))?);
         drop(workers);
         match kept {
@@ -204,12 +204,12 @@ impl Adapter for Pytest {
             let Ran { result, stops, warnings, is_littered } = worker.run(attempt, node, then)?;
             self.warnings
                 .iter()
-                .for_each(|all| session.doubt(all.locked().note(attempt.test, warnings)));
+                .for_each(|all| session.check_proof(all.locked().note(attempt.test, warnings)));
             self.is_stopped.fetch_or(stops, Ordering::Relaxed);
             match result {
                 Ok(result) if is_fresh || result.outcome != Outcome::Blocked => {
                     match worker.is_alive() && !is_littered {
-                        true => drop(self.workers.locked().insert(Some(attempt.lane), worker)),
+                        true => drop(self.workers.locked().insert(Some(attempt.thread), worker)),
                         false => worker.close(session),
                     }
                     return Ok(vec![(attempt.id.clone(), result)]);
@@ -217,7 +217,7 @@ impl Adapter for Pytest {
                 // It was skipped for what an earlier test did to this worker.
                 Ok(_) => {}
                 Err(error) if is_fresh => return Err(error),
-                Err(error) => session.doubt(Err(error)),
+                Err(error) => session.check_proof(Err(error)),
             }
             worker.close(session);
             worker = self.new_worker(attempt)?;
@@ -236,8 +236,8 @@ impl Adapter for Pytest {
         Some(self.start_up)
     }
 
-    fn release(&self, session: &Session, lane: Option<usize>) {
-        let worker = self.workers.locked().remove(&lane);
+    fn release(&self, session: &Session, thread: Option<usize>) {
+        let worker = self.workers.locked().remove(&thread);
         worker.into_iter().for_each(|worker| worker.close(session));
     }
 }
@@ -249,8 +249,8 @@ pub fn module_may_match(pattern: &TestPattern, module: &TestId, session: &Sessio
         PathBuf::from_iter(dotted.split('.').filter(|part| !part.is_empty())).with_extension("py");
     // The name is relative to pytest's rootdir.
     let arguments = session.suite.args.iter().map(|word| session.environment.expand(word));
-    let starts = arguments.map(|word| session.environment.folder.join(word));
-    let starts: Vec<_> = starts.chain([session.environment.folder.clone()]).collect();
+    let starts = arguments.map(|word| session.environment.dir.join(word));
+    let starts: Vec<_> = starts.chain([session.environment.dir.clone()]).collect();
     let mut roots = starts.iter().flat_map(|start| start.ancestors());
     let Some(text) = roots.find_map(|root| crate::files::read(&root.join(&file)).ok()) else {
         return true;

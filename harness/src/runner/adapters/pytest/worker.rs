@@ -11,7 +11,7 @@ use super::tally::Tally;
 use crate::runner::adapters::unexplained;
 use crate::runner::attempt::{Attempt, left_behind};
 use crate::runner::session::Session;
-use crate::supervisor::{Ending, Moment, cancel};
+use crate::supervisor::{ExitOutcome, ProcessStart, cancel};
 use harness_triage::error::Result;
 use harness_triage::model::{Kind, Outcome, TestId, TestResult};
 
@@ -29,7 +29,7 @@ pub struct Worker {
     /// Whether a test has failed in it.
     has_failed: bool,
     /// When each test began, and the test unless it may leave processes or has failed anyway.
-    begun: Vec<(Moment, Option<TestId>)>,
+    begun: Vec<(ProcessStart, Option<TestId>)>,
 }
 
 /// What came of an order.
@@ -50,7 +50,7 @@ impl Worker {
         lists: bool,
     ) -> Result<(Self, Collection)> {
         let outside = (!session.settings(None).may_leave_processes).then(TestId::outside_tests);
-        let begun = vec![(Moment::now(), outside)];
+        let begun = vec![(ProcessStart::now(), outside)];
         let mut link = Link::start(session, gpus, lists)?;
         let collection = link.collect(session, |event| record_aside(session, event))?;
         let gpus = gpus.map(<[usize]>::to_vec);
@@ -64,8 +64,8 @@ impl Worker {
     /// The worker is idle before and after, so what it prints between is the test's.
     pub fn run(&mut self, attempt: &Attempt, node: &str, then: Option<&str>) -> Result<Ran> {
         self.link.process.drain();
-        if let Some(folder) = &self.link.process.status_folder {
-            folder.clear();
+        if let Some(dir) = &self.link.process.status_dir {
+            dir.clear();
         }
         let own_log = std::mem::replace(&mut self.link.process.log, attempt.new_log());
         let own_checks = std::mem::replace(&mut self.link.process.watcher, attempt.log_checks());
@@ -75,7 +75,7 @@ impl Worker {
     }
 
     fn follow(&mut self, attempt: &Attempt, node: &str, then: Option<&str>) -> Result<Ran> {
-        let (limit, since) = (attempt.settings.limit, Moment::now());
+        let (limit, since) = (attempt.settings.limit, ProcessStart::now());
         let stacks_after =
             self.link.has_ranks().then(|| (limit - STACKS_AHEAD.min(limit / 4)).as_secs_f64());
         self.link.send(&Order { node: Some(node), then, stacks_after })?;
@@ -137,7 +137,7 @@ impl Worker {
         })
     }
 
-    fn cut_off(&self, attempt: &Attempt, ending: &Ending) -> Outcome {
+    fn cut_off(&self, attempt: &Attempt, ending: &ExitOutcome) -> Outcome {
         let mut outcome = attempt.cut_off(ending, &self.link.process);
         // pytest-timeout's thread method ends the whole process.
         if let Outcome::Failed(failure) = &mut outcome
@@ -152,7 +152,7 @@ impl Worker {
     pub fn close(mut self, session: &Session) {
         if self.is_alive() && cancel::reason().is_none() {
             let closed = self.wind_down(session);
-            session.doubt(
+            session.check_proof(
                 closed
                     .or_else(|error| if cancel::reason().is_some() { Ok(()) } else { Err(error) }),
             );
@@ -195,8 +195,8 @@ impl Worker {
                 }
                 Step::Event(_, event) => record_aside(session, event),
                 Step::Over(ending) => {
-                    let is_clean =
-                        ending.code() == Some(0) || ending == Ending::TimedOut && self.has_failed;
+                    let is_clean = ending.code() == Some(0)
+                        || ending == ExitOutcome::TimedOut && self.has_failed;
                     self.blame_leftovers(session);
                     if ending.code() == Some(NO_TESTS) {
                         bail!(Runner, "pytest collected no test, and {ending}");
