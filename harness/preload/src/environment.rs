@@ -1,12 +1,6 @@
-//! `CUDA_VISIBLE_DEVICES` names virtual GPUs, and only the driver is told the real one.
-//! Allocators call `getenv` as they start, so nothing here allocates.
+//! Reads the process's real environment, without `getenv` and without allocating.
 
-use std::arch::naked_asm;
 use std::ffi::{CStr, c_char};
-use std::ptr::null;
-
-use crate::loader::{Address, file_name_at};
-use crate::{devices, variables};
 
 pub const VISIBLE: &CStr = c"CUDA_VISIBLE_DEVICES";
 
@@ -28,24 +22,4 @@ pub fn variable(name: &CStr) -> Option<&'static CStr> {
         }
     }
     None
-}
-
-#[unsafe(no_mangle)]
-#[unsafe(naked)]
-unsafe extern "C" fn getenv(name: *const c_char) -> *const c_char {
-    naked_asm!("mov rsi, [rsp]", "jmp {}", sym getenv_for)
-}
-
-unsafe extern "C" fn getenv_for(name: *const c_char, caller: Address) -> *const c_char {
-    // SAFETY: the crate's conditions.
-    let name = unsafe { CStr::from_ptr(name) };
-    let is_for_driver = name == VISIBLE
-        && devices::total().is_some()
-        && file_name_at(caller).starts_with(b"libcuda.so");
-    let value = match is_for_driver {
-        true if devices::visible() == Some(0) => Some(c""),
-        true => variable(variables::REAL_GPU),
-        false => variable(name),
-    };
-    value.map_or(null(), CStr::as_ptr)
 }

@@ -11,6 +11,7 @@ mod collectives;
 mod devices;
 mod driver;
 mod environment;
+mod getenv;
 mod hook;
 mod loader;
 mod lookup;

@@ -2,7 +2,7 @@
 
 use chrono::NaiveDate;
 
-use super::plan::{Plan, PlannedStage};
+use super::plan::{Plan, PlannedStage, short_hash};
 use harness_triage::evaluate::{
     Action, Gate, HistoryInput, Policy, Skip, StageVerdict, Verdict, evaluate,
 };
@@ -120,10 +120,6 @@ impl Requirements<'_> {
         let commits = Vec::from_iter(commits);
         StageVerdict { name: stage.name.clone(), verdict, counts, commits, is_outdated }
     }
-}
-
-pub fn short_hash(commit: &str) -> &str {
-    commit.get(..12).unwrap_or(commit)
 }
 
 fn hardware_lack(stage: &PlannedStage, facts: &Facts) -> Option<String> {

@@ -6,7 +6,7 @@ mod change;
 mod event;
 mod plan;
 
-pub use audit::{Requirements, short_hash};
+pub use audit::Requirements;
 pub use change::compare_tests;
 pub use event::{EventContext, Payloads, Permission, Trigger, full_hash};
-pub use plan::Plan;
+pub use plan::{Plan, short_hash};

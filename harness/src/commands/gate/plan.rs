@@ -5,7 +5,6 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::audit::short_hash;
 use super::bot::{self, BotOptions, Command};
 use super::event::{EventContext, Trigger};
 use crate::config::{Config, Stage, StageTiming};
@@ -232,4 +231,8 @@ fn jobs(stage: &Stage, only_lists: bool) -> impl Iterator<Item = Job> {
         shard: Shard { index, count },
         runs_on: stage.runner_labels(),
     })
+}
+
+pub fn short_hash(commit: &str) -> &str {
+    commit.get(..12).unwrap_or(commit)
 }
