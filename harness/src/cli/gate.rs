@@ -5,21 +5,30 @@ use std::path::PathBuf;
 use chrono::{DateTime, Utc};
 use clap::Args;
 
-use super::inputs::ConfigPlace;
-use super::judge::Judging;
-use super::output::{Exit, Output, warn};
-use crate::config::Moment;
-use crate::error::{At, Error, Result};
-use crate::gate::{
-    Action, Checkout, Occasion, Payloads, Permission, Plan, Required, Trigger, full_hash,
+use super::bot;
+use super::inputs::ConfigArgs;
+use super::output::{Exit, Output};
+use super::triage::TriageArgs;
+use crate::commands::gate::{
+    EventContext, Payloads, Permission, Plan, Requirements, Trigger, compare_tests, full_hash,
 };
-use crate::report;
+use crate::config::StageTiming;
+use crate::git::checkout::Checkout;
+use crate::input;
+use crate::output::console::warn;
+use harness_triage::error::{At, Result};
+use harness_triage::evaluate::Action;
+
+value_enum!(StageTiming: PreMerge "pre-merge" ("Before a merge, and after it too"),
+    PostMerge "post-merge" ("Only after a merge"));
+value_enum!(Permission: None "none", Read "read", Triage "triage", Write "write",
+    Maintain "maintain", Admin "admin");
 
 #[derive(Args)]
 pub struct PlanCommand {
     /// Plan for this moment, with no event
     #[arg(long, value_enum, default_value_t, conflicts_with_all = ["comment", "event"])]
-    when: Moment,
+    when: StageTiming,
     /// Plan for this comment, such as "/bot run --post-merge", with no event
     #[arg(long, value_name = "TEXT", conflicts_with = "event")]
     comment: Option<String>,
@@ -27,7 +36,7 @@ pub struct PlanCommand {
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    config: ConfigPlace,
+    config: ConfigArgs,
     #[command(flatten)]
     output: Output,
     /// The event's payload: $GITHUB_EVENT_PATH
@@ -70,12 +79,12 @@ impl PlanCommand {
     pub fn execute(self) -> Result<Exit> {
         let config = self.config.load()?;
         let mut occasion = match self.event.as_deref().zip(self.event_name.as_deref()) {
-            Some((event, name)) => Occasion::read(&Payloads {
+            Some((event, name)) => EventContext::read(&Payloads {
                 name,
                 event,
                 pull_request: self.pull_request.as_deref(),
             })?,
-            None => Occasion::local(self.comment, self.when),
+            None => EventContext::local(self.comment, self.when),
         };
         let may_write = self.permission.map(|role| role >= Permission::Write);
         occasion.may_write = may_write.or(occasion.may_write);
@@ -85,12 +94,12 @@ impl PlanCommand {
         (occasion.merge, occasion.conflicts) = (self.merge, self.conflict);
         if let Some(reason) = self.skipped {
             if self.event_name.as_deref() != Some("merge_group") {
-                return Err(Error("--skipped is only for a merge_group event".into()));
+                bail!(Usage, "--skipped is only for a merge_group event");
             }
             (occasion.trigger, occasion.actor) = (Trigger::Skipped(reason), self.skipped_by);
         }
         occasion.commit = occasion.commit.or_else(|| Some(Checkout::of(config).ok()?.commit));
-        let plan = Plan::make(config, &occasion)?;
+        let plan = Plan::make(config, &occasion, bot::parse)?;
         if let Some(path) = &self.out {
             std::fs::write(path, format!("{:#}\n", serde_json::json!(plan))).at(path)?;
         }
@@ -111,50 +120,54 @@ pub struct GateCommand {
     #[arg(long, value_name = "RUN", requires = "plan")]
     base_runs: Option<PathBuf>,
     #[command(flatten)]
-    judging: Judging,
+    triage: TriageArgs,
 }
 
 impl GateCommand {
     pub fn execute(mut self) -> Result<Exit> {
-        self.judging.reports.prepare()?;
+        self.triage.reports.prepare()?;
         // An entry that has expired since a reused run excuses nothing.
-        let today = self.judging.as_of.day();
-        self.judging.as_of.as_of = Some(today);
-        let config = self.judging.config.load()?;
+        let today = self.triage.as_of.day();
+        self.triage.as_of.as_of = Some(today);
+        let config = self.triage.config.load()?;
         let checkout = Checkout::of(config)?;
         let commit = Some(checkout.commit.clone());
         let plan = match &self.plan {
             Some(path) => Plan::load(path)?,
             None => {
-                Plan::make(config, &Occasion { commit, ..Occasion::local(None, Moment::PreMerge) })?
+                let occasion =
+                    EventContext { commit, ..EventContext::local(None, StageTiming::PreMerge) };
+                Plan::make(config, &occasion, bot::parse)?
             }
         };
-        if let (None, Some(base)) = (&self.judging.against, &plan.base) {
-            self.judging.against = Some(checkout.fork_point(base)?);
+        if let (None, Some(base)) = (&self.triage.against, &plan.base) {
+            self.triage.against = Some(checkout.fork_point(base)?);
         }
-        let lists = self.judging.lists()?;
+        let lists = self.triage.lists()?;
         let mut runs = Vec::new();
         // If no job delivered, that is for the verdict to say.
         let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
         for path in self.paths.iter().filter(|path| plan.action != Action::Skip && !is_empty(path))
         {
-            runs.extend(report::load(path)?);
+            runs.extend(input::load(path)?);
         }
         let content = checkout.content()?;
-        let required = Required { plan: &plan, commit: &checkout.commit, content: &content };
+        let required = Requirements { plan: &plan, commit: &checkout.commit, content: &content };
         let mut gate = required.audit(&mut runs, &lists.current, today);
         gate.edits_config =
-            self.judging.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
+            self.triage.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
         if let Some(base) = &plan.base {
             // They have no say in the verdict.
             let base_runs = self.base_runs.as_deref().and_then(|path| {
                 let unusable = |error: &_| warn("the target's runs are unusable", error);
-                report::load(path).inspect_err(unusable).ok()
+                input::load(path).inspect_err(unusable).ok()
             });
-            gate.compare_tests(&runs, base_runs.unwrap_or_default(), base);
+            compare_tests(&mut gate, &runs, base_runs.unwrap_or_default(), base);
         }
         gate.uncommitted = checkout.edited_files()?;
         gate.suites_in_no_stage = config.suites_in_no_stage();
-        self.judging.judge_for(Some(gate), runs, &lists)
+        // The stages' nodes may have had no history, and a shard cannot be compared alone.
+        self.triage.mark_skips(&mut runs);
+        self.triage.judge_with(runs, &lists, Some(gate), Vec::new())
     }
 }

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 
-use super::inputs::GivenFacts;
-use super::judge::Judging;
+use super::inputs::FactArgs;
 use super::output::Exit;
-use super::run::RunCommand;
-use crate::config::{Config, Runner, Time, Tolerance, parse_rounds};
-use crate::error::{At, Error, Result};
-use crate::run::Selection;
-use crate::text::{digest, suggest};
+use super::run::{RunCommand, SelectionArgs};
+use super::triage::TriageArgs;
+use crate::config::{Config, Runner, Tolerance, parse_rounds};
+use harness_triage::duration::Time;
+use harness_triage::error::{At, Result};
+use harness_triage::text::{digest, suggest};
 
 const USUAL_NAME: &str = "perf";
 
@@ -43,28 +43,28 @@ pub struct PerfCommand {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    given: GivenFacts,
+    given: FactArgs,
     /// `comm-bench run …`, or a program of nccl-tests [default: the config's perf suites]
     #[arg(last = true, value_name = "BENCHMARK", requires_all = ["baseline", "candidates"])]
     benchmark: Vec<String>,
     #[command(flatten, next_help_heading = "Judging")]
-    judging: Judging,
+    triage: TriageArgs,
 }
 
 impl PerfCommand {
     pub fn execute(mut self) -> Result<Exit> {
-        self.judging.reports.prepare()?;
-        let mut selection = Selection::default();
+        self.triage.reports.prepare()?;
+        let mut selection = SelectionArgs::default();
         if self.benchmark.is_empty() {
             self.check_without_benchmark()?;
-            let (scope, suites) = self.suites_of(self.judging.config.load()?)?;
+            let (scope, suites) = self.suites_of(self.triage.config.load()?)?;
             (selection.scope, selection.suites) = (Some(scope), suites);
         } else {
-            self.judging.config = self.write_config()?.into();
+            self.triage.config = self.write_config()?.into();
         }
         (selection.baseline, selection.libraries) = (self.baseline, self.candidates);
         selection.virtual_gpus = self.virtual_gpus;
-        RunCommand::of(selection, self.out, self.given, self.judging).execute()
+        RunCommand::of(selection, self.out, self.given, self.triage).execute()
     }
 
     fn check_without_benchmark(&self) -> Result<()> {
@@ -77,9 +77,10 @@ impl PerfCommand {
             ("timeout", self.timeout.is_some(), "[[suite]]"),
         ];
         match settings.into_iter().find(|(_, is_given, _)| *is_given) {
-            Some((name, _, table)) => Err(Error(format!(
+            Some((name, _, table)) => Err(error!(
+                Usage,
                 "--{name} is for a benchmark after --; a suite has `{name}` in its {table}"
-            ))),
+            )),
             None => Ok(()),
         }
     }
@@ -90,17 +91,21 @@ impl PerfCommand {
         let is_wanted = |name: &str| self.suite.as_ref().is_none_or(|wanted| wanted == name);
         let suites: Vec<_> = all.iter().filter(|suite| is_wanted(suite.name())).collect();
         let Some(first) = suites.first() else {
-            return Err(Error(match &self.suite {
+            match &self.suite {
                 Some(name) if !all.is_empty() => {
                     let advice = suggest(name, all.iter().map(|suite| suite.name()));
-                    format!("there is no perf suite {name:?}; {advice}")
+                    bail!(Usage, "there is no perf suite {name:?}; {advice}")
                 }
-                _ => "the config has no suite of the kind `perf`; give a benchmark after --".into(),
-            }));
+                _ => bail!(
+                    Usage,
+                    "the config has no suite of the kind `perf`; give a benchmark after --"
+                ),
+            }
         };
         let is_shared =
             |scope: &&str| suites.iter().all(|suite| suite.scope_names().any(|own| own == *scope));
-        let apart = || Error("the perf suites have no scope in common; choose with --suite".into());
+        let apart =
+            || error!(Usage, "the perf suites have no scope in common; choose with --suite");
         let scope = first.scope_names().find(is_shared).ok_or_else(apart)?;
         Ok((scope.into(), suites.iter().map(|suite| suite.name().into()).collect()))
     }
@@ -108,7 +113,7 @@ impl PerfCommand {
     /// In the cache, so that the run can be repeated and resumed like any other. The file lacks the
     /// benchmark's secrets.
     fn write_config(&self) -> Result<Config> {
-        let project = self.judging.config.load_if_any()?;
+        let project = self.triage.config.load_if_any()?;
         let absolute = |path: &Path| std::path::absolute(path).at(path);
         let text_of = |path: &Path| -> Result<String> {
             Ok(absolute(path)?.to_str().ok_or("this path is not UTF-8").at(path)?.to_owned())
@@ -118,7 +123,7 @@ impl PerfCommand {
             "name": self.suite.as_deref().unwrap_or(USUAL_NAME),
             "kind": "perf",
             "dir": text_of(Path::new("."))?,
-            "command": Vec::from_iter(self.benchmark.iter().map(|word| crate::secrets::hide(word))),
+            "command": Vec::from_iter(self.benchmark.iter().map(|word| harness_triage::secrets::hide(word))),
             "library": text_of(&self.candidates[0])?,
             "perf": {"whole": false},
         });
@@ -136,7 +141,7 @@ impl PerfCommand {
         if let Some(known) = project.and_then(|project| project.known.as_ref()) {
             config["known"] = json!(text_of(known)?);
         }
-        let text = toml::to_string(&config).map_err(|why| Error(why.to_string()))?;
+        let text = toml::to_string(&config).map_err(|why| error!(Usage, "{why}").caused_by(why))?;
         let file = cache.join(format!("perf-{}.toml", digest([&text])));
         std::fs::create_dir_all(&cache).and_then(|()| std::fs::write(&file, text)).at(&file)?;
         let mut config = Config::load(Some(&file))?;

@@ -1,6 +1,7 @@
 //! `harness.toml`: the suites, and the steps that set them up.
 
 mod perf;
+pub mod request;
 mod rules;
 mod stage;
 mod suite;
@@ -21,15 +22,18 @@ use toml::Spanned;
 
 pub use perf::{Perf, Tolerance, parse_rounds};
 pub use rules::{LinePattern, LogRules, TestPattern};
-pub use stage::{GateRules, Moment, Stage};
+pub use stage::{GateRules, Stage, StageTiming};
 pub use suite::{FactSource, Hardware, Runner, Source, Suite, Variant};
-pub use units::{Gpus, Time, Timeout};
+pub use units::{Gpus, Timeout};
 
-use crate::error::{At, Error, Result};
-use crate::model::{LIBRARY_FILE, VARIANT};
-use crate::text::{self, Positions, suggest};
+use crate::files;
+use harness_triage::duration::Time;
+use harness_triage::error::{At, Result};
+use harness_triage::model::{LIBRARY_FILE, VARIANT};
+use harness_triage::text::{Positions, suggest};
 
-pub const DEFAULT_PLACES: [&str; 2] = ["harness.toml", "ci/harness.toml"];
+pub const DEFAULT_PATHS: [&str; 2] = ["harness.toml", "ci/harness.toml"];
+pub const RECORD_FILE: &str = "record.jsonl";
 pub const DEFAULT_LIST: &str = "known_failures.json";
 /// The most variants of one suite. Each is set up and listed by itself.
 const MOST_VARIANTS: usize = 4096;
@@ -134,22 +138,23 @@ impl Step {
 }
 
 impl Config {
-    pub fn default_place() -> Option<&'static Path> {
-        DEFAULT_PLACES.into_iter().map(Path::new).find(|path| path.exists())
+    pub fn default_path() -> Option<&'static Path> {
+        DEFAULT_PATHS.into_iter().map(Path::new).find(|path| path.exists())
     }
 
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let missing = || {
-            Error(format!(
+            error!(
+                Usage,
                 "there is no {}; write one with `harness init`, or name one with --config",
-                DEFAULT_PLACES.join(" or ")
-            ))
+                DEFAULT_PATHS.join(" or ")
+            )
         };
-        let path = path.or(Self::default_place()).ok_or_else(missing)?;
-        let source = text::read(path)?;
+        let path = path.or(Self::default_path()).ok_or_else(missing)?;
+        let source = files::read(path)?;
         let mut config = Self::parse(&source).map_err(|(span, problem)| {
             let (line, column) = Positions::new(&source).of(span.start);
-            Error(format!("{}:{line}:{column}: {problem}", path.display()))
+            error!(Usage, "{}:{line}:{column}: {problem}", path.display())
         })?;
         let absolute = std::path::absolute(path).at(path)?;
         config.root = absolute.parent().unwrap_or(&absolute).canonicalize().at(path)?;
@@ -232,7 +237,7 @@ impl Config {
         }
         check_names(config.stages.iter().map(|stage| &stage.name), &[])?;
         for stage in &config.stages {
-            stage.check(&config).map_err(|Error(fault)| (stage.name.span(), fault))?;
+            stage.check(&config).map_err(|fault| (stage.name.span(), fault.to_string()))?;
         }
         if config.stages.is_empty() {
             config.stages = Stage::usual(&config);
@@ -273,10 +278,7 @@ impl Config {
         if selected.is_empty() {
             let scopes: indexmap::IndexSet<_> =
                 self.suites.iter().flat_map(Suite::scope_names).collect();
-            return Err(Error(format!(
-                "no suite is in the scope {scope:?}; {}",
-                suggest(scope, scopes)
-            )));
+            bail!(Usage, "no suite is in the scope {scope:?}; {}", suggest(scope, scopes));
         }
         Ok(selected)
     }
@@ -286,7 +288,7 @@ impl Config {
         let mut suites = self.suites_in(scope)?;
         if let Some(name) = names.iter().find(|name| suites.iter().all(|own| own.name() != *name)) {
             let advice = suggest(name, suites.iter().map(|suite| suite.name()));
-            return Err(Error(format!("the scope {scope:?} has no suite {name:?}; {advice}")));
+            bail!(Usage, "the scope {scope:?} has no suite {name:?}; {advice}");
         }
         suites.retain(|suite| names.is_empty() || names.iter().any(|name| name == suite.name()));
         Ok(suites)

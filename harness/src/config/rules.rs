@@ -10,8 +10,9 @@ use serde::Deserialize;
 use wildmatch::WildMatch;
 
 use super::units::{Gpus, Timeout, WrittenGpus, WrittenTimeout};
-use crate::known::{Condition, Wanted, key};
-use crate::model::{Facts, TestId};
+use harness_triage::error::{Error, Result};
+use harness_triage::known::{Condition, FactMatcher, key};
+use harness_triage::model::{Facts, TestId};
 
 const LABEL: &str = "label:";
 
@@ -84,14 +85,14 @@ impl Scope {
 
 /// Facts that the run must have, as in an entry of the list.
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(try_from = "BTreeMap<String, Wanted>")]
-#[schemars(with = "BTreeMap<String, Wanted>")]
+#[serde(try_from = "BTreeMap<String, FactMatcher>")]
+#[schemars(with = "BTreeMap<String, FactMatcher>")]
 pub struct When(Vec<Condition>);
 
-impl TryFrom<BTreeMap<String, Wanted>> for When {
-    type Error = String;
+impl TryFrom<BTreeMap<String, FactMatcher>> for When {
+    type Error = Error;
 
-    fn try_from(wanted: BTreeMap<String, Wanted>) -> Result<Self, String> {
+    fn try_from(wanted: BTreeMap<String, FactMatcher>) -> Result<Self> {
         let conditions = wanted.iter().map(|(fact, wanted)| Condition::new(fact, wanted));
         conditions.collect::<Result<_, _>>().map(Self)
     }
@@ -172,10 +173,10 @@ impl LogRules {
 pub struct LinePattern(pub Regex);
 
 impl TryFrom<String> for LinePattern {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        let refuse = |why: &str| format!("{text:?} is not a pattern for a line: {why}");
+    fn try_from(text: String) -> Result<Self> {
+        let refuse = |why: &str| error!(Usage, "{text:?} is not a pattern for a line: {why}");
         let compiled = RegexBuilder::new(&text).multi_line(true).crlf(true).build();
         let compiled = compiled.map_err(|error| {
             refuse(

@@ -7,8 +7,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Config, Suite, USUAL_SCOPE};
-use crate::error::{Error, Result};
-use crate::text::suggest;
+use harness_triage::error::Result;
+use harness_triage::text::suggest;
 
 /// Suites that run together on one kind of machine.
 #[derive(Deserialize, JsonSchema)]
@@ -29,7 +29,7 @@ pub struct Stage {
     /// Show one GPU to the tests as this many.
     pub virtual_gpus: Option<NonZeroU8>,
     #[serde(default)]
-    pub when: Moment,
+    pub when: StageTiming,
     /// The number of jobs that share its tests.
     pub shards: Option<NonZeroU8>,
     /// The labels of the runners that can take it. By default, `ubuntu-latest` without a GPU,
@@ -38,9 +38,9 @@ pub struct Stage {
     runs_on: Vec<String>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema, clap::ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Moment {
+pub enum StageTiming {
     /// Before a merge, and after it too
     #[default]
     PreMerge,
@@ -82,7 +82,7 @@ impl Stage {
             shards: None,
             runs_on: Vec::new(),
         };
-        let usual = [(USUAL_SCOPE, Moment::PreMerge), ("all", Moment::PostMerge)];
+        let usual = [(USUAL_SCOPE, StageTiming::PreMerge), ("all", StageTiming::PostMerge)];
         usual
             .into_iter()
             .filter(|(scope, _)| config.suites_in(scope).is_ok())
@@ -117,7 +117,7 @@ impl Stage {
             (self.runs_on.iter().any(String::is_empty), "`runs_on` has an empty label"),
         ];
         faults.into_iter().try_for_each(|(is_so, fault)| match is_so {
-            true => Err(Error(fault.into())),
+            true => Err(error!(Usage, "{fault}")),
             false => Ok(()),
         })
     }
@@ -140,7 +140,7 @@ impl Config {
     pub fn stage(&self, name: &str) -> Result<&Stage> {
         self.stages.iter().find(|stage| stage.name() == name).ok_or_else(|| {
             let advice = suggest(name, self.stages.iter().map(Stage::name));
-            Error(format!("there is no stage {name:?}; {advice}"))
+            error!(Usage, "there is no stage {name:?}; {advice}")
         })
     }
 }

@@ -1,0 +1,191 @@
+//! Finds the facts and the commits whose change goes with a change of outcome.
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::git::ancestry::{Ancestry, CommitRelation};
+use harness_triage::history::flakiness::by_platform;
+use harness_triage::history::{StoredOutcome, TestRecord, fact_names, major_minor};
+use harness_triage::model::COMMIT;
+use harness_triage::text::counted;
+
+const VALUES_NAMED: usize = 3;
+const HASH_DIGITS: usize = 12;
+
+/// A test that passed with one value of a fact, and fails in every run with others.
+#[derive(Serialize, JsonSchema)]
+pub struct CorrelatedFact {
+    pub fact: String,
+    pub passed_on: String,
+    pub passes: usize,
+    /// All the runs on `passed_on`.
+    pub runs: usize,
+    pub fails_on: Vec<String>,
+}
+
+impl std::fmt::Display for CorrelatedFact {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { fact, passed_on, passes, runs, fails_on } = self;
+        match (passes, runs) {
+            (1, 1) => write!(f, "passed in the one run")?,
+            _ if passes == runs => write!(f, "passed in all {runs} runs")?,
+            _ => write!(f, "passed in {passes} of {runs} runs")?,
+        }
+        let (named, others) = fails_on.split_at(fails_on.len().min(VALUES_NAMED));
+        write!(f, " on {fact} {passed_on}, fails on {}", named.join(", "))?;
+        match others.len() {
+            0 => Ok(()),
+            count => write!(f, " and {}", counted(count, "other")),
+        }
+    }
+}
+
+pub fn turns(records: &[&TestRecord]) -> Vec<CorrelatedFact> {
+    let ran: Vec<_> = records.iter().copied().filter(|record| record.ran()).collect();
+    let of_fact = |fact| turn(&ran, fact, major_minor).or_else(|| turn(&ran, fact, str::to_owned));
+    let mut turns: Vec<_> = fact_names(&ran).into_iter().filter_map(of_fact).collect();
+    // The commit changes all the time, so it explains only what nothing else does.
+    if turns.len() > 1 {
+        turns.retain(|turn| turn.fact != COMMIT);
+    }
+    turns
+}
+
+fn turn(ran: &[&TestRecord], fact: &str, read: fn(&str) -> String) -> Option<CorrelatedFact> {
+    let with_value = |record: &&TestRecord| {
+        Some((read(record.suite.facts.get(fact)?), record.outcome == StoredOutcome::Failed))
+    };
+    let runs: Vec<_> = ran.iter().filter_map(with_value).collect();
+    // By value: its runs and its passes.
+    let mut tally: IndexMap<&str, (usize, usize)> = IndexMap::new();
+    for (value, failed) in &runs {
+        let (all, passes) = tally.entry(value).or_default();
+        (*all, *passes) = (*all + 1, *passes + usize::from(!failed));
+    }
+    let always_fails = |value: &str| tally[value].1 == 0;
+    let last_failure = runs.iter().rposition(|(_, failed)| *failed)?;
+    if !always_fails(&runs[last_failure].0) {
+        return None;
+    }
+    // With a value that is new in nearly every run, any stray failure would look like a turn.
+    let last_pass = runs.iter().rposition(|(_, failed)| !failed)?;
+    let start = match fact == COMMIT || tally.len() * 2 > runs.len() && tally.len() > 2 {
+        true => Some(last_pass + 1).filter(|start| *start < runs.len())?,
+        false => runs.iter().position(|(value, _)| always_fails(value))?,
+    };
+    let (before, after) = runs.split_at(start);
+    // It must have passed until then, or go on passing beside the failures.
+    let passing = before.iter().rfind(|(value, _)| !always_fails(value));
+    let (passed_on, failed) =
+        passing.or_else(|| runs.get(start..last_failure)?.iter().find(|(_, failed)| !failed))?;
+    // If it fails with the other values too, the cause came beside this fact's change.
+    let mut beside =
+        after.iter().filter(|(value, _)| !always_fails(value)).map(|(_, failed)| *failed);
+    if *failed || beside.clone().next() == Some(true) || beside.next_back() == Some(true) {
+        return None;
+    }
+    let failing = after.iter().map(|(value, _)| value).filter(|value| always_fails(value));
+    let fails_on: indexmap::IndexSet<_> = failing.cloned().collect();
+    let (runs, passes) = tally[passed_on.as_str()];
+    (!fails_on.is_empty()).then(|| CorrelatedFact {
+        fact: fact.to_owned(),
+        passed_on: passed_on.clone(),
+        passes,
+        runs,
+        fails_on: fails_on.into_iter().collect(),
+    })
+}
+
+/// The first tested commit with another outcome than the one before it.
+#[derive(Serialize, JsonSchema)]
+pub struct CommitChange {
+    pub commit: String,
+    /// `failed` or `passed`.
+    pub outcome: StoredOutcome,
+    /// The last tested commit with the other outcome. The cause is after it.
+    pub after: String,
+}
+
+impl std::fmt::Display for CommitChange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [commit, after] =
+            [&self.commit, &self.after].map(|hash| hash.get(..HASH_DIGITS).unwrap_or(hash));
+        match self.outcome {
+            StoredOutcome::Failed => {
+                write!(f, "began to fail on commit {commit}, after passing on {after}")
+            }
+            _ => write!(f, "passed again on commit {commit}, after failing on {after}"),
+        }
+    }
+}
+
+impl CorrelatedFact {
+    fn covers(&self, run: &TestRecord) -> bool {
+        let value = run.suite.facts.get(&self.fact);
+        value.is_some_and(|own| {
+            self.fails_on.contains(own) || self.fails_on.contains(&major_minor(own))
+        })
+    }
+
+    /// Whether the test passed with another value on a commit that fails with this one, or after it.
+    fn is_proven(&self, runs: &[&TestRecord]) -> bool {
+        let Some(first) = runs.iter().position(|run| self.covers(run)) else { return false };
+        let commit = runs[first].suite.facts.get(COMMIT);
+        let is_beside =
+            |place, run: &TestRecord| place > first || run.suite.facts.get(COMMIT) == commit;
+        let mut passes =
+            runs.iter().enumerate().filter(|(_, run)| run.outcome != StoredOutcome::Failed);
+        self.fact != COMMIT && passes.any(|(place, run)| is_beside(place, run))
+    }
+}
+
+pub fn commit_changes(
+    records: &[&TestRecord],
+    turns: &[CorrelatedFact],
+    ancestry: &Ancestry,
+) -> Vec<CommitChange> {
+    let mut runs = records.to_vec();
+    runs.retain(|run| {
+        run.ran() && run.suite.edits.is_none() && run.suite.facts.contains_key(COMMIT)
+    });
+    let proven: Vec<_> = turns.iter().filter(|turn| turn.is_proven(&runs)).collect();
+    runs.retain(|run| !proven.iter().any(|turn| turn.covers(run)));
+    let place = |run: &TestRecord| match ancestry.standing(&run.suite) {
+        CommitRelation::Ancestor(place) => Some(place),
+        _ => None,
+    };
+    // The runs of other branches lie between the checkout's, and a bisection runs old commits late.
+    if runs.iter().any(|run| place(run).is_some()) {
+        runs.retain(|run| !ancestry.standing(&run.suite).is_foreign());
+        runs.sort_by_key(|run| std::cmp::Reverse(place(run).unwrap_or(usize::MAX)));
+    }
+    let mut changes = Vec::new();
+    for on_platform in by_platform(runs.iter().copied()) {
+        // A commit with both outcomes has none here.
+        let mut commits: IndexMap<&String, Option<StoredOutcome>> = IndexMap::new();
+        for run in on_platform {
+            let outcome = Some(if run.outcome == StoredOutcome::Failed {
+                StoredOutcome::Failed
+            } else {
+                StoredOutcome::Passed
+            });
+            let agreed = commits.entry(&run.suite.facts[COMMIT]).or_insert(outcome);
+            *agreed = agreed.filter(|_| *agreed == outcome);
+        }
+        for ((after, before), (commit, outcome)) in commits.iter().zip(commits.iter().skip(1)) {
+            if let Some((_, outcome)) = before.zip(*outcome).filter(|(before, now)| before != now) {
+                changes.push(CommitChange {
+                    commit: commit.to_string(),
+                    outcome,
+                    after: after.to_string(),
+                });
+            }
+        }
+    }
+    changes.sort_by_cached_key(|change| {
+        runs.iter().position(|run| run.suite.facts[COMMIT] == change.commit)
+    });
+    changes.dedup_by(|a, b| (&a.commit, a.outcome) == (&b.commit, b.outcome));
+    changes
+}

@@ -1,0 +1,242 @@
+//! The page of `run` and `replay`.
+
+use std::io::Write;
+
+use indexmap::{IndexMap, IndexSet};
+use rayon::prelude::*;
+
+use crate::output::Render;
+use crate::output::page::{
+    Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words,
+};
+use harness_triage::evaluate::{
+    BaselineComparison, Findings, Group, Status, TriageReport, TriagedTest,
+};
+use harness_triage::model::Kind;
+use harness_triage::repeats::PARALLEL_BATCH;
+use harness_triage::text::counted;
+
+const USUAL_TEST_BYTES: usize = 320;
+/// JSON has them all.
+const GROUPS_SHOWN: usize = 200;
+const MEMBERS_SHOWN: usize = 50;
+const OBJECTIONS_SHOWN: usize = 20;
+
+fn name(test: &TriagedTest) -> String {
+    test_name(test.suite.name.as_deref(), test.suite.variant(), test.id)
+}
+
+impl Render for TriageReport<'_> {
+    const MARKDOWN_BYTES: usize = crate::output::markdown::COMMENT_BYTES;
+
+    /// The tests are most of it, so all cores write them.
+    fn write_json(&self, out: &mut impl Write) -> std::io::Result<()> {
+        let others = serde_json::to_vec(self)?;
+        out.write_all(&others[..others.len() - 1])?;
+        out.write_all(br#","tests":["#)?;
+        let serialise = |tests: &[TriagedTest]| {
+            let mut array = Vec::with_capacity(tests.len() * USUAL_TEST_BYTES);
+            serde_json::to_writer(&mut array, tests).map(|()| array)
+        };
+        let (mut ready, mut separator) = (Vec::<Vec<u8>>::new(), &b""[..]);
+        // Each round writes what the one before it made.
+        for batch in self.tests.chunks(4 * PARALLEL_BATCH).chain([&[][..]]) {
+            let mut next = Ok(Vec::new());
+            rayon::in_place_scope(|scope| {
+                scope.spawn(|_| {
+                    next = batch.par_chunks(PARALLEL_BATCH / 4).map(serialise).collect()
+                });
+                ready.iter().try_for_each(|array| {
+                    out.write_all(std::mem::replace(&mut separator, b","))?;
+                    out.write_all(&array[1..array.len() - 1])
+                })
+            })?;
+            ready = next?;
+        }
+        out.write_all(b"]}")
+    }
+
+    fn page(&self) -> Page {
+        page(self, true)
+    }
+}
+
+/// For a page that shows the tests in its own way: the summary, and what is said besides.
+pub fn notes(report: &TriageReport) -> Page {
+    page(report, false)
+}
+
+/// The counts in words.
+pub fn headline(report: &TriageReport) -> String {
+    let counts = &report.counts;
+    let parts = [
+        (counts.passed, "passed"),
+        (counts.unexpected, "unexpected failures"),
+        (counts.known, "known failures"),
+        (counts.flaky, "flaky"),
+        (counts.not_run, "not run"),
+        (counts.skipped, "skipped"),
+    ];
+    let is_skipped = report.gate.as_ref().is_some_and(|gate| gate.skip.is_some());
+    format!("{}{}", if is_skipped { "skipped on request, " } else { "" }, tally(parts, "no tests"))
+}
+
+fn page(report: &TriageReport, has_tests: bool) -> Page {
+    let summary = format!("{} -> {}", headline(report), verdict_word(report.verdict()));
+    let mut page = Page { summary, ..Page::default() };
+    let listed = |test: &TriagedTest| {
+        Some(format!("{} ({}){}", name(test), test.rule?.entry.category, test.rule?.contacts()))
+    };
+    if has_tests {
+        super::perf::add_points(&mut page, report);
+        page.titled(
+            format!("Known failures, by category (they took {})", duration(report.known_seconds)),
+            known(report),
+        );
+    }
+    page.left_out(report.left_out.iter().copied());
+    page.list("Listed, but skipped", report.with(Status::Skipped).filter_map(listed));
+    page.list("Now passing", report.with(Status::NowPassing).filter_map(listed));
+    page.list("Stale keys, which match no test", report.stale.iter().copied());
+    page.list("Keys that match several classes", report.ambiguous.iter().copied());
+    page.list("Orphan categories, which no entry uses", report.orphan_categories.iter().copied());
+    page.list("Faults in the list, which lint places", report.list_faults.iter().copied());
+    page.list("Warnings", report.warnings.iter().map(String::as_str));
+    if has_tests {
+        unsteady(&mut page, report);
+    }
+    page.gaps(&report.gaps);
+    if has_tests {
+        failures(&mut page, report);
+    }
+    super::perf::add_first_slow(&mut page, &report.first_slow);
+    let renames = report.renames.iter().map(|rename| Item {
+        details: vec![rename.reason.to_owned()],
+        ..format!("{} -> {}", rename.from, rename.to).into()
+    });
+    page.list("Proposed renames", renames);
+    page.list("Denied", report.denied.iter().map(words));
+    if let Some(against) = &report.against {
+        page.list("Tests whose class changes", changes(against));
+        page.blocks.push(table(against));
+    }
+    if let Some(gate) = &report.gate {
+        super::gate::add(&mut page, gate);
+    }
+    page
+}
+
+fn unsteady(page: &mut Page, report: &TriageReport) {
+    let near_limit = report.near_limit.iter().map(|test| {
+        let name = test_name(test.suite, test.variant, test.id);
+        format!("{name}: {} of {}", duration(test.seconds), duration(test.limit))
+    });
+    page.list("Passes that used over 60% of their timeout", near_limit);
+    page.list("Flaky", report.with(Status::Flaky).map(name));
+    page.titled(format!("Not run ({})", report.counts.not_run), not_run(report));
+}
+
+fn failures(page: &mut Page, Findings { groups, tests, counts, .. }: &Findings) {
+    let shown = groups.iter().take(GROUPS_SHOWN).map(|group| unexpected(group, tests));
+    page.titled(
+        format!(
+            "Unexpected failures ({}, in {})",
+            counts.unexpected,
+            counted(groups.len(), "group")
+        ),
+        shown.chain(more(groups.len(), GROUPS_SHOWN).map(Item::from)).collect(),
+    );
+}
+
+fn more(all: usize, shown: usize) -> Option<String> {
+    (all > shown).then(|| format!("and {} more, which --format json has", all - shown))
+}
+
+fn members(names: impl ExactSizeIterator<Item = String>) -> Vec<String> {
+    let rest = more(names.len(), MEMBERS_SHOWN);
+    names.take(MEMBERS_SHOWN).chain(rest).collect()
+}
+
+fn known(report: &TriageReport) -> Vec<Item> {
+    let mut categories: IndexMap<_, (usize, f64)> = IndexMap::new();
+    for test in report.with(Status::Known) {
+        let (count, seconds) =
+            categories.entry(test.rule.map_or("", |rule| &rule.entry.category)).or_default();
+        (*count, *seconds) = (*count + 1, *seconds + test.result.seconds);
+    }
+    let item =
+        |(name, (count, seconds))| format!("{name}: {count}, in {}", duration(seconds)).into();
+    categories.into_iter().map(item).collect()
+}
+
+fn not_run(report: &TriageReport) -> Vec<Item> {
+    let mut causes: IndexMap<_, Vec<_>> = IndexMap::new();
+    for test in report.with(Status::NotRun) {
+        causes
+            .entry(
+                test.cause().map(|cause| (test.suite.name.as_deref(), test.suite.variant(), cause)),
+            )
+            .or_default()
+            .push(test);
+    }
+    let item = |(cause, tests): (Option<_>, Vec<&TriagedTest>)| Item {
+        subject: cause.map_or("with no failure to blame".into(), |(suite, variant, id)| {
+            format!("because {} failed", test_name(suite, variant, id))
+        }),
+        members: members(tests.into_iter().map(name)),
+        ..Item::default()
+    };
+    causes.into_iter().map(item).collect()
+}
+
+fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
+    let tests = || group.tests.iter().map(|place| &tests[*place]);
+    let failure = tests().next().and_then(|first| first.failure);
+    let mut lines = tests().next().map(TriagedTest::excerpt).unwrap_or_default();
+    if matches!(lines[..], [only] if only.trim() == group.signature.text) {
+        lines.clear();
+    }
+    // The signature masks ranks, and of a hang they are what one wants to know.
+    if group.signature.kind == Kind::Timeout && group.signature.text.contains("rank") {
+        lines.splice(..0, failure.and_then(|failure| failure.message.lines().next()));
+    }
+    let objections: IndexSet<_> =
+        tests().take(MEMBERS_SHOWN).flat_map(TriagedTest::objections).collect();
+    let log = tests()
+        .next()
+        .and_then(TriagedTest::log)
+        .map(|log| format!("the log is {log}, in the run folder"));
+    Item {
+        subject: match group.tests.len() {
+            1 => group.signature.to_string(),
+            count => format!("{count} tests, {}", group.signature),
+        },
+        members: members(tests().map(name)),
+        details: lines
+            .into_iter()
+            .map(short_line)
+            .chain(objections.into_iter().take(OBJECTIONS_SHOWN).cloned())
+            .chain(log)
+            .collect(),
+        command: group.rerun.command(),
+    }
+}
+
+fn changes(against: &BaselineComparison) -> impl Iterator<Item = String> {
+    against.changes.iter().map(|change| {
+        let name = test_name(change.suite.as_deref(), change.variant.as_deref(), &change.id);
+        format!("{name}: {} -> {}", words(change.from), words(change.to))
+    })
+}
+
+pub fn table(against: &BaselineComparison) -> Block {
+    let rows = [&against.before, &against.after].map(|side| {
+        let counts = [side.counts.unexpected, side.counts.known, side.counts.now_passing];
+        let counts = counts.map(|count| count.to_string());
+        [&[side.list.clone()][..], &counts, &[verdict_word(side.verdict)]].concat()
+    });
+    Block::Table {
+        header: vec!["List", "Unexpected", "Known", "Now passing", "Verdict"],
+        rows: rows.into(),
+    }
+}

@@ -1,0 +1,69 @@
+//! Keeps an unhealthy GPU from looking like a regression.
+
+use std::sync::Mutex;
+
+use super::Context;
+use super::schedule::Schedule;
+use crate::store::record::Event;
+use crate::sync::Locked;
+use harness_triage::error::Result;
+use harness_triage::model::{GapKind, TestId};
+
+/// A failed test, and those of its GPUs that have not been checked since.
+struct Suspect {
+    suite: String,
+    id: TestId,
+    gpus: Vec<usize>,
+}
+
+pub struct Health<'a> {
+    context: &'a Context<'a>,
+    schedule: &'a Schedule,
+    suspects: Mutex<Vec<Suspect>>,
+}
+
+impl<'a> Health<'a> {
+    pub fn new(context: &'a Context<'a>, schedule: &'a Schedule) -> Self {
+        Self { context, schedule, suspects: Mutex::default() }
+    }
+
+    pub fn suspect(&self, suite: &str, id: &TestId, gpus: &[usize]) {
+        if !gpus.is_empty() {
+            let suspect = Suspect { suite: suite.to_owned(), id: id.clone(), gpus: gpus.to_vec() };
+            self.suspects.locked().push(suspect);
+        }
+    }
+
+    /// Takes unhealthy GPUs out of use, and voids the failures on them. Says whether all are well.
+    pub fn check(&self, gpus: &[usize]) -> Result<bool> {
+        let Context { node, sink, jobs, .. } = self.context;
+        let (mut unhealthy, reasons): (Vec<_>, Vec<_>) =
+            node.unhealthy_among(gpus)?.into_iter().unzip();
+        if node.is_virtual() && !unhealthy.is_empty() {
+            unhealthy = Vec::from_iter(0..node.places(*jobs));
+        }
+        unhealthy.iter().for_each(|gpu| self.schedule.retire(*gpu));
+        reasons.iter().for_each(|why| sink.transient_problem(None, GapKind::UnhealthyGpu.gap(why)));
+        self.suspects.locked().retain_mut(|suspect| {
+            if unhealthy.iter().any(|gpu| suspect.gpus.contains(gpu)) {
+                sink.write(Event::Void {
+                    suite: suspect.suite.clone(),
+                    tests: vec![suspect.id.clone()],
+                });
+                return false;
+            }
+            suspect.gpus.retain(|gpu| !gpus.contains(gpu));
+            !suspect.gpus.is_empty()
+        });
+        Ok(unhealthy.is_empty())
+    }
+
+    /// For the end of the run: a GPU can fail tests without crashing them.
+    pub fn check_suspects(&self) -> Result<bool> {
+        let mut gpus: Vec<_> =
+            self.suspects.locked().iter().flat_map(|suspect| suspect.gpus.clone()).collect();
+        gpus.sort_unstable();
+        gpus.dedup();
+        self.check(&gpus)
+    }
+}

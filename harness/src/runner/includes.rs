@@ -1,0 +1,53 @@
+//! A scope's `include` that matches no test. Its tests were renamed or removed, and so have left the scope.
+
+use super::adapters::pytest::module_may_match;
+use super::context::Context;
+use super::plan::SuitePlan;
+use super::selection::Selected;
+use crate::config::TestPattern;
+use harness_triage::model::{GapKind, TestId};
+
+/// Records a gap for each pattern that matches no test in any variant of its suite.
+/// `skipped_modules` gives the pytest modules that skipped themselves, each with its suite's label.
+pub fn check(
+    context: &Context,
+    selected: &Selected,
+    parts: &[SuitePlan],
+    skipped_modules: impl FnOnce() -> Vec<(String, TestId)>,
+) {
+    if context.request.selection.is_narrowed() {
+        return;
+    }
+    let skipped_modules = std::cell::LazyCell::new(skipped_modules);
+    for suite in context.config.suites.iter().filter(|suite| context.has_all_variants(suite)) {
+        let own: Vec<_> =
+            parts.iter().filter(|part| part.session.suite.name() == suite.name()).collect();
+        let planned =
+            selected.variants.iter().filter(|variant| variant.suite.name() == suite.name());
+        // One that could not be listed has a gap already.
+        if own.is_empty() || own.len() < planned.count() {
+            continue;
+        }
+        let may_match = |pattern: &TestPattern, part: &SuitePlan| {
+            let label = &part.session.variant.label;
+            let skipped = || skipped_modules.iter().filter(|(own, _)| own == label);
+            part.listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
+                || part.listing.unselected.iter().any(|id| pattern.matches(id, &[]))
+                || skipped().any(|(_, module)| module_may_match(pattern, module, &part.session))
+        };
+        let scope = suite.scope.get(&selected.scope);
+        for pattern in scope.iter().flat_map(|scope| scope.include.iter().flatten()) {
+            if !own.iter().any(|part| may_match(pattern, part)) {
+                let text = format!(
+                    "the scope {} includes {:?}, which matches no test; mend the pattern, or move it \
+                     to `include_if_present` if only some machines have its tests",
+                    selected.scope, pattern.text
+                );
+                context.sink.transient_problem(
+                    Some(&own[0].session.variant.label),
+                    GapKind::Config.gap(text),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The result of `harness list`.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::plan::RunPlan;
+use crate::store::record::Event;
+use harness_triage::model::{GapKind, Gaps, LeftOut, TestId};
+
+/// Serialised, it is the output of `--format json`.
+#[derive(Serialize, JsonSchema)]
+#[schemars(title = "List of tests")]
+pub struct TestList {
+    pub version: u32,
+    pub tests: Vec<SelectedTest>,
+    pub left_out: Vec<LeftOut>,
+    pub warnings: Vec<String>,
+    #[serde(flatten)]
+    pub gaps: Gaps,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct SelectedTest {
+    pub suite: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant: Option<String>,
+    /// A `command` suite without `list` is one entry, with the suite's name.
+    #[serde(flatten)]
+    pub id: TestId,
+    pub labels: Vec<String>,
+    /// In seconds, on this machine.
+    pub timeout: f64,
+    /// The CPU slots and GPUs that it takes here. Null if there are too few GPUs.
+    pub cpus: usize,
+    pub gpus: Option<usize>,
+}
+
+impl TestList {
+    pub(super) fn new(plan: &RunPlan, left_out: Vec<LeftOut>, events: Vec<Event>) -> Self {
+        let mut list = Self {
+            version: 1,
+            tests: Vec::new(),
+            left_out,
+            warnings: Vec::new(),
+            gaps: Gaps::default(),
+        };
+        for part in &plan.parts {
+            let (context, variant) = (part.session.context, part.session.variant);
+            for (test, _) in
+                part.listing.tests.iter().zip(&part.chosen).filter(|(_, is_chosen)| **is_chosen)
+            {
+                let settings = part.session.settings(Some(test));
+                let ids =
+                    if test.ids().is_empty() { std::slice::from_ref(&test.id) } else { test.ids() };
+                list.tests.extend(ids.iter().map(|id| SelectedTest {
+                    suite: variant.suite.name().to_owned(),
+                    variant: variant.name.clone(),
+                    id: harness_triage::model::hide_id(id).into_owned(),
+                    labels: test.labels.clone(),
+                    timeout: settings.limit.as_secs_f64(),
+                    cpus: settings.cpus.min(context.jobs),
+                    gpus: context.node.grant(settings.gpus).ok(),
+                }));
+            }
+        }
+        let mut gaps = Vec::new();
+        for event in events {
+            match event {
+                Event::Problem { suite: Some(suite), kind, text, .. } => {
+                    gaps.push(kind.gap(text).of_suite(&suite))
+                }
+                Event::Problem { kind, text, .. } => gaps.push(kind.gap(text)),
+                Event::Warning { suite, text } => list.warnings.push(format!("{suite}: {text}")),
+                Event::Result(finding) => gaps.extend(finding.as_gap()),
+                _ => {}
+            }
+        }
+        if list.tests.is_empty() && gaps.is_empty() {
+            gaps.push(GapKind::TooFewTests.gap("no test is selected"));
+        }
+        Self { gaps: gaps.into(), ..list }
+    }
+}

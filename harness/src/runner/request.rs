@@ -1,0 +1,104 @@
+//! Completes a request from the config's stages and from earlier runs.
+
+use std::path::{Path, PathBuf};
+
+use crate::config::request::{Origin, Request, Selection};
+use crate::config::{Config, Hardware};
+use crate::files::display_path;
+use harness_triage::error::{At, Result};
+use harness_triage::model::{Producer, Run, RunOptions, SuiteRun};
+use harness_triage::secrets;
+use harness_triage::text::digest;
+
+impl Request {
+    /// Its paths are absolute, since a run may be resumed from another folder.
+    pub fn new(
+        config: &Config,
+        mut selection: Selection,
+        facts: &[(String, String)],
+    ) -> Result<Self> {
+        if let Some(name) = &selection.stage {
+            let stage = config.stage(name)?;
+            (selection.scope, selection.suites) = (Some(stage.scope.clone()), stage.suites.clone());
+            selection.virtual_gpus = stage.virtual_gpus.map(Into::into);
+            selection.require.extend(stage.needs_gpu().then_some(Hardware::Gpu));
+        }
+        if selection.rerun_failed == Some(None) {
+            let last = std::fs::read_to_string(latest_run_file(config));
+            let none = |_| error!(Usage, "--rerun-failed: there is no earlier run; name one");
+            selection.rerun_failed = Some(Some(last.map_err(none)?.into()));
+        }
+        if let Some(Some(earlier)) = selection.rerun_failed.clone() {
+            selection.inherit_options(&crate::input::load(&earlier)?).at(&earlier)?;
+        }
+        let Selection { rerun_failed, timings, prebuilt, libraries, baseline, .. } = &mut selection;
+        for path in rerun_failed.iter_mut().flatten().chain(timings).chain(prebuilt) {
+            *path = std::path::absolute(&*path).at(path)?;
+        }
+        for library in libraries.iter_mut().chain(baseline) {
+            *library = library.canonicalize().at(library)?;
+        }
+        let facts = facts.iter().map(|(name, value)| (name.clone(), secrets::hide(value)));
+        Ok(Self {
+            config: std::path::absolute(&config.file).at(&config.file)?,
+            selection,
+            facts: facts.collect(),
+            ..Self::default()
+        })
+    }
+}
+
+impl Selection {
+    pub fn run_options(&self) -> RunOptions {
+        RunOptions {
+            prebuilt: self.prebuilt.as_deref().map(display_path),
+            virtual_gpus: self.virtual_gpus,
+            libraries: self.libraries.iter().map(|file| display_path(file)).collect(),
+            baseline: self.baseline.as_deref().map(display_path),
+            source: self.source.as_ref().map(|origin| secrets::hide(&origin.to_string())),
+            ..RunOptions::default()
+        }
+    }
+
+    /// A failure that passes on another library, source or GPU has not been mended.
+    fn inherit_options(&mut self, earlier: &[Run]) -> Result<()> {
+        let is_selected = |suite: &&SuiteRun| {
+            self.suites.is_empty()
+                || suite.name.as_ref().is_some_and(|name| self.suites.contains(name))
+        };
+        let mut libraries = indexmap::IndexSet::new();
+        for suite in earlier.iter().flat_map(|run| &run.suites).filter(is_selected) {
+            let Producer::Harness { options } = &suite.producer else { continue };
+            let options = options.for_suite(&suite.facts);
+            libraries.extend(options.libraries);
+            self.baseline = self.baseline.take().or(options.baseline.map(Into::into));
+            self.virtual_gpus = self.virtual_gpus.or(options.virtual_gpus);
+            if let (None, Some(source)) = (&self.source, options.source) {
+                let refuse = |why| error!(Usage, "its --source {source}: {why}").caused_by(why);
+                self.source = Some(source.parse::<Origin>().map_err(refuse)?);
+            }
+        }
+        if self.libraries.is_empty() {
+            self.libraries.extend(libraries.into_iter().map(PathBuf::from));
+        }
+        Ok(())
+    }
+
+    /// Whether the user asked for fewer tests than a scope has.
+    pub fn is_narrowed(&self) -> bool {
+        !self.tests.is_empty() || !self.filters.is_empty() || self.rerun_failed.is_some()
+    }
+}
+
+/// It holds the path of the latest run folder. Configs may share a cache.
+fn latest_run_file(config: &Config) -> PathBuf {
+    let file = config.root.join(config.file.file_name().unwrap_or_default());
+    config.cache.join(format!("latest-{}", digest([file.as_os_str().as_encoded_bytes()])))
+}
+
+/// Only `--rerun-failed` without a run needs it, so a failure stops nothing.
+pub fn remember_as_latest(config: &Config, dir: &Path) {
+    let file = latest_run_file(config);
+    let _ = std::fs::create_dir_all(&config.cache)
+        .and_then(|()| std::fs::write(file, dir.as_os_str().as_encoded_bytes()));
+}

@@ -1,0 +1,142 @@
+//! Checks out a suite's tests from another repository, once for each commit.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::environment::Environment;
+use crate::config::request::Origin;
+use crate::config::{Source, Suite};
+use crate::supervisor::{self, Log};
+use harness_triage::error::{At, Result};
+use harness_triage::secrets;
+use harness_triage::text::digest;
+
+const LIMIT: Duration = Duration::from_secs(3600);
+
+impl Origin {
+    /// It must be clear whose source it replaces.
+    pub fn check_fits(&self, suites: &[&Suite]) -> Result<()> {
+        let mut sourced =
+            suites.iter().filter_map(|suite| Some((suite.name(), &suite.source.as_ref()?.git)));
+        let (first, url) = sourced
+            .next()
+            .ok_or_else(|| error!(Usage, "--source: none of these suites has a `source`"))?;
+        match sourced.find(|(_, other)| *other != url) {
+            Some((second, _)) => Err(error!(
+                Usage,
+                "--source: {first} and {second} come from different repositories; choose with --suite"
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A folder that stands in for a checkout, as it was at one time.
+pub struct Snapshot {
+    pub dir: PathBuf,
+    paths: Vec<String>,
+    pub content: String,
+}
+
+impl Snapshot {
+    pub fn take(dir: &Path, paths: &[String]) -> Result<Self> {
+        Ok(Self { dir: dir.to_owned(), paths: paths.to_vec(), content: content_of(dir, paths)? })
+    }
+
+    pub fn has_changed(&self) -> bool {
+        !content_of(&self.dir, &self.paths).is_ok_and(|now| now == self.content)
+    }
+}
+
+/// A hash of the files under `paths`.
+fn content_of(dir: &Path, paths: &[String]) -> Result<String> {
+    // Git takes patterns too.
+    let is_pattern = |path: &String| path.contains(['*', '?', '[', ':']);
+    let whole = [String::new()];
+    let (mut parts, paths) =
+        (Vec::new(), if paths.is_empty() || paths.iter().any(is_pattern) { &whole } else { paths });
+    for path in paths {
+        if !dir.join(path).exists() {
+            return Err(format!(
+                "--source must be laid out like the repository, and this has no {path}"
+            ))
+            .at(dir);
+        }
+        let is_source = |entry: &walkdir::DirEntry| {
+            let name = entry.file_name().to_string_lossy();
+            entry.depth() == 0
+                || !entry.file_type().is_dir()
+                || !(name.starts_with('.') || name == "__pycache__")
+        };
+        for entry in walkdir::WalkDir::new(dir.join(path))
+            .sort_by_file_name()
+            .into_iter()
+            .filter_entry(is_source)
+        {
+            let file = entry.at(dir)?.into_path();
+            if file.is_file() {
+                let name = file.strip_prefix(dir).unwrap_or(&file).display().to_string();
+                parts.extend([name, digest([std::fs::read(&file).at(&file)?])]);
+            }
+        }
+    }
+    Ok(digest(parts))
+}
+
+#[derive(Clone)]
+pub struct SourceCheckout {
+    pub dir: PathBuf,
+    pub commit: String,
+}
+
+/// A name for the source's store, which says nothing of a password in its URL.
+pub fn store_name(source: &Source, environment: &Environment) -> String {
+    digest([secrets::hide(&environment.expand(&source.git))])
+}
+
+pub fn check_out(
+    source: &Source,
+    environment: &Environment,
+    store: &Path,
+    log: &Path,
+) -> Result<SourceCheckout> {
+    let (url, revision) = (environment.expand(&source.git), environment.expand(&source.revision));
+    let paths: Vec<_> = source.paths.iter().map(|path| environment.expand(path)).collect();
+    let git_with = |index: &Path, dir: &Path, words: &[&str]| {
+        let mut git = environment.program(Path::new("git"));
+        git.args(words).current_dir(dir).env("GIT_TERMINAL_PROMPT", "0");
+        // A hook that runs the harness has these set for its own repository.
+        git.env("GIT_DIR", store.join("git"))
+            .env("GIT_INDEX_FILE", index)
+            .env_remove("GIT_WORK_TREE");
+        supervisor::standard_output(&git, Log::new(log.to_owned()), LIMIT)
+    };
+    let git = |dir: &Path, words: &[&str]| git_with(&store.join("index"), dir, words);
+    let at = |commit: &str| SourceCheckout {
+        dir: store.join(format!("{commit}-{}", digest(&paths))),
+        commit: commit.to_owned(),
+    };
+    // With an index of its own, git writes only the files that are missing or have been edited.
+    let fill = |checkout: &SourceCheckout, dir: &Path| {
+        let mut words = vec!["--work-tree=.", "checkout", "--quiet", &checkout.commit, "--"];
+        words.extend(paths.iter().map(String::as_str).chain(paths.is_empty().then_some(".")));
+        git_with(&checkout.dir.with_extension("index"), dir, &words).map(drop)
+    };
+    // A branch or a tag may have moved, but a commit needs no network twice.
+    let named = at(&revision);
+    if named.dir.is_dir() && fill(&named, &named.dir).is_ok() {
+        return Ok(named);
+    }
+    std::fs::create_dir_all(store).at(store)?;
+    git(store, &["init", "--quiet", "--bare"])?;
+    git(&environment.dir, &["fetch", "--quiet", "--no-tags", "--depth=1", "--", &url, &revision])?;
+    let checkout = at(git(store, &["rev-parse", "--verify", "FETCH_HEAD^{commit}"])?.trim());
+    if checkout.dir.is_dir() {
+        fill(&checkout, &checkout.dir)?;
+    } else {
+        let draft = tempfile::tempdir_in(store).at(store)?;
+        fill(&checkout, draft.path())?;
+        std::fs::rename(draft.keep(), &checkout.dir).at(&checkout.dir)?;
+    }
+    Ok(checkout)
+}

@@ -1,0 +1,362 @@
+//! Finds runs that test far less than the earlier runs of their suite, and so are no proof.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use chrono::TimeDelta;
+use foldhash::{HashMap, HashSet};
+use indexmap::IndexMap;
+use wildmatch::WildMatch;
+
+use super::History;
+use crate::config::{Config, Runner, Suite};
+use harness_triage::error::Result;
+use harness_triage::history::suite_tests::{
+    StoredOutcomes, SuiteTests, class_and_name, class_of, has_one_class, is_raw,
+};
+use harness_triage::history::{StoredOutcome, SuiteRecord};
+use harness_triage::model::{
+    COMMIT, Facts, Gap, GapKind, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS,
+};
+
+/// The facts that a user chooses. The others can change because a GPU has vanished.
+const CHOSEN_FACTS: [&str; 4] = [VARIANT, VIRTUAL_GPUS, "os", "platform"];
+/// Other suites and scopes lie between the runs that can be compared.
+const RUNS_SEARCHED: usize = 30;
+/// Reports that are further apart are of two runs.
+const LONGEST_PAUSE: TimeDelta = TimeDelta::hours(6);
+/// Surefire, Gradle and Ant write a report for each class, and name it so.
+const CLASS_REPORT: &str = "TEST-";
+
+const ADVICE: &str = "If that is as it should be,";
+
+/// Compares runs with those that the history had when this was made.
+pub struct Coverage<'a> {
+    history: &'a History,
+    /// Oldest first. A run that fell short is not among them, so it never becomes the norm.
+    references: Vec<Rc<SuiteRecord>>,
+    config: Option<&'a Config>,
+    allowed: Vec<WildMatch>,
+}
+
+/// The classes that the history has. They spare most reports the comparison test by test.
+pub struct HistoryClasses(HashSet<String>);
+
+impl HistoryClasses {
+    /// False if the raw reports among `runs` cannot fall short of any earlier run.
+    pub fn may_be_lost_in(&self, runs: &[Run]) -> bool {
+        let raw = || runs.iter().flat_map(|run| &run.suites).filter(|suite| is_raw(suite));
+        let (mut running, mut last) = (HashSet::default(), None);
+        let (mut ran, mut skipped, mut is_related) = (0, 0, false);
+        for (id, result) in raw().flat_map(|suite| &suite.results) {
+            let (class, outcome) =
+                (class_or_none(&id.classname, &id.name), StoredOutcome::of(&result.outcome));
+            ran += usize::from(outcome >= StoredOutcome::Passed);
+            skipped += usize::from(outcome == StoredOutcome::Skipped);
+            if last.replace((class, outcome)) != Some((class, outcome)) && self.0.contains(class) {
+                running.extend((outcome >= StoredOutcome::Passed).then_some(class));
+                is_related = true;
+            }
+            is_related |= result.outcome.is_skipped_module();
+        }
+        // Each report may have the same passes.
+        is_related && (skipped * raw().count() > ran || running.len() < self.0.len())
+    }
+}
+
+fn class_or_none<'a>(classname: &'a str, name: &'a str) -> &'a str {
+    class_and_name(classname, name).map_or("", |(class, _)| class)
+}
+
+/// Whether later runs may be held against this one.
+pub fn is_reference(suite: &SuiteRun) -> bool {
+    !is_narrowed(suite) && suite.problems.is_empty() && suite.outcomes().any(Outcome::ran)
+}
+
+fn is_narrowed(suite: &SuiteRun) -> bool {
+    !is_raw(suite) && suite.minimum == 0
+}
+
+impl<'a> Coverage<'a> {
+    pub fn new(
+        history: &'a History,
+        config: Option<&'a Config>,
+        allow_missing: &[String],
+    ) -> Result<Self> {
+        let mut references = history.suite_records()?;
+        references.retain(|suite_record| suite_record.is_whole && suite_record.is_reference);
+        let allowed = allow_missing.iter().map(|class| WildMatch::new(class)).collect();
+        Ok(Self { history, references, config, allowed })
+    }
+
+    /// Gives a problem to each suite of the harness's runs whose tests have mostly turned to skips.
+    /// Returns those problems, each with its suite's label. Sets of shards must be whole.
+    pub fn mark_skips<'r>(
+        &self,
+        runs: impl IntoIterator<Item = &'r mut Run>,
+    ) -> Result<Vec<(String, Gap)>> {
+        let mut runs = Vec::from_iter(runs);
+        let mut suites: IndexMap<_, Vec<_>> = IndexMap::new();
+        for (number, run) in runs.iter().enumerate() {
+            let whole = run.shard.map(|_| run.plan.clone()).ok_or(number);
+            for (place, suite) in run.suites.iter().enumerate().filter(|(_, suite)| !is_raw(suite))
+            {
+                suites.entry((whole.clone(), suite.label())).or_default().push((number, place));
+            }
+        }
+        let mut marked = Vec::new();
+        for ((_, label), places) in suites {
+            let parts =
+                || places.iter().map(|(run, suite)| (&*runs[*run], &runs[*run].suites[*suite]));
+            let outcomes = || parts().flat_map(|(_, suite)| suite.outcomes());
+            let skipped =
+                outcomes().filter(|outcome| matches!(outcome, Outcome::Skipped(_))).count();
+            let ran = outcomes().filter(|outcome| outcome.ran()).count();
+            let may_be_cut_short = parts().any(|(_, suite)| self.may_be_cut_short(suite));
+            // With no test that ran, the suite is short of any minimum.
+            if ran == 0
+                || skipped <= ran
+                    && !outcomes().any(Outcome::is_skipped_module)
+                    && !may_be_cut_short
+                || parts().any(|(run, suite)| self.is_exempt(run, suite))
+            {
+                continue;
+            }
+            let mut current = SuiteTests::default();
+            current.may_be_cut_short = may_be_cut_short;
+            parts().for_each(|(run, suite)| current.add(run, suite));
+            if let Some(loss) = self.loss(&current)? {
+                let problem =
+                    format!("{loss}\n{ADVICE} set `minimum = {ran}` for the suite in the config.");
+                let problem = GapKind::CoverageLoss.gap(problem);
+                runs[places[0].0].suites[places[0].1].problems.push(problem.clone());
+                marked.push((label.unwrap_or_default(), problem));
+            }
+        }
+        Ok(marked)
+    }
+
+    /// Without a `list`, only earlier runs show that a command's failure took other tests with it.
+    fn may_be_cut_short(&self, suite: &SuiteRun) -> bool {
+        let mut configured = self.config.iter().flat_map(|config| &config.suites);
+        let is_unlisted = |own: &Suite| own.kind == Runner::Command && own.list.is_none();
+        configured.any(|own| suite.name.as_deref() == Some(own.name()) && is_unlisted(own))
+            && suite.outcomes().any(Outcome::is_failure)
+    }
+
+    fn is_exempt(&self, run: &Run, suite: &SuiteRun) -> bool {
+        let mut configured = self.config.iter().flat_map(|config| &config.suites);
+        // The record has a minimum of 1 also where the config has none.
+        let has_minimum = suite.minimum > 1
+            || configured.find(|own| suite.name.as_deref() == Some(own.name())).is_some_and(
+                |own| {
+                    let scope = run.scope.as_ref().and_then(|scope| own.scope.get(scope));
+                    own.minimum > 0 || scope.is_some_and(|scope| scope.minimum.is_some())
+                },
+            );
+        // An older record does not say which of its gaps is a loss of coverage.
+        let is_compared = |gap: &Gap| matches!(gap.kind, GapKind::CoverageLoss | GapKind::Unknown);
+        has_minimum
+            || is_narrowed(suite)
+            || !run.problems.is_empty()
+            || suite.problems.iter().any(is_compared)
+    }
+
+    pub fn history_classes(&self) -> Result<HistoryClasses> {
+        let mut classes = HashSet::default();
+        self.history.for_each_test(|classname, name| {
+            let class = class_or_none(classname, name);
+            if !classes.contains(class) {
+                classes.insert(class.to_owned());
+            }
+        })?;
+        Ok(HistoryClasses(classes))
+    }
+
+    /// Adds `run` to `reports` if it is raw, and says whether it did.
+    pub fn gather(&self, run: &Run, reports: &mut SuiteTests) -> bool {
+        let has_reference = |suite: &&SuiteRun| {
+            self.references.iter().any(|suite_record| suite_record.may_be_of(suite.name.as_deref()))
+        };
+        let before = reports.reports;
+        let raw = run.suites.iter().filter(|suite| is_raw(suite));
+        raw.filter(has_reference).for_each(|suite| reports.add(run, suite));
+        reports.reports > before
+    }
+
+    pub fn shortfall(&self, reports: &SuiteTests) -> Result<Option<Gap>> {
+        let loss = if reports.test_count() == 0 { None } else { self.loss(reports)? };
+        let advice = "give `--allow-missing CLASS` to `replay`, and to `history import` for good.";
+        let gap = loss.map(|loss| GapKind::CoverageLoss.gap(format!("{loss}\n{ADVICE} {advice}")));
+        Ok(gap.map(|gap| reports.suite.iter().fold(gap, |gap, name| gap.of_suite(name))))
+    }
+
+    /// If several platforms can be this one, it must fall short of each.
+    fn loss(&self, current: &SuiteTests) -> Result<Option<String>> {
+        let is_equal = |suite_record: &SuiteRecord, fact: &str| match current.facts.get(fact) {
+            None if current.is_raw => true,
+            own => own == suite_record.facts.get(fact),
+        };
+        let is_candidate = |suite_record: &&SuiteRecord| {
+            (suite_record.name == current.suite
+                || current.is_raw && suite_record.may_be_of(current.suite.as_deref()))
+                && current.time.is_none_or(|time| suite_record.order.time <= time)
+                && current
+                    .stage
+                    .as_ref()
+                    .zip(suite_record.stage.as_ref())
+                    .is_none_or(|(a, b)| a == b)
+                && CHOSEN_FACTS.iter().all(|fact| is_equal(suite_record, fact))
+        };
+        // First the runs with the same facts, then those on the same platform, then any.
+        let tiers: [&dyn Fn(&SuiteRecord) -> bool; 3] = [
+            &|suite_record| {
+                !current.is_raw && lasting(&suite_record.facts).eq(lasting(&current.facts))
+            },
+            &|suite_record| {
+                harness_triage::model::PLATFORM_FACTS
+                    .iter()
+                    .all(|fact| is_equal(suite_record, fact))
+            },
+            &|_| true,
+        ];
+        for is_in_tier in tiers {
+            let mut platforms: IndexMap<_, Vec<&SuiteRecord>> = IndexMap::new();
+            let candidates =
+                self.references.iter().map(|suite_record| &**suite_record).filter(is_candidate);
+            for suite_record in candidates.filter(|suite_record| is_in_tier(suite_record)) {
+                platforms.entry(suite_record.platform().1).or_default().push(suite_record);
+            }
+            let mut loss = None;
+            for suite_records in platforms.values() {
+                let Some((mut before, source)) = self.usual(current, suite_records)? else {
+                    continue;
+                };
+                if current.is_raw {
+                    before.retain(|id, _| {
+                        !self.allowed.iter().any(|class| class.matches(class_of(id)))
+                    });
+                }
+                let of_classes = || {
+                    current.missing_classes(&before).or_else(|| current.skipped_classes(&before))
+                };
+                let lost = (current.mass_skip(&before))
+                    .or_else(|| current.is_raw.then(of_classes)?)
+                    .or_else(|| current.may_be_cut_short.then(|| current.cut_short(&before))?);
+                match lost {
+                    Some(lost) => loss = Some(format!("{lost}\nThe earlier run is {source}.")),
+                    None => return Ok(None),
+                }
+            }
+            if loss.is_some() {
+                return Ok(loss);
+            }
+        }
+        Ok(None)
+    }
+
+    /// What the suite's tests last did among `suite_records`, and the latest run that this is from.
+    fn usual(
+        &self,
+        current: &SuiteTests,
+        suite_records: &[&SuiteRecord],
+    ) -> Result<Option<(StoredOutcomes, String)>> {
+        let (mut before, mut latest) = (StoredOutcomes::default(), None);
+        let mut batches = batches(suite_records);
+        for _ in 0..RUNS_SEARCHED + current.reports {
+            let Some((suite_record, outcomes)) = self.pop_run(current, &mut batches)? else {
+                break;
+            };
+            let shared = outcomes.keys().filter(|id| current.has(id)).count();
+            if shared == 0
+                || current.is_raw && shared * 2 < outcomes.len().min(current.test_count())
+            {
+                continue;
+            }
+            let seen =
+                outcomes.keys().filter(|id| current.has(id) && before.contains_key(*id)).count();
+            let is_superseded = seen * 2 > shared;
+            for (id, outcome) in outcomes {
+                if current.has(&id) || !is_superseded {
+                    before.entry(id).or_insert(outcome);
+                }
+            }
+            latest.get_or_insert(suite_record);
+            if is_superseded
+                || before.keys().filter(|id| current.has(id)).count() >= current.test_count()
+            {
+                break;
+            }
+        }
+        let name = |suite_record: &SuiteRecord| {
+            format!("{} of {}", suite_record.source, suite_record.order.time.date_naive())
+        };
+        Ok(latest.map(|suite_record| (before, name(suite_record))))
+    }
+
+    /// Takes the latest run out of `batches`. The history has each of its reports as a run of its own.
+    fn pop_run<'v>(
+        &self,
+        current: &SuiteTests,
+        batches: &mut Vec<Vec<&'v SuiteRecord>>,
+    ) -> Result<Option<(&'v SuiteRecord, StoredOutcomes)>> {
+        let read = |suite_record| -> Result<StoredOutcomes> {
+            let mut outcomes: StoredOutcomes = self.history.outcomes_in(suite_record)?;
+            outcomes.retain(|_, outcome| *outcome != StoredOutcome::NotRun);
+            Ok(outcomes)
+        };
+        let is_part = |suite_record: &SuiteRecord, outcomes: &StoredOutcomes| {
+            let is_one_of_many = current.reports > 1
+                && (current.suite.is_some() && suite_record.name.is_some()
+                    || has_one_class(outcomes));
+            current.is_raw && (file_name(suite_record).starts_with(CLASS_REPORT) || is_one_of_many)
+        };
+        let Some(mut batch) = batches.pop() else { return Ok(None) };
+        let latest = batch.pop().expect("no batch is empty");
+        let mut outcomes = read(latest)?;
+        let has_siblings = is_part(latest, &outcomes);
+        while let Some(sibling) = batch.last().filter(|_| has_siblings) {
+            let more = read(sibling)?;
+            if !is_part(sibling, &more) || more.keys().any(|id| outcomes.contains_key(id)) {
+                break;
+            }
+            outcomes.extend(more);
+            batch.pop();
+        }
+        batches.extend((!batch.is_empty()).then_some(batch));
+        Ok(Some((latest, outcomes)))
+    }
+}
+
+fn lasting(facts: &Facts) -> impl Iterator<Item = (&String, &String)> {
+    facts.iter().filter(|(fact, _)| ![COMMIT, SOURCE_COMMIT].contains(&fact.as_str()))
+}
+
+fn file_name(suite_record: &SuiteRecord) -> &str {
+    suite_record.source.rsplit('/').next().unwrap_or_default()
+}
+
+/// Groups the reports that one run may have written: those of a suite or a folder, until a file's
+/// name comes again or there is a long pause. The batch that ends last comes last.
+fn batches<'v>(suite_records: &[&'v SuiteRecord]) -> Vec<Vec<&'v SuiteRecord>> {
+    let mut open: HashMap<_, (Vec<&SuiteRecord>, HashSet<&str>)> = HashMap::default();
+    let mut batches = Vec::new();
+    for suite_record in suite_records {
+        let home =
+            suite_record.name.as_deref().ok_or_else(|| Path::new(&suite_record.source).parent());
+        let (batch, names) = open.entry(home).or_default();
+        let is_late =
+            |last: &&SuiteRecord| suite_record.order.time - last.order.time > LONGEST_PAUSE;
+        if names.contains(file_name(suite_record)) || batch.last().is_some_and(is_late) {
+            batches.push(std::mem::take(batch));
+            names.clear();
+        }
+        names.insert(file_name(suite_record));
+        batch.push(suite_record);
+    }
+    batches.extend(open.into_values().map(|(batch, _)| batch));
+    batches.sort_by_key(|batch| {
+        batch.last().map(|suite_record| (suite_record.order, suite_record.id))
+    });
+    batches
+}

@@ -1,0 +1,54 @@
+//! Unexpected failures, by signature.
+
+use std::cmp::Reverse;
+
+use indexmap::IndexMap;
+use rayon::prelude::*;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::rerun::Rerun;
+use super::{Findings, Status, TriagedTest};
+use crate::repeats::PARALLEL_BATCH;
+use crate::signature::Signature;
+
+const BATCH: usize = 16 * PARALLEL_BATCH;
+
+#[derive(Serialize, JsonSchema)]
+pub struct Group<'a> {
+    #[serde(flatten)]
+    pub signature: Signature,
+    /// Places in the verdict's `tests`, from 0.
+    pub tests: Vec<usize>,
+    /// A shell command that runs the first of them, if its runner is known.
+    #[schemars(with = "Option<String>")]
+    pub rerun: Rerun<'a>,
+}
+
+impl Findings<'_> {
+    pub(super) fn group_failures(&mut self) {
+        let mut groups: IndexMap<_, Vec<_>, foldhash::fast::RandomState> = IndexMap::default();
+        let signature = |(place, test): (usize, &TriagedTest)| {
+            (test.status == Status::Unexpected).then(|| Some((place, test.signature()?)))?
+        };
+        // In batches, so that equal signatures are never all in memory together.
+        for (start, batch) in (0..).step_by(BATCH).zip(self.tests.chunks(BATCH)) {
+            let signed: Vec<_> = batch
+                .par_iter()
+                .with_min_len(PARALLEL_BATCH)
+                .enumerate()
+                .filter_map(signature)
+                .collect();
+            for (place, signature) in signed {
+                groups.entry(signature).or_default().push(start + place);
+            }
+        }
+        let group = |(signature, tests): (_, Vec<usize>)| Group {
+            signature,
+            rerun: Rerun::of(&self.tests[tests[0]]),
+            tests,
+        };
+        self.groups = groups.into_iter().map(group).collect();
+        self.groups.sort_by_key(|group| Reverse(group.tests.len()));
+    }
+}

@@ -1,0 +1,109 @@
+//! Judges runs against a list. Only [`evaluate`] gives a final verdict.
+
+mod baseline;
+mod blocking;
+mod classify;
+mod expectations;
+mod gate;
+mod groups;
+mod keys;
+mod renames;
+mod report;
+mod rerun;
+mod status;
+
+use chrono::NaiveDate;
+use serde::Serialize;
+
+pub use baseline::BaselineComparison;
+pub use classify::classify;
+pub use expectations::Expectations;
+pub use gate::{Action, FewerTests, Gate, Skip, StageVerdict};
+pub use groups::Group;
+pub use renames::RenameCandidates;
+pub use report::{Counts, DenyKind, Findings, NearLimit, Rename, Status, TriagedTest, Verdict};
+
+use crate::history::TestRecords;
+use crate::known::List;
+use crate::model::{Gap, Gaps, Run};
+
+/// What decides a verdict besides the results and the list.
+#[derive(Default)]
+pub struct Policy<'a> {
+    /// Decides expiry for suites that have no date of their own.
+    pub today: NaiveDate,
+    pub deny: &'a [DenyKind],
+    pub baseline: Option<Baseline<'a>>,
+    pub gate: Option<Gate>,
+}
+
+/// An earlier list to compare with. It has no say in the verdict.
+pub struct Baseline<'a> {
+    pub list: &'a List,
+    pub name: &'a str,
+    pub current_name: &'a str,
+}
+
+/// What earlier runs add.
+#[derive(Default)]
+pub struct HistoryInput<'a> {
+    /// How the runs together fall short of earlier ones. A single suite's loss is in its `problems`.
+    pub gaps: Vec<Gap>,
+    /// Looks up the tests that may have been renamed. It is called only if there are any.
+    pub lookup: Option<&'a dyn Fn(&RenameCandidates) -> TestRecords>,
+}
+
+/// A final verdict with its findings. It can be read and not changed.
+#[derive(Serialize)]
+pub struct TriageReport<'a>(Findings<'a>);
+
+impl TriageReport<'_> {
+    pub fn verdict(&self) -> Verdict {
+        self.0.verdict
+    }
+}
+
+impl<'a> std::ops::Deref for TriageReport<'a> {
+    type Target = Findings<'a>;
+
+    fn deref(&self) -> &Findings<'a> {
+        &self.0
+    }
+}
+
+pub fn evaluate<'a>(
+    runs: &'a [Run],
+    list: &'a List,
+    policy: Policy,
+    history: HistoryInput,
+) -> TriageReport<'a> {
+    let Policy { today, deny, baseline, gate } = policy;
+    let mut gaps = history.gaps;
+    gaps.extend(gate.iter().flat_map(|gate| gate.gaps.clone()));
+    let mut findings = classify::classify_with_gaps(runs, list, today, &gaps);
+    // A skip needs no test to have run, but its plan must be sound.
+    let is_skipped = findings.complete && gate.as_ref().is_some_and(|gate| gate.skip.is_some());
+    if is_skipped {
+        findings.gaps = Gaps::default();
+        findings.verdict = Verdict::of(findings.counts.unexpected > 0, &[]);
+    }
+    findings.deny(deny);
+    if let Some(baseline) = baseline.as_ref().filter(|_| !is_skipped) {
+        let mut before = classify::classify_with_gaps(runs, baseline.list, today, &gaps);
+        before.deny(deny);
+        findings.against = Some(BaselineComparison::new(
+            (baseline.name, &before),
+            (baseline.current_name, &findings),
+        ));
+    }
+    if let Some(candidates) = RenameCandidates::find(&findings, list) {
+        let past = history.lookup.map(|lookup| lookup(&candidates)).unwrap_or_default();
+        findings.renames = candidates.decide(&past);
+    }
+    findings.group_failures();
+    let added_entries = baseline
+        .filter(|_| gate.is_some())
+        .map(|baseline| gate::added_entries(&findings, list, baseline.list));
+    findings.gate = gate.map(|gate| Gate { added_entries, ..gate });
+    TriageReport(findings)
+}

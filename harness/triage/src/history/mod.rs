@@ -1,0 +1,173 @@
+//! What tests did in earlier runs, and which facts went with that.
+
+mod cause;
+pub mod flakiness;
+pub mod suite_tests;
+
+use std::rc::Rc;
+
+use chrono::{DateTime, Utc};
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+pub use cause::{Cause, adds_exit_code, are_alike};
+pub use suite_tests::SuiteTests;
+
+use crate::known::{Version, version};
+use crate::model::{Facts, Outcome, PLATFORM_FACTS, TestId};
+
+/// Each test's records, oldest first.
+pub type TestRecords = IndexMap<TestId, Vec<TestRecord>>;
+
+/// Orders runs. The parts of one run have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RunOrder {
+    pub time: DateTime<Utc>,
+    pub serial: i64,
+}
+
+/// One suite in one run.
+#[derive(Clone)]
+pub struct SuiteRecord {
+    /// Its row in the history, or a negative number of its own.
+    pub id: i64,
+    pub order: RunOrder,
+    pub fingerprint: String,
+    pub source: String,
+    pub name: Option<String>,
+    pub facts: Facts,
+    /// False if the run was cut short.
+    pub is_whole: bool,
+    /// Whether a test that has no result here did not exist.
+    pub lists_all: bool,
+    /// A hash of the uncommitted edits, if it is known to have had any.
+    pub edits: Option<String>,
+    pub stage: Option<String>,
+    /// Whether later runs must test about as much as it did.
+    pub is_reference: bool,
+}
+
+impl SuiteRecord {
+    /// A raw report without a name may be of any suite.
+    pub fn may_be_of(&self, suite: Option<&str>) -> bool {
+        self.name.as_deref().zip(suite).is_none_or(|(own, other)| own == other)
+    }
+
+    /// Whether nothing says that the two are of different suites or platforms.
+    pub fn may_share_platform(&self, other: &Self) -> bool {
+        let agree = |fact: &&str| {
+            self.facts.get(*fact).zip(other.facts.get(*fact)).is_none_or(|(a, b)| a == b)
+        };
+        self.may_be_of(other.name.as_deref()) && PLATFORM_FACTS.iter().all(agree)
+    }
+
+    /// Whether it may be of the suite of `other`, and says that it is of its platform.
+    pub fn is_on_platform_of(&self, other: &Self) -> bool {
+        let has = |fact: &&str| {
+            other.facts.get(*fact).is_none_or(|value| self.facts.get(*fact) == Some(value))
+        };
+        self.may_be_of(other.name.as_deref()) && PLATFORM_FACTS.iter().all(has)
+    }
+
+    pub fn platform(&self) -> (Option<&str>, [Option<&String>; PLATFORM_FACTS.len()]) {
+        (self.name.as_deref(), PLATFORM_FACTS.map(|fact| self.facts.get(fact)))
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = (&String, Version)> {
+        self.facts.iter().filter_map(|(fact, value)| Some((fact, version(value)?)))
+    }
+
+    /// Whether it has an earlier version of anything.
+    pub fn is_behind(&self, other: &Self) -> bool {
+        self.versions()
+            .any(|(fact, own)| other.facts.get(fact).and_then(|value| version(value)) > Some(own))
+    }
+
+    /// Like ` on gpu H100, gpus 8`, or nothing.
+    pub fn on_platform(&self) -> String {
+        let named = PLATFORM_FACTS
+            .iter()
+            .filter_map(|fact| Some(format!("{fact} {}", self.facts.get(*fact)?)));
+        let named: Vec<_> = named.collect();
+        if named.is_empty() { String::new() } else { format!(" on {}", named.join(", ")) }
+    }
+}
+
+/// The numbers are in users' histories.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StoredOutcome {
+    NotRun = 0,
+    Skipped = 1,
+    Passed = 2,
+    Flaky = 3,
+    Failed = 4,
+}
+
+impl StoredOutcome {
+    pub const ALL: [Self; 5] =
+        [Self::NotRun, Self::Skipped, Self::Passed, Self::Flaky, Self::Failed];
+
+    #[inline]
+    pub fn of(outcome: &Outcome) -> Self {
+        match outcome {
+            Outcome::Passed => Self::Passed,
+            Outcome::Flaky(_) => Self::Flaky,
+            Outcome::Failed(_) => Self::Failed,
+            Outcome::Skipped(_) => Self::Skipped,
+            Outcome::Blocked | Outcome::NotRun => Self::NotRun,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct TestRecord {
+    pub suite: Rc<SuiteRecord>,
+    pub outcome: StoredOutcome,
+    pub cause: Option<Rc<Cause>>,
+    pub seconds: f64,
+}
+
+impl TestRecord {
+    pub fn ran(&self) -> bool {
+        self.outcome >= StoredOutcome::Passed
+    }
+
+    /// A failed attempt before a pass counts too.
+    pub fn saw_failure(&self) -> bool {
+        self.outcome >= StoredOutcome::Flaky
+    }
+}
+
+/// The worst record of each run, of records that are in order.
+pub fn by_run<'a>(records: impl Iterator<Item = &'a TestRecord>) -> Vec<&'a TestRecord> {
+    let mut runs: Vec<&TestRecord> = Vec::new();
+    for record in records {
+        match runs.last_mut() {
+            Some(last) if last.suite.order == record.suite.order => {
+                if record.outcome > last.outcome {
+                    *last = record;
+                }
+            }
+            _ => runs.push(record),
+        }
+    }
+    runs
+}
+
+/// A fact's value, with a version cut to its first two numbers.
+pub fn major_minor(value: &str) -> String {
+    version(value).map_or_else(|| value.to_owned(), |version| version.to_string())
+}
+
+/// The facts of any of `records`, those of the platform first.
+pub fn fact_names<'a>(records: &[&'a TestRecord]) -> Vec<&'a str> {
+    let names = records.iter().flat_map(|record| record.suite.facts.keys());
+    let names: std::collections::BTreeSet<_> = names.map(String::as_str).collect();
+    let mut names: Vec<_> = names.into_iter().collect();
+    names.sort_by_key(|name| {
+        PLATFORM_FACTS.iter().position(|fact| fact == name).unwrap_or(usize::MAX)
+    });
+    names
+}
