@@ -1,6 +1,15 @@
 //! The harness's model of test results, and the verdict on them. It has no I/O and no clock, so a
 //! replay cannot disagree with its run. Start at [`evaluate::evaluate`].
 
+/// Declares regular expressions that are compiled on first use.
+macro_rules! regexes {
+    ($($(#[$about:meta])* $name:ident = $text:expr;)*) => {$(
+        $(#[$about])*
+        static $name: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new($text).expect("valid"));
+    )*};
+}
+
 #[macro_use]
 pub mod error;
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{Counts, Findings, Status, Verdict};
+use super::{Baseline, Counts, Findings, Status, Verdict};
 use crate::model::TestId;
 
 #[derive(Serialize, JsonSchema)]
@@ -33,14 +33,14 @@ pub struct StatusChange {
 }
 
 impl BaselineComparison {
-    /// Both findingss are of the same runs, and come with their lists' names.
-    pub fn new(before: (&str, &Findings), after: (&str, &Findings)) -> Self {
-        let side = |(list, judged): (&str, &Findings)| Side {
+    /// `before` and `after` must be of the same runs.
+    pub(super) fn new(baseline: &Baseline, before: &Findings, after: &Findings) -> Self {
+        let side = |list: &str, judged: &Findings| Side {
             list: list.to_owned(),
             verdict: judged.verdict,
             counts: judged.counts,
         };
-        let pairs = before.1.tests.iter().zip(&after.1.tests);
+        let pairs = before.tests.iter().zip(&after.tests);
         let changes =
             pairs.filter(|(old, new)| old.status != new.status).map(|(old, new)| StatusChange {
                 suite: new.suite.name.clone(),
@@ -49,6 +49,7 @@ impl BaselineComparison {
                 from: old.status,
                 to: new.status,
             });
-        Self { before: side(before), after: side(after), changes: changes.collect() }
+        let (before, after) = (side(baseline.name, before), side(baseline.current_name, after));
+        Self { before, after, changes: changes.collect() }
     }
 }

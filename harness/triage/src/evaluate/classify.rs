@@ -6,7 +6,8 @@ use rayon::prelude::*;
 
 use super::blocking::Blocking;
 use super::keys::KeyUse;
-use super::{Counts, Findings, NearLimit, Status, TriagedTest, Verdict, status};
+use super::status::classify_test;
+use super::{Counts, Findings, NearLimit, Status, TriagedTest, Verdict};
 use crate::known::{Index, List};
 use crate::model::{Gap, GapKind, Outcome, Run, SuiteRun, TestResult};
 use crate::repeats::{self, PARALLEL_BATCH};
@@ -33,8 +34,11 @@ pub(super) fn classify_with_gaps<'a>(
     let mut gaps: Vec<_> =
         runs.iter().flat_map(|run| &run.problems).chain(outside).cloned().collect();
     let are_runs_whole = gaps.is_empty();
+    let mut warnings = Vec::new();
     for suite in suites() {
-        gaps.extend(suite.problems.iter().map(|gap| gap.clone().of_suite(&suite.display_name())));
+        let name = suite.display_name();
+        gaps.extend(suite.problems.iter().map(|gap| gap.clone().of_suite(&name)));
+        warnings.extend(suite.warnings.iter().map(|text| format!("{name}: {text}")));
     }
     let complete = gaps.is_empty();
 
@@ -42,11 +46,8 @@ pub(super) fn classify_with_gaps<'a>(
     for (run, suite) in runs.iter().flat_map(|run| run.suites.iter().map(move |suite| (run, suite)))
     {
         let (start, day) = (tests.len(), suite.date.unwrap_or(today));
-        tests.par_extend(
-            suite.results.par_iter().with_min_len(PARALLEL_BATCH).map(|(id, result)| {
-                status::classify_test(suite, (id, result), (list, &index), day)
-            }),
-        );
+        let results = suite.results.par_iter().with_min_len(PARALLEL_BATCH);
+        tests.par_extend(results.map(|(id, result)| classify_test(suite, id, result, &index, day)));
         let mut blocking = Blocking::default();
         for test in
             tests[start..].iter_mut().filter(|test| test.is_listed || test.status > Status::Passed)
@@ -63,9 +64,8 @@ pub(super) fn classify_with_gaps<'a>(
         }
         // A minimum is for all shards together.
         let shortfall = shortfall(suite).filter(|_| run.shard.is_none_or(|shard| shard.count == 1));
-        gaps.extend(
-            blocking.gaps().chain(shortfall).map(|gap| gap.of_suite(&suite.display_name())),
-        );
+        let suite_gaps = blocking.gaps().chain(shortfall);
+        gaps.extend(suite_gaps.map(|gap| gap.of_suite(&suite.display_name())));
     }
     if gaps.is_empty() && !tests.iter().any(|test| test.result.outcome.ran()) {
         gaps.push(GapKind::TooFewTests.gap("no test ran"));
@@ -95,11 +95,7 @@ pub(super) fn classify_with_gaps<'a>(
         gaps: gaps.into(),
         left_out: runs.iter().flat_map(|run| &run.left_out).collect(),
         near_limit: suites().flat_map(near_limit).collect(),
-        warnings: suites()
-            .flat_map(|suite| {
-                suite.warnings.iter().map(|text| format!("{}: {text}", suite.display_name()))
-            })
-            .collect(),
+        warnings,
         first_slow: crate::perf::first_slow(suites()),
         against: None,
         gate: None,
@@ -111,14 +107,9 @@ fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {
     timed.iter().filter_map(|(id, TestResult { outcome, seconds, .. })| {
         let limit = suite.details.get(id)?.limit?;
         let has_passed = matches!(outcome, Outcome::Passed | Outcome::Flaky(_));
-        let (seconds, variant) = (*seconds, suite.variant());
-        (has_passed && seconds > NEAR_LIMIT * limit).then_some(NearLimit {
-            suite: suite.name.as_deref(),
-            variant,
-            id,
-            seconds,
-            limit,
-        })
+        let (suite, variant, seconds) = (suite.name.as_deref(), suite.variant(), *seconds);
+        let is_near = has_passed && seconds > NEAR_LIMIT * limit;
+        is_near.then_some(NearLimit { suite, variant, id, seconds, limit })
     })
 }
 

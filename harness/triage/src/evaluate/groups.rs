@@ -33,13 +33,8 @@ impl Findings<'_> {
         };
         // In batches, so that equal signatures are never all in memory together.
         for (start, batch) in (0..).step_by(BATCH).zip(self.tests.chunks(BATCH)) {
-            let signed: Vec<_> = batch
-                .par_iter()
-                .with_min_len(PARALLEL_BATCH)
-                .enumerate()
-                .filter_map(signature)
-                .collect();
-            for (place, signature) in signed {
+            let tests = batch.par_iter().with_min_len(PARALLEL_BATCH).enumerate();
+            for (place, signature) in tests.filter_map(signature).collect::<Vec<_>>() {
                 groups.entry(signature).or_default().push(start + place);
             }
         }

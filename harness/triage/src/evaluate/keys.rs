@@ -39,11 +39,8 @@ impl<'a> KeyUse<'a> {
 
     /// A key is stale only if each of its entries would surely have met its test, had it existed.
     pub fn stale(&self, runs: &[Run], are_runs_whole: bool) -> Vec<&'a str> {
-        let suites: Vec<_> = runs
-            .iter()
-            .flat_map(|run| &run.suites)
-            .map(|suite| (suite, suite.shows_every_test()))
-            .collect();
+        let suites = runs.iter().flat_map(|run| &run.suites);
+        let suites: Vec<_> = suites.map(|suite| (suite, suite.shows_every_test())).collect();
         let all_seen = runs.iter().any(|run| run.has_every_suite)
             && are_runs_whole
             && suites.iter().all(|(_, whole)| *whole);

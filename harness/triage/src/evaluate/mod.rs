@@ -3,7 +3,6 @@
 mod baseline;
 mod blocking;
 mod classify;
-mod expectations;
 mod gate;
 mod groups;
 mod keys;
@@ -17,11 +16,11 @@ use serde::Serialize;
 
 pub use baseline::BaselineComparison;
 pub use classify::classify;
-pub use expectations::Expectations;
 pub use gate::{Action, FewerTests, Gate, Skip, StageVerdict};
 pub use groups::Group;
 pub use renames::RenameCandidates;
 pub use report::{Counts, DenyKind, Findings, NearLimit, Rename, Status, TriagedTest, Verdict};
+pub use status::Expectations;
 
 use crate::history::TestRecords;
 use crate::known::List;
@@ -91,10 +90,7 @@ pub fn evaluate<'a>(
     if let Some(baseline) = baseline.as_ref().filter(|_| !is_skipped) {
         let mut before = classify::classify_with_gaps(runs, baseline.list, today, &gaps);
         before.deny(deny);
-        findings.against = Some(BaselineComparison::new(
-            (baseline.name, &before),
-            (baseline.current_name, &findings),
-        ));
+        findings.against = Some(BaselineComparison::new(baseline, &before, &findings));
     }
     if let Some(candidates) = RenameCandidates::find(&findings, list) {
         let past = history.lookup.map(|lookup| lookup(&candidates)).unwrap_or_default();

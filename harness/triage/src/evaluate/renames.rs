@@ -20,7 +20,6 @@ const UNCONFIRMED: &str = "only the name speaks for it: no message or history ca
 /// Stale keys and failures that have close names, and that the keys' entries would excuse.
 pub struct RenameCandidates<'j, 'a> {
     findings: &'j Findings<'a>,
-    list: &'a List,
     index: Index<'a>,
     stale: Vec<&'a [Rule]>,
     failed: Vec<&'j TriagedTest<'a>>,
@@ -62,22 +61,13 @@ impl<'j, 'a> RenameCandidates<'j, 'a> {
         });
         let keys = pairs.iter().map(|pair| keys[pair.old]).collect();
         let tests = pairs.iter().map(|pair| failed[pair.new].id).collect();
-        (!pairs.is_empty()).then_some(Self {
-            findings,
-            list,
-            index,
-            stale,
-            failed,
-            pairs,
-            keys,
-            tests,
-        })
+        let found = Self { findings, index, stale, failed, pairs, keys, tests };
+        (!found.pairs.is_empty()).then_some(found)
     }
 
     fn keys_of(&self, id: &TestId) -> impl Iterator<Item = &'a str> {
-        let keys =
-            self.index.rules_for(id).into_iter().map(|rule| self.list.rules[rule].key.as_str());
-        keys.filter(|key| self.keys.contains(key))
+        let rules = self.index.rules_at(self.index.rules_for(id)).into_iter();
+        rules.map(|rule| rule.key.as_str()).filter(|key| self.keys.contains(key))
     }
 
     /// Whether this test's past bears on them.
@@ -111,14 +101,11 @@ impl<'j, 'a> RenameCandidates<'j, 'a> {
         }
         pairs.retain_mut(|pair| {
             let test = self.failed[pair.new];
-            if judge(pair, test).is_none() {
+            let namesakes = &namesakes[&*test.id.name];
+            if judge(pair, test).is_none() || namesakes.len() > MOST_NAMESAKES {
                 return false;
             }
             // The new key must not excuse another class's failure along with this one.
-            let namesakes = &namesakes[&*test.id.name];
-            if namesakes.len() > MOST_NAMESAKES {
-                return false;
-            }
             let others = namesakes
                 .iter()
                 .filter(|other| !std::ptr::eq(**other, test) && key::spells(&pair.to, other.id));
@@ -136,11 +123,9 @@ impl<'j, 'a> RenameCandidates<'j, 'a> {
             let reason = judge(&pair, self.failed[pair.new])?;
             Some(Rename { from: self.stale[pair.old][0].key.clone(), to: pair.to, reason })
         };
-        let mut taken: HashSet<_> = self.list.rules.iter().map(|rule| rule.key.clone()).collect();
-        let free = rename::unique_best_matches(pairs)
-            .into_iter()
-            .filter(|pair| taken.insert(pair.to.clone()));
-        free.filter_map(rename).collect()
+        let mut taken: HashSet<_> = self.index.rules.iter().map(|rule| rule.key.clone()).collect();
+        let best = rename::unique_best_matches(pairs).into_iter();
+        best.filter(|pair| taken.insert(pair.to.clone())).filter_map(rename).collect()
     }
 }
 

@@ -102,11 +102,8 @@ impl<'a> TriagedTest<'a> {
     fn open_errors(&self) -> Vec<Error<'a>> {
         let unexcused = self.extra.as_ref().map_or(&[][..], |extra| &extra.unexcused);
         let all = self.failure.map(|failure| Errors::of(failure).all).unwrap_or_default();
-        let open = all
-            .into_iter()
-            .enumerate()
-            .filter(|(at, _)| unexcused.is_empty() || unexcused.contains(at));
-        open.map(|(_, error)| error).collect()
+        let is_open = |at| unexcused.is_empty() || unexcused.contains(&at);
+        all.into_iter().enumerate().filter(|(at, _)| is_open(*at)).map(|(_, error)| error).collect()
     }
 
     pub fn signature(&self) -> Option<Signature> {
@@ -115,10 +112,8 @@ impl<'a> TriagedTest<'a> {
 
     /// The lines of its failure around the first error that the signature has.
     pub fn excerpt(&self) -> Vec<&'a str> {
-        let errors = self.open_errors();
-        self.failure
-            .zip(errors.first())
-            .map_or(Vec::new(), |(failure, error)| signature::excerpt(failure, error))
+        let excerpt = || Some(signature::excerpt(self.failure?, self.open_errors().first()?));
+        excerpt().unwrap_or_default()
     }
 
     #[inline]
@@ -271,10 +266,8 @@ pub struct Findings<'a> {
 
 impl<'a> Findings<'a> {
     pub fn with(&self, status: Status) -> impl Iterator<Item = &TriagedTest<'a>> {
-        self.tests
-            .iter()
-            .filter(move |test| test.status == status)
-            .take(self.counts.of_status(status))
+        let count = self.counts.of_status(status);
+        self.tests.iter().filter(move |test| test.status == status).take(count)
     }
 
     pub(super) fn deny(&mut self, denied: &[DenyKind]) {

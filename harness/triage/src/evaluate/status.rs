@@ -1,5 +1,7 @@
 //! Judges one test against the entries that name it.
 
+use std::time::Duration;
+
 use chrono::NaiveDate;
 
 use super::report::{Extra, Status, TriagedTest};
@@ -18,32 +20,31 @@ enum Expectation {
 
 pub fn classify_test<'a>(
     suite: &'a SuiteRun,
-    (id, result): (&'a TestId, &'a TestResult),
-    (list, index): (&'a List, &Index),
+    id: &'a TestId,
+    result: &'a TestResult,
+    index: &Index<'a>,
     day: NaiveDate,
 ) -> TriagedTest<'a> {
     use Expectation::{Fails, SometimesFails, Unlisted};
-    let rules_at = |numbers: Vec<usize>| -> Vec<_> {
-        numbers.into_iter().map(|number| &list.rules[number]).collect()
-    };
-    let listed = rules_at(index.rules_for_pass(id));
+    let listed = index.rules_at(index.rules_for_pass(id));
     let (mut failure, mut fit, mut extra) = (result.outcome.failure(), Vec::new(), None);
     match failure {
         _ if listed.is_empty() => {}
         None => fit.extend(listed.iter().copied().filter(|rule| rule.is_about(suite))),
         Some(whole) => {
-            let rules = rules_at(index.rules_for_failure(id, whole));
+            let rules = index.rules_at(index.rules_for_failure(id, whole));
             for part in whole.parts() {
                 let excuse = Excuse::of(&rules, suite, part, day);
                 // A known error must not hide a new one in the same test.
                 if !excuse.is_whole() {
                     let near = excuse.rules.iter().chain(&rules).chain(&listed).copied();
-                    let objections = result
-                        .outcome
-                        .is_failure()
-                        .then(|| objections(near, (suite, id, part), &excuse, day));
-                    extra = objections.map(|objections| {
-                        Box::new(Extra { objections, unexcused: excuse.unexcused, cause: None })
+                    extra = result.outcome.is_failure().then(|| {
+                        let objections = objections(near, (suite, id, part), &excuse, day);
+                        Box::new(Extra {
+                            objections,
+                            unexcused: excuse.unexcused.clone(),
+                            cause: None,
+                        })
                     });
                     (failure, fit) = (Some(part), Vec::new());
                     break;
@@ -68,17 +69,8 @@ pub fn classify_test<'a>(
         (Outcome::Blocked | Outcome::NotRun, _) => Status::NotRun,
     };
     let may_block = fit.iter().map(|rule| rule.entry.blocks).max().unwrap_or(0);
-    TriagedTest {
-        suite,
-        id,
-        result,
-        status,
-        rule,
-        failure,
-        is_listed: !listed.is_empty(),
-        may_block,
-        extra,
-    }
+    let is_listed = !listed.is_empty();
+    TriagedTest { suite, id, result, status, rule, failure, is_listed, may_block, extra }
 }
 
 /// What the first few of `rules` wanted, and whom to ask about each.
@@ -96,9 +88,30 @@ fn objections<'a>(
         };
         format!("{:?} is listed{}, but {why}", rule.key, rule.contacts())
     };
-    rules
-        .filter(|rule| seen.insert(std::ptr::from_ref(*rule)))
-        .take(OBJECTIONS_SHOWN)
-        .map(object)
-        .collect()
+    let distinct = rules.filter(|rule| seen.insert(std::ptr::from_ref(*rule)));
+    distinct.take(OBJECTIONS_SHOWN).map(object).collect()
+}
+
+/// Answers the runner's questions about the list while a run is in progress.
+pub struct Expectations<'a> {
+    index: Index<'a>,
+    day: NaiveDate,
+}
+
+impl<'a> Expectations<'a> {
+    pub fn new(list: &'a List, day: NaiveDate) -> Self {
+        Self { index: Index::new(&list.rules), day }
+    }
+
+    pub fn is_unexpected(&self, suite: &SuiteRun, id: &TestId, result: &TestResult) -> bool {
+        result.outcome.is_failure()
+            && classify_test(suite, id, result, &self.index, self.day).status == Status::Unexpected
+    }
+
+    /// The shorter timeout that an entry gives a known hang.
+    pub fn short_limit(&self, suite: &SuiteRun, id: &TestId) -> Option<Duration> {
+        let rules = self.index.rules_at(self.index.rules_for(id)).into_iter();
+        let valid = rules.filter(|rule| rule.entry.expires.is_none_or(|last| self.day <= last));
+        valid.filter(|rule| rule.is_about(suite)).filter_map(|rule| rule.short_limit).min()
+    }
 }

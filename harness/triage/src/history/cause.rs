@@ -1,9 +1,6 @@
 //! What the history keeps of a failure, and how outdated signatures compare with current ones.
 
-use std::sync::LazyLock;
-
 use indexmap::IndexSet;
-use regex::Regex;
 
 use crate::model::{Failure, Kind, TestId};
 use crate::signature::{Errors, Signature};
@@ -18,15 +15,13 @@ const SEPARATOR: &str = " | ";
 /// How the signature of a test starts that names no error, under CTest and under cargo.
 const EXIT_CODES: [&str; 2] = ["Failed with exit code ", "the process exited with code "];
 
-static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new("<[a-z]+>").expect("valid"));
-static EXCEPTION: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"^[\w.]+(?:Error|Exception)\b").expect("valid"));
-/// An exception that any check raises, or that only passes on another process's failure.
-static SAYS_LITTLE: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = "(?i-u)are not|exit|terminated|process|child|peer|connection|abort|pipe|remote\
+regexes! {
+    PLACEHOLDER = "<[a-z]+>";
+    EXCEPTION = r"^[\w.]+(?:Error|Exception)\b";
+    /// An exception that any check raises, or that only passes on another process's failure.
+    SAYS_LITTLE = "(?i-u)are not|exit|terminated|process|child|peer|connection|abort|pipe|remote\
         |watchdog|time[d ]*out|signal|recv|barrier";
-    Regex::new(pattern).expect("valid")
-});
+}
 
 #[derive(PartialEq, Eq, Hash)]
 pub struct Cause {

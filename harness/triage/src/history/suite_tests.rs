@@ -220,13 +220,8 @@ fn describe(lost: &Classes, state: &str) -> Option<String> {
     let mut names: Vec<_> = lost.keys().take(CLASSES_NAMED).map(|name| name.to_string()).collect();
     names.extend((lost.len() > names.len()).then(|| counted(lost.len() - names.len(), "other")));
     let verb = if lost.len() == 1 { "is" } else { "are" };
-    (tests > 0).then(|| {
-        format!(
-            "{}, with {} that ran before, {verb} {state}",
-            names.join(", "),
-            counted(tests, "test")
-        )
-    })
+    let (names, count) = (names.join(", "), counted(tests, "test"));
+    (tests > 0).then(|| format!("{names}, with {count} that ran before, {verb} {state}"))
 }
 
 fn commonest(reasons: &[&str]) -> String {

@@ -2,9 +2,8 @@
 
 use super::format::Matching;
 use super::key::splits;
-use super::{Index, Rule};
+use super::{Condition, Index, Rule};
 use crate::model::TestId;
-use crate::signature::WHOLE_CAUSE;
 
 /// Names with nothing in common but what most names have.
 const UNRELATED_NAMES: [&str; 3] = ["test_a", "test_all_reduce_nccl", "test_Quiz7"];
@@ -27,27 +26,23 @@ impl Rule {
     }
 
     pub(super) fn wants_any_message(&self) -> bool {
-        let mut messages = UNRELATED_MESSAGES.into_iter();
-        self.message
-            .as_ref()
-            .is_none_or(|wanted| messages.all(|message| wanted.is_found_in(message)))
+        let Some(wanted) = &self.message else { return true };
+        UNRELATED_MESSAGES.into_iter().all(|message| wanted.is_found_in(message))
     }
 
     /// Such as `Scalars are not equal!`, which any failed comparison of PyTorch's starts with.
     pub(super) fn wants_generic_words(&self) -> bool {
-        self.message.as_ref().is_some_and(|wanted| {
-            !wanted.text().starts_with(WHOLE_CAUSE)
-                && GENERIC_MESSAGES.into_iter().any(|message| wanted.is_found_in(message))
-                && wanted
-                    .literals()
-                    .iter()
-                    .any(|literal| literal.contains(" are not ") || literal.contains("exited with"))
-        })
+        let Some(wanted) = &self.message else { return false };
+        let is_generic = |text: &String| text.contains(" are not ") || text.contains("exited with");
+        !wanted.is_whole_cause()
+            && GENERIC_MESSAGES.into_iter().any(|message| wanted.is_found_in(message))
+            && wanted.literals().iter().any(is_generic)
     }
 
     /// Whether `other` would add nothing, if both named the same tests.
     fn covers(&self, other: &Self) -> bool {
         let (broad, narrow) = (&self.entry, &other.entry);
+        let is_implied = |wanted: &Condition| other.conditions.iter().any(|it| wanted.covers(it));
         (broad.suite.is_none() || broad.suite == narrow.suite)
             && (broad.kind.is_none() || broad.kind == narrow.kind)
             && broad.expires.is_none_or(|day| narrow.expires.is_some_and(|other| other <= day))
@@ -56,10 +51,7 @@ impl Rule {
             && self.message.as_ref().is_none_or(|wanted| {
                 other.message.as_ref().is_some_and(|other| wanted.covers(other))
             })
-            && self
-                .conditions
-                .iter()
-                .all(|wanted| other.conditions.iter().any(|other| wanted.covers(other)))
+            && self.conditions.iter().all(is_implied)
     }
 }
 

@@ -35,10 +35,8 @@ impl Condition {
             FactMatcher::AnyOf(texts) => texts.clone(),
         };
         let read = |text: String| parse(text.trim()).map(|choice| (text.trim().to_owned(), choice));
-        Ok(Self {
-            fact: fact.to_owned(),
-            choices: written.into_iter().map(read).collect::<Result<_, _>>()?,
-        })
+        let choices = written.into_iter().map(read).collect::<Result<_>>()?;
+        Ok(Self { fact: fact.to_owned(), choices })
     }
 
     pub fn fits(&self, facts: &Facts) -> bool {
@@ -50,11 +48,8 @@ impl Condition {
         &self,
         runs: impl Iterator<Item = &'a Facts> + Clone,
     ) -> Option<String> {
-        let is_met = |choice| {
-            runs.clone()
-                .filter_map(|facts| facts.get(&self.fact))
-                .any(|actual| self.is_chosen(choice, actual))
-        };
+        let values = runs.filter_map(|facts| facts.get(&self.fact));
+        let is_met = |choice| values.clone().any(|actual| self.is_chosen(choice, actual));
         let (text, _) = self.choices.iter().find(|choice| !is_met(choice))?;
         Some(format!("{} {text}", self.fact))
     }
@@ -122,9 +117,8 @@ fn parse(text: &str) -> Result<Choice> {
         let (rest, allowed) = OPERATORS
             .iter()
             .find_map(|(sign, allowed)| Some((part.trim().strip_prefix(sign)?, *allowed)))?;
-        numbers(rest.trim())
-            .filter(|(_, rest)| rest.is_empty())
-            .map(|(numbers, _)| (allowed, numbers))
+        let (numbers, rest) = numbers(rest.trim())?;
+        rest.is_empty().then_some((allowed, numbers))
     };
     let bounds = text.split(',').map(bound).collect::<Option<_>>();
     bounds.map(Choice::Bounds).ok_or_else(|| error!(Usage, "{text:?} is not a comparison"))

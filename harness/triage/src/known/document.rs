@@ -1,20 +1,23 @@
-//! A list's text as a tree that can be edited, and that gives back every untouched byte.
+//! Edits a list's text, and preserves every byte that an edit does not touch.
+//!
+//! jsonc-parser's `cst` does not fit: it reformats an object to which a property is added, and each
+//! of its edits takes time in proportion to the whole list.
+
+use std::ops::Range;
 
 use indexmap::IndexMap;
-use jsonc_parser::ast::Value as Parsed;
+use jsonc_parser::ast;
 use jsonc_parser::common::Ranged;
 use serde_json::{Value, json};
 
 pub struct Document {
-    before: String,
     root: Node,
-    after: String,
     style: Style,
 }
 
-/// How the file is laid out, for what is added to it.
+/// The file's layout, which additions follow.
 struct Style {
-    /// Empty in a file of one line.
+    /// Like `indent`, it is empty in a file of one line.
     line_break: &'static str,
     indent: String,
     entries_on_one_line: bool,
@@ -22,281 +25,204 @@ struct Style {
 
 static ONE_LINE: Style = Style { line_break: "", indent: String::new(), entries_on_one_line: true };
 
-#[derive(Clone)]
-enum Node {
-    Plain(String),
-    Nested(Nested),
-}
-
-#[derive(Clone)]
-struct Nested {
-    is_array: bool,
-    /// By name, or by place in an array.
+/// A JSON value as it is written.
+#[derive(Default)]
+struct Node {
+    /// The opening bracket, or all of a scalar.
+    open: String,
+    /// By name, or by original index in an array.
     members: IndexMap<String, Member>,
-    /// The space before the closing bracket.
-    tail: String,
+    /// The closing bracket, with the white space before it.
+    close: String,
 }
 
-#[derive(Clone)]
+#[derive(Default)]
 struct Member {
-    /// Everything since the member before: the comma and the space.
-    lead: String,
-    /// The name as it is written, and everything from there to the value.
+    /// The comma and white space since the previous member.
+    separator: String,
     name: String,
     colon: String,
     value: Node,
+    /// A removed member is only marked, so that later edits can use the original indices.
     is_removed: bool,
 }
 
 impl Document {
     /// `text` must be a usable list.
     pub fn parse(text: &str) -> Self {
-        let parsed = jsonc_parser::parse_to_ast(text, &Default::default(), &Default::default());
-        let parsed = parsed.ok().and_then(|parsed| parsed.value).expect("linted");
+        let parsed = super::source::syntax_tree(text).expect("linted");
         let mut root = Node::parse(text, &parsed);
-        let first_lead = root.nested().members[0].lead.clone();
-        let mut entries =
-            root.member("tests").nested().members.values().map(|entry| entry.value.to_text());
+        root.open.insert_str(0, &text[..parsed.start()]);
+        root.close.push_str(&text[parsed.end()..]);
+        let line_break = ["\r\n", "\n"].into_iter().find(|end| text.trim().contains(end));
+        let indent = root.members[0].separator.rsplit_once('\n').map_or("  ", |(_, rest)| rest);
+        let mut entries = root.members["tests"].value.members.values().map(|key| &key.value);
+        let entry = entries.find(|entry| entry.open == "{");
         let style = Style {
-            line_break: ["\r\n", "\n"]
-                .into_iter()
-                .find(|end| text.trim().contains(end))
-                .unwrap_or(""),
-            indent: first_lead.rsplit_once('\n').map_or("  ", |(_, indent)| indent).to_owned(),
-            entries_on_one_line: entries
-                .find(|entry| entry.starts_with('{'))
-                .is_some_and(|entry| !entry.contains('\n')),
+            line_break: line_break.unwrap_or(""),
+            indent: line_break.map_or("", |_| indent).to_owned(),
+            entries_on_one_line: entry.is_some_and(|entry| !entry.to_text().contains('\n')),
         };
-        Self {
-            before: text[..parsed.start()].into(),
-            root,
-            after: text[parsed.end()..].into(),
-            style,
-        }
+        Self { root, style }
     }
 
     pub fn to_text(&self) -> String {
-        [&*self.before, &self.root.to_text(), &self.after].concat()
-    }
-
-    fn key(&mut self, key: &str) -> &mut Member {
-        &mut self.root.member("tests").nested().members[key]
+        self.root.to_text()
     }
 
     pub fn rename_key(&mut self, key: &str, to: &str) {
-        self.key(key).name = json!(to).to_string();
-        let tests = &mut self.root.member("tests").nested().members;
-        let place = tests.get_index_of(key).expect("listed");
-        tests.replace_index(place, to.to_owned()).expect("a rename is to a new key");
+        let tests = &mut self.root.get("tests").members;
+        let index = tests.get_index_of(key).expect("listed");
+        tests[index].name = json!(to).to_string();
+        tests.replace_index(index, to.to_owned()).expect("a rename is to a new key");
     }
 
     pub fn remove_key(&mut self, key: &str) {
-        self.key(key).is_removed = true;
+        self.root.get("tests").members[key].is_removed = true;
     }
 
-    /// The key goes with its last entry.
+    /// Removes the key too, if this was its last entry.
     pub fn remove_entry(&mut self, key: &str, position: usize) {
-        let key = self.key(key);
-        key.is_removed = match &mut key.value {
-            Node::Nested(entries) if entries.is_array => {
-                entries.members[position].is_removed = true;
-                entries.members.values().all(|entry| entry.is_removed)
-            }
-            _ => true,
-        };
+        let entries = self.root.get("tests").get(key);
+        if entries.is_array() {
+            entries.members[position].is_removed = true;
+        }
+        if !entries.is_array() || entries.members.values().all(|entry| entry.is_removed) {
+            self.remove_key(key);
+        }
     }
 
     pub fn add_entry(&mut self, key: &str, entry: &Value) {
-        let (tests, style) = (self.root.member("tests").nested(), &self.style);
-        let Some(listed) = tests.members.get_mut(key) else {
+        let (tests, style) = (self.root.get("tests"), &self.style);
+        let Some(Member { value: entries, is_removed, .. }) = tests.members.get_mut(key) else {
             return tests.add(key, entry, 1, style, true);
         };
-        if std::mem::take(&mut listed.is_removed) {
-            listed.value = Node::build(entry, 2, style);
+        if std::mem::take(is_removed) {
+            *entries = Node::build(entry, 2, style);
             return;
         }
-        if !matches!(&listed.value, Node::Nested(entries) if entries.is_array) {
-            listed.value.spell_out();
-            let first = Member::new(String::new(), "", listed.value.clone());
-            listed.value = Node::Nested(Nested {
-                is_array: true,
-                members: [("0".into(), first)].into(),
-                tail: String::new(),
-            });
+        if !entries.is_array() {
+            entries.expand_shorthand();
+            let value = std::mem::replace(entries, Node::new("[", "]"));
+            entries.members.insert("0".into(), Member { value, ..Member::default() });
         }
-        let entries = listed.value.nested();
-        // In `[{` the entries are as far in as their key.
-        let depth = 1 + usize::from(entries.members[0].lead.contains('\n'));
+        // After `[{`, the entries have their key's indentation.
+        let depth = 1 + usize::from(entries.members[0].separator.contains('\n'));
         entries.add(&entries.members.len().to_string(), entry, depth, style, false);
     }
 
     pub fn add_condition(&mut self, key: &str, position: usize, fact: &str, wanted: &str) {
-        let mut entry = self.root.member("tests").member(key);
-        if matches!(entry, Node::Nested(entries) if entries.is_array) {
-            entry = entry.member(&position.to_string());
+        let mut entry = self.root.get("tests").get(key);
+        if entry.is_array() {
+            entry = &mut entry.members[position].value;
         }
-        entry.spell_out();
-        let entry = entry.nested();
+        entry.expand_shorthand();
         match entry.members.get_mut("when") {
-            Some(when) => when.value.nested().add(fact, &json!(wanted), 0, &ONE_LINE, false),
+            Some(when) => when.value.add(fact, &json!(wanted), 0, &ONE_LINE, false),
             None => entry.add("when", &json!({fact: wanted}), 0, &ONE_LINE, false),
         }
     }
 
     pub fn remove_category(&mut self, name: &str) {
-        self.root.member("categories").nested().members[name].is_removed = true;
+        self.root.get("categories").members[name].is_removed = true;
     }
 
     pub fn add_category(&mut self, name: &str, description: &str) {
-        self.root.member("categories").nested().add(
-            name,
-            &json!(description),
-            1,
-            &self.style,
-            true,
-        );
-    }
-}
-
-impl Style {
-    fn new_line(&self, depth: usize) -> String {
-        if self.line_break.is_empty() {
-            String::new()
-        } else {
-            self.line_break.to_owned() + &self.indent.repeat(depth)
-        }
-    }
-}
-
-impl Member {
-    fn new(lead: String, name: &str, value: Node) -> Self {
-        let (name, colon) =
-            if name.is_empty() { (String::new(), "") } else { (json!(name).to_string(), ": ") };
-        Self { lead, name, colon: colon.into(), value, is_removed: false }
-    }
-}
-
-impl Nested {
-    /// `depth` is this container's. With `may_break`, an empty one opens into lines.
-    fn add(&mut self, name: &str, value: &Value, depth: usize, style: &Style, may_break: bool) {
-        let lead = match self.members.last().map(|(_, last)| &last.lead) {
-            None if may_break => {
-                self.tail = style.new_line(depth);
-                style.new_line(depth + 1)
-            }
-            None => String::new(),
-            Some(lead) => match lead.rsplit_once('\n') {
-                Some((_, indent)) if indent.contains(',') => lead.clone(),
-                Some((end, indent)) => {
-                    format!(",{}\n{indent}", if end.ends_with('\r') { "\r" } else { "" })
-                }
-                None => ", ".into(),
-            },
-        };
-        let value = Node::build(value, depth + 1, style);
-        let member = Member::new(lead, if self.is_array { "" } else { name }, value);
-        self.members.insert(name.to_owned(), member);
+        self.root.get("categories").add(name, &json!(description), 1, &self.style, true);
     }
 }
 
 impl Node {
-    fn parse(text: &str, parsed: &Parsed) -> Self {
-        // Each member's name, the range of that as it is written, and its value.
-        let (is_array, parts): (_, Vec<_>) = match parsed {
-            Parsed::Object(object) => {
-                let parts = object.properties.iter();
-                (
-                    false,
-                    parts
-                        .map(|part| {
-                            (
-                                part.name.as_str().to_owned(),
-                                part.start()..part.name.end(),
-                                &part.value,
-                            )
-                        })
-                        .collect(),
-                )
-            }
-            Parsed::Array(array) => {
-                let parts = array.elements.iter().enumerate();
-                (
-                    true,
-                    parts
-                        .map(|(place, part)| (place.to_string(), part.start()..part.start(), part))
-                        .collect(),
-                )
-            }
-            _ => return Self::Plain(parsed.text(text).to_owned()),
+    fn new(open: &str, close: &str) -> Self {
+        Self { open: open.into(), members: IndexMap::new(), close: close.into() }
+    }
+
+    fn parse(text: &str, parsed: &ast::Value) -> Self {
+        let (mut members, mut end) = (IndexMap::new(), parsed.start() + 1);
+        let mut add = |key: String, name: Range<usize>, value: &ast::Value| {
+            let separator = text[end..name.start].into();
+            let (colon, name) = (text[name.end..value.start()].into(), text[name].into());
+            end = value.end();
+            let value = Self::parse(text, value);
+            members.insert(key, Member { separator, name, colon, value, is_removed: false });
         };
-        let (mut members, mut done) = (IndexMap::new(), parsed.start() + 1);
-        for (name, written, value) in parts {
-            let member = Member {
-                lead: text[done..written.start].into(),
-                colon: text[written.end..value.start()].into(),
-                name: text[written].into(),
-                value: Self::parse(text, value),
-                is_removed: false,
-            };
-            members.insert(name, member);
-            done = value.end();
+        match parsed {
+            ast::Value::Object(object) => object.properties.iter().for_each(|field| {
+                add(field.name.as_str().into(), field.start()..field.name.end(), &field.value)
+            }),
+            ast::Value::Array(array) => array.elements.iter().enumerate().for_each(|(at, item)| {
+                add(at.to_string(), item.start()..item.start(), item);
+            }),
+            _ => return Self::new(parsed.text(text), ""),
         }
-        Self::Nested(Nested { is_array, members, tail: text[done..parsed.end() - 1].into() })
+        Self { members, ..Self::new(&parsed.text(text)[..1], &text[end..parsed.end()]) }
     }
 
     fn build(value: &Value, depth: usize, style: &Style) -> Self {
-        let Value::Object(fields) = value else { return Self::Plain(value.to_string()) };
-        let mut object = Nested { is_array: false, members: IndexMap::new(), tail: String::new() };
+        let Value::Object(fields) = value else { return Self::new(&value.to_string(), "") };
+        let mut object = Self::new("{", "}");
         for (name, field) in fields {
             object.add(name, field, depth, style, !style.entries_on_one_line);
         }
-        Self::Nested(object)
+        object
     }
 
-    /// Turns a category's name into a whole entry.
-    fn spell_out(&mut self) {
-        if let Self::Plain(written) = self {
-            let category: Value = serde_json::from_str(written).expect("linted");
+    fn is_array(&self) -> bool {
+        self.open == "["
+    }
+
+    fn get(&mut self, name: &str) -> &mut Self {
+        &mut self.members[name].value
+    }
+
+    /// `depth` is this node's. With `may_break`, an empty object is split over several lines.
+    fn add(&mut self, name: &str, value: &Value, depth: usize, style: &Style, may_break: bool) {
+        let new_line = |depth| style.line_break.to_owned() + &style.indent.repeat(depth);
+        let separator = match self.members.last() {
+            None if may_break => {
+                self.close = new_line(depth) + "}";
+                new_line(depth + 1)
+            }
+            None => String::new(),
+            Some((_, last)) => match last.separator.rsplit_once('\n') {
+                Some((_, indent)) if indent.contains(',') => last.separator.clone(),
+                Some((end, indent)) if end.ends_with('\r') => format!(",\r\n{indent}"),
+                Some((_, indent)) => format!(",\n{indent}"),
+                None => ", ".into(),
+            },
+        };
+        let value = Self::build(value, depth + 1, style);
+        let mut member = Member { separator, value, ..Member::default() };
+        if !self.is_array() {
+            (member.name, member.colon) = (json!(name).to_string(), ": ".into());
+        }
+        self.members.insert(name.to_owned(), member);
+    }
+
+    /// Turns an entry that is only a category's name into an object.
+    fn expand_shorthand(&mut self) {
+        if let Ok(category) = serde_json::from_str::<String>(&self.open) {
             *self = Self::build(&json!({"category": category}), 0, &ONE_LINE);
         }
     }
 
-    fn nested(&mut self) -> &mut Nested {
-        match self {
-            Self::Nested(nested) => nested,
-            Self::Plain(_) => unreachable!("the list fits its schema"),
-        }
-    }
-
-    fn member(&mut self, name: &str) -> &mut Self {
-        &mut self.nested().members[name].value
-    }
-
     fn to_text(&self) -> String {
-        let Nested { is_array, members, tail } = match self {
-            Self::Plain(text) => return text.clone(),
-            Self::Nested(nested) => nested,
-        };
-        let lines = |lead: &&str| lead.matches('\n').count();
-        let (mut inside, mut lead) = (String::new(), None);
-        for member in members.values() {
-            // A blank line between groups outlives the member that followed it.
-            let own = member.lead.as_str();
-            lead = Some(match lead {
+        let lines = |separator: &&str| separator.matches('\n').count();
+        let (mut inside, mut pending) = (String::new(), None);
+        for Member { separator, name, colon, value, is_removed } in self.members.values() {
+            // A blank line between groups stays when the member after it is removed.
+            let separator = match pending.take() {
                 Some(first) if inside.is_empty() => first,
-                Some(earlier) => std::cmp::max_by_key(earlier, own, lines),
-                None => own,
-            });
-            if !member.is_removed {
-                inside.extend([
-                    lead.take().unwrap_or(own),
-                    &member.name,
-                    &member.colon,
-                    &member.value.to_text(),
-                ]);
+                Some(earlier) => std::cmp::max_by_key(earlier, separator.as_str(), lines),
+                None => separator.as_str(),
+            };
+            match is_removed {
+                true => pending = Some(separator),
+                false => inside.extend([separator, name, colon, &value.to_text()]),
             }
         }
-        let tail = if inside.is_empty() && !members.is_empty() { "" } else { tail };
-        if *is_array { format!("[{inside}{tail}]") } else { format!("{{{inside}{tail}}}") }
+        let is_emptied = inside.is_empty() && !self.members.is_empty();
+        let close = if is_emptied { self.close.trim_start() } else { &self.close };
+        [&self.open, &inside, close].concat()
     }
 }

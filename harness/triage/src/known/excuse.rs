@@ -6,7 +6,7 @@ use chrono::NaiveDate;
 
 use super::{Condition, Expression, Rule};
 use crate::model::{Failure, Kind, SuiteRun, TestId};
-use crate::signature::{Errors, Signature, WHOLE_CAUSE};
+use crate::signature::{Errors, Signature};
 use crate::text::shortened;
 
 /// Of a cause that is quoted beside what an entry wanted.
@@ -80,7 +80,7 @@ impl Rule {
     /// The places of the errors that `wanted` names.
     fn named(&self, wanted: &Expression, errors: &Errors) -> Vec<usize> {
         let places = 0..errors.all.len();
-        if wanted.text().starts_with(WHOLE_CAUSE) {
+        if wanted.is_whole_cause() {
             return places
                 .filter(|at| errors.statements(*at).any(|said| wanted.is_found_in(&said)))
                 .collect();
@@ -117,10 +117,9 @@ impl Rule {
     /// Like ` (owner team-net, issue NET-7)`, or nothing.
     pub fn contacts(&self) -> String {
         let named = [("owner", &self.owner), ("issue", &self.issue)];
-        let named: Vec<_> = named
-            .iter()
-            .filter_map(|(field, value)| Some(format!("{field} {}", value.as_ref()?)))
-            .collect();
+        let describe =
+            |(field, value): (_, &Option<_>)| Some(format!("{field} {}", value.as_ref()?));
+        let named: Vec<_> = named.into_iter().filter_map(describe).collect();
         if named.is_empty() { String::new() } else { format!(" ({})", named.join(", ")) }
     }
 }
@@ -153,16 +152,13 @@ impl Mismatch<'_> {
                 format!("it wants kind {}, and this is {}", kind.name(), failure.kind.name())
             }
             Self::Message(wanted) => {
-                let is_elsewhere = !wanted.text().starts_with(WHOLE_CAUSE)
-                    && [&failure.message, &failure.text]
-                        .iter()
-                        .any(|text| !text.is_empty() && wanted.is_found_in(text));
-                let place =
+                let is_in = |text: &str| !text.is_empty() && wanted.is_found_in(text);
+                let is_elsewhere =
+                    !wanted.is_whole_cause() && (is_in(&failure.message) || is_in(&failure.text));
+                let note =
                     if is_elsewhere { ", which is in the output but names no error" } else { "" };
-                format!(
-                    "it wants a message that matches /{}/{place}, and this is {cause}",
-                    wanted.text()
-                )
+                let wanted = wanted.text();
+                format!("it wants a message that matches /{wanted}/{note}, and this is {cause}")
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::model::{Failure, TestId};
 const FEW: usize = 8;
 
 pub struct Index<'a> {
-    rules: &'a [Rule],
+    pub(crate) rules: &'a [Rule],
     /// Keys are known by the number of their first rule.
     several: HashMap<usize, Entries>,
     /// A literal key stands under each name that it could end in.
@@ -98,6 +98,10 @@ impl<'a> Index<'a> {
             }
             None => all.clone(),
         })
+    }
+
+    pub fn rules_at(&self, numbers: Vec<usize>) -> Vec<&'a Rule> {
+        numbers.into_iter().map(|number| &self.rules[number]).collect()
     }
 
     fn pick(&self, id: &TestId, of_several: impl Fn(&Entries) -> Vec<usize>) -> Vec<usize> {

@@ -12,7 +12,6 @@ use super::pattern::{Expression, KeyPattern};
 use super::source::{Source, pointer};
 use super::{Fault, List, Rule, validate};
 use crate::duration::Time;
-use crate::error::Error;
 use crate::model::Kind;
 use crate::text::{nearest, printable};
 
@@ -40,12 +39,8 @@ impl Diagnostic {
     pub fn show(&self, file: &str) -> String {
         let Self { line, column, problem, fix, .. } = self;
         let level = if self.severity == Severity::Warning { "warning" } else { "error" };
-        let place = printable(file);
-        format!(
-            "{place}:{line}:{column}: {level}: {}\n  fix: {}",
-            printable(problem),
-            printable(fix)
-        )
+        let [file, problem, fix] = [file, problem, fix].map(printable);
+        format!("{file}:{line}:{column}: {level}: {problem}\n  fix: {fix}")
     }
 }
 
@@ -55,22 +50,18 @@ pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Diagnost
     let list = value.and_then(|value| {
         let before = source.findings.len();
         validate::against_schema(&value, &mut source);
-        match serde_json::from_value(value) {
-            Ok(file) => return Some(compile(file, today, &mut source)),
-            Err(_) if source.findings.len() > before => {}
-            Err(error) => source.report_value(
-                Severity::Broken,
-                "",
-                error.to_string(),
-                "write counts as whole numbers that fit in 32 bits",
-            ),
-        }
-        None
+        let file = serde_json::from_value(value).inspect_err(|error| {
+            if source.findings.len() == before {
+                let fix = "write counts as whole numbers that fit in 32 bits";
+                source.reject("", &error.to_string(), fix);
+            }
+        });
+        Some(compile(file.ok()?, today, &mut source))
     });
+    let list = list.filter(|_| source.is_usable());
     let mut findings = source.findings;
     findings.sort_by_key(|finding| (finding.line, finding.column));
-    let usable = findings.iter().all(|finding| finding.severity != Severity::Broken);
-    (list.filter(|_| usable), findings)
+    (list, findings)
 }
 
 fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> List {
@@ -92,39 +83,25 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
             let category = &entry.category;
             if !file.categories.contains_key(category) {
                 let defined = file.categories.keys().map(String::as_str);
-                let meant = (source.findings.len() < MOST_HINTS)
-                    .then(|| nearest(category, defined))
-                    .flatten();
-                let fix = meant.map_or("describe it under \"categories\"".into(), |name| {
-                    format!("did you mean {name:?}?")
-                });
-                let place = if is_short { path.clone() } else { format!("{path}/category") };
-                source.report_value(
-                    Severity::Broken,
-                    &place,
-                    format!("the category {category:?} is not defined"),
-                    fix,
-                );
+                let may_hint = source.findings.len() < MOST_HINTS;
+                let fix = match may_hint.then(|| nearest(category, defined)).flatten() {
+                    Some(name) => format!("did you mean {name:?}?"),
+                    None => "describe it under \"categories\"".into(),
+                };
+                let path = if is_short { path.clone() } else { format!("{path}/category") };
+                source.reject(&path, &format!("the category {category:?} is not defined"), &fix);
             }
             used.insert(category.clone());
             if let Some(day) = entry.expires.filter(|day| today.is_some_and(|today| today > *day)) {
                 let problem = format!("the entry for {key:?} expired after {day}");
-                let fix = format!(
-                    "see whether {} still holds, then renew or remove it",
-                    entry.issue.as_ref().unwrap_or(category)
-                );
-                source.report_value(Severity::Warning, &format!("{path}/expires"), problem, fix);
+                let reason = entry.issue.as_ref().unwrap_or(category);
+                let fix = format!("see whether {reason} still holds, then renew or remove it");
+                let offset = source.value_offset(&format!("{path}/expires"));
+                source.report(Severity::Warning, offset, &problem, &fix);
             }
-            let rule = compile_rule(&key, entry, (&key_path, &path), &mut messages, source);
-            let (owner, issue) = match file.categories.get(&rule.entry.category) {
-                Some(Category::Detailed { owner, issue, .. }) => {
-                    (owner.as_deref(), issue.as_deref())
-                }
-                _ => (None, None),
-            };
-            let (owner, issue) =
-                (owner.map(Arc::from), rule.issue.clone().or(issue.map(Arc::from)));
-            rules.push(Rule { position, owner, issue, ..rule });
+            let category = file.categories.get(category);
+            let rule = compile_rule(&key, entry, category, &path, &mut messages, source);
+            rules.push(Rule { position, ..rule });
             paths.push(path);
         }
     }
@@ -133,11 +110,12 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
         categories.iter().filter(|name| !used.contains(*name)).cloned().collect();
     for name in &orphan_categories {
         let problem = format!("no entry uses the category {name:?}");
-        source.report_name(Severity::Untidy, &pointer("/categories", name), problem, "remove it");
+        let offset = source.name_offset(&pointer("/categories", name));
+        source.report(Severity::Untidy, offset, &problem, "remove it");
     }
     // An entry with a broken field would look broader than it is.
-    let is_usable = source.findings.iter().all(|finding| finding.severity != Severity::Broken);
-    let faults = if is_usable { report_breadth(&rules, &paths, source) } else { Vec::new() };
+    let faults =
+        if source.is_usable() { report_breadth(&rules, &paths, source) } else { Vec::new() };
     List { rules, categories, orphan_categories, faults }
 }
 
@@ -149,7 +127,7 @@ fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<
             faults.push(Fault { problem: problem.clone(), keys });
         }
         let severity = if is_fault { Severity::Untidy } else { Severity::Warning };
-        source.report_name(severity, path, problem, fix);
+        source.report(severity, source.name_offset(path), &problem, fix);
     };
     for (rule, path) in rules.iter().zip(paths) {
         let (key, any_message) = (&rule.key, rule.wants_any_message());
@@ -163,12 +141,11 @@ fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<
             };
             report(!is_bounded, path, &[rule], format!("the key {key:?} matches any test"), fix);
         }
-        if let Some(message) = rule.entry.message.as_ref().filter(|_| any_message) {
+        let Some(message) = &rule.entry.message else { continue };
+        if any_message {
             let problem = format!("the message /{message}/ of {key:?} matches any failure");
             report(true, &format!("{path}/message"), &[rule], problem, "quote the error");
-        } else if let Some(message) =
-            rule.entry.message.as_ref().filter(|_| rule.wants_generic_words())
-        {
+        } else if rule.wants_generic_words() {
             let problem = format!(
                 "the message /{message}/ of {key:?} has only a framework's words, which fit unrelated failures"
             );
@@ -195,7 +172,8 @@ fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<
 fn compile_rule(
     key: &str,
     entry: Entry,
-    (key_path, path): (&str, &str),
+    category: Option<&Category>,
+    path: &str,
     messages: &mut HashMap<String, Arc<Expression>>,
     source: &mut Source,
 ) -> Rule {
@@ -207,62 +185,48 @@ fn compile_rule(
     };
     let pattern = match entry.matching {
         Matching::Literal => None,
-        Matching::Glob => Some(Ok(KeyPattern::glob(dotted.as_deref().unwrap_or(key)))),
-        Matching::Regex => Some(KeyPattern::regex(key)),
+        Matching::Glob => Some(KeyPattern::glob(dotted.as_deref().unwrap_or(key))),
+        Matching::Regex => {
+            let offset = source.name_offset(&pointer("/tests", key));
+            let report =
+                |error| source.report(Severity::Broken, offset, &format!("{error}"), ESCAPE);
+            KeyPattern::regex(key).map_err(report).ok()
+        }
     };
-    let pattern = pattern.and_then(|compiled| {
-        compiled
-            .map_err(|problem| source.report_name(Severity::Broken, key_path, problem, ESCAPE))
-            .ok()
-    });
     let message = entry.message.as_ref().and_then(|wanted| {
         if !messages.contains_key(wanted) {
-            let report = |problem| {
-                source.report_value(Severity::Broken, &format!("{path}/message"), problem, ESCAPE)
-            };
-            messages
-                .insert(wanted.clone(), Arc::new(Expression::new(wanted).map_err(report).ok()?));
+            let parsed =
+                source.check(Expression::new(wanted), &format!("{path}/message"), ESCAPE)?;
+            messages.insert(wanted.clone(), Arc::new(parsed));
         }
         messages.get(wanted).cloned()
     });
     let mut conditions = Vec::new();
     for (fact, wanted) in &entry.when {
-        match Condition::new(fact, wanted) {
-            Ok(condition) => conditions.push(condition),
-            Err(problem) => {
-                let fix = "write a value, or comparisons like \">=2.16,<2.17\"";
-                source.report_value(
-                    Severity::Broken,
-                    &pointer(&format!("{path}/when"), fact),
-                    problem,
-                    fix,
-                );
-            }
-        }
+        let path = pointer(&format!("{path}/when"), fact);
+        let fix = "write a value, or comparisons like \">=2.16,<2.17\"";
+        conditions.extend(source.check(Condition::new(fact, wanted), &path, fix));
     }
     let short_limit = entry.timeout.as_ref().and_then(|written| {
-        let limit = match entry.kind {
-            Some(Kind::Timeout) => written
-                .parse()
-                .map_err(|problem: Error| (problem.to_string(), "give a number and a unit")),
-            _ => Err((
-                "only a known hang can have a \"timeout\"".to_owned(),
-                "add \"kind\": \"timeout\"",
-            )),
-        };
-        let report = |(problem, fix)| {
-            source.report_value(Severity::Broken, &format!("{path}/timeout"), problem, fix)
-        };
-        limit.map(|Time(limit)| limit).map_err(report).ok()
+        let path = format!("{path}/timeout");
+        if entry.kind != Some(Kind::Timeout) {
+            let problem = "only a known hang can have a \"timeout\"";
+            source.reject(&path, problem, "add \"kind\": \"timeout\"");
+            return None;
+        }
+        source.check(written.parse(), &path, "give a number and a unit").map(|Time(limit)| limit)
     });
-    let (key, issue) = (key.to_owned(), entry.issue.as_deref().map(Arc::from));
+    let (owner, issue) = match category {
+        Some(Category::Detailed { owner, issue, .. }) => (owner.as_deref(), issue.as_deref()),
+        _ => (None, None),
+    };
     Rule {
-        key,
+        key: key.to_owned(),
         recorded_key,
         position: 0,
+        owner: owner.map(Arc::from),
+        issue: entry.issue.as_deref().or(issue).map(Arc::from),
         entry,
-        owner: None,
-        issue,
         short_limit,
         pattern,
         message,

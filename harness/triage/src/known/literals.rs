@@ -34,9 +34,9 @@ impl Prefilter {
         };
         for (number, choices) in &patterns {
             match choices.iter().min_by_key(rarity) {
-                Some(choice) => choice
-                    .iter()
-                    .for_each(|literal| by_literal.entry(literal).or_default().push(*number)),
+                Some(choice) => {
+                    choice.iter().for_each(|text| by_literal.entry(text).or_default().push(*number))
+                }
                 None => without_literal.push(*number),
             }
         }
@@ -46,11 +46,8 @@ impl Prefilter {
             .ascii_case_insensitive(true)
             .kind(is_small.then_some(AhoCorasickKind::DFA))
             .build(by_literal.keys());
-        Self {
-            literals: literals.expect("lists are of limited size"),
-            by_literal: by_literal.into_values().collect(),
-            without_literal,
-        }
+        let literals = literals.expect("lists are of limited size");
+        Self { literals, by_literal: by_literal.into_values().collect(), without_literal }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -120,9 +117,8 @@ pub fn choices(pattern: &Hir) -> Vec<Choice> {
             let longest = |part| {
                 choices(part).into_iter().max_by_key(|choice| choice.iter().map(String::len).min())
             };
-            Vec::from_iter(
-                parts.iter().map(longest).collect::<Option<Vec<_>>>().map(|all| all.concat()),
-            )
+            let each: Option<Vec<_>> = parts.iter().map(longest).collect();
+            Vec::from_iter(each.map(|each| each.concat()))
         }
         (None, HirKind::Concat(parts)) => {
             let (mut found, mut run) = (Vec::new(), vec![String::new()]);

@@ -103,10 +103,8 @@ impl List {
 
     /// Each key's rules.
     pub fn by_key(&self) -> indexmap::IndexMap<&str, &[Rule]> {
-        self.rules
-            .chunk_by(|a, b| a.key == b.key)
-            .map(|rules| (rules[0].key.as_str(), rules))
-            .collect()
+        let keys = self.rules.chunk_by(|a, b| a.key == b.key);
+        keys.map(|rules| (rules[0].key.as_str(), rules)).collect()
     }
 }
 

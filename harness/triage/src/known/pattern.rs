@@ -37,12 +37,8 @@ impl Expression {
         })?;
         let mut literals = Vec::new();
         gather_literals(&parsed, &mut literals);
-        let expression = Self {
-            text: text.to_owned(),
-            literals,
-            uses: AtomicU32::new(0),
-            kept: Default::default(),
-        };
+        let (uses, kept) = Default::default();
+        let expression = Self { text: text.to_owned(), literals, uses, kept };
         // Counted repetition can make a short expression too large to compile.
         if text.contains('{') && expression.compile(false, false).is_none() {
             return Err(refuse("it repeats too much"));
@@ -58,10 +54,8 @@ impl Expression {
             let syntax = syntax::Config::new().unicode(unicode).utf8(unicode);
             Regex::builder().configure(engines).syntax(syntax).build(&self.text).ok()
         };
-        (for_ascii && self.text.is_ascii())
-            .then(|| compile(false))
-            .flatten()
-            .or_else(|| compile(true))
+        let is_ascii = for_ascii && self.text.is_ascii();
+        is_ascii.then(|| compile(false)).flatten().or_else(|| compile(true))
     }
 
     fn search<T: Default>(&self, text: &str, search: impl Fn(&Regex) -> T) -> T {
@@ -111,6 +105,11 @@ impl Expression {
         self.text == other.text
             || self.literals == [self.text.as_str()]
                 && other.literals.iter().any(|literal| literal.contains(&self.text))
+    }
+
+    /// Whether it must match an error's whole cause, like those that `update --add` writes.
+    pub fn is_whole_cause(&self) -> bool {
+        self.text.starts_with(crate::signature::WHOLE_CAUSE)
     }
 
     pub fn text(&self) -> &str {

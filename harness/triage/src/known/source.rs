@@ -3,10 +3,10 @@
 use foldhash::{HashMap, HashMapExt};
 use jsonc_parser::ast::Value as Node;
 use jsonc_parser::common::Ranged;
-use jsonc_parser::{CollectOptions, ParseOptions};
 use serde_json::Value;
 
 use super::lint::{Diagnostic, Severity};
+use crate::error::Result;
 use crate::text::Positions;
 
 pub struct Source<'a> {
@@ -20,6 +20,10 @@ pub fn pointer(parent: &str, name: &str) -> String {
     format!("{parent}/{}", name.replace('~', "~0").replace('/', "~1"))
 }
 
+pub fn syntax_tree(text: &str) -> Option<Node<'_>> {
+    jsonc_parser::parse_to_ast(text, &Default::default(), &Default::default()).ok()?.value
+}
+
 impl<'a> Source<'a> {
     pub fn parse(text: &'a str) -> (Self, Option<Value>) {
         let mut source =
@@ -27,14 +31,7 @@ impl<'a> Source<'a> {
         // serde_json judges the syntax, and limits the nesting. The second parser keeps places.
         let value =
             serde_json::from_str(text).inspect_err(|error| source.report_syntax(text, error)).ok();
-        if value.is_some()
-            && let Ok(parsed) = jsonc_parser::parse_to_ast(
-                text,
-                &CollectOptions::default(),
-                &ParseOptions::default(),
-            )
-            && let Some(root) = parsed.value
-        {
+        if let Some(root) = value.as_ref().and_then(|_| syntax_tree(text)) {
             source.walk(String::new(), root.start(), &root);
         }
         (source, value)
@@ -43,31 +40,25 @@ impl<'a> Source<'a> {
     fn report_syntax(&mut self, text: &str, error: &serde_json::Error) {
         let lines_before = text.split_inclusive('\n').take(error.line().saturating_sub(1));
         let line_start: usize = lines_before.map(str::len).sum();
-        let mut offset = (line_start + error.column().saturating_sub(1)).min(text.len());
-        while !text.is_char_boundary(offset) {
-            offset -= 1;
-        }
+        let offset = (line_start + error.column().saturating_sub(1)).min(text.len());
+        let offset = (0..=offset).rfind(|at| text.is_char_boundary(*at)).unwrap_or(0);
+        let (before, after) = (text[..offset].trim_end(), &text[offset..]);
+        let is_marker = |marker| text[line_start..].starts_with(marker);
         let description = error.to_string();
-        let mut problem = description.split(" at line ").next().unwrap_or_default();
-        let is_marker = ["<<<<<<<", "=======", ">>>>>>>"]
-            .iter()
-            .any(|marker| text[line_start..].starts_with(marker));
-        let fix = if is_marker {
-            problem = "a merge conflict marker";
-            "resolve the conflict"
-        } else if text[offset..].starts_with(['/', '#']) {
-            problem = "JSON has no comments";
-            "move the text to \"_comment\" or to a category"
-        } else if problem == "trailing comma" {
-            offset = text[..offset].rfind(',').unwrap_or(offset);
-            "remove it"
+        let (offset, problem, fix) = if ["<<<<<<<", "=======", ">>>>>>>"].into_iter().any(is_marker)
+        {
+            (offset, "a merge conflict marker", "resolve the conflict")
+        } else if after.starts_with(['/', '#']) {
+            (offset, "JSON has no comments", "move the text to \"_comment\" or to a category")
+        } else if error.is_syntax() && before.ends_with(',') && after.starts_with([']', '}']) {
+            (before.len() - 1, "trailing comma", "remove it")
         } else if text.trim().is_empty() {
-            problem = "the file is empty";
-            "start with {\"tests\": {}, \"categories\": {}}"
+            (offset, "the file is empty", "start with {\"tests\": {}, \"categories\": {}}")
         } else {
-            "correct the JSON here, or just before"
+            let problem = description.split(" at line ").next().unwrap_or_default();
+            (offset, problem, "correct the JSON here, or just before")
         };
-        self.report(Severity::Broken, offset, problem.to_owned(), fix.to_owned());
+        self.report(Severity::Broken, offset, problem, fix);
     }
 
     fn walk(&mut self, path: String, name_offset: usize, node: &Node) {
@@ -83,7 +74,7 @@ impl<'a> Source<'a> {
                             "/tests" => "remove one, or put both entries in one array",
                             _ => "remove one",
                         };
-                        self.report(Severity::Broken, offset, problem, fix.to_owned());
+                        self.report(Severity::Broken, offset, &problem, fix);
                     }
                     self.walk(pointer(&path, name), offset, &member.value);
                 }
@@ -98,38 +89,31 @@ impl<'a> Source<'a> {
         self.offsets.insert(path, (name_offset, node.start()));
     }
 
-    fn report(&mut self, severity: Severity, offset: usize, problem: String, fix: String) {
+    pub fn is_usable(&self) -> bool {
+        self.findings.iter().all(|finding| finding.severity != Severity::Broken)
+    }
+
+    pub fn name_offset(&self, path: &str) -> usize {
+        self.offsets.get(path).map_or(0, |offsets| offsets.0)
+    }
+
+    pub fn value_offset(&self, path: &str) -> usize {
+        self.offsets.get(path).map_or(0, |offsets| offsets.1)
+    }
+
+    pub fn report(&mut self, severity: Severity, offset: usize, problem: &str, fix: &str) {
         let (line, column) = self.positions.of(offset);
+        let (problem, fix) = (problem.to_owned(), fix.to_owned());
         self.findings.push(Diagnostic { line, column, severity, problem, fix });
     }
 
-    pub fn report_name(
-        &mut self,
-        severity: Severity,
-        path: &str,
-        problem: impl ToString,
-        fix: impl Into<String>,
-    ) {
-        self.report(
-            severity,
-            self.offsets.get(path).map_or(0, |offsets| offsets.0),
-            problem.to_string(),
-            fix.into(),
-        );
+    /// Reports that the value at `path` makes the list unusable.
+    pub fn reject(&mut self, path: &str, problem: &str, fix: &str) {
+        self.report(Severity::Broken, self.value_offset(path), problem, fix);
     }
 
-    pub fn report_value(
-        &mut self,
-        severity: Severity,
-        path: &str,
-        problem: impl ToString,
-        fix: impl Into<String>,
-    ) {
-        self.report(
-            severity,
-            self.offsets.get(path).map_or(0, |offsets| offsets.1),
-            problem.to_string(),
-            fix.into(),
-        );
+    /// Rejects the value at `path` if it could not be parsed.
+    pub fn check<T>(&mut self, parsed: Result<T>, path: &str, fix: &str) -> Option<T> {
+        parsed.inspect_err(|error| self.reject(path, &error.to_string(), fix)).ok()
     }
 }

@@ -32,14 +32,15 @@ fn check_count(entry: &Value, path: &str, source: &mut Source) {
     if count.as_f64().is_some_and(|count| count >= 0.0 && count.fract() == 0.0)
         && count.as_u64().is_none_or(|count| count > u32::MAX.into())
     {
-        let (problem, fix) = (format!("{count} is no count"), "write a whole number, like 2");
-        source.report_value(Broken, &format!("{path}/blocks"), problem, fix);
+        let problem = format!("{count} is no count");
+        source.reject(&format!("{path}/blocks"), &problem, "write a whole number, like 2");
     }
 }
 
 fn explain(error: &ValidationError, schema: &Value, source: &mut Source) {
     let path = error.instance_path().as_str();
     let value = shortened(&error.instance().to_string(), 60);
+    let wrong_type = format!("{value} has the wrong type");
     match error.kind() {
         Problem::AnyOf { context } => {
             // The user meant the alternative that has the value's own type.
@@ -52,46 +53,33 @@ fn explain(error: &ValidationError, schema: &Value, source: &mut Source) {
             let meant = context.iter().find(|errors| {
                 !errors.iter().any(is_wrong_type) || errors.iter().any(names_values)
             });
-            match meant {
-                Some(errors) => errors
-                    .iter()
-                    .filter(|inner| !is_wrong_type(inner))
-                    .for_each(|inner| explain(inner, schema, source)),
-                None => source.report_value(
-                    Broken,
-                    path,
-                    format!("{value} has the wrong type"),
-                    alternatives(path),
-                ),
+            let Some(errors) = meant else {
+                return source.reject(path, &wrong_type, alternatives(path));
+            };
+            for inner in errors.iter().filter(|inner| !is_wrong_type(inner)) {
+                explain(inner, schema, source);
             }
         }
         Problem::AdditionalProperties { unexpected } => {
             for name in unexpected {
+                let offset = source.name_offset(&pointer(path, name));
                 let fix = suggest(name, fields_at(path, schema));
-                source.report_name(
-                    Broken,
-                    &pointer(path, name),
-                    format!("there is no field {name:?}"),
-                    fix,
-                );
+                source.report(Broken, offset, &format!("there is no field {name:?}"), &fix);
             }
         }
         Problem::Required { property } => {
-            source.report_value(Broken, path, format!("the field {property} is missing"), "add it")
+            source.reject(path, &format!("the field {property} is missing"), "add it")
         }
         Problem::Enum { options } => {
             let valid = options.as_array().into_iter().flatten().filter_map(Value::as_str);
             let fix = suggest(error.instance().as_str().unwrap_or(""), valid);
-            source.report_value(Broken, path, format!("{value} is not allowed here"), fix);
+            source.reject(path, &format!("{value} is not allowed here"), &fix);
         }
-        Problem::Format { .. } => source.report_value(
-            Broken,
-            path,
-            format!("{value} is not a date"),
-            "write it as YYYY-MM-DD",
-        ),
+        Problem::Format { .. } => {
+            source.reject(path, &format!("{value} is not a date"), "write it as YYYY-MM-DD")
+        }
         Problem::MinItems { .. } => {
-            source.report_value(Broken, path, "the array is empty", "fill it, or remove the field")
+            source.reject(path, "the array is empty", "fill it, or remove the field")
         }
         Problem::Type { .. } if matches!(path, "" | "/tests" | "/categories") => {
             let fix = match path {
@@ -103,16 +91,12 @@ fn explain(error: &ValidationError, schema: &Value, source: &mut Source) {
                 }
                 _ => r#"give an object with "tests" and "categories""#,
             };
-            source.report_value(Broken, path, format!("{value} is not an object"), fix);
+            source.reject(path, &format!("{value} is not an object"), fix);
         }
         Problem::Type { kind: TypeKind::Single(wanted) } => {
-            let fix = format!("give a value of the type {wanted}");
-            source.report_value(Broken, path, format!("{value} has the wrong type"), fix);
+            source.reject(path, &wrong_type, &format!("give a value of the type {wanted}"))
         }
-        _ => {
-            let problem = error.masked_with(value).to_string();
-            source.report_value(Broken, path, problem, "change the value to fit");
-        }
+        _ => source.reject(path, &error.masked_with(value).to_string(), "change the value to fit"),
     }
 }
 
@@ -130,9 +114,6 @@ fn fields_at<'a>(path: &str, schema: &'a Value) -> impl Iterator<Item = &'a str>
         Some(_) => "/$defs/Category/anyOf/1/properties",
         None => "/properties",
     };
-    schema
-        .pointer(place)
-        .and_then(Value::as_object)
-        .into_iter()
-        .flat_map(|fields| fields.keys().map(String::as_str))
+    let fields = schema.pointer(place).and_then(Value::as_object);
+    fields.into_iter().flat_map(|fields| fields.keys().map(String::as_str))
 }

@@ -19,6 +19,7 @@ pub use gap::{Gap, GapKind, Gaps};
 pub use producer::{Dialect, Producer, RunOptions};
 pub use shard::Shard;
 
+use crate::error::Result;
 use crate::{repeats, secrets, text};
 
 pub type Facts = BTreeMap<String, String>;
@@ -50,9 +51,9 @@ pub fn defining_facts() -> impl Iterator<Item = &'static str> {
     PLATFORM_FACTS.into_iter().chain([COMMIT])
 }
 
-pub fn parse_fact(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) =
-        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("expected KEY=VALUE")?;
+pub fn parse_fact(text: &str) -> Result<(String, String)> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    let (key, value) = pair.ok_or_else(|| error!(Usage, "expected KEY=VALUE"))?;
     Ok((key.to_owned(), value.to_owned()))
 }
 
@@ -113,6 +114,11 @@ impl Kind {
         Self::ALL.into_iter().find(|kind| kind.name() == name)
     }
 
+    /// Whether the test was stopped, or never started, and so could not report an error itself.
+    pub fn is_cut_off(self) -> bool {
+        matches!(self, Self::Timeout | Self::Crash | Self::NotStarted)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Failure => "failure",
@@ -145,14 +151,8 @@ impl Failure {
     pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Arc<Self> {
         let plain = |text: &str| -> Box<str> { secrets::hide(&text::plain(text)).into() };
         let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
-        Arc::new(Self {
-            kind,
-            message,
-            text,
-            excusable: true,
-            further: Vec::new(),
-            is_summary: false,
-        })
+        let further = Vec::new();
+        Arc::new(Self { kind, message, text, excusable: true, further, is_summary: false })
     }
 
     /// This failure and the further ones. Each needs an entry that fits it.

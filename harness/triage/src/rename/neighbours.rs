@@ -55,7 +55,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(crate::seeded(256))]
 
         #[test]
         fn every_neighbour_is_kept(keys in prop::collection::vec("[ab]{0,12}", 1..4), names in prop::collection::vec("[ab]{0,12}", 0..60), backwards: bool) {

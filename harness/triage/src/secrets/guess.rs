@@ -3,68 +3,21 @@
 /// Within any word of a name.
 const STEMS: [&str; 5] = ["TOKEN", "SECRET", "PASSW", "PASSPHRASE", "CREDENTIAL"];
 /// As the last word of a name.
-const LAST_WORDS: [&str; 8] =
-    ["PASS", "PWD", "PAT", "AUTH", "AUTHORIZATION", "CREDS", "COOKIE", "DSN"];
+const LAST_WORDS: &str = "PASS PWD PAT AUTH AUTHORIZATION CREDS COOKIE DSN";
 /// A name that ends in one of these is of a setting about a secret.
-const SETTINGS: [&str; 24] = [
-    "FILE",
-    "FILES",
-    "PATH",
-    "DIR",
-    "FOLDER",
-    "NAME",
-    "TYPE",
-    "SIZE",
-    "LENGTH",
-    "COUNT",
-    "LIMIT",
-    "SOCK",
-    "HELPER",
-    "MODE",
-    "METHOD",
-    "PROVIDER",
-    "USER",
-    "USERNAME",
-    "HOST",
-    "ENDPOINT",
-    "ALGORITHM",
-    "FORMAT",
-    "TIMEOUT",
-    "PREFIX",
-];
+const SETTINGS: &str = "FILE FILES PATH DIR FOLDER NAME TYPE SIZE LENGTH COUNT LIMIT SOCK HELPER \
+    MODE METHOD PROVIDER USER USERNAME HOST ENDPOINT ALGORITHM FORMAT TIMEOUT PREFIX";
 /// With one of these before it, no word names a credential.
-const HARMLESS: [&str; 7] = ["EOS", "BOS", "PAD", "MAX", "NUM", "NO", "USE"];
+const HARMLESS: &str = "EOS BOS PAD MAX NUM NO USE";
 /// A key of these kinds is an identifier, while a `PROJECT_TOKEN` or a `CACHE_PASSWORD` is secret.
-const HARMLESS_KEYS: [&str; 10] = [
-    "CACHE",
-    "CONFIG",
-    "PUBLIC",
-    "SORT",
-    "PARTITION",
-    "PROJECT",
-    "STEP",
-    "GROUP",
-    "PLAN",
-    "DISPATCH",
-];
+const HARMLESS_KEYS: &str = "CACHE CONFIG PUBLIC SORT PARTITION PROJECT STEP GROUP PLAN DISPATCH";
 /// In running text, a key is a dictionary's and a token a parser's, unless it is of these kinds.
-const KINDS: [&str; 15] = [
-    "API",
-    "ACCESS",
-    "SECRET",
-    "PRIVATE",
-    "AUTH",
-    "LICENSE",
-    "SIGNING",
-    "ENCRYPTION",
-    "ACCOUNT",
-    "REFRESH",
-    "SESSION",
-    "BEARER",
-    "DEPLOY",
-    "HF",
-    "GITHUB",
-];
+const KINDS: &str = "API ACCESS SECRET PRIVATE AUTH LICENSE SIGNING ENCRYPTION ACCOUNT REFRESH \
+    SESSION BEARER DEPLOY HF GITHUB";
+
+fn is_in(list: &str, word: &str) -> bool {
+    list.split(' ').any(|listed| listed == word)
+}
 
 /// The words of `snake_case`, `kebab-case` or `camelCase`, in capitals.
 fn words(name: &str) -> Vec<String> {
@@ -89,15 +42,15 @@ fn is_key(word: &str) -> bool {
 /// Of a variable, a fact or an option.
 pub fn is_secret_name(name: &str) -> bool {
     let words = words(name);
-    let Some(last) = words.last().filter(|last| !SETTINGS.contains(&last.as_str())) else {
+    let Some(last) = words.last().filter(|last| !is_in(SETTINGS, last)) else {
         return false;
     };
     let is_secret = |(place, word): (usize, &String)| {
         let before = place.checked_sub(1).map_or("", |place| &words[place]);
-        (has_stem(word) || word == "WEBHOOK" || is_key(word) && !HARMLESS_KEYS.contains(&before))
-            && !HARMLESS.contains(&before)
+        (has_stem(word) || word == "WEBHOOK" || is_key(word) && !is_in(HARMLESS_KEYS, before))
+            && !is_in(HARMLESS, before)
     };
-    words.iter().enumerate().any(is_secret) || LAST_WORDS.contains(&&**last) && name != "PWD"
+    words.iter().enumerate().any(is_secret) || is_in(LAST_WORDS, last) && name != "PWD"
 }
 
 /// Whether letter case and digits change more often than they do in words.
@@ -181,8 +134,8 @@ pub fn is_assigned_secret(name: &str, value: &str) -> bool {
         [] => return false,
     };
     let is_clearly_named = match last {
-        "KEY" => KINDS.contains(&kind),
-        "TOKEN" => KINDS.contains(&kind) || is_variable,
+        "KEY" => is_in(KINDS, kind),
+        "TOKEN" => is_in(KINDS, kind) || is_variable,
         _ => has_stem(last) && last != "TOKENS" || last == "APIKEY",
     };
     match is_clearly_named {

@@ -194,6 +194,10 @@ pub fn find(text: &[u8], scope: Scope, spans: &mut Spans) {
     spans.extend(tokens);
 }
 
+fn is_dense(text: &[u8]) -> bool {
+    looks_random(text) && has_both_cases(text)
+}
+
 /// A token with a vendor's prefix, or its parts if it is wrapped over lines.
 fn token(text: &[u8], found: &Captures) -> Spans {
     static NEXT_LINE: LazyLock<Regex> = LazyLock::new(|| {
@@ -203,13 +207,9 @@ fn token(text: &[u8], found: &Captures) -> Spans {
     let (whole, is_common) = (found.get_match().range(), COMMON_PREFIXES.contains(&&found[1]));
     let (mut body, mut parts) = (found[2].to_vec(), Vec::from([whole.clone()]));
     let starts_word = !text[..whole.start].last().is_some_and(u8::is_ascii_alphanumeric);
-    let is_dense = |part: &[u8]| looks_random(part) && has_both_cases(part);
     let changes_case = |part: &[u8]| {
-        let pairs = part.windows(2);
-        4 * pairs
-            .filter(|pair| pair[0].is_ascii_uppercase() != pair[1].is_ascii_uppercase())
-            .count()
-            > part.len()
+        let differs = |pair: &&[u8]| pair[0].is_ascii_uppercase() != pair[1].is_ascii_uppercase();
+        4 * part.windows(2).filter(differs).count() > part.len()
     };
     let mut end = whole.end;
     while let Some(next) = NEXT_LINE.captures(&text[end..]).and_then(|line| line.get(1)) {
@@ -244,10 +244,8 @@ fn other_pieces(text: &[u8], tokens: &Spans) -> Spans {
     const MOST_TOKENS: usize = 64;
     let (mut values, mut spans) = (Values::default(), Spans::new());
     let parts = tokens.iter().flat_map(|token| text[token.clone()].split(|byte| *byte == b'.'));
-    for part in parts
-        .filter(|part| part.len() >= 8 && (looks_random(part) || has_both_cases(part)))
-        .take(MOST_TOKENS)
-    {
+    let is_telling = |part: &&[u8]| part.len() >= 8 && (looks_random(part) || has_both_cases(part));
+    for part in parts.filter(is_telling).take(MOST_TOKENS) {
         values.add(&String::from_utf8_lossy(part), Scope::Text);
     }
     values.find(text, Scope::Text, &mut spans);
@@ -282,8 +280,8 @@ fn private_keys(text: &[u8], marks: &[(bool, Range<usize>)]) -> Spans {
         };
         let runs = BASE64.captures_iter(&text[range.clone()]).filter_map(|run| run.get(1));
         let is_key = |run: &[u8]| {
-            run.len() >= 16 && (is_closed || looks_random(run) && has_both_cases(run))
-                || is_closed && (run.ends_with(b"=") || looks_random(run) && has_both_cases(run))
+            run.len() >= 16 && (is_closed || is_dense(run))
+                || is_closed && (run.ends_with(b"=") || is_dense(run))
         };
         let keys = runs.filter(|run| is_key(run.as_bytes()));
         spans.extend(keys.map(|run| range.start + run.start()..range.start + run.end()));

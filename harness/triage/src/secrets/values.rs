@@ -217,11 +217,8 @@ impl Form {
             (whole.start, found.start) = (piece.start, found.start - piece.len());
             pieces.push(piece);
         }
-        if self.is_revealed_by(&secret[found], stands_alone(text, &whole)) {
-            pieces
-        } else {
-            Vec::new()
-        }
+        let is_revealed = self.is_revealed_by(&secret[found], stands_alone(text, &whole));
+        if is_revealed { pieces } else { Vec::new() }
     }
 
     /// Hashes and numbers are everywhere, and so are the words of a passphrase.

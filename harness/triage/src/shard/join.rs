@@ -30,17 +30,13 @@ pub fn check_fit(runs: &mut [Run]) -> Result<usize> {
     }
     // A shard that could not list its tests has another plan, and says why itself.
     let planned: Vec<_> =
-        shards.iter().map(|(run, _)| *run).filter(|run| is_planned(run)).collect();
+        shards.iter().map(|(run, _)| *run).filter(|run| run.plan.is_some()).collect();
     for pair in planned.windows(2) {
         if let Some(what) = difference(pair[0], pair[1]) {
             return refuse(pair[0], pair[1], format!("do not match: {what}"));
         }
     }
     Ok(shards.first().map_or(1, |(_, shard)| shard.count))
-}
-
-fn is_planned(run: &Run) -> bool {
-    run.plan.is_some()
 }
 
 fn difference(a: &Run, b: &Run) -> Option<String> {
@@ -107,7 +103,7 @@ pub fn join(shards: Vec<Run>) -> (Run, BTreeSet<String>) {
         let index = shard.shard.map_or(0, |shard| shard.index);
         let placed = |gap: Gap| gap.prefixed(&format!("shard {index}"));
         let unlisted = || placed(GapKind::MissingShard.gap("it could not list all its tests"));
-        run.problems.extend((!is_planned(&shard)).then(unlisted));
+        run.problems.extend(shard.plan.is_none().then(unlisted));
         run.problems.extend(shard.problems.into_iter().map(placed));
         for left in shard.left_out {
             if !run.left_out.contains(&left) {

@@ -1,7 +1,7 @@
 //! One run in several parts.
 
-pub mod join;
-pub mod split;
+mod join;
+mod split;
 
 use foldhash::HashSet;
 use indexmap::IndexMap;
@@ -85,9 +85,8 @@ fn shortfalls(set: &[&mut Run]) -> Vec<Gap> {
     for suite in set.iter().flat_map(|run| &run.suites) {
         let (minimum, ran) = suites.entry(suite.label().unwrap_or_default()).or_default();
         *minimum = suite.minimum;
-        ran.extend(
-            suite.results.iter().filter(|(_, result)| result.outcome.ran()).map(|(id, _)| id),
-        );
+        let results = suite.results.iter().filter(|(_, result)| result.outcome.ran());
+        ran.extend(results.map(|(id, _)| id));
     }
     let short = suites.iter().filter(|(_, (minimum, ran))| ran.len() < *minimum);
     short

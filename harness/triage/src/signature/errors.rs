@@ -1,12 +1,12 @@
 //! Takes a failure apart into its own errors, and says which of them an expression names.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 
 use indexmap::IndexMap;
 
 use super::masks::{self, Numbers};
 use super::reading::{Reading, first_statement, says_nothing};
-use super::scan::{Finding, Scanned, Span, addresses, expressions};
+use super::scan::{Finding, Scanned, Span, addresses};
 use super::shorten::TOO_MUCH;
 use super::table::{self, Role};
 use crate::model::{Failure, Kind};
@@ -17,7 +17,7 @@ const LAST_WORDS: usize = 6;
 const MOST_ALIKE: usize = 8;
 const MOST_ERRORS: usize = 500;
 
-expressions! {
+regexes! {
     /// It says nothing without the code that it is about.
     BARE = r"^(?:AssertionError:?|(?:AssertionError: )?assert (?:False|0|None)|AssertionError: (?:False is not true|True is not false|(?:Scalars|Tensor-likes) are not .*!))$";
 }
@@ -51,15 +51,8 @@ pub struct Error<'a> {
 impl<'a> From<Finding<'a>> for Error<'a> {
     fn from(Finding { lines, code, evidence, spans, .. }: Finding<'a>) -> Self {
         let is_generic = code.is_none() && matches!(lines[..], [only] if BARE.is_match(only));
-        Self {
-            lines,
-            context: code.map(Context::Line),
-            is_ending: false,
-            is_generic,
-            lacks_exit_code: false,
-            evidence,
-            spans,
-        }
+        let (context, is_ending, lacks_exit_code) = (code.map(Context::Line), false, false);
+        Self { lines, context, is_ending, is_generic, lacks_exit_code, evidence, spans }
     }
 }
 
@@ -113,17 +106,14 @@ pub struct Errors<'a> {
 
 impl<'a> Errors<'a> {
     pub fn of(failure: &'a Failure) -> Self {
-        let Reading { mut scanned, mut reported, headline, is_log } = Reading::of(failure);
-        let is_cut_off = matches!(failure.kind, Kind::Timeout | Kind::Crash | Kind::NotStarted);
+        let Reading { mut scanned, reported, headline, is_log } = Reading::of(failure);
         if scanned.findings.len() > 1 || is_log || !scanned.words.is_empty() {
             scanned.findings.iter_mut().for_each(recognise);
         }
         let mut ending = None;
-        if is_cut_off {
-            ending = reported
-                .take()
-                .filter(|_| !is_exit(headline))
-                .map(|at| scanned.findings.remove(at));
+        if failure.kind.is_cut_off() {
+            let is_exit = table::role(headline) == Some(Role::Exit);
+            ending = reported.filter(|_| !is_exit).map(|at| scanned.findings.remove(at));
             let is_signal = |finding: &mut Finding| finding.role == Role::Signal;
             for signal in scanned.findings.extract_if(.., is_signal) {
                 match &mut ending {
@@ -181,15 +171,8 @@ impl<'a> Errors<'a> {
             main = (!is_log || all[0].is_generic).then_some(0);
         }
         let follow_ons = follow_ons.into_iter().map(Error::from).collect();
-        Self {
-            all,
-            is_follow_on,
-            failure,
-            follow_ons,
-            words,
-            has_last_words: after_errors.is_some(),
-            main,
-        }
+        let has_last_words = after_errors.is_some();
+        Self { all, is_follow_on, failure, follow_ons, words, has_last_words, main }
     }
 
     /// The texts that an added entry of error `at` is held against: its cause, alone and in context.
@@ -248,17 +231,11 @@ fn words_after<'a>(errors: &[Error], words: &[&'a str], text: &str) -> Option<&'
     })
 }
 
-fn is_exit(headline: &str) -> bool {
-    table::role(headline) == Some(Role::Exit)
-}
-
 /// The table knows the errors that follow from others, in whatever they stand.
 fn recognise(finding: &mut Finding) {
     let first = finding.lines.first().copied().unwrap_or_default();
-    if finding.role != Role::Error
-        || first.starts_with("AssertionError")
-        || first.starts_with("assert ")
-    {
+    let is_assertion = first.starts_with("AssertionError") || first.starts_with("assert ");
+    if finding.role != Role::Error || is_assertion {
         return;
     }
     let reason = finding.lines.get(1).filter(|_| first.starts_with("terminate called"));
@@ -279,10 +256,8 @@ fn distinct(findings: Vec<Finding>) -> Vec<Error> {
         let [shape, masked] =
             [Numbers::Masked, Numbers::Kept].map(|numbers| masks::masked(&cause, "", numbers));
         match alike.entry(shape).or_default().entry((masked.len(), masked)) {
-            std::collections::btree_map::Entry::Vacant(place) => _ = place.insert(finding),
-            std::collections::btree_map::Entry::Occupied(mut place) => {
-                place.get_mut().absorb(finding)
-            }
+            Entry::Vacant(place) => _ = place.insert(finding),
+            Entry::Occupied(mut place) => place.get_mut().absorb(finding),
         }
     }
     let mut errors = Vec::new();

@@ -230,12 +230,10 @@ fn is_temporary(path: &str) -> bool {
             && !stem.is_empty()
             && stem.bytes().all(|c| matches!(c, b'a'..=b'z' | b'_' | b'-'))
     });
-    let is_source = [".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".py", ".rs"]
-        .iter()
-        .any(|end| name.ends_with(end));
-    let in_temporary = ["/tmp/", "/.tmp", "/pytest-of-", "/dev/shm/", "/var/folders/", "/torch_"]
-        .iter()
-        .any(|part| path.contains(part));
+    let sources = [".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".py", ".rs"];
+    let is_source = sources.iter().any(|end| name.ends_with(end));
+    let temporary = ["/tmp/", "/.tmp", "/pytest-of-", "/dev/shm/", "/var/folders/", "/torch_"];
+    let in_temporary = temporary.iter().any(|part| path.contains(part));
     let is_drawn = |part: &str| part.len() >= 9 && part.starts_with("tmp");
     (in_temporary || dir.split('/').chain([name]).any(is_drawn))
         && !is_fixed
@@ -300,12 +298,8 @@ fn at_most(most: u64) -> String {
     let digits = most.to_string();
     let shorter = (digits.len() > 1).then(|| format!(r"\d{{1,{}}}", digits.len() - 1));
     let lower = digits.bytes().enumerate().filter(|(_, digit)| *digit > b'0').map(|(at, digit)| {
-        format!(
-            "{}[0-{}]{}",
-            &digits[..at],
-            char::from(digit - 1),
-            r"\d".repeat(digits.len() - at - 1)
-        )
+        let any = r"\d".repeat(digits.len() - at - 1);
+        format!("{}[0-{}]{any}", &digits[..at], char::from(digit - 1))
     });
     shorter.into_iter().chain(lower).chain([digits.clone()]).collect::<Vec<_>>().join("|")
 }

@@ -6,7 +6,7 @@ mod masks;
 mod python;
 mod reading;
 mod scan;
-pub mod shorten;
+mod shorten;
 mod table;
 
 use std::sync::Arc;
@@ -32,7 +32,7 @@ const CAPTURED: &str = "----- Captured output -----";
 const LINES_BEFORE: usize = 5;
 const LINES_FROM_CAUSE: usize = 5;
 
-scan::expressions! {
+regexes! {
     TIMEOUT = r"^(?:timed out after (?:[0-9]+[a-z]+ ?)+|Timeout)$";
     OF_A_PROCESS = r"Expected (?:zero )?exit code .*but got|ProcessExitedException: |CalledProcessError: ";
 }
@@ -111,8 +111,7 @@ pub fn expression(id: &TestId, error: &Error) -> String {
 
 /// Where a Python test fails because a process of its own or a peer has, the cause is in what that printed.
 pub fn add_output(failure: &mut Arc<Failure>, output: impl FnOnce() -> String) {
-    let is_pythons = failure.text.starts_with("E   ") || failure.text.contains("\nE   ");
-    if is_pythons
+    if python::has_error_lines(&failure.text)
         && !failure.text.contains(CAPTURED)
         && (OF_A_PROCESS.is_match(&failure.message) || Errors::of(failure).is_follow_on)
     {

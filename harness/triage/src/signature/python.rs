@@ -1,14 +1,14 @@
 //! The exceptions in Python's tracebacks and in pytest's `E` lines.
 
 use super::lines::Line;
-use super::scan::{self, Finding, expressions};
+use super::scan::{self, Finding};
 use super::table::{self, Role};
 
 const TRACEBACK: &str = "Traceback (most recent call last):";
 /// In lines and in bytes.
 const ALWAYS_EXPLAINED: (usize, usize) = (6, 560);
 
-expressions! {
+regexes! {
     EXCEPTION = r"^[A-Za-z_][A-Za-z0-9_.<>]*(?::|$)";
     /// What code catches in order to raise a better error.
     LOOK_UP = r"^[A-Za-z_.]*(?:KeyError|IndexError|AttributeError|ImportError|ModuleNotFoundError|StopIteration|Empty|FileNotFoundError)(?::|$)";
@@ -50,6 +50,11 @@ fn inner<'a>(line: &Line<'a>) -> (usize, &'a str) {
         Some(rest) => (line.indentation + rest.len() - rest.trim_start().len(), rest.trim_start()),
         None => (line.indentation, line.text),
     }
+}
+
+/// Whether `text` has lines that pytest marks with `E`.
+pub fn has_error_lines(text: &str) -> bool {
+    text.starts_with("E   ") || text.contains("\nE   ")
 }
 
 fn starts_traceback(line: &Line) -> bool {
@@ -155,15 +160,12 @@ pub fn exception<'a>(
     });
     let mut finding = Finding::new(Role::Error, scan::statement(headline, rest));
     // PyTorch compares a rank's exit code like any other number.
-    let exit = finding
-        .lines
-        .iter()
-        .find(|line| line.starts_with("Expected") && line.contains("exit code"));
-    if let Some((line, found)) = exit.and_then(|line| Some((*line, table::find(line)?))) {
-        return Finding {
-            evidence: finding.lines,
-            ..Finding::new(found.row.role, vec![found.cause(line)])
-        };
+    let is_exit = |line: &&str| line.starts_with("Expected") && line.contains("exit code");
+    if let Some(line) = finding.lines.iter().copied().find(is_exit)
+        && let Some(found) = table::find(line)
+    {
+        let exit = Finding::new(found.row.role, vec![found.cause(line)]);
+        return Finding { evidence: finding.lines, ..exit };
     }
     if headline.contains("ChildFailedError") {
         finding.role = Role::Generic;
@@ -226,13 +228,9 @@ fn after_place(lines: &[Line], start: usize) -> Option<usize> {
 /// The line that pytest marks with `>`, or shows below a frame's place, but not in a checker.
 fn source_line<'a>(lines: &[Line<'a>]) -> Option<&'a str> {
     let shown = (0..lines.len()).rev().filter_map(|at| {
-        let in_frame = || {
-            lines[..at]
-                .last()
-                .filter(|place| place.indentation == 0 && place.text.contains(": in "))
-        };
+        let is_frame = |line: &Line| line.indentation == 0 && line.text.contains(": in ");
         let marked = lines[at].text.strip_prefix("> ").map(str::trim_start);
-        marked.or_else(|| in_frame().map(|_| lines[at].text))
+        marked.or_else(|| lines[..at].last().is_some_and(is_frame).then_some(lines[at].text))
     });
     let is_checkers = |code: &&str| code.starts_with("raise ") && code.contains("to_error(");
     shown.into_iter().find(|code| !code.is_empty() && !is_checkers(code))

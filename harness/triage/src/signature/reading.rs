@@ -2,11 +2,11 @@
 
 use super::lines::{self, Line};
 use super::python;
-use super::scan::{self, Finding, Scanned, Span, addresses, expressions};
+use super::scan::{self, Finding, Scanned, Span, addresses};
 use super::table::{self, Role};
 use crate::model::{Failure, Kind};
 
-expressions! {
+regexes! {
     /// Catch2's and Jest's words before an error.
     HEADING = r"^(?:FAILED:|due to (?:a fatal error condition|unexpected exception with messages?):|● Test suite failed to run)$";
     GTEST_PLACE = r"^(?:unknown file|[^ :]+\.[a-z]+:[0-9]+)(?:: Failure)?$";
@@ -28,8 +28,7 @@ impl<'a> Reading<'a> {
         let said = lines::of(message);
         let mut filled = said.iter().map(|line| line.text).filter(|line| !line.is_empty());
         let headline = without_phase(filled.next().unwrap_or(&message[..0]));
-        let is_cut_off = matches!(failure.kind, Kind::Timeout | Kind::Crash | Kind::NotStarted);
-        let is_marked = text.starts_with("E   ") || text.contains("\nE   ");
+        let is_marked = python::has_error_lines(text);
         let is_silent = || filled.clone().next().is_none() && says_nothing(headline);
         let is_pytests =
             is_marked && !headline.is_empty() && text.contains(headline) && headline != "Failed";
@@ -44,7 +43,7 @@ impl<'a> Reading<'a> {
             let scanned = Scanned { findings: vec![error], ..Scanned::default() };
             return Self { scanned, reported: Some(0), headline, is_log: false };
         }
-        let is_log = is_silent || is_cut_off && !is_pytests;
+        let is_log = is_silent || failure.kind.is_cut_off() && !is_pytests;
         let mut scanned = scan::scan(text, is_log);
         let mut reported = None;
         if is_silent {
@@ -95,11 +94,9 @@ fn join<'a>(findings: &mut Vec<Finding<'a>>, error: Finding<'a>, failure: &Failu
         words.is_some_and(|(_, words)| first.starts_with(words))
             || finding.lines.first().copied() == first.strip_prefix("Failed: ")
     };
-    let place = findings
-        .iter()
-        .position(states)
-        .or_else(|| findings.iter().rposition(has))
-        .or_else(|| findings.iter().rposition(is_flattened));
+    let last = |fits: &dyn Fn(&Finding) -> bool| findings.iter().rposition(fits);
+    let place =
+        findings.iter().position(states).or_else(|| last(&has).or_else(|| last(&is_flattened)));
     match place {
         Some(place) => findings[place].absorb(error),
         None => findings.push(error),
@@ -134,16 +131,14 @@ fn one_error<'a>(
     };
     let lines = || text.lines().map(str::trim);
     let first = text.trim_start().lines().next().unwrap_or_default();
+    let is_class = |word: &str| word.contains('.') || word.ends_with("Error");
     if said.len() > 1 && GTEST_PLACE.is_match(headline) {
         from(&mut said.iter().skip(1).map(|line| line.text))
     } else if HEADING.is_match(first) && (first != "FAILED:" || text.contains("\nat ")) {
         from(&mut lines())
     } else if memchr::memmem::find(text.as_bytes(), b" at ").is_some()
         && first.contains(headline)
-        && first
-            .split([':', ' '])
-            .next()
-            .is_some_and(|class| class.contains('.') || class.ends_with("Error"))
+        && first.split([':', ' ']).next().is_some_and(is_class)
         && text.lines().any(|line| line.starts_with(' ') && line.trim_start().starts_with("at "))
     {
         let mut error = from(&mut lines())?;

@@ -9,16 +9,7 @@ const LINES_KEPT: usize = 6;
 /// A row whose end is further away than this is taken to be one line.
 const LONGEST_EXTENT: usize = 500;
 
-macro_rules! expressions {
-    ($($(#[$about:meta])* $name:ident = $text:expr;)*) => {$(
-        $(#[$about])*
-        static $name: std::sync::LazyLock<regex::Regex> =
-            std::sync::LazyLock::new(|| regex::Regex::new($text).expect("valid"));
-    )*};
-}
-pub(super) use expressions;
-
-expressions! {
+regexes! {
     /// An error that any assertion could give, with other values at most, or whose values are cut short.
     ONLY_VALUES = r"^(?:AssertionError:? ?)?(?:$|(?:assert )?(?:not )?(?:[^A-Za-z]|True|False|None|tensor|nan|inf|is|not|in|less than|greater than|or equal to|true|false|unexpectedly)+$|(?:Scalars|Tensor-likes) are not |[A-Za-z]+ not raised)|^Failed: DID NOT RAISE|^assert .*[a-z0-9]\.\.\.[a-z0-9]";
     /// A line that explains the error before it, even in a log.

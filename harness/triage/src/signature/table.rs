@@ -296,8 +296,7 @@ pub fn role(line: &str) -> Option<Role> {
 }
 
 pub fn find(line: &str) -> Option<&'static Match> {
-    static COMPILED: LazyLock<Vec<OnceLock<Match>>> =
-        LazyLock::new(|| ROWS.iter().map(|_| OnceLock::new()).collect());
+    static COMPILED: [OnceLock<Match>; ROWS.len()] = [const { OnceLock::new() }; ROWS.len()];
     let number = number_of(line)?;
     Some(COMPILED[number].get_or_init(|| {
         let row = &ROWS[number];

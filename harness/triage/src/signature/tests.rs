@@ -20,8 +20,12 @@ fn signature(kind: Kind, message: &str, text: &str) -> String {
     Signature::of(&id(), &failure).text
 }
 
-fn log(text: &str) -> std::sync::Arc<Failure> {
-    Failure::new(Kind::Failure, "Failed", text)
+fn failure(message: impl AsRef<str>, text: impl AsRef<str>) -> Arc<Failure> {
+    Failure::new(Kind::Failure, message, text)
+}
+
+fn log(text: &str) -> Arc<Failure> {
+    failure("Failed", text)
 }
 
 fn rank(number: u32, error: &str) -> String {
@@ -33,87 +37,53 @@ fn rank(number: u32, error: &str) -> String {
 
 #[test]
 fn what_changes_between_runs_goes() {
-    for (error, masked) in [
-        (
-            "rank 12 and [rank3] and local_rank=0 lost",
-            "rank <n> and [rank<n>] and local_rank=<n> lost",
-        ),
-        ("ranks 0, 2, 3 never came", "ranks <n> never came"),
-        ("pid 4711 wrote to 0x7f3a9c001000, code 0x1f", "pid <n> wrote to <address>, code 0x1f"),
-        ("no '/tmp/tmpab_3x/store' in /build/.tmpQ1/a", "no '<tmp>' in <tmp>"),
-        ("no /tmp/pytest-of-me/pytest-3/t0/ring.xml", "no <folder>/ring.xml"),
-        (
-            "after 300.05 seconds, or 1m 30s, at 2026-12-25 10:00:01.5",
-            "after <time>, or <time>, at <time>",
-        ),
-        ("refused by 10.0.0.7:29500 on cuda:1", "refused by <address> on cuda:<n>"),
-        ("at node7:811:902 [3] in init.cc:1412", "at <rank> in init.cc:<n>"),
-        ("WorkNCCL(SeqNum=7, Timeout(ms)=600000)", "WorkNCCL(SeqNum=<n>, Timeout(ms)=<n>)"),
-        ("wanted 1.50 GiB, off by 0.00312", "wanted <size>, off by <n>"),
-        ("test_own_name is not test_own_name_2", "<test> is not test_own_name_2"),
-        (
-            "to 10.0.0.1<41321>, [10.0.0.1]:213 or (node-3, 29501)",
-            "to <address>, <address> or (<address>)",
-        ),
-        (
-            "to [fe80::1]:29500, peer 10.0.0.1<41321> or peer a.example<4132>",
-            "to <address>, peer <address> or peer <address>",
-        ),
-        (
-            "closed by peer [127.0.0.1]:36252 or peer [::1]:4018",
-            "closed by peer <address> or peer <address>",
-        ),
-        ("gpu-a1: rank 3@cn0412 on host alpha", "<host>: rank <n>@<host> on host <host>"),
-        (
-            "'2018-02-13T23:08:32Z' != '1h 5m' after 3s",
-            "'2018-02-13T23:08:32Z' != '1h 5m' after <time>",
-        ),
-        ("https://a.org/b/c is not tcp://n7:29500", "https://a.org/b/c is not tcp://<address>"),
-        ("[gpu-a1] no room on host memory", "[<host>] no room on host memory"),
-        ("test-12: no k_9f8e7d6c5b4a3928.bin", "test-12: no k_<id>.bin"),
-        ("float128: <Mock id='140234567891234'>", "float128: <Mock id='<address>'>"),
-        ("ring[4242]: [a7:77   :0] late", "ring[<n>]: <rank> late"),
-        (
-            "Tue Mar  5 10:00:01 2024, 2024/03/05 10:00:01 or 1712345678.1",
-            "<time>, <time> or <time>",
-        ),
-        ("E0312 10:01:02.123456  4242 a.cc:8] late", "<time> a.cc:<n>] late"),
-        (
-            "job 48113 on gpu-b12.example.org, host=alpha, node07",
-            "job <n> on <host>, host=<host>, <host>",
-        ),
-        (
-            "wrong on float32, on fp8, on sm_90 and on layer1",
-            "wrong on float32, on fp8, on sm_90 and on layer1",
-        ),
-        (
-            "node1: Test NCCL failure on CUDA device 1b000",
-            "<host>: Test NCCL failure on CUDA device <n>",
-        ),
-        (
-            "0 bytes is free, 3.06 MiB is free, 4 bytes read",
-            "<size> is free, <size> is free, 4 bytes read",
-        ),
-        ("0x3f800000 == 0x3f800001 in /app/tmpl/x.so", "0x3f800000 == 0x3f800001 in <folder>/x.so"),
-        (
-            "'<test_a.Comm...7f3a9c001000>' or <C at 0x7f...1000>",
-            "'<test_a.Comm<address>' or <C at <address>>",
-        ),
-        ("/home/me/a/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
-        ("/home/me/my copy/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
-        ("/tmp/x/t.c:4: main: bad", "<folder>/t.c:<n>: main: bad"),
-        ("src/a/t.c:4 cannot open /etc/a/t.h", "src/a/t.c:<n> cannot open /etc/a/t.h"),
-        (r"got '\x1b[0m' and '\033[1;31m'", r"got '\x1b[0m' and '\033[1;31m'"),
-        ("'2.10' != '2.4', exit code 10, 3 != 4", "'2.10' != '2.4', exit code 10, 3 != 4"),
-    ] {
+    // Each line is an error and its signature.
+    let cases = r"
+        rank 12 and [rank3] and local_rank=0 lost => rank <n> and [rank<n>] and local_rank=<n> lost
+        ranks 0, 2, 3 never came => ranks <n> never came
+        pid 4711 wrote to 0x7f3a9c001000, code 0x1f => pid <n> wrote to <address>, code 0x1f
+        no '/tmp/tmpab_3x/store' in /build/.tmpQ1/a => no '<tmp>' in <tmp>
+        no /tmp/pytest-of-me/pytest-3/t0/ring.xml => no <folder>/ring.xml
+        after 300.05 seconds, or 1m 30s, at 2026-12-25 10:00:01.5 => after <time>, or <time>, at <time>
+        refused by 10.0.0.7:29500 on cuda:1 => refused by <address> on cuda:<n>
+        at node7:811:902 [3] in init.cc:1412 => at <rank> in init.cc:<n>
+        WorkNCCL(SeqNum=7, Timeout(ms)=600000) => WorkNCCL(SeqNum=<n>, Timeout(ms)=<n>)
+        wanted 1.50 GiB, off by 0.00312 => wanted <size>, off by <n>
+        test_own_name is not test_own_name_2 => <test> is not test_own_name_2
+        to 10.0.0.1<41321>, [10.0.0.1]:213 or (node-3, 29501) => to <address>, <address> or (<address>)
+        to [fe80::1]:29500, peer 10.0.0.1<41321> or peer a.example<4132> => to <address>, peer <address> or peer <address>
+        closed by peer [127.0.0.1]:36252 or peer [::1]:4018 => closed by peer <address> or peer <address>
+        gpu-a1: rank 3@cn0412 on host alpha => <host>: rank <n>@<host> on host <host>
+        '2018-02-13T23:08:32Z' != '1h 5m' after 3s => '2018-02-13T23:08:32Z' != '1h 5m' after <time>
+        https://a.org/b/c is not tcp://n7:29500 => https://a.org/b/c is not tcp://<address>
+        [gpu-a1] no room on host memory => [<host>] no room on host memory
+        test-12: no k_9f8e7d6c5b4a3928.bin => test-12: no k_<id>.bin
+        float128: <Mock id='140234567891234'> => float128: <Mock id='<address>'>
+        ring[4242]: [a7:77   :0] late => ring[<n>]: <rank> late
+        Tue Mar  5 10:00:01 2024, 2024/03/05 10:00:01 or 1712345678.1 => <time>, <time> or <time>
+        E0312 10:01:02.123456  4242 a.cc:8] late => <time> a.cc:<n>] late
+        job 48113 on gpu-b12.example.org, host=alpha, node07 => job <n> on <host>, host=<host>, <host>
+        wrong on float32, on fp8, on sm_90 and on layer1 => wrong on float32, on fp8, on sm_90 and on layer1
+        node1: Test NCCL failure on CUDA device 1b000 => <host>: Test NCCL failure on CUDA device <n>
+        0 bytes is free, 3.06 MiB is free, 4 bytes read => <size> is free, <size> is free, 4 bytes read
+        0x3f800000 == 0x3f800001 in /app/tmpl/x.so => 0x3f800000 == 0x3f800001 in <folder>/x.so
+        '<test_a.Comm...7f3a9c001000>' or <C at 0x7f...1000> => '<test_a.Comm<address>' or <C at <address>>
+        /home/me/a/t.c:4: main: bad => <folder>/t.c:<n>: main: bad
+        /home/me/my copy/t.c:4: main: bad => <folder>/t.c:<n>: main: bad
+        /tmp/x/t.c:4: main: bad => <folder>/t.c:<n>: main: bad
+        src/a/t.c:4 cannot open /etc/a/t.h => src/a/t.c:<n> cannot open /etc/a/t.h
+        got '\x1b[0m' and '\033[1;31m' => got '\x1b[0m' and '\033[1;31m'
+        '2.10' != '2.4', exit code 10, 3 != 4 => '2.10' != '2.4', exit code 10, 3 != 4
+    ";
+    for case in cases.trim().lines() {
+        let (error, masked) = case.trim().split_once(" => ").unwrap();
         assert_eq!(signature(Kind::Failure, error, ""), masked);
     }
 }
 
 #[test]
 fn a_long_cause_is_masked_before_it_is_cut() {
-    let error =
-        |dir: &str, end| Failure::new(Kind::Failure, format!("no /{dir}/a/x.so: {end}"), "");
+    let error = |dir: &str, end| failure(format!("no /{dir}/a/x.so: {end}"), "");
     let [short, long] = ["a".to_owned(), "b/".repeat(200) + "c"];
     assert!(excuses(&error(&long, "denied"), &error(&short, "denied")));
     assert!(!excuses(&error(&long, "denied"), &error(&long, "not ELF")));
@@ -252,7 +222,6 @@ fn errors_that_look_alike_are_told_apart() {
         )
     };
     let many = |got| (0..20).map(|at| format!("wrong at {at}: got {got}\n")).collect::<String>();
-    let failure = |message: &str, text: &str| Failure::new(Kind::Failure, message, text);
     let error = |message| Failure::new(Kind::Error, message, "");
     let [rounded, off_by_one] = [("0.024", "0.0013"), ("1.0", "0.045")].map(|(a, b)| tensors(a, b));
     assert!(!excuses(&failure(&rounded, ""), &failure(&off_by_one, "")));
@@ -280,20 +249,20 @@ fn errors_that_look_alike_are_told_apart() {
             error("failed on setup with \"KeyError: 1\""),
             error("failed on setup with \"KeyError: 12\""),
         ),
-        (failure(&gtest("size", 1), ""), failure(&gtest("buffer_size", 1), "")),
-        (failure(&gtest("result", 1), ""), failure(&gtest("result", 2), "")),
-        (failure("", &unwrap("a.rs")), failure("", &unwrap("b.rs"))),
-        (failure("", &group("KeyError: 1")), failure("", &group("OSError: 1"))),
+        (failure(gtest("size", 1), ""), failure(gtest("buffer_size", 1), "")),
+        (failure(gtest("result", 1), ""), failure(gtest("result", 2), "")),
+        (failure("", unwrap("a.rs")), failure("", unwrap("b.rs"))),
+        (failure("", group("KeyError: 1")), failure("", group("OSError: 1"))),
         (
-            failure(&format!("{}Expected exit code 0 but got 1", scalars(1)), ""),
-            failure(&scalars(1), ""),
+            failure(format!("{}Expected exit code 0 but got 1", scalars(1)), ""),
+            failure(scalars(1), ""),
         ),
-        (failure(&scalars(1), ""), failure(&scalars(2), "")),
+        (failure(scalars(1), ""), failure(scalars(2), "")),
         (
-            failure(&tensors("0.00244140625", "0.0043"), ""),
-            failure(&tensors("3.14159274", "0.75"), ""),
+            failure(tensors("0.00244140625", "0.0043"), ""),
+            failure(tensors("3.14159274", "0.75"), ""),
         ),
-        (failure(&tensors("3.14159274", "0.75"), ""), failure(&tensors("inf", "inf"), "")),
+        (failure(tensors("3.14159274", "0.75"), ""), failure(tensors("inf", "inf"), "")),
         (
             failure("AssertionError: \nArrays are not equal", ""),
             failure("AssertionError: \nItems are not equal", ""),
@@ -301,10 +270,7 @@ fn errors_that_look_alike_are_told_apart() {
         (log("NCCL WARN no IB\nerror: late"), log("NCCL WARN no IB\nerror: wrong")),
         (log("running\n"), log("running\nthe sum is 3\n")),
         (log(&many(1)), log(&many(2))),
-        (
-            failure(&tensors("1.0", "1.0"), ""),
-            failure(&tensors("1.0", "1.0").replace("64", "8"), ""),
-        ),
+        (failure(tensors("1.0", "1.0"), ""), failure(tensors("1.0", "1.0").replace("64", "8"), "")),
         (log(&leak("open_ring")), log(&leak("open_tree"))),
         (log("error: late"), log("error: late\nerror: the flag was ignored")),
         (log("error: status=12\n"), log("error: status=12\nerror: status=4\n")),
@@ -338,7 +304,7 @@ fn an_error_that_the_test_goes_on_from_excuses_no_cause_in_plain_words() {
 fn a_doctest_is_known_by_its_example_and_what_that_gave() {
     let doctest = |line: u32, end: &str| {
         let text = format!("{line} Raises an error:\n{} >>> dash('a_b')\n{end}", line + 1);
-        Failure::new(Kind::Failure, &text, &text)
+        failure(&text, &text)
     };
     let gave = |line, got| {
         doctest(
@@ -355,8 +321,7 @@ fn a_doctest_is_known_by_its_example_and_what_that_gave() {
 
 #[test]
 fn an_entry_fits_a_run_of_a_test_and_ctests_own_xml() {
-    let exited =
-        |code| Failure::new(Kind::Failure, format!("Failed with exit code {code}"), "a gap");
+    let exited = |code| failure(format!("Failed with exit code {code}"), "a gap");
     let timeout = |message| Failure::new(Kind::Timeout, message, "");
     for (ours, theirs) in
         [(exited(2), log("a gap")), (timeout("timed out after 1m 5s"), timeout("Timeout"))]
@@ -371,7 +336,7 @@ fn the_order_of_a_set_is_no_part_of_a_cause() {
     let sets = |a, b| {
         let message =
             format!("assert {{{a}, {b}}} == set()\n\nExtra items in the left set:\n{a}\n{b}");
-        Failure::new(Kind::Failure, message, "")
+        failure(message, "")
     };
     assert!(excuses(&sets("'x'", "'y'"), &sets("'y'", "'x'")));
     assert!(!excuses(&sets("'x'", "'y'"), &sets("'x'", "'z'")));
@@ -379,7 +344,7 @@ fn the_order_of_a_set_is_no_part_of_a_cause() {
 
 #[test]
 fn a_long_decimal_keeps_about_its_size() {
-    let got = |value| Failure::new(Kind::Failure, format!("got {value}"), "");
+    let got = |value| failure(format!("got {value}"), "");
     assert!(excuses(&got("9.99981"), &got("10.0002")) && excuses(&got("0.31415"), &got("-0.5")));
     assert!(
         !excuses(&got("0.30012"), &got("917.30012")) && !excuses(&got("0.30012"), &got("1.0e+30"))
@@ -391,9 +356,9 @@ fn a_rank_that_aborts_is_the_cause_of_its_peers_errors() {
     let after = |lost: &str, last_words: &str| {
         let message = format!("RuntimeError: {}", rank(0, lost));
         let text: String = message.lines().map(|line| format!("E   {line}\n")).collect();
-        let mut failure = Failure::new(Kind::Failure, message, text);
-        add_output(&mut failure, || format!("{last_words}\nSIGABRT(6), PID: 7, Thread 7:\n"));
-        failure
+        let mut failed = failure(message, text);
+        add_output(&mut failed, || format!("{last_words}\nSIGABRT(6), PID: 7, Thread 7:\n"));
+        failed
     };
     let closed = "RuntimeError: [/a/pair.cc:547] Connection closed by peer [127.0.0.1]:20166";
     let reset =
@@ -409,12 +374,12 @@ fn a_rank_that_aborts_is_the_cause_of_its_peers_errors() {
 fn an_entry_holds_whether_or_not_pytest_cuts_its_explanation_short() {
     let explained = |end: &str| {
         let lines = "\n  - a\n  ? ^\n  + b\n  ? ^\n  - c\n  ? ^";
-        Failure::new(Kind::Failure, format!("assert 'b' == 'a'{lines}\n{end}"), "")
+        failure(format!("assert 'b' == 'a'{lines}\n{end}"), "")
     };
     let [cut, whole] =
         ["  + d...\n\n  ...Full output truncated", "  + d\n  - e\n  + f"].map(explained);
     assert!(excuses(&cut, &whole) && excuses(&whole, &cut));
-    let named = Failure::new(Kind::Failure, format!("AssertionError: {}", cut.message), "");
+    let named = failure(format!("AssertionError: {}", cut.message), "");
     assert!(excuses(&named, &whole) && excuses(&whole, &named));
 }
 
@@ -442,9 +407,7 @@ fn a_shortened_log_keeps_each_error() {
 
 #[test]
 fn a_listed_slowdown_may_grow_only_so_far() {
-    let slower = |percent: f64| {
-        Failure::new(Kind::Failure, format!("slower than the baseline by {percent:.1}%"), "")
-    };
+    let slower = |percent: f64| failure(format!("slower than the baseline by {percent:.1}%"), "");
     for listed in [3.0, 14.2, 60.0, 70.0, 260.0, 900.0] {
         let most = (1.5 * listed + 10.0f64).floor();
         for (later, is_known) in
@@ -461,11 +424,10 @@ proptest! {
     #[test]
     fn an_entry_fits_its_cause_on_any_rank_and_no_other(words in "[g-z(.*\\[\\\\é ]{1,20}", numbers: [(u16, u32); 2]) {
         let [first, second] = numbers.map(|(rank, address)| format!("Error: rank {rank} at {address:#012x} says <{words}>"));
-        let failure = |error: &str| Failure::new(Kind::Failure, error, "");
-        prop_assert_eq!(Signature::of(&id(), &failure(&first)), Signature::of(&id(), &failure(&second)));
-        prop_assert!(excuses(&failure(&first), &failure(&second)));
+        prop_assert_eq!(Signature::of(&id(), &failure(&first, "")), Signature::of(&id(), &failure(&second, "")));
+        prop_assert!(excuses(&failure(&first, ""), &failure(&second, "")));
         for other in [second.replace('<', "<a"), format!("Os{second}"), second + " too"] {
-            prop_assert!(!excuses(&failure(&first), &failure(&other)));
+            prop_assert!(!excuses(&failure(&first, ""), &failure(&other, "")));
         }
     }
 
