@@ -11,7 +11,7 @@ type Source = dyn std::error::Error + Send + Sync;
 #[error("{message}")]
 pub struct Error {
     pub kind: ErrorKind,
-    /// It names the place and the cause, so the source need not be printed.
+    /// Includes the location and the cause, so callers need not print the source.
     message: String,
     source: Option<Arc<Source>>,
 }

@@ -1,4 +1,4 @@
-//! One run under two lists.
+//! Compares a run's results under two lists.
 
 use schemars::JsonSchema;
 use serde::Serialize;

@@ -1,4 +1,4 @@
-//! Counts the tests that did not run against what the failures before them may block.
+//! Checks the number of tests that did not run against the entries' `blocks` limits.
 
 use foldhash::HashMap;
 use indexmap::IndexMap;
@@ -8,16 +8,16 @@ use crate::model::{Gap, GapKind, Outcome, TestId};
 
 #[derive(Default)]
 pub struct Blocking<'a> {
-    /// By class: its last failure, and how many tests that may block.
+    /// For each class: its last failed test, and how many tests that failure may block.
     last_failure: HashMap<&'a str, (&'a TestId, u32)>,
-    /// By failure: how many tests it may block, and how many it did.
+    /// For each failed test: how many tests it may block, and how many it did.
     blockers: IndexMap<&'a TestId, (u32, u32)>,
     without_cause: usize,
 }
 
 impl<'a> Blocking<'a> {
-    /// Takes the tests in the order of running, and gives the cause of one that was blocked.
-    pub fn note(&mut self, test: &TriagedTest<'a>) -> Option<&'a TestId> {
+    /// Call this in execution order. For a blocked test, returns the test that blocked it.
+    pub fn record(&mut self, test: &TriagedTest<'a>) -> Option<&'a TestId> {
         let TriagedTest { id, result, may_block, .. } = *test;
         match result.outcome {
             Outcome::Failed(_) => drop(self.last_failure.insert(&id.classname, (id, may_block))),

@@ -5,7 +5,7 @@ use foldhash::HashSet;
 use rayon::prelude::*;
 
 use super::blocking::Blocking;
-use super::keys::KeyUse;
+use super::keys::KeyUsage;
 use super::status::classify_test;
 use super::{Counts, Findings, NearLimit, Status, TriagedTest, Verdict};
 use crate::known::{Index, List};
@@ -15,8 +15,8 @@ use crate::repeats::{self, PARALLEL_BATCH};
 /// A pass that used more of its timeout than this draws a warning.
 const NEAR_LIMIT: f64 = 0.6;
 
-/// For questions such as what another list would change. Only [`evaluate`](super::evaluate) gives a
-/// final verdict. `today` decides expiry for suites that have no date of their own.
+/// Classifies tests for questions such as what another list would change. Only
+/// [`evaluate`](super::evaluate) gives a final verdict. `today` decides expiry in undated suites.
 pub fn classify<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Findings<'a> {
     classify_with_gaps(runs, list, today, &[])
 }
@@ -29,7 +29,7 @@ pub(super) fn classify_with_gaps<'a>(
     outside: &[Gap],
 ) -> Findings<'a> {
     let index = Index::new(&list.rules);
-    let mut keys = KeyUse::new(list);
+    let mut keys = KeyUsage::new(list);
     let suites = || runs.iter().flat_map(|run| &run.suites);
     let mut gaps: Vec<_> =
         runs.iter().flat_map(|run| &run.problems).chain(outside).cloned().collect();
@@ -53,14 +53,14 @@ pub(super) fn classify_with_gaps<'a>(
             tests[start..].iter_mut().filter(|test| test.is_listed || test.status > Status::Passed)
         {
             if test.is_listed {
-                keys.note(&index.rules_for_pass(test.id), suite, test.id);
+                keys.record(&index.rules_for_pass(test.id), suite, test.id);
             }
-            if let Some(cause) = blocking.note(test) {
+            if let Some(cause) = blocking.record(test) {
                 test.extra.get_or_insert_default().cause = Some(cause);
             }
         }
         for id in &suite.unselected {
-            keys.note(&index.rules_for_pass(id), suite, id);
+            keys.record(&index.rules_for_pass(id), suite, id);
         }
         // A minimum is for all shards together.
         let shortfall = shortfall(suite).filter(|_| run.shard.is_none_or(|shard| shard.count == 1));
@@ -121,7 +121,7 @@ fn shortfall(suite: &SuiteRun) -> Option<Gap> {
     })
 }
 
-/// Leaves each distinct test once. Across runs there are no retries, so any failure stands.
+/// Keeps each test's worst result. A pass in another run is no retry, so any failure counts.
 fn keep_worst(tests: &mut Vec<TriagedTest>) {
     let repeats = repeats::find(tests, |test| (&test.suite.name, test.suite.variant(), test.id));
     for &(later, first) in &repeats {

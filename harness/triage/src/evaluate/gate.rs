@@ -25,7 +25,7 @@ pub enum Action {
     Wait,
     /// The command is wrong, its author may not give it, or the change conflicts with its target.
     Refuse,
-    /// The event is none of the gate's business.
+    /// The event does not concern the gate.
     Ignore,
 }
 
@@ -34,23 +34,23 @@ pub enum Action {
 pub struct Gate {
     pub action: Action,
     pub commit: String,
-    /// False if chosen stages ran. The verdict is then never `passed`.
+    /// False if only selected stages ran. The verdict is then never `passed`.
     pub satisfies_check: bool,
     /// Present if the check passes with nothing tested.
     pub skip: Option<Skip>,
     pub stages: Vec<StageVerdict>,
-    /// What the change itself adds to the list, or alters. Null without a list to compare with.
+    /// The entries that the change adds or alters. Null without a list to compare with.
     pub added_entries: Option<Vec<AddedEntry>>,
     /// Whether the change edits the config, and so perhaps what is tested.
     pub edits_config: bool,
     pub fewer_tests: Vec<FewerTests>,
-    /// Stages without a whole run on the change's target, so that they may run fewer tests unseen.
+    /// Stages with no complete run on the target branch, so a loss of tests would go unnoticed.
     pub uncompared_stages: Vec<String>,
-    /// Files that count and differ from the commit's. The verdict is for them as they are.
+    /// Content files that differ from the commit. The verdict is for the edited files.
     pub uncommitted: Vec<String>,
-    /// Suites that no stage takes, although a stage has their scope.
+    /// Suites that no stage runs, although a stage has their scope.
     pub suites_in_no_stage: Vec<String>,
-    /// What the runs lack of the plan. They go into the verdict's gaps, so no list can excuse them.
+    /// Planned work that the runs lack. These gaps go into the verdict, so no list can excuse them.
     #[serde(skip)]
     pub gaps: Vec<Gap>,
 }
@@ -66,7 +66,7 @@ pub struct StageVerdict {
     pub name: String,
     pub verdict: Verdict,
     pub counts: Counts,
-    /// The commits that its runs were of. Another than the gate's means a reuse.
+    /// The commits that the stage's runs tested. A commit other than the gate's means a reused run.
     pub commits: Vec<String>,
     /// Whether a run tested other content than the gate's checkout has.
     pub is_outdated: bool,
@@ -76,11 +76,11 @@ pub struct StageVerdict {
 pub struct AddedEntry {
     pub key: String,
     pub category: String,
-    /// False if the key was there, with other entries.
+    /// False if the key already existed, with other entries.
     pub is_new_key: bool,
     /// False if an earlier entry surely excused all that this one does.
     pub widens: bool,
-    /// How many tests it keeps from failing this gate.
+    /// How many tests the entry keeps from failing this gate.
     pub excuses: usize,
 }
 
@@ -115,7 +115,7 @@ pub fn added_entries(findings: &Findings, list: &List, earlier: &List) -> Vec<Ad
     list.rules.iter().filter_map(added).collect()
 }
 
-/// Whether `old` excuses all that `new` does. Patterns that differ are taken not to.
+/// Whether `old` excuses all that `new` does. Different patterns are assumed not to overlap.
 fn covers(old: &Rule, new: &Rule) -> bool {
     fn keeps<T: PartialEq>(old: Option<T>, new: Option<T>) -> bool {
         old.is_none() || old == new

@@ -18,9 +18,9 @@ const BATCH: usize = 16 * PARALLEL_BATCH;
 pub struct Group<'a> {
     #[serde(flatten)]
     pub signature: Signature,
-    /// Places in the verdict's `tests`, from 0.
+    /// Indices into the verdict's `tests`, from 0.
     pub tests: Vec<usize>,
-    /// A shell command that runs the first of them, if its runner is known.
+    /// A shell command that runs the group's first test, if its runner is known.
     #[schemars(with = "Option<String>")]
     pub rerun: Rerun<'a>,
 }
@@ -28,14 +28,14 @@ pub struct Group<'a> {
 impl Findings<'_> {
     pub(super) fn group_failures(&mut self) {
         let mut groups: IndexMap<_, Vec<_>, foldhash::fast::RandomState> = IndexMap::default();
-        let signature = |(place, test): (usize, &TriagedTest)| {
-            (test.status == Status::Unexpected).then(|| Some((place, test.signature()?)))?
+        let signature = |(index, test): (usize, &TriagedTest)| {
+            (test.status == Status::Unexpected).then(|| Some((index, test.signature()?)))?
         };
         // In batches, so that equal signatures are never all in memory together.
         for (start, batch) in (0..).step_by(BATCH).zip(self.tests.chunks(BATCH)) {
             let tests = batch.par_iter().with_min_len(PARALLEL_BATCH).enumerate();
-            for (place, signature) in tests.filter_map(signature).collect::<Vec<_>>() {
-                groups.entry(signature).or_default().push(start + place);
+            for (index, signature) in tests.filter_map(signature).collect::<Vec<_>>() {
+                groups.entry(signature).or_default().push(start + index);
             }
         }
         let group = |(signature, tests): (_, Vec<usize>)| Group {

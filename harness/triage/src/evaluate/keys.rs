@@ -1,27 +1,27 @@
-//! Which keys of the list matched no test, and which matched too many.
+//! Finds the list's stale keys, which matched no test, and its ambiguous keys.
 
 use indexmap::{IndexMap, IndexSet};
 
 use crate::known::List;
 use crate::model::{Run, SuiteRun, TestId};
 
-pub struct KeyUse<'a> {
+pub struct KeyUsage<'a> {
     list: &'a List,
-    /// For each rule, the class of the first test that it named.
+    /// For each rule, the class of the first test that it matched.
     first_class: Vec<Option<&'a str>>,
     ambiguous: IndexSet<&'a str>,
 }
 
-impl<'a> KeyUse<'a> {
+impl<'a> KeyUsage<'a> {
     pub fn new(list: &'a List) -> Self {
         Self { list, first_class: vec![None; list.rules.len()], ambiguous: IndexSet::new() }
     }
 
-    pub fn note(&mut self, rule_numbers: &[usize], suite: &SuiteRun, id: &'a TestId) {
+    pub fn record(&mut self, rule_numbers: &[usize], suite: &SuiteRun, id: &'a TestId) {
         for &number in rule_numbers {
             let rule = &self.list.rules[number];
             if rule.entry.suite.is_some() && suite.name.is_some() && rule.entry.suite != suite.name
-                || !rule.reaches(suite.name.as_deref())
+                || !rule.is_in_scope(suite.name.as_deref())
             {
                 continue;
             }
@@ -37,7 +37,7 @@ impl<'a> KeyUse<'a> {
         self.ambiguous.iter().copied().collect()
     }
 
-    /// A key is stale only if each of its entries would surely have met its test, had it existed.
+    /// A key is stale only if the runs listed every test that its entries could have matched.
     pub fn stale(&self, runs: &[Run], are_runs_whole: bool) -> Vec<&'a str> {
         let suites = runs.iter().flat_map(|run| &run.suites);
         let suites: Vec<_> = suites.map(|suite| (suite, suite.shows_every_test())).collect();

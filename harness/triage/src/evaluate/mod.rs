@@ -36,17 +36,17 @@ pub struct Policy<'a> {
     pub gate: Option<Gate>,
 }
 
-/// An earlier list to compare with. It has no say in the verdict.
+/// An earlier list to compare with. It does not affect the verdict.
 pub struct Baseline<'a> {
     pub list: &'a List,
     pub name: &'a str,
     pub current_name: &'a str,
 }
 
-/// What earlier runs add.
+/// What the history contributes to an evaluation.
 #[derive(Default)]
 pub struct HistoryInput<'a> {
-    /// How the runs together fall short of earlier ones. A single suite's loss is in its `problems`.
+    /// Coverage that the runs together have lost. A single suite's loss is in its `problems`.
     pub gaps: Vec<Gap>,
     /// Looks up the tests that may have been renamed. It is called only if there are any.
     pub lookup: Option<&'a dyn Fn(&RenameCandidates) -> TestRecords>,

@@ -13,8 +13,8 @@ use crate::model::TestId;
 use crate::rename::{self, Change, Pair, TestsByName};
 use crate::signature::Signature;
 
-/// A name that fails in more classes than this is not looked into.
-const MOST_NAMESAKES: usize = 100;
+/// A test name that fails in more classes than this is never proposed.
+const MAX_SAME_NAME: usize = 100;
 const UNCONFIRMED: &str = "only the name speaks for it: no message or history can confirm it";
 
 /// Stale keys and failures that have close names, and that the keys' entries would excuse.
@@ -29,7 +29,7 @@ pub struct RenameCandidates<'j, 'a> {
 }
 
 /// The first of the entries that together excuse all of a test's errors, expired or not.
-fn fitting<'a>(rules: &'a [Rule], test: &TriagedTest) -> Option<&'a Rule> {
+fn excusing_rule<'a>(rules: &'a [Rule], test: &TriagedTest) -> Option<&'a Rule> {
     let rules = Vec::from_iter(rules);
     let parts = test.result.outcome.failure()?.parts();
     let mut excuses = parts.map(|part| Excuse::of(&rules, test.suite, part, NaiveDate::MIN));
@@ -52,12 +52,12 @@ impl<'j, 'a> RenameCandidates<'j, 'a> {
             rename::close_pairs(&keys, &failed.iter().map(|test| test.id).collect::<Vec<_>>());
         pairs.retain(|pair| {
             let test = failed[pair.new];
-            // A test with a key of its own was there before.
+            // A test that has its own key is not new.
             let is_listed =
                 index.rules_for(test.id).iter().any(|rule| list.rules[*rule].is_literal());
             !is_listed
                 && !by_key.contains_key(&*pair.to)
-                && fitting(stale[pair.old], test).is_some()
+                && excusing_rule(stale[pair.old], test).is_some()
         });
         let keys = pairs.iter().map(|pair| keys[pair.old]).collect();
         let tests = pairs.iter().map(|pair| failed[pair.new].id).collect();
@@ -70,7 +70,7 @@ impl<'j, 'a> RenameCandidates<'j, 'a> {
         rules.map(|rule| rule.key.as_str()).filter(|key| self.keys.contains(key))
     }
 
-    /// Whether this test's past bears on them.
+    /// Whether `decide` needs this test's history.
     pub fn includes(&self, id: &TestId) -> bool {
         self.tests.contains(id) || self.keys_of(id).next().is_some()
     }
@@ -81,41 +81,41 @@ impl<'j, 'a> RenameCandidates<'j, 'a> {
             self.keys_of(id).for_each(|key| by_key.entry(key).or_default().extend(records));
         }
         let mut pairs = std::mem::take(&mut self.pairs);
-        let families =
+        let by_name =
             LazyCell::new(|| TestsByName::new(self.findings.tests.iter().map(|test| test.id)));
         let judge = |pair: &Pair, test: &TriagedTest| {
             let rules = self.stale[pair.old];
             let old = by_key.get(&*rules[0].key).map_or(&[][..], Vec::as_slice);
             let looks_like_sibling = || match pair.change() {
                 Change::Respelled => false,
-                Change::OtherWord => families.has_third(pair, test.id),
+                Change::OtherWord => by_name.has_third_sibling(pair, test.id),
                 Change::OtherValue => true,
             };
             let new = past.get(test.id).map_or(&[][..], Vec::as_slice);
-            reason(fitting(rules, test)?, test, (old, new), looks_like_sibling)
+            reason(excusing_rule(rules, test)?, test, (old, new), looks_like_sibling)
         };
-        let mut namesakes: HashMap<&str, Vec<&TriagedTest>> =
+        let mut same_name: HashMap<&str, Vec<&TriagedTest>> =
             pairs.iter().map(|pair| (&*self.failed[pair.new].id.name, Vec::new())).collect();
         for test in &self.failed {
-            namesakes.entry(&test.id.name).and_modify(|tests| tests.push(test));
+            same_name.entry(&test.id.name).and_modify(|tests| tests.push(test));
         }
         pairs.retain_mut(|pair| {
             let test = self.failed[pair.new];
-            let namesakes = &namesakes[&*test.id.name];
-            if judge(pair, test).is_none() || namesakes.len() > MOST_NAMESAKES {
+            let same_name = &same_name[&*test.id.name];
+            if judge(pair, test).is_none() || same_name.len() > MAX_SAME_NAME {
                 return false;
             }
             // The new key must not excuse another class's failure along with this one.
-            let others = namesakes
+            let others = same_name
                 .iter()
                 .filter(|other| !std::ptr::eq(**other, test) && key::spells(&pair.to, other.id));
-            let strangers: Vec<_> = others
+            let unrelated: Vec<_> = others
                 .filter(|other| signature(other) != signature(test) || judge(pair, other).is_none())
                 .collect();
             let mut keys = std::iter::once(pair.to.clone()).chain(key::spellings(test.id, "."));
             let own = keys.find(|key| {
                 key.len() >= pair.to.len()
-                    && !strangers.iter().any(|other| key::spells(key, other.id))
+                    && !unrelated.iter().any(|other| key::spells(key, other.id))
             });
             own.map(|own| pair.to = own).is_some()
         });
@@ -133,8 +133,8 @@ fn signature(test: &TriagedTest) -> Option<Signature> {
     Some(Signature::of(test.id, test.result.outcome.failure()?))
 }
 
-/// What speaks for `test` being the test of `rule` under a new name, unless something speaks
-/// against it. `old` and `new` are the records of the two names.
+/// The evidence that `test` is the test of `rule` under a new name, or `None` if anything
+/// contradicts that. `old` and `new` are the history records of the two names.
 fn reason(
     rule: &Rule,
     test: &TriagedTest,
@@ -155,9 +155,12 @@ fn reason(
         return None;
     }
     // A flaky test's passes do not show that its failure is gone.
-    let telling =
+    let conclusive =
         old.iter().filter(|record| record.saw_failure() || record.ran() && !rule.entry.flaky);
-    match (&rule.entry.message, telling.max_by_key(|record| (record.suite.order, record.outcome))) {
+    match (
+        &rule.entry.message,
+        conclusive.max_by_key(|record| (record.suite.order, record.outcome)),
+    ) {
         (Some(_), _) => Some("it fails with the entry's message"),
         (None, Some(last)) => {
             match last.cause.as_ref()?.is_of(test.id, test.result.outcome.failure()?) {

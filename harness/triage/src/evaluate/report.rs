@@ -66,7 +66,7 @@ pub struct Counts {
     pub not_run: usize,
 }
 
-/// There can be millions, so it only points into the run.
+/// A test with its status. It borrows from the run, because there can be millions.
 pub struct TriagedTest<'a> {
     pub suite: &'a SuiteRun,
     pub id: &'a TestId,
@@ -74,11 +74,11 @@ pub struct TriagedTest<'a> {
     pub status: Status,
     /// The entry that applies.
     pub rule: Option<&'a Rule>,
-    /// Of its failures, the first that is not excused, or else the first.
+    /// The test's first unexcused failure, or its first failure if all are excused.
     pub failure: Option<&'a Failure>,
-    /// Whether any entry names it.
+    /// Whether any key matches the test.
     pub(super) is_listed: bool,
-    /// How many later tests it may leave not run.
+    /// How many later tests this test's failure may leave not run.
     pub(super) may_block: u32,
     pub(super) extra: Option<Box<Extra<'a>>>,
 }
@@ -86,7 +86,7 @@ pub struct TriagedTest<'a> {
 #[derive(Default)]
 pub(super) struct Extra<'a> {
     pub objections: Vec<String>,
-    /// The places of the failure's errors that no entry names, if entries name others.
+    /// The indices of the unexcused errors, if the failure also has excused ones.
     pub unexcused: Vec<usize>,
     pub cause: Option<&'a TestId>,
 }
@@ -98,7 +98,7 @@ impl<'a> TriagedTest<'a> {
         self.extra.as_ref().map_or(&[], |extra| &extra.objections)
     }
 
-    /// The errors of its failure, but for those that are known beside an unexpected one.
+    /// The failure's errors. If only some are excused, those are left out.
     fn open_errors(&self) -> Vec<Error<'a>> {
         let unexcused = self.extra.as_ref().map_or(&[][..], |extra| &extra.unexcused);
         let all = self.failure.map(|failure| Errors::of(failure).all).unwrap_or_default();
@@ -110,7 +110,7 @@ impl<'a> TriagedTest<'a> {
         Some(Signature::of_errors(self.id, self.failure?.kind, &self.open_errors()))
     }
 
-    /// The lines of its failure around the first error that the signature has.
+    /// The failure's lines around the signature's first error.
     pub fn excerpt(&self) -> Vec<&'a str> {
         let excerpt = || Some(signature::excerpt(self.failure?, self.open_errors().first()?));
         excerpt().unwrap_or_default()
@@ -131,7 +131,7 @@ impl<'a> TriagedTest<'a> {
         self.suite.comparisons.get(self.id)
     }
 
-    /// The failure that left it not run.
+    /// The failed test that left this test not run.
     #[inline]
     pub fn cause(&self) -> Option<&'a TestId> {
         self.extra.as_ref()?.cause
@@ -143,7 +143,7 @@ impl<'a> TriagedTest<'a> {
 struct TestFields<'a> {
     /// Null for a raw report without `--suite`.
     suite: Option<&'a str>,
-    /// Of a suite with a matrix, like `backend=hip`.
+    /// The variant, like `backend=hip`, if the suite has a matrix.
     #[serde(skip_serializing_if = "Option::is_none")]
     variant: Option<&'a str>,
     classname: &'a str,
@@ -161,10 +161,10 @@ struct TestFields<'a> {
     /// The failed test that left this one not run.
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<&'a TestId>,
-    /// Its output, relative to the run folder.
+    /// The test's log file, relative to the run directory.
     #[serde(skip_serializing_if = "Option::is_none")]
     log: Option<&'a str>,
-    /// Of a `perf` suite's test.
+    /// The timings, for a test of a `perf` suite.
     #[serde(skip_serializing_if = "Option::is_none")]
     comparison: Option<&'a Comparison>,
     /// The names and values that the test recorded.
@@ -216,7 +216,7 @@ pub struct NearLimit<'a> {
 pub struct Rename {
     pub from: String,
     pub to: String,
-    /// What speaks for it, beside the name.
+    /// The evidence for the rename, besides the similar name.
     pub reason: &'static str,
 }
 
@@ -228,7 +228,7 @@ pub struct Findings<'a> {
     /// False if a report or run was cut short, or a suite could not be run or accounted for.
     pub complete: bool,
     pub counts: Counts,
-    // `output` writes them.
+    // The harness's `output` module writes the tests itself.
     #[serde(skip_serializing)]
     #[schemars(with = "Vec<TestFields>", !skip_serializing)]
     pub tests: Vec<TriagedTest<'a>>,
@@ -245,16 +245,16 @@ pub struct Findings<'a> {
     pub ambiguous: Vec<&'a str>,
     /// Entries that match anything or are shadowed.
     pub list_faults: Vec<&'a str>,
-    /// What `--deny` names and the run has.
+    /// The kinds that `--deny` names and that occur in the run.
     pub denied: Vec<DenyKind>,
     #[serde(flatten)]
     pub gaps: Gaps,
     pub left_out: Vec<&'a LeftOut>,
     /// Passes that used over 60% of their timeout.
     pub near_limit: Vec<NearLimit<'a>>,
-    /// Such as of a pattern in the config that matches no test.
+    /// For example, about a pattern in the config that matches no test.
     pub warnings: Vec<String>,
-    /// Of each `perf` suite that ran on several libraries, if one is slower than the baseline.
+    /// For each `perf` suite that ran on several libraries, the first slower than the baseline.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub first_slow: Vec<FirstSlow>,
     /// The same run under the list that `--against` names.

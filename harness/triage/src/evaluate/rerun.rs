@@ -19,7 +19,7 @@ impl<'a> Rerun<'a> {
         Self { suite: test.suite, id: test.id, is_test }
     }
 
-    /// For a POSIX shell. There is none if it could not be shown as it is.
+    /// The command for a POSIX shell, or `None` if it has unprintable characters.
     pub fn command(&self) -> Option<String> {
         let words = self.words()?;
         let command = shlex::try_join(words.iter().map(String::as_str)).ok()?;

@@ -1,14 +1,14 @@
-//! Judges one test against the entries that name it.
+//! Classifies one test by the entries that match it.
 
 use std::time::Duration;
 
 use chrono::NaiveDate;
 
 use super::report::{Extra, Status, TriagedTest};
-use crate::known::{Excuse, Index, List, Rule, quoted};
+use crate::known::{Excuse, Index, List, Rule, quote_unexcused};
 use crate::model::{Failure, Outcome, SuiteRun, TestId, TestResult};
 
-/// So many of a test's entries say why they do not excuse it.
+/// The most entries for which a test explains why they do not excuse it.
 const OBJECTIONS_SHOWN: usize = 5;
 
 /// What the list says of a test.
@@ -73,17 +73,17 @@ pub fn classify_test<'a>(
     TriagedTest { suite, id, result, status, rule, failure, is_listed, may_block, extra }
 }
 
-/// What the first few of `rules` wanted, and whom to ask about each.
+/// Explains why the first few `rules` do not apply, with each one's owner and issue.
 fn objections<'a>(
     rules: impl Iterator<Item = &'a Rule>,
     (suite, id, failure): (&SuiteRun, &TestId, &Failure),
     excuse: &Excuse,
     day: NaiveDate,
 ) -> Vec<String> {
-    let (mut seen, cause) = (foldhash::HashSet::default(), quoted(id, failure, excuse));
+    let (mut seen, cause) = (foldhash::HashSet::default(), quote_unexcused(id, failure, excuse));
     let object = |rule: &Rule| {
-        let why = match rule.objection(suite, failure, day) {
-            Some(objection) => objection.explain(suite, failure, &cause),
+        let why = match rule.failure_mismatch(suite, failure, day) {
+            Some(failure_mismatch) => failure_mismatch.explain(suite, failure, &cause),
             None => format!("it excuses only one error, and no entry names {cause}"),
         };
         format!("{:?} is listed{}, but {why}", rule.key, rule.contacts())

@@ -20,7 +20,7 @@ use crate::model::{Facts, Outcome, PLATFORM_FACTS, TestId};
 /// Each test's records, oldest first.
 pub type TestRecords = IndexMap<TestId, Vec<TestRecord>>;
 
-/// Orders runs. The parts of one run have the same.
+/// Orders runs. All parts of one run compare equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RunOrder {
     pub time: DateTime<Utc>,
@@ -30,7 +30,7 @@ pub struct RunOrder {
 /// One suite in one run.
 #[derive(Clone)]
 pub struct SuiteRecord {
-    /// Its row in the history, or a negative number of its own.
+    /// The row id in the history, or a unique negative number if the suite is not stored.
     pub id: i64,
     pub order: RunOrder,
     pub fingerprint: String,
@@ -44,7 +44,7 @@ pub struct SuiteRecord {
     /// A hash of the uncommitted edits, if it is known to have had any.
     pub edits: Option<String>,
     pub stage: Option<String>,
-    /// Whether later runs must test about as much as it did.
+    /// Whether later runs must cover about as many tests as this one.
     pub is_reference: bool,
 }
 
@@ -54,7 +54,7 @@ impl SuiteRecord {
         self.name.as_deref().zip(suite).is_none_or(|(own, other)| own == other)
     }
 
-    /// Whether nothing says that the two are of different suites or platforms.
+    /// Whether neither the suite names nor the platform facts conflict.
     pub fn may_share_platform(&self, other: &Self) -> bool {
         let agree = |fact: &&str| {
             self.facts.get(*fact).zip(other.facts.get(*fact)).is_none_or(|(a, b)| a == b)
@@ -62,7 +62,7 @@ impl SuiteRecord {
         self.may_be_of(other.name.as_deref()) && PLATFORM_FACTS.iter().all(agree)
     }
 
-    /// Whether it may be of the suite of `other`, and says that it is of its platform.
+    /// Whether this may be the suite of `other`, and has all the platform facts of `other`.
     pub fn is_on_platform_of(&self, other: &Self) -> bool {
         let has = |fact: &&str| {
             other.facts.get(*fact).is_none_or(|value| self.facts.get(*fact) == Some(value))
@@ -78,7 +78,7 @@ impl SuiteRecord {
         self.facts.iter().filter_map(|(fact, value)| Some((fact, version(value)?)))
     }
 
-    /// Whether it has an earlier version of anything.
+    /// Whether any version fact is older than in `other`.
     pub fn is_behind(&self, other: &Self) -> bool {
         self.versions()
             .any(|(fact, own)| other.facts.get(fact).and_then(|value| version(value)) > Some(own))
@@ -94,7 +94,7 @@ impl SuiteRecord {
     }
 }
 
-/// The numbers are in users' histories.
+/// The numbers are stored in users' histories, and must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum StoredOutcome {
@@ -140,7 +140,7 @@ impl TestRecord {
     }
 }
 
-/// The worst record of each run, of records that are in order.
+/// The worst record of each run. `records` must be in run order.
 pub fn by_run<'a>(records: impl Iterator<Item = &'a TestRecord>) -> Vec<&'a TestRecord> {
     let mut runs: Vec<&TestRecord> = Vec::new();
     for record in records {
@@ -161,7 +161,7 @@ pub fn major_minor(value: &str) -> String {
     version(value).map_or_else(|| value.to_owned(), |version| version.to_string())
 }
 
-/// The facts of any of `records`, those of the platform first.
+/// The names of all facts in `records`, with the platform facts first.
 pub fn fact_names<'a>(records: &[&'a TestRecord]) -> Vec<&'a str> {
     let names = records.iter().flat_map(|record| record.suite.facts.keys());
     let names: std::collections::BTreeSet<_> = names.map(String::as_str).collect();

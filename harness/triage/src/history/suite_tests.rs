@@ -1,4 +1,4 @@
-//! The tests that a suite has in the runs at hand, and how they fall short of an earlier run's.
+//! A suite's current tests, and the coverage that it has lost since an earlier run.
 
 use chrono::{DateTime, Utc};
 use foldhash::{HashMap, HashSet};
@@ -9,8 +9,8 @@ use crate::model::{Facts, Outcome, Producer, Run, SuiteRun, TestId};
 use crate::rename;
 use crate::text::{counted, shortened};
 
-/// One test that is skipped or deleted is everyday work.
-const FEWEST_LOST: usize = 2;
+/// Skipping or deleting a single test is routine.
+const MIN_LOST: usize = 2;
 const CLASSES_NAMED: usize = 5;
 const REASON_CHARACTERS: usize = 120;
 
@@ -30,7 +30,7 @@ pub struct SuiteTests {
     pub reports: usize,
     outcomes: StoredOutcomes,
     skip_reasons: HashMap<TestId, Box<str>>,
-    /// By their dotted names, with the reason. Their tests are not listed.
+    /// The skip reason by dotted module name. These modules' tests are not listed.
     skipped_modules: HashMap<String, Box<str>>,
 }
 
@@ -38,9 +38,9 @@ pub fn is_raw(suite: &SuiteRun) -> bool {
     !matches!(suite.producer, Producer::Harness { .. })
 }
 
-/// A test's class, and its name within that. Jest writes the whole title as both, so the first word,
-/// which is of the outermost `describe`, stands for the file.
-fn place(id: &TestId) -> Option<(&str, &str)> {
+/// A test's class and name. Jest writes the whole title as both, so the first word, which is from
+/// the outermost `describe`, is used as the class.
+fn split_id(id: &TestId) -> Option<(&str, &str)> {
     class_and_name(&id.classname, &id.name)
 }
 
@@ -104,12 +104,12 @@ impl SuiteTests {
         self.outcomes.values().filter(|outcome| **outcome >= StoredOutcome::Passed).count()
     }
 
-    /// Says so if most of the tests that ran `before` are skipped.
+    /// A message if most of the tests that ran `before` are now skipped.
     pub fn mass_skip(&self, before: &StoredOutcomes) -> Option<String> {
         let ran: Vec<_> = that_ran(before).filter(|id| self.has(id)).collect();
         let reasons: Vec<_> = ran.iter().filter_map(|id| self.skip_reason(id)).collect();
         let skipped = reasons.len();
-        (skipped >= FEWEST_LOST && skipped * 2 > ran.len() && skipped > self.ran()).then(|| {
+        (skipped >= MIN_LOST && skipped * 2 > ran.len() && skipped > self.ran()).then(|| {
             let (before, now, why) = (ran.len(), self.ran(), commonest(&reasons));
             format!(
                 "{skipped} of the {before} tests that ran before are skipped, and {now} ran{why}"
@@ -117,7 +117,7 @@ impl SuiteTests {
         })
     }
 
-    /// Says so if a class is missing, or if the last test failed and there are fewer than `before`.
+    /// A message if a class is missing, or the last test failed and there are fewer than `before`.
     pub fn cut_short(&self, before: &StoredOutcomes) -> Option<String> {
         self.missing_classes(before).or_else(|| {
             let (last, outcome) = self.outcomes.last()?;
@@ -128,17 +128,17 @@ impl SuiteTests {
         })
     }
 
-    /// Says which of the classes that ran `before` are skipped whole.
+    /// A message naming the classes that ran `before` and are now entirely skipped.
     pub fn skipped_classes(&self, before: &StoredOutcomes) -> Option<String> {
         let running = classes(that_ran(&self.outcomes));
         let mut lost = classes(that_ran(before).filter(|id| self.skip_reason(id).is_some()));
-        lost.retain(|class, tests| tests.len() >= FEWEST_LOST && !running.contains_key(class));
+        lost.retain(|class, tests| tests.len() >= MIN_LOST && !running.contains_key(class));
         let reasons: Vec<_> =
             lost.values().flatten().filter_map(|id| self.skip_reason(id)).collect();
         Some(describe(&lost, "skipped")? + &commonest(&reasons))
     }
 
-    /// Says which of the classes that ran `before` are missing, and have no new name.
+    /// A message naming the classes that ran `before`, are missing and were not renamed.
     pub fn missing_classes(&self, before: &StoredOutcomes) -> Option<String> {
         let (now, earlier) = (classes(self.outcomes.keys()), classes(before.keys()));
         let kept =
@@ -146,12 +146,12 @@ impl SuiteTests {
         let (had, lacks) = kept.fold((0, 0), |(had, lacks), (then, now)| {
             (had + then, lacks + then.saturating_sub(now))
         });
-        // A filter, or a shard that is dealt test by test, thins out the other classes too.
-        if lacks >= FEWEST_LOST && lacks * 3 >= had {
+        // A filter, or sharding by test, removes tests from the other classes too.
+        if lacks >= MIN_LOST && lacks * 3 >= had {
             return None;
         }
         let new: Vec<_> = self.outcomes.keys().filter(|id| !before.contains_key(*id)).collect();
-        // A failure to set up or load a class stands for it, under a name that holds the class's.
+        // A class that fails to set up or load is reported as a test whose name contains the class.
         let stand_ins: Vec<_> =
             new.iter().filter(|id| self.outcomes[**id] == StoredOutcome::Failed).collect();
         let mut lost = classes(that_ran(before).filter(|id| !self.has(id)));
@@ -160,7 +160,7 @@ impl SuiteTests {
                 && !stand_ins.iter().any(|id| id.name.contains(&format!("({class})")))
         });
         let is_in_new_class =
-            |id: &&TestId| place(id).is_some_and(|(class, _)| !earlier.contains_key(class));
+            |id: &&TestId| split_id(id).is_some_and(|(class, _)| !earlier.contains_key(class));
         let renamed =
             renamed(lost.values().flatten().copied(), new.into_iter().filter(is_in_new_class));
         lost.retain(|_, tests| {
@@ -180,18 +180,18 @@ fn that_ran(outcomes: &StoredOutcomes) -> impl Iterator<Item = &TestId> {
 
 fn classes<'a>(tests: impl Iterator<Item = &'a TestId>) -> Classes<'a> {
     let mut classes = Classes::new();
-    for (id, (class, _)) in tests.filter_map(|id| Some((id, place(id)?))) {
+    for (id, (class, _)) in tests.filter_map(|id| Some((id, split_id(id)?))) {
         classes.entry(class).or_default().push(id);
     }
     classes
 }
 
-/// Those of `gone` whose name, or a close one, is among `new`. A new test stands for one of them.
+/// The tests of `gone` that have an equal or similar name in `new`. Each new test is used once.
 fn renamed<'a>(
     gone: impl Iterator<Item = &'a TestId>,
     new: impl Iterator<Item = &'a TestId>,
 ) -> HashSet<&'a TestId> {
-    let name = |id: &'a TestId| place(id).map_or("", |(_, name)| name);
+    let name = |id: &'a TestId| split_id(id).map_or("", |(_, name)| name);
     let mut free: IndexMap<&str, usize> = IndexMap::new();
     new.for_each(|id| *free.entry(name(id)).or_default() += 1);
     let take = |count: &mut usize| count.checked_sub(1).map(|left| *count = left).is_some();
@@ -212,7 +212,7 @@ fn renamed<'a>(
 }
 
 pub fn class_of(id: &TestId) -> &str {
-    place(id).map_or(&id.name, |(class, _)| class)
+    split_id(id).map_or(&id.name, |(class, _)| class)
 }
 
 fn describe(lost: &Classes, state: &str) -> Option<String> {

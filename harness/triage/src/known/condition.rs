@@ -8,11 +8,11 @@ use crate::model::Facts;
 
 pub struct Condition {
     pub fact: String,
-    /// As written, and as read. One must fit.
-    choices: Vec<(String, Choice)>,
+    /// Each alternative's text and parsed form. At least one must be satisfied.
+    alternatives: Vec<(String, Constraint)>,
 }
 
-enum Choice {
+enum Constraint {
     Value,
     Bounds(Vec<(&'static [Ordering], Vec<u64>)>),
 }
@@ -34,38 +34,40 @@ impl Condition {
             FactMatcher::Count(count) => vec![count.to_string()],
             FactMatcher::AnyOf(texts) => texts.clone(),
         };
-        let read = |text: String| parse(text.trim()).map(|choice| (text.trim().to_owned(), choice));
-        let choices = written.into_iter().map(read).collect::<Result<_>>()?;
-        Ok(Self { fact: fact.to_owned(), choices })
+        let read = |text: String| {
+            parse(text.trim()).map(|constraint| (text.trim().to_owned(), constraint))
+        };
+        let alternatives = written.into_iter().map(read).collect::<Result<_>>()?;
+        Ok(Self { fact: fact.to_owned(), alternatives })
     }
 
     pub fn fits(&self, facts: &Facts) -> bool {
         facts.get(&self.fact).is_some_and(|actual| self.accepts(actual))
     }
 
-    /// Of several values, one that none of `runs` has.
-    pub fn unmet_choice<'a>(
+    /// An alternative that none of `runs` satisfies, with the fact's name.
+    pub fn uncovered_value<'a>(
         &self,
         runs: impl Iterator<Item = &'a Facts> + Clone,
     ) -> Option<String> {
         let values = runs.filter_map(|facts| facts.get(&self.fact));
-        let is_met = |choice| values.clone().any(|actual| self.is_chosen(choice, actual));
-        let (text, _) = self.choices.iter().find(|choice| !is_met(choice))?;
+        let is_met = |constraint| values.clone().any(|actual| self.satisfies(constraint, actual));
+        let (text, _) = self.alternatives.iter().find(|constraint| !is_met(constraint))?;
         Some(format!("{} {text}", self.fact))
     }
 
     fn accepts(&self, actual: &str) -> bool {
-        self.choices.iter().any(|choice| self.is_chosen(choice, actual))
+        self.alternatives.iter().any(|constraint| self.satisfies(constraint, actual))
     }
 
     /// Whether every run that fits `other` fits this too.
     pub fn covers(&self, other: &Self) -> bool {
-        // Between two neighbouring bounds nothing changes, so the bounds and what follows each will do.
+        // The result changes only at a bound, so it is enough to probe at and just after each.
         let mut probes = vec!["0".to_owned()];
-        for (text, choice) in self.choices.iter().chain(&other.choices) {
-            match choice {
-                Choice::Value => probes.push(text.clone()),
-                Choice::Bounds(bounds) => {
+        for (text, constraint) in self.alternatives.iter().chain(&other.alternatives) {
+            match constraint {
+                Constraint::Value => probes.push(text.clone()),
+                Constraint::Bounds(bounds) => {
                     for (_, bound) in bounds {
                         let parts: Vec<_> = bound.iter().map(u64::to_string).collect();
                         probes.extend([parts.join("."), parts.join(".") + ".0.0.0.1"]);
@@ -79,22 +81,23 @@ impl Condition {
 
     pub fn explain(&self, facts: &Facts) -> String {
         let actual = facts.get(&self.fact);
-        let wanted: Vec<_> = self.choices.iter().map(|(text, _)| text.as_str()).collect();
+        let wanted: Vec<_> = self.alternatives.iter().map(|(text, _)| text.as_str()).collect();
         let actual = actual.map_or("no such fact".into(), |actual| format!("{actual:?}"));
         format!("it wants {} {}, and the run has {actual}", self.fact, wanted.join(" or "))
     }
 
-    fn is_chosen(&self, (text, choice): &(String, Choice), actual: &str) -> bool {
-        match choice {
-            Choice::Bounds(bounds) => numbers(actual).is_some_and(|(actual, _)| {
+    fn satisfies(&self, (text, constraint): &(String, Constraint), actual: &str) -> bool {
+        match constraint {
+            Constraint::Bounds(bounds) => numbers(actual).is_some_and(|(actual, _)| {
                 bounds.iter().all(|(allowed, bound)| allowed.contains(&compare(&actual, bound)))
             }),
-            Choice::Value if self.fact == "gpu" => {
+            Constraint::Value if self.fact == "gpu" => {
                 let (wanted, name) = (words(text), words(actual));
                 !wanted.is_empty() && name.windows(wanted.len()).any(|run| run == wanted)
             }
-            Choice::Value => match (numbers(text), numbers(actual)) {
-                // A commit's hash can start with digits too, so only dotted versions may go on.
+            Constraint::Value => match (numbers(text), numbers(actual)) {
+                // A commit hash can start with digits too, so only a dotted version may have a
+                // suffix.
                 (Some((wanted, "")), Some((actual, rest)))
                     if rest.is_empty() || wanted.len() > 1 =>
                 {
@@ -106,12 +109,12 @@ impl Condition {
     }
 }
 
-fn parse(text: &str) -> Result<Choice> {
+fn parse(text: &str) -> Result<Constraint> {
     if text.is_empty() {
         bail!(Usage, "an empty value fits no run");
     }
     if !text.starts_with(['<', '>', '=', '!', '~', '^']) {
-        return Ok(Choice::Value);
+        return Ok(Constraint::Value);
     }
     let bound = |part: &str| {
         let (rest, allowed) = OPERATORS
@@ -121,7 +124,7 @@ fn parse(text: &str) -> Result<Choice> {
         rest.is_empty().then_some((allowed, numbers))
     };
     let bounds = text.split(',').map(bound).collect::<Option<_>>();
-    bounds.map(Choice::Bounds).ok_or_else(|| error!(Usage, "{text:?} is not a comparison"))
+    bounds.map(Constraint::Bounds).ok_or_else(|| error!(Usage, "{text:?} is not a comparison"))
 }
 
 /// The first two numbers of a version.

@@ -63,7 +63,7 @@ pub struct Entry {
     pub expires: Option<NaiveDate>,
     /// A ticket or URL.
     pub issue: Option<String>,
-    /// How the key is read.
+    /// Whether the key is literal, a glob or a regular expression.
     #[serde(default, rename = "match")]
     pub matching: Matching,
 }

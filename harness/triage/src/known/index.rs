@@ -1,31 +1,31 @@
-//! Finds the entries that may speak of a test and its failure, without trying every entry.
+//! Finds the entries that may match a test and its failure, without trying every entry.
 
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::Rule;
 use super::key::{JOINERS, splits, trailing_parts};
-use super::literals::Prefilter;
+use super::prefilter::Prefilter;
 use crate::model::{Failure, TestId};
 
-/// Up to so many entries of one key are simply all tried.
-const FEW: usize = 8;
+/// A key with at most this many entries gets no prefilter.
+const MAX_UNFILTERED: usize = 8;
 
 pub struct Index<'a> {
     pub(crate) rules: &'a [Rule],
-    /// Keys are known by the number of their first rule.
-    several: HashMap<usize, Entries>,
-    /// A literal key stands under each name that it could end in.
+    /// The keys with several entries. A key is identified by the index of its first rule.
+    multi_entry: HashMap<usize, KeyRules>,
+    /// A literal key is indexed under each test name that it could end in.
     by_name: HashMap<&'a str, Classes<'a>>,
     patterns: Prefilter,
-    any_spells_class: bool,
+    any_includes_class: bool,
 }
 
-/// The rules of a key that has several, and that read it in the same way.
-struct Entries {
+/// The rules that share a key and a `match` mode.
+struct KeyRules {
     all: Vec<usize>,
-    /// One for each way to judge a test that has not failed.
-    kinds: Vec<usize>,
+    /// One rule for each distinct way to classify a test that has not failed.
+    representatives: Vec<usize>,
     by_message: Option<Prefilter>,
 }
 
@@ -35,37 +35,45 @@ struct Classes<'a> {
     named: HashMap<&'a str, Vec<usize>>,
 }
 
-impl Entries {
+impl KeyRules {
     fn new(all: Vec<usize>, rules: &[Rule]) -> Self {
-        if all.len() <= FEW {
-            return Self { kinds: all.clone(), all, by_message: None };
+        if all.len() <= MAX_UNFILTERED {
+            return Self { representatives: all.clone(), all, by_message: None };
         }
-        let mut kinds = IndexMap::new();
+        let mut representatives = IndexMap::new();
         for number in &all {
             let (rule, entry) = (&rules[*number], &rules[*number].entry);
-            let reach = rule.reach.as_ref().map(std::sync::Arc::as_ptr);
-            kinds.entry((&entry.suite, &entry.when, entry.flaky, reach)).or_insert(*number);
+            let scope = rule.scope.as_ref().map(std::sync::Arc::as_ptr);
+            representatives
+                .entry((&entry.suite, &entry.when, entry.flaky, scope))
+                .or_insert(*number);
         }
-        let choices = |number: &usize| {
-            (*number, rules[*number].message.as_ref().map_or(Vec::new(), |wanted| wanted.choices()))
+        let literals = |number: &usize| {
+            (
+                *number,
+                rules[*number]
+                    .message
+                    .as_ref()
+                    .map_or(Vec::new(), |wanted| wanted.required_literals()),
+            )
         };
-        let by_message = Some(Prefilter::new(all.iter().map(choices).collect()));
-        Self { kinds: kinds.into_values().collect(), all, by_message }
+        let by_message = Some(Prefilter::new(all.iter().map(literals).collect()));
+        Self { representatives: representatives.into_values().collect(), all, by_message }
     }
 }
 
 impl<'a> Index<'a> {
     pub fn new(rules: &'a [Rule]) -> Self {
-        let (mut by_name, mut several) = (HashMap::<_, Classes>::default(), HashMap::default());
+        let (mut by_name, mut multi_entry) = (HashMap::<_, Classes>::default(), HashMap::default());
         let (mut patterns, mut start) = (Vec::new(), 0);
         for run in rules.chunk_by(|a, b| a.key == b.key && a.entry.matching == b.entry.matching) {
             let (number, rule) = (start, &run[0]);
             start += run.len();
             if run.len() > 1 {
-                several.insert(number, Entries::new((number..start).collect(), rules));
+                multi_entry.insert(number, KeyRules::new((number..start).collect(), rules));
             }
             if let Some(pattern) = &rule.pattern {
-                patterns.push((number, pattern.choices()));
+                patterns.push((number, pattern.required_literals()));
                 continue;
             }
             for key in std::iter::once(&rule.key).chain(&rule.recorded_key) {
@@ -75,23 +83,23 @@ impl<'a> Index<'a> {
                 }
             }
         }
-        let any_spells_class = rules.iter().any(Rule::pattern_spells_class);
-        Self { rules, several, by_name, patterns: Prefilter::new(patterns), any_spells_class }
+        let any_includes_class = rules.iter().any(Rule::pattern_includes_class);
+        Self { rules, multi_entry, by_name, patterns: Prefilter::new(patterns), any_includes_class }
     }
 
-    /// The numbers of the rules that name `id`: literal keys first, each kind in the list's order.
+    /// The indices of the rules that match `id`: literal keys, then patterns, each in list order.
     pub fn rules_for(&self, id: &TestId) -> Vec<usize> {
         self.pick(id, |entries| entries.all.clone())
     }
 
-    /// Of those, enough to judge a test that has not failed.
+    /// The subset of `rules_for` that is enough to classify a test that has not failed.
     pub fn rules_for_pass(&self, id: &TestId) -> Vec<usize> {
-        self.pick(id, |entries| entries.kinds.clone())
+        self.pick(id, |entries| entries.representatives.clone())
     }
 
-    /// Of those, all that may excuse an error of `failure`.
+    /// The subset of `rules_for` that may excuse an error of `failure`.
     pub fn rules_for_failure(&self, id: &TestId, failure: &Failure) -> Vec<usize> {
-        self.pick(id, |Entries { all, by_message, .. }| match by_message {
+        self.pick(id, |KeyRules { all, by_message, .. }| match by_message {
             Some(filter) => {
                 let texts = failure.parts().flat_map(|part| [&*part.message, &*part.text]);
                 filter.candidates(&texts.collect::<Vec<_>>())
@@ -104,13 +112,13 @@ impl<'a> Index<'a> {
         numbers.into_iter().map(|number| &self.rules[number]).collect()
     }
 
-    fn pick(&self, id: &TestId, of_several: impl Fn(&Entries) -> Vec<usize>) -> Vec<usize> {
+    fn pick(&self, id: &TestId, select: impl Fn(&KeyRules) -> Vec<usize>) -> Vec<usize> {
         let keys = self.keys_for(id);
-        if !keys.iter().any(|key| self.several.contains_key(key)) {
+        if !keys.iter().any(|key| self.multi_entry.contains_key(key)) {
             return keys;
         }
         keys.into_iter()
-            .flat_map(|key| self.several.get(&key).map_or(vec![key], &of_several))
+            .flat_map(|key| self.multi_entry.get(&key).map_or(vec![key], &select))
             .collect()
     }
 
@@ -124,7 +132,7 @@ impl<'a> Index<'a> {
             found.dedup();
         }
         if !self.patterns.is_empty() {
-            let candidates = match self.any_spells_class {
+            let candidates = match self.any_includes_class {
                 true => {
                     let [a, b] = JOINERS.map(|joiner| [&id.classname, joiner, &id.name].concat());
                     self.patterns.candidates(&[&a, &b])

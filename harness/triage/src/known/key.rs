@@ -13,7 +13,7 @@ pub fn splits(text: &str) -> impl Iterator<Item = (&str, &str)> {
     text.match_indices(['.', ':']).filter_map(at)
 }
 
-/// The longest first.
+/// The classname, and each suffix of it that follows a joiner, the longest first.
 pub fn trailing_parts(classname: &str) -> impl Iterator<Item = &str> {
     std::iter::once(classname)
         .chain(splits(classname).map(|(_, rest)| rest))
@@ -28,7 +28,7 @@ pub fn from_node_id(text: &str) -> Option<String> {
     Some(format!("{module}.{}{parameters}", rest.replace("::", ".")))
 }
 
-/// Whether the literal `key` is one of `id`'s.
+/// Whether the literal `key` matches `id`.
 pub fn spells(key: &str, id: &TestId) -> bool {
     key.ends_with(&*id.name)
         && (is_spelling(key, id) || from_node_id(key).is_some_and(|key| is_spelling(&key, id)))

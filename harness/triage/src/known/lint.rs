@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use chrono::NaiveDate;
 
-use super::breadth::{Shadow, shadows};
 use super::condition::Condition;
 use super::format::{Category, Entries, Entry, ListFile, Matching};
+use super::overbroad::{Shadow, shadows};
 use super::pattern::{Expression, KeyPattern};
 use super::source::{Source, pointer};
-use super::{Fault, List, Rule, validate};
+use super::{Fault, List, Rule, schema};
 use crate::duration::Time;
 use crate::model::Kind;
 use crate::text::{nearest, printable};
 
-/// Finding what was meant compares a name with all others.
-const MOST_HINTS: usize = 20;
+/// Limits "did you mean" hints, since each compares a name with all others.
+const MAX_HINTS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Severity {
@@ -44,14 +44,14 @@ impl Diagnostic {
     }
 }
 
-/// With `today`, expired entries are pointed out too.
+/// Given `today`, it also warns about expired entries.
 pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Diagnostic>) {
     let (mut source, value) = Source::parse(text);
     let list = value.and_then(|value| {
-        let before = source.findings.len();
-        validate::against_schema(&value, &mut source);
+        let before = source.diagnostics.len();
+        schema::validate(&value, &mut source);
         let file = serde_json::from_value(value).inspect_err(|error| {
-            if source.findings.len() == before {
+            if source.diagnostics.len() == before {
                 let fix = "write counts as whole numbers that fit in 32 bits";
                 source.reject("", &error.to_string(), fix);
             }
@@ -59,9 +59,9 @@ pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Diagnost
         Some(compile(file.ok()?, today, &mut source))
     });
     let list = list.filter(|_| source.is_usable());
-    let mut findings = source.findings;
-    findings.sort_by_key(|finding| (finding.line, finding.column));
-    (list, findings)
+    let mut diagnostics = source.diagnostics;
+    diagnostics.sort_by_key(|diagnostic| (diagnostic.line, diagnostic.column));
+    (list, diagnostics)
 }
 
 fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> List {
@@ -69,8 +69,8 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
     let mut used = HashSet::new();
     for (key, entries) in file.tests {
         let key_path = pointer("/tests", &key);
-        let is_short = matches!(entries, Entries::Category(_));
-        let placed = match entries {
+        let is_shorthand = matches!(entries, Entries::Category(_));
+        let located = match entries {
             Entries::Category(category) => {
                 vec![(key_path.clone(), Entry { category, ..Entry::default() })]
             }
@@ -79,16 +79,16 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
                 (0..).map(|index| format!("{key_path}/{index}")).zip(all).collect()
             }
         };
-        for (position, (path, entry)) in placed.into_iter().enumerate() {
+        for (position, (path, entry)) in located.into_iter().enumerate() {
             let category = &entry.category;
             if !file.categories.contains_key(category) {
                 let defined = file.categories.keys().map(String::as_str);
-                let may_hint = source.findings.len() < MOST_HINTS;
+                let may_hint = source.diagnostics.len() < MAX_HINTS;
                 let fix = match may_hint.then(|| nearest(category, defined)).flatten() {
                     Some(name) => format!("did you mean {name:?}?"),
                     None => "describe it under \"categories\"".into(),
                 };
-                let path = if is_short { path.clone() } else { format!("{path}/category") };
+                let path = if is_shorthand { path.clone() } else { format!("{path}/category") };
                 source.reject(&path, &format!("the category {category:?} is not defined"), &fix);
             }
             used.insert(category.clone());
@@ -115,11 +115,11 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
     }
     // An entry with a broken field would look broader than it is.
     let faults =
-        if source.is_usable() { report_breadth(&rules, &paths, source) } else { Vec::new() };
+        if source.is_usable() { report_overbroad(&rules, &paths, source) } else { Vec::new() };
     List { rules, categories, orphan_categories, faults }
 }
 
-fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<Fault> {
+fn report_overbroad(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<Fault> {
     let mut faults = Vec::new();
     let mut report = |is_fault: bool, path: &str, about: &[&Rule], problem: String, fix: &str| {
         if is_fault {
@@ -130,8 +130,8 @@ fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<
         source.report(severity, source.name_offset(path), &problem, fix);
     };
     for (rule, path) in rules.iter().zip(paths) {
-        let (key, any_message) = (&rule.key, rule.wants_any_message());
-        if rule.names_any_test() {
+        let (key, any_message) = (&rule.key, rule.matches_any_message());
+        if rule.matches_any_test() {
             let is_bounded =
                 !any_message || rule.entry.suite.is_some() || !rule.conditions.is_empty();
             let fix = if is_bounded {
@@ -145,7 +145,7 @@ fn report_breadth(rules: &[Rule], paths: &[String], source: &mut Source) -> Vec<
         if any_message {
             let problem = format!("the message /{message}/ of {key:?} matches any failure");
             report(true, &format!("{path}/message"), &[rule], problem, "quote the error");
-        } else if rule.wants_generic_words() {
+        } else if rule.has_generic_message() {
             let problem = format!(
                 "the message /{message}/ of {key:?} has only a framework's words, which fit unrelated failures"
             );
@@ -231,6 +231,6 @@ fn compile_rule(
         pattern,
         message,
         conditions,
-        reach: None,
+        scope: None,
     }
 }

@@ -1,26 +1,26 @@
-//! The known-failures list: its format, its faults, and which entries speak of which test.
+//! The known-failures list: its format, its lint, and which entries match which test.
 
-mod breadth;
 mod condition;
 mod document;
-mod excuse;
 mod format;
 mod index;
 pub mod key;
 pub mod lint;
-mod literals;
+mod matching;
+mod overbroad;
 mod pattern;
+mod prefilter;
+mod schema;
 mod source;
-mod validate;
 
 use std::sync::Arc;
 
 pub use condition::{Condition, Version, version};
 pub use document::Document;
-pub use excuse::{Excuse, Mismatch, quoted};
 pub use format::{Entry, FactMatcher, ListFile};
 pub use index::Index;
 pub use lint::{Severity, lint};
+pub use matching::{Excuse, Mismatch, quote_unexcused};
 pub use pattern::Expression;
 
 use crate::error::Result;
@@ -28,10 +28,10 @@ use crate::model::{Facts, SuiteRun, TestId};
 use format::Matching;
 use pattern::KeyPattern;
 
-/// A usable list, ready to be asked.
+/// A list that has been validated and compiled.
 #[derive(Default)]
 pub struct List {
-    /// In the file's order, so those of one key are together.
+    /// In file order, so the rules of one key are adjacent.
     pub rules: Vec<Rule>,
     pub categories: Vec<String>,
     pub orphan_categories: Vec<String>,
@@ -41,21 +41,21 @@ pub struct List {
 
 pub struct Fault {
     pub problem: String,
-    /// The keys of the entries that it is about.
+    /// The keys of the entries at fault.
     pub keys: Vec<String>,
 }
 
 /// An entry with its key, and with its patterns parsed.
 pub struct Rule {
     pub key: String,
-    /// The key as runs spell it, if it is a node id of pytest's or has a secret.
+    /// The key as runs record it, if it is a pytest node id or contains a secret.
     recorded_key: Option<String>,
-    /// Its place among its key's entries.
+    /// The entry's index among its key's entries.
     pub position: usize,
     pub entry: Entry,
-    /// Its category's.
+    /// The category's owner.
     pub owner: Option<Arc<str>>,
-    /// Its own ticket, or else its category's.
+    /// The entry's ticket, or else its category's.
     pub issue: Option<Arc<str>>,
     pub short_limit: Option<std::time::Duration>,
     /// Present unless the key is literal.
@@ -63,10 +63,10 @@ pub struct Rule {
     pub message: Option<Arc<Expression>>,
     conditions: Vec<Condition>,
     /// Present where suites have lists of their own.
-    reach: Option<Arc<SuiteScope>>,
+    scope: Option<Arc<SuiteScope>>,
 }
 
-/// The suites that a list speaks for.
+/// The suites to which a list applies.
 #[derive(Clone)]
 pub enum SuiteScope {
     Only(Vec<String>),
@@ -81,27 +81,27 @@ impl SuiteScope {
 }
 
 impl List {
-    /// `place` says where the text is from.
-    pub fn parse(text: &str, place: &str) -> Result<Self> {
-        let (list, findings) = lint(text, None);
-        let broken = findings.iter().filter(|finding| finding.severity == Severity::Broken);
-        let shown: Vec<_> = broken.map(|finding| finding.show(place)).collect();
+    /// `origin` says where the text is from.
+    pub fn parse(text: &str, origin: &str) -> Result<Self> {
+        let (list, diagnostics) = lint(text, None);
+        let broken =
+            diagnostics.iter().filter(|diagnostic| diagnostic.severity == Severity::Broken);
+        let shown: Vec<_> = broken.map(|diagnostic| diagnostic.show(origin)).collect();
         list.ok_or_else(|| {
             error!(Usage, "the list of known failures is broken\n{}", shown.join("\n"))
         })
     }
 
-    /// Adds the entries of `other`, which hold only within `reach`.
-    pub fn append(&mut self, other: Self, reach: &SuiteScope) {
-        let reach = Some(Arc::new(reach.clone()));
+    /// Adds the entries of `other`, which apply only within `scope`.
+    pub fn append(&mut self, other: Self, scope: &SuiteScope) {
+        let scope = Some(Arc::new(scope.clone()));
         self.rules
-            .extend(other.rules.into_iter().map(|rule| Rule { reach: reach.clone(), ..rule }));
+            .extend(other.rules.into_iter().map(|rule| Rule { scope: scope.clone(), ..rule }));
         self.categories.extend(other.categories);
         self.orphan_categories.extend(other.orphan_categories);
         self.faults.extend(other.faults);
     }
 
-    /// Each key's rules.
     pub fn by_key(&self) -> indexmap::IndexMap<&str, &[Rule]> {
         let keys = self.rules.chunk_by(|a, b| a.key == b.key);
         keys.map(|rules| (rules[0].key.as_str(), rules)).collect()
@@ -113,8 +113,8 @@ impl Rule {
         self.pattern.is_none()
     }
 
-    /// `test_a*` is about names, and must not take in every test of a module `test_a`.
-    fn pattern_spells_class(&self) -> bool {
+    /// Whether the pattern is tried on qualified names. `test_a*` must not match a module `test_a`.
+    fn pattern_includes_class(&self) -> bool {
         match self.entry.matching {
             Matching::Literal => false,
             Matching::Glob => self.key.contains('.') || self.key.contains("::"),
@@ -131,37 +131,37 @@ impl Rule {
         let in_class =
             |joiner: &&str| key::spellings(id, joiner).iter().any(|form| pattern.matches(form));
         pattern.matches(&id.name)
-            || self.pattern_spells_class() && key::JOINERS.iter().any(in_class)
+            || self.pattern_includes_class() && key::JOINERS.iter().any(in_class)
     }
 
-    pub fn reaches(&self, suite: Option<&str>) -> bool {
-        self.reach.as_ref().is_none_or(|reach| reach.has(suite))
+    pub fn is_in_scope(&self, suite: Option<&str>) -> bool {
+        self.scope.as_ref().is_none_or(|scope| scope.has(suite))
     }
 
-    /// The suites that it is for, unless that is any suite.
+    /// The suites to which the rule applies, or `None` for any suite.
     pub fn suites(&self) -> Option<&[String]> {
-        match (&self.entry.suite, self.reach.as_deref()) {
+        match (&self.entry.suite, self.scope.as_deref()) {
             (Some(suite), _) => Some(std::slice::from_ref(suite)),
             (None, Some(SuiteScope::Only(suites))) => Some(suites),
             (None, _) => None,
         }
     }
 
-    /// Why this entry is not about a suite on its platform, if it is not.
+    /// Why the rule does not apply to this suite and these facts, or `None` if it does.
     pub fn mismatch(&self, suite: Option<&str>, facts: &Facts) -> Option<Mismatch<'_>> {
         match self.entry.suite.as_deref() {
-            _ if !self.reaches(suite) => Some(Mismatch::OtherList),
+            _ if !self.is_in_scope(suite) => Some(Mismatch::OtherList),
             Some(wanted) if suite != Some(wanted) => Some(Mismatch::Suite(wanted)),
             _ => self.conditions.iter().find(|wanted| !wanted.fits(facts)).map(Mismatch::Fact),
         }
     }
 
-    /// A platform that its `when` names and none of `runs` is on.
+    /// A platform listed in `when` that none of `runs` covered.
     pub fn unmet_platform<'a>(
         &self,
         runs: impl Iterator<Item = &'a Facts> + Clone,
     ) -> Option<String> {
-        self.conditions.iter().find_map(|condition| condition.unmet_choice(runs.clone()))
+        self.conditions.iter().find_map(|condition| condition.uncovered_value(runs.clone()))
     }
 
     pub fn is_about(&self, suite: &SuiteRun) -> bool {

@@ -8,24 +8,24 @@ use regex_automata::util::syntax;
 use regex_syntax::hir::{Hir, HirKind};
 use wildmatch::WildMatch;
 
-use super::literals::{self, Choice};
+use super::prefilter::{self, LiteralSet};
 use crate::error::Result;
 use crate::model::Failure;
 
-/// Before this many uses, an expression is compiled for each.
-const USES_BEFORE_KEEPING: u32 = 8;
-/// After this many, it gets the engines that search faster and take more memory.
-const USES_BEFORE_SPEED: u32 = 500;
+/// Until this many uses, an expression is compiled for each use and then dropped.
+const USES_BEFORE_CACHING: u32 = 8;
+/// After this many uses, an expression gets the lazy DFA, which is faster and takes more memory.
+const USES_BEFORE_LAZY_DFA: u32 = 500;
 
 /// A regular expression. A list can have thousands that are used once or never, and compiled they
 /// would take more memory than the run.
 pub struct Expression {
     text: String,
-    /// Texts within a line that every match holds.
+    /// Single-line substrings that every match contains.
     literals: Vec<String>,
     uses: AtomicU32,
-    /// By whether it is for ASCII text, and whether it has the fast engines.
-    kept: [[OnceLock<Option<Regex>>; 2]; 2],
+    /// Indexed by whether the text is ASCII, and by whether the lazy DFA is on.
+    cache: [[OnceLock<Option<Regex>>; 2]; 2],
 }
 
 impl Expression {
@@ -37,8 +37,8 @@ impl Expression {
         })?;
         let mut literals = Vec::new();
         gather_literals(&parsed, &mut literals);
-        let (uses, kept) = Default::default();
-        let expression = Self { text: text.to_owned(), literals, uses, kept };
+        let (uses, cache) = Default::default();
+        let expression = Self { text: text.to_owned(), literals, uses, cache };
         // Counted repetition can make a short expression too large to compile.
         if text.contains('{') && expression.compile(false, false).is_none() {
             return Err(refuse("it repeats too much"));
@@ -63,16 +63,16 @@ impl Expression {
             return T::default();
         }
         let uses = self.uses.load(Ordering::Relaxed);
-        let (is_ascii, is_fast) = (text.is_ascii(), uses >= USES_BEFORE_SPEED);
+        let (is_ascii, is_fast) = (text.is_ascii(), uses >= USES_BEFORE_LAZY_DFA);
         if !is_fast {
             self.uses.fetch_add(1, Ordering::Relaxed);
         }
         let compile = || self.compile(is_ascii, is_fast).or_else(|| self.compile(is_ascii, false));
-        if uses < USES_BEFORE_KEEPING {
+        if uses < USES_BEFORE_CACHING {
             return compile().as_ref().map(search).unwrap_or_default();
         }
-        let kept = &self.kept[usize::from(is_ascii)][usize::from(is_fast)];
-        kept.get_or_init(compile).as_ref().map(search).unwrap_or_default()
+        let cache = &self.cache[usize::from(is_ascii)][usize::from(is_fast)];
+        cache.get_or_init(compile).as_ref().map(search).unwrap_or_default()
     }
 
     pub fn is_found_in(&self, text: &str) -> bool {
@@ -85,7 +85,7 @@ impl Expression {
         })
     }
 
-    /// False if it cannot be found in any lines of `failure`.
+    /// A quick test: false if no part of `failure` can match.
     pub fn may_be_in(&self, failure: &Failure) -> bool {
         let has =
             |literal: &String| failure.message.contains(literal) || failure.text.contains(literal);
@@ -96,11 +96,12 @@ impl Expression {
         &self.literals
     }
 
-    pub fn choices(&self) -> Vec<Choice> {
-        regex_syntax::parse(&self.text).map_or(Vec::new(), |parsed| literals::choices(&parsed))
+    pub fn required_literals(&self) -> Vec<LiteralSet> {
+        regex_syntax::parse(&self.text)
+            .map_or(Vec::new(), |parsed| prefilter::required_literals(&parsed))
     }
 
-    /// Whether it is found wherever `other` is, as far as that is plain to see.
+    /// Whether this matches wherever `other` does. Only obvious cases are recognised.
     pub fn covers(&self, other: &Self) -> bool {
         self.text == other.text
             || self.literals == [self.text.as_str()]
@@ -141,7 +142,7 @@ impl KeyPattern {
     }
 
     pub fn regex(key: &str) -> Result<Self> {
-        // Alone first, so that a stray bracket cannot undo the anchors.
+        // Parse the key alone first, so that a stray bracket cannot escape the anchors.
         Expression::new(key)?;
         Expression::new(&format!("^(?:{key})$")).map(Self::Regex)
     }
@@ -153,14 +154,14 @@ impl KeyPattern {
         }
     }
 
-    pub fn choices(&self) -> Vec<Choice> {
+    pub fn required_literals(&self) -> Vec<LiteralSet> {
         match self {
             Self::Glob(glob) => {
                 let text = glob.to_string().to_ascii_lowercase();
                 let literals = text.split(['*', '?']).filter(|part| !part.is_empty());
                 literals.map(|literal| vec![literal.to_owned()]).collect()
             }
-            Self::Regex(expression) => expression.choices(),
+            Self::Regex(expression) => expression.required_literals(),
         }
     }
 }

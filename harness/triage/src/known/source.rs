@@ -1,4 +1,4 @@
-//! A list's text as JSON, with the place of everything in it.
+//! Parses a list's JSON, and reports diagnostics at the line and column of a JSON pointer.
 
 use foldhash::{HashMap, HashMapExt};
 use jsonc_parser::ast::Value as Node;
@@ -13,7 +13,7 @@ pub struct Source<'a> {
     positions: Positions<'a>,
     /// By JSON pointer, the offsets of a member's name and of its value.
     offsets: HashMap<String, (usize, usize)>,
-    pub findings: Vec<Diagnostic>,
+    pub diagnostics: Vec<Diagnostic>,
 }
 
 pub fn pointer(parent: &str, name: &str) -> String {
@@ -26,9 +26,12 @@ pub fn syntax_tree(text: &str) -> Option<Node<'_>> {
 
 impl<'a> Source<'a> {
     pub fn parse(text: &'a str) -> (Self, Option<Value>) {
-        let mut source =
-            Self { positions: Positions::new(text), offsets: HashMap::new(), findings: Vec::new() };
-        // serde_json judges the syntax, and limits the nesting. The second parser keeps places.
+        let mut source = Self {
+            positions: Positions::new(text),
+            offsets: HashMap::new(),
+            diagnostics: Vec::new(),
+        };
+        // serde_json checks the syntax strictly, and limits the nesting. jsonc-parser has offsets.
         let value =
             serde_json::from_str(text).inspect_err(|error| source.report_syntax(text, error)).ok();
         if let Some(root) = value.as_ref().and_then(|_| syntax_tree(text)) {
@@ -90,7 +93,7 @@ impl<'a> Source<'a> {
     }
 
     pub fn is_usable(&self) -> bool {
-        self.findings.iter().all(|finding| finding.severity != Severity::Broken)
+        self.diagnostics.iter().all(|diagnostic| diagnostic.severity != Severity::Broken)
     }
 
     pub fn name_offset(&self, path: &str) -> usize {
@@ -104,7 +107,7 @@ impl<'a> Source<'a> {
     pub fn report(&mut self, severity: Severity, offset: usize, problem: &str, fix: &str) {
         let (line, column) = self.positions.of(offset);
         let (problem, fix) = (problem.to_owned(), fix.to_owned());
-        self.findings.push(Diagnostic { line, column, severity, problem, fix });
+        self.diagnostics.push(Diagnostic { line, column, severity, problem, fix });
     }
 
     /// Reports that the value at `path` makes the list unusable.

@@ -8,7 +8,7 @@ use super::{Failure, Kind, Outcome, TestId};
 /// What a benchmark times.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Point {
-    /// What sizes have in common, like `all_reduce.float32.2_ranks`.
+    /// The name shared by all message sizes, like `all_reduce.float32.2_ranks`.
     pub series: String,
     pub mode: Mode,
     pub bytes: u64,

@@ -1,11 +1,11 @@
-//! The reasons why a run is no proof.
+//! The reasons why a run is incomplete.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind};
 
-/// Why a run is no proof. A later release may add kinds.
+/// Why a run is incomplete. A later release may add kinds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum GapKind {
@@ -50,7 +50,7 @@ pub enum GapKind {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
 pub struct Gap {
     pub kind: GapKind,
-    /// The suite with its variant, or a raw report's path. Null if it is about the whole run.
+    /// The suite with its variant, or a raw report's path. Null for a gap of the whole run.
     pub suite: Option<String>,
     pub message: String,
 }
@@ -92,7 +92,7 @@ impl From<Error> for Gap {
 // The two keys by which a command's JSON gives its gaps.
 #[derive(Default, Serialize, JsonSchema)]
 pub struct Gaps {
-    /// Why this is no proof, whatever its failures.
+    /// Why the run is incomplete, whatever its failures.
     gaps: Vec<String>,
     /// The same gaps in the same order, each with its kind.
     gap_details: Vec<Gap>,

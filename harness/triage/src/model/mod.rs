@@ -25,7 +25,7 @@ use crate::{repeats, secrets, text};
 pub type Facts = BTreeMap<String, String>;
 pub type Results = Vec<(TestId, TestResult)>;
 
-/// Adapters start the reason with this if a module skipped itself, and so listed none of its tests.
+/// The prefix of the skip reason of a module that skipped itself, and so listed none of its tests.
 pub const SKIPPED_MODULE: &str = "collection skipped";
 
 /// A failure that repeats one of a test's first few is dropped.
@@ -42,7 +42,7 @@ pub const SOURCE_DIR: &str = "source_folder";
 
 pub const COMMIT: &str = "commit";
 
-/// The facts that tell platforms apart. Others, like a version, move on and do not come back.
+/// The facts that identify a platform. Others, like a version, change over time and never return.
 pub const PLATFORM_FACTS: [&str; 9] =
     [VARIANT, "backend", "library", "gpu", "arch", "gpus", VIRTUAL_GPUS, "os", "platform"];
 
@@ -76,13 +76,13 @@ impl TestId {
         Self { classname: classname.into(), name: name.into() }
     }
 
-    /// Stands for a runner, in a failure that belongs to none of its tests.
+    /// The id of a runner's failure that belongs to none of its tests.
     pub fn outside_tests() -> Self {
         Self::new("", "outside tests")
     }
 }
 
-/// The form is a valid key of the list.
+/// The displayed form is a valid key of the list.
 impl std::fmt::Display for TestId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let name = if self.name.is_empty() { "(nameless)" } else { &self.name };
@@ -140,14 +140,14 @@ pub struct Failure {
     /// Further failures of the same test, such as of subtests or in teardown.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub further: Vec<Failure>,
-    /// Set by an adapter if it only sums up the test's other failures, and so adds nothing to them.
+    /// Set by an adapter if this failure only summarises the test's other failures.
     #[serde(skip)]
     pub is_summary: bool,
 }
 
 impl Failure {
-    /// Colour codes and control characters go at once: JUnit XML cannot hold them, and an entry
-    /// must fit a run and its XML alike. So do secrets.
+    /// Masks secrets, and strips colour codes and control characters. JUnit XML cannot hold those,
+    /// and an entry must match both a run and its XML.
     pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Arc<Self> {
         let plain = |text: &str| -> Box<str> { secrets::hide(&text::plain(text)).into() };
         let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
@@ -198,7 +198,7 @@ impl Outcome {
         Self::Flaky(Failure::new(Kind::Failure, "an earlier attempt failed", ""))
     }
 
-    /// Of a failed test, or of a flaky one's failed attempt.
+    /// The failure of a failed test, or of a flaky test's failed attempt.
     #[inline]
     pub fn failure(&self) -> Option<&Failure> {
         match self {
@@ -207,7 +207,7 @@ impl Outcome {
         }
     }
 
-    /// Whether it stands for a module whose tests were never listed.
+    /// Whether this is the outcome of a module whose tests were never listed.
     #[inline]
     pub fn is_skipped_module(&self) -> bool {
         matches!(self, Self::Skipped(reason) if reason.starts_with(SKIPPED_MODULE))
@@ -227,7 +227,7 @@ impl Outcome {
         }
     }
 
-    /// Which of two outcomes of one test stands. A listed test starts as `NotRun`.
+    /// When a test has two outcomes, the heavier is kept. A listed test starts as `NotRun`.
     fn weight(&self) -> u8 {
         match self {
             Self::NotRun => 0,
@@ -261,7 +261,7 @@ impl TestResult {
         (self.seconds, self.output_bytes) = most;
     }
 
-    /// A test that is reported twice keeps its worse outcome: any failure stands.
+    /// Merges a second result of the same test. The worse outcome is kept, so no failure is lost.
     pub fn absorb(&mut self, later: Self) {
         self.seconds += later.seconds;
         self.output_bytes = self.output_bytes.saturating_add(later.output_bytes);
@@ -276,10 +276,10 @@ impl TestResult {
 /// What is known of a test besides its outcome.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Detail {
-    /// Its timeout, in seconds.
+    /// The test's timeout, in seconds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limit: Option<f64>,
-    /// Relative to the run folder.
+    /// The test's log file, relative to the run directory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub log: Option<String>,
     /// When its first attempt began, in milliseconds since 1970.
@@ -290,7 +290,7 @@ pub struct Detail {
     pub properties: Vec<(String, String)>,
 }
 
-/// Leaves each test of `results[start..]` at its first place, and gives `merge` its later results.
+/// Merges each repeated test of `results[start..]` into its first occurrence.
 pub fn merge_repeats(
     results: &mut Results,
     start: usize,
@@ -316,7 +316,7 @@ pub struct SuiteRun {
     pub date: Option<NaiveDate>,
     /// Each test once, in the runner's order.
     pub results: Results,
-    /// What was printed outside the tests.
+    /// How much was printed outside the tests.
     pub output_bytes: u64,
     /// Tests that exist, but that a filter left out.
     pub unselected: Vec<TestId>,
@@ -324,11 +324,11 @@ pub struct SuiteRun {
     pub fully_listed: bool,
     /// How many tests must have run.
     pub minimum: usize,
-    /// Why the results may not be all there is to know.
+    /// Why the results may be incomplete.
     pub problems: Vec<Gap>,
     pub warnings: Vec<String>,
     pub details: foldhash::HashMap<TestId, Detail>,
-    /// Of a `perf` suite, whose facts name the `baseline` and the `library`.
+    /// The timings of a `perf` suite, whose facts name the `baseline` and the `library`.
     pub comparisons: indexmap::IndexMap<TestId, Comparison>,
     /// Equal for runs of the same config, suite facts and tests.
     pub fingerprint: Option<String>,
@@ -344,7 +344,7 @@ impl SuiteRun {
         Some(label(self.name.as_ref()?, self.variant()))
     }
 
-    /// Its label, or else the path of its report.
+    /// The suite's label, or the report's path if the suite has no name.
     pub fn display_name(&self) -> String {
         self.label().unwrap_or_else(|| self.source.clone())
     }
@@ -383,11 +383,11 @@ pub struct StageRun {
     pub content: String,
 }
 
-/// A run folder, or a raw report.
+/// The contents of a run directory, or of a raw report.
 #[derive(Clone, Debug, Default)]
 pub struct Run {
     pub source: String,
-    /// Of a run by the harness: the same in its record and in its XML.
+    /// Identifies a run by the harness. Its record and its XML have the same id.
     pub id: Option<String>,
     pub time: Option<DateTime<Utc>>,
     /// When its file was last written, which stands in for a missing `time` in the history.
@@ -398,17 +398,17 @@ pub struct Run {
     pub has_every_suite: bool,
     pub problems: Vec<Gap>,
     pub scope: Option<String>,
-    /// Those of the machine and the command line, which each suite has too.
+    /// The facts of the node and the command line, which each suite has too.
     pub facts: Facts,
     pub shard: Option<Shard>,
     pub stage: Option<StageRun>,
-    /// Equal for the shards of one run.
+    /// A hash of the assignment of tests to shards. Equal for the shards of one run.
     pub plan: Option<String>,
     /// A hash of the uncommitted edits that it tested, if it is known to have had any.
     pub edits: Option<String>,
 }
 
-/// A test as records, lists and histories name it. Only its runner needs the real name.
+/// Masks secrets in a test's id, as in records, lists and histories. Only runners need the real id.
 pub fn hide_id(id: &TestId) -> Cow<'_, TestId> {
     match (secrets::hide_name(&id.classname), secrets::hide_name(&id.name)) {
         (Cow::Borrowed(_), Cow::Borrowed(_)) => Cow::Borrowed(id),

@@ -40,7 +40,7 @@ pub struct RunOptions {
 }
 
 impl RunOptions {
-    /// Without the options that went only to other suites than the one with these `facts`.
+    /// Drops the options that do not apply to the suite with these `facts`.
     pub fn for_suite(&self, facts: &Facts) -> Self {
         let (mut own, has) = (self.clone(), |fact| facts.contains_key(fact));
         own.libraries.retain(|_| has(LIBRARY_FILE));
@@ -49,7 +49,7 @@ impl RunOptions {
         own
     }
 
-    /// As a command line has them, and as records and XML store them.
+    /// The command-line arguments, which records and XML also store.
     pub fn to_words(&self) -> Vec<String> {
         let gpus = self.virtual_gpus.map(|count| count.to_string());
         let options = [

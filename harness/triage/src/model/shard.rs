@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-const MOST: usize = 10_000;
+const MAX_SHARDS: usize = 10_000;
 
 /// `I/N`, with I from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -22,10 +22,10 @@ impl std::str::FromStr for Shard {
     fn from_str(text: &str) -> Result<Self> {
         let numbers = text.split_once('/').and_then(|(i, n)| i.parse().ok().zip(n.parse().ok()));
         match numbers {
-            Some((index, count)) if (1..=count).contains(&index) && count <= MOST => {
+            Some((index, count)) if (1..=count).contains(&index) && count <= MAX_SHARDS => {
                 Ok(Self { index, count })
             }
-            _ => Err(error!(Usage, "expected I/N, with I from 1 to N and N at most {MOST}")),
+            _ => Err(error!(Usage, "expected I/N, with I from 1 to N and N at most {MAX_SHARDS}")),
         }
     }
 }

@@ -9,11 +9,11 @@ use crate::model::{LIBRARY_FILE, PerfOutcome, SuiteRun};
 #[derive(Serialize, JsonSchema)]
 pub struct FirstSlow {
     pub suite: String,
-    /// Its name, version and file.
+    /// The first slow library's name, version and file.
     pub library: String,
-    /// The latest one before it that is not slower than the baseline.
+    /// The latest earlier library that is not slower than the baseline.
     pub last_good: Option<String>,
-    /// Those before it that are neither shown to be slower, nor not to be.
+    /// The earlier libraries whose results are inconclusive.
     pub undecided: Vec<String>,
 }
 

@@ -3,7 +3,7 @@
 //! The estimate is Hodges and Lehmann's: the median of the ratios of all pairs. The bounds are
 //! those that the Mann-Whitney test cannot reject, so one stalled round moves none of them far.
 
-/// The counts below fit 127 bits up to here.
+/// Up to this many rounds, the counts of `orderings` fit in an `i128`.
 pub const MOST_ROUNDS: usize = 60;
 /// The chance that any point's true ratio is under its lower bound. It is shared among the
 /// points, since any one of them can fail the run.
@@ -43,7 +43,7 @@ impl Ranks {
         self.low.is_some() && self.high.is_some()
     }
 
-    /// Both have the number of rounds that `self` was made for.
+    /// Both slices must have the number of rounds that was given to `new`.
     pub fn estimate(&self, baseline: &[f64], candidate: &[f64]) -> Estimate {
         let pairs = candidate.iter().flat_map(|new| baseline.iter().map(move |old| new / old));
         let mut ratios: Vec<_> = pairs.collect();

@@ -8,13 +8,13 @@ use crate::model::{Comparison, PerfOutcome, Point};
 
 pub const FEWEST_ROUNDS: usize = 6;
 
-/// One start of the benchmark's microseconds. Its own samples share a process, its memory and its
-/// cores, so they count as one.
+/// Each point's microseconds in one launch of the benchmark. The samples of a launch share a
+/// process, its memory and its cores, so they count as one measurement.
 pub type Times = IndexMap<Point, f64>;
 
 #[derive(Default)]
 pub struct Samples {
-    /// The baseline's and the candidate's.
+    /// The baseline's times and the candidate's times.
     points: IndexMap<Point, [Vec<f64>; 2]>,
     rounds: usize,
 }

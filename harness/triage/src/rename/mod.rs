@@ -1,39 +1,39 @@
-//! Pairs names that are gone with names that may have taken their place.
+//! Pairs test names that have disappeared with new names that may have replaced them.
 
-mod likeness;
-mod neighbours;
+mod candidates;
+mod similarity;
 
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-pub use likeness::Change;
+pub use similarity::Change;
 
 use crate::known::key;
 use crate::model::TestId;
 use crate::text::words;
-use likeness::{Likeness, likeness};
+use similarity::{Similarity, similarity};
 
 /// Names are compared with their neighbours in sorted order, so that the time grows with the
 /// number of names and not with its square. Below this many pairs, all are neighbours.
 const COMPARISONS: usize = 100_000;
-const FEWEST_NEIGHBOURS: usize = 6;
-/// Of the tests that share a name, or the start of one, how many are looked at.
-const NAMESAKES: usize = 4;
-const RELATIVES: usize = 256;
+const MIN_WINDOW: usize = 6;
+/// Limits on how many tests with the same name, or the same prefix, are compared.
+const MAX_SAME_NAME: usize = 4;
+const MAX_SAME_PREFIX: usize = 256;
 
 pub struct Pair {
-    /// Places among the keys and among the tests.
+    /// Indices into the keys and into the tests.
     pub old: usize,
     pub new: usize,
     /// The test's key, in the old key's form.
     pub to: String,
-    likeness: Likeness,
+    similarity: Similarity,
     is_in_class: bool,
 }
 
 impl Pair {
     pub fn change(&self) -> Change {
-        self.likeness.change
+        self.similarity.change
     }
 }
 
@@ -62,7 +62,7 @@ pub fn short_key(id: &TestId) -> String {
 
 fn compare(old: usize, key: &str, new: usize, id: &TestId) -> Option<Pair> {
     let (old_class, joiner, old_leaf) = split_leaf(key);
-    let of_leaves = likeness(old_leaf, leaf(&id.name))?;
+    let of_leaves = similarity(old_leaf, leaf(&id.name))?;
     let depth = |class: &str| if class.is_empty() { 0 } else { 1 + key::splits(class).count() };
     let wanted = depth(old_class);
     let gap = |form: &String| depth(split_leaf(form).0).abs_diff(wanted);
@@ -70,12 +70,12 @@ fn compare(old: usize, key: &str, new: usize, id: &TestId) -> Option<Pair> {
     let to = forms().find(|form| gap(form) == 0).or_else(|| forms().min_by_key(gap))?;
     let (new_class, _, new_leaf) = split_leaf(&to);
     let is_in_class = old_class != new_class;
-    let likeness = match is_in_class {
-        true if old_leaf == new_leaf => likeness(old_class, new_class)?,
+    let similarity = match is_in_class {
+        true if old_leaf == new_leaf => similarity(old_class, new_class)?,
         true => return None,
         false => of_leaves,
     };
-    Some(Pair { old, new, to, likeness, is_in_class })
+    Some(Pair { old, new, to, similarity, is_in_class })
 }
 
 /// Each key with the tests whose names are close to it.
@@ -86,19 +86,19 @@ pub fn close_pairs(keys: &[&str], tests: &[&TestId]) -> Vec<Pair> {
     let class = |test: usize| leaf(&tests[test].classname);
     let old_leaves: Vec<_> = keys.iter().map(|key| leaf(key)).collect();
     let new_leaves: Vec<_> = tests.par_iter().map(|id| leaf(&id.name)).collect();
-    let reach = FEWEST_NEIGHBOURS.max(COMPARISONS / keys.len());
+    let window = MIN_WINDOW.max(COMPARISONS / keys.len());
     let mut pairs = Vec::new();
-    for order in neighbours::ORDERS {
-        let mut near = neighbours::near(&old_leaves, &new_leaves, order, reach);
+    for order in candidates::ORDERS {
+        let mut near = candidates::near(&old_leaves, &new_leaves, order, window);
         near.chunk_by_mut(|a, b| a.0 == b.0)
-            .for_each(|namesakes| namesakes.sort_by_key(|(_, test)| class(*test)));
+            .for_each(|same_name| same_name.sort_by_key(|(_, test)| class(*test)));
         let names: Vec<_> = near.chunk_by(|a, b| a.0 == b.0).collect();
         pairs.par_extend(keys.par_iter().enumerate().flat_map_iter(|(old, key)| {
             let (old_class, _, old_leaf) = split_leaf(key);
             let at = names.partition_point(|name| order(name[0].0, old_leaf).is_lt());
-            let near = around(&names, at, reach).iter().flat_map(move |namesakes| {
-                let at = namesakes.partition_point(|(_, test)| class(*test) < leaf(old_class));
-                around(namesakes, at, NAMESAKES)
+            let near = around(&names, at, window).iter().flat_map(move |same_name| {
+                let at = same_name.partition_point(|(_, test)| class(*test) < leaf(old_class));
+                around(same_name, at, MAX_SAME_NAME)
             });
             near.filter_map(move |(_, new)| compare(old, key, *new, tests[*new]))
         }));
@@ -108,29 +108,32 @@ pub fn close_pairs(keys: &[&str], tests: &[&TestId]) -> Vec<Pair> {
     pairs
 }
 
-fn around<T>(items: &[T], at: usize, reach: usize) -> &[T] {
-    &items[at.saturating_sub(reach)..items.len().min(at + reach)]
+fn around<T>(items: &[T], at: usize, window: usize) -> &[T] {
+    &items[at.saturating_sub(window)..items.len().min(at + window)]
 }
 
-/// The pairs that are clearly the best for both their sides. A tie is no rename.
+/// The pairs that are clearly the best for both their key and their test. Ties are dropped.
 pub fn unique_best_matches(mut pairs: Vec<Pair>) -> Vec<Pair> {
     pairs.sort_by(|a, b| (a.old, &a.to).cmp(&(b.old, &b.to)));
     pairs.dedup_by(|a, b| (a.old, &a.to) == (b.old, &b.to));
-    pairs.sort_by_key(|pair| (pair.change(), pair.likeness.distance));
-    let mut stands = vec![true; pairs.len()];
+    pairs.sort_by_key(|pair| (pair.change(), pair.similarity.distance));
+    let mut is_kept = vec![true; pairs.len()];
     for side in [|pair: &Pair| pair.old, |pair: &Pair| pair.new] {
         let mut best: HashMap<usize, usize> = HashMap::default();
         for (number, pair) in pairs.iter().enumerate() {
             let first = *best.entry(side(pair)).or_insert(number);
             if first != number {
                 let is_tie = pair.change() == pairs[first].change()
-                    && pair.likeness.distance <= 2 * pairs[first].likeness.distance;
-                (stands[number], stands[first]) = (false, stands[first] && !is_tie);
+                    && pair.similarity.distance <= 2 * pairs[first].similarity.distance;
+                (is_kept[number], is_kept[first]) = (false, is_kept[first] && !is_tie);
             }
         }
     }
-    let mut kept: Vec<_> =
-        pairs.into_iter().zip(stands).filter_map(|(pair, stands)| stands.then_some(pair)).collect();
+    let mut kept: Vec<_> = pairs
+        .into_iter()
+        .zip(is_kept)
+        .filter_map(|(pair, is_kept)| is_kept.then_some(pair))
+        .collect();
     kept.sort_by_key(|pair| pair.old);
     kept
 }
@@ -145,11 +148,13 @@ impl<'a> TestsByName<'a> {
         Self(sorted)
     }
 
-    /// Whether a third test has yet another word where the pair differs, which makes it a parameter.
-    pub fn has_third(&self, pair: &Pair, id: &TestId) -> bool {
-        let (name, (start, end)) = (leaf(&id.name), pair.likeness.shared);
+    /// Whether a third test has yet another word where the pair differs, as a parameter would.
+    pub fn has_third_sibling(&self, pair: &Pair, id: &TestId) -> bool {
+        let (name, (start, end)) = (leaf(&id.name), pair.similarity.shared);
         let from = |start: &str| {
-            self.0[self.0.partition_point(|(other, _)| *other < start)..].iter().take(RELATIVES)
+            self.0[self.0.partition_point(|(other, _)| *other < start)..]
+                .iter()
+                .take(MAX_SAME_PREFIX)
         };
         if pair.is_in_class {
             return from(name).any(|(other, test)| *other == name && *test != id);

@@ -4,18 +4,19 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::{Scope, Spans, hide, hide_name, hide_value, known, learn, shapes};
+use super::{Scope, Spans, hide, hide_name, hide_value, known, patterns, sources};
 
 /// Fields that name a test or a suite.
-const NAMES: [&str; 6] = ["name", "classname", "suite", "variant", "tests", "log"];
-/// Fields with our own words and hashes.
-const OURS: [&str; 7] = ["event", "kind", "time", "commit", "content", "digest", "fingerprint"];
+const NAME_FIELDS: [&str; 6] = ["name", "classname", "suite", "variant", "tests", "log"];
+/// Fields that hold only the harness's own words and hashes.
+const OWN_FIELDS: [&str; 7] =
+    ["event", "kind", "time", "commit", "content", "digest", "fingerprint"];
 
-/// What is no JSON stays as it is, for its reader to refuse.
+/// Invalid JSON is returned unchanged, for its reader to reject.
 pub fn hide_in_json(line: &[u8]) -> Cow<'_, [u8]> {
     let mut spans = Spans::new();
     known().find(line, Scope::Text, &mut spans);
-    if (!spans.is_empty() || shapes::triggered(line) != 0)
+    if (!spans.is_empty() || patterns::triggered(line) != 0)
         && let Ok(mut value) = serde_json::from_slice(line)
         && visit("", &mut value)
     {
@@ -24,12 +25,14 @@ pub fn hide_in_json(line: &[u8]) -> Cow<'_, [u8]> {
     line.into()
 }
 
-/// Says whether it changed anything.
+/// Masks every string in `value`. Returns whether anything changed.
 fn visit(key: &str, value: &mut Value) -> bool {
     let put = |text: &mut String, masked: String| std::mem::replace(text, masked) != *text;
     match value {
-        Value::String(_) if OURS.contains(&key) => false,
-        Value::String(text) if NAMES.contains(&key) => put(text, hide_name(text).into_owned()),
+        Value::String(_) if OWN_FIELDS.contains(&key) => false,
+        Value::String(text) if NAME_FIELDS.contains(&key) => {
+            put(text, hide_name(text).into_owned())
+        }
         Value::String(text) => put(text, hide(text)),
         Value::Array(items) => match &mut items[..] {
             [Value::String(name), Value::String(text)] if key == "properties" => {
@@ -39,7 +42,7 @@ fn visit(key: &str, value: &mut Value) -> bool {
         },
         Value::Object(fields) => fields.iter_mut().fold(false, |any, (name, field)| {
             if let ("facts", Value::String(text)) = (key, &field) {
-                learn::learn_fact(name, text);
+                sources::learn_fact(name, text);
             }
             visit(name, field) | any
         }),

@@ -1,12 +1,12 @@
 //! Masks credentials where output is first recorded, so that no later reader can leak one.
 //!
-//! `values` finds the secrets that this process has seen, also in pieces. `shapes` finds those that
-//! look like one, since a replay does not have the run's environment.
+//! `values` finds the secrets that this process has seen, also in pieces. `patterns` finds text
+//! that looks like a secret, since a replay does not have the run's environment.
 
-mod guess;
+mod heuristics;
 mod json;
-mod learn;
-mod shapes;
+mod patterns;
+mod sources;
 mod values;
 
 use std::borrow::Cow;
@@ -14,15 +14,15 @@ use std::ops::Range;
 use std::sync::{LazyLock, OnceLock, RwLock, RwLockReadGuard};
 
 pub use json::hide_in_json;
-pub use learn::{learn, learn_config};
+pub use sources::{learn, learn_config};
 
 use crate::text;
 use values::Values;
 
 pub const HIDDEN: &str = "***";
-/// How far before a place a secret that reaches it can start. Only a private key is this long.
+/// The longest secret in bytes, and so the context that a cut needs. Only a private key is as long.
 pub const LONGEST: usize = 8 << 10;
-/// It stands in the first and last lines of a private key.
+/// Appears in the first and last lines of a private key.
 pub const KEY_MARK: &str = "PRIVATE KEY";
 
 static KNOWN: LazyLock<RwLock<Values>> = LazyLock::new(RwLock::default);
@@ -44,11 +44,11 @@ fn known() -> RwLockReadGuard<'static, Values> {
     KNOWN.read().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
-/// In order, and apart from each other.
+/// The spans of the secrets in `text`, sorted and disjoint.
 fn find(text: &[u8], scope: Scope, known: &Values) -> Spans {
     let mut spans = Spans::new();
     known.find(text, scope, &mut spans);
-    shapes::find(text, scope, &mut spans);
+    patterns::find(text, scope, &mut spans);
     spans.sort_unstable_by_key(|span| span.start);
     spans.dedup_by(|later, first| {
         let touches = later.start <= first.end;
@@ -84,22 +84,22 @@ fn hide_as<'a>(text: &'a str, scope: Scope, known: &Values) -> Cow<'a, str> {
     }
 }
 
-/// With `***` in place of each secret.
+/// Replaces each secret with `***`.
 pub fn hide(text: &str) -> String {
     hide_as(text, Scope::Text, &known()).into_owned()
 }
 
-/// Like [`hide`] for a part of some output. The rest shows what a cut through a secret has left.
+/// Like [`hide`] for a part of `output`. The rest is context, to find secrets that the part cuts.
 pub fn hide_part(output: &[u8], part: Range<usize>) -> Vec<u8> {
     replace(output, part, find(output, Scope::Text, &known()), Scope::Text)
 }
 
 /// Like [`hide`] for the value of a fact or a property, whose name may say that it is a secret.
 pub fn hide_value(name: &str, value: &str) -> String {
-    if guess::is_assigned_secret(name, value) { HIDDEN.into() } else { hide(value) }
+    if heuristics::is_assigned_secret(name, value) { HIDDEN.into() } else { hide(value) }
 }
 
-/// With `***` and a short hash in place of each secret, so that names stay apart.
+/// Replaces each secret with `***` and a short hash, so that names stay distinct.
 pub fn hide_name(name: &str) -> Cow<'_, str> {
     hide_as(name, Scope::Name, &known())
 }

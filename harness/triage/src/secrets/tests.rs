@@ -25,8 +25,10 @@ fn names_of_secrets_are_told_from_names_of_settings() {
         SLACK_WEBHOOK_URL GOOGLE_CREDENTIALS";
     let settings = "TOKENIZERS_PARALLELISM SSH_KEY_FILE SSH_AUTH_SOCK PWD OLDPWD PATH CACHE_KEY GIT_CONFIG_KEY_0 \
         MAX_TOKENS BUILDKITE_STEP_KEY KEYBOARD GIT_AUTHOR_NAME --keyword --no-token";
-    secrets.split_whitespace().for_each(|name| assert!(guess::is_secret_name(name), "{name}"));
-    settings.split_whitespace().for_each(|name| assert!(!guess::is_secret_name(name), "{name}"));
+    secrets.split_whitespace().for_each(|name| assert!(heuristics::is_secret_name(name), "{name}"));
+    settings
+        .split_whitespace()
+        .for_each(|name| assert!(!heuristics::is_secret_name(name), "{name}"));
     for value in [
         "true",
         "postgres",
@@ -36,12 +38,12 @@ fn names_of_secrets_are_told_from_names_of_settings() {
         "/etc/ssl/private/ci.pem",
         "~/.ssh/id_ed25519",
     ] {
-        assert!(!guess::may_be_secret(value), "{value}");
+        assert!(!heuristics::may_be_secret(value), "{value}");
     }
 }
 
 #[test]
-fn shapes_are_masked_without_being_known() {
+fn patterns_are_masked_without_being_known() {
     let (head, tail) = (&BODY[..9], &BODY[21..]);
     for text in [
         format!("401 for hf_{BODY}"),

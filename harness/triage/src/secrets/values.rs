@@ -8,21 +8,21 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use foldhash::HashMap;
 use regex::bytes::Regex;
 
-use super::guess::{has_letter_and_digit, longest_word, looks_random};
+use super::heuristics::{has_letter_and_digit, longest_word, looks_random};
 use super::{Scope, Spans};
 
-/// Each run of this many bytes of a secret is in the index, as one machine word.
+/// The index has each window of this many bytes of a secret, as one `u64`.
 const GRAM: usize = 8;
 const FILTER_BITS: u32 = 18;
-/// The most that may stand between two pieces of a secret: a line break, a prefix, a colour code.
+/// The most bytes between two pieces of a secret: a line break, a prefix, a colour code.
 const GAP: usize = 32;
-/// Of a secret that repeats itself, so many places of one run are tried.
-const MOST_PLACES: usize = 32;
-/// What pytest, unittest and we put in place of a text's middle or end.
+/// In a secret that repeats itself, the most offsets that are tried for one window.
+const MAX_OFFSETS: usize = 32;
+/// What pytest, unittest and the harness print in place of a text's middle or end.
 pub const ELLIPSIS: &str = r"\.\.\.+|\xe2\x80\xa6|\[\d+ chars\]";
 
 /// One way to write a secret.
-struct Form {
+struct Encoding {
     bytes: Vec<u8>,
     /// False for a URL or a document, whose pieces are mostly ordinary text.
     has_secret_pieces: bool,
@@ -33,8 +33,8 @@ struct Form {
 #[derive(Default)]
 pub struct Values {
     secrets: HashMap<String, Scope>,
-    forms: Vec<Form>,
-    /// The form and the offset in it of each run.
+    encodings: Vec<Encoding>,
+    /// For each window, the encodings that contain it, each with the offset.
     index: HashMap<u64, Vec<(usize, usize)>>,
     /// A bit for each hash in the index. Nearly all of a text is ruled out here.
     filter: Vec<u64>,
@@ -50,7 +50,7 @@ fn slot(gram: u64) -> (usize, u64) {
     (hash as usize / 64, 1 << (hash % 64))
 }
 
-fn encodings(secret: &str) -> Vec<String> {
+fn encode(secret: &str) -> Vec<String> {
     let percent = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
         true => char::from(byte).to_string(),
         false => format!("%{byte:02X}"),
@@ -67,7 +67,7 @@ fn encodings(secret: &str) -> Vec<String> {
         url.replace("%20", "+"),
         url,
     ];
-    // In base64 it can start at any of three offsets, and its ends mix with their neighbours.
+    // In base64, a secret can start at three offsets, and its ends mix with the adjacent bytes.
     for offset in 0..3 {
         let bytes = [&[0; 2][..offset], secret.as_bytes()].concat();
         let own = (offset * 8).div_ceil(6)..bytes.len() * 8 / 6;
@@ -109,46 +109,50 @@ impl Values {
         self.secrets.insert(secret.to_owned(), scope);
         let is_document = secret.contains('\n') || secret.starts_with('{') && secret.contains('"');
         let address = secret.split_once("://").filter(|_| !is_document);
-        for form in encodings(secret) {
-            self.add_form(form.into(), !is_document && address.is_none(), scope);
+        for encoding in encode(secret) {
+            self.add_encoding(encoding.into(), !is_document && address.is_none(), scope);
         }
         if let Some((_, path)) = address.and_then(|(_, rest)| rest.split_once('/')) {
-            if super::guess::may_be_secret(path) && path.len() >= 10 {
+            if super::heuristics::may_be_secret(path) && path.len() >= 10 {
                 self.add(path, scope);
             }
         } else if is_document {
             let parts = secret.split(|c: char| !c.is_ascii_alphanumeric() && !"+/_-".contains(c));
             for part in parts.filter(|part| part.len() >= 16 && looks_random(part.as_bytes())) {
-                self.add_form(part.into(), true, scope);
+                self.add_encoding(part.into(), true, scope);
             }
         }
     }
 
-    fn add_form(&mut self, bytes: Vec<u8>, has_secret_pieces: bool, scope: Scope) {
+    fn add_encoding(&mut self, bytes: Vec<u8>, has_secret_pieces: bool, scope: Scope) {
         self.filter.resize((1 << FILTER_BITS) / 64, 0);
         let runs = bytes.windows(GRAM).enumerate();
         for (offset, run) in runs.take(if has_secret_pieces { usize::MAX } else { 1 }) {
-            let (places, (word, bit)) = (self.index.entry(gram(run)).or_default(), slot(gram(run)));
-            if places.iter().filter(|(form, _)| *form == self.forms.len()).count() < MOST_PLACES {
-                places.push((self.forms.len(), offset));
+            let (offsets, (word, bit)) =
+                (self.index.entry(gram(run)).or_default(), slot(gram(run)));
+            if offsets.iter().filter(|(encoding, _)| *encoding == self.encodings.len()).count()
+                < MAX_OFFSETS
+            {
+                offsets.push((self.encodings.len(), offset));
             }
             self.filter[word] |= bit;
         }
-        self.forms.push(Form { bytes, has_secret_pieces, scope });
+        self.encodings.push(Encoding { bytes, has_secret_pieces, scope });
     }
 
     pub fn find(&self, text: &[u8], scope: Scope, spans: &mut Spans) {
-        if self.forms.is_empty() {
+        if self.encodings.is_empty() {
             return;
         }
-        let applies = |form: &&Form| scope == Scope::Text || form.scope == Scope::Name;
+        let applies = |encoding: &&Encoding| scope == Scope::Text || encoding.scope == Scope::Name;
         let mut at = 0;
         while let Some(run) = text.get(at..at + GRAM).map(gram) {
             let ((word, bit), mut next) = (slot(run), at + 1);
             if self.filter[word] & bit != 0 {
-                for &(form, offset) in self.index.get(&run).into_iter().flatten() {
-                    let form = Some(&self.forms[form]).filter(applies);
-                    let pieces = form.map_or(Vec::new(), |form| form.pieces(text, at, offset));
+                for &(encoding, offset) in self.index.get(&run).into_iter().flatten() {
+                    let encoding = Some(&self.encodings[encoding]).filter(applies);
+                    let pieces =
+                        encoding.map_or(Vec::new(), |encoding| encoding.pieces(text, at, offset));
                     next = pieces
                         .iter()
                         .fold(next, |next, piece| next.max(piece.end.saturating_sub(GRAM - 1)));
@@ -158,9 +162,9 @@ impl Values {
             at = next;
         }
         if scope == Scope::Text {
-            for form in self.forms.iter().filter(|form| form.bytes.len() < GRAM) {
-                let found = memchr::memmem::find_iter(text, &form.bytes);
-                let found = found.map(|start| start..start + form.bytes.len());
+            for encoding in self.encodings.iter().filter(|encoding| encoding.bytes.len() < GRAM) {
+                let found = memchr::memmem::find_iter(text, &encoding.bytes);
+                let found = found.map(|start| start..start + encoding.bytes.len());
                 spans.extend(found.filter(|span| stands_alone(text, span)));
             }
             self.find_shortened(text, spans);
@@ -173,26 +177,28 @@ impl Values {
             LazyLock::new(|| Regex::new(&format!("(?-u){ELLIPSIS}")).expect("valid"));
         for cut in CUT.find_iter(text) {
             let (before, after) = (&text[..cut.start()], &text[cut.end()..]);
-            for Form { bytes, .. } in self.forms.iter().filter(|form| form.has_secret_pieces) {
+            for Encoding { bytes, .. } in
+                self.encodings.iter().filter(|encoding| encoding.has_secret_pieces)
+            {
                 let mut lengths = (1..bytes.len().min(GAP)).rev();
                 let head = lengths.clone().find(|length| before.ends_with(&bytes[..*length]));
                 let tail = lengths.find(|length| after.starts_with(&bytes[bytes.len() - length..]));
                 let head = cut.start() - head.unwrap_or(0)..cut.start();
                 let tail = cut.end()..cut.end() + tail.unwrap_or(0);
                 let is_pair = head.len().min(tail.len()) >= 3;
-                let is_telling = |side: &Range<usize>| {
+                let is_revealing = |side: &Range<usize>| {
                     is_pair
                         || side.len() > GRAM
                         || side.len() >= 5 && looks_random(&text[side.clone()])
                 };
-                spans.extend([head, tail].into_iter().filter(is_telling));
+                spans.extend([head, tail].into_iter().filter(is_revealing));
             }
         }
     }
 }
 
-impl Form {
-    /// The pieces of this form around `text[at]`, which is its byte `offset`, if they give it away.
+impl Encoding {
+    /// The pieces around `text[at]`, which is this encoding's byte `offset`, if they reveal it.
     fn pieces(&self, text: &[u8], at: usize, offset: usize) -> Spans {
         let secret = &self.bytes;
         let back = common_end(&text[..at], &secret[..offset]);

@@ -9,8 +9,8 @@ use crate::error::Result;
 use crate::known::version;
 use crate::model::{Gap, GapKind, Run, SuiteRun, TestResult, defining_facts, merge_repeats};
 
-/// Refuses what is no shard, is there twice, or is of another run. `runs` are sorted afterwards.
-/// Gives the number of shards that there should be.
+/// Rejects a run that is not a shard, is a duplicate, or belongs to another set. Sorts `runs`, and
+/// returns the expected number of shards.
 pub fn check_fit(runs: &mut [Run]) -> Result<usize> {
     if let Some(whole) = runs.iter().find(|run| run.shard.is_none() && !run.suites.is_empty()) {
         bail!(Usage, "{} is not a shard; `run --shard` makes one", whole.source);
@@ -47,7 +47,7 @@ fn difference(a: &Run, b: &Run) -> Option<String> {
     }
     for (one, other) in a.suites.iter().zip(&b.suites) {
         let suite = one.label().unwrap_or_default();
-        let tell = |fact: &String| {
+        let describe = |fact: &String| {
             let [one, other] =
                 [one, other].map(|suite| suite.facts.get(fact).map_or("none", |value| value));
             format!("{fact} {one} in one, and {other} in the other")
@@ -55,7 +55,7 @@ fn difference(a: &Run, b: &Run) -> Option<String> {
         if let Some(fact) = differing_facts(one, other)
             .find(|fact| defining_facts().any(|own| own == *fact) || is_release(one, fact))
         {
-            return Some(format!("{suite} has {}", tell(fact)));
+            return Some(format!("{suite} has {}", describe(fact)));
         } else if edits(one) != edits(other) {
             let advice = "have git ignore the source files that tests write";
             return Some(format!(
@@ -63,7 +63,7 @@ fn difference(a: &Run, b: &Run) -> Option<String> {
             ));
         } else if one.fingerprint != other.fingerprint {
             let facts: String =
-                differing_facts(one, other).map(|fact| format!("; {}", tell(fact))).collect();
+                differing_facts(one, other).map(|fact| format!("; {}", describe(fact))).collect();
             return Some(format!("{suite} has other tests or facts, or another config{facts}"));
         }
     }
@@ -74,7 +74,7 @@ fn edits(suite: &SuiteRun) -> Option<&str> {
     super::split_fingerprint(suite.fingerprint.as_ref()?).1
 }
 
-/// Such as a torch version that `--fact` gave. A cluster's drivers may differ.
+/// Whether the fact is a version that shards must share. A cluster's drivers may differ.
 fn is_release(suite: &SuiteRun, fact: &str) -> bool {
     let is_dotted =
         |value: &String| version(value).is_some() && value.parse::<std::net::IpAddr>().is_err();
@@ -86,7 +86,7 @@ fn differing_facts<'a>(a: &'a SuiteRun, b: &'a SuiteRun) -> impl Iterator<Item =
     names.into_iter().filter(|name| a.facts.get(*name) != b.facts.get(*name))
 }
 
-/// Of a whole set that fits. Gives also the facts that differ, which the run then lacks.
+/// Merges a complete, checked set. Also returns the facts that differ, which the run then lacks.
 pub fn join(shards: Vec<Run>) -> (Run, BTreeSet<String>) {
     let time = shards.iter().filter_map(|shard| shard.time).min();
     let stage = shards.first().and_then(|first| first.stage.clone());
@@ -101,17 +101,17 @@ pub fn join(shards: Vec<Run>) -> (Run, BTreeSet<String>) {
     let (mut suites, mut dropped) = (IndexMap::<_, SuiteRun>::new(), BTreeSet::new());
     for shard in shards {
         let index = shard.shard.map_or(0, |shard| shard.index);
-        let placed = |gap: Gap| gap.prefixed(&format!("shard {index}"));
-        let unlisted = || placed(GapKind::MissingShard.gap("it could not list all its tests"));
+        let in_shard = |gap: Gap| gap.prefixed(&format!("shard {index}"));
+        let unlisted = || in_shard(GapKind::MissingShard.gap("it could not list all its tests"));
         run.problems.extend(shard.plan.is_none().then(unlisted));
-        run.problems.extend(shard.problems.into_iter().map(placed));
+        run.problems.extend(shard.problems.into_iter().map(in_shard));
         for left in shard.left_out {
             if !run.left_out.contains(&left) {
                 run.left_out.push(left);
             }
         }
         for mut part in shard.suites {
-            part.problems = part.problems.into_iter().map(placed).collect();
+            part.problems = part.problems.into_iter().map(in_shard).collect();
             for log in part.details.values_mut().filter_map(|detail| detail.log.as_mut()) {
                 *log = format!("shards/{index}/{log}");
             }
@@ -121,7 +121,7 @@ pub fn join(shards: Vec<Run>) -> (Run, BTreeSet<String>) {
             }
         }
     }
-    run.suites = suites.into_values().map(tidy).collect();
+    run.suites = suites.into_values().map(deduplicate).collect();
     (run, dropped)
 }
 
@@ -144,7 +144,7 @@ fn add(suite: &mut SuiteRun, part: SuiteRun) -> Vec<String> {
     differing
 }
 
-fn tidy(mut suite: SuiteRun) -> SuiteRun {
+fn deduplicate(mut suite: SuiteRun) -> SuiteRun {
     // A fixture runs in each shard that needs it.
     merge_repeats(&mut suite.results, 0, TestResult::absorb_round);
     let selected: HashSet<_> = suite.results.iter().map(|(id, _)| id).collect();

@@ -1,4 +1,4 @@
-//! One run in several parts.
+//! Splits a run into shards, checks sets of shards, and joins them.
 
 mod join;
 mod split;
@@ -16,12 +16,12 @@ pub fn with_edits(fingerprint: &str, edits: Option<String>) -> String {
     edits.map_or(fingerprint.to_owned(), |edits| format!("{fingerprint}+{edits}"))
 }
 
-/// The hash of the config, facts and tests, and that of the edits.
+/// Returns the hash of the config, facts and tests, and the hash of the edits.
 pub fn split_fingerprint(fingerprint: &str) -> (&str, Option<&str>) {
     fingerprint.split_once('+').map_or((fingerprint, None), |(tests, edits)| (tests, Some(edits)))
 }
 
-/// Gives a problem to each set of shards among `runs` that lacks a shard, or misses a minimum.
+/// Adds a gap to each set of shards in `runs` that lacks a shard or misses a minimum.
 pub fn require_whole_sets(runs: &mut [Run]) {
     let mut sets: IndexMap<_, Vec<&mut Run>> = IndexMap::new();
     for run in runs {
@@ -44,25 +44,25 @@ pub fn require_whole_sets(runs: &mut [Run]) {
     }
 }
 
-/// Gives each whole set of `shards` as the run that `merge` would make of it, with the place of its
-/// first shard. Of any other set it says what is missing.
+/// Merges each complete set of `shards` as `merge` would, and pairs the run with its first shard's
+/// index. Also returns a message for each incomplete set.
 pub fn into_runs(shards: Vec<(usize, Run)>) -> (Vec<(usize, Run)>, Vec<String>) {
     let mut sets: Vec<(usize, Vec<Run>)> = Vec::new();
-    for (place, run) in shards {
+    for (index, run) in shards {
         let has_room = |(_, set): &&mut (usize, Vec<Run>)| {
             set[0].plan == run.plan && set.iter().all(|other| other.shard != run.shard)
         };
         match sets.iter_mut().find(has_room) {
             Some((_, set)) => set.push(run),
-            None => sets.push((place, vec![run])),
+            None => sets.push((index, vec![run])),
         }
     }
     let (mut runs, mut lacks) = (Vec::new(), Vec::new());
-    for (place, set) in sets {
+    for (index, set) in sets {
         let (source, count) = (set[0].source.clone(), set[0].shard.map_or(1, |shard| shard.count));
         match missing(set.iter(), count) {
             Some(missing) => lacks.push(format!("beside {source}, {missing}")),
-            None => runs.push((place, Run { source, ..join(set).0 })),
+            None => runs.push((index, Run { source, ..join(set).0 })),
         }
     }
     (runs, lacks)

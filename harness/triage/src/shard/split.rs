@@ -1,19 +1,19 @@
-//! Deals work out to shards.
+//! Partitions work among shards.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// Gives each of `weights` a shard from 1 to `count`: the heaviest first, to the shard that has
-/// least so far. Equal weights are dealt round in their order.
+/// Assigns each of `weights` a shard from 1 to `count`: the heaviest first, to the least loaded
+/// shard. Equal weights are assigned round-robin.
 pub fn split(weights: &[u64], count: usize) -> Vec<usize> {
     let mut heaviest_first: Vec<_> = (0..weights.len()).collect();
-    heaviest_first.sort_by_key(|place| Reverse(weights[*place]));
+    heaviest_first.sort_by_key(|index| Reverse(weights[*index]));
     let mut loads: BinaryHeap<_> = (1..=count).map(|shard| Reverse((0, shard))).collect();
     let mut shards = vec![0; weights.len()];
-    for place in heaviest_first {
+    for index in heaviest_first {
         let mut lightest = loads.peek_mut().expect("at least one shard");
         let (load, shard) = &mut lightest.0;
-        (*load, shards[place]) = (weights[place].max(1).saturating_add(*load), *shard);
+        (*load, shards[index]) = (weights[index].max(1).saturating_add(*load), *shard);
     }
     shards
 }

@@ -1,36 +1,36 @@
-//! Takes a failure apart into its own errors, and says which of them an expression names.
+//! Splits a failure into its errors, and finds the error to which a matched text belongs.
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
 use indexmap::IndexMap;
 
 use super::masks::{self, Numbers};
-use super::reading::{Reading, first_statement, says_nothing};
-use super::scan::{Finding, Scanned, Span, addresses};
+use super::parse::{ParsedFailure, first_statement, is_generic_message};
+use super::scan::{Block, Scanned, Span, addresses};
 use super::shorten::TOO_MUCH;
 use super::table::{self, Role};
 use crate::model::{Failure, Kind};
 
-/// Of a log in which nothing complains.
-const LAST_WORDS: usize = 6;
+/// How many final lines are used as the cause of a log that has no error.
+const LOG_TAIL_LINES: usize = 6;
 /// More lines than this that differ only in their numbers are one error.
-const MOST_ALIKE: usize = 8;
-const MOST_ERRORS: usize = 500;
+const MAX_SIMILAR: usize = 8;
+const MAX_ERRORS: usize = 500;
 
 regexes! {
-    /// It says nothing without the code that it is about.
+    /// An assertion that says nothing without its source code.
     BARE = r"^(?:AssertionError:?|(?:AssertionError: )?assert (?:False|0|None)|AssertionError: (?:False is not true|True is not false|(?:Scalars|Tensor-likes) are not .*!))$";
 }
 
-/// What an added entry holds beside an error's own lines.
+/// What a generated entry matches besides an error's own lines.
 #[derive(Clone, Copy)]
 pub enum Context<'a> {
     /// The assertion's code, the test that it is in, or the error before a crash.
     Line(&'a str),
-    /// The last of the log's other words. They may be the real cause, and the error a banner.
-    LastWords(&'a str, Numbers),
-    /// The test went on to another error. Were other words to take its place, they would be the cause.
-    NoLastWords,
+    /// The log's last plain line. It may be the real cause, and the error only a banner.
+    LogTail(&'a str, Numbers),
+    /// The test continued to another error. A plain line at the end instead would be a new cause.
+    EmptyLogTail,
 }
 
 /// One thing that went wrong.
@@ -39,20 +39,20 @@ pub struct Error<'a> {
     pub lines: Vec<&'a str>,
     pub context: Option<Context<'a>>,
     /// Whether it is the crash or the timeout itself.
-    pub is_ending: bool,
-    /// Whether it has only words that every failure of its framework has.
+    pub is_termination: bool,
+    /// Whether the error has only text that every failure of its framework has.
     pub is_generic: bool,
-    /// Whether it is a test's last words, from CTest's XML, which has no exit codes.
+    /// Whether the error is the tail of a log from CTest's XML, which has no exit codes.
     pub lacks_exit_code: bool,
     evidence: Vec<&'a str>,
     spans: Vec<Span>,
 }
 
-impl<'a> From<Finding<'a>> for Error<'a> {
-    fn from(Finding { lines, code, evidence, spans, .. }: Finding<'a>) -> Self {
+impl<'a> From<Block<'a>> for Error<'a> {
+    fn from(Block { lines, code, evidence, spans, .. }: Block<'a>) -> Self {
         let is_generic = code.is_none() && matches!(lines[..], [only] if BARE.is_match(only));
-        let (context, is_ending, lacks_exit_code) = (code.map(Context::Line), false, false);
-        Self { lines, context, is_ending, is_generic, lacks_exit_code, evidence, spans }
+        let (context, is_termination, lacks_exit_code) = (code.map(Context::Line), false, false);
+        Self { lines, context, is_termination, is_generic, lacks_exit_code, evidence, spans }
     }
 }
 
@@ -61,8 +61,8 @@ impl Error<'_> {
         self.lines.join("\n")
     }
 
-    /// The code, if the error says nothing without it.
-    pub fn telling_code(&self) -> Option<&str> {
+    /// The source code, if the error says nothing without it.
+    pub fn distinguishing_code(&self) -> Option<&str> {
         match (self.context, &self.lines[..]) {
             (Some(Context::Line(code)), [only]) if code != *only && BARE.is_match(only) => {
                 Some(code)
@@ -91,113 +91,114 @@ fn overlap(a: &Span, b: &Span) -> bool {
 /// A failure's own errors. There is at least one.
 pub struct Errors<'a> {
     pub all: Vec<Error<'a>>,
-    /// Whether all that it reports follows from some other process's failure.
+    /// Whether every error is a consequence of another process's failure.
     pub(super) is_follow_on: bool,
     failure: &'a Failure,
-    /// Those that follow from another rank's.
+    /// The errors that are consequences of another rank's failure.
     follow_ons: Vec<Error<'a>>,
-    /// The log's lines that are no errors and that no row knows.
-    words: Vec<&'a str>,
-    /// Whether the test said something new after its last error.
-    has_last_words: bool,
-    /// The error that all else in the failure is about.
+    /// The log's lines that match no row of the table.
+    plain_lines: Vec<&'a str>,
+    /// Whether the test printed a new plain line after its last error.
+    has_log_tail: bool,
+    /// The index of the error to which the rest of the failure's text belongs.
     main: Option<usize>,
 }
 
 impl<'a> Errors<'a> {
     pub fn of(failure: &'a Failure) -> Self {
-        let Reading { mut scanned, reported, headline, is_log } = Reading::of(failure);
-        if scanned.findings.len() > 1 || is_log || !scanned.words.is_empty() {
-            scanned.findings.iter_mut().for_each(recognise);
+        let ParsedFailure { mut scanned, reported, headline, is_log } = ParsedFailure::of(failure);
+        if scanned.blocks.len() > 1 || is_log || !scanned.plain_lines.is_empty() {
+            scanned.blocks.iter_mut().for_each(reclassify);
         }
-        let mut ending = None;
+        let mut termination = None;
         if failure.kind.is_cut_off() {
             let is_exit = table::role(headline) == Some(Role::Exit);
-            ending = reported.filter(|_| !is_exit).map(|at| scanned.findings.remove(at));
-            let is_signal = |finding: &mut Finding| finding.role == Role::Signal;
-            for signal in scanned.findings.extract_if(.., is_signal) {
-                match &mut ending {
-                    Some(ending) => ending.absorb(signal),
-                    None => ending = Some(signal),
+            termination = reported.filter(|_| !is_exit).map(|at| scanned.blocks.remove(at));
+            let is_signal = |block: &mut Block| block.role == Role::Signal;
+            for signal in scanned.blocks.extract_if(.., is_signal) {
+                match &mut termination {
+                    Some(termination) => termination.absorb(signal),
+                    None => termination = Some(signal),
                 }
             }
         }
-        let Scanned { mut findings, words, opening, last_progress, before_abort } = scanned;
-        let is_sure = findings.iter().any(|finding| {
-            matches!(finding.role, Role::Error | Role::Signal)
-                && (!is_log || finding.lines.len() > 1 || finding.lines.first().copied() != opening)
+        let Scanned { mut blocks, plain_lines, opening, last_progress, before_abort } = scanned;
+        let is_sure = blocks.iter().any(|block| {
+            matches!(block.role, Role::Error | Role::Signal)
+                && (!is_log || block.lines.len() > 1 || block.lines.first().copied() != opening)
         });
         let mut take = |roles: &[Role]| -> Vec<_> {
-            findings.extract_if(.., |finding| roles.contains(&finding.role)).collect()
+            blocks.extract_if(.., |block| roles.contains(&block.role)).collect()
         };
         let own = take(&[Role::Error, Role::Complaint, Role::Signal]);
         let (mut follow_ons, exits) = (take(&[Role::FollowOn]), take(&[Role::Exit, Role::Count]));
         let is_follow_on = own.is_empty() && !follow_ons.is_empty();
         let own = match before_abort {
-            _ if !is_follow_on || ending.is_some() => own,
-            Some(line) => vec![Finding::new(Role::Error, vec![line])],
+            _ if !is_follow_on || termination.is_some() => own,
+            Some(line) => vec![Block::new(Role::Error, vec![line])],
             None => std::mem::take(&mut follow_ons),
         };
         let mut all = distinct(own);
-        if all.len() > MOST_ERRORS {
-            all.truncate(MOST_ERRORS);
-            all.push(Finding::new(Role::Error, vec![TOO_MUCH]).into());
+        if all.len() > MAX_ERRORS {
+            all.truncate(MAX_ERRORS);
+            all.push(Block::new(Role::Error, vec![TOO_MUCH]).into());
         }
-        let is_open = is_log && ending.is_none();
-        let after_errors = is_open.then(|| words_after(&all, &words, &failure.text)).flatten();
+        let is_open = is_log && termination.is_none();
+        let after_errors =
+            is_open.then(|| plain_line_after(&all, &plain_lines, &failure.text)).flatten();
         let last = before_abort.filter(|_| !is_follow_on);
-        let last = last.or(words.last().copied().filter(|_| is_open && !is_sure));
-        let context = (last.map(|line| Context::LastWords(line, Numbers::Masked)))
-            .or(after_errors.map(|line| Context::LastWords(line, Numbers::MaskedWithWord)));
+        let last = last.or(plain_lines.last().copied().filter(|_| is_open && !is_sure));
+        let context = (last.map(|line| Context::LogTail(line, Numbers::Masked)))
+            .or(after_errors.map(|line| Context::LogTail(line, Numbers::MaskedWithWord)));
         let latest = all.iter().map(Error::end).max();
         for error in &mut all {
             let went_on = is_open && Some(error.end()) < latest;
-            error.context = error.context.or(context).or(went_on.then_some(Context::NoLastWords));
+            error.context = error.context.or(context).or(went_on.then_some(Context::EmptyLogTail));
         }
         let mut main = (all.len() == 1 && !is_log).then_some(0);
         if failure.kind == Kind::Timeout && all.is_empty() {
-            ending.get_or_insert(Finding::new(Role::Error, Vec::new()));
+            termination.get_or_insert(Block::new(Role::Error, Vec::new()));
         }
-        if let Some(ending) = ending {
-            let mut ending = Error { is_ending: true, ..ending.into() };
+        if let Some(termination) = termination {
+            let mut termination = Error { is_termination: true, ..termination.into() };
             // A crash after an error is another bug than a crash alone.
             if let Some(first) = all.first().filter(|_| failure.kind == Kind::Crash) {
-                ending.context = first.lines.first().copied().map(Context::Line);
+                termination.context = first.lines.first().copied().map(Context::Line);
             }
             main = Some(all.len());
-            all.push(ending);
+            all.push(termination);
         } else if all.is_empty() {
-            all.push(last_words(failure, &words, last_progress, exits));
+            all.push(log_tail(failure, &plain_lines, last_progress, exits));
             main = (!is_log || all[0].is_generic).then_some(0);
         }
         let follow_ons = follow_ons.into_iter().map(Error::from).collect();
-        let has_last_words = after_errors.is_some();
-        Self { all, is_follow_on, failure, follow_ons, words, has_last_words, main }
+        let has_log_tail = after_errors.is_some();
+        Self { all, is_follow_on, failure, follow_ons, plain_lines, has_log_tail, main }
     }
 
-    /// The texts that an added entry of error `at` is held against: its cause, alone and in context.
+    /// The texts that a generated entry for error `at` may match: the cause, alone and in context.
     pub fn statements(&self, at: usize) -> impl Iterator<Item = String> {
         let error = &self.all[at];
         let in_context = move || match error.context {
             Some(Context::Line(line)) => Some(format!("{}\n{line}", error.cause())),
-            _ if self.words.is_empty() => None,
-            _ => Some(format!("{}\n\n{}", error.cause(), self.words.join("\n"))),
+            _ if self.plain_lines.is_empty() => None,
+            _ => Some(format!("{}\n\n{}", error.cause(), self.plain_lines.join("\n"))),
         };
-        let at_the_end = move || (!self.has_last_words).then(|| error.cause() + "\n\n");
+        let at_the_end = move || (!self.has_log_tail).then(|| error.cause() + "\n\n");
         let others = std::iter::once_with(in_context).chain(std::iter::once_with(at_the_end));
         std::iter::once(error.cause()).chain(others.flatten())
     }
 
-    /// Where an entry that a person wrote is searched. An empty part counts only in a silent failure.
+    /// The texts that a hand-written entry searches. An empty one counts only in a silent failure.
     pub fn sources(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         let Failure { message, text, .. } = self.failure;
-        let is_silent = text.trim().is_empty() && says_nothing(message);
+        let is_silent = text.trim().is_empty() && is_generic_message(message);
         [&**message, &**text]
             .into_iter()
             .filter(move |source| is_silent || !source.trim().is_empty())
     }
 
-    /// The error that `found`, a part of one of the sources, is about.
+    /// The index of the error to which `found`, a substring of one of the sources, belongs.
     pub fn about(&self, found: &str) -> Option<usize> {
         let found = addresses(found);
         let only = |fits: &dyn Fn(&Error) -> bool| {
@@ -216,13 +217,13 @@ impl<'a> Errors<'a> {
     }
 }
 
-/// The last sentence after all `errors`, unless it is a detail of one or was also said before.
-fn words_after<'a>(errors: &[Error], words: &[&'a str], text: &str) -> Option<&'a str> {
+/// The last sentence after all `errors`, unless it is indented under one or was printed before.
+fn plain_line_after<'a>(errors: &[Error], plain_lines: &[&'a str], text: &str) -> Option<&'a str> {
     let (first, end) = (addresses(text).start, errors.iter().map(Error::end).max()?);
     let (after, before): (Vec<&str>, Vec<&str>) =
-        words.iter().partition(|line| addresses(line).start >= end);
+        plain_lines.iter().partition(|line| addresses(line).start >= end);
     let letters = |line: &'a str| line.bytes().filter(u8::is_ascii_alphabetic);
-    after.into_iter().rev().take(LAST_WORDS).find(|line| {
+    after.into_iter().rev().take(LOG_TAIL_LINES).find(|line| {
         let is_indented = text[..addresses(line).start - first].ends_with("  ");
         let is_word = |word: &&str| word.bytes().all(|byte| byte.is_ascii_alphabetic());
         !is_indented
@@ -231,80 +232,79 @@ fn words_after<'a>(errors: &[Error], words: &[&'a str], text: &str) -> Option<&'
     })
 }
 
-/// The table knows the errors that follow from others, in whatever they stand.
-fn recognise(finding: &mut Finding) {
-    let first = finding.lines.first().copied().unwrap_or_default();
+/// Demotes an error that the table lists as a follow-on or an exit, even inside a traceback.
+fn reclassify(block: &mut Block) {
+    let first = block.lines.first().copied().unwrap_or_default();
     let is_assertion = first.starts_with("AssertionError") || first.starts_with("assert ");
-    if finding.role != Role::Error || is_assertion {
+    if block.role != Role::Error || is_assertion {
         return;
     }
-    let reason = finding.lines.get(1).filter(|_| first.starts_with("terminate called"));
+    let reason = block.lines.get(1).filter(|_| first.starts_with("terminate called"));
     if let Some(role @ (Role::FollowOn | Role::Exit)) = table::role(reason.unwrap_or(&first)) {
-        finding.role = role;
+        block.role = role;
     }
 }
 
-/// Each error once, however many ranks have it.
-fn distinct(findings: Vec<Finding>) -> Vec<Error> {
-    if findings.len() < 2 {
-        return findings.into_iter().map(Error::from).collect();
+/// Merges the errors that several ranks report.
+fn distinct(blocks: Vec<Block>) -> Vec<Error> {
+    if blocks.len() < 2 {
+        return blocks.into_iter().map(Error::from).collect();
     }
-    let mut alike = IndexMap::<_, BTreeMap<_, Finding>>::new();
-    for finding in findings {
-        let cause =
-            finding.lines.iter().chain(&finding.code).copied().collect::<Vec<_>>().join("\n");
+    let mut alike = IndexMap::<_, BTreeMap<_, Block>>::new();
+    for block in blocks {
+        let cause = block.lines.iter().chain(&block.code).copied().collect::<Vec<_>>().join("\n");
         let [shape, masked] =
             [Numbers::Masked, Numbers::Kept].map(|numbers| masks::masked(&cause, "", numbers));
         match alike.entry(shape).or_default().entry((masked.len(), masked)) {
-            Entry::Vacant(place) => _ = place.insert(finding),
-            Entry::Occupied(mut place) => place.get_mut().absorb(finding),
+            Entry::Vacant(slot) => _ = slot.insert(block),
+            Entry::Occupied(mut slot) => slot.get_mut().absorb(block),
         }
     }
     let mut errors = Vec::new();
-    for findings in alike.into_values() {
-        let mut findings: Vec<_> = findings.into_values().collect();
-        if findings.len() > MOST_ALIKE {
-            let (last, rest) = (findings.pop().expect("several"), findings.split_off(1));
-            findings[0].absorb_outer(last);
-            rest.into_iter().for_each(|other| findings[0].absorb(other));
+    for blocks in alike.into_values() {
+        let mut blocks: Vec<_> = blocks.into_values().collect();
+        if blocks.len() > MAX_SIMILAR {
+            let (last, rest) = (blocks.pop().expect("several"), blocks.split_off(1));
+            blocks[0].absorb_outer(last);
+            rest.into_iter().for_each(|other| blocks[0].absorb(other));
         }
-        errors.extend(findings.into_iter().map(Error::from));
+        errors.extend(blocks.into_iter().map(Error::from));
     }
     errors
 }
 
-/// Of a test that names no error: how it ended, and what it said last.
-fn last_words<'a>(
+/// The error of a test that printed none: its exit status and the last lines of its log.
+fn log_tail<'a>(
     failure: &'a Failure,
-    words: &[&'a str],
+    plain_lines: &[&'a str],
     progress: Option<&'a str>,
-    exits: Vec<Finding<'a>>,
+    exits: Vec<Block<'a>>,
 ) -> Error<'a> {
     // Ranks print in any order.
     let mut last = BTreeMap::new();
-    for line in words.iter().rev().take(16 * LAST_WORDS) {
-        if last.len() < LAST_WORDS {
+    for line in plain_lines.iter().rev().take(16 * LOG_TAIL_LINES) {
+        if last.len() < LOG_TAIL_LINES {
             last.insert(masks::masked(line, "", Numbers::Kept), *line);
         }
     }
     // A launcher kills the other ranks, and may name one of them first.
-    let is_kill = |exit: &&Finding| exit.lines.iter().any(|line| line.contains("Killed"));
+    let is_kill = |exit: &&Block| exit.lines.iter().any(|line| line.contains("Killed"));
     let with = |role| exits.iter().filter(move |exit| exit.role == role);
     let exit =
         with(Role::Exit).min_by_key(is_kill).into_iter().chain(with(Role::Count).next_back());
     let exit: Vec<_> = exit.flat_map(|exit| &exit.lines).copied().collect();
-    let said = last.into_values().chain(progress.filter(|_| words.is_empty()));
-    let mut error = Error::from(Finding::new(Role::Error, exit.into_iter().chain(said).collect()));
-    error.evidence = words.to_vec();
+    let output = last.into_values().chain(progress.filter(|_| plain_lines.is_empty()));
+    let mut error = Error::from(Block::new(Role::Error, exit.into_iter().chain(output).collect()));
+    error.evidence = plain_lines.to_vec();
     error.lacks_exit_code = &*failure.message == "Failed" && !error.lines.is_empty();
-    // An entry for a failure's exit code is for a failure that says no more.
-    if words.is_empty() {
+    // An entry for an exit code must not excuse a failure that printed more.
+    if plain_lines.is_empty() {
         error.spans = exits.into_iter().flat_map(|exit| exit.spans).collect();
     }
     if error.lines.is_empty() {
-        let said = [&failure.text, &failure.message].map(|source| first_statement(source));
+        let output = [&failure.text, &failure.message].map(|source| first_statement(source));
         error.is_generic = true;
-        error.lines.extend(said.into_iter().find(|line| !line.is_empty() && *line != "Failed"));
+        error.lines.extend(output.into_iter().find(|line| !line.is_empty() && *line != "Failed"));
     }
     error
 }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-/// Each with a sample. Those that name a rank keep the ranks' lines apart.
+/// Each prefix's pattern and a sample. Prefixes that name a rank separate the ranks' lines.
 const PREFIXES: &[(&str, &str)] = &[
     // PyTorch, and torchrun --tee
     (r"\[(?:rank|default)\d+\]:", "[rank1]:"),
@@ -64,7 +64,7 @@ impl<'a> Line<'a> {
     }
 }
 
-/// The lines of each rank stand together, in the order in which the ranks began.
+/// Splits `source` into lines, grouped by rank in the order in which the ranks first printed.
 pub fn of(source: &str) -> Vec<Line<'_>> {
     let mut lines: Vec<_> = source.lines().map(Line::new).collect();
     if lines.iter().any(|line| !line.tag.is_empty()) {

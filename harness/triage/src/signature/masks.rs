@@ -8,19 +8,19 @@ use regex_automata::util::syntax;
 
 use crate::text::regex_escaped;
 
-/// Of an error, so many bytes that are not masked count.
+/// The most unmasked bytes of an error that are kept.
 const LONGEST_CAUSE: usize = 1500;
 
 struct Mask {
-    /// ASCII, and in any case.
+    /// An ASCII regular expression, which ignores case.
     finds: &'static str,
     hides: Part,
     placeholder: &'static str,
-    /// What stands for it in an entry's `message`.
+    /// The regular expression that replaces the masked part in an entry's `message`.
     expression: &'static str,
 }
 
-/// Of what a mask finds. The rest stays.
+/// The part of a match that a mask hides.
 enum Part {
     Whole,
     Nothing,
@@ -52,7 +52,7 @@ const fn after(
     Mask { finds, hides: Part::After(start), placeholder, expression }
 }
 
-/// Keeps the masks below it from a text.
+/// Protects a text from the masks below it.
 const fn kept(finds: &'static str) -> Mask {
     Mask { finds, hides: Part::Nothing, placeholder: "", expression: "" }
 }
@@ -80,7 +80,7 @@ macro_rules! host {
 
 const HOST: [&str; 2] = ["<host>", r"\S+"];
 
-/// Of those that start at one place, the first holds.
+/// When several masks match at one position, the first wins.
 #[rustfmt::skip]
 static MASKS: &[Mask] = &[
     // Tests' names and colour codes, as a message quotes them
@@ -116,14 +116,14 @@ static MASKS: &[Mask] = &[
     whole(r"(?:req_type=|localGid |hca ).*", "<adapter>", "(?:req_type=|localGid |hca ).*"),
     numbers(r"\b(?:mlx\d_|bnxt_re|ionic_|rdmap)\d+", r"[\d_]+"),
 
-    // Gloo's words for a peer that is gone depend on the moment.
+    // Gloo's message for a lost peer depends on timing.
     whole(
         r"\[\S*pair\.cc:\d+\] .*(?:Connection (?:closed|reset) by peer|Broken pipe).*",
         "<a lost peer>",
         r"\[\S*pair\.cc:\d+\] .*(?:Connection (?:closed|reset) by peer|Broken pipe).*",
     ),
 
-    // Paths. Each machine has the checkout in another place, but a URL's path is the same.
+    // Paths. Each node has the checkout in another directory, but a URL's path is the same.
     after(r"\b[a-z]+://[\w.-]+:\d{4,5}\b", &[':'], ["//<address>", r"//[\w.-]+:\d+"]),
     kept(r"\b(?:https?|ftp|ssh|git)://[a-z][\w.:/-]*"),
     kept(r"\B/(?:etc|sys|dev/(?:nvidia|kfd|dri|infiniband|null|zero|full))[\w./-]*"),
@@ -206,7 +206,7 @@ fn is_value(found: &str, line: &str) -> bool {
         && (found.starts_with("0x0000") || is_compared())
 }
 
-/// Whether the place `at` is in a short quoted text that an assertion compares.
+/// Whether offset `at` is in a short quoted text that an assertion compares.
 fn is_compared_text(text: &str, at: usize) -> bool {
     const LONGEST_VALUE: usize = 48;
     const SIDES: [&str; 7] =
@@ -234,10 +234,10 @@ fn is_temporary(path: &str) -> bool {
     let is_source = sources.iter().any(|end| name.ends_with(end));
     let temporary = ["/tmp/", "/.tmp", "/pytest-of-", "/dev/shm/", "/var/folders/", "/torch_"];
     let in_temporary = temporary.iter().any(|part| path.contains(part));
-    let is_drawn = |part: &str| part.len() >= 9 && part.starts_with("tmp");
-    (in_temporary || dir.split('/').chain([name]).any(is_drawn))
+    let is_random = |part: &str| part.len() >= 9 && part.starts_with("tmp");
+    (in_temporary || dir.split('/').chain([name]).any(is_random))
         && !is_fixed
-        && (!is_source || is_drawn(name))
+        && (!is_source || is_random(name))
 }
 
 static FINDER: LazyLock<Regex> = LazyLock::new(|| {
@@ -250,26 +250,26 @@ static FINDER: LazyLock<Regex> = LazyLock::new(|| {
         .expect("valid")
 });
 
-/// Whether numbers that no mask finds count.
+/// How to treat the numbers that no mask matches.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Numbers {
     Kept,
     Masked,
-    /// With the whole word that each is in.
+    /// Mask each whole word that contains a digit.
     MaskedWithWord,
 }
 
 enum Piece<'a> {
-    Steady(&'a str),
-    Changing(&'static Mask, &'a str),
+    Literal(&'a str),
+    Masked(&'static Mask, &'a str),
 }
 
 /// `text` with placeholders.
 pub fn masked(text: &str, test_name: &str, numbers: Numbers) -> String {
     let mut masked = String::with_capacity(text.len());
     split(text, test_name, numbers, |piece| match piece {
-        Piece::Steady(steady) => masked.push_str(steady),
-        Piece::Changing(mask, _) => masked.push_str(mask.placeholder),
+        Piece::Literal(literal) => masked.push_str(literal),
+        Piece::Masked(mask, _) => masked.push_str(mask.placeholder),
     });
     masked
 }
@@ -278,17 +278,17 @@ pub fn masked(text: &str, test_name: &str, numbers: Numbers) -> String {
 pub fn expression(text: &str, test_name: &str, numbers: Numbers) -> String {
     let mut written = String::new();
     split(text, test_name, numbers, |piece| match piece {
-        Piece::Steady(steady) => written.push_str(&regex_escaped(steady).replace('\n', r"\n")),
-        Piece::Changing(Mask { hides: Part::Slowdown, .. }, percent) => {
+        Piece::Literal(literal) => written.push_str(&regex_escaped(literal).replace('\n', r"\n")),
+        Piece::Masked(Mask { hides: Part::Slowdown, .. }, percent) => {
             let most = percent.parse().map_or(0, |percent: f64| (1.5 * percent + 10.0) as u64);
             written.push_str(&format!(r"(?:{})\.\d", at_most(most)));
         }
-        Piece::Changing(Mask { hides: Part::Decimal, .. }, number) => {
+        Piece::Masked(Mask { hides: Part::Decimal, .. }, number) => {
             let digits = number.find('.').expect("a decimal");
             let (fewest, most) = (1.max(digits - 1), digits + 1);
             written.push_str(&format!(r"-?\d{{{fewest},{most}}}\.\d+(?:e-\d+)?"));
         }
-        Piece::Changing(mask, _) => written.push_str(mask.expression),
+        Piece::Masked(mask, _) => written.push_str(mask.expression),
     });
     written
 }
@@ -304,7 +304,7 @@ fn at_most(most: u64) -> String {
     shorter.into_iter().chain(lower).chain([digits.clone()]).collect::<Vec<_>>().join("|")
 }
 
-/// The test's own name goes too, so that a signature outlives a rename.
+/// Passes `each` the literal and masked pieces. Masks the test's name too, to survive a rename.
 fn split<'a>(text: &'a str, test_name: &str, numbers: Numbers, mut each: impl FnMut(Piece<'a>)) {
     let (mut done, mut searched, mut room) = (0, 0, LONGEST_CAUSE);
     loop {
@@ -336,21 +336,21 @@ fn split<'a>(text: &'a str, test_name: &str, numbers: Numbers, mut each: impl Fn
                 searched = span.end + 1;
             }
         }
-        let steady = &text[done..span.start];
+        let literal = &text[done..span.start];
         let kept =
-            (0..=room.min(steady.len())).rfind(|end| steady.is_char_boundary(*end)).unwrap_or(0);
-        split_at_name(&steady[..kept], test_name, &mut |piece| match piece {
-            Piece::Steady(steady) if numbers != Numbers::Kept => {
-                split_at_numbers(steady, numbers, &mut each)
+            (0..=room.min(literal.len())).rfind(|end| literal.is_char_boundary(*end)).unwrap_or(0);
+        split_at_name(&literal[..kept], test_name, &mut |piece| match piece {
+            Piece::Literal(literal) if numbers != Numbers::Kept => {
+                split_at_numbers(literal, numbers, &mut each)
             }
             piece => each(piece),
         });
-        if kept < steady.len() {
-            return each(Piece::Changing(&REST, ""));
+        if kept < literal.len() {
+            return each(Piece::Masked(&REST, ""));
         } else if found.is_none() {
             return;
         }
-        each(Piece::Changing(mask, &text[span.clone()]));
+        each(Piece::Masked(mask, &text[span.clone()]));
         (done, room) = (span.end, room.saturating_sub(kept + mask.placeholder.len()));
     }
 }
@@ -363,12 +363,12 @@ fn split_at_numbers<'a>(text: &'a str, numbers: Numbers, each: &mut impl FnMut(P
         let digits = word.bytes().filter(u8::is_ascii_digit).count();
         if digits > 0 && (with_word || digits == word.len()) {
             let start = word.as_ptr().addr() - text.as_ptr().addr();
-            each(Piece::Steady(&text[done..start]));
-            each(Piece::Changing(if with_word { &WORD } else { &NUMBER }, word));
+            each(Piece::Literal(&text[done..start]));
+            each(Piece::Masked(if with_word { &WORD } else { &NUMBER }, word));
             done = start + word.len();
         }
     }
-    each(Piece::Steady(&text[done..]));
+    each(Piece::Literal(&text[done..]));
 }
 
 fn split_at_name<'a>(text: &'a str, name: &str, each: &mut impl FnMut(Piece<'a>)) {
@@ -379,12 +379,12 @@ fn split_at_name<'a>(text: &'a str, name: &str, each: &mut impl FnMut(Piece<'a>)
         for (start, _) in text.match_indices(name) {
             if !text[..start].ends_with(is_word) && !text[start + name.len()..].starts_with(is_word)
             {
-                each(Piece::Steady(&text[done..start]));
+                each(Piece::Literal(&text[done..start]));
                 let is_sentence = name.contains(char::is_whitespace);
-                each(Piece::Changing(if is_sentence { &OWN_SENTENCE } else { &OWN_NAME }, ""));
+                each(Piece::Masked(if is_sentence { &OWN_SENTENCE } else { &OWN_NAME }, ""));
                 done = start + name.len();
             }
         }
     }
-    each(Piece::Steady(&text[done..]));
+    each(Piece::Literal(&text[done..]));
 }

@@ -1,10 +1,20 @@
-//! A failure's errors and its signature: their causes, without what changes from run to run.
+//! Splits a failure into errors, and gives it a signature: their causes, with the parts that vary
+//! between runs masked. `table` classifies each line, `scan` and `python` group lines into blocks,
+//! `errors` picks the failure's own errors, and `masks` hides what varies.
+//!
+//! **To add a mask**, for a value that gives one cause several signatures, add a line to `MASKS` in
+//! `masks.rs`: a pattern, its placeholder, and the regular expression that an entry gets for it.
+//! Then add a case to `what_changes_between_runs_goes` in `tests.rs`.
+//!
+//! **To add a framework or launcher**, add rows to `ROWS` in `table.rs`, above "Any test": a
+//! `Role`, a pattern, and a line that it really printed. `.and(extent)` takes in further lines. The
+//! first matching row wins, and a test checks each sample. A line prefix goes in `lines.rs`.
 
 mod errors;
 mod lines;
 mod masks;
+mod parse;
 mod python;
-mod reading;
 mod scan;
 mod shorten;
 mod table;
@@ -15,7 +25,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use errors::{Error, Errors};
-pub use reading::first_statement;
+pub use parse::first_statement;
 pub use shorten::{TOO_MUCH, append, shorten};
 
 use crate::model::{Failure, Kind, TestId};
@@ -23,9 +33,9 @@ use crate::text::last_lines;
 use errors::Context;
 use masks::Numbers;
 
-/// How an expression starts that is held against an error's whole cause, as added ones are.
+/// The prefix of an expression that must match an error's whole cause, as generated ones do.
 pub const WHOLE_CAUSE: &str = r"\A";
-/// Of a failure's errors, so many stand in its signature.
+/// The most errors in one signature.
 const ERRORS_SHOWN: usize = 10;
 const EXIT: &str = "Failed with exit code ";
 const CAPTURED: &str = "----- Captured output -----";
@@ -34,7 +44,7 @@ const LINES_FROM_CAUSE: usize = 5;
 
 regexes! {
     TIMEOUT = r"^(?:timed out after (?:[0-9]+[a-z]+ ?)+|Timeout)$";
-    OF_A_PROCESS = r"Expected (?:zero )?exit code .*but got|ProcessExitedException: |CalledProcessError: ";
+    CHILD_PROCESS_FAILED = r"Expected (?:zero )?exit code .*but got|ProcessExitedException: |CalledProcessError: ";
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
@@ -55,8 +65,10 @@ impl Signature {
         kind: Kind,
         errors: impl IntoIterator<Item = &'e Error<'a>>,
     ) -> Self {
-        let mut causes: Vec<_> =
-            errors.into_iter().map(|error| (error.is_ending, in_one_line(id, error))).collect();
+        let mut causes: Vec<_> = errors
+            .into_iter()
+            .map(|error| (error.is_termination, in_one_line(id, error)))
+            .collect();
         // Ranks print in any order.
         causes.sort();
         causes.dedup();
@@ -68,7 +80,7 @@ impl Signature {
 
 fn in_one_line(id: &TestId, error: &Error) -> String {
     let mut cause = error.cause();
-    cause.extend(error.telling_code().into_iter().flat_map(|code| ["\n", code]));
+    cause.extend(error.distinguishing_code().into_iter().flat_map(|code| ["\n", code]));
     match masks::masked(&cause, &id.name, Numbers::Kept) {
         masked if masked.contains('\n') => masked.replace(":\n", ": ").replace('\n', "; "),
         masked => masked,
@@ -84,14 +96,14 @@ impl std::fmt::Display for Signature {
     }
 }
 
-/// An entry's `message` for the errors that have this one's cause.
+/// Generates an entry's `message`, which matches the errors that have this error's cause.
 pub fn expression(id: &TestId, error: &Error) -> String {
     let written = |text: &str, numbers| masks::expression(text, &id.name, numbers);
     let cause = written(&error.cause(), Numbers::Kept);
     // An entry fits both the harness's run of a CTest test and CTest's own XML.
     let cause = match cause.split_once(r"\n") {
-        Some((exit, words)) if exit.starts_with(EXIT) => format!(r"(?:{exit}\n)?{words}"),
-        None if error.is_ending && TIMEOUT.is_match(&error.cause()) => {
+        Some((exit, tail)) if exit.starts_with(EXIT) => format!(r"(?:{exit}\n)?{tail}"),
+        None if error.is_termination && TIMEOUT.is_match(&error.cause()) => {
             r"(?:timed out after (?:\d+\w+ ?)+|Timeout)".into()
         }
         _ if error.lacks_exit_code => format!(r"(?:{EXIT}\d+\n)?{cause}"),
@@ -102,18 +114,18 @@ pub fn expression(id: &TestId, error: &Error) -> String {
         Some(Context::Line(line)) => {
             format!(r"{WHOLE_CAUSE}{cause}\n{}$", written(line, Numbers::Kept))
         }
-        Some(Context::LastWords(line, numbers)) => {
+        Some(Context::LogTail(line, numbers)) => {
             format!(r"{WHOLE_CAUSE}{cause}\n\n(?:.*\n)*{}(?m:$)", written(line, numbers))
         }
-        Some(Context::NoLastWords) => format!(r"{WHOLE_CAUSE}{cause}\n\n$"),
+        Some(Context::EmptyLogTail) => format!(r"{WHOLE_CAUSE}{cause}\n\n$"),
     }
 }
 
-/// Where a Python test fails because a process of its own or a peer has, the cause is in what that printed.
+/// Appends the test's output if a child or peer made a Python test fail: the cause is there.
 pub fn add_output(failure: &mut Arc<Failure>, output: impl FnOnce() -> String) {
     if python::has_error_lines(&failure.text)
         && !failure.text.contains(CAPTURED)
-        && (OF_A_PROCESS.is_match(&failure.message) || Errors::of(failure).is_follow_on)
+        && (CHILD_PROCESS_FAILED.is_match(&failure.message) || Errors::of(failure).is_follow_on)
     {
         let output = output();
         if !output.trim().is_empty() {

@@ -1,27 +1,27 @@
 //! The exceptions in Python's tracebacks and in pytest's `E` lines.
 
 use super::lines::Line;
-use super::scan::{self, Finding};
+use super::scan::{self, Block};
 use super::table::{self, Role};
 
 const TRACEBACK: &str = "Traceback (most recent call last):";
-/// In lines and in bytes.
+/// The lines and bytes of an `assert`'s explanation that pytest never truncates.
 const ALWAYS_EXPLAINED: (usize, usize) = (6, 560);
 
 regexes! {
     EXCEPTION = r"^[A-Za-z_][A-Za-z0-9_.<>]*(?::|$)";
-    /// What code catches in order to raise a better error.
+    /// Exceptions that code catches in order to raise a better one.
     LOOK_UP = r"^[A-Za-z_.]*(?:KeyError|IndexError|AttributeError|ImportError|ModuleNotFoundError|StopIteration|Empty|FileNotFoundError)(?::|$)";
-    /// A frame of the code that checks, and not of the code that asked it to.
+    /// A frame of an assertion helper, and not of the test that called it.
     CHECKER = r", in (?:_?assert[A-Z_][A-Za-z_]*|_?fail[A-Za-z]*|_raiseFailure|_baseAssertEqual|__exit__|inner|wrapper)$";
     /// The last line of pytest's report of a doctest's example.
     DOCTEST_END = r"^[^ ].*:(?:[0-9]+|None): (?:DocTestFailure|UnexpectedException)$";
     DOCTEST_SOURCE = r"^(?:[0-9]{3,}|\?\?\?)(?: |$)";
-    /// An error that only passes on those of the tracebacks in it.
+    /// An exception that only wraps the tracebacks inside it.
     WRAPPER = r"ExceptionGroup: |^[A-Za-z_.]*_?RemoteTraceback";
 }
 
-/// How the next exception stands to the last.
+/// How an exception is chained to the previous one.
 #[derive(Clone, Copy, PartialEq)]
 enum Link {
     Separate,
@@ -37,7 +37,7 @@ fn link(line: &str) -> Option<Link> {
     }
 }
 
-/// Without the box that an exception group draws, or the header of a logger.
+/// A line's indentation and text, without an exception group's box or a logger's header.
 fn inner<'a>(line: &Line<'a>) -> (usize, &'a str) {
     let boxed = line.text.strip_prefix('|').filter(|rest| rest.starts_with(' '));
     let boxed = boxed.or(line.text.strip_prefix('+').filter(|_| starts_traceback(line)));
@@ -66,14 +66,14 @@ fn introduces_traceback(line: &Line) -> bool {
     line.text.ends_with(" and exception:") || line.text.ends_with("with the following error:")
 }
 
-/// Takes the exceptions out of `lines`. With `is_delimited`, nothing but an exception's message
-/// follows it, as it does in a report and does not in a log.
+/// Finds the exceptions in `lines`, and marks their lines in `taken`. `is_delimited` means that
+/// only an exception's message follows it, which is true of a report and not of a log.
 pub fn exceptions<'a>(
     lines: &[Line<'a>],
     is_delimited: bool,
     taken: &mut [bool],
-) -> Vec<Finding<'a>> {
-    let (mut found, mut next_link, mut at) = (Vec::<Finding>::new(), Link::Separate, 0);
+) -> Vec<Block<'a>> {
+    let (mut found, mut next_link, mut at) = (Vec::<Block>::new(), Link::Separate, 0);
     // Where the frames or the source of the next exception may start.
     let mut free = 0;
     while at < lines.len() {
@@ -82,7 +82,7 @@ pub fn exceptions<'a>(
         let (first, code) = if starts_traceback(line) {
             after_frames(lines, at)
         } else if starts_marked {
-            (after_place(lines, at), source_line(&lines[free..at]))
+            (after_location(lines, at), source_line(&lines[free..at]))
         } else {
             if let Some(link) = link(inner(line).1) {
                 (next_link, taken[at]) = (link, true);
@@ -117,14 +117,14 @@ pub fn exceptions<'a>(
             quotes_traceback || introduces_traceback(&lines[first]) || WRAPPER.is_match(headline);
         let start = if starts_marked && is_delimited { free } else { at };
         taken[start..end].fill(true);
-        let mut finding = exception(headline, rest.iter().map(|line| inner(line).1), code);
-        finding.spans.push(scan::span(&lines[start..end]));
+        let mut block = exception(headline, rest.iter().map(|line| inner(line).1), code);
+        block.spans.push(scan::span(&lines[start..end]));
         if is_wrapper {
-            finding.role = Role::Generic;
+            block.role = Role::Generic;
         }
         match (std::mem::replace(&mut next_link, Link::Separate), found.last_mut()) {
-            (link, Some(last)) if is_one_error(link, last, &finding) => last.absorb_outer(finding),
-            _ => found.push(finding),
+            (link, Some(last)) if is_one_error(link, last, &block) => last.absorb_outer(block),
+            _ => found.push(block),
         }
         (at, free) = (end, end);
     }
@@ -132,7 +132,7 @@ pub fn exceptions<'a>(
 }
 
 /// An exception in a clean-up must not hide the one that came before it.
-fn is_one_error(link: Link, earlier: &Finding, later: &Finding) -> bool {
+fn is_one_error(link: Link, earlier: &Block, later: &Block) -> bool {
     let first = earlier.lines.first().copied().unwrap_or_default();
     let words = first.split_once(": ").map_or(first, |(_, words)| words);
     let is_quoted = || later.lines.iter().any(|line| line.contains(words));
@@ -145,7 +145,7 @@ pub fn exception<'a>(
     headline: &'a str,
     rest: impl Iterator<Item = &'a str>,
     code: Option<&'a str>,
-) -> Finding<'a> {
+) -> Block<'a> {
     // Whether pytest names the class before an `assert` depends on the quotes in its explanation.
     let assertion = Some(headline.trim_start_matches("AssertionError: "))
         .filter(|assertion| assertion.starts_with("assert "));
@@ -158,28 +158,28 @@ pub fn exception<'a>(
         room = room.saturating_sub(line.len());
         room > 0
     });
-    let mut finding = Finding::new(Role::Error, scan::statement(headline, rest));
+    let mut block = Block::new(Role::Error, scan::statement(headline, rest));
     // PyTorch compares a rank's exit code like any other number.
     let is_exit = |line: &&str| line.starts_with("Expected") && line.contains("exit code");
-    if let Some(line) = finding.lines.iter().copied().find(is_exit)
+    if let Some(line) = block.lines.iter().copied().find(is_exit)
         && let Some(found) = table::find(line)
     {
-        let exit = Finding::new(found.row.role, vec![found.cause(line)]);
-        return Finding { evidence: finding.lines, ..exit };
+        let exit = Block::new(found.row.role, vec![found.cause(line)]);
+        return Block { evidence: block.lines, ..exit };
     }
     if headline.contains("ChildFailedError") {
-        finding.role = Role::Generic;
+        block.role = Role::Generic;
     }
     // Sets are shown in any order, and the lines after say how they differ.
-    let has_sets = finding.lines.get(1).is_some_and(|line| line.starts_with("Extra items in the "));
-    finding.lines.drain(..usize::from(has_sets));
-    finding.evidence.extend((has_sets || whole != headline).then_some(whole));
-    finding.code = code.filter(|_| has_sets || scan::has_only_values(headline));
-    finding
+    let has_sets = block.lines.get(1).is_some_and(|line| line.starts_with("Extra items in the "));
+    block.lines.drain(..usize::from(has_sets));
+    block.evidence.extend((has_sets || whole != headline).then_some(whole));
+    block.code = code.filter(|_| has_sets || scan::has_only_values(headline));
+    block
 }
 
 /// The failed examples in pytest's report of a doctest. The docstring before each says nothing.
-pub fn doctests(text: &str) -> Vec<Finding<'_>> {
+pub fn doctests(text: &str) -> Vec<Block<'_>> {
     let (mut found, mut lines, mut start) = (Vec::new(), Vec::new(), scan::addresses(text).start);
     let mut is_source = true;
     for line in text.lines() {
@@ -189,8 +189,8 @@ pub fn doctests(text: &str) -> Vec<Finding<'_>> {
             let end = scan::addresses(line).end;
             let traceback = lines.iter().position(|line| *line == TRACEBACK);
             lines.truncate(traceback.unwrap_or(lines.len()));
-            let example = Finding::new(Role::Error, std::mem::take(&mut lines));
-            found.push(Finding { spans: vec![scan::Span { start, end }], ..example });
+            let example = Block::new(Role::Error, std::mem::take(&mut lines));
+            found.push(Block { spans: vec![scan::Span { start, end }], ..example });
             (start, is_source) = (end, true);
         } else if is_source {
             lines = line.find(">>> ").map_or(lines, |at| vec![&line[at..]]);
@@ -201,7 +201,7 @@ pub fn doctests(text: &str) -> Vec<Finding<'_>> {
     found
 }
 
-/// The place of the exception that ends the traceback at `start`, and the code that raised it.
+/// The index of the exception that ends the traceback at `start`, and the code that raised it.
 fn after_frames<'a>(lines: &[Line<'a>], start: usize) -> (Option<usize>, Option<&'a str>) {
     let (depth, mut code, mut wants_code) = (inner(&lines[start]).0, None, false);
     for (at, line) in lines.iter().enumerate().skip(start + 1) {
@@ -217,15 +217,16 @@ fn after_frames<'a>(lines: &[Line<'a>], start: usize) -> (Option<usize>, Option<
     (None, None)
 }
 
-/// A syntax error starts with its place, further in.
-fn after_place(lines: &[Line], start: usize) -> Option<usize> {
+/// The index of the exception's line. A syntax error starts with its location, indented further.
+fn after_location(lines: &[Line], start: usize) -> Option<usize> {
     let depth = lines[start].indentation;
-    let is_place = lines[start].text.starts_with("File \"");
+    let is_location = lines[start].text.starts_with("File \"");
     let mut marked = (start..lines.len()).take_while(|at| lines[*at].is_marked);
-    marked.find(|at| !lines[*at].text.is_empty() && (!is_place || lines[*at].indentation < depth))
+    marked
+        .find(|at| !lines[*at].text.is_empty() && (!is_location || lines[*at].indentation < depth))
 }
 
-/// The line that pytest marks with `>`, or shows below a frame's place, but not in a checker.
+/// The source line that pytest marks with `>` or shows below a frame, outside assertion helpers.
 fn source_line<'a>(lines: &[Line<'a>]) -> Option<&'a str> {
     let shown = (0..lines.len()).rev().filter_map(|at| {
         let is_frame = |line: &Line| line.indentation == 0 && line.text.contains(": in ");

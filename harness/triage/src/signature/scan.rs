@@ -1,10 +1,10 @@
-//! Reads a failure's message or text by the table, and finds what each part of it says.
+//! Groups the lines of a failure's message or text into blocks, using the table.
 
 use super::lines::{self, Line};
 use super::python;
-use super::table::{self, Extent, Match, Role};
+use super::table::{self, CompiledRow, Extent, Role};
 
-/// Of an error's message, so many lines are kept, and as many again that complain.
+/// The leading lines of a message that are kept. As many later lines with errors are kept too.
 const LINES_KEPT: usize = 6;
 /// A row whose end is further away than this is taken to be one line.
 const LONGEST_EXTENT: usize = 500;
@@ -24,20 +24,20 @@ regexes! {
     FOLLOW_ON_PANIC = r"value: (?:Any \{|PoisonError|RecvError|SendError)|^a scoped thread panicked$|: Any \{ \.\. \}$";
 }
 
-/// An error, or other words that the table knows.
-pub struct Finding<'a> {
+/// Lines that belong together: an error, or other text that the table matches.
+pub struct Block<'a> {
     pub role: Role,
-    /// The lines that tell it from others.
+    /// The lines that distinguish this block from others.
     pub lines: Vec<&'a str>,
-    /// Where the lines alone could be any assertion's: its code, or the test that it is in.
+    /// The assertion's code or the test's name, if the lines alone could be any assertion's.
     pub code: Option<&'a str>,
-    /// Other lines that state it, such as a repetition.
+    /// Other lines that report the same error, such as a repetition.
     pub evidence: Vec<&'a str>,
-    /// All that belongs to it, with frames and source.
+    /// All the block's text, including frames and source.
     pub spans: Vec<Span>,
 }
 
-/// A stretch of memory. Comparing addresses keeps the message and the text apart.
+/// A range of addresses. Unlike offsets, they distinguish a failure's message from its text.
 pub type Span = std::ops::Range<usize>;
 
 pub fn addresses(part: &str) -> Span {
@@ -49,18 +49,18 @@ pub fn span(lines: &[Line]) -> Span {
     all().map(|line| line.start).min().unwrap_or(0)..all().map(|line| line.end).max().unwrap_or(0)
 }
 
-impl<'a> Finding<'a> {
+impl<'a> Block<'a> {
     pub fn new(role: Role, lines: Vec<&'a str>) -> Self {
         Self { role, lines, code: None, evidence: Vec::new(), spans: Vec::new() }
     }
 
-    /// Takes in another statement of the same error.
+    /// Merges another report of the same error.
     pub fn absorb(&mut self, other: Self) {
         self.evidence.extend(other.lines.into_iter().chain(other.evidence));
         self.spans.extend(other.spans);
     }
 
-    /// Takes in the error that this one caused.
+    /// Merges the error that this one caused.
     pub fn absorb_outer(&mut self, mut outer: Self) {
         if outer.lines != self.lines && outer.role != Role::Generic {
             self.lines.append(&mut outer.lines);
@@ -71,11 +71,11 @@ impl<'a> Finding<'a> {
 
 #[derive(Default)]
 pub struct Scanned<'a> {
-    pub findings: Vec<Finding<'a>>,
-    /// The lines that no row knows.
-    pub words: Vec<&'a str>,
+    pub blocks: Vec<Block<'a>>,
+    /// The lines that match no row.
+    pub plain_lines: Vec<&'a str>,
     pub last_progress: Option<&'a str>,
-    /// The line just before a process aborted, if no row knows it and no peer was lost first.
+    /// The line just before a process aborted, if it matches no row and no peer was lost first.
     pub before_abort: Option<&'a str>,
     /// The first line that is the test's own.
     pub opening: Option<&'a str>,
@@ -107,7 +107,7 @@ fn is_plain(line: &str) -> bool {
     matches!(table::role(line), None | Some(Role::Complaint | Role::FollowOn))
 }
 
-/// Of an error's message, the lines that tell it from others.
+/// The lines of an error's message that distinguish it from other errors.
 pub fn statement<'a>(headline: &'a str, rest: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     let rest =
         rest.take_while(|line| !TRAILER.is_match(line)).filter(|line| !FILLER.is_match(line));
@@ -118,7 +118,7 @@ pub fn statement<'a>(headline: &'a str, rest: impl Iterator<Item = &'a str>) -> 
         let lists = lines[heading..].split_mut(|line| is_heading_of_items(line));
         lists.for_each(<[_]>::sort_unstable);
     }
-    // NCCL's own reason follows words that are the same for many.
+    // NCCL prints its specific reason after a generic message.
     if lines.iter().take(2).any(|line| line.contains("NCCL error")) {
         let reason = lines.iter().skip_while(|line| **line != "Last error:").nth(1);
         let reason = reason.or_else(|| lines.iter().find(|line| line.starts_with("nccl")));
@@ -132,7 +132,7 @@ pub fn statement<'a>(headline: &'a str, rest: impl Iterator<Item = &'a str>) -> 
 }
 
 /// How many of the lines after a row's first belong to it.
-fn extent(found: &Match, rest: &[Line]) -> usize {
+fn extent(found: &CompiledRow, rest: &[Line]) -> usize {
     let is_marker = |line: &Line| found.is_marker(line.with_indentation());
     let near = &rest[..rest.len().min(LONGEST_EXTENT)];
     match found.row.extent {
@@ -149,12 +149,12 @@ fn extent(found: &Match, rest: &[Line]) -> usize {
     }
 }
 
-/// `is_log` unless the runner has said what the error is, and `source` is its account of that.
+/// `is_log` is false if `source` is the runner's own report of the error.
 pub fn scan(source: &str, is_log: bool) -> Scanned<'_> {
     let (lines, mut scanned) = (lines::of(source), Scanned::default());
     let mut taken = vec![false; lines.len()];
-    scanned.findings = python::exceptions(&lines, !is_log, &mut taken);
-    if !is_log && !scanned.findings.is_empty() {
+    scanned.blocks = python::exceptions(&lines, !is_log, &mut taken);
+    if !is_log && !scanned.blocks.is_empty() {
         // The rest of a traceback is source code, up to any output of the test.
         let output = lines
             .iter()
@@ -174,19 +174,19 @@ pub fn scan(source: &str, is_log: bool) -> Scanned<'_> {
             scanned.opening.get_or_insert(line);
         }
         let Some(found) = found else {
-            scanned.words.push(line);
+            scanned.plain_lines.push(line);
             continue;
         };
         let cause = found.cause(line);
         let is_abort = || cause == "SIGABRT" || cause.ends_with("Aborted");
         if role == Some(Role::Exit) && is_abort() && scanned.before_abort.is_none() {
-            let is_first = scanned.findings.iter().all(|finding| finding.role != Role::FollowOn);
+            let is_first = scanned.blocks.iter().all(|block| block.role != Role::FollowOn);
             let mut earlier = lines[..start].iter().rev().map(|line| line.text);
             let is_noise =
                 |line: &str| table::role(line) == Some(Role::Generic) && !line.is_empty();
             let before = earlier.find(|line| !is_noise(line));
             scanned.before_abort =
-                before.filter(|line| is_first && scanned.words.last() == Some(line));
+                before.filter(|line| is_first && scanned.plain_lines.last() == Some(line));
         }
         at += extent(found, &lines[at..]);
         match found.row.role {
@@ -206,24 +206,24 @@ pub fn scan(source: &str, is_log: bool) -> Scanned<'_> {
         }
         let rest =
             lines[start + 1..at].iter().map(|line| line.text).filter(|line| found.keeps(line));
-        let mut finding = Finding::new(found.row.role, statement(cause, rest));
-        (finding.code, finding.spans) = (heading, vec![span(&lines[start..at])]);
+        let mut block = Block::new(found.row.role, statement(cause, rest));
+        (block.code, block.spans) = (heading, vec![span(&lines[start..at])]);
         if let Some((_, place)) = line.split_once(" panicked at ").filter(|_| cause.is_empty()) {
-            read_panic(&mut finding, place);
+            read_panic(&mut block, place);
         }
-        if finding.lines.is_empty() {
-            finding.lines.push(line);
+        if block.lines.is_empty() {
+            block.lines.push(line);
         }
-        scanned.findings.push(finding);
+        scanned.blocks.push(block);
     }
     scanned
 }
 
-fn read_panic<'a>(panic: &mut Finding<'a>, place: &'a str) {
-    let said = panic.lines.first().copied().unwrap_or_default();
-    if FOLLOW_ON_PANIC.is_match(said) {
+fn read_panic<'a>(panic: &mut Block<'a>, place: &'a str) {
+    let message = panic.lines.first().copied().unwrap_or_default();
+    if FOLLOW_ON_PANIC.is_match(message) {
         panic.role = Role::FollowOn;
-    } else if BARE_PANIC.is_match(said) {
+    } else if BARE_PANIC.is_match(message) {
         panic.lines.push(place.split(':').next().unwrap_or(place));
     }
 }

@@ -1,6 +1,4 @@
-//! What frameworks and launchers print, and what it means. The first row that fits a line decides.
-//!
-//! To teach the harness another one, add rows with lines that it really printed.
+//! Classifies the lines that frameworks and launchers print. The first matching row decides.
 
 use std::sync::{LazyLock, OnceLock};
 
@@ -15,21 +13,21 @@ use Role::{Complaint, Count, Error, Exit, FollowOn, Generic, Heading, Progress, 
 pub enum Role {
     /// Marked as an error.
     Error,
-    /// Has the words of one. A banner can have them too.
+    /// Contains words that suggest an error. A banner can contain them too.
     Complaint,
     /// A process died of a signal that no launcher sends.
     Signal,
-    /// What a rank says when another has failed. It counts only if none says more.
+    /// What a rank prints when another has failed. It counts only if there is no other error.
     FollowOn,
     /// An exit code or an abort. It counts only if the test names no error.
     Exit,
     /// A count of errors. It counts only if the test names none of them.
     Count,
-    /// Names the test that the next errors are of.
+    /// Names the test to which the next errors belong.
     Heading,
-    /// A test's words while all is well.
+    /// Ordinary output of a healthy test.
     Progress,
-    /// Words that are the same for every failure.
+    /// Text that is the same for every failure.
     Generic,
 }
 
@@ -47,7 +45,7 @@ pub enum Extent {
 
 pub struct Row {
     pub role: Role,
-    /// ASCII. If it has a group, only that is the cause.
+    /// An ASCII regular expression. If it has a group, only that group is the cause.
     pattern: &'static str,
     pub extent: Extent,
     /// Which of the further lines belong to the cause, if not all.
@@ -246,15 +244,14 @@ fn compile(pattern: &str) -> Regex {
     RegexBuilder::new(pattern).unicode(false).build().expect("valid")
 }
 
-/// A row with its expressions.
-pub struct Match {
+pub struct CompiledRow {
     pub row: &'static Row,
     first: Regex,
     further: Option<Regex>,
     keeps: Option<Regex>,
 }
 
-impl Match {
+impl CompiledRow {
     /// Empty if only the further lines tell the cause.
     pub fn cause<'a>(&self, line: &'a str) -> &'a str {
         let group = (self.first.captures_len() > 1).then(|| self.first.captures(line.as_bytes()));
@@ -290,13 +287,13 @@ fn number_of(line: &str) -> Option<usize> {
     fitting.iter().next().map(|pattern| pattern.as_usize())
 }
 
-/// `None` for words that no row knows.
+/// `None` if no row matches.
 pub fn role(line: &str) -> Option<Role> {
     number_of(line).map(|number| ROWS[number].role)
 }
 
-pub fn find(line: &str) -> Option<&'static Match> {
-    static COMPILED: [OnceLock<Match>; ROWS.len()] = [const { OnceLock::new() }; ROWS.len()];
+pub fn find(line: &str) -> Option<&'static CompiledRow> {
+    static COMPILED: [OnceLock<CompiledRow>; ROWS.len()] = [const { OnceLock::new() }; ROWS.len()];
     let number = number_of(line)?;
     Some(COMPILED[number].get_or_init(|| {
         let row = &ROWS[number];
@@ -307,7 +304,7 @@ pub fn find(line: &str) -> Option<&'static Match> {
             }
         };
         let [further, keeps] = [further, row.keeps].map(|pattern| pattern.map(compile));
-        Match { row, first: compile(row.pattern), further, keeps }
+        CompiledRow { row, first: compile(row.pattern), further, keeps }
     }))
 }
 

@@ -11,7 +11,7 @@ fn excuses(listed: &Failure, later: &Failure) -> bool {
     let written = Errors::of(listed).all.into_iter().map(|error| expression(&id(), &error));
     let entries = regex::RegexSet::new(written).unwrap();
     let errors = Errors::of(later);
-    (0..errors.all.len()).all(|at| errors.statements(at).any(|said| entries.is_match(&said)))
+    (0..errors.all.len()).all(|at| errors.statements(at).any(|text| entries.is_match(&text)))
 }
 
 fn signature(kind: Kind, message: &str, text: &str) -> String {
@@ -353,11 +353,11 @@ fn a_long_decimal_keeps_about_its_size() {
 
 #[test]
 fn a_rank_that_aborts_is_the_cause_of_its_peers_errors() {
-    let after = |lost: &str, last_words: &str| {
+    let after = |lost: &str, log_tail: &str| {
         let message = format!("RuntimeError: {}", rank(0, lost));
         let text: String = message.lines().map(|line| format!("E   {line}\n")).collect();
         let mut failed = failure(message, text);
-        add_output(&mut failed, || format!("{last_words}\nSIGABRT(6), PID: 7, Thread 7:\n"));
+        add_output(&mut failed, || format!("{log_tail}\nSIGABRT(6), PID: 7, Thread 7:\n"));
         failed
     };
     let closed = "RuntimeError: [/a/pair.cc:547] Connection closed by peer [127.0.0.1]:20166";

@@ -1,17 +1,17 @@
-//! Tells the names and values of secrets from those of settings.
+//! Heuristics that distinguish the names and values of secrets from those of settings.
 
-/// Within any word of a name.
+/// These mark a secret anywhere within a word of its name.
 const STEMS: [&str; 5] = ["TOKEN", "SECRET", "PASSW", "PASSPHRASE", "CREDENTIAL"];
-/// As the last word of a name.
-const LAST_WORDS: &str = "PASS PWD PAT AUTH AUTHORIZATION CREDS COOKIE DSN";
-/// A name that ends in one of these is of a setting about a secret.
+/// These mark a secret only as the last word of its name.
+const SUFFIXES: &str = "PASS PWD PAT AUTH AUTHORIZATION CREDS COOKIE DSN";
+/// A name that ends in one of these is a setting about a secret, like `SSH_KEY_FILE`.
 const SETTINGS: &str = "FILE FILES PATH DIR FOLDER NAME TYPE SIZE LENGTH COUNT LIMIT SOCK HELPER \
     MODE METHOD PROVIDER USER USERNAME HOST ENDPOINT ALGORITHM FORMAT TIMEOUT PREFIX";
 /// With one of these before it, no word names a credential.
 const HARMLESS: &str = "EOS BOS PAD MAX NUM NO USE";
 /// A key of these kinds is an identifier, while a `PROJECT_TOKEN` or a `CACHE_PASSWORD` is secret.
 const HARMLESS_KEYS: &str = "CACHE CONFIG PUBLIC SORT PARTITION PROJECT STEP GROUP PLAN DISPATCH";
-/// In running text, a key is a dictionary's and a token a parser's, unless it is of these kinds.
+/// In log text, most keys are a dictionary's and most tokens a parser's, except for these kinds.
 const KINDS: &str = "API ACCESS SECRET PRIVATE AUTH LICENSE SIGNING ENCRYPTION ACCOUNT REFRESH \
     SESSION BEARER DEPLOY HF GITHUB";
 
@@ -39,18 +39,18 @@ fn is_key(word: &str) -> bool {
         || word.contains("APIKEY")
 }
 
-/// Of a variable, a fact or an option.
+/// Whether the name of a variable, a fact or an option suggests a secret.
 pub fn is_secret_name(name: &str) -> bool {
     let words = words(name);
     let Some(last) = words.last().filter(|last| !is_in(SETTINGS, last)) else {
         return false;
     };
-    let is_secret = |(place, word): (usize, &String)| {
-        let before = place.checked_sub(1).map_or("", |place| &words[place]);
+    let is_secret = |(index, word): (usize, &String)| {
+        let before = index.checked_sub(1).map_or("", |index| &words[index]);
         (has_stem(word) || word == "WEBHOOK" || is_key(word) && !is_in(HARMLESS_KEYS, before))
             && !is_in(HARMLESS, before)
     };
-    words.iter().enumerate().any(is_secret) || is_in(LAST_WORDS, last) && name != "PWD"
+    words.iter().enumerate().any(is_secret) || is_in(SUFFIXES, last) && name != "PWD"
 }
 
 /// Whether letter case and digits change more often than they do in words.
@@ -82,7 +82,7 @@ pub fn has_letter_and_digit(text: &[u8]) -> bool {
     text.iter().any(u8::is_ascii_digit) && text.iter().any(u8::is_ascii_alphabetic)
 }
 
-/// Numbers, a path, a placeholder, or what is masked already.
+/// Whether `value` is numbers, a path, a placeholder, or already masked.
 fn is_setting(value: &str) -> bool {
     let is_path = value.contains('/')
         && !value.contains("://")
@@ -96,7 +96,7 @@ fn is_setting(value: &str) -> bool {
         || ["${", "$(", "{{", "<"].iter().any(|start| value.starts_with(start))
 }
 
-/// For what has a secret's name. A short word, such as `postgres`, is everywhere and guards nothing.
+/// Tests the value of a secret's name. A short word, such as `postgres`, is too common to mask.
 pub fn may_be_secret(value: &str) -> bool {
     let is_word =
         value.bytes().all(|byte| byte.is_ascii_alphabetic()) && !looks_random(value.as_bytes());
@@ -108,14 +108,14 @@ pub fn may_be_secret(value: &str) -> bool {
     value.len() >= shortest && !is_setting(value)
 }
 
-/// For what follows a secret's name in running text, where it could also be the next word.
+/// Tests the text after a secret's name in a log, where it could also be an ordinary word.
 pub fn is_credential(value: &str) -> bool {
     let bytes = value.as_bytes();
     (has_letter_and_digit(bytes) || looks_random(bytes) || longest_word(bytes) >= 24)
         && may_be_secret(value)
 }
 
-/// For `name=value` and `name: value` in running text, which is full of other keys and tokens.
+/// Tests `name=value` or `name: value` in a log, which is full of harmless keys and tokens.
 pub fn is_assigned_secret(name: &str, value: &str) -> bool {
     if !is_secret_name(name) || name.starts_with("test") || value.contains(' ') {
         return false;

@@ -2,13 +2,13 @@
 
 use std::ffi::OsString;
 
-use super::guess::{is_credential, is_secret_name, looks_random, may_be_secret};
-use super::{KNOWN, Scope, known, shapes};
+use super::heuristics::{is_credential, is_secret_name, looks_random, may_be_secret};
+use super::{KNOWN, Scope, known, patterns};
 
 #[derive(Default)]
-struct Found(Vec<String>);
+struct Collector(Vec<String>);
 
-impl Found {
+impl Collector {
     fn variable(&mut self, name: &str, value: &str) {
         let value = value.trim();
         // `TOKEN_URL` says where to get one.
@@ -17,13 +17,13 @@ impl Found {
         if is_secret_name(name) && may_be_secret(value) && !is_address {
             self.0.push(value.to_owned());
         }
-        self.within(value);
+        self.scan(value);
     }
 
-    /// Those with a shape, such as the password in a URL or a token in a shell's command line.
-    fn within(&mut self, text: &str) {
+    /// Collects secrets that match a pattern, such as a URL's password or a token in a command.
+    fn scan(&mut self, text: &str) {
         let mut spans = Vec::new();
-        shapes::find(text.as_bytes(), Scope::Text, &mut spans);
+        patterns::find(text.as_bytes(), Scope::Text, &mut spans);
         for span in spans {
             let (before, found) = (&text.as_bytes()[..span.start], &text.as_bytes()[span]);
             let found = String::from_utf8_lossy(found);
@@ -71,12 +71,12 @@ impl Found {
                 self.arguments(&Vec::from_iter(items.iter().filter_map(toml::Value::as_str)));
             }
             toml::Value::Array(items) => items.iter().for_each(|item| self.table(key, item)),
-            toml::Value::String(text) => self.within(text),
+            toml::Value::String(text) => self.scan(text),
             _ => {}
         }
     }
 
-    fn keep(mut self, scope: Scope) {
+    fn register(mut self, scope: Scope) {
         self.0.retain(|secret| !known().has(secret, scope));
         for secret in self.0 {
             KNOWN.write().unwrap_or_else(|poisoned| poisoned.into_inner()).add(&secret, scope);
@@ -86,24 +86,24 @@ impl Found {
 
 /// Learns the secrets in a process's variables and arguments.
 pub fn learn(variables: &[(OsString, OsString)], arguments: &[OsString], scope: Scope) {
-    let mut found = Found::default();
+    let mut found = Collector::default();
     for (name, value) in variables {
         found.variable(&name.to_string_lossy(), &value.to_string_lossy());
     }
     found.arguments(&Vec::from_iter(arguments.iter().map(|word| word.to_string_lossy())));
-    found.keep(scope);
+    found.register(scope);
 }
 
-/// From its `env`, its `facts` and its commands.
+/// Learns the secrets in a config's `env`, `facts` and commands.
 pub fn learn_config(text: &str) {
-    let mut found = Found::default();
+    let mut found = Collector::default();
     found.table("", &toml::Value::Table(text.parse().unwrap_or_default()));
-    found.keep(Scope::Name);
+    found.register(Scope::Name);
 }
 
-/// For a fact that a command gave.
+/// Learns the secrets in a fact that a command printed.
 pub fn learn_fact(name: &str, value: &str) {
-    let mut found = Found::default();
+    let mut found = Collector::default();
     found.variable(name, value);
-    found.keep(Scope::Text);
+    found.register(Scope::Text);
 }

@@ -4,10 +4,10 @@ use rapidfuzz::distance::indel;
 
 use crate::text::words;
 
-/// Of the characters of both names, the share that they must have in common.
-const CLOSE: f64 = 0.7;
+/// The share of two names' characters that they must have in common.
+const MIN_SIMILARITY: f64 = 0.7;
 /// Longer names are generated, and comparing them takes quadratic time.
-const LONGEST: usize = 1024;
+const MAX_NAME_BYTES: usize = 1024;
 const PARAMETER_VALUES: &str = "true false none on off cpu cuda hip xpu gloo nccl rccl mpi ucc \
     sum prod min max avg send recv int uint long half float double eager lazy small large";
 /// Before a word, these make its opposite or its variant: `async`, `isend`, `nonblocking`.
@@ -40,18 +40,18 @@ const TYPE_MODULES: [&str; 4] = ["torch", "np", "numpy", "dtype"];
 pub enum Change {
     /// Words are added, dropped or spelled another way.
     Respelled,
-    /// Other words stand in one place.
+    /// Some words are replaced by different words.
     OtherWord,
     /// A parameter has another value, as among siblings.
     OtherValue,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Likeness {
+pub struct Similarity {
     pub change: Change,
     /// Characters added and dropped.
     pub distance: usize,
-    /// The bytes of the whole words that both names start and end with.
+    /// The lengths in bytes of the common prefix and suffix, in whole words.
     pub shared: (usize, usize),
 }
 
@@ -60,7 +60,7 @@ fn distance(a: &str, b: &str) -> usize {
 }
 
 fn is_close(distance: usize, a: &str, b: &str) -> bool {
-    distance as f64 <= (1.0 - CLOSE) * (a.len() + b.len()) as f64
+    distance as f64 <= (1.0 - MIN_SIMILARITY) * (a.len() + b.len()) as f64
 }
 
 fn is_boundary(name: &str, at: usize) -> bool {
@@ -97,8 +97,8 @@ fn is_respelling(old: &str, new: &str) -> bool {
 }
 
 /// `None` unless the names are close.
-pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
-    if old.len().max(new.len()) > LONGEST {
+pub fn similarity(old: &str, new: &str) -> Option<Similarity> {
+    if old.len().max(new.len()) > MAX_NAME_BYTES {
         return None;
     }
     let (bare_old, bare_new) = (without_prefix(old), without_prefix(new));
@@ -120,7 +120,11 @@ pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
         .rfind(|back| is_boundary(old, old.len() - back) && is_boundary(new, new.len() - back))?;
     let (was, is) = (&old[start..old.len() - end], &new[start..new.len() - end]);
     if is_respelling(was, is) {
-        return Some(Likeness { change: Change::Respelled, distance: apart, shared: (start, end) });
+        return Some(Similarity {
+            change: Change::Respelled,
+            distance: apart,
+            shared: (start, end),
+        });
     } else if !is_near {
         return None;
     }
@@ -155,7 +159,7 @@ pub fn likeness(old: &str, new: &str) -> Option<Likeness> {
     } else {
         Change::OtherWord
     };
-    Some(Likeness { change, distance: apart, shared: (start, end) })
+    Some(Similarity { change, distance: apart, shared: (start, end) })
 }
 
 #[cfg(test)]
@@ -194,7 +198,7 @@ mod tests {
             ("test_nccl_broadcast", "test_nccl_reduce", None),
             ("test_a", "test_b", None),
         ] {
-            assert_eq!(likeness(old, new).map(|like| like.change), change, "{old} to {new}");
+            assert_eq!(similarity(old, new).map(|like| like.change), change, "{old} to {new}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the names next to each key in a sorted order, without sorting all the names.
+//! Finds the names that sort next to each key (sorted-neighbourhood blocking), without a full sort.
 
 use std::cmp::Ordering;
 
@@ -11,7 +11,7 @@ pub type Order = fn(&str, &str) -> Ordering;
 /// A name that changed at its start still sorts close by its end.
 pub const ORDERS: [Order; 2] = [str::cmp, from_the_end];
 
-/// A name, and its place among all.
+/// A name with its index.
 pub type Named<'a> = (&'a str, usize);
 
 fn from_the_end(a: &str, b: &str) -> Ordering {
@@ -21,30 +21,31 @@ fn from_the_end(a: &str, b: &str) -> Ordering {
     a[..a.len() - same].iter().rev().cmp(b[..b.len() - same].iter().rev())
 }
 
-/// Sorted, the names that are at most `reach` different names away from a key.
-pub fn near<'a>(keys: &[&str], names: &[&'a str], order: Order, reach: usize) -> Vec<Named<'a>> {
+/// The names that are at most `window` distinct names away from a key, sorted.
+pub fn near<'a>(keys: &[&str], names: &[&'a str], order: Order, window: usize) -> Vec<Named<'a>> {
     let mut keys = keys.to_vec();
     keys.sort_unstable_by(|a, b| order(a, b));
     let gap_of = |name: &&str| keys.partition_point(|key| order(key, name).is_le());
     let gap_numbers: Vec<_> = names.par_iter().with_min_len(PARALLEL_BATCH).map(gap_of).collect();
     // For each gap between two keys: its names, and how many were left when it was last thinned.
-    let mut gaps = vec![(Vec::new(), 2 * reach); keys.len() + 1];
-    for (place, (name, number)) in names.iter().zip(gap_numbers).enumerate() {
+    let mut gaps = vec![(Vec::new(), 2 * window); keys.len() + 1];
+    for (index, (name, number)) in names.iter().zip(gap_numbers).enumerate() {
         let (gap, thinned) = &mut gaps[number];
-        gap.push((*name, place));
+        gap.push((*name, index));
         if gap.len() > 2 * *thinned {
-            keep_ends(gap, order, reach);
+            keep_ends(gap, order, window);
             *thinned = gap.len();
         }
     }
-    gaps.iter_mut().for_each(|(gap, _)| keep_ends(gap, order, reach));
+    gaps.iter_mut().for_each(|(gap, _)| keep_ends(gap, order, window));
     gaps.into_iter().flat_map(|(gap, _)| gap).collect()
 }
 
-fn keep_ends(gap: &mut Vec<Named>, order: Order, reach: usize) {
+fn keep_ends(gap: &mut Vec<Named>, order: Order, window: usize) {
     gap.sort_by(|a, b| order(a.0, b.0));
     let sizes = || gap.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len);
-    let (head, tail): (usize, usize) = (sizes().take(reach).sum(), sizes().rev().take(reach).sum());
+    let (head, tail): (usize, usize) =
+        (sizes().take(window).sum(), sizes().rev().take(window).sum());
     gap.drain(head..head.max(gap.len() - tail));
 }
 

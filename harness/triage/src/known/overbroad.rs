@@ -1,11 +1,11 @@
-//! Entries that excuse more than was meant: anything at all, or all that another entry does.
+//! Finds overbroad entries, which match any test or failure, and entries that others shadow.
 
 use super::format::Matching;
 use super::key::splits;
 use super::{Condition, Index, Rule};
 use crate::model::TestId;
 
-/// Names with nothing in common but what most names have.
+/// A pattern that matches all of these is taken to match any test.
 const UNRELATED_NAMES: [&str; 3] = ["test_a", "test_all_reduce_nccl", "test_Quiz7"];
 const UNRELATED_MESSAGES: [&str; 5] =
     ["Timeout", "SEGFAULT", "assert 0", "KeyError: 'q'", "no such device"];
@@ -19,19 +19,19 @@ const GENERIC_MESSAGES: [&str; 6] = [
 ];
 
 impl Rule {
-    pub(super) fn names_any_test(&self) -> bool {
+    pub(super) fn matches_any_test(&self) -> bool {
         let classes = ["ring", "pkg.Mesh", "Q"];
         let mut tests = classes.into_iter().zip(UNRELATED_NAMES);
         !self.is_literal() && tests.all(|(class, name)| self.names(&TestId::new(class, name)))
     }
 
-    pub(super) fn wants_any_message(&self) -> bool {
+    pub(super) fn matches_any_message(&self) -> bool {
         let Some(wanted) = &self.message else { return true };
         UNRELATED_MESSAGES.into_iter().all(|message| wanted.is_found_in(message))
     }
 
-    /// Such as `Scalars are not equal!`, which any failed comparison of PyTorch's starts with.
-    pub(super) fn wants_generic_words(&self) -> bool {
+    /// For example `Scalars are not equal!`, which starts every failed PyTorch comparison.
+    pub(super) fn has_generic_message(&self) -> bool {
         let Some(wanted) = &self.message else { return false };
         let is_generic = |text: &String| text.contains(" are not ") || text.contains("exited with");
         !wanted.is_whole_cause()
@@ -67,24 +67,25 @@ pub fn shadows(rules: &[Rule]) -> Vec<Shadow> {
     let index = Index::new(rules);
     let shadow_over = |narrow: usize| {
         let rule = &rules[narrow];
-        // Of two that cover each other, the later goes.
-        let hides = |broad: &usize| {
+        // If two rules cover each other, the later one is reported.
+        let shadows_it = |broad: &usize| {
             let other = &rules[*broad];
             *broad != narrow
                 && other.covers(rule)
-                && (*broad < narrow || !rule.covers(other) || !name_alike(rule, other))
+                && (*broad < narrow || !rule.covers(other) || !have_same_key(rule, other))
         };
         let shadow = |broad, is_certain| Shadow { broad, narrow, is_certain };
-        let first_twin = (0..narrow).rev().take_while(|twin| rules[*twin].key == rule.key).last();
-        let twins = (first_twin.unwrap_or(narrow)..rules.len())
-            .take_while(|twin| rules[*twin].key == rule.key)
-            .filter(|twin| rules[*twin].entry.matching == rule.entry.matching);
-        if let Some(broad) = twins.into_iter().find(hides) {
+        let first_sibling =
+            (0..narrow).rev().take_while(|sibling| rules[*sibling].key == rule.key).last();
+        let siblings = (first_sibling.unwrap_or(narrow)..rules.len())
+            .take_while(|sibling| rules[*sibling].key == rule.key)
+            .filter(|sibling| rules[*sibling].entry.matching == rule.entry.matching);
+        if let Some(broad) = siblings.into_iter().find(shadows_it) {
             return Some(shadow(broad, true));
         }
         // A glob that matches another's text matches all that the other does, unless a `?`
         // stands in for a `*`.
-        let takes_in = |other: &Rule| match rule.entry.matching {
+        let includes = |other: &Rule| match rule.entry.matching {
             Matching::Literal => true,
             Matching::Glob => {
                 other.entry.matching == Matching::Glob
@@ -92,14 +93,14 @@ pub fn shadows(rules: &[Rule]) -> Vec<Shadow> {
             }
             Matching::Regex => false,
         };
-        let readings = std::iter::once(("", rule.key.as_str())).chain(splits(&rule.key));
-        let found = readings.filter_map(|(class, name)| {
-            let namers = index.rules_for(&TestId::new(class, name)).into_iter();
-            let broad = namers.filter(|other| takes_in(&rules[*other])).find(hides)?;
+        let splittings = std::iter::once(("", rule.key.as_str())).chain(splits(&rule.key));
+        let found = splittings.filter_map(|(class, name)| {
+            let matching = index.rules_for(&TestId::new(class, name)).into_iter();
+            let broad = matching.filter(|other| includes(&rules[*other])).find(shadows_it)?;
             let is_certain = match class {
-                // A pattern for names would take a class for the start of one.
+                // A pattern for test names could mistake the class for the start of a name.
                 "" => {
-                    rules[broad].pattern_spells_class()
+                    rules[broad].pattern_includes_class()
                         || splits(name.split('[').next()?).next().is_none()
                 }
                 _ => class.rsplit(['.', ':']).next()?.starts_with(char::is_uppercase),
@@ -112,6 +113,6 @@ pub fn shadows(rules: &[Rule]) -> Vec<Shadow> {
 }
 
 /// Whether two keys differ at most in their joiners.
-fn name_alike(a: &Rule, b: &Rule) -> bool {
+fn have_same_key(a: &Rule, b: &Rule) -> bool {
     a.entry.matching == b.entry.matching && a.key.replace("::", ".") == b.key.replace("::", ".")
 }

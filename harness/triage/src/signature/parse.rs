@@ -2,45 +2,46 @@
 
 use super::lines::{self, Line};
 use super::python;
-use super::scan::{self, Finding, Scanned, Span, addresses};
+use super::scan::{self, Block, Scanned, Span, addresses};
 use super::table::{self, Role};
 use crate::model::{Failure, Kind};
 
 regexes! {
-    /// Catch2's and Jest's words before an error.
+    /// Catch2's and Jest's headings before an error.
     HEADING = r"^(?:FAILED:|due to (?:a fatal error condition|unexpected exception with messages?):|● Test suite failed to run)$";
-    GTEST_PLACE = r"^(?:unknown file|[^ :]+\.[a-z]+:[0-9]+)(?:: Failure)?$";
+    GTEST_LOCATION = r"^(?:unknown file|[^ :]+\.[a-z]+:[0-9]+)(?:: Failure)?$";
 }
 
-/// A failure's message and text together.
-pub struct Reading<'a> {
+pub struct ParsedFailure<'a> {
     pub scanned: Scanned<'a>,
-    /// The finding that the message reports.
+    /// The index of the block that the message reports.
     pub reported: Option<usize>,
     pub headline: &'a str,
-    /// Whether the runner does not say what the error is, and the text is what the test printed.
+    /// Whether the text is only the test's output, because the runner did not identify the error.
     pub is_log: bool,
 }
 
-impl<'a> Reading<'a> {
+impl<'a> ParsedFailure<'a> {
     pub fn of(failure: &'a Failure) -> Self {
         let (message, text) = (&*failure.message, &*failure.text);
-        let said = lines::of(message);
-        let mut filled = said.iter().map(|line| line.text).filter(|line| !line.is_empty());
+        let message_lines = lines::of(message);
+        let mut filled = message_lines.iter().map(|line| line.text).filter(|line| !line.is_empty());
         let headline = without_phase(filled.next().unwrap_or(&message[..0]));
         let is_marked = python::has_error_lines(text);
-        let is_silent = || filled.clone().next().is_none() && says_nothing(headline);
+        let is_silent = || filled.clone().next().is_none() && is_generic_message(headline);
         let is_pytests =
             is_marked && !headline.is_empty() && text.contains(headline) && headline != "Failed";
         let is_silent = !is_pytests && is_silent();
 
         let end = text.trim_end();
         if end.ends_with(": DocTestFailure") || end.ends_with(": UnexpectedException") {
-            let scanned = Scanned { findings: python::doctests(text), ..Scanned::default() };
+            let scanned = Scanned { blocks: python::doctests(text), ..Scanned::default() };
             return Self { scanned, reported: None, headline, is_log: false };
         }
-        if let Some(error) = one_error(message, text, headline, &said).filter(|_| !is_marked) {
-            let scanned = Scanned { findings: vec![error], ..Scanned::default() };
+        if let Some(error) =
+            one_error(message, text, headline, &message_lines).filter(|_| !is_marked)
+        {
+            let scanned = Scanned { blocks: vec![error], ..Scanned::default() };
             return Self { scanned, reported: Some(0), headline, is_log: false };
         }
         let is_log = is_silent || failure.kind.is_cut_off() && !is_pytests;
@@ -50,11 +51,11 @@ impl<'a> Reading<'a> {
             let role = table::role(headline).filter(|role| *role != Role::Generic);
             let spans = vec![addresses(message)];
             scanned
-                .findings
-                .extend(role.map(|role| Finding { spans, ..Finding::new(role, vec![headline]) }));
+                .blocks
+                .extend(role.map(|role| Block { spans, ..Block::new(role, vec![headline]) }));
         } else {
             let mut own = match message.contains("Traceback (") {
-                true => scan::scan(message, false).findings,
+                true => scan::scan(message, false).blocks,
                 false => Vec::new(),
             };
             if own.is_empty() {
@@ -69,39 +70,38 @@ impl<'a> Reading<'a> {
                 own[0].spans.push(addresses(message));
             }
             for error in own {
-                reported.get_or_insert(join(&mut scanned.findings, error, failure));
+                reported.get_or_insert(join(&mut scanned.blocks, error, failure));
             }
         }
         Self { scanned, reported, headline, is_log }
     }
 }
 
-/// Adds an error of the message to those of the text, which may have it already. Gives its place.
-fn join<'a>(findings: &mut Vec<Finding<'a>>, error: Finding<'a>, failure: &Failure) -> usize {
+/// Merges an error from the message into the text's blocks, or appends it. Returns its index.
+fn join<'a>(blocks: &mut Vec<Block<'a>>, error: Block<'a>, failure: &Failure) -> usize {
     let first = error.evidence.first().or(error.lines.first()).copied().unwrap_or_default();
     let (text, start) = (&*failure.text, addresses(&failure.text).start);
-    let states = |finding: &Finding| {
-        finding.lines.iter().chain(&finding.evidence).any(|line| *line == first)
-    };
-    let has = |finding: &Finding| {
+    let states =
+        |block: &Block| block.lines.iter().chain(&block.evidence).any(|line| *line == first);
+    let has = |block: &Block| {
         let part =
             |span: &Span| text.get(span.start.checked_sub(start)?..span.end.checked_sub(start)?);
-        finding.spans.iter().filter_map(part).any(|part| part.contains(first))
+        block.spans.iter().filter_map(part).any(|part| part.contains(first))
     };
     // unittest's reporters put a message's lines into one, and pytest adds a word to its own.
-    let is_flattened = |finding: &Finding| {
-        let words = finding.lines.first().and_then(|line| line.split_once(": "));
+    let is_flattened = |block: &Block| {
+        let words = block.lines.first().and_then(|line| line.split_once(": "));
         words.is_some_and(|(_, words)| first.starts_with(words))
-            || finding.lines.first().copied() == first.strip_prefix("Failed: ")
+            || block.lines.first().copied() == first.strip_prefix("Failed: ")
     };
-    let last = |fits: &dyn Fn(&Finding) -> bool| findings.iter().rposition(fits);
-    let place =
-        findings.iter().position(states).or_else(|| last(&has).or_else(|| last(&is_flattened)));
-    match place {
-        Some(place) => findings[place].absorb(error),
-        None => findings.push(error),
+    let last = |fits: &dyn Fn(&Block) -> bool| blocks.iter().rposition(fits);
+    let index =
+        blocks.iter().position(states).or_else(|| last(&has).or_else(|| last(&is_flattened)));
+    match index {
+        Some(index) => blocks[index].absorb(error),
+        None => blocks.push(error),
     }
-    place.unwrap_or(findings.len() - 1)
+    index.unwrap_or(blocks.len() - 1)
 }
 
 /// pytest's XML says `failed on setup with "..."`.
@@ -116,24 +116,24 @@ pub fn first_statement(text: &str) -> &str {
     lines.find(|line| !line.is_empty() && !HEADING.is_match(line)).unwrap_or(&text[..0])
 }
 
-/// The error of a framework that reports each by itself: GoogleTest, Catch2, Jest or JUnit.
+/// Parses the failure of a framework that reports errors singly: GoogleTest, Catch2, Jest or JUnit.
 fn one_error<'a>(
     message: &'a str,
     text: &'a str,
     headline: &str,
-    said: &[Line<'a>],
-) -> Option<Finding<'a>> {
+    message_lines: &[Line<'a>],
+) -> Option<Block<'a>> {
     let from = |lines: &mut dyn Iterator<Item = &'a str>| {
         let mut lines = lines.filter(|line| !line.is_empty() && !HEADING.is_match(line));
-        let mut error = Finding::new(Role::Error, scan::statement(lines.next()?, lines));
+        let mut error = Block::new(Role::Error, scan::statement(lines.next()?, lines));
         error.spans = vec![addresses(message), addresses(text)];
         Some(error)
     };
     let lines = || text.lines().map(str::trim);
     let first = text.trim_start().lines().next().unwrap_or_default();
     let is_class = |word: &str| word.contains('.') || word.ends_with("Error");
-    if said.len() > 1 && GTEST_PLACE.is_match(headline) {
-        from(&mut said.iter().skip(1).map(|line| line.text))
+    if message_lines.len() > 1 && GTEST_LOCATION.is_match(headline) {
+        from(&mut message_lines.iter().skip(1).map(|line| line.text))
     } else if HEADING.is_match(first) && (first != "FAILED:" || text.contains("\nat ")) {
         from(&mut lines())
     } else if memchr::memmem::find(text.as_bytes(), b" at ").is_some()
@@ -149,6 +149,6 @@ fn one_error<'a>(
     }
 }
 
-pub fn says_nothing(message: &str) -> bool {
+pub fn is_generic_message(message: &str) -> bool {
     matches!(table::role(message.trim()), Some(Role::Generic | Role::Exit | Role::Count))
 }

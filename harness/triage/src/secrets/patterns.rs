@@ -1,4 +1,4 @@
-//! Finds secrets by their looks: a vendor's prefix, or what stands before them.
+//! Finds secrets by pattern: a vendor's prefix, or the text before them.
 
 use std::ops::Range;
 use std::sync::{LazyLock, OnceLock};
@@ -6,14 +6,14 @@ use std::sync::{LazyLock, OnceLock};
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use regex::bytes::{Captures, Regex};
 
-use super::guess::{self, has_both_cases, longest_word, looks_random};
+use super::heuristics::{self, has_both_cases, longest_word, looks_random};
 use super::values::{ELLIPSIS, Values};
 use super::{HIDDEN, KEY_MARK, LONGEST, Scope, Spans};
 
-struct Shape {
+struct Pattern {
     /// A text with none of these, in any letter case, is not searched.
     triggers: &'static [&'static str],
-    /// Its last group is the secret. `KEYWORD`, `QUOTE`, `VALUE` and `CUT` stand for the parts below.
+    /// The last group is the secret. `KEYWORD`, `QUOTE`, `VALUE` and `CUT` expand to `PARTS`.
     pattern: &'static str,
     check: Check,
 }
@@ -21,7 +21,7 @@ struct Shape {
 enum Check {
     None,
     Credential,
-    /// What stands before the host of a URL.
+    /// The user information before a URL's host.
     Login,
     /// The first group is a name in running text.
     Assigned,
@@ -42,90 +42,91 @@ const PARTS: [(&str, &str); 4] = [
 /// These prefixes also start ordinary names, such as `hf_Bert`.
 const COMMON_PREFIXES: [&[u8]; 4] = [b"hf_", b"sk-", b"npm_", b"pypi-"];
 
-const SHAPES: [Shape; 12] = [
-    Shape { triggers: &["://"], pattern: r#"://([^/\s"'<>]+)@"#, check: Check::Login },
+const PATTERNS: [Pattern; 12] = [
+    Pattern { triggers: &["://"], pattern: r#"://([^/\s"'<>]+)@"#, check: Check::Login },
     // A URL that is cut in its password.
-    Shape {
+    Pattern {
         triggers: &["://"],
         pattern: r#"://[\w-]+:(\d*[A-Za-z][^/\s"'<>@]*?)(?:CUT)"#,
         check: Check::None,
     },
-    Shape {
+    Pattern {
         triggers: &["authorization", "bearer "],
         pattern: r"(?:(?i:authorization)QUOTE?[:=,] ?b?QUOTE?(?:[A-Za-z]+ )?|Bearer )([\w.~+/=-]{8,})",
         check: Check::Credential,
     },
-    Shape {
+    Pattern {
         triggers: KEYWORDS,
         pattern: r#"(KEYWORD)(?:QUOTE? ?[:=] ?b?QUOTE?|" value=")(VALUE)"#,
         check: Check::Assigned,
     },
-    Shape {
+    Pattern {
         triggers: KEYWORDS,
         pattern: r"--(KEYWORD)(?:[= ]QUOTE?|QUOTE,? QUOTE)(VALUE)",
         check: Check::Option,
     },
-    Shape {
+    Pattern {
         triggers: &[
             "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "_pat_", "k_live_", "npm_", "akia",
         ],
         pattern: r"(hf_|gh[pousr]_|(?:github|dckr)_pat_|[sr]k_live_|npm_|AKIA)(\w*)(?:(?:CUT)(\w*))?",
         check: Check::Token,
     },
-    Shape {
+    Pattern {
         triggers: &["glpat-", "glrt-", "glcbt-", "xox", "xapp-", "sk-", "pypi-", "nvapi-", "aiza"],
         pattern: r"((?:glpat|glrt|glcbt|xox[a-z]|xapp|\bsk|pypi|nvapi)-|AIza)([\w-]*)(?:(?:CUT)([\w-]*))?",
         check: Check::Token,
     },
     // A JWT, a temporary AWS key, and base64 that starts with one of the usual prefixes.
-    Shape {
+    Pattern {
         triggers: &["eyj", "asia", "agzf", "z2hwx", "z2l0ahvix", "z2xwyxqt", "eg94"],
         pattern: r"(eyJ[\w-]{5,}\.[\w.-]{8,}|\bASIA[A-Z2-7]{16}\b|\b(?:aGZf|Z2hwX|Z2l0aHViX|Z2xwYXQt|eG94)[\w+/]{28,})",
         check: Check::None,
     },
-    Shape {
+    Pattern {
         triggers: &["hook"],
         pattern: r"(?:hooks\.slack\.com/[a-z]+/|webhook\.office\.com/|/api/webhooks/|https://hook[a-z.]*\.\.\.)([\w/@.%-]{8,})",
         check: Check::None,
     },
-    Shape {
+    Pattern {
         triggers: &["sig=", "signature="],
         pattern: r"[?&;-](?i:sig|signature)=([\w%+/=-]{16,})",
         check: Check::None,
     },
     // pytest shows the end of the environment without the name that the first value there has.
-    Shape {
+    Pattern {
         triggers: &["environ({"],
         pattern: r"environ\(\{[^\n]{0,300}?\.\.\.((?:\w*': '|'?:? ')?[^'\n<>]{4,})",
         check: Check::None,
     },
-    Shape {
+    Pattern {
         triggers: &[KEY_MARK],
         pattern: r"-----(BEGIN|END)[ A-Z0-9]* PRIVATE KEY[ A-Z]*-----",
         check: Check::PrivateKey,
     },
 ];
 
-/// A bit for each shape that `text` may hold.
+/// A bit for each pattern that may match `text`.
 pub fn triggered(text: &[u8]) -> u32 {
     static TRIGGERS: LazyLock<(AhoCorasick, Vec<usize>)> = LazyLock::new(|| {
-        let numbered = SHAPES.iter().enumerate();
-        let (shapes, words): (Vec<_>, Vec<&str>) = numbered
-            .flat_map(|(number, shape)| shape.triggers.iter().map(move |word| (number, *word)))
+        let numbered = PATTERNS.iter().enumerate();
+        let (owners, words): (Vec<_>, Vec<&str>) = numbered
+            .flat_map(|(number, pattern)| pattern.triggers.iter().map(move |word| (number, *word)))
             .unzip();
         let mut builder = AhoCorasick::builder();
         builder.ascii_case_insensitive(true).kind(Some(AhoCorasickKind::DFA)).prefilter(false);
-        (builder.build(words).expect("few and short"), shapes)
+        (builder.build(words).expect("few and short"), owners)
     });
-    let (searcher, shapes) = &*TRIGGERS;
-    searcher.find_overlapping_iter(text).fold(0, |all, found| all | 1 << shapes[found.pattern()])
+    let (searcher, owners) = &*TRIGGERS;
+    searcher.find_overlapping_iter(text).fold(0, |all, found| all | 1 << owners[found.pattern()])
 }
 
-/// Most commands meet few triggers, so each shape is compiled when it is first needed.
+/// Most commands meet few triggers, so each pattern is compiled on first use.
 fn regex(number: usize) -> &'static Regex {
-    static COMPILED: [OnceLock<Regex>; SHAPES.len()] = [const { OnceLock::new() }; SHAPES.len()];
+    static COMPILED: [OnceLock<Regex>; PATTERNS.len()] =
+        [const { OnceLock::new() }; PATTERNS.len()];
     COMPILED[number].get_or_init(|| {
-        let pattern = format!("(?-u){}", SHAPES[number].pattern);
+        let pattern = format!("(?-u){}", PATTERNS[number].pattern);
         let pattern =
             PARTS.iter().fold(pattern, |pattern, (name, part)| pattern.replace(name, part));
         Regex::new(&pattern).expect("valid")
@@ -150,21 +151,21 @@ pub fn find(text: &[u8], scope: Scope, spans: &mut Spans) {
         return;
     }
     let (mut tokens, mut key_marks) = (Spans::new(), Vec::new());
-    for number in (0..SHAPES.len()).filter(|number| triggered & 1 << number != 0) {
+    for number in (0..PATTERNS.len()).filter(|number| triggered & 1 << number != 0) {
         for found in regex(number).captures_iter(text) {
             let group = |number: usize| String::from_utf8_lossy(&found[number]);
-            let is_secret = match SHAPES[number].check {
+            let is_secret = match PATTERNS[number].check {
                 Check::None => true,
                 // `ssh://git@host` and `docker://ubuntu@sha256:...` have no secret.
-                Check::Login => found[1].contains(&b':') || guess::may_be_secret(&group(1)),
-                Check::Credential => guess::is_credential(&group(1)),
+                Check::Login => found[1].contains(&b':') || heuristics::may_be_secret(&group(1)),
+                Check::Credential => heuristics::is_credential(&group(1)),
                 // In a traceback's source, it may be a function that is called.
                 Check::Assigned => {
                     text.get(found.get_match().end()) != Some(&b'(')
-                        && guess::is_assigned_secret(&group(1), &group(2))
+                        && heuristics::is_assigned_secret(&group(1), &group(2))
                 }
                 Check::Option => {
-                    guess::is_secret_name(&group(1)) && guess::is_credential(&group(2))
+                    heuristics::is_secret_name(&group(1)) && heuristics::is_credential(&group(2))
                 }
                 Check::Token => {
                     tokens.extend(token(text, &found));
@@ -194,7 +195,7 @@ pub fn find(text: &[u8], scope: Scope, spans: &mut Spans) {
     spans.extend(tokens);
 }
 
-fn is_dense(text: &[u8]) -> bool {
+fn is_base64_like(text: &[u8]) -> bool {
     looks_random(text) && has_both_cases(text)
 }
 
@@ -215,7 +216,7 @@ fn token(text: &[u8], found: &Captures) -> Spans {
     while let Some(next) = NEXT_LINE.captures(&text[end..]).and_then(|line| line.get(1)) {
         // A token of letters alone is told from words only by its changes of case.
         let is_rest = body.len() < 30 && changes_case(&body) && changes_case(next.as_bytes());
-        if !is_dense(next.as_bytes()) && !is_rest || next.as_bytes().starts_with(&found[1]) {
+        if !is_base64_like(next.as_bytes()) && !is_rest || next.as_bytes().starts_with(&found[1]) {
             break;
         }
         body.extend(next.as_bytes());
@@ -226,7 +227,7 @@ fn token(text: &[u8], found: &Captures) -> Spans {
         true => {
             let is_odd = looks_random(&body) || body.iter().any(u8::is_ascii_digit);
             longest_word(&body) >= if starts_word && is_odd { 20 } else { 30 }
-                || starts_word && body.len() >= 30 && is_dense(&body)
+                || starts_word && body.len() >= 30 && is_base64_like(&body)
         }
         false => body.len() >= 16,
     };
@@ -234,18 +235,19 @@ fn token(text: &[u8], found: &Captures) -> Spans {
         let is_name = text[..whole.start].ends_with(b"_");
         starts_word
             && !is_name
-            && (tail.len() >= 3 || body.len() >= 8 && (!is_common || is_dense(&body)))
+            && (tail.len() >= 3 || body.len() >= 8 && (!is_common || is_base64_like(&body)))
     });
     if is_whole || is_shortened { parts } else { Vec::new() }
 }
 
 /// A diff shows a token's middle or end without its prefix.
 fn other_pieces(text: &[u8], tokens: &Spans) -> Spans {
-    const MOST_TOKENS: usize = 64;
+    const MAX_TOKENS: usize = 64;
     let (mut values, mut spans) = (Values::default(), Spans::new());
     let parts = tokens.iter().flat_map(|token| text[token.clone()].split(|byte| *byte == b'.'));
-    let is_telling = |part: &&[u8]| part.len() >= 8 && (looks_random(part) || has_both_cases(part));
-    for part in parts.filter(is_telling).take(MOST_TOKENS) {
+    let is_revealing =
+        |part: &&[u8]| part.len() >= 8 && (looks_random(part) || has_both_cases(part));
+    for part in parts.filter(is_revealing).take(MAX_TOKENS) {
         values.add(&String::from_utf8_lossy(part), Scope::Text);
     }
     values.find(text, Scope::Text, &mut spans);
@@ -264,8 +266,8 @@ fn private_keys(text: &[u8], marks: &[(bool, Range<usize>)]) -> Spans {
     static BASE64: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"(?-u)\\[nr]|([A-Za-z0-9+/]{4,}=*)").expect("valid"));
     let mut spans = Spans::new();
-    for (place, (begins, mark)) in marks.iter().enumerate() {
-        let (before, after) = (marks[..place].last(), marks.get(place + 1));
+    for (index, (begins, mark)) in marks.iter().enumerate() {
+        let (before, after) = (marks[..index].last(), marks.get(index + 1));
         let (range, is_closed) = match begins {
             true => {
                 let end = after.map_or(text.len(), |(_, next)| next.start);
@@ -280,8 +282,8 @@ fn private_keys(text: &[u8], marks: &[(bool, Range<usize>)]) -> Spans {
         };
         let runs = BASE64.captures_iter(&text[range.clone()]).filter_map(|run| run.get(1));
         let is_key = |run: &[u8]| {
-            run.len() >= 16 && (is_closed || is_dense(run))
-                || is_closed && (run.ends_with(b"=") || is_dense(run))
+            run.len() >= 16 && (is_closed || is_base64_like(run))
+                || is_closed && (run.ends_with(b"=") || is_base64_like(run))
         };
         let keys = runs.filter(|run| is_key(run.as_bytes()));
         spans.extend(keys.map(|run| range.start + run.start()..range.start + run.end()));

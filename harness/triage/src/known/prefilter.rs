@@ -1,47 +1,49 @@
-//! Finds the few patterns that may match a text, by the fixed texts that their matches hold.
+//! Finds the few patterns that may match a text, by the literals that their matches must contain.
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use foldhash::HashMap;
 use indexmap::IndexMap;
 use regex_syntax::hir::{Class, Hir, HirKind};
 
-/// A table is faster than a tree, and takes some hundred bytes for each of these.
-const LITERAL_BYTES_IN_A_TABLE: usize = 64 << 10;
-const MOST_CHOICES: usize = 64;
+/// Limits the literals' total length for a DFA, which is faster but takes hundreds of bytes each.
+const MAX_DFA_BYTES: usize = 64 << 10;
+const MAX_SET_SIZE: usize = 64;
 
-/// Texts in lower case, of which every match holds one.
-pub type Choice = Vec<String>;
+/// Lower-case literals, of which every match contains at least one.
+pub type LiteralSet = Vec<String>;
 
 pub struct Prefilter {
-    /// Finds the rarest choice of each pattern.
+    /// Searches for the rarest literal set of each pattern.
     literals: AhoCorasick,
     by_literal: Vec<Vec<usize>>,
     without_literal: Vec<usize>,
 }
 
 impl Prefilter {
-    /// Each pattern is a number and its choices.
-    pub fn new(patterns: Vec<(usize, Vec<Choice>)>) -> Self {
+    /// Each pattern is given as its number and its required literal sets.
+    pub fn new(patterns: Vec<(usize, Vec<LiteralSet>)>) -> Self {
         let mut uses: HashMap<&str, usize> = HashMap::default();
-        for literal in patterns.iter().flat_map(|(_, choices)| choices).flatten() {
+        for literal in
+            patterns.iter().flat_map(|(_, required_literals)| required_literals).flatten()
+        {
             *uses.entry(literal).or_default() += 1;
         }
         let (mut by_literal, mut without_literal) = (IndexMap::<_, Vec<_>>::new(), Vec::new());
-        let rarity = |choice: &&Choice| {
-            let shortest = choice.iter().map(String::len).min().unwrap_or(0);
-            let most_uses = choice.iter().map(|literal| uses[literal.as_str()]).max();
+        let rarity = |set: &&LiteralSet| {
+            let shortest = set.iter().map(String::len).min().unwrap_or(0);
+            let most_uses = set.iter().map(|literal| uses[literal.as_str()]).max();
             (shortest < 2, most_uses, usize::MAX - shortest)
         };
-        for (number, choices) in &patterns {
-            match choices.iter().min_by_key(rarity) {
-                Some(choice) => {
-                    choice.iter().for_each(|text| by_literal.entry(text).or_default().push(*number))
+        for (number, required_literals) in &patterns {
+            match required_literals.iter().min_by_key(rarity) {
+                Some(set) => {
+                    set.iter().for_each(|text| by_literal.entry(text).or_default().push(*number))
                 }
                 None => without_literal.push(*number),
             }
         }
-        let is_small = by_literal.keys().map(|literal| literal.len()).sum::<usize>()
-            <= LITERAL_BYTES_IN_A_TABLE;
+        let is_small =
+            by_literal.keys().map(|literal| literal.len()).sum::<usize>() <= MAX_DFA_BYTES;
         let literals = AhoCorasick::builder()
             .ascii_case_insensitive(true)
             .kind(is_small.then_some(AhoCorasickKind::DFA))
@@ -54,7 +56,7 @@ impl Prefilter {
         self.by_literal.is_empty() && self.without_literal.is_empty()
     }
 
-    /// In order.
+    /// The numbers of the patterns that may match any of `texts`, in ascending order.
     pub fn candidates(&self, texts: &[&str]) -> Vec<usize> {
         let found = texts.iter().flat_map(|text| self.literals.find_overlapping_iter(text));
         let mut literals: Vec<_> = found.map(|found| found.pattern()).collect();
@@ -69,53 +71,55 @@ impl Prefilter {
 }
 
 /// All the texts that `pattern` matches, if they are few and in one line.
-fn all_texts(pattern: &Hir) -> Option<Choice> {
-    let mut texts: Choice = match pattern.kind() {
+fn exact_matches(pattern: &Hir) -> Option<LiteralSet> {
+    let mut texts: LiteralSet = match pattern.kind() {
         HirKind::Empty | HirKind::Look(_) => vec![String::new()],
         HirKind::Literal(literal) => {
             vec![std::str::from_utf8(&literal.0).ok()?.to_ascii_lowercase()]
         }
         HirKind::Class(Class::Unicode(class)) => {
             let members = class.iter().flat_map(|range| range.start()..=range.end());
-            // Under `(?i)`, `k` and `s` take in the Kelvin sign and the long s.
+            // Under `(?i)`, `k` and `s` also match the Kelvin sign and the long s.
             let members = members.filter(|c| !matches!(c, '\u{212a}' | '\u{17f}'));
             let members: Vec<_> = members.take(21).map(|c| c.to_ascii_lowercase().into()).collect();
             (1..=20).contains(&members.len()).then_some(members)?
         }
-        HirKind::Capture(group) => all_texts(&group.sub)?,
+        HirKind::Capture(group) => exact_matches(&group.sub)?,
         HirKind::Repetition(times) if (times.min, times.max) == (0, Some(1)) => {
-            all_texts(&times.sub)?.into_iter().chain([String::new()]).collect()
+            exact_matches(&times.sub)?.into_iter().chain([String::new()]).collect()
         }
         HirKind::Alternation(parts) => {
-            parts.iter().map(all_texts).collect::<Option<Vec<_>>>()?.concat()
+            parts.iter().map(exact_matches).collect::<Option<Vec<_>>>()?.concat()
         }
-        HirKind::Concat(parts) => parts
-            .iter()
-            .try_fold(vec![String::new()], |so_far, part| joined(&so_far, &all_texts(part)?))?,
+        HirKind::Concat(parts) => parts.iter().try_fold(vec![String::new()], |so_far, part| {
+            cross_product(&so_far, &exact_matches(part)?)
+        })?,
         HirKind::Class(_) | HirKind::Repetition(_) => return None,
     };
     texts.sort();
     texts.dedup();
-    (texts.len() <= MOST_CHOICES && !texts.iter().any(|text| text.contains('\n'))).then_some(texts)
+    (texts.len() <= MAX_SET_SIZE && !texts.iter().any(|text| text.contains('\n'))).then_some(texts)
 }
 
-fn joined(starts: &Choice, ends: &Choice) -> Option<Choice> {
+fn cross_product(starts: &LiteralSet, ends: &LiteralSet) -> Option<LiteralSet> {
     let all = starts.iter().flat_map(|start| ends.iter().map(move |end| format!("{start}{end}")));
-    (starts.len() * ends.len() <= MOST_CHOICES).then(|| all.collect())
+    (starts.len() * ends.len() <= MAX_SET_SIZE).then(|| all.collect())
 }
 
-pub fn choices(pattern: &Hir) -> Vec<Choice> {
-    let mut found = match (all_texts(pattern), pattern.kind()) {
+pub fn required_literals(pattern: &Hir) -> Vec<LiteralSet> {
+    let mut found = match (exact_matches(pattern), pattern.kind()) {
         (Some(texts), _) => vec![texts],
         (None, HirKind::Literal(literal)) => {
             let text = std::str::from_utf8(&literal.0).unwrap_or_default();
             text.lines().map(|line| vec![line.to_ascii_lowercase()]).collect()
         }
-        (None, HirKind::Capture(group)) => choices(&group.sub),
-        (None, HirKind::Repetition(times)) if times.min > 0 => choices(&times.sub),
+        (None, HirKind::Capture(group)) => required_literals(&group.sub),
+        (None, HirKind::Repetition(times)) if times.min > 0 => required_literals(&times.sub),
         (None, HirKind::Alternation(parts)) => {
             let longest = |part| {
-                choices(part).into_iter().max_by_key(|choice| choice.iter().map(String::len).min())
+                required_literals(part)
+                    .into_iter()
+                    .max_by_key(|set| set.iter().map(String::len).min())
             };
             let each: Option<Vec<_>> = parts.iter().map(longest).collect();
             Vec::from_iter(each.map(|each| each.concat()))
@@ -123,11 +127,15 @@ pub fn choices(pattern: &Hir) -> Vec<Choice> {
         (None, HirKind::Concat(parts)) => {
             let (mut found, mut run) = (Vec::new(), vec![String::new()]);
             for part in parts {
-                let texts = all_texts(part);
-                let longer = texts.as_ref().and_then(|texts| joined(&run, texts));
+                let texts = exact_matches(part);
+                let longer = texts.as_ref().and_then(|texts| cross_product(&run, texts));
                 if longer.is_none() {
                     found.push(run);
-                    found.extend(if texts.is_none() { choices(part) } else { Vec::new() });
+                    found.extend(if texts.is_none() {
+                        required_literals(part)
+                    } else {
+                        Vec::new()
+                    });
                 }
                 run = longer.or(texts).unwrap_or_else(|| vec![String::new()]);
             }
@@ -136,7 +144,7 @@ pub fn choices(pattern: &Hir) -> Vec<Choice> {
         }
         _ => Vec::new(),
     };
-    found.retain(|choice| !choice.iter().any(String::is_empty));
+    found.retain(|set| !set.iter().any(String::is_empty));
     found
 }
 
@@ -154,7 +162,7 @@ mod tests {
             pattern in r"(\(\?i\))?(a|B|ab|\\n|\.|\[ab\]|\(a\|bb\)|\(ab\+\|c\.\)|c\?|b\*|\(ab\)\+){1,5}",
             text in "[abcAB\n]{0,8}",
         ) {
-            let filter = Prefilter::new(vec![(7, choices(&regex_syntax::parse(&pattern).unwrap()))]);
+            let filter = Prefilter::new(vec![(7, required_literals(&regex_syntax::parse(&pattern).unwrap()))]);
             if regex::Regex::new(&pattern).unwrap().is_match(&text) {
                 prop_assert_eq!(filter.candidates(&[&text]), [7]);
             }

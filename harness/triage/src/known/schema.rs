@@ -8,7 +8,7 @@ use super::lint::Severity::Broken;
 use super::source::{Source, pointer};
 use crate::text::{shortened, suggest};
 
-pub fn against_schema(list: &Value, source: &mut Source) {
+pub fn validate(list: &Value, source: &mut Source) {
     let schema = schemars::schema_for!(super::ListFile).into();
     let validator = jsonschema::options()
         .should_validate_formats(true)
@@ -20,8 +20,8 @@ pub fn against_schema(list: &Value, source: &mut Source) {
     for (key, entries) in list["tests"].as_object().into_iter().flatten() {
         let path = pointer("/tests", key);
         check_count(entries, &path, source);
-        for (place, entry) in entries.as_array().into_iter().flatten().enumerate() {
-            check_count(entry, &format!("{path}/{place}"), source);
+        for (index, entry) in entries.as_array().into_iter().flatten().enumerate() {
+            check_count(entry, &format!("{path}/{index}"), source);
         }
     }
 }
@@ -109,11 +109,11 @@ fn alternatives(path: &str) -> &'static str {
 }
 
 fn fields_at<'a>(path: &str, schema: &'a Value) -> impl Iterator<Item = &'a str> {
-    let place = match path.split('/').nth(1) {
+    let fields = match path.split('/').nth(1) {
         Some("tests") => "/$defs/Entry/properties",
         Some(_) => "/$defs/Category/anyOf/1/properties",
         None => "/properties",
     };
-    let fields = schema.pointer(place).and_then(Value::as_object);
+    let fields = schema.pointer(fields).and_then(Value::as_object);
     fields.into_iter().flat_map(|fields| fields.keys().map(String::as_str))
 }

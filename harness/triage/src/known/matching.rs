@@ -1,4 +1,4 @@
-//! Which errors of a failure the entries excuse, and why an entry does not.
+//! Matches entries against a failure's errors, and explains why an entry does not match.
 
 use std::cell::LazyCell;
 
@@ -9,10 +9,10 @@ use crate::model::{Failure, Kind, SuiteRun, TestId};
 use crate::signature::{Errors, Signature};
 use crate::text::shortened;
 
-/// Of a cause that is quoted beside what an entry wanted.
+/// The most characters of a cause that a mismatch message quotes.
 const LONGEST_QUOTE: usize = 500;
 
-/// The field by which an entry does not fit.
+/// The reason why an entry does not match.
 #[derive(Clone, Copy)]
 pub enum Mismatch<'a> {
     Inexcusable,
@@ -24,46 +24,47 @@ pub enum Mismatch<'a> {
     Message(&'a Expression),
 }
 
-/// What some entries make of one of a test's failures.
+/// The result of matching entries against one of a test's failures.
 pub struct Excuse<'a> {
-    /// Those that excuse at least one of its errors.
+    /// The rules that excuse at least one of the failure's errors.
     pub rules: Vec<&'a Rule>,
-    /// The places of the errors that none excuses. Empty too if there are no such entries.
+    /// The indices of the errors that no rule excuses. Also empty if `rules` is empty.
     pub unexcused: Vec<usize>,
 }
 
 impl<'a> Excuse<'a> {
     pub fn of(rules: &[&'a Rule], suite: &SuiteRun, failure: &Failure, day: NaiveDate) -> Self {
         let errors = LazyCell::new(|| Errors::of(failure));
-        let (mut fitting, mut named, mut is_any) = (Vec::new(), Vec::new(), false);
-        for rule in rules.iter().filter(|rule| rule.field_objection(suite, failure, day).is_none())
-        {
+        let (mut matching, mut matched, mut is_any) = (Vec::new(), Vec::new(), false);
+        for rule in rules.iter().filter(|rule| rule.field_mismatch(suite, failure, day).is_none()) {
             match &rule.message {
                 None => is_any = true,
-                Some(wanted) if wanted.may_be_in(failure) => match rule.named(wanted, &errors) {
-                    none if none.is_empty() => continue,
-                    some => named.extend(some),
-                },
+                Some(wanted) if wanted.may_be_in(failure) => {
+                    match rule.matched_errors(wanted, &errors) {
+                        none if none.is_empty() => continue,
+                        some => matched.extend(some),
+                    }
+                }
                 Some(_) => continue,
             }
-            fitting.push(*rule);
+            matching.push(*rule);
         }
-        let count = if is_any || fitting.is_empty() { 0 } else { errors.all.len() };
-        Self { rules: fitting, unexcused: (0..count).filter(|at| !named.contains(at)).collect() }
+        let count = if is_any || matching.is_empty() { 0 } else { errors.all.len() };
+        Self { rules: matching, unexcused: (0..count).filter(|at| !matched.contains(at)).collect() }
     }
 
     pub fn is_whole(&self) -> bool {
         !self.rules.is_empty() && self.unexcused.is_empty()
     }
 
-    /// Whether the error at this place is still in need of an entry.
+    /// Whether the error with this index still needs an entry.
     pub fn lacks(&self, error: usize) -> bool {
         self.rules.is_empty() || self.unexcused.contains(&error)
     }
 }
 
 impl Rule {
-    fn field_objection(
+    fn field_mismatch(
         &self,
         suite: &SuiteRun,
         failure: &Failure,
@@ -77,55 +78,56 @@ impl Rule {
             .or(self.entry.kind.filter(|kind| *kind != failure.kind).map(Mismatch::Kind))
     }
 
-    /// The places of the errors that `wanted` names.
-    fn named(&self, wanted: &Expression, errors: &Errors) -> Vec<usize> {
-        let places = 0..errors.all.len();
+    /// The indices of the errors that `wanted` matches.
+    fn matched_errors(&self, wanted: &Expression, errors: &Errors) -> Vec<usize> {
+        let indices = 0..errors.all.len();
         if wanted.is_whole_cause() {
-            return places
-                .filter(|at| errors.statements(*at).any(|said| wanted.is_found_in(&said)))
+            return indices
+                .filter(|at| errors.statements(*at).any(|statement| wanted.is_found_in(&statement)))
                 .collect();
         }
-        let mut named: Vec<_> =
-            places.clone().filter(|at| wanted.is_found_in(&errors.all[*at].cause())).collect();
-        if named.len() < places.len() {
+        let mut matched: Vec<_> =
+            indices.clone().filter(|at| wanted.is_found_in(&errors.all[*at].cause())).collect();
+        if matched.len() < indices.len() {
             let found: Vec<_> =
                 errors.sources().flat_map(|source| wanted.find_all(source)).collect();
-            named.extend(found.iter().filter_map(|found| errors.about(found)));
-            // Whoever lists an error with the kind of a crash or a hang has listed that too.
-            if self.entry.kind.is_some() && !(named.is_empty() && found.is_empty()) {
-                named.extend(places.filter(|at| errors.all[*at].is_ending));
+            matched.extend(found.iter().filter_map(|found| errors.about(found)));
+            // An entry with a `kind` that matches an error also excuses the crash or timeout
+            // itself.
+            if self.entry.kind.is_some() && !(matched.is_empty() && found.is_empty()) {
+                matched.extend(indices.filter(|at| errors.all[*at].is_termination));
             }
         }
-        named
+        matched
     }
 
     /// Why this entry excuses no error of `failure`, if it does not.
-    pub fn objection(
+    pub fn failure_mismatch(
         &self,
         suite: &SuiteRun,
         failure: &Failure,
         day: NaiveDate,
     ) -> Option<Mismatch<'_>> {
-        self.field_objection(suite, failure, day).or_else(|| {
+        self.field_mismatch(suite, failure, day).or_else(|| {
             let wanted = self.message.as_ref()?;
-            let names_one =
-                wanted.may_be_in(failure) && !self.named(wanted, &Errors::of(failure)).is_empty();
+            let names_one = wanted.may_be_in(failure)
+                && !self.matched_errors(wanted, &Errors::of(failure)).is_empty();
             (!names_one).then_some(Mismatch::Message(wanted))
         })
     }
 
     /// Like ` (owner team-net, issue NET-7)`, or nothing.
     pub fn contacts(&self) -> String {
-        let named = [("owner", &self.owner), ("issue", &self.issue)];
+        let matched = [("owner", &self.owner), ("issue", &self.issue)];
         let describe =
             |(field, value): (_, &Option<_>)| Some(format!("{field} {}", value.as_ref()?));
-        let named: Vec<_> = named.into_iter().filter_map(describe).collect();
-        if named.is_empty() { String::new() } else { format!(" ({})", named.join(", ")) }
+        let matched: Vec<_> = matched.into_iter().filter_map(describe).collect();
+        if matched.is_empty() { String::new() } else { format!(" ({})", matched.join(", ")) }
     }
 }
 
-/// The causes of the errors of `failure` that `excuse` leaves open, in quotes.
-pub fn quoted(id: &TestId, failure: &Failure, excuse: &Excuse) -> String {
+/// The causes of the errors that `excuse` does not cover, in quotes.
+pub fn quote_unexcused(id: &TestId, failure: &Failure, excuse: &Excuse) -> String {
     let errors = Errors::of(failure);
     let open =
         errors.all.iter().enumerate().filter(|(at, _)| excuse.lacks(*at)).map(|(_, error)| error);
