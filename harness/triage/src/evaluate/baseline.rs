@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{Baseline, Counts, Findings, Status, Verdict};
+use super::{Counts, Findings, Status, Verdict};
 use crate::model::TestId;
 
 #[derive(Serialize, JsonSchema)]
@@ -33,14 +33,14 @@ pub struct StatusChange {
 }
 
 impl BaselineComparison {
-    /// `before` and `after` must be of the same runs.
-    pub(super) fn new(baseline: &Baseline, before: &Findings, after: &Findings) -> Self {
-        let side = |list: &str, judged: &Findings| Side {
+    /// Each side is a list's name and its findings. Both must be of the same runs.
+    pub fn new(before: (&str, &Findings), after: (&str, &Findings)) -> Self {
+        let side = |(list, judged): (&str, &Findings)| Side {
             list: list.to_owned(),
             verdict: judged.verdict,
             counts: judged.counts,
         };
-        let pairs = before.tests.iter().zip(&after.tests);
+        let pairs = before.1.tests.iter().zip(&after.1.tests);
         let changes =
             pairs.filter(|(old, new)| old.status != new.status).map(|(old, new)| StatusChange {
                 suite: new.suite.name.clone(),
@@ -49,7 +49,6 @@ impl BaselineComparison {
                 from: old.status,
                 to: new.status,
             });
-        let (before, after) = (side(baseline.name, before), side(baseline.current_name, after));
-        Self { before, after, changes: changes.collect() }
+        Self { before: side(before), after: side(after), changes: changes.collect() }
     }
 }

@@ -115,7 +115,7 @@ pub fn added_entries(findings: &Findings, list: &List, earlier: &List) -> Vec<Ad
     list.rules.iter().filter_map(added).collect()
 }
 
-/// Whether `old` excuses all that `new` does. Different patterns are assumed not to overlap.
+/// Whether `old` excuses all that `new` does. A different pattern counts as broader.
 fn covers(old: &Rule, new: &Rule) -> bool {
     fn keeps<T: PartialEq>(old: Option<T>, new: Option<T>) -> bool {
         old.is_none() || old == new

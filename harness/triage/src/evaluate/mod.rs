@@ -8,7 +8,6 @@ mod groups;
 mod keys;
 mod renames;
 mod report;
-mod rerun;
 mod status;
 
 use chrono::NaiveDate;
@@ -90,7 +89,8 @@ pub fn evaluate<'a>(
     if let Some(baseline) = baseline.as_ref().filter(|_| !is_skipped) {
         let mut before = classify::classify_with_gaps(runs, baseline.list, today, &gaps);
         before.deny(deny);
-        findings.against = Some(BaselineComparison::new(baseline, &before, &findings));
+        let after = (baseline.current_name, &findings);
+        findings.against = Some(BaselineComparison::new((baseline.name, &before), after));
     }
     if let Some(candidates) = RenameCandidates::find(&findings, list) {
         let past = history.lookup.map(|lookup| lookup(&candidates)).unwrap_or_default();

@@ -75,14 +75,13 @@ fn flips_on_one_commit(streaks: &[Streak]) -> bool {
     let mut commits = HashMap::default();
     for streak in streaks {
         for run in *streak {
-            let (suite_record, failed) = (&run.suite, run.saw_failure());
-            let Some(commit) = suite_record.facts.get(COMMIT) else { continue };
-            let versions: Vec<_> =
-                suite_record.versions().map(|(fact, _)| &suite_record.facts[fact]).collect();
+            let (suite, failed) = (&run.suite, run.saw_failure());
+            let Some(commit) = suite.facts.get(COMMIT) else { continue };
+            let versions: Vec<_> = suite.versions().map(|(fact, _)| &suite.facts[fact]).collect();
             let sources =
-                [SOURCE_COMMIT, SOURCE_DIR, LIBRARY_FILE].map(|fact| suite_record.facts.get(fact));
+                [SOURCE_COMMIT, SOURCE_DIR, LIBRARY_FILE].map(|fact| suite.facts.get(fact));
             let (last, flips, is_brief) = commits
-                .entry((commit, &suite_record.edits, versions, sources))
+                .entry((commit, &suite.edits, versions, sources))
                 .or_insert((failed, 0, false));
             *flips += usize::from(std::mem::replace(last, failed) != failed);
             *is_brief |= failed && streak.len() < STEADY_RUNS;

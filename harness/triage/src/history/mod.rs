@@ -86,10 +86,8 @@ impl SuiteRecord {
 
     /// Like ` on gpu H100, gpus 8`, or nothing.
     pub fn on_platform(&self) -> String {
-        let named = PLATFORM_FACTS
-            .iter()
-            .filter_map(|fact| Some(format!("{fact} {}", self.facts.get(*fact)?)));
-        let named: Vec<_> = named.collect();
+        let describe = |fact| Some(format!("{fact} {}", self.facts.get(fact)?));
+        let named: Vec<_> = PLATFORM_FACTS.into_iter().filter_map(describe).collect();
         if named.is_empty() { String::new() } else { format!(" on {}", named.join(", ")) }
     }
 }

@@ -74,7 +74,7 @@ impl SuiteTests {
                     self.skipped_modules.insert(name.trim_matches('.').into(), reason.clone());
                 }
                 Outcome::Skipped(reason) => {
-                    drop(self.skip_reasons.insert(id.clone(), reason.clone()))
+                    _ = self.skip_reasons.insert(id.clone(), reason.clone())
                 }
                 _ => {}
             }

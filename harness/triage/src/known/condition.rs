@@ -96,8 +96,7 @@ impl Condition {
                 !wanted.is_empty() && name.windows(wanted.len()).any(|run| run == wanted)
             }
             Constraint::Value => match (numbers(text), numbers(actual)) {
-                // A commit hash can start with digits too, so only a dotted version may have a
-                // suffix.
+                // A commit hash can start with digits, so only dotted versions may have a suffix.
                 (Some((wanted, "")), Some((actual, rest)))
                     if rest.is_empty() || wanted.len() > 1 =>
                 {

@@ -3,9 +3,9 @@
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
-use super::Rule;
 use super::key::{JOINERS, splits, trailing_parts};
 use super::prefilter::Prefilter;
+use super::{Expression, Rule};
 use crate::model::{Failure, TestId};
 
 /// A key with at most this many entries gets no prefilter.
@@ -44,18 +44,12 @@ impl KeyRules {
         for number in &all {
             let (rule, entry) = (&rules[*number], &rules[*number].entry);
             let scope = rule.scope.as_ref().map(std::sync::Arc::as_ptr);
-            representatives
-                .entry((&entry.suite, &entry.when, entry.flaky, scope))
-                .or_insert(*number);
+            let fields = (&entry.suite, &entry.when, entry.flaky, scope);
+            representatives.entry(fields).or_insert(*number);
         }
-        let literals = |number: &usize| {
-            (
-                *number,
-                rules[*number]
-                    .message
-                    .as_ref()
-                    .map_or(Vec::new(), |wanted| wanted.required_literals()),
-            )
+        let literals = |&number: &usize| {
+            let message = rules[number].message.as_deref();
+            (number, message.map_or(Vec::new(), Expression::required_literals))
         };
         let by_message = Some(Prefilter::new(all.iter().map(literals).collect()));
         Self { representatives: representatives.into_values().collect(), all, by_message }
@@ -117,9 +111,8 @@ impl<'a> Index<'a> {
         if !keys.iter().any(|key| self.multi_entry.contains_key(key)) {
             return keys;
         }
-        keys.into_iter()
-            .flat_map(|key| self.multi_entry.get(&key).map_or(vec![key], &select))
-            .collect()
+        let rules = |key| self.multi_entry.get(&key).map_or(vec![key], &select);
+        keys.into_iter().flat_map(rules).collect()
     }
 
     fn keys_for(&self, id: &TestId) -> Vec<usize> {

@@ -70,16 +70,14 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
     for (key, entries) in file.tests {
         let key_path = pointer("/tests", &key);
         let is_shorthand = matches!(entries, Entries::Category(_));
-        let located = match entries {
-            Entries::Category(category) => {
-                vec![(key_path.clone(), Entry { category, ..Entry::default() })]
-            }
-            Entries::One(entry) => vec![(key_path.clone(), entry)],
-            Entries::Several(all) => {
-                (0..).map(|index| format!("{key_path}/{index}")).zip(all).collect()
-            }
+        let is_array = matches!(entries, Entries::Several(_));
+        let entries = match entries {
+            Entries::Category(category) => vec![Entry { category, ..Entry::default() }],
+            Entries::One(entry) => vec![entry],
+            Entries::Several(all) => all,
         };
-        for (position, (path, entry)) in located.into_iter().enumerate() {
+        for (position, entry) in entries.into_iter().enumerate() {
+            let path = if is_array { format!("{key_path}/{position}") } else { key_path.clone() };
             let category = &entry.category;
             if !file.categories.contains_key(category) {
                 let defined = file.categories.keys().map(String::as_str);

@@ -82,9 +82,8 @@ impl Rule {
     fn matched_errors(&self, wanted: &Expression, errors: &Errors) -> Vec<usize> {
         let indices = 0..errors.all.len();
         if wanted.is_whole_cause() {
-            return indices
-                .filter(|at| errors.statements(*at).any(|statement| wanted.is_found_in(&statement)))
-                .collect();
+            let matches = |at: &usize| errors.statements(*at).any(|text| wanted.is_found_in(&text));
+            return indices.filter(matches).collect();
         }
         let mut matched: Vec<_> =
             indices.clone().filter(|at| wanted.is_found_in(&errors.all[*at].cause())).collect();
@@ -92,8 +91,7 @@ impl Rule {
             let found: Vec<_> =
                 errors.sources().flat_map(|source| wanted.find_all(source)).collect();
             matched.extend(found.iter().filter_map(|found| errors.about(found)));
-            // An entry with a `kind` that matches an error also excuses the crash or timeout
-            // itself.
+            // A matching entry that has a `kind` also excuses the crash or timeout itself.
             if self.entry.kind.is_some() && !(matched.is_empty() && found.is_empty()) {
                 matched.extend(indices.filter(|at| errors.all[*at].is_termination));
             }

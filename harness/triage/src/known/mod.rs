@@ -124,9 +124,8 @@ impl Rule {
 
     pub fn names(&self, id: &TestId) -> bool {
         let Some(pattern) = &self.pattern else {
-            return std::iter::once(&self.key)
-                .chain(&self.recorded_key)
-                .any(|key| key::spells(key, id));
+            let mut keys = std::iter::once(&self.key).chain(&self.recorded_key);
+            return keys.any(|key| key::spells(key, id));
         };
         let in_class =
             |joiner: &&str| key::spellings(id, joiner).iter().any(|form| pattern.matches(form));

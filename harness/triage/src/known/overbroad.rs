@@ -36,7 +36,7 @@ impl Rule {
         let is_generic = |text: &String| text.contains(" are not ") || text.contains("exited with");
         !wanted.is_whole_cause()
             && GENERIC_MESSAGES.into_iter().any(|message| wanted.is_found_in(message))
-            && wanted.literals().iter().any(is_generic)
+            && wanted.literals.iter().any(is_generic)
     }
 
     /// Whether `other` would add nothing, if both named the same tests.

@@ -22,7 +22,7 @@ const USES_BEFORE_LAZY_DFA: u32 = 500;
 pub struct Expression {
     text: String,
     /// Single-line substrings that every match contains.
-    literals: Vec<String>,
+    pub(super) literals: Vec<String>,
     uses: AtomicU32,
     /// Indexed by whether the text is ASCII, and by whether the lazy DFA is on.
     cache: [[OnceLock<Option<Regex>>; 2]; 2],
@@ -90,10 +90,6 @@ impl Expression {
         let has =
             |literal: &String| failure.message.contains(literal) || failure.text.contains(literal);
         self.literals.iter().all(has)
-    }
-
-    pub fn literals(&self) -> &[String] {
-        &self.literals
     }
 
     pub fn required_literals(&self) -> Vec<LiteralSet> {

@@ -116,11 +116,8 @@ pub fn required_literals(pattern: &Hir) -> Vec<LiteralSet> {
         (None, HirKind::Capture(group)) => required_literals(&group.sub),
         (None, HirKind::Repetition(times)) if times.min > 0 => required_literals(&times.sub),
         (None, HirKind::Alternation(parts)) => {
-            let longest = |part| {
-                required_literals(part)
-                    .into_iter()
-                    .max_by_key(|set| set.iter().map(String::len).min())
-            };
+            let shortest = |set: &LiteralSet| set.iter().map(String::len).min();
+            let longest = |part| required_literals(part).into_iter().max_by_key(shortest);
             let each: Option<Vec<_>> = parts.iter().map(longest).collect();
             Vec::from_iter(each.map(|each| each.concat()))
         }

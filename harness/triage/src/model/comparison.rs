@@ -81,13 +81,10 @@ impl Comparison {
             PerfOutcome::Slower => {
                 let message =
                     format!("slower than the baseline by {:.1}%", (self.ratio - 1.0) * 100.0);
+                let Self { candidate: new, baseline: old, rounds, .. } = self;
+                let (interval, limit) = (self.interval(), percent_change(self.limit));
                 let text = format!(
-                    "{:.2} us, and {:.2} us on {baseline}; {} in {} rounds, and the limit is {}",
-                    self.candidate,
-                    self.baseline,
-                    self.interval(),
-                    self.rounds,
-                    percent_change(self.limit)
+                    "{new:.2} us, and {old:.2} us on {baseline}; {interval} in {rounds} rounds, and the limit is {limit}"
                 );
                 Outcome::Failed(Failure::new(Kind::Failure, message, text))
             }

@@ -129,13 +129,10 @@ pub fn unique_best_matches(mut pairs: Vec<Pair>) -> Vec<Pair> {
             }
         }
     }
-    let mut kept: Vec<_> = pairs
-        .into_iter()
-        .zip(is_kept)
-        .filter_map(|(pair, is_kept)| is_kept.then_some(pair))
-        .collect();
-    kept.sort_by_key(|pair| pair.old);
-    kept
+    let mut is_kept = is_kept.into_iter();
+    pairs.retain(|_| is_kept.next() == Some(true));
+    pairs.sort_by_key(|pair| pair.old);
+    pairs
 }
 
 /// All the tests of a run, by name.
@@ -152,9 +149,8 @@ impl<'a> TestsByName<'a> {
     pub fn has_third_sibling(&self, pair: &Pair, id: &TestId) -> bool {
         let (name, (start, end)) = (leaf(&id.name), pair.similarity.shared);
         let from = |start: &str| {
-            self.0[self.0.partition_point(|(other, _)| *other < start)..]
-                .iter()
-                .take(MAX_SAME_PREFIX)
+            let first = self.0.partition_point(|(other, _)| *other < start);
+            self.0[first..].iter().take(MAX_SAME_PREFIX)
         };
         if pair.is_in_class {
             return from(name).any(|(other, test)| *other == name && *test != id);

@@ -29,15 +29,8 @@ fn names_of_secrets_are_told_from_names_of_settings() {
     settings
         .split_whitespace()
         .for_each(|name| assert!(!heuristics::is_secret_name(name), "{name}"));
-    for value in [
-        "true",
-        "postgres",
-        "4096",
-        "1024,2048",
-        "128x4096",
-        "/etc/ssl/private/ci.pem",
-        "~/.ssh/id_ed25519",
-    ] {
+    let values = "true postgres 4096 1024,2048 128x4096 /etc/ssl/private/ci.pem ~/.ssh/id_ed25519";
+    for value in values.split_whitespace() {
         assert!(!heuristics::may_be_secret(value), "{value}");
     }
 }

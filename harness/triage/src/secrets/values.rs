@@ -153,9 +153,8 @@ impl Values {
                     let encoding = Some(&self.encodings[encoding]).filter(applies);
                     let pieces =
                         encoding.map_or(Vec::new(), |encoding| encoding.pieces(text, at, offset));
-                    next = pieces
-                        .iter()
-                        .fold(next, |next, piece| next.max(piece.end.saturating_sub(GRAM - 1)));
+                    let ends = pieces.iter().map(|piece| piece.end.saturating_sub(GRAM - 1));
+                    next = ends.fold(next, usize::max);
                     spans.extend(pieces);
                 }
             }

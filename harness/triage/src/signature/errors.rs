@@ -193,9 +193,8 @@ impl<'a> Errors<'a> {
     pub fn sources(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         let Failure { message, text, .. } = self.failure;
         let is_silent = text.trim().is_empty() && is_generic_message(message);
-        [&**message, &**text]
-            .into_iter()
-            .filter(move |source| is_silent || !source.trim().is_empty())
+        let counts = move |source: &&str| is_silent || !source.trim().is_empty();
+        [&**message, &**text].into_iter().filter(counts)
     }
 
     /// The index of the error to which `found`, a substring of one of the sources, belongs.

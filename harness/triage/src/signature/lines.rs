@@ -55,12 +55,8 @@ impl<'a> Line<'a> {
     }
 
     pub fn with_indentation(&self) -> &'a str {
-        let end = self.whole.trim_end().len();
-        if self.text.is_empty() {
-            ""
-        } else {
-            &self.whole[end - self.text.len() - self.indentation..end]
-        }
+        let (end, length) = (self.whole.trim_end().len(), self.text.len() + self.indentation);
+        if self.text.is_empty() { "" } else { &self.whole[end - length..end] }
     }
 }
 

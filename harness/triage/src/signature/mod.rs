@@ -65,10 +65,8 @@ impl Signature {
         kind: Kind,
         errors: impl IntoIterator<Item = &'e Error<'a>>,
     ) -> Self {
-        let mut causes: Vec<_> = errors
-            .into_iter()
-            .map(|error| (error.is_termination, in_one_line(id, error)))
-            .collect();
+        let cause = |error: &Error| (error.is_termination, in_one_line(id, error));
+        let mut causes: Vec<_> = errors.into_iter().map(cause).collect();
         // Ranks print in any order.
         causes.sort();
         causes.dedup();

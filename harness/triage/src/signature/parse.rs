@@ -50,9 +50,8 @@ impl<'a> ParsedFailure<'a> {
         if is_silent {
             let role = table::role(headline).filter(|role| *role != Role::Generic);
             let spans = vec![addresses(message)];
-            scanned
-                .blocks
-                .extend(role.map(|role| Block { spans, ..Block::new(role, vec![headline]) }));
+            let block = role.map(|role| Block { spans, ..Block::new(role, vec![headline]) });
+            scanned.blocks.extend(block);
         } else {
             let mut own = match message.contains("Traceback (") {
                 true => scan::scan(message, false).blocks,

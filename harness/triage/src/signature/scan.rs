@@ -10,7 +10,7 @@ const LINES_KEPT: usize = 6;
 const LONGEST_EXTENT: usize = 500;
 
 regexes! {
-    /// An error that any assertion could give, with other values at most, or whose values are cut short.
+    /// An error that any assertion could give but for its values, or whose values are cut short.
     ONLY_VALUES = r"^(?:AssertionError:? ?)?(?:$|(?:assert )?(?:not )?(?:[^A-Za-z]|True|False|None|tensor|nan|inf|is|not|in|less than|greater than|or equal to|true|false|unexpectedly)+$|(?:Scalars|Tensor-likes) are not |[A-Za-z]+ not raised)|^Failed: DID NOT RAISE|^assert .*[a-z0-9]\.\.\.[a-z0-9]";
     /// A line that explains the error before it, even in a log.
     EXPLANATION = r"^(?:Mismatch|Greatest |Max |First |The first mismatched|Expected|Absolute diff|Relative diff|Not equal to tolerance|Arrays are not|\(shapes |nccl[A-Za-z]+: |Last error:|what\(\): |ACTUAL: |DESIRED: |left: |right: |[-+] )";
@@ -156,10 +156,9 @@ pub fn scan(source: &str, is_log: bool) -> Scanned<'_> {
     scanned.blocks = python::exceptions(&lines, !is_log, &mut taken);
     if !is_log && !scanned.blocks.is_empty() {
         // The rest of a traceback is source code, up to any output of the test.
-        let output = lines
-            .iter()
-            .position(|line| line.text.starts_with("-----") && line.text.contains(" Captured "));
-        taken[..output.unwrap_or(lines.len())].fill(true);
+        let is_output =
+            |line: &Line| line.text.starts_with("-----") && line.text.contains(" Captured ");
+        taken[..lines.iter().position(is_output).unwrap_or(lines.len())].fill(true);
     }
     let (mut at, mut heading) = (0, None);
     while at < lines.len() {

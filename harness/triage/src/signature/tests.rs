@@ -159,33 +159,19 @@ fn a_crash_or_a_hang_does_not_hide_an_error() {
     let exception = "Traceback (most recent call last):\n  File \"a.py\"\nKeyError: 'x'\n";
     let dump = "Fatal Python error: Segmentation fault\n\nCurrent thread 0x00007f (most recent call first):\n  File \"a.py\", line 1 in f\n";
     let killed = "the process was killed by SIGSEGV without a result";
+    let (timeout, aborted) = ("timed out after 3s", "Subprocess aborted");
     for (kind, message, text, cause) in [
-        (
-            Kind::Timeout,
-            "timed out after 3s",
-            "step 1\nstep 2",
-            "timed out after <time>".to_owned(),
-        ),
-        (
-            Kind::Timeout,
-            "timed out after 3s",
-            exception,
-            "KeyError: 'x' | timed out after <time>".into(),
-        ),
-        (Kind::Crash, "SEGFAULT", "step 1", "SEGFAULT".into()),
-        (Kind::Crash, killed, &format!("{exception}{dump}"), format!("KeyError: 'x' | {killed}")),
+        (Kind::Timeout, timeout, "step 1\nstep 2", "timed out after <time>"),
+        (Kind::Timeout, timeout, exception, "KeyError: 'x' | timed out after <time>"),
+        (Kind::Crash, "SEGFAULT", "step 1", "SEGFAULT"),
+        (Kind::Crash, killed, &format!("{exception}{dump}"), &format!("KeyError: 'x' | {killed}")),
         (
             Kind::Crash,
-            "Subprocess aborted",
+            aborted,
             "terminate called after throwing an instance of 'E'\n  what():  link down\n",
-            "terminate called after throwing an instance of 'E'; what():  link down".into(),
+            "terminate called after throwing an instance of 'E'; what():  link down",
         ),
-        (
-            Kind::Crash,
-            "Subprocess aborted",
-            "the ring has a gap\n",
-            "Subprocess aborted; the ring has a gap".into(),
-        ),
+        (Kind::Crash, aborted, "the ring has a gap\n", "Subprocess aborted; the ring has a gap"),
     ] {
         assert_eq!(signature(kind, message, text), cause);
     }
@@ -222,33 +208,22 @@ fn errors_that_look_alike_are_told_apart() {
         )
     };
     let many = |got| (0..20).map(|at| format!("wrong at {at}: got {got}\n")).collect::<String>();
-    let error = |message| Failure::new(Kind::Error, message, "");
-    let [rounded, off_by_one] = [("0.024", "0.0013"), ("1.0", "0.045")].map(|(a, b)| tensors(a, b));
-    assert!(!excuses(&failure(&rounded, ""), &failure(&off_by_one, "")));
+    let raised = |error, code| failure(error, format!("{code}\nE   {error}"));
+    let bare = |code| raised("AssertionError", code);
+    let not_true = |code| raised("AssertionError: False is not true", code);
+    let setup = |error| Failure::new(Kind::Error, format!("failed on setup with \"{error}\""), "");
+    let compared = |absolute, relative| failure(tensors(absolute, relative), "");
+    let unequal = |what| failure(format!("AssertionError: \n{what} are not equal"), "");
+    assert!(!excuses(&compared("0.024", "0.0013"), &compared("1.0", "0.045")));
     for (known, new) in [
-        (
-            failure("AssertionError", ">   assert a\nE   AssertionError"),
-            failure("AssertionError", "    assert a\n>   assert b\nE   AssertionError"),
-        ),
-        (
-            failure(
-                "AssertionError: False is not true",
-                ">   t.assertTrue(a)\nE   AssertionError: False is not true",
-            ),
-            failure(
-                "AssertionError: False is not true",
-                ">   t.assertTrue(b)\nE   AssertionError: False is not true",
-            ),
-        ),
+        (bare(">   assert a"), bare("    assert a\n>   assert b")),
+        (not_true(">   t.assertTrue(a)"), not_true(">   t.assertTrue(b)")),
         (log(""), log("error: data corruption")),
         (log(""), failure("wrong", "")),
         (failure("", ""), failure("wrong", "wrong")),
         (failure("assert 0.30000004 == 0.3", ""), failure("assert nan == 0.3", "")),
         (failure("took 5s", ""), failure("took the wrong branch", "")),
-        (
-            error("failed on setup with \"KeyError: 1\""),
-            error("failed on setup with \"KeyError: 12\""),
-        ),
+        (setup("KeyError: 1"), setup("KeyError: 12")),
         (failure(gtest("size", 1), ""), failure(gtest("buffer_size", 1), "")),
         (failure(gtest("result", 1), ""), failure(gtest("result", 2), "")),
         (failure("", unwrap("a.rs")), failure("", unwrap("b.rs"))),
@@ -258,19 +233,13 @@ fn errors_that_look_alike_are_told_apart() {
             failure(scalars(1), ""),
         ),
         (failure(scalars(1), ""), failure(scalars(2), "")),
-        (
-            failure(tensors("0.00244140625", "0.0043"), ""),
-            failure(tensors("3.14159274", "0.75"), ""),
-        ),
-        (failure(tensors("3.14159274", "0.75"), ""), failure(tensors("inf", "inf"), "")),
-        (
-            failure("AssertionError: \nArrays are not equal", ""),
-            failure("AssertionError: \nItems are not equal", ""),
-        ),
+        (compared("0.00244140625", "0.0043"), compared("3.14159274", "0.75")),
+        (compared("3.14159274", "0.75"), compared("inf", "inf")),
+        (unequal("Arrays"), unequal("Items")),
         (log("NCCL WARN no IB\nerror: late"), log("NCCL WARN no IB\nerror: wrong")),
         (log("running\n"), log("running\nthe sum is 3\n")),
         (log(&many(1)), log(&many(2))),
-        (failure(tensors("1.0", "1.0"), ""), failure(tensors("1.0", "1.0").replace("64", "8"), "")),
+        (compared("1.0", "1.0"), failure(tensors("1.0", "1.0").replace("64", "8"), "")),
         (log(&leak("open_ring")), log(&leak("open_tree"))),
         (log("error: late"), log("error: late\nerror: the flag was ignored")),
         (log("error: status=12\n"), log("error: status=12\nerror: status=4\n")),
@@ -307,10 +276,9 @@ fn a_doctest_is_known_by_its_example_and_what_that_gave() {
         failure(&text, &text)
     };
     let gave = |line, got| {
-        doctest(
-            line,
-            &format!("Expected:\n    'a-b'\nGot:\n    {got}\n\n/a/b.py:{line}: DocTestFailure"),
-        )
+        let end =
+            format!("Expected:\n    'a-b'\nGot:\n    {got}\n\n/a/b.py:{line}: DocTestFailure");
+        doctest(line, &end)
     };
     assert!(excuses(&gave(178, "'a--b'"), &gave(300, "'a--b'")));
     assert!(!excuses(&gave(178, "'a--b'"), &gave(178, "''")));
