@@ -47,13 +47,18 @@ impl<'a> Source<'a> {
         let offset = (0..=offset).rfind(|at| text.is_char_boundary(*at)).unwrap_or(0);
         let (before, after) = (text[..offset].trim_end(), &text[offset..]);
         let is_marker = |marker| text[line_start..].starts_with(marker);
+        let closes_without_comma = || {
+            let parse = |start| serde_json::from_str::<Value>(&[start, &after[..1]].concat());
+            let parsed = before.strip_suffix(',').map(parse);
+            parsed.is_some_and(|parsed| parsed.err().is_none_or(|error| error.is_eof()))
+        };
         let description = error.to_string();
         let (offset, problem, fix) = if ["<<<<<<<", "=======", ">>>>>>>"].into_iter().any(is_marker)
         {
             (offset, "a merge conflict marker", "resolve the conflict")
         } else if after.starts_with(['/', '#']) {
             (offset, "JSON has no comments", "move the text to \"_comment\" or to a category")
-        } else if error.is_syntax() && before.ends_with(',') && after.starts_with([']', '}']) {
+        } else if error.is_syntax() && after.starts_with([']', '}']) && closes_without_comma() {
             (before.len() - 1, "trailing comma", "remove it")
         } else if text.trim().is_empty() {
             (offset, "the file is empty", "start with {\"tests\": {}, \"categories\": {}}")
