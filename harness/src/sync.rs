@@ -18,19 +18,14 @@ pub fn map_on_threads<T: Send, R: Send>(
     work: impl Fn(T) -> R + Sync,
 ) -> Vec<R> {
     let threads = threads.min(items.len());
-    let (items, done) = (Mutex::new(items.into_iter().enumerate()), Mutex::new(Vec::new()));
-    let next = || items.locked().next();
-    std::thread::scope(|scope| {
-        for _ in 0..threads {
-            scope.spawn(|| {
-                while let Some((place, item)) = next() {
-                    let result = work(item);
-                    done.locked().push((place, result));
-                }
-            });
+    let mut results: Vec<_> = items.iter().map(|_| None).collect();
+    let queue = Mutex::new(items.into_iter().zip(&mut results));
+    let next = || queue.locked().next();
+    let drain_queue = || {
+        while let Some((item, result)) = next() {
+            *result = Some(work(item));
         }
-    });
-    let mut done = std::mem::take(&mut *done.locked());
-    done.sort_by_key(|(place, _)| *place);
-    done.into_iter().map(|(_, result)| result).collect()
+    };
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(drain_queue))));
+    results.into_iter().flatten().collect()
 }

@@ -10,7 +10,6 @@ mod versions;
 
 use std::collections::HashSet;
 use std::num::NonZeroU16;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -28,15 +27,13 @@ pub use units::{Gpus, Timeout};
 
 use crate::files;
 use harness_triage::duration::Time;
-use harness_triage::error::{At, Result};
-use harness_triage::model::{LIBRARY_FILE, VARIANT};
-use harness_triage::text::{Positions, suggest};
+use harness_triage::error::{At, Error, Result};
+use harness_triage::model::VARIANT;
+use harness_triage::text::{Positions, digest, suggest};
 
 pub const DEFAULT_PATHS: [&str; 2] = ["harness.toml", "ci/harness.toml"];
 pub const RECORD_FILE: &str = "record.jsonl";
 pub const DEFAULT_LIST: &str = "known_failures.json";
-/// The most variants of one suite. Each is set up and listed by itself.
-const MOST_VARIANTS: usize = 4096;
 pub const USUAL_SCOPE: &str = "smoke";
 /// Placeholders that are not steps.
 pub const ROOT: &str = "root";
@@ -119,6 +116,10 @@ fn default_step_timeout() -> Time {
 }
 
 impl Step {
+    pub fn name(&self) -> &str {
+        self.name.get_ref()
+    }
+
     /// What stands in braces anywhere in it.
     pub fn mentions(&self) -> Vec<String> {
         let commands = self.run.iter().chain(&self.check).flatten().chain(&self.path).cloned();
@@ -127,13 +128,14 @@ impl Step {
         words.iter().flat_map(|word| names_in(word)).map(str::to_owned).collect()
     }
 
+    pub fn uses(&self, placeholder: &str) -> bool {
+        self.mentions().iter().any(|name| name == placeholder)
+    }
+
     /// All steps come before all tests, so every variant would test what it made last.
     fn overwrites_itself_in(&self, suite: &Suite) -> bool {
-        let mentions = self.mentions();
-        let varies = |name: &String| suite.matrix.get(name).is_some_and(|values| values.len() > 1);
-        mentions.iter().any(varies)
-            && self.artifact.is_none()
-            && !mentions.iter().any(|name| name == VARIANT || name == self.name.get_ref())
+        let varies = suite.matrix.iter().any(|(axis, values)| values.len() > 1 && self.uses(axis));
+        varies && self.artifact.is_none() && !self.uses(VARIANT) && !self.uses(self.name())
     }
 }
 
@@ -143,106 +145,74 @@ impl Config {
     }
 
     pub fn load(path: Option<&Path>) -> Result<Self> {
-        let missing = || {
-            error!(
-                Usage,
-                "there is no {}; write one with `harness init`, or name one with --config",
-                DEFAULT_PATHS.join(" or ")
-            )
-        };
+        let advice = "write one with `harness init`, or name one with --config";
+        let missing = || error!(Usage, "there is no {}; {advice}", DEFAULT_PATHS.join(" or "));
         let path = path.or(Self::default_path()).ok_or_else(missing)?;
         let source = files::read(path)?;
-        let mut config = Self::parse(&source).map_err(|(span, problem)| {
-            let (line, column) = Positions::new(&source).of(span.start);
-            error!(Usage, "{}:{line}:{column}: {problem}", path.display())
+        let mut config = Self::parse(&source).map_err(|error| {
+            let (line, column) = Positions::new(&source).of(error.span().start);
+            error!(Usage, "{}:{line}:{column}: {}", path.display(), error.get_ref())
         })?;
         let absolute = std::path::absolute(path).at(path)?;
         config.root = absolute.parent().unwrap_or(&absolute).canonicalize().at(path)?;
         config.file = path.to_owned();
         config.cache = config.resolve(&config.cache);
         config.known = config.known.as_ref().map(|known| config.resolve(known));
-        for place in 0..config.suites.len() {
-            let own = config.suites[place].known.as_ref().map(|known| config.resolve(known));
-            config.suites[place].known = own;
+        for index in 0..config.suites.len() {
+            let known = config.suites[index].known.as_ref().map(|known| config.resolve(known));
+            config.suites[index].known = known;
         }
         Ok(Self { text: source, ..config })
     }
 
-    fn parse(source: &str) -> std::result::Result<Self, (Range<usize>, String)> {
-        let mut config: Self = toml::from_str(source)
-            .map_err(|error| (error.span().unwrap_or(0..0), error.message().to_owned()))?;
+    fn parse(source: &str) -> Result<Self, Spanned<Error>> {
+        let mut config: Self = toml::from_str(source).map_err(|error| {
+            Spanned::new(error.span().unwrap_or(0..0), error!(Usage, "{}", error.message()))
+        })?;
         check_names(config.steps.iter().map(|step| &step.name), &[ROOT, CACHE, REPORT, VARIANT])?;
         check_names(config.suites.iter().map(|suite| &suite.name), &[])?;
         for step in &config.steps {
             if step.run.is_empty() || step.run.iter().chain(&step.check).any(Vec::is_empty) {
-                return Err((step.name.span(), "this step has an empty command".into()));
+                return Err(error_at(&step.name, "this step has an empty command"));
             }
         }
         for suite in &config.suites {
-            let is_taken = |name: &&String| {
-                [ROOT, CACHE, REPORT, SOURCE, VARIANT, LIBRARY_FILE, "commit", "gpu", "arch"]
-                    .contains(&name.as_str())
-                    || config.step(name).is_some()
-            };
-            let sizes = suite.matrix.values().map(|values| values.len().max(1));
-            let names_tests =
-                suite.scope.values().any(|scope| !scope.include_if_present.is_empty());
-            if sizes.fold(1, usize::saturating_mul) > MOST_VARIANTS {
-                let fault = format!("this suite's `matrix` makes over {MOST_VARIANTS} variants");
-                return Err((suite.name.span(), fault));
-            } else if names_tests && suite.kind.runs_whole() {
-                let fault = "this suite runs whole, so its scopes cannot name tests";
-                return Err((suite.name.span(), fault.into()));
-            } else if let Some(fault) = suite.fault() {
-                return Err((suite.name.span(), fault.to_owned()));
-            } else if let Some(name) = suite.matrix.keys().find(is_taken) {
-                return Err((suite.name.span(), format!("the name {name:?} in `matrix` is taken")));
-            } else if suite.source.is_some() && config.step(SOURCE).is_some() {
-                return Err((
-                    suite.name.span(),
-                    "a step's name hides this suite's {source}".into(),
-                ));
-            }
-            let mut steps = suite.setup.iter().filter_map(|name| config.step(name.get_ref()));
-            if let Some(step) = steps.find(|step| step.overwrites_itself_in(suite)) {
-                let name = step.name.get_ref();
-                let advice = format!(
-                    "have it write to {{{name}}} or a path with {{variant}}, or name its `artifact`"
-                );
-                return Err((
-                    step.name.span(),
-                    format!(
-                        "this step differs between variants, which would overwrite each other; {advice}"
-                    ),
-                ));
-            }
-            let axes: Vec<_> = suite
-                .matrix
-                .keys()
-                .map(|name| Spanned::new(suite.name.span(), name.clone()))
-                .collect();
-            check_names(axes.iter(), &[])?;
-            if let Some(name) =
-                suite.setup.iter().find(|name| config.step(name.get_ref()).is_none())
-            {
-                let advice = suggest(
-                    name.get_ref(),
-                    config.steps.iter().map(|step| step.name.get_ref().as_str()),
-                );
-                return Err((
-                    name.span(),
-                    format!("there is no step {:?}; {advice}", name.get_ref()),
-                ));
-            }
+            suite.check(&config).map_err(|error| error_at(&suite.name, error))?;
+            config.check_setup(suite)?;
         }
         check_names(config.stages.iter().map(|stage| &stage.name), &[])?;
         for stage in &config.stages {
-            stage.check(&config).map_err(|fault| (stage.name.span(), fault.to_string()))?;
+            stage.check(&config).map_err(|error| error_at(&stage.name, error))?;
         }
         if config.stages.is_empty() {
-            config.stages = Stage::usual(&config);
+            config.stages = Stage::defaults(&config);
         }
         Ok(config)
+    }
+
+    fn check_setup(&self, suite: &Suite) -> Result<(), Spanned<Error>> {
+        if let Some(step) = self.steps_of(suite).find(|step| step.overwrites_itself_in(suite)) {
+            let name = step.name();
+            let message = format!(
+                "this step differs between variants, which would overwrite each other; \
+                 have it write to {{{name}}} or a path with {{variant}}, or name its `artifact`"
+            );
+            return Err(error_at(&step.name, message));
+        }
+        if let Some(name) = suite.setup.iter().find(|name| self.step(name.get_ref()).is_none()) {
+            let advice = suggest(name.get_ref(), self.steps.iter().map(Step::name));
+            return Err(error_at(name, format!("there is no step {:?}; {advice}", name.get_ref())));
+        }
+        Ok(())
+    }
+
+    pub fn absolute_file(&self) -> PathBuf {
+        self.root.join(self.file.file_name().unwrap_or_default())
+    }
+
+    /// Keeps apart the files of configs that share a cache.
+    pub fn path_hash(&self) -> String {
+        digest([self.absolute_file().as_os_str().as_encoded_bytes()])
     }
 
     /// A path of this file as an absolute one. The root has no links, so a leading `..` can go.
@@ -266,15 +236,15 @@ impl Config {
     }
 
     pub fn step(&self, name: &str) -> Option<&Step> {
-        self.steps.iter().find(|step| step.name.get_ref() == name)
+        self.steps.iter().find(|step| step.name() == name)
+    }
+
+    pub fn steps_of(&self, suite: &Suite) -> impl Iterator<Item = &Step> {
+        suite.setup.iter().filter_map(|name| self.step(name.get_ref()))
     }
 
     pub fn suites_in(&self, scope: &str) -> Result<Vec<&Suite>> {
-        let selected: Vec<_> = self
-            .suites
-            .iter()
-            .filter(|suite| suite.scope_names().any(|name| name == scope))
-            .collect();
+        let selected: Vec<_> = self.suites.iter().filter(|suite| suite.is_in(scope)).collect();
         if selected.is_empty() {
             let scopes: indexmap::IndexSet<_> =
                 self.suites.iter().flat_map(Suite::scope_names).collect();
@@ -286,7 +256,9 @@ impl Config {
     /// Of the scope's suites, those with `names`, or all if there are none.
     pub fn suites_named(&self, scope: &str, names: &[String]) -> Result<Vec<&Suite>> {
         let mut suites = self.suites_in(scope)?;
-        if let Some(name) = names.iter().find(|name| suites.iter().all(|own| own.name() != *name)) {
+        if let Some(name) =
+            names.iter().find(|name| suites.iter().all(|suite| suite.name() != *name))
+        {
             let advice = suggest(name, suites.iter().map(|suite| suite.name()));
             bail!(Usage, "the scope {scope:?} has no suite {name:?}; {advice}");
         }
@@ -295,25 +267,29 @@ impl Config {
     }
 }
 
-/// Names become file names and placeholders.
+fn error_at(name: &Spanned<String>, message: impl std::fmt::Display) -> Spanned<Error> {
+    Spanned::new(name.span(), error!(Usage, "{message}"))
+}
+
 fn check_names<'a>(
     names: impl Iterator<Item = &'a Spanned<String>>,
     reserved: &[&'a str],
-) -> std::result::Result<(), (Range<usize>, String)> {
+) -> Result<(), Spanned<Error>> {
     let mut taken: HashSet<&str> = reserved.iter().copied().collect();
     for name in names {
-        let text = name.get_ref();
-        if !text.starts_with(char::is_alphanumeric)
-            || !text.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
-        {
-            return Err((
-                name.span(),
-                format!("{text:?} must be a letter or digit, and then those or _ - ."),
-            ));
+        check_spelling(name.get_ref()).map_err(|error| error_at(name, error))?;
+        if !taken.insert(name.get_ref()) {
+            return Err(error_at(name, format!("the name {:?} is taken", name.get_ref())));
         }
-        if !taken.insert(text) {
-            return Err((name.span(), format!("the name {text:?} is taken")));
-        }
+    }
+    Ok(())
+}
+
+/// Names become file names and placeholders, which limits their characters.
+fn check_spelling(name: &str) -> Result<()> {
+    let is_allowed = |c: char| c.is_alphanumeric() || "_-.".contains(c);
+    if !name.starts_with(char::is_alphanumeric) || !name.chars().all(is_allowed) {
+        bail!(Usage, "{name:?} must be a letter or digit, and then those or _ - .");
     }
     Ok(())
 }

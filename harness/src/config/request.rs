@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use chrono::NaiveDate;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::Hardware;
 use crate::files::display_path;
@@ -80,10 +80,7 @@ pub enum Origin {
     },
 }
 
-fn without_secrets<S: serde::Serializer>(
-    url: &Option<String>,
-    to: S,
-) -> std::result::Result<S::Ok, S::Error> {
+fn without_secrets<S: Serializer>(url: &Option<String>, to: S) -> Result<S::Ok, S::Error> {
     url.as_deref().map(secrets::hide).serialize(to)
 }
 
@@ -92,18 +89,16 @@ impl std::str::FromStr for Origin {
 
     fn from_str(text: &str) -> Result<Self> {
         let dir = |text: &str| Path::new(text).canonicalize().ok().filter(|path| path.is_dir());
-        match (dir(text), text.rsplit_once('#')) {
-            (Some(dir), _) => Ok(Self::Dir(dir)),
-            (_, Some((url, revision))) if !url.is_empty() && !revision.is_empty() => {
+        if let Some(dir) = dir(text) {
+            return Ok(Self::Dir(dir));
+        }
+        let is_like_path = text.starts_with(['.', '/', '~']) || text.ends_with('/');
+        match text.rsplit_once('#') {
+            Some((url, revision)) if !url.is_empty() && !revision.is_empty() => {
                 let url = dir(url).map_or(url.to_owned(), |dir| dir.display().to_string());
                 Ok(Self::Git { url: Some(url), revision: revision.into() })
             }
-            // No ref can look like these.
-            _ if text.is_empty()
-                || text.starts_with(['.', '/', '~'])
-                || text.ends_with('/')
-                || text.contains([':', '#']) =>
-            {
+            _ if text.is_empty() || is_like_path || text.contains([':', '#']) => {
                 Err(error!(Usage, "expected a folder that exists, a git ref, or URL#REF"))
             }
             _ => Ok(Self::Git { url: None, revision: text.into() }),

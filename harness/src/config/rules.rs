@@ -1,10 +1,13 @@
 //! What a config says of some of a suite's tests: scopes, overrides and log checks.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::num::NonZeroU16;
 
 use bytesize::ByteSize;
 use regex::bytes::{Regex, RegexBuilder};
+use regex_syntax::ParserBuilder;
+use regex_syntax::hir::{Hir, HirKind, Look};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use wildmatch::WildMatch;
@@ -24,7 +27,7 @@ const LABEL: &str = "label:";
 pub struct TestPattern {
     pub text: String,
     glob: WildMatch,
-    as_node: Vec<WildMatch>,
+    node_id_globs: Vec<WildMatch>,
 }
 
 impl From<String> for TestPattern {
@@ -32,9 +35,13 @@ impl From<String> for TestPattern {
         // pytest's node id of a test, of a class or of a whole file.
         let file = text.ends_with(".py").then(|| format!("{text}::*"));
         let node = key::from_node_id(file.as_ref().unwrap_or(&text)).into_iter();
-        let as_node = node.flat_map(|node| [format!("{node}.*"), format!("{node}[*]"), node]);
-        let as_node = as_node.map(|node| WildMatch::new(&node)).collect();
-        Self { glob: WildMatch::new(text.strip_prefix(LABEL).unwrap_or(&text)), as_node, text }
+        let node_id_globs = node.flat_map(|node| [format!("{node}.*"), format!("{node}[*]"), node]);
+        let node_id_globs = node_id_globs.map(|node| WildMatch::new(&node)).collect();
+        Self {
+            glob: WildMatch::new(text.strip_prefix(LABEL).unwrap_or(&text)),
+            node_id_globs,
+            text,
+        }
     }
 }
 
@@ -46,10 +53,10 @@ impl TestPattern {
         // As in the list, `test_a*` must not take in every test of a module `test_a`.
         let in_class =
             |joiner: &&str| key::spellings(id, joiner).iter().any(|form| self.glob.matches(form));
-        let is_node =
+        let matches_node_id =
             |node: &WildMatch| key::spellings(id, ".").iter().any(|form| node.matches(form));
         self.glob.matches(&id.name)
-            || self.as_node.iter().any(is_node)
+            || self.node_id_globs.iter().any(matches_node_id)
             || key::JOINERS.iter().filter(|joiner| self.text.contains(**joiner)).any(in_class)
     }
 
@@ -152,12 +159,13 @@ pub struct LogRules {
 
 impl LogRules {
     pub fn add(&mut self, later: &Self) {
-        for (own, later) in [(&mut self.require, &later.require), (&mut self.forbid, &later.forbid)]
+        for (patterns, later) in
+            [(&mut self.require, &later.require), (&mut self.forbid, &later.forbid)]
         {
             match later.as_deref() {
                 None => {}
-                Some([]) => *own = None,
-                Some(more) => own.get_or_insert_default().extend_from_slice(more),
+                Some([]) => *patterns = None,
+                Some(more) => patterns.get_or_insert_default().extend_from_slice(more),
             }
         }
         self.max_lines = later.max_lines.or(self.max_lines);
@@ -176,25 +184,24 @@ impl TryFrom<String> for LinePattern {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let refuse = |why: &str| error!(Usage, "{text:?} is not a pattern for a line: {why}");
+        let refuse =
+            |why: &dyn Display| error!(Usage, "{text:?} is not a pattern for a line: {why}");
         let compiled = RegexBuilder::new(&text).multi_line(true).crlf(true).build();
-        let compiled = compiled.map_err(|error| {
-            refuse(
-                error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: "),
-            )
-        })?;
-        let parsed =
-            regex_syntax::ParserBuilder::new().utf8(false).multi_line(true).build().parse(&text);
-        match parsed.is_ok_and(|parsed| spans_lines(&parsed)) {
-            true => Err(refuse("it has a line end, \\A or \\z")),
-            false => Ok(Self(compiled)),
+        let parsed = ParserBuilder::new().utf8(false).multi_line(true).build().parse(&text);
+        match (compiled, parsed) {
+            (Ok(_), Ok(parsed)) if spans_lines(&parsed) => {
+                Err(refuse(&"it has a line end, \\A or \\z"))
+            }
+            (Ok(compiled), _) => Ok(Self(compiled)),
+            (_, Err(regex_syntax::Error::Parse(error))) => Err(refuse(error.kind())),
+            (_, Err(regex_syntax::Error::Translate(error))) => Err(refuse(error.kind())),
+            (Err(error), _) => Err(refuse(&error)),
         }
     }
 }
 
 /// Such a pattern would never match, and so forbid nothing.
-fn spans_lines(parsed: &regex_syntax::hir::Hir) -> bool {
-    use regex_syntax::hir::{HirKind, Look};
+fn spans_lines(parsed: &Hir) -> bool {
     match parsed.kind() {
         HirKind::Literal(literal) => literal.0.contains(&b'\n'),
         HirKind::Look(look) => matches!(look, Look::Start | Look::End),

@@ -16,7 +16,7 @@ use harness_triage::text::suggest;
 pub struct Stage {
     #[schemars(with = "String")]
     pub name: Spanned<String>,
-    #[serde(default = "usual_scope")]
+    #[serde(default = "default_scope")]
     pub scope: String,
     /// Of the scope's suites, only these.
     #[serde(default)]
@@ -64,13 +64,13 @@ impl Default for GateRules {
     }
 }
 
-fn usual_scope() -> String {
+fn default_scope() -> String {
     USUAL_SCOPE.into()
 }
 
 impl Stage {
     /// For a config that has none.
-    pub(super) fn usual(config: &Config) -> Vec<Self> {
+    pub(super) fn defaults(config: &Config) -> Vec<Self> {
         let of_scope = |(scope, when): (&str, _)| Self {
             name: Spanned::new(0..0, scope.into()),
             scope: scope.into(),
@@ -82,12 +82,8 @@ impl Stage {
             shards: None,
             runs_on: Vec::new(),
         };
-        let usual = [(USUAL_SCOPE, StageTiming::PreMerge), ("all", StageTiming::PostMerge)];
-        usual
-            .into_iter()
-            .filter(|(scope, _)| config.suites_in(scope).is_ok())
-            .map(of_scope)
-            .collect()
+        let stages = [(USUAL_SCOPE, StageTiming::PreMerge), ("all", StageTiming::PostMerge)];
+        stages.map(of_scope).into_iter().filter(|stage| stage.check(config).is_ok()).collect()
     }
 
     pub fn name(&self) -> &str {
@@ -102,39 +98,35 @@ impl Stage {
         match (&self.runs_on[..], self.needs_gpu()) {
             ([], false) => vec!["ubuntu-latest".into()],
             ([], true) => vec!["self-hosted".into(), self.gpu.clone().unwrap_or("gpu".into())],
-            (own, _) => own.to_vec(),
+            (labels, _) => labels.to_vec(),
         }
     }
 
     pub(super) fn check(&self, config: &Config) -> Result<()> {
         config.suites_named(&self.scope, &self.suites)?;
-        let faults = [
-            (
-                self.gpu.as_ref().is_some_and(|gpu| !gpu.contains(char::is_alphanumeric)),
-                "`gpu` must name a GPU type, such as H100",
-            ),
-            (self.virtual_gpus.is_some_and(|count| count.get() > 64), "`virtual_gpus` is over 64"),
-            (self.runs_on.iter().any(String::is_empty), "`runs_on` has an empty label"),
-        ];
-        faults.into_iter().try_for_each(|(is_so, fault)| match is_so {
-            true => Err(error!(Usage, "{fault}")),
-            false => Ok(()),
-        })
+        if self.gpu.as_ref().is_some_and(|gpu| !gpu.contains(char::is_alphanumeric)) {
+            bail!(Usage, "`gpu` must name a GPU type, such as H100");
+        } else if self.virtual_gpus.is_some_and(|count| count.get() > 64) {
+            bail!(Usage, "`virtual_gpus` is over 64");
+        } else if self.runs_on.iter().any(String::is_empty) {
+            bail!(Usage, "`runs_on` has an empty label");
+        }
+        Ok(())
     }
 }
 
 impl Config {
     /// Only those with a stage's scope: a scope that no stage has is for runs by hand.
     pub fn suites_in_no_stage(&self) -> Vec<String> {
-        let is_forgotten = |suite: &&Suite| {
-            let has_scope = |stage: &&Stage| suite.scope_names().any(|own| own == stage.scope);
-            let lacks_it = |stage: &Stage| {
+        let is_omitted = |suite: &&Suite| {
+            let omits_suite = |stage: &Stage| {
                 !stage.suites.is_empty() && stage.suites.iter().all(|name| name != suite.name())
             };
-            let mut stages = self.stages.iter().filter(has_scope).peekable();
-            stages.peek().is_some() && stages.all(lacks_it)
+            let mut stages =
+                self.stages.iter().filter(|stage| suite.is_in(&stage.scope)).peekable();
+            stages.peek().is_some() && stages.all(omits_suite)
         };
-        self.suites.iter().filter(is_forgotten).map(|suite| suite.name().into()).collect()
+        self.suites.iter().filter(is_omitted).map(|suite| suite.name().into()).collect()
     }
 
     pub fn stage(&self, name: &str) -> Result<&Stage> {

@@ -1,6 +1,6 @@
 //! A suite, and the variants that its matrix makes of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,8 +13,13 @@ use super::perf::Perf;
 use super::rules::{LogRules, Override, Scope};
 use super::units::{Gpus, Timeout, WrittenGpus, WrittenTimeout};
 use super::versions::{VersionRule, WrittenRule};
+use super::{CACHE, Config, REPORT, ROOT, SOURCE, check_spelling};
 use harness_triage::duration::Time;
-use harness_triage::model::{self, Facts};
+use harness_triage::error::Result;
+use harness_triage::model::{self, Facts, LIBRARY_FILE, VARIANT};
+
+/// Per suite. Each variant is set up and listed separately.
+const MAX_VARIANTS: usize = 4096;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -169,9 +174,8 @@ impl Suite {
             Runner::Ctest => &["ctest"],
             Runner::Gtest | Runner::Command | Runner::Perf => &[],
         };
-        self.command
-            .clone()
-            .unwrap_or_else(|| default.iter().map(|word| word.to_string()).collect())
+        let default = || default.iter().map(|word| word.to_string()).collect();
+        self.command.clone().unwrap_or_else(default)
     }
 
     pub fn runner_with_arguments(&self) -> Vec<String> {
@@ -182,9 +186,13 @@ impl Suite {
         self.scopes.iter().chain(self.scope.keys()).map(String::as_str)
     }
 
-    pub fn most_jobs(&self) -> usize {
-        let usual = if self.launcher.is_empty() { usize::MAX } else { 1 };
-        self.jobs.map_or(usual, |jobs| jobs.get().into())
+    pub fn is_in(&self, scope: &str) -> bool {
+        self.scope_names().any(|name| name == scope)
+    }
+
+    pub fn max_jobs(&self) -> usize {
+        let default = if self.launcher.is_empty() { usize::MAX } else { 1 };
+        self.jobs.map_or(default, |jobs| jobs.get().into())
     }
 
     pub fn may_use_gpus(&self) -> bool {
@@ -195,75 +203,69 @@ impl Suite {
     pub fn variants(&self) -> Vec<Variant<'_>> {
         let mut all = vec![Facts::new()];
         for (axis, values) in &self.matrix {
-            let with = |before: &Facts, value: &String| {
-                before.clone().into_iter().chain([(axis.clone(), value.clone())]).collect()
+            let extend = |facts: Facts| {
+                let pairs = values.iter().map(|value| (axis.clone(), value.clone()));
+                pairs.map(move |pair| facts.clone().into_iter().chain([pair]).collect())
             };
-            all = all
-                .iter()
-                .flat_map(|before| values.iter().map(|value| with(before, value)))
-                .collect();
+            all = all.into_iter().flat_map(extend).collect();
         }
         all.into_iter().map(|values| Variant::new(self, values)).collect()
     }
 
-    /// What is wrong with it, apart from its names.
-    pub(super) fn fault(&self) -> Option<&'static str> {
-        let is_perf = self.kind == Runner::Perf;
+    pub(super) fn check(&self, config: &Config) -> Result<()> {
+        let (is_perf, runs_whole) = (self.kind == Runner::Perf, self.kind.runs_whole());
+        let scopes = || self.scope.values();
         let names_tests = self.overrides.iter().any(|rule| rule.tests.is_some())
-            || self
-                .scope
-                .values()
-                .any(|scope| scope.include.is_some() || !scope.exclude.is_empty());
-        let values = || self.matrix.values();
-        let is_repeated =
-            |values: &Vec<String>| (1..values.len()).any(|at| values[..at].contains(&values[at]));
-        let faults = [
-            (self.runner_command().is_empty(), "this suite needs a `command`"),
-            (
-                self.scope_names().next().is_none(),
-                "this suite is in no scope, so it would never run",
-            ),
-            (
-                self.optional && !self.may_use_gpus(),
-                "`optional` needs `requires` or `gpus`: only missing hardware can leave a suite out",
-            ),
-            (
-                self.list.is_some() && self.kind != Runner::Command,
-                "`list` is for a `command` suite; the others list their own tests",
-            ),
-            (
-                !self.fork_server.is_empty() && self.kind != Runner::Pytest,
-                "`fork_server` is for a pytest suite",
-            ),
-            (
-                self.fork_server
-                    .iter()
-                    .any(|name| name.is_empty() || name.contains(char::is_whitespace)),
-                "`fork_server` has a name that no module can have",
-            ),
-            (
-                self.kind.runs_whole() && names_tests,
-                "a `command` or `perf` suite runs whole, so its scopes and overrides cannot name tests",
-            ),
-            (self.perf.is_some() && !is_perf, "[suite.perf] is for a suite of the kind `perf`"),
-            (is_perf && self.library.is_none(), "a `perf` suite needs a `library` to judge"),
-            (
-                values().any(Vec::is_empty),
-                "a name in `matrix` has no values, so the suite would never run",
-            ),
-            (values().any(is_repeated), "a value is twice in `matrix`"),
-            (
-                values().flatten().any(|value| value.is_empty() || value.contains(',')),
-                "a value in `matrix` is empty or has a comma",
-            ),
-            (
-                self.facts
-                    .keys()
-                    .any(|fact| self.matrix.contains_key(fact) || fact == model::VARIANT),
-                "`facts` has `variant` or a name of `matrix`, which are facts already",
-            ),
-        ];
-        faults.into_iter().find_map(|(is_so, fault)| is_so.then_some(fault))
+            || scopes().any(|scope| scope.include.is_some() || !scope.exclude.is_empty());
+        let is_bad_module = |name: &String| name.is_empty() || name.contains(char::is_whitespace);
+        let message = if runs_whole && scopes().any(|scope| !scope.include_if_present.is_empty()) {
+            "this suite runs whole, so its scopes cannot name tests"
+        } else if self.runner_command().is_empty() {
+            "this suite needs a `command`"
+        } else if self.scope_names().next().is_none() {
+            "this suite is in no scope, so it would never run"
+        } else if self.optional && !self.may_use_gpus() {
+            "`optional` needs `requires` or `gpus`: only missing hardware can leave a suite out"
+        } else if self.list.is_some() && self.kind != Runner::Command {
+            "`list` is for a `command` suite; the others list their own tests"
+        } else if !self.fork_server.is_empty() && self.kind != Runner::Pytest {
+            "`fork_server` is for a pytest suite"
+        } else if self.fork_server.iter().any(is_bad_module) {
+            "`fork_server` has a name that no module can have"
+        } else if runs_whole && names_tests {
+            "a `command` or `perf` suite runs whole, so its scopes and overrides cannot name tests"
+        } else if self.perf.is_some() && !is_perf {
+            "[suite.perf] is for a suite of the kind `perf`"
+        } else if is_perf && self.library.is_none() {
+            "a `perf` suite needs a `library` to judge"
+        } else if self.source.is_some() && config.step(SOURCE).is_some() {
+            "a step's name hides this suite's {source}"
+        } else {
+            return self.check_matrix(config);
+        };
+        Err(error!(Usage, "{message}"))
+    }
+
+    fn check_matrix(&self, config: &Config) -> Result<()> {
+        let axes = || self.matrix.values();
+        let reserved =
+            [ROOT, CACHE, REPORT, SOURCE, VARIANT, LIBRARY_FILE, "commit", "gpu", "arch"];
+        let is_taken =
+            |name: &&String| reserved.contains(&&name[..]) || config.step(name).is_some();
+        if axes().map(|values| values.len().max(1)).fold(1, usize::saturating_mul) > MAX_VARIANTS {
+            bail!(Usage, "this suite's `matrix` makes over {MAX_VARIANTS} variants");
+        } else if axes().any(Vec::is_empty) {
+            bail!(Usage, "a name in `matrix` has no values, so the suite would never run");
+        } else if axes().any(|values| BTreeSet::from_iter(values).len() < values.len()) {
+            bail!(Usage, "a value is twice in `matrix`");
+        } else if axes().flatten().any(|value| value.is_empty() || value.contains(',')) {
+            bail!(Usage, "a value in `matrix` is empty or has a comma");
+        } else if self.facts.keys().any(|fact| self.matrix.contains_key(fact) || fact == VARIANT) {
+            bail!(Usage, "`facts` has `variant` or a name of `matrix`, which are facts already");
+        } else if let Some(name) = self.matrix.keys().find(is_taken) {
+            bail!(Usage, "the name {name:?} in `matrix` is taken");
+        }
+        self.matrix.keys().try_for_each(|name| check_spelling(name))
     }
 }
 
@@ -284,19 +286,14 @@ impl<'a> Variant<'a> {
     fn new(suite: &'a Suite, values: Facts) -> Self {
         let pairs: Vec<_> = values.iter().map(|(axis, value)| format!("{axis}={value}")).collect();
         let name = (!pairs.is_empty()).then(|| pairs.join(","));
-        Self {
-            suite,
-            values,
-            label: model::label(suite.name(), name.as_deref()),
-            name,
-            library: None,
-        }
+        let label = model::label(suite.name(), name.as_deref());
+        Self { suite, values, name, label, library: None }
     }
 
     /// One for each of `libraries`. Several are one more name of the matrix.
-    pub fn on_each(&self, libraries: &[PathBuf]) -> Vec<Self> {
+    pub fn with_libraries(&self, libraries: &[PathBuf]) -> Vec<Self> {
         let on = |library: &PathBuf| {
-            let axis = (model::LIBRARY_FILE.to_owned(), library.display().to_string());
+            let axis = (LIBRARY_FILE.to_owned(), library.display().to_string());
             let values =
                 self.values.clone().into_iter().chain((libraries.len() > 1).then_some(axis));
             Self { library: Some(library.clone()), ..Self::new(self.suite, values.collect()) }
@@ -315,7 +312,7 @@ impl<'a> Variant<'a> {
             FactSource::Value(value) => Some((name.clone(), value.trim().to_owned())),
             FactSource::Command(_) => None,
         });
-        let name = self.name.clone().map(|name| (model::VARIANT.to_owned(), name));
+        let name = self.name.clone().map(|name| (VARIANT.to_owned(), name));
         written.chain(self.values.clone()).chain(name).collect()
     }
 }

@@ -56,10 +56,9 @@ impl TryFrom<WrittenRule> for VersionRule {
 
     fn try_from(rule: WrittenRule) -> Result<Self> {
         let is_pin = rule.pin.is_some();
-        let wanted = rule
-            .pin
-            .xor(rule.exclude)
-            .ok_or_else(|| error!(Usage, "give either `pin` or `exclude`"))?;
+        let Some(wanted) = rule.pin.xor(rule.exclude) else {
+            bail!(Usage, "give either `pin` or `exclude`")
+        };
         let texts = match &wanted {
             FactMatcher::Text(text) => vec![text.clone()],
             FactMatcher::Count(count) => vec![count.to_string()],
@@ -68,9 +67,9 @@ impl TryFrom<WrittenRule> for VersionRule {
         // `2.28` is 2.28.0, so excluding it would let 2.28.3 through.
         let is_vague = |text: &&String| {
             let parts: Vec<_> = text.trim().trim_start_matches('=').split('.').collect();
-            !text.contains(['<', '>', '!'])
-                && (parts.len() != 3
-                    || parts.iter().any(|part| part.trim().parse::<u32>().is_err()))
+            let is_exact =
+                parts.len() == 3 && parts.iter().all(|part| part.trim().parse::<u32>().is_ok());
+            !is_exact && !text.contains(['<', '>', '!'])
         };
         if let Some(text) = texts.iter().find(is_vague) {
             bail!(Usage, "{text:?} is neither a version like 2.28.3 nor a range like >=2.28,<2.29");

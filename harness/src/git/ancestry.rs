@@ -7,6 +7,7 @@ use std::path::Path;
 use foldhash::HashMap;
 
 use crate::git;
+use CommitRelation::{Ancestor, BeyondClone, OtherBranch, Uncommitted, Unknown};
 use harness_triage::error::Result;
 use harness_triage::history::SuiteRecord;
 
@@ -29,7 +30,7 @@ pub enum CommitRelation {
 impl CommitRelation {
     /// Whether the run is known to have tested code that the checkout lacks.
     pub fn is_foreign(self) -> bool {
-        matches!(self, Self::OtherBranch | Self::Uncommitted)
+        matches!(self, OtherBranch | Uncommitted)
     }
 }
 
@@ -46,73 +47,60 @@ pub struct Ancestry {
 
 impl Ancestry {
     /// Of the checkout that `dir` is in, if any. git is asked only if a visit names a commit.
-    pub fn of<'a>(
-        dir: &Path,
-        mut suite_records: impl Iterator<Item = &'a SuiteRecord>,
-    ) -> Result<Self> {
+    pub fn of<'a>(dir: &Path, mut records: impl Iterator<Item = &'a SuiteRecord>) -> Result<Self> {
         let dir = std::path::absolute(dir.join(".")).unwrap_or_else(|_| dir.to_owned());
-        if !suite_records.any(|suite_record| hash_of(suite_record).is_some())
-            || git::head(&dir)?.is_none()
-        {
-            return Ok(Self::without_commits(CommitRelation::Unknown));
+        if !records.any(|record| hash_of(record).is_some()) || git::head(&dir)?.is_none() {
+            return Ok(Self::without_commits(Unknown));
         }
         let log = |range: &[&str]| {
-            let words = ["log", "--no-show-signature", "--topo-order", "--format=%H %T %P"];
-            git::output(&dir, &[&words, range, &["--"]].concat())
+            let args = ["log", "--no-show-signature", "--topo-order", "--format=%H %T %P"];
+            git::output(&dir, &[&args, range, &["--"]].concat())
         };
         let is_shallow = git::output(&dir, &["rev-parse", "--is-shallow-repository"])? == "true";
-        let own = log(&["HEAD"])?;
+        let head_log = log(&["HEAD"])?;
         // In a shallow clone, a tag or the reflog may hold an ancestor that is cut off from HEAD.
         let others = match is_shallow {
             true => log(&["--branches", "--remotes", "--not", "HEAD"])?,
             false => log(&["--all", "--reflog", "--not", "HEAD"])?,
         };
-        let column = |number| own.lines().filter_map(move |line| line.split(' ').nth(number));
-        let [places, trees] =
+        let column = |number| head_log.lines().filter_map(move |line| line.split(' ').nth(number));
+        let [positions, trees] =
             [0, 1].map(|number| column(number).zip(0..).collect::<HashMap<_, usize>>());
         // A squash or a rebase gives the same files another commit.
         let others = others.lines().filter_map(|line| {
-            let mut words = line.split(' ');
-            let (commit, twin) = (words.next()?, trees.get(words.next()?));
-            Some((
-                commit,
-                twin.map_or(CommitRelation::OtherBranch, |place| CommitRelation::Ancestor(*place)),
-            ))
+            let mut fields = line.split(' ');
+            let (commit, same_tree) = (fields.next()?, trees.get(fields.next()?));
+            Some((commit, same_tree.map_or(OtherBranch, |position| Ancestor(*position))))
         });
-        let ancestors =
-            places.iter().map(|(commit, place)| (*commit, CommitRelation::Ancestor(*place)));
+        let ancestors = positions.iter().map(|(commit, position)| (*commit, Ancestor(*position)));
         let parents = |line: &str| {
-            line.split(' ').skip(2).filter_map(|parent| places.get(parent).copied()).collect()
+            line.split(' ').skip(2).filter_map(|parent| positions.get(parent).copied()).collect()
         };
         Ok(Self {
-            commits: others.chain(ancestors).map(|(hash, at)| (hash.to_owned(), at)).collect(),
-            absent: if is_shallow {
-                CommitRelation::BeyondClone
-            } else {
-                CommitRelation::OtherBranch
-            },
-            parents: own.lines().map(parents).collect(),
+            commits: others
+                .chain(ancestors)
+                .map(|(hash, relation)| (hash.to_owned(), relation))
+                .collect(),
+            absent: if is_shallow { BeyondClone } else { OtherBranch },
+            parents: head_log.lines().map(parents).collect(),
             descendants: RefCell::default(),
         })
     }
 
     /// Gives every commit this standing.
     pub fn without_commits(absent: CommitRelation) -> Self {
-        Self {
-            commits: BTreeMap::new(),
-            absent,
-            parents: Vec::new(),
-            descendants: RefCell::default(),
-        }
+        let descendants = RefCell::default();
+        Self { commits: BTreeMap::new(), absent, parents: Vec::new(), descendants }
     }
 
-    pub fn standing(&self, suite_record: &SuiteRecord) -> CommitRelation {
-        match hash_of(suite_record) {
-            _ if suite_record.edits.is_some() => CommitRelation::Uncommitted,
-            None => CommitRelation::Unknown,
+    pub fn standing(&self, record: &SuiteRecord) -> CommitRelation {
+        match hash_of(record) {
+            _ if record.edits.is_some() => Uncommitted,
+            None => Unknown,
             Some(hash) => {
                 let next = self.commits.range::<String, _>(hash..).next();
-                next.filter(|(full, _)| full.starts_with(hash)).map_or(self.absent, |(_, at)| *at)
+                next.filter(|(full, _)| full.starts_with(hash))
+                    .map_or(self.absent, |(_, relation)| *relation)
             }
         }
     }
@@ -120,16 +108,12 @@ impl Ancestry {
     /// Whether the code at `later` may have all the changes of that at `earlier`.
     pub fn may_contain(&self, later: CommitRelation, earlier: CommitRelation) -> bool {
         match (later, earlier) {
-            (CommitRelation::Ancestor(later), CommitRelation::Ancestor(earlier))
-                if later < earlier =>
-            {
-                let mut known = self.descendants.borrow_mut();
-                known.entry(earlier).or_insert_with(|| self.descendants_of(earlier))[later]
+            (Ancestor(later), Ancestor(earlier)) if later < earlier => {
+                let mut cache = self.descendants.borrow_mut();
+                cache.entry(earlier).or_insert_with(|| self.descendants_of(earlier))[later]
             }
-            (CommitRelation::Ancestor(later), CommitRelation::Ancestor(earlier)) => {
-                later == earlier
-            }
-            (CommitRelation::BeyondClone, CommitRelation::Ancestor(_)) => false,
+            (Ancestor(later), Ancestor(earlier)) => later == earlier,
+            (BeyondClone, Ancestor(_)) => false,
             _ => true,
         }
     }
@@ -137,17 +121,17 @@ impl Ancestry {
     fn descendants_of(&self, start: usize) -> Vec<bool> {
         let mut descends = vec![false; start + 1];
         descends[start] = true;
-        for place in (0..start).rev() {
-            descends[place] =
-                self.parents[place].iter().any(|parent| descends.get(*parent) == Some(&true));
+        for position in (0..start).rev() {
+            descends[position] =
+                self.parents[position].iter().any(|parent| descends.get(*parent) == Some(&true));
         }
         descends
     }
 }
 
-fn hash_of(suite_record: &SuiteRecord) -> Option<&String> {
+fn hash_of(record: &SuiteRecord) -> Option<&String> {
     let is_hash = |commit: &&String| {
         commit.len() >= SHORTEST_HASH && commit.bytes().all(|byte| byte.is_ascii_hexdigit())
     };
-    suite_record.facts.get(harness_triage::model::COMMIT).filter(is_hash)
+    record.facts.get(harness_triage::model::COMMIT).filter(is_hash)
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use wildmatch::WildMatch;
 
-use super::edits::{Edit, Edits};
+use super::edits::{Edit, Edits, entries};
 use super::{Head, names_a_file};
 use crate::config::{Config, DEFAULT_LIST};
 use crate::git;
@@ -28,30 +28,18 @@ impl<'a> Checkout<'a> {
     }
 
     pub fn of(config: &'a Config) -> Result<Self> {
-        Self::find(config)?.ok_or_else(|| {
-            error!(
-                Git,
-                "git finds no commit in {}, and a stage's run is known by the files that it tested",
-                config.root.display()
-            )
-        })
-    }
-
-    fn git(&self, words: &[&str]) -> Result<String> {
-        git::output(&self.top, words)
-    }
-
-    fn config_file(&self) -> PathBuf {
-        self.config.root.join(self.config.file.file_name().unwrap_or_default())
+        let why = "a stage's run is known by the files that it tested";
+        let missing = || error!(Git, "git finds no commit in {}, and {why}", config.root.display());
+        Self::find(config)?.ok_or_else(missing)
     }
 
     /// Whether a file can change a result. The lists cannot, since a run is only judged by them.
     /// An ignored file can, if one of `links` that counts leads to it.
-    fn counts(&self, links: &[PathBuf]) -> impl Fn(&Path) -> bool + use<'_> {
+    fn affects_results(&self, links: &[PathBuf]) -> impl Fn(&Path) -> bool + use<'_> {
         let Config { known, suites, gate, .. } = self.config;
         let main = known.clone().or_else(|| std::path::absolute(DEFAULT_LIST).ok());
-        let own = suites.iter().filter_map(|suite| suite.known.clone());
-        let lists: Vec<_> = own.chain(main).collect();
+        let per_suite = suites.iter().filter_map(|suite| suite.known.clone());
+        let lists: Vec<_> = per_suite.chain(main).collect();
         let ignored: Vec<_> = gate.ignore.iter().map(|pattern| WildMatch::new(pattern)).collect();
         let is_ignored = move |name: &Path| {
             ignored.iter().any(|pattern| pattern.matches(&name.to_string_lossy()))
@@ -60,7 +48,7 @@ impl<'a> Checkout<'a> {
         let targets = links.flat_map(|link| self.top.join(link).canonicalize());
         // A link to the top, or above it, is a way to name the project and not a test's input.
         let targets: Vec<_> = targets.filter(|target| !self.top.starts_with(target)).collect();
-        let config = self.config_file();
+        let config = self.config.absolute_file();
         move |name| {
             let path = self.top.join(name);
             let is_linked = || targets.iter().any(|target| path.starts_with(target));
@@ -71,12 +59,16 @@ impl<'a> Checkout<'a> {
     /// The files that count, and are not as the commit has them.
     pub fn edits(&self) -> Result<Edits> {
         let mut edits = Edits::find(&self.top, &self.commit)?;
-        let (counts, Config { cache, steps, .. }) = (self.counts(&edits.links), self.config);
+        let (affects_results, Config { cache, steps, .. }) =
+            (self.affects_results(&edits.links), self.config);
         let artifacts = steps.iter().filter_map(|step| step.artifact.as_ref());
         let mut built: Vec<_> = artifacts.map(|path| self.config.resolve(path)).collect();
         built.extend(Some(cache.clone()).filter(|cache| !self.top.starts_with(cache)));
-        let is_built = |name: &Path| built.iter().any(|own| self.top.join(name).starts_with(own));
-        edits.files.retain(|name, edit| counts(name) && (edit.is_tracked || !is_built(name)));
+        let is_built =
+            |name: &Path| built.iter().any(|output| self.top.join(name).starts_with(output));
+        edits
+            .files
+            .retain(|name, edit| affects_results(name) && (edit.is_tracked || !is_built(name)));
         Ok(edits)
     }
 
@@ -89,7 +81,7 @@ impl<'a> Checkout<'a> {
         let Edits { files, links } = self.edits()?;
         let listing = git::bytes(git::command(&self.top), &["ls-tree", "-r", "-z", &self.commit])?;
         let mut tree = BTreeMap::new();
-        for entry in listing.split(|byte| *byte == 0) {
+        for entry in entries(&listing) {
             let mut fields = entry.splitn(2, |byte| *byte == b'\t');
             if let (Some(state), Some(name)) = (fields.next(), fields.next()) {
                 tree.insert(OsStr::from_bytes(name), String::from_utf8_lossy(state));
@@ -101,16 +93,16 @@ impl<'a> Checkout<'a> {
                 tree.insert(name.as_os_str(), state.into());
             }
         }
-        let counts = self.counts(&links);
-        let counted = tree.iter().filter(|(name, _)| counts(name.as_ref()));
-        let entries = counted.map(|(name, state)| format!("{state}\t{}", name.display()));
+        let affects_results = self.affects_results(&links);
+        let relevant = tree.iter().filter(|(name, _)| affects_results(name.as_ref()));
+        let lines = relevant.map(|(name, state)| format!("{state}\t{}", name.display()));
         // The config need not be tracked.
-        Ok(digest(entries.chain([self.config.text.clone()])))
+        Ok(digest(lines.chain([self.config.text.clone()])))
     }
 
     /// The commit at which this one left `base`'s history.
     pub fn fork_point(&self, base: &str) -> Result<String> {
-        self.git(&["merge-base", "--end-of-options", base, "HEAD"]).map_err(|_| {
+        git::output(&self.top, &["merge-base", "--end-of-options", base, "HEAD"]).map_err(|_| {
             error!(
                 Git,
                 "this checkout lacks the history that it shares with {base}, which shows what \
@@ -121,11 +113,11 @@ impl<'a> Checkout<'a> {
 
     /// False if `revision` is none, and true if git cannot compare the two.
     pub fn has_other_config_than(&self, revision: &str) -> bool {
-        let (file, tree) = (self.config_file(), format!("{revision}^{{tree}}"));
-        let words =
+        let (file, tree) = (self.config.absolute_file(), format!("{revision}^{{tree}}"));
+        let args =
             ["diff", "--name-only", "--end-of-options", revision, "--", &file.to_string_lossy()];
         !names_a_file(revision)
-            && self.git(&["rev-parse", "--verify", "--end-of-options", &tree]).is_ok()
-            && !self.git(&words).is_ok_and(|names| names.is_empty())
+            && git::output(&self.top, &["rev-parse", "--verify", "--end-of-options", &tree]).is_ok()
+            && !git::output(&self.top, &args).is_ok_and(|names| names.is_empty())
     }
 }

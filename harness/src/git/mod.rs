@@ -7,8 +7,7 @@ pub mod edits;
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
-use std::sync::mpsc;
+use std::process::Output;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -18,9 +17,9 @@ use crate::supervisor::cancel;
 use harness_triage::error::Result;
 
 /// A large checkout on a shared file system takes minutes.
-const LIMIT: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 /// A run that is being stopped still asks what it has tested.
-const LIMIT_WHEN_CANCELLED: Duration = Duration::from_secs(5);
+const TIMEOUT_WHEN_CANCELLED: Duration = Duration::from_secs(5);
 
 pub struct Head {
     /// The top folder of the checkout.
@@ -51,50 +50,44 @@ pub fn find_root(dir: &Path) -> Option<PathBuf> {
     let ceilings = std::env::var_os("GIT_CEILING_DIRECTORIES").unwrap_or_default();
     let ceilings: Vec<_> =
         std::env::split_paths(&ceilings).flat_map(std::fs::canonicalize).collect();
-    let device = |path: &Path| path.metadata().ok().map(|about| about.dev());
+    let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
     let crosses_mounts = std::env::var("GIT_DISCOVERY_ACROSS_FILESYSTEM")
         .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
-    let is_searched = |above: &&Path| {
-        *above == dir
-            || !ceilings.iter().any(|ceiling| ceiling == above)
-                && (crosses_mounts || device(above) == device(&dir))
+    let is_searched = |ancestor: &&Path| {
+        *ancestor == dir
+            || !ceilings.iter().any(|ceiling| ceiling == ancestor)
+                && (crosses_mounts || device(ancestor) == device(&dir))
     };
-    let is_marked = |above: &&Path| {
-        let mark = above.join(".git");
-        mark.exists() && !mark.read_dir().is_ok_and(|mut all| all.next().is_none())
+    let has_git_dir = |ancestor: &&Path| {
+        let git_dir = ancestor.join(".git");
+        git_dir.exists() && !git_dir.read_dir().is_ok_and(|mut entries| entries.next().is_none())
     };
-    dir.ancestors().take_while(is_searched).find(is_marked).map(Path::to_owned)
+    dir.ancestors().take_while(is_searched).find(has_git_dir).map(Path::to_owned)
 }
 
-/// What `git WORDS` prints in `checkout`, without the last line end.
-pub fn output(checkout: &Path, words: &[&str]) -> Result<String> {
-    text(command(checkout), words)
+/// The text that `git ARGS` prints in `dir`, without the final newline.
+pub fn output(dir: &Path, args: &[&str]) -> Result<String> {
+    text(command(dir), args)
 }
 
-/// What `git` prints with these words, without the last line end.
-pub fn text(git: Command, words: &[impl AsRef<OsStr>]) -> Result<String> {
-    Ok(String::from_utf8_lossy(&bytes(git, words)?).trim_end().to_owned())
+/// Where git runs.
+#[derive(Clone, Copy)]
+pub struct Git<'a> {
+    dir: &'a Path,
+    is_submodule: bool,
 }
 
-pub fn command(checkout: &Path) -> Command {
-    let mut git = Command::new("git");
-    git.current_dir(checkout).env("GIT_OPTIONAL_LOCKS", "0");
-    git
+pub fn command(dir: &Path) -> Git<'_> {
+    Git { dir, is_submodule: false }
 }
 
-/// As git enters a submodule itself: without a hook's variables, and trusted with its parent.
-pub fn command_in_submodule(dir: &Path) -> Command {
-    let mut git = command(dir);
-    for name in ["GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"] {
-        git.env_remove(name);
-    }
-    git.env("GIT_DIR", ".git");
-    git
+fn text(git: Git, args: &[impl AsRef<OsStr>]) -> Result<String> {
+    Ok(String::from_utf8_lossy(&bytes(git, args)?).trim_end().to_owned())
 }
 
-/// What `git` prints with these words.
-pub fn bytes(mut git: Command, words: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
-    let why = match finish(git.args(words)) {
+/// The standard output of `git ARGS`. An error quotes git's own message.
+pub fn bytes(git: Git, args: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
+    let why = match run(git, args) {
         Ok(Output { status, stdout, .. }) if status.success() => return Ok(stdout),
         Ok(Output { status, stderr, .. }) if stderr.is_empty() => status.to_string(),
         Ok(Output { stderr, .. }) => {
@@ -102,28 +95,33 @@ pub fn bytes(mut git: Command, words: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
         }
         Err(error) => format!("could not run git: {error}"),
     };
-    let mut words = words.iter().map(|word| word.as_ref().to_string_lossy());
-    let action =
-        words.find(|word| !word.starts_with('-') && !word.contains('=')).unwrap_or_default();
-    let dir = display_path(git.get_current_dir().unwrap_or(Path::new(".")));
-    Err(error!(Git, "`git {action}` fails in {dir}: {why}"))
+    let mut args = args.iter().map(|arg| arg.as_ref().to_string_lossy());
+    let action = args.find(|arg| !arg.starts_with('-') && !arg.contains('=')).unwrap_or_default();
+    Err(error!(Git, "`git {action}` fails in {}: {why}", display_path(git.dir)))
 }
 
-fn finish(git: &mut Command) -> std::io::Result<Output> {
-    let child = git.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let (pid, started, (sender, ended)) =
-        (Pid::from_child(&child), Instant::now(), mpsc::channel());
-    std::thread::Builder::new().spawn(move || sender.send(child.wait_with_output()))?;
-    while started.elapsed() < cancel::reason().map_or(LIMIT, |_| LIMIT_WHEN_CANCELLED) {
-        if let Ok(output) = ended.recv_timeout(Duration::from_millis(100)) {
-            return output;
+fn run(Git { dir, is_submodule }: Git, args: &[impl AsRef<OsStr>]) -> std::io::Result<Output> {
+    let mut git = duct::cmd("git", args).dir(dir).env("GIT_OPTIONAL_LOCKS", "0");
+    if is_submodule {
+        // As git enters a submodule: without a hook's variables, and trusted like its parent.
+        for name in ["GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"] {
+            git = git.env_remove(name);
+        }
+        git = git.env("GIT_DIR", ".git");
+    }
+    let child = git.stdin_null().stdout_capture().stderr_capture().unchecked().start()?;
+    let started = Instant::now();
+    while started.elapsed() < cancel::reason().map_or(TIMEOUT, |_| TIMEOUT_WHEN_CANCELLED) {
+        if child.wait_timeout(Duration::from_millis(100))?.is_some() {
+            return child.into_output();
         }
     }
-    let _ = kill_process(pid, Signal::TERM);
+    // duct would send SIGKILL, after which git cannot remove its lock files.
+    let _ = Pid::from_raw(child.pids()[0] as i32).map(|pid| kill_process(pid, Signal::TERM));
     Err(std::io::ErrorKind::TimedOut.into())
 }
 
 /// Whether `--against` means a file by `old`.
 pub fn names_a_file(old: &str) -> bool {
-    Path::new(old).metadata().is_ok_and(|about| !about.is_dir())
+    Path::new(old).metadata().is_ok_and(|metadata| !metadata.is_dir())
 }

@@ -68,19 +68,19 @@ impl Attempt<'_> {
     /// Runs a command that is this test alone.
     pub fn run(&self, command: Command) -> Result<(Process<LogChecks>, ExitOutcome)> {
         let mut process = self.start(command, self.log_checks())?;
-        let ending = process.wait(self.settings.limit)?;
-        Ok((process, ending))
+        let exit = process.wait(self.settings.limit)?;
+        Ok((process, exit))
     }
 
     /// The outcome of a test whose process ended before it gave a result.
-    pub fn cut_off(&self, ending: &ExitOutcome, process: &Process<impl Watcher>) -> Outcome {
-        let (kind, message) = match ending {
+    pub fn cut_off(&self, exit: &ExitOutcome, process: &Process<impl Watcher>) -> Outcome {
+        let (kind, message) = match exit {
             ExitOutcome::TimedOut => {
                 let limit = humantime::format_duration(self.settings.limit);
                 (Kind::Timeout, process.findings.added_to(&format!("timed out after {limit}")))
             }
-            ExitOutcome::NotStarted(_) => (Kind::NotStarted, format!("the process {ending}")),
-            _ => (Kind::Crash, format!("the process {ending} without a result")),
+            ExitOutcome::NotStarted(_) => (Kind::NotStarted, format!("the process {exit}")),
+            _ => (Kind::Crash, format!("the process {exit} without a result")),
         };
         Outcome::Failed(Failure::new(kind, message, process.account()))
     }
@@ -93,12 +93,9 @@ impl Attempt<'_> {
     ) -> TestResult {
         let mut result =
             TestResult { outcome, seconds: process.seconds(), output_bytes: process.log.bytes };
-        if !result.outcome.is_failure() && !self.settings.may_leave_processes {
-            process
-                .leftovers
-                .first()
-                .into_iter()
-                .for_each(|first| result.absorb(left_behind(first)));
+        let must_clean_up = !result.outcome.is_failure() && !self.settings.may_leave_processes;
+        if must_clean_up && let Some(leftover) = process.leftovers.first() {
+            result.absorb(left_behind(leftover));
         }
         process.watcher.as_mut().apply(result)
     }

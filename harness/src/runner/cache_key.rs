@@ -1,11 +1,14 @@
 //! Says what a set-up step's result was made from, so that no run takes another's for its own.
 
 use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use globset::{GlobBuilder, GlobSetBuilder};
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use wildmatch::WildMatch;
+use walkdir::{DirEntry, WalkDir};
 
 use super::environment::Environment;
 use crate::config::{Config, Step};
@@ -14,9 +17,8 @@ use harness_triage::error::{At, Result};
 use harness_triage::text::digest;
 
 const FILE: &str = ".harness-stamp";
-const AT_ANY_DEPTH: &str = "**/";
 /// Files that refer to a source folder, such as CMake's cache or a `.pth`, are smaller.
-const LARGEST_SEARCHED: u64 = 1 << 20;
+const MAX_SEARCHED_BYTES: u64 = 1 << 20;
 
 /// It is kept in the step's folder.
 #[derive(Serialize, Deserialize)]
@@ -51,28 +53,28 @@ impl CacheKey {
 
 /// A hash of the step's commands and of the files in its `cache_on`.
 pub fn inputs(step: &Step, environment: &Environment, cache: &Path) -> Result<String> {
-    let commands: Vec<Vec<_>> = step
-        .run
-        .iter()
-        .map(|words| words.iter().map(|word| environment.expand(word)).collect())
-        .collect();
+    let commands: Vec<_> = step.run.iter().map(|words| environment.expand_all(words)).collect();
     let mut parts = vec![format!("{commands:?} {}", step.cache_on.is_some())];
+    let mut patterns_by_dir: IndexMap<_, Vec<_>> = IndexMap::new();
     for input in step.cache_on.iter().flatten() {
         let input = environment.expand(&input.to_string_lossy());
-        let Some((top, name)) = input.split_once(AT_ANY_DEPTH) else {
-            parts.push(content(&environment.dir.join(input))?);
-            continue;
-        };
-        if name.contains('/') {
-            return Err(format!("only a file's name can follow {AT_ANY_DEPTH}"))
-                .at(Path::new(&input));
+        match input.split_once("**/") {
+            None => parts.push(hash_file(&environment.dir.join(input))?),
+            Some((_, name)) if name.contains('/') => {
+                bail!(InvalidData, "{input}: only a file's name can follow **/")
+            }
+            Some((dir, name)) => {
+                patterns_by_dir.entry(dir.to_owned()).or_default().push(name.to_owned())
+            }
         }
-        parts.push(files_named(&[name], &environment.dir.join(top), cache)?);
+    }
+    for (dir, patterns) in patterns_by_dir {
+        parts.push(hash_matching_files(&patterns, &environment.dir.join(dir), cache)?);
     }
     Ok(digest(parts))
 }
 
-pub fn content(file: &Path) -> Result<String> {
+pub fn hash_file(file: &Path) -> Result<String> {
     let mut hash = Sha256::new();
     File::open(file).and_then(|mut file| std::io::copy(&mut file, &mut hash)).at(file)?;
     Ok(format!("{:x}", hash.finalize()))
@@ -84,42 +86,44 @@ pub fn cmake_files(dir: &Path, cache: &Path) -> Option<String> {
     let source =
         settings.lines().find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="));
     let source = source.map(Path::new).filter(|source| !source.starts_with(dir))?;
-    files_named(&["CMakeLists.txt", "*.cmake"], source, cache).ok()
+    hash_matching_files(&["CMakeLists.txt", "*.cmake"], source, cache).ok()
 }
 
 /// Whether a file or link in `dir` may lead back to the config's checkout.
 pub fn refers_to_checkout(dir: &Path, config: &Config) -> bool {
     let top = crate::git::find_root(&config.root).unwrap_or(config.root.clone());
     let name = memchr::memmem::Finder::new(top.as_os_str().as_encoded_bytes());
-    let refers = |entry: walkdir::DirEntry| match entry.metadata() {
-        Ok(about) if about.is_symlink() => {
+    let refers = |entry: DirEntry| match entry.metadata() {
+        Ok(metadata) if metadata.is_symlink() => {
             entry.path().canonicalize().is_ok_and(|target| target.starts_with(&top))
         }
-        Ok(about) if about.is_file() && about.len() <= LARGEST_SEARCHED => {
+        Ok(metadata) if metadata.is_file() && metadata.len() <= MAX_SEARCHED_BYTES => {
             std::fs::read(entry.path()).is_ok_and(|bytes| name.find(&bytes).is_some())
         }
         _ => false,
     };
-    dir.starts_with(&top) || walkdir::WalkDir::new(dir).into_iter().flatten().any(refers)
+    dir.starts_with(&top) || WalkDir::new(dir).into_iter().flatten().any(refers)
 }
 
-/// A hash of them, outside the folders that tools fill, whose files would change with each build.
-fn files_named(names: &[&str], top: &Path, cache: &Path) -> Result<String> {
-    let names: Vec<_> = names.iter().map(|name| WildMatch::new(name)).collect();
-    let is_left_out = |dir: &walkdir::DirEntry| {
-        dir.file_name().as_encoded_bytes().starts_with(b".")
-            || dir.path() == cache
-            || is_generated(dir.path())
+/// Hashes the files under `top` whose names match one of `patterns`, in one walk. It skips
+/// generated directories, which change with each build, and unreadable ones, as a build would.
+fn hash_matching_files(patterns: &[impl AsRef<str>], top: &Path, cache: &Path) -> Result<String> {
+    let mut globs = GlobSetBuilder::new();
+    for pattern in patterns {
+        // As elsewhere in the config, only `*` and `?` are wildcards.
+        let glob = globset::escape(pattern.as_ref()).replace("[*]", "*").replace("[?]", "?");
+        globs.add(GlobBuilder::new(&glob).backslash_escape(false).build().at(top)?);
+    }
+    let globs = globs.build().at(top)?;
+    let is_skipped = |entry: &DirEntry| {
+        let (path, is_hidden) = (entry.path(), entry.file_name().as_bytes().starts_with(b"."));
+        entry.file_type().is_dir() && (is_hidden || path == cache || is_generated(path))
     };
     std::fs::read_dir(top).at(top)?;
-    let entries = walkdir::WalkDir::new(top).min_depth(1).sort_by_file_name().into_iter();
-    // A build cannot read a folder that this cannot.
-    let own =
-        entries.filter_entry(|entry| !(entry.file_type().is_dir() && is_left_out(entry))).flatten();
-    let named = own.filter(|entry| {
-        names.iter().any(|name| name.matches(&entry.file_name().to_string_lossy()))
-    });
-    let describe = |file: PathBuf| Ok(format!("{:?} {}", file.strip_prefix(top), content(&file)?));
-    let files = named.map(walkdir::DirEntry::into_path).filter(|path| path.is_file());
-    files.map(describe).collect::<Result<Vec<_>>>().map(digest)
+    let walk = WalkDir::new(top).min_depth(1).sort_by_file_name().into_iter();
+    let entries = walk.filter_entry(|entry| !is_skipped(entry)).flatten();
+    let files = entries.filter(|entry| globs.is_match(entry.file_name()) && entry.path().is_file());
+    let describe =
+        |file: PathBuf| Ok(format!("{:?} {}", file.strip_prefix(top), hash_file(&file)?));
+    files.map(DirEntry::into_path).map(describe).collect::<Result<Vec<_>>>().map(digest)
 }

@@ -45,13 +45,12 @@ impl Context<'_> {
     }
 
     /// Notes that these, and no others, are to run.
-    pub fn settle_on(&mut self, variants: &[Variant]) {
+    pub fn set_variants(&mut self, variants: &[Variant]) {
         let runs = |written: &Variant| {
-            let mut own =
-                variants.iter().filter(|variant| variant.suite.name() == written.suite.name());
-            own.any(|variant| {
-                written.values.iter().all(|(name, value)| variant.values[name] == *value)
-            })
+            let mut same_suite =
+                variants.iter().filter(|run| run.suite.name() == written.suite.name());
+            same_suite
+                .any(|run| written.values.iter().all(|(name, value)| run.values[name] == *value))
         };
         let partial = self.config.suites.iter().filter(|suite| !suite.variants().iter().all(runs));
         self.partial_suites = partial.map(|suite| suite.name().to_owned()).collect();
@@ -69,13 +68,9 @@ impl Context<'_> {
     /// It is asked before set-up, so facts that take a command play no part.
     pub fn hardware_for(&self, variant: &Variant) -> Result<usize, GpuUnavailable> {
         let mut facts = self.node.facts.clone();
-        facts.extend(
-            variant
-                .written_facts()
-                .into_iter()
-                .chain(self.request.facts.clone())
-                .chain(variant.values.clone()),
-        );
+        facts.extend(variant.written_facts());
+        facts.extend(self.request.facts.clone());
+        facts.extend(variant.values.clone());
         let granted = self.node.grant(Settings::of(variant.suite, &facts, None).gpus)?;
         // Every suite is shown the virtual GPUs, so they must exist.
         self.node.grant(self.request.selection.virtual_gpus.map(|_| Gpus::All)).and(Ok(granted))
@@ -85,15 +80,13 @@ impl Context<'_> {
     pub fn leave_out(&mut self, variants: &mut Vec<Variant>) -> Vec<LeftOut> {
         let mut left_out = Vec::new();
         variants.retain(|variant| match self.hardware_for(variant) {
-            Err(GpuUnavailable { reason, is_unhealthy: false })
-                if self.is_optional(variant.suite) =>
-            {
-                left_out.push(LeftOut { suite: variant.label.clone(), reason });
+            Err(missing) if !missing.is_unhealthy && self.is_optional(variant.suite) => {
+                left_out.push(LeftOut { suite: variant.label.clone(), reason: missing.reason });
                 false
             }
             _ => true,
         });
-        self.settle_on(variants);
+        self.set_variants(variants);
         left_out
     }
 }

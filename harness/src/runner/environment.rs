@@ -37,21 +37,24 @@ impl Environment {
         if !word.contains('{') {
             return word.to_owned();
         }
-        let value = |found: &Captures| {
-            self.placeholders
-                .get(&found[1])
-                .map_or(found[0].to_owned(), |path| path.display().to_string())
+        let value = |found: &Captures| match self.placeholders.get(&found[1]) {
+            Some(path) => path.display().to_string(),
+            None => found[0].to_owned(),
         };
         PLACEHOLDER.replace_all(word, value).into_owned()
+    }
+
+    pub fn expand_all(&self, words: &[String]) -> Vec<String> {
+        words.iter().map(|word| self.expand(word)).collect()
     }
 
     /// The variables have been expanded already, so it is put into them too.
     pub fn add_late_placeholder(&mut self, name: &str, value: &Path) {
         self.placeholders.insert(name.to_owned(), value.to_owned());
-        let (mark, value) = (format!("{{{name}}}"), value.to_string_lossy());
+        let (placeholder, value) = (format!("{{{name}}}"), value.to_string_lossy());
         for variable in self.variables.values_mut() {
             if let Some(text) = variable.to_str() {
-                *variable = text.replace(&mark, &value).into();
+                *variable = text.replace(&placeholder, &value).into();
             }
         }
     }
@@ -98,7 +101,7 @@ impl Environment {
             bail!(Runner, "{} is not a folder", self.dir.display());
         }
         let mut command = self.program(Path::new(&self.expand(program)));
-        command.args(arguments.iter().map(|word| self.expand(word)));
+        command.args(self.expand_all(arguments));
         Ok(command)
     }
 }

@@ -12,7 +12,7 @@ use harness_triage::secrets;
 
 enum Destination {
     /// Until it is known that they belong in a record.
-    Held(Vec<Event>),
+    Buffer(Vec<Event>),
     Record(Writer),
 }
 
@@ -23,19 +23,19 @@ pub struct EventSink {
 
 impl EventSink {
     pub fn new() -> Self {
-        Self { destination: Mutex::new(Destination::Held(Vec::new())), progress: Progress::new() }
+        Self { destination: Mutex::new(Destination::Buffer(Vec::new())), progress: Progress::new() }
     }
 
     /// Writes `first`, then what was held, and from now on each event at once.
     pub fn open(&self, record: Writer, first: Event) {
-        let held = self.take_held();
+        let buffered = self.take_buffered();
         *self.destination.locked() = Destination::Record(record);
-        std::iter::once(first).chain(held).for_each(|event| self.write(event));
+        std::iter::once(first).chain(buffered).for_each(|event| self.write(event));
     }
 
-    pub fn take_held(&self) -> Vec<Event> {
+    pub fn take_buffered(&self) -> Vec<Event> {
         match &mut *self.destination.locked() {
-            Destination::Held(events) => std::mem::take(events),
+            Destination::Buffer(events) => std::mem::take(events),
             Destination::Record(_) => Vec::new(),
         }
     }
@@ -43,17 +43,15 @@ impl EventSink {
     /// A run that cannot be recorded stops.
     pub fn write(&self, event: Event) {
         let line = serde_json::to_vec(&event).expect("events have only text keys");
-        let event = match secrets::hide_in_json(&line) {
-            Cow::Borrowed(_) => event,
-            Cow::Owned(masked) => match serde_json::from_slice(&masked) {
-                Ok(event) => event,
-                Err(_) => {
-                    return cancel::request("a secret is among the record's own words".into());
-                }
-            },
+        let masked = match secrets::hide_in_json(&line) {
+            Cow::Borrowed(_) => Ok(event),
+            Cow::Owned(masked) => serde_json::from_slice(&masked),
+        };
+        let Ok(event) = masked else {
+            return cancel::request("a secret is among the record's own words".into());
         };
         match &mut *self.destination.locked() {
-            Destination::Held(events) => events.push(event),
+            Destination::Buffer(events) => events.push(event),
             Destination::Record(record) => {
                 record.write(&event).unwrap_or_else(|error| cancel::request(error.to_string()))
             }

@@ -1,5 +1,6 @@
 //! Keeps an unhealthy GPU from looking like a regression.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use super::Context;
@@ -40,16 +41,14 @@ impl<'a> Health<'a> {
         let (mut unhealthy, reasons): (Vec<_>, Vec<_>) =
             node.unhealthy_among(gpus)?.into_iter().unzip();
         if node.is_virtual() && !unhealthy.is_empty() {
-            unhealthy = Vec::from_iter(0..node.places(*jobs));
+            unhealthy = Vec::from_iter(0..node.schedulable_gpus(*jobs));
         }
         unhealthy.iter().for_each(|gpu| self.schedule.retire(*gpu));
         reasons.iter().for_each(|why| sink.transient_problem(None, GapKind::UnhealthyGpu.gap(why)));
         self.suspects.locked().retain_mut(|suspect| {
             if unhealthy.iter().any(|gpu| suspect.gpus.contains(gpu)) {
-                sink.write(Event::Void {
-                    suite: suspect.suite.clone(),
-                    tests: vec![suspect.id.clone()],
-                });
+                let (suite, tests) = (suspect.suite.clone(), vec![suspect.id.clone()]);
+                sink.write(Event::Void { suite, tests });
                 return false;
             }
             suspect.gpus.retain(|gpu| !gpus.contains(gpu));
@@ -60,10 +59,8 @@ impl<'a> Health<'a> {
 
     /// For the end of the run: a GPU can fail tests without crashing them.
     pub fn check_suspects(&self) -> Result<bool> {
-        let mut gpus: Vec<_> =
-            self.suspects.locked().iter().flat_map(|suspect| suspect.gpus.clone()).collect();
-        gpus.sort_unstable();
-        gpus.dedup();
-        self.check(&gpus)
+        let gpus =
+            BTreeSet::from_iter(self.suspects.locked().iter().flat_map(|test| test.gpus.clone()));
+        self.check(&Vec::from_iter(gpus))
     }
 }

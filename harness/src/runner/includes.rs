@@ -3,7 +3,7 @@
 use super::adapters::pytest::module_may_match;
 use super::context::Context;
 use super::plan::SuitePlan;
-use super::selection::Selected;
+use super::selection::{Selected, matches_any_test};
 use crate::config::TestPattern;
 use harness_triage::model::{GapKind, TestId};
 
@@ -12,7 +12,7 @@ use harness_triage::model::{GapKind, TestId};
 pub fn check(
     context: &Context,
     selected: &Selected,
-    parts: &[SuitePlan],
+    plans: &[SuitePlan],
     skipped_modules: impl FnOnce() -> Vec<(String, TestId)>,
 ) {
     if context.request.selection.is_narrowed() {
@@ -20,33 +20,29 @@ pub fn check(
     }
     let skipped_modules = std::cell::LazyCell::new(skipped_modules);
     for suite in context.config.suites.iter().filter(|suite| context.has_all_variants(suite)) {
-        let own: Vec<_> =
-            parts.iter().filter(|part| part.session.suite.name() == suite.name()).collect();
+        let listed: Vec<_> =
+            plans.iter().filter(|plan| plan.session.suite.name() == suite.name()).collect();
         let planned =
             selected.variants.iter().filter(|variant| variant.suite.name() == suite.name());
         // One that could not be listed has a gap already.
-        if own.is_empty() || own.len() < planned.count() {
+        if listed.is_empty() || listed.len() < planned.count() {
             continue;
         }
-        let may_match = |pattern: &TestPattern, part: &SuitePlan| {
-            let label = &part.session.variant.label;
-            let skipped = || skipped_modules.iter().filter(|(own, _)| own == label);
-            part.listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
-                || part.listing.unselected.iter().any(|id| pattern.matches(id, &[]))
-                || skipped().any(|(_, module)| module_may_match(pattern, module, &part.session))
+        let may_match = |pattern: &TestPattern, plan: &SuitePlan| {
+            let label = &plan.session.variant.label;
+            let skipped = || skipped_modules.iter().filter(|(suite, _)| suite == label);
+            matches_any_test(pattern, &plan.listing)
+                || skipped().any(|(_, module)| module_may_match(pattern, module, &plan.session))
         };
         let scope = suite.scope.get(&selected.scope);
         for pattern in scope.iter().flat_map(|scope| scope.include.iter().flatten()) {
-            if !own.iter().any(|part| may_match(pattern, part)) {
+            if !listed.iter().any(|plan| may_match(pattern, plan)) {
                 let text = format!(
                     "the scope {} includes {:?}, which matches no test; mend the pattern, or move it \
                      to `include_if_present` if only some machines have its tests",
                     selected.scope, pattern.text
                 );
-                context.sink.transient_problem(
-                    Some(&own[0].session.variant.label),
-                    GapKind::Config.gap(text),
-                );
+                listed[0].session.transient_problem(GapKind::Config.gap(text));
             }
         }
     }

@@ -7,8 +7,8 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
+use super::cache_key::hash_file;
 use super::preload::{self, variables};
 use super::session::Session;
 use crate::supervisor::{THIS_PROGRAM, probe};
@@ -18,7 +18,7 @@ use harness_triage::model::{Facts, LIBRARY_FILE};
 /// The hidden command that runs [`identify`].
 pub const COMMAND: &str = "library-probe";
 /// The first NCCL that lets ranks share a GPU.
-const SHARES_A_GPU: [c_int; 2] = [2, 30];
+const MIN_VERSION_TO_SHARE_GPU: [c_int; 2] = [2, 30];
 
 #[derive(Serialize, Deserialize)]
 pub struct Identity {
@@ -33,7 +33,7 @@ pub struct Library {
     /// A path to it that `LD_PRELOAD` can hold.
     preloaded: PathBuf,
     /// In the run folder, so that a resumed run keeps what its first part saw.
-    uses: PathBuf,
+    usage_dir: PathBuf,
 }
 
 /// Loads the file, so it belongs in a process of its own.
@@ -64,37 +64,38 @@ pub fn identify(file: &Path) -> probe::Reply<Identity> {
 }
 
 impl Library {
-    /// Gives its facts too. The notes of its uses go to the run's folder `notes`.
-    pub fn open(session: &Session, path: &Path, notes: &str) -> Result<(Self, Facts)> {
+    /// Gives its facts too. The notes of its uses go to the run's folder `usage_dir_name`.
+    pub fn open(session: &Session, path: &Path, usage_dir_name: &str) -> Result<(Self, Facts)> {
         let (context, file) = (session.context, path.canonicalize().at(path)?);
         let mut probe = session.environment.program(Path::new(THIS_PROGRAM));
         probe.arg(COMMAND).arg(&file).current_dir(&context.config.root);
-        let output = session
-            .output_of(probe, "library")
-            .map_err(|why| format!("loading this library failed: {why}"))
-            .at(&file)?;
+        let failed = |why| error!(InvalidData, "loading this library failed: {why}").caused_by(why);
+        let output = session.output_of(probe, "library").map_err(failed).at(&file)?;
         let found: probe::Reply<Identity> = probe::read(&output).at(&file)?;
-        let Identity { name, version } =
-            found.map_err(|why| format!("this is no usable NCCL or RCCL: {why}")).at(&file)?;
+        let unusable = |why| error!(InvalidData, "this is no usable NCCL or RCCL: {why}");
+        let Identity { name, version } = found.map_err(unusable).at(&file)?;
         let dotted = version.map(|part| part.to_string()).join(".");
-        if context.node.is_virtual() && name == "nccl" && version[..2] < SHARES_A_GPU[..] {
-            let why = format!("this is NCCL {dotted}, and virtual GPUs need 2.30 or later");
-            return Err(why).at(&file);
+        if context.node.is_virtual()
+            && name == "nccl"
+            && version[..2] < MIN_VERSION_TO_SHARE_GPU[..]
+        {
+            let file = file.display();
+            bail!(
+                InvalidData,
+                "{file}: this is NCCL {dotted}, and virtual GPUs need 2.30 or later"
+            );
         }
-
-        let (mut hash, mut content) = (Sha256::new(), std::fs::File::open(&file).at(&file)?);
-        let modified = content.metadata().and_then(|about| about.modified()).at(&file)?;
-        std::io::copy(&mut content, &mut hash).at(&file)?;
+        let modified = file.metadata().and_then(|metadata| metadata.modified()).at(&file)?;
         let facts = Facts::from([
             ("library".into(), name),
             ("library_version".into(), dotted),
             (LIBRARY_FILE.into(), file.display().to_string()),
-            ("library_sha256".into(), format!("{:x}", hash.finalize())),
+            ("library_sha256".into(), hash_file(&file)?),
         ]);
-        let uses = context.dir.join(notes).join(session.variant.file_name());
-        std::fs::create_dir_all(&uses).at(&uses)?;
+        let usage_dir = context.dir.join(usage_dir_name).join(session.variant.file_name());
+        std::fs::create_dir_all(&usage_dir).at(&usage_dir)?;
         let preloaded = context.scratch.name_for_loader(&file)?;
-        Ok((Self { file, modified, preloaded, uses }, facts))
+        Ok((Self { file, modified, preloaded, usage_dir }, facts))
     }
 
     pub fn file(&self) -> &Path {
@@ -104,27 +105,26 @@ impl Library {
     pub fn give_to(&self, command: &mut Command) {
         preload::put_first(command, &self.preloaded);
         preload::set_variable(command, variables::LIBRARY, &self.preloaded);
-        preload::set_variable(command, variables::USES, &self.uses);
+        preload::set_variable(command, variables::USES, &self.usage_dir);
     }
 
     /// After the tests: fails if they used another file, and says whether they used this one.
     pub fn verify(&self) -> Result<bool> {
-        let (mut used, own) = (Vec::new(), self.file.display());
-        for note in self.uses.read_dir().at(&self.uses)? {
-            let path = note.and_then(|note| std::fs::read(note.path())).at(&self.uses)?;
+        let (mut used, file) = (Vec::new(), self.file.display());
+        for entry in self.usage_dir.read_dir().at(&self.usage_dir)? {
+            let path = entry.and_then(|entry| std::fs::read(entry.path())).at(&self.usage_dir)?;
             used.push(PathBuf::from(OsStr::from_bytes(&path)));
         }
         used.sort();
+        let modified = self.file.metadata().and_then(|metadata| metadata.modified()).ok();
         match used.iter().find(|path| **path != self.file) {
             // A process that was killed as it wrote leaves an empty note.
             Some(path) if path.as_os_str().is_empty() => {
-                Err(error!(Library, "a test used a library that may not be {own}"))
+                Err(error!(Library, "a test used a library that may not be {file}"))
             }
-            Some(path) => Err(error!(Library, "tests used {} in place of {own}", path.display())),
-            None if self.file.metadata().and_then(|about| about.modified()).ok()
-                != Some(self.modified) =>
-            {
-                Err(error!(Library, "{own} changed during the run"))
+            Some(path) => Err(error!(Library, "tests used {} in place of {file}", path.display())),
+            None if modified != Some(self.modified) => {
+                bail!(Library, "{file} changed during the run")
             }
             None => Ok(!used.is_empty()),
         }

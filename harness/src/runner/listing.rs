@@ -8,7 +8,7 @@ use crate::store::record::Event;
 use harness_triage::model::{GapKind, Gaps, LeftOut, TestId};
 
 /// Serialised, it is the output of `--format json`.
-#[derive(Serialize, JsonSchema)]
+#[derive(Default, Serialize, JsonSchema)]
 #[schemars(title = "List of tests")]
 pub struct TestList {
     pub version: u32,
@@ -37,19 +37,11 @@ pub struct SelectedTest {
 
 impl TestList {
     pub(super) fn new(plan: &RunPlan, left_out: Vec<LeftOut>, events: Vec<Event>) -> Self {
-        let mut list = Self {
-            version: 1,
-            tests: Vec::new(),
-            left_out,
-            warnings: Vec::new(),
-            gaps: Gaps::default(),
-        };
-        for part in &plan.parts {
-            let (context, variant) = (part.session.context, part.session.variant);
-            for (test, _) in
-                part.listing.tests.iter().zip(&part.chosen).filter(|(_, is_chosen)| **is_chosen)
-            {
-                let settings = part.session.settings(Some(test));
+        let mut list = Self { version: 1, left_out, ..Self::default() };
+        for suite in &plan.suites {
+            let (context, variant) = (suite.session.context, suite.session.variant);
+            for test in suite.chosen_tests() {
+                let settings = suite.session.settings(Some(test));
                 let ids =
                     if test.ids().is_empty() { std::slice::from_ref(&test.id) } else { test.ids() };
                 list.tests.extend(ids.iter().map(|id| SelectedTest {

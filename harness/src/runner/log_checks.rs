@@ -9,9 +9,9 @@ use crate::supervisor::Watcher;
 use harness_triage::model::{Failure, Kind, Outcome, TestResult};
 use harness_triage::text::{plain, shortened};
 
-const USUAL_BUDGET: ByteSize = ByteSize::mib(512);
+const DEFAULT_MAX_BYTES: ByteSize = ByteSize::mib(512);
 /// A longer line is searched in pieces, which overlap.
-const LONGEST_LINE: usize = 1 << 20;
+const MAX_LINE_BYTES: usize = 1 << 20;
 const OVERLAP: usize = 1 << 14;
 
 #[derive(Default)]
@@ -19,21 +19,20 @@ pub struct LogChecks {
     /// Those that are not yet found.
     required: Vec<LinePattern>,
     forbidden: Vec<LinePattern>,
-    budget: Option<u64>,
-    most_bytes: Option<ByteSize>,
+    max_lines: Option<u64>,
+    max_bytes: Option<ByteSize>,
     lines: u64,
     is_inside_line: bool,
     unsearched: Vec<u8>,
-    breaches: Vec<Arc<Failure>>,
+    violations: Vec<Arc<Failure>>,
 }
 
 impl LogChecks {
     pub fn new(rules: &LogRules) -> Self {
-        let required = rules.require.clone().unwrap_or_default();
         Self {
-            required,
-            budget: rules.max_lines,
-            most_bytes: rules.max_bytes.or(Some(USUAL_BUDGET)),
+            required: rules.require.clone().unwrap_or_default(),
+            max_lines: rules.max_lines,
+            max_bytes: rules.max_bytes.or(Some(DEFAULT_MAX_BYTES)),
             ..Self::outside_tests(rules)
         }
     }
@@ -50,42 +49,32 @@ impl LogChecks {
             self.search(&rest);
         }
         let lines = self.lines + u64::from(self.is_inside_line);
-        if let Some(budget) = self.budget.filter(|budget| lines > *budget) {
-            let message = format!("log check: the output is over its budget of {budget} lines");
-            self.breaches.push(Failure::new(
-                Kind::Failure,
-                message,
+        let mut add = |message, text| self.violations.push(violation(message, text));
+        if let Some(max) = self.max_lines.filter(|max| lines > *max) {
+            add(
+                format!("the output is over its budget of {max} lines"),
                 format!("it has {lines} lines"),
-            ));
+            );
         }
-        if let Some(budget) = self.most_bytes.filter(|budget| result.output_bytes > budget.as_u64())
-        {
-            let message = format!("log check: the output is over its budget of {budget}");
-            self.breaches.push(Failure::new(
-                Kind::Failure,
-                message,
-                format!("it has {}", ByteSize(result.output_bytes)),
-            ));
+        let bytes = ByteSize(result.output_bytes);
+        if let Some(max) = self.max_bytes.filter(|max| bytes > *max) {
+            add(format!("the output is over its budget of {max}"), format!("it has {bytes}"));
         }
         // A test that failed or was skipped may not have come that far.
         if matches!(result.outcome, Outcome::Passed | Outcome::Flaky(_)) {
-            self.breaches.extend(self.required.iter().map(|LinePattern(pattern)| {
-                Failure::new(
-                    Kind::Failure,
-                    format!("log check: no line matches the required /{pattern}/"),
-                    "",
-                )
-            }));
+            for LinePattern(pattern) in &self.required {
+                add(format!("no line matches the required /{pattern}/"), String::new());
+            }
         }
-        for breach in self.breaches.drain(..) {
-            result.absorb(TestResult::new(Outcome::Failed(breach), 0.0));
+        for violation in self.violations.drain(..) {
+            result.absorb(TestResult::new(Outcome::Failed(violation), 0.0));
         }
         result
     }
 
     /// `block` is whole lines, without the last line's end.
     fn search(&mut self, block: &[u8]) {
-        if let Some(shown) = as_shown(block) {
+        if let Some(shown) = as_displayed(block) {
             self.search_bytes(shown.as_bytes());
         }
         // A pattern may be about the codes themselves.
@@ -101,16 +90,20 @@ impl LogChecks {
         self.required.retain(|pattern| line_with(pattern).is_none());
         self.forbidden.retain(|pattern| {
             let Some(line) = line_with(pattern) else { return true };
-            let message = format!("log check: a line matches the forbidden /{}/", pattern.0);
+            let message = format!("a line matches the forbidden /{}/", pattern.0);
             let line = shortened(&String::from_utf8_lossy(line), 1000);
-            self.breaches.push(Failure::new(Kind::Failure, message, line));
+            self.violations.push(violation(message, line));
             false
         });
     }
 }
 
+fn violation(message: String, text: String) -> Arc<Failure> {
+    Failure::new(Kind::Failure, format!("log check: {message}"), text)
+}
+
 /// Without colour codes, and with a carriage return as a line's end. `None` if it has neither.
-fn as_shown(block: &[u8]) -> Option<String> {
+fn as_displayed(block: &[u8]) -> Option<String> {
     memchr::memchr2(0x1b, b'\r', block)?;
     let lines = String::from_utf8_lossy(block).replace("\r\n", "\n").replace('\r', "\n");
     Some(lines.trim_end_matches('\n').split('\t').map(plain).collect::<Vec<_>>().join("\t"))
@@ -124,7 +117,7 @@ impl AsMut<Self> for LogChecks {
 
 impl Watcher for LogChecks {
     fn see(&mut self, output: &[u8]) {
-        if self.budget.is_some() {
+        if self.max_lines.is_some() {
             self.lines += memchr::memchr_iter(b'\n', output).count() as u64;
             self.is_inside_line = output.last() != Some(&b'\n');
         }
@@ -137,7 +130,7 @@ impl Watcher for LogChecks {
         if let Some(end) = last_break {
             self.search(&text[..end]);
             text.drain(..=end);
-        } else if text.len() > LONGEST_LINE {
+        } else if text.len() > MAX_LINE_BYTES {
             self.search(&text);
             text.drain(..text.len() - OVERLAP);
         }
@@ -155,7 +148,7 @@ mod tests {
         #![proptest_config(crate::seeded(200))]
 
         #[test]
-        fn breaches_do_not_depend_on_how_output_arrives(output in "[ab \n]{0,40}", piece in 1..9usize, budget in 0..9u64) {
+        fn violations_do_not_depend_on_how_output_arrives(output in "[ab \n]{0,40}", piece in 1..9usize, budget in 0..9u64) {
             let pattern = |text: &str| Some(vec![LinePattern::try_from(text.to_owned()).unwrap()]);
             let rules = LogRules { require: pattern("^ab"), forbid: pattern(r"b\s+a$"), max_lines: Some(budget), ..LogRules::default() };
             let mut checks = LogChecks::new(&rules);
@@ -167,7 +160,7 @@ mod tests {
                 output.lines().any(is_forbidden),
                 output.lines().count() as u64 > budget,
             ];
-            prop_assert_eq!(found, expected.iter().filter(|is_breach| **is_breach).count());
+            prop_assert_eq!(found, expected.iter().filter(|is_violated| **is_violated).count());
         }
     }
 }

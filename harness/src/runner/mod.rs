@@ -51,6 +51,7 @@ use crate::config::Config;
 use crate::config::request::Request;
 use crate::files::display_path;
 use crate::store::history::History;
+use crate::store::junit::{JUNIT, write_junit};
 use crate::store::record::{self, Event, PlannedSuite, Start};
 use crate::supervisor::{self, cancel};
 use context::Context;
@@ -58,10 +59,10 @@ use event_sink::EventSink;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::evaluate::Expectations;
 use harness_triage::model::{
-    Gap, GapKind, LeftOut, Outcome, Run, RunOptions, TestResult, defining_facts,
+    Gap, GapKind, LeftOut, Outcome, Run, TestId, TestResult, defining_facts,
 };
 use pack::Pack;
-use plan::RunPlan;
+use plan::{RunPlan, SuitePlan};
 use provenance::Provenance;
 use scratch::Scratch;
 use selection::Selected;
@@ -74,8 +75,6 @@ pub enum RunError {
     /// The machine failed, as with a full disk.
     Broken(Error),
 }
-
-type Ran<T> = std::result::Result<T, RunError>;
 
 /// A request whose input has been checked.
 pub struct Prepared<'a> {
@@ -117,16 +116,11 @@ impl<'a> Prepared<'a> {
             expectations,
             selected: Selected::new(config, selection, expectations)?,
             pack,
-            timings: selection
-                .timings
-                .as_deref()
-                .map(Timings::read)
-                .transpose()?
-                .unwrap_or_default(),
+            timings: selection.timings.as_deref().map_or(Ok(Timings::default()), Timings::read)?,
         })
     }
 
-    fn context(&mut self, dir: &Path, deadline: Option<Duration>) -> Ran<Context<'a>> {
+    fn context(&mut self, dir: &Path, deadline: Option<Duration>) -> Result<Context<'a>, RunError> {
         cancel::catch_signals().map_err(RunError::Broken)?;
         deadline.into_iter().for_each(cancel::after);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -151,17 +145,17 @@ impl<'a> Prepared<'a> {
         })
     }
 
-    pub fn list(mut self) -> Ran<TestList> {
+    pub fn list(mut self) -> Result<TestList, RunError> {
         let dir = new_dir(None, &self.config.cache.join("lists")).map_err(RunError::Broken)?;
         let mut context = self.context(&dir, None)?;
         let left_out = context.leave_out(&mut self.selected.variants);
         let plan = RunPlan::make(&context, &self.selected, &self.timings);
-        plan.parts.iter().for_each(|part| part.listing.adapter.release(&part.session, None));
+        plan.suites.iter().for_each(SuitePlan::release);
         cancel::check().unwrap_or_else(|error| context.sink.transient_problem(None, error));
-        let mut events = context.sink.take_held();
+        let mut events = context.sink.take_buffered();
         let skipped = || events.iter().filter_map(Event::skipped_module).collect();
-        includes::check(&context, &self.selected, &plan.parts, skipped);
-        events.extend(context.sink.take_held());
+        includes::check(&context, &self.selected, &plan.suites, skipped);
+        events.extend(context.sink.take_buffered());
         context.sink.progress.clear();
         let list = TestList::new(&plan, left_out, events);
         // The gaps name logs in it.
@@ -176,14 +170,14 @@ impl<'a> Prepared<'a> {
         dir: &Path,
         deadline: Option<Duration>,
         history: Option<&History>,
-    ) -> Ran<Run> {
+    ) -> Result<Run, RunError> {
         let mut context = self.context(dir, deadline)?;
         let record = record::Writer::create(dir).map_err(RunError::Broken)?;
         let left_out = context.leave_out(&mut self.selected.variants);
         context.sink.open(record, Event::Start(self.header(&context, left_out)));
         remember_as_latest(self.config, dir);
         let plan = RunPlan::make(&context, &self.selected, &self.timings);
-        self.carry_out(&context, plan, history)
+        self.execute(&context, plan, history)
     }
 
     /// `record` is the open record of `earlier`, in `dir`.
@@ -192,7 +186,7 @@ impl<'a> Prepared<'a> {
         (dir, record, earlier): (&Path, record::Writer, &Run),
         deadline: Option<Duration>,
         history: Option<&History>,
-    ) -> Ran<Run> {
+    ) -> Result<Run, RunError> {
         let mut context = self.context(dir, deadline)?;
         cancel::check().map_err(RunError::Broken)?;
         let refuse = |why: String| Err(RunError::Refused(plan::not_resumable(earlier, &why)));
@@ -200,36 +194,41 @@ impl<'a> Prepared<'a> {
             return refuse(error.to_string());
         }
         let facts = context.facts();
-        if let Some(fact) =
-            defining_facts().find(|fact| facts.get(*fact) != earlier.facts.get(*fact))
-        {
-            let [was, is] =
-                [&earlier.facts, &facts].map(|facts| facts.get(fact).map_or("none", |value| value));
-            return refuse(format!("its {fact} was {was}, and is now {is}"));
+        for fact in defining_facts() {
+            let [was, is] = [&earlier.facts, &facts].map(|facts| facts.get(fact));
+            if was != is {
+                let [was, is] = [was, is].map(|value| value.map_or("none", String::as_str));
+                return refuse(format!("its {fact} was {was}, and is now {is}"));
+            }
         }
         let labels: Vec<_> = earlier.suites.iter().filter_map(|suite| suite.label()).collect();
         self.selected.variants.retain(|variant| labels.contains(&variant.label));
         if self.selected.variants.len() < labels.len() {
             return refuse("the config no longer selects all its suites".into());
         }
-        context.settle_on(&self.selected.variants);
+        context.set_variants(&self.selected.variants);
         let mut plan = RunPlan::make(&context, &self.selected, &self.timings);
         plan.resume_from(earlier).map_err(RunError::Refused)?;
         // It would not show what is added.
-        let _ = std::fs::remove_file(dir.join(crate::store::junit::JUNIT));
+        let _ = std::fs::remove_file(dir.join(JUNIT));
         context.sink.open(record, Event::Resume { time: Utc::now() });
-        self.carry_out(&context, plan, history)
+        self.execute(&context, plan, history)
     }
 
-    fn carry_out(&self, context: &Context, plan: RunPlan, history: Option<&History>) -> Ran<Run> {
+    fn execute(
+        &self,
+        context: &Context,
+        plan: RunPlan,
+        history: Option<&History>,
+    ) -> Result<Run, RunError> {
         plan.record(context);
-        includes::check(context, &self.selected, &plan.parts, || skipped_modules(&context.dir));
+        includes::check(context, &self.selected, &plan.suites, || skipped_modules(&context.dir));
         // The history only orders tests, so a run can do without it.
-        let recall = |history| Timings::recall(history, &self.selected.variants).ok();
-        let recalled = history.filter(|_| !self.timings.is_given()).and_then(recall);
-        executor::run(context, &plan.parts, recalled.as_ref().unwrap_or(&self.timings));
-        let tested = plan.parts.iter().filter(|part| part.chosen.contains(&true));
-        tested.for_each(|part| part.session.verify_library());
+        let load = |history| Timings::from_history(history, &self.selected.variants).ok();
+        let from_history = history.filter(|_| !self.timings.is_given()).and_then(load);
+        executor::run(context, &plan.suites, from_history.as_ref().unwrap_or(&self.timings));
+        let tested = plan.suites.iter().filter(|suite| suite.chosen.contains(&true));
+        tested.for_each(|suite| suite.session.verify_library());
         let sink = &context.sink;
         if let Some(variant) = self.selected.variants.first() {
             self.provenance.report(sink, &variant.label, &plan);
@@ -237,7 +236,7 @@ impl<'a> Prepared<'a> {
         for lost in plan.reservations.iter().filter_map(|reservation| reservation.check().err()) {
             sink.problem(None, lost);
         }
-        self.account_for_rerun(context, &plan);
+        self.record_missing_reruns(context, &plan);
         drop(plan);
 
         for survivor in supervisor::survivors() {
@@ -255,9 +254,7 @@ impl<'a> Prepared<'a> {
         if !run.problems.is_empty() && !is_recorded {
             run.problems.extend(cancel::check().err().map(Gap::from));
         }
-        if let Err(error) =
-            crate::store::junit::write_junit(&run, &context.dir.join(crate::store::junit::JUNIT))
-        {
+        if let Err(error) = write_junit(&run, &context.dir.join(JUNIT)) {
             sink.transient_problem(None, error.clone());
             run.problems.push(error.into());
         }
@@ -266,43 +263,34 @@ impl<'a> Prepared<'a> {
     }
 
     /// A suite that runs whole lists its tests late, so only its results show that one is gone.
-    fn account_for_rerun(&self, context: &Context, plan: &RunPlan) {
-        let runs_whole = |part: &&plan::SuitePlan| {
-            let mut tests = part.listing.tests.iter().zip(&part.chosen);
-            tests.any(|(test, is_chosen)| *is_chosen && test.covers.is_some())
-        };
-        let whole = plan.parts.iter().filter(runs_whole).map(|part| part.session.variant);
-        let whole: Vec<_> =
-            whole.filter(|_| self.request.selection.rerun_failed.is_some()).collect();
-        // A record that cannot be read is reported when the run is judged.
-        let Some(Ok(run)) = whole.first().map(|_| record::read_dir(&context.dir)) else {
+    fn record_missing_reruns(&self, context: &Context, plan: &RunPlan) {
+        let whole = plan
+            .suites
+            .iter()
+            .filter(|suite| suite.chosen_tests().any(|test| test.covers.is_some()));
+        let whole: Vec<_> = whole.map(|suite| suite.session.variant).collect();
+        if whole.is_empty() || self.request.selection.rerun_failed.is_none() {
             return;
-        };
+        }
+        // A record that cannot be read is reported when the run is judged.
+        let Ok(run) = record::read_dir(&context.dir) else { return };
+        let not_run = TestResult::new(Outcome::NotRun, 0.0);
         for (suite, id) in self.selected.not_rerun(&whole, &run) {
-            context.sink.result(
-                suite,
-                id,
-                &TestResult::new(Outcome::NotRun, 0.0),
-                Default::default(),
-            );
+            context.sink.result(suite, id, &not_run, Default::default());
             if cancel::reason().is_none() {
-                context.sink.transient_problem(
-                    Some(suite),
-                    GapKind::NotRun.gap(format!("{id} is to be rerun, and is not in the report")),
-                );
+                let gap =
+                    GapKind::NotRun.gap(format!("{id} is to be rerun, and is not in the report"));
+                context.sink.transient_problem(Some(suite), gap);
             }
         }
     }
 
     fn header(&self, context: &Context, left_out: Vec<LeftOut>) -> Start {
         let Selected { scope, variants, .. } = &self.selected;
-        let is_usual_config = Config::default_path() == Some(&self.config.file);
-        let config = (!is_usual_config).then(|| display_path(&self.config.file));
-        let options = RunOptions {
-            config,
-            scope: Some(scope.clone()),
-            ..self.request.selection.run_options()
-        };
+        let is_default = Config::default_path() == Some(&self.config.file);
+        let mut options = self.request.selection.run_options();
+        options.config = (!is_default).then(|| display_path(&self.config.file));
+        options.scope = Some(scope.clone());
         let request = Request { edits: self.provenance.first_edits.hash(), ..self.request.clone() };
         let planned = variants.iter().map(|variant| PlannedSuite {
             name: variant.suite.name().into(),
@@ -328,7 +316,7 @@ impl<'a> Prepared<'a> {
 }
 
 /// The modules that skipped themselves so far in this run, each with its suite's label.
-fn skipped_modules(dir: &Path) -> Vec<(String, harness_triage::model::TestId)> {
+fn skipped_modules(dir: &Path) -> Vec<(String, TestId)> {
     let mut modules = Vec::new();
     for suite in record::read_dir(dir).into_iter().flat_map(|run| run.suites) {
         let skipped = suite.results.iter().filter(|(_, result)| result.outcome.is_skipped_module());

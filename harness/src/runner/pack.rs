@@ -17,7 +17,7 @@ use harness_triage::model::Facts;
 const MANIFEST: &str = "pack.json";
 const VERSION: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Pack {
     version: u32,
     /// By suite and variant. Files are relative to the pack, and packages to the suite's folder.
@@ -46,11 +46,11 @@ impl Pack {
     pub fn check_content(&self, checkout: Option<&Checkout>) -> Result<Option<String>> {
         let dir = display_path(&self.dir);
         match (&self.content, checkout.map(Checkout::content).transpose()?) {
-            (Some(own), Some(here)) if *own == here => Ok(None),
-            (Some(_), Some(_)) => Err(error!(
-                ContentMismatch,
-                "the pack {dir} was built from other content than this checkout has; pack again"
-            )),
+            (Some(packed), Some(current)) if *packed == current => Ok(None),
+            (Some(_), Some(_)) => {
+                let why = "was built from other content than this checkout has";
+                bail!(ContentMismatch, "the pack {dir} {why}; pack again")
+            }
             (None, _) => Ok(Some(format!("the pack {dir} does not say what it was built from"))),
             (_, None) => {
                 Ok(Some(format!("there is no git checkout to hold the pack {dir} against")))
@@ -77,28 +77,22 @@ impl Pack {
     pub fn test_binaries(&self, suite: &str, suite_dir: &Path) -> Result<Vec<TestBinary>> {
         let missing =
             || error!(ContentMismatch, "{} was packed without this suite", self.dir.display());
-        let place = |binary: &TestBinary| TestBinary {
+        let resolve = |binary: &TestBinary| TestBinary {
             file: self.dir.join(&binary.file),
             package: suite_dir.join(&binary.package),
             ..binary.clone()
         };
-        Ok(self.test_binaries.get(suite).ok_or_else(missing)?.iter().map(place).collect())
+        Ok(self.test_binaries.get(suite).ok_or_else(missing)?.iter().map(resolve).collect())
     }
 }
 
 /// Writes this program, the steps' artifacts and the cargo suites' test binaries to `dir`.
 pub fn pack(config: &Config, suites: &[&Suite], dir: &Path) -> Result<()> {
     crate::supervisor::cancel::catch_signals()?;
-    let mut pack = Pack {
-        version: VERSION,
-        test_binaries: BTreeMap::new(),
-        content: None,
-        sources: BTreeMap::new(),
-        dir: dir.to_owned(),
-    };
     let manifest = dir.join(MANIFEST);
     // While an earlier pack still has its manifest, its files do not count as the checkout's.
-    pack.content = Checkout::find(config)?.map(|checkout| checkout.content()).transpose()?;
+    let content = Checkout::find(config)?.map(|checkout| checkout.content()).transpose()?;
+    let mut pack = Pack { version: VERSION, content, dir: dir.to_owned(), ..Pack::default() };
     // A pack that is half old and half new must not be usable.
     if manifest.exists() {
         std::fs::remove_file(&manifest).at(&manifest)?;
@@ -111,25 +105,20 @@ pub fn pack(config: &Config, suites: &[&Suite], dir: &Path) -> Result<()> {
     for variant in &variants {
         let (suite, (environment, source)) = (variant.suite, setup.prepare(variant)?);
         pack.sources.insert(variant.label.clone(), source);
-        let steps = suite.setup.iter().filter_map(|name| config.step(name.get_ref()));
-        for step in steps.filter(|step| step.artifact.is_some()) {
-            let built = &environment.placeholders[step.name.get_ref()];
+        for step in config.steps_of(suite).filter(|step| step.artifact.is_some()) {
+            let built = &environment.placeholders[step.name()];
             copy(built, &pack.artifact(&setup.name(step, suite, &environment), built))?;
         }
         if suite.kind != Runner::Cargo {
             continue;
         }
-        let mut binaries = cargo::build(
-            suite,
-            &environment,
-            &logs.join(format!("{}.build.log", variant.file_name())),
-            &progress,
-        )?;
+        let log = logs.join(format!("{}.build.log", variant.file_name()));
+        let mut binaries = cargo::build(suite, &environment, &log, &progress)?;
+        let subdir = variant.name.as_ref().map(|_| variant.file_name()).unwrap_or_default();
         let suite_dir = environment.dir.canonicalize().at(&environment.dir)?;
         for binary in &mut binaries {
-            let file = Path::new("tests")
-                .join(variant.name.as_ref().map(|_| variant.file_name()).unwrap_or_default())
-                .join(binary.file.file_name().unwrap_or_default());
+            let name = binary.file.file_name().unwrap_or_default();
+            let file = Path::new("tests").join(&subdir).join(name);
             copy(&binary.file, &dir.join(&file))?;
             binary.file = file;
             binary.package = pathdiff::diff_paths(&binary.package, &suite_dir).unwrap_or_default();
@@ -139,9 +128,9 @@ pub fn pack(config: &Config, suites: &[&Suite], dir: &Path) -> Result<()> {
     copy(Path::new(crate::supervisor::THIS_PROGRAM), &dir.join("harness"))?;
     std::fs::write(&manifest, serde_json::to_string_pretty(&pack).at(&manifest)?).at(&manifest)?;
     progress.clear();
+    let dir = dir.display();
     progress.line(&format!(
-        "Packed. Beside the same checkout, use: {0}/harness run --prebuilt {0}",
-        dir.display()
+        "Packed. Beside the same checkout, use: {dir}/harness run --prebuilt {dir}"
     ));
     Ok(())
 }
@@ -150,7 +139,7 @@ pub fn pack(config: &Config, suites: &[&Suite], dir: &Path) -> Result<()> {
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let dir = to.parent().unwrap_or(to);
     std::fs::create_dir_all(dir).at(dir)?;
-    let draft = tempfile::NamedTempFile::new_in(dir).at(dir)?;
-    std::fs::copy(from, &draft).at(from)?;
-    draft.persist(to).map(drop).at(to)
+    let temporary = tempfile::NamedTempFile::new_in(dir).at(dir)?;
+    std::fs::copy(from, &temporary).at(from)?;
+    temporary.persist(to).map(drop).at(to)
 }

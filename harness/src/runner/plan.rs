@@ -2,14 +2,15 @@
 
 use foldhash::HashMap;
 
+use super::Context;
 use super::adapters::{self, Listed, Listing};
+use super::partition::partition;
 use super::provenance::EDITED_SINCE;
 use super::selection::Selected;
 use super::session::Session;
 use super::setup::{Reservation, Setup};
 use super::source::Snapshot;
 use super::timings::Timings;
-use super::{Context, partition};
 use crate::config::Variant;
 use crate::config::request::RetryPolicy;
 use crate::git::edits::Edits;
@@ -18,10 +19,10 @@ use crate::sync::map_on_threads;
 use harness_triage::error::{Error, ErrorKind, Result};
 use harness_triage::model::{
     BASELINE_FILE, GapKind, LIBRARY_FILE, Outcome, Run, SOURCE_DIR, SuiteRun, TestId,
-    defining_facts,
+    defining_facts, hide_id,
 };
 use harness_triage::shard::{split_fingerprint, with_edits};
-use harness_triage::text::digest;
+use harness_triage::text::{digest, hint};
 
 /// A variant whose tests are listed.
 pub struct SuitePlan<'a> {
@@ -35,7 +36,7 @@ pub struct SuitePlan<'a> {
 }
 
 pub struct RunPlan<'a> {
-    pub parts: Vec<SuitePlan<'a>>,
+    pub suites: Vec<SuitePlan<'a>>,
     /// Absent if a variant could not be listed.
     digest: Option<String>,
     /// Those that the tests start with, after set-up.
@@ -46,104 +47,84 @@ pub struct RunPlan<'a> {
 
 impl<'a> RunPlan<'a> {
     pub fn make(context: &'a Context<'a>, selected: &'a Selected<'a>, timings: &Timings) -> Self {
-        let logs = context.dir.join("setup");
+        let (selection, logs) = (&context.request.selection, context.dir.join("setup"));
         let mut setup =
             Setup::new(context.config, context.pack.as_ref(), logs, &context.sink.progress);
-        setup.origin = context.request.selection.source.as_ref();
+        setup.origin = selection.source.as_ref();
         if let Some(key) = context.provenance.build_key() {
             setup.build_key = key;
         }
-        let mut parts = list_all(context, &mut setup, &selected.variants);
+        let mut suites = list_all(context, &mut setup, &selected.variants);
         let (source_dirs, reservations) =
             (setup.snapshots(), setup.reserved.into_values().collect());
         let edits = context.provenance.edits().unwrap_or_else(|error| {
             context.sink.transient_problem(None, error);
-            parts.drain(..).for_each(|part| part.listing.adapter.release(&part.session, None));
+            suites.drain(..).for_each(|plan| plan.release());
             context.provenance.first_edits.clone()
         });
-        let is_whole = parts.len() == selected.variants.len();
-        for part in &mut parts {
-            part.fingerprint = with_edits(&part.fingerprint, edits.hash());
-            part.choose(selected);
+        let is_all_listed = suites.len() == selected.variants.len();
+        for plan in &mut suites {
+            plan.fingerprint = with_edits(&plan.fingerprint, edits.hash());
+            plan.choose(selected);
         }
         let listings: Vec<_> =
-            parts.iter().map(|part| (part.session.variant, &part.listing)).collect();
-        if is_whole {
+            suites.iter().map(|plan| (plan.session.variant, &plan.listing)).collect();
+        if is_all_listed {
             for text in selected.not_found(&listings) {
                 context.sink.transient_problem(None, GapKind::Config.gap(text));
             }
         }
-        let dealt = context
-            .request
-            .selection
-            .shard
-            .map(|shard| partition::partition(&mut parts, shard, timings));
-        for part in &mut parts {
-            adapters::add_fixtures(&part.listing.tests, &mut part.chosen);
-            part.pending = part.chosen.clone();
+        let assignment = selection.shard.map(|shard| partition(&mut suites, shard, timings));
+        for plan in &mut suites {
+            adapters::add_fixtures(&plan.listing.tests, &mut plan.chosen);
+            plan.pending = plan.chosen.clone();
         }
         let facts = context.facts();
         let node = defining_facts().map(|fact| facts.get(fact).cloned().unwrap_or_default());
-        let fingerprints = parts.iter().map(|part| part.fingerprint.clone());
+        let fingerprints = suites.iter().map(|plan| plan.fingerprint.clone());
         let RetryPolicy { repeat, retries, .. } = context.request.tries;
-        let demands = format!(
-            "{} {repeat:?} {retries:?} {}",
-            selected.scope,
-            context.request.selection.is_narrowed()
-        );
-        let digest =
-            is_whole.then(|| digest(node.chain(fingerprints).chain(dealt).chain([demands])));
-        Self { parts, digest, edits, source_dirs, reservations }
+        let options =
+            format!("{} {repeat:?} {retries:?} {}", selected.scope, selection.is_narrowed());
+        let inputs = node.chain(fingerprints).chain(assignment).chain([options]);
+        let digest = is_all_listed.then(|| digest(inputs));
+        Self { suites, digest, edits, source_dirs, reservations }
     }
 
     /// Leaves pending what `earlier` has no result for. It must be of the same tests.
     pub fn resume_from(&mut self, earlier: &Run) -> Result<()> {
-        for part in &mut self.parts {
-            let label = &part.session.variant.label;
-            let Some(suite) =
-                earlier.suites.iter().find(|suite| suite.label().as_ref() == Some(label))
-            else {
-                continue;
-            };
+        for plan in &mut self.suites {
+            let label = &plan.session.variant.label;
+            let is_same = |suite: &&SuiteRun| suite.label().as_ref() == Some(label);
+            let Some(suite) = earlier.suites.iter().find(is_same) else { continue };
             let refuse = |why: &str| Err(not_resumable(earlier, why));
             if let Some((tests, edits)) = suite.fingerprint.as_deref().map(split_fingerprint) {
-                let (tests_now, edits_now) = split_fingerprint(&part.fingerprint);
+                let (tests_now, edits_now) = split_fingerprint(&plan.fingerprint);
                 // Without edits of its own, it stands for those before set-up.
-                let first = part.session.context.request.edits.as_deref();
+                let first = plan.session.context.request.edits.as_deref();
                 if edits.or(first) != edits_now && edits != edits_now {
                     return refuse(EDITED_SINCE);
                 } else if tests != tests_now {
-                    return refuse(&format!(
-                        "the config, or the facts or tests of {label}, have changed"
-                    ));
+                    let why = format!("the config, or the facts or tests of {label}, have changed");
+                    return refuse(&why);
                 }
             }
-            part.skip_finished(suite);
+            plan.skip_finished(suite);
         }
         Ok(())
     }
 
     pub fn record(&self, context: &Context) {
-        for part in &self.parts {
-            let Session { variant, own_facts, .. } = &part.session;
-            context
-                .sink
-                .write(Event::Facts { suite: variant.label.clone(), facts: own_facts.clone() });
-            let ids = |wanted: bool| {
-                let tests = part
-                    .listing
-                    .tests
-                    .iter()
-                    .zip(&part.chosen)
-                    .filter(move |(_, is_chosen)| **is_chosen == wanted);
-                tests.flat_map(|(test, _)| test.ids()).cloned()
-            };
+        for plan in &self.suites {
+            let Session { variant, own_facts, .. } = &plan.session;
+            let (suite, facts) = (variant.label.clone(), own_facts.clone());
+            context.sink.write(Event::Facts { suite, facts });
+            let ids = |is_chosen| plan.tests_where(is_chosen).flat_map(Listed::ids).cloned();
             context.sink.write(Event::Listing {
                 suite: variant.label.clone(),
                 selected: ids(true).collect(),
-                unselected: ids(false).chain(part.listing.unselected.iter().cloned()).collect(),
-                complete: part.listing.is_complete && context.has_all_variants(variant.suite),
-                fingerprint: Some(part.fingerprint.clone()),
+                unselected: ids(false).chain(plan.listing.unselected.iter().cloned()).collect(),
+                complete: plan.listing.is_complete && context.has_all_variants(variant.suite),
+                fingerprint: Some(plan.fingerprint.clone()),
             });
         }
         if let Some(digest) = self.digest.clone() {
@@ -161,7 +142,7 @@ fn list_all<'a>(
     setup: &mut Setup,
     variants: &'a [Variant<'a>],
 ) -> Vec<SuitePlan<'a>> {
-    let or_note = |variant: &Variant, error: Error| {
+    let report = |variant: &Variant, error: Error| {
         // A cancellation is told once, for the whole run.
         if error.kind != ErrorKind::Cancelled {
             context.sink.transient_problem(Some(&variant.label), error);
@@ -179,24 +160,25 @@ fn list_all<'a>(
             session.add_facts(facts);
             Ok(session)
         };
-        sessions.extend(prepare().map_err(|error| or_note(variant, error)));
+        sessions.extend(prepare().map_err(|error| report(variant, error)));
     }
     // Listing starts a pytest worker, which may take what another needs: GPUs, ports or nodes.
-    let is_demanding = |session: &&Session| {
+    let needs_resources = |session: &&Session| {
         session.suite.may_use_gpus()
-            || session.suite.most_jobs() < session.suite.variants().len()
+            || session.suite.max_jobs() < session.suite.variants().len()
             || !session.suite.launcher.is_empty()
     };
-    let is_contested = sessions.iter().filter(is_demanding).count() > 1;
+    let must_serialize = sessions.iter().filter(needs_resources).count() > 1;
     let list = |mut session: Session<'a>| {
         let listing =
-            adapters::list(&mut session).map_err(|error| or_note(session.variant, error)).ok()?;
-        if is_contested && is_demanding(&&session) {
-            listing.adapter.release(&session, None);
+            adapters::list(&mut session).map_err(|error| report(session.variant, error)).ok()?;
+        let plan = SuitePlan::new(session, listing);
+        if must_serialize && needs_resources(&&plan.session) {
+            plan.release();
         }
-        Some(SuitePlan::new(session, listing))
+        Some(plan)
     };
-    let threads = if is_contested { 1 } else { context.jobs };
+    let threads = if must_serialize { 1 } else { context.jobs };
     map_on_threads(sessions, threads, list).into_iter().flatten().collect()
 }
 
@@ -206,9 +188,8 @@ impl<'a> SuitePlan<'a> {
         let mut ids: Vec<_> = listing.tests.iter().flat_map(Listed::ids).collect();
         ids.sort();
         // Machines keep the same files in different places.
-        let facts = session.own_facts.iter().filter(|(name, _)| {
-            ![LIBRARY_FILE, BASELINE_FILE, SOURCE_DIR].contains(&name.as_str())
-        });
+        let paths = [LIBRARY_FILE, BASELINE_FILE, SOURCE_DIR];
+        let facts = session.own_facts.iter().filter(|(name, _)| !paths.contains(&name.as_str()));
         let facts = facts.flat_map(|(name, value)| [&**name, &**value]);
         let names = ids.iter().flat_map(|id| [&*id.classname, &*id.name]);
         let Context { config, request, provenance, .. } = session.context;
@@ -219,65 +200,61 @@ impl<'a> SuitePlan<'a> {
         Self { session, listing, chosen: Vec::new(), pending: Vec::new(), fingerprint }
     }
 
+    pub fn chosen_tests(&self) -> impl Iterator<Item = &Listed> {
+        self.tests_where(true)
+    }
+
+    fn tests_where(&self, is_chosen: bool) -> impl Iterator<Item = &Listed> {
+        let tests = self.listing.tests.iter().zip(&self.chosen);
+        tests.filter(move |(_, chosen)| **chosen == is_chosen).map(|(test, _)| test)
+    }
+
+    /// Ends all of the adapter's workers.
+    pub fn release(&self) {
+        self.listing.adapter.release(&self.session, None);
+    }
+
     fn choose(&mut self, selected: &Selected<'a>) {
-        let (Session { context, variant, .. }, tests) = (&self.session, &self.listing.tests);
-        self.chosen = tests.iter().map(|test| selected.takes(variant, test)).collect();
-        for rule in &variant.suite.overrides {
-            let facts = &self.session.identity.facts;
-            for fact in rule.when.facts().filter(|fact| {
-                !facts.contains_key(*fact) && !defining_facts().any(|own| own == *fact)
-            }) {
-                let hint = harness_triage::text::hint(fact, facts.keys().map(String::as_str));
-                if !hint.is_empty() {
-                    context.sink.warn(
-                        &variant.label,
-                        format!("an override wants the fact {fact:?}, which the run lacks{hint}"),
-                    );
-                }
+        let Self { session, listing, chosen, .. } = self;
+        let (variant, facts) = (session.variant, &session.identity.facts);
+        *chosen = listing.tests.iter().map(|test| selected.takes(variant, test)).collect();
+        for fact in variant.suite.overrides.iter().flat_map(|rule| rule.when.facts()) {
+            let is_known = facts.contains_key(fact) || defining_facts().any(|name| name == fact);
+            let hint = hint(fact, facts.keys().map(String::as_str));
+            if !is_known && !hint.is_empty() {
+                session.warn(format!(
+                    "an override wants the fact {fact:?}, which the run lacks{hint}"
+                ));
             }
         }
-        if self.listing.is_complete {
-            for pattern in selected.idle_patterns(variant, &self.listing) {
-                context.sink.warn(
-                    &variant.label,
-                    format!("the config's pattern {pattern:?} matches no test"),
-                );
+        if listing.is_complete {
+            for pattern in selected.idle_patterns(variant, listing) {
+                session.warn(format!("the config's pattern {pattern:?} matches no test"));
             }
         }
-        if !context.is_optional(variant.suite) {
+        if !session.context.is_optional(variant.suite) {
             return;
         }
-        for (test, is_chosen) in
-            tests.iter().zip(&mut self.chosen).filter(|(_, is_chosen)| **is_chosen)
-        {
-            if let Err(lack) = context.node.grant(self.session.settings(Some(test)).gpus)
-                && !lack.is_unhealthy
+        for (test, is_chosen) in listing.tests.iter().zip(chosen).filter(|(_, chosen)| **chosen) {
+            if let Err(missing) = session.context.node.grant(session.settings(Some(test)).gpus)
+                && !missing.is_unhealthy
             {
                 *is_chosen = false;
-                context
-                    .sink
-                    .warn(&variant.label, format!("{} is left out: {}", test.id, lack.reason));
+                session.warn(format!("{} is left out: {}", test.id, missing.reason));
             }
         }
     }
 
     fn skip_finished(&mut self, earlier: &SuiteRun) {
-        let outcomes: HashMap<_, _> =
-            earlier.results.iter().map(|(id, result)| (id, &result.outcome)).collect();
+        let results = earlier.results.iter();
+        let has_run: HashMap<_, _> =
+            results.map(|(id, result)| (id, result.outcome != Outcome::NotRun)).collect();
         // CTest allows two tests one name, and then a result does not say which of them ran.
-        let mut namesakes: HashMap<&TestId, usize> = HashMap::default();
-        self.listing.tests.iter().for_each(|test| *namesakes.entry(&test.id).or_default() += 1);
+        let mut name_counts: HashMap<&TestId, usize> = HashMap::default();
+        self.listing.tests.iter().for_each(|test| *name_counts.entry(&test.id).or_default() += 1);
         let is_finished = |test: &Listed| match test.covers {
-            Some(_) => {
-                !outcomes.is_empty()
-                    && !outcomes.values().any(|outcome| **outcome == Outcome::NotRun)
-            }
-            None => {
-                namesakes[&test.id] == 1
-                    && outcomes
-                        .get(&*harness_triage::model::hide_id(&test.id))
-                        .is_some_and(|outcome| **outcome != Outcome::NotRun)
-            }
+            Some(_) => !has_run.is_empty() && has_run.values().all(|has_run| *has_run),
+            None => name_counts[&test.id] == 1 && has_run.get(&*hide_id(&test.id)) == Some(&true),
         };
         for (test, is_pending) in self.listing.tests.iter().zip(&mut self.pending) {
             *is_pending &= !is_finished(test);

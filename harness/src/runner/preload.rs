@@ -15,8 +15,8 @@ const VARIABLE: &str = "LD_PRELOAD";
 
 pub fn image() -> Result<&'static [u8]> {
     let image: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
-    let lack = "virtual GPUs and a chosen library need x86-64 Linux with glibc";
-    Some(image).filter(|image| !image.is_empty()).ok_or_else(|| error!(Hardware, "{lack}"))
+    let why = "virtual GPUs and a chosen library need x86-64 Linux with glibc";
+    Some(image).filter(|image| !image.is_empty()).ok_or_else(|| error!(Hardware, "{why}"))
 }
 
 /// The loader has no way to quote these.

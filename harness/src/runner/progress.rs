@@ -21,11 +21,8 @@ impl Progress {
     pub fn new() -> Self {
         let in_ci =
             std::env::var_os("CI").is_some_and(|value| !value.is_empty() && value != "false");
-        let bar = if std::io::stderr().is_terminal() && !in_ci {
-            ProgressBar::new(0)
-        } else {
-            ProgressBar::hidden()
-        };
+        let is_interactive = std::io::stderr().is_terminal() && !in_ci;
+        let bar = if is_interactive { ProgressBar::new(0) } else { ProgressBar::hidden() };
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(200));
         }
@@ -41,9 +38,8 @@ impl Progress {
     }
 
     fn restyle(&self, template: &str) {
-        self.bar.set_style(
-            ProgressStyle::with_template(template).expect("valid").progress_chars("=> "),
-        );
+        let style = ProgressStyle::with_template(template).expect("valid");
+        self.bar.set_style(style.progress_chars("=> "));
         self.bar.reset();
     }
 

@@ -17,7 +17,7 @@ use harness_triage::shard::split_fingerprint;
 use harness_triage::text::digest;
 
 /// How many of the files that changed during a run are named.
-const NAMED: usize = 10;
+const MAX_NAMED_FILES: usize = 10;
 
 #[derive(Clone)]
 pub struct Provenance<'a> {
@@ -36,7 +36,7 @@ pub struct Provenance<'a> {
 impl<'a> Provenance<'a> {
     pub fn new(config: &'a Config, request: &'a Request, pack: Option<&Pack>) -> Result<Self> {
         let selection = &request.selection;
-        let mut own = Self {
+        let mut this = Self {
             config,
             request,
             checkout: None,
@@ -45,38 +45,36 @@ impl<'a> Provenance<'a> {
             stage: None,
             warnings: Vec::new(),
         };
-        if let Err(error) = own.look() {
-            own.warnings.push(format!("the run's commit is unknown, since {error}"));
-            (own.checkout, own.git_error) = (None, Some(error));
+        if let Err(error) = this.inspect_checkout() {
+            this.warnings.push(format!("the run's commit is unknown, since {error}"));
+            (this.checkout, this.git_error) = (None, Some(error));
         }
         if selection.shard.is_some() || pack.is_some() {
-            own.require_git(if pack.is_some() { "--prebuilt" } else { "--shard" })?;
+            this.require_git(if pack.is_some() { "--prebuilt" } else { "--shard" })?;
         }
         if let Some(name) = &selection.stage {
             let checkout = Checkout::of(config)?;
             let content = checkout.content()?;
-            own.stage = Some(StageRun { name: name.clone(), content, commit: checkout.commit });
+            this.stage = Some(StageRun { name: name.clone(), content, commit: checkout.commit });
         }
-        match pack.map(|pack| pack.check_content(own.checkout.as_ref())).transpose()?.flatten() {
-            Some(doubt) if own.stage.is_some() => {
-                bail!(ContentMismatch, "{doubt}, so it cannot prove a stage; pack again");
+        match pack.map(|pack| pack.check_content(this.checkout.as_ref())).transpose()?.flatten() {
+            Some(warning) if this.stage.is_some() => {
+                bail!(ContentMismatch, "{warning}, so it cannot prove a stage; pack again");
             }
-            doubt => own.warnings.extend(doubt),
+            warning => this.warnings.extend(warning),
         }
-        Ok(own)
+        Ok(this)
     }
 
-    fn look(&mut self) -> Result<()> {
+    fn inspect_checkout(&mut self) -> Result<()> {
         self.checkout = Checkout::find(self.config)?;
         self.first_edits = self.edits()?;
         Ok(())
     }
 
     fn require_git(&self, option: &str) -> Result<()> {
-        self.git_error.as_ref().map_or(Ok(()), |error| {
-            Err(error!(Git, "{option} must know the commit and its edits, and {error}")
-                .caused_by(error.clone()))
-        })
+        let Some(why) = self.git_error.clone() else { return Ok(()) };
+        Err(error!(Git, "{option} must know the commit and its edits, and {why}").caused_by(why))
     }
 
     pub fn commit(&self) -> Option<&str> {
@@ -86,15 +84,14 @@ impl<'a> Provenance<'a> {
     /// As they are now, without the lists that judge this run.
     pub fn edits(&self) -> Result<Edits> {
         let Some(checkout) = &self.checkout else { return Ok(Edits::default()) };
-        let own = self.config.suites.iter().filter_map(|suite| suite.known.as_ref());
-        let lists = own.chain(&self.config.known).chain(&self.request.terms.known);
+        let per_suite = self.config.suites.iter().filter_map(|suite| suite.known.as_ref());
+        let lists = per_suite.chain(&self.config.known).chain(&self.request.terms.known);
         let lists: Vec<PathBuf> = lists.flat_map(std::fs::canonicalize).collect();
         // The default list is in the current folder, which a resume need not share.
         let is_default = |name: &Path| self.config.known.is_none() && name.ends_with(DEFAULT_LIST);
         let mut edits = checkout.edits()?;
-        edits
-            .files
-            .retain(|name, _| !is_default(name) && !lists.contains(&checkout.top.join(name)));
+        let is_list = |name: &Path| is_default(name) || lists.contains(&checkout.top.join(name));
+        edits.files.retain(|name, _| !is_list(name));
         Ok(edits)
     }
 
@@ -103,16 +100,16 @@ impl<'a> Provenance<'a> {
     pub fn build_key(&self) -> Option<String> {
         let is_shard = self.request.selection.shard.is_some();
         // Each shard's job has many variables of its own.
-        let counts = |name: &str| match is_shard {
-            true => {
-                ["CC", "CXX"].contains(&name)
-                    || name.ends_with("FLAGS")
-                    || name.starts_with("CMAKE_")
-            }
+        let is_for_compiler = |name: &str| {
+            ["CC", "CXX"].contains(&name) || name.ends_with("FLAGS") || name.starts_with("CMAKE_")
+        };
+        let affects_build = |name: &str| match is_shard {
+            true => is_for_compiler(name),
             false => !name.ends_with("_VISIBLE_DEVICES"),
         };
-        let mut variables: Vec<_> =
-            std::env::vars_os().filter(|(name, _)| counts(&name.to_string_lossy())).collect();
+        let mut variables: Vec<_> = std::env::vars_os()
+            .filter(|(name, _)| affects_build(&name.to_string_lossy()))
+            .collect();
         variables.sort();
         let content = (self.commit(), self.first_edits.hash());
         (is_shard || self.checkout.is_some())
@@ -123,14 +120,12 @@ impl<'a> Provenance<'a> {
     pub fn check_resume(&self, earlier: &Run) -> Result<()> {
         self.require_git("--resume")?;
         let now = self.first_edits.hash();
-        let mut tested = earlier
-            .suites
-            .iter()
-            .filter_map(|suite| split_fingerprint(suite.fingerprint.as_ref()?).1);
-        match now == self.request.edits || tested.any(|tested| Some(tested) == now.as_deref()) {
-            true => Ok(()),
-            false => Err(error!(ContentMismatch, "{EDITED_SINCE}")),
+        let fingerprints = earlier.suites.iter().filter_map(|suite| suite.fingerprint.as_ref());
+        let mut tested = fingerprints.filter_map(|fingerprint| split_fingerprint(fingerprint).1);
+        if now != self.request.edits && !tested.any(|tested| Some(tested) == now.as_deref()) {
+            bail!(ContentMismatch, "{EDITED_SINCE}");
         }
+        Ok(())
     }
 
     /// Records what cannot be proved, with `suite`.
@@ -139,17 +134,15 @@ impl<'a> Provenance<'a> {
         self.warnings.iter().for_each(|text| sink.warn(suite, text.clone()));
         let by_setup = self.first_edits.changed_in(tested);
         if self.stage.is_some() && !by_setup.is_empty() {
-            sink.warn(
-                suite,
-                format!("this stage's set-up changed {}", some_of(by_setup).join(", ")),
-            );
+            let files = abbreviate(by_setup).join(", ");
+            sink.warn(suite, format!("this stage's set-up changed {files}"));
         }
         let dir = plan.source_dirs.iter().find(|dir| dir.has_changed());
         let in_source = dir.map(|changed| format!("{}/", display_path(&changed.dir)));
         match self.edits().map(|now| [tested.changed_in(&now), Vec::from_iter(in_source)].concat())
         {
             Ok(files) if files.is_empty() => {}
-            Ok(files) => sink.write(Event::Edited { files: some_of(files) }),
+            Ok(files) => sink.write(Event::Edited { files: abbreviate(files) }),
             Err(error) => sink.transient_problem(None, error),
         }
     }
@@ -157,8 +150,8 @@ impl<'a> Provenance<'a> {
 
 pub const EDITED_SINCE: &str = "tracked files have been edited since, or untracked source files";
 
-fn some_of(mut files: Vec<String>) -> Vec<String> {
-    let more = files.drain(NAMED.min(files.len())..).count();
+fn abbreviate(mut files: Vec<String>) -> Vec<String> {
+    let more = files.drain(MAX_NAMED_FILES.min(files.len())..).count();
     files.extend((more > 0).then(|| format!("and {more} more")));
     files
 }

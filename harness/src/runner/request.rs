@@ -8,7 +8,6 @@ use crate::files::display_path;
 use harness_triage::error::{At, Result};
 use harness_triage::model::{Producer, Run, RunOptions, SuiteRun};
 use harness_triage::secrets;
-use harness_triage::text::digest;
 
 impl Request {
     /// Its paths are absolute, since a run may be resumed from another folder.
@@ -39,12 +38,8 @@ impl Request {
             *library = library.canonicalize().at(library)?;
         }
         let facts = facts.iter().map(|(name, value)| (name.clone(), secrets::hide(value)));
-        Ok(Self {
-            config: std::path::absolute(&config.file).at(&config.file)?,
-            selection,
-            facts: facts.collect(),
-            ..Self::default()
-        })
+        let config = std::path::absolute(&config.file).at(&config.file)?;
+        Ok(Self { config, selection, facts: facts.collect(), ..Self::default() })
     }
 }
 
@@ -92,8 +87,7 @@ impl Selection {
 
 /// It holds the path of the latest run folder. Configs may share a cache.
 fn latest_run_file(config: &Config) -> PathBuf {
-    let file = config.root.join(config.file.file_name().unwrap_or_default());
-    config.cache.join(format!("latest-{}", digest([file.as_os_str().as_encoded_bytes()])))
+    config.cache.join(format!("latest-{}", config.path_hash()))
 }
 
 /// Only `--rerun-failed` without a run needs it, so a failure stops nothing.

@@ -57,7 +57,10 @@ impl Scratch {
         std::os::unix::fs::symlink(file, &link).at(&link)?;
         self.links.locked().push(dir);
         let why = "LD_PRELOAD cannot hold a space, `:` or `$`, which this path and TMPDIR have";
-        Some(link).filter(|link| preload::can_name(link)).ok_or(why).at(file)
+        preload::can_name(&link)
+            .then_some(link)
+            .ok_or_else(|| error!(InvalidData, "{why}"))
+            .at(file)
     }
 
     /// New and empty, so that no report in it can be an earlier one.

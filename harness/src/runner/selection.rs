@@ -4,6 +4,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use foldhash::HashSet;
+use indexmap::IndexSet;
 
 use super::adapters::{Listed, Listing};
 use crate::config::request::Selection;
@@ -23,11 +24,11 @@ pub struct Selected<'a> {
     pub variants: Vec<Variant<'a>>,
     selection: &'a Selection,
     filters: Vec<TestPattern>,
-    to_rerun: Option<Vec<Unsettled>>,
+    to_rerun: Option<Vec<Rerun>>,
 }
 
-/// What an earlier run left open in one suite.
-struct Unsettled {
+/// What an earlier run left rerun in one suite.
+struct Rerun {
     /// Both are absent for a raw report, which may be of any suite.
     suite: Option<String>,
     label: Option<String>,
@@ -37,21 +38,26 @@ struct Unsettled {
     is_whole: bool,
 }
 
-impl Unsettled {
+impl Rerun {
+    fn all(runs: &[Run], expectations: &Expectations) -> Vec<Self> {
+        let suites = runs.iter().flat_map(|run| run.suites.iter().map(move |suite| (run, suite)));
+        suites.filter_map(|(run, suite)| Self::of(run, suite, expectations)).collect()
+    }
+
     fn of(run: &Run, suite: &SuiteRun, expectations: &Expectations) -> Option<Self> {
         let hides_tests =
             |outcome: &Outcome| outcome.failure().is_some_and(|failure| !failure.excusable);
         let is_unknown = suite.outcomes().any(hides_tests)
             || suite.tests().any(|id| *id == TestId::outside_tests())
             || suite.results.is_empty() && !(run.problems.is_empty() && suite.problems.is_empty());
-        let open = suite.results.iter().filter(|(id, result)| {
+        let failed = suite.results.iter().filter(|(id, result)| {
             matches!(result.outcome, Outcome::NotRun | Outcome::Blocked)
                 || expectations.is_unexpected(suite, id, result)
         });
         // An error that stands for a module or a runner is gone when it is mended.
-        let open = open
+        let failed = failed
             .filter(|(id, result)| !hides_tests(&result.outcome) && *id != TestId::outside_tests());
-        let tests: HashSet<_> = open.map(|(id, _)| id.clone()).collect();
+        let tests: HashSet<_> = failed.map(|(id, _)| id.clone()).collect();
         (!tests.is_empty() || is_unknown || !suite.problems.is_empty()).then(|| Self {
             is_whole: is_unknown || tests.is_empty(),
             suite: suite.name.clone(),
@@ -60,7 +66,7 @@ impl Unsettled {
         })
     }
 
-    fn is_about(&self, variant: &Variant) -> bool {
+    fn applies_to(&self, variant: &Variant) -> bool {
         self.label.as_ref().is_none_or(|label| *label == variant.label)
     }
 }
@@ -77,43 +83,34 @@ impl<'a> Selected<'a> {
         let scope = selection.scope.clone().or_else(earlier_scope).unwrap_or(USUAL_SCOPE.into());
 
         let mut suites = config.suites_named(&scope, &selection.suites)?;
-        // So that --library goes to the same suites as it did then.
-        let earlier_names = || {
-            earlier.iter().flatten().flat_map(|run| &run.suites).map(|suite| suite.name.as_deref())
-        };
-        suites.retain(|suite| {
-            earlier.is_none()
-                || earlier_names().any(|name| name.is_none_or(|name| name == suite.name()))
-        });
+        if let Some(runs) = &earlier {
+            // So that --library goes to the same suites as it did then.
+            let names = || runs.iter().flat_map(|run| &run.suites).map(|ran| ran.name.as_deref());
+            suites.retain(|suite| names().any(|name| name.is_none_or(|name| name == suite.name())));
+        }
         let mut variants: Vec<_> = suites.iter().flat_map(|suite| suite.variants()).collect();
         if selection.baseline.is_some() && suites.iter().all(|suite| suite.kind != Runner::Perf) {
             bail!(Usage, "--baseline: none of these suites is of the kind `perf`");
         }
         selection.baseline.iter().try_for_each(|file| check_is_library(file))?;
-        give_libraries(&mut variants, &selection.libraries)?;
+        assign_libraries(&mut variants, &selection.libraries)?;
         selection.source.iter().try_for_each(|origin| origin.check_fits(&suites))?;
         choose_variants(&mut variants, &selection.variants)?;
 
-        let to_rerun = earlier.as_ref().map(|runs| {
-            let suites =
-                runs.iter().flat_map(|run| run.suites.iter().map(move |suite| (run, suite)));
-            suites
-                .filter_map(|(run, suite)| Unsettled::of(run, suite, expectations))
-                .collect::<Vec<_>>()
-        });
-        if let (Some(open), Some(runs)) = (&to_rerun, &earlier) {
-            let is_lost = |open: &&Unsettled| {
+        let to_rerun = earlier.as_ref().map(|runs| Rerun::all(runs, expectations));
+        if let (Some(reruns), Some(runs)) = (&to_rerun, &earlier) {
+            let is_lost = |rerun: &&Rerun| {
                 selection.variants.is_empty()
-                    && suites.iter().any(|suite| open.suite.as_deref() == Some(suite.name()))
-                    && !variants.iter().any(|variant| open.is_about(variant))
+                    && suites.iter().any(|suite| rerun.suite.as_deref() == Some(suite.name()))
+                    && !variants.iter().any(|variant| rerun.applies_to(variant))
             };
-            if let Some(label) = open.iter().find(is_lost).and_then(|open| open.label.as_deref()) {
-                bail!(
-                    Usage,
-                    "--rerun-failed: {label} is to be rerun, and this run has no such variant"
-                );
+            if let Some(label) =
+                reruns.iter().find(is_lost).and_then(|rerun| rerun.label.as_deref())
+            {
+                let why = "this run has no such variant";
+                bail!(Usage, "--rerun-failed: {label} is to be rerun, and {why}");
             }
-            variants.retain(|variant| open.iter().any(|open| open.is_about(variant)));
+            variants.retain(|variant| reruns.iter().any(|rerun| rerun.applies_to(variant)));
             if variants.is_empty() {
                 let source = runs.first().map_or("", |run| &run.source);
                 bail!(Usage, "--rerun-failed: {source} leaves nothing to rerun in these suites");
@@ -127,11 +124,8 @@ impl<'a> Selected<'a> {
         match &test.covers {
             None => self.takes_one(variant, &test.id, &test.labels),
             // Its report may have tests that its listing lacks.
-            Some(all) => {
-                all.is_empty()
-                    || self.to_rerun.is_some()
-                    || all.iter().any(|id| self.takes_one(variant, id, &[]))
-            }
+            Some(all) if all.is_empty() || self.to_rerun.is_some() => true,
+            Some(all) => all.iter().any(|id| self.takes_one(variant, id, &[])),
         }
     }
 
@@ -140,39 +134,36 @@ impl<'a> Selected<'a> {
         // Earlier runs, and the commands that they print, name a test without its secrets.
         let recorded = model::hide_id(id);
         let is_named = |key: &String| key::spells(key, id) || key::spells(key, &recorded);
-        let is_open = |open: &Unsettled| {
-            open.is_about(variant) && (open.is_whole || open.tests.contains(&*recorded))
+        let needs_rerun = |rerun: &Rerun| {
+            rerun.applies_to(variant) && (rerun.is_whole || rerun.tests.contains(&*recorded))
         };
         variant.suite.scope.get(&self.scope).is_none_or(|scope| scope.has(id, labels))
             && (keys.is_empty() || keys.iter().any(is_named))
             && (filters.is_empty() || filters.iter().any(|filter| filter.is_found_in(id, labels)))
-            && self.to_rerun.as_ref().is_none_or(|open| open.iter().any(is_open))
+            && self.to_rerun.as_ref().is_none_or(|reruns| reruns.iter().any(needs_rerun))
     }
 
     /// Says which tests were asked for by name and are in none of `listings`.
     pub fn not_found(&self, listings: &[(&Variant, &Listing)]) -> Vec<String> {
         let may_exist = |key: &str| {
             let mut tests = listings.iter().flat_map(|(_, listing)| &listing.tests);
-            tests.any(|test| {
-                test.covers.is_some()
-                    || key::spells(key, &test.id)
-                    || key::spells(key, &model::hide_id(&test.id))
-            })
+            let is_named = |id| key::spells(key, id) || key::spells(key, &model::hide_id(id));
+            tests.any(|test| test.covers.is_some() || is_named(&test.id))
         };
         let unmet = self.selection.tests.iter().filter(|key| !may_exist(key));
         let mut gaps: Vec<_> = unmet.map(|key| format!("--test {key} names no test")).collect();
-        for open in self.to_rerun.iter().flatten() {
-            let about = || listings.iter().filter(|(variant, _)| open.is_about(variant));
-            let own: Vec<_> = about().flat_map(|(_, listing)| &listing.tests).collect();
-            if about().next().is_none() || own.iter().any(|test| test.covers.is_some()) {
+        for rerun in self.to_rerun.iter().flatten() {
+            let about = || listings.iter().filter(|(variant, _)| rerun.applies_to(variant));
+            let tests: Vec<_> = about().flat_map(|(_, listing)| &listing.tests).collect();
+            if about().next().is_none() || tests.iter().any(|test| test.covers.is_some()) {
                 continue;
             }
-            let listed: HashSet<_> = own.iter().map(|test| model::hide_id(&test.id)).collect();
-            let mut gone: Vec<_> = open.tests.iter().filter(|id| !listed.contains(*id)).collect();
+            let listed: HashSet<_> = tests.iter().map(|test| model::hide_id(&test.id)).collect();
+            let mut gone: Vec<_> = rerun.tests.iter().filter(|id| !listed.contains(*id)).collect();
             gone.sort();
-            gaps.extend(
-                gone.iter().map(|id| format!("{id} is to be rerun, and is no longer listed")),
-            );
+            for id in gone {
+                gaps.push(format!("{id} is to be rerun, and is no longer listed"));
+            }
         }
         gaps
     }
@@ -181,17 +172,15 @@ impl<'a> Selected<'a> {
     /// of `whole`, the variants that ran whole.
     pub fn not_rerun<'v>(&self, whole: &[&'v Variant], run: &Run) -> Vec<(&'v str, &TestId)> {
         let mut gone = Vec::new();
-        for open in self.to_rerun.iter().flatten() {
-            let Some(variant) = whole.iter().find(|variant| open.is_about(variant)) else {
+        for rerun in self.to_rerun.iter().flatten() {
+            let Some(variant) = whole.iter().find(|variant| rerun.applies_to(variant)) else {
                 continue;
             };
-            let own = run
-                .suites
-                .iter()
-                .filter(|suite| open.label.is_none() || suite.label() == open.label);
-            let there: HashSet<_> =
-                own.flat_map(|suite| suite.tests().chain(&suite.unselected)).collect();
-            let absent = open.tests.iter().filter(|id| !there.contains(id));
+            let is_same = |suite: &&SuiteRun| rerun.label.is_none() || suite.label() == rerun.label;
+            let suites = run.suites.iter().filter(is_same);
+            let reported: HashSet<_> =
+                suites.flat_map(|suite| suite.tests().chain(&suite.unselected)).collect();
+            let absent = rerun.tests.iter().filter(|id| !reported.contains(id));
             gone.extend(absent.map(|id| (&*variant.label, id)));
         }
         gone.sort();
@@ -200,27 +189,24 @@ impl<'a> Selected<'a> {
 
     pub fn minimum(&self, variant: &Variant) -> usize {
         let of_scope = variant.suite.scope.get(&self.scope).and_then(|scope| scope.minimum);
-        if self.selection.is_narrowed() {
-            0
-        } else {
-            of_scope.unwrap_or(variant.suite.minimum).max(1)
-        }
+        let minimum = of_scope.unwrap_or(variant.suite.minimum).max(1);
+        if self.selection.is_narrowed() { 0 } else { minimum }
     }
 
     /// The patterns of the scope and of overrides that match no test: a rename's trace.
     pub fn idle_patterns(&self, variant: &Variant<'a>, listing: &Listing) -> Vec<&'a str> {
-        let scope = variant.suite.scope.get(&self.scope);
-        let of_scope = scope
-            .into_iter()
-            .flat_map(|scope| scope.include.iter().flatten().chain(&scope.exclude));
-        let of_overrides =
-            variant.suite.overrides.iter().flat_map(|rule| rule.tests.iter().flatten());
-        let is_idle = |pattern: &&TestPattern| {
-            !listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
-                && !listing.unselected.iter().any(|id| pattern.matches(id, &[]))
-        };
-        of_scope.chain(of_overrides).filter(is_idle).map(|pattern| pattern.text.as_str()).collect()
+        let (suite, scope) = (variant.suite, variant.suite.scope.get(&self.scope).into_iter());
+        let of_scope = scope.flat_map(|scope| scope.include.iter().flatten().chain(&scope.exclude));
+        let of_overrides = suite.overrides.iter().flat_map(|rule| rule.tests.iter().flatten());
+        let unmatched =
+            of_scope.chain(of_overrides).filter(|glob| !matches_any_test(glob, listing));
+        unmatched.map(|pattern| pattern.text.as_str()).collect()
     }
+}
+
+pub fn matches_any_test(pattern: &TestPattern, listing: &Listing) -> bool {
+    listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
+        || listing.unselected.iter().any(|id| pattern.matches(id, &[]))
 }
 
 /// A lone shard that is named itself can be meant; a folder of them must be whole.
@@ -228,7 +214,7 @@ fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
     let runs = input::load(path)?;
     let is_one_run = path.is_file() || path.join(record::FILE).exists();
     let shard = runs.iter().find_map(|run| run.shard).filter(|_| !is_one_run);
-    match shard.and_then(|own| shard::missing(runs.iter(), own.count)) {
+    match shard.and_then(|tests| shard::missing(runs.iter(), tests.count)) {
         Some(missing) => Err(error!(Usage, "--rerun-failed: in {}, {missing}", display_path(path))),
         None => Ok(runs),
     }
@@ -237,42 +223,37 @@ fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
 fn check_is_library(path: &Path) -> Result<()> {
     let mut start = Vec::new();
     std::fs::File::open(path).and_then(|file| file.take(4).read_to_end(&mut start)).at(path)?;
-    (start == b"\x7fELF").then_some(()).ok_or("this is not a shared library").at(path)
+    let refuse = || error!(InvalidData, "this is not a shared library");
+    (start == b"\x7fELF").then_some(()).ok_or_else(refuse).at(path)
 }
 
 /// They go to the suites that name a library, or to all if none does.
-fn give_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<()> {
+fn assign_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<()> {
     if libraries.is_empty() {
         return Ok(());
     }
-    for (place, library) in libraries.iter().enumerate() {
+    for (index, library) in libraries.iter().enumerate() {
         check_is_library(library)?;
-        let faults = [
-            (libraries[..place].contains(library), "--library names this twice"),
-            (
-                libraries.len() > 1 && library.to_string_lossy().contains(','),
-                "a path in a matrix cannot have a comma",
-            ),
-        ];
-        faults
-            .into_iter()
-            .try_for_each(|(is_so, fault)| if is_so { Err(fault) } else { Ok(()) })
-            .at(library)?;
+        if libraries[..index].contains(library) {
+            bail!(InvalidData, "{}: --library names this twice", library.display());
+        } else if libraries.len() > 1 && library.to_string_lossy().contains(',') {
+            bail!(InvalidData, "{}: a path in a matrix cannot have a comma", library.display());
+        }
     }
     for Variant { suite, .. } in variants.iter() {
         let mut mentioned = suite.library.iter().flat_map(|path| names_in(path));
         if let Some(name) = mentioned.find(|name| suite.matrix.contains_key(*name)) {
-            let why = format!(
-                "{}'s matrix chooses its library by {name}, so its variants would be misnamed",
-                suite.name()
+            let why = format!("{}'s matrix chooses its library by {name}", suite.name());
+            bail!(
+                Usage,
+                "--library: {why}, so its variants would be misnamed; choose with --variant"
             );
-            bail!(Usage, "--library: {why}; choose with --variant");
         }
     }
     let is_for_all = variants.iter().all(|variant| variant.suite.library.is_none());
     let takes = |variant: &Variant| is_for_all || variant.suite.library.is_some();
     let given = variants.drain(..).flat_map(|variant| {
-        if takes(&variant) { variant.on_each(libraries) } else { vec![variant] }
+        if takes(&variant) { variant.with_libraries(libraries) } else { vec![variant] }
     });
     *variants = given.collect();
     Ok(())
@@ -283,20 +264,14 @@ fn choose_variants(variants: &mut Vec<Variant>, wanted: &[String]) -> Result<()>
     let fits = |variant: &Variant, wanted: &str, if_absent: bool| {
         wanted.split(',').all(|pair| {
             let (axis, value) = pair.split_once('=').unwrap_or((pair, ""));
-            variant.values.get(axis).map_or(if_absent, |own| own == value)
+            variant.values.get(axis).map_or(if_absent, |actual| actual == value)
         })
     };
-    if let Some(unknown) =
-        wanted.iter().find(|wanted| !variants.iter().any(|variant| fits(variant, wanted, false)))
-    {
-        let advice = suggest(
-            unknown,
-            variants
-                .iter()
-                .filter_map(|variant| variant.name.as_deref())
-                .collect::<indexmap::IndexSet<_>>(),
-        );
-        bail!(Usage, "there is no variant {unknown:?}; {advice}");
+    let exists = |wanted: &str| variants.iter().any(|variant| fits(variant, wanted, false));
+    if let Some(unknown) = wanted.iter().find(|wanted| !exists(wanted)) {
+        let names: IndexSet<_> =
+            variants.iter().filter_map(|known| known.name.as_deref()).collect();
+        bail!(Usage, "there is no variant {unknown:?}; {}", suggest(unknown, names));
     }
     variants.retain(|variant| {
         wanted.is_empty() || wanted.iter().any(|wanted| fits(variant, wanted, true))

@@ -14,7 +14,7 @@ use crate::config::{FactSource, Gpus, Suite, Variant};
 use crate::supervisor::status::{self, StatusDir};
 use crate::supervisor::{self, Log, Process, Watcher, evidence};
 use harness_triage::error::{At, Result};
-use harness_triage::model::{Detail, Facts, SuiteRun, TestId, TestResult};
+use harness_triage::model::{Detail, Facts, Gap, SuiteRun, TestId, TestResult};
 use harness_triage::secrets;
 
 /// The fact that says how many GPUs each test has, where that is not all.
@@ -36,11 +36,7 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(
-        context: &'a Context<'a>,
-        variant: &'a Variant<'a>,
-        environment: Environment,
-    ) -> Self {
+    pub fn new(context: &'a Context, variant: &'a Variant, environment: Environment) -> Self {
         let (name, facts) = (Some(variant.suite.name().to_owned()), context.facts());
         Self {
             context,
@@ -58,11 +54,8 @@ impl<'a> Session<'a> {
     /// Takes the facts that the config names. It fails if the library's version is ruled out.
     pub fn learn_facts(&mut self) -> Result<()> {
         let (mut facts, mut probed) = (self.variant.written_facts(), None);
-        let written = self
-            .suite
-            .library
-            .as_ref()
-            .map(|path| self.context.config.resolve(self.environment.expand(path).as_ref()));
+        let resolve = |path| self.context.config.resolve(self.environment.expand(path).as_ref());
+        let written = self.suite.library.as_deref().map(resolve);
         if let Some(path) = self.variant.library.clone().or(written) {
             let (library, mut found) = Library::open(self, &path, "libraries")?;
             probed = Some(found.clone());
@@ -91,9 +84,8 @@ impl<'a> Session<'a> {
     /// The command line's facts and earlier ones stand.
     pub fn add_facts(&mut self, facts: Facts) {
         for (name, value) in facts {
-            if !self.context.request.facts.contains_key(&name)
-                || self.variant.values.contains_key(&name)
-            {
+            let is_given = self.context.request.facts.contains_key(&name);
+            if !is_given || self.variant.values.contains_key(&name) {
                 self.own_facts.entry(name).or_insert(secrets::hide(value.trim()));
             }
         }
@@ -114,7 +106,7 @@ impl<'a> Session<'a> {
     }
 
     /// Gives `command` its GPUs and its library.
-    fn equip(
+    fn configure(
         &self,
         command: &mut Command,
         gpus: Option<&[usize]>,
@@ -132,10 +124,9 @@ impl<'a> Session<'a> {
     pub fn verify_library(&self) {
         let Some(library) = &self.library else { return };
         match library.verify() {
-            Ok(false) if !self.was_given_up.load(Ordering::Relaxed) => self
-                .context
-                .sink
-                .transient_problem(Some(&self.variant.label), library.unused_error()),
+            Ok(false) if !self.was_given_up.load(Ordering::Relaxed) => {
+                self.transient_problem(library.unused_error())
+            }
             verified => self.check_proof(verified.map(drop)),
         }
     }
@@ -160,15 +151,15 @@ impl<'a> Session<'a> {
         watcher: W,
     ) -> Result<Process<W>> {
         if !self.suite.launcher.is_empty() {
-            let (node, mut equipped) = (&self.context.node, Command::new(""));
-            node.confine(&mut equipped, gpus);
-            let share = Share::of(&equipped, gpus.filter(|_| !node.is_virtual()));
+            let (node, mut confined) = (&self.context.node, Command::new(""));
+            node.confine(&mut confined, gpus);
+            let share = Share::of(&confined, gpus.filter(|_| !node.is_virtual()));
             command = launcher::launch(&self.environment, &self.suite.launcher, &command, share)?;
         }
         let scratch = self.context.scratch.path();
         let python_path = supervisor::joined(scratch, supervisor::variable(&command, "PYTHONPATH"));
         command.env("PYTHONPATH", python_path).env(evidence::DIR_VARIABLE, scratch);
-        self.equip(&mut command, gpus, library)?;
+        self.configure(&mut command, gpus, library)?;
         let status_dir = self.context.scratch.new_dir()?;
         command.env(status::DIR_VARIABLE, status_dir.path());
         let mut process = Process::start(&command, log, watcher)?;
@@ -206,12 +197,9 @@ impl<'a> Session<'a> {
 
     /// For a command that asks about the tests, and so must see what they will.
     pub fn output_of(&self, mut command: Command, log_name: &str) -> Result<String> {
-        self.equip(&mut command, None, self.library.as_ref())?;
-        supervisor::standard_output(
-            &command,
-            Log::new(self.log(log_name)),
-            self.suite.startup_timeout.0,
-        )
+        self.configure(&mut command, None, self.library.as_ref())?;
+        let log = Log::new(self.log(log_name));
+        supervisor::standard_output(&command, log, self.suite.startup_timeout.0)
     }
 
     /// Records what comes outside any attempt, such as a collection error.
@@ -225,6 +213,10 @@ impl<'a> Session<'a> {
 
     pub fn warn(&self, text: String) {
         self.context.sink.warn(&self.variant.label, text);
+    }
+
+    pub fn transient_problem(&self, gap: impl Into<Gap>) {
+        self.context.sink.transient_problem(Some(&self.variant.label), gap);
     }
 
     /// Records a reason to doubt the suite's results.

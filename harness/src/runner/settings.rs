@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::adapters::Listed;
-use crate::config::{Gpus, LogRules, Suite, Timeout};
+use crate::config::{Gpus, LogRules, Suite, TestPattern, Timeout};
 use harness_triage::model::Facts;
 
-const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Keeps a limit within what a clock can add.
-const LONGEST: Duration = Duration::from_secs(u32::MAX as u64);
+const MAX_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
 pub struct Settings {
     pub limit: Duration,
@@ -32,13 +32,13 @@ impl Settings {
         let (mut is_serial, mut locks) = (own.is_serial, own.locks);
         let mut may_leave_processes = suite.may_leave_processes || own.may_leave_processes;
         let mut log = suite.log.clone().unwrap_or_default();
+        let names_test = |pattern: &TestPattern| {
+            test.is_some_and(|test| pattern.matches(&test.id, &test.labels))
+        };
         for rule in &suite.overrides {
-            let names_it = rule.tests.as_ref().is_none_or(|patterns| {
-                test.is_some_and(|test| {
-                    patterns.iter().any(|pattern| pattern.matches(&test.id, &test.labels))
-                })
-            });
-            if names_it && rule.when.fits(facts) {
+            let applies =
+                rule.tests.as_ref().is_none_or(|patterns| patterns.iter().any(names_test));
+            if applies && rule.when.fits(facts) {
                 let Timeout { base, per_gpu } = rule.timeout.unwrap_or_default();
                 timeout =
                     Timeout { base: base.or(timeout.base), per_gpu: per_gpu.or(timeout.per_gpu) };
@@ -55,14 +55,9 @@ impl Settings {
             _ => facts.get("gpus").and_then(|count| count.parse().ok()).unwrap_or(0),
         };
         let for_gpus = timeout.per_gpu.unwrap_or_default().saturating_mul(scale);
-        let limit = timeout.base.unwrap_or(USUAL_TIMEOUT).saturating_add(for_gpus).min(LONGEST);
-        Self {
-            limit,
-            cpus: if is_serial { usize::MAX } else { cpus.unwrap_or(1) },
-            gpus,
-            locks,
-            may_leave_processes,
-            log,
-        }
+        let limit =
+            timeout.base.unwrap_or(DEFAULT_TIMEOUT).saturating_add(for_gpus).min(MAX_TIMEOUT);
+        let cpus = if is_serial { usize::MAX } else { cpus.unwrap_or(1) };
+        Self { limit, cpus, gpus, locks, may_leave_processes, log }
     }
 }

@@ -11,23 +11,24 @@ use harness_triage::error::{At, Result};
 use harness_triage::secrets;
 use harness_triage::text::digest;
 
-const LIMIT: Duration = Duration::from_secs(3600);
+const GIT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 impl Origin {
     /// It must be clear whose source it replaces.
     pub fn check_fits(&self, suites: &[&Suite]) -> Result<()> {
         let mut sourced =
             suites.iter().filter_map(|suite| Some((suite.name(), &suite.source.as_ref()?.git)));
-        let (first, url) = sourced
-            .next()
-            .ok_or_else(|| error!(Usage, "--source: none of these suites has a `source`"))?;
-        match sourced.find(|(_, other)| *other != url) {
-            Some((second, _)) => Err(error!(
+        let Some((first, url)) = sourced.next() else {
+            bail!(Usage, "--source: none of these suites has a `source`");
+        };
+        if let Some((second, _)) = sourced.find(|(_, other)| *other != url) {
+            let advice = "choose with --suite";
+            bail!(
                 Usage,
-                "--source: {first} and {second} come from different repositories; choose with --suite"
-            )),
-            None => Ok(()),
+                "--source: {first} and {second} come from different repositories; {advice}"
+            );
         }
+        Ok(())
     }
 }
 
@@ -40,16 +41,16 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take(dir: &Path, paths: &[String]) -> Result<Self> {
-        Ok(Self { dir: dir.to_owned(), paths: paths.to_vec(), content: content_of(dir, paths)? })
+        Ok(Self { dir: dir.to_owned(), paths: paths.to_vec(), content: hash_files(dir, paths)? })
     }
 
     pub fn has_changed(&self) -> bool {
-        !content_of(&self.dir, &self.paths).is_ok_and(|now| now == self.content)
+        !hash_files(&self.dir, &self.paths).is_ok_and(|now| now == self.content)
     }
 }
 
 /// A hash of the files under `paths`.
-fn content_of(dir: &Path, paths: &[String]) -> Result<String> {
+fn hash_files(dir: &Path, paths: &[String]) -> Result<String> {
     // Git takes patterns too.
     let is_pattern = |path: &String| path.contains(['*', '?', '[', ':']);
     let whole = [String::new()];
@@ -57,22 +58,16 @@ fn content_of(dir: &Path, paths: &[String]) -> Result<String> {
         (Vec::new(), if paths.is_empty() || paths.iter().any(is_pattern) { &whole } else { paths });
     for path in paths {
         if !dir.join(path).exists() {
-            return Err(format!(
-                "--source must be laid out like the repository, and this has no {path}"
-            ))
-            .at(dir);
+            let why = "--source must be laid out like the repository";
+            bail!(InvalidData, "{}: {why}, and this has no {path}", dir.display());
         }
         let is_source = |entry: &walkdir::DirEntry| {
             let name = entry.file_name().to_string_lossy();
-            entry.depth() == 0
-                || !entry.file_type().is_dir()
-                || !(name.starts_with('.') || name == "__pycache__")
+            let is_generated = name.starts_with('.') || name == "__pycache__";
+            entry.depth() == 0 || !entry.file_type().is_dir() || !is_generated
         };
-        for entry in walkdir::WalkDir::new(dir.join(path))
-            .sort_by_file_name()
-            .into_iter()
-            .filter_entry(is_source)
-        {
+        let walk = walkdir::WalkDir::new(dir.join(path)).sort_by_file_name().into_iter();
+        for entry in walk.filter_entry(is_source) {
             let file = entry.at(dir)?.into_path();
             if file.is_file() {
                 let name = file.strip_prefix(dir).unwrap_or(&file).display().to_string();
@@ -101,26 +96,25 @@ pub fn check_out(
     log: &Path,
 ) -> Result<SourceCheckout> {
     let (url, revision) = (environment.expand(&source.git), environment.expand(&source.revision));
-    let paths: Vec<_> = source.paths.iter().map(|path| environment.expand(path)).collect();
-    let git_with = |index: &Path, dir: &Path, words: &[&str]| {
+    let paths = environment.expand_all(&source.paths);
+    let git_with = |index: &Path, dir: &Path, args: &[&str]| {
         let mut git = environment.program(Path::new("git"));
-        git.args(words).current_dir(dir).env("GIT_TERMINAL_PROMPT", "0");
+        git.args(args).current_dir(dir).env("GIT_TERMINAL_PROMPT", "0");
         // A hook that runs the harness has these set for its own repository.
-        git.env("GIT_DIR", store.join("git"))
-            .env("GIT_INDEX_FILE", index)
-            .env_remove("GIT_WORK_TREE");
-        supervisor::standard_output(&git, Log::new(log.to_owned()), LIMIT)
+        git.env("GIT_DIR", store.join("git")).env("GIT_INDEX_FILE", index);
+        git.env_remove("GIT_WORK_TREE");
+        supervisor::standard_output(&git, Log::new(log.to_owned()), GIT_TIMEOUT)
     };
-    let git = |dir: &Path, words: &[&str]| git_with(&store.join("index"), dir, words);
+    let git = |dir: &Path, args: &[&str]| git_with(&store.join("index"), dir, args);
     let at = |commit: &str| SourceCheckout {
         dir: store.join(format!("{commit}-{}", digest(&paths))),
         commit: commit.to_owned(),
     };
     // With an index of its own, git writes only the files that are missing or have been edited.
     let fill = |checkout: &SourceCheckout, dir: &Path| {
-        let mut words = vec!["--work-tree=.", "checkout", "--quiet", &checkout.commit, "--"];
-        words.extend(paths.iter().map(String::as_str).chain(paths.is_empty().then_some(".")));
-        git_with(&checkout.dir.with_extension("index"), dir, &words).map(drop)
+        let mut args = vec!["--work-tree=.", "checkout", "--quiet", &checkout.commit, "--"];
+        args.extend(paths.iter().map(String::as_str).chain(paths.is_empty().then_some(".")));
+        git_with(&checkout.dir.with_extension("index"), dir, &args).map(drop)
     };
     // A branch or a tag may have moved, but a commit needs no network twice.
     let named = at(&revision);
@@ -134,9 +128,9 @@ pub fn check_out(
     if checkout.dir.is_dir() {
         fill(&checkout, &checkout.dir)?;
     } else {
-        let draft = tempfile::tempdir_in(store).at(store)?;
-        fill(&checkout, draft.path())?;
-        std::fs::rename(draft.keep(), &checkout.dir).at(&checkout.dir)?;
+        let temporary = tempfile::tempdir_in(store).at(store)?;
+        fill(&checkout, temporary.path())?;
+        std::fs::rename(temporary.keep(), &checkout.dir).at(&checkout.dir)?;
     }
     Ok(checkout)
 }

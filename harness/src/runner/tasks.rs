@@ -12,11 +12,11 @@ use harness_triage::error::Error;
 use harness_triage::model::Gap;
 
 /// Quicker tests keep the runner's order, in which they share fixtures.
-const WORTH_MOVING: f64 = 1.0;
+const MIN_SECONDS_TO_REORDER: f64 = 1.0;
 
 /// A test of a task, as a thread sees it.
-pub struct Job {
-    pub part: usize,
+pub struct Item {
+    pub plan: usize,
     pub test: usize,
     pub settings: Settings,
     pub gpus: usize,
@@ -25,107 +25,96 @@ pub struct Job {
 /// Gives also each task's tests, which one thread runs in a row.
 pub fn schedule(
     context: &Context,
-    parts: &[SuitePlan],
+    plans: &[SuitePlan],
     timings: &Timings,
-) -> (Vec<Vec<Job>>, Schedule) {
-    let suite_of = |part: &SuitePlan| {
+) -> (Vec<Vec<Item>>, Schedule) {
+    let suite_of = |plan: &SuitePlan| {
         let mut suites = context.config.suites.iter();
-        suites.position(|suite| suite.name() == part.session.suite.name()).expect("of this config")
+        suites.position(|suite| suite.name() == plan.session.suite.name()).expect("of this config")
     };
-    let mut jobs: Vec<_> =
-        parts.iter().enumerate().flat_map(|(place, part)| jobs_of(place, part)).collect();
+    let mut items: Vec<_> =
+        plans.iter().enumerate().flat_map(|(index, plan)| pending_items(index, plan)).collect();
     // Variants take turns, so that they run side by side.
-    jobs.sort_by_cached_key(|job| (suite_of(&parts[job.part]), job.test));
+    items.sort_by_cached_key(|item| (suite_of(&plans[item.plan]), item.test));
+    let items = grouped(context, plans, items);
 
-    let jobs = grouped(context, parts, jobs);
-
-    let urgency: Vec<_> = parts.iter().map(|part| urgency(context, part, timings)).collect();
-    let places: HashMap<_, _> = (jobs.iter().zip(0..))
-        .flat_map(|(jobs, task)| jobs.iter().map(move |job| ((job.part, job.test), task)))
+    let priorities: Vec<_> = plans.iter().map(|plan| priorities(context, plan, timings)).collect();
+    let task_of: HashMap<_, _> = (items.iter().zip(0..))
+        .flat_map(|(items, task)| items.iter().map(move |item| ((item.plan, item.test), task)))
         .collect();
-    let task = |jobs: &Vec<Job>| {
-        let Job { part, test, .. } = jobs[0];
-        let most = |need: fn(&Job) -> usize| jobs.iter().map(need).max().unwrap_or_default();
-        let locks: IndexSet<_> = jobs.iter().flat_map(|job| &job.settings.locks).collect();
+    let task = |items: &Vec<Item>| {
+        let Item { plan, test, .. } = items[0];
+        let max = |need: fn(&Item) -> usize| items.iter().map(need).max().unwrap_or_default();
+        let locks: IndexSet<_> =
+            items.iter().flat_map(|item| item.settings.locks.clone()).collect();
+        let (cpus, gpus) = (max(|item| item.settings.cpus), max(|item| item.gpus));
+        let after = plans[plan].listing.tests[test].after.iter();
         Task {
-            needs: Needs {
-                group: part,
-                cpus: most(|job| job.settings.cpus),
-                gpus: most(|job| job.gpus),
-                locks: locks.into_iter().cloned().collect(),
-            },
-            seconds: jobs.iter().map(|job| urgency[part][job.test]).sum(),
-            after: parts[part].listing.tests[test]
-                .after
-                .iter()
-                .filter_map(|earlier| places.get(&(part, *earlier)).copied())
-                .collect(),
+            needs: Needs { group: plan, cpus, gpus, locks: Vec::from_iter(locks) },
+            seconds: items.iter().map(|item| priorities[plan][item.test]).sum(),
+            after: after.filter_map(|earlier| task_of.get(&(plan, *earlier)).copied()).collect(),
         }
     };
-    let group = |part: &SuitePlan| Group {
-        suite: suite_of(part),
-        most_seats: most_jobs(part),
-        worker_cost: part.listing.adapter.worker_cost(),
+    let group = |plan: &SuitePlan| Group {
+        suite: suite_of(plan),
+        max_slots: max_jobs(plan),
+        worker_cost: plan.listing.adapter.worker_cost(),
     };
-    let (groups, tasks) = (parts.iter().map(group).collect(), jobs.iter().map(task).collect());
-    (jobs, Schedule::new(groups, tasks, context.jobs, context.node.places(context.jobs)))
+    let (groups, tasks) = (plans.iter().map(group).collect(), items.iter().map(task).collect());
+    (items, Schedule::new(groups, tasks, context.jobs, context.node.schedulable_gpus(context.jobs)))
 }
 
 /// The tests of a group are one task, unless their suite runs in an order of its own.
-fn grouped(context: &Context, parts: &[SuitePlan], jobs: Vec<Job>) -> Vec<Vec<Job>> {
-    let is_ordered = |part: &SuitePlan| {
-        context.jobs.min(most_jobs(part)) == 1
-            || part.listing.tests.iter().any(|test| !test.after.is_empty())
+fn grouped(context: &Context, plans: &[SuitePlan], items: Vec<Item>) -> Vec<Vec<Item>> {
+    let is_ordered = |plan: &SuitePlan| {
+        context.jobs.min(max_jobs(plan)) == 1
+            || plan.listing.tests.iter().any(|test| !test.after.is_empty())
     };
-    let is_ordered: Vec<_> = parts.iter().map(is_ordered).collect();
+    let is_ordered: Vec<_> = plans.iter().map(is_ordered).collect();
     let mut tasks: IndexMap<_, Vec<_>> = IndexMap::new();
-    for job in jobs {
-        let group = parts[job.part].listing.tests[job.test].group.as_ref();
-        let group = group.filter(|_| !is_ordered[job.part]).ok_or(job.test);
-        tasks.entry((job.part, group)).or_default().push(job);
+    for item in items {
+        let group = plans[item.plan].listing.tests[item.test].group.as_ref();
+        let group = group.filter(|_| !is_ordered[item.plan]).ok_or(item.test);
+        tasks.entry((item.plan, group)).or_default().push(item);
     }
     tasks.into_values().collect()
 }
 
-fn most_jobs(part: &SuitePlan) -> usize {
-    let suite = part.session.suite;
-    if suite.jobs.is_none() && part.listing.adapter.is_sequential() { 1 } else { suite.most_jobs() }
+fn max_jobs(plan: &SuitePlan) -> usize {
+    let suite = plan.session.suite;
+    if suite.jobs.is_none() && plan.listing.adapter.is_sequential() { 1 } else { suite.max_jobs() }
 }
 
-fn jobs_of(place: usize, part: &SuitePlan) -> Vec<Job> {
-    let (context, mut jobs, mut lacks) = (part.session.context, Vec::new(), IndexMap::new());
-    for (test, listed) in
-        part.listing.tests.iter().enumerate().filter(|(test, _)| part.pending[*test])
-    {
-        let settings = part.session.settings(Some(listed));
+fn pending_items(index: usize, plan: &SuitePlan) -> Vec<Item> {
+    let (context, mut items, mut gaps) = (plan.session.context, Vec::new(), IndexMap::new());
+    let tests = plan.listing.tests.iter().enumerate();
+    for (test, listed) in tests.filter(|(test, _)| plan.pending[*test]) {
+        let settings = plan.session.settings(Some(listed));
         match context.node.grant(settings.gpus) {
-            Ok(gpus) => jobs.push(Job { part: place, test, settings, gpus }),
-            Err(lack) => drop(lacks.entry(Gap::from(Error::from(lack))).or_insert(&listed.id)),
+            Ok(gpus) => items.push(Item { plan: index, test, settings, gpus }),
+            Err(missing) => drop(gaps.entry(Gap::from(Error::from(missing))).or_insert(&listed.id)),
         }
     }
-    for (gap, first) in lacks {
-        let gap = gap.prefixed(&format!("{first} cannot run"));
-        context.sink.transient_problem(Some(&part.session.variant.label), gap);
+    for (gap, first) in gaps {
+        plan.session.transient_problem(gap.prefixed(&format!("{first} cannot run")));
     }
-    jobs
+    items
 }
 
 /// The seconds by which each test is ranked.
-fn urgency(context: &Context, part: &SuitePlan, timings: &Timings) -> Vec<f64> {
-    let tests = &part.listing.tests;
-    let known = timings.of(part.session.variant, tests).into_iter().zip(tests);
+fn priorities(context: &Context, plan: &SuitePlan, timings: &Timings) -> Vec<f64> {
+    let tests = &plan.listing.tests;
+    let known = timings.of(plan.session.variant, tests).into_iter().zip(tests);
     let seconds = known.map(|(seconds, test)| seconds.or(test.own.cost).unwrap_or(0.0));
-    match (context.jobs, most_jobs(part)) {
+    match (context.jobs, max_jobs(plan)) {
         (1, _) => vec![0.0; tests.len()],
         // A suite that runs one test at a time is one long task, and keeps its order.
-        (_, 1) => vec![
-            seconds
-                .zip(&part.pending)
-                .filter(|(_, is_pending)| **is_pending)
-                .map(|(seconds, _)| seconds)
-                .sum();
-            tests.len()
-        ],
-        _ => seconds.map(|seconds| if seconds < WORTH_MOVING { 0.0 } else { seconds }).collect(),
+        (_, 1) => {
+            let pending = seconds.zip(&plan.pending).filter(|(_, is_pending)| **is_pending);
+            vec![pending.map(|(seconds, _)| seconds).sum(); tests.len()]
+        }
+        _ => seconds
+            .map(|seconds| if seconds < MIN_SECONDS_TO_REORDER { 0.0 } else { seconds })
+            .collect(),
     }
 }

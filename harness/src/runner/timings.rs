@@ -14,7 +14,7 @@ use harness_triage::error::{At, Result};
 use harness_triage::model::{self, TestId};
 
 /// Of a suite's runs in the history, so many of the latest are read.
-const RECENT: usize = 5;
+const RECENT_RUNS: usize = 5;
 
 /// Seconds, by suite label. A raw report's has none.
 #[derive(Default)]
@@ -38,39 +38,36 @@ struct TimedTest {
 impl Timings {
     pub fn read(path: &Path) -> Result<Self> {
         let mut timings = Self::default();
-        let start = std::fs::File::open(path)
-            .map(|file| files::decode(files::Peeked::new(file).start()))
-            .at(path)?;
+        let file = std::fs::File::open(path).at(path)?;
+        let start = files::decode(files::Peeked::new(file).start());
         if start.trim_start().starts_with('{') && !start.as_bytes().starts_with(record::START) {
             for test in serde_json::from_str::<Verdict>(&files::read(path)?).at(path)?.tests {
                 let label = test.suite.map(|suite| model::label(&suite, test.variant.as_deref()));
-                timings.note(label, [(test.id, test.seconds)]);
+                timings.add(label, [(test.id, test.seconds)]);
             }
         } else {
             for suite in input::load(path)?.into_iter().flat_map(|run| run.suites) {
-                timings.note(
-                    suite.label(),
-                    suite.results.into_iter().map(|(id, result)| (id, result.seconds)),
-                );
+                let times = suite.results.iter().map(|(id, result)| (id.clone(), result.seconds));
+                timings.add(suite.label(), times);
             }
         }
         match timings.0.values().all(HashMap::is_empty) {
-            true => Err("it holds no test's time").at(path),
+            true => Err(error!(InvalidData, "it holds no test's time")).at(path),
             false => Ok(timings),
         }
     }
 
-    pub fn recall(history: &History, variants: &[Variant]) -> Result<Self> {
-        let (mut timings, suite_records) = (Self::default(), history.suite_records()?);
+    pub fn from_history(history: &History, variants: &[Variant]) -> Result<Self> {
+        let (mut timings, records) = (Self::default(), history.suite_records()?);
         for variant in variants {
-            let own = suite_records.iter().rev().filter(|suite_record| {
-                suite_record.name.as_deref() == Some(variant.suite.name())
-                    && suite_record.facts.get(model::VARIANT) == variant.name.as_ref()
+            let matching = records.iter().rev().filter(|record| {
+                record.name.as_deref() == Some(variant.suite.name())
+                    && record.facts.get(model::VARIANT) == variant.name.as_ref()
             });
-            for suite_record in own.take(RECENT) {
+            for record in matching.take(RECENT_RUNS) {
                 let times =
-                    history.times_in(suite_record)?.into_iter().map(|time| (time.id, time.seconds));
-                timings.note(Some(variant.label.clone()), times);
+                    history.times_in(record)?.into_iter().map(|time| (time.id, time.seconds));
+                timings.add(Some(variant.label.clone()), times);
             }
         }
         Ok(timings)
@@ -80,10 +77,10 @@ impl Timings {
         !self.0.is_empty()
     }
 
-    fn note(&mut self, label: Option<String>, times: impl IntoIterator<Item = (TestId, f64)>) {
+    fn add(&mut self, label: Option<String>, times: impl IntoIterator<Item = (TestId, f64)>) {
         let suite = self.0.entry(label).or_default();
         for (id, seconds) in times {
-            suite.entry(id).and_modify(|most| *most = most.max(seconds)).or_insert(seconds);
+            suite.entry(id).and_modify(|max| *max = max.max(seconds)).or_insert(seconds);
         }
     }
 

@@ -22,15 +22,15 @@ struct System<'a> {
     variable: &'a dyn Fn(&str) -> Option<String>,
 }
 
-const THIS: fn() -> System<'static> =
+const THIS_SYSTEM: fn() -> System<'static> =
     || System { root: Path::new("/"), variable: &|name| std::env::var(name).ok() };
 
 pub fn find() -> Found {
-    THIS().find()
+    THIS_SYSTEM().find()
 }
 
 pub fn check() -> Checked {
-    THIS().check()
+    THIS_SYSTEM().check()
 }
 
 impl System<'_> {
@@ -101,8 +101,8 @@ fn choose(cards: Vec<Card>, list: Option<String>) -> Vec<(String, Card)> {
             let has_uuid = |card: &Card| name.starts_with("GPU-") && card.uuid.starts_with(&name);
             cards.iter().position(|card| card.as_ref().is_some_and(has_uuid))
         };
-        let place = name.parse().ok().or_else(by_uuid)?;
-        Some((name, cards.get_mut(place)?.take()?))
+        let index = name.parse().ok().or_else(by_uuid)?;
+        Some((name, cards.get_mut(index)?.take()?))
     };
     names.into_iter().map_while(take).collect()
 }
@@ -124,10 +124,8 @@ mod tests {
             let properties = format!(
                 "simd_count {simds}\ngfx_target_version 90010\ndrm_render_minor {minor}\nunique_id {node}\n"
             );
-            write(
-                format!("sys/class/kfd/kfd/topology/nodes/{node}/properties"),
-                properties.as_bytes(),
-            );
+            let node_dir = format!("sys/class/kfd/kfd/topology/nodes/{node}");
+            write(format!("{node_dir}/properties"), properties.as_bytes());
             let device = format!("sys/class/drm/renderD{minor}/device");
             write(format!("{device}/product_name"), b"AMD Instinct MI250X\n");
             write(format!("{device}/config"), if node == 4 { b"\xff\xff" } else { b"\x02\x10" });
@@ -151,14 +149,12 @@ mod tests {
             (&[(VISIBLE, "-1")], "", false),
         ] {
             let variable = |name: &str| {
-                variables.iter().find(|(own, _)| *own == name).map(|(_, value)| value.to_string())
+                variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
             };
             let system = System { root: root.path(), variable: &variable };
             let found = system.find().ok();
-            assert_eq!(
-                found.as_ref().map_or(String::new(), |gpus| gpus.devices.join(",")),
-                devices
-            );
+            let names = found.as_ref().map_or(String::new(), |gpus| gpus.devices.join(","));
+            assert_eq!(names, devices);
             assert_eq!(system.check().is_ok(), is_first_healthy, "{variables:?}");
             if let Some(Devices { facts, .. }) = found {
                 assert_eq!([&*facts["gpu"], &*facts["arch"]], ["AMD Instinct MI250X", "gfx90a"]);

@@ -13,7 +13,7 @@ pub fn find() -> Found {
     if !unsafe { sys::is_culib_present() } {
         return Err(GpuUnavailable::absent("there is no CUDA driver"));
     }
-    let ask = || -> Result<Devices, DriverError> {
+    let query = || -> Result<Devices, DriverError> {
         result::init()?;
         let (device, mut driver) = (result::device::get(0)?, 0);
         // SAFETY: the device is the driver's own, and the output is valid.
@@ -35,16 +35,14 @@ pub fn find() -> Found {
         let devices = super::visible(std::env::var(VISIBLE).ok(), count);
         Ok(Devices { vendor: Vendor::Nvidia, devices, facts })
     };
-    ask().map_err(|DriverError(code)| GpuUnavailable {
-        reason: says(code),
-        is_unhealthy: !matches!(
-            code,
-            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY
-        ),
+    let no_gpu = [CUresult::CUDA_ERROR_NO_DEVICE, CUresult::CUDA_ERROR_STUB_LIBRARY];
+    query().map_err(|DriverError(code)| GpuUnavailable {
+        reason: describe(code),
+        is_unhealthy: !no_gpu.contains(&code),
     })
 }
 
-fn says(code: CUresult) -> String {
+fn describe(code: CUresult) -> String {
     format!("the CUDA driver says {code:?}")
 }
 
@@ -71,6 +69,6 @@ pub fn check() -> Checked {
             result::memcpy_dtoh_sync(&mut read_back, memory)
         }
     };
-    fill().map_err(|DriverError(code)| says(code))?;
+    fill().map_err(|DriverError(code)| describe(code))?;
     super::compare(&read_back)
 }

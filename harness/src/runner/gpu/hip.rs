@@ -22,14 +22,14 @@ macro_rules! hip {
     }};
 }
 
-fn says(code: c_int) -> String {
+fn describe(code: c_int) -> String {
     format!("HIP gives the error {code}")
 }
 
 pub fn find() -> Found {
     let (mut count, mut name) = (0, [0 as c_char; 256]);
     // SAFETY: the outputs are valid, and the name keeps a zero at its end.
-    let asked = unsafe {
+    let queried = unsafe {
         hip!(hipGetDeviceCount(&mut count => *mut c_int)).and_then(|()| match count {
             0 => Err(NO_DEVICE),
             _ => hip!(hipDeviceGetName(name.as_mut_ptr() => *mut c_char, 255 => c_int, 0 => hipDevice_t)),
@@ -37,8 +37,8 @@ pub fn find() -> Found {
     };
     // Releases differ in their error for a machine without a card.
     let in_sysfs = amd::find();
-    asked.map_err(|code| GpuUnavailable {
-        reason: says(code),
+    queried.map_err(|code| GpuUnavailable {
+        reason: describe(code),
         is_unhealthy: code != NO_DEVICE && in_sysfs.is_ok(),
     })?;
     // The layout of HIP's device properties changes between releases, so sysfs gives the rest.
@@ -63,6 +63,6 @@ pub fn check() -> Checked {
         hip!(hipMemset(memory => *mut c_void, PATTERN.into() => c_int, CHECKED_BYTES => usize))?;
         hip!(hipMemcpy(host => *mut c_void, memory => *const c_void, CHECKED_BYTES => usize, to_host => hipMemcpyKind))
     };
-    fill().map_err(says)?;
+    fill().map_err(describe)?;
     super::compare(&read_back)
 }

@@ -21,7 +21,7 @@ use harness_triage::model::Facts;
 
 /// The hidden command that runs [`answer`].
 pub const COMMAND: &str = "gpu-probe";
-const PATIENCE: Duration = Duration::from_secs(60);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// What a check writes to a GPU and reads back.
 const PATTERN: u8 = 0xa5;
 const CHECKED_BYTES: usize = 1 << 20;
@@ -48,7 +48,7 @@ pub struct GpuUnavailable {
     pub is_unhealthy: bool,
 }
 
-pub type Found = std::result::Result<Devices, GpuUnavailable>;
+pub type Found = Result<Devices, GpuUnavailable>;
 type Checked = probe::Reply<()>;
 
 impl From<GpuUnavailable> for Error {
@@ -61,6 +61,10 @@ impl GpuUnavailable {
     fn absent(reason: &str) -> Self {
         Self { reason: reason.to_owned(), is_unhealthy: false }
     }
+
+    fn unhealthy(reason: String) -> Self {
+        Self { reason, is_unhealthy: true }
+    }
 }
 
 /// What the child prints: the GPUs, or the state of the one that it can see.
@@ -72,15 +76,15 @@ pub fn answer(check: Option<Vendor>) -> serde_json::Value {
     match check {
         Some(Vendor::Nvidia) => serde_json::json!(cuda::check()),
         Some(Vendor::Amd) => serde_json::json!(rocm::check()),
-        None => serde_json::json!(cuda::find().or_else(|lack| match rocm::find() {
-            Err(other) if lack.is_unhealthy || !other.is_unhealthy => Err(lack),
+        None => serde_json::json!(cuda::find().or_else(|nvidia| match rocm::find() {
+            Err(amd_error) if nvidia.is_unhealthy || !amd_error.is_unhealthy => Err(nvidia),
             found => found,
         })),
     }
 }
 
-fn ask<T: serde::de::DeserializeOwned>(command: &Command, log: &Path) -> Result<T> {
-    probe::read(&supervisor::standard_output(command, Log::new(log.to_owned()), PATIENCE)?)
+fn run_probe<T: serde::de::DeserializeOwned>(command: &Command, log: &Path) -> Result<T> {
+    probe::read(&supervisor::standard_output(command, Log::new(log.to_owned()), PROBE_TIMEOUT)?)
 }
 
 pub fn find(log: &Path) -> Found {
@@ -88,18 +92,15 @@ pub fn find(log: &Path) -> Found {
 }
 
 fn find_with(mut harness: Command, log: &Path) -> Found {
-    ask(harness.arg(COMMAND), log).unwrap_or_else(|error| {
-        Err(GpuUnavailable {
-            reason: format!("asking the driver failed: {error}"),
-            is_unhealthy: true,
-        })
+    run_probe(harness.arg(COMMAND), log).unwrap_or_else(|error| {
+        Err(GpuUnavailable::unhealthy(format!("asking the driver failed: {error}")))
     })
 }
 
 impl Devices {
     /// Lets `command` see only the devices at these places.
-    pub fn confine(&self, command: &mut Command, places: &[usize]) {
-        let names: Vec<_> = places.iter().map(|place| self.devices[*place].as_str()).collect();
+    pub fn confine(&self, command: &mut Command, indices: &[usize]) {
+        let names: Vec<_> = indices.iter().map(|index| self.devices[*index].as_str()).collect();
         // HIP reads both, and an empty value would hide nothing from it.
         if self.vendor == Vendor::Amd {
             let names = if names.is_empty() { "-1".to_owned() } else { names.join(",") };
@@ -110,13 +111,14 @@ impl Devices {
     }
 
     /// What is wrong with a device, if anything. A cancelled run is an error.
-    pub fn health_problem(&self, place: usize, log: &Path) -> Result<Option<String>> {
+    pub fn health_problem(&self, index: usize, log: &Path) -> Result<Option<String>> {
         let mut command = Command::new(THIS_PROGRAM);
         command.args([COMMAND, if self.vendor == Vendor::Amd { "amd" } else { "nvidia" }]);
-        self.confine(&mut command, &[place]);
-        let checked: Checked = ask(&command, log).unwrap_or_else(|error| Err(error.to_string()));
+        self.confine(&mut command, &[index]);
+        let checked: Checked =
+            run_probe(&command, log).unwrap_or_else(|error| Err(error.to_string()));
         supervisor::cancel::check()?;
-        Ok(checked.err().map(|why| format!("GPU {} is unhealthy: {why}", self.devices[place])))
+        Ok(checked.err().map(|why| format!("GPU {} is unhealthy: {why}", self.devices[index])))
     }
 }
 

@@ -21,24 +21,21 @@ impl Virtual {
         count: usize,
         library: Result<PathBuf>,
         log: &Path,
-    ) -> std::result::Result<Self, GpuUnavailable> {
-        let lack = |why: &str| GpuUnavailable {
-            reason: format!("virtual GPUs do not work here: {why}"),
-            is_unhealthy: true,
-        };
+    ) -> Result<Self, GpuUnavailable> {
+        let broken =
+            |why: &str| GpuUnavailable::unhealthy(format!("virtual GPUs do not work here: {why}"));
         if gpus.vendor != Vendor::Nvidia {
-            return Err(lack("they need an NVIDIA GPU"));
+            return Err(broken("they need an NVIDIA GPU"));
         }
         let (shown, mut trial) =
             (Self { count, real: gpus.devices[0].clone() }, Command::new(THIS_PROGRAM));
-        preload::put_first(&mut trial, &library.map_err(|error| lack(&error.to_string()))?);
+        preload::put_first(&mut trial, &library.map_err(|error| broken(&error.to_string()))?);
         shown.show(&mut trial, None);
-        match find_with(trial, log).map_err(|why| lack(&why.reason))?.devices.len() {
-            seen if seen == count => Ok(shown),
-            _ => Err(lack(
-                "the preload library had no effect; the run folder must allow programs to run",
-            )),
+        if find_with(trial, log).map_err(|why| broken(&why.reason))?.devices.len() != count {
+            let advice = "the run folder must allow programs to run";
+            return Err(broken(&format!("the preload library had no effect; {advice}")));
         }
+        Ok(shown)
     }
 
     /// For a command that has the preload library. One that may see all keeps its own choice.

@@ -30,7 +30,7 @@ pub struct Task {
 pub struct Group {
     /// Groups of one suite share its seats.
     pub suite: usize,
-    pub most_seats: usize,
+    pub max_slots: usize,
     /// The seconds that a worker takes to start, if tasks run in workers.
     pub worker_cost: Option<f64>,
 }
@@ -54,18 +54,18 @@ pub enum NextAction {
 pub struct Schedule {
     groups: Vec<Group>,
     /// Tasks that need the same wait in one queue, so that a choice looks only at the heads.
-    kinds: IndexSet<Needs>,
+    queues: IndexSet<Needs>,
     tasks: Vec<Entry>,
-    by_rank: Vec<usize>,
+    by_priority: Vec<usize>,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 struct Entry {
-    kind: usize,
-    rank: usize,
+    queue: usize,
+    order: usize,
     seconds: f64,
-    followers: Vec<usize>,
+    dependents: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -79,53 +79,46 @@ struct State {
     unhealthy_gpus: HashSet<usize>,
     locks: HashSet<String>,
     /// By suite.
-    seats: Vec<usize>,
+    slots: Vec<usize>,
     stopped_groups: HashSet<usize>,
     is_stopped: bool,
 }
 
 impl Schedule {
     pub fn new(groups: Vec<Group>, tasks: Vec<Task>, cpus: usize, gpus: usize) -> Self {
-        let mut kinds = IndexSet::new();
+        let mut queues = IndexSet::new();
         let entry = |task: &Task| {
-            let kind = kinds
-                .insert_full(Needs { cpus: task.needs.cpus.min(cpus), ..task.needs.clone() })
-                .0;
-            Entry { kind, rank: 0, seconds: task.seconds, followers: Vec::new() }
+            let needs = Needs { cpus: task.needs.cpus.min(cpus), ..task.needs.clone() };
+            let (queue, _) = queues.insert_full(needs);
+            Entry { queue, order: 0, seconds: task.seconds, dependents: Vec::new() }
         };
         let mut entries: Vec<_> = tasks.iter().map(entry).collect();
-        for (place, task) in tasks.iter().enumerate() {
+        for (index, task) in tasks.iter().enumerate() {
             for &earlier in &task.after {
-                entries[earlier].followers.push(place);
+                entries[earlier].dependents.push(index);
                 // What a long task waits for is as urgent as it.
                 entries[earlier].seconds =
                     entries[earlier].seconds.max(tasks[earlier].seconds + task.seconds);
             }
         }
-        let mut by_rank: Vec<_> = (0..tasks.len()).collect();
-        by_rank.sort_by(|a, b| entries[*b].seconds.total_cmp(&entries[*a].seconds));
+        let mut by_priority: Vec<_> = (0..tasks.len()).collect();
+        by_priority.sort_by(|a, b| entries[*b].seconds.total_cmp(&entries[*a].seconds));
         let mut state = State {
-            ready: vec![BTreeSet::new(); kinds.len()],
+            ready: vec![BTreeSet::new(); queues.len()],
             awaited: tasks.iter().map(|task| task.after.len()).collect(),
             free_cpus: cpus,
             free_gpus: (0..gpus).collect(),
-            seats: vec![0; groups.iter().map(|group| group.suite + 1).max().unwrap_or(0)],
+            slots: vec![0; groups.iter().map(|group| group.suite + 1).max().unwrap_or(0)],
             ..State::default()
         };
-        for (rank, &task) in by_rank.iter().enumerate() {
-            entries[task].rank = rank;
+        for (order, &task) in by_priority.iter().enumerate() {
+            entries[task].order = order;
             if state.awaited[task] == 0 {
-                state.ready[entries[task].kind].insert(rank);
+                state.ready[entries[task].queue].insert(order);
             }
         }
-        Self {
-            groups,
-            kinds,
-            tasks: entries,
-            by_rank,
-            state: Mutex::new(state),
-            changed: Condvar::new(),
-        }
+        let (state, changed) = (Mutex::new(state), Condvar::new());
+        Self { groups, queues, tasks: entries, by_priority, state, changed }
     }
 
     /// Waits for a thread's next turn. Its last task is ended under the same lock, so that a thread
@@ -135,7 +128,9 @@ impl Schedule {
         if let Some(task) = ended {
             self.end(&mut state, task);
             let has_no_worker = |slot: &mut Slot| self.groups[slot.group].worker_cost.is_none();
-            slot.take_if(has_no_worker).into_iter().for_each(|slot| self.vacate(&mut state, slot));
+            slot.take_if(has_no_worker)
+                .into_iter()
+                .for_each(|slot| self.free_slot(&mut state, slot));
             self.changed.notify_all();
         }
         loop {
@@ -144,16 +139,14 @@ impl Schedule {
             }
             let best = self.first(&state, |needs| self.has_room(&state, needs, slot.as_ref()));
             match (&*slot, best) {
-                (None, Some(kind)) => {
-                    *slot = Some(self.take_seat(&mut state, kind));
-                    return self.start(&mut state, kind);
+                (None, Some(queue)) => {
+                    *slot = Some(self.take_slot(&mut state, queue));
+                    return self.start(&mut state, queue);
                 }
-                (None, None) if state.seats.iter().all(|taken| *taken == 0) => {
-                    return NextAction::Done;
-                }
+                (None, None) if state.slots.iter().all(|n| *n == 0) => return NextAction::Done,
                 (None, None) => {}
-                (Some(slot), best) => match self.for_seat(&state, slot, best) {
-                    Some(Some(kind)) => return self.start(&mut state, kind),
+                (Some(slot), best) => match self.queue_for_slot(&state, slot, best) {
+                    Some(Some(queue)) => return self.start(&mut state, queue),
                     Some(None) => {}
                     None => return NextAction::Leave,
                 },
@@ -163,76 +156,79 @@ impl Schedule {
     }
 
     /// The kind that a seated thread runs next, `Some(None)` to wait for one, or `None` to leave.
-    fn for_seat(&self, state: &State, slot: &Slot, best: Option<usize>) -> Option<Option<usize>> {
+    fn queue_for_slot(
+        &self,
+        state: &State,
+        slot: &Slot,
+        best: Option<usize>,
+    ) -> Option<Option<usize>> {
         let suits = |needs: &Needs| needs.group == slot.group && needs.gpus == slot.gpus.len();
         if slot.gpus.iter().any(|gpu| state.unhealthy_gpus.contains(gpu)) {
             return None;
         }
         let seconds =
-            |kind: usize| self.head(state, kind).map_or(0.0, |task| self.tasks[task].seconds);
+            |queue: usize| self.head(state, queue).map_or(0.0, |task| self.tasks[task].seconds);
         // Leaving costs a start elsewhere, and perhaps another on coming back.
-        let detour = 2.0 * self.groups[slot.group].worker_cost.unwrap_or_default();
+        let switch_cost = 2.0 * self.groups[slot.group].worker_cost.unwrap_or_default();
         match (self.first(state, |needs| suits(needs) && state.is_free(needs)), best) {
             (Some(own), Some(best)) => {
-                (seconds(best) <= seconds(own) + detour).then_some(Some(own))
+                (seconds(best) <= seconds(own) + switch_cost).then_some(Some(own))
             }
             (_, Some(_)) => None,
             (_, None) => self.first(state, suits).map(|_| None),
         }
     }
 
-    fn head(&self, state: &State, kind: usize) -> Option<usize> {
-        state.ready[kind].first().map(|rank| self.by_rank[*rank])
+    fn head(&self, state: &State, queue: usize) -> Option<usize> {
+        state.ready[queue].first().map(|order| self.by_priority[*order])
     }
 
     /// Of the kinds that `fit`, the one with the most urgent task.
     fn first(&self, state: &State, fits: impl Fn(&Needs) -> bool) -> Option<usize> {
         let heads =
-            state.ready.iter().zip(0..).filter_map(|(ready, kind)| Some((ready.first()?, kind)));
+            state.ready.iter().zip(0..).filter_map(|(ready, queue)| Some((ready.first()?, queue)));
         let is_open = |needs: &Needs| !state.stopped_groups.contains(&needs.group) && fits(needs);
-        heads.filter(|(_, kind)| is_open(&self.kinds[*kind])).min().map(|(_, kind)| kind)
+        heads.filter(|(_, queue)| is_open(&self.queues[*queue])).min().map(|(_, queue)| queue)
     }
 
     /// As if `own` were given up.
     fn has_room(&self, state: &State, needs: &Needs, own: Option<&Slot>) -> bool {
         let group = &self.groups[needs.group];
-        let own_seats =
+        let own_slots =
             own.filter(|slot| self.groups[slot.group].suite == group.suite).iter().count();
         state.is_free(needs)
             && needs.gpus <= state.free_gpus.len() + own.map_or(0, |slot| slot.gpus.len())
-            && state.seats[group.suite] - own_seats < group.most_seats
+            && state.slots[group.suite] - own_slots < group.max_slots
     }
 
-    fn take_seat(&self, state: &mut State, kind: usize) -> Slot {
-        let Needs { group, gpus, .. } = self.kinds[kind];
-        state.seats[self.groups[group].suite] += 1;
-        Slot {
-            group,
-            gpus: std::iter::from_fn(|| state.free_gpus.pop_first()).take(gpus).collect(),
-        }
+    fn take_slot(&self, state: &mut State, queue: usize) -> Slot {
+        let Needs { group, gpus, .. } = self.queues[queue];
+        state.slots[self.groups[group].suite] += 1;
+        let gpus = std::iter::from_fn(|| state.free_gpus.pop_first()).take(gpus).collect();
+        Slot { group, gpus }
     }
 
-    fn start(&self, state: &mut State, kind: usize) -> NextAction {
-        let rank = state.ready[kind].pop_first().expect("chosen for its head");
-        state.free_cpus -= self.kinds[kind].cpus;
-        state.locks.extend(self.kinds[kind].locks.iter().cloned());
-        NextAction::Run { task: self.by_rank[rank], then: self.head(state, kind) }
+    fn start(&self, state: &mut State, queue: usize) -> NextAction {
+        let order = state.ready[queue].pop_first().expect("chosen for its head");
+        state.free_cpus -= self.queues[queue].cpus;
+        state.locks.extend(self.queues[queue].locks.iter().cloned());
+        NextAction::Run { task: self.by_priority[order], then: self.head(state, queue) }
     }
 
     fn end(&self, state: &mut State, task: usize) {
-        let needs = &self.kinds[self.tasks[task].kind];
+        let needs = &self.queues[self.tasks[task].queue];
         state.free_cpus += needs.cpus;
         state.locks.retain(|lock| !needs.locks.contains(lock));
-        for &follower in &self.tasks[task].followers {
-            state.awaited[follower] -= 1;
-            if state.awaited[follower] == 0 {
-                state.ready[self.tasks[follower].kind].insert(self.tasks[follower].rank);
+        for &dependent in &self.tasks[task].dependents {
+            state.awaited[dependent] -= 1;
+            if state.awaited[dependent] == 0 {
+                state.ready[self.tasks[dependent].queue].insert(self.tasks[dependent].order);
             }
         }
     }
 
-    fn vacate(&self, state: &mut State, mut slot: Slot) {
-        state.seats[self.groups[slot.group].suite] -= 1;
+    fn free_slot(&self, state: &mut State, mut slot: Slot) {
+        state.slots[self.groups[slot.group].suite] -= 1;
         slot.gpus.retain(|gpu| !state.unhealthy_gpus.contains(gpu));
         state.free_gpus.extend(slot.gpus);
     }
@@ -243,7 +239,7 @@ impl Schedule {
     }
 
     pub fn leave(&self, slot: Slot) {
-        self.change(|state| self.vacate(state, slot));
+        self.change(|state| self.free_slot(state, slot));
     }
 
     pub fn retire(&self, gpu: usize) {

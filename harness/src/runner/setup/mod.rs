@@ -26,10 +26,8 @@ pub struct Reservation {
 
 impl Reservation {
     pub fn check(&self) -> Result<()> {
-        let lost = |why| {
-            error!(Setup, "another run may have replaced the set-up {}: {why}", self.step)
-                .caused_by(why)
-        };
+        let what = format!("another run may have replaced the set-up {}", self.step);
+        let lost = |why| error!(Setup, "{what}: {why}").caused_by(why);
         self.lock.iter().try_for_each(|lock| lock.check().map_err(lost))
     }
 }
@@ -48,7 +46,7 @@ pub struct Setup<'a> {
     logs: PathBuf,
     progress: &'a Progress,
     /// The folder that each finished step adds to PATH.
-    taken: HashMap<String, Result<Option<PathBuf>>>,
+    finished: HashMap<String, Result<Option<PathBuf>>>,
     /// By URL, ref and paths.
     checkouts: HashMap<Vec<String>, Result<SourceCheckout>>,
     /// By paths, the hashes of the folder that `origin` names.
@@ -71,7 +69,7 @@ impl<'a> Setup<'a> {
             pack,
             logs,
             progress,
-            taken: HashMap::new(),
+            finished: HashMap::new(),
             checkouts: HashMap::new(),
             dirs: BTreeMap::new(),
         }
@@ -84,9 +82,9 @@ impl<'a> Setup<'a> {
         for variant in variants {
             // `prepare` reports a source that cannot be had.
             let Ok((environment, _, source)) = self.locate(variant) else { continue };
-            for own in self.instances(variant.suite, &environment) {
-                for (lock, key) in self.reservations(&own, &environment, &source) {
-                    wanted.entry(lock).or_insert((own.name.clone(), key));
+            for instance in self.instances(variant.suite, &environment) {
+                for (lock, key) in self.reservations(&instance, &environment, &source) {
+                    wanted.entry(lock).or_insert((instance.name.clone(), key));
                 }
             }
         }
@@ -104,25 +102,22 @@ impl<'a> Setup<'a> {
 
     /// The steps that the suite takes here.
     fn steps(&self, suite: &Suite) -> Vec<&'a Step> {
-        let mut steps: Vec<_> =
-            suite.setup.iter().filter_map(|name| self.config.step(name.get_ref())).collect();
+        let mut steps: Vec<_> = self.config.steps_of(suite).collect();
         if self.only_builds && suite.kind != Runner::Cargo {
             let last_build = steps.iter().rposition(|step| step.artifact.is_some());
-            steps.truncate(last_build.map_or(0, |place| place + 1));
+            steps.truncate(last_build.map_or(0, |index| index + 1));
         }
         steps
     }
 
     fn instances(&self, suite: &Suite, environment: &Environment) -> Vec<Instance<'a>> {
-        let named =
-            self.steps(suite).into_iter().map(|step| (step, self.name(step, suite, environment)));
-        let named: Vec<_> = named.collect();
-        let instance = |(place, (step, name)): (usize, (_, String))| Instance {
-            step,
-            name,
-            earlier: named[..place].to_vec(),
-        };
-        named.iter().cloned().enumerate().map(instance).collect()
+        let (mut instances, mut earlier) = (Vec::new(), Vec::new());
+        for step in self.steps(suite) {
+            let name = self.name(step, suite, environment);
+            instances.push(Instance { step, name: name.clone(), earlier: earlier.clone() });
+            earlier.push((step, name));
+        }
+        instances
     }
 
     /// The variant's placeholders, the folder that its `dir` starts from, and its source's facts.
@@ -130,11 +125,7 @@ impl<'a> Setup<'a> {
         let (suite, mut base, mut facts) = (variant.suite, self.config.root.clone(), Facts::new());
         let needs_source = !self.only_builds
             || suite.kind == Runner::Cargo
-            || self
-                .steps(suite)
-                .iter()
-                .flat_map(|step| step.mentions())
-                .any(|name| name == config::SOURCE);
+            || self.steps(suite).iter().any(|step| step.uses(config::SOURCE));
         if let Some(source) = suite.source.as_ref().filter(|_| needs_source) {
             (base, facts) = self.find_source(source, &self.environment(variant, None))?;
         }
@@ -145,24 +136,23 @@ impl<'a> Setup<'a> {
     pub fn prepare(&mut self, variant: &Variant) -> Result<(Environment, Facts)> {
         let (config, suite) = (self.config, variant.suite);
         let (mut environment, base, facts) = self.locate(variant)?;
-        for own in self.instances(suite, &environment) {
-            let name = own.name.clone();
-            if !self.taken.contains_key(&name) {
+        for instance in self.instances(suite, &environment) {
+            let name = instance.name.clone();
+            if !self.finished.contains_key(&name) {
                 let failed =
                     |why| error!(Setup, "the set-up step {name} failed: {why}").caused_by(why);
-                let taken = self.take(&own, &environment).map_err(failed);
-                self.taken.insert(name.clone(), taken);
+                let finished = self.ensure(&instance, &environment).map_err(failed);
+                self.finished.insert(name.clone(), finished);
             }
-            if let Some(dir) = self.taken[&name].clone()? {
+            if let Some(dir) = self.finished[&name].clone()? {
                 environment.prepend("PATH", &dir);
             }
         }
         environment.dir = base.join(environment.expand(&suite.dir.to_string_lossy()));
         if suite.kind == Runner::Cargo && variant.name.is_some() {
             // One variant's build could replace another's binaries, and so could another config's.
-            let file = config.root.join(config.file.file_name().unwrap_or_default());
-            let own = text::digest([file.as_os_str().as_encoded_bytes()]);
-            let target = config.cache.join("cargo").join(own).join(variant.file_name());
+            let target =
+                config.cache.join("cargo").join(config.path_hash()).join(variant.file_name());
             environment.variables.insert("CARGO_TARGET_DIR".into(), target.into());
         }
         for (name, value) in &suite.env {
@@ -185,10 +175,8 @@ impl<'a> Setup<'a> {
         let mut environment =
             Environment { dir: config.root.clone(), placeholders, variables: BTreeMap::new() };
         let products = config.steps.iter().map(|step| {
-            (
-                step.name.get_ref().clone(),
-                self.product(step, &self.name(step, variant.suite, &environment), &environment),
-            )
+            let name = self.name(step, variant.suite, &environment);
+            (step.name().to_owned(), self.product(step, &name, &environment))
         });
         let products: Vec<_> = products.collect();
         environment.placeholders.extend(products);
@@ -201,16 +189,14 @@ impl<'a> Setup<'a> {
         let (mut steps, mut values) = (vec![step], BTreeMap::new());
         let mut next = 0;
         while let Some(&step) = steps.get(next) {
-            let earlier =
-                &suite.setup[..suite.setup.iter().position(|name| *name == step.name).unwrap_or(0)];
-            let on_path = earlier.iter().map(|name| name.get_ref().clone());
-            let on_path = on_path
-                .filter(|name| self.config.step(name).is_some_and(|step| step.path.is_some()));
+            let position = suite.setup.iter().position(|name| *name == step.name).unwrap_or(0);
+            let earlier = self.config.steps_of(suite).take(position);
+            let on_path = earlier.filter(|step| step.path.is_some()).map(|step| step.name().into());
             for name in step.mentions().into_iter().chain(on_path) {
                 match (self.config.step(&name), environment.placeholders.get(&name)) {
-                    (Some(other), _) if steps.iter().any(|own| own.name == other.name) => {}
+                    (Some(other), _) if steps.iter().any(|seen| seen.name == other.name) => {}
                     (Some(other), _) => steps.push(other),
-                    (None, Some(value)) if is_variants_own(&name) => {
+                    (None, Some(value)) if varies_by_variant(&name) => {
                         drop(values.insert(name, value.display().to_string()))
                     }
                     (None, _) => {}
@@ -218,7 +204,7 @@ impl<'a> Setup<'a> {
             }
             next += 1;
         }
-        text::file_name(step.name.get_ref(), values.values())
+        text::file_name(step.name(), values.values())
     }
 
     fn dir(&self, name: &str) -> PathBuf {
@@ -227,17 +213,14 @@ impl<'a> Setup<'a> {
 
     /// Where the step's commands leave its artifact.
     fn built(&self, step: &Step, environment: &Environment) -> Option<PathBuf> {
-        Some(
-            self.config.resolve(Path::new(
-                &environment.expand(&step.artifact.as_ref()?.to_string_lossy()),
-            )),
-        )
+        let artifact = environment.expand(&step.artifact.as_ref()?.to_string_lossy());
+        Some(self.config.resolve(Path::new(&artifact)))
     }
 
     /// What the step's placeholder stands for.
     fn product(&self, step: &Step, name: &str, environment: &Environment) -> PathBuf {
         let written = step.artifact.iter().map(|path| path.to_string_lossy()).collect::<String>();
-        let is_shared = name != step.name.get_ref() && !names_in(&written).any(is_variants_own);
+        let is_shared = name != step.name() && !names_in(&written).any(varies_by_variant);
         match (self.built(step, environment), self.pack) {
             (Some(built), Some(pack)) => pack.artifact(name, &built),
             // The next variant builds in the same place, so each gets a copy.
@@ -259,20 +242,15 @@ impl<'a> Setup<'a> {
         let source = match self.origin.cloned() {
             None => written.clone(),
             Some(Origin::Dir(dir)) => {
-                let paths: Vec<_> =
-                    written.paths.iter().map(|path| environment.expand(path)).collect();
+                let paths = environment.expand_all(&written.paths);
                 let hash = |paths: &Vec<String>| Ok(Snapshot::take(&dir, paths)?.content);
                 let hash = self.dirs.entry(paths).or_insert_with_key(hash).clone()?;
-                let facts = Facts::from([
-                    (model::SOURCE_DIR.into(), dir.display().to_string()),
-                    ("source_hash".into(), hash),
-                ]);
-                return Ok((dir, facts));
+                let location = (model::SOURCE_DIR.into(), dir.display().to_string());
+                return Ok((dir, Facts::from([location, ("source_hash".into(), hash)])));
             }
             Some(Origin::Git { url: None, revision }) => {
-                failed = format!(
-                    "there is no folder {revision}, and fetching it as a branch, tag or full hash failed"
-                );
+                let fetching = "fetching it as a branch, tag or full hash failed";
+                failed = format!("there is no folder {revision}, and {fetching}");
                 Source { revision, ..written.clone() }
             }
             Some(Origin::Git { url: Some(git), revision }) => {
@@ -297,9 +275,9 @@ impl<'a> Setup<'a> {
             let name = source::store_name(source, environment);
             let (store, log) =
                 (self.config.cache.join("sources").join(&name), self.logs.join("source.log"));
-            let fetched = self
-                .lock(&name, config::SOURCE, Access::Exclusive)
-                .and_then(|_lock| source::check_out(source, environment, &store, &log));
+            let lock = self.lock(&name, config::SOURCE, Access::Exclusive);
+            let fetched =
+                lock.and_then(|_lock| source::check_out(source, environment, &store, &log));
             self.checkouts.insert(key.clone(), fetched);
         }
         self.checkouts[&key].clone()
@@ -309,9 +287,9 @@ impl<'a> Setup<'a> {
     fn lock(&self, name: &str, step: &str, access: Access) -> Result<Lock> {
         let dir = self.config.cache.join("locks");
         std::fs::create_dir_all(&dir).at(&dir)?;
-        let mut is_told = false;
+        let mut is_reported = false;
         let keeps_waiting = |holder: &Holder, waited: std::time::Duration| {
-            if waited.as_secs() > 0 && !std::mem::replace(&mut is_told, true) {
+            if waited.as_secs() > 0 && !std::mem::replace(&mut is_reported, true) {
                 self.progress.line(&format!("set-up {step}: waiting for another run, {holder}"));
             }
             cancel::reason().is_none()
@@ -320,6 +298,6 @@ impl<'a> Setup<'a> {
     }
 }
 
-fn is_variants_own(placeholder: &str) -> bool {
+fn varies_by_variant(placeholder: &str) -> bool {
     ![config::ROOT, config::CACHE].contains(&placeholder)
 }

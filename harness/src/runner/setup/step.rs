@@ -21,22 +21,16 @@ pub struct Instance<'a> {
     pub earlier: Vec<(&'a Step, String)>,
 }
 
-impl Instance<'_> {
-    fn mentions(&self, placeholder: &str) -> bool {
-        self.step.mentions().iter().any(|name| name == placeholder)
-    }
-}
-
 impl Setup<'_> {
     /// The locks that keep other runs from replacing its result, each with a key. Runs with the
     /// same key would make the same.
     pub(super) fn reservations(
         &self,
-        own: &Instance,
+        instance: &Instance,
         before: &Environment,
         source: &Facts,
     ) -> Vec<(String, String)> {
-        let (Instance { step, name, .. }, config) = (own, self.config);
+        let (Instance { step, name, .. }, config) = (instance, self.config);
         if step.artifact.is_some() && self.pack.is_some() {
             return Vec::new();
         }
@@ -44,19 +38,19 @@ impl Setup<'_> {
         let key = match (&inputs, &step.cache_on) {
             (Some(inputs), Some(_)) => inputs.clone(),
             _ => {
-                let source = own.mentions(config::SOURCE).then_some(source);
+                let source = step.uses(config::SOURCE).then_some(source);
                 format!("{inputs:?} {root} {source:?} {}", self.build_key)
             }
         };
-        let is_in_cache =
-            [config::CACHE, config::SOURCE].into_iter().any(|name| own.mentions(name))
-                || config.steps.iter().any(|other| own.mentions(other.name.get_ref()));
-        let place = if is_in_cache { "the cache" } else { &root };
-        let mut wanted = vec![(format!("{name} in {place}"), key.clone())];
+        let is_in_cache = step.uses(config::CACHE)
+            || step.uses(config::SOURCE)
+            || config.steps.iter().any(|other| step.uses(other.name()));
+        let location = if is_in_cache { "the cache" } else { &root };
+        let mut wanted = vec![(format!("{name} in {location}"), key.clone())];
         wanted.extend(self.built(step, before).map(|file| (format!("{}", file.display()), key)));
-        let serves_any = CacheKey::read(&self.dir(name))
+        let is_portable = CacheKey::read(&self.dir(name))
             .is_some_and(|key| key.checkout.is_none() && Some(key.inputs) == inputs);
-        wanted.extend((is_in_cache && !serves_any).then(|| (for_one_checkout(name), root)));
+        wanted.extend((is_in_cache && !is_portable).then(|| (checkout_lock_name(name), root)));
         wanted
     }
 
@@ -65,49 +59,52 @@ impl Setup<'_> {
     }
 
     /// A cached step is out of date when an earlier result that it uses has been made anew.
-    fn earlier_results(&self, own: &Instance, environment: &Environment) -> String {
-        let used = own.earlier.iter().filter(|(step, _)| {
-            own.step.cache_on.is_some()
-                && (step.path.is_some() || own.mentions(step.name.get_ref()))
+    fn earlier_results(&self, instance: &Instance, environment: &Environment) -> String {
+        let used = instance.earlier.iter().filter(|(step, _)| {
+            instance.step.cache_on.is_some()
+                && (step.path.is_some() || instance.step.uses(step.name()))
         });
         digest(used.filter_map(|(step, name)| match (&step.artifact, &step.cache_on) {
-            (Some(_), _) => cache_key::content(&environment.placeholders[step.name.get_ref()]).ok(),
+            (Some(_), _) => cache_key::hash_file(&environment.placeholders[step.name()]).ok(),
             (None, Some(_)) => Some(CacheKey::read(&self.dir(name))?.time),
             (None, None) => None,
         }))
     }
 
     /// Gives the folder that it adds to PATH.
-    pub(super) fn take(&mut self, own: &Instance, before: &Environment) -> Result<Option<PathBuf>> {
-        let Instance { step, name, .. } = own;
-        let (product, dir) = (&before.placeholders[step.name.get_ref()], self.dir(name));
+    pub(super) fn ensure(
+        &mut self,
+        instance: &Instance,
+        before: &Environment,
+    ) -> Result<Option<PathBuf>> {
+        let Instance { step, name, .. } = instance;
+        let (product, dir) = (&before.placeholders[step.name()], self.dir(name));
         if step.artifact.is_some() && self.pack.is_some() {
-            self.note(name, "prebuilt");
+            self.report(name, "prebuilt");
             return product.metadata().map(|_| None).at(product);
         }
         // What an earlier run made is not the machine's own.
         let mut checked = step.check.iter().flatten().flat_map(|word| config::names_in(word));
         let checks_own_result = match step.artifact {
             Some(_) => CacheKey::is_in(&dir),
-            None => checked.any(|name| name == step.name.get_ref()),
+            None => checked.any(|name| name == step.name()),
         };
-        if step.check.is_some() && !checks_own_result && self.check(own, before).is_ok() {
-            self.note(name, "the machine has it");
+        if step.check.is_some() && !checks_own_result && self.check(instance, before).is_ok() {
+            self.report(name, "the machine has it");
             self.reserved.retain(|_, reservation| reservation.step != *name);
             return Ok(None);
         }
-        let mut reserved = self.reserved.values().filter(|reservation| reservation.step == *name);
-        reserved.try_for_each(|reservation| {
-            reservation.lock.as_ref().map(drop).map_err(Clone::clone)
-        })?;
+        for reservation in self.reserved.values().filter(|reserved| reserved.step == *name) {
+            reservation.lock.as_ref().map_err(Clone::clone)?;
+        }
 
         let path = step.path.as_ref().map(|path| self.config.root.join(before.expand(path)));
         let mut after = before.clone();
         path.iter().for_each(|dir| after.prepend("PATH", dir));
         let _lock = self.lock(name, name, Access::Exclusive)?;
-        self.make(own, (before, &after), checks_own_result)?;
+        self.make(instance, (before, &after), checks_own_result)?;
         if CacheKey::read(&dir).is_some_and(|key| key.checkout.is_none()) {
-            self.reserved.remove(&for_one_checkout(name));
+            self.reserved.remove(&checkout_lock_name(name));
         }
         Ok(path)
     }
@@ -115,16 +112,16 @@ impl Setup<'_> {
     /// Runs its commands, unless its stamp shows that there is no need.
     fn make(
         &self,
-        own: &Instance,
+        instance: &Instance,
         (before, after): (&Environment, &Environment),
         checks_own_result: bool,
     ) -> Result<()> {
-        let (Instance { step, name, .. }, cache) = (own, &self.config.cache);
-        let (product, dir) = (&before.placeholders[step.name.get_ref()], self.dir(name));
+        let (Instance { step, name, .. }, cache) = (instance, &self.config.cache);
+        let (product, dir) = (&before.placeholders[step.name()], self.dir(name));
         let is_cached = step.cache_on.is_some();
         let (inputs, earlier) =
-            (cache_key::inputs(step, before, cache)?, self.earlier_results(own, before));
-        let artifact = || step.artifact.as_ref().and_then(|_| cache_key::content(product).ok());
+            (cache_key::inputs(step, before, cache)?, self.earlier_results(instance, before));
+        let artifact = || step.artifact.as_ref().and_then(|_| cache_key::hash_file(product).ok());
         let cmake_files = || (!is_cached).then(|| cache_key::cmake_files(&dir, cache)).flatten();
         let found = CacheKey::read(&dir).filter(|found| {
             (&found.inputs, &found.earlier) == (&inputs, &earlier)
@@ -133,15 +130,15 @@ impl Setup<'_> {
         });
         let may_skip = is_cached || checks_own_result;
         if found.as_ref().is_some_and(|found| may_skip && found.artifact == artifact())
-            && self.check(own, after).is_ok()
+            && self.check(instance, after).is_ok()
         {
-            self.note(name, "cached");
+            self.report(name, "cached");
             return Ok(());
         }
         // A check that an interrupt cut short says nothing against the cache.
         cancel::check()?;
-        let mut before_it = own.earlier.iter().flat_map(|(earlier, _)| earlier.mentions());
-        let is_stale = found.is_none() && !before_it.any(|name| name == *step.name.get_ref());
+        let is_used_earlier = instance.earlier.iter().any(|(earlier, _)| earlier.uses(step.name()));
+        let is_stale = found.is_none() && !is_used_earlier;
         if (is_cached || is_stale) && dir.exists() {
             std::fs::remove_dir_all(&dir).at(&dir)?;
         }
@@ -149,24 +146,26 @@ impl Setup<'_> {
         let log = files::display_path(&self.log(name));
         self.progress.busy(&format!("set-up {name}: running, with its log in {log}"));
         let made =
-            step.run.iter().try_for_each(|words| self.run(own, words, before)).and_then(|()| {
-                let built = self.built(step, before).filter(|built| built != product);
-                built.map_or(Ok(()), |built| crate::runner::pack::copy(&built, product))?;
-                self.check(own, after)
-            });
-        let is_sound = || {
+            step.run.iter().try_for_each(|words| self.run(instance, words, before)).and_then(
+                |()| {
+                    let built = self.built(step, before).filter(|built| built != product);
+                    built.map_or(Ok(()), |built| crate::runner::pack::copy(&built, product))?;
+                    self.check(instance, after)
+                },
+            );
+        let is_valid = || {
             made.is_ok() && cache_key::inputs(step, before, cache).is_ok_and(|now| now == inputs)
         };
         // After a compiler's error the folder is still worth keeping.
-        if !may_skip || is_sound() {
-            let serves_any = is_cached
+        if !may_skip || is_valid() {
+            let is_portable = is_cached
                 && step.artifact.is_none()
-                && own.mentions(step.name.get_ref())
+                && step.uses(step.name())
                 && !cache_key::refers_to_checkout(&dir, self.config);
             let key = CacheKey {
                 inputs,
                 earlier,
-                checkout: (!serves_any).then(|| self.root()),
+                checkout: (!is_portable).then(|| self.root()),
                 artifact: (is_cached || step.check.is_some()).then(artifact).flatten(),
                 cmake_files: cmake_files(),
                 time: chrono::Utc::now().to_rfc3339(),
@@ -177,30 +176,27 @@ impl Setup<'_> {
     }
 
     /// Whether its result is there.
-    fn check(&self, own: &Instance, environment: &Environment) -> Result<()> {
-        let product: &Path = &environment.placeholders[own.step.name.get_ref()];
-        own.step.check.iter().try_for_each(|words| self.run(own, words, environment))?;
-        own.step.artifact.iter().try_for_each(|_| product.metadata().map(drop).at(product))
+    fn check(&self, instance: &Instance, environment: &Environment) -> Result<()> {
+        let product: &Path = &environment.placeholders[instance.step.name()];
+        instance.step.check.iter().try_for_each(|words| self.run(instance, words, environment))?;
+        instance.step.artifact.iter().try_for_each(|_| product.metadata().map(drop).at(product))
     }
 
-    fn run(&self, own: &Instance, words: &[String], environment: &Environment) -> Result<()> {
-        supervisor::run(
-            &environment.command(words)?,
-            Log::new(self.log(&own.name)),
-            own.step.timeout.0,
-        )
+    fn run(&self, instance: &Instance, words: &[String], environment: &Environment) -> Result<()> {
+        let log = Log::new(self.log(&instance.name));
+        supervisor::run(&environment.command(words)?, log, instance.step.timeout.0)
     }
 
     fn log(&self, name: &str) -> PathBuf {
         self.logs.join(format!("{name}.log"))
     }
 
-    fn note(&self, name: &str, how: &str) {
+    fn report(&self, name: &str, how: &str) {
         self.progress.line(&format!("set-up {name}: {how}"));
     }
 }
 
 /// The lock on a result that may refer to the checkout in which it was made.
-fn for_one_checkout(name: &str) -> String {
+fn checkout_lock_name(name: &str) -> String {
     format!("{name} for one checkout")
 }
