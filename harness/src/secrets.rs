@@ -1,4 +1,4 @@
-//! Tells the masks which secrets this process holds, and keeps the webhook's URL from the tests.
+//! Registers this process's secrets for masking, and hides the webhook's URL from the tests.
 
 use std::ffi::{CString, c_char};
 use std::os::unix::ffi::OsStringExt;
@@ -15,11 +15,10 @@ unsafe extern "C" {
     fn getenv(name: *const c_char) -> *mut c_char;
 }
 
-/// Takes the URL out of the environment, under any name, so that no command inherits it. It is also
-/// wiped from the memory that `/proc/PID/environ` shows.
+/// Removes the webhook's URL from the environment, under any name, so that no command inherits it.
+/// It is also wiped from the memory that `/proc/PID/environ` shows.
 ///
 /// # Safety
-///
 /// The process must have only one thread.
 pub unsafe fn take_webhook() {
     let Some(url) = std::env::var_os(WEBHOOK) else { return };
@@ -58,7 +57,8 @@ pub fn learn_process() {
     learn(&variables, &Vec::from_iter(std::env::args_os()), Scope::Name);
 }
 
-/// For what only a runner knows, such as a CTest test's arguments. Tests have their names by now.
+/// Registers secrets that only a runner knows, such as a CTest test's arguments. They are masked in
+/// text only, since the tests already have their names.
 pub fn learn_command(command: &std::process::Command) {
     let variables =
         command.get_envs().map(|(name, value)| (name.into(), value.unwrap_or_default().into()));

@@ -1,7 +1,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub trait Locked<T> {
-    /// A panic elsewhere must not keep this thread from ending its processes.
+    /// Ignores poisoning: a panic elsewhere must not keep this thread from ending its processes.
     fn locked(&self) -> MutexGuard<'_, T>;
 }
 
@@ -11,7 +11,8 @@ impl<T> Locked<T> for Mutex<T> {
     }
 }
 
-/// `work` on each item, on at most `threads` threads, which may block. The order is kept.
+/// Maps `items` in order, on at most `threads` threads. `work` may block, which rules out rayon: a
+/// waiting rayon thread runs other items, and could deadlock with the one that it holds.
 pub fn map_on_threads<T: Send, R: Send>(
     items: Vec<T>,
     threads: usize,

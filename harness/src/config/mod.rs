@@ -44,7 +44,7 @@ pub const SOURCE: &str = "source";
 pub static PLACEHOLDER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\{([^{}\s]+)\}").expect("valid"));
 
-/// What stands in braces in `word`.
+/// The placeholder names in `word`.
 pub fn names_in(word: &str) -> impl Iterator<Item = &str> {
     PLACEHOLDER.captures_iter(word).map(|found| found.extract::<1>().1[0])
 }
@@ -74,10 +74,10 @@ pub struct Config {
     pub stages: Vec<Stage>,
     #[serde(default)]
     pub gate: GateRules,
-    /// The absolute path of the file's folder.
+    /// The absolute path of the config's directory.
     #[serde(skip)]
     pub root: PathBuf,
-    /// As it was named.
+    /// The config's path, as the user gave it.
     #[serde(skip)]
     pub file: PathBuf,
     #[serde(skip)]
@@ -88,21 +88,21 @@ pub struct Config {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
-    /// `{name}` stands for the step's `artifact`, or else for a folder of its own.
+    /// `{name}` expands to the step's `artifact`, or else to the step's own directory.
     #[schemars(with = "String")]
     pub name: Spanned<String>,
     /// Commands, each a program and its arguments. No shell is involved.
     pub run: Vec<Vec<String>>,
-    /// A command that succeeds when the step's result is there. If it does already, nothing runs.
+    /// A command that succeeds if the step's result exists, in which case the step is skipped.
     pub check: Option<Vec<String>>,
-    /// With this, the step runs again only when these files or its commands change. `**/*.cmake`
-    /// stands for such files at any depth.
+    /// If set, the step runs again only when these files or its commands change. `**/*.cmake`
+    /// matches at any depth.
     pub cache_on: Option<Vec<PathBuf>>,
-    /// A folder to put first on PATH for later steps and the suite.
+    /// A directory to put first on PATH for later steps and the suite.
     pub path: Option<String>,
-    /// The file that the step builds. `harness pack` carries it to other machines.
+    /// The file that the step builds. `harness pack` includes it, for use on other nodes.
     pub artifact: Option<PathBuf>,
-    /// For each command.
+    /// The time limit of each command.
     #[serde(default = "default_step_timeout")]
     pub timeout: Time,
 }
@@ -120,7 +120,7 @@ impl Step {
         self.name.get_ref()
     }
 
-    /// What stands in braces anywhere in it.
+    /// The placeholder names in all of the step's fields.
     pub fn mentions(&self) -> Vec<String> {
         let commands = self.run.iter().chain(&self.check).flatten().chain(&self.path).cloned();
         let paths = self.cache_on.iter().flatten().chain(&self.artifact);
@@ -132,7 +132,7 @@ impl Step {
         self.mentions().iter().any(|name| name == placeholder)
     }
 
-    /// All steps come before all tests, so every variant would test what it made last.
+    /// All steps run before any test, so every variant would test the last variant's build.
     fn overwrites_itself_in(&self, suite: &Suite) -> bool {
         let varies = suite.matrix.iter().any(|(axis, values)| values.len() > 1 && self.uses(axis));
         varies && self.artifact.is_none() && !self.uses(VARIANT) && !self.uses(self.name())
@@ -215,7 +215,7 @@ impl Config {
         digest([self.absolute_file().as_os_str().as_encoded_bytes()])
     }
 
-    /// A path of this file as an absolute one. The root has no links, so a leading `..` can go.
+    /// Makes a path in the config absolute. The root has no symlinks, so a leading `..` can go.
     pub fn resolve(&self, mut path: &Path) -> PathBuf {
         let mut base = self.root.as_path();
         while let (Ok(rest), Some(parent)) = (path.strip_prefix(".."), base.parent()) {
@@ -224,12 +224,10 @@ impl Config {
         base.join(path)
     }
 
-    /// Where the cache is, with or without a config.
     pub fn cache(config: Option<&Self>) -> PathBuf {
         config.map_or_else(default_cache, |config| config.cache.clone())
     }
 
-    /// Where the history is, with or without a config.
     pub fn history(config: Option<&Self>) -> PathBuf {
         let named = config.and_then(|config| Some(config.resolve(config.history.as_ref()?)));
         named.unwrap_or(Self::cache(config).join("history.sqlite"))
@@ -253,7 +251,7 @@ impl Config {
         Ok(selected)
     }
 
-    /// Of the scope's suites, those with `names`, or all if there are none.
+    /// The scope's suites that `names` lists, or all of them if `names` is empty.
     pub fn suites_named(&self, scope: &str, names: &[String]) -> Result<Vec<&Suite>> {
         let mut suites = self.suites_in(scope)?;
         if let Some(name) =

@@ -1,4 +1,4 @@
-//! How a `perf` suite compares.
+//! The settings of a `perf` suite.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
@@ -20,7 +20,7 @@ pub struct Perf {
     /// The benchmark starts a second time with these further arguments, for graph mode.
     /// For nccl-tests the default is `-G 10`.
     pub graph_args: Option<Vec<String>>,
-    /// False if other runs of this suite time other points, whose entries are then not stale.
+    /// False if other runs of the suite measure other points, whose entries are then not stale.
     #[serde(rename = "whole")]
     pub is_whole: bool,
 }

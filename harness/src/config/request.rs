@@ -42,7 +42,7 @@ pub struct RetryPolicy {
     pub fail_fast: bool,
 }
 
-/// How the run is judged and kept.
+/// How the run is judged and stored.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TriageOptions {
@@ -62,18 +62,18 @@ pub struct Request {
     pub jobs: Option<NonZeroU16>,
     pub facts: Facts,
     pub terms: TriageOptions,
-    /// A hash of what was not committed, before set-up.
+    /// A hash of the uncommitted edits before set-up.
     pub edits: Option<String>,
 }
 
-/// What `--source` names.
+/// The value of `--source`.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     #[serde(rename = "folder")]
     Dir(PathBuf),
     Git {
-        /// A run's record must not hold its password.
+        /// Masked, since a run's record must not hold a password.
         #[serde(serialize_with = "without_secrets")]
         url: Option<String>,
         revision: String,

@@ -1,4 +1,4 @@
-//! What a config says of some of a suite's tests: scopes, overrides and log checks.
+//! Rules for a subset of a suite's tests: scopes, overrides and log checks.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -50,7 +50,7 @@ impl TestPattern {
         if self.text.starts_with(LABEL) {
             return labels.iter().any(|label| self.glob.matches(label));
         }
-        // As in the list, `test_a*` must not take in every test of a module `test_a`.
+        // As in the list, `test_a*` must not match every test of a module `test_a`.
         let in_class =
             |joiner: &&str| key::spellings(id, joiner).iter().any(|form| self.glob.matches(form));
         let matches_node_id =
@@ -60,7 +60,7 @@ impl TestPattern {
             || key::JOINERS.iter().filter(|joiner| self.text.contains(**joiner)).any(in_class)
     }
 
-    /// As `--filter` reads it: a text without wildcards may be any part of `Class::name`.
+    /// Matches as `--filter` does: text without wildcards may be any part of `Class::name`.
     pub fn is_found_in(&self, id: &TestId, labels: &[String]) -> bool {
         let is_plain = !self.text.contains(['*', '?']) && !self.text.starts_with(LABEL);
         self.matches(id, labels) || is_plain && id.to_string().contains(&self.text)
@@ -73,12 +73,12 @@ impl TestPattern {
 pub struct Scope {
     /// Only these tests. By default, all.
     pub include: Option<Vec<TestPattern>>,
-    /// These too, where the machine has them. A pattern of `include` must match a test everywhere.
+    /// More tests, which may be absent on some nodes. An `include` pattern must always match.
     #[serde(default)]
     pub include_if_present: Vec<TestPattern>,
     #[serde(default)]
     pub exclude: Vec<TestPattern>,
-    /// In place of the suite's.
+    /// Overrides the suite's `minimum`.
     pub minimum: Option<usize>,
 }
 
@@ -115,16 +115,16 @@ impl When {
     }
 }
 
-/// Settings for some tests, or on some machines. A later override outranks an earlier one.
+/// Settings for some tests, or on some nodes. A later override wins over an earlier one.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Override {
-    /// By default, all.
+    /// The tests that the override applies to. By default, all.
     pub tests: Option<Vec<TestPattern>>,
     #[serde(default)]
     #[schemars(!default)]
     pub when: When,
-    /// It outranks CTest's TIMEOUT too.
+    /// Overrides CTest's TIMEOUT too.
     #[schemars(with = "Option<WrittenTimeout>")]
     pub timeout: Option<Timeout>,
     pub cpus: Option<NonZeroU16>,
@@ -139,13 +139,13 @@ pub struct Override {
     pub log: Option<LogRules>,
 }
 
-/// Checks of each test's output. An override's patterns add to the suite's, and `[]` drops those.
+/// Checks of each test's output. An override's patterns add to the suite's; `[]` clears them.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LogRules {
-    /// Each must match a line of a test that passes.
+    /// Each pattern must match a line of a passing test's output.
     pub require: Option<Vec<LinePattern>>,
-    /// None may match a line.
+    /// No pattern may match any line.
     pub forbid: Option<Vec<LinePattern>>,
     /// The most lines that a test may print.
     pub max_lines: Option<u64>,
@@ -200,7 +200,7 @@ impl TryFrom<String> for LinePattern {
     }
 }
 
-/// Such a pattern would never match, and so forbid nothing.
+/// A pattern that spans lines would never match, and so would forbid nothing.
 fn spans_lines(parsed: &Hir) -> bool {
     match parsed.kind() {
         HirKind::Literal(literal) => literal.0.contains(&b'\n'),

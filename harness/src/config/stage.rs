@@ -10,7 +10,7 @@ use super::{Config, Suite, USUAL_SCOPE};
 use harness_triage::error::Result;
 use harness_triage::text::suggest;
 
-/// Suites that run together on one kind of machine.
+/// Suites that run together on one kind of hardware.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Stage {
@@ -18,22 +18,22 @@ pub struct Stage {
     pub name: Spanned<String>,
     #[serde(default = "default_scope")]
     pub scope: String,
-    /// Of the scope's suites, only these.
+    /// Limits the stage to these suites of the scope.
     #[serde(default)]
     pub suites: Vec<String>,
     /// The GPU type: words of the GPU's name or architecture, such as `H100` or `gfx942`.
     pub gpu: Option<String>,
-    /// It needs at least two GPUs.
+    /// The stage needs at least two GPUs.
     #[serde(default)]
     pub multi_gpu: bool,
     /// Show one GPU to the tests as this many.
     pub virtual_gpus: Option<NonZeroU8>,
     #[serde(default)]
     pub when: StageTiming,
-    /// The number of jobs that share its tests.
+    /// The number of CI jobs that share the stage's tests.
     pub shards: Option<NonZeroU8>,
-    /// The labels of the runners that can take it. By default, `ubuntu-latest` without a GPU,
-    /// and `self-hosted` and the GPU type with one.
+    /// The labels of the CI runners for the stage. By default, `ubuntu-latest` without a GPU, and
+    /// `self-hosted` and the GPU type with one.
     #[serde(default)]
     runs_on: Vec<String>,
 }
@@ -69,7 +69,7 @@ fn default_scope() -> String {
 }
 
 impl Stage {
-    /// For a config that has none.
+    /// The stages of a config that defines none.
     pub(super) fn defaults(config: &Config) -> Vec<Self> {
         let of_scope = |(scope, when): (&str, _)| Self {
             name: Spanned::new(0..0, scope.into()),
@@ -116,7 +116,7 @@ impl Stage {
 }
 
 impl Config {
-    /// Only those with a stage's scope: a scope that no stage has is for runs by hand.
+    /// Suites that every stage of their scopes omits. A scope without a stage is for manual runs.
     pub fn suites_in_no_stage(&self) -> Vec<String> {
         let is_omitted = |suite: &&Suite| {
             let omits_suite = |stage: &Stage| {

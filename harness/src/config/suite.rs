@@ -1,4 +1,4 @@
-//! A suite, and the variants that its matrix makes of it.
+//! A suite, and the variants of its matrix.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU16;
@@ -30,22 +30,22 @@ pub struct Suite {
     /// The scopes that select this suite.
     #[serde(default = "default_scopes")]
     pub scopes: Vec<String>,
-    /// Scopes that select a part of it.
+    /// Scopes that select a subset of the suite's tests.
     #[serde(default)]
     pub scope: BTreeMap<String, Scope>,
     /// Where the runner starts. With `source`, it is relative to the checkout.
     #[serde(default)]
     pub dir: PathBuf,
     pub source: Option<Source>,
-    /// The NCCL or RCCL that its tests must use.
+    /// The NCCL or RCCL library that the tests must use.
     pub library: Option<String>,
-    /// Versions of the library that it pins or excludes. On others the run is incomplete.
+    /// Pinned or excluded library versions. A run on a disallowed version is incomplete.
     #[serde(default, rename = "version")]
     #[schemars(with = "Vec<WrittenRule>", !default)]
     pub versions: Vec<VersionRule>,
     /// For a `perf` suite.
     pub perf: Option<Perf>,
-    /// For pytest: modules to import once, in a process of which those that tests spawn are forks.
+    /// For pytest: modules to import once, in a server from which tests' subprocesses are forked.
     #[serde(default)]
     pub fork_server: Vec<String>,
     /// The runner. Optional for cargo, pytest and ctest.
@@ -55,23 +55,24 @@ pub struct Suite {
     pub args: Vec<String>,
     /// For a `command` suite: a command that prints each test's classname, a tab and its name.
     pub list: Option<Vec<String>>,
-    /// Goes before each test or pytest worker, such as `["mpirun", "-n", "8"]`.
+    /// A prefix for the command of each test or pytest worker, such as `["mpirun", "-n", "8"]`.
     #[serde(default)]
     pub launcher: Vec<String>,
-    /// For each test, the whole of a `command` suite, or each start of a benchmark. The default is 10 minutes.
+    /// The time limit of each test, a whole `command` suite, or each start of a benchmark. The
+    /// default is 10 minutes.
     #[schemars(with = "Option<WrittenTimeout>")]
     pub timeout: Option<Timeout>,
-    /// For listing the tests, and for a pytest worker's start.
+    /// The time limit for listing the tests, and for starting a pytest worker.
     #[serde(default = "default_startup_timeout")]
     pub startup_timeout: Time,
-    /// The most of its tests that run at once. With a launcher the default is 1.
+    /// The most tests of this suite that run at once. With a launcher the default is 1.
     pub jobs: Option<NonZeroU16>,
     /// The CPU slots that each test takes.
     pub cpus: Option<NonZeroU16>,
     /// The GPUs that each test has to itself.
     #[schemars(with = "Option<WrittenGpus>")]
     pub gpus: Option<Gpus>,
-    /// A process that outlives its test is ended all the same, but does not fail the test.
+    /// A process that outlives its test is still killed, but does not fail the test.
     #[serde(default)]
     pub may_leave_processes: bool,
     pub log: Option<LogRules>,
@@ -80,19 +81,19 @@ pub struct Suite {
     /// The suite runs once for each combination. Each name is a placeholder and a fact.
     #[serde(default)]
     pub matrix: BTreeMap<String, Vec<String>>,
-    /// Its own list of known failures, in place of the config's.
+    /// The suite's own list of known failures, in place of the config's.
     pub known: Option<PathBuf>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
-    /// The names of the steps to take first, in order.
+    /// The names of the set-up steps to run first, in order.
     #[serde(default)]
     #[schemars(with = "Vec<String>")]
     pub setup: Vec<Spanned<String>>,
     /// Facts to record: a value, or a command that prints one.
     #[serde(default)]
     pub facts: BTreeMap<String, FactSource>,
-    /// The run is incomplete if fewer tests ran. Without it, it is so if none ran, or if most of
-    /// those that ran in the history are skipped.
+    /// The run is incomplete if fewer tests ran. By default it is incomplete if no test ran, or if
+    /// most of the tests that ran in the history are skipped.
     #[serde(default)]
     pub minimum: usize,
     /// The exit codes by which a `command` suite says that tests failed.
@@ -117,7 +118,7 @@ pub enum Runner {
 }
 
 impl Runner {
-    /// Whether its tests cannot be run one by one.
+    /// Whether the runner's tests cannot be run one by one.
     pub fn runs_whole(self) -> bool {
         matches!(self, Self::Command | Self::Perf)
     }
@@ -278,7 +279,7 @@ pub struct Variant<'a> {
     pub name: Option<String>,
     /// The suite's name and the variant's.
     pub label: String,
-    /// The command line's, in place of the suite's.
+    /// From `--library`. It overrides the suite's library.
     pub library: Option<PathBuf>,
 }
 
@@ -290,7 +291,7 @@ impl<'a> Variant<'a> {
         Self { suite, values, name, label, library: None }
     }
 
-    /// One for each of `libraries`. Several are one more name of the matrix.
+    /// One variant for each library. Several libraries add an axis to the matrix.
     pub fn with_libraries(&self, libraries: &[PathBuf]) -> Vec<Self> {
         let on = |library: &PathBuf| {
             let axis = (LIBRARY_FILE.to_owned(), library.display().to_string());
@@ -301,12 +302,12 @@ impl<'a> Variant<'a> {
         libraries.iter().map(on).collect()
     }
 
-    /// A name for a file or folder that no other variant has.
+    /// A file name that is unique to this variant.
     pub fn file_name(&self) -> String {
         harness_triage::text::file_name(self.suite.name(), self.values.values())
     }
 
-    /// The facts that take no command.
+    /// The facts that are known without running a command.
     pub fn written_facts(&self) -> Facts {
         let written = self.suite.facts.iter().filter_map(|(name, source)| match source {
             FactSource::Value(value) => Some((name.clone(), value.trim().to_owned())),

@@ -1,4 +1,4 @@
-//! Values that a config writes in words.
+//! Timeouts and GPU counts, each of which a config can write in two forms.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde_untagged::UntaggedEnumVisitor;
 
 use harness_triage::duration::Time;
 
-/// A limit. A part that is absent stays as it was.
+/// A time limit. In an override, an absent part keeps its earlier value.
 #[derive(Clone, Copy, Default)]
 pub struct Timeout {
     pub base: Option<Duration>,

@@ -1,4 +1,4 @@
-//! The versions of its library that a suite pins or excludes.
+//! The library versions that a suite pins or excludes.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,16 +9,16 @@ use harness_triage::model::Facts;
 
 const FACT: &str = "library_version";
 
-/// It has either `pin` or `exclude`: a version, comparisons such as `>=2.28,<2.29`, or several.
+/// Has either `pin` or `exclude`: a version, a range such as `>=2.28,<2.29`, or a list of them.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "VersionRule")]
 pub struct WrittenRule {
-    /// The suite runs on no other.
+    /// The suite runs only on these versions.
     pin: Option<FactMatcher>,
-    /// The suite does not run on these.
+    /// The suite does not run on these versions.
     exclude: Option<FactMatcher>,
-    /// The rule is only for this one.
+    /// Limits the rule to this library.
     library: Option<LibraryName>,
     reason: String,
 }
@@ -84,7 +84,7 @@ impl TryFrom<WrittenRule> for VersionRule {
 }
 
 impl VersionRule {
-    /// Says why a suite with these facts may not run.
+    /// Fails if the rule forbids the library version in `facts`.
     pub fn check(&self, facts: &Facts) -> Result<()> {
         let name = facts.get("library").map(String::as_str);
         if self.library.zip(name).is_some_and(|(wanted, name)| wanted.as_fact() != name) {

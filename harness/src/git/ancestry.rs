@@ -1,4 +1,4 @@
-//! Which runs tested code that a checkout contains.
+//! Relates the commits of earlier runs to the checkout's history.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -14,14 +14,14 @@ use harness_triage::history::SuiteRecord;
 /// The fewest digits by which git shortens a commit's hash.
 const SHORTEST_HASH: usize = 7;
 
-/// Where the code of a run is, seen from the checkout.
+/// How a run's commit relates to the checkout's `HEAD`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CommitRelation {
     /// The run names no commit, or there is no checkout.
     Unknown,
-    /// `HEAD` or an ancestor, by its place in the log. Children come before their parents.
+    /// `HEAD` or an ancestor, with its position in the log. Children come before their parents.
     Ancestor(usize),
-    /// The clone is shallow and lacks the commit, which is older than its start or on a branch.
+    /// The commit is missing from a shallow clone: it is too old, or on another branch.
     BeyondClone,
     OtherBranch,
     Uncommitted,
@@ -35,18 +35,18 @@ impl CommitRelation {
 }
 
 pub struct Ancestry {
-    /// In order, so that a shortened hash is found too.
+    /// Sorted, so that an abbreviated hash is found too.
     commits: BTreeMap<String, CommitRelation>,
-    /// That of a commit which the checkout does not have.
+    /// The relation of a commit that the checkout does not have.
     absent: CommitRelation,
-    /// For each place in the log, those of its parents.
+    /// For each position in the log, the positions of the commit's parents.
     parents: Vec<Vec<usize>>,
-    /// For a place, which of the places before it are its descendants.
+    /// A cache of `descendants_of`.
     descendants: RefCell<HashMap<usize, Vec<bool>>>,
 }
 
 impl Ancestry {
-    /// Of the checkout that `dir` is in, if any. git is asked only if a visit names a commit.
+    /// Reads the history of the checkout around `dir`, if any record names a commit.
     pub fn of<'a>(dir: &Path, mut records: impl Iterator<Item = &'a SuiteRecord>) -> Result<Self> {
         let dir = std::path::absolute(dir.join(".")).unwrap_or_else(|_| dir.to_owned());
         if !records.any(|record| hash_of(record).is_some()) || git::head(&dir)?.is_none() {
@@ -87,7 +87,7 @@ impl Ancestry {
         })
     }
 
-    /// Gives every commit this standing.
+    /// An ancestry in which every commit has the relation `absent`.
     pub fn without_commits(absent: CommitRelation) -> Self {
         let descendants = RefCell::default();
         Self { commits: BTreeMap::new(), absent, parents: Vec::new(), descendants }
@@ -105,7 +105,7 @@ impl Ancestry {
         }
     }
 
-    /// Whether the code at `later` may have all the changes of that at `earlier`.
+    /// Whether the commit `later` may include all changes of the commit `earlier`.
     pub fn may_contain(&self, later: CommitRelation, earlier: CommitRelation) -> bool {
         match (later, earlier) {
             (Ancestor(later), Ancestor(earlier)) if later < earlier => {

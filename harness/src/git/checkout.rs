@@ -1,4 +1,4 @@
-//! What a checkout holds, as far as it can change a test's result.
+//! The files of a checkout that can affect a test's result.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -22,7 +22,7 @@ pub struct Checkout<'a> {
 }
 
 impl<'a> Checkout<'a> {
-    /// Nothing if the config is in no checkout, or in one without a commit.
+    /// `None` if the config is in no checkout, or in one without a commit.
     pub fn find(config: &'a Config) -> Result<Option<Self>> {
         Ok(git::head(&config.root)?.map(|Head { top, commit }| Self { config, top, commit }))
     }
@@ -33,8 +33,8 @@ impl<'a> Checkout<'a> {
         Self::find(config)?.ok_or_else(missing)
     }
 
-    /// Whether a file can change a result. The lists cannot, since a run is only judged by them.
-    /// An ignored file can, if one of `links` that counts leads to it.
+    /// A filter for the files that can change a result. Lists cannot, since they only judge a run.
+    /// An ignored file can, if one of `links` leads to it and is not ignored itself.
     fn affects_results(&self, links: &[PathBuf]) -> impl Fn(&Path) -> bool + use<'_> {
         let Config { known, suites, gate, .. } = self.config;
         let main = known.clone().or_else(|| std::path::absolute(DEFAULT_LIST).ok());
@@ -46,7 +46,7 @@ impl<'a> Checkout<'a> {
         };
         let links = links.iter().filter(|link| !gate.ignore.is_empty() && !is_ignored(link));
         let targets = links.flat_map(|link| self.top.join(link).canonicalize());
-        // A link to the top, or above it, is a way to name the project and not a test's input.
+        // A link to the top directory, or above it, names the project and not a test's input.
         let targets: Vec<_> = targets.filter(|target| !self.top.starts_with(target)).collect();
         let config = self.config.absolute_file();
         move |name| {
@@ -56,7 +56,7 @@ impl<'a> Checkout<'a> {
         }
     }
 
-    /// The files that count, and are not as the commit has them.
+    /// The files that affect results and differ from the commit.
     pub fn edits(&self) -> Result<Edits> {
         let mut edits = Edits::find(&self.top, &self.commit)?;
         let (affects_results, Config { cache, steps, .. }) =
@@ -76,7 +76,7 @@ impl<'a> Checkout<'a> {
         Ok(self.edits()?.files.keys().map(|name| name.display().to_string()).collect())
     }
 
-    /// A hash of the files that count, as they are now, whether they are committed or not.
+    /// A hash of the current files that affect results, whether committed or not.
     pub fn content(&self) -> Result<String> {
         let Edits { files, links } = self.edits()?;
         let listing = git::bytes(git::command(&self.top), &["ls-tree", "-r", "-z", &self.commit])?;
@@ -100,7 +100,7 @@ impl<'a> Checkout<'a> {
         Ok(digest(lines.chain([self.config.text.clone()])))
     }
 
-    /// The commit at which this one left `base`'s history.
+    /// The merge base of `HEAD` and `base`.
     pub fn fork_point(&self, base: &str) -> Result<String> {
         git::output(&self.top, &["merge-base", "--end-of-options", base, "HEAD"]).map_err(|_| {
             error!(
@@ -111,7 +111,7 @@ impl<'a> Checkout<'a> {
         })
     }
 
-    /// False if `revision` is none, and true if git cannot compare the two.
+    /// False if `revision` is not a git revision, and true if git cannot compare the configs.
     pub fn has_other_config_than(&self, revision: &str) -> bool {
         let (file, tree) = (self.config.absolute_file(), format!("{revision}^{{tree}}"));
         let args =

@@ -14,12 +14,12 @@ use crate::git::{self, Git};
 use harness_triage::error::{At, Result};
 use harness_triage::text::digest;
 
-/// The untracked files that count. Others cannot be told from what runs and CI jobs leave behind.
+/// Untracked files count only if they are source. Others may be left by runs and CI jobs.
 const SOURCE_EXTENSIONS: &str =
     "c cc cmake cpp cu cuh cxx go h hh hip hpp java js pl py pyx rb rs sh ts";
 const SOURCE_NAMES: &str =
     "CMakeLists.txt Cargo.toml Makefile pyproject.toml pytest.ini setup.cfg tox.ini";
-/// Folders that tools fill, as patterns of `.gitignore`.
+/// Generated directories, as `.gitignore` patterns.
 const GENERATED: &str = ".*/ CMakeFiles/ build/ dist/ node_modules/ site-packages/ target/";
 
 const SUBMODULE: &[u8] = b"160000";
@@ -27,40 +27,39 @@ const LINK: &[u8] = b"120000";
 
 #[derive(Clone, PartialEq)]
 pub struct Edit {
-    /// Its mode, type and hash, as `git ls-tree` would show them after a commit. Empty if it is deleted.
+    /// The file's mode, type and hash, as `git ls-tree` would show them. Empty if it is deleted.
     pub state: String,
     pub is_tracked: bool,
 }
 
 #[derive(Clone, Default)]
 pub struct Edits {
-    /// By their paths from the top of the checkout.
+    /// Keyed by the path from the top of the checkout.
     pub files: BTreeMap<PathBuf, Edit>,
     /// The tracked symbolic links, edited or not.
     pub links: Vec<PathBuf>,
 }
 
-/// Whether a folder is a build's, a virtualenv, a run's or a pack.
+/// Whether `dir` is a build directory, a virtualenv, a run directory or a pack.
 pub fn is_generated(dir: &Path) -> bool {
     let markers = ["CMakeCache.txt", "pyvenv.cfg", "CACHEDIR.TAG", RECORD_FILE, "pack.json"];
     markers.iter().any(|marker| dir.join(marker).exists())
 }
 
 impl Edits {
-    /// Those of tracked files and of untracked source files, in submodules too.
+    /// Finds the edits of tracked files and of untracked source files, in submodules too.
     pub fn find(top: &Path, commit: &str) -> Result<Self> {
         let mut edits = Self::default();
         edits.add(top, Path::new(""), commit)?;
         Ok(edits)
     }
 
-    /// Nothing if there is no edit.
     pub fn hash(&self) -> Option<String> {
         let parts = self.files.iter().map(|(name, edit)| [name.as_os_str(), edit.state.as_ref()]);
         (!self.files.is_empty()).then(|| digest(parts.flatten().map(OsStr::as_bytes)))
     }
 
-    /// The files that are otherwise in `later`. New untracked ones are the tests' own.
+    /// The files that differ in `later`, except new untracked files, which tests may write.
     pub fn changed_in(&self, later: &Self) -> Vec<String> {
         let is_new =
             |(name, edit): &(&PathBuf, &Edit)| edit.is_tracked && !self.files.contains_key(*name);
@@ -75,7 +74,7 @@ impl Edits {
     fn add(&mut self, top: &Path, prefix: &Path, commit: &str) -> Result<()> {
         let dir = top.join(prefix);
         let git = Git { dir: &dir, is_submodule: dir != top };
-        // A submodule's own settings must not hide its commit. Its files are looked at below.
+        // A submodule's settings must not hide a change of its commit. Its files are added below.
         let diff = "-c diff.autoRefreshIndex=true diff --ignore-submodules=dirty --no-renames --name-only -z";
         let args: Vec<_> = diff.split(' ').chain([commit, "--"]).collect();
         let mut tracked: Vec<_> = entries(&git::bytes(git, &args)?).map(path).collect();
@@ -91,8 +90,8 @@ impl Edits {
                 continue;
             }
             self.links.extend((mode == LINK).then(|| prefix.join(&name)));
-            // `assume-unchanged` and `skip-worktree` keep git from looking. A sparse checkout
-            // lacks files by the latter.
+            // git does not compare `assume-unchanged` (h) or `skip-worktree` (S, s) files. The
+            // latter may be missing because the checkout is sparse.
             match tag {
                 b"h" | b"s" | b"S" if dir.join(&name).symlink_metadata().is_ok() => {
                     unwatched.push(name);
@@ -143,8 +142,7 @@ fn untracked_sources(git: Git) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
-/// Each name's `Edit::state`. Size and time would do for neither a copy of the checkout nor an edit
-/// that was undone.
+/// Each file's `Edit::state`. Size and time would differ for a copied checkout or an undone edit.
 fn states(git: Git, names: &[PathBuf]) -> Result<Vec<String>> {
     let (mut states, mut files) = (Vec::new(), Vec::new());
     for name in names {
@@ -157,7 +155,7 @@ fn states(git: Git, names: &[PathBuf]) -> Result<Vec<String>> {
             metadata => metadata.at(&path)?,
         };
         states.push(if metadata.is_symlink() {
-            // Given the link itself, git would follow it.
+            // git would follow the link, so it hashes a file that holds the link's target.
             let (target, copy) = (path.read_link().at(&path)?, NamedTempFile::new().at(&path)?);
             std::fs::write(&copy, target.as_os_str().as_bytes()).at(copy.path())?;
             let args = [Path::new("hash-object"), Path::new("--no-filters"), copy.path()];

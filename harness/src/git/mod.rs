@@ -1,4 +1,4 @@
-//! Asks git about a checkout. A git that fails is an error, and never "no checkout".
+//! Queries a git checkout. A failure of git is an error, and never means "no checkout".
 
 pub mod ancestry;
 pub mod checkout;
@@ -18,16 +18,16 @@ use harness_triage::error::Result;
 
 /// A large checkout on a shared file system takes minutes.
 const TIMEOUT: Duration = Duration::from_secs(600);
-/// A run that is being stopped still asks what it has tested.
+/// A cancelled run still records what it tested.
 const TIMEOUT_WHEN_CANCELLED: Duration = Duration::from_secs(5);
 
 pub struct Head {
-    /// The top folder of the checkout.
+    /// The top directory of the checkout.
     pub top: PathBuf,
     pub commit: String,
 }
 
-/// What is checked out around `dir`. Nothing if it is in no checkout, or has no commit yet.
+/// The `HEAD` of the checkout around `dir`. `None` if there is no checkout, or no commit yet.
 pub fn head(dir: &Path) -> Result<Option<Head>> {
     if find_root(dir).is_none() && std::env::var_os("GIT_DIR").is_none() {
         return Ok(None);
@@ -44,7 +44,7 @@ pub fn head(dir: &Path) -> Result<Option<Head>> {
     }
 }
 
-/// The nearest folder with a `.git`, as far up as git looks. It needs no working git.
+/// The nearest directory with a `.git`, as far up as git would search. It does not run git.
 pub fn find_root(dir: &Path) -> Option<PathBuf> {
     let dir = dir.canonicalize().ok()?;
     let ceilings = std::env::var_os("GIT_CEILING_DIRECTORIES").unwrap_or_default();
@@ -121,7 +121,7 @@ fn run(Git { dir, is_submodule }: Git, args: &[impl AsRef<OsStr>]) -> std::io::R
     Err(std::io::ErrorKind::TimedOut.into())
 }
 
-/// Whether `--against` means a file by `old`.
+/// Whether `old`, the value of `--against`, is the path of a file.
 pub fn names_a_file(old: &str) -> bool {
     Path::new(old).metadata().is_ok_and(|metadata| !metadata.is_dir())
 }

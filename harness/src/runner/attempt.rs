@@ -1,4 +1,4 @@
-//! One running of one test.
+//! One attempt at running one test.
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -13,7 +13,7 @@ use crate::supervisor::{ExitOutcome, Leftover, Log, Process, Watcher, log};
 use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, TestId, TestResult};
 
-/// Helpers that end with their parent get this long. PyTorch's shared-memory manager takes 2 s.
+/// The time that a test's children get to exit. PyTorch's shared-memory manager takes 2 s.
 pub const SETTLING: Duration = Duration::from_secs(3);
 
 /// What each test has recorded, as names and values.
@@ -21,19 +21,19 @@ pub type Properties = foldhash::HashMap<TestId, Vec<(String, String)>>;
 
 pub struct Attempt<'a> {
     pub session: &'a Session<'a>,
-    /// Its place in the listing.
+    /// The test's index in the listing.
     pub test: usize,
     pub id: &'a TestId,
     pub settings: &'a Settings,
-    /// Its own GPUs, if the harness has a say.
+    /// The test's GPUs. `None` if the harness does not restrict them.
     pub gpus: Option<&'a [usize]>,
-    /// The thread that runs it. A worker belongs to one.
+    /// The executor thread. Each worker process belongs to one thread.
     pub thread: usize,
     /// The test that this thread is likely to run next.
     pub then: Option<usize>,
     pub follows_failure: bool,
     pub log: &'a Path,
-    /// The adapter adds to them.
+    /// Filled by the adapter.
     pub properties: &'a RefCell<Properties>,
 }
 
@@ -65,7 +65,7 @@ impl Attempt<'_> {
         Ok(process)
     }
 
-    /// Runs a command that is this test alone.
+    /// Runs a command that runs only this test.
     pub fn run(&self, command: Command) -> Result<(Process<LogChecks>, ExitOutcome)> {
         let mut process = self.start(command, self.log_checks())?;
         let exit = process.wait(self.settings.limit)?;
@@ -85,7 +85,7 @@ impl Attempt<'_> {
         Outcome::Failed(Failure::new(kind, message, process.account()))
     }
 
-    /// The result of a process that was one test.
+    /// The result of a single-test process, with leftover processes and log checks applied.
     pub fn conclude<W: Watcher + AsMut<LogChecks>>(
         &self,
         process: &mut Process<W>,

@@ -1,4 +1,4 @@
-//! Says what a set-up step's result was made from, so that no run takes another's for its own.
+//! Records a set-up step's inputs, so that no run reuses a result built from other inputs.
 
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -17,19 +17,19 @@ use harness_triage::error::{At, Result};
 use harness_triage::text::digest;
 
 const FILE: &str = ".harness-stamp";
-/// Files that refer to a source folder, such as CMake's cache or a `.pth`, are smaller.
+/// Files that refer to a source directory, such as CMake's cache or a `.pth`, are smaller.
 const MAX_SEARCHED_BYTES: u64 = 1 << 20;
 
-/// It is kept in the step's folder.
+/// Stored in the step's directory.
 #[derive(Serialize, Deserialize)]
 pub struct CacheKey {
     pub inputs: String,
-    /// A hash of the results of the earlier steps that it uses.
+    /// A hash of the results of the earlier steps that this step uses.
     pub earlier: String,
-    /// The config's folder, unless the result serves any checkout with the same inputs.
+    /// The config's directory, unless the result serves any checkout with the same inputs.
     pub checkout: Option<String>,
     pub artifact: Option<String>,
-    /// Of a CMake build folder, which keeps the programs and tests that CMake's files have dropped.
+    /// A hash of the CMake files, since a build directory keeps the targets that they drop.
     pub cmake_files: Option<String>,
     pub time: String,
 }
@@ -46,7 +46,7 @@ impl CacheKey {
     pub fn write(&self, dir: &Path) -> Result<()> {
         let file = dir.join(FILE);
         let text = serde_json::to_string(self).at(&file)?;
-        // The step may have removed its folder.
+        // The step may have removed its directory.
         std::fs::create_dir_all(dir).and_then(|()| std::fs::write(&file, text)).at(&file)
     }
 }
@@ -80,7 +80,7 @@ pub fn hash_file(file: &Path) -> Result<String> {
     Ok(format!("{:x}", hash.finalize()))
 }
 
-/// A hash of the CMake files of the project that `dir` builds, if it is a build folder.
+/// A hash of the CMake files of the project that `dir` builds, if it is a build directory.
 pub fn cmake_files(dir: &Path, cache: &Path) -> Option<String> {
     let settings = crate::files::read(&dir.join("CMakeCache.txt")).ok()?;
     let source =

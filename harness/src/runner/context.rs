@@ -20,19 +20,19 @@ pub struct Context<'a> {
     pub expectations: &'a Expectations<'a>,
     pub pack: Option<Pack>,
     pub provenance: Provenance<'a>,
-    /// The run folder.
+    /// The run directory.
     pub dir: PathBuf,
     pub scratch: Scratch,
     pub node: Node,
     pub sink: EventSink,
-    /// The CPU slots.
+    /// The number of CPU slots.
     pub jobs: usize,
-    /// The suites of which only some variants run. A test may exist in the others alone.
+    /// The suites of which only some variants run. A test may exist only in the other variants.
     pub partial_suites: Vec<String>,
 }
 
 impl Context<'_> {
-    /// Those that every suite has.
+    /// The facts that every suite has.
     pub fn facts(&self) -> Facts {
         let mut facts = self.node.facts.clone();
         facts.extend(self.pack.as_ref().map(|_| ("prebuilt".into(), "true".into())));
@@ -44,7 +44,7 @@ impl Context<'_> {
         !self.partial_suites.iter().any(|name| name == suite.name())
     }
 
-    /// Notes that these, and no others, are to run.
+    /// Records which variants run.
     pub fn set_variants(&mut self, variants: &[Variant]) {
         let runs = |written: &Variant| {
             let mut same_suite =
@@ -65,7 +65,7 @@ impl Context<'_> {
         suite.optional && !is_asked_for
     }
 
-    /// It is asked before set-up, so facts that take a command play no part.
+    /// How many GPUs the variant gets. This precedes set-up, so facts from commands are ignored.
     pub fn hardware_for(&self, variant: &Variant) -> Result<usize, GpuUnavailable> {
         let mut facts = self.node.facts.clone();
         facts.extend(variant.written_facts());
@@ -76,7 +76,7 @@ impl Context<'_> {
         self.node.grant(self.request.selection.virtual_gpus.map(|_| Gpus::All)).and(Ok(granted))
     }
 
-    /// Takes out the optional variants whose hardware is missing.
+    /// Removes the optional variants whose hardware is missing.
     pub fn leave_out(&mut self, variants: &mut Vec<Variant>) -> Vec<LeftOut> {
         let mut left_out = Vec::new();
         variants.retain(|variant| match self.hardware_for(variant) {

@@ -1,4 +1,4 @@
-//! Turns a config's words into commands: placeholders, variables and the working folder.
+//! Builds commands from a config: placeholders, variables and the working directory.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -12,7 +12,7 @@ use crate::config::PLACEHOLDER;
 use crate::supervisor::{joined, set_variable};
 use harness_triage::error::Result;
 
-/// `launcher`, with the words, folder and variables of `command`.
+/// Appends `command` to `launcher`, with its working directory and variables.
 pub fn behind(mut launcher: Command, command: &Command) -> Command {
     launcher.arg(command.get_program()).args(command.get_args());
     if let Some(dir) = command.get_current_dir() {
@@ -48,7 +48,7 @@ impl Environment {
         words.iter().map(|word| self.expand(word)).collect()
     }
 
-    /// The variables have been expanded already, so it is put into them too.
+    /// Adds a placeholder, and substitutes it in the variables, which are already expanded.
     pub fn add_late_placeholder(&mut self, name: &str, value: &Path) {
         self.placeholders.insert(name.to_owned(), value.to_owned());
         let (placeholder, value) = (format!("{{{name}}}"), value.to_string_lossy());
@@ -68,7 +68,7 @@ impl Environment {
         self.variables.insert(variable.to_owned(), joined(dir, self.variable(variable)));
     }
 
-    /// The file that a command's first word names, or else why there is none.
+    /// The path of the program that a command's first word names.
     pub fn find(&self, word: &str) -> Result<PathBuf> {
         let (program, path) = (self.expand(word), self.variable("PATH"));
         which::which_in(&program, path, &self.dir).map_err(|_| match program.contains('/') {
@@ -78,7 +78,7 @@ impl Environment {
     }
 
     pub fn program(&self, program: &Path) -> Command {
-        // A bare name is looked up on PATH, and a path is relative to the folder.
+        // A bare name is looked up on PATH, and a path is relative to the working directory.
         let is_path = program.components().count() > 1;
         let mut command =
             Command::new(if is_path { self.dir.join(program) } else { program.to_owned() });
@@ -86,7 +86,7 @@ impl Environment {
         command
     }
 
-    /// Gives `command` the variables, and none of the caller's that would leave tests out.
+    /// Sets the variables on `command`, and removes inherited ones that would deselect tests.
     pub fn give_to(&self, command: &mut Command) {
         for (name, rest) in inherited::narrowing() {
             set_variable(command, name, rest.as_ref());

@@ -1,4 +1,4 @@
-//! Where all threads of a run put what they find.
+//! Collects the events of all threads, masks their secrets, and writes them to the record.
 
 use std::borrow::Cow;
 use std::sync::Mutex;
@@ -11,7 +11,7 @@ use harness_triage::model::{Detail, Gap, TestId, TestResult};
 use harness_triage::secrets;
 
 enum Destination {
-    /// Until it is known that they belong in a record.
+    /// Holds events until a record is opened. A refused resume or a listing opens none.
     Buffer(Vec<Event>),
     Record(Writer),
 }
@@ -26,7 +26,7 @@ impl EventSink {
         Self { destination: Mutex::new(Destination::Buffer(Vec::new())), progress: Progress::new() }
     }
 
-    /// Writes `first`, then what was held, and from now on each event at once.
+    /// Writes `first` and the buffered events to `record`. Later events are written at once.
     pub fn open(&self, record: Writer, first: Event) {
         let buffered = self.take_buffered();
         *self.destination.locked() = Destination::Record(record);
@@ -40,7 +40,7 @@ impl EventSink {
         }
     }
 
-    /// A run that cannot be recorded stops.
+    /// Cancels the run if the event cannot be recorded.
     pub fn write(&self, event: Event) {
         let line = serde_json::to_vec(&event).expect("events have only text keys");
         let masked = match secrets::hide_in_json(&line) {
@@ -62,12 +62,12 @@ impl EventSink {
         self.write(Event::Result(ResultEvent::new(suite, id, result, detail)));
     }
 
-    /// A reason to doubt results that are recorded.
+    /// Records a gap that casts doubt on recorded results.
     pub fn problem(&self, suite: Option<&str>, gap: impl Into<Gap>) {
         self.gap(suite, gap.into(), false);
     }
 
-    /// Something that kept tests from running, which a resumed run meets again or not at all.
+    /// Records a gap that kept tests from running. A resumed run drops it, unless it recurs.
     pub fn transient_problem(&self, suite: Option<&str>, gap: impl Into<Gap>) {
         self.gap(suite, gap.into(), true);
     }

@@ -1,4 +1,4 @@
-//! The threads that run tests: each takes a task, tries it as often as asked, and records it.
+//! The threads that run tests. Each takes a task, runs its attempts and records the results.
 
 use std::cell::RefCell;
 use std::sync::Mutex;
@@ -26,13 +26,13 @@ use harness_triage::model::{Detail, Failure, Gap, Kind, Outcome, Results, TestId
 struct Executor<'a> {
     context: &'a Context<'a>,
     plans: &'a [SuitePlan<'a>],
-    /// By task.
+    /// The tests of each task.
     items: &'a [Vec<Item>],
     schedule: &'a Schedule,
     health: Health<'a>,
-    /// By part and test, whether each fixture that has run failed.
+    /// Whether each finished fixture failed, keyed by plan and test index.
     fixtures: Mutex<HashMap<(usize, usize), bool>>,
-    /// By `--fail-fast`. Only clean-ups still run.
+    /// Set by `--fail-fast`. Only clean-up fixtures still run.
     is_stopping: AtomicBool,
 }
 
@@ -49,7 +49,7 @@ pub fn run<'a>(context: &'a Context<'a>, plans: &'a [SuitePlan<'a>], timings: &T
         fixtures,
         is_stopping,
     };
-    // A check fails only when the run is cancelled, and the run's end says so.
+    // A health check returns an error only on cancellation, which the end of the run reports.
     if items.iter().flatten().any(|item| item.gpus > 0) {
         let _ = executor.health.check(&Vec::from_iter(0..context.node.gpu_count()));
     }
@@ -65,7 +65,7 @@ pub fn run<'a>(context: &'a Context<'a>, plans: &'a [SuitePlan<'a>], timings: &T
     let _ = executor.health.check_suspects();
 }
 
-/// Wakes the other threads if this one panics, since its seat is then never given up.
+/// Stops the schedule if this thread panics, since others would wait for its slot forever.
 struct StopOnPanic<'a>(&'a Schedule);
 
 impl Drop for StopOnPanic<'_> {
@@ -102,12 +102,12 @@ impl Executor<'_> {
         }
     }
 
-    /// What kept one test from giving a result would keep the suite's others too.
+    /// Stops the suite, since an error that prevents one test's result would prevent the others.
     fn give_up(&self, item: &Item, error: Error) {
         let SuitePlan { session, listing, .. } = &self.plans[item.plan];
         let (is_first, test) = (self.schedule.stop_group(item.plan), &listing.tests[item.test]);
         session.was_given_up.store(true, Ordering::Relaxed);
-        // A cancellation is told once, for the whole run.
+        // A cancellation is reported once, for the whole run.
         if error.kind != ErrorKind::Cancelled && (is_first || cancel::reason().is_some()) {
             let gap = Gap::from(error);
             let gap = if test.covers.is_some() { gap } else { gap.prefixed(&test.id.to_string()) };
@@ -167,7 +167,7 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// The results of a test that is not to start.
+    /// The results of a test that must not start, because of `--fail-fast` or a fixture.
     fn results_if_not_started(&self, item: &Item) -> Option<Results> {
         let (tests, fixtures) = (&self.plans[item.plan].listing.tests, self.fixtures.locked());
         let (test, state) = (&tests[item.test], |setup: &usize| fixtures.get(&(item.plan, *setup)));
@@ -193,13 +193,13 @@ impl Executor<'_> {
         results.any(|(id, result)| self.context.expectations.is_unexpected(suite, id, result))
     }
 
-    /// Runs a test as often as `--repeat` and `--retries` ask. On an unhealthy GPU it has no results.
+    /// Runs a test as `--repeat` and `--retries` ask. Returns no results on an unhealthy GPU.
     fn run_attempts(&self, item: &Item, first: Attempt) -> Result<Results> {
         let SuitePlan { session, listing, .. } = &self.plans[item.plan];
         let RetryPolicy { repeat, retries, fail_fast } = self.context.request.tries;
         // A fixture that starts a server could not do so twice.
         let repeat = repeat.filter(|_| !listing.tests[item.test].is_fixture);
-        // A regression is measured many times already, and a retry would only invite luck.
+        // A perf suite already measures many rounds, so a retry could only pass by luck.
         let retries = retries.filter(|_| session.suite.kind != Runner::Perf);
         let max_attempts = repeat.unwrap_or(1 + u32::from(retries.unwrap_or(0)));
         let (label, later_log) = (&session.variant.label, first.log.with_extension("again.log"));
@@ -235,7 +235,7 @@ impl Executor<'_> {
         Ok(merged.into_iter().collect())
     }
 
-    /// Checks them after a crash or a hang.
+    /// Checks the attempt's GPUs if it crashed or timed out.
     fn are_gpus_healthy(&self, item: &Item, attempt: &Attempt, results: &Results) -> Result<bool> {
         let failures = || results.iter().filter(|(_, result)| result.outcome.is_failure());
         let mut errors = failures().flat_map(|(_, result)| result.outcome.failure());

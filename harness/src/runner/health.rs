@@ -10,7 +10,7 @@ use crate::sync::Locked;
 use harness_triage::error::Result;
 use harness_triage::model::{GapKind, TestId};
 
-/// A failed test, and those of its GPUs that have not been checked since.
+/// A failed test, and its GPUs that have not been checked since the failure.
 struct Suspect {
     suite: String,
     id: TestId,
@@ -35,7 +35,7 @@ impl<'a> Health<'a> {
         }
     }
 
-    /// Takes unhealthy GPUs out of use, and voids the failures on them. Says whether all are well.
+    /// Retires unhealthy GPUs and voids the failures on them. Returns whether all are healthy.
     pub fn check(&self, gpus: &[usize]) -> Result<bool> {
         let Context { node, sink, jobs, .. } = self.context;
         let (mut unhealthy, reasons): (Vec<_>, Vec<_>) =
@@ -57,7 +57,7 @@ impl<'a> Health<'a> {
         Ok(unhealthy.is_empty())
     }
 
-    /// For the end of the run: a GPU can fail tests without crashing them.
+    /// Runs after the last test, since a bad GPU can fail tests without crashing them.
     pub fn check_suspects(&self) -> Result<bool> {
         let gpus =
             BTreeSet::from_iter(self.suspects.locked().iter().flat_map(|test| test.gpus.clone()));

@@ -1,4 +1,4 @@
-//! A scope's `include` that matches no test. Its tests were renamed or removed, and so have left the scope.
+//! Finds `include` patterns that match no test, since a renamed test silently leaves its scope.
 
 use super::adapters::pytest::module_may_match;
 use super::context::Context;
@@ -24,7 +24,7 @@ pub fn check(
             plans.iter().filter(|plan| plan.session.suite.name() == suite.name()).collect();
         let planned =
             selected.variants.iter().filter(|variant| variant.suite.name() == suite.name());
-        // One that could not be listed has a gap already.
+        // A variant that could not be listed has a gap already.
         if listed.is_empty() || listed.len() < planned.count() {
             continue;
         }

@@ -17,7 +17,6 @@ use harness_triage::model::{Facts, LIBRARY_FILE};
 
 /// The hidden command that runs [`identify`].
 pub const COMMAND: &str = "library-probe";
-/// The first NCCL that lets ranks share a GPU.
 const MIN_VERSION_TO_SHARE_GPU: [c_int; 2] = [2, 30];
 
 #[derive(Serialize, Deserialize)]
@@ -27,22 +26,22 @@ pub struct Identity {
 }
 
 pub struct Library {
-    /// Without links.
+    /// The canonical path.
     file: PathBuf,
     modified: SystemTime,
-    /// A path to it that `LD_PRELOAD` can hold.
+    /// A path to the file that `LD_PRELOAD` can hold.
     preloaded: PathBuf,
-    /// In the run folder, so that a resumed run keeps what its first part saw.
+    /// Where tests record which library they used. It is in the run directory, to survive a resume.
     usage_dir: PathBuf,
 }
 
-/// Loads the file, so it belongs in a process of its own.
+/// Loads the library, so it must run in a separate process.
 pub fn identify(file: &Path) -> probe::Reply<Identity> {
     let cause = |error: libloading::Error| {
         std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
     };
     let mut code = 0;
-    // SAFETY: the user has named this library for running, and that is the function's signature.
+    // SAFETY: the user chose this library to be run, and the type is `ncclGetVersion`'s signature.
     let library = unsafe {
         let library = std::mem::ManuallyDrop::new(libloading::Library::new(file).map_err(cause)?);
         let version = library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("ncclGetVersion");
@@ -51,7 +50,7 @@ pub fn identify(file: &Path) -> probe::Reply<Identity> {
         }
         library
     };
-    // SAFETY: the symbol is not used.
+    // SAFETY: the symbol is only looked up, and never dereferenced.
     let has = |symbol: &str| unsafe { library.get::<*const ()>(symbol).is_ok() };
     let name = match (has("commlibBarrier"), has("hipGetDevice")) {
         (true, _) => "comm-lib",
@@ -64,7 +63,7 @@ pub fn identify(file: &Path) -> probe::Reply<Identity> {
 }
 
 impl Library {
-    /// Gives its facts too. The notes of its uses go to the run's folder `usage_dir_name`.
+    /// Probes the library and returns its facts. `usage_dir_name` is relative to the run directory.
     pub fn open(session: &Session, path: &Path, usage_dir_name: &str) -> Result<(Self, Facts)> {
         let (context, file) = (session.context, path.canonicalize().at(path)?);
         let mut probe = session.environment.program(Path::new(THIS_PROGRAM));
@@ -108,7 +107,7 @@ impl Library {
         preload::set_variable(command, variables::USES, &self.usage_dir);
     }
 
-    /// After the tests: fails if they used another file, and says whether they used this one.
+    /// Fails if the tests used another library file. Returns whether any test used this one.
     pub fn verify(&self) -> Result<bool> {
         let (mut used, file) = (Vec::new(), self.file.display());
         for entry in self.usage_dir.read_dir().at(&self.usage_dir)? {
@@ -118,7 +117,7 @@ impl Library {
         used.sort();
         let modified = self.file.metadata().and_then(|metadata| metadata.modified()).ok();
         match used.iter().find(|path| **path != self.file) {
-            // A process that was killed as it wrote leaves an empty note.
+            // A process that was killed while writing leaves an empty file.
             Some(path) if path.as_os_str().is_empty() => {
                 Err(error!(Library, "a test used a library that may not be {file}"))
             }

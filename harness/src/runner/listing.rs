@@ -7,7 +7,7 @@ use super::plan::RunPlan;
 use crate::store::record::Event;
 use harness_triage::model::{GapKind, Gaps, LeftOut, TestId};
 
-/// Serialised, it is the output of `--format json`.
+/// The output of `list --format json`.
 #[derive(Default, Serialize, JsonSchema)]
 #[schemars(title = "List of tests")]
 pub struct TestList {
@@ -28,9 +28,9 @@ pub struct SelectedTest {
     #[serde(flatten)]
     pub id: TestId,
     pub labels: Vec<String>,
-    /// In seconds, on this machine.
+    /// In seconds, on this node.
     pub timeout: f64,
-    /// The CPU slots and GPUs that it takes here. Null if there are too few GPUs.
+    /// The CPU slots and GPUs that the test takes on this node. `gpus` is null if too few exist.
     pub cpus: usize,
     pub gpus: Option<usize>,
 }

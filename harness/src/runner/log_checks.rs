@@ -1,4 +1,4 @@
-//! Checks a test's output as it goes by, so that they cover what the log leaves out.
+//! Checks a test's output as it streams, which also covers what a truncated log omits.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ const OVERLAP: usize = 1 << 14;
 
 #[derive(Default)]
 pub struct LogChecks {
-    /// Those that are not yet found.
+    /// The required patterns that have not matched yet.
     required: Vec<LinePattern>,
     forbidden: Vec<LinePattern>,
     max_lines: Option<u64>,
@@ -37,12 +37,12 @@ impl LogChecks {
         }
     }
 
-    /// What a runner prints between tests need not hold anything, and has no budget.
+    /// Checks for a runner's output between tests, where only `forbid` applies.
     pub fn outside_tests(rules: &LogRules) -> Self {
         Self { forbidden: rules.forbid.clone().unwrap_or_default(), ..Self::default() }
     }
 
-    /// Adds each breach to a test's result, as a failure.
+    /// Adds each violation to a test's result, as a failure.
     pub fn apply(&mut self, mut result: TestResult) -> TestResult {
         let rest = std::mem::take(&mut self.unsearched);
         if !rest.is_empty() {
@@ -60,7 +60,7 @@ impl LogChecks {
         if let Some(max) = self.max_bytes.filter(|max| bytes > *max) {
             add(format!("the output is over its budget of {max}"), format!("it has {bytes}"));
         }
-        // A test that failed or was skipped may not have come that far.
+        // A failed or skipped test may have ended before it printed a required line.
         if matches!(result.outcome, Outcome::Passed | Outcome::Flaky(_)) {
             for LinePattern(pattern) in &self.required {
                 add(format!("no line matches the required /{pattern}/"), String::new());
@@ -72,17 +72,17 @@ impl LogChecks {
         result
     }
 
-    /// `block` is whole lines, without the last line's end.
+    /// `block` is whole lines, without the final newline.
     fn search(&mut self, block: &[u8]) {
         if let Some(shown) = as_displayed(block) {
             self.search_bytes(shown.as_bytes());
         }
-        // A pattern may be about the codes themselves.
+        // A pattern may match the escape codes themselves.
         self.search_bytes(block);
     }
 
     fn search_bytes(&mut self, block: &[u8]) {
-        // All of the block at once is faster, but a match there may span lines.
+        // Searching the whole block first is faster, but a match there may span lines.
         let line_with = |LinePattern(pattern): &LinePattern| {
             let mut lines = pattern.is_match(block).then(|| block.split(|byte| *byte == b'\n'))?;
             lines.find(|line| pattern.is_match(line))
@@ -102,7 +102,7 @@ fn violation(message: String, text: String) -> Arc<Failure> {
     Failure::new(Kind::Failure, format!("log check: {message}"), text)
 }
 
-/// Without colour codes, and with a carriage return as a line's end. `None` if it has neither.
+/// Strips colour codes and turns carriage returns into newlines. `None` if there are neither.
 fn as_displayed(block: &[u8]) -> Option<String> {
     memchr::memchr2(0x1b, b'\r', block)?;
     let lines = String::from_utf8_lossy(block).replace("\r\n", "\n").replace('\r', "\n");

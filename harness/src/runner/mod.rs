@@ -1,4 +1,4 @@
-//! Runs suites into a run folder: set-up, listing, choosing, and then the tests in parallel.
+//! Runs suites into a run directory: set-up, listing, selection, and then the tests in parallel.
 
 mod adapters;
 mod attempt;
@@ -72,7 +72,7 @@ use timings::Timings;
 pub enum RunError {
     /// The input is unusable.
     Refused(Error),
-    /// The machine failed, as with a full disk.
+    /// The node failed, as with a full disk.
     Broken(Error),
 }
 
@@ -83,12 +83,12 @@ pub struct Prepared<'a> {
     expectations: &'a Expectations<'a>,
     selected: Selected<'a>,
     pack: Option<Pack>,
-    /// Those that `--timings` gave, if any.
+    /// From `--timings`. Empty without that option.
     timings: Timings,
     provenance: Provenance<'a>,
 }
 
-/// Makes a folder for a run: `out`, which must be new or empty, or else one under `parent`.
+/// Creates a run directory: `out`, which must be new or empty, or else one under `parent`.
 pub fn new_dir(out: Option<&Path>, parent: &Path) -> Result<PathBuf> {
     let name = format!("{}-{}", Utc::now().format("%Y%m%d-%H%M%S"), std::process::id());
     let dir = out.map_or_else(|| parent.join(name), Path::to_owned);
@@ -158,7 +158,7 @@ impl<'a> Prepared<'a> {
         events.extend(context.sink.take_buffered());
         context.sink.progress.clear();
         let list = TestList::new(&plan, left_out, events);
-        // The gaps name logs in it.
+        // A gap may name a log in the directory.
         if list.gaps.is_empty() {
             let _ = std::fs::remove_dir_all(&dir);
         }
@@ -209,7 +209,7 @@ impl<'a> Prepared<'a> {
         context.set_variants(&self.selected.variants);
         let mut plan = RunPlan::make(&context, &self.selected, &self.timings);
         plan.resume_from(earlier).map_err(RunError::Refused)?;
-        // It would not show what is added.
+        // The old JUnit report would lack the resumed tests.
         let _ = std::fs::remove_file(dir.join(JUNIT));
         context.sink.open(record, Event::Resume { time: Utc::now() });
         self.execute(&context, plan, history)
@@ -249,7 +249,7 @@ impl<'a> Prepared<'a> {
         sink.progress.clear();
         let with_cause = |error: Error| RunError::Broken(cancel::check().err().unwrap_or(error));
         let mut run = record::read_dir(&context.dir).map_err(with_cause)?;
-        // A full disk keeps its own problem out of the record.
+        // On a full disk, the reason for the cancellation could not be recorded.
         let is_recorded = run.problems.iter().any(|gap| gap.kind == GapKind::Cancelled);
         if !run.problems.is_empty() && !is_recorded {
             run.problems.extend(cancel::check().err().map(Gap::from));
@@ -262,7 +262,7 @@ impl<'a> Prepared<'a> {
         Ok(run)
     }
 
-    /// A suite that runs whole lists its tests late, so only its results show that one is gone.
+    /// A suite that runs whole has no reliable listing, so only its results show a missing test.
     fn record_missing_reruns(&self, context: &Context, plan: &RunPlan) {
         let whole = plan
             .suites

@@ -1,4 +1,4 @@
-//! This machine's GPUs, and the facts of a run that do not depend on a suite.
+//! This node's GPUs, and the facts of a run that do not depend on a suite.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -25,7 +25,7 @@ impl Node {
         node
     }
 
-    /// Has tests see its first GPU as `count`, and no other.
+    /// Shows the first GPU to tests as `count` GPUs, and hides the others.
     pub fn make_virtual(&mut self, count: usize, preload: Result<PathBuf>) {
         let Ok(gpus) = &self.gpus else { return };
         match Virtual::new(gpus, count, preload, &self.log) {
@@ -44,12 +44,12 @@ impl Node {
         self.virtual_gpus.as_ref().map_or(real, |virtual_gpus| virtual_gpus.count)
     }
 
-    /// How many GPUs a schedule can hand out. Virtual ones are shared, so each thread can have all.
+    /// Virtual GPUs are shared, so each thread can have all of them.
     pub fn schedulable_gpus(&self, threads: usize) -> usize {
         self.gpu_count() * if self.is_virtual() { threads } else { 1 }
     }
 
-    /// How many GPUs that is here, or why they cannot be had.
+    /// The number of GPUs that `wanted` means on this node, or why they are unavailable.
     pub fn grant(&self, wanted: Option<Gpus>) -> Result<usize, GpuUnavailable> {
         let (count, available) = match (wanted, self.gpu_count()) {
             (None, _) => return Ok(0),
@@ -67,7 +67,7 @@ impl Node {
         }
     }
 
-    /// Lets `command` see the GPUs at `indices` alone. If that is all, it keeps its own choice.
+    /// Lets `command` see only the GPUs at `indices`. If that is all GPUs, it is left unchanged.
     pub fn confine(&self, command: &mut Command, indices: Option<&[usize]>) {
         match (&self.virtual_gpus, &self.gpus, indices) {
             (Some(virtual_gpus), ..) => virtual_gpus.show(command, indices.map(<[usize]>::len)),
@@ -78,7 +78,7 @@ impl Node {
         }
     }
 
-    /// Of the GPUs at `indices`, those that are unhealthy, and why. Virtual ones all stand for place 0.
+    /// The unhealthy GPUs among `indices`, with reasons. Virtual GPUs are all physical GPU 0.
     pub fn unhealthy_among(&self, indices: &[usize]) -> Result<Vec<(usize, String)>> {
         let Ok(gpus) = &self.gpus else { return Ok(Vec::new()) };
         let indices = if self.is_virtual() && !indices.is_empty() { &[0] } else { indices };

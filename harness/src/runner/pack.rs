@@ -1,4 +1,4 @@
-//! A folder of built binaries, so that suites can run on a machine without cargo.
+//! A directory of built binaries, so that suites can run on a node without cargo.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,12 +20,12 @@ const VERSION: u32 = 1;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Pack {
     version: u32,
-    /// By suite and variant. Files are relative to the pack, and packages to the suite's folder.
+    /// By variant label. Files are relative to the pack, and packages to the suite's directory.
     test_binaries: BTreeMap<String, Vec<TestBinary>>,
-    /// That of the checkout in which it was built. Absent outside one, and from earlier harnesses.
+    /// The content hash of the checkout that built it. Absent outside a checkout, and in old packs.
     #[serde(default)]
     pub content: Option<String>,
-    /// By suite and variant, the facts of the `source` that it was built from.
+    /// By variant label, the facts of the `source` that the pack was built from.
     #[serde(default)]
     sources: BTreeMap<String, Facts>,
     #[serde(skip)]
@@ -42,7 +42,7 @@ impl Pack {
         Ok(Self { dir: dir.canonicalize().at(dir)?, ..pack })
     }
 
-    /// Fails if it was built from other content than `checkout` has. Says so if that is unknown.
+    /// Fails if the pack was built from other content. Returns a warning if that is unknown.
     pub fn check_content(&self, checkout: Option<&Checkout>) -> Result<Option<String>> {
         let dir = display_path(&self.dir);
         match (&self.content, checkout.map(Checkout::content).transpose()?) {
@@ -90,7 +90,7 @@ impl Pack {
 pub fn pack(config: &Config, suites: &[&Suite], dir: &Path) -> Result<()> {
     crate::supervisor::cancel::catch_signals()?;
     let manifest = dir.join(MANIFEST);
-    // While an earlier pack still has its manifest, its files do not count as the checkout's.
+    // Hash first: the manifest is what excludes an earlier pack's files from the content.
     let content = Checkout::find(config)?.map(|checkout| checkout.content()).transpose()?;
     let mut pack = Pack { version: VERSION, content, dir: dir.to_owned(), ..Pack::default() };
     // A pack that is half old and half new must not be usable.
@@ -135,7 +135,7 @@ pub fn pack(config: &Config, suites: &[&Suite], dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Through a new file, since the old one may be a running program.
+/// Copies through a temporary file, since `to` may be a running program.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let dir = to.parent().unwrap_or(to);
     std::fs::create_dir_all(dir).at(dir)?;

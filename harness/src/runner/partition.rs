@@ -1,5 +1,4 @@
-//! Which of the chosen tests are this shard's. It depends on their names and the timings file
-//! alone, so every shard comes to the same answer.
+//! Assigns tests to shards. Only names and the timings file count, so all shards agree.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +9,7 @@ use harness_triage::model::Shard;
 use harness_triage::shard;
 use harness_triage::text::digest;
 
-/// Unchooses the tests of other shards, and gives a hash of the whole deal.
+/// Deselects other shards' tests. Returns a hash of the assignment, which all shards must share.
 pub fn partition(plans: &mut [SuitePlan], this_shard: Shard, timings: &Timings) -> String {
     let (mut all_units, mut weights) = (Vec::new(), Vec::new());
     for (plan_index, plan) in plans.iter().enumerate() {
@@ -41,8 +40,8 @@ pub fn partition(plans: &mut [SuitePlan], this_shard: Shard, timings: &Timings) 
     digest(lines)
 }
 
-/// The chosen tests, in groups that must stay together, ordered by name. A fixture that some test
-/// needs is in none: it runs wherever that test does.
+/// Groups the chosen tests that must share a shard, ordered by name. A fixture that a test needs is
+/// in no group: it runs in every shard that needs it.
 fn units(listing: &Listing, chosen: &[bool]) -> Vec<Vec<usize>> {
     let tests = &listing.tests;
     let mut needed: Vec<_> =
@@ -78,7 +77,7 @@ fn find_root(parents: &mut [usize], mut test: usize) -> usize {
     test
 }
 
-/// The dealt tests that `test` waits for, itself or through fixtures that are not dealt.
+/// The assigned tests that `test` waits for, directly or through unassigned fixtures.
 fn dependencies(
     tests: &[Listed],
     test: usize,

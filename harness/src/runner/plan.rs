@@ -1,4 +1,4 @@
-//! Sets up and lists each variant, and settles which of its tests this run takes.
+//! Sets up and lists each variant, and chooses the tests to run.
 
 use foldhash::HashMap;
 
@@ -39,7 +39,7 @@ pub struct RunPlan<'a> {
     pub suites: Vec<SuitePlan<'a>>,
     /// Absent if a variant could not be listed.
     digest: Option<String>,
-    /// Those that the tests start with, after set-up.
+    /// The edits after set-up, which the tests start with.
     pub edits: Edits,
     pub source_dirs: Vec<Snapshot>,
     pub reservations: Vec<Reservation>,
@@ -90,7 +90,7 @@ impl<'a> RunPlan<'a> {
         Self { suites, digest, edits, source_dirs, reservations }
     }
 
-    /// Leaves pending what `earlier` has no result for. It must be of the same tests.
+    /// Leaves pending only the tests without a result in `earlier`. Fails if the tests differ.
     pub fn resume_from(&mut self, earlier: &Run) -> Result<()> {
         for plan in &mut self.suites {
             let label = &plan.session.variant.label;
@@ -99,7 +99,7 @@ impl<'a> RunPlan<'a> {
             let refuse = |why: &str| Err(not_resumable(earlier, why));
             if let Some((tests, edits)) = suite.fingerprint.as_deref().map(split_fingerprint) {
                 let (tests_now, edits_now) = split_fingerprint(&plan.fingerprint);
-                // Without edits of its own, it stands for those before set-up.
+                // A fingerprint without edits means the edits from before set-up.
                 let first = plan.session.context.request.edits.as_deref();
                 if edits.or(first) != edits_now && edits != edits_now {
                     return refuse(EDITED_SINCE);
@@ -143,7 +143,7 @@ fn list_all<'a>(
     variants: &'a [Variant<'a>],
 ) -> Vec<SuitePlan<'a>> {
     let report = |variant: &Variant, error: Error| {
-        // A cancellation is told once, for the whole run.
+        // A cancellation is reported once, for the whole run.
         if error.kind != ErrorKind::Cancelled {
             context.sink.transient_problem(Some(&variant.label), error);
         }
@@ -162,7 +162,7 @@ fn list_all<'a>(
         };
         sessions.extend(prepare().map_err(|error| report(variant, error)));
     }
-    // Listing starts a pytest worker, which may take what another needs: GPUs, ports or nodes.
+    // Listing starts a pytest worker, which may hold GPUs, ports or nodes that another needs.
     let needs_resources = |session: &&Session| {
         session.suite.may_use_gpus()
             || session.suite.max_jobs() < session.suite.variants().len()
@@ -184,16 +184,16 @@ fn list_all<'a>(
 
 impl<'a> SuitePlan<'a> {
     fn new(session: Session<'a>, listing: Listing) -> Self {
-        // Plug-ins shuffle tests, so their order is no part of it.
+        // Plug-ins shuffle tests, so the fingerprint ignores their order.
         let mut ids: Vec<_> = listing.tests.iter().flat_map(Listed::ids).collect();
         ids.sort();
-        // Machines keep the same files in different places.
+        // The same files have different paths on different nodes.
         let paths = [LIBRARY_FILE, BASELINE_FILE, SOURCE_DIR];
         let facts = session.own_facts.iter().filter(|(name, _)| !paths.contains(&name.as_str()));
         let facts = facts.flat_map(|(name, value)| [&**name, &**value]);
         let names = ids.iter().flat_map(|id| [&*id.classname, &*id.name]);
         let Context { config, request, provenance, .. } = session.context;
-        // `--fact commit=...` must not make two commits one.
+        // `--fact commit=...` must not give two commits the same fingerprint.
         let commit = provenance.commit().filter(|_| request.facts.contains_key("commit"));
         let fingerprint =
             digest([&*config.text].into_iter().chain(facts).chain(names).chain(commit));
@@ -249,7 +249,7 @@ impl<'a> SuitePlan<'a> {
         let results = earlier.results.iter();
         let has_run: HashMap<_, _> =
             results.map(|(id, result)| (id, result.outcome != Outcome::NotRun)).collect();
-        // CTest allows two tests one name, and then a result does not say which of them ran.
+        // CTest allows duplicate names, and then a result does not say which test ran.
         let mut name_counts: HashMap<&TestId, usize> = HashMap::default();
         self.listing.tests.iter().for_each(|test| *name_counts.entry(&test.id).or_default() += 1);
         let is_finished = |test: &Listed| match test.covers {

@@ -1,4 +1,4 @@
-//! The library in `preload/`, which the harness carries, and how a command gets it.
+//! The embedded library from `preload/`, and how a command loads it.
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
@@ -19,12 +19,12 @@ pub fn image() -> Result<&'static [u8]> {
     Some(image).filter(|image| !image.is_empty()).ok_or_else(|| error!(Hardware, "{why}"))
 }
 
-/// The loader has no way to quote these.
+/// Whether `LD_PRELOAD`, which has no quoting, can hold `path`.
 pub fn can_name(path: &Path) -> bool {
     !path.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte))
 }
 
-/// Puts `library` before all that `command` preloads.
+/// Puts `library` first in the command's `LD_PRELOAD`.
 pub fn put_first(command: &mut Command, library: &Path) {
     let rest = variable(command, VARIABLE);
     command.env(VARIABLE, joined(library, rest));

@@ -57,7 +57,7 @@ impl Progress {
         self.bar.set_length(count as u64);
     }
 
-    /// For results that no listing announced.
+    /// Adds results that the listing did not have to the total.
     pub fn expect_more(&self, count: usize) {
         self.bar.inc_length(count as u64);
     }
@@ -66,7 +66,7 @@ impl Progress {
         self.bar.set_message(printable(&secrets::hide_name(&id.name)));
     }
 
-    /// Above a bar, only a failure gets a line.
+    /// While the bar is shown, only a failure gets a line.
     pub fn finished(&self, suite: &str, id: &TestId, result: &TestResult) {
         let word = match &result.outcome {
             Outcome::Passed => "pass",

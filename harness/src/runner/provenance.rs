@@ -1,4 +1,4 @@
-//! What a run tests: its checkout's commit and edits. Shards, resumes, stages and packs must agree on it.
+//! The commit and edits that a run tests. Shards, resumes, stages and packs must agree on them.
 
 use std::path::{Path, PathBuf};
 
@@ -16,7 +16,6 @@ use harness_triage::model::{Run, StageRun};
 use harness_triage::shard::split_fingerprint;
 use harness_triage::text::digest;
 
-/// How many of the files that changed during a run are named.
 const MAX_NAMED_FILES: usize = 10;
 
 #[derive(Clone)]
@@ -26,7 +25,7 @@ pub struct Provenance<'a> {
     checkout: Option<Checkout<'a>>,
     /// Why there is no `checkout`, although the config is in one.
     git_error: Option<Error>,
-    /// Before set-up.
+    /// The edits before set-up.
     pub first_edits: Edits,
     pub stage: Option<StageRun>,
     /// What cannot be proved, in a run that needs no proof.
@@ -81,13 +80,13 @@ impl<'a> Provenance<'a> {
         Some(&self.checkout.as_ref()?.commit)
     }
 
-    /// As they are now, without the lists that judge this run.
+    /// The current edits, without those of the lists that judge this run.
     pub fn edits(&self) -> Result<Edits> {
         let Some(checkout) = &self.checkout else { return Ok(Edits::default()) };
         let per_suite = self.config.suites.iter().filter_map(|suite| suite.known.as_ref());
         let lists = per_suite.chain(&self.config.known).chain(&self.request.terms.known);
         let lists: Vec<PathBuf> = lists.flat_map(std::fs::canonicalize).collect();
-        // The default list is in the current folder, which a resume need not share.
+        // The default list is in the current directory, which may differ for a resume.
         let is_default = |name: &Path| self.config.known.is_none() && name.ends_with(DEFAULT_LIST);
         let mut edits = checkout.edits()?;
         let is_list = |name: &Path| is_default(name) || lists.contains(&checkout.top.join(name));
@@ -95,11 +94,10 @@ impl<'a> Provenance<'a> {
         Ok(edits)
     }
 
-    /// Equal for runs in which a set-up step without `cache_on` builds the same. Nothing if that
-    /// cannot be told.
+    /// Equal between runs whose steps without `cache_on` build the same result. `None` if unknown.
     pub fn build_key(&self) -> Option<String> {
         let is_shard = self.request.selection.shard.is_some();
-        // Each shard's job has many variables of its own.
+        // Shards' CI jobs differ in many variables, so only compiler settings count for them.
         let is_for_compiler = |name: &str| {
             ["CC", "CXX"].contains(&name) || name.ends_with("FLAGS") || name.starts_with("CMAKE_")
         };
@@ -116,7 +114,7 @@ impl<'a> Provenance<'a> {
             .then(|| digest([format!("{content:?} {variables:?}")]))
     }
 
-    /// Says why `earlier` cannot go on here. Its set-up may have edited files itself.
+    /// Fails unless the edits are those that `earlier` had before or after its set-up.
     pub fn check_resume(&self, earlier: &Run) -> Result<()> {
         self.require_git("--resume")?;
         let now = self.first_edits.hash();
@@ -128,7 +126,7 @@ impl<'a> Provenance<'a> {
         Ok(())
     }
 
-    /// Records what cannot be proved, with `suite`.
+    /// Records the warnings under `suite`, and the files that changed during the run.
     pub fn report(&self, sink: &EventSink, suite: &str, plan: &RunPlan) {
         let tested = &plan.edits;
         self.warnings.iter().for_each(|text| sink.warn(suite, text.clone()));

@@ -10,7 +10,7 @@ use harness_triage::model::{Producer, Run, RunOptions, SuiteRun};
 use harness_triage::secrets;
 
 impl Request {
-    /// Its paths are absolute, since a run may be resumed from another folder.
+    /// Makes paths absolute, since a run may be resumed from another directory.
     pub fn new(
         config: &Config,
         mut selection: Selection,
@@ -55,7 +55,7 @@ impl Selection {
         }
     }
 
-    /// A failure that passes on another library, source or GPU has not been mended.
+    /// Reuses the earlier library, source and GPUs, since a pass on others would prove no fix.
     fn inherit_options(&mut self, earlier: &[Run]) -> Result<()> {
         let is_selected = |suite: &&SuiteRun| {
             self.suites.is_empty()
@@ -85,12 +85,12 @@ impl Selection {
     }
 }
 
-/// It holds the path of the latest run folder. Configs may share a cache.
+/// The file that holds the path of the config's latest run directory.
 fn latest_run_file(config: &Config) -> PathBuf {
     config.cache.join(format!("latest-{}", config.path_hash()))
 }
 
-/// Only `--rerun-failed` without a run needs it, so a failure stops nothing.
+/// Only `--rerun-failed` without a path needs this, so a failure is ignored.
 pub fn remember_as_latest(config: &Config, dir: &Path) {
     let file = latest_run_file(config);
     let _ = std::fs::create_dir_all(&config.cache)

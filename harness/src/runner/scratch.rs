@@ -1,4 +1,4 @@
-//! A folder for the files that the harness carries, and for what runners write to it.
+//! A directory for the harness's embedded files, and for what runners write back.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
@@ -12,18 +12,18 @@ use harness_triage::error::{At, Result};
 pub struct Scratch {
     dir: PathBuf,
     preload: OnceLock<Result<PathBuf>>,
-    /// For links to files whose paths the loader cannot take.
+    /// Directories of symlinks to files whose paths `LD_PRELOAD` cannot hold.
     links: Mutex<Vec<tempfile::TempDir>>,
 }
 
 impl Scratch {
-    /// It is in the run folder, which a launcher's ranks can see, if PYTHONPATH can name that.
+    /// Uses the run directory, which a launcher's ranks can see, unless PYTHONPATH cannot hold it.
     pub fn create(run_dir: &Path) -> Result<Self> {
         let mut dir = run_dir.join("scratch");
         if dir.as_os_str().as_encoded_bytes().contains(&b':') {
             dir = tempfile::tempdir().at(&std::env::temp_dir())?.keep();
         }
-        // A killed run leaves its own.
+        // A killed run leaves its scratch directory behind.
         let _ = std::fs::remove_dir_all(&dir);
         std::fs::create_dir_all(&dir).at(&dir)?;
         let scratch = Self { dir, preload: OnceLock::new(), links: Mutex::default() };
@@ -47,7 +47,7 @@ impl Scratch {
         self.preload.get_or_init(write).clone()
     }
 
-    /// Its own path if possible, since a library finds its neighbours by that.
+    /// A path for `LD_PRELOAD`: `file` if possible, since a library finds its neighbours by path.
     pub fn name_for_loader(&self, file: &Path) -> Result<PathBuf> {
         if preload::can_name(file) {
             return Ok(file.to_owned());
@@ -63,7 +63,7 @@ impl Scratch {
             .at(file)
     }
 
-    /// New and empty, so that no report in it can be an earlier one.
+    /// A new, empty directory, so that no report in it can be stale.
     pub fn new_dir(&self) -> Result<tempfile::TempDir> {
         tempfile::tempdir_in(&self.dir).at(&self.dir)
     }

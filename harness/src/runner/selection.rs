@@ -1,4 +1,4 @@
-//! Which suites, variants and tests a selection takes.
+//! Which suites, variants and tests a request selects.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -27,14 +27,13 @@ pub struct Selected<'a> {
     to_rerun: Option<Vec<Rerun>>,
 }
 
-/// What an earlier run left rerun in one suite.
+/// The tests to rerun from one suite of an earlier run.
 struct Rerun {
-    /// Both are absent for a raw report, which may be of any suite.
+    /// `suite` and `label` are absent for a raw report, which may be of any suite.
     suite: Option<String>,
     label: Option<String>,
-    /// The tests that it names.
     tests: HashSet<TestId>,
-    /// Whether others may be affected too.
+    /// Whether the whole suite must run, since other tests may be affected too.
     is_whole: bool,
 }
 
@@ -54,7 +53,7 @@ impl Rerun {
             matches!(result.outcome, Outcome::NotRun | Outcome::Blocked)
                 || expectations.is_unexpected(suite, id, result)
         });
-        // An error that stands for a module or a runner is gone when it is mended.
+        // The pseudo-test for a module's or runner's error disappears once the error is fixed.
         let failed = failed
             .filter(|(id, result)| !hides_tests(&result.outcome) && *id != TestId::outside_tests());
         let tests: HashSet<_> = failed.map(|(id, _)| id.clone()).collect();
@@ -123,7 +122,7 @@ impl<'a> Selected<'a> {
     pub fn takes(&self, variant: &Variant, test: &Listed) -> bool {
         match &test.covers {
             None => self.takes_one(variant, &test.id, &test.labels),
-            // Its report may have tests that its listing lacks.
+            // The report of a suite that runs whole may have tests that its listing lacks.
             Some(all) if all.is_empty() || self.to_rerun.is_some() => true,
             Some(all) => all.iter().any(|id| self.takes_one(variant, id, &[])),
         }
@@ -143,7 +142,7 @@ impl<'a> Selected<'a> {
             && self.to_rerun.as_ref().is_none_or(|reruns| reruns.iter().any(needs_rerun))
     }
 
-    /// Says which tests were asked for by name and are in none of `listings`.
+    /// A message for each test that was requested by name and is in none of `listings`.
     pub fn not_found(&self, listings: &[(&Variant, &Listing)]) -> Vec<String> {
         let may_exist = |key: &str| {
             let mut tests = listings.iter().flat_map(|(_, listing)| &listing.tests);
@@ -168,8 +167,8 @@ impl<'a> Selected<'a> {
         gaps
     }
 
-    /// The tests that were to be rerun and of which `run` knows nothing, each with the label of one
-    /// of `whole`, the variants that ran whole.
+    /// The tests to rerun that `run` lacks, each with its label in `whole`, the variants that ran
+    /// whole.
     pub fn not_rerun<'v>(&self, whole: &[&'v Variant], run: &Run) -> Vec<(&'v str, &TestId)> {
         let mut gone = Vec::new();
         for rerun in self.to_rerun.iter().flatten() {
@@ -193,7 +192,7 @@ impl<'a> Selected<'a> {
         if self.selection.is_narrowed() { 0 } else { minimum }
     }
 
-    /// The patterns of the scope and of overrides that match no test: a rename's trace.
+    /// The scope's and overrides' patterns that match no test, which suggests a rename.
     pub fn idle_patterns(&self, variant: &Variant<'a>, listing: &Listing) -> Vec<&'a str> {
         let (suite, scope) = (variant.suite, variant.suite.scope.get(&self.scope).into_iter());
         let of_scope = scope.flat_map(|scope| scope.include.iter().flatten().chain(&scope.exclude));
@@ -209,7 +208,7 @@ pub fn matches_any_test(pattern: &TestPattern, listing: &Listing) -> bool {
         || listing.unselected.iter().any(|id| pattern.matches(id, &[]))
 }
 
-/// A lone shard that is named itself can be meant; a folder of them must be whole.
+/// A single shard may be named on purpose, but a directory of shards must be complete.
 fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
     let runs = input::load(path)?;
     let is_one_run = path.is_file() || path.join(record::FILE).exists();
@@ -227,7 +226,7 @@ fn check_is_library(path: &Path) -> Result<()> {
     (start == b"\x7fELF").then_some(()).ok_or_else(refuse).at(path)
 }
 
-/// They go to the suites that name a library, or to all if none does.
+/// The libraries go to the suites that name a library, or to all suites if none does.
 fn assign_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Result<()> {
     if libraries.is_empty() {
         return Ok(());
@@ -259,7 +258,7 @@ fn assign_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Resul
     Ok(())
 }
 
-/// A suite whose matrix lacks a name is not narrowed by it.
+/// Applies `--variant`. An axis that a suite's matrix lacks does not filter that suite.
 fn choose_variants(variants: &mut Vec<Variant>, wanted: &[String]) -> Result<()> {
     let fits = |variant: &Variant, wanted: &str, if_absent: bool| {
         wanted.split(',').all(|pair| {

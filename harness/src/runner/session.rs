@@ -1,4 +1,4 @@
-//! What an adapter has to work with for one variant of a suite.
+//! The state and helpers that an adapter uses for one variant of a suite.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -17,7 +17,7 @@ use harness_triage::error::{At, Result};
 use harness_triage::model::{Detail, Facts, Gap, SuiteRun, TestId, TestResult};
 use harness_triage::secrets;
 
-/// The fact that says how many GPUs each test has, where that is not all.
+/// The fact with each test's GPU count, if a test does not get all GPUs.
 pub const TEST_GPUS: &str = "test_gpus";
 
 pub struct Session<'a> {
@@ -25,12 +25,12 @@ pub struct Session<'a> {
     pub variant: &'a Variant<'a>,
     pub suite: &'a Suite,
     pub environment: Environment,
-    /// The facts that are this suite's own.
+    /// The facts that are specific to this suite.
     pub own_facts: Facts,
-    /// Its name and all its facts, as entries of the list see them.
+    /// The suite's name and all its facts, for matching entries of the list.
     pub identity: SuiteRun,
     pub library: Option<Library>,
-    /// Its tests could not be run, and the record says why.
+    /// The suite was stopped by an error, which the record has as a gap.
     pub was_given_up: AtomicBool,
     logs: PathBuf,
 }
@@ -51,7 +51,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Takes the facts that the config names. It fails if the library's version is ruled out.
+    /// Collects the facts that the config names. Fails if the library's version is not allowed.
     pub fn learn_facts(&mut self) -> Result<()> {
         let (mut facts, mut probed) = (self.variant.written_facts(), None);
         let resolve = |path| self.context.config.resolve(self.environment.expand(path).as_ref());
@@ -76,12 +76,12 @@ impl<'a> Session<'a> {
         if let Some(Gpus::Count(count)) = self.settings(None).gpus {
             self.add_facts(Facts::from([(TEST_GPUS.into(), count.to_string())]));
         }
-        // What the library says of itself stands here, whatever other facts say.
+        // The version that the library reports wins over any configured fact.
         let facts = probed.as_ref().unwrap_or(&self.identity.facts);
         self.suite.versions.iter().try_for_each(|rule| rule.check(facts))
     }
 
-    /// The command line's facts and earlier ones stand.
+    /// Adds facts, without replacing earlier facts or those from the command line.
     pub fn add_facts(&mut self, facts: Facts) {
         for (name, value) in facts {
             let is_given = self.context.request.facts.contains_key(&name);
@@ -120,7 +120,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// For after the tests, if there were any.
+    /// Records a gap unless the tests used the chosen library. Call it only if tests ran.
     pub fn verify_library(&self) {
         let Some(library) = &self.library else { return };
         match library.verify() {
@@ -131,7 +131,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Starts `command` as a test: behind the launcher, on its GPUs, and able to say where it hangs.
+    /// Starts `command` as a test: behind the launcher, on its GPUs, and with hang diagnosis.
     pub fn start_test<W: Watcher>(
         &self,
         command: Command,
@@ -167,16 +167,15 @@ impl<'a> Session<'a> {
         Ok(process)
     }
 
-    /// A new folder for what a runner writes, which may hold secrets. It is in the cache, so that
-    /// even a killed run leaves none of it in the run folder.
+    /// A new directory for a runner's unmasked output. It is in the cache, so that even a killed
+    /// run leaves no secret in the run directory.
     pub fn raw_dir(&self) -> Result<tempfile::TempDir> {
         let parent = self.context.config.cache.join("raw");
         let made = std::fs::create_dir_all(&parent).and_then(|()| tempfile::tempdir_in(&parent));
         made.or_else(|_| tempfile::tempdir()).at(&parent)
     }
 
-    /// Like [`raw_dir`](Self::raw_folder), for what each of a launcher's ranks writes. Only the
-    /// run folder is known to be on all their machines.
+    /// Like [`Self::raw_dir`], for a launcher's ranks. All nodes share only the run directory.
     pub fn ranks_dir(&self) -> Result<tempfile::TempDir> {
         match self.suite.launcher.is_empty() {
             true => self.raw_dir(),
@@ -188,21 +187,21 @@ impl<'a> Session<'a> {
         self.logs.join(format!("{name}.log"))
     }
 
-    /// The number keeps names apart that differ only in what a file name cannot hold.
+    /// The number separates tests whose names differ only in characters that are replaced.
     pub fn test_log(&self, number: usize, id: &TestId) -> PathBuf {
         let name = secrets::hide_name(&id.name);
         let safe = name.chars().take(100).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
         self.log(&format!("{:04}-{}", number + 1, safe.collect::<String>()))
     }
 
-    /// For a command that asks about the tests, and so must see what they will.
+    /// Runs a query, such as a listing, with the GPUs and library that the tests will see.
     pub fn output_of(&self, mut command: Command, log_name: &str) -> Result<String> {
         self.configure(&mut command, None, self.library.as_ref())?;
         let log = Log::new(self.log(log_name));
         supervisor::standard_output(&command, log, self.suite.startup_timeout.0)
     }
 
-    /// Records what comes outside any attempt, such as a collection error.
+    /// Records a result from outside any attempt, such as a collection error.
     pub fn record(&self, id: &TestId, result: &TestResult) {
         self.context.sink.result(&self.variant.label, id, result, Detail::default());
         if let Some(failure) = result.outcome.failure() {
@@ -219,7 +218,7 @@ impl<'a> Session<'a> {
         self.context.sink.transient_problem(Some(&self.variant.label), gap);
     }
 
-    /// Records a reason to doubt the suite's results.
+    /// Records an error as a gap that casts doubt on the suite's results.
     pub fn check_proof(&self, checked: Result<()>) {
         if let Err(error) = checked {
             self.context.sink.problem(Some(&self.variant.label), error);

@@ -1,4 +1,4 @@
-//! What a test may use, from the suite, the runner's own properties and the overrides, in that order.
+//! A test's limits and resources: the suite's, then the runner's properties, then overrides.
 
 use std::time::Duration;
 
@@ -7,14 +7,14 @@ use crate::config::{Gpus, LogRules, Suite, TestPattern, Timeout};
 use harness_triage::model::Facts;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-/// Keeps a limit within what a clock can add.
+/// Keeps `Instant + limit` from overflowing.
 const MAX_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
 pub struct Settings {
     pub limit: Duration,
     /// `usize::MAX` for a test that runs alone.
     pub cpus: usize,
-    /// Absent if the harness has no say in what GPUs it sees.
+    /// `None` if the harness does not restrict the test's GPUs.
     pub gpus: Option<Gpus>,
     pub locks: Vec<String>,
     pub may_leave_processes: bool,
@@ -22,7 +22,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Without a test, they are those of the suite as a whole.
+    /// Without `test`, returns the settings of the suite as a whole.
     pub fn of(suite: &Suite, facts: &Facts, test: Option<&Listed>) -> Self {
         let own = test.map(|test| test.own.clone()).unwrap_or_default();
         let mut timeout = suite.timeout.unwrap_or_default();

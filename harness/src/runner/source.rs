@@ -14,7 +14,7 @@ use harness_triage::text::digest;
 const GIT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 impl Origin {
-    /// It must be clear whose source it replaces.
+    /// Fails unless the suites' sources are all one repository, which `--source` then replaces.
     pub fn check_fits(&self, suites: &[&Suite]) -> Result<()> {
         let mut sourced =
             suites.iter().filter_map(|suite| Some((suite.name(), &suite.source.as_ref()?.git)));
@@ -32,7 +32,7 @@ impl Origin {
     }
 }
 
-/// A folder that stands in for a checkout, as it was at one time.
+/// The hash of a `--source` directory at one time.
 pub struct Snapshot {
     pub dir: PathBuf,
     paths: Vec<String>,
@@ -51,7 +51,7 @@ impl Snapshot {
 
 /// A hash of the files under `paths`.
 fn hash_files(dir: &Path, paths: &[String]) -> Result<String> {
-    // Git takes patterns too.
+    // A git pathspec may be a pattern, and then the whole directory is hashed.
     let is_pattern = |path: &String| path.contains(['*', '?', '[', ':']);
     let whole = [String::new()];
     let (mut parts, paths) =
@@ -84,7 +84,7 @@ pub struct SourceCheckout {
     pub commit: String,
 }
 
-/// A name for the source's store, which says nothing of a password in its URL.
+/// The name of the source's cache directory. It does not depend on a password in the URL.
 pub fn store_name(source: &Source, environment: &Environment) -> String {
     digest([secrets::hide(&environment.expand(&source.git))])
 }
@@ -100,7 +100,7 @@ pub fn check_out(
     let git_with = |index: &Path, dir: &Path, args: &[&str]| {
         let mut git = environment.program(Path::new("git"));
         git.args(args).current_dir(dir).env("GIT_TERMINAL_PROMPT", "0");
-        // A hook that runs the harness has these set for its own repository.
+        // A git hook that runs the harness has these variables set for its own repository.
         git.env("GIT_DIR", store.join("git")).env("GIT_INDEX_FILE", index);
         git.env_remove("GIT_WORK_TREE");
         supervisor::standard_output(&git, Log::new(log.to_owned()), GIT_TIMEOUT)
@@ -110,13 +110,13 @@ pub fn check_out(
         dir: store.join(format!("{commit}-{}", digest(&paths))),
         commit: commit.to_owned(),
     };
-    // With an index of its own, git writes only the files that are missing or have been edited.
+    // With one index for each checkout, git writes only missing or edited files.
     let fill = |checkout: &SourceCheckout, dir: &Path| {
         let mut args = vec!["--work-tree=.", "checkout", "--quiet", &checkout.commit, "--"];
         args.extend(paths.iter().map(String::as_str).chain(paths.is_empty().then_some(".")));
         git_with(&checkout.dir.with_extension("index"), dir, &args).map(drop)
     };
-    // A branch or a tag may have moved, but a commit needs no network twice.
+    // A branch or a tag may have moved, but a commit that is checked out needs no fetch.
     let named = at(&revision);
     if named.dir.is_dir() && fill(&named, &named.dir).is_ok() {
         return Ok(named);

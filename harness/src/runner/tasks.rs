@@ -14,7 +14,7 @@ use harness_triage::model::Gap;
 /// Quicker tests keep the runner's order, in which they share fixtures.
 const MIN_SECONDS_TO_REORDER: f64 = 1.0;
 
-/// A test of a task, as a thread sees it.
+/// One pending test of a task.
 pub struct Item {
     pub plan: usize,
     pub test: usize,
@@ -22,7 +22,7 @@ pub struct Item {
     pub gpus: usize,
 }
 
-/// Gives also each task's tests, which one thread runs in a row.
+/// Also returns each task's tests, which one thread runs in sequence.
 pub fn schedule(
     context: &Context,
     plans: &[SuitePlan],
@@ -34,7 +34,7 @@ pub fn schedule(
     };
     let mut items: Vec<_> =
         plans.iter().enumerate().flat_map(|(index, plan)| pending_items(index, plan)).collect();
-    // Variants take turns, so that they run side by side.
+    // Interleave the variants of a suite, so that they run in parallel.
     items.sort_by_cached_key(|item| (suite_of(&plans[item.plan]), item.test));
     let items = grouped(context, plans, items);
 
@@ -64,7 +64,7 @@ pub fn schedule(
     (items, Schedule::new(groups, tasks, context.jobs, context.node.schedulable_gpus(context.jobs)))
 }
 
-/// The tests of a group are one task, unless their suite runs in an order of its own.
+/// The tests of a group form one task, unless their suite has a fixed order.
 fn grouped(context: &Context, plans: &[SuitePlan], items: Vec<Item>) -> Vec<Vec<Item>> {
     let is_ordered = |plan: &SuitePlan| {
         context.jobs.min(max_jobs(plan)) == 1
@@ -101,7 +101,7 @@ fn pending_items(index: usize, plan: &SuitePlan) -> Vec<Item> {
     items
 }
 
-/// The seconds by which each test is ranked.
+/// Each test's priority, as its expected seconds.
 fn priorities(context: &Context, plan: &SuitePlan, timings: &Timings) -> Vec<f64> {
     let tests = &plan.listing.tests;
     let known = timings.of(plan.session.variant, tests).into_iter().zip(tests);

@@ -13,10 +13,10 @@ use crate::{files, input};
 use harness_triage::error::{At, Result};
 use harness_triage::model::{self, TestId};
 
-/// Of a suite's runs in the history, so many of the latest are read.
+/// How many of a suite's latest runs are read from the history.
 const RECENT_RUNS: usize = 5;
 
-/// Seconds, by suite label. A raw report's has none.
+/// Each test's seconds, by suite label. A raw report has no label.
 #[derive(Default)]
 pub struct Timings(HashMap<Option<String>, HashMap<TestId, f64>>);
 
@@ -84,7 +84,7 @@ impl Timings {
         }
     }
 
-    /// For each test. One that is new is taken to be like its suite's median.
+    /// Each test's seconds. A new test gets its suite's median.
     pub fn of(&self, variant: &Variant, tests: &[Listed]) -> Vec<Option<f64>> {
         let labels = [Some(variant.label.clone()), Some(variant.suite.name().to_owned()), None];
         let known = labels.iter().find_map(|label| self.0.get(label));

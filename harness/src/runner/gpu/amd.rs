@@ -6,11 +6,11 @@ use super::{Checked, Devices, Found, GpuUnavailable, Vendor, cuda, first_line};
 use harness_triage::model::Facts;
 
 pub const VISIBLE: &str = "HIP_VISIBLE_DEVICES";
-/// The runtime below HIP applies this one first.
+/// The ROCr runtime, below HIP, applies this variable first.
 const VISIBLE_TO_RUNTIME: &str = "ROCR_VISIBLE_DEVICES";
 
 struct Card {
-    /// Its folder in sysfs.
+    /// The card's directory in sysfs.
     device: PathBuf,
     render_node: PathBuf,
     arch: String,
@@ -58,7 +58,7 @@ impl System<'_> {
         nodes.take_while(|node| node.exists()).filter_map(card).collect()
     }
 
-    /// Each with its name for HIP.
+    /// The visible cards, each with its name in `HIP_VISIBLE_DEVICES`.
     fn visible_cards(&self) -> Vec<(String, Card)> {
         let cards = choose(self.cards(), (self.variable)(VISIBLE_TO_RUNTIME));
         let for_hip = [VISIBLE, cuda::VISIBLE].into_iter().filter_map(self.variable);
@@ -80,7 +80,7 @@ impl System<'_> {
         Ok(Devices { vendor: Vendor::Amd, devices, facts })
     }
 
-    /// Without ROCm nothing can run on the card, so this finds only one that has gone away.
+    /// Without ROCm nothing can run on the card, so this only detects a card that is gone.
     fn check(&self) -> Checked {
         let (_, card) = self.visible_cards().into_iter().next().ok_or("it is gone")?;
         let opened = std::fs::File::options().read(true).write(true).open(&card.render_node);
@@ -92,7 +92,7 @@ impl System<'_> {
     }
 }
 
-/// A list of places or UUIDs holds up to its first entry that names no further card.
+/// Selects cards by a list of indices or UUIDs, up to its first invalid or repeated entry.
 fn choose(cards: Vec<Card>, list: Option<String>) -> Vec<(String, Card)> {
     let names = super::visible(list, cards.len());
     let mut cards: Vec<_> = cards.into_iter().map(Some).collect();

@@ -16,7 +16,7 @@ pub fn find() -> Found {
     let query = || -> Result<Devices, DriverError> {
         result::init()?;
         let (device, mut driver) = (result::device::get(0)?, 0);
-        // SAFETY: the device is the driver's own, and the output is valid.
+        // SAFETY: the driver returned `device`, and `driver` is a live integer for the output.
         let (major, minor) = unsafe {
             sys::cuDriverGetVersion(&mut driver).result()?;
             let attribute = |which| result::device::get_attribute(device, which);
@@ -46,7 +46,7 @@ fn describe(code: CUresult) -> String {
     format!("the CUDA driver says {code:?}")
 }
 
-/// From the name of the loaded library, like `libcuda.so.580.65.06`: a container may have no /sys.
+/// Reads the loaded library's name, like `libcuda.so.580.65.06`: a container may have no /sys.
 fn driver_version() -> Option<String> {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let named = maps.lines().find_map(|line| Some(line.rsplit_once("/libcuda.so.")?.1));
@@ -54,14 +54,14 @@ fn driver_version() -> Option<String> {
     named.or_else(|| super::first_line("/sys/module/nvidia/version"))
 }
 
-/// Has the first visible device fill memory, and reads that back.
+/// Fills memory on the first visible device, and reads it back.
 pub fn check() -> Checked {
     let mut read_back = vec![0u8; CHECKED_BYTES];
     let mut fill = || {
         result::init()?;
         let device = result::device::get(0)?;
-        // SAFETY: the handles are the driver's own, and both buffers have this size. The process
-        // ends next, which frees them.
+        // SAFETY: the driver returned the device and context, and both buffers have `CHECKED_BYTES`
+        // bytes. The probe process exits next, which frees the context and memory.
         unsafe {
             result::ctx::set_current(result::primary_ctx::retain(device)?)?;
             let memory = result::malloc_sync(CHECKED_BYTES)?;

@@ -1,5 +1,5 @@
-//! Finding and checking GPUs. Drivers are asked in a child process: they can hang or crash, and the
-//! harness must hold no GPU memory.
+//! Finds and checks GPUs. A child process calls the drivers, since they can hang or crash, and
+//! since the harness must hold no GPU memory.
 
 mod amd;
 mod cuda;
@@ -35,7 +35,7 @@ pub enum Vendor {
 #[derive(Serialize, Deserialize)]
 pub struct Devices {
     vendor: Vendor,
-    /// Those that the caller lets us see, as the driver's variable names them.
+    /// The visible devices, as `CUDA_VISIBLE_DEVICES` or `HIP_VISIBLE_DEVICES` names them.
     pub devices: Vec<String>,
     pub facts: Facts,
 }
@@ -44,7 +44,7 @@ pub struct Devices {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GpuUnavailable {
     pub reason: String,
-    /// One is there, but does not work. That excuses not even an optional suite.
+    /// A GPU is present but broken. Even an optional suite is then not left out.
     pub is_unhealthy: bool,
 }
 
@@ -67,7 +67,7 @@ impl GpuUnavailable {
     }
 }
 
-/// What the child prints: the GPUs, or the state of the one that it can see.
+/// The probe's reply: the list of GPUs or, with `check`, the health of the one visible GPU.
 pub fn answer(check: Option<Vendor>) -> serde_json::Value {
     #[cfg(not(feature = "hip"))]
     use amd as rocm;
@@ -98,10 +98,10 @@ fn find_with(mut harness: Command, log: &Path) -> Found {
 }
 
 impl Devices {
-    /// Lets `command` see only the devices at these places.
+    /// Lets `command` see only the devices at `indices`.
     pub fn confine(&self, command: &mut Command, indices: &[usize]) {
         let names: Vec<_> = indices.iter().map(|index| self.devices[*index].as_str()).collect();
-        // HIP reads both, and an empty value would hide nothing from it.
+        // HIP reads both variables, and treats an empty value as unset.
         if self.vendor == Vendor::Amd {
             let names = if names.is_empty() { "-1".to_owned() } else { names.join(",") };
             command.env(amd::VISIBLE, &names).env(cuda::VISIBLE, &names);
@@ -110,7 +110,7 @@ impl Devices {
         }
     }
 
-    /// What is wrong with a device, if anything. A cancelled run is an error.
+    /// Why a device is unhealthy, if it is. Fails only if the run is cancelled.
     pub fn health_problem(&self, index: usize, log: &Path) -> Result<Option<String>> {
         let mut command = Command::new(THIS_PROGRAM);
         command.args([COMMAND, if self.vendor == Vendor::Amd { "amd" } else { "nvidia" }]);
@@ -122,7 +122,7 @@ impl Devices {
     }
 }
 
-/// The names of the `count` devices that a driver shows under the variable's `value`.
+/// The names of the `count` visible devices, given the `*_VISIBLE_DEVICES` value.
 fn visible(value: Option<String>, count: usize) -> Vec<String> {
     match value {
         Some(value) => value.split(',').take(count).map(|name| name.trim().to_owned()).collect(),

@@ -10,12 +10,12 @@ use harness_triage::error::Result;
 
 pub struct Virtual {
     pub count: usize,
-    /// As the driver's variable names it.
+    /// The physical GPU, as `CUDA_VISIBLE_DEVICES` names it.
     real: String,
 }
 
 impl Virtual {
-    /// The first of `gpus`, once a trial has shown that it works.
+    /// Shows the first of `gpus` as `count` GPUs, after a probe confirms that this works.
     pub fn new(
         gpus: &Devices,
         count: usize,
@@ -38,7 +38,7 @@ impl Virtual {
         Ok(shown)
     }
 
-    /// For a command that has the preload library. One that may see all keeps its own choice.
+    /// Sets the preload library's variables. A command that may see all GPUs keeps its own list.
     pub fn show(&self, command: &mut Command, count: Option<usize>) {
         const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
         let names: Vec<_> = (0..count.unwrap_or(self.count)).map(|gpu| gpu.to_string()).collect();

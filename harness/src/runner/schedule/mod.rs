@@ -11,7 +11,7 @@ use crate::sync::Locked;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Needs {
-    /// Its place among the schedule's groups.
+    /// An index into the schedule's groups.
     pub group: usize,
     pub cpus: usize,
     pub gpus: usize,
@@ -20,22 +20,22 @@ pub struct Needs {
 
 pub struct Task {
     pub needs: Needs,
-    /// How long it is expected to take. Among equals, the earlier task goes first.
+    /// The expected duration. Among equals, the earlier task goes first.
     pub seconds: f64,
-    /// The tasks that must end before it starts.
+    /// The tasks that must end before this one starts.
     pub after: Vec<usize>,
 }
 
 /// The tasks of one variant.
 pub struct Group {
-    /// Groups of one suite share its seats.
+    /// The groups of one suite share `max_slots`.
     pub suite: usize,
     pub max_slots: usize,
     /// The seconds that a worker takes to start, if tasks run in workers.
     pub worker_cost: Option<f64>,
 }
 
-/// A thread's place in a group. While it has a worker, it keeps the seat between tasks.
+/// A thread's claim on a group and on GPUs. A thread with a worker keeps it between tasks.
 pub struct Slot {
     pub group: usize,
     pub gpus: Vec<usize>,
@@ -46,14 +46,14 @@ pub enum NextAction {
         task: usize,
         then: Option<usize>,
     },
-    /// End the seat's worker, and then give up the seat.
+    /// End the thread's worker, and then free the slot.
     Leave,
     Done,
 }
 
 pub struct Schedule {
     groups: Vec<Group>,
-    /// Tasks that need the same wait in one queue, so that a choice looks only at the heads.
+    /// Tasks with equal needs share a queue, so that a choice looks only at the heads.
     queues: IndexSet<Needs>,
     tasks: Vec<Entry>,
     by_priority: Vec<usize>,
@@ -70,15 +70,15 @@ struct Entry {
 
 #[derive(Default)]
 struct State {
-    /// By kind, the ranks of the tasks that may start.
+    /// For each queue, the tasks that may start, as indices into `by_priority`.
     ready: Vec<BTreeSet<usize>>,
-    /// By task, how many it still waits for.
+    /// For each task, the number of unfinished dependencies.
     awaited: Vec<usize>,
     free_cpus: usize,
     free_gpus: BTreeSet<usize>,
     unhealthy_gpus: HashSet<usize>,
     locks: HashSet<String>,
-    /// By suite.
+    /// For each suite, the number of slots in use.
     slots: Vec<usize>,
     stopped_groups: HashSet<usize>,
     is_stopped: bool,
@@ -96,7 +96,7 @@ impl Schedule {
         for (index, task) in tasks.iter().enumerate() {
             for &earlier in &task.after {
                 entries[earlier].dependents.push(index);
-                // What a long task waits for is as urgent as it.
+                // A dependency of a long task is as urgent as that task.
                 entries[earlier].seconds =
                     entries[earlier].seconds.max(tasks[earlier].seconds + task.seconds);
             }
@@ -121,8 +121,8 @@ impl Schedule {
         Self { groups, queues, tasks: entries, by_priority, state, changed }
     }
 
-    /// Waits for a thread's next turn. Its last task is ended under the same lock, so that a thread
-    /// with a worker has the first claim on what that frees.
+    /// Waits for a thread's next action. `ended`, its last task, is ended under the same lock, so
+    /// that a thread with a worker has the first claim on the freed resources.
     pub fn next(&self, slot: &mut Option<Slot>, ended: Option<usize>) -> NextAction {
         let mut state = self.state.locked();
         if let Some(task) = ended {
@@ -155,7 +155,7 @@ impl Schedule {
         }
     }
 
-    /// The kind that a seated thread runs next, `Some(None)` to wait for one, or `None` to leave.
+    /// The queue that a thread with a slot runs next, `Some(None)` to wait, or `None` to leave.
     fn queue_for_slot(
         &self,
         state: &State,
@@ -168,7 +168,7 @@ impl Schedule {
         }
         let seconds =
             |queue: usize| self.head(state, queue).map_or(0.0, |task| self.tasks[task].seconds);
-        // Leaving costs a start elsewhere, and perhaps another on coming back.
+        // Leaving costs one worker start in the other group, and perhaps another on returning.
         let switch_cost = 2.0 * self.groups[slot.group].worker_cost.unwrap_or_default();
         match (self.first(state, |needs| suits(needs) && state.is_free(needs)), best) {
             (Some(own), Some(best)) => {
@@ -183,7 +183,7 @@ impl Schedule {
         state.ready[queue].first().map(|order| self.by_priority[*order])
     }
 
-    /// Of the kinds that `fit`, the one with the most urgent task.
+    /// The queue with the most urgent task, among those whose needs fit.
     fn first(&self, state: &State, fits: impl Fn(&Needs) -> bool) -> Option<usize> {
         let heads =
             state.ready.iter().zip(0..).filter_map(|(ready, queue)| Some((ready.first()?, queue)));
@@ -191,7 +191,7 @@ impl Schedule {
         heads.filter(|(_, queue)| is_open(&self.queues[*queue])).min().map(|(_, queue)| queue)
     }
 
-    /// As if `own` were given up.
+    /// Whether `needs` could be met once the slot `own` is freed.
     fn has_room(&self, state: &State, needs: &Needs, own: Option<&Slot>) -> bool {
         let group = &self.groups[needs.group];
         let own_slots =
@@ -254,7 +254,7 @@ impl Schedule {
         self.change(|state| state.is_stopped = true);
     }
 
-    /// Says whether the group was still going.
+    /// Returns false if the group was already stopped.
     pub fn stop_group(&self, group: usize) -> bool {
         let was_going = self.state.locked().stopped_groups.insert(group);
         self.changed.notify_all();

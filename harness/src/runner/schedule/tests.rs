@@ -5,7 +5,7 @@ use super::*;
 const CPUS: usize = 4;
 const GPUS: usize = 3;
 
-/// Each thread's task and seat, as the threads themselves see them.
+/// Each thread's task and slot, as the threads themselves see them.
 #[derive(Default)]
 struct Observed {
     running: Vec<usize>,

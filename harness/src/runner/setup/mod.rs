@@ -1,4 +1,4 @@
-//! Takes a suite's set-up steps, each at most once a run.
+//! Runs a suite's set-up steps, each at most once a run.
 
 mod step;
 
@@ -33,23 +33,23 @@ impl Reservation {
 }
 
 pub struct Setup<'a> {
-    /// In place of the suites' own sources.
+    /// From `--source`. It replaces the suites' own sources.
     pub origin: Option<&'a Origin>,
-    /// Whether only artifacts are wanted, and so no source that their steps do not use.
+    /// Only artifacts are wanted, so sources that their steps do not use are not fetched.
     pub only_builds: bool,
-    /// Runs with the same key share a step without `cache_on`. By default no other has it.
+    /// Runs with the same key share a step without `cache_on`. The default is unique to this run.
     pub build_key: String,
-    /// By the names of their locks. They must be kept until the tests have ended.
+    /// By lock name. The locks must be held until the tests have ended.
     pub reserved: BTreeMap<String, Reservation>,
     config: &'a Config,
     pack: Option<&'a Pack>,
     logs: PathBuf,
     progress: &'a Progress,
-    /// The folder that each finished step adds to PATH.
+    /// The directory that each finished step adds to PATH.
     finished: HashMap<String, Result<Option<PathBuf>>>,
     /// By URL, ref and paths.
     checkouts: HashMap<Vec<String>, Result<SourceCheckout>>,
-    /// By paths, the hashes of the folder that `origin` names.
+    /// The hash of the `origin` directory, for each source's `paths`.
     dirs: BTreeMap<Vec<String>, Result<String>>,
 }
 
@@ -75,12 +75,12 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// Waits until no other run uses another result of these variants' steps. All runs lock in one
-    /// order, so none waits for a run that waits for it.
+    /// Waits until no other run uses a different result of these variants' steps. All runs lock in
+    /// the same order, which prevents deadlock.
     pub fn reserve<'v>(&mut self, variants: impl IntoIterator<Item = &'v Variant<'v>>) {
         let mut wanted = BTreeMap::new();
         for variant in variants {
-            // `prepare` reports a source that cannot be had.
+            // `prepare` reports a source that cannot be fetched.
             let Ok((environment, _, source)) = self.locate(variant) else { continue };
             for instance in self.instances(variant.suite, &environment) {
                 for (lock, key) in self.reservations(&instance, &environment, &source) {
@@ -94,13 +94,13 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// The folder that stands in for the suites' source, if one does, as it is now.
+    /// The current state of the `--source` directory, if there is one.
     pub fn snapshots(&self) -> Vec<Snapshot> {
         let Some(Origin::Dir(dir)) = self.origin else { return Vec::new() };
         self.dirs.keys().flat_map(|paths| Snapshot::take(dir, paths)).collect()
     }
 
-    /// The steps that the suite takes here.
+    /// The suite's steps. With `only_builds`, a non-cargo suite stops at its last artifact.
     fn steps(&self, suite: &Suite) -> Vec<&'a Step> {
         let mut steps: Vec<_> = self.config.steps_of(suite).collect();
         if self.only_builds && suite.kind != Runner::Cargo {
@@ -120,7 +120,7 @@ impl<'a> Setup<'a> {
         instances
     }
 
-    /// The variant's placeholders, the folder that its `dir` starts from, and its source's facts.
+    /// The variant's placeholders, the base of its `dir`, and its source's facts.
     fn locate(&mut self, variant: &Variant) -> Result<(Environment, PathBuf, Facts)> {
         let (suite, mut base, mut facts) = (variant.suite, self.config.root.clone(), Facts::new());
         let needs_source = !self.only_builds
@@ -132,7 +132,7 @@ impl<'a> Setup<'a> {
         Ok((self.environment(variant, suite.source.as_ref().map(|_| &*base)), base, facts))
     }
 
-    /// Takes the steps of a variant that is reserved. Gives its environment, and the facts of its source.
+    /// Runs the steps of a reserved variant. Returns its environment and its source's facts.
     pub fn prepare(&mut self, variant: &Variant) -> Result<(Environment, Facts)> {
         let (config, suite) = (self.config, variant.suite);
         let (mut environment, base, facts) = self.locate(variant)?;
@@ -161,7 +161,7 @@ impl<'a> Setup<'a> {
         Ok((environment, facts))
     }
 
-    /// The placeholders of a variant, in the config's folder.
+    /// The placeholders of a variant, with the config's directory as the working directory.
     pub fn environment(&self, variant: &Variant, source: Option<&Path>) -> Environment {
         let config = self.config;
         let mut placeholders: BTreeMap<String, PathBuf> =
@@ -183,8 +183,8 @@ impl<'a> Setup<'a> {
         environment
     }
 
-    /// A step is one step for each of a variant's values that it uses: itself, or through another
-    /// step's placeholder or `path`.
+    /// The name of a step's instance. It includes each of the variant's values that the step uses,
+    /// directly or through another step's placeholder or `path`.
     pub fn name(&self, step: &Step, suite: &Suite, environment: &Environment) -> String {
         let (mut steps, mut values) = (vec![step], BTreeMap::new());
         let mut next = 0;
@@ -217,13 +217,13 @@ impl<'a> Setup<'a> {
         Some(self.config.resolve(Path::new(&artifact)))
     }
 
-    /// What the step's placeholder stands for.
+    /// The path that the step's placeholder expands to.
     fn product(&self, step: &Step, name: &str, environment: &Environment) -> PathBuf {
         let written = step.artifact.iter().map(|path| path.to_string_lossy()).collect::<String>();
         let is_shared = name != step.name() && !names_in(&written).any(varies_by_variant);
         match (self.built(step, environment), self.pack) {
             (Some(built), Some(pack)) => pack.artifact(name, &built),
-            // The next variant builds in the same place, so each gets a copy.
+            // The next variant builds to the same path, so each variant gets a copy.
             (Some(built), None) if is_shared => {
                 self.dir(name).join(built.file_name().unwrap_or_default())
             }
@@ -232,7 +232,7 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// Its folder, and the facts that say what is in there.
+    /// The source's directory, and the facts that identify its content.
     fn find_source(
         &mut self,
         written: &Source,
@@ -283,7 +283,7 @@ impl<'a> Setup<'a> {
         self.checkouts[&key].clone()
     }
 
-    /// Waits for as long as another run has it, and says so with the name of the `step`.
+    /// Takes the lock `name`. While another run holds it, prints a message that names `step`.
     fn lock(&self, name: &str, step: &str, access: Access) -> Result<Lock> {
         let dir = self.config.cache.join("locks");
         std::fs::create_dir_all(&dir).at(&dir)?;

@@ -1,4 +1,4 @@
-//! Takes one set-up step, unless its result is there and was made from the same.
+//! Runs one set-up step, unless its result exists and has the same cache key.
 
 use std::path::{Path, PathBuf};
 
@@ -13,17 +13,17 @@ use harness_triage::error::{At, Result};
 use harness_triage::model::Facts;
 use harness_triage::text::digest;
 
-/// A step as one variant takes it.
+/// A step as one variant runs it.
 pub struct Instance<'a> {
     pub step: &'a Step,
     pub name: String,
-    /// The suite's steps before it, with their names.
+    /// The suite's earlier steps, with their instance names.
     pub earlier: Vec<(&'a Step, String)>,
 }
 
 impl Setup<'_> {
-    /// The locks that keep other runs from replacing its result, each with a key. Runs with the
-    /// same key would make the same.
+    /// The names of the locks that protect the step's result, each with a key. Runs with the same
+    /// key would build the same result, and so share the lock.
     pub(super) fn reservations(
         &self,
         instance: &Instance,
@@ -58,7 +58,7 @@ impl Setup<'_> {
         self.config.root.display().to_string()
     }
 
-    /// A cached step is out of date when an earlier result that it uses has been made anew.
+    /// A hash of the earlier results that a cached step uses, so that their rebuild outdates it.
     fn earlier_results(&self, instance: &Instance, environment: &Environment) -> String {
         let used = instance.earlier.iter().filter(|(step, _)| {
             instance.step.cache_on.is_some()
@@ -71,7 +71,7 @@ impl Setup<'_> {
         }))
     }
 
-    /// Gives the folder that it adds to PATH.
+    /// Makes sure that the step's result exists. Returns the directory that it adds to PATH.
     pub(super) fn ensure(
         &mut self,
         instance: &Instance,
@@ -83,7 +83,7 @@ impl Setup<'_> {
             self.report(name, "prebuilt");
             return product.metadata().map(|_| None).at(product);
         }
-        // What an earlier run made is not the machine's own.
+        // If `check` would find an earlier run's result, it does not show that the node has one.
         let mut checked = step.check.iter().flatten().flat_map(|word| config::names_in(word));
         let checks_own_result = match step.artifact {
             Some(_) => CacheKey::is_in(&dir),
@@ -109,7 +109,7 @@ impl Setup<'_> {
         Ok(path)
     }
 
-    /// Runs its commands, unless its stamp shows that there is no need.
+    /// Runs the step's commands, unless its cache key shows that the result is current.
     fn make(
         &self,
         instance: &Instance,
@@ -135,7 +135,7 @@ impl Setup<'_> {
             self.report(name, "cached");
             return Ok(());
         }
-        // A check that an interrupt cut short says nothing against the cache.
+        // A check that was interrupted must not invalidate the cache.
         cancel::check()?;
         let is_used_earlier = instance.earlier.iter().any(|(earlier, _)| earlier.uses(step.name()));
         let is_stale = found.is_none() && !is_used_earlier;
@@ -156,7 +156,7 @@ impl Setup<'_> {
         let is_valid = || {
             made.is_ok() && cache_key::inputs(step, before, cache).is_ok_and(|now| now == inputs)
         };
-        // After a compiler's error the folder is still worth keeping.
+        // After a compile error, the build directory is still worth keeping.
         if !may_skip || is_valid() {
             let is_portable = is_cached
                 && step.artifact.is_none()
@@ -175,7 +175,7 @@ impl Setup<'_> {
         made
     }
 
-    /// Whether its result is there.
+    /// Fails unless the step's result exists.
     fn check(&self, instance: &Instance, environment: &Environment) -> Result<()> {
         let product: &Path = &environment.placeholders[instance.step.name()];
         instance.step.check.iter().try_for_each(|words| self.run(instance, words, environment))?;
@@ -196,7 +196,7 @@ impl Setup<'_> {
     }
 }
 
-/// The lock on a result that may refer to the checkout in which it was made.
+/// The lock on a result that may refer to the checkout that built it.
 fn checkout_lock_name(name: &str) -> String {
     format!("{name} for one checkout")
 }
