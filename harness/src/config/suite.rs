@@ -138,7 +138,7 @@ pub enum FactSource {
 }
 
 /// Tests from another repository.
-#[derive(Clone, Deserialize, JsonSchema)]
+#[derive(Clone, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Source {
     /// A URL, or a path.

@@ -76,11 +76,9 @@ impl Ancestry {
         let parents = |line: &str| {
             line.split(' ').skip(2).filter_map(|parent| positions.get(parent).copied()).collect()
         };
+        let commits = others.chain(ancestors).map(|(hash, relation)| (hash.to_owned(), relation));
         Ok(Self {
-            commits: others
-                .chain(ancestors)
-                .map(|(hash, relation)| (hash.to_owned(), relation))
-                .collect(),
+            commits: commits.collect(),
             absent: if is_shallow { BeyondClone } else { OtherBranch },
             parents: head_log.lines().map(parents).collect(),
             descendants: RefCell::default(),
@@ -97,11 +95,10 @@ impl Ancestry {
         match hash_of(record) {
             _ if record.edits.is_some() => Uncommitted,
             None => Unknown,
-            Some(hash) => {
-                let next = self.commits.range::<String, _>(hash..).next();
-                next.filter(|(full, _)| full.starts_with(hash))
-                    .map_or(self.absent, |(_, relation)| *relation)
-            }
+            Some(hash) => match self.commits.range::<String, _>(hash..).next() {
+                Some((full, relation)) if full.starts_with(hash) => *relation,
+                _ => self.absent,
+            },
         }
     }
 

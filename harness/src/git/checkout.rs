@@ -59,16 +59,14 @@ impl<'a> Checkout<'a> {
     /// The files that affect results and differ from the commit.
     pub fn edits(&self) -> Result<Edits> {
         let mut edits = Edits::find(&self.top, &self.commit)?;
-        let (affects_results, Config { cache, steps, .. }) =
-            (self.affects_results(&edits.links), self.config);
+        let Config { cache, steps, .. } = self.config;
         let artifacts = steps.iter().filter_map(|step| step.artifact.as_ref());
         let mut built: Vec<_> = artifacts.map(|path| self.config.resolve(path)).collect();
         built.extend(Some(cache.clone()).filter(|cache| !self.top.starts_with(cache)));
         let is_built =
             |name: &Path| built.iter().any(|output| self.top.join(name).starts_with(output));
-        edits
-            .files
-            .retain(|name, edit| affects_results(name) && (edit.is_tracked || !is_built(name)));
+        let is_relevant = self.affects_results(&edits.links);
+        edits.files.retain(|name, edit| is_relevant(name) && (edit.is_tracked || !is_built(name)));
         Ok(edits)
     }
 
@@ -102,13 +100,10 @@ impl<'a> Checkout<'a> {
 
     /// The merge base of `HEAD` and `base`.
     pub fn fork_point(&self, base: &str) -> Result<String> {
-        git::output(&self.top, &["merge-base", "--end-of-options", base, "HEAD"]).map_err(|_| {
-            error!(
-                Git,
-                "this checkout lacks the history that it shares with {base}, which shows what \
-                 the change adds to the list; fetch it, or give --against"
-            )
-        })
+        let lacks = format!("this checkout lacks the history that it shares with {base}");
+        let why = "which shows what the change adds to the list; fetch it, or give --against";
+        git::output(&self.top, &["merge-base", "--end-of-options", base, "HEAD"])
+            .map_err(|source| error!(Git, "{lacks}, {why}").caused_by(source))
     }
 
     /// False if `revision` is not a git revision, and true if git cannot compare the configs.

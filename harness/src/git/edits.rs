@@ -124,9 +124,9 @@ fn untracked_sources(git: Git) -> Result<Vec<PathBuf>> {
     let mut args = ["ls-files", "--others", "--exclude-standard", "-z"].map(String::from).to_vec();
     args.extend(GENERATED.split(' ').map(|dir| format!("--exclude={dir}")));
     let is_source = |name: &PathBuf| {
-        let is_among =
-            |part: Option<&OsStr>, all: &str| all.split(' ').any(|own| part == Some(own.as_ref()));
-        is_among(name.extension(), SOURCE_EXTENSIONS) || is_among(name.file_name(), SOURCE_NAMES)
+        let is_in = |list: &str, part: &OsStr| list.split(' ').any(|item| part == item);
+        name.extension().is_some_and(|extension| is_in(SOURCE_EXTENSIONS, extension))
+            || name.file_name().is_some_and(|name| is_in(SOURCE_NAMES, name))
     };
     let mut generated = BTreeMap::new();
     let is_outside_generated = |name: &PathBuf| {
@@ -135,11 +135,8 @@ fn untracked_sources(git: Git) -> Result<Vec<PathBuf>> {
             *generated.entry(dir.to_owned()).or_insert_with(|| is_generated(&git.dir.join(dir)))
         })
     };
-    Ok(entries(&git::bytes(git, &args)?)
-        .map(path)
-        .filter(is_source)
-        .filter(is_outside_generated)
-        .collect())
+    let untracked = git::bytes(git, &args)?;
+    Ok(entries(&untracked).map(path).filter(is_source).filter(is_outside_generated).collect())
 }
 
 /// Each file's `Edit::state`. Size and time would differ for a copied checkout or an undone edit.

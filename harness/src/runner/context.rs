@@ -46,12 +46,11 @@ impl Context<'_> {
 
     /// Records which variants run.
     pub fn set_variants(&mut self, variants: &[Variant]) {
-        let runs = |written: &Variant| {
-            let mut same_suite =
-                variants.iter().filter(|run| run.suite.name() == written.suite.name());
-            same_suite
-                .any(|run| written.values.iter().all(|(name, value)| run.values[name] == *value))
+        let covers = |chosen: &Variant, written: &Variant| {
+            chosen.suite.name() == written.suite.name()
+                && written.values.iter().all(|(name, value)| chosen.values[name] == *value)
         };
+        let runs = |written: &Variant| variants.iter().any(|chosen| covers(chosen, written));
         let partial = self.config.suites.iter().filter(|suite| !suite.variants().iter().all(runs));
         self.partial_suites = partial.map(|suite| suite.name().to_owned()).collect();
     }

@@ -5,8 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use foldhash::HashMap;
-use indexmap::IndexMap;
-use indexmap::map::Entry;
+use indexmap::map::{Entry, IndexMap};
 
 use super::Context;
 use super::attempt::Attempt;
@@ -37,29 +36,17 @@ struct Executor<'a> {
 }
 
 pub fn run<'a>(context: &'a Context<'a>, plans: &'a [SuitePlan<'a>], timings: &Timings) {
-    let (items, schedule) = tasks::schedule(context, plans, timings);
-    let health = Health::new(context, &schedule);
+    let (items, schedule) = &tasks::schedule(context, plans, timings);
+    let health = Health::new(context, schedule);
     let (fixtures, is_stopping) = Default::default();
-    let executor = Executor {
-        context,
-        plans,
-        items: &items,
-        schedule: &schedule,
-        health,
-        fixtures,
-        is_stopping,
-    };
+    let executor = Executor { context, plans, items, schedule, health, fixtures, is_stopping };
     // A health check returns an error only on cancellation, which the end of the run reports.
     if items.iter().flatten().any(|item| item.gpus > 0) {
         let _ = executor.health.check(&Vec::from_iter(0..context.node.gpu_count()));
     }
     let threads = context.jobs.min(items.len());
-    let count = items
-        .iter()
-        .flatten()
-        .map(|item| plans[item.plan].listing.tests[item.test].ids().len())
-        .sum();
-    context.sink.progress.start_tests(count, threads);
+    let tests = items.iter().flatten().map(|item| &plans[item.plan].listing.tests[item.test]);
+    context.sink.progress.start_tests(tests.map(|test| test.ids().len()).sum(), threads);
     map_on_threads((0..threads).collect(), threads, |thread| executor.work(thread));
     plans.iter().for_each(SuitePlan::release);
     let _ = executor.health.check_suspects();
@@ -159,9 +146,8 @@ impl Executor<'_> {
             let has_failed = results.iter().any(|(_, result)| result.outcome.is_failure());
             self.fixtures.locked().insert((item.plan, item.test), has_failed);
         }
-        if self.context.request.tries.fail_fast
-            && self.any_unexpected(item, results.iter().map(|(id, result)| (id, result)))
-        {
+        let fail_fast = self.context.request.tries.fail_fast;
+        if fail_fast && results.iter().any(|(id, result)| session.is_unexpected(id, result)) {
             self.is_stopping.store(true, Ordering::Relaxed);
         }
         Ok(())
@@ -171,9 +157,8 @@ impl Executor<'_> {
     fn results_if_not_started(&self, item: &Item) -> Option<Results> {
         let (tests, fixtures) = (&self.plans[item.plan].listing.tests, self.fixtures.locked());
         let (test, state) = (&tests[item.test], |setup: &usize| fixtures.get(&(item.plan, *setup)));
-        if self.is_stopping.load(Ordering::Relaxed)
-            && test.undoes.iter().all(|setup| state(setup).is_none())
-        {
+        let must_clean_up = test.undoes.iter().any(|setup| state(setup).is_some());
+        if self.is_stopping.load(Ordering::Relaxed) && !must_clean_up {
             return Some(Vec::new());
         }
         if let Some(setup) = test.setups.iter().find(|setup| state(setup) == Some(&true)) {
@@ -182,15 +167,6 @@ impl Executor<'_> {
             return Some(vec![(test.id.clone(), TestResult::new(Outcome::Failed(failure), 0.0))]);
         }
         test.setups.iter().any(|setup| state(setup).is_none()).then(Vec::new)
-    }
-
-    fn any_unexpected<'r>(
-        &self,
-        item: &Item,
-        mut results: impl Iterator<Item = (&'r TestId, &'r TestResult)>,
-    ) -> bool {
-        let suite = &self.plans[item.plan].session.identity;
-        results.any(|(id, result)| self.context.expectations.is_unexpected(suite, id, result))
     }
 
     /// Runs a test as `--repeat` and `--retries` ask. Returns no results on an unhealthy GPU.
@@ -224,7 +200,7 @@ impl Executor<'_> {
             for (id, result) in results {
                 merge_attempt(merged.entry(id), result, retries.is_some());
             }
-            let is_unexpected = self.any_unexpected(item, merged.iter());
+            let is_unexpected = merged.iter().any(|(id, result)| session.is_unexpected(id, result));
             let is_settled =
                 if repeat.is_some() { is_unexpected && fail_fast } else { !is_unexpected };
             if number == max_attempts || is_settled {

@@ -74,15 +74,10 @@ impl Library {
         let unusable = |why| error!(InvalidData, "this is no usable NCCL or RCCL: {why}");
         let Identity { name, version } = found.map_err(unusable).at(&file)?;
         let dotted = version.map(|part| part.to_string()).join(".");
-        if context.node.is_virtual()
-            && name == "nccl"
-            && version[..2] < MIN_VERSION_TO_SHARE_GPU[..]
-        {
-            let file = file.display();
-            bail!(
-                InvalidData,
-                "{file}: this is NCCL {dotted}, and virtual GPUs need 2.30 or later"
-            );
+        let can_share_gpu = name != "nccl" || version[..2] >= MIN_VERSION_TO_SHARE_GPU[..];
+        if context.node.is_virtual() && !can_share_gpu {
+            let why = format!("this is NCCL {dotted}, and virtual GPUs need 2.30 or later");
+            bail!(InvalidData, "{}: {why}", file.display());
         }
         let modified = file.metadata().and_then(|metadata| metadata.modified()).at(&file)?;
         let facts = Facts::from([
@@ -130,10 +125,7 @@ impl Library {
     }
 
     pub fn unused_error(&self) -> Error {
-        error!(
-            Library,
-            "no test started a communicator with {}; these tests start none, have NCCL linked in, or have lost LD_PRELOAD",
-            self.file.display()
-        )
+        let causes = "these tests start none, have NCCL linked in, or have lost LD_PRELOAD";
+        error!(Library, "no test started a communicator with {}; {causes}", self.file.display())
     }
 }

@@ -40,7 +40,7 @@ impl TestList {
         let mut list = Self { version: 1, left_out, ..Self::default() };
         for suite in &plan.suites {
             let (context, variant) = (suite.session.context, suite.session.variant);
-            for test in suite.chosen_tests() {
+            for test in suite.tests_where(true) {
                 let settings = suite.session.settings(Some(test));
                 let ids =
                     if test.ids().is_empty() { std::slice::from_ref(&test.id) } else { test.ids() };
@@ -58,10 +58,10 @@ impl TestList {
         let mut gaps = Vec::new();
         for event in events {
             match event {
-                Event::Problem { suite: Some(suite), kind, text, .. } => {
-                    gaps.push(kind.gap(text).of_suite(&suite))
-                }
-                Event::Problem { kind, text, .. } => gaps.push(kind.gap(text)),
+                Event::Problem { suite, kind, text, .. } => match suite {
+                    Some(suite) => gaps.push(kind.gap(text).of_suite(&suite)),
+                    None => gaps.push(kind.gap(text)),
+                },
                 Event::Warning { suite, text } => list.warnings.push(format!("{suite}: {text}")),
                 Event::Result(finding) => gaps.extend(finding.as_gap()),
                 _ => {}

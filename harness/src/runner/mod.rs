@@ -9,7 +9,6 @@ mod event_sink;
 mod executor;
 pub mod gpu;
 mod health;
-mod includes;
 pub mod library;
 mod listing;
 mod log_checks;
@@ -154,7 +153,7 @@ impl<'a> Prepared<'a> {
         cancel::check().unwrap_or_else(|error| context.sink.transient_problem(None, error));
         let mut events = context.sink.take_buffered();
         let skipped = || events.iter().filter_map(Event::skipped_module).collect();
-        includes::check(&context, &self.selected, &plan.suites, skipped);
+        self.selected.check_includes(&context, &plan.suites, skipped);
         events.extend(context.sink.take_buffered());
         context.sink.progress.clear();
         let list = TestList::new(&plan, left_out, events);
@@ -222,7 +221,7 @@ impl<'a> Prepared<'a> {
         history: Option<&History>,
     ) -> Result<Run, RunError> {
         plan.record(context);
-        includes::check(context, &self.selected, &plan.suites, || skipped_modules(&context.dir));
+        self.selected.check_includes(context, &plan.suites, || skipped_modules(&context.dir));
         // The history only orders tests, so a run can do without it.
         let load = |history| Timings::from_history(history, &self.selected.variants).ok();
         let from_history = history.filter(|_| !self.timings.is_given()).and_then(load);
@@ -264,10 +263,9 @@ impl<'a> Prepared<'a> {
 
     /// A suite that runs whole has no reliable listing, so only its results show a missing test.
     fn record_missing_reruns(&self, context: &Context, plan: &RunPlan) {
-        let whole = plan
-            .suites
-            .iter()
-            .filter(|suite| suite.chosen_tests().any(|test| test.covers.is_some()));
+        let runs_whole =
+            |suite: &&SuitePlan| suite.tests_where(true).any(|test| test.covers.is_some());
+        let whole = plan.suites.iter().filter(runs_whole);
         let whole: Vec<_> = whole.map(|suite| suite.session.variant).collect();
         if whole.is_empty() || self.request.selection.rerun_failed.is_none() {
             return;
@@ -278,9 +276,8 @@ impl<'a> Prepared<'a> {
         for (suite, id) in self.selected.not_rerun(&whole, &run) {
             context.sink.result(suite, id, &not_run, Default::default());
             if cancel::reason().is_none() {
-                let gap =
-                    GapKind::NotRun.gap(format!("{id} is to be rerun, and is not in the report"));
-                context.sink.transient_problem(Some(suite), gap);
+                let text = format!("{id} is to be rerun, and is not in the report");
+                context.sink.transient_problem(Some(suite), GapKind::NotRun.gap(text));
             }
         }
     }

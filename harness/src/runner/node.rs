@@ -30,7 +30,10 @@ impl Node {
         let Ok(gpus) = &self.gpus else { return };
         match Virtual::new(gpus, count, preload, &self.log) {
             Ok(virtual_gpus) => self.virtual_gpus = Some(virtual_gpus),
-            Err(unavailable) => return self.gpus = Err(unavailable),
+            Err(why) => {
+                let reason = format!("virtual GPUs do not work here: {why}");
+                return self.gpus = Err(GpuUnavailable::unhealthy(reason));
+            }
         }
         self.facts.extend(["gpus", VIRTUAL_GPUS].map(|fact| (fact.into(), count.to_string())));
     }

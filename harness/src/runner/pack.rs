@@ -60,14 +60,11 @@ impl Pack {
 
     pub fn check_source(&self, suite: &str, facts: &Facts) -> Result<()> {
         let mut packed = self.sources.get(suite).into_iter().flatten();
-        match packed.find(|(name, value)| facts.get(*name) != Some(value)) {
-            Some((name, value)) => Err(error!(
-                ContentMismatch,
-                "the pack {} was built from another source, with {name} {value}; pack again",
-                display_path(&self.dir)
-            )),
-            None => Ok(()),
+        if let Some((name, value)) = packed.find(|(name, value)| facts.get(*name) != Some(value)) {
+            let why = format!("was built from another source, with {name} {value}");
+            bail!(ContentMismatch, "the pack {} {why}; pack again", display_path(&self.dir));
         }
+        Ok(())
     }
 
     pub fn artifact(&self, step: &str, built: &Path) -> PathBuf {

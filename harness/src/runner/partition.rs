@@ -27,13 +27,12 @@ pub fn partition(plans: &mut [SuitePlan], this_shard: Shard, timings: &Timings) 
     }
     plans.iter_mut().for_each(|plan| plan.chosen.fill(false));
     let mut lines = Vec::new();
-    for ((plan_index, unit), index) in
-        all_units.into_iter().zip(shard::split(&weights, this_shard.count))
-    {
+    let shards = shard::split(&weights, this_shard.count);
+    for ((plan_index, unit), shard) in all_units.into_iter().zip(shards) {
+        let plan = &mut plans[plan_index];
         for test in unit {
-            plans[plan_index].chosen[test] = index == this_shard.index;
-            lines
-                .push(format!("{index} {plan_index} {}", plans[plan_index].listing.tests[test].id));
+            plan.chosen[test] = shard == this_shard.index;
+            lines.push(format!("{shard} {plan_index} {}", plan.listing.tests[test].id));
         }
     }
     lines.sort();
@@ -54,7 +53,7 @@ fn units(listing: &Listing, chosen: &[bool]) -> Vec<Vec<usize>> {
         let group =
             if listing.adapter.needs_one_shard() { Some("") } else { tests[test].group.as_deref() };
         let first = group.map(|group| *first_of_group.entry(group).or_insert(test));
-        for earlier in dependencies(tests, test, &is_assigned).into_iter().chain(first) {
+        for earlier in dependencies(tests, test, is_assigned).into_iter().chain(first) {
             let root = find_root(&mut parents, test);
             parents[root] = find_root(&mut parents, earlier);
         }
@@ -78,11 +77,7 @@ fn find_root(parents: &mut [usize], mut test: usize) -> usize {
 }
 
 /// The assigned tests that `test` waits for, directly or through unassigned fixtures.
-fn dependencies(
-    tests: &[Listed],
-    test: usize,
-    is_assigned: &impl Fn(&usize) -> bool,
-) -> Vec<usize> {
+fn dependencies(tests: &[Listed], test: usize, is_assigned: impl Fn(&usize) -> bool) -> Vec<usize> {
     let mut reached = indexmap::IndexSet::from([test]);
     let mut next = 0;
     while let Some(&current) = reached.get_index(next) {

@@ -67,10 +67,8 @@ impl<'a> RunPlan<'a> {
             plan.fingerprint = with_edits(&plan.fingerprint, edits.hash());
             plan.choose(selected);
         }
-        let listings: Vec<_> =
-            suites.iter().map(|plan| (plan.session.variant, &plan.listing)).collect();
         if is_all_listed {
-            for text in selected.not_found(&listings) {
+            for text in selected.not_found(&suites) {
                 context.sink.transient_problem(None, GapKind::Config.gap(text));
             }
         }
@@ -200,11 +198,8 @@ impl<'a> SuitePlan<'a> {
         Self { session, listing, chosen: Vec::new(), pending: Vec::new(), fingerprint }
     }
 
-    pub fn chosen_tests(&self) -> impl Iterator<Item = &Listed> {
-        self.tests_where(true)
-    }
-
-    fn tests_where(&self, is_chosen: bool) -> impl Iterator<Item = &Listed> {
+    /// The chosen tests, or the others.
+    pub fn tests_where(&self, is_chosen: bool) -> impl Iterator<Item = &Listed> {
         let tests = self.listing.tests.iter().zip(&self.chosen);
         tests.filter(move |(_, chosen)| **chosen == is_chosen).map(|(test, _)| test)
     }
@@ -222,9 +217,9 @@ impl<'a> SuitePlan<'a> {
             let is_known = facts.contains_key(fact) || defining_facts().any(|name| name == fact);
             let hint = hint(fact, facts.keys().map(String::as_str));
             if !is_known && !hint.is_empty() {
-                session.warn(format!(
-                    "an override wants the fact {fact:?}, which the run lacks{hint}"
-                ));
+                let text =
+                    format!("an override wants the fact {fact:?}, which the run lacks{hint}");
+                session.warn(text);
             }
         }
         if listing.is_complete {

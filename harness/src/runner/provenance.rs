@@ -105,9 +105,8 @@ impl<'a> Provenance<'a> {
             true => is_for_compiler(name),
             false => !name.ends_with("_VISIBLE_DEVICES"),
         };
-        let mut variables: Vec<_> = std::env::vars_os()
-            .filter(|(name, _)| affects_build(&name.to_string_lossy()))
-            .collect();
+        let mut variables = Vec::from_iter(std::env::vars_os());
+        variables.retain(|(name, _)| affects_build(&name.to_string_lossy()));
         variables.sort();
         let content = (self.commit(), self.first_edits.hash());
         (is_shard || self.checkout.is_some())

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use foldhash::HashSet;
 use indexmap::IndexSet;
 
-use super::adapters::{Listed, Listing};
+use super::Context;
+use super::adapters::{Listed, Listing, pytest::module_may_match};
+use super::plan::SuitePlan;
 use crate::config::request::Selection;
 use crate::config::{Config, Runner, TestPattern, USUAL_SCOPE, Variant, names_in};
 use crate::files::display_path;
@@ -15,7 +17,7 @@ use crate::store::record;
 use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Expectations;
 use harness_triage::known::key;
-use harness_triage::model::{self, Outcome, Run, SuiteRun, TestId};
+use harness_triage::model::{self, GapKind, Outcome, Run, SuiteRun, TestId};
 use harness_triage::shard;
 use harness_triage::text::suggest;
 
@@ -103,9 +105,7 @@ impl<'a> Selected<'a> {
                     && suites.iter().any(|suite| rerun.suite.as_deref() == Some(suite.name()))
                     && !variants.iter().any(|variant| rerun.applies_to(variant))
             };
-            if let Some(label) =
-                reruns.iter().find(is_lost).and_then(|rerun| rerun.label.as_deref())
-            {
+            if let Some(Rerun { label: Some(label), .. }) = reruns.iter().find(is_lost) {
                 let why = "this run has no such variant";
                 bail!(Usage, "--rerun-failed: {label} is to be rerun, and {why}");
             }
@@ -142,19 +142,19 @@ impl<'a> Selected<'a> {
             && self.to_rerun.as_ref().is_none_or(|reruns| reruns.iter().any(needs_rerun))
     }
 
-    /// A message for each test that was requested by name and is in none of `listings`.
-    pub fn not_found(&self, listings: &[(&Variant, &Listing)]) -> Vec<String> {
+    /// A message for each test that was requested by name and is in none of `plans`.
+    pub fn not_found(&self, plans: &[SuitePlan]) -> Vec<String> {
         let may_exist = |key: &str| {
-            let mut tests = listings.iter().flat_map(|(_, listing)| &listing.tests);
+            let mut tests = plans.iter().flat_map(|plan| &plan.listing.tests);
             let is_named = |id| key::spells(key, id) || key::spells(key, &model::hide_id(id));
             tests.any(|test| test.covers.is_some() || is_named(&test.id))
         };
         let unmet = self.selection.tests.iter().filter(|key| !may_exist(key));
         let mut gaps: Vec<_> = unmet.map(|key| format!("--test {key} names no test")).collect();
         for rerun in self.to_rerun.iter().flatten() {
-            let about = || listings.iter().filter(|(variant, _)| rerun.applies_to(variant));
-            let tests: Vec<_> = about().flat_map(|(_, listing)| &listing.tests).collect();
-            if about().next().is_none() || tests.iter().any(|test| test.covers.is_some()) {
+            let relevant = || plans.iter().filter(|plan| rerun.applies_to(plan.session.variant));
+            let tests: Vec<_> = relevant().flat_map(|plan| &plan.listing.tests).collect();
+            if relevant().next().is_none() || tests.iter().any(|test| test.covers.is_some()) {
                 continue;
             }
             let listed: HashSet<_> = tests.iter().map(|test| model::hide_id(&test.id)).collect();
@@ -197,13 +197,55 @@ impl<'a> Selected<'a> {
         let (suite, scope) = (variant.suite, variant.suite.scope.get(&self.scope).into_iter());
         let of_scope = scope.flat_map(|scope| scope.include.iter().flatten().chain(&scope.exclude));
         let of_overrides = suite.overrides.iter().flat_map(|rule| rule.tests.iter().flatten());
-        let unmatched =
-            of_scope.chain(of_overrides).filter(|glob| !matches_any_test(glob, listing));
+        let patterns = of_scope.chain(of_overrides);
+        let unmatched = patterns.filter(|pattern| !matches_any_test(pattern, listing));
         unmatched.map(|pattern| pattern.text.as_str()).collect()
+    }
+
+    /// Records a gap for each `include` pattern that matches no test in any variant of its suite,
+    /// since a renamed test silently leaves its scope. `skipped_modules` returns the pytest modules
+    /// that skipped themselves, each with its suite's label.
+    pub fn check_includes(
+        &self,
+        context: &Context,
+        plans: &[SuitePlan],
+        skipped_modules: impl FnOnce() -> Vec<(String, TestId)>,
+    ) {
+        if self.selection.is_narrowed() {
+            return;
+        }
+        let skipped_modules = std::cell::LazyCell::new(skipped_modules);
+        let may_match = |pattern: &TestPattern, SuitePlan { session, listing, .. }: &SuitePlan| {
+            let skipped =
+                || skipped_modules.iter().filter(|(label, _)| *label == session.variant.label);
+            matches_any_test(pattern, listing)
+                || skipped().any(|(_, module)| module_may_match(pattern, module, session))
+        };
+        for suite in context.config.suites.iter().filter(|suite| context.has_all_variants(suite)) {
+            let is_of_suite = |variant: &Variant| variant.suite.name() == suite.name();
+            let listed =
+                Vec::from_iter(plans.iter().filter(|plan| is_of_suite(plan.session.variant)));
+            let planned = self.variants.iter().filter(|variant| is_of_suite(variant));
+            // A variant that could not be listed has a gap already.
+            if listed.is_empty() || listed.len() < planned.count() {
+                continue;
+            }
+            let scope = suite.scope.get(&self.scope);
+            for pattern in scope.iter().flat_map(|scope| scope.include.iter().flatten()) {
+                if !listed.iter().any(|plan| may_match(pattern, plan)) {
+                    let text = format!(
+                        "the scope {} includes {:?}, which matches no test; mend the pattern, or \
+                         move it to `include_if_present` if only some machines have its tests",
+                        self.scope, pattern.text
+                    );
+                    listed[0].session.transient_problem(GapKind::Config.gap(text));
+                }
+            }
+        }
     }
 }
 
-pub fn matches_any_test(pattern: &TestPattern, listing: &Listing) -> bool {
+fn matches_any_test(pattern: &TestPattern, listing: &Listing) -> bool {
     listing.tests.iter().any(|test| pattern.matches(&test.id, &test.labels))
         || listing.unselected.iter().any(|id| pattern.matches(id, &[]))
 }
@@ -213,7 +255,7 @@ fn load_to_rerun(path: &Path) -> Result<Vec<Run>> {
     let runs = input::load(path)?;
     let is_one_run = path.is_file() || path.join(record::FILE).exists();
     let shard = runs.iter().find_map(|run| run.shard).filter(|_| !is_one_run);
-    match shard.and_then(|tests| shard::missing(runs.iter(), tests.count)) {
+    match shard.and_then(|shard| shard::missing(runs.iter(), shard.count)) {
         Some(missing) => Err(error!(Usage, "--rerun-failed: in {}, {missing}", display_path(path))),
         None => Ok(runs),
     }
@@ -243,10 +285,8 @@ fn assign_libraries(variants: &mut Vec<Variant>, libraries: &[PathBuf]) -> Resul
         let mut mentioned = suite.library.iter().flat_map(|path| names_in(path));
         if let Some(name) = mentioned.find(|name| suite.matrix.contains_key(*name)) {
             let why = format!("{}'s matrix chooses its library by {name}", suite.name());
-            bail!(
-                Usage,
-                "--library: {why}, so its variants would be misnamed; choose with --variant"
-            );
+            let advice = "choose with --variant";
+            bail!(Usage, "--library: {why}, so its variants would be misnamed; {advice}");
         }
     }
     let is_for_all = variants.iter().all(|variant| variant.suite.library.is_none());

@@ -100,6 +100,10 @@ impl<'a> Session<'a> {
         settings
     }
 
+    pub fn is_unexpected(&self, id: &TestId, result: &TestResult) -> bool {
+        self.context.expectations.is_unexpected(&self.identity, id, result)
+    }
+
     /// The suite's runner with the suite's arguments.
     pub fn runner(&self) -> Result<Command> {
         self.environment.command(&self.suite.runner_with_arguments())

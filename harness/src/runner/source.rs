@@ -8,7 +8,6 @@ use crate::config::request::Origin;
 use crate::config::{Source, Suite};
 use crate::supervisor::{self, Log};
 use harness_triage::error::{At, Result};
-use harness_triage::secrets;
 use harness_triage::text::digest;
 
 const GIT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -22,11 +21,8 @@ impl Origin {
             bail!(Usage, "--source: none of these suites has a `source`");
         };
         if let Some((second, _)) = sourced.find(|(_, other)| *other != url) {
-            let advice = "choose with --suite";
-            bail!(
-                Usage,
-                "--source: {first} and {second} come from different repositories; {advice}"
-            );
+            let why = format!("{first} and {second} come from different repositories");
+            bail!(Usage, "--source: {why}; choose with --suite");
         }
         Ok(())
     }
@@ -84,19 +80,14 @@ pub struct SourceCheckout {
     pub commit: String,
 }
 
-/// The name of the source's cache directory. It does not depend on a password in the URL.
-pub fn store_name(source: &Source, environment: &Environment) -> String {
-    digest([secrets::hide(&environment.expand(&source.git))])
-}
-
+/// The placeholders in `source` must be expanded already.
 pub fn check_out(
     source: &Source,
     environment: &Environment,
     store: &Path,
     log: &Path,
 ) -> Result<SourceCheckout> {
-    let (url, revision) = (environment.expand(&source.git), environment.expand(&source.revision));
-    let paths = environment.expand_all(&source.paths);
+    let Source { git: url, revision, paths } = source;
     let git_with = |index: &Path, dir: &Path, args: &[&str]| {
         let mut git = environment.program(Path::new("git"));
         git.args(args).current_dir(dir).env("GIT_TERMINAL_PROMPT", "0");
@@ -106,8 +97,8 @@ pub fn check_out(
         supervisor::standard_output(&git, Log::new(log.to_owned()), GIT_TIMEOUT)
     };
     let git = |dir: &Path, args: &[&str]| git_with(&store.join("index"), dir, args);
-    let at = |commit: &str| SourceCheckout {
-        dir: store.join(format!("{commit}-{}", digest(&paths))),
+    let checkout_of = |commit: &str| SourceCheckout {
+        dir: store.join(format!("{commit}-{}", digest(paths))),
         commit: commit.to_owned(),
     };
     // With one index for each checkout, git writes only missing or edited files.
@@ -117,14 +108,15 @@ pub fn check_out(
         git_with(&checkout.dir.with_extension("index"), dir, &args).map(drop)
     };
     // A branch or a tag may have moved, but a commit that is checked out needs no fetch.
-    let named = at(&revision);
+    let named = checkout_of(revision);
     if named.dir.is_dir() && fill(&named, &named.dir).is_ok() {
         return Ok(named);
     }
     std::fs::create_dir_all(store).at(store)?;
     git(store, &["init", "--quiet", "--bare"])?;
-    git(&environment.dir, &["fetch", "--quiet", "--no-tags", "--depth=1", "--", &url, &revision])?;
-    let checkout = at(git(store, &["rev-parse", "--verify", "FETCH_HEAD^{commit}"])?.trim());
+    git(&environment.dir, &["fetch", "--quiet", "--no-tags", "--depth=1", "--", url, revision])?;
+    let checkout =
+        checkout_of(git(store, &["rev-parse", "--verify", "FETCH_HEAD^{commit}"])?.trim());
     if checkout.dir.is_dir() {
         fill(&checkout, &checkout.dir)?;
     } else {

@@ -1,7 +1,7 @@
 //! Turns a plan's pending tests into a schedule.
 
 use foldhash::HashMap;
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 
 use super::Context;
 use super::plan::SuitePlan;
@@ -45,12 +45,11 @@ pub fn schedule(
     let task = |items: &Vec<Item>| {
         let Item { plan, test, .. } = items[0];
         let max = |need: fn(&Item) -> usize| items.iter().map(need).max().unwrap_or_default();
-        let locks: IndexSet<_> =
-            items.iter().flat_map(|item| item.settings.locks.clone()).collect();
+        let locks = items.iter().flat_map(|item| item.settings.locks.clone()).collect();
         let (cpus, gpus) = (max(|item| item.settings.cpus), max(|item| item.gpus));
         let after = plans[plan].listing.tests[test].after.iter();
         Task {
-            needs: Needs { group: plan, cpus, gpus, locks: Vec::from_iter(locks) },
+            needs: Needs { group: plan, cpus, gpus, locks },
             seconds: items.iter().map(|item| priorities[plan][item.test]).sum(),
             after: after.filter_map(|earlier| task_of.get(&(plan, *earlier)).copied()).collect(),
         }

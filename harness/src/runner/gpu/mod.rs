@@ -62,7 +62,7 @@ impl GpuUnavailable {
         Self { reason: reason.to_owned(), is_unhealthy: false }
     }
 
-    fn unhealthy(reason: String) -> Self {
+    pub fn unhealthy(reason: String) -> Self {
         Self { reason, is_unhealthy: true }
     }
 }

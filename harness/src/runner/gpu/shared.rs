@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Devices, GpuUnavailable, Vendor, cuda, find_with};
+use super::{Devices, Vendor, cuda, find_with};
 use crate::runner::preload::{self, variables};
 use crate::supervisor::{THIS_PROGRAM, variable};
 use harness_triage::error::Result;
@@ -16,26 +16,19 @@ pub struct Virtual {
 
 impl Virtual {
     /// Shows the first of `gpus` as `count` GPUs, after a probe confirms that this works.
-    pub fn new(
-        gpus: &Devices,
-        count: usize,
-        library: Result<PathBuf>,
-        log: &Path,
-    ) -> Result<Self, GpuUnavailable> {
-        let broken =
-            |why: &str| GpuUnavailable::unhealthy(format!("virtual GPUs do not work here: {why}"));
+    pub fn new(gpus: &Devices, count: usize, library: Result<PathBuf>, log: &Path) -> Result<Self> {
         if gpus.vendor != Vendor::Nvidia {
-            return Err(broken("they need an NVIDIA GPU"));
+            bail!(Hardware, "they need an NVIDIA GPU");
         }
-        let (shown, mut trial) =
-            (Self { count, real: gpus.devices[0].clone() }, Command::new(THIS_PROGRAM));
-        preload::put_first(&mut trial, &library.map_err(|error| broken(&error.to_string()))?);
-        shown.show(&mut trial, None);
-        if find_with(trial, log).map_err(|why| broken(&why.reason))?.devices.len() != count {
+        let this = Self { count, real: gpus.devices[0].clone() };
+        let mut probe = Command::new(THIS_PROGRAM);
+        preload::put_first(&mut probe, &library?);
+        this.show(&mut probe, None);
+        if find_with(probe, log)?.devices.len() != count {
             let advice = "the run folder must allow programs to run";
-            return Err(broken(&format!("the preload library had no effect; {advice}")));
+            bail!(Hardware, "the preload library had no effect; {advice}");
         }
-        Ok(shown)
+        Ok(this)
     }
 
     /// Sets the preload library's variables. A command that may see all GPUs keeps its own list.

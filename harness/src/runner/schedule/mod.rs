@@ -15,7 +15,7 @@ pub struct Needs {
     pub group: usize,
     pub cpus: usize,
     pub gpus: usize,
-    pub locks: Vec<String>,
+    pub locks: BTreeSet<String>,
 }
 
 pub struct Task {
@@ -145,7 +145,7 @@ impl Schedule {
                 }
                 (None, None) if state.slots.iter().all(|n| *n == 0) => return NextAction::Done,
                 (None, None) => {}
-                (Some(slot), best) => match self.queue_for_slot(&state, slot, best) {
+                (Some(slot), best) => match self.next_queue(&state, slot, best) {
                     Some(Some(queue)) => return self.start(&mut state, queue),
                     Some(None) => {}
                     None => return NextAction::Leave,
@@ -156,12 +156,7 @@ impl Schedule {
     }
 
     /// The queue that a thread with a slot runs next, `Some(None)` to wait, or `None` to leave.
-    fn queue_for_slot(
-        &self,
-        state: &State,
-        slot: &Slot,
-        best: Option<usize>,
-    ) -> Option<Option<usize>> {
+    fn next_queue(&self, state: &State, slot: &Slot, best: Option<usize>) -> Option<Option<usize>> {
         let suits = |needs: &Needs| needs.group == slot.group && needs.gpus == slot.gpus.len();
         if slot.gpus.iter().any(|gpu| state.unhealthy_gpus.contains(gpu)) {
             return None;

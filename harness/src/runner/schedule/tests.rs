@@ -69,7 +69,7 @@ proptest! {
         drawn in prop::collection::vec((0..3usize, 1..6usize, 0..=GPUS, any::<bool>(), 0..9u8, 0..60usize), 0..30),
     ) {
         let tasks: Vec<_> = drawn.iter().enumerate().map(|(index, &(group, cpus, gpus, is_locked, _, earlier))| {
-            let locks = Vec::from_iter(is_locked.then(|| "port".to_owned()));
+            let locks = BTreeSet::from_iter(is_locked.then(|| "port".to_owned()));
             (Needs { group, cpus, gpus, locks }, Vec::from_iter((earlier < index).then_some(earlier)))
         }).collect();
         let given = tasks.iter().cloned().zip(&drawn).map(|((needs, after), drawn)| Task { needs, after, seconds: drawn.4.into() });

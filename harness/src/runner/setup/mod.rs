@@ -47,8 +47,7 @@ pub struct Setup<'a> {
     progress: &'a Progress,
     /// The directory that each finished step adds to PATH.
     finished: HashMap<String, Result<Option<PathBuf>>>,
-    /// By URL, ref and paths.
-    checkouts: HashMap<Vec<String>, Result<SourceCheckout>>,
+    checkouts: HashMap<Source, Result<SourceCheckout>>,
     /// The hash of the `origin` directory, for each source's `paths`.
     dirs: BTreeMap<Vec<String>, Result<String>>,
 }
@@ -114,7 +113,8 @@ impl<'a> Setup<'a> {
         let (mut instances, mut earlier) = (Vec::new(), Vec::new());
         for step in self.steps(suite) {
             let name = self.name(step, suite, environment);
-            instances.push(Instance { step, name: name.clone(), earlier: earlier.clone() });
+            let log = self.logs.join(format!("{name}.log"));
+            instances.push(Instance { step, name: name.clone(), log, earlier: earlier.clone() });
             earlier.push((step, name));
         }
         instances
@@ -238,49 +238,47 @@ impl<'a> Setup<'a> {
         written: &Source,
         environment: &Environment,
     ) -> Result<(PathBuf, Facts)> {
+        let [git, revision] =
+            [&written.git, &written.revision].map(|text| environment.expand(text));
+        let mut source = Source { git, revision, paths: environment.expand_all(&written.paths) };
         let mut failed = "fetching the source failed".to_owned();
-        let source = match self.origin.cloned() {
-            None => written.clone(),
+        match self.origin {
+            None => {}
             Some(Origin::Dir(dir)) => {
-                let paths = environment.expand_all(&written.paths);
-                let hash = |paths: &Vec<String>| Ok(Snapshot::take(&dir, paths)?.content);
-                let hash = self.dirs.entry(paths).or_insert_with_key(hash).clone()?;
+                let hash = |paths: &Vec<String>| Ok(Snapshot::take(dir, paths)?.content);
+                let hash = self.dirs.entry(source.paths).or_insert_with_key(hash).clone()?;
                 let location = (model::SOURCE_DIR.into(), dir.display().to_string());
-                return Ok((dir, Facts::from([location, ("source_hash".into(), hash)])));
+                return Ok((dir.clone(), Facts::from([location, ("source_hash".into(), hash)])));
             }
             Some(Origin::Git { url: None, revision }) => {
                 let fetching = "fetching it as a branch, tag or full hash failed";
                 failed = format!("there is no folder {revision}, and {fetching}");
-                Source { revision, ..written.clone() }
+                source.revision = environment.expand(revision);
             }
-            Some(Origin::Git { url: Some(git), revision }) => {
-                if git.contains(secrets::HIDDEN) {
-                    let advice = "leave it out of the URL, and let git's credential helper give it";
-                    bail!(Setup, "the login in --source was not recorded; {advice}");
-                }
-                Source { git, revision, ..written.clone() }
+            Some(Origin::Git { url: Some(url), .. }) if url.contains(secrets::HIDDEN) => {
+                let advice = "leave it out of the URL, and let git's credential helper give it";
+                bail!(Setup, "the login in --source was not recorded; {advice}");
             }
-        };
-        let fetched = self.check_out(&source, environment);
-        let SourceCheckout { dir, commit } =
-            fetched.map_err(|why| error!(Setup, "{failed}: {why}").caused_by(why))?;
+            Some(Origin::Git { url: Some(url), revision }) => {
+                [source.git, source.revision] =
+                    [url, revision].map(|text| environment.expand(text));
+            }
+        }
+        if !self.checkouts.contains_key(&source) {
+            self.checkouts.insert(source.clone(), self.fetch(&source, environment));
+        }
+        let explain = |why| error!(Setup, "{failed}: {why}").caused_by(why);
+        let SourceCheckout { dir, commit } = self.checkouts[&source].clone().map_err(explain)?;
         Ok((dir, Facts::from([(model::SOURCE_COMMIT.into(), commit)])))
     }
 
-    fn check_out(&mut self, source: &Source, environment: &Environment) -> Result<SourceCheckout> {
-        let words = [&source.git, &source.revision].into_iter().chain(&source.paths);
-        let key: Vec<_> = words.map(|word| environment.expand(word)).collect();
-        if !self.checkouts.contains_key(&key) {
-            self.progress.busy(&secrets::hide(&format!("source: {} at {}", key[0], key[1])));
-            let name = source::store_name(source, environment);
-            let (store, log) =
-                (self.config.cache.join("sources").join(&name), self.logs.join("source.log"));
-            let lock = self.lock(&name, config::SOURCE, Access::Exclusive);
-            let fetched =
-                lock.and_then(|_lock| source::check_out(source, environment, &store, &log));
-            self.checkouts.insert(key.clone(), fetched);
-        }
-        self.checkouts[&key].clone()
+    fn fetch(&self, source: &Source, environment: &Environment) -> Result<SourceCheckout> {
+        self.progress.busy(&format!("source: {} at {}", source.git, source.revision));
+        // The directory's name must not depend on a password in the URL.
+        let name = text::digest([secrets::hide(&source.git)]);
+        let store = self.config.cache.join("sources").join(&name);
+        let _lock = self.lock(&name, config::SOURCE, Access::Exclusive)?;
+        source::check_out(source, environment, &store, &self.logs.join("source.log"))
     }
 
     /// Takes the lock `name`. While another run holds it, prints a message that names `step`.

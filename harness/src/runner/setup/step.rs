@@ -1,6 +1,6 @@
 //! Runs one set-up step, unless its result exists and has the same cache key.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::Setup;
 use crate::config::{self, Step};
@@ -17,8 +17,25 @@ use harness_triage::text::digest;
 pub struct Instance<'a> {
     pub step: &'a Step,
     pub name: String,
+    pub log: PathBuf,
     /// The suite's earlier steps, with their instance names.
     pub earlier: Vec<(&'a Step, String)>,
+}
+
+impl Instance<'_> {
+    /// Fails unless the step's result exists.
+    fn check(&self, environment: &Environment) -> Result<()> {
+        let product = &environment.placeholders[self.step.name()];
+        self.run(self.step.check.as_slice(), environment)?;
+        self.step.artifact.iter().try_for_each(|_| product.metadata().map(drop).at(product))
+    }
+
+    fn run(&self, commands: &[Vec<String>], environment: &Environment) -> Result<()> {
+        let (log, timeout) = (|| Log::new(self.log.clone()), self.step.timeout.0);
+        commands
+            .iter()
+            .try_for_each(|words| supervisor::run(&environment.command(words)?, log(), timeout))
+    }
 }
 
 impl Setup<'_> {
@@ -60,10 +77,9 @@ impl Setup<'_> {
 
     /// A hash of the earlier results that a cached step uses, so that their rebuild outdates it.
     fn earlier_results(&self, instance: &Instance, environment: &Environment) -> String {
-        let used = instance.earlier.iter().filter(|(step, _)| {
-            instance.step.cache_on.is_some()
-                && (step.path.is_some() || instance.step.uses(step.name()))
-        });
+        let is_used = |earlier: &Step| earlier.path.is_some() || instance.step.uses(earlier.name());
+        let is_cached = instance.step.cache_on.is_some();
+        let used = instance.earlier.iter().filter(|(step, _)| is_cached && is_used(step));
         digest(used.filter_map(|(step, name)| match (&step.artifact, &step.cache_on) {
             (Some(_), _) => cache_key::hash_file(&environment.placeholders[step.name()]).ok(),
             (None, Some(_)) => Some(CacheKey::read(&self.dir(name))?.time),
@@ -89,7 +105,7 @@ impl Setup<'_> {
             Some(_) => CacheKey::is_in(&dir),
             None => checked.any(|name| name == step.name()),
         };
-        if step.check.is_some() && !checks_own_result && self.check(instance, before).is_ok() {
+        if step.check.is_some() && !checks_own_result && instance.check(before).is_ok() {
             self.report(name, "the machine has it");
             self.reserved.retain(|_, reservation| reservation.step != *name);
             return Ok(None);
@@ -129,9 +145,8 @@ impl Setup<'_> {
                 && found.cmake_files == cmake_files()
         });
         let may_skip = is_cached || checks_own_result;
-        if found.as_ref().is_some_and(|found| may_skip && found.artifact == artifact())
-            && self.check(instance, after).is_ok()
-        {
+        let is_current = may_skip && found.as_ref().is_some_and(|key| key.artifact == artifact());
+        if is_current && instance.check(after).is_ok() {
             self.report(name, "cached");
             return Ok(());
         }
@@ -143,52 +158,31 @@ impl Setup<'_> {
             std::fs::remove_dir_all(&dir).at(&dir)?;
         }
         std::fs::create_dir_all(&dir).at(&dir)?;
-        let log = files::display_path(&self.log(name));
+        let log = files::display_path(&instance.log);
         self.progress.busy(&format!("set-up {name}: running, with its log in {log}"));
-        let made =
-            step.run.iter().try_for_each(|words| self.run(instance, words, before)).and_then(
-                |()| {
-                    let built = self.built(step, before).filter(|built| built != product);
-                    built.map_or(Ok(()), |built| crate::runner::pack::copy(&built, product))?;
-                    self.check(instance, after)
-                },
-            );
-        let is_valid = || {
-            made.is_ok() && cache_key::inputs(step, before, cache).is_ok_and(|now| now == inputs)
-        };
-        // After a compile error, the build directory is still worth keeping.
-        if !may_skip || is_valid() {
-            let is_portable = is_cached
-                && step.artifact.is_none()
-                && step.uses(step.name())
-                && !cache_key::refers_to_checkout(&dir, self.config);
-            let key = CacheKey {
-                inputs,
-                earlier,
-                checkout: (!is_portable).then(|| self.root()),
-                artifact: (is_cached || step.check.is_some()).then(artifact).flatten(),
-                cmake_files: cmake_files(),
-                time: chrono::Utc::now().to_rfc3339(),
-            };
-            return made.and(key.write(&dir));
+        let made = instance.run(&step.run, before).and_then(|()| {
+            let built = self.built(step, before).filter(|built| built != product);
+            built.map_or(Ok(()), |built| crate::runner::pack::copy(&built, product))?;
+            instance.check(after)
+        });
+        let is_unchanged = || cache_key::inputs(step, before, cache).is_ok_and(|now| now == inputs);
+        // A step that always runs gets a key even if it fails, to keep its incremental build.
+        if may_skip && !(made.is_ok() && is_unchanged()) {
+            return made;
         }
-        made
-    }
-
-    /// Fails unless the step's result exists.
-    fn check(&self, instance: &Instance, environment: &Environment) -> Result<()> {
-        let product: &Path = &environment.placeholders[instance.step.name()];
-        instance.step.check.iter().try_for_each(|words| self.run(instance, words, environment))?;
-        instance.step.artifact.iter().try_for_each(|_| product.metadata().map(drop).at(product))
-    }
-
-    fn run(&self, instance: &Instance, words: &[String], environment: &Environment) -> Result<()> {
-        let log = Log::new(self.log(&instance.name));
-        supervisor::run(&environment.command(words)?, log, instance.step.timeout.0)
-    }
-
-    fn log(&self, name: &str) -> PathBuf {
-        self.logs.join(format!("{name}.log"))
+        let is_portable = is_cached
+            && step.artifact.is_none()
+            && step.uses(step.name())
+            && !cache_key::refers_to_checkout(&dir, self.config);
+        let key = CacheKey {
+            inputs,
+            earlier,
+            checkout: (!is_portable).then(|| self.root()),
+            artifact: (is_cached || step.check.is_some()).then(artifact).flatten(),
+            cmake_files: cmake_files(),
+            time: chrono::Utc::now().to_rfc3339(),
+        };
+        made.and(key.write(&dir))
     }
 
     fn report(&self, name: &str, how: &str) {
