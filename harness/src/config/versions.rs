@@ -1,4 +1,4 @@
-//! The versions of its library that a suite pins or excludes.
+//! The library versions that a suite pins or excludes.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,16 +9,16 @@ use harness_triage::model::Facts;
 
 const FACT: &str = "library_version";
 
-/// It has either `pin` or `exclude`: a version, comparisons such as `>=2.28,<2.29`, or several.
+/// Has either `pin` or `exclude`: a version, a range such as `>=2.28,<2.29`, or a list of them.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "VersionRule")]
 pub struct WrittenRule {
-    /// The suite runs on no other.
+    /// The suite runs only on these versions.
     pin: Option<FactMatcher>,
-    /// The suite does not run on these.
+    /// The suite does not run on these versions.
     exclude: Option<FactMatcher>,
-    /// The rule is only for this one.
+    /// Limits the rule to this library.
     library: Option<LibraryName>,
     reason: String,
 }
@@ -56,10 +56,9 @@ impl TryFrom<WrittenRule> for VersionRule {
 
     fn try_from(rule: WrittenRule) -> Result<Self> {
         let is_pin = rule.pin.is_some();
-        let wanted = rule
-            .pin
-            .xor(rule.exclude)
-            .ok_or_else(|| error!(Usage, "give either `pin` or `exclude`"))?;
+        let Some(wanted) = rule.pin.xor(rule.exclude) else {
+            bail!(Usage, "give either `pin` or `exclude`")
+        };
         let texts = match &wanted {
             FactMatcher::Text(text) => vec![text.clone()],
             FactMatcher::Count(count) => vec![count.to_string()],
@@ -68,9 +67,9 @@ impl TryFrom<WrittenRule> for VersionRule {
         // `2.28` is 2.28.0, so excluding it would let 2.28.3 through.
         let is_vague = |text: &&String| {
             let parts: Vec<_> = text.trim().trim_start_matches('=').split('.').collect();
-            !text.contains(['<', '>', '!'])
-                && (parts.len() != 3
-                    || parts.iter().any(|part| part.trim().parse::<u32>().is_err()))
+            let is_exact =
+                parts.len() == 3 && parts.iter().all(|part| part.trim().parse::<u32>().is_ok());
+            !is_exact && !text.contains(['<', '>', '!'])
         };
         if let Some(text) = texts.iter().find(is_vague) {
             bail!(Usage, "{text:?} is neither a version like 2.28.3 nor a range like >=2.28,<2.29");
@@ -85,7 +84,7 @@ impl TryFrom<WrittenRule> for VersionRule {
 }
 
 impl VersionRule {
-    /// Says why a suite with these facts may not run.
+    /// Fails if the rule forbids the library version in `facts`.
     pub fn check(&self, facts: &Facts) -> Result<()> {
         let name = facts.get("library").map(String::as_str);
         if self.library.zip(name).is_some_and(|(wanted, name)| wanted.as_fact() != name) {

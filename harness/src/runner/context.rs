@@ -20,19 +20,19 @@ pub struct Context<'a> {
     pub expectations: &'a Expectations<'a>,
     pub pack: Option<Pack>,
     pub provenance: Provenance<'a>,
-    /// The run folder.
+    /// The run directory.
     pub dir: PathBuf,
     pub scratch: Scratch,
     pub node: Node,
     pub sink: EventSink,
-    /// The CPU slots.
+    /// The number of CPU slots.
     pub jobs: usize,
-    /// The suites of which only some variants run. A test may exist in the others alone.
+    /// The suites of which only some variants run. A test may exist only in the other variants.
     pub partial_suites: Vec<String>,
 }
 
 impl Context<'_> {
-    /// Those that every suite has.
+    /// The facts that every suite has.
     pub fn facts(&self) -> Facts {
         let mut facts = self.node.facts.clone();
         facts.extend(self.pack.as_ref().map(|_| ("prebuilt".into(), "true".into())));
@@ -44,15 +44,13 @@ impl Context<'_> {
         !self.partial_suites.iter().any(|name| name == suite.name())
     }
 
-    /// Notes that these, and no others, are to run.
-    pub fn settle_on(&mut self, variants: &[Variant]) {
-        let runs = |written: &Variant| {
-            let mut own =
-                variants.iter().filter(|variant| variant.suite.name() == written.suite.name());
-            own.any(|variant| {
-                written.values.iter().all(|(name, value)| variant.values[name] == *value)
-            })
+    /// Records which variants run.
+    pub fn set_variants(&mut self, variants: &[Variant]) {
+        let covers = |chosen: &Variant, written: &Variant| {
+            chosen.suite.name() == written.suite.name()
+                && written.values.iter().all(|(name, value)| chosen.values[name] == *value)
         };
+        let runs = |written: &Variant| variants.iter().any(|chosen| covers(chosen, written));
         let partial = self.config.suites.iter().filter(|suite| !suite.variants().iter().all(runs));
         self.partial_suites = partial.map(|suite| suite.name().to_owned()).collect();
     }
@@ -66,34 +64,28 @@ impl Context<'_> {
         suite.optional && !is_asked_for
     }
 
-    /// It is asked before set-up, so facts that take a command play no part.
+    /// How many GPUs the variant gets. This precedes set-up, so facts from commands are ignored.
     pub fn hardware_for(&self, variant: &Variant) -> Result<usize, GpuUnavailable> {
         let mut facts = self.node.facts.clone();
-        facts.extend(
-            variant
-                .written_facts()
-                .into_iter()
-                .chain(self.request.facts.clone())
-                .chain(variant.values.clone()),
-        );
+        facts.extend(variant.written_facts());
+        facts.extend(self.request.facts.clone());
+        facts.extend(variant.values.clone());
         let granted = self.node.grant(Settings::of(variant.suite, &facts, None).gpus)?;
         // Every suite is shown the virtual GPUs, so they must exist.
         self.node.grant(self.request.selection.virtual_gpus.map(|_| Gpus::All)).and(Ok(granted))
     }
 
-    /// Takes out the optional variants whose hardware is missing.
+    /// Removes the optional variants whose hardware is missing.
     pub fn leave_out(&mut self, variants: &mut Vec<Variant>) -> Vec<LeftOut> {
         let mut left_out = Vec::new();
         variants.retain(|variant| match self.hardware_for(variant) {
-            Err(GpuUnavailable { reason, is_unhealthy: false })
-                if self.is_optional(variant.suite) =>
-            {
-                left_out.push(LeftOut { suite: variant.label.clone(), reason });
+            Err(missing) if !missing.is_unhealthy && self.is_optional(variant.suite) => {
+                left_out.push(LeftOut { suite: variant.label.clone(), reason: missing.reason });
                 false
             }
             _ => true,
         });
-        self.settle_on(variants);
+        self.set_variants(variants);
         left_out
     }
 }

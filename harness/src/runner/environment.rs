@@ -1,4 +1,4 @@
-//! Turns a config's words into commands: placeholders, variables and the working folder.
+//! Builds commands from a config: placeholders, variables and the working directory.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -12,7 +12,7 @@ use crate::config::PLACEHOLDER;
 use crate::supervisor::{joined, set_variable};
 use harness_triage::error::Result;
 
-/// `launcher`, with the words, folder and variables of `command`.
+/// Appends `command` to `launcher`, with its working directory and variables.
 pub fn behind(mut launcher: Command, command: &Command) -> Command {
     launcher.arg(command.get_program()).args(command.get_args());
     if let Some(dir) = command.get_current_dir() {
@@ -37,21 +37,24 @@ impl Environment {
         if !word.contains('{') {
             return word.to_owned();
         }
-        let value = |found: &Captures| {
-            self.placeholders
-                .get(&found[1])
-                .map_or(found[0].to_owned(), |path| path.display().to_string())
+        let value = |found: &Captures| match self.placeholders.get(&found[1]) {
+            Some(path) => path.display().to_string(),
+            None => found[0].to_owned(),
         };
         PLACEHOLDER.replace_all(word, value).into_owned()
     }
 
-    /// The variables have been expanded already, so it is put into them too.
+    pub fn expand_all(&self, words: &[String]) -> Vec<String> {
+        words.iter().map(|word| self.expand(word)).collect()
+    }
+
+    /// Adds a placeholder, and substitutes it in the variables, which are already expanded.
     pub fn add_late_placeholder(&mut self, name: &str, value: &Path) {
         self.placeholders.insert(name.to_owned(), value.to_owned());
-        let (mark, value) = (format!("{{{name}}}"), value.to_string_lossy());
+        let (placeholder, value) = (format!("{{{name}}}"), value.to_string_lossy());
         for variable in self.variables.values_mut() {
             if let Some(text) = variable.to_str() {
-                *variable = text.replace(&mark, &value).into();
+                *variable = text.replace(&placeholder, &value).into();
             }
         }
     }
@@ -65,7 +68,7 @@ impl Environment {
         self.variables.insert(variable.to_owned(), joined(dir, self.variable(variable)));
     }
 
-    /// The file that a command's first word names, or else why there is none.
+    /// The path of the program that a command's first word names.
     pub fn find(&self, word: &str) -> Result<PathBuf> {
         let (program, path) = (self.expand(word), self.variable("PATH"));
         which::which_in(&program, path, &self.dir).map_err(|_| match program.contains('/') {
@@ -75,7 +78,7 @@ impl Environment {
     }
 
     pub fn program(&self, program: &Path) -> Command {
-        // A bare name is looked up on PATH, and a path is relative to the folder.
+        // A bare name is looked up on PATH, and a path is relative to the working directory.
         let is_path = program.components().count() > 1;
         let mut command =
             Command::new(if is_path { self.dir.join(program) } else { program.to_owned() });
@@ -83,7 +86,7 @@ impl Environment {
         command
     }
 
-    /// Gives `command` the variables, and none of the caller's that would leave tests out.
+    /// Sets the variables on `command`, and removes inherited ones that would deselect tests.
     pub fn give_to(&self, command: &mut Command) {
         for (name, rest) in inherited::narrowing() {
             set_variable(command, name, rest.as_ref());
@@ -98,7 +101,7 @@ impl Environment {
             bail!(Runner, "{} is not a folder", self.dir.display());
         }
         let mut command = self.program(Path::new(&self.expand(program)));
-        command.args(arguments.iter().map(|word| self.expand(word)));
+        command.args(self.expand_all(arguments));
         Ok(command)
     }
 }

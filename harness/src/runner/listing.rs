@@ -7,8 +7,8 @@ use super::plan::RunPlan;
 use crate::store::record::Event;
 use harness_triage::model::{GapKind, Gaps, LeftOut, TestId};
 
-/// Serialised, it is the output of `--format json`.
-#[derive(Serialize, JsonSchema)]
+/// The output of `list --format json`.
+#[derive(Default, Serialize, JsonSchema)]
 #[schemars(title = "List of tests")]
 pub struct TestList {
     pub version: u32,
@@ -28,28 +28,20 @@ pub struct SelectedTest {
     #[serde(flatten)]
     pub id: TestId,
     pub labels: Vec<String>,
-    /// In seconds, on this machine.
+    /// In seconds, on this node.
     pub timeout: f64,
-    /// The CPU slots and GPUs that it takes here. Null if there are too few GPUs.
+    /// The CPU slots and GPUs that the test takes on this node. `gpus` is null if too few exist.
     pub cpus: usize,
     pub gpus: Option<usize>,
 }
 
 impl TestList {
     pub(super) fn new(plan: &RunPlan, left_out: Vec<LeftOut>, events: Vec<Event>) -> Self {
-        let mut list = Self {
-            version: 1,
-            tests: Vec::new(),
-            left_out,
-            warnings: Vec::new(),
-            gaps: Gaps::default(),
-        };
-        for part in &plan.parts {
-            let (context, variant) = (part.session.context, part.session.variant);
-            for (test, _) in
-                part.listing.tests.iter().zip(&part.chosen).filter(|(_, is_chosen)| **is_chosen)
-            {
-                let settings = part.session.settings(Some(test));
+        let mut list = Self { version: 1, left_out, ..Self::default() };
+        for suite in &plan.suites {
+            let (context, variant) = (suite.session.context, suite.session.variant);
+            for test in suite.tests_where(true) {
+                let settings = suite.session.settings(Some(test));
                 let ids =
                     if test.ids().is_empty() { std::slice::from_ref(&test.id) } else { test.ids() };
                 list.tests.extend(ids.iter().map(|id| SelectedTest {
@@ -66,10 +58,10 @@ impl TestList {
         let mut gaps = Vec::new();
         for event in events {
             match event {
-                Event::Problem { suite: Some(suite), kind, text, .. } => {
-                    gaps.push(kind.gap(text).of_suite(&suite))
-                }
-                Event::Problem { kind, text, .. } => gaps.push(kind.gap(text)),
+                Event::Problem { suite, kind, text, .. } => match suite {
+                    Some(suite) => gaps.push(kind.gap(text).of_suite(&suite)),
+                    None => gaps.push(kind.gap(text)),
+                },
                 Event::Warning { suite, text } => list.warnings.push(format!("{suite}: {text}")),
                 Event::Result(finding) => gaps.extend(finding.as_gap()),
                 _ => {}

@@ -21,11 +21,8 @@ impl Progress {
     pub fn new() -> Self {
         let in_ci =
             std::env::var_os("CI").is_some_and(|value| !value.is_empty() && value != "false");
-        let bar = if std::io::stderr().is_terminal() && !in_ci {
-            ProgressBar::new(0)
-        } else {
-            ProgressBar::hidden()
-        };
+        let is_interactive = std::io::stderr().is_terminal() && !in_ci;
+        let bar = if is_interactive { ProgressBar::new(0) } else { ProgressBar::hidden() };
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(200));
         }
@@ -41,9 +38,8 @@ impl Progress {
     }
 
     fn restyle(&self, template: &str) {
-        self.bar.set_style(
-            ProgressStyle::with_template(template).expect("valid").progress_chars("=> "),
-        );
+        let style = ProgressStyle::with_template(template).expect("valid");
+        self.bar.set_style(style.progress_chars("=> "));
         self.bar.reset();
     }
 
@@ -61,7 +57,7 @@ impl Progress {
         self.bar.set_length(count as u64);
     }
 
-    /// For results that no listing announced.
+    /// Adds results that the listing did not have to the total.
     pub fn expect_more(&self, count: usize) {
         self.bar.inc_length(count as u64);
     }
@@ -70,7 +66,7 @@ impl Progress {
         self.bar.set_message(printable(&secrets::hide_name(&id.name)));
     }
 
-    /// Above a bar, only a failure gets a line.
+    /// While the bar is shown, only a failure gets a line.
     pub fn finished(&self, suite: &str, id: &TestId, result: &TestResult) {
         let word = match &result.outcome {
             Outcome::Passed => "pass",

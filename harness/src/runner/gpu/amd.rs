@@ -6,11 +6,11 @@ use super::{Checked, Devices, Found, GpuUnavailable, Vendor, cuda, first_line};
 use harness_triage::model::Facts;
 
 pub const VISIBLE: &str = "HIP_VISIBLE_DEVICES";
-/// The runtime below HIP applies this one first.
+/// The ROCr runtime, below HIP, applies this variable first.
 const VISIBLE_TO_RUNTIME: &str = "ROCR_VISIBLE_DEVICES";
 
 struct Card {
-    /// Its folder in sysfs.
+    /// The card's directory in sysfs.
     device: PathBuf,
     render_node: PathBuf,
     arch: String,
@@ -22,15 +22,15 @@ struct System<'a> {
     variable: &'a dyn Fn(&str) -> Option<String>,
 }
 
-const THIS: fn() -> System<'static> =
+const THIS_SYSTEM: fn() -> System<'static> =
     || System { root: Path::new("/"), variable: &|name| std::env::var(name).ok() };
 
 pub fn find() -> Found {
-    THIS().find()
+    THIS_SYSTEM().find()
 }
 
 pub fn check() -> Checked {
-    THIS().check()
+    THIS_SYSTEM().check()
 }
 
 impl System<'_> {
@@ -58,7 +58,7 @@ impl System<'_> {
         nodes.take_while(|node| node.exists()).filter_map(card).collect()
     }
 
-    /// Each with its name for HIP.
+    /// The visible cards, each with its name in `HIP_VISIBLE_DEVICES`.
     fn visible_cards(&self) -> Vec<(String, Card)> {
         let cards = choose(self.cards(), (self.variable)(VISIBLE_TO_RUNTIME));
         let for_hip = [VISIBLE, cuda::VISIBLE].into_iter().filter_map(self.variable);
@@ -80,7 +80,7 @@ impl System<'_> {
         Ok(Devices { vendor: Vendor::Amd, devices, facts })
     }
 
-    /// Without ROCm nothing can run on the card, so this finds only one that has gone away.
+    /// Without ROCm nothing can run on the card, so this only detects a card that is gone.
     fn check(&self) -> Checked {
         let (_, card) = self.visible_cards().into_iter().next().ok_or("it is gone")?;
         let opened = std::fs::File::options().read(true).write(true).open(&card.render_node);
@@ -92,7 +92,7 @@ impl System<'_> {
     }
 }
 
-/// A list of places or UUIDs holds up to its first entry that names no further card.
+/// Selects cards by a list of indices or UUIDs, up to its first invalid or repeated entry.
 fn choose(cards: Vec<Card>, list: Option<String>) -> Vec<(String, Card)> {
     let names = super::visible(list, cards.len());
     let mut cards: Vec<_> = cards.into_iter().map(Some).collect();
@@ -101,8 +101,8 @@ fn choose(cards: Vec<Card>, list: Option<String>) -> Vec<(String, Card)> {
             let has_uuid = |card: &Card| name.starts_with("GPU-") && card.uuid.starts_with(&name);
             cards.iter().position(|card| card.as_ref().is_some_and(has_uuid))
         };
-        let place = name.parse().ok().or_else(by_uuid)?;
-        Some((name, cards.get_mut(place)?.take()?))
+        let index = name.parse().ok().or_else(by_uuid)?;
+        Some((name, cards.get_mut(index)?.take()?))
     };
     names.into_iter().map_while(take).collect()
 }
@@ -124,10 +124,8 @@ mod tests {
             let properties = format!(
                 "simd_count {simds}\ngfx_target_version 90010\ndrm_render_minor {minor}\nunique_id {node}\n"
             );
-            write(
-                format!("sys/class/kfd/kfd/topology/nodes/{node}/properties"),
-                properties.as_bytes(),
-            );
+            let node_dir = format!("sys/class/kfd/kfd/topology/nodes/{node}");
+            write(format!("{node_dir}/properties"), properties.as_bytes());
             let device = format!("sys/class/drm/renderD{minor}/device");
             write(format!("{device}/product_name"), b"AMD Instinct MI250X\n");
             write(format!("{device}/config"), if node == 4 { b"\xff\xff" } else { b"\x02\x10" });
@@ -151,14 +149,12 @@ mod tests {
             (&[(VISIBLE, "-1")], "", false),
         ] {
             let variable = |name: &str| {
-                variables.iter().find(|(own, _)| *own == name).map(|(_, value)| value.to_string())
+                variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
             };
             let system = System { root: root.path(), variable: &variable };
             let found = system.find().ok();
-            assert_eq!(
-                found.as_ref().map_or(String::new(), |gpus| gpus.devices.join(",")),
-                devices
-            );
+            let names = found.as_ref().map_or(String::new(), |gpus| gpus.devices.join(","));
+            assert_eq!(names, devices);
             assert_eq!(system.check().is_ok(), is_first_healthy, "{variables:?}");
             if let Some(Devices { facts, .. }) = found {
                 assert_eq!([&*facts["gpu"], &*facts["arch"]], ["AMD Instinct MI250X", "gfx90a"]);

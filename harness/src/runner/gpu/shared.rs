@@ -3,45 +3,35 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Devices, GpuUnavailable, Vendor, cuda, find_with};
+use super::{Devices, Vendor, cuda, find_with};
 use crate::runner::preload::{self, variables};
 use crate::supervisor::{THIS_PROGRAM, variable};
 use harness_triage::error::Result;
 
 pub struct Virtual {
     pub count: usize,
-    /// As the driver's variable names it.
+    /// The physical GPU, as `CUDA_VISIBLE_DEVICES` names it.
     real: String,
 }
 
 impl Virtual {
-    /// The first of `gpus`, once a trial has shown that it works.
-    pub fn new(
-        gpus: &Devices,
-        count: usize,
-        library: Result<PathBuf>,
-        log: &Path,
-    ) -> std::result::Result<Self, GpuUnavailable> {
-        let lack = |why: &str| GpuUnavailable {
-            reason: format!("virtual GPUs do not work here: {why}"),
-            is_unhealthy: true,
-        };
+    /// Shows the first of `gpus` as `count` GPUs, after a probe confirms that this works.
+    pub fn new(gpus: &Devices, count: usize, library: Result<PathBuf>, log: &Path) -> Result<Self> {
         if gpus.vendor != Vendor::Nvidia {
-            return Err(lack("they need an NVIDIA GPU"));
+            bail!(Hardware, "they need an NVIDIA GPU");
         }
-        let (shown, mut trial) =
-            (Self { count, real: gpus.devices[0].clone() }, Command::new(THIS_PROGRAM));
-        preload::put_first(&mut trial, &library.map_err(|error| lack(&error.to_string()))?);
-        shown.show(&mut trial, None);
-        match find_with(trial, log).map_err(|why| lack(&why.reason))?.devices.len() {
-            seen if seen == count => Ok(shown),
-            _ => Err(lack(
-                "the preload library had no effect; the run folder must allow programs to run",
-            )),
+        let this = Self { count, real: gpus.devices[0].clone() };
+        let mut probe = Command::new(THIS_PROGRAM);
+        preload::put_first(&mut probe, &library?);
+        this.show(&mut probe, None);
+        if find_with(probe, log)?.devices.len() != count {
+            let advice = "the run folder must allow programs to run";
+            bail!(Hardware, "the preload library had no effect; {advice}");
         }
+        Ok(this)
     }
 
-    /// For a command that has the preload library. One that may see all keeps its own choice.
+    /// Sets the preload library's variables. A command that may see all GPUs keeps its own list.
     pub fn show(&self, command: &mut Command, count: Option<usize>) {
         const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
         let names: Vec<_> = (0..count.unwrap_or(self.count)).map(|gpu| gpu.to_string()).collect();
