@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::low_level::{pipe, signal_name};
 
+use super::tree::is_under_nohup;
 use harness_triage::error::Result;
 
 pub const SIGNALS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
@@ -31,10 +32,6 @@ pub fn catch_signals() -> Result<()> {
         signal_hook::flag::register(SIGXFSZ, Arc::default())
     };
     catch().map(drop).map_err(|error| error!(Io, "catching signals: {error}").caused_by(error))
-}
-
-fn is_under_nohup() -> bool {
-    super::tree::has_signal("self", "SigIgn:", SIGHUP) == Some(true)
 }
 
 pub fn request(reason: String) {

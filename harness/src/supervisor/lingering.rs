@@ -15,7 +15,7 @@ impl<W: Watcher + Send + 'static> Process<W> {
         let pipe = if self.is_swept { None } else { std::io::pipe().ok() };
         Lingering(pipe.map(|(closed, closer)| {
             let keep = move || {
-                while !self.is_swept && !self.listen(None, [closed.as_fd()]) {}
+                while !self.is_swept && !self.listen(None, [Some(closed.as_fd()), None]) {}
                 self.settling = super::BLINK;
                 self.end();
                 self

@@ -21,6 +21,7 @@ const CONTEXT: u64 = 256;
 /// A line waits for its end, which may finish a secret, unless it grows longer than this.
 const LONGEST_WAITING: u64 = secrets::LONGEST as u64;
 
+#[derive(Default)]
 pub struct Log {
     pub path: PathBuf,
     /// Opened on the first byte, since most tests print nothing.
@@ -46,19 +47,9 @@ impl Log {
 
     /// Adds to the file at `path`, about `size` bytes at most.
     pub fn of_size(path: PathBuf, size: u64) -> Self {
-        let tail_size = (size / 2).min(LONGEST_TAIL);
-        let (head_size, tail_size) = (size - tail_size, tail_size as usize);
-        Self {
-            path,
-            file: None,
-            head_size,
-            tail_size,
-            bytes: 0,
-            settled: 0,
-            recent: Vec::new(),
-            earlier: String::new(),
-            last_key: None,
-        }
+        let (mut log, tail_size) = (Self::default(), (size / 2).min(LONGEST_TAIL));
+        (log.path, log.head_size, log.tail_size) = (path, size - tail_size, tail_size as usize);
+        log
     }
 
     pub fn add(&mut self, bytes: &[u8]) {
@@ -123,28 +114,19 @@ impl Log {
         self.write(&self.masked(self.bytes - kept..self.bytes, secrets::LONGEST as u64));
     }
 
-    /// A run that cannot keep its logs stops.
+    /// A run that cannot keep its logs is cancelled.
     fn write(&mut self, bytes: &[u8]) {
-        let mut write = || {
-            if self.file.is_none() {
-                let open = || File::options().create(true).append(true).open(&self.path);
-                self.file = Some(open().or_else(|_| {
-                    std::fs::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
-                    open()
-                })?);
-            }
-            self.file.as_ref().expect("just opened").write_all(bytes)
-        };
-        if let Err(error) = write() {
-            cancel::request(format!(
-                "{} cannot be written: {error}",
-                files::display_path(&self.path)
-            ));
+        if let Err(error) = self.open().and_then(|mut file| file.write_all(bytes)) {
+            let path = files::display_path(&self.path);
+            cancel::request(format!("{path} cannot be written: {error}"));
         }
     }
 
-    pub fn exists(&self) -> bool {
-        self.file.is_some()
+    fn open(&mut self) -> std::io::Result<&File> {
+        let open = || File::options().create(true).append(true).open(&self.path);
+        let create_dir = || std::fs::create_dir_all(self.path.parent().unwrap_or(&self.path));
+        let file = self.file.take().map_or_else(open, Ok);
+        Ok(self.file.insert(file.or_else(|_| create_dir().and_then(|()| open()))?))
     }
 
     /// The end of the output, after the errors that stand before it.
@@ -157,12 +139,10 @@ impl Log {
 
     pub fn quote(&self, what: &str, text: &str) -> Error {
         let (log, tail) = (files::display_path(&self.path), text::last_lines(text, 20).join("\n"));
-        match self.exists() {
-            true => {
-                error!(Runner, "{what}; the log is {log}\n{tail}").caused_by(CommandOutput(tail))
-            }
-            false => error!(Runner, "{what}"),
+        if self.file.is_none() {
+            return error!(Runner, "{what}");
         }
+        error!(Runner, "{what}; the log is {log}\n{tail}").caused_by(CommandOutput(tail))
     }
 }
 

@@ -49,7 +49,7 @@ pub enum ExitOutcome {
 }
 
 impl ExitOutcome {
-    fn unwatched() -> Self {
+    fn lost_supervisor() -> Self {
         Self::Lost("the process that watched it".into())
     }
 
@@ -88,6 +88,14 @@ pub trait Watcher {
 }
 
 impl Watcher for () {}
+
+/// Shows the output to two watchers. Neither can change the time limit.
+impl<A: Watcher, B: Watcher> Watcher for (A, B) {
+    fn see(&mut self, output: &[u8]) {
+        self.0.see(output);
+        self.1.see(output);
+    }
+}
 
 pub struct Process<W: Watcher = ()> {
     /// Absent once all is ended.
@@ -131,6 +139,11 @@ pub fn run(command: &Command, log: Log, limit: Duration) -> Result<()> {
     Process::start(command, log, ())?.succeed(command, limit)
 }
 
+/// For `map_err`: a runner error that reads `what: cause`, and keeps the cause as its source.
+pub fn because<E: std::error::Error + Send + Sync + 'static>(what: &str) -> impl Fn(E) -> Error {
+    move |cause| error!(Runner, "{what}: {cause}").caused_by(cause)
+}
+
 fn description(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
     secrets::hide(&words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "))
@@ -144,11 +157,8 @@ impl<W: Watcher> Process<W> {
     fn launch(command: &Command, log: Log, watcher: W, captures: bool) -> Result<Self> {
         cancel::check()?;
         learn_command(command);
-        let failed = |error| {
-            error!(Runner, "could not start a process to watch over tests: {error}")
-                .caused_by(error)
-        };
-        let link = Link::take().map_err(failed)?;
+        let link =
+            Link::take().map_err(because("could not start a process to watch over tests"))?;
         // If the supervisor has just died, the first read says so.
         let _ = wire::send(&link.socket, &Request::Start(Launch::of(command, captures)));
         let dir = command.get_envs().find(|(name, _)| *name == evidence::DIR_VARIABLE);
@@ -177,13 +187,9 @@ impl<W: Watcher> Process<W> {
 
     /// Takes in what happens until `until`, or until `also` can be read, and may return sooner.
     /// Gives the ending of the command itself, if it has one. A cancelled run is an error.
-    pub fn poll(
-        &mut self,
-        until: Instant,
-        also: Option<BorrowedFd>,
-    ) -> Result<Option<ExitOutcome>> {
+    pub fn poll(&mut self, until: Instant, fd: Option<BorrowedFd>) -> Result<Option<ExitOutcome>> {
         if self.ending.is_none() {
-            self.listen(Some(until), [cancel::wake_fd(), also.unwrap_or(cancel::wake_fd())]);
+            self.listen(Some(until), [Some(cancel::wake_fd()), fd]);
         }
         // A job's manager signals the harness and its tests at once, and the test may be quicker.
         if let Some(ExitOutcome::Exited(status)) = &self.ending
@@ -243,8 +249,8 @@ impl<W: Watcher> Process<W> {
             if let Some(dir) = &self.status_dir {
                 self.findings = dir.read(link.pid());
             }
-            let places = evidence::gather(link.pid(), self.stacks.as_deref());
-            self.evidence = format!("{places}{}", self.findings);
+            let stacks = evidence::gather(link.pid(), self.stacks.as_deref());
+            self.evidence = format!("{stacks}{}", self.findings);
         }
         self.end();
         self.log.note(&format!("{why}\n{}", self.evidence));
@@ -258,15 +264,13 @@ impl<W: Watcher> Process<W> {
             let has_exited = self.ending.as_ref().and_then(ExitOutcome::code).is_some();
             let settling =
                 if has_exited && cancel::reason().is_none() { self.settling } else { BLINK };
-            let _ = wire::send(
-                &link.socket,
-                &Request::Sweep { settling, signal: signal.as_raw(), grace },
-            );
+            let request = Request::KillTree { settling, signal: signal.as_raw(), grace };
+            let _ = wire::send(&link.socket, &request);
             // An exit that crosses the order does not end the wait for its answer.
-            self.ending.get_or_insert_with(ExitOutcome::unwatched);
+            self.ending.get_or_insert_with(ExitOutcome::lost_supervisor);
             let until = Instant::now() + settling + grace + PATIENCE + GRACE;
             while !self.is_swept && Instant::now() < until {
-                self.listen(Some(until), []);
+                self.listen(Some(until), [None, None]);
             }
         }
         self.drain();
@@ -276,31 +280,29 @@ impl<W: Watcher> Process<W> {
 
     /// Takes in the output that has been written so far.
     pub fn drain(&mut self) {
-        for is_captured in [false, true] {
-            self.read_output(is_captured);
-        }
+        self.read_output(false);
+        self.read_output(true);
     }
 
     fn read_output(&mut self, is_captured: bool) {
         let Some(link) = &self.link else { return };
         let mut pipe = if is_captured { &link.captured } else { &link.output };
         self.buffer.resize(rustix::io::ioctl_fionread(pipe).unwrap_or(0) as usize, 0);
-        if self.buffer.is_empty() || pipe.read_exact(&mut self.buffer).is_err() {
-        } else if !is_captured {
+        let has_read = !self.buffer.is_empty() && pipe.read_exact(&mut self.buffer).is_ok();
+        if has_read && !is_captured {
             self.log.add(&self.buffer);
             self.watcher.see(&self.buffer);
-        } else if self.captured.len() <= LONGEST_CAPTURE {
+        } else if has_read && self.captured.len() <= LONGEST_CAPTURE {
             self.captured.extend_from_slice(&self.buffer);
         }
     }
 
-    /// One round of waiting. Says whether one of `others` can be read.
-    fn listen<const N: usize>(&mut self, until: Option<Instant>, others: [BorrowedFd; N]) -> bool {
+    /// Waits once for output, a reply or one of `others`. Returns whether `others[0]` is readable.
+    fn listen(&mut self, until: Option<Instant>, others: [Option<BorrowedFd>; 2]) -> bool {
         let Some(link) = &self.link else { return true };
-        let other = |place: usize| others.get(place).copied().unwrap_or(link.socket.as_fd());
-        let own = (link.socket.as_fd(), link.output.as_fd(), link.captured.as_fd());
-        let [has_reply, has_output, has_captured, first, _] =
-            wire::readable([own.0, own.1, own.2, other(0), other(1)], until);
+        let [first, second] = others.map(|fd| fd.unwrap_or(link.socket.as_fd()));
+        let fds = [link.socket.as_fd(), link.output.as_fd(), link.captured.as_fd(), first, second];
+        let [has_reply, has_output, has_captured, is_first_ready, _] = wire::readable(fds, until);
         if has_output {
             self.read_output(false);
         }
@@ -310,14 +312,14 @@ impl<W: Watcher> Process<W> {
         if has_reply {
             self.read_replies();
         }
-        first
+        is_first_ready
     }
 
     fn read_replies(&mut self) {
         let Some(link) = &mut self.link else { return };
         if link.inbox.fill(&link.socket).unwrap_or(0) == 0 {
             (self.is_swept, self.is_poisoned) = (true, true);
-            self.ending.get_or_insert_with(ExitOutcome::unwatched);
+            self.ending.get_or_insert_with(ExitOutcome::lost_supervisor);
         }
         while let Some(Ok(reply)) = link.inbox.take() {
             match reply {
@@ -345,8 +347,8 @@ impl<W: Watcher> Process<W> {
 
     /// Whether a process that started after `time` is still there.
     pub fn has_children_since(&self, time: ProcessStart) -> bool {
-        let below = self.link.iter().flat_map(|link| tree::below(link.pid(), |_| true));
-        below.into_iter().any(|member| member.started > time && !member.is_dead())
+        let mut descendants = self.link.iter().flat_map(|link| tree::below(link.pid(), |_| true));
+        descendants.any(|member| member.started > time && !member.is_dead())
     }
 
     /// The end of its output, and of a hang the evidence.

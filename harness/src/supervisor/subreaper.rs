@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 
+use super::cancel;
+use super::tree::{self, Member};
 use super::wire::{self, Inbox};
-use super::{cancel, tree};
 
 /// Its `argv[0]`. It is not `harness`, so that `pkill harness` leaves it to clean up.
 pub const NAME: &str = "test-supervisor";
@@ -27,13 +28,7 @@ pub const BLINK: Duration = Duration::from_millis(50);
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Start(Launch),
-    /// End everything below, at first with this signal. What an exited command has left gets
-    /// `settling` to end by itself.
-    Sweep {
-        settling: Duration,
-        signal: i32,
-        grace: Duration,
-    },
+    KillTree { settling: Duration, signal: i32, grace: Duration },
 }
 
 /// A process that had to be ended.
@@ -146,10 +141,10 @@ impl Supervisor {
                             wire::send(&self.harness, &Reply::NotStarted(launch.explain(&why)))?
                         }
                     },
-                    Request::Sweep { settling, signal, grace } => {
+                    Request::KillTree { settling, signal, grace } => {
                         let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
-                        let swept = self.sweep(settling, signal, grace);
-                        wire::send(&self.harness, &swept)?;
+                        let reply = self.sweep(settling, signal, grace);
+                        wire::send(&self.harness, &reply)?;
                     }
                 }
             }
@@ -189,6 +184,8 @@ impl Supervisor {
         true
     }
 
+    /// Ends every descendant: with `first`, and after `grace` with SIGKILL. The children of an exited
+    /// command first get `settling` to end by themselves.
     fn sweep(&mut self, settling: Duration, first: Signal, grace: Duration) -> Reply {
         let below = || tree::below(process::getpid(), |_| true);
         if self.command.is_none() && self.is_alone_within(settling) {
@@ -207,13 +204,8 @@ impl Supervisor {
             is_alone = self.is_alone_within(BLINK);
         }
         let survivors = if is_alone { Vec::new() } else { below() };
-        Reply::Swept {
-            found: found
-                .into_iter()
-                .filter(|member| !member.is_dead())
-                .map(|member| Leftover { name: member.name, started: member.started })
-                .collect(),
-            survivors: survivors.iter().map(ToString::to_string).collect(),
-        }
+        let alive = found.into_iter().filter(|member| !member.is_dead());
+        let found = alive.map(|Member { name, started, .. }| Leftover { name, started }).collect();
+        Reply::Swept { found, survivors: survivors.iter().map(ToString::to_string).collect() }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use procfs::process::{Process, Stat};
+use procfs::{Current, LoadAverage};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
@@ -22,28 +24,17 @@ impl ProcessStart {
     pub fn now() -> Self {
         let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
         let rate = rustix::param::clock_ticks_per_second();
-        let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
-        let last_pid = load.split_whitespace().nth(4).and_then(|pid| pid.parse().ok());
-        Self(
-            time.tv_sec as u64 * rate + time.tv_nsec as u64 * rate / 1_000_000_000,
-            last_pid.unwrap_or(0),
-        )
+        let ticks = time.tv_sec as u64 * rate + time.tv_nsec as u64 * rate / 1_000_000_000;
+        Self(ticks, LoadAverage::current().map_or(0, |load| load.latest_pid as i32))
     }
 }
 
 impl Member {
-    fn read(pid: i32) -> Option<Self> {
-        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        let fields: Vec<_> = rest.split(' ').collect();
-        Some(Self {
-            pid: Pid::from_raw(pid)?,
-            parent: fields.get(1)?.parse().ok()?,
-            name: name.to_owned(),
-            state: rest.chars().next()?,
-            started: ProcessStart(fields.get(19)?.parse().ok()?, pid),
-        })
+    /// `None` if the process has vanished.
+    fn read(process: Process) -> Option<Self> {
+        let Stat { pid, ppid: parent, comm: name, state, starttime, .. } = process.stat().ok()?;
+        let started = ProcessStart(starttime, pid);
+        Some(Self { pid: Pid::from_raw(pid)?, parent, name, state, started })
     }
 
     /// It fails only if the process is gone or another user's, and the next look shows which.
@@ -57,15 +48,19 @@ impl Member {
 
     /// True too where the kernel does not say.
     pub fn may_catch(&self, signal: Signal) -> bool {
-        has_signal(&self.pid.to_string(), "SigCgt:", signal.as_raw()) != Some(false)
+        let status = Process::new(self.pid.as_raw_pid()).and_then(|process| process.status());
+        status.ok().is_none_or(|status| has_signal(status.sigcgt, signal))
     }
 }
 
-/// Whether `signal` is in one of the masks of a process's status.
-pub fn has_signal(process: &str, mask: &str, signal: i32) -> Option<bool> {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let mask = status.lines().find_map(|line| line.strip_prefix(mask))?;
-    Some(u64::from_str_radix(mask.trim(), 16).ok()? >> (signal - 1) & 1 == 1)
+/// Whether the harness was started with SIGHUP ignored.
+pub fn is_under_nohup() -> bool {
+    let status = Process::myself().and_then(|process| process.status());
+    status.is_ok_and(|status| has_signal(status.sigign, Signal::HUP))
+}
+
+fn has_signal(mask: u64, signal: Signal) -> bool {
+    mask >> (signal.as_raw() - 1) & 1 == 1
 }
 
 impl std::fmt::Display for Member {
@@ -82,15 +77,14 @@ impl std::fmt::Display for Member {
 }
 
 pub fn is_alive(pid: i32) -> bool {
-    Member::read(pid).is_some_and(|member| !member.is_dead())
+    Process::new(pid).ok().and_then(Member::read).is_some_and(|member| !member.is_dead())
 }
 
 /// Parents before their children. Nothing is taken at or below a process that is not `wanted`.
 pub fn below(root: Pid, wanted: impl Fn(&Member) -> bool) -> Vec<Member> {
     let mut children: HashMap<i32, Vec<Member>> = HashMap::new();
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    for member in pids.filter_map(Member::read).filter(wanted) {
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    for member in processes.filter_map(Member::read).filter(wanted) {
         children.entry(member.parent).or_default().push(member);
     }
     let mut found = children.remove(&root.as_raw_pid()).unwrap_or_default();

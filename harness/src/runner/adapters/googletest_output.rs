@@ -5,6 +5,7 @@ use crate::supervisor::Watcher;
 
 /// Of a line, so much is looked at.
 const HELD: usize = 1 << 12;
+const TEST_MARKS: [&str; 3] = ["[ RUN      ]", "[       OK ]", "[  SKIPPED ]"];
 
 #[derive(Default)]
 pub struct GoogleTestOutput {
@@ -63,10 +64,7 @@ impl GoogleTestOutput {
         } else if let Some(heading) = after("[----------] ") {
             self.has_set_up |= heading.starts_with("Global test environment set-up");
             self.has_reached_test |= heading.starts_with(|first: char| first.is_ascii_digit());
-        } else if ["[ RUN      ]", "[       OK ]", "[  SKIPPED ]"]
-            .iter()
-            .any(|mark| text.contains(mark))
-        {
+        } else if TEST_MARKS.iter().any(|mark| text.contains(mark)) {
             self.has_reached_test = true;
         } else if is_place_of_skip(&text) && self.skip_reason.is_none() {
             (self.skip_reason, self.is_after_skip) = (Some(String::new()), true);

@@ -11,9 +11,8 @@ use super::googletest_output::GoogleTestOutput;
 use super::{Adapter, Listing, Report};
 use crate::runner::attempt::Attempt;
 use crate::runner::environment;
-use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
-use crate::supervisor::Watcher;
+use crate::supervisor::because;
 use harness_triage::error::{At, Result};
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId, TestResult, merge_repeats};
 
@@ -28,27 +27,10 @@ struct GoogleTest {
     all: Vec<TestId>,
 }
 
-struct Watchers(LogChecks, GoogleTestOutput);
-
-impl Watcher for Watchers {
-    fn see(&mut self, output: &[u8]) {
-        self.0.see(output);
-        self.1.see(output);
-    }
-}
-
-impl AsMut<LogChecks> for Watchers {
-    fn as_mut(&mut self) -> &mut LogChecks {
-        &mut self.0
-    }
-}
-
 pub fn list(session: &mut Session) -> Result<Listing> {
     // With these, the binary would pass over most of the tests that it is asked for.
-    session.environment.variables.extend(
-        [("GTEST_TOTAL_SHARDS", "1"), ("GTEST_SHARD_INDEX", "0")]
-            .map(|(name, value)| (name.into(), value.into())),
-    );
+    session.environment.variables.insert("GTEST_TOTAL_SHARDS".into(), "1".into());
+    session.environment.variables.insert("GTEST_SHARD_INDEX".into(), "0".into());
     let selected = names(session, session.runner()?)?;
     let mut unfiltered = session.runner()?;
     unfiltered.arg("--gtest_filter=*");
@@ -74,33 +56,30 @@ fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
     let file = dir.path().join("tests.json");
     runner.arg("--gtest_list_tests").arg(format!("--gtest_output=json:{}", file.display()));
     session.output_of(runner, "list")?;
-    let unlisted = |why: &dyn std::fmt::Display| {
-        error!(
-            Runner,
-            "the command does not list its tests as GoogleTest 1.8.1 and later do: {why}"
-        )
-    };
-    let json = std::fs::read(&file).map_err(|error| unlisted(&error))?;
-    let all: Named =
-        serde_json::from_str(&String::from_utf8_lossy(&json)).map_err(|error| unlisted(&error))?;
-    let tests = all
+    let unlisted = "the command does not list its tests as GoogleTest 1.8.1 and later do";
+    let json = std::fs::read(&file).map_err(because(unlisted))?;
+    let root: Named =
+        serde_json::from_str(&String::from_utf8_lossy(&json)).map_err(because(unlisted))?;
+    let tests = root
         .testsuite
         .iter()
         .flat_map(|suite| suite.testsuite.iter().map(|test| TestId::new(&suite.name, &test.name)));
     Ok(tests.collect())
 }
 
+fn full_name(id: &TestId) -> String {
+    format!("{}.{}", id.classname, id.name)
+}
+
 /// A filter is split at `:` and `-`, and has no escapes, so `?` must stand for those.
 fn pattern(id: &TestId) -> String {
-    format!("{}.{}", id.classname, id.name).replace([':', '-'], "?")
+    full_name(id).replace([':', '-'], "?")
 }
 
 impl GoogleTest {
     /// It shuts out the other tests that a `?` would let in.
     fn filter(&self, id: &TestId) -> String {
-        let fits = |pattern: &str, id: &TestId| {
-            WildMatch::new(pattern).matches(&format!("{}.{}", id.classname, id.name))
-        };
+        let fits = |pattern: &str, id: &TestId| WildMatch::new(pattern).matches(&full_name(id));
         let own = pattern(id);
         if !own.contains(['?', '*']) {
             return own;
@@ -126,12 +105,12 @@ impl GoogleTest {
 impl Adapter for GoogleTest {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
         let reports = attempt.session.ranks_dir()?;
-        let watchers = Watchers(attempt.log_checks(), GoogleTestOutput::default());
+        let watchers = (attempt.log_checks(), GoogleTestOutput::default());
         let mut process = attempt.start(self.command(attempt, reports.path())?, watchers)?;
         let ending = process.wait(attempt.settings.limit)?;
         let (mut results, mut whole, mut cut_short, mut silent) = (Results::new(), 0, 0, 0);
         let files = reports.path().read_dir().at(reports.path())?.flatten().map(|file| file.path());
-        for file in files.filter(|file| file.extension().is_some_and(|ending| ending == "xml")) {
+        for file in files.filter(|file| file.extension().is_some_and(|suffix| suffix == "xml")) {
             let has_ended = !file.with_extension("running").exists();
             match super::read_report(attempt, &file, &process, &ending) {
                 Ok(Report { results: read, whole: Ok(()), .. }) => {
@@ -145,16 +124,13 @@ impl Adapter for GoogleTest {
         }
         let failed =
             |kind, message: &str| Outcome::Failed(Failure::new(kind, message, process.account()));
-        let verdict = format!("[  FAILED  ] {}.{}", attempt.id.classname, attempt.id.name);
+        let verdict = format!("[  FAILED  ] {}", full_name(attempt.id));
+        let printed_failure = || harness_triage::text::plain(&process.account()).contains(&verdict);
         let at_exit = match ending.code() {
             _ if whole == 0 => attempt.cut_off(&ending, &process),
             // A launcher ends the other ranks when one has failed.
             Some(1) if super::any_failed(&results) => Outcome::NotRun,
-            Some(0 | 1)
-                if silent > 0
-                    && !super::any_failed(&results)
-                    && harness_triage::text::plain(&process.account()).contains(&verdict) =>
-            {
+            Some(0 | 1) if silent > 0 && !super::any_failed(&results) && printed_failure() => {
                 failed(Kind::Failure, "it failed on a rank that writes no report")
             }
             Some(0) if cut_short == 0 => Outcome::NotRun,

@@ -3,6 +3,8 @@
 
 use std::sync::LazyLock;
 
+use super::{is_one_of, starts_with_any};
+
 pub const PYTEST_OPTIONS: &str = "PYTEST_ADDOPTS";
 
 /// Variables that filter, shard or stop early, by runner.
@@ -51,7 +53,7 @@ const OPTIONS: [Options; 4] = [
 /// pytest's short options that take no value, and so can stand in one word.
 const PYTEST_LETTERS: &str = "xvqsl";
 /// The settings by which pytest's `-o` changes what is collected.
-const PYTEST_COLLECTION: [&str; 4] = ["python_", "testpaths", "norecursedirs", "addopts"];
+const PYTEST_COLLECTION: &str = "python_ testpaths norecursedirs addopts";
 
 /// Each inherited variable that narrows a run, and what is left of its value without that.
 pub fn narrowing() -> &'static [(&'static str, Option<String>)] {
@@ -77,21 +79,18 @@ impl Options {
             true => shlex::split(value)?.iter().flat_map(|word| spelt_out(word)).collect(),
             false => value.split_whitespace().map(str::to_owned).collect(),
         };
-        let has = |options: &str, word: &str| options.split(' ').any(|option| option == word);
         let (mut kept, mut rest) = (Vec::<&str>::new(), words.iter().map(String::as_str));
         let mut may_be_value = false;
         while let Some(word) = rest.next() {
             let (option, value) = word.split_once('=').map_or((word, None), |(a, b)| (a, Some(b)));
             let is_path = is_pytest && !word.starts_with('-') && !may_be_value;
-            let changes_collection = is_pytest
-                && has("-o --override-ini", option)
-                && value.or(rest.clone().next()).is_some_and(|setting| {
-                    PYTEST_COLLECTION.iter().any(|start| setting.starts_with(start))
-                });
+            let setting = value.or(rest.clone().next()).unwrap_or_default();
+            let is_override = is_pytest && is_one_of("-o --override-ini", option);
+            let changes_collection = is_override && starts_with_any(PYTEST_COLLECTION, setting);
             may_be_value = false;
-            if has(self.with_value, option) || changes_collection {
+            if is_one_of(self.with_value, option) || changes_collection {
                 value.or_else(|| rest.next());
-            } else if !has(self.flags, option) && !is_path {
+            } else if !is_one_of(self.flags, option) && !is_path {
                 may_be_value = value.is_none()
                     && word.strip_prefix('-').is_some_and(|name| !PYTEST_LETTERS.contains(name));
                 kept.push(word);

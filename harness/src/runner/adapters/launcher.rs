@@ -79,8 +79,7 @@ fn start_of_rank(environment: &Environment, launcher: &[String]) -> Option<usize
         return uses_srun.then_some(launcher.len());
     };
     let is_program = |at: &usize| {
-        !SRUN_NAMES.split(' ').any(|option| option == launcher[at - 1])
-            && environment.find(&launcher[*at]).is_ok()
+        !super::is_one_of(SRUN_NAMES, &launcher[at - 1]) && environment.find(&launcher[*at]).is_ok()
     };
     Some((srun + 1..launcher.len()).find(is_program).unwrap_or(launcher.len()))
 }

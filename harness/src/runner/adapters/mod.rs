@@ -1,5 +1,21 @@
-//! One module for each runner. Each lists its tests, and then runs one when it is asked to.
-//! A new runner needs a module here, an arm in [`list`], and its name in [`Runner`].
+//! One adapter for each test runner. An adapter lists a suite's tests, and then runs them one by
+//! one. Selection, scheduling, retries, records and triage are the same for all runners.
+//!
+//! # Adding a runner
+//!
+//! 1. In `config/suite.rs`, add a variant to [`Runner`] and its default command to
+//!    `Suite::runner_command`. If tests cannot run one by one, add it to `Runner::runs_whole`.
+//! 2. Add a module here with `pub fn list(session: &mut Session) -> Result<Listing>`, and an arm
+//!    for it in [`list`]. [`Session::runner`] builds the suite's command, and
+//!    [`Session::output_of`] runs a listing command. `gtest.rs` is a short example.
+//! 3. Implement [`Adapter::run`]. Start the test with [`Attempt::run`], which supervises it, and
+//!    pass its outcome through [`Attempt::conclude`], which checks its log and leftover processes.
+//!    Report a pass only on proof: without a result, the outcome is [`Attempt::cut_off`]. For JUnit
+//!    XML, use [`read_report`] and [`check_exit`].
+//! 4. Add variables that filter the runner's tests to [`inherited`], and its oldest version to
+//!    [`oldest_supported`].
+//! 5. Add a fixture and a `for_runner!` line to `tests/cli/supervision.rs`, describe the runner in
+//!    `docs/harness/reference/runners.md`, and regenerate `schemas/`.
 
 pub mod cargo;
 mod command;
@@ -15,13 +31,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::attempt::Attempt;
+use super::log_checks::LogChecks;
 use super::session::Session;
 use crate::config::Runner;
+use crate::store::record::Event;
 use crate::supervisor::{ExitOutcome, Process, Watcher};
 use harness_triage::error::{Error, Result};
 use harness_triage::model::{Producer, Results, TestId};
 
 const HASH_SEED: &str = "PYTHONHASHSEED";
+const MAX_OUTPUT: usize = 64 << 20;
 
 pub trait Adapter: Send + Sync {
     /// A test that gets no result counts as not run. After an error, no more of the suite starts.
@@ -104,6 +123,11 @@ impl From<TestId> for Listed {
 }
 
 impl Listed {
+    /// The one item of a suite whose tests cannot run one by one.
+    fn whole_suite(session: &Session, known_tests: Vec<TestId>) -> Self {
+        Self { covers: Some(known_tests), ..TestId::new("", session.suite.name()).into() }
+    }
+
     pub fn ids(&self) -> &[TestId] {
         self.covers.as_deref().unwrap_or(std::slice::from_ref(&self.id))
     }
@@ -111,10 +135,8 @@ impl Listed {
 
 pub fn list(session: &mut Session) -> Result<Listing> {
     if let Some(launcher) = session.suite.launcher.first() {
-        session
-            .environment
-            .find(launcher)
-            .map_err(|why| error!(Runner, "the launcher {why}").caused_by(why))?;
+        let found = session.environment.find(launcher);
+        found.map_err(|why| error!(Runner, "the launcher {why}").caused_by(why))?;
     }
     for (name, rest) in inherited::narrowing() {
         if !session.environment.variables.contains_key(*name) {
@@ -173,6 +195,42 @@ fn values_of<'a>(option: &'a str, words: &'a [String]) -> impl Iterator<Item = &
     after.chain(words.iter().filter_map(move |word| word.strip_prefix(option)?.strip_prefix('=')))
 }
 
+/// Whether `word` is in a space-separated `list`.
+fn is_one_of(list: &str, word: &str) -> bool {
+    list.split(' ').any(|item| item == word)
+}
+
+/// Whether `word` starts with an item of a space-separated list.
+fn starts_with_any(prefixes: &str, word: &str) -> bool {
+    prefixes.split(' ').any(|prefix| word.starts_with(prefix))
+}
+
+/// Keeps a command's output, and stops soon after [`MAX_OUTPUT`] bytes.
+#[derive(Default)]
+struct Capture(Vec<u8>);
+
+impl Watcher for Capture {
+    fn see(&mut self, output: &[u8]) {
+        if self.0.len() <= MAX_OUTPUT {
+            self.0.extend_from_slice(output);
+        }
+    }
+}
+
+impl<W> AsMut<LogChecks> for (LogChecks, W) {
+    fn as_mut(&mut self) -> &mut LogChecks {
+        &mut self.0
+    }
+}
+
+/// Records the tests of a suite that runs whole, which are known only once it has run.
+fn record_listing(session: &Session, selected: Vec<TestId>, is_complete: bool) {
+    let complete = is_complete && session.context.has_all_variants(session.suite);
+    let (suite, unselected) = (session.variant.label.clone(), Vec::new());
+    let listing = Event::Listing { suite, selected, unselected, complete, fingerprint: None };
+    session.context.sink.write(listing);
+}
+
 fn unexplained(process: &Process<impl Watcher>, ending: &ExitOutcome) -> Error {
     process.explain(&format!("the runner {ending}, which its results do not explain"))
 }
@@ -218,9 +276,8 @@ fn read_report(
         let properties = suite.details.into_iter().map(|(id, detail)| (id, detail.properties));
         attempt.properties.borrow_mut().extend(properties);
     }
-    let is_whole = problems.is_empty();
-    let messages = Vec::from_iter(problems.into_iter().map(|gap| gap.message)).join("\n");
-    let whole = if is_whole { Ok(()) } else { Err(error!(InvalidData, "{messages}")) };
+    let messages = Vec::from_iter(problems.iter().map(|gap| &*gap.message)).join("\n");
+    let whole = if problems.is_empty() { Ok(()) } else { Err(error!(InvalidData, "{messages}")) };
     Ok(Report { results, producer, whole })
 }
 

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::variables::{self, Variables};
-use super::{cargo_test, doc_tests, printed_by};
+use super::{Capture, cargo_test, doc_tests, printed};
 use crate::config::Suite;
 use crate::runner::environment::Environment;
 use crate::runner::progress::Progress;
-use crate::supervisor::{self, Log};
+use crate::supervisor::{self, Log, Process};
 use harness_triage::error::{At, Result};
 
 const LIMIT: Duration = Duration::from_secs(3600);
@@ -37,7 +37,6 @@ pub struct TestBinary {
     pub is_one_test: bool,
     /// For the loader. A pack does not hold them.
     #[serde(skip)]
-    #[serde(rename = "library_folders")]
     pub library_dirs: Vec<PathBuf>,
 }
 
@@ -53,56 +52,49 @@ pub fn build(
     log: &Path,
     progress: &Progress,
 ) -> Result<Vec<TestBinary>> {
-    let Built { mut binaries, doc_tests } = build_all(suite, environment, log, progress)?;
+    let Built { mut binaries, doc_tests } = Builder { suite, environment, log }.build(progress)?;
     let with_doc_tests = Some(doc_tests.iter().any(|test| test.is_chosen));
     binaries.iter_mut().for_each(|binary| binary.with_doc_tests = with_doc_tests);
     Ok(binaries)
 }
 
-pub fn build_all(
-    suite: &Suite,
-    environment: &Environment,
-    log: &Path,
-    progress: &Progress,
-) -> Result<Built> {
-    progress.busy(&format!("{}: building", suite.name()));
-    let cargo = Cargo { suite, environment, log };
-    if doc_tests::are_all(suite) {
-        let doc_tests = doc_tests::list(suite, environment, log, LIMIT, &[])?;
-        return Ok(Built { binaries: Vec::new(), doc_tests });
+/// Runs cargo for a suite, outside its tests.
+pub struct Builder<'a> {
+    pub suite: &'a Suite,
+    pub environment: &'a Environment,
+    pub log: &'a Path,
+}
+
+impl Builder<'_> {
+    pub fn build(&self, progress: &Progress) -> Result<Built> {
+        progress.busy(&format!("{}: building", self.suite.name()));
+        if doc_tests::are_all(self.suite) {
+            return Ok(Built { binaries: Vec::new(), doc_tests: doc_tests::list(self, &[])? });
+        }
+        let mut command = cargo_test(self.suite, self.environment)?;
+        command.args(["--no-run", "--message-format=json-render-diagnostics"]);
+        let messages =
+            Vec::from_iter(self.stdout(&command)?.lines().flat_map(serde_json::from_str));
+        // A library's doc tests do not depend on whether it has a test binary.
+        let doc_tests =
+            match super::has_all_targets(self.suite) && !libraries(&messages, true).is_empty() {
+                true => doc_tests::list(self, &libraries(&messages, false))?,
+                false => Vec::new(),
+            };
+        Ok(Built { binaries: self.binaries(&command, &messages)?, doc_tests })
     }
-    let mut command = cargo_test(suite, environment)?;
-    command.args(["--no-run", "--message-format=json-render-diagnostics"]);
-    let messages = supervisor::standard_output(&command, cargo.log(), LIMIT)?;
-    let messages: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
 
-    // A library's doc tests do not depend on whether it has a test binary.
-    let libraries = |has_doc_tests: bool| {
-        let is_one = |message: &&Value| {
-            let mut kinds = message["target"]["kind"].as_array().into_iter().flatten();
-            message["package_id"].as_str().is_some_and(|id| id.contains("path+file:"))
-                && message["target"]["doctest"] == has_doc_tests
-                && kinds.any(|kind| LIBRARIES.iter().any(|library| kind == library))
-        };
-        let names = messages.iter().filter(is_one).filter_map(|own| own["target"]["name"].as_str());
-        names.map(|name| name.replace('-', "_")).collect::<Vec<_>>()
-    };
-    let doc_tests = match super::has_all_targets(suite) && !libraries(true).is_empty() {
-        true => doc_tests::list(suite, environment, log, LIMIT, &libraries(false))?,
-        false => Vec::new(),
-    };
-    Ok(Built { binaries: cargo.binaries(&command, &messages)?, doc_tests })
-}
+    fn stdout(&self, command: &Command) -> Result<String> {
+        supervisor::standard_output(command, Log::new(self.log.to_owned()), LIMIT)
+    }
 
-struct Cargo<'a> {
-    suite: &'a Suite,
-    environment: &'a Environment,
-    log: &'a Path,
-}
-
-impl Cargo<'_> {
-    fn log(&self) -> Log {
-        Log::new(self.log.to_owned())
+    /// Both streams of a cargo command, which must succeed.
+    pub fn output(&self, cargo: &Command) -> Result<String> {
+        let mut process = Process::start(cargo, Log::new(self.log.to_owned()), Capture::default())?;
+        match process.wait(LIMIT)? {
+            ending if ending.code() == Some(0) => Ok(printed(&process)),
+            ending => Err(process.explain(&format!("cargo {ending}"))),
+        }
     }
 
     fn binaries(&self, build: &Command, messages: &[Value]) -> Result<Vec<TestBinary>> {
@@ -113,11 +105,7 @@ impl Cargo<'_> {
         // Tests of procedural macros link Rust's standard library dynamically. Without rustc on
         // PATH, only those tests fail, and they say why.
         let mut rustc = self.environment.program(Path::new("rustc"));
-        let standard = supervisor::standard_output(
-            rustc.args(["--print", "target-libdir"]),
-            self.log(),
-            LIMIT,
-        );
+        let standard = self.stdout(rustc.args(["--print", "target-libdir"]));
         for message in messages {
             let (Some(file), Some(manifest), Some(target), true) = (
                 message["executable"].as_str().map(Path::new),
@@ -142,9 +130,7 @@ impl Cargo<'_> {
                 Some(words[..words.iter().rposition(is_it)?].to_vec())
             });
             let unsaid = || error!(Runner, "cargo does not say how it would start {classname}");
-            let own = variables::of_build(message, messages)
-                .into_iter()
-                .chain(variables::of_package(&package));
+            let own = [variables::of_build(message, messages), variables::of_package(&package)];
             let mut library_dirs = variables::library_dirs(file, messages);
             library_dirs.extend(standard.iter().map(|dir| dir.trim().into()));
             binaries.push(TestBinary {
@@ -152,7 +138,7 @@ impl Cargo<'_> {
                 classname,
                 file: file.into(),
                 package: manifest.parent().unwrap_or(manifest).to_owned(),
-                variables: shared.clone().into_iter().chain(own).collect(),
+                variables: shared.clone().into_iter().chain(own.into_iter().flatten()).collect(),
                 with_doc_tests: None,
                 is_one_test: has_own_main(manifest, section, target)?,
                 library_dirs,
@@ -165,7 +151,7 @@ impl Cargo<'_> {
     /// The words with which cargo would start each test binary. Only it knows which `runner` holds.
     fn starts(&self) -> Result<Vec<Vec<String>>> {
         let mut cargo = cargo_test(self.suite, self.environment)?;
-        let printed = printed_by(cargo.args(["--no-run", "--verbose"]), self.log(), LIMIT)?;
+        let output = self.output(cargo.args(["--no-run", "--verbose"]))?;
         let words = |line: &str| {
             let line = line.trim().strip_prefix("Executable `")?.strip_suffix('`')?;
             // cargo quotes the arguments, but not the program, whose path may have spaces.
@@ -174,7 +160,7 @@ impl Cargo<'_> {
             let (program, arguments) = line.split_at(end.or(line.find(' ')).unwrap_or(line.len()));
             Some([vec![program.to_owned()], shlex::split(arguments)?].concat())
         };
-        Ok(printed.lines().filter_map(words).collect())
+        Ok(output.lines().filter_map(words).collect())
     }
 
     /// What `cargo metadata` says of it. `known` keeps the workspace's others.
@@ -190,20 +176,26 @@ impl Cargo<'_> {
                 }
                 None => self.environment.program(Path::new("cargo")),
             };
-            cargo.args([
-                "metadata",
-                "--no-deps",
-                "--offline",
-                "--format-version=1",
-                "--manifest-path",
-                manifest,
-            ]);
-            let json = supervisor::standard_output(&cargo, self.log(), LIMIT)?;
+            cargo.args(["metadata", "--no-deps", "--offline", "--format-version=1"]);
+            let json = self.stdout(cargo.args(["--manifest-path", manifest]))?;
             let all: Value = serde_json::from_str(&json).at(Path::new(manifest))?;
             known.extend(all["packages"].as_array().into_iter().flatten().cloned());
         }
-        known.iter().find(is_it).cloned().ok_or("`cargo metadata` lacks it").at(Path::new(manifest))
+        let missing = || error!(InvalidData, "{manifest}: `cargo metadata` lacks it");
+        known.iter().find(is_it).cloned().ok_or_else(missing)
     }
+}
+
+/// The crate names of the local libraries that have `doctest` set to `has_doc_tests`.
+fn libraries(messages: &[Value], has_doc_tests: bool) -> Vec<String> {
+    let is_match = |message: &&Value| {
+        let mut kinds = message["target"]["kind"].as_array().into_iter().flatten();
+        message["package_id"].as_str().is_some_and(|id| id.contains("path+file:"))
+            && message["target"]["doctest"] == has_doc_tests
+            && kinds.any(|kind| LIBRARIES.iter().any(|library| kind == library))
+    };
+    let names = messages.iter().filter(is_match).filter_map(|own| own["target"]["name"].as_str());
+    names.map(|name| name.replace('-', "_")).collect()
 }
 
 fn has_own_main(manifest: &Path, section: &str, target: &str) -> Result<bool> {

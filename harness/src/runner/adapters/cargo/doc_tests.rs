@@ -1,19 +1,17 @@
 //! Doc tests. rustdoc compiles a crate's examples anew at each start, so one start runs them all,
 //! and each test then takes its own result from that.
 
-use std::path::Path;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
-use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use regex::Regex;
 
-use super::{Printed, arguments, cargo_test, failure, printed_by};
+use super::{Builder, Capture, arguments, cargo_test, failure, printed};
 use crate::config::Suite;
 use crate::runner::attempt::Attempt;
 use crate::runner::environment::Environment;
-use crate::supervisor::{CommandOutput, ExitOutcome, Log, Process, Watcher};
+use crate::supervisor::{CommandOutput, ExitOutcome, Process, Watcher};
 use crate::sync::Locked;
 use harness_triage::error::Result;
 use harness_triage::model::{Outcome, TestId, TestResult};
@@ -44,17 +42,11 @@ fn command(suite: &Suite, environment: &Environment, given: &[String]) -> Result
 }
 
 /// All but those of the crates `left_out`, which `--doc` runs although they have `doctest = false`.
-pub fn list(
-    suite: &Suite,
-    environment: &Environment,
-    log: &Path,
-    limit: Duration,
-    left_out: &[String],
-) -> Result<Vec<DocTest>> {
+pub fn list(builder: &Builder, left_out: &[String]) -> Result<Vec<DocTest>> {
+    let Builder { suite, environment, .. } = *builder;
     let lacks_library = |CommandOutput(text): &_| text.contains("no library targets found");
     let names = |filters: &[String]| -> Result<Vec<String>> {
-        let mut cargo = command(suite, environment, filters)?;
-        let printed = match printed_by(cargo.arg("--list"), Log::new(log.to_owned()), limit) {
+        let printed = match builder.output(command(suite, environment, filters)?.arg("--list")) {
             // The library was only a dependency.
             Err(error) if error.source_as().is_some_and(lacks_library) && !are_all(suite) => {
                 String::new()
@@ -91,23 +83,22 @@ fn named(mut names: Vec<String>) -> Vec<DocTest> {
     let numbered = items.flat_map(|examples| examples.iter().zip(1..));
     let test = |(name, number): (&String, u32)| {
         let suffix = if number > 1 { format!(" ({number})") } else { String::new() };
-        DocTest {
-            id: TestId::new(CLASS, &format!("{}{suffix}", split(name).0)),
-            name: name.clone(),
-            is_chosen: true,
-        }
+        let id = TestId::new(CLASS, &format!("{}{suffix}", split(name).0));
+        DocTest { id, name: name.clone(), is_chosen: true }
     };
     numbered.map(test).collect()
 }
 
 /// An outcome, and what the example printed if it failed.
 type Verdict = (Outcome, String);
+/// By rustdoc's test name.
+type Verdicts = HashMap<String, Verdict>;
 
 pub struct DocTests {
     /// The chosen ones come first.
     tests: Vec<DocTest>,
     /// The verdicts that no test has taken yet, with each one's share of the time.
-    together: Mutex<Option<(HashMap<String, Verdict>, f64)>>,
+    together: Mutex<Option<(Verdicts, f64)>>,
 }
 
 impl DocTests {
@@ -167,14 +158,11 @@ impl DocTests {
 }
 
 /// If cargo fails and no test does, as when a sanitizer objects at exit, there are no verdicts.
-fn run(
-    attempt: &Attempt,
-    filters: &[String],
-) -> Result<(HashMap<String, Verdict>, Process<Printed>, ExitOutcome)> {
+fn run(attempt: &Attempt, filters: &[String]) -> Result<(Verdicts, Process<Capture>, ExitOutcome)> {
     let cargo = command(attempt.session.suite, &attempt.session.environment, filters)?;
-    let mut process = attempt.start(cargo, Printed::default())?;
+    let mut process = attempt.start(cargo, Capture::default())?;
     let ending = process.wait(attempt.settings.limit)?;
-    let mut verdicts = verdicts(&process.watcher.text());
+    let mut verdicts = verdicts(&printed(&process));
     if ending.code() != Some(0) && !verdicts.values().any(|(outcome, _)| outcome.is_failure()) {
         verdicts.clear();
     }
@@ -183,7 +171,7 @@ fn run(
 
 /// By rustdoc's names. Only a run that came to its summary counts, since the failures' output is
 /// printed just before that.
-fn verdicts(printed: &str) -> HashMap<String, Verdict> {
+fn verdicts(printed: &str) -> Verdicts {
     static LINE: LazyLock<Regex> = LazyLock::new(|| {
         let line = r"(?m)^test (.+ \(line \d+\))(?: - [a-z ]+)? \.\.\. (?:(ok)|(ignored)|FAILED)\b";
         Regex::new(line).expect("valid")
@@ -191,30 +179,24 @@ fn verdicts(printed: &str) -> HashMap<String, Verdict> {
     static HEADING: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?m)^---- (.+ \(line \d+\))(?: - [a-z ]+)? stdout ----\n").expect("valid")
     });
-    let outputs: HashMap<_, _> = (HEADING
-        .captures_iter(printed)
-        .zip(HEADING.split(printed).skip(1)))
-    .map(|(heading, rest)| {
-        (heading[1].to_owned(), rest.rsplit_once("\nfailures:\n    ").map_or(rest, |(own, _)| own))
-    })
-    .collect();
+    let mut outputs = HashMap::default();
+    for (heading, rest) in HEADING.captures_iter(printed).zip(HEADING.split(printed).skip(1)) {
+        let output = rest.rsplit_once("\nfailures:\n    ").map_or(rest, |(output, _)| output);
+        outputs.insert(heading[1].to_owned(), output.trim());
+    }
     let mut results: HashMap<String, (TestResult, String)> = HashMap::default();
     let summed_up = printed.rsplit_once("\ntest result: ").map_or("", |(before, _)| before);
     for line in LINE.captures_iter(summed_up) {
-        let output = outputs.get(&line[1]).map_or("", |output| output.trim());
+        let output = outputs.get(&line[1]).copied().unwrap_or_default();
+        let first_line = output.lines().next().unwrap_or("the test failed");
         let outcome = match (line.get(2), line.get(3)) {
             (Some(_), _) => Outcome::Passed,
             (_, Some(_)) => Outcome::Skipped("ignored".into()),
-            _ => {
-                Outcome::Failed(failure(output, output.lines().next().unwrap_or("the test failed")))
-            }
+            _ => Outcome::Failed(failure(output, first_line)),
         };
         let unknown = || (TestResult::new(Outcome::NotRun, 0.0), output.to_owned());
-        results
-            .entry(line[1].to_owned())
-            .or_insert_with(unknown)
-            .0
-            .absorb(TestResult::new(outcome, 0.0));
+        let (result, _) = results.entry(line[1].to_owned()).or_insert_with(unknown);
+        result.absorb(TestResult::new(outcome, 0.0));
     }
     results.into_iter().map(|(name, (result, output))| (name, (result.outcome, output))).collect()
 }

@@ -8,25 +8,22 @@ mod variables;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use build::{TestBinary, build};
 
-use super::{Adapter, Listed, Listing};
+use super::{Adapter, Capture, Listed, Listing, starts_with_any};
 use crate::config::Suite;
 use crate::runner::attempt::Attempt;
 use crate::runner::environment::Environment;
 use crate::runner::session::Session;
-use crate::supervisor::{self, Log, Process, Watcher};
-use build::Built;
+use crate::supervisor::{self, Process};
+use build::{Builder, Built};
 use doc_tests::DocTests;
 use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId};
 
-const MOST_PRINTED: usize = 64 << 20;
 /// The starts of the options that choose among a package's targets.
-const TARGET_OPTIONS: [&str; 6] =
-    ["--lib", "--bin", "--test", "--example", "--bench", "--all-targets"];
+const TARGET_OPTIONS: &str = "--lib --bin --test --example --bench --all-targets";
 
 /// The suite's arguments for cargo, and those for the test binaries.
 fn arguments(suite: &Suite) -> (&[String], &[String]) {
@@ -35,7 +32,7 @@ fn arguments(suite: &Suite) -> (&[String], &[String]) {
 }
 
 fn has_all_targets(suite: &Suite) -> bool {
-    let is_choice = |word: &String| TARGET_OPTIONS.iter().any(|option| word.starts_with(option));
+    let is_choice = |word: &String| starts_with_any(TARGET_OPTIONS, word);
     !suite.runner_command().iter().chain(arguments(suite).0).any(is_choice)
 }
 
@@ -52,31 +49,9 @@ fn cargo_test(suite: &Suite, environment: &Environment) -> Result<Command> {
     Ok(cargo)
 }
 
-/// Both streams of a command, in their order.
-#[derive(Default)]
-struct Printed(Vec<u8>);
-
-impl Watcher for Printed {
-    fn see(&mut self, output: &[u8]) {
-        if self.0.len() < MOST_PRINTED {
-            self.0.extend_from_slice(output);
-        }
-    }
-}
-
-impl Printed {
-    fn text(&self) -> String {
-        harness_triage::text::plain(&String::from_utf8_lossy(&self.0)).into_owned()
-    }
-}
-
-/// For a call of cargo that must succeed.
-fn printed_by(cargo: &Command, log: Log, limit: Duration) -> Result<String> {
-    let mut process = Process::start(cargo, log, Printed::default())?;
-    match process.wait(limit)? {
-        ending if ending.code() == Some(0) => Ok(process.watcher.text()),
-        ending => Err(process.explain(&format!("cargo {ending}"))),
-    }
+/// Both streams of a command in their order, without colour codes.
+fn printed(process: &Process<Capture>) -> String {
+    harness_triage::text::plain(&String::from_utf8_lossy(&process.watcher.0)).into_owned()
 }
 
 /// How a test is chosen in its binary, and tells its outcome.
@@ -98,20 +73,18 @@ struct Cargo {
 
 fn built(session: &Session) -> Result<Built> {
     let Session { suite, context, environment, .. } = session;
-    let build =
-        || build::build_all(suite, environment, &session.log("build"), &context.sink.progress);
-    let Some(pack) = &context.pack else { return build() };
+    let builder = Builder { suite, environment, log: &session.log("build") };
+    let Some(pack) = &context.pack else { return builder.build(&context.sink.progress) };
     let binaries = pack.test_binaries(&session.variant.label, &environment.dir)?;
-    if !doc_tests::are_all(suite)
-        && !binaries.iter().any(|binary| binary.with_doc_tests == Some(true))
-    {
+    let has_doc_tests = binaries.iter().any(|binary| binary.with_doc_tests == Some(true));
+    if !has_doc_tests && !doc_tests::are_all(suite) {
         return Ok(Built { binaries, doc_tests: Vec::new() });
     }
     environment.find("cargo").map_err(|why| {
         error!(Runner, "doc tests cannot be packed, and {why}; `--tests` in `args` leaves them out")
             .caused_by(why)
     })?;
-    Ok(Built { binaries, ..build()? })
+    Ok(Built { binaries, ..builder.build(&context.sink.progress)? })
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
@@ -189,12 +162,10 @@ fn command(session: &Session, binary: &TestBinary) -> Command {
 fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<Vec<TestId>> {
     let mut command = command(session, binary);
     command.args(["--list", "--format", "terse"]).args(filters);
+    let classname = &binary.classname;
     let read = |line: &str| match line.rsplit_once(": ") {
-        Some((name, "test" | "benchmark" | "bench")) => Ok(TestId::new(&binary.classname, name)),
-        _ => Err(error!(
-            Runner,
-            "{} does not list its tests as libtest does: {line:?}", binary.classname
-        )),
+        Some((name, "test" | "benchmark" | "bench")) => Ok(TestId::new(classname, name)),
+        _ => Err(error!(Runner, "{classname} does not list its tests as libtest does: {line:?}")),
     };
     let listed = session.output_of(command, "list")?;
     listed.lines().filter(|line| !line.is_empty()).map(read).collect()
@@ -229,12 +200,9 @@ fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
     let own =
         if has_ranks { &summaries[..] } else { &summaries[summaries.len().saturating_sub(1)..] };
     let has_summary = |start: &str| own.iter().any(|summary| summary.starts_with(start));
+    let lacks_rank = has_ranks && own.len() < output.matches("running 1 test").count();
     match code {
-        0 if has_summary("FAILED")
-            || has_ranks && own.len() < output.matches("running 1 test").count() =>
-        {
-            None
-        }
+        0 if has_summary("FAILED") || lacks_rank => None,
         0 if has_summary("ok. 1 passed; 0 failed") => Some(Outcome::Passed),
         0 if has_summary("ok. 0 passed; 0 failed; 1 ignored") => {
             let reason = output.lines().find_map(|line| line.split_once(" ... ignored, "));

@@ -9,23 +9,14 @@ use serde_json::Value;
 
 use crate::runner::adapters::values_of;
 use crate::runner::environment::Environment;
+use crate::supervisor::{because, variable};
 use harness_triage::error::{At, Result};
 
 pub type Variables = BTreeMap<String, String>;
 
 /// The fields of `cargo metadata` that are variables.
-const FIELDS: [&str; 10] = [
-    "name",
-    "version",
-    "authors",
-    "description",
-    "homepage",
-    "repository",
-    "license",
-    "license_file",
-    "readme",
-    "rust_version",
-];
+const FIELDS: &str =
+    "name version authors description homepage repository license license_file readme rust_version";
 
 /// `package` is one of `cargo metadata`.
 pub fn of_package(package: &Value) -> Variables {
@@ -38,8 +29,8 @@ pub fn of_package(package: &Value) -> Variables {
     let (numbers, pre) = version.split_once('-').unwrap_or((version, ""));
     let parts = ["MAJOR", "MINOR", "PATCH", "PRE"].into_iter().zip(numbers.split('.').chain([pre]));
     let parts = parts.map(|(name, part)| (format!("CARGO_PKG_VERSION_{name}"), part.to_owned()));
-    let fields = FIELDS.map(|name| (format!("CARGO_PKG_{}", name.to_uppercase()), field(name)));
-    fields.into_iter().chain(parts).collect()
+    let variable = |name: &str| (format!("CARGO_PKG_{}", name.to_uppercase()), field(name));
+    FIELDS.split(' ').map(variable).chain(parts).collect()
 }
 
 /// Those of the package's build script, and for an integration test the package's programs.
@@ -79,12 +70,11 @@ pub fn configured(cargo: &Command, environment: &Environment) -> Result<Variable
     let own = environment.variables.iter().map(|(name, value)| (name.into(), value.clone()));
     let options = ResolveOptions::default().env(std::env::vars_os().chain(own));
     let files = Config::load_with_options(&environment.dir, options).at(&environment.dir)?;
-    let mut settings: BTreeMap<_, _> = (files.env.into_iter())
-        .map(|(name, set)| {
-            let value = set.value.to_string_lossy().into_owned();
-            (name, Setting { value, is_forced: set.force, ..Setting::default() })
-        })
-        .collect();
+    let mut settings = BTreeMap::new();
+    for (name, set) in files.env {
+        let value = set.value.to_string_lossy().into_owned();
+        settings.insert(name, Setting { value, is_forced: set.force, ..Setting::default() });
+    }
     let words: Vec<_> = cargo.get_args().map(|word| word.to_string_lossy().into_owned()).collect();
     for given in values_of("--config", &words) {
         let file = environment.dir.join(given);
@@ -92,16 +82,13 @@ pub fn configured(cargo: &Command, environment: &Environment) -> Result<Variable
             true => (crate::files::read(&file)?, file.ancestors().nth(2).unwrap_or(&file)),
             false => (given.to_owned(), &*environment.dir),
         };
-        let table: toml::Table =
-            text.parse().map_err(|why| error!(Runner, "--config {given}: {why}").caused_by(why))?;
-        for (name, written) in
-            table.get("env").and_then(toml::Value::as_table).into_iter().flatten()
-        {
+        let table: toml::Table = text.parse().map_err(because(&format!("--config {given}")))?;
+        let entries = table.get("env").and_then(toml::Value::as_table);
+        for (name, written) in entries.into_iter().flatten() {
             settings.entry(name.clone()).or_default().update(written, base);
         }
     }
-    settings
-        .retain(|name, set| set.is_forced || crate::supervisor::variable(cargo, name).is_none());
+    settings.retain(|name, set| set.is_forced || variable(cargo, name).is_none());
     let resolved = |set: Setting| match set.is_relative {
         true => set.base.join(set.value).display().to_string(),
         false => set.value,

@@ -63,8 +63,6 @@ fn compiled(pattern: &str) -> Regex {
 
 impl Evidence<'_> {
     pub fn weigh(&self) -> Finding {
-        static STOP: LazyLock<Regex> = LazyLock::new(|| compiled(&STOPPED.join("|")));
-        static SUMMARY: LazyLock<Regex> = LazyLock::new(|| compiled(SUMMARIES));
         let failures = self.outcomes().filter(|outcome| outcome.is_failure()).count();
         if failures == 0 {
             return Finding::WentOn;
@@ -73,14 +71,16 @@ impl Evidence<'_> {
         }
         let output = harness_triage::text::plain(self.output);
         let total = total(&output);
-        let said = STOP.find(&output).filter(|_| !self.command.contains("--no-fail-fast"));
+        let said = compiled(&STOPPED.join("|"))
+            .find(&output)
+            .filter(|_| !self.command.contains("--no-fail-fast"));
         if self.is_listed || total == Some(self.results.len()) {
             Finding::WentOn
         } else if let Some(said) = said.and_then(|said| said.as_str().lines().next()) {
             Finding::Stopped(format!("it printed {:?}", said.trim_matches(['!', ' '])))
         } else if let Some(total) = total.filter(|_| *self.producer == tools::CTEST) {
             Finding::Stopped(format!("the report has {} of {total} tests", self.results.len()))
-        } else if SUMMARY.is_match(&output) {
+        } else if compiled(SUMMARIES).is_match(&output) {
             Finding::WentOn
         } else if let Some(option) = self.option_in(self.command) {
             // Wherever the failure stands, since the tests that ran beside it end later.
@@ -132,6 +132,5 @@ impl Evidence<'_> {
 
 /// The first count is the runner's own. A later one may be in a test's output.
 fn total(output: &str) -> Option<usize> {
-    static TOTAL: LazyLock<Regex> = LazyLock::new(|| compiled(TOTALS));
-    TOTAL.captures(output)?.iter().skip(1).flatten().next()?.as_str().parse().ok()
+    compiled(TOTALS).captures(output)?.iter().skip(1).flatten().next()?.as_str().parse().ok()
 }

@@ -5,11 +5,10 @@ mod fail_fast;
 
 use std::path::Path;
 
-use super::{Adapter, Listed, Listing, Report};
+use super::{Adapter, Listed, Listing, Report, check_exit, record_listing};
 use crate::input::tools;
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
-use crate::store::record::Event;
 use crate::{config, files};
 use fail_fast::{Evidence, Finding};
 use harness_triage::error::{At, Error, Result};
@@ -30,20 +29,17 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     let report = dir.path().join("report.xml");
     session.environment.add_late_placeholder(config::REPORT, &report);
     session.environment.variables.insert("HARNESS_REPORT".into(), report.into());
-    let lister =
-        session.suite.list.as_ref().map(|words| session.environment.command(words)).transpose()?;
-    let lines =
-        lister.map(|lister| session.output_of(lister, "list")).transpose()?.unwrap_or_default();
+    let lines = match &session.suite.list {
+        Some(words) => session.output_of(session.environment.command(words)?, "list")?,
+        None => String::new(),
+    };
     let read = |line: &str| {
         let (classname, name) = line.split_once('\t').unwrap_or(("", line));
         TestId::new(classname, name)
     };
     let listed: Vec<_> = lines.lines().filter(|line| !line.trim().is_empty()).map(read).collect();
     Ok(Listing {
-        tests: vec![Listed {
-            covers: Some(listed.clone()),
-            ..TestId::new("", session.suite.name()).into()
-        }],
+        tests: vec![Listed::whole_suite(session, listed.clone())],
         unselected: Vec::new(),
         is_complete: !listed.is_empty(),
         adapter: Box::new(Whole { listed, _folder: dir }),
@@ -123,34 +119,22 @@ impl Adapter for Whole {
         keep_copy(report, &copy)?;
         // The report itself will be gone when someone reads of its faults.
         let of_copy = |error: Error| {
-            let message = error
-                .to_string()
-                .replace(&files::display_path(report), &files::display_path(&copy));
-            Error::new(error.kind, message).caused_by(error)
+            let [report, copy] = [report, &copy].map(|file| files::display_path(file));
+            Error::new(error.kind, error.to_string().replace(&report, &copy)).caused_by(error)
         };
 
         let read = super::read_report(attempt, report, &process, &ending).map_err(of_copy)?;
         let went_on = self.check_went_on(session, &read, &process.log.tail());
         let (mut results, whole) = (read.results, read.whole.map_err(of_copy).and(went_on));
-        let complete = whole.is_ok() && session.context.has_all_variants(session.suite);
-        session.check_proof(whole.and(super::check_exit(
-            &process,
-            &ending,
-            &results,
-            &session.suite.failure_codes,
-        )));
+        let is_complete = whole.is_ok();
+        let exit_check = check_exit(&process, &ending, &results, &session.suite.failure_codes);
+        session.check_proof(whole.and(exit_check));
         let checked = attempt.conclude(&mut process, Outcome::Passed);
         if checked.outcome.is_failure() {
             results.push((TestId::outside_tests(), TestResult::new(checked.outcome, 0.0)));
         }
         // A resume goes by this, if the record is cut short among the results.
-        session.context.sink.write(Event::Listing {
-            suite: session.variant.label.clone(),
-            selected: results.iter().map(|(id, _)| id.clone()).collect(),
-            unselected: Vec::new(),
-            complete,
-            fingerprint: None,
-        });
+        record_listing(session, results.iter().map(|(id, _)| id.clone()).collect(), is_complete);
         Ok(results)
     }
 }

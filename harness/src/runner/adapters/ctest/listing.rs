@@ -36,12 +36,9 @@ pub fn parse(json: &str) -> Result<Vec<Test>> {
     // A project's CTest scripts may print first.
     let start = if json.starts_with('{') { 0 } else { json.find("\n{").unwrap_or(0) };
     let listing = serde_json::Deserializer::from_str(&json[start..]).into_iter::<Tests>().next();
-    let unreadable =
-        |why: &dyn std::fmt::Display| error!(Runner, "CTest's list of tests is unreadable: {why}");
-    Ok(listing
-        .ok_or_else(|| unreadable(&"it is empty"))?
-        .map_err(|error| unreadable(&error))?
-        .tests)
+    let unreadable = "CTest's list of tests is unreadable";
+    let listing = listing.ok_or_else(|| error!(Runner, "{unreadable}: it is empty"))?;
+    Ok(listing.map_err(crate::supervisor::because(unreadable))?.tests)
 }
 
 pub fn texts(value: &Value) -> impl Iterator<Item = &str> {
@@ -54,17 +51,23 @@ pub fn time(value: &Value) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero())
 }
 
+pub fn parse_time(seconds: &str) -> Option<Duration> {
+    time(&seconds.parse::<f64>().ok().into())
+}
+
 impl Test {
     /// Null if it is not set.
     pub fn property(&self, name: &str) -> &Value {
-        self.properties
-            .iter()
-            .find(|property| property.name == name)
-            .map_or(&Value::Null, |property| &property.value)
+        let found = self.properties.iter().find(|property| property.name == name);
+        found.map_or(&Value::Null, |property| &property.value)
     }
 
     pub fn list(&self, name: &str) -> impl Iterator<Item = &str> {
         texts(self.property(name))
+    }
+
+    pub fn has_any(&self, name: &str) -> bool {
+        self.list(name).next().is_some()
     }
 
     pub fn is(&self, name: &str) -> bool {
@@ -104,11 +107,7 @@ pub fn describe(tests: &[Test]) -> Vec<Listed> {
             setups: find("FIXTURES_REQUIRED", &setups),
             cleanups: find("FIXTURES_REQUIRED", &cleanups),
             undoes: find("FIXTURES_CLEANUP", &setups),
-            is_fixture: test
-                .list("FIXTURES_SETUP")
-                .chain(test.list("FIXTURES_CLEANUP"))
-                .next()
-                .is_some(),
+            is_fixture: test.has_any("FIXTURES_SETUP") || test.has_any("FIXTURES_CLEANUP"),
             ..TestId::new(&test.name, &test.name).into()
         }
     };

@@ -10,13 +10,13 @@ mod verbose;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::{Adapter, Listing, Report};
+use super::{Adapter, Listing, Report, check_exit, read_report};
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
 use crate::supervisor::{ExitOutcome, Lingering, Process};
@@ -41,9 +41,9 @@ struct CTest {
 
 pub fn list(session: &mut Session) -> Result<Listing> {
     let tests = ask(session, session.runner()?)?;
-    if let Some(test) =
-        tests.iter().find(|test| !test.property("GENERATED_RESOURCE_SPEC_FILE").is_null())
-    {
+    let generates_resources =
+        |test: &&Test| !test.property("GENERATED_RESOURCE_SPEC_FILE").is_null();
+    if let Some(test) = tests.iter().find(generates_resources) {
         let advice = "which needs one CTest for all tests; use a `command` suite";
         bail!(Runner, "{} has GENERATED_RESOURCE_SPEC_FILE, {advice}", test.name);
     }
@@ -59,31 +59,29 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         if test.property("TIMEOUT").is_null() {
             listed.own.timeout = arguments.timeout.or(of_project);
         }
+        if arguments.leave_to_ctest(test) {
+            // Two CTest processes would hand out the same resources.
+            listed.own.locks.push(format!("CTest of {}", session.suite.name()));
+        }
     }
-    let patterns = ["PASS", "FAIL", "SKIP"].map(|kind| format!("{kind}_REGULAR_EXPRESSION"));
-    let patterns = tests.iter().flat_map(|test| patterns.iter().flat_map(|name| test.list(name)));
-    for pattern in patterns.filter(|own| !search::compiles(own)).collect::<indexmap::IndexSet<_>>()
-    {
-        session
-            .warn(format!("CTest cannot compile the expression {pattern:?}, so it never matches"));
+    let properties = ["PASS", "FAIL", "SKIP"].map(|kind| format!("{kind}_REGULAR_EXPRESSION"));
+    let patterns = tests.iter().flat_map(|test| properties.iter().flat_map(|name| test.list(name)));
+    for pattern in patterns.collect::<indexmap::IndexSet<_>>() {
+        if search::translate(pattern).is_none() {
+            let problem = format!("CTest cannot compile the expression {pattern:?}");
+            session.warn(format!("{problem}, so it never matches"));
+        }
     }
-    let adapter = CTest { tests, arguments, dir, lingering: Mutex::default() };
-    for (listed, _) in
-        listed.iter_mut().zip(&adapter.tests).filter(|(_, test)| adapter.is_left_to_ctest(test))
-    {
-        // Two CTests would hand out the same resources.
-        listed.own.locks.push(format!("CTest of {}", session.suite.name()));
-    }
-    Ok(Listing { tests: listed, unselected: Vec::new(), is_complete, adapter: Box::new(adapter) })
+    let adapter = Box::new(CTest { tests, arguments, dir, lingering: Mutex::default() });
+    Ok(Listing { tests: listed, unselected: Vec::new(), is_complete, adapter })
 }
 
 /// Whether CTest would run commands of the project's before or after the tests.
 fn has_hooks(dir: &Path) -> bool {
     let read = |name| std::fs::read_to_string(dir.join(name));
-    let mut customs = ["CTestCustom.cmake", "CTestCustom.ctest"].into_iter().flat_map(read);
-    customs.any(|text| {
-        text.contains("CTEST_CUSTOM_PRE_TEST") || text.contains("CTEST_CUSTOM_POST_TEST")
-    })
+    let files = ["CTestCustom.cmake", "CTestCustom.ctest"].into_iter();
+    let text: String = files.flat_map(read).collect();
+    text.contains("CTEST_CUSTOM_PRE_TEST") || text.contains("CTEST_CUSTOM_POST_TEST")
 }
 
 /// The limit for the tests that have no TIMEOUT, which DART_TESTING_TIMEOUT sets.
@@ -91,18 +89,15 @@ fn project_timeout(dir: &Path) -> Option<Duration> {
     let read = |name| std::fs::read_to_string(dir.join(name)).ok();
     let settings = read("CTestConfiguration.ini").or_else(|| read("DartConfiguration.tcl"))?;
     let seconds = settings.lines().rev().find_map(|line| line.strip_prefix("TimeOut:"))?;
-    listing::time(&seconds.trim().parse::<f64>().ok().into())
+    listing::parse_time(seconds.trim())
 }
 
 /// CTest gives a program that the kernel cannot start to the shell, as the shell itself does.
 fn starter(program: &str, dir: &Path) -> Command {
     let mut start = [0; 4];
     let read = std::fs::File::open(dir.join(program)).and_then(|mut file| file.read(&mut start));
-    if read.is_err()
-        || start.starts_with(b"#!")
-        || start == *b"\x7fELF"
-        || which::which(dir.join(program)).is_err()
-    {
+    let is_native = start.starts_with(b"#!") || start == *b"\x7fELF";
+    if read.is_err() || is_native || which::which(dir.join(program)).is_err() {
         return Command::new(program);
     }
     let mut shell = Command::new("/bin/sh");
@@ -118,27 +113,23 @@ fn ask(session: &Session, mut ctest: Command) -> Result<Vec<Test>> {
 impl Adapter for CTest {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
         let test = &self.tests[attempt.test];
-        let result = match self.is_left_to_ctest(test) {
+        let result = match self.arguments.leave_to_ctest(test) {
             _ if test.is("DISABLED") => TestResult::new(Outcome::Skipped("disabled".into()), 0.0),
-            true => self.run_through_ctest(attempt, test)?,
+            true => self.run_through_ctest(attempt)?,
             false => self.run_directly(attempt, test)?,
         };
         Ok(vec![(attempt.id.clone(), result)])
     }
 
     fn release(&self, session: &Session, thread: Option<usize>) {
-        let lingering = if thread.is_none() {
-            std::mem::take(&mut *self.lingering.locked())
-        } else {
-            Vec::new()
-        };
-        for (id, mut process) in
-            lingering.into_iter().filter_map(|(id, left)| Some((id, left.end()?)))
-        {
-            let result = TestResult {
-                output_bytes: process.log.bytes,
-                ..TestResult::new(Outcome::NotRun, 0.0)
-            };
+        if thread.is_some() {
+            return;
+        }
+        let fixtures = std::mem::take(&mut *self.lingering.locked());
+        for (id, background) in fixtures {
+            let Some(mut process) = background.end() else { continue };
+            let output_bytes = process.log.bytes;
+            let result = TestResult { outcome: Outcome::NotRun, seconds: 0.0, output_bytes };
             let checked = process.watcher.as_mut().apply(result);
             if checked.outcome.is_failure() {
                 session.record(&id, &checked);
@@ -148,10 +139,6 @@ impl Adapter for CTest {
 }
 
 impl CTest {
-    fn is_left_to_ctest(&self, test: &Test) -> bool {
-        self.arguments.need_ctest || !test.property("RESOURCE_GROUPS").is_null()
-    }
-
     fn ctest_for(&self, attempt: &Attempt) -> Result<Command> {
         let mut ctest = attempt.session.environment.command(&self.arguments.unfiltered)?;
         ctest.args(["-R", &format!("^{}$", regex_escaped(&attempt.id.name)), "-FA", ".*"]);
@@ -164,10 +151,8 @@ impl CTest {
         };
         let dir = self.dir.join(test.property("WORKING_DIRECTORY").as_str().unwrap_or("."));
         if let Some(file) = test.list("REQUIRED_FILES").find(|file| !dir.join(file).exists()) {
-            return not_started(
-                "Required Files Missing",
-                &format!("Unable to find required file: {file}"),
-            );
+            let text = format!("Unable to find required file: {file}");
+            return not_started("Required Files Missing", &text);
         }
         let mut words = test.command.clone();
         if words.is_empty() {
@@ -176,100 +161,78 @@ impl CTest {
                 again.name == test.name
                     && again.property("WORKING_DIRECTORY") == test.property("WORKING_DIRECTORY")
             };
-            words.extend(
-                ask(attempt.session, self.ctest_for(attempt)?)?
-                    .into_iter()
-                    .find(is_same)
-                    .into_iter()
-                    .flat_map(|again| again.command),
-            );
+            let relisted = ask(attempt.session, self.ctest_for(attempt)?)?;
+            words = relisted.into_iter().find(is_same).map_or(Vec::new(), |again| again.command);
         }
         let Some((program, arguments)) = words.split_first() else {
             return not_started("Unable to find executable", "");
         };
         let mut command = starter(program, &dir);
         attempt.session.environment.give_to(command.args(arguments).current_dir(&dir));
-        let judge = match variables::apply(test, &mut command)
-            .and_then(|()| OutcomeRules::new(test, attempt.log_checks()))
-        {
-            Ok(judge) => judge,
+        let applied = variables::apply(test, &mut command);
+        let rules = match applied.and_then(|()| OutcomeRules::new(test, attempt.log_checks())) {
+            Ok(rules) => rules,
             Err(why) => return not_started("Invalid Test Properties", &why.to_string()),
         };
-        self.supervise(attempt, test, (command, judge), |process, status| {
-            let output = process.log.tail();
-            Ok(process.watcher.outcome(test, status, &output))
+        self.supervise(attempt, attempt.start(command, rules)?, |process, status| {
+            Ok(process.watcher.outcome(test, status, &process.log.tail()))
         })
     }
 
-    fn run_through_ctest(&self, attempt: &Attempt, test: &Test) -> Result<TestResult> {
+    fn run_through_ctest(&self, attempt: &Attempt) -> Result<TestResult> {
         let dir = attempt.session.ranks_dir()?;
         let (report, mut command) = (dir.path().join("report.xml"), self.ctest_for(attempt)?);
         command.args(["--verbose", "--output-junit"]).arg(&report);
         if self.arguments.timeout.is_none() && !self.arguments.has_preset {
-            // The harness's own limit comes first, and gathers evidence.
+            // The harness's limit must expire first, so that it can gather stacks.
             command.args(["--timeout", &(attempt.settings.limit.as_secs() + 60).to_string()]);
         }
-        self.supervise(
-            attempt,
-            test,
-            (command, OutcomeRules::behind_ctest(attempt.log_checks())),
-            |process, status| {
-                let ending = ExitOutcome::Exited(status);
-                let Report { mut results, whole, .. } =
-                    super::read_report(attempt, &report, process, &ending)?;
-                attempt.session.check_proof(whole.and(super::check_exit(
-                    process,
-                    &ending,
-                    &results,
-                    &[SOME_TESTS_FAILED],
-                )));
-                results.retain(|(id, _)| id == attempt.id);
-                // With --repeat the report has only the last attempt, so the output alone shows a flake.
-                let has_failed_once = process.log.tail().lines().any(|line| {
-                    line.contains(" Test ") && line.contains("***") && line.ends_with(" sec")
-                });
-                Ok(match results.pop().map_or(Outcome::NotRun, |(_, result)| result.outcome) {
-                    Outcome::Passed if has_failed_once => Outcome::after_unreported_failure(),
-                    outcome => outcome,
-                })
-            },
-        )
+        let process = attempt.start(command, OutcomeRules::behind_ctest(attempt.log_checks()))?;
+        self.supervise(attempt, process, |process, status| {
+            let ending = ExitOutcome::Exited(status);
+            let Report { mut results, whole, .. } =
+                read_report(attempt, &report, process, &ending)?;
+            let exit_check = check_exit(process, &ending, &results, &[SOME_TESTS_FAILED]);
+            attempt.session.check_proof(whole.and(exit_check));
+            results.retain(|(id, _)| id == attempt.id);
+            // With --repeat the report has only the last attempt, so only the output shows a flake.
+            let has_failed_once = process.log.tail().lines().any(|line| {
+                line.contains(" Test ") && line.contains("***") && line.ends_with(" sec")
+            });
+            Ok(match results.pop().map_or(Outcome::NotRun, |(_, result)| result.outcome) {
+                Outcome::Passed if has_failed_once => Outcome::after_unreported_failure(),
+                outcome => outcome,
+            })
+        })
     }
 
-    /// `decide` gives the outcome if the command exits.
+    /// Waits for a started test. `decide` returns the outcome if its command exits.
     fn supervise(
         &self,
         attempt: &Attempt,
-        test: &Test,
-        (command, judge): (Command, OutcomeRules),
-        decide: impl FnOnce(&mut Process<OutcomeRules>, std::process::ExitStatus) -> Result<Outcome>,
+        mut process: Process<OutcomeRules>,
+        decide: impl FnOnce(&mut Process<OutcomeRules>, ExitStatus) -> Result<Outcome>,
     ) -> Result<TestResult> {
-        let mut process = attempt.start(command, judge)?;
+        let test = &self.tests[attempt.test];
         if let Some(signal) = test.property("TIMEOUT_SIGNAL_NAME").as_str().and_then(signal_named) {
             let grace = listing::time(test.property("TIMEOUT_SIGNAL_GRACE_PERIOD"));
             process.farewell = (signal, grace.unwrap_or(process.farewell.1));
         }
         let ending = process.wait_for_exit(attempt.settings.limit)?;
-        let is_setup = test.list("FIXTURES_SETUP").next().is_some();
-        if is_setup {
-            process.drain()
-        } else {
-            process.end()
+        let is_setup = test.has_any("FIXTURES_SETUP");
+        match is_setup {
+            true => process.drain(),
+            false => process.end(),
         }
         let outcome = match ending {
-            ExitOutcome::Exited(status) => {
-                match (decide(&mut process, status)?, process.watcher.googletest.lack_of_proof()) {
-                    // These properties ask for another proof.
-                    (Outcome::Passed, Some(why))
-                        if !test.is("WILL_FAIL")
-                            && test.list("PASS_REGULAR_EXPRESSION").next().is_none() =>
-                    {
-                        Outcome::Skipped(why.into())
-                    }
-                    (outcome, _) => outcome,
-                }
-            }
+            ExitOutcome::Exited(status) => decide(&mut process, status)?,
             _ => attempt.cut_off(&ending, &process),
+        };
+        // With these properties, GoogleTest's summary is not what proves a pass.
+        let has_other_proof = test.is("WILL_FAIL") || test.has_any("PASS_REGULAR_EXPRESSION");
+        let outcome = match (outcome, process.watcher.googletest.lack_of_proof()) {
+            (Outcome::Passed, Some(why)) if !has_other_proof => Outcome::Skipped(why.into()),
+            (outcome, _) => outcome,
         };
         let result = attempt.conclude(&mut process, outcome);
         if is_setup && !result.outcome.is_failure() {
@@ -280,7 +243,6 @@ impl CTest {
 }
 
 fn signal_named(name: &str) -> Option<Signal> {
-    Signal::from_named_raw(
-        (1..32).find(|number| signal_hook::low_level::signal_name(*number) == Some(name))?,
-    )
+    let number = (1..32).find(|number| signal_hook::low_level::signal_name(*number) == Some(name));
+    Signal::from_named_raw(number?)
 }

@@ -86,9 +86,8 @@ impl OutcomeRules {
             self.searches().for_each(|search| search.feed(b"\n"));
         }
         let found = |searches: &mut Vec<Search>| {
-            searches
-                .iter_mut()
-                .find_map(|search| search.is_found_at_end().then(|| search.pattern.clone()))
+            let first = searches.iter_mut().position(Search::is_found_at_end)?;
+            Some(searches[first].pattern.clone())
         };
         if found(&mut self.skip).is_some() {
             return Outcome::Skipped("SKIP_REGULAR_EXPRESSION_MATCHED".into());

@@ -36,16 +36,12 @@ impl Verbose {
         let line = std::mem::take(&mut self.start_of_line);
         let digits = line.iter().take_while(|byte| byte.is_ascii_digit()).count();
         let text = line[digits..].strip_prefix(b": ").filter(|_| digits > 0);
+        let is_own = text.is_some() && self.is_past_header;
         match text {
             Some(text) if self.is_past_header => to.see(text),
-            _ => {
-                self.is_past_header = text.map_or(
-                    self.is_past_header && !line.trim_ascii().starts_with(b"Start "),
-                    |text| text.starts_with(HEADER_END),
-                );
-                return false;
-            }
+            Some(text) => self.is_past_header = text.starts_with(HEADER_END),
+            None => self.is_past_header &= !line.trim_ascii().starts_with(b"Start "),
         }
-        true
+        is_own
     }
 }

@@ -5,14 +5,13 @@ mod output;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Adapter, Listed, Listing, OwnSettings};
+use super::{Adapter, Capture, Listed, Listing, MAX_OUTPUT, record_listing};
 use crate::config::Perf;
 use crate::runner::attempt::Attempt;
 use crate::runner::library::Library;
-use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
 use crate::store::record::Event;
-use crate::supervisor::{Watcher, cancel};
+use crate::supervisor::cancel;
 use harness_triage::error::Result;
 use harness_triage::model::{
     Comparison, Failure, GapKind, LIBRARY_FILE, Mode, Outcome, PerfOutcome, Results, TestId,
@@ -21,8 +20,6 @@ use harness_triage::model::{
 use harness_triage::perf::{Samples, Times};
 use harness_triage::text::counted;
 
-const MOST_OUTPUT: usize = 64 << 20;
-
 struct Benchmark {
     baseline: Library,
     settings: Perf,
@@ -30,26 +27,6 @@ struct Benchmark {
     commands: Vec<Vec<String>>,
     /// The name of nccl-tests' program, if it is one.
     program: Option<String>,
-}
-
-struct Capture {
-    checks: LogChecks,
-    output: Vec<u8>,
-}
-
-impl Watcher for Capture {
-    fn see(&mut self, output: &[u8]) {
-        self.checks.see(output);
-        if self.output.len() <= MOST_OUTPUT {
-            self.output.extend_from_slice(output);
-        }
-    }
-}
-
-impl AsMut<LogChecks> for Capture {
-    fn as_mut(&mut self) -> &mut LogChecks {
-        &mut self.checks
-    }
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
@@ -79,32 +56,34 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         Some(settings.graph_args.clone().unwrap_or(usual)).filter(|all| !all.is_empty());
     let with_graphs = graph_args.map(|further| [words.clone(), further].concat());
     let commands = std::iter::once(words).chain(with_graphs).collect();
-    Ok(Listing {
-        tests: vec![Listed {
-            covers: Some(Vec::new()),
-            own: OwnSettings { is_serial: true, ..OwnSettings::default() },
-            ..TestId::new("", session.suite.name()).into()
-        }],
-        unselected: Vec::new(),
-        is_complete: false,
-        adapter: Box::new(Benchmark { baseline, settings, commands, program }),
-    })
+    let mut listed = Listed::whole_suite(session, Vec::new());
+    listed.own.is_serial = true;
+    let adapter = Box::new(Benchmark { baseline, settings, commands, program });
+    Ok(Listing { tests: vec![listed], unselected: Vec::new(), is_complete: false, adapter })
+}
+
+fn add_times(times: &mut Times, output: &[u8], program: &str) -> Result<()> {
+    if output.len() > MAX_OUTPUT {
+        bail!(Runner, "it printed over {} MiB", MAX_OUTPUT >> 20);
+    }
+    for (point, time) in output::read(&String::from_utf8_lossy(output), program)? {
+        if times.insert(point.clone(), time).is_some() {
+            bail!(Runner, "the start for graph mode timed {} again", point.id());
+        }
+    }
+    Ok(())
 }
 
 impl Benchmark {
     /// The inner error is the benchmark's own failure.
-    fn measure(
-        &self,
-        attempt: &Attempt,
-        library: &Library,
-    ) -> Result<std::result::Result<Times, Arc<Failure>>> {
+    fn measure(&self, attempt: &Attempt, library: &Library) -> Result<Result<Times, Arc<Failure>>> {
         let (session, mut times) = (attempt.session, Times::new());
         let mut environment = session.environment.clone();
         environment.add_late_placeholder(LIBRARY_FILE, library.file());
         for words in &self.commands {
-            let capture = Capture { checks: attempt.log_checks(), output: Vec::new() };
+            let watchers = (attempt.log_checks(), Capture::default());
             let mut process =
-                attempt.start_on(Some(library), environment.command(words)?, capture)?;
+                attempt.start_on(Some(library), environment.command(words)?, watchers)?;
             let ending = process.wait(attempt.settings.limit)?;
             cancel::check()?;
             let outcome = match ending.code() {
@@ -114,34 +93,21 @@ impl Benchmark {
             if let Outcome::Failed(failure) = attempt.conclude(&mut process, outcome).outcome {
                 return Ok(Err(failure));
             }
-            let output = &process.watcher.output;
+            let (_, Capture(output)) = &process.watcher;
             let program = self.program.as_deref().unwrap_or(session.suite.name());
-            let read = match output.len() > MOST_OUTPUT {
-                true => Err(error!(Runner, "it printed over {} MiB", MOST_OUTPUT >> 20)),
-                false => output::read(&String::from_utf8_lossy(output), program),
-            };
-            let file = library.file().display();
-            let read = read.and_then(|new| match new.keys().find(|key| times.contains_key(*key)) {
-                Some(point) => {
-                    Err(error!(Runner, "the start for graph mode timed {} again", point.id()))
-                }
-                None => Ok(new),
-            });
-            times.extend(read.map_err(|why| process.explain(&format!("on {file}, {why}")))?);
+            let added = add_times(&mut times, output, program);
+            added.map_err(|why| {
+                process.explain(&format!("on {}, {why}", library.file().display()))
+            })?;
         }
         Ok(Ok(times))
     }
 
     fn conclude(&self, session: &Session, comparisons: Vec<Comparison>) -> Results {
         let (sink, suite) = (&session.context.sink, &session.variant.label);
-        sink.write(Event::Listing {
-            suite: suite.clone(),
-            selected: comparisons.iter().map(|comparison| comparison.point.id()).collect(),
-            unselected: Vec::new(),
-            // Another run may time other sizes.
-            complete: session.context.has_all_variants(session.suite) && self.settings.is_whole,
-            fingerprint: None,
-        });
+        let points = comparisons.iter().map(|comparison| comparison.point.id()).collect();
+        // Without `is_whole`, another run may time other sizes.
+        record_listing(session, points, self.settings.is_whole);
         for (mode, name) in [(Mode::Eager, "eager"), (Mode::Graph, "graph")] {
             if comparisons.iter().all(|comparison| comparison.point.mode != mode) {
                 sink.warn(suite, format!("the benchmark timed nothing in {name} mode"));
@@ -167,18 +133,14 @@ impl Benchmark {
 
 impl Adapter for Benchmark {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
-        let session = attempt.session;
+        let (session, progress) = (attempt.session, &attempt.session.context.sink.progress);
         let candidate = session.library.as_ref().expect("the config demands one");
         let baseline_log = session.log("baseline");
         let on_baseline = Attempt { log: &baseline_log, ..*attempt };
         let (mut samples, tolerance) = (Samples::default(), self.settings.tolerance.0);
         let (label, most) = (&session.variant.label, self.settings.rounds);
         for round in 1..=most {
-            session
-                .context
-                .sink
-                .progress
-                .line(&format!("{label}: round {round} of at most {most}"));
+            progress.line(&format!("{label}: round {round} of at most {most}"));
             let sides = [(&on_baseline, &self.baseline), (attempt, candidate)];
             let mut times = [Times::new(), Times::new()];
             // Each goes first in turn, so that a drift favours neither.

@@ -61,14 +61,11 @@ pub fn read(output: &str, program: &str) -> Result<Times> {
     let untagged = |line| TAG.replace_all(&plain(line), "").into_owned();
     let lines: Vec<_> = output.lines().map(untagged).collect();
     for line in lines.iter().map(|line| line.trim()) {
+        // A point behind other text is an error, so that it is not silently lost.
+        let is_json = line.contains("\"microseconds\"")
+            && (line.starts_with('{') || line.contains("\"operation\""));
         let found = match line.chars().next() {
-            // A point behind other text is refused, and not passed over.
-            first
-                if line.contains("\"microseconds\"")
-                    && (first == Some('{') || line.contains("\"operation\"")) =>
-            {
-                json_point(line)
-            }
+            _ if is_json => json_point(line),
             Some('#') if !ROW.is_match(line) => {
                 table.note(line);
                 continue;
@@ -83,12 +80,10 @@ pub fn read(output: &str, program: &str) -> Result<Times> {
             all.entry(point).or_default().push(time);
         }
     }
-    match all.is_empty() {
-        true => Err(error!(Runner, "it printed no time in the form of comm-bench or nccl-tests")),
-        false => {
-            Ok(all.into_iter().map(|(point, mut times)| (point, median(&mut times))).collect())
-        }
+    if all.is_empty() {
+        bail!(Runner, "it printed no time in the form of comm-bench or nccl-tests");
     }
+    Ok(all.into_iter().map(|(point, mut times)| (point, median(&mut times))).collect())
 }
 
 fn json_point(line: &str) -> Found {
@@ -149,9 +144,8 @@ impl<'a> Table<'a> {
         let operation = self.operation.unwrap_or(program).trim_end_matches("_mpi");
         let mut parts = vec![operation.trim_end_matches("_perf").to_owned()];
         parts.extend(under(&["type", "redop"]).filter(|cell| *cell != "none").map(Into::into));
-        parts.extend(
-            under(&["root"]).filter(|root| *root != "-1").map(|root| format!("root_{root}")),
-        );
+        let roots = under(&["root"]).filter(|root| *root != "-1");
+        parts.extend(roots.map(|root| format!("root_{root}")));
         parts.extend((self.ranks > 0).then(|| format!("{}_ranks", self.ranks)));
         let mode = if self.is_graph { Mode::Graph } else { Mode::Eager };
         let point = |(time, half): (&str, &&str)| {

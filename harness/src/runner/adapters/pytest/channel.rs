@@ -1,6 +1,7 @@
 //! How the harness and a worker talk: over a socket, or through files with a launcher's ranks.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -14,6 +15,8 @@ use super::events::{Event, Order};
 use crate::supervisor::wire::{self, Inbox};
 
 const ORDERS: &str = "orders";
+const SEVERAL_PYTESTS: &str =
+    "the command starts several pytests; name what starts them as `launcher`";
 
 pub struct Channel {
     link: Link,
@@ -22,24 +25,13 @@ pub struct Channel {
 }
 
 enum Link {
-    Socket {
-        name: String,
-        listener: UnixListener,
-        stream: Option<UnixStream>,
-    },
-    /// With how far each rank's file is read.
-    Files {
-        dir: TempDir,
-        read: IndexMap<PathBuf, u64>,
-    },
+    Socket { name: String, listener: UnixListener, stream: Option<UnixStream> },
+    Files { dir: TempDir, offsets: IndexMap<PathBuf, u64> },
 }
 
 impl Channel {
     pub fn socket() -> io::Result<Self> {
-        let name = format!(
-            "harness-{:016x}",
-            std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
-        );
+        let name = format!("harness-{:016x}", RandomState::new().hash_one(0));
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         listener.set_nonblocking(true)?;
         Ok(Self { link: Link::Socket { name, listener, stream: None }, inboxes: Vec::new() })
@@ -47,7 +39,7 @@ impl Channel {
 
     pub fn files(dir: TempDir) -> io::Result<Self> {
         File::create(dir.path().join(ORDERS))?;
-        Ok(Self { link: Link::Files { dir, read: IndexMap::new() }, inboxes: Vec::new() })
+        Ok(Self { link: Link::Files { dir, offsets: IndexMap::new() }, inboxes: Vec::new() })
     }
 
     pub fn address(&self) -> std::ffi::OsString {
@@ -86,18 +78,14 @@ impl Channel {
     pub fn fill(&mut self) -> io::Result<()> {
         match &mut self.link {
             Link::Socket { listener, stream, .. } => {
-                if let Ok((caller, _)) = listener.accept() {
-                    // Any user of the machine can call an abstract socket.
-                    let user = rustix::net::sockopt::socket_peercred(&caller)?.uid;
-                    if user == rustix::process::geteuid() || user.is_root() {
-                        if !self.inboxes.is_empty() {
-                            return Err(io::Error::other(
-                                "the command starts several pytests; name what starts them as `launcher`",
-                            ));
-                        }
-                        caller.set_nonblocking(true)?;
-                        (*stream, self.inboxes) = (Some(caller), vec![Inbox::default()]);
+                if let Ok((caller, _)) = listener.accept()
+                    && is_trusted(&caller)?
+                {
+                    if !self.inboxes.is_empty() {
+                        return Err(io::Error::other(SEVERAL_PYTESTS));
                     }
+                    caller.set_nonblocking(true)?;
+                    (*stream, self.inboxes) = (Some(caller), vec![Inbox::default()]);
                 }
                 while let Some(open) = stream {
                     match self.inboxes[0].fill(&*open) {
@@ -107,14 +95,13 @@ impl Channel {
                     }
                 }
             }
-            Link::Files { dir, read } => {
-                for file in
-                    dir.path().read_dir()?.flatten().filter(|file| file.file_name() != ORDERS)
-                {
-                    read.entry(file.path()).or_default();
+            Link::Files { dir, offsets } => {
+                let files = dir.path().read_dir()?.flatten();
+                for file in files.filter(|file| file.file_name() != ORDERS) {
+                    offsets.entry(file.path()).or_default();
                 }
-                self.inboxes.resize_with(read.len(), Inbox::default);
-                for ((path, position), inbox) in read.iter_mut().zip(&mut self.inboxes) {
+                self.inboxes.resize_with(offsets.len(), Inbox::default);
+                for ((path, position), inbox) in offsets.iter_mut().zip(&mut self.inboxes) {
                     let mut file = File::open(path)?;
                     file.seek(SeekFrom::Start(*position))?;
                     while let count @ 1.. = inbox.fill(&file)? {
@@ -132,4 +119,10 @@ impl Channel {
         let next = ranks.find_map(|(rank, inbox)| Some(inbox.take()?.map(|event| (rank, event))));
         Ok(next.transpose()?)
     }
+}
+
+/// Any user of the node can connect to an abstract socket.
+fn is_trusted(caller: &UnixStream) -> io::Result<bool> {
+    let user = rustix::net::sockopt::socket_peercred(caller)?.uid;
+    Ok(user == rustix::process::geteuid() || user.is_root())
 }

@@ -1,11 +1,10 @@
 //! What the plug-in is told and what it answers.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
-use super::ranks::Rank;
 use crate::input::{failure_kind, is_subtest_summary};
 use harness_triage::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId};
 use harness_triage::secrets;
@@ -22,42 +21,22 @@ pub struct Order<'a> {
     pub stacks_after: Option<f64>,
 }
 
+/// A worker sends `Collected` once, and then `Started`, `Phase`s and `Finished` for each request.
+/// `Ended` says that pytest is about to return its own exit code, and not that of an exception.
 #[derive(Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    Deselected {
-        nodes: Vec<String>,
-    },
-    NotCollected {
-        node: String,
-        failed: bool,
-        message: String,
-        text: String,
-    },
-    /// The worker is ready. Only the first one lists its tests.
+    Deselected { nodes: Vec<String> },
+    NotCollected { node: String, failed: bool, message: String, text: String },
     Collected(Box<Ready>),
-    Started {
-        order: u64,
-    },
+    Started { order: u64 },
     Phase(Phase),
-    /// With `stops`, pytest's own options ask for no more tests.
-    Finished {
-        order: u64,
-        stops: bool,
-        warnings: u64,
-    },
-    /// All that the test has recorded so far.
-    Properties {
-        order: u64,
-        pairs: Vec<(String, String)>,
-    },
-    Missing {
-        node: String,
-    },
-    InternalError {
-        text: String,
-    },
-    /// pytest is about to return its own exit code, and not that of an exception.
+    // With `stops`, pytest's own options ask for no more tests.
+    Finished { order: u64, stops: bool, warnings: u64 },
+    // All the properties that the test has recorded so far.
+    Properties { order: u64, pairs: Vec<(String, String)> },
+    Missing { node: String },
+    InternalError { text: String },
     Ended,
 }
 
@@ -66,6 +45,33 @@ pub struct Ready {
     pub rank: Rank,
     #[serde(flatten)]
     pub collection: Collection,
+}
+
+/// What a rank says of itself.
+#[derive(Deserialize)]
+pub struct Rank {
+    pub name: String,
+    /// The launcher's variable for the number of ranks, and its value.
+    world: (String, String),
+    pid: i32,
+    pid_space: String,
+}
+
+impl Rank {
+    /// How many ranks there should be, if the launcher says. The harness may be a rank itself.
+    pub fn world_size(&self) -> Option<usize> {
+        let (variable, value) = &self.world;
+        value.parse().ok().filter(|_| std::env::var(variable).as_ref() != Ok(value))
+    }
+
+    /// Whether it is on this machine, and has ended. Launchers let a rank go that exits with 0.
+    pub fn is_gone(&self) -> bool {
+        static OWN_SPACE: LazyLock<Option<String>> = LazyLock::new(|| {
+            let boot = procfs::sys::kernel::random::boot_id().ok()?;
+            Some(format!("{boot}{}", std::fs::read_link("/proc/self/ns/pid").ok()?.display()))
+        });
+        OWN_SPACE.as_ref() == Some(&self.pid_space) && !crate::supervisor::is_alive(self.pid)
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -127,10 +133,10 @@ impl Event {
             Self::NotCollected { node, failed: true, text, .. } => {
                 Some((test_id(&node), inexcusable("collection failure", text)))
             }
-            Self::NotCollected { node, message, .. } => Some((
-                test_id(&node),
-                Outcome::Skipped(format!("{SKIPPED_MODULE}: {message}").into()),
-            )),
+            Self::NotCollected { node, message, .. } => {
+                let reason = format!("{SKIPPED_MODULE}: {message}");
+                Some((test_id(&node), Outcome::Skipped(reason.into())))
+            }
             Self::InternalError { text } => {
                 Some((TestId::new("pytest", "internal"), inexcusable("internal error", text)))
             }

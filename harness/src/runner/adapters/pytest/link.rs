@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::channel::Channel;
-use super::events::{Collection, Event, Order, test_id};
-use super::ranks::Rank;
+use super::events::{Collection, Event, Order, Rank, test_id};
 use crate::runner::attempt::SETTLING;
 use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
@@ -110,9 +109,8 @@ impl Link {
                 }
                 Step::Event(_, event) => aside(event),
                 Step::Over(ending) => {
-                    return Err(self
-                        .process
-                        .explain(&format!("pytest {ending} before it had collected its tests")));
+                    let what = format!("pytest {ending} before it had collected its tests");
+                    return Err(self.process.explain(&what));
                 }
             }
         }
@@ -150,18 +148,13 @@ impl Link {
                 continue;
             }
             if self.has_ranks() && !self.is_closing && lost.is_none() {
-                lost = self
-                    .ranks
-                    .values()
-                    .find(|rank| rank.is_gone())
-                    .map(|rank| (Instant::now(), rank.name.clone()));
+                let gone = self.ranks.values().find(|rank| rank.is_gone());
+                lost = gone.map(|rank| (Instant::now(), rank.name.clone()));
             }
             let (now, wake_fd) = (Instant::now(), self.channel.wake_fd());
             was_due = now >= deadline;
-            self.ending = self.process.poll(
-                if wake_fd.is_some() { deadline } else { deadline.min(now + PACE) },
-                wake_fd,
-            )?;
+            let until = if wake_fd.is_some() { deadline } else { deadline.min(now + PACE) };
+            self.ending = self.process.poll(until, wake_fd)?;
             self.channel.fill().map_err(broken)?;
         }
     }
@@ -187,11 +180,9 @@ impl Link {
 /// For an event that is about no running test.
 pub fn record_aside(session: &Session, event: Event) {
     if let Event::Collected(ready) = &event {
-        let advice = "have the launcher set RANK and WORLD_SIZE";
-        session.check_proof(Err(error!(
-            Runner,
-            "tests began without {}, which was late; {advice}", ready.rank.name
-        )));
+        let (rank, advice) = (&ready.rank.name, "have the launcher set RANK and WORLD_SIZE");
+        let late = error!(Runner, "tests began without {rank}, which was late; {advice}");
+        session.check_proof(Err(late));
     }
     if let Some((id, outcome)) = event.into_finding() {
         session.record(&id, &TestResult::new(outcome, 0.0));

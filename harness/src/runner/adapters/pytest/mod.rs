@@ -4,7 +4,6 @@
 mod channel;
 mod events;
 mod link;
-mod ranks;
 mod tally;
 mod worker;
 
@@ -37,8 +36,7 @@ pub const PLUGIN: [(&str, &str); 5] = [
 /// The marks of plug-ins under which a test relies on earlier ones in its process.
 const ORDERING_MARKS: [&str; 3] = ["dependency", "order", "incremental"];
 /// The starts of the options that are about nothing but what pytest prints.
-const FOR_DISPLAY: [&str; 8] =
-    ["-v", "-q", "-r", "-s", "--verbose", "--tb=", "--color=", "--durations="];
+const FOR_DISPLAY: &str = "-v -q -r -s --verbose --tb= --color= --durations=";
 
 struct Pytest {
     nodes: Vec<String>,
@@ -66,13 +64,10 @@ impl Warnings {
     fn note(&mut self, test: usize, warnings: u64) -> Result<()> {
         let was_over = self.count > self.most && !self.by_test.is_empty();
         self.count = self.count + warnings - self.by_test.insert(test, warnings).unwrap_or(0);
-        match self.count > self.most && !was_over {
-            true => Err(error!(
-                Runner,
-                "there are more warnings than pytest's max_warnings of {}", self.most
-            )),
-            false => Ok(()),
+        if self.count > self.most && !was_over {
+            bail!(Runner, "there are more warnings than pytest's max_warnings of {}", self.most);
         }
+        Ok(())
     }
 }
 
@@ -80,7 +75,7 @@ impl Warnings {
 /// filter. Without them pytest may not start at all, and then they are needed.
 fn count_without_inherited(session: &mut Session, gpus: Option<&[usize]>) -> Option<usize> {
     let options = crate::supervisor::variable(&session.runner().ok()?, PYTEST_OPTIONS)?;
-    let is_for_display = |word: &str| FOR_DISPLAY.iter().any(|start| word.starts_with(start));
+    let is_for_display = |word: &str| super::starts_with_any(FOR_DISPLAY, word);
     if session.environment.variables.contains_key(PYTEST_OPTIONS)
         || options.to_string_lossy().split_whitespace().all(is_for_display)
     {
@@ -123,29 +118,19 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         tests.push(listed);
         nodes.push(test.node);
     }
-    let workers = Mutex::new(HashMap::from_iter([(None, worker)]));
-    let is_sequential = collection.reports_on_session || last_ordered.is_some();
-    let start_up = started.elapsed().as_secs_f64();
-    Ok(Listing {
-        tests,
-        unselected: collection.deselected,
-        is_complete: !session.suite.args.iter().any(|word| word.contains("::")),
-        adapter: Box::new(Pytest {
-            nodes,
-            start_up,
-            is_sequential,
-            workers,
-            is_stopped: AtomicBool::new(false),
-            parameter_orders: collection.parameter_orders,
-            warnings: collection.most_warnings.map(|most| {
-                Mutex::new(Warnings {
-                    most,
-                    count: collection.warnings,
-                    by_test: HashMap::default(),
-                })
-            }),
-        }),
-    })
+    let warnings =
+        |most| Warnings { most, count: collection.warnings, by_test: HashMap::default() };
+    let adapter = Box::new(Pytest {
+        nodes,
+        start_up: started.elapsed().as_secs_f64(),
+        is_sequential: collection.reports_on_session || last_ordered.is_some(),
+        workers: Mutex::new(HashMap::from_iter([(None, worker)])),
+        is_stopped: AtomicBool::new(false),
+        parameter_orders: collection.parameter_orders,
+        warnings: collection.most_warnings.map(warnings).map(Mutex::new),
+    });
+    let is_complete = !session.suite.args.iter().any(|word| word.contains("::"));
+    Ok(Listing { tests, unselected: collection.deselected, is_complete, adapter })
 }
 
 impl Pytest {
@@ -175,17 +160,12 @@ impl Pytest {
     fn new_worker(&self, attempt: &Attempt) -> Result<Worker> {
         let (worker, collection) = Worker::start(attempt.session, attempt.gpus, false)?;
         // The hash seed does not fix the order of a set of objects that are hashed by address.
-        for (function, (values, order)) in &collection.parameter_orders {
-            if self
-                .parameter_orders
-                .get(function)
-                .is_some_and(|first| first.0 == *values && first.1 != *order)
-            {
+        for (function, hashes) in &collection.parameter_orders {
+            let first = self.parameter_orders.get(function);
+            if first.is_some_and(|first| first.0 == hashes.0 && first.1 != hashes.1) {
+                let what = format!("the parameters of {function} in different orders");
                 let why = "so one id means another value in each; sort them";
-                bail!(
-                    Runner,
-                    "two workers have the parameters of {function} in different orders, {why}"
-                );
+                bail!(Runner, "two workers have {what}, {why}");
             }
         }
         Ok(worker)
@@ -202,9 +182,9 @@ impl Adapter for Pytest {
         loop {
             let is_fresh = worker.orders == 0;
             let Ran { result, stops, warnings, is_littered } = worker.run(attempt, node, then)?;
-            self.warnings
-                .iter()
-                .for_each(|all| session.check_proof(all.locked().note(attempt.test, warnings)));
+            if let Some(budget) = &self.warnings {
+                session.check_proof(budget.locked().note(attempt.test, warnings));
+            }
             self.is_stopped.fetch_or(stops, Ordering::Relaxed);
             match result {
                 Ok(result) if is_fresh || result.outcome != Outcome::Blocked => {

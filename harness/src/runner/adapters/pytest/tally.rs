@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::events::{Event, Phase};
-use super::ranks::Rank;
+use super::events::{Event, Phase, Rank};
 use crate::input::skip_outcome;
 use harness_triage::model::{Failure, Outcome, TestResult};
 use harness_triage::signature::append;
@@ -17,11 +15,10 @@ const WHOLE_FAILURES: usize = 20;
 const MOST_FAILURES: usize = 5000;
 const LONGEST_TRACEBACKS: usize = 256 << 10;
 
+#[derive(Default)]
 pub struct Tally {
     order: u64,
     ranks: BTreeMap<usize, Progress>,
-    /// A retry by pytest-rerunfailures starts it again.
-    pub started: Instant,
     pub stops: bool,
     pub tracebacks: String,
     pub warnings: u64,
@@ -31,36 +28,20 @@ pub struct Tally {
 
 impl Tally {
     pub fn new(order: u64) -> Self {
-        Self {
-            order,
-            ranks: BTreeMap::new(),
-            started: Instant::now(),
-            stops: false,
-            tracebacks: String::new(),
-            warnings: 0,
-            properties: BTreeMap::new(),
-        }
+        Self { order, ..Self::default() }
     }
 
     /// Gives back an event that is not about this test.
     pub fn note(&mut self, rank: usize, event: Event) -> Option<Event> {
         match event {
             Event::Started { order } if order == self.order => {
-                self.ranks.entry(rank).or_default();
-                self.started = Instant::now();
+                _ = self.ranks.entry(rank).or_default()
             }
             Event::Phase(phase) if phase.order == self.order => {
-                if phase.outcome != "held"
-                    && !phase.text.is_empty()
-                    && self.tracebacks.len() < LONGEST_TRACEBACKS
-                {
-                    let shown = harness_triage::secrets::hide(&phase.text);
-                    append(
-                        &mut self.tracebacks,
-                        &format!("\n{shown}\n"),
-                        LONGEST_TRACEBACKS,
-                        64 << 10,
-                    );
+                let has_traceback = phase.outcome != "held" && !phase.text.is_empty();
+                if has_traceback && self.tracebacks.len() < LONGEST_TRACEBACKS {
+                    let text = format!("\n{}\n", harness_triage::secrets::hide(&phase.text));
+                    append(&mut self.tracebacks, &text, LONGEST_TRACEBACKS, 64 << 10);
                 }
                 self.ranks.entry(rank).or_default().note(phase);
             }
@@ -128,10 +109,8 @@ impl Progress {
         self.held_back = None;
         self.failures += usize::from(phase.outcome == "failed");
         if self.failures > WHOLE_FAILURES {
-            (phase.message, phase.text) = (
-                shortened(&phase.message, 500),
-                shortened(&last_lines(&phase.text, 10).join("\n"), 1500),
-            );
+            phase.message = shortened(&phase.message, 500);
+            phase.text = shortened(&last_lines(&phase.text, 10).join("\n"), 1500);
         }
         if let (MOST_FAILURES.., Some(Outcome::Failed(first))) = (self.failures, &mut self.outcome)
         {
@@ -146,11 +125,8 @@ impl Progress {
             ("failed", own) => *own = Some(Outcome::Failed(phase.failure())),
             (_, Some(Outcome::Failed(_))) => {}
             ("skipped", own) => {
-                *own = Some(
-                    self.failed_attempt
-                        .take()
-                        .map_or_else(|| skip_outcome(&phase.message), Outcome::Failed),
-                )
+                let skipped = || skip_outcome(&phase.message);
+                *own = Some(self.failed_attempt.take().map_or_else(skipped, Outcome::Failed))
             }
             ("passed", own) if phase.phase == "call" => {
                 *own = Some(self.failed_attempt.take().map_or(Outcome::Passed, Outcome::Flaky))

@@ -80,31 +80,31 @@ impl Worker {
             self.link.has_ranks().then(|| (limit - STACKS_AHEAD.min(limit / 4)).as_secs_f64());
         self.link.send(&Order { node: Some(node), then, stacks_after })?;
         self.orders += 1;
-        let (mut tally, mut cut_off) = (Tally::new(self.orders), None);
+        let (mut tally, mut started, mut cut_off) = (Tally::new(self.orders), Instant::now(), None);
         while cut_off.is_none() && tally.finished() < self.link.rank_count() {
-            match self.link.next(tally.started + limit)? {
+            match self.link.next(started + limit)? {
                 Step::Event(_, Event::Missing { node }) => {
                     let advice = "tests need the same ids in each collection";
                     bail!(Runner, "a worker did not collect {node}; {advice}");
                 }
-                Step::Event(rank, event) => tally
-                    .note(rank, event)
-                    .into_iter()
-                    .for_each(|other| record_aside(attempt.session, other)),
+                Step::Event(rank, event) => {
+                    // A retry by pytest-rerunfailures restarts the time limit.
+                    if matches!(event, Event::Started { order } if order == self.orders) {
+                        started = Instant::now();
+                    }
+                    if let Some(other) = tally.note(rank, event) {
+                        record_aside(attempt.session, other);
+                    }
+                }
                 Step::Over(ending) if tally.has_begun() => {
                     self.link.rescue_output();
                     cut_off = Some(self.cut_off(attempt, &ending))
                 }
                 Step::Over(ending) => {
                     cancel::check()?;
-                    let why =
-                        self.link.process.explain(&format!("pytest {ending} between two tests"));
-                    return Ok(Ran {
-                        result: Err(why),
-                        stops: false,
-                        warnings: 0,
-                        is_littered: false,
-                    });
+                    let what = format!("pytest {ending} between two tests");
+                    let result = Err(self.link.process.explain(&what));
+                    return Ok(Ran { result, stops: false, warnings: 0, is_littered: false });
                 }
             }
         }
@@ -115,7 +115,7 @@ impl Worker {
         if !tally.tracebacks.is_empty() {
             process.log.note(&format!("pytest reports:{}", tally.tracebacks));
         }
-        let (seconds, stops) = (tally.started.elapsed().min(limit).as_secs_f64(), tally.stops);
+        let (seconds, stops) = (started.elapsed().min(limit).as_secs_f64(), tally.stops);
         let (warnings, by_rank) = (tally.warnings, std::mem::take(&mut tally.properties));
         let properties: IndexSet<_> = by_rank.into_values().flatten().collect();
         attempt.properties.borrow_mut().insert(attempt.id.clone(), Vec::from_iter(properties));
@@ -129,12 +129,8 @@ impl Worker {
         self.begun.push((since, is_answerable.then(|| attempt.id.clone())));
         let result =
             process.watcher.apply(TestResult { outcome, seconds, output_bytes: process.log.bytes });
-        Ok(Ran {
-            result: Ok(result),
-            stops,
-            warnings,
-            is_littered: has_failed && process.has_children_since(since),
-        })
+        let is_littered = has_failed && process.has_children_since(since);
+        Ok(Ran { result: Ok(result), stops, warnings, is_littered })
     }
 
     fn cut_off(&self, attempt: &Attempt, ending: &ExitOutcome) -> Outcome {
@@ -152,10 +148,8 @@ impl Worker {
     pub fn close(mut self, session: &Session) {
         if self.is_alive() && cancel::reason().is_none() {
             let closed = self.wind_down(session);
-            session.check_proof(
-                closed
-                    .or_else(|error| if cancel::reason().is_some() { Ok(()) } else { Err(error) }),
-            );
+            // Cancelling the run interrupts the teardown, which is not the worker's fault.
+            session.check_proof(if cancel::reason().is_some() { Ok(()) } else { closed });
         }
         self.link.process.end();
         let checked = self.link.process.watcher.apply(TestResult::new(Outcome::Passed, 0.0));
@@ -191,7 +185,7 @@ impl Worker {
                     }
                 }
                 Step::Event(_, Event::Missing { node }) => {
-                    bail!(Runner, "a rank did not collect {node}");
+                    bail!(Runner, "a rank did not collect {node}")
                 }
                 Step::Event(_, event) => record_aside(session, event),
                 Step::Over(ending) => {
@@ -201,11 +195,9 @@ impl Worker {
                     if ending.code() == Some(NO_TESTS) {
                         bail!(Runner, "pytest collected no test, and {ending}");
                     }
-                    let is_proof = is_clean && ended == self.link.rank_count();
-                    return if is_proof {
-                        Ok(())
-                    } else {
-                        Err(unexplained(&self.link.process, &ending))
+                    return match is_clean && ended == self.link.rank_count() {
+                        true => Ok(()),
+                        false => Err(unexplained(&self.link.process, &ending)),
                     };
                 }
             }
