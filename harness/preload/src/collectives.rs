@@ -13,23 +13,23 @@ use crate::loader::{self, Address};
 use crate::{devices, variables};
 
 /// More in one process is a mistake, which the library names.
-const MOST_RANKS: c_int = 4096;
+const MAX_RANKS: c_int = 4096;
 
 /// `ncclUniqueId`.
 #[repr(C)]
 struct Id([u8; 128]);
 
 /// If this fails, the harness finds no proof.
-fn note_use(function: Address) {
-    let Some(folder) = variable(variables::USES) else { return };
+fn record_use(function: Address) {
+    let Some(dir) = variable(variables::USES) else { return };
     let loaded_as = Path::new(OsStr::from_bytes(loader::path_at(function)));
     let file = loaded_as.canonicalize().unwrap_or(loaded_as.to_owned());
     let mut hasher = DefaultHasher::new();
     file.hash(&mut hasher);
-    let note =
-        Path::new(OsStr::from_bytes(folder.to_bytes())).join(format!("{:016x}", hasher.finish()));
-    let _ = std::fs::File::create_new(note)
-        .and_then(|mut note| note.write_all(file.as_os_str().as_bytes()));
+    let record =
+        Path::new(OsStr::from_bytes(dir.to_bytes())).join(format!("{:016x}", hasher.finish()));
+    let _ = std::fs::File::create_new(record)
+        .and_then(|mut record| record.write_all(file.as_os_str().as_bytes()));
 }
 
 /// `dlsym` for a program that has opened a library of its own choice.
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn look_up(handle: Address, name: *const c_char) -> Addres
     } else if found == loader::next(name, "libnccl") {
         own
     } else {
-        note_use(found);
+        record_use(found);
         found
     }
 }
@@ -51,30 +51,30 @@ hooks! {
     library "libnccl", missing 3;
 
     fn ncclCommInitRank(comm: Address, size: c_int, id: Id, rank: c_int) |next| {
-        note_use(next as Address);
+        record_use(next as Address);
         next(comm, size, id, rank)
     };
     fn ncclCommInitRankConfig(comm: Address, size: c_int, id: Id, rank: c_int, config: Address) |next| {
-        note_use(next as Address);
+        record_use(next as Address);
         next(comm, size, id, rank, config)
     };
     fn ncclCommInitRankScalable(
         comm: Address, size: c_int, rank: c_int, id_count: c_int, ids: Address, config: Address
     ) |next| {
-        note_use(next as Address);
+        record_use(next as Address);
         next(comm, size, rank, id_count, ids, config)
     };
     fn commlibCommInitRankHost(comm: Address, size: c_int, id: Id, rank: c_int, timeout: f64) |next| {
-        note_use(next as Address);
+        record_use(next as Address);
         next(comm, size, id, rank, timeout)
     };
     fn commlibCommInitFromLauncher(comm: Address) |next| {
-        note_use(next as Address);
+        record_use(next as Address);
         next(comm)
     };
     fn ncclCommInitAll(comms: Address, size: c_int, list: *const c_int) |next| {
-        note_use(next as Address);
-        if devices::total().is_none() || size > MOST_RANKS {
+        record_use(next as Address);
+        if devices::total().is_none() || size > MAX_RANKS {
             return next(comms, size, list);
         }
         let named = |rank| if list.is_null() { rank } else { list.add(rank as usize).read() };

@@ -13,8 +13,8 @@ pub fn total() -> Option<c_int> {
 
 /// As with the driver, the first use settles it, and a list ends at its first bad entry.
 pub fn visible() -> Option<c_int> {
-    static SETTLED: OnceLock<Option<c_int>> = OnceLock::new();
-    *SETTLED.get_or_init(|| {
+    static CACHED: OnceLock<Option<c_int>> = OnceLock::new();
+    *CACHED.get_or_init(|| {
         let total = total()?;
         let Some(list) = variable(VISIBLE) else { return Some(total) };
         let is_valid = |name: &&str| name.trim().parse().is_ok_and(|gpu| (0..total).contains(&gpu));

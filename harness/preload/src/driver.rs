@@ -4,10 +4,10 @@
 use std::ffi::{c_int, c_uint};
 
 use crate::devices::{self, real};
-use crate::hook::{amend, hooks};
+use crate::hook::{hooks, replace};
 use crate::loader::Address;
 
-const ON_A_DEVICE: c_int = 1;
+const DEVICE_LOCATION: c_int = 1;
 
 /// `CUmemLocation`.
 #[repr(C)]
@@ -19,7 +19,7 @@ struct Location {
 
 impl Location {
     fn real(self) -> Self {
-        Self { id: if self.kind == ON_A_DEVICE { real(self.id) } else { self.id }, ..self }
+        Self { id: if self.kind == DEVICE_LOCATION { real(self.id) } else { self.id }, ..self }
     }
 }
 
@@ -49,8 +49,8 @@ fn merged(accesses: &[Access]) -> Vec<Access> {
     let mut merged: Vec<Access> = Vec::new();
     for &Access { location, flags } in accesses {
         let location = location.real();
-        let place = |location: Location| (location.kind, location.id);
-        match merged.iter_mut().find(|other| place(other.location) == place(location)) {
+        let key = |location: Location| (location.kind, location.id);
+        match merged.iter_mut().find(|other| key(other.location) == key(location)) {
             Some(other) => other.flags |= flags,
             None => merged.push(Access { location, flags }),
         }
@@ -61,7 +61,7 @@ fn merged(accesses: &[Access]) -> Vec<Access> {
 hooks! {
     library "libcuda.so", missing 999;
 
-    fn cuDeviceGetCount(count: *mut c_int) |next| amend(next(count), count, devices::visible());
+    fn cuDeviceGetCount(count: *mut c_int) |next| replace(next(count), count, devices::visible());
     fn cuDeviceGet(handle: Address, ordinal: c_int) |next| next(handle, real(ordinal));
     fn cuDeviceGetAttribute(value: Address, which: c_int, device: c_int)
         |next| next(value, which, real(device));
@@ -70,10 +70,10 @@ hooks! {
     fn cuDevicePrimaryCtxRetain(context: Address, device: c_int) |next| next(context, real(device));
 
     // PyTorch's expandable segments.
-    fn cuMemCreate(handle: Address, bytes: usize, wish: Option<&Allocation>, flags: u64)
-        |next| next(handle, bytes, on_real(wish).as_ref(), flags);
-    fn cuMemGetAllocationGranularity(result: Address, wish: Option<&Allocation>, option: c_int)
-        |next| next(result, on_real(wish).as_ref(), option);
+    fn cuMemCreate(handle: Address, bytes: usize, request: Option<&Allocation>, flags: u64)
+        |next| next(handle, bytes, on_real(request).as_ref(), flags);
+    fn cuMemGetAllocationGranularity(result: Address, request: Option<&Allocation>, option: c_int)
+        |next| next(result, on_real(request).as_ref(), option);
     fn cuMemSetAccess(start: u64, bytes: usize, accesses: *const Access, count: usize) |next| {
         if accesses.is_null() {
             return next(start, bytes, accesses, count);

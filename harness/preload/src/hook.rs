@@ -17,15 +17,15 @@ macro_rules! hooks {
                 use std::sync::atomic::{AtomicPtr, Ordering};
                 type Function = unsafe extern "C" fn($($type),*) -> std::ffi::c_int;
                 const NAME: &[u8] = concat!(stringify!($name), "\0").as_bytes();
-                static HIDDEN: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(std::ptr::null_mut());
-                if HIDDEN.load(Ordering::Relaxed).is_null() {
+                static REAL: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(std::ptr::null_mut());
+                if REAL.load(Ordering::Relaxed).is_null() {
                     let name = std::ffi::CStr::from_bytes_with_nul(NAME).unwrap_or_default();
-                    HIDDEN.store(crate::loader::next(name, $library), Ordering::Relaxed);
+                    REAL.store(crate::loader::next(name, $library), Ordering::Relaxed);
                 }
                 // SAFETY: the hidden function has this signature. The rest is the crate's condition.
                 unsafe {
-                    let hidden = HIDDEN.load(Ordering::Relaxed);
-                    match std::mem::transmute::<crate::loader::Address, Option<Function>>(hidden) {
+                    let original = REAL.load(Ordering::Relaxed);
+                    match std::mem::transmute::<crate::loader::Address, Option<Function>>(original) {
                         Some($next) => $body,
                         None => {
                             eprintln!("harness: no loaded {}* has {}", $library, stringify!($name));
@@ -48,7 +48,7 @@ macro_rules! hooks {
 pub(crate) use hooks;
 
 /// After a call that has succeeded, replaces its result if there is another.
-pub unsafe fn amend<T>(status: c_int, result: *mut T, value: Option<T>) -> c_int {
+pub unsafe fn replace<T>(status: c_int, result: *mut T, value: Option<T>) -> c_int {
     if let Some(value) = value.filter(|_| status == OK && !result.is_null()) {
         // SAFETY: the call has just written there.
         unsafe { result.write(value) };

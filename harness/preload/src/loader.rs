@@ -13,7 +13,7 @@ const RTLD_NOLOAD: c_int = 4;
 
 /// `Dl_info`.
 #[repr(C)]
-struct Place {
+struct DlInfo {
     file: *const c_char,
     rest: [usize; 3],
 }
@@ -21,7 +21,7 @@ struct Place {
 unsafe extern "C" {
     fn dlvsym(handle: Address, name: *const c_char, version: *const c_char) -> Address;
     fn dlopen(file: *const c_char, flags: c_int) -> Address;
-    fn dladdr(address: Address, place: *mut Place) -> c_int;
+    fn dladdr(address: Address, info: *mut DlInfo) -> c_int;
 }
 
 pub fn real_dlsym() -> Lookup {
@@ -40,11 +40,11 @@ pub fn real_dlsym() -> Lookup {
 
 /// The path by which the file that holds `address` was loaded. It lasts as long as that is loaded.
 pub fn path_at(address: Address) -> &'static [u8] {
-    let mut place = Place { file: null(), rest: [0; 3] };
+    let mut info = DlInfo { file: null(), rest: [0; 3] };
     // SAFETY: the address is only compared, and the loader owns the text.
     unsafe {
-        match dladdr(address, &mut place) != 0 && !place.file.is_null() {
-            true => CStr::from_ptr(place.file).to_bytes(),
+        match dladdr(address, &mut info) != 0 && !info.file.is_null() {
+            true => CStr::from_ptr(info.file).to_bytes(),
             false => b"",
         }
     }
@@ -65,10 +65,10 @@ pub fn next(name: &CStr, library: &str) -> Address {
     }
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let paths = maps.lines().filter_map(|line| line.get(line.find('/')?..));
-    let fitting =
+    let matching =
         paths.filter(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(library)));
     // SAFETY: as above.
     let open = |path: CString| unsafe { dlopen(path.as_ptr(), RTLD_LAZY | RTLD_NOLOAD) };
-    let handles = fitting.flat_map(CString::new).map(open).filter(|handle| !handle.is_null());
+    let handles = matching.flat_map(CString::new).map(open).filter(|handle| !handle.is_null());
     handles.map(find).find(|found| !found.is_null()).unwrap_or_default()
 }

@@ -8,7 +8,7 @@ use crate::loader::{self, Address, Lookup, RTLD_NEXT};
 use crate::{collectives, devices, driver, nvml, runtime, variables};
 
 /// How the names of NVIDIA's libraries start.
-const SEE_THE_REAL_GPU: [&[u8]; 3] = [b"libcu", b"libnv", b"libnccl"];
+const NVIDIA_PREFIXES: [&[u8]; 3] = [b"libcu", b"libnv", b"libnccl"];
 
 /// It jumps to the function that `choose` gives, since the real one goes by who called it.
 #[unsafe(no_mangle)]
@@ -28,13 +28,13 @@ unsafe extern "C" fn dlsym(handle: Address, name: *const c_char) -> Address {
     )
 }
 
-fn stand_in(name: &[u8]) -> Option<Address> {
+fn find_hook(name: &[u8]) -> Option<Address> {
     [runtime::find, driver::find, nvml::find].iter().find_map(|find| find(name))
 }
 
 fn sees_the_real_gpu(caller: Address) -> bool {
     let file = loader::file_name_at(caller);
-    SEE_THE_REAL_GPU.iter().any(|start| file.starts_with(start))
+    NVIDIA_PREFIXES.iter().any(|start| file.starts_with(start))
         || variable(variables::LIBRARY)
             .is_some_and(|path| path.to_bytes() == loader::path_at(caller))
 }
@@ -48,15 +48,16 @@ unsafe extern "C" fn choose(handle: Address, name: *const c_char, caller: Addres
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
     if collectives::find(name).is_some() {
         collectives::look_up
-    } else if stand_in(name).is_some() && devices::total().is_some() && !sees_the_real_gpu(caller) {
-        look_up_stand_in
+    } else if find_hook(name).is_some() && devices::total().is_some() && !sees_the_real_gpu(caller)
+    {
+        look_up_hook
     } else {
         loader::real_dlsym()
     }
 }
 
-unsafe extern "C" fn look_up_stand_in(handle: Address, name: *const c_char) -> Address {
+unsafe extern "C" fn look_up_hook(handle: Address, name: *const c_char) -> Address {
     // SAFETY: the crate's conditions.
     let (found, name) = unsafe { (loader::real_dlsym()(handle, name), CStr::from_ptr(name)) };
-    stand_in(name.to_bytes()).filter(|_| !found.is_null()).unwrap_or(found)
+    find_hook(name.to_bytes()).filter(|_| !found.is_null()).unwrap_or(found)
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint};
 
 use crate::environment::variable;
-use crate::hook::{amend, hooks};
+use crate::hook::{hooks, replace};
 use crate::loader::{self, Address};
 use crate::{devices, variables};
 
@@ -39,7 +39,7 @@ unsafe fn handle_of(
 hooks! {
     library "libnvidia-ml", missing 999;
 
-    fn nvmlDeviceGetCount_v2(count: *mut c_uint) |next| amend(next(count), count, total());
+    fn nvmlDeviceGetCount_v2(count: *mut c_uint) |next| replace(next(count), count, total());
     fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, handle: Address)
         |next| handle_of(index, handle, next);
 }

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 
 use crate::devices::{self, is_virtual, real};
 use crate::driver;
-use crate::hook::{OK, amend, hooks};
+use crate::hook::{OK, hooks, replace};
 use crate::loader::Address;
 
 const DEVICE_MEMORY: c_int = 2;
@@ -25,11 +25,11 @@ struct Pointer {
     device: c_int,
 }
 
-unsafe fn amend_entry_point(status: c_int, name: *const c_char, entry: *mut Address) -> c_int {
+unsafe fn replace_entry_point(status: c_int, name: *const c_char, entry: *mut Address) -> c_int {
     // SAFETY: a call that has succeeded has read the name and written the entry.
     unsafe {
         let is_found = status == OK && devices::total().is_some() && !entry.read().is_null();
-        amend(
+        replace(
             status,
             entry,
             is_found.then(|| driver::find(CStr::from_ptr(name).to_bytes())).flatten(),
@@ -40,8 +40,8 @@ unsafe fn amend_entry_point(status: c_int, name: *const c_char, entry: *mut Addr
 hooks! {
     library "libcudart", missing 999;
 
-    fn cudaGetDeviceCount(count: *mut c_int) |next| amend(next(count), count, devices::visible());
-    fn cudaGetDevice(device: *mut c_int) |next| amend(next(device), device, current());
+    fn cudaGetDeviceCount(count: *mut c_int) |next| replace(next(count), count, devices::visible());
+    fn cudaGetDevice(device: *mut c_int) |next| replace(next(device), device, current());
     fn cudaSetDevice(device: c_int) |next| {
         let status = next(real(device));
         if status == OK {
@@ -62,7 +62,7 @@ hooks! {
 
     fn cudaDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int) |next| {
         let answer = is_virtual(device).then_some((device != peer).into());
-        amend(next(can, real(device), real(peer)), can, answer)
+        replace(next(can, real(device), real(peer)), can, answer)
     };
     fn cudaDeviceEnablePeerAccess(peer: c_int, flags: c_uint)
         |next| if is_virtual(peer) && peer != CURRENT.get() { OK } else { next(real(peer), flags) };
@@ -78,14 +78,14 @@ hooks! {
     fn cudaPointerGetAttributes(result: *mut Pointer, pointer: Address) |next| {
         let status = next(result, pointer);
         if status == OK && (*result).kind == DEVICE_MEMORY {
-            amend(status, &raw mut (*result).device, current());
+            replace(status, &raw mut (*result).device, current());
         }
         status
     };
 
     fn cudaGetDriverEntryPoint(name: *const c_char, entry: *mut Address, flags: u64, result: Address)
-        |next| amend_entry_point(next(name, entry, flags, result), name, entry);
+        |next| replace_entry_point(next(name, entry, flags, result), name, entry);
     fn cudaGetDriverEntryPointByVersion(
         name: *const c_char, entry: *mut Address, version: c_uint, flags: u64, result: Address
-    ) |next| amend_entry_point(next(name, entry, version, flags, result), name, entry);
+    ) |next| replace_entry_point(next(name, entry, version, flags, result), name, entry);
 }

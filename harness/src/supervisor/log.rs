@@ -13,13 +13,13 @@ use harness_triage::{secrets, signature, text};
 
 pub const USUAL_SIZE: u64 = 1 << 20;
 /// The most that waits in memory for the end.
-const LONGEST_TAIL: u64 = 512 << 10;
+const MAX_TAIL: u64 = 512 << 10;
 /// What a failure quotes.
-const QUOTED: usize = 32 << 10;
+const QUOTED_BYTES: usize = 32 << 10;
 /// What is searched with a part of the output, on each side, unless a private key is near.
 const CONTEXT: u64 = 256;
 /// A line waits for its end, which may finish a secret, unless it grows longer than this.
-const LONGEST_WAITING: u64 = secrets::LONGEST as u64;
+const MAX_PENDING_LINE: u64 = secrets::LONGEST as u64;
 
 #[derive(Default)]
 pub struct Log {
@@ -31,7 +31,7 @@ pub struct Log {
     /// All that was printed, kept or not.
     pub bytes: u64,
     /// Of those, how many are on disk or given up.
-    settled: u64,
+    flushed: u64,
     /// The latest bytes.
     recent: Vec<u8>,
     /// The output before those, shortened to its errors, and not yet masked.
@@ -47,7 +47,7 @@ impl Log {
 
     /// Adds to the file at `path`, about `size` bytes at most.
     pub fn of_size(path: PathBuf, size: u64) -> Self {
-        let (mut log, tail_size) = (Self::default(), (size / 2).min(LONGEST_TAIL));
+        let (mut log, tail_size) = (Self::default(), (size / 2).min(MAX_TAIL));
         (log.path, log.head_size, log.tail_size) = (path, size - tail_size, tail_size as usize);
         log
     }
@@ -55,23 +55,23 @@ impl Log {
     pub fn add(&mut self, bytes: &[u8]) {
         self.bytes += bytes.len() as u64;
         self.recent.extend_from_slice(bytes);
-        if !bytes.is_empty() && (self.settled < self.head_size || self.file.is_none()) {
+        if !bytes.is_empty() && (self.flushed < self.head_size || self.file.is_none()) {
             let after_break = memchr::memrchr(b'\n', bytes).map(|at| (bytes.len() - at - 1) as u64);
-            let waiting = after_break.unwrap_or(u64::MAX).min(LONGEST_WAITING);
+            let waiting = after_break.unwrap_or(u64::MAX).min(MAX_PENDING_LINE);
             self.write_head(self.bytes.saturating_sub(waiting));
         }
-        let needed = self.tail_size.max(QUOTED) + 2 * secrets::LONGEST;
+        let needed = self.tail_size.max(QUOTED_BYTES) + 2 * secrets::LONGEST;
         if self.recent.len() > 2 * needed {
             let count = self.recent.len() - needed;
             let leaving = String::from_utf8_lossy(&self.recent[..count]);
-            signature::append(&mut self.earlier, &leaving, 0, QUOTED);
+            signature::append(&mut self.earlier, &leaving, 0, QUOTED_BYTES);
             self.recent.drain(..count);
         }
     }
 
     /// Writes the tail, and then our own words, which count as no output.
     pub fn note(&mut self, words: &str) {
-        self.settle();
+        self.flush();
         self.write(format!("\n[harness] {}\n", secrets::hide(words.trim_end())).as_bytes());
     }
 
@@ -85,27 +85,28 @@ impl Log {
     }
 
     fn write_head(&mut self, until: u64) {
-        let part = self.settled..until.min(self.head_size).max(self.settled);
+        let part = self.flushed..until.min(self.head_size).max(self.flushed);
         if part.is_empty() {
             return self.write(b"");
         }
         let since_key = self.last_key.map(|start| part.start - start);
-        let context = since_key.filter(|since| *since < 2 * LONGEST_WAITING).unwrap_or(0) + CONTEXT;
+        let context =
+            since_key.filter(|since| *since < 2 * MAX_PENDING_LINE).unwrap_or(0) + CONTEXT;
         let masked = self.masked(part.clone(), context);
         if let Some(at) = memchr::memmem::rfind(&masked, secrets::KEY_MARK.as_bytes()) {
             self.last_key =
                 Some(part.end.saturating_sub((masked.len() - at) as u64).max(part.start));
         }
-        self.settled = part.end;
+        self.flushed = part.end;
         self.write(&masked);
     }
 
-    fn settle(&mut self) {
-        if self.settled == self.bytes {
+    fn flush(&mut self) {
+        if self.flushed == self.bytes {
             return;
         }
         self.write_head(self.bytes);
-        let waiting = self.bytes - std::mem::replace(&mut self.settled, self.bytes);
+        let waiting = self.bytes - std::mem::replace(&mut self.flushed, self.bytes);
         let kept = waiting.min(self.tail_size as u64);
         if waiting > kept {
             let gap = format!("\n[harness] {} bytes are left out here\n", waiting - kept);
@@ -133,7 +134,7 @@ impl Log {
     pub fn tail(&self) -> String {
         let mut text =
             secrets::hide(&(self.earlier.clone() + &String::from_utf8_lossy(&self.recent)));
-        signature::shorten(&mut text, 0, QUOTED);
+        signature::shorten(&mut text, 0, QUOTED_BYTES);
         text
     }
 
@@ -153,7 +154,7 @@ pub struct CommandOutput(pub String);
 
 impl Drop for Log {
     fn drop(&mut self) {
-        self.settle();
+        self.flush();
     }
 }
 

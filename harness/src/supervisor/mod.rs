@@ -1,8 +1,8 @@
 //! Supervised commands. Each runs below a supervisor, which ends all that it started.
 
+mod background;
 pub mod cancel;
 pub mod evidence;
-mod lingering;
 pub mod log;
 mod pool;
 pub mod probe;
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-pub use lingering::Lingering;
+pub use background::Background;
 pub use log::{CommandOutput, Log};
 pub use pool::{shut_down, survivors};
 pub use subreaper::Leftover;
@@ -31,13 +31,13 @@ pub use variables::{joined, set_variable, variable};
 use crate::secrets::learn_command;
 use harness_triage::error::{Error, Result};
 use harness_triage::secrets;
-use pool::Link;
+use pool::Connection;
 use status::{HangDiagnosis, StatusDir};
-use subreaper::{BLINK, GRACE, Launch, PATIENCE, Reply, Request};
+use subreaper::{GRACE_PERIOD, KILL_TIMEOUT, Launch, POLL_INTERVAL, Reply, Request};
 
 /// It still works when the file has been replaced.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
-const LONGEST_CAPTURE: usize = 256 << 20;
+const MAX_CAPTURE: usize = 256 << 20;
 
 #[derive(Clone, PartialEq)]
 pub enum ExitOutcome {
@@ -99,11 +99,11 @@ impl<A: Watcher, B: Watcher> Watcher for (A, B) {
 
 pub struct Process<W: Watcher = ()> {
     /// Absent once all is ended.
-    link: Option<Link>,
+    supervisor: Option<Connection>,
     pub log: Log,
     pub watcher: W,
     /// The first signal when it is ended, and the time until SIGKILL.
-    pub farewell: (Signal, Duration),
+    pub termination: (Signal, Duration),
     /// How long its children get to end by themselves after it has exited.
     pub settling: Duration,
     /// Those that did not.
@@ -113,22 +113,22 @@ pub struct Process<W: Watcher = ()> {
     /// What they said when it was cut short.
     pub findings: HangDiagnosis,
     started: Instant,
-    took: Option<Duration>,
-    ending: Option<ExitOutcome>,
-    is_swept: bool,
+    elapsed: Option<Duration>,
+    exit: Option<ExitOutcome>,
+    is_tree_gone: bool,
     /// Whether its supervisor cannot be used again.
     is_poisoned: bool,
     buffer: Vec<u8>,
     captured: Vec<u8>,
     stacks: Option<PathBuf>,
-    evidence: String,
+    hang_report: String,
 }
 
 /// Runs a command that must succeed, and gives its standard output.
 pub fn standard_output(command: &Command, log: Log, limit: Duration) -> Result<String> {
     let mut process = Process::launch(command, log, (), true)?;
     process.succeed(command, limit)?;
-    match process.captured.len() > LONGEST_CAPTURE {
+    match process.captured.len() > MAX_CAPTURE {
         true => Err(error!(Runner, "`{}` printed more than 256 MiB", description(command))),
         false => Ok(String::from_utf8_lossy(&process.captured).into_owned()),
     }
@@ -157,52 +157,52 @@ impl<W: Watcher> Process<W> {
     fn launch(command: &Command, log: Log, watcher: W, captures: bool) -> Result<Self> {
         cancel::check()?;
         learn_command(command);
-        let link =
-            Link::take().map_err(because("could not start a process to watch over tests"))?;
+        let supervisor = Connection::acquire()
+            .map_err(because("could not start a process to watch over tests"))?;
         // If the supervisor has just died, the first read says so.
-        let _ = wire::send(&link.socket, &Request::Start(Launch::of(command, captures)));
+        let _ = wire::send(&supervisor.socket, &Request::Start(Launch::of(command, captures)));
         let dir = command.get_envs().find(|(name, _)| *name == evidence::DIR_VARIABLE);
-        let stacks =
-            dir.and_then(|(_, dir)| Some(Path::new(dir?).join(format!("stacks-{}", link.slot))));
+        let stacks = dir
+            .and_then(|(_, dir)| Some(Path::new(dir?).join(format!("stacks-{}", supervisor.slot))));
         Ok(Self {
-            link: Some(link),
+            supervisor: Some(supervisor),
             log,
             watcher,
-            farewell: (Signal::TERM, GRACE),
-            settling: BLINK,
+            termination: (Signal::TERM, GRACE_PERIOD),
+            settling: POLL_INTERVAL,
             leftovers: Vec::new(),
             status_dir: None,
             findings: HangDiagnosis::default(),
             started: Instant::now(),
-            took: None,
-            ending: None,
-            is_swept: false,
+            elapsed: None,
+            exit: None,
+            is_tree_gone: false,
             is_poisoned: false,
             buffer: Vec::new(),
             captured: Vec::new(),
             stacks,
-            evidence: String::new(),
+            hang_report: String::new(),
         })
     }
 
     /// Takes in what happens until `until`, or until `also` can be read, and may return sooner.
     /// Gives the ending of the command itself, if it has one. A cancelled run is an error.
     pub fn poll(&mut self, until: Instant, fd: Option<BorrowedFd>) -> Result<Option<ExitOutcome>> {
-        if self.ending.is_none() {
+        if self.exit.is_none() {
             self.listen(Some(until), [Some(cancel::wake_fd()), fd]);
         }
         // A job's manager signals the harness and its tests at once, and the test may be quicker.
-        if let Some(ExitOutcome::Exited(status)) = &self.ending
+        if let Some(ExitOutcome::Exited(status)) = &self.exit
             && status.signal().is_some_and(|signal| cancel::SIGNALS.contains(&signal))
         {
             wire::readable([cancel::wake_fd()], Some(Instant::now() + Duration::from_millis(200)));
         }
         match cancel::reason() {
-            Some(reason) if self.ending.is_none() => {
-                self.cut_short(reason);
+            Some(reason) if self.exit.is_none() => {
+                self.abort(reason);
                 Err(self.explain("it was stopped"))
             }
-            _ => Ok(self.ending.clone()),
+            _ => Ok(self.exit.clone()),
         }
     }
 
@@ -211,12 +211,12 @@ impl<W: Watcher> Process<W> {
         let mut deadline = Instant::now() + limit;
         loop {
             // One more look after the deadline, in case it is the harness that was held up.
-            let was_due = Instant::now() >= deadline;
-            if let Some(ending) = self.poll(deadline, None)? {
-                return Ok(ending);
+            let was_overdue = Instant::now() >= deadline;
+            if let Some(exit) = self.poll(deadline, None)? {
+                return Ok(exit);
             } else if let Some(limit) = self.watcher.new_limit() {
                 deadline = Instant::now() + limit;
-            } else if was_due {
+            } else if was_overdue {
                 return Ok(self.give_up(ExitOutcome::TimedOut));
             }
         }
@@ -224,58 +224,65 @@ impl<W: Watcher> Process<W> {
 
     /// Waits for the command, and ends what it started.
     pub fn wait(&mut self, limit: Duration) -> Result<ExitOutcome> {
-        let ending = self.wait_for_exit(limit);
+        let exit = self.wait_for_exit(limit);
         self.end();
-        ending
+        exit
     }
 
     fn succeed(&mut self, command: &Command, limit: Duration) -> Result<()> {
         match self.wait(limit)? {
-            ending if ending.code() == Some(0) => Ok(()),
-            ending @ ExitOutcome::NotStarted(_) => Err(error!(Runner, "{ending}")),
-            ending => Err(self.explain(&format!("`{}` {ending}", description(command)))),
+            exit if exit.code() == Some(0) => Ok(()),
+            exit @ ExitOutcome::NotStarted(_) => Err(error!(Runner, "{exit}")),
+            exit => Err(self.explain(&format!("`{}` {exit}", description(command)))),
         }
     }
 
-    /// Gathers evidence, ends it, and makes `ending` its ending.
-    pub fn give_up(&mut self, ending: ExitOutcome) -> ExitOutcome {
-        self.cut_short(&format!("it {ending}"));
-        self.ending.insert(ending).clone()
+    /// Gathers evidence, ends it, and makes `exit` its ending.
+    pub fn give_up(&mut self, exit: ExitOutcome) -> ExitOutcome {
+        self.abort(&format!("it {exit}"));
+        self.exit.insert(exit).clone()
     }
 
-    fn cut_short(&mut self, why: &str) {
-        self.took = Some(self.started.elapsed());
-        if let Some(link) = &self.link {
+    fn abort(&mut self, why: &str) {
+        self.elapsed = Some(self.started.elapsed());
+        if let Some(supervisor) = &self.supervisor {
             if let Some(dir) = &self.status_dir {
-                self.findings = dir.read(link.pid());
+                self.findings = dir.read(supervisor.pid());
             }
-            let stacks = evidence::gather(link.pid(), self.stacks.as_deref());
-            self.evidence = format!("{stacks}{}", self.findings);
+            let stacks = evidence::gather(supervisor.pid(), self.stacks.as_deref());
+            self.hang_report = format!("{stacks}{}", self.findings);
         }
         self.end();
-        self.log.note(&format!("{why}\n{}", self.evidence));
+        self.log.note(&format!("{why}\n{}", self.hang_report));
     }
 
     /// Ends the command and all that it started, and takes in the last of their output.
     pub fn end(&mut self) {
-        let Some(link) = &self.link else { return };
-        if !self.is_swept {
-            let (signal, grace) = self.farewell;
-            let has_exited = self.ending.as_ref().and_then(ExitOutcome::code).is_some();
-            let settling =
-                if has_exited && cancel::reason().is_none() { self.settling } else { BLINK };
+        let Some(supervisor) = &self.supervisor else { return };
+        if !self.is_tree_gone {
+            let (signal, grace) = self.termination;
+            let has_exited = self.exit.as_ref().and_then(ExitOutcome::code).is_some();
+            let settling = if has_exited && cancel::reason().is_none() {
+                self.settling
+            } else {
+                POLL_INTERVAL
+            };
             let request = Request::KillTree { settling, signal: signal.as_raw(), grace };
-            let _ = wire::send(&link.socket, &request);
+            let _ = wire::send(&supervisor.socket, &request);
             // An exit that crosses the order does not end the wait for its answer.
-            self.ending.get_or_insert_with(ExitOutcome::lost_supervisor);
-            let until = Instant::now() + settling + grace + PATIENCE + GRACE;
-            while !self.is_swept && Instant::now() < until {
+            self.exit.get_or_insert_with(ExitOutcome::lost_supervisor);
+            let until = Instant::now() + settling + grace + KILL_TIMEOUT + GRACE_PERIOD;
+            while !self.is_tree_gone && Instant::now() < until {
                 self.listen(Some(until), [None, None]);
             }
         }
         self.drain();
-        let link = self.link.take().expect("checked above");
-        if self.is_swept && !self.is_poisoned { link.give_back() } else { link.discard() }
+        let supervisor = self.supervisor.take().expect("checked above");
+        if self.is_tree_gone && !self.is_poisoned {
+            supervisor.release()
+        } else {
+            supervisor.discard()
+        }
     }
 
     /// Takes in the output that has been written so far.
@@ -285,23 +292,29 @@ impl<W: Watcher> Process<W> {
     }
 
     fn read_output(&mut self, is_captured: bool) {
-        let Some(link) = &self.link else { return };
-        let mut pipe = if is_captured { &link.captured } else { &link.output };
+        let Some(supervisor) = &self.supervisor else { return };
+        let mut pipe = if is_captured { &supervisor.captured } else { &supervisor.output };
         self.buffer.resize(rustix::io::ioctl_fionread(pipe).unwrap_or(0) as usize, 0);
         let has_read = !self.buffer.is_empty() && pipe.read_exact(&mut self.buffer).is_ok();
         if has_read && !is_captured {
             self.log.add(&self.buffer);
             self.watcher.see(&self.buffer);
-        } else if has_read && self.captured.len() <= LONGEST_CAPTURE {
+        } else if has_read && self.captured.len() <= MAX_CAPTURE {
             self.captured.extend_from_slice(&self.buffer);
         }
     }
 
     /// Waits once for output, a reply or one of `others`. Returns whether `others[0]` is readable.
     fn listen(&mut self, until: Option<Instant>, others: [Option<BorrowedFd>; 2]) -> bool {
-        let Some(link) = &self.link else { return true };
-        let [first, second] = others.map(|fd| fd.unwrap_or(link.socket.as_fd()));
-        let fds = [link.socket.as_fd(), link.output.as_fd(), link.captured.as_fd(), first, second];
+        let Some(supervisor) = &self.supervisor else { return true };
+        let [first, second] = others.map(|fd| fd.unwrap_or(supervisor.socket.as_fd()));
+        let fds = [
+            supervisor.socket.as_fd(),
+            supervisor.output.as_fd(),
+            supervisor.captured.as_fd(),
+            first,
+            second,
+        ];
         let [has_reply, has_output, has_captured, is_first_ready, _] = wire::readable(fds, until);
         if has_output {
             self.read_output(false);
@@ -316,46 +329,49 @@ impl<W: Watcher> Process<W> {
     }
 
     fn read_replies(&mut self) {
-        let Some(link) = &mut self.link else { return };
-        if link.inbox.fill(&link.socket).unwrap_or(0) == 0 {
-            (self.is_swept, self.is_poisoned) = (true, true);
-            self.ending.get_or_insert_with(ExitOutcome::lost_supervisor);
+        let Some(supervisor) = &mut self.supervisor else { return };
+        if supervisor.inbox.fill(&supervisor.socket).unwrap_or(0) == 0 {
+            (self.is_tree_gone, self.is_poisoned) = (true, true);
+            self.exit.get_or_insert_with(ExitOutcome::lost_supervisor);
         }
-        while let Some(Ok(reply)) = link.inbox.take() {
+        while let Some(Ok(reply)) = supervisor.inbox.take() {
             match reply {
-                Reply::Swept { found, survivors } => {
-                    (self.is_swept, self.is_poisoned) = (true, !survivors.is_empty());
-                    if self.ending.as_ref().and_then(ExitOutcome::code).is_some() {
-                        self.leftovers = found;
+                Reply::TreeKilled { leftovers, survivors } => {
+                    (self.is_tree_gone, self.is_poisoned) = (true, !survivors.is_empty());
+                    if self.exit.as_ref().and_then(ExitOutcome::code).is_some() {
+                        self.leftovers = leftovers;
                     }
                 }
-                _ if self.ending.is_some() => {}
+                _ if self.exit.is_some() => {}
                 Reply::NotStarted(why) => {
-                    (self.ending, self.is_swept) = (Some(ExitOutcome::NotStarted(why)), true)
+                    (self.exit, self.is_tree_gone) = (Some(ExitOutcome::NotStarted(why)), true)
                 }
-                Reply::Exited { status, took, is_alone } => {
-                    self.ending = Some(ExitOutcome::Exited(ExitStatus::from_raw(status)));
-                    (self.took, self.is_swept) = (Some(took), is_alone);
+                Reply::Exited { status, elapsed, is_childless } => {
+                    self.exit = Some(ExitOutcome::Exited(ExitStatus::from_raw(status)));
+                    (self.elapsed, self.is_tree_gone) = (Some(elapsed), is_childless);
                 }
             }
         }
     }
 
     pub fn seconds(&self) -> f64 {
-        self.took.unwrap_or_else(|| self.started.elapsed()).as_secs_f64()
+        self.elapsed.unwrap_or_else(|| self.started.elapsed()).as_secs_f64()
     }
 
     /// Whether a process that started after `time` is still there.
     pub fn has_children_since(&self, time: ProcessStart) -> bool {
-        let mut descendants = self.link.iter().flat_map(|link| tree::below(link.pid(), |_| true));
-        descendants.any(|member| member.started > time && !member.is_dead())
+        let mut descendants = self
+            .supervisor
+            .iter()
+            .flat_map(|supervisor| tree::descendants(supervisor.pid(), |_| true));
+        descendants.any(|process| process.started > time && !process.is_dead())
     }
 
     /// The end of its output, and of a hang the evidence.
     pub fn account(&self) -> String {
-        match self.evidence.is_empty() {
+        match self.hang_report.is_empty() {
             true => self.log.tail(),
-            false => format!("{}\n\n{}", self.log.tail().trim_end(), self.evidence),
+            false => format!("{}\n\n{}", self.log.tail().trim_end(), self.hang_report),
         }
     }
 

@@ -16,7 +16,7 @@ use super::wire::Inbox;
 use super::{THIS_PROGRAM, subreaper};
 use crate::sync::Locked;
 
-static IDLE: Mutex<Vec<Link>> = Mutex::new(Vec::new());
+static IDLE: Mutex<Vec<Connection>> = Mutex::new(Vec::new());
 /// By slot.
 static LIVE: Mutex<BTreeMap<usize, Pid>> = Mutex::new(BTreeMap::new());
 static SURVIVORS: Mutex<Vec<String>> = Mutex::new(Vec::new());
@@ -29,7 +29,7 @@ static OPEN_FILES: LazyLock<Option<u64>> = LazyLock::new(|| {
 });
 
 /// The harness's end of a supervisor.
-pub struct Link {
+pub struct Connection {
     child: Child,
     started: ProcessStart,
     /// No two live supervisors have the same.
@@ -40,8 +40,8 @@ pub struct Link {
     pub captured: PipeReader,
 }
 
-impl Link {
-    pub fn take() -> io::Result<Self> {
+impl Connection {
+    pub fn acquire() -> io::Result<Self> {
         while let Some(mut idle) = pop_idle() {
             match idle.child.try_wait() {
                 Ok(None) => return Ok(idle),
@@ -51,13 +51,14 @@ impl Link {
         process::set_child_subreaper(Some(process::getpid()))?;
         let mut live = LIVE.locked();
         let slot = (0..).find(|slot| !live.contains_key(slot)).expect("a free number");
-        let ((socket, theirs), output, captured) = (UnixStream::pair()?, io::pipe()?, io::pipe()?);
+        let ((socket, child_socket), output, captured) =
+            (UnixStream::pair()?, io::pipe()?, io::pipe()?);
         let started = ProcessStart::now();
         let child = Command::new(THIS_PROGRAM)
             .arg0(subreaper::NAME)
             .args(OPEN_FILES.map(|limit| limit.to_string()))
             .env("HARNESS_SLOT", slot.to_string())
-            .stdin(OwnedFd::from(theirs))
+            .stdin(OwnedFd::from(child_socket))
             .stdout(output.1)
             .stderr(captured.1)
             .spawn()?;
@@ -71,7 +72,7 @@ impl Link {
     }
 
     /// For a supervisor with nothing below it.
-    pub fn give_back(self) {
+    pub fn release(self) {
         IDLE.locked().push(self);
     }
 
@@ -81,26 +82,25 @@ impl Link {
         let mut live = LIVE.locked();
         live.remove(&self.slot);
         // The shell that started the harness may have left it children, such as a `tee`.
-        let is_stray = |member: &tree::Member| {
-            member.started > self.started
-                && live.values().all(|supervisor| *supervisor != member.pid)
+        let is_orphan = |info: &tree::ProcessInfo| {
+            info.started > self.started && live.values().all(|supervisor| *supervisor != info.pid)
         };
         let since = Instant::now();
         loop {
-            let strays = tree::below(process::getpid(), is_stray);
-            if strays.is_empty() || since.elapsed() > subreaper::GRACE {
-                return SURVIVORS.locked().extend(strays.iter().map(ToString::to_string));
+            let orphans = tree::descendants(process::getpid(), is_orphan);
+            if orphans.is_empty() || since.elapsed() > subreaper::GRACE_PERIOD {
+                return SURVIVORS.locked().extend(orphans.iter().map(ToString::to_string));
             }
-            for stray in strays {
-                stray.signal(Signal::KILL);
-                let _ = process::waitpid(Some(stray.pid), WaitOptions::NOHANG);
+            for orphan in orphans {
+                orphan.signal(Signal::KILL);
+                let _ = process::waitpid(Some(orphan.pid), WaitOptions::NOHANG);
             }
             std::thread::sleep(Duration::from_millis(5));
         }
     }
 }
 
-fn pop_idle() -> Option<Link> {
+fn pop_idle() -> Option<Connection> {
     IDLE.locked().pop()
 }
 

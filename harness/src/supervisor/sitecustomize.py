@@ -1,5 +1,5 @@
-"""Python loads this at start-up, since the harness puts its folder on PYTHONPATH. It makes SIGURG
-write the stacks of all threads, even from inside a C call that holds the interpreter's lock."""
+"""Python loads this at start-up, since the harness puts its directory on PYTHONPATH. It makes
+SIGURG write the stacks of all threads, even from inside a C call that holds the GIL."""
 
 import faulthandler
 import os
@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import PathFinder
 
 
-def load_the_hidden_sitecustomize() -> None:
+def load_shadowed_sitecustomize() -> None:
     here = os.path.dirname(__file__)
     later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
     spec = PathFinder.find_spec("sitecustomize", later)
@@ -19,7 +19,7 @@ def load_the_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-def answer_with_stacks() -> None:
+def register_stack_dump() -> None:
     # A file of its own, because a rank's standard error may be a pipe that nobody reads.
     try:
         path = "{HARNESS_STACKS}/stacks-{HARNESS_SLOT}".format_map(os.environ)
@@ -30,6 +30,6 @@ def answer_with_stacks() -> None:
 
 
 try:
-    load_the_hidden_sitecustomize()
+    load_shadowed_sitecustomize()
 finally:
-    answer_with_stacks()
+    register_stack_dump()

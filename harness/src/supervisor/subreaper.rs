@@ -14,16 +14,16 @@ use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 
 use super::cancel;
-use super::tree::{self, Member};
+use super::tree::{self, ProcessInfo};
 use super::wire::{self, Inbox};
 
 /// Its `argv[0]`. It is not `harness`, so that `pkill harness` leaves it to clean up.
 pub const NAME: &str = "test-supervisor";
 /// Between asking processes to end and killing them.
-pub const GRACE: Duration = Duration::from_secs(2);
+pub const GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// A killed process can take seconds to give back its GPU memory.
-pub const PATIENCE: Duration = Duration::from_secs(20);
-pub const BLINK: Duration = Duration::from_millis(50);
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(20);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -40,7 +40,7 @@ pub struct Leftover {
 
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
-    words: Vec<OsString>,
+    argv: Vec<OsString>,
     dir: Option<OsString>,
     variables: Vec<(OsString, Option<OsString>)>,
     /// Output goes to the supervisor's standard output. With this, the command's standard output goes
@@ -51,17 +51,17 @@ pub struct Launch {
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     NotStarted(String),
-    Exited { status: i32, took: Duration, is_alone: bool },
-    Swept { found: Vec<Leftover>, survivors: Vec<String> },
+    Exited { status: i32, elapsed: Duration, is_childless: bool },
+    TreeKilled { leftovers: Vec<Leftover>, survivors: Vec<String> },
 }
 
 impl Launch {
     pub fn of(command: &Command, captures: bool) -> Self {
-        let words = std::iter::once(command.get_program()).chain(command.get_args());
+        let argv = std::iter::once(command.get_program()).chain(command.get_args());
         let variables =
             command.get_envs().map(|(name, value)| (name.into(), value.map(Into::into)));
         Self {
-            words: words.map(Into::into).collect(),
+            argv: argv.map(Into::into).collect(),
             dir: command.get_current_dir().map(Into::into),
             variables: variables.collect(),
             captures,
@@ -69,14 +69,14 @@ impl Launch {
     }
 
     fn explain(&self, why: &io::Error) -> String {
-        let lost_dir = self.dir.as_ref().filter(|dir| !std::path::Path::new(dir).is_dir());
-        let place = lost_dir.map(|dir| format!(" in {}", dir.display())).unwrap_or_default();
-        format!("{}{place}: {why}", self.words[0].display())
+        let missing_dir = self.dir.as_ref().filter(|dir| !std::path::Path::new(dir).is_dir());
+        let location = missing_dir.map(|dir| format!(" in {}", dir.display())).unwrap_or_default();
+        format!("{}{location}: {why}", self.argv[0].display())
     }
 
     fn spawn(&self) -> io::Result<Pid> {
-        let mut command = Command::new(&self.words[0]);
-        command.args(&self.words[1..]).stdin(Stdio::null()).stderr(io::stdout()).process_group(0);
+        let mut command = Command::new(&self.argv[0]);
+        command.args(&self.argv[1..]).stdin(Stdio::null()).stderr(io::stdout()).process_group(0);
         if self.captures {
             command.stdout(io::stderr());
         }
@@ -111,30 +111,30 @@ pub fn serve(open_files: Option<u64>) -> io::Result<()> {
     for signal in cancel::SIGNALS {
         signal_hook::flag::register(signal, std::sync::Arc::default())?;
     }
-    let (wake_fd, ringer) = UnixStream::pair()?;
+    let (wake_fd, wake_writer) = UnixStream::pair()?;
     wake_fd.set_nonblocking(true)?;
-    signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, ringer)?;
+    signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, wake_writer)?;
     let harness = io::stdin().as_fd().try_clone_to_owned()?.into();
     let mut supervisor = Supervisor { harness, wake_fd, command: None };
-    let served = supervisor.serve_request();
-    supervisor.sweep(BLINK, Signal::TERM, GRACE);
+    let served = supervisor.serve_requests();
+    supervisor.kill_tree(POLL_INTERVAL, Signal::TERM, GRACE_PERIOD);
     served
 }
 
 impl Supervisor {
-    fn serve_request(&mut self) -> io::Result<()> {
+    fn serve_requests(&mut self) -> io::Result<()> {
         let mut inbox = Inbox::default();
         loop {
-            let [has_orders, rang] =
+            let [has_requests, has_sigchld] =
                 wire::readable([self.harness.as_fd(), self.wake_fd.as_fd()], None);
-            if rang {
+            if has_sigchld {
                 self.reap();
             }
-            if has_orders && inbox.fill(&self.harness)? == 0 {
+            if has_requests && inbox.fill(&self.harness)? == 0 {
                 return Ok(());
             }
-            while let Some(order) = inbox.take() {
-                match order? {
+            while let Some(request) = inbox.take() {
+                match request? {
                     Request::Start(launch) => match launch.spawn() {
                         Ok(pid) => self.command = Some((pid, Instant::now())),
                         Err(why) => {
@@ -143,7 +143,7 @@ impl Supervisor {
                     },
                     Request::KillTree { settling, signal, grace } => {
                         let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
-                        let reply = self.sweep(settling, signal, grace);
+                        let reply = self.kill_tree(settling, signal, grace);
                         wire::send(&self.harness, &reply)?;
                     }
                 }
@@ -155,7 +155,7 @@ impl Supervisor {
     fn reap(&mut self) -> bool {
         let _ = self.wake_fd.read(&mut [0; 256]);
         let mut exited = None;
-        let is_alone = loop {
+        let is_childless = loop {
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) => {
                     if let Some((_, started)) = self.command.take_if(|(own, _)| *own == pid) {
@@ -166,14 +166,14 @@ impl Supervisor {
                 Err(error) => break error == rustix::io::Errno::CHILD,
             }
         };
-        if let Some((status, took)) = exited {
+        if let Some((status, elapsed)) = exited {
             // If the harness is gone, the next read says so.
-            let _ = wire::send(&self.harness, &Reply::Exited { status, took, is_alone });
+            let _ = wire::send(&self.harness, &Reply::Exited { status, elapsed, is_childless });
         }
-        is_alone
+        is_childless
     }
 
-    fn is_alone_within(&mut self, time: Duration) -> bool {
+    fn is_childless_within(&mut self, time: Duration) -> bool {
         let until = Instant::now() + time;
         while !self.reap() {
             if Instant::now() >= until {
@@ -184,28 +184,32 @@ impl Supervisor {
         true
     }
 
-    /// Ends every descendant: with `first`, and after `grace` with SIGKILL. The children of an exited
+    /// Ends every descendant: with `signal`, and after `grace` with SIGKILL. The children of an exited
     /// command first get `settling` to end by themselves.
-    fn sweep(&mut self, settling: Duration, first: Signal, grace: Duration) -> Reply {
-        let below = || tree::below(process::getpid(), |_| true);
-        if self.command.is_none() && self.is_alone_within(settling) {
-            return Reply::Swept { found: Vec::new(), survivors: Vec::new() };
+    fn kill_tree(&mut self, settling: Duration, signal: Signal, grace: Duration) -> Reply {
+        let descendants = || tree::descendants(process::getpid(), |_| true);
+        if self.command.is_none() && self.is_childless_within(settling) {
+            return Reply::TreeKilled { leftovers: Vec::new(), survivors: Vec::new() };
         }
-        let found = below();
-        for member in &found {
-            member.signal(first);
-            member.signal(Signal::CONT);
+        let leftovers = descendants();
+        for info in &leftovers {
+            info.signal(signal);
+            info.signal(Signal::CONT);
         }
-        let mut is_alone = self.is_alone_within(grace);
+        let mut is_childless = self.is_childless_within(grace);
         let killing = Instant::now();
         // Some may fork between a look and the signal.
-        while !is_alone && killing.elapsed() < PATIENCE {
-            below().iter().for_each(|member| member.signal(Signal::KILL));
-            is_alone = self.is_alone_within(BLINK);
+        while !is_childless && killing.elapsed() < KILL_TIMEOUT {
+            descendants().iter().for_each(|info| info.signal(Signal::KILL));
+            is_childless = self.is_childless_within(POLL_INTERVAL);
         }
-        let survivors = if is_alone { Vec::new() } else { below() };
-        let alive = found.into_iter().filter(|member| !member.is_dead());
-        let found = alive.map(|Member { name, started, .. }| Leftover { name, started }).collect();
-        Reply::Swept { found, survivors: survivors.iter().map(ToString::to_string).collect() }
+        let survivors = if is_childless { Vec::new() } else { descendants() };
+        let alive = leftovers.into_iter().filter(|info| !info.is_dead());
+        let leftovers =
+            alive.map(|ProcessInfo { name, started, .. }| Leftover { name, started }).collect();
+        Reply::TreeKilled {
+            leftovers,
+            survivors: survivors.iter().map(ToString::to_string).collect(),
+        }
     }
 }

@@ -7,7 +7,7 @@ use procfs::{Current, LoadAverage};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
-pub struct Member {
+pub struct ProcessInfo {
     pub pid: Pid,
     pub parent: i32,
     /// The program's name. A command line could hold a secret.
@@ -29,7 +29,7 @@ impl ProcessStart {
     }
 }
 
-impl Member {
+impl ProcessInfo {
     /// `None` if the process has vanished.
     fn read(process: Process) -> Option<Self> {
         let Stat { pid, ppid: parent, comm: name, state, starttime, .. } = process.stat().ok()?;
@@ -63,7 +63,7 @@ fn has_signal(mask: u64, signal: Signal) -> bool {
     mask >> (signal.as_raw() - 1) & 1 == 1
 }
 
-impl std::fmt::Display for Member {
+impl std::fmt::Display for ProcessInfo {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let state = match self.state {
             'R' => "running",
@@ -77,15 +77,15 @@ impl std::fmt::Display for Member {
 }
 
 pub fn is_alive(pid: i32) -> bool {
-    Process::new(pid).ok().and_then(Member::read).is_some_and(|member| !member.is_dead())
+    Process::new(pid).ok().and_then(ProcessInfo::read).is_some_and(|info| !info.is_dead())
 }
 
 /// Parents before their children. Nothing is taken at or below a process that is not `wanted`.
-pub fn below(root: Pid, wanted: impl Fn(&Member) -> bool) -> Vec<Member> {
-    let mut children: HashMap<i32, Vec<Member>> = HashMap::new();
+pub fn descendants(root: Pid, wanted: impl Fn(&ProcessInfo) -> bool) -> Vec<ProcessInfo> {
+    let mut children: HashMap<i32, Vec<ProcessInfo>> = HashMap::new();
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
-    for member in processes.filter_map(Member::read).filter(wanted) {
-        children.entry(member.parent).or_default().push(member);
+    for info in processes.filter_map(ProcessInfo::read).filter(wanted) {
+        children.entry(info.parent).or_default().push(info);
     }
     let mut found = children.remove(&root.as_raw_pid()).unwrap_or_default();
     let mut next = 0;

@@ -4,7 +4,7 @@
 use crate::supervisor::Watcher;
 
 /// Of a line, so much is looked at.
-const HELD: usize = 1 << 12;
+const MAX_LINE: usize = 1 << 12;
 const TEST_MARKS: [&str; 3] = ["[ RUN      ]", "[       OK ]", "[  SKIPPED ]"];
 
 #[derive(Default)]
@@ -43,8 +43,8 @@ impl GoogleTestOutput {
         }
     }
 
-    fn hold(&mut self, part: &[u8]) {
-        self.line.extend_from_slice(&part[..part.len().min(HELD - self.line.len())]);
+    fn buffer(&mut self, part: &[u8]) {
+        self.line.extend_from_slice(&part[..part.len().min(MAX_LINE - self.line.len())]);
     }
 
     fn take_line(&mut self) {
@@ -66,7 +66,7 @@ impl GoogleTestOutput {
             self.has_reached_test |= heading.starts_with(|first: char| first.is_ascii_digit());
         } else if TEST_MARKS.iter().any(|mark| text.contains(mark)) {
             self.has_reached_test = true;
-        } else if is_place_of_skip(&text) && self.skip_reason.is_none() {
+        } else if is_skip_location(&text) && self.skip_reason.is_none() {
             (self.skip_reason, self.is_after_skip) = (Some(String::new()), true);
         } else if is_reason && !text.contains("[==========]") {
             self.skip_reason = Some(text.into_owned());
@@ -75,9 +75,9 @@ impl GoogleTestOutput {
 }
 
 /// Like `ring.cc:12: Skipped`.
-fn is_place_of_skip(line: &str) -> bool {
-    let place = line.strip_suffix(": Skipped").and_then(|place| place.rsplit_once(':'));
-    place.is_some_and(|(_, number)| number.parse::<u32>().is_ok())
+fn is_skip_location(line: &str) -> bool {
+    let location = line.strip_suffix(": Skipped").and_then(|location| location.rsplit_once(':'));
+    location.is_some_and(|(_, number)| number.parse::<u32>().is_ok())
 }
 
 impl Watcher for GoogleTestOutput {
@@ -87,11 +87,11 @@ impl Watcher for GoogleTestOutput {
             && memchr::memmem::find(output, b"Skipped").is_none();
         let mut rest = output;
         while let Some(end) = memchr::memchr(b'\n', rest) {
-            self.hold(&rest[..end]);
+            self.buffer(&rest[..end]);
             self.take_line();
             let last = (is_plain && !self.is_after_skip).then(|| memchr::memrchr(b'\n', rest));
             rest = &rest[last.flatten().unwrap_or(end) + 1..];
         }
-        self.hold(rest);
+        self.buffer(rest);
     }
 }

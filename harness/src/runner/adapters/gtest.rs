@@ -44,10 +44,10 @@ pub fn list(session: &mut Session) -> Result<Listing> {
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct ListEntry {
     name: String,
     #[serde(default, alias = "testsuites")]
-    testsuite: Vec<Named>,
+    testsuite: Vec<ListEntry>,
 }
 
 /// From a file, since what the binary prints can run into the listing on its standard output.
@@ -58,7 +58,7 @@ fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
     session.output_of(runner, "list")?;
     let unlisted = "the command does not list its tests as GoogleTest 1.8.1 and later do";
     let json = std::fs::read(&file).map_err(because(unlisted))?;
-    let root: Named =
+    let root: ListEntry =
         serde_json::from_str(&String::from_utf8_lossy(&json)).map_err(because(unlisted))?;
     let tests = root
         .testsuite
@@ -107,41 +107,41 @@ impl Adapter for GoogleTest {
         let reports = attempt.session.ranks_dir()?;
         let watchers = (attempt.log_checks(), GoogleTestOutput::default());
         let mut process = attempt.start(self.command(attempt, reports.path())?, watchers)?;
-        let ending = process.wait(attempt.settings.limit)?;
-        let (mut results, mut whole, mut cut_short, mut silent) = (Results::new(), 0, 0, 0);
+        let exit = process.wait(attempt.settings.limit)?;
+        let (mut results, mut complete, mut truncated, mut empty) = (Results::new(), 0, 0, 0);
         let files = reports.path().read_dir().at(reports.path())?.flatten().map(|file| file.path());
         for file in files.filter(|file| file.extension().is_some_and(|suffix| suffix == "xml")) {
             let has_ended = !file.with_extension("running").exists();
-            match super::read_report(attempt, &file, &process, &ending) {
-                Ok(Report { results: read, whole: Ok(()), .. }) => {
-                    whole += 1;
+            match super::read_report(attempt, &file, &process, &exit) {
+                Ok(Report { results: read, completeness: Ok(()), .. }) => {
+                    complete += 1;
                     results.extend(read);
                 }
                 // With MPI, it is usual that only the first rank writes a report.
-                _ if has_ended && file.metadata().is_ok_and(|file| file.len() == 0) => silent += 1,
-                _ => cut_short += 1,
+                _ if has_ended && file.metadata().is_ok_and(|file| file.len() == 0) => empty += 1,
+                _ => truncated += 1,
             }
         }
         let failed =
             |kind, message: &str| Outcome::Failed(Failure::new(kind, message, process.account()));
         let verdict = format!("[  FAILED  ] {}", full_name(attempt.id));
         let printed_failure = || harness_triage::text::plain(&process.account()).contains(&verdict);
-        let at_exit = match ending.code() {
-            _ if whole == 0 => attempt.cut_off(&ending, &process),
+        let at_exit = match exit.code() {
+            _ if complete == 0 => attempt.cut_off(&exit, &process),
             // A launcher ends the other ranks when one has failed.
             Some(1) if super::any_failed(&results) => Outcome::NotRun,
-            Some(0 | 1) if silent > 0 && !super::any_failed(&results) && printed_failure() => {
+            Some(0 | 1) if empty > 0 && !super::any_failed(&results) && printed_failure() => {
                 failed(Kind::Failure, "it failed on a rank that writes no report")
             }
-            Some(0) if cut_short == 0 => Outcome::NotRun,
+            Some(0) if truncated == 0 => Outcome::NotRun,
             // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
-            Some(1..) => failed(Kind::Error, &format!("the process {ending}")),
-            _ => attempt.cut_off(&ending, &process),
+            Some(1..) => failed(Kind::Error, &format!("the process {exit}")),
+            _ => attempt.cut_off(&exit, &process),
         };
         for (_, result) in &mut results {
             match (&mut result.outcome, process.watcher.1.global_skip()) {
                 // Only the output has the errors of the ranks without a report.
-                (Outcome::Failed(failure), _) if silent > 0 => {
+                (Outcome::Failed(failure), _) if empty > 0 => {
                     let text = Failure::new(failure.kind, "", process.account());
                     Arc::make_mut(failure).text = format!("{}\n{}", failure.text, text.text).into();
                 }

@@ -59,11 +59,13 @@ const PYTEST_COLLECTION: &str = "python_ testpaths norecursedirs addopts";
 pub fn narrowing() -> &'static [(&'static str, Option<String>)] {
     static FOUND: LazyLock<Vec<(&str, Option<String>)>> = LazyLock::new(|| {
         let names = FILTERS.iter().flat_map(|names| names.split(' '));
-        let no_rounds = std::env::var("GTEST_REPEAT").is_ok_and(|count| count.parse() == Ok(0));
+        let repeats_zero_times =
+            std::env::var("GTEST_REPEAT").is_ok_and(|count| count.parse() == Ok(0));
         let filters = names.filter(|name| std::env::var_os(name).is_some());
-        let filters = filters.chain(no_rounds.then_some("GTEST_REPEAT")).map(|name| (name, None));
+        let filters =
+            filters.chain(repeats_zero_times.then_some("GTEST_REPEAT")).map(|name| (name, None));
         let options = OPTIONS.iter().filter_map(|options| {
-            let rest = options.without_narrowing(&std::env::var(options.variable).ok()?)?;
+            let rest = options.without_filters(&std::env::var(options.variable).ok()?)?;
             Some((options.variable, Some(rest)))
         });
         filters.chain(options).collect()
@@ -73,10 +75,12 @@ pub fn narrowing() -> &'static [(&'static str, Option<String>)] {
 
 impl Options {
     /// `None` if nothing in `value` narrows.
-    fn without_narrowing(&self, value: &str) -> Option<String> {
+    fn without_filters(&self, value: &str) -> Option<String> {
         let is_pytest = self.variable == PYTEST_OPTIONS;
         let words: Vec<_> = match is_pytest {
-            true => shlex::split(value)?.iter().flat_map(|word| spelt_out(word)).collect(),
+            true => {
+                shlex::split(value)?.iter().flat_map(|word| split_short_options(word)).collect()
+            }
             false => value.split_whitespace().map(str::to_owned).collect(),
         };
         let (mut kept, mut rest) = (Vec::<&str>::new(), words.iter().map(String::as_str));
@@ -105,7 +109,7 @@ impl Options {
 }
 
 /// `-vxkfoo` as `-v`, `-x`, `-k` and `foo`.
-fn spelt_out(word: &str) -> Vec<String> {
+fn split_short_options(word: &str) -> Vec<String> {
     let letters = word.strip_prefix('-').filter(|rest| rest.starts_with(char::is_alphabetic));
     let Some(letters) = letters else { return vec![word.to_owned()] };
     let mut words = Vec::new();
@@ -149,7 +153,7 @@ mod tests {
             let all: Vec<_> = picks.iter().map(|at| [&HARMLESS[..], &NARROWING].concat()[*at]).collect();
             let harmless: Vec<_> = all.iter().copied().filter(|own| HARMLESS.contains(own)).collect();
             let expected = shlex::split(&harmless.join(" ")).filter(|_| harmless.len() < all.len());
-            let rest = OPTIONS[0].without_narrowing(&all.join(" "));
+            let rest = OPTIONS[0].without_filters(&all.join(" "));
             prop_assert_eq!(rest.and_then(|rest| shlex::split(&rest)), expected);
         }
     }

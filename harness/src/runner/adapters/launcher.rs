@@ -7,19 +7,19 @@ use crate::runner::environment::{self, Environment};
 use crate::supervisor::variable;
 use harness_triage::error::Result;
 
-const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 /// Slurm sets the variable anew in each rank, to all the GPUs of the step. This takes the test's
 /// share of them again. `$0` is the harness's own choice, and `$1` their places among the job's
 /// GPUs, or `-` if only those very names will do. A rank that was given fewer keeps them.
 const KEEP_GPUS: &str = r#"own=$0 places=$1; shift
-if [ "$places" != - ] && [ -n "$CUDA_VISIBLE_DEVICES" ] && [ "$CUDA_VISIBLE_DEVICES" != "$own" ]; then
-    count=$(($(echo "$places" | tr -cd , | wc -c) + 1))
-    own=$(echo "$CUDA_VISIBLE_DEVICES," | cut -d, -f"$places")
+if [ "$indices" != - ] && [ -n "$CUDA_VISIBLE_DEVICES" ] && [ "$CUDA_VISIBLE_DEVICES" != "$own" ]; then
+    count=$(($(echo "$indices" | tr -cd , | wc -c) + 1))
+    own=$(echo "$CUDA_VISIBLE_DEVICES," | cut -d, -f"$indices")
     [ -n "$(echo "$own," | cut -d, -f"$count")" ] || own=$(echo "$CUDA_VISIBLE_DEVICES" | cut -d, -f"1-$count")
 fi
 CUDA_VISIBLE_DEVICES=$own exec "$@""#;
 /// srun's options whose value may be, or be named like, a program.
-const SRUN_NAMES: &str = "-J --job-name -p --partition -A --account -q --qos -w --nodelist \
+const SRUN_VALUE_OPTIONS: &str = "-J --job-name -p --partition -A --account -q --qos -w --nodelist \
     -x --exclude -C --constraint -o --output -e --error --reservation --comment --container-name \
     --prolog --epilog --task-prolog --task-epilog";
 
@@ -28,15 +28,15 @@ pub struct Share {
     /// As the driver's variable names them.
     pub names: String,
     /// Absent for virtual GPUs, which no launcher knows.
-    pub places: Option<Vec<usize>>,
+    pub indices: Option<Vec<usize>>,
 }
 
 impl Share {
-    /// `equipped` is an empty command that has been given its GPUs.
-    pub fn of(equipped: &Command, places: Option<&[usize]>) -> Option<Self> {
-        let (_, names) = equipped.get_envs().find(|(name, _)| *name == VISIBLE)?;
-        let places = places.filter(|places| !places.is_empty()).map(<[usize]>::to_vec);
-        Some(Self { names: names?.to_string_lossy().into_owned(), places })
+    /// `confined` is an empty command that has been given its GPUs.
+    pub fn of(confined: &Command, indices: Option<&[usize]>) -> Option<Self> {
+        let (_, names) = confined.get_envs().find(|(name, _)| *name == VISIBLE_DEVICES)?;
+        let indices = indices.filter(|indices| !indices.is_empty()).map(<[usize]>::to_vec);
+        Some(Self { names: names?.to_string_lossy().into_owned(), indices })
     }
 }
 
@@ -47,24 +47,30 @@ pub fn launch(
     share: Option<Share>,
 ) -> Result<Command> {
     let rank = share.and_then(|share| Some((start_of_rank(environment, launcher)?, share)));
-    let mut whole = match rank {
+    let mut launch = match rank {
         None => environment.command(launcher)?,
-        Some((start, Share { names, places })) => {
-            let numbered = |places: Vec<usize>| {
-                places.iter().map(|place| (place + 1).to_string()).collect::<Vec<_>>().join(",")
+        Some((start, Share { names, indices })) => {
+            let numbered = |indices: Vec<usize>| {
+                indices.iter().map(|index| (index + 1).to_string()).collect::<Vec<_>>().join(",")
             };
-            let mut whole = environment.command(&launcher[..start])?;
-            whole.args(["/bin/sh", "-c", KEEP_GPUS, &names, &places.map_or("-".into(), numbered)]);
-            whole.args(launcher[start..].iter().map(|word| environment.expand(word)));
-            whole
+            let mut launch = environment.command(&launcher[..start])?;
+            launch.args([
+                "/bin/sh",
+                "-c",
+                KEEP_GPUS,
+                &names,
+                &indices.map_or("-".into(), numbered),
+            ]);
+            launch.args(launcher[start..].iter().map(|word| environment.expand(word)));
+            launch
         }
     };
-    whole = environment::behind(whole, command);
+    launch = environment::behind(launch, command);
     // By itself, srun waits for ever for the peers of a rank that has died.
-    if variable(&whole, "SLURM_KILL_BAD_EXIT").is_none() {
-        whole.env("SLURM_KILL_BAD_EXIT", "1");
+    if variable(&launch, "SLURM_KILL_BAD_EXIT").is_none() {
+        launch.env("SLURM_KILL_BAD_EXIT", "1");
     }
-    Ok(whole)
+    Ok(launch)
 }
 
 /// Where the words start that srun runs as a rank, if the launcher uses srun. A sanitizer among
@@ -79,7 +85,8 @@ fn start_of_rank(environment: &Environment, launcher: &[String]) -> Option<usize
         return uses_srun.then_some(launcher.len());
     };
     let is_program = |at: &usize| {
-        !super::is_one_of(SRUN_NAMES, &launcher[at - 1]) && environment.find(&launcher[*at]).is_ok()
+        !super::is_one_of(SRUN_VALUE_OPTIONS, &launcher[at - 1])
+            && environment.find(&launcher[*at]).is_ok()
     };
     Some((srun + 1..launcher.len()).find(is_program).unwrap_or(launcher.len()))
 }

@@ -62,7 +62,7 @@ pub trait Adapter: Send + Sync {
     }
 
     /// Ends a thread's worker, or without a thread all that the adapter keeps running.
-    fn release(&self, _session: &Session, _lane: Option<usize>) {}
+    fn release(&self, _session: &Session, _thread: Option<usize>) {}
 }
 
 pub struct Listing {
@@ -80,7 +80,7 @@ pub struct Listed {
     /// Present if it stands for a whole suite: its tests, as far as they are known.
     pub covers: Option<Vec<TestId>>,
     pub labels: Vec<String>,
-    pub own: OwnSettings,
+    pub own: RunnerSettings,
     /// The tests of a group run in one shard, and in one worker.
     pub group: Option<String>,
     /// The tests that must end first, if they run at all.
@@ -95,7 +95,7 @@ pub struct Listed {
 
 /// What the runner says that a test needs.
 #[derive(Clone, Default)]
-pub struct OwnSettings {
+pub struct RunnerSettings {
     pub timeout: Option<Duration>,
     pub cpus: Option<usize>,
     pub is_serial: bool,
@@ -111,7 +111,7 @@ impl From<TestId> for Listed {
             id,
             covers: None,
             labels: Vec::new(),
-            own: OwnSettings::default(),
+            own: RunnerSettings::default(),
             group: None,
             after: Vec::new(),
             setups: Vec::new(),
@@ -182,10 +182,10 @@ fn fix_hash_seed(session: &mut Session) {
 
 /// Marks also the set-ups and clean-ups of the tests that are `marked`, and theirs.
 pub fn add_fixtures(tests: &[Listed], marked: &mut [bool]) {
-    let mut open: Vec<_> = (0..tests.len()).filter(|test| marked[*test]).collect();
-    while let Some(test) = open.pop() {
+    let mut pending: Vec<_> = (0..tests.len()).filter(|test| marked[*test]).collect();
+    while let Some(test) = pending.pop() {
         let fixtures = tests[test].setups.iter().chain(&tests[test].cleanups);
-        open.extend(fixtures.filter(|fixture| !std::mem::replace(&mut marked[**fixture], true)));
+        pending.extend(fixtures.filter(|fixture| !std::mem::replace(&mut marked[**fixture], true)));
     }
 }
 
@@ -231,21 +231,21 @@ fn record_listing(session: &Session, selected: Vec<TestId>, is_complete: bool) {
     session.context.sink.write(listing);
 }
 
-fn unexplained(process: &Process<impl Watcher>, ending: &ExitOutcome) -> Error {
-    process.explain(&format!("the runner {ending}, which its results do not explain"))
+fn unexplained(process: &Process<impl Watcher>, exit: &ExitOutcome) -> Error {
+    process.explain(&format!("the runner {exit}, which its results do not explain"))
 }
 
 /// A runner must exit with 0 if no test failed, and with one of `failure_codes` otherwise.
 fn check_exit(
     process: &Process<impl Watcher>,
-    ending: &ExitOutcome,
+    exit: &ExitOutcome,
     results: &Results,
     failure_codes: &[i32],
 ) -> Result<()> {
-    match (ending.code(), any_failed(results)) {
+    match (exit.code(), any_failed(results)) {
         (Some(0), false) => Ok(()),
         (Some(code), true) if failure_codes.contains(&code) => Ok(()),
-        _ => Err(unexplained(process, ending)),
+        _ => Err(unexplained(process, exit)),
     }
 }
 
@@ -254,7 +254,7 @@ struct Report {
     results: Results,
     producer: Producer,
     /// An error if some of it is missing.
-    whole: Result<()>,
+    completeness: Result<()>,
 }
 
 /// Also gives `attempt` the tests' properties.
@@ -262,10 +262,10 @@ fn read_report(
     attempt: &Attempt,
     file: &Path,
     process: &Process<impl Watcher>,
-    ending: &ExitOutcome,
+    exit: &ExitOutcome,
 ) -> Result<Report> {
     if !file.exists() {
-        return Err(process.explain(&format!("the runner {ending} and wrote no report")));
+        return Err(process.explain(&format!("the runner {exit} and wrote no report")));
     }
     let run = crate::input::read_junit(file)?;
     let (mut problems, mut results, mut producer) = (run.problems, Vec::new(), Producer::Unknown);
@@ -277,8 +277,9 @@ fn read_report(
         attempt.properties.borrow_mut().extend(properties);
     }
     let messages = Vec::from_iter(problems.iter().map(|gap| &*gap.message)).join("\n");
-    let whole = if problems.is_empty() { Ok(()) } else { Err(error!(InvalidData, "{messages}")) };
-    Ok(Report { results, producer, whole })
+    let completeness =
+        if problems.is_empty() { Ok(()) } else { Err(error!(InvalidData, "{messages}")) };
+    Ok(Report { results, producer, completeness })
 }
 
 fn any_failed(results: &Results) -> bool {

@@ -1,7 +1,7 @@
 //! The files in which a collective library says what its ranks wait for. docs/harness/reference/running.md has the
 //! format.
 
-mod findings;
+mod diagnosis;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{DirEntry, File};
@@ -14,17 +14,17 @@ use rustix::process::Pid;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-pub use findings::HangDiagnosis;
+pub use diagnosis::HangDiagnosis;
 
 use super::tree;
 
 pub const DIR_VARIABLE: &str = "COMM_STATUS_DIR";
 
 const VERSION: u32 = 1;
-const LARGEST_FILE: u64 = 256 << 10;
-const MOST_RANKS: u32 = 1 << 16;
-const MOST_FILES: usize = 1 << 17;
-const FOR_READING: Duration = Duration::from_secs(1);
+const MAX_FILE_BYTES: u64 = 256 << 10;
+const MAX_RANKS: u32 = 1 << 16;
+const MAX_FILES: usize = 1 << 17;
+const READ_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize)]
 struct RankStatus {
@@ -73,14 +73,14 @@ impl StatusDir {
             let Some((id, rank)) = writer_of(&file) else { continue };
             let communicator = communicators.entry(id.clone()).or_default();
             communicator.present.insert(rank);
-            if started.elapsed() < FOR_READING {
-                let is_its_own = |read: &RankStatus| read.communicator == id && read.rank == rank;
-                communicator.statuses.extend(read_status(&file.path()).filter(is_its_own));
+            if started.elapsed() < READ_TIMEOUT {
+                let matches_name = |read: &RankStatus| read.communicator == id && read.rank == rank;
+                communicator.statuses.extend(read_status(&file.path()).filter(matches_name));
             }
         }
-        let members = tree::below(supervisor, |_| true);
-        let live = members.iter().filter(|member| !member.is_dead());
-        HangDiagnosis::of(&communicators, &live.map(|member| member.pid.as_raw_pid()).collect())
+        let processes = tree::descendants(supervisor, |_| true);
+        let live = processes.iter().filter(|process| !process.is_dead());
+        HangDiagnosis::of(&communicators, &live.map(|process| process.pid.as_raw_pid()).collect())
     }
 
     fn files(&self) -> impl Iterator<Item = DirEntry> {
@@ -88,7 +88,7 @@ impl StatusDir {
         let is_dir = self.0.path().symlink_metadata().is_ok_and(|found| found.is_dir());
         let entries = self.0.path().read_dir().ok().filter(|_| is_dir).into_iter().flatten();
         let is_status = |entry: &DirEntry| entry.file_name().as_encoded_bytes().ends_with(b".json");
-        entries.take(MOST_FILES).flatten().filter(is_status)
+        entries.take(MAX_FILES).flatten().filter(is_status)
     }
 }
 
@@ -103,10 +103,10 @@ fn read_status(path: &Path) -> Option<RankStatus> {
     // Opening a named pipe would otherwise wait for its writer.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
-    file.metadata().ok().filter(|found| found.is_file() && found.len() <= LARGEST_FILE)?;
+    file.metadata().ok().filter(|found| found.is_file() && found.len() <= MAX_FILE_BYTES)?;
     let mut bytes = Vec::new();
-    file.take(LARGEST_FILE).read_to_end(&mut bytes).ok()?;
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
     let status: RankStatus = serde_json::from_slice(&bytes).ok()?;
-    let is_sound = status.rank < status.ranks && status.ranks <= MOST_RANKS;
-    (status.version == VERSION && is_sound).then_some(status)
+    let is_valid = status.rank < status.ranks && status.ranks <= MAX_RANKS;
+    (status.version == VERSION && is_valid).then_some(status)
 }

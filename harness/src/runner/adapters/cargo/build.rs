@@ -15,7 +15,7 @@ use crate::runner::progress::Progress;
 use crate::supervisor::{self, Log, Process};
 use harness_triage::error::{At, Result};
 
-const LIMIT: Duration = Duration::from_secs(3600);
+const BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 const LIBRARIES: [&str; 3] = ["lib", "rlib", "proc-macro"];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ pub fn build(
     progress: &Progress,
 ) -> Result<Vec<TestBinary>> {
     let Built { mut binaries, doc_tests } = Builder { suite, environment, log }.build(progress)?;
-    let with_doc_tests = Some(doc_tests.iter().any(|test| test.is_chosen));
+    let with_doc_tests = Some(doc_tests.iter().any(|test| test.is_selected));
     binaries.iter_mut().for_each(|binary| binary.with_doc_tests = with_doc_tests);
     Ok(binaries)
 }
@@ -85,27 +85,28 @@ impl Builder<'_> {
     }
 
     fn stdout(&self, command: &Command) -> Result<String> {
-        supervisor::standard_output(command, Log::new(self.log.to_owned()), LIMIT)
+        supervisor::standard_output(command, Log::new(self.log.to_owned()), BUILD_TIMEOUT)
     }
 
     /// Both streams of a cargo command, which must succeed.
     pub fn output(&self, cargo: &Command) -> Result<String> {
         let mut process = Process::start(cargo, Log::new(self.log.to_owned()), Capture::default())?;
-        match process.wait(LIMIT)? {
-            ending if ending.code() == Some(0) => Ok(printed(&process)),
-            ending => Err(process.explain(&format!("cargo {ending}"))),
+        match process.wait(BUILD_TIMEOUT)? {
+            exit if exit.code() == Some(0) => Ok(printed(&process)),
+            exit => Err(process.explain(&format!("cargo {exit}"))),
         }
     }
 
     fn binaries(&self, build: &Command, messages: &[Value]) -> Result<Vec<TestBinary>> {
-        let (starts, mut packages, mut binaries) = (self.starts()?, Vec::new(), Vec::new());
+        let (command_lines, mut packages, mut binaries) =
+            (self.command_lines()?, Vec::new(), Vec::new());
         let mut shared = variables::configured(build, self.environment)?;
         let program = self.environment.find("cargo").map(|file| file.display().to_string());
         shared.extend(program.map(|file| ("CARGO".into(), file)));
         // Tests of procedural macros link Rust's standard library dynamically. Without rustc on
         // PATH, only those tests fail, and they say why.
         let mut rustc = self.environment.program(Path::new("rustc"));
-        let standard = self.stdout(rustc.args(["--print", "target-libdir"]));
+        let std_lib_dir = self.stdout(rustc.args(["--print", "target-libdir"]));
         for message in messages {
             let (Some(file), Some(manifest), Some(target), true) = (
                 message["executable"].as_str().map(Path::new),
@@ -125,22 +126,23 @@ impl Builder<'_> {
                 }
                 _ => (name.to_owned(), "lib"),
             };
-            let runner = starts.iter().find_map(|words| {
-                let is_it = |word: &String| Path::new(word).file_name() == file.file_name();
-                Some(words[..words.iter().rposition(is_it)?].to_vec())
+            let runner = command_lines.iter().find_map(|words| {
+                let is_match = |word: &String| Path::new(word).file_name() == file.file_name();
+                Some(words[..words.iter().rposition(is_match)?].to_vec())
             });
-            let unsaid = || error!(Runner, "cargo does not say how it would start {classname}");
+            let unknown_runner =
+                || error!(Runner, "cargo does not say how it would start {classname}");
             let own = [variables::of_build(message, messages), variables::of_package(&package)];
             let mut library_dirs = variables::library_dirs(file, messages);
-            library_dirs.extend(standard.iter().map(|dir| dir.trim().into()));
+            library_dirs.extend(std_lib_dir.iter().map(|dir| dir.trim().into()));
             binaries.push(TestBinary {
-                runner: runner.ok_or_else(unsaid)?,
+                runner: runner.ok_or_else(unknown_runner)?,
                 classname,
                 file: file.into(),
                 package: manifest.parent().unwrap_or(manifest).to_owned(),
                 variables: shared.clone().into_iter().chain(own.into_iter().flatten()).collect(),
                 with_doc_tests: None,
-                is_one_test: has_own_main(manifest, section, target)?,
+                is_one_test: has_custom_harness(manifest, section, target)?,
                 library_dirs,
             });
         }
@@ -149,7 +151,7 @@ impl Builder<'_> {
     }
 
     /// The words with which cargo would start each test binary. Only it knows which `runner` holds.
-    fn starts(&self) -> Result<Vec<Vec<String>>> {
+    fn command_lines(&self) -> Result<Vec<Vec<String>>> {
         let mut cargo = cargo_test(self.suite, self.environment)?;
         let output = self.output(cargo.args(["--no-run", "--verbose"]))?;
         let words = |line: &str| {
@@ -165,8 +167,8 @@ impl Builder<'_> {
 
     /// What `cargo metadata` says of it. `known` keeps the workspace's others.
     fn package(&self, manifest: &str, known: &mut Vec<Value>) -> Result<Value> {
-        let is_it = |package: &&Value| package["manifest_path"] == manifest;
-        if !known.iter().any(|package| is_it(&package)) {
+        let is_match = |package: &&Value| package["manifest_path"] == manifest;
+        if !known.iter().any(|package| is_match(&package)) {
             let words = self.suite.runner_command();
             let is_cargo = |word: &String| Path::new(word).ends_with("cargo");
             let mut cargo = match words.iter().position(is_cargo) {
@@ -182,7 +184,7 @@ impl Builder<'_> {
             known.extend(all["packages"].as_array().into_iter().flatten().cloned());
         }
         let missing = || error!(InvalidData, "{manifest}: `cargo metadata` lacks it");
-        known.iter().find(is_it).cloned().ok_or_else(missing)
+        known.iter().find(is_match).cloned().ok_or_else(missing)
     }
 }
 
@@ -198,7 +200,7 @@ fn libraries(messages: &[Value], has_doc_tests: bool) -> Vec<String> {
     names.map(|name| name.replace('-', "_")).collect()
 }
 
-fn has_own_main(manifest: &Path, section: &str, target: &str) -> Result<bool> {
+fn has_custom_harness(manifest: &Path, section: &str, target: &str) -> Result<bool> {
     let table: toml::Table = crate::files::read(manifest)?.parse().at(manifest)?;
     let is_named =
         |own: &&toml::Value| own.get("name").and_then(toml::Value::as_str) == Some(target);

@@ -24,7 +24,7 @@ pub struct DocTest {
     /// rustdoc's, like `src/lib.rs - Ring::new (line 12)`.
     name: String,
     /// By the suite's filters.
-    pub is_chosen: bool,
+    pub is_selected: bool,
 }
 
 /// Whether the suite has nothing else.
@@ -66,7 +66,7 @@ pub fn list(builder: &Builder, left_out: &[String]) -> Result<Vec<DocTest>> {
     let (mut tests, filters) = (named(names(&[])?), arguments(suite).1);
     if !filters.is_empty() && !tests.is_empty() {
         let chosen: HashSet<_> = names(filters)?.into_iter().collect();
-        tests.iter_mut().for_each(|test| test.is_chosen = chosen.contains(&test.name));
+        tests.iter_mut().for_each(|test| test.is_selected = chosen.contains(&test.name));
     }
     Ok(tests)
 }
@@ -84,7 +84,7 @@ fn named(mut names: Vec<String>) -> Vec<DocTest> {
     let test = |(name, number): (&String, u32)| {
         let suffix = if number > 1 { format!(" ({number})") } else { String::new() };
         let id = TestId::new(CLASS, &format!("{}{suffix}", split(name).0));
-        DocTest { id, name: name.clone(), is_chosen: true }
+        DocTest { id, name: name.clone(), is_selected: true }
     };
     numbered.map(test).collect()
 }
@@ -98,17 +98,17 @@ pub struct DocTests {
     /// The chosen ones come first.
     tests: Vec<DocTest>,
     /// The verdicts that no test has taken yet, with each one's share of the time.
-    together: Mutex<Option<(Verdicts, f64)>>,
+    joint_run: Mutex<Option<(Verdicts, f64)>>,
 }
 
 impl DocTests {
     pub fn new(mut tests: Vec<DocTest>) -> Self {
-        tests.sort_by_key(|test| !test.is_chosen);
-        Self { tests, together: Mutex::default() }
+        tests.sort_by_key(|test| !test.is_selected);
+        Self { tests, joint_run: Mutex::default() }
     }
 
-    pub fn run(&self, attempt: &Attempt, place: usize) -> Result<TestResult> {
-        let name = &self.tests[place].name;
+    pub fn run(&self, attempt: &Attempt, index: usize) -> Result<TestResult> {
+        let name = &self.tests[index].name;
         let ((outcome, output), seconds) = match self.take_from_joint_run(attempt, name)? {
             Some(taken) => taken,
             None => self.run_alone(attempt, name)?,
@@ -122,15 +122,15 @@ impl DocTests {
 
     /// `None` if the test is repeated or chosen by itself, or if the joint run was cut off.
     fn take_from_joint_run(&self, attempt: &Attempt, name: &str) -> Result<Option<(Verdict, f64)>> {
-        let (session, mut together) = (attempt.session, self.together.locked());
-        if together.is_none() && !session.context.request.selection.is_narrowed() {
+        let (session, mut joint_run) = (attempt.session, self.joint_run.locked());
+        if joint_run.is_none() && !session.context.request.selection.is_narrowed() {
             let log = session.log("doc-tests");
             let (verdicts, process, _) =
                 run(&Attempt { log: &log, ..*attempt }, arguments(session.suite).1)?;
             let share = process.seconds() / verdicts.len().max(1) as f64;
-            *together = Some((verdicts, share));
+            *joint_run = Some((verdicts, share));
         }
-        let taken = together.as_mut().and_then(|(all, share)| Some((all.remove(name)?, *share)));
+        let taken = joint_run.as_mut().and_then(|(all, share)| Some((all.remove(name)?, *share)));
         if let Some(((_, output), _)) = &taken {
             attempt.new_log().add(output.as_bytes());
         }
@@ -139,10 +139,10 @@ impl DocTests {
 
     fn run_alone(&self, attempt: &Attempt, name: &str) -> Result<(Verdict, f64)> {
         let given = arguments(attempt.session.suite).1.iter();
-        let about_ignored = given.filter(|word| super::is_about_ignored(word)).cloned();
-        let filters: Vec<_> = self.filters(name).into_iter().chain(about_ignored).collect();
-        let (mut verdicts, process, ending) = run(attempt, &filters)?;
-        let cut_off = || (attempt.cut_off(&ending, &process), process.log.tail());
+        let ignored_flags = given.filter(|word| super::is_ignored_flag(word)).cloned();
+        let filters: Vec<_> = self.filters(name).into_iter().chain(ignored_flags).collect();
+        let (mut verdicts, process, exit) = run(attempt, &filters)?;
+        let cut_off = || (attempt.cut_off(&exit, &process), process.log.tail());
         Ok((verdicts.remove(name).unwrap_or_else(cut_off), process.seconds()))
     }
 
@@ -161,12 +161,12 @@ impl DocTests {
 fn run(attempt: &Attempt, filters: &[String]) -> Result<(Verdicts, Process<Capture>, ExitOutcome)> {
     let cargo = command(attempt.session.suite, &attempt.session.environment, filters)?;
     let mut process = attempt.start(cargo, Capture::default())?;
-    let ending = process.wait(attempt.settings.limit)?;
+    let exit = process.wait(attempt.settings.limit)?;
     let mut verdicts = verdicts(&printed(&process));
-    if ending.code() != Some(0) && !verdicts.values().any(|(outcome, _)| outcome.is_failure()) {
+    if exit.code() != Some(0) && !verdicts.values().any(|(outcome, _)| outcome.is_failure()) {
         verdicts.clear();
     }
-    Ok((verdicts, process, ending))
+    Ok((verdicts, process, exit))
 }
 
 /// By rustdoc's names. Only a run that came to its summary counts, since the failures' output is

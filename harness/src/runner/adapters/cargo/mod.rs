@@ -36,7 +36,7 @@ fn has_all_targets(suite: &Suite) -> bool {
     !suite.runner_command().iter().chain(arguments(suite).0).any(is_choice)
 }
 
-fn is_about_ignored(word: &str) -> bool {
+fn is_ignored_flag(word: &str) -> bool {
     matches!(word, "--ignored" | "--include-ignored")
 }
 
@@ -61,13 +61,13 @@ enum Protocol {
     /// A `main` of its own that lists and chooses cases as libtest does, and exits with 0 for a pass.
     Cases,
     /// A `main` of its own that is one test.
-    Whole,
+    SingleTest,
 }
 
 struct Cargo {
     binaries: Vec<TestBinary>,
     /// Each test's binary. The doc tests come after them.
-    homes: Vec<(usize, Protocol)>,
+    binary_of: Vec<(usize, Protocol)>,
     doc_tests: DocTests,
 }
 
@@ -89,23 +89,23 @@ fn built(session: &Session) -> Result<Built> {
 
 pub fn list(session: &mut Session) -> Result<Listing> {
     let (suite, Built { binaries, doc_tests }) = (session.suite, built(session)?);
-    let (mut tests, mut homes, mut unselected) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut tests, mut binary_of, mut unselected) = (Vec::new(), Vec::new(), Vec::new());
     let filters = arguments(suite).1;
-    for (place, binary) in binaries.iter().enumerate() {
+    for (index, binary) in binaries.iter().enumerate() {
         let (protocol, all) = match binary.is_one_test {
             false => (Protocol::Libtest, names(session, binary, &[])?),
             true => match cases(session, binary) {
                 Some(cases) => (Protocol::Cases, cases),
-                None => (Protocol::Whole, vec![TestId::new(&binary.classname, "main")]),
+                None => (Protocol::SingleTest, vec![TestId::new(&binary.classname, "main")]),
             },
         };
-        let is_all = filters.is_empty() || protocol == Protocol::Whole;
+        let is_all = filters.is_empty() || protocol == Protocol::SingleTest;
         let selected = if is_all { all.clone() } else { names(session, binary, filters)? };
         unselected.extend(super::unselected(all, &selected));
         tests.extend(selected.into_iter().map(Listed::from));
-        homes.resize(tests.len(), (place, protocol));
+        binary_of.resize(tests.len(), (index, protocol));
     }
-    for test in doc_tests.iter().filter(|test| test.is_chosen) {
+    for test in doc_tests.iter().filter(|test| test.is_selected) {
         let mut listed = Listed { group: Some(doc_tests::CLASS.into()), ..test.id.clone().into() };
         // They are compiled as they run, perhaps by a compiler's server.
         listed.own.may_leave_processes = true;
@@ -116,31 +116,32 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         && !doc_tests::are_all(suite)
         && (session.context.pack.is_none()
             || binaries.iter().all(|binary| binary.with_doc_tests.is_some()));
-    unselected.extend(doc_tests.iter().filter(|test| !test.is_chosen).map(|test| test.id.clone()));
-    let adapter = Box::new(Cargo { binaries, homes, doc_tests: DocTests::new(doc_tests) });
+    unselected
+        .extend(doc_tests.iter().filter(|test| !test.is_selected).map(|test| test.id.clone()));
+    let adapter = Box::new(Cargo { binaries, binary_of, doc_tests: DocTests::new(doc_tests) });
     Ok(Listing { tests, unselected, is_complete, adapter })
 }
 
 impl Adapter for Cargo {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
-        let Some(&(home, protocol)) = self.homes.get(attempt.test) else {
-            let result = self.doc_tests.run(attempt, attempt.test - self.homes.len())?;
+        let Some(&(binary_index, protocol)) = self.binary_of.get(attempt.test) else {
+            let result = self.doc_tests.run(attempt, attempt.test - self.binary_of.len())?;
             return Ok(vec![(attempt.id.clone(), result)]);
         };
-        let (mut process, ending) =
-            attempt.run(test_command(attempt, &self.binaries[home], protocol))?;
+        let (mut process, exit) =
+            attempt.run(test_command(attempt, &self.binaries[binary_index], protocol))?;
         let (output, has_ranks) = (process.log.tail(), !attempt.session.suite.launcher.is_empty());
         let has_summary = protocol == Protocol::Libtest
             || protocol == Protocol::Cases && output.contains("test result: ok. ");
-        let outcome = match ending.code() {
+        let outcome = match exit.code() {
             Some(code) if has_summary => {
                 outcome(code, &harness_triage::text::plain(&output), has_ranks)
             }
             Some(0) => Some(Outcome::Passed),
-            Some(_) => Some(Outcome::Failed(failure(&output, &format!("the process {ending}")))),
+            Some(_) => Some(Outcome::Failed(failure(&output, &format!("the process {exit}")))),
             None => None,
         };
-        let outcome = outcome.unwrap_or_else(|| attempt.cut_off(&ending, &process));
+        let outcome = outcome.unwrap_or_else(|| attempt.cut_off(&exit, &process));
         Ok(vec![(attempt.id.clone(), attempt.conclude(&mut process, outcome))])
     }
 }
@@ -187,9 +188,9 @@ fn test_command(attempt: &Attempt, binary: &TestBinary, protocol: Protocol) -> C
     match protocol {
         Protocol::Libtest => command.args(["--exact", name, "--nocapture", "--color", "never"]),
         Protocol::Cases => command.args(["--exact", name, "--nocapture"]),
-        Protocol::Whole => &mut command,
+        Protocol::SingleTest => &mut command,
     }
-    .args(given.filter(|word| protocol == Protocol::Whole || is_about_ignored(word)));
+    .args(given.filter(|word| protocol == Protocol::SingleTest || is_ignored_flag(word)));
     command
 }
 
@@ -216,11 +217,11 @@ fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
     }
 }
 
-/// Its message is the first cause that `output` gives, or else `ending`.
-fn failure(output: &str, ending: &str) -> Arc<Failure> {
+/// Its message is the first cause that `output` gives, or else `exit`.
+fn failure(output: &str, exit: &str) -> Arc<Failure> {
     let mut from_panic = output.lines().skip_while(|line| !line.contains(" panicked at "));
-    let starts = ["Error: ", "note: test did not", "error[E", "error: "];
+    let prefixes = ["Error: ", "note: test did not", "error[E", "error: "];
     let other_cause =
-        || output.lines().find(|line| starts.iter().any(|start| line.starts_with(start)));
-    Failure::new(Kind::Failure, from_panic.nth(1).or_else(other_cause).unwrap_or(ending), output)
+        || output.lines().find(|line| prefixes.iter().any(|start| line.starts_with(start)));
+    Failure::new(Kind::Failure, from_panic.nth(1).or_else(other_cause).unwrap_or(exit), output)
 }

@@ -34,15 +34,15 @@ const OPTIONS: &str = r#"(?x)
     | \bfailfast\s*=\s*True | skipAfterFailureCount=[1-9]
 "#;
 
-pub enum Finding {
-    WentOn,
+pub enum FailFast {
+    Continued,
     /// With the reason to think so.
     Stopped(String),
     /// The report ends with a failure, and nothing tells whether tests were to follow.
     Unknown,
 }
 
-pub struct Evidence<'a> {
+pub struct CommandRun<'a> {
     pub results: &'a Results,
     pub producer: &'a Producer,
     /// With the suite's `env`.
@@ -52,50 +52,50 @@ pub struct Evidence<'a> {
     /// The end of it.
     pub output: &'a str,
     /// Whether the suite has a `list`, by which a test that the report lacks is missed.
-    pub is_listed: bool,
+    pub has_list: bool,
     /// Whether the suite's `minimum` leaves no test to spare.
-    pub is_counted: bool,
+    pub has_exact_minimum: bool,
 }
 
 fn compiled(pattern: &str) -> Regex {
     Regex::new(&format!("(?m){pattern}")).expect("valid")
 }
 
-impl Evidence<'_> {
-    pub fn weigh(&self) -> Finding {
+impl CommandRun<'_> {
+    pub fn detect(&self) -> FailFast {
         let failures = self.outcomes().filter(|outcome| outcome.is_failure()).count();
         if failures == 0 {
-            return Finding::WentOn;
+            return FailFast::Continued;
         } else if *self.producer == tools::GOOGLETEST {
-            return self.weigh_skips();
+            return self.detect_by_skips();
         }
         let output = harness_triage::text::plain(self.output);
         let total = total(&output);
-        let said = compiled(&STOPPED.join("|"))
+        let notice = compiled(&STOPPED.join("|"))
             .find(&output)
             .filter(|_| !self.command.contains("--no-fail-fast"));
-        if self.is_listed || total == Some(self.results.len()) {
-            Finding::WentOn
-        } else if let Some(said) = said.and_then(|said| said.as_str().lines().next()) {
-            Finding::Stopped(format!("it printed {:?}", said.trim_matches(['!', ' '])))
+        if self.has_list || total == Some(self.results.len()) {
+            FailFast::Continued
+        } else if let Some(notice) = notice.and_then(|notice| notice.as_str().lines().next()) {
+            FailFast::Stopped(format!("it printed {:?}", notice.trim_matches(['!', ' '])))
         } else if let Some(total) = total.filter(|_| *self.producer == tools::CTEST) {
-            Finding::Stopped(format!("the report has {} of {total} tests", self.results.len()))
+            FailFast::Stopped(format!("the report has {} of {total} tests", self.results.len()))
         } else if compiled(SUMMARIES).is_match(&output) {
-            Finding::WentOn
+            FailFast::Continued
         } else if let Some(option) = self.option_in(self.command) {
             // Wherever the failure stands, since the tests that ran beside it end later.
-            Finding::Stopped(format!("the command has {option:?}"))
+            FailFast::Stopped(format!("the command has {option:?}"))
         } else if !self.ends_with_failure() || *self.producer == tools::UNITTEST && failures > 1 {
             // unittest's failures come last whenever they ran, and it can stop only at the first.
-            Finding::WentOn
+            FailFast::Continued
         } else if let Some((file, option)) =
             self.files.iter().find_map(|(file, text)| Some((file, self.option_in(text)?)))
         {
-            Finding::Stopped(format!("{file} has {option:?}"))
-        } else if self.is_counted {
-            Finding::WentOn
+            FailFast::Stopped(format!("{file} has {option:?}"))
+        } else if self.has_exact_minimum {
+            FailFast::Continued
         } else {
-            Finding::Unknown
+            FailFast::Unknown
         }
     }
 
@@ -117,15 +117,15 @@ impl Evidence<'_> {
     }
 
     /// GoogleTest reports every test, and skips those after the failure with a place and no reason.
-    fn weigh_skips(&self) -> Finding {
+    fn detect_by_skips(&self) -> FailFast {
         let is_bare = |outcome: &Outcome| match outcome {
             Outcome::Skipped(why) => why.contains(':') && !why.trim().contains([' ', '\n']),
             _ => false,
         };
         let mut later = self.outcomes().rev().take_while(|outcome| !outcome.is_failure());
         match self.ends_with_failure() && later.any(is_bare) {
-            true => Finding::Stopped("the later tests are skipped without a reason".into()),
-            false => Finding::WentOn,
+            true => FailFast::Stopped("the later tests are skipped without a reason".into()),
+            false => FailFast::Continued,
         }
     }
 }

@@ -10,18 +10,18 @@ use crate::input::tools;
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
 use crate::{config, files};
-use fail_fast::{Evidence, Finding};
+use fail_fast::{CommandRun, FailFast};
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{Outcome, Producer, Results, TestId, TestResult};
 use harness_triage::secrets;
 
 const PYTEST_SETTINGS: &str = "pytest.ini pytest.toml pyproject.toml setup.cfg tox.ini";
-const LONGEST_SCRIPT: u64 = 1 << 20;
+const MAX_SCRIPT_BYTES: u64 = 1 << 20;
 
-struct Whole {
+struct CommandSuite {
     listed: Vec<TestId>,
     /// It holds the report, and goes with the run.
-    _folder: tempfile::TempDir,
+    _report_dir: tempfile::TempDir,
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
@@ -42,7 +42,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         tests: vec![Listed::whole_suite(session, listed.clone())],
         unselected: Vec::new(),
         is_complete: !listed.is_empty(),
-        adapter: Box::new(Whole { listed, _folder: dir }),
+        adapter: Box::new(CommandSuite { listed, _report_dir: dir }),
     })
 }
 
@@ -66,7 +66,7 @@ fn files_with_options(
     let settings = PYTEST_SETTINGS.split(' ').filter(|_| *producer == tools::PYTEST);
     let read = |name: &str| {
         let file = session.environment.dir.join(session.environment.expand(name));
-        file.metadata().ok().filter(|file| file.is_file() && file.len() <= LONGEST_SCRIPT)?;
+        file.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_SCRIPT_BYTES)?;
         let text = std::fs::read_to_string(file).ok()?;
         let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
         Some((name.to_owned(), code.collect::<Vec<_>>().join("\n")))
@@ -74,28 +74,28 @@ fn files_with_options(
     words.iter().flat_map(|word| word.split_whitespace()).chain(settings).filter_map(read).collect()
 }
 
-impl Whole {
-    fn check_went_on(&self, session: &Session, report: &Report, output: &str) -> Result<()> {
+impl CommandSuite {
+    fn check_continued(&self, session: &Session, report: &Report, output: &str) -> Result<()> {
         let (suite, results) = (session.suite, &report.results);
         let ran = results.iter().filter(|(_, result)| result.outcome.ran()).count();
         let words = suite.runner_with_arguments();
         let variables = suite.env.iter().map(|(name, value)| format!("{name}={value}"));
-        let evidence = Evidence {
+        let run = CommandRun {
             results,
             producer: &report.producer,
             command: &[words.join(" ")].into_iter().chain(variables).collect::<Vec<_>>().join("\n"),
             files: &files_with_options(session, &words, &report.producer),
             output,
-            is_listed: !self.listed.is_empty(),
-            is_counted: suite.minimum >= ran.max(1),
+            has_list: !self.listed.is_empty(),
+            has_exact_minimum: suite.minimum >= ran.max(1),
         };
         let advice = "turn fail-fast off, or give the suite a `list`";
-        match evidence.weigh() {
-            Finding::WentOn => Ok(()),
-            Finding::Stopped(why) => {
+        match run.detect() {
+            FailFast::Continued => Ok(()),
+            FailFast::Stopped(why) => {
                 Err(error!(Runner, "the runner may have stopped at a failure: {why}; {advice}"))
             }
-            Finding::Unknown => {
+            FailFast::Unknown => {
                 let advice = "give the suite a `list`, to show that no test was to follow";
                 session.warn(format!("the report ends with a failure; {advice}"));
                 Ok(())
@@ -104,7 +104,7 @@ impl Whole {
     }
 }
 
-impl Adapter for Whole {
+impl Adapter for CommandSuite {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
         let session = attempt.session;
         let report = &session.environment.placeholders[config::REPORT];
@@ -113,7 +113,7 @@ impl Adapter for Whole {
             std::fs::remove_file(report).at(report)?;
         }
         session.context.sink.progress.line(&format!("{}: running", session.variant.label));
-        let (mut process, ending) = attempt.run(session.runner()?)?;
+        let (mut process, exit) = attempt.run(session.runner()?)?;
         crate::supervisor::cancel::check()?;
         let copy = session.log("report").with_extension("xml");
         keep_copy(report, &copy)?;
@@ -123,12 +123,13 @@ impl Adapter for Whole {
             Error::new(error.kind, error.to_string().replace(&report, &copy)).caused_by(error)
         };
 
-        let read = super::read_report(attempt, report, &process, &ending).map_err(of_copy)?;
-        let went_on = self.check_went_on(session, &read, &process.log.tail());
-        let (mut results, whole) = (read.results, read.whole.map_err(of_copy).and(went_on));
-        let is_complete = whole.is_ok();
-        let exit_check = check_exit(&process, &ending, &results, &session.suite.failure_codes);
-        session.check_proof(whole.and(exit_check));
+        let read = super::read_report(attempt, report, &process, &exit).map_err(of_copy)?;
+        let continued = self.check_continued(session, &read, &process.log.tail());
+        let (mut results, completeness) =
+            (read.results, read.completeness.map_err(of_copy).and(continued));
+        let is_complete = completeness.is_ok();
+        let exit_check = check_exit(&process, &exit, &results, &session.suite.failure_codes);
+        session.check_proof(completeness.and(exit_check));
         let checked = attempt.conclude(&mut process, Outcome::Passed);
         if checked.outcome.is_failure() {
             results.push((TestId::outside_tests(), TestResult::new(checked.outcome, 0.0)));

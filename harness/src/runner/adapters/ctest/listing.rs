@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::runner::adapters::{Listed, OwnSettings};
+use crate::runner::adapters::{Listed, RunnerSettings};
 use harness_triage::error::Result;
 use harness_triage::model::TestId;
 
@@ -77,25 +77,25 @@ impl Test {
 
 /// CTest has already added to DEPENDS the order that fixtures need.
 pub fn describe(tests: &[Test]) -> Vec<Listed> {
-    let index = |property: Option<&str>| {
-        let mut places: HashMap<&str, Vec<usize>> = HashMap::default();
-        for (place, test) in tests.iter().enumerate() {
+    let index_by = |property: Option<&str>| {
+        let mut indices: HashMap<&str, Vec<usize>> = HashMap::default();
+        for (index, test) in tests.iter().enumerate() {
             let names =
                 property.map_or(vec![&*test.name], |property| test.list(property).collect());
-            names.into_iter().for_each(|name| places.entry(name).or_default().push(place));
+            names.into_iter().for_each(|name| indices.entry(name).or_default().push(index));
         }
-        places
+        indices
     };
     let [by_name, setups, cleanups] =
-        [None, Some("FIXTURES_SETUP"), Some("FIXTURES_CLEANUP")].map(index);
-    let describe = |(place, test): (usize, &Test)| {
-        let find = |property, places: &HashMap<&str, Vec<usize>>| -> Vec<usize> {
-            let found = test.list(property).filter_map(|name| places.get(name)).flatten();
-            found.copied().filter(|other| *other != place && !test.is("DISABLED")).collect()
+        [None, Some("FIXTURES_SETUP"), Some("FIXTURES_CLEANUP")].map(index_by);
+    let describe = |(index, test): (usize, &Test)| {
+        let find = |property, indices: &HashMap<&str, Vec<usize>>| -> Vec<usize> {
+            let found = test.list(property).filter_map(|name| indices.get(name)).flatten();
+            found.copied().filter(|other| *other != index && !test.is("DISABLED")).collect()
         };
         Listed {
             labels: test.list("LABELS").map(str::to_owned).collect(),
-            own: OwnSettings {
+            own: RunnerSettings {
                 timeout: time(test.property("TIMEOUT")),
                 cpus: test.property("PROCESSORS").as_u64().map(|count| count.max(1) as usize),
                 is_serial: test.is("RUN_SERIAL"),

@@ -19,7 +19,7 @@ use rustix::process::Signal;
 use super::{Adapter, Listing, Report, check_exit, read_report};
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
-use crate::supervisor::{ExitOutcome, Lingering, Process};
+use crate::supervisor::{Background, ExitOutcome, Process};
 use crate::sync::Locked;
 use arguments::Arguments;
 use harness_triage::error::Result;
@@ -36,11 +36,11 @@ struct CTest {
     /// The build folder, in which CTest starts.
     dir: PathBuf,
     /// What fixtures have started for later tests.
-    lingering: Mutex<Vec<(TestId, Lingering<OutcomeRules>)>>,
+    background: Mutex<Vec<(TestId, Background<OutcomeRules>)>>,
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
-    let tests = ask(session, session.runner()?)?;
+    let tests = list_tests(session, session.runner()?)?;
     let generates_resources =
         |test: &&Test| !test.property("GENERATED_RESOURCE_SPEC_FILE").is_null();
     if let Some(test) = tests.iter().find(generates_resources) {
@@ -72,7 +72,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
             session.warn(format!("{problem}, so it never matches"));
         }
     }
-    let adapter = Box::new(CTest { tests, arguments, dir, lingering: Mutex::default() });
+    let adapter = Box::new(CTest { tests, arguments, dir, background: Mutex::default() });
     Ok(Listing { tests: listed, unselected: Vec::new(), is_complete, adapter })
 }
 
@@ -93,7 +93,7 @@ fn project_timeout(dir: &Path) -> Option<Duration> {
 }
 
 /// CTest gives a program that the kernel cannot start to the shell, as the shell itself does.
-fn starter(program: &str, dir: &Path) -> Command {
+fn command_for(program: &str, dir: &Path) -> Command {
     let mut start = [0; 4];
     let read = std::fs::File::open(dir.join(program)).and_then(|mut file| file.read(&mut start));
     let is_native = start.starts_with(b"#!") || start == *b"\x7fELF";
@@ -105,7 +105,7 @@ fn starter(program: &str, dir: &Path) -> Command {
     shell
 }
 
-fn ask(session: &Session, mut ctest: Command) -> Result<Vec<Test>> {
+fn list_tests(session: &Session, mut ctest: Command) -> Result<Vec<Test>> {
     ctest.arg("--show-only=json-v1");
     listing::parse(&session.output_of(ctest, "list")?)
 }
@@ -125,7 +125,7 @@ impl Adapter for CTest {
         if thread.is_some() {
             return;
         }
-        let fixtures = std::mem::take(&mut *self.lingering.locked());
+        let fixtures = std::mem::take(&mut *self.background.locked());
         for (id, background) in fixtures {
             let Some(mut process) = background.end() else { continue };
             let output_bytes = process.log.bytes;
@@ -161,13 +161,13 @@ impl CTest {
                 again.name == test.name
                     && again.property("WORKING_DIRECTORY") == test.property("WORKING_DIRECTORY")
             };
-            let relisted = ask(attempt.session, self.ctest_for(attempt)?)?;
+            let relisted = list_tests(attempt.session, self.ctest_for(attempt)?)?;
             words = relisted.into_iter().find(is_same).map_or(Vec::new(), |again| again.command);
         }
         let Some((program, arguments)) = words.split_first() else {
             return not_started("Unable to find executable", "");
         };
-        let mut command = starter(program, &dir);
+        let mut command = command_for(program, &dir);
         attempt.session.environment.give_to(command.args(arguments).current_dir(&dir));
         let applied = variables::apply(test, &mut command);
         let rules = match applied.and_then(|()| OutcomeRules::new(test, attempt.log_checks())) {
@@ -189,11 +189,11 @@ impl CTest {
         }
         let process = attempt.start(command, OutcomeRules::behind_ctest(attempt.log_checks()))?;
         self.supervise(attempt, process, |process, status| {
-            let ending = ExitOutcome::Exited(status);
-            let Report { mut results, whole, .. } =
-                read_report(attempt, &report, process, &ending)?;
-            let exit_check = check_exit(process, &ending, &results, &[SOME_TESTS_FAILED]);
-            attempt.session.check_proof(whole.and(exit_check));
+            let exit = ExitOutcome::Exited(status);
+            let Report { mut results, completeness, .. } =
+                read_report(attempt, &report, process, &exit)?;
+            let exit_check = check_exit(process, &exit, &results, &[SOME_TESTS_FAILED]);
+            attempt.session.check_proof(completeness.and(exit_check));
             results.retain(|(id, _)| id == attempt.id);
             // With --repeat the report has only the last attempt, so only the output shows a flake.
             let has_failed_once = process.log.tail().lines().any(|line| {
@@ -216,17 +216,17 @@ impl CTest {
         let test = &self.tests[attempt.test];
         if let Some(signal) = test.property("TIMEOUT_SIGNAL_NAME").as_str().and_then(signal_named) {
             let grace = listing::time(test.property("TIMEOUT_SIGNAL_GRACE_PERIOD"));
-            process.farewell = (signal, grace.unwrap_or(process.farewell.1));
+            process.termination = (signal, grace.unwrap_or(process.termination.1));
         }
-        let ending = process.wait_for_exit(attempt.settings.limit)?;
+        let exit = process.wait_for_exit(attempt.settings.limit)?;
         let is_setup = test.has_any("FIXTURES_SETUP");
         match is_setup {
             true => process.drain(),
             false => process.end(),
         }
-        let outcome = match ending {
+        let outcome = match exit {
             ExitOutcome::Exited(status) => decide(&mut process, status)?,
-            _ => attempt.cut_off(&ending, &process),
+            _ => attempt.cut_off(&exit, &process),
         };
         // With these properties, GoogleTest's summary is not what proves a pass.
         let has_other_proof = test.is("WILL_FAIL") || test.has_any("PASS_REGULAR_EXPRESSION");
@@ -236,7 +236,7 @@ impl CTest {
         };
         let result = attempt.conclude(&mut process, outcome);
         if is_setup && !result.outcome.is_failure() {
-            self.lingering.locked().push((attempt.id.clone(), process.linger()));
+            self.background.locked().push((attempt.id.clone(), process.keep_in_background()));
         }
         Ok(result)
     }

@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGINT, SIGKILL, SIGS
 
 use super::listing::{self, Test};
 use super::search::Search;
-use super::verbose::Verbose;
+use super::verbose::VerboseFilter;
 use crate::runner::adapters::googletest_output::GoogleTestOutput;
 use crate::runner::log_checks::LogChecks;
 use crate::supervisor::Watcher;
@@ -20,22 +20,22 @@ use harness_triage::model::{Failure, Kind, Outcome};
 pub struct OutcomeRules {
     log_checks: LogChecks,
     pub googletest: GoogleTestOutput,
-    verbose: Option<Verbose>,
+    verbose: Option<VerboseFilter>,
     pass: Vec<Search>,
     fail: Vec<Search>,
     skip: Vec<Search>,
     /// A match starts the time anew, with `later_limit`.
-    rewind: Vec<Search>,
+    timeout_after_match: Vec<Search>,
     later_limit: Option<Duration>,
     /// Carriage returns that count only if the line goes on.
-    held_returns: usize,
+    pending_returns: usize,
     is_inside_line: bool,
 }
 
 impl OutcomeRules {
     /// For the output of `ctest --verbose`, which decides the outcome itself.
     pub fn behind_ctest(log_checks: LogChecks) -> Self {
-        Self { log_checks, verbose: Some(Verbose::default()), ..Self::default() }
+        Self { log_checks, verbose: Some(VerboseFilter::default()), ..Self::default() }
     }
 
     pub fn new(test: &Test, log_checks: LogChecks) -> Result<Self> {
@@ -47,26 +47,28 @@ impl OutcomeRules {
             pass: searches(test.property("PASS_REGULAR_EXPRESSION"))?,
             fail: searches(test.property("FAIL_REGULAR_EXPRESSION"))?,
             skip: searches(test.property("SKIP_REGULAR_EXPRESSION"))?,
-            rewind: searches(&after_match["regex"])?,
+            timeout_after_match: searches(&after_match["regex"])?,
             later_limit: listing::time(&after_match["timeout"]),
             ..Self::default()
         })
     }
 
     fn searches(&mut self) -> impl Iterator<Item = &mut Search> {
-        [&mut self.pass, &mut self.fail, &mut self.skip, &mut self.rewind].into_iter().flatten()
+        [&mut self.pass, &mut self.fail, &mut self.skip, &mut self.timeout_after_match]
+            .into_iter()
+            .flatten()
     }
 
     /// CTest reads lines: a zero byte ends one too, and carriage returns at the end are dropped.
     fn as_lines<'a>(&mut self, output: &'a [u8]) -> Cow<'a, [u8]> {
         self.is_inside_line = !matches!(output.last(), Some(b'\n' | 0));
-        if self.held_returns == 0 && memchr::memchr2(b'\r', 0, output).is_none() {
+        if self.pending_returns == 0 && memchr::memchr2(b'\r', 0, output).is_none() {
             return output.into();
         }
         let mut lines = Vec::with_capacity(output.len());
         for &byte in output {
-            match (byte, std::mem::take(&mut self.held_returns)) {
-                (b'\r', held) => self.held_returns = (held + 1).min(1 << 16),
+            match (byte, std::mem::take(&mut self.pending_returns)) {
+                (b'\r', held) => self.pending_returns = (held + 1).min(1 << 16),
                 (b'\n' | 0, _) => lines.push(b'\n'),
                 (_, held) => lines.extend(std::iter::repeat_n(b'\r', held).chain([byte])),
             }
@@ -80,7 +82,7 @@ impl OutcomeRules {
             Outcome::Failed(Failure::new(kind, message, output.to_owned() + why))
         };
         let Some(code) = status.code() else {
-            return failed(Kind::Crash, signal_words(status), "");
+            return failed(Kind::Crash, signal_message(status), "");
         };
         if self.is_inside_line {
             self.searches().for_each(|search| search.feed(b"\n"));
@@ -95,7 +97,7 @@ impl OutcomeRules {
             return Outcome::Skipped(format!("SKIP_RETURN_CODE={code}").into());
         }
         // CTest's XML does not say why, so that goes after the output.
-        let objection = match (found(&mut self.fail), &self.pass[..]) {
+        let mismatch = match (found(&mut self.fail), &self.pass[..]) {
             (Some(pattern), _) => Some(format!("\nThe output must not match /{pattern}/")),
             (None, []) => (code != 0).then(String::new),
             (None, [first, ..]) => {
@@ -103,7 +105,7 @@ impl OutcomeRules {
                 found(&mut self.pass).is_none().then_some(lack)
             }
         };
-        match (objection, test.is("WILL_FAIL")) {
+        match (mismatch, test.is("WILL_FAIL")) {
             (None, false) | (Some(_), true) => Outcome::Passed,
             (Some(why), false) if why.is_empty() => {
                 failed(Kind::Failure, &format!("Failed with exit code {code}"), "")
@@ -114,7 +116,7 @@ impl OutcomeRules {
     }
 }
 
-fn signal_words(status: ExitStatus) -> &'static str {
+fn signal_message(status: ExitStatus) -> &'static str {
     match status.signal().unwrap_or_default() {
         SIGSEGV => "SEGFAULT",
         SIGILL => "ILLEGAL",
@@ -138,7 +140,7 @@ impl Watcher for OutcomeRules {
     fn see(&mut self, output: &[u8]) {
         self.googletest.see(output);
         match &mut self.verbose {
-            Some(verbose) => verbose.pass_on(output, &mut self.log_checks),
+            Some(verbose) => verbose.forward(output, &mut self.log_checks),
             None => self.log_checks.see(output),
         }
         if self.searches().next().is_some() {
@@ -148,6 +150,6 @@ impl Watcher for OutcomeRules {
     }
 
     fn new_limit(&mut self) -> Option<Duration> {
-        self.later_limit.take_if(|_| self.rewind.iter().any(Search::is_found_so_far))
+        self.later_limit.take_if(|_| self.timeout_after_match.iter().any(Search::is_found_so_far))
     }
 }

@@ -5,29 +5,31 @@ use crate::supervisor::Watcher;
 /// The last of the lines in which CTest describes a test.
 const HEADER_END: &[u8] = b"Test timeout computed to be";
 /// Of a line, so much is held before it is passed on.
-const HELD: usize = 1 << 12;
+const MAX_LINE: usize = 1 << 12;
 
 #[derive(Default)]
-pub struct Verbose {
+pub struct VerboseFilter {
     start_of_line: Vec<u8>,
     /// For a long line, whether the rest of it is the test's.
-    is_rest_own: Option<bool>,
+    is_rest_from_test: Option<bool>,
     is_past_header: bool,
 }
 
-impl Verbose {
-    pub fn pass_on(&mut self, output: &[u8], to: &mut impl Watcher) {
+impl VerboseFilter {
+    pub fn forward(&mut self, output: &[u8], to: &mut impl Watcher) {
         for piece in output.split_inclusive(|byte| *byte == b'\n') {
-            match self.is_rest_own {
+            match self.is_rest_from_test {
                 Some(true) => to.see(piece),
                 Some(false) => {}
                 None => self.start_of_line.extend_from_slice(piece),
             }
             let ends_line = piece.ends_with(b"\n");
-            if self.is_rest_own.is_none() && (ends_line || self.start_of_line.len() > HELD) {
-                self.is_rest_own = Some(self.take_line(to));
+            if self.is_rest_from_test.is_none()
+                && (ends_line || self.start_of_line.len() > MAX_LINE)
+            {
+                self.is_rest_from_test = Some(self.take_line(to));
             }
-            self.is_rest_own.take_if(|_| ends_line);
+            self.is_rest_from_test.take_if(|_| ends_line);
         }
     }
 
@@ -36,12 +38,12 @@ impl Verbose {
         let line = std::mem::take(&mut self.start_of_line);
         let digits = line.iter().take_while(|byte| byte.is_ascii_digit()).count();
         let text = line[digits..].strip_prefix(b": ").filter(|_| digits > 0);
-        let is_own = text.is_some() && self.is_past_header;
+        let is_from_test = text.is_some() && self.is_past_header;
         match text {
             Some(text) if self.is_past_header => to.see(text),
             Some(text) => self.is_past_header = text.starts_with(HEADER_END),
             None => self.is_past_header &= !line.trim_ascii().starts_with(b"Start "),
         }
-        is_own
+        is_from_test
     }
 }

@@ -84,11 +84,11 @@ impl Benchmark {
             let watchers = (attempt.log_checks(), Capture::default());
             let mut process =
                 attempt.start_on(Some(library), environment.command(words)?, watchers)?;
-            let ending = process.wait(attempt.settings.limit)?;
+            let exit = process.wait(attempt.settings.limit)?;
             cancel::check()?;
-            let outcome = match ending.code() {
+            let outcome = match exit.code() {
                 Some(0) => Outcome::Passed,
-                _ => attempt.cut_off(&ending, &process),
+                _ => attempt.cut_off(&exit, &process),
             };
             if let Outcome::Failed(failure) = attempt.conclude(&mut process, outcome).outcome {
                 return Ok(Err(failure));

@@ -13,7 +13,7 @@ use harness_triage::perf::interval::median;
 use harness_triage::text::{plain, shortened};
 
 const BROKEN: &str = "a row is broken, as by a log that NCCL_DEBUG_FILE could take";
-const HALVES: [&str; 2] = ["out-of-place", "in-place"];
+const PLACEMENTS: [&str; 2] = ["out-of-place", "in-place"];
 
 /// What launchers put before a rank's output.
 static TAG: LazyLock<Regex> = LazyLock::new(|| {
@@ -48,11 +48,11 @@ struct Table<'a> {
     is_graph: bool,
     ranks: usize,
     /// Those that the heading names.
-    halves: Vec<&'a str>,
+    placements: Vec<&'a str>,
     columns: Vec<&'a str>,
 }
 
-type Found = Result<Vec<(Point, f64)>>;
+type Points = Result<Vec<(Point, f64)>>;
 
 /// `program` names the operation where the output does not. A point that is printed several times
 /// gets their median.
@@ -67,15 +67,15 @@ pub fn read(output: &str, program: &str) -> Result<Times> {
         let found = match line.chars().next() {
             _ if is_json => json_point(line),
             Some('#') if !ROW.is_match(line) => {
-                table.note(line);
+                table.read_comment(line);
                 continue;
             }
             _ => table.row(line, program),
         };
-        let place = |why: &str| error!(Runner, "{why}: {}", shortened(line, 200));
-        for (point, time) in found.map_err(|why| place(&why.to_string()))? {
+        let in_line = |why: &str| error!(Runner, "{why}: {}", shortened(line, 200));
+        for (point, time) in found.map_err(|why| in_line(&why.to_string()))? {
             if !(time.is_finite() && time > 0.0) {
-                return Err(place("a time is not above zero"));
+                return Err(in_line("a time is not above zero"));
             }
             all.entry(point).or_default().push(time);
         }
@@ -86,7 +86,7 @@ pub fn read(output: &str, program: &str) -> Result<Times> {
     Ok(all.into_iter().map(|(point, mut times)| (point, median(&mut times))).collect())
 }
 
-fn json_point(line: &str) -> Found {
+fn json_point(line: &str) -> Points {
     let JsonPoint { operation, datatype, ranks, processes, bytes, mode, microseconds } =
         serde_json::from_str(line)
             .map_err(|why| error!(Runner, "a line is no point ({why})").caused_by(why))?;
@@ -96,7 +96,7 @@ fn json_point(line: &str) -> Found {
 }
 
 impl<'a> Table<'a> {
-    fn note(&mut self, comment: &'a str) {
+    fn read_comment(&mut self, comment: &'a str) {
         let words: Vec<_> = comment[1..].split_whitespace().collect();
         match words[..] {
             ["Collective", "test", "starting:", program] => self.operation = Some(program),
@@ -106,15 +106,15 @@ impl<'a> Table<'a> {
                 (self.is_graph, self.ranks) = (graphs.is_some_and(|pair| pair[1] != "0"), 0);
             }
             ["Rank", ..] => self.ranks += 1,
-            [first, ..] if HALVES.contains(&first) => self.halves = words,
+            [first, ..] if PLACEMENTS.contains(&first) => self.placements = words,
             ["size", "count", ..] => self.columns = words,
             _ => {}
         }
     }
 
-    fn row(&self, line: &str, program: &str) -> Found {
+    fn row(&self, line: &str, program: &str) -> Points {
         let mut cells: Vec<_> = line.split_whitespace().collect();
-        let number = |place: usize| cells.get(place)?.parse::<u64>().ok();
+        let number = |index: usize| cells.get(index)?.parse::<u64>().ok();
         let bytes = match (number(0), number(1), self.columns.is_empty()) {
             // Sizes below one element for each rank move nothing.
             (Some(0), Some(_), _) => return Ok(Vec::new()),
@@ -124,10 +124,10 @@ impl<'a> Table<'a> {
         };
         // Older releases leave it blank for an operation that reduces nothing.
         let is_figure = |cell: &&str| *cell == "N/A" || cell.parse::<f64>().is_ok();
-        if let Some(place) = self.columns.iter().position(|column| *column == "redop")
-            && cells.get(place).is_some_and(is_figure)
+        if let Some(index) = self.columns.iter().position(|column| *column == "redop")
+            && cells.get(index).is_some_and(is_figure)
         {
-            cells.insert(place, "none");
+            cells.insert(index, "none");
         }
         // A time stamp is two words under one heading.
         let wanted = self.columns.len() + usize::from(self.columns.contains(&"timestamp"));
@@ -148,16 +148,18 @@ impl<'a> Table<'a> {
         parts.extend(roots.map(|root| format!("root_{root}")));
         parts.extend((self.ranks > 0).then(|| format!("{}_ranks", self.ranks)));
         let mode = if self.is_graph { Mode::Graph } else { Mode::Eager };
-        let point = |(time, half): (&str, &&str)| {
+        let point = |(time, placement): (&str, &&str)| {
             let time = time.parse().map_err(|_| error!(Runner, "{time:?} is no time"))?;
-            let series = format!("{}.{}", parts.join("."), half.replace('-', "_"));
+            let series = format!("{}.{}", parts.join("."), placement.replace('-', "_"));
             Ok((Point { series, mode, bytes }, time))
         };
         let times: Vec<_> = under(&["time", "cputime"]).collect();
-        let halves = if self.halves.len() == times.len() { &self.halves[..] } else { &HALVES };
+        let placements =
+            if self.placements.len() == times.len() { &self.placements[..] } else { &PLACEMENTS };
         // One half may be left out, but a row without any time is a lost point.
         let has_time = times.iter().any(|time| *time != "N/A");
-        let timed = times.into_iter().zip(halves).filter(|(time, _)| *time != "N/A" || !has_time);
+        let timed =
+            times.into_iter().zip(placements).filter(|(time, _)| *time != "N/A" || !has_time);
         timed.map(point).collect()
     }
 }

@@ -11,13 +11,13 @@ use harness_triage::secrets;
 use harness_triage::signature::shorten;
 
 /// Of each end of a failure's message.
-const KEPT: usize = 32 << 10;
+const KEPT_BYTES: usize = 32 << 10;
 
 /// Orders are numbered from 1. One without a node ends the worker.
 #[derive(Default, Serialize)]
-pub struct Order<'a> {
-    pub node: Option<&'a str>,
-    pub then: Option<&'a str>,
+pub struct Request<'a> {
+    pub node_id: Option<&'a str>,
+    pub next: Option<&'a str>,
     pub stacks_after: Option<f64>,
 }
 
@@ -26,16 +26,16 @@ pub struct Order<'a> {
 #[derive(Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    Deselected { nodes: Vec<String> },
-    NotCollected { node: String, failed: bool, message: String, text: String },
+    Deselected { node_ids: Vec<String> },
+    NotCollected { node_id: String, failed: bool, message: String, text: String },
     Collected(Box<Ready>),
-    Started { order: u64 },
+    Started { request: u64 },
     Phase(Phase),
     // With `stops`, pytest's own options ask for no more tests.
-    Finished { order: u64, stops: bool, warnings: u64 },
+    Finished { request: u64, stops: bool, warnings: u64 },
     // All the properties that the test has recorded so far.
-    Properties { order: u64, pairs: Vec<(String, String)> },
-    Missing { node: String },
+    Properties { request: u64, pairs: Vec<(String, String)> },
+    Missing { node_id: String },
     InternalError { text: String },
     Ended,
 }
@@ -54,7 +54,7 @@ pub struct Rank {
     /// The launcher's variable for the number of ranks, and its value.
     world: (String, String),
     pid: i32,
-    pid_space: String,
+    pid_namespace: String,
 }
 
 impl Rank {
@@ -66,11 +66,12 @@ impl Rank {
 
     /// Whether it is on this machine, and has ended. Launchers let a rank go that exits with 0.
     pub fn is_gone(&self) -> bool {
-        static OWN_SPACE: LazyLock<Option<String>> = LazyLock::new(|| {
+        static OWN_NAMESPACE: LazyLock<Option<String>> = LazyLock::new(|| {
             let boot = procfs::sys::kernel::random::boot_id().ok()?;
             Some(format!("{boot}{}", std::fs::read_link("/proc/self/ns/pid").ok()?.display()))
         });
-        OWN_SPACE.as_ref() == Some(&self.pid_space) && !crate::supervisor::is_alive(self.pid)
+        OWN_NAMESPACE.as_ref() == Some(&self.pid_namespace)
+            && !crate::supervisor::is_alive(self.pid)
     }
 }
 
@@ -83,7 +84,7 @@ pub struct Collection {
     /// Such as on coverage, which several workers would each do in part.
     pub reports_on_session: bool,
     /// pytest's `max_warnings`, and the warnings of the collection.
-    pub most_warnings: Option<u64>,
+    pub max_warnings: Option<u64>,
     pub warnings: u64,
     pub parameter_orders: ParameterOrders,
 }
@@ -93,7 +94,7 @@ pub type ParameterOrders = BTreeMap<String, (u32, u32)>;
 
 #[derive(Deserialize)]
 pub struct Collected {
-    pub node: String,
+    pub node_id: String,
     pub labels: Vec<String>,
     /// Those of `xdist_group` marks.
     pub groups: Vec<String>,
@@ -104,8 +105,8 @@ pub struct Collected {
 #[derive(Deserialize)]
 pub struct Phase {
     /// 0 for the late teardown of a shared fixture.
-    pub order: u64,
-    node: String,
+    pub request: u64,
+    node_id: String,
     pub phase: String,
     pub outcome: String,
     pub message: String,
@@ -113,8 +114,8 @@ pub struct Phase {
 }
 
 /// The names that pytest's own XML gives to `dir/file.py::Class::test[a::b]`.
-pub fn test_id(node: &str) -> TestId {
-    let (address, parameters) = node.split_at(node.find('[').unwrap_or(node.len()));
+pub fn test_id(node_id: &str) -> TestId {
+    let (address, parameters) = node_id.split_at(node_id.find('[').unwrap_or(node_id.len()));
     let mut parts: Vec<String> = address.split("::").map(str::to_owned).collect();
     parts[0] = parts[0].strip_suffix(".py").unwrap_or(&parts[0]).replace('/', ".");
     let name = parts.pop().unwrap_or_default() + parameters;
@@ -123,25 +124,25 @@ pub fn test_id(node: &str) -> TestId {
 
 impl Event {
     /// What it says of anything but the running test.
-    pub fn into_finding(self) -> Option<(TestId, Outcome)> {
+    pub fn into_result(self) -> Option<(TestId, Outcome)> {
         let inexcusable = |message: &str, text| {
             let mut failure = Failure::new(Kind::Error, message, text);
             Arc::make_mut(&mut failure).excusable = false;
             Outcome::Failed(failure)
         };
         match self {
-            Self::NotCollected { node, failed: true, text, .. } => {
-                Some((test_id(&node), inexcusable("collection failure", text)))
+            Self::NotCollected { node_id, failed: true, text, .. } => {
+                Some((test_id(&node_id), inexcusable("collection failure", text)))
             }
-            Self::NotCollected { node, message, .. } => {
+            Self::NotCollected { node_id, message, .. } => {
                 let reason = format!("{SKIPPED_MODULE}: {message}");
-                Some((test_id(&node), Outcome::Skipped(reason.into())))
+                Some((test_id(&node_id), Outcome::Skipped(reason.into())))
             }
             Self::InternalError { text } => {
                 Some((TestId::new("pytest", "internal"), inexcusable("internal error", text)))
             }
             Self::Phase(phase) if phase.outcome == "failed" => {
-                Some((test_id(&phase.node), Outcome::Failed(phase.failure())))
+                Some((test_id(&phase.node_id), Outcome::Failed(phase.failure())))
             }
             _ => None,
         }
@@ -157,8 +158,8 @@ impl Phase {
             _ => Kind::Crash,
         };
         let [mut message, mut text] = [&self.message, &self.text].map(|said| secrets::hide(said));
-        shorten(&mut message, KEPT, KEPT);
-        shorten(&mut text, 0, 2 * KEPT);
+        shorten(&mut message, KEPT_BYTES, KEPT_BYTES);
+        shorten(&mut text, 0, 2 * KEPT_BYTES);
         let mut failure = Failure::new(failure_kind(plain, "", &message), message, text);
         Arc::make_mut(&mut failure).is_summary = is_subtest_summary(&failure.message);
         failure

@@ -18,13 +18,13 @@ READS_CAPTURE = re.compile(rb"\.capstd(out|err)\b|Captured std|\.(get_)?sections
 
 
 class Capture:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, directory: str) -> None:
         # The harness reads the files in it if the worker dies.
-        self.folder = folder
+        self.directory = directory
         self.method = "no"
         self.is_asked_for = False
 
-    def hold_back(self, config: pytest.Config, args: list[str]) -> None:
+    def defer(self, config: pytest.Config, args: list[str]) -> None:
         """Notes the method that pytest was about to start."""
         options = config.known_args_namespace
         self.method, options.capture = getattr(options, "capture", "no"), "no"
@@ -47,7 +47,7 @@ class Capture:
         if self.method != "fd":
             return
         for name in ("out", "err"):
-            path = os.path.join(self.folder, f"{socket.gethostname()}-{os.getpid()}.{name}")
+            path = os.path.join(self.directory, f"{socket.gethostname()}-{os.getpid()}.{name}")
             with open(path, "w+b") as file:
                 os.dup2(file.fileno(), getattr(manager._global_capturing, name).tmpfile.fileno())
         read = manager.read_global_capture

@@ -13,7 +13,7 @@ from typing import Any
 
 open_file = open
 
-# A launcher's sign, and its variables for the rank and their number. The innermost comes first.
+# A launcher's marker, and its variables for the rank and their number. The innermost comes first.
 LAUNCHERS = [
     ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -37,17 +37,17 @@ class Socket:
             line = line[write(self.descriptor, line) :]
 
     def lines(self) -> Iterator[bytes]:
-        with open_file(self.descriptor, "rb", closefd=False) as orders:
-            yield from orders
+        with open_file(self.descriptor, "rb", closefd=False) as requests:
+            yield from requests
 
 
 class Files:
     """The channel of a launcher's rank, which may be on another machine. Each access opens the
     file anew, as NFS needs."""
 
-    def __init__(self, folder: str) -> None:
-        self.orders = os.path.join(folder, "orders")
-        self.events = os.path.join(folder, f"rank-{socket.gethostname()}-{getpid()}")
+    def __init__(self, directory: str) -> None:
+        self.requests = os.path.join(directory, "requests")
+        self.events = os.path.join(directory, f"rank-{socket.gethostname()}-{getpid()}")
         self.send(b"")
 
     def send(self, line: bytes) -> None:
@@ -57,9 +57,9 @@ class Files:
     def lines(self) -> Iterator[bytes]:
         position = 0
         while True:
-            with open_file(self.orders, "rb") as orders:
-                orders.seek(position)
-                line = orders.readline()
+            with open_file(self.requests, "rb") as requests:
+                requests.seek(position)
+                line = requests.readline()
             if line.endswith(b"\n"):
                 position += len(line)
                 yield line
@@ -68,18 +68,18 @@ class Files:
 
 
 def identity() -> dict[str, Any]:
-    """Which rank this is. A pid means the same to the harness if `pid_space` is its own."""
-    found = [(rank, size) for sign, rank, size in LAUNCHERS if sign in os.environ]
+    """Which rank this is. A pid means the same to the harness if `pid_namespace` is its own."""
+    found = [(rank, size) for marker, rank, size in LAUNCHERS if marker in os.environ]
     rank, size = found[0] if found else ("RANK", "WORLD_SIZE")
     try:
         with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
-            pid_space = boot.read().strip() + os.readlink("/proc/self/ns/pid")
+            pid_namespace = boot.read().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
-        pid_space = ""
+        pid_namespace = ""
     number = f"rank {os.environ[rank]}" if rank in os.environ else f"process {getpid()}"
     return {
         "name": f"{number} on {socket.gethostname()}",
         "world": [size, os.environ.get(size, "") if rank in os.environ else ""],
         "pid": getpid(),
-        "pid_space": pid_space,
+        "pid_namespace": pid_namespace,
     }

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 # A fork needs its descriptors under the worker's numbers, so the server keeps these free.
 RESERVED_BELOW = 512
-MOST_DESCRIPTORS = 200
+MAX_DESCRIPTORS = 200
 SET_CHILD_SUBREAPER = 36
 CUDA_NOT_INITIALIZED = 3
 # How the variables start that the loader, Python and torch's libraries read only once.
@@ -60,7 +60,7 @@ class Request(NamedTuple):
     code: str
     descriptors: list[int]
     environment: dict[bytes, bytes]
-    folder: str
+    cwd: str
     umask: int
     cores: set[int]
     limits: dict[int, tuple[int, int]]
@@ -69,7 +69,7 @@ class Request(NamedTuple):
 def real_environment() -> dict[bytes, bytes]:
     """`os.environ` lacks what C code or `os.putenv` has set."""
     entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
-    texts = itertools.takewhile(bool, (entries[place] for place in itertools.count()))
+    texts = itertools.takewhile(bool, (entries[index] for index in itertools.count()))
     return dict(text.split(b"=", 1) for text in texts if b"=" in text[1:])
 
 
@@ -86,19 +86,19 @@ class Client:
     """The worker's side."""
 
     def __init__(self, modules: Sequence[str]) -> None:
-        self.socket, theirs = socket.socketpair()
+        self.socket, server_end = socket.socketpair()
         self.socket.settimeout(None)
         self.connection = Connection(os.dup(self.socket.fileno()))
         util: Any = multiprocessing.util
         command = [sys.executable, *util._args_from_interpreter_flags(), "-m", __name__]
-        with theirs:
+        with server_end:
             self.server = subprocess.Popen(
-                [*command, str(theirs.fileno()), *modules], pass_fds=[theirs.fileno()]
+                [*command, str(server_end.fileno()), *modules], pass_fds=[server_end.fileno()]
             )
-        self.owner = os.getpid()
-        self.turn = threading.Lock()
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
         self.ready: Readiness | None = None
-        self.spawn_anew, util.spawnv_passfds = util.spawnv_passfds, self.spawn
+        self.real_spawn, util.spawnv_passfds = util.spawnv_passfds, self.spawn
         atexit.register(self.close)
 
     def wait_until_ready(self) -> str | None:
@@ -113,28 +113,28 @@ class Client:
         return None
 
     def close(self) -> None:
-        if os.getpid() == self.owner:
+        if os.getpid() == self.pid:
             self.server.kill()
             self.server.wait()
 
-    def spawn(self, path: str | bytes, words: Sequence[str], passed: Sequence[int]) -> int:
+    def spawn(self, path: str | bytes, argv: Sequence[str], passed: Sequence[int]) -> int:
         descriptors = sorted({0, 1, 2, *passed})
         can_fork = (
-            os.getpid() == self.owner
-            and words[-1] == "--multiprocessing-fork"
+            os.getpid() == self.pid
+            and argv[-1] == "--multiprocessing-fork"
             and os.fsdecode(path) == sys.executable
             and self.ready is not None
             and self.ready.descriptors.issuperset(descriptors)
-            and len(descriptors) <= MOST_DESCRIPTORS
+            and len(descriptors) <= MAX_DESCRIPTORS
             and self.ready.suits_this_environment()
             and self.server.poll() is None
         )
         if not can_fork:
-            return int(self.spawn_anew(path, words, passed))
-        request = tuple(request_for(words[-2], descriptors))
+            return int(self.real_spawn(path, argv, passed))
+        request = tuple(request_for(argv[-2], descriptors))
         # While the worker adopts orphans, the server makes the fork one.
         set_option = ctypes.CDLL(None).prctl
-        with self.turn:
+        with self.lock:
             set_option(SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
             try:
                 socket.send_fds(self.socket, [b"."], descriptors)
@@ -169,7 +169,7 @@ def import_all(modules: Sequence[str]) -> str | None:
 
 
 @contextmanager
-def noting_variables() -> Iterator[set[str]]:
+def recording_reads() -> Iterator[set[str]]:
     read: set[str] = set()
     mapping: Any = type(os.environ)
     look_up = mapping.__getitem__
@@ -202,20 +202,20 @@ def fork_an_orphan() -> int:
     if parent:
         os.waitpid(parent, 0)
     os.close(go_in)
-    said = os.read(pid_out if parent else go_out, 32)
+    message = os.read(pid_out if parent else go_out, 32)
     os.close(pid_out)
     os.close(go_out)
-    return int(said) if parent else 0
+    return int(message) if parent else 0
 
 
-def become(request: Request, received: Sequence[int], reserved: set[int]) -> None:
+def apply_request(request: Request, received: Sequence[int], reserved: set[int]) -> None:
     for wanted, descriptor in zip(request.descriptors, received, strict=True):
         os.dup2(descriptor, wanted)
     for descriptor in reserved.union(received).difference(request.descriptors):
         os.close(descriptor)
     os.environb.clear()
     os.environb.update(request.environment)
-    os.chdir(request.folder)
+    os.chdir(request.cwd)
     os.umask(request.umask)
     os.sched_setaffinity(0, request.cores)
     for kind, limit in request.limits.items():
@@ -236,14 +236,14 @@ def serve(descriptor: int, modules: Sequence[str]) -> str:
         reserved.add(descriptor)
         with Connection(os.dup(worker.fileno())) as connection:
             before = dict(os.environ)
-            with noting_variables() as read:
-                refusal = import_all(modules)
-            connection.send(refusal or (reserved | {0, 1, 2}, before, dict(os.environ), read))
-            while received := socket.recv_fds(worker, 1, MOST_DESCRIPTORS)[1]:
+            with recording_reads() as read:
+                error = import_all(modules)
+            connection.send(error or (reserved | {0, 1, 2}, before, dict(os.environ), read))
+            while received := socket.recv_fds(worker, 1, MAX_DESCRIPTORS)[1]:
                 request = Request(*connection.recv())
                 sys.stdout.flush()
                 if (pid := fork_an_orphan()) == 0:
-                    become(request, received, reserved)
+                    apply_request(request, received, reserved)
                     return request.code
                 connection.send(pid)
                 for passed in received:

@@ -27,7 +27,7 @@ def listing_of(item: pytest.Item, dist: str) -> dict[str, Any]:
     address = item.nodeid.partition("[")[0]
     scopes = {"loadfile": address.partition("::")[0], "loadscope": address.rpartition("::")[0]}
     return {
-        "node": item.nodeid,
+        "node_id": item.nodeid,
         "labels": labels,
         "groups": sorted(groups),
         "scope": scopes.get(dist),
@@ -42,16 +42,16 @@ def parameter_orders(items: Sequence[pytest.Item]) -> dict[str, tuple[int, int]]
         for name, value in call.params.items() if call else ():
             numbered = call and re.search(rf"(?:^|-){re.escape(name)}(\d+)(?:-|$)", call.id)
             if numbered:
-                own = values.setdefault(item.nodeid.partition("[")[0], {})
-                if (key := (name, int(numbered[1]))) not in own:
-                    own[key] = shown(value)
+                by_id = values.setdefault(item.nodeid.partition("[")[0], {})
+                if (key := (name, int(numbered[1]))) not in by_id:
+                    by_id[key] = safe_repr(value)
     return {
-        function: (digest(sorted(own.values())), digest([own[key] for key in sorted(own)]))
-        for function, own in values.items()
+        function: (digest(sorted(by_id.values())), digest([by_id[key] for key in sorted(by_id)]))
+        for function, by_id in values.items()
     }
 
 
-def shown(value: object, depth: int = 3) -> str:
+def safe_repr(value: object, depth: int = 3) -> str:
     """Calls `repr` only on plain values, since another's may do anything, such as start CUDA."""
     kind = type(value)
     if issubclass(kind, (type, FunctionType)):
@@ -66,7 +66,7 @@ def shown(value: object, depth: int = 3) -> str:
     else:
         with suppress(AttributeError):
             parts = object.__getattribute__(value, "__dict__").values()
-    inner = [shown(part, depth - 1) for part in islice(parts, 10 if depth else 0)]
+    inner = [safe_repr(part, depth - 1) for part in islice(parts, 10 if depth else 0)]
     return f"{kind.__name__}({','.join(inner)})"
 
 

@@ -21,26 +21,26 @@ from harness_capture import Capture
 from harness_channel import Files, Socket, identity
 from harness_listing import listing_of, parameter_orders
 
-LONGEST_TEXT = 64 << 10
-LONGEST_FAILURE = 16 << 20
+MAX_TEXT = 64 << 10
+MAX_FAILURE = 16 << 20
 # How pytest-dependency skips a test.
 UNMET_DEPENDENCY = re.compile(r"\S.* depends on (?:.*::)?(.+)")
 
 
 class Worker:
     def __init__(self, address: str, lists: bool, fork_server: list[str], capture: Capture) -> None:
-        self.channel = Socket(address[1:]) if address.startswith("@") else Files(address)
+        self.transport = Socket(address[1:]) if address.startswith("@") else Files(address)
         self.lists = lists
         self.capture = capture
-        self.owner = getpid()
-        self.order = 0
+        self.pid = getpid()
+        self.request = 0
         self.last_run = ""
         self.terminal: Any = None
         # How many of the failures that pytest has counted the harness knows of.
         self.reported = 0
         self.skipped: set[str] = set()
         # For each test that has run, the names that it began with if it is a doctest.
-        self.begun: dict[str, dict[str, Any]] = {}
+        self.doctest_globals: dict[str, dict[str, Any]] = {}
         # The properties that each of those had when it was collected.
         self.properties: dict[str, list[tuple[str, object]]] = {}
         # Of the running test.
@@ -54,18 +54,18 @@ class Worker:
             self.forks = Client(fork_server)
 
     def emit(self, event: str, **fields: Any) -> None:
-        if getpid() == self.owner:
+        if getpid() == self.pid:
             line = dumps({"event": event, **fields}, ensure_ascii=False) + "\n"
-            self.channel.send(line.encode(errors="replace"))
+            self.transport.send(line.encode(errors="replace"))
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         if self.lists:
-            self.emit("deselected", nodes=[item.nodeid for item in items])
+            self.emit("deselected", node_ids=[item.nodeid for item in items])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self.reported += report.failed
         if report.failed or (report.skipped and self.lists):
-            self.emit("not_collected", node=report.nodeid, failed=report.failed, **describe(report))
+            self.emit("not_collected", node_id=report.nodeid, failed=report.failed, **describe(report))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -80,36 +80,36 @@ class Worker:
             # Colour codes would count towards the length at which pytest cuts an explanation.
             session.config.get_terminal_writer().code_highlight = False
         # Older releases have no such limit.
-        most_warnings = getattr(self.terminal, "_get_max_warnings", lambda: None)()
+        max_warnings = getattr(self.terminal, "_get_max_warnings", lambda: None)()
         self.emit(
             "collected",
             tests=listed,
             facts=facts(),
             rank=IDENTITY,
             reports_on_session=bool(option.get("cov_source") or option.get("xmlpath")),
-            most_warnings=most_warnings,
+            max_warnings=max_warnings,
             warnings=self.warnings(),
             parameter_orders=parameter_orders(session.items),
         )
         prepared_for = None
-        for line in self.channel.lines():
-            self.order += 1
-            order = loads(line)
-            item = items.get(order["node"])
+        for line in self.transport.lines():
+            self.request += 1
+            request = loads(line)
+            item = items.get(request["node_id"])
             if item is not prepared_for:
                 self.tear_down_for(item, session)
-            if order["node"] is None:
+            if request["node_id"] is None:
                 break
             if item is None:
-                self.emit("missing", node=order["node"])
+                self.emit("missing", node_id=request["node_id"])
                 break
-            prepared_for = items.get(order["then"])
-            self.renew(item)
+            prepared_for = items.get(request["next"])
+            self.reset(item)
             warnings = self.warnings()
-            self.run(item, prepared_for, order["stacks_after"])
+            self.run(item, prepared_for, request["stacks_after"])
             stops = bool(session.shouldfail or session.shouldstop)
             self.emit(
-                "finished", order=self.order, stops=stops, warnings=self.warnings() - warnings
+                "finished", request=self.request, stops=stops, warnings=self.warnings() - warnings
             )
         # So any exit code but 0 is news to the harness, such as a plug-in's verdict.
         session.testsfailed = max(session.testsfailed - self.reported, 0)
@@ -120,31 +120,31 @@ class Worker:
     def warnings(self) -> int:
         return len(getattr(self.terminal, "stats", {}).get("warnings", ()))
 
-    def run(self, item: pytest.Item, then: pytest.Item | None, stacks_after: float | None) -> None:
+    def run(self, item: pytest.Item, next_item: pytest.Item | None, stacks_after: float | None) -> None:
         streams = sys.stdin, sys.stdout, sys.stderr
         # No signal reaches a rank on another machine, so it gives its stacks unasked.
         if stacks_after:
             faulthandler.dump_traceback_later(stacks_after, file=2)
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=then)
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
         if stacks_after:
             faulthandler.cancel_dump_traceback_later()
         # pytest's capture would have done this.
         sys.stdin, sys.stdout, sys.stderr = streams
-        if getpid() != self.owner:
+        if getpid() != self.pid:
             os._exit(0)
 
-    def renew(self, item: Any) -> None:
+    def reset(self, item: Any) -> None:
         """Makes a test that is repeated forget its last round."""
         names = getattr(getattr(item, "dtest", None), "globs", {})
-        if item.nodeid in self.begun:
-            names.update(self.begun[item.nodeid])
+        if item.nodeid in self.doctest_globals:
+            names.update(self.doctest_globals[item.nodeid])
             item._report_sections.clear()
             warnings = getattr(self.terminal, "stats", {}).get("warnings", [])
             warnings[:] = [warning for warning in warnings if warning.nodeid != item.nodeid]
             if getattr(item, "cls", None):
                 vars(item).pop("_instance", None)
                 item._obj = None
-        self.begun[item.nodeid] = dict(names)
+        self.doctest_globals[item.nodeid] = dict(names)
         item.user_properties[:] = self.properties.setdefault(item.nodeid, item.user_properties[:])
 
     def tear_down_for(self, item: pytest.Item | None, session: pytest.Session) -> None:
@@ -154,12 +154,12 @@ class Worker:
             lambda: session._setupstate.teardown_exact(item), "teardown"
         )
         if call.excinfo:
-            text = str(call.excinfo.getrepr(style="short"))[-LONGEST_TEXT:]
-            message = call.excinfo.exconly()[:LONGEST_TEXT]
-            fields = {"node": self.last_run, "phase": "teardown", "outcome": "failed"}
-            self.emit("phase", order=0, message=message, text=text, **fields)
+            text = str(call.excinfo.getrepr(style="short"))[-MAX_TEXT:]
+            message = call.excinfo.exconly()[:MAX_TEXT]
+            fields = {"node_id": self.last_run, "phase": "teardown", "outcome": "failed"}
+            self.emit("phase", request=0, message=message, text=text, **fields)
 
-    def quietly(self) -> Generator[None, Any, None]:
+    def mute_terminal(self) -> Generator[None, Any, None]:
         """pytest's own progress is no part of a test's output."""
         writer = getattr(self.terminal, "_tw", None)
         if writer is None or not hasattr(writer, "_file"):
@@ -171,12 +171,12 @@ class Worker:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_logstart(self) -> Generator[None, Any, None]:
-        self.emit("started", order=self.order)
-        yield from self.quietly()
+        self.emit("started", request=self.request)
+        yield from self.mute_terminal()
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_logfinish(self) -> Generator[None, Any, None]:
-        yield from self.quietly()
+        yield from self.mute_terminal()
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, Any, None]:
@@ -190,26 +190,26 @@ class Worker:
             self.subtests = []
         elif report.user_properties:
             pairs = [
-                [str(name), str(value)[:LONGEST_TEXT]] for name, value in report.user_properties
+                [str(name), str(value)[:MAX_TEXT]] for name, value in report.user_properties
             ]
-            self.emit("properties", order=self.order, pairs=pairs)
+            self.emit("properties", request=self.request, pairs=pairs)
         if report.failed or (not is_subtest and (report.when == "call" or not report.passed)):
-            fields = {"node": report.nodeid, "phase": report.when, "outcome": report.outcome}
-            said = describe(report)
+            fields = {"node_id": report.nodeid, "phase": report.when, "outcome": report.outcome}
+            details = describe(report)
             # pytest passes a test whose subtests all skip, though it has checked nothing.
             if report.passed and self.subtests and self.subtests[0].skipped:
-                fields["outcome"], said = "skipped", describe(self.subtests[0])
+                fields["outcome"], details = "skipped", describe(self.subtests[0])
             if is_subtest and report.failed:
-                said["text"] = f"___ {report.head_line} ___\n{said['text']}"
+                details["text"] = f"___ {report.head_line} ___\n{details['text']}"
             if report.skipped:
-                said["message"] = self.reason_of_skip(report, said["message"])
-            self.emit("phase", order=self.order, **fields, **said)
+                details["message"] = self.reason_of_skip(report, details["message"])
+            self.emit("phase", request=self.request, **fields, **details)
             if not (report.skipped and self.last_run):
                 self.last_run = report.nodeid
         if report.when == "teardown" and report.caplog:
             print(report.caplog, file=sys.__stderr__)
         counted = self.session.testsfailed
-        yield from self.quietly()
+        yield from self.mute_terminal()
         self.reported += self.session.testsfailed - counted
 
     def reason_of_skip(self, report: pytest.TestReport, reason: str) -> str:
@@ -229,11 +229,11 @@ class Worker:
         """Plug-ins that retry log a failure only after the teardown, which may never end."""
         made = yield
         if made.excinfo is None and (report := made.get_result()).failed:
-            fields = {"node": report.nodeid, "phase": report.when, "outcome": "held"}
-            self.emit("phase", order=self.order, **fields, **describe(report))
+            fields = {"node_id": report.nodeid, "phase": report.when, "outcome": "held"}
+            self.emit("phase", request=self.request, **fields, **describe(report))
 
     def pytest_internalerror(self, excrepr: object) -> None:
-        self.emit("internal_error", text=str(excrepr)[-LONGEST_TEXT:])
+        self.emit("internal_error", text=str(excrepr)[-MAX_TEXT:])
 
 
 def describe(report: pytest.TestReport | pytest.CollectReport) -> dict[str, str]:
@@ -250,10 +250,10 @@ def describe(report: pytest.TestReport | pytest.CollectReport) -> dict[str, str]
 
 def bounded(text: str) -> str:
     """The harness shortens a failure itself, so that it loses none of its errors."""
-    if len(text) <= LONGEST_FAILURE:
+    if len(text) <= MAX_FAILURE:
         return text
     gap = "[harness] too much output: not all of its errors are kept"
-    return f"{text[:LONGEST_TEXT]}\n{gap}\n{text[-LONGEST_TEXT:]}"
+    return f"{text[:MAX_TEXT]}\n{gap}\n{text[-MAX_TEXT:]}"
 
 
 def facts() -> dict[str, str]:
@@ -287,7 +287,7 @@ def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str]
 ) -> Generator[None, Any, None]:
     if WORKER is not None:
-        WORKER.capture.hold_back(early_config, args)
+        WORKER.capture.defer(early_config, args)
     yield
 
 

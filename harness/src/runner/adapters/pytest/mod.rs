@@ -1,10 +1,10 @@
 //! pytest, in long-lived workers, through the plug-in beside this file. When a test hangs or takes
 //! its worker down, it is blamed and a new worker goes on with the rest.
 
-mod channel;
 mod events;
-mod link;
-mod tally;
+mod outcome;
+mod process;
+mod transport;
 mod worker;
 
 use std::path::PathBuf;
@@ -23,8 +23,8 @@ use crate::sync::Locked;
 use events::{ParameterOrders, test_id};
 use harness_triage::error::Result;
 use harness_triage::model::{Outcome, Results, TestId};
-use link::Link;
-use worker::{Ran, Worker};
+use process::PytestProcess;
+use worker::{Response, Worker};
 
 pub const PLUGIN: [(&str, &str); 5] = [
     ("harness_capture.py", include_str!("harness_capture.py")),
@@ -36,11 +36,11 @@ pub const PLUGIN: [(&str, &str); 5] = [
 /// The marks of plug-ins under which a test relies on earlier ones in its process.
 const ORDERING_MARKS: [&str; 3] = ["dependency", "order", "incremental"];
 /// The starts of the options that are about nothing but what pytest prints.
-const FOR_DISPLAY: &str = "-v -q -r -s --verbose --tb= --color= --durations=";
+const DISPLAY_OPTIONS: &str = "-v -q -r -s --verbose --tb= --color= --durations=";
 
 struct Pytest {
-    nodes: Vec<String>,
-    start_up: f64,
+    node_ids: Vec<String>,
+    startup_seconds: f64,
     is_sequential: bool,
     /// By thread. The one that listed the tests has none yet.
     workers: Mutex<HashMap<Option<usize>, Worker>>,
@@ -48,24 +48,24 @@ struct Pytest {
     is_stopped: AtomicBool,
     /// Those of the worker that listed.
     parameter_orders: ParameterOrders,
-    warnings: Option<Mutex<Warnings>>,
+    warnings: Option<Mutex<WarningBudget>>,
 }
 
 /// pytest's `max_warnings` is for the whole suite, of which each worker sees a part.
-struct Warnings {
-    most: u64,
+struct WarningBudget {
+    max: u64,
     /// Of the collection, and of each test's latest round.
     count: u64,
     by_test: HashMap<usize, u64>,
 }
 
-impl Warnings {
+impl WarningBudget {
     /// It fails for the test that takes the count over the limit.
     fn note(&mut self, test: usize, warnings: u64) -> Result<()> {
-        let was_over = self.count > self.most && !self.by_test.is_empty();
+        let was_over = self.count > self.max && !self.by_test.is_empty();
         self.count = self.count + warnings - self.by_test.insert(test, warnings).unwrap_or(0);
-        if self.count > self.most && !was_over {
-            bail!(Runner, "there are more warnings than pytest's max_warnings of {}", self.most);
+        if self.count > self.max && !was_over {
+            bail!(Runner, "there are more warnings than pytest's max_warnings of {}", self.max);
         }
         Ok(())
     }
@@ -73,17 +73,17 @@ impl Warnings {
 
 /// How many tests there are without the caller's options, if any of those could be a plug-in's
 /// filter. Without them pytest may not start at all, and then they are needed.
-fn count_without_inherited(session: &mut Session, gpus: Option<&[usize]>) -> Option<usize> {
+fn count_without_addopts(session: &mut Session, gpus: Option<&[usize]>) -> Option<usize> {
     let options = crate::supervisor::variable(&session.runner().ok()?, PYTEST_OPTIONS)?;
-    let is_for_display = |word: &str| super::starts_with_any(FOR_DISPLAY, word);
+    let is_for_display = |word: &str| super::starts_with_any(DISPLAY_OPTIONS, word);
     if session.environment.variables.contains_key(PYTEST_OPTIONS)
         || options.to_string_lossy().split_whitespace().all(is_for_display)
     {
         return None;
     }
     session.environment.variables.insert(PYTEST_OPTIONS.into(), "".into());
-    let collected =
-        Link::start(session, gpus, true).and_then(|mut link| link.collect(session, drop));
+    let collected = PytestProcess::start(session, gpus, true)
+        .and_then(|mut pytest| pytest.collect(session, drop));
     session.environment.variables.remove(PYTEST_OPTIONS);
     Some(collected.ok()?.tests.len())
 }
@@ -94,19 +94,19 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     // Tests decide what to skip as they are imported, so it sees as many GPUs as they will.
     let wanted = session.settings(None).gpus;
     let gpus = wanted.map(|_| Vec::from_iter(0..context.node.grant(wanted).unwrap_or(0)));
-    let unnarrowed = count_without_inherited(session, gpus.as_deref());
+    let unfiltered = count_without_addopts(session, gpus.as_deref());
     let started = Instant::now();
     let (worker, collection) = Worker::start(session, gpus.as_deref(), true)?;
-    if let Some(all) = unnarrowed.filter(|all| *all > collection.tests.len()) {
+    if let Some(all) = unfiltered.filter(|all| *all > collection.tests.len()) {
         let (left, advice) = (collection.tests.len(), "unset it, or put it in the suite's `env`");
         bail!(Runner, "the inherited {PYTEST_OPTIONS} leaves {left} of {all} tests; {advice}");
     }
     session.add_facts(collection.facts);
 
-    let (mut tests, mut nodes, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
+    let (mut tests, mut node_ids, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
     let mut last_ordered = None;
     for test in collection.tests {
-        let mut listed = Listed { labels: test.labels, ..test_id(&test.node).into() };
+        let mut listed = Listed { labels: test.labels, ..test_id(&test.node_id).into() };
         if !seen.insert(listed.id.clone()) {
             bail!(Runner, "two tests are both named {}; check pytest's rootdir", listed.id);
         }
@@ -116,18 +116,18 @@ pub fn list(session: &mut Session) -> Result<Listing> {
             listed.after.extend(last_ordered.replace(tests.len()));
         }
         tests.push(listed);
-        nodes.push(test.node);
+        node_ids.push(test.node_id);
     }
     let warnings =
-        |most| Warnings { most, count: collection.warnings, by_test: HashMap::default() };
+        |max| WarningBudget { max, count: collection.warnings, by_test: HashMap::default() };
     let adapter = Box::new(Pytest {
-        nodes,
-        start_up: started.elapsed().as_secs_f64(),
+        node_ids,
+        startup_seconds: started.elapsed().as_secs_f64(),
         is_sequential: collection.reports_on_session || last_ordered.is_some(),
         workers: Mutex::new(HashMap::from_iter([(None, worker)])),
         is_stopped: AtomicBool::new(false),
         parameter_orders: collection.parameter_orders,
-        warnings: collection.most_warnings.map(warnings).map(Mutex::new),
+        warnings: collection.max_warnings.map(warnings).map(Mutex::new),
     });
     let is_complete = !session.suite.args.iter().any(|word| word.contains("::"));
     Ok(Listing { tests, unselected: collection.deselected, is_complete, adapter })
@@ -178,17 +178,19 @@ impl Adapter for Pytest {
             return Ok(Vec::new());
         }
         let (session, mut worker) = (attempt.session, self.worker_for(attempt)?);
-        let (node, then) = (&self.nodes[attempt.test], attempt.then.map(|then| &*self.nodes[then]));
+        let (node_id, next) =
+            (&self.node_ids[attempt.test], attempt.then.map(|next| &*self.node_ids[next]));
         loop {
-            let is_fresh = worker.orders == 0;
-            let Ran { result, stops, warnings, is_littered } = worker.run(attempt, node, then)?;
+            let is_fresh = worker.requests == 0;
+            let Response { result, stops, warnings, has_leaked } =
+                worker.run(attempt, node_id, next)?;
             if let Some(budget) = &self.warnings {
                 session.check_proof(budget.locked().note(attempt.test, warnings));
             }
             self.is_stopped.fetch_or(stops, Ordering::Relaxed);
             match result {
                 Ok(result) if is_fresh || result.outcome != Outcome::Blocked => {
-                    match worker.is_alive() && !is_littered {
+                    match worker.is_alive() && !has_leaked {
                         true => drop(self.workers.locked().insert(Some(attempt.thread), worker)),
                         false => worker.close(session),
                     }
@@ -213,7 +215,7 @@ impl Adapter for Pytest {
     }
 
     fn worker_cost(&self) -> Option<f64> {
-        Some(self.start_up)
+        Some(self.startup_seconds)
     }
 
     fn release(&self, session: &Session, thread: Option<usize>) {

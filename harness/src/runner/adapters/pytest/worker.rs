@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
 
-use super::events::{Collection, Event, Order};
-use super::link::{Link, Step, TO_EXIT, record_aside};
-use super::tally::Tally;
+use super::events::{Collection, Event, Request};
+use super::outcome::OutcomeBuilder;
+use super::process::{EXIT_TIMEOUT, PytestProcess, Step, record_stray_event};
 use crate::runner::adapters::unexplained;
 use crate::runner::attempt::{Attempt, left_behind};
 use crate::runner::session::Session;
@@ -16,30 +16,30 @@ use harness_triage::error::Result;
 use harness_triage::model::{Kind, Outcome, TestId, TestResult};
 
 /// The least time that a worker gets to end.
-const TO_END: Duration = Duration::from_secs(10);
+const MIN_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long before the limit a launcher's ranks give their stacks.
 const STACKS_AHEAD: Duration = Duration::from_millis(300);
 const NO_TESTS: i32 = 5;
 
 pub struct Worker {
-    link: Link,
+    pytest: PytestProcess,
     pub gpus: Option<Vec<usize>>,
     /// The orders sent so far.
-    pub orders: u64,
+    pub requests: u64,
     /// Whether a test has failed in it.
     has_failed: bool,
     /// When each test began, and the test unless it may leave processes or has failed anyway.
-    begun: Vec<(ProcessStart, Option<TestId>)>,
+    test_starts: Vec<(ProcessStart, Option<TestId>)>,
 }
 
 /// What came of an order.
-pub struct Ran {
+pub struct Response {
     /// An error if the worker ended before it came to the test.
     pub result: Result<TestResult>,
     pub stops: bool,
     pub warnings: u64,
     /// Whether the test failed and left processes, which may hold its GPUs.
-    pub is_littered: bool,
+    pub has_leaked: bool,
 }
 
 impl Worker {
@@ -50,91 +50,102 @@ impl Worker {
         lists: bool,
     ) -> Result<(Self, Collection)> {
         let outside = (!session.settings(None).may_leave_processes).then(TestId::outside_tests);
-        let begun = vec![(ProcessStart::now(), outside)];
-        let mut link = Link::start(session, gpus, lists)?;
-        let collection = link.collect(session, |event| record_aside(session, event))?;
+        let test_starts = vec![(ProcessStart::now(), outside)];
+        let mut pytest = PytestProcess::start(session, gpus, lists)?;
+        let collection = pytest.collect(session, |event| record_stray_event(session, event))?;
         let gpus = gpus.map(<[usize]>::to_vec);
-        Ok((Self { link, gpus, orders: 0, has_failed: false, begun }, collection))
+        Ok((Self { pytest, gpus, requests: 0, has_failed: false, test_starts }, collection))
     }
 
     pub fn is_alive(&self) -> bool {
-        self.link.is_alive()
+        self.pytest.is_alive()
     }
 
     /// The worker is idle before and after, so what it prints between is the test's.
-    pub fn run(&mut self, attempt: &Attempt, node: &str, then: Option<&str>) -> Result<Ran> {
-        self.link.process.drain();
-        if let Some(dir) = &self.link.process.status_dir {
+    pub fn run(
+        &mut self,
+        attempt: &Attempt,
+        node_id: &str,
+        next: Option<&str>,
+    ) -> Result<Response> {
+        self.pytest.process.drain();
+        if let Some(dir) = &self.pytest.process.status_dir {
             dir.clear();
         }
-        let own_log = std::mem::replace(&mut self.link.process.log, attempt.new_log());
-        let own_checks = std::mem::replace(&mut self.link.process.watcher, attempt.log_checks());
-        let ran = self.follow(attempt, node, then);
-        (self.link.process.log, self.link.process.watcher) = (own_log, own_checks);
+        let own_log = std::mem::replace(&mut self.pytest.process.log, attempt.new_log());
+        let own_checks = std::mem::replace(&mut self.pytest.process.watcher, attempt.log_checks());
+        let ran = self.request_test(attempt, node_id, next);
+        (self.pytest.process.log, self.pytest.process.watcher) = (own_log, own_checks);
         ran
     }
 
-    fn follow(&mut self, attempt: &Attempt, node: &str, then: Option<&str>) -> Result<Ran> {
+    fn request_test(
+        &mut self,
+        attempt: &Attempt,
+        node_id: &str,
+        next: Option<&str>,
+    ) -> Result<Response> {
         let (limit, since) = (attempt.settings.limit, ProcessStart::now());
         let stacks_after =
-            self.link.has_ranks().then(|| (limit - STACKS_AHEAD.min(limit / 4)).as_secs_f64());
-        self.link.send(&Order { node: Some(node), then, stacks_after })?;
-        self.orders += 1;
-        let (mut tally, mut started, mut cut_off) = (Tally::new(self.orders), Instant::now(), None);
-        while cut_off.is_none() && tally.finished() < self.link.rank_count() {
-            match self.link.next(started + limit)? {
-                Step::Event(_, Event::Missing { node }) => {
+            self.pytest.has_ranks().then(|| (limit - STACKS_AHEAD.min(limit / 4)).as_secs_f64());
+        self.pytest.send(&Request { node_id: Some(node_id), next, stacks_after })?;
+        self.requests += 1;
+        let (mut builder, mut started, mut cut_off) =
+            (OutcomeBuilder::new(self.requests), Instant::now(), None);
+        while cut_off.is_none() && builder.finished() < self.pytest.rank_count() {
+            match self.pytest.next(started + limit)? {
+                Step::Event(_, Event::Missing { node_id }) => {
                     let advice = "tests need the same ids in each collection";
-                    bail!(Runner, "a worker did not collect {node}; {advice}");
+                    bail!(Runner, "a worker did not collect {node_id}; {advice}");
                 }
                 Step::Event(rank, event) => {
                     // A retry by pytest-rerunfailures restarts the time limit.
-                    if matches!(event, Event::Started { order } if order == self.orders) {
+                    if matches!(event, Event::Started { request } if request == self.requests) {
                         started = Instant::now();
                     }
-                    if let Some(other) = tally.note(rank, event) {
-                        record_aside(attempt.session, other);
+                    if let Some(other) = builder.add(rank, event) {
+                        record_stray_event(attempt.session, other);
                     }
                 }
-                Step::Over(ending) if tally.has_begun() => {
-                    self.link.rescue_output();
-                    cut_off = Some(self.cut_off(attempt, &ending))
+                Step::Exited(exit) if builder.has_begun() => {
+                    self.pytest.recover_output();
+                    cut_off = Some(self.cut_off(attempt, &exit))
                 }
-                Step::Over(ending) => {
+                Step::Exited(exit) => {
                     cancel::check()?;
-                    let what = format!("pytest {ending} between two tests");
-                    let result = Err(self.link.process.explain(&what));
-                    return Ok(Ran { result, stops: false, warnings: 0, is_littered: false });
+                    let what = format!("pytest {exit} between two tests");
+                    let result = Err(self.pytest.process.explain(&what));
+                    return Ok(Response { result, stops: false, warnings: 0, has_leaked: false });
                 }
             }
         }
         // If it has ended just after the test, that is judged when it is next used.
-        self.link.ending.take_if(|_| cut_off.is_none());
-        let process = &mut self.link.process;
+        self.pytest.exit.take_if(|_| cut_off.is_none());
+        let process = &mut self.pytest.process;
         process.drain();
-        if !tally.tracebacks.is_empty() {
-            process.log.note(&format!("pytest reports:{}", tally.tracebacks));
+        if !builder.tracebacks.is_empty() {
+            process.log.note(&format!("pytest reports:{}", builder.tracebacks));
         }
-        let (seconds, stops) = (started.elapsed().min(limit).as_secs_f64(), tally.stops);
-        let (warnings, by_rank) = (tally.warnings, std::mem::take(&mut tally.properties));
+        let (seconds, stops) = (started.elapsed().min(limit).as_secs_f64(), builder.stops);
+        let (warnings, by_rank) = (builder.warnings, std::mem::take(&mut builder.properties));
         let properties: IndexSet<_> = by_rank.into_values().flatten().collect();
         attempt.properties.borrow_mut().insert(attempt.id.clone(), Vec::from_iter(properties));
-        let mut outcome = tally.outcome(cut_off, &self.link.ranks);
+        let mut outcome = builder.outcome(cut_off, &self.pytest.ranks);
         if let Outcome::Failed(failure) = &mut outcome {
             harness_triage::signature::add_output(failure, || process.log.tail());
         }
         let has_failed = outcome.is_failure();
         self.has_failed |= has_failed;
-        let is_answerable = !has_failed && !attempt.settings.may_leave_processes;
-        self.begun.push((since, is_answerable.then(|| attempt.id.clone())));
+        let must_clean_up = !has_failed && !attempt.settings.may_leave_processes;
+        self.test_starts.push((since, must_clean_up.then(|| attempt.id.clone())));
         let result =
             process.watcher.apply(TestResult { outcome, seconds, output_bytes: process.log.bytes });
-        let is_littered = has_failed && process.has_children_since(since);
-        Ok(Ran { result: Ok(result), stops, warnings, is_littered })
+        let has_leaked = has_failed && process.has_children_since(since);
+        Ok(Response { result: Ok(result), stops, warnings, has_leaked })
     }
 
-    fn cut_off(&self, attempt: &Attempt, ending: &ExitOutcome) -> Outcome {
-        let mut outcome = attempt.cut_off(ending, &self.link.process);
+    fn cut_off(&self, attempt: &Attempt, exit: &ExitOutcome) -> Outcome {
+        let mut outcome = attempt.cut_off(exit, &self.pytest.process);
         // pytest-timeout's thread method ends the whole process.
         if let Outcome::Failed(failure) = &mut outcome
             && failure.text.contains("+++ Timeout +++")
@@ -147,12 +158,12 @@ impl Worker {
     /// Lets it tear down its fixtures and exit, which it must do with 0.
     pub fn close(mut self, session: &Session) {
         if self.is_alive() && cancel::reason().is_none() {
-            let closed = self.wind_down(session);
+            let closed = self.shut_down(session);
             // Cancelling the run interrupts the teardown, which is not the worker's fault.
             session.check_proof(if cancel::reason().is_some() { Ok(()) } else { closed });
         }
-        self.link.process.end();
-        let checked = self.link.process.watcher.apply(TestResult::new(Outcome::Passed, 0.0));
+        self.pytest.process.end();
+        let checked = self.pytest.process.watcher.apply(TestResult::new(Outcome::Passed, 0.0));
         if checked.outcome.is_failure() {
             session.record(&TestId::outside_tests(), &checked);
         }
@@ -161,8 +172,8 @@ impl Worker {
     /// Only now is it known what no fixture's teardown ends.
     fn blame_leftovers(&self, session: &Session) {
         let mut blamed = foldhash::HashSet::default();
-        for leftover in &self.link.process.leftovers {
-            let during = self.begun.iter().rev().find(|(begun, _)| *begun < leftover.started);
+        for leftover in &self.pytest.process.leftovers {
+            let during = self.test_starts.iter().rev().find(|(start, _)| *start < leftover.started);
             if let Some((_, Some(id))) = during
                 && blamed.insert(id)
             {
@@ -171,33 +182,33 @@ impl Worker {
         }
     }
 
-    fn wind_down(&mut self, session: &Session) -> Result<()> {
-        self.link.send(&Order::default())?;
+    fn shut_down(&mut self, session: &Session) -> Result<()> {
+        self.pytest.send(&Request::default())?;
         let (mut deadline, mut ended) =
-            (Instant::now() + session.settings(None).limit.max(TO_END), 0);
+            (Instant::now() + session.settings(None).limit.max(MIN_SHUTDOWN_TIMEOUT), 0);
         loop {
-            match self.link.next(deadline)? {
+            match self.pytest.next(deadline)? {
                 Step::Event(_, Event::Ended) => {
                     ended += 1;
                     // Python now waits for the threads and children that a failed test left.
-                    if self.has_failed && ended == self.link.rank_count() {
-                        deadline = deadline.min(Instant::now() + TO_EXIT);
+                    if self.has_failed && ended == self.pytest.rank_count() {
+                        deadline = deadline.min(Instant::now() + EXIT_TIMEOUT);
                     }
                 }
-                Step::Event(_, Event::Missing { node }) => {
-                    bail!(Runner, "a rank did not collect {node}")
+                Step::Event(_, Event::Missing { node_id }) => {
+                    bail!(Runner, "a rank did not collect {node_id}")
                 }
-                Step::Event(_, event) => record_aside(session, event),
-                Step::Over(ending) => {
-                    let is_clean = ending.code() == Some(0)
-                        || ending == ExitOutcome::TimedOut && self.has_failed;
+                Step::Event(_, event) => record_stray_event(session, event),
+                Step::Exited(exit) => {
+                    let is_clean =
+                        exit.code() == Some(0) || exit == ExitOutcome::TimedOut && self.has_failed;
                     self.blame_leftovers(session);
-                    if ending.code() == Some(NO_TESTS) {
-                        bail!(Runner, "pytest collected no test, and {ending}");
+                    if exit.code() == Some(NO_TESTS) {
+                        bail!(Runner, "pytest collected no test, and {exit}");
                     }
-                    return match is_clean && ended == self.link.rank_count() {
+                    return match is_clean && ended == self.pytest.rank_count() {
                         true => Ok(()),
-                        false => Err(unexplained(&self.link.process, &ending)),
+                        false => Err(unexplained(&self.pytest.process, &exit)),
                     };
                 }
             }

@@ -11,41 +11,41 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 use tempfile::TempDir;
 
-use super::events::{Event, Order};
+use super::events::{Event, Request};
 use crate::supervisor::wire::{self, Inbox};
 
-const ORDERS: &str = "orders";
+const REQUESTS_FILE: &str = "requests";
 const SEVERAL_PYTESTS: &str =
     "the command starts several pytests; name what starts them as `launcher`";
 
-pub struct Channel {
-    link: Link,
+pub struct Transport {
+    medium: Medium,
     /// One for each rank that has shown itself.
     inboxes: Vec<Inbox>,
 }
 
-enum Link {
+enum Medium {
     Socket { name: String, listener: UnixListener, stream: Option<UnixStream> },
     Files { dir: TempDir, offsets: IndexMap<PathBuf, u64> },
 }
 
-impl Channel {
+impl Transport {
     pub fn socket() -> io::Result<Self> {
         let name = format!("harness-{:016x}", RandomState::new().hash_one(0));
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         listener.set_nonblocking(true)?;
-        Ok(Self { link: Link::Socket { name, listener, stream: None }, inboxes: Vec::new() })
+        Ok(Self { medium: Medium::Socket { name, listener, stream: None }, inboxes: Vec::new() })
     }
 
     pub fn files(dir: TempDir) -> io::Result<Self> {
-        File::create(dir.path().join(ORDERS))?;
-        Ok(Self { link: Link::Files { dir, offsets: IndexMap::new() }, inboxes: Vec::new() })
+        File::create(dir.path().join(REQUESTS_FILE))?;
+        Ok(Self { medium: Medium::Files { dir, offsets: IndexMap::new() }, inboxes: Vec::new() })
     }
 
     pub fn address(&self) -> std::ffi::OsString {
-        match &self.link {
-            Link::Socket { name, .. } => format!("@{name}").into(),
-            Link::Files { dir, .. } => dir.path().into(),
+        match &self.medium {
+            Medium::Socket { name, .. } => format!("@{name}").into(),
+            Medium::Files { dir, .. } => dir.path().into(),
         }
     }
 
@@ -55,29 +55,30 @@ impl Channel {
 
     /// Readable when there is news. Files have none, and must be looked at.
     pub fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
-        match &self.link {
-            Link::Socket { stream: Some(stream), .. } => Some(stream.as_fd()),
-            Link::Socket { listener, .. } => Some(listener.as_fd()),
-            Link::Files { .. } => None,
+        match &self.medium {
+            Medium::Socket { stream: Some(stream), .. } => Some(stream.as_fd()),
+            Medium::Socket { listener, .. } => Some(listener.as_fd()),
+            Medium::Files { .. } => None,
         }
     }
 
-    pub fn send(&self, order: &Order) -> io::Result<()> {
-        match &self.link {
+    pub fn send(&self, request: &Request) -> io::Result<()> {
+        match &self.medium {
             // If the worker is gone, its supervisor says so.
-            Link::Socket { stream, .. } => {
-                stream.iter().try_for_each(|stream| wire::send(stream, order)).or(Ok(()))
+            Medium::Socket { stream, .. } => {
+                stream.iter().try_for_each(|stream| wire::send(stream, request)).or(Ok(()))
             }
-            Link::Files { dir, .. } => {
-                wire::send(File::options().append(true).open(dir.path().join(ORDERS))?, order)
-            }
+            Medium::Files { dir, .. } => wire::send(
+                File::options().append(true).open(dir.path().join(REQUESTS_FILE))?,
+                request,
+            ),
         }
     }
 
     /// Takes in all that has arrived.
     pub fn fill(&mut self) -> io::Result<()> {
-        match &mut self.link {
-            Link::Socket { listener, stream, .. } => {
+        match &mut self.medium {
+            Medium::Socket { listener, stream, .. } => {
                 if let Ok((caller, _)) = listener.accept()
                     && is_trusted(&caller)?
                 {
@@ -95,9 +96,9 @@ impl Channel {
                     }
                 }
             }
-            Link::Files { dir, offsets } => {
+            Medium::Files { dir, offsets } => {
                 let files = dir.path().read_dir()?.flatten();
-                for file in files.filter(|file| file.file_name() != ORDERS) {
+                for file in files.filter(|file| file.file_name() != REQUESTS_FILE) {
                     offsets.entry(file.path()).or_default();
                 }
                 self.inboxes.resize_with(offsets.len(), Inbox::default);

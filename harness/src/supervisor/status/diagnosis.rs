@@ -6,10 +6,10 @@ use std::fmt::{self, Display, Write};
 use super::{Communicator, RankStatus, Wait};
 use harness_triage::text::{printable, shortened};
 
-const MOST_COMMUNICATORS: usize = 256;
-const MOST_LINES: usize = 12;
-const MOST_LISTED: usize = 16;
-const JOINING: &str = "init";
+const MAX_COMMUNICATORS: usize = 256;
+const MAX_LINES: usize = 12;
+const MAX_RANK_RANGES: usize = 16;
+const INIT: &str = "init";
 
 #[derive(Default)]
 pub struct HangDiagnosis {
@@ -33,7 +33,7 @@ struct Line {
 enum Topic {
     /// Ranks that wait elsewhere themselves are less likely to be the cause.
     Absence {
-        are_held_up: bool,
+        are_blocked: bool,
         is_message: bool,
         number: u64,
     },
@@ -44,10 +44,10 @@ enum Topic {
 impl HangDiagnosis {
     /// `live` holds the pids of the test's processes.
     pub(super) fn of(communicators: &BTreeMap<String, Communicator>, live: &BTreeSet<i32>) -> Self {
-        let speaks = |status: &RankStatus| !status.waiting.is_empty() || status.error.is_some();
-        let speaking = communicators.iter().filter(|(_, each)| each.statuses.iter().any(speaks));
+        let has_news = |status: &RankStatus| !status.waiting.is_empty() || status.error.is_some();
+        let with_news = communicators.iter().filter(|(_, each)| each.statuses.iter().any(has_news));
         let mut lines = Vec::new();
-        for (id, communicator) in speaking.take(MOST_COMMUNICATORS) {
+        for (id, communicator) in with_news.take(MAX_COMMUNICATORS) {
             let merger = Merger::new(id, communicator, live);
             lines.extend(merger.waits().chain(merger.errors()));
         }
@@ -70,7 +70,7 @@ impl Display for HangDiagnosis {
         if !self.lines.is_empty() {
             writeln!(f, "What the ranks say:")?;
         }
-        for line in self.lines.iter().take(MOST_LINES) {
+        for line in self.lines.iter().take(MAX_LINES) {
             if self.names_communicators {
                 write!(f, "communicator {}: ", line.communicator)?;
             }
@@ -79,7 +79,7 @@ impl Display for HangDiagnosis {
                 None => writeln!(f, "{}", line.summary)?,
             }
         }
-        match self.lines.len().saturating_sub(MOST_LINES) {
+        match self.lines.len().saturating_sub(MAX_LINES) {
             0 => Ok(()),
             more => writeln!(f, "and {more} more"),
         }
@@ -106,24 +106,24 @@ impl<'a> Merger<'a> {
         for status in &self.communicator.statuses {
             for wait in &status.waiting {
                 // A communicator is joined once, whatever number a library gives that.
-                let number = if wait.operation == JOINING { 0 } else { wait.number };
-                let (speakers, waits) =
+                let number = if wait.operation == INIT { 0 } else { wait.number };
+                let (reporters, waits) =
                     calls.entry((&wait.operation, number, wait.peer)).or_default();
-                speakers.push(status);
+                reporters.push(status);
                 waits.push(wait);
             }
         }
-        calls.into_values().map(|(speakers, waits)| self.call(&speakers, &waits))
+        calls.into_values().map(|(reporters, waits)| self.call(&reporters, &waits))
     }
 
     /// The line for ranks that wait in the same call.
-    fn call(&self, speakers: &[&RankStatus], waits: &[&Wait]) -> Line {
-        let (wait, waiters) = (waits[0], Ranks::of(speakers));
+    fn call(&self, reporters: &[&RankStatus], waits: &[&Wait]) -> Line {
+        let (wait, waiters) = (waits[0], Ranks::of(reporters));
         let (missing, name) = match &*wait.operation {
-            JOINING => {
-                let size = speakers.iter().map(|status| status.ranks).min().unwrap_or(0);
+            INIT => {
+                let size = reporters.iter().map(|status| status.ranks).min().unwrap_or(0);
                 let absent = (0..size).filter(|rank| !self.communicator.present.contains(rank));
-                (Ranks(absent.collect()), JOINING.to_owned())
+                (Ranks(absent.collect()), INIT.to_owned())
             }
             operation => {
                 // Files lag, so a rank has entered as soon as one of them says so.
@@ -139,7 +139,7 @@ impl<'a> Merger<'a> {
         };
         let waiting = format!("{waiters} {}", if waiters.0.len() == 1 { "waits" } else { "wait" });
         let absence = Topic::Absence {
-            are_held_up: missing.0.is_subset(&self.busy),
+            are_blocked: missing.0.is_subset(&self.busy),
             is_message: wait.peer.is_some(),
             number: wait.number,
         };
@@ -151,7 +151,7 @@ impl<'a> Merger<'a> {
         // Ranks that disagree about the arguments give several.
         let calls: BTreeSet<_> = waits.iter().filter_map(|wait| wait.call.as_deref()).collect();
         let calls = Vec::from_iter(calls).join(" or ");
-        self.line(speakers, topic, summary, Some(&*calls).filter(|calls| *calls != name))
+        self.line(reporters, topic, summary, Some(&*calls).filter(|calls| *calls != name))
     }
 
     fn errors(&self) -> impl Iterator<Item = Line> {
@@ -161,22 +161,22 @@ impl<'a> Merger<'a> {
                 errors.entry(error).or_default().push(status);
             }
         }
-        errors.into_iter().map(|(error, speakers)| {
-            let summary = format!("{} had an error", Ranks::of(&speakers));
-            self.line(&speakers, Topic::Error, summary, Some(error))
+        errors.into_iter().map(|(error, reporters)| {
+            let summary = format!("{} had an error", Ranks::of(&reporters));
+            self.line(&reporters, Topic::Error, summary, Some(error))
         })
     }
 
     fn line(
         &self,
-        speakers: &[&RankStatus],
+        reporters: &[&RankStatus],
         topic: Topic,
         summary: String,
         detail: Option<&str>,
     ) -> Line {
         let is_live = |status: &&RankStatus| status.pid.is_some_and(|pid| self.live.contains(&pid));
         Line {
-            may_be_stale: !speakers.iter().any(is_live),
+            may_be_stale: !reporters.iter().any(is_live),
             topic,
             summary,
             detail: detail.filter(|detail| !detail.is_empty()).map(|detail| plain(detail, 300)),
@@ -201,7 +201,7 @@ impl Ranks {
 impl Display for Ranks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (ranks, mut list, mut listed) = (Vec::from_iter(&self.0), String::new(), 0);
-        for run in ranks.chunk_by(|a, b| **b - **a == 1).take(MOST_LISTED) {
+        for run in ranks.chunk_by(|a, b| **b - **a == 1).take(MAX_RANK_RANGES) {
             match run {
                 [first, _, _, .., last] => write!(list, ", {first}-{last}")?,
                 _ => run.iter().try_for_each(|rank| write!(list, ", {rank}"))?,

@@ -11,14 +11,14 @@ use harness_triage::text::{last_lines, shortened};
 
 /// Of one test's failures, such as of subtests, so many are kept whole, and so many at all. With
 /// more, it cannot be told whether entries fit them.
-const WHOLE_FAILURES: usize = 20;
-const MOST_FAILURES: usize = 5000;
-const LONGEST_TRACEBACKS: usize = 256 << 10;
+const MAX_FULL_FAILURES: usize = 20;
+const MAX_FAILURES: usize = 5000;
+const MAX_TRACEBACK_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
-pub struct Tally {
-    order: u64,
-    ranks: BTreeMap<usize, Progress>,
+pub struct OutcomeBuilder {
+    request: u64,
+    ranks: BTreeMap<usize, RankState>,
     pub stops: bool,
     pub tracebacks: String,
     pub warnings: u64,
@@ -26,29 +26,29 @@ pub struct Tally {
     pub properties: BTreeMap<usize, Vec<(String, String)>>,
 }
 
-impl Tally {
-    pub fn new(order: u64) -> Self {
-        Self { order, ..Self::default() }
+impl OutcomeBuilder {
+    pub fn new(request: u64) -> Self {
+        Self { request, ..Self::default() }
     }
 
     /// Gives back an event that is not about this test.
-    pub fn note(&mut self, rank: usize, event: Event) -> Option<Event> {
+    pub fn add(&mut self, rank: usize, event: Event) -> Option<Event> {
         match event {
-            Event::Started { order } if order == self.order => {
+            Event::Started { request } if request == self.request => {
                 _ = self.ranks.entry(rank).or_default()
             }
-            Event::Phase(phase) if phase.order == self.order => {
+            Event::Phase(phase) if phase.request == self.request => {
                 let has_traceback = phase.outcome != "held" && !phase.text.is_empty();
-                if has_traceback && self.tracebacks.len() < LONGEST_TRACEBACKS {
+                if has_traceback && self.tracebacks.len() < MAX_TRACEBACK_BYTES {
                     let text = format!("\n{}\n", harness_triage::secrets::hide(&phase.text));
-                    append(&mut self.tracebacks, &text, LONGEST_TRACEBACKS, 64 << 10);
+                    append(&mut self.tracebacks, &text, MAX_TRACEBACK_BYTES, 64 << 10);
                 }
-                self.ranks.entry(rank).or_default().note(phase);
+                self.ranks.entry(rank).or_default().add(phase);
             }
-            Event::Properties { order, pairs } if order == self.order => {
+            Event::Properties { request, pairs } if request == self.request => {
                 self.properties.insert(rank, pairs);
             }
-            Event::Finished { order, stops, warnings } if order == self.order => {
+            Event::Finished { request, stops, warnings } if request == self.request => {
                 self.warnings = self.warnings.max(warnings);
                 self.ranks.entry(rank).or_default().is_finished = true;
                 self.stops |= stops;
@@ -68,20 +68,20 @@ impl Tally {
 
     /// The worst of the ranks' outcomes and `cut_off`. Of several ranks, it names those at fault.
     pub fn outcome(mut self, cut_off: Option<Outcome>, ranks: &BTreeMap<usize, Rank>) -> Outcome {
-        let (mut worst, mut culprits) = (TestResult::new(Outcome::NotRun, 0.0), Vec::new());
-        ranks.keys().for_each(|place| _ = self.ranks.entry(*place).or_default());
-        for (place, progress) in self.ranks {
-            let (is_finished, outcome) = (progress.is_finished, progress.outcome());
-            let culprit = ranks.get(&place).filter(|_| !is_finished || outcome.is_failure());
-            culprits.extend(culprit.map(|rank| &*rank.name));
+        let (mut worst, mut failed_ranks) = (TestResult::new(Outcome::NotRun, 0.0), Vec::new());
+        ranks.keys().for_each(|index| _ = self.ranks.entry(*index).or_default());
+        for (index, state) in self.ranks {
+            let (is_finished, outcome) = (state.is_finished, state.outcome());
+            let failed_rank = ranks.get(&index).filter(|_| !is_finished || outcome.is_failure());
+            failed_ranks.extend(failed_rank.map(|rank| &*rank.name));
             worst.absorb(TestResult::new(outcome, 0.0));
         }
         cut_off.into_iter().for_each(|outcome| worst.absorb(TestResult::new(outcome, 0.0)));
         if let Outcome::Failed(failure) = &mut worst.outcome
             && ranks.len() > 1
         {
-            culprits.sort_unstable();
-            let text = format!("{}\nThis was {}", failure.text.trim_end(), culprits.join(", "));
+            failed_ranks.sort_unstable();
+            let text = format!("{}\nThis was {}", failure.text.trim_end(), failed_ranks.join(", "));
             Arc::make_mut(failure).text = text.into();
         }
         worst.outcome
@@ -90,30 +90,29 @@ impl Tally {
 
 /// One test on one rank.
 #[derive(Default)]
-struct Progress {
+struct RankState {
     outcome: Option<Outcome>,
     /// Under pytest-rerunfailures.
     failed_attempt: Option<Arc<Failure>>,
     /// A failure that such a plug-in has not yet reported, and never will if the teardown hangs.
-    held_back: Option<Arc<Failure>>,
+    unreported: Option<Arc<Failure>>,
     failures: usize,
     is_finished: bool,
 }
 
-impl Progress {
-    fn note(&mut self, mut phase: Phase) {
+impl RankState {
+    fn add(&mut self, mut phase: Phase) {
         if phase.outcome == "held" {
-            self.held_back.get_or_insert_with(|| phase.failure());
+            self.unreported.get_or_insert_with(|| phase.failure());
             return;
         }
-        self.held_back = None;
+        self.unreported = None;
         self.failures += usize::from(phase.outcome == "failed");
-        if self.failures > WHOLE_FAILURES {
+        if self.failures > MAX_FULL_FAILURES {
             phase.message = shortened(&phase.message, 500);
             phase.text = shortened(&last_lines(&phase.text, 10).join("\n"), 1500);
         }
-        if let (MOST_FAILURES.., Some(Outcome::Failed(first))) = (self.failures, &mut self.outcome)
-        {
+        if let (MAX_FAILURES.., Some(Outcome::Failed(first))) = (self.failures, &mut self.outcome) {
             Arc::make_mut(first).excusable = false;
             return;
         }
@@ -137,11 +136,11 @@ impl Progress {
 
     /// A failed attempt stands unless the test went on to pass and to end.
     fn outcome(self) -> Outcome {
-        let held_back = self.held_back.filter(|_| !self.is_finished);
+        let unreported = self.unreported.filter(|_| !self.is_finished);
         match self.outcome {
             Some(Outcome::Flaky(failure)) if !self.is_finished => Outcome::Failed(failure),
             Some(outcome) => outcome,
-            None => held_back.or(self.failed_attempt).map_or(Outcome::NotRun, Outcome::Failed),
+            None => unreported.or(self.failed_attempt).map_or(Outcome::NotRun, Outcome::Failed),
         }
     }
 }

@@ -5,8 +5,8 @@ use std::io::{Read, Seek, SeekFrom};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use super::channel::Channel;
-use super::events::{Collection, Event, Order, Rank, test_id};
+use super::events::{Collection, Event, Rank, Request, test_id};
+use super::transport::Transport;
 use crate::runner::attempt::SETTLING;
 use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
@@ -15,47 +15,47 @@ use harness_triage::error::{Error, Result};
 use harness_triage::model::TestResult;
 
 /// How often files are looked at.
-const PACE: Duration = Duration::from_millis(5);
-const LONGEST_STRAGGLING: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_STRAGGLER_WAIT: Duration = Duration::from_secs(10);
 /// Of what pytest had captured when it died, so much of the end is read.
-const RESCUED: u64 = 1 << 20;
+const MAX_RECOVERED_BYTES: u64 = 1 << 20;
 /// For what should exit by itself: Python after pytest has ended, or a launcher that lost a rank.
-pub const TO_EXIT: Duration = Duration::from_secs(2);
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Link {
+pub struct PytestProcess {
     pub process: Process<LogChecks>,
-    channel: Channel,
+    transport: Transport,
     /// Where pytest keeps the output that it captures, if it does.
     captured: tempfile::TempDir,
     /// Those that have collected their tests, by their place in the channel.
     pub ranks: BTreeMap<usize, Rank>,
     /// Once they are told to end, a rank may be gone.
     is_closing: bool,
-    pub ending: Option<ExitOutcome>,
+    pub exit: Option<ExitOutcome>,
 }
 
 pub enum Step {
     Event(usize, Event),
-    Over(ExitOutcome),
+    Exited(ExitOutcome),
 }
 
-fn broken(error: std::io::Error) -> Error {
+fn transport_error(error: std::io::Error) -> Error {
     error!(Runner, "talking to pytest: {error}").caused_by(error)
 }
 
-impl Link {
+impl PytestProcess {
     /// The tests are listed only if it `lists`.
     pub fn start(session: &Session, gpus: Option<&[usize]>, lists: bool) -> Result<Self> {
         static NUMBER: AtomicUsize = AtomicUsize::new(1);
-        let channel = match session.suite.launcher.is_empty() {
-            true => Channel::socket(),
-            false => Channel::files(session.context.scratch.new_dir()?),
+        let transport = match session.suite.launcher.is_empty() {
+            true => Transport::socket(),
+            false => Transport::files(session.context.scratch.new_dir()?),
         };
-        let (channel, mut runner) = (channel.map_err(broken)?, session.runner()?);
+        let (transport, mut runner) = (transport.map_err(transport_error)?, session.runner()?);
         runner.args(["-p", "harness_pytest", "--continue-on-collection-errors"]);
         let captured = session.ranks_dir()?;
         runner.env("HARNESS_PYTEST_OUTPUT", captured.path());
-        runner.env("HARNESS_PYTEST_CHANNEL", channel.address()).env("PYTHONUNBUFFERED", "1");
+        runner.env("HARNESS_PYTEST_CHANNEL", transport.address()).env("PYTHONUNBUFFERED", "1");
         runner.env("HARNESS_PYTEST_LISTS", if lists { "1" } else { "" });
         runner.env("HARNESS_PYTEST_FORKS", session.suite.fork_server.join(" "));
         let log =
@@ -65,20 +65,20 @@ impl Link {
         process.settling = SETTLING;
         Ok(Self {
             process,
-            channel,
+            transport,
             captured,
             ranks: BTreeMap::new(),
             is_closing: false,
-            ending: None,
+            exit: None,
         })
     }
 
     /// Takes in the output that a dead worker had captured and not yet passed on.
-    pub fn rescue_output(&mut self) {
+    pub fn recover_output(&mut self) {
         let read = |entry: std::fs::DirEntry| -> std::io::Result<Vec<u8>> {
             let (mut file, mut output) = (std::fs::File::open(entry.path())?, Vec::new());
-            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(RESCUED)))?;
-            file.take(RESCUED).read_to_end(&mut output).map(|_| output)
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MAX_RECOVERED_BYTES)))?;
+            file.take(MAX_RECOVERED_BYTES).read_to_end(&mut output).map(|_| output)
         };
         let files = self.captured.path().read_dir().into_iter().flatten().flatten();
         for output in files.flat_map(read).filter(|output| !output.is_empty()) {
@@ -87,29 +87,33 @@ impl Link {
         }
     }
 
-    /// Waits until every rank is ready for orders. `aside` gets the other events.
-    pub fn collect(&mut self, session: &Session, aside: impl Fn(Event)) -> Result<Collection> {
+    /// Waits until every rank is ready for orders. `on_other_event` gets the other events.
+    pub fn collect(
+        &mut self,
+        session: &Session,
+        on_other_event: impl Fn(Event),
+    ) -> Result<Collection> {
         let (deadline, mut collection) =
             (Instant::now() + session.suite.startup_timeout.0, Collection::default());
         let (mut world, started) = ((!self.has_ranks()).then_some(1), Instant::now());
-        while self.ranks.len() < self.channel.ranks().max(world.unwrap_or(1))
+        while self.ranks.len() < self.transport.ranks().max(world.unwrap_or(1))
             || world.is_none() && self.has_stragglers(started.elapsed())?
         {
             match self.next(deadline)? {
-                Step::Event(0, Event::Deselected { nodes }) => {
-                    collection.deselected.extend(nodes.iter().map(|node| test_id(node)))
+                Step::Event(0, Event::Deselected { node_ids }) => {
+                    collection.deselected.extend(node_ids.iter().map(|node_id| test_id(node_id)))
                 }
-                Step::Event(place, Event::Collected(ready)) => {
+                Step::Event(index, Event::Collected(ready)) => {
                     world = world.or(ready.rank.world_size());
-                    self.ranks.insert(place, ready.rank);
-                    if place == 0 {
+                    self.ranks.insert(index, ready.rank);
+                    if index == 0 {
                         collection =
                             Collection { deselected: collection.deselected, ..ready.collection };
                     }
                 }
-                Step::Event(_, event) => aside(event),
-                Step::Over(ending) => {
-                    let what = format!("pytest {ending} before it had collected its tests");
+                Step::Event(_, event) => on_other_event(event),
+                Step::Exited(exit) => {
+                    let what = format!("pytest {exit} before it had collected its tests");
                     return Err(self.process.explain(&what));
                 }
             }
@@ -118,73 +122,76 @@ impl Link {
     }
 
     /// For a launcher that does not say how many ranks it starts.
-    fn has_stragglers(&mut self, patience: Duration) -> Result<bool> {
-        let until = Instant::now() + patience.min(LONGEST_STRAGGLING);
-        while Instant::now() < until && self.ranks.len() == self.channel.ranks() && self.is_alive()
+    fn has_stragglers(&mut self, timeout: Duration) -> Result<bool> {
+        let until = Instant::now() + timeout.min(MAX_STRAGGLER_WAIT);
+        while Instant::now() < until
+            && self.ranks.len() == self.transport.ranks()
+            && self.is_alive()
         {
-            self.ending = self.process.poll(Instant::now() + PACE, None)?;
-            self.channel.fill().map_err(broken)?;
+            self.exit = self.process.poll(Instant::now() + POLL_INTERVAL, None)?;
+            self.transport.fill().map_err(transport_error)?;
         }
-        Ok(self.ranks.len() < self.channel.ranks())
+        Ok(self.ranks.len() < self.transport.ranks())
     }
 
     /// At the deadline the worker is ended, and that is its ending.
     pub fn next(&mut self, deadline: Instant) -> Result<Step> {
-        let (mut was_due, mut lost) = (false, None::<(Instant, String)>);
+        let (mut was_overdue, mut lost) = (false, None::<(Instant, String)>);
         loop {
-            if let Some((rank, event)) = self.channel.take().map_err(broken)? {
+            if let Some((rank, event)) = self.transport.take().map_err(transport_error)? {
                 return Ok(Step::Event(rank, event));
-            } else if let Some(ending) = self.ending.clone() {
+            } else if let Some(exit) = self.exit.clone() {
                 self.process.end();
-                return Ok(Step::Over(ending));
+                return Ok(Step::Exited(exit));
             } else if let Some((_, name)) =
-                lost.take_if(|(since, _)| was_due || since.elapsed() > TO_EXIT)
+                lost.take_if(|(since, _)| was_overdue || since.elapsed() > EXIT_TIMEOUT)
             {
                 // The launcher has had its time to say why.
-                self.ending = Some(self.process.give_up(ExitOutcome::Lost(name)));
+                self.exit = Some(self.process.give_up(ExitOutcome::Lost(name)));
                 continue;
-            } else if was_due {
-                self.ending = Some(self.process.give_up(ExitOutcome::TimedOut));
+            } else if was_overdue {
+                self.exit = Some(self.process.give_up(ExitOutcome::TimedOut));
                 continue;
             }
             if self.has_ranks() && !self.is_closing && lost.is_none() {
                 let gone = self.ranks.values().find(|rank| rank.is_gone());
                 lost = gone.map(|rank| (Instant::now(), rank.name.clone()));
             }
-            let (now, wake_fd) = (Instant::now(), self.channel.wake_fd());
-            was_due = now >= deadline;
-            let until = if wake_fd.is_some() { deadline } else { deadline.min(now + PACE) };
-            self.ending = self.process.poll(until, wake_fd)?;
-            self.channel.fill().map_err(broken)?;
+            let (now, wake_fd) = (Instant::now(), self.transport.wake_fd());
+            was_overdue = now >= deadline;
+            let until =
+                if wake_fd.is_some() { deadline } else { deadline.min(now + POLL_INTERVAL) };
+            self.exit = self.process.poll(until, wake_fd)?;
+            self.transport.fill().map_err(transport_error)?;
         }
     }
 
-    pub fn send(&mut self, order: &Order) -> Result<()> {
-        self.is_closing = order.node.is_none();
-        self.channel.send(order).map_err(broken)
+    pub fn send(&mut self, request: &Request) -> Result<()> {
+        self.is_closing = request.node_id.is_none();
+        self.transport.send(request).map_err(transport_error)
     }
 
     pub fn rank_count(&self) -> usize {
-        self.channel.ranks()
+        self.transport.ranks()
     }
 
     pub fn has_ranks(&self) -> bool {
-        self.channel.wake_fd().is_none()
+        self.transport.wake_fd().is_none()
     }
 
     pub fn is_alive(&self) -> bool {
-        self.ending.is_none()
+        self.exit.is_none()
     }
 }
 
 /// For an event that is about no running test.
-pub fn record_aside(session: &Session, event: Event) {
+pub fn record_stray_event(session: &Session, event: Event) {
     if let Event::Collected(ready) = &event {
         let (rank, advice) = (&ready.rank.name, "have the launcher set RANK and WORLD_SIZE");
         let late = error!(Runner, "tests began without {rank}, which was late; {advice}");
         session.check_proof(Err(late));
     }
-    if let Some((id, outcome)) = event.into_finding() {
+    if let Some((id, outcome)) = event.into_result() {
         session.record(&id, &TestResult::new(outcome, 0.0));
     }
 }

@@ -7,16 +7,16 @@ use std::thread::JoinHandle;
 use super::{Process, Watcher};
 
 /// If it is dropped, the processes are ended a moment later.
-pub struct Lingering<W: Watcher>(Option<(PipeWriter, JoinHandle<Process<W>>)>);
+pub struct Background<W: Watcher>(Option<(PipeWriter, JoinHandle<Process<W>>)>);
 
 impl<W: Watcher + Send + 'static> Process<W> {
     /// For a command that has exited. Its children's output still goes to its log and its watcher.
-    pub fn linger(mut self) -> Lingering<W> {
-        let pipe = if self.is_swept { None } else { std::io::pipe().ok() };
-        Lingering(pipe.map(|(closed, closer)| {
+    pub fn keep_in_background(mut self) -> Background<W> {
+        let pipe = if self.is_tree_gone { None } else { std::io::pipe().ok() };
+        Background(pipe.map(|(closed, closer)| {
             let keep = move || {
-                while !self.is_swept && !self.listen(None, [Some(closed.as_fd()), None]) {}
-                self.settling = super::BLINK;
+                while !self.is_tree_gone && !self.listen(None, [Some(closed.as_fd()), None]) {}
+                self.settling = super::POLL_INTERVAL;
                 self.end();
                 self
             };
@@ -25,7 +25,7 @@ impl<W: Watcher + Send + 'static> Process<W> {
     }
 }
 
-impl<W: Watcher> Lingering<W> {
+impl<W: Watcher> Background<W> {
     /// Gives the ended process back, if it had left anything.
     pub fn end(self) -> Option<Process<W>> {
         let (closer, thread) = self.0?;
