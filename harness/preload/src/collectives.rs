@@ -1,5 +1,5 @@
-//! The functions of NCCL, RCCL and comm-lib that start a communicator. Whichever file serves them
-//! is the library that a test uses.
+//! Hooks for the functions of NCCL, RCCL and comm-lib that create a communicator. The file that
+//! provides them is the library that a test really uses.
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -12,14 +12,14 @@ use crate::hook::hooks;
 use crate::loader::{self, Address};
 use crate::{devices, variables};
 
-/// More in one process is a mistake, which the library names.
+/// More ranks in one process is a caller's mistake, which is left to the library to report.
 const MAX_RANKS: c_int = 4096;
 
 /// `ncclUniqueId`.
 #[repr(C)]
 struct Id([u8; 128]);
 
-/// If this fails, the harness finds no proof.
+/// Records the file that holds `function`. If this fails, the harness finds no proof of its use.
 fn record_use(function: Address) {
     let Some(dir) = variable(variables::USES) else { return };
     let loaded_as = Path::new(OsStr::from_bytes(loader::path_at(function)));
@@ -32,9 +32,9 @@ fn record_use(function: Address) {
         .and_then(|mut record| record.write_all(file.as_os_str().as_bytes()));
 }
 
-/// `dlsym` for a program that has opened a library of its own choice.
+/// `dlsym` for a program that has opened a collective library with `dlopen`.
 pub unsafe extern "C" fn look_up(handle: Address, name: *const c_char) -> Address {
-    // SAFETY: the crate's conditions.
+    // SAFETY: the caller of `dlsym` passes a live handle and a NUL-terminated name.
     let (found, name) = unsafe { (loader::real_dlsym()(handle, name), CStr::from_ptr(name)) };
     let own = find(name.to_bytes()).unwrap_or_default();
     if found.is_null() || found == own {

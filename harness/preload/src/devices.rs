@@ -6,12 +6,13 @@ use std::sync::OnceLock;
 use crate::environment::{VISIBLE, variable};
 use crate::variables::GPU_COUNT;
 
-/// `None` if the harness shows the machine as it is.
+/// The number of virtual GPUs, or `None` if the harness has asked for none.
 pub fn total() -> Option<c_int> {
     variable(GPU_COUNT)?.to_str().ok()?.parse().ok()
 }
 
-/// As with the driver, the first use settles it, and a list ends at its first bad entry.
+/// The count after `CUDA_VISIBLE_DEVICES`. As in the driver, the variable is read only once, and
+/// its list ends at the first invalid entry.
 pub fn visible() -> Option<c_int> {
     static CACHED: OnceLock<Option<c_int>> = OnceLock::new();
     *CACHED.get_or_init(|| {
@@ -27,7 +28,7 @@ pub fn is_virtual(ordinal: c_int) -> bool {
     visible().is_some_and(|count| (0..count).contains(&ordinal))
 }
 
-/// An ordinal that names no virtual GPU names no real one either, and gets the driver's own error.
+/// An ordinal that is not a virtual GPU's is passed on unchanged, so that the driver rejects it.
 pub fn real(ordinal: c_int) -> c_int {
     if is_virtual(ordinal) { 0 } else { ordinal }
 }

@@ -1,5 +1,5 @@
-//! CUDA's driver. Every virtual GPU has the real one's handle, but PyTorch also passes ordinals where
-//! handles belong. These functions have had one signature in all releases.
+//! Hooks for the CUDA driver. Every virtual GPU has the real GPU's handle, but PyTorch also passes
+//! ordinals as handles. These functions have the same signature in all releases.
 
 use std::ffi::{c_int, c_uint};
 
@@ -44,7 +44,7 @@ fn on_real(allocation: Option<&Allocation>) -> Option<Allocation> {
     allocation.map(|allocation| Allocation { location: allocation.location.real(), ..*allocation })
 }
 
-/// One entry for each real place, with all that any virtual GPU is allowed.
+/// One entry for each real location, with the union of its virtual GPUs' access flags.
 fn merged(accesses: &[Access]) -> Vec<Access> {
     let mut merged: Vec<Access> = Vec::new();
     for &Access { location, flags } in accesses {

@@ -10,7 +10,8 @@ unsafe extern "C" {
 
 /// The value lasts until the variable is next set, as `getenv`'s does.
 pub fn variable(name: &CStr) -> Option<&'static CStr> {
-    // SAFETY: the C library keeps a list of texts here, which ends with a null.
+    // SAFETY: `environ` is null, or a null-terminated array of NUL-terminated strings. `value` is
+    // the end of such a string, so it has exactly one NUL, as its last byte.
     unsafe {
         let mut entry = environ;
         while !entry.is_null() && !entry.read().is_null() && !name.is_empty() {

@@ -16,7 +16,7 @@ unsafe extern "C" fn getenv(name: *const c_char) -> *const c_char {
 }
 
 unsafe extern "C" fn getenv_for(name: *const c_char, caller: Address) -> *const c_char {
-    // SAFETY: the crate's conditions.
+    // SAFETY: the caller of `getenv` passes a NUL-terminated name.
     let name = unsafe { CStr::from_ptr(name) };
     let is_for_driver = name == VISIBLE
         && devices::total().is_some()

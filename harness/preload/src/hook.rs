@@ -1,13 +1,13 @@
-//! Functions that take the place of another library's.
+//! Hooks: exported functions that interpose another library's functions.
 
 use std::ffi::c_int;
 
-/// Success, in each of the interfaces.
+/// The success code of CUDA, NVML and NCCL alike.
 pub const OK: c_int = 0;
 
-/// Exports each function, whose body calls the hidden one by the name between the bars. It also
-/// defines `find`, which gives a function by its name. `missing` is the library's code for an
-/// unknown error.
+/// Exports each hook. Its body calls the original function by the name between the bars. Also
+/// defines `find`, which looks a hook up by name. `missing` is the library's code for an unknown
+/// error, which is returned if there is no original.
 macro_rules! hooks {
     (library $library:literal, missing $missing:literal;
      $(fn $name:ident($($parameter:ident: $type:ty),*) |$next:ident| $body:expr;)*) => {
@@ -22,7 +22,9 @@ macro_rules! hooks {
                     let name = std::ffi::CStr::from_bytes_with_nul(NAME).unwrap_or_default();
                     REAL.store(crate::loader::next(name, $library), Ordering::Relaxed);
                 }
-                // SAFETY: the hidden function has this signature. The rest is the crate's condition.
+                // SAFETY: `original` is null or the library's function of this name, whose
+                // signature is `Function`. The caller's pointers are valid as that function
+                // requires, and a body accesses only what that function would.
                 unsafe {
                     let original = REAL.load(Ordering::Relaxed);
                     match std::mem::transmute::<crate::loader::Address, Option<Function>>(original) {
@@ -47,10 +49,10 @@ macro_rules! hooks {
 
 pub(crate) use hooks;
 
-/// After a call that has succeeded, replaces its result if there is another.
+/// Overwrites the `result` of a successful call with `value`, if there is one.
 pub unsafe fn replace<T>(status: c_int, result: *mut T, value: Option<T>) -> c_int {
     if let Some(value) = value.filter(|_| status == OK && !result.is_null()) {
-        // SAFETY: the call has just written there.
+        // SAFETY: `result` is not null, and the successful call has just written a `T` to it.
         unsafe { result.write(value) };
     }
     status

@@ -1,8 +1,8 @@
-//! The library that the harness preloads into tests. It shows one GPU as several, and notes which
-//! file serves NCCL's functions.
+//! The library that the harness preloads into tests. It shows one GPU as several, and records which
+//! file provides NCCL's functions.
 //!
-//! NVIDIA's own libraries and the collective library keep seeing the one real GPU. Each function
-//! here has the safety conditions of the function whose name it takes.
+//! NVIDIA's own libraries and the collective library keep seeing the one real GPU. Each hook has
+//! the safety conditions of the function that it interposes.
 
 #![cfg(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu"))]
 #![allow(non_snake_case)]

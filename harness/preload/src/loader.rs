@@ -1,4 +1,4 @@
-//! The dynamic loader, past this library's own `dlsym`.
+//! Calls to the dynamic loader that bypass this library's own `dlsym`.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut, without_provenance_mut};
@@ -26,7 +26,8 @@ unsafe extern "C" {
 
 pub fn real_dlsym() -> Lookup {
     static FOUND: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-    // SAFETY: every glibc for this processor has the function in this version.
+    // SAFETY: both strings are NUL-terminated. Every x86-64 glibc has `dlsym@GLIBC_2.2.5`, so the
+    // address is not null, and `Lookup` is its signature.
     unsafe {
         if FOUND.load(Ordering::Relaxed).is_null() {
             FOUND.store(
@@ -38,10 +39,11 @@ pub fn real_dlsym() -> Lookup {
     }
 }
 
-/// The path by which the file that holds `address` was loaded. It lasts as long as that is loaded.
+/// The path by which the file that holds `address` was loaded. Valid until that file is unloaded.
 pub fn path_at(address: Address) -> &'static [u8] {
     let mut info = DlInfo { file: null(), rest: [0; 3] };
-    // SAFETY: the address is only compared, and the loader owns the text.
+    // SAFETY: `dladdr` does not dereference `address`, and `info` has the layout of `Dl_info`. A
+    // non-null `file` is a NUL-terminated string that the loader owns.
     unsafe {
         match dladdr(address, &mut info) != 0 && !info.file.is_null() {
             true => CStr::from_ptr(info.file).to_bytes(),
@@ -54,10 +56,10 @@ pub fn file_name_at(address: Address) -> &'static [u8] {
     path_at(address).rsplit(|byte| *byte == b'/').next().unwrap_or_default()
 }
 
-/// The function that ours hides, or null. A library that was loaded privately is outside the
-/// loader's search, and is found by how its file's name starts.
+/// The original of a hook, or null. A library loaded with `RTLD_LOCAL` is outside the global
+/// search, so it is found by its file name's prefix, `library`.
 pub fn next(name: &CStr, library: &str) -> Address {
-    // SAFETY: these only look names up, in libraries that are loaded already.
+    // SAFETY: `handle` is `RTLD_NEXT` or comes from `dlopen`, and `name` is NUL-terminated.
     let find = |handle| unsafe { real_dlsym()(handle, name.as_ptr()) };
     let global = find(RTLD_NEXT);
     if !global.is_null() {
@@ -67,7 +69,7 @@ pub fn next(name: &CStr, library: &str) -> Address {
     let paths = maps.lines().filter_map(|line| line.get(line.find('/')?..));
     let matching =
         paths.filter(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(library)));
-    // SAFETY: as above.
+    // SAFETY: `path` is NUL-terminated, and with `RTLD_NOLOAD` no library's initialiser runs.
     let open = |path: CString| unsafe { dlopen(path.as_ptr(), RTLD_LAZY | RTLD_NOLOAD) };
     let handles = matching.flat_map(CString::new).map(open).filter(|handle| !handle.is_null());
     handles.map(find).find(|found| !found.is_null()).unwrap_or_default()

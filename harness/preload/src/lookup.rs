@@ -7,10 +7,10 @@ use crate::environment::variable;
 use crate::loader::{self, Address, Lookup, RTLD_NEXT};
 use crate::{collectives, devices, driver, nvml, runtime, variables};
 
-/// How the names of NVIDIA's libraries start.
+/// The file name prefixes of NVIDIA's libraries.
 const NVIDIA_PREFIXES: [&[u8]; 3] = [b"libcu", b"libnv", b"libnccl"];
 
-/// It jumps to the function that `choose` gives, since the real one goes by who called it.
+/// Jumps to the function that `choose` returns, since the real `dlsym` uses its return address.
 #[unsafe(no_mangle)]
 #[unsafe(naked)]
 unsafe extern "C" fn dlsym(handle: Address, name: *const c_char) -> Address {
@@ -40,11 +40,11 @@ fn sees_the_real_gpu(caller: Address) -> bool {
 }
 
 unsafe extern "C" fn choose(handle: Address, name: *const c_char, caller: Address) -> Lookup {
-    // The default search finds this library's functions by itself.
+    // A search in the default order finds the hooks without help.
     if handle.is_null() || handle == RTLD_NEXT {
         return loader::real_dlsym();
     }
-    // SAFETY: the crate's conditions.
+    // SAFETY: the caller of `dlsym` passes a NUL-terminated name.
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
     if collectives::find(name).is_some() {
         collectives::look_up
@@ -57,7 +57,7 @@ unsafe extern "C" fn choose(handle: Address, name: *const c_char, caller: Addres
 }
 
 unsafe extern "C" fn look_up_hook(handle: Address, name: *const c_char) -> Address {
-    // SAFETY: the crate's conditions.
+    // SAFETY: the caller of `dlsym` passes a live handle and a NUL-terminated name.
     let (found, name) = unsafe { (loader::real_dlsym()(handle, name), CStr::from_ptr(name)) };
     find_hook(name.to_bytes()).filter(|_| !found.is_null()).unwrap_or(found)
 }

@@ -1,4 +1,4 @@
-//! NVML, by which PyTorch counts GPUs. It knows nothing of `CUDA_VISIBLE_DEVICES`.
+//! Hooks for NVML, by which PyTorch counts GPUs. NVML ignores `CUDA_VISIBLE_DEVICES`.
 
 use std::ffi::{c_char, c_int, c_uint};
 
@@ -19,7 +19,8 @@ unsafe fn handle_of(
     by_index: unsafe extern "C" fn(c_uint, Address) -> c_int,
 ) -> c_int {
     type ByName = unsafe extern "C" fn(*const c_char, Address) -> c_int;
-    // SAFETY: the crate's conditions, and that is the function's signature.
+    // SAFETY: NVML's caller passes a `handle` that is valid for writes, `real` is NUL-terminated,
+    // and `ByName` is the signature of `nvmlDeviceGetHandleByUUID`.
     unsafe {
         let (Some(total), Some(real)) = (total(), variable(variables::REAL_GPU)) else {
             return by_index(index, handle);

@@ -1,4 +1,4 @@
-//! CUDA's runtime, where it is a shared library.
+//! Hooks for the CUDA runtime. They work only where it is linked as a shared library.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint};
@@ -26,7 +26,8 @@ struct Pointer {
 }
 
 unsafe fn replace_entry_point(status: c_int, name: *const c_char, entry: *mut Address) -> c_int {
-    // SAFETY: a call that has succeeded has read the name and written the entry.
+    // SAFETY: the pointers are used only after the call has succeeded, which shows that `name` is a
+    // NUL-terminated string and that `entry` has been written.
     unsafe {
         let is_found = status == OK && devices::total().is_some() && !entry.read().is_null();
         replace(

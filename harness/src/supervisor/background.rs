@@ -1,4 +1,4 @@
-//! What a command has left running on purpose, such as a fixture's server.
+//! Processes that a command leaves running on purpose, such as a fixture's server.
 
 use std::io::PipeWriter;
 use std::os::fd::AsFd;
@@ -6,11 +6,11 @@ use std::thread::JoinHandle;
 
 use super::{Process, Watcher};
 
-/// If it is dropped, the processes are ended a moment later.
+/// Dropping this ends the processes a moment later.
 pub struct Background<W: Watcher>(Option<(PipeWriter, JoinHandle<Process<W>>)>);
 
 impl<W: Watcher + Send + 'static> Process<W> {
-    /// For a command that has exited. Its children's output still goes to its log and its watcher.
+    /// Keeps an exited command's children running. Their output still goes to the log and watcher.
     pub fn keep_in_background(mut self) -> Background<W> {
         let pipe = if self.is_tree_gone { None } else { std::io::pipe().ok() };
         Background(pipe.map(|(closed, closer)| {
@@ -26,7 +26,7 @@ impl<W: Watcher + Send + 'static> Process<W> {
 }
 
 impl<W: Watcher> Background<W> {
-    /// Gives the ended process back, if it had left anything.
+    /// Ends the children. Returns `None` if the command had left none.
     pub fn end(self) -> Option<Process<W>> {
         let (closer, thread) = self.0?;
         drop(closer);

@@ -17,18 +17,18 @@ pub const SIGNALS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
 static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 static REASON: OnceLock<String> = OnceLock::new();
-/// Nobody reads it, so once written it wakes every waiter for good.
+/// The pipe is never read, so after one write it stays readable for every waiter.
 static WAKE_PIPE: LazyLock<(PipeReader, PipeWriter)> =
     LazyLock::new(|| std::io::pipe().expect("a pipe"));
 
-/// Tests do not get the terminal's signals, so the harness must live to end them.
+/// Tests do not get the terminal's signals, so the harness must survive a signal to end them.
 pub fn catch_signals() -> Result<()> {
     let catch = || {
         for signal in SIGNALS.into_iter().filter(|signal| *signal != SIGHUP || !is_under_nohup()) {
             signal_hook::flag::register_usize(signal, SIGNAL.clone(), signal as usize)?;
             pipe::register(signal, WAKE_PIPE.1.try_clone()?)?;
         }
-        // A file that may not grow is then a failed write, as on a full disk.
+        // Exceeding the file size limit is then a failed write, as on a full disk.
         signal_hook::flag::register(SIGXFSZ, Arc::default())
     };
     catch().map(drop).map_err(|error| error!(Io, "catching signals: {error}").caused_by(error))
@@ -62,7 +62,7 @@ pub fn wake_fd() -> BorrowedFd<'static> {
     WAKE_PIPE.0.as_fd()
 }
 
-/// Waits until `output` takes a line. A reader that has stalled must not hold up a cancelled run.
+/// Waits until `output` is writable or the run is cancelled, which a stalled reader must not delay.
 pub fn has_room(output: BorrowedFd) -> bool {
     let mut polled = [
         PollFd::from_borrowed_fd(output, PollFlags::OUT),

@@ -1,4 +1,4 @@
-//! What the processes of a hung test are doing, gathered before they are ended.
+//! The stacks and states of a hung test's processes, gathered before they are killed.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal};
 use super::tree::{self, ProcessInfo};
 
 pub const SITECUSTOMIZE: &str = include_str!("sitecustomize.py");
-/// Names the folder in which `sitecustomize.py` writes stacks.
+/// Names the directory in which `sitecustomize.py` writes stacks.
 pub const DIR_VARIABLE: &str = "HARNESS_STACKS";
 
 const PROCESS_TIMEOUT: Duration = Duration::from_millis(500);
@@ -20,8 +20,8 @@ const MAX_STACK_BYTES: usize = 128 << 10;
 const PYTEST_FRAMES: [&str; 5] =
     ["/_pytest/", "/pluggy/", "/harness_pytest.py", "/pytest/__main__.py", "<frozen runpy>"];
 
-/// The Python stacks below `supervisor`, and then a line for each process. `stacks` is the file to
-/// which they write.
+/// Returns the Python stacks of the descendants of `supervisor`, and then a line for each process.
+/// `stacks` is the file to which they write their stacks.
 pub fn gather(supervisor: Pid, stacks: Option<&Path>) -> String {
     let (mut dumps, mut locations, started) = (String::new(), String::new(), Instant::now());
     for process in tree::descendants(supervisor, |_| true).iter().take(MAX_PROCESSES) {
@@ -42,7 +42,7 @@ pub fn gather(supervisor: Pid, stacks: Option<&Path>) -> String {
     format!("{dumps}Where each process was:\n{locations}")
 }
 
-/// One process at a time, since they share the file.
+/// Processes share `file`, so they must be asked one at a time.
 fn ask_for_stacks(process: &ProcessInfo, file: &Path) -> Option<String> {
     if process.is_dead() || !process.may_catch(Signal::URG) {
         return None;

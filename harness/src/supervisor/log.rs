@@ -1,5 +1,5 @@
-//! A command's output, capped on disk and in memory: its head is written as it comes, and its tail
-//! at the end. A part is searched for secrets with what stands around it.
+//! A command's output, capped on disk and in memory. The head is written as it arrives, and the
+//! tail at the end. Each part is searched for secrets together with the bytes around it.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,13 +12,13 @@ use harness_triage::error::Error;
 use harness_triage::{secrets, signature, text};
 
 pub const USUAL_SIZE: u64 = 1 << 20;
-/// The most that waits in memory for the end.
+/// The longest tail, which is held in memory until the command ends.
 const MAX_TAIL: u64 = 512 << 10;
-/// What a failure quotes.
+/// How much output a failure quotes.
 const QUOTED_BYTES: usize = 32 << 10;
-/// What is searched with a part of the output, on each side, unless a private key is near.
+/// The bytes on each side of a part that are searched with it, unless a private key is near.
 const CONTEXT: u64 = 256;
-/// A line waits for its end, which may finish a secret, unless it grows longer than this.
+/// An unfinished line may hold half a secret, so it is held back until it grows longer than this.
 const MAX_PENDING_LINE: u64 = secrets::LONGEST as u64;
 
 #[derive(Default)]
@@ -28,15 +28,15 @@ pub struct Log {
     file: Option<File>,
     head_size: u64,
     tail_size: usize,
-    /// All that was printed, kept or not.
+    /// The size of all output, kept or not.
     pub bytes: u64,
-    /// Of those, how many are on disk or given up.
+    /// How many of those bytes have been written or dropped.
     flushed: u64,
     /// The latest bytes.
     recent: Vec<u8>,
-    /// The output before those, shortened to its errors, and not yet masked.
+    /// The output before `recent`, shortened to its errors, and not yet masked.
     earlier: String,
-    /// Where the last part started that had a private key's first or last line.
+    /// The offset of the latest first or last line of a private key.
     last_key: Option<u64>,
 }
 
@@ -45,7 +45,7 @@ impl Log {
         Self::of_size(path, USUAL_SIZE)
     }
 
-    /// Adds to the file at `path`, about `size` bytes at most.
+    /// Appends to the file at `path`, about `size` bytes at most.
     pub fn of_size(path: PathBuf, size: u64) -> Self {
         let (mut log, tail_size) = (Self::default(), (size / 2).min(MAX_TAIL));
         (log.path, log.head_size, log.tail_size) = (path, size - tail_size, tail_size as usize);
@@ -69,13 +69,14 @@ impl Log {
         }
     }
 
-    /// Writes the tail, and then our own words, which count as no output.
+    /// Writes the tail, and then a message from the harness, which does not count as output.
     pub fn note(&mut self, words: &str) {
         self.flush();
         self.write(format!("\n[harness] {}\n", secrets::hide(words.trim_end())).as_bytes());
     }
 
-    /// `part` counts from the start of all output, and so much `context` before it is searched too.
+    /// Masks the secrets in `part`, a range of all output. `context` earlier bytes are searched
+    /// too.
     fn masked(&self, part: Range<u64>, context: u64) -> Vec<u8> {
         let first = self.bytes - self.recent.len() as u64;
         let from = part.start.saturating_sub(context).max(first);
@@ -130,7 +131,7 @@ impl Log {
         Ok(self.file.insert(file.or_else(|_| create_dir().and_then(|()| open()))?))
     }
 
-    /// The end of the output, after the errors that stand before it.
+    /// The end of the output, preceded by the errors in the earlier output.
     pub fn tail(&self) -> String {
         let mut text =
             secrets::hide(&(self.earlier.clone() + &String::from_utf8_lossy(&self.recent)));

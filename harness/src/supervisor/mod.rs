@@ -1,4 +1,4 @@
-//! Supervised commands. Each runs below a supervisor, which ends all that it started.
+//! Supervised commands. Each runs below a supervisor, which ends every process that it starts.
 
 mod background;
 pub mod cancel;
@@ -35,7 +35,7 @@ use pool::Connection;
 use status::{HangDiagnosis, StatusDir};
 use subreaper::{GRACE_PERIOD, KILL_TIMEOUT, Launch, POLL_INTERVAL, Reply, Request};
 
-/// It still works when the file has been replaced.
+/// This path works even after the executable has been replaced.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
 const MAX_CAPTURE: usize = 256 << 20;
 
@@ -44,7 +44,7 @@ pub enum ExitOutcome {
     Exited(ExitStatus),
     TimedOut,
     NotStarted(String),
-    /// What it lost, such as its supervisor.
+    /// What the command lost, such as its supervisor or a rank.
     Lost(String),
 }
 
@@ -81,7 +81,7 @@ impl std::fmt::Display for ExitOutcome {
 pub trait Watcher {
     fn see(&mut self, _output: &[u8]) {}
 
-    /// A limit that is to count from now, in place of the present one.
+    /// A new time limit that counts from now, and replaces the current one.
     fn new_limit(&mut self) -> Option<Duration> {
         None
     }
@@ -98,25 +98,25 @@ impl<A: Watcher, B: Watcher> Watcher for (A, B) {
 }
 
 pub struct Process<W: Watcher = ()> {
-    /// Absent once all is ended.
+    /// `None` once the command and its descendants have ended.
     supervisor: Option<Connection>,
     pub log: Log,
     pub watcher: W,
-    /// The first signal when it is ended, and the time until SIGKILL.
+    /// The first signal by which the command is ended, and the time until SIGKILL.
     pub termination: (Signal, Duration),
-    /// How long its children get to end by themselves after it has exited.
+    /// How long the command's children get to end by themselves after it has exited.
     pub settling: Duration,
-    /// Those that did not.
+    /// The children that did not end within `settling`.
     pub leftovers: Vec<Leftover>,
-    /// Where its ranks say what they wait for, if it is a test.
+    /// Where a test's ranks write what they wait for.
     pub status_dir: Option<StatusDir>,
-    /// What they said when it was cut short.
+    /// What the ranks were waiting for when the command was aborted.
     pub findings: HangDiagnosis,
     started: Instant,
     elapsed: Option<Duration>,
     exit: Option<ExitOutcome>,
     is_tree_gone: bool,
-    /// Whether its supervisor cannot be used again.
+    /// Whether the supervisor cannot be reused.
     is_poisoned: bool,
     buffer: Vec<u8>,
     captured: Vec<u8>,
@@ -124,7 +124,7 @@ pub struct Process<W: Watcher = ()> {
     hang_report: String,
 }
 
-/// Runs a command that must succeed, and gives its standard output.
+/// Runs a command that must succeed, and returns its standard output.
 pub fn standard_output(command: &Command, log: Log, limit: Duration) -> Result<String> {
     let mut process = Process::launch(command, log, (), true)?;
     process.succeed(command, limit)?;
@@ -159,11 +159,11 @@ impl<W: Watcher> Process<W> {
         learn_command(command);
         let supervisor = Connection::acquire()
             .map_err(because("could not start a process to watch over tests"))?;
-        // If the supervisor has just died, the first read says so.
+        // If the supervisor has just died, the first read detects it.
         let _ = wire::send(&supervisor.socket, &Request::Start(Launch::of(command, captures)));
+        let file_name = || format!("stacks-{}", supervisor.slot);
         let dir = command.get_envs().find(|(name, _)| *name == evidence::DIR_VARIABLE);
-        let stacks = dir
-            .and_then(|(_, dir)| Some(Path::new(dir?).join(format!("stacks-{}", supervisor.slot))));
+        let stacks = dir.and_then(|(_, dir)| Some(Path::new(dir?).join(file_name())));
         Ok(Self {
             supervisor: Some(supervisor),
             log,
@@ -185,13 +185,13 @@ impl<W: Watcher> Process<W> {
         })
     }
 
-    /// Takes in what happens until `until`, or until `also` can be read, and may return sooner.
-    /// Gives the ending of the command itself, if it has one. A cancelled run is an error.
+    /// Handles output and replies until `until`, or until `fd` is readable, and may return sooner.
+    /// Returns the command's exit outcome, if it has ended. A cancelled run is an error.
     pub fn poll(&mut self, until: Instant, fd: Option<BorrowedFd>) -> Result<Option<ExitOutcome>> {
         if self.exit.is_none() {
             self.listen(Some(until), [Some(cancel::wake_fd()), fd]);
         }
-        // A job's manager signals the harness and its tests at once, and the test may be quicker.
+        // Slurm and systemd signal the harness and its tests at once, and a test may react first.
         if let Some(ExitOutcome::Exited(status)) = &self.exit
             && status.signal().is_some_and(|signal| cancel::SIGNALS.contains(&signal))
         {
@@ -206,11 +206,11 @@ impl<W: Watcher> Process<W> {
         }
     }
 
-    /// Waits for the command itself, and leaves what it started alone unless time runs out.
+    /// Waits for the command to exit. Its descendants keep running, unless it times out.
     pub fn wait_for_exit(&mut self, limit: Duration) -> Result<ExitOutcome> {
         let mut deadline = Instant::now() + limit;
         loop {
-            // One more look after the deadline, in case it is the harness that was held up.
+            // Polls once more after the deadline, in case the harness itself was delayed.
             let was_overdue = Instant::now() >= deadline;
             if let Some(exit) = self.poll(deadline, None)? {
                 return Ok(exit);
@@ -222,7 +222,7 @@ impl<W: Watcher> Process<W> {
         }
     }
 
-    /// Waits for the command, and ends what it started.
+    /// Waits for the command to exit, and then ends its descendants.
     pub fn wait(&mut self, limit: Duration) -> Result<ExitOutcome> {
         let exit = self.wait_for_exit(limit);
         self.end();
@@ -237,7 +237,7 @@ impl<W: Watcher> Process<W> {
         }
     }
 
-    /// Gathers evidence, ends it, and makes `exit` its ending.
+    /// Gathers stacks, kills the command, and records `exit` as its exit outcome.
     pub fn give_up(&mut self, exit: ExitOutcome) -> ExitOutcome {
         self.abort(&format!("it {exit}"));
         self.exit.insert(exit).clone()
@@ -256,7 +256,7 @@ impl<W: Watcher> Process<W> {
         self.log.note(&format!("{why}\n{}", self.hang_report));
     }
 
-    /// Ends the command and all that it started, and takes in the last of their output.
+    /// Ends the command and its descendants, and reads the last of their output.
     pub fn end(&mut self) {
         let Some(supervisor) = &self.supervisor else { return };
         if !self.is_tree_gone {
@@ -269,7 +269,7 @@ impl<W: Watcher> Process<W> {
             };
             let request = Request::KillTree { settling, signal: signal.as_raw(), grace };
             let _ = wire::send(&supervisor.socket, &request);
-            // An exit that crosses the order does not end the wait for its answer.
+            // An `Exited` reply that crosses the request must not end the wait for `TreeKilled`.
             self.exit.get_or_insert_with(ExitOutcome::lost_supervisor);
             let until = Instant::now() + settling + grace + KILL_TIMEOUT + GRACE_PERIOD;
             while !self.is_tree_gone && Instant::now() < until {
@@ -285,7 +285,7 @@ impl<W: Watcher> Process<W> {
         }
     }
 
-    /// Takes in the output that has been written so far.
+    /// Reads the output that has been written so far.
     pub fn drain(&mut self) {
         self.read_output(false);
         self.read_output(true);
@@ -358,7 +358,7 @@ impl<W: Watcher> Process<W> {
         self.elapsed.unwrap_or_else(|| self.started.elapsed()).as_secs_f64()
     }
 
-    /// Whether a process that started after `time` is still there.
+    /// Whether a descendant that started after `time` is still alive.
     pub fn has_children_since(&self, time: ProcessStart) -> bool {
         let mut descendants = self
             .supervisor
@@ -367,7 +367,7 @@ impl<W: Watcher> Process<W> {
         descendants.any(|process| process.started > time && !process.is_dead())
     }
 
-    /// The end of its output, and of a hang the evidence.
+    /// The end of the output, followed by the stacks and rank statuses of a hang.
     pub fn account(&self) -> String {
         match self.hang_report.is_empty() {
             true => self.log.tail(),

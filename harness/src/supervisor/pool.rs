@@ -1,4 +1,4 @@
-//! The harness's supervisors. They are used again, so a test costs one new process and not two.
+//! The pool of supervisors. They are reused, so a test costs one new process and not two.
 
 use std::collections::BTreeMap;
 use std::io::{self, PipeReader};
@@ -17,22 +17,22 @@ use super::{THIS_PROGRAM, subreaper};
 use crate::sync::Locked;
 
 static IDLE: Mutex<Vec<Connection>> = Mutex::new(Vec::new());
-/// By slot.
+/// The pids of the running supervisors, by slot.
 static LIVE: Mutex<BTreeMap<usize, Pid>> = Mutex::new(BTreeMap::new());
 static SURVIVORS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-/// The limit as it was. Hundreds of slots need more files than it usually allows.
+/// The original limit on open files. The harness raises its own, since hundreds of slots need more.
 static OPEN_FILES: LazyLock<Option<u64>> = LazyLock::new(|| {
     let limit = process::getrlimit(Resource::Nofile);
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     limit.current
 });
 
-/// The harness's end of a supervisor.
+/// The harness's connection to a supervisor.
 pub struct Connection {
     child: Child,
     started: ProcessStart,
-    /// No two live supervisors have the same.
+    /// Unique among the running supervisors.
     pub slot: usize,
     pub socket: UnixStream,
     pub inbox: Inbox,
@@ -71,12 +71,12 @@ impl Connection {
         Pid::from_child(&self.child)
     }
 
-    /// For a supervisor with nothing below it.
+    /// Returns a supervisor without descendants to the pool.
     pub fn release(self) {
         IDLE.locked().push(self);
     }
 
-    /// For a supervisor that is dead or cannot be trusted. What was below it comes to the harness.
+    /// Kills a dead or untrusted supervisor, and then its descendants, which the harness adopts.
     pub fn discard(mut self) {
         let _ = (self.child.kill(), self.child.wait());
         let mut live = LIVE.locked();
@@ -112,7 +112,7 @@ pub fn survivors() -> Vec<String> {
     survivors
 }
 
-/// Ends the idle supervisors, so that none is there when the harness has exited.
+/// Ends the idle supervisors, so that none outlives the harness.
 pub fn shut_down() {
     while let Some(mut idle) = pop_idle() {
         let _ = (idle.child.kill(), idle.child.wait());

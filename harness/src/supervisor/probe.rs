@@ -1,5 +1,5 @@
-//! How a copy of the harness that has loaded a driver or a library gives its answer: as JSON on the
-//! last line, since what it loaded may print too.
+//! A probe is a child harness that loads a driver or a library. It answers with JSON on its last
+//! line, since the loaded code may print too.
 
 use std::io::Write;
 

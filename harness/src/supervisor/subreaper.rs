@@ -1,5 +1,5 @@
-//! A supervisor: a small process that starts one command at a time for the harness. Linux hands it
-//! every orphan below it, so no child can slip away by forking twice or starting a session. It
+//! A supervisor: a small process that starts one command at a time for the harness. As a subreaper
+//! it adopts every orphan below it, so no child escapes by forking twice or starting a session. It
 //! outlives a killed harness just long enough to end them all.
 
 use std::ffi::OsString;
@@ -17,11 +17,11 @@ use super::cancel;
 use super::tree::{self, ProcessInfo};
 use super::wire::{self, Inbox};
 
-/// Its `argv[0]`. It is not `harness`, so that `pkill harness` leaves it to clean up.
+/// The supervisor's `argv[0]`. It is not `harness`, so it survives `pkill harness` to clean up.
 pub const NAME: &str = "test-supervisor";
-/// Between asking processes to end and killing them.
+/// The time between the first signal and SIGKILL.
 pub const GRACE_PERIOD: Duration = Duration::from_secs(2);
-/// A killed process can take seconds to give back its GPU memory.
+/// A killed process can take seconds to release its GPU memory.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -43,8 +43,8 @@ pub struct Launch {
     argv: Vec<OsString>,
     dir: Option<OsString>,
     variables: Vec<(OsString, Option<OsString>)>,
-    /// Output goes to the supervisor's standard output. With this, the command's standard output goes
-    /// to the supervisor's standard error instead.
+    /// Both streams normally go to the supervisor's standard output. With this flag, the command's
+    /// standard output goes to the supervisor's standard error, so that it can be captured apart.
     captures: bool,
 }
 
@@ -100,7 +100,7 @@ struct Supervisor {
     command: Option<(Pid, Instant)>,
 }
 
-/// The supervisor's life. Its argument is the limit of open files that commands are to have.
+/// The supervisor's `main`. `open_files` is the limit on open files that commands get.
 pub fn serve(open_files: Option<u64>) -> io::Result<()> {
     process::setsid()?;
     process::set_child_subreaper(Some(process::getpid()))?;
@@ -151,7 +151,7 @@ impl Supervisor {
         }
     }
 
-    /// Collects the dead, reports the command's end, and says whether no child is left.
+    /// Reaps dead children and reports the command's exit. Returns whether no child is left.
     fn reap(&mut self) -> bool {
         let _ = self.wake_fd.read(&mut [0; 256]);
         let mut exited = None;
@@ -167,7 +167,7 @@ impl Supervisor {
             }
         };
         if let Some((status, elapsed)) = exited {
-            // If the harness is gone, the next read says so.
+            // If the harness is gone, the next read detects it.
             let _ = wire::send(&self.harness, &Reply::Exited { status, elapsed, is_childless });
         }
         is_childless
@@ -184,8 +184,8 @@ impl Supervisor {
         true
     }
 
-    /// Ends every descendant: with `signal`, and after `grace` with SIGKILL. The children of an exited
-    /// command first get `settling` to end by themselves.
+    /// Ends every descendant: with `signal`, and after `grace` with SIGKILL. The children of an
+    /// exited command first get `settling` to end by themselves.
     fn kill_tree(&mut self, settling: Duration, signal: Signal, grace: Duration) -> Reply {
         let descendants = || tree::descendants(process::getpid(), |_| true);
         if self.command.is_none() && self.is_childless_within(settling) {
@@ -198,7 +198,7 @@ impl Supervisor {
         }
         let mut is_childless = self.is_childless_within(grace);
         let killing = Instant::now();
-        // Some may fork between a look and the signal.
+        // A process may fork between the scan and the signal, so the scan is repeated.
         while !is_childless && killing.elapsed() < KILL_TIMEOUT {
             descendants().iter().for_each(|info| info.signal(Signal::KILL));
             is_childless = self.is_childless_within(POLL_INTERVAL);

@@ -1,4 +1,4 @@
-//! The processes below one, as /proc shows them.
+//! The process tree, as /proc shows it.
 
 use std::collections::HashMap;
 
@@ -16,7 +16,7 @@ pub struct ProcessInfo {
     pub started: ProcessStart,
 }
 
-/// Orders the starts of processes: by the kernel's clock ticks, and within one tick by pid.
+/// Orders process starts by the kernel's clock ticks, and within one tick by pid.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct ProcessStart(u64, i32);
 
@@ -37,7 +37,7 @@ impl ProcessInfo {
         Some(Self { pid: Pid::from_raw(pid)?, parent, name, state, started })
     }
 
-    /// It fails only if the process is gone or another user's, and the next look shows which.
+    /// This fails only if the process is gone or another user's, and the next scan shows which.
     pub fn signal(&self, signal: Signal) {
         let _ = rustix::process::kill_process(self.pid, signal);
     }
@@ -46,7 +46,7 @@ impl ProcessInfo {
         matches!(self.state, 'Z' | 'X')
     }
 
-    /// True too where the kernel does not say.
+    /// Whether the process has a handler for `signal`. True also if /proc does not tell.
     pub fn may_catch(&self, signal: Signal) -> bool {
         let status = Process::new(self.pid.as_raw_pid()).and_then(|process| process.status());
         status.ok().is_none_or(|status| has_signal(status.sigcgt, signal))
@@ -80,7 +80,7 @@ pub fn is_alive(pid: i32) -> bool {
     Process::new(pid).ok().and_then(ProcessInfo::read).is_some_and(|info| !info.is_dead())
 }
 
-/// Parents before their children. Nothing is taken at or below a process that is not `wanted`.
+/// Parents come before their children. A process that is not `wanted` is skipped with its subtree.
 pub fn descendants(root: Pid, wanted: impl Fn(&ProcessInfo) -> bool) -> Vec<ProcessInfo> {
     let mut children: HashMap<i32, Vec<ProcessInfo>> = HashMap::new();
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
@@ -94,4 +94,20 @@ pub fn descendants(root: Pid, wanted: impl Fn(&ProcessInfo) -> bool) -> Vec<Proc
         next += 1;
     }
     found
+}
+
+#[test]
+fn an_odd_name_and_a_vanished_process_are_handled() {
+    use std::os::unix::ffi::OsStrExt;
+    let dir = tempfile::tempdir().unwrap();
+    let shell = dir.path().join(std::ffi::OsStr::from_bytes(b"a) Z 1\n(\xff"));
+    std::os::unix::fs::symlink("/bin/sh", &shell).unwrap();
+    let child = duct::cmd!(shell, "-c", "echo; while :; do :; done").reader().unwrap();
+    std::io::Read::read_exact(&mut &child, &mut [0]).unwrap();
+    let pid = child.pids()[0] as i32;
+    let found = descendants(rustix::process::getpid(), |info| info.pid.as_raw_pid() == pid);
+    let opened = Process::new(pid).unwrap();
+    child.kill().and_then(|()| std::io::read_to_string(&child)).unwrap_err();
+    assert_eq!((&*found[0].name, found[0].is_dead()), ("a) Z 1\n(\u{fffd}", false));
+    assert!(ProcessInfo::read(opened).is_none() && !is_alive(pid));
 }

@@ -22,7 +22,7 @@ pub fn variable(command: &Command, name: &str) -> Option<OsString> {
     }
 }
 
-/// Without a value, the command does not inherit the variable either.
+/// With `None`, removes the variable, so that the command does not inherit it either.
 pub fn set_variable(
     command: &mut Command,
     name: impl AsRef<OsStr>,

@@ -1,4 +1,4 @@
-//! Lines of JSON between processes, and waiting for them.
+//! JSON lines between processes, and polling for them.
 
 use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
@@ -14,16 +14,16 @@ pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
     to.write_all(&line)
 }
 
-/// What has arrived and is not yet taken.
+/// Received bytes that have not been parsed yet.
 #[derive(Default)]
 pub struct Inbox {
     bytes: Vec<u8>,
-    /// So many bytes are known to hold no line end.
+    /// The length of the prefix that is known to hold no newline.
     searched: usize,
 }
 
 impl Inbox {
-    /// Reads once, and gives the number of bytes.
+    /// Reads once, and returns the number of bytes.
     pub fn fill(&mut self, mut from: impl Read) -> io::Result<usize> {
         let mut buffer = [0; 1 << 13];
         let count = from.read(&mut buffer)?;
@@ -41,7 +41,7 @@ impl Inbox {
     }
 }
 
-/// Which of `sources` can be read. It may return early with none.
+/// Waits until one of `sources` is readable, and returns which are. It may return early with none.
 pub fn readable<const N: usize>(sources: [BorrowedFd; N], until: Option<Instant>) -> [bool; N] {
     let mut polled = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
     let left = until.map(|until| until.saturating_duration_since(Instant::now()));

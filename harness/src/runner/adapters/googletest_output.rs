@@ -1,21 +1,21 @@
-//! Whether a GoogleTest binary ran a test, by what it prints. After a skip in a global set-up it
+//! Tells from its output whether a GoogleTest binary ran a test. After a skip in a global set-up it
 //! runs none, and yet counts them all as passed.
 
 use crate::supervisor::Watcher;
 
-/// Of a line, so much is looked at.
+/// The rest of a longer line is ignored.
 const MAX_LINE: usize = 1 << 12;
 const TEST_MARKS: [&str; 3] = ["[ RUN      ]", "[       OK ]", "[  SKIPPED ]"];
 
 #[derive(Default)]
 pub struct GoogleTestOutput {
     line: Vec<u8>,
-    /// The sum over its summaries, if it has printed one.
+    /// The number of passed tests over all summaries, if there was a summary.
     passed: Option<u64>,
     has_set_up: bool,
-    /// It has named a test or a suite as started, or counted one as skipped.
+    /// Whether the output names a test or a suite as started, or counts one as skipped.
     has_reached_test: bool,
-    /// The line after the first skip's place.
+    /// The line after the first skip's location.
     skip_reason: Option<String>,
     is_after_skip: bool,
 }
@@ -23,14 +23,14 @@ pub struct GoogleTestOutput {
 impl GoogleTestOutput {
     /// The reason, if a global set-up kept all tests from running.
     pub fn global_skip(&self) -> Option<String> {
-        // With --gtest_brief it prints only the skip, and release 1.10 prints only the set-up.
+        // With --gtest_brief only the skip is printed, and in release 1.10 only the set-up.
         let is_skipped = self.passed > Some(0)
             && !self.has_reached_test
             && (self.has_set_up || self.skip_reason.is_some());
         is_skipped.then(|| self.with_reason("GoogleTest's global set-up skipped all tests"))
     }
 
-    /// The reason, if it came to its end and no test has passed.
+    /// The reason, if the binary printed its summary and no test really passed.
     pub fn lack_of_proof(&self) -> Option<String> {
         let has_no_pass = self.passed == Some(0);
         self.global_skip().or(has_no_pass.then(|| self.with_reason("GoogleTest passed no test")))
@@ -82,7 +82,7 @@ fn is_skip_location(line: &str) -> bool {
 
 impl Watcher for GoogleTestOutput {
     fn see(&mut self, output: &[u8]) {
-        // In most output only the first line, which may have begun earlier, can say anything.
+        // Without a marker in `output`, only its first line matters, which may have begun earlier.
         let is_plain = memchr::memchr(b']', output).is_none()
             && memchr::memmem::find(output, b"Skipped").is_none();
         let mut rest = output;

@@ -16,19 +16,18 @@ use crate::supervisor::because;
 use harness_triage::error::{At, Result};
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId, TestResult, merge_repeats};
 
-/// Gives each of a launcher's ranks a report of its own, in the folder `$0`, and a file that
-/// GoogleTest removes when it has run its tests. So a rank which leaves early is missed, also if it
-/// was to write no report.
+/// Gives each rank its own report in the directory `$0`, and a file that GoogleTest removes after
+/// its tests. The file reveals a rank that exits early, even one that writes no report.
 const REPORT_FOR_RANK: &str = r#"own=$0/$(uname -n)-$$; : > "$own.xml" && : > "$own.running" &&
 TEST_PREMATURE_EXIT_FILE=$own.running exec "$@" "--gtest_output=xml:$own.xml""#;
 
 struct GoogleTest {
-    /// Of the binary, whatever the suite selects.
+    /// All tests in the binary, whatever the suite selects.
     all: Vec<TestId>,
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
-    // With these, the binary would pass over most of the tests that it is asked for.
+    // With other values, the binary would skip most of the tests that it is asked to run.
     session.environment.variables.insert("GTEST_TOTAL_SHARDS".into(), "1".into());
     session.environment.variables.insert("GTEST_SHARD_INDEX".into(), "0".into());
     let selected = names(session, session.runner()?)?;
@@ -50,7 +49,7 @@ struct ListEntry {
     testsuite: Vec<ListEntry>,
 }
 
-/// From a file, since what the binary prints can run into the listing on its standard output.
+/// Reads the listing from a file, since the binary's own output can garble it on standard output.
 fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
     let dir = session.raw_dir()?;
     let file = dir.path().join("tests.json");
@@ -77,7 +76,7 @@ fn pattern(id: &TestId) -> String {
 }
 
 impl GoogleTest {
-    /// It shuts out the other tests that a `?` would let in.
+    /// A filter for exactly this test. It excludes the other tests that a `?` would match.
     fn filter(&self, id: &TestId) -> String {
         let fits = |pattern: &str, id: &TestId| WildMatch::new(pattern).matches(&full_name(id));
         let own = pattern(id);
@@ -134,7 +133,7 @@ impl Adapter for GoogleTest {
                 failed(Kind::Failure, "it failed on a rank that writes no report")
             }
             Some(0) if truncated == 0 => Outcome::NotRun,
-            // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
+            // Old releases omit a failed suite set-up from the report. A sanitizer fails at exit.
             Some(1..) => failed(Kind::Error, &format!("the process {exit}")),
             _ => attempt.cut_off(&exit, &process),
         };

@@ -1,5 +1,5 @@
-//! Variables of the caller's that would make a runner leave tests out. Only the config chooses
-//! tests, so no command inherits them.
+//! Inherited environment variables that would make a runner leave tests out. Only the config
+//! selects tests, so the harness removes these filters from every command.
 
 use std::sync::LazyLock;
 
@@ -20,7 +20,7 @@ const FILTERS: [&str; 8] = [
     "PYTEST_SHARD_ID PYTEST_NUM_SHARDS",
 ];
 
-/// A variable that holds options, and those among them that narrow a run.
+/// A variable that holds options, and those of its options that leave tests out.
 struct Options {
     variable: &'static str,
     flags: &'static str,
@@ -50,12 +50,13 @@ const OPTIONS: [Options; 4] = [
             --run-shard",
     },
 ];
-/// pytest's short options that take no value, and so can stand in one word.
+/// pytest's short options that take no value, and so can be combined in one word.
 const PYTEST_LETTERS: &str = "xvqsl";
-/// The settings by which pytest's `-o` changes what is collected.
+/// The prefixes of the settings by which pytest's `-o` changes what is collected.
 const PYTEST_COLLECTION: &str = "python_ testpaths norecursedirs addopts";
 
-/// Each inherited variable that narrows a run, and what is left of its value without that.
+/// Each inherited variable that leaves tests out, and what remains of its value without the
+/// filters.
 pub fn narrowing() -> &'static [(&'static str, Option<String>)] {
     static FOUND: LazyLock<Vec<(&str, Option<String>)>> = LazyLock::new(|| {
         let names = FILTERS.iter().flat_map(|names| names.split(' '));
@@ -74,7 +75,7 @@ pub fn narrowing() -> &'static [(&'static str, Option<String>)] {
 }
 
 impl Options {
-    /// `None` if nothing in `value` narrows.
+    /// `None` if `value` has no filter.
     fn without_filters(&self, value: &str) -> Option<String> {
         let is_pytest = self.variable == PYTEST_OPTIONS;
         let words: Vec<_> = match is_pytest {

@@ -46,7 +46,7 @@ pub trait Adapter: Send + Sync {
     /// A test that gets no result counts as not run. After an error, no more of the suite starts.
     fn run(&self, attempt: &Attempt) -> Result<Results>;
 
-    /// Whether its tests must run one at a time, unless the config says otherwise.
+    /// Whether the tests must run one at a time, unless the config says otherwise.
     fn is_sequential(&self) -> bool {
         false
     }
@@ -61,7 +61,7 @@ pub trait Adapter: Send + Sync {
         None
     }
 
-    /// Ends a thread's worker, or without a thread all that the adapter keeps running.
+    /// Ends the worker of `thread`. With `None`, ends what belongs to no thread, such as fixtures.
     fn release(&self, _session: &Session, _thread: Option<usize>) {}
 }
 
@@ -69,15 +69,15 @@ pub struct Listing {
     pub tests: Vec<Listed>,
     /// Tests that the suite's own arguments leave out.
     pub unselected: Vec<TestId>,
-    /// Whether the suite has no tests but those two kinds.
+    /// Whether `tests` and `unselected` together are all of the suite's tests.
     pub is_complete: bool,
     pub adapter: Box<dyn Adapter>,
 }
 
-/// Numbers are places in the listing.
+/// A listed test. It refers to other tests by their indices in [`Listing::tests`].
 pub struct Listed {
     pub id: TestId,
-    /// Present if it stands for a whole suite: its tests, as far as they are known.
+    /// If this item stands for a whole suite: the suite's tests, as far as they are known.
     pub covers: Option<Vec<TestId>>,
     pub labels: Vec<String>,
     pub own: RunnerSettings,
@@ -89,7 +89,7 @@ pub struct Listed {
     pub setups: Vec<usize>,
     pub cleanups: Vec<usize>,
     pub is_fixture: bool,
-    /// Of a clean-up: the set-ups of its fixtures.
+    /// For a clean-up: the set-ups of its fixtures.
     pub undoes: Vec<usize>,
 }
 
@@ -101,7 +101,7 @@ pub struct RunnerSettings {
     pub is_serial: bool,
     pub locks: Vec<String>,
     pub may_leave_processes: bool,
-    /// Stands in for a time that is not known.
+    /// The scheduler's estimate if no earlier time is known.
     pub cost: Option<f64>,
 }
 
@@ -165,8 +165,8 @@ pub fn oldest_supported(runner: Runner) -> Option<(&'static str, &'static str)> 
     }
 }
 
-/// Python orders a set by its hash seed, and so the tests that are made from one. All workers,
-/// shards and resumes must therefore have one seed.
+/// The hash seed orders Python's sets, and so the tests that are generated from a set. All workers,
+/// shards and resumes must therefore have the same seed.
 fn fix_hash_seed(session: &mut Session) {
     let is_pytest = session.suite.kind == Runner::Pytest;
     let given = session.environment.variable(HASH_SEED).filter(|seed| !seed.is_empty());
@@ -180,7 +180,7 @@ fn fix_hash_seed(session: &mut Session) {
     }
 }
 
-/// Marks also the set-ups and clean-ups of the tests that are `marked`, and theirs.
+/// Extends `marked` to the set-ups and clean-ups of the marked tests, transitively.
 pub fn add_fixtures(tests: &[Listed], marked: &mut [bool]) {
     let mut pending: Vec<_> = (0..tests.len()).filter(|test| marked[*test]).collect();
     while let Some(test) = pending.pop() {
@@ -189,7 +189,7 @@ pub fn add_fixtures(tests: &[Listed], marked: &mut [bool]) {
     }
 }
 
-/// What `words` give a long option, as `--option value` or `--option=value`.
+/// The values of a long option in `words`, as `--option value` or `--option=value`.
 fn values_of<'a>(option: &'a str, words: &'a [String]) -> impl Iterator<Item = &'a str> {
     let after = words.windows(2).filter(move |pair| pair[0] == option).map(|pair| &*pair[1]);
     after.chain(words.iter().filter_map(move |word| word.strip_prefix(option)?.strip_prefix('=')))
@@ -249,15 +249,15 @@ fn check_exit(
     }
 }
 
-/// What a runner wrote.
+/// A runner's JUnit report.
 struct Report {
     results: Results,
     producer: Producer,
-    /// An error if some of it is missing.
+    /// An error if part of the report is missing.
     completeness: Result<()>,
 }
 
-/// Also gives `attempt` the tests' properties.
+/// Reads a JUnit report, and adds the tests' properties to `attempt`.
 fn read_report(
     attempt: &Attempt,
     file: &Path,

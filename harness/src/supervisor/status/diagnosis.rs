@@ -1,4 +1,4 @@
-//! Merges what the ranks say into a few lines, with the likeliest cause of a hang first.
+//! Merges the ranks' statuses into a few lines, with the likeliest cause of a hang first.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Write};
@@ -20,7 +20,7 @@ pub struct HangDiagnosis {
 /// Lines sort by their fields, so the first is the same in each run of the same hang.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Line {
-    /// None of those who say it runs here, so it may be what a killed process left.
+    /// No rank that reports it is a live process of the test, so a killed process may have left it.
     may_be_stale: bool,
     topic: Topic,
     summary: String,
@@ -31,7 +31,7 @@ struct Line {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Topic {
-    /// Ranks that wait elsewhere themselves are less likely to be the cause.
+    /// Missing ranks that are blocked in another call are less likely to be the cause.
     Absence {
         are_blocked: bool,
         is_message: bool,
@@ -56,7 +56,7 @@ impl HangDiagnosis {
         Self { lines, names_communicators: known.count() > 1 }
     }
 
-    /// `message`, and then the first line without anything that differs from run to run.
+    /// `message`, followed by the first line's summary, which is the same in every run.
     pub fn added_to(&self, message: &str) -> String {
         match self.lines.first() {
             Some(first) => format!("{message}: {}", first.summary),
@@ -105,7 +105,7 @@ impl<'a> Merger<'a> {
         let mut calls = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for status in &self.communicator.statuses {
             for wait in &status.waiting {
-                // A communicator is joined once, whatever number a library gives that.
+                // A communicator has only one init call, whatever number the library gives it.
                 let number = if wait.operation == INIT { 0 } else { wait.number };
                 let (reporters, waits) =
                     calls.entry((&wait.operation, number, wait.peer)).or_default();
@@ -126,7 +126,7 @@ impl<'a> Merger<'a> {
                 (Ranks(absent.collect()), INIT.to_owned())
             }
             operation => {
-                // Files lag, so a rank has entered as soon as one of them says so.
+                // Status files lag, so a rank has entered as soon as one file says so.
                 let is_missing = |rank: &u32| {
                     !waiters.0.contains(rank) && waits.iter().all(|it| it.missing.contains(rank))
                 };
@@ -148,10 +148,10 @@ impl<'a> Merger<'a> {
             (None, false) => (absence, format!("{missing} never entered {name}; {waiting} in it")),
             (None, true) => (Topic::Stall, format!("{waiting} in {name}, which all have entered")),
         };
-        // Ranks that disagree about the arguments give several.
+        // Ranks that disagree about the arguments report different calls.
         let calls: BTreeSet<_> = waits.iter().filter_map(|wait| wait.call.as_deref()).collect();
         let calls = Vec::from_iter(calls).join(" or ");
-        self.line(reporters, topic, summary, Some(&*calls).filter(|calls| *calls != name))
+        self.line(reporters, topic, summary, if calls == name { "" } else { &calls })
     }
 
     fn errors(&self) -> impl Iterator<Item = Line> {
@@ -163,23 +163,17 @@ impl<'a> Merger<'a> {
         }
         errors.into_iter().map(|(error, reporters)| {
             let summary = format!("{} had an error", Ranks::of(&reporters));
-            self.line(&reporters, Topic::Error, summary, Some(error))
+            self.line(&reporters, Topic::Error, summary, error)
         })
     }
 
-    fn line(
-        &self,
-        reporters: &[&RankStatus],
-        topic: Topic,
-        summary: String,
-        detail: Option<&str>,
-    ) -> Line {
+    fn line(&self, ranks: &[&RankStatus], topic: Topic, summary: String, detail: &str) -> Line {
         let is_live = |status: &&RankStatus| status.pid.is_some_and(|pid| self.live.contains(&pid));
         Line {
-            may_be_stale: !reporters.iter().any(is_live),
+            may_be_stale: !ranks.iter().any(is_live),
             topic,
             summary,
-            detail: detail.filter(|detail| !detail.is_empty()).map(|detail| plain(detail, 300)),
+            detail: (!detail.is_empty()).then(|| plain(detail, 300)),
             communicator: plain(self.id, 40),
         }
     }

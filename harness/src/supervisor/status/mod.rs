@@ -1,5 +1,5 @@
-//! The files in which a collective library says what its ranks wait for. docs/harness/reference/running.md has the
-//! format.
+//! The status files, in which a collective library writes what its ranks wait for.
+//! docs/harness/reference/running.md has the format.
 
 mod diagnosis;
 
@@ -48,25 +48,25 @@ struct Wait {
 
 #[derive(Default)]
 struct Communicator {
-    /// By the files' names, so that a rank whose file cannot be read is not taken for absent.
+    /// Taken from the file names, so that a rank with an unreadable file does not count as absent.
     present: BTreeSet<u32>,
     statuses: Vec<RankStatus>,
 }
 
-/// That of one supervised command. It is removed when dropped.
+/// The status directory of one supervised command. It is removed when dropped.
 pub struct StatusDir(pub TempDir);
 
 impl StatusDir {
-    /// For a worker's next test. A rank that is still in use writes its file again.
+    /// Removes the files before a worker's next test. A rank still in use rewrites its file.
     pub fn clear(&self) {
-        // The last test may have removed it.
+        // The last test may have removed the directory.
         let _ = std::fs::create_dir(self.0.path());
         for file in self.files() {
             let _ = std::fs::remove_file(file.path());
         }
     }
 
-    /// What the ranks say now, while the processes below `supervisor` still run.
+    /// Diagnoses a hang. The descendants of `supervisor` must still be running.
     pub fn read(&self, supervisor: Pid) -> HangDiagnosis {
         let (mut communicators, started) = (BTreeMap::<_, Communicator>::new(), Instant::now());
         for file in self.files() {
@@ -84,7 +84,7 @@ impl StatusDir {
     }
 
     fn files(&self) -> impl Iterator<Item = DirEntry> {
-        // A link in the folder's place would lead to files that are not ours to remove.
+        // A symlink in place of the directory would lead to files that are not ours to remove.
         let is_dir = self.0.path().symlink_metadata().is_ok_and(|found| found.is_dir());
         let entries = self.0.path().read_dir().ok().filter(|_| is_dir).into_iter().flatten();
         let is_status = |entry: &DirEntry| entry.file_name().as_encoded_bytes().ends_with(b".json");
@@ -92,7 +92,7 @@ impl StatusDir {
     }
 }
 
-/// The communicator and the rank.
+/// The communicator and the rank in a status file's name.
 fn writer_of(file: &DirEntry) -> Option<(String, u32)> {
     let name = file.file_name();
     let (communicator, rank) = name.to_str()?.strip_suffix(".json")?.rsplit_once('-')?;

@@ -24,18 +24,18 @@ pub struct TestBinary {
     pub classname: String,
     pub file: PathBuf,
     pub package: PathBuf,
-    /// Those that cargo sets, but for the package's place.
+    /// The variables that cargo sets, except for the package's paths.
     pub variables: Variables,
-    /// In a pack: whether the suite has doc tests too. The first packs do not say.
+    /// In a pack: whether the suite has doc tests too. Old packs lack this field.
     #[serde(default)]
     pub with_doc_tests: Option<bool>,
-    /// What cargo's config puts before it, such as a sanitizer.
+    /// The target runner from cargo's config, such as a sanitizer.
     #[serde(default)]
     pub runner: Vec<String>,
-    /// With `harness = false` it has a `main` of its own, and is one test unless it lists others.
+    /// With `harness = false` the binary has its own `main`, and is one test unless it lists cases.
     #[serde(default)]
     pub is_one_test: bool,
-    /// For the loader. A pack does not hold them.
+    /// For `LD_LIBRARY_PATH`. A pack does not store them.
     #[serde(skip)]
     pub library_dirs: Vec<PathBuf>,
 }
@@ -45,7 +45,7 @@ pub struct Built {
     pub doc_tests: Vec<doc_tests::DocTest>,
 }
 
-/// For a pack.
+/// Builds the test binaries for a pack.
 pub fn build(
     suite: &Suite,
     environment: &Environment,
@@ -150,7 +150,8 @@ impl Builder<'_> {
         Ok(binaries)
     }
 
-    /// The words with which cargo would start each test binary. Only it knows which `runner` holds.
+    /// The command with which cargo would start each test binary. Only cargo knows which `runner`
+    /// applies.
     fn command_lines(&self) -> Result<Vec<Vec<String>>> {
         let mut cargo = cargo_test(self.suite, self.environment)?;
         let output = self.output(cargo.args(["--no-run", "--verbose"]))?;
@@ -165,7 +166,7 @@ impl Builder<'_> {
         Ok(output.lines().filter_map(words).collect())
     }
 
-    /// What `cargo metadata` says of it. `known` keeps the workspace's others.
+    /// The package's entry in `cargo metadata`. `known` caches the workspace's packages.
     fn package(&self, manifest: &str, known: &mut Vec<Value>) -> Result<Value> {
         let is_match = |package: &&Value| package["manifest_path"] == manifest;
         if !known.iter().any(|package| is_match(&package)) {

@@ -1,5 +1,5 @@
-//! Doc tests. rustdoc compiles a crate's examples anew at each start, so one start runs them all,
-//! and each test then takes its own result from that.
+//! Doc tests. rustdoc recompiles a crate's examples at each start, so one joint run covers them
+//! all, and each test takes its result from that run.
 
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
@@ -19,15 +19,15 @@ use harness_triage::model::{Outcome, TestId, TestResult};
 pub const CLASS: &str = "doctest";
 
 pub struct DocTest {
-    /// Without the line, so that it stays when lines move.
+    /// It has no line number, so it stays the same when lines move.
     pub id: TestId,
-    /// rustdoc's, like `src/lib.rs - Ring::new (line 12)`.
+    /// rustdoc's name, like `src/lib.rs - Ring::new (line 12)`.
     name: String,
-    /// By the suite's filters.
+    /// Whether it passes the suite's filters.
     pub is_selected: bool,
 }
 
-/// Whether the suite has nothing else.
+/// Whether the suite has only doc tests.
 pub fn are_all(suite: &Suite) -> bool {
     suite.runner_command().iter().chain(arguments(suite).0).any(|word| word == "--doc")
 }
@@ -41,7 +41,7 @@ fn command(suite: &Suite, environment: &Environment, given: &[String]) -> Result
     Ok(cargo)
 }
 
-/// All but those of the crates `left_out`, which `--doc` runs although they have `doctest = false`.
+/// Skips the crates in `left_out`, which `--doc` runs although they have `doctest = false`.
 pub fn list(builder: &Builder, left_out: &[String]) -> Result<Vec<DocTest>> {
     let Builder { suite, environment, .. } = *builder;
     let lacks_library = |CommandOutput(text): &_| text.contains("no library targets found");
@@ -62,7 +62,7 @@ pub fn list(builder: &Builder, left_out: &[String]) -> Result<Vec<DocTest>> {
         }
         Ok(names)
     };
-    // Numbered among all, so that no filter changes a name.
+    // Numbers come from the unfiltered list, so that no filter changes a name.
     let (mut tests, filters) = (named(names(&[])?), arguments(suite).1);
     if !filters.is_empty() && !tests.is_empty() {
         let chosen: HashSet<_> = names(filters)?.into_iter().collect();
@@ -95,7 +95,7 @@ type Verdict = (Outcome, String);
 type Verdicts = HashMap<String, Verdict>;
 
 pub struct DocTests {
-    /// The chosen ones come first.
+    /// The selected tests come first.
     tests: Vec<DocTest>,
     /// The verdicts that no test has taken yet, with each one's share of the time.
     joint_run: Mutex<Option<(Verdicts, f64)>>,
@@ -120,7 +120,7 @@ impl DocTests {
         Ok(checks.apply(TestResult { outcome, seconds, output_bytes: output.len() as u64 }))
     }
 
-    /// `None` if the test is repeated or chosen by itself, or if the joint run was cut off.
+    /// `None` if the test is repeated or selected by itself, or if the joint run was cut off.
     fn take_from_joint_run(&self, attempt: &Attempt, name: &str) -> Result<Option<(Verdict, f64)>> {
         let (session, mut joint_run) = (attempt.session, self.joint_run.locked());
         if joint_run.is_none() && !session.context.request.selection.is_narrowed() {
@@ -146,8 +146,8 @@ impl DocTests {
         Ok((verdicts.remove(name).unwrap_or_else(cut_off), process.seconds()))
     }
 
-    /// rustdoc splits a filter at spaces, so this takes the name's last word, and skips each other
-    /// test that has it by a word of that one's own.
+    /// rustdoc splits a filter at spaces. So this filters by the name's last word, and skips every
+    /// other matching test by a word that only the other name has.
     fn filters(&self, name: &str) -> Vec<String> {
         let last = name.rsplit(' ').next().unwrap_or(name);
         let others = self.tests.iter().filter(|other| other.name.contains(last));
@@ -169,8 +169,7 @@ fn run(attempt: &Attempt, filters: &[String]) -> Result<(Verdicts, Process<Captu
     Ok((verdicts, process, exit))
 }
 
-/// By rustdoc's names. Only a run that came to its summary counts, since the failures' output is
-/// printed just before that.
+/// Only tests before a summary count, since the failures' output is printed just before it.
 fn verdicts(printed: &str) -> Verdicts {
     static LINE: LazyLock<Regex> = LazyLock::new(|| {
         let line = r"(?m)^test (.+ \(line \d+\))(?: - [a-z ]+)? \.\.\. (?:(ok)|(ignored)|FAILED)\b";

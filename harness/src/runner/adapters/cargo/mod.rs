@@ -22,7 +22,7 @@ use doc_tests::DocTests;
 use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId};
 
-/// The starts of the options that choose among a package's targets.
+/// The prefixes of the options that select a package's targets.
 const TARGET_OPTIONS: &str = "--lib --bin --test --example --bench --all-targets";
 
 /// The suite's arguments for cargo, and those for the test binaries.
@@ -40,7 +40,7 @@ fn is_ignored_flag(word: &str) -> bool {
     matches!(word, "--ignored" | "--include-ignored")
 }
 
-/// Neither quiet nor verbose, since the harness reads what it says of each target and test.
+/// Neither quiet nor verbose, since the harness parses cargo's lines about targets and tests.
 fn cargo_test(suite: &Suite, environment: &Environment) -> Result<Command> {
     let mut words = [&suite.runner_command(), arguments(suite).0].concat();
     words.retain(|word| !matches!(&**word, "-q" | "--quiet" | "-v" | "-vv" | "--verbose"));
@@ -54,19 +54,19 @@ fn printed(process: &Process<Capture>) -> String {
     harness_triage::text::plain(&String::from_utf8_lossy(&process.watcher.0)).into_owned()
 }
 
-/// How a test is chosen in its binary, and tells its outcome.
+/// How a test is selected in its binary, and how it reports its outcome.
 #[derive(Clone, Copy, PartialEq)]
 enum Protocol {
     Libtest,
-    /// A `main` of its own that lists and chooses cases as libtest does, and exits with 0 for a pass.
+    /// A custom `main` that lists and selects cases as libtest does, and exits with 0 for a pass.
     Cases,
-    /// A `main` of its own that is one test.
+    /// A custom `main` that is one test.
     SingleTest,
 }
 
 struct Cargo {
     binaries: Vec<TestBinary>,
-    /// Each test's binary. The doc tests come after them.
+    /// For each test, its index in `binaries` and its protocol. Doc tests are listed after these.
     binary_of: Vec<(usize, Protocol)>,
     doc_tests: DocTests,
 }
@@ -105,9 +105,11 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         tests.extend(selected.into_iter().map(Listed::from));
         binary_of.resize(tests.len(), (index, protocol));
     }
-    for test in doc_tests.iter().filter(|test| test.is_selected) {
+    let (selected, others): (Vec<_>, _) = doc_tests.iter().partition(|test| test.is_selected);
+    unselected.extend(others.iter().map(|test| test.id.clone()));
+    for test in selected {
         let mut listed = Listed { group: Some(doc_tests::CLASS.into()), ..test.id.clone().into() };
-        // They are compiled as they run, perhaps by a compiler's server.
+        // Doc tests are compiled as they run, which may start a compiler server.
         listed.own.may_leave_processes = true;
         listed.own.timeout = Some(session.settings(None).limit.max(suite.startup_timeout.0));
         tests.push(listed);
@@ -116,20 +118,18 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         && !doc_tests::are_all(suite)
         && (session.context.pack.is_none()
             || binaries.iter().all(|binary| binary.with_doc_tests.is_some()));
-    unselected
-        .extend(doc_tests.iter().filter(|test| !test.is_selected).map(|test| test.id.clone()));
     let adapter = Box::new(Cargo { binaries, binary_of, doc_tests: DocTests::new(doc_tests) });
     Ok(Listing { tests, unselected, is_complete, adapter })
 }
 
 impl Adapter for Cargo {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
-        let Some(&(binary_index, protocol)) = self.binary_of.get(attempt.test) else {
+        let Some(&(index, protocol)) = self.binary_of.get(attempt.test) else {
             let result = self.doc_tests.run(attempt, attempt.test - self.binary_of.len())?;
             return Ok(vec![(attempt.id.clone(), result)]);
         };
         let (mut process, exit) =
-            attempt.run(test_command(attempt, &self.binaries[binary_index], protocol))?;
+            attempt.run(test_command(attempt, &self.binaries[index], protocol))?;
         let (output, has_ranks) = (process.log.tail(), !attempt.session.suite.launcher.is_empty());
         let has_summary = protocol == Protocol::Libtest
             || protocol == Protocol::Cases && output.contains("test result: ok. ");
@@ -146,7 +146,7 @@ impl Adapter for Cargo {
     }
 }
 
-/// As cargo would start it.
+/// The command with which cargo would start `binary`.
 fn command(session: &Session, binary: &TestBinary) -> Command {
     let mut words = binary.runner.iter().map(Path::new).chain([&*binary.file]);
     let mut command = session.environment.program(words.next().expect("at least the file"));
@@ -172,8 +172,8 @@ fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<V
     listed.lines().filter(|line| !line.is_empty()).map(read).collect()
 }
 
-/// The cases of a `main` of its own, if it lists any. One that does not know the options would run
-/// its test instead, so it is asked only if it has their words.
+/// The cases of a custom `main`, if it lists any. A binary that does not know `--list` would run
+/// its test instead, so it is asked only if it contains the options' names.
 fn cases(session: &Session, binary: &TestBinary) -> Option<Vec<TestId>> {
     let program = std::fs::read(&binary.file).ok()?;
     let has = |word: &str| memchr::memmem::find(&program, word.as_bytes()).is_some();
@@ -196,7 +196,7 @@ fn test_command(attempt: &Attempt, binary: &TestBinary, protocol: Protocol) -> C
 
 /// An exit code is not enough: a test may have called `exit`.
 fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
-    // Each rank prints a summary. Otherwise only the last is the test's own.
+    // With a launcher, each rank prints a summary. Otherwise only the last is the test's own.
     let summaries: Vec<_> = output.split("test result: ").skip(1).collect();
     let own =
         if has_ranks { &summaries[..] } else { &summaries[summaries.len().saturating_sub(1)..] };
@@ -217,7 +217,7 @@ fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
     }
 }
 
-/// Its message is the first cause that `output` gives, or else `exit`.
+/// The message is the first cause in `output`, or else `exit`.
 fn failure(output: &str, exit: &str) -> Arc<Failure> {
     let mut from_panic = output.lines().skip_while(|line| !line.contains(" panicked at "));
     let prefixes = ["Error: ", "note: test did not", "error[E", "error: "];

@@ -18,7 +18,7 @@ pub type Variables = BTreeMap<String, String>;
 const FIELDS: &str =
     "name version authors description homepage repository license license_file readme rust_version";
 
-/// `package` is one of `cargo metadata`.
+/// The `CARGO_PKG_*` variables. `package` is an entry of `cargo metadata`.
 pub fn of_package(package: &Value) -> Variables {
     let field = |name: &str| match &package[name] {
         Value::Array(all) => all.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(":"),
@@ -33,7 +33,7 @@ pub fn of_package(package: &Value) -> Variables {
     FIELDS.split(' ').map(variable).chain(parts).collect()
 }
 
-/// Those of the package's build script, and for an integration test the package's programs.
+/// The build script's variables, and for an integration test the `CARGO_BIN_EXE_*` variables.
 pub fn of_build(test: &Value, messages: &[Value]) -> Variables {
     let is_integration = matches!(test["target"]["kind"][0].as_str(), Some("test" | "bench"));
     let (mut variables, text) =
@@ -51,7 +51,7 @@ pub fn of_build(test: &Value, messages: &[Value]) -> Variables {
     variables
 }
 
-/// The folders in which the loader looks for the libraries of the test binary `file`, in order.
+/// The directories in which the loader looks for the libraries of the test binary `file`, in order.
 pub fn library_dirs(file: &Path, messages: &[Value]) -> Vec<PathBuf> {
     let Some(profile) = file.ancestors().nth(2) else { return Vec::new() };
     let linked = messages.iter().filter_map(|message| message["linked_paths"].as_array()).flatten();
@@ -59,7 +59,7 @@ pub fn library_dirs(file: &Path, messages: &[Value]) -> Vec<PathBuf> {
         Some((kind, dir)) if !kind.contains('/') => PathBuf::from(dir),
         _ => path.into(),
     };
-    // As with cargo, a folder of the system's is left out, so that it hides none of the build's.
+    // Like cargo, leave out system directories, so that they hide none of the built libraries.
     let built =
         linked.filter_map(Value::as_str).map(without_kind).filter(|own| own.starts_with(profile));
     built.chain([profile.to_owned(), profile.join("deps")]).collect()

@@ -1,4 +1,4 @@
-//! Whether a command stopped at a failure. Its report then lacks the later tests, without a trace.
+//! Detects that a command stopped at a failure. Its report then silently lacks the later tests.
 
 use std::sync::LazyLock;
 
@@ -20,7 +20,7 @@ const STOPPED: [&str; 5] = [
     // cargo test, which does not go on to the next test binary
     r"^error: test failed, to rerun pass",
 ];
-/// The summaries of pytest, nextest and Jest, which would have said so if they had stopped.
+/// The summaries of pytest, nextest and Jest. These runners always say so if they stop early.
 const SUMMARIES: &str = r"\d+ (failed|errors?).* in [\d.]+s|\d+ tests? run: |^Test Suites: ";
 /// How pytest and CTest say how many tests they are to run.
 const TOTALS: &str =
@@ -36,7 +36,7 @@ const OPTIONS: &str = r#"(?x)
 
 pub enum FailFast {
     Continued,
-    /// With the reason to think so.
+    /// With the reason for this conclusion.
     Stopped(String),
     /// The report ends with a failure, and nothing tells whether tests were to follow.
     Unknown,
@@ -45,15 +45,15 @@ pub enum FailFast {
 pub struct CommandRun<'a> {
     pub results: &'a Results,
     pub producer: &'a Producer,
-    /// With the suite's `env`.
+    /// The command line, followed by the suite's `env`.
     pub command: &'a str,
     /// The names and texts of the files that may give the runner its options.
     pub files: &'a [(String, String)],
-    /// The end of it.
+    /// The tail of the output.
     pub output: &'a str,
-    /// Whether the suite has a `list`, by which a test that the report lacks is missed.
+    /// Whether the suite has a `list`, which reveals any test that the report lacks.
     pub has_list: bool,
-    /// Whether the suite's `minimum` leaves no test to spare.
+    /// Whether the suite's `minimum` would reveal a single missing test.
     pub has_exact_minimum: bool,
 }
 
@@ -71,9 +71,8 @@ impl CommandRun<'_> {
         }
         let output = harness_triage::text::plain(self.output);
         let total = total(&output);
-        let notice = compiled(&STOPPED.join("|"))
-            .find(&output)
-            .filter(|_| !self.command.contains("--no-fail-fast"));
+        let stopped = compiled(&STOPPED.join("|"));
+        let notice = stopped.find(&output).filter(|_| !self.command.contains("--no-fail-fast"));
         if self.has_list || total == Some(self.results.len()) {
             FailFast::Continued
         } else if let Some(notice) = notice.and_then(|notice| notice.as_str().lines().next()) {
@@ -83,10 +82,10 @@ impl CommandRun<'_> {
         } else if compiled(SUMMARIES).is_match(&output) {
             FailFast::Continued
         } else if let Some(option) = self.option_in(self.command) {
-            // Wherever the failure stands, since the tests that ran beside it end later.
+            // The failure need not be last, since tests that ran in parallel with it end later.
             FailFast::Stopped(format!("the command has {option:?}"))
         } else if !self.ends_with_failure() || *self.producer == tools::UNITTEST && failures > 1 {
-            // unittest's failures come last whenever they ran, and it can stop only at the first.
+            // unittest reports failures last whenever they ran, and can stop only at the first.
             FailFast::Continued
         } else if let Some((file, option)) =
             self.files.iter().find_map(|(file, text)| Some((file, self.option_in(text)?)))
@@ -116,7 +115,8 @@ impl CommandRun<'_> {
         found.or_else(|| text.split_whitespace().find(is_catch2s))
     }
 
-    /// GoogleTest reports every test, and skips those after the failure with a place and no reason.
+    /// GoogleTest reports every test, and skips those after the failure with a location but no
+    /// reason.
     fn detect_by_skips(&self) -> FailFast {
         let is_bare = |outcome: &Outcome| match outcome {
             Outcome::Skipped(why) => why.contains(':') && !why.trim().contains([' ', '\n']),

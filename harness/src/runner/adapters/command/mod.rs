@@ -20,7 +20,7 @@ const MAX_SCRIPT_BYTES: u64 = 1 << 20;
 
 struct CommandSuite {
     listed: Vec<TestId>,
-    /// It holds the report, and goes with the run.
+    /// Dropping it at the end of the run removes the raw report.
     _report_dir: tempfile::TempDir,
 }
 
@@ -46,23 +46,19 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     })
 }
 
-/// Keeps the report in the run folder, without secrets.
+/// Copies the report to the run directory, with secrets masked.
 fn keep_copy(report: &Path, copy: &Path) -> Result<()> {
     let _ = std::fs::remove_file(copy);
     let Ok(raw) = files::read(report) else { return Ok(()) };
-    // It is now UTF-8, whatever it declared.
+    // The text is now UTF-8, whatever encoding the report declared.
     let declaration = raw.starts_with("<?xml").then(|| raw.find("?>")).flatten();
     let body = declaration.map_or(&*raw, |end| &raw[end + 2..]);
     std::fs::create_dir_all(copy.parent().unwrap_or(copy)).at(copy)?;
     std::fs::write(copy, secrets::hide(body)).at(copy)
 }
 
-/// The scripts that `words` name, and pytest's settings.
-fn files_with_options(
-    session: &Session,
-    words: &[String],
-    producer: &Producer,
-) -> Vec<(String, String)> {
+/// The names and texts of the scripts that `words` name, and of pytest's settings files.
+fn option_files(session: &Session, words: &[String], producer: &Producer) -> Vec<(String, String)> {
     let settings = PYTEST_SETTINGS.split(' ').filter(|_| *producer == tools::PYTEST);
     let read = |name: &str| {
         let file = session.environment.dir.join(session.environment.expand(name));
@@ -84,7 +80,7 @@ impl CommandSuite {
             results,
             producer: &report.producer,
             command: &[words.join(" ")].into_iter().chain(variables).collect::<Vec<_>>().join("\n"),
-            files: &files_with_options(session, &words, &report.producer),
+            files: &option_files(session, &words, &report.producer),
             output,
             has_list: !self.listed.is_empty(),
             has_exact_minimum: suite.minimum >= ran.max(1),
@@ -108,7 +104,7 @@ impl Adapter for CommandSuite {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
         let session = attempt.session;
         let report = &session.environment.placeholders[config::REPORT];
-        // A retry finds the last attempt's.
+        // A retry must not read the previous attempt's report.
         if report.symlink_metadata().is_ok() {
             std::fs::remove_file(report).at(report)?;
         }
@@ -117,7 +113,7 @@ impl Adapter for CommandSuite {
         crate::supervisor::cancel::check()?;
         let copy = session.log("report").with_extension("xml");
         keep_copy(report, &copy)?;
-        // The report itself will be gone when someone reads of its faults.
+        // Errors name the copy, since the raw report is gone by the time anyone reads them.
         let of_copy = |error: Error| {
             let [report, copy] = [report, &copy].map(|file| files::display_path(file));
             Error::new(error.kind, error.to_string().replace(&report, &copy)).caused_by(error)
@@ -134,7 +130,7 @@ impl Adapter for CommandSuite {
         if checked.outcome.is_failure() {
             results.push((TestId::outside_tests(), TestResult::new(checked.outcome, 0.0)));
         }
-        // A resume goes by this, if the record is cut short among the results.
+        // A resume relies on this listing if the record is truncated among the results.
         record_listing(session, results.iter().map(|(id, _)| id.clone()).collect(), is_complete);
         Ok(results)
     }

@@ -6,12 +6,12 @@ use std::time::Duration;
 use super::listing::{Test, parse_time};
 use crate::runner::adapters::{is_one_of, starts_with_any, values_of};
 
-/// The options that choose tests by a value.
+/// The options that select tests and take a value.
 const FILTERS: &str = "-R -E -L -LE -I -FA -FS -FC --tests-regex --exclude-regex --label-regex \
     --label-exclude --tests-information --tests-from-file --exclude-from-file \
     --fixture-exclude-any --fixture-exclude-setup --fixture-exclude-cleanup";
 const FILTER_FLAGS: &str = "-U --union --rerun-failed";
-/// The starts of the other options that change nothing in how one test runs.
+/// The prefixes of the other options that do not affect how one test runs.
 const HARMLESS: &str = "--timeout -C -j -V --build-config --parallel --verbose --extra-verbose \
     --test-dir --output-on-failure --no-tests --progress --no-label-summary";
 
@@ -19,7 +19,7 @@ pub struct Arguments {
     /// The command without its filters, which could leave out a fixture that is asked for by name.
     pub unfiltered: Vec<String>,
     pub is_filtered: bool,
-    /// Whether they ask for more than the harness can do itself.
+    /// Whether the arguments ask for something that only CTest can do.
     pub need_ctest: bool,
     /// For the tests that have no TIMEOUT.
     pub timeout: Option<Duration>,

@@ -45,7 +45,7 @@ pub fn texts(value: &Value) -> impl Iterator<Item = &str> {
     value.as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
-/// Zero, which to CTest is no limit, is none.
+/// A time in seconds. Zero means no limit to CTest, and gives `None`.
 pub fn time(value: &Value) -> Option<Duration> {
     let seconds = value.as_f64()?.min(u32::MAX.into());
     Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero())

@@ -1,5 +1,5 @@
 //! A CTest project. CTest lists the tests, and the harness starts each itself, so that it can give
-//! a test its own GPUs and outrank its TIMEOUT. What only CTest can do is left to CTest.
+//! a test its own GPUs and override its TIMEOUT. What only CTest can do is left to CTest.
 
 mod arguments;
 mod listing;
@@ -33,9 +33,9 @@ const SOME_TESTS_FAILED: i32 = 8;
 struct CTest {
     tests: Vec<Test>,
     arguments: Arguments,
-    /// The build folder, in which CTest starts.
+    /// The build directory, in which CTest starts.
     dir: PathBuf,
-    /// What fixtures have started for later tests.
+    /// The processes that set-up fixtures have left running for later tests.
     background: Mutex<Vec<(TestId, Background<OutcomeRules>)>>,
 }
 
@@ -52,7 +52,8 @@ pub fn list(session: &mut Session) -> Result<Listing> {
     let test_dir = session.environment.expand(arguments.test_dir.as_deref().unwrap_or_default());
     let dir = session.environment.dir.join(test_dir);
     arguments.need_ctest |= has_hooks(&dir);
-    // Nearly every project has CMake's 25 minutes here, which must not lengthen the suite's limit.
+    // Nearly every project has CMake's default of 25 minutes, which must not raise the suite's
+    // limit.
     let of_project = project_timeout(&dir).filter(|own| *own < session.settings(None).limit);
     let mut listed = listing::describe(&tests);
     for (listed, test) in listed.iter_mut().zip(&tests) {
@@ -92,7 +93,7 @@ fn project_timeout(dir: &Path) -> Option<Duration> {
     listing::parse_time(seconds.trim())
 }
 
-/// CTest gives a program that the kernel cannot start to the shell, as the shell itself does.
+/// Like CTest, runs an executable that is neither ELF nor has a `#!` line through the shell.
 fn command_for(program: &str, dir: &Path) -> Command {
     let mut start = [0; 4];
     let read = std::fs::File::open(dir.join(program)).and_then(|mut file| file.read(&mut start));

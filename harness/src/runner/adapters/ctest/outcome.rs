@@ -1,4 +1,4 @@
-//! Decides from a test's properties, output and exit what CTest would.
+//! Derives the outcome that CTest would from a test's properties, output and exit status.
 
 use std::borrow::Cow;
 use std::os::unix::process::ExitStatusExt;
@@ -24,8 +24,8 @@ pub struct OutcomeRules {
     pass: Vec<Search>,
     fail: Vec<Search>,
     skip: Vec<Search>,
-    /// A match starts the time anew, with `later_limit`.
-    timeout_after_match: Vec<Search>,
+    /// A match restarts the timer, with `later_limit`.
+    restart: Vec<Search>,
     later_limit: Option<Duration>,
     /// Carriage returns that count only if the line goes on.
     pending_returns: usize,
@@ -47,16 +47,14 @@ impl OutcomeRules {
             pass: searches(test.property("PASS_REGULAR_EXPRESSION"))?,
             fail: searches(test.property("FAIL_REGULAR_EXPRESSION"))?,
             skip: searches(test.property("SKIP_REGULAR_EXPRESSION"))?,
-            timeout_after_match: searches(&after_match["regex"])?,
+            restart: searches(&after_match["regex"])?,
             later_limit: listing::time(&after_match["timeout"]),
             ..Self::default()
         })
     }
 
     fn searches(&mut self) -> impl Iterator<Item = &mut Search> {
-        [&mut self.pass, &mut self.fail, &mut self.skip, &mut self.timeout_after_match]
-            .into_iter()
-            .flatten()
+        [&mut self.pass, &mut self.fail, &mut self.skip, &mut self.restart].into_iter().flatten()
     }
 
     /// CTest reads lines: a zero byte ends one too, and carriage returns at the end are dropped.
@@ -76,7 +74,7 @@ impl OutcomeRules {
         lines.into()
     }
 
-    /// The messages start with those of CTest's own XML, so that one entry can fit both.
+    /// Messages start like those in CTest's own XML, so that one list entry can match both.
     pub fn outcome(&mut self, test: &Test, status: ExitStatus, output: &str) -> Outcome {
         let failed = |kind, message: &str, why: &str| {
             Outcome::Failed(Failure::new(kind, message, output.to_owned() + why))
@@ -96,7 +94,7 @@ impl OutcomeRules {
         } else if *test.property("SKIP_RETURN_CODE") == code {
             return Outcome::Skipped(format!("SKIP_RETURN_CODE={code}").into());
         }
-        // CTest's XML does not say why, so that goes after the output.
+        // CTest's XML does not give the reason, so it is appended to the output.
         let mismatch = match (found(&mut self.fail), &self.pass[..]) {
             (Some(pattern), _) => Some(format!("\nThe output must not match /{pattern}/")),
             (None, []) => (code != 0).then(String::new),
@@ -150,6 +148,6 @@ impl Watcher for OutcomeRules {
     }
 
     fn new_limit(&mut self) -> Option<Duration> {
-        self.later_limit.take_if(|_| self.timeout_after_match.iter().any(Search::is_found_so_far))
+        self.later_limit.take_if(|_| self.restart.iter().any(Search::is_found_so_far))
     }
 }

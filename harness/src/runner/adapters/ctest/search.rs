@@ -1,4 +1,4 @@
-//! CMake's regular expressions, searched in all of a test's output as it goes by.
+//! CMake's regular expressions, searched in all of a test's output as it streams in.
 
 use regex_automata::Anchored;
 use regex_automata::hybrid::LazyStateID;
@@ -9,7 +9,7 @@ use regex_automata::util::{start, syntax};
 use crate::supervisor::because;
 use harness_triage::error::Result;
 
-/// Matches no text, as an expression that CTest cannot compile.
+/// Matches nothing, like an expression that CTest cannot compile.
 const NOTHING: &str = r"[^\x00-\xFF]";
 
 pub struct Search {
@@ -43,7 +43,7 @@ impl Search {
         }
     }
 
-    /// A match shows one byte after its end.
+    /// The DFA reports a match one byte after the match ends.
     pub fn is_found_so_far(&self) -> bool {
         self.state.is_match()
     }

@@ -10,9 +10,8 @@ use crate::supervisor::{set_variable, variable};
 use harness_triage::error::Result;
 
 pub fn apply(test: &Test, command: &mut Command) -> Result<()> {
-    command
-        .env("CTEST_INTERACTIVE_DEBUG_MODE", "1")
-        .envs(test.config.iter().map(|config| ("CMAKE_CONFIG_TYPE", config)));
+    command.env("CTEST_INTERACTIVE_DEBUG_MODE", "1");
+    command.envs(test.config.iter().map(|config| ("CMAKE_CONFIG_TYPE", config)));
     for assignment in test.list("ENVIRONMENT").filter(|assignment| !assignment.is_empty()) {
         let (name, value) = assignment.split_once('=').unzip();
         set_variable(command, name.unwrap_or(assignment), value);

@@ -4,36 +4,34 @@ use crate::supervisor::Watcher;
 
 /// The last of the lines in which CTest describes a test.
 const HEADER_END: &[u8] = b"Test timeout computed to be";
-/// Of a line, so much is held before it is passed on.
+/// The most of a line that is buffered before it is forwarded.
 const MAX_LINE: usize = 1 << 12;
 
 #[derive(Default)]
 pub struct VerboseFilter {
     start_of_line: Vec<u8>,
     /// For a long line, whether the rest of it is the test's.
-    is_rest_from_test: Option<bool>,
+    forwards_rest: Option<bool>,
     is_past_header: bool,
 }
 
 impl VerboseFilter {
     pub fn forward(&mut self, output: &[u8], to: &mut impl Watcher) {
         for piece in output.split_inclusive(|byte| *byte == b'\n') {
-            match self.is_rest_from_test {
+            match self.forwards_rest {
                 Some(true) => to.see(piece),
                 Some(false) => {}
                 None => self.start_of_line.extend_from_slice(piece),
             }
             let ends_line = piece.ends_with(b"\n");
-            if self.is_rest_from_test.is_none()
-                && (ends_line || self.start_of_line.len() > MAX_LINE)
-            {
-                self.is_rest_from_test = Some(self.take_line(to));
+            if self.forwards_rest.is_none() && (ends_line || self.start_of_line.len() > MAX_LINE) {
+                self.forwards_rest = Some(self.take_line(to));
             }
-            self.is_rest_from_test.take_if(|_| ends_line);
+            self.forwards_rest.take_if(|_| ends_line);
         }
     }
 
-    /// A test's lines start with its number and a colon. Says whether this was one.
+    /// Returns whether the line is the test's. Such lines start with the test's number and a colon.
     fn take_line(&mut self, to: &mut impl Watcher) -> bool {
         let line = std::mem::take(&mut self.start_of_line);
         let digits = line.iter().take_while(|byte| byte.is_ascii_digit()).count();

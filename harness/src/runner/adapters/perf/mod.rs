@@ -1,4 +1,4 @@
-//! A benchmark, started in turns on a baseline and on the suite's library. Each point is a test.
+//! A benchmark, run alternately on a baseline and on the suite's library. Each point is a test.
 
 mod output;
 
@@ -23,9 +23,9 @@ use harness_triage::text::counted;
 struct Benchmark {
     baseline: Library,
     settings: Perf,
-    /// What one measurement of a library starts.
+    /// The commands that one measurement of a library runs.
     commands: Vec<Vec<String>>,
-    /// The name of nccl-tests' program, if it is one.
+    /// The program's name, if it is one of nccl-tests.
     program: Option<String>,
 }
 
@@ -143,7 +143,7 @@ impl Adapter for Benchmark {
             progress.line(&format!("{label}: round {round} of at most {most}"));
             let sides = [(&on_baseline, &self.baseline), (attempt, candidate)];
             let mut times = [Times::new(), Times::new()];
-            // Each goes first in turn, so that a drift favours neither.
+            // The order alternates, so that drift favours neither library.
             let order = if round % 2 == 1 { [0, 1] } else { [1, 0] };
             for side in order {
                 let (attempt, library) = sides[side];
@@ -154,7 +154,7 @@ impl Adapter for Benchmark {
                         let end = harness_triage::text::last_lines(text, 10).join("\n");
                         bail!(Runner, "on the baseline, {message}\n{end}");
                     }
-                    // It hides all the points, so no entry can excuse it.
+                    // The failure hides all the points, so no entry can excuse it.
                     Err(failure) => {
                         let failure = Failure { excusable: false, ..Arc::unwrap_or_clone(failure) };
                         let result = TestResult::new(Outcome::Failed(failure.into()), 0.0);
@@ -165,7 +165,7 @@ impl Adapter for Benchmark {
             samples.add_round(times)?;
             if round == 1 {
                 samples.check_enough(most)?;
-                // Or else all rounds might compare one library with itself.
+                // Without this check, all rounds might compare one library with itself.
                 for library in [&self.baseline, candidate] {
                     library.verify()?.then_some(()).ok_or_else(|| library.unused_error())?;
                 }

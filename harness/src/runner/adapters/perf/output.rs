@@ -47,7 +47,7 @@ struct Table<'a> {
     operation: Option<&'a str>,
     is_graph: bool,
     ranks: usize,
-    /// Those that the heading names.
+    /// `out-of-place` and `in-place`, as far as the heading names them.
     placements: Vec<&'a str>,
     columns: Vec<&'a str>,
 }
@@ -122,7 +122,7 @@ impl<'a> Table<'a> {
             _ if ROW.is_match(line) => bail!(Runner, "{BROKEN}"),
             _ => return Ok(Vec::new()),
         };
-        // Older releases leave it blank for an operation that reduces nothing.
+        // Older releases leave `redop` blank for an operation that reduces nothing.
         let is_figure = |cell: &&str| *cell == "N/A" || cell.parse::<f64>().is_ok();
         if let Some(index) = self.columns.iter().position(|column| *column == "redop")
             && cells.get(index).is_some_and(is_figure)
@@ -156,7 +156,7 @@ impl<'a> Table<'a> {
         let times: Vec<_> = under(&["time", "cputime"]).collect();
         let placements =
             if self.placements.len() == times.len() { &self.placements[..] } else { &PLACEMENTS };
-        // One half may be left out, but a row without any time is a lost point.
+        // One placement may be left out, but a row without any time is a lost point.
         let has_time = times.iter().any(|time| *time != "N/A");
         let timed =
             times.into_iter().zip(placements).filter(|(time, _)| *time != "N/A" || !has_time);

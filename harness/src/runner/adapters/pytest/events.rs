@@ -1,4 +1,4 @@
-//! What the plug-in is told and what it answers.
+//! The requests that the plug-in gets, and the events that it sends.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -10,11 +10,11 @@ use harness_triage::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestI
 use harness_triage::secrets;
 use harness_triage::signature::shorten;
 
-/// Of each end of a failure's message.
+/// How much is kept at each end of a failure's message.
 const KEPT_BYTES: usize = 32 << 10;
 
-/// Orders are numbered from 1. One without a node ends the worker.
-#[derive(Default, Serialize)]
+/// Requests are numbered from 1. A request without a node id ends the worker.
+#[derive(Clone, Copy, Default, Serialize)]
 pub struct Request<'a> {
     pub node_id: Option<&'a str>,
     pub next: Option<&'a str>,
@@ -47,7 +47,7 @@ pub struct Ready {
     pub collection: Collection,
 }
 
-/// What a rank says of itself.
+/// A process of a worker: the only one, or one of a launcher's ranks.
 #[derive(Deserialize)]
 pub struct Rank {
     pub name: String,
@@ -64,7 +64,7 @@ impl Rank {
         value.parse().ok().filter(|_| std::env::var(variable).as_ref() != Ok(value))
     }
 
-    /// Whether it is on this machine, and has ended. Launchers let a rank go that exits with 0.
+    /// Whether the rank ran on this node and has ended. Launchers ignore a rank that exits with 0.
     pub fn is_gone(&self) -> bool {
         static OWN_NAMESPACE: LazyLock<Option<String>> = LazyLock::new(|| {
             let boot = procfs::sys::kernel::random::boot_id().ok()?;
@@ -81,7 +81,7 @@ pub struct Collection {
     #[serde(skip)]
     pub deselected: Vec<TestId>,
     pub facts: Facts,
-    /// Such as on coverage, which several workers would each do in part.
+    /// Whether pytest writes a session-wide report, such as coverage, which needs a single worker.
     pub reports_on_session: bool,
     /// pytest's `max_warnings`, and the warnings of the collection.
     pub max_warnings: Option<u64>,
@@ -96,7 +96,7 @@ pub type ParameterOrders = BTreeMap<String, (u32, u32)>;
 pub struct Collected {
     pub node_id: String,
     pub labels: Vec<String>,
-    /// Those of `xdist_group` marks.
+    /// The names of its `xdist_group` marks.
     pub groups: Vec<String>,
     /// The file or class that xdist's `--dist` would keep in one process.
     pub scope: Option<String>,
@@ -123,7 +123,7 @@ pub fn test_id(node_id: &str) -> TestId {
 }
 
 impl Event {
-    /// What it says of anything but the running test.
+    /// The result in an event that is not about the running test.
     pub fn into_result(self) -> Option<(TestId, Outcome)> {
         let inexcusable = |message: &str, text| {
             let mut failure = Failure::new(Kind::Error, message, text);

@@ -19,13 +19,13 @@ READS_CAPTURE = re.compile(rb"\.capstd(out|err)\b|Captured std|\.(get_)?sections
 
 class Capture:
     def __init__(self, directory: str) -> None:
-        # The harness reads the files in it if the worker dies.
+        # The harness reads the files in this directory if the worker dies.
         self.directory = directory
         self.method = "no"
         self.is_asked_for = False
 
     def defer(self, config: pytest.Config, args: list[str]) -> None:
-        """Notes the method that pytest was about to start."""
+        """Stops pytest from starting its capture, and remembers the method."""
         options = config.known_args_namespace
         self.method, options.capture = getattr(options, "capture", "no"), "no"
         self.is_asked_for = any(word.startswith("--capture") for word in args)
@@ -36,7 +36,7 @@ class Capture:
                 sys.stdout.reconfigure(encoding="utf-8", errors="replace")
 
     def start(self, config: pytest.Config) -> None:
-        """For after the collection, when every conftest.py is known."""
+        """Starts capturing if needed. Call it after collection, when every conftest.py is known."""
         manager: Any = config.pluginmanager.get_plugin("capturemanager")
         if self.method == "no" or not (self.is_asked_for or is_read_by_hook(config)):
             return

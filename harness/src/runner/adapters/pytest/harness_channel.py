@@ -13,7 +13,7 @@ from typing import Any
 
 open_file = open
 
-# A launcher's marker, and its variables for the rank and their number. The innermost comes first.
+# Each launcher's variables: a marker, the rank and the world size. The innermost comes first.
 LAUNCHERS = [
     ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -23,13 +23,13 @@ LAUNCHERS = [
 
 
 class Socket:
-    """The channel of a worker on the harness's machine."""
+    """The transport of a worker on the harness's node."""
 
     def __init__(self, name: str) -> None:
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(None)
         self.socket.connect("\0" + name)
-        # Its descriptor is used bare, since tests patch and ban sockets.
+        # The raw descriptor is used, since tests patch and ban sockets.
         self.descriptor = self.socket.fileno()
 
     def send(self, line: bytes) -> None:
@@ -42,7 +42,7 @@ class Socket:
 
 
 class Files:
-    """The channel of a launcher's rank, which may be on another machine. Each access opens the
+    """The transport of a launcher's rank, which may be on another node. Each access opens the
     file anew, as NFS needs."""
 
     def __init__(self, directory: str) -> None:
@@ -68,7 +68,7 @@ class Files:
 
 
 def identity() -> dict[str, Any]:
-    """Which rank this is. A pid means the same to the harness if `pid_namespace` is its own."""
+    """Which rank this is. The harness can use the pid only if it is in `pid_namespace` too."""
     found = [(rank, size) for marker, rank, size in LAUNCHERS if marker in os.environ]
     rank, size = found[0] if found else ("RANK", "WORLD_SIZE")
     try:

@@ -27,7 +27,7 @@ RESERVED_BELOW = 512
 MAX_DESCRIPTORS = 200
 SET_CHILD_SUBREAPER = 36
 CUDA_NOT_INITIALIZED = 3
-# How the variables start that the loader, Python and torch's libraries read only once.
+# Prefixes of the variables that the loader, Python and torch's libraries read only once.
 READ_AT_START = (
     "LD_",
     "PYTHON",
@@ -102,7 +102,7 @@ class Client:
         atexit.register(self.close)
 
     def wait_until_ready(self) -> str | None:
-        """Gives the reason if it never will be."""
+        """Returns an error message if the server cannot become ready."""
         try:
             answer = self.connection.recv()
         except EOFError:
@@ -132,7 +132,7 @@ class Client:
         if not can_fork:
             return int(self.real_spawn(path, argv, passed))
         request = tuple(request_for(argv[-2], descriptors))
-        # While the worker adopts orphans, the server makes the fork one.
+        # The server orphans the fork, and the worker adopts it as a temporary subreaper.
         set_option = ctypes.CDLL(None).prctl
         with self.lock:
             set_option(SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
@@ -153,7 +153,7 @@ def has_started_cuda() -> bool:
 
 
 def import_all(modules: Sequence[str]) -> str | None:
-    """Gives the reason if forks would not work."""
+    """Returns an error message if forks would not work."""
     # Otherwise PyTorch starts CUDA to learn whether there is a GPU.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     for module in modules:
@@ -163,7 +163,7 @@ def import_all(modules: Sequence[str]) -> str | None:
             return f"`fork_server` names {module}, whose import failed:\n{traceback.format_exc()}"
         if has_started_cuda():
             return f"`fork_server` names {module}, which starts CUDA, and no fork could use that"
-    # Or each fork would copy all their pages as it collects garbage.
+    # Otherwise each fork would copy all the modules' pages as it collects garbage.
     gc.freeze()
     return None
 
@@ -192,7 +192,7 @@ def reserve_descriptors() -> set[int]:
 
 
 def fork_an_orphan() -> int:
-    """Gives its pid once its parent has gone, or 0 in the orphan, which waits for that too."""
+    """Returns the orphan's pid, or 0 in the orphan. Both wait until its parent has exited."""
     (pid_out, pid_in), (go_out, go_in) = os.pipe(), os.pipe()
     parent = os.fork()
     if parent == 0 and (pid := os.fork()):

@@ -52,7 +52,7 @@ def parameter_orders(items: Sequence[pytest.Item]) -> dict[str, tuple[int, int]]
 
 
 def safe_repr(value: object, depth: int = 3) -> str:
-    """Calls `repr` only on plain values, since another's may do anything, such as start CUDA."""
+    """Calls `repr` only on plain values, since a custom one may do anything, even start CUDA."""
     kind = type(value)
     if issubclass(kind, (type, FunctionType)):
         return str(getattr(value, "__qualname__", ""))

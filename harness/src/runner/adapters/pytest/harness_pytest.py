@@ -36,16 +36,16 @@ class Worker:
         self.request = 0
         self.last_run = ""
         self.terminal: Any = None
-        # How many of the failures that pytest has counted the harness knows of.
+        # How many of the failures in pytest's count have been sent to the harness.
         self.reported = 0
         self.skipped: set[str] = set()
-        # For each test that has run, the names that it began with if it is a doctest.
+        # For each test that has run, its initial globals if it is a doctest.
         self.doctest_globals: dict[str, dict[str, Any]] = {}
-        # The properties that each of those had when it was collected.
+        # For each test that has run, its properties at collection.
         self.properties: dict[str, list[tuple[str, object]]] = {}
-        # Of the running test.
+        # A subtest report of the running test.
         self.subtests: list[pytest.TestReport] = []
-        # How xdist was asked to deal the tests.
+        # The value of xdist's --dist.
         self.dist = "no"
         self.forks = None
         if fork_server:
@@ -65,7 +65,8 @@ class Worker:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self.reported += report.failed
         if report.failed or (report.skipped and self.lists):
-            self.emit("not_collected", node_id=report.nodeid, failed=report.failed, **describe(report))
+            details = describe(report)
+            self.emit("not_collected", node_id=report.nodeid, failed=report.failed, **details)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -111,7 +112,7 @@ class Worker:
             self.emit(
                 "finished", request=self.request, stops=stops, warnings=self.warnings() - warnings
             )
-        # So any exit code but 0 is news to the harness, such as a plug-in's verdict.
+        # A non-zero exit then means an unreported problem, such as a plug-in's verdict.
         session.testsfailed = max(session.testsfailed - self.reported, 0)
         if not self.reported and (session.shouldfail or session.shouldstop):
             session.testsfailed += 1
@@ -120,21 +121,21 @@ class Worker:
     def warnings(self) -> int:
         return len(getattr(self.terminal, "stats", {}).get("warnings", ()))
 
-    def run(self, item: pytest.Item, next_item: pytest.Item | None, stacks_after: float | None) -> None:
+    def run(self, item: pytest.Item, then: pytest.Item | None, stacks_after: float | None) -> None:
         streams = sys.stdin, sys.stdout, sys.stderr
-        # No signal reaches a rank on another machine, so it gives its stacks unasked.
+        # No signal reaches a rank on another node, so it dumps its stacks on a timer.
         if stacks_after:
             faulthandler.dump_traceback_later(stacks_after, file=2)
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=then)
         if stacks_after:
             faulthandler.cancel_dump_traceback_later()
-        # pytest's capture would have done this.
+        # pytest's capture would have restored the streams.
         sys.stdin, sys.stdout, sys.stderr = streams
         if getpid() != self.pid:
             os._exit(0)
 
     def reset(self, item: Any) -> None:
-        """Makes a test that is repeated forget its last round."""
+        """Clears the state that a repeated test has kept from its last round."""
         names = getattr(getattr(item, "dtest", None), "globs", {})
         if item.nodeid in self.doctest_globals:
             names.update(self.doctest_globals[item.nodeid])
@@ -183,15 +184,13 @@ class Worker:
         is_subtest = hasattr(report, "context")
         if is_subtest:
             self.capture.show_subtest(report)
-            # One that was not skipped is enough to know of.
+            # One report is enough, and a subtest that ran takes precedence.
             if not self.subtests or not report.skipped:
                 self.subtests = [report]
         elif report.when == "setup":
             self.subtests = []
         elif report.user_properties:
-            pairs = [
-                [str(name), str(value)[:MAX_TEXT]] for name, value in report.user_properties
-            ]
+            pairs = [[str(name), str(value)[:MAX_TEXT]] for name, value in report.user_properties]
             self.emit("properties", request=self.request, pairs=pairs)
         if report.failed or (not is_subtest and (report.when == "call" or not report.passed)):
             fields = {"node_id": report.nodeid, "phase": report.when, "outcome": report.outcome}
@@ -257,7 +256,7 @@ def bounded(text: str) -> str:
 
 
 def facts() -> dict[str, str]:
-    """Of the torch that the tests have imported, if they have."""
+    """The versions of torch and its NCCL, if the tests have imported torch."""
     torch = sys.modules.get("torch")
     version = str(getattr(torch, "__version__", ""))
     date = re.search(r"(?:dev|a)(20\d{6})", version)
@@ -305,7 +304,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
     option.numprocesses, option.dist, option.tx = 0, "no", []
     option.capture = "no"
     option.no_header = option.no_summary = True
-    # Each pytest empties this folder.
+    # Each pytest empties this directory, so each worker needs its own.
     if option.basetemp:
         os.makedirs(option.basetemp, exist_ok=True)
         option.basetemp = os.path.join(option.basetemp, f"{socket.gethostname()}-{getpid()}")

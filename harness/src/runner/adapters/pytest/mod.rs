@@ -20,7 +20,7 @@ use crate::config::TestPattern;
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
 use crate::sync::Locked;
-use events::{ParameterOrders, test_id};
+use events::{ParameterOrders, Request, test_id};
 use harness_triage::error::Result;
 use harness_triage::model::{Outcome, Results, TestId};
 use process::PytestProcess;
@@ -33,20 +33,20 @@ pub const PLUGIN: [(&str, &str); 5] = [
     ("harness_channel.py", include_str!("harness_channel.py")),
     ("harness_forks.py", include_str!("harness_forks.py")),
 ];
-/// The marks of plug-ins under which a test relies on earlier ones in its process.
+/// Plug-in marks under which a test relies on earlier tests in its process.
 const ORDERING_MARKS: [&str; 3] = ["dependency", "order", "incremental"];
-/// The starts of the options that are about nothing but what pytest prints.
+/// The prefixes of the options that affect only what pytest prints.
 const DISPLAY_OPTIONS: &str = "-v -q -r -s --verbose --tb= --color= --durations=";
 
 struct Pytest {
     node_ids: Vec<String>,
     startup_seconds: f64,
     is_sequential: bool,
-    /// By thread. The one that listed the tests has none yet.
+    /// By thread. The worker that listed the tests is under `None` until a thread adopts it.
     workers: Mutex<HashMap<Option<usize>, Worker>>,
-    /// By pytest's own `-x` or `--maxfail`.
+    /// Whether pytest's own `-x` or `--maxfail` has stopped the suite.
     is_stopped: AtomicBool,
-    /// Those of the worker that listed.
+    /// From the worker that listed the tests.
     parameter_orders: ParameterOrders,
     warnings: Option<Mutex<WarningBudget>>,
 }
@@ -54,13 +54,13 @@ struct Pytest {
 /// pytest's `max_warnings` is for the whole suite, of which each worker sees a part.
 struct WarningBudget {
     max: u64,
-    /// Of the collection, and of each test's latest round.
+    /// The warnings of the collection, and of each test's latest round.
     count: u64,
     by_test: HashMap<usize, u64>,
 }
 
 impl WarningBudget {
-    /// It fails for the test that takes the count over the limit.
+    /// Fails for the test that takes the count over the limit.
     fn note(&mut self, test: usize, warnings: u64) -> Result<()> {
         let was_over = self.count > self.max && !self.by_test.is_empty();
         self.count = self.count + warnings - self.by_test.insert(test, warnings).unwrap_or(0);
@@ -71,8 +71,8 @@ impl WarningBudget {
     }
 }
 
-/// How many tests there are without the caller's options, if any of those could be a plug-in's
-/// filter. Without them pytest may not start at all, and then they are needed.
+/// The number of tests without the inherited `PYTEST_ADDOPTS`, if it may hold a plug-in's filter.
+/// `None` also if pytest does not start without those options, since they are then needed.
 fn count_without_addopts(session: &mut Session, gpus: Option<&[usize]>) -> Option<usize> {
     let options = crate::supervisor::variable(&session.runner().ok()?, PYTEST_OPTIONS)?;
     let is_for_display = |word: &str| super::starts_with_any(DISPLAY_OPTIONS, word);
@@ -91,7 +91,7 @@ fn count_without_addopts(session: &mut Session, gpus: Option<&[usize]>) -> Optio
 pub fn list(session: &mut Session) -> Result<Listing> {
     let context = session.context;
     context.sink.progress.busy(&format!("{}: collecting", session.variant.label));
-    // Tests decide what to skip as they are imported, so it sees as many GPUs as they will.
+    // Tests decide what to skip at import, so the collection must see as many GPUs as they will.
     let wanted = session.settings(None).gpus;
     let gpus = wanted.map(|_| Vec::from_iter(0..context.node.grant(wanted).unwrap_or(0)));
     let unfiltered = count_without_addopts(session, gpus.as_deref());
@@ -136,7 +136,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
 impl Pytest {
     fn worker_for(&self, attempt: &Attempt) -> Result<Worker> {
         let mut workers = self.workers.locked();
-        // The one that listed is for the thread that gets its GPUs.
+        // The worker that listed the tests is kept for the thread that gets its GPUs.
         let is_elsewhere = |spare: &Worker| match (spare.gpus.as_deref(), attempt.gpus) {
             (Some(own @ [_, ..]), Some(wanted)) => !own.iter().any(|gpu| wanted.contains(gpu)),
             _ => false,
@@ -147,7 +147,7 @@ impl Pytest {
             .or_else(|| may_adopt.then(|| workers.remove(&None))?);
         drop(workers);
         match kept {
-            // What made the test fail may still be in the worker.
+            // After a failure, the state that caused it may still be in the worker.
             Some(worker) if worker.gpus.as_deref() != attempt.gpus || attempt.follows_failure => {
                 worker.close(attempt.session)
             }
@@ -178,12 +178,12 @@ impl Adapter for Pytest {
             return Ok(Vec::new());
         }
         let (session, mut worker) = (attempt.session, self.worker_for(attempt)?);
-        let (node_id, next) =
-            (&self.node_ids[attempt.test], attempt.then.map(|next| &*self.node_ids[next]));
+        let id_of = |test: usize| &*self.node_ids[test];
+        let (node_id, next) = (Some(id_of(attempt.test)), attempt.then.map(id_of));
+        let request = Request { node_id, next, stacks_after: None };
         loop {
             let is_fresh = worker.requests == 0;
-            let Response { result, stops, warnings, has_leaked } =
-                worker.run(attempt, node_id, next)?;
+            let Response { result, stops, warnings, has_leaked } = worker.run(attempt, request)?;
             if let Some(budget) = &self.warnings {
                 session.check_proof(budget.locked().note(attempt.test, warnings));
             }
@@ -196,7 +196,7 @@ impl Adapter for Pytest {
                     }
                     return Ok(vec![(attempt.id.clone(), result)]);
                 }
-                // It was skipped for what an earlier test did to this worker.
+                // The test was blocked by what an earlier test did to this worker.
                 Ok(_) => {}
                 Err(error) if is_fresh => return Err(error),
                 Err(error) => session.check_proof(Err(error)),
@@ -224,7 +224,7 @@ impl Adapter for Pytest {
     }
 }
 
-/// Whether a module that listed no tests has the pattern's words. True if it cannot be read.
+/// Whether a module that listed no tests contains the pattern's words. True if it is unreadable.
 pub fn module_may_match(pattern: &TestPattern, module: &TestId, session: &Session) -> bool {
     let dotted = [&*module.classname, &*module.name].join(".");
     let file =

@@ -1,4 +1,4 @@
-//! Adds up the events of one test, over its phases and ranks.
+//! Builds the outcome of one test from its events, over all phases and ranks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use harness_triage::model::{Failure, Outcome, TestResult};
 use harness_triage::signature::append;
 use harness_triage::text::{last_lines, shortened};
 
-/// Of one test's failures, such as of subtests, so many are kept whole, and so many at all. With
-/// more, it cannot be told whether entries fit them.
+/// How many failures of one test, such as of subtests, are kept in full, and how many at all. With
+/// more, it is unknown whether entries match them, so the test cannot be excused.
 const MAX_FULL_FAILURES: usize = 20;
 const MAX_FAILURES: usize = 5000;
 const MAX_TRACEBACK_BYTES: usize = 256 << 10;
@@ -31,11 +31,11 @@ impl OutcomeBuilder {
         Self { request, ..Self::default() }
     }
 
-    /// Gives back an event that is not about this test.
+    /// Returns the event if it is not about this test.
     pub fn add(&mut self, rank: usize, event: Event) -> Option<Event> {
         match event {
             Event::Started { request } if request == self.request => {
-                _ = self.ranks.entry(rank).or_default()
+                self.ranks.entry(rank).or_default();
             }
             Event::Phase(phase) if phase.request == self.request => {
                 let has_traceback = phase.outcome != "held" && !phase.text.is_empty();
@@ -66,7 +66,7 @@ impl OutcomeBuilder {
         self.ranks.values().filter(|rank| rank.is_finished).count()
     }
 
-    /// The worst of the ranks' outcomes and `cut_off`. Of several ranks, it names those at fault.
+    /// The worst of the ranks' outcomes and `cut_off`. With several ranks, it names those at fault.
     pub fn outcome(mut self, cut_off: Option<Outcome>, ranks: &BTreeMap<usize, Rank>) -> Outcome {
         let (mut worst, mut failed_ranks) = (TestResult::new(Outcome::NotRun, 0.0), Vec::new());
         ranks.keys().for_each(|index| _ = self.ranks.entry(*index).or_default());
@@ -92,9 +92,10 @@ impl OutcomeBuilder {
 #[derive(Default)]
 struct RankState {
     outcome: Option<Outcome>,
-    /// Under pytest-rerunfailures.
+    /// An attempt that pytest-rerunfailures has retried.
     failed_attempt: Option<Arc<Failure>>,
-    /// A failure that such a plug-in has not yet reported, and never will if the teardown hangs.
+    /// A failure that a retrying plug-in has not yet reported, and never will if the teardown
+    /// hangs.
     unreported: Option<Arc<Failure>>,
     failures: usize,
     is_finished: bool,
@@ -134,7 +135,7 @@ impl RankState {
         }
     }
 
-    /// A failed attempt stands unless the test went on to pass and to end.
+    /// A failed attempt stands unless the test then passed and finished.
     fn outcome(self) -> Outcome {
         let unreported = self.unreported.filter(|_| !self.is_finished);
         match self.outcome {

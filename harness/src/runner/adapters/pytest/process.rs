@@ -1,4 +1,4 @@
-//! A pytest process, or a launcher's ranks, as a stream of events that ends in an ending.
+//! A pytest process, or a launcher's ranks, as a stream of events that ends with an exit.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Seek, SeekFrom};
@@ -10,26 +10,27 @@ use super::transport::Transport;
 use crate::runner::attempt::SETTLING;
 use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
-use crate::supervisor::{ExitOutcome, Log, Process, Watcher};
-use harness_triage::error::{Error, Result};
+use crate::supervisor::{ExitOutcome, Log, Process, Watcher, because};
+use harness_triage::error::Result;
 use harness_triage::model::TestResult;
 
-/// How often files are looked at.
+/// How often the ranks' event files are read.
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_STRAGGLER_WAIT: Duration = Duration::from_secs(10);
-/// Of what pytest had captured when it died, so much of the end is read.
+/// How much is read from the end of a dead worker's captured output.
 const MAX_RECOVERED_BYTES: u64 = 1 << 20;
-/// For what should exit by itself: Python after pytest has ended, or a launcher that lost a rank.
+/// The wait for Python to exit after pytest has ended, or for a launcher that has lost a rank.
 pub const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+const TALKING: &str = "talking to pytest";
 
 pub struct PytestProcess {
     pub process: Process<LogChecks>,
     transport: Transport,
     /// Where pytest keeps the output that it captures, if it does.
     captured: tempfile::TempDir,
-    /// Those that have collected their tests, by their place in the channel.
+    /// The ranks that have collected their tests, by their index in the transport.
     pub ranks: BTreeMap<usize, Rank>,
-    /// Once they are told to end, a rank may be gone.
+    /// After the request to end, a missing rank is no error.
     is_closing: bool,
     pub exit: Option<ExitOutcome>,
 }
@@ -39,19 +40,15 @@ pub enum Step {
     Exited(ExitOutcome),
 }
 
-fn transport_error(error: std::io::Error) -> Error {
-    error!(Runner, "talking to pytest: {error}").caused_by(error)
-}
-
 impl PytestProcess {
-    /// The tests are listed only if it `lists`.
+    /// The plug-in reports the collected tests only if `lists` is set.
     pub fn start(session: &Session, gpus: Option<&[usize]>, lists: bool) -> Result<Self> {
         static NUMBER: AtomicUsize = AtomicUsize::new(1);
         let transport = match session.suite.launcher.is_empty() {
             true => Transport::socket(),
             false => Transport::files(session.context.scratch.new_dir()?),
         };
-        let (transport, mut runner) = (transport.map_err(transport_error)?, session.runner()?);
+        let (transport, mut runner) = (transport.map_err(because(TALKING))?, session.runner()?);
         runner.args(["-p", "harness_pytest", "--continue-on-collection-errors"]);
         let captured = session.ranks_dir()?;
         runner.env("HARNESS_PYTEST_OUTPUT", captured.path());
@@ -63,17 +60,11 @@ impl PytestProcess {
         let checks = LogChecks::outside_tests(&session.settings(None).log);
         let mut process = session.start_test(runner, gpus, log, checks)?;
         process.settling = SETTLING;
-        Ok(Self {
-            process,
-            transport,
-            captured,
-            ranks: BTreeMap::new(),
-            is_closing: false,
-            exit: None,
-        })
+        let ranks = BTreeMap::new();
+        Ok(Self { process, transport, captured, ranks, is_closing: false, exit: None })
     }
 
-    /// Takes in the output that a dead worker had captured and not yet passed on.
+    /// Logs the output that a dead worker had captured and not yet passed on.
     pub fn recover_output(&mut self) {
         let read = |entry: std::fs::DirEntry| -> std::io::Result<Vec<u8>> {
             let (mut file, mut output) = (std::fs::File::open(entry.path())?, Vec::new());
@@ -87,16 +78,12 @@ impl PytestProcess {
         }
     }
 
-    /// Waits until every rank is ready for orders. `on_other_event` gets the other events.
-    pub fn collect(
-        &mut self,
-        session: &Session,
-        on_other_event: impl Fn(Event),
-    ) -> Result<Collection> {
+    /// Waits until every rank is ready for requests. `on_stray` gets the other events.
+    pub fn collect(&mut self, session: &Session, on_stray: impl Fn(Event)) -> Result<Collection> {
         let (deadline, mut collection) =
             (Instant::now() + session.suite.startup_timeout.0, Collection::default());
         let (mut world, started) = ((!self.has_ranks()).then_some(1), Instant::now());
-        while self.ranks.len() < self.transport.ranks().max(world.unwrap_or(1))
+        while self.ranks.len() < self.rank_count().max(world.unwrap_or(1))
             || world.is_none() && self.has_stragglers(started.elapsed())?
         {
             match self.next(deadline)? {
@@ -111,7 +98,7 @@ impl PytestProcess {
                             Collection { deselected: collection.deselected, ..ready.collection };
                     }
                 }
-                Step::Event(_, event) => on_other_event(event),
+                Step::Event(_, event) => on_stray(event),
                 Step::Exited(exit) => {
                     let what = format!("pytest {exit} before it had collected its tests");
                     return Err(self.process.explain(&what));
@@ -121,36 +108,31 @@ impl PytestProcess {
         Ok(collection)
     }
 
-    /// For a launcher that does not say how many ranks it starts.
+    /// Waits for late ranks of a launcher that does not say how many it starts.
     fn has_stragglers(&mut self, timeout: Duration) -> Result<bool> {
         let until = Instant::now() + timeout.min(MAX_STRAGGLER_WAIT);
-        while Instant::now() < until
-            && self.ranks.len() == self.transport.ranks()
-            && self.is_alive()
-        {
+        while Instant::now() < until && self.ranks.len() == self.rank_count() && self.is_alive() {
             self.exit = self.process.poll(Instant::now() + POLL_INTERVAL, None)?;
-            self.transport.fill().map_err(transport_error)?;
+            self.transport.fill().map_err(because(TALKING))?;
         }
-        Ok(self.ranks.len() < self.transport.ranks())
+        Ok(self.ranks.len() < self.rank_count())
     }
 
-    /// At the deadline the worker is ended, and that is its ending.
+    /// The next event or the exit. At the deadline the worker is killed, and has timed out.
     pub fn next(&mut self, deadline: Instant) -> Result<Step> {
         let (mut was_overdue, mut lost) = (false, None::<(Instant, String)>);
         loop {
-            if let Some((rank, event)) = self.transport.take().map_err(transport_error)? {
+            if let Some((rank, event)) = self.transport.take().map_err(because(TALKING))? {
                 return Ok(Step::Event(rank, event));
             } else if let Some(exit) = self.exit.clone() {
                 self.process.end();
                 return Ok(Step::Exited(exit));
-            } else if let Some((_, name)) =
-                lost.take_if(|(since, _)| was_overdue || since.elapsed() > EXIT_TIMEOUT)
-            {
-                // The launcher has had its time to say why.
-                self.exit = Some(self.process.give_up(ExitOutcome::Lost(name)));
-                continue;
-            } else if was_overdue {
-                self.exit = Some(self.process.give_up(ExitOutcome::TimedOut));
+            }
+            // A launcher that has lost a rank gets time to report why.
+            let rank = lost.take_if(|(since, _)| was_overdue || since.elapsed() > EXIT_TIMEOUT);
+            if rank.is_some() || was_overdue {
+                let exit = rank.map_or(ExitOutcome::TimedOut, |(_, name)| ExitOutcome::Lost(name));
+                self.exit = Some(self.process.give_up(exit));
                 continue;
             }
             if self.has_ranks() && !self.is_closing && lost.is_none() {
@@ -162,13 +144,13 @@ impl PytestProcess {
             let until =
                 if wake_fd.is_some() { deadline } else { deadline.min(now + POLL_INTERVAL) };
             self.exit = self.process.poll(until, wake_fd)?;
-            self.transport.fill().map_err(transport_error)?;
+            self.transport.fill().map_err(because(TALKING))?;
         }
     }
 
     pub fn send(&mut self, request: &Request) -> Result<()> {
         self.is_closing = request.node_id.is_none();
-        self.transport.send(request).map_err(transport_error)
+        self.transport.send(request).map_err(because(TALKING))
     }
 
     pub fn rank_count(&self) -> usize {
@@ -184,7 +166,7 @@ impl PytestProcess {
     }
 }
 
-/// For an event that is about no running test.
+/// Records an event that is about no running test.
 pub fn record_stray_event(session: &Session, event: Event) {
     if let Event::Collected(ready) = &event {
         let (rank, advice) = (&ready.rank.name, "have the launcher set RANK and WORLD_SIZE");

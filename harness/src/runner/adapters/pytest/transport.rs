@@ -1,4 +1,4 @@
-//! How the harness and a worker talk: over a socket, or through files with a launcher's ranks.
+//! Carries requests and events: over a socket, or through files for a launcher's ranks.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -20,7 +20,7 @@ const SEVERAL_PYTESTS: &str =
 
 pub struct Transport {
     medium: Medium,
-    /// One for each rank that has shown itself.
+    /// One for each rank that has connected.
     inboxes: Vec<Inbox>,
 }
 
@@ -53,7 +53,7 @@ impl Transport {
         self.inboxes.len()
     }
 
-    /// Readable when there is news. Files have none, and must be looked at.
+    /// Readable when data has arrived. `None` for files, which must be polled.
     pub fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
         match &self.medium {
             Medium::Socket { stream: Some(stream), .. } => Some(stream.as_fd()),
@@ -68,14 +68,14 @@ impl Transport {
             Medium::Socket { stream, .. } => {
                 stream.iter().try_for_each(|stream| wire::send(stream, request)).or(Ok(()))
             }
-            Medium::Files { dir, .. } => wire::send(
-                File::options().append(true).open(dir.path().join(REQUESTS_FILE))?,
-                request,
-            ),
+            Medium::Files { dir, .. } => {
+                let path = dir.path().join(REQUESTS_FILE);
+                wire::send(File::options().append(true).open(path)?, request)
+            }
         }
     }
 
-    /// Takes in all that has arrived.
+    /// Reads all that has arrived.
     pub fn fill(&mut self) -> io::Result<()> {
         match &mut self.medium {
             Medium::Socket { listener, stream, .. } => {
@@ -114,7 +114,7 @@ impl Transport {
         Ok(())
     }
 
-    /// An event that has been taken in, with its rank.
+    /// The next event that has been read, with its rank.
     pub fn take(&mut self) -> io::Result<Option<(usize, Event)>> {
         let mut ranks = self.inboxes.iter_mut().enumerate();
         let next = ranks.find_map(|(rank, inbox)| Some(inbox.take()?.map(|event| (rank, event))));

@@ -1,4 +1,4 @@
-//! A pytest that runs test after test, and must then end well.
+//! A worker: a pytest process that runs test after test, and must then exit cleanly.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,22 +17,20 @@ use harness_triage::model::{Kind, Outcome, TestId, TestResult};
 
 /// The least time that a worker gets to end.
 const MIN_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long before the limit a launcher's ranks give their stacks.
+/// How long before the time limit a launcher's ranks dump their stacks.
 const STACKS_AHEAD: Duration = Duration::from_millis(300);
 const NO_TESTS: i32 = 5;
 
 pub struct Worker {
     pytest: PytestProcess,
     pub gpus: Option<Vec<usize>>,
-    /// The orders sent so far.
+    /// The number of requests sent so far.
     pub requests: u64,
-    /// Whether a test has failed in it.
     has_failed: bool,
-    /// When each test began, and the test unless it may leave processes or has failed anyway.
+    /// When each test began, and its id unless it may leave processes or has already failed.
     test_starts: Vec<(ProcessStart, Option<TestId>)>,
 }
 
-/// What came of an order.
 pub struct Response {
     /// An error if the worker ended before it came to the test.
     pub result: Result<TestResult>,
@@ -43,7 +41,7 @@ pub struct Response {
 }
 
 impl Worker {
-    /// Gives a worker that has collected its tests. They are listed only if it `lists`.
+    /// Returns once the worker has collected its tests. It reports them only if `lists` is set.
     pub fn start(
         session: &Session,
         gpus: Option<&[usize]>,
@@ -61,34 +59,24 @@ impl Worker {
         self.pytest.is_alive()
     }
 
-    /// The worker is idle before and after, so what it prints between is the test's.
-    pub fn run(
-        &mut self,
-        attempt: &Attempt,
-        node_id: &str,
-        next: Option<&str>,
-    ) -> Result<Response> {
+    /// The worker is idle before and after, so all that it prints in between is the test's output.
+    pub fn run(&mut self, attempt: &Attempt, request: Request) -> Result<Response> {
         self.pytest.process.drain();
         if let Some(dir) = &self.pytest.process.status_dir {
             dir.clear();
         }
         let own_log = std::mem::replace(&mut self.pytest.process.log, attempt.new_log());
         let own_checks = std::mem::replace(&mut self.pytest.process.watcher, attempt.log_checks());
-        let ran = self.request_test(attempt, node_id, next);
+        let response = self.request_test(attempt, request);
         (self.pytest.process.log, self.pytest.process.watcher) = (own_log, own_checks);
-        ran
+        response
     }
 
-    fn request_test(
-        &mut self,
-        attempt: &Attempt,
-        node_id: &str,
-        next: Option<&str>,
-    ) -> Result<Response> {
+    fn request_test(&mut self, attempt: &Attempt, request: Request) -> Result<Response> {
         let (limit, since) = (attempt.settings.limit, ProcessStart::now());
         let stacks_after =
             self.pytest.has_ranks().then(|| (limit - STACKS_AHEAD.min(limit / 4)).as_secs_f64());
-        self.pytest.send(&Request { node_id: Some(node_id), next, stacks_after })?;
+        self.pytest.send(&Request { stacks_after, ..request })?;
         self.requests += 1;
         let (mut builder, mut started, mut cut_off) =
             (OutcomeBuilder::new(self.requests), Instant::now(), None);
@@ -119,7 +107,7 @@ impl Worker {
                 }
             }
         }
-        // If it has ended just after the test, that is judged when it is next used.
+        // An exit just after the test is handled when the worker is next used.
         self.pytest.exit.take_if(|_| cut_off.is_none());
         let process = &mut self.pytest.process;
         process.drain();
@@ -155,7 +143,7 @@ impl Worker {
         outcome
     }
 
-    /// Lets it tear down its fixtures and exit, which it must do with 0.
+    /// Lets the worker tear down its fixtures and exit, which it must do with code 0.
     pub fn close(mut self, session: &Session) {
         if self.is_alive() && cancel::reason().is_none() {
             let closed = self.shut_down(session);
@@ -169,7 +157,7 @@ impl Worker {
         }
     }
 
-    /// Only now is it known what no fixture's teardown ends.
+    /// Leftovers are known only after the exit, since a fixture's teardown may end a process.
     fn blame_leftovers(&self, session: &Session) {
         let mut blamed = foldhash::HashSet::default();
         for leftover in &self.pytest.process.leftovers {
