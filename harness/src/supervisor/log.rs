@@ -1,5 +1,5 @@
-//! A command's output, capped on disk and in memory: its head is written as it comes, and its tail
-//! at the end. A part is searched for secrets with what stands around it.
+//! A command's output, capped on disk and in memory. The head is written as it arrives, and the
+//! tail at the end. Each part is searched for secrets together with the bytes around it.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,30 +12,31 @@ use harness_triage::error::Error;
 use harness_triage::{secrets, signature, text};
 
 pub const USUAL_SIZE: u64 = 1 << 20;
-/// The most that waits in memory for the end.
-const LONGEST_TAIL: u64 = 512 << 10;
-/// What a failure quotes.
-const QUOTED: usize = 32 << 10;
-/// What is searched with a part of the output, on each side, unless a private key is near.
+/// The longest tail, which is held in memory until the command ends.
+const MAX_TAIL: u64 = 512 << 10;
+/// How much output a failure quotes.
+const QUOTED_BYTES: usize = 32 << 10;
+/// The bytes on each side of a part that are searched with it, unless a private key is near.
 const CONTEXT: u64 = 256;
-/// A line waits for its end, which may finish a secret, unless it grows longer than this.
-const LONGEST_WAITING: u64 = secrets::LONGEST as u64;
+/// An unfinished line may hold half a secret, so it is held back until it grows longer than this.
+const MAX_PENDING_LINE: u64 = secrets::LONGEST as u64;
 
+#[derive(Default)]
 pub struct Log {
     pub path: PathBuf,
     /// Opened on the first byte, since most tests print nothing.
     file: Option<File>,
     head_size: u64,
     tail_size: usize,
-    /// All that was printed, kept or not.
+    /// The size of all output, kept or not.
     pub bytes: u64,
-    /// Of those, how many are on disk or given up.
-    settled: u64,
+    /// How many of those bytes have been written or dropped.
+    flushed: u64,
     /// The latest bytes.
     recent: Vec<u8>,
-    /// The output before those, shortened to its errors, and not yet masked.
+    /// The output before `recent`, shortened to its errors, and not yet masked.
     earlier: String,
-    /// Where the last part started that had a private key's first or last line.
+    /// The offset of the latest first or last line of a private key.
     last_key: Option<u64>,
 }
 
@@ -44,47 +45,38 @@ impl Log {
         Self::of_size(path, USUAL_SIZE)
     }
 
-    /// Adds to the file at `path`, about `size` bytes at most.
+    /// Appends to the file at `path`, about `size` bytes at most.
     pub fn of_size(path: PathBuf, size: u64) -> Self {
-        let tail_size = (size / 2).min(LONGEST_TAIL);
-        let (head_size, tail_size) = (size - tail_size, tail_size as usize);
-        Self {
-            path,
-            file: None,
-            head_size,
-            tail_size,
-            bytes: 0,
-            settled: 0,
-            recent: Vec::new(),
-            earlier: String::new(),
-            last_key: None,
-        }
+        let (mut log, tail_size) = (Self::default(), (size / 2).min(MAX_TAIL));
+        (log.path, log.head_size, log.tail_size) = (path, size - tail_size, tail_size as usize);
+        log
     }
 
     pub fn add(&mut self, bytes: &[u8]) {
         self.bytes += bytes.len() as u64;
         self.recent.extend_from_slice(bytes);
-        if !bytes.is_empty() && (self.settled < self.head_size || self.file.is_none()) {
+        if !bytes.is_empty() && (self.flushed < self.head_size || self.file.is_none()) {
             let after_break = memchr::memrchr(b'\n', bytes).map(|at| (bytes.len() - at - 1) as u64);
-            let waiting = after_break.unwrap_or(u64::MAX).min(LONGEST_WAITING);
+            let waiting = after_break.unwrap_or(u64::MAX).min(MAX_PENDING_LINE);
             self.write_head(self.bytes.saturating_sub(waiting));
         }
-        let needed = self.tail_size.max(QUOTED) + 2 * secrets::LONGEST;
+        let needed = self.tail_size.max(QUOTED_BYTES) + 2 * secrets::LONGEST;
         if self.recent.len() > 2 * needed {
             let count = self.recent.len() - needed;
             let leaving = String::from_utf8_lossy(&self.recent[..count]);
-            signature::append(&mut self.earlier, &leaving, 0, QUOTED);
+            signature::append(&mut self.earlier, &leaving, 0, QUOTED_BYTES);
             self.recent.drain(..count);
         }
     }
 
-    /// Writes the tail, and then our own words, which count as no output.
+    /// Writes the tail, and then a message from the harness, which does not count as output.
     pub fn note(&mut self, words: &str) {
-        self.settle();
+        self.flush();
         self.write(format!("\n[harness] {}\n", secrets::hide(words.trim_end())).as_bytes());
     }
 
-    /// `part` counts from the start of all output, and so much `context` before it is searched too.
+    /// Masks the secrets in `part`, a range of all output. `context` earlier bytes are searched
+    /// too.
     fn masked(&self, part: Range<u64>, context: u64) -> Vec<u8> {
         let first = self.bytes - self.recent.len() as u64;
         let from = part.start.saturating_sub(context).max(first);
@@ -94,27 +86,28 @@ impl Log {
     }
 
     fn write_head(&mut self, until: u64) {
-        let part = self.settled..until.min(self.head_size).max(self.settled);
+        let part = self.flushed..until.min(self.head_size).max(self.flushed);
         if part.is_empty() {
             return self.write(b"");
         }
         let since_key = self.last_key.map(|start| part.start - start);
-        let context = since_key.filter(|since| *since < 2 * LONGEST_WAITING).unwrap_or(0) + CONTEXT;
+        let context =
+            since_key.filter(|since| *since < 2 * MAX_PENDING_LINE).unwrap_or(0) + CONTEXT;
         let masked = self.masked(part.clone(), context);
         if let Some(at) = memchr::memmem::rfind(&masked, secrets::KEY_MARK.as_bytes()) {
             self.last_key =
                 Some(part.end.saturating_sub((masked.len() - at) as u64).max(part.start));
         }
-        self.settled = part.end;
+        self.flushed = part.end;
         self.write(&masked);
     }
 
-    fn settle(&mut self) {
-        if self.settled == self.bytes {
+    fn flush(&mut self) {
+        if self.flushed == self.bytes {
             return;
         }
         self.write_head(self.bytes);
-        let waiting = self.bytes - std::mem::replace(&mut self.settled, self.bytes);
+        let waiting = self.bytes - std::mem::replace(&mut self.flushed, self.bytes);
         let kept = waiting.min(self.tail_size as u64);
         if waiting > kept {
             let gap = format!("\n[harness] {} bytes are left out here\n", waiting - kept);
@@ -123,46 +116,35 @@ impl Log {
         self.write(&self.masked(self.bytes - kept..self.bytes, secrets::LONGEST as u64));
     }
 
-    /// A run that cannot keep its logs stops.
+    /// A run that cannot keep its logs is cancelled.
     fn write(&mut self, bytes: &[u8]) {
-        let mut write = || {
-            if self.file.is_none() {
-                let open = || File::options().create(true).append(true).open(&self.path);
-                self.file = Some(open().or_else(|_| {
-                    std::fs::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
-                    open()
-                })?);
-            }
-            self.file.as_ref().expect("just opened").write_all(bytes)
-        };
-        if let Err(error) = write() {
-            cancel::request(format!(
-                "{} cannot be written: {error}",
-                files::display_path(&self.path)
-            ));
+        if let Err(error) = self.open().and_then(|mut file| file.write_all(bytes)) {
+            let path = files::display_path(&self.path);
+            cancel::request(format!("{path} cannot be written: {error}"));
         }
     }
 
-    pub fn exists(&self) -> bool {
-        self.file.is_some()
+    fn open(&mut self) -> std::io::Result<&File> {
+        let open = || File::options().create(true).append(true).open(&self.path);
+        let create_dir = || std::fs::create_dir_all(self.path.parent().unwrap_or(&self.path));
+        let file = self.file.take().map_or_else(open, Ok);
+        Ok(self.file.insert(file.or_else(|_| create_dir().and_then(|()| open()))?))
     }
 
-    /// The end of the output, after the errors that stand before it.
+    /// The end of the output, preceded by the errors in the earlier output.
     pub fn tail(&self) -> String {
         let mut text =
             secrets::hide(&(self.earlier.clone() + &String::from_utf8_lossy(&self.recent)));
-        signature::shorten(&mut text, 0, QUOTED);
+        signature::shorten(&mut text, 0, QUOTED_BYTES);
         text
     }
 
     pub fn quote(&self, what: &str, text: &str) -> Error {
         let (log, tail) = (files::display_path(&self.path), text::last_lines(text, 20).join("\n"));
-        match self.exists() {
-            true => {
-                error!(Runner, "{what}; the log is {log}\n{tail}").caused_by(CommandOutput(tail))
-            }
-            false => error!(Runner, "{what}"),
+        if self.file.is_none() {
+            return error!(Runner, "{what}");
         }
+        error!(Runner, "{what}; the log is {log}\n{tail}").caused_by(CommandOutput(tail))
     }
 }
 
@@ -173,7 +155,7 @@ pub struct CommandOutput(pub String);
 
 impl Drop for Log {
     fn drop(&mut self) {
-        self.settle();
+        self.flush();
     }
 }
 

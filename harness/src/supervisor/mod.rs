@@ -1,8 +1,8 @@
-//! Supervised commands. Each runs below a supervisor, which ends all that it started.
+//! Supervised commands. Each runs below a supervisor, which ends every process that it starts.
 
+mod background;
 pub mod cancel;
 pub mod evidence;
-mod lingering;
 pub mod log;
 mod pool;
 pub mod probe;
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-pub use lingering::Lingering;
+pub use background::Background;
 pub use log::{CommandOutput, Log};
 pub use pool::{shut_down, survivors};
 pub use subreaper::Leftover;
@@ -31,25 +31,25 @@ pub use variables::{joined, set_variable, variable};
 use crate::secrets::learn_command;
 use harness_triage::error::{Error, Result};
 use harness_triage::secrets;
-use pool::Link;
+use pool::Connection;
 use status::{HangDiagnosis, StatusDir};
-use subreaper::{BLINK, GRACE, Launch, PATIENCE, Reply, Request};
+use subreaper::{GRACE_PERIOD, KILL_TIMEOUT, Launch, POLL_INTERVAL, Reply, Request};
 
-/// It still works when the file has been replaced.
+/// This path works even after the executable has been replaced.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
-const LONGEST_CAPTURE: usize = 256 << 20;
+const MAX_CAPTURE: usize = 256 << 20;
 
 #[derive(Clone, PartialEq)]
 pub enum ExitOutcome {
     Exited(ExitStatus),
     TimedOut,
     NotStarted(String),
-    /// What it lost, such as its supervisor.
+    /// What the command lost, such as its supervisor or a rank.
     Lost(String),
 }
 
 impl ExitOutcome {
-    fn unwatched() -> Self {
+    fn lost_supervisor() -> Self {
         Self::Lost("the process that watched it".into())
     }
 
@@ -81,7 +81,7 @@ impl std::fmt::Display for ExitOutcome {
 pub trait Watcher {
     fn see(&mut self, _output: &[u8]) {}
 
-    /// A limit that is to count from now, in place of the present one.
+    /// A new time limit that counts from now, and replaces the current one.
     fn new_limit(&mut self) -> Option<Duration> {
         None
     }
@@ -89,38 +89,46 @@ pub trait Watcher {
 
 impl Watcher for () {}
 
+/// Shows the output to two watchers. Neither can change the time limit.
+impl<A: Watcher, B: Watcher> Watcher for (A, B) {
+    fn see(&mut self, output: &[u8]) {
+        self.0.see(output);
+        self.1.see(output);
+    }
+}
+
 pub struct Process<W: Watcher = ()> {
-    /// Absent once all is ended.
-    link: Option<Link>,
+    /// `None` once the command and its descendants have ended.
+    supervisor: Option<Connection>,
     pub log: Log,
     pub watcher: W,
-    /// The first signal when it is ended, and the time until SIGKILL.
-    pub farewell: (Signal, Duration),
-    /// How long its children get to end by themselves after it has exited.
+    /// The first signal by which the command is ended, and the time until SIGKILL.
+    pub termination: (Signal, Duration),
+    /// How long the command's children get to end by themselves after it has exited.
     pub settling: Duration,
-    /// Those that did not.
+    /// The children that did not end within `settling`.
     pub leftovers: Vec<Leftover>,
-    /// Where its ranks say what they wait for, if it is a test.
+    /// Where a test's ranks write what they wait for.
     pub status_dir: Option<StatusDir>,
-    /// What they said when it was cut short.
+    /// What the ranks were waiting for when the command was aborted.
     pub findings: HangDiagnosis,
     started: Instant,
-    took: Option<Duration>,
-    ending: Option<ExitOutcome>,
-    is_swept: bool,
-    /// Whether its supervisor cannot be used again.
+    elapsed: Option<Duration>,
+    exit: Option<ExitOutcome>,
+    is_tree_gone: bool,
+    /// Whether the supervisor cannot be reused.
     is_poisoned: bool,
     buffer: Vec<u8>,
     captured: Vec<u8>,
     stacks: Option<PathBuf>,
-    evidence: String,
+    hang_report: String,
 }
 
-/// Runs a command that must succeed, and gives its standard output.
+/// Runs a command that must succeed, and returns its standard output.
 pub fn standard_output(command: &Command, log: Log, limit: Duration) -> Result<String> {
     let mut process = Process::launch(command, log, (), true)?;
     process.succeed(command, limit)?;
-    match process.captured.len() > LONGEST_CAPTURE {
+    match process.captured.len() > MAX_CAPTURE {
         true => Err(error!(Runner, "`{}` printed more than 256 MiB", description(command))),
         false => Ok(String::from_utf8_lossy(&process.captured).into_owned()),
     }
@@ -129,6 +137,11 @@ pub fn standard_output(command: &Command, log: Log, limit: Duration) -> Result<S
 /// Runs a command that must succeed.
 pub fn run(command: &Command, log: Log, limit: Duration) -> Result<()> {
     Process::start(command, log, ())?.succeed(command, limit)
+}
+
+/// For `map_err`: a runner error that reads `what: cause`, and keeps the cause as its source.
+pub fn because<E: std::error::Error + Send + Sync + 'static>(what: &str) -> impl Fn(E) -> Error {
+    move |cause| error!(Runner, "{what}: {cause}").caused_by(cause)
 }
 
 fn description(command: &Command) -> String {
@@ -144,163 +157,165 @@ impl<W: Watcher> Process<W> {
     fn launch(command: &Command, log: Log, watcher: W, captures: bool) -> Result<Self> {
         cancel::check()?;
         learn_command(command);
-        let failed = |error| {
-            error!(Runner, "could not start a process to watch over tests: {error}")
-                .caused_by(error)
-        };
-        let link = Link::take().map_err(failed)?;
-        // If the supervisor has just died, the first read says so.
-        let _ = wire::send(&link.socket, &Request::Start(Launch::of(command, captures)));
+        let supervisor = Connection::acquire()
+            .map_err(because("could not start a process to watch over tests"))?;
+        // If the supervisor has just died, the first read detects it.
+        let _ = wire::send(&supervisor.socket, &Request::Start(Launch::of(command, captures)));
+        let file_name = || format!("stacks-{}", supervisor.slot);
         let dir = command.get_envs().find(|(name, _)| *name == evidence::DIR_VARIABLE);
-        let stacks =
-            dir.and_then(|(_, dir)| Some(Path::new(dir?).join(format!("stacks-{}", link.slot))));
+        let stacks = dir.and_then(|(_, dir)| Some(Path::new(dir?).join(file_name())));
         Ok(Self {
-            link: Some(link),
+            supervisor: Some(supervisor),
             log,
             watcher,
-            farewell: (Signal::TERM, GRACE),
-            settling: BLINK,
+            termination: (Signal::TERM, GRACE_PERIOD),
+            settling: POLL_INTERVAL,
             leftovers: Vec::new(),
             status_dir: None,
             findings: HangDiagnosis::default(),
             started: Instant::now(),
-            took: None,
-            ending: None,
-            is_swept: false,
+            elapsed: None,
+            exit: None,
+            is_tree_gone: false,
             is_poisoned: false,
             buffer: Vec::new(),
             captured: Vec::new(),
             stacks,
-            evidence: String::new(),
+            hang_report: String::new(),
         })
     }
 
-    /// Takes in what happens until `until`, or until `also` can be read, and may return sooner.
-    /// Gives the ending of the command itself, if it has one. A cancelled run is an error.
-    pub fn poll(
-        &mut self,
-        until: Instant,
-        also: Option<BorrowedFd>,
-    ) -> Result<Option<ExitOutcome>> {
-        if self.ending.is_none() {
-            self.listen(Some(until), [cancel::wake_fd(), also.unwrap_or(cancel::wake_fd())]);
+    /// Handles output and replies until `until`, or until `fd` is readable, and may return sooner.
+    /// Returns the command's exit outcome, if it has ended. A cancelled run is an error.
+    pub fn poll(&mut self, until: Instant, fd: Option<BorrowedFd>) -> Result<Option<ExitOutcome>> {
+        if self.exit.is_none() {
+            self.listen(Some(until), [Some(cancel::wake_fd()), fd]);
         }
-        // A job's manager signals the harness and its tests at once, and the test may be quicker.
-        if let Some(ExitOutcome::Exited(status)) = &self.ending
+        // Slurm and systemd signal the harness and its tests at once, and a test may react first.
+        if let Some(ExitOutcome::Exited(status)) = &self.exit
             && status.signal().is_some_and(|signal| cancel::SIGNALS.contains(&signal))
         {
             wire::readable([cancel::wake_fd()], Some(Instant::now() + Duration::from_millis(200)));
         }
         match cancel::reason() {
-            Some(reason) if self.ending.is_none() => {
-                self.cut_short(reason);
+            Some(reason) if self.exit.is_none() => {
+                self.abort(reason);
                 Err(self.explain("it was stopped"))
             }
-            _ => Ok(self.ending.clone()),
+            _ => Ok(self.exit.clone()),
         }
     }
 
-    /// Waits for the command itself, and leaves what it started alone unless time runs out.
+    /// Waits for the command to exit. Its descendants keep running, unless it times out.
     pub fn wait_for_exit(&mut self, limit: Duration) -> Result<ExitOutcome> {
         let mut deadline = Instant::now() + limit;
         loop {
-            // One more look after the deadline, in case it is the harness that was held up.
-            let was_due = Instant::now() >= deadline;
-            if let Some(ending) = self.poll(deadline, None)? {
-                return Ok(ending);
+            // Polls once more after the deadline, in case the harness itself was delayed.
+            let was_overdue = Instant::now() >= deadline;
+            if let Some(exit) = self.poll(deadline, None)? {
+                return Ok(exit);
             } else if let Some(limit) = self.watcher.new_limit() {
                 deadline = Instant::now() + limit;
-            } else if was_due {
+            } else if was_overdue {
                 return Ok(self.give_up(ExitOutcome::TimedOut));
             }
         }
     }
 
-    /// Waits for the command, and ends what it started.
+    /// Waits for the command to exit, and then ends its descendants.
     pub fn wait(&mut self, limit: Duration) -> Result<ExitOutcome> {
-        let ending = self.wait_for_exit(limit);
+        let exit = self.wait_for_exit(limit);
         self.end();
-        ending
+        exit
     }
 
     fn succeed(&mut self, command: &Command, limit: Duration) -> Result<()> {
         match self.wait(limit)? {
-            ending if ending.code() == Some(0) => Ok(()),
-            ending @ ExitOutcome::NotStarted(_) => Err(error!(Runner, "{ending}")),
-            ending => Err(self.explain(&format!("`{}` {ending}", description(command)))),
+            exit if exit.code() == Some(0) => Ok(()),
+            exit @ ExitOutcome::NotStarted(_) => Err(error!(Runner, "{exit}")),
+            exit => Err(self.explain(&format!("`{}` {exit}", description(command)))),
         }
     }
 
-    /// Gathers evidence, ends it, and makes `ending` its ending.
-    pub fn give_up(&mut self, ending: ExitOutcome) -> ExitOutcome {
-        self.cut_short(&format!("it {ending}"));
-        self.ending.insert(ending).clone()
+    /// Gathers stacks, kills the command, and records `exit` as its exit outcome.
+    pub fn give_up(&mut self, exit: ExitOutcome) -> ExitOutcome {
+        self.abort(&format!("it {exit}"));
+        self.exit.insert(exit).clone()
     }
 
-    fn cut_short(&mut self, why: &str) {
-        self.took = Some(self.started.elapsed());
-        if let Some(link) = &self.link {
+    fn abort(&mut self, why: &str) {
+        self.elapsed = Some(self.started.elapsed());
+        if let Some(supervisor) = &self.supervisor {
             if let Some(dir) = &self.status_dir {
-                self.findings = dir.read(link.pid());
+                self.findings = dir.read(supervisor.pid());
             }
-            let places = evidence::gather(link.pid(), self.stacks.as_deref());
-            self.evidence = format!("{places}{}", self.findings);
+            let stacks = evidence::gather(supervisor.pid(), self.stacks.as_deref());
+            self.hang_report = format!("{stacks}{}", self.findings);
         }
         self.end();
-        self.log.note(&format!("{why}\n{}", self.evidence));
+        self.log.note(&format!("{why}\n{}", self.hang_report));
     }
 
-    /// Ends the command and all that it started, and takes in the last of their output.
+    /// Ends the command and its descendants, and reads the last of their output.
     pub fn end(&mut self) {
-        let Some(link) = &self.link else { return };
-        if !self.is_swept {
-            let (signal, grace) = self.farewell;
-            let has_exited = self.ending.as_ref().and_then(ExitOutcome::code).is_some();
-            let settling =
-                if has_exited && cancel::reason().is_none() { self.settling } else { BLINK };
-            let _ = wire::send(
-                &link.socket,
-                &Request::Sweep { settling, signal: signal.as_raw(), grace },
-            );
-            // An exit that crosses the order does not end the wait for its answer.
-            self.ending.get_or_insert_with(ExitOutcome::unwatched);
-            let until = Instant::now() + settling + grace + PATIENCE + GRACE;
-            while !self.is_swept && Instant::now() < until {
-                self.listen(Some(until), []);
+        let Some(supervisor) = &self.supervisor else { return };
+        if !self.is_tree_gone {
+            let (signal, grace) = self.termination;
+            let has_exited = self.exit.as_ref().and_then(ExitOutcome::code).is_some();
+            let settling = if has_exited && cancel::reason().is_none() {
+                self.settling
+            } else {
+                POLL_INTERVAL
+            };
+            let request = Request::KillTree { settling, signal: signal.as_raw(), grace };
+            let _ = wire::send(&supervisor.socket, &request);
+            // An `Exited` reply that crosses the request must not end the wait for `TreeKilled`.
+            self.exit.get_or_insert_with(ExitOutcome::lost_supervisor);
+            let until = Instant::now() + settling + grace + KILL_TIMEOUT + GRACE_PERIOD;
+            while !self.is_tree_gone && Instant::now() < until {
+                self.listen(Some(until), [None, None]);
             }
         }
         self.drain();
-        let link = self.link.take().expect("checked above");
-        if self.is_swept && !self.is_poisoned { link.give_back() } else { link.discard() }
-    }
-
-    /// Takes in the output that has been written so far.
-    pub fn drain(&mut self) {
-        for is_captured in [false, true] {
-            self.read_output(is_captured);
+        let supervisor = self.supervisor.take().expect("checked above");
+        if self.is_tree_gone && !self.is_poisoned {
+            supervisor.release()
+        } else {
+            supervisor.discard()
         }
     }
 
+    /// Reads the output that has been written so far.
+    pub fn drain(&mut self) {
+        self.read_output(false);
+        self.read_output(true);
+    }
+
     fn read_output(&mut self, is_captured: bool) {
-        let Some(link) = &self.link else { return };
-        let mut pipe = if is_captured { &link.captured } else { &link.output };
+        let Some(supervisor) = &self.supervisor else { return };
+        let mut pipe = if is_captured { &supervisor.captured } else { &supervisor.output };
         self.buffer.resize(rustix::io::ioctl_fionread(pipe).unwrap_or(0) as usize, 0);
-        if self.buffer.is_empty() || pipe.read_exact(&mut self.buffer).is_err() {
-        } else if !is_captured {
+        let has_read = !self.buffer.is_empty() && pipe.read_exact(&mut self.buffer).is_ok();
+        if has_read && !is_captured {
             self.log.add(&self.buffer);
             self.watcher.see(&self.buffer);
-        } else if self.captured.len() <= LONGEST_CAPTURE {
+        } else if has_read && self.captured.len() <= MAX_CAPTURE {
             self.captured.extend_from_slice(&self.buffer);
         }
     }
 
-    /// One round of waiting. Says whether one of `others` can be read.
-    fn listen<const N: usize>(&mut self, until: Option<Instant>, others: [BorrowedFd; N]) -> bool {
-        let Some(link) = &self.link else { return true };
-        let other = |place: usize| others.get(place).copied().unwrap_or(link.socket.as_fd());
-        let own = (link.socket.as_fd(), link.output.as_fd(), link.captured.as_fd());
-        let [has_reply, has_output, has_captured, first, _] =
-            wire::readable([own.0, own.1, own.2, other(0), other(1)], until);
+    /// Waits once for output, a reply or one of `others`. Returns whether `others[0]` is readable.
+    fn listen(&mut self, until: Option<Instant>, others: [Option<BorrowedFd>; 2]) -> bool {
+        let Some(supervisor) = &self.supervisor else { return true };
+        let [first, second] = others.map(|fd| fd.unwrap_or(supervisor.socket.as_fd()));
+        let fds = [
+            supervisor.socket.as_fd(),
+            supervisor.output.as_fd(),
+            supervisor.captured.as_fd(),
+            first,
+            second,
+        ];
+        let [has_reply, has_output, has_captured, is_first_ready, _] = wire::readable(fds, until);
         if has_output {
             self.read_output(false);
         }
@@ -310,50 +325,53 @@ impl<W: Watcher> Process<W> {
         if has_reply {
             self.read_replies();
         }
-        first
+        is_first_ready
     }
 
     fn read_replies(&mut self) {
-        let Some(link) = &mut self.link else { return };
-        if link.inbox.fill(&link.socket).unwrap_or(0) == 0 {
-            (self.is_swept, self.is_poisoned) = (true, true);
-            self.ending.get_or_insert_with(ExitOutcome::unwatched);
+        let Some(supervisor) = &mut self.supervisor else { return };
+        if supervisor.inbox.fill(&supervisor.socket).unwrap_or(0) == 0 {
+            (self.is_tree_gone, self.is_poisoned) = (true, true);
+            self.exit.get_or_insert_with(ExitOutcome::lost_supervisor);
         }
-        while let Some(Ok(reply)) = link.inbox.take() {
+        while let Some(Ok(reply)) = supervisor.inbox.take() {
             match reply {
-                Reply::Swept { found, survivors } => {
-                    (self.is_swept, self.is_poisoned) = (true, !survivors.is_empty());
-                    if self.ending.as_ref().and_then(ExitOutcome::code).is_some() {
-                        self.leftovers = found;
+                Reply::TreeKilled { leftovers, survivors } => {
+                    (self.is_tree_gone, self.is_poisoned) = (true, !survivors.is_empty());
+                    if self.exit.as_ref().and_then(ExitOutcome::code).is_some() {
+                        self.leftovers = leftovers;
                     }
                 }
-                _ if self.ending.is_some() => {}
+                _ if self.exit.is_some() => {}
                 Reply::NotStarted(why) => {
-                    (self.ending, self.is_swept) = (Some(ExitOutcome::NotStarted(why)), true)
+                    (self.exit, self.is_tree_gone) = (Some(ExitOutcome::NotStarted(why)), true)
                 }
-                Reply::Exited { status, took, is_alone } => {
-                    self.ending = Some(ExitOutcome::Exited(ExitStatus::from_raw(status)));
-                    (self.took, self.is_swept) = (Some(took), is_alone);
+                Reply::Exited { status, elapsed, is_childless } => {
+                    self.exit = Some(ExitOutcome::Exited(ExitStatus::from_raw(status)));
+                    (self.elapsed, self.is_tree_gone) = (Some(elapsed), is_childless);
                 }
             }
         }
     }
 
     pub fn seconds(&self) -> f64 {
-        self.took.unwrap_or_else(|| self.started.elapsed()).as_secs_f64()
+        self.elapsed.unwrap_or_else(|| self.started.elapsed()).as_secs_f64()
     }
 
-    /// Whether a process that started after `time` is still there.
+    /// Whether a descendant that started after `time` is still alive.
     pub fn has_children_since(&self, time: ProcessStart) -> bool {
-        let below = self.link.iter().flat_map(|link| tree::below(link.pid(), |_| true));
-        below.into_iter().any(|member| member.started > time && !member.is_dead())
+        let mut descendants = self
+            .supervisor
+            .iter()
+            .flat_map(|supervisor| tree::descendants(supervisor.pid(), |_| true));
+        descendants.any(|process| process.started > time && !process.is_dead())
     }
 
-    /// The end of its output, and of a hang the evidence.
+    /// The end of the output, followed by the stacks and rank statuses of a hang.
     pub fn account(&self) -> String {
-        match self.evidence.is_empty() {
+        match self.hang_report.is_empty() {
             true => self.log.tail(),
-            false => format!("{}\n\n{}", self.log.tail().trim_end(), self.evidence),
+            false => format!("{}\n\n{}", self.log.tail().trim_end(), self.hang_report),
         }
     }
 

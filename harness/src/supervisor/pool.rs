@@ -1,4 +1,4 @@
-//! The harness's supervisors. They are used again, so a test costs one new process and not two.
+//! The pool of supervisors. They are reused, so a test costs one new process and not two.
 
 use std::collections::BTreeMap;
 use std::io::{self, PipeReader};
@@ -16,23 +16,23 @@ use super::wire::Inbox;
 use super::{THIS_PROGRAM, subreaper};
 use crate::sync::Locked;
 
-static IDLE: Mutex<Vec<Link>> = Mutex::new(Vec::new());
-/// By slot.
+static IDLE: Mutex<Vec<Connection>> = Mutex::new(Vec::new());
+/// The pids of the running supervisors, by slot.
 static LIVE: Mutex<BTreeMap<usize, Pid>> = Mutex::new(BTreeMap::new());
 static SURVIVORS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-/// The limit as it was. Hundreds of slots need more files than it usually allows.
+/// The original limit on open files. The harness raises its own, since hundreds of slots need more.
 static OPEN_FILES: LazyLock<Option<u64>> = LazyLock::new(|| {
     let limit = process::getrlimit(Resource::Nofile);
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     limit.current
 });
 
-/// The harness's end of a supervisor.
-pub struct Link {
+/// The harness's connection to a supervisor.
+pub struct Connection {
     child: Child,
     started: ProcessStart,
-    /// No two live supervisors have the same.
+    /// Unique among the running supervisors.
     pub slot: usize,
     pub socket: UnixStream,
     pub inbox: Inbox,
@@ -40,8 +40,8 @@ pub struct Link {
     pub captured: PipeReader,
 }
 
-impl Link {
-    pub fn take() -> io::Result<Self> {
+impl Connection {
+    pub fn acquire() -> io::Result<Self> {
         while let Some(mut idle) = pop_idle() {
             match idle.child.try_wait() {
                 Ok(None) => return Ok(idle),
@@ -51,13 +51,14 @@ impl Link {
         process::set_child_subreaper(Some(process::getpid()))?;
         let mut live = LIVE.locked();
         let slot = (0..).find(|slot| !live.contains_key(slot)).expect("a free number");
-        let ((socket, theirs), output, captured) = (UnixStream::pair()?, io::pipe()?, io::pipe()?);
+        let ((socket, child_socket), output, captured) =
+            (UnixStream::pair()?, io::pipe()?, io::pipe()?);
         let started = ProcessStart::now();
         let child = Command::new(THIS_PROGRAM)
             .arg0(subreaper::NAME)
             .args(OPEN_FILES.map(|limit| limit.to_string()))
             .env("HARNESS_SLOT", slot.to_string())
-            .stdin(OwnedFd::from(theirs))
+            .stdin(OwnedFd::from(child_socket))
             .stdout(output.1)
             .stderr(captured.1)
             .spawn()?;
@@ -70,37 +71,36 @@ impl Link {
         Pid::from_child(&self.child)
     }
 
-    /// For a supervisor with nothing below it.
-    pub fn give_back(self) {
+    /// Returns a supervisor without descendants to the pool.
+    pub fn release(self) {
         IDLE.locked().push(self);
     }
 
-    /// For a supervisor that is dead or cannot be trusted. What was below it comes to the harness.
+    /// Kills a dead or untrusted supervisor, and then its descendants, which the harness adopts.
     pub fn discard(mut self) {
         let _ = (self.child.kill(), self.child.wait());
         let mut live = LIVE.locked();
         live.remove(&self.slot);
         // The shell that started the harness may have left it children, such as a `tee`.
-        let is_stray = |member: &tree::Member| {
-            member.started > self.started
-                && live.values().all(|supervisor| *supervisor != member.pid)
+        let is_orphan = |info: &tree::ProcessInfo| {
+            info.started > self.started && live.values().all(|supervisor| *supervisor != info.pid)
         };
         let since = Instant::now();
         loop {
-            let strays = tree::below(process::getpid(), is_stray);
-            if strays.is_empty() || since.elapsed() > subreaper::GRACE {
-                return SURVIVORS.locked().extend(strays.iter().map(ToString::to_string));
+            let orphans = tree::descendants(process::getpid(), is_orphan);
+            if orphans.is_empty() || since.elapsed() > subreaper::GRACE_PERIOD {
+                return SURVIVORS.locked().extend(orphans.iter().map(ToString::to_string));
             }
-            for stray in strays {
-                stray.signal(Signal::KILL);
-                let _ = process::waitpid(Some(stray.pid), WaitOptions::NOHANG);
+            for orphan in orphans {
+                orphan.signal(Signal::KILL);
+                let _ = process::waitpid(Some(orphan.pid), WaitOptions::NOHANG);
             }
             std::thread::sleep(Duration::from_millis(5));
         }
     }
 }
 
-fn pop_idle() -> Option<Link> {
+fn pop_idle() -> Option<Connection> {
     IDLE.locked().pop()
 }
 
@@ -112,7 +112,7 @@ pub fn survivors() -> Vec<String> {
     survivors
 }
 
-/// Ends the idle supervisors, so that none is there when the harness has exited.
+/// Ends the idle supervisors, so that none outlives the harness.
 pub fn shut_down() {
     while let Some(mut idle) = pop_idle() {
         let _ = (idle.child.kill(), idle.child.wait());

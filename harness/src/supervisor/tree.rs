@@ -1,11 +1,13 @@
-//! The processes below one, as /proc shows them.
+//! The process tree, as /proc shows it.
 
 use std::collections::HashMap;
 
+use procfs::process::{Process, Stat};
+use procfs::{Current, LoadAverage};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
-pub struct Member {
+pub struct ProcessInfo {
     pub pid: Pid,
     pub parent: i32,
     /// The program's name. A command line could hold a secret.
@@ -14,7 +16,7 @@ pub struct Member {
     pub started: ProcessStart,
 }
 
-/// Orders the starts of processes: by the kernel's clock ticks, and within one tick by pid.
+/// Orders process starts by the kernel's clock ticks, and within one tick by pid.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct ProcessStart(u64, i32);
 
@@ -22,31 +24,20 @@ impl ProcessStart {
     pub fn now() -> Self {
         let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
         let rate = rustix::param::clock_ticks_per_second();
-        let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
-        let last_pid = load.split_whitespace().nth(4).and_then(|pid| pid.parse().ok());
-        Self(
-            time.tv_sec as u64 * rate + time.tv_nsec as u64 * rate / 1_000_000_000,
-            last_pid.unwrap_or(0),
-        )
+        let ticks = time.tv_sec as u64 * rate + time.tv_nsec as u64 * rate / 1_000_000_000;
+        Self(ticks, LoadAverage::current().map_or(0, |load| load.latest_pid as i32))
     }
 }
 
-impl Member {
-    fn read(pid: i32) -> Option<Self> {
-        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        let fields: Vec<_> = rest.split(' ').collect();
-        Some(Self {
-            pid: Pid::from_raw(pid)?,
-            parent: fields.get(1)?.parse().ok()?,
-            name: name.to_owned(),
-            state: rest.chars().next()?,
-            started: ProcessStart(fields.get(19)?.parse().ok()?, pid),
-        })
+impl ProcessInfo {
+    /// `None` if the process has vanished.
+    fn read(process: Process) -> Option<Self> {
+        let Stat { pid, ppid: parent, comm: name, state, starttime, .. } = process.stat().ok()?;
+        let started = ProcessStart(starttime, pid);
+        Some(Self { pid: Pid::from_raw(pid)?, parent, name, state, started })
     }
 
-    /// It fails only if the process is gone or another user's, and the next look shows which.
+    /// This fails only if the process is gone or another user's, and the next scan shows which.
     pub fn signal(&self, signal: Signal) {
         let _ = rustix::process::kill_process(self.pid, signal);
     }
@@ -55,20 +46,24 @@ impl Member {
         matches!(self.state, 'Z' | 'X')
     }
 
-    /// True too where the kernel does not say.
+    /// Whether the process has a handler for `signal`. True also if /proc does not tell.
     pub fn may_catch(&self, signal: Signal) -> bool {
-        has_signal(&self.pid.to_string(), "SigCgt:", signal.as_raw()) != Some(false)
+        let status = Process::new(self.pid.as_raw_pid()).and_then(|process| process.status());
+        status.ok().is_none_or(|status| has_signal(status.sigcgt, signal))
     }
 }
 
-/// Whether `signal` is in one of the masks of a process's status.
-pub fn has_signal(process: &str, mask: &str, signal: i32) -> Option<bool> {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let mask = status.lines().find_map(|line| line.strip_prefix(mask))?;
-    Some(u64::from_str_radix(mask.trim(), 16).ok()? >> (signal - 1) & 1 == 1)
+/// Whether the harness was started with SIGHUP ignored.
+pub fn is_under_nohup() -> bool {
+    let status = Process::myself().and_then(|process| process.status());
+    status.is_ok_and(|status| has_signal(status.sigign, Signal::HUP))
 }
 
-impl std::fmt::Display for Member {
+fn has_signal(mask: u64, signal: Signal) -> bool {
+    mask >> (signal.as_raw() - 1) & 1 == 1
+}
+
+impl std::fmt::Display for ProcessInfo {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let state = match self.state {
             'R' => "running",
@@ -82,16 +77,15 @@ impl std::fmt::Display for Member {
 }
 
 pub fn is_alive(pid: i32) -> bool {
-    Member::read(pid).is_some_and(|member| !member.is_dead())
+    Process::new(pid).ok().and_then(ProcessInfo::read).is_some_and(|info| !info.is_dead())
 }
 
-/// Parents before their children. Nothing is taken at or below a process that is not `wanted`.
-pub fn below(root: Pid, wanted: impl Fn(&Member) -> bool) -> Vec<Member> {
-    let mut children: HashMap<i32, Vec<Member>> = HashMap::new();
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    for member in pids.filter_map(Member::read).filter(wanted) {
-        children.entry(member.parent).or_default().push(member);
+/// Parents come before their children. A process that is not `wanted` is skipped with its subtree.
+pub fn descendants(root: Pid, wanted: impl Fn(&ProcessInfo) -> bool) -> Vec<ProcessInfo> {
+    let mut children: HashMap<i32, Vec<ProcessInfo>> = HashMap::new();
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    for info in processes.filter_map(ProcessInfo::read).filter(wanted) {
+        children.entry(info.parent).or_default().push(info);
     }
     let mut found = children.remove(&root.as_raw_pid()).unwrap_or_default();
     let mut next = 0;
@@ -100,4 +94,20 @@ pub fn below(root: Pid, wanted: impl Fn(&Member) -> bool) -> Vec<Member> {
         next += 1;
     }
     found
+}
+
+#[test]
+fn an_odd_name_and_a_vanished_process_are_handled() {
+    use std::os::unix::ffi::OsStrExt;
+    let dir = tempfile::tempdir().unwrap();
+    let shell = dir.path().join(std::ffi::OsStr::from_bytes(b"a) Z 1\n(\xff"));
+    std::os::unix::fs::symlink("/bin/sh", &shell).unwrap();
+    let child = duct::cmd!(shell, "-c", "echo; while :; do :; done").reader().unwrap();
+    std::io::Read::read_exact(&mut &child, &mut [0]).unwrap();
+    let pid = child.pids()[0] as i32;
+    let found = descendants(rustix::process::getpid(), |info| info.pid.as_raw_pid() == pid);
+    let opened = Process::new(pid).unwrap();
+    child.kill().and_then(|()| std::io::read_to_string(&child)).unwrap_err();
+    assert_eq!((&*found[0].name, found[0].is_dead()), ("a) Z 1\n(\u{fffd}", false));
+    assert!(ProcessInfo::read(opened).is_none() && !is_alive(pid));
 }

@@ -11,44 +11,25 @@ use super::googletest_output::GoogleTestOutput;
 use super::{Adapter, Listing, Report};
 use crate::runner::attempt::Attempt;
 use crate::runner::environment;
-use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
-use crate::supervisor::Watcher;
+use crate::supervisor::because;
 use harness_triage::error::{At, Result};
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId, TestResult, merge_repeats};
 
-/// Gives each of a launcher's ranks a report of its own, in the folder `$0`, and a file that
-/// GoogleTest removes when it has run its tests. So a rank which leaves early is missed, also if it
-/// was to write no report.
+/// Gives each rank its own report in the directory `$0`, and a file that GoogleTest removes after
+/// its tests. The file reveals a rank that exits early, even one that writes no report.
 const REPORT_FOR_RANK: &str = r#"own=$0/$(uname -n)-$$; : > "$own.xml" && : > "$own.running" &&
 TEST_PREMATURE_EXIT_FILE=$own.running exec "$@" "--gtest_output=xml:$own.xml""#;
 
 struct GoogleTest {
-    /// Of the binary, whatever the suite selects.
+    /// All tests in the binary, whatever the suite selects.
     all: Vec<TestId>,
 }
 
-struct Watchers(LogChecks, GoogleTestOutput);
-
-impl Watcher for Watchers {
-    fn see(&mut self, output: &[u8]) {
-        self.0.see(output);
-        self.1.see(output);
-    }
-}
-
-impl AsMut<LogChecks> for Watchers {
-    fn as_mut(&mut self) -> &mut LogChecks {
-        &mut self.0
-    }
-}
-
 pub fn list(session: &mut Session) -> Result<Listing> {
-    // With these, the binary would pass over most of the tests that it is asked for.
-    session.environment.variables.extend(
-        [("GTEST_TOTAL_SHARDS", "1"), ("GTEST_SHARD_INDEX", "0")]
-            .map(|(name, value)| (name.into(), value.into())),
-    );
+    // With other values, the binary would skip most of the tests that it is asked to run.
+    session.environment.variables.insert("GTEST_TOTAL_SHARDS".into(), "1".into());
+    session.environment.variables.insert("GTEST_SHARD_INDEX".into(), "0".into());
     let selected = names(session, session.runner()?)?;
     let mut unfiltered = session.runner()?;
     unfiltered.arg("--gtest_filter=*");
@@ -62,45 +43,42 @@ pub fn list(session: &mut Session) -> Result<Listing> {
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct ListEntry {
     name: String,
     #[serde(default, alias = "testsuites")]
-    testsuite: Vec<Named>,
+    testsuite: Vec<ListEntry>,
 }
 
-/// From a file, since what the binary prints can run into the listing on its standard output.
+/// Reads the listing from a file, since the binary's own output can garble it on standard output.
 fn names(session: &Session, mut runner: Command) -> Result<Vec<TestId>> {
     let dir = session.raw_dir()?;
     let file = dir.path().join("tests.json");
     runner.arg("--gtest_list_tests").arg(format!("--gtest_output=json:{}", file.display()));
     session.output_of(runner, "list")?;
-    let unlisted = |why: &dyn std::fmt::Display| {
-        error!(
-            Runner,
-            "the command does not list its tests as GoogleTest 1.8.1 and later do: {why}"
-        )
-    };
-    let json = std::fs::read(&file).map_err(|error| unlisted(&error))?;
-    let all: Named =
-        serde_json::from_str(&String::from_utf8_lossy(&json)).map_err(|error| unlisted(&error))?;
-    let tests = all
+    let unlisted = "the command does not list its tests as GoogleTest 1.8.1 and later do";
+    let json = std::fs::read(&file).map_err(because(unlisted))?;
+    let root: ListEntry =
+        serde_json::from_str(&String::from_utf8_lossy(&json)).map_err(because(unlisted))?;
+    let tests = root
         .testsuite
         .iter()
         .flat_map(|suite| suite.testsuite.iter().map(|test| TestId::new(&suite.name, &test.name)));
     Ok(tests.collect())
 }
 
+fn full_name(id: &TestId) -> String {
+    format!("{}.{}", id.classname, id.name)
+}
+
 /// A filter is split at `:` and `-`, and has no escapes, so `?` must stand for those.
 fn pattern(id: &TestId) -> String {
-    format!("{}.{}", id.classname, id.name).replace([':', '-'], "?")
+    full_name(id).replace([':', '-'], "?")
 }
 
 impl GoogleTest {
-    /// It shuts out the other tests that a `?` would let in.
+    /// A filter for exactly this test. It excludes the other tests that a `?` would match.
     fn filter(&self, id: &TestId) -> String {
-        let fits = |pattern: &str, id: &TestId| {
-            WildMatch::new(pattern).matches(&format!("{}.{}", id.classname, id.name))
-        };
+        let fits = |pattern: &str, id: &TestId| WildMatch::new(pattern).matches(&full_name(id));
         let own = pattern(id);
         if !own.contains(['?', '*']) {
             return own;
@@ -126,46 +104,43 @@ impl GoogleTest {
 impl Adapter for GoogleTest {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
         let reports = attempt.session.ranks_dir()?;
-        let watchers = Watchers(attempt.log_checks(), GoogleTestOutput::default());
+        let watchers = (attempt.log_checks(), GoogleTestOutput::default());
         let mut process = attempt.start(self.command(attempt, reports.path())?, watchers)?;
-        let ending = process.wait(attempt.settings.limit)?;
-        let (mut results, mut whole, mut cut_short, mut silent) = (Results::new(), 0, 0, 0);
+        let exit = process.wait(attempt.settings.limit)?;
+        let (mut results, mut complete, mut truncated, mut empty) = (Results::new(), 0, 0, 0);
         let files = reports.path().read_dir().at(reports.path())?.flatten().map(|file| file.path());
-        for file in files.filter(|file| file.extension().is_some_and(|ending| ending == "xml")) {
+        for file in files.filter(|file| file.extension().is_some_and(|suffix| suffix == "xml")) {
             let has_ended = !file.with_extension("running").exists();
-            match super::read_report(attempt, &file, &process, &ending) {
-                Ok(Report { results: read, whole: Ok(()), .. }) => {
-                    whole += 1;
+            match super::read_report(attempt, &file, &process, &exit) {
+                Ok(Report { results: read, completeness: Ok(()), .. }) => {
+                    complete += 1;
                     results.extend(read);
                 }
                 // With MPI, it is usual that only the first rank writes a report.
-                _ if has_ended && file.metadata().is_ok_and(|file| file.len() == 0) => silent += 1,
-                _ => cut_short += 1,
+                _ if has_ended && file.metadata().is_ok_and(|file| file.len() == 0) => empty += 1,
+                _ => truncated += 1,
             }
         }
         let failed =
             |kind, message: &str| Outcome::Failed(Failure::new(kind, message, process.account()));
-        let verdict = format!("[  FAILED  ] {}.{}", attempt.id.classname, attempt.id.name);
-        let at_exit = match ending.code() {
-            _ if whole == 0 => attempt.cut_off(&ending, &process),
+        let verdict = format!("[  FAILED  ] {}", full_name(attempt.id));
+        let printed_failure = || harness_triage::text::plain(&process.account()).contains(&verdict);
+        let at_exit = match exit.code() {
+            _ if complete == 0 => attempt.cut_off(&exit, &process),
             // A launcher ends the other ranks when one has failed.
             Some(1) if super::any_failed(&results) => Outcome::NotRun,
-            Some(0 | 1)
-                if silent > 0
-                    && !super::any_failed(&results)
-                    && harness_triage::text::plain(&process.account()).contains(&verdict) =>
-            {
+            Some(0 | 1) if empty > 0 && !super::any_failed(&results) && printed_failure() => {
                 failed(Kind::Failure, "it failed on a rank that writes no report")
             }
-            Some(0) if cut_short == 0 => Outcome::NotRun,
-            // Old releases leave a failed suite set-up out of the report. A sanitizer fails at exit.
-            Some(1..) => failed(Kind::Error, &format!("the process {ending}")),
-            _ => attempt.cut_off(&ending, &process),
+            Some(0) if truncated == 0 => Outcome::NotRun,
+            // Old releases omit a failed suite set-up from the report. A sanitizer fails at exit.
+            Some(1..) => failed(Kind::Error, &format!("the process {exit}")),
+            _ => attempt.cut_off(&exit, &process),
         };
         for (_, result) in &mut results {
             match (&mut result.outcome, process.watcher.1.global_skip()) {
                 // Only the output has the errors of the ranks without a report.
-                (Outcome::Failed(failure), _) if silent > 0 => {
+                (Outcome::Failed(failure), _) if empty > 0 => {
                     let text = Failure::new(failure.kind, "", process.account());
                     Arc::make_mut(failure).text = format!("{}\n{}", failure.text, text.text).into();
                 }

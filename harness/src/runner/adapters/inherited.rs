@@ -1,7 +1,9 @@
-//! Variables of the caller's that would make a runner leave tests out. Only the config chooses
-//! tests, so no command inherits them.
+//! Inherited environment variables that would make a runner leave tests out. Only the config
+//! selects tests, so the harness removes these filters from every command.
 
 use std::sync::LazyLock;
+
+use super::{is_one_of, starts_with_any};
 
 pub const PYTEST_OPTIONS: &str = "PYTEST_ADDOPTS";
 
@@ -18,7 +20,7 @@ const FILTERS: [&str; 8] = [
     "PYTEST_SHARD_ID PYTEST_NUM_SHARDS",
 ];
 
-/// A variable that holds options, and those among them that narrow a run.
+/// A variable that holds options, and those of its options that leave tests out.
 struct Options {
     variable: &'static str,
     flags: &'static str,
@@ -48,20 +50,23 @@ const OPTIONS: [Options; 4] = [
             --run-shard",
     },
 ];
-/// pytest's short options that take no value, and so can stand in one word.
+/// pytest's short options that take no value, and so can be combined in one word.
 const PYTEST_LETTERS: &str = "xvqsl";
-/// The settings by which pytest's `-o` changes what is collected.
-const PYTEST_COLLECTION: [&str; 4] = ["python_", "testpaths", "norecursedirs", "addopts"];
+/// The prefixes of the settings by which pytest's `-o` changes what is collected.
+const PYTEST_COLLECTION: &str = "python_ testpaths norecursedirs addopts";
 
-/// Each inherited variable that narrows a run, and what is left of its value without that.
+/// Each inherited variable that leaves tests out, and what remains of its value without the
+/// filters.
 pub fn narrowing() -> &'static [(&'static str, Option<String>)] {
     static FOUND: LazyLock<Vec<(&str, Option<String>)>> = LazyLock::new(|| {
         let names = FILTERS.iter().flat_map(|names| names.split(' '));
-        let no_rounds = std::env::var("GTEST_REPEAT").is_ok_and(|count| count.parse() == Ok(0));
+        let repeats_zero_times =
+            std::env::var("GTEST_REPEAT").is_ok_and(|count| count.parse() == Ok(0));
         let filters = names.filter(|name| std::env::var_os(name).is_some());
-        let filters = filters.chain(no_rounds.then_some("GTEST_REPEAT")).map(|name| (name, None));
+        let filters =
+            filters.chain(repeats_zero_times.then_some("GTEST_REPEAT")).map(|name| (name, None));
         let options = OPTIONS.iter().filter_map(|options| {
-            let rest = options.without_narrowing(&std::env::var(options.variable).ok()?)?;
+            let rest = options.without_filters(&std::env::var(options.variable).ok()?)?;
             Some((options.variable, Some(rest)))
         });
         filters.chain(options).collect()
@@ -70,28 +75,27 @@ pub fn narrowing() -> &'static [(&'static str, Option<String>)] {
 }
 
 impl Options {
-    /// `None` if nothing in `value` narrows.
-    fn without_narrowing(&self, value: &str) -> Option<String> {
+    /// `None` if `value` has no filter.
+    fn without_filters(&self, value: &str) -> Option<String> {
         let is_pytest = self.variable == PYTEST_OPTIONS;
         let words: Vec<_> = match is_pytest {
-            true => shlex::split(value)?.iter().flat_map(|word| spelt_out(word)).collect(),
+            true => {
+                shlex::split(value)?.iter().flat_map(|word| split_short_options(word)).collect()
+            }
             false => value.split_whitespace().map(str::to_owned).collect(),
         };
-        let has = |options: &str, word: &str| options.split(' ').any(|option| option == word);
         let (mut kept, mut rest) = (Vec::<&str>::new(), words.iter().map(String::as_str));
         let mut may_be_value = false;
         while let Some(word) = rest.next() {
             let (option, value) = word.split_once('=').map_or((word, None), |(a, b)| (a, Some(b)));
             let is_path = is_pytest && !word.starts_with('-') && !may_be_value;
-            let changes_collection = is_pytest
-                && has("-o --override-ini", option)
-                && value.or(rest.clone().next()).is_some_and(|setting| {
-                    PYTEST_COLLECTION.iter().any(|start| setting.starts_with(start))
-                });
+            let setting = value.or(rest.clone().next()).unwrap_or_default();
+            let is_override = is_pytest && is_one_of("-o --override-ini", option);
+            let changes_collection = is_override && starts_with_any(PYTEST_COLLECTION, setting);
             may_be_value = false;
-            if has(self.with_value, option) || changes_collection {
+            if is_one_of(self.with_value, option) || changes_collection {
                 value.or_else(|| rest.next());
-            } else if !has(self.flags, option) && !is_path {
+            } else if !is_one_of(self.flags, option) && !is_path {
                 may_be_value = value.is_none()
                     && word.strip_prefix('-').is_some_and(|name| !PYTEST_LETTERS.contains(name));
                 kept.push(word);
@@ -106,7 +110,7 @@ impl Options {
 }
 
 /// `-vxkfoo` as `-v`, `-x`, `-k` and `foo`.
-fn spelt_out(word: &str) -> Vec<String> {
+fn split_short_options(word: &str) -> Vec<String> {
     let letters = word.strip_prefix('-').filter(|rest| rest.starts_with(char::is_alphabetic));
     let Some(letters) = letters else { return vec![word.to_owned()] };
     let mut words = Vec::new();
@@ -150,7 +154,7 @@ mod tests {
             let all: Vec<_> = picks.iter().map(|at| [&HARMLESS[..], &NARROWING].concat()[*at]).collect();
             let harmless: Vec<_> = all.iter().copied().filter(|own| HARMLESS.contains(own)).collect();
             let expected = shlex::split(&harmless.join(" ")).filter(|_| harmless.len() < all.len());
-            let rest = OPTIONS[0].without_narrowing(&all.join(" "));
+            let rest = OPTIONS[0].without_filters(&all.join(" "));
             prop_assert_eq!(rest.and_then(|rest| shlex::split(&rest)), expected);
         }
     }

@@ -7,10 +7,10 @@ use crate::runner::environment::{self, Environment};
 use crate::supervisor::variable;
 use harness_triage::error::Result;
 
-const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
-/// Slurm sets the variable anew in each rank, to all the GPUs of the step. This takes the test's
-/// share of them again. `$0` is the harness's own choice, and `$1` their places among the job's
-/// GPUs, or `-` if only those very names will do. A rank that was given fewer keeps them.
+const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+/// Slurm resets the variable in each rank to all the GPUs of the step. This script selects the
+/// test's GPUs again. `$0` is the harness's value, and `$1` their positions among the job's GPUs,
+/// or `-` if only those exact names will do. A rank that was given fewer GPUs keeps them.
 const KEEP_GPUS: &str = r#"own=$0 places=$1; shift
 if [ "$places" != - ] && [ -n "$CUDA_VISIBLE_DEVICES" ] && [ "$CUDA_VISIBLE_DEVICES" != "$own" ]; then
     count=$(($(echo "$places" | tr -cd , | wc -c) + 1))
@@ -19,24 +19,24 @@ if [ "$places" != - ] && [ -n "$CUDA_VISIBLE_DEVICES" ] && [ "$CUDA_VISIBLE_DEVI
 fi
 CUDA_VISIBLE_DEVICES=$own exec "$@""#;
 /// srun's options whose value may be, or be named like, a program.
-const SRUN_NAMES: &str = "-J --job-name -p --partition -A --account -q --qos -w --nodelist \
+const SRUN_OPTIONS: &str = "-J --job-name -p --partition -A --account -q --qos -w --nodelist \
     -x --exclude -C --constraint -o --output -e --error --reservation --comment --container-name \
     --prolog --epilog --task-prolog --task-epilog";
 
 /// The GPUs that the harness has chosen for a test.
 pub struct Share {
-    /// As the driver's variable names them.
+    /// The value of `CUDA_VISIBLE_DEVICES`.
     pub names: String,
-    /// Absent for virtual GPUs, which no launcher knows.
-    pub places: Option<Vec<usize>>,
+    /// Positions among the job's GPUs. `None` for virtual GPUs, which no launcher knows.
+    pub indices: Option<Vec<usize>>,
 }
 
 impl Share {
-    /// `equipped` is an empty command that has been given its GPUs.
-    pub fn of(equipped: &Command, places: Option<&[usize]>) -> Option<Self> {
-        let (_, names) = equipped.get_envs().find(|(name, _)| *name == VISIBLE)?;
-        let places = places.filter(|places| !places.is_empty()).map(<[usize]>::to_vec);
-        Some(Self { names: names?.to_string_lossy().into_owned(), places })
+    /// `confined` is an empty command that has been given its GPUs.
+    pub fn of(confined: &Command, indices: Option<&[usize]>) -> Option<Self> {
+        let (_, names) = confined.get_envs().find(|(name, _)| *name == VISIBLE_DEVICES)?;
+        let indices = indices.filter(|indices| !indices.is_empty()).map(<[usize]>::to_vec);
+        Some(Self { names: names?.to_string_lossy().into_owned(), indices })
     }
 }
 
@@ -47,28 +47,28 @@ pub fn launch(
     share: Option<Share>,
 ) -> Result<Command> {
     let rank = share.and_then(|share| Some((start_of_rank(environment, launcher)?, share)));
-    let mut whole = match rank {
+    let mut launch = match rank {
         None => environment.command(launcher)?,
-        Some((start, Share { names, places })) => {
-            let numbered = |places: Vec<usize>| {
-                places.iter().map(|place| (place + 1).to_string()).collect::<Vec<_>>().join(",")
-            };
-            let mut whole = environment.command(&launcher[..start])?;
-            whole.args(["/bin/sh", "-c", KEEP_GPUS, &names, &places.map_or("-".into(), numbered)]);
-            whole.args(launcher[start..].iter().map(|word| environment.expand(word)));
-            whole
+        Some((start, Share { names, indices })) => {
+            let position = |index: usize| (index + 1).to_string();
+            let positions = indices.map(|all| Vec::from_iter(all.into_iter().map(position)));
+            let positions = positions.map_or("-".into(), |all| all.join(","));
+            let mut launch = environment.command(&launcher[..start])?;
+            launch.args(["/bin/sh", "-c", KEEP_GPUS, &names, &positions]);
+            launch.args(launcher[start..].iter().map(|word| environment.expand(word)));
+            launch
         }
     };
-    whole = environment::behind(whole, command);
+    launch = environment::behind(launch, command);
     // By itself, srun waits for ever for the peers of a rank that has died.
-    if variable(&whole, "SLURM_KILL_BAD_EXIT").is_none() {
-        whole.env("SLURM_KILL_BAD_EXIT", "1");
+    if variable(&launch, "SLURM_KILL_BAD_EXIT").is_none() {
+        launch.env("SLURM_KILL_BAD_EXIT", "1");
     }
-    Ok(whole)
+    Ok(launch)
 }
 
-/// Where the words start that srun runs as a rank, if the launcher uses srun. A sanitizer among
-/// them must start the test itself, so nothing may come between those two.
+/// The index of the first word that srun runs as a rank, if the launcher uses srun. A sanitizer
+/// among those words must start the test directly, so the GPU script goes before them.
 fn start_of_rank(environment: &Environment, launcher: &[String]) -> Option<usize> {
     let is_srun = |word: &String| Path::new(word).file_name().is_some_and(|name| name == "srun");
     let Some(srun) = launcher.iter().position(is_srun) else {
@@ -79,7 +79,7 @@ fn start_of_rank(environment: &Environment, launcher: &[String]) -> Option<usize
         return uses_srun.then_some(launcher.len());
     };
     let is_program = |at: &usize| {
-        !SRUN_NAMES.split(' ').any(|option| option == launcher[at - 1])
+        !super::is_one_of(SRUN_OPTIONS, &launcher[at - 1])
             && environment.find(&launcher[*at]).is_ok()
     };
     Some((srun + 1..launcher.len()).find(is_program).unwrap_or(launcher.len()))

@@ -1,5 +1,21 @@
-//! One module for each runner. Each lists its tests, and then runs one when it is asked to.
-//! A new runner needs a module here, an arm in [`list`], and its name in [`Runner`].
+//! One adapter for each test runner. An adapter lists a suite's tests, and then runs them one by
+//! one. Selection, scheduling, retries, records and triage are the same for all runners.
+//!
+//! # Adding a runner
+//!
+//! 1. In `config/suite.rs`, add a variant to [`Runner`] and its default command to
+//!    `Suite::runner_command`. If tests cannot run one by one, add it to `Runner::runs_whole`.
+//! 2. Add a module here with `pub fn list(session: &mut Session) -> Result<Listing>`, and an arm
+//!    for it in [`list`]. [`Session::runner`] builds the suite's command, and
+//!    [`Session::output_of`] runs a listing command. `gtest.rs` is a short example.
+//! 3. Implement [`Adapter::run`]. Start the test with [`Attempt::run`], which supervises it, and
+//!    pass its outcome through [`Attempt::conclude`], which checks its log and leftover processes.
+//!    Report a pass only on proof: without a result, the outcome is [`Attempt::cut_off`]. For JUnit
+//!    XML, use [`read_report`] and [`check_exit`].
+//! 4. Add variables that filter the runner's tests to [`inherited`], and its oldest version to
+//!    [`oldest_supported`].
+//! 5. Add a fixture and a `for_runner!` line to `tests/cli/supervision.rs`, describe the runner in
+//!    `docs/harness/reference/runners.md`, and regenerate `schemas/`.
 
 pub mod cargo;
 mod command;
@@ -15,19 +31,22 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::attempt::Attempt;
+use super::log_checks::LogChecks;
 use super::session::Session;
 use crate::config::Runner;
+use crate::store::record::Event;
 use crate::supervisor::{ExitOutcome, Process, Watcher};
 use harness_triage::error::{Error, Result};
 use harness_triage::model::{Producer, Results, TestId};
 
 const HASH_SEED: &str = "PYTHONHASHSEED";
+const MAX_OUTPUT: usize = 64 << 20;
 
 pub trait Adapter: Send + Sync {
     /// A test that gets no result counts as not run. After an error, no more of the suite starts.
     fn run(&self, attempt: &Attempt) -> Result<Results>;
 
-    /// Whether its tests must run one at a time, unless the config says otherwise.
+    /// Whether the tests must run one at a time, unless the config says otherwise.
     fn is_sequential(&self) -> bool {
         false
     }
@@ -42,26 +61,26 @@ pub trait Adapter: Send + Sync {
         None
     }
 
-    /// Ends a thread's worker, or without a thread all that the adapter keeps running.
-    fn release(&self, _session: &Session, _lane: Option<usize>) {}
+    /// Ends the worker of `thread`. With `None`, ends what belongs to no thread, such as fixtures.
+    fn release(&self, _session: &Session, _thread: Option<usize>) {}
 }
 
 pub struct Listing {
     pub tests: Vec<Listed>,
     /// Tests that the suite's own arguments leave out.
     pub unselected: Vec<TestId>,
-    /// Whether the suite has no tests but those two kinds.
+    /// Whether `tests` and `unselected` together are all of the suite's tests.
     pub is_complete: bool,
     pub adapter: Box<dyn Adapter>,
 }
 
-/// Numbers are places in the listing.
+/// A listed test. It refers to other tests by their indices in [`Listing::tests`].
 pub struct Listed {
     pub id: TestId,
-    /// Present if it stands for a whole suite: its tests, as far as they are known.
+    /// If this item stands for a whole suite: the suite's tests, as far as they are known.
     pub covers: Option<Vec<TestId>>,
     pub labels: Vec<String>,
-    pub own: OwnSettings,
+    pub own: RunnerSettings,
     /// The tests of a group run in one shard, and in one worker.
     pub group: Option<String>,
     /// The tests that must end first, if they run at all.
@@ -70,19 +89,19 @@ pub struct Listed {
     pub setups: Vec<usize>,
     pub cleanups: Vec<usize>,
     pub is_fixture: bool,
-    /// Of a clean-up: the set-ups of its fixtures.
+    /// For a clean-up: the set-ups of its fixtures.
     pub undoes: Vec<usize>,
 }
 
 /// What the runner says that a test needs.
 #[derive(Clone, Default)]
-pub struct OwnSettings {
+pub struct RunnerSettings {
     pub timeout: Option<Duration>,
     pub cpus: Option<usize>,
     pub is_serial: bool,
     pub locks: Vec<String>,
     pub may_leave_processes: bool,
-    /// Stands in for a time that is not known.
+    /// The scheduler's estimate if no earlier time is known.
     pub cost: Option<f64>,
 }
 
@@ -92,7 +111,7 @@ impl From<TestId> for Listed {
             id,
             covers: None,
             labels: Vec::new(),
-            own: OwnSettings::default(),
+            own: RunnerSettings::default(),
             group: None,
             after: Vec::new(),
             setups: Vec::new(),
@@ -104,6 +123,11 @@ impl From<TestId> for Listed {
 }
 
 impl Listed {
+    /// The one item of a suite whose tests cannot run one by one.
+    fn whole_suite(session: &Session, known_tests: Vec<TestId>) -> Self {
+        Self { covers: Some(known_tests), ..TestId::new("", session.suite.name()).into() }
+    }
+
     pub fn ids(&self) -> &[TestId] {
         self.covers.as_deref().unwrap_or(std::slice::from_ref(&self.id))
     }
@@ -111,10 +135,8 @@ impl Listed {
 
 pub fn list(session: &mut Session) -> Result<Listing> {
     if let Some(launcher) = session.suite.launcher.first() {
-        session
-            .environment
-            .find(launcher)
-            .map_err(|why| error!(Runner, "the launcher {why}").caused_by(why))?;
+        let found = session.environment.find(launcher);
+        found.map_err(|why| error!(Runner, "the launcher {why}").caused_by(why))?;
     }
     for (name, rest) in inherited::narrowing() {
         if !session.environment.variables.contains_key(*name) {
@@ -143,8 +165,8 @@ pub fn oldest_supported(runner: Runner) -> Option<(&'static str, &'static str)> 
     }
 }
 
-/// Python orders a set by its hash seed, and so the tests that are made from one. All workers,
-/// shards and resumes must therefore have one seed.
+/// The hash seed orders Python's sets, and so the tests that are generated from a set. All workers,
+/// shards and resumes must therefore have the same seed.
 fn fix_hash_seed(session: &mut Session) {
     let is_pytest = session.suite.kind == Runner::Pytest;
     let given = session.environment.variable(HASH_SEED).filter(|seed| !seed.is_empty());
@@ -158,56 +180,92 @@ fn fix_hash_seed(session: &mut Session) {
     }
 }
 
-/// Marks also the set-ups and clean-ups of the tests that are `marked`, and theirs.
+/// Extends `marked` to the set-ups and clean-ups of the marked tests, transitively.
 pub fn add_fixtures(tests: &[Listed], marked: &mut [bool]) {
-    let mut open: Vec<_> = (0..tests.len()).filter(|test| marked[*test]).collect();
-    while let Some(test) = open.pop() {
+    let mut pending: Vec<_> = (0..tests.len()).filter(|test| marked[*test]).collect();
+    while let Some(test) = pending.pop() {
         let fixtures = tests[test].setups.iter().chain(&tests[test].cleanups);
-        open.extend(fixtures.filter(|fixture| !std::mem::replace(&mut marked[**fixture], true)));
+        pending.extend(fixtures.filter(|fixture| !std::mem::replace(&mut marked[**fixture], true)));
     }
 }
 
-/// What `words` give a long option, as `--option value` or `--option=value`.
+/// The values of a long option in `words`, as `--option value` or `--option=value`.
 fn values_of<'a>(option: &'a str, words: &'a [String]) -> impl Iterator<Item = &'a str> {
     let after = words.windows(2).filter(move |pair| pair[0] == option).map(|pair| &*pair[1]);
     after.chain(words.iter().filter_map(move |word| word.strip_prefix(option)?.strip_prefix('=')))
 }
 
-fn unexplained(process: &Process<impl Watcher>, ending: &ExitOutcome) -> Error {
-    process.explain(&format!("the runner {ending}, which its results do not explain"))
+/// Whether `word` is in a space-separated `list`.
+fn is_one_of(list: &str, word: &str) -> bool {
+    list.split(' ').any(|item| item == word)
+}
+
+/// Whether `word` starts with an item of a space-separated list.
+fn starts_with_any(prefixes: &str, word: &str) -> bool {
+    prefixes.split(' ').any(|prefix| word.starts_with(prefix))
+}
+
+/// Keeps a command's output, and stops soon after [`MAX_OUTPUT`] bytes.
+#[derive(Default)]
+struct Capture(Vec<u8>);
+
+impl Watcher for Capture {
+    fn see(&mut self, output: &[u8]) {
+        if self.0.len() <= MAX_OUTPUT {
+            self.0.extend_from_slice(output);
+        }
+    }
+}
+
+impl<W> AsMut<LogChecks> for (LogChecks, W) {
+    fn as_mut(&mut self) -> &mut LogChecks {
+        &mut self.0
+    }
+}
+
+/// Records the tests of a suite that runs whole, which are known only once it has run.
+fn record_listing(session: &Session, selected: Vec<TestId>, is_complete: bool) {
+    let complete = is_complete && session.context.has_all_variants(session.suite);
+    let (suite, unselected) = (session.variant.label.clone(), Vec::new());
+    let listing = Event::Listing { suite, selected, unselected, complete, fingerprint: None };
+    session.context.sink.write(listing);
+}
+
+fn unexplained(process: &Process<impl Watcher>, exit: &ExitOutcome) -> Error {
+    process.explain(&format!("the runner {exit}, which its results do not explain"))
 }
 
 /// A runner must exit with 0 if no test failed, and with one of `failure_codes` otherwise.
 fn check_exit(
     process: &Process<impl Watcher>,
-    ending: &ExitOutcome,
+    exit: &ExitOutcome,
     results: &Results,
     failure_codes: &[i32],
 ) -> Result<()> {
-    match (ending.code(), any_failed(results)) {
+    match (exit.code(), any_failed(results)) {
         (Some(0), false) => Ok(()),
         (Some(code), true) if failure_codes.contains(&code) => Ok(()),
-        _ => Err(unexplained(process, ending)),
+        _ => Err(unexplained(process, exit)),
     }
 }
 
-/// What a runner wrote.
+/// A runner's JUnit report.
 struct Report {
     results: Results,
     producer: Producer,
-    /// An error if some of it is missing.
-    whole: Result<()>,
+    /// An error if part of the report is missing.
+    completeness: Result<()>,
 }
 
-/// Also gives `attempt` the tests' properties.
+/// Reads a JUnit report, and adds the tests' properties to `attempt`.
 fn read_report(
     attempt: &Attempt,
     file: &Path,
     process: &Process<impl Watcher>,
-    ending: &ExitOutcome,
+    exit: &ExitOutcome,
 ) -> Result<Report> {
     if !file.exists() {
-        return Err(process.explain(&format!("the runner {ending} and wrote no report")));
+        return Err(process.explain(&format!("the runner {exit} and wrote no report")));
     }
     let run = crate::input::read_junit(file)?;
     let (mut problems, mut results, mut producer) = (run.problems, Vec::new(), Producer::Unknown);
@@ -218,10 +276,10 @@ fn read_report(
         let properties = suite.details.into_iter().map(|(id, detail)| (id, detail.properties));
         attempt.properties.borrow_mut().extend(properties);
     }
-    let is_whole = problems.is_empty();
-    let messages = Vec::from_iter(problems.into_iter().map(|gap| gap.message)).join("\n");
-    let whole = if is_whole { Ok(()) } else { Err(error!(InvalidData, "{messages}")) };
-    Ok(Report { results, producer, whole })
+    let messages = Vec::from_iter(problems.iter().map(|gap| &*gap.message)).join("\n");
+    let completeness =
+        if problems.is_empty() { Ok(()) } else { Err(error!(InvalidData, "{messages}")) };
+    Ok(Report { results, producer, completeness })
 }
 
 fn any_failed(results: &Results) -> bool {

@@ -8,25 +8,22 @@ mod variables;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use build::{TestBinary, build};
 
-use super::{Adapter, Listed, Listing};
+use super::{Adapter, Capture, Listed, Listing, starts_with_any};
 use crate::config::Suite;
 use crate::runner::attempt::Attempt;
 use crate::runner::environment::Environment;
 use crate::runner::session::Session;
-use crate::supervisor::{self, Log, Process, Watcher};
-use build::Built;
+use crate::supervisor::{self, Process};
+use build::{Builder, Built};
 use doc_tests::DocTests;
 use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, Results, TestId};
 
-const MOST_PRINTED: usize = 64 << 20;
-/// The starts of the options that choose among a package's targets.
-const TARGET_OPTIONS: [&str; 6] =
-    ["--lib", "--bin", "--test", "--example", "--bench", "--all-targets"];
+/// The prefixes of the options that select a package's targets.
+const TARGET_OPTIONS: &str = "--lib --bin --test --example --bench --all-targets";
 
 /// The suite's arguments for cargo, and those for the test binaries.
 fn arguments(suite: &Suite) -> (&[String], &[String]) {
@@ -35,15 +32,15 @@ fn arguments(suite: &Suite) -> (&[String], &[String]) {
 }
 
 fn has_all_targets(suite: &Suite) -> bool {
-    let is_choice = |word: &String| TARGET_OPTIONS.iter().any(|option| word.starts_with(option));
+    let is_choice = |word: &String| starts_with_any(TARGET_OPTIONS, word);
     !suite.runner_command().iter().chain(arguments(suite).0).any(is_choice)
 }
 
-fn is_about_ignored(word: &str) -> bool {
+fn is_ignored_flag(word: &str) -> bool {
     matches!(word, "--ignored" | "--include-ignored")
 }
 
-/// Neither quiet nor verbose, since the harness reads what it says of each target and test.
+/// Neither quiet nor verbose, since the harness parses cargo's lines about targets and tests.
 fn cargo_test(suite: &Suite, environment: &Environment) -> Result<Command> {
     let mut words = [&suite.runner_command(), arguments(suite).0].concat();
     words.retain(|word| !matches!(&**word, "-q" | "--quiet" | "-v" | "-vv" | "--verbose"));
@@ -52,89 +49,67 @@ fn cargo_test(suite: &Suite, environment: &Environment) -> Result<Command> {
     Ok(cargo)
 }
 
-/// Both streams of a command, in their order.
-#[derive(Default)]
-struct Printed(Vec<u8>);
-
-impl Watcher for Printed {
-    fn see(&mut self, output: &[u8]) {
-        if self.0.len() < MOST_PRINTED {
-            self.0.extend_from_slice(output);
-        }
-    }
+/// Both streams of a command in their order, without colour codes.
+fn printed(process: &Process<Capture>) -> String {
+    harness_triage::text::plain(&String::from_utf8_lossy(&process.watcher.0)).into_owned()
 }
 
-impl Printed {
-    fn text(&self) -> String {
-        harness_triage::text::plain(&String::from_utf8_lossy(&self.0)).into_owned()
-    }
-}
-
-/// For a call of cargo that must succeed.
-fn printed_by(cargo: &Command, log: Log, limit: Duration) -> Result<String> {
-    let mut process = Process::start(cargo, log, Printed::default())?;
-    match process.wait(limit)? {
-        ending if ending.code() == Some(0) => Ok(process.watcher.text()),
-        ending => Err(process.explain(&format!("cargo {ending}"))),
-    }
-}
-
-/// How a test is chosen in its binary, and tells its outcome.
+/// How a test is selected in its binary, and how it reports its outcome.
 #[derive(Clone, Copy, PartialEq)]
 enum Protocol {
     Libtest,
-    /// A `main` of its own that lists and chooses cases as libtest does, and exits with 0 for a pass.
+    /// A custom `main` that lists and selects cases as libtest does, and exits with 0 for a pass.
     Cases,
-    /// A `main` of its own that is one test.
-    Whole,
+    /// A custom `main` that is one test.
+    SingleTest,
 }
 
 struct Cargo {
     binaries: Vec<TestBinary>,
-    /// Each test's binary. The doc tests come after them.
-    homes: Vec<(usize, Protocol)>,
+    /// For each test, its index in `binaries` and its protocol. Doc tests are listed after these.
+    binary_of: Vec<(usize, Protocol)>,
     doc_tests: DocTests,
 }
 
 fn built(session: &Session) -> Result<Built> {
     let Session { suite, context, environment, .. } = session;
-    let build =
-        || build::build_all(suite, environment, &session.log("build"), &context.sink.progress);
-    let Some(pack) = &context.pack else { return build() };
+    let builder = Builder { suite, environment, log: &session.log("build") };
+    let Some(pack) = &context.pack else { return builder.build(&context.sink.progress) };
     let binaries = pack.test_binaries(&session.variant.label, &environment.dir)?;
-    if !doc_tests::are_all(suite)
-        && !binaries.iter().any(|binary| binary.with_doc_tests == Some(true))
-    {
+    let has_doc_tests = binaries.iter().any(|binary| binary.with_doc_tests == Some(true));
+    if !has_doc_tests && !doc_tests::are_all(suite) {
         return Ok(Built { binaries, doc_tests: Vec::new() });
     }
     environment.find("cargo").map_err(|why| {
         error!(Runner, "doc tests cannot be packed, and {why}; `--tests` in `args` leaves them out")
             .caused_by(why)
     })?;
-    Ok(Built { binaries, ..build()? })
+    Ok(Built { binaries, ..builder.build(&context.sink.progress)? })
 }
 
 pub fn list(session: &mut Session) -> Result<Listing> {
     let (suite, Built { binaries, doc_tests }) = (session.suite, built(session)?);
-    let (mut tests, mut homes, mut unselected) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut tests, mut binary_of, mut unselected) = (Vec::new(), Vec::new(), Vec::new());
     let filters = arguments(suite).1;
-    for (place, binary) in binaries.iter().enumerate() {
+    for (index, binary) in binaries.iter().enumerate() {
         let (protocol, all) = match binary.is_one_test {
             false => (Protocol::Libtest, names(session, binary, &[])?),
             true => match cases(session, binary) {
                 Some(cases) => (Protocol::Cases, cases),
-                None => (Protocol::Whole, vec![TestId::new(&binary.classname, "main")]),
+                None => (Protocol::SingleTest, vec![TestId::new(&binary.classname, "main")]),
             },
         };
-        let is_all = filters.is_empty() || protocol == Protocol::Whole;
+        let is_all = filters.is_empty() || protocol == Protocol::SingleTest;
         let selected = if is_all { all.clone() } else { names(session, binary, filters)? };
         unselected.extend(super::unselected(all, &selected));
         tests.extend(selected.into_iter().map(Listed::from));
-        homes.resize(tests.len(), (place, protocol));
+        binary_of.resize(tests.len(), (index, protocol));
     }
-    for test in doc_tests.iter().filter(|test| test.is_chosen) {
+    let (selected, others): (Vec<_>, _) = doc_tests.iter().partition(|test| test.is_selected);
+    unselected.extend(others.iter().map(|test| test.id.clone()));
+    for test in selected {
         let mut listed = Listed { group: Some(doc_tests::CLASS.into()), ..test.id.clone().into() };
-        // They are compiled as they run, perhaps by a compiler's server.
+        // Doc tests are compiled as they run, which may start a compiler server.
         listed.own.may_leave_processes = true;
         listed.own.timeout = Some(session.settings(None).limit.max(suite.startup_timeout.0));
         tests.push(listed);
@@ -143,36 +118,35 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         && !doc_tests::are_all(suite)
         && (session.context.pack.is_none()
             || binaries.iter().all(|binary| binary.with_doc_tests.is_some()));
-    unselected.extend(doc_tests.iter().filter(|test| !test.is_chosen).map(|test| test.id.clone()));
-    let adapter = Box::new(Cargo { binaries, homes, doc_tests: DocTests::new(doc_tests) });
+    let adapter = Box::new(Cargo { binaries, binary_of, doc_tests: DocTests::new(doc_tests) });
     Ok(Listing { tests, unselected, is_complete, adapter })
 }
 
 impl Adapter for Cargo {
     fn run(&self, attempt: &Attempt) -> Result<Results> {
-        let Some(&(home, protocol)) = self.homes.get(attempt.test) else {
-            let result = self.doc_tests.run(attempt, attempt.test - self.homes.len())?;
+        let Some(&(index, protocol)) = self.binary_of.get(attempt.test) else {
+            let result = self.doc_tests.run(attempt, attempt.test - self.binary_of.len())?;
             return Ok(vec![(attempt.id.clone(), result)]);
         };
-        let (mut process, ending) =
-            attempt.run(test_command(attempt, &self.binaries[home], protocol))?;
+        let (mut process, exit) =
+            attempt.run(test_command(attempt, &self.binaries[index], protocol))?;
         let (output, has_ranks) = (process.log.tail(), !attempt.session.suite.launcher.is_empty());
         let has_summary = protocol == Protocol::Libtest
             || protocol == Protocol::Cases && output.contains("test result: ok. ");
-        let outcome = match ending.code() {
+        let outcome = match exit.code() {
             Some(code) if has_summary => {
                 outcome(code, &harness_triage::text::plain(&output), has_ranks)
             }
             Some(0) => Some(Outcome::Passed),
-            Some(_) => Some(Outcome::Failed(failure(&output, &format!("the process {ending}")))),
+            Some(_) => Some(Outcome::Failed(failure(&output, &format!("the process {exit}")))),
             None => None,
         };
-        let outcome = outcome.unwrap_or_else(|| attempt.cut_off(&ending, &process));
+        let outcome = outcome.unwrap_or_else(|| attempt.cut_off(&exit, &process));
         Ok(vec![(attempt.id.clone(), attempt.conclude(&mut process, outcome))])
     }
 }
 
-/// As cargo would start it.
+/// The command with which cargo would start `binary`.
 fn command(session: &Session, binary: &TestBinary) -> Command {
     let mut words = binary.runner.iter().map(Path::new).chain([&*binary.file]);
     let mut command = session.environment.program(words.next().expect("at least the file"));
@@ -189,19 +163,17 @@ fn command(session: &Session, binary: &TestBinary) -> Command {
 fn names(session: &Session, binary: &TestBinary, filters: &[String]) -> Result<Vec<TestId>> {
     let mut command = command(session, binary);
     command.args(["--list", "--format", "terse"]).args(filters);
+    let classname = &binary.classname;
     let read = |line: &str| match line.rsplit_once(": ") {
-        Some((name, "test" | "benchmark" | "bench")) => Ok(TestId::new(&binary.classname, name)),
-        _ => Err(error!(
-            Runner,
-            "{} does not list its tests as libtest does: {line:?}", binary.classname
-        )),
+        Some((name, "test" | "benchmark" | "bench")) => Ok(TestId::new(classname, name)),
+        _ => Err(error!(Runner, "{classname} does not list its tests as libtest does: {line:?}")),
     };
     let listed = session.output_of(command, "list")?;
     listed.lines().filter(|line| !line.is_empty()).map(read).collect()
 }
 
-/// The cases of a `main` of its own, if it lists any. One that does not know the options would run
-/// its test instead, so it is asked only if it has their words.
+/// The cases of a custom `main`, if it lists any. A binary that does not know `--list` would run
+/// its test instead, so it is asked only if it contains the options' names.
 fn cases(session: &Session, binary: &TestBinary) -> Option<Vec<TestId>> {
     let program = std::fs::read(&binary.file).ok()?;
     let has = |word: &str| memchr::memmem::find(&program, word.as_bytes()).is_some();
@@ -216,25 +188,22 @@ fn test_command(attempt: &Attempt, binary: &TestBinary, protocol: Protocol) -> C
     match protocol {
         Protocol::Libtest => command.args(["--exact", name, "--nocapture", "--color", "never"]),
         Protocol::Cases => command.args(["--exact", name, "--nocapture"]),
-        Protocol::Whole => &mut command,
+        Protocol::SingleTest => &mut command,
     }
-    .args(given.filter(|word| protocol == Protocol::Whole || is_about_ignored(word)));
+    .args(given.filter(|word| protocol == Protocol::SingleTest || is_ignored_flag(word)));
     command
 }
 
 /// An exit code is not enough: a test may have called `exit`.
 fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
-    // Each rank prints a summary. Otherwise only the last is the test's own.
+    // With a launcher, each rank prints a summary. Otherwise only the last is the test's own.
     let summaries: Vec<_> = output.split("test result: ").skip(1).collect();
     let own =
         if has_ranks { &summaries[..] } else { &summaries[summaries.len().saturating_sub(1)..] };
     let has_summary = |start: &str| own.iter().any(|summary| summary.starts_with(start));
+    let lacks_rank = has_ranks && own.len() < output.matches("running 1 test").count();
     match code {
-        0 if has_summary("FAILED")
-            || has_ranks && own.len() < output.matches("running 1 test").count() =>
-        {
-            None
-        }
+        0 if has_summary("FAILED") || lacks_rank => None,
         0 if has_summary("ok. 1 passed; 0 failed") => Some(Outcome::Passed),
         0 if has_summary("ok. 0 passed; 0 failed; 1 ignored") => {
             let reason = output.lines().find_map(|line| line.split_once(" ... ignored, "));
@@ -248,11 +217,11 @@ fn outcome(code: i32, output: &str, has_ranks: bool) -> Option<Outcome> {
     }
 }
 
-/// Its message is the first cause that `output` gives, or else `ending`.
-fn failure(output: &str, ending: &str) -> Arc<Failure> {
+/// The message is the first cause in `output`, or else `exit`.
+fn failure(output: &str, exit: &str) -> Arc<Failure> {
     let mut from_panic = output.lines().skip_while(|line| !line.contains(" panicked at "));
-    let starts = ["Error: ", "note: test did not", "error[E", "error: "];
+    let prefixes = ["Error: ", "note: test did not", "error[E", "error: "];
     let other_cause =
-        || output.lines().find(|line| starts.iter().any(|start| line.starts_with(start)));
-    Failure::new(Kind::Failure, from_panic.nth(1).or_else(other_cause).unwrap_or(ending), output)
+        || output.lines().find(|line| prefixes.iter().any(|start| line.starts_with(start)));
+    Failure::new(Kind::Failure, from_panic.nth(1).or_else(other_cause).unwrap_or(exit), output)
 }

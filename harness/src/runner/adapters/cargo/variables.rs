@@ -9,25 +9,16 @@ use serde_json::Value;
 
 use crate::runner::adapters::values_of;
 use crate::runner::environment::Environment;
+use crate::supervisor::{because, variable};
 use harness_triage::error::{At, Result};
 
 pub type Variables = BTreeMap<String, String>;
 
 /// The fields of `cargo metadata` that are variables.
-const FIELDS: [&str; 10] = [
-    "name",
-    "version",
-    "authors",
-    "description",
-    "homepage",
-    "repository",
-    "license",
-    "license_file",
-    "readme",
-    "rust_version",
-];
+const FIELDS: &str =
+    "name version authors description homepage repository license license_file readme rust_version";
 
-/// `package` is one of `cargo metadata`.
+/// The `CARGO_PKG_*` variables. `package` is an entry of `cargo metadata`.
 pub fn of_package(package: &Value) -> Variables {
     let field = |name: &str| match &package[name] {
         Value::Array(all) => all.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(":"),
@@ -38,11 +29,11 @@ pub fn of_package(package: &Value) -> Variables {
     let (numbers, pre) = version.split_once('-').unwrap_or((version, ""));
     let parts = ["MAJOR", "MINOR", "PATCH", "PRE"].into_iter().zip(numbers.split('.').chain([pre]));
     let parts = parts.map(|(name, part)| (format!("CARGO_PKG_VERSION_{name}"), part.to_owned()));
-    let fields = FIELDS.map(|name| (format!("CARGO_PKG_{}", name.to_uppercase()), field(name)));
-    fields.into_iter().chain(parts).collect()
+    let variable = |name: &str| (format!("CARGO_PKG_{}", name.to_uppercase()), field(name));
+    FIELDS.split(' ').map(variable).chain(parts).collect()
 }
 
-/// Those of the package's build script, and for an integration test the package's programs.
+/// The build script's variables, and for an integration test the `CARGO_BIN_EXE_*` variables.
 pub fn of_build(test: &Value, messages: &[Value]) -> Variables {
     let is_integration = matches!(test["target"]["kind"][0].as_str(), Some("test" | "bench"));
     let (mut variables, text) =
@@ -60,7 +51,7 @@ pub fn of_build(test: &Value, messages: &[Value]) -> Variables {
     variables
 }
 
-/// The folders in which the loader looks for the libraries of the test binary `file`, in order.
+/// The directories in which the loader looks for the libraries of the test binary `file`, in order.
 pub fn library_dirs(file: &Path, messages: &[Value]) -> Vec<PathBuf> {
     let Some(profile) = file.ancestors().nth(2) else { return Vec::new() };
     let linked = messages.iter().filter_map(|message| message["linked_paths"].as_array()).flatten();
@@ -68,7 +59,7 @@ pub fn library_dirs(file: &Path, messages: &[Value]) -> Vec<PathBuf> {
         Some((kind, dir)) if !kind.contains('/') => PathBuf::from(dir),
         _ => path.into(),
     };
-    // As with cargo, a folder of the system's is left out, so that it hides none of the build's.
+    // Like cargo, leave out system directories, so that they hide none of the built libraries.
     let built =
         linked.filter_map(Value::as_str).map(without_kind).filter(|own| own.starts_with(profile));
     built.chain([profile.to_owned(), profile.join("deps")]).collect()
@@ -79,12 +70,11 @@ pub fn configured(cargo: &Command, environment: &Environment) -> Result<Variable
     let own = environment.variables.iter().map(|(name, value)| (name.into(), value.clone()));
     let options = ResolveOptions::default().env(std::env::vars_os().chain(own));
     let files = Config::load_with_options(&environment.dir, options).at(&environment.dir)?;
-    let mut settings: BTreeMap<_, _> = (files.env.into_iter())
-        .map(|(name, set)| {
-            let value = set.value.to_string_lossy().into_owned();
-            (name, Setting { value, is_forced: set.force, ..Setting::default() })
-        })
-        .collect();
+    let mut settings = BTreeMap::new();
+    for (name, set) in files.env {
+        let value = set.value.to_string_lossy().into_owned();
+        settings.insert(name, Setting { value, is_forced: set.force, ..Setting::default() });
+    }
     let words: Vec<_> = cargo.get_args().map(|word| word.to_string_lossy().into_owned()).collect();
     for given in values_of("--config", &words) {
         let file = environment.dir.join(given);
@@ -92,16 +82,13 @@ pub fn configured(cargo: &Command, environment: &Environment) -> Result<Variable
             true => (crate::files::read(&file)?, file.ancestors().nth(2).unwrap_or(&file)),
             false => (given.to_owned(), &*environment.dir),
         };
-        let table: toml::Table =
-            text.parse().map_err(|why| error!(Runner, "--config {given}: {why}").caused_by(why))?;
-        for (name, written) in
-            table.get("env").and_then(toml::Value::as_table).into_iter().flatten()
-        {
+        let table: toml::Table = text.parse().map_err(because(&format!("--config {given}")))?;
+        let entries = table.get("env").and_then(toml::Value::as_table);
+        for (name, written) in entries.into_iter().flatten() {
             settings.entry(name.clone()).or_default().update(written, base);
         }
     }
-    settings
-        .retain(|name, set| set.is_forced || crate::supervisor::variable(cargo, name).is_none());
+    settings.retain(|name, set| set.is_forced || variable(cargo, name).is_none());
     let resolved = |set: Setting| match set.is_relative {
         true => set.base.join(set.value).display().to_string(),
         false => set.value,

@@ -1,4 +1,4 @@
-//! Whether a command stopped at a failure. Its report then lacks the later tests, without a trace.
+//! Detects that a command stopped at a failure. Its report then silently lacks the later tests.
 
 use std::sync::LazyLock;
 
@@ -20,7 +20,7 @@ const STOPPED: [&str; 5] = [
     // cargo test, which does not go on to the next test binary
     r"^error: test failed, to rerun pass",
 ];
-/// The summaries of pytest, nextest and Jest, which would have said so if they had stopped.
+/// The summaries of pytest, nextest and Jest. These runners always say so if they stop early.
 const SUMMARIES: &str = r"\d+ (failed|errors?).* in [\d.]+s|\d+ tests? run: |^Test Suites: ";
 /// How pytest and CTest say how many tests they are to run.
 const TOTALS: &str =
@@ -34,68 +34,67 @@ const OPTIONS: &str = r#"(?x)
     | \bfailfast\s*=\s*True | skipAfterFailureCount=[1-9]
 "#;
 
-pub enum Finding {
-    WentOn,
-    /// With the reason to think so.
+pub enum FailFast {
+    Continued,
+    /// With the reason for this conclusion.
     Stopped(String),
     /// The report ends with a failure, and nothing tells whether tests were to follow.
     Unknown,
 }
 
-pub struct Evidence<'a> {
+pub struct CommandRun<'a> {
     pub results: &'a Results,
     pub producer: &'a Producer,
-    /// With the suite's `env`.
+    /// The command line, followed by the suite's `env`.
     pub command: &'a str,
     /// The names and texts of the files that may give the runner its options.
     pub files: &'a [(String, String)],
-    /// The end of it.
+    /// The tail of the output.
     pub output: &'a str,
-    /// Whether the suite has a `list`, by which a test that the report lacks is missed.
-    pub is_listed: bool,
-    /// Whether the suite's `minimum` leaves no test to spare.
-    pub is_counted: bool,
+    /// Whether the suite has a `list`, which reveals any test that the report lacks.
+    pub has_list: bool,
+    /// Whether the suite's `minimum` would reveal a single missing test.
+    pub has_exact_minimum: bool,
 }
 
 fn compiled(pattern: &str) -> Regex {
     Regex::new(&format!("(?m){pattern}")).expect("valid")
 }
 
-impl Evidence<'_> {
-    pub fn weigh(&self) -> Finding {
-        static STOP: LazyLock<Regex> = LazyLock::new(|| compiled(&STOPPED.join("|")));
-        static SUMMARY: LazyLock<Regex> = LazyLock::new(|| compiled(SUMMARIES));
+impl CommandRun<'_> {
+    pub fn detect(&self) -> FailFast {
         let failures = self.outcomes().filter(|outcome| outcome.is_failure()).count();
         if failures == 0 {
-            return Finding::WentOn;
+            return FailFast::Continued;
         } else if *self.producer == tools::GOOGLETEST {
-            return self.weigh_skips();
+            return self.detect_by_skips();
         }
         let output = harness_triage::text::plain(self.output);
         let total = total(&output);
-        let said = STOP.find(&output).filter(|_| !self.command.contains("--no-fail-fast"));
-        if self.is_listed || total == Some(self.results.len()) {
-            Finding::WentOn
-        } else if let Some(said) = said.and_then(|said| said.as_str().lines().next()) {
-            Finding::Stopped(format!("it printed {:?}", said.trim_matches(['!', ' '])))
+        let stopped = compiled(&STOPPED.join("|"));
+        let notice = stopped.find(&output).filter(|_| !self.command.contains("--no-fail-fast"));
+        if self.has_list || total == Some(self.results.len()) {
+            FailFast::Continued
+        } else if let Some(notice) = notice.and_then(|notice| notice.as_str().lines().next()) {
+            FailFast::Stopped(format!("it printed {:?}", notice.trim_matches(['!', ' '])))
         } else if let Some(total) = total.filter(|_| *self.producer == tools::CTEST) {
-            Finding::Stopped(format!("the report has {} of {total} tests", self.results.len()))
-        } else if SUMMARY.is_match(&output) {
-            Finding::WentOn
+            FailFast::Stopped(format!("the report has {} of {total} tests", self.results.len()))
+        } else if compiled(SUMMARIES).is_match(&output) {
+            FailFast::Continued
         } else if let Some(option) = self.option_in(self.command) {
-            // Wherever the failure stands, since the tests that ran beside it end later.
-            Finding::Stopped(format!("the command has {option:?}"))
+            // The failure need not be last, since tests that ran in parallel with it end later.
+            FailFast::Stopped(format!("the command has {option:?}"))
         } else if !self.ends_with_failure() || *self.producer == tools::UNITTEST && failures > 1 {
-            // unittest's failures come last whenever they ran, and it can stop only at the first.
-            Finding::WentOn
+            // unittest reports failures last whenever they ran, and can stop only at the first.
+            FailFast::Continued
         } else if let Some((file, option)) =
             self.files.iter().find_map(|(file, text)| Some((file, self.option_in(text)?)))
         {
-            Finding::Stopped(format!("{file} has {option:?}"))
-        } else if self.is_counted {
-            Finding::WentOn
+            FailFast::Stopped(format!("{file} has {option:?}"))
+        } else if self.has_exact_minimum {
+            FailFast::Continued
         } else {
-            Finding::Unknown
+            FailFast::Unknown
         }
     }
 
@@ -116,22 +115,22 @@ impl Evidence<'_> {
         found.or_else(|| text.split_whitespace().find(is_catch2s))
     }
 
-    /// GoogleTest reports every test, and skips those after the failure with a place and no reason.
-    fn weigh_skips(&self) -> Finding {
+    /// GoogleTest reports every test, and skips those after the failure with a location but no
+    /// reason.
+    fn detect_by_skips(&self) -> FailFast {
         let is_bare = |outcome: &Outcome| match outcome {
             Outcome::Skipped(why) => why.contains(':') && !why.trim().contains([' ', '\n']),
             _ => false,
         };
         let mut later = self.outcomes().rev().take_while(|outcome| !outcome.is_failure());
         match self.ends_with_failure() && later.any(is_bare) {
-            true => Finding::Stopped("the later tests are skipped without a reason".into()),
-            false => Finding::WentOn,
+            true => FailFast::Stopped("the later tests are skipped without a reason".into()),
+            false => FailFast::Continued,
         }
     }
 }
 
 /// The first count is the runner's own. A later one may be in a test's output.
 fn total(output: &str) -> Option<usize> {
-    static TOTAL: LazyLock<Regex> = LazyLock::new(|| compiled(TOTALS));
-    TOTAL.captures(output)?.iter().skip(1).flatten().next()?.as_str().parse().ok()
+    compiled(TOTALS).captures(output)?.iter().skip(1).flatten().next()?.as_str().parse().ok()
 }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::runner::adapters::{Listed, OwnSettings};
+use crate::runner::adapters::{Listed, RunnerSettings};
 use harness_triage::error::Result;
 use harness_triage::model::TestId;
 
@@ -36,35 +36,38 @@ pub fn parse(json: &str) -> Result<Vec<Test>> {
     // A project's CTest scripts may print first.
     let start = if json.starts_with('{') { 0 } else { json.find("\n{").unwrap_or(0) };
     let listing = serde_json::Deserializer::from_str(&json[start..]).into_iter::<Tests>().next();
-    let unreadable =
-        |why: &dyn std::fmt::Display| error!(Runner, "CTest's list of tests is unreadable: {why}");
-    Ok(listing
-        .ok_or_else(|| unreadable(&"it is empty"))?
-        .map_err(|error| unreadable(&error))?
-        .tests)
+    let unreadable = "CTest's list of tests is unreadable";
+    let listing = listing.ok_or_else(|| error!(Runner, "{unreadable}: it is empty"))?;
+    Ok(listing.map_err(crate::supervisor::because(unreadable))?.tests)
 }
 
 pub fn texts(value: &Value) -> impl Iterator<Item = &str> {
     value.as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
-/// Zero, which to CTest is no limit, is none.
+/// A time in seconds. Zero means no limit to CTest, and gives `None`.
 pub fn time(value: &Value) -> Option<Duration> {
     let seconds = value.as_f64()?.min(u32::MAX.into());
     Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero())
 }
 
+pub fn parse_time(seconds: &str) -> Option<Duration> {
+    time(&seconds.parse::<f64>().ok().into())
+}
+
 impl Test {
     /// Null if it is not set.
     pub fn property(&self, name: &str) -> &Value {
-        self.properties
-            .iter()
-            .find(|property| property.name == name)
-            .map_or(&Value::Null, |property| &property.value)
+        let found = self.properties.iter().find(|property| property.name == name);
+        found.map_or(&Value::Null, |property| &property.value)
     }
 
     pub fn list(&self, name: &str) -> impl Iterator<Item = &str> {
         texts(self.property(name))
+    }
+
+    pub fn has_any(&self, name: &str) -> bool {
+        self.list(name).next().is_some()
     }
 
     pub fn is(&self, name: &str) -> bool {
@@ -74,25 +77,25 @@ impl Test {
 
 /// CTest has already added to DEPENDS the order that fixtures need.
 pub fn describe(tests: &[Test]) -> Vec<Listed> {
-    let index = |property: Option<&str>| {
-        let mut places: HashMap<&str, Vec<usize>> = HashMap::default();
-        for (place, test) in tests.iter().enumerate() {
+    let index_by = |property: Option<&str>| {
+        let mut indices: HashMap<&str, Vec<usize>> = HashMap::default();
+        for (index, test) in tests.iter().enumerate() {
             let names =
                 property.map_or(vec![&*test.name], |property| test.list(property).collect());
-            names.into_iter().for_each(|name| places.entry(name).or_default().push(place));
+            names.into_iter().for_each(|name| indices.entry(name).or_default().push(index));
         }
-        places
+        indices
     };
     let [by_name, setups, cleanups] =
-        [None, Some("FIXTURES_SETUP"), Some("FIXTURES_CLEANUP")].map(index);
-    let describe = |(place, test): (usize, &Test)| {
-        let find = |property, places: &HashMap<&str, Vec<usize>>| -> Vec<usize> {
-            let found = test.list(property).filter_map(|name| places.get(name)).flatten();
-            found.copied().filter(|other| *other != place && !test.is("DISABLED")).collect()
+        [None, Some("FIXTURES_SETUP"), Some("FIXTURES_CLEANUP")].map(index_by);
+    let describe = |(index, test): (usize, &Test)| {
+        let find = |property, indices: &HashMap<&str, Vec<usize>>| -> Vec<usize> {
+            let found = test.list(property).filter_map(|name| indices.get(name)).flatten();
+            found.copied().filter(|other| *other != index && !test.is("DISABLED")).collect()
         };
         Listed {
             labels: test.list("LABELS").map(str::to_owned).collect(),
-            own: OwnSettings {
+            own: RunnerSettings {
                 timeout: time(test.property("TIMEOUT")),
                 cpus: test.property("PROCESSORS").as_u64().map(|count| count.max(1) as usize),
                 is_serial: test.is("RUN_SERIAL"),
@@ -104,11 +107,7 @@ pub fn describe(tests: &[Test]) -> Vec<Listed> {
             setups: find("FIXTURES_REQUIRED", &setups),
             cleanups: find("FIXTURES_REQUIRED", &cleanups),
             undoes: find("FIXTURES_CLEANUP", &setups),
-            is_fixture: test
-                .list("FIXTURES_SETUP")
-                .chain(test.list("FIXTURES_CLEANUP"))
-                .next()
-                .is_some(),
+            is_fixture: test.has_any("FIXTURES_SETUP") || test.has_any("FIXTURES_CLEANUP"),
             ..TestId::new(&test.name, &test.name).into()
         }
     };

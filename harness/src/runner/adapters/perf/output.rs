@@ -13,7 +13,7 @@ use harness_triage::perf::interval::median;
 use harness_triage::text::{plain, shortened};
 
 const BROKEN: &str = "a row is broken, as by a log that NCCL_DEBUG_FILE could take";
-const HALVES: [&str; 2] = ["out-of-place", "in-place"];
+const PLACEMENTS: [&str; 2] = ["out-of-place", "in-place"];
 
 /// What launchers put before a rank's output.
 static TAG: LazyLock<Regex> = LazyLock::new(|| {
@@ -47,12 +47,12 @@ struct Table<'a> {
     operation: Option<&'a str>,
     is_graph: bool,
     ranks: usize,
-    /// Those that the heading names.
-    halves: Vec<&'a str>,
+    /// `out-of-place` and `in-place`, as far as the heading names them.
+    placements: Vec<&'a str>,
     columns: Vec<&'a str>,
 }
 
-type Found = Result<Vec<(Point, f64)>>;
+type Points = Result<Vec<(Point, f64)>>;
 
 /// `program` names the operation where the output does not. A point that is printed several times
 /// gets their median.
@@ -61,37 +61,32 @@ pub fn read(output: &str, program: &str) -> Result<Times> {
     let untagged = |line| TAG.replace_all(&plain(line), "").into_owned();
     let lines: Vec<_> = output.lines().map(untagged).collect();
     for line in lines.iter().map(|line| line.trim()) {
+        // A point behind other text is an error, so that it is not silently lost.
+        let is_json = line.contains("\"microseconds\"")
+            && (line.starts_with('{') || line.contains("\"operation\""));
         let found = match line.chars().next() {
-            // A point behind other text is refused, and not passed over.
-            first
-                if line.contains("\"microseconds\"")
-                    && (first == Some('{') || line.contains("\"operation\"")) =>
-            {
-                json_point(line)
-            }
+            _ if is_json => json_point(line),
             Some('#') if !ROW.is_match(line) => {
-                table.note(line);
+                table.read_comment(line);
                 continue;
             }
             _ => table.row(line, program),
         };
-        let place = |why: &str| error!(Runner, "{why}: {}", shortened(line, 200));
-        for (point, time) in found.map_err(|why| place(&why.to_string()))? {
+        let in_line = |why: &str| error!(Runner, "{why}: {}", shortened(line, 200));
+        for (point, time) in found.map_err(|why| in_line(&why.to_string()))? {
             if !(time.is_finite() && time > 0.0) {
-                return Err(place("a time is not above zero"));
+                return Err(in_line("a time is not above zero"));
             }
             all.entry(point).or_default().push(time);
         }
     }
-    match all.is_empty() {
-        true => Err(error!(Runner, "it printed no time in the form of comm-bench or nccl-tests")),
-        false => {
-            Ok(all.into_iter().map(|(point, mut times)| (point, median(&mut times))).collect())
-        }
+    if all.is_empty() {
+        bail!(Runner, "it printed no time in the form of comm-bench or nccl-tests");
     }
+    Ok(all.into_iter().map(|(point, mut times)| (point, median(&mut times))).collect())
 }
 
-fn json_point(line: &str) -> Found {
+fn json_point(line: &str) -> Points {
     let JsonPoint { operation, datatype, ranks, processes, bytes, mode, microseconds } =
         serde_json::from_str(line)
             .map_err(|why| error!(Runner, "a line is no point ({why})").caused_by(why))?;
@@ -101,7 +96,7 @@ fn json_point(line: &str) -> Found {
 }
 
 impl<'a> Table<'a> {
-    fn note(&mut self, comment: &'a str) {
+    fn read_comment(&mut self, comment: &'a str) {
         let words: Vec<_> = comment[1..].split_whitespace().collect();
         match words[..] {
             ["Collective", "test", "starting:", program] => self.operation = Some(program),
@@ -111,15 +106,15 @@ impl<'a> Table<'a> {
                 (self.is_graph, self.ranks) = (graphs.is_some_and(|pair| pair[1] != "0"), 0);
             }
             ["Rank", ..] => self.ranks += 1,
-            [first, ..] if HALVES.contains(&first) => self.halves = words,
+            [first, ..] if PLACEMENTS.contains(&first) => self.placements = words,
             ["size", "count", ..] => self.columns = words,
             _ => {}
         }
     }
 
-    fn row(&self, line: &str, program: &str) -> Found {
+    fn row(&self, line: &str, program: &str) -> Points {
         let mut cells: Vec<_> = line.split_whitespace().collect();
-        let number = |place: usize| cells.get(place)?.parse::<u64>().ok();
+        let number = |index: usize| cells.get(index)?.parse::<u64>().ok();
         let bytes = match (number(0), number(1), self.columns.is_empty()) {
             // Sizes below one element for each rank move nothing.
             (Some(0), Some(_), _) => return Ok(Vec::new()),
@@ -127,12 +122,12 @@ impl<'a> Table<'a> {
             _ if ROW.is_match(line) => bail!(Runner, "{BROKEN}"),
             _ => return Ok(Vec::new()),
         };
-        // Older releases leave it blank for an operation that reduces nothing.
+        // Older releases leave `redop` blank for an operation that reduces nothing.
         let is_figure = |cell: &&str| *cell == "N/A" || cell.parse::<f64>().is_ok();
-        if let Some(place) = self.columns.iter().position(|column| *column == "redop")
-            && cells.get(place).is_some_and(is_figure)
+        if let Some(index) = self.columns.iter().position(|column| *column == "redop")
+            && cells.get(index).is_some_and(is_figure)
         {
-            cells.insert(place, "none");
+            cells.insert(index, "none");
         }
         // A time stamp is two words under one heading.
         let wanted = self.columns.len() + usize::from(self.columns.contains(&"timestamp"));
@@ -149,21 +144,22 @@ impl<'a> Table<'a> {
         let operation = self.operation.unwrap_or(program).trim_end_matches("_mpi");
         let mut parts = vec![operation.trim_end_matches("_perf").to_owned()];
         parts.extend(under(&["type", "redop"]).filter(|cell| *cell != "none").map(Into::into));
-        parts.extend(
-            under(&["root"]).filter(|root| *root != "-1").map(|root| format!("root_{root}")),
-        );
+        let roots = under(&["root"]).filter(|root| *root != "-1");
+        parts.extend(roots.map(|root| format!("root_{root}")));
         parts.extend((self.ranks > 0).then(|| format!("{}_ranks", self.ranks)));
         let mode = if self.is_graph { Mode::Graph } else { Mode::Eager };
-        let point = |(time, half): (&str, &&str)| {
+        let point = |(time, placement): (&str, &&str)| {
             let time = time.parse().map_err(|_| error!(Runner, "{time:?} is no time"))?;
-            let series = format!("{}.{}", parts.join("."), half.replace('-', "_"));
+            let series = format!("{}.{}", parts.join("."), placement.replace('-', "_"));
             Ok((Point { series, mode, bytes }, time))
         };
         let times: Vec<_> = under(&["time", "cputime"]).collect();
-        let halves = if self.halves.len() == times.len() { &self.halves[..] } else { &HALVES };
-        // One half may be left out, but a row without any time is a lost point.
+        let placements =
+            if self.placements.len() == times.len() { &self.placements[..] } else { &PLACEMENTS };
+        // One placement may be left out, but a row without any time is a lost point.
         let has_time = times.iter().any(|time| *time != "N/A");
-        let timed = times.into_iter().zip(halves).filter(|(time, _)| *time != "N/A" || !has_time);
+        let timed =
+            times.into_iter().zip(placements).filter(|(time, _)| *time != "N/A" || !has_time);
         timed.map(point).collect()
     }
 }

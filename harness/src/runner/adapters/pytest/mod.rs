@@ -1,11 +1,10 @@
 //! pytest, in long-lived workers, through the plug-in beside this file. When a test hangs or takes
 //! its worker down, it is blamed and a new worker goes on with the rest.
 
-mod channel;
 mod events;
-mod link;
-mod ranks;
-mod tally;
+mod outcome;
+mod process;
+mod transport;
 mod worker;
 
 use std::path::PathBuf;
@@ -21,11 +20,11 @@ use crate::config::TestPattern;
 use crate::runner::attempt::Attempt;
 use crate::runner::session::Session;
 use crate::sync::Locked;
-use events::{ParameterOrders, test_id};
+use events::{ParameterOrders, Request, test_id};
 use harness_triage::error::Result;
 use harness_triage::model::{Outcome, Results, TestId};
-use link::Link;
-use worker::{Ran, Worker};
+use process::PytestProcess;
+use worker::{Response, Worker};
 
 pub const PLUGIN: [(&str, &str); 5] = [
     ("harness_capture.py", include_str!("harness_capture.py")),
@@ -34,61 +33,57 @@ pub const PLUGIN: [(&str, &str); 5] = [
     ("harness_channel.py", include_str!("harness_channel.py")),
     ("harness_forks.py", include_str!("harness_forks.py")),
 ];
-/// The marks of plug-ins under which a test relies on earlier ones in its process.
+/// Plug-in marks under which a test relies on earlier tests in its process.
 const ORDERING_MARKS: [&str; 3] = ["dependency", "order", "incremental"];
-/// The starts of the options that are about nothing but what pytest prints.
-const FOR_DISPLAY: [&str; 8] =
-    ["-v", "-q", "-r", "-s", "--verbose", "--tb=", "--color=", "--durations="];
+/// The prefixes of the options that affect only what pytest prints.
+const DISPLAY_OPTIONS: &str = "-v -q -r -s --verbose --tb= --color= --durations=";
 
 struct Pytest {
-    nodes: Vec<String>,
-    start_up: f64,
+    node_ids: Vec<String>,
+    startup_seconds: f64,
     is_sequential: bool,
-    /// By thread. The one that listed the tests has none yet.
+    /// By thread. The worker that listed the tests is under `None` until a thread adopts it.
     workers: Mutex<HashMap<Option<usize>, Worker>>,
-    /// By pytest's own `-x` or `--maxfail`.
+    /// Whether pytest's own `-x` or `--maxfail` has stopped the suite.
     is_stopped: AtomicBool,
-    /// Those of the worker that listed.
+    /// From the worker that listed the tests.
     parameter_orders: ParameterOrders,
-    warnings: Option<Mutex<Warnings>>,
+    warnings: Option<Mutex<WarningBudget>>,
 }
 
 /// pytest's `max_warnings` is for the whole suite, of which each worker sees a part.
-struct Warnings {
-    most: u64,
-    /// Of the collection, and of each test's latest round.
+struct WarningBudget {
+    max: u64,
+    /// The warnings of the collection, and of each test's latest round.
     count: u64,
     by_test: HashMap<usize, u64>,
 }
 
-impl Warnings {
-    /// It fails for the test that takes the count over the limit.
+impl WarningBudget {
+    /// Fails for the test that takes the count over the limit.
     fn note(&mut self, test: usize, warnings: u64) -> Result<()> {
-        let was_over = self.count > self.most && !self.by_test.is_empty();
+        let was_over = self.count > self.max && !self.by_test.is_empty();
         self.count = self.count + warnings - self.by_test.insert(test, warnings).unwrap_or(0);
-        match self.count > self.most && !was_over {
-            true => Err(error!(
-                Runner,
-                "there are more warnings than pytest's max_warnings of {}", self.most
-            )),
-            false => Ok(()),
+        if self.count > self.max && !was_over {
+            bail!(Runner, "there are more warnings than pytest's max_warnings of {}", self.max);
         }
+        Ok(())
     }
 }
 
-/// How many tests there are without the caller's options, if any of those could be a plug-in's
-/// filter. Without them pytest may not start at all, and then they are needed.
-fn count_without_inherited(session: &mut Session, gpus: Option<&[usize]>) -> Option<usize> {
+/// The number of tests without the inherited `PYTEST_ADDOPTS`, if it may hold a plug-in's filter.
+/// `None` also if pytest does not start without those options, since they are then needed.
+fn count_without_addopts(session: &mut Session, gpus: Option<&[usize]>) -> Option<usize> {
     let options = crate::supervisor::variable(&session.runner().ok()?, PYTEST_OPTIONS)?;
-    let is_for_display = |word: &str| FOR_DISPLAY.iter().any(|start| word.starts_with(start));
+    let is_for_display = |word: &str| super::starts_with_any(DISPLAY_OPTIONS, word);
     if session.environment.variables.contains_key(PYTEST_OPTIONS)
         || options.to_string_lossy().split_whitespace().all(is_for_display)
     {
         return None;
     }
     session.environment.variables.insert(PYTEST_OPTIONS.into(), "".into());
-    let collected =
-        Link::start(session, gpus, true).and_then(|mut link| link.collect(session, drop));
+    let collected = PytestProcess::start(session, gpus, true)
+        .and_then(|mut pytest| pytest.collect(session, drop));
     session.environment.variables.remove(PYTEST_OPTIONS);
     Some(collected.ok()?.tests.len())
 }
@@ -96,22 +91,22 @@ fn count_without_inherited(session: &mut Session, gpus: Option<&[usize]>) -> Opt
 pub fn list(session: &mut Session) -> Result<Listing> {
     let context = session.context;
     context.sink.progress.busy(&format!("{}: collecting", session.variant.label));
-    // Tests decide what to skip as they are imported, so it sees as many GPUs as they will.
+    // Tests decide what to skip at import, so the collection must see as many GPUs as they will.
     let wanted = session.settings(None).gpus;
     let gpus = wanted.map(|_| Vec::from_iter(0..context.node.grant(wanted).unwrap_or(0)));
-    let unnarrowed = count_without_inherited(session, gpus.as_deref());
+    let unfiltered = count_without_addopts(session, gpus.as_deref());
     let started = Instant::now();
     let (worker, collection) = Worker::start(session, gpus.as_deref(), true)?;
-    if let Some(all) = unnarrowed.filter(|all| *all > collection.tests.len()) {
+    if let Some(all) = unfiltered.filter(|all| *all > collection.tests.len()) {
         let (left, advice) = (collection.tests.len(), "unset it, or put it in the suite's `env`");
         bail!(Runner, "the inherited {PYTEST_OPTIONS} leaves {left} of {all} tests; {advice}");
     }
     session.add_facts(collection.facts);
 
-    let (mut tests, mut nodes, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
+    let (mut tests, mut node_ids, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
     let mut last_ordered = None;
     for test in collection.tests {
-        let mut listed = Listed { labels: test.labels, ..test_id(&test.node).into() };
+        let mut listed = Listed { labels: test.labels, ..test_id(&test.node_id).into() };
         if !seen.insert(listed.id.clone()) {
             bail!(Runner, "two tests are both named {}; check pytest's rootdir", listed.id);
         }
@@ -121,37 +116,27 @@ pub fn list(session: &mut Session) -> Result<Listing> {
             listed.after.extend(last_ordered.replace(tests.len()));
         }
         tests.push(listed);
-        nodes.push(test.node);
+        node_ids.push(test.node_id);
     }
-    let workers = Mutex::new(HashMap::from_iter([(None, worker)]));
-    let is_sequential = collection.reports_on_session || last_ordered.is_some();
-    let start_up = started.elapsed().as_secs_f64();
-    Ok(Listing {
-        tests,
-        unselected: collection.deselected,
-        is_complete: !session.suite.args.iter().any(|word| word.contains("::")),
-        adapter: Box::new(Pytest {
-            nodes,
-            start_up,
-            is_sequential,
-            workers,
-            is_stopped: AtomicBool::new(false),
-            parameter_orders: collection.parameter_orders,
-            warnings: collection.most_warnings.map(|most| {
-                Mutex::new(Warnings {
-                    most,
-                    count: collection.warnings,
-                    by_test: HashMap::default(),
-                })
-            }),
-        }),
-    })
+    let warnings =
+        |max| WarningBudget { max, count: collection.warnings, by_test: HashMap::default() };
+    let adapter = Box::new(Pytest {
+        node_ids,
+        startup_seconds: started.elapsed().as_secs_f64(),
+        is_sequential: collection.reports_on_session || last_ordered.is_some(),
+        workers: Mutex::new(HashMap::from_iter([(None, worker)])),
+        is_stopped: AtomicBool::new(false),
+        parameter_orders: collection.parameter_orders,
+        warnings: collection.max_warnings.map(warnings).map(Mutex::new),
+    });
+    let is_complete = !session.suite.args.iter().any(|word| word.contains("::"));
+    Ok(Listing { tests, unselected: collection.deselected, is_complete, adapter })
 }
 
 impl Pytest {
     fn worker_for(&self, attempt: &Attempt) -> Result<Worker> {
         let mut workers = self.workers.locked();
-        // The one that listed is for the thread that gets its GPUs.
+        // The worker that listed the tests is kept for the thread that gets its GPUs.
         let is_elsewhere = |spare: &Worker| match (spare.gpus.as_deref(), attempt.gpus) {
             (Some(own @ [_, ..]), Some(wanted)) => !own.iter().any(|gpu| wanted.contains(gpu)),
             _ => false,
@@ -162,7 +147,7 @@ impl Pytest {
             .or_else(|| may_adopt.then(|| workers.remove(&None))?);
         drop(workers);
         match kept {
-            // What made the test fail may still be in the worker.
+            // After a failure, the state that caused it may still be in the worker.
             Some(worker) if worker.gpus.as_deref() != attempt.gpus || attempt.follows_failure => {
                 worker.close(attempt.session)
             }
@@ -175,17 +160,12 @@ impl Pytest {
     fn new_worker(&self, attempt: &Attempt) -> Result<Worker> {
         let (worker, collection) = Worker::start(attempt.session, attempt.gpus, false)?;
         // The hash seed does not fix the order of a set of objects that are hashed by address.
-        for (function, (values, order)) in &collection.parameter_orders {
-            if self
-                .parameter_orders
-                .get(function)
-                .is_some_and(|first| first.0 == *values && first.1 != *order)
-            {
+        for (function, hashes) in &collection.parameter_orders {
+            let first = self.parameter_orders.get(function);
+            if first.is_some_and(|first| first.0 == hashes.0 && first.1 != hashes.1) {
+                let what = format!("the parameters of {function} in different orders");
                 let why = "so one id means another value in each; sort them";
-                bail!(
-                    Runner,
-                    "two workers have the parameters of {function} in different orders, {why}"
-                );
+                bail!(Runner, "two workers have {what}, {why}");
             }
         }
         Ok(worker)
@@ -198,23 +178,25 @@ impl Adapter for Pytest {
             return Ok(Vec::new());
         }
         let (session, mut worker) = (attempt.session, self.worker_for(attempt)?);
-        let (node, then) = (&self.nodes[attempt.test], attempt.then.map(|then| &*self.nodes[then]));
+        let id_of = |test: usize| &*self.node_ids[test];
+        let (node_id, next) = (Some(id_of(attempt.test)), attempt.then.map(id_of));
+        let request = Request { node_id, next, stacks_after: None };
         loop {
-            let is_fresh = worker.orders == 0;
-            let Ran { result, stops, warnings, is_littered } = worker.run(attempt, node, then)?;
-            self.warnings
-                .iter()
-                .for_each(|all| session.check_proof(all.locked().note(attempt.test, warnings)));
+            let is_fresh = worker.requests == 0;
+            let Response { result, stops, warnings, has_leaked } = worker.run(attempt, request)?;
+            if let Some(budget) = &self.warnings {
+                session.check_proof(budget.locked().note(attempt.test, warnings));
+            }
             self.is_stopped.fetch_or(stops, Ordering::Relaxed);
             match result {
                 Ok(result) if is_fresh || result.outcome != Outcome::Blocked => {
-                    match worker.is_alive() && !is_littered {
+                    match worker.is_alive() && !has_leaked {
                         true => drop(self.workers.locked().insert(Some(attempt.thread), worker)),
                         false => worker.close(session),
                     }
                     return Ok(vec![(attempt.id.clone(), result)]);
                 }
-                // It was skipped for what an earlier test did to this worker.
+                // The test was blocked by what an earlier test did to this worker.
                 Ok(_) => {}
                 Err(error) if is_fresh => return Err(error),
                 Err(error) => session.check_proof(Err(error)),
@@ -233,7 +215,7 @@ impl Adapter for Pytest {
     }
 
     fn worker_cost(&self) -> Option<f64> {
-        Some(self.start_up)
+        Some(self.startup_seconds)
     }
 
     fn release(&self, session: &Session, thread: Option<usize>) {
@@ -242,7 +224,7 @@ impl Adapter for Pytest {
     }
 }
 
-/// Whether a module that listed no tests has the pattern's words. True if it cannot be read.
+/// Whether a module that listed no tests contains the pattern's words. True if it is unreadable.
 pub fn module_may_match(pattern: &TestPattern, module: &TestId, session: &Session) -> bool {
     let dotted = [&*module.classname, &*module.name].join(".");
     let file =
