@@ -1,62 +1,45 @@
-//! Cleans users' text, and shows it safely.
+//! Cleans user text and shows it safely.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 
+use regex::Regex;
 use sha2::{Digest, Sha256};
 
-/// Without colour codes, control characters and what XML cannot hold. A tab becomes a space. An
-/// escape sequence that its line does not finish loses only the escape character.
+static TERMINAL_CODES: LazyLock<Regex> = LazyLock::new(|| {
+    let patterns = [
+        r"\x1b\[[0-?]*[@-~]",
+        // A title, a link or the like, up to its terminator.
+        r"\x1b[\]PX^_][^\x07\x1b\n]*(\x07|\x1b\\)",
+        // The choice of a character set, which `tput sgr0` prints, and the two-byte sequences.
+        r"\x1b([()][0-~]|[78=>Mc])",
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\x{fffe}\x{ffff}]",
+    ];
+    Regex::new(&patterns.join("|")).expect("valid")
+});
+
+/// Removes terminal escape sequences, control characters and characters that XML forbids. A tab
+/// becomes a space. A sequence that is unfinished on its line loses only the escape character.
 pub fn plain(text: &str) -> Cow<'_, str> {
-    // 0xc2 and 0xef start the odd characters beyond ASCII. Without an early exit, this is vectorised.
-    let may_be_odd = |byte: u8| byte < b' ' && byte != b'\n' || matches!(byte, 0x7f | 0xc2 | 0xef);
-    let is_odd = |c: char| c.is_control() && c != '\n' || matches!(c, '\u{fffe}' | '\u{ffff}');
-    if !text.bytes().fold(false, |any, byte| any | may_be_odd(byte)) || !text.contains(is_odd) {
+    // 0xc2 and 0xef start the non-ASCII special characters. Without an early exit, this vectorises.
+    let may_be_special =
+        |byte: u8| byte < b' ' && byte != b'\n' || matches!(byte, 0x7f | 0xc2 | 0xef);
+    let is_special = |c: char| c.is_control() && c != '\n' || matches!(c, '\u{fffe}' | '\u{ffff}');
+    if !text.bytes().fold(false, |any, byte| any | may_be_special(byte))
+        || !text.contains(is_special)
+    {
         return text.into();
     }
-    let (mut kept, mut rest) = (String::with_capacity(text.len()), text);
-    while let Some((at, odd)) = rest.char_indices().find(|(_, c)| is_odd(*c)) {
-        kept.push_str(&rest[..at]);
-        rest = &rest[at + odd.len_utf8()..];
-        match odd {
-            '\t' => kept.push(' '),
-            '\x1b' => rest = &rest[escape_length(rest.as_bytes()).unwrap_or(0)..],
-            _ => {}
-        }
-    }
-    (kept + rest).into()
+    TERMINAL_CODES.replace_all(text, "").replace('\t', " ").into()
 }
 
-/// How many of the bytes after an escape character belong to it, if its sequence is complete.
-fn escape_length(after: &[u8]) -> Option<usize> {
-    let skip = |from: usize, range: std::ops::RangeInclusive<u8>| {
-        from + after[from..].iter().take_while(|byte| range.contains(byte)).count()
-    };
-    let ends_at = |at: usize, lowest| (lowest..=b'~').contains(after.get(at)?).then_some(at + 1);
-    match after.first()? {
-        b'[' => ends_at(skip(1, b'0'..=b'?'), b'@'),
-        // A title, a link or the like, up to its terminator.
-        b']' | b'P' | b'X' | b'^' | b'_' => {
-            let end = memchr::memchr3(0x07, 0x1b, b'\n', after)?;
-            match after[end..] {
-                [0x07, ..] => Some(end + 1),
-                [0x1b, b'\\', ..] => Some(end + 2),
-                _ => None,
-            }
-        }
-        // The choice of a character set, which `tput sgr0` prints.
-        b'(' | b')' => ends_at(1, b'0'),
-        b'7' | b'8' | b'=' | b'>' | b'M' | b'c' => Some(1),
-        _ => None,
-    }
-}
-
-/// Whether a `[` after this would start a command to GitHub, Azure Pipelines or TeamCity, which
-/// take one anywhere in a line.
+/// Whether a `[` after `before` would start a command for GitHub, Azure Pipelines or TeamCity.
+/// These services accept a command anywhere in a line.
 pub fn ends_in_ci_marker(before: &[u8]) -> bool {
     ["##", "##vso", "##teamcity"].iter().any(|marker| before.ends_with(marker.as_bytes()))
 }
 
-/// One line in which no character can steer a terminal or a CI runner.
+/// Escapes `text` into one line that cannot control a terminal or a CI runner.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
@@ -98,7 +81,7 @@ pub fn shortened(line: &str, characters: usize) -> String {
     }
 }
 
-/// A short hash, for telling things apart.
+/// A short hash that identifies `parts`.
 pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     let mut hash = Sha256::new();
     for part in parts {
@@ -108,7 +91,7 @@ pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     format!("{:x}", hash.finalize())[..16].to_owned()
 }
 
-/// `stem` and `values` as one file name. Values that it cannot hold plainly are hashed.
+/// Joins `stem` and `values` into a file name. A long value, or one with odd characters, is hashed.
 pub fn file_name<'a>(stem: &str, values: impl Iterator<Item = &'a String>) -> String {
     let is_plain = |value: &str| {
         value.len() < 40 && value.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
@@ -123,9 +106,13 @@ pub fn words(text: &str) -> impl Iterator<Item = &str> {
 
 /// Escapes less than `regex::escape`, since people read the result.
 pub fn regex_escaped(text: &str) -> String {
+    backslash_escaped(text, r"\.+*?()|[]{}^$")
+}
+
+pub fn backslash_escaped(text: &str, special: &str) -> String {
     let mut escaped = String::new();
     for character in text.chars() {
-        escaped.extend(r"\.+*?()|[]{}^$".contains(character).then_some('\\'));
+        escaped.extend(special.contains(character).then_some('\\'));
         escaped.push(character);
     }
     escaped
@@ -136,7 +123,7 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// The candidate that `typed` is most likely a slip for.
+/// The candidate that `typed` is most likely a typo of.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let scored = candidates
         .into_iter()
@@ -147,7 +134,7 @@ pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
         .map(|(_, name)| name)
 }
 
-/// An ending for a message, which is empty if no candidate is near.
+/// A "did you mean" suffix for a message, or nothing if no candidate is near.
 pub fn hint<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     nearest(typed, candidates).map(|name| format!("; did you mean {name:?}?")).unwrap_or_default()
 }
@@ -162,7 +149,7 @@ pub fn suggest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> Str
     }
 }
 
-/// Finds the line and column, both from 1, of byte offsets.
+/// Converts byte offsets to a line and a column, both counted from 1.
 pub struct Positions<'a> {
     text: &'a str,
     line_starts: Vec<usize>,
