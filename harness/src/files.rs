@@ -3,18 +3,19 @@
 use std::io::Read;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use quick_xml::events::Event;
 
 use harness_triage::error::{At, Result};
 
-/// Of a list or a config.
+/// The size limit for a list or a config.
 const LARGEST_FILE_MIB: u64 = 64;
 
-/// A stream whose start can be looked at first.
+/// A stream whose first 512 bytes can be inspected before it is read.
 pub struct Peeked<R> {
     start: std::io::Cursor<Vec<u8>>,
-    /// It is raised in its place, after the bytes before it.
+    /// An error from peeking. `read` returns it after the bytes that preceded it.
     error: Option<std::io::Error>,
     rest: R,
 }
@@ -40,26 +41,22 @@ impl<R: Read> Read for Peeked<R> {
     }
 }
 
-/// Goes by a byte order mark, by the zeros of UTF-16, or by an XML declaration.
+/// The encoding that a byte order mark or an XML declaration names. The default is UTF-8.
 pub fn encoding_of(start: &[u8]) -> &'static Encoding {
-    let declared = || {
-        let declaration = start.strip_prefix(b"<?xml")?.split(|byte| *byte == b'>').next()?;
-        let (_, rest) = std::str::from_utf8(declaration).ok()?.split_once("encoding")?;
-        let label = rest.split(['"', '\'']).nth(1)?;
-        // A declaration that reads as ASCII is not in UTF-16, and ASCII is UTF-8 too.
-        Encoding::for_label(label.as_bytes()).filter(|encoding| {
-            encoding.is_ascii_compatible() && !label.to_lowercase().ends_with("ascii")
-        })
+    let declared = || match quick_xml::Reader::from_reader(start).read_event() {
+        Ok(Event::Decl(declaration)) => {
+            Encoding::for_label(declaration.encoding()?.ok()?.as_bytes())
+        }
+        _ => None,
     };
-    match (Encoding::for_bom(start), start) {
-        (Some((encoding, _)), _) => encoding,
-        (None, [1..=127, 0, ..]) => UTF_16LE,
-        (None, [0, 1..=127, ..]) => UTF_16BE,
-        _ => declared().unwrap_or(UTF_8),
+    match Encoding::for_bom(start) {
+        Some((encoding, _)) => encoding,
+        // A declaration that is readable as ASCII is not UTF-16, whatever it says.
+        None => declared().map_or(UTF_8, Encoding::output_encoding),
     }
 }
 
-/// The text as valid UTF-8, without a byte order mark.
+/// Streams `bytes` as valid UTF-8, without a byte order mark.
 pub fn decoded(bytes: impl Read) -> impl Read {
     let bytes = Peeked::new(bytes);
     DecodeReaderBytesBuilder::new()
@@ -85,10 +82,10 @@ pub fn read(path: &Path) -> Result<String> {
     read_bytes(path).map(|bytes| decode(&bytes))
 }
 
-/// A path, relative to the current folder where that is possible.
+/// Shows a path relative to the current directory, if it is inside that directory.
 pub fn display_path(path: &Path) -> String {
-    let here = std::env::current_dir().unwrap_or_default();
-    match path.strip_prefix(here).unwrap_or(path).display().to_string() {
+    let current_dir = std::env::current_dir().unwrap_or_default();
+    match path.strip_prefix(current_dir).unwrap_or(path).display().to_string() {
         shown if shown.is_empty() => ".".into(),
         shown => shown,
     }

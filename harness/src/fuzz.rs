@@ -1,11 +1,11 @@
-//! What the fuzz target calls. `ci/checks/fuzz` runs it.
+//! The entry point of the fuzz target, which `ci/checks/fuzz` runs.
 
 use crate::output::{self, Format};
 use harness_triage::evaluate::{self, Verdict};
 use harness_triage::known::List;
 use harness_triage::signature;
 
-/// Reads `bytes` as `replay -` does, and panics if a promise about the result is broken.
+/// Reads `bytes` as `replay -` does, and panics if the result breaks an invariant.
 pub fn replay(bytes: &[u8]) {
     let (mut runs, list) = (Vec::new(), List::default());
     let mut keep = |run| {

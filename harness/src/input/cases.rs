@@ -1,5 +1,5 @@
-//! Gathers a report's cases into tests. A case may be a retry of an earlier one, or its namesake
-//! from another file.
+//! Merges a report's test cases into tests. A repeated name is either a retry, or a different test
+//! in another `<testsuite>`.
 
 use std::sync::Arc;
 
@@ -10,19 +10,19 @@ use super::dialect::Attempt;
 use harness_triage::model::{self, Outcome, SuiteRun, TestId, TestResult, merge_repeats};
 use harness_triage::{repeats, secrets};
 
-/// A stretch is the cases between two `<testsuite>` tags. Retries do not reach across one.
+/// A segment is the cases between two `<testsuite>` tags. A retry never crosses segments.
 #[derive(Default)]
 pub struct Cases {
     pub results: Vec<(TestId, TestResult)>,
-    /// Where each finished stretch ends in `results`, and the name of its `<testsuite>`.
-    stretches: Vec<(usize, Arc<str>)>,
+    /// Each finished segment's end in `results`, and the name of its `<testsuite>`.
+    segments: Vec<(usize, Arc<str>)>,
     /// The failed attempts of tests that have no result yet, with the number of results before each.
     attempts: IndexMap<TestId, (Attempt, usize)>,
-    properties: Vec<Recorded>,
+    properties: Vec<CaseProperties>,
 }
 
-struct Recorded {
-    stretch: usize,
+struct CaseProperties {
+    segment: usize,
     id: TestId,
     properties: Vec<(String, String)>,
 }
@@ -47,21 +47,21 @@ impl Cases {
     }
 
     pub fn add_properties(&mut self, id: TestId, properties: Vec<(String, String)>) {
-        self.properties.push(Recorded { stretch: self.stretches.len(), id, properties });
+        self.properties.push(CaseProperties { segment: self.segments.len(), id, properties });
     }
 
-    fn stretch_start(&self) -> usize {
-        self.stretches.last().map_or(0, |(end, _)| *end)
+    fn segment_start(&self) -> usize {
+        self.segments.last().map_or(0, |(end, _)| *end)
     }
 
-    /// Gives a result to each test whose last case is a failed attempt. Either it passed, or the
-    /// run stopped there. pytest's `total` tells which, since it counts only finished tests.
-    pub fn settle_attempts(&mut self, total: Option<usize>, is_whole: bool) {
+    /// Gives a result to each test whose last case is a failed attempt: either the test passed, or
+    /// the run stopped there. pytest's `total` tells which, since it counts only finished tests.
+    pub fn resolve_attempts(&mut self, total: Option<usize>, is_closed: bool) {
         let finished = self.results.len();
-        let all = finished - self.stretch_start() + self.attempts.len();
+        let all = finished - self.segment_start() + self.attempts.len();
         for (id, (Attempt { failure, may_have_passed }, before)) in self.attempts.drain(..) {
-            let went_on = total.map_or(before < finished, |total| total >= all);
-            let outcome = match may_have_passed && is_whole && went_on {
+            let run_continued = total.map_or(before < finished, |total| total >= all);
+            let outcome = match may_have_passed && is_closed && run_continued {
                 true => Outcome::Flaky(failure),
                 false => Outcome::Failed(failure),
             };
@@ -69,14 +69,14 @@ impl Cases {
         }
     }
 
-    pub fn end_stretch(&mut self, testsuite: Arc<str>, is_pytest: bool) {
-        let start = self.stretch_start();
+    pub fn end_segment(&mut self, testsuite: Arc<str>, retries_look_passed: bool) {
+        let start = self.segment_start();
         if start == self.results.len() {
             return;
         }
         merge_repeats(&mut self.results, start, |first, mut later| {
-            // pytest writes each failed attempt before the last as if it had passed.
-            if is_pytest && matches!(first.outcome, Outcome::Passed | Outcome::Flaky(_)) {
+            // The earlier "pass" was really a failed attempt.
+            if retries_look_passed && matches!(first.outcome, Outcome::Passed | Outcome::Flaky(_)) {
                 later.outcome = match (later.outcome, Outcome::after_unreported_failure()) {
                     (Outcome::Passed, flaky) => flaky,
                     (Outcome::Skipped(_), Outcome::Flaky(failure)) => Outcome::Failed(failure),
@@ -85,30 +85,31 @@ impl Cases {
             }
             first.absorb(later);
         });
-        self.stretches.push((self.results.len(), testsuite));
+        self.segments.push((self.results.len(), testsuite));
     }
 
-    /// Moves the tests into `suite`, each once.
+    /// Moves the tests into `suite`, with one result for each test.
     pub fn finish(mut self, suite: &mut SuiteRun) {
-        let repeats = match self.stretches.len() {
+        let repeats = match self.segments.len() {
             0 | 1 => Vec::new(),
             _ => repeats::find(&self.results, |(id, _)| id),
         };
-        let stretches = &self.stretches;
-        let testsuite = |place| &*stretches[stretches.partition_point(|(end, _)| *end <= place)].1;
-        let apart = repeats.iter().filter(|(later, first)| testsuite(*later) != testsuite(*first));
-        let namesakes: HashSet<_> =
-            apart.map(|(_, first)| self.results[*first].0.clone()).collect();
+        let segments = &self.segments;
+        let testsuite = |index| &*segments[segments.partition_point(|(end, _)| *end <= index)].1;
+        let across_suites =
+            repeats.iter().filter(|(later, first)| testsuite(*later) != testsuite(*first));
+        let ambiguous: HashSet<_> =
+            across_suites.map(|(_, first)| self.results[*first].0.clone()).collect();
         if !repeats.is_empty() {
-            for (place, (id, _)) in self.results.iter_mut().enumerate() {
-                if namesakes.contains(id) {
-                    qualify(id, testsuite(place));
+            for (index, (id, _)) in self.results.iter_mut().enumerate() {
+                if ambiguous.contains(id) {
+                    qualify(id, testsuite(index));
                 }
             }
             merge_repeats(&mut self.results, 0, TestResult::absorb);
         }
-        for Recorded { stretch, mut id, properties } in self.properties {
-            if let Some((_, testsuite)) = stretches.get(stretch).filter(|_| namesakes.contains(&id))
+        for CaseProperties { segment, mut id, properties } in self.properties {
+            if let Some((_, testsuite)) = segments.get(segment).filter(|_| ambiguous.contains(&id))
             {
                 qualify(&mut id, testsuite);
             }
@@ -120,7 +121,7 @@ impl Cases {
     }
 }
 
-/// The name and the end of the class stay, so a key for the plain test fits all its namesakes.
+/// Prefixes the class with `testsuite`. A key without the prefix still matches the test.
 fn qualify(id: &mut TestId, testsuite: &str) {
     let testsuite = &*secrets::hide_name(testsuite);
     id.classname = match &*id.classname {

@@ -1,28 +1,28 @@
-//! How much input is read before it is refused.
+//! Limits on the size and nesting of input.
 
 use std::cell::Cell;
 use std::io::{Error, ErrorKind, Read, Result};
 
 const MIB: u64 = 1 << 20;
-/// Of one file, and of all that it unpacks to.
-pub const BYTES: u64 = 2048 * MIB;
-/// Of one tag or one stretch of text, which is held in memory whole.
-pub const PIECE_BYTES: u64 = 128 * MIB;
+/// The limit for one file, and for everything that it unpacks to.
+pub const FILE_BYTES: u64 = 2048 * MIB;
+/// The limit for one tag or text node, which the parser holds in memory.
+pub const EVENT_BYTES: u64 = 128 * MIB;
 pub const ELEMENT_DEPTH: usize = 256;
 pub const ARCHIVE_DEPTH: usize = 4;
 pub const ARCHIVE_ENTRIES: usize = 200_000;
-/// Well above what reports shrink by, and below the 1,000 of a bomb.
+/// Well above the compression ratio of real reports, and below a zip bomb's 1,000.
 const RATIO: u64 = 250;
 const BYTES_AT_ANY_RATIO: u64 = 64 * MIB;
 
-/// Tells a passed limit, which makes input unusable, from damage, which leaves a part to judge.
-pub const PASSED: ErrorKind = ErrorKind::FileTooLarge;
+/// The error kind of an exceeded limit. It rejects the input, whereas damage leaves a usable part.
+pub const EXCEEDED: ErrorKind = ErrorKind::FileTooLarge;
 
 pub fn too_large(what: &str, limit: u64) -> Error {
-    Error::new(PASSED, format!("{what} is larger than the limit of {} MiB", limit / MIB))
+    Error::new(EXCEEDED, format!("{what} is larger than the limit of {} MiB", limit / MIB))
 }
 
-/// The bytes read from one file, and those unpacked from it.
+/// Counts the bytes read from one file and the bytes unpacked from it.
 #[derive(Default)]
 pub struct Budget {
     stored: Cell<u64>,
@@ -32,17 +32,17 @@ pub struct Budget {
 impl Budget {
     pub fn add_stored(&self, bytes: u64) -> Result<()> {
         self.stored.set(self.stored.get() + bytes);
-        if self.stored.get() > BYTES { Err(too_large("it", BYTES)) } else { Ok(()) }
+        if self.stored.get() > FILE_BYTES { Err(too_large("it", FILE_BYTES)) } else { Ok(()) }
     }
 
-    /// Whether `bytes` more may be unpacked.
-    pub fn allows(&self, bytes: u64) -> Result<()> {
+    /// Fails if unpacking `bytes` more would exceed a limit.
+    pub fn check_unpacked(&self, bytes: u64) -> Result<()> {
         let unpacked = self.unpacked.get().saturating_add(bytes);
-        if unpacked > BYTES {
-            Err(too_large("what it unpacks to", BYTES))
+        if unpacked > FILE_BYTES {
+            Err(too_large("what it unpacks to", FILE_BYTES))
         } else if unpacked > BYTES_AT_ANY_RATIO + RATIO * self.stored.get() {
             Err(Error::new(
-                PASSED,
+                EXCEEDED,
                 format!("it unpacks to more than {RATIO} times its size; unpack it first"),
             ))
         } else {
@@ -57,7 +57,7 @@ impl Budget {
     pub fn unpacked<'a>(&'a self, input: impl Read + 'a) -> impl Read + 'a {
         Metered(input, |bytes| {
             self.unpacked.set(self.unpacked.get() + bytes);
-            self.allows(0)
+            self.check_unpacked(0)
         })
     }
 }

@@ -1,5 +1,5 @@
 //! A streaming reader of JUnit XML. It counts the cases, since the totals in headers are often
-//! wrong, and it keeps what it has read of a report that breaks off.
+//! wrong. It keeps the readable part of a truncated report.
 
 use std::hash::Hash;
 use std::io::{BufReader, Read};
@@ -10,58 +10,59 @@ use std::sync::Arc;
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Utc};
 
 use super::cases::Cases;
-use super::dialect::{self, Case, Child, Element, Reading, Status};
+use super::dialect::{self, Case, CaseResult, Child, Element, Status, tools};
 use super::limits::ELEMENT_DEPTH;
-use super::tools;
-use super::xml::{self, Stop, Tag, Visitor};
+use super::xml::{self, ParseError, ParseResult, Tag, Visitor};
 use crate::store::junit::property;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{
-    Failure, GapKind, Kind, LeftOut, Outcome, Producer, Run, RunOptions, SuiteRun, TestId,
-    TestResult,
+    Failure, GapKind, LeftOut, Outcome, Producer, Run, RunOptions, SuiteRun, TestId, TestResult,
 };
 use harness_triage::secrets;
 use harness_triage::signature::append;
 
-/// Of a case's output, this much of the end is kept, and the errors before it.
+/// How much of the end of a case's output is kept. Earlier error lines are kept too.
 const OUTPUT_BYTES: usize = 64 << 10;
-/// Of a failure's text, this much of each end is kept, and the errors between them.
+/// How much of each end of a failure's text is kept. Error lines in between are kept too.
 const TEXT_BYTES: usize = 512 << 10;
 
-/// Of classnames and of failures, how many are remembered for sharing.
-const SHARED: usize = 1 << 14;
+/// The most classnames, and the most failures, that are interned.
+const MAX_INTERNED: usize = 1 << 14;
 
-/// A clock that was never set shows a year before this. Such a date would revive expired entries.
+/// An earlier year comes from an unset clock, and would revive expired entries.
 const FIRST_LIKELY_YEAR: i32 = 2020;
 
-type Step<T> = std::result::Result<T, Stop>;
-
-/// XML that holds no raw results.
-pub enum NoRun {
-    /// Of another kind, with this root.
-    Foreign(String),
+/// Well-formed XML that holds no raw results.
+#[derive(Debug, thiserror::Error)]
+pub enum NotAReport {
+    #[error("this is not a JUnit report: its root is <{0}>")]
+    OtherRoot(String),
+    #[error(
+        "--junit wrote this for CI viewers, and it hides known failures; \
+         use the run folder or the runner's own report"
+    )]
     ForViewers,
 }
 
-pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, NoRun>> {
+pub fn read(input: impl Read, path: &Path) -> Result<Result<Run, NotAReport>> {
     let mut reader = Reader::default();
     let text = BufReader::with_capacity(1 << 16, crate::files::decoded(input));
     let broken = match xml::visit(text, &mut reader) {
         Ok(()) => None,
-        Err((offset, Stop::Broken(why))) => Some((offset, why)),
-        Err((_, Stop::Refused(why))) if !reader.has_root => return Err(why).at(path),
-        Err((offset, Stop::Refused(why))) => {
+        Err((offset, ParseError::Damaged(why))) => Some((offset, why)),
+        Err((_, ParseError::Rejected(why))) if !reader.has_root => return Err(why).at(path),
+        Err((offset, ParseError::Rejected(why))) => {
             return Err(format!("{why} (at byte {offset})")).at(path);
         }
-        Err((_, Stop::Foreign(root))) => return Ok(Err(NoRun::Foreign(root))),
+        Err((_, ParseError::NotJunit(root))) => return Ok(Err(NotAReport::OtherRoot(root))),
     };
-    if reader.has_viewers_suite && reader.has_raw_case {
-        // To pass over it would lose the raw results.
+    if reader.has_viewer_suite && reader.has_raw_case {
+        // Skipping the file would lose the raw results.
         return Err("this mixes raw results with what --junit wrote for CI viewers").at(path);
-    } else if reader.has_viewers_suite {
-        return Ok(Err(NoRun::ForViewers));
+    } else if reader.has_viewer_suite {
+        return Ok(Err(NotAReport::ForViewers));
     }
-    let place = path.display();
+    let source = path.display();
     let fault = match broken {
         Some((offset, why)) => Some(format!("it breaks off at byte {offset}: {why}")),
         None if !reader.stack.is_empty() => Some("it is cut short".to_owned()),
@@ -70,13 +71,13 @@ pub fn read(input: impl Read, path: &Path) -> Result<std::result::Result<Run, No
     };
     let mut run = reader.finish();
     if run.suites.is_empty() {
-        // An empty report is no proof, also when others beside it have tests.
+        // An empty report is a gap, even if other reports have tests.
         run.suites.push(SuiteRun { minimum: 1, ..SuiteRun::default() });
     }
-    run.suites.iter_mut().for_each(|suite| suite.source = place.to_string());
+    run.suites.iter_mut().for_each(|suite| suite.source = source.to_string());
     if let Some(fault) = fault {
         let gap = GapKind::InvalidInput.gap(secrets::hide(&fault));
-        run.problems.push(gap.of_suite(&secrets::hide(&place.to_string())));
+        run.problems.push(gap.of_suite(&secrets::hide(&source.to_string())));
         run.suites.iter_mut().for_each(|suite| suite.fully_listed = false);
     }
     Ok(Ok(run))
@@ -93,14 +94,14 @@ enum Parent {
 
 /// An open `<testsuite>` or `<testsuites>`.
 #[derive(Default)]
-struct Header {
-    /// Its file, or else its name.
+struct OpenSuite {
+    /// Its `file` attribute, or else its `name`.
     name: Arc<str>,
     tests: Option<usize>,
     claims_failures: bool,
-    /// The reader's counts when it was opened.
+    /// The reader's counts at the start tag.
     before: Counts,
-    /// What it printed, while it has one case at most.
+    /// The suite's own output. It is kept only while the suite has at most one case.
     output: String,
 }
 
@@ -114,60 +115,62 @@ struct Counts {
 #[derive(Default)]
 struct Reader {
     stack: Vec<Parent>,
-    headers: Vec<Header>,
+    open_suites: Vec<OpenSuite>,
     counts: Counts,
     has_root: bool,
-
+    /// Why the report is incomplete.
     fault: Option<String>,
     run: Run,
-    /// All the cases of another tool's report, or of one `<testsuite>` of ours.
+    /// Collects a whole report of another tool, or one `<testsuite>` that the harness wrote.
     suite: SuiteRun,
     is_ours: bool,
     option_words: Vec<String>,
-    /// Of the problem that comes next. Older reports name none.
+    /// The kind of the next problem property. Older reports have no kinds.
     gap_kind: GapKind,
-    hides_tests: bool,
+    lacks_tests: bool,
 
-    in_viewers_suite: bool,
-    has_viewers_suite: bool,
+    in_viewer_suite: bool,
+    has_viewer_suite: bool,
     has_raw_case: bool,
 
     cases: Cases,
-    case: Option<(Option<TestId>, f64, Case)>,
+    case: Option<Case>,
     /// The first case of a `<testsuite>`, if it failed and has no output of its own.
-    silent_case: Option<Case>,
-    /// The tests of a class share its name.
+    case_without_output: Option<Case>,
+    /// Interned, since a class has many tests.
     classnames: foldhash::HashSet<Arc<str>>,
     last_classname: Arc<str>,
-    /// A broken fixture fails any number of tests with the same text.
+    /// Interned, since a broken fixture fails many tests with the same text.
     failures: foldhash::HashSet<Arc<Failure>>,
 }
 
 impl Visitor for Reader {
-    fn open(&mut self, tag: &Tag) -> Step<()> {
-        let name = tag.name();
-        if self.stack.is_empty() && !self.has_root && !matches!(name, "testsuites" | "testsuite") {
-            return Err(Stop::Foreign(name.to_owned()));
+    fn open(&mut self, tag: &Tag) -> ParseResult {
+        let name = tag.name;
+        if !self.has_root && name.contains('\0') {
+            // UTF-16 would otherwise be skipped as foreign XML, and its failures lost.
+            return Err(not_xml(name));
+        } else if !self.has_root && !matches!(name, "testsuites" | "testsuite") {
+            return Err(ParseError::NotJunit(name.to_owned()));
         }
         if self.stack.len() >= ELEMENT_DEPTH {
-            return Err(Stop::Refused(format!(
-                "elements are nested more than {ELEMENT_DEPTH} deep"
-            )));
+            let why = format!("elements are nested more than {ELEMENT_DEPTH} deep");
+            return Err(ParseError::Rejected(why));
         }
         self.has_root = true;
-        let place = match (self.stack.last(), name, Element::named(name)) {
+        let parent = match (self.stack.last(), name, Element::named(name)) {
             (Some(Parent::Case | Parent::Suite), "system-out" | "system-err", _) => {
                 self.open_output()
             }
             (Some(Parent::Case), _, Some(element)) => self.open_child(tag, element)?,
             // A failure of a suite as a whole is read as a case without a name.
             (Some(Parent::Suite), _, Some(element @ (Element::Failure | Element::Error))) => {
-                self.case = Some((Some(TestId::new("", "")), 0.0, Case::default()));
+                self.case = Some(Case { id: Some(TestId::new("", "")), ..Case::default() });
                 self.open_child(tag, element)?
             }
             (Some(Parent::Child), "stackTrace", _) => Parent::Child,
             (_, "testcase", _) if self.case.is_some() => {
-                return Err(Stop::Broken("a testcase is inside another".into()));
+                return Err(ParseError::Damaged("a testcase is inside another".into()));
             }
             (_, "property", _) if self.case.is_some() => self.read_case_property(tag)?,
             _ if self.case.is_some() => Parent::Other,
@@ -176,30 +179,30 @@ impl Visitor for Reader {
             (_, "property", _) => self.read_property(tag)?,
             _ => Parent::Other,
         };
-        self.stack.push(place);
+        self.stack.push(parent);
         Ok(())
     }
 
-    fn text(&mut self, text: &str) -> Step<()> {
+    fn text(&mut self, text: &str) -> ParseResult {
         match (self.stack.last(), &mut self.case) {
             (None, _) if !self.has_root && !text.trim().is_empty() => {
-                return Err(Stop::Refused("this is not XML".into()));
+                return Err(not_xml(text));
             }
-            (Some(Parent::Child), Some((.., case))) => {
+            (Some(Parent::Child), Some(case)) => {
                 if let Some(child) = case.children.last_mut() {
                     append(&mut child.text, text, TEXT_BYTES, TEXT_BYTES);
                 }
             }
-            (Some(Parent::Output), Some((.., case))) => {
+            (Some(Parent::Output), Some(case)) => {
                 case.output_bytes += text.len() as u64;
                 append(&mut case.output, text, 0, OUTPUT_BYTES);
             }
             (Some(Parent::Output), None) => {
                 self.suite.output_bytes += text.len() as u64;
-                if let Some(header) = self.headers.last_mut()
-                    && self.counts.cases - header.before.cases <= 1
+                if let Some(open) = self.open_suites.last_mut()
+                    && self.counts.cases - open.before.cases <= 1
                 {
-                    append(&mut header.output, text, 0, OUTPUT_BYTES);
+                    append(&mut open.output, text, 0, OUTPUT_BYTES);
                 }
             }
             _ => {}
@@ -207,14 +210,14 @@ impl Visitor for Reader {
         Ok(())
     }
 
-    fn unexpanded(&mut self, reference: &str) -> Step<()> {
+    fn unexpanded(&mut self, reference: &str) -> ParseResult {
         if matches!(self.stack.last(), Some(Parent::Suite | Parent::Case)) {
             self.fault = Some("it has an entity in place of results, and none is expanded".into());
         }
         self.text(reference)
     }
 
-    fn close(&mut self) {
+    fn close(&mut self) -> ParseResult {
         match (self.stack.pop(), self.stack.last()) {
             (Some(Parent::Case), _) | (Some(Parent::Child), Some(Parent::Suite)) => {
                 self.close_case()
@@ -222,26 +225,27 @@ impl Visitor for Reader {
             (Some(Parent::Suite), _) => self.close_suite(true),
             _ => {}
         }
+        Ok(())
     }
 }
 
 impl Reader {
-    fn open_suite(&mut self, tag: &Tag) -> Step<Parent> {
+    fn open_suite(&mut self, tag: &Tag) -> ParseResult<Parent> {
         let [timestamp, name, file, tests, failures, errors] =
             tag.attributes(["timestamp", "name", "file", "tests", "failures", "errors"])?;
         if self.suite.producer == Producer::Unknown {
-            self.suite.producer = tools::producer(tag)?;
+            self.suite.producer = tools::detect(tag)?;
         }
-        // GoogleTest dates what never ran in 1970, so the latest time is the run's.
-        let time = timestamp.and_then(|stamp| time_of(&stamp));
+        // GoogleTest dates suites that never ran in 1970, so use the latest time.
+        let time = timestamp.and_then(|stamp| parse_time(&stamp));
         let date = time.map(|time| time.date_naive());
         self.suite.date = self.suite.date.max(date.filter(|day| day.year() >= FIRST_LIKELY_YEAR));
         self.run.time = self.run.time.max(time);
-        self.in_viewers_suite = false;
-        self.end_stretch();
+        self.in_viewer_suite = false;
+        self.end_segment();
         let [tests, failures, errors] =
             [tests, failures, errors].map(|count| count?.trim().parse::<usize>().ok());
-        self.headers.push(Header {
+        self.open_suites.push(OpenSuite {
             name: file.or(name).unwrap_or_default().into(),
             tests,
             claims_failures: failures.max(errors) > Some(0),
@@ -251,19 +255,19 @@ impl Reader {
         Ok(Parent::Suite)
     }
 
-    /// Standard error starts on a line of its own.
+    /// Appends a line end, so that standard error does not continue standard output's last line.
     fn open_output(&mut self) -> Parent {
-        let own = self.case.as_mut().map(|(.., case)| &mut case.output);
-        let output = own.or(self.headers.last_mut().map(|header| &mut header.output));
+        let own = self.case.as_mut().map(|case| &mut case.output);
+        let output = own.or(self.open_suites.last_mut().map(|open| &mut open.output));
         if let Some(output) = output.filter(|text| !text.is_empty() && !text.ends_with('\n')) {
             output.push('\n');
         }
         Parent::Output
     }
 
-    fn end_stretch(&mut self) {
-        let name = self.headers.last().map(|header| header.name.clone()).unwrap_or_default();
-        self.cases.end_stretch(name, self.suite.producer == tools::PYTEST);
+    fn end_segment(&mut self) {
+        let name = self.open_suites.last().map(|open| open.name.clone()).unwrap_or_default();
+        self.cases.end_segment(name, dialect::writes_retries_as_passes(&self.suite.producer));
     }
 
     fn take_suite(&mut self) -> SuiteRun {
@@ -271,14 +275,14 @@ impl Reader {
         take(&mut self.suite)
     }
 
-    /// `is_whole` says whether the report has its end tag.
-    fn close_suite(&mut self, is_whole: bool) {
-        self.in_viewers_suite = false;
+    /// `is_closed` is false if the report lacks the end tag.
+    fn close_suite(&mut self, is_closed: bool) {
+        self.in_viewer_suite = false;
         self.give_output_to_only_case();
-        self.cases.settle_attempts(self.headers.last().and_then(|header| header.tests), is_whole);
-        self.end_stretch();
-        if let Some(Header { name, claims_failures: true, before, .. }) = self.headers.pop()
-            && is_whole
+        self.cases.resolve_attempts(self.open_suites.last().and_then(|open| open.tests), is_closed);
+        self.end_segment();
+        if let Some(OpenSuite { name, claims_failures: true, before, .. }) = self.open_suites.pop()
+            && is_closed
             && before.failing == self.counts.failing
         {
             let fault = format!("the testsuite {name:?} counts failures or errors, and holds none");
@@ -292,19 +296,21 @@ impl Reader {
 
     /// Bazel writes a test as a `<testsuite>` with one case, and its log as the suite's output.
     fn give_output_to_only_case(&mut self) {
-        if let (Some(mut case), Some(header), Some((id, result))) =
-            (self.silent_case.take(), self.headers.last(), self.cases.results.last_mut())
-            && self.counts.cases - header.before.cases == 1
-            && !header.output.is_empty()
+        if let (Some(mut case), Some(open), Some((id, result))) = (
+            self.case_without_output.take(),
+            self.open_suites.last(),
+            self.cases.results.last_mut(),
+        ) && self.counts.cases - open.before.cases == 1
+            && !open.output.is_empty()
         {
-            case.output = dialect::without_bazel_header(&header.output).to_owned();
-            if let Reading::Final(outcome) = case.read(&id.classname, &id.name) {
+            case.output = dialect::without_bazel_header(&open.output).to_owned();
+            if let CaseResult::Final(outcome) = case.read(&id.classname, &id.name) {
                 result.outcome = outcome;
             }
         }
     }
 
-    fn read_property(&mut self, tag: &Tag) -> Step<Parent> {
+    fn read_property(&mut self, tag: &Tag) -> ParseResult<Parent> {
         let [Some(name), Some(value)] = tag.attributes(["name", "value"])? else {
             return Ok(Parent::Other);
         };
@@ -316,26 +322,27 @@ impl Reader {
         };
         match &*name {
             property::FORMAT if value == property::FOR_VIEWERS => {
-                (self.in_viewers_suite, self.has_viewers_suite) = (true, true);
+                (self.in_viewer_suite, self.has_viewer_suite) = (true, true);
             }
             property::FORMAT if value != property::VERSION => {
-                return Err(Stop::Refused("a newer harness wrote this report".into()));
+                return Err(ParseError::Rejected("a newer harness wrote this report".into()));
             }
             property::FORMAT => {
                 self.option_words.clear();
-                (self.is_ours, self.suite.producer) =
-                    (true, Producer::Harness { options: Box::default() });
+                self.is_ours = true;
+                self.suite.producer = Producer::Harness { options: Box::default() };
             }
             _ if !self.is_ours => {}
             property::SUITE => self.suite.name = Some(value),
             property::FULLY_LISTED => self.suite.fully_listed = value == "true",
             property::MINIMUM => {
-                self.suite.minimum =
-                    value.parse().map_err(|_| Stop::Broken("the minimum is not a number".into()))?
+                self.suite.minimum = value
+                    .parse()
+                    .map_err(|_| ParseError::Damaged("the minimum is not a number".into()))?
             }
             property::RUN_ID => self.run.id = Some(value),
             property::SHARD => {
-                let broken = |error: Error| Stop::Broken(error.to_string());
+                let broken = |error: Error| ParseError::Damaged(error.to_string());
                 self.run.shard = Some(value.parse().map_err(broken)?)
             }
             property::PLAN => self.run.plan = Some(value),
@@ -365,8 +372,8 @@ impl Reader {
         Ok(Parent::Other)
     }
 
-    fn read_case_property(&mut self, tag: &Tag) -> Step<Parent> {
-        let ([Some(name), Some(value)], Some((id, _, case))) =
+    fn read_case_property(&mut self, tag: &Tag) -> ParseResult<Parent> {
+        let ([Some(name), Some(value)], Some(case)) =
             (tag.attributes(["name", "value"])?, &mut self.case)
         else {
             return Ok(Parent::Other);
@@ -376,89 +383,73 @@ impl Reader {
                 case.output_bytes = value.parse::<u32>().unwrap_or(u32::MAX).into();
             }
             property::ID if self.is_ours => {
-                let damaged = |_| Stop::Broken(format!("a {name} is damaged"));
-                *id = Some(serde_json::from_str(&value).map_err(damaged)?);
+                let damaged = |_| ParseError::Damaged(format!("a {name} is damaged"));
+                case.id = Some(serde_json::from_str(&value).map_err(damaged)?);
             }
             _ => case.properties.push((secrets::hide(&name), secrets::hide_value(&name, &value))),
         }
         Ok(Parent::Other)
     }
 
-    fn open_case(&mut self, tag: &Tag) -> Step<Parent> {
+    fn open_case(&mut self, tag: &Tag) -> ParseResult<Parent> {
         let [classname, name, time, status, result, timestamp] =
             tag.attributes(["classname", "name", "time", "status", "result", "timestamp"])?;
         let classname = classname.unwrap_or_default();
         if *self.last_classname != *classname {
-            if self.suite.producer == Producer::Unknown && classname.ends_with(".global") {
-                self.suite.producer = tools::CATCH2;
+            if self.suite.producer == Producer::Unknown {
+                self.suite.producer = tools::detect_by_class(&classname);
             }
-            // Each name in the set has been masked.
+            // Names in the set already have their secrets masked.
             self.last_classname = match self.classnames.get(&*classname) {
                 Some(known) => known.clone(),
-                None => share(&mut self.classnames, secrets::hide_name(&classname).into()),
+                None => intern(&mut self.classnames, secrets::hide_name(&classname).into()),
             };
         }
         let id =
             name.map(|name| TestId { classname: self.last_classname.clone(), name: name.into() });
         let status = Status::of(status.as_deref(), result.as_deref(), timestamp.as_deref());
-        let case = Case { status, ..Case::default() };
-        self.case = Some((id, time.map_or(0.0, |time| dialect::seconds(&time)), case));
+        let seconds = time.map_or(0.0, |time| dialect::seconds(&time));
+        self.case = Some(Case { id, seconds, status, ..Case::default() });
         Ok(Parent::Case)
     }
 
-    fn open_child(&mut self, tag: &Tag, element: Element) -> Step<Parent> {
-        let [kind, message] = tag
-            .attributes(["type", "message"])?
-            .map(|value| value.unwrap_or_default().into_owned());
-        let child = Child {
-            element,
-            passed_later: tag.name().starts_with("flaky"),
-            may_pass_later: tag.name() == "rerun",
-            kind,
-            message,
-            text: String::new(),
-        };
-        self.case.as_mut().expect("inside a case").2.children.push(child);
+    fn open_child(&mut self, tag: &Tag, element: Element) -> ParseResult<Parent> {
+        self.case.as_mut().expect("inside a case").children.push(Child::new(tag, element)?);
         Ok(Parent::Child)
     }
 
     fn close_case(&mut self) {
-        let Some((id, seconds, mut case)) = self.case.take() else { return };
-        self.has_raw_case |= !self.in_viewers_suite;
+        let Some(mut case) = self.case.take() else { return };
+        self.has_raw_case |= !self.in_viewer_suite;
         self.counts.cases += 1;
-        let is_named = id.is_some();
-        let id = id.unwrap_or_else(|| TestId::new("", ""));
+        let is_named = case.id.is_some();
+        let id = case.id.take().unwrap_or_else(|| TestId::new("", ""));
         if !case.properties.is_empty() {
             self.cases.add_properties(id.clone(), take(&mut case.properties));
         }
         let mut outcome = match case.read(&id.classname, &id.name) {
-            Reading::Attempt(attempt) => {
+            CaseResult::Attempt(attempt) => {
                 self.counts.failing += 1;
                 return self.cases.add_attempt(id, attempt);
             }
-            Reading::Unknown(word) => {
+            CaseResult::Unknown(word) => {
                 self.fault.get_or_insert_with(|| format!("{id} has the unknown status {word:?}"));
                 Outcome::NotRun
             }
-            Reading::Final(outcome) => outcome,
+            CaseResult::Final(outcome) => outcome,
         };
         self.counts.failing += usize::from(outcome.failure().is_some());
-        if dialect::is_internal_error(&id.classname, &id.name) && !self.is_ours {
-            self.fault = Some("pytest stopped with an internal error".into());
+        if let Some(why) = case.why_incomplete(&self.suite.producer, &id, &outcome) {
+            self.fault = Some(why.into());
         }
-        let output_bytes = case.output_bytes;
+        let Case { seconds, output_bytes, .. } = case;
         if let Outcome::Failed(failure) = &mut outcome {
-            self.hides_tests |=
+            self.lacks_tests |=
                 dialect::is_shared_setup(&self.suite.producer, &id.classname, &id.name);
-            if failure.kind == Kind::Crash && self.suite.producer == tools::CATCH2 {
-                self.fault = Some("Catch2 crashed, and the tests after that are missing".into());
-            } else if case.ends_doctest() && !self.is_ours {
-                self.fault = Some("doctest crashed, and the tests after that are missing".into());
-            }
-            *failure = share(&mut self.failures, failure.clone());
-            let before = self.headers.last().map(|header| header.before.cases);
+            *failure = intern(&mut self.failures, failure.clone());
+            let before = self.open_suites.last().map(|open| open.before.cases);
             if before == Some(self.counts.cases - 1) && case.output.trim().is_empty() {
-                self.silent_case = Some(case);
+                self.case_without_output = Some(case);
             }
         } else if !is_named {
             self.fault = Some("the run was interrupted: a test has no name".into());
@@ -469,32 +460,38 @@ impl Reader {
 
     fn finish(mut self) -> Run {
         self.close_suite(false);
-        self.run.time = self.run.id.as_deref().and_then(time_of).or(self.run.time);
+        self.run.time = self.run.id.as_deref().and_then(parse_time).or(self.run.time);
         if !self.cases.results.is_empty() {
             self.run.has_every_suite |= self.run.suites.is_empty();
             let suite = self.take_suite();
-            self.run.suites.push(SuiteRun { fully_listed: !self.hides_tests, ..suite });
+            self.run.suites.push(SuiteRun { fully_listed: !self.lacks_tests, ..suite });
         }
         self.run
     }
 }
 
-/// An equal value that is in memory already, or else `value`.
-fn share<T: Hash + Eq + ?Sized>(known: &mut foldhash::HashSet<Arc<T>>, value: Arc<T>) -> Arc<T> {
+fn not_xml(start: &str) -> ParseError {
+    let hint =
+        if start.contains('\0') { ", or it is UTF-16 without a byte order mark" } else { "" };
+    ParseError::Rejected(format!("this is not XML{hint}"))
+}
+
+/// Returns the shared copy of `value`, if there is one.
+fn intern<T: Hash + Eq + ?Sized>(known: &mut foldhash::HashSet<Arc<T>>, value: Arc<T>) -> Arc<T> {
     if let Some(equal) = known.get(&value) {
         return equal.clone();
-    } else if known.len() < SHARED {
+    } else if known.len() < MAX_INTERNED {
         known.insert(value.clone());
     }
     value
 }
 
 /// A time without a zone is taken as UTC.
-fn time_of(timestamp: &str) -> Option<DateTime<Utc>> {
+fn parse_time(timestamp: &str) -> Option<DateTime<Utc>> {
     let zoned = DateTime::parse_from_rfc3339(timestamp).ok().map(|time| time.to_utc());
     let plain = || timestamp.replacen(' ', "T", 1).parse::<NaiveDateTime>().ok();
     let day = || timestamp.get(..10)?.parse::<NaiveDate>().ok().map(NaiveDateTime::from);
     let time = zoned.or_else(|| Some(plain().or_else(day)?.and_utc()))?;
-    // Placeholders for "never", and the most common dates of clocks that were never set.
+    // Earlier dates are placeholders for "never", or come from an unset clock.
     (time.year() > 2000).then_some(time)
 }

@@ -1,12 +1,14 @@
-//! What each runner means by what it writes in a `<testcase>`.
+//! Interprets a `<testcase>`, with each tool's quirks. `input/mod.rs` says how to add a tool.
+
+pub mod tools;
 
 use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
 
-use super::tools;
+use super::xml::{ParseResult, Tag};
 use crate::store::junit::{BLOCKED, INEXCUSABLE, NOT_RUN};
-use harness_triage::model::{Failure, Kind, Outcome, Producer};
+use harness_triage::model::{Failure, Kind, Outcome, Producer, TestId};
 use harness_triage::signature::{add_output, first_statement};
 
 /// Jest's class for a file that it could not load, or whose worker died.
@@ -36,18 +38,21 @@ impl Element {
 }
 
 pub struct Child {
-    pub element: Element,
+    element: Element,
     /// A `<flakyFailure>` or `<flakyError>` says that a later attempt passed.
-    pub passed_later: bool,
-    /// A `<rerun>` leaves that open.
-    pub may_pass_later: bool,
-    pub kind: String,
-    pub message: String,
+    passed_later: bool,
+    /// A `<rerun>` does not say whether a later attempt passed.
+    may_pass_later: bool,
+    kind: String,
+    message: String,
     pub text: String,
 }
 
 #[derive(Default)]
 pub struct Case {
+    /// `None` if the `<testcase>` has no `name`.
+    pub id: Option<TestId>,
+    pub seconds: f64,
     pub status: Status,
     pub children: Vec<Child>,
     pub output: String,
@@ -55,7 +60,7 @@ pub struct Case {
     pub properties: Vec<(String, String)>,
 }
 
-/// What a case's `status` and `result` attributes say. Of the two, the later variant stands.
+/// A case's `status` and `result` attributes. If they disagree, the later variant here wins.
 #[derive(Clone, Default, PartialEq, PartialOrd)]
 pub enum Status {
     #[default]
@@ -71,8 +76,8 @@ pub enum Status {
 
 impl Status {
     pub fn of(status: Option<&str>, result: Option<&str>, timestamp: Option<&str>) -> Self {
-        // GoogleTest writes a test that a global set-up kept from running as completed at the epoch,
-        // in local time.
+        // If a global set-up kept a test from running, GoogleTest writes it as completed at the
+        // Unix epoch, in local time.
         let is_epoch = |time: &str| {
             (time.starts_with("1970-01-01T") || time.starts_with("1969-12-31T"))
                 && matches!(time.get(16..), Some(":00" | ":00.000"))
@@ -106,22 +111,21 @@ impl Status {
     }
 }
 
-/// What one `<testcase>` says.
-pub enum Reading {
+pub enum CaseResult {
     Final(Outcome),
     Attempt(Attempt),
-    /// Nothing but this word, which we do not know.
+    /// The case has only this status word, which is not recognised.
     Unknown(String),
 }
 
-/// A failed attempt. The last is in a later `<testcase>`, unless the report was cut short.
+/// A failed attempt. The final attempt is in a later `<testcase>`, unless the report is truncated.
 pub struct Attempt {
     pub failure: Arc<Failure>,
     /// Older pytest plug-ins keep all attempts in one `<testcase>`, and write nothing for a pass.
     pub may_have_passed: bool,
 }
 
-pub fn failure_kind(plain: Kind, kind: &str, message: &str) -> Kind {
+pub fn failure_kind(default_kind: Kind, kind: &str, message: &str) -> Kind {
     static TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
         let runners = [
             "^Timeout$",
@@ -139,7 +143,7 @@ pub fn failure_kind(plain: Kind, kind: &str, message: &str) -> Kind {
         Regex::new(&format!(r"{ctest}|worker '[a-z0-9]+' crashed while running|^SIG[A-Z]+ - |^A jest worker process .* was terminated|^Jest worker encountered ")).expect("valid")
     });
     let headline = message.lines().next().unwrap_or("");
-    // PyTorch checks a rank's exit code with an assertion, and a signal's is negative.
+    // PyTorch asserts on a rank's exit code, which is negative if a signal killed the rank.
     let is_killed_rank = || {
         headline.ends_with("Scalars are not equal!")
             && message.contains("Expected exit code 0 but got -")
@@ -153,7 +157,7 @@ pub fn failure_kind(plain: Kind, kind: &str, message: &str) -> Kind {
     } else if kind == "execution failure" {
         Kind::NotStarted
     } else {
-        plain
+        default_kind
     }
 }
 
@@ -171,11 +175,16 @@ pub fn is_subtest_summary(message: &str) -> bool {
     message.starts_with("contains ") && message.trim_end_matches('s').ends_with(" failed subtest")
 }
 
-pub fn is_internal_error(classname: &str, name: &str) -> bool {
+/// Whether the tool writes each failed attempt before the last one as a passed `<testcase>`.
+pub fn writes_retries_as_passes(producer: &Producer) -> bool {
+    *producer == tools::PYTEST
+}
+
+fn is_internal_error(classname: &str, name: &str) -> bool {
     (classname, name) == ("pytest", "internal")
 }
 
-/// Whether a failure is that of a class's or module's set-up, whose tests the report then lacks.
+/// Whether the case is a class's or module's set-up. If that fails, the report lacks its tests.
 pub fn is_shared_setup(producer: &Producer, classname: &str, name: &str) -> bool {
     *producer == tools::SUREFIRE && classname == name
         || name == "initializationError"
@@ -193,7 +202,14 @@ pub fn without_bazel_header(output: &str) -> &str {
 }
 
 impl Child {
-    /// Whether its text says no more than that the test failed, or how its process ended.
+    pub fn new(tag: &Tag, element: Element) -> ParseResult<Self> {
+        let values = tag.attributes(["type", "message"])?;
+        let [kind, message] = values.map(|value| value.unwrap_or_default().into_owned());
+        let (passed_later, may_pass_later) = (tag.name.starts_with("flaky"), tag.name == "rerun");
+        Ok(Self { element, passed_later, may_pass_later, kind, message, text: String::new() })
+    }
+
+    /// Whether the text says only that the test failed, or how its process ended.
     fn lacks_cause(&self) -> bool {
         static GENERIC: LazyLock<Regex> = LazyLock::new(|| {
             let verdict = r"^(the )?(test |command |process )?(failed|failure|error|aborted|crashed|timed out|timeout)\W*$";
@@ -204,7 +220,7 @@ impl Child {
         text.is_empty() || text.lines().nth(1).is_none() && GENERIC.is_match(text)
     }
 
-    /// doctest's words for a fatal signal or `std::terminate`.
+    /// Whether this is doctest's report of a fatal signal or `std::terminate`.
     fn is_doctest_crash(&self) -> bool {
         let text = self.text.trim();
         self.message == "exception"
@@ -225,7 +241,7 @@ impl Child {
             own if own == self.message => output,
             own => &format!("{}\n{own}", output.trim_end()),
         };
-        // Jest and Catch2 say it in the text.
+        // Jest and Catch2 write no `message`, only text.
         let headline =
             if self.message.is_empty() { first_statement(&self.text) } else { &self.message };
         let mut failure =
@@ -241,51 +257,65 @@ impl Child {
 }
 
 impl Case {
-    /// Whether the process of all the report's tests ended here.
-    pub fn ends_doctest(&self) -> bool {
-        self.children.iter().any(Child::is_doctest_crash)
+    /// Says why the report lacks later tests, if the tool's whole process ended in this case.
+    pub fn why_incomplete(
+        &self,
+        producer: &Producer,
+        id: &TestId,
+        outcome: &Outcome,
+    ) -> Option<&'static str> {
+        match outcome {
+            _ if matches!(producer, Producer::Harness { .. }) => None,
+            Outcome::Failed(failure)
+                if failure.kind == Kind::Crash && *producer == tools::CATCH2 =>
+            {
+                Some("Catch2 crashed, and the tests after that are missing")
+            }
+            Outcome::Failed(_) if self.children.iter().any(Child::is_doctest_crash) => {
+                Some("doctest crashed, and the tests after that are missing")
+            }
+            _ => is_internal_error(&id.classname, &id.name)
+                .then_some("pytest stopped with an internal error"),
+        }
     }
 
-    pub fn read(&self, classname: &str, name: &str) -> Reading {
+    pub fn read(&self, classname: &str, name: &str) -> CaseResult {
         if self.children.is_empty() && self.status == Status::Passed {
-            return Reading::Final(Outcome::Passed);
+            return CaseResult::Final(Outcome::Passed);
         }
-        let all = |element| self.children.iter().filter(move |child| child.element == element);
-        let failed = self
-            .children
-            .iter()
-            .filter(|child| matches!(child.element, Element::Failure | Element::Error));
-        let mut failures = failed.map(|child| child.failure(&self.output));
+        let is_failure =
+            |child: &&Child| matches!(child.element, Element::Failure | Element::Error);
+        let mut failures =
+            self.children.iter().filter(is_failure).map(|child| child.failure(&self.output));
         if let Some(mut failure) = failures.next() {
             let first = Arc::make_mut(&mut failure);
             failures.for_each(|later| first.absorb(later));
             first.excusable &= !name.is_empty()
                 && !is_internal_error(classname, name)
                 && classname != JEST_SUITE_ERROR;
-            return Reading::Final(Outcome::Failed(failure));
+            return CaseResult::Final(Outcome::Failed(failure));
         }
-        Reading::Final(
-            match (&self.status, all(Element::Retry).next(), all(Element::Skipped).next()) {
-                (Status::Failed(kind), None, _) => {
-                    Outcome::Failed(Failure::new(*kind, "Failed", &self.output))
-                }
-                // Failing and then skipping is not passing.
-                (Status::Failed(_), Some(retry), _) | (_, Some(retry), Some(_)) => {
-                    Outcome::Failed(retry.failure(""))
-                }
-                (_, None, Some(skip)) => self.read_skip(skip, classname == name),
-                (Status::Unknown(word), ..) => return Reading::Unknown(word.clone()),
-                (_, Some(retry), None) if retry.passed_later => Outcome::Flaky(retry.failure("")),
-                (_, Some(retry), None) => {
-                    let (failure, may_have_passed) = (retry.failure(""), retry.may_pass_later);
-                    return Reading::Attempt(Attempt { failure, may_have_passed });
-                }
-                (Status::Skipped | Status::NotRun, ..) => Outcome::Skipped("disabled".into()),
-                (Status::NeverReached, ..) => Outcome::NotRun,
-                (Status::Flaky, ..) => Outcome::after_unreported_failure(),
-                (Status::Passed, ..) => Outcome::Passed,
-            },
-        )
+        let first = |element| self.children.iter().find(|child| child.element == element);
+        CaseResult::Final(match (&self.status, first(Element::Retry), first(Element::Skipped)) {
+            (Status::Failed(kind), None, _) => {
+                Outcome::Failed(Failure::new(*kind, "Failed", &self.output))
+            }
+            // Failing and then skipping is not passing.
+            (Status::Failed(_), Some(retry), _) | (_, Some(retry), Some(_)) => {
+                Outcome::Failed(retry.failure(""))
+            }
+            (_, None, Some(skip)) => self.read_skip(skip, classname == name),
+            (Status::Unknown(word), ..) => return CaseResult::Unknown(word.clone()),
+            (_, Some(retry), None) if retry.passed_later => Outcome::Flaky(retry.failure("")),
+            (_, Some(retry), None) => {
+                let (failure, may_have_passed) = (retry.failure(""), retry.may_pass_later);
+                return CaseResult::Attempt(Attempt { failure, may_have_passed });
+            }
+            (Status::Skipped | Status::NotRun, ..) => Outcome::Skipped("disabled".into()),
+            (Status::NeverReached, ..) => Outcome::NotRun,
+            (Status::Flaky, ..) => Outcome::after_unreported_failure(),
+            (Status::Passed, ..) => Outcome::Passed,
+        })
     }
 
     fn read_skip(&self, skip: &Child, is_ctest: bool) -> Outcome {
@@ -306,12 +336,9 @@ impl Case {
     }
 }
 
-/// Seconds, with a decimal comma or commas between thousands too.
+/// Parses a duration, which may have a decimal comma or thousands separators.
 pub fn seconds(text: &str) -> f64 {
     let without_commas = || text.replace(',', if text.contains('.') { "" } else { "." }).parse();
-    text.parse()
-        .or_else(|_| without_commas())
-        .ok()
-        .filter(|seconds: &f64| seconds.is_finite() && *seconds >= 0.0)
-        .unwrap_or(0.0)
+    let seconds: f64 = text.parse().or_else(|_| without_commas()).unwrap_or(0.0);
+    if seconds.is_finite() && seconds >= 0.0 { seconds } else { 0.0 }
 }
