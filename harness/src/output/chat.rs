@@ -1,4 +1,4 @@
-//! A verdict as a message for Slack or Teams. Users' text goes only where neither reads markup.
+//! Formats a verdict for Slack or Teams. User text goes only into fields that have no markup.
 
 use serde_json::{Value, json};
 
@@ -6,10 +6,10 @@ use super::page::{Block, Item, Page, short_line};
 use harness_triage::evaluate::Verdict;
 use harness_triage::text::printable;
 
-const MOST_ITEMS: usize = 5;
-/// Teams takes 28 KB, and adds to what it is sent.
+const MAX_ITEMS: usize = 5;
+/// Teams accepts 28 KB, including its own additions to the message.
 const MESSAGE_BYTES: usize = 20_000;
-/// Slack takes 3,000 characters in a section.
+/// Slack accepts 3,000 characters in a section.
 const SECTION_BYTES: usize = 3000;
 const LINK_TEXT: &str = "Open the CI job";
 
@@ -19,11 +19,11 @@ pub enum Chat {
     Teams,
 }
 
-/// A title of ours, and lines that may be a user's.
+/// A trusted title, and lines that may hold user text.
 type List<'a> = (&'a str, Vec<String>);
 
 impl Chat {
-    /// The body of the request. Each list keeps as many items as let the message fit.
+    /// Returns the request's body. Lists are shortened until the message fits.
     pub fn message(self, page: &Page, verdict: Verdict, link: Option<&str>) -> String {
         let link = link.filter(|link| is_plain_link(link));
         let with = |count| {
@@ -34,7 +34,7 @@ impl Chat {
             };
             Some(message.to_string()).filter(|body| count == 0 || body.len() <= MESSAGE_BYTES)
         };
-        (0..=MOST_ITEMS).rev().find_map(with).expect("titles alone fit")
+        (0..=MAX_ITEMS).rev().find_map(with).expect("titles alone fit")
     }
 }
 
@@ -54,7 +54,7 @@ fn lists(page: &Page, count: usize) -> Vec<List<'_>> {
     };
     let mut lists = Vec::new();
     for block in page.urgent_first() {
-        if let Block::List { title, items } = block {
+        if let Block::List { title, items, .. } = block {
             let rest = (items.len() > count).then(|| "(the rest is left out)".to_owned());
             lists.push((&**title, items.iter().take(count).map(line).chain(rest).collect()));
         }
@@ -65,20 +65,21 @@ fn lists(page: &Page, count: usize) -> Vec<List<'_>> {
 /// `None` if a list is too long for a section.
 fn slack(summary: &str, verdict: Verdict, lists: &[List], link: Option<&str>) -> Option<Value> {
     let escaped = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let ours = |text: String| json!({"type": "section", "text": {"type": "mrkdwn", "text": text}});
-    let sign = match verdict {
+    let markup_block =
+        |text: String| json!({"type": "section", "text": {"type": "mrkdwn", "text": text}});
+    let emoji = match verdict {
         Verdict::Passed => ":white_check_mark:",
         Verdict::Failed => ":x:",
         Verdict::Incomplete => ":warning:",
     };
-    let mut blocks = vec![ours(format!("{sign} *{}*", escaped(summary)))];
+    let mut blocks = vec![markup_block(format!("{emoji} *{}*", escaped(summary)))];
     for (title, lines) in lists {
         let text = Some(escaped(&lines.join("\n"))).filter(|text| text.len() <= SECTION_BYTES)?;
         let text = json!({"type": "plain_text", "text": text, "emoji": false});
-        blocks.push(ours(format!("*{}*", escaped(title))));
+        blocks.push(markup_block(format!("*{}*", escaped(title))));
         blocks.push(json!({"type": "section", "text": text}));
     }
-    blocks.extend(link.map(|link| ours(format!("<{}|{LINK_TEXT}>", escaped(link)))));
+    blocks.extend(link.map(|link| markup_block(format!("<{}|{LINK_TEXT}>", escaped(link)))));
     Some(json!({"text": escaped(summary), "blocks": blocks, "unfurl_links": false}))
 }
 
@@ -88,7 +89,7 @@ fn teams(summary: &str, verdict: Verdict, lists: &[List], link: Option<&str>) ->
         Verdict::Failed => "Attention",
         Verdict::Incomplete => "Warning",
     };
-    let ours = |text: &str, size: &str, colour: &str| {
+    let markup_block = |text: &str, size: &str, colour: &str| {
         json!({
             "type": "TextBlock", "text": text, "wrap": true,
             "weight": "Bolder", "size": size, "color": colour,
@@ -100,9 +101,9 @@ fn teams(summary: &str, verdict: Verdict, lists: &[List], link: Option<&str>) ->
             json!({"type": "TextRun", "text": line.replace("{{", "{ {").replace("{{", "{ {")});
         json!({"type": "RichTextBlock", "spacing": "None", "inlines": [run]})
     };
-    let mut body = vec![ours(summary, "Medium", colour)];
+    let mut body = vec![markup_block(summary, "Medium", colour)];
     for (title, lines) in lists {
-        body.push(ours(title, "Default", "Default"));
+        body.push(markup_block(title, "Default", "Default"));
         body.extend(lines.iter().map(plain));
     }
     let open = |link| json!({"type": "Action.OpenUrl", "title": LINK_TEXT, "url": link});
@@ -131,7 +132,7 @@ mod tests {
         serde_json::from_str(&body).unwrap()
     }
 
-    /// No text of ours has one of these.
+    /// The harness's own text has none of these characters.
     fn is_ours(text: &str) -> bool {
         !text.contains(['•', '`', '<', '[', '\\', '{'])
     }

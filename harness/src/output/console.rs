@@ -22,7 +22,7 @@ pub fn warn(effect: &str, cause: impl std::fmt::Display) {
 
 /// A reader that stops early, like `head`, does not change the exit code.
 pub fn print(write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) -> Result<()> {
-    // `Stdout` would search all of it for line ends.
+    // `Stdout` is line-buffered, and would scan all output for line ends.
     let file = std::io::stdout().as_fd().try_clone_to_owned().map(File::from);
     let out = file.map(|file| BufWriter::with_capacity(1 << 16, file));
     match out.and_then(|mut out| write(&mut out).and_then(|()| out.flush())) {

@@ -1,25 +1,25 @@
-//! Markdown, verdict first. Users' text only ever stands inside code, where nothing is markup.
+//! Markdown, with the verdict first. User text appears only in code spans and code blocks.
 
 use super::page::{Block, Item, Page};
 use super::plain;
 use harness_triage::text::{printable, printable_line, shortened};
 
-/// GitHub takes 65,536 characters in a comment, and the rest is for whoever posts it. This counts
-/// bytes, which are never fewer.
+/// GitHub allows 65,536 characters in a comment. This limit is in bytes, which are never fewer, and
+/// leaves some space for whoever posts the comment.
 pub const COMMENT_BYTES: usize = 64_500;
 
-/// What an item keeps in a section that is too long.
+/// The limits for an item in a section that is too long.
 const BRIEF_CHARACTERS: usize = 300;
 const BRIEF_MEMBERS: usize = 5;
 const BRIEF_DETAILS: usize = 12;
 
-/// Kept free in a section for saying what it leaves out.
+/// Reserved in each section for the note on what was omitted.
 const OMISSION_BYTES: usize = 64;
 const FOOTER: &str =
     "\n_This is shortened to fit. `--json` and `--format json` leave nothing out._\n";
 
-/// At most `limit` bytes, if that is enough for the verdict and the footer. The sections share the
-/// room evenly, so that a flood of failures cannot push out a note.
+/// Renders at most `limit` bytes, provided that the heading and the footer fit. Sections share the
+/// budget evenly, so that many failures cannot push out a note.
 pub fn within(page: &Page, limit: usize) -> String {
     let heading = format!("## {}\n", page.summary);
     let blocks = page.urgent_first();
@@ -28,21 +28,21 @@ pub fn within(page: &Page, limit: usize) -> String {
     if heading.len() + size(&sections) <= limit {
         return heading + &sections.concat();
     }
-    let mut room = limit.saturating_sub(heading.len() + FOOTER.len());
-    // The short ones go first, and leave what they do not need to the others.
+    let mut budget = limit.saturating_sub(heading.len() + FOOTER.len());
+    // Short sections go first, and leave their unused share to the others.
     let mut order: Vec<_> = (0..sections.len()).collect();
-    order.sort_by_key(|place| sections[*place].len());
-    for (done, &place) in order.iter().enumerate() {
-        let share = room / (order.len() - done);
-        if sections[place].len() > share {
-            sections[place] = Section::brief(blocks[place], share).cut_to(share);
+    order.sort_by_key(|index| sections[*index].len());
+    for (done, &index) in order.iter().enumerate() {
+        let share = budget / (order.len() - done);
+        if sections[index].len() > share {
+            sections[index] = Section::brief(blocks[index], share).cut_to(share);
         }
-        room -= sections[place].len();
+        budget -= sections[index].len();
     }
     heading + &sections.concat() + FOOTER
 }
 
-/// A block, in parts between which it can be cut.
+/// A rendered block, which can be truncated between entries.
 struct Section {
     head: String,
     entries: Vec<String>,
@@ -51,7 +51,7 @@ struct Section {
 impl Section {
     fn whole(block: &Block) -> Self {
         match block {
-            Block::List { title, items } => Self::list(title, items.iter().map(entry)),
+            Block::List { title, items, .. } => Self::list(title, items.iter().map(entry)),
             Block::Table { header, rows } => Self::table(header, rows, usize::MAX),
             Block::Diff(diff) => {
                 let diff = format!("{0}diff\n{1}{0}\n", fence(diff, 3), plain::diff_lines(diff));
@@ -60,10 +60,10 @@ impl Section {
         }
     }
 
-    fn brief(block: &Block, room: usize) -> Self {
+    fn brief(block: &Block, budget: usize) -> Self {
         match block {
-            Block::List { title, items } => {
-                Self::list(title, items.iter().map(|item| brief_entry(item, room)))
+            Block::List { title, items, .. } => {
+                Self::list(title, items.iter().map(|item| brief_entry(item, budget)))
             }
             Block::Table { header, rows } => Self::table(header, rows, BRIEF_CHARACTERS),
             Block::Diff(_) => Self::whole(block),
@@ -89,14 +89,14 @@ impl Section {
         self.head + &self.entries.concat()
     }
 
-    fn cut_to(mut self, room: usize) -> String {
+    fn cut_to(mut self, budget: usize) -> String {
         let mut used = self.head.len() + OMISSION_BYTES;
-        if used > room {
+        if used > budget {
             return String::new();
         }
         let fits = |entry: &&String| {
             used += entry.len();
-            used <= room
+            used <= budget
         };
         let kept = self.entries.iter().take_while(fits).count();
         if kept < self.entries.len() {
@@ -123,8 +123,8 @@ fn entry(item: &Item) -> String {
     text
 }
 
-/// No more than its subject, if the rest would take over half of `room`.
-fn brief_entry(item: &Item, room: usize) -> String {
+/// Shortens an item. Keeps only the subject if the item would take over half of `budget`.
+fn brief_entry(item: &Item, budget: usize) -> String {
     let short = |line: &String| shortened(line, BRIEF_CHARACTERS);
     let first = |lines: &[String], count: usize| {
         let omission = (lines.len() > count).then(|| "(the rest is left out)".to_owned());
@@ -134,11 +134,11 @@ fn brief_entry(item: &Item, room: usize) -> String {
         subject: short(&item.subject),
         members: first(&item.members, BRIEF_MEMBERS),
         details: first(&item.details, BRIEF_DETAILS),
-        // A part of a command would run something else.
+        // Never shortened: a partial command would run something else.
         command: item.command.clone(),
     });
     let has_more = !item.members.is_empty() || !item.details.is_empty() || item.command.is_some();
-    match has_more && brief.len() > room / 2 {
+    match has_more && brief.len() > budget / 2 {
         true => format!("- {} (the rest is left out)\n", code(&short(&item.subject))),
         false => brief,
     }
@@ -157,7 +157,7 @@ fn cell(text: &str) -> String {
     }
 }
 
-/// More backticks than `text` has in a row.
+/// A fence that is longer than any run of backticks in `text`.
 fn fence(text: &str, shortest: usize) -> String {
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     "`".repeat(shortest.max(longest + 1))

@@ -1,14 +1,13 @@
-//! Prints results. Each command says what is worth telling as a page, and a format lays that out.
+//! Prints results. Each command's result builds a `Page`, which each format then renders.
 
-mod annotations;
 mod chat;
 pub mod console;
 pub mod github;
 pub mod html;
 mod json;
 pub mod junit;
-pub mod markdown;
-pub mod page;
+mod markdown;
+mod page;
 mod pages;
 mod plain;
 pub mod report_file;
@@ -18,7 +17,6 @@ pub mod webhook;
 
 use std::io::{Result, Write};
 
-pub use annotations::annotations;
 pub use chat::Chat;
 
 use page::Page;
@@ -32,7 +30,7 @@ pub enum Format {
 }
 
 pub trait Render: serde::Serialize {
-    /// The most that its Markdown may take.
+    /// The size limit of the Markdown output.
     const MARKDOWN_BYTES: usize = usize::MAX;
 
     fn page(&self) -> Page;

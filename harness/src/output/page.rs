@@ -1,23 +1,33 @@
-//! What is worth telling a person, in any format. A `&'static str` or a title is our own text.
-//! Any other may be a user's, and a format must keep it from becoming markup.
+//! A command's result, independent of the output format. Titles and `&'static str`s are trusted.
+//! Any other string may be user text, which each format must escape.
 
 use harness_triage::evaluate::Verdict;
 use harness_triage::model::{Gap, LeftOut, TestId, label};
 
 #[derive(Default)]
 pub struct Page {
-    /// In a terminal the end is read first, so the most urgent comes last.
+    /// The most urgent block is last, since a terminal is read from the end.
     pub blocks: Vec<Block>,
-    /// Our own text: the last line, or the heading.
+    /// Trusted text: the last line in a terminal, and the heading elsewhere.
     pub summary: String,
-    /// Whether the blocks tell a story, whose order holds in every format.
+    /// Whether every format must keep the order of `blocks`.
     pub is_in_order: bool,
 }
 
 pub enum Block {
-    List { title: String, items: Vec<Item> },
+    List { kind: ListKind, title: String, items: Vec<Item> },
     Table { header: Vec<&'static str>, rows: Vec<Vec<String>> },
     Diff(String),
+}
+
+/// What a list means for the verdict. It decides the level of a CI annotation.
+#[derive(Clone, Copy)]
+pub enum ListKind {
+    Note,
+    KnownFailures,
+    UnexpectedFailures,
+    /// Reasons for a red verdict other than a test's failure.
+    Errors,
 }
 
 #[derive(Default)]
@@ -34,17 +44,39 @@ impl<T: Into<String>> From<T> for Item {
     }
 }
 
+impl Item {
+    pub fn new(subject: impl Into<String>, details: impl IntoIterator<Item = String>) -> Self {
+        Self { details: details.into_iter().collect(), ..subject.into().into() }
+    }
+}
+
 impl Page {
-    /// Adds a list with its length after its title, unless it is empty.
-    pub fn list(&mut self, title: &'static str, items: impl IntoIterator<Item = impl Into<Item>>) {
-        let items: Vec<_> = items.into_iter().map(Into::into).collect();
-        self.titled(format!("{title} ({})", items.len()), items);
+    pub fn new(summary: String) -> Self {
+        Self { summary, ..Self::default() }
     }
 
-    pub fn titled(&mut self, title: String, items: Vec<Item>) {
+    pub fn in_order(summary: String) -> Self {
+        Self { is_in_order: true, ..Self::new(summary) }
+    }
+
+    /// Adds a list of notes with their count after the title, unless it is empty.
+    pub fn list(&mut self, title: &'static str, items: impl IntoIterator<Item = impl Into<Item>>) {
+        self.list_of(ListKind::Note, title, items.into_iter().map(Into::into).collect());
+    }
+
+    pub fn list_of(&mut self, kind: ListKind, title: &'static str, items: Vec<Item>) {
+        self.add(kind, &format!("{title} ({})", items.len()), items);
+    }
+
+    /// Adds a list under exactly this title, unless it is empty.
+    pub fn add(&mut self, kind: ListKind, title: &str, items: Vec<Item>) {
         if !items.is_empty() {
-            self.blocks.push(Block::List { title, items });
+            self.blocks.push(Block::List { kind, title: title.to_owned(), items });
         }
+    }
+
+    pub fn table(&mut self, header: &[&'static str], rows: impl IntoIterator<Item = Vec<String>>) {
+        self.blocks.push(Block::Table { header: header.into(), rows: rows.into_iter().collect() });
     }
 
     /// For formats that are read from the top.
@@ -57,19 +89,23 @@ impl Page {
         self.list("Suites left out", suites.map(|left| format!("{}: {}", left.suite, left.reason)));
     }
 
-    /// A gap's first line says what is wrong, and the rest is a log's end.
+    /// A gap's first line says what is wrong. Any further lines are the tail of a log.
     pub fn gaps(&mut self, gaps: &[Gap]) {
         let item = |gap: &Gap| {
             let mut lines = gap.message.lines();
-            let subject = lines.next().unwrap_or_default();
-            Item { details: lines.map(short_line).collect(), ..subject.into() }
+            Item::new(lines.next().unwrap_or_default(), lines.map(short_line))
         };
-        self.list("No proof", gaps.iter().map(item));
+        self.list_of(ListKind::Errors, "No proof", gaps.iter().map(item).collect());
     }
 }
 
 pub fn short_line(line: &str) -> String {
     harness_triage::text::shortened(line, 240)
+}
+
+/// The line that ends a list of which only `shown` items are shown.
+pub fn more(all: usize, shown: usize) -> Option<String> {
+    (all > shown).then(|| format!("and {} more, which --format json has", all - shown))
 }
 
 pub fn test_name(suite: Option<&str>, variant: Option<&str>, id: &TestId) -> String {
@@ -79,7 +115,7 @@ pub fn test_name(suite: Option<&str>, variant: Option<&str>, id: &TestId) -> Str
     }
 }
 
-/// A variant's name as JSON has it, in words.
+/// An enum variant's JSON name, with spaces for underscores.
 pub fn words(variant: impl serde::Serialize) -> String {
     serde_json::json!(variant).as_str().unwrap_or_default().replace('_', " ")
 }
@@ -88,7 +124,7 @@ pub fn verdict_word(verdict: Verdict) -> String {
     words(verdict).to_uppercase()
 }
 
-/// The parts that are not zero, or else `nothing`.
+/// Joins the non-zero counts, as in `2 passed, 1 failed`. Returns `nothing` if all are zero.
 pub fn tally<T: std::fmt::Display>(
     parts: impl IntoIterator<Item = (usize, T)>,
     nothing: &str,

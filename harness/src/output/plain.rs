@@ -1,4 +1,4 @@
-//! Text for a terminal. No line starts with a user's text, which a CI service could take for a command.
+//! Text for a terminal. No line starts with user text, which a CI service could run as a command.
 
 use std::io::{Result, Write};
 
@@ -8,15 +8,14 @@ use harness_triage::text::printable;
 pub fn print(out: &mut impl Write, page: &Page) -> Result<()> {
     for block in &page.blocks {
         match block {
-            Block::List { title, items } => {
+            Block::List { title, items, .. } => {
                 writeln!(out, "{title}:")?;
                 for item in items {
                     writeln!(out, "  - {}", printable(&item.subject))?;
                     let members = item.members.iter().map(|line| ('*', line));
                     let details = item.details.iter().map(|line| ('|', line));
-                    for (mark, line) in
-                        members.chain(details).chain(item.command.iter().map(|line| ('$', line)))
-                    {
+                    let command = item.command.iter().map(|line| ('$', line));
+                    for (mark, line) in members.chain(details).chain(command) {
                         writeln!(out, "    {mark} {}", printable(line))?;
                     }
                 }
@@ -43,7 +42,7 @@ pub fn diff_lines(diff: &str) -> String {
     diff.split_inclusive('\n').map(line).collect()
 }
 
-/// It is Markdown too, so it can be pasted into a pull request.
+/// The table is valid Markdown too, so it can be pasted into a pull request.
 pub fn table(out: &mut impl Write, header: &[&str], mut rows: Vec<Vec<String>>) -> Result<()> {
     rows.insert(0, header.iter().map(|name| name.to_string()).collect());
     let width = |column: usize| {

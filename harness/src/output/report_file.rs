@@ -1,4 +1,4 @@
-//! The files that reports go to.
+//! Writes report files.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -9,28 +9,29 @@ use rustix::fs::Access;
 
 use harness_triage::error::{At, Result};
 
-/// Checks that each flag's file can be written, and removes what is there.
-pub fn clear(named: &[(&str, &Path)]) -> Result<()> {
-    let mut places = Vec::new();
-    for (flag, path) in named {
+/// Checks that each flag's file is writable, then removes the old files.
+pub fn clear(files: &[(&str, &Path)]) -> Result<()> {
+    let mut seen = Vec::new();
+    for (flag, path) in files {
         let refuse = |why: &dyn Display| error!(Usage, "{flag} {}: {why}", path.display());
-        let place = std::path::absolute(path).map_err(|error| refuse(&error).caused_by(error))?;
-        if let Some((other, _)) = places.iter().find(|(_, other)| *other == place) {
+        let absolute =
+            std::path::absolute(path).map_err(|error| refuse(&error).caused_by(error))?;
+        if let Some((other, _)) = seen.iter().find(|(_, other)| *other == absolute) {
             return Err(refuse(&format!("{other} names this file too")));
         }
-        check(&place).map_err(|error| refuse(&error).caused_by(error))?;
-        places.push((flag, place));
+        check_writable(&absolute).map_err(|error| refuse(&error).caused_by(error))?;
+        seen.push((flag, absolute));
     }
-    named.iter().try_for_each(|(_, path)| remove(path).at(path))
+    files.iter().try_for_each(|(_, path)| remove(path).at(path))
 }
 
-/// Missing folders are made only later: the run folder may be among them, and must be new or empty.
-fn check(place: &Path) -> Result<()> {
-    if place.is_dir() || place.as_os_str().as_encoded_bytes().ends_with(b"/") {
+/// Creates no directory: a missing parent may be the run directory, which must be new or empty.
+fn check_writable(absolute: &Path) -> Result<()> {
+    if absolute.is_dir() || absolute.as_os_str().as_encoded_bytes().ends_with(b"/") {
         bail!(Io, "this is a folder");
     }
-    let nearest = place.ancestors().find(|path| path.exists()).unwrap_or(place);
-    if nearest != place && !nearest.is_dir() {
+    let nearest = absolute.ancestors().find(|path| path.exists()).unwrap_or(absolute);
+    if nearest != absolute && !nearest.is_dir() {
         bail!(Io, "{} is not a folder", nearest.display());
     }
     rustix::fs::access(nearest, Access::WRITE_OK).map_err(|error| {
@@ -38,15 +39,15 @@ fn check(place: &Path) -> Result<()> {
     })
 }
 
-/// A link or a device, such as `/dev/stdout`, stays.
+/// Removes only a regular file. A symlink or a device, such as `/dev/stdout`, stays.
 fn remove(path: &Path) -> std::io::Result<()> {
     match path.symlink_metadata() {
-        Ok(about) if about.is_file() => std::fs::remove_file(path),
+        Ok(metadata) if metadata.is_file() => std::fs::remove_file(path),
         _ => Ok(()),
     }
 }
 
-/// Half of a report could lack its failures, so none is left.
+/// Removes the file if writing fails, since a partial report could lack its failures.
 pub fn save<E: std::error::Error + Send + Sync + 'static>(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> std::result::Result<(), E>,

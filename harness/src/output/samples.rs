@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::page::{Item, Page};
+use super::page::{Item, ListKind, Page};
 
 #[rustfmt::skip]
 const PIECES: &[&str] = &[
@@ -22,22 +22,22 @@ pub fn texts() -> impl Strategy<Value = String> {
 pub fn pages() -> impl Strategy<Value = Page> {
     let list = (texts(), texts(), texts(), 0..15usize, 1..25usize);
     vec(list, 0..18).prop_map(|lists| {
-        let mut page = Page { summary: "1 passed -> FAILED".into(), ..Page::default() };
-        for (place, (subject, member, detail, lines, count)) in lists.into_iter().enumerate() {
+        let mut page = Page::new("1 passed -> FAILED".into());
+        for (index, (subject, member, detail, lines, count)) in lists.into_iter().enumerate() {
             let item = |_| Item {
                 subject: subject.clone(),
                 members: vec![member.clone(); lines],
                 details: vec![detail.clone(); lines],
                 command: (lines % 2 == 1).then(|| member.clone()),
             };
-            let kind = ["Unexpected failures", "No proof", "Stale keys"][lines % 3];
-            page.titled(format!("{kind} ({place}, {count})"), (0..count).map(item).collect());
+            let kind = [ListKind::UnexpectedFailures, ListKind::Errors, ListKind::Note][lines % 3];
+            page.add(kind, &format!("Title ({index}, {count})"), (0..count).map(item).collect());
         }
         page
     })
 }
 
-/// As GitHub's runner reads a line of a step's output.
+/// Whether GitHub's runner would run this line of a step's output as a command.
 pub fn is_workflow_command(line: &str) -> bool {
     line.split('\r').any(|line| line.trim_start().starts_with("::") || line.contains("##["))
 }

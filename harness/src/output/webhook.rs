@@ -2,17 +2,20 @@
 
 use std::time::Duration;
 
+use ureq::config::Config;
 use ureq::http::Uri;
+use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 
 use super::console::warn;
 use super::{Chat, Render};
 use crate::secrets::{WEBHOOK, webhook};
-use harness_triage::error::{Error, ErrorKind, Result};
+use harness_triage::error::Result;
 use harness_triage::evaluate::TriageReport;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An empty variable is no mistake: that is how a secret reaches a pull request from a fork.
+/// An empty variable is not an error: a pull request from a fork gets its secrets that way.
 pub fn url() -> Result<Option<Uri>> {
     let refuse = |why| error!(Usage, "--webhook: {WEBHOOK} {why}");
     let is_web = |url: &Uri| {
@@ -36,7 +39,7 @@ pub fn publish(chat: Chat, report: &TriageReport) {
     deliver().unwrap_or_else(|error| warn("the webhook's message is not delivered", &error));
 }
 
-/// Of GitHub Actions, GitLab or Jenkins.
+/// The URL of the current job in GitHub Actions, GitLab or Jenkins.
 fn job_link() -> Option<String> {
     let get = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let github = || {
@@ -48,29 +51,46 @@ fn job_link() -> Option<String> {
 
 fn post(url: Uri, body: &str) -> Result<()> {
     let config = ureq::Agent::config_builder()
-        .timeout_global(Some(PATIENCE))
+        .timeout_global(Some(TIMEOUT))
         .http_status_as_error(false)
         // A redirect would drop the body, and its 200 would pass for a delivery.
         .max_redirects(0)
         .build();
-    match config.new_agent().post(url).content_type("application/json").send(body) {
-        Ok(answer) if answer.status().is_success() => Ok(()),
-        Ok(answer) => Err(error!(Io, "the server answered {}", answer.status())),
-        Err(error) => Err(Error::new(ErrorKind::Io, cause(&error))),
+    let agent = ureq::Agent::with_parts(config, DefaultConnector::default(), TypedResolver);
+    match agent.post(url).content_type("application/json").send(body) {
+        Ok(response) if response.status().is_success() => Ok(()),
+        Ok(response) => Err(error!(Io, "the server answered {}", response.status())),
+        Err(error) => Err(error!(Io, "{}", describe(&error))),
     }
 }
 
-/// In our own words, since the library's can quote the URL.
-fn cause(error: &ureq::Error) -> String {
+/// Reports a failed name lookup as `HostNotFound`. std gives it no error kind or number of its own.
+#[derive(Debug)]
+struct TypedResolver;
+
+impl Resolver for TypedResolver {
+    fn resolve(
+        &self,
+        url: &Uri,
+        config: &Config,
+        timeout: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        match DefaultResolver::default().resolve(url, config, timeout) {
+            Err(ureq::Error::Io(_)) => Err(ureq::Error::HostNotFound),
+            result => result,
+        }
+    }
+}
+
+/// ureq's own messages can quote the URL, so they are not used.
+fn describe(error: &ureq::Error) -> String {
     use ureq::Error::*;
     match error {
-        Timeout(_) => format!("there was no answer in {} s", PATIENCE.as_secs()),
+        Timeout(_) => format!("there was no answer in {} s", TIMEOUT.as_secs()),
         HostNotFound => "the host was not found".into(),
         Tls(_) | Rustls(_) => "TLS failed".into(),
-        // This is how a refused certificate comes.
+        // A rejected certificate arrives as this kind.
         Io(error) if error.kind() == std::io::ErrorKind::InvalidData => "TLS failed".into(),
-        // std gives a failed name lookup no kind of its own, and no error number.
-        Io(error) if error.to_string().contains("lookup") => "the host was not found".into(),
         Io(error) => format!("the connection failed: {}", error.kind()),
         InvalidProxyUrl | ConnectProxyFailed(_) => "the proxy failed".into(),
         Protocol(_) => "the answer is not HTTP".into(),

@@ -1,45 +1,46 @@
-//! What the page's script is given. `script/data.js` reads it.
+//! The JSON in the page, which `script/data.js` reads.
 
 use chrono::{DateTime, Utc};
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::evidence::Evidence;
-use super::recent::Recent;
+use super::recent::RecentResults;
 use crate::store::history::History;
 use harness_triage::evaluate::{Status, TriageReport, TriagedTest};
-use harness_triage::model::{Comparison, Facts, Run, SuiteRun};
+use harness_triage::model::{Comparison, Facts, Run};
 
 #[derive(Serialize)]
 pub struct Data<'a> {
-    /// Of the earliest run.
+    /// The time of the earliest run.
     time: Option<DateTime<Utc>>,
     scopes: IndexSet<&'a str>,
+    /// As pairs, since JavaScript would reorder an object's keys that look like numbers.
+    #[serde(with = "indexmap::map::serde_seq")]
     suites: Suites,
-    tests: Tests<'a>,
+    tests: TestColumns<'a>,
     #[serde(flatten)]
     evidence: Evidence<'a>,
-    /// Each with its test's place.
+    /// Each benchmark comparison, with its test's index.
     comparisons: Vec<(usize, &'a Comparison)>,
-    history: Option<Recent>,
+    history: Option<RecentResults>,
     /// What the page lacks, in sentences.
     omissions: Vec<String>,
 }
 
-/// By label. Shards and repeated runs of a suite are one, with the facts that they share.
-#[derive(Default, Serialize)]
-struct Suites(#[serde(serialize_with = "as_pairs")] IndexMap<String, Suite>);
+/// By label. A suite's shards and repeated runs are merged, and keep the facts that they share.
+type Suites = IndexMap<String, Suite>;
 
 #[derive(Serialize)]
 struct Suite {
     facts: Facts,
-    /// Its tests may all have passed, and it must still not look passed.
+    /// A suite with a gap must not look passed, even if all its tests passed.
     lacks_proof: bool,
 }
 
-/// In columns, which are smaller and quicker to parse than an object for each test.
+/// Columns are smaller and quicker to parse than an object for each test.
 #[derive(Default, Serialize)]
-struct Tests<'a> {
+struct TestColumns<'a> {
     classes: IndexSet<&'a str, foldhash::fast::RandomState>,
     statuses: Vec<Status>,
     /// Where `started` counts from, in milliseconds since 1970.
@@ -60,25 +61,29 @@ struct Tests<'a> {
 impl<'a> Data<'a> {
     pub fn of(report: &'a TriageReport, runs: &'a [Run], history: Option<&History>) -> Self {
         let mut suites = Suites::default();
-        runs.iter().flat_map(|run| &run.suites).for_each(|suite| suites.add(suite));
+        for suite in runs.iter().flat_map(|run| &run.suites) {
+            let new = || Suite { facts: suite.facts.clone(), lacks_proof: false };
+            let facts = &mut suites.entry(suite.display_name()).or_insert_with(new).facts;
+            facts.retain(|name, value| suite.facts.get(name) == Some(value));
+        }
         for label in report.gaps.iter().filter_map(|gap| gap.suite.clone()) {
-            suites.0.entry(label).and_modify(|suite| suite.lacks_proof = true);
+            suites.entry(label).and_modify(|suite| suite.lacks_proof = true);
         }
         let evidence = Evidence::of(report, runs);
         let mut omissions: Vec<_> = evidence.omissions().collect();
-        // The history has no say in a verdict, so trouble with it must not cost the page.
+        // The history does not affect the verdict, so the page is written even if it is unreadable.
         let history = history.and_then(|history| {
-            Recent::of(&report.tests, runs, history)
+            RecentResults::of(&report.tests, runs, history)
                 .inspect_err(|error| omissions.push(format!("The history: {error}.")))
                 .ok()?
         });
-        let comparison = |(place, test): (usize, &'a TriagedTest)| {
-            Some((place, test.suite.comparisons.get(test.id)?))
+        let comparison = |(index, test): (usize, &'a TriagedTest)| {
+            Some((index, test.suite.comparisons.get(test.id)?))
         };
         Self {
             time: runs.iter().filter_map(|run| run.time).min(),
             scopes: runs.iter().filter_map(|run| run.scope.as_deref()).collect(),
-            tests: Tests::of(&report.tests, &suites),
+            tests: TestColumns::of(&report.tests, &suites),
             suites,
             evidence,
             comparisons: report.tests.iter().enumerate().filter_map(comparison).collect(),
@@ -88,21 +93,13 @@ impl<'a> Data<'a> {
     }
 }
 
-impl Suites {
-    fn add(&mut self, suite: &SuiteRun) {
-        let new = || Suite { facts: suite.facts.clone(), lacks_proof: false };
-        let facts = &mut self.0.entry(suite.display_name()).or_insert_with(new).facts;
-        facts.retain(|name, value| suite.facts.get(name) == Some(value));
-    }
-}
-
-impl<'a> Tests<'a> {
+impl<'a> TestColumns<'a> {
     fn of(tests: &[TriagedTest<'a>], suites: &Suites) -> Self {
         let mut columns = Self::default();
-        for alike in tests.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
-            let suite =
-                suites.0.get_index_of(&alike[0].suite.display_name()).expect("a suite of a run");
-            alike.iter().for_each(|test| columns.add(suite, test));
+        for same_suite in tests.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
+            let label = same_suite[0].suite.display_name();
+            let suite = suites.get_index_of(&label).expect("a suite of a run");
+            same_suite.iter().for_each(|test| columns.add(suite, test));
         }
         columns.origin = columns.started.iter().flatten().copied().min();
         for started in columns.started.iter_mut().flatten() {
@@ -124,11 +121,6 @@ impl<'a> Tests<'a> {
         self.started.push(detail.and_then(|detail| detail.started));
         self.log.push(detail.and_then(|detail| detail.log.as_deref()));
     }
-}
-
-/// JavaScript would reorder an object's keys that look like numbers.
-fn as_pairs<S: serde::Serializer>(map: &IndexMap<String, Suite>, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_seq(map)
 }
 
 fn unless_all_absent<S: serde::Serializer, T: Serialize>(

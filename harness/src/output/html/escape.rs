@@ -1,12 +1,12 @@
-//! The only two ways by which users' text gets into the page: as markup's text, and as JSON.
+//! Escapes user text, which enters the page only as HTML text or as JSON.
 
-use std::fmt::{self, Write as _};
+use std::fmt;
 use std::io::{Result, Write};
 
 use serde::Serialize;
 use serde_json::ser::{CharEscape, CompactFormatter, Formatter};
 
-/// Whether it would be unseen, or reorder its neighbours. Joiners stay, since scripts need them.
+/// Whether a character is invisible or reorders text. Joiners pass, as some languages need them.
 pub fn is_hidden(character: char) -> bool {
     match character {
         '\n' | '\t' => false,
@@ -16,12 +16,13 @@ pub fn is_hidden(character: char) -> bool {
     }
 }
 
-/// Displays as text, in an element or a quoted attribute.
-pub struct Text<'a>(pub &'a str);
+/// The templates' escaper, set in `askama.toml`. It suits text and double-quoted attributes.
+#[derive(Clone, Copy)]
+pub struct Html;
 
-impl fmt::Display for Text<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|character| match character {
+impl askama::filters::Escaper for Html {
+    fn write_escaped_str<W: fmt::Write>(&self, mut f: W, text: &str) -> fmt::Result {
+        text.chars().try_for_each(|character| match character {
             '<' => f.write_str("&lt;"),
             '>' => f.write_str("&gt;"),
             '&' => f.write_str("&amp;"),
@@ -32,45 +33,45 @@ impl fmt::Display for Text<'_> {
     }
 }
 
-/// JSON without any `<`, so that nothing in it ends its element. Hidden characters are spelled out.
-pub fn json(out: &mut impl Write, value: &impl Serialize) -> Result<()> {
-    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(out, Island))?)
+/// JSON without `<`, so that it cannot end its `<script>`. Hidden characters become `\u{...}` text.
+pub fn json(value: &impl Serialize) -> String {
+    let mut serializer = serde_json::Serializer::with_formatter(Vec::new(), ScriptJson);
+    value.serialize(&mut serializer).expect("the page's data is valid JSON");
+    String::from_utf8(serializer.into_inner()).expect("JSON is UTF-8")
 }
 
-/// How many bytes [`json`] takes for it.
-pub fn json_size(text: &str) -> usize {
-    let mut written = Vec::with_capacity(text.len() + 2);
-    json(&mut written, &text).expect("writing to memory");
-    written.len()
-}
+struct ScriptJson;
 
-struct Island;
-
-fn spell_out<W: ?Sized + Write>(out: &mut W, character: char) -> Result<()> {
+fn write_code_point<W: ?Sized + Write>(out: &mut W, character: char) -> Result<()> {
     write!(out, "\\{}", character.escape_unicode())
 }
 
-impl Formatter for Island {
+impl Formatter for ScriptJson {
     fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> Result<()> {
         let mut rest = text;
-        while let Some((at, odd)) = rest.char_indices().find(|&(_, c)| c == '<' || is_hidden(c)) {
+        while let Some((at, special)) = rest.char_indices().find(|&(_, c)| c == '<' || is_hidden(c))
+        {
             out.write_all(&rest.as_bytes()[..at])?;
-            match odd {
+            match special {
                 '<' => out.write_all(br"\u003c"),
-                _ => spell_out(out, odd),
+                _ => write_code_point(out, special),
             }?;
-            rest = &rest[at + odd.len_utf8()..];
+            rest = &rest[at + special.len_utf8()..];
         }
         out.write_all(rest.as_bytes())
     }
 
-    fn write_char_escape<W: ?Sized + Write>(&mut self, out: &mut W, odd: CharEscape) -> Result<()> {
-        match odd {
-            CharEscape::Backspace => spell_out(out, '\u{8}'),
-            CharEscape::FormFeed => spell_out(out, '\u{c}'),
-            CharEscape::CarriageReturn => spell_out(out, '\r'),
-            CharEscape::AsciiControl(byte) => spell_out(out, byte.into()),
-            _ => CompactFormatter.write_char_escape(out, odd),
+    fn write_char_escape<W: ?Sized + Write>(
+        &mut self,
+        out: &mut W,
+        special: CharEscape,
+    ) -> Result<()> {
+        match special {
+            CharEscape::Backspace => write_code_point(out, '\u{8}'),
+            CharEscape::FormFeed => write_code_point(out, '\u{c}'),
+            CharEscape::CarriageReturn => write_code_point(out, '\r'),
+            CharEscape::AsciiControl(byte) => write_code_point(out, byte.into()),
+            _ => CompactFormatter.write_char_escape(out, special),
         }
     }
 }

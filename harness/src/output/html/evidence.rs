@@ -1,4 +1,4 @@
-//! Why tests did not pass: messages, tracebacks and logs. The most urgent get room first.
+//! Why tests did not pass: messages, tracebacks and logs. Urgent tests get their space first.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -15,15 +15,15 @@ use harness_triage::model::{Failure, Kind, Outcome, Run, SuiteRun};
 use harness_triage::signature::Signature;
 use harness_triage::text::shortened;
 
-/// Of one test, whose subtests may fail by the thousand.
-const MOST_FAILURES: usize = 10;
-const LONGEST_SIGNATURE: usize = 500;
+/// The limit for one test, which may have thousands of failed subtests.
+const MAX_FAILURES: usize = 10;
+const MAX_SIGNATURE_CHARACTERS: usize = 500;
 
 #[derive(Serialize)]
 pub struct Evidence<'a> {
-    groups: Vec<ShownGroup<'a>>,
-    /// By the test's place. A plain pass has none.
-    about: BTreeMap<usize, About<'a>>,
+    groups: Vec<FailureGroup<'a>>,
+    /// By test index. A pass without a list entry has no details.
+    about: BTreeMap<usize, TestDetails<'a>>,
     messages: Pool,
     traces: Pool,
     logs: Logs<'a>,
@@ -32,26 +32,26 @@ pub struct Evidence<'a> {
 }
 
 #[derive(Serialize)]
-struct ShownGroup<'a> {
+struct FailureGroup<'a> {
     kind: Kind,
     signature: String,
     tests: &'a [usize],
-    /// In `traces`, like the command.
+    /// `excerpt` and `command` are indices into `traces`.
     excerpt: PoolIndex,
     command: PoolIndex,
 }
 
 #[derive(Default, Serialize)]
-struct About<'a> {
-    /// Each a kind, a message and a trace. The one that decided the status comes first.
+struct TestDetails<'a> {
+    /// Each failure's kind, message and trace. The failure that decided the status comes first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     failures: Vec<(Kind, PoolIndex, PoolIndex)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     further: Option<usize>,
-    /// Of a failure that is in no group, since a message often names no cause. In `messages`.
+    /// In `messages`. Set for a failure outside any group, since its message often names no cause.
     #[serde(skip_serializing_if = "Option::is_none")]
     signature: PoolIndex,
-    /// Why it did not run, or why its entries do not excuse it. In `messages`.
+    /// In `messages`. Why the test did not run, or why its entries do not excuse it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     remarks: Vec<PoolIndex>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -79,7 +79,7 @@ impl<'a> Evidence<'a> {
             logs: Logs::new(),
             runs: runs.iter().flat_map(suites).collect(),
         };
-        // One test of each group, so that a large group leaves room for the others.
+        // Start with one test of each group, so that a large group leaves space for the others.
         for group in groups {
             let first = group.tests[0];
             evidence.add_group(group, &tests[first]);
@@ -90,9 +90,9 @@ impl<'a> Evidence<'a> {
         others.sort_by_key(|(_, test)| {
             Reverse((test.status == Status::Unexpected, test.status == Status::Flaky, test.status))
         });
-        for (place, test) in others {
-            if !evidence.about.contains_key(&place) {
-                evidence.add_test(place, test);
+        for (index, test) in others {
+            if !evidence.about.contains_key(&index) {
+                evidence.add_test(index, test);
             }
         }
         evidence
@@ -103,16 +103,16 @@ impl<'a> Evidence<'a> {
     }
 
     fn add_group(&mut self, group: &'a Group, first: &TriagedTest) {
-        let mut shown = ShownGroup {
+        let mut shown = FailureGroup {
             kind: group.signature.kind,
-            signature: shortened(&group.signature.text, LONGEST_SIGNATURE),
+            signature: shortened(&group.signature.text, MAX_SIGNATURE_CHARACTERS),
             tests: &group.tests,
             excerpt: None,
             command: None,
         };
         if !self.traces.is_full() {
             let lines: Vec<_> = first.excerpt().into_iter().map(short_line).collect();
-            // With a character spelled out, it would name another test.
+            // With a hidden character escaped, the command would select another test.
             let command = group.rerun.command().filter(|text| !text.contains(is_hidden));
             shown.command = command.and_then(|text| self.traces.add_whole(&text));
             shown.excerpt = self.traces.add(&lines.join("\n"));
@@ -120,15 +120,15 @@ impl<'a> Evidence<'a> {
         self.groups.push(shown);
     }
 
-    fn add_test(&mut self, place: usize, test: &'a TriagedTest) {
-        let mut about = About::default();
+    fn add_test(&mut self, index: usize, test: &'a TriagedTest) {
+        let mut about = TestDetails::default();
         if let (Some(decisive), Some(all)) = (test.failure, test.result.outcome.failure()) {
             let others = all.parts().filter(|part| !std::ptr::eq(*part, decisive));
             let add = |Failure { kind, message, text, .. }: &Failure| {
                 (*kind, self.messages.add(message), self.traces.add(text))
             };
             about.failures =
-                std::iter::once(decisive).chain(others).take(MOST_FAILURES).map(add).collect();
+                std::iter::once(decisive).chain(others).take(MAX_FAILURES).map(add).collect();
             about.further = Some(all.parts().count() - about.failures.len()).filter(|n| *n > 0);
             if test.status != Status::Unexpected && !self.messages.is_full() {
                 about.signature = self.messages.add(&Signature::of(test.id, decisive).text);
@@ -144,7 +144,7 @@ impl<'a> Evidence<'a> {
         let log = test.log().filter(|_| test.failure.is_some() || test.status == Status::NotRun);
         let run = self.runs.get(&std::ptr::from_ref(test.suite));
         about.log = run.zip(log).map(|(run, name)| self.logs.add(run, name));
-        self.about.insert(place, about);
+        self.about.insert(index, about);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Reads logs from run folders, which may come from anyone.
+//! Reads logs from run directories, which are untrusted.
 
 use std::fs::File;
 use std::io::Read;
@@ -13,64 +13,71 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use super::pool::{Pool, PoolIndex};
+use crate::output::page::words;
+use Absence::{Forbidden, NoDirectory, Unreadable};
 use harness_triage::model::Run;
 use harness_triage::text::counted;
 
-const LONGEST: usize = 64 << 10;
-const ALL: usize = 8 << 20;
+const MAX_LOG_BYTES: usize = 64 << 10;
+const MAX_TOTAL_BYTES: usize = 8 << 20;
 
-const NO_DIR: &str = "the run was not read from its folder";
-const OUTSIDE: &str = "not a plain file among the run folder's logs";
-const MISSING: &str = "missing or unreadable";
+/// Why a log is not in the page. The serialised name is the text that the page shows.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+pub enum Absence {
+    #[serde(rename = "the run was not read from its folder")]
+    NoDirectory,
+    #[serde(rename = "not a plain file among the run folder's logs")]
+    Forbidden,
+    #[serde(rename = "missing or unreadable")]
+    Unreadable,
+}
 
-/// Colour codes, and the first half of a terminal's line end.
-static NOISE: LazyLock<Regex> =
+/// Colour codes, and carriage returns at the end of a line.
+static TERMINAL_CODES: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\x1b\[[0-9;?]*[A-Za-z]|(?m)\r+$").expect("a valid expression"));
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Log {
     Text(PoolIndex),
-    Absent(&'static str),
+    Absent(Absence),
 }
 
 #[derive(Serialize)]
 #[serde(transparent)]
 pub struct Logs<'a> {
     pool: Pool,
-    /// By the run's source and the log's name. All tests of a command share one.
+    /// By the run's source and the log's name. All tests of one command share a log.
     #[serde(skip)]
     seen: HashMap<(&'a str, &'a str), Log>,
 }
 
 impl<'a> Logs<'a> {
     pub fn new() -> Self {
-        Self { pool: Pool::new("log", LONGEST, ALL), seen: HashMap::default() }
+        Self { pool: Pool::new("log", MAX_LOG_BYTES, MAX_TOTAL_BYTES), seen: HashMap::default() }
     }
 
     pub fn add(&mut self, run: &'a Run, name: &'a str) -> Log {
-        *self
-            .seen
-            .entry((&run.source, name))
-            .or_insert_with(|| embed(run, name, &mut self.pool).map_or_else(Log::Absent, Log::Text))
+        let embed = || embed(run, name, &mut self.pool).map_or_else(Log::Absent, Log::Text);
+        *self.seen.entry((&run.source, name)).or_insert_with(embed)
     }
 
     pub fn omissions(&self) -> impl Iterator<Item = String> {
-        let absent = [NO_DIR, OUTSIDE, MISSING].into_iter().filter_map(|why| {
-            let is_so = |log: &&Log| matches!(log, Log::Absent(own) if *own == why);
-            let count = self.seen.values().filter(is_so).count();
-            (count > 0).then(|| format!("{}: {why}.", counted(count, "log")))
+        let absent = [NoDirectory, Forbidden, Unreadable].into_iter().filter_map(|why| {
+            let has_reason = |log: &&Log| matches!(log, Log::Absent(own) if *own == why);
+            let count = self.seen.values().filter(has_reason).count();
+            (count > 0).then(|| format!("{}: {}.", counted(count, "log"), words(why)))
         });
         self.pool.omissions().chain(absent)
     }
 }
 
-fn embed(run: &Run, name: &str, pool: &mut Pool) -> Result<PoolIndex, &'static str> {
-    let file = open(&dir_of(run).ok_or(NO_DIR)?, name)?;
-    if pool.is_full() { Ok(pool.refuse()) } else { read(&file, pool).map_err(|_| MISSING) }
+fn embed(run: &Run, name: &str, pool: &mut Pool) -> Result<PoolIndex, Absence> {
+    let file = open(&dir_of(run).ok_or(NoDirectory)?, name)?;
+    if pool.is_full() { Ok(pool.omit()) } else { read(&file, pool).map_err(|_| Unreadable) }
 }
 
-/// None for a run from an archive or a pipe, whose source is no file.
+/// `None` for a run from an archive or a pipe.
 fn dir_of(run: &Run) -> Option<PathBuf> {
     let source = std::path::absolute(&run.source).ok()?;
     match source.is_dir() {
@@ -79,44 +86,44 @@ fn dir_of(run: &Run) -> Option<PathBuf> {
     }
 }
 
-/// Goes one folder at a time and through no link, so nothing can be swapped in after a check.
-fn open(dir: &Path, name: &str) -> Result<File, &'static str> {
+/// Opens one path component at a time and follows no symlink, so no check can be raced.
+fn open(dir: &Path, name: &str) -> Result<File, Absence> {
     let parts: Vec<_> = name.split('/').collect();
-    // A record that lies in a checkout must not get at the files beside it.
+    // A record inside a checkout must not expose the checkout's other files.
     let is_log = matches!(parts[..], ["logs", _, ..] | ["shards", _, "logs", _, ..]);
     if !is_log || parts.iter().any(|part| matches!(*part, "" | "." | "..")) {
-        return Err(OUTSIDE);
+        return Err(Forbidden);
     }
-    let mut file = File::open(dir).map_err(|_| MISSING)?;
+    let mut file = File::open(dir).map_err(|_| Unreadable)?;
     for part in parts {
         // Opening a named pipe would otherwise wait for a writer.
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         file = match rustix::fs::openat(&file, part, OFlags::RDONLY | flags, Mode::empty()) {
             Ok(inner) => inner.into(),
-            Err(Errno::LOOP) => return Err(OUTSIDE),
-            Err(_) => return Err(MISSING),
+            Err(Errno::LOOP) => return Err(Forbidden),
+            Err(_) => return Err(Unreadable),
         };
     }
-    if file.metadata().is_ok_and(|about| about.is_file()) { Ok(file) } else { Err(OUTSIDE) }
+    if file.metadata().is_ok_and(|metadata| metadata.is_file()) { Ok(file) } else { Err(Forbidden) }
 }
 
 fn read(file: &File, pool: &mut Pool) -> std::io::Result<PoolIndex> {
     let size = file.metadata()?.len();
-    if size <= LONGEST as u64 {
+    if size <= MAX_LOG_BYTES as u64 {
         let mut bytes = Vec::new();
         file.take(size).read_to_end(&mut bytes)?;
-        return Ok(pool.add_whole(&plain(&bytes)));
+        return Ok(pool.add_whole(&clean(&bytes)));
     }
     let (head, tail) = pool.ends();
     let (mut head, mut tail) = (vec![0; head], vec![0; tail]);
     file.read_exact_at(&mut head, 0)?;
     let tail_start = size - tail.len() as u64;
     file.read_exact_at(&mut tail, tail_start)?;
-    Ok(pool.add_ends(&plain(&head), size - LONGEST as u64, &plain(&tail)))
+    Ok(pool.add_ends(&clean(&head), size - MAX_LOG_BYTES as u64, &clean(&tail)))
 }
 
-/// Each state of a progress bar gets a line, so that nothing printed is lost.
-fn plain(bytes: &[u8]) -> String {
-    harness_triage::secrets::hide(&NOISE.replace_all(&String::from_utf8_lossy(bytes), ""))
+/// Masks secrets. Each update of a progress bar becomes a line, so that no output is lost.
+fn clean(bytes: &[u8]) -> String {
+    harness_triage::secrets::hide(&TERMINAL_CODES.replace_all(&String::from_utf8_lossy(bytes), ""))
         .replace('\r', "\n")
 }

@@ -1,35 +1,44 @@
-//! A run as one HTML page that needs no other file. The verdict is written as markup, and the
+//! A run as a self-contained HTML page. The templates render the verdict and the notes, and the
 //! page's script draws the rest from JSON.
 
 mod data;
 mod escape;
 mod evidence;
 mod logs;
-mod markup;
 mod pool;
 mod recent;
 
 use std::io::Write;
 
+use askama::Template;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
-use super::page::words;
+use super::page::{Block, Item, ListKind, Page, more, short_line, words};
+use super::pages::verdict;
 use crate::store::history::History;
 use data::Data;
-use escape::Text;
 use harness_triage::error::Result;
-use harness_triage::evaluate::TriageReport;
+use harness_triage::evaluate::{Findings, Group, TriageReport};
 use harness_triage::model::Run;
+use harness_triage::text::{counted, shortened};
 
-/// Has slots like `{{name}}`.
-const TEMPLATE: &str = include_str!("page.html");
+/// Further notes and items are collapsed, so that the failures stay near the top.
+const NOTES_OPEN: usize = 2;
+const ITEMS_OPEN: usize = 4;
+const MAX_ITEMS: usize = 500;
+const MAX_LINE_CHARACTERS: usize = 2000;
+/// The limits of the failure list that is shown without JavaScript.
+const STATIC_GROUPS: usize = 20;
+const STATIC_MEMBERS: usize = 5;
+
 const STYLE: &str = concat!(
     include_str!("style/base.css"),
     include_str!("style/verdict.css"),
     include_str!("style/tests.css"),
     include_str!("style/charts.css"),
 );
-/// One module, in which each file may use those before it.
+/// One JavaScript module. Each file may use the files before it.
 const SCRIPT: &str = concat!(
     include_str!("script/format.js"),
     include_str!("script/data.js"),
@@ -48,58 +57,73 @@ const SCRIPT: &str = concat!(
     include_str!("script/main.js"),
 );
 
+#[derive(Template)]
+#[template(path = "page.html")]
+struct HtmlPage<'a> {
+    title: &'a str,
+    verdict: String,
+    headline: String,
+    open_notes: &'a [&'a Block],
+    folded_notes: &'a [&'a Block],
+    failures: Vec<Block>,
+    /// From [`escape::json`]. It is the only user data that the template does not escape.
+    json: String,
+}
+
 pub fn write(
     out: &mut impl Write,
     report: &TriageReport,
     runs: &[Run],
     history: Option<&History>,
 ) -> Result<()> {
-    fill(out, report, &Data::of(report, runs, history))
-        .map_err(|error| error!(Io, "{error}").caused_by(error))
+    let page = verdict::notes(report);
+    let notes = page.urgent_first();
+    // Collapsing a single note would save little.
+    let folds = !report.groups.is_empty() && notes.len() > NOTES_OPEN + 1;
+    let (open_notes, folded_notes) = notes.split_at(if folds { NOTES_OPEN } else { notes.len() });
+    let html = HtmlPage {
+        title: &page.summary,
+        verdict: words(report.verdict()),
+        headline: verdict::headline(report),
+        open_notes,
+        folded_notes,
+        failures: static_failures(report).blocks,
+        json: escape::json(&Data::of(report, runs, history)),
+    };
+    html.write_into(out).map_err(|error| error!(Io, "{error}").caused_by(error))
 }
 
-/// In one pass, so that a user's text is never searched for slots.
-fn fill(out: &mut impl Write, report: &TriageReport, data: &Data) -> std::io::Result<()> {
-    let notes = super::pages::verdict::notes(report);
-    let mut rest = TEMPLATE;
-    while let Some((before, after)) = rest.split_once("{{") {
-        let (slot, after) = after.split_once("}}").expect("each slot is closed");
-        out.write_all(before.as_bytes())?;
-        match slot {
-            "policy" => write!(out, "{}", policy()),
-            "title" => write!(out, "{}", Text(&notes.summary)),
-            "style" => out.write_all(STYLE.as_bytes()),
-            "verdict" => write!(out, "{}", words(report.verdict())),
-            "headline" => markup::headline(out, report),
-            "notes" => markup::notes(out, &notes, !report.groups.is_empty()),
-            "failures" => markup::failures(out, report),
-            "data" => escape::json(out, data),
-            "script" => out.write_all(SCRIPT.as_bytes()),
-            _ => unreachable!("the template has no slot {slot}"),
-        }?;
-        rest = after;
-    }
-    out.write_all(rest.as_bytes())
+fn titles(blocks: &[&Block]) -> String {
+    let titles = blocks.iter().map(|block| match block {
+        Block::List { title, .. } => title,
+        Block::Table { .. } => "A table",
+        Block::Diff(_) => "A diff",
+    });
+    titles.collect::<Vec<&str>>().join(" \u{b7} ")
 }
 
-/// Allows our own style and script and no request, and keeps the script from parsing any markup.
+/// The failures for a browser without JavaScript. The script replaces them with its own section.
+fn static_failures(Findings { groups, tests, .. }: &Findings) -> Page {
+    let item = |group: &Group| {
+        let (count, signature) = (group.tests.len(), short_line(&group.signature.to_string()));
+        let names = group.tests.iter().map(|index| verdict::name(&tests[*index]));
+        let members = names.take(STATIC_MEMBERS).chain(more(count, STATIC_MEMBERS)).collect();
+        Item { members, ..format!("{}, {signature}", counted(count, "test")).into() }
+    };
+    let rest = more(groups.len(), STATIC_GROUPS).map(Item::from);
+    let items = groups.iter().take(STATIC_GROUPS).map(item).chain(rest).collect();
+    let mut page = Page::default();
+    page.add(ListKind::UnexpectedFailures, "Unexpected failures", items);
+    page
+}
+
+/// The Content-Security-Policy. It allows only `STYLE` and `SCRIPT`, no request and no HTML
+/// parsing.
 fn policy() -> String {
-    let [style, script] = [STYLE, SCRIPT].map(|source| base64(&Sha256::digest(source)));
+    let [style, script] =
+        [STYLE, SCRIPT].map(|source| BASE64_STANDARD.encode(Sha256::digest(source)));
     format!(
         "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; \
          img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-}
-
-fn base64(bytes: &[u8]) -> String {
-    const DIGITS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    let mut text = String::new();
-    for chunk in bytes.chunks(3) {
-        let bits = (0..3).fold(0, |bits, at| bits << 8 | usize::from(*chunk.get(at).unwrap_or(&0)));
-        text.extend((0..4).map(|at| match at <= chunk.len() {
-            true => char::from(DIGITS[bits >> (18 - 6 * at) & 63]),
-            false => '=',
-        }));
-    }
-    text
 }

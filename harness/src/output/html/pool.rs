@@ -1,18 +1,19 @@
-//! Texts of one sort, each kept once, within a size for each and a size for all.
+//! A deduplicated set of texts, with a size limit for each text and for the total.
 
 use indexmap::IndexSet;
 use serde::{Serialize, Serializer};
 
-use super::escape::json_size;
+use super::escape;
 use harness_triage::text::counted;
 
-/// A text's place in its pool, or none if there was no room for it.
+/// `None` if the pool was full.
 pub type PoolIndex = Option<usize>;
 
+#[derive(Default)]
 pub struct Pool {
     noun: &'static str,
-    longest: usize,
-    size: usize,
+    max_text: usize,
+    capacity: usize,
     used: usize,
     texts: IndexSet<String, foldhash::fast::RandomState>,
     cut: usize,
@@ -20,67 +21,68 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(noun: &'static str, longest: usize, size: usize) -> Self {
-        Self { noun, longest, size, used: 0, texts: IndexSet::default(), cut: 0, dropped: 0 }
+    pub fn new(noun: &'static str, max_text: usize, capacity: usize) -> Self {
+        Self { noun, max_text, capacity, ..Self::default() }
     }
 
-    /// How much of a long text's start and of its end is kept. The cause is mostly at the end.
+    /// How many bytes of a long text's start and end are kept. The cause is usually at the end.
     pub fn ends(&self) -> (usize, usize) {
-        (self.longest / 4, self.longest - self.longest / 4)
+        (self.max_text / 4, self.max_text - self.max_text / 4)
     }
 
     pub fn is_full(&self) -> bool {
-        self.used >= self.size
+        self.used >= self.capacity
     }
 
     pub fn add(&mut self, text: &str) -> PoolIndex {
-        if text.len() <= self.longest {
-            return self.keep(text, false);
+        if text.len() <= self.max_text {
+            return self.insert(text, false);
         }
         let ((head, tail), bytes) = (self.ends(), text.as_bytes());
         let [start, end] =
             [&bytes[..head], &bytes[bytes.len() - tail..]].map(String::from_utf8_lossy);
-        self.add_ends(&start, (bytes.len() - self.longest) as u64, &end)
+        self.add_ends(&start, (bytes.len() - self.max_text) as u64, &end)
     }
 
-    /// The ends were cut by bytes, so each may have the remains of a character at its cut.
+    /// `head` and `tail` were cut at byte offsets, so each may have a partial character at the cut.
     pub fn add_ends(&mut self, head: &str, between: u64, tail: &str) -> PoolIndex {
         let head = head.trim_end_matches(char::REPLACEMENT_CHARACTER);
         let tail = tail.trim_start_matches(char::REPLACEMENT_CHARACTER);
-        self.keep(&format!("{head}\n[... {between} bytes are not in this page ...]\n{tail}"), true)
+        self.insert(
+            &format!("{head}\n[... {between} bytes are not in this page ...]\n{tail}"),
+            true,
+        )
     }
 
-    /// For a text that its reader has bounded.
+    /// Adds a text without shortening it. The caller has limited its size.
     pub fn add_whole(&mut self, text: &str) -> PoolIndex {
-        self.keep(text, false)
+        self.insert(text, false)
     }
 
-    pub fn refuse(&mut self) -> PoolIndex {
+    pub fn omit(&mut self) -> PoolIndex {
         self.dropped += 1;
         None
     }
 
-    fn keep(&mut self, text: &str, is_cut: bool) -> PoolIndex {
-        if let Some(place) = self.texts.get_index_of(text) {
-            return Some(place);
+    fn insert(&mut self, text: &str, is_cut: bool) -> PoolIndex {
+        if let Some(index) = self.texts.get_index_of(text) {
+            return Some(index);
         } else if self.is_full() {
-            return self.refuse();
+            return self.omit();
         }
-        // As written, since escapes can make a text several times as long.
-        self.used += json_size(text);
+        // Count the escaped size, which can be several times the text's length.
+        self.used += escape::json(&text).len();
         self.cut += usize::from(is_cut);
         Some(self.texts.insert_full(text.to_owned()).0)
     }
 
-    /// Sentences for the reader.
+    /// Describes what was shortened or dropped.
     pub fn omissions(&self) -> impl Iterator<Item = String> {
         let (cut, dropped) = (counted(self.cut, self.noun), counted(self.dropped, self.noun));
-        let (longest, size) = (self.longest >> 10, self.size >> 20);
-        let cut = format!("The middle of {cut} of over {longest} KiB.");
-        let dropped = format!("{dropped}, beyond the page's {size} MiB for them.");
-        [(self.cut, cut), (self.dropped, dropped)]
-            .into_iter()
-            .filter_map(|(count, sentence)| (count > 0).then_some(sentence))
+        let (max_text, capacity) = (self.max_text >> 10, self.capacity >> 20);
+        let cut = format!("The middle of {cut} of over {max_text} KiB.");
+        let dropped = format!("{dropped}, beyond the page's {capacity} MiB for them.");
+        (self.cut > 0).then_some(cut).into_iter().chain((self.dropped > 0).then_some(dropped))
     }
 }
 

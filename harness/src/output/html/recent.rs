@@ -1,4 +1,4 @@
-//! What each test did in the runs before this one, on the same suite and platform.
+//! Each test's results in earlier runs of the same suite and platform.
 
 use chrono::{DateTime, Utc};
 use foldhash::{HashMap, HashSet};
@@ -11,73 +11,73 @@ use harness_triage::evaluate::TriagedTest;
 use harness_triage::history::StoredOutcome;
 use harness_triage::model::{Facts, PLATFORM_FACTS, Run};
 
-/// For each test, unless there are so many that they would exceed `MOST_RESULTS`.
-const MOST_RUNS: usize = 20;
-const MOST_RESULTS: usize = 500_000;
-/// Runs of a few chosen tests lie between those of the whole suite, so the search goes further.
-const VISITS_SEARCHED: usize = 200;
+/// The runs kept for each test. It is lowered if the total would exceed `MAX_RESULTS`.
+const MAX_RUNS: usize = 20;
+const MAX_RESULTS: usize = 500_000;
+/// More than `MAX_RUNS`, since runs of a few selected tests lie between runs of the whole suite.
+const RECORDS_SEARCHED: usize = 200;
 const SPARE_ROWS: usize = 1_000_000;
 
 #[derive(Serialize)]
-pub struct Recent {
-    /// The most runs that a test has here.
+pub struct RecentResults {
+    /// The most runs that any test has in `results`.
     depth: usize,
     marks: [StoredOutcome; StoredOutcome::ALL.len()],
-    visits: Vec<Earlier>,
-    /// For each test, newest first and flat: a place in `visits`, one in `marks`, and milliseconds.
+    records: Vec<EarlierRun>,
+    /// For each test, flat triples, newest first: index in `records`, index in `marks`,
+    /// milliseconds.
     results: Vec<Vec<i64>>,
 }
 
 #[derive(Serialize)]
-struct Earlier {
+struct EarlierRun {
     time: DateTime<Utc>,
     facts: Facts,
 }
 
-impl Recent {
+impl RecentResults {
     /// None if no test has an earlier result.
     pub fn of(tests: &[TriagedTest], runs: &[Run], history: &History) -> Result<Option<Self>> {
         let own: HashSet<_> = runs.iter().map(fingerprint).collect();
         let end = runs.iter().filter_map(|run| run.time.or(run.modified)).max();
-        let mut visits = history.suite_records()?;
-        visits.retain(|visit| {
-            !own.contains(&visit.fingerprint) && end.is_none_or(|end| visit.order.time <= end)
+        let mut records = history.suite_records()?;
+        records.retain(|record| {
+            !own.contains(&record.fingerprint) && end.is_none_or(|end| record.order.time <= end)
         });
-        if visits.is_empty() {
+        if records.is_empty() {
             return Ok(None);
         }
         let platforms = by_platform(tests, history)?;
-        let depth = (MOST_RESULTS / tests.len().max(1)).clamp(1, MOST_RUNS);
+        let depth = (MAX_RESULTS / tests.len().max(1)).clamp(1, MAX_RUNS);
         let results = vec![Vec::new(); tests.len()];
-        let mut recent = Self { depth, marks: StoredOutcome::ALL, visits: Vec::new(), results };
+        let mut recent = Self { depth, marks: StoredOutcome::ALL, records: Vec::new(), results };
         let spare_rows = SPARE_ROWS / platforms.len().max(1);
         for (platform, mut wanted) in platforms {
             let mut rows_left = depth * wanted.len() + spare_rows;
-            let alike = visits.iter().rev().filter(|visit| visit.platform() == platform);
-            for visit in alike.take(VISITS_SEARCHED) {
+            let matching = records.iter().rev().filter(|record| record.platform() == platform);
+            for record in matching.take(RECORDS_SEARCHED) {
                 if wanted.is_empty() || rows_left == 0 {
                     break;
                 }
-                let rows = history.results_in(visit)?;
+                let rows = history.results_in(record)?;
                 rows_left = rows_left.saturating_sub(rows.len());
-                if recent.take(&rows, &mut wanted) {
-                    recent
-                        .visits
-                        .push(Earlier { time: visit.order.time, facts: visit.facts.clone() });
+                if recent.add_rows(&rows, &mut wanted) {
+                    let (time, facts) = (record.order.time, record.facts.clone());
+                    recent.records.push(EarlierRun { time, facts });
                 }
             }
         }
-        Ok((!recent.visits.is_empty()).then_some(recent))
+        Ok((!recent.records.is_empty()).then_some(recent))
     }
 
-    /// Takes the next visit's results, and says whether any was wanted.
-    fn take(&mut self, rows: &[(i64, StoredOutcome, i64)], wanted: &mut Places) -> bool {
+    /// Adds the next suite record's results. Returns whether any belongs to a wanted test.
+    fn add_rows(&mut self, rows: &[(i64, StoredOutcome, i64)], wanted: &mut TestIndices) -> bool {
         let mut is_used = false;
-        for (row, mark, milliseconds) in rows {
-            let Some(&place) = wanted.get(row) else { continue };
-            let result = [self.visits.len() as i64, *mark as i64, *milliseconds];
-            self.results[place].extend(result);
-            if self.results[place].len() == self.depth * result.len() {
+        for (row, outcome, milliseconds) in rows {
+            let Some(&index) = wanted.get(row) else { continue };
+            let result = [self.records.len() as i64, *outcome as i64, *milliseconds];
+            self.results[index].extend(result);
+            if self.results[index].len() == self.depth * result.len() {
                 wanted.remove(row);
             }
             is_used = true;
@@ -86,25 +86,23 @@ impl Recent {
     }
 }
 
-/// As `Visit::platform` has it.
+/// The return type of `SuiteRecord::platform`.
 type Platform<'a> = (Option<&'a str>, [Option<&'a String>; PLATFORM_FACTS.len()]);
-/// Tests' places in the verdict, by their rows in the history.
-type Places = HashMap<i64, usize>;
+/// Maps a test's row id in the history to its index in the report.
+type TestIndices = HashMap<i64, usize>;
 
 fn by_platform<'a>(
     tests: &[TriagedTest<'a>],
     history: &History,
-) -> Result<IndexMap<Platform<'a>, Places>> {
+) -> Result<IndexMap<Platform<'a>, TestIndices>> {
     let rows: HashMap<_, _> = history.tests()?.into_iter().map(|(row, id)| (id, row)).collect();
-    let (mut platforms, mut places) = (IndexMap::<_, Places>::new(), 0..);
-    for alike in tests.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
-        let suite = alike[0].suite;
+    let (mut platforms, mut indices) = (IndexMap::<_, TestIndices>::new(), 0..);
+    for matching in tests.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
+        let suite = matching[0].suite;
         let platform = (suite.name.as_deref(), PLATFORM_FACTS.map(|fact| suite.facts.get(fact)));
-        let row = |(test, place): (&TriagedTest, usize)| Some((*rows.get(test.id)?, place));
-        platforms
-            .entry(platform)
-            .or_default()
-            .extend(alike.iter().zip(&mut places).filter_map(row));
+        let row = |(test, index): (&TriagedTest, usize)| Some((*rows.get(test.id)?, index));
+        let found = matching.iter().zip(&mut indices).filter_map(row);
+        platforms.entry(platform).or_default().extend(found);
     }
     Ok(platforms)
 }

@@ -1,8 +1,8 @@
-//! The page of `plan`, and what `gate` adds to a verdict's.
+//! The page of `plan`, and the blocks that `gate` adds to a verdict's page.
 
 use crate::commands::gate::{Plan, short_hash};
 use crate::output::Render;
-use crate::output::page::{Block, Item, Page, short_line, verdict_word};
+use crate::output::page::{Item, ListKind, Page, short_line, verdict_word};
 use harness_triage::evaluate::{Action, FewerTests, Gate};
 use harness_triage::text::counted;
 
@@ -10,10 +10,9 @@ const REASON_LINES: usize = 10;
 const DROPPED_TESTS: usize = 10;
 const IN_NO_STAGE: &str = "Suites that no stage runs";
 
-fn prose(text: &str, most_lines: usize) -> Vec<Item> {
-    let mut lines = text.lines().take(most_lines).map(short_line);
-    let subject = lines.next().unwrap_or_default();
-    vec![Item { details: lines.collect(), ..subject.into() }]
+fn paragraph(text: &str, max_lines: usize) -> Vec<Item> {
+    let mut lines = text.lines().take(max_lines).map(short_line);
+    vec![Item::new(lines.next().unwrap_or_default(), lines)]
 }
 
 impl Render for Plan {
@@ -30,7 +29,7 @@ impl Render for Plan {
             Action::Refuse => ("Nothing runs".into(), "Refused"),
             Action::Ignore => ("Nothing runs".into(), "Ignored"),
         };
-        let mut page = Page { summary, is_in_order: true, ..Page::default() };
+        let mut page = Page::in_order(summary);
         if let (Some(base), Some(_), "") = (&self.base, &self.merge, title) {
             page.summary += &format!(", as merged with {}", short_hash(base));
         }
@@ -39,15 +38,14 @@ impl Render for Plan {
                 let (stage, shard) = (job.stage.clone(), job.shard.to_string());
                 vec![stage, shard, job.command.clone(), job.runs_on.join(", ")]
             });
-            let header = vec!["Stage", "Shard", "Command", "Runs on"];
-            page.blocks.push(Block::Table { header, rows: rows.collect() });
+            page.table(&["Stage", "Shard", "Command", "Runs on"], rows);
         }
         if let Some(message) = &self.message {
-            page.titled(title.into(), prose(message, 100));
+            page.add(ListKind::Note, title, paragraph(message, 100));
         }
         let narrowed = self.narrowed_by.iter().map(Item::from).collect();
-        page.titled("This run cannot satisfy the check, because of".into(), narrowed);
-        page.list(IN_NO_STAGE, self.suites_in_no_stage.iter().cloned());
+        page.add(ListKind::Note, "This run cannot satisfy the check, because of", narrowed);
+        page.list(IN_NO_STAGE, &self.suites_in_no_stage);
         page
     }
 }
@@ -67,8 +65,7 @@ pub fn add(page: &mut Page, gate: &Gate) {
             let counts = counts.map(|count| count.to_string());
             [&[stage.name.clone(), run][..], &counts, &[verdict_word(stage.verdict)]].concat()
         });
-        let header = vec!["Stage", "Run", "Passed", "Unexpected", "Known", "Verdict"];
-        page.blocks.push(Block::Table { header, rows: rows.collect() });
+        page.table(&["Stage", "Run", "Passed", "Unexpected", "Known", "Verdict"], rows);
     }
     let added = gate.added_entries.iter().flatten().map(|entry| {
         let how = if entry.is_new_key { "new" } else { "altered" };
@@ -77,21 +74,20 @@ pub fn add(page: &mut Page, gate: &Gate) {
     });
     page.list("Entries that this change itself adds to the list", added);
     let edit = gate.edits_config.then(|| "check that it tests no less than before".into());
-    page.titled("This change edits the config".into(), edit.into_iter().collect());
+    page.add(ListKind::Note, "This change edits the config", edit.into_iter().collect());
     let fewer = gate.fewer_tests.iter().map(|fewer| {
         let FewerTests { stage, ran, ran_on_base, dropped } = fewer;
-        let details = dropped.iter().take(DROPPED_TESTS).map(|test| short_line(test)).collect();
-        Item { details, ..format!("{stage}: {ran} here, and {ran_on_base} there").into() }
+        let details = dropped.iter().take(DROPPED_TESTS).map(|test| short_line(test));
+        Item::new(format!("{stage}: {ran} here, and {ran_on_base} there"), details)
     });
     page.list("Stages that run fewer tests than on the target", fewer);
-    let uncompared = gate.uncompared_stages.iter().cloned();
+    let uncompared = &gate.uncompared_stages;
     page.list("Stages with no run on the target to compare their tests with", uncompared);
-    page.list(IN_NO_STAGE, gate.suites_in_no_stage.iter().cloned());
-    let uncommitted = gate.uncommitted.iter().cloned();
-    page.list("This verdict is not the commit's, because of uncommitted edits", uncommitted);
+    page.list(IN_NO_STAGE, &gate.suites_in_no_stage);
+    page.list("This verdict is not the commit's, because of uncommitted edits", &gate.uncommitted);
     if let Some(skip) = &gate.skip {
         let by = skip.by.as_ref().map(|by| format!("{by}: ")).unwrap_or_default();
-        let reason = prose(&format!("{by}{}", skip.reason), REASON_LINES);
-        page.titled("Skipped on request, with nothing tested".into(), reason);
+        let reason = paragraph(&format!("{by}{}", skip.reason), REASON_LINES);
+        page.add(ListKind::Note, "Skipped on request, with nothing tested", reason);
     }
 }

@@ -4,7 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use crate::commands::history::{HistoryEntry, TestHistories, TestHistory};
 use crate::output::Render;
-use crate::output::page::{Block, Item, Page, tally, test_name, words};
+use crate::output::page::{Item, ListKind, Page, tally, test_name, words};
 use harness_triage::history::{StoredOutcome, major_minor};
 use harness_triage::model::{COMMIT, PLATFORM_FACTS};
 use harness_triage::text::counted;
@@ -16,87 +16,59 @@ const OUTDATED_SHOWN: usize = 3;
 
 impl Render for TestHistories {
     fn page(&self) -> Page {
-        let runs = || self.tests.iter().flat_map(|story| &story.runs);
+        use StoredOutcome::{Failed, Flaky, NotRun, Passed, Skipped};
+        let runs = || self.tests.iter().flat_map(|test| &test.runs);
         let count = |outcome| (runs().filter(|run| run.outcome == outcome).count(), words(outcome));
-        let outcomes = [
-            StoredOutcome::Passed,
-            StoredOutcome::Failed,
-            StoredOutcome::Flaky,
-            StoredOutcome::Skipped,
-            StoredOutcome::NotRun,
-        ];
-        let mut page = Page {
-            summary: tally(outcomes.map(count), "no runs"),
-            is_in_order: true,
-            ..Page::default()
-        };
-        for story in &self.tests {
-            let (name, earlier) = story.names.split_last().expect("a name");
-            let mut members: Vec<_> = earlier
-                .iter()
-                .map(|old| format!("earlier named {old}, judging by the name"))
-                .collect();
-            let (steady, changing) = facts(story);
-            members
-                .extend((!steady.is_empty()).then(|| format!("always on {}", steady.join(", "))));
-            let outdated: IndexSet<_> =
-                story.runs.iter().filter_map(|run| run.outdated_signature.as_ref()).collect();
-            let outdated =
-                outdated.into_iter().filter(|text| !text.is_empty()).take(OUTDATED_SHOWN);
-            members
-                .extend(outdated.map(|text| format!("its signature was once recorded as: {text}")));
-            let mut rows = rows(story, &changing);
-            if rows.len() > ROWS_SHOWN {
-                members.push(format!(
-                    "{} before these, which --format json has",
-                    counted(rows.len() - ROWS_SHOWN, "row")
-                ));
-                rows.drain(..rows.len() - ROWS_SHOWN);
-            }
-            page.titled(
-                "Test".into(),
-                vec![Item { members, ..test_name(story.suite.as_deref(), None, name).into() }],
-            );
-            page.blocks.push(Block::Table {
-                header: vec!["From", "To", "Runs", "Outcome", "Facts", "Signature"],
-                rows,
-            });
-            page.list(
-                "Facts that changed when it began to fail",
-                story.turns.iter().map(|turn| turn.to_string()),
-            );
-            let latest = &story.commits[story.commits.len().saturating_sub(COMMITS_SHOWN)..];
-            page.list(
-                "Commits on which its outcome changed",
-                latest.iter().map(ToString::to_string),
-            );
-        }
+        let mut page =
+            Page::in_order(tally([Passed, Failed, Flaky, Skipped, NotRun].map(count), "no runs"));
+        self.tests.iter().for_each(|test| add_test(&mut page, test));
         page
     }
 }
 
-/// The facts that are the same in all runs, with their values, and the names of the others. One
-/// that is new in most runs, like the commit, would only give each run a row.
-fn facts(story: &TestHistory) -> (Vec<String>, Vec<&str>) {
-    let names: IndexSet<_> = story.runs.iter().flat_map(|run| run.facts.keys()).collect();
-    let (mut steady, mut changing) = (Vec::new(), Vec::new());
+fn add_test(page: &mut Page, test: &TestHistory) {
+    let (name, old_names) = test.names.split_last().expect("a name");
+    let mut notes = Vec::new();
+    notes.extend(old_names.iter().map(|old| format!("earlier named {old}, judging by the name")));
+    let (constant, changing) = facts(test);
+    notes.extend((!constant.is_empty()).then(|| format!("always on {}", constant.join(", "))));
+    let outdated: IndexSet<_> = test.runs.iter().flat_map(|run| &run.outdated_signature).collect();
+    let outdated = outdated.into_iter().filter(|text| !text.is_empty()).take(OUTDATED_SHOWN);
+    notes.extend(outdated.map(|text| format!("its signature was once recorded as: {text}")));
+    let rows = rows(test, &changing);
+    let omitted = rows.len().saturating_sub(ROWS_SHOWN);
+    if omitted > 0 {
+        notes.push(format!("{} before these, which --format json has", counted(omitted, "row")));
+    }
+    let name = test_name(test.suite.as_deref(), None, name);
+    page.add(ListKind::Note, "Test", vec![Item { members: notes, ..name.into() }]);
+    let header = ["From", "To", "Runs", "Outcome", "Facts", "Signature"];
+    page.table(&header, rows.into_iter().skip(omitted));
+    let changed_facts = test.turns.iter().map(ToString::to_string);
+    page.list("Facts that changed when it began to fail", changed_facts);
+    let latest = &test.commits[test.commits.len().saturating_sub(COMMITS_SHOWN)..];
+    page.list("Commits on which its outcome changed", latest.iter().map(ToString::to_string));
+}
+
+/// Returns the constant facts with their values, and the names of the changing facts. Omits a fact
+/// that differs in most runs, such as the commit, since it would give each run its own row.
+fn facts(test: &TestHistory) -> (Vec<String>, Vec<&str>) {
+    let names: IndexSet<_> = test.runs.iter().flat_map(|run| run.facts.keys()).collect();
+    let (mut constant, mut changing) = (Vec::new(), Vec::new());
     for name in names {
-        let values: IndexSet<_> = story
-            .runs
-            .iter()
-            .map(|run| run.facts.get(name).map(|value| major_minor(value)))
-            .collect();
+        let values = test.runs.iter().map(|run| Some(major_minor(run.facts.get(name)?)));
+        let values: IndexSet<_> = values.collect();
         match values.first() {
-            Some(Some(value)) if values.len() == 1 => steady.push(format!("{name} {value}")),
-            _ if name == COMMIT || values.len() > 8 && values.len() * 2 > story.runs.len() => {}
+            Some(Some(value)) if values.len() == 1 => constant.push(format!("{name} {value}")),
+            _ if name == COMMIT || values.len() > 8 && values.len() * 2 > test.runs.len() => {}
             _ => changing.push(name.as_str()),
         }
     }
-    (steady, changing)
+    (constant, changing)
 }
 
-/// A row is a stretch of runs on one platform in which nothing changed.
-fn rows(story: &TestHistory, facts: &[&str]) -> Vec<Vec<String>> {
+/// Each row is a span of runs on one platform in which nothing changed.
+fn rows(test: &TestHistory, facts: &[&str]) -> Vec<Vec<String>> {
     let describe = |run: &HistoryEntry| {
         let values = facts
             .iter()
@@ -104,18 +76,18 @@ fn rows(story: &TestHistory, facts: &[&str]) -> Vec<Vec<String>> {
         let signature = run.signature.as_ref().map(ToString::to_string).unwrap_or_default();
         [words(run.outcome), values.collect::<Vec<_>>().join(", "), signature]
     };
-    let mut stretches: Vec<(&HistoryEntry, &HistoryEntry, usize, [String; 3])> = Vec::new();
-    let mut open: IndexMap<_, usize> = IndexMap::new();
-    for run in &story.runs {
+    let mut spans: Vec<(&HistoryEntry, &HistoryEntry, usize, [String; 3])> = Vec::new();
+    let mut latest_span: IndexMap<_, usize> = IndexMap::new();
+    for run in &test.runs {
         let (platform, description) =
             (PLATFORM_FACTS.map(|fact| run.facts.get(fact)), describe(run));
-        match open.get(&platform).map(|place| &mut stretches[*place]) {
+        match latest_span.get(&platform).map(|index| &mut spans[*index]) {
             Some((_, last, count, same)) if *same == description && last.id == run.id => {
                 (*last, *count) = (run, *count + 1)
             }
             _ => {
-                open.insert(platform, stretches.len());
-                stretches.push((run, run, 1, description));
+                latest_span.insert(platform, spans.len());
+                spans.push((run, run, 1, description));
             }
         }
     }
@@ -123,5 +95,5 @@ fn rows(story: &TestHistory, facts: &[&str]) -> Vec<Vec<String>> {
     let row = |(first, last, count, rest): (_, _, usize, _)| {
         [[day(first), day(last), count.to_string()], rest].concat()
     };
-    stretches.into_iter().map(row).collect()
+    spans.into_iter().map(row).collect()
 }

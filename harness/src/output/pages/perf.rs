@@ -1,11 +1,11 @@
 //! What `perf` suites add to a verdict's page.
 
-use crate::output::page::{Block, Item, Page, words};
+use crate::output::page::{Item, ListKind, Page, words};
 use harness_triage::evaluate::TriageReport;
 use harness_triage::model::{Comparison, PerfOutcome, percent_change};
 use harness_triage::perf::FirstSlow;
 
-/// Of more points than this, only those that did not pass are shown. JSON has them all.
+/// With more points than this, only the points that did not pass are shown. JSON has them all.
 const POINTS_SHOWN: usize = 48;
 
 pub fn add_points(page: &mut Page, report: &TriageReport) {
@@ -27,25 +27,19 @@ pub fn add_points(page: &mut Page, report: &TriageReport) {
             words(finding),
         ]
     });
-    let rows: Vec<_> = rows.collect();
-    if !rows.is_empty() {
+    if !points.is_empty() {
         let header =
-            vec!["Candidate", "Point", "Baseline, us", "Its own", "Change", "Interval", "Finding"];
-        page.blocks.push(Block::Table { header, rows });
+            ["Candidate", "Point", "Baseline, us", "Its own", "Change", "Interval", "Finding"];
+        page.table(&header, rows);
     }
 }
 
 pub fn add_first_slow(page: &mut Page, found: &[FirstSlow]) {
     let item = |first: &FirstSlow| {
         let good = first.last_good.iter().map(|library| format!("the last good one is {library}"));
-        let open = first
-            .undecided
-            .iter()
-            .map(|library| format!("{library} comes before it, and is undecided"));
-        Item {
-            details: good.chain(open).collect(),
-            ..format!("{}: {}", first.suite, first.library).into()
-        }
+        let undecided =
+            first.undecided.iter().map(|name| format!("{name} comes before it, and is undecided"));
+        Item::new(format!("{}: {}", first.suite, first.library), good.chain(undecided))
     };
-    page.titled("The first slow version".into(), found.iter().map(item).collect());
+    page.add(ListKind::Note, "The first slow version", found.iter().map(item).collect());
 }

@@ -2,40 +2,30 @@
 
 use crate::commands::timeouts::{Limit, SuiteAdvice, TimeoutAdvice};
 use crate::output::Render;
-use crate::output::page::{Block, Item, Page, duration, test_name};
+use crate::output::page::{Item, ListKind, Page, duration, test_name};
 use harness_triage::text::counted;
 
 impl Render for TimeoutAdvice {
     fn page(&self) -> Page {
         let summary = format!("Timeouts for {}", counted(self.suites.len(), "suite"));
-        let mut page = Page { summary, is_in_order: true, ..Page::default() };
-        let rows = self.suites.iter().flat_map(|suite| {
-            suite.by_gpus.iter().map(|row| {
+        let mut page = Page::in_order(summary);
+        let (mut rows, mut unknown) = (Vec::new(), Vec::new());
+        for suite in &self.suites {
+            for row in &suite.by_gpus {
                 let (gpus, runs) = (row.pass.gpus.to_string(), row.runs.to_string());
-                vec![
-                    name(suite),
-                    gpus,
-                    runs,
-                    row.pass.id.to_string(),
-                    duration(row.pass.seconds),
-                    duration(row.limit),
-                ]
-            })
-        });
-        let header = vec!["Suite", "GPUs", "Runs", "Slowest pass", "Took", "Limit"];
-        page.blocks.push(Block::Table { header, rows: rows.collect() });
-        let unknown = self.suites.iter().flat_map(|suite| {
-            suite.unknown.iter().map(|test| {
+                let (took, limit) = (duration(row.pass.seconds), duration(row.limit));
+                rows.push(vec![name(suite), gpus, runs, row.pass.id.to_string(), took, limit]);
+            }
+            for test in &suite.unknown {
                 let name = test_name(suite.suite.as_deref(), None, &test.id);
-                format!(
-                    "{name}: stopped after {} on {}",
-                    duration(test.seconds),
-                    counted(test.gpus as usize, "GPU")
-                )
-            })
-        });
+                let (took, gpus) = (duration(test.seconds), counted(test.gpus as usize, "GPU"));
+                unknown.push(format!("{name}: stopped after {took} on {gpus}"));
+            }
+        }
+        page.table(&["Suite", "GPUs", "Runs", "Slowest pass", "Took", "Limit"], rows);
         page.list("Timed out and never passed there, so no limit allows for them", unknown);
-        page.titled("For harness.toml".into(), self.suites.iter().filter_map(settings).collect());
+        let settings = self.suites.iter().filter_map(settings).collect();
+        page.add(ListKind::Note, "For harness.toml", settings);
         page
     }
 }
@@ -54,5 +44,5 @@ fn settings(suite: &SuiteAdvice) -> Option<Item> {
         let tests = format!("tests = [{}]", serde_json::json!(own.id.to_string()));
         details.extend(["[[suite.override]]".to_owned(), tests, setting(&own.timeout)]);
     }
-    Some(Item { details, ..name(suite).into() })
+    Some(Item::new(name(suite), details))
 }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::output::Render;
 use crate::output::page::{
-    Block, Item, Page, duration, short_line, tally, test_name, verdict_word, words,
+    Item, ListKind, Page, duration, more, short_line, tally, test_name, verdict_word, words,
 };
 use harness_triage::evaluate::{
     BaselineComparison, Findings, Group, Status, TriageReport, TriagedTest,
@@ -16,30 +16,30 @@ use harness_triage::model::Kind;
 use harness_triage::repeats::PARALLEL_BATCH;
 use harness_triage::text::counted;
 
-const USUAL_TEST_BYTES: usize = 320;
+const TYPICAL_TEST_BYTES: usize = 320;
 /// JSON has them all.
 const GROUPS_SHOWN: usize = 200;
 const MEMBERS_SHOWN: usize = 50;
 const OBJECTIONS_SHOWN: usize = 20;
 
-fn name(test: &TriagedTest) -> String {
+pub fn name(test: &TriagedTest) -> String {
     test_name(test.suite.name.as_deref(), test.suite.variant(), test.id)
 }
 
 impl Render for TriageReport<'_> {
     const MARKDOWN_BYTES: usize = crate::output::markdown::COMMENT_BYTES;
 
-    /// The tests are most of it, so all cores write them.
+    /// The tests are most of the JSON, so they are serialised in parallel.
     fn write_json(&self, out: &mut impl Write) -> std::io::Result<()> {
         let others = serde_json::to_vec(self)?;
         out.write_all(&others[..others.len() - 1])?;
         out.write_all(br#","tests":["#)?;
         let serialise = |tests: &[TriagedTest]| {
-            let mut array = Vec::with_capacity(tests.len() * USUAL_TEST_BYTES);
+            let mut array = Vec::with_capacity(tests.len() * TYPICAL_TEST_BYTES);
             serde_json::to_writer(&mut array, tests).map(|()| array)
         };
         let (mut ready, mut separator) = (Vec::<Vec<u8>>::new(), &b""[..]);
-        // Each round writes what the one before it made.
+        // Each round writes the previous batch while it serialises the next.
         for batch in self.tests.chunks(4 * PARALLEL_BATCH).chain([&[][..]]) {
             let mut next = Ok(Vec::new());
             rayon::in_place_scope(|scope| {
@@ -61,7 +61,7 @@ impl Render for TriageReport<'_> {
     }
 }
 
-/// For a page that shows the tests in its own way: the summary, and what is said besides.
+/// The page without the lists of tests, which the HTML report draws itself.
 pub fn notes(report: &TriageReport) -> Page {
     page(report, false)
 }
@@ -83,16 +83,15 @@ pub fn headline(report: &TriageReport) -> String {
 
 fn page(report: &TriageReport, has_tests: bool) -> Page {
     let summary = format!("{} -> {}", headline(report), verdict_word(report.verdict()));
-    let mut page = Page { summary, ..Page::default() };
+    let mut page = Page::new(summary);
     let listed = |test: &TriagedTest| {
         Some(format!("{} ({}){}", name(test), test.rule?.entry.category, test.rule?.contacts()))
     };
     if has_tests {
         super::perf::add_points(&mut page, report);
-        page.titled(
-            format!("Known failures, by category (they took {})", duration(report.known_seconds)),
-            known(report),
-        );
+        let title =
+            format!("Known failures, by category (they took {})", duration(report.known_seconds));
+        page.add(ListKind::KnownFailures, &title, known(report));
     }
     page.left_out(report.left_out.iter().copied());
     page.list("Listed, but skipped", report.with(Status::Skipped).filter_map(listed));
@@ -101,24 +100,24 @@ fn page(report: &TriageReport, has_tests: bool) -> Page {
     page.list("Keys that match several classes", report.ambiguous.iter().copied());
     page.list("Orphan categories, which no entry uses", report.orphan_categories.iter().copied());
     page.list("Faults in the list, which lint places", report.list_faults.iter().copied());
-    page.list("Warnings", report.warnings.iter().map(String::as_str));
+    page.list("Warnings", &report.warnings);
     if has_tests {
-        unsteady(&mut page, report);
+        add_unstable(&mut page, report);
     }
     page.gaps(&report.gaps);
     if has_tests {
-        failures(&mut page, report);
+        add_failures(&mut page, report);
     }
     super::perf::add_first_slow(&mut page, &report.first_slow);
-    let renames = report.renames.iter().map(|rename| Item {
-        details: vec![rename.reason.to_owned()],
-        ..format!("{} -> {}", rename.from, rename.to).into()
+    let renames = report.renames.iter().map(|rename| {
+        Item::new(format!("{} -> {}", rename.from, rename.to), [rename.reason.to_owned()])
     });
     page.list("Proposed renames", renames);
-    page.list("Denied", report.denied.iter().map(words));
+    let denied = report.denied.iter().map(|kind| words(kind).into()).collect();
+    page.list_of(ListKind::Errors, "Denied", denied);
     if let Some(against) = &report.against {
         page.list("Tests whose class changes", changes(against));
-        page.blocks.push(table(against));
+        add_comparison(&mut page, against);
     }
     if let Some(gate) = &report.gate {
         super::gate::add(&mut page, gate);
@@ -126,30 +125,22 @@ fn page(report: &TriageReport, has_tests: bool) -> Page {
     page
 }
 
-fn unsteady(page: &mut Page, report: &TriageReport) {
+fn add_unstable(page: &mut Page, report: &TriageReport) {
     let near_limit = report.near_limit.iter().map(|test| {
         let name = test_name(test.suite, test.variant, test.id);
         format!("{name}: {} of {}", duration(test.seconds), duration(test.limit))
     });
     page.list("Passes that used over 60% of their timeout", near_limit);
     page.list("Flaky", report.with(Status::Flaky).map(name));
-    page.titled(format!("Not run ({})", report.counts.not_run), not_run(report));
+    page.add(ListKind::Note, &format!("Not run ({})", report.counts.not_run), not_run(report));
 }
 
-fn failures(page: &mut Page, Findings { groups, tests, counts, .. }: &Findings) {
+fn add_failures(page: &mut Page, Findings { groups, tests, counts, .. }: &Findings) {
     let shown = groups.iter().take(GROUPS_SHOWN).map(|group| unexpected(group, tests));
-    page.titled(
-        format!(
-            "Unexpected failures ({}, in {})",
-            counts.unexpected,
-            counted(groups.len(), "group")
-        ),
-        shown.chain(more(groups.len(), GROUPS_SHOWN).map(Item::from)).collect(),
-    );
-}
-
-fn more(all: usize, shown: usize) -> Option<String> {
-    (all > shown).then(|| format!("and {} more, which --format json has", all - shown))
+    let items = shown.chain(more(groups.len(), GROUPS_SHOWN).map(Item::from)).collect();
+    let groups = counted(groups.len(), "group");
+    let title = format!("Unexpected failures ({}, in {groups})", counts.unexpected);
+    page.add(ListKind::UnexpectedFailures, &title, items);
 }
 
 fn members(names: impl ExactSizeIterator<Item = String>) -> Vec<String> {
@@ -172,12 +163,8 @@ fn known(report: &TriageReport) -> Vec<Item> {
 fn not_run(report: &TriageReport) -> Vec<Item> {
     let mut causes: IndexMap<_, Vec<_>> = IndexMap::new();
     for test in report.with(Status::NotRun) {
-        causes
-            .entry(
-                test.cause().map(|cause| (test.suite.name.as_deref(), test.suite.variant(), cause)),
-            )
-            .or_default()
-            .push(test);
+        let cause = test.cause().map(|id| (test.suite.name.as_deref(), test.suite.variant(), id));
+        causes.entry(cause).or_default().push(test);
     }
     let item = |(cause, tests): (Option<_>, Vec<&TriagedTest>)| Item {
         subject: cause.map_or("with no failure to blame".into(), |(suite, variant, id)| {
@@ -190,34 +177,28 @@ fn not_run(report: &TriageReport) -> Vec<Item> {
 }
 
 fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
-    let tests = || group.tests.iter().map(|place| &tests[*place]);
-    let failure = tests().next().and_then(|first| first.failure);
-    let mut lines = tests().next().map(TriagedTest::excerpt).unwrap_or_default();
+    let tests = || group.tests.iter().map(|index| &tests[*index]);
+    let first = tests().next().expect("a group has a test");
+    let mut lines = first.excerpt();
     if matches!(lines[..], [only] if only.trim() == group.signature.text) {
         lines.clear();
     }
-    // The signature masks ranks, and of a hang they are what one wants to know.
+    // The signature masks rank numbers, which are the first thing to know about a hang.
     if group.signature.kind == Kind::Timeout && group.signature.text.contains("rank") {
-        lines.splice(..0, failure.and_then(|failure| failure.message.lines().next()));
+        lines.splice(..0, first.failure.and_then(|failure| failure.message.lines().next()));
     }
     let objections: IndexSet<_> =
         tests().take(MEMBERS_SHOWN).flat_map(TriagedTest::objections).collect();
-    let log = tests()
-        .next()
-        .and_then(TriagedTest::log)
-        .map(|log| format!("the log is {log}, in the run folder"));
+    let mut details: Vec<_> = lines.into_iter().map(short_line).collect();
+    details.extend(objections.into_iter().take(OBJECTIONS_SHOWN).cloned());
+    details.extend(first.log().map(|log| format!("the log is {log}, in the run folder")));
     Item {
         subject: match group.tests.len() {
             1 => group.signature.to_string(),
             count => format!("{count} tests, {}", group.signature),
         },
         members: members(tests().map(name)),
-        details: lines
-            .into_iter()
-            .map(short_line)
-            .chain(objections.into_iter().take(OBJECTIONS_SHOWN).cloned())
-            .chain(log)
-            .collect(),
+        details,
         command: group.rerun.command(),
     }
 }
@@ -229,14 +210,11 @@ fn changes(against: &BaselineComparison) -> impl Iterator<Item = String> {
     })
 }
 
-pub fn table(against: &BaselineComparison) -> Block {
+pub fn add_comparison(page: &mut Page, against: &BaselineComparison) {
     let rows = [&against.before, &against.after].map(|side| {
         let counts = [side.counts.unexpected, side.counts.known, side.counts.now_passing];
         let counts = counts.map(|count| count.to_string());
         [&[side.list.clone()][..], &counts, &[verdict_word(side.verdict)]].concat()
     });
-    Block::Table {
-        header: vec!["List", "Unexpected", "Known", "Now passing", "Verdict"],
-        rows: rows.into(),
-    }
+    page.table(&["List", "Unexpected", "Known", "Now passing", "Verdict"], rows);
 }

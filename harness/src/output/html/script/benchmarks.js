@@ -5,7 +5,7 @@ const FINDINGS = { slower: "slower", noisy: "too noisy to tell", within: "within
 
 const countOf = (points, finding) => points.filter((point) => point.finding === finding).length;
 
-/** Those with slower points first, and then those with noisy ones. */
+/** Series with slower points come first, and then series with noisy points. */
 function benchmarkSeries() {
   const all = new Map();
   for (const [test, point] of comparisons) {
@@ -29,37 +29,30 @@ function findingsInWords(points) {
 function timePlot(points, x) {
   const y = timeScale(points.flatMap((point) => [point.baseline, point.candidate]));
   const curve = (side, shapeOf) => {
-    const place = (point) => [x.scale(point.bytes), y.scale(point[side])];
+    const position = (point) => [x.scale(point.bytes), y.scale(point[side])];
     const title = (point) => `${side}, ${bytes(point.bytes)}: ${microseconds(point[side])}`;
-    const marks = points.map((point) => mark(shapeOf(point), place(point), title(point)));
-    return [line(`curve ${side}`, points.map(place)), marks];
+    const marks = points.map((point) => mark(shapeOf(point), position(point), title(point)));
+    return [line(`curve ${side}`, points.map(position)), marks];
   };
-  const curves = [
-    curve("baseline", () => "baseline"),
-    curve("candidate", (point) => point.finding),
-  ];
-  return plot("Median time by size", x, y, curves);
+  const baseline = curve("baseline", () => "baseline");
+  const candidate = curve("candidate", (point) => point.finding);
+  return plot("Median time by size", x, y, baseline, candidate);
 }
 
 function ratioPlot(points, x) {
-  const y = ratioScale([
-    1,
-    ...points.flatMap(({ low, high, ratio, limit }) => [low, high, ratio, limit]),
-  ]);
-  const place = (point, field) => [x.scale(point.bytes), y.scale(point[field])];
-  const limits = points.map((point) => place(point, "limit"));
+  const values = points.flatMap(({ low, high, ratio, limit }) => [low, high, ratio, limit]);
+  const y = ratioScale([1, ...values]);
+  const position = (point, field) => [x.scale(point.bytes), y.scale(point[field])];
+  const limits = points.map((point) => position(point, "limit"));
   const estimate = (point) => [
-    line(`interval ${point.finding}`, [place(point, "low"), place(point, "high")]),
-    mark(point.finding, place(point, "ratio"), `${bytes(point.bytes)}: ${ratioInWords(point)}`),
+    line(`interval ${point.finding}`, [position(point, "low"), position(point, "high")]),
+    mark(point.finding, position(point, "ratio"), `${bytes(point.bytes)}: ${ratioInWords(point)}`),
   ];
-  return plot(
-    "Candidate over baseline, with interval",
-    x,
-    y,
-    level("even", y.scale(1)),
+  return plot("Candidate over baseline, with interval", x, y, [
+    horizontal("even", y.scale(1)),
     line("limit", [[PLOT.left, limits[0][1]], ...limits, [PLOT.right, limits.at(-1)[1]]]),
     points.map(estimate),
-  );
+  ]);
 }
 
 function legend(points, facts) {
@@ -67,17 +60,9 @@ function legend(points, facts) {
     const name = [facts[fact], facts[`${fact}_version`]].filter(Boolean).join(" ");
     return name ? `${name} (${role})` : role;
   };
-  const key = (label, ...marks) =>
-    span(
-      "key",
-      svg("svg", { class: "plot", viewBox: "0 0 24 12", "aria-hidden": true }, marks),
-      label,
-    );
-  const stroke = (name) =>
-    line(name, [
-      [0, 6],
-      [24, 6],
-    ]);
+  const swatch = { class: "plot", viewBox: "0 0 24 12", "aria-hidden": true };
+  const key = (label, ...marks) => span("key", svg("svg", swatch, marks), label);
+  const stroke = (name) => svgPath(name, "M0,6H24");
   return div(
     "legend quiet",
     key(library("baseline", "baseline"), stroke("curve baseline"), mark("baseline", [12, 6])),
@@ -99,10 +84,8 @@ function figuresTable(points) {
     point.rounds,
     point.finding,
   ];
-  return table(
-    ["Size", "Baseline", "Candidate", "Ratio", "Limit", "Rounds", "Finding"],
-    points.map(row),
-  );
+  const header = ["Size", "Baseline", "Candidate", "Ratio", "Limit", "Rounds", "Finding"];
+  return table(header, points.map(row));
 }
 
 function seriesView(points) {
@@ -111,21 +94,17 @@ function seriesView(points) {
   const x = sizeAxis(points);
   return div(
     "card padded series",
-    html("h3", {}, span("name", series), span("tag", mode)),
+    wrap("h3", span("name", series), span("tag", mode)),
     quiet(`${label} · ${findingsInWords(points)}`),
     div("plots", timePlot(points, x), ratioPlot(points, x)),
     legend(points, facts),
-    folded("Figures", () => figuresTable(points)),
+    collapsed("Figures", () => figuresTable(points)),
   );
 }
 
 function benchmarksSection() {
   if (comparisons.size === 0) return null;
   const remark = `${counted(comparisons.size, "point")}: ${findingsInWords([...comparisons.values()])}`;
-  return section(
-    "benchmarks",
-    "Benchmarks",
-    remark,
-    inSteps("all-series", benchmarkSeries(), SERIES_AT_ONCE, seriesView),
-  );
+  const list = showMoreList("all-series", benchmarkSeries(), SERIES_AT_ONCE, seriesView);
+  return section("benchmarks", "Benchmarks", remark, list);
 }

@@ -1,4 +1,4 @@
-// What data.rs wrote. A test is its place in the columns.
+// Reads the JSON from data.rs. A test is an index into the columns.
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const columns = data.tests;
@@ -17,30 +17,30 @@ const STATUSES = {
 
 const statusOf = (test) => columns.statuses[columns.status[test]];
 const secondsOf = (test) => columns.seconds[test] ?? 0;
-const aboutOf = (test) => data.about[test] ?? {};
+const detailsOf = (test) => data.about[test] ?? {};
 const nameOf = (test) => columns.name[test] || "(nameless)";
 const hasRun = (test) => !["skipped", "not_run"].includes(statusOf(test));
 
-/** Empty if it would only repeat the name. */
+/** Empty if the class equals the test's name. */
 function classOf(test) {
   const name = columns.classes[columns.class[test]];
   return name === columns.name[test] ? "" : name;
 }
 
-/** As the list of known failures spells it. */
+/** The test's key in the list of known failures. */
 const keyOf = (test) => (classOf(test) ? `${classOf(test)}::${nameOf(test)}` : nameOf(test));
 
-/** Null without a timeout. */
+/** The fraction of its timeout that a test used, or null if it has none. */
 function shareOfLimit(test) {
   const limit = columns.limit[test];
   return limit > 0 && hasRun(test) ? secondsOf(test) / limit : null;
 }
 
-/** Why it failed or did not run, in a line. */
+/** One line on why a test failed or did not run. */
 function reasonOf(test) {
-  const { signature, failures, remarks } = aboutOf(test);
-  const own = [signature, failures?.[0][1], remarks?.[0]].map((place) => data.messages[place]);
-  const text = data.groups[groupPlaces.get(test)]?.signature || own.find(Boolean) || "";
+  const { signature, failures, remarks } = detailsOf(test);
+  const own = [signature, failures?.[0][1], remarks?.[0]].map((index) => data.messages[index]);
+  const text = data.groups[groupIndices.get(test)]?.signature || own.find(Boolean) || "";
   return text.trim().split("\n")[0];
 }
 
@@ -53,12 +53,12 @@ function tally(tests) {
     .filter(([, count]) => count > 0);
 }
 
-const suites = data.suites.map(([label, suite], place) => ({ ...suite, label, place, tests: [] }));
+const suites = data.suites.map(([label, suite], index) => ({ ...suite, label, index, tests: [] }));
 const suiteOf = (test) => suites[columns.suite[test]];
 for (const test of allTests) suiteOf(test).tests.push(test);
 
-const groupPlaces = new Map();
-data.groups.forEach((group, place) => group.tests.forEach((test) => groupPlaces.set(test, place)));
+const groupIndices = new Map();
+data.groups.forEach((group, index) => group.tests.forEach((test) => groupIndices.set(test, index)));
 
 const comparisons = new Map(data.comparisons);
 const totals = tally(allTests);

@@ -1,19 +1,21 @@
-// All that is known of one test, in a dialog.
+// The dialog with one test's details.
 
 const NO_ROOM = "This page had no room for it.";
 
-function failureView([kind, messagePlace, tracePlace]) {
-  const [message, trace] = [data.messages[messagePlace], data.traces[tracePlace]];
+const remarkView = (index) => html("p", { class: "remark" }, data.messages[index] ?? NO_ROOM);
+
+function failureView([kind, messageIndex, traceIndex]) {
+  const [message, trace] = [data.messages[messageIndex], data.traces[traceIndex]];
   return [
     html("h3", { class: "kind-title" }, words(kind)),
     message && !trace?.includes(message) && textBlock(message),
     trace && textBlock(trace),
-    (messagePlace === null || tracePlace === null) && quiet(NO_ROOM),
+    (messageIndex === null || traceIndex === null) && quiet(NO_ROOM),
     message === "" && trace === "" && quiet("The runner gave no reason."),
   ];
 }
 
-/** Starts at its end, where the cause mostly is. It has no height until it is shown. */
+/** Scrolls to the end, where the cause usually is. The block has no height until it is shown. */
 function logBlock(text) {
   const block = fill(textBlock(text), { class: "log" }, []);
   requestAnimationFrame(() => (block.scrollTop = block.scrollHeight));
@@ -21,16 +23,16 @@ function logBlock(text) {
 }
 
 function logView(test) {
-  const [name, { log }] = [columns.log[test], aboutOf(test)];
+  const [name, { log }] = [columns.log[test], detailsOf(test)];
   if (!name) return null;
-  const place = quiet(html("code", {}, name));
-  if (!log) return [place, quiet("The page holds only the logs of tests that failed.")];
-  if (log.absent) return [place, quiet(`Not in this page: ${log.absent}.`)];
-  return [place, log.text === null ? quiet(NO_ROOM) : logBlock(data.logs[log.text])];
+  const path = quiet(wrap("code", name));
+  if (!log) return [path, quiet("The page holds only the logs of tests that failed.")];
+  if (log.absent) return [path, quiet(`Not in this page: ${log.absent}.`)];
+  return [path, log.text === null ? quiet(NO_ROOM) : logBlock(data.logs[log.text])];
 }
 
-function figuresOf(test) {
-  const { entry } = aboutOf(test);
+function propertiesOf(test) {
+  const { entry } = detailsOf(test);
   const [limit, started, share] = [columns.limit[test], columns.started[test], shareOfLimit(test)];
   const point = comparisons.get(test);
   return [
@@ -51,19 +53,19 @@ const ratioInWords = ({ ratio, low, high }) =>
   `${rounded(ratio)} (${rounded(low)} to ${rounded(high)})`;
 
 function detailView(test, close) {
-  const { failures = [], further, remarks = [] } = aboutOf(test);
+  const { failures = [], further, remarks = [] } = detailsOf(test);
   const log = logView(test);
   return div(
     "detail",
     div("detail-top", badge(statusOf(test)), button("plain", close, "Close")),
     html("h2", { id: "detail-name" }, nameOf(test)),
     quiet(classOf(test)),
-    pairs("figures", figuresOf(test)),
-    remarks.map((place) => html("p", { class: "remark" }, data.messages[place] ?? NO_ROOM)),
+    definitionList("figures", propertiesOf(test)),
+    remarks.map(remarkView),
     historyChart(test),
     failures.map(failureView),
     further && quiet(`Not in this page: ${counted(further, "further failure")} of this test.`),
-    log && [html("h3", {}, "Log"), log],
+    log && [wrap("h3", "Log"), log],
   );
 }
 
@@ -71,9 +73,9 @@ function detailDialog() {
   let isOutside = false;
   const dialog = html("dialog", {
     "aria-labelledby": "detail-name",
-    // The event comes late, when another test may be open already.
+    // The close event is asynchronous, so another test may already be open.
     onclose: () => dialog.open || setState({ test: "" }),
-    // Only a click that began on the backdrop: a selection may end there.
+    // Close only if the click began on the backdrop, since a text selection may end there.
     onpointerdown: (event) => (isOutside = event.target === dialog),
     onclick: (event) => isOutside && event.target === dialog && close(),
   });

@@ -1,7 +1,7 @@
 // Builds elements. A string child is always text, and the page's policy forbids parsing markup.
 
 /** Drops the children that a condition left out. */
-const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+const withoutEmpty = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -9,7 +9,7 @@ function fill(element, attributes, children) {
     else if (name === "style") Object.assign(element.style, value);
     else if (value !== false) element.setAttribute(name, value);
   }
-  element.append(...present(children));
+  element.append(...withoutEmpty(children));
   return element;
 }
 
@@ -17,12 +17,13 @@ const html = (tag, attributes = {}, ...children) =>
   fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const wrap = (tag, ...children) => html(tag, {}, children);
 const div = (name, ...children) => html("div", { class: name }, children);
 const span = (name, ...children) => html("span", { class: name }, children);
 const quiet = (...children) => html("p", { class: "quiet" }, children);
 const button = (name, onclick, ...children) =>
   html("button", { type: "button", class: name, onclick }, children);
-const replace = (element, ...children) => element.replaceChildren(...present(children));
+const replace = (element, ...children) => element.replaceChildren(...withoutEmpty(children));
 const cssShare = (share) => `${(100 * share).toFixed(3)}%`;
 
 function icon(status, shape = STATUSES[status].icon) {
@@ -32,29 +33,23 @@ function icon(status, shape = STATUSES[status].icon) {
 
 const badge = (status) => span(`badge ${status}`, icon(status), STATUSES[status].label);
 
-/** An icon that stands without its word. */
-function statusIcon(status) {
-  const { label } = STATUSES[status];
-  return html(
-    "span",
-    { class: "lone", role: "img", "aria-label": label, title: label },
-    icon(status),
-  );
-}
+/** Icons without visible text, which `label` describes. */
+const labelled = (name, label, ...children) =>
+  html("span", { class: name, role: "img", "aria-label": label, title: label }, children);
+const statusIcon = (status) => labelled("lone", STATUSES[status].label, icon(status));
+
+const figure = (caption, ...children) => wrap("figure", wrap("figcaption", caption), children);
 
 function section(id, title, remark, ...children) {
-  return html(
-    "section",
-    { id, class: "part", tabindex: -1, "aria-label": title },
-    div("heading", html("h2", {}, title), remark && quiet(remark)),
-    children,
-  );
+  const attributes = { id, class: "part", tabindex: -1, "aria-label": title };
+  const heading = div("heading", wrap("h2", title), remark && quiet(remark));
+  return html("section", attributes, heading, children);
 }
 
 const testButton = (name, test, ...children) => button(name, () => setState({ test }), children);
 
 /** Draws the first `step` items, and further ones on request. */
-function inSteps(name, items, step, draw) {
+function showMoreList(name, items, step, draw) {
   const list = div(name);
   const more = button("plain more", () => {
     const first = add();
@@ -73,30 +68,21 @@ function inSteps(name, items, step, draw) {
   return [list, more];
 }
 
-/** Its content is built when it is first opened. */
-function folded(title, build) {
-  const details = html("details", {}, html("summary", {}, title));
-  details.addEventListener("toggle", () => details.append(...present([build()])), { once: true });
+/** A <details> element whose content is built when it is first opened. */
+function collapsed(title, build) {
+  const details = wrap("details", wrap("summary", title));
+  details.addEventListener("toggle", () => fill(details, {}, [build()]), { once: true });
   return details;
 }
 
 function table(header, rows) {
-  const row = (tag, cells) =>
-    html(
-      "tr",
-      {},
-      cells.map((cell) => html(tag, {}, cell)),
-    );
-  const body = html(
-    "tbody",
-    {},
-    rows.map((cells) => row("td", cells)),
-  );
-  return div("scrolls", html("table", {}, html("thead", {}, row("th", header)), body));
+  const row = (tag, cells) => wrap("tr", ...cells.map((cell) => wrap(tag, cell)));
+  const body = rows.map((cells) => row("td", cells));
+  return div("scrolls", wrap("table", wrap("thead", row("th", header)), wrap("tbody", body)));
 }
 
-function pairs(name, entries) {
-  const pair = ([key, value]) => html("div", {}, html("dt", {}, key), html("dd", {}, value));
+function definitionList(name, entries) {
+  const pair = ([key, value]) => wrap("div", wrap("dt", key), wrap("dd", value));
   return entries.length > 0 && html("dl", { class: name }, entries.map(pair));
 }
 
@@ -108,19 +94,16 @@ function proportions(counts) {
 }
 
 function copyable(text) {
-  const code = html("code", {}, text);
-  const copy = button(
-    "plain",
-    async () => {
-      getSelection().selectAllChildren(code);
-      try {
-        await navigator.clipboard.writeText(text);
-        copy.textContent = "Copied";
-      } catch {
-        copy.textContent = "Selected";
-      }
-    },
-    "Copy",
-  );
+  const code = wrap("code", text);
+  const copy = button("plain", onclick, "Copy");
+  async function onclick() {
+    getSelection().selectAllChildren(code);
+    try {
+      await navigator.clipboard.writeText(text);
+      copy.textContent = "Copied";
+    } catch {
+      copy.textContent = "Selected";
+    }
+  }
   return div("command", code, copy);
 }

@@ -28,7 +28,7 @@ const microseconds = (value) => inUnits(value, 1000, ["µs", "ms", "s"]);
 const bytes = (value) => inUnits(value, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 
 /** In UTC, so that all readers of a page quote the same time. */
-function moment(time) {
+function utcTime(time) {
   const date = new Date(time);
   if (Number.isNaN(date.getTime())) return "an unknown time";
   return `${date.toISOString().slice(0, 16).replace("T", " ")} UTC`;

@@ -10,9 +10,9 @@ function earlierRuns(test) {
   const flat = data.history?.results[test] ?? [];
   const runs = [];
   for (let at = flat.length - 3; at >= 0; at -= 3) {
-    const [visit, mark, milliseconds] = flat.slice(at, at + 3);
+    const [record, mark, milliseconds] = flat.slice(at, at + 3);
     const result = { mark: data.history.marks[mark], seconds: milliseconds / 1000 };
-    runs.push({ ...data.history.visits[visit], ...result });
+    runs.push({ ...data.history.records[record], ...result });
   }
   return runs;
 }
@@ -31,13 +31,8 @@ const markIcon = (mark) => icon(STATUS_OF_MARK[mark] ?? mark);
 function historyStrip(test) {
   const runs = earlierRuns(test).slice(-RUNS_IN_A_ROW);
   if (runs.length === 0) return null;
-  const label = historyInWords(runs);
   const sign = ({ mark }) => (mark === "passed" ? span("dot passed") : markIcon(mark));
-  return html(
-    "span",
-    { class: "strip", role: "img", "aria-label": label, title: label },
-    runs.map(sign),
-  );
+  return labelled("strip", historyInWords(runs), runs.map(sign));
 }
 
 function historyChart(test) {
@@ -48,7 +43,7 @@ function historyChart(test) {
   const own = { mark: MARK_OF_STATUS[status] ?? status, seconds: secondsOf(test), facts };
   const runs = [...earlier, own];
   const longest = Math.max(...runs.map((run) => run.seconds));
-  const when = (run) => (run === own ? "This run" : moment(run.time));
+  const when = (run) => (run === own ? "This run" : utcTime(run.time));
   const bar = (run) =>
     html(
       "span",
@@ -67,14 +62,12 @@ function historyChart(test) {
     duration(run.seconds),
     changes(run, runs[at - 1]),
   ];
+  const tallest = `The last bar is this run, and the tallest is ${duration(longest)}.`;
+  const header = ["Run", "Outcome", "Time", "New facts"];
   return [
-    html("h3", {}, "History"),
-    quiet(
-      `${historyInWords(earlier)}. The last bar is this run, and the tallest is ${duration(longest)}.`,
-    ),
+    wrap("h3", "History"),
+    quiet(`${historyInWords(earlier)}. ${tallest}`),
     html("div", { class: "runs", "aria-hidden": true }, runs.map(bar)),
-    folded("Each run", () =>
-      table(["Run", "Outcome", "Time", "New facts"], runs.map(row).reverse()),
-    ),
+    collapsed("Each run", () => table(header, runs.map(row).reverse())),
   ];
 }

@@ -25,13 +25,13 @@ function searchControls() {
     oninput: () => setFilter({ q: search.value }),
   });
   watch(["q"], () => search.value === state.q || (search.value = state.q));
-  const suiteOptions = [["", "All suites"], ...suites.map(({ place, label }) => [place, label])];
+  const suiteOptions = [["", "All suites"], ...suites.map(({ index, label }) => [index, label])];
   const orderOptions = [...ORDERS].map(([name, { label }]) => [name, label]);
   return div(
     "controls",
     search,
     suites.length > 1 &&
-      choice("suite", "Suite", suiteOptions, () => itemAt(suites, state.suite)?.place ?? ""),
+      choice("suite", "Suite", suiteOptions, () => itemAt(suites, state.suite)?.index ?? ""),
     choice("sort", "Order", orderOptions, chosenOrder),
   );
 }
@@ -53,20 +53,15 @@ function statusChip(status) {
 
 function rowView(test) {
   const where = [suites.length > 1 && suiteOf(test).label, classOf(test)].filter(Boolean);
-  const category = aboutOf(test).entry?.category;
-  return html(
-    "li",
-    {},
-    testButton(
-      "row",
-      test,
-      badge(statusOf(test)),
-      span("row-text", span("name", nameOf(test)), span("quiet", where.join(" · "))),
-      span("reason quiet", category && span("tag", category), reasonOf(test).slice(0, 300)),
-      data.history && span("row-history", historyStrip(test)),
-      span("time quiet", duration(secondsOf(test))),
-    ),
-  );
+  const category = detailsOf(test).entry?.category;
+  const row = testButton("row", test, [
+    badge(statusOf(test)),
+    span("row-text", span("name", nameOf(test)), span("quiet", where.join(" · "))),
+    span("reason quiet", category && span("tag", category), reasonOf(test).slice(0, 300)),
+    data.history && span("row-history", historyStrip(test)),
+    span("time quiet", duration(secondsOf(test))),
+  ]);
+  return wrap("li", row);
 }
 
 function testsSection() {
@@ -79,12 +74,10 @@ function testsSection() {
     setState({ ...DEFAULTS, sort: state.sort });
     document.getElementById("search").focus();
   });
-  // They are never disabled, which would lose the keyboard's focus.
-  const turn = (step) => () => setState({ page: Math.min(Math.max(page + step, 1), pages) });
-  const [previous, next] = [
-    button("plain", turn(-1), "Previous"),
-    button("plain", turn(1), "Next"),
-  ];
+  // The buttons are never disabled, since that would drop the keyboard focus.
+  const turnPage = (step) => () => setState({ page: Math.min(Math.max(page + step, 1), pages) });
+  const previous = button("plain", turnPage(-1), "Previous");
+  const next = button("plain", turnPage(1), "Next");
 
   const filters = ["q", "status", "suite", "group"];
   watch([...filters, "sort"], () => {
@@ -108,15 +101,8 @@ function testsSection() {
     previous.hidden = next.hidden = pages === 1;
   });
 
-  const bar = div(
-    "list-bar",
-    div(
-      "chips",
-      chips.map((chip) => chip.element),
-      clear,
-    ),
-    div("pager", range, previous, next),
-  );
+  const toggles = chips.map((chip) => chip.element);
+  const bar = div("list-bar", div("chips", toggles, clear), div("pager", range, previous, next));
   const depth = Math.min(data.history?.depth ?? 0, RUNS_IN_A_ROW);
   const remark = depth > 0 && `With up to ${counted(depth, "earlier run")} of each, oldest first`;
   return section("tests", "Tests", remark, div("card", searchControls(), bar, rows));

@@ -3,9 +3,8 @@
 function navigation() {
   const link = (part) => button("", () => goTo(part.id), part.getAttribute("aria-label"));
   const parts = [...document.querySelectorAll(".part")];
-  return (
-    parts.length > 1 && html("nav", { "aria-label": "Sections" }, div("column", parts.map(link)))
-  );
+  if (parts.length < 2) return null;
+  return html("nav", { "aria-label": "Sections" }, div("column", parts.map(link)));
 }
 
 function focusSearch(event) {
@@ -18,25 +17,19 @@ function focusSearch(event) {
 }
 
 const header = document.getElementById("verdict");
-fill(header.firstElementChild, {}, [
-  countTiles(),
-  totals.length > 0 && proportions(totals),
-  runFacts(),
+const countsBar = totals.length > 0 && proportions(totals);
+fill(header.firstElementChild, {}, [countTiles(), countsBar, runFacts()]);
+const sections = withoutEmpty([
+  div("overview", failuresSection(), suitesSection()),
+  benchmarksSection(),
+  timelineSection(),
+  testsSection(),
+  headroomSection(),
+  omissionsSection(),
+  detailDialog(),
 ]);
-document
-  .getElementById("plain")
-  .replaceWith(
-    ...present([
-      div("overview", failuresSection(), suitesSection()),
-      benchmarksSection(),
-      timelineSection(),
-      testsSection(),
-      headroomSection(),
-      omissionsSection(),
-      detailDialog(),
-    ]),
-  );
-header.after(...present([navigation()]));
+document.getElementById("plain").replaceWith(...sections);
+header.after(...withoutEmpty([navigation()]));
 
 function followHash() {
   readHash();

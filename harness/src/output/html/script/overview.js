@@ -1,6 +1,6 @@
 // The counts beside the verdict, the suites, and what the page lacks.
 
-/** The rest are with the suites. */
+/** The other facts are shown with their suites. */
 const HEADLINE_FACTS = ["gpu", "gpus", "virtual_gpus", "cuda", "rocm", "driver", "commit"];
 
 const sharedFacts = Object.entries(suites[0]?.facts ?? {}).filter(([name, value]) =>
@@ -9,52 +9,33 @@ const sharedFacts = Object.entries(suites[0]?.facts ?? {}).filter(([name, value]
 
 function countTiles() {
   const tile = ([status, count]) =>
-    button(
-      `tile ${status}`,
-      () => listOnly({ status }),
-      html("b", {}, number(count)),
-      badge(status),
-    );
+    button(`tile ${status}`, () => listOnly({ status }), wrap("b", number(count)), badge(status));
   return totals.length > 0 && div("tiles", totals.map(tile));
 }
 
 function runFacts() {
   const shared = new Map(sharedFacts);
   const facts = [
-    ["run", data.time && moment(data.time)],
+    ["run", data.time && utcTime(data.time)],
     ["scope", data.scopes.join(", ")],
     ...HEADLINE_FACTS.map((name) => [words(name), shared.get(name)]),
-  ];
-  return pairs(
-    "facts",
-    facts.filter(([, value]) => value),
-  );
+  ].filter(([, value]) => value);
+  return definitionList("facts", facts);
 }
 
-function suiteView({ label, facts, lacks_proof, place, tests }) {
+function suiteView({ label, facts, lacks_proof, index, tests }) {
   const counts = tally(tests);
   const seconds = tests.reduce((sum, test) => sum + secondsOf(test), 0);
   const count = ([status, count]) => span("count", statusIcon(status), number(count));
-  const view = folded(
-    [
-      span(
-        "suite-top",
-        html("b", {}, label),
-        span(
-          "counts",
-          lacks_proof && span("count", icon("not_run"), "No proof"),
-          counts.map(count),
-          !tests.length && "no tests of its own",
-        ),
-      ),
-      proportions(counts),
-    ],
-    () => [
-      pairs("figures", [["Tests' time", duration(seconds)], ...Object.entries(facts)]),
-      tests.length > 0 &&
-        button("plain", () => listOnly({ suite: place }), `List ${counted(tests.length, "test")}`),
-    ],
-  );
+  const noProof = lacks_proof && span("count", icon("not_run"), "No proof");
+  const noTests = !tests.length && "no tests of its own";
+  const summary = span("counts", noProof, counts.map(count), noTests);
+  const title = [span("suite-top", wrap("b", label), summary), proportions(counts)];
+  const view = collapsed(title, () => [
+    definitionList("figures", [["Tests' time", duration(seconds)], ...Object.entries(facts)]),
+    tests.length > 0 &&
+      button("plain", () => listOnly({ suite: index }), `List ${counted(tests.length, "test")}`),
+  ]);
   view.className = lacks_proof ? "suite unproven" : "suite";
   return view;
 }
@@ -62,18 +43,15 @@ function suiteView({ label, facts, lacks_proof, place, tests }) {
 function suitesSection() {
   if (suites.length === 0) return null;
   const remark = `${counted(allTests.length, "test")} in ${counted(suites.length, "suite")}`;
-  const hasFailed = new Set([...groupPlaces.keys()].map(suiteOf));
-  const trouble = (suite) => 2 * hasFailed.has(suite) + suite.lacks_proof;
-  const worstFirst = suites.slice().sort((a, b) => trouble(b) - trouble(a));
-  return section("suites", "Suites", remark, inSteps("card suites", worstFirst, 24, suiteView));
+  const hasFailed = new Set([...groupIndices.keys()].map(suiteOf));
+  const severity = (suite) => 2 * hasFailed.has(suite) + suite.lacks_proof;
+  const worstFirst = suites.slice().sort((a, b) => severity(b) - severity(a));
+  const list = showMoreList("card suites", worstFirst, 24, suiteView);
+  return section("suites", "Suites", remark, list);
 }
 
 function omissionsSection() {
   if (data.omissions.length === 0) return null;
-  const list = html(
-    "ul",
-    {},
-    data.omissions.map((sentence) => html("li", {}, sentence)),
-  );
+  const list = wrap("ul", ...data.omissions.map((sentence) => wrap("li", sentence)));
   return section("omissions", "Not in this page", null, div("card padded", list));
 }

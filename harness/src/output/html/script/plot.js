@@ -1,7 +1,7 @@
 // Axes and marks for plots against a message's size.
 
 const PLOT = { width: 340, height: 200, left: 50, right: 322, top: 10, bottom: 176 };
-const MOST_TICKS = 5;
+const MAX_TICKS = 5;
 
 /** Maps `low`..`high` to `from`..`to`, and keeps what lies outside at the edge. */
 function logScale(low, high, from, to) {
@@ -11,9 +11,9 @@ function logScale(low, high, from, to) {
   };
 }
 
-const thinned = (ticks) => ticks.filter((_, at) => at % Math.ceil(ticks.length / MOST_TICKS) === 0);
+const thinned = (ticks) => ticks.filter((_, at) => at % Math.ceil(ticks.length / MAX_TICKS) === 0);
 
-/** Of points in order of size. No bytes, as of a barrier, stand left of the smallest size. */
+/** `points` is sorted by size. Zero bytes, as for a barrier, is drawn left of the smallest size. */
 function sizeAxis(points) {
   const sizes = [...new Set(points.map((point) => point.bytes))];
   const low = sizes[0] || (sizes[1] ?? 4) / 4;
@@ -45,24 +45,20 @@ function decades(low, high) {
 
 /** Even steps through 1, while the range is narrow. */
 function ratioTicks(low, high) {
-  const step = [0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5].find(
-    (each) => (high - low) / each < MOST_TICKS,
-  );
+  const steps = [0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5];
+  const step = steps.find((each) => (high - low) / each < MAX_TICKS);
   if (!step) return decades(low, high);
-  return Array.from({ length: MOST_TICKS }, (_, at) => (Math.ceil(low / step) + at) * step);
+  return Array.from({ length: MAX_TICKS }, (_, at) => (Math.ceil(low / step) + at) * step);
 }
 
 const timeScale = (values) => valueAxis(values, 1.5, decades, microseconds);
 const ratioScale = (values) => valueAxis(values, 1.04, ratioTicks, (ratio) => `${rounded(ratio)}×`);
 
-const line = (name, places) => svg("path", { class: name, d: `M${places.join("L")}` });
-const level = (name, y) =>
-  line(name, [
-    [PLOT.left, y],
-    [PLOT.right, y],
-  ]);
+const svgPath = (name, d) => svg("path", { class: name, d });
+const line = (name, positions) => svgPath(name, `M${positions.join("L")}`);
+const horizontal = (name, y) => svgPath(name, `M${PLOT.left},${y}H${PLOT.right}`);
 
-/** They differ in shape, and not only in colour. */
+/** Findings differ in shape as well as in colour. */
 const SHAPES = {
   baseline: "m-2.5-2.5h5v5h-5z",
   within: "m-3 0a3 3 0 1 0 6 0a3 3 0 1 0-6 0",
@@ -70,34 +66,25 @@ const SHAPES = {
   noisy: "m0-4.5l4.5 4.5l-4.5 4.5l-4.5-4.5z",
 };
 
-function mark(shape, place, title) {
-  const attributes = { class: `mark ${shape}`, d: `M${place}${SHAPES[shape]}` };
+function mark(shape, position, title) {
+  const attributes = { class: `mark ${shape}`, d: `M${position}${SHAPES[shape]}` };
   return svg("path", attributes, title && svg("title", {}, title));
 }
 
 function plot(caption, x, y, ...marks) {
   const text = (anchor, left, top, label) =>
     svg("text", { x: left, y: top, "text-anchor": anchor }, label);
-  const drawing = svg(
-    "svg",
-    {
-      class: "plot",
-      viewBox: `0 0 ${PLOT.width} ${PLOT.height}`,
-      role: "img",
-      "aria-label": caption,
-    },
+  const viewBox = `0 0 ${PLOT.width} ${PLOT.height}`;
+  const drawing = svg("svg", { class: "plot", viewBox, role: "img", "aria-label": caption }, [
     y.ticks.map((tick) => [
-      level("grid", y.scale(tick)),
+      horizontal("grid", y.scale(tick)),
       text("end", PLOT.left - 6, y.scale(tick) + 3.5, y.label(tick)),
     ]),
     x.ticks.map((tick) => [
-      line("grid", [
-        [x.scale(tick), PLOT.top],
-        [x.scale(tick), PLOT.bottom],
-      ]),
+      svgPath("grid", `M${x.scale(tick)},${PLOT.top}V${PLOT.bottom}`),
       text("middle", x.scale(tick), PLOT.bottom + 16, x.label(tick)),
     ]),
     marks,
-  );
-  return html("figure", {}, html("figcaption", {}, caption), drawing);
+  ]);
+  return figure(caption, drawing);
 }

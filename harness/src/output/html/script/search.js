@@ -2,17 +2,15 @@
 
 const urgency = columns.statuses.map((status) => Object.keys(STATUSES).indexOf(status));
 
-/** The least rank comes first. Equal ranks stay in the runner's order. */
+/** The lowest rank comes first. Equal ranks stay in the runner's order. */
 const ORDERS = new Map([
   ["status", { label: "Most urgent first", rank: (test) => urgency[columns.status[test]] }],
   ["run", { label: "Runner's order", rank: (test) => test }],
   ["time", { label: "Slowest first", rank: (test) => -secondsOf(test) }],
 ]);
 if (columns.limit.length > 0) {
-  ORDERS.set("limit", {
-    label: "Nearest its timeout",
-    rank: (test) => -(shareOfLimit(test) ?? -1),
-  });
+  const rank = (test) => -(shareOfLimit(test) ?? -1);
+  ORDERS.set("limit", { label: "Nearest its timeout", rank });
 }
 if (columns.started.length > 0) {
   const rank = (test) => columns.started[test] ?? Number.MAX_VALUE;
@@ -32,37 +30,37 @@ function sortedTests() {
   return order.tests;
 }
 
-/** The texts that tests share are searched once each, and not once for each test. */
-const lowered = {};
+/** A cache of the searched texts. A text that many tests share is searched only once. */
+const lowercased = {};
 
-function finder(term) {
+function searchFilter(term) {
   const lower = (texts) => texts.map((text) => text.toLowerCase());
-  lowered.keys ??= lower(allTests.map(keyOf));
-  lowered.suites ??= lower(suites.map((suite) => suite.label));
-  lowered.messages ??= lower(data.messages);
-  lowered.signatures ??= lower(data.groups.map((group) => group.signature));
+  lowercased.keys ??= lower(allTests.map(keyOf));
+  lowercased.suites ??= lower(suites.map((suite) => suite.label));
+  lowercased.messages ??= lower(data.messages);
+  lowercased.signatures ??= lower(data.groups.map((group) => group.signature));
   const [inSuite, inMessage, inSignature] = ["suites", "messages", "signatures"].map((name) =>
-    lowered[name].map((text) => text.includes(term)),
+    lowercased[name].map((text) => text.includes(term)),
   );
-  const isInAbout = (test, { signature, failures, remarks, entry }) =>
+  const isInDetails = (test, { signature, failures, remarks, entry }) =>
     inMessage[signature] ||
     failures?.some(([, message]) => inMessage[message]) ||
     remarks?.some((remark) => inMessage[remark]) ||
     entry?.category.toLowerCase().includes(term) ||
-    inSignature[groupPlaces.get(test)];
+    inSignature[groupIndices.get(test)];
   return (test) =>
     inSuite[columns.suite[test]] ||
-    lowered.keys[test].includes(term) ||
-    (test in data.about && isInAbout(test, data.about[test]));
+    lowercased.keys[test].includes(term) ||
+    (test in data.about && isInDetails(test, data.about[test]));
 }
 
-/** Before the filter by status, whose buttons count these. */
+/** Applies every filter except the status filter, whose buttons count these tests. */
 function foundTests() {
-  const checks = state.q.toLowerCase().split(/\s+/).filter(Boolean).map(finder);
+  const checks = state.q.toLowerCase().split(/\s+/).filter(Boolean).map(searchFilter);
   const suite = itemAt(suites, state.suite);
-  if (suite) checks.unshift((test) => columns.suite[test] === suite.place);
+  if (suite) checks.unshift((test) => columns.suite[test] === suite.index);
   if (itemAt(data.groups, state.group)) {
-    checks.unshift((test) => groupPlaces.get(test) === Number(state.group));
+    checks.unshift((test) => groupIndices.get(test) === Number(state.group));
   }
   return checks.reduce((tests, check) => tests.filter(check), sortedTests());
 }

@@ -19,7 +19,7 @@ function setState(changes) {
   try {
     history.replaceState(null, "", url);
   } catch {
-    // Sandboxed frames refuse it, and the filters work without.
+    // Sandboxed frames forbid replaceState. The filters work without it.
   }
 }
 

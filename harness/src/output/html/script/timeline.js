@@ -2,8 +2,8 @@
 
 /** Bars are rounded to this many steps, so the drawing does not grow with the run. */
 const TIME_STEPS = 1200;
-const MOST_LANES = 32;
-const MOST_PINS = 30;
+const MAX_LANES = 32;
+const MAX_PINS = 30;
 /** In pixels. Lanes get thinner as the bands use up their joint height. */
 const HEIGHTS = { lane: 18, pin: 16, band: 160, all: 480 };
 /** In seconds. A longer pause, as before a resumed run, is shortened to this. */
@@ -11,7 +11,7 @@ const LONGEST_PAUSE = 120;
 
 const middleOf = ({ start, seconds }) => start + seconds / 2;
 
-/** In order of their start. Tests that one command ran have no limit, and share a bar. */
+/** Sorted by start time. Tests that one command ran have no timeout, and share a bar. */
 function timeSpans() {
   const spans = [];
   const commands = new Map();
@@ -32,7 +32,7 @@ function timeSpans() {
   return spans.sort((a, b) => a.start - b.start);
 }
 
-/** Gives the end of the last span, and the seconds that were taken out. */
+/** Returns the end of the last span, and the seconds that were removed. */
 function shortenPauses(spans) {
   let [end, removed] = [0, 0];
   for (const each of spans) {
@@ -49,7 +49,7 @@ function packLanes(spans) {
     // Starts are in whole milliseconds.
     each.lane = ends.findIndex((end) => end <= each.start + 0.001);
     if (each.lane < 0)
-      each.lane = ends.length < MOST_LANES ? ends.length : ends.indexOf(Math.min(...ends));
+      each.lane = ends.length < MAX_LANES ? ends.length : ends.indexOf(Math.min(...ends));
     ends[each.lane] = each.start + each.seconds;
   }
   return ends.length;
@@ -57,11 +57,8 @@ function packLanes(spans) {
 
 /** One path for each status, the most urgent on top. */
 function barPaths(spans, total) {
-  const paths = new Map(
-    Object.keys(STATUSES)
-      .reverse()
-      .map((status) => [status, new Set()]),
-  );
+  const leastUrgentFirst = Object.keys(STATUSES).reverse();
+  const paths = new Map(leastUrgentFirst.map((status) => [status, new Set()]));
   for (const { test, start, seconds, lane } of spans) {
     const left = Math.min(Math.round((start / total) * TIME_STEPS), TIME_STEPS - 1);
     const width = Math.max(1, Math.round((seconds / total) * TIME_STEPS) - 1);
@@ -83,7 +80,7 @@ function pinnedSpans(spans, total, laneHeight) {
     Math.abs(a.lane - b.lane) * laneHeight < HEIGHTS.pin;
   for (const status of ["unexpected", "flaky", "known"]) {
     for (const each of spans) {
-      if (pinned.length === MOST_PINS) return pinned;
+      if (pinned.length === MAX_PINS) return pinned;
       if (statusOf(each.test) !== status) continue;
       if (!pinned.some((other) => covers(each, other))) pinned.push(each);
     }
@@ -91,9 +88,9 @@ function pinnedSpans(spans, total, laneHeight) {
   return pinned;
 }
 
-function bandView([suite, spans], total, room, readout) {
+function bandView([suite, spans], total, maxHeight, readout) {
   const lanes = packLanes(spans);
-  const height = Math.min(lanes * HEIGHTS.lane, room);
+  const height = Math.min(lanes * HEIGHTS.lane, maxHeight);
   const spanAt = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
     const time = ((event.clientX - box.left) / box.width) * total;
@@ -102,28 +99,23 @@ function bandView([suite, spans], total, room, readout) {
     const last = spans.findLast((each) => each.lane === lane && each.start <= time);
     return last && time <= last.start + last.seconds + slack ? last : null;
   };
-  const bars = svg(
-    "svg",
-    {
-      viewBox: `0 0 ${TIME_STEPS} ${lanes}`,
-      preserveAspectRatio: "none",
-      role: "img",
-      "aria-label": `${suite.label}: up to ${lanes} at once`,
-      style: { height: `${height}px` },
-      onpointermove: (event) => {
-        const found = spanAt(event);
-        if (found) readout.textContent = spanInWords(found);
-      },
-      onclick: (event) => setState({ test: spanAt(event)?.test ?? "" }),
+  const attributes = {
+    viewBox: `0 0 ${TIME_STEPS} ${lanes}`,
+    preserveAspectRatio: "none",
+    role: "img",
+    "aria-label": `${suite.label}: up to ${lanes} at once`,
+    style: { height: `${height}px` },
+    onpointermove: (event) => {
+      const found = spanAt(event);
+      if (found) readout.textContent = spanInWords(found);
     },
-    barPaths(spans, total),
-  );
+    onclick: (event) => setState({ test: spanAt(event)?.test ?? "" }),
+  };
+  const bars = svg("svg", attributes, barPaths(spans, total));
   const pin = (each) => {
-    const style = {
-      left: cssShare(middleOf(each) / total),
-      top: cssShare((each.lane + 0.5) / lanes),
-    };
-    const attributes = { style, "aria-label": spanInWords(each), title: spanInWords(each) };
+    const [left, top] = [middleOf(each) / total, (each.lane + 0.5) / lanes].map(cssShare);
+    const title = spanInWords(each);
+    const attributes = { style: { left, top }, "aria-label": title, title };
     return fill(testButton("pin", each.test, icon(statusOf(each.test))), attributes, []);
   };
   const pinned = pinnedSpans(spans, total, height / lanes);
@@ -154,8 +146,9 @@ function timelineSection() {
   }
   const readout = html("p", { class: "readout quiet" }, "Point at a bar for its test.");
   const pauses = removed > 0 ? `, without ${duration(removed)} of pauses` : "";
-  const room = Math.min(Math.max(HEIGHTS.all / bands.size, 2 * HEIGHTS.lane), HEIGHTS.band);
-  const views = inSteps("bands", [...bands], 24, (band) => bandView(band, end, room, readout));
+  const maxHeight = Math.min(Math.max(HEIGHTS.all / bands.size, 2 * HEIGHTS.lane), HEIGHTS.band);
+  const draw = (band) => bandView(band, end, maxHeight, readout);
+  const views = showMoreList("bands", [...bands], 24, draw);
   const remark = `${duration(end)} from the first test to the last${pauses}`;
   return section("timeline", "Timeline", remark, div("card padded", views, timeAxis(end), readout));
 }
