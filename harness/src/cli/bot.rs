@@ -59,7 +59,7 @@ args_for! {
     }
 }
 
-/// Only the first line counts, except in a reason.
+/// Parses the text after `/bot`. Only its first line counts, except in a skip's reason.
 pub fn parse(text: &str) -> Result<Command> {
     // Phones and editors curl quotes, and join two hyphens.
     let line = text.lines().next().unwrap_or_default().replace(['“', '”'], "\"");
@@ -88,7 +88,7 @@ pub fn parse(text: &str) -> Result<Command> {
     }
 }
 
-/// A reason is prose, so it needs no quotes and may hold any.
+/// The reason of `skip --comment REASON`. It is prose, so it needs no quotes and may contain any.
 fn reason_in(text: &str) -> Option<&str> {
     let rest = text.trim_start_matches(' ').strip_prefix("skip ")?.trim_start_matches(' ');
     let rest = rest.strip_prefix("--comment")?;

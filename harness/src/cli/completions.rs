@@ -35,7 +35,7 @@ impl Completions {
         let visible = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
         let mut offered =
             Command::new(PROGRAM).version(env!("CARGO_PKG_VERSION")).subcommands(visible);
-        // It also panics if it cannot write.
+        // The generator panics on a write error, so it writes to memory.
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut offered, PROGRAM, &mut script);
         print(|out| out.write_all(&script)).map(|()| Exit::Passed)

@@ -57,10 +57,10 @@ enum Import {
 impl HistoryCommand {
     pub fn execute(self) -> Result<Exit> {
         let path = self.place.path(&self.config)?;
-        // With a history named, the config only adds to what is known.
+        // With `--history`, the config is optional, so an error in it is ignored.
         let config = self.config.load_if_any().unwrap_or_default();
         if let Some(Import::Import { paths, mut labels, allowance }) = self.import {
-            // These may stand before `import` too.
+            // `--suite` and `--fact` may also come before `import`.
             labels.suite = labels.suite.or(self.suite);
             labels.given.facts.splice(..0, self.facts);
             return import(&paths, &labels, &path, config, &allowance);

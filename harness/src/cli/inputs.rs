@@ -1,4 +1,4 @@
-//! The options that say what to read, and their defaults.
+//! Options that several commands share: which config, list and history to read.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -42,7 +42,7 @@ impl ConfigArgs {
         self.loaded.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
-    /// For the commands that take only defaults from it.
+    /// Loads the config if there is one, for commands that take only defaults from it.
     pub fn load_if_any(&self) -> Result<Option<&Config>> {
         let is_there = self.config.is_some() || Config::default_path().is_some();
         is_there.then(|| self.load()).transpose()
@@ -69,7 +69,7 @@ impl HistoryPathArgs {
         }
     }
 
-    /// For the commands that have nothing to say without it.
+    /// Opens the history, for commands that cannot work without one.
     pub fn open(&self, config: &ConfigArgs) -> Result<History> {
         match self.path(config)? {
             path if path.exists() => History::open(&path),
@@ -96,7 +96,7 @@ impl HistoryArgs {
         self.place.history.is_some()
     }
 
-    /// One that was not named need not exist.
+    /// Opens the history, if there is one. Only a history that `--history` names must exist.
     pub fn open(&self, config: &ConfigArgs) -> Result<Option<History>> {
         if self.no_history {
             return Ok(None);
@@ -133,7 +133,7 @@ impl LabelArgs {
         }
     }
 
-    /// The runs of each path.
+    /// Loads and labels the runs of each path.
     pub fn load(&self, paths: &[PathBuf]) -> Result<Vec<Vec<Run>>> {
         if paths.iter().filter(|path| *path == Path::new(input::STANDARD_INPUT)).count() > 1 {
             bail!(Usage, "standard input can be read only once");

@@ -37,7 +37,7 @@ impl Merge {
         }
         let count = shard::check_fit(&mut shards)?;
         if let Some(missing) = shard::missing(shards.iter(), count) {
-            // What is there may still show a failure, which outranks the loss.
+            // The shards that did arrive may show a failure, which outranks a missing shard.
             let Some(last) = shards.last_mut() else { bail!(Usage, "{missing}") };
             last.problems
                 .push(GapKind::MissingShard.gap(format!("{missing}, so nothing is merged")));
@@ -74,7 +74,7 @@ impl Merge {
     }
 }
 
-/// A shard's number and folder, unless it is in an archive.
+/// A shard's index and run directory. `None` for a shard in an archive.
 fn own_dir(run: &Run) -> Option<(usize, PathBuf)> {
     let source = Path::new(&run.source);
     Some((run.shard?.index, source.parent().filter(|_| source.is_file())?.to_owned()))
@@ -94,7 +94,7 @@ fn write(whole: &Run, shards: &[(usize, PathBuf)], dir: &Path) -> Result<Run> {
     Ok(run)
 }
 
-/// Plain files alone: a shard from elsewhere could link to any file of this machine.
+/// Copies regular files only: a symlink in an untrusted shard could name any file on this node.
 fn copy_logs(from: &Path, to: &Path) -> Result<()> {
     let entries = walkdir::WalkDir::new(from).follow_root_links(false).into_iter().flatten();
     for file in entries.filter(|entry| entry.file_type().is_file()) {

@@ -100,10 +100,10 @@ pub fn main() -> ExitCode {
         let open_files = arguments.next().and_then(|limit| limit.to_str()?.parse().ok());
         return subreaper::serve(open_files).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    // SAFETY: there is no other thread yet.
+    // SAFETY: the process has only one thread so far, so nothing else reads the environment.
     unsafe { crate::secrets::take_webhook() };
     crate::secrets::learn_process();
-    // Without this, a large machine would start hundreds of threads for any report.
+    // By default rayon starts a thread for each core, even for a tiny report.
     let threads =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
@@ -112,7 +112,7 @@ pub fn main() -> ExitCode {
     ExitCode::from(exit as u8)
 }
 
-/// clap quotes a wrong argument, which may be a secret.
+/// clap's errors quote the wrong argument, so those that contain a secret are masked.
 fn parse() -> Result<Command> {
     Cli::try_parse().map(|cli| cli.command).map_err(|error| {
         let text = error.to_string();

@@ -85,7 +85,7 @@ impl PerfCommand {
         }
     }
 
-    /// With a scope that has them all.
+    /// The names of the selected `perf` suites, and a scope that contains them all.
     fn suites_of(&self, config: &Config) -> Result<(String, Vec<String>)> {
         let all: Vec<_> = config.suites.iter().filter(|suite| suite.kind == Runner::Perf).collect();
         let is_wanted = |name: &str| self.suite.as_ref().is_none_or(|wanted| wanted == name);
@@ -110,8 +110,8 @@ impl PerfCommand {
         Ok((scope.into(), suites.iter().map(|suite| suite.name().into()).collect()))
     }
 
-    /// In the cache, so that the run can be repeated and resumed like any other. The file lacks the
-    /// benchmark's secrets.
+    /// Writes a config for the benchmark to the cache, so that the run can be repeated and resumed.
+    /// The file has the benchmark's secrets masked.
     fn write_config(&self) -> Result<Config> {
         let project = self.triage.config.load_if_any()?;
         let absolute = |path: &Path| std::path::absolute(path).at(path);

@@ -33,14 +33,14 @@ pub struct Replay {
 impl Replay {
     pub fn execute(self) -> Result<Exit> {
         self.triage.reports.prepare()?;
-        // Nobody waits for it if the list is broken.
+        // A plain thread, so that an error in the list is reported without waiting for the reports.
         let runs = std::thread::spawn(move || self.labels.load(&self.paths));
         let lists = self.triage.lists()?;
         if self.triage.history.is_named() {
             self.triage.history.open(&self.triage.config)?;
         }
         let allowed = &self.allowance.allow_missing;
-        // The history is read while the reports are.
+        // Read the history while the other thread parses the reports.
         let classes = self.triage.with_coverage(allowed, |own| own.history_classes().map(Some));
         let runs = runs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let mut runs: Vec<_> = runs.into_iter().flatten().collect();
@@ -62,7 +62,7 @@ impl Replay {
     }
 }
 
-/// A whole run of the harness was compared when it ran. Shards and raw reports have not been.
+/// Compares shards and raw reports with the history. Unsharded runs were compared when they ran.
 fn compare(coverage: &Coverage, classes: &HistoryClasses, runs: &mut [Run]) -> Result<Option<Gap>> {
     coverage.mark_skips(runs.iter_mut().filter(|run| run.shard.is_some()))?;
     if !classes.may_be_lost_in(runs) {

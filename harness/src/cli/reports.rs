@@ -1,4 +1,4 @@
-//! Where a verdict goes, besides standard output.
+//! Report files and notifications, in addition to standard output.
 
 use std::path::{Path, PathBuf};
 
@@ -38,8 +38,8 @@ pub struct ReportArgs {
 }
 
 impl ReportArgs {
-    /// Finds mistakes before the tests run. It also removes the files of an earlier verdict, which
-    /// would pass for this command's if that ends without one.
+    /// Checks the options before any test runs, and removes old report files, which would be taken
+    /// for this command's if it ends without a verdict.
     pub fn prepare(&self) -> Result<()> {
         let flags = [
             ("--html", &self.html),
@@ -82,7 +82,7 @@ impl ReportArgs {
     }
 }
 
-/// A replay of its folder would pass over what replaces it, and miss its failures.
+/// Refuses to overwrite raw results. A replay ignores XML for viewers, and would miss the failures.
 fn spare_raw_report(path: &Path) -> Result<()> {
     let has_content = path.metadata().is_ok_and(|about| about.is_file() && about.len() > 0);
     match has_content && input::read_junit(path).is_ok() {

@@ -19,7 +19,7 @@ use harness_triage::model::Shard;
 
 value_enum!(Hardware: Gpu "gpu");
 
-/// With these a run would test less, or something else, than the stage says.
+/// Options with which a run would not test exactly what its stage defines.
 const NOT_FOR_A_STAGE: [&str; 10] = [
     "scope",
     "suites",
@@ -180,7 +180,7 @@ impl RunCommand {
     }
 }
 
-/// The record is locked before it is read.
+/// Locks the record of the run in `dir`, and then reads it.
 fn open_to_resume(
     dir: &std::path::Path,
 ) -> Result<(PathBuf, record::Writer, harness_triage::model::Run)> {

@@ -47,7 +47,7 @@ pub struct TriageArgs {
 pub struct LoadedLists {
     pub current: List,
     name: String,
-    /// Those that `--against` names.
+    /// The lists that `--against` names.
     earlier: Option<List>,
 }
 
@@ -61,7 +61,7 @@ impl TriageArgs {
         })
     }
 
-    /// What a resumed run is to remember.
+    /// The options that the record keeps for `--resume`.
     pub fn options(&self) -> TriageOptions {
         let absolute =
             |path: &Option<PathBuf>| path.as_ref().and_then(|path| std::path::absolute(path).ok());
@@ -85,7 +85,7 @@ impl TriageArgs {
         }
     }
 
-    /// A proposal changes no verdict, so trouble with the history is only a warning.
+    /// Rename proposals do not affect the verdict, so a history error is only a warning.
     fn past_of(&self, candidates: &RenameCandidates) -> TestRecords {
         let read = || match self.history.open(&self.config)? {
             Some(history) => history.past(&history.suite_records()?, |id| candidates.includes(id)),
@@ -96,7 +96,8 @@ impl TriageArgs {
             .unwrap_or_default()
     }
 
-    /// A verdict needs no history, so trouble with it is only a warning.
+    /// Runs `compare` against the history. A verdict needs no history, so an error is only a
+    /// warning.
     pub fn with_coverage<T: Default>(
         &self,
         allow_missing: &[String],
@@ -115,12 +116,13 @@ impl TriageArgs {
             .unwrap_or_default()
     }
 
-    /// Gives a problem to each suite that has mostly turned to skips, and returns those problems.
+    /// Adds a gap to each suite whose tests have mostly turned to skips, and returns those gaps.
     pub fn mark_skips(&self, runs: &mut [Run]) -> Vec<(String, Gap)> {
         self.with_coverage(&[], |coverage| coverage.mark_skips(runs))
     }
 
-    /// Like [`mark_skips`](Self::mark_skips), and also in the run's folder, so that a replay needs no history.
+    /// Marks skips, and also writes the gaps to the run directory, so that a replay needs no
+    /// history.
     pub fn record_skips(&self, run: &mut Run, dir: &Path) -> Result<()> {
         let problems = if run.shard.is_none() {
             self.mark_skips(std::slice::from_mut(run))
@@ -131,7 +133,7 @@ impl TriageArgs {
             return Ok(());
         }
         let xml = dir.join(junit::JUNIT);
-        // It would replay as a pass if what follows fails.
+        // The old XML would replay as a pass if the writes below fail.
         let _ = std::fs::remove_file(&xml);
         let mut record = record::Writer::reopen(dir)?;
         for (suite, gap) in problems {
@@ -141,7 +143,7 @@ impl TriageArgs {
         junit::write_junit(run, &xml)
     }
 
-    /// A shard comes into the history only as a part of its merged run.
+    /// Adds the run to the history, and judges it. A shard is added only as part of its merged run.
     pub fn keep_and_judge(&self, run: Run, lists: &LoadedLists) -> Result<Exit> {
         let keep = || {
             let history = History::open_or_create(&self.history.place.path(&self.config)?)?;
@@ -159,7 +161,7 @@ impl TriageArgs {
         self.judge_with(runs, lists, None, Vec::new())
     }
 
-    /// `gaps` are those that the history shows.
+    /// Evaluates the runs and writes the reports. `gaps` come from the comparison with the history.
     pub fn judge_with(
         &self,
         mut runs: Vec<Run>,
@@ -186,7 +188,7 @@ impl TriageArgs {
     }
 }
 
-/// `value_enum!` cannot serve a type of another crate.
+/// `DenyKind` belongs to another crate, so it cannot implement `ValueEnum` here.
 fn deny_kinds() -> impl TypedValueParser<Value = DenyKind> {
     let names = PossibleValuesParser::new(["now-passing", "stale", "flaky", "orphan"]);
     names.try_map(|name| serde_json::from_value(name.into()))

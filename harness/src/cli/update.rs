@@ -60,7 +60,7 @@ pub struct Update {
 
 impl Update {
     pub fn execute(self) -> Result<Exit> {
-        // With a list named, the config only adds to what is known.
+        // With `--known`, the config is optional, so an error in it is ignored.
         let config = self
             .config
             .load_if_any()
@@ -121,7 +121,7 @@ impl Update {
     }
 }
 
-/// The shards of a run are one run, however they are spread over the arguments.
+/// Joins the shards of a run into one run, even if they are spread over several arguments.
 fn with_shards_joined(mut arguments: Vec<Vec<Run>>) -> Result<Vec<Vec<Run>>> {
     let mut shards = Vec::new();
     for (place, runs) in arguments.iter_mut().enumerate() {

@@ -1,4 +1,4 @@
-//! Looks for what a run would need. It takes no set-up step and runs no test.
+//! Checks that this node has what a run needs. It runs no set-up step and no test.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -24,7 +24,7 @@ const LEAST_SPACE: u64 = 100 << 20;
 pub struct Diagnosis {
     pub version: u32,
     pub in_place: IndexSet<String>,
-    /// What a run can do without, or what its set-up is to bring.
+    /// Missing things that a run can do without, or that set-up may provide.
     pub notes: IndexSet<String>,
     pub missing: IndexSet<String>,
 }
@@ -177,7 +177,7 @@ fn output(words: &[String], environment: &Environment) -> Result<String> {
     )
 }
 
-/// The runner's version, if it is one of which an old release will not do.
+/// Checks the runner's version. `None` for a runner that has no minimum version.
 fn release(suite: &Suite, environment: &Environment) -> Option<Result<String>> {
     let (runner, least) = oldest_supported(suite.kind)?;
     let words = [suite.runner_command(), vec!["--version".into()]].concat();

@@ -79,7 +79,7 @@ fn has_python_tests() -> bool {
     })
 }
 
-/// Gives the files that it wrote. It changes none.
+/// Returns the names of the files that it created. It never changes an existing file.
 pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
     if let Some(config) = Config::default_path() {
         bail!(Usage, "{} is there already; `harness doctor` checks it", config.display());
@@ -102,13 +102,13 @@ pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
     // The config comes last, since `init` does not run again once it is there.
     files.iter().rev().try_for_each(|(name, text)| write_whole(name, text).at(Path::new(name)))?;
     let ignore = Config::cache(None).join(".gitignore");
-    // Only a courtesy, so a failure stops nothing.
+    // The `.gitignore` is optional, so an error is ignored.
     let _ = std::fs::create_dir_all(Config::cache(None))
         .and_then(|()| std::fs::File::create_new(ignore)?.write_all(b"*\n"));
     Ok(files.into_iter().map(|(name, _)| name).collect())
 }
 
-/// A full disk must not leave a part of the file.
+/// Creates the file atomically, so that a full disk leaves no partial file.
 fn write_whole(name: &str, text: &str) -> std::io::Result<()> {
     let mut draft =
         tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(".")?;

@@ -1,4 +1,4 @@
-//! What each command works out. `cli` parses its options, and `output` prints its result.
+//! The logic of the commands. `cli` parses their options, and `output` prints their results.
 
 pub mod diff;
 pub mod doctor;

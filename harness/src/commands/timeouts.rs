@@ -12,11 +12,11 @@ use harness_triage::error::Result;
 use harness_triage::history::{StoredOutcome, SuiteRecord};
 use harness_triage::model::TestId;
 
-/// Of a suite's runs on one number of GPUs, so many of the latest are read.
+/// How many of the latest runs are read, for each suite and number of GPUs.
 const RECENT: usize = 20;
-/// Below this, a busy machine matters more than the test.
+/// The shortest timeout. Below it, the load on the node matters more than the test.
 const LEAST_SECONDS: f64 = 10.0;
-/// A test gets a limit of its own if it needs this many times what nine in ten do.
+/// A test gets its own limit if it needs this many times the limit of the 90th percentile.
 const OUTLIER: f64 = 4.0;
 
 pub struct Options {
@@ -50,7 +50,7 @@ pub struct Slowest {
     pub runs: usize,
     #[serde(flatten)]
     pub pass: Timed,
-    /// The seconds that would do for every test on this many GPUs.
+    /// A limit, in seconds, that is enough for every test on this many GPUs.
     pub limit: f64,
 }
 
@@ -198,7 +198,7 @@ fn for_suite(suite: Option<String>, samples: &BTreeMap<u32, Sample>, margin: f64
     }
 }
 
-/// A line that rises as the first and last of `points` do, and is below none.
+/// The lowest line over all `points` that has the slope from the first point to the last.
 fn line_above(points: &[(f64, f64)]) -> Option<Limit> {
     let (first, last) = (points.first()?, points.last()?);
     let slope = if last.0 > first.0 { (last.1 - first.1) / (last.0 - first.0) } else { 0.0 };

@@ -12,11 +12,11 @@ use harness_triage::error::{At, Result};
 use harness_triage::model::{Failure, Gap, Kind, Outcome, Producer, Run, SuiteRun, TestId};
 use harness_triage::text::{plain, printable};
 
-/// In a run folder.
+/// The file's name in a run directory.
 pub const JUNIT: &str = "junit.xml";
 pub const BLOCKED: &str = "blocked";
 pub const INEXCUSABLE: &str = "runner_error";
-/// The `type`s by which our own XML says what JUnit has no word for.
+/// The `type` of a test that was never reached. Like the two above, JUnit has no word for it.
 pub const NOT_RUN: &str = "not_run";
 
 pub mod property {
@@ -31,7 +31,7 @@ pub mod property {
     pub const MINIMUM: &str = "harness.minimum";
     pub const SUITE_PROBLEM: &str = "harness.problem";
     pub const RUN_PROBLEM: &str = "harness.run_problem";
-    /// Stands before each problem.
+    /// Precedes each problem.
     pub const GAP_KIND: &str = "harness.gap_kind";
     pub const EVERY_SUITE: &str = "harness.every_suite";
     pub const RUN_ID: &str = "harness.run_id";
@@ -62,7 +62,7 @@ pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
         whole.add_property(pair(&format!("{}{}", property::LEFT_OUT, left.suite), &left.reason));
     }
     report.test_suites.insert(0, whole);
-    // Through a new file: a resumed run must not leave half of one, or the earlier one, to be read.
+    // Write a new file and rename it, so that a failure leaves neither a partial nor an old report.
     let _ = std::fs::remove_file(path);
     let draft = path.with_extension("part");
     let write = || {
@@ -84,7 +84,7 @@ fn gaps(name: &str, gaps: &[Gap]) -> impl Iterator<Item = Property> {
     })
 }
 
-/// What a test recorded. A name like ours is left out, since a replay would act on it.
+/// A test's own properties, except those with the harness's prefix, on which a replay would act.
 pub fn recorded(properties: &[(String, String)]) -> impl Iterator<Item = Property> {
     let all = properties.iter().map(|(name, value)| pair(name, value));
     all.filter(|property| !property.name.starts_with(property::PREFIX))
@@ -191,7 +191,7 @@ fn status(outcome: &Outcome) -> TestCaseStatus {
     status
 }
 
-/// One line in which what XML cannot hold is spelled out and not dropped, so that names stay apart.
+/// Escapes what XML cannot hold, on one line. Dropping it could make different names equal.
 pub fn spelled_out(text: &str) -> String {
     printable(text).replace('\u{fffe}', r"\u{fffe}").replace('\u{ffff}', r"\u{ffff}")
 }

@@ -1,4 +1,4 @@
-//! A list on disk: read, and replaced in one step in the encoding that it had.
+//! Reads a list's file, and replaces it atomically in its original encoding.
 
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -22,7 +22,8 @@ pub struct StoredList {
 }
 
 impl StoredList {
-    /// To be held from before the list is read until it is replaced, so that updates take turns.
+    /// Hold this lock from before reading the list until it is replaced, so that updates take
+    /// turns.
     pub fn lock(path: &Path) -> Result<Option<Lock>> {
         Lock::on_file(path, Access::Exclusive).at(path)
     }
@@ -66,23 +67,24 @@ impl StoredList {
         bytes
     }
 
-    /// A reader sees the old file or the new one, whatever happens meanwhile.
+    /// Replaces the file atomically: a reader sees either the old list or the new one.
     pub fn replace(&self, text: &str, lock: Option<Lock>) -> Result<()> {
         let path = &self.path;
-        // A link stays, and what it points to is replaced.
+        // A symlink stays, and its target is replaced.
         let target =
             if self.exists() { path.canonicalize() } else { std::path::absolute(path) }.at(path)?;
         let mut builder = tempfile::Builder::new();
         builder.permissions(PermissionsExt::from_mode(0o666));
         let mut new = builder.tempfile_in(target.parent().unwrap_or(&target)).at(path)?;
         if let Ok(old) = target.metadata() {
-            // Only root may give a file away, and only root would otherwise take it from its owner.
+            // Keep the owner when root updates the list. For other users this may fail, which is
+            // harmless.
             let _ = std::os::unix::fs::fchown(new.as_file(), Some(old.uid()), Some(old.gid()));
             new.as_file().set_permissions(old.permissions()).at(path)?;
         }
         new.write_all(&self.encode(text)).and_then(|()| new.as_file().sync_all()).at(path)?;
         lock.iter().try_for_each(Lock::check).at(path)?;
-        // An editor takes no lock.
+        // An editor takes no lock, so check that the file is unchanged.
         if std::fs::read(&target).ok() != self.bytes {
             return Err("it changed while the update was worked out; run the update again")
                 .at(path);

@@ -1,4 +1,4 @@
-//! Which list of known failures speaks for which suite.
+//! Finds and loads the list of known failures for each suite.
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ pub struct Lists {
     pub main: PathBuf,
     /// Whether it is an error if the main list is not there.
     is_main_named: bool,
-    /// Each list that is some suites' own, with their names.
+    /// The lists that suites have of their own, with those suites' names.
     own: IndexMap<PathBuf, Vec<String>>,
 }
 
@@ -40,7 +40,7 @@ impl Lists {
         SuiteScope::AllBut(self.own.values().flatten().cloned().collect())
     }
 
-    /// Those that must be there, or are.
+    /// The lists that are configured or exist.
     pub fn paths(&self) -> Vec<PathBuf> {
         let main = self.has_main().then(|| self.main.clone());
         main.into_iter().chain(self.own.keys().cloned()).collect()
@@ -99,7 +99,7 @@ fn earlier_list(old: &str, current: &Path) -> Result<List> {
     };
     let revision = git(&["rev-parse", "--verify"], &format!("{old}^{{tree}}"));
     match (git::names_a_file(old), &revision) {
-        // Or else a change could bring its own earlier list, and so hide what it adds.
+        // Otherwise a change could supply its own earlier list, and hide the entries that it adds.
         (true, Ok(_)) => {
             bail!(
                 Usage,

@@ -1,9 +1,10 @@
 //! Locks between processes that need no `flock` or `fcntl`. Shared file systems may lack those, or
 //! keep them local to a node.
 //!
-//! A process makes an empty file, its claim, beside what it locks, and then lists the folder. If
-//! it sees a conflicting claim, it removes its own and tries again. Of two that claim at once, at
-//! least one sees the other. No claim's name is used twice, so anybody may remove a dead holder's.
+//! A process creates an empty file, its claim, next to the path that it locks, and then lists the
+//! directory. If it sees a conflicting claim, it removes its own and tries again. Of two that claim
+//! at once, at least one sees the other. Claim names are unique, so anybody may remove a dead
+//! holder's.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -20,12 +21,12 @@ use harness_triage::text::digest;
 const PREFIX: &str = ".harness-lock";
 const EXCLUSIVE: &str = "exclusive";
 const HEARTBEAT: Duration = Duration::from_secs(2);
-/// A holder on another machine, or in another container, is dead after this long without a heartbeat.
+/// A holder on another node or in another container is dead after this long without a heartbeat.
 pub const LEASE: Duration = Duration::from_secs(30);
 /// How long to wait for the other users of a file.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-/// The same for processes that can look each other up in `/proc`.
+/// Identifies the node and pid namespace. Processes that share it see each other in `/proc`.
 static MACHINE: LazyLock<String> = LazyLock::new(|| {
     let kernel = |name| std::fs::read(Path::new("/proc/sys/kernel").join(name)).unwrap_or_default();
     let pids = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
@@ -39,11 +40,11 @@ static MACHINE: LazyLock<String> = LazyLock::new(|| {
 #[derive(Clone, Copy)]
 pub enum Access<'a> {
     Exclusive,
-    /// With others that give the same key.
+    /// Shared with other holders that give the same key.
     Shared(&'a str),
 }
 
-/// It is released when it is dropped.
+/// A held lock, which is released on drop.
 pub struct Lock {
     claim: PathBuf,
     /// Dropping it ends the heartbeat.
@@ -52,7 +53,7 @@ pub struct Lock {
 
 pub struct Holder {
     pid: i32,
-    /// If not, it may have been dead for up to [`LEASE`].
+    /// Whether `/proc` shows the holder. If not, it may have been dead for up to [`LEASE`].
     pub is_local: bool,
 }
 
@@ -64,8 +65,8 @@ impl std::fmt::Display for Holder {
 }
 
 impl Lock {
-    /// Locks `path`, of which only the folder must exist. `keeps_waiting` gets the holder and the
-    /// time so far. If it says no, the error is of the kind `WouldBlock`.
+    /// Locks `path`, of which only the directory must exist. `keeps_waiting` gets the holder and
+    /// the time waited so far. If it returns false, the error has the kind `WouldBlock`.
     pub fn acquire(
         path: &Path,
         access: Access,
@@ -106,8 +107,8 @@ impl Lock {
         }
     }
 
-    /// Waits for the file's other users. There is no lock in a folder that cannot be written,
-    /// where a list cannot be replaced and SQLite, without a journal, only reads.
+    /// Waits for the file's other users. Returns `None` in a read-only directory, which needs no
+    /// lock: a list there cannot be replaced, and SQLite cannot write without a journal.
     pub fn on_file(path: &Path, access: Access) -> io::Result<Option<Self>> {
         let read_only = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
         match Self::acquire(path, access, |_, waited| waited < PATIENCE) {
@@ -118,7 +119,7 @@ impl Lock {
 
     /// The live holder of a claim that conflicts with this one.
     fn rival(&self, own: &File, prefix: &str, own_group: &str) -> io::Result<Option<Holder>> {
-        // The file system's clock, since the machines' may differ.
+        // Use the file system's clock, since the nodes' clocks may differ.
         let now = own.metadata()?.modified()?;
         for entry in self.claim.parent().unwrap_or(&self.claim).read_dir()? {
             let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
@@ -131,7 +132,7 @@ impl Lock {
             let Some(pid) = pid.parse().ok().filter(|_| path != self.claim) else { continue };
             let seen = (node == *MACHINE).then(|| is_running(pid, started)).flatten();
             let has_heartbeat = || {
-                // Opening it makes NFS ask the server.
+                // Opening the claim makes NFS ask the server, and not its cache.
                 match File::open(&path).map_or_else(|_| path.metadata(), |file| file.metadata()) {
                     Ok(about) => about.modified().is_ok_and(|time| time + LEASE > now),
                     Err(error) => error.kind() != ErrorKind::NotFound,
@@ -146,7 +147,8 @@ impl Lock {
         Ok(None)
     }
 
-    /// Fails if another process took this one for dead, as after a suspended job.
+    /// Fails if another process took this one for dead and removed its claim, as after a
+    /// suspension.
     pub fn check(&self) -> io::Result<()> {
         self.claim.metadata().map(drop).map_err(|_| io::Error::other("this run has lost its lock"))
     }
@@ -166,7 +168,6 @@ fn beat(claim: &File, released: &mpsc::Receiver<()>) {
     }
 }
 
-/// It tells a process from a later one with its pid. That of a process which has ended is "ended".
 fn start_time(process: &str) -> Option<String> {
     let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
@@ -174,7 +175,7 @@ fn start_time(process: &str) -> Option<String> {
     Some(if fields.starts_with(['Z', 'X']) { "ended" } else { fields.split(' ').nth(19)? }.into())
 }
 
-/// Nothing if `/proc` hides the process, as it may another user's.
+/// `None` if `/proc` hides the process, as it may for another user's.
 fn is_running(pid: i32, started: &str) -> Option<bool> {
     let signalled = rustix::process::test_kill_process(rustix::process::Pid::from_raw(pid.max(0))?);
     match signalled {

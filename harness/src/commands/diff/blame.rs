@@ -1,4 +1,4 @@
-//! Whose failure is it? The first run is on their library, and the second on ours.
+//! Attributes failures to a library. The first run used their library, and the second used ours.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -10,12 +10,12 @@ use harness_triage::model::Run;
 
 #[derive(Default, Serialize, JsonSchema)]
 pub struct Blame {
-    /// They fail in the second run, and pass in the first.
+    /// Tests that fail in the second run and pass in the first.
     pub ours: Vec<Blamed>,
-    /// They fail in the first run, and pass in the second.
+    /// Tests that fail in the first run and pass in the second.
     pub theirs: Vec<Blamed>,
     pub both: Vec<Blamed>,
-    /// They fail in one run, and did not run in the other.
+    /// Tests that fail in one run and did not run in the other.
     pub undecided: Vec<Blamed>,
 }
 
@@ -49,7 +49,7 @@ impl Blame {
     }
 }
 
-/// A raw report does not name its library, and counts as another one's.
+/// A raw report names no library, so it differs from any run that names one.
 pub fn are_on_different_libraries(first: &[Run], second: &[Run]) -> bool {
     let [first, second] = [first, second].map(|runs| {
         let named = suites(runs).filter_map(|suite| suite.facts.get("library"));

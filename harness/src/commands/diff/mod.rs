@@ -17,7 +17,7 @@ use harness_triage::history::StoredOutcome;
 use harness_triage::model::{Gaps, Producer, Run, SuiteRun, TestId};
 use side::{Naming, Side, SuiteKey, suites};
 
-/// Smaller rises are noise, whatever their factor.
+/// A smaller increase is noise, whatever its factor.
 const LEAST_SECONDS: f64 = 1.0;
 const LEAST_BYTES: f64 = 1024.0;
 
@@ -67,14 +67,14 @@ pub struct Diff {
     pub version: u32,
     pub verdict: Verdict,
     pub counts: BTreeMap<ChangeKind, usize>,
-    /// A test can be in several classes.
+    /// A test can have several kinds of change.
     pub changes: Vec<Change>,
     /// The tests that fail in the same way in both.
     pub failing_alike: Vec<Subject>,
     /// With `--whose`, or if the runs are on different libraries.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failures: Option<Blame>,
-    /// What `--deny` names and there is.
+    /// The kinds of change that `--deny` names and that occurred.
     pub denied: Vec<ChangeKind>,
     #[serde(flatten)]
     pub gaps: Gaps,
@@ -82,7 +82,7 @@ pub struct Diff {
     pub is_gate: bool,
 }
 
-/// A test, or without a name a whole suite.
+/// A test, or a whole suite if there is no test name.
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct Subject {
     pub suite: Option<String>,
@@ -154,7 +154,7 @@ impl Options {
     }
 }
 
-/// A raw report is of one suite. Of a run of several, this keeps the one with most of its tests.
+/// If `report` is one raw suite, keeps only the suite of `runs` that shares most tests with it.
 pub fn narrow_to_suite_of(report: &[Run], runs: &mut [Run]) {
     let names: HashSet<_> = suites(report).map(|suite| suite.name.as_ref()).collect();
     if names.len() != 1
@@ -177,7 +177,8 @@ pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
     let naming = Naming::of(before, after);
     let [mut old, mut new] = [before, after].map(|runs| Side::of(runs, &naming));
     new.add_unselected(after, &naming, &old);
-    // Runners differ in what output they report, so none in one report is no silence.
+    // Runners differ in what output they report, so a report without output may not have been
+    // silent.
     let producer = |runs| {
         suites(runs).next().map(|suite| match &suite.producer {
             Producer::Harness { .. } => None,
@@ -219,7 +220,7 @@ pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
             report(class, suite, Some(id), was, is);
         }
     }
-    // A rise can be spread so thinly that no test shows it.
+    // An increase can be spread over so many tests that only the suite's total shows it.
     for (suite, was, is) in
         old.suites.iter().filter_map(|(suite, was)| Some((*suite, was, new.suites.get(suite)?)))
     {

@@ -15,14 +15,14 @@ use harness_triage::signature::Signature;
 pub struct State {
     /// Null for a whole suite.
     pub outcome: Option<StoredOutcome>,
-    /// Of each of its failures.
+    /// The signature of each failure.
     pub signatures: Vec<Signature>,
     pub seconds: f64,
     pub output_bytes: u64,
 }
 
 impl State {
-    /// A test that is in several reports has the worst of each, and all their failures.
+    /// Merges a result. A test in several reports gets the worst values, and all the failures.
     fn note(&mut self, id: &TestId, result: &TestResult) {
         self.outcome = self.outcome.max(Some(StoredOutcome::of(&result.outcome)));
         self.seconds = self.seconds.max(result.seconds);
@@ -33,7 +33,7 @@ impl State {
         self.signatures.dedup();
     }
 
-    /// Whether `other` has each of its failures.
+    /// Whether `other` has every failure of `self`.
     pub fn fails_within(&self, other: &Self) -> bool {
         self.signatures.iter().all(|own| {
             other.signatures.binary_search(own).is_ok()
@@ -54,11 +54,12 @@ pub fn suites(runs: &[Run]) -> impl Iterator<Item = &SuiteRun> {
 /// A suite's name and variant.
 pub type SuiteKey<'a> = (Option<&'a str>, Option<&'a str>);
 
-/// Which suite of one run is which of the other.
+/// Pairs the suites of one run with those of the other.
 pub struct Naming<'a> {
-    /// A raw report has no suite's name, and is taken for the other run's only suite.
+    /// The name for a raw report's unnamed suite: that of the only named suite, if there is just
+    /// one.
     unnamed: Option<&'a str>,
-    /// A suite with one variant in each run is compared whatever they are.
+    /// Suites with several variants in a run. Other suites are compared regardless of variant.
     with_variants: HashSet<Option<&'a str>>,
 }
 
@@ -86,7 +87,7 @@ impl<'a> Naming<'a> {
 
 pub struct Side<'a> {
     pub tests: IndexMap<(SuiteKey<'a>, &'a TestId), State>,
-    /// By suite, what was printed outside its tests.
+    /// Totals by suite, which start with the output from outside any test.
     pub suites: IndexMap<SuiteKey<'a>, State>,
 }
 
@@ -113,7 +114,7 @@ impl<'a> Side<'a> {
     }
 }
 
-/// Tests that a failure blocked are none: with no list here, nothing could accept them.
+/// The gaps of one side. Blocked tests are not gaps here, since `diff` has no list to excuse them.
 pub fn gaps(which: &str, runs: &[Run]) -> Vec<Gap> {
     let list = List::default();
     let judged = evaluate::classify(runs, &list, chrono::NaiveDate::MIN);

@@ -14,7 +14,7 @@ pub enum Command {
     Help(String),
 }
 
-/// Reads what follows `/bot` in a comment.
+/// Parses the text after `/bot`. `cli` provides it, since the parser uses clap.
 pub type Parser = fn(&str) -> Result<Command>;
 
 /// The options of `/bot run`, which `/bot help` describes.
@@ -31,7 +31,7 @@ pub struct BotOptions {
     pub disable_fail_fast: bool,
 }
 
-/// What follows `/bot`, if the comment starts with it. A quoted or mentioned command is none.
+/// The text after `/bot`, if the comment starts with it. A quoted or mentioned command is ignored.
 pub fn addressed(comment: &str) -> Option<&str> {
     let rest = comment.trim_start_matches(['\r', '\n']).strip_prefix(NAME)?;
     rest.chars().next().is_none_or(char::is_whitespace).then_some(rest)
@@ -54,7 +54,7 @@ pub fn take_commit(text: &str) -> Result<(Option<String>, String)> {
     Ok((None, text.into()))
 }
 
-/// `A, B` may come as one word or as two.
+/// Splits a flag's values at commas. `A, B` may arrive as one word or as two.
 fn names<'a>(flag: &str, words: &'a Option<Vec<String>>) -> Result<Vec<&'a str>> {
     let parts = words.iter().flatten().flat_map(|word| word.split(',')).map(str::trim);
     let names: Vec<_> = parts.filter(|name| !name.is_empty()).collect();
@@ -65,13 +65,14 @@ fn names<'a>(flag: &str, words: &'a Option<Vec<String>>) -> Result<Vec<&'a str>>
 }
 
 impl BotOptions {
-    /// Nothing waits on a run after the merge, so it shows all that is broken.
+    /// No merge waits for a post-merge run, so it goes on after a failure and shows all that is
+    /// broken.
     pub fn at(timing: StageTiming) -> Self {
         let is_merged = timing == StageTiming::PostMerge;
         Self { post_merge: is_merged, disable_fail_fast: is_merged, ..Self::default() }
     }
 
-    /// The flag by which the run cannot satisfy the check.
+    /// The flag, if any, that keeps the run from satisfying the check.
     pub fn narrowed_by(&self) -> Option<&'static str> {
         let flags = [
             (self.skip_test, "--skip-test"),
@@ -83,7 +84,7 @@ impl BotOptions {
         flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag))
     }
 
-    /// In the config's order.
+    /// The stages that these options select, in the config's order.
     pub fn stages<'a>(&self, config: &'a Config) -> Result<Vec<&'a Stage>> {
         let listed = names("--stage-list", &self.stage_list)?;
         let extra = names("--extra-stage", &self.extra_stage)?;

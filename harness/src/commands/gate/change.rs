@@ -6,7 +6,7 @@ use harness_triage::evaluate::{FewerTests, Gate};
 use harness_triage::model::{Run, SuiteRun, TestId};
 use harness_triage::shard;
 
-/// Compares each stage with its run on `base`, where both are whole. Other `base_runs` are ignored.
+/// Compares each stage with its run on the commit `base`, if both runs are complete.
 pub fn compare_tests(gate: &mut Gate, runs: &[Run], mut base_runs: Vec<Run>, base: &str) {
     base_runs.retain(|run| run.stage.as_ref().is_some_and(|stage| stage.commit == base));
     shard::require_whole_sets(&mut base_runs);
@@ -28,7 +28,7 @@ pub fn compare_tests(gate: &mut Gate, runs: &[Run], mut base_runs: Vec<Run>, bas
 /// A test with its suite's label.
 type Test<'a> = (Option<String>, &'a TestId);
 
-/// None if the stage has no run, or one that was cut short.
+/// `None` if the stage has no run, or one that was cut short.
 fn tests_that_ran<'a>(runs: &'a [Run], stage: &str) -> Option<HashSet<Test<'a>>> {
     let own = || runs.iter().filter(|run| run.stage.as_ref().is_some_and(|of| of.name == stage));
     let ran = |suite: &'a SuiteRun| {

@@ -1,4 +1,4 @@
-//! What a GitHub event asks of the gate, and who asks.
+//! Reads a GitHub event: what it asks of the gate, and who caused it.
 
 use std::path::Path;
 
@@ -27,7 +27,7 @@ pub enum Trigger {
     /// A change in the merge queue that was skipped as a pull request, with the reason.
     Skipped(String),
     Closed,
-    /// With what it was.
+    /// An event that needs no action, with a description.
     Other(String),
 }
 
@@ -36,9 +36,9 @@ pub struct EventContext {
     pub commit: Option<String>,
     /// The commit that the change is to be merged into.
     pub base: Option<String>,
-    /// The merge of the two, if that is to be tested.
+    /// The merge of `commit` and `base`, if it is tested in place of `commit`.
     pub merge: Option<String>,
-    /// The files in which the two conflict.
+    /// The files in which `commit` and `base` conflict.
     pub conflicts: Vec<String>,
     /// When the comment was written.
     pub commented: Option<DateTime<Utc>>,
@@ -47,7 +47,7 @@ pub struct EventContext {
     pub pull_request: Option<u64>,
     pub is_fork: bool,
     pub actor: Option<String>,
-    /// Absent if nobody has looked it up.
+    /// Whether the actor has write access. `None` if the workflow has not looked it up.
     pub may_write: Option<bool>,
     /// The commit of a fork that has its approval already.
     pub approved: Option<String>,
@@ -56,7 +56,6 @@ pub struct EventContext {
 pub struct Payloads<'a> {
     pub name: &'a str,
     pub event: &'a Path,
-    /// A comment's event does not say which commit it is about.
     pub pull_request: Option<&'a Path>,
 }
 
@@ -131,7 +130,7 @@ struct Repository {
     pushed_at: Option<DateTime<Utc>>,
 }
 
-/// Workflows pass commits on to git, so nothing else may stand for one.
+/// Validates a commit. Workflows pass it on to git, so only a full hash is accepted.
 pub fn full_hash(text: &str) -> Result<String> {
     match [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         true => Ok(text.into()),
@@ -144,7 +143,7 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 impl EventContext {
-    /// Asked for at a terminal, by somebody who needs no permission.
+    /// A request from a terminal, which needs no permission.
     pub fn local(comment: Option<String>, timing: StageTiming) -> Self {
         let trigger = comment.map_or(Trigger::Change(timing), Trigger::Comment);
         Self { may_write: Some(true), ..Self::of(trigger) }
@@ -195,7 +194,7 @@ impl EventContext {
                     "opened" | "synchronize" | "reopened" | "ready_for_review" => {
                         Trigger::Change(StageTiming::PreMerge)
                     }
-                    // It has another target now, and so another merge.
+                    // The target branch changed, and with it the merge.
                     "edited" if event.changes.is_some_and(|changes| changes.base.is_some()) => {
                         Trigger::Change(StageTiming::PreMerge)
                     }
@@ -239,7 +238,7 @@ impl EventContext {
         if issue.pull_request.is_none() {
             return nothing("the comment is not on a pull request");
         } else if action != "created" {
-            // Others than its author can edit it.
+            // People other than its author can edit a comment.
             return nothing("the comment is not new");
         }
         let needed = "a comment's event does not name the commit; give --pull-request";

@@ -1,4 +1,4 @@
-//! Decides what to do on an occasion. This is a pure function of it and the config.
+//! Decides what the gate does for an event, as a pure function of the event and the config.
 
 use std::path::Path;
 
@@ -22,25 +22,25 @@ pub struct Plan {
     pub action: Action,
     /// The reason for a skip, the help, or why nothing runs.
     pub message: Option<String>,
-    /// The commit that gets the verdict. The plan holds for no other.
+    /// The commit that gets the verdict. The plan is valid for no other.
     pub commit: Option<String>,
-    /// The commit that it is to be merged into.
+    /// The commit that `commit` is to be merged into.
     pub base: Option<String>,
-    /// The merge of the two. If there is one, it is what the stages and the gate check out.
+    /// The merge of `commit` and `base`. If present, the stages and the gate check it out.
     pub merge: Option<String>,
     pub pull_request: Option<u64>,
     pub actor: Option<String>,
-    /// This event approves the commit, which is a fork's.
+    /// Whether this event approves a fork's commit.
     pub approves: bool,
-    /// The label that does so.
+    /// The label that approves a fork's commit.
     pub approval_label: String,
-    /// Whether a pass lets the change in.
+    /// Whether a pass allows the merge.
     pub satisfies_check: bool,
-    /// The flag by which a run does not.
+    /// The flag that keeps the run from satisfying the check.
     pub narrowed_by: Option<String>,
     /// Whether a job's failure is to cancel the others.
     pub fail_fast: bool,
-    /// What the gate wants runs of.
+    /// The stages of which the gate requires runs.
     pub stages: Vec<PlannedStage>,
     /// Suites that no stage takes, although a stage has their scope.
     pub suites_in_no_stage: Vec<String>,
@@ -64,7 +64,7 @@ pub struct Matrix {
 /// `harness COMMAND --stage STAGE --shard SHARD`
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Job {
-    /// No other job has it, and it can name a file.
+    /// Unique in the matrix, and usable as a file name.
     pub name: String,
     /// `run`, or `list` for `--skip-test`.
     pub command: String,
@@ -196,19 +196,19 @@ impl Plan {
     }
 }
 
-/// A comment's event names no commit, and the head may have moved since its author looked.
+/// Parses a comment's command, and refuses it if the head may have moved since it was written.
 fn command_for(occasion: &EventContext, text: &str, parse: bot::Parser) -> Result<Command> {
     let (named, text) = bot::take_commit(text)?;
     let command = parse(&text)?;
     let head = occasion.commit.as_deref().unwrap_or_default();
-    // GitHub's times are whole seconds, so equal ones leave the order open.
+    // GitHub's times are whole seconds, so with equal times the push may have come later.
     let has_moved =
         occasion.pushed.zip(occasion.commented).is_some_and(|(push, said)| push >= said);
     match (named, &command) {
         (Some(named), _) if !head.starts_with(&named) => {
             Err(error!(Usage, "the command is for {named}, but the head is {}", short_hash(head)))
         }
-        // A kill stops only the runs that began before its comment.
+        // `kill` is exempt, since it stops only the runs that began before its comment.
         (None, Command::Run(_) | Command::Skip { .. } | Command::ReusePipeline) if has_moved => {
             Err(error!(
                 Usage,

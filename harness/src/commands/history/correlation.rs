@@ -19,7 +19,7 @@ pub struct CorrelatedFact {
     pub fact: String,
     pub passed_on: String,
     pub passes: usize,
-    /// All the runs on `passed_on`.
+    /// The number of runs with the value `passed_on`.
     pub runs: usize,
     pub fails_on: Vec<String>,
 }
@@ -45,7 +45,7 @@ pub fn turns(records: &[&TestRecord]) -> Vec<CorrelatedFact> {
     let ran: Vec<_> = records.iter().copied().filter(|record| record.ran()).collect();
     let of_fact = |fact| turn(&ran, fact, major_minor).or_else(|| turn(&ran, fact, str::to_owned));
     let mut turns: Vec<_> = fact_names(&ran).into_iter().filter_map(of_fact).collect();
-    // The commit changes all the time, so it explains only what nothing else does.
+    // The commit changes all the time, so it is reported only if no other fact correlates.
     if turns.len() > 1 {
         turns.retain(|turn| turn.fact != COMMIT);
     }
@@ -57,7 +57,7 @@ fn turn(ran: &[&TestRecord], fact: &str, read: fn(&str) -> String) -> Option<Cor
         Some((read(record.suite.facts.get(fact)?), record.outcome == StoredOutcome::Failed))
     };
     let runs: Vec<_> = ran.iter().filter_map(with_value).collect();
-    // By value: its runs and its passes.
+    // The number of runs and of passes, for each value.
     let mut tally: IndexMap<&str, (usize, usize)> = IndexMap::new();
     for (value, failed) in &runs {
         let (all, passes) = tally.entry(value).or_default();
@@ -68,18 +68,18 @@ fn turn(ran: &[&TestRecord], fact: &str, read: fn(&str) -> String) -> Option<Cor
     if !always_fails(&runs[last_failure].0) {
         return None;
     }
-    // With a value that is new in nearly every run, any stray failure would look like a turn.
+    // If nearly every run has a new value, any stray failure would look like a correlation.
     let last_pass = runs.iter().rposition(|(_, failed)| !failed)?;
     let start = match fact == COMMIT || tally.len() * 2 > runs.len() && tally.len() > 2 {
         true => Some(last_pass + 1).filter(|start| *start < runs.len())?,
         false => runs.iter().position(|(value, _)| always_fails(value))?,
     };
     let (before, after) = runs.split_at(start);
-    // It must have passed until then, or go on passing beside the failures.
+    // The test must have passed until then, or go on passing with another value.
     let passing = before.iter().rfind(|(value, _)| !always_fails(value));
     let (passed_on, failed) =
         passing.or_else(|| runs.get(start..last_failure)?.iter().find(|(_, failed)| !failed))?;
-    // If it fails with the other values too, the cause came beside this fact's change.
+    // If the test also fails with the other values, this fact's change is a coincidence.
     let mut beside =
         after.iter().filter(|(value, _)| !always_fails(value)).map(|(_, failed)| *failed);
     if *failed || beside.clone().next() == Some(true) || beside.next_back() == Some(true) {
@@ -97,7 +97,7 @@ fn turn(ran: &[&TestRecord], fact: &str, read: fn(&str) -> String) -> Option<Cor
     })
 }
 
-/// The first tested commit with another outcome than the one before it.
+/// A tested commit whose outcome differs from that of the tested commit before it.
 #[derive(Serialize, JsonSchema)]
 pub struct CommitChange {
     pub commit: String,
@@ -128,7 +128,7 @@ impl CorrelatedFact {
         })
     }
 
-    /// Whether the test passed with another value on a commit that fails with this one, or after it.
+    /// Whether the test passed with another value, on the first failing commit or later.
     fn is_proven(&self, runs: &[&TestRecord]) -> bool {
         let Some(first) = runs.iter().position(|run| self.covers(run)) else { return false };
         let commit = runs[first].suite.facts.get(COMMIT);
@@ -155,14 +155,14 @@ pub fn commit_changes(
         CommitRelation::Ancestor(place) => Some(place),
         _ => None,
     };
-    // The runs of other branches lie between the checkout's, and a bisection runs old commits late.
+    // Order by ancestry: run times mix in other branches, and a bisection runs old commits late.
     if runs.iter().any(|run| place(run).is_some()) {
         runs.retain(|run| !ancestry.standing(&run.suite).is_foreign());
         runs.sort_by_key(|run| std::cmp::Reverse(place(run).unwrap_or(usize::MAX)));
     }
     let mut changes = Vec::new();
     for on_platform in by_platform(runs.iter().copied()) {
-        // A commit with both outcomes has none here.
+        // `None` for a commit that both passed and failed.
         let mut commits: IndexMap<&String, Option<StoredOutcome>> = IndexMap::new();
         for run in on_platform {
             let outcome = Some(if run.outcome == StoredOutcome::Failed {

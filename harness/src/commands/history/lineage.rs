@@ -8,10 +8,10 @@ use harness_triage::error::Result;
 use harness_triage::history::{SuiteRecord, TestRecord};
 use harness_triage::rename::{self, Change};
 
-/// How many runs away the other name is looked for, since the nearest may have left it out.
+/// How many runs to search for the other name, since the nearest run may have left the test out.
 const RUNS_SEARCHED: usize = 8;
 
-/// One name of a test, and what it did under that name.
+/// One name of a test, and the test's records under that name.
 pub struct NameSpan {
     pub test: TestRow,
     /// Not empty.
@@ -30,7 +30,7 @@ impl NameSpan {
     }
 }
 
-/// `own` with the names before and after it, oldest first.
+/// Returns `own` with the test's earlier and later names, oldest first.
 pub fn of(
     history: &History,
     suite_records: &[Rc<SuiteRecord>],
@@ -77,7 +77,7 @@ fn neighbour(
     let here = history.rows_in(&edge.suite)?;
     for suite_record in beyond.into_iter().take(RUNS_SEARCHED) {
         let there = history.rows_in(suite_record)?;
-        // Shards and other suites have little in common, and what differs in them was not renamed.
+        // Runs with no test in common are other shards or suites, and show no rename.
         if here.len().min(there.len()) > 1 && here.is_disjoint(&there) && edge.suite.name.is_none()
         {
             continue;

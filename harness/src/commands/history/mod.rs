@@ -33,11 +33,11 @@ pub struct TestHistories {
 #[derive(Serialize, JsonSchema)]
 pub struct TestHistory {
     pub suite: Option<String>,
-    /// The names that it has had, oldest first.
+    /// The test's names, oldest first.
     pub names: Vec<TestId>,
-    /// The facts that changed when it began to fail.
+    /// The facts that changed when the test began to fail.
     pub turns: Vec<CorrelatedFact>,
-    /// The commits on which it began to fail or passed again, oldest first.
+    /// The commits on which the test began to fail or passed again, oldest first.
     pub commits: Vec<CommitChange>,
     /// Oldest first.
     pub runs: Vec<HistoryEntry>,
@@ -54,13 +54,13 @@ pub struct HistoryEntry {
     pub outcome: StoredOutcome,
     #[serde(flatten)]
     pub signature: Option<Signature>,
-    /// What was recorded, where `signature` is a later run's better one of the same failure.
+    /// The recorded signature, if `signature` is a newer one for the same failure.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outdated_signature: Option<String>,
     pub seconds: f64,
 }
 
-/// Only runs that may be of `suite` and that have `facts` count. `checkout` orders commits.
+/// Uses only the runs that may be of `suite` and that have `facts`. `checkout` orders the commits.
 pub fn query(
     history: &History,
     key: &str,
@@ -105,7 +105,7 @@ pub fn query(
     }
 }
 
-/// Raw reports without a suite's name go with the test's suite, if it has only one.
+/// Groups records by suite. Unnamed reports join the test's named suite, if it has only one.
 fn by_suite(records: Vec<TestRecord>) -> IndexMap<Option<String>, Vec<TestRecord>> {
     let mut names = records.iter().filter_map(|record| record.suite.name.as_ref());
     let only = names.next().filter(|first| names.all(|name| name == *first)).cloned();
@@ -116,7 +116,8 @@ fn by_suite(records: Vec<TestRecord>) -> IndexMap<Option<String>, Vec<TestRecord
     suites
 }
 
-/// For each signature that is outdated or lacks the exit code, the current one of the same failure, where the runs show it.
+/// Maps each signature that is outdated, or lacks the exit code, to the current one for its
+/// failure.
 fn successors<'a>(records: &[&'a TestRecord]) -> HashMap<&'a Cause, &'a Cause> {
     let causes = || records.iter().filter_map(|record| record.cause.as_deref());
     let (outdated, current): (IndexSet<_>, IndexSet<_>) =
@@ -127,7 +128,7 @@ fn successors<'a>(records: &[&'a TestRecord]) -> HashMap<&'a Cause, &'a Cause> {
         let same = same.or_else(|| current.iter().find(|new| old.is_same_as(new) == Some(true)));
         successors.extend(same.map(|new| (old, *new)));
     }
-    // A banner has no word of the error, so it goes with the next failure on its platform.
+    // An old signature of only a banner cannot be compared, so pair it with the adjacent failure.
     for runs in by_platform(records.iter().copied()) {
         let causes: Vec<_> = runs.iter().filter_map(|run| run.cause.as_deref()).collect();
         for pair in causes.windows(2).filter(|pair| pair[0].is_same_as(pair[1]).is_none()) {

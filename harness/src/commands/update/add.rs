@@ -16,26 +16,26 @@ use harness_triage::signature::{self, Errors, Signature};
 use harness_triage::text::counted;
 
 const CATEGORY_WORDS: usize = 6;
-/// Of one test.
+/// The most errors of one test that get an entry each.
 const MOST_ERRORS: usize = 50;
 
 pub struct Additions<'a> {
-    /// With the other edits made.
+    /// The list after the other edits.
     pub list: &'a List,
     pub today: NaiveDate,
-    /// For all of them. Without it, each signature gets one.
+    /// The category of all new entries. Without it, each signature gets its own.
     pub category: Option<&'a str>,
-    /// Whether a test has been seen to fail only at times.
+    /// Whether a test has been seen to fail intermittently.
     pub is_flaky: &'a dyn Fn(&SuiteRun, &TestId) -> bool,
 }
 
 impl Additions<'_> {
-    /// Also gives notes on what cannot be added.
+    /// Returns the new entries, and notes on the failures that cannot be added.
     pub fn for_runs(&self, runs: &[Run]) -> (Vec<Edit>, Vec<String>) {
         let (index, mut keys) = (Index::new(&self.list.rules), Keys::new(runs));
         let mut categories = Categories::new(self.list, self.category);
         let (mut entries, mut notes) = (IndexMap::new(), Vec::new());
-        // One at a time, since a test can fail in another way in each.
+        // Classify each run alone, since a test can fail differently in each.
         for run in runs {
             let report = evaluate::classify(std::slice::from_ref(run), self.list, self.today);
             let mut blocked: HashMap<_, usize> = HashMap::default();
@@ -122,7 +122,7 @@ fn unexcused(
     Ok(wanted)
 }
 
-/// Those that say what was under test. A library's path means nothing on another machine.
+/// The facts that say what was tested. A library's path is left out, as it differs between nodes.
 fn telling_facts(suite: &SuiteRun) -> Vec<&str> {
     let pairs = suite.variant().into_iter().flat_map(|variant| variant.split(','));
     let axes: Vec<_> = pairs.filter_map(|pair| Some(pair.split_once('=')?.0)).collect();
@@ -168,7 +168,7 @@ fn entry(
 /// Finds the shortest key that names one test alone.
 struct Keys<'a> {
     namesakes: HashMap<&'a str, HashSet<&'a TestId>>,
-    /// For the names asked about so far, how many tests each spelling names.
+    /// How many tests each spelling matches, for the names that were asked for so far.
     uses: HashMap<String, usize>,
 }
 
@@ -215,7 +215,7 @@ impl<'a> Categories<'a> {
         }
     }
 
-    /// That of an entry with the same cause, or else a new one.
+    /// The category of an entry with the same cause, or a new category.
     fn of(&mut self, signature: &Signature, message: &str) -> String {
         if let Some(given) = self.given {
             return given.to_owned();

@@ -1,4 +1,4 @@
-//! Edits of the list, and making them without adding a fault.
+//! Applies edits to the list, except those that would add a lint fault.
 
 use foldhash::{HashMap, HashSet};
 use schemars::JsonSchema;
@@ -12,7 +12,7 @@ use harness_triage::known::{Document, List};
 pub struct Edit {
     #[serde(flatten)]
     pub action: Action,
-    /// Or the category's name.
+    /// The list's key, or the category's name for `drop_category`.
     pub key: String,
     pub reason: String,
 }
@@ -23,7 +23,7 @@ pub enum Action {
     Rename {
         to: String,
     },
-    /// One of the key's entries, by its place from 0, or all.
+    /// Removes the key's entry at `position`, counted from 0, or all its entries if that is null.
     Retire {
         position: Option<usize>,
     },
@@ -35,7 +35,7 @@ pub enum Action {
     },
     Add {
         entry: Value,
-        /// For its category, if that is new.
+        /// The description of the entry's category, if the category is new.
         #[serde(skip)]
         description: String,
     },
@@ -61,7 +61,7 @@ impl std::fmt::Display for Edit {
 }
 
 impl Edit {
-    /// The key of what it writes, unless it only removes.
+    /// The key that this edit writes. `None` for a removal.
     fn written_key(&self) -> Option<&String> {
         match &self.action {
             Action::Rename { to } => Some(to),
@@ -79,7 +79,7 @@ pub struct Edited {
     pub notes: Vec<String>,
 }
 
-/// Categories that the edits leave unused go too, and with `all_orphans` those that were unused.
+/// Also removes the categories that the edits leave unused, or with `all_orphans` every unused one.
 pub fn apply(text: &str, list: &List, mut edits: Vec<Edit>, all_orphans: bool) -> Result<Edited> {
     let mut notes = Vec::new();
     let parse = |text: &str| List::parse(text, "the updated list");
@@ -135,7 +135,7 @@ fn edited(text: &str, list: &List, edits: &[Edit]) -> Document {
     document
 }
 
-/// The keys in the faults that `new` has and `old` has not, each with its fault.
+/// Maps each key of a fault that is in `new` and not in `old` to that fault.
 fn culprits(old: &List, new: &List, edits: &[Edit]) -> HashMap<String, String> {
     let renames: HashMap<_, _> =
         edits.iter().filter_map(|edit| Some((&edit.key, edit.written_key()?))).collect();

@@ -16,23 +16,23 @@ use harness_triage::history::{
 use harness_triage::known::SuiteScope;
 use harness_triage::model::{COMMIT, Facts, Failure, Run, SuiteRun, TestId};
 
-/// Orders the given runs after those of the history that have the same time.
+/// Orders the given runs after the history's runs with the same time.
 const FIRST_GIVEN_SERIAL: i64 = 1 << 62;
 
 pub struct Evidence<'a> {
     pub past: TestRecords,
-    /// Why it is unknown which commits the checkout has. No run with a commit then counts.
+    /// Why git could not list the checkout's commits. No run with a commit then counts.
     pub git_error: Option<Error>,
     ancestry: Ancestry,
     failures: HashMap<&'a TestId, Vec<GivenFailure<'a>>>,
-    /// The suites of the given runs. The one at place `n` has the id `-1 - n`.
+    /// The suites of the given runs. The suite at index `n` has the id `-1 - n`.
     given: Vec<(Rc<SuiteRecord>, &'a SuiteRun)>,
     history: Option<&'a History>,
     is_listed: &'a dyn Fn(&TestId) -> bool,
     successors: RefCell<HashMap<(i64, Platforms), bool>>,
 }
 
-/// A failure in a given run, whose whole text is known.
+/// A failure in a given run. Unlike one in the history, it has its full text.
 pub struct GivenFailure<'a> {
     pub suite_record: Rc<SuiteRecord>,
     pub suite: &'a SuiteRun,
@@ -43,14 +43,14 @@ pub struct GivenFailure<'a> {
 /// Which runs may show that a test is gone.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Platforms {
-    /// Those with all the platform's facts that the test was seen with.
+    /// Runs that have all the platform facts with which the test was seen.
     Proven,
-    /// Those whose facts do not say that the platform is another.
+    /// Runs with no fact that contradicts the test's platform.
     Possible,
 }
 
 impl<'a> Evidence<'a> {
-    /// `given` is the runs of each argument. `past` gets the tests that are listed or `also_wanted`.
+    /// `given` has the runs of each argument. Records are kept for listed and `also_wanted` tests.
     pub fn gather(
         given: &[&'a [Run]],
         history: Option<&'a History>,
@@ -62,7 +62,7 @@ impl<'a> Evidence<'a> {
         let (mut time, mut moments, mut placed) =
             (DateTime::<Utc>::MIN_UTC, HashMap::default(), Vec::new());
         for (serial, runs) in (FIRST_GIVEN_SERIAL..).zip(given) {
-            // The order of the arguments counts for more than their clocks.
+            // The order of the arguments overrides their timestamps.
             time = time.max(
                 runs.iter()
                     .filter_map(|run| run.time.or(run.modified))
@@ -77,7 +77,8 @@ impl<'a> Evidence<'a> {
             }
         }
         let mut past = TestRecords::new();
-        // A run's XML does not tell of uncommitted edits, and neither does an older history.
+        // A run's XML and an older history do not record uncommitted edits, so combine both
+        // sources.
         let mut edits: HashMap<_, _> = placed
             .iter()
             .filter_map(|(own, run)| Some((own.clone(), run.edits.clone()?)))
@@ -185,8 +186,8 @@ impl<'a> Evidence<'a> {
             .all(|suite| !foreign.contains(&std::ptr::from_ref(suite)))
     }
 
-    /// Leaves out of a test's records the passes that say nothing of the checkout: those of code
-    /// that it lacks, and those of code that lacks a commit on which the test had failed.
+    /// Drops the passes that say nothing about the checkout: those on code that the checkout lacks,
+    /// and those on code from before a commit on which the test failed.
     pub fn counted<'s>(
         &self,
         records: impl Iterator<Item = &'s TestRecord>,
@@ -198,7 +199,7 @@ impl<'a> Evidence<'a> {
                 true
             }
             _ if record.outcome != StoredOutcome::Passed => true,
-            // A shallow clone cannot place it, so only a given run that follows it vouches for it.
+            // A shallow clone cannot order this commit, so its pass counts only before a given run.
             CommitRelation::BeyondClone if Some(record.suite.order) > end => false,
             own => {
                 let answers =
@@ -209,8 +210,8 @@ impl<'a> Evidence<'a> {
         records.filter(counts).collect()
     }
 
-    /// Other branches differ for reasons of their own, so only the code of the given runs and of the
-    /// checkout counts.
+    /// Only the code of the given runs and of the checkout counts, as other branches may have other
+    /// bugs.
     pub fn is_flaky<'s>(&self, records: impl Iterator<Item = &'s TestRecord>) -> bool {
         let is_given_code = |suite_record: &SuiteRecord| {
             let mut given = self.given.iter().map(|(given, _)| given);
@@ -224,7 +225,7 @@ impl<'a> Evidence<'a> {
         )
     }
 
-    /// Whether a test of a given run has failed only at times, on that run's platform.
+    /// Whether a test of a given run has failed intermittently on that run's platform.
     pub fn is_flaky_in(&self, suite: &SuiteRun, id: &TestId) -> bool {
         let given = self.given_failures(id).iter().find(|given| std::ptr::eq(given.suite, suite));
         given.zip(self.past.get(id)).is_some_and(|(GivenFailure { suite_record, .. }, records)| {
@@ -236,7 +237,7 @@ impl<'a> Evidence<'a> {
         self.given.last().map(|(given, _)| given.order)
     }
 
-    /// Of the last records of a test on each platform, one after which it may still exist.
+    /// Finds a platform's last record of a test that no later complete run supersedes.
     pub fn may_still_exist<'s>(
         &self,
         records: &[&'s TestRecord],
@@ -251,7 +252,7 @@ impl<'a> Evidence<'a> {
         Ok(None)
     }
 
-    /// Whether a later given run is the same suite on the same platform, and all of it.
+    /// Whether a later given run has the complete suite on the same platform.
     fn has_successor(&self, suite_record: &SuiteRecord, platforms: Platforms) -> Result<bool> {
         if let Some(known) = self.successors.borrow().get(&(suite_record.id, platforms)) {
             return Ok(*known);
@@ -286,7 +287,8 @@ impl<'a> Evidence<'a> {
             });
             let there: HashSet<_> = suites().flat_map(|suite| suite.tests()).collect();
             let missing = unlisted.iter().filter(|id| !there.contains(**id)).count();
-            // A raw report does not say that it is a shard, but it lacks much of what was there.
+            // A raw report does not say whether it is a shard, but a shard lacks many earlier
+            // tests.
             let has_most = match unlisted.len() {
                 0 => platforms == Platforms::Possible || tests.iter().any(|id| there.contains(id)),
                 all => missing <= (all / 10).max(2) && missing * 2 < all,
@@ -305,7 +307,7 @@ impl<'a> Evidence<'a> {
             .map(|suite_record| &suite_record.facts)
     }
 
-    /// Whether the last given run may be of the platform of `suite_record`.
+    /// Whether the last given run may be on the platform of `suite`.
     pub fn is_current_platform(&self, suite_record: &SuiteRecord) -> bool {
         let last = self.last_moment();
         self.given

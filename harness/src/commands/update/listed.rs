@@ -11,7 +11,7 @@ use harness_triage::history::{StoredOutcome, SuiteRecord, TestRecord};
 use harness_triage::known::Rule;
 use harness_triage::model::{TestId, VARIANT};
 
-/// A key, with the past of each test that it names.
+/// A key, with the records of each test that it matches.
 pub struct Listed<'a> {
     pub key: &'a str,
     pub rules: &'a [Rule],
@@ -23,7 +23,7 @@ impl<'a> Listed<'a> {
         Edit { action, key: self.key.to_owned(), reason: reason.into() }
     }
 
-    /// Of all its tests in the suites that its entries are for, in order.
+    /// The records of the key's tests in the suites that its entries apply to, oldest first.
     fn records(&self) -> Vec<&'a TestRecord> {
         let all = self.tests.iter().flat_map(|(_, records)| *records);
         let in_suite = |record: &&TestRecord| {
@@ -42,7 +42,7 @@ fn in_order<'a>(records: impl Iterator<Item = &'a TestRecord>) -> Vec<&'a TestRe
     records
 }
 
-/// Whether the last run that exercised it saw a failure, if any did.
+/// Whether the test failed in the last run that exercised it. `None` if no run did.
 fn failed_last(records: &[&TestRecord]) -> Option<bool> {
     records.iter().rfind(|record| record.ran()).map(|last| last.saw_failure())
 }
@@ -74,7 +74,8 @@ impl Plan<'_> {
         self.edits.push(listed.edit(Action::Retire { position: None }, reason));
     }
 
-    /// Says whether the key is dealt with. `in_checkout` is false if only other code lacks its test.
+    /// Returns whether the key is settled. `in_checkout` is false if only other code lacks its
+    /// test.
     pub fn settle_stale(
         &mut self,
         listed: &Listed,
@@ -120,7 +121,7 @@ impl Plan<'_> {
         Ok(true)
     }
 
-    /// A variant that `rule` is for and that has not run, beside one that has.
+    /// A variant that `rule` applies to and that has not run, although its suite has.
     fn unseen_variant(&self, rule: &Rule, records: &[&TestRecord]) -> Option<String> {
         let is_unseen = |variant: &&Variant| {
             let suite = Some(variant.suite.name());
@@ -165,7 +166,7 @@ impl Plan<'_> {
         let mut tests = Vec::new();
         for (id, records) in listed.tests.iter().filter(|(id, _)| rule.names(id)) {
             let records: Vec<_> = records.iter().filter(fits).collect();
-            // To forget a test that never passed again is to prune it.
+            // Ignoring a test whose last result is a failure amounts to pruning it.
             let was_failing =
                 failed_last(&self.evidence.counted(records.iter().copied())) == Some(true);
             let platforms = if was_failing { Platforms::Proven } else { Platforms::Possible };

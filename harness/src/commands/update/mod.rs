@@ -1,4 +1,4 @@
-//! Works out the edits that make a list true again.
+//! Works out the edits that bring a list in line with runs.
 
 mod add;
 mod edit;
@@ -55,7 +55,7 @@ pub struct Update {
     pub text: String,
 }
 
-/// The runs of all arguments, and where those of each argument end.
+/// The runs and settings from which an update is worked out.
 pub struct UpdateInput<'a> {
     pub runs: Vec<Run>,
     pub ends: Vec<usize>,
@@ -63,7 +63,7 @@ pub struct UpdateInput<'a> {
     pub reach: SuiteScope,
     /// Those of the config's matrices.
     pub variants: Vec<Variant<'a>>,
-    /// A folder in the checkout that the list is to be true of.
+    /// A directory in the checkout that the list describes.
     pub checkout: PathBuf,
 }
 
@@ -95,7 +95,7 @@ pub fn plan(
     let place = (&given.reach, &*given.checkout);
     let evidence = Evidence::gather(&arguments, history, place, &is_listed, is_wanted)?;
 
-    // For each stale key, whether it is so in runs of the checkout's code.
+    // For each stale key, whether it is stale in runs of the checkout's code.
     let mut stale: HashMap<String, bool> = HashMap::default();
     let mut note_stale = |keys: &[&str], runs| {
         let in_checkout = evidence.are_of_checkout(runs);
@@ -104,7 +104,7 @@ pub fn plan(
         }
     };
     note_stale(&before.stale, last);
-    // Each may be of another platform, and entries for several need them all.
+    // Check each argument alone, and then all together for entries that name several platforms.
     for runs in earlier.iter().copied().chain((!earlier.is_empty()).then_some(&given.runs[..])) {
         note_stale(&evaluate::classify(runs, &list, today).stale, runs);
     }

@@ -1,4 +1,4 @@
-//! When passes show that an entry is no longer needed, anywhere or on some platforms.
+//! Decides when passes show that an entry is no longer needed, everywhere or on some platforms.
 
 use foldhash::HashSet;
 
@@ -10,11 +10,11 @@ use harness_triage::text::counted;
 
 pub const PASSES_TO_RETIRE: usize = 2;
 
-/// How many passes in a row it takes.
+/// How many passes in a row retire an entry.
 #[derive(Clone, Copy)]
 pub struct Demand {
     pub least: usize,
-    /// The streak must then also be unlikely at the rate of failures before it.
+    /// If set, the streak must also be unlikely at the earlier failure rate.
     pub is_flaky: bool,
 }
 
@@ -24,13 +24,13 @@ impl Demand {
     }
 }
 
-/// A report that was cut short may be a torn copy of another, so its passes prove nothing.
+/// A truncated report may be a partial copy of another, so its passes prove nothing.
 fn counts(record: &&TestRecord) -> bool {
     record.saw_failure() || record.ran() && record.suite.is_whole
 }
 
-/// The runs whose passes speak against a failure: those on its platform, and not with an earlier
-/// version. A later one counts unless the two were in use side by side.
+/// Selects the runs whose passes count against a failure: those on its platform, and not with an
+/// earlier version. A later version counts unless both versions were in use side by side.
 fn may_answer<'a>(
     failed: &'a SuiteRecord,
     all: &[&TestRecord],
@@ -49,19 +49,19 @@ fn may_answer<'a>(
     }
 }
 
-/// How near an entry is to retiring, by the test and platform that are furthest from it.
+/// An entry's passes in a row, on the test and platform that are furthest from retiring it.
 pub struct Streak<'a> {
     pub passes: usize,
     needed: usize,
     is_flaky: bool,
-    /// Before the streak.
+    /// The failures and runs before the streak.
     failures: usize,
     runs: usize,
     platform: Option<&'a SuiteRecord>,
 }
 
 impl<'a> Streak<'a> {
-    /// `tests` is the records of each test that the entry is about.
+    /// `tests` has the records of each test that the entry matches.
     pub fn of(demand: Demand, tests: &[Vec<&'a TestRecord>]) -> Option<Self> {
         let mut streaks = Vec::new();
         for records in tests {
@@ -128,7 +128,7 @@ pub struct Narrowing {
     pub reason: String,
 }
 
-/// `records` is of all the entry's tests, in order.
+/// `records` has the records of all the entry's tests, oldest first.
 pub fn narrowing(rule: &Rule, demand: Demand, records: &[&TestRecord]) -> Option<Narrowing> {
     let failures: Vec<_> = records.iter().copied().filter(|record| record.saw_failure()).collect();
     let failed_runs = by_run(failures.iter().copied()).len();
@@ -144,7 +144,7 @@ pub fn narrowing(rule: &Rule, demand: Demand, records: &[&TestRecord]) -> Option
             Some(failed) => {
                 let (lowest, highest) = (*failed.iter().min()?, *failed.iter().max()?);
                 let mut seen = records().filter_map(|record| version(record.suite.facts.get(fact)?));
-                // A version that no run has had yet is taken to fail like the last.
+                // A future version is assumed to fail like the latest one.
                 if seen.any(|other| other > highest) { format!("<{}", highest.next()) } else { format!(">={lowest}") }
             }
             None if PLATFORM_FACTS.contains(&fact) && values.iter().all(|value| *value == values[0]) => values[0].clone(),

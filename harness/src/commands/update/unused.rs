@@ -14,17 +14,17 @@ use harness_triage::model::Kind;
 use harness_triage::signature::WHOLE_CAUSE;
 use harness_triage::text::words;
 
-/// More than it takes to retire, since the second error of a failing test often comes and goes.
+/// More than `PASSES_TO_RETIRE`, since a failing test's second error is often intermittent.
 const RUNS_WITHOUT_USE: usize = 10;
 
-/// Whether `rule` is not needed for a failure, because `others` excuse it. Expiry plays no part.
+/// Whether `others` excuse a failure without `rule`. Expiry is ignored.
 pub fn is_spared(rule: &Rule, others: &[&Rule], given: &GivenFailure) -> bool {
     let excuse = |rules, part| Excuse::of(rules, given.suite, part, NaiveDate::MIN);
     let (own, mut parts) = ([rule], given.failure.parts());
     parts.all(|part| excuse(&own, part).rules.is_empty() && excuse(others, part).is_whole())
 }
 
-/// A test's records as the entry has them: failed where it may have been needed, and else passed.
+/// Rewrites a test's records: failed where `rule` may have been needed, and passed elsewhere.
 pub fn uses(
     rule: &Rule,
     others: &[&Rule],
@@ -94,7 +94,7 @@ fn may_fit(rule: &Rule, (kind, cause): (Kind, &str)) -> bool {
             .is_none_or(|message| message.is_found_in(cause) || has_words(message.text()))
 }
 
-/// An entry that was needed only at times must be unused for long.
+/// An entry that was needed only intermittently must stay unused for longer.
 pub fn demand(rule: &Rule, tests: &[Vec<&TestRecord>]) -> Demand {
     let is_needed_at_times = |runs: Vec<&TestRecord>| {
         let stretches = stretches(&runs);

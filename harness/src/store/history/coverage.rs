@@ -1,4 +1,4 @@
-//! Finds runs that test far less than the earlier runs of their suite, and so are no proof.
+//! Finds runs that test far less than earlier runs of their suite, and are therefore incomplete.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -19,27 +19,27 @@ use harness_triage::model::{
     COMMIT, Facts, Gap, GapKind, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS,
 };
 
-/// The facts that a user chooses. The others can change because a GPU has vanished.
+/// The facts that a user chooses. Other facts can change because a GPU has vanished.
 const CHOSEN_FACTS: [&str; 4] = [VARIANT, VIRTUAL_GPUS, "os", "platform"];
-/// Other suites and scopes lie between the runs that can be compared.
+/// How far back to look, since other suites and scopes lie between comparable runs.
 const RUNS_SEARCHED: usize = 30;
-/// Reports that are further apart are of two runs.
+/// Reports that are further apart belong to different runs.
 const LONGEST_PAUSE: TimeDelta = TimeDelta::hours(6);
-/// Surefire, Gradle and Ant write a report for each class, and name it so.
+/// The prefix of the per-class reports of Surefire, Gradle and Ant.
 const CLASS_REPORT: &str = "TEST-";
 
 const ADVICE: &str = "If that is as it should be,";
 
-/// Compares runs with those that the history had when this was made.
+/// Compares runs with the history as it was when this value was created.
 pub struct Coverage<'a> {
     history: &'a History,
-    /// Oldest first. A run that fell short is not among them, so it never becomes the norm.
+    /// Oldest first. Runs that fell short are left out, so that they never become the norm.
     references: Vec<Rc<SuiteRecord>>,
     config: Option<&'a Config>,
     allowed: Vec<WildMatch>,
 }
 
-/// The classes that the history has. They spare most reports the comparison test by test.
+/// The test classes in the history. With them, most reports need no test-by-test comparison.
 pub struct HistoryClasses(HashSet<String>);
 
 impl HistoryClasses {
@@ -59,7 +59,7 @@ impl HistoryClasses {
             }
             is_related |= result.outcome.is_skipped_module();
         }
-        // Each report may have the same passes.
+        // The reports may all repeat the same passes, so each skip counts once for each report.
         is_related && (skipped * raw().count() > ran || running.len() < self.0.len())
     }
 }
@@ -68,7 +68,7 @@ fn class_or_none<'a>(classname: &'a str, name: &'a str) -> &'a str {
     class_and_name(classname, name).map_or("", |(class, _)| class)
 }
 
-/// Whether later runs may be held against this one.
+/// Whether later runs may be compared with this suite's run.
 pub fn is_reference(suite: &SuiteRun) -> bool {
     !is_narrowed(suite) && suite.problems.is_empty() && suite.outcomes().any(Outcome::ran)
 }
@@ -89,8 +89,8 @@ impl<'a> Coverage<'a> {
         Ok(Self { history, references, config, allowed })
     }
 
-    /// Gives a problem to each suite of the harness's runs whose tests have mostly turned to skips.
-    /// Returns those problems, each with its suite's label. Sets of shards must be whole.
+    /// Adds a gap to each suite, except raw ones, whose tests have mostly turned to skips. Returns
+    /// those gaps with their suites' labels. Sets of shards must be complete.
     pub fn mark_skips<'r>(
         &self,
         runs: impl IntoIterator<Item = &'r mut Run>,
@@ -113,7 +113,7 @@ impl<'a> Coverage<'a> {
                 outcomes().filter(|outcome| matches!(outcome, Outcome::Skipped(_))).count();
             let ran = outcomes().filter(|outcome| outcome.ran()).count();
             let may_be_cut_short = parts().any(|(_, suite)| self.may_be_cut_short(suite));
-            // With no test that ran, the suite is short of any minimum.
+            // If no test ran, the suite's minimum already gives a gap.
             if ran == 0
                 || skipped <= ran
                     && !outcomes().any(Outcome::is_skipped_module)
@@ -136,7 +136,8 @@ impl<'a> Coverage<'a> {
         Ok(marked)
     }
 
-    /// Without a `list`, only earlier runs show that a command's failure took other tests with it.
+    /// Without a `list`, only earlier runs show that a failure kept a command's other tests from
+    /// running.
     fn may_be_cut_short(&self, suite: &SuiteRun) -> bool {
         let mut configured = self.config.iter().flat_map(|config| &config.suites);
         let is_unlisted = |own: &Suite| own.kind == Runner::Command && own.list.is_none();
@@ -173,7 +174,8 @@ impl<'a> Coverage<'a> {
         Ok(HistoryClasses(classes))
     }
 
-    /// Adds `run` to `reports` if it is raw, and says whether it did.
+    /// Adds the raw suites of `run` that have a reference to `reports`. Returns whether there were
+    /// any.
     pub fn gather(&self, run: &Run, reports: &mut SuiteTests) -> bool {
         let has_reference = |suite: &&SuiteRun| {
             self.references.iter().any(|suite_record| suite_record.may_be_of(suite.name.as_deref()))
@@ -191,7 +193,8 @@ impl<'a> Coverage<'a> {
         Ok(gap.map(|gap| reports.suite.iter().fold(gap, |gap, name| gap.of_suite(name))))
     }
 
-    /// If several platforms can be this one, it must fall short of each.
+    /// Describes the loss of coverage. If several platforms may match, there must be a loss on
+    /// each.
     fn loss(&self, current: &SuiteTests) -> Result<Option<String>> {
         let is_equal = |suite_record: &SuiteRecord, fact: &str| match current.facts.get(fact) {
             None if current.is_raw => true,
@@ -255,7 +258,7 @@ impl<'a> Coverage<'a> {
         Ok(None)
     }
 
-    /// What the suite's tests last did among `suite_records`, and the latest run that this is from.
+    /// The latest outcome of each test among `references`, and the name of the latest run used.
     fn usual(
         &self,
         current: &SuiteTests,
@@ -294,7 +297,7 @@ impl<'a> Coverage<'a> {
         Ok(latest.map(|suite_record| (before, name(suite_record))))
     }
 
-    /// Takes the latest run out of `batches`. The history has each of its reports as a run of its own.
+    /// Takes the latest run out of `batches`, and rejoins the reports that the history keeps apart.
     fn pop_run<'v>(
         &self,
         current: &SuiteTests,
@@ -336,8 +339,8 @@ fn file_name(suite_record: &SuiteRecord) -> &str {
     suite_record.source.rsplit('/').next().unwrap_or_default()
 }
 
-/// Groups the reports that one run may have written: those of a suite or a folder, until a file's
-/// name comes again or there is a long pause. The batch that ends last comes last.
+/// Groups the reports that one run may have written: those of a suite or directory, until a file
+/// name repeats or there is a long pause. The batches are ordered by their last report.
 fn batches<'v>(suite_records: &[&'v SuiteRecord]) -> Vec<Vec<&'v SuiteRecord>> {
     let mut open: HashMap<_, (Vec<&SuiteRecord>, HashSet<&str>)> = HashMap::default();
     let mut batches = Vec::new();

@@ -11,7 +11,7 @@ use harness_triage::error::{At, Result};
 use harness_triage::history::{Cause, StoredOutcome};
 use harness_triage::model::{Failure, Outcome, Run, SuiteRun, TestId};
 
-/// Notes on a visit, which are stored among its facts.
+/// Notes on a suite's run, which are stored among its facts.
 pub(super) const EDITS: &str = "harness.edits";
 pub(super) const STAGE: &str = "harness.stage";
 pub(super) const NO_REFERENCE: &str = "harness.no_reference";
@@ -19,7 +19,7 @@ pub(super) const NO_REFERENCE: &str = "harness.no_reference";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Imported {
     Added,
-    /// It was there, and now has further facts, a suite's name or more results.
+    /// The run was there already, and gained facts, a suite's name or results.
     Amended,
     Unchanged,
 }
@@ -44,10 +44,10 @@ pub fn fingerprint(run: &Run) -> String {
     format!("{:x}", hash.finalize())
 }
 
-/// Nothing is kept unless it is committed.
+/// A transaction that adds runs. Nothing is kept unless it is committed.
 pub struct Import<'a> {
     transaction: Transaction<'a>,
-    /// After the transaction, so that a rollback happens under it.
+    /// Declared after the transaction, so that a rollback happens under the lock.
     lock: Option<Lock>,
     path: &'a std::path::Path,
     tests: HashMap<TestId, i64>,
@@ -75,7 +75,7 @@ impl Import<'_> {
         self.add_or_amend(run).at(self.path)
     }
 
-    /// Says whether later runs must test about as much as the one with this fingerprint.
+    /// Sets whether later runs must test about as much as the run with this fingerprint.
     pub fn set_reference(&self, fingerprint: &str, is_reference: bool) -> Result<()> {
         let note = serde_json::json!({NO_REFERENCE: (!is_reference).then_some("true")});
         let statement = "UPDATE visits SET facts = json_patch(facts, ?)
@@ -131,7 +131,7 @@ impl Import<'_> {
         Ok(if stored.is_some() { Imported::Amended } else { Imported::Added })
     }
 
-    /// Adds the name and the facts that are given now, and drops none.
+    /// Adds the suite names and facts of `run` to the stored run, and removes none.
     fn label(&self, row: i64, run: &Run) -> rusqlite::Result<Imported> {
         let mut changed = 0;
         for (position, suite) in (0i64..).zip(&run.suites) {

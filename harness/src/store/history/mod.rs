@@ -1,4 +1,4 @@
-//! The outcomes of earlier runs, in SQLite. It holds nothing that importing them again would not give.
+//! The outcomes of earlier runs, in SQLite. Importing the runs again rebuilds all of it.
 
 pub mod coverage;
 mod import;
@@ -19,7 +19,7 @@ use harness_triage::error::{At, Result};
 /// `HRNS`, which marks the file as ours.
 const APPLICATION: i32 = 0x4852_4e53;
 const VERSION: i32 = 1;
-/// How long to wait for another program, which SQLite's own locks show.
+/// How long to wait for another program that holds SQLite's own lock.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct History {
@@ -59,7 +59,7 @@ impl History {
         }
     }
 
-    /// Each query must hold this. A reader that SQLite's locks do not stop would roll back a
+    /// Each query must hold this lock. Without working SQLite locks, a reader would roll back a
     /// writer's transaction.
     fn lock_to_read(&self) -> Result<Option<Lock>> {
         // Within a transaction, this connection has a lock already.
@@ -69,29 +69,29 @@ impl History {
         }
     }
 
-    /// Each transaction that writes must hold this until it has ended.
+    /// Each write transaction must hold this lock until it ends.
     fn lock_to_write(&self) -> Result<Option<Lock>> {
         lock(&self.path, Access::Exclusive)
     }
 }
 
-/// SQLite's locks may be missing, or local to a node.
+/// Takes the harness's own lock, since SQLite's locks may be missing or local to a node.
 fn lock(path: &Path, access: Access) -> Result<Option<Lock>> {
     let lock = Lock::on_file(path, access).at(path)?;
-    // Opening it makes NFS drop the pages that another machine has changed.
+    // Opening the file makes NFS drop cached pages that another node has changed.
     let _ = File::open(path);
     Ok(lock)
 }
 
-/// Whether SQLite's own locks work, which keep out other programs. It reports some file systems
-/// without them as busy.
+/// Whether SQLite's own locks work, which keep out other programs. On some file systems without
+/// locks, SQLite reports the file as busy although no process holds it.
 fn can_lock(connection: &Connection, path: &Path) -> bool {
     let reads = || connection.pragma_query_value(None, "schema_version", |_| Ok(()));
     let holder = || fcntl_getlk(File::open(path).ok()?, &FlockType::WriteLock.into()).ok()?;
     connection.busy_timeout(Duration::ZERO).and_then(|()| reads()).is_ok() || holder().is_some()
 }
 
-/// Makes the tables in an empty file. Gives the file's application and version.
+/// Creates the tables if the file is empty. Returns the file's application id and version.
 fn prepare(connection: &mut Connection) -> rusqlite::Result<(i32, i32)> {
     let is_empty = |connection: &Connection| {
         connection.query_row("SELECT count(*) = 0 FROM sqlite_schema", [], |row| row.get(0))
@@ -99,7 +99,7 @@ fn prepare(connection: &mut Connection) -> rusqlite::Result<(i32, i32)> {
     connection.busy_timeout(BUSY_TIMEOUT)?;
     if is_empty(connection)? {
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        // Another harness may have been quicker.
+        // Another process may have created the tables meanwhile.
         if is_empty(&transaction)? {
             transaction.execute_batch(include_str!("schema.sql"))?;
             transaction.pragma_update(None, "application_id", APPLICATION)?;

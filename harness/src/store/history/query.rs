@@ -18,7 +18,7 @@ use harness_triage::model::{Facts, Run, TestId};
 /// A look-up costs about as much as reading this many rows in order.
 const ROWS_PER_LOOK_UP: usize = 6;
 
-/// A test's row.
+/// A test with its row id.
 pub type TestRow = (i64, TestId);
 
 /// How long a test that ran took.
@@ -75,7 +75,7 @@ impl History {
         })
     }
 
-    /// Gives `runs` the suites' names and the facts that they were imported with and now lack.
+    /// Fills in the suite names and facts with which `runs` were imported, where they lack them.
     pub fn label(&self, runs: &mut [Run]) -> Result<()> {
         let suite_records = self.suite_records()?;
         for run in runs {
@@ -165,7 +165,7 @@ impl History {
         })
     }
 
-    /// Each result as its test's row, its mark and its milliseconds.
+    /// Each result as its test's row id, its outcome and its milliseconds.
     pub fn results_in(&self, suite_record: &SuiteRecord) -> Result<Vec<(i64, StoredOutcome, i64)>> {
         let statement = "SELECT test, mark, milliseconds FROM results WHERE visit = ?";
         self.rows(statement, [suite_record.id], |row| {
@@ -174,7 +174,7 @@ impl History {
         })
     }
 
-    /// The past of the tests that `wanted` picks.
+    /// The records of the `wanted` tests.
     pub fn past(
         &self,
         suite_records: &[Rc<SuiteRecord>],

@@ -1,4 +1,4 @@
-//! A run folder's record: a line of JSON for each event, written as it happens. A run is judged
+//! A run directory's record: a line of JSON for each event, written as it happens. A run is judged
 //! by reading its record back, so a killed run replays as far as it got.
 
 mod reader;
@@ -47,9 +47,9 @@ pub enum Event {
     Plan {
         digest: String,
     },
-    /// A failure of a test that runs again. It stands unless a result follows.
+    /// A failure of a test that is retried. It counts unless a result follows.
     Attempt(ResultEvent),
-    /// Of several results of one test, the worst stands.
+    /// Of several results of one test, the worst counts.
     Result(ResultEvent),
     /// The figures behind the result of a `perf` suite's test.
     Comparison {
@@ -63,14 +63,14 @@ pub enum Event {
         suite: String,
         tests: Vec<TestId>,
     },
-    /// A reason why the results are no proof: a suite's, or else the run's.
+    /// A gap of a suite, or of the whole run if there is no `suite`.
     Problem {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         suite: Option<String>,
         #[serde(default)]
         kind: GapKind,
         text: String,
-        /// It only kept tests from running, so resuming the run lifts it.
+        /// Whether the gap only kept tests from running, so that resuming the run removes it.
         #[serde(default)]
         temporary: bool,
     },
@@ -78,12 +78,12 @@ pub enum Event {
         suite: String,
         text: String,
     },
-    /// These files of the checkout changed while tests ran. The run is then no proof as a shard,
-    /// a stage or a part of a resumed run.
+    /// These files of the checkout changed while tests ran. The run then cannot serve as a shard, a
+    /// stage or a part of a resumed run.
     Edited {
         files: Vec<String>,
     },
-    /// The run goes on. Earlier warnings and temporary problems no longer count.
+    /// The run was resumed. Earlier warnings and temporary problems no longer count.
     Resume {
         #[schemars(with = "String")]
         time: DateTime<Utc>,
@@ -108,7 +108,7 @@ pub struct Start {
     /// The suites that are to run.
     pub suites: Vec<PlannedSuite>,
     pub left_out: Vec<LeftOut>,
-    /// Whether those are all the suites of the config.
+    /// Whether `suites` has all the suites of the config.
     pub every_suite: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<Shard>,
@@ -150,7 +150,7 @@ impl Event {
         Self::Problem { suite: suite.map(Into::into), kind: gap.kind, text: gap.message, temporary }
     }
 
-    /// Its suite and its name, if this says that a module skipped itself.
+    /// The suite and the module's id, if this event says that a module skipped itself.
     pub fn skipped_module(&self) -> Option<(String, TestId)> {
         let Self::Result(ResultEvent { suite, id, outcome, .. }) = self else { return None };
         outcome.is_skipped_module().then(|| (suite.clone(), id.clone()))
@@ -163,7 +163,7 @@ impl ResultEvent {
         Self { suite: suite.to_owned(), id: id.clone(), outcome, seconds, output_bytes, detail }
     }
 
-    /// A failure, in the words of a gap.
+    /// The failure, if any, as a gap.
     pub fn as_gap(&self) -> Option<Gap> {
         let failure = self.outcome.failure()?;
         let text = harness_triage::text::last_lines(&failure.text, 10).join("\n");

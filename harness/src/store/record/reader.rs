@@ -96,7 +96,7 @@ impl SuiteState {
         (id, TestResult { outcome, seconds, output_bytes })
     }
 
-    /// Tests stand in the order of the listing, whichever finished first.
+    /// Orders the tests as in the listing, and not by when they finished.
     fn finish(mut self) -> SuiteRun {
         let unreached = |id| (id, TestResult::new(Outcome::NotRun, 0.0));
         let mut results: Results = self.listed.into_iter().map(unreached).collect();
@@ -150,7 +150,8 @@ impl Reading {
         }
     }
 
-    /// No checkout's content is then the stage's, so the gate does not take the run.
+    /// Clears the stage's content hash, so that it matches no checkout and the gate rejects the
+    /// run.
     fn forget_content(&mut self) {
         self.run.stage.iter_mut().for_each(|stage| stage.content.clear());
     }
@@ -187,7 +188,7 @@ impl Reading {
             }
             Event::Comparison { suite, id, comparison } => {
                 let comparisons = &mut self.part(&suite)?.suite.comparisons;
-                // As with results, a failure stands.
+                // As with results, a later pass does not replace a failure.
                 if comparisons
                     .get(&id)
                     .is_none_or(|first| first.finding != model::PerfOutcome::Slower)
@@ -218,7 +219,7 @@ impl Reading {
                 for part in self.parts.values_mut() {
                     part.temporary_problems.clear();
                     part.suite.warnings.clear();
-                    // No later pass may take their place.
+                    // Interrupted attempts become results, so that no later pass replaces them.
                     part.suite.results.extend(part.attempts.drain(..));
                 }
             }

@@ -38,7 +38,7 @@ impl Writer {
 
     fn open(dir: &Path, options: &std::fs::OpenOptions) -> Result<Self> {
         let path = PathBuf::from(display_path(&dir.join(FILE)));
-        // A job that is requeued on another node must outwait the lock of its killed self.
+        // A job that is requeued on another node must wait for its killed process's lock to expire.
         let may_be_dead = |holder: &Holder, waited| {
             waited < Duration::from_secs(1) + if holder.is_local { Duration::ZERO } else { LEASE }
         };
@@ -52,7 +52,7 @@ impl Writer {
         Ok(Self { file: options.open(&path).at(&path)?, lock, path, first_error: None })
     }
 
-    /// After a failed write nothing more is written, so the record never looks whole.
+    /// After a failed write nothing more is written, so the record never looks complete.
     pub fn write(&mut self, event: &Event) -> Result<()> {
         if self.first_error.is_none() {
             let mut line = serde_json::to_vec(event).expect("events have only text keys");
