@@ -61,30 +61,28 @@ args_for! {
 
 /// Parses the text after `/bot`. Only its first line counts, except in a skip's reason.
 pub fn parse(text: &str) -> Result<Command> {
-    // Phones and editors curl quotes, and join two hyphens.
-    let line = text.lines().next().unwrap_or_default().replace(['“', '”'], "\"");
-    let words = match reason_in(text) {
-        Some("") => bail!(Usage, "a skip needs a reason after --comment"),
-        Some(reason) => return Ok(Command::Skip { comment: reason.to_owned() }),
-        None => shlex::split(&line.replace('—', "--"))
-            .ok_or_else(|| error!(Usage, "a quote in the command is not closed"))?,
+    let skip = |comment: &str| match comment.contains(char::is_alphanumeric) {
+        true => Ok(Command::Skip { comment: comment.into() }),
+        false => Err(error!(Usage, "a skip needs a reason after --comment")),
     };
+    if let Some(reason) = reason_in(text) {
+        return skip(reason);
+    }
+    // Phones and editors curl quotes, and join two hyphens.
+    let line = text.lines().next().unwrap_or_default().replace(['“', '”'], "\"").replace('—', "--");
+    let unclosed = || error!(Usage, "a quote in the command is not closed");
+    let words = shlex::split(&line).ok_or_else(unclosed)?;
     let help = || Command::Help(BotCommand::command().render_help().to_string());
+    let asks_for_help =
+        [ErrorKind::DisplayHelp, ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand];
     match BotCommand::try_parse_from(std::iter::once(NAME.to_owned()).chain(words)) {
-        Ok(BotCommand::Skip { comment }) if !comment.contains(char::is_alphanumeric) => {
-            Err(error!(Usage, "a skip needs a reason after --comment"))
-        }
-        Ok(BotCommand::Skip { comment }) => Ok(Command::Skip { comment }),
+        Ok(BotCommand::Skip { comment }) => skip(&comment),
         Ok(BotCommand::Run(args)) => Ok(Command::Run(args.into())),
         Ok(BotCommand::Kill) => Ok(Command::Kill),
         Ok(BotCommand::ReusePipeline) => Ok(Command::ReusePipeline),
         Ok(BotCommand::Help) => Ok(help()),
-        Err(error) => match error.kind() {
-            ErrorKind::DisplayHelp | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
-                Ok(help())
-            }
-            _ => bail!(Usage, "{}", error.to_string().trim_start_matches("error: ").trim()),
-        },
+        Err(error) if asks_for_help.contains(&error.kind()) => Ok(help()),
+        Err(error) => bail!(Usage, "{}", error.to_string().trim_start_matches("error: ").trim()),
     }
 }
 
@@ -93,11 +91,9 @@ fn reason_in(text: &str) -> Option<&str> {
     let rest = text.trim_start_matches(' ').strip_prefix("skip ")?.trim_start_matches(' ');
     let rest = rest.strip_prefix("--comment")?;
     let reason = rest.strip_prefix(|c: char| c == '=' || c.is_whitespace())?.trim();
-    let unquoted = [('"', '"'), ('\'', '\''), ('“', '”')]
-        .into_iter()
-        .find_map(|(open, close)| reason.strip_prefix(open)?.strip_suffix(close));
+    let unquote = |(open, close): (char, char)| reason.strip_prefix(open)?.strip_suffix(close);
+    let unquoted = [('"', '"'), ('\'', '\''), ('“', '”')].into_iter().find_map(unquote);
     Some(unquoted.unwrap_or(reason).trim())
-        .map(|reason| if reason.contains(char::is_alphanumeric) { reason } else { "" })
 }
 
 #[cfg(test)]

@@ -4,11 +4,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{FactArgs, LabelArgs};
-use super::output::{Exit, Output};
+use super::Exit;
+use super::options::{FactArgs, LabelArgs, Output};
 use crate::commands::diff::{self, ChangeKind};
 use harness_triage::error::Result;
-use harness_triage::shard;
 
 value_enum!(ChangeKind: NewlyFailing "newly-failing", FailingDifferently "failing-differently",
     NewlyFlaky "newly-flaky", NewlySkipped "newly-skipped", Removed "removed",
@@ -31,11 +30,9 @@ args_for! {
     }
 }
 
-fn parse_factor(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|factor: &f64| factor.is_finite() && *factor >= 1.0)
-        .ok_or("expected a number of at least 1")
+fn parse_factor(text: &str) -> Result<f64> {
+    let factor = text.parse().ok().filter(|factor: &f64| factor.is_finite() && *factor >= 1.0);
+    factor.ok_or_else(|| error!(Usage, "expected a number of at least 1"))
 }
 
 #[derive(Args)]
@@ -55,12 +52,9 @@ pub struct Diff {
 
 impl Diff {
     pub fn execute(self) -> Result<Exit> {
-        let labels = LabelArgs { suite: self.suite, given: FactArgs::default() };
+        let labels = LabelArgs { suite: self.suite, added: FactArgs::default() };
         let mut runs = labels.load(&[self.run_a, self.run_b])?;
-        runs.iter_mut().for_each(|side| shard::require_whole_sets(side));
         let [first, second] = &mut runs[..] else { unreachable!("one for each argument") };
-        diff::narrow_to_suite_of(first, second);
-        diff::narrow_to_suite_of(second, first);
         let diff = diff::compare(first, second, &self.options.into());
         self.output.show(&diff).map(|()| diff.verdict.into())
     }

@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use chrono::{DateTime, Utc};
 use clap::Args;
 
-use super::bot;
-use super::inputs::ConfigArgs;
-use super::output::{Exit, Output};
+use super::options::{ConfigArgs, Output};
 use super::triage::TriageArgs;
+use super::{Exit, bot};
 use crate::commands::gate::{
-    EventContext, Payloads, Permission, Plan, Requirements, Trigger, compare_tests, full_hash,
+    Audit, EventContext, Permission, Plan, Trigger, compare_tests, full_hash, group_by_stage,
 };
 use crate::config::StageTiming;
 use crate::git::checkout::Checkout;
@@ -78,28 +77,24 @@ pub struct PlanCommand {
 impl PlanCommand {
     pub fn execute(self) -> Result<Exit> {
         let config = self.config.load()?;
-        let mut occasion = match self.event.as_deref().zip(self.event_name.as_deref()) {
-            Some((event, name)) => EventContext::read(&Payloads {
-                name,
-                event,
-                pull_request: self.pull_request.as_deref(),
-            })?,
+        let mut event = match self.event.as_deref().zip(self.event_name.as_deref()) {
+            Some((path, name)) => EventContext::read(name, path, self.pull_request.as_deref())?,
             None => EventContext::local(self.comment, self.when),
         };
         let may_write = self.permission.map(|role| role >= Permission::Write);
-        occasion.may_write = may_write.or(occasion.may_write);
-        occasion.approved = self.approved;
-        occasion.pushed = self.pushed.or(occasion.pushed);
-        occasion.base = self.base.or(occasion.base);
-        (occasion.merge, occasion.conflicts) = (self.merge, self.conflict);
+        event.may_write = may_write.or(event.may_write);
+        event.approved = self.approved;
+        event.pushed = self.pushed.or(event.pushed);
+        event.base = self.base.or(event.base);
+        (event.merge, event.conflicts) = (self.merge, self.conflict);
         if let Some(reason) = self.skipped {
             if self.event_name.as_deref() != Some("merge_group") {
                 bail!(Usage, "--skipped is only for a merge_group event");
             }
-            (occasion.trigger, occasion.actor) = (Trigger::Skipped(reason), self.skipped_by);
+            (event.trigger, event.actor) = (Trigger::Skipped(reason), self.skipped_by);
         }
-        occasion.commit = occasion.commit.or_else(|| Some(Checkout::of(config).ok()?.commit));
-        let plan = Plan::make(config, &occasion, bot::parse)?;
+        event.commit = event.commit.or_else(|| Some(Checkout::of(config).ok()?.commit));
+        let plan = Plan::make(config, &event, bot::parse)?;
         if let Some(path) = &self.out {
             std::fs::write(path, format!("{:#}\n", serde_json::json!(plan))).at(path)?;
         }
@@ -126,18 +121,16 @@ pub struct GateCommand {
 impl GateCommand {
     pub fn execute(mut self) -> Result<Exit> {
         self.triage.reports.prepare()?;
-        // An entry that has expired since a reused run excuses nothing.
-        let today = self.triage.as_of.day();
-        self.triage.as_of.as_of = Some(today);
+        // Judge as of today, and not of a reused run's date: an entry may have expired since.
+        self.triage.as_of.as_of = Some(self.triage.as_of.day());
         let config = self.triage.config.load()?;
         let checkout = Checkout::of(config)?;
-        let commit = Some(checkout.commit.clone());
         let plan = match &self.plan {
             Some(path) => Plan::load(path)?,
             None => {
-                let occasion =
-                    EventContext { commit, ..EventContext::local(None, StageTiming::PreMerge) };
-                Plan::make(config, &occasion, bot::parse)?
+                let mut event = EventContext::local(None, StageTiming::PreMerge);
+                event.commit = Some(checkout.commit.clone());
+                Plan::make(config, &event, bot::parse)?
             }
         };
         if let (None, Some(base)) = (&self.triage.against, &plan.base) {
@@ -145,29 +138,29 @@ impl GateCommand {
         }
         let lists = self.triage.lists()?;
         let mut runs = Vec::new();
-        // If no job delivered, that is for the verdict to say.
+        // An empty directory means that no job delivered, which is a gap and not an input error.
         let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
         for path in self.paths.iter().filter(|path| plan.action != Action::Skip && !is_empty(path))
         {
             runs.extend(input::load(path)?);
         }
-        let content = checkout.content()?;
-        let required = Requirements { plan: &plan, commit: &checkout.commit, content: &content };
-        let mut gate = required.audit(&mut runs, &lists.current, today);
+        group_by_stage(&plan, &mut runs);
+        self.triage.as_of.apply_to(&mut runs);
+        // The stages' nodes may have had no history, and a shard cannot be compared alone.
+        self.triage.mark_skips(&mut runs);
+        let (list, policy) = (&lists.current, &self.triage.policy());
+        let mut gate = Audit { plan: &plan, checkout: &checkout, list, policy }.gate(&mut runs)?;
         gate.edits_config =
             self.triage.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
         if let Some(base) = &plan.base {
-            // They have no say in the verdict.
+            // The base's runs do not affect the verdict, so an error is only a warning.
             let base_runs = self.base_runs.as_deref().and_then(|path| {
                 let unusable = |error: &_| warn("the target's runs are unusable", error);
                 input::load(path).inspect_err(unusable).ok()
             });
             compare_tests(&mut gate, &runs, base_runs.unwrap_or_default(), base);
         }
-        gate.uncommitted = checkout.edited_files()?;
         gate.suites_in_no_stage = config.suites_in_no_stage();
-        // The stages' nodes may have had no history, and a shard cannot be compared alone.
-        self.triage.mark_skips(&mut runs);
-        self.triage.judge_with(runs, &lists, Some(gate), Vec::new())
+        self.triage.judge(runs, &lists, Some(gate), Vec::new())
     }
 }

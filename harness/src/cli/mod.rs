@@ -4,39 +4,57 @@
 mod macros;
 
 mod bot;
-mod completions;
 mod diff;
 mod gate;
+mod generate;
 mod history;
-mod inputs;
-mod lint;
-mod merge;
-mod output;
+mod lists;
+mod options;
 mod perf;
 mod project;
 mod replay;
 mod reports;
 mod run;
-mod schema;
-mod timeouts;
 mod triage;
-mod update;
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufWriter, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::output::console::print;
+use crate::output::console::{print, say};
 use crate::runner::{gpu, library};
 use crate::supervisor::{self, probe, subreaper};
 use harness_triage::error::{Error, ErrorKind, Result};
-use output::{Exit, complain};
-use schema::Schema;
+use harness_triage::evaluate::Verdict;
 
-const MOST_THREADS: usize = 8;
+const MAX_THREADS: usize = 8;
 
 value_enum!(gpu::Vendor: Nvidia "nvidia", Amd "amd");
+
+#[derive(Clone, Copy, PartialEq)]
+enum Exit {
+    Passed = 0,
+    Failed = 1,
+    Unusable = 2,
+    Incomplete = 3,
+}
+
+impl From<Verdict> for Exit {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Passed => Self::Passed,
+            Verdict::Failed => Self::Failed,
+            Verdict::Incomplete => Self::Incomplete,
+        }
+    }
+}
+
+fn report_error(error: &Error, exit: Exit) -> Exit {
+    say(&format!("error: {error}"));
+    exit
+}
 
 #[derive(Parser)]
 #[command(
@@ -56,7 +74,7 @@ enum Command {
     /// Show the tests that a run would take
     List(run::ListCommand),
     /// Join the shards of a run, and judge it
-    Merge(merge::Merge),
+    Merge(replay::Merge),
     /// Judge run folders and JUnit reports again, without running anything
     Replay(replay::Replay),
     /// Like replay, and write an HTML page
@@ -68,15 +86,15 @@ enum Command {
     /// Join the runs of the stages into one verdict
     Gate(gate::GateCommand),
     /// Check lists of known failures
-    Lint(lint::Lint),
+    Lint(lists::Lint),
     /// Bring the list in line with runs: rename, retire, prune and add entries
-    Update(update::Update),
+    Update(lists::Update),
     /// Show what changed between two runs
     Diff(diff::Diff),
     /// Show a test's outcomes by date and fact, or import old runs
     History(history::HistoryCommand),
     /// Recommend timeouts from the history, by number of GPUs
-    Timeouts(timeouts::Timeouts),
+    Timeouts(history::Timeouts),
     /// Write a config for the pytest, CMake or cargo project in this folder
     Init(project::Init),
     /// Say what a run would lack on this machine
@@ -84,9 +102,9 @@ enum Command {
     /// Build what suites need, for `run --prebuilt` on a machine without cargo
     Pack(project::Pack),
     /// Print the JSON Schema of a format
-    Schema { format: Schema },
+    Schema { format: generate::Schema },
     /// Print a shell's completions
-    Completions(completions::Completions),
+    Completions { shell: generate::Shell },
     #[command(name = gpu::COMMAND, hide = true)]
     GpuProbe { check: Option<gpu::Vendor> },
     #[command(name = library::COMMAND, hide = true)]
@@ -105,9 +123,10 @@ pub fn main() -> ExitCode {
     crate::secrets::learn_process();
     // By default rayon starts a thread for each core, even for a tiny report.
     let threads =
-        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
-    let exit = parse().and_then(execute).unwrap_or_else(|error| complain(&error, Exit::Unusable));
+    let exit =
+        parse().and_then(execute).unwrap_or_else(|error| report_error(&error, Exit::Unusable));
     supervisor::shut_down();
     ExitCode::from(exit as u8)
 }
@@ -141,16 +160,16 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Init(command) => command.execute(),
         Command::Doctor(command) => command.execute(),
         Command::Pack(command) => command.execute(),
-        Command::Completions(command) => command.execute(),
-        Command::GpuProbe { check } => {
-            print(|out| probe::write(out, &gpu::answer(check))).map(|()| Exit::Passed)
-        }
+        Command::Completions { shell } => print_output(|out| out.write_all(&shell.completions())),
+        Command::Schema { format } => print_output(|out| writeln!(out, "{:#}", format.generate())),
+        Command::GpuProbe { check } => print_output(|out| probe::write(out, &gpu::answer(check))),
         Command::LibraryProbe { file } => {
-            let identity = serde_json::json!(library::identify(&file));
-            print(|out| probe::write(out, &identity)).map(|()| Exit::Passed)
-        }
-        Command::Schema { format } => {
-            print(|out| writeln!(out, "{:#}", format.generate())).map(|()| Exit::Passed)
+            print_output(|out| probe::write(out, &serde_json::json!(library::identify(&file))))
         }
     }
+}
+
+/// Prints the output of a command that has no verdict.
+fn print_output(write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) -> Result<Exit> {
+    print(write).map(|()| Exit::Passed)
 }

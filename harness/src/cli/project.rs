@@ -1,12 +1,12 @@
-//! `init`, `doctor` and `pack`, which get a project and a machine ready.
+//! `init`, `doctor` and `pack`, which get a project and a node ready.
 
 use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::ConfigArgs;
-use super::output::{Exit, Output, complain};
+use super::options::{ConfigArgs, Output};
+use super::{Exit, report_error};
 use crate::commands::doctor;
 use crate::commands::init::{self, Project};
 use crate::output::console::print;
@@ -45,9 +45,8 @@ pub struct Doctor {
 impl Doctor {
     pub fn execute(self) -> Result<Exit> {
         let config = self.config.load()?;
-        let suites = self
-            .scope
-            .map_or(Ok(config.suites.iter().collect()), |scope| config.suites_in(&scope))?;
+        let all = || Ok(config.suites.iter().collect());
+        let suites = self.scope.map_or_else(all, |scope| config.suites_in(&scope))?;
         let diagnosis = doctor::examine(config, &suites, &Lists::new(None, Some(config)).paths())?;
         self.output.show(&diagnosis)?;
         Ok(if diagnosis.missing.is_empty() { Exit::Passed } else { Exit::Incomplete })
@@ -70,6 +69,6 @@ impl Pack {
     pub fn execute(self) -> Result<Exit> {
         let config = self.config.load()?;
         let packed = runner::pack(config, &config.suites_in(&self.scope)?, &self.dir);
-        Ok(packed.map_or_else(|error| complain(&error, Exit::Incomplete), |()| Exit::Passed))
+        Ok(packed.map_or_else(|error| report_error(&error, Exit::Incomplete), |()| Exit::Passed))
     }
 }

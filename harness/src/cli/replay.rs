@@ -1,17 +1,19 @@
-//! `replay` and `report`.
+//! `replay`, `report` and `merge`, which judge existing runs.
 
 use std::path::PathBuf;
 
 use clap::Args;
 
-use super::inputs::{CoverageArgs, LabelArgs};
-use super::output::Exit;
+use super::options::{CoverageArgs, LabelArgs};
 use super::triage::TriageArgs;
-use crate::output::console::say;
-use crate::store::history::coverage::{Coverage, HistoryClasses};
+use super::{Exit, report_error};
+use crate::commands::merge;
+use crate::config::Config;
+use crate::files::display_path;
+use crate::output::console::{say, warn};
+use crate::{input, runner};
 use harness_triage::error::Result;
-use harness_triage::history::SuiteTests;
-use harness_triage::model::{Gap, Run, Shard};
+use harness_triage::model::{GapKind, Shard};
 use harness_triage::shard;
 
 #[derive(Args)]
@@ -23,7 +25,7 @@ pub struct Replay {
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
     #[command(flatten)]
-    allowance: CoverageArgs,
+    coverage: CoverageArgs,
     #[command(flatten)]
     labels: LabelArgs,
     #[command(flatten)]
@@ -39,40 +41,24 @@ impl Replay {
         if self.triage.history.is_named() {
             self.triage.history.open(&self.triage.config)?;
         }
-        let allowed = &self.allowance.allow_missing;
+        let allowed = &self.coverage.allow_missing;
         // Read the history while the other thread parses the reports.
-        let classes = self.triage.with_coverage(allowed, |own| own.history_classes().map(Some));
+        let classes = self.triage.with_coverage(allowed, |past| past.history_classes().map(Some));
         let runs = runs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let mut runs: Vec<_> = runs.into_iter().flatten().collect();
-        let mut loss = None;
-        match self.shard {
-            None => {
-                shard::require_whole_sets(&mut runs);
-                if let Some(classes) = &classes {
-                    loss =
-                        self.triage.with_coverage(allowed, |own| compare(own, classes, &mut runs));
-                }
-            }
-            Some(shard) if runs.iter().all(|run| run.shard == Some(shard)) => {}
-            Some(shard) => {
+        let mut gap = None;
+        if let Some(shard) = self.shard {
+            if runs.iter().any(|run| run.shard != Some(shard)) {
                 bail!(Usage, "--shard {shard}: not all of this is that shard");
             }
+        } else {
+            shard::require_whole_sets(&mut runs);
+            if let Some(classes) = &classes {
+                gap = self.triage.with_coverage(allowed, |past| past.compare(classes, &mut runs));
+            }
         }
-        self.triage.judge_with(runs, &lists, None, Vec::from_iter(loss))
+        self.triage.judge(runs, &lists, None, Vec::from_iter(gap))
     }
-}
-
-/// Compares shards and raw reports with the history. Unsharded runs were compared when they ran.
-fn compare(coverage: &Coverage, classes: &HistoryClasses, runs: &mut [Run]) -> Result<Option<Gap>> {
-    coverage.mark_skips(runs.iter_mut().filter(|run| run.shard.is_some()))?;
-    if !classes.may_be_lost_in(runs) {
-        return Ok(None);
-    }
-    let mut reports = SuiteTests::default();
-    for run in runs.iter() {
-        coverage.gather(run, &mut reports);
-    }
-    coverage.shortfall(&reports)
 }
 
 #[derive(Args)]
@@ -88,5 +74,52 @@ impl ReportCommand {
     pub fn execute(mut self) -> Result<Exit> {
         let page = self.replay.triage.reports.html.get_or_insert(self.out).clone();
         self.replay.execute().inspect(|_| say(&format!("Wrote {}", page.display())))
+    }
+}
+
+#[derive(Args)]
+pub struct Merge {
+    /// The shards' run folders or XML, or folders and archives that hold them
+    #[arg(required = true, value_name = "SHARD")]
+    paths: Vec<PathBuf>,
+    /// The folder of the whole run, which must be new or empty [default: a new one in the cache]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    triage: TriageArgs,
+}
+
+impl Merge {
+    pub fn execute(self) -> Result<Exit> {
+        self.triage.reports.prepare()?;
+        let lists = self.triage.lists()?;
+        let mut shards = Vec::new();
+        for path in &self.paths {
+            shards.extend(input::load(path)?);
+        }
+        let count = shard::check_fit(&mut shards)?;
+        if let Some(missing) = shard::missing(shards.iter(), count) {
+            // The shards that did arrive may show a failure, which outranks a missing shard.
+            let Some(last) = shards.last_mut() else { bail!(Usage, "{missing}") };
+            let gap = GapKind::MissingShard.gap(format!("{missing}, so nothing is merged"));
+            last.problems.push(gap);
+            return self.triage.judge(shards, &lists, None, Vec::new());
+        }
+        let shard_dirs: Vec<_> = shards.iter().filter_map(merge::shard_dir).collect();
+        let (mut merged, dropped) = shard::join(shards);
+        self.triage.mark_skips(std::slice::from_mut(&mut merged));
+        let dropped = Vec::from_iter(dropped);
+        merge::check_dropped_facts(&lists.current, &dropped)?;
+        if !dropped.is_empty() {
+            warn("the run lacks the facts in which its shards differ", dropped.join(", "));
+        }
+        let config = self.triage.config.load_if_any()?;
+        let dir = runner::new_dir(self.out.as_deref(), &Config::cache(config).join("runs"))?;
+        config.inspect(|config| runner::remember_as_latest(config, &dir));
+        let written = merge::write(&merged, &shard_dirs, &dir);
+        match written.inspect(|_| say(&format!("The run is in {}", display_path(&dir)))) {
+            Ok(run) => self.triage.store_and_judge(run, &lists),
+            Err(error) => Ok(report_error(&error, Exit::Incomplete)),
+        }
     }
 }

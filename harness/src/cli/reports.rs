@@ -48,7 +48,7 @@ impl ReportArgs {
             ("--junit", &self.junit),
         ];
         let named = flags.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)));
-        self.junit.as_deref().map_or(Ok(()), spare_raw_report)?;
+        self.junit.as_deref().map_or(Ok(()), refuse_raw_report)?;
         report_file::clear(&named.collect::<Vec<_>>())?;
         self.webhook.map_or(Ok(()), |_| webhook::url().map(drop))
     }
@@ -69,7 +69,7 @@ impl ReportArgs {
         }
         if let Some(path) = &self.junit {
             // The run may have written its own XML there by now.
-            spare_raw_report(path)?;
+            refuse_raw_report(path)?;
             save(path, |out| junit::write_for_viewers(out, report))?;
         }
         if self.github {
@@ -83,14 +83,11 @@ impl ReportArgs {
 }
 
 /// Refuses to overwrite raw results. A replay ignores XML for viewers, and would miss the failures.
-fn spare_raw_report(path: &Path) -> Result<()> {
-    let has_content = path.metadata().is_ok_and(|about| about.is_file() && about.len() > 0);
-    match has_content && input::read_junit(path).is_ok() {
-        true => Err(error!(
-            Usage,
-            "--junit {}: this would replace a report of raw results; name another file",
-            path.display()
-        )),
-        false => Ok(()),
+fn refuse_raw_report(path: &Path) -> Result<()> {
+    let has_content = path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+    if has_content && input::read_junit(path).is_ok() {
+        let problem = "this would replace a report of raw results; name another file";
+        bail!(Usage, "--junit {}: {problem}", path.display());
     }
+    Ok(())
 }

@@ -1,21 +1,21 @@
 //! `run` and `list`.
 
 use std::num::NonZeroU16;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::inputs::{ConfigArgs, FactArgs, ListArgs};
-use super::output::{Exit, Output, complain};
+use super::options::{ConfigArgs, FactArgs, ListArgs, Output};
 use super::triage::TriageArgs;
+use super::{Exit, report_error};
+use crate::config::Hardware;
 use crate::config::request::{Origin, Request, RetryPolicy, Selection};
-use crate::config::{Config, Hardware};
 use crate::runner::{self, Prepared, RunError};
 use crate::store::record;
 use harness_triage::duration::Time;
 use harness_triage::error::{At, Result};
 use harness_triage::evaluate::Expectations;
-use harness_triage::model::Shard;
+use harness_triage::model::{Run, Shard};
 
 value_enum!(Hardware: Gpu "gpu");
 
@@ -108,7 +108,7 @@ pub struct RunCommand {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["SelectionArgs", "RetryArgs", "out", "facts"])]
     resume: Option<PathBuf>,
     #[command(flatten)]
-    given: FactArgs,
+    added: FactArgs,
     #[command(flatten)]
     selection: SelectionArgs,
     #[command(flatten)]
@@ -123,10 +123,10 @@ pub struct RunCommand {
     triage: TriageArgs,
 }
 
-fn stopped(stop: RunError) -> Result<Exit> {
-    match stop {
+fn exit_for(error: RunError) -> Result<Exit> {
+    match error {
         RunError::Refused(error) => Err(error),
-        RunError::Broken(error) => Ok(complain(&error, Exit::Incomplete)),
+        RunError::Broken(error) => Ok(report_error(&error, Exit::Incomplete)),
     }
 }
 
@@ -134,11 +134,11 @@ impl RunCommand {
     pub fn of(
         selection: SelectionArgs,
         out: Option<PathBuf>,
-        given: FactArgs,
+        added: FactArgs,
         triage: TriageArgs,
     ) -> Self {
         let tries = RetryArgs::default();
-        Self { out, resume: None, given, selection, tries, jobs: None, deadline: None, triage }
+        Self { out, resume: None, added, selection, tries, jobs: None, deadline: None, triage }
     }
 
     pub fn execute(mut self) -> Result<Exit> {
@@ -152,7 +152,7 @@ impl RunCommand {
             None => Request {
                 tries: self.tries.into(),
                 terms: self.triage.options(),
-                ..Request::new(config, self.selection.into(), &self.given.facts)?
+                ..Request::new(config, self.selection.into(), &self.added.facts)?
             },
         };
         request.jobs = self.jobs.or(request.jobs);
@@ -171,19 +171,22 @@ impl RunCommand {
         };
         match ran {
             Ok(mut run) => {
-                let unrecorded = self.triage.record_skips(&mut run, &dir).err();
-                run.problems.extend(unrecorded.map(Into::into));
-                self.triage.keep_and_judge(run, &lists)
+                // A shard cannot be compared alone.
+                if run.shard.is_none() {
+                    let gaps = self.triage.mark_skips(std::slice::from_mut(&mut run));
+                    // With the gaps in its record, a replay needs no history.
+                    let unrecorded = record::append_gaps(&run, &dir, gaps).err();
+                    run.problems.extend(unrecorded.map(Into::into));
+                }
+                self.triage.store_and_judge(run, &lists)
             }
-            Err(stop) => stopped(stop),
+            Err(error) => exit_for(error),
         }
     }
 }
 
 /// Locks the record of the run in `dir`, and then reads it.
-fn open_to_resume(
-    dir: &std::path::Path,
-) -> Result<(PathBuf, record::Writer, harness_triage::model::Run)> {
+fn open_to_resume(dir: &Path) -> Result<(PathBuf, record::Writer, Run)> {
     let dir = dir.canonicalize().at(dir)?;
     if !dir.join(record::FILE).exists() {
         bail!(Usage, "{} holds no run to resume", crate::files::display_path(&dir));
@@ -199,7 +202,7 @@ pub struct ListCommand {
     #[command(flatten)]
     list: ListArgs,
     #[command(flatten)]
-    given: FactArgs,
+    added: FactArgs,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -208,16 +211,14 @@ pub struct ListCommand {
 
 impl ListCommand {
     pub fn execute(self) -> Result<Exit> {
-        let config: &Config = self.config.load()?;
+        let config = self.config.load()?;
         let list = self.config.lists(&self.list)?.load()?;
-        let request = Request::new(config, self.selection.into(), &self.given.facts)?;
+        let request = Request::new(config, self.selection.into(), &self.added.facts)?;
         let expectations = Expectations::new(&list, chrono::Utc::now().date_naive());
         match Prepared::new(config, &request, &expectations)?.list() {
-            Ok(tests) => self
-                .output
-                .show(&tests)
-                .map(|()| if tests.gaps.is_empty() { Exit::Passed } else { Exit::Incomplete }),
-            Err(stop) => stopped(stop),
+            Ok(tests) if tests.gaps.is_empty() => self.output.show(&tests).map(|()| Exit::Passed),
+            Ok(tests) => self.output.show(&tests).map(|()| Exit::Incomplete),
+            Err(error) => exit_for(error),
         }
     }
 }

@@ -1,24 +1,21 @@
 //! The options and steps that all commands with a verdict share.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::inputs::{AsOfArgs, ConfigArgs, HistoryArgs, ListArgs};
-use super::output::{Exit, Output};
+use super::Exit;
+use super::options::{AsOfArgs, ConfigArgs, HistoryArgs, ListArgs, Output};
 use super::reports::ReportArgs;
 use crate::config::request::{Request, TriageOptions};
 use crate::output::console::warn;
 use crate::store::history::History;
 use crate::store::history::coverage::Coverage;
-use crate::store::junit;
-use crate::store::record::{self, Event};
 use harness_triage::error::Result;
 use harness_triage::evaluate::{
     Baseline, DenyKind, Gate, HistoryInput, Policy, RenameCandidates, evaluate,
 };
-use harness_triage::history::TestRecords;
 use harness_triage::known::List;
 use harness_triage::model::{Gap, Run};
 
@@ -69,7 +66,7 @@ impl TriageArgs {
             known: absolute(&self.list.known),
             deny: self.deny.clone(),
             as_of: self.as_of.as_of,
-            history: absolute(&self.history.place.history),
+            history: absolute(&self.history.location.history),
             no_history: self.history.no_history,
         }
     }
@@ -81,39 +78,33 @@ impl TriageArgs {
         self.deny.extend(deny);
         self.as_of.as_of = self.as_of.as_of.or(*as_of);
         if !self.history.is_named() && !self.history.no_history {
-            (self.history.place.history, self.history.no_history) = (history.clone(), *no_history);
+            (self.history.location.history, self.history.no_history) =
+                (history.clone(), *no_history);
         }
     }
 
-    /// Rename proposals do not affect the verdict, so a history error is only a warning.
-    fn past_of(&self, candidates: &RenameCandidates) -> TestRecords {
-        let read = || match self.history.open(&self.config)? {
-            Some(history) => history.past(&history.suite_records()?, |id| candidates.includes(id)),
-            None => Ok(TestRecords::new()),
-        };
-        read()
-            .inspect_err(|error| warn("renames are proposed without the history", error))
-            .unwrap_or_default()
+    /// Reads from the history, if there is one. A verdict needs no history, so an error only
+    /// draws a warning with this `effect`.
+    fn with_history<T: Default>(&self, effect: &str, read: impl FnOnce(History) -> Result<T>) -> T {
+        let history = self.history.open(&self.config);
+        let result = history.and_then(|history| history.map_or(Ok(T::default()), read));
+        result.inspect_err(|error| warn(effect, error)).unwrap_or_default()
     }
 
-    /// Runs `compare` against the history. A verdict needs no history, so an error is only a
-    /// warning.
     pub fn with_coverage<T: Default>(
         &self,
         allow_missing: &[String],
         compare: impl FnOnce(&Coverage) -> Result<T>,
     ) -> T {
-        let attempt = || match self.history.open(&self.config)? {
-            Some(history) => compare(&Coverage::new(
-                &history,
-                self.config.load_if_any().unwrap_or_default(),
-                allow_missing,
-            )?),
-            None => Ok(T::default()),
-        };
-        attempt()
-            .inspect_err(|error| warn("the run is not compared with earlier ones", error))
-            .unwrap_or_default()
+        self.with_history("the run is not compared with earlier ones", |history| {
+            let config = self.config.load_if_any().unwrap_or_default();
+            compare(&Coverage::new(&history, config, allow_missing)?)
+        })
+    }
+
+    /// The policy without a baseline and a gate.
+    pub fn policy(&self) -> Policy<'_> {
+        Policy { today: self.as_of.day(), deny: &self.deny, ..Policy::default() }
     }
 
     /// Adds a gap to each suite whose tests have mostly turned to skips, and returns those gaps.
@@ -121,32 +112,10 @@ impl TriageArgs {
         self.with_coverage(&[], |coverage| coverage.mark_skips(runs))
     }
 
-    /// Marks skips, and also writes the gaps to the run directory, so that a replay needs no
-    /// history.
-    pub fn record_skips(&self, run: &mut Run, dir: &Path) -> Result<()> {
-        let problems = if run.shard.is_none() {
-            self.mark_skips(std::slice::from_mut(run))
-        } else {
-            Vec::new()
-        };
-        if problems.is_empty() {
-            return Ok(());
-        }
-        let xml = dir.join(junit::JUNIT);
-        // The old XML would replay as a pass if the writes below fail.
-        let _ = std::fs::remove_file(&xml);
-        let mut record = record::Writer::reopen(dir)?;
-        for (suite, gap) in problems {
-            record.write(&Event::problem(Some(&suite), gap, false))?;
-        }
-        record.write(&Event::End { time: chrono::Utc::now() })?;
-        junit::write_junit(run, &xml)
-    }
-
     /// Adds the run to the history, and judges it. A shard is added only as part of its merged run.
-    pub fn keep_and_judge(&self, run: Run, lists: &LoadedLists) -> Result<Exit> {
+    pub fn store_and_judge(&self, run: Run, lists: &LoadedLists) -> Result<Exit> {
         let keep = || {
-            let history = History::open_or_create(&self.history.place.path(&self.config)?)?;
+            let history = History::open_or_create(&self.history.location.path(&self.config)?)?;
             let mut import = history.import()?;
             import.add(&run)?;
             import.commit()
@@ -154,35 +123,34 @@ impl TriageArgs {
         if !self.history.no_history && run.shard.is_none() {
             keep().unwrap_or_else(|error| warn("the run is not in the history", &error));
         }
-        self.judge(vec![run], lists)
-    }
-
-    pub fn judge(&self, runs: Vec<Run>, lists: &LoadedLists) -> Result<Exit> {
-        self.judge_with(runs, lists, None, Vec::new())
+        self.judge(vec![run], lists, None, Vec::new())
     }
 
     /// Evaluates the runs and writes the reports. `gaps` come from the comparison with the history.
-    pub fn judge_with(
+    pub fn judge(
         &self,
         mut runs: Vec<Run>,
         lists: &LoadedLists,
         gate: Option<Gate>,
         gaps: Vec<Gap>,
     ) -> Result<Exit> {
-        self.as_of.put_on(&mut runs);
+        self.as_of.apply_to(&mut runs);
         // Freeing a million tests takes time, and the process is about to end.
         let runs = runs.leak();
         let earlier = lists.earlier.as_ref().zip(self.against.as_ref());
         let baseline =
             earlier.map(|(list, name)| Baseline { list, name, current_name: &lists.name });
-        let policy = Policy { today: self.as_of.day(), deny: &self.deny, baseline, gate };
-        let history = HistoryInput { gaps, lookup: Some(&|candidates| self.past_of(candidates)) };
-        let report = evaluate(runs, &lists.current, policy, history);
-        self.output.show(&report)?;
-        let history = || {
-            let opened = self.history.open(&self.config);
-            opened.inspect_err(|error| warn("the page lacks the history", error)).ok()?
+        let policy = Policy { baseline, gate, ..self.policy() };
+        let lookup = |candidates: &RenameCandidates| {
+            self.with_history("renames are proposed without the history", |history| {
+                history.past(&history.suite_records()?, |id| candidates.includes(id))
+            })
         };
+        let report =
+            evaluate(runs, &lists.current, policy, HistoryInput { gaps, lookup: Some(&lookup) });
+        self.output.show(&report)?;
+        let history =
+            || self.with_history("the page lacks the history", |history| Ok(Some(history)));
         self.reports.write(&report, runs, history)?;
         Ok(report.verdict().into())
     }

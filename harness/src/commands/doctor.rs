@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indexmap::IndexSet;
+use indicatif::BinaryBytes;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -16,8 +17,8 @@ use harness_triage::error::{At, Error, Result};
 use harness_triage::known::version;
 use harness_triage::text::counted;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-const LEAST_SPACE: u64 = 100 << 20;
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
+const MIN_FREE_BYTES: u64 = 100 << 20;
 
 /// Serialised, it is the output of `--format json`.
 #[derive(Default, Serialize, JsonSchema)]
@@ -33,14 +34,10 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
     let mut found = Diagnosis { version: 1, ..Diagnosis::default() };
     found.note(cache(&config.cache), false);
     for path in lists {
-        let loaded = list_file::load(path)
-            .map_err(|error| Error::new(error.kind, error.to_string().replace('\n', "; ")));
-        found.note(
-            loaded.map(|list| {
-                format!("{}: {} listed", display_path(path), counted(list.by_key().len(), "key"))
-            }),
-            false,
-        );
+        let one_line = |error: Error| Error::new(error.kind, error.to_string().replace('\n', "; "));
+        let keys = list_file::load(path).map(|list| counted(list.by_key().len(), "key"));
+        let listed = keys.map(|keys| format!("{}: {keys} listed", display_path(path)));
+        found.note(listed.map_err(one_line), false);
     }
     if let Err(error) = crate::git::head(&config.root) {
         found.notes.insert(format!("shards, stages, packs and resumes need git, and {error}"));
@@ -48,8 +45,9 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
     let node = Node::inspect("/dev/null".into());
     if node.gpu_count() > 0 && suites.iter().any(|suite| suite.may_use_gpus()) {
         let unhealthy = node.unhealthy_among(&Vec::from_iter(0..node.gpu_count()))?;
-        let well = counted(node.gpu_count() - unhealthy.len(), "working GPU");
-        found.in_place.insert(format!("{well}: {}", node.facts.get("gpu").map_or("", |name| name)));
+        let healthy = counted(node.gpu_count() - unhealthy.len(), "working GPU");
+        let model = node.facts.get("gpu").map_or("", String::as_str);
+        found.in_place.insert(format!("{healthy}: {model}"));
         found.missing.extend(unhealthy.into_iter().map(|(_, why)| why));
     }
     let progress = Progress::new();
@@ -63,22 +61,22 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
 }
 
 fn cache(dir: &Path) -> Result<String> {
-    let probe = || {
-        std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir)).at(dir)?;
-        rustix::fs::statvfs(dir).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)).at(dir)
-    };
-    let free = probe()
-        .map_err(|error| error!(Setup, "the cache cannot be written: {error}").caused_by(error))?;
-    let said =
-        format!("the cache, {}, has {} free", display_path(dir), indicatif::BinaryBytes(free));
-    if free < LEAST_SPACE { Err(error!(Io, "{said}")) } else { Ok(said) }
+    let writable = std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
+    let disk = writable.and_then(|_| Ok(rustix::fs::statvfs(dir)?)).at(dir);
+    let disk =
+        disk.map_err(|why| error!(Setup, "the cache cannot be written: {why}").caused_by(why))?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    let text = format!("the cache, {}, has {} free", display_path(dir), BinaryBytes(free));
+    if free < MIN_FREE_BYTES { Err(error!(Io, "{text}")) } else { Ok(text) }
 }
 
 impl Diagnosis {
-    fn note(&mut self, checked: Result<String>, may_come: bool) {
+    fn note(&mut self, checked: Result<String>, set_up_may_help: bool) {
         match checked.map_err(|lack| harness_triage::secrets::hide(&lack.to_string())) {
             Ok(fact) => self.in_place.insert(fact),
-            Err(lack) if may_come => self.notes.insert(format!("{lack}; set-up may bring it")),
+            Err(lack) if set_up_may_help => {
+                self.notes.insert(format!("{lack}; set-up may bring it"))
+            }
             Err(lack) => self.missing.insert(lack),
         };
     }
@@ -86,22 +84,15 @@ impl Diagnosis {
     fn hardware(&mut self, node: &Node, variant: &Variant) {
         let facts = node.facts.clone().into_iter().chain(variant.written_facts()).collect();
         let whole = Settings::of(variant.suite, &facts, None).gpus;
-        let for_some = variant
-            .suite
-            .overrides
-            .iter()
-            .filter(|rule| rule.tests.is_some() && rule.when.fits(&facts));
-        let wanted =
-            [("", whole)].into_iter().chain(for_some.map(|rule| (", in part,", rule.gpus)));
+        let overrides = variant.suite.overrides.iter();
+        let partial = overrides.filter(|rule| rule.tests.is_some() && rule.when.fits(&facts));
+        let wanted = [("", whole)].into_iter().chain(partial.map(|rule| (", in part,", rule.gpus)));
         let mut lacks = wanted.filter_map(|(part, gpus)| Some((part, node.grant(gpus).err()?)));
         let Some((part, lack)) = lacks.next() else { return };
+        let (label, reason) = (&variant.label, &lack.reason);
         match variant.suite.optional && !lack.is_unhealthy {
-            true => self
-                .notes
-                .insert(format!("{}{part} would be left out: {}", variant.label, lack.reason)),
-            false => {
-                self.missing.insert(format!("{}{part} cannot run: {}", variant.label, lack.reason))
-            }
+            true => self.notes.insert(format!("{label}{part} would be left out: {reason}")),
+            false => self.missing.insert(format!("{label}{part} cannot run: {reason}")),
         };
     }
 
@@ -115,16 +106,15 @@ impl Diagnosis {
         if suite.source.is_some() {
             self.note(about(find("git", &environment)), false);
         }
-        let mut look_for =
-            |words: &[String], environment: &Environment, (files, programs): (bool, bool)| {
-                let Some(program) = words.first().map(|word| environment.expand(word)) else {
-                    return true;
-                };
-                let found = find(&program, environment);
-                let is_there = found.is_ok();
-                self.note(about(found), if program.contains('/') { files } else { programs });
-                is_there
+        let mut look_for = |words: &[String], environment: &Environment, (files, programs)| {
+            let Some(program) = words.first().map(|word| environment.expand(word)) else {
+                return true;
             };
+            let found = find(&program, environment);
+            let exists = found.is_ok();
+            self.note(about(found), if program.contains('/') { files } else { programs });
+            exists
+        };
         for step in suite.setup.iter().filter_map(|name| config.step(name.get_ref())) {
             if step.check.as_ref().is_some_and(|check| output(check, &environment).is_ok()) {
                 continue;
@@ -151,16 +141,14 @@ impl Diagnosis {
         for words in facts.chain(&suite.list).chain([&suite.launcher]) {
             look_for(words, &environment, (may_add_files, may_add_programs));
         }
-        if look_for(&suite.runner_command(), &environment, (may_add_files, may_add_programs)) {
-            release(suite, &environment)
-                .into_iter()
-                .for_each(|checked| self.note(about(checked), may_add_programs));
+        if look_for(&suite.runner_command(), &environment, (may_add_files, may_add_programs))
+            && let Some(checked) = runner_version(suite, &environment)
+        {
+            self.note(about(checked), may_add_programs);
         }
         if !has_dir && suite.source.is_none() {
-            self.note(
-                about(Err(error!(Setup, "there is no folder {}", display_path(&dir)))),
-                may_add_files,
-            );
+            let missing = error!(Setup, "there is no folder {}", display_path(&dir));
+            self.note(about(Err(missing)), may_add_files);
         }
     }
 }
@@ -170,28 +158,25 @@ fn find(program: &str, environment: &Environment) -> Result<String> {
 }
 
 fn output(words: &[String], environment: &Environment) -> Result<String> {
-    supervisor::standard_output(
-        &environment.command(words)?,
-        Log::new("/dev/null".into()),
-        PATIENCE,
-    )
+    let log = Log::new("/dev/null".into());
+    supervisor::standard_output(&environment.command(words)?, log, COMMAND_TIMEOUT)
 }
 
 /// Checks the runner's version. `None` for a runner that has no minimum version.
-fn release(suite: &Suite, environment: &Environment) -> Option<Result<String>> {
+fn runner_version(suite: &Suite, environment: &Environment) -> Option<Result<String>> {
     let (runner, least) = oldest_supported(suite.kind)?;
     let words = [suite.runner_command(), vec!["--version".into()]].concat();
-    let said = output(&words, environment).map_err(|error| {
-        let last_line = error.source_as().and_then(|CommandOutput(text)| text.lines().last());
-        last_line.map_or_else(|| error.to_string(), str::to_owned)
-    });
-    Some(match said.as_deref().map(|said| said.split_whitespace().find_map(version)) {
+    let found = output(&words, environment).map(|text| text.split_whitespace().find_map(version));
+    Some(match found {
         Ok(Some(found)) if Some(found) < version(least) => {
             Err(error!(Setup, "{runner} is {found}, and {least} or later is needed"))
         }
-        Ok(found) => {
-            Ok(format!("{runner} {}", found.map_or("starts".into(), |found| found.to_string())))
+        Ok(Some(found)) => Ok(format!("{runner} {found}")),
+        Ok(None) => Ok(format!("{runner} starts")),
+        Err(error) => {
+            let last_line = error.source_as().and_then(|CommandOutput(text)| text.lines().last());
+            let why = last_line.map_or_else(|| error.to_string(), str::to_owned);
+            Err(error!(Setup, "{runner} does not start: {why}").caused_by(error))
         }
-        Err(why) => Err(error!(Setup, "{runner} does not start: {why}")),
     })
 }

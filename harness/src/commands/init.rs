@@ -1,4 +1,4 @@
-//! Writes a first config for the project in the current folder.
+//! Writes a first config for the project in the current directory.
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -41,14 +41,9 @@ impl Project {
     fn suite(self) -> String {
         let (name, before, settings) = match self {
             Self::Pytest => {
-                let own = [".venv/bin/python", "venv/bin/python"]
-                    .into_iter()
-                    .find(|python| Path::new(python).exists());
-                (
-                    "pytest",
-                    "",
-                    format!("command = [\"{}\", \"-m\", \"pytest\"]", own.unwrap_or("python3")),
-                )
+                let mut venvs = [".venv/bin/python", "venv/bin/python"].into_iter();
+                let python = venvs.find(|python| Path::new(python).exists()).unwrap_or("python3");
+                ("pytest", "", format!(r#"command = ["{python}", "-m", "pytest"]"#))
             }
             Self::Ctest => {
                 ("ctest", CMAKE_STEPS, "setup = [\"build\", \"compile\"]\ndir = \"{build}\"".into())
@@ -96,11 +91,13 @@ pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
     }
     let config = format!("known = \"{DEFAULT_LIST}\"\n{suites}");
     let mut files = vec![(DEFAULT_PATHS[0], &*config)];
-    files.extend(
-        Path::new(DEFAULT_LIST).symlink_metadata().is_err().then_some((DEFAULT_LIST, EMPTY_LIST)),
-    );
+    if Path::new(DEFAULT_LIST).symlink_metadata().is_err() {
+        files.push((DEFAULT_LIST, EMPTY_LIST));
+    }
     // The config comes last, since `init` does not run again once it is there.
-    files.iter().rev().try_for_each(|(name, text)| write_whole(name, text).at(Path::new(name)))?;
+    for (name, text) in files.iter().rev() {
+        create_atomically(name, text).at(Path::new(name))?;
+    }
     let ignore = Config::cache(None).join(".gitignore");
     // The `.gitignore` is optional, so an error is ignored.
     let _ = std::fs::create_dir_all(Config::cache(None))
@@ -109,10 +106,10 @@ pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
 }
 
 /// Creates the file atomically, so that a full disk leaves no partial file.
-fn write_whole(name: &str, text: &str) -> std::io::Result<()> {
-    let mut draft =
+fn create_atomically(name: &str, text: &str) -> std::io::Result<()> {
+    let mut temporary =
         tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(".")?;
-    draft.write_all(text.as_bytes())?;
-    draft.as_file().sync_all()?;
-    Ok(draft.persist_noclobber(name).map(drop)?)
+    temporary.write_all(text.as_bytes())?;
+    temporary.as_file().sync_all()?;
+    Ok(temporary.persist_noclobber(name).map(drop)?)
 }

@@ -5,5 +5,7 @@ pub mod doctor;
 pub mod gate;
 pub mod history;
 pub mod init;
+pub mod merge;
+pub mod perf;
 pub mod timeouts;
 pub mod update;

@@ -13,17 +13,11 @@ use harness_triage::history::{StoredOutcome, SuiteRecord};
 use harness_triage::model::TestId;
 
 /// How many of the latest runs are read, for each suite and number of GPUs.
-const RECENT: usize = 20;
+const RECENT_RUNS: usize = 20;
 /// The shortest timeout. Below it, the load on the node matters more than the test.
-const LEAST_SECONDS: f64 = 10.0;
+const MIN_SECONDS: f64 = 10.0;
 /// A test gets its own limit if it needs this many times the limit of the 90th percentile.
-const OUTLIER: f64 = 4.0;
-
-pub struct Options {
-    pub suite: Option<String>,
-    pub facts: Vec<(String, String)>,
-    pub margin: f64,
-}
+const OUTLIER_FACTOR: f64 = 4.0;
 
 /// Serialised, it is the output of `--format json`.
 #[derive(Serialize, JsonSchema)]
@@ -84,57 +78,44 @@ struct Sample {
     timeouts: BTreeMap<TestId, f64>,
 }
 
+/// Uses only the runs of `suite`, if it is given, that have `facts`.
 pub fn advise(
     history: &History,
     config: Option<&Config>,
-    options: &Options,
+    (suite, facts): (Option<&str>, &[(String, String)]),
+    margin: f64,
 ) -> Result<TimeoutAdvice> {
-    let is_wanted = |suite_record: &SuiteRecord| {
-        (options.suite.is_none() || suite_record.name == options.suite)
-            && options.facts.iter().all(|(fact, value)| suite_record.facts.get(fact) == Some(value))
+    let is_wanted = |run: &SuiteRecord| {
+        (suite.is_none() || run.name.as_deref() == suite)
+            && facts.iter().all(|(fact, value)| run.facts.get(fact) == Some(value))
     };
-    let runs_whole = |name: &str| {
-        config
-            .iter()
-            .flat_map(|config| &config.suites)
-            .any(|suite| suite.name() == name && suite.kind.runs_whole())
+    let configured = || config.iter().flat_map(|config| &config.suites);
+    let runs_whole =
+        |name: &&str| configured().any(|suite| suite.name() == *name && suite.kind.runs_whole());
+    let keep_max = |seen: &mut BTreeMap<_, f64>, id, seconds: f64| {
+        seen.entry(id).and_modify(|max| *max = max.max(seconds)).or_insert(seconds);
     };
     let mut suites: BTreeMap<_, BTreeMap<u32, Sample>> = BTreeMap::new();
-    for suite_record in
-        history.suite_records()?.iter().rev().filter(|suite_record| is_wanted(suite_record))
-    {
-        let gpus =
-            [TEST_GPUS, "gpus"].iter().find_map(|fact| suite_record.facts.get(*fact)?.parse().ok());
-        let sample = suites
-            .entry(suite_record.name.clone())
-            .or_default()
-            .entry(gpus.unwrap_or(0))
-            .or_default();
-        if sample.runs == RECENT {
+    for run in history.suite_records()?.iter().rev().filter(|run| is_wanted(run)) {
+        let gpus = [TEST_GPUS, "gpus"].iter().find_map(|fact| run.facts.get(*fact)?.parse().ok());
+        let samples = suites.entry(run.name.clone()).or_default();
+        let sample = samples.entry(gpus.unwrap_or(0)).or_default();
+        if sample.runs == RECENT_RUNS {
             continue;
         }
-        let times = history.times_in(suite_record)?;
+        let times = history.times_in(run)?;
         sample.runs += usize::from(!times.is_empty());
-        let note = |seen: &mut BTreeMap<_, f64>, id, seconds: f64| {
-            seen.entry(id).and_modify(|most| *most = most.max(seconds)).or_insert(seconds);
-        };
-        if let Some(name) =
-            suite_record.name.as_deref().filter(|name| runs_whole(name) && !times.is_empty())
+        if let Some(name) = run.name.as_deref().filter(|name| runs_whole(name) && !times.is_empty())
         {
-            note(
-                &mut sample.passes,
-                TestId::new("", name),
-                times.iter().map(|time| time.seconds).sum(),
-            );
+            let total = times.iter().map(|time| time.seconds).sum();
+            keep_max(&mut sample.passes, TestId::new("", name), total);
             continue;
         }
         for time in times {
-            match time.outcome {
-                StoredOutcome::Passed | StoredOutcome::Flaky => {
-                    note(&mut sample.passes, time.id, time.seconds)
-                }
-                _ if time.is_timeout => note(&mut sample.timeouts, time.id, time.seconds),
-                _ => {}
+            if matches!(time.outcome, StoredOutcome::Passed | StoredOutcome::Flaky) {
+                keep_max(&mut sample.passes, time.id, time.seconds);
+            } else if time.is_timeout {
+                keep_max(&mut sample.timeouts, time.id, time.seconds);
             }
         }
     }
@@ -142,43 +123,31 @@ pub fn advise(
     if suites.is_empty() {
         bail!(Usage, "the history has no such run; `run` and `history import` add runs");
     }
-    let advise = |(suite, samples)| for_suite(suite, &samples, options.margin);
+    let advise = |(suite, samples)| for_suite(suite, &samples, margin);
     Ok(TimeoutAdvice { version: 1, suites: suites.into_iter().map(advise).collect() })
 }
 
 fn for_suite(suite: Option<String>, samples: &BTreeMap<u32, Sample>, margin: f64) -> SuiteAdvice {
-    let need = |seconds: f64| (seconds * margin).max(LEAST_SECONDS).ceil();
+    let need = |seconds: f64| (seconds * margin).max(MIN_SECONDS).ceil();
     let mut outliers = BTreeSet::new();
     for sample in samples.values() {
         let mut times: Vec<_> = sample.passes.values().copied().collect();
         times.sort_by(f64::total_cmp);
         let usual = times.get(times.len().saturating_sub(1) * 9 / 10).copied().unwrap_or_default();
-        outliers.extend(
-            sample
-                .passes
-                .iter()
-                .filter(|(_, seconds)| need(**seconds) > OUTLIER * need(usual))
-                .map(|(id, _)| id),
-        );
+        let is_outlier = |seconds| need(seconds) > OUTLIER_FACTOR * need(usual);
+        outliers.extend(sample.passes.keys().filter(|id| is_outlier(sample.passes[id])));
     }
-    let slowest = |is_meant: &dyn Fn(&TestId) -> bool| -> Vec<Timed> {
+    let slowest = |includes: &dyn Fn(&TestId) -> bool| -> Vec<Timed> {
         let of = |(&gpus, sample): (&u32, &Sample)| {
-            let (id, &seconds) = sample
-                .passes
-                .iter()
-                .filter(|(id, _)| is_meant(id))
-                .max_by(|a, b| a.1.total_cmp(b.1))?;
+            let passes = sample.passes.iter().filter(|(id, _)| includes(id));
+            let (id, &seconds) = passes.max_by(|a, b| a.1.total_cmp(b.1))?;
             Some(Timed { gpus, id: id.clone(), seconds })
         };
         samples.iter().filter_map(of).collect()
     };
-    let limit = |is_meant: &dyn Fn(&TestId) -> bool| {
-        line_above(
-            &slowest(is_meant)
-                .iter()
-                .map(|pass| (pass.gpus.into(), need(pass.seconds)))
-                .collect::<Vec<_>>(),
-        )
+    let limit = |includes: &dyn Fn(&TestId) -> bool| {
+        let point = |pass: &Timed| (pass.gpus.into(), need(pass.seconds));
+        line_above(&Vec::from_iter(slowest(includes).iter().map(point)))
     };
     let own_limit =
         |id: &&TestId| Some(OwnLimit { id: (*id).clone(), timeout: limit(&|other| other == *id)? });
@@ -204,6 +173,6 @@ fn line_above(points: &[(f64, f64)]) -> Option<Limit> {
     let slope = if last.0 > first.0 { (last.1 - first.1) / (last.0 - first.0) } else { 0.0 };
     let per_gpu = (slope.max(0.0) * 10.0).ceil() / 10.0;
     let base =
-        points.iter().map(|(gpus, seconds)| seconds - per_gpu * gpus).fold(LEAST_SECONDS, f64::max);
+        points.iter().map(|(gpus, seconds)| seconds - per_gpu * gpus).fold(MIN_SECONDS, f64::max);
     Some(Limit { base: base.ceil(), per_gpu })
 }

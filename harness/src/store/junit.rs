@@ -50,27 +50,26 @@ pub mod property {
 pub fn write_junit(run: &Run, path: &Path) -> Result<()> {
     let mut report = Report::new("harness");
     report.add_test_suites(run.suites.iter().map(suite_element));
-    let mut whole = marked("harness");
-    whole.add_property((property::EVERY_SUITE, &*run.has_every_suite.to_string()));
-    whole.add_properties(run.id.as_deref().map(|id| (property::RUN_ID, id)));
-    whole.add_properties(
-        run.shard.map(|shard| shard.to_string()).as_deref().map(|shard| (property::SHARD, shard)),
-    );
-    whole.add_properties(run.plan.as_deref().map(|plan| (property::PLAN, plan)));
-    whole.add_properties(gaps(property::RUN_PROBLEM, &run.problems));
+    // An empty suite holds the properties of the whole run.
+    let mut header = marked_suite("harness");
+    header.add_property((property::EVERY_SUITE, &*run.has_every_suite.to_string()));
+    header.add_properties(run.id.as_deref().map(|id| (property::RUN_ID, id)));
+    header.add_properties(run.shard.map(|shard| pair(property::SHARD, &shard.to_string())));
+    header.add_properties(run.plan.as_deref().map(|plan| (property::PLAN, plan)));
+    header.add_properties(gaps(property::RUN_PROBLEM, &run.problems));
     for left in &run.left_out {
-        whole.add_property(pair(&format!("{}{}", property::LEFT_OUT, left.suite), &left.reason));
+        header.add_property(pair(&format!("{}{}", property::LEFT_OUT, left.suite), &left.reason));
     }
-    report.test_suites.insert(0, whole);
+    report.test_suites.insert(0, header);
     // Write a new file and rename it, so that a failure leaves neither a partial nor an old report.
     let _ = std::fs::remove_file(path);
-    let draft = path.with_extension("part");
+    let temporary = path.with_extension("part");
     let write = || {
-        let mut file = std::io::BufWriter::new(std::fs::File::create(&draft).at(path)?);
+        let mut file = std::io::BufWriter::new(std::fs::File::create(&temporary).at(path)?);
         report.serialize(&mut file).at(path)?;
-        file.flush().and_then(|()| std::fs::rename(&draft, path)).at(path)
+        file.flush().and_then(|()| std::fs::rename(&temporary, path)).at(path)
     };
-    write().inspect_err(|_| drop(std::fs::remove_file(&draft)))
+    write().inspect_err(|_| drop(std::fs::remove_file(&temporary)))
 }
 
 fn pair(name: &str, value: &str) -> Property {
@@ -106,7 +105,7 @@ fn named_case(id: &TestId, status: TestCaseStatus) -> TestCase {
     case
 }
 
-fn marked(name: &str) -> TestSuite {
+fn marked_suite(name: &str) -> TestSuite {
     let mut element = TestSuite::new(plain(name));
     element.add_property((property::FORMAT, property::VERSION));
     element
@@ -114,7 +113,7 @@ fn marked(name: &str) -> TestSuite {
 
 fn suite_element(suite: &SuiteRun) -> TestSuite {
     let name = suite.name.as_deref().unwrap_or_default();
-    let mut element = marked(&suite.label().unwrap_or_default());
+    let mut element = marked_suite(&suite.label().unwrap_or_default());
     if let Some(day) = suite.date {
         element.set_timestamp(day.and_time(chrono::NaiveTime::MIN).and_utc());
     }
@@ -127,8 +126,7 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
     element.add_properties(gaps(property::SUITE_PROBLEM, &suite.problems));
     element.add_properties(suite.fingerprint.as_deref().map(|hash| (property::FINGERPRINT, hash)));
     if let Producer::Harness { options } = &suite.producer {
-        element
-            .add_properties(options.to_words().iter().map(|option| pair(property::OPTION, option)));
+        element.add_properties(options.to_words().iter().map(|word| pair(property::OPTION, word)));
     }
     for (fact, value) in &suite.facts {
         element.add_property(pair(&format!("{}{fact}", property::FACT), value));
@@ -149,10 +147,9 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
         add(&result.outcome, result.seconds, result.output_bytes);
         // As pytest does it, a further failure is a further case of the same name.
         if let Outcome::Failed(failure) = &result.outcome {
-            failure
-                .further
-                .iter()
-                .for_each(|part| add(&Outcome::Failed(part.clone().into()), 0.0, 0));
+            for part in &failure.further {
+                add(&Outcome::Failed(part.clone().into()), 0.0, 0);
+            }
         }
     }
     element
@@ -171,18 +168,14 @@ fn status(outcome: &Outcome) -> TestCaseStatus {
         Outcome::Passed => &mut status,
         Outcome::Flaky(failure) => {
             let mut attempt = TestRerun::new(element(failure));
-            attempt
-                .set_type(failure.kind.name())
-                .set_message(plain(&failure.message))
-                .set_description(plain(&failure.text));
+            attempt.set_type(failure.kind.name());
+            attempt.set_message(plain(&failure.message)).set_description(plain(&failure.text));
             status.add_rerun(attempt)
         }
         Outcome::Failed(failure) => {
             let kind = if failure.excusable { failure.kind.name() } else { INEXCUSABLE };
-            status
-                .set_type(kind)
-                .set_message(plain(&failure.message))
-                .set_description(plain(&failure.text))
+            status.set_type(kind);
+            status.set_message(plain(&failure.message)).set_description(plain(&failure.text))
         }
         Outcome::Skipped(reason) => status.set_message(plain(reason)),
         Outcome::Blocked => status.set_type(BLOCKED).set_message("an earlier test failed"),

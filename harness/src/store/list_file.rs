@@ -53,15 +53,11 @@ impl StoredList {
 
     fn encode(&self, text: &str) -> Vec<u8> {
         let original = self.bytes.as_deref().unwrap_or_default();
-        let mut bytes =
-            original[..Encoding::for_bom(original).map_or(0, |(_, length)| length)].to_vec();
+        let bom_length = Encoding::for_bom(original).map_or(0, |(_, length)| length);
+        let (mut bytes, utf16) = (original[..bom_length].to_vec(), text.encode_utf16());
         match files::encoding_of(original) {
-            encoding if encoding == UTF_16LE => {
-                bytes.extend(text.encode_utf16().flat_map(u16::to_le_bytes))
-            }
-            encoding if encoding == UTF_16BE => {
-                bytes.extend(text.encode_utf16().flat_map(u16::to_be_bytes))
-            }
+            encoding if encoding == UTF_16LE => bytes.extend(utf16.flat_map(u16::to_le_bytes)),
+            encoding if encoding == UTF_16BE => bytes.extend(utf16.flat_map(u16::to_be_bytes)),
             _ => bytes.extend(text.as_bytes()),
         }
         bytes

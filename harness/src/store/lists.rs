@@ -36,7 +36,7 @@ impl Lists {
         self.is_main_named || self.main.exists()
     }
 
-    fn main_reach(&self) -> SuiteScope {
+    fn main_scope(&self) -> SuiteScope {
         SuiteScope::AllBut(self.own.values().flatten().cloned().collect())
     }
 
@@ -53,11 +53,11 @@ impl Lists {
     }
 
     /// The suites that the list at `path` judges.
-    pub fn reach_of(&self, path: &Path) -> SuiteScope {
+    pub fn scope_of(&self, path: &Path) -> SuiteScope {
         let file = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         match self.own.iter().find(|(own, _)| file(own) == file(path)) {
             Some((_, names)) => SuiteScope::Only(names.clone()),
-            None if file(&self.main) == file(path) => self.main_reach(),
+            None if file(&self.main) == file(path) => self.main_scope(),
             None => SuiteScope::AllBut(Vec::new()),
         }
     }
@@ -82,7 +82,7 @@ impl Lists {
             return Ok(main);
         }
         let mut all = List::default();
-        all.append(main, &self.main_reach());
+        all.append(main, &self.main_scope());
         for (path, names) in &self.own {
             all.append(load(path)?, &SuiteScope::Only(names.clone()));
         }
@@ -98,35 +98,29 @@ fn earlier_list(old: &str, current: &Path) -> Result<List> {
         git::bytes(git::command(dir), &[action, &["--end-of-options", object]].concat())
     };
     let revision = git(&["rev-parse", "--verify"], &format!("{old}^{{tree}}"));
-    match (git::names_a_file(old), &revision) {
+    if git::names_a_file(old) {
         // Otherwise a change could supply its own earlier list, and hide the entries that it adds.
-        (true, Ok(_)) => {
-            bail!(
-                Usage,
-                "{old} is both a git revision and a file; for the file, give --against ./{old}"
-            );
+        if revision.is_ok() {
+            let advice = format!("for the file, give --against ./{old}");
+            bail!(Usage, "{old} is both a git revision and a file; {advice}");
         }
-        (true, Err(_)) => return list_file::load(Path::new(old)),
-        (false, _) => {}
+        return list_file::load(Path::new(old));
     }
     let unknown = |why| {
         error!(Usage, "--against {old}: there is no such file, and git has no such list: {why}")
             .caused_by(why)
     };
-    let object = match old.contains(':') {
-        true => old.to_owned(),
-        false => {
-            let name = current.file_name().unwrap_or_default().to_string_lossy();
-            revision.map_err(unknown)?;
-            let object = format!("{old}:./{name}");
-            // The change that adds the first list has none before it.
-            let words = ["--literal-pathspecs", "ls-tree", "--end-of-options", old, &name];
-            if git::output(dir, &words).map_err(unknown)?.is_empty() {
-                return Ok(List::default());
-            }
-            object
+    let mut object = old.to_owned();
+    if !old.contains(':') {
+        revision.map_err(unknown)?;
+        let name = current.file_name().unwrap_or_default().to_string_lossy();
+        // The change that adds the first list has none before it.
+        let words = ["--literal-pathspecs", "ls-tree", "--end-of-options", old, &name];
+        if git::output(dir, &words).map_err(unknown)?.is_empty() {
+            return Ok(List::default());
         }
-    };
+        object += &format!(":./{name}");
+    }
     let bytes = git(&["cat-file", "blob"], &object).map_err(unknown)?;
     List::parse(&files::decode(&bytes), &object)
 }

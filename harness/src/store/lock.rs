@@ -14,7 +14,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
+use procfs::process::Process;
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
+use rustix::process::{Pid, test_kill_process};
 
 use harness_triage::text::digest;
 
@@ -24,17 +26,14 @@ const HEARTBEAT: Duration = Duration::from_secs(2);
 /// A holder on another node or in another container is dead after this long without a heartbeat.
 pub const LEASE: Duration = Duration::from_secs(30);
 /// How long to wait for the other users of a file.
-const PATIENCE: Duration = Duration::from_secs(600);
+const WAIT_LIMIT: Duration = Duration::from_secs(600);
 
 /// Identifies the node and pid namespace. Processes that share it see each other in `/proc`.
-static MACHINE: LazyLock<String> = LazyLock::new(|| {
+static NODE: LazyLock<String> = LazyLock::new(|| {
     let kernel = |name| std::fs::read(Path::new("/proc/sys/kernel").join(name)).unwrap_or_default();
-    let pids = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-    digest([
-        kernel("hostname"),
-        kernel("random/boot_id"),
-        pids.into_os_string().into_encoded_bytes(),
-    ])
+    let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+    let namespace = namespace.into_os_string().into_encoded_bytes();
+    digest([kernel("hostname"), kernel("random/boot_id"), namespace])
 });
 
 #[derive(Clone, Copy)]
@@ -59,8 +58,8 @@ pub struct Holder {
 
 impl std::fmt::Display for Holder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let place = if self.is_local { "" } else { " of another machine or container" };
-        write!(f, "process {}{place}", self.pid)
+        let location = if self.is_local { "" } else { " of another machine or container" };
+        write!(f, "process {}{location}", self.pid)
     }
 }
 
@@ -82,23 +81,23 @@ impl Lock {
             Access::Shared(key) => digest([key]),
         };
         let (pid, started) = (std::process::id(), Instant::now());
-        let owner = format!("{}.{pid}.{}", *MACHINE, start_time("self").unwrap_or_default());
+        let stat = Process::myself().and_then(|process| process.stat());
+        let start_time = stat.map(|stat| stat.starttime.to_string()).unwrap_or_default();
+        let owner = format!("{}.{pid}.{start_time}", *NODE);
         loop {
             let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
             let claim = dir.join(format!("{prefix}{group}.{owner}.{serial}"));
             let (file, (alive, released)) = (File::create_new(&claim)?, mpsc::channel());
             let lock = Self { claim, _alive: alive };
-            let Some(holder) = lock.rival(&file, &prefix, &group)? else {
-                std::thread::Builder::new().spawn(move || beat(&file, &released))?;
+            let Some(holder) = lock.conflicting_holder(&file, &prefix, &group)? else {
+                std::thread::Builder::new().spawn(move || send_heartbeats(&file, &released))?;
                 return Ok(lock);
             };
             drop((file, lock));
             let waited = started.elapsed();
             if !keeps_waiting(&holder, waited) {
-                return Err(io::Error::new(
-                    ErrorKind::WouldBlock,
-                    format!("{holder} has locked it"),
-                ));
+                let message = format!("{holder} has locked it");
+                return Err(io::Error::new(ErrorKind::WouldBlock, message));
             }
             // A random pause keeps two waiters from meeting again.
             let longest = (waited / 4).clamp(Duration::from_millis(5), Duration::from_millis(500));
@@ -111,14 +110,19 @@ impl Lock {
     /// lock: a list there cannot be replaced, and SQLite cannot write without a journal.
     pub fn on_file(path: &Path, access: Access) -> io::Result<Option<Self>> {
         let read_only = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
-        match Self::acquire(path, access, |_, waited| waited < PATIENCE) {
+        match Self::acquire(path, access, |_, waited| waited < WAIT_LIMIT) {
             Err(error) if read_only.contains(&error.kind()) => Ok(None),
             lock => lock.map(Some),
         }
     }
 
     /// The live holder of a claim that conflicts with this one.
-    fn rival(&self, own: &File, prefix: &str, own_group: &str) -> io::Result<Option<Holder>> {
+    fn conflicting_holder(
+        &self,
+        own: &File,
+        prefix: &str,
+        own_group: &str,
+    ) -> io::Result<Option<Holder>> {
         // Use the file system's clock, since the nodes' clocks may differ.
         let now = own.metadata()?.modified()?;
         for entry in self.claim.parent().unwrap_or(&self.claim).read_dir()? {
@@ -130,18 +134,18 @@ impl Lock {
                 continue;
             };
             let Some(pid) = pid.parse().ok().filter(|_| path != self.claim) else { continue };
-            let seen = (node == *MACHINE).then(|| is_running(pid, started)).flatten();
+            let is_alive = (node == *NODE).then(|| is_running(pid, started)).flatten();
             let has_heartbeat = || {
                 // Opening the claim makes NFS ask the server, and not its cache.
                 match File::open(&path).map_or_else(|_| path.metadata(), |file| file.metadata()) {
-                    Ok(about) => about.modified().is_ok_and(|time| time + LEASE > now),
+                    Ok(metadata) => metadata.modified().is_ok_and(|time| time + LEASE > now),
                     Err(error) => error.kind() != ErrorKind::NotFound,
                 }
             };
-            if !seen.unwrap_or_else(has_heartbeat) {
+            if !is_alive.unwrap_or_else(has_heartbeat) {
                 let _ = std::fs::remove_file(&path);
             } else if group != own_group || group == EXCLUSIVE {
-                return Ok(Some(Holder { pid, is_local: seen.is_some() }));
+                return Ok(Some(Holder { pid, is_local: is_alive.is_some() }));
             }
         }
         Ok(None)
@@ -160,28 +164,22 @@ impl Drop for Lock {
     }
 }
 
-fn beat(claim: &File, released: &mpsc::Receiver<()>) {
+fn send_heartbeats(claim: &File, released: &mpsc::Receiver<()>) {
     let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    let times = Timestamps { last_access: now, last_modification: now };
     while released.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
-        let _ =
-            rustix::fs::futimens(claim, &Timestamps { last_access: now, last_modification: now });
+        let _ = rustix::fs::futimens(claim, &times);
     }
 }
 
-fn start_time(process: &str) -> Option<String> {
-    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let fields = stat.rsplit_once(") ")?.1;
-    Some(if fields.starts_with(['Z', 'X']) { "ended" } else { fields.split(' ').nth(19)? }.into())
-}
-
-/// `None` if `/proc` hides the process, as it may for another user's.
-fn is_running(pid: i32, started: &str) -> Option<bool> {
-    let signalled = rustix::process::test_kill_process(rustix::process::Pid::from_raw(pid.max(0))?);
-    match signalled {
-        Err(rustix::io::Errno::SRCH) => Some(false),
-        _ => start_time(&pid.to_string()).map(|time| time == started),
+/// `start_time` tells the process from a later one with its pid. `None` if `/proc` hides the
+/// process, as it may for another user's.
+fn is_running(pid: i32, start_time: &str) -> Option<bool> {
+    if test_kill_process(Pid::from_raw(pid.max(0))?) == Err(rustix::io::Errno::SRCH) {
+        return Some(false);
     }
+    let stat = Process::new(pid).and_then(|process| process.stat()).ok()?;
+    Some(!matches!(stat.state, 'Z' | 'X') && stat.starttime.to_string() == start_time)
 }
 
 #[cfg(test)]
@@ -214,7 +212,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("file");
         let lock = try_lock(&path, Access::Exclusive).unwrap();
-        let remote = lock.claim.to_str().unwrap().replace(&*MACHINE, "elsewhere");
+        let remote = lock.claim.to_str().unwrap().replace(&*NODE, "elsewhere");
         std::fs::rename(&lock.claim, &remote).unwrap();
         assert!(lock.check().is_err());
         let (claim, long_ago) = (File::open(&remote).unwrap(), SystemTime::now() - LEASE * 2);

@@ -15,11 +15,12 @@ pub use side::State;
 use harness_triage::evaluate::Verdict;
 use harness_triage::history::StoredOutcome;
 use harness_triage::model::{Gaps, Producer, Run, SuiteRun, TestId};
-use side::{Naming, Side, SuiteKey, suites};
+use harness_triage::shard;
+use side::{Side, SuiteKey, SuitePairing, suites};
 
 /// A smaller increase is noise, whatever its factor.
-const LEAST_SECONDS: f64 = 1.0;
-const LEAST_BYTES: f64 = 1024.0;
+const MIN_SECONDS: f64 = 1.0;
+const MIN_BYTES: f64 = 1024.0;
 
 // The most urgent first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
@@ -30,29 +31,24 @@ pub enum ChangeKind {
     NewlyFlaky,
     NewlySkipped,
     Removed,
-
     MuchSlower,
-
     MuchMoreOutput,
     Fixed,
     Added,
 }
 
 impl ChangeKind {
-    const ALL: [Self; 9] = {
-        use ChangeKind::*;
-        [
-            NewlyFailing,
-            FailingDifferently,
-            NewlyFlaky,
-            NewlySkipped,
-            Removed,
-            MuchSlower,
-            MuchMoreOutput,
-            Fixed,
-            Added,
-        ]
-    };
+    const ALL: [Self; 9] = [
+        Self::NewlyFailing,
+        Self::FailingDifferently,
+        Self::NewlyFlaky,
+        Self::NewlySkipped,
+        Self::Removed,
+        Self::MuchSlower,
+        Self::MuchMoreOutput,
+        Self::Fixed,
+        Self::Added,
+    ];
 }
 
 pub struct Options {
@@ -94,11 +90,7 @@ pub struct Subject {
 
 impl Subject {
     fn new((suite, variant): SuiteKey, id: Option<&TestId>) -> Self {
-        Self {
-            suite: suite.map(str::to_owned),
-            variant: variant.map(str::to_owned),
-            id: id.cloned(),
-        }
+        Self { suite: suite.map(Into::into), variant: variant.map(Into::into), id: id.cloned() }
     }
 }
 
@@ -112,7 +104,7 @@ pub struct Change {
     pub after: Option<State>,
 }
 
-fn outcome_class(before: Option<&State>, after: Option<&State>) -> Option<ChangeKind> {
+fn outcome_change(before: Option<&State>, after: Option<&State>) -> Option<ChangeKind> {
     use StoredOutcome::{Failed, Flaky, NotRun, Passed, Skipped};
     let is_alike = before.zip(after).is_some_and(|(a, b)| a.fails_within(b) && b.fails_within(a));
     match (before.and_then(|state| state.outcome), after.and_then(|state| state.outcome)) {
@@ -128,38 +120,25 @@ fn outcome_class(before: Option<&State>, after: Option<&State>) -> Option<Change
 }
 
 impl Options {
-    fn growth(
-        &self,
-        before: &State,
-        after: &State,
-        has_output: bool,
-    ) -> impl Iterator<Item = ChangeKind> + use<> {
-        let grew = |before: f64, after: f64, factor: f64, least| {
-            after >= before * factor && after - before >= least
-        };
-        let is_slower = grew(before.seconds, after.seconds, self.slower, LEAST_SECONDS);
-        let is_louder = has_output
-            && grew(
-                before.output_bytes as f64,
-                after.output_bytes as f64,
-                self.more_output,
-                LEAST_BYTES,
-            );
-        [
-            is_slower.then_some(ChangeKind::MuchSlower),
-            is_louder.then_some(ChangeKind::MuchMoreOutput),
-        ]
-        .into_iter()
-        .flatten()
+    fn growth(&self, before: &State, after: &State, has_output: bool) -> Vec<ChangeKind> {
+        let grew = |[old, new]: [f64; 2], factor: f64, min| new >= old * factor && new - old >= min;
+        let mut kinds = Vec::new();
+        if grew([before.seconds, after.seconds], self.slower, MIN_SECONDS) {
+            kinds.push(ChangeKind::MuchSlower);
+        }
+        let bytes = [before, after].map(|state| state.output_bytes as f64);
+        if has_output && grew(bytes, self.more_output, MIN_BYTES) {
+            kinds.push(ChangeKind::MuchMoreOutput);
+        }
+        kinds
     }
 }
 
 /// If `report` is one raw suite, keeps only the suite of `runs` that shares most tests with it.
-pub fn narrow_to_suite_of(report: &[Run], runs: &mut [Run]) {
+fn narrow_to_suite_of(report: &[Run], runs: &mut [Run]) {
     let names: HashSet<_> = suites(report).map(|suite| suite.name.as_ref()).collect();
-    if names.len() != 1
-        || suites(report).any(|suite| matches!(suite.producer, Producer::Harness { .. }))
-    {
+    let is_ours = |suite: &SuiteRun| matches!(suite.producer, Producer::Harness { .. });
+    if names.len() != 1 || suites(report).any(is_ours) {
         return;
     }
     let tests: HashSet<_> = suites(report).flat_map(SuiteRun::tests).collect();
@@ -173,84 +152,68 @@ pub fn narrow_to_suite_of(report: &[Run], runs: &mut [Run]) {
     }
 }
 
-pub fn compare(before: &[Run], after: &[Run], options: &Options) -> Diff {
-    let naming = Naming::of(before, after);
-    let [mut old, mut new] = [before, after].map(|runs| Side::of(runs, &naming));
-    new.add_unselected(after, &naming, &old);
+pub fn compare(before: &mut [Run], after: &mut [Run], options: &Options) -> Diff {
+    shard::require_whole_sets(before);
+    shard::require_whole_sets(after);
+    narrow_to_suite_of(before, after);
+    narrow_to_suite_of(after, before);
+    let (before, after) = (&*before, &*after);
+    let pairing = SuitePairing::of(before, after);
+    let [mut old, mut new] = [before, after].map(|runs| Side::of(runs, &pairing));
+    new.add_unselected(after, &pairing, &old);
     // Runners differ in what output they report, so a report without output may not have been
     // silent.
     let producer = |runs| {
-        suites(runs).next().map(|suite| match &suite.producer {
-            Producer::Harness { .. } => None,
-            other => Some(other),
-        })
+        let producer = &suites(runs).next()?.producer;
+        Some((!matches!(producer, Producer::Harness { .. })).then_some(producer))
     };
     let has_output = producer(before) == producer(after)
         || old.tests.values().any(|state| state.output_bytes > 0);
 
     let (mut changes, mut failing_alike, mut seen) = (Vec::new(), Vec::new(), HashSet::default());
-    let mut report =
-        |change, suite: SuiteKey, id: Option<&TestId>, was: Option<&State>, is: Option<&State>| {
-            changes.push(Change {
-                change,
-                subject: Subject::new(suite, id),
-                before: was.cloned(),
-                after: is.cloned(),
-            })
-        };
+    let mut report = |change, subject, was: Option<&State>, is: Option<&State>| {
+        changes.push(Change { change, subject, before: was.cloned(), after: is.cloned() })
+    };
     let removed = old.tests.keys().filter(|test| !new.tests.contains_key(*test));
     for test @ &(suite, id) in new.tests.keys().chain(removed) {
         let (was, is) = (old.tests.get(test), new.tests.get(test));
-        let mut classes = Vec::from_iter(outcome_class(was, is));
+        let mut kinds = Vec::from_iter(outcome_change(was, is));
         match (was, is) {
-            (None, _) => classes.push(ChangeKind::Added),
-            (Some(was), Some(is)) if classes.is_empty() && was.outcome == is.outcome => {
-                failing_alike.extend(
-                    (is.outcome == Some(StoredOutcome::Failed))
-                        .then(|| Subject::new(suite, Some(id))),
-                );
-                classes.extend(options.growth(was, is, has_output));
+            (None, _) => kinds.push(ChangeKind::Added),
+            (Some(was), Some(is)) if kinds.is_empty() && was.outcome == is.outcome => {
+                if is.outcome == Some(StoredOutcome::Failed) {
+                    failing_alike.push(Subject::new(suite, Some(id)));
+                }
+                kinds.extend(options.growth(was, is, has_output));
                 old.suites[&suite].add(was);
                 new.suites[&suite].add(is);
             }
             _ => {}
         }
-        for class in classes {
-            seen.insert((suite, class));
-            report(class, suite, Some(id), was, is);
+        for kind in kinds {
+            seen.insert((suite, kind));
+            report(kind, Subject::new(suite, Some(id)), was, is);
         }
     }
     // An increase can be spread over so many tests that only the suite's total shows it.
-    for (suite, was, is) in
-        old.suites.iter().filter_map(|(suite, was)| Some((*suite, was, new.suites.get(suite)?)))
-    {
-        for class in
-            options.growth(was, is, has_output).filter(|class| !seen.contains(&(suite, *class)))
-        {
-            report(class, suite, None, Some(was), Some(is));
+    for (&suite, was) in &old.suites {
+        let Some(is) = new.suites.get(&suite) else { continue };
+        for kind in options.growth(was, is, has_output) {
+            if !seen.contains(&(suite, kind)) {
+                report(kind, Subject::new(suite, None), Some(was), Some(is));
+            }
         }
     }
     changes.sort_by_key(|change| change.change);
 
-    let mut counts: BTreeMap<_, _> = ChangeKind::ALL.map(|class| (class, 0)).into();
+    let mut counts: BTreeMap<_, _> = ChangeKind::ALL.map(|kind| (kind, 0)).into();
     changes.iter().for_each(|change| *counts.entry(change.change).or_default() += 1);
-    let denied: Vec<_> = counts
-        .keys()
-        .copied()
-        .filter(|class| counts[class] > 0 && options.deny.contains(class))
-        .collect();
+    let is_denied = |kind: &ChangeKind| counts[kind] > 0 && options.deny.contains(kind);
+    let denied: Vec<_> = ChangeKind::ALL.into_iter().filter(is_denied).collect();
     let gaps = [side::gaps("first", before), side::gaps("second", after)].concat();
     let verdict = Verdict::of(!denied.is_empty(), &gaps);
-    Diff {
-        version: 1,
-        verdict,
-        counts,
-        changes,
-        failing_alike,
-        failures: (options.whose || blame::are_on_different_libraries(before, after))
-            .then(|| Blame::of(&old, &new)),
-        denied,
-        gaps: gaps.into(),
-        is_gate: !options.deny.is_empty(),
-    }
+    let is_blamed = options.whose || blame::are_on_different_libraries(before, after);
+    let failures = is_blamed.then(|| Blame::of(&old, &new));
+    let (gaps, is_gate) = (gaps.into(), !options.deny.is_empty());
+    Diff { version: 1, verdict, counts, changes, failing_alike, failures, denied, gaps, is_gate }
 }

@@ -23,7 +23,7 @@ pub struct State {
 
 impl State {
     /// Merges a result. A test in several reports gets the worst values, and all the failures.
-    fn note(&mut self, id: &TestId, result: &TestResult) {
+    fn merge(&mut self, id: &TestId, result: &TestResult) {
         self.outcome = self.outcome.max(Some(StoredOutcome::of(&result.outcome)));
         self.seconds = self.seconds.max(result.seconds);
         self.output_bytes = self.output_bytes.max(result.output_bytes);
@@ -55,7 +55,7 @@ pub fn suites(runs: &[Run]) -> impl Iterator<Item = &SuiteRun> {
 pub type SuiteKey<'a> = (Option<&'a str>, Option<&'a str>);
 
 /// Pairs the suites of one run with those of the other.
-pub struct Naming<'a> {
+pub struct SuitePairing<'a> {
     /// The name for a raw report's unnamed suite: that of the only named suite, if there is just
     /// one.
     unnamed: Option<&'a str>,
@@ -63,7 +63,7 @@ pub struct Naming<'a> {
     with_variants: HashSet<Option<&'a str>>,
 }
 
-impl<'a> Naming<'a> {
+impl<'a> SuitePairing<'a> {
     pub fn of(before: &'a [Run], after: &'a [Run]) -> Self {
         let names: HashSet<_> =
             suites(before).chain(suites(after)).filter_map(|suite| suite.name.as_deref()).collect();
@@ -79,7 +79,7 @@ impl<'a> Naming<'a> {
         Self { unnamed: names.iter().copied().next().filter(|_| names.len() == 1), with_variants }
     }
 
-    fn place(&self, suite: &'a SuiteRun) -> SuiteKey<'a> {
+    fn key(&self, suite: &'a SuiteRun) -> SuiteKey<'a> {
         let name = suite.name.as_deref();
         (name.or(self.unnamed), suite.variant().filter(|_| self.with_variants.contains(&name)))
     }
@@ -92,12 +92,12 @@ pub struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    pub fn of(runs: &'a [Run], naming: &Naming<'a>) -> Self {
+    pub fn of(runs: &'a [Run], pairing: &SuitePairing<'a>) -> Self {
         let mut side = Self { tests: IndexMap::new(), suites: IndexMap::new() };
         for suite in suites(runs) {
-            let name = naming.place(suite);
+            let name = pairing.key(suite);
             for (id, result) in &suite.results {
-                side.tests.entry((name, id)).or_default().note(id, result);
+                side.tests.entry((name, id)).or_default().merge(id, result);
             }
             side.suites.entry(name).or_default().output_bytes += suite.output_bytes;
         }
@@ -105,9 +105,9 @@ impl<'a> Side<'a> {
     }
 
     /// Adds, as not run, those of `earlier`'s tests that a filter left out here.
-    pub fn add_unselected(&mut self, runs: &'a [Run], naming: &Naming<'a>, earlier: &Self) {
+    pub fn add_unselected(&mut self, runs: &'a [Run], pairing: &SuitePairing<'a>, earlier: &Self) {
         let unselected = suites(runs)
-            .flat_map(|suite| suite.unselected.iter().map(|id| (naming.place(suite), id)));
+            .flat_map(|suite| suite.unselected.iter().map(|id| (pairing.key(suite), id)));
         for test in unselected.filter(|test| earlier.tests.contains_key(test)) {
             self.tests.entry(test).or_default().outcome.get_or_insert(StoredOutcome::NotRun);
         }

@@ -1,42 +1,52 @@
-//! Holds runs against a plan: is each stage there, whole, on its hardware and of this content?
+//! Checks runs against a plan: is each stage complete, on its hardware and of this content?
 
-use chrono::NaiveDate;
+use indexmap::IndexSet;
 
 use super::plan::{Plan, PlannedStage, short_hash};
-use harness_triage::evaluate::{
-    Action, Gate, HistoryInput, Policy, Skip, StageVerdict, Verdict, evaluate,
-};
+use crate::git::checkout::Checkout;
+use harness_triage::error::Result;
+use harness_triage::evaluate::{Action, Gate, HistoryInput, Policy, Skip, StageVerdict, evaluate};
 use harness_triage::known::{Condition, FactMatcher, List};
-use harness_triage::model::{Facts, Gap, GapKind, Run, VIRTUAL_GPUS};
+use harness_triage::model::{Facts, Gap, GapKind, Outcome, Run, SuiteRun, VIRTUAL_GPUS};
 use harness_triage::shard;
 
-/// What the runs must show.
-pub struct Requirements<'a> {
-    pub plan: &'a Plan,
-    pub commit: &'a str,
-    pub content: &'a str,
+/// The index of the run's stage in the plan. Other runs come last: they stand for no stage, but
+/// their failures count.
+fn stage_index(plan: &Plan, run: &Run) -> usize {
+    let name = run.stage.as_ref().map(|stage| &stage.name);
+    plan.stages.iter().position(|stage| Some(&stage.name) == name).unwrap_or(usize::MAX)
 }
 
-impl Requirements<'_> {
-    /// Sorts `runs` by stage, and finds what they lack.
-    pub fn audit(&self, runs: &mut Vec<Run>, list: &List, today: NaiveDate) -> Gate {
-        let Plan { action, message, actor, satisfies_check, .. } = self.plan;
-        let (mut gaps, mut stages) = (self.plan_gaps(), Vec::new());
-        let mut others = std::mem::take(runs);
-        for stage in &self.plan.stages {
-            let is_own = |run: &mut Run| run.stage.as_ref().is_some_and(|of| of.name == stage.name);
-            let mut own: Vec<_> = others.extract_if(.., is_own).collect();
-            stages.push(self.audit_stage(stage, &mut own, &mut gaps, (list, today)));
-            runs.extend(own);
-        }
-        // They stand for no stage, but a failure in them is one all the same.
-        shard::require_whole_sets(&mut others);
-        runs.extend(others);
+/// Sorts `runs` by stage, and adds a gap to each set of shards that is incomplete.
+pub fn group_by_stage(plan: &Plan, runs: &mut [Run]) {
+    runs.sort_by_key(|run| stage_index(plan, run));
+    let stages = runs.chunk_by_mut(|a, b| stage_index(plan, a) == stage_index(plan, b));
+    stages.for_each(shard::require_whole_sets);
+}
 
+pub struct Audit<'a> {
+    pub plan: &'a Plan,
+    pub checkout: &'a Checkout<'a>,
+    pub list: &'a List,
+    /// The gate's own policy, which judges each stage too.
+    pub policy: &'a Policy<'a>,
+}
+
+impl Audit<'_> {
+    /// Judges each stage, and finds what the runs lack. `runs` must be [grouped](group_by_stage).
+    pub fn gate(&self, runs: &mut [Run]) -> Result<Gate> {
+        let Plan { action, message, actor, satisfies_check, .. } = self.plan;
+        let content = self.checkout.content()?;
+        let (mut gaps, mut stages) = (self.plan_gaps(), Vec::new());
+        for (index, stage) in self.plan.stages.iter().enumerate() {
+            let start = runs.partition_point(|run| stage_index(self.plan, run) < index);
+            let end = runs.partition_point(|run| stage_index(self.plan, run) <= index);
+            stages.push(self.judge_stage(stage, &mut runs[start..end], &content, &mut gaps));
+        }
         let reason = message.clone().filter(|_| *action == Action::Skip);
-        Gate {
+        Ok(Gate {
             action: *action,
-            commit: self.commit.into(),
+            commit: self.checkout.commit.clone(),
             satisfies_check: *satisfies_check,
             skip: reason.map(|reason| Skip { reason, by: actor.clone() }),
             stages,
@@ -44,25 +54,24 @@ impl Requirements<'_> {
             edits_config: false,
             fewer_tests: Vec::new(),
             uncompared_stages: Vec::new(),
-            uncommitted: Vec::new(),
+            uncommitted: self.checkout.edited_files()?,
             suites_in_no_stage: Vec::new(),
             gaps,
-        }
+        })
     }
 
     fn plan_gaps(&self) -> Vec<Gap> {
         let Plan { action, message, narrowed_by, satisfies_check, stages, .. } = self.plan;
         let message = message.as_deref().unwrap_or_default();
         let other_commit = match self.plan.merge.as_ref().or(self.plan.commit.as_ref()) {
-            Some(commit) if commit == self.commit => None,
-            Some(commit) => Some(format!(
-                "the plan is for commit {}, and this is {}",
-                short_hash(commit),
-                short_hash(self.commit)
-            )),
+            Some(commit) if *commit == self.checkout.commit => None,
+            Some(commit) => {
+                let (planned, actual) = (short_hash(commit), short_hash(&self.checkout.commit));
+                Some(format!("the plan is for commit {planned}, and this is {actual}"))
+            }
             None => Some("the plan names no commit".into()),
         };
-        let lack = match (action, narrowed_by) {
+        let problem = match (action, narrowed_by) {
             (Action::Skip, _) if message.trim().is_empty() => Some("a skip needs a reason".into()),
             (Action::Skip, _) => None,
             (Action::Run | Action::Reuse, Some(flag)) => {
@@ -74,60 +83,57 @@ impl Requirements<'_> {
             (Action::Help, _) => Some("the plan runs nothing".into()),
             _ => Some(format!("the plan runs nothing: {message}")),
         };
-        other_commit.into_iter().chain(lack).map(|text: String| GapKind::Plan.gap(text)).collect()
+        let problems: [Option<String>; 2] = [other_commit, problem];
+        problems.into_iter().flatten().map(|text| GapKind::Plan.gap(text)).collect()
     }
 
-    fn audit_stage(
+    fn judge_stage(
         &self,
         stage: &PlannedStage,
         runs: &mut [Run],
-        gaps: &mut Vec<Gap>,
-        (list, today): (&List, NaiveDate),
+        content: &str,
+        gate_gaps: &mut Vec<Gap>,
     ) -> StageVerdict {
-        shard::require_whole_sets(runs);
-        let mut lacks = indexmap::IndexSet::new();
-        let (mut commits, mut is_outdated) = (indexmap::IndexSet::new(), false);
-        lacks.extend(runs.is_empty().then(|| GapKind::MissingStage.gap("it has no run")));
+        let (mut stage_gaps, mut commits, mut is_outdated) =
+            (IndexSet::new(), IndexSet::new(), false);
+        stage_gaps.extend(runs.is_empty().then(|| GapKind::MissingStage.gap("it has no run")));
         for run in runs.iter() {
             let Some(tested) = &run.stage else { continue };
             commits.insert(tested.commit.clone());
-            if tested.content != self.content {
+            if tested.content != content {
                 is_outdated = true;
-                lacks.insert(GapKind::ContentMismatch.gap(format!(
+                stage_gaps.insert(GapKind::ContentMismatch.gap(format!(
                     "its run, on commit {}, tested other content than this checkout has, \
                      so it cannot be reused",
                     short_hash(&tested.commit)
                 )));
             }
-            let hardware = run.suites.iter().filter_map(|suite| hardware_lack(stage, &suite.facts));
-            lacks.extend(hardware.map(|text| GapKind::Hardware.gap(text)));
+            let hardware =
+                run.suites.iter().filter_map(|suite| hardware_mismatch(stage, &suite.facts));
+            stage_gaps.extend(hardware.map(|text| GapKind::Hardware.gap(text)));
         }
+        let suites = || runs.iter().flat_map(|run| &run.suites);
+        // The gate's verdict would not notice this if other stages ran tests.
+        if !runs.is_empty() && !suites().flat_map(SuiteRun::outcomes).any(Outcome::ran) {
+            stage_gaps.insert(GapKind::TooFewTests.gap("no test ran"));
+        }
+        let of_stage = |gap: &Gap| gap.clone().prefixed(&format!("stage {}", stage.name));
+        let gaps: Vec<_> = stage_gaps.iter().map(of_stage).collect();
+        gate_gaps.extend(gaps.clone());
+        runs.iter_mut().flat_map(|run| &mut run.problems).for_each(|gap| *gap = of_stage(gap));
 
-        let policy = Policy { today, ..Policy::default() };
-        let report = evaluate(runs, list, policy, HistoryInput::default());
-        // Among other stages that ran tests, nothing else would tell.
-        if !runs.is_empty() && !report.tests.iter().any(|test| test.result.outcome.ran()) {
-            lacks.insert(GapKind::TooFewTests.gap("no test ran"));
-        }
-        let about = |gap: &Gap| gap.clone().prefixed(&format!("stage {}", stage.name));
-        gaps.extend(lacks.iter().map(about));
-        let (counts, verdict) = (report.counts, report.verdict());
-        let verdict =
-            if lacks.is_empty() { verdict } else { Verdict::of(verdict == Verdict::Failed, gaps) };
-        for problem in runs.iter_mut().flat_map(|run| &mut run.problems) {
-            *problem = about(problem);
-        }
+        let policy = Policy { baseline: None, gate: None, ..*self.policy };
+        let report = evaluate(runs, self.list, policy, HistoryInput { gaps, lookup: None });
+        let (verdict, counts) = (report.verdict(), report.counts);
         let commits = Vec::from_iter(commits);
         StageVerdict { name: stage.name.clone(), verdict, counts, commits, is_outdated }
     }
 }
 
-fn hardware_lack(stage: &PlannedStage, facts: &Facts) -> Option<String> {
+fn hardware_mismatch(stage: &PlannedStage, facts: &Facts) -> Option<String> {
     let is_on = |wanted: &str| {
-        let fits = |fact| {
-            Condition::new(fact, &FactMatcher::Text(wanted.into()))
-                .is_ok_and(|rule| rule.fits(facts))
-        };
+        let wanted = FactMatcher::Text(wanted.into());
+        let fits = |fact| Condition::new(fact, &wanted).is_ok_and(|rule| rule.fits(facts));
         fits("gpu") || fits("arch")
     };
     let count: usize = facts.get("gpus").and_then(|count| count.parse().ok()).unwrap_or(0);

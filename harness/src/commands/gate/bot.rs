@@ -42,8 +42,8 @@ pub fn take_commit(text: &str) -> Result<(Option<String>, String)> {
     let line = text.lines().next().unwrap_or_default();
     let option = regex::Regex::new(r"\s(?:--|—)commit\b[= ]*(\S*)").expect("a valid pattern");
     for found in option.captures_iter(line) {
-        let (place, hash) = (found.get_match().range(), found[1].trim_matches(['`', '"', '\'']));
-        let (before, after) = (&text[..place.start], &text[place.end..]);
+        let (range, hash) = (found.get_match().range(), found[1].trim_matches(['`', '"', '\'']));
+        let (before, after) = (&text[..range.start], &text[range.end..]);
         if hash.len() >= 7 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Ok((Some(hash.to_ascii_lowercase()), format!("{before}{after}")));
         } else if !before.contains("--comment") {
@@ -58,10 +58,10 @@ pub fn take_commit(text: &str) -> Result<(Option<String>, String)> {
 fn names<'a>(flag: &str, words: &'a Option<Vec<String>>) -> Result<Vec<&'a str>> {
     let parts = words.iter().flatten().flat_map(|word| word.split(',')).map(str::trim);
     let names: Vec<_> = parts.filter(|name| !name.is_empty()).collect();
-    match words.is_some() && names.is_empty() {
-        true => Err(error!(Usage, "{flag} names nothing")),
-        false => Ok(names),
+    if words.is_some() && names.is_empty() {
+        bail!(Usage, "{flag} names nothing");
     }
+    Ok(names)
 }
 
 impl BotOptions {
@@ -101,15 +101,15 @@ impl BotOptions {
             bail!(Usage, "no stage is on the GPU type {unknown:?}; {advice}");
         }
         let takes = |stage: &Stage, post_merge: bool| {
+            let is_due = stage.when == StageTiming::PreMerge || post_merge;
             let is_offered = match self.stage_list {
                 Some(_) => listed.contains(&stage.name()),
-                None => {
-                    stage.when == StageTiming::PreMerge || post_merge || self.only_multi_gpu_test
-                }
+                None => is_due || self.only_multi_gpu_test,
             };
-            let is_barred = match stage.multi_gpu {
-                true => self.disable_multi_gpu_test,
-                false => self.only_multi_gpu_test,
+            let is_barred = if stage.multi_gpu {
+                self.disable_multi_gpu_test
+            } else {
+                self.only_multi_gpu_test
             };
             let fits = types.is_empty() || types.iter().any(|wanted| is_on(stage, wanted));
             (is_offered || stage.multi_gpu && self.add_multi_gpu_test) && fits && !is_barred

@@ -20,17 +20,20 @@ pub enum Permission {
     Admin,
 }
 
+#[derive(Default)]
 pub enum Trigger {
     Change(StageTiming),
     Comment(String),
     Label(String),
     /// A change in the merge queue that was skipped as a pull request, with the reason.
     Skipped(String),
+    #[default]
     Closed,
     /// An event that needs no action, with a description.
     Other(String),
 }
 
+#[derive(Default)]
 pub struct EventContext {
     pub trigger: Trigger,
     pub commit: Option<String>,
@@ -51,12 +54,6 @@ pub struct EventContext {
     pub may_write: Option<bool>,
     /// The commit of a fork that has its approval already.
     pub approved: Option<String>,
-}
-
-pub struct Payloads<'a> {
-    pub name: &'a str,
-    pub event: &'a Path,
-    pub pull_request: Option<&'a Path>,
 }
 
 #[derive(Deserialize)]
@@ -150,20 +147,7 @@ impl EventContext {
     }
 
     fn of(trigger: Trigger) -> Self {
-        Self {
-            trigger,
-            commit: None,
-            base: None,
-            merge: None,
-            conflicts: Vec::new(),
-            commented: None,
-            pushed: None,
-            pull_request: None,
-            is_fork: false,
-            actor: None,
-            may_write: None,
-            approved: None,
-        }
+        Self { trigger, ..Self::default() }
     }
 
     fn on(pull: PullRequest, trigger: Trigger) -> Self {
@@ -183,21 +167,19 @@ impl EventContext {
         }
     }
 
-    pub fn read(payloads: &Payloads) -> Result<Self> {
-        let Payloads { name, event: path, .. } = *payloads;
+    /// Reads the event `name` from `path`. A comment's event names no commit, so it needs the
+    /// file `pull_request` too.
+    pub fn read(name: &str, path: &Path, pull_request: Option<&Path>) -> Result<Self> {
         let mut event: Event = read(path)?;
         let actor = event.sender.take().map(|sender| sender.login);
         let lacks = |field: &str| format!("a {name} event has `{field}`, and this has none");
-        let occasion = match name {
+        let pre_merge = Trigger::Change(StageTiming::PreMerge);
+        let context = match name {
             "pull_request" | "pull_request_target" => {
                 let trigger = match &*event.action {
-                    "opened" | "synchronize" | "reopened" | "ready_for_review" => {
-                        Trigger::Change(StageTiming::PreMerge)
-                    }
+                    "opened" | "synchronize" | "reopened" | "ready_for_review" => pre_merge,
                     // The target branch changed, and with it the merge.
-                    "edited" if event.changes.is_some_and(|changes| changes.base.is_some()) => {
-                        Trigger::Change(StageTiming::PreMerge)
-                    }
+                    "edited" if event.changes.is_some_and(|edit| edit.base.is_some()) => pre_merge,
                     "labeled" => Trigger::Label(event.label.ok_or(lacks("label")).at(path)?.name),
                     "closed" => Trigger::Closed,
                     other => Trigger::Other(format!("the pull request was only {other:?}")),
@@ -207,52 +189,51 @@ impl EventContext {
             "issue_comment" => {
                 let issue = event.issue.ok_or(lacks("issue")).at(path)?;
                 let comment = event.comment.ok_or(lacks("comment")).at(path)?;
-                Self::of_comment(&event.action, issue, comment, payloads.pull_request)?
+                Self::of_comment(&event.action, issue, comment, pull_request)?
             }
             "merge_group" => {
                 let group = event.merge_group.ok_or(lacks("merge_group")).at(path)?;
                 let (commit, base) = (Some(group.head_sha), Some(group.base_sha));
-                Self { commit, base, ..Self::of(Trigger::Change(StageTiming::PreMerge)) }
+                Self { commit, base, ..Self::of(pre_merge) }
             }
             "push" if event.deleted => Self::of(Trigger::Other("a branch was deleted".into())),
             "push" | "schedule" | "workflow_dispatch" => {
                 Self { commit: event.after, ..Self::of(Trigger::Change(StageTiming::PostMerge)) }
             }
-            _ => {
-                bail!(
-                    Usage,
-                    "there is no plan for a {name:?} event; there is for pull_request, \
+            _ => bail!(
+                Usage,
+                "there is no plan for a {name:?} event; there is for pull_request, \
                      pull_request_target, issue_comment, merge_group, push, schedule and \
                      workflow_dispatch"
-                );
-            }
+            ),
         };
-        for commit in occasion.commit.iter().chain(&occasion.base) {
+        for commit in context.commit.iter().chain(&context.base) {
             full_hash(commit).at(path)?;
         }
-        Ok(Self { actor, ..occasion })
+        Ok(Self { actor, ..context })
     }
 
-    fn of_comment(action: &str, issue: Issue, said: Comment, pull: Option<&Path>) -> Result<Self> {
-        let nothing = |why: &str| Ok(Self::of(Trigger::Other(why.into())));
+    fn of_comment(
+        action: &str,
+        issue: Issue,
+        comment: Comment,
+        pull: Option<&Path>,
+    ) -> Result<Self> {
+        let ignore = |why: &str| Ok(Self::of(Trigger::Other(why.into())));
         if issue.pull_request.is_none() {
-            return nothing("the comment is not on a pull request");
+            return ignore("the comment is not on a pull request");
         } else if action != "created" {
             // People other than its author can edit a comment.
-            return nothing("the comment is not new");
+            return ignore("the comment is not new");
         }
         let needed = "a comment's event does not name the commit; give --pull-request";
         let path = pull.ok_or_else(|| error!(Usage, "{needed}"))?;
-        match read::<PullRequest>(path)? {
-            pull if pull.number == issue.number => Ok(Self {
-                commented: said.created_at,
-                ..Self::on(pull, Trigger::Comment(said.body))
-            }),
-            pull => Err(format!(
-                "this is pull request {}, and the comment is on {}",
-                pull.number, issue.number
-            ))
-            .at(path),
+        let pull: PullRequest = read(path)?;
+        if pull.number != issue.number {
+            let (given, wanted) = (pull.number, issue.number);
+            return Err(format!("this is pull request {given}, and the comment is on {wanted}"))
+                .at(path);
         }
+        Ok(Self { commented: comment.created_at, ..Self::on(pull, Trigger::Comment(comment.body)) })
     }
 }

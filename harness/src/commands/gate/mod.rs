@@ -6,7 +6,7 @@ mod change;
 mod event;
 mod plan;
 
-pub use audit::Requirements;
+pub use audit::{Audit, group_by_stage};
 pub use change::compare_tests;
-pub use event::{EventContext, Payloads, Permission, Trigger, full_hash};
+pub use event::{EventContext, Permission, Trigger, full_hash};
 pub use plan::{Plan, short_hash};

@@ -14,7 +14,7 @@ use harness_triage::model::Shard;
 
 const VERSION: u32 = 1;
 /// GitHub's limit for a matrix.
-const MOST_JOBS: usize = 256;
+const MAX_JOBS: usize = 256;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Plan {
@@ -74,17 +74,17 @@ pub struct Job {
 }
 
 impl Plan {
-    pub fn make(config: &Config, occasion: &EventContext, parse: bot::Parser) -> Result<Self> {
+    pub fn make(config: &Config, event: &EventContext, parse: bot::Parser) -> Result<Self> {
         let label = &config.gate.approval_label;
-        let idle = |action, message: Option<String>| Self {
+        let empty = |action, message: Option<String>| Self {
             version: VERSION,
             action,
             message,
-            commit: occasion.commit.clone(),
-            base: occasion.base.clone(),
-            merge: occasion.merge.clone(),
-            pull_request: occasion.pull_request,
-            actor: occasion.actor.clone(),
+            commit: event.commit.clone(),
+            base: event.base.clone(),
+            merge: event.merge.clone(),
+            pull_request: event.pull_request,
+            actor: event.actor.clone(),
             approves: false,
             approval_label: label.clone(),
             satisfies_check: false,
@@ -94,80 +94,80 @@ impl Plan {
             suites_in_no_stage: Vec::new(),
             matrix: Matrix::default(),
         };
-        let saying = |action, message: &str| Ok(idle(action, Some(message.into())));
+        let reply = |action, message: &str| Ok(empty(action, Some(message.into())));
         let may_write = || {
             let unknown = "this event needs --permission, the role of the one who caused it";
-            occasion.may_write.ok_or_else(|| error!(Usage, "{unknown}"))
+            event.may_write.ok_or_else(|| error!(Usage, "{unknown}"))
         };
-        let command = match &occasion.trigger {
-            Trigger::Other(what) => return saying(Action::Ignore, what),
+        let command = match &event.trigger {
+            Trigger::Other(what) => return reply(Action::Ignore, what),
             Trigger::Closed => Command::Kill,
             Trigger::Skipped(reason) => Command::Skip { comment: reason.clone() },
             Trigger::Change(timing) => Command::Run(BotOptions::at(*timing)),
-            Trigger::Label(given) if !given.eq_ignore_ascii_case(label) || !occasion.is_fork => {
-                return saying(Action::Ignore, "the label approves no fork");
+            Trigger::Label(given) if !given.eq_ignore_ascii_case(label) || !event.is_fork => {
+                return reply(Action::Ignore, "the label approves no fork");
             }
             Trigger::Label(_) if !may_write()? => {
-                return saying(Action::Refuse, "only people with write access approve a commit");
+                return reply(Action::Refuse, "only people with write access approve a commit");
             }
             Trigger::Label(_) => Command::Run(BotOptions::at(StageTiming::PreMerge)),
-            Trigger::Comment(comment) => match bot::addressed(comment)
-                .map(|text| command_for(occasion, text, parse))
-            {
-                None => return saying(Action::Ignore, "the comment does not start with /bot"),
-                Some(_) if !may_write()? => {
-                    return saying(Action::Refuse, "only people with write access command the bot");
+            Trigger::Comment(comment) => {
+                let Some(text) = bot::addressed(comment) else {
+                    return reply(Action::Ignore, "the comment does not start with /bot");
+                };
+                if !may_write()? {
+                    return reply(Action::Refuse, "only people with write access command the bot");
                 }
-                Some(Err(why)) => return saying(Action::Refuse, &why.to_string()),
-                Some(Ok(command)) => command,
-            },
+                match command_for(event, text, parse) {
+                    Ok(command) => command,
+                    Err(why) => return reply(Action::Refuse, &why.to_string()),
+                }
+            }
         };
         let plan = match command {
-            Command::Help(text) => return saying(Action::Help, &text),
-            Command::Kill => return Ok(idle(Action::Kill, None)),
+            Command::Help(text) => return reply(Action::Help, &text),
+            Command::Kill => return Ok(empty(Action::Kill, None)),
             Command::Skip { comment } => {
-                Ok(Self { satisfies_check: true, ..idle(Action::Skip, Some(comment)) })
+                Ok(Self { satisfies_check: true, ..empty(Action::Skip, Some(comment)) })
             }
             Command::ReusePipeline => {
-                idle(Action::Reuse, None).with(config, &BotOptions::default())
+                empty(Action::Reuse, None).with_stages(config, &BotOptions::default())
             }
-            Command::Run(options) => idle(Action::Run, None).with(config, &options),
+            Command::Run(options) => empty(Action::Run, None).with_stages(config, &options),
         };
-        let approves = matches!(occasion.trigger, Trigger::Label(_));
+        let approves = matches!(event.trigger, Trigger::Label(_));
         match plan {
-            Err(why) if matches!(occasion.trigger, Trigger::Comment(_)) => {
-                saying(Action::Refuse, &why.to_string())
+            Err(why) if matches!(event.trigger, Trigger::Comment(_)) => {
+                reply(Action::Refuse, &why.to_string())
             }
-            Ok(_) if occasion.is_fork && !approves && occasion.approved != occasion.commit => {
+            Ok(_) if event.is_fork && !approves && event.approved != event.commit => {
                 let why = format!(
                     "this commit is from a fork; somebody with write access must review it, \
                      and then add the label {label:?}"
                 );
-                saying(Action::Wait, &why)
+                reply(Action::Wait, &why)
             }
-            Ok(Self { action: Action::Run | Action::Reuse, .. })
-                if !occasion.conflicts.is_empty() =>
-            {
+            Ok(Self { action: Action::Run | Action::Reuse, .. }) if !event.conflicts.is_empty() => {
                 let why = format!(
                     "this change conflicts with its target, so there is no merge to test; \
                      merge or rebase, and resolve:\n{}",
-                    occasion.conflicts.join("\n")
+                    event.conflicts.join("\n")
                 );
-                Ok(Self { approves, ..idle(Action::Refuse, Some(why)) })
+                Ok(Self { approves, ..empty(Action::Refuse, Some(why)) })
             }
             plan => Ok(Self { approves, ..plan? }),
         }
     }
 
-    fn with(mut self, config: &Config, options: &BotOptions) -> Result<Self> {
+    fn with_stages(mut self, config: &Config, options: &BotOptions) -> Result<Self> {
         let stages = options.stages(config)?;
         if self.action == Action::Run {
             let jobs = stages.iter().flat_map(|stage| jobs(stage, options.skip_test));
             self.matrix.include = jobs.collect();
         }
-        if self.matrix.include.len() > MOST_JOBS {
-            let count = self.matrix.include.len();
-            bail!(Usage, "that is {count} jobs, and a matrix holds {MOST_JOBS}");
+        let count = self.matrix.include.len();
+        if count > MAX_JOBS {
+            bail!(Usage, "that is {count} jobs, and a matrix holds {MAX_JOBS}");
         }
         let planned = stages.iter().map(|stage| PlannedStage {
             name: stage.name().into(),
@@ -197,26 +197,25 @@ impl Plan {
 }
 
 /// Parses a comment's command, and refuses it if the head may have moved since it was written.
-fn command_for(occasion: &EventContext, text: &str, parse: bot::Parser) -> Result<Command> {
+fn command_for(event: &EventContext, text: &str, parse: bot::Parser) -> Result<Command> {
     let (named, text) = bot::take_commit(text)?;
     let command = parse(&text)?;
-    let head = occasion.commit.as_deref().unwrap_or_default();
+    let head = event.commit.as_deref().unwrap_or_default();
     // GitHub's times are whole seconds, so with equal times the push may have come later.
     let has_moved =
-        occasion.pushed.zip(occasion.commented).is_some_and(|(push, said)| push >= said);
-    match (named, &command) {
-        (Some(named), _) if !head.starts_with(&named) => {
-            Err(error!(Usage, "the command is for {named}, but the head is {}", short_hash(head)))
+        event.pushed.zip(event.commented).is_some_and(|(push, comment)| push >= comment);
+    // `kill` is exempt, since it stops only the runs that began before its comment.
+    let needs_head = !matches!(command, Command::Kill | Command::Help(_));
+    let short = short_hash(head);
+    match named {
+        Some(named) if !head.starts_with(&named) => {
+            bail!(Usage, "the command is for {named}, but the head is {short}")
         }
-        // `kill` is exempt, since it stops only the runs that began before its comment.
-        (None, Command::Run(_) | Command::Skip { .. } | Command::ReusePipeline) if has_moved => {
-            Err(error!(
-                Usage,
-                "there was a push after this comment, and the head is now {0}\n\
-                 If you mean that commit, give the command again with --commit {0}",
-                short_hash(head)
-            ))
-        }
+        None if needs_head && has_moved => bail!(
+            Usage,
+            "there was a push after this comment, and the head is now {short}\n\
+             If you mean that commit, give the command again with --commit {short}"
+        ),
         _ => Ok(command),
     }
 }

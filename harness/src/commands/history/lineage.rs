@@ -19,67 +19,51 @@ pub struct NameSpan {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Towards {
+enum Direction {
     Earlier,
     Later,
 }
 
-impl NameSpan {
-    fn edge(&self, towards: Towards) -> &TestRecord {
-        &self.records[if towards == Towards::Earlier { 0 } else { self.records.len() - 1 }]
-    }
-}
-
 /// Returns `own` with the test's earlier and later names, oldest first.
-pub fn of(
-    history: &History,
-    suite_records: &[Rc<SuiteRecord>],
-    own: NameSpan,
-) -> Result<Vec<NameSpan>> {
-    let mut stages = vec![own];
-    for towards in [Towards::Earlier, Towards::Later] {
-        while let Some(next) =
-            neighbour(history, suite_records, &stages[stages.len() - 1], towards)?
-        {
-            stages.push(next);
+pub fn of(history: &History, suites: &[Rc<SuiteRecord>], own: NameSpan) -> Result<Vec<NameSpan>> {
+    let mut spans = vec![own];
+    for direction in [Direction::Earlier, Direction::Later] {
+        while let Some(next) = neighbour(history, suites, &spans[spans.len() - 1], direction)? {
+            spans.push(next);
         }
-        if towards == Towards::Earlier {
-            stages.reverse();
+        if direction == Direction::Earlier {
+            spans.reverse();
         }
     }
-    Ok(stages)
+    Ok(spans)
 }
 
 fn neighbour(
     history: &History,
-    suite_records: &[Rc<SuiteRecord>],
+    suites: &[Rc<SuiteRecord>],
     own: &NameSpan,
-    towards: Towards,
+    direction: Direction,
 ) -> Result<Option<NameSpan>> {
-    let edge = own.edge(towards);
-    let is_beyond = |suite_record: &SuiteRecord| match towards {
-        Towards::Earlier => suite_record.order < edge.suite.order,
-        Towards::Later => suite_record.order > edge.suite.order,
+    let edge =
+        &own.records[if direction == Direction::Earlier { 0 } else { own.records.len() - 1 }];
+    let is_beyond = |suite: &SuiteRecord| match direction {
+        Direction::Earlier => suite.order < edge.suite.order,
+        Direction::Later => suite.order > edge.suite.order,
     };
-    let mut beyond: Vec<_> = suite_records
-        .iter()
-        .filter(|suite_record| {
-            is_beyond(suite_record)
-                && suite_record.lists_all
-                && suite_record.may_be_of(edge.suite.name.as_deref())
-        })
-        .collect();
+    let name = edge.suite.name.as_deref();
+    let is_searched =
+        |suite: &SuiteRecord| is_beyond(suite) && suite.lists_all && suite.may_be_of(name);
+    let mut beyond: Vec<_> = suites.iter().filter(|suite| is_searched(suite)).collect();
     if beyond.is_empty() {
         return Ok(None);
-    } else if towards == Towards::Earlier {
+    } else if direction == Direction::Earlier {
         beyond.reverse();
     }
     let here = history.rows_in(&edge.suite)?;
-    for suite_record in beyond.into_iter().take(RUNS_SEARCHED) {
-        let there = history.rows_in(suite_record)?;
+    for suite in beyond.into_iter().take(RUNS_SEARCHED) {
+        let there = history.rows_in(suite)?;
         // Runs with no test in common are other shards or suites, and show no rename.
-        if here.len().min(there.len()) > 1 && here.is_disjoint(&there) && edge.suite.name.is_none()
-        {
+        if here.len().min(there.len()) > 1 && here.is_disjoint(&there) && name.is_none() {
             continue;
         }
         let ours = history.tests_at(here.difference(&there).copied())?;
@@ -90,9 +74,9 @@ fn neighbour(
         let pairs = rename::unique_best_matches(rename::close_pairs(&keys, &ids));
         let Some(pair) = pairs.iter().find(|pair| ours[pair.old].0 == own.test.0) else { continue };
         let test = theirs[pair.new].clone();
-        let mut records = history.records(suite_records, std::slice::from_ref(&test))?.remove(0);
-        records.retain(|record| record.suite.may_be_of(edge.suite.name.as_deref()));
-        let other = records.iter().find(|other| other.suite.id == suite_record.id);
+        let mut records = history.records(suites, std::slice::from_ref(&test))?.remove(0);
+        records.retain(|record| record.suite.may_be_of(name));
+        let other = records.iter().find(|other| other.suite.id == suite.id);
         let causes = edge.cause.as_ref().zip(other.and_then(|other| other.cause.as_ref()));
         let agree = match (causes.and_then(|(own, other)| own.is_same_as(other)), other) {
             (Some(is_same), _) => is_same,

@@ -1,12 +1,13 @@
 //! What `harness history TEST` finds. Serialised, it is the output of `--format json`.
 
 mod correlation;
+pub mod import;
 mod lineage;
 
 use std::path::Path;
 
 use chrono::{DateTime, Utc};
-use correlation::{CommitChange, CorrelatedFact, commit_changes, turns};
+use correlation::{CommitChange, CorrelatedFact, commit_changes, correlated_facts};
 use foldhash::HashMap;
 use indexmap::{IndexMap, IndexSet};
 use lineage::NameSpan;
@@ -75,34 +76,34 @@ pub fn query(
         let hint = hint(name, all.iter().map(|(_, id)| &*id.name));
         return Err(format!("no run has the test {key:?}{hint}")).at(&history.path);
     }
-    let mut suite_records = history.suite_records()?;
-    suite_records.retain(|suite_record| {
-        let has = |(fact, wanted): &(String, String)| {
-            suite_record
-                .facts
-                .get(fact)
-                .is_some_and(|value| value == wanted || major_minor(value) == *wanted)
-        };
-        suite_record.may_be_of(suite) && facts.iter().all(has)
-    });
+    let mut suites = history.suite_records()?;
+    let fits = |value: &String, wanted: &String| value == wanted || major_minor(value) == *wanted;
+    suites.retain(|run| run.may_be_of(suite));
+    for (fact, wanted) in facts {
+        suites.retain(|run| run.facts.get(fact).is_some_and(|value| fits(value, wanted)));
+    }
     // Without git, the order of the runs stands for that of their commits.
-    let ancestry = Ancestry::of(checkout, suite_records.iter().map(|suite_record| &**suite_record))
+    let ancestry = Ancestry::of(checkout, suites.iter().map(|suite| &**suite))
         .unwrap_or_else(|_| Ancestry::without_commits(CommitRelation::Unknown));
-    let mut stories: Vec<TestHistory> = Vec::new();
-    for (records, test) in history.records(&suite_records, &tests)?.into_iter().zip(tests) {
+    let mut histories: Vec<TestHistory> = Vec::new();
+    for (records, test) in history.records(&suites, &tests)?.into_iter().zip(tests) {
         for (suite, records) in by_suite(records) {
-            if !stories.iter().any(|told| told.suite == suite && told.names.contains(&test.1)) {
+            if !histories.iter().any(|known| known.suite == suite && known.names.contains(&test.1))
+            {
                 let own = NameSpan { test: test.clone(), records };
-                stories.push(story(suite, &lineage::of(history, &suite_records, own)?, &ancestry));
+                histories.push(test_history(
+                    suite,
+                    &lineage::of(history, &suites, own)?,
+                    &ancestry,
+                ));
             }
         }
     }
-    match stories.is_empty() {
-        true => {
-            Err(format!("no run of that suite and with those facts has {key:?}")).at(&history.path)
-        }
-        false => Ok(TestHistories { version: 1, tests: stories }),
+    if histories.is_empty() {
+        return Err(format!("no run of that suite and with those facts has {key:?}"))
+            .at(&history.path);
     }
+    Ok(TestHistories { version: 1, tests: histories })
 }
 
 /// Groups records by suite. Unnamed reports join the test's named suite, if it has only one.
@@ -146,35 +147,28 @@ fn successors<'a>(records: &[&'a TestRecord]) -> HashMap<&'a Cause, &'a Cause> {
     successors
 }
 
-fn story(suite: Option<String>, stages: &[NameSpan], ancestry: &Ancestry) -> TestHistory {
-    let records: Vec<_> = stages.iter().flat_map(|stage| &stage.records).collect();
+fn test_history(suite: Option<String>, spans: &[NameSpan], ancestry: &Ancestry) -> TestHistory {
+    let records: Vec<_> = spans.iter().flat_map(|span| &span.records).collect();
     let successors = successors(&records);
-    let appearances = |stage: &NameSpan| -> Vec<_> {
-        let appearance =
-            |TestRecord { suite: suite_record, outcome, cause, seconds }: &TestRecord| {
-                let stored = cause.as_deref();
-                let shown = stored.map(|cause| &successors.get(cause).unwrap_or(&cause).signature);
-                let outdated =
-                    stored.map(|cause| &cause.signature).filter(|own| Some(*own) != shown);
-                HistoryEntry {
-                    time: suite_record.order.time,
-                    source: suite_record.source.clone(),
-                    facts: suite_record.facts.clone(),
-                    id: stage.test.1.clone(),
-                    outcome: *outcome,
-                    signature: shown.cloned(),
-                    outdated_signature: outdated.map(|signature| signature.text.clone()),
-                    seconds: *seconds,
-                }
-            };
-        stage.records.iter().map(appearance).collect()
+    let entry = |id: &TestId, record: &TestRecord| {
+        let stored = record.cause.as_deref();
+        let shown = stored.map(|cause| &successors.get(cause).unwrap_or(&cause).signature);
+        let outdated = stored.map(|cause| &cause.signature).filter(|own| Some(*own) != shown);
+        HistoryEntry {
+            time: record.suite.order.time,
+            source: record.suite.source.clone(),
+            facts: record.suite.facts.clone(),
+            id: id.clone(),
+            outcome: record.outcome,
+            signature: shown.cloned(),
+            outdated_signature: outdated.map(|signature| signature.text.clone()),
+            seconds: record.seconds,
+        }
     };
-    let turns = turns(&records);
-    TestHistory {
-        suite,
-        names: stages.iter().map(|stage| stage.test.1.clone()).collect(),
-        commits: commit_changes(&records, &turns, ancestry),
-        turns,
-        runs: stages.iter().flat_map(appearances).collect(),
-    }
+    let runs =
+        spans.iter().flat_map(|span| span.records.iter().map(|run| entry(&span.test.1, run)));
+    let names = spans.iter().map(|span| span.test.1.clone()).collect();
+    let turns = correlated_facts(&records);
+    let commits = commit_changes(&records, &turns, ancestry);
+    TestHistory { suite, names, turns, commits, runs: runs.collect() }
 }

@@ -17,7 +17,7 @@ use harness_triage::text::counted;
 
 const CATEGORY_WORDS: usize = 6;
 /// The most errors of one test that get an entry each.
-const MOST_ERRORS: usize = 50;
+const MAX_ERRORS: usize = 50;
 
 pub struct Additions<'a> {
     /// The list after the other edits.
@@ -55,20 +55,19 @@ impl Additions<'_> {
                     }
                 };
                 let key = keys.of(id, &rules);
+                let blocked_tests = blocked.get(&(&suite.name, Some(*id))).copied().unwrap_or(0);
                 for (signature, message) in wanted {
                     if signature.text.is_empty() && signature.kind != Kind::Timeout {
                         notes.push(format!("{id} names no cause, so its entry fits any failure that is as silent; `run` records exit codes too"));
                     }
                     let category = categories.of(&signature, &message);
-                    let mut entry = entry(category, suite, signature.kind, message, &rules);
+                    let mut entry = entry(&category, suite, signature.kind, &message, &rules);
                     if (self.is_flaky)(suite, id) {
                         entry["flaky"] = json!(true);
                     }
-                    let (.., blocks) = entries
-                        .entry((key.clone(), entry.to_string()))
-                        .or_insert((entry, signature, 0));
-                    *blocks =
-                        blocked.get(&(&suite.name, Some(*id))).copied().unwrap_or(0).max(*blocks);
+                    let slot = entries.entry((key.clone(), entry.to_string()));
+                    let (.., blocks) = slot.or_insert((entry, signature, 0));
+                    *blocks = blocked_tests.max(*blocks);
                 }
             }
         }
@@ -110,7 +109,7 @@ fn unexcused(
                      make the test say more, or write an entry without a message",
                     signature.text
                 );
-            } else if wanted.len() == MOST_ERRORS || error.lines.contains(&signature::TOO_MUCH) {
+            } else if wanted.len() == MAX_ERRORS || error.lines.contains(&signature::TOO_MUCH) {
                 bail!(
                     Usage,
                     "it has too many errors to list one by one; write one entry for them all"
@@ -123,14 +122,12 @@ fn unexcused(
 }
 
 /// The facts that say what was tested. A library's path is left out, as it differs between nodes.
-fn telling_facts(suite: &SuiteRun) -> Vec<&str> {
+fn identifying_facts(suite: &SuiteRun) -> Vec<&str> {
     let pairs = suite.variant().into_iter().flat_map(|variant| variant.split(','));
     let axes: Vec<_> = pairs.filter_map(|pair| Some(pair.split_once('=')?.0)).collect();
+    let portable = |axis| if axis == LIBRARY_FILE { "library_version" } else { axis };
     let mut facts = match axes.contains(&LIBRARY_FILE) {
-        true => axes
-            .into_iter()
-            .map(|axis| if axis == LIBRARY_FILE { "library_version" } else { axis })
-            .collect(),
+        true => axes.into_iter().map(portable).collect(),
         false => vec![VARIANT],
     };
     facts.extend(suite.facts.contains_key(LIBRARY_FILE).then_some("library"));
@@ -138,26 +135,15 @@ fn telling_facts(suite: &SuiteRun) -> Vec<&str> {
     facts
 }
 
-fn entry(
-    category: String,
-    suite: &SuiteRun,
-    kind: Kind,
-    message: String,
-    others: &[&Rule],
-) -> Value {
+fn entry(category: &str, suite: &SuiteRun, kind: Kind, message: &str, others: &[&Rule]) -> Value {
     // A test that is listed for certain platforms stays that way.
     let listed = others.iter().flat_map(|rule| rule.entry.when.keys()).map(String::as_str);
-    let facts = listed.chain(telling_facts(suite));
+    let facts = listed.chain(identifying_facts(suite));
     let when = facts.filter_map(|fact| {
         let value =
             suite.facts.get(fact).filter(|value| value.starts_with(char::is_alphanumeric))?;
-        Some((
-            fact.to_owned(),
-            json!(
-                version(value)
-                    .map_or(value.clone(), |version| format!(">={version},<{}", version.next()))
-            ),
-        ))
+        let range = version(value).map(|version| format!(">={version},<{}", version.next()));
+        Some((fact.to_owned(), json!(range.as_ref().unwrap_or(value))))
     });
     let when = Some(serde_json::Map::from_iter(when)).filter(|when| !when.is_empty());
     let mut entry = json!({"category": category, "suite": suite.name, "kind": kind, "message": message, "when": when});
@@ -167,24 +153,24 @@ fn entry(
 
 /// Finds the shortest key that names one test alone.
 struct Keys<'a> {
-    namesakes: HashMap<&'a str, HashSet<&'a TestId>>,
+    tests_by_name: HashMap<&'a str, HashSet<&'a TestId>>,
     /// How many tests each spelling matches, for the names that were asked for so far.
     uses: HashMap<String, usize>,
 }
 
 impl<'a> Keys<'a> {
     fn new(runs: &'a [Run]) -> Self {
-        let mut namesakes: HashMap<_, HashSet<_>> = HashMap::default();
+        let mut tests_by_name: HashMap<_, HashSet<_>> = HashMap::default();
         for suite in runs.iter().flat_map(|run| &run.suites) {
             for id in suite.tests().chain(&suite.unselected) {
-                namesakes.entry(&*id.name).or_default().insert(id);
+                tests_by_name.entry(&*id.name).or_default().insert(id);
             }
         }
-        Self { namesakes, uses: HashMap::default() }
+        Self { tests_by_name, uses: HashMap::default() }
     }
 
     fn of(&mut self, id: &TestId, rules: &[&Rule]) -> String {
-        for namesake in self.namesakes.remove(&*id.name).into_iter().flatten() {
+        for namesake in self.tests_by_name.remove(&*id.name).into_iter().flatten() {
             let spellings: HashSet<_> =
                 key::JOINERS.iter().flat_map(|joiner| key::spellings(namesake, joiner)).collect();
             spellings.into_iter().for_each(|spelling| *self.uses.entry(spelling).or_default() += 1);
@@ -208,11 +194,8 @@ impl<'a> Categories<'a> {
             list.rules.iter().map(|rule| &rule.entry).filter(|entry| entry.message.is_some());
         let by_cause =
             entries.map(|entry| ((entry.kind, entry.message.clone()), entry.category.clone()));
-        Self {
-            given,
-            by_cause: by_cause.collect(),
-            taken: list.categories.iter().cloned().collect(),
-        }
+        let taken = list.categories.iter().cloned().collect();
+        Self { given, by_cause: by_cause.collect(), taken }
     }
 
     /// The category of an entry with the same cause, or a new category.
@@ -233,13 +216,9 @@ impl<'a> Categories<'a> {
                 text.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| word.len() > 1);
             let stem = words.take(CATEGORY_WORDS).collect::<Vec<_>>().join("_").to_lowercase();
             let stem = if stem.is_empty() { signature.kind.name().to_owned() } else { stem };
-            let name = match self.taken.contains(&stem) {
-                true => (self.taken.len()..)
-                    .map(|number| format!("{stem}_{number}"))
-                    .find(|name| !self.taken.contains(name)),
-                false => None,
-            };
-            let name = name.unwrap_or(stem);
+            let numbered = (self.taken.len()..).map(|number| format!("{stem}_{number}"));
+            let mut names = std::iter::once(stem.clone()).chain(numbered);
+            let name = names.find(|name| !self.taken.contains(name)).expect("an endless supply");
             self.taken.insert(name.clone());
             name
         };

@@ -48,9 +48,7 @@ impl std::fmt::Display for Edit {
         match action {
             Action::Rename { to } => write!(f, "Rename {key} to {to}"),
             Action::Retire { position: None } => write!(f, "Retire {key}"),
-            Action::Retire { position: Some(place) } => {
-                write!(f, "Retire entry {} of {key}", place + 1)
-            }
+            Action::Retire { position: Some(at) } => write!(f, "Retire entry {} of {key}", at + 1),
             Action::Prune => write!(f, "Prune {key}"),
             Action::Narrow { fact, wanted, .. } => write!(f, "Narrow {key} to {fact} {wanted}"),
             Action::Add { .. } => write!(f, "Add {key}"),
@@ -86,9 +84,9 @@ pub fn apply(text: &str, list: &List, mut edits: Vec<Edit>, all_orphans: bool) -
     loop {
         let mut document = edited(text, list, &edits);
         let mut new = parse(&document.to_text())?;
-        let (culprits, before) = (culprits(list, &new, &edits), edits.len());
+        let (faults, before) = (new_faults(list, &new, &edits), edits.len());
         edits.retain(|edit| {
-            let fault = edit.written_key().and_then(|key| culprits.get(key));
+            let fault = edit.written_key().and_then(|key| faults.get(key));
             notes.extend(fault.map(|fault| format!("Not done, since then {fault}. {edit}")));
             fault.is_none()
         });
@@ -96,15 +94,11 @@ pub fn apply(text: &str, list: &List, mut edits: Vec<Edit>, all_orphans: bool) -
             continue;
         }
         let were_unused: HashSet<_> = list.orphan_categories.iter().collect();
-        for name in
-            new.orphan_categories.extract_if(.., |name| all_orphans || !were_unused.contains(name))
-        {
-            document.remove_category(&name);
-            edits.push(Edit {
-                action: Action::DropCategory,
-                key: name,
-                reason: "no entry uses it".into(),
-            });
+        let is_dropped = |name: &mut String| all_orphans || !were_unused.contains(name);
+        for key in new.orphan_categories.extract_if(.., is_dropped) {
+            document.remove_category(&key);
+            let reason = "no entry uses it".into();
+            edits.push(Edit { action: Action::DropCategory, key, reason });
         }
         return Ok(Edited { text: document.to_text(), list: new, edits, notes });
     }
@@ -123,9 +117,8 @@ fn edited(text: &str, list: &List, edits: &[Edit]) -> Document {
             }
             Action::Add { entry, description } => {
                 document.add_entry(key, entry);
-                if let Some(name) =
-                    entry["category"].as_str().filter(|name| categories.insert(name))
-                {
+                let category = entry["category"].as_str();
+                if let Some(name) = category.filter(|name| categories.insert(name)) {
                     document.add_category(name, description);
                 }
             }
@@ -136,7 +129,7 @@ fn edited(text: &str, list: &List, edits: &[Edit]) -> Document {
 }
 
 /// Maps each key of a fault that is in `new` and not in `old` to that fault.
-fn culprits(old: &List, new: &List, edits: &[Edit]) -> HashMap<String, String> {
+fn new_faults(old: &List, new: &List, edits: &[Edit]) -> HashMap<String, String> {
     let renames: HashMap<_, _> =
         edits.iter().filter_map(|edit| Some((&edit.key, edit.written_key()?))).collect();
     let mut allowed: HashMap<&String, isize> = HashMap::default();
@@ -145,7 +138,6 @@ fn culprits(old: &List, new: &List, edits: &[Edit]) -> HashMap<String, String> {
     }
     new.faults.iter().for_each(|fault| *allowed.entry(&fault.keys[0]).or_default() -= 1);
     let added = new.faults.iter().filter(|fault| allowed[&fault.keys[0]] < 0);
-    added
-        .flat_map(|fault| fault.keys.iter().map(|key| (key.clone(), fault.problem.clone())))
-        .collect()
+    let keys = added.flat_map(|fault| fault.keys.iter().map(move |key| (key, fault)));
+    keys.map(|(key, fault)| (key.clone(), fault.problem.clone())).collect()
 }

@@ -2,23 +2,23 @@
 
 use super::edit::{Action, Edit};
 use super::evidence::{Evidence, Platforms};
-use super::retire::{Demand, Narrowing, PASSES_TO_RETIRE, Streak, narrowing};
+use super::retire::{Narrowing, PASSES_TO_RETIRE, Streak, Threshold, narrowing};
 use super::{Options, unused};
 use crate::config::Variant;
 use harness_triage::error::Result;
 use harness_triage::evaluate::Rename;
-use harness_triage::history::{StoredOutcome, SuiteRecord, TestRecord};
+use harness_triage::history::{StoredOutcome, TestRecord};
 use harness_triage::known::Rule;
-use harness_triage::model::{TestId, VARIANT};
+use harness_triage::model::{Facts, TestId, VARIANT};
 
 /// A key, with the records of each test that it matches.
-pub struct Listed<'a> {
+pub struct ListedKey<'a> {
     pub key: &'a str,
     pub rules: &'a [Rule],
     pub tests: &'a [(&'a TestId, &'a [TestRecord])],
 }
 
-impl<'a> Listed<'a> {
+impl<'a> ListedKey<'a> {
     fn edit(&self, action: Action, reason: impl Into<String>) -> Edit {
         Edit { action, key: self.key.to_owned(), reason: reason.into() }
     }
@@ -34,7 +34,7 @@ impl<'a> Listed<'a> {
 }
 
 /// A test, with some of its records.
-type Sighted<'a> = (&'a TestId, Vec<&'a TestRecord>);
+type TestWithRecords<'a> = (&'a TestId, Vec<&'a TestRecord>);
 
 fn in_order<'a>(records: impl Iterator<Item = &'a TestRecord>) -> Vec<&'a TestRecord> {
     let mut records: Vec<_> = records.collect();
@@ -47,7 +47,7 @@ fn failed_last(records: &[&TestRecord]) -> Option<bool> {
     records.iter().rfind(|record| record.ran()).map(|last| last.saw_failure())
 }
 
-pub struct Plan<'a> {
+pub struct Planner<'a> {
     pub evidence: &'a Evidence<'a>,
     pub variants: &'a [Variant<'a>],
     /// All the entries that name a test.
@@ -58,12 +58,12 @@ pub struct Plan<'a> {
     pub notes: Vec<String>,
 }
 
-impl Plan<'_> {
+impl Planner<'_> {
     fn edit_or_propose(&mut self, is_asked_for: bool, edit: Edit) {
         if is_asked_for { &mut self.edits } else { &mut self.proposals }.push(edit);
     }
 
-    pub fn retire_on_request(&mut self, listed: &Listed) {
+    pub fn retire_on_request(&mut self, listed: &ListedKey) {
         let reason = match failed_last(&listed.records()) {
             Some(false) => "it is known to be fixed, and passed in the last run that exercised it",
             Some(true) => {
@@ -78,13 +78,14 @@ impl Plan<'_> {
     /// test.
     pub fn settle_stale(
         &mut self,
-        listed: &Listed,
+        listed: &ListedKey,
         in_checkout: bool,
         rename: Option<&Rename>,
     ) -> Result<bool> {
+        let key = listed.key;
         if !in_checkout && rename.is_none() {
             let why = "it matches no test only in runs of other commits or of uncommitted edits";
-            self.notes.extend(self.options.prune.then(|| format!("{} stays: {why}", listed.key)));
+            self.notes.extend(self.options.prune.then(|| format!("{key} stays: {why}")));
             return Ok(false);
         }
         let mut records = listed.records();
@@ -93,8 +94,8 @@ impl Plan<'_> {
             .retain(|record| rename.is_none() || self.evidence.is_current_platform(&record.suite));
         let platforms = if rename.is_some() { Platforms::Possible } else { Platforms::Proven };
         match (self.evidence.may_still_exist(&records, platforms)?, rename) {
-            (Some(suite_record @ SuiteRecord { source, .. }), _) => {
-                let (key, place) = (listed.key, suite_record.on_platform());
+            (Some(suite), _) => {
+                let (source, place) = (&suite.source, suite.on_platform());
                 if self.options.prune || rename.is_some() {
                     self.notes.push(format!("{key} stays: {source} has it{place}, and no later run is known to be all of that suite there"));
                 }
@@ -104,19 +105,15 @@ impl Plan<'_> {
                 let reason = format!("the old name is gone, and the new one fails; {reason}");
                 self.edits.push(listed.edit(Action::Rename { to: to.clone() }, reason));
             }
-            (None, None) => match listed
-                .rules
-                .iter()
-                .find_map(|rule| rule.unmet_platform(self.evidence.complete_runs()))
-            {
-                Some(platform) => self
-                    .notes
-                    .push(format!("{} stays: no complete run is on {platform}", listed.key)),
-                None => self.edit_or_propose(
-                    self.options.prune,
-                    listed.edit(Action::Prune, "it matches no test"),
-                ),
-            },
+            (None, None) => {
+                let unmet = |rule: &Rule| rule.unmet_platform(self.evidence.complete_runs());
+                if let Some(platform) = listed.rules.iter().find_map(unmet) {
+                    self.notes.push(format!("{key} stays: no complete run is on {platform}"));
+                } else {
+                    let prune = listed.edit(Action::Prune, "it matches no test");
+                    self.edit_or_propose(self.options.prune, prune);
+                }
+            }
         }
         Ok(true)
     }
@@ -125,41 +122,31 @@ impl Plan<'_> {
     fn unseen_variant(&self, rule: &Rule, records: &[&TestRecord]) -> Option<String> {
         let is_unseen = |variant: &&Variant| {
             let suite = Some(variant.suite.name());
-            let mut suite_records = records
-                .iter()
-                .map(|record| &record.suite)
-                .filter(|suite_record| suite_record.name.as_deref() == suite);
-            let is_own = |record: &&TestRecord| {
-                record.ran()
-                    && record.suite.name.as_deref() == suite
-                    && record.suite.facts.get(VARIANT) == variant.name.as_ref()
+            let in_suite = || records.iter().filter(|record| record.suite.name.as_deref() == suite);
+            let is_own = |facts: &Facts| facts.get(VARIANT) == variant.name.as_ref();
+            let would_apply = |facts: &Facts| {
+                let facts = facts.clone().into_iter().chain(variant.written_facts()).collect();
+                rule.mismatch(suite, &facts).is_none()
             };
-            !records.iter().any(is_own)
-                && suite_records.any(|suite_record| {
-                    rule.mismatch(
-                        suite,
-                        &suite_record
-                            .facts
-                            .clone()
-                            .into_iter()
-                            .chain(variant.written_facts())
-                            .collect(),
-                    )
-                    .is_none()
-                })
+            !in_suite().any(|record| record.ran() && is_own(&record.suite.facts))
+                && in_suite().any(|record| would_apply(&record.suite.facts))
         };
         self.variants.iter().find(is_unseen).map(|variant| variant.label.clone())
     }
 
     /// A platform or variant that `rule` is for, and that has no pass among `records`.
-    fn untried(&self, rule: &Rule, records: &[&TestRecord]) -> Option<String> {
+    fn platform_without_pass(&self, rule: &Rule, records: &[&TestRecord]) -> Option<String> {
         let passes = records.iter().filter(|record| record.outcome == StoredOutcome::Passed);
         let unmet = rule.unmet_platform(passes.map(|pass| &pass.suite.facts));
         unmet.or_else(|| self.unseen_variant(rule, records))
     }
 
     /// The tests of `rule` that may still exist, with their records in the runs that it fits.
-    fn tests_of<'l>(&self, rule: &Rule, listed: &Listed<'l>) -> Result<Vec<Sighted<'l>>> {
+    fn tests_of<'l>(
+        &self,
+        rule: &Rule,
+        listed: &ListedKey<'l>,
+    ) -> Result<Vec<TestWithRecords<'l>>> {
         let fits = |record: &&TestRecord| {
             rule.mismatch(record.suite.name.as_deref(), &record.suite.facts).is_none()
         };
@@ -180,65 +167,60 @@ impl Plan<'_> {
     }
 
     /// Why `rule` can go although its tests fail, if it can.
-    fn disuse(&self, rule: &Rule, tests: &[Sighted]) -> Option<String> {
+    fn unused_reason(&self, rule: &Rule, tests: &[TestWithRecords]) -> Option<String> {
         let others = |id: &TestId| {
             let mut rules = (self.rules_for)(id);
             rules.retain(|other| !std::ptr::eq(*other, rule));
             rules
         };
-        let mut latest = tests
-            .iter()
-            .filter_map(|(id, _)| {
-                Some((
-                    *id,
-                    self.evidence
-                        .given_failures(id)
-                        .iter()
-                        .rfind(|given| rule.is_about(given.suite))?,
-                ))
-            })
-            .peekable();
-        if latest.peek().is_none()
-            || !latest.all(|(id, given)| unused::is_spared(rule, &others(id), given))
-        {
+        let is_spared = |(id, _): &TestWithRecords| {
+            let failures = self.evidence.given_failures(id);
+            let latest = failures.iter().rfind(|given| rule.is_about(given.suite))?;
+            Some(unused::is_spared(rule, &others(id), latest))
+        };
+        let mut spared = tests.iter().filter_map(is_spared).peekable();
+        if spared.peek().is_none() || !spared.all(|is_spared| is_spared) {
             return None;
         }
-        let uses = |(id, records): &Sighted| {
+        let uses = |(id, records): &TestWithRecords| {
             unused::uses(rule, &others(id), records, self.evidence.given_failures(id))
         };
         let uses: Vec<_> = tests.iter().map(uses).collect();
         let uses: Vec<_> = uses.iter().map(|uses| self.evidence.counted(uses.iter())).collect();
-        let streak = Streak::of(unused::demand(rule, &uses), &uses).filter(Streak::is_enough)?;
-        self.untried(rule, &uses.concat()).is_none().then(|| {
+        let streak = Streak::of(unused::threshold(rule, &uses), &uses).filter(Streak::is_enough)?;
+        let (category, runs) = (&rule.entry.category, streak.passes);
+        self.platform_without_pass(rule, &uses.concat()).is_none().then(|| {
             format!(
-                "this entry, of the category {}, excused nothing in the last {} runs; other entries excuse the failures",
-                rule.entry.category, streak.passes
+                "this entry, of the category {category}, excused nothing in the last {runs} runs; \
+             other entries excuse the failures"
             )
         })
     }
 
-    pub fn weigh_passes(&mut self, listed: &Listed) -> Result<()> {
+    pub fn check_passes(&mut self, listed: &ListedKey) -> Result<()> {
         for rule in listed.rules {
             let (key, evidence) = (listed.key, self.evidence);
-            let sighted = self.tests_of(rule, listed)?;
-            let each = || sighted.iter().map(|(_, records)| records.iter().copied());
+            let all_tests = self.tests_of(rule, listed)?;
+            let each = || all_tests.iter().map(|(_, records)| records.iter().copied());
             let tests: Vec<_> = each().map(|records| evidence.counted(records)).collect();
             let is_flaky = rule.entry.flaky || each().any(|records| evidence.is_flaky(records));
-            let demand = Demand { least: PASSES_TO_RETIRE, is_flaky };
-            let Some(streak) = Streak::of(demand, &tests) else { continue };
+            let threshold = Threshold { least: PASSES_TO_RETIRE, is_flaky };
+            let Some(streak) = Streak::of(threshold, &tests) else { continue };
             let all = in_order(tests.iter().flatten().copied());
             let retire =
                 Action::Retire { position: (listed.rules.len() > 1).then_some(rule.position) };
             if streak.is_enough() {
-                match self.untried(rule, &all) {
-                    Some(platform) => self
-                        .notes
-                        .push(format!("{key} stays: it has not been seen to pass on {platform}")),
-                    None => self.edits.push(listed.edit(retire, streak.describe())),
+                if let Some(platform) = self.platform_without_pass(rule, &all) {
+                    let note = format!("{key} stays: it has not been seen to pass on {platform}");
+                    self.notes.push(note);
+                } else {
+                    self.edits.push(listed.edit(retire, streak.describe()));
                 }
-            } else if let Some(reason) = self.disuse(rule, &sighted) {
+            } else if let Some(reason) = self.unused_reason(rule, &all_tests) {
                 self.edit_or_propose(self.options.prune, listed.edit(retire, reason));
-            } else if let Some(Narrowing { fact, wanted, reason }) = narrowing(rule, demand, &all) {
+            } else if let Some(Narrowing { fact, wanted, reason }) =
+                narrowing(rule, threshold, &all)
+            {
                 let action = Action::Narrow { position: rule.position, fact, wanted };
                 self.edit_or_propose(self.options.narrow, listed.edit(action, reason));
             } else if failed_last(&in_order(each().flatten())) == Some(false) {

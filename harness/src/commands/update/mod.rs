@@ -7,26 +7,29 @@ mod listed;
 mod retire;
 mod unused;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use chrono::NaiveDate;
 use foldhash::{HashMap, HashSet};
+use indexmap::IndexSet;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use edit::Edit;
 
-use crate::config::Variant;
+use crate::config::{Config, Suite, Variant};
+use crate::files::display_path;
 use crate::store::history::History;
 use crate::store::list_file::StoredList;
+use crate::store::lists::Lists;
 use add::Additions;
 use evidence::Evidence;
 use harness_triage::error::Result;
 use harness_triage::evaluate::{self, BaselineComparison, RenameCandidates, Status};
 use harness_triage::known::{Index, List, SuiteScope};
 use harness_triage::model::{Run, SuiteRun, TestId};
-use harness_triage::text::hint;
-use listed::{Listed, Plan};
+use harness_triage::{shard, text::hint};
+use listed::{ListedKey, Planner};
 
 pub struct Options {
     pub retire: Vec<String>,
@@ -57,19 +60,62 @@ pub struct Update {
 
 /// The runs and settings from which an update is worked out.
 pub struct UpdateInput<'a> {
+    /// The runs of all arguments.
     pub runs: Vec<Run>,
-    pub ends: Vec<usize>,
+    /// The index in `runs` at which each argument's runs end.
+    ends: Vec<usize>,
     /// The suites that the list judges.
-    pub reach: SuiteScope,
-    /// Those of the config's matrices.
-    pub variants: Vec<Variant<'a>>,
+    scope: SuiteScope,
+    /// The lists that judge the suites which were removed from `runs`.
+    other_lists: IndexSet<String>,
+    /// The variants of the config's matrices.
+    variants: Vec<Variant<'a>>,
     /// A directory in the checkout that the list describes.
-    pub checkout: PathBuf,
+    checkout: PathBuf,
+}
+
+impl<'a> UpdateInput<'a> {
+    /// Prepares the runs of each argument for an update of the list at `list`.
+    pub fn new(
+        mut arguments: Vec<Vec<Run>>,
+        list: &Path,
+        config: Option<&'a Config>,
+        history: Option<&History>,
+    ) -> Result<Self> {
+        // The shards of a run are one run, even if they are spread over several arguments.
+        let mut shards = Vec::new();
+        for (index, runs) in arguments.iter_mut().enumerate() {
+            shards.extend(runs.extract_if(.., |run| run.shard.is_some()).map(|run| (index, run)));
+        }
+        let (joined, missing) = shard::into_runs(shards);
+        if let Some(missing) = missing.first() {
+            bail!(Usage, "{missing}");
+        }
+        joined.into_iter().for_each(|(index, run)| arguments[index].push(run));
+        let (mut runs, mut ends) = (Vec::new(), Vec::new());
+        for argument in arguments.into_iter().filter(|runs| !runs.is_empty()) {
+            runs.extend(argument);
+            ends.push(runs.len());
+        }
+        history.map(|history| history.label(&mut runs)).transpose()?;
+
+        let lists = Lists::new(None, config);
+        let scope = lists.scope_of(list);
+        let is_other =
+            |suite: &mut SuiteRun| suite.name.is_some() && !scope.has(suite.name.as_deref());
+        let others = runs.iter_mut().flat_map(|run| run.suites.extract_if(.., is_other));
+        let other_lists = others.map(|suite| display_path(lists.of_suite(suite.name.as_deref())));
+        let other_lists = other_lists.collect();
+        let variants = config.iter().flat_map(|config| &config.suites).flat_map(Suite::variants);
+        let variants = variants.filter(|variant| variant.name.is_some()).collect();
+        let checkout = config.map_or_else(|| list.with_file_name(""), |config| config.root.clone());
+        Ok(Self { runs, ends, scope, other_lists, variants, checkout })
+    }
 }
 
 pub fn plan(
     stored: &StoredList,
-    given: &UpdateInput,
+    input: &UpdateInput,
     history: Option<&History>,
     options: &Options,
     today: NaiveDate,
@@ -80,33 +126,28 @@ pub fn plan(
     if let Some(key) = options.retire.iter().find(|key| !by_key.contains_key(key.as_str())) {
         bail!(Usage, "{name} has no key {key:?}{}", hint(key, by_key.keys().copied()));
     }
-    let starts = std::iter::once(&0).chain(&given.ends);
+    let starts = std::iter::once(&0).chain(&input.ends);
     let arguments: Vec<_> =
-        starts.zip(&given.ends).map(|(start, end)| &given.runs[*start..*end]).collect();
+        starts.zip(&input.ends).map(|(start, end)| &input.runs[*start..*end]).collect();
     let (last, earlier) = arguments.split_last().expect("at least one argument");
     let before = evaluate::classify(last, &list, today);
     let candidates = RenameCandidates::find(&before, &list);
     let is_listed = |id: &TestId| !index.rules_for(id).is_empty();
-    let is_suspect =
+    let is_candidate =
         |id: &TestId| candidates.as_ref().is_some_and(|candidates| candidates.includes(id));
     let to_add = before.with(Status::Unexpected).filter(|_| options.add);
     let to_add: HashSet<_> = to_add.map(|test| test.id).collect();
-    let is_wanted = |id: &TestId| is_suspect(id) || to_add.contains(id);
-    let place = (&given.reach, &*given.checkout);
-    let evidence = Evidence::gather(&arguments, history, place, &is_listed, is_wanted)?;
+    let is_wanted = |id: &TestId| is_candidate(id) || to_add.contains(id);
+    let evidence = Evidence::gather(input, &arguments, history, &is_listed, is_wanted)?;
 
     // For each stale key, whether it is stale in runs of the checkout's code.
-    let mut stale: HashMap<String, bool> = HashMap::default();
-    let mut note_stale = |keys: &[&str], runs| {
-        let in_checkout = evidence.are_of_checkout(runs);
-        for key in keys {
-            *stale.entry(key.to_string()).or_default() |= in_checkout;
-        }
-    };
-    note_stale(&before.stale, last);
+    let mut stale: HashMap<&str, bool> = HashMap::default();
     // Check each argument alone, and then all together for entries that name several platforms.
-    for runs in earlier.iter().copied().chain((!earlier.is_empty()).then_some(&given.runs[..])) {
-        note_stale(&evaluate::classify(runs, &list, today).stale, runs);
+    let others = earlier.iter().copied().chain((!earlier.is_empty()).then_some(&input.runs[..]));
+    let others = others.map(|runs| (runs, evaluate::classify(runs, &list, today).stale));
+    for (runs, keys) in std::iter::once((*last, before.stale.clone())).chain(others) {
+        let in_checkout = evidence.are_of_checkout(runs);
+        keys.into_iter().for_each(|key| *stale.entry(key).or_default() |= in_checkout);
     }
     let renames =
         candidates.map(|candidates| candidates.decide(&evidence.past)).unwrap_or_default();
@@ -120,9 +161,9 @@ pub fn plan(
             .for_each(|key| tests.entry(key).or_default().push((id, records.as_slice())));
     }
 
-    let mut plan = Plan {
+    let mut plan = Planner {
         evidence: &evidence,
-        variants: &given.variants,
+        variants: &input.variants,
         rules_for: &|id| index.rules_for(id).into_iter().map(|rule| &list.rules[rule]).collect(),
         options,
         edits: Vec::new(),
@@ -130,7 +171,7 @@ pub fn plan(
         notes: Vec::new(),
     };
     for (key, rules) in &by_key {
-        let listed = Listed { key, rules, tests: tests.get(key).map_or(&[], Vec::as_slice) };
+        let listed = ListedKey { key, rules, tests: tests.get(key).map_or(&[], Vec::as_slice) };
         if options.retire.iter().any(|retired| retired == key) {
             plan.retire_on_request(&listed);
             continue;
@@ -139,10 +180,10 @@ pub fn plan(
         let settled =
             stale.get(*key).map(|in_checkout| plan.settle_stale(&listed, *in_checkout, rename));
         if settled.transpose()? != Some(true) {
-            plan.weigh_passes(&listed)?;
+            plan.check_passes(&listed)?;
         }
     }
-    let Plan { mut edits, proposals, mut notes, .. } = plan;
+    let Planner { mut edits, proposals, mut notes, .. } = plan;
     if options.add {
         let list = &edit::apply(&stored.text, &list, edits.clone(), false)?.list;
         let category = options.category.as_deref();
@@ -154,10 +195,13 @@ pub fn plan(
     }
     let edited = edit::apply(&stored.text, &list, edits, options.prune)?;
     notes.extend(edited.notes);
-    notes.extend(doubts(&arguments));
+    notes.extend(warnings(&arguments));
     notes.extend(evidence.git_error.iter().map(|error| {
         format!("No pass on a commit counts, since git cannot say which the checkout has: {error}")
     }));
+    for other in &input.other_lists {
+        notes.push(format!("other suites are judged by {other}; update it with --known"));
+    }
     let after = evaluate::classify(last, &edited.list, today);
     let old_text = if stored.exists() || edited.edits.is_empty() { &stored.text } else { "" };
     let diff = similar::TextDiff::configure()
@@ -176,14 +220,12 @@ pub fn plan(
     })
 }
 
-fn doubts(arguments: &[&[Run]]) -> Vec<String> {
+fn warnings(arguments: &[&[Run]]) -> Vec<String> {
     let problems = arguments.iter().copied().flatten().flat_map(|run| &run.problems);
-    let mut doubts: Vec<_> =
+    let mut warnings: Vec<_> =
         problems.map(|gap| format!("Its passes do not count: {}", gap.message)).collect();
-    if !arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max()).is_sorted()
-    {
-        doubts
-            .push("The runs are taken as oldest first, but their timestamps say otherwise".into());
-    }
-    doubts
+    let times = arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max());
+    let unsorted = "The runs are taken as oldest first, but their timestamps say otherwise";
+    warnings.extend((!times.is_sorted()).then(|| unsorted.into()));
+    warnings
 }

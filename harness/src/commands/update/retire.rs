@@ -12,13 +12,13 @@ pub const PASSES_TO_RETIRE: usize = 2;
 
 /// How many passes in a row retire an entry.
 #[derive(Clone, Copy)]
-pub struct Demand {
+pub struct Threshold {
     pub least: usize,
     /// If set, the streak must also be unlikely at the earlier failure rate.
     pub is_flaky: bool,
 }
 
-impl Demand {
+impl Threshold {
     fn after(self, failures: usize, passes: usize) -> usize {
         if self.is_flaky { unlikely_streak(passes, failures).max(self.least) } else { self.least }
     }
@@ -31,21 +31,17 @@ fn counts(record: &&TestRecord) -> bool {
 
 /// Selects the runs whose passes count against a failure: those on its platform, and not with an
 /// earlier version. A later version counts unless both versions were in use side by side.
-fn may_answer<'a>(
+fn counts_against<'a>(
     failed: &'a SuiteRecord,
     all: &[&TestRecord],
 ) -> impl Fn(&SuiteRecord) -> bool + use<'a> {
-    let mut earlier = all
-        .iter()
-        .map(|record| &record.suite)
-        .take_while(|suite_record| suite_record.order <= failed.order);
-    let is_kept_in_use = earlier.any(|suite_record| {
-        suite_record.may_share_platform(failed) && failed.is_behind(suite_record)
-    });
-    move |suite_record| {
-        suite_record.is_on_platform_of(failed)
-            && !suite_record.is_behind(failed)
-            && !(is_kept_in_use && failed.is_behind(suite_record))
+    let all = all.iter().map(|record| &record.suite);
+    let is_kept_in_use = (all.take_while(|suite| suite.order <= failed.order))
+        .any(|suite| suite.may_share_platform(failed) && failed.is_behind(suite));
+    move |suite| {
+        suite.is_on_platform_of(failed)
+            && !suite.is_behind(failed)
+            && !(is_kept_in_use && failed.is_behind(suite))
     }
 }
 
@@ -62,36 +58,25 @@ pub struct Streak<'a> {
 
 impl<'a> Streak<'a> {
     /// `tests` has the records of each test that the entry matches.
-    pub fn of(demand: Demand, tests: &[Vec<&'a TestRecord>]) -> Option<Self> {
+    pub fn of(threshold: Threshold, tests: &[Vec<&'a TestRecord>]) -> Option<Self> {
         let mut streaks = Vec::new();
         for records in tests {
             let on = |platform: Option<&'a SuiteRecord>| {
-                let may_answer = platform.map(|failed| may_answer(failed, records));
+                let filter = platform.map(|failed| counts_against(failed, records));
                 let is_there =
-                    |record: &&TestRecord| may_answer.as_ref().is_none_or(|may| may(&record.suite));
+                    |record: &&TestRecord| filter.as_ref().is_none_or(|keep| keep(&record.suite));
                 let runs = by_run(records.iter().copied().filter(counts).filter(is_there));
                 let passes = runs.iter().rev().take_while(|run| !run.saw_failure()).count();
                 let (failures, runs) =
                     (runs.iter().filter(|run| run.saw_failure()).count(), runs.len() - passes);
-                Self {
-                    passes,
-                    needed: demand.after(failures, runs - failures),
-                    is_flaky: demand.is_flaky,
-                    failures,
-                    runs,
-                    platform,
-                }
+                let needed = threshold.after(failures, runs - failures);
+                Self { passes, needed, is_flaky: threshold.is_flaky, failures, runs, platform }
             };
             let mut seen = HashSet::default();
-            let failed = records
-                .iter()
-                .rev()
-                .filter(|record| record.saw_failure())
-                .map(|record| &*record.suite);
-            let last_failed = failed.filter(|suite_record| {
-                seen.insert((suite_record.platform(), suite_record.versions().collect::<Vec<_>>()))
-            });
-            streaks.extend(last_failed.map(|suite_record| on(Some(suite_record))));
+            let failed = records.iter().rev().filter(|record| record.saw_failure());
+            let last_failed = (failed.map(|record| &*record.suite))
+                .filter(|suite| seen.insert((suite.platform(), Vec::from_iter(suite.versions()))));
+            streaks.extend(last_failed.map(|suite| on(Some(suite))));
             streaks.extend(seen.is_empty().then(|| on(None)));
         }
         streaks.into_iter().min_by_key(|streak| (streak.is_enough(), streak.passes))
@@ -129,7 +114,7 @@ pub struct Narrowing {
 }
 
 /// `records` has the records of all the entry's tests, oldest first.
-pub fn narrowing(rule: &Rule, demand: Demand, records: &[&TestRecord]) -> Option<Narrowing> {
+pub fn narrowing(rule: &Rule, threshold: Threshold, records: &[&TestRecord]) -> Option<Narrowing> {
     let failures: Vec<_> = records.iter().copied().filter(|record| record.saw_failure()).collect();
     let failed_runs = by_run(failures.iter().copied()).len();
     if failed_runs < PASSES_TO_RETIRE {
@@ -157,7 +142,7 @@ pub fn narrowing(rule: &Rule, demand: Demand, records: &[&TestRecord]) -> Option
             return None;
         }
         let [passes, runs_there] = [elsewhere, there].map(|records| by_run(records.into_iter()).len());
-        (passes >= demand.after(failed_runs, runs_there - failed_runs)).then(|| Narrowing {
+        (passes >= threshold.after(failed_runs, runs_there - failed_runs)).then(|| Narrowing {
             fact: fact.to_owned(),
             reason: format!("it failed in {failed_runs} runs on {fact} {wanted}, and passed in all {passes} on others"),
             wanted,

@@ -6,9 +6,9 @@ use chrono::NaiveDate;
 use foldhash::{HashMap, HashSet};
 
 use super::evidence::GivenFailure;
-use super::retire::Demand;
+use super::retire::Threshold;
 use harness_triage::history::flakiness::{STEADY_RUNS, by_platform, stretches};
-use harness_triage::history::{Cause, StoredOutcome, TestRecord};
+use harness_triage::history::{Cause, StoredOutcome, SuiteRecord, TestRecord};
 use harness_triage::known::{Excuse, Rule};
 use harness_triage::model::Kind;
 use harness_triage::signature::WHOLE_CAUSE;
@@ -33,43 +33,33 @@ pub fn uses(
 ) -> Vec<TestRecord> {
     let (mut spared_runs, mut spared_causes) = (HashMap::default(), HashMap::default());
     for failure in given {
-        let (is_spared, suite_record) = (is_spared(rule, others, failure), &failure.suite_record);
-        *spared_runs.entry((&suite_record.fingerprint, suite_record.platform())).or_insert(true) &=
-            is_spared;
+        let (is_spared, suite) = (is_spared(rule, others, failure), &failure.record);
+        *spared_runs.entry((&suite.fingerprint, suite.platform())).or_insert(true) &= is_spared;
         *spared_causes.entry(&*failure.cause).or_insert(true) &= is_spared;
     }
     // The history has only signatures, so any doubt counts as a use.
-    let was_spared = |record: &TestRecord, cause: &Cause| {
-        let suite_record = &record.suite;
-        let is_excused = |error| {
-            let mut there = others.iter().filter(|other| {
-                other.mismatch(suite_record.name.as_deref(), &suite_record.facts).is_none()
-            });
-            there.any(|other| may_fit(other, error))
-        };
+    let was_spared = |suite: &SuiteRecord, cause: &Cause| {
+        let applies = |rule: &Rule| rule.mismatch(suite.name.as_deref(), &suite.facts).is_none();
+        let is_excused = |error| others.iter().any(|other| applies(other) && may_fit(other, error));
         !cause.is_outdated
             && !cause.errors().any(|error| may_fit(rule, error))
             && spared_causes.get(cause).copied().unwrap_or_else(|| cause.errors().all(is_excused))
     };
     let translate = |record: &&TestRecord| {
-        let TestRecord { suite: suite_record, cause, .. } = record;
-        let known = spared_runs.get(&(&suite_record.fingerprint, suite_record.platform())).copied();
+        let TestRecord { suite, cause, .. } = record;
+        let known = spared_runs.get(&(&suite.fingerprint, suite.platform())).copied();
         let outcome = match cause {
-            Some(cause) if known.unwrap_or_else(|| was_spared(record, cause)) => {
+            Some(cause) if known.unwrap_or_else(|| was_spared(suite, cause)) => {
                 StoredOutcome::Passed
             }
             Some(_) => StoredOutcome::Failed,
             None => record.outcome,
         };
-        TestRecord { suite: Rc::clone(suite_record), outcome, cause: None, seconds: 0.0 }
+        TestRecord { suite: Rc::clone(suite), outcome, cause: None, seconds: 0.0 }
     };
     // A flaky test's passes do not show which of its errors are left.
-    let goes_on_failing = !given.is_empty();
-    records
-        .iter()
-        .filter(|record| record.saw_failure() || !goes_on_failing)
-        .map(translate)
-        .collect()
+    let is_telling = |record: &&&TestRecord| record.saw_failure() || given.is_empty();
+    records.iter().filter(is_telling).map(translate).collect()
 }
 
 /// A signature has placeholders where a `message` has numbers or patterns, so their words decide.
@@ -81,30 +71,24 @@ fn may_fit(rule: &Rule, (kind, cause): (Kind, &str)) -> bool {
         let pattern = without_context.map_or(pattern, |(cause, _)| cause);
         let own: HashSet<_> = words(cause).collect();
         let is_plain = |word: &&str| word.len() > 2 && word.chars().all(char::is_alphabetic);
-        let after_escapes = pattern
-            .split('\\')
-            .enumerate()
-            .map(|(number, piece)| piece.get(usize::from(number > 0)..).unwrap_or_default());
+        let pieces = pattern.split('\\').enumerate();
+        let after_escapes = pieces.filter_map(|(index, piece)| piece.get(usize::from(index > 0)..));
         after_escapes.flat_map(words).filter(is_plain).all(|word| own.contains(word))
     };
+    let message = rule.message.as_ref();
     rule.entry.kind.is_none_or(|wanted| wanted == kind)
-        && rule
-            .message
-            .as_ref()
-            .is_none_or(|message| message.is_found_in(cause) || has_words(message.text()))
+        && message.is_none_or(|message| message.is_found_in(cause) || has_words(message.text()))
 }
 
 /// An entry that was needed only intermittently must stay unused for longer.
-pub fn demand(rule: &Rule, tests: &[Vec<&TestRecord>]) -> Demand {
+pub fn threshold(rule: &Rule, tests: &[Vec<&TestRecord>]) -> Threshold {
     let is_needed_at_times = |runs: Vec<&TestRecord>| {
         let stretches = stretches(&runs);
         let uses = || stretches.iter().enumerate().filter(|(_, stretch)| stretch[0].saw_failure());
         uses().count() > 1
-            || uses().any(|(place, stretch)| place > 0 && stretch.len() < STEADY_RUNS)
+            || uses().any(|(index, stretch)| index > 0 && stretch.len() < STEADY_RUNS)
     };
     let mut platforms = tests.iter().flat_map(|records| by_platform(records.iter().copied()));
-    Demand {
-        least: RUNS_WITHOUT_USE,
-        is_flaky: rule.entry.flaky || platforms.any(is_needed_at_times),
-    }
+    let is_flaky = rule.entry.flaky || platforms.any(is_needed_at_times);
+    Threshold { least: RUNS_WITHOUT_USE, is_flaky }
 }

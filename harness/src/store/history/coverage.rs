@@ -16,7 +16,8 @@ use harness_triage::history::suite_tests::{
 };
 use harness_triage::history::{StoredOutcome, SuiteRecord};
 use harness_triage::model::{
-    COMMIT, Facts, Gap, GapKind, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS,
+    COMMIT, Facts, Gap, GapKind, Outcome, PLATFORM_FACTS, Run, SOURCE_COMMIT, SuiteRun, VARIANT,
+    VIRTUAL_GPUS,
 };
 
 /// The facts that a user chooses. Other facts can change because a GPU has vanished.
@@ -44,7 +45,7 @@ pub struct HistoryClasses(HashSet<String>);
 
 impl HistoryClasses {
     /// False if the raw reports among `runs` cannot fall short of any earlier run.
-    pub fn may_be_lost_in(&self, runs: &[Run]) -> bool {
+    fn may_be_lost_in(&self, runs: &[Run]) -> bool {
         let raw = || runs.iter().flat_map(|run| &run.suites).filter(|suite| is_raw(suite));
         let (mut running, mut last) = (HashSet::default(), None);
         let (mut ran, mut skipped, mut is_related) = (0, 0, false);
@@ -84,7 +85,7 @@ impl<'a> Coverage<'a> {
         allow_missing: &[String],
     ) -> Result<Self> {
         let mut references = history.suite_records()?;
-        references.retain(|suite_record| suite_record.is_whole && suite_record.is_reference);
+        references.retain(|earlier| earlier.is_whole && earlier.is_reference);
         let allowed = allow_missing.iter().map(|class| WildMatch::new(class)).collect();
         Ok(Self { history, references, config, allowed })
     }
@@ -99,15 +100,15 @@ impl<'a> Coverage<'a> {
         let mut suites: IndexMap<_, Vec<_>> = IndexMap::new();
         for (number, run) in runs.iter().enumerate() {
             let whole = run.shard.map(|_| run.plan.clone()).ok_or(number);
-            for (place, suite) in run.suites.iter().enumerate().filter(|(_, suite)| !is_raw(suite))
+            for (index, suite) in run.suites.iter().enumerate().filter(|(_, suite)| !is_raw(suite))
             {
-                suites.entry((whole.clone(), suite.label())).or_default().push((number, place));
+                suites.entry((whole.clone(), suite.label())).or_default().push((number, index));
             }
         }
         let mut marked = Vec::new();
-        for ((_, label), places) in suites {
+        for ((_, label), indexes) in suites {
             let parts =
-                || places.iter().map(|(run, suite)| (&*runs[*run], &runs[*run].suites[*suite]));
+                || indexes.iter().map(|(run, suite)| (&*runs[*run], &runs[*run].suites[*suite]));
             let outcomes = || parts().flat_map(|(_, suite)| suite.outcomes());
             let skipped =
                 outcomes().filter(|outcome| matches!(outcome, Outcome::Skipped(_))).count();
@@ -129,7 +130,7 @@ impl<'a> Coverage<'a> {
                 let problem =
                     format!("{loss}\n{ADVICE} set `minimum = {ran}` for the suite in the config.");
                 let problem = GapKind::CoverageLoss.gap(problem);
-                runs[places[0].0].suites[places[0].1].problems.push(problem.clone());
+                runs[indexes[0].0].suites[indexes[0].1].problems.push(problem.clone());
                 marked.push((label.unwrap_or_default(), problem));
             }
         }
@@ -139,28 +140,41 @@ impl<'a> Coverage<'a> {
     /// Without a `list`, only earlier runs show that a failure kept a command's other tests from
     /// running.
     fn may_be_cut_short(&self, suite: &SuiteRun) -> bool {
-        let mut configured = self.config.iter().flat_map(|config| &config.suites);
-        let is_unlisted = |own: &Suite| own.kind == Runner::Command && own.list.is_none();
-        configured.any(|own| suite.name.as_deref() == Some(own.name()) && is_unlisted(own))
-            && suite.outcomes().any(Outcome::is_failure)
+        let is_unlisted = |suite: &Suite| suite.kind == Runner::Command && suite.list.is_none();
+        self.configured(suite).is_some_and(is_unlisted) && suite.outcomes().any(Outcome::is_failure)
+    }
+
+    fn configured(&self, suite: &SuiteRun) -> Option<&Suite> {
+        self.config?.suites.iter().find(|known| suite.name.as_deref() == Some(known.name()))
     }
 
     fn is_exempt(&self, run: &Run, suite: &SuiteRun) -> bool {
-        let mut configured = self.config.iter().flat_map(|config| &config.suites);
         // The record has a minimum of 1 also where the config has none.
         let has_minimum = suite.minimum > 1
-            || configured.find(|own| suite.name.as_deref() == Some(own.name())).is_some_and(
-                |own| {
-                    let scope = run.scope.as_ref().and_then(|scope| own.scope.get(scope));
-                    own.minimum > 0 || scope.is_some_and(|scope| scope.minimum.is_some())
-                },
-            );
+            || self.configured(suite).is_some_and(|configured| {
+                let scope = run.scope.as_ref().and_then(|scope| configured.scope.get(scope));
+                configured.minimum > 0 || scope.is_some_and(|scope| scope.minimum.is_some())
+            });
         // An older record does not say which of its gaps is a loss of coverage.
         let is_compared = |gap: &Gap| matches!(gap.kind, GapKind::CoverageLoss | GapKind::Unknown);
         has_minimum
             || is_narrowed(suite)
             || !run.problems.is_empty()
             || suite.problems.iter().any(is_compared)
+    }
+
+    /// Compares the shards and raw reports among `runs` with the history. Unsharded runs were
+    /// compared when they ran. Returns the gap of the raw reports.
+    pub fn compare(&self, classes: &HistoryClasses, runs: &mut [Run]) -> Result<Option<Gap>> {
+        self.mark_skips(runs.iter_mut().filter(|run| run.shard.is_some()))?;
+        if !classes.may_be_lost_in(runs) {
+            return Ok(None);
+        }
+        let mut reports = SuiteTests::default();
+        for run in runs {
+            self.gather(run, &mut reports);
+        }
+        self.shortfall(&reports)
     }
 
     pub fn history_classes(&self) -> Result<HistoryClasses> {
@@ -178,7 +192,7 @@ impl<'a> Coverage<'a> {
     /// any.
     pub fn gather(&self, run: &Run, reports: &mut SuiteTests) -> bool {
         let has_reference = |suite: &&SuiteRun| {
-            self.references.iter().any(|suite_record| suite_record.may_be_of(suite.name.as_deref()))
+            self.references.iter().any(|earlier| earlier.may_be_of(suite.name.as_deref()))
         };
         let before = reports.reports;
         let raw = run.suites.iter().filter(|suite| is_raw(suite));
@@ -196,50 +210,38 @@ impl<'a> Coverage<'a> {
     /// Describes the loss of coverage. If several platforms may match, there must be a loss on
     /// each.
     fn loss(&self, current: &SuiteTests) -> Result<Option<String>> {
-        let is_equal = |suite_record: &SuiteRecord, fact: &str| match current.facts.get(fact) {
+        let is_equal = |earlier: &SuiteRecord, fact: &str| match current.facts.get(fact) {
             None if current.is_raw => true,
-            own => own == suite_record.facts.get(fact),
+            value => value == earlier.facts.get(fact),
         };
-        let is_candidate = |suite_record: &&SuiteRecord| {
-            (suite_record.name == current.suite
-                || current.is_raw && suite_record.may_be_of(current.suite.as_deref()))
-                && current.time.is_none_or(|time| suite_record.order.time <= time)
-                && current
-                    .stage
-                    .as_ref()
-                    .zip(suite_record.stage.as_ref())
-                    .is_none_or(|(a, b)| a == b)
-                && CHOSEN_FACTS.iter().all(|fact| is_equal(suite_record, fact))
+        let is_candidate = |earlier: &&SuiteRecord| {
+            let stages = current.stage.as_ref().zip(earlier.stage.as_ref());
+            (earlier.name == current.suite
+                || current.is_raw && earlier.may_be_of(current.suite.as_deref()))
+                && current.time.is_none_or(|time| earlier.order.time <= time)
+                && stages.is_none_or(|(a, b)| a == b)
+                && CHOSEN_FACTS.iter().all(|fact| is_equal(earlier, fact))
         };
         // First the runs with the same facts, then those on the same platform, then any.
         let tiers: [&dyn Fn(&SuiteRecord) -> bool; 3] = [
-            &|suite_record| {
-                !current.is_raw && lasting(&suite_record.facts).eq(lasting(&current.facts))
-            },
-            &|suite_record| {
-                harness_triage::model::PLATFORM_FACTS
-                    .iter()
-                    .all(|fact| is_equal(suite_record, fact))
-            },
+            &|earlier| !current.is_raw && stable(&earlier.facts).eq(stable(&current.facts)),
+            &|earlier| PLATFORM_FACTS.iter().all(|fact| is_equal(earlier, fact)),
             &|_| true,
         ];
+        let is_allowed = |class: &str| self.allowed.iter().any(|allowed| allowed.matches(class));
         for is_in_tier in tiers {
             let mut platforms: IndexMap<_, Vec<&SuiteRecord>> = IndexMap::new();
-            let candidates =
-                self.references.iter().map(|suite_record| &**suite_record).filter(is_candidate);
-            for suite_record in candidates.filter(|suite_record| is_in_tier(suite_record)) {
-                platforms.entry(suite_record.platform().1).or_default().push(suite_record);
+            let candidates = self.references.iter().map(|earlier| &**earlier).filter(is_candidate);
+            for earlier in candidates.filter(|earlier| is_in_tier(earlier)) {
+                platforms.entry(earlier.platform().1).or_default().push(earlier);
             }
             let mut loss = None;
-            for suite_records in platforms.values() {
-                let Some((mut before, source)) = self.usual(current, suite_records)? else {
+            for references in platforms.values() {
+                let Some((mut before, source)) = self.reference_outcomes(current, references)?
+                else {
                     continue;
                 };
-                if current.is_raw {
-                    before.retain(|id, _| {
-                        !self.allowed.iter().any(|class| class.matches(class_of(id)))
-                    });
-                }
+                before.retain(|id, _| !(current.is_raw && is_allowed(class_of(id))));
                 let of_classes = || {
                     current.missing_classes(&before).or_else(|| current.skipped_classes(&before))
                 };
@@ -259,15 +261,15 @@ impl<'a> Coverage<'a> {
     }
 
     /// The latest outcome of each test among `references`, and the name of the latest run used.
-    fn usual(
+    fn reference_outcomes(
         &self,
         current: &SuiteTests,
-        suite_records: &[&SuiteRecord],
+        references: &[&SuiteRecord],
     ) -> Result<Option<(StoredOutcomes, String)>> {
         let (mut before, mut latest) = (StoredOutcomes::default(), None);
-        let mut batches = batches(suite_records);
+        let mut batches = batches(references);
         for _ in 0..RUNS_SEARCHED + current.reports {
-            let Some((suite_record, outcomes)) = self.pop_run(current, &mut batches)? else {
+            let Some((earlier, outcomes)) = self.pop_run(current, &mut batches)? else {
                 break;
             };
             let shared = outcomes.keys().filter(|id| current.has(id)).count();
@@ -284,17 +286,15 @@ impl<'a> Coverage<'a> {
                     before.entry(id).or_insert(outcome);
                 }
             }
-            latest.get_or_insert(suite_record);
+            latest.get_or_insert(earlier);
             if is_superseded
                 || before.keys().filter(|id| current.has(id)).count() >= current.test_count()
             {
                 break;
             }
         }
-        let name = |suite_record: &SuiteRecord| {
-            format!("{} of {}", suite_record.source, suite_record.order.time.date_naive())
-        };
-        Ok(latest.map(|suite_record| (before, name(suite_record))))
+        let name = |run: &SuiteRecord| format!("{} of {}", run.source, run.order.time.date_naive());
+        Ok(latest.map(|earlier| (before, name(earlier))))
     }
 
     /// Takes the latest run out of `batches`, and rejoins the reports that the history keeps apart.
@@ -303,16 +303,15 @@ impl<'a> Coverage<'a> {
         current: &SuiteTests,
         batches: &mut Vec<Vec<&'v SuiteRecord>>,
     ) -> Result<Option<(&'v SuiteRecord, StoredOutcomes)>> {
-        let read = |suite_record| -> Result<StoredOutcomes> {
-            let mut outcomes: StoredOutcomes = self.history.outcomes_in(suite_record)?;
+        let read = |earlier| -> Result<StoredOutcomes> {
+            let mut outcomes = self.history.outcomes_in(earlier)?;
             outcomes.retain(|_, outcome| *outcome != StoredOutcome::NotRun);
             Ok(outcomes)
         };
-        let is_part = |suite_record: &SuiteRecord, outcomes: &StoredOutcomes| {
+        let is_part = |earlier: &SuiteRecord, outcomes: &StoredOutcomes| {
             let is_one_of_many = current.reports > 1
-                && (current.suite.is_some() && suite_record.name.is_some()
-                    || has_one_class(outcomes));
-            current.is_raw && (file_name(suite_record).starts_with(CLASS_REPORT) || is_one_of_many)
+                && (current.suite.is_some() && earlier.name.is_some() || has_one_class(outcomes));
+            current.is_raw && (file_name(earlier).starts_with(CLASS_REPORT) || is_one_of_many)
         };
         let Some(mut batch) = batches.pop() else { return Ok(None) };
         let latest = batch.pop().expect("no batch is empty");
@@ -331,35 +330,32 @@ impl<'a> Coverage<'a> {
     }
 }
 
-fn lasting(facts: &Facts) -> impl Iterator<Item = (&String, &String)> {
+/// The facts that do not change with every commit.
+fn stable(facts: &Facts) -> impl Iterator<Item = (&String, &String)> {
     facts.iter().filter(|(fact, _)| ![COMMIT, SOURCE_COMMIT].contains(&fact.as_str()))
 }
 
-fn file_name(suite_record: &SuiteRecord) -> &str {
-    suite_record.source.rsplit('/').next().unwrap_or_default()
+fn file_name(report: &SuiteRecord) -> &str {
+    report.source.rsplit('/').next().unwrap_or_default()
 }
 
 /// Groups the reports that one run may have written: those of a suite or directory, until a file
 /// name repeats or there is a long pause. The batches are ordered by their last report.
-fn batches<'v>(suite_records: &[&'v SuiteRecord]) -> Vec<Vec<&'v SuiteRecord>> {
+fn batches<'v>(references: &[&'v SuiteRecord]) -> Vec<Vec<&'v SuiteRecord>> {
     let mut open: HashMap<_, (Vec<&SuiteRecord>, HashSet<&str>)> = HashMap::default();
     let mut batches = Vec::new();
-    for suite_record in suite_records {
-        let home =
-            suite_record.name.as_deref().ok_or_else(|| Path::new(&suite_record.source).parent());
-        let (batch, names) = open.entry(home).or_default();
-        let is_late =
-            |last: &&SuiteRecord| suite_record.order.time - last.order.time > LONGEST_PAUSE;
-        if names.contains(file_name(suite_record)) || batch.last().is_some_and(is_late) {
+    for earlier in references {
+        let group = earlier.name.as_deref().ok_or_else(|| Path::new(&earlier.source).parent());
+        let (batch, names) = open.entry(group).or_default();
+        let is_late = |last: &&SuiteRecord| earlier.order.time - last.order.time > LONGEST_PAUSE;
+        if names.contains(file_name(earlier)) || batch.last().is_some_and(is_late) {
             batches.push(std::mem::take(batch));
             names.clear();
         }
-        names.insert(file_name(suite_record));
-        batch.push(suite_record);
+        names.insert(file_name(earlier));
+        batch.push(earlier);
     }
     batches.extend(open.into_values().map(|(batch, _)| batch));
-    batches.sort_by_key(|batch| {
-        batch.last().map(|suite_record| (suite_record.order, suite_record.id))
-    });
+    batches.sort_by_key(|batch| batch.last().map(|last| (last.order, last.id)));
     batches
 }

@@ -6,7 +6,7 @@ use rusqlite::{OptionalExtension, Transaction, TransactionBehavior, params};
 use sha2::{Digest, Sha256};
 
 use super::{History, coverage};
-use crate::store::lock::Lock;
+use crate::store::lock::{Access, Lock};
 use harness_triage::error::{At, Result};
 use harness_triage::history::{Cause, StoredOutcome};
 use harness_triage::model::{Failure, Outcome, Run, SuiteRun, TestId};
@@ -57,16 +57,10 @@ pub struct Import<'a> {
 
 impl History {
     pub fn import(&self) -> Result<Import<'_>> {
-        let lock = self.lock_to_write()?;
-        let transaction =
-            Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate);
-        Ok(Import {
-            transaction: transaction.at(&self.path)?,
-            lock,
-            path: &self.path,
-            tests: HashMap::default(),
-            refreshed: 0,
-        })
+        let lock = super::lock(&self.path, Access::Exclusive)?;
+        let (behavior, path) = (TransactionBehavior::Immediate, &*self.path);
+        let transaction = Transaction::new_unchecked(&self.connection, behavior).at(path)?;
+        Ok(Import { transaction, lock, path, tests: HashMap::default(), refreshed: 0 })
     }
 }
 
@@ -80,10 +74,8 @@ impl Import<'_> {
         let note = serde_json::json!({NO_REFERENCE: (!is_reference).then_some("true")});
         let statement = "UPDATE visits SET facts = json_patch(facts, ?)
                          WHERE run = (SELECT id FROM runs WHERE fingerprint = ?)";
-        self.transaction
-            .execute(statement, [&note.to_string(), fingerprint])
-            .map(drop)
-            .at(self.path)
+        self.transaction.execute(statement, [&note.to_string(), fingerprint]).at(self.path)?;
+        Ok(())
     }
 
     pub fn commit(self) -> Result<()> {
@@ -102,11 +94,9 @@ impl Import<'_> {
         let results = run.suites.iter().flat_map(SuiteRun::outcomes);
         let finished = results.filter(|outcome| **outcome != Outcome::NotRun).count() as i64;
         let is_whole = run.problems.is_empty();
-        let stored: Option<(i64, i64, bool)> = self
-            .transaction
-            .prepare_cached("SELECT id, finished_tests, is_whole FROM runs WHERE fingerprint = ?")?
-            .query_row([&fingerprint], |row| row.try_into())
-            .optional()?;
+        let find = "SELECT id, finished_tests, is_whole FROM runs WHERE fingerprint = ?";
+        let stored: Option<(i64, i64, bool)> =
+            self.transaction.query_row(find, [&fingerprint], |row| row.try_into()).optional()?;
         if let Some((row, stored_finished, was_whole)) = stored {
             if (stored_finished, was_whole) >= (finished, is_whole) {
                 self.refresh(row, run)?;
@@ -121,10 +111,9 @@ impl Import<'_> {
             }
         }
         let time = run.time.or(run.modified).unwrap_or_else(Utc::now).timestamp_micros();
-        let row = self
-            .transaction
-            .prepare_cached("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)")?
-            .insert(params![fingerprint, time, run.source, is_whole, finished])?;
+        let values = params![fingerprint, time, run.source, is_whole, finished];
+        self.transaction.execute("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)", values)?;
+        let row = self.transaction.last_insert_rowid();
         for suite in &run.suites {
             self.add_suite(row, run, suite)?;
         }
@@ -150,26 +139,20 @@ impl Import<'_> {
         const STORED: &str = "SELECT visit, test, kind, text FROM results JOIN signatures ON signatures.id = signature
             WHERE visit = (SELECT id FROM visits WHERE run = ? ORDER BY id LIMIT 1 OFFSET ?)
               AND test = (SELECT id FROM tests WHERE name = ? AND classname = ?)";
-        const REPLACE: &str = "UPDATE results SET signature = ? WHERE visit = ? AND test = ?";
+        let mut find = self.transaction.prepare_cached(STORED)?;
+        let replace = "UPDATE results SET signature = ? WHERE visit = ? AND test = ?";
+        let mut replace = self.transaction.prepare_cached(replace)?;
         for (position, suite) in (0i64..).zip(&run.suites) {
             for (id, result) in &suite.results {
                 let Some(failure) = result.outcome.failure() else { continue };
-                let stored: Option<(i64, i64, String, String)> = self
-                    .transaction
-                    .prepare_cached(STORED)?
-                    .query_row(params![row, position, &*id.name, &*id.classname], |row| {
-                        row.try_into()
-                    })
-                    .optional()?;
-                if let Some((suite_record, test, kind, text)) = stored
+                let key = params![row, position, &*id.name, &*id.classname];
+                let stored: Option<(i64, i64, String, String)> =
+                    find.query_row(key, |row| row.try_into()).optional()?;
+                if let Some((visit, test, kind, text)) = stored
                     && Cause::from_stored(&kind, &text).is_some_and(|cause| cause.is_outdated)
                 {
                     let signature = self.signature_row(id, failure)?;
-                    self.refreshed += self.transaction.prepare_cached(REPLACE)?.execute([
-                        signature,
-                        suite_record,
-                        test,
-                    ])?;
+                    self.refreshed += replace.execute([signature, visit, test])?;
                 }
             }
         }
@@ -195,8 +178,12 @@ impl Import<'_> {
             (STAGE, run.stage.as_ref().map(|stage| stage.name.clone())),
             (NO_REFERENCE, (!coverage::is_reference(suite)).then(|| "true".to_owned())),
         ];
-        let suite_record = prepare("INSERT INTO visits VALUES (NULL, ?, ?, ?, ?)")?
-            .insert(params![row, suite.name, facts(suite, notes), lists_all])?;
+        let visit = prepare("INSERT INTO visits VALUES (NULL, ?, ?, ?, ?)")?.insert(params![
+            row,
+            suite.name,
+            facts(suite, notes),
+            lists_all
+        ])?;
         let mut add_result = prepare("INSERT INTO results VALUES (?, ?, ?, ?, ?)")?;
         for (id, result) in &suite.results {
             let test = match self.tests.get(id) {
@@ -207,15 +194,9 @@ impl Import<'_> {
                 }
             };
             let signature = result.outcome.failure().map(|failure| self.signature_row(id, failure));
-            let (outcome, milliseconds) =
-                (StoredOutcome::of(&result.outcome) as u8, (result.seconds * 1e3).round() as i64);
-            add_result.execute(params![
-                suite_record,
-                test,
-                outcome,
-                signature.transpose()?,
-                milliseconds
-            ])?;
+            let (outcome, signature) = (StoredOutcome::of(&result.outcome), signature.transpose()?);
+            let milliseconds = (result.seconds * 1e3).round() as i64;
+            add_result.execute(params![visit, test, outcome as u8, signature, milliseconds])?;
         }
         Ok(())
     }

@@ -68,11 +68,6 @@ impl History {
             false => Ok(None),
         }
     }
-
-    /// Each write transaction must hold this lock until it ends.
-    fn lock_to_write(&self) -> Result<Option<Lock>> {
-        lock(&self.path, Access::Exclusive)
-    }
 }
 
 /// Takes the harness's own lock, since SQLite's locks may be missing or local to a node.

@@ -9,6 +9,7 @@ use rusqlite::{OptionalExtension, Row};
 use super::History;
 use super::import::{EDITS, NO_REFERENCE, STAGE};
 use harness_triage::error::{At, Result};
+use harness_triage::history::suite_tests::StoredOutcomes;
 use harness_triage::history::{
     Cause, RunOrder, StoredOutcome, SuiteRecord, TestRecord, TestRecords,
 };
@@ -35,6 +36,11 @@ fn damaged(what: &str) -> rusqlite::Error {
 
 fn test_row(row: &Row) -> rusqlite::Result<TestRow> {
     Ok((row.get(0)?, TestId::new(row.get_ref(1)?.as_str()?, row.get_ref(2)?.as_str()?)))
+}
+
+fn outcome(row: &Row, column: usize) -> rusqlite::Result<StoredOutcome> {
+    let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(column)?));
+    outcome.copied().ok_or_else(|| damaged("outcome"))
 }
 
 impl History {
@@ -77,19 +83,14 @@ impl History {
 
     /// Fills in the suite names and facts with which `runs` were imported, where they lack them.
     pub fn label(&self, runs: &mut [Run]) -> Result<()> {
-        let suite_records = self.suite_records()?;
+        let suites = self.suite_records()?;
         for run in runs {
             let fingerprint = super::fingerprint(run);
-            let stored =
-                suite_records.iter().filter(|suite_record| suite_record.fingerprint == fingerprint);
+            let stored = suites.iter().filter(|suite| suite.fingerprint == fingerprint);
             for (suite, stored) in run.suites.iter_mut().zip(stored) {
                 suite.name = suite.name.take().or_else(|| stored.name.clone());
-                suite.facts = stored
-                    .facts
-                    .clone()
-                    .into_iter()
-                    .chain(std::mem::take(&mut suite.facts))
-                    .collect();
+                let own_facts = std::mem::replace(&mut suite.facts, stored.facts.clone());
+                suite.facts.extend(own_facts);
             }
         }
         Ok(())
@@ -99,29 +100,26 @@ impl History {
         self.rows("SELECT id, classname, name FROM tests", [], test_row)
     }
 
-    /// Calls `see` with the classname and name of each test, and keeps none in memory.
-    pub fn for_each_test(&self, mut see: impl FnMut(&str, &str)) -> Result<()> {
+    /// Calls `visit` with the classname and name of each test, and keeps none in memory.
+    pub fn for_each_test(&self, mut visit: impl FnMut(&str, &str)) -> Result<()> {
         self.rows("SELECT classname, name FROM tests", [], |row| {
-            see(row.get_ref(0)?.as_str()?, row.get_ref(1)?.as_str()?);
+            visit(row.get_ref(0)?.as_str()?, row.get_ref(1)?.as_str()?);
             Ok(())
         })
     }
 
     pub fn tests_spelled(&self, key: &str) -> Result<Vec<TestRow>> {
+        let statement = "SELECT id, classname, name FROM tests WHERE name = ?";
         let mut found = Vec::new();
         for name in std::iter::once(key).chain(key::splits(key).map(|(_, name)| name)) {
-            let named: Vec<_> = self.rows(
-                "SELECT id, classname, name FROM tests WHERE name = ?",
-                [name],
-                test_row,
-            )?;
+            let named: Vec<_> = self.rows(statement, [name], test_row)?;
             found.extend(named.into_iter().filter(|(_, id)| key::spells(key, id)));
         }
         Ok(found)
     }
 
-    pub fn rows_in(&self, suite_record: &SuiteRecord) -> Result<HashSet<i64>> {
-        self.rows("SELECT test FROM results WHERE visit = ?", [suite_record.id], |row| row.get(0))
+    pub fn rows_in(&self, suite: &SuiteRecord) -> Result<HashSet<i64>> {
+        self.rows("SELECT test FROM results WHERE visit = ?", [suite.id], |row| row.get(0))
     }
 
     pub fn tests_at(&self, rows: impl Iterator<Item = i64>) -> Result<Vec<TestRow>> {
@@ -130,35 +128,25 @@ impl History {
         self.rows(statement, [serde_json::Value::from_iter(rows).to_string()], test_row)
     }
 
-    pub fn tests_in(&self, suite_record: &SuiteRecord) -> Result<Vec<TestId>> {
-        Ok(self
-            .tests_at(self.rows_in(suite_record)?.into_iter())?
-            .into_iter()
-            .map(|(_, id)| id)
-            .collect())
+    pub fn tests_in(&self, suite: &SuiteRecord) -> Result<Vec<TestId>> {
+        let tests = self.tests_at(self.rows_in(suite)?.into_iter())?;
+        Ok(tests.into_iter().map(|(_, id)| id).collect())
     }
 
-    pub fn outcomes_in<All: FromIterator<(TestId, StoredOutcome)>>(
-        &self,
-        suite_record: &SuiteRecord,
-    ) -> Result<All> {
+    pub fn outcomes_in(&self, suite: &SuiteRecord) -> Result<StoredOutcomes> {
         let statement = "SELECT test, classname, name, mark
              FROM results JOIN tests ON tests.id = test WHERE visit = ?";
-        self.rows(statement, [suite_record.id], |row| {
-            let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(3)?));
-            Ok((test_row(row)?.1, *outcome.ok_or_else(|| damaged("outcome"))?))
-        })
+        self.rows(statement, [suite.id], |row| Ok((test_row(row)?.1, outcome(row, 3)?)))
     }
 
-    pub fn times_in(&self, suite_record: &SuiteRecord) -> Result<Vec<TestDuration>> {
+    pub fn times_in(&self, suite: &SuiteRecord) -> Result<Vec<TestDuration>> {
         let statement = "SELECT test, classname, name, mark, kind IS 'timeout', milliseconds
              FROM results JOIN tests ON tests.id = test LEFT JOIN signatures ON signatures.id = signature
              WHERE visit = ? AND mark >= ?";
-        self.rows(statement, [suite_record.id, StoredOutcome::Passed as i64], |row| {
-            let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(3)?));
+        self.rows(statement, [suite.id, StoredOutcome::Passed as i64], |row| {
             Ok(TestDuration {
                 id: test_row(row)?.1,
-                outcome: *outcome.ok_or_else(|| damaged("outcome"))?,
+                outcome: outcome(row, 3)?,
                 is_timeout: row.get(4)?,
                 seconds: row.get::<_, i64>(5)? as f64 / 1e3,
             })
@@ -166,44 +154,42 @@ impl History {
     }
 
     /// Each result as its test's row id, its outcome and its milliseconds.
-    pub fn results_in(&self, suite_record: &SuiteRecord) -> Result<Vec<(i64, StoredOutcome, i64)>> {
+    pub fn results_in(&self, suite: &SuiteRecord) -> Result<Vec<(i64, StoredOutcome, i64)>> {
         let statement = "SELECT test, mark, milliseconds FROM results WHERE visit = ?";
-        self.rows(statement, [suite_record.id], |row| {
-            let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(1)?));
-            Ok((row.get(0)?, *outcome.ok_or_else(|| damaged("outcome"))?, row.get(2)?))
-        })
+        self.rows(statement, [suite.id], |row| Ok((row.get(0)?, outcome(row, 1)?, row.get(2)?)))
     }
 
     /// The records of the `wanted` tests.
     pub fn past(
         &self,
-        suite_records: &[Rc<SuiteRecord>],
+        suites: &[Rc<SuiteRecord>],
         wanted: impl Fn(&TestId) -> bool,
     ) -> Result<TestRecords> {
         let mut tests = self.tests()?;
-        let scan = tests.len();
+        let all = tests.len();
         tests.retain(|(_, id)| wanted(id));
-        let is_many = tests.len() * ROWS_PER_LOOK_UP > scan;
+        let scan = tests.len() * ROWS_PER_LOOK_UP > all;
         let _lock = self.lock_to_read()?;
-        let records = self.gather(suite_records, &tests, is_many).at(&self.path)?;
+        let records = self.read_records(suites, &tests, scan).at(&self.path)?;
         Ok(tests.into_iter().map(|(_, id)| id).zip(records).collect())
     }
 
-    /// For each of a few `tests`, its records among `suite_records`.
+    /// For each of a few `tests`, its records among `suites`.
     pub fn records(
         &self,
-        suite_records: &[Rc<SuiteRecord>],
+        suites: &[Rc<SuiteRecord>],
         tests: &[TestRow],
     ) -> Result<Vec<Vec<TestRecord>>> {
         let _lock = self.lock_to_read()?;
-        self.gather(suite_records, tests, false).at(&self.path)
+        self.read_records(suites, tests, false).at(&self.path)
     }
 
-    fn gather(
+    /// With `scan`, reads all of a suite's results, and does not look up each test.
+    fn read_records(
         &self,
-        suite_records: &[Rc<SuiteRecord>],
+        suites: &[Rc<SuiteRecord>],
         tests: &[TestRow],
-        is_many: bool,
+        scan: bool,
     ) -> rusqlite::Result<Vec<Vec<TestRecord>>> {
         const RESULTS: &str =
             "SELECT test, mark, signature, milliseconds FROM results WHERE visit = ?";
@@ -211,35 +197,34 @@ impl History {
         let reading = self.connection.unchecked_transaction()?;
         let (mut all, mut one) =
             (reading.prepare(RESULTS)?, reading.prepare(&format!("{RESULTS} AND test = ?"))?);
-        let places: HashMap<_, _> = tests.iter().map(|(row, _)| *row).zip(0..).collect();
+        let indexes: HashMap<_, _> = tests.iter().map(|(row, _)| *row).zip(0..).collect();
         let mut causes = HashMap::default();
         let mut found = vec![Vec::new(); tests.len()];
-        for suite_record in suite_records {
+        for suite in suites {
             let mut take = |row: &Row| {
-                let Some(&place): Option<&usize> = places.get(&row.get(0)?) else { return Ok(()) };
-                let outcome = StoredOutcome::ALL.get(usize::from(row.get::<_, u8>(1)?));
+                let Some(&index): Option<&usize> = indexes.get(&row.get(0)?) else { return Ok(()) };
                 let cause = row.get::<_, Option<i64>>(2)?.map(|row| self.cause(row, &mut causes));
-                found[place].push(TestRecord {
-                    suite: suite_record.clone(),
-                    outcome: *outcome.ok_or_else(|| damaged("outcome"))?,
+                found[index].push(TestRecord {
+                    suite: suite.clone(),
+                    outcome: outcome(row, 1)?,
                     cause: cause.transpose()?,
                     seconds: row.get::<_, i64>(3)? as f64 / 1e3,
                 });
                 Ok(())
             };
-            if is_many {
-                all.query_map([suite_record.id], &mut take)?.try_for_each(|taken| taken)?;
+            if scan {
+                all.query_map([suite.id], &mut take)?.try_for_each(|taken| taken)?;
             } else {
                 for (test, _) in tests {
-                    one.query_row([suite_record.id, *test], &mut take).optional()?;
+                    one.query_row([suite.id, *test], &mut take).optional()?;
                 }
             }
         }
         Ok(found)
     }
 
-    fn cause(&self, row: i64, known: &mut HashMap<i64, Rc<Cause>>) -> rusqlite::Result<Rc<Cause>> {
-        if let Some(cause) = known.get(&row) {
+    fn cause(&self, row: i64, cache: &mut HashMap<i64, Rc<Cause>>) -> rusqlite::Result<Rc<Cause>> {
+        if let Some(cause) = cache.get(&row) {
             return Ok(cause.clone());
         }
         let mut statement =
@@ -248,6 +233,6 @@ impl History {
         // An earlier harness masked no secrets.
         let text = harness_triage::secrets::hide(&text);
         let cause = Cause::from_stored(&kind, &text).ok_or_else(|| damaged("signature"))?;
-        Ok(known.entry(row).or_insert(Rc::new(cause)).clone())
+        Ok(cache.entry(row).or_insert(Rc::new(cause)).clone())
     }
 }

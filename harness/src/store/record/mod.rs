@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use reader::{read, read_dir, read_request};
-pub use writer::{Writer, write_whole};
+pub use writer::{Writer, append_gaps, write_run};
 
 use crate::config::request::Request;
 use harness_triage::model::{

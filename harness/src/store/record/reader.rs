@@ -11,8 +11,8 @@ use crate::config::request::Request;
 use crate::files::display_path;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{
-    self, Gap, GapKind, Outcome, Producer, Results, Run, RunOptions, SuiteRun, TestId, TestResult,
-    merge_repeats,
+    self, Comparison, Gap, GapKind, Outcome, PerfOutcome, Producer, Results, Run, RunOptions,
+    SuiteRun, TestId, TestResult, merge_repeats,
 };
 
 pub fn read_dir(dir: &Path) -> Result<Run> {
@@ -33,45 +33,42 @@ pub fn read_request(dir: &Path) -> Result<Request> {
 }
 
 pub fn read(input: impl Read, path: &Path) -> Result<Run> {
-    let mut reading = Reading::default();
+    let mut state = RunState::default();
     let mut lines = BufReader::new(input).split(b'\n').peekable();
     let mut number = 0;
     while let Some(line) = lines.next() {
         if line.as_ref().is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof) {
-            reading.ended = false;
+            state.ended = false;
             break;
         }
         let line = line.at(path)?;
         number += 1;
-        let damaged = |why: Error| error!(InvalidData, "{}:{number}: {why}", path.display());
+        let invalid = |why: Error| error!(InvalidData, "{}:{number}: {why}", path.display());
         if number == 1 {
-            check_version(&line).map_err(damaged)?;
+            check_version(&line).map_err(invalid)?;
         }
         match serde_json::from_slice(&harness_triage::secrets::hide_in_json(&line)) {
-            Ok(event) => reading.apply(event).map_err(damaged)?,
-            Err(error) if error.is_eof() && lines.peek().is_none() => reading.ended = false,
-            Err(error) => return Err(damaged(error!(InvalidData, "{error}")).caused_by(error)),
+            Ok(event) => state.apply(event).map_err(invalid)?,
+            Err(error) if error.is_eof() && lines.peek().is_none() => state.ended = false,
+            Err(error) => return Err(invalid(error!(InvalidData, "{error}")).caused_by(error)),
         }
     }
-    Ok(reading.finish())
+    Ok(state.finish())
 }
 
 fn check_version(first_line: &[u8]) -> Result<()> {
     let header: serde_json::Value = serde_json::from_slice(first_line).unwrap_or_default();
-    match header["version"].as_u64() {
-        Some(version) if version > VERSION.into() => Err(error!(
-            InvalidData,
-            "this record is of version {version}; it needs a newer harness"
-        )),
-        _ => Ok(()),
+    if let Some(version) = header["version"].as_u64().filter(|version| *version > VERSION.into()) {
+        bail!(InvalidData, "this record is of version {version}; it needs a newer harness");
     }
+    Ok(())
 }
 
 #[derive(Default)]
-struct Reading {
+struct RunState {
     run: Run,
     /// By label.
-    parts: IndexMap<String, SuiteState>,
+    suites: IndexMap<String, SuiteState>,
     temporary_problems: Vec<Gap>,
     edited: indexmap::IndexSet<String>,
     is_resumed: bool,
@@ -88,8 +85,8 @@ struct SuiteState {
 }
 
 impl SuiteState {
-    fn note(&mut self, finding: ResultEvent) -> (TestId, TestResult) {
-        let ResultEvent { id, outcome, seconds, output_bytes, detail, .. } = finding;
+    fn take_result(&mut self, event: ResultEvent) -> (TestId, TestResult) {
+        let ResultEvent { id, outcome, seconds, output_bytes, detail, .. } = event;
         if detail != Default::default() {
             self.suite.details.insert(id.clone(), detail);
         }
@@ -107,11 +104,10 @@ impl SuiteState {
     }
 }
 
-impl Reading {
-    fn part(&mut self, label: &str) -> Result<&mut SuiteState> {
-        self.parts
-            .get_mut(label)
-            .ok_or_else(|| error!(InvalidData, "the run has no suite {label:?}"))
+impl RunState {
+    fn state_of(&mut self, label: &str) -> Result<&mut SuiteState> {
+        let unknown = || error!(InvalidData, "the run has no suite {label:?}");
+        self.suites.get_mut(label).ok_or_else(unknown)
     }
 
     fn start(&mut self, start: Start) {
@@ -128,7 +124,7 @@ impl Reading {
                 ..SuiteRun::default()
             };
             suite.facts.extend(variant.map(|variant| (model::VARIANT.to_owned(), variant)));
-            self.parts.insert(label, SuiteState { suite, ..SuiteState::default() });
+            self.suites.insert(label, SuiteState { suite, ..SuiteState::default() });
         }
         let is_pack_unknown = start.pack.is_none()
             && start.facts.contains_key("prebuilt")
@@ -146,13 +142,13 @@ impl Reading {
             ..Run::default()
         };
         if is_pack_unknown {
-            self.forget_content();
+            self.clear_stage_content();
         }
     }
 
     /// Clears the stage's content hash, so that it matches no checkout and the gate rejects the
     /// run.
-    fn forget_content(&mut self) {
+    fn clear_stage_content(&mut self) {
         self.run.stage.iter_mut().for_each(|stage| stage.content.clear());
     }
 
@@ -160,12 +156,12 @@ impl Reading {
         self.ended = matches!(event, Event::End { .. });
         match event {
             Event::Start(_) if self.run.id.is_some() => {
-                bail!(InvalidData, "a second run starts here");
+                bail!(InvalidData, "a second run starts here")
             }
             Event::Start(start) => self.start(start),
-            Event::Facts { suite, facts } => self.part(&suite)?.suite.facts.extend(facts),
+            Event::Facts { suite, facts } => self.state_of(&suite)?.suite.facts.extend(facts),
             Event::Listing { suite, selected, unselected, complete, fingerprint } => {
-                let SuiteState { suite, listed, .. } = self.part(&suite)?;
+                let SuiteState { suite, listed, .. } = self.state_of(&suite)?;
                 // A resume forgets no listed test, unless it leaves that one out by name.
                 let left_out = HashSet::from_iter(&unselected);
                 listed.retain(|id| !left_out.contains(id));
@@ -174,53 +170,51 @@ impl Reading {
                 listed.extend(selected);
             }
             Event::Plan { digest } => self.run.plan = Some(digest),
-            Event::Attempt(finding) => {
-                let part = self.part(&finding.suite)?;
-                let (id, result) = part.note(finding);
-                let so_far = part.attempts.entry(id);
+            Event::Attempt(event) => {
+                let state = self.state_of(&event.suite)?;
+                let (id, result) = state.take_result(event);
+                let so_far = state.attempts.entry(id);
                 so_far.and_modify(|first| first.absorb_round(result.clone())).or_insert(result);
             }
-            Event::Result(finding) => {
-                let part = self.part(&finding.suite)?;
-                let (id, result) = part.note(finding);
-                part.attempts.swap_remove(&id);
-                part.suite.results.push((id, result));
+            Event::Result(event) => {
+                let state = self.state_of(&event.suite)?;
+                let (id, result) = state.take_result(event);
+                state.attempts.swap_remove(&id);
+                state.suite.results.push((id, result));
             }
             Event::Comparison { suite, id, comparison } => {
-                let comparisons = &mut self.part(&suite)?.suite.comparisons;
+                let comparisons = &mut self.state_of(&suite)?.suite.comparisons;
                 // As with results, a later pass does not replace a failure.
-                if comparisons
-                    .get(&id)
-                    .is_none_or(|first| first.finding != model::PerfOutcome::Slower)
-                {
+                let is_slower = |first: &Comparison| first.finding == PerfOutcome::Slower;
+                if !comparisons.get(&id).is_some_and(is_slower) {
                     comparisons.insert(id, comparison);
                 }
             }
             Event::Void { suite, tests } => {
-                let (part, void) = (self.part(&suite)?, HashSet::from_iter(&tests));
-                part.suite.results.retain(|(id, _)| !void.contains(id));
-                part.attempts.retain(|id, _| !void.contains(id));
-                part.suite.comparisons.retain(|id, _| !void.contains(id));
-                part.listed.extend(tests);
+                let (state, void) = (self.state_of(&suite)?, HashSet::from_iter(&tests));
+                state.suite.results.retain(|(id, _)| !void.contains(id));
+                state.attempts.retain(|id, _| !void.contains(id));
+                state.suite.comparisons.retain(|id, _| !void.contains(id));
+                state.listed.extend(tests);
             }
             Event::Problem { suite, kind, text, temporary } => {
                 match (suite, temporary, kind.gap(text)) {
-                    (Some(suite), true, gap) => self.part(&suite)?.temporary_problems.push(gap),
-                    (Some(suite), false, gap) => self.part(&suite)?.suite.problems.push(gap),
+                    (Some(suite), true, gap) => self.state_of(&suite)?.temporary_problems.push(gap),
+                    (Some(suite), false, gap) => self.state_of(&suite)?.suite.problems.push(gap),
                     (None, true, gap) => self.temporary_problems.push(gap),
                     (None, false, gap) => self.run.problems.push(gap),
                 }
             }
-            Event::Warning { suite, text } => self.part(&suite)?.suite.warnings.push(text),
+            Event::Warning { suite, text } => self.state_of(&suite)?.suite.warnings.push(text),
             Event::Edited { files } => self.edited.extend(files),
             Event::Resume { .. } => {
                 self.is_resumed = true;
                 self.temporary_problems.clear();
-                for part in self.parts.values_mut() {
-                    part.temporary_problems.clear();
-                    part.suite.warnings.clear();
+                for state in self.suites.values_mut() {
+                    state.temporary_problems.clear();
+                    state.suite.warnings.clear();
                     // Interrupted attempts become results, so that no later pass replaces them.
-                    part.suite.results.extend(part.attempts.drain(..));
+                    state.suite.results.extend(state.attempts.drain(..));
                 }
             }
             Event::End { .. } => {}
@@ -228,25 +222,25 @@ impl Reading {
         Ok(())
     }
 
-    fn tell_of_edits(&mut self) {
+    fn report_edits(&mut self) {
         let files = Vec::from_iter(self.edited.drain(..)).join(", ");
         let text = |run| format!("tracked files changed during this {run}: {files}");
-        self.forget_content();
+        self.clear_stage_content();
         if self.run.shard.is_some() || self.is_resumed {
             let text = text("run, so its parts tested different content");
             self.run.problems.push(GapKind::ContentMismatch.gap(text));
-        } else if let Some((_, part)) = self.parts.first_mut() {
+        } else if let Some((_, state)) = self.suites.first_mut() {
             let run =
                 if self.run.stage.is_some() { "stage, so `gate` will not take it" } else { "run" };
-            part.suite.warnings.push(text(run));
+            state.suite.warnings.push(text(run));
         }
     }
 
     fn finish(mut self) -> Run {
         if !self.edited.is_empty() {
-            self.tell_of_edits();
+            self.report_edits();
         }
-        self.run.suites = self.parts.into_values().map(SuiteState::finish).collect();
+        self.run.suites = self.suites.into_values().map(SuiteState::finish).collect();
         self.run.problems.extend(self.temporary_problems);
         if !self.ended {
             self.run.problems.push(GapKind::Unfinished.gap("the run was stopped before its end"));

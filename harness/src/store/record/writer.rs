@@ -9,6 +9,7 @@ use chrono::Utc;
 
 use super::{Event, FILE, PlannedSuite, ResultEvent, Start, VERSION};
 use crate::files::display_path;
+use crate::store::junit;
 use crate::store::lock::{Access, Holder, LEASE, Lock};
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{Gap, Outcome, Producer, Run};
@@ -66,8 +67,24 @@ impl Writer {
     }
 }
 
+/// Adds gaps, each with its suite's label, to the finished run in `dir`. `run` has them already.
+pub fn append_gaps(run: &Run, dir: &Path, gaps: Vec<(String, Gap)>) -> Result<()> {
+    if gaps.is_empty() {
+        return Ok(());
+    }
+    let xml = dir.join(junit::JUNIT);
+    // The old XML would replay as a pass if the writes below fail.
+    let _ = std::fs::remove_file(&xml);
+    let mut writer = Writer::reopen(dir)?;
+    for (suite, gap) in gaps {
+        writer.write(&Event::problem(Some(&suite), gap, false))?;
+    }
+    writer.write(&Event::End { time: Utc::now() })?;
+    junit::write_junit(run, &xml)
+}
+
 /// Writes the record of a run that is in memory.
-pub fn write_whole(run: &Run, dir: &Path) -> Result<()> {
+pub fn write_run(run: &Run, dir: &Path) -> Result<()> {
     let mut writer = Writer::create(dir)?;
     let options = run.suites.iter().find_map(|suite| match &suite.producer {
         Producer::Harness { options } => Some(options.to_words()),

@@ -1,4 +1,4 @@
-//! Options that several commands share: which config, list and history to read.
+//! Options that several commands share: what to read, and how to print the result.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -8,6 +8,7 @@ use clap::Args;
 
 use crate::config::Config;
 use crate::input;
+use crate::output::{self, Format, Render, console::print};
 use crate::store::history::History;
 use crate::store::lists::Lists;
 use harness_triage::error::{Error, Result};
@@ -23,34 +24,30 @@ pub struct ConfigArgs {
     loaded: OnceLock<Result<Config>>,
 }
 
-impl From<Config> for ConfigArgs {
-    fn from(config: Config) -> Self {
+impl ConfigArgs {
+    pub fn of(config: Config) -> Self {
         Self { config: Some(config.file.clone()), loaded: Ok(config).into() }
     }
-}
 
-impl ConfigArgs {
     pub fn default_to(&mut self, path: &Path) {
         self.config.get_or_insert_with(|| path.to_owned());
     }
 
     pub fn load(&self) -> Result<&Config> {
-        let load = || {
-            Config::load(self.config.as_deref())
-                .inspect(|config| secrets::learn_config(&config.text))
-        };
+        let learn_secrets = |config: &Config| secrets::learn_config(&config.text);
+        let load = || Config::load(self.config.as_deref()).inspect(learn_secrets);
         self.loaded.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
     /// Loads the config if there is one, for commands that take only defaults from it.
     pub fn load_if_any(&self) -> Result<Option<&Config>> {
-        let is_there = self.config.is_some() || Config::default_path().is_some();
-        is_there.then(|| self.load()).transpose()
+        let exists = self.config.is_some() || Config::default_path().is_some();
+        exists.then(|| self.load()).transpose()
     }
 
-    pub fn lists(&self, place: &ListArgs) -> Result<Lists> {
-        let config = if place.known.is_some() { None } else { self.load_if_any()? };
-        Ok(Lists::new(place.known.as_deref(), config))
+    pub fn lists(&self, list: &ListArgs) -> Result<Lists> {
+        let config = if list.known.is_some() { None } else { self.load_if_any()? };
+        Ok(Lists::new(list.known.as_deref(), config))
     }
 }
 
@@ -71,21 +68,19 @@ impl HistoryPathArgs {
 
     /// Opens the history, for commands that cannot work without one.
     pub fn open(&self, config: &ConfigArgs) -> Result<History> {
-        match self.path(config)? {
-            path if path.exists() => History::open(&path),
-            path => Err(error!(
-                Usage,
-                "there is no history at {}; `run` and `history import` make one",
-                crate::files::display_path(&path)
-            )),
+        let path = self.path(config)?;
+        if !path.exists() {
+            let path = crate::files::display_path(&path);
+            bail!(Usage, "there is no history at {path}; `run` and `history import` make one");
         }
+        History::open(&path)
     }
 }
 
 #[derive(Args)]
 pub struct HistoryArgs {
     #[command(flatten)]
-    pub place: HistoryPathArgs,
+    pub location: HistoryPathArgs,
     /// Neither read nor write a history
     #[arg(long, conflicts_with = "history")]
     pub no_history: bool,
@@ -93,7 +88,7 @@ pub struct HistoryArgs {
 
 impl HistoryArgs {
     pub fn is_named(&self) -> bool {
-        self.place.history.is_some()
+        self.location.history.is_some()
     }
 
     /// Opens the history, if there is one. Only a history that `--history` names must exist.
@@ -101,7 +96,7 @@ impl HistoryArgs {
         if self.no_history {
             return Ok(None);
         }
-        let path = self.place.path(config)?;
+        let path = self.location.path(config)?;
         (self.is_named() || path.exists()).then(|| History::open(&path)).transpose()
     }
 }
@@ -120,15 +115,15 @@ pub struct LabelArgs {
     #[arg(long, value_name = "NAME")]
     pub suite: Option<String>,
     #[command(flatten)]
-    pub given: FactArgs,
+    pub added: FactArgs,
 }
 
 impl LabelArgs {
-    pub fn put_on(&self, run: &mut Run) {
+    pub fn apply_to(&self, run: &mut Run) {
         for suite in &mut run.suites {
             suite.name =
                 suite.name.take().or_else(|| Some(secrets::hide_name(self.suite.as_ref()?).into()));
-            let facts = self.given.facts.iter();
+            let facts = self.added.facts.iter();
             suite.facts.extend(facts.map(|(name, value)| (name.clone(), secrets::hide(value))));
         }
     }
@@ -140,7 +135,7 @@ impl LabelArgs {
         }
         let mut loaded: Vec<_> =
             paths.iter().map(|path| input::load(path)).collect::<Result<_>>()?;
-        loaded.iter_mut().flatten().for_each(|run| self.put_on(run));
+        loaded.iter_mut().flatten().for_each(|run| self.apply_to(run));
         Ok(loaded)
     }
 }
@@ -157,10 +152,9 @@ impl AsOfArgs {
         self.as_of.unwrap_or_else(|| chrono::Utc::now().date_naive())
     }
 
-    pub fn put_on(&self, runs: &mut [Run]) {
-        runs.iter_mut()
-            .flat_map(|run| &mut run.suites)
-            .for_each(|suite| suite.date = self.as_of.or(suite.date));
+    pub fn apply_to(&self, runs: &mut [Run]) {
+        let suites = runs.iter_mut().flat_map(|run| &mut run.suites);
+        suites.for_each(|suite| suite.date = self.as_of.or(suite.date));
     }
 }
 
@@ -176,4 +170,19 @@ pub struct CoverageArgs {
     /// Raw reports may lack or skip the classes that match, although the history has them
     #[arg(long, value_name = "CLASS_PATTERN", allow_hyphen_values = true)]
     pub allow_missing: Vec<String>,
+}
+
+value_enum!(Format: Text "text", Json "json", Markdown "markdown");
+
+#[derive(Args)]
+pub struct Output {
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+impl Output {
+    pub fn show(&self, result: &impl Render) -> Result<()> {
+        print(|out| output::print(out, result, self.format))
+    }
 }

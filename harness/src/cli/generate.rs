@@ -1,8 +1,9 @@
-//! JSON Schemas of the formats, generated from the types. A test keeps `schemas/` the same.
+//! `schema` and `completions`. A test checks that `schemas/` is up to date.
 
+use clap::{Command, CommandFactory, ValueEnum};
 use schemars::schema_for;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 pub enum Schema {
     /// The list of known failures
     KnownFailures,
@@ -44,5 +45,30 @@ impl Schema {
             Self::Verdict => schema_for!(harness_triage::evaluate::Findings),
         }
         .into()
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Shell {
+    Bash,
+    Zsh,
+    Fish,
+}
+
+impl Shell {
+    /// Returns the script, and does not print it, since the generator panics on a write error.
+    pub fn completions(self) -> Vec<u8> {
+        let shell = match self {
+            Self::Bash => clap_complete::Shell::Bash,
+            Self::Zsh => clap_complete::Shell::Zsh,
+            Self::Fish => clap_complete::Shell::Fish,
+        };
+        // The generator offers hidden commands too, and clap cannot remove one.
+        let (all, name, mut script) = (super::Cli::command(), env!("CARGO_PKG_NAME"), Vec::new());
+        let visible = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+        let mut offered =
+            Command::new(name).version(env!("CARGO_PKG_VERSION")).subcommands(visible);
+        clap_complete::generate(shell, &mut offered, name, &mut script);
+        script
     }
 }

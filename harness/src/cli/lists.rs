@@ -1,0 +1,122 @@
+//! `lint` and `update`, which maintain the lists of known failures.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::Exit;
+use super::options::{AsOfArgs, ConfigArgs, HistoryArgs, LabelArgs, ListArgs, Output};
+use crate::commands::update::{self, UpdateInput};
+use crate::files;
+use crate::output::console::print;
+use crate::store::list_file::StoredList;
+use crate::store::lists::Lists;
+use harness_triage::error::Result;
+use harness_triage::known::{self, Severity};
+use harness_triage::text;
+
+#[derive(Args)]
+pub struct Lint {
+    /// [default: the config's lists, then known_failures.json]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    #[command(flatten)]
+    as_of: AsOfArgs,
+    #[command(flatten)]
+    config: ConfigArgs,
+}
+
+impl Lint {
+    pub fn execute(mut self) -> Result<Exit> {
+        if self.files.is_empty() {
+            let lists = Lists::new(None, self.config.load_if_any()?);
+            self.files =
+                Some(lists.paths()).filter(|paths| !paths.is_empty()).unwrap_or(vec![lists.main]);
+        }
+        let texts = self.files.iter().map(|file| files::read(file)).collect::<Result<Vec<_>>>()?;
+        let mut exit = Exit::Passed;
+        for (file, source) in self.files.iter().zip(&texts) {
+            let (file, (_, findings)) =
+                (file.display().to_string(), known::lint(source, Some(self.as_of.day())));
+            let mut lines: Vec<_> = findings.iter().map(|finding| finding.show(&file)).collect();
+            match findings.iter().all(|finding| finding.severity == Severity::Warning) {
+                true => lines.push(text::printable(&format!("{file}: sound"))),
+                false => exit = Exit::Failed,
+            }
+            print(|out| writeln!(out, "{}", lines.join("\n")))?;
+        }
+        Ok(exit)
+    }
+}
+
+args_for! {
+    EditArgs => update::Options {
+        /// Remove this key's entries at once, for a failure that is known to be fixed
+        #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+        retire: Vec<String>,
+        /// Remove stale keys, entries that excuse nothing any more, and unused categories
+        #[arg(long)]
+        prune: bool,
+        /// Add the last run's unexpected failures, each with its kind and signature
+        #[arg(long)]
+        add: bool,
+        /// The category of the added entries [default: one for each signature]
+        #[arg(long, value_name = "NAME", requires = "add", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        category: Option<String>,
+        /// Make the proposed changes to `when`
+        #[arg(long)]
+        narrow: bool,
+    }
+}
+
+#[derive(Args)]
+pub struct Update {
+    /// Each is one run, oldest first
+    #[arg(required = true, value_name = "REPORT_OR_DIR")]
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    list: ListArgs,
+    /// Apply the edits, and do not only print them
+    #[arg(long)]
+    write: bool,
+    #[command(flatten)]
+    options: EditArgs,
+    #[command(flatten)]
+    labels: LabelArgs,
+    #[command(flatten)]
+    as_of: AsOfArgs,
+    #[command(flatten)]
+    config: ConfigArgs,
+    #[command(flatten)]
+    history: HistoryArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Update {
+    pub fn execute(self) -> Result<Exit> {
+        // With `--known`, the config is optional, so an error in it is ignored.
+        let config = match self.config.load_if_any() {
+            Err(_) if self.list.known.is_some() => None,
+            config => config?,
+        };
+        let lists = Lists::new(None, config);
+        let path =
+            self.list.known.as_deref().unwrap_or(lists.of_suite(self.labels.suite.as_deref()));
+        let path = PathBuf::from(files::display_path(path));
+        let lock = if self.write { StoredList::lock(&path)? } else { None };
+        let is_new = self.options.add && !path.exists() && !path.is_symlink();
+        let stored = if is_new { StoredList::empty(&path) } else { StoredList::read(&path)? };
+        let (history, runs) = (self.history.open(&self.config)?, self.labels.load(&self.paths)?);
+        let mut input = UpdateInput::new(runs, &path, config, history.as_ref())?;
+        self.as_of.apply_to(&mut input.runs);
+        let (options, today) = (self.options.into(), self.as_of.day());
+        let mut update = update::plan(&stored, &input, history.as_ref(), &options, today)?;
+        if self.write && !update.edits.is_empty() {
+            stored.replace(&update.text, lock)?;
+            update.written = true;
+        }
+        self.output.show(&update).map(|()| Exit::Passed)
+    }
+}
