@@ -155,6 +155,20 @@ fn a_missing_stage_is_not_green() {
 }
 
 #[test]
+fn a_stage_s_verdict_follows_the_gate_s_policy() {
+    let project = two_stages();
+    ["one", "two"].into_iter().for_each(|stage| run_stage(&project, stage));
+    let verdicts = |options: &[&str], code| {
+        let gated = project.json(&[&["gate", "runs"], options].concat()).is(code, "").value();
+        [0, 1].map(|stage| gated["gate"]["stages"][stage]["verdict"].clone())
+    };
+    project.list(json!({"test_a": "c", "test_b": entry(json!({"expires": "2999-01-01"}))}));
+    assert_eq!(verdicts(&[], 0), ["passed", "passed"]);
+    assert_eq!(verdicts(&["--deny", "now-passing"], 1), ["failed", "passed"]);
+    assert_eq!(verdicts(&["--as-of", "2999-01-02"], 1), ["passed", "failed"]);
+}
+
+#[test]
 fn one_stage_s_shards_do_not_stand_in_for_another_s() {
     let stages = "[[stage]]\nname = 'one'\nshards = 2\n[[stage]]\nname = 'two'\nshards = 2";
     let project = repository_with(Project::new(), stages);
