@@ -1,9 +1,11 @@
-//! What each command works out. `cli` parses its options, and `output` prints its result.
+//! The logic of the commands. `cli` parses their options, and `output` prints their results.
 
 pub mod diff;
 pub mod doctor;
 pub mod gate;
 pub mod history;
 pub mod init;
+pub mod merge;
+pub mod perf;
 pub mod timeouts;
 pub mod update;

@@ -1,9 +1,10 @@
 //! Locks between processes that need no `flock` or `fcntl`. Shared file systems may lack those, or
 //! keep them local to a node.
 //!
-//! A process makes an empty file, its claim, beside what it locks, and then lists the folder. If
-//! it sees a conflicting claim, it removes its own and tries again. Of two that claim at once, at
-//! least one sees the other. No claim's name is used twice, so anybody may remove a dead holder's.
+//! A process creates an empty file, its claim, next to the path that it locks, and then lists the
+//! directory. If it sees a conflicting claim, it removes its own and tries again. Of two that claim
+//! at once, at least one sees the other. Claim names are unique, so anybody may remove a dead
+//! holder's.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -13,37 +14,36 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
+use procfs::process::Process;
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
+use rustix::process::{Pid, test_kill_process};
 
 use harness_triage::text::digest;
 
 const PREFIX: &str = ".harness-lock";
 const EXCLUSIVE: &str = "exclusive";
 const HEARTBEAT: Duration = Duration::from_secs(2);
-/// A holder on another machine, or in another container, is dead after this long without a heartbeat.
+/// A holder on another node or in another container is dead after this long without a heartbeat.
 pub const LEASE: Duration = Duration::from_secs(30);
 /// How long to wait for the other users of a file.
-const PATIENCE: Duration = Duration::from_secs(600);
+const WAIT_LIMIT: Duration = Duration::from_secs(600);
 
-/// The same for processes that can look each other up in `/proc`.
-static MACHINE: LazyLock<String> = LazyLock::new(|| {
+/// Identifies the node and pid namespace. Processes that share it see each other in `/proc`.
+static NODE: LazyLock<String> = LazyLock::new(|| {
     let kernel = |name| std::fs::read(Path::new("/proc/sys/kernel").join(name)).unwrap_or_default();
-    let pids = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-    digest([
-        kernel("hostname"),
-        kernel("random/boot_id"),
-        pids.into_os_string().into_encoded_bytes(),
-    ])
+    let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+    let namespace = namespace.into_os_string().into_encoded_bytes();
+    digest([kernel("hostname"), kernel("random/boot_id"), namespace])
 });
 
 #[derive(Clone, Copy)]
 pub enum Access<'a> {
     Exclusive,
-    /// With others that give the same key.
+    /// Shared with other holders that give the same key.
     Shared(&'a str),
 }
 
-/// It is released when it is dropped.
+/// A held lock, which is released on drop.
 pub struct Lock {
     claim: PathBuf,
     /// Dropping it ends the heartbeat.
@@ -52,20 +52,20 @@ pub struct Lock {
 
 pub struct Holder {
     pid: i32,
-    /// If not, it may have been dead for up to [`LEASE`].
+    /// Whether `/proc` shows the holder. If not, it may have been dead for up to [`LEASE`].
     pub is_local: bool,
 }
 
 impl std::fmt::Display for Holder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let place = if self.is_local { "" } else { " of another machine or container" };
-        write!(f, "process {}{place}", self.pid)
+        let location = if self.is_local { "" } else { " of another machine or container" };
+        write!(f, "process {}{location}", self.pid)
     }
 }
 
 impl Lock {
-    /// Locks `path`, of which only the folder must exist. `keeps_waiting` gets the holder and the
-    /// time so far. If it says no, the error is of the kind `WouldBlock`.
+    /// Locks `path`, of which only the directory must exist. `keeps_waiting` gets the holder and
+    /// the time waited so far. If it returns false, the error has the kind `WouldBlock`.
     pub fn acquire(
         path: &Path,
         access: Access,
@@ -81,23 +81,23 @@ impl Lock {
             Access::Shared(key) => digest([key]),
         };
         let (pid, started) = (std::process::id(), Instant::now());
-        let owner = format!("{}.{pid}.{}", *MACHINE, start_time("self").unwrap_or_default());
+        let stat = Process::myself().and_then(|process| process.stat());
+        let start_time = stat.map(|stat| stat.starttime.to_string()).unwrap_or_default();
+        let owner = format!("{}.{pid}.{start_time}", *NODE);
         loop {
             let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
             let claim = dir.join(format!("{prefix}{group}.{owner}.{serial}"));
             let (file, (alive, released)) = (File::create_new(&claim)?, mpsc::channel());
             let lock = Self { claim, _alive: alive };
-            let Some(holder) = lock.rival(&file, &prefix, &group)? else {
-                std::thread::Builder::new().spawn(move || beat(&file, &released))?;
+            let Some(holder) = lock.conflicting_holder(&file, &prefix, &group)? else {
+                std::thread::Builder::new().spawn(move || send_heartbeats(&file, &released))?;
                 return Ok(lock);
             };
             drop((file, lock));
             let waited = started.elapsed();
             if !keeps_waiting(&holder, waited) {
-                return Err(io::Error::new(
-                    ErrorKind::WouldBlock,
-                    format!("{holder} has locked it"),
-                ));
+                let message = format!("{holder} has locked it");
+                return Err(io::Error::new(ErrorKind::WouldBlock, message));
             }
             // A random pause keeps two waiters from meeting again.
             let longest = (waited / 4).clamp(Duration::from_millis(5), Duration::from_millis(500));
@@ -106,19 +106,24 @@ impl Lock {
         }
     }
 
-    /// Waits for the file's other users. There is no lock in a folder that cannot be written,
-    /// where a list cannot be replaced and SQLite, without a journal, only reads.
+    /// Waits for the file's other users. Returns `None` in a read-only directory, which needs no
+    /// lock: a list there cannot be replaced, and SQLite cannot write without a journal.
     pub fn on_file(path: &Path, access: Access) -> io::Result<Option<Self>> {
         let read_only = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
-        match Self::acquire(path, access, |_, waited| waited < PATIENCE) {
+        match Self::acquire(path, access, |_, waited| waited < WAIT_LIMIT) {
             Err(error) if read_only.contains(&error.kind()) => Ok(None),
             lock => lock.map(Some),
         }
     }
 
     /// The live holder of a claim that conflicts with this one.
-    fn rival(&self, own: &File, prefix: &str, own_group: &str) -> io::Result<Option<Holder>> {
-        // The file system's clock, since the machines' may differ.
+    fn conflicting_holder(
+        &self,
+        own: &File,
+        prefix: &str,
+        own_group: &str,
+    ) -> io::Result<Option<Holder>> {
+        // Use the file system's clock, since the nodes' clocks may differ.
         let now = own.metadata()?.modified()?;
         for entry in self.claim.parent().unwrap_or(&self.claim).read_dir()? {
             let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
@@ -129,24 +134,25 @@ impl Lock {
                 continue;
             };
             let Some(pid) = pid.parse().ok().filter(|_| path != self.claim) else { continue };
-            let seen = (node == *MACHINE).then(|| is_running(pid, started)).flatten();
+            let is_alive = (node == *NODE).then(|| is_running(pid, started)).flatten();
             let has_heartbeat = || {
-                // Opening it makes NFS ask the server.
+                // Opening the claim makes NFS ask the server, and not its cache.
                 match File::open(&path).map_or_else(|_| path.metadata(), |file| file.metadata()) {
-                    Ok(about) => about.modified().is_ok_and(|time| time + LEASE > now),
+                    Ok(metadata) => metadata.modified().is_ok_and(|time| time + LEASE > now),
                     Err(error) => error.kind() != ErrorKind::NotFound,
                 }
             };
-            if !seen.unwrap_or_else(has_heartbeat) {
+            if !is_alive.unwrap_or_else(has_heartbeat) {
                 let _ = std::fs::remove_file(&path);
             } else if group != own_group || group == EXCLUSIVE {
-                return Ok(Some(Holder { pid, is_local: seen.is_some() }));
+                return Ok(Some(Holder { pid, is_local: is_alive.is_some() }));
             }
         }
         Ok(None)
     }
 
-    /// Fails if another process took this one for dead, as after a suspended job.
+    /// Fails if another process took this one for dead and removed its claim, as after a
+    /// suspension.
     pub fn check(&self) -> io::Result<()> {
         self.claim.metadata().map(drop).map_err(|_| io::Error::other("this run has lost its lock"))
     }
@@ -158,29 +164,22 @@ impl Drop for Lock {
     }
 }
 
-fn beat(claim: &File, released: &mpsc::Receiver<()>) {
+fn send_heartbeats(claim: &File, released: &mpsc::Receiver<()>) {
     let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+    let times = Timestamps { last_access: now, last_modification: now };
     while released.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
-        let _ =
-            rustix::fs::futimens(claim, &Timestamps { last_access: now, last_modification: now });
+        let _ = rustix::fs::futimens(claim, &times);
     }
 }
 
-/// It tells a process from a later one with its pid. That of a process which has ended is "ended".
-fn start_time(process: &str) -> Option<String> {
-    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let fields = stat.rsplit_once(") ")?.1;
-    Some(if fields.starts_with(['Z', 'X']) { "ended" } else { fields.split(' ').nth(19)? }.into())
-}
-
-/// Nothing if `/proc` hides the process, as it may another user's.
-fn is_running(pid: i32, started: &str) -> Option<bool> {
-    let signalled = rustix::process::test_kill_process(rustix::process::Pid::from_raw(pid.max(0))?);
-    match signalled {
-        Err(rustix::io::Errno::SRCH) => Some(false),
-        _ => start_time(&pid.to_string()).map(|time| time == started),
+/// `start_time` tells the process from a later one with its pid. `None` if `/proc` hides the
+/// process, as it may for another user's.
+fn is_running(pid: i32, start_time: &str) -> Option<bool> {
+    if test_kill_process(Pid::from_raw(pid.max(0))?) == Err(rustix::io::Errno::SRCH) {
+        return Some(false);
     }
+    let stat = Process::new(pid).and_then(|process| process.stat()).ok()?;
+    Some(!matches!(stat.state, 'Z' | 'X') && stat.starttime.to_string() == start_time)
 }
 
 #[cfg(test)]
@@ -213,7 +212,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("file");
         let lock = try_lock(&path, Access::Exclusive).unwrap();
-        let remote = lock.claim.to_str().unwrap().replace(&*MACHINE, "elsewhere");
+        let remote = lock.claim.to_str().unwrap().replace(&*NODE, "elsewhere");
         std::fs::rename(&lock.claim, &remote).unwrap();
         assert!(lock.check().is_err());
         let (claim, long_ago) = (File::open(&remote).unwrap(), SystemTime::now() - LEASE * 2);

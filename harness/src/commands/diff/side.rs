@@ -15,15 +15,15 @@ use harness_triage::signature::Signature;
 pub struct State {
     /// Null for a whole suite.
     pub outcome: Option<StoredOutcome>,
-    /// Of each of its failures.
+    /// The signature of each failure.
     pub signatures: Vec<Signature>,
     pub seconds: f64,
     pub output_bytes: u64,
 }
 
 impl State {
-    /// A test that is in several reports has the worst of each, and all their failures.
-    fn note(&mut self, id: &TestId, result: &TestResult) {
+    /// Merges a result. A test in several reports gets the worst values, and all the failures.
+    fn merge(&mut self, id: &TestId, result: &TestResult) {
         self.outcome = self.outcome.max(Some(StoredOutcome::of(&result.outcome)));
         self.seconds = self.seconds.max(result.seconds);
         self.output_bytes = self.output_bytes.max(result.output_bytes);
@@ -33,7 +33,7 @@ impl State {
         self.signatures.dedup();
     }
 
-    /// Whether `other` has each of its failures.
+    /// Whether `other` has every failure of `self`.
     pub fn fails_within(&self, other: &Self) -> bool {
         self.signatures.iter().all(|own| {
             other.signatures.binary_search(own).is_ok()
@@ -54,15 +54,16 @@ pub fn suites(runs: &[Run]) -> impl Iterator<Item = &SuiteRun> {
 /// A suite's name and variant.
 pub type SuiteKey<'a> = (Option<&'a str>, Option<&'a str>);
 
-/// Which suite of one run is which of the other.
-pub struct Naming<'a> {
-    /// A raw report has no suite's name, and is taken for the other run's only suite.
+/// Pairs the suites of one run with those of the other.
+pub struct SuitePairing<'a> {
+    /// The name for a raw report's unnamed suite: that of the only named suite, if there is just
+    /// one.
     unnamed: Option<&'a str>,
-    /// A suite with one variant in each run is compared whatever they are.
+    /// Suites with several variants in a run. Other suites are compared regardless of variant.
     with_variants: HashSet<Option<&'a str>>,
 }
 
-impl<'a> Naming<'a> {
+impl<'a> SuitePairing<'a> {
     pub fn of(before: &'a [Run], after: &'a [Run]) -> Self {
         let names: HashSet<_> =
             suites(before).chain(suites(after)).filter_map(|suite| suite.name.as_deref()).collect();
@@ -78,7 +79,7 @@ impl<'a> Naming<'a> {
         Self { unnamed: names.iter().copied().next().filter(|_| names.len() == 1), with_variants }
     }
 
-    fn place(&self, suite: &'a SuiteRun) -> SuiteKey<'a> {
+    fn key(&self, suite: &'a SuiteRun) -> SuiteKey<'a> {
         let name = suite.name.as_deref();
         (name.or(self.unnamed), suite.variant().filter(|_| self.with_variants.contains(&name)))
     }
@@ -86,17 +87,17 @@ impl<'a> Naming<'a> {
 
 pub struct Side<'a> {
     pub tests: IndexMap<(SuiteKey<'a>, &'a TestId), State>,
-    /// By suite, what was printed outside its tests.
+    /// Totals by suite, which start with the output from outside any test.
     pub suites: IndexMap<SuiteKey<'a>, State>,
 }
 
 impl<'a> Side<'a> {
-    pub fn of(runs: &'a [Run], naming: &Naming<'a>) -> Self {
+    pub fn of(runs: &'a [Run], pairing: &SuitePairing<'a>) -> Self {
         let mut side = Self { tests: IndexMap::new(), suites: IndexMap::new() };
         for suite in suites(runs) {
-            let name = naming.place(suite);
+            let name = pairing.key(suite);
             for (id, result) in &suite.results {
-                side.tests.entry((name, id)).or_default().note(id, result);
+                side.tests.entry((name, id)).or_default().merge(id, result);
             }
             side.suites.entry(name).or_default().output_bytes += suite.output_bytes;
         }
@@ -104,16 +105,16 @@ impl<'a> Side<'a> {
     }
 
     /// Adds, as not run, those of `earlier`'s tests that a filter left out here.
-    pub fn add_unselected(&mut self, runs: &'a [Run], naming: &Naming<'a>, earlier: &Self) {
+    pub fn add_unselected(&mut self, runs: &'a [Run], pairing: &SuitePairing<'a>, earlier: &Self) {
         let unselected = suites(runs)
-            .flat_map(|suite| suite.unselected.iter().map(|id| (naming.place(suite), id)));
+            .flat_map(|suite| suite.unselected.iter().map(|id| (pairing.key(suite), id)));
         for test in unselected.filter(|test| earlier.tests.contains_key(test)) {
             self.tests.entry(test).or_default().outcome.get_or_insert(StoredOutcome::NotRun);
         }
     }
 }
 
-/// Tests that a failure blocked are none: with no list here, nothing could accept them.
+/// The gaps of one side. Blocked tests are not gaps here, since `diff` has no list to excuse them.
 pub fn gaps(which: &str, runs: &[Run]) -> Vec<Gap> {
     let list = List::default();
     let judged = evaluate::classify(runs, &list, chrono::NaiveDate::MIN);

@@ -14,7 +14,7 @@ pub enum Command {
     Help(String),
 }
 
-/// Reads what follows `/bot` in a comment.
+/// Parses the text after `/bot`. `cli` provides it, since the parser uses clap.
 pub type Parser = fn(&str) -> Result<Command>;
 
 /// The options of `/bot run`, which `/bot help` describes.
@@ -31,7 +31,7 @@ pub struct BotOptions {
     pub disable_fail_fast: bool,
 }
 
-/// What follows `/bot`, if the comment starts with it. A quoted or mentioned command is none.
+/// The text after `/bot`, if the comment starts with it. A quoted or mentioned command is ignored.
 pub fn addressed(comment: &str) -> Option<&str> {
     let rest = comment.trim_start_matches(['\r', '\n']).strip_prefix(NAME)?;
     rest.chars().next().is_none_or(char::is_whitespace).then_some(rest)
@@ -42,8 +42,8 @@ pub fn take_commit(text: &str) -> Result<(Option<String>, String)> {
     let line = text.lines().next().unwrap_or_default();
     let option = regex::Regex::new(r"\s(?:--|—)commit\b[= ]*(\S*)").expect("a valid pattern");
     for found in option.captures_iter(line) {
-        let (place, hash) = (found.get_match().range(), found[1].trim_matches(['`', '"', '\'']));
-        let (before, after) = (&text[..place.start], &text[place.end..]);
+        let (range, hash) = (found.get_match().range(), found[1].trim_matches(['`', '"', '\'']));
+        let (before, after) = (&text[..range.start], &text[range.end..]);
         if hash.len() >= 7 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Ok((Some(hash.to_ascii_lowercase()), format!("{before}{after}")));
         } else if !before.contains("--comment") {
@@ -54,24 +54,25 @@ pub fn take_commit(text: &str) -> Result<(Option<String>, String)> {
     Ok((None, text.into()))
 }
 
-/// `A, B` may come as one word or as two.
+/// Splits a flag's values at commas. `A, B` may arrive as one word or as two.
 fn names<'a>(flag: &str, words: &'a Option<Vec<String>>) -> Result<Vec<&'a str>> {
     let parts = words.iter().flatten().flat_map(|word| word.split(',')).map(str::trim);
     let names: Vec<_> = parts.filter(|name| !name.is_empty()).collect();
-    match words.is_some() && names.is_empty() {
-        true => Err(error!(Usage, "{flag} names nothing")),
-        false => Ok(names),
+    if words.is_some() && names.is_empty() {
+        bail!(Usage, "{flag} names nothing");
     }
+    Ok(names)
 }
 
 impl BotOptions {
-    /// Nothing waits on a run after the merge, so it shows all that is broken.
+    /// No merge waits for a post-merge run, so it goes on after a failure and shows all that is
+    /// broken.
     pub fn at(timing: StageTiming) -> Self {
         let is_merged = timing == StageTiming::PostMerge;
         Self { post_merge: is_merged, disable_fail_fast: is_merged, ..Self::default() }
     }
 
-    /// The flag by which the run cannot satisfy the check.
+    /// The flag, if any, that keeps the run from satisfying the check.
     pub fn narrowed_by(&self) -> Option<&'static str> {
         let flags = [
             (self.skip_test, "--skip-test"),
@@ -83,7 +84,7 @@ impl BotOptions {
         flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag))
     }
 
-    /// In the config's order.
+    /// The stages that these options select, in the config's order.
     pub fn stages<'a>(&self, config: &'a Config) -> Result<Vec<&'a Stage>> {
         let listed = names("--stage-list", &self.stage_list)?;
         let extra = names("--extra-stage", &self.extra_stage)?;
@@ -100,15 +101,15 @@ impl BotOptions {
             bail!(Usage, "no stage is on the GPU type {unknown:?}; {advice}");
         }
         let takes = |stage: &Stage, post_merge: bool| {
+            let is_due = stage.when == StageTiming::PreMerge || post_merge;
             let is_offered = match self.stage_list {
                 Some(_) => listed.contains(&stage.name()),
-                None => {
-                    stage.when == StageTiming::PreMerge || post_merge || self.only_multi_gpu_test
-                }
+                None => is_due || self.only_multi_gpu_test,
             };
-            let is_barred = match stage.multi_gpu {
-                true => self.disable_multi_gpu_test,
-                false => self.only_multi_gpu_test,
+            let is_barred = if stage.multi_gpu {
+                self.disable_multi_gpu_test
+            } else {
+                self.only_multi_gpu_test
             };
             let fits = types.is_empty() || types.iter().any(|wanted| is_on(stage, wanted));
             (is_offered || stage.multi_gpu && self.add_multi_gpu_test) && fits && !is_barred

@@ -1,4 +1,4 @@
-//! Edits of the list, and making them without adding a fault.
+//! Applies edits to the list, except those that would add a lint fault.
 
 use foldhash::{HashMap, HashSet};
 use schemars::JsonSchema;
@@ -12,7 +12,7 @@ use harness_triage::known::{Document, List};
 pub struct Edit {
     #[serde(flatten)]
     pub action: Action,
-    /// Or the category's name.
+    /// The list's key, or the category's name for `drop_category`.
     pub key: String,
     pub reason: String,
 }
@@ -23,7 +23,7 @@ pub enum Action {
     Rename {
         to: String,
     },
-    /// One of the key's entries, by its place from 0, or all.
+    /// Removes the key's entry at `position`, counted from 0, or all its entries if that is null.
     Retire {
         position: Option<usize>,
     },
@@ -35,7 +35,7 @@ pub enum Action {
     },
     Add {
         entry: Value,
-        /// For its category, if that is new.
+        /// The description of the entry's category, if the category is new.
         #[serde(skip)]
         description: String,
     },
@@ -48,9 +48,7 @@ impl std::fmt::Display for Edit {
         match action {
             Action::Rename { to } => write!(f, "Rename {key} to {to}"),
             Action::Retire { position: None } => write!(f, "Retire {key}"),
-            Action::Retire { position: Some(place) } => {
-                write!(f, "Retire entry {} of {key}", place + 1)
-            }
+            Action::Retire { position: Some(at) } => write!(f, "Retire entry {} of {key}", at + 1),
             Action::Prune => write!(f, "Prune {key}"),
             Action::Narrow { fact, wanted, .. } => write!(f, "Narrow {key} to {fact} {wanted}"),
             Action::Add { .. } => write!(f, "Add {key}"),
@@ -61,7 +59,7 @@ impl std::fmt::Display for Edit {
 }
 
 impl Edit {
-    /// The key of what it writes, unless it only removes.
+    /// The key that this edit writes. `None` for a removal.
     fn written_key(&self) -> Option<&String> {
         match &self.action {
             Action::Rename { to } => Some(to),
@@ -79,16 +77,16 @@ pub struct Edited {
     pub notes: Vec<String>,
 }
 
-/// Categories that the edits leave unused go too, and with `all_orphans` those that were unused.
+/// Also removes the categories that the edits leave unused, or with `all_orphans` every unused one.
 pub fn apply(text: &str, list: &List, mut edits: Vec<Edit>, all_orphans: bool) -> Result<Edited> {
     let mut notes = Vec::new();
     let parse = |text: &str| List::parse(text, "the updated list");
     loop {
         let mut document = edited(text, list, &edits);
         let mut new = parse(&document.to_text())?;
-        let (culprits, before) = (culprits(list, &new, &edits), edits.len());
+        let (faults, before) = (new_faults(list, &new, &edits), edits.len());
         edits.retain(|edit| {
-            let fault = edit.written_key().and_then(|key| culprits.get(key));
+            let fault = edit.written_key().and_then(|key| faults.get(key));
             notes.extend(fault.map(|fault| format!("Not done, since then {fault}. {edit}")));
             fault.is_none()
         });
@@ -96,15 +94,11 @@ pub fn apply(text: &str, list: &List, mut edits: Vec<Edit>, all_orphans: bool) -
             continue;
         }
         let were_unused: HashSet<_> = list.orphan_categories.iter().collect();
-        for name in
-            new.orphan_categories.extract_if(.., |name| all_orphans || !were_unused.contains(name))
-        {
-            document.remove_category(&name);
-            edits.push(Edit {
-                action: Action::DropCategory,
-                key: name,
-                reason: "no entry uses it".into(),
-            });
+        let is_dropped = |name: &mut String| all_orphans || !were_unused.contains(name);
+        for key in new.orphan_categories.extract_if(.., is_dropped) {
+            document.remove_category(&key);
+            let reason = "no entry uses it".into();
+            edits.push(Edit { action: Action::DropCategory, key, reason });
         }
         return Ok(Edited { text: document.to_text(), list: new, edits, notes });
     }
@@ -123,9 +117,8 @@ fn edited(text: &str, list: &List, edits: &[Edit]) -> Document {
             }
             Action::Add { entry, description } => {
                 document.add_entry(key, entry);
-                if let Some(name) =
-                    entry["category"].as_str().filter(|name| categories.insert(name))
-                {
+                let category = entry["category"].as_str();
+                if let Some(name) = category.filter(|name| categories.insert(name)) {
                     document.add_category(name, description);
                 }
             }
@@ -135,8 +128,8 @@ fn edited(text: &str, list: &List, edits: &[Edit]) -> Document {
     document
 }
 
-/// The keys in the faults that `new` has and `old` has not, each with its fault.
-fn culprits(old: &List, new: &List, edits: &[Edit]) -> HashMap<String, String> {
+/// Maps each key of a fault that is in `new` and not in `old` to that fault.
+fn new_faults(old: &List, new: &List, edits: &[Edit]) -> HashMap<String, String> {
     let renames: HashMap<_, _> =
         edits.iter().filter_map(|edit| Some((&edit.key, edit.written_key()?))).collect();
     let mut allowed: HashMap<&String, isize> = HashMap::default();
@@ -145,7 +138,6 @@ fn culprits(old: &List, new: &List, edits: &[Edit]) -> HashMap<String, String> {
     }
     new.faults.iter().for_each(|fault| *allowed.entry(&fault.keys[0]).or_default() -= 1);
     let added = new.faults.iter().filter(|fault| allowed[&fault.keys[0]] < 0);
-    added
-        .flat_map(|fault| fault.keys.iter().map(|key| (key.clone(), fault.problem.clone())))
-        .collect()
+    let keys = added.flat_map(|fault| fault.keys.iter().map(move |key| (key, fault)));
+    keys.map(|(key, fault)| (key.clone(), fault.problem.clone())).collect()
 }

@@ -1,4 +1,4 @@
-//! Finds runs that test far less than the earlier runs of their suite, and so are no proof.
+//! Finds runs that test far less than earlier runs of their suite, and are therefore incomplete.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -16,35 +16,36 @@ use harness_triage::history::suite_tests::{
 };
 use harness_triage::history::{StoredOutcome, SuiteRecord};
 use harness_triage::model::{
-    COMMIT, Facts, Gap, GapKind, Outcome, Run, SOURCE_COMMIT, SuiteRun, VARIANT, VIRTUAL_GPUS,
+    COMMIT, Facts, Gap, GapKind, Outcome, PLATFORM_FACTS, Run, SOURCE_COMMIT, SuiteRun, VARIANT,
+    VIRTUAL_GPUS,
 };
 
-/// The facts that a user chooses. The others can change because a GPU has vanished.
+/// The facts that a user chooses. Other facts can change because a GPU has vanished.
 const CHOSEN_FACTS: [&str; 4] = [VARIANT, VIRTUAL_GPUS, "os", "platform"];
-/// Other suites and scopes lie between the runs that can be compared.
+/// How far back to look, since other suites and scopes lie between comparable runs.
 const RUNS_SEARCHED: usize = 30;
-/// Reports that are further apart are of two runs.
+/// Reports that are further apart belong to different runs.
 const LONGEST_PAUSE: TimeDelta = TimeDelta::hours(6);
-/// Surefire, Gradle and Ant write a report for each class, and name it so.
+/// The prefix of the per-class reports of Surefire, Gradle and Ant.
 const CLASS_REPORT: &str = "TEST-";
 
 const ADVICE: &str = "If that is as it should be,";
 
-/// Compares runs with those that the history had when this was made.
+/// Compares runs with the history as it was when this value was created.
 pub struct Coverage<'a> {
     history: &'a History,
-    /// Oldest first. A run that fell short is not among them, so it never becomes the norm.
+    /// Oldest first. Runs that fell short are left out, so that they never become the norm.
     references: Vec<Rc<SuiteRecord>>,
     config: Option<&'a Config>,
     allowed: Vec<WildMatch>,
 }
 
-/// The classes that the history has. They spare most reports the comparison test by test.
+/// The test classes in the history. With them, most reports need no test-by-test comparison.
 pub struct HistoryClasses(HashSet<String>);
 
 impl HistoryClasses {
     /// False if the raw reports among `runs` cannot fall short of any earlier run.
-    pub fn may_be_lost_in(&self, runs: &[Run]) -> bool {
+    fn may_be_lost_in(&self, runs: &[Run]) -> bool {
         let raw = || runs.iter().flat_map(|run| &run.suites).filter(|suite| is_raw(suite));
         let (mut running, mut last) = (HashSet::default(), None);
         let (mut ran, mut skipped, mut is_related) = (0, 0, false);
@@ -59,7 +60,7 @@ impl HistoryClasses {
             }
             is_related |= result.outcome.is_skipped_module();
         }
-        // Each report may have the same passes.
+        // The reports may all repeat the same passes, so each skip counts once for each report.
         is_related && (skipped * raw().count() > ran || running.len() < self.0.len())
     }
 }
@@ -68,7 +69,7 @@ fn class_or_none<'a>(classname: &'a str, name: &'a str) -> &'a str {
     class_and_name(classname, name).map_or("", |(class, _)| class)
 }
 
-/// Whether later runs may be held against this one.
+/// Whether later runs may be compared with this suite's run.
 pub fn is_reference(suite: &SuiteRun) -> bool {
     !is_narrowed(suite) && suite.problems.is_empty() && suite.outcomes().any(Outcome::ran)
 }
@@ -84,13 +85,13 @@ impl<'a> Coverage<'a> {
         allow_missing: &[String],
     ) -> Result<Self> {
         let mut references = history.suite_records()?;
-        references.retain(|suite_record| suite_record.is_whole && suite_record.is_reference);
+        references.retain(|earlier| earlier.is_whole && earlier.is_reference);
         let allowed = allow_missing.iter().map(|class| WildMatch::new(class)).collect();
         Ok(Self { history, references, config, allowed })
     }
 
-    /// Gives a problem to each suite of the harness's runs whose tests have mostly turned to skips.
-    /// Returns those problems, each with its suite's label. Sets of shards must be whole.
+    /// Adds a gap to each suite, except raw ones, whose tests have mostly turned to skips. Returns
+    /// those gaps with their suites' labels. Sets of shards must be complete.
     pub fn mark_skips<'r>(
         &self,
         runs: impl IntoIterator<Item = &'r mut Run>,
@@ -99,21 +100,21 @@ impl<'a> Coverage<'a> {
         let mut suites: IndexMap<_, Vec<_>> = IndexMap::new();
         for (number, run) in runs.iter().enumerate() {
             let whole = run.shard.map(|_| run.plan.clone()).ok_or(number);
-            for (place, suite) in run.suites.iter().enumerate().filter(|(_, suite)| !is_raw(suite))
+            for (index, suite) in run.suites.iter().enumerate().filter(|(_, suite)| !is_raw(suite))
             {
-                suites.entry((whole.clone(), suite.label())).or_default().push((number, place));
+                suites.entry((whole.clone(), suite.label())).or_default().push((number, index));
             }
         }
         let mut marked = Vec::new();
-        for ((_, label), places) in suites {
+        for ((_, label), indexes) in suites {
             let parts =
-                || places.iter().map(|(run, suite)| (&*runs[*run], &runs[*run].suites[*suite]));
+                || indexes.iter().map(|(run, suite)| (&*runs[*run], &runs[*run].suites[*suite]));
             let outcomes = || parts().flat_map(|(_, suite)| suite.outcomes());
             let skipped =
                 outcomes().filter(|outcome| matches!(outcome, Outcome::Skipped(_))).count();
             let ran = outcomes().filter(|outcome| outcome.ran()).count();
             let may_be_cut_short = parts().any(|(_, suite)| self.may_be_cut_short(suite));
-            // With no test that ran, the suite is short of any minimum.
+            // If no test ran, the suite's minimum already gives a gap.
             if ran == 0
                 || skipped <= ran
                     && !outcomes().any(Outcome::is_skipped_module)
@@ -129,37 +130,51 @@ impl<'a> Coverage<'a> {
                 let problem =
                     format!("{loss}\n{ADVICE} set `minimum = {ran}` for the suite in the config.");
                 let problem = GapKind::CoverageLoss.gap(problem);
-                runs[places[0].0].suites[places[0].1].problems.push(problem.clone());
+                runs[indexes[0].0].suites[indexes[0].1].problems.push(problem.clone());
                 marked.push((label.unwrap_or_default(), problem));
             }
         }
         Ok(marked)
     }
 
-    /// Without a `list`, only earlier runs show that a command's failure took other tests with it.
+    /// Without a `list`, only earlier runs show that a failure kept a command's other tests from
+    /// running.
     fn may_be_cut_short(&self, suite: &SuiteRun) -> bool {
-        let mut configured = self.config.iter().flat_map(|config| &config.suites);
-        let is_unlisted = |own: &Suite| own.kind == Runner::Command && own.list.is_none();
-        configured.any(|own| suite.name.as_deref() == Some(own.name()) && is_unlisted(own))
-            && suite.outcomes().any(Outcome::is_failure)
+        let is_unlisted = |suite: &Suite| suite.kind == Runner::Command && suite.list.is_none();
+        self.configured(suite).is_some_and(is_unlisted) && suite.outcomes().any(Outcome::is_failure)
+    }
+
+    fn configured(&self, suite: &SuiteRun) -> Option<&Suite> {
+        self.config?.suites.iter().find(|known| suite.name.as_deref() == Some(known.name()))
     }
 
     fn is_exempt(&self, run: &Run, suite: &SuiteRun) -> bool {
-        let mut configured = self.config.iter().flat_map(|config| &config.suites);
         // The record has a minimum of 1 also where the config has none.
         let has_minimum = suite.minimum > 1
-            || configured.find(|own| suite.name.as_deref() == Some(own.name())).is_some_and(
-                |own| {
-                    let scope = run.scope.as_ref().and_then(|scope| own.scope.get(scope));
-                    own.minimum > 0 || scope.is_some_and(|scope| scope.minimum.is_some())
-                },
-            );
+            || self.configured(suite).is_some_and(|configured| {
+                let scope = run.scope.as_ref().and_then(|scope| configured.scope.get(scope));
+                configured.minimum > 0 || scope.is_some_and(|scope| scope.minimum.is_some())
+            });
         // An older record does not say which of its gaps is a loss of coverage.
         let is_compared = |gap: &Gap| matches!(gap.kind, GapKind::CoverageLoss | GapKind::Unknown);
         has_minimum
             || is_narrowed(suite)
             || !run.problems.is_empty()
             || suite.problems.iter().any(is_compared)
+    }
+
+    /// Compares the shards and raw reports among `runs` with the history. Unsharded runs were
+    /// compared when they ran. Returns the gap of the raw reports.
+    pub fn compare(&self, classes: &HistoryClasses, runs: &mut [Run]) -> Result<Option<Gap>> {
+        self.mark_skips(runs.iter_mut().filter(|run| run.shard.is_some()))?;
+        if !classes.may_be_lost_in(runs) {
+            return Ok(None);
+        }
+        let mut reports = SuiteTests::default();
+        for run in runs {
+            self.gather(run, &mut reports);
+        }
+        self.shortfall(&reports)
     }
 
     pub fn history_classes(&self) -> Result<HistoryClasses> {
@@ -173,10 +188,11 @@ impl<'a> Coverage<'a> {
         Ok(HistoryClasses(classes))
     }
 
-    /// Adds `run` to `reports` if it is raw, and says whether it did.
+    /// Adds the raw suites of `run` that have a reference to `reports`. Returns whether there were
+    /// any.
     pub fn gather(&self, run: &Run, reports: &mut SuiteTests) -> bool {
         let has_reference = |suite: &&SuiteRun| {
-            self.references.iter().any(|suite_record| suite_record.may_be_of(suite.name.as_deref()))
+            self.references.iter().any(|earlier| earlier.may_be_of(suite.name.as_deref()))
         };
         let before = reports.reports;
         let raw = run.suites.iter().filter(|suite| is_raw(suite));
@@ -191,52 +207,41 @@ impl<'a> Coverage<'a> {
         Ok(gap.map(|gap| reports.suite.iter().fold(gap, |gap, name| gap.of_suite(name))))
     }
 
-    /// If several platforms can be this one, it must fall short of each.
+    /// Describes the loss of coverage. If several platforms may match, there must be a loss on
+    /// each.
     fn loss(&self, current: &SuiteTests) -> Result<Option<String>> {
-        let is_equal = |suite_record: &SuiteRecord, fact: &str| match current.facts.get(fact) {
+        let is_equal = |earlier: &SuiteRecord, fact: &str| match current.facts.get(fact) {
             None if current.is_raw => true,
-            own => own == suite_record.facts.get(fact),
+            value => value == earlier.facts.get(fact),
         };
-        let is_candidate = |suite_record: &&SuiteRecord| {
-            (suite_record.name == current.suite
-                || current.is_raw && suite_record.may_be_of(current.suite.as_deref()))
-                && current.time.is_none_or(|time| suite_record.order.time <= time)
-                && current
-                    .stage
-                    .as_ref()
-                    .zip(suite_record.stage.as_ref())
-                    .is_none_or(|(a, b)| a == b)
-                && CHOSEN_FACTS.iter().all(|fact| is_equal(suite_record, fact))
+        let is_candidate = |earlier: &&SuiteRecord| {
+            let stages = current.stage.as_ref().zip(earlier.stage.as_ref());
+            (earlier.name == current.suite
+                || current.is_raw && earlier.may_be_of(current.suite.as_deref()))
+                && current.time.is_none_or(|time| earlier.order.time <= time)
+                && stages.is_none_or(|(a, b)| a == b)
+                && CHOSEN_FACTS.iter().all(|fact| is_equal(earlier, fact))
         };
         // First the runs with the same facts, then those on the same platform, then any.
         let tiers: [&dyn Fn(&SuiteRecord) -> bool; 3] = [
-            &|suite_record| {
-                !current.is_raw && lasting(&suite_record.facts).eq(lasting(&current.facts))
-            },
-            &|suite_record| {
-                harness_triage::model::PLATFORM_FACTS
-                    .iter()
-                    .all(|fact| is_equal(suite_record, fact))
-            },
+            &|earlier| !current.is_raw && stable(&earlier.facts).eq(stable(&current.facts)),
+            &|earlier| PLATFORM_FACTS.iter().all(|fact| is_equal(earlier, fact)),
             &|_| true,
         ];
+        let is_allowed = |class: &str| self.allowed.iter().any(|allowed| allowed.matches(class));
         for is_in_tier in tiers {
             let mut platforms: IndexMap<_, Vec<&SuiteRecord>> = IndexMap::new();
-            let candidates =
-                self.references.iter().map(|suite_record| &**suite_record).filter(is_candidate);
-            for suite_record in candidates.filter(|suite_record| is_in_tier(suite_record)) {
-                platforms.entry(suite_record.platform().1).or_default().push(suite_record);
+            let candidates = self.references.iter().map(|earlier| &**earlier).filter(is_candidate);
+            for earlier in candidates.filter(|earlier| is_in_tier(earlier)) {
+                platforms.entry(earlier.platform().1).or_default().push(earlier);
             }
             let mut loss = None;
-            for suite_records in platforms.values() {
-                let Some((mut before, source)) = self.usual(current, suite_records)? else {
+            for references in platforms.values() {
+                let Some((mut before, source)) = self.reference_outcomes(current, references)?
+                else {
                     continue;
                 };
-                if current.is_raw {
-                    before.retain(|id, _| {
-                        !self.allowed.iter().any(|class| class.matches(class_of(id)))
-                    });
-                }
+                before.retain(|id, _| !(current.is_raw && is_allowed(class_of(id))));
                 let of_classes = || {
                     current.missing_classes(&before).or_else(|| current.skipped_classes(&before))
                 };
@@ -255,16 +260,16 @@ impl<'a> Coverage<'a> {
         Ok(None)
     }
 
-    /// What the suite's tests last did among `suite_records`, and the latest run that this is from.
-    fn usual(
+    /// The latest outcome of each test among `references`, and the name of the latest run used.
+    fn reference_outcomes(
         &self,
         current: &SuiteTests,
-        suite_records: &[&SuiteRecord],
+        references: &[&SuiteRecord],
     ) -> Result<Option<(StoredOutcomes, String)>> {
         let (mut before, mut latest) = (StoredOutcomes::default(), None);
-        let mut batches = batches(suite_records);
+        let mut batches = batches(references);
         for _ in 0..RUNS_SEARCHED + current.reports {
-            let Some((suite_record, outcomes)) = self.pop_run(current, &mut batches)? else {
+            let Some((earlier, outcomes)) = self.pop_run(current, &mut batches)? else {
                 break;
             };
             let shared = outcomes.keys().filter(|id| current.has(id)).count();
@@ -281,35 +286,32 @@ impl<'a> Coverage<'a> {
                     before.entry(id).or_insert(outcome);
                 }
             }
-            latest.get_or_insert(suite_record);
+            latest.get_or_insert(earlier);
             if is_superseded
                 || before.keys().filter(|id| current.has(id)).count() >= current.test_count()
             {
                 break;
             }
         }
-        let name = |suite_record: &SuiteRecord| {
-            format!("{} of {}", suite_record.source, suite_record.order.time.date_naive())
-        };
-        Ok(latest.map(|suite_record| (before, name(suite_record))))
+        let name = |run: &SuiteRecord| format!("{} of {}", run.source, run.order.time.date_naive());
+        Ok(latest.map(|earlier| (before, name(earlier))))
     }
 
-    /// Takes the latest run out of `batches`. The history has each of its reports as a run of its own.
+    /// Takes the latest run out of `batches`, and rejoins the reports that the history keeps apart.
     fn pop_run<'v>(
         &self,
         current: &SuiteTests,
         batches: &mut Vec<Vec<&'v SuiteRecord>>,
     ) -> Result<Option<(&'v SuiteRecord, StoredOutcomes)>> {
-        let read = |suite_record| -> Result<StoredOutcomes> {
-            let mut outcomes: StoredOutcomes = self.history.outcomes_in(suite_record)?;
+        let read = |earlier| -> Result<StoredOutcomes> {
+            let mut outcomes = self.history.outcomes_in(earlier)?;
             outcomes.retain(|_, outcome| *outcome != StoredOutcome::NotRun);
             Ok(outcomes)
         };
-        let is_part = |suite_record: &SuiteRecord, outcomes: &StoredOutcomes| {
+        let is_part = |earlier: &SuiteRecord, outcomes: &StoredOutcomes| {
             let is_one_of_many = current.reports > 1
-                && (current.suite.is_some() && suite_record.name.is_some()
-                    || has_one_class(outcomes));
-            current.is_raw && (file_name(suite_record).starts_with(CLASS_REPORT) || is_one_of_many)
+                && (current.suite.is_some() && earlier.name.is_some() || has_one_class(outcomes));
+            current.is_raw && (file_name(earlier).starts_with(CLASS_REPORT) || is_one_of_many)
         };
         let Some(mut batch) = batches.pop() else { return Ok(None) };
         let latest = batch.pop().expect("no batch is empty");
@@ -328,35 +330,32 @@ impl<'a> Coverage<'a> {
     }
 }
 
-fn lasting(facts: &Facts) -> impl Iterator<Item = (&String, &String)> {
+/// The facts that do not change with every commit.
+fn stable(facts: &Facts) -> impl Iterator<Item = (&String, &String)> {
     facts.iter().filter(|(fact, _)| ![COMMIT, SOURCE_COMMIT].contains(&fact.as_str()))
 }
 
-fn file_name(suite_record: &SuiteRecord) -> &str {
-    suite_record.source.rsplit('/').next().unwrap_or_default()
+fn file_name(report: &SuiteRecord) -> &str {
+    report.source.rsplit('/').next().unwrap_or_default()
 }
 
-/// Groups the reports that one run may have written: those of a suite or a folder, until a file's
-/// name comes again or there is a long pause. The batch that ends last comes last.
-fn batches<'v>(suite_records: &[&'v SuiteRecord]) -> Vec<Vec<&'v SuiteRecord>> {
+/// Groups the reports that one run may have written: those of a suite or directory, until a file
+/// name repeats or there is a long pause. The batches are ordered by their last report.
+fn batches<'v>(references: &[&'v SuiteRecord]) -> Vec<Vec<&'v SuiteRecord>> {
     let mut open: HashMap<_, (Vec<&SuiteRecord>, HashSet<&str>)> = HashMap::default();
     let mut batches = Vec::new();
-    for suite_record in suite_records {
-        let home =
-            suite_record.name.as_deref().ok_or_else(|| Path::new(&suite_record.source).parent());
-        let (batch, names) = open.entry(home).or_default();
-        let is_late =
-            |last: &&SuiteRecord| suite_record.order.time - last.order.time > LONGEST_PAUSE;
-        if names.contains(file_name(suite_record)) || batch.last().is_some_and(is_late) {
+    for earlier in references {
+        let group = earlier.name.as_deref().ok_or_else(|| Path::new(&earlier.source).parent());
+        let (batch, names) = open.entry(group).or_default();
+        let is_late = |last: &&SuiteRecord| earlier.order.time - last.order.time > LONGEST_PAUSE;
+        if names.contains(file_name(earlier)) || batch.last().is_some_and(is_late) {
             batches.push(std::mem::take(batch));
             names.clear();
         }
-        names.insert(file_name(suite_record));
-        batch.push(suite_record);
+        names.insert(file_name(earlier));
+        batch.push(earlier);
     }
     batches.extend(open.into_values().map(|(batch, _)| batch));
-    batches.sort_by_key(|batch| {
-        batch.last().map(|suite_record| (suite_record.order, suite_record.id))
-    });
+    batches.sort_by_key(|batch| batch.last().map(|last| (last.order, last.id)));
     batches
 }

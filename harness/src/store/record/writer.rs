@@ -9,6 +9,7 @@ use chrono::Utc;
 
 use super::{Event, FILE, PlannedSuite, ResultEvent, Start, VERSION};
 use crate::files::display_path;
+use crate::store::junit;
 use crate::store::lock::{Access, Holder, LEASE, Lock};
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{Gap, Outcome, Producer, Run};
@@ -38,7 +39,7 @@ impl Writer {
 
     fn open(dir: &Path, options: &std::fs::OpenOptions) -> Result<Self> {
         let path = PathBuf::from(display_path(&dir.join(FILE)));
-        // A job that is requeued on another node must outwait the lock of its killed self.
+        // A job that is requeued on another node must wait for its killed process's lock to expire.
         let may_be_dead = |holder: &Holder, waited| {
             waited < Duration::from_secs(1) + if holder.is_local { Duration::ZERO } else { LEASE }
         };
@@ -52,7 +53,7 @@ impl Writer {
         Ok(Self { file: options.open(&path).at(&path)?, lock, path, first_error: None })
     }
 
-    /// After a failed write nothing more is written, so the record never looks whole.
+    /// After a failed write nothing more is written, so the record never looks complete.
     pub fn write(&mut self, event: &Event) -> Result<()> {
         if self.first_error.is_none() {
             let mut line = serde_json::to_vec(event).expect("events have only text keys");
@@ -66,8 +67,24 @@ impl Writer {
     }
 }
 
+/// Adds gaps, each with its suite's label, to the finished run in `dir`. `run` has them already.
+pub fn append_gaps(run: &Run, dir: &Path, gaps: Vec<(String, Gap)>) -> Result<()> {
+    if gaps.is_empty() {
+        return Ok(());
+    }
+    let xml = dir.join(junit::JUNIT);
+    // The old XML would replay as a pass if the writes below fail.
+    let _ = std::fs::remove_file(&xml);
+    let mut writer = Writer::reopen(dir)?;
+    for (suite, gap) in gaps {
+        writer.write(&Event::problem(Some(&suite), gap, false))?;
+    }
+    writer.write(&Event::End { time: Utc::now() })?;
+    junit::write_junit(run, &xml)
+}
+
 /// Writes the record of a run that is in memory.
-pub fn write_whole(run: &Run, dir: &Path) -> Result<()> {
+pub fn write_run(run: &Run, dir: &Path) -> Result<()> {
     let mut writer = Writer::create(dir)?;
     let options = run.suites.iter().find_map(|suite| match &suite.producer {
         Producer::Harness { options } => Some(options.to_words()),
