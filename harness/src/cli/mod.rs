@@ -23,7 +23,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::output::console::{print, say};
+use crate::output::console::{eprint_line, print};
 use crate::runner::{gpu, library};
 use crate::supervisor::{self, probe, subreaper};
 use harness_triage::error::{Error, ErrorKind, Result};
@@ -52,7 +52,7 @@ impl From<Verdict> for Exit {
 }
 
 fn report_error(error: &Error, exit: Exit) -> Exit {
-    say(&format!("error: {error}"));
+    eprint_line(&format!("error: {error}"));
     exit
 }
 
@@ -135,7 +135,7 @@ pub fn main() -> ExitCode {
 fn parse() -> Result<Command> {
     Cli::try_parse().map(|cli| cli.command).map_err(|error| {
         let text = error.to_string();
-        match error.use_stderr() && harness_triage::secrets::hide(&text) != text {
+        match error.use_stderr() && harness_triage::secrets::mask(&text) != text {
             true => Error::new(ErrorKind::Usage, text.trim_start_matches("error: ").to_owned()),
             false => error.exit(),
         }

@@ -122,9 +122,9 @@ impl LabelArgs {
     pub fn apply_to(&self, run: &mut Run) {
         for suite in &mut run.suites {
             suite.name =
-                suite.name.take().or_else(|| Some(secrets::hide_name(self.suite.as_ref()?).into()));
+                suite.name.take().or_else(|| Some(secrets::mask_name(self.suite.as_ref()?).into()));
             let facts = self.added.facts.iter();
-            suite.facts.extend(facts.map(|(name, value)| (name.clone(), secrets::hide(value))));
+            suite.facts.extend(facts.map(|(name, value)| (name.clone(), secrets::mask(value))));
         }
     }
 

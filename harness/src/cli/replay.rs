@@ -10,7 +10,7 @@ use super::{Exit, report_error};
 use crate::commands::merge;
 use crate::config::Config;
 use crate::files::display_path;
-use crate::output::console::{say, warn};
+use crate::output::console::{eprint_line, warn};
 use crate::{input, runner};
 use harness_triage::error::Result;
 use harness_triage::model::{GapKind, Shard};
@@ -73,7 +73,7 @@ pub struct ReportCommand {
 impl ReportCommand {
     pub fn execute(mut self) -> Result<Exit> {
         let page = self.replay.triage.reports.html.get_or_insert(self.out).clone();
-        self.replay.execute().inspect(|_| say(&format!("Wrote {}", page.display())))
+        self.replay.execute().inspect(|_| eprint_line(&format!("Wrote {}", page.display())))
     }
 }
 
@@ -97,7 +97,7 @@ impl Merge {
         for path in &self.paths {
             shards.extend(input::load(path)?);
         }
-        let count = shard::check_fit(&mut shards)?;
+        let count = shard::validate_set(&mut shards)?;
         if let Some(missing) = shard::missing(shards.iter(), count) {
             // The shards that did arrive may show a failure, which outranks a missing shard.
             let Some(last) = shards.last_mut() else { bail!(Usage, "{missing}") };
@@ -117,7 +117,7 @@ impl Merge {
         let dir = runner::new_dir(self.out.as_deref(), &Config::cache(config).join("runs"))?;
         config.inspect(|config| runner::remember_as_latest(config, &dir));
         let written = merge::write(&merged, &shard_dirs, &dir);
-        match written.inspect(|_| say(&format!("The run is in {}", display_path(&dir)))) {
+        match written.inspect(|_| eprint_line(&format!("The run is in {}", display_path(&dir)))) {
             Ok(run) => self.triage.store_and_judge(run, &lists),
             Err(error) => Ok(report_error(&error, Exit::Incomplete)),
         }

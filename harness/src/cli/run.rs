@@ -112,7 +112,7 @@ pub struct RunCommand {
     #[command(flatten)]
     selection: SelectionArgs,
     #[command(flatten)]
-    tries: RetryArgs,
+    retry_policy: RetryArgs,
     /// The CPU slots that tests share [default: the config's, then the number of cores]
     #[arg(long, short, value_name = "N")]
     jobs: Option<NonZeroU16>,
@@ -137,8 +137,17 @@ impl RunCommand {
         added: FactArgs,
         triage: TriageArgs,
     ) -> Self {
-        let tries = RetryArgs::default();
-        Self { out, resume: None, added, selection, tries, jobs: None, deadline: None, triage }
+        let retry_policy = RetryArgs::default();
+        Self {
+            out,
+            resume: None,
+            added,
+            selection,
+            retry_policy,
+            jobs: None,
+            deadline: None,
+            triage,
+        }
     }
 
     pub fn execute(mut self) -> Result<Exit> {
@@ -150,8 +159,8 @@ impl RunCommand {
         let mut request = match stored {
             Some(request) => request,
             None => Request {
-                tries: self.tries.into(),
-                terms: self.triage.options(),
+                retry_policy: self.retry_policy.into(),
+                triage_options: self.triage.options(),
                 ..Request::new(config, self.selection.into(), &self.added.facts)?
             },
         };

@@ -72,7 +72,7 @@ impl TriageArgs {
     }
 
     pub fn default_to(&mut self, request: &Request) {
-        let TriageOptions { known, deny, as_of, history, no_history } = &request.terms;
+        let TriageOptions { known, deny, as_of, history, no_history } = &request.triage_options;
         self.config.default_to(&request.config);
         self.list.known = self.list.known.take().or(known.clone());
         self.deny.extend(deny);

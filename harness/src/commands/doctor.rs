@@ -72,7 +72,7 @@ fn cache(dir: &Path) -> Result<String> {
 
 impl Diagnosis {
     fn note(&mut self, checked: Result<String>, set_up_may_help: bool) {
-        match checked.map_err(|lack| harness_triage::secrets::hide(&lack.to_string())) {
+        match checked.map_err(|lack| harness_triage::secrets::mask(&lack.to_string())) {
             Ok(fact) => self.in_place.insert(fact),
             Err(lack) if set_up_may_help => {
                 self.notes.insert(format!("{lack}; set-up may bring it"))

@@ -47,7 +47,7 @@ fn copy_logs(from: &Path, to: &Path) -> Result<()> {
         std::fs::create_dir_all(copy.parent().unwrap_or(to)).at(to)?;
         // An earlier release masked nothing in its logs.
         let log = std::fs::read(file.path()).at(file.path())?;
-        std::fs::write(&copy, harness_triage::secrets::hide_part(&log, 0..log.len())).at(&copy)?;
+        std::fs::write(&copy, harness_triage::secrets::mask_part(&log, 0..log.len())).at(&copy)?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::config::{Config, Runner, Tolerance};
 use harness_triage::duration::Time;
 use harness_triage::error::{At, Result};
-use harness_triage::secrets::hide;
+use harness_triage::secrets::mask;
 use harness_triage::text::{digest, suggest};
 
 pub struct Options {
@@ -54,7 +54,7 @@ pub fn write_config(
         "name": options.suite.as_deref().unwrap_or("perf"),
         "kind": "perf",
         "dir": absolute(Path::new("."))?,
-        "command": Vec::from_iter(command.iter().map(|word| hide(word))),
+        "command": Vec::from_iter(command.iter().map(|word| mask(word))),
         "library": absolute(library)?,
         "perf": {"whole": false},
     });

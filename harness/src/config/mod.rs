@@ -34,7 +34,7 @@ use harness_triage::text::{Positions, digest, suggest};
 pub const DEFAULT_PATHS: [&str; 2] = ["harness.toml", "ci/harness.toml"];
 pub const RECORD_FILE: &str = "record.jsonl";
 pub const DEFAULT_LIST: &str = "known_failures.json";
-pub const USUAL_SCOPE: &str = "smoke";
+pub const DEFAULT_SCOPE: &str = "smoke";
 /// Placeholders that are not steps.
 pub const ROOT: &str = "root";
 pub const CACHE: &str = "cache";

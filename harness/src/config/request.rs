@@ -58,10 +58,12 @@ pub struct TriageOptions {
 pub struct Request {
     pub config: PathBuf,
     pub selection: Selection,
-    pub tries: RetryPolicy,
+    #[serde(rename = "tries")]
+    pub retry_policy: RetryPolicy,
     pub jobs: Option<NonZeroU16>,
     pub facts: Facts,
-    pub terms: TriageOptions,
+    #[serde(rename = "terms")]
+    pub triage_options: TriageOptions,
     /// A hash of the uncommitted edits before set-up.
     pub edits: Option<String>,
 }
@@ -81,7 +83,7 @@ pub enum Origin {
 }
 
 fn without_secrets<S: Serializer>(url: &Option<String>, to: S) -> Result<S::Ok, S::Error> {
-    url.as_deref().map(secrets::hide).serialize(to)
+    url.as_deref().map(secrets::mask).serialize(to)
 }
 
 impl std::str::FromStr for Origin {

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Config, Suite, USUAL_SCOPE};
+use super::{Config, DEFAULT_SCOPE, Suite};
 use harness_triage::error::Result;
 use harness_triage::text::suggest;
 
@@ -65,7 +65,7 @@ impl Default for GateRules {
 }
 
 fn default_scope() -> String {
-    USUAL_SCOPE.into()
+    DEFAULT_SCOPE.into()
 }
 
 impl Stage {
@@ -82,7 +82,7 @@ impl Stage {
             shards: None,
             runs_on: Vec::new(),
         };
-        let stages = [(USUAL_SCOPE, StageTiming::PreMerge), ("all", StageTiming::PostMerge)];
+        let stages = [(DEFAULT_SCOPE, StageTiming::PreMerge), ("all", StageTiming::PostMerge)];
         stages.map(of_scope).into_iter().filter(|stage| stage.check(config).is_ok()).collect()
     }
 

@@ -91,7 +91,7 @@ impl Ancestry {
         Self { commits: BTreeMap::new(), absent, parents: Vec::new(), descendants }
     }
 
-    pub fn standing(&self, record: &SuiteRecord) -> CommitRelation {
+    pub fn relation(&self, record: &SuiteRecord) -> CommitRelation {
         match hash_of(record) {
             _ if record.edits.is_some() => Uncommitted,
             None => Unknown,

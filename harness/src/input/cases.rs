@@ -83,7 +83,7 @@ impl Cases {
                     (outcome, _) => outcome,
                 };
             }
-            first.absorb(later);
+            first.merge_from(later);
         });
         self.segments.push((self.results.len(), testsuite));
     }
@@ -106,24 +106,24 @@ impl Cases {
                     qualify(id, testsuite(index));
                 }
             }
-            merge_repeats(&mut self.results, 0, TestResult::absorb);
+            merge_repeats(&mut self.results, 0, TestResult::merge_from);
         }
         for CaseProperties { segment, mut id, properties } in self.properties {
             if let Some((_, testsuite)) = segments.get(segment).filter(|_| ambiguous.contains(&id))
             {
                 qualify(&mut id, testsuite);
             }
-            let id = model::hide_id(&id).into_owned();
+            let id = model::mask_id(&id).into_owned();
             suite.details.entry(id).or_default().properties = properties;
         }
-        model::hide_names(&mut self.results);
+        model::mask_names(&mut self.results);
         suite.results = self.results;
     }
 }
 
 /// Prefixes the class with `testsuite`. A key without the prefix still matches the test.
 fn qualify(id: &mut TestId, testsuite: &str) {
-    let testsuite = &*secrets::hide_name(testsuite);
+    let testsuite = &*secrets::mask_name(testsuite);
     id.classname = match &*id.classname {
         _ if testsuite.is_empty() => return,
         class if class.is_empty() || class == &*id.name || class == testsuite => testsuite.into(),

@@ -76,8 +76,8 @@ pub fn read(input: impl Read, path: &Path) -> Result<Result<Run, NotAReport>> {
     }
     run.suites.iter_mut().for_each(|suite| suite.source = source.to_string());
     if let Some(fault) = fault {
-        let gap = GapKind::InvalidInput.gap(secrets::hide(&fault));
-        run.problems.push(gap.of_suite(&secrets::hide(&source.to_string())));
+        let gap = GapKind::InvalidInput.gap(secrets::mask(&fault));
+        run.problems.push(gap.of_suite(&secrets::mask(&source.to_string())));
         run.suites.iter_mut().for_each(|suite| suite.fully_listed = false);
     }
     Ok(Ok(run))
@@ -315,9 +315,9 @@ impl Reader {
             return Ok(Parent::Other);
         };
         let value = match &*name {
-            property::SUITE => secrets::hide_name(&value).into_owned(),
+            property::SUITE => secrets::mask_name(&value).into_owned(),
             property::PLAN | property::FINGERPRINT | property::RUN_ID => value.into_owned(),
-            _ if self.is_ours => secrets::hide_value(&name, &value),
+            _ if self.is_ours => secrets::mask_value(&name, &value),
             _ => value.into_owned(),
         };
         match &*name {
@@ -386,7 +386,7 @@ impl Reader {
                 let damaged = |_| ParseError::Damaged(format!("a {name} is damaged"));
                 case.id = Some(serde_json::from_str(&value).map_err(damaged)?);
             }
-            _ => case.properties.push((secrets::hide(&name), secrets::hide_value(&name, &value))),
+            _ => case.properties.push((secrets::mask(&name), secrets::mask_value(&name, &value))),
         }
         Ok(Parent::Other)
     }
@@ -402,7 +402,7 @@ impl Reader {
             // Names in the set already have their secrets masked.
             self.last_classname = match self.classnames.get(&*classname) {
                 Some(known) => known.clone(),
-                None => intern(&mut self.classnames, secrets::hide_name(&classname).into()),
+                None => intern(&mut self.classnames, secrets::mask_name(&classname).into()),
             };
         }
         let id =

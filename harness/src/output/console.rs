@@ -9,10 +9,10 @@ use harness_triage::secrets;
 use harness_triage::text::printable_lines;
 
 fn safe(text: &str) -> String {
-    printable_lines(&secrets::hide(text))
+    printable_lines(&secrets::mask(text))
 }
 
-pub fn say(text: &str) {
+pub fn eprint_line(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", safe(text));
 }
 

@@ -14,7 +14,7 @@ use harness_triage::error::Result;
 use harness_triage::model::{Failure, Kind, Outcome, TestId, TestResult};
 
 /// The time that a test's children get to exit. PyTorch's shared-memory manager takes 2 s.
-pub const SETTLING: Duration = Duration::from_secs(3);
+pub const EXIT_GRACE: Duration = Duration::from_secs(3);
 
 /// What each test has recorded, as names and values.
 pub type Properties = foldhash::HashMap<TestId, Vec<(String, String)>>;
@@ -39,7 +39,7 @@ pub struct Attempt<'a> {
 
 impl Attempt<'_> {
     pub fn new_log(&self) -> Log {
-        let size = self.settings.log.keep.map_or(log::USUAL_SIZE, |size| size.as_u64());
+        let size = self.settings.log.keep.map_or(log::DEFAULT_SIZE, |size| size.as_u64());
         Log::of_size(self.log.to_owned(), size)
     }
 
@@ -60,7 +60,7 @@ impl Attempt<'_> {
         let mut process =
             self.session.start_test_on(library, command, self.gpus, self.new_log(), watcher)?;
         if !self.settings.may_leave_processes {
-            process.settling = SETTLING;
+            process.exit_grace = EXIT_GRACE;
         }
         Ok(process)
     }
@@ -73,16 +73,20 @@ impl Attempt<'_> {
     }
 
     /// The outcome of a test whose process ended before it gave a result.
-    pub fn cut_off(&self, exit: &ExitOutcome, process: &Process<impl Watcher>) -> Outcome {
+    pub fn outcome_without_result(
+        &self,
+        exit: &ExitOutcome,
+        process: &Process<impl Watcher>,
+    ) -> Outcome {
         let (kind, message) = match exit {
             ExitOutcome::TimedOut => {
                 let limit = humantime::format_duration(self.settings.limit);
-                (Kind::Timeout, process.findings.added_to(&format!("timed out after {limit}")))
+                (Kind::Timeout, process.diagnosis.added_to(&format!("timed out after {limit}")))
             }
             ExitOutcome::NotStarted(_) => (Kind::NotStarted, format!("the process {exit}")),
             _ => (Kind::Crash, format!("the process {exit} without a result")),
         };
-        Outcome::Failed(Failure::new(kind, message, process.account()))
+        Outcome::Failed(Failure::new(kind, message, process.failure_text()))
     }
 
     /// The result of a single-test process, with leftover processes and log checks applied.
@@ -95,7 +99,7 @@ impl Attempt<'_> {
             TestResult { outcome, seconds: process.seconds(), output_bytes: process.log.bytes };
         let must_clean_up = !result.outcome.is_failure() && !self.settings.may_leave_processes;
         if must_clean_up && let Some(leftover) = process.leftovers.first() {
-            result.absorb(left_behind(leftover));
+            result.merge_from(left_behind(leftover));
         }
         process.watcher.as_mut().apply(result)
     }

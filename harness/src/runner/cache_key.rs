@@ -111,7 +111,9 @@ fn hash_matching_files(patterns: &[impl AsRef<str>], top: &Path, cache: &Path) -
     let mut globs = GlobSetBuilder::new();
     for pattern in patterns {
         // As elsewhere in the config, only `*` and `?` are wildcards.
-        let glob = globset::escape(pattern.as_ref()).replace("[*]", "*").replace("[?]", "?");
+        let glob = globset::escape(pattern.as_ref()).replace("[*]", "*");
+        // globset's `?` is one byte, and a character has up to four. Extra files in a key are safe.
+        let glob = glob.replace("[?]", "{?,??,???,????}");
         globs.add(GlobBuilder::new(&glob).backslash_escape(false).build().at(top)?);
     }
     let globs = globs.build().at(top)?;

@@ -7,13 +7,13 @@ use std::process::Command;
 
 use regex::Captures;
 
-use super::adapters::inherited;
+use super::adapters::env_filters;
 use crate::config::PLACEHOLDER;
-use crate::supervisor::{joined, set_variable};
+use crate::supervisor::{prepend_path, set_variable};
 use harness_triage::error::Result;
 
 /// Appends `command` to `launcher`, with its working directory and variables.
-pub fn behind(mut launcher: Command, command: &Command) -> Command {
+pub fn with_launcher(mut launcher: Command, command: &Command) -> Command {
     launcher.arg(command.get_program()).args(command.get_args());
     if let Some(dir) = command.get_current_dir() {
         launcher.current_dir(dir);
@@ -65,7 +65,7 @@ impl Environment {
 
     /// Puts `dir` first in a variable like PATH.
     pub fn prepend(&mut self, variable: &str, dir: &Path) {
-        self.variables.insert(variable.to_owned(), joined(dir, self.variable(variable)));
+        self.variables.insert(variable.to_owned(), prepend_path(dir, self.variable(variable)));
     }
 
     /// The path of the program that a command's first word names.
@@ -82,13 +82,13 @@ impl Environment {
         let is_path = program.components().count() > 1;
         let mut command =
             Command::new(if is_path { self.dir.join(program) } else { program.to_owned() });
-        self.give_to(command.current_dir(&self.dir));
+        self.apply_to(command.current_dir(&self.dir));
         command
     }
 
     /// Sets the variables on `command`, and removes inherited ones that would deselect tests.
-    pub fn give_to(&self, command: &mut Command) {
-        for (name, rest) in inherited::narrowing() {
+    pub fn apply_to(&self, command: &mut Command) {
+        for (name, rest) in env_filters::narrowing() {
             set_variable(command, name, rest.as_ref());
         }
         command.envs(&self.variables);

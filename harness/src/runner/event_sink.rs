@@ -43,7 +43,7 @@ impl EventSink {
     /// Cancels the run if the event cannot be recorded.
     pub fn write(&self, event: Event) {
         let line = serde_json::to_vec(&event).expect("events have only text keys");
-        let masked = match secrets::hide_in_json(&line) {
+        let masked = match secrets::mask_in_json(&line) {
             Cow::Borrowed(_) => Ok(event),
             Cow::Owned(masked) => serde_json::from_slice(&masked),
         };

@@ -146,7 +146,7 @@ impl Executor<'_> {
             let has_failed = results.iter().any(|(_, result)| result.outcome.is_failure());
             self.fixtures.locked().insert((item.plan, item.test), has_failed);
         }
-        let fail_fast = self.context.request.tries.fail_fast;
+        let fail_fast = self.context.request.retry_policy.fail_fast;
         if fail_fast && results.iter().any(|(id, result)| session.is_unexpected(id, result)) {
             self.is_stopping.store(true, Ordering::Relaxed);
         }
@@ -157,7 +157,7 @@ impl Executor<'_> {
     fn results_if_not_started(&self, item: &Item) -> Option<Results> {
         let (tests, fixtures) = (&self.plans[item.plan].listing.tests, self.fixtures.locked());
         let (test, state) = (&tests[item.test], |setup: &usize| fixtures.get(&(item.plan, *setup)));
-        let must_clean_up = test.undoes.iter().any(|setup| state(setup).is_some());
+        let must_clean_up = test.cleans_up_after.iter().any(|setup| state(setup).is_some());
         if self.is_stopping.load(Ordering::Relaxed) && !must_clean_up {
             return Some(Vec::new());
         }
@@ -172,7 +172,7 @@ impl Executor<'_> {
     /// Runs a test as `--repeat` and `--retries` ask. Returns no results on an unhealthy GPU.
     fn run_attempts(&self, item: &Item, first: Attempt) -> Result<Results> {
         let SuitePlan { session, listing, .. } = &self.plans[item.plan];
-        let RetryPolicy { repeat, retries, fail_fast } = self.context.request.tries;
+        let RetryPolicy { repeat, retries, fail_fast } = self.context.request.retry_policy;
         // A fixture that starts a server could not do so twice.
         let repeat = repeat.filter(|_| !listing.tests[item.test].is_fixture);
         // A perf suite already measures many rounds, so a retry could only pass by luck.

@@ -96,7 +96,7 @@ impl Library {
         &self.file
     }
 
-    pub fn give_to(&self, command: &mut Command) {
+    pub fn apply_to(&self, command: &mut Command) {
         preload::put_first(command, &self.preloaded);
         preload::set_variable(command, variables::LIBRARY, &self.preloaded);
         preload::set_variable(command, variables::USES, &self.usage_dir);

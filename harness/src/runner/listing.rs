@@ -47,7 +47,7 @@ impl TestList {
                 list.tests.extend(ids.iter().map(|id| SelectedTest {
                     suite: variant.suite.name().to_owned(),
                     variant: variant.name.clone(),
-                    id: harness_triage::model::hide_id(id).into_owned(),
+                    id: harness_triage::model::mask_id(id).into_owned(),
                     labels: test.labels.clone(),
                     timeout: settings.limit.as_secs_f64(),
                     cpus: settings.cpus.min(context.jobs),

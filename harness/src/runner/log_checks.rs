@@ -67,7 +67,7 @@ impl LogChecks {
             }
         }
         for violation in self.violations.drain(..) {
-            result.absorb(TestResult::new(Outcome::Failed(violation), 0.0));
+            result.merge_from(TestResult::new(Outcome::Failed(violation), 0.0));
         }
         result
     }

@@ -19,7 +19,7 @@ use crate::sync::map_on_threads;
 use harness_triage::error::{Error, ErrorKind, Result};
 use harness_triage::model::{
     BASELINE_FILE, GapKind, LIBRARY_FILE, Outcome, Run, SOURCE_DIR, SuiteRun, TestId,
-    defining_facts, hide_id,
+    defining_facts, mask_id,
 };
 use harness_triage::shard::{split_fingerprint, with_edits};
 use harness_triage::text::{digest, hint};
@@ -80,7 +80,7 @@ impl<'a> RunPlan<'a> {
         let facts = context.facts();
         let node = defining_facts().map(|fact| facts.get(fact).cloned().unwrap_or_default());
         let fingerprints = suites.iter().map(|plan| plan.fingerprint.clone());
-        let RetryPolicy { repeat, retries, .. } = context.request.tries;
+        let RetryPolicy { repeat, retries, .. } = context.request.retry_policy;
         let options =
             format!("{} {repeat:?} {retries:?} {}", selected.scope, selection.is_narrowed());
         let inputs = node.chain(fingerprints).chain(assignment).chain([options]);
@@ -249,7 +249,7 @@ impl<'a> SuitePlan<'a> {
         self.listing.tests.iter().for_each(|test| *name_counts.entry(&test.id).or_default() += 1);
         let is_finished = |test: &Listed| match test.covers {
             Some(_) => !has_run.is_empty() && has_run.values().all(|has_run| *has_run),
-            None => name_counts[&test.id] == 1 && has_run.get(&*hide_id(&test.id)) == Some(&true),
+            None => name_counts[&test.id] == 1 && has_run.get(&*mask_id(&test.id)) == Some(&true),
         };
         for (test, is_pending) in self.listing.tests.iter().zip(&mut self.pending) {
             *is_pending &= !is_finished(test);

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::supervisor::{joined, variable};
+use crate::supervisor::{prepend_path, variable};
 use harness_triage::error::Result;
 
 #[path = "../../preload/src/variables.rs"]
@@ -27,7 +27,7 @@ pub fn can_name(path: &Path) -> bool {
 /// Puts `library` first in the command's `LD_PRELOAD`.
 pub fn put_first(command: &mut Command, library: &Path) {
     let rest = variable(command, VARIABLE);
-    command.env(VARIABLE, joined(library, rest));
+    command.env(VARIABLE, prepend_path(library, rest));
 }
 
 pub fn set_variable(command: &mut Command, name: &CStr, value: impl AsRef<OsStr>) {

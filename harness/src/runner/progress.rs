@@ -30,7 +30,7 @@ impl Progress {
     }
 
     pub fn line(&self, text: &str) {
-        let line = printable(&secrets::hide(text)) + "\n";
+        let line = printable(&secrets::mask(text)) + "\n";
         self.bar.suspend(|| {
             cancel::has_room(std::io::stderr().as_fd())
                 .then(|| std::io::stderr().write_all(line.as_bytes()))
@@ -63,7 +63,7 @@ impl Progress {
     }
 
     pub fn running(&self, id: &TestId) {
-        self.bar.set_message(printable(&secrets::hide_name(&id.name)));
+        self.bar.set_message(printable(&secrets::mask_name(&id.name)));
     }
 
     /// While the bar is shown, only a failure gets a line.
@@ -78,7 +78,7 @@ impl Progress {
         let done = self.done.fetch_add(1, Ordering::Relaxed) + 1;
         self.bar.inc(1);
         if result.outcome.is_failure() || self.bar.is_hidden() {
-            let id = model::hide_id(id);
+            let id = model::mask_id(id);
             let (all, seconds) = (self.bar.length().unwrap_or(0), result.seconds);
             self.line(&format!("{suite} [{done}/{all}] {word} {id} ({seconds:.2} s)"));
         }

@@ -84,7 +84,7 @@ impl<'a> Provenance<'a> {
     pub fn edits(&self) -> Result<Edits> {
         let Some(checkout) = &self.checkout else { return Ok(Edits::default()) };
         let per_suite = self.config.suites.iter().filter_map(|suite| suite.known.as_ref());
-        let lists = per_suite.chain(&self.config.known).chain(&self.request.terms.known);
+        let lists = per_suite.chain(&self.config.known).chain(&self.request.triage_options.known);
         let lists: Vec<PathBuf> = lists.flat_map(std::fs::canonicalize).collect();
         // The default list is in the current directory, which may differ for a resume.
         let is_default = |name: &Path| self.config.known.is_none() && name.ends_with(DEFAULT_LIST);

@@ -37,7 +37,7 @@ impl Request {
         for library in libraries.iter_mut().chain(baseline) {
             *library = library.canonicalize().at(library)?;
         }
-        let facts = facts.iter().map(|(name, value)| (name.clone(), secrets::hide(value)));
+        let facts = facts.iter().map(|(name, value)| (name.clone(), secrets::mask(value)));
         let config = std::path::absolute(&config.file).at(&config.file)?;
         Ok(Self { config, selection, facts: facts.collect(), ..Self::default() })
     }
@@ -50,7 +50,7 @@ impl Selection {
             virtual_gpus: self.virtual_gpus,
             libraries: self.libraries.iter().map(|file| display_path(file)).collect(),
             baseline: self.baseline.as_deref().map(display_path),
-            source: self.source.as_ref().map(|origin| secrets::hide(&origin.to_string())),
+            source: self.source.as_ref().map(|origin| secrets::mask(&origin.to_string())),
             ..RunOptions::default()
         }
     }

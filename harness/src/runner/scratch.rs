@@ -5,7 +5,7 @@ use std::sync::{Mutex, OnceLock};
 
 use super::adapters::pytest::PLUGIN;
 use super::preload;
-use crate::supervisor::evidence::SITECUSTOMIZE;
+use crate::supervisor::stacks::SITECUSTOMIZE;
 use crate::sync::Locked;
 use harness_triage::error::{At, Result};
 

@@ -10,7 +10,7 @@ use super::Context;
 use super::adapters::{Listed, Listing, pytest::module_may_match};
 use super::plan::SuitePlan;
 use crate::config::request::Selection;
-use crate::config::{Config, Runner, TestPattern, USUAL_SCOPE, Variant, names_in};
+use crate::config::{Config, DEFAULT_SCOPE, Runner, TestPattern, Variant, names_in};
 use crate::files::display_path;
 use crate::input;
 use crate::store::record;
@@ -81,7 +81,7 @@ impl<'a> Selected<'a> {
         let earlier = selection.rerun_failed.iter().flatten().next();
         let earlier = earlier.map(|path| load_to_rerun(path)).transpose()?;
         let earlier_scope = || earlier.iter().flatten().find_map(|run| run.scope.clone());
-        let scope = selection.scope.clone().or_else(earlier_scope).unwrap_or(USUAL_SCOPE.into());
+        let scope = selection.scope.clone().or_else(earlier_scope).unwrap_or(DEFAULT_SCOPE.into());
 
         let mut suites = config.suites_named(&scope, &selection.suites)?;
         if let Some(runs) = &earlier {
@@ -131,8 +131,9 @@ impl<'a> Selected<'a> {
     fn takes_one(&self, variant: &Variant, id: &TestId, labels: &[String]) -> bool {
         let (keys, filters) = (&self.selection.tests, &self.filters);
         // Earlier runs, and the commands that they print, name a test without its secrets.
-        let recorded = model::hide_id(id);
-        let is_named = |key: &String| key::spells(key, id) || key::spells(key, &recorded);
+        let recorded = model::mask_id(id);
+        let is_named =
+            |key: &String| key::matches_name(key, id) || key::matches_name(key, &recorded);
         let needs_rerun = |rerun: &Rerun| {
             rerun.applies_to(variant) && (rerun.is_whole || rerun.tests.contains(&*recorded))
         };
@@ -146,7 +147,8 @@ impl<'a> Selected<'a> {
     pub fn not_found(&self, plans: &[SuitePlan]) -> Vec<String> {
         let may_exist = |key: &str| {
             let mut tests = plans.iter().flat_map(|plan| &plan.listing.tests);
-            let is_named = |id| key::spells(key, id) || key::spells(key, &model::hide_id(id));
+            let is_named =
+                |id| key::matches_name(key, id) || key::matches_name(key, &model::mask_id(id));
             tests.any(|test| test.covers.is_some() || is_named(&test.id))
         };
         let unmet = self.selection.tests.iter().filter(|key| !may_exist(key));
@@ -157,7 +159,7 @@ impl<'a> Selected<'a> {
             if relevant().next().is_none() || tests.iter().any(|test| test.covers.is_some()) {
                 continue;
             }
-            let listed: HashSet<_> = tests.iter().map(|test| model::hide_id(&test.id)).collect();
+            let listed: HashSet<_> = tests.iter().map(|test| model::mask_id(&test.id)).collect();
             let mut gone: Vec<_> = rerun.tests.iter().filter(|id| !listed.contains(*id)).collect();
             gone.sort();
             for id in gone {

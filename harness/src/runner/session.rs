@@ -5,14 +5,14 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::adapters::Listed;
-use super::adapters::launcher::{self, Share};
+use super::adapters::launcher::{self, AssignedGpus};
 use super::environment::Environment;
 use super::library::Library;
 use super::settings::Settings;
 use super::{Context, preload};
 use crate::config::{FactSource, Gpus, Suite, Variant};
 use crate::supervisor::status::{self, StatusDir};
-use crate::supervisor::{self, Log, Process, Watcher, evidence};
+use crate::supervisor::{self, Log, Process, Watcher, stacks};
 use harness_triage::error::{At, Result};
 use harness_triage::model::{Detail, Facts, Gap, SuiteRun, TestId, TestResult};
 use harness_triage::secrets;
@@ -86,7 +86,7 @@ impl<'a> Session<'a> {
         for (name, value) in facts {
             let is_given = self.context.request.facts.contains_key(&name);
             if !is_given || self.variant.values.contains_key(&name) {
-                self.own_facts.entry(name).or_insert(secrets::hide(value.trim()));
+                self.own_facts.entry(name).or_insert(secrets::mask(value.trim()));
             }
         }
         self.identity.facts.extend(self.own_facts.clone());
@@ -117,7 +117,7 @@ impl<'a> Session<'a> {
         library: Option<&Library>,
     ) -> Result<()> {
         self.context.node.confine(command, gpus);
-        library.iter().for_each(|library| library.give_to(command));
+        library.iter().for_each(|library| library.apply_to(command));
         if library.is_some() || self.context.node.is_virtual() {
             preload::put_first(command, &self.context.scratch.preload()?);
         }
@@ -131,7 +131,7 @@ impl<'a> Session<'a> {
             Ok(false) if !self.was_given_up.load(Ordering::Relaxed) => {
                 self.transient_problem(library.unused_error())
             }
-            verified => self.check_proof(verified.map(drop)),
+            verified => self.record_problem(verified.map(drop)),
         }
     }
 
@@ -157,12 +157,13 @@ impl<'a> Session<'a> {
         if !self.suite.launcher.is_empty() {
             let (node, mut confined) = (&self.context.node, Command::new(""));
             node.confine(&mut confined, gpus);
-            let share = Share::of(&confined, gpus.filter(|_| !node.is_virtual()));
+            let share = AssignedGpus::of(&confined, gpus.filter(|_| !node.is_virtual()));
             command = launcher::launch(&self.environment, &self.suite.launcher, &command, share)?;
         }
         let scratch = self.context.scratch.path();
-        let python_path = supervisor::joined(scratch, supervisor::variable(&command, "PYTHONPATH"));
-        command.env("PYTHONPATH", python_path).env(evidence::DIR_VARIABLE, scratch);
+        let python_path =
+            supervisor::prepend_path(scratch, supervisor::variable(&command, "PYTHONPATH"));
+        command.env("PYTHONPATH", python_path).env(stacks::DIR_VARIABLE, scratch);
         self.configure(&mut command, gpus, library)?;
         let status_dir = self.context.scratch.new_dir()?;
         command.env(status::DIR_VARIABLE, status_dir.path());
@@ -193,7 +194,7 @@ impl<'a> Session<'a> {
 
     /// The number separates tests whose names differ only in characters that are replaced.
     pub fn test_log(&self, number: usize, id: &TestId) -> PathBuf {
-        let name = secrets::hide_name(&id.name);
+        let name = secrets::mask_name(&id.name);
         let safe = name.chars().take(100).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
         self.log(&format!("{:04}-{}", number + 1, safe.collect::<String>()))
     }
@@ -223,7 +224,7 @@ impl<'a> Session<'a> {
     }
 
     /// Records an error as a gap that casts doubt on the suite's results.
-    pub fn check_proof(&self, checked: Result<()>) {
+    pub fn record_problem(&self, checked: Result<()>) {
         if let Err(error) = checked {
             self.context.sink.problem(Some(&self.variant.label), error);
         }

@@ -16,7 +16,7 @@ impl<W: Watcher + Send + 'static> Process<W> {
         Background(pipe.map(|(closed, closer)| {
             let keep = move || {
                 while !self.is_tree_gone && !self.listen(None, [Some(closed.as_fd()), None]) {}
-                self.settling = super::POLL_INTERVAL;
+                self.exit_grace = super::POLL_INTERVAL;
                 self.end();
                 self
             };

@@ -11,7 +11,7 @@ use crate::files;
 use harness_triage::error::Error;
 use harness_triage::{secrets, signature, text};
 
-pub const USUAL_SIZE: u64 = 1 << 20;
+pub const DEFAULT_SIZE: u64 = 1 << 20;
 /// The longest tail, which is held in memory until the command ends.
 const MAX_TAIL: u64 = 512 << 10;
 /// How much output a failure quotes.
@@ -42,7 +42,7 @@ pub struct Log {
 
 impl Log {
     pub fn new(path: PathBuf) -> Self {
-        Self::of_size(path, USUAL_SIZE)
+        Self::of_size(path, DEFAULT_SIZE)
     }
 
     /// Appends to the file at `path`, about `size` bytes at most.
@@ -72,7 +72,7 @@ impl Log {
     /// Writes the tail, and then a message from the harness, which does not count as output.
     pub fn note(&mut self, words: &str) {
         self.flush();
-        self.write(format!("\n[harness] {}\n", secrets::hide(words.trim_end())).as_bytes());
+        self.write(format!("\n[harness] {}\n", secrets::mask(words.trim_end())).as_bytes());
     }
 
     /// Masks the secrets in `part`, a range of all output. `context` earlier bytes are searched
@@ -82,7 +82,7 @@ impl Log {
         let from = part.start.saturating_sub(context).max(first);
         let to = self.bytes.min(part.end + CONTEXT);
         let searched = &self.recent[(from - first) as usize..(to - first) as usize];
-        secrets::hide_part(searched, (part.start - from) as usize..(part.end - from) as usize)
+        secrets::mask_part(searched, (part.start - from) as usize..(part.end - from) as usize)
     }
 
     fn write_head(&mut self, until: u64) {
@@ -134,7 +134,7 @@ impl Log {
     /// The end of the output, preceded by the errors in the earlier output.
     pub fn tail(&self) -> String {
         let mut text =
-            secrets::hide(&(self.earlier.clone() + &String::from_utf8_lossy(&self.recent)));
+            secrets::mask(&(self.earlier.clone() + &String::from_utf8_lossy(&self.recent)));
         signature::shorten(&mut text, 0, QUOTED_BYTES);
         text
     }

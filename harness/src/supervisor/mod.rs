@@ -2,10 +2,10 @@
 
 mod background;
 pub mod cancel;
-pub mod evidence;
 pub mod log;
 mod pool;
 pub mod probe;
+pub mod stacks;
 pub mod status;
 pub mod subreaper;
 mod tree;
@@ -26,7 +26,7 @@ pub use log::{CommandOutput, Log};
 pub use pool::{shut_down, survivors};
 pub use subreaper::Leftover;
 pub use tree::{ProcessStart, is_alive};
-pub use variables::{joined, set_variable, variable};
+pub use variables::{prepend_path, set_variable, variable};
 
 use crate::secrets::learn_command;
 use harness_triage::error::{Error, Result};
@@ -105,13 +105,13 @@ pub struct Process<W: Watcher = ()> {
     /// The first signal by which the command is ended, and the time until SIGKILL.
     pub termination: (Signal, Duration),
     /// How long the command's children get to end by themselves after it has exited.
-    pub settling: Duration,
-    /// The children that did not end within `settling`.
+    pub exit_grace: Duration,
+    /// The children that did not end within `exit_grace`.
     pub leftovers: Vec<Leftover>,
     /// Where a test's ranks write what they wait for.
     pub status_dir: Option<StatusDir>,
     /// What the ranks were waiting for when the command was aborted.
-    pub findings: HangDiagnosis,
+    pub diagnosis: HangDiagnosis,
     started: Instant,
     elapsed: Option<Duration>,
     exit: Option<ExitOutcome>,
@@ -146,7 +146,7 @@ pub fn because<E: std::error::Error + Send + Sync + 'static>(what: &str) -> impl
 
 fn description(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
-    secrets::hide(&words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "))
+    secrets::mask(&words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "))
 }
 
 impl<W: Watcher> Process<W> {
@@ -162,17 +162,17 @@ impl<W: Watcher> Process<W> {
         // If the supervisor has just died, the first read detects it.
         let _ = wire::send(&supervisor.socket, &Request::Start(Launch::of(command, captures)));
         let file_name = || format!("stacks-{}", supervisor.slot);
-        let dir = command.get_envs().find(|(name, _)| *name == evidence::DIR_VARIABLE);
+        let dir = command.get_envs().find(|(name, _)| *name == stacks::DIR_VARIABLE);
         let stacks = dir.and_then(|(_, dir)| Some(Path::new(dir?).join(file_name())));
         Ok(Self {
             supervisor: Some(supervisor),
             log,
             watcher,
             termination: (Signal::TERM, GRACE_PERIOD),
-            settling: POLL_INTERVAL,
+            exit_grace: POLL_INTERVAL,
             leftovers: Vec::new(),
             status_dir: None,
-            findings: HangDiagnosis::default(),
+            diagnosis: HangDiagnosis::default(),
             started: Instant::now(),
             elapsed: None,
             exit: None,
@@ -195,7 +195,11 @@ impl<W: Watcher> Process<W> {
         if let Some(ExitOutcome::Exited(status)) = &self.exit
             && status.signal().is_some_and(|signal| cancel::SIGNALS.contains(&signal))
         {
-            wire::readable([cancel::wake_fd()], Some(Instant::now() + Duration::from_millis(200)));
+            let until = Instant::now() + Duration::from_millis(200);
+            // Another signal, such as SIGCHLD, ends a wait early.
+            while Instant::now() < until
+                && wire::readable([cancel::wake_fd()], Some(until)) == [false]
+            {}
         }
         match cancel::reason() {
             Some(reason) if self.exit.is_none() => {
@@ -247,10 +251,10 @@ impl<W: Watcher> Process<W> {
         self.elapsed = Some(self.started.elapsed());
         if let Some(supervisor) = &self.supervisor {
             if let Some(dir) = &self.status_dir {
-                self.findings = dir.read(supervisor.pid());
+                self.diagnosis = dir.read(supervisor.pid());
             }
-            let stacks = evidence::gather(supervisor.pid(), self.stacks.as_deref());
-            self.hang_report = format!("{stacks}{}", self.findings);
+            let stacks = stacks::gather(supervisor.pid(), self.stacks.as_deref());
+            self.hang_report = format!("{stacks}{}", self.diagnosis);
         }
         self.end();
         self.log.note(&format!("{why}\n{}", self.hang_report));
@@ -262,16 +266,16 @@ impl<W: Watcher> Process<W> {
         if !self.is_tree_gone {
             let (signal, grace) = self.termination;
             let has_exited = self.exit.as_ref().and_then(ExitOutcome::code).is_some();
-            let settling = if has_exited && cancel::reason().is_none() {
-                self.settling
+            let exit_grace = if has_exited && cancel::reason().is_none() {
+                self.exit_grace
             } else {
                 POLL_INTERVAL
             };
-            let request = Request::KillTree { settling, signal: signal.as_raw(), grace };
+            let request = Request::KillTree { exit_grace, signal: signal.as_raw(), grace };
             let _ = wire::send(&supervisor.socket, &request);
             // An `Exited` reply that crosses the request must not end the wait for `TreeKilled`.
             self.exit.get_or_insert_with(ExitOutcome::lost_supervisor);
-            let until = Instant::now() + settling + grace + KILL_TIMEOUT + GRACE_PERIOD;
+            let until = Instant::now() + exit_grace + grace + KILL_TIMEOUT + GRACE_PERIOD;
             while !self.is_tree_gone && Instant::now() < until {
                 self.listen(Some(until), [None, None]);
             }
@@ -368,7 +372,7 @@ impl<W: Watcher> Process<W> {
     }
 
     /// The end of the output, followed by the stacks and rank statuses of a hang.
-    pub fn account(&self) -> String {
+    pub fn failure_text(&self) -> String {
         match self.hang_report.is_empty() {
             true => self.log.tail(),
             false => format!("{}\n\n{}", self.log.tail().trim_end(), self.hang_report),
@@ -376,7 +380,7 @@ impl<W: Watcher> Process<W> {
     }
 
     pub fn explain(&self, what: &str) -> Error {
-        self.log.quote(&self.findings.added_to(what), &self.account())
+        self.log.quote(&self.diagnosis.added_to(what), &self.failure_text())
     }
 }
 

@@ -28,7 +28,7 @@ pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Start(Launch),
-    KillTree { settling: Duration, signal: i32, grace: Duration },
+    KillTree { exit_grace: Duration, signal: i32, grace: Duration },
 }
 
 /// A process that had to be ended.
@@ -141,9 +141,9 @@ impl Supervisor {
                             wire::send(&self.harness, &Reply::NotStarted(launch.explain(&why)))?
                         }
                     },
-                    Request::KillTree { settling, signal, grace } => {
+                    Request::KillTree { exit_grace, signal, grace } => {
                         let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
-                        let reply = self.kill_tree(settling, signal, grace);
+                        let reply = self.kill_tree(exit_grace, signal, grace);
                         wire::send(&self.harness, &reply)?;
                     }
                 }
@@ -185,10 +185,10 @@ impl Supervisor {
     }
 
     /// Ends every descendant: with `signal`, and after `grace` with SIGKILL. The children of an
-    /// exited command first get `settling` to end by themselves.
-    fn kill_tree(&mut self, settling: Duration, signal: Signal, grace: Duration) -> Reply {
+    /// exited command first get `exit_grace` to end by themselves.
+    fn kill_tree(&mut self, exit_grace: Duration, signal: Signal, grace: Duration) -> Reply {
         let descendants = || tree::descendants(process::getpid(), |_| true);
-        if self.command.is_none() && self.is_childless_within(settling) {
+        if self.command.is_none() && self.is_childless_within(exit_grace) {
             return Reply::TreeKilled { leftovers: Vec::new(), survivors: Vec::new() };
         }
         let leftovers = descendants();

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 /// A value like PATH's, with `dir` first.
-pub fn joined(dir: &Path, rest: Option<OsString>) -> OsString {
+pub fn prepend_path(dir: &Path, rest: Option<OsString>) -> OsString {
     let mut value = dir.as_os_str().to_owned();
     if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
         value.push(":");

@@ -165,6 +165,7 @@ fn a_stage_s_verdict_follows_the_gate_s_policy() {
     project.list(json!({"test_a": "c", "test_b": entry(json!({"expires": "2999-01-01"}))}));
     assert_eq!(verdicts(&[], 0), ["passed", "passed"]);
     assert_eq!(verdicts(&["--deny", "now-passing"], 1), ["failed", "passed"]);
+    assert_eq!(verdicts(&["--deny", "stale,orphan"], 0), ["passed", "passed"]);
     assert_eq!(verdicts(&["--as-of", "2999-01-02"], 1), ["passed", "failed"]);
 }
 

@@ -105,12 +105,13 @@ fn encodings_read_alike() {
     };
     for bytes in [
         wide(format!("\u{feff}{}", declared("utf-8")), u16::to_be_bytes),
-        wide(declared("UTF-16"), u16::to_le_bytes),
+        wide(format!("\u{feff}{}", declared("UTF-16")), u16::to_le_bytes),
         declared("UTF-16").into(),
         declared("ISO-8859-1").chars().map(|c| c as u8).collect(),
     ] {
         replay(bytes).is(1, "* a::größe\n");
     }
+    replay(wide(declared("UTF-16"), u16::to_le_bytes)).is(2, "UTF-16 without a byte order mark");
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn additions_follow_the_files_layout_and_encoding() {
         String::into_bytes,
         |text| format!("\u{feff}{}", text.replace('\n', "\r\n")).into(),
         |text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        |text| text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        |text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_be_bytes).collect(),
     ];
     for (before, added) in [
         (short, format!("{{\n            {}\n        }}", fields.join(",\n            "))),

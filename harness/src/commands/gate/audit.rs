@@ -5,7 +5,9 @@ use indexmap::IndexSet;
 use super::plan::{Plan, PlannedStage, short_hash};
 use crate::git::checkout::Checkout;
 use harness_triage::error::Result;
-use harness_triage::evaluate::{Action, Gate, HistoryInput, Policy, Skip, StageVerdict, evaluate};
+use harness_triage::evaluate::{
+    Action, DenyKind, Gate, HistoryInput, Policy, Skip, StageVerdict, evaluate,
+};
 use harness_triage::known::{Condition, FactMatcher, List};
 use harness_triage::model::{Facts, Gap, GapKind, Outcome, Run, SuiteRun, VIRTUAL_GPUS};
 use harness_triage::shard;
@@ -122,7 +124,11 @@ impl Audit<'_> {
         gate_gaps.extend(gaps.clone());
         runs.iter_mut().flat_map(|run| &mut run.problems).for_each(|gap| *gap = of_stage(gap));
 
-        let policy = Policy { baseline: None, gate: None, ..*self.policy };
+        // One stage cannot show that an entry or a category is unused.
+        let is_list_wide = |kind: &DenyKind| matches!(kind, DenyKind::Stale | DenyKind::Orphan);
+        let deny =
+            &Vec::from_iter(self.policy.deny.iter().copied().filter(|kind| !is_list_wide(kind)));
+        let policy = Policy { deny, today: self.policy.today, ..Policy::default() };
         let report = evaluate(runs, self.list, policy, HistoryInput { gaps, lookup: None });
         let (verdict, counts) = (report.verdict(), report.counts);
         let commits = Vec::from_iter(commits);

@@ -151,13 +151,13 @@ pub fn commit_changes(
     let proven: Vec<_> =
         correlations.iter().filter(|correlation| correlation.is_proven(&runs)).collect();
     runs.retain(|run| !proven.iter().any(|correlation| correlation.covers(run)));
-    let position = |run: &TestRecord| match ancestry.standing(&run.suite) {
+    let position = |run: &TestRecord| match ancestry.relation(&run.suite) {
         CommitRelation::Ancestor(position) => Some(position),
         _ => None,
     };
     // Order by ancestry: run times mix in other branches, and a bisection runs old commits late.
     if runs.iter().any(|run| position(run).is_some()) {
-        runs.retain(|run| !ancestry.standing(&run.suite).is_foreign());
+        runs.retain(|run| !ancestry.relation(&run.suite).is_foreign());
         runs.sort_by_key(|run| std::cmp::Reverse(position(run).unwrap_or(usize::MAX)));
     }
     let mut changes = Vec::new();

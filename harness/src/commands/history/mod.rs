@@ -37,7 +37,8 @@ pub struct TestHistory {
     /// The test's names, oldest first.
     pub names: Vec<TestId>,
     /// The facts that changed when the test began to fail.
-    pub turns: Vec<CorrelatedFact>,
+    #[serde(rename = "turns")]
+    pub correlated_facts: Vec<CorrelatedFact>,
     /// The commits on which the test began to fail or passed again, oldest first.
     pub commits: Vec<CommitChange>,
     /// Oldest first.
@@ -168,7 +169,7 @@ fn test_history(suite: Option<String>, spans: &[NameSpan], ancestry: &Ancestry) 
     let runs =
         spans.iter().flat_map(|span| span.records.iter().map(|run| entry(&span.test.1, run)));
     let names = spans.iter().map(|span| span.test.1.clone()).collect();
-    let turns = correlated_facts(&records);
-    let commits = commit_changes(&records, &turns, ancestry);
-    TestHistory { suite, names, turns, commits, runs: runs.collect() }
+    let correlated_facts = correlated_facts(&records);
+    let commits = commit_changes(&records, &correlated_facts, ancestry);
+    TestHistory { suite, names, correlated_facts, commits, runs: runs.collect() }
 }

@@ -140,7 +140,7 @@ impl<'a> Evidence<'a> {
     }
 
     fn is_foreign(&self, suite: &SuiteRecord) -> bool {
-        self.ancestry.standing(suite).is_foreign()
+        self.ancestry.relation(suite).is_foreign()
     }
 
     /// Whether none of these given runs tested code that the checkout lacks.
@@ -158,7 +158,7 @@ impl<'a> Evidence<'a> {
         records: impl Iterator<Item = &'s TestRecord>,
     ) -> Vec<&'s TestRecord> {
         let (mut newest_failure, end) = (None, self.last_order());
-        let counts = |record: &&TestRecord| match self.ancestry.standing(&record.suite) {
+        let counts = |record: &&TestRecord| match self.ancestry.relation(&record.suite) {
             CommitRelation::Ancestor(index) if record.saw_failure() => {
                 newest_failure = Some(index.min(newest_failure.unwrap_or(index)));
                 true
@@ -222,7 +222,7 @@ impl<'a> Evidence<'a> {
         let is_comparable = |later: &SuiteRecord| match platforms {
             _ if later.order <= earlier.order => false,
             Platforms::Proven => {
-                let [new, old] = [later, earlier].map(|suite| self.ancestry.standing(suite));
+                let [new, old] = [later, earlier].map(|suite| self.ancestry.relation(suite));
                 let has_old_code = !new.is_foreign() && self.ancestry.may_contain(new, old);
                 later.is_on_platform_of(earlier) && has_old_code
             }

@@ -175,7 +175,7 @@ impl Planner<'_> {
         };
         let is_spared = |(id, _): &TestWithRecords| {
             let failures = self.evidence.given_failures(id);
-            let latest = failures.iter().rfind(|given| rule.is_about(given.suite))?;
+            let latest = failures.iter().rfind(|given| rule.applies_to(given.suite))?;
             Some(unused::is_spared(rule, &others(id), latest))
         };
         let mut spared = tests.iter().filter_map(is_spared).peekable();

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::evidence::GivenFailure;
 use super::retire::Threshold;
-use harness_triage::history::flakiness::{STEADY_RUNS, by_platform, stretches};
+use harness_triage::history::flakiness::{STEADY_RUNS, by_platform, streaks};
 use harness_triage::history::{Cause, StoredOutcome, SuiteRecord, TestRecord};
 use harness_triage::known::{Excuse, Rule};
 use harness_triage::model::Kind;
@@ -83,8 +83,8 @@ fn may_fit(rule: &Rule, (kind, cause): (Kind, &str)) -> bool {
 /// An entry that was needed only intermittently must stay unused for longer.
 pub fn threshold(rule: &Rule, tests: &[Vec<&TestRecord>]) -> Threshold {
     let is_needed_at_times = |runs: Vec<&TestRecord>| {
-        let stretches = stretches(&runs);
-        let uses = || stretches.iter().enumerate().filter(|(_, stretch)| stretch[0].saw_failure());
+        let streaks = streaks(&runs);
+        let uses = || streaks.iter().enumerate().filter(|(_, stretch)| stretch[0].saw_failure());
         uses().count() > 1
             || uses().any(|(index, stretch)| index > 0 && stretch.len() < STEADY_RUNS)
     };

@@ -289,7 +289,7 @@ impl Case {
             self.children.iter().filter(is_failure).map(|child| child.failure(&self.output));
         if let Some(mut failure) = failures.next() {
             let first = Arc::make_mut(&mut failure);
-            failures.for_each(|later| first.absorb(later));
+            failures.for_each(|later| first.merge_from(later));
             first.excusable &= !name.is_empty()
                 && !is_internal_error(classname, name)
                 && classname != JEST_SUITE_ERROR;
@@ -331,7 +331,7 @@ impl Case {
             {
                 Outcome::Failed(Failure::new(Kind::NotStarted, reason, &self.output))
             }
-            _ => skip_outcome(&harness_triage::secrets::hide(reason)),
+            _ => skip_outcome(&harness_triage::secrets::mask(reason)),
         }
     }
 }

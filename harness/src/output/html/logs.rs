@@ -124,6 +124,6 @@ fn read(file: &File, pool: &mut Pool) -> std::io::Result<PoolIndex> {
 
 /// Masks secrets. Each update of a progress bar becomes a line, so that no output is lost.
 fn clean(bytes: &[u8]) -> String {
-    harness_triage::secrets::hide(&TERMINAL_CODES.replace_all(&String::from_utf8_lossy(bytes), ""))
+    harness_triage::secrets::mask(&TERMINAL_CODES.replace_all(&String::from_utf8_lossy(bytes), ""))
         .replace('\r', "\n")
 }

@@ -44,7 +44,7 @@ fn add_test(page: &mut Page, test: &TestHistory) {
     page.add(ListKind::Note, "Test", vec![Item { members: notes, ..name.into() }]);
     let header = ["From", "To", "Runs", "Outcome", "Facts", "Signature"];
     page.table(&header, rows.into_iter().skip(omitted));
-    let changed_facts = test.turns.iter().map(ToString::to_string);
+    let changed_facts = test.correlated_facts.iter().map(ToString::to_string);
     page.list("Facts that changed when it began to fail", changed_facts);
     let latest = &test.commits[test.commits.len().saturating_sub(COMMITS_SHOWN)..];
     page.list("Commits on which its outcome changed", latest.iter().map(ToString::to_string));

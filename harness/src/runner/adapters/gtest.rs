@@ -97,7 +97,7 @@ impl GoogleTest {
         }
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", REPORT_FOR_RANK]).arg(reports);
-        Ok(environment::behind(shell, &runner))
+        Ok(environment::with_launcher(shell, &runner))
     }
 }
 
@@ -121,12 +121,14 @@ impl Adapter for GoogleTest {
                 _ => truncated += 1,
             }
         }
-        let failed =
-            |kind, message: &str| Outcome::Failed(Failure::new(kind, message, process.account()));
+        let failed = |kind, message: &str| {
+            Outcome::Failed(Failure::new(kind, message, process.failure_text()))
+        };
         let verdict = format!("[  FAILED  ] {}", full_name(attempt.id));
-        let printed_failure = || harness_triage::text::plain(&process.account()).contains(&verdict);
+        let printed_failure =
+            || harness_triage::text::plain(&process.failure_text()).contains(&verdict);
         let at_exit = match exit.code() {
-            _ if complete == 0 => attempt.cut_off(&exit, &process),
+            _ if complete == 0 => attempt.outcome_without_result(&exit, &process),
             // A launcher ends the other ranks when one has failed.
             Some(1) if super::any_failed(&results) => Outcome::NotRun,
             Some(0 | 1) if empty > 0 && !super::any_failed(&results) && printed_failure() => {
@@ -135,13 +137,13 @@ impl Adapter for GoogleTest {
             Some(0) if truncated == 0 => Outcome::NotRun,
             // Old releases omit a failed suite set-up from the report. A sanitizer fails at exit.
             Some(1..) => failed(Kind::Error, &format!("the process {exit}")),
-            _ => attempt.cut_off(&exit, &process),
+            _ => attempt.outcome_without_result(&exit, &process),
         };
         for (_, result) in &mut results {
             match (&mut result.outcome, process.watcher.1.global_skip()) {
                 // Only the output has the errors of the ranks without a report.
                 (Outcome::Failed(failure), _) if empty > 0 => {
-                    let text = Failure::new(failure.kind, "", process.account());
+                    let text = Failure::new(failure.kind, "", process.failure_text());
                     Arc::make_mut(failure).text = format!("{}\n{}", failure.text, text.text).into();
                 }
                 (Outcome::Passed | Outcome::NotRun, Some(why)) => {
@@ -151,7 +153,7 @@ impl Adapter for GoogleTest {
             }
         }
         results.push((attempt.id.clone(), TestResult::new(at_exit, 0.0)));
-        merge_repeats(&mut results, 0, TestResult::absorb);
+        merge_repeats(&mut results, 0, TestResult::merge_from);
         for (_, result) in results.iter_mut().filter(|(id, _)| id == attempt.id) {
             *result = attempt.conclude(&mut process, result.outcome.clone());
         }

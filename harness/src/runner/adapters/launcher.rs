@@ -24,14 +24,14 @@ const SRUN_OPTIONS: &str = "-J --job-name -p --partition -A --account -q --qos -
     --prolog --epilog --task-prolog --task-epilog";
 
 /// The GPUs that the harness has chosen for a test.
-pub struct Share {
+pub struct AssignedGpus {
     /// The value of `CUDA_VISIBLE_DEVICES`.
     pub names: String,
     /// Positions among the job's GPUs. `None` for virtual GPUs, which no launcher knows.
     pub indices: Option<Vec<usize>>,
 }
 
-impl Share {
+impl AssignedGpus {
     /// `confined` is an empty command that has been given its GPUs.
     pub fn of(confined: &Command, indices: Option<&[usize]>) -> Option<Self> {
         let (_, names) = confined.get_envs().find(|(name, _)| *name == VISIBLE_DEVICES)?;
@@ -44,12 +44,12 @@ pub fn launch(
     environment: &Environment,
     launcher: &[String],
     command: &Command,
-    share: Option<Share>,
+    share: Option<AssignedGpus>,
 ) -> Result<Command> {
     let rank = share.and_then(|share| Some((start_of_rank(environment, launcher)?, share)));
     let mut launch = match rank {
         None => environment.command(launcher)?,
-        Some((start, Share { names, indices })) => {
+        Some((start, AssignedGpus { names, indices })) => {
             let position = |index: usize| (index + 1).to_string();
             let positions = indices.map(|all| Vec::from_iter(all.into_iter().map(position)));
             let positions = positions.map_or("-".into(), |all| all.join(","));
@@ -59,7 +59,7 @@ pub fn launch(
             launch
         }
     };
-    launch = environment::behind(launch, command);
+    launch = environment::with_launcher(launch, command);
     // By itself, srun waits for ever for the peers of a rank that has died.
     if variable(&launch, "SLURM_KILL_BAD_EXIT").is_none() {
         launch.env("SLURM_KILL_BAD_EXIT", "1");

@@ -10,9 +10,9 @@
 //!    [`Session::output_of`] runs a listing command. `gtest.rs` is a short example.
 //! 3. Implement [`Adapter::run`]. Start the test with [`Attempt::run`], which supervises it, and
 //!    pass its outcome through [`Attempt::conclude`], which checks its log and leftover processes.
-//!    Report a pass only on proof: without a result, the outcome is [`Attempt::cut_off`]. For JUnit
+//!    Report a pass only on proof: without a result, the outcome is [`Attempt::outcome_without_result`]. For JUnit
 //!    XML, use [`read_report`] and [`check_exit`].
-//! 4. Add variables that filter the runner's tests to [`inherited`], and its oldest version to
+//! 4. Add variables that filter the runner's tests to [`env_filters`], and its oldest version to
 //!    [`oldest_supported`].
 //! 5. Add a fixture and a `for_runner!` line to `tests/cli/supervision.rs`, describe the runner in
 //!    `docs/harness/reference/runners.md`, and regenerate `schemas/`.
@@ -20,9 +20,9 @@
 pub mod cargo;
 mod command;
 mod ctest;
+pub mod env_filters;
 mod googletest_output;
 mod gtest;
-pub mod inherited;
 pub mod launcher;
 mod perf;
 pub mod pytest;
@@ -90,7 +90,7 @@ pub struct Listed {
     pub cleanups: Vec<usize>,
     pub is_fixture: bool,
     /// For a clean-up: the set-ups of its fixtures.
-    pub undoes: Vec<usize>,
+    pub cleans_up_after: Vec<usize>,
 }
 
 /// What the runner says that a test needs.
@@ -117,7 +117,7 @@ impl From<TestId> for Listed {
             setups: Vec::new(),
             cleanups: Vec::new(),
             is_fixture: false,
-            undoes: Vec::new(),
+            cleans_up_after: Vec::new(),
         }
     }
 }
@@ -138,7 +138,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         let found = session.environment.find(launcher);
         found.map_err(|why| error!(Runner, "the launcher {why}").caused_by(why))?;
     }
-    for (name, rest) in inherited::narrowing() {
+    for (name, rest) in env_filters::narrowing() {
         if !session.environment.variables.contains_key(*name) {
             let what = if rest.is_some() { "the options that narrow a run in " } else { "" };
             let advice = "to choose tests, use --filter or the suite's `env`";

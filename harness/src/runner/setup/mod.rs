@@ -275,7 +275,7 @@ impl<'a> Setup<'a> {
     fn fetch(&self, source: &Source, environment: &Environment) -> Result<SourceCheckout> {
         self.progress.busy(&format!("source: {} at {}", source.git, source.revision));
         // The directory's name must not depend on a password in the URL.
-        let name = text::digest([secrets::hide(&source.git)]);
+        let name = text::digest([secrets::mask(&source.git)]);
         let store = self.config.cache.join("sources").join(&name);
         let _lock = self.lock(&name, config::SOURCE, Access::Exclusive)?;
         source::check_out(source, environment, &store, &self.logs.join("source.log"))

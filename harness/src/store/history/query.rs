@@ -113,7 +113,7 @@ impl History {
         let mut found = Vec::new();
         for name in std::iter::once(key).chain(key::splits(key).map(|(_, name)| name)) {
             let named: Vec<_> = self.rows(statement, [name], test_row)?;
-            found.extend(named.into_iter().filter(|(_, id)| key::spells(key, id)));
+            found.extend(named.into_iter().filter(|(_, id)| key::matches_name(key, id)));
         }
         Ok(found)
     }
@@ -231,7 +231,7 @@ impl History {
             self.connection.prepare_cached("SELECT kind, text FROM signatures WHERE id = ?")?;
         let (kind, text): (String, String) = statement.query_row([row], |row| row.try_into())?;
         // An earlier harness masked no secrets.
-        let text = harness_triage::secrets::hide(&text);
+        let text = harness_triage::secrets::mask(&text);
         let cause = Cause::from_stored(&kind, &text).ok_or_else(|| damaged("signature"))?;
         Ok(cache.entry(row).or_insert(Rc::new(cause)).clone())
     }

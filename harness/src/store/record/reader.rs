@@ -25,7 +25,7 @@ pub fn read_dir(dir: &Path) -> Result<Run> {
 pub fn read_request(dir: &Path) -> Result<Request> {
     let (path, mut line) = (dir.join(FILE), Vec::new());
     BufReader::new(std::fs::File::open(&path).at(&path)?).read_until(b'\n', &mut line).at(&path)?;
-    match serde_json::from_slice(&harness_triage::secrets::hide_in_json(&line)) {
+    match serde_json::from_slice(&harness_triage::secrets::mask_in_json(&line)) {
         Ok(Event::Start(Start { request: Some(request), .. })) => Ok(*request),
         _ => Err("this run cannot be resumed: it is merged, or an earlier harness wrote it")
             .at(display_path(dir).as_ref()),
@@ -47,7 +47,7 @@ pub fn read(input: impl Read, path: &Path) -> Result<Run> {
         if number == 1 {
             check_version(&line).map_err(invalid)?;
         }
-        match serde_json::from_slice(&harness_triage::secrets::hide_in_json(&line)) {
+        match serde_json::from_slice(&harness_triage::secrets::mask_in_json(&line)) {
             Ok(event) => state.apply(event).map_err(invalid)?,
             Err(error) if error.is_eof() && lines.peek().is_none() => state.ended = false,
             Err(error) => return Err(invalid(error!(InvalidData, "{error}")).caused_by(error)),

@@ -46,7 +46,7 @@ impl<'a> KeyUsage<'a> {
             && suites.iter().all(|(_, whole)| *whole);
         let mut stale = IndexMap::new();
         for (rule, class) in self.list.rules.iter().zip(&self.first_class) {
-            let own = || suites.iter().filter(|(suite, _)| rule.is_about(suite));
+            let own = || suites.iter().filter(|(suite, _)| rule.applies_to(suite));
             let has_run =
                 |name: &String| suites.iter().any(|(suite, _)| suite.name.as_ref() == Some(name));
             let own_seen = || {

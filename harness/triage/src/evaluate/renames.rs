@@ -106,16 +106,16 @@ impl<'j, 'a> RenameCandidates<'j, 'a> {
                 return false;
             }
             // The new key must not excuse another class's failure along with this one.
-            let others = same_name
-                .iter()
-                .filter(|other| !std::ptr::eq(**other, test) && key::spells(&pair.to, other.id));
+            let others = same_name.iter().filter(|other| {
+                !std::ptr::eq(**other, test) && key::matches_name(&pair.to, other.id)
+            });
             let unrelated: Vec<_> = others
                 .filter(|other| signature(other) != signature(test) || judge(pair, other).is_none())
                 .collect();
             let mut keys = std::iter::once(pair.to.clone()).chain(key::spellings(test.id, "."));
             let own = keys.find(|key| {
                 key.len() >= pair.to.len()
-                    && !unrelated.iter().any(|other| key::spells(key, other.id))
+                    && !unrelated.iter().any(|other| key::matches_name(key, other.id))
             });
             own.map(|own| pair.to = own).is_some()
         });

@@ -30,7 +30,7 @@ pub fn classify_test<'a>(
     let (mut failure, mut fit, mut extra) = (result.outcome.failure(), Vec::new(), None);
     match failure {
         _ if listed.is_empty() => {}
-        None => fit.extend(listed.iter().copied().filter(|rule| rule.is_about(suite))),
+        None => fit.extend(listed.iter().copied().filter(|rule| rule.applies_to(suite))),
         Some(whole) => {
             let rules = index.rules_at(index.rules_for_failure(id, whole));
             for part in whole.parts() {
@@ -112,6 +112,6 @@ impl<'a> Expectations<'a> {
     pub fn short_limit(&self, suite: &SuiteRun, id: &TestId) -> Option<Duration> {
         let rules = self.index.rules_at(self.index.rules_for(id)).into_iter();
         let valid = rules.filter(|rule| rule.entry.expires.is_none_or(|last| self.day <= last));
-        valid.filter(|rule| rule.is_about(suite)).filter_map(|rule| rule.short_limit).min()
+        valid.filter(|rule| rule.applies_to(suite)).filter_map(|rule| rule.short_limit).min()
     }
 }

@@ -54,7 +54,7 @@ impl Cause {
             Some(Signature { kind: Kind::named(kind)?, text: text.to_owned() })
         };
         // An outdated signature may hold a secret.
-        let masked = (!stored.ends_with(END)).then(|| crate::secrets::hide(stored));
+        let masked = (!stored.ends_with(END)).then(|| crate::secrets::mask(stored));
         let mut texts = masked.as_deref().unwrap_or(stored).split_terminator(END);
         Some(Self {
             signature: signature((kind, texts.next().unwrap_or_default()))?,

@@ -25,7 +25,7 @@ pub fn unlikely_streak(same: usize, other: usize) -> usize {
 /// Whether the test's latest failure is intermittent on any platform. `records` are oldest first.
 pub fn is_flaky<'a>(records: impl Iterator<Item = &'a TestRecord>) -> bool {
     by_platform(records).iter().any(|runs| {
-        let streaks = stretches(runs);
+        let streaks = streaks(runs);
         let Some(last) = streaks.iter().rposition(|streak| streak[0].saw_failure()) else {
             return false;
         };
@@ -51,7 +51,7 @@ pub fn by_platform<'a>(records: impl Iterator<Item = &'a TestRecord>) -> Vec<Vec
 type Streak<'r, 'a> = &'r [&'a TestRecord];
 
 /// Splits `runs` into streaks with a failure and streaks without.
-pub fn stretches<'r, 'a>(runs: &'r [&'a TestRecord]) -> Vec<Streak<'r, 'a>> {
+pub fn streaks<'r, 'a>(runs: &'r [&'a TestRecord]) -> Vec<Streak<'r, 'a>> {
     runs.chunk_by(|a, b| a.saw_failure() == b.saw_failure()).collect()
 }
 

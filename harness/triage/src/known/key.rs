@@ -29,7 +29,7 @@ pub fn from_node_id(text: &str) -> Option<String> {
 }
 
 /// Whether the literal `key` matches `id`.
-pub fn spells(key: &str, id: &TestId) -> bool {
+pub fn matches_name(key: &str, id: &TestId) -> bool {
     key.ends_with(&*id.name)
         && (is_spelling(key, id) || from_node_id(key).is_some_and(|key| is_spelling(&key, id)))
 }

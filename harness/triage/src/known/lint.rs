@@ -177,7 +177,7 @@ fn compile_rule(
 ) -> Rule {
     const ESCAPE: &str = "escape special characters with \\\\";
     let dotted = super::key::from_node_id(key);
-    let recorded_key = match crate::secrets::hide_name(dotted.as_deref().unwrap_or(key)) {
+    let recorded_key = match crate::secrets::mask_name(dotted.as_deref().unwrap_or(key)) {
         std::borrow::Cow::Owned(masked) => Some(masked),
         _ => dotted.clone(),
     };

@@ -125,7 +125,7 @@ impl Rule {
     pub fn names(&self, id: &TestId) -> bool {
         let Some(pattern) = &self.pattern else {
             let mut keys = std::iter::once(&self.key).chain(&self.recorded_key);
-            return keys.any(|key| key::spells(key, id));
+            return keys.any(|key| key::matches_name(key, id));
         };
         let in_class =
             |joiner: &&str| key::spellings(id, joiner).iter().any(|form| pattern.matches(form));
@@ -163,7 +163,7 @@ impl Rule {
         self.conditions.iter().find_map(|condition| condition.uncovered_value(runs.clone()))
     }
 
-    pub fn is_about(&self, suite: &SuiteRun) -> bool {
+    pub fn applies_to(&self, suite: &SuiteRun) -> bool {
         self.mismatch(suite.name.as_deref(), &suite.facts).is_none()
     }
 }

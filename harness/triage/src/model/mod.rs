@@ -149,7 +149,7 @@ impl Failure {
     /// Masks secrets, and strips colour codes and control characters. JUnit XML cannot hold those,
     /// and an entry must match both a run and its XML.
     pub fn new(kind: Kind, message: impl AsRef<str>, text: impl AsRef<str>) -> Arc<Self> {
-        let plain = |text: &str| -> Box<str> { secrets::hide(&text::plain(text)).into() };
+        let plain = |text: &str| -> Box<str> { secrets::mask(&text::plain(text)).into() };
         let (message, text) = (plain(message.as_ref()), plain(text.as_ref()));
         let further = Vec::new();
         Arc::new(Self { kind, message, text, excusable: true, further, is_summary: false })
@@ -162,7 +162,7 @@ impl Failure {
     }
 
     /// Adds a later failure of the same test.
-    pub fn absorb(&mut self, later: Arc<Self>) {
+    pub fn merge_from(&mut self, later: Arc<Self>) {
         let mut later = Arc::unwrap_or_clone(later);
         self.excusable &= later.excusable;
         let further = std::mem::take(&mut later.further);
@@ -254,19 +254,21 @@ impl TestResult {
         Self { outcome, seconds, output_bytes: 0 }
     }
 
-    /// Like [`absorb`](Self::absorb) for a test that ran again, so time and output do not add up.
+    /// Like [`merge_from`](Self::merge_from) for a test that ran again, so time and output do not add up.
     pub fn absorb_round(&mut self, later: Self) {
         let most = (self.seconds.max(later.seconds), self.output_bytes.max(later.output_bytes));
-        self.absorb(later);
+        self.merge_from(later);
         (self.seconds, self.output_bytes) = most;
     }
 
     /// Merges a second result of the same test. The worse outcome is kept, so no failure is lost.
-    pub fn absorb(&mut self, later: Self) {
+    pub fn merge_from(&mut self, later: Self) {
         self.seconds += later.seconds;
         self.output_bytes = self.output_bytes.saturating_add(later.output_bytes);
         match (&mut self.outcome, later.outcome) {
-            (Outcome::Failed(first), Outcome::Failed(later)) => Arc::make_mut(first).absorb(later),
+            (Outcome::Failed(first), Outcome::Failed(later)) => {
+                Arc::make_mut(first).merge_from(later)
+            }
             (own, later) if later.weight() > own.weight() => *own = later,
             _ => {}
         }
@@ -409,15 +411,15 @@ pub struct Run {
 }
 
 /// Masks secrets in a test's id, as in records, lists and histories. Only runners need the real id.
-pub fn hide_id(id: &TestId) -> Cow<'_, TestId> {
-    match (secrets::hide_name(&id.classname), secrets::hide_name(&id.name)) {
+pub fn mask_id(id: &TestId) -> Cow<'_, TestId> {
+    match (secrets::mask_name(&id.classname), secrets::mask_name(&id.name)) {
         (Cow::Borrowed(_), Cow::Borrowed(_)) => Cow::Borrowed(id),
         (classname, name) => Cow::Owned(TestId::new(&classname, &name)),
     }
 }
 
 /// Masks the tests' names, but not their classes.
-pub fn hide_names(results: &mut Results) {
+pub fn mask_names(results: &mut Results) {
     let batches = results.par_chunks_mut(repeats::PARALLEL_BATCH);
-    batches.for_each(|batch| secrets::hide_each_name(batch.iter_mut().map(|(id, _)| &mut id.name)));
+    batches.for_each(|batch| secrets::mask_each_name(batch.iter_mut().map(|(id, _)| &mut id.name)));
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::{Scope, Spans, hide, hide_name, hide_value, known, patterns, sources};
+use super::{Scope, Spans, known, mask, mask_name, mask_value, patterns, sources};
 
 /// Fields that name a test or a suite.
 const NAME_FIELDS: [&str; 6] = ["name", "classname", "suite", "variant", "tests", "log"];
@@ -13,7 +13,7 @@ const OWN_FIELDS: [&str; 7] =
     ["event", "kind", "time", "commit", "content", "digest", "fingerprint"];
 
 /// Invalid JSON is returned unchanged, for its reader to reject.
-pub fn hide_in_json(line: &[u8]) -> Cow<'_, [u8]> {
+pub fn mask_in_json(line: &[u8]) -> Cow<'_, [u8]> {
     let mut spans = Spans::new();
     known().find(line, Scope::Text, &mut spans);
     if (!spans.is_empty() || patterns::triggered(line) != 0)
@@ -31,12 +31,12 @@ fn visit(key: &str, value: &mut Value) -> bool {
     match value {
         Value::String(_) if OWN_FIELDS.contains(&key) => false,
         Value::String(text) if NAME_FIELDS.contains(&key) => {
-            put(text, hide_name(text).into_owned())
+            put(text, mask_name(text).into_owned())
         }
-        Value::String(text) => put(text, hide(text)),
+        Value::String(text) => put(text, mask(text)),
         Value::Array(items) => match &mut items[..] {
             [Value::String(name), Value::String(text)] if key == "properties" => {
-                put(text, hide_value(name, text)) | put(name, hide(name))
+                put(text, mask_value(name, text)) | put(name, mask(name))
             }
             items => items.iter_mut().fold(false, |any, item| visit(key, item) | any),
         },

@@ -13,7 +13,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::{LazyLock, OnceLock, RwLock, RwLockReadGuard};
 
-pub use json::hide_in_json;
+pub use json::mask_in_json;
 pub use sources::{learn, learn_config};
 
 use crate::text;
@@ -74,7 +74,7 @@ fn replace(text: &[u8], part: Range<usize>, spans: Spans, scope: Scope) -> Vec<u
     masked
 }
 
-fn hide_as<'a>(text: &'a str, scope: Scope, known: &Values) -> Cow<'a, str> {
+fn mask_as<'a>(text: &'a str, scope: Scope, known: &Values) -> Cow<'a, str> {
     match find(text.as_bytes(), scope, known) {
         spans if spans.is_empty() => text.into(),
         spans => {
@@ -85,30 +85,30 @@ fn hide_as<'a>(text: &'a str, scope: Scope, known: &Values) -> Cow<'a, str> {
 }
 
 /// Replaces each secret with `***`.
-pub fn hide(text: &str) -> String {
-    hide_as(text, Scope::Text, &known()).into_owned()
+pub fn mask(text: &str) -> String {
+    mask_as(text, Scope::Text, &known()).into_owned()
 }
 
-/// Like [`hide`] for a part of `output`. The rest is context, to find secrets that the part cuts.
-pub fn hide_part(output: &[u8], part: Range<usize>) -> Vec<u8> {
+/// Like [`mask`] for a part of `output`. The rest is context, to find secrets that the part cuts.
+pub fn mask_part(output: &[u8], part: Range<usize>) -> Vec<u8> {
     replace(output, part, find(output, Scope::Text, &known()), Scope::Text)
 }
 
-/// Like [`hide`] for the value of a fact or a property, whose name may say that it is a secret.
-pub fn hide_value(name: &str, value: &str) -> String {
-    if heuristics::is_assigned_secret(name, value) { HIDDEN.into() } else { hide(value) }
+/// Like [`mask`] for the value of a fact or a property, whose name may say that it is a secret.
+pub fn mask_value(name: &str, value: &str) -> String {
+    if heuristics::is_assigned_secret(name, value) { HIDDEN.into() } else { mask(value) }
 }
 
 /// Replaces each secret with `***` and a short hash, so that names stay distinct.
-pub fn hide_name(name: &str) -> Cow<'_, str> {
-    hide_as(name, Scope::Name, &known())
+pub fn mask_name(name: &str) -> Cow<'_, str> {
+    mask_as(name, Scope::Name, &known())
 }
 
-/// Like [`hide_name`] for many names, under one lock.
-pub fn hide_each_name<'a>(names: impl Iterator<Item = &'a mut Box<str>>) {
+/// Like [`mask_name`] for many names, under one lock.
+pub fn mask_each_name<'a>(names: impl Iterator<Item = &'a mut Box<str>>) {
     let known = known();
     for name in names {
-        if let Cow::Owned(masked) = hide_as(name, Scope::Name, &known) {
+        if let Cow::Owned(masked) = mask_as(name, Scope::Name, &known) {
             *name = masked.into();
         }
     }

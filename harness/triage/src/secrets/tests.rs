@@ -9,8 +9,8 @@ const BODY: &str = "Qm7xKd2PvR9sLw4TzY8bNc3HfJ6gVa5EuX";
 fn masked(text: &str, secrets: &[&str]) -> String {
     let mut known = Values::default();
     secrets.iter().for_each(|secret| known.add(secret, Scope::Name));
-    let once = hide_as(text, Scope::Text, &known).into_owned();
-    assert_eq!(hide_as(&once, Scope::Text, &known), once, "a second masking changed it");
+    let once = mask_as(text, Scope::Text, &known).into_owned();
+    assert_eq!(mask_as(&once, Scope::Text, &known), once, "a second masking changed it");
     once
 }
 
@@ -104,7 +104,7 @@ fn ten_characters_of_a_hexadecimal_secret_are_masked() {
 
 #[test]
 fn names_stay_apart_and_keep_their_made_up_logins() {
-    let name = |text: &str| hide_as(text, Scope::Name, &Values::default()).into_owned();
+    let name = |text: &str| mask_as(text, Scope::Name, &Values::default()).into_owned();
     let [one, other] = ["a", "b"].map(|end| name(&format!("test_up[hf_{BODY}{end}-fp16]")));
     assert!(one != other && one.starts_with("test_up[***-") && one.ends_with("-fp16]"), "{one}");
     assert_eq!(name(&one), one);

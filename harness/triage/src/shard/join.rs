@@ -11,7 +11,7 @@ use crate::model::{Gap, GapKind, Run, SuiteRun, TestResult, defining_facts, merg
 
 /// Rejects a run that is not a shard, is a duplicate, or belongs to another set. Sorts `runs`, and
 /// returns the expected number of shards.
-pub fn check_fit(runs: &mut [Run]) -> Result<usize> {
+pub fn validate_set(runs: &mut [Run]) -> Result<usize> {
     if let Some(whole) = runs.iter().find(|run| run.shard.is_none() && !run.suites.is_empty()) {
         bail!(Usage, "{} is not a shard; `run --shard` makes one", whole.source);
     }

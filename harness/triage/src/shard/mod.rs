@@ -8,7 +8,7 @@ use std::collections::BinaryHeap;
 use foldhash::HashSet;
 use indexmap::IndexMap;
 
-pub use join::{check_fit, join};
+pub use join::{join, validate_set};
 
 use crate::model::{Gap, GapKind, Run};
 

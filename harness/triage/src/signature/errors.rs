@@ -117,7 +117,7 @@ impl<'a> Errors<'a> {
             let is_signal = |block: &mut Block| block.role == Role::Signal;
             for signal in scanned.blocks.extract_if(.., is_signal) {
                 match &mut termination {
-                    Some(termination) => termination.absorb(signal),
+                    Some(termination) => termination.merge_from(signal),
                     None => termination = Some(signal),
                 }
             }
@@ -256,7 +256,7 @@ fn distinct(blocks: Vec<Block>) -> Vec<Error> {
             [Numbers::Masked, Numbers::Kept].map(|numbers| masks::masked(&cause, "", numbers));
         match alike.entry(shape).or_default().entry((masked.len(), masked)) {
             Entry::Vacant(slot) => _ = slot.insert(block),
-            Entry::Occupied(mut slot) => slot.get_mut().absorb(block),
+            Entry::Occupied(mut slot) => slot.get_mut().merge_from(block),
         }
     }
     let mut errors = Vec::new();
@@ -265,7 +265,7 @@ fn distinct(blocks: Vec<Block>) -> Vec<Error> {
         if blocks.len() > MAX_SIMILAR {
             let (last, rest) = (blocks.pop().expect("several"), blocks.split_off(1));
             blocks[0].absorb_outer(last);
-            rest.into_iter().for_each(|other| blocks[0].absorb(other));
+            rest.into_iter().for_each(|other| blocks[0].merge_from(other));
         }
         errors.extend(blocks.into_iter().map(Error::from));
     }

@@ -97,7 +97,7 @@ fn join<'a>(blocks: &mut Vec<Block<'a>>, error: Block<'a>, failure: &Failure) ->
     let index =
         blocks.iter().position(states).or_else(|| last(&has).or_else(|| last(&is_flattened)));
     match index {
-        Some(index) => blocks[index].absorb(error),
+        Some(index) => blocks[index].merge_from(error),
         None => blocks.push(error),
     }
     index.unwrap_or(blocks.len() - 1)

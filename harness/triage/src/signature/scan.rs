@@ -55,7 +55,7 @@ impl<'a> Block<'a> {
     }
 
     /// Merges another report of the same error.
-    pub fn absorb(&mut self, other: Self) {
+    pub fn merge_from(&mut self, other: Self) {
         self.evidence.extend(other.lines.into_iter().chain(other.evidence));
         self.spans.extend(other.spans);
     }
@@ -65,7 +65,7 @@ impl<'a> Block<'a> {
         if outer.lines != self.lines && outer.role != Role::Generic {
             self.lines.append(&mut outer.lines);
         }
-        self.absorb(outer);
+        self.merge_from(outer);
     }
 }
 

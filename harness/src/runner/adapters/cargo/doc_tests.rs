@@ -142,8 +142,9 @@ impl DocTests {
         let ignored_flags = given.filter(|word| super::is_ignored_flag(word)).cloned();
         let filters: Vec<_> = self.filters(name).into_iter().chain(ignored_flags).collect();
         let (mut verdicts, process, exit) = run(attempt, &filters)?;
-        let cut_off = || (attempt.cut_off(&exit, &process), process.log.tail());
-        Ok((verdicts.remove(name).unwrap_or_else(cut_off), process.seconds()))
+        let outcome_without_result =
+            || (attempt.outcome_without_result(&exit, &process), process.log.tail());
+        Ok((verdicts.remove(name).unwrap_or_else(outcome_without_result), process.seconds()))
     }
 
     /// rustdoc splits a filter at spaces. So this filters by the name's last word, and skips every
@@ -195,7 +196,7 @@ fn verdicts(printed: &str) -> Verdicts {
         };
         let unknown = || (TestResult::new(Outcome::NotRun, 0.0), output.to_owned());
         let (result, _) = results.entry(line[1].to_owned()).or_insert_with(unknown);
-        result.absorb(TestResult::new(outcome, 0.0));
+        result.merge_from(TestResult::new(outcome, 0.0));
     }
     results.into_iter().map(|(name, (result, output))| (name, (result.outcome, output))).collect()
 }

@@ -141,7 +141,7 @@ impl Adapter for Cargo {
             Some(_) => Some(Outcome::Failed(failure(&output, &format!("the process {exit}")))),
             None => None,
         };
-        let outcome = outcome.unwrap_or_else(|| attempt.cut_off(&exit, &process));
+        let outcome = outcome.unwrap_or_else(|| attempt.outcome_without_result(&exit, &process));
         Ok(vec![(attempt.id.clone(), attempt.conclude(&mut process, outcome))])
     }
 }
@@ -155,7 +155,7 @@ fn command(session: &Session, binary: &TestBinary) -> Command {
     command.env("CARGO_MANIFEST_PATH", binary.package.join("Cargo.toml"));
     for dir in binary.library_dirs.iter().rev() {
         let rest = supervisor::variable(&command, "LD_LIBRARY_PATH");
-        command.env("LD_LIBRARY_PATH", supervisor::joined(dir, rest));
+        command.env("LD_LIBRARY_PATH", supervisor::prepend_path(dir, rest));
     }
     command
 }

@@ -54,7 +54,7 @@ fn keep_copy(report: &Path, copy: &Path) -> Result<()> {
     let declaration = raw.starts_with("<?xml").then(|| raw.find("?>")).flatten();
     let body = declaration.map_or(&*raw, |end| &raw[end + 2..]);
     std::fs::create_dir_all(copy.parent().unwrap_or(copy)).at(copy)?;
-    std::fs::write(copy, secrets::hide(body)).at(copy)
+    std::fs::write(copy, secrets::mask(body)).at(copy)
 }
 
 /// The names and texts of the scripts that `words` name, and of pytest's settings files.
@@ -125,7 +125,7 @@ impl Adapter for CommandSuite {
             (read.results, read.completeness.map_err(of_copy).and(continued));
         let is_complete = completeness.is_ok();
         let exit_check = check_exit(&process, &exit, &results, &session.suite.failure_codes);
-        session.check_proof(completeness.and(exit_check));
+        session.record_problem(completeness.and(exit_check));
         let checked = attempt.conclude(&mut process, Outcome::Passed);
         if checked.outcome.is_failure() {
             results.push((TestId::outside_tests(), TestResult::new(checked.outcome, 0.0)));

@@ -106,7 +106,7 @@ pub fn describe(tests: &[Test]) -> Vec<Listed> {
             after: find("DEPENDS", &by_name),
             setups: find("FIXTURES_REQUIRED", &setups),
             cleanups: find("FIXTURES_REQUIRED", &cleanups),
-            undoes: find("FIXTURES_CLEANUP", &setups),
+            cleans_up_after: find("FIXTURES_CLEANUP", &setups),
             is_fixture: test.has_any("FIXTURES_SETUP") || test.has_any("FIXTURES_CLEANUP"),
             ..TestId::new(&test.name, &test.name).into()
         }

@@ -169,7 +169,7 @@ impl CTest {
             return not_started("Unable to find executable", "");
         };
         let mut command = command_for(program, &dir);
-        attempt.session.environment.give_to(command.args(arguments).current_dir(&dir));
+        attempt.session.environment.apply_to(command.args(arguments).current_dir(&dir));
         let applied = variables::apply(test, &mut command);
         let rules = match applied.and_then(|()| OutcomeRules::new(test, attempt.log_checks())) {
             Ok(rules) => rules,
@@ -194,7 +194,7 @@ impl CTest {
             let Report { mut results, completeness, .. } =
                 read_report(attempt, &report, process, &exit)?;
             let exit_check = check_exit(process, &exit, &results, &[SOME_TESTS_FAILED]);
-            attempt.session.check_proof(completeness.and(exit_check));
+            attempt.session.record_problem(completeness.and(exit_check));
             results.retain(|(id, _)| id == attempt.id);
             // With --repeat the report has only the last attempt, so only the output shows a flake.
             let has_failed_once = process.log.tail().lines().any(|line| {
@@ -227,7 +227,7 @@ impl CTest {
         }
         let outcome = match exit {
             ExitOutcome::Exited(status) => decide(&mut process, status)?,
-            _ => attempt.cut_off(&exit, &process),
+            _ => attempt.outcome_without_result(&exit, &process),
         };
         // With these properties, GoogleTest's summary is not what proves a pass.
         let has_other_proof = test.is("WILL_FAIL") || test.has_any("PASS_REGULAR_EXPRESSION");

@@ -88,7 +88,7 @@ impl Benchmark {
             cancel::check()?;
             let outcome = match exit.code() {
                 Some(0) => Outcome::Passed,
-                _ => attempt.cut_off(&exit, &process),
+                _ => attempt.outcome_without_result(&exit, &process),
             };
             if let Outcome::Failed(failure) = attempt.conclude(&mut process, outcome).outcome {
                 return Ok(Err(failure));

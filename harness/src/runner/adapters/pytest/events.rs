@@ -157,7 +157,7 @@ impl Phase {
             // pytest-forked reports a process's death outside the phases.
             _ => Kind::Crash,
         };
-        let [mut message, mut text] = [&self.message, &self.text].map(|said| secrets::hide(said));
+        let [mut message, mut text] = [&self.message, &self.text].map(|said| secrets::mask(said));
         shorten(&mut message, KEPT_BYTES, KEPT_BYTES);
         shorten(&mut text, 0, 2 * KEPT_BYTES);
         let mut failure = Failure::new(failure_kind(plain, "", &message), message, text);

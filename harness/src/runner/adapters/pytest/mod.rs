@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use foldhash::{HashMap, HashSet};
 
-use super::inherited::PYTEST_OPTIONS;
+use super::env_filters::PYTEST_OPTIONS;
 use super::{Adapter, Listed, Listing};
 use crate::config::TestPattern;
 use crate::runner::attempt::Attempt;
@@ -185,7 +185,7 @@ impl Adapter for Pytest {
             let is_fresh = worker.requests == 0;
             let Response { result, stops, warnings, has_leaked } = worker.run(attempt, request)?;
             if let Some(budget) = &self.warnings {
-                session.check_proof(budget.locked().note(attempt.test, warnings));
+                session.record_problem(budget.locked().note(attempt.test, warnings));
             }
             self.is_stopped.fetch_or(stops, Ordering::Relaxed);
             match result {
@@ -199,7 +199,7 @@ impl Adapter for Pytest {
                 // The test was blocked by what an earlier test did to this worker.
                 Ok(_) => {}
                 Err(error) if is_fresh => return Err(error),
-                Err(error) => session.check_proof(Err(error)),
+                Err(error) => session.record_problem(Err(error)),
             }
             worker.close(session);
             worker = self.new_worker(attempt)?;

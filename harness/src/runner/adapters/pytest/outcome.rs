@@ -40,7 +40,7 @@ impl OutcomeBuilder {
             Event::Phase(phase) if phase.request == self.request => {
                 let has_traceback = phase.outcome != "held" && !phase.text.is_empty();
                 if has_traceback && self.tracebacks.len() < MAX_TRACEBACK_BYTES {
-                    let text = format!("\n{}\n", harness_triage::secrets::hide(&phase.text));
+                    let text = format!("\n{}\n", harness_triage::secrets::mask(&phase.text));
                     append(&mut self.tracebacks, &text, MAX_TRACEBACK_BYTES, 64 << 10);
                 }
                 self.ranks.entry(rank).or_default().add(phase);
@@ -66,17 +66,23 @@ impl OutcomeBuilder {
         self.ranks.values().filter(|rank| rank.is_finished).count()
     }
 
-    /// The worst of the ranks' outcomes and `cut_off`. With several ranks, it names those at fault.
-    pub fn outcome(mut self, cut_off: Option<Outcome>, ranks: &BTreeMap<usize, Rank>) -> Outcome {
+    /// The worst of the ranks' outcomes and `outcome_without_result`. With several ranks, it names those at fault.
+    pub fn outcome(
+        mut self,
+        outcome_without_result: Option<Outcome>,
+        ranks: &BTreeMap<usize, Rank>,
+    ) -> Outcome {
         let (mut worst, mut failed_ranks) = (TestResult::new(Outcome::NotRun, 0.0), Vec::new());
         ranks.keys().for_each(|index| _ = self.ranks.entry(*index).or_default());
         for (index, state) in self.ranks {
             let (is_finished, outcome) = (state.is_finished, state.outcome());
             let failed_rank = ranks.get(&index).filter(|_| !is_finished || outcome.is_failure());
             failed_ranks.extend(failed_rank.map(|rank| &*rank.name));
-            worst.absorb(TestResult::new(outcome, 0.0));
+            worst.merge_from(TestResult::new(outcome, 0.0));
         }
-        cut_off.into_iter().for_each(|outcome| worst.absorb(TestResult::new(outcome, 0.0)));
+        outcome_without_result
+            .into_iter()
+            .for_each(|outcome| worst.merge_from(TestResult::new(outcome, 0.0)));
         if let Outcome::Failed(failure) = &mut worst.outcome
             && ranks.len() > 1
         {
@@ -120,7 +126,7 @@ impl RankState {
         match (&*phase.outcome, &mut self.outcome) {
             ("rerun", own) => (self.failed_attempt, *own) = (Some(phase.failure()), None),
             ("failed", Some(Outcome::Failed(first))) => {
-                Arc::make_mut(first).absorb(phase.failure())
+                Arc::make_mut(first).merge_from(phase.failure())
             }
             ("failed", own) => *own = Some(Outcome::Failed(phase.failure())),
             (_, Some(Outcome::Failed(_))) => {}

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::events::{Collection, Event, Rank, Request, test_id};
 use super::transport::Transport;
-use crate::runner::attempt::SETTLING;
+use crate::runner::attempt::EXIT_GRACE;
 use crate::runner::log_checks::LogChecks;
 use crate::runner::session::Session;
 use crate::supervisor::{ExitOutcome, Log, Process, Watcher, because};
@@ -59,7 +59,7 @@ impl PytestProcess {
             Log::new(session.log(&format!("worker-{}", NUMBER.fetch_add(1, Ordering::Relaxed))));
         let checks = LogChecks::outside_tests(&session.settings(None).log);
         let mut process = session.start_test(runner, gpus, log, checks)?;
-        process.settling = SETTLING;
+        process.exit_grace = EXIT_GRACE;
         let ranks = BTreeMap::new();
         Ok(Self { process, transport, captured, ranks, is_closing: false, exit: None })
     }
@@ -171,7 +171,7 @@ pub fn record_stray_event(session: &Session, event: Event) {
     if let Event::Collected(ready) = &event {
         let (rank, advice) = (&ready.rank.name, "have the launcher set RANK and WORLD_SIZE");
         let late = error!(Runner, "tests began without {rank}, which was late; {advice}");
-        session.check_proof(Err(late));
+        session.record_problem(Err(late));
     }
     if let Some((id, outcome)) = event.into_result() {
         session.record(&id, &TestResult::new(outcome, 0.0));

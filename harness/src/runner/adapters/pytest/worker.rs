@@ -78,9 +78,9 @@ impl Worker {
             self.pytest.has_ranks().then(|| (limit - STACKS_AHEAD.min(limit / 4)).as_secs_f64());
         self.pytest.send(&Request { stacks_after, ..request })?;
         self.requests += 1;
-        let (mut builder, mut started, mut cut_off) =
+        let (mut builder, mut started, mut outcome_without_result) =
             (OutcomeBuilder::new(self.requests), Instant::now(), None);
-        while cut_off.is_none() && builder.finished() < self.pytest.rank_count() {
+        while outcome_without_result.is_none() && builder.finished() < self.pytest.rank_count() {
             match self.pytest.next(started + limit)? {
                 Step::Event(_, Event::Missing { node_id }) => {
                     let advice = "tests need the same ids in each collection";
@@ -97,7 +97,7 @@ impl Worker {
                 }
                 Step::Exited(exit) if builder.has_begun() => {
                     self.pytest.recover_output();
-                    cut_off = Some(self.cut_off(attempt, &exit))
+                    outcome_without_result = Some(self.outcome_without_result(attempt, &exit))
                 }
                 Step::Exited(exit) => {
                     cancel::check()?;
@@ -108,7 +108,7 @@ impl Worker {
             }
         }
         // An exit just after the test is handled when the worker is next used.
-        self.pytest.exit.take_if(|_| cut_off.is_none());
+        self.pytest.exit.take_if(|_| outcome_without_result.is_none());
         let process = &mut self.pytest.process;
         process.drain();
         if !builder.tracebacks.is_empty() {
@@ -118,7 +118,7 @@ impl Worker {
         let (warnings, by_rank) = (builder.warnings, std::mem::take(&mut builder.properties));
         let properties: IndexSet<_> = by_rank.into_values().flatten().collect();
         attempt.properties.borrow_mut().insert(attempt.id.clone(), Vec::from_iter(properties));
-        let mut outcome = builder.outcome(cut_off, &self.pytest.ranks);
+        let mut outcome = builder.outcome(outcome_without_result, &self.pytest.ranks);
         if let Outcome::Failed(failure) = &mut outcome {
             harness_triage::signature::add_output(failure, || process.log.tail());
         }
@@ -132,8 +132,8 @@ impl Worker {
         Ok(Response { result: Ok(result), stops, warnings, has_leaked })
     }
 
-    fn cut_off(&self, attempt: &Attempt, exit: &ExitOutcome) -> Outcome {
-        let mut outcome = attempt.cut_off(exit, &self.pytest.process);
+    fn outcome_without_result(&self, attempt: &Attempt, exit: &ExitOutcome) -> Outcome {
+        let mut outcome = attempt.outcome_without_result(exit, &self.pytest.process);
         // pytest-timeout's thread method ends the whole process.
         if let Outcome::Failed(failure) = &mut outcome
             && failure.text.contains("+++ Timeout +++")
@@ -148,7 +148,7 @@ impl Worker {
         if self.is_alive() && cancel::reason().is_none() {
             let closed = self.shut_down(session);
             // Cancelling the run interrupts the teardown, which is not the worker's fault.
-            session.check_proof(if cancel::reason().is_some() { Ok(()) } else { closed });
+            session.record_problem(if cancel::reason().is_some() { Ok(()) } else { closed });
         }
         self.pytest.process.end();
         let checked = self.pytest.process.watcher.apply(TestResult::new(Outcome::Passed, 0.0));
