@@ -29,6 +29,7 @@
 // docs/architecture.md has the order of these layers.
 mod api;
 mod bootstrap;
+mod collective;
 mod config;
 mod env;
 mod gpu;
@@ -43,11 +44,11 @@ mod types;
 
 pub use api::{Allocation, Collectives, Communicator, Group, GroupedComm, OnStream, SplitConfig};
 pub use bootstrap::UniqueId;
+pub use collective::{Call, Operation};
 pub use config::{AbortHandle, Algorithms, Config, PeerLevel, Protocols, Thresholds};
 pub use log::warn;
 pub use types::{
-    Backend, Call, DataType, Element, Error, ErrorKind, Factor, Operation, PreMulSum, ReduceOp,
-    Reduction, Result,
+    Backend, DataType, Element, Error, ErrorKind, Factor, PreMulSum, ReduceOp, Reduction, Result,
 };
 pub use {cudarc, float8, half, num_complex};
 

@@ -10,9 +10,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 // The standard library makes its handles under a lock, which a fork could inherit.
 use rustix::stdio::{stderr, stdout};
 
+use crate::collective::Call;
 use crate::env::variable;
 use crate::os::{self, fork::PerProcess};
-use crate::types::{Call, Protocol};
+use crate::types::Protocol;
 
 /// The subsystems that this library logs under. Each is an index into [`SUBSYSTEMS`].
 #[derive(Clone, Copy)]

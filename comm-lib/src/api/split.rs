@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 use std::sync::Mutex;
 use std::time::Instant;
 
+use crate::collective::ParentCall;
+use crate::collective::Signature;
 use crate::os::thread::run_parallel;
-use crate::types::ParentCall;
-use crate::types::Signature;
 use crate::{AbortHandle, Backend, Communicator, Config, Error, Result, UniqueId, os};
 
 /// The settings in which a communicator differs from its parent.

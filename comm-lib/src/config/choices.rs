@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::types::{NAMES, Protocol};
+use crate::collective::NAMES;
+use crate::types::Protocol;
 use crate::{Error, Operation, Result};
 
 /// For each operation, a bit for each allowed name.

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::header::{constant_declarations, shared_structs};
 use crate::ReduceOp;
+use crate::collective::{PRE_MULTIPLIED_SUM, Signature};
 use crate::tuning::gpu::{
     CHUNK_LINES, MAX_BLOCKS, MAX_DATA_THREADS, MAX_P2P_RANKS, MAX_THREADS, MAX_WARPS, Path, SLOTS,
     STAGING_BYTES,
 };
-use crate::types::{PRE_MULTIPLIED_SUM, Protocol, Signature};
+use crate::types::Protocol;
 
 /// The sends and receives that fit in a launch's arguments. A launch has at most as many queues.
 pub(super) const MAX_TRANSFERS: usize = 2 * MAX_P2P_RANKS;

@@ -16,13 +16,13 @@ use super::jit::KernelSet;
 use super::layout::{Copy2d, PROXY_BLOCKS, ProxyArgs, ProxyMailbox};
 use super::stream::{Stream, StreamCall};
 use super::{Init, warn_that_stream_is_held};
+use crate::collective::ParentCall;
 use crate::health::{CommState, Domain};
 use crate::host::{self, Backoff, HostCall};
 use crate::os::lock;
 use crate::os::memory::{Output, SharedBytes};
 use crate::os::thread::BackgroundThread;
 use crate::tuning::gpu::{Grid, MAX_THREADS};
-use crate::types::ParentCall;
 use crate::{Call, Error, ErrorKind, Factor, Operation, Result};
 
 const BOUNCE_BYTES: usize = 8 << 20;

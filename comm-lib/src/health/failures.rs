@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 use super::status::{Loss, RankState};
 use super::{CommState, Wait};
 use crate::bootstrap::{died_during_init, short_name, timeout_error, version_error};
+use crate::collective::Signature;
 use crate::os::fork::{PerProcess, at_load};
-use crate::types::Signature;
 use crate::{Error, ErrorKind, Result, log};
 
 static COMMS: PerProcess<Vec<Weak<CommState>>> = PerProcess::new();

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering};
 
-use crate::types::Signature;
+use crate::collective::Signature;
 
 /// Calls on host memory and calls on GPU streams have separate counters and connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

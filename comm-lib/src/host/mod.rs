@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use try_lock::TryLock;
 
+use crate::collective::{ParentCall, Signature};
 use crate::config::Limits;
 use crate::health::{CommState, Domain};
 use crate::log::{self, Subsystem, info};
@@ -23,7 +24,7 @@ use crate::net::ConnectionKind;
 use crate::os::memory::{Input, Output};
 use crate::transport::{Connection, Transports};
 use crate::tuning::host::{self as tuning, PROTOCOL_LIMITS};
-use crate::types::{Context, ParentCall, Protocol, Signature};
+use crate::types::{Context, Protocol};
 use crate::{Algorithms, Call, Config, DataType, Error, Factor, Operation, Protocols, Result};
 pub(crate) use executor::{Backoff, block_on_all, lock};
 use messages::Peers;

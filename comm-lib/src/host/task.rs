@@ -7,10 +7,11 @@ use futures_lite::future::yield_now;
 
 use super::{Backoff, HostCall};
 use crate::bootstrap::WaitTimer;
+use crate::collective::Signature;
 use crate::health::{CommState, Domain, Wait, WaitGuard};
 use crate::os::memory::{Input, Output};
 use crate::transport::{Connection, Message, Polled, Progress, TransportError};
-use crate::types::{Protocol, Signature};
+use crate::types::Protocol;
 use crate::{Error, Result};
 
 const POLLS_PER_CLOCK_READ: u32 = 32;

@@ -1,5 +1,5 @@
-//! Carries messages from one rank to another. Each transport implements [`Connection`], and
-//! [`Transports::open`] chooses one for a peer.
+//! Carries messages from one rank to another. To add a transport, implement [`Connection`] in a
+//! module here, and choose it in [`Transports::open`].
 //!
 //! A message carries its call's signature, and both ends know its length. No function here waits:
 //! the caller polls, and watches for failures between polls.
@@ -9,10 +9,11 @@ mod tcp;
 
 use std::sync::Arc;
 
+use crate::collective::Signature;
 use crate::health::{CommState, Domain};
 use crate::net::ConnectionKind;
 use crate::os::memory::{Input, Output};
-use crate::types::{Protocol, Signature};
+use crate::types::Protocol;
 use crate::{Error, Result};
 
 /// One end of a one-way connection. It carries one message at a time.

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use socket2::Socket;
 
 use super::{Connection, Message, Polled, Progress, TransportError};
+use crate::collective::Signature;
 use crate::health::{CommState, Domain};
 use crate::log::{Subsystem, info};
 use crate::net::{ConnectError, ConnectionKind, Connector, nothing_if_busy};
 use crate::os::fork::CloseOnFork;
 use crate::os::memory::{Input, Output};
-use crate::types::Signature;
 
 const HEADER: usize = size_of::<Signature>();
 

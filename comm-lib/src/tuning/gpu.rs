@@ -2,8 +2,9 @@
 
 use std::num::NonZeroU8;
 
+use crate::collective::Pattern;
 use crate::config::Limits;
-use crate::types::{Pattern, Protocol};
+use crate::types::Protocol;
 use crate::{Config, Operation, Protocols, Thresholds};
 
 /// A GPU has at most 32 hardware queues, and ranks that share a GPU need one each.

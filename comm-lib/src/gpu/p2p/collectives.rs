@@ -1,6 +1,7 @@
 //! Turns a collective into launches.
 
 use super::P2p;
+use crate::collective::{PRE_MULTIPLIED_SUM, Pattern};
 use crate::gpu::device::Kernel;
 use crate::gpu::launch::Round;
 use crate::gpu::layout::{
@@ -8,7 +9,7 @@ use crate::gpu::layout::{
 };
 use crate::gpu::stream::{Stream, StreamCall};
 use crate::tuning::gpu::{Grid, Path, STAGING_BYTES};
-use crate::types::{PRE_MULTIPLIED_SUM, Pattern, Protocol};
+use crate::types::Protocol;
 use crate::{Call, DataType, Factor, ReduceOp, Result, log};
 
 /// With up to nine launches each, these fill under a third of the driver's queue for a stream.

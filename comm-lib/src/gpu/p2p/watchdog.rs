@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use crate::bootstrap::WaitTimer;
+use crate::collective::Signature;
 use crate::gpu::device::Pinned;
 use crate::gpu::layout::{
     COLLECTIVE_QUEUE, DISAGREED, HostStatus, NO_FAULT, PEER_GONE, STOPPED, TIMED_OUT, WaitFlags,
@@ -14,7 +15,6 @@ use crate::gpu::warn_that_stream_is_held;
 use crate::health::{CommState, Domain, Wait};
 use crate::os::thread::BackgroundThread;
 use crate::tuning::gpu::MAX_P2P_RANKS;
-use crate::types::Signature;
 use crate::{Error, Result};
 
 const INTERVAL: Duration = Duration::from_millis(100);

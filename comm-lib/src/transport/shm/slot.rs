@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Zeroable;
 
+use crate::collective::Signature;
 use crate::os::memory::{Input, Output, SharedBytes};
-use crate::types::{Protocol, Signature};
+use crate::types::Protocol;
 
 /// A payload of up to this size shares a cache line with the slot's sequence number.
 pub(crate) const INLINE_BYTES: usize = 48;

@@ -6,7 +6,8 @@ use std::num::{NonZeroU8, NonZeroUsize};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::{DataType, Error, Factor, Operation, ReduceOp, Result, Signature};
+use super::{Operation, Signature};
+use crate::{DataType, Error, Factor, ReduceOp, Result};
 
 /// An operation on raw buffers, for bindings to other languages.
 #[derive(Clone, Copy, Debug)]

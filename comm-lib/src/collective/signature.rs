@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{Call, DataType, Error, NAMES, Operation, ReduceOp};
+use super::{Call, NAMES, Operation};
+use crate::{DataType, Error, ReduceOp};
 
 /// From the high bits down: the length; four bits each for the block limit, the operation, the data
 /// type and the reduction; and a byte for the root or peer.

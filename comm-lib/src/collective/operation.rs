@@ -1,7 +1,4 @@
-//! The operations. A collective is defined by its [`Pattern`], from which the GPU kernels, the
-//! shared-memory steps and Bruck's algorithm run it. The API and faster algorithms are optional.
-
-use super::ReduceOp;
+use crate::ReduceOp;
 
 /// What a [`Call`](crate::Call) does. `count` is the call's, and `n` the number of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
