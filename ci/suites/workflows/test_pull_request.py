@@ -59,7 +59,7 @@ def test_a_reuse_takes_the_latest_full_run_of_the_same_content(project):
     # This push's run starts late, and leaves the check to the reuse.
     late = pull.push({"lib.c": "new code"})
     pull.say("/bot reuse-pipeline").finish()
-    assert "tested other content" in pull.last_comment
+    assert "tested files that differ" in pull.last_comment
     assert (late.finish().results, pull.check) == (ONLY_PLANNED, "error")
 
 

@@ -138,7 +138,7 @@ def test_a_reuse_needs_the_same_merged_content(project):
     project.commit("main", CLASH)
     pull.say("/bot reuse-pipeline").finish()
     assert pull.check == "error"
-    assert "tested other content" in pull.last_comment
+    assert "tested files that differ" in pull.last_comment
 
 
 def test_another_target_is_tested_anew(project):

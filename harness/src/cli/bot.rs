@@ -15,13 +15,13 @@ enum BotCommand {
     Run(RunArgs),
     /// Stop this pull request's runs
     Kill,
-    /// Pass the check for this commit with nothing tested
+    /// Pass the check for this commit without running tests
     Skip {
-        /// Why. The check shows it
+        /// The reason, which the check shows
         #[arg(long, value_name = "REASON")]
         comment: String,
     },
-    /// Judge the latest run again, if it tested the same content
+    /// Reuse the latest run, if it tested the same files
     ReusePipeline,
     #[command(hide = true)]
     Help,
@@ -32,16 +32,16 @@ args_for! {
         /// Only these stages. Does not satisfy the check
         #[arg(long, value_name = "A,B", num_args = 1.., conflicts_with = "post_merge")]
         stage_list: Option<Vec<String>>,
-        /// These stages too
+        /// Also run these stages
         #[arg(long, value_name = "A,B", num_args = 1..)]
         extra_stage: Option<Vec<String>>,
         /// Only the stages on these GPUs. Does not satisfy the check
         #[arg(long, value_name = "A,B", num_args = 1..)]
         gpu_type: Option<Vec<String>>,
-        /// The post-merge stages too
+        /// Also run the post-merge stages
         #[arg(long)]
         post_merge: bool,
-        /// Every multi-GPU stage too
+        /// Also run every multi-GPU stage
         #[arg(long, conflicts_with_all = ["only_multi_gpu_test", "disable_multi_gpu_test"])]
         add_multi_gpu_test: bool,
         /// Only the multi-GPU stages. Does not satisfy the check
@@ -53,7 +53,7 @@ args_for! {
         /// Only build and list the tests. Does not satisfy the check
         #[arg(long)]
         skip_test: bool,
-        /// Let the other jobs go on when one fails
+        /// Keep the other jobs running when one fails
         #[arg(long)]
         disable_fail_fast: bool,
     }

@@ -15,13 +15,13 @@ value_enum!(ChangeKind: NewlyFailing "newly-failing", FailingDifferently "failin
 
 args_for! {
     DiffArgs => diff::Options {
-        /// Exit with 1 if there is such a change
+        /// Exit with 1 if there is a change of this kind
         #[arg(long, value_name = "CHANGE", value_delimiter = ',')]
         deny: Vec<ChangeKind>,
-        /// How many times as long is much slower
+        /// Report a test as much slower if its time grows by this factor
         #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = parse_factor)]
         slower: f64,
-        /// How many times as much is much more output
+        /// Report much more output if a test's output grows by this factor
         #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = parse_factor)]
         more_output: f64,
         /// Sort failures into ours (the second run's), theirs and both [default: if the libraries differ]

@@ -25,7 +25,7 @@ value_enum!(Permission: None "none", Read "read", Triage "triage", Write "write"
 
 #[derive(Args)]
 pub struct PlanCommand {
-    /// Plan for this moment, with no event
+    /// Plan the pre-merge or post-merge stages, without an event
     #[arg(long, value_enum, default_value_t, conflicts_with_all = ["comment", "event"])]
     when: StageTiming,
     /// Plan for this comment, such as "/bot run --post-merge", with no event
@@ -50,7 +50,7 @@ pub struct PlanCommand {
     /// For a comment or a label: the role of its author
     #[arg(long, value_name = "ROLE", help_heading = "On GitHub")]
     permission: Option<Permission>,
-    /// A fork's commit that has its approval already
+    /// A fork's commit that is already approved
     #[arg(long, value_name = "COMMIT", requires = "event", help_heading = "On GitHub")]
     approved: Option<String>,
     /// For a comment: when the head was pushed [default: its repository's latest push]
@@ -105,7 +105,7 @@ impl PlanCommand {
 
 #[derive(Args)]
 pub struct GateCommand {
-    /// The stages' run folders, or folders and archives that hold them
+    /// The stages' run directories, or directories and archives that contain them
     #[arg(value_name = "RUN")]
     paths: Vec<PathBuf>,
     /// What `plan --out` wrote [default: the pre-merge stages]

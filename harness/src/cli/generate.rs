@@ -9,7 +9,7 @@ pub enum Schema {
     KnownFailures,
     /// harness.toml
     Config,
-    /// One line of a run folder's record
+    /// One line of a run directory's record
     Record,
     /// The JSON output of run, replay, merge, perf and gate
     Verdict,

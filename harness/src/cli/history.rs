@@ -38,7 +38,7 @@ pub struct HistoryCommand {
 
 #[derive(Subcommand)]
 enum Import {
-    /// Add old reports and run folders, each as one run
+    /// Add old reports and run directories, each as one run
     Import {
         #[arg(required = true, value_name = "REPORT_OR_DIR")]
         paths: Vec<PathBuf>,
@@ -79,7 +79,7 @@ pub struct Timeouts {
     /// Only the runs with this fact
     #[arg(long = "fact", value_name = "KEY=VALUE", value_parser = parse_fact)]
     facts: Vec<(String, String)>,
-    /// A limit is this many times the slowest pass
+    /// Recommend this multiple of the slowest passing time
     #[arg(long, value_name = "FACTOR", default_value_t = 2.0, value_parser = parse_margin)]
     margin: f64,
     #[command(flatten)]

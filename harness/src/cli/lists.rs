@@ -18,7 +18,7 @@ use harness_triage::text;
 
 #[derive(Args)]
 pub struct Lint {
-    /// [default: the config's lists, then known_failures.json]
+    /// The lists to check [default: the config's lists, then known_failures.json]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -41,7 +41,7 @@ impl Lint {
                 (file.display().to_string(), known::lint(source, Some(self.as_of.day())));
             let mut lines: Vec<_> = findings.iter().map(|finding| finding.show(&file)).collect();
             match findings.iter().all(|finding| finding.severity == Severity::Warning) {
-                true => lines.push(text::printable(&format!("{file}: sound"))),
+                true => lines.push(text::printable(&format!("{file}: valid"))),
                 false => exit = Exit::Failed,
             }
             print(|out| writeln!(out, "{}", lines.join("\n")))?;
@@ -72,12 +72,12 @@ args_for! {
 
 #[derive(Args)]
 pub struct Update {
-    /// Each is one run, oldest first
+    /// The runs, one per path, oldest first
     #[arg(required = true, value_name = "REPORT_OR_DIR")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
     list: ListArgs,
-    /// Apply the edits, and do not only print them
+    /// Write the edits to the list. By default they are only printed
     #[arg(long)]
     write: bool,
     #[command(flatten)]

@@ -69,13 +69,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run suites, write a run folder and judge it
+    /// Run suites, write a run directory and judge it
     Run(Box<run::RunCommand>),
-    /// Show the tests that a run would take
+    /// List the tests that a run would select
     List(run::ListCommand),
     /// Join the shards of a run, and judge it
     Merge(replay::Merge),
-    /// Judge run folders and JUnit reports again, without running anything
+    /// Judge run directories and JUnit reports again, without running anything
     Replay(replay::Replay),
     /// Like replay, and write an HTML page
     Report(replay::ReportCommand),
@@ -87,7 +87,7 @@ enum Command {
     Gate(gate::GateCommand),
     /// Check lists of known failures
     Lint(lists::Lint),
-    /// Bring the list in line with runs: rename, retire, prune and add entries
+    /// Update the known failures from runs: rename, retire, prune and add entries
     Update(lists::Update),
     /// Show what changed between two runs
     Diff(diff::Diff),
@@ -95,11 +95,11 @@ enum Command {
     History(history::HistoryCommand),
     /// Recommend timeouts from the history, by number of GPUs
     Timeouts(history::Timeouts),
-    /// Write a config for the pytest, CMake or cargo project in this folder
+    /// Write a config for the pytest, CMake or cargo project in this directory
     Init(project::Init),
-    /// Say what a run would lack on this machine
+    /// Check that this node has what a run needs
     Doctor(project::Doctor),
-    /// Build what suites need, for `run --prebuilt` on a machine without cargo
+    /// Build what suites need, for `run --prebuilt` on a node without cargo
     Pack(project::Pack),
     /// Print the JSON Schema of a format
     Schema { format: generate::Schema },

@@ -17,7 +17,7 @@ use harness_triage::secrets;
 
 #[derive(Args)]
 pub struct ConfigArgs {
-    /// [default: harness.toml, then ci/harness.toml]
+    /// The config file [default: harness.toml, then ci/harness.toml]
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
     #[arg(skip)]
@@ -142,7 +142,7 @@ impl LabelArgs {
 
 #[derive(Args)]
 pub struct AsOfArgs {
-    /// Judge expiry as on this day [default: the run's, then today]
+    /// Check entries' expiry against this date [default: the run's, then today]
     #[arg(long, value_name = "YYYY-MM-DD")]
     pub as_of: Option<NaiveDate>,
 }
@@ -167,7 +167,7 @@ pub struct ListArgs {
 
 #[derive(Args)]
 pub struct CoverageArgs {
-    /// Raw reports may lack or skip the classes that match, although the history has them
+    /// Allow raw reports to omit or skip matching test classes that the history has
     #[arg(long, value_name = "CLASS_PATTERN", allow_hyphen_values = true)]
     pub allow_missing: Vec<String>,
 }
@@ -176,7 +176,7 @@ value_enum!(Format: Text "text", Json "json", Markdown "markdown");
 
 #[derive(Args)]
 pub struct Output {
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }

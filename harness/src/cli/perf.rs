@@ -15,16 +15,16 @@ use harness_triage::error::{At, Result};
 
 args_for! {
     BenchmarkArgs => perf::Options {
-        /// Of the config's perf suites, only this one. With a benchmark, its name [default: perf]
+        /// Run only this perf suite. With a benchmark after --, the name to give it [default: perf]
         #[arg(long, value_name = "NAME")]
         suite: Option<String>,
-        /// How much slower a point may be [default: 5%]
+        /// The slowdown allowed at each benchmark point [default: 5%]
         #[arg(long, value_name = "PERCENT")]
         tolerance: Option<Tolerance>,
-        /// The most times that each library is measured [default: 40]
+        /// The maximum number of measurements of each library [default: 40]
         #[arg(long, value_name = "N", value_parser = parse_rounds)]
         rounds: Option<usize>,
-        /// For each start of the benchmark [default: 10m]
+        /// The time limit for each launch of the benchmark [default: 10m]
         #[arg(long, value_name = "TIME")]
         timeout: Option<Time>,
     }
@@ -43,7 +43,7 @@ pub struct PerfCommand {
     /// Show one GPU to the benchmark as N
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
     virtual_gpus: Option<u8>,
-    /// The run folder, which must be new or empty [default: a new one in the cache]
+    /// The run directory, which must be new or empty [default: a new one in the cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     #[command(flatten)]

@@ -18,7 +18,7 @@ value_enum!(Project: Pytest "pytest", Ctest "ctest", Cargo "cargo");
 
 #[derive(Args)]
 pub struct Init {
-    /// [default: each that the folder shows signs of]
+    /// The kind of project [default: every kind detected in this directory]
     #[arg(long, value_name = "KIND")]
     kind: Vec<Project>,
 }
@@ -55,10 +55,10 @@ impl Doctor {
 
 #[derive(Args)]
 pub struct Pack {
-    /// Where the binaries go
+    /// The output directory for the binaries
     #[arg(value_name = "DIR")]
     dir: PathBuf,
-    /// Take the suites of this scope
+    /// Select the suites of this scope
     #[arg(long, value_name = "NAME", default_value = "smoke")]
     scope: String,
     #[command(flatten)]

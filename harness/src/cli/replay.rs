@@ -18,10 +18,10 @@ use harness_triage::shard;
 
 #[derive(Args)]
 pub struct Replay {
-    /// XML files, run folders, folders, .gz and .zip files, or - for standard input
+    /// XML files, run directories, directories, .gz and .zip files, or - for standard input
     #[arg(required = true, value_name = "REPORT_OR_DIR")]
     paths: Vec<PathBuf>,
-    /// Judge this shard alone, as its run did. Otherwise all its set must be there
+    /// Judge only this shard, as its run did. By default all shards must be present
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
     #[command(flatten)]
@@ -49,7 +49,7 @@ impl Replay {
         let mut gap = None;
         if let Some(shard) = self.shard {
             if runs.iter().any(|run| run.shard != Some(shard)) {
-                bail!(Usage, "--shard {shard}: not all of this is that shard");
+                bail!(Usage, "--shard {shard}: the input has results that are not from that shard");
             }
         } else {
             shard::require_whole_sets(&mut runs);
@@ -63,7 +63,7 @@ impl Replay {
 
 #[derive(Args)]
 pub struct ReportCommand {
-    /// The page
+    /// The HTML file to write
     #[arg(long, value_name = "FILE", default_value = "report.html", conflicts_with = "html")]
     out: PathBuf,
     #[command(flatten)]
@@ -79,10 +79,10 @@ impl ReportCommand {
 
 #[derive(Args)]
 pub struct Merge {
-    /// The shards' run folders or XML, or folders and archives that hold them
+    /// The shards' run directories or XML, or directories and archives that contain them
     #[arg(required = true, value_name = "SHARD")]
     paths: Vec<PathBuf>,
-    /// The folder of the whole run, which must be new or empty [default: a new one in the cache]
+    /// The directory of the whole run, which must be new or empty [default: a new one in the cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     #[command(flatten)]

@@ -17,7 +17,7 @@ value_enum!(Chat: Slack "slack", Teams "teams");
 #[derive(Args)]
 #[command(next_help_heading = "Further reports")]
 pub struct ReportArgs {
-    /// Write a page that needs no other file
+    /// Write a self-contained HTML report
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// Write Markdown that fits a GitHub comment

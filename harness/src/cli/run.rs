@@ -36,37 +36,37 @@ const NOT_FOR_A_STAGE: [&str; 10] = [
 args_for! {
     #[command(next_help_heading = "Which tests")]
     SelectionArgs => Selection {
-        /// Take this stage of the merge gate, whole
+        /// Select all tests of this merge gate stage
         #[arg(long, value_name = "NAME", conflicts_with_all = NOT_FOR_A_STAGE)]
         stage: Option<String>,
-        /// Take the suites of this scope [default: smoke]
+        /// Select the suites of this scope [default: smoke]
         #[arg(long, value_name = "NAME")]
         scope: Option<String>,
-        /// Of the scope's suites, only this one
+        /// Only this suite of the scope
         #[arg(long = "suite", value_name = "NAME")]
         suites: Vec<String>,
-        /// Of a matrix, only the variants with these values
+        /// Only the matrix variants with these values
         #[arg(long = "variant", value_name = "NAME=VALUE,...")]
         variants: Vec<String>,
         /// Only the tests with this name, or `Class.name`
         #[arg(long = "test", value_name = "KEY", allow_hyphen_values = true)]
         tests: Vec<String>,
-        /// Only the tests whose name holds this text, or matches this pattern
+        /// Only the tests whose name contains this text, or matches this pattern
         #[arg(long = "filter", short = 'k', value_name = "PATTERN", allow_hyphen_values = true)]
         filters: Vec<String>,
         /// Only what failed unexpectedly or did not run in that run [default: the latest]
         #[arg(long, value_name = "RUN")]
         rerun_failed: Option<Option<PathBuf>>,
-        /// Only the Ith of N parts, from 1
+        /// Only shard I of N, counting from 1
         #[arg(long, value_name = "I/N")]
         shard: Option<Shard>,
-        /// An earlier run's folder, XML or JSON, by whose times shards are balanced
+        /// Balance shards by the test times in this run directory, XML or JSON
         #[arg(long, value_name = "FILE")]
         timings: Option<PathBuf>,
         /// Use the binaries that `harness pack` wrote, and do not build them
         #[arg(long, value_name = "DIR")]
         prebuilt: Option<PathBuf>,
-        /// Leave out no optional suite for lack of this hardware
+        /// Require this hardware, even for optional suites
         #[arg(long, value_name = "HARDWARE")]
         require: Vec<Hardware>,
         /// Show one GPU to the tests as N, which they share
@@ -78,7 +78,7 @@ args_for! {
         /// Compare `perf` suites with this library, in place of their own baseline
         #[arg(long, value_name = "PATH")]
         baseline: Option<PathBuf>,
-        /// Take a suite's tests from this folder or git ref, in place of its `source`
+        /// Take a suite's tests from this directory or git ref, in place of its `source`
         #[arg(long, value_name = "DIR|[URL#]REF")]
         source: Option<Origin>,
     }
@@ -87,13 +87,13 @@ args_for! {
 args_for! {
     #[command(next_help_heading = "How they run")]
     RetryArgs => RetryPolicy {
-        /// Run each test N times. Any failure stands
+        /// Run each test N times. It fails if any attempt fails
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
         repeat: Option<u32>,
         /// Run an unexpected failure again, up to N times. If it then passes, it is flaky
         #[arg(long, value_name = "N", conflicts_with = "repeat")]
         retries: Option<u16>,
-        /// Start no test after an unexpected failure
+        /// Stop starting tests after an unexpected failure
         #[arg(long)]
         fail_fast: bool,
     }
@@ -101,10 +101,10 @@ args_for! {
 
 #[derive(Args)]
 pub struct RunCommand {
-    /// The run folder, which must be new or empty [default: a new one in the config's cache]
+    /// The run directory, which must be new or empty [default: a new one in the config's cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Finish the run in this folder, with the options that it was started with
+    /// Finish the run in this directory, with the options that it was started with
     #[arg(long, value_name = "DIR", conflicts_with_all = ["SelectionArgs", "RetryArgs", "out", "facts"])]
     resume: Option<PathBuf>,
     #[command(flatten)]

@@ -23,7 +23,7 @@ use harness_triage::model::{Gap, Run};
 pub struct TriageArgs {
     #[command(flatten)]
     list: ListArgs,
-    /// Let these fail the gate too
+    /// Also fail on these findings
     #[arg(long, value_name = "WHAT", value_delimiter = ',', value_parser = deny_kinds())]
     deny: Vec<DenyKind>,
     /// Compare with an earlier list: a file, or a git revision of this one
@@ -150,7 +150,7 @@ impl TriageArgs {
             evaluate(runs, &lists.current, policy, HistoryInput { gaps, lookup: Some(&lookup) });
         self.output.show(&report)?;
         let history =
-            || self.with_history("the page lacks the history", |history| Ok(Some(history)));
+            || self.with_history("the page omits the history", |history| Ok(Some(history)));
         self.reports.write(&report, runs, history)?;
         Ok(report.verdict().into())
     }

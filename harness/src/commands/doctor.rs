@@ -75,7 +75,7 @@ impl Diagnosis {
         match checked.map_err(|lack| harness_triage::secrets::mask(&lack.to_string())) {
             Ok(fact) => self.in_place.insert(fact),
             Err(lack) if set_up_may_help => {
-                self.notes.insert(format!("{lack}; set-up may bring it"))
+                self.notes.insert(format!("{lack}; a set-up step may provide it"))
             }
             Err(lack) => self.missing.insert(lack),
         };
@@ -147,7 +147,7 @@ impl Diagnosis {
             self.note(about(checked), may_add_programs);
         }
         if !has_dir && suite.source.is_none() {
-            let missing = error!(Setup, "there is no folder {}", display_path(&dir));
+            let missing = error!(Setup, "there is no directory {}", display_path(&dir));
             self.note(about(Err(missing)), may_add_files);
         }
     }

@@ -8,7 +8,7 @@ use crate::config::{Config, DEFAULT_LIST, DEFAULT_PATHS};
 use crate::store::list_file::EMPTY_LIST;
 use harness_triage::error::{At, Result};
 
-const CMAKE_STEPS: &str = r#"# A new build folder when CMake's files change: an old one keeps removed programs and tests.
+const CMAKE_STEPS: &str = r#"# A new build directory when CMake's files change: an old one keeps removed programs and tests.
 [[setup]]
 name = "build"
 run = [["cmake", "-S", ".", "-B", "{build}"]]
@@ -77,7 +77,7 @@ fn has_python_tests() -> bool {
 /// Returns the names of the files that it created. It never changes an existing file.
 pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
     if let Some(config) = Config::default_path() {
-        bail!(Usage, "{} is there already; `harness doctor` checks it", config.display());
+        bail!(Usage, "{} already exists; `harness doctor` checks it", config.display());
     }
     let is_taken = |project: &Project| {
         if wanted.is_empty() { project.is_here() } else { wanted.contains(project) }
@@ -86,7 +86,7 @@ pub fn init(wanted: &[Project]) -> Result<Vec<&'static str>> {
     if suites.is_empty() {
         bail!(
             Usage,
-            "this folder has no Python tests, CMakeLists.txt or Cargo.toml; name the kind with --kind"
+            "this directory has no Python tests, CMakeLists.txt or Cargo.toml; name the kind with --kind"
         );
     }
     let config = format!("known = \"{DEFAULT_LIST}\"\n{suites}");

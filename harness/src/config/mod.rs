@@ -287,7 +287,7 @@ fn check_names<'a>(
 fn check_spelling(name: &str) -> Result<()> {
     let is_allowed = |c: char| c.is_alphanumeric() || "_-.".contains(c);
     if !name.starts_with(char::is_alphanumeric) || !name.chars().all(is_allowed) {
-        bail!(Usage, "{name:?} must be a letter or digit, and then those or _ - .");
+        bail!(Usage, "{name:?} must start with a letter or digit, then may also have _ - .");
     }
     Ok(())
 }

@@ -11,10 +11,10 @@ use harness_triage::perf::{FEWEST_ROUNDS, MOST_ROUNDS};
 pub struct Perf {
     /// The library that the suite's `library` is compared with.
     pub baseline: Option<String>,
-    /// How much slower a point may be. The default is `5%`.
+    /// The slowdown allowed at each benchmark point. The default is `5%`.
     #[schemars(with = "String")]
     pub tolerance: Tolerance,
-    /// The most times that each library is measured, from 6 to 60.
+    /// The maximum number of measurements of each library, from 6 to 60.
     #[serde(deserialize_with = "rounds")]
     pub rounds: usize,
     /// The benchmark starts a second time with these further arguments, for graph mode.

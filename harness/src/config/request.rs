@@ -101,7 +101,7 @@ impl std::str::FromStr for Origin {
                 Ok(Self::Git { url: Some(url), revision: revision.into() })
             }
             _ if text.is_empty() || is_like_path || text.contains([':', '#']) => {
-                Err(error!(Usage, "expected a folder that exists, a git ref, or URL#REF"))
+                Err(error!(Usage, "expected an existing directory, a git ref, or URL#REF"))
             }
             _ => Ok(Self::Git { url: None, revision: text.into() }),
         }

@@ -131,7 +131,7 @@ pub enum Hardware {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a text, or a command as an array of texts")]
+#[serde(untagged, expecting = "expected a string, or a command as an array of strings")]
 pub enum FactSource {
     Value(String),
     Command(Vec<String>),
@@ -232,7 +232,7 @@ impl Suite {
         } else if !self.fork_server.is_empty() && self.kind != Runner::Pytest {
             "`fork_server` is for a pytest suite"
         } else if self.fork_server.iter().any(is_bad_module) {
-            "`fork_server` has a name that no module can have"
+            "`fork_server` has an invalid module name"
         } else if runs_whole && names_tests {
             "a `command` or `perf` suite runs whole, so its scopes and overrides cannot name tests"
         } else if self.perf.is_some() && !is_perf {
@@ -258,7 +258,7 @@ impl Suite {
         } else if axes().any(Vec::is_empty) {
             bail!(Usage, "a name in `matrix` has no values, so the suite would never run");
         } else if axes().any(|values| BTreeSet::from_iter(values).len() < values.len()) {
-            bail!(Usage, "a value is twice in `matrix`");
+            bail!(Usage, "`matrix` has a duplicate value");
         } else if axes().flatten().any(|value| value.is_empty() || value.contains(',')) {
             bail!(Usage, "a value in `matrix` is empty or has a comma");
         } else if self.facts.keys().any(|fact| self.matrix.contains_key(fact) || fact == VARIANT) {

@@ -39,7 +39,7 @@ pub enum NotAReport {
     OtherRoot(String),
     #[error(
         "--junit wrote this for CI viewers, and it hides known failures; \
-         use the run folder or the runner's own report"
+         use the run directory or the runner's own report"
     )]
     ForViewers,
 }

@@ -162,7 +162,7 @@ fn unexpected(test: &TriagedTest, budget: usize) -> TestCaseStatus {
         false => format!("{}\n{}", failure.message, failure.text),
     };
     let parts = test.result.outcome.failure().into_iter().flat_map(Failure::parts).map(full_text);
-    let log = test.log().map(|log| format!("the log is {log}, in the run folder"));
+    let log = test.log().map(|log| format!("the log is {log}, in the run directory"));
     let paragraphs: Vec<_> = test.objections().iter().cloned().chain(parts).chain(log).collect();
     status.set_type(kind.name()).set_description(text(&paragraphs.join("\n\n"), budget));
     status

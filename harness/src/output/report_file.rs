@@ -28,11 +28,11 @@ pub fn clear(files: &[(&str, &Path)]) -> Result<()> {
 /// Creates no directory: a missing parent may be the run directory, which must be new or empty.
 fn check_writable(absolute: &Path) -> Result<()> {
     if absolute.is_dir() || absolute.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        bail!(Io, "this is a folder");
+        bail!(Io, "this is a directory");
     }
     let nearest = absolute.ancestors().find(|path| path.exists()).unwrap_or(absolute);
     if nearest != absolute && !nearest.is_dir() {
-        bail!(Io, "{} is not a folder", nearest.display());
+        bail!(Io, "{} is not a directory", nearest.display());
     }
     rustix::fs::access(nearest, Access::WRITE_OK).map_err(|error| {
         error!(Io, "{} cannot be written: {error}", nearest.display()).caused_by(error)

@@ -95,7 +95,7 @@ pub fn new_dir(out: Option<&Path>, parent: &Path) -> Result<PathBuf> {
     if dir.read_dir().at(&dir)?.next().is_some() {
         let is_run = dir.join(record::FILE).exists();
         let other = if is_run { ", or finish its run with `run --resume`" } else { "" };
-        bail!(Usage, "{} is not empty; give --out a new folder{other}", dir.display());
+        bail!(Usage, "{} is not empty; give --out a new directory{other}", dir.display());
     }
     dir.canonicalize().at(&dir)
 }

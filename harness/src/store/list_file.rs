@@ -82,8 +82,7 @@ impl StoredList {
         lock.iter().try_for_each(Lock::check).at(path)?;
         // An editor takes no lock, so check that the file is unchanged.
         if std::fs::read(&target).ok() != self.bytes {
-            return Err("it changed while the update was worked out; run the update again")
-                .at(path);
+            return Err("it changed during the update; run the update again").at(path);
         }
         new.persist(&target).map(drop).at(path)
     }

@@ -58,7 +58,7 @@ pub struct Holder {
 
 impl std::fmt::Display for Holder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let location = if self.is_local { "" } else { " of another machine or container" };
+        let location = if self.is_local { "" } else { " of another node or container" };
         write!(f, "process {}{location}", self.pid)
     }
 }

@@ -80,7 +80,7 @@ fn each_change_has_its_class_and_can_gate() {
         project.harness(&["diff", "a.xml", "b.xml", "--deny", class]).is(1, "-> FAILED");
         project
             .harness(&["diff", "b.xml", "b.xml", "--deny", class])
-            .is(0, "no changes; 4 failing alike -> PASSED");
+            .is(0, "no changes; 4 failing the same way in both runs -> PASSED");
     }
     let lenient = [
         "diff",

@@ -67,7 +67,7 @@ fn a_second_error_is_red_before_and_after_the_listed_one() {
     }
     let chain = "E   KeyError: 1\n\nThe above exception was the direct cause of the following\nE   OSError: disk";
     listed_then(&failing(("KeyError: 1", "E   KeyError: 1")), &failing(("OSError: disk", chain)))
-        .is(1, "this is \"KeyError: 1; OSError: disk\"");
+        .is(1, "the error is \"KeyError: 1; OSError: disk\"");
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn a_banner_and_an_epilogue_excuse_nothing() {
     let output = |error| printing(&format!("ring 2.4.1: ABORT_ON_ERROR=1\n{error}\n{EPILOGUE}"));
     let (known, new) = (output("error: no fp8"), output("error: wrong sum"));
     listed_then(&known, &known).is(0, "1 known");
-    listed_then(&known, &new).is(1, "this is \"error: wrong sum\"");
+    listed_then(&known, &new).is(1, "the error is \"error: wrong sum\"");
     for message in ["(?m)^ring 2\\.4\\.1: ABORT_ON_ERROR=1$", "Per user-direction"] {
         judged(naming(message), &new).is(1, "which is in the output but names no error");
     }
@@ -97,7 +97,7 @@ fn generic_words_get_no_entry() {
     project.write("r.xml", failing(("AssertionError: Scalars are not equal!", "")));
     project.harness(&["update", "r.xml", "--add", "--write"]).is(0, "it has no specific cause");
     project.list(json!({"t": naming("Scalars are not equal!")}));
-    project.harness(&["lint"]).is(1, "has only a framework's words");
+    project.harness(&["lint"]).is(1, "has only generic test framework text");
 }
 
 #[test]

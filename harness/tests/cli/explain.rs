@@ -208,7 +208,7 @@ fn deny_makes_rot_fail_the_gate() {
         project.harness(&["replay", "r.xml", "--deny", &others.join(",")]).is(0, "PASSED");
         project
             .harness(&["replay", "r.xml", "--deny", &all.join(",")])
-            .is(1, &format!("Denied (1):\n  - {rot}\n"))
+            .is(1, &format!("Forbidden by --deny (1):\n  - {rot}\n"))
             .is(1, "-> FAILED");
     }
 }
@@ -245,7 +245,7 @@ fn against_takes_a_file_or_a_revision() {
         );
     }
     let text = replay("HEAD", "text").stdout;
-    insta::assert_snapshot!(&text[text.find("Tests whose class").unwrap()..]);
+    insta::assert_snapshot!(&text[text.find("Tests whose status").unwrap()..]);
     replay("HEAD", "markdown").is(0, "-> PASSED\n\n| List ");
     replay("befor.json", "text").is(2, "--against befor.json: there is no such file");
     project.harness(&["replay", &run, "--known", &before, "--against", &after]).is(1, "-> FAILED");

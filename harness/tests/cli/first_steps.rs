@@ -35,7 +35,7 @@ fn init_writes_a_config_that_works() {
         project.harness(&["init"]).is(0, "Wrote harness.toml and known_failures.json");
         with_tools_on_path(&project, &["doctor"]).is(0, "Nothing is missing");
         with_tools_on_path(&project, &["run"]).is(0, "1 passed -> PASSED");
-        project.harness(&["init"]).is(2, "harness.toml is there already");
+        project.harness(&["init"]).is(2, "harness.toml already exists");
     }
 }
 
@@ -107,7 +107,7 @@ fn doctor_says_what_is_missing() {
     doctor.env("CUDA_VISIBLE_DEVICES", "");
     let output = Output::of(doctor);
     let missing = output
-        .is(3, "built-later is not on PATH; set-up may bring it")
+        .is(3, "built-later is not on PATH; a set-up step may provide it")
         .is(3, "later would be left out")
         .value()["missing"]
         .clone();
@@ -117,7 +117,7 @@ fn doctor_says_what_is_missing() {
         "No module named no_pytest",
         "old cannot run: it needs 2 GPUs",
         "CTest is 3.16",
-        "there is no folder build",
+        "there is no directory build",
         "no-such-installer",
     ];
     assert_eq!(missing.as_array().unwrap().len(), expected.len(), "{missing}");

@@ -111,7 +111,7 @@ fn a_pull_request_lives_from_its_plan_to_a_refused_reuse() {
         project.list(json!({"splits": entry(json!({"message": message}))}));
         project.harness(&["replay", "runs", "--against", "HEAD"])
     };
-    vet("out of memory").is(1, "it wants a message");
+    vet("out of memory").is(1, "the entry requires a message");
     vet("split is wrong").is(0, "splits: unexpected -> known");
     project.write("README.md", "Splits are broken.");
     commit(&project);
@@ -128,7 +128,10 @@ fn a_pull_request_lives_from_its_plan_to_a_refused_reuse() {
     project.write("lib.c", "broken otherwise");
     commit(&project);
     plan_event(&project, &base, Some("/bot reuse-pipeline"));
-    gate(&project).is(3, "tested other content").is(3, "of other content").is(3, "-> INCOMPLETE");
+    gate(&project)
+        .is(3, "tested files that differ")
+        .is(3, "outdated: the files differ")
+        .is(3, "-> INCOMPLETE");
 
     run_matrix(&project, &plan_event(&project, &base, Some("/bot run")));
     gate(&project).is(0, "of this commit");
@@ -304,7 +307,9 @@ fn edits_in_a_submodule_count_whatever_its_settings_say() {
 fn uncommitted_edits_and_edits_during_a_stage_are_told() {
     let project = repository_with(Project::new(), "");
     run_stage(project.write("src.c", "2"), "smoke");
-    project.harness(&["gate", "runs"]).is(0, "not the commit's, because of uncommitted edits (1)");
+    project
+        .harness(&["gate", "runs"])
+        .is(0, "This verdict is for uncommitted edits, not for the commit (1)");
     let quiet = project.json(&["gate", "runs"]).value();
     assert_eq!(
         (&quiet["gate"]["uncommitted"], &quiet["warnings"]),
@@ -423,7 +428,7 @@ fn a_stage_that_runs_fewer_tests_than_on_the_target_is_named() {
     };
     assert_eq!(compared(&["kept", "renamed"], &base), json!([]));
     assert_eq!(compared(&["kept"], &base)[0]["dropped"], json!(["a: A::dropped"]));
-    project.harness(&words).is(0, "smoke: 1 here, and 2 there").is(0, "a: A::dropped");
+    project.harness(&words).is(0, "smoke: 1 now, 2 on the target").is(0, "a: A::dropped");
     let uncompared = |words| project.json(words).value()["gate"]["uncompared_stages"].clone();
     assert_eq!((uncompared(&words), uncompared(&words[..4])), (json!([]), json!(["smoke"])));
     // The target itself has dropped the test since those runs.

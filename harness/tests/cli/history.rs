@@ -98,14 +98,14 @@ fn run_records_itself_and_importing_again_changes_nothing() {
     project.write("old/1.xml", run_on(1, &["a.t"])).write("old/copy.xml", run_on(1, &["a.t"]));
     project
         .harness(&["history", "import", "old"])
-        .is(0, "1 run added to .harness/history.sqlite, 0 amended, 1 there already");
-    project.harness(&["history", "import", "old/1.xml", "--fact", "gpu=H100"]).is(0, "1 amended");
+        .is(0, "1 run added to .harness/history.sqlite, 0 updated, 1 already imported");
+    project.harness(&["history", "import", "old/1.xml", "--fact", "gpu=H100"]).is(0, "1 updated");
 
     let stored = std::fs::read(project.path(DATABASE)).unwrap();
     project
         .harness(&["history", "import", "old", "runs", "runs/1/junit.xml"])
-        .is(0, "0 amended, 5 there already");
-    project.harness(&["history", "import", "old/1.xml", "--fact", "gpu=H100"]).is(0, "0 amended");
+        .is(0, "0 updated, 5 already imported");
+    project.harness(&["history", "import", "old/1.xml", "--fact", "gpu=H100"]).is(0, "0 updated");
     project
         .write("new.xml", run_on(2, &["a.t"]))
         .harness(&["history", "import", "new.xml", "gone.xml"])
@@ -127,7 +127,7 @@ fn the_whole_of_a_run_replaces_its_start() {
     project.write("early/record.jsonl", &record[..record.rfind("{\"event\":\"result").unwrap()]);
     project
         .harness(&["history", "import", "early", "out", "early"])
-        .is(0, "1 run added to .harness/history.sqlite, 1 amended, 1 there");
+        .is(0, "1 run added to .harness/history.sqlite, 1 updated, 1 already imported");
     project.harness(&["history", "u"]).is(0, "\n1 passed\n");
 }
 
@@ -185,7 +185,7 @@ fn a_stored_history_opens_whole() {
     let again = ["reports/ctest-statuses", "runs/version-1"].map(fixture);
     project
         .harness(&["history", "import", &again[0], &again[1]])
-        .is(0, "0 amended, 2 there already");
+        .is(0, "0 updated, 2 already imported");
 }
 
 #[test]
@@ -262,7 +262,9 @@ fn an_outdated_signature_is_no_change_and_blocks_no_rename() {
     project.harness(&["update", "run.xml"]).is(0, "Rename test_ring_sum to test_ring_sums");
 
     project.harness(&["history", "import", "run.xml"]).is(0, "1 run added");
-    project.harness(&["history", "test_ring_sums"]).is(0, "earlier named A::test_ring_sum,");
+    project
+        .harness(&["history", "test_ring_sums"])
+        .is(0, "probably renamed from A::test_ring_sum (");
     let runs = project.json(&["history", "test_ring_sums"]).value()["tests"][0]["runs"].take();
     assert_eq!(runs[0]["signature"], runs[2]["signature"]);
     assert_eq!(runs[0]["outdated_signature"], "ring 1.4, error injection is off");
@@ -291,7 +293,7 @@ fn outdated_signatures_prune_nothing_until_their_runs_are_imported_again() {
     let prune = ["update", "runs/18.xml", "--prune"];
     project.harness(&prune).is(0, "No edits");
     let import = ["history", "import", &fixture("histories/outdated-signatures")];
-    project.harness(&import).is(0, "2 there already\n4 outdated signatures replaced");
+    project.harness(&import).is(0, "2 already imported\n4 outdated signatures replaced");
     assert!(!project.harness(&import).stdout.contains("replaced"));
     project.harness(&prune).is(0, "Retire entry 2 of test_tree_max");
 }
@@ -309,7 +311,9 @@ fn an_exit_code_that_earlier_runs_lack_is_no_change_and_blocks_no_rename() {
     project.write("2.xml", report(2, "test_ring_sums", "Failed with exit code 3"));
     project.write("3.xml", report(3, "test_ring_sums", "Failed with exit code 4"));
     project.harness(&["history", "import", "1.xml"]).is(0, "1 run added");
-    project.harness(&["update", "2.xml"]).is(0, "it fails as the old name last did");
+    project
+        .harness(&["update", "2.xml"])
+        .is(0, "it fails with the same error as the old test last did");
     project.harness(&["history", "import", "2.xml", "3.xml"]).is(0, "2 runs added");
     let runs = project.json(&["history", "test_ring_sums"]).value()["tests"][0]["runs"].take();
     assert_eq!(runs[0]["signature"], runs[1]["signature"]);

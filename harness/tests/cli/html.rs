@@ -114,7 +114,7 @@ fn passes_without_proof_or_under_deny_are_not_shown_as_passed() {
     project.list(json!({"a": "c"}));
     Page::of(&project, &["run", "--deny", "now-passing"], 1)
         .says("<h1>FAILED</h1>")
-        .says("<h2>Denied (1)</h2>");
+        .says("<h2>Forbidden by --deny (1)</h2>");
 
     project.write("run/record.jsonl", whole.trim_end().rsplit_once('\n').unwrap().0);
     let page = Page::of(&project, &["run"], 3);
@@ -127,7 +127,7 @@ fn notes_of_every_shape_are_shown_with_the_most_urgent_first() {
     let (project, [run, before, after]) = (Project::new(), torch_rename());
     let page = Page::of(&project, &[&run, "--known", &before, "--against", &after], 1);
     let titles =
-        ["<th>Verdict</th>", "Tests whose class changes", "Proposed renames", "Stale keys"];
+        ["<th>Verdict</th>", "Tests whose status changes", "Proposed renames", "Stale keys"];
     assert!(titles.map(|title| page.markup.find(title).expect(title)).is_sorted());
 }
 
@@ -218,7 +218,7 @@ fn logs_come_only_from_plain_files_among_the_run_folders_logs() {
     assert!(!page.text.contains("not for the page"));
     assert_eq!(page.log("logs/good"), Ok("a log"));
     assert_eq!(page.log("logs/gone"), Err("missing or unreadable"));
-    let outside = "not a plain file among the run folder's logs";
+    let outside = "not a plain file among the run directory's logs";
     for name in refused {
         assert_eq!(page.log(name), Err(outside), "{name}");
     }
@@ -234,7 +234,7 @@ fn a_record_from_a_pipe_takes_no_logs_from_the_current_folder() {
     command.stdin(std::fs::File::open(project.path("piped")).unwrap());
     assert_eq!(command.output().unwrap().status.code(), Some(1));
     let page = Page::at(&project, "report.html");
-    assert_eq!(page.log("a"), Err("the run was not read from its folder"));
+    assert_eq!(page.log("a"), Err("the run was not read from its directory"));
 }
 
 #[test]
@@ -288,7 +288,7 @@ fn the_history_is_of_earlier_runs_on_the_same_platform() {
 fn a_broken_history_costs_neither_the_page_nor_the_verdict() {
     let project = Project::new();
     project.write("run.xml", run_on(1, &["a=no"])).write(".harness/history.sqlite", "no database");
-    project.harness(&["report", "run.xml"]).is(1, "the page lacks the history");
+    project.harness(&["report", "run.xml"]).is(1, "the page omits the history");
     Page::at(&project, "report.html").says("<h1>FAILED</h1>");
 }
 

@@ -195,5 +195,5 @@ fn a_count_with_a_decimal_point_is_refused_with_its_place() {
     project
         .write("known_failures.json", list)
         .harness(&["lint"])
-        .is(1, ":2:36: error: 2.0 is no count");
+        .is(1, ":2:36: error: 2.0 is not a valid count");
 }

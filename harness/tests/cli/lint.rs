@@ -52,7 +52,7 @@ fn exit_codes() {
             &fixture("torch-rename/before.json"),
             &fixture("torch-rename/after.json"),
         ])
-        .is(0, "after.json: sound");
+        .is(0, "after.json: valid");
     project.harness(&["lint"]).is(2, "known_failures.json: No such file");
     project
         .list(json!({"t": {"category": "c", "expires": "2020-01-01"}}))
@@ -74,8 +74,8 @@ fn patterns_that_match_anything_are_faults() {
         ("t", json!({"message": "late|"}), 1, "matches any failure"),
         ("t", json!({"message": "(?s)^.+$"}), 1, "matches any failure"),
         ("t", json!({"message": "(a{1000}){1000}"}), 1, "repeats too much"),
-        ("*", json!({}), 0, "sound"),
-        ("test_fp8_*", json!({"match": "glob", "message": ".*Error"}), 0, "sound"),
+        ("*", json!({}), 0, ": valid"),
+        ("test_fp8_*", json!({"match": "glob", "message": ".*Error"}), 0, ": valid"),
     ] {
         Project::new().list(json!({key: entry(fields)})).harness(&["lint"]).is(code, text);
     }
@@ -116,7 +116,7 @@ fn an_entry_that_another_makes_pointless_is_a_fault() {
                 output.is(1, &format!("is shadowed by {shadower},")).stdout.lines().count(),
                 2
             ),
-            None => drop(output.is(0, "sound")),
+            None => drop(output.is(0, ": valid")),
         }
     }
 }

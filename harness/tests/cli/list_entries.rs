@@ -48,9 +48,12 @@ fn an_entry_must_fit_in_every_field() {
         ),
         (json!({"message": "in the text", "expires": "2026-06-15"}), None),
         (json!({"suite": "rust"}), Some("it is for suite")),
-        (json!({"kind": "timeout"}), Some("it wants kind timeout, and this is failure")),
-        (json!({"message": "^sum"}), Some("it wants a message that matches /^sum/")),
-        (json!({"when": {"gpu": "H100", "torch": ">=2.16"}}), Some("it wants torch >=2.16")),
+        (json!({"kind": "timeout"}), Some("the entry requires kind timeout, and this is failure")),
+        (json!({"message": "^sum"}), Some("the entry requires a message that matches /^sum/")),
+        (
+            json!({"when": {"gpu": "H100", "torch": ">=2.16"}}),
+            Some("the entry requires torch >=2.16"),
+        ),
         (json!({"when": {"gpus": 8}}), Some("the run has no such fact")),
         (json!({"expires": "2026-06-14"}), Some("it expired after 2026-06-14")),
     ] {

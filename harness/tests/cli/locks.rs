@@ -90,7 +90,7 @@ fn runs_without_locks_take_a_step_in_turns_and_all_reach_the_history() {
         }
         assert_eq!(project.take_words("count").len(), 1);
         Output::of(without_locks(&project, errno, &["history", "import", ".harness/runs"]))
-            .is(0, "0 amended, 4 there already");
+            .is(0, "0 updated, 4 already imported");
     }
 }
 
@@ -112,7 +112,7 @@ fn imports_and_readers_of_one_history_lose_nothing_without_locks() {
         for output in all_at_once((0..6).flat_map(pair)) {
             output.is(0, "");
         }
-        project.harness(&["history", "import", "runs"]).is(0, "0 amended, 6 there already");
+        project.harness(&["history", "import", "runs"]).is(0, "0 updated, 6 already imported");
     }
 }
 

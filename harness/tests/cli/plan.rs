@@ -211,7 +211,7 @@ fn stages_are_checked_and_have_defaults() {
         ("{ name = 'a', suites = ['t'] }", "harness.toml:1:19: the scope \"smoke\" has no suite"),
         ("{ name = 'a', scope = 'al' }", "no suite is in the scope"),
         ("{ name = 'a' }, { name = 'a' }", "is taken"),
-        ("{ name = '$(a)' }", "must be a letter or digit"),
+        ("{ name = '$(a)' }", "must start with a letter or digit"),
         ("{ name = 'a', gpu = ' ' }", "must name a GPU type"),
         ("{ name = 'a', shards = 0 }", "nonzero"),
         ("{ name = 'a', when = 'post-merge' }", "no pre-merge [[stage]]"),

@@ -63,7 +63,7 @@ fn shards_resumes_and_stages_hold_only_for_the_files_that_they_tested() {
             project.harness(&[&["replay"], &parts[..]].concat()).is(3, "do not match it");
         }
         project.harness(&["run", "--resume", "parts/1"]).is(2, "have been edited since");
-        project.harness(&["gate", "out"]).is(3, "tested other content");
+        project.harness(&["gate", "out"]).is(3, "tested files that differ");
         shard(project.write(file, [0, 2]), 2).is(0, "");
         project.harness(&["merge", "parts"]).is(0, "2 passed -> PASSED");
         project.harness(&["gate", "out"]).is(0, "2 passed -> PASSED");
@@ -106,7 +106,7 @@ fn a_run_during_which_files_change_is_no_shard_stage_or_part_of_a_resume() {
     restored()
         .harness(&["run", "--stage", "smoke", "--out", "stage"])
         .is(0, "`gate` will not take it");
-    restored().write("calm", "").harness(&["gate", "stage"]).is(3, "tested other content");
+    restored().write("calm", "").harness(&["gate", "stage"]).is(3, "tested files that differ");
     shard(&project, 2).is(0, "");
     project.harness(&["merge", "parts/1/junit.xml", "parts/2"]).is(3, "lib.c");
     project.harness(&["run", "--resume", "out"]).is(3, "lib.c");
@@ -173,7 +173,7 @@ fn a_pack_serves_only_the_content_that_it_was_built_from() {
     project
         .write("out-new/record.jsonl", record)
         .harness(&["gate", "out-new"])
-        .is(3, "other content");
+        .is(3, "tested files that differ");
 }
 
 #[test]

@@ -60,9 +60,9 @@ fn a_file_that_cannot_be_written_is_refused_before_the_tests() {
     let project = Project::new();
     project.write("harness.toml", shell_suite("s", &passed("c", "t"), "touch ran"));
     let run = |rest: &[&str]| project.harness(&[&["run"], rest].concat());
-    run(&["--json", "."]).is(2, "--json .: this is a folder");
-    run(&["--junit", "new/"]).is(2, "--junit new/: this is a folder");
-    run(&["--markdown", "harness.toml/v.md"]).is(2, "harness.toml is not a folder");
+    run(&["--json", "."]).is(2, "--json .: this is a directory");
+    run(&["--junit", "new/"]).is(2, "--junit new/: this is a directory");
+    run(&["--markdown", "harness.toml/v.md"]).is(2, "harness.toml is not a directory");
     run(&["--markdown", "v", "--json", "./v"]).is(2, "--json ./v: --markdown names this file too");
     assert!(!project.path("ran").exists());
     run(&["--json", "/dev/full"]).is(2, "/dev/full: No space left");
@@ -88,7 +88,7 @@ fn markdown_fits_a_comment_and_keeps_the_notes() {
     assert!((50_000..=64_536).contains(&output.stdout.len()), "{}", output.stdout.len());
     assert!(output.stdout.starts_with("## 300 unexpected failures -> FAILED\n"));
     output
-        .is(1, "### Denied (1)\n\n- ` orphan `")
+        .is(1, "### Forbidden by --deny (1)\n\n- ` orphan `")
         .is(1, "lost.xml: it is empty")
         .is(1, "` unused `");
     output.is(1, "(300, in 300 groups)").is(1, "`--json` and `--format json` leave nothing out");
@@ -113,7 +113,9 @@ fn github_gets_a_summary_and_annotations() {
 fn the_reasons_of_a_verdict_come_within_githubs_ten_errors() {
     let output = on_github(&flood(), &["replay", "run.xml", "lost.xml", "--deny", "orphan"]);
     assert_eq!(commands(&output).iter().filter(|line| line.starts_with("::error")).count(), 10);
-    output.is(1, "FAILED%0AGitHub shows 10 annotations").is(1, "::error title=Denied (1)::orphan");
+    output
+        .is(1, "FAILED%0AGitHub shows 10 annotations")
+        .is(1, "::error title=Forbidden by --deny (1)::orphan");
     output.is(1, "::error title=No proof (2)::lost.xml: it is empty");
 }
 

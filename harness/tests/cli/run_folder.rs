@@ -23,7 +23,9 @@ fn a_scope_selects_suites_and_makes_no_key_stale() {
         project.json(&["replay", "out/junit.xml"]).value()["stale"],
         json!(["gone", "left"])
     );
-    project.harness(&["replay", "out", "--fact", "torch=2.10"]).is(1, "it wants torch >=2.11");
+    project
+        .harness(&["replay", "out", "--fact", "torch=2.10"])
+        .is(1, "the entry requires torch >=2.11");
     project.harness(&["run", "--out", "out"]).is(2, "out is not empty");
 }
 
@@ -33,7 +35,7 @@ fn only_tests_that_ran_count_towards_a_minimum() {
     let project = Project::new();
     project
         .write("harness.toml", shell_suite("s", &(passed("a", "t") + skipped), "") + "minimum = 2");
-    project.harness(&["run"]).is(3, "s: 1 ran, and the minimum is 2");
+    project.harness(&["run"]).is(3, "s: only 1 test ran, but the suite's `minimum` is 2");
     project.write(
         "harness.toml",
         shell_suite("s", &passed("a", "t"), "") + &shell_suite("idle", skipped, ""),

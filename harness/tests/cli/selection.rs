@@ -32,7 +32,7 @@ class TestRing:
     assert_eq!(list(&["--scope", "all", "--test", "TestRing.test_sum"]), ["test_sum"]);
     project.harness(&["list", "-k", "nothing"]).is(3, "no test is selected");
     assert_eq!(project.run(&[]).is(0, "\"passed\":2").value()["stale"], json!(["test_gone"]));
-    project.run(&["--scope", "ring"]).is(3, "2 ran, and the minimum is 3");
+    project.run(&["--scope", "ring"]).is(3, "only 2 tests ran, but the suite's `minimum` is 3");
     project
         .write("test_broken.py", "import no_such_module")
         .harness(&["list"])
@@ -257,7 +257,7 @@ fn a_suites_own_list_speaks_for_it_alone() {
     project.write("own.json", list(json!({"other": "c"}))).list(json!({"t": "c"}));
     project.harness(&["replay", "out"]).is(1, "it is in a list that is for other suites");
     project.harness(&["replay", "out", "--known", "known_failures.json"]).is(0, "2 known failures");
-    project.harness(&["lint"]).is(0, "known_failures.json: sound").is(0, "own.json: sound");
+    project.harness(&["lint"]).is(0, "known_failures.json: valid").is(0, "own.json: valid");
     project
         .harness(&["update", "out", "--add", "--write"])
         .is(0, "other suites are judged by own.json");
@@ -322,7 +322,7 @@ fn a_suite_comes_from_a_git_ref_and_no_secret_is_recorded() {
     project.write("copy/tests/data", "changed");
     project.harness(&["run", "--resume", "out"]).is(2, "have changed");
     named("cpy").is(3, "there is no folder cpy, and fetching it as a branch");
-    project.harness(&["run", "--source", "./absent"]).is(2, "expected a folder that exists");
+    project.harness(&["run", "--source", "./absent"]).is(2, "expected an existing directory");
     named("nothing://bot:hunter2@localhost/tests.git#main").is(3, "fetching the source failed");
     assert!(!project.read("out/record.jsonl").contains("hunter2"));
     drop(upstream);

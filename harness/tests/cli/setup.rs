@@ -46,7 +46,7 @@ fn a_cached_step_can_depend_on_files_at_any_depth() {
 fn a_step_is_not_taken_where_the_machine_has_its_result() {
     with_step("run = [['false']]\ncheck = ['true']")
         .harness(&["run"])
-        .is(0, "set-up tool: the machine has it");
+        .is(0, "set-up tool: already installed on this node");
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn a_faulty_config_is_exit_2_with_its_place() {
             format!("{suite}scopes = ['smoky']"),
             "no suite is in the scope \"smoke\"; did you mean \"smoky\"?",
         ),
-        (suite.replace("'s'", "'../s'"), "must be a letter or digit"),
+        (suite.replace("'s'", "'../s'"), "must start with a letter or digit"),
         (format!("{suite}timeout = {{bas = '1s'}}"), "unknown field `bas`"),
         (format!("{suite}gpus = -1"), "harness.toml:4:8: invalid"),
         (format!("{suite}jobs = 0"), "harness.toml:4:8: invalid value"),

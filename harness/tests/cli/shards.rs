@@ -86,9 +86,9 @@ fn a_missing_repeated_or_mismatched_shard_is_refused() {
     project.write("times.xml", report("<testcase classname='c' name='c' time='9'/><testcase classname='a' name='a' time='1'/><testcase classname='b' name='b' time='1'/>"));
     for (out, options, why) in [
         ("gpu", ["--fact", "gpu=H200"], "c has gpu none in one, and H200 in the other"),
-        ("timed", ["--timings", "times.xml"], "dealt out differently"),
-        ("filtered", ["-k", "b"], "dealt out differently"),
-        ("all", ["--scope", "all"], "dealt out differently"),
+        ("timed", ["--timings", "times.xml"], "assigned to shards differently"),
+        ("filtered", ["-k", "b"], "assigned to shards differently"),
+        ("all", ["--scope", "all"], "assigned to shards differently"),
     ] {
         run_shard(&project, "2/2", out, &options);
         merge(&["one", out]).is(2, why);
@@ -108,12 +108,15 @@ fn a_missing_repeated_or_mismatched_shard_is_refused() {
     merge(&["one", "two/junit.xml"]).is(0, "3 passed -> PASSED").is(0, "shards differ: node");
     project.harness(&["run", "--shard", "0/2"]).is(2, "with I from 1");
 
-    run_shard(&project, "1/1", "only", &[]).is(3, "2 ran, and the minimum is 3");
+    run_shard(&project, "1/1", "only", &[])
+        .is(3, "only 2 tests ran, but the suite's `minimum` is 3");
     run_shard(&project, "1/2", "fewer-too", &[]).is(0, "\"passed\":1");
-    project.harness(&["merge", "fewer", "fewer-too"]).is(3, "2 ran, and the minimum is 3");
+    project
+        .harness(&["merge", "fewer", "fewer-too"])
+        .is(3, "only 2 tests ran, but the suite's `minimum` is 3");
     project
         .harness(&["replay", "fewer", "fewer-too"])
-        .is(3, "2 ran in all shards, and the minimum is 3");
+        .is(3, "only 2 tests ran in all shards, but the suite's `minimum` is 3");
     let cut = project.read("two/record.jsonl").lines().next().unwrap().to_owned();
     project
         .write("two/record.jsonl", cut)

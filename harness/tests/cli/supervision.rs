@@ -304,8 +304,11 @@ fn a_resumed_run_keeps_its_terms_and_refuses_edited_files() {
     project
         .list(json!({"t": "c"}))
         .harness(&["run", "--out", "out", "--deny", "now-passing"])
-        .is(1, "Denied");
-    project.list(json!({"t": "c", "u": "c"})).harness(&["run", "--resume", "out"]).is(1, "Denied");
+        .is(1, "Forbidden by --deny");
+    project
+        .list(json!({"t": "c", "u": "c"}))
+        .harness(&["run", "--resume", "out"])
+        .is(1, "Forbidden by --deny");
     project
         .write("source.c", "new")
         .harness(&["run", "--resume", "out"])

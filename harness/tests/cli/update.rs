@@ -86,7 +86,7 @@ fn one_run_is_one_pass_however_often_it_comes() {
     project.list(json!({"t": "c"})).import(1, &["t"], &[]).write("copy.xml", run_on(1, &["t"]));
     project.harness(&["update", "run.xml", "copy.xml"]).is(
         0,
-        "t stays: it passed in the last run that exercised it, and retiring takes 2 in a row",
+        "t stays: it passed in the last run that exercised it, and retiring requires 2 in a row",
     );
     project
         .write("torn.xml", run_on(2, &["t"]).replace("</testsuite>", ""))
@@ -127,7 +127,7 @@ fn passes_on_one_platform_narrow_an_entry_and_do_not_retire_it() {
             .import(2, &["t=no"], &[failing])
             .import(3, &["t"], &[passing]);
         update(&project, &[&["t"]], &["--fact", passing])
-            .is(0, "Proposed, for --prune or --narrow (1):\n  - Narrow t to")
+            .is(0, "Edits that need --prune or --narrow (1):\n  - Narrow t to")
             .is(0, "No edits");
         update(&project, &[&["t"]], &["--fact", passing, "--narrow"])
             .is(0, "and passed in all 2 on others");
@@ -181,7 +181,7 @@ fn one_platform_does_not_speak_for_another() {
         .harness(&["update", "1.xml", "run.xml"])
         .is(0, "| before | 0          | 0     | 1 ")
         .is(0, "Retire t")
-        .is(0, "timestamps say otherwise");
+        .is(0, "timestamps are in another order");
 }
 
 #[test]
@@ -266,7 +266,7 @@ fn added_entries_excuse_those_failures_and_no_others() {
     project.write("r.xml", original.replace("3 != 4", "3 != 45"));
     project
         .harness(&["replay", "r.xml", "--suite", "c10d"])
-        .is(1, &format!("matches /{message}/, and this is \"AssertionError: 3 != 45\""));
+        .is(1, &format!("matches /{message}/, and the error is \"AssertionError: 3 != 45\""));
 }
 
 #[test]
@@ -286,7 +286,7 @@ fn an_added_entry_goes_beside_the_others_and_shadows_none() {
     assert_eq!(listed(&project), json!({"t": [on("hip"), on("cuda")]}));
     project.list(json!({"t": on("hip")}));
     update(&project, &[&["t=no"]], &["--add"])
-        .is(0, "Not done, since then this entry for \"t\" is shadowed")
+        .is(0, "Not applied, because it would cause a problem: this entry for \"t\" is shadowed")
         .is(0, "No edits");
     project.list(json!({"t": entry(json!({"expires": "2026-01-01"}))}));
     update(&project, &[&["t=no"]], &["--add"])

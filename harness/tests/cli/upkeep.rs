@@ -130,7 +130,7 @@ fn a_git_that_fails_retires_nothing() {
     run(&project, &["1", "2"]);
     project.harness(&["update", "runs/2"]).is(0, "Retire t");
     project.write(".git/config", "[broken");
-    project.harness(&["update", "runs/2"]).is(0, "git cannot say").is(0, "No edits");
+    project.harness(&["update", "runs/2"]).is(0, "git cannot list").is(0, "No edits");
 }
 
 #[test]
@@ -208,8 +208,8 @@ fn a_test_that_fails_only_at_times_is_added_as_flaky() {
 #[test]
 fn an_unmarked_entry_of_a_flaky_test_outlasts_lucky_passes() {
     for (outcomes, result) in [
-        ("fpfpfppp", "it fails only at times, so mark it `flaky`"),
-        ("rpp", "it fails only at times"),
+        ("fpfpfppp", "it fails intermittently, so mark it `flaky`"),
+        ("rpp", "it fails intermittently"),
         ("fpfpfpppppppppppp", "Retire t"),
         ("ppffpp", "Retire t"),
     ] {

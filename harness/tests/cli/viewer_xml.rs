@@ -61,7 +61,7 @@ fn a_gate_shows_a_missing_stage_and_a_skip() {
     project.write("harness.toml", shell_suite("s", &passed("c", "t"), "") + stage);
     project.git(&["init", "--quiet"]);
     project.git(&["commit", "--quiet", "--allow-empty", "--message", "Start"]);
-    project.harness(&["gate", "--junit", "."]).is(2, "--junit .: this is a folder");
+    project.harness(&["gate", "--junit", "."]).is(2, "--junit .: this is a directory");
     project.harness(&["gate", "--junit", "v.xml"]).is(3, "INCOMPLETE");
     assert_eq!(cases(&project, "v.xml"), ["no proof 1 error stage one: it has no run"]);
 

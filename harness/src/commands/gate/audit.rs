@@ -105,7 +105,7 @@ impl Audit<'_> {
             if tested.content != content {
                 is_outdated = true;
                 stage_gaps.insert(GapKind::ContentMismatch.gap(format!(
-                    "its run, on commit {}, tested other content than this checkout has, \
+                    "its run, on commit {}, tested files that differ from this checkout, \
                      so it cannot be reused",
                     short_hash(&tested.commit)
                 )));

@@ -96,7 +96,7 @@ impl Plan {
         };
         let reply = |action, message: &str| Ok(empty(action, Some(message.into())));
         let may_write = || {
-            let unknown = "this event needs --permission, the role of the one who caused it";
+            let unknown = "this event needs --permission, the role of the user who triggered it";
             event.may_write.ok_or_else(|| error!(Usage, "{unknown}"))
         };
         let command = match &event.trigger {
@@ -105,10 +105,10 @@ impl Plan {
             Trigger::Skipped(reason) => Command::Skip { comment: reason.clone() },
             Trigger::Change(timing) => Command::Run(BotOptions::at(*timing)),
             Trigger::Label(given) if !given.eq_ignore_ascii_case(label) || !event.is_fork => {
-                return reply(Action::Ignore, "the label approves no fork");
+                return reply(Action::Ignore, "the label does not approve a commit from a fork");
             }
             Trigger::Label(_) if !may_write()? => {
-                return reply(Action::Refuse, "only people with write access approve a commit");
+                return reply(Action::Refuse, "only people with write access can approve a commit");
             }
             Trigger::Label(_) => Command::Run(BotOptions::at(StageTiming::PreMerge)),
             Trigger::Comment(comment) => {
@@ -116,7 +116,7 @@ impl Plan {
                     return reply(Action::Ignore, "the comment does not start with /bot");
                 };
                 if !may_write()? {
-                    return reply(Action::Refuse, "only people with write access command the bot");
+                    return reply(Action::Refuse, "only people with write access can use /bot");
                 }
                 match command_for(event, text, parse) {
                     Ok(command) => command,

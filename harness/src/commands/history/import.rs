@@ -23,7 +23,7 @@ impl std::fmt::Display for Summary {
         let [added, amended, unchanged] = [Imported::Added, Imported::Amended, Imported::Unchanged]
             .map(|wanted| self.runs.iter().filter(|run| **run == wanted).count());
         let (added, history) = (counted(added, "run"), printable(&self.history));
-        writeln!(f, "{added} added to {history}, {amended} amended, {unchanged} there already")?;
+        writeln!(f, "{added} added to {history}, {amended} updated, {unchanged} already imported")?;
         match self.refreshed {
             0 => Ok(()),
             count => writeln!(f, "{} replaced", counted(count, "outdated signature")),

@@ -58,7 +58,7 @@ impl Additions<'_> {
                 let blocked_tests = blocked.get(&(&suite.name, Some(*id))).copied().unwrap_or(0);
                 for (signature, message) in wanted {
                     if signature.text.is_empty() && signature.kind != Kind::Timeout {
-                        notes.push(format!("{id} names no cause, so its entry fits any failure that is as silent; `run` records exit codes too"));
+                        notes.push(format!("{id} reports no cause, so its entry matches any failure that reports none; `run` records exit codes too"));
                     }
                     let category = categories.of(&signature, &message);
                     let mut entry = entry(&category, suite, signature.kind, &message, &rules);

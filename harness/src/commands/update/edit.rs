@@ -87,7 +87,9 @@ pub fn apply(text: &str, list: &List, mut edits: Vec<Edit>, all_orphans: bool) -
         let (faults, before) = (new_faults(list, &new, &edits), edits.len());
         edits.retain(|edit| {
             let fault = edit.written_key().and_then(|key| faults.get(key));
-            notes.extend(fault.map(|fault| format!("Not done, since then {fault}. {edit}")));
+            notes.extend(fault.map(|fault| {
+                format!("Not applied, because it would cause a problem: {fault}. {edit}")
+            }));
             fault.is_none()
         });
         if edits.len() < before {

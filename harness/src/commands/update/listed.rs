@@ -226,7 +226,7 @@ impl Planner<'_> {
             } else if failed_last(&in_order(each().flatten())) == Some(false) {
                 let mut note = format!("{key} stays: {}", streak.describe());
                 if is_flaky && !rule.entry.flaky {
-                    note += "; it fails only at times, so mark it `flaky`";
+                    note += "; it fails intermittently, so mark it `flaky`";
                 }
                 if all.len() < each().flatten().count() {
                     note += "; passes on other branches, on older commits or with uncommitted edits do not count";

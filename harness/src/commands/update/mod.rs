@@ -197,7 +197,9 @@ pub fn plan(
     notes.extend(edited.notes);
     notes.extend(warnings(&arguments));
     notes.extend(evidence.git_error.iter().map(|error| {
-        format!("No pass on a commit counts, since git cannot say which the checkout has: {error}")
+        format!(
+            "Passes on commits are ignored, because git cannot list the checkout's commits: {error}"
+        )
     }));
     for other in &input.other_lists {
         notes.push(format!("other suites are judged by {other}; update it with --known"));
@@ -225,7 +227,7 @@ fn warnings(arguments: &[&[Run]]) -> Vec<String> {
     let mut warnings: Vec<_> =
         problems.map(|gap| format!("Its passes do not count: {}", gap.message)).collect();
     let times = arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max());
-    let unsorted = "The runs are taken as oldest first, but their timestamps say otherwise";
+    let unsorted = "The runs must be given oldest first, but their timestamps are in another order";
     warnings.extend((!times.is_sorted()).then(|| unsorted.into()));
     warnings
 }

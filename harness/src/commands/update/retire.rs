@@ -91,7 +91,7 @@ impl<'a> Streak<'a> {
         let place = self.platform.map(SuiteRecord::on_platform).unwrap_or_default();
         let mut text = match (passes, self.platform) {
             (0, Some(_)) => format!("it has not passed{place} since it last failed"),
-            (0, None) => "no whole run has a pass of each of its tests".to_owned(),
+            (0, None) => "no complete run passed all of its tests".to_owned(),
             (1, _) => format!("it passed in the last run that exercised it{place}"),
             _ => format!("it passed in the last {passes} runs that exercised it{place}"),
         };
@@ -100,7 +100,7 @@ impl<'a> Streak<'a> {
                 &format!(", after {} in {}", counted(failures, "failure"), counted(runs, "run"));
         }
         if !self.is_enough() {
-            text += &format!(", and retiring takes {needed} in a row");
+            text += &format!(", and retiring requires {needed} in a row");
         }
         text
     }

@@ -24,9 +24,9 @@ const MAX_TOTAL_BYTES: usize = 8 << 20;
 /// Why a log is not in the page. The serialised name is the text that the page shows.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 pub enum Absence {
-    #[serde(rename = "the run was not read from its folder")]
+    #[serde(rename = "the run was not read from its directory")]
     NoDirectory,
-    #[serde(rename = "not a plain file among the run folder's logs")]
+    #[serde(rename = "not a plain file among the run directory's logs")]
     Forbidden,
     #[serde(rename = "missing or unreadable")]
     Unreadable,

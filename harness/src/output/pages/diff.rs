@@ -14,7 +14,7 @@ impl Render for Diff {
         let mut summary =
             tally(self.counts.iter().map(|(kind, count)| (*count, words(kind))), "no changes");
         if !self.failing_alike.is_empty() {
-            summary += &format!("; {} failing alike", self.failing_alike.len());
+            summary += &format!("; {} failing the same way in both runs", self.failing_alike.len());
         }
         if let Some(Blame { ours, theirs, both, undecided }) = &self.failures {
             let [ours, theirs, both] = [ours, theirs, both].map(Vec::len);
@@ -48,7 +48,8 @@ impl Render for Diff {
             page.list("Ours: failing in the second run only", ours.iter().map(blamed));
         }
         page.gaps(&self.gaps);
-        page.list("Denied", self.denied.iter().map(|kind| words(kind).replace(' ', "-")));
+        let denied = self.denied.iter().map(|kind| words(kind).replace(' ', "-"));
+        page.list("Forbidden by --deny", denied);
         page
     }
 }

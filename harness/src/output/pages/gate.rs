@@ -57,7 +57,7 @@ pub fn add(page: &mut Page, gate: &Gate) {
             let commits: Vec<_> = stage.commits.iter().map(|commit| short_hash(commit)).collect();
             let run = match stage.commits.iter().any(|commit| *commit != gate.commit) {
                 _ if commits.is_empty() => "missing".into(),
-                _ if stage.is_outdated => "of other content".into(),
+                _ if stage.is_outdated => "outdated: the files differ".into(),
                 true => format!("earlier, of {}", commits.join(", ")),
                 false if gate.uncommitted.is_empty() => "of this commit".into(),
                 false => "of this checkout".into(),
@@ -78,13 +78,13 @@ pub fn add(page: &mut Page, gate: &Gate) {
     let fewer = gate.fewer_tests.iter().map(|fewer| {
         let FewerTests { stage, ran, ran_on_base, dropped } = fewer;
         let details = dropped.iter().take(DROPPED_TESTS).map(|test| short_line(test));
-        Item::new(format!("{stage}: {ran} here, and {ran_on_base} there"), details)
+        Item::new(format!("{stage}: {ran} now, {ran_on_base} on the target"), details)
     });
     page.list("Stages that run fewer tests than on the target", fewer);
     let uncompared = &gate.uncompared_stages;
     page.list("Stages with no run on the target to compare their tests with", uncompared);
     page.list(IN_NO_STAGE, &gate.suites_in_no_stage);
-    page.list("This verdict is not the commit's, because of uncommitted edits", &gate.uncommitted);
+    page.list("This verdict is for uncommitted edits, not for the commit", &gate.uncommitted);
     if let Some(skip) = &gate.skip {
         let by = skip.by.as_ref().map(|by| format!("{by}: ")).unwrap_or_default();
         let reason = paragraph(&format!("{by}{}", skip.reason), REASON_LINES);

@@ -5,7 +5,7 @@ use indexmap::{IndexMap, IndexSet};
 use crate::commands::history::{HistoryEntry, TestHistories, TestHistory};
 use crate::output::Render;
 use crate::output::page::{Item, ListKind, Page, tally, test_name, words};
-use harness_triage::history::{StoredOutcome, major_minor};
+use harness_triage::history::{StoredOutcome, major_minor, on_facts};
 use harness_triage::model::{COMMIT, PLATFORM_FACTS};
 use harness_triage::text::counted;
 
@@ -29,16 +29,16 @@ impl Render for TestHistories {
 fn add_test(page: &mut Page, test: &TestHistory) {
     let (name, old_names) = test.names.split_last().expect("a name");
     let mut notes = Vec::new();
-    notes.extend(old_names.iter().map(|old| format!("earlier named {old}, judging by the name")));
+    notes.extend(old_names.iter().map(|old| format!("probably renamed from {old} (similar name)")));
     let (constant, changing) = facts(test);
-    notes.extend((!constant.is_empty()).then(|| format!("always on {}", constant.join(", "))));
+    notes.extend((!constant.is_empty()).then(|| format!("always ran{}", on_facts(constant))));
     let outdated: IndexSet<_> = test.runs.iter().flat_map(|run| &run.outdated_signature).collect();
     let outdated = outdated.into_iter().filter(|text| !text.is_empty()).take(OUTDATED_SHOWN);
     notes.extend(outdated.map(|text| format!("its signature was once recorded as: {text}")));
     let rows = rows(test, &changing);
     let omitted = rows.len().saturating_sub(ROWS_SHOWN);
     if omitted > 0 {
-        notes.push(format!("{} before these, which --format json has", counted(omitted, "row")));
+        notes.push(format!("{} omitted before these; see --format json", counted(omitted, "row")));
     }
     let name = test_name(test.suite.as_deref(), None, name);
     page.add(ListKind::Note, "Test", vec![Item { members: notes, ..name.into() }]);

@@ -18,10 +18,10 @@ impl Render for Diagnosis {
     fn page(&self) -> Page {
         let summary = match self.missing.len() {
             0 => "Nothing is missing".to_owned(),
-            count => format!("{} to put right", counted(count, "thing")),
+            count => format!("{} to fix", counted(count, "thing")),
         };
         let mut page = Page::new(summary);
-        page.list("In place", &self.in_place);
+        page.list("Found", &self.in_place);
         page.list("Notes", &self.notes);
         page.list("Missing", &self.missing);
         page
@@ -55,7 +55,7 @@ impl Render for Update {
         let summary = match (self.edits.is_empty(), self.written) {
             (true, _) => "No edits".to_owned(),
             (false, true) => format!("{edits} written"),
-            (false, false) => format!("{edits}, which --write applies"),
+            (false, false) => format!("{edits} proposed; use --write to apply"),
         };
         let mut page = Page::in_order(summary);
         page.list("Edits", self.edits.iter().map(Edit::to_string));
@@ -63,8 +63,9 @@ impl Render for Update {
             verdict::add_comparison(&mut page, &self.effect);
             page.blocks.push(Block::Diff(self.diff.clone()));
         }
-        page.list("Proposed, for --prune or --narrow", self.proposals.iter().map(Edit::to_string));
-        page.list("Left as it is", &self.notes);
+        let proposals = self.proposals.iter().map(Edit::to_string);
+        page.list("Edits that need --prune or --narrow", proposals);
+        page.list("Not changed", &self.notes);
         page
     }
 }

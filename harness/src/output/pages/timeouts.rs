@@ -23,7 +23,7 @@ impl Render for TimeoutAdvice {
             }
         }
         page.table(&["Suite", "GPUs", "Runs", "Slowest pass", "Took", "Limit"], rows);
-        page.list("Timed out and never passed there, so no limit allows for them", unknown);
+        page.list("Ignored: timed out and never passed on that many GPUs", unknown);
         let settings = self.suites.iter().filter_map(settings).collect();
         page.add(ListKind::Note, "For harness.toml", settings);
         page

@@ -99,7 +99,7 @@ fn page(report: &TriageReport, has_tests: bool) -> Page {
     page.list("Stale keys, which match no test", report.stale.iter().copied());
     page.list("Keys that match several classes", report.ambiguous.iter().copied());
     page.list("Orphan categories, which no entry uses", report.orphan_categories.iter().copied());
-    page.list("Faults in the list, which lint places", report.list_faults.iter().copied());
+    page.list("Problems in the list; run `harness lint`", report.list_faults.iter().copied());
     page.list("Warnings", &report.warnings);
     if has_tests {
         add_unstable(&mut page, report);
@@ -114,9 +114,9 @@ fn page(report: &TriageReport, has_tests: bool) -> Page {
     });
     page.list("Proposed renames", renames);
     let denied = report.denied.iter().map(|kind| words(kind).into()).collect();
-    page.list_of(ListKind::Errors, "Denied", denied);
+    page.list_of(ListKind::Errors, "Forbidden by --deny", denied);
     if let Some(against) = &report.against {
-        page.list("Tests whose class changes", changes(against));
+        page.list("Tests whose status changes", changes(against));
         add_comparison(&mut page, against);
     }
     if let Some(gate) = &report.gate {
@@ -167,7 +167,7 @@ fn not_run(report: &TriageReport) -> Vec<Item> {
         causes.entry(cause).or_default().push(test);
     }
     let item = |(cause, tests): (Option<_>, Vec<&TriagedTest>)| Item {
-        subject: cause.map_or("with no failure to blame".into(), |(suite, variant, id)| {
+        subject: cause.map_or("not attributed to a failed test".into(), |(suite, variant, id)| {
             format!("because {} failed", test_name(suite, variant, id))
         }),
         members: members(tests.into_iter().map(name)),
@@ -191,7 +191,7 @@ fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
         tests().take(MEMBERS_SHOWN).flat_map(TriagedTest::objections).collect();
     let mut details: Vec<_> = lines.into_iter().map(short_line).collect();
     details.extend(objections.into_iter().take(OBJECTIONS_SHOWN).cloned());
-    details.extend(first.log().map(|log| format!("the log is {log}, in the run folder")));
+    details.extend(first.log().map(|log| format!("the log is {log}, in the run directory")));
     Item {
         subject: match group.tests.len() {
             1 => group.signature.to_string(),

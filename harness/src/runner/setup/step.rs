@@ -106,7 +106,7 @@ impl Setup<'_> {
             None => checked.any(|name| name == step.name()),
         };
         if step.check.is_some() && !checks_own_result && instance.check(before).is_ok() {
-            self.report(name, "the machine has it");
+            self.report(name, "already installed on this node");
             self.reserved.retain(|_, reservation| reservation.step != *name);
             return Ok(None);
         }

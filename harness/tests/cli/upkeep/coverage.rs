@@ -140,7 +140,7 @@ fn a_raw_report_must_have_the_classes_that_the_history_knows() {
     project.harness(&["replay", "2.xml"]).is(3, missing);
     project
         .harness(&["history", "import", "2.xml", "--allow-missing", "C"])
-        .is(0, "1 there already");
+        .is(0, "1 already imported");
     replay(4, &with(&[]), &[]).is(0, "PASSED");
 }
 

@@ -11,6 +11,7 @@ use super::{Counts, Findings, NearLimit, Status, TriagedTest, Verdict};
 use crate::known::{Index, List};
 use crate::model::{Gap, GapKind, Outcome, Run, SuiteRun, TestResult};
 use crate::repeats::{self, PARALLEL_BATCH};
+use crate::text::counted;
 
 /// A pass that used more of its timeout than this draws a warning.
 const NEAR_LIMIT: f64 = 0.6;
@@ -117,7 +118,11 @@ fn shortfall(suite: &SuiteRun) -> Option<Gap> {
     let ran = suite.outcomes().filter(|outcome| outcome.ran()).take(suite.minimum).count();
     (ran < suite.minimum && suite.problems.is_empty()).then(|| match ran {
         0 => GapKind::TooFewTests.gap("no test ran"),
-        _ => GapKind::TooFewTests.gap(format!("{ran} ran, and the minimum is {}", suite.minimum)),
+        _ => {
+            let (ran, minimum) = (counted(ran, "test"), suite.minimum);
+            GapKind::TooFewTests
+                .gap(format!("only {ran} ran, but the suite's `minimum` is {minimum}"))
+        }
     })
 }
 

@@ -15,7 +15,8 @@ use crate::signature::Signature;
 
 /// A test name that fails in more classes than this is never proposed.
 const MAX_SAME_NAME: usize = 100;
-const UNCONFIRMED: &str = "only the name speaks for it: no message or history can confirm it";
+const UNCONFIRMED: &str =
+    "only the names are similar: there is no message or history to confirm the rename";
 
 /// Stale keys and failures that have close names, and that the keys' entries would excuse.
 pub struct RenameCandidates<'j, 'a> {
@@ -164,7 +165,9 @@ fn reason(
         (Some(_), _) => Some("it fails with the entry's message"),
         (None, Some(last)) => {
             match last.cause.as_ref()?.is_of(test.id, test.result.outcome.failure()?) {
-                Some(is_same) => is_same.then_some("it fails as the old name last did"),
+                Some(is_same) => {
+                    is_same.then_some("it fails with the same error as the old test last did")
+                }
                 None => Some(UNCONFIRMED),
             }
         }

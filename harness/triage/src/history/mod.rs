@@ -87,9 +87,16 @@ impl SuiteRecord {
     /// Like ` on gpu H100, gpus 8`, or nothing.
     pub fn on_platform(&self) -> String {
         let describe = |fact| Some(format!("{fact} {}", self.facts.get(fact)?));
-        let named: Vec<_> = PLATFORM_FACTS.into_iter().filter_map(describe).collect();
-        if named.is_empty() { String::new() } else { format!(" on {}", named.join(", ")) }
+        on_facts(PLATFORM_FACTS.into_iter().filter_map(describe).collect())
     }
+}
+
+/// Joins facts like `gpus 8` into ` on gpu H100, gpus 8`, ` on os linux without a GPU`, or nothing.
+pub fn on_facts(mut facts: Vec<String>) -> String {
+    let names_gpu = facts.iter().any(|fact| fact.starts_with("gpu "));
+    let no_gpu = facts.iter().position(|fact| fact == "gpus 0" && !names_gpu);
+    let suffix = no_gpu.map(|at| facts.remove(at)).map_or("", |_| " without a GPU");
+    if facts.is_empty() { suffix.into() } else { format!(" on {}{suffix}", facts.join(", ")) }
 }
 
 /// The numbers are stored in users' histories, and must not change.

@@ -83,7 +83,8 @@ impl Condition {
         let actual = facts.get(&self.fact);
         let wanted: Vec<_> = self.alternatives.iter().map(|(text, _)| text.as_str()).collect();
         let actual = actual.map_or("no such fact".into(), |actual| format!("{actual:?}"));
-        format!("it wants {} {}, and the run has {actual}", self.fact, wanted.join(" or "))
+        let wanted = wanted.join(" or ");
+        format!("the entry requires {} {wanted}, and the run has {actual}", self.fact)
     }
 
     fn satisfies(&self, (text, constraint): &(String, Constraint), actual: &str) -> bool {
@@ -110,7 +111,7 @@ impl Condition {
 
 fn parse(text: &str) -> Result<Constraint> {
     if text.is_empty() {
-        bail!(Usage, "an empty value fits no run");
+        bail!(Usage, "an empty value matches no run");
     }
     if !text.starts_with(['<', '>', '=', '!', '~', '^']) {
         return Ok(Constraint::Value);

@@ -145,7 +145,7 @@ fn report_overbroad(rules: &[Rule], paths: &[String], source: &mut Source) -> Ve
             report(true, &format!("{path}/message"), &[rule], problem, "quote the error");
         } else if rule.has_generic_message() {
             let problem = format!(
-                "the message /{message}/ of {key:?} has only a framework's words, which fit unrelated failures"
+                "the message /{message}/ of {key:?} has only generic test framework text, which also matches unrelated failures"
             );
             let fix = "remove the entry, and let `update --add` write one for the cause";
             report(true, &format!("{path}/message"), &[rule], problem, fix);

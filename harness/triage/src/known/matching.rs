@@ -149,7 +149,8 @@ impl Mismatch<'_> {
             Self::Fact(condition) => condition.explain(&suite.facts),
             Self::Expired(day) => format!("it expired after {day}"),
             Self::Kind(kind) => {
-                format!("it wants kind {}, and this is {}", kind.name(), failure.kind.name())
+                let (wanted, actual) = (kind.name(), failure.kind.name());
+                format!("the entry requires kind {wanted}, and this is {actual}")
             }
             Self::Message(wanted) => {
                 let is_in = |text: &str| !text.is_empty() && wanted.is_found_in(text);
@@ -158,7 +159,9 @@ impl Mismatch<'_> {
                 let note =
                     if is_elsewhere { ", which is in the output but names no error" } else { "" };
                 let wanted = wanted.text();
-                format!("it wants a message that matches /{wanted}/{note}, and this is {cause}")
+                format!(
+                    "the entry requires a message that matches /{wanted}/{note}, and the error is {cause}"
+                )
             }
         }
     }

@@ -32,7 +32,7 @@ fn check_count(entry: &Value, path: &str, source: &mut Source) {
     if count.as_f64().is_some_and(|count| count >= 0.0 && count.fract() == 0.0)
         && count.as_u64().is_none_or(|count| count > u32::MAX.into())
     {
-        let problem = format!("{count} is no count");
+        let problem = format!("{count} is not a valid count");
         source.reject(&format!("{path}/blocks"), &problem, "write a whole number, like 2");
     }
 }
@@ -103,8 +103,8 @@ fn explain(error: &ValidationError, schema: &Value, source: &mut Source) {
 fn alternatives(path: &str) -> &'static str {
     match path.split('/').collect::<Vec<_>>()[..] {
         ["", "tests", _] => "give a category's name, an entry or an array of entries",
-        ["", "categories", _] => "give a text, or an object with a \"description\"",
-        _ => "give a text in quotes, or an array of them",
+        ["", "categories", _] => "give a string, or an object with a \"description\"",
+        _ => "give a string, or an array of strings",
     }
 }
 

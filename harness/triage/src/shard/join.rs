@@ -67,7 +67,7 @@ fn difference(a: &Run, b: &Run) -> Option<String> {
             return Some(format!("{suite} has other tests or facts, or another config{facts}"));
         }
     }
-    (a.plan != b.plan).then(|| "the tests were chosen or dealt out differently; give each shard the same options and --timings".into())
+    (a.plan != b.plan).then(|| "the tests were selected or assigned to shards differently; give each shard the same options and --timings".into())
 }
 
 fn edits(suite: &SuiteRun) -> Option<&str> {

@@ -11,6 +11,7 @@ use indexmap::IndexMap;
 pub use join::{join, validate_set};
 
 use crate::model::{Gap, GapKind, Run};
+use crate::text::counted;
 
 /// A suite's fingerprint ends in the hash of its checkout's edits, if there are any.
 pub fn with_edits(fingerprint: &str, edits: Option<String>) -> String {
@@ -91,7 +92,8 @@ fn shortfalls(set: &[&mut Run]) -> Vec<Gap> {
     }
     suites.retain(|_, (minimum, ran)| ran.len() < *minimum);
     let gaps = suites.iter().map(|(suite, (minimum, ran))| {
-        let text = format!("{} ran in all shards, and the minimum is {minimum}", ran.len());
+        let ran = counted(ran.len(), "test");
+        let text = format!("only {ran} ran in all shards, but the suite's `minimum` is {minimum}");
         GapKind::TooFewTests.gap(text).of_suite(suite)
     });
     gaps.collect()

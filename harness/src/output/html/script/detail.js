@@ -1,6 +1,6 @@
 // The dialog with one test's details.
 
-const NO_ROOM = "This page had no room for it.";
+const NO_ROOM = "Omitted to limit the size of this page.";
 
 const remarkView = (index) => html("p", { class: "remark" }, data.messages[index] ?? NO_ROOM);
 

@@ -144,7 +144,7 @@ function timelineSection() {
     if (!bands.has(suite)) bands.set(suite, []);
     bands.get(suite).push(each);
   }
-  const readout = html("p", { class: "readout quiet" }, "Point at a bar for its test.");
+  const readout = html("p", { class: "readout quiet" }, "Hover over a bar to see its test.");
   const pauses = removed > 0 ? `, without ${duration(removed)} of pauses` : "";
   const maxHeight = Math.min(Math.max(HEIGHTS.all / bands.size, 2 * HEIGHTS.lane), HEIGHTS.band);
   const draw = (band) => bandView(band, end, maxHeight, readout);
