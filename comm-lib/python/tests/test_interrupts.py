@@ -176,6 +176,8 @@ def test_an_interrupted_collective_still_finishes_and_keeps_the_ranks_in_step(ru
 
 
 def handler_calls_collectives(rank):
+    # torch's first barrier looks for GPUs, which can take longer than the timer below.
+    dist.barrier()
     if rank == 0:
         signal.signal(signal.SIGALRM, lambda *_: check_groups(dist.group.WORLD))
         signal.setitimer(signal.ITIMER_REAL, 0.2)

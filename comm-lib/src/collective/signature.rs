@@ -21,6 +21,8 @@ const LENGTH: u32 = 24;
 const NO_REDUCTION: u64 = 0xf;
 const NO_RANK: u64 = 0xff;
 pub(crate) const PRE_MULTIPLIED_SUM: u32 = ReduceOp::ALL.len() as u32;
+// The operations, init and split share four bits.
+const _: () = assert!(NAMES.len() + 2 <= 16);
 
 impl Signature {
     pub const INIT: Self = Self((NAMES.len() as u64) << OPERATION);

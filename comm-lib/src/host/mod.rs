@@ -180,7 +180,7 @@ impl Engine {
         let task = self.begin(call, backoff, &mut queue, self.message_limits)?;
         match self.comm.local_rank(peer) {
             Some(_) => log::route(call, rank, task.protocol, "shared memory"),
-            None => log::route(call, rank, Protocol::Simple, "TCP"),
+            None => log::route(call, rank, Protocol::Simple, self.transports.inter_node_name()),
         }
         let (from, to) = if is_send { (rank, peer) } else { (peer, rank) };
         let open = || self.transports.open(ConnectionKind::Messages, from, to);
@@ -209,8 +209,11 @@ impl Engine {
             }
             Some((algorithms, order)) => {
                 let algorithm = tuning::algorithm(call, size, algorithms);
-                let tcp = if self.comm.is_multi_node() { ", and Simple via TCP" } else { "" };
-                let route = format_args!("shared memory{tcp}, algorithm {algorithm:?}");
+                let (and, network) = match self.comm.is_multi_node() {
+                    true => (", and Simple via ", self.transports.inter_node_name()),
+                    false => ("", ""),
+                };
+                let route = format_args!("shared memory{and}{network}, algorithm {algorithm:?}");
                 log::route(call, rank, task.protocol, route);
                 let open = |from, to| self.transports.open(ConnectionKind::Collectives, from, to);
                 outgoing.extend((outgoing.len()..size).map(|peer| open(rank, peer)));

@@ -1,8 +1,12 @@
-//! Carries messages from one rank to another. To add a transport, implement [`Connection`] in a
-//! module here, and choose it in [`Transports::open`].
+//! Carries messages from one rank to another. A message has its call's signature, and both ends
+//! know its length. No function here waits: the caller polls, and watches for failures between polls.
 //!
-//! A message carries its call's signature, and both ends know its length. No function here waits:
-//! the caller polls, and watches for failures between polls.
+//! # Adding a transport
+//!
+//! 1. Implement [`Connection`] in a module here, with any bindings and their `unsafe` code. To
+//!    exchange its own addresses, it can first send them over a `tcp::TcpEnd`.
+//! 2. Choose it in [`Transports::open`], and name it in [`Transports::inter_node_name`].
+//! 3. Run the conformance body over it, as `tests/ranks/conformance.rs` does for TCP.
 
 pub(crate) mod shm;
 mod tcp;
@@ -82,6 +86,11 @@ pub(crate) struct Transports {
 impl Transports {
     pub fn new(comm: &Arc<CommState>, domain: Domain) -> Result<Self> {
         Ok(Self { comm: comm.clone(), domain, segment: shm::Segment::map(comm, domain)?.into() })
+    }
+
+    /// What the log calls the transport between nodes.
+    pub fn inter_node_name(&self) -> &'static str {
+        "TCP"
     }
 
     /// This rank's end of the connection from `sender` to `receiver`. The first message connects it.

@@ -3,7 +3,7 @@
 //!
 //! # Adding a report dialect
 //!
-//! A dialect is one tool's use of JUnit XML. All the code that it needs is in `dialect/`.
+//! A dialect is one tool's use of JUnit XML. The code that reads it is in `dialect/`.
 //!
 //! 1. In `dialect/tools.rs`, add a constant with the tool's name and its command that reruns one
 //!    test. Add an arm to `detect` that recognises the tool by its `<testsuite>` attributes.
@@ -11,8 +11,11 @@
 //!    - `failure_kind`: its messages for a timeout or a crash;
 //!    - `Status::named` and `Element::named`: its own status words and child elements;
 //!    - `Case::why_incomplete` and `is_shared_setup`: signs that the report lacks tests.
-//! 3. Put a real report in `fixtures/reports/`, and test it in `harness/tests/cli/dialects.rs`.
+//! 3. Put a real report in `fixtures/reports/NAME/run.xml`, with an `expected.json` beside it.
+//!    Accept the new snapshot of `tests/cli/explain.rs`, and test quirks in `tests/cli/dialects.rs`.
 //! 4. Add a row to "Runners" in `docs/harness/reference/reports.md`.
+//!
+//! A tool that can stop at its first failure also needs a row in `adapters/command/fail_fast.rs`.
 
 mod cases;
 mod dialect;

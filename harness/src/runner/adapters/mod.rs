@@ -3,6 +3,8 @@
 //!
 //! # Adding a runner
 //!
+//! A tool that writes JUnit XML needs no code: a suite of `kind = "command"` runs it.
+//!
 //! 1. In `config/suite.rs`, add a variant to [`Runner`] and its default command to
 //!    `Suite::runner_command`. If tests cannot run one by one, add it to `Runner::runs_whole`.
 //! 2. Add a module here with `pub fn list(session: &mut Session) -> Result<Listing>`, and an arm
@@ -14,8 +16,9 @@
 //!    XML, use [`read_report`] and [`check_exit`].
 //! 4. Add variables that filter the runner's tests to [`env_filters`], and its oldest version to
 //!    [`oldest_supported`].
-//! 5. Add a fixture and a `for_runner!` line to `tests/cli/supervision.rs`, describe the runner in
-//!    `docs/harness/reference/runners.md`, and regenerate `schemas/`.
+//! 5. Add a fixture, and a variant and a `for_runner!` line to `tests/cli/supervision.rs`. Describe
+//!    the runner in `docs/harness/reference/runners.md`, and regenerate `schemas/`. To have
+//!    `harness init` detect it, see `commands/init.rs`.
 
 pub mod cargo;
 mod command;
