@@ -220,7 +220,7 @@ impl Communicator {
     }
 
     /// Validates a call without running it. Returns the lengths of its buffers in bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_call(&self, call: &Call) -> Result<(usize, usize)> {
         self.state.check_not_inherited()?;
         let lengths = call.validate(self.rank(), self.size())?;

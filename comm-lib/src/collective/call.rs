@@ -36,6 +36,7 @@ pub(crate) struct ParentCall {
 
 impl Call {
     /// A call on host memory.
+    #[inline]
     pub fn new(
         operation: Operation,
         send: *const c_void,
@@ -90,6 +91,7 @@ impl Call {
         self.count == 0 && self.operation.peer().is_none() && self.operation != Operation::Barrier
     }
 
+    #[inline]
     pub(crate) fn bytes(&self) -> usize {
         self.count * self.datatype.size()
     }
@@ -110,11 +112,13 @@ impl Call {
         self.parent.is_none_or(|parent| parent.is_first_piece)
     }
 
+    #[cold]
     pub(crate) fn invalid(&self, why: impl fmt::Display) -> Error {
         Error::argument(format!("{}: {why}", self.operation.name()))
     }
 
     /// Returns the lengths of the send and receive buffers in bytes.
+    #[inline]
     pub(crate) fn validate(&self, rank: usize, size: usize) -> Result<(usize, usize)> {
         if let Some(other) = self.operation.parts().2.filter(|other| *other >= size) {
             return Err(self.invalid(format!("there is no rank {other} among {size}")));
@@ -155,6 +159,9 @@ impl Call {
 
     #[inline]
     pub(crate) fn signature(&self) -> Signature {
-        self.parent.map_or_else(|| Signature::of(self), |parent| parent.signature)
+        match self.parent {
+            Some(parent) => parent.signature,
+            None => Signature::of(self),
+        }
     }
 }

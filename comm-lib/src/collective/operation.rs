@@ -45,6 +45,7 @@ pub(crate) const NAMES: [&str; 11] = [
 
 impl Operation {
     /// The index into [`NAMES`], the reduction and the root or peer.
+    #[inline]
     pub(crate) fn parts(self) -> (u8, Option<ReduceOp>, Option<usize>) {
         match self {
             Self::Barrier => (0, None, None),
@@ -65,11 +66,13 @@ impl Operation {
         NAMES[usize::from(self.parts().0)]
     }
 
+    #[inline]
     pub(crate) fn reduction(self) -> Option<ReduceOp> {
         self.parts().1
     }
 
     /// The other end of a send or a receive.
+    #[inline]
     pub(crate) fn peer(self) -> Option<usize> {
         match self {
             Self::Send { peer } | Self::Recv { peer } => Some(peer),

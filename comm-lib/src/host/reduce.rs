@@ -136,8 +136,12 @@ impl Job<'_> {
     ) {
         let bytes = self.target.len();
         let whole = bytes - bytes % size_of::<[T; LANES]>();
-        self.reduce_range::<T, LANES>(0..whole, start, combine, finish);
-        self.reduce_range::<T, 1>(whole..bytes, start, combine, finish);
+        if whole > 0 {
+            self.reduce_range::<T, LANES>(0..whole, start, combine, finish);
+        }
+        if whole < bytes {
+            self.reduce_range::<T, 1>(whole..bytes, start, combine, finish);
+        }
     }
 
     /// Reads each vector of every source before it writes the target's.

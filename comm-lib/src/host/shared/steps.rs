@@ -81,7 +81,7 @@ impl<'a> Steps<'a> {
     }
 
     /// Publishes the outbox, and waits for every peer's.
-    #[inline]
+    #[inline(always)]
     pub async fn step(&mut self, bytes: usize) -> Result<()> {
         *self.last += 1;
         self.last_bytes = bytes;

@@ -15,6 +15,10 @@ use slot::{LINE_BYTES, Slot, WORD_BYTES};
 /// The most that one rank publishes in one step of a collective.
 pub(crate) const STEP_BYTES: usize = 256 << 10;
 
+/// Large buffers start near a page boundary. Copies between addresses that are nearly equal modulo
+/// 4 KiB are slow on x86, so the slots start in the middle of a page.
+const PAGE_SKEW: usize = 2048;
+
 pub(crate) type StepSlot =
     Slot<STEP_BYTES, { STEP_BYTES / WORD_BYTES }, { STEP_BYTES.div_ceil(LINE_BYTES) }>;
 /// Steps alternate between the two.
@@ -34,14 +38,14 @@ fn domain_bytes(ranks: usize) -> usize {
 
 /// The size of all domains' buffers on a node with so many ranks.
 pub(crate) fn segment_bytes(ranks: usize) -> usize {
-    Domain::ALL.len() * domain_bytes(ranks)
+    PAGE_SKEW + Domain::ALL.len() * domain_bytes(ranks)
 }
 
 impl Segment {
     pub(super) fn map(comm: &CommState, domain: Domain) -> Result<Self> {
         let ranks = comm.rank_table.ranks_on_node_of(comm.rank).count();
         let bytes = domain_bytes(ranks);
-        Ok(Self { mapping: comm.map_transport(domain as usize * bytes, bytes)?, ranks })
+        Ok(Self { mapping: comm.map_transport(PAGE_SKEW + domain as usize * bytes, bytes)?, ranks })
     }
 
     /// Where a rank publishes its part of `step`.
