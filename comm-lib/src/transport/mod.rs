@@ -3,7 +3,7 @@
 //!
 //! # Adding a transport
 //!
-//! 1. Implement [`Connection`] in a module here, with any bindings and their `unsafe` code. To
+//! 1. Implement [`Connection`] in a module here, with any bindings to C that it needs. To
 //!    exchange its own addresses, it can first send them over a `tcp::TcpEnd`.
 //! 2. Choose it in [`Transports::open`], and name it in [`Transports::inter_node_name`].
 //! 3. Run the conformance body over it, as `tests/ranks/conformance.rs` does for TCP.
