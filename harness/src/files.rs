@@ -45,7 +45,9 @@ impl<R: Read> Read for Peeked<R> {
 pub fn encoding_of(start: &[u8]) -> &'static Encoding {
     let declared = || match quick_xml::Reader::from_reader(start).read_event() {
         Ok(Event::Decl(declaration)) => {
-            Encoding::for_label(declaration.encoding()?.ok()?.as_bytes())
+            let label = declaration.encoding()?.ok()?.to_lowercase();
+            // encoding_rs takes ASCII for windows-1252, which would garble UTF-8 names in such a file.
+            Encoding::for_label(label.as_bytes()).filter(|_| !label.ends_with("ascii"))
         }
         _ => None,
     };

@@ -107,6 +107,7 @@ fn encodings_read_alike() {
         wide(format!("\u{feff}{}", declared("utf-8")), u16::to_be_bytes),
         wide(format!("\u{feff}{}", declared("UTF-16")), u16::to_le_bytes),
         declared("UTF-16").into(),
+        declared("US-ASCII").into(),
         declared("ISO-8859-1").chars().map(|c| c as u8).collect(),
     ] {
         replay(bytes).is(1, "* a::größe\n");
