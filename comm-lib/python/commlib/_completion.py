@@ -36,6 +36,9 @@ class Completion:
             self._listeners.append(listener)
         return not self.done
 
+    def start_timeout(self) -> None:
+        """Says that something waits for this without calling `wait`. Only a message needs it."""
+
     def wait(self, seconds: float | None = None) -> bool:
         if not self.done:
             wakeup = threading.Lock()

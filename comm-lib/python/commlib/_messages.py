@@ -12,6 +12,7 @@ from torch.distributed import DistBackendError
 from ._communicator import Communicator
 from ._completion import Completion
 from ._library import PeerLostError
+from ._message_timeouts import Message, MessageTimeouts
 from ._tensors import allocate, check, check_outputs, readable, writable, write_back
 from ._threads import Pool, SerialQueue, enqueue_and_wake
 from ._work import Work
@@ -26,6 +27,7 @@ class Messenger:
     def __init__(self, comm: Communicator, pool: Pool) -> None:
         self._comm = comm
         self._pool = pool
+        self.timeouts = MessageTimeouts(comm, pool)
         self._send_queues = [SerialQueue(pool) for _ in range(comm.size)]
         self._inboxes = [_Inbox(comm, peer, pool) for peer in range(comm.size)]
 
@@ -33,7 +35,7 @@ class Messenger:
         check(tensor)
         self._comm.check_rank(peer)
         header = _pack_header(tag, tensor)
-        sent = Completion()
+        sent = Message(self.timeouts, peer, f"receive the message with tag {tag}")
 
         def task() -> None:
             try:
@@ -53,13 +55,16 @@ class Messenger:
         check(tensor)
         check_outputs(tensor)
         self._comm.check_rank(peer)
-        received = Completion()
+        received = Message(self.timeouts, peer, f"send a message with tag {tag}")
         self._inboxes[peer].post(_Receive(tag, tensor, received))
         return Work(received, [tensor], self._pool, source=peer)
 
     def wait_for_sends(self) -> None:
-        for queue in self._send_queues:
-            queue.flush()
+        for peer, queue in enumerate(self._send_queues):
+            if queue.is_busy():
+                last = Message(self.timeouts, peer, "receive this rank's last messages")
+                queue.submit(last.finish)
+                last.wait()
 
 
 class _Receive(NamedTuple):

@@ -91,7 +91,7 @@ class ProcessGroup(dist.ProcessGroup):
         if timeout <= _NO_TIME:
             raise ValueError(f"commlib: a timeout must be positive, not {timeout}")
         self._comm.set_timeout(timeout)
-        self._message_comm.set_timeout(timeout)
+        self._messenger.timeouts.timeout_seconds = timeout.total_seconds()
 
     def shutdown(self) -> None:
         """Finishes what peers may be waiting for, then closes. Unmatched receives fail."""

@@ -12,8 +12,6 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from ._completion import Completion
-
 Task = Callable[[], object]
 """Reports its own errors instead of raising them."""
 
@@ -124,12 +122,8 @@ class SerialQueue:
     def submit(self, task: Task) -> None:
         enqueue_and_wake(task, self._queued, self._wake)
 
-    def flush(self) -> None:
-        """Waits for the tasks submitted so far."""
-        if self._queued or self._draining.locked():
-            reached = Completion()
-            self.submit(reached.finish)
-            reached.wait()
+    def is_busy(self) -> bool:
+        return bool(self._queued) or self._draining.locked()
 
     def _wake(self) -> None:
         if not self._draining.locked():

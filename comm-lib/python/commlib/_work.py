@@ -60,6 +60,7 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        self._completion.start_timeout()
         source = _futures.Source([self._completion], self._scheduler, self._pool)
         future: torch.futures.Future[list[Tensor]] = _futures.create(source, self._outcome)
         return future

@@ -72,3 +72,56 @@ def timeouts_of_calls(rank):
 
 def test_a_call_may_have_its_own_timeout(run_ranks):
     run_ranks(timeouts_of_calls, 2)
+
+
+def messages_posted_early(rank):
+    group = dist.new_group()
+    set_timeout(timedelta(seconds=1), group)
+    # Too large for the library's buffers, so the send cannot end before its receive.
+    large, small = torch.full((8 << 20,), float(rank)), torch.full((1,), float(rank))
+    if rank == 0:
+        works = dist.isend(large, 1, group), dist.irecv(small, 1, group)
+        time.sleep(2)
+        for work in works:
+            work.wait()
+    else:
+        time.sleep(2)
+        dist.recv(large, 0, group)
+        dist.send(small, 0, group)
+    assert (large.sum().item(), small.item()) == (0, 1)
+
+
+def test_a_message_s_timeout_starts_at_its_wait(run_ranks):
+    run_ranks(messages_posted_early, 2)
+
+
+def receive_through_a_callback(*arguments):
+    dist.irecv(*arguments).get_future().then(lambda future: future.value()).wait()
+
+
+def unanswered_messages(rank):
+    large = torch.zeros(8 << 20)
+    for action, wait in [
+        ("send a message with tag 7", dist.recv),
+        ("receive the message with tag 7", dist.send),
+        ("send a message with tag 7", receive_through_a_callback),
+    ]:
+        group = dist.new_group()
+        set_timeout(SHORT, group)
+        if rank == 0:
+            with pytest.raises(RuntimeError, match=f"rank 1 did not {action}.* within 0.2s"):
+                wait(large, 1, group, 7)
+        dist.barrier()
+
+    group = dist.new_group()
+    set_timeout(SHORT, group)
+    if rank == 0:
+        work = dist.isend(large, 1, group)
+        dist.destroy_process_group(group)
+        with pytest.raises(dist.DistBackendError, match="rank 1 did not receive"):
+            work.wait()
+    dist.barrier()
+
+
+def test_every_way_to_wait_for_a_message_times_out(run_ranks):
+    run_ranks(unanswered_messages, 2)
