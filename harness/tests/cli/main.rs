@@ -1,5 +1,6 @@
 //! The harness as its users meet it: the real binary, on real runners and reports.
 
+mod command_line;
 mod completions;
 mod ctest;
 mod dialects;
@@ -11,6 +12,8 @@ mod fork_server;
 mod gate;
 mod history;
 mod html;
+mod import;
+mod import_errors;
 mod inputs;
 mod library;
 mod lint;
@@ -20,6 +23,7 @@ mod log_checks;
 mod mocks;
 mod perf;
 mod plan;
+mod programs;
 mod proof;
 mod provenance;
 mod publishing;
@@ -31,11 +35,14 @@ mod secrets;
 mod selection;
 mod setup;
 mod shards;
+mod skips;
+mod status;
 mod stuck_ranks;
 mod supervision;
 mod support;
 mod update;
 mod update_file;
+mod update_request;
 mod upkeep;
 mod versions;
 mod viewer_xml;

@@ -63,6 +63,11 @@ pub struct Entry {
     pub expires: Option<NaiveDate>,
     /// A ticket or URL.
     pub issue: Option<String>,
+    /// Who looks after this entry, in place of the category's owner.
+    pub owner: Option<String>,
+    /// Do not start the test where `suite` and `when` fit, until the entry expires.
+    #[serde(default)]
+    pub skip: bool,
     /// Whether the key is literal, a glob or a regular expression.
     #[serde(default, rename = "match")]
     pub matching: Matching,

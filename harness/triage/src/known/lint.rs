@@ -214,16 +214,23 @@ fn compile_rule(
         }
         source.check(written.parse(), &path, "give a number and a unit").map(|Time(limit)| limit)
     });
-    let (owner, issue) = match category {
-        Some(Category::Detailed { owner, issue, .. }) => (owner.as_deref(), issue.as_deref()),
-        _ => (None, None),
+    let (description, owner, issue) = match category {
+        Some(Category::Detailed { description, owner, issue }) => {
+            (&**description, owner.as_ref(), issue.as_ref())
+        }
+        Some(Category::Text(description)) => (&**description, None, None),
+        None => ("", None, None),
+    };
+    let first_filled = |own: &Option<String>, shared: Option<&String>| {
+        own.iter().chain(shared).find(|text| !text.trim().is_empty()).map(|text| Arc::from(&**text))
     };
     Rule {
         key: key.to_owned(),
         recorded_key,
         position: 0,
-        owner: owner.map(Arc::from),
-        issue: entry.issue.as_deref().or(issue).map(Arc::from),
+        description: description.into(),
+        owner: first_filled(&entry.owner, owner),
+        issue: first_filled(&entry.issue, issue),
         entry,
         short_limit,
         pattern,

@@ -28,6 +28,9 @@ use crate::model::{Facts, SuiteRun, TestId};
 use format::Matching;
 use pattern::KeyPattern;
 
+/// Starts the description of a category that the harness made, and that no person has explained.
+pub const UNSTATED_CAUSE: &str = "The cause is not yet stated";
+
 /// A list that has been validated and compiled.
 #[derive(Default)]
 pub struct List {
@@ -53,7 +56,9 @@ pub struct Rule {
     /// The entry's index among its key's entries.
     pub position: usize,
     pub entry: Entry,
-    /// The category's owner.
+    /// The category's description.
+    pub description: Arc<str>,
+    /// The entry's owner, or else its category's.
     pub owner: Option<Arc<str>>,
     /// The entry's ticket, or else its category's.
     pub issue: Option<Arc<str>>,

@@ -1,0 +1,1 @@
+//! Help, defaults, hints and progress.

@@ -1,0 +1,1 @@
+//! Listing a file that cannot be imported.

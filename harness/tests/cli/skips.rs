@@ -1,0 +1,1 @@
+//! Entries that keep a test from starting.

@@ -1,0 +1,1 @@
+//! What `update` gives for a pull request, and `--tighten`.
