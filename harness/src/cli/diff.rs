@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::Exit;
-use super::options::{FactArgs, LabelArgs, Output};
+use super::options::{ConfigArgs, FactArgs, LabelArgs, Output};
 use crate::commands::diff::{self, ChangeKind};
+use crate::store::recent::Recent;
 use harness_triage::error::Result;
 
 value_enum!(ChangeKind: NewlyFailing "newly-failing", FailingDifferently "failing-differently",
@@ -37,15 +38,17 @@ fn parse_factor(text: &str) -> Result<f64> {
 
 #[derive(Args)]
 pub struct Diff {
-    /// The earlier run: anything that `replay` reads
-    run_a: PathBuf,
-    /// The later run
-    run_b: PathBuf,
+    /// The earlier run: anything that `replay` reads [default: the run before the latest]
+    run_a: Option<PathBuf>,
+    /// The later run [default: the latest]
+    run_b: Option<PathBuf>,
     /// The suite that raw reports came from
     #[arg(long, value_name = "NAME")]
     suite: Option<String>,
     #[command(flatten)]
     options: DiffArgs,
+    #[command(flatten)]
+    config: ConfigArgs,
     #[command(flatten)]
     output: Output,
 }
@@ -53,7 +56,11 @@ pub struct Diff {
 impl Diff {
     pub fn execute(self) -> Result<Exit> {
         let labels = LabelArgs { suite: self.suite, added: FactArgs::default() };
-        let mut runs = labels.load(&[self.run_a, self.run_b])?;
+        let or_recent =
+            |path: Option<_>, which| path.map_or_else(|| self.config.earlier_run(which), Ok);
+        let paths =
+            [or_recent(self.run_a, Recent::Previous)?, or_recent(self.run_b, Recent::Latest)?];
+        let mut runs = labels.load(&paths)?;
         let [first, second] = &mut runs[..] else { unreachable!("one for each argument") };
         let diff = diff::compare(first, second, &self.options.into());
         self.output.show(&diff).map(|()| diff.verdict.into())

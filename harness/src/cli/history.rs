@@ -19,7 +19,7 @@ use harness_triage::model::parse_fact;
 pub struct HistoryCommand {
     #[command(subcommand)]
     import: Option<Import>,
-    /// A test's name, or `Class.name`
+    /// A test's name, `Class.name` or node id, with or without parameters
     #[arg(required = true)]
     test: Option<String>,
     /// Show only the runs of this suite

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use super::Exit;
 use super::options::{AsOfArgs, ConfigArgs, HistoryArgs, LabelArgs, ListArgs, Output};
@@ -13,7 +14,7 @@ use crate::output::console::print;
 use crate::store::list_file::StoredList;
 use crate::store::lists::Lists;
 use harness_triage::error::Result;
-use harness_triage::known::{self, Severity};
+use harness_triage::known::{self, Omission, Severity};
 use harness_triage::text;
 
 #[derive(Args)]
@@ -21,6 +22,9 @@ pub struct Lint {
     /// The lists to check [default: the config's lists, then known_failures.json]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// Also fail on entries that leave these out
+    #[arg(long, value_name = "WHAT", value_delimiter = ',', value_parser = omissions())]
+    deny: Vec<Omission>,
     #[command(flatten)]
     as_of: AsOfArgs,
     #[command(flatten)]
@@ -37,8 +41,10 @@ impl Lint {
         let texts = self.files.iter().map(|file| files::read(file)).collect::<Result<Vec<_>>>()?;
         let mut exit = Exit::Passed;
         for (file, source) in self.files.iter().zip(&texts) {
-            let (file, (_, findings)) =
-                (file.display().to_string(), known::lint(source, Some(self.as_of.day())));
+            let (file, (_, findings)) = (
+                file.display().to_string(),
+                known::lint(source, Some(self.as_of.day()), &self.deny),
+            );
             let mut lines: Vec<_> = findings.iter().map(|finding| finding.show(&file)).collect();
             match findings.iter().all(|finding| finding.severity == Severity::Warning) {
                 true => lines.push(text::printable(&format!("{file}: valid"))),
@@ -48,6 +54,15 @@ impl Lint {
         }
         Ok(exit)
     }
+}
+
+/// `Omission` belongs to another crate, so it cannot implement `ValueEnum` here.
+fn omissions() -> impl TypedValueParser<Value = Omission> {
+    let names = ["no-cause", "no-owner", "no-ticket", "no-message"];
+    let values = names.map(|name| PossibleValue::new(name).alias(&name[3..]));
+    PossibleValuesParser::new(values).try_map(|name| {
+        serde_json::from_value(format!("no-{}", name.trim_start_matches("no-")).into())
+    })
 }
 
 args_for! {
@@ -72,8 +87,8 @@ args_for! {
 
 #[derive(Args)]
 pub struct Update {
-    /// The runs, one per path, oldest first
-    #[arg(required = true, value_name = "REPORT_OR_DIR")]
+    /// The runs, one per path, oldest first [default: the latest run]
+    #[arg(value_name = "REPORT_OR_DIR")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
     list: ListArgs,
@@ -101,14 +116,14 @@ impl Update {
             Err(_) if self.list.known.is_some() => None,
             config => config?,
         };
-        let lists = Lists::new(None, config);
+        let (lists, paths) = (Lists::new(None, config), self.config.or_latest_run(self.paths)?);
         let path =
             self.list.known.as_deref().unwrap_or(lists.of_suite(self.labels.suite.as_deref()));
         let path = PathBuf::from(files::display_path(path));
         let lock = if self.write { StoredList::lock(&path)? } else { None };
         let is_new = self.options.add && !path.exists() && !path.is_symlink();
         let stored = if is_new { StoredList::empty(&path) } else { StoredList::read(&path)? };
-        let (history, runs) = (self.history.open(&self.config)?, self.labels.load(&self.paths)?);
+        let (history, runs) = (self.history.open(&self.config)?, self.labels.load(&paths)?);
         let mut input = UpdateInput::new(runs, &path, config, history.as_ref())?;
         self.as_of.apply_to(&mut input.runs);
         let (options, today) = (self.options.into(), self.as_of.day());

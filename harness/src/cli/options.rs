@@ -8,9 +8,11 @@ use clap::Args;
 
 use crate::config::Config;
 use crate::input;
-use crate::output::{self, Format, Render, console::print};
+use crate::output::console::{eprint_line, print};
+use crate::output::{self, Format, Render};
 use crate::store::history::History;
 use crate::store::lists::Lists;
+use crate::store::recent::Recent;
 use harness_triage::error::{Error, Result};
 use harness_triage::model::{Run, parse_fact};
 use harness_triage::secrets;
@@ -43,6 +45,22 @@ impl ConfigArgs {
     pub fn load_if_any(&self) -> Result<Option<&Config>> {
         let exists = self.config.is_some() || Config::default_path().is_some();
         exists.then(|| self.load()).transpose()
+    }
+
+    /// The directory of the config's latest run, which is named on standard error.
+    pub fn latest_run(&self) -> Result<PathBuf> {
+        self.earlier_run(Recent::Latest)
+    }
+
+    pub fn earlier_run(&self, which: Recent) -> Result<PathBuf> {
+        let dir = which.find(self.load_if_any()?)?;
+        eprint_line(&format!("Using {which}, {}", crate::files::display_path(&dir)));
+        Ok(dir)
+    }
+
+    /// `paths`, or the latest run if there are none.
+    pub fn or_latest_run(&self, paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
+        if paths.is_empty() { Ok(vec![self.latest_run()?]) } else { Ok(paths) }
     }
 
     pub fn lists(&self, list: &ListArgs) -> Result<Lists> {

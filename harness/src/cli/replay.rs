@@ -11,6 +11,7 @@ use crate::commands::merge;
 use crate::config::Config;
 use crate::files::display_path;
 use crate::output::console::{eprint_line, warn};
+use crate::store::recent;
 use crate::{input, runner};
 use harness_triage::error::Result;
 use harness_triage::model::{GapKind, Shard};
@@ -19,7 +20,8 @@ use harness_triage::shard;
 #[derive(Args)]
 pub struct Replay {
     /// XML files, run directories, directories, .gz and .zip files, or - for standard input
-    #[arg(required = true, value_name = "REPORT_OR_DIR")]
+    /// [default: the latest run]
+    #[arg(value_name = "REPORT_OR_DIR")]
     paths: Vec<PathBuf>,
     /// Judge only this shard, as its run did. By default all shards must be present
     #[arg(long, value_name = "I/N")]
@@ -35,8 +37,9 @@ pub struct Replay {
 impl Replay {
     pub fn execute(self) -> Result<Exit> {
         self.triage.reports.prepare()?;
+        let paths = self.triage.config.or_latest_run(self.paths)?;
         // A plain thread, so that an error in the list is reported without waiting for the reports.
-        let runs = std::thread::spawn(move || self.labels.load(&self.paths));
+        let runs = std::thread::spawn(move || self.labels.load(&paths));
         let lists = self.triage.lists()?;
         if self.triage.history.is_named() {
             self.triage.history.open(&self.triage.config)?;
@@ -115,7 +118,7 @@ impl Merge {
         }
         let config = self.triage.config.load_if_any()?;
         let dir = runner::new_dir(self.out.as_deref(), &Config::cache(config).join("runs"))?;
-        config.inspect(|config| runner::remember_as_latest(config, &dir));
+        config.inspect(|config| recent::remember(config, &dir));
         let written = merge::write(&merged, &shard_dirs, &dir);
         match written.inspect(|_| eprint_line(&format!("The run is in {}", display_path(&dir)))) {
             Ok(run) => self.triage.store_and_judge(run, &lists),

@@ -48,7 +48,7 @@ args_for! {
         /// Only the matrix variants with these values
         #[arg(long = "variant", value_name = "NAME=VALUE,...")]
         variants: Vec<String>,
-        /// Only the tests with this name, or `Class.name`
+        /// Only the tests with this name, `Class.name` or node id, with or without parameters
         #[arg(long = "test", value_name = "KEY", allow_hyphen_values = true)]
         tests: Vec<String>,
         /// Only the tests whose name contains this text, or matches this pattern
@@ -57,6 +57,9 @@ args_for! {
         /// Only what failed unexpectedly or did not run in that run [default: the latest]
         #[arg(long, value_name = "RUN")]
         rerun_failed: Option<Option<PathBuf>>,
+        /// Also start the tests that entries with `skip` keep from starting
+        #[arg(long)]
+        include_skipped: bool,
         /// Only shard I of N, counting from 1
         #[arg(long, value_name = "I/N")]
         shard: Option<Shard>,
@@ -104,9 +107,9 @@ pub struct RunCommand {
     /// The run directory, which must be new or empty [default: a new one in the config's cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Finish the run in this directory, with the options that it was started with
+    /// Finish this run, with the options that it was started with [default: the latest]
     #[arg(long, value_name = "DIR", conflicts_with_all = ["SelectionArgs", "RetryArgs", "out", "facts"])]
-    resume: Option<PathBuf>,
+    resume: Option<Option<PathBuf>>,
     #[command(flatten)]
     added: FactArgs,
     #[command(flatten)]
@@ -119,6 +122,9 @@ pub struct RunCommand {
     /// Stop the whole run after this long, such as 50m [default: the config's]
     #[arg(long, value_name = "TIME")]
     deadline: Option<Time>,
+    /// Print no progress, only the verdict
+    #[arg(long, short)]
+    quiet: bool,
     #[command(flatten, next_help_heading = "Judging")]
     triage: TriageArgs,
 }
@@ -146,13 +152,16 @@ impl RunCommand {
             retry_policy,
             jobs: None,
             deadline: None,
+            quiet: false,
             triage,
         }
     }
 
     pub fn execute(mut self) -> Result<Exit> {
         self.triage.reports.prepare()?;
-        let resumed = self.resume.as_deref().map(open_to_resume).transpose()?;
+        let resumed =
+            self.resume.map(|dir| dir.map_or_else(|| self.triage.config.latest_run(), Ok));
+        let resumed = resumed.map(|dir| open_to_resume(&dir?)).transpose()?;
         let stored = resumed.as_ref().map(|(dir, ..)| record::read_request(dir)).transpose()?;
         stored.iter().for_each(|request| self.triage.default_to(request));
         let (config, lists) = (self.triage.config.load()?, self.triage.lists()?);
@@ -164,7 +173,7 @@ impl RunCommand {
                 ..Request::new(config, self.selection.into(), &self.added.facts)?
             },
         };
-        request.jobs = self.jobs.or(request.jobs);
+        (request.jobs, request.is_quiet) = (self.jobs.or(request.jobs), self.quiet);
         let expectations = Expectations::new(&lists.current, self.triage.as_of.day());
         let prepared = Prepared::new(config, &request, &expectations)?;
         let deadline = self.deadline.or(config.deadline).map(|Time(deadline)| deadline);

@@ -17,7 +17,7 @@ use harness_triage::evaluate::{
     Baseline, DenyKind, Gate, HistoryInput, Policy, RenameCandidates, evaluate,
 };
 use harness_triage::known::List;
-use harness_triage::model::{Gap, Run};
+use harness_triage::model::{Gap, Run, SuiteRun, TestId};
 
 #[derive(Args)]
 pub struct TriageArgs {
@@ -146,8 +146,12 @@ impl TriageArgs {
                 history.past(&history.suite_records()?, |id| candidates.includes(id))
             })
         };
-        let report =
-            evaluate(runs, &lists.current, policy, HistoryInput { gaps, lookup: Some(&lookup) });
+        let count_hidden = |files: &[(&SuiteRun, &TestId)]| {
+            self.with_history("hidden tests are not counted", |history| history.count_hidden(files))
+        };
+        let history =
+            HistoryInput { gaps, lookup: Some(&lookup), count_hidden: Some(&count_hidden) };
+        let report = evaluate(runs, &lists.current, policy, history);
         self.output.show(&report)?;
         let history =
             || self.with_history("the page omits the history", |history| Ok(Some(history)));

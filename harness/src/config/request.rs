@@ -24,6 +24,7 @@ pub struct Selection {
     pub tests: Vec<String>,
     pub filters: Vec<String>,
     pub rerun_failed: Option<Option<PathBuf>>,
+    pub include_skipped: bool,
     pub shard: Option<Shard>,
     pub timings: Option<PathBuf>,
     pub prebuilt: Option<PathBuf>,
@@ -66,6 +67,8 @@ pub struct Request {
     pub triage_options: TriageOptions,
     /// A hash of the uncommitted edits before set-up.
     pub edits: Option<String>,
+    #[serde(skip)]
+    pub is_quiet: bool,
 }
 
 /// The value of `--source`.

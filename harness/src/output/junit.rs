@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::page::words;
+use super::pages::verdict::describe;
 use crate::store::junit::{NOT_RUN, property, recorded, spelled_out as xml_line};
 use harness_triage::error::Result;
 use harness_triage::evaluate::{Status, TriageReport, TriagedTest};
@@ -127,6 +128,10 @@ fn status(test: &TriagedTest, budget: usize) -> TestCaseStatus {
     let failure_message = test.failure.map_or("", |failure| &failure.message);
     let (mut status, why) = match test.status {
         Status::Passed | Status::NowPassing | Status::Flaky => return TestCaseStatus::success(),
+        Status::Skipped if test.is_skipped_by_list() => {
+            let reason = test.rule.map(|rule| describe(&rule.into())).unwrap_or_default();
+            (TestCaseStatus::skipped(), format!("skipped by the list, for {reason}"))
+        }
         Status::Skipped => match &test.result.outcome {
             Outcome::Skipped(reason) => (TestCaseStatus::skipped(), reason.to_string()),
             _ => (TestCaseStatus::skipped(), String::new()),

@@ -22,8 +22,8 @@ pub struct EventSink {
 }
 
 impl EventSink {
-    pub fn new() -> Self {
-        Self { destination: Mutex::new(Destination::Buffer(Vec::new())), progress: Progress::new() }
+    pub fn new(progress: Progress) -> Self {
+        Self { destination: Mutex::new(Destination::Buffer(Vec::new())), progress }
     }
 
     /// Writes `first` and the buffered events to `record`. Later events are written at once.

@@ -46,8 +46,10 @@ pub fn run<'a>(context: &'a Context<'a>, plans: &'a [SuitePlan<'a>], timings: &T
     }
     let threads = context.jobs.min(items.len());
     let tests = items.iter().flatten().map(|item| &plans[item.plan].listing.tests[item.test]);
-    context.sink.progress.start_tests(tests.map(|test| test.ids().len()).sum(), threads);
-    map_on_threads((0..threads).collect(), threads, |thread| executor.work(thread));
+    let count = tests.map(|test| test.ids().len()).sum();
+    context.sink.progress.while_testing(count, threads, || {
+        map_on_threads((0..threads).collect(), threads, |thread| executor.work(thread));
+    });
     plans.iter().for_each(SuitePlan::release);
     let _ = executor.health.check_suspects();
 }
@@ -107,7 +109,7 @@ impl Executor<'_> {
         let (test, sink, label) =
             (&listing.tests[item.test], &self.context.sink, &session.variant.label);
         let log = session.test_log(item.test, &test.id);
-        sink.progress.running(&test.id);
+        let running = sink.progress.running(thread, &test.id);
         let properties = RefCell::default();
         let attempt = Attempt {
             session,
@@ -126,6 +128,7 @@ impl Executor<'_> {
             Some(results) => results,
             None => self.run_attempts(item, attempt)?,
         };
+        drop(running);
         let kept_log = log.strip_prefix(&self.context.dir).ok().filter(|_| log.exists());
         let detail = Detail {
             started,
@@ -137,7 +140,10 @@ impl Executor<'_> {
         for (id, result) in &results {
             let properties = properties.borrow_mut().remove(id).unwrap_or_default();
             sink.result(label, id, result, Detail { properties, ..detail.clone() });
-            sink.progress.finished(label, id, result);
+            sink.progress.finished(label, id, result, session.is_unexpected(id, result));
+            if test.covers.is_some() && result.outcome.ran() {
+                session.warn_if_skip_was_ignored(id);
+            }
             if result.outcome.is_failure() {
                 self.health.suspect(label, id, gpus);
             }

@@ -5,7 +5,8 @@ use serde::Serialize;
 
 use super::plan::RunPlan;
 use crate::store::record::Event;
-use harness_triage::model::{GapKind, Gaps, LeftOut, TestId};
+use harness_triage::evaluate::Reason;
+use harness_triage::model::{GapKind, Gaps, LeftOut, TestId, TestResult};
 
 /// The output of `list --format json`.
 #[derive(Default, Serialize, JsonSchema)]
@@ -13,6 +14,8 @@ use harness_triage::model::{GapKind, Gaps, LeftOut, TestId};
 pub struct TestList {
     pub version: u32,
     pub tests: Vec<SelectedTest>,
+    /// The selected tests that an entry with `skip` keeps from starting.
+    pub skipped_by_list: Vec<UnstartedTest>,
     pub left_out: Vec<LeftOut>,
     pub warnings: Vec<String>,
     #[serde(flatten)]
@@ -35,12 +38,29 @@ pub struct SelectedTest {
     pub gpus: Option<usize>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct UnstartedTest {
+    pub suite: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant: Option<String>,
+    #[serde(flatten)]
+    pub id: TestId,
+    #[serde(flatten)]
+    pub reason: Reason,
+}
+
 impl TestList {
     pub(super) fn new(plan: &RunPlan, left_out: Vec<LeftOut>, events: Vec<Event>) -> Self {
         let mut list = Self { version: 1, left_out, ..Self::default() };
         for suite in &plan.suites {
             let (context, variant) = (suite.session.context, suite.session.variant);
-            for test in suite.tests_where(true) {
+            list.skipped_by_list.extend(suite.skipped().map(|(test, rule)| UnstartedTest {
+                suite: variant.suite.name().to_owned(),
+                variant: variant.name.clone(),
+                id: harness_triage::model::mask_id(&test.id).into_owned(),
+                reason: rule.into(),
+            }));
+            for test in suite.to_start() {
                 let settings = suite.session.settings(Some(test));
                 let ids =
                     if test.ids().is_empty() { std::slice::from_ref(&test.id) } else { test.ids() };
@@ -63,7 +83,17 @@ impl TestList {
                     None => gaps.push(kind.gap(text)),
                 },
                 Event::Warning { suite, text } => list.warnings.push(format!("{suite}: {text}")),
-                Event::Result(finding) => gaps.extend(finding.as_gap()),
+                Event::Result(event) => {
+                    let mut sessions = plan.suites.iter().map(|suite| &suite.session);
+                    let session = sessions.find(|session| session.variant.label == event.suite);
+                    let result = TestResult::new(event.outcome.clone(), 0.0);
+                    if session.is_none_or(|session| session.is_unexpected(&event.id, &result)) {
+                        gaps.extend(event.as_gap());
+                    } else if result.outcome.is_failure() {
+                        let why = "cannot be imported, which is a known failure";
+                        list.warnings.push(format!("{}: {} {why}", event.suite, event.id));
+                    }
+                }
                 _ => {}
             }
         }

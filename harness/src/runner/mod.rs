@@ -41,7 +41,6 @@ pub use listing::TestList;
 pub use node::Node;
 pub use pack::pack;
 pub use progress::Progress;
-pub use request::remember_as_latest;
 pub use session::TEST_GPUS;
 pub use settings::Settings;
 pub use setup::Setup;
@@ -51,6 +50,7 @@ use crate::config::request::Request;
 use crate::files::display_path;
 use crate::store::history::History;
 use crate::store::junit::{JUNIT, write_junit};
+use crate::store::recent;
 use crate::store::record::{self, Event, PlannedSuite, Start};
 use crate::supervisor::{self, cancel};
 use context::Context;
@@ -138,7 +138,11 @@ impl<'a> Prepared<'a> {
             dir: dir.to_owned(),
             node,
             scratch,
-            sink: EventSink::new(),
+            sink: EventSink::new(if self.request.is_quiet {
+                Progress::quiet()
+            } else {
+                Progress::new()
+            }),
             partial_suites: Vec::new(),
             jobs: self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into()),
         })
@@ -152,7 +156,7 @@ impl<'a> Prepared<'a> {
         plan.suites.iter().for_each(SuitePlan::release);
         cancel::check().unwrap_or_else(|error| context.sink.transient_problem(None, error));
         let mut events = context.sink.take_buffered();
-        let skipped = || events.iter().filter_map(Event::skipped_module).collect();
+        let skipped = || events.iter().filter_map(Event::unlisted_module).collect();
         self.selected.check_includes(&context, &plan.suites, skipped);
         events.extend(context.sink.take_buffered());
         context.sink.progress.clear();
@@ -174,7 +178,7 @@ impl<'a> Prepared<'a> {
         let record = record::Writer::create(dir).map_err(RunError::Broken)?;
         let left_out = context.leave_out(&mut self.selected.variants);
         context.sink.open(record, Event::Start(self.header(&context, left_out)));
-        remember_as_latest(self.config, dir);
+        recent::remember(self.config, dir);
         let plan = RunPlan::make(&context, &self.selected, &self.timings);
         self.execute(&context, plan, history)
     }
@@ -221,12 +225,12 @@ impl<'a> Prepared<'a> {
         history: Option<&History>,
     ) -> Result<Run, RunError> {
         plan.record(context);
-        self.selected.check_includes(context, &plan.suites, || skipped_modules(&context.dir));
+        self.selected.check_includes(context, &plan.suites, || unlisted_modules(&context.dir));
         // The history only orders tests, so a run can do without it.
         let load = |history| Timings::from_history(history, &self.selected.variants).ok();
         let from_history = history.filter(|_| !self.timings.is_given()).and_then(load);
         executor::run(context, &plan.suites, from_history.as_ref().unwrap_or(&self.timings));
-        let tested = plan.suites.iter().filter(|suite| suite.chosen.contains(&true));
+        let tested = plan.suites.iter().filter(|suite| suite.to_start().next().is_some());
         tested.for_each(|suite| suite.session.verify_library());
         let sink = &context.sink;
         if let Some(variant) = self.selected.variants.first() {
@@ -312,11 +316,13 @@ impl<'a> Prepared<'a> {
     }
 }
 
-/// The modules that skipped themselves so far in this run, each with its suite's label.
-fn skipped_modules(dir: &Path) -> Vec<(String, TestId)> {
+/// The modules that skipped themselves or failed to import in this run, each with its suite's label.
+fn unlisted_modules(dir: &Path) -> Vec<(String, TestId)> {
     let mut modules = Vec::new();
     for suite in record::read_dir(dir).into_iter().flat_map(|run| run.suites) {
-        let skipped = suite.results.iter().filter(|(_, result)| result.outcome.is_skipped_module());
+        let skipped = suite.results.iter().filter(|(_, TestResult { outcome, .. })| {
+            outcome.is_skipped_module() || outcome.is_import_error()
+        });
         modules.extend(skipped.map(|(id, _)| (suite.label().unwrap_or_default(), id.clone())));
     }
     modules

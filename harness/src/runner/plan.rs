@@ -17,9 +17,10 @@ use crate::git::edits::Edits;
 use crate::store::record::Event;
 use crate::sync::map_on_threads;
 use harness_triage::error::{Error, ErrorKind, Result};
+use harness_triage::known::Rule;
 use harness_triage::model::{
-    BASELINE_FILE, GapKind, LIBRARY_FILE, Outcome, Run, SOURCE_DIR, SuiteRun, TestId,
-    defining_facts, mask_id,
+    BASELINE_FILE, GapKind, LIBRARY_FILE, Outcome, Run, SKIPPED_BY_LIST, SOURCE_DIR, SuiteRun,
+    TestId, TestResult, defining_facts, mask_id,
 };
 use harness_triage::shard::{split_fingerprint, with_edits};
 use harness_triage::text::{digest, hint};
@@ -30,6 +31,8 @@ pub struct SuitePlan<'a> {
     pub listing: Listing,
     /// For each test, whether the run must account for it.
     pub chosen: Vec<bool>,
+    /// For each test, the entry that keeps it from starting.
+    pub skips: Vec<Option<&'a Rule>>,
     /// For each test, whether it is still to run.
     pub pending: Vec<bool>,
     pub fingerprint: String,
@@ -73,17 +76,15 @@ impl<'a> RunPlan<'a> {
             }
         }
         let assignment = selection.shard.map(|shard| partition(&mut suites, shard, timings));
-        for plan in &mut suites {
-            adapters::add_fixtures(&plan.listing.tests, &mut plan.chosen);
-            plan.pending = plan.chosen.clone();
-        }
+        suites.iter_mut().for_each(SuitePlan::find_pending);
         let facts = context.facts();
         let node = defining_facts().map(|fact| facts.get(fact).cloned().unwrap_or_default());
         let fingerprints = suites.iter().map(|plan| plan.fingerprint.clone());
         let RetryPolicy { repeat, retries, .. } = context.request.retry_policy;
         let options =
             format!("{} {repeat:?} {retries:?} {}", selected.scope, selection.is_narrowed());
-        let inputs = node.chain(fingerprints).chain(assignment).chain([options]);
+        let skips = selection.include_skipped.then(|| "include skipped".to_owned());
+        let inputs = node.chain(fingerprints).chain(assignment).chain([options]).chain(skips);
         let digest = is_all_listed.then(|| digest(inputs));
         Self { suites, digest, edits, source_dirs, reservations }
     }
@@ -124,6 +125,8 @@ impl<'a> RunPlan<'a> {
                 complete: plan.listing.is_complete && context.has_all_variants(variant.suite),
                 fingerprint: Some(plan.fingerprint.clone()),
             });
+            let skipped = TestResult::new(Outcome::Skipped(SKIPPED_BY_LIST.into()), 0.0);
+            plan.skipped().for_each(|(test, _)| plan.session.record(&test.id, &skipped));
         }
         if let Some(digest) = self.digest.clone() {
             context.sink.write(Event::Plan { digest });
@@ -195,7 +198,41 @@ impl<'a> SuitePlan<'a> {
         let commit = provenance.commit().filter(|_| request.facts.contains_key("commit"));
         let fingerprint =
             digest([&*config.text].into_iter().chain(facts).chain(names).chain(commit));
-        Self { session, listing, chosen: Vec::new(), pending: Vec::new(), fingerprint }
+        let (chosen, skips, pending) = Default::default();
+        Self { session, listing, chosen, skips, pending, fingerprint }
+    }
+
+    /// The chosen tests that the list keeps from starting, each with its entry.
+    pub fn skipped(&self) -> impl Iterator<Item = (&Listed, &'a Rule)> {
+        let tests = self.listing.tests.iter().zip(&self.skips).zip(&self.chosen);
+        tests.filter_map(|((test, skip), is_chosen)| Some((test, skip.filter(|_| *is_chosen)?)))
+    }
+
+    /// The chosen tests that the list does not skip.
+    pub fn to_start(&self) -> impl Iterator<Item = &Listed> {
+        let tests = self.listing.tests.iter().zip(&self.skips).zip(&self.chosen);
+        tests
+            .filter(|((_, skip), is_chosen)| **is_chosen && skip.is_none())
+            .map(|((test, _), _)| test)
+    }
+
+    /// Makes the chosen tests pending, unless the list skips them, and chooses their fixtures.
+    fn find_pending(&mut self) {
+        let skip = |test: &Listed| self.session.skip(&test.id).filter(|_| test.covers.is_none());
+        self.skips = self.listing.tests.iter().map(skip).collect();
+        self.pending = self.chosen.clone();
+        self.add_pending_fixtures();
+    }
+
+    /// A test whose set-up is skipped stays pending, and ends as not run.
+    fn add_pending_fixtures(&mut self) {
+        let drop_skipped = |pending: &mut [bool]| {
+            pending.iter_mut().zip(&self.skips).for_each(|(own, skip)| *own &= skip.is_none())
+        };
+        drop_skipped(&mut self.pending);
+        adapters::add_fixtures(&self.listing.tests, &mut self.pending);
+        self.chosen.iter_mut().zip(&self.pending).for_each(|(own, is_pending)| *own |= is_pending);
+        drop_skipped(&mut self.pending);
     }
 
     /// The chosen tests, or the others.
@@ -242,8 +279,10 @@ impl<'a> SuitePlan<'a> {
 
     fn skip_finished(&mut self, earlier: &SuiteRun) {
         let results = earlier.results.iter();
+        let is_final =
+            |outcome: &Outcome| *outcome != Outcome::NotRun && !outcome.is_skipped_by_list();
         let has_run: HashMap<_, _> =
-            results.map(|(id, result)| (id, result.outcome != Outcome::NotRun)).collect();
+            results.map(|(id, result)| (id, is_final(&result.outcome))).collect();
         // CTest allows duplicate names, and then a result does not say which test ran.
         let mut name_counts: HashMap<&TestId, usize> = HashMap::default();
         self.listing.tests.iter().for_each(|test| *name_counts.entry(&test.id).or_default() += 1);
@@ -257,6 +296,6 @@ impl<'a> SuitePlan<'a> {
                 self.listing.is_complete = earlier.fully_listed;
             }
         }
-        adapters::add_fixtures(&self.listing.tests, &mut self.pending);
+        self.add_pending_fixtures();
     }
 }

@@ -1,10 +1,11 @@
 //! Completes a request from the config's stages and from earlier runs.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::config::request::{Origin, Request, Selection};
 use crate::config::{Config, Hardware};
 use crate::files::display_path;
+use crate::store::recent::Recent;
 use harness_triage::error::{At, Result};
 use harness_triage::model::{Producer, Run, RunOptions, SuiteRun};
 use harness_triage::secrets;
@@ -23,9 +24,8 @@ impl Request {
             selection.require.extend(stage.needs_gpu().then_some(Hardware::Gpu));
         }
         if selection.rerun_failed == Some(None) {
-            let last = std::fs::read_to_string(latest_run_file(config));
-            let none = |_| error!(Usage, "--rerun-failed: there is no earlier run; name one");
-            selection.rerun_failed = Some(Some(last.map_err(none)?.into()));
+            let refuse = |why| error!(Usage, "--rerun-failed: {why}");
+            selection.rerun_failed = Some(Some(Recent::Latest.find(Some(config)).map_err(refuse)?));
         }
         if let Some(Some(earlier)) = selection.rerun_failed.clone() {
             selection.inherit_options(&crate::input::load(&earlier)?).at(&earlier)?;
@@ -51,6 +51,7 @@ impl Selection {
             libraries: self.libraries.iter().map(|file| display_path(file)).collect(),
             baseline: self.baseline.as_deref().map(display_path),
             source: self.source.as_ref().map(|origin| secrets::mask(&origin.to_string())),
+            include_skipped: self.include_skipped,
             ..RunOptions::default()
         }
     }
@@ -66,6 +67,7 @@ impl Selection {
             let Producer::Harness { options } = &suite.producer else { continue };
             let options = options.for_suite(&suite.facts);
             libraries.extend(options.libraries);
+            self.include_skipped |= options.include_skipped;
             self.baseline = self.baseline.take().or(options.baseline.map(Into::into));
             self.virtual_gpus = self.virtual_gpus.or(options.virtual_gpus);
             if let (None, Some(source)) = (&self.source, options.source) {
@@ -83,16 +85,4 @@ impl Selection {
     pub fn is_narrowed(&self) -> bool {
         !self.tests.is_empty() || !self.filters.is_empty() || self.rerun_failed.is_some()
     }
-}
-
-/// The file that holds the path of the config's latest run directory.
-fn latest_run_file(config: &Config) -> PathBuf {
-    config.cache.join(format!("latest-{}", config.path_hash()))
-}
-
-/// Only `--rerun-failed` without a path needs this, so a failure is ignored.
-pub fn remember_as_latest(config: &Config, dir: &Path) {
-    let file = latest_run_file(config);
-    let _ = std::fs::create_dir_all(&config.cache)
-        .and_then(|()| std::fs::write(file, dir.as_os_str().as_encoded_bytes()));
 }

@@ -15,11 +15,11 @@ use crate::files::display_path;
 use crate::input;
 use crate::store::record;
 use harness_triage::error::{At, Result};
-use harness_triage::evaluate::Expectations;
+use harness_triage::evaluate::{Expectations, Status};
 use harness_triage::known::key;
 use harness_triage::model::{self, GapKind, Outcome, Run, SuiteRun, TestId};
 use harness_triage::shard;
-use harness_triage::text::suggest;
+use harness_triage::text::{hint, suggest};
 
 pub struct Selected<'a> {
     pub scope: String,
@@ -48,12 +48,12 @@ impl Rerun {
     fn of(run: &Run, suite: &SuiteRun, expectations: &Expectations) -> Option<Self> {
         let hides_tests =
             |outcome: &Outcome| outcome.failure().is_some_and(|failure| !failure.excusable);
-        let is_unknown = suite.outcomes().any(hides_tests)
-            || suite.tests().any(|id| *id == TestId::outside_tests())
+        let is_unknown = (suite.results.iter()).any(|(id, result)| {
+            hides_tests(&result.outcome) && expectations.is_unexpected(suite, id, result)
+        }) || suite.tests().any(|id| *id == TestId::outside_tests())
             || suite.results.is_empty() && !(run.problems.is_empty() && suite.problems.is_empty());
         let failed = suite.results.iter().filter(|(id, result)| {
-            matches!(result.outcome, Outcome::NotRun | Outcome::Blocked)
-                || expectations.is_unexpected(suite, id, result)
+            matches!(expectations.status(suite, id, result), Status::NotRun | Status::Unexpected)
         });
         // The pseudo-test for a module's or runner's error disappears once the error is fixed.
         let failed = failed
@@ -132,8 +132,7 @@ impl<'a> Selected<'a> {
         let (keys, filters) = (&self.selection.tests, &self.filters);
         // Earlier runs, and the commands that they print, name a test without its secrets.
         let recorded = model::mask_id(id);
-        let is_named =
-            |key: &String| key::matches_name(key, id) || key::matches_name(key, &recorded);
+        let is_named = |key: &String| key::selects(key, id) || key::selects(key, &recorded);
         let needs_rerun = |rerun: &Rerun| {
             rerun.applies_to(variant) && (rerun.is_whole || rerun.tests.contains(&*recorded))
         };
@@ -147,12 +146,17 @@ impl<'a> Selected<'a> {
     pub fn not_found(&self, plans: &[SuitePlan]) -> Vec<String> {
         let may_exist = |key: &str| {
             let mut tests = plans.iter().flat_map(|plan| &plan.listing.tests);
-            let is_named =
-                |id| key::matches_name(key, id) || key::matches_name(key, &model::mask_id(id));
+            let is_named = |id| key::selects(key, id) || key::selects(key, &model::mask_id(id));
             tests.any(|test| test.covers.is_some() || is_named(&test.id))
         };
         let unmet = self.selection.tests.iter().filter(|key| !may_exist(key));
-        let mut gaps: Vec<_> = unmet.map(|key| format!("--test {key} names no test")).collect();
+        let ids = || plans.iter().flat_map(|plan| &plan.listing.tests).flat_map(Listed::ids);
+        let describe =
+            |key: &String| format!("--test {key} names no test{}", key::hint(key, ids()));
+        let mut gaps: Vec<_> = unmet.map(describe).collect();
+        if gaps.is_empty() {
+            gaps = self.why_none_is_selected(plans);
+        }
         for rerun in self.to_rerun.iter().flatten() {
             let relevant = || plans.iter().filter(|plan| rerun.applies_to(plan.session.variant));
             let tests: Vec<_> = relevant().flat_map(|plan| &plan.listing.tests).collect();
@@ -167,6 +171,43 @@ impl<'a> Selected<'a> {
             }
         }
         gaps
+    }
+
+    /// Explains why `--test` and `--filter` select nothing, if they do.
+    fn why_none_is_selected(&self, plans: &[SuitePlan]) -> Vec<String> {
+        let takes_any = |plan: &SuitePlan| {
+            plan.listing.tests.iter().any(|test| self.takes(plan.session.variant, test))
+        };
+        let tests = || plans.iter().flat_map(|plan| &plan.listing.tests);
+        let is_named = !self.filters.is_empty() || !self.selection.tests.is_empty();
+        if !is_named || tests().next().is_none() || plans.iter().any(takes_any) {
+            return Vec::new();
+        }
+        let is_idle = |filter: &&TestPattern| {
+            !tests().any(|test| test.ids().iter().any(|id| filter.is_found_in(id, &test.labels)))
+        };
+        let describe = |TestPattern { text, .. }: &TestPattern| {
+            let advice = match text.strip_prefix("label:") {
+                Some(label) => {
+                    hint(label, tests().flat_map(|test| &test.labels).map(String::as_str))
+                }
+                None if text.split([' ', '(']).any(|word| ["not", "and", "or"].contains(&word)) => {
+                    "; it takes a part of a name or a pattern, not pytest's expressions: repeat \
+                     it for `or`, and use a scope's `exclude` for `not`"
+                        .into()
+                }
+                None => key::hint(text, tests().flat_map(Listed::ids)),
+            };
+            format!("--filter {text:?} matches no test{advice}")
+        };
+        let idle: Vec<_> = self.filters.iter().filter(is_idle).map(describe).collect();
+        let elsewhere = || {
+            format!(
+                "the named tests exist, but the scope {} or another option leaves them out",
+                self.scope
+            )
+        };
+        if idle.is_empty() { vec![elsewhere()] } else { idle }
     }
 
     /// The tests to rerun that `run` lacks, each with its label in `whole`, the variants that ran
@@ -205,21 +246,21 @@ impl<'a> Selected<'a> {
     }
 
     /// Records a gap for each `include` pattern that matches no test in any variant of its suite,
-    /// since a renamed test silently leaves its scope. `skipped_modules` returns the pytest modules
-    /// that skipped themselves, each with its suite's label.
+    /// since a renamed test silently leaves its scope. `unlisted_modules` returns the pytest modules
+    /// that listed no tests, each with its suite's label.
     pub fn check_includes(
         &self,
         context: &Context,
         plans: &[SuitePlan],
-        skipped_modules: impl FnOnce() -> Vec<(String, TestId)>,
+        unlisted_modules: impl FnOnce() -> Vec<(String, TestId)>,
     ) {
         if self.selection.is_narrowed() {
             return;
         }
-        let skipped_modules = std::cell::LazyCell::new(skipped_modules);
+        let unlisted_modules = std::cell::LazyCell::new(unlisted_modules);
         let may_match = |pattern: &TestPattern, SuitePlan { session, listing, .. }: &SuitePlan| {
             let skipped =
-                || skipped_modules.iter().filter(|(label, _)| *label == session.variant.label);
+                || unlisted_modules.iter().filter(|(label, _)| *label == session.variant.label);
             matches_any_test(pattern, listing)
                 || skipped().any(|(_, module)| module_may_match(pattern, module, session))
         };

@@ -14,7 +14,8 @@ use crate::config::{FactSource, Gpus, Suite, Variant};
 use crate::supervisor::status::{self, StatusDir};
 use crate::supervisor::{self, Log, Process, Watcher, stacks};
 use harness_triage::error::{At, Result};
-use harness_triage::model::{Detail, Facts, Gap, SuiteRun, TestId, TestResult};
+use harness_triage::known::Rule;
+use harness_triage::model::{Detail, Facts, Gap, SuiteRun, TestId, TestResult, mask_id};
 use harness_triage::secrets;
 
 /// The fact with each test's GPU count, if a test does not get all GPUs.
@@ -102,6 +103,23 @@ impl<'a> Session<'a> {
 
     pub fn is_unexpected(&self, id: &TestId, result: &TestResult) -> bool {
         self.context.expectations.is_unexpected(&self.identity, id, result)
+    }
+
+    /// The entry that keeps the test from starting in this run.
+    pub fn skip(&self, id: &TestId) -> Option<&'a Rule> {
+        let Context { request, expectations, .. } = self.context;
+        (!request.selection.include_skipped)
+            .then(|| expectations.skip(&self.identity, &mask_id(id)))?
+    }
+
+    /// For a test of a suite that runs whole.
+    pub fn warn_if_skip_was_ignored(&self, id: &TestId) {
+        if self.skip(id).is_some() {
+            let advice = "leave it out in the suite's command";
+            self.warn(format!(
+                "the list skips {id}, but this suite runs whole and started it; {advice}"
+            ));
+        }
     }
 
     /// The suite's runner with the suite's arguments.

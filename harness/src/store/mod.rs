@@ -5,4 +5,5 @@ pub mod junit;
 pub mod list_file;
 pub mod lists;
 pub mod lock;
+pub mod recent;
 pub mod record;

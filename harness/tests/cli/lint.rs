@@ -145,3 +145,32 @@ fn schemas_are_in_step_with_the_types() {
         );
     }
 }
+
+#[test]
+fn deny_requires_a_cause_an_owner_a_ticket_or_a_message() {
+    let project = Project::new();
+    let list = |entry: &str, category: &str| {
+        let text = format!(
+            "{{\"tests\": {{\"t\": {{\"category\": \"c\"{entry}}}}},\n\"categories\": {{\"c\": {category}}}}}"
+        );
+        project.write("known_failures.json", text)
+    };
+    list(r#", "owner": " ""#, r#""The cause is not yet stated. Added for a crash""#);
+    project
+        .harness(&["lint"])
+        .is(0, "2:16: warning: the category \"c\" has no stated cause, for \"t\"");
+    for (what, fault) in [
+        ("no-cause", "error: the category \"c\" has no stated cause"),
+        ("no-owner", "error: the category \"c\" has no owner"),
+        ("ticket", "error: the category \"c\" has no ticket"),
+        ("no-message", "1:12: error: the entry for \"t\" has no message"),
+    ] {
+        project.harness(&["lint", "--deny", what]).is(1, fault);
+    }
+    list(
+        r#", "owner": "ada", "message": "wrong sum""#,
+        r#"{"description": "It overflows", "issue": "X-1"}"#,
+    );
+    let all = project.harness(&["lint", "--deny", "no-cause,no-owner,no-ticket,no-message"]);
+    assert_eq!((all.code, &*all.stdout), (0, "known_failures.json: valid\n"));
+}

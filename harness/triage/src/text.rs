@@ -123,13 +123,19 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// The least [`likeness`] of a typo and what was meant.
+pub(crate) const NEAR: f64 = 0.6;
+
+/// From 0 for texts with nothing in common, to 1 for equal ones.
+pub(crate) fn likeness(a: &str, b: &str) -> f64 {
+    strsim::normalized_damerau_levenshtein(a, b)
+}
+
 /// The candidate that `typed` is most likely a typo of.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let scored = candidates
-        .into_iter()
-        .map(|name| (strsim::normalized_damerau_levenshtein(typed, name), name));
+    let scored = candidates.into_iter().map(|name| (likeness(typed, name), name));
     scored
-        .filter(|(score, _)| *score >= 0.6)
+        .filter(|(score, _)| *score >= NEAR)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, name)| name)
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::commands::gate::short_hash;
 use crate::git::ancestry::{Ancestry, CommitRelation};
 use harness_triage::history::flakiness::by_platform;
-use harness_triage::history::{StoredOutcome, TestRecord, fact_names, major_minor};
+use harness_triage::history::{StoredOutcome, TestRecord, describe_fact, fact_names, major_minor};
 use harness_triage::model::COMMIT;
 use harness_triage::text::counted;
 
@@ -33,7 +33,12 @@ impl std::fmt::Display for CorrelatedFact {
             _ => write!(f, "passed in {passes} of {runs} runs")?,
         }
         let (named, others) = fails_on.split_at(fails_on.len().min(MAX_VALUES_SHOWN));
-        write!(f, " on {fact} {passed_on}, fails on {}", named.join(", "))?;
+        // Only a count of GPUs needs its noun again.
+        let describe = |value: &String| {
+            if fact == "gpus" { describe_fact(fact, value) } else { value.clone() }
+        };
+        let named: Vec<_> = named.iter().map(describe).collect();
+        write!(f, " on {}, fails on {}", describe_fact(fact, passed_on), named.join(", "))?;
         match others.len() {
             0 => Ok(()),
             count => write!(f, " and {}", counted(count, "other")),

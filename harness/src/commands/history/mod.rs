@@ -19,9 +19,9 @@ use crate::store::history::History;
 use harness_triage::error::{At, Result};
 use harness_triage::history::flakiness::by_platform;
 use harness_triage::history::{Cause, StoredOutcome, TestRecord, adds_exit_code, major_minor};
+use harness_triage::known::key::hint;
 use harness_triage::model::{Facts, TestId};
 use harness_triage::signature::Signature;
-use harness_triage::text::hint;
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(title = "History")]
@@ -73,8 +73,7 @@ pub fn query(
     let tests = history.tests_spelled(key)?;
     if tests.is_empty() {
         let all = history.tests()?;
-        let name = key.rsplit(['.', ':']).next().unwrap_or(key);
-        let hint = hint(name, all.iter().map(|(_, id)| &*id.name));
+        let hint = hint(key, all.iter().map(|(_, id)| id));
         return Err(format!("no run has the test {key:?}{hint}")).at(&history.path);
     }
     let mut suites = history.suite_records()?;

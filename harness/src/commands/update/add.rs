@@ -90,8 +90,8 @@ fn unexcused(
     (suite, id, failure): (&SuiteRun, &TestId, &Failure),
     day: NaiveDate,
 ) -> Result<IndexSet<(Signature, String)>> {
-    if !failure.excusable {
-        bail!(Usage, "collection, internal and nameless errors cannot be excused");
+    if !failure.excusable && (!failure.is_import_error() || id.name.is_empty()) {
+        bail!(Usage, "internal and nameless errors cannot be excused");
     }
     let mut wanted = IndexSet::new();
     for part in failure.parts() {

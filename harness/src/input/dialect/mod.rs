@@ -8,7 +8,7 @@ use regex::Regex;
 
 use super::xml::{ParseResult, Tag};
 use crate::store::junit::{BLOCKED, INEXCUSABLE, NOT_RUN};
-use harness_triage::model::{Failure, Kind, Outcome, Producer, TestId};
+use harness_triage::model::{COLLECTION_FAILURE, Failure, Kind, Outcome, Producer, TestId};
 use harness_triage::signature::{add_output, first_statement};
 
 /// Jest's class for a file that it could not load, or whose worker died.
@@ -250,7 +250,7 @@ impl Child {
             add_output(&mut failure, || output.to_owned());
         }
         let own = Arc::make_mut(&mut failure);
-        own.excusable = self.kind != INEXCUSABLE && self.message != "collection failure";
+        own.excusable = self.kind != INEXCUSABLE && self.message != COLLECTION_FAILURE;
         own.is_summary = is_subtest_summary(&own.message);
         failure
     }

@@ -70,7 +70,11 @@ pub fn add(page: &mut Page, gate: &Gate) {
     let added = gate.added_entries.iter().flatten().map(|entry| {
         let how = if entry.is_new_key { "new" } else { "altered" };
         let excuses = counted(entry.excuses, "failure");
-        format!("{} ({}): {how}, and excuses {excuses} here", entry.key, entry.category)
+        let effect = match entry.skips {
+            0 => format!("excuses {excuses}"),
+            count => format!("keeps {} from starting", counted(count, "test")),
+        };
+        format!("{} ({}): {how}, and {effect} here", entry.key, entry.category)
     });
     page.list("Entries that this change itself adds to the list", added);
     let edit = gate.edits_config.then(|| "check that it tests no less than before".into());

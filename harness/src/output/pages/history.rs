@@ -2,10 +2,11 @@
 
 use indexmap::{IndexMap, IndexSet};
 
+use crate::commands::gate::short_hash;
 use crate::commands::history::{HistoryEntry, TestHistories, TestHistory};
 use crate::output::Render;
 use crate::output::page::{Item, ListKind, Page, tally, test_name, words};
-use harness_triage::history::{StoredOutcome, major_minor, on_facts};
+use harness_triage::history::{StoredOutcome, describe_fact, major_minor, on_facts};
 use harness_triage::model::{COMMIT, PLATFORM_FACTS};
 use harness_triage::text::counted;
 
@@ -42,7 +43,7 @@ fn add_test(page: &mut Page, test: &TestHistory) {
     }
     let name = test_name(test.suite.as_deref(), None, name);
     page.add(ListKind::Note, "Test", vec![Item { members: notes, ..name.into() }]);
-    let header = ["From", "To", "Runs", "Outcome", "Facts", "Signature"];
+    let header = ["From", "To", "Runs", "Outcome", "Commits", "Facts", "Signature"];
     page.table(&header, rows.into_iter().skip(omitted));
     let changed_facts = test.correlated_facts.iter().map(ToString::to_string);
     page.list("Facts that changed when it began to fail", changed_facts);
@@ -59,7 +60,7 @@ fn facts(test: &TestHistory) -> (Vec<String>, Vec<&str>) {
         let values = test.runs.iter().map(|run| Some(major_minor(run.facts.get(name)?)));
         let values: IndexSet<_> = values.collect();
         match values.first() {
-            Some(Some(value)) if values.len() == 1 => constant.push(format!("{name} {value}")),
+            Some(Some(value)) if values.len() == 1 => constant.push(describe_fact(name, value)),
             _ if name == COMMIT || values.len() > 8 && values.len() * 2 > test.runs.len() => {}
             _ => changing.push(name.as_str()),
         }
@@ -72,7 +73,7 @@ fn rows(test: &TestHistory, facts: &[&str]) -> Vec<Vec<String>> {
     let describe = |run: &HistoryEntry| {
         let values = facts
             .iter()
-            .filter_map(|name| Some(format!("{name} {}", major_minor(run.facts.get(*name)?))));
+            .filter_map(|name| Some(describe_fact(name, &major_minor(run.facts.get(*name)?))));
         let signature = run.signature.as_ref().map(ToString::to_string).unwrap_or_default();
         [words(run.outcome), values.collect::<Vec<_>>().join(", "), signature]
     };
@@ -92,8 +93,11 @@ fn rows(test: &TestHistory, facts: &[&str]) -> Vec<Vec<String>> {
         }
     }
     let day = |run: &HistoryEntry| run.time.date_naive().to_string();
-    let row = |(first, last, count, rest): (_, _, usize, _)| {
-        [[day(first), day(last), count.to_string()], rest].concat()
+    let commit = |run: &HistoryEntry| Some(short_hash(run.facts.get(COMMIT)?).to_owned());
+    let row = |(first, last, count, [outcome, facts, signature]): (_, _, usize, [String; 3])| {
+        let ends: IndexSet<_> = [first, last].into_iter().filter_map(commit).collect();
+        let commits = Vec::from_iter(ends).join(" to ");
+        vec![day(first), day(last), count.to_string(), outcome, commits, facts, signature]
     };
     spans.into_iter().map(row).collect()
 }

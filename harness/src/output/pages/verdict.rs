@@ -10,7 +10,7 @@ use crate::output::page::{
     Item, ListKind, Page, duration, more, short_line, tally, test_name, verdict_word, words,
 };
 use harness_triage::evaluate::{
-    BaselineComparison, Findings, Group, Status, TriageReport, TriagedTest,
+    BaselineComparison, Findings, Group, ImportError, Reason, Status, TriageReport, TriagedTest,
 };
 use harness_triage::model::Kind;
 use harness_triage::repeats::PARALLEL_BATCH;
@@ -94,7 +94,14 @@ fn page(report: &TriageReport, has_tests: bool) -> Page {
         page.add(ListKind::KnownFailures, &title, known(report));
     }
     page.left_out(report.left_out.iter().copied());
-    page.list("Listed, but skipped", report.with(Status::Skipped).filter_map(listed));
+    let skipped = report.skipped_by_list.iter();
+    add_skipped(
+        &mut page,
+        skipped.map(|test| (test_name(test.suite, test.variant, test.id), &test.reason)),
+    );
+    page.list("Files that cannot be imported", report.import_errors.iter().map(import_error));
+    let skipped_itself = report.with(Status::Skipped).filter(|test| !test.is_skipped_by_list());
+    page.list("Listed, but skipped", skipped_itself.filter_map(listed));
     page.list("Now passing", report.with(Status::NowPassing).filter_map(listed));
     page.list("Stale keys, which match no test", report.stale.iter().copied());
     page.list("Keys that match several classes", report.ambiguous.iter().copied());
@@ -123,6 +130,42 @@ fn page(report: &TriageReport, has_tests: bool) -> Page {
         super::gate::add(&mut page, gate);
     }
     page
+}
+
+/// Like `hang: it wedges the GPU (owner team-net, issue NET-7, until 2027-03-01)`.
+pub fn describe(Reason { category, cause, owner, issue, expires, .. }: &Reason) -> String {
+    let owner = owner.as_ref().map_or("no owner".into(), |owner| format!("owner {owner}"));
+    let issue = issue.iter().map(|issue| format!(", issue {issue}"));
+    let until = expires.iter().map(|day| format!(", until {day}"));
+    let (cause, rest) = (short_line(cause), String::from_iter(issue.chain(until)));
+    format!("{category}: {cause} ({owner}{rest})")
+}
+
+/// Adds the tests that the list keeps from starting, grouped by their reason.
+pub fn add_skipped<'a>(
+    page: &mut Page,
+    tests: impl ExactSizeIterator<Item = (String, &'a Reason)>,
+) {
+    let title = format!("Not started, because the list skips them ({})", tests.len());
+    let mut groups: IndexMap<_, Vec<_>> = IndexMap::new();
+    tests.for_each(|(name, reason)| groups.entry(describe(reason)).or_default().push(name));
+    let item = |(subject, names): (String, Vec<_>)| Item {
+        members: members(names.into_iter()),
+        ..subject.into()
+    };
+    page.add(ListKind::Note, &title, groups.into_iter().map(item).collect());
+}
+
+fn import_error(file: &ImportError) -> Item {
+    let hidden = match file.hidden_tests {
+        Some(count) => format!("hides {}", counted(count, "test")),
+        None => "hides tests that the history does not know".into(),
+    };
+    let name = test_name(file.suite, file.variant, file.id);
+    Item::new(
+        format!("{name} {hidden}"),
+        [file.entry.as_ref().map_or("it is not listed".into(), describe)],
+    )
 }
 
 fn add_unstable(page: &mut Page, report: &TriageReport) {

@@ -134,10 +134,10 @@ pub struct PlannedSuite {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct ResultEvent {
-    suite: String,
+    pub suite: String,
     #[serde(flatten)]
-    id: TestId,
-    outcome: Outcome,
+    pub id: TestId,
+    pub outcome: Outcome,
     seconds: f64,
     #[serde(default)]
     output_bytes: u64,
@@ -151,9 +151,10 @@ impl Event {
     }
 
     /// The suite and the module's id, if this event says that a module skipped itself.
-    pub fn skipped_module(&self) -> Option<(String, TestId)> {
+    pub fn unlisted_module(&self) -> Option<(String, TestId)> {
         let Self::Result(ResultEvent { suite, id, outcome, .. }) = self else { return None };
-        outcome.is_skipped_module().then(|| (suite.clone(), id.clone()))
+        (outcome.is_skipped_module() || outcome.is_import_error())
+            .then(|| (suite.clone(), id.clone()))
     }
 }
 

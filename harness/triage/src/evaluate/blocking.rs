@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
-use super::TriagedTest;
+use super::{Status, TriagedTest};
 use crate::model::{Gap, GapKind, Outcome, TestId};
 
 #[derive(Default)]
@@ -13,6 +13,8 @@ pub struct Blocking<'a> {
     /// For each failed test: how many tests it may block, and how many it did.
     blockers: IndexMap<&'a TestId, (u32, u32)>,
     without_cause: usize,
+    /// The tests that the run's list skipped, and this list does not.
+    no_longer_skipped: usize,
 }
 
 impl<'a> Blocking<'a> {
@@ -27,6 +29,7 @@ impl<'a> Blocking<'a> {
                 return Some(cause);
             }
             Outcome::Blocked | Outcome::NotRun => self.without_cause += 1,
+            Outcome::Skipped(_) if test.status == Status::NotRun => self.no_longer_skipped += 1,
             Outcome::Passed | Outcome::Flaky(_) | Outcome::Skipped(_) => {}
         }
         None
@@ -38,6 +41,10 @@ impl<'a> Blocking<'a> {
             format!("{id} left {blocked} not run, and may block {allowed}")
         });
         let uncaused = (self.without_cause > 0).then(|| format!("{} not run", self.without_cause));
-        caused.chain(uncaused).map(|text| GapKind::NotRun.gap(text))
+        let unlisted = (self.no_longer_skipped > 0).then(|| {
+            let why = "because the run's list had `skip`, and no entry that holds now has it";
+            format!("{} not run, {why}", self.no_longer_skipped)
+        });
+        caused.chain(uncaused).chain(unlisted).map(|text| GapKind::NotRun.gap(text))
     }
 }

@@ -8,6 +8,7 @@ use super::blocking::Blocking;
 use super::keys::KeyUsage;
 use super::status::classify_test;
 use super::{Counts, Findings, NearLimit, Status, TriagedTest, Verdict};
+use crate::history::suite_tests::is_raw;
 use crate::known::{Index, List};
 use crate::model::{Gap, GapKind, Outcome, Run, SuiteRun, TestResult};
 use crate::repeats::{self, PARALLEL_BATCH};
@@ -69,7 +70,8 @@ pub(super) fn classify_with_gaps<'a>(
         gaps.extend(suite_gaps.map(|gap| gap.of_suite(&suite.display_name())));
     }
     if gaps.is_empty() && !tests.iter().any(|test| test.result.outcome.ran()) {
-        gaps.push(GapKind::TooFewTests.gap("no test ran"));
+        let why = left_out_by_list(suites());
+        gaps.push(GapKind::TooFewTests.gap(format!("no test ran{why}")));
     }
     let known = tests.iter().filter(|test| test.status == Status::Known);
     let known_seconds = known.fold(0.0, |sum, test| sum + test.result.seconds);
@@ -87,6 +89,8 @@ pub(super) fn classify_with_gaps<'a>(
         tests,
         groups: Vec::new(),
         known_seconds,
+        skipped_by_list: Vec::new(),
+        import_errors: Vec::new(),
         stale: keys.stale(runs, are_runs_whole),
         renames: Vec::new(),
         orphan_categories: list.orphan_categories.iter().map(String::as_str).collect(),
@@ -115,15 +119,34 @@ fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {
 }
 
 fn shortfall(suite: &SuiteRun) -> Option<Gap> {
-    let ran = suite.outcomes().filter(|outcome| outcome.ran()).take(suite.minimum).count();
-    (ran < suite.minimum && suite.problems.is_empty()).then(|| match ran {
-        0 => GapKind::TooFewTests.gap("no test ran"),
-        _ => {
-            let (ran, minimum) = (counted(ran, "test"), suite.minimum);
-            GapKind::TooFewTests
-                .gap(format!("only {ran} ran, but the suite's `minimum` is {minimum}"))
-        }
+    let ran = || suite.outcomes().filter(|outcome| outcome.ran());
+    // By default, pytest runs no test at all after an import error.
+    if is_raw(suite) && ran().next().is_none() && suite.outcomes().any(Outcome::is_import_error) {
+        let advice = "give pytest --continue-on-collection-errors";
+        return Some(
+            GapKind::TooFewTests.gap(format!("no test ran after an import error; {advice}")),
+        );
+    }
+    let ran = ran().take(suite.minimum).count();
+    (ran < suite.minimum && suite.problems.is_empty()).then(|| {
+        let (minimum, why) = (suite.minimum, left_out_by_list([suite].into_iter()));
+        GapKind::TooFewTests.gap(match ran {
+            0 => format!("no test ran{why}"),
+            _ => format!(
+                "only {} ran, but the suite's `minimum` is {minimum}{why}",
+                counted(ran, "test")
+            ),
+        })
     })
+}
+
+/// A suffix for a message about too few tests.
+fn left_out_by_list<'a>(suites: impl Iterator<Item = &'a SuiteRun>) -> String {
+    match suites.flat_map(SuiteRun::outcomes).filter(|outcome| outcome.is_skipped_by_list()).count()
+    {
+        0 => String::new(),
+        count => format!("; the list skips {count}, which --include-skipped would start"),
+    }
 }
 
 /// Keeps each test's worst result. A pass in another run is no retry, so any failure counts.

@@ -82,6 +82,8 @@ pub struct AddedEntry {
     pub widens: bool,
     /// How many tests the entry keeps from failing this gate.
     pub excuses: usize,
+    /// How many tests the entry keeps from starting.
+    pub skips: usize,
 }
 
 /// A stage that ran fewer tests than it did on the change's target.
@@ -101,6 +103,9 @@ pub fn added_entries(findings: &Findings, list: &List, earlier: &List) -> Vec<Ad
     for rule in findings.with(Status::Known).filter_map(|test| test.rule) {
         *excused.entry(rule).or_default() += 1;
     }
+    let mut skipped = HashMap::<*const Rule, usize>::default();
+    let unstarted = findings.with(Status::Skipped).filter(|test| test.is_skipped_by_list());
+    unstarted.filter_map(|test| test.rule).for_each(|rule| *skipped.entry(rule).or_default() += 1);
     let added = |rule: &Rule| {
         let old = before.get(&*rule.key).map_or(&[][..], Vec::as_slice);
         let is_same = |old: &&Rule| old.entry == rule.entry && old.suites() == rule.suites();
@@ -110,6 +115,7 @@ pub fn added_entries(findings: &Findings, list: &List, earlier: &List) -> Vec<Ad
             is_new_key: old.is_empty(),
             widens: !old.iter().any(|old| covers(old, rule)),
             excuses: excused.get(&std::ptr::from_ref(rule)).copied().unwrap_or(0),
+            skips: skipped.get(&std::ptr::from_ref(rule)).copied().unwrap_or(0),
         })
     };
     list.rules.iter().filter_map(added).collect()
@@ -127,6 +133,7 @@ fn covers(old: &Rule, new: &Rule) -> bool {
         && was.when.iter().all(|(fact, wanted)| is.when.get(fact) == Some(wanted))
         && was.expires.is_none_or(|last| is.expires.is_some_and(|day| day <= last))
         && (was.flaky || !is.flaky)
+        && (was.skip || !is.skip)
         && was.blocks >= is.blocks
         && keeps(is.timeout.as_ref(), was.timeout.as_ref())
         && was.matching == is.matching

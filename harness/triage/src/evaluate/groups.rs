@@ -53,13 +53,14 @@ pub struct Rerun<'a> {
     id: &'a TestId,
     /// False for an error outside any test.
     is_test: bool,
+    is_skipped: bool,
 }
 
 impl<'a> Rerun<'a> {
     pub fn of(test: &TriagedTest<'a>) -> Self {
         let is_test = test.failure.is_none_or(|failure| failure.excusable)
             && *test.id != TestId::outside_tests();
-        Self { suite: test.suite, id: test.id, is_test }
+        Self { suite: test.suite, id: test.id, is_test, is_skipped: test.is_skipped_by_list() }
     }
 
     /// The command for a POSIX shell, or `None` if it has unprintable characters.
@@ -70,9 +71,13 @@ impl<'a> Rerun<'a> {
     }
 
     fn words(&self) -> Option<Vec<String>> {
-        let Self { suite, id, is_test } = *self;
+        let Self { suite, id, is_test, is_skipped } = *self;
         let options = match &suite.producer {
-            Producer::Harness { options } => options.for_suite(&suite.facts).to_words(),
+            Producer::Harness { options } => {
+                let mut options = options.for_suite(&suite.facts);
+                options.include_skipped |= is_skipped;
+                options.to_words()
+            }
             Producer::Tool(dialect) => return (dialect.rerun)(&id.classname, &id.name, is_test),
             Producer::Unknown => return None,
         };

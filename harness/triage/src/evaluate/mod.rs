@@ -9,6 +9,7 @@ mod keys;
 mod renames;
 mod report;
 mod status;
+mod unstarted;
 
 use chrono::NaiveDate;
 use serde::Serialize;
@@ -16,14 +17,15 @@ use serde::Serialize;
 pub use baseline::BaselineComparison;
 pub use classify::classify;
 pub use gate::{Action, FewerTests, Gate, Skip, StageVerdict};
-pub use groups::Group;
+pub use groups::{Group, Rerun};
 pub use renames::RenameCandidates;
 pub use report::{Counts, DenyKind, Findings, NearLimit, Rename, Status, TriagedTest, Verdict};
 pub use status::Expectations;
+pub use unstarted::{ImportError, Reason, SkippedTest};
 
 use crate::history::TestRecords;
 use crate::known::List;
-use crate::model::{Gap, Gaps, Run};
+use crate::model::{Gap, Gaps, Run, SuiteRun, TestId};
 
 /// What decides a verdict besides the results and the list.
 #[derive(Default)]
@@ -49,7 +51,12 @@ pub struct HistoryInput<'a> {
     pub gaps: Vec<Gap>,
     /// Looks up the tests that may have been renamed. It is called only if there are any.
     pub lookup: Option<&'a dyn Fn(&RenameCandidates) -> TestRecords>,
+    /// Counts the tests that each file had when it was last imported. It too is called only if
+    /// there are any.
+    pub count_hidden: Option<&'a CountHidden<'a>>,
 }
+
+pub type CountHidden<'a> = dyn Fn(&[(&SuiteRun, &TestId)]) -> Vec<Option<usize>> + 'a;
 
 /// A final verdict with its findings. It can be read and not changed.
 #[derive(Serialize)]
@@ -97,6 +104,7 @@ pub fn evaluate<'a>(
         findings.renames = candidates.decide(&past);
     }
     findings.group_failures();
+    findings.find_unstarted(history.count_hidden);
     let added_entries = baseline
         .filter(|_| gate.is_some())
         .map(|baseline| gate::added_entries(&findings, list, baseline.list));

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::Gate;
 use super::baseline::BaselineComparison;
 use super::groups::Group;
+use super::unstarted::{ImportError, SkippedTest};
 use crate::known::Rule;
 use crate::model::{
     Comparison, Failure, Gap, Gaps, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult,
@@ -96,6 +97,10 @@ impl<'a> TriagedTest<'a> {
     #[inline]
     pub fn objections(&self) -> &[String] {
         self.extra.as_ref().map_or(&[], |extra| &extra.objections)
+    }
+
+    pub fn is_skipped_by_list(&self) -> bool {
+        self.status == Status::Skipped && self.result.outcome.is_skipped_by_list()
     }
 
     /// The failure's errors. If only some are excused, those are left out.
@@ -236,6 +241,10 @@ pub struct Findings<'a> {
     pub groups: Vec<Group<'a>>,
     /// The time that known failures took.
     pub known_seconds: f64,
+    /// The tests that an entry with `skip` kept from starting. They count as skipped.
+    pub skipped_by_list: Vec<SkippedTest<'a>>,
+    /// The files that could not be imported, listed or not.
+    pub import_errors: Vec<ImportError<'a>>,
     /// Keys that matched no test.
     pub stale: Vec<&'a str>,
     /// Proposed replacements of stale keys. They excuse nothing.

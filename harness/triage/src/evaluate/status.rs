@@ -26,6 +26,9 @@ pub fn classify_test<'a>(
     day: NaiveDate,
 ) -> TriagedTest<'a> {
     use Expectation::{Fails, SometimesFails, Unlisted};
+    if result.outcome.is_skipped_by_list() {
+        return classify_skipped(suite, id, result, index, day);
+    }
     let listed = index.rules_at(index.rules_for_pass(id));
     let (mut failure, mut fit, mut extra) = (result.outcome.failure(), Vec::new(), None);
     match failure {
@@ -73,6 +76,31 @@ pub fn classify_test<'a>(
     TriagedTest { suite, id, result, status, rule, failure, is_listed, may_block, extra }
 }
 
+/// A test that its run did not start is a skip only while this list says so too.
+fn classify_skipped<'a>(
+    suite: &'a SuiteRun,
+    id: &'a TestId,
+    result: &'a TestResult,
+    index: &Index<'a>,
+    day: NaiveDate,
+) -> TriagedTest<'a> {
+    let listed = index.rules_at(index.rules_for(id));
+    let rule = listed.iter().copied().find(|rule| rule.skips_in(suite, day));
+    let status = if rule.is_some() { Status::Skipped } else { Status::NotRun };
+    let is_listed = !listed.is_empty();
+    TriagedTest {
+        suite,
+        id,
+        result,
+        status,
+        rule,
+        failure: None,
+        is_listed,
+        may_block: 0,
+        extra: None,
+    }
+}
+
 /// Explains why the first few `rules` do not apply, with each one's owner and issue.
 fn objections<'a>(
     rules: impl Iterator<Item = &'a Rule>,
@@ -104,14 +132,23 @@ impl<'a> Expectations<'a> {
     }
 
     pub fn is_unexpected(&self, suite: &SuiteRun, id: &TestId, result: &TestResult) -> bool {
-        result.outcome.is_failure()
-            && classify_test(suite, id, result, &self.index, self.day).status == Status::Unexpected
+        result.outcome.is_failure() && self.status(suite, id, result) == Status::Unexpected
+    }
+
+    pub fn status(&self, suite: &SuiteRun, id: &TestId, result: &TestResult) -> Status {
+        classify_test(suite, id, result, &self.index, self.day).status
+    }
+
+    /// The entry that keeps the test from starting.
+    pub fn skip(&self, suite: &SuiteRun, id: &TestId) -> Option<&'a Rule> {
+        let mut rules = self.index.rules_at(self.index.rules_for(id)).into_iter();
+        rules.find(|rule| rule.skips_in(suite, self.day))
     }
 
     /// The shorter timeout that an entry gives a known hang.
     pub fn short_limit(&self, suite: &SuiteRun, id: &TestId) -> Option<Duration> {
         let rules = self.index.rules_at(self.index.rules_for(id)).into_iter();
-        let valid = rules.filter(|rule| rule.entry.expires.is_none_or(|last| self.day <= last));
+        let valid = rules.filter(|rule| !rule.has_expired(self.day));
         valid.filter(|rule| rule.applies_to(suite)).filter_map(|rule| rule.short_limit).min()
     }
 }

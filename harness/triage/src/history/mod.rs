@@ -17,6 +17,8 @@ pub use suite_tests::SuiteTests;
 use crate::known::{Version, version};
 use crate::model::{Facts, Outcome, PLATFORM_FACTS, TestId};
 
+const NO_GPU: &str = "no GPU";
+
 /// Each test's records, oldest first.
 pub type TestRecords = IndexMap<TestId, Vec<TestRecord>>;
 
@@ -84,17 +86,26 @@ impl SuiteRecord {
             .any(|(fact, own)| other.facts.get(fact).and_then(|value| version(value)) > Some(own))
     }
 
-    /// Like ` on gpu H100, gpus 8`, or nothing.
+    /// Like ` on gpu H100, 8 GPUs`, or nothing.
     pub fn on_platform(&self) -> String {
-        let describe = |fact| Some(format!("{fact} {}", self.facts.get(fact)?));
+        let describe = |fact| Some(describe_fact(fact, self.facts.get(fact)?));
         on_facts(PLATFORM_FACTS.into_iter().filter_map(describe).collect())
     }
 }
 
-/// Joins facts like `gpus 8` into ` on gpu H100, gpus 8`, ` on os linux without a GPU`, or nothing.
+/// Like `torch 2.11`. A count of GPUs is spelled out, since `gpus 1` reads like a device's number.
+pub fn describe_fact(name: &str, value: &str) -> String {
+    match (name, value.parse()) {
+        ("gpus", Ok(0)) => NO_GPU.into(),
+        ("gpus", Ok(count)) => crate::text::counted(count, "GPU"),
+        _ => format!("{name} {value}"),
+    }
+}
+
+/// Joins described facts into ` on gpu H100, 8 GPUs`, ` on os linux without a GPU`, or nothing.
 pub fn on_facts(mut facts: Vec<String>) -> String {
     let names_gpu = facts.iter().any(|fact| fact.starts_with("gpu "));
-    let no_gpu = facts.iter().position(|fact| fact == "gpus 0" && !names_gpu);
+    let no_gpu = facts.iter().position(|fact| fact == NO_GPU && !names_gpu);
     let suffix = no_gpu.map(|at| facts.remove(at)).map_or("", |_| " without a GPU");
     if facts.is_empty() { suffix.into() } else { format!(" on {}{suffix}", facts.join(", ")) }
 }

@@ -32,6 +32,8 @@ pub struct SuiteTests {
     skip_reasons: HashMap<TestId, Box<str>>,
     /// The skip reason by dotted module name. These modules' tests are not listed.
     skipped_modules: HashMap<String, Box<str>>,
+    /// The files that could not be imported. The verdict accounts for their tests.
+    import_errors: Vec<TestId>,
 }
 
 pub fn is_raw(suite: &SuiteRun) -> bool {
@@ -76,6 +78,7 @@ impl SuiteTests {
                 Outcome::Skipped(reason) => {
                     _ = self.skip_reasons.insert(id.clone(), reason.clone())
                 }
+                failed if failed.is_import_error() => self.import_errors.push(id.clone()),
                 _ => {}
             }
         }
@@ -85,9 +88,11 @@ impl SuiteTests {
         self.outcomes.len()
     }
 
-    /// Whether the test is here, if only as a part of a module that skipped itself.
+    /// Whether the test is here, if only as a part of a module that was skipped or not imported.
     pub fn has(&self, id: &TestId) -> bool {
-        self.outcomes.contains_key(id) || self.skip_reason(id).is_some()
+        self.outcomes.contains_key(id)
+            || self.skip_reason(id).is_some()
+            || self.import_errors.iter().any(|module| id.is_in_module(module))
     }
 
     fn skip_reason(&self, id: &TestId) -> Option<&str> {

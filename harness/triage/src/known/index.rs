@@ -32,6 +32,7 @@ struct KeyRules {
 #[derive(Default)]
 struct Classes<'a> {
     any: Vec<usize>,
+    classless: Vec<usize>,
     named: HashMap<&'a str, Vec<usize>>,
 }
 
@@ -69,6 +70,9 @@ impl<'a> Index<'a> {
             if let Some(pattern) = &rule.pattern {
                 patterns.push((number, pattern.required_literals()));
                 continue;
+            }
+            if let Some(module) = &rule.module {
+                by_name.entry(module.as_str()).or_default().classless.push(number);
             }
             for key in std::iter::once(&rule.key).chain(&rule.recorded_key) {
                 by_name.entry(key.as_str()).or_default().any.push(number);
@@ -117,8 +121,8 @@ impl<'a> Index<'a> {
 
     fn keys_for(&self, id: &TestId) -> Vec<usize> {
         let mut found = Vec::new();
-        if let Some(Classes { any, named }) = self.by_name.get(&*id.name) {
-            found.extend(any);
+        if let Some(Classes { any, classless, named }) = self.by_name.get(&*id.name) {
+            found.extend(any.iter().chain(classless.iter().filter(|_| id.classname.is_empty())));
             found
                 .extend(trailing_parts(&id.classname).filter_map(|part| named.get(part)).flatten());
             found.sort_unstable();

@@ -1,6 +1,7 @@
 //! How a key spells a test: its name, alone or joined to a trailing part of its classname.
 
-use crate::model::TestId;
+use crate::model::{TestId, mask_id};
+use crate::text;
 
 pub const JOINERS: [&str; 2] = [".", "::"];
 
@@ -28,10 +29,54 @@ pub fn from_node_id(text: &str) -> Option<String> {
     Some(format!("{module}.{}{parameters}", rest.replace("::", ".")))
 }
 
+/// The file `tests/test_a.py` as `tests.test_a`, the name of its import error.
+pub fn from_file(text: &str) -> Option<String> {
+    Some(text.strip_suffix(".py")?.trim_start_matches("./").replace('/', "."))
+}
+
 /// Whether the literal `key` matches `id`.
 pub fn matches_name(key: &str, id: &TestId) -> bool {
     key.ends_with(&*id.name)
         && (is_spelling(key, id) || from_node_id(key).is_some_and(|key| is_spelling(&key, id)))
+        || id.classname.is_empty() && from_file(key).is_some_and(|module| *module == *id.name)
+}
+
+/// The name without pytest's `[parameters]` or GoogleTest's `/index`.
+pub fn bare_name(name: &str) -> &str {
+    name.split(['[', '/']).next().unwrap_or(name)
+}
+
+/// Whether a name that a user typed means `id`. Unlike a key, it may leave out the parameters.
+pub fn selects(typed: &str, id: &TestId) -> bool {
+    let bare = bare_name(&id.name);
+    let bare_id = || TestId { classname: id.classname.clone(), name: bare.into() };
+    matches_name(typed, id)
+        || !bare.is_empty() && typed.ends_with(bare) && matches_name(typed, &bare_id())
+}
+
+/// The test that `typed` is most likely a typo of, as a whole or in part.
+fn nearest<'a>(typed: &str, tests: impl Iterator<Item = &'a TestId>) -> Option<&'a TestId> {
+    let typed = from_node_id(typed).unwrap_or_else(|| typed.replace("::", "."));
+    let typed = typed.trim_matches('*').to_lowercase();
+    let word_count = typed.split('_').count();
+    let likeness = |id: &TestId| {
+        let like = |form: &str| text::likeness(&typed, &form.to_lowercase());
+        let (bare, parameters) = id.name.split_at(bare_name(&id.name).len());
+        let ignored = if typed.contains(['[', '/']) { 0 } else { parameters.len() };
+        let whole = each_spelling(id, ".").map(|form| like(&form[..form.len() - ignored]));
+        let words: Vec<_> = bare.split('_').collect();
+        // A whole name wins over an equally near part of a longer one.
+        let parts = words.windows(word_count).map(|part| like(&part.join("_")) * 0.99);
+        whole.chain(parts).fold(0.0, f64::max)
+    };
+    let near = tests.map(|id| (likeness(id), id)).filter(|(score, _)| *score >= text::NEAR);
+    near.min_by(|a, b| b.0.total_cmp(&a.0)).map(|(_, id)| id)
+}
+
+/// A "did you mean" suffix for a message, or nothing if no test is near.
+pub fn hint<'a>(typed: &str, tests: impl Iterator<Item = &'a TestId>) -> String {
+    let suggest = |id| format!("; did you mean {:?}?", mask_id(id).to_string());
+    nearest(typed, tests).map(suggest).unwrap_or_default()
 }
 
 fn is_spelling(key: &str, id: &TestId) -> bool {

@@ -7,6 +7,7 @@ use chrono::NaiveDate;
 
 use super::condition::Condition;
 use super::format::{Category, Entries, Entry, ListFile, Matching};
+use super::omissions::{self, Omission};
 use super::overbroad::{Shadow, shadows};
 use super::pattern::{Expression, KeyPattern};
 use super::source::{Source, pointer};
@@ -45,7 +46,11 @@ impl Diagnostic {
 }
 
 /// Given `today`, it also warns about expired entries.
-pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Diagnostic>) {
+pub fn lint(
+    text: &str,
+    today: Option<NaiveDate>,
+    denied: &[Omission],
+) -> (Option<List>, Vec<Diagnostic>) {
     let (mut source, value) = Source::parse(text);
     let list = value.and_then(|value| {
         let before = source.diagnostics.len();
@@ -56,7 +61,7 @@ pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Diagnost
                 source.reject("", &error.to_string(), fix);
             }
         });
-        Some(compile(file.ok()?, today, &mut source))
+        Some(compile(file.ok()?, today, denied, &mut source))
     });
     let list = list.filter(|_| source.is_usable());
     let mut diagnostics = source.diagnostics;
@@ -64,7 +69,12 @@ pub fn lint(text: &str, today: Option<NaiveDate>) -> (Option<List>, Vec<Diagnost
     (list, diagnostics)
 }
 
-fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> List {
+fn compile(
+    file: ListFile,
+    today: Option<NaiveDate>,
+    denied: &[Omission],
+    source: &mut Source,
+) -> List {
     let (mut rules, mut paths, mut messages) = (Vec::new(), Vec::new(), HashMap::new());
     let mut used = HashSet::new();
     for (key, entries) in file.tests {
@@ -114,6 +124,9 @@ fn compile(file: ListFile, today: Option<NaiveDate>, source: &mut Source) -> Lis
     // An entry with a broken field would look broader than it is.
     let faults =
         if source.is_usable() { report_overbroad(&rules, &paths, source) } else { Vec::new() };
+    if source.is_usable() {
+        omissions::report(&rules, &paths, denied, source);
+    }
     List { rules, categories, orphan_categories, faults }
 }
 
@@ -130,10 +143,13 @@ fn report_overbroad(rules: &[Rule], paths: &[String], source: &mut Source) -> Ve
     for (rule, path) in rules.iter().zip(paths) {
         let (key, any_message) = (&rule.key, rule.matches_any_message());
         if rule.matches_any_test() {
-            let is_bounded =
-                !any_message || rule.entry.suite.is_some() || !rule.conditions.is_empty();
+            let is_bounded = !any_message && !rule.entry.skip
+                || rule.entry.suite.is_some()
+                || !rule.conditions.is_empty();
             let fix = if is_bounded {
                 "name the tests, unless the other fields alone are meant to decide"
+            } else if rule.entry.skip {
+                "name the tests to skip"
             } else {
                 "name the tests, or give a \"message\""
             };
@@ -227,6 +243,7 @@ fn compile_rule(
     Rule {
         key: key.to_owned(),
         recorded_key,
+        module: super::key::from_file(key),
         position: 0,
         description: description.into(),
         owner: first_filled(&entry.owner, owner),

@@ -16,6 +16,8 @@ const LONGEST_QUOTE: usize = 500;
 #[derive(Clone, Copy)]
 pub enum Mismatch<'a> {
     Inexcusable,
+    /// An import error hides tests, so neither a pattern nor a bare entry excuses it.
+    ImportError,
     OtherList,
     Suite(&'a str),
     Fact(&'a Condition),
@@ -70,8 +72,11 @@ impl Rule {
         failure: &Failure,
         day: NaiveDate,
     ) -> Option<Mismatch<'_>> {
-        if !failure.excusable {
-            return Some(Mismatch::Inexcusable);
+        let is_specific = self.is_literal() && !self.key.is_empty() && self.message.is_some();
+        match failure.is_import_error() {
+            true if !is_specific => return Some(Mismatch::ImportError),
+            false if !failure.excusable => return Some(Mismatch::Inexcusable),
+            _ => {}
         }
         self.mismatch(suite.name.as_deref(), &suite.facts)
             .or(self.entry.expires.filter(|last_day| day > *last_day).map(Mismatch::Expired))
@@ -136,8 +141,9 @@ impl Mismatch<'_> {
     /// What the entry wanted, beside what happened. `cause` is in quotes.
     pub fn explain(self, suite: &SuiteRun, failure: &Failure, cause: &str) -> String {
         match self {
-            Self::Inexcusable => {
-                "collection, internal and nameless errors cannot be excused".into()
+            Self::Inexcusable => "internal and nameless errors cannot be excused".into(),
+            Self::ImportError => {
+                "an import error needs an entry with the file's own name and a `message`".into()
             }
             Self::OtherList => "it is in a list that is for other suites".into(),
             Self::Suite(wanted) => match &suite.name {

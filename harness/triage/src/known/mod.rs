@@ -7,6 +7,7 @@ mod index;
 pub mod key;
 pub mod lint;
 mod matching;
+mod omissions;
 mod overbroad;
 mod pattern;
 mod prefilter;
@@ -15,12 +16,15 @@ mod source;
 
 use std::sync::Arc;
 
+use chrono::NaiveDate;
+
 pub use condition::{Condition, Version, version};
 pub use document::Document;
 pub use format::{Entry, FactMatcher, ListFile};
 pub use index::Index;
 pub use lint::{Severity, lint};
 pub use matching::{Excuse, Mismatch, quote_unexcused};
+pub use omissions::Omission;
 pub use pattern::Expression;
 
 use crate::error::Result;
@@ -53,6 +57,8 @@ pub struct Rule {
     pub key: String,
     /// The key as runs record it, if it is a pytest node id or contains a secret.
     recorded_key: Option<String>,
+    /// The name of the import error, if the key is the path of a Python file.
+    module: Option<String>,
     /// The entry's index among its key's entries.
     pub position: usize,
     pub entry: Entry,
@@ -88,7 +94,7 @@ impl SuiteScope {
 impl List {
     /// `origin` says where the text is from.
     pub fn parse(text: &str, origin: &str) -> Result<Self> {
-        let (list, diagnostics) = lint(text, None);
+        let (list, diagnostics) = lint(text, None, &[]);
         let broken =
             diagnostics.iter().filter(|diagnostic| diagnostic.severity == Severity::Broken);
         let shown: Vec<_> = broken.map(|diagnostic| diagnostic.show(origin)).collect();
@@ -136,6 +142,15 @@ impl Rule {
             |joiner: &&str| key::spellings(id, joiner).iter().any(|form| pattern.matches(form));
         pattern.matches(&id.name)
             || self.pattern_includes_class() && key::JOINERS.iter().any(in_class)
+    }
+
+    pub fn has_expired(&self, day: NaiveDate) -> bool {
+        self.entry.expires.is_some_and(|last| last < day)
+    }
+
+    /// Whether the entry keeps its tests from starting in this suite on this day.
+    pub fn skips_in(&self, suite: &SuiteRun, day: NaiveDate) -> bool {
+        self.entry.skip && !self.has_expired(day) && self.applies_to(suite)
     }
 
     pub fn is_in_scope(&self, suite: Option<&str>) -> bool {

@@ -3,7 +3,7 @@
 use super::format::Matching;
 use super::key::splits;
 use super::{Condition, Index, Rule};
-use crate::model::TestId;
+use crate::model::{COLLECTION_FAILURE, TestId};
 
 /// A pattern that matches all of these is taken to match any test.
 const UNRELATED_NAMES: [&str; 3] = ["test_a", "test_all_reduce_nccl", "test_Quiz7"];
@@ -34,9 +34,15 @@ impl Rule {
     pub(super) fn has_generic_message(&self) -> bool {
         let Some(wanted) = &self.message else { return false };
         let is_generic = |text: &String| text.contains(" are not ") || text.contains("exited with");
-        !wanted.is_whole_cause()
-            && GENERIC_MESSAGES.into_iter().any(|message| wanted.is_found_in(message))
-            && wanted.literals.iter().any(is_generic)
+        wanted.is_found_in(COLLECTION_FAILURE)
+            && wanted.literals.iter().any(|text| text.contains("collection"))
+            || !wanted.is_whole_cause()
+                && GENERIC_MESSAGES.into_iter().any(|message| wanted.is_found_in(message))
+                && wanted.literals.iter().any(is_generic)
+    }
+
+    fn may_be_for_import_error(&self) -> bool {
+        self.is_literal() && self.module.is_some()
     }
 
     /// Whether `other` would add nothing, if both named the same tests.
@@ -47,6 +53,8 @@ impl Rule {
             && (broad.kind.is_none() || broad.kind == narrow.kind)
             && broad.expires.is_none_or(|day| narrow.expires.is_some_and(|other| other <= day))
             && broad.blocks >= narrow.blocks
+            && (broad.skip || !narrow.skip)
+            && (self.is_literal() || !other.may_be_for_import_error())
             && (narrow.flaky || !broad.flaky)
             && self.message.as_ref().is_none_or(|wanted| {
                 other.message.as_ref().is_some_and(|other| wanted.covers(other))

@@ -28,6 +28,10 @@ pub type Results = Vec<(TestId, TestResult)>;
 /// The prefix of the skip reason of a module that skipped itself, and so listed none of its tests.
 pub const SKIPPED_MODULE: &str = "collection skipped";
 
+/// The skip reason of a test that an entry with `skip` kept from starting.
+pub const SKIPPED_BY_LIST: &str = "not started: the list of known failures skips it";
+/// The message of pytest's failure to import a file, or to collect its tests.
+pub const COLLECTION_FAILURE: &str = "collection failure";
 /// A failure that repeats one of a test's first few is dropped.
 const COMPARED_PARTS: usize = 16;
 
@@ -79,6 +83,16 @@ impl TestId {
     /// The id of a runner's failure that belongs to none of its tests.
     pub fn outside_tests() -> Self {
         Self::new("", "outside tests")
+    }
+
+    /// Whether this test is in `module`, the id that pytest gives to a file, class or directory.
+    pub fn is_in_module(&self, module: &Self) -> bool {
+        let rest = match &*module.classname {
+            "" => Some(&*self.classname),
+            parent => self.classname.strip_prefix(parent).and_then(|rest| rest.strip_prefix('.')),
+        };
+        let rest = rest.and_then(|rest| rest.strip_prefix(&*module.name));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     }
 }
 
@@ -155,6 +169,12 @@ impl Failure {
         Arc::new(Self { kind, message, text, excusable: true, further, is_summary: false })
     }
 
+    /// Whether a file could not be imported. Of the failures that hide tests, only this can be
+    /// listed.
+    pub fn is_import_error(&self) -> bool {
+        !self.excusable && &*self.message == COLLECTION_FAILURE
+    }
+
     /// This failure and the further ones. Each needs an entry that fits it.
     #[inline]
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
@@ -211,6 +231,16 @@ impl Outcome {
     #[inline]
     pub fn is_skipped_module(&self) -> bool {
         matches!(self, Self::Skipped(reason) if reason.starts_with(SKIPPED_MODULE))
+    }
+
+    #[inline]
+    pub fn is_skipped_by_list(&self) -> bool {
+        matches!(self, Self::Skipped(reason) if &**reason == SKIPPED_BY_LIST)
+    }
+
+    #[inline]
+    pub fn is_import_error(&self) -> bool {
+        matches!(self, Self::Failed(failure) if failure.is_import_error())
     }
 
     #[inline]

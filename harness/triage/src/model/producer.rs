@@ -37,7 +37,10 @@ pub struct RunOptions {
     pub libraries: Vec<String>,
     pub baseline: Option<String>,
     pub source: Option<String>,
+    pub include_skipped: bool,
 }
+
+const INCLUDE_SKIPPED: &str = "--include-skipped";
 
 impl RunOptions {
     /// Drops the options that do not apply to the suite with these `facts`.
@@ -64,7 +67,8 @@ impl RunOptions {
         let pairs = options
             .iter()
             .flat_map(|(flag, values)| values.iter().map(move |value| [*flag, value]));
-        pairs.flatten().map(Into::into).collect()
+        let flags = self.include_skipped.then_some(INCLUDE_SKIPPED);
+        pairs.flatten().chain(flags).map(Into::into).collect()
     }
 
     /// Reads the stored form.
@@ -80,6 +84,8 @@ impl RunOptions {
             libraries: all("--library").collect(),
             baseline: all("--baseline").next(),
             source: all("--source").next(),
+            include_skipped: !words.len().is_multiple_of(2)
+                && words.ends_with(&[INCLUDE_SKIPPED.into()]),
         })
     }
 }

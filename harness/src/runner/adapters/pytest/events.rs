@@ -6,7 +6,9 @@ use std::sync::{Arc, LazyLock};
 use serde::{Deserialize, Serialize};
 
 use crate::input::{failure_kind, is_subtest_summary};
-use harness_triage::model::{Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId};
+use harness_triage::model::{
+    COLLECTION_FAILURE, Facts, Failure, Kind, Outcome, SKIPPED_MODULE, TestId,
+};
 use harness_triage::secrets;
 use harness_triage::signature::shorten;
 
@@ -132,7 +134,7 @@ impl Event {
         };
         match self {
             Self::NotCollected { node_id, failed: true, text, .. } => {
-                Some((test_id(&node_id), inexcusable("collection failure", text)))
+                Some((test_id(&node_id), inexcusable(COLLECTION_FAILURE, text)))
             }
             Self::NotCollected { node_id, message, .. } => {
                 let reason = format!("{SKIPPED_MODULE}: {message}");
