@@ -17,6 +17,8 @@ pub enum Schema {
     Plan,
     /// The JSON output of update
     Update,
+    /// The JSON output of import
+    Import,
     /// The JSON output of diff
     Diff,
     /// The JSON output of history
@@ -37,6 +39,7 @@ impl Schema {
             Self::Record => schema_for!(crate::store::record::Event),
             Self::Plan => schema_for!(crate::commands::gate::Plan),
             Self::Update => schema_for!(crate::commands::update::Update),
+            Self::Import => schema_for!(crate::commands::import::Import),
             Self::Diff => schema_for!(crate::commands::diff::Diff),
             Self::History => schema_for!(crate::commands::history::TestHistories),
             Self::List => schema_for!(crate::runner::TestList),

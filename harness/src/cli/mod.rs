@@ -8,6 +8,7 @@ mod diff;
 mod gate;
 mod generate;
 mod history;
+mod import;
 mod lists;
 mod options;
 mod perf;
@@ -89,6 +90,8 @@ enum Command {
     Lint(lists::Lint),
     /// Update the known failures from runs: rename, retire, prune and add entries
     Update(lists::Update),
+    /// Add the lines of a deqp-runner or TensorRT-LLM list to the known failures
+    Import(import::ImportCommand),
     /// Show what changed between two runs
     Diff(diff::Diff),
     /// Show a test's outcomes by date and fact, or import old runs
@@ -152,6 +155,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Gate(command) => command.execute(),
         Command::Lint(command) => command.execute(),
         Command::Update(command) => command.execute(),
+        Command::Import(command) => command.execute(),
         Command::Diff(command) => command.execute(),
         Command::History(command) => command.execute(),
         Command::List(command) => command.execute(),

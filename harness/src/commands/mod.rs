@@ -4,6 +4,7 @@ pub mod diff;
 pub mod doctor;
 pub mod gate;
 pub mod history;
+pub mod import;
 pub mod init;
 pub mod merge;
 pub mod perf;

@@ -3,6 +3,7 @@
 mod diff;
 mod gate;
 mod history;
+mod import;
 mod perf;
 mod timeouts;
 pub mod verdict;
