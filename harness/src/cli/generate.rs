@@ -19,6 +19,8 @@ pub enum Schema {
     Update,
     /// The JSON output of import
     Import,
+    /// The JSON output of status
+    Status,
     /// The JSON output of diff
     Diff,
     /// The JSON output of history
@@ -40,6 +42,7 @@ impl Schema {
             Self::Plan => schema_for!(crate::commands::gate::Plan),
             Self::Update => schema_for!(crate::commands::update::Update),
             Self::Import => schema_for!(crate::commands::import::Import),
+            Self::Status => schema_for!(crate::commands::status::Status),
             Self::Diff => schema_for!(crate::commands::diff::Diff),
             Self::History => schema_for!(crate::commands::history::TestHistories),
             Self::List => schema_for!(crate::runner::TestList),

@@ -67,8 +67,8 @@ fn omissions() -> impl TypedValueParser<Value = Omission> {
 
 args_for! {
     EditArgs => update::Options {
-        /// Remove this key's entries at once, for a failure that is known to be fixed
-        #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+        /// Remove the entries of this key, or of the keys that match this pattern, as fixed
+        #[arg(long, value_name = "KEY_OR_PATTERN", allow_hyphen_values = true)]
         retire: Vec<String>,
         /// Remove stale keys, entries that excuse nothing any more, and unused categories
         #[arg(long)]
@@ -82,6 +82,9 @@ args_for! {
         /// Make the proposed changes to `when`
         #[arg(long)]
         narrow: bool,
+        /// Give entries without a `message` the kind and message of their failures in these runs
+        #[arg(long)]
+        tighten: bool,
     }
 }
 

@@ -7,6 +7,7 @@ mod bot;
 mod diff;
 mod gate;
 mod generate;
+mod help;
 mod history;
 mod import;
 mod lists;
@@ -16,13 +17,14 @@ mod project;
 mod replay;
 mod reports;
 mod run;
+mod status;
 mod triage;
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::output::console::{eprint_line, print};
 use crate::runner::{gpu, library};
@@ -58,11 +60,7 @@ fn report_error(error: &Error, exit: Exit) -> Exit {
 }
 
 #[derive(Parser)]
-#[command(
-    version,
-    about,
-    after_help = "Exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 incomplete (no proof)"
-)]
+#[command(version, about)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -86,9 +84,11 @@ enum Command {
     Plan(gate::PlanCommand),
     /// Join the runs of the stages into one verdict
     Gate(gate::GateCommand),
+    /// Show the list by owner and age, the flakiest tests and the trend
+    Status(status::StatusCommand),
     /// Check lists of known failures
     Lint(lists::Lint),
-    /// Update the known failures from runs: rename, retire, prune and add entries
+    /// Update the known failures from runs: rename, retire, tighten and add entries
     Update(lists::Update),
     /// Add the lines of a deqp-runner or TensorRT-LLM list to the known failures
     Import(import::ImportCommand),
@@ -136,7 +136,9 @@ pub fn main() -> ExitCode {
 
 /// clap's errors quote the wrong argument, so those that contain a secret are masked.
 fn parse() -> Result<Command> {
-    Cli::try_parse().map(|cli| cli.command).map_err(|error| {
+    let matches = help::add_to(Cli::command()).try_get_matches();
+    let cli = matches.and_then(|mut matches| Cli::from_arg_matches_mut(&mut matches));
+    cli.map(|cli| cli.command).map_err(|error| {
         let text = error.to_string();
         match error.use_stderr() && harness_triage::secrets::mask(&text) != text {
             true => Error::new(ErrorKind::Usage, text.trim_start_matches("error: ").to_owned()),
@@ -153,6 +155,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Perf(command) => command.execute(),
         Command::Plan(command) => command.execute(),
         Command::Gate(command) => command.execute(),
+        Command::Status(command) => command.execute(),
         Command::Lint(command) => command.execute(),
         Command::Update(command) => command.execute(),
         Command::Import(command) => command.execute(),

@@ -8,5 +8,6 @@ pub mod import;
 pub mod init;
 pub mod merge;
 pub mod perf;
+pub mod status;
 pub mod timeouts;
 pub mod update;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use crate::git;
 use CommitRelation::{Ancestor, BeyondClone, OtherBranch, Uncommitted, Unknown};
@@ -124,6 +124,22 @@ impl Ancestry {
         }
         descends
     }
+}
+
+/// The commits of `records` that the checkout has outside `HEAD`'s history. Unlike [`Ancestry`], it
+/// reads no more of the log than those commits need.
+pub fn on_other_branches<'a>(
+    dir: &Path,
+    records: impl Iterator<Item = &'a SuiteRecord>,
+) -> Result<HashSet<String>> {
+    let commits: HashSet<_> = records.filter_map(hash_of).collect();
+    if commits.is_empty() || git::head(dir)?.is_none() {
+        return Ok(HashSet::default());
+    }
+    let input = String::from_iter(commits.iter().map(|commit| format!("{commit}\n")));
+    let git = git::command(dir).with_input(&input);
+    let log = git::text(git, &["rev-list", "--ignore-missing", "--stdin", "^HEAD"])?;
+    Ok(log.lines().map(str::to_owned).collect())
 }
 
 fn hash_of(record: &SuiteRecord) -> Option<&String> {

@@ -73,7 +73,7 @@ impl Edits {
     /// `prefix` is the path of a submodule, or empty.
     fn add(&mut self, top: &Path, prefix: &Path, commit: &str) -> Result<()> {
         let dir = top.join(prefix);
-        let git = Git { dir: &dir, is_submodule: dir != top };
+        let git = Git { is_submodule: dir != top, ..git::command(&dir) };
         // A submodule's settings must not hide a change of its commit. Its files are added below.
         let diff = "-c diff.autoRefreshIndex=true diff --ignore-submodules=dirty --no-renames --name-only -z";
         let args: Vec<_> = diff.split(' ').chain([commit, "--"]).collect();
@@ -162,7 +162,10 @@ fn states(git: Git, names: &[PathBuf]) -> Result<Vec<String>> {
             let mode = if metadata.permissions().mode() & 0o100 == 0 { 644 } else { 755 };
             format!("100{mode} blob ")
         } else if path.join(".git").exists() {
-            let commit = git::text(Git { dir: &path, is_submodule: true }, &["rev-parse", "HEAD"])?;
+            let commit = git::text(
+                Git { is_submodule: true, ..git::command(&path) },
+                &["rev-parse", "HEAD"],
+            )?;
             format!("160000 commit {commit}")
         } else {
             "no file".into()

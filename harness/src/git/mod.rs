@@ -3,6 +3,7 @@
 pub mod ancestry;
 pub mod checkout;
 pub mod edits;
+pub mod versions;
 
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
@@ -75,10 +76,17 @@ pub fn output(dir: &Path, args: &[&str]) -> Result<String> {
 pub struct Git<'a> {
     dir: &'a Path,
     is_submodule: bool,
+    input: &'a str,
+}
+
+impl<'a> Git<'a> {
+    fn with_input(self, input: &'a str) -> Self {
+        Self { input, ..self }
+    }
 }
 
 pub fn command(dir: &Path) -> Git<'_> {
-    Git { dir, is_submodule: false }
+    Git { dir, is_submodule: false, input: "" }
 }
 
 fn text(git: Git, args: &[impl AsRef<OsStr>]) -> Result<String> {
@@ -100,7 +108,10 @@ pub fn bytes(git: Git, args: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
     Err(error!(Git, "`git {action}` fails in {}: {why}", display_path(git.dir)))
 }
 
-fn run(Git { dir, is_submodule }: Git, args: &[impl AsRef<OsStr>]) -> std::io::Result<Output> {
+fn run(
+    Git { dir, is_submodule, input }: Git,
+    args: &[impl AsRef<OsStr>],
+) -> std::io::Result<Output> {
     let mut git = duct::cmd("git", args).dir(dir).env("GIT_OPTIONAL_LOCKS", "0");
     if is_submodule {
         // As git enters a submodule: without a hook's variables, and trusted like its parent.
@@ -109,7 +120,8 @@ fn run(Git { dir, is_submodule }: Git, args: &[impl AsRef<OsStr>]) -> std::io::R
         }
         git = git.env("GIT_DIR", ".git");
     }
-    let child = git.stdin_null().stdout_capture().stderr_capture().unchecked().start()?;
+    git = if input.is_empty() { git.stdin_null() } else { git.stdin_bytes(input) };
+    let child = git.stdout_capture().stderr_capture().unchecked().start()?;
     let started = Instant::now();
     while started.elapsed() < cancel::reason().map_or(TIMEOUT, |_| TIMEOUT_WHEN_CANCELLED) {
         if child.wait_timeout(Duration::from_millis(100))?.is_some() {

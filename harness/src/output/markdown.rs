@@ -66,7 +66,9 @@ impl Section {
                 Self::list(title, items.iter().map(|item| brief_entry(item, budget)))
             }
             Block::Table { header, rows } => Self::table(header, rows, BRIEF_CHARACTERS),
-            Block::Diff(_) => Self::whole(block),
+            Block::Diff(_) => {
+                Self { head: "\n".into(), entries: vec!["_The diff is left out._\n".into()] }
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use super::list_file;
 use crate::config::{Config, DEFAULT_LIST};
 use crate::{files, git};
 use harness_triage::error::Result;
-use harness_triage::known::{List, SuiteScope};
+use harness_triage::known::{List, Rule, SuiteScope};
 
 pub struct Lists {
     pub main: PathBuf,
@@ -50,6 +50,12 @@ impl Lists {
     pub fn of_suite(&self, suite: Option<&str>) -> &Path {
         let is_own = |names: &Vec<String>| names.iter().any(|name| Some(&**name) == suite);
         self.own.iter().find(|(_, names)| is_own(names)).map_or(&self.main, |(path, _)| path)
+    }
+
+    /// The list that has `rule`, which [`Self::load`] gave.
+    pub fn of_rule(&self, rule: &Rule) -> &PathBuf {
+        let own = self.own.iter().find(|(_, names)| rule.is_in_scope(Some(&names[0])));
+        own.map_or(&self.main, |(path, _)| path)
     }
 
     /// The suites that the list at `path` judges.

@@ -105,3 +105,11 @@ fn history_shows_commits_and_counts_gpus_in_words() {
     history.is(0, "aaaaaaaaaaaa to bbbbbbbbbbbb | no GPU").is(0, "| 8 GPUs");
     assert!(!history.stdout.contains("gpus 0"), "{}", history.stdout);
 }
+
+#[test]
+fn help_groups_the_commands_starts_with_init_and_has_examples() {
+    let project = Project::new();
+    insta::assert_snapshot!(project.harness(&["--help"]).is(0, "Start here:\n  init ").stdout);
+    project.harness(&[]).is(2, "Start here:");
+    project.harness(&["update", "--help"]).is(0, "Examples:\n  harness update --add --write");
+}

@@ -32,7 +32,9 @@ fn a_failure_is_traced_through_a_rename_to_a_change_of_fact() {
         .harness(&["history", "test_split_group_eager", "--fact", "torch=2.16"])
         .is(0, "\n3 failed\n");
     project.harness(&["history", "test_split_groups"]).is(0, "\n16 passed\n");
-    project.harness(&["history", "test_spilt_groups"]).is(2, "did you mean \"test_split_groups\"?");
+    project
+        .harness(&["history", "test_spilt_groups"])
+        .is(2, "did you mean \"A::test_split_groups\"?");
     let output = project.json(&["history", "test_split_group"]).value();
     jsonschema::validate(&project.harness(&["schema", "history"]).value(), &output).unwrap();
 }

@@ -75,12 +75,16 @@ fn an_entry_must_fit_in_every_field() {
 }
 
 #[test]
-fn errors_that_hide_tests_cannot_be_excused() {
-    for case in ["pytest-collection-continue", "pytest-internal-error", "gtest-env-teardown"] {
+fn no_pattern_excuses_an_error_that_hides_tests() {
+    for (case, why) in [
+        ("pytest-collection-continue", "needs an entry with the file's own name"),
+        ("pytest-internal-error", "cannot be excused"),
+        ("gtest-env-teardown", "cannot be excused"),
+    ] {
         let project = Project::new();
         project.list(json!({"*": entry(json!({"match": "glob"})), "gone": "c"}));
         let output = project.json(&["replay", &fixture(&format!("reports/{case}"))]);
-        assert_eq!(output.is(1, "cannot be excused").value()["stale"], json!([]));
+        assert_eq!(output.is(1, why).value()["stale"], json!([]));
     }
 }
 

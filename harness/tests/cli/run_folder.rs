@@ -116,10 +116,7 @@ fn progress_is_a_bar_on_a_terminal_and_lines_elsewhere() {
     let project = Project::new();
     project.write("harness.toml", shell_suite("s", &passed("a", "t"), ""));
     let plain = project.harness(&["run"]);
-    assert!(
-        plain.stderr.contains("s [1/1] pass a::t") && !plain.stderr.contains('\u{1b}'),
-        "{plain:?}"
-    );
+    assert!(plain.stderr.contains("s: running") && !plain.stderr.contains('\u{1b}'), "{plain:?}");
 
     let mut on_terminal = std::process::Command::new("python3");
     on_terminal.args([

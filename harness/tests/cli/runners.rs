@@ -69,7 +69,7 @@ fn pytest_is_green_only_with_proof() {
     pytest(&project, &["-k", "passes"])
         .is(3, "exited with code 1, which its results do not explain");
     project.write("test_broken.py", "import missing_module").list(json!({"test_broken": "c"}));
-    pytest(&project, &["-k", "passes"]).is(1, "cannot be excused");
+    pytest(&project, &["-k", "passes"]).is(1, "the file's own name and a `message`");
 }
 
 #[test]

@@ -30,7 +30,7 @@ class TestRing:
         ["test_sum_large", "test_send"]
     );
     assert_eq!(list(&["--scope", "all", "--test", "TestRing.test_sum"]), ["test_sum"]);
-    project.harness(&["list", "-k", "nothing"]).is(3, "no test is selected");
+    project.harness(&["list", "-k", "nothing"]).is(3, "matches no test");
     assert_eq!(project.run(&[]).is(0, "\"passed\":2").value()["stale"], json!(["test_gone"]));
     project.run(&["--scope", "ring"]).is(3, "only 2 tests ran, but the suite's `minimum` is 3");
     project

@@ -39,7 +39,7 @@ fn a_skipped_test_never_starts_and_each_verdict_says_why() {
     for file in ["viewer.xml", "page.html"] {
         assert!(project.read(file).contains(reason), "{file}");
     }
-    assert_eq!(project.json(&["list"]).value()["skipped_by_list"][0]["owner"], "ada");
+    project.harness(&["list"]).is(0, reason).is(0, "\n1 test\n");
 }
 
 #[test]

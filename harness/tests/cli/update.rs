@@ -234,11 +234,7 @@ fn added_entries_excuse_those_failures_and_no_others() {
         let (project, run) = (Project::new(), case.join("run.xml"));
         let run = run.to_str().unwrap();
         let added = project.harness(&["update", run, "--add", "--write"]);
-        let left = added
-            .is(0, "")
-            .stdout
-            .matches("is not added: collection, internal and nameless")
-            .count();
+        let left = added.is(0, "").stdout.matches("is not added: internal and nameless").count();
         let verdict = project.json(&["replay", run]).value();
         assert_eq!(verdict["counts"]["unexpected"], left, "{run}");
         assert!(

@@ -5,17 +5,19 @@ use foldhash::{HashMap, HashSet};
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
+use super::categories::Categories;
 use super::edit::{Action, Edit};
+use super::evidence::Evidence;
+use super::origins::{Before, NewFailure};
 use harness_triage::error::Result;
 use harness_triage::evaluate::{self, Status, TriagedTest};
-use harness_triage::known::{Excuse, Index, List, Rule, key, version};
+use harness_triage::known::{Excuse, Index, List, Rule, UNSTATED_CAUSE, key, version};
 use harness_triage::model::{
     Failure, Kind, LIBRARY_FILE, Run, SuiteRun, TestId, VARIANT, VIRTUAL_GPUS,
 };
 use harness_triage::signature::{self, Errors, Signature};
 use harness_triage::text::counted;
 
-const CATEGORY_WORDS: usize = 6;
 /// The most errors of one test that get an entry each.
 const MAX_ERRORS: usize = 50;
 
@@ -25,16 +27,25 @@ pub struct Additions<'a> {
     pub today: NaiveDate,
     /// The category of all new entries. Without it, each signature gets its own.
     pub category: Option<&'a str>,
-    /// Whether a test has been seen to fail intermittently.
-    pub is_flaky: &'a dyn Fn(&SuiteRun, &TestId) -> bool,
+    pub evidence: &'a Evidence<'a>,
+}
+
+/// A new entry that has no category yet.
+struct Added {
+    entry: Value,
+    signature: Signature,
+    message: String,
+    /// The end of the edit's reason.
+    origin: &'static str,
+    blocks: usize,
 }
 
 impl Additions<'_> {
     /// Returns the new entries, and notes on the failures that cannot be added.
     pub fn for_runs(&self, runs: &[Run]) -> (Vec<Edit>, Vec<String>) {
         let (index, mut keys) = (Index::new(&self.list.rules), Keys::new(runs));
-        let mut categories = Categories::new(self.list, self.category);
         let (mut entries, mut notes) = (IndexMap::new(), Vec::new());
+        let mut tests_by_cause: HashMap<_, Vec<_>> = HashMap::default();
         // Classify each run alone, since a test can fail differently in each.
         for run in runs {
             let report = evaluate::classify(std::slice::from_ref(run), self.list, self.today);
@@ -56,28 +67,42 @@ impl Additions<'_> {
                 };
                 let key = keys.of(id, &rules);
                 let blocked_tests = blocked.get(&(&suite.name, Some(*id))).copied().unwrap_or(0);
+                let origin = match NewFailure::of(test, self.evidence).map(|failure| failure.before)
+                {
+                    Some(Before::Passed) => " (a regression)",
+                    Some(Before::Absent) => " (a new test)",
+                    _ => "",
+                };
                 for (signature, message) in wanted {
                     if signature.text.is_empty() && signature.kind != Kind::Timeout {
                         notes.push(format!("{id} reports no cause, so its entry matches any failure that reports none; `run` records exit codes too"));
                     }
-                    let category = categories.of(&signature, &message);
-                    let mut entry = entry(&category, suite, signature.kind, &message, &rules);
-                    if (self.is_flaky)(suite, id) {
+                    let sharing = tests_by_cause.entry((signature.kind, message.clone()));
+                    sharing.or_default().push(*id);
+                    let mut entry = entry(suite, signature.kind, &message, &rules);
+                    if self.evidence.is_flaky_in(suite, id) {
                         entry["flaky"] = json!(true);
                     }
                     let slot = entries.entry((key.clone(), entry.to_string()));
-                    let (.., blocks) = slot.or_insert((entry, signature, 0));
-                    *blocks = blocked_tests.max(*blocks);
+                    let added =
+                        slot.or_insert(Added { entry, signature, message, origin, blocks: 0 });
+                    added.blocks = blocked_tests.max(added.blocks);
                 }
             }
         }
-        let edit = |((key, _), (mut entry, signature, blocks)): (_, (Value, Signature, usize))| {
+        let mut categories = Categories::new(self.list);
+        let edit = |((key, _), Added { mut entry, signature, message, origin, blocks })| {
+            let tests = &tests_by_cause[&(signature.kind, message.clone())];
+            let category = self.category.map(str::to_owned);
+            entry["category"] =
+                json!(category.unwrap_or_else(|| categories.of(&signature, &message, tests)));
             let mut reason = format!("it fails with {signature}");
             if blocks > 0 {
                 entry["blocks"] = json!(blocks);
                 reason += &format!(", and leaves {} not run", counted(blocks, "test"));
             }
-            let description = format!("The cause is not yet stated. Added for {signature}");
+            reason += origin;
+            let description = format!("{UNSTATED_CAUSE}. Added for {signature}");
             Edit { key, action: Action::Add { entry, description }, reason }
         };
         (entries.into_iter().map(edit).collect(), notes)
@@ -85,7 +110,7 @@ impl Additions<'_> {
 }
 
 /// The signature and `message` of each error that needs an entry, or why the test can get none.
-fn unexcused(
+pub fn unexcused(
     rules: &[&Rule],
     (suite, id, failure): (&SuiteRun, &TestId, &Failure),
     day: NaiveDate,
@@ -99,7 +124,7 @@ fn unexcused(
         for (at, error) in Errors::of(part).all.iter().enumerate().filter(|(at, _)| now.lacks(*at))
         {
             let signature = Signature::of_errors(id, part.kind, [error]);
-            let is_expired = |rule: &&&Rule| rule.entry.expires.is_some_and(|last| last < day);
+            let is_expired = |rule: &&&Rule| rule.has_expired(day);
             if let Some(rule) = ever.rules.iter().find(is_expired).filter(|_| !ever.lacks(at)) {
                 bail!(Usage, "its entry {:?} has expired; renew or remove it", rule.key);
             } else if error.is_generic && !error.lines.is_empty() {
@@ -135,7 +160,8 @@ fn identifying_facts(suite: &SuiteRun) -> Vec<&str> {
     facts
 }
 
-fn entry(category: &str, suite: &SuiteRun, kind: Kind, message: &str, others: &[&Rule]) -> Value {
+/// The category is left empty.
+fn entry(suite: &SuiteRun, kind: Kind, message: &str, others: &[&Rule]) -> Value {
     // A test that is listed for certain platforms stays that way.
     let listed = others.iter().flat_map(|rule| rule.entry.when.keys()).map(String::as_str);
     let facts = listed.chain(identifying_facts(suite));
@@ -146,7 +172,7 @@ fn entry(category: &str, suite: &SuiteRun, kind: Kind, message: &str, others: &[
         Some((fact.to_owned(), json!(range.as_ref().unwrap_or(value))))
     });
     let when = Some(serde_json::Map::from_iter(when)).filter(|when| !when.is_empty());
-    let mut entry = json!({"category": category, "suite": suite.name, "kind": kind, "message": message, "when": when});
+    let mut entry = json!({"category": "", "suite": suite.name, "kind": kind, "message": message, "when": when});
     entry.as_object_mut().expect("an object").retain(|_, value| !value.is_null());
     entry
 }
@@ -179,49 +205,5 @@ impl<'a> Keys<'a> {
         let spellings = key::spellings(id, if id.name.contains("::") { "::" } else { "." });
         let longest = spellings[spellings.len() - 1].clone();
         listed.chain(spellings).find(|key| self.uses.get(key) == Some(&1)).unwrap_or(longest)
-    }
-}
-
-struct Categories<'a> {
-    given: Option<&'a str>,
-    by_cause: HashMap<(Option<Kind>, Option<String>), String>,
-    taken: HashSet<String>,
-}
-
-impl<'a> Categories<'a> {
-    fn new(list: &List, given: Option<&'a str>) -> Self {
-        let entries =
-            list.rules.iter().map(|rule| &rule.entry).filter(|entry| entry.message.is_some());
-        let by_cause =
-            entries.map(|entry| ((entry.kind, entry.message.clone()), entry.category.clone()));
-        let taken = list.categories.iter().cloned().collect();
-        Self { given, by_cause: by_cause.collect(), taken }
-    }
-
-    /// The category of an entry with the same cause, or a new category.
-    fn of(&mut self, signature: &Signature, message: &str) -> String {
-        if let Some(given) = self.given {
-            return given.to_owned();
-        }
-        let cause = (Some(signature.kind), Some(message.to_owned()));
-        let new_name = || {
-            let text = match signature.text.split_once(": ") {
-                _ if signature.kind == Kind::Timeout || signature.text.is_empty() => {
-                    signature.kind.name()
-                }
-                Some((class, rest)) if !class.contains(' ') => rest,
-                _ => &signature.text,
-            };
-            let words =
-                text.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| word.len() > 1);
-            let stem = words.take(CATEGORY_WORDS).collect::<Vec<_>>().join("_").to_lowercase();
-            let stem = if stem.is_empty() { signature.kind.name().to_owned() } else { stem };
-            let numbered = (self.taken.len()..).map(|number| format!("{stem}_{number}"));
-            let mut names = std::iter::once(stem.clone()).chain(numbered);
-            let name = names.find(|name| !self.taken.contains(name)).expect("an endless supply");
-            self.taken.insert(name.clone());
-            name
-        };
-        self.by_cause.entry(cause).or_insert_with(new_name).clone()
     }
 }

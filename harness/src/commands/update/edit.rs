@@ -3,10 +3,11 @@
 use foldhash::{HashMap, HashSet};
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use harness_triage::error::Result;
 use harness_triage::known::{Document, List};
+use harness_triage::model::Kind;
 
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct Edit {
@@ -33,6 +34,11 @@ pub enum Action {
         fact: String,
         wanted: String,
     },
+    /// Replaces the key's entry at `position` with a copy for each of `errors`.
+    Tighten {
+        position: usize,
+        errors: Vec<NamedError>,
+    },
     Add {
         entry: Value,
         /// The description of the entry's category, if the category is new.
@@ -40,6 +46,27 @@ pub enum Action {
         description: String,
     },
     DropCategory,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, JsonSchema)]
+pub struct NamedError {
+    pub kind: Kind,
+    pub message: String,
+}
+
+impl Action {
+    /// As in JSON.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Rename { .. } => "rename",
+            Self::Retire { .. } => "retire",
+            Self::Prune => "prune",
+            Self::Narrow { .. } => "narrow",
+            Self::Tighten { .. } => "tighten",
+            Self::Add { .. } => "add",
+            Self::DropCategory => "drop_category",
+        }
+    }
 }
 
 impl std::fmt::Display for Edit {
@@ -51,6 +78,7 @@ impl std::fmt::Display for Edit {
             Action::Retire { position: Some(at) } => write!(f, "Retire entry {} of {key}", at + 1),
             Action::Prune => write!(f, "Prune {key}"),
             Action::Narrow { fact, wanted, .. } => write!(f, "Narrow {key} to {fact} {wanted}"),
+            Action::Tighten { .. } => write!(f, "Tighten {key}"),
             Action::Add { .. } => write!(f, "Add {key}"),
             Action::DropCategory => write!(f, "Drop the category {key}"),
         }?;
@@ -63,7 +91,7 @@ impl Edit {
     fn written_key(&self) -> Option<&String> {
         match &self.action {
             Action::Rename { to } => Some(to),
-            Action::Narrow { .. } | Action::Add { .. } => Some(&self.key),
+            Action::Narrow { .. } | Action::Tighten { .. } | Action::Add { .. } => Some(&self.key),
             Action::Retire { .. } | Action::Prune | Action::DropCategory => None,
         }
     }
@@ -116,6 +144,12 @@ fn edited(text: &str, list: &List, edits: &[Edit]) -> Document {
             Action::Retire { position: None } | Action::Prune => document.remove_key(key),
             Action::Narrow { position, fact, wanted } => {
                 document.add_condition(key, *position, fact, wanted)
+            }
+            Action::Tighten { position, errors } => {
+                let mut copies = errors.iter().map(|error| json!(error));
+                let first = copies.next().expect("at least one error");
+                copies.for_each(|fields| document.copy_entry(key, *position, &fields));
+                document.add_fields(key, *position, &first);
             }
             Action::Add { entry, description } => {
                 document.add_entry(key, entry);

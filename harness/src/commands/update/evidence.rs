@@ -26,6 +26,8 @@ pub struct Evidence<'a> {
     failures: HashMap<&'a TestId, Vec<GivenFailure<'a>>>,
     /// The suites of the given runs. The suite at index `n` has the id `-1 - n`.
     given: Vec<(Rc<SuiteRecord>, &'a SuiteRun)>,
+    /// The history's suites.
+    stored: Vec<Rc<SuiteRecord>>,
     history: Option<&'a History>,
     is_listed: &'a dyn Fn(&TestId) -> bool,
     successors: RefCell<HashMap<(i64, Platforms), bool>>,
@@ -73,9 +75,9 @@ impl<'a> Evidence<'a> {
                 all_runs.push((fingerprint, run));
             }
         }
-        let mut past = TestRecords::new();
+        let (mut past, mut stored) = (TestRecords::new(), Vec::new());
         if let Some(history) = history {
-            let mut stored = history.suite_records()?;
+            stored = history.suite_records()?;
             stored.retain(|suite| suite.name.is_none() || scope.has(suite.name.as_deref()));
             for suite in &mut stored {
                 let Some(order) = orders.get(&suite.fingerprint) else { continue };
@@ -128,11 +130,37 @@ impl<'a> Evidence<'a> {
             Err(error) => (Ancestry::without_commits(CommitRelation::OtherBranch), Some(error)),
         };
         let successors = RefCell::default();
-        Ok(Self { past, git_error, ancestry, failures, given, history, is_listed, successors })
+        Ok(Self {
+            past,
+            git_error,
+            ancestry,
+            failures,
+            given,
+            stored,
+            history,
+            is_listed,
+            successors,
+        })
     }
 
     fn given_suites(&self) -> impl Iterator<Item = &SuiteRecord> + Clone {
         self.given.iter().map(|(record, _)| &**record)
+    }
+
+    /// The suites of the history and of the given runs, in no order.
+    pub fn suites(&self) -> impl Iterator<Item = &SuiteRecord> {
+        self.stored.iter().map(|suite| &**suite).chain(self.given_suites())
+    }
+
+    pub fn last_run(&self) -> impl Iterator<Item = &SuiteRecord> {
+        self.given_suites().filter(|given| Some(given.order) == self.last_order())
+    }
+
+    pub fn record_of(&self, given: &SuiteRun) -> Option<&SuiteRecord> {
+        self.given
+            .iter()
+            .rfind(|(_, suite)| std::ptr::eq(*suite, given))
+            .map(|(record, _)| &**record)
     }
 
     pub fn given_failures(&self, id: &TestId) -> &[GivenFailure<'a>] {
@@ -261,7 +289,6 @@ impl<'a> Evidence<'a> {
 
     /// Whether the last given run may be on the platform of `suite`.
     pub fn is_current_platform(&self, suite: &SuiteRecord) -> bool {
-        let mut last = self.given_suites().filter(|given| Some(given.order) == self.last_order());
-        last.any(|given| given.may_share_platform(suite))
+        self.last_run().any(|given| given.may_share_platform(suite))
     }
 }

@@ -1,5 +1,7 @@
 //! What to do with each key that is in the list already.
 
+use foldhash::{HashMap, HashSet};
+
 use super::edit::{Action, Edit};
 use super::evidence::{Evidence, Platforms};
 use super::retire::{Narrowing, PASSES_TO_RETIRE, Streak, Threshold, narrowing};
@@ -8,7 +10,7 @@ use crate::config::Variant;
 use harness_triage::error::Result;
 use harness_triage::evaluate::Rename;
 use harness_triage::history::{StoredOutcome, TestRecord};
-use harness_triage::known::Rule;
+use harness_triage::known::{Index, Rule};
 use harness_triage::model::{Facts, TestId, VARIANT};
 
 /// A key, with the records of each test that it matches.
@@ -31,6 +33,21 @@ impl<'a> ListedKey<'a> {
         };
         in_order(all.filter(in_suite))
     }
+}
+
+/// For each key, the records of each test that it matches.
+pub fn tests_by_key<'a>(
+    evidence: &'a Evidence,
+    index: &Index<'a>,
+) -> HashMap<&'a str, Vec<(&'a TestId, &'a [TestRecord])>> {
+    let mut tests: HashMap<_, Vec<_>> = HashMap::default();
+    for (id, records) in &evidence.past {
+        let rules = index.rules_at(index.rules_for(id)).into_iter();
+        for key in rules.map(|rule| rule.key.as_str()).collect::<HashSet<_>>() {
+            tests.entry(key).or_default().push((id, records.as_slice()));
+        }
+    }
+    tests
 }
 
 /// A test, with some of its records.

@@ -1,21 +1,26 @@
 //! Works out the edits that bring a list in line with runs.
 
 mod add;
+mod categories;
 mod edit;
 mod evidence;
 mod listed;
+mod origins;
 mod retire;
+mod tighten;
 mod unused;
 
 use std::path::{Path, PathBuf};
 
 use chrono::NaiveDate;
 use foldhash::{HashMap, HashSet};
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use schemars::JsonSchema;
 use serde::Serialize;
+use wildmatch::WildMatch;
 
 pub use edit::Edit;
+pub use origins::{Before, NewFailure, VersionChange};
 
 use crate::config::{Config, Suite, Variant};
 use crate::files::display_path;
@@ -25,11 +30,11 @@ use crate::store::lists::Lists;
 use add::Additions;
 use evidence::Evidence;
 use harness_triage::error::Result;
-use harness_triage::evaluate::{self, BaselineComparison, RenameCandidates, Status};
-use harness_triage::known::{Index, List, SuiteScope};
+use harness_triage::evaluate::{self, BaselineComparison, RenameCandidates, Status, TriagedTest};
+use harness_triage::known::{Index, List, Rule, SuiteScope, key};
 use harness_triage::model::{Run, SuiteRun, TestId};
 use harness_triage::{shard, text::hint};
-use listed::{ListedKey, Planner};
+use listed::{ListedKey, Planner, tests_by_key};
 
 pub struct Options {
     pub retire: Vec<String>,
@@ -37,6 +42,7 @@ pub struct Options {
     pub add: bool,
     pub category: Option<String>,
     pub narrow: bool,
+    pub tighten: bool,
 }
 
 /// Serialised, it is the output of `--format json`.
@@ -45,6 +51,12 @@ pub struct Update {
     pub version: u32,
     pub list: String,
     pub written: bool,
+    /// The last run's failures that the list did not excuse, regressions first.
+    pub failures: Vec<NewFailure>,
+    /// The number of edits with each `action`.
+    pub totals: IndexMap<&'static str, usize>,
+    /// The versions in which the last run differs from those before it.
+    pub versions: Vec<VersionChange>,
     pub edits: Vec<Edit>,
     /// Edits that `--prune` or `--narrow` would make.
     pub proposals: Vec<Edit>,
@@ -123,9 +135,7 @@ pub fn plan(
     let name = stored.path.display().to_string();
     let list = List::parse(&stored.text, &name)?;
     let (by_key, index) = (list.by_key(), Index::new(&list.rules));
-    if let Some(key) = options.retire.iter().find(|key| !by_key.contains_key(key.as_str())) {
-        bail!(Usage, "{name} has no key {key:?}{}", hint(key, by_key.keys().copied()));
-    }
+    let retired = keys_named(&options.retire, &by_key, &name)?;
     let starts = std::iter::once(&0).chain(&input.ends);
     let arguments: Vec<_> =
         starts.zip(&input.ends).map(|(start, end)| &input.runs[*start..*end]).collect();
@@ -135,9 +145,15 @@ pub fn plan(
     let is_listed = |id: &TestId| !index.rules_for(id).is_empty();
     let is_candidate =
         |id: &TestId| candidates.as_ref().is_some_and(|candidates| candidates.includes(id));
-    let to_add = before.with(Status::Unexpected).filter(|_| options.add);
-    let to_add: HashSet<_> = to_add.map(|test| test.id).collect();
-    let is_wanted = |id: &TestId| is_candidate(id) || to_add.contains(id);
+    let unexpected: HashSet<_> = before.with(Status::Unexpected).map(|test| test.id).collect();
+    let files =
+        before.with(Status::Unexpected).filter(|test| test.result.outcome.is_import_error());
+    let files: Vec<_> = files.map(|test| test.id).collect();
+    let is_wanted = |id: &TestId| {
+        is_candidate(id)
+            || unexpected.contains(id)
+            || files.iter().any(|file| id.is_in_module(file))
+    };
     let evidence = Evidence::gather(input, &arguments, history, &is_listed, is_wanted)?;
 
     // For each stale key, whether it is stale in runs of the checkout's code.
@@ -153,14 +169,7 @@ pub fn plan(
         candidates.map(|candidates| candidates.decide(&evidence.past)).unwrap_or_default();
     let renames: HashMap<_, _> =
         renames.iter().map(|rename| (rename.from.as_str(), rename)).collect();
-    let mut tests: HashMap<&str, Vec<_>> = HashMap::default();
-    for (id, records) in &evidence.past {
-        let keys: HashSet<_> =
-            index.rules_for(id).into_iter().map(|rule| list.rules[rule].key.as_str()).collect();
-        keys.into_iter()
-            .for_each(|key| tests.entry(key).or_default().push((id, records.as_slice())));
-    }
-
+    let tests = tests_by_key(&evidence, &index);
     let mut plan = Planner {
         evidence: &evidence,
         variants: &input.variants,
@@ -172,7 +181,7 @@ pub fn plan(
     };
     for (key, rules) in &by_key {
         let listed = ListedKey { key, rules, tests: tests.get(key).map_or(&[], Vec::as_slice) };
-        if options.retire.iter().any(|retired| retired == key) {
+        if retired.contains(key) {
             plan.retire_on_request(&listed);
             continue;
         }
@@ -184,11 +193,20 @@ pub fn plan(
         }
     }
     let Planner { mut edits, proposals, mut notes, .. } = plan;
+    let mut settled = edit::apply(&stored.text, &list, edits.clone(), false)?;
+    // A failure that a rename explains is not news, and one of a retired entry is.
+    let remaining = evaluate::classify(last, &settled.list, today);
+    let is_news: Vec<_> =
+        remaining.tests.iter().map(|test| test.status == Status::Unexpected).collect();
+    if options.tighten {
+        let (tightened, untouched) = tighten::plan(&settled, &evidence);
+        edits.extend(tightened);
+        notes.extend(untouched);
+        settled = edit::apply(&stored.text, &list, edits.clone(), false)?;
+    }
     if options.add {
-        let list = &edit::apply(&stored.text, &list, edits.clone(), false)?.list;
         let category = options.category.as_deref();
-        let is_flaky = &|suite: &SuiteRun, id: &TestId| evidence.is_flaky_in(suite, id);
-        let additions = Additions { list, today, category, is_flaky };
+        let additions = Additions { list: &settled.list, today, category, evidence: &evidence };
         let (added, not_added) = additions.for_runs(last);
         edits.extend(added);
         notes.extend(not_added);
@@ -205,6 +223,12 @@ pub fn plan(
         notes.push(format!("other suites are judged by {other}; update it with --known"));
     }
     let after = evaluate::classify(last, &edited.list, today);
+    let news = after.tests.iter().zip(is_news).filter(|(_, is_news)| *is_news);
+    let describe = |(test, _): (&TriagedTest, _)| NewFailure::of(test, &evidence);
+    let mut failures: Vec<_> = news.filter_map(describe).collect();
+    failures.sort_by_key(|failure| (failure.before, failure.is_flaky));
+    let mut totals = IndexMap::new();
+    edited.edits.iter().for_each(|edit| *totals.entry(edit.action.name()).or_default() += 1);
     let old_text = if stored.exists() || edited.edits.is_empty() { &stored.text } else { "" };
     let diff = similar::TextDiff::configure()
         .timeout(std::time::Duration::from_secs(2))
@@ -212,6 +236,9 @@ pub fn plan(
     Ok(Update {
         version: 1,
         written: false,
+        versions: origins::version_changes(&evidence, &failures),
+        failures,
+        totals,
         effect: BaselineComparison::new(("before", &before), ("after", &after)),
         diff: diff.unified_diff().header(&name, &name).to_string(),
         list: name,
@@ -220,6 +247,34 @@ pub fn plan(
         notes,
         text: edited.text.clone(),
     })
+}
+
+/// The keys that the values of `--retire` name: a key itself, or else a pattern for keys.
+fn keys_named<'a>(
+    wanted: &[String],
+    keys: &IndexMap<&'a str, &[Rule]>,
+    list: &str,
+) -> Result<HashSet<&'a str>> {
+    let mut named = HashSet::default();
+    for text in wanted {
+        let pattern = WildMatch::new(text);
+        let matches = |key: &&str| {
+            let (bare, parameters) = key.split_at(key::bare_name(key).len());
+            let mut forms = key::trailing_parts(bare)
+                .flat_map(|form| [form.to_owned(), [form, parameters].concat()]);
+            forms.any(|form| pattern.matches(&form)) || pattern.matches(key)
+        };
+        let found = match keys.get_key_value(&**text) {
+            Some((key, _)) => vec![*key],
+            None if text.contains(['*', '?']) => keys.keys().copied().filter(matches).collect(),
+            None => Vec::new(),
+        };
+        if found.is_empty() {
+            bail!(Usage, "{list} has no key {text:?}{}", hint(text, keys.keys().copied()));
+        }
+        named.extend(found);
+    }
+    Ok(named)
 }
 
 fn warnings(arguments: &[&[Run]]) -> Vec<String> {

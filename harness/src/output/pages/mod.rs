@@ -5,13 +5,14 @@ mod gate;
 mod history;
 mod import;
 mod perf;
+pub mod status;
 mod timeouts;
+mod update;
 pub mod verdict;
 
 use super::Render;
-use super::page::{Block, Page, duration, test_name};
+use super::page::{Page, duration, test_name};
 use crate::commands::doctor::Diagnosis;
-use crate::commands::update::{Edit, Update};
 use crate::runner::TestList;
 use harness_triage::text::counted;
 
@@ -42,31 +43,13 @@ impl Render for TestList {
             format!("{name} (up to {}{gpus})", duration(test.timeout))
         });
         page.list("Tests", tests);
+        let skipped = self.skipped_by_list.iter().map(|test| {
+            (test_name(Some(&test.suite), test.variant.as_deref(), &test.id), &test.reason)
+        });
+        verdict::add_skipped(&mut page, skipped);
         page.left_out(self.left_out.iter());
         page.list("Warnings", &self.warnings);
         page.gaps(&self.gaps);
-        page
-    }
-}
-
-/// The part before the diff is fit for a commit message.
-impl Render for Update {
-    fn page(&self) -> Page {
-        let edits = counted(self.edits.len(), "edit");
-        let summary = match (self.edits.is_empty(), self.written) {
-            (true, _) => "No edits".to_owned(),
-            (false, true) => format!("{edits} written"),
-            (false, false) => format!("{edits} proposed; use --write to apply"),
-        };
-        let mut page = Page::in_order(summary);
-        page.list("Edits", self.edits.iter().map(Edit::to_string));
-        if !self.edits.is_empty() {
-            verdict::add_comparison(&mut page, &self.effect);
-            page.blocks.push(Block::Diff(self.diff.clone()));
-        }
-        let proposals = self.proposals.iter().map(Edit::to_string);
-        page.list("Edits that need --prune or --narrow", proposals);
-        page.list("Not changed", &self.notes);
         page
     }
 }

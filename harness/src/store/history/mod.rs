@@ -3,6 +3,7 @@
 pub mod coverage;
 mod import;
 pub mod query;
+mod scan;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 use rustix::process::{FlockType, fcntl_getlk};
 
 pub use import::{Imported, fingerprint};
+pub use scan::ResultRow;
 
 use super::lock::{Access, Lock};
 use harness_triage::error::{At, Result};

@@ -6,8 +6,8 @@ use chrono::DateTime;
 use foldhash::{HashMap, HashSet};
 use rusqlite::{OptionalExtension, Row, params};
 
-use super::History;
 use super::import::{EDITS, NO_REFERENCE, STAGE};
+use super::{History, ResultRow};
 use harness_triage::error::{At, Result};
 use harness_triage::history::suite_tests::StoredOutcomes;
 use harness_triage::history::{
@@ -185,8 +185,7 @@ impl History {
         })
     }
 
-    /// Each result as its test's row id, its outcome and its milliseconds.
-    pub fn results_in(&self, suite: &SuiteRecord) -> Result<Vec<(i64, StoredOutcome, i64)>> {
+    pub fn results_in(&self, suite: &SuiteRecord) -> Result<Vec<ResultRow>> {
         let statement = "SELECT test, mark, milliseconds FROM results WHERE visit = ?";
         self.rows(statement, [suite.id], |row| Ok((row.get(0)?, outcome(row, 1)?, row.get(2)?)))
     }

@@ -111,12 +111,44 @@ impl Document {
         entries.add(&entries.members.len().to_string(), entry, depth, style, false);
     }
 
-    pub fn add_condition(&mut self, key: &str, position: usize, fact: &str, wanted: &str) {
+    /// Gives the entry those of `fields` that it lacks.
+    pub fn add_fields(&mut self, key: &str, position: usize, fields: &Value) {
+        let entry = self.entry(key, position);
+        for (name, value) in fields.as_object().into_iter().flatten() {
+            match entry.members.get_mut(name) {
+                Some(member) if member.value.open == "null" => {
+                    member.value = Node::build(value, 0, &ONE_LINE)
+                }
+                Some(_) => {}
+                None => entry.add(name, value, 0, &ONE_LINE, false),
+            }
+        }
+    }
+
+    /// Adds to the key a copy of an entry, with `fields` in place of its own.
+    pub fn copy_entry(&mut self, key: &str, position: usize, fields: &Value) {
+        let mut copy: Value =
+            serde_json::from_str(&self.entry(key, position).to_text()).expect("linted");
+        fields
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(name, value)| copy[name] = value.clone());
+        self.add_entry(key, &copy);
+    }
+
+    /// The entry, as an object.
+    fn entry(&mut self, key: &str, position: usize) -> &mut Node {
         let mut entry = self.root.get("tests").get(key);
         if entry.is_array() {
             entry = &mut entry.members[position].value;
         }
         entry.expand_shorthand();
+        entry
+    }
+
+    pub fn add_condition(&mut self, key: &str, position: usize, fact: &str, wanted: &str) {
+        let entry = self.entry(key, position);
         match entry.members.get_mut("when") {
             Some(when) => when.value.add(fact, &json!(wanted), 0, &ONE_LINE, false),
             None => entry.add("when", &json!({fact: wanted}), 0, &ONE_LINE, false),

@@ -44,8 +44,7 @@ impl KeyRules {
         let mut representatives = IndexMap::new();
         for number in &all {
             let (rule, entry) = (&rules[*number], &rules[*number].entry);
-            let scope = rule.scope.as_ref().map(std::sync::Arc::as_ptr);
-            let fields = (&entry.suite, &entry.when, entry.flaky, scope);
+            let fields = (&entry.suite, &entry.when, entry.flaky, rule.scope_id());
             representatives.entry(fields).or_insert(*number);
         }
         let literals = |&number: &usize| {

@@ -153,6 +153,11 @@ impl Rule {
         self.entry.skip && !self.has_expired(day) && self.applies_to(suite)
     }
 
+    /// Equal for the rules of one list, where suites have lists of their own.
+    pub fn scope_id(&self) -> Option<usize> {
+        self.scope.as_ref().map(|scope| Arc::as_ptr(scope).addr())
+    }
+
     pub fn is_in_scope(&self, suite: Option<&str>) -> bool {
         self.scope.as_ref().is_none_or(|scope| scope.has(suite))
     }

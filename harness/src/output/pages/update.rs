@@ -1,0 +1,97 @@
+//! The page of `update`. As Markdown it is the text of a pull request.
+
+use indexmap::IndexMap;
+
+use super::verdict::add_comparison;
+use crate::commands::gate::short_hash;
+use crate::commands::update::{Before, Edit, NewFailure, Update};
+use crate::output::Render;
+use crate::output::page::{Block, Item, ListKind, Page, more, short_line, test_name};
+use harness_triage::text::counted;
+
+const TESTS_PER_ERROR: usize = 10;
+
+impl Render for Update {
+    const MARKDOWN_BYTES: usize = crate::output::markdown::COMMENT_BYTES;
+
+    fn page(&self) -> Page {
+        let with = |before| {
+            Vec::from_iter(self.failures.iter().filter(|failure| failure.before == before))
+        };
+        let (edits, regressions) = (counted(self.edits.len(), "edit"), with(Before::Passed));
+        let mut summary = match (self.edits.is_empty(), self.written) {
+            (true, _) => "No edits".to_owned(),
+            (false, true) => format!("{edits} written"),
+            (false, false) => format!("{edits} proposed; use --write to apply"),
+        };
+        if !regressions.is_empty() {
+            summary = format!("{}; {summary}", counted(regressions.len(), "regression"));
+        }
+        let mut page = Page::in_order(summary);
+        page.list("Regressions: tests that passed before", regressions.into_iter().map(regression));
+        for (before, title) in [
+            (Before::Absent, "New tests that fail"),
+            (Before::NeverPassed, "Unlisted failures of tests that never passed"),
+            (Before::Unknown, "Failures with no earlier run to compare with"),
+        ] {
+            let failures = with(before);
+            page.add(ListKind::Note, &format!("{title} ({})", failures.len()), by_error(&failures));
+        }
+        if !self.edits.is_empty() {
+            let totals = self
+                .totals
+                .iter()
+                .map(|(action, count)| vec![action.replace('_', " "), count.to_string()]);
+            page.table(&["Edit", "Count"], totals);
+        }
+        let versions = self
+            .versions
+            .iter()
+            .map(|change| format!("{}: {} -> {}", change.fact, change.from, change.to));
+        page.list("Versions that changed", versions);
+        if !self.edits.is_empty() {
+            add_comparison(&mut page, &self.effect);
+            page.list("Edits", self.edits.iter().map(Edit::to_string));
+            page.blocks.push(Block::Diff(self.diff.clone()));
+        }
+        page.list(
+            "Edits that need --prune or --narrow",
+            self.proposals.iter().map(Edit::to_string),
+        );
+        page.list("Not changed", &self.notes);
+        page
+    }
+}
+
+fn name(failure: &NewFailure) -> String {
+    let name = test_name(failure.suite.as_deref(), failure.variant.as_deref(), &failure.id);
+    if failure.is_added { name } else { format!("{name} (not added)") }
+}
+
+fn regression(failure: &NewFailure) -> Item {
+    let last_pass = failure.last_pass.iter().map(|pass| {
+        let commit = pass.commit.as_ref().map(|commit| format!(", at {}", short_hash(commit)));
+        let flaky = if failure.is_flaky { "; it fails only at times" } else { "" };
+        format!("it last passed on {}{}{flaky}", pass.time.date_naive(), commit.unwrap_or_default())
+    });
+    Item::new(
+        name(failure),
+        [short_line(&failure.signature.to_string())].into_iter().chain(last_pass),
+    )
+}
+
+fn by_error(failures: &[&NewFailure]) -> Vec<Item> {
+    let mut groups: IndexMap<_, Vec<_>> = IndexMap::new();
+    failures
+        .iter()
+        .for_each(|failure| groups.entry(&failure.signature).or_default().push(*failure));
+    groups.sort_by(|_, a, _, b| b.len().cmp(&a.len()));
+    let item = |(signature, tests): (&_, Vec<&NewFailure>)| {
+        let names = tests.iter().take(TESTS_PER_ERROR).map(|failure| name(failure));
+        Item {
+            members: names.chain(more(tests.len(), TESTS_PER_ERROR)).collect(),
+            ..short_line(&format!("{signature}")).into()
+        }
+    };
+    groups.into_iter().map(item).collect()
+}
