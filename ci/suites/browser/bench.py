@@ -1,5 +1,6 @@
 """Times writing, loading and searching a large page. ci/suites/browser/bench runs it."""
 
+import json
 import statistics
 import sys
 import tempfile
@@ -66,9 +67,22 @@ def use(browser: Browser, path: Path) -> list[float]:
     return times
 
 
-def row(binary: Path, browser: Browser, events: Iterable[Event], earlier: int) -> list[str]:
+def write_list(directory: Path, events: list[Event]) -> None:
+    """Lists each failure, in one of 50 categories."""
+    failures = [event["name"] for event in events if event["outcome"] != "passed"]
+    tests = {name: f"cause_{at % 50}" for at, name in enumerate(failures)}
+    category = {"description": "A cause. " * 20, "owner": "ada", "issue": "https://a.invalid/1"}
+    known = {"tests": tests, "categories": dict.fromkeys(tests.values(), category)}
+    (directory / "known_failures.json").write_text(json.dumps(known))
+
+
+def row(
+    binary: Path, browser: Browser, events: Iterable[Event], earlier: int, listed: bool
+) -> list[str]:
     with tempfile.TemporaryDirectory() as name:
         directory, events = Path(name), list(events)
+        if listed:
+            write_list(directory, events)
         for day in range(1, earlier + 1):
             old = write_run(directory / "old", events, day)
             harness(binary, directory, "history", "import", old)
@@ -87,12 +101,14 @@ def main(binary: Path) -> None:
         print(f"{TESTS:,} tests, Chromium {browser.version}, medians of {REPEATS}, in ms\n")
         print("| Run | MB | Write, s | Load | Its CPU | First search | Next search | Sort |")
         print("|---|--:|--:|--:|--:|--:|--:|--:|")
-        for title, events, earlier in [
-            ("1% fail, of 50 causes", results(100, 50), 0),
-            (f"The same, with {EARLIER_RUNS} earlier runs", results(100, 50), EARLIER_RUNS),
-            ("All fail, each of its own cause", results(1, TESTS), 0),
+        for title, events, earlier, listed in [
+            ("1% fail, of 50 causes", results(100, 50), 0, False),
+            (f"The same, with {EARLIER_RUNS} earlier runs", results(100, 50), EARLIER_RUNS, False),
+            ("10% fail, all listed", results(10, 50), 0, True),
+            ("All fail, each of its own cause", results(1, TESTS), 0, False),
         ]:
-            print("|", " | ".join([title, *row(binary, browser, events, earlier)]), "|", flush=True)
+            cells = row(binary, browser, events, earlier, listed)
+            print("|", " | ".join([title, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 Event = dict[str, Any]
+FIXTURES = Path(__file__).parents[3] / "fixtures"
 
 
 def failed(message: str, text: str = "", kind: str = "failure", how: str = "failed") -> Event:

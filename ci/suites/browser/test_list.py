@@ -1,6 +1,7 @@
 """Search, filters, orders and pages."""
 
 from playwright.sync_api import expect
+from records import report, result, write_run
 
 
 def names(page):
@@ -21,6 +22,36 @@ def test_search_finds_each_word_in_any_field(page):
         page.fill("#search", words)
         assert names(page) == found, words
     expect(page.locator("#range")).to_have_text("No test matches")
+
+
+def test_search_takes_every_spelling_of_a_test(visit, binary, tmp_path):
+    wanted = {"classname": "tests.dist.test_ring.Ring", "suite": "c10d"}
+    events = [result("test_sum[a::b/c.py]", **wanted), result("test_max", **wanted)]
+    events += [result("test_sum[a::b/c.py]", classname="tests.test_tree.Tree", suite="c10d-nccl")]
+    events += [result("ranks::sum", classname="comm-lib::host", suite="rust")]
+    page = visit(report(binary, tmp_path, write_run(tmp_path / "run", events)))
+    for spelling in [
+        "Ring.{}",
+        "Ring::{}",
+        "test_ring.Ring.{}",
+        "tests.dist.test_ring.Ring::{}",
+        "c10d: tests.dist.test_ring.Ring::{}",
+        "c10d: {}",
+        "tests/dist/test_ring.py::Ring::{}",
+        "./tests/dist/test_ring.py::Ring::{}",
+        "'tests/dist/test_ring.py::Ring::{}'",
+    ]:
+        page.fill("#search", spelling.format("test_sum[a::b/c.py]"))
+        assert page.locator(".row-text .quiet").all_text_contents() == [
+            "c10d · tests.dist.test_ring.Ring"
+        ], spelling
+    for words, count in {
+        "tests/dist/test_ring.py": 2,
+        "host.ranks::sum": 1,
+        "rust: Ring": 0,
+    }.items():
+        page.fill("#search", words)
+        assert len(names(page)) == count, words
 
 
 def test_a_known_failure_is_found_and_shown_by_its_cause(page):
@@ -64,7 +95,16 @@ def test_the_address_brings_a_view_back(page):
     assert names(page) == ["test_late_c"]
 
 
-def test_a_senseless_address_hides_no_test(visit, full):
-    page = visit(full, "#status=x&suite=9&group=length&sort=__proto__&page=-4&test=1e9")
+def test_a_senseless_order_or_page_hides_no_test(visit, full):
+    page = visit(full, "#sort=__proto__&page=-4")
     expect(page.locator("#range")).to_have_text("1\u201325 of 69")
-    expect(page.locator("dialog")).to_be_hidden()
+
+
+def test_a_filter_for_what_the_run_lacks_lists_nothing(visit, binary, tmp_path):
+    path = report(binary, tmp_path, write_run(tmp_path / "run", [result("a")]))
+    for link in ["status=x", "suite=gone", "group=length", "category=gone", "status=flaky"]:
+        page = visit(path, f"#{link}")
+        expect(page.locator("#range")).to_have_text("No test matches")
+        expect(page.get_by_text("clear filters")).to_be_visible()
+    page.get_by_role("button", name="Flaky 0", pressed=True).click()
+    assert names(page) == ["a"]

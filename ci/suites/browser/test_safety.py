@@ -46,8 +46,8 @@ def test_markup_stays_text_everywhere(visit, binary, tmp_path):
     (run / "logs/<img class=planted>").write_text(marked("log"))
     old = write_run(tmp_path / "old", events, 1, **facts)
     harness(binary, tmp_path, "history", "import", old)
-    entry = {"category": marked("category"), "issue": marked("issue")}
-    known = {"tests": {"test_listed": entry}, "categories": {marked("category"): "a cause"}}
+    entry = {"category": marked("category"), "issue": marked("issue"), "owner": marked("owner")}
+    known = {"tests": {"test_listed": entry}, "categories": {marked("category"): marked("cause")}}
     (tmp_path / "known_failures.json").write_text(json.dumps(known))
 
     page = visit(report(binary, tmp_path, run))
@@ -58,7 +58,7 @@ def test_markup_stays_text_everywhere(visit, binary, tmp_path):
         expect(page.locator("img, .planted, a")).to_have_count(0)
         page.keyboard.press("Escape")
     places = "suite class name message trace log reason problem detail series fact library"
-    places += " category issue"
+    places += " category issue owner cause"
     assert [where for where in places.split() if marked(where) not in text] == []
     expect(page.locator("script")).to_have_count(2)
 

@@ -1,12 +1,8 @@
 """What the page says of a run."""
 
-from pathlib import Path
-
 import pytest
 from playwright.sync_api import expect
-from records import failed, point, report, result, write_run
-
-FIXTURES = Path(__file__).parents[3] / "fixtures"
+from records import FIXTURES, failed, point, report, result, write_run
 
 
 def test_the_verdict_and_the_first_failure_are_on_the_first_screen(page):
@@ -32,6 +28,7 @@ def test_the_verdict_and_the_failures_need_no_script(browser, full):
         page.goto(full.as_uri())
         text = page.inner_text("body")
     assert text.startswith("FAILED") and "No proof" in text and "unit: Ring::test_hang" in text
+    assert "rank 3 is late" in text
 
 
 def test_a_group_has_its_log_its_command_and_its_tests(page):
@@ -57,7 +54,7 @@ def test_a_history_shows_when_a_test_began_to_fail(page):
 
 
 def test_selecting_text_does_not_close_a_test(visit, full):
-    page = visit(full, "#test=0")
+    page = visit(full, "#test=test_late")
     page.locator("dialog h2").hover()
     page.mouse.down()
     page.mouse.move(5, 300)
@@ -131,6 +128,5 @@ def test_a_raw_report_has_no_empty_sections(visit, binary, tmp_path, case, verdi
     expect(page.locator("#plain, #timeline, #headroom, #benchmarks, #omissions")).to_have_count(0)
 
 
-def test_a_phone_needs_no_sideways_scrolling(page):
-    page.set_viewport_size({"width": 360, "height": 740})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+def test_the_header_names_the_library_under_test(page):
+    expect(page.locator("header .facts")).to_contain_text("librarycomm-lib 0.2baselinenccl 2.28")

@@ -163,9 +163,17 @@ fn a_command_that_would_be_shown_altered_is_left_out() {
     let tests = [failure("plain", "one", "logs/a"), failure("zero\u{200b}width", "two", "logs/a")];
     project.write("run/record.jsonl", record(tests));
     let data = Page::of(&project, &["run"], 1).data;
-    let command = pick(&data["traces"], &data["groups"][0]["command"]);
-    assert_eq!(command, "harness run --suite s --test A::plain");
-    assert_eq!(data["groups"][1].get("command"), Some(&Value::Null));
+    assert_eq!(data["commands"]["of_test"], json!([0, null]));
+}
+
+#[test]
+fn tests_share_the_text_of_their_commands() {
+    let project = Project::new();
+    let names = (0..500).flat_map(|at| [format!("a{at}"), format!("b[{at}]"), format!("c'{at}")]);
+    project.write("run/record.jsonl", record(names.map(|name| result(&name, json!("passed"), ""))));
+    let page = Page::of(&project, &["run"], 0);
+    assert!(list(&page.data["commands"]["of_test"]).iter().all(Value::is_u64));
+    assert_eq!(page.text.matches("harness run --suite s").count(), 3);
 }
 
 #[test]

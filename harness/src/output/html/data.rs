@@ -4,11 +4,13 @@ use chrono::{DateTime, Utc};
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
+use super::commands::Commands;
 use super::evidence::Evidence;
 use super::recent::RecentResults;
 use crate::store::history::History;
 use harness_triage::evaluate::{Status, TriageReport, TriagedTest};
 use harness_triage::model::{Comparison, Facts, Run};
+use harness_triage::perf::interval::{HIGH_RISK, LOW_RISK};
 
 #[derive(Serialize)]
 pub struct Data<'a> {
@@ -21,8 +23,11 @@ pub struct Data<'a> {
     tests: TestColumns<'a>,
     #[serde(flatten)]
     evidence: Evidence<'a>,
+    commands: Commands,
     /// Each benchmark comparison, with its test's index.
     comparisons: Vec<(usize, &'a Comparison)>,
+    /// The error rates of the comparisons' lower and upper bounds.
+    risks: [f64; 2],
     history: Option<RecentResults>,
     /// What the page lacks, in sentences.
     omissions: Vec<String>,
@@ -33,6 +38,8 @@ type Suites = IndexMap<String, Suite>;
 
 #[derive(Serialize)]
 struct Suite {
+    /// False if the label is a report's path, which may change from run to run.
+    is_named: bool,
     facts: Facts,
     /// A suite with a gap must not look passed, even if all its tests passed.
     lacks_proof: bool,
@@ -62,7 +69,8 @@ impl<'a> Data<'a> {
     pub fn of(report: &'a TriageReport, runs: &'a [Run], history: Option<&History>) -> Self {
         let mut suites = Suites::default();
         for suite in runs.iter().flat_map(|run| &run.suites) {
-            let new = || Suite { facts: suite.facts.clone(), lacks_proof: false };
+            let is_named = suite.name.is_some();
+            let new = || Suite { is_named, facts: suite.facts.clone(), lacks_proof: false };
             let facts = &mut suites.entry(suite.display_name()).or_insert_with(new).facts;
             facts.retain(|name, value| suite.facts.get(name) == Some(value));
         }
@@ -70,7 +78,8 @@ impl<'a> Data<'a> {
             suites.entry(label).and_modify(|suite| suite.lacks_proof = true);
         }
         let evidence = Evidence::of(report, runs);
-        let mut omissions: Vec<_> = evidence.omissions().collect();
+        let commands = Commands::of(&report.tests);
+        let mut omissions: Vec<_> = evidence.omissions().chain(commands.omission()).collect();
         // The history does not affect the verdict, so the page is written even if it is unreadable.
         let history = history.and_then(|history| {
             RecentResults::of(&report.tests, runs, history)
@@ -86,7 +95,9 @@ impl<'a> Data<'a> {
             tests: TestColumns::of(&report.tests, &suites),
             suites,
             evidence,
+            commands,
             comparisons: report.tests.iter().enumerate().filter_map(comparison).collect(),
+            risks: [LOW_RISK, HIGH_RISK],
             history,
             omissions,
         }

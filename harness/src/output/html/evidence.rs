@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::escape::is_hidden;
+use super::entries::Entries;
+use super::failure;
 use super::logs::{Log, Logs};
 use super::pool::{Pool, PoolIndex};
 use crate::output::page::short_line;
@@ -23,7 +24,9 @@ const MAX_SIGNATURE_CHARACTERS: usize = 500;
 pub struct Evidence<'a> {
     groups: Vec<FailureGroup<'a>>,
     /// By test index. A pass without a list entry has no details.
-    about: BTreeMap<usize, TestDetails<'a>>,
+    about: BTreeMap<usize, TestDetails>,
+    #[serde(flatten)]
+    entries: Entries<'a>,
     messages: Pool,
     traces: Pool,
     logs: Logs<'a>,
@@ -35,45 +38,40 @@ pub struct Evidence<'a> {
 struct FailureGroup<'a> {
     kind: Kind,
     signature: String,
+    /// The first test's errors, if the signature masks a part of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    errors: Option<String>,
     tests: &'a [usize],
-    /// `excerpt` and `command` are indices into `traces`.
+    /// In `traces`.
     excerpt: PoolIndex,
-    command: PoolIndex,
 }
 
 #[derive(Default, Serialize)]
-struct TestDetails<'a> {
-    /// Each failure's kind, message and trace. The failure that decided the status comes first.
+struct TestDetails {
+    /// Each failure's kind, errors, message and trace. The errors are in `messages`. The failure
+    /// that decided the status comes first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    failures: Vec<(Kind, PoolIndex, PoolIndex)>,
+    failures: Vec<(Kind, PoolIndex, PoolIndex, PoolIndex)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     further: Option<usize>,
-    /// In `messages`. Set for a failure outside any group, since its message often names no cause.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    signature: PoolIndex,
     /// In `messages`. Why the test did not run, or why its entries do not excuse it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     remarks: Vec<PoolIndex>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    entry: Option<Entry<'a>>,
+    entry: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rename: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     log: Option<Log>,
 }
 
-#[derive(Serialize)]
-struct Entry<'a> {
-    key: &'a str,
-    category: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    issue: Option<&'a str>,
-}
-
 impl<'a> Evidence<'a> {
-    pub fn of(Findings { tests, groups, .. }: &'a Findings, runs: &'a [Run]) -> Self {
+    pub fn of(Findings { tests, groups, renames, .. }: &'a Findings, runs: &'a [Run]) -> Self {
         let suites = |run: &'a Run| run.suites.iter().map(move |suite| (&raw const *suite, run));
         let mut evidence = Self {
             groups: Vec::new(),
             about: BTreeMap::new(),
+            entries: Entries::new(renames),
             messages: Pool::new("message", 2 << 10, 4 << 20),
             traces: Pool::new("traceback", 16 << 10, 4 << 20),
             logs: Logs::new(),
@@ -103,44 +101,39 @@ impl<'a> Evidence<'a> {
     }
 
     fn add_group(&mut self, group: &'a Group, first: &TriagedTest) {
-        let mut shown = FailureGroup {
-            kind: group.signature.kind,
-            signature: shortened(&group.signature.text, MAX_SIGNATURE_CHARACTERS),
+        let Signature { kind, text } = &group.signature;
+        // Every placeholder is in angle brackets.
+        let masked = first.failure.filter(|_| text.contains('<'));
+        let errors = masked.map(|failure| failure::errors(first, failure));
+        let excerpt = (!self.traces.is_full()).then(|| first.excerpt().into_iter().map(short_line));
+        self.groups.push(FailureGroup {
+            kind: *kind,
+            signature: shortened(text, MAX_SIGNATURE_CHARACTERS),
+            errors: errors.map(|errors| shortened(&errors, MAX_SIGNATURE_CHARACTERS)),
             tests: &group.tests,
-            excerpt: None,
-            command: None,
-        };
-        if !self.traces.is_full() {
-            let lines: Vec<_> = first.excerpt().into_iter().map(short_line).collect();
-            // With a hidden character escaped, the command would select another test.
-            let command = group.rerun.command().filter(|text| !text.contains(is_hidden));
-            shown.command = command.and_then(|text| self.traces.add_whole(&text));
-            shown.excerpt = self.traces.add(&lines.join("\n"));
-        }
-        self.groups.push(shown);
+            excerpt: excerpt.and_then(|lines| self.traces.add(&Vec::from_iter(lines).join("\n"))),
+        });
     }
 
     fn add_test(&mut self, index: usize, test: &'a TriagedTest) {
         let mut about = TestDetails::default();
         if let (Some(decisive), Some(all)) = (test.failure, test.result.outcome.failure()) {
             let others = all.parts().filter(|part| !std::ptr::eq(*part, decisive));
-            let add = |Failure { kind, message, text, .. }: &Failure| {
-                (*kind, self.messages.add(message), self.traces.add(text))
+            let add = |part: &Failure| {
+                // Finding the errors is slow, and in vain if there is no space for them.
+                let errors = (!self.messages.is_full()).then(|| failure::errors(test, part));
+                let errors = errors.and_then(|errors| self.messages.add(&errors));
+                let message = self.messages.add(&failure::message(part));
+                (part.kind, errors, message, self.traces.add(&part.text))
             };
             about.failures =
                 std::iter::once(decisive).chain(others).take(MAX_FAILURES).map(add).collect();
             about.further = Some(all.parts().count() - about.failures.len()).filter(|n| *n > 0);
-            if test.status != Status::Unexpected && !self.messages.is_full() {
-                about.signature = self.messages.add(&Signature::of(test.id, decisive).text);
-            }
         }
         let remarks = why_not_run(test).into_iter().chain(test.objections().iter().cloned());
         about.remarks = remarks.map(|remark| self.messages.add(&remark)).collect();
-        about.entry = test.rule.map(|rule| Entry {
-            key: &rule.key,
-            category: &rule.entry.category,
-            issue: rule.issue.as_deref(),
-        });
+        about.entry = self.entries.add(test);
+        about.rename = self.entries.rename_of(test);
         let log = test.log().filter(|_| test.failure.is_some() || test.status == Status::NotRun);
         let run = self.runs.get(&std::ptr::from_ref(test.suite));
         about.log = run.zip(log).map(|(run, name)| self.logs.add(run, name));
@@ -153,6 +146,7 @@ fn why_not_run(test: &TriagedTest) -> Option<String> {
         (_, Some(cause)) => Some(format!("not run because {cause} failed")),
         (Outcome::Skipped(reason), _) if !reason.is_empty() => Some(reason.to_string()),
         (Outcome::Blocked, _) => Some("skipped because an earlier test failed".into()),
+        (Outcome::NotRun, _) if test.comparison().is_some() => Some("too noisy to judge".into()),
         (Outcome::NotRun, _) => Some("never reached".into()),
         _ => None,
     }

@@ -1,9 +1,12 @@
 //! A run as a self-contained HTML page. The templates render the verdict and the notes, and the
 //! page's script draws the rest from JSON.
 
+mod commands;
 mod data;
+mod entries;
 mod escape;
 mod evidence;
+mod failure;
 mod logs;
 mod pool;
 mod recent;
@@ -31,6 +34,7 @@ const MAX_LINE_CHARACTERS: usize = 2000;
 /// The limits of the failure list that is shown without JavaScript.
 const STATIC_GROUPS: usize = 20;
 const STATIC_MEMBERS: usize = 5;
+const STATIC_LINES: usize = 10;
 
 const STYLE: &str = concat!(
     include_str!("style/base.css"),
@@ -42,12 +46,17 @@ const STYLE: &str = concat!(
 const SCRIPT: &str = concat!(
     include_str!("script/format.js"),
     include_str!("script/data.js"),
+    include_str!("script/names.js"),
     include_str!("script/state.js"),
     include_str!("script/dom.js"),
+    include_str!("script/widgets.js"),
     include_str!("script/history.js"),
+    include_str!("script/entries.js"),
+    include_str!("script/rerun.js"),
     include_str!("script/detail.js"),
     include_str!("script/overview.js"),
     include_str!("script/failures.js"),
+    include_str!("script/known.js"),
     include_str!("script/search.js"),
     include_str!("script/list.js"),
     include_str!("script/timeline.js"),
@@ -105,10 +114,13 @@ fn titles(blocks: &[&Block]) -> String {
 /// The failures for a browser without JavaScript. The script replaces them with its own section.
 fn static_failures(Findings { groups, tests, .. }: &Findings) -> Page {
     let item = |group: &Group| {
-        let (count, signature) = (group.tests.len(), short_line(&group.signature.to_string()));
+        let (count, first) = (group.tests.len(), &tests[group.tests[0]]);
+        let errors = first.failure.map(|failure| failure::errors(first, failure));
+        let details = errors.iter().flat_map(|errors| errors.lines().take(STATIC_LINES));
         let names = group.tests.iter().map(|index| verdict::name(&tests[*index]));
         let members = names.take(STATIC_MEMBERS).chain(more(count, STATIC_MEMBERS)).collect();
-        Item { members, ..format!("{}, {signature}", counted(count, "test")).into() }
+        let subject = format!("{}, {}", counted(count, "test"), words(group.signature.kind));
+        Item { members, ..Item::new(subject, details.map(short_line)) }
     };
     let rest = more(groups.len(), STATIC_GROUPS).map(Item::from);
     let items = groups.iter().take(STATIC_GROUPS).map(item).chain(rest).collect();

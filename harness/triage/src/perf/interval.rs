@@ -7,10 +7,10 @@
 pub const MOST_ROUNDS: usize = 60;
 /// The chance that any point's true ratio is under its lower bound. It is shared among the
 /// points, since any one of them can fail the run.
-const LOW_RISK: f64 = 0.01;
+pub const LOW_RISK: f64 = 0.01;
 /// The chance that a point's true ratio is over its upper bound. It is not shared, since all
 /// must pass.
-const HIGH_RISK: f64 = 0.025;
+pub const HIGH_RISK: f64 = 0.025;
 
 pub struct Estimate {
     pub ratio: f64,

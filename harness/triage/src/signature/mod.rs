@@ -74,12 +74,27 @@ impl Signature {
         let first = causes.next().unwrap_or_default();
         Self { kind, text: causes.fold(first, |text, cause| text + " | " + &cause) }
     }
+
+    /// Whether `error` is one of the errors that the signature names.
+    pub fn includes(&self, id: &TestId, error: &Error) -> bool {
+        format!(" | {} | ", self.text).contains(&format!(" | {} | ", in_one_line(id, error)))
+    }
+}
+
+/// What a signature says of `errors`, with nothing masked, and an empty line between errors.
+pub fn unmasked(errors: &[Error]) -> String {
+    let causes = errors.iter().take(ERRORS_SHOWN).map(cause_with_code);
+    causes.filter(|cause| !cause.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+fn cause_with_code(error: &Error) -> String {
+    let mut cause = error.cause();
+    cause.extend(error.distinguishing_code().into_iter().flat_map(|code| ["\n", code]));
+    cause
 }
 
 fn in_one_line(id: &TestId, error: &Error) -> String {
-    let mut cause = error.cause();
-    cause.extend(error.distinguishing_code().into_iter().flat_map(|code| ["\n", code]));
-    match masks::masked(&cause, &id.name, Numbers::Kept) {
+    match masks::masked(&cause_with_code(error), &id.name, Numbers::Kept) {
         masked if masked.contains('\n') => masked.replace(":\n", ": ").replace('\n', "; "),
         masked => masked,
     }

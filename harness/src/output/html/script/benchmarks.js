@@ -7,14 +7,10 @@ const countOf = (points, finding) => points.filter((point) => point.finding === 
 
 /** Series with slower points come first, and then series with noisy points. */
 function benchmarkSeries() {
-  const all = new Map();
-  for (const [test, point] of comparisons) {
-    const key = JSON.stringify([columns.suite[test], point.series, point.mode]);
-    if (!all.has(key)) all.set(key, []);
-    all.get(key).push({ ...point, test });
-  }
+  const points = [...comparisons].map(([test, point]) => ({ ...point, test }));
+  const keyOf = ({ test, series, mode }) => JSON.stringify([columns.suite[test], series, mode]);
   const more = (a, b, finding) => countOf(b, finding) - countOf(a, finding);
-  return [...all.values()]
+  return [...groupBy(points, keyOf).values()]
     .map((points) => points.sort((a, b) => a.bytes - b.bytes))
     .sort((a, b) => more(a, b, "slower") || more(a, b, "noisy"));
 }
@@ -48,16 +44,16 @@ function ratioPlot(points, x) {
     line(`interval ${point.finding}`, [position(point, "low"), position(point, "high")]),
     mark(point.finding, position(point, "ratio"), `${bytes(point.bytes)}: ${ratioInWords(point)}`),
   ];
-  return plot("Candidate over baseline, with interval", x, y, [
+  return plot(`Candidate over baseline, ${CONFIDENCE} interval`, x, y, [
     horizontal("even", y.scale(1)),
     line("limit", [[PLOT.left, limits[0][1]], ...limits, [PLOT.right, limits.at(-1)[1]]]),
     points.map(estimate),
   ]);
 }
 
-function legend(points, facts) {
+function legend(points, suite) {
   const library = (fact, role) => {
-    const name = [facts[fact], facts[`${fact}_version`]].filter(Boolean).join(" ");
+    const name = libraryOf(suite, fact);
     return name ? `${name} (${role})` : role;
   };
   const swatch = { class: "plot", viewBox: "0 0 24 12", "aria-hidden": true };
@@ -90,14 +86,14 @@ function figuresTable(points) {
 
 function seriesView(points) {
   const { series, mode, test } = points[0];
-  const { label, facts } = suiteOf(test);
+  const suite = suiteOf(test);
   const x = sizeAxis(points);
   return div(
     "card padded series",
     wrap("h3", span("name", series), span("tag", mode)),
-    quiet(`${label} · ${findingsInWords(points)}`),
+    quiet(`${suite.label} · ${findingsInWords(points)}`),
     div("plots", timePlot(points, x), ratioPlot(points, x)),
-    legend(points, facts),
+    legend(points, suite),
     collapsed("Figures", () => figuresTable(points)),
   );
 }

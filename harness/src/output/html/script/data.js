@@ -19,6 +19,7 @@ const statusOf = (test) => columns.statuses[columns.status[test]];
 const secondsOf = (test) => columns.seconds[test] ?? 0;
 const detailsOf = (test) => data.about[test] ?? {};
 const nameOf = (test) => columns.name[test] || "(nameless)";
+const totalSeconds = (tests) => tests.reduce((sum, test) => sum + secondsOf(test), 0);
 const hasRun = (test) => !["skipped", "not_run"].includes(statusOf(test));
 
 /** Empty if the class equals the test's name. */
@@ -27,21 +28,52 @@ function classOf(test) {
   return name === columns.name[test] ? "" : name;
 }
 
-/** The test's key in the list of known failures. */
-const keyOf = (test) => (classOf(test) ? `${classOf(test)}::${nameOf(test)}` : nameOf(test));
-
 /** The fraction of its timeout that a test used, or null if it has none. */
 function shareOfLimit(test) {
   const limit = columns.limit[test];
   return limit > 0 && hasRun(test) ? secondsOf(test) / limit : null;
 }
 
+/** Errors in the form of a signature. */
+const inOneLine = (errors) =>
+  errors.trim().replaceAll("\n\n", " | ").replaceAll(":\n", ": ").replaceAll("\n", "; ");
+
+const titleOf = (group) => (group.errors ? inOneLine(group.errors) : group.signature);
+
 /** One line on why a test failed or did not run. */
 function reasonOf(test) {
-  const { signature, failures, remarks } = detailsOf(test);
-  const own = [signature, failures?.[0][1], remarks?.[0]].map((index) => data.messages[index]);
-  const text = data.groups[groupIndices.get(test)]?.signature || own.find(Boolean) || "";
-  return text.trim().split("\n")[0];
+  const { failures, remarks } = detailsOf(test);
+  const errors = data.messages[failures?.[0][1]];
+  if (errors) return inOneLine(errors);
+  // Without its own errors, a test has only what it shares with its group.
+  const shared = data.groups[groupIndices.get(test)]?.signature;
+  const own = [failures?.[0][2], remarks?.[0]].map((index) => data.messages[index]);
+  return (shared || own.find(Boolean) || "").trim().split("\n")[0];
+}
+
+/** The entry of the list that applies to a test, if any. */
+const entryOf = (test) => data.entries[detailsOf(test).entry];
+const categoryOf = (test) => data.categories[entryOf(test)?.category];
+
+/** A benchmark point has no time as a test, so it shows the time that was measured. */
+function timeOf(test) {
+  const point = comparisons.get(test);
+  return point ? microseconds(point.candidate) : duration(secondsOf(test));
+}
+
+/** The name and version of a suite's `library` or `baseline`. Empty if it has none. */
+const libraryOf = ({ facts }, role) =>
+  [facts[role], facts[`${role}_version`]].filter(Boolean).join(" ");
+
+/** A map from each key to its items. `Map.groupBy` is too new for some browsers. */
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
 }
 
 /** Pairs of a status and its count, without the zeros. */

@@ -1,18 +1,38 @@
 // The dialog with one test's details.
 
-const NO_ROOM = "Omitted to limit the size of this page.";
+/** Whether `text` has a line that is in none of the `shown` texts. */
+const addsTo = (text, ...shown) =>
+  text?.split("\n").some((line) => !["", ...shown].some((other) => other?.includes(line.trim())));
 
-const remarkView = (index) => html("p", { class: "remark" }, data.messages[index] ?? NO_ROOM);
+/** Marks the first line of the errors, and scrolls past the frames above it. */
+function traceBlock(trace, errors) {
+  const line = errors?.split("\n")[0];
+  // Source code that raises the error may quote it earlier.
+  const at = line ? trace.lastIndexOf(line) : -1;
+  if (at < 0) return textBlock(trace);
+  const marked = wrap("mark", line);
+  const block = textBlock([trace.slice(0, at), marked, trace.slice(at + line.length)]);
+  requestAnimationFrame(() => (block.scrollTop = marked.offsetTop - 0.7 * block.clientHeight));
+  return fill(block, { class: "trace" }, []);
+}
 
-function failureView([kind, messageIndex, traceIndex]) {
+/** A failure's `errors`, and the `rest` of its texts as far as they say more. */
+function failureViews([kind, errorsIndex, messageIndex, traceIndex]) {
   const [message, trace] = [data.messages[messageIndex], data.traces[traceIndex]];
-  return [
-    html("h3", { class: "kind-title" }, words(kind)),
-    message && !trace?.includes(message) && textBlock(message),
-    trace && textBlock(trace),
+  const errors = data.messages[errorsIndex] || message;
+  const rest = withoutEmpty([
+    addsTo(message, errors, trace) && traceBlock(message, errors),
+    addsTo(trace, errors) && traceBlock(trace, errors),
     (messageIndex === null || traceIndex === null) && quiet(NO_ROOM),
-    message === "" && trace === "" && quiet("The runner gave no reason."),
-  ];
+  ]);
+  return {
+    errors: [
+      html("h3", { class: "kind-title" }, words(kind)),
+      errors && fill(textBlock(errors), { class: "errors" }, []),
+      message === "" && trace === "" && quiet("The runner gave no reason."),
+    ],
+    rest,
+  };
 }
 
 /** Scrolls to the end, where the cause usually is. The block has no height until it is shown. */
@@ -31,59 +51,95 @@ function logView(test) {
   return [path, log.text === null ? quiet(NO_ROOM) : logBlock(data.logs[log.text])];
 }
 
+function pointProperties(test, point) {
+  const time = (side, role) =>
+    [microseconds(point[side]), libraryOf(suiteOf(test), role)].filter(Boolean).join(" on ");
+  return [
+    ["Candidate", time("candidate", "library")],
+    ["Baseline", time("baseline", "baseline")],
+    ["Ratio", `${ratioInWords(point)}, limit ${rounded(point.limit)}`],
+    ["Interval", `${CONFIDENCE} confidence or more, from ${counted(point.rounds, "round")}`],
+  ];
+}
+
 function propertiesOf(test) {
-  const { entry } = detailsOf(test);
   const [limit, started, share] = [columns.limit[test], columns.started[test], shareOfLimit(test)];
   const point = comparisons.get(test);
   return [
     ["Suite", suiteOf(test).label],
-    ["Time", duration(secondsOf(test))],
-    ["Timeout", share !== null && `${duration(limit)}, ${percent(share)} used`],
+    ...(point ? pointProperties(test, point) : [["Time", hasRun(test) && timeOf(test)]]),
+    ["Timeout", !point && share !== null && `${duration(limit)}, ${percent(share)} used`],
     ["Started", started != null && `${duration(started / 1000)} after the first test`],
-    ["Category", entry?.category],
-    ["Entry", entry?.key],
-    ["Issue", entry?.issue],
-    ["Baseline", point && microseconds(point.baseline)],
-    ["Candidate", point && microseconds(point.candidate)],
-    ["Ratio", point && `${ratioInWords(point)}, limit ${rounded(point.limit)}`],
   ].filter(([, value]) => value);
 }
+
+/** The chance that a true ratio is within both of its bounds. */
+const CONFIDENCE = `${rounded(100 * (1 - data.risks[0] - data.risks[1]))}%`;
 
 const ratioInWords = ({ ratio, low, high }) =>
   `${rounded(ratio)} (${rounded(low)} to ${rounded(high)})`;
 
-function detailView(test, close) {
-  const { failures = [], further, remarks = [] } = detailsOf(test);
-  const log = logView(test);
-  return div(
-    "detail",
-    div("detail-top", badge(statusOf(test)), button("plain", close, "Close")),
-    html("h2", { id: "detail-name" }, nameOf(test)),
-    quiet(classOf(test)),
-    definitionList("figures", propertiesOf(test)),
-    remarks.map(remarkView),
-    historyChart(test),
-    failures.map(failureView),
-    further && quiet(`Not in this page: ${counted(further, "further failure")} of this test.`),
-    log && [wrap("h3", "Log"), log],
+const closeTest = () => setState({ test: "" });
+
+const panel = (status, name, ...children) =>
+  div(
+    `detail ${status ?? ""}`,
+    div("detail-top", status ? badge(status) : span(""), button("plain", closeTest, "Close")),
+    html("h2", { id: "detail-name" }, name),
+    children,
   );
+
+function detailView(test) {
+  const { failures = [], further, remarks = [] } = detailsOf(test);
+  const [first, ...others] = failures.map(failureViews);
+  const log = logView(test);
+  return panel(statusOf(test), nameOf(test), [
+    quiet(classOf(test)),
+    first?.errors,
+    remarks.map(remarkView),
+    renameView(test),
+    entryView(test),
+    rerunView(test, "this test"),
+    definitionList("figures", propertiesOf(test)),
+    first?.rest.length > 0 && [wrap("h3", "Traceback and output"), first.rest],
+    others.map(({ errors, rest }) => [errors, rest]),
+    further && quiet(`Not in this page: ${counted(further, "further failure")} of this test.`),
+    historyChart(test),
+    log && [wrap("h3", "Log"), log],
+  ]);
 }
 
-function detailDialog() {
-  let isOutside = false;
+/** For a link that names no test of this run, or several. */
+function noTestView(link, matches) {
+  const title = matches
+    ? `${counted(matches, "test")} of this run have this name`
+    : "This run has no such test";
+  const q = matches ? link : link.split(/::|: /).at(-1);
+  const search = button("link", () => listOnly({ q }), `Search for ${q}`);
+  return panel(null, title, quiet(wrap("code", link)), search);
+}
+
+/** `focusRow` takes the focus when a test closes that no button had opened. */
+function detailDialog(focusRow) {
+  let [isOutside, hasOpener, test] = [false, false, undefined];
   const dialog = html("dialog", {
     "aria-labelledby": "detail-name",
     // The close event is asynchronous, so another test may already be open.
-    onclose: () => dialog.open || setState({ test: "" }),
+    onclose: () => dialog.open || closeTest(),
     // Close only if the click began on the backdrop, since a text selection may end there.
     onpointerdown: (event) => (isOutside = event.target === dialog),
-    onclick: (event) => isOutside && event.target === dialog && close(),
+    onclick: (event) => isOutside && event.target === dialog && closeTest(),
   });
-  const close = () => setState({ test: "" });
   watch(["test"], () => {
-    const test = itemAt(allTests, state.test);
-    if (test === undefined) return dialog.close();
-    replace(dialog, detailView(test, close));
+    if (!state.test) {
+      dialog.close();
+      if (dialog.hasChildNodes() && !hasOpener) focusRow(test);
+      return;
+    }
+    const tests = linkedTests(state.test);
+    test = tests.length === 1 ? tests[0] : undefined;
+    if (!dialog.open) hasOpener = document.activeElement !== document.body;
+    replace(dialog, test === undefined ? noTestView(state.test, tests.length) : detailView(test));
     if (!dialog.open) dialog.showModal();
     dialog.scrollTop = 0;
   });

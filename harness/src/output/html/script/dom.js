@@ -26,18 +26,6 @@ const button = (name, onclick, ...children) =>
 const replace = (element, ...children) => element.replaceChildren(...withoutEmpty(children));
 const cssShare = (share) => `${(100 * share).toFixed(3)}%`;
 
-function icon(status, shape = STATUSES[status].icon) {
-  const attributes = { class: `icon ${status}`, "aria-hidden": true };
-  return svg("svg", attributes, svg("use", { href: `#icon-${shape}` }));
-}
-
-const badge = (status) => span(`badge ${status}`, icon(status), STATUSES[status].label);
-
-/** Icons without visible text, which `label` describes. */
-const labelled = (name, label, ...children) =>
-  html("span", { class: name, role: "img", "aria-label": label, title: label }, children);
-const statusIcon = (status) => labelled("lone", STATUSES[status].label, icon(status));
-
 const figure = (caption, ...children) => wrap("figure", wrap("figcaption", caption), children);
 
 function section(id, title, remark, ...children) {
@@ -45,8 +33,6 @@ function section(id, title, remark, ...children) {
   const heading = div("heading", wrap("h2", title), remark && quiet(remark));
   return html("section", attributes, heading, children);
 }
-
-const testButton = (name, test, ...children) => button(name, () => setState({ test }), children);
 
 /** Draws the first `step` items, and further ones on request. */
 function showMoreList(name, items, step, draw) {
@@ -88,22 +74,22 @@ function definitionList(name, entries) {
 
 const textBlock = (text) => html("pre", { tabindex: 0 }, text);
 
-function proportions(counts) {
-  const part = ([status, count]) => html("span", { class: status, style: { flexGrow: count } });
-  return html("span", { class: "proportions", "aria-hidden": true }, counts.map(part));
+/** A link if the ticket is a web address. Any other scheme could run code or open a local file. */
+function ticket(text) {
+  if (!/^https?:\/\/[^\s\\]+$/i.test(text)) return text;
+  return html("a", { href: text, target: "_blank", rel: "noreferrer" }, text);
 }
 
-function copyable(text) {
-  const code = wrap("code", text);
-  const copy = button("plain", onclick, "Copy");
-  async function onclick() {
-    getSelection().selectAllChildren(code);
-    try {
-      await navigator.clipboard.writeText(text);
-      copy.textContent = "Copied";
-    } catch {
-      copy.textContent = "Selected";
-    }
-  }
-  return div("command", code, copy);
+function goTo(id) {
+  const section = document.getElementById(id);
+  section?.scrollIntoView();
+  section?.focus({ preventScroll: true });
+}
+
+/** A bar that leads to each of the page's sections. */
+function navigation() {
+  const link = (part) => button("", () => goTo(part.id), part.getAttribute("aria-label"));
+  const parts = [...document.querySelectorAll(".part")];
+  if (parts.length < 2) return null;
+  return html("nav", { "aria-label": "Sections" }, div("column", parts.map(link)));
 }

@@ -3,37 +3,61 @@
 const GROUPS_AT_ONCE = 12;
 const MEMBERS_SHOWN = 4;
 
-function memberView(test) {
-  const time = span("quiet", duration(secondsOf(test)));
-  return testButton("member", test, span("name", nameOf(test)), historyStrip(test), time);
+/** What tells a member from the others: a point's library and change, or its own figures. */
+function memberNote(test, title) {
+  const point = comparisons.get(test);
+  if (!point) return reasonOf(test) !== title && reasonOf(test).slice(0, 300);
+  const parts = [percentChange(point.ratio), libraryOf(suiteOf(test), "library"), classOf(test)];
+  return parts.filter(Boolean).join(" · ");
 }
 
-function groupView({ kind, signature, tests, excerpt: excerptIndex, command }, index) {
-  const first = tests[0];
+function memberView(test, title) {
+  const note = memberNote(test, title);
+  const text = span("row-text", span("name", nameOf(test)), note && span("quiet", note));
+  return testButton("member", test, text, historyStrip(test), span("time quiet", timeOf(test)));
+}
+
+function groupBody(group) {
+  const { tests } = group;
+  const [first, excerpt] = [tests[0], data.traces[group.excerpt]];
+  const isAlone = tests.length === 1;
+  const renamed = tests.filter(isRenamed);
+  const listAll = () => listOnly({ group: linkTo(first) });
+  return div(
+    "group-body",
+    addsTo(excerpt, titleOf(group)) && textBlock(excerpt),
+    detailsOf(first).remarks?.map(remarkView),
+    renameView(renamed[0]),
+    renamed.length > 1 &&
+      quiet(`Renames are proposed for ${number(renamed.length)} of these tests.`),
+    div("members", tests.slice(0, MEMBERS_SHOWN).map((test) => memberView(test, reasonOf(first)))),
+    tests.length > MEMBERS_SHOWN && button("link", listAll, `List all ${number(tests.length)}`),
+    data.logs[detailsOf(first).log?.text] &&
+      collapsed(isAlone ? "Log" : "Log of the first test", () => logView(first)),
+    rerunView(first, isAlone ? "this test" : `the first of these ${counted(tests.length, "test")}`),
+  );
+}
+
+function groupView(group, index) {
+  const { kind, tests } = group;
   const labels = [...new Set(tests.map((test) => suiteOf(test).label))];
-  const where = labels.length > 3 ? counted(labels.length, "suite") : labels.join(", ");
-  const who = tests.length === 1 ? nameOf(first) : counted(tests.length, "test");
-  const body = () => {
-    const excerpt = data.traces[excerptIndex];
-    return div(
-      "group-body",
-      excerpt && excerpt.trim() !== signature && textBlock(excerpt),
-      detailsOf(first).remarks?.map(remarkView),
-      div("members", tests.slice(0, MEMBERS_SHOWN).map(memberView)),
-      tests.length > MEMBERS_SHOWN &&
-        button("link", () => listOnly({ group: index }), `List all ${number(tests.length)}`),
-      columns.log[first] && collapsed("Log of the first test", () => logView(first)),
-      command !== null && copyable(data.traces[command]),
-    );
-  };
+  const isLong = labels.length > 3 || (labels.length > 1 && labels.join().length > 60);
+  const where = isLong ? counted(labels.length, "suite") : labels.join(", ");
+  const who = tests.length === 1 ? nameOf(tests[0]) : counted(tests.length, "test");
+  const own = reasonOf(tests[0]);
+  const varies = group.errors && tests.some((test) => reasonOf(test) !== own);
+  const about = [words(kind), `${who} in ${where}`];
+  if (varies) about.push("the title is the first test's error");
+  const renamed = tests.some(isRenamed) && span("tag", "Rename proposed");
   const title = [
     html("b", { class: "size" }, number(tests.length)),
     span(
       "group-title",
-      span("signature", signature || "The runner gave no reason"),
-      span("quiet", `${words(kind)} · ${who} in ${where}`),
+      span("signature", titleOf(group) || "The runner gave no reason"),
+      span("quiet", renamed, about.join(" · ")),
     ),
   ];
+  const body = () => groupBody(group);
   const view =
     index === 0
       ? html("details", { open: "" }, wrap("summary", title), body())

@@ -4,6 +4,7 @@ const number = (value) => value.toLocaleString("en-US");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const rounded = (value) => String(Number(value.toPrecision(3)));
 const percent = (share) => `${Math.round(share * 100)}%`;
+const percentChange = (ratio) => `${ratio < 1 ? "" : "+"}${((ratio - 1) * 100).toFixed(1)}%`;
 const words = (name) => name.replaceAll("_", " ");
 
 function duration(seconds) {

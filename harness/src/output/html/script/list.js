@@ -25,13 +25,12 @@ function searchControls() {
     oninput: () => setFilter({ q: search.value }),
   });
   watch(["q"], () => search.value === state.q || (search.value = state.q));
-  const suiteOptions = [["", "All suites"], ...suites.map(({ index, label }) => [index, label])];
+  const suiteOptions = [["", "All suites"], ...suites.map(({ label }) => [label, label])];
   const orderOptions = [...ORDERS].map(([name, { label }]) => [name, label]);
   return div(
     "controls",
     search,
-    suites.length > 1 &&
-      choice("suite", "Suite", suiteOptions, () => itemAt(suites, state.suite)?.index ?? ""),
+    suites.length > 1 && choice("suite", "Suite", suiteOptions, () => state.suite),
     choice("sort", "Order", orderOptions, chosenOrder),
   );
 }
@@ -46,28 +45,37 @@ function statusChip(status) {
   const element = button(`chip ${status}`, toggle, badge(status), " ", count);
   const update = (counts) => {
     count.textContent = number(counts.get(status) ?? 0);
-    element.setAttribute("aria-pressed", chosenStatuses().includes(status));
+    const isChosen = chosenStatuses().includes(status);
+    element.setAttribute("aria-pressed", isChosen);
+    element.hidden = !isChosen && !columns.statuses.includes(status);
   };
   return { element, update };
 }
 
 function rowView(test) {
   const where = [suites.length > 1 && suiteOf(test).label, classOf(test)].filter(Boolean);
-  const category = detailsOf(test).entry?.category;
+  const category = categoryOf(test)?.name;
   const row = testButton("row", test, [
     badge(statusOf(test)),
     span("row-text", span("name", nameOf(test)), span("quiet", where.join(" · "))),
     span("reason quiet", category && span("tag", category), reasonOf(test).slice(0, 300)),
     data.history && span("row-history", historyStrip(test)),
-    span("time quiet", duration(secondsOf(test))),
+    span("time quiet", timeOf(test)),
   ]);
   return wrap("li", row);
 }
 
-function testsSection() {
-  if (allTests.length === 0) return null;
+/** Names the filters that have no control of their own. */
+function clearLabel() {
+  if (state.group) return "Only one group of failures: clear filters";
+  return state.category ? `Only ${state.category}: clear filters` : "Clear filters";
+}
+
+/** The section, and a function that moves the focus to a test's row. */
+function testsList() {
+  if (allTests.length === 0) return { view: null, focusRow() {} };
   let [shown, page, pages] = [[], 1, 1];
-  const chips = totals.map(([status]) => statusChip(status));
+  const chips = Object.keys(STATUSES).map(statusChip);
   const rows = html("ul", { class: "rows" });
   const range = html("span", { id: "range", class: "quiet", role: "status" });
   const clear = button("link", () => {
@@ -79,14 +87,14 @@ function testsSection() {
   const previous = button("plain", turnPage(-1), "Previous");
   const next = button("plain", turnPage(1), "Next");
 
-  const filters = ["q", "status", "suite", "group"];
+  const filters = Object.keys(FILTERS);
   watch([...filters, "sort"], () => {
     const [found, statuses] = [foundTests(), chosenStatuses()];
     const counts = new Map(tally(found));
     chips.forEach((chip) => chip.update(counts));
     shown = statuses.length ? found.filter((test) => statuses.includes(statusOf(test))) : found;
     clear.hidden = filters.every((key) => state[key] === "");
-    clear.textContent = state.group ? "Only one group of failures: clear filters" : "Clear filters";
+    clear.textContent = clearLabel();
   });
   watch([...filters, "sort", "page"], () => {
     pages = Math.max(1, Math.ceil(shown.length / PAGE_SIZE));
@@ -101,9 +109,17 @@ function testsSection() {
     previous.hidden = next.hidden = pages === 1;
   });
 
+  function focusRow(test) {
+    const at = shown.indexOf(test);
+    if (at < 0) return goTo("tests");
+    setState({ page: Math.floor(at / PAGE_SIZE) + 1 });
+    rows.children[at % PAGE_SIZE].firstChild.focus();
+  }
+
   const toggles = chips.map((chip) => chip.element);
   const bar = div("list-bar", div("chips", toggles, clear), div("pager", range, previous, next));
   const depth = Math.min(data.history?.depth ?? 0, RUNS_IN_A_ROW);
   const remark = depth > 0 && `With up to ${counted(depth, "earlier run")} of each, oldest first`;
-  return section("tests", "Tests", remark, div("card", searchControls(), bar, rows));
+  const view = section("tests", "Tests", remark, div("card", searchControls(), bar, rows));
+  return { view, focusRow };
 }

@@ -1,12 +1,5 @@
 // Puts the page together. A section with nothing to show is null.
 
-function navigation() {
-  const link = (part) => button("", () => goTo(part.id), part.getAttribute("aria-label"));
-  const parts = [...document.querySelectorAll(".part")];
-  if (parts.length < 2) return null;
-  return html("nav", { "aria-label": "Sections" }, div("column", parts.map(link)));
-}
-
 function focusSearch(event) {
   const search = document.getElementById("search");
   const isBusy = event.target.closest("input, select, dialog") || event.ctrlKey || event.metaKey;
@@ -19,23 +12,20 @@ function focusSearch(event) {
 const header = document.getElementById("verdict");
 const countsBar = totals.length > 0 && proportions(totals);
 fill(header.firstElementChild, {}, [countTiles(), countsBar, runFacts()]);
+const list = testsList();
 const sections = withoutEmpty([
   div("overview", failuresSection(), suitesSection()),
+  knownSection(),
   benchmarksSection(),
   timelineSection(),
-  testsSection(),
+  list.view,
   headroomSection(),
   omissionsSection(),
-  detailDialog(),
+  detailDialog(list.focusRow),
 ]);
 document.getElementById("plain").replaceWith(...sections);
 header.after(...withoutEmpty([navigation()]));
 
-function followHash() {
-  readHash();
-  if (["q", "status", "suite", "group"].some((key) => state[key])) goTo("tests");
-}
-
 addEventListener("keydown", focusSearch);
-addEventListener("hashchange", followHash);
+addEventListener("popstate", followHash);
 followHash();

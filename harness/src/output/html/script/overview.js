@@ -2,6 +2,7 @@
 
 /** The other facts are shown with their suites. */
 const HEADLINE_FACTS = ["gpu", "gpus", "virtual_gpus", "cuda", "rocm", "driver", "commit"];
+const LIBRARIES_SHOWN = 4;
 
 const sharedFacts = Object.entries(suites[0]?.facts ?? {}).filter(([name, value]) =>
   suites.every((suite) => suite.facts[name] === value),
@@ -13,19 +14,26 @@ function countTiles() {
   return totals.length > 0 && div("tiles", totals.map(tile));
 }
 
+/** Only some suites load the library, so it is not among the shared facts. */
+function librariesInWords(role) {
+  const names = [...new Set(suites.map((suite) => libraryOf(suite, role)))].filter(Boolean);
+  return names.length > LIBRARIES_SHOWN ? counted(names.length, "version") : names.join(", ");
+}
+
 function runFacts() {
   const shared = new Map(sharedFacts);
   const facts = [
     ["run", data.time && utcTime(data.time)],
     ["scope", data.scopes.join(", ")],
+    ...["library", "baseline"].map((role) => [role, librariesInWords(role)]),
     ...HEADLINE_FACTS.map((name) => [words(name), shared.get(name)]),
   ].filter(([, value]) => value);
   return definitionList("facts", facts);
 }
 
-function suiteView({ label, facts, lacks_proof, index, tests }) {
+function suiteView({ label, facts, lacks_proof, tests }) {
   const counts = tally(tests);
-  const seconds = tests.reduce((sum, test) => sum + secondsOf(test), 0);
+  const seconds = totalSeconds(tests);
   const count = ([status, count]) => span("count", statusIcon(status), number(count));
   const noProof = lacks_proof && span("count", icon("not_run"), "No proof");
   const noTests = !tests.length && "no tests of its own";
@@ -34,7 +42,7 @@ function suiteView({ label, facts, lacks_proof, index, tests }) {
   const view = collapsed(title, () => [
     definitionList("figures", [["Tests' time", duration(seconds)], ...Object.entries(facts)]),
     tests.length > 0 &&
-      button("plain", () => listOnly({ suite: index }), `List ${counted(tests.length, "test")}`),
+      button("plain", () => listOnly({ suite: label }), `List ${counted(tests.length, "test")}`),
   ]);
   view.className = lacks_proof ? "suite unproven" : "suite";
   return view;

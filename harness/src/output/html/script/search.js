@@ -18,8 +18,7 @@ if (columns.started.length > 0) {
 }
 
 const chosenOrder = () => (ORDERS.has(state.sort) ? state.sort : DEFAULTS.sort);
-const chosenStatuses = () =>
-  state.status.split(",").filter((name) => columns.statuses.includes(name));
+const chosenStatuses = () => state.status.split(",").filter(Boolean);
 
 function sortedTests() {
   const order = ORDERS.get(chosenOrder());
@@ -35,32 +34,48 @@ const lowercased = {};
 
 function searchFilter(term) {
   const lower = (texts) => texts.map((text) => text.toLowerCase());
-  lowercased.keys ??= lower(allTests.map(keyOf));
-  lowercased.suites ??= lower(suites.map((suite) => suite.label));
+  // The terminal prints `suite: key`.
+  lowercased.suites ??= lower(suites.map((suite) => `${suite.label}:`));
   lowercased.messages ??= lower(data.messages);
   lowercased.signatures ??= lower(data.groups.map((group) => group.signature));
-  const [inSuite, inMessage, inSignature] = ["suites", "messages", "signatures"].map((name) =>
-    lowercased[name].map((text) => text.includes(term)),
-  );
-  const isInDetails = (test, { signature, failures, remarks, entry }) =>
-    inMessage[signature] ||
-    failures?.some(([, message]) => inMessage[message]) ||
-    remarks?.some((remark) => inMessage[remark]) ||
-    entry?.category.toLowerCase().includes(term) ||
-    inSignature[groupIndices.get(test)];
+  lowercased.categories ??= lower(data.categories.map((category) => category.name));
+  lowercased.contacts ??= lower(data.contacts);
+  lowercased.entries ??= lower(data.entries.map((entry) => entry.key));
+  const has = {};
+  for (const [name, texts] of Object.entries(lowercased)) {
+    has[name] = texts.map((text) => text.includes(term));
+  }
+  const isInEntry = ({ category, owner, issue }) =>
+    has.categories[category] || has.contacts[owner] || has.contacts[issue];
+  const isInDetails = (test, { failures, remarks, entry }) =>
+    failures?.some(([, errors, message]) => has.messages[errors] || has.messages[message]) ||
+    remarks?.some((remark) => has.messages[remark]) ||
+    (entry !== undefined && (has.entries[entry] || isInEntry(data.entries[entry]))) ||
+    has.signatures[groupIndices.get(test)];
+  const [keys, forms] = [dottedKeys(), dottedForms(term)];
   return (test) =>
-    inSuite[columns.suite[test]] ||
-    lowercased.keys[test].includes(term) ||
+    has.suites[columns.suite[test]] ||
+    forms.some((form) => keys[test].includes(form)) ||
     (test in data.about && isInDetails(test, data.about[test]));
 }
 
+/** Drops the quotes that a command has around a test's name. */
+const searchTerms = () =>
+  state.q
+    .toLowerCase()
+    .replace(/^\s*(['"])(.+)\1\s*$/, "$2")
+    .split(/\s+/)
+    .filter(Boolean);
+
 /** Applies every filter except the status filter, whose buttons count these tests. */
 function foundTests() {
-  const checks = state.q.toLowerCase().split(/\s+/).filter(Boolean).map(searchFilter);
-  const suite = itemAt(suites, state.suite);
-  if (suite) checks.unshift((test) => columns.suite[test] === suite.index);
-  if (itemAt(data.groups, state.group)) {
-    checks.unshift((test) => groupIndices.get(test) === Number(state.group));
+  const checks = searchTerms().map(searchFilter);
+  if (state.suite) checks.unshift((test) => suiteOf(test).label === state.suite);
+  if (state.category) checks.unshift((test) => categoryOf(test)?.name === state.category);
+  if (state.group) {
+    // A link names a group by one of its tests.
+    const group = groupIndices.get(linkedTests(state.group)[0]) ?? null;
+    checks.unshift((test) => groupIndices.get(test) === group);
   }
   return checks.reduce((tests, check) => tests.filter(check), sortedTests());
 }

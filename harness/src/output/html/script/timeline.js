@@ -109,7 +109,10 @@ function bandView([suite, spans], total, maxHeight, readout) {
       const found = spanAt(event);
       if (found) readout.textContent = spanInWords(found);
     },
-    onclick: (event) => setState({ test: spanAt(event)?.test ?? "" }),
+    onclick: (event) => {
+      const found = spanAt(event);
+      if (found) openTest(found.test);
+    },
   };
   const bars = svg("svg", attributes, barPaths(spans, total));
   const pin = (each) => {
@@ -138,12 +141,7 @@ function timelineSection() {
   const spans = timeSpans();
   const { end, removed } = shortenPauses(spans);
   if (!(end > 0)) return null;
-  const bands = new Map();
-  for (const each of spans) {
-    const suite = suiteOf(each.test);
-    if (!bands.has(suite)) bands.set(suite, []);
-    bands.get(suite).push(each);
-  }
+  const bands = groupBy(spans, (each) => suiteOf(each.test));
   const readout = html("p", { class: "readout quiet" }, "Hover over a bar to see its test.");
   const pauses = removed > 0 ? `, without ${duration(removed)} of pauses` : "";
   const maxHeight = Math.min(Math.max(HEIGHTS.all / bands.size, 2 * HEIGHTS.lane), HEIGHTS.band);
