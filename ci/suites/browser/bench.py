@@ -10,6 +10,7 @@ from pathlib import Path
 
 import chromium
 from playwright.sync_api import Browser, sync_playwright
+from projects import status, write_large
 from records import Event, failed, harness, report, result, write_run
 
 TESTS = 100_000
@@ -95,6 +96,22 @@ def row(
         return [f"{path.stat().st_size / 1e6:.1f}", f"{seconds:.1f}", *medians]
 
 
+def status_line(binary: Path, browser: Browser) -> str:
+    def use(path: Path) -> tuple[float, float]:
+        page = browser.new_page()
+        page.goto(path.as_uri())
+        times = page.evaluate(LOAD), page.get_by_label("Search entries").evaluate(CHANGE, "team-7")
+        page.close()
+        return times
+
+    with tempfile.TemporaryDirectory() as name:
+        write_large(binary, Path(name))
+        path = status(binary, Path(name))
+        times = zip(*(use(path) for _ in range(REPEATS)), strict=True)
+        load, search = map(statistics.median, times)
+        return f"{path.stat().st_size / 1e6:.1f} MB, load {load:.0f} ms, search {search:.0f} ms"
+
+
 def main(binary: Path) -> None:
     with sync_playwright() as playwright:
         browser = chromium.launch(playwright)
@@ -109,6 +126,7 @@ def main(binary: Path) -> None:
         ]:
             cells = row(binary, browser, events, earlier, listed)
             print("|", " | ".join([title, *cells]), "|", flush=True)
+        print("\nThe status of 10,000 entries and 1,000 runs:", status_line(binary, browser))
 
 
 if __name__ == "__main__":

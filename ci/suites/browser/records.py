@@ -3,7 +3,7 @@
 import json
 import subprocess
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +31,16 @@ def point(series: str, size: int, ratio: float, finding: str, mode: str = "eager
     return [test, {**test, "event": "comparison", "comparison": comparison}]
 
 
-def write_run(directory: Path, events: Iterable[Event], day: int = 20, **facts: str) -> Path:
+def write_run(
+    directory: Path, events: Iterable[Event], day: float = 20, minimum: int = 0, **facts: str
+) -> Path:
+    """Day 1 is the first of June 2026. A run without a `minimum` counts as narrowed."""
     events = list(events)
-    time = f"2026-06-{day:02}T10:00:00+00:00"
-    origin = int(datetime.fromisoformat(time).timestamp() * 1000)
+    began = datetime(2026, 5, 31, 10, tzinfo=timezone.utc) + timedelta(day)
+    time, origin = began.isoformat(), int(began.timestamp() * 1000)
     names = dict.fromkeys(event["suite"] for event in events if "suite" in event)
     start = {"event": "start", "version": 2, "time": time, "scope": "all", "facts": facts}
-    start |= {"suites": [{"name": name, "minimum": 0} for name in names]}
+    start |= {"suites": [{"name": name, "minimum": minimum} for name in names]}
     start |= {"left_out": [], "every_suite": True}
     directory.mkdir(parents=True, exist_ok=True)
     with (directory / "record.jsonl").open("w") as record:

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect
+from projects import commit_list, status, write_list
 from records import failed, harness, point, report, result, write_run
 
 
@@ -63,6 +64,25 @@ def test_markup_stays_text_everywhere(visit, binary, tmp_path):
     expect(page.locator("script")).to_have_count(2)
 
 
+def test_markup_stays_text_in_the_status_page(visit, binary, tmp_path):
+    entry = {name: marked(name) for name in ["category", "owner", "issue", "suite"]}
+    write_list(tmp_path, {marked("key"): entry}, {marked("category"): marked("cause")})
+    commit_list(tmp_path, 1)
+    for day in range(1, 7):
+        outcome = failed("no", how="flaky") if day % 2 else "passed"
+        test = result(marked("name"), outcome, suite=marked("run"), classname=marked("class"))
+        write_run(tmp_path / f"runs/{day}", [test], day, 1, gpu=marked("fact"), commit=marked(""))
+    harness(binary, tmp_path, "history", "import", "runs")
+
+    page = visit(status(binary, tmp_path))
+    page.locator("#counts button").first.click()
+    text = page.text_content("main")
+    places = "key category owner issue suite cause name run class fact"
+    assert [where for where in places.split() if marked(where) not in text] == []
+    expect(page.locator("img, .planted, a")).to_have_count(0)
+    expect(page.locator("script")).to_have_count(2)
+
+
 ATTEMPTS = """(address) => {
   window.refused = new Set();
   addEventListener("securitypolicyviolation", (event) => refused.add(event.effectiveDirective));
@@ -75,12 +95,16 @@ ATTEMPTS = """(address) => {
 }"""
 
 
-def test_the_policy_refuses_requests_and_foreign_code(browser, full, server, tmp_path):
+@pytest.mark.parametrize("command", ["report", "status"])
+def test_the_policy_refuses_requests_and_foreign_code(
+    browser, binary, full, server, tmp_path, command
+):
     address, asked = server
+    original = full if command == "report" else status(binary, full.parent)
     # What a fault in escaping would let into the page.
     foreign = f'<script>window.ran = true</script><script src="{address}/script"></script>'
     copy = tmp_path / "report.html"
-    copy.write_text(full.read_text().replace("</main>", f"{foreign}</main>"))
+    copy.write_text(original.read_text().replace("</main>", f"{foreign}</main>"))
     page = browser.new_page()
     page.goto(copy.as_uri())
     page.evaluate(ATTEMPTS, address)

@@ -1,12 +1,13 @@
 //! `status`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
 use super::Exit;
 use super::options::{ConfigArgs, HistoryArgs, ListArgs, Output};
 use crate::commands::status::{self, Options, TicketCommand};
+use crate::output::{html, report_file};
 use harness_triage::error::Result;
 
 #[derive(Args)]
@@ -22,6 +23,9 @@ pub struct StatusCommand {
     /// Count ages and expiry from this date [default: today]
     #[arg(long, value_name = "YYYY-MM-DD")]
     as_of: Option<chrono::NaiveDate>,
+    /// Write a self-contained HTML page with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     #[command(flatten)]
     config: ConfigArgs,
     #[command(flatten)]
@@ -32,6 +36,9 @@ pub struct StatusCommand {
 
 impl StatusCommand {
     pub fn execute(self) -> Result<Exit> {
+        if let Some(path) = &self.html {
+            report_file::clear(&[("--html", path)])?;
+        }
         let (lists, history) = (self.config.lists(&self.list)?, self.history.open(&self.config)?);
         if lists.paths().is_empty() && history.is_none() {
             bail!(
@@ -49,6 +56,9 @@ impl StatusCommand {
             ticket_command: self.ticket_command,
         };
         let status = status::status(&lists, history.as_ref(), checkout, &options)?;
+        if let Some(path) = &self.html {
+            report_file::save(path, |out| html::status::write(out, &status))?;
+        }
         self.output.show(&status)?;
         let has_unknown_ticket =
             status.tickets.iter().flatten().any(|ticket| ticket.error.is_some());

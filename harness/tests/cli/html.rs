@@ -313,3 +313,14 @@ fn comparisons_go_with_their_tests() {
     let page = Page::of(&project, &["run"], 1);
     assert_eq!(page.data["comparisons"], json!([[page.place("slow"), figures]]));
 }
+
+#[test]
+fn status_writes_its_page_beside_its_usual_output() {
+    let project = Project::new();
+    project.list(json!({"a": "c", "b": "c"}));
+    let printed = project.json(&["status", "--html", "new/status.html"]).value();
+    let page = Page::at(&project, "new/status.html");
+    page.says("2 entries").says("Keys without an owner (2)");
+    assert_eq!(page.data["by_category"], printed["by_category"]);
+    project.harness(&["status", "--html", "new"]).is(2, "--html new: this is a directory");
+}

@@ -10,6 +10,7 @@ mod failure;
 mod logs;
 mod pool;
 mod recent;
+pub mod status;
 
 use std::io::Write;
 
@@ -129,11 +130,11 @@ fn static_failures(Findings { groups, tests, .. }: &Findings) -> Page {
     page
 }
 
-/// The Content-Security-Policy. It allows only `STYLE` and `SCRIPT`, no request and no HTML
+/// The Content-Security-Policy. It allows only `style` and `script`, no request and no HTML
 /// parsing.
-fn policy() -> String {
+fn policy(style: &str, script: &str) -> String {
     let [style, script] =
-        [STYLE, SCRIPT].map(|source| BASE64_STANDARD.encode(Sha256::digest(source)));
+        [style, script].map(|source| BASE64_STANDARD.encode(Sha256::digest(source)));
     format!(
         "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; \
          img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"

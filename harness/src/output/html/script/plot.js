@@ -1,4 +1,4 @@
-// Axes and marks for plots against a message's size.
+// A plot's frame and marks, and the logarithmic axes of benchmarks.
 
 const PLOT = { width: 340, height: 200, left: 50, right: 322, top: 10, bottom: 176 };
 const MAX_TICKS = 5;
