@@ -86,7 +86,9 @@ impl Diagnosis {
         let whole = Settings::of(variant.suite, &facts, None).gpus;
         let overrides = variant.suite.overrides.iter();
         let partial = overrides.filter(|rule| rule.tests.is_some() && rule.when.fits(&facts));
-        let wanted = [("", whole)].into_iter().chain(partial.map(|rule| (", in part,", rule.gpus)));
+        let programs = Settings::of_programs(variant.suite, &facts).map(|settings| settings.gpus);
+        let parts = partial.map(|rule| rule.gpus).chain(programs).map(|gpus| (", in part,", gpus));
+        let wanted = [("", whole)].into_iter().chain(parts);
         let mut lacks = wanted.filter_map(|(part, gpus)| Some((part, node.grant(gpus).err()?)));
         let Some((part, lack)) = lacks.next() else { return };
         let (label, reason) = (&variant.label, &lack.reason);
@@ -141,12 +143,18 @@ impl Diagnosis {
         for words in facts.chain(&suite.list).chain([&suite.launcher]) {
             look_for(words, &environment, (may_add_files, may_add_programs));
         }
+        for program in suite.programs.0.values() {
+            let own = environment.for_program(program);
+            look_for(&program.command, &own, (may_add_files, may_add_programs));
+        }
         if look_for(&suite.runner_command(), &environment, (may_add_files, may_add_programs))
             && let Some(checked) = runner_version(suite, &environment)
         {
             self.note(about(checked), may_add_programs);
         }
-        if !has_dir && suite.source.is_none() {
+        let own_dirs = suite.programs.0.values().map(|it| environment.for_program(it).dir);
+        let dirs = [dir].into_iter().chain(own_dirs.filter(|_| has_dir));
+        for dir in dirs.filter(|dir| suite.source.is_none() && !dir.is_dir()) {
             let missing = error!(Setup, "there is no directory {}", display_path(&dir));
             self.note(about(Err(missing)), may_add_files);
         }

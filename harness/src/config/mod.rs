@@ -1,12 +1,14 @@
 //! `harness.toml`: the suites, and the steps that set them up.
 
 mod perf;
+mod programs;
 pub mod request;
 mod rules;
 mod stage;
 mod suite;
 mod units;
 mod versions;
+mod words;
 
 use std::collections::HashSet;
 use std::num::NonZeroU16;
@@ -20,6 +22,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 pub use perf::{Perf, Tolerance, parse_rounds};
+pub use programs::Program;
 pub use rules::{LinePattern, LogRules, TestPattern};
 pub use stage::{GateRules, Stage, StageTiming};
 pub use suite::{FactSource, Hardware, Runner, Source, Suite, Variant};

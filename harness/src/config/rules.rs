@@ -116,7 +116,7 @@ impl When {
 }
 
 /// Settings for some tests, or on some nodes. A later override wins over an earlier one.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Override {
     /// The tests that the override applies to. By default, all.

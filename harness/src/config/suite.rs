@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::perf::Perf;
+use super::programs::{Programs, WrittenProgram};
 use super::rules::{LogRules, Override, Scope};
 use super::units::{Gpus, Timeout, WrittenGpus, WrittenTimeout};
 use super::versions::{VersionRule, WrittenRule};
@@ -45,12 +46,17 @@ pub struct Suite {
     pub versions: Vec<VersionRule>,
     /// For a `perf` suite.
     pub perf: Option<Perf>,
+    /// For a `programs` suite: each test's name and command.
+    #[serde(default)]
+    #[schemars(with = "BTreeMap<String, WrittenProgram>", !default)]
+    pub programs: Programs,
     /// For pytest: modules to import once, in a server from which tests' subprocesses are forked.
     #[serde(default)]
     pub fork_server: Vec<String>,
     /// The runner. Optional for cargo, pytest and ctest.
     pub command: Option<Vec<String>>,
-    /// Further arguments. For cargo, those after `--` go to the test binaries.
+    /// Further arguments. For cargo, those after `--` go to the test binaries. In a `programs`
+    /// suite, every program gets them.
     #[serde(default)]
     pub args: Vec<String>,
     /// For a `command` suite: a command that prints each test's classname, a tab and its name.
@@ -113,6 +119,7 @@ pub enum Runner {
     Pytest,
     Ctest,
     Gtest,
+    Programs,
     Command,
     Perf,
 }
@@ -173,7 +180,7 @@ impl Suite {
             Runner::Cargo => &["cargo", "test"],
             Runner::Pytest => &["python3", "-m", "pytest"],
             Runner::Ctest => &["ctest"],
-            Runner::Gtest | Runner::Command | Runner::Perf => &[],
+            Runner::Gtest | Runner::Programs | Runner::Command | Runner::Perf => &[],
         };
         let default = || default.iter().map(|word| word.to_string()).collect();
         self.command.clone().unwrap_or_else(default)
@@ -197,7 +204,9 @@ impl Suite {
     }
 
     pub fn may_use_gpus(&self) -> bool {
-        let mut named = self.overrides.iter().map(|rule| rule.gpus).chain([self.gpus]).flatten();
+        let rules =
+            self.programs.0.values().map(|program| &program.settings).chain(&self.overrides);
+        let mut named = rules.map(|rule| rule.gpus).chain([self.gpus]).flatten();
         self.requires.is_some() || named.any(|gpus| gpus != Gpus::Count(0))
     }
 
@@ -215,13 +224,21 @@ impl Suite {
 
     pub(super) fn check(&self, config: &Config) -> Result<()> {
         let (is_perf, runs_whole) = (self.kind == Runner::Perf, self.kind.runs_whole());
+        let (is_programs, has_programs) =
+            (self.kind == Runner::Programs, !self.programs.0.is_empty());
         let scopes = || self.scope.values();
         let names_tests = self.overrides.iter().any(|rule| rule.tests.is_some())
             || scopes().any(|scope| scope.include.is_some() || !scope.exclude.is_empty());
         let is_bad_module = |name: &String| name.is_empty() || name.contains(char::is_whitespace);
         let message = if runs_whole && scopes().any(|scope| !scope.include_if_present.is_empty()) {
             "this suite runs whole, so its scopes cannot name tests"
-        } else if self.runner_command().is_empty() {
+        } else if has_programs && !is_programs {
+            "[suite.programs] is for a suite of the kind `programs`"
+        } else if is_programs && self.command.is_some() {
+            "a `programs` suite has its commands in [suite.programs]; a common prefix is a `launcher`"
+        } else if is_programs && !has_programs {
+            "this suite needs a table [suite.programs], with a name and a command for each test"
+        } else if !is_programs && self.runner_command().is_empty() {
             "this suite needs a `command`"
         } else if self.scope_names().next().is_none() {
             "this suite is in no scope, so it would never run"

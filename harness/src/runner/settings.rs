@@ -1,10 +1,11 @@
-//! A test's limits and resources: the suite's, then the runner's properties, then overrides.
+//! A test's limits and resources: the suite's, then the runner's properties or the program's own,
+//! then overrides.
 
 use std::time::Duration;
 
 use super::adapters::Listed;
 use crate::config::{Gpus, LogRules, Suite, TestPattern, Timeout};
-use harness_triage::model::Facts;
+use harness_triage::model::{Facts, TestId};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Keeps `Instant + limit` from overflowing.
@@ -35,7 +36,8 @@ impl Settings {
         let names_test = |pattern: &TestPattern| {
             test.is_some_and(|test| pattern.matches(&test.id, &test.labels))
         };
-        for rule in &suite.overrides {
+        let program = test.and_then(|test| suite.programs.0.get(&*test.id.name));
+        for rule in program.map(|program| &program.settings).into_iter().chain(&suite.overrides) {
             let applies =
                 rule.tests.as_ref().is_none_or(|patterns| patterns.iter().any(names_test));
             if applies && rule.when.fits(facts) {
@@ -58,6 +60,26 @@ impl Settings {
         let limit =
             timeout.base.unwrap_or(DEFAULT_TIMEOUT).saturating_add(for_gpus).min(MAX_TIMEOUT);
         let cpus = if is_serial { usize::MAX } else { cpus.unwrap_or(1) };
+        if test.is_none() {
+            gpus = gpus.or_else(|| Self::fewest_gpus(suite, facts));
+        }
         Self { limit, cpus, gpus, locks, may_leave_processes, log }
+    }
+
+    /// The settings of each program of a `programs` suite.
+    pub fn of_programs(suite: &Suite, facts: &Facts) -> impl Iterator<Item = Self> {
+        let of = |name: &String| Self::of(suite, facts, Some(&TestId::new("", name).into()));
+        suite.programs.0.keys().map(of)
+    }
+
+    /// If every program needs GPUs, so does the suite, and `optional` can then leave it out.
+    fn fewest_gpus(suite: &Suite, facts: &Facts) -> Option<Gpus> {
+        let least_count = |gpus: &Option<Gpus>| match gpus {
+            None => 0,
+            Some(Gpus::All) => 1,
+            Some(Gpus::Count(count)) => *count,
+        };
+        let wanted = Self::of_programs(suite, facts).map(|settings| settings.gpus);
+        wanted.min_by_key(least_count).filter(|gpus| least_count(gpus) > 0)?
     }
 }

@@ -13,6 +13,7 @@ enum Runner {
     Ctest,
     Gtest,
     Cargo,
+    Programs,
 }
 
 fn unruly(runner: Runner, hang_limit: &str) -> Project {
@@ -26,11 +27,14 @@ fn unruly(runner: Runner, hang_limit: &str) -> Project {
             "dir = 'gtest'\ncommand = ['./unruly']",
         ),
         Runner::Cargo => ("cargo", "'true'", "dir = 'cargo'"),
+        Runner::Programs => ("programs", "'true'", "jobs = 3"),
     };
+    let table =
+        if runner == Runner::Programs { project.read("programs.toml") } else { String::new() };
     project.with_tools(&format!(
         "[[setup]]\nname = 'build'\nrun = [[{step}]]\n\
          [[suite]]\nname = 's'\nkind = '{kind}'\nsetup = ['tools', 'build']\n{settings}\nenv = {{PIDS = '{{root}}/pids'}}\n\
-         [[suite.override]]\ntests = ['test_hang']\ntimeout = '{hang_limit}'"
+         [[suite.override]]\ntests = ['test_hang']\ntimeout = '{hang_limit}'\n{table}"
     ));
     project
 }
@@ -67,7 +71,8 @@ fn survives_its_tests(runner: Runner) {
     ]);
     assert_nothing_left(&project);
     assert_eq!(project.take_words("pids").len(), 2);
-    let exit_zero = if runner == Runner::Ctest { "failure" } else { "crash" };
+    let exit_zero =
+        if matches!(runner, Runner::Ctest | Runner::Programs) { "failure" } else { "crash" };
     let expected = [
         "test_abort unexpected crash",
         &format!("test_exit_zero unexpected {exit_zero}"),
@@ -108,6 +113,8 @@ fn survives_its_tests(runner: Runner) {
         ),
         Runner::Gtest => ("gtest/broken", "", 3),
         Runner::Cargo => ("cargo/src/lib.rs", "not Rust", 3),
+        // The config is the listing, so no file can break it.
+        Runner::Programs => return,
     };
     assert_eq!(project.write(file, text).run(&["-k", "first"]).code, code);
     assert_nothing_left(&project);
@@ -206,6 +213,7 @@ macro_rules! for_runner {
 for_runner!(pytest, Runner::Pytest);
 for_runner!(ctest, Runner::Ctest);
 for_runner!(cargo, Runner::Cargo);
+for_runner!(programs, Runner::Programs);
 for_runner!(
     #[ignore = "needs a C++ compiler and GoogleTest"]
     gtest,

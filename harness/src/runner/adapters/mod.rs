@@ -28,6 +28,7 @@ mod googletest_output;
 mod gtest;
 pub mod launcher;
 mod perf;
+mod programs;
 pub mod pytest;
 
 use std::path::Path;
@@ -154,6 +155,7 @@ pub fn list(session: &mut Session) -> Result<Listing> {
         Runner::Pytest => pytest::list(session),
         Runner::Ctest => ctest::list(session),
         Runner::Gtest => gtest::list(session),
+        Runner::Programs => programs::list(session),
         Runner::Command => command::list(session),
         Runner::Perf => perf::list(session),
     }
