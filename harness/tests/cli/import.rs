@@ -156,6 +156,15 @@ proptest! {
 }
 
 #[test]
+fn only_a_piglit_name_keeps_a_space_at_its_end() {
+    let project = Project::new();
+    project.write("fails.txt", "spec@storage@3D ,Fail\ndEQP-VK.a ,Fail");
+    import(&project, "deqp", &["fails.txt"]).is(0, "");
+    project.write("run.xml", deqp_report(&[("spec@storage@3D ", "Fail"), ("dEQP-VK.a", "Fail")]));
+    project.harness(&["replay", "run.xml"]).is(0, "2 known failures");
+}
+
+#[test]
 fn the_kind_of_a_deqp_file_comes_from_the_option_its_name_or_its_rows() {
     let entry = |name: &str, text: &str, more: &[&str]| {
         let project = Project::new();

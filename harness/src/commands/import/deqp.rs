@@ -114,7 +114,10 @@ impl<'a> Row<'a> {
     fn parse(text: &'a str) -> Option<Self> {
         let (name, rest) = text.split_once(',')?;
         let (fields, comment) = rest.split_at(rest.find('#').unwrap_or(rest.len()));
-        let (name, status) = (name.trim(), fields.split(',').next()?.trim());
+        // Some of piglit's subtests, `group@test@subtest`, do end in a space.
+        let keeps_spaces = name.contains('@') && !rest.starts_with(char::is_whitespace);
+        let name = if keeps_spaces { name } else { name.trim() };
+        let status = fields.split(',').next()?.trim();
         let comment = without_comment_marks(comment);
         (!name.is_empty()).then_some(Self { name, status, comment })
     }
