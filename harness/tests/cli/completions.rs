@@ -8,8 +8,9 @@ use crate::support::{Output, Project};
 fn each_shell_gets_the_commands_of_the_help_and_no_hidden_one() {
     let project = Project::new();
     let help = project.harness(&["--help"]).stdout;
-    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-    let commands: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
+    let listed = help.lines().take_while(|line| *line != "Options:");
+    let commands: Vec<_> =
+        listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).collect();
     assert!(commands.contains(&"replay"), "{help}");
     for shell in ["bash", "zsh", "fish"] {
         let script = project.harness(&["completions", shell]);
