@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use chrono::{DateTime, Utc};
-use foldhash::HashMap;
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -13,7 +12,7 @@ use crate::store::history::{History, ResultRow};
 use harness_triage::error::Result;
 use harness_triage::history::{StoredOutcome, SuiteRecord};
 use harness_triage::known::{Index, List, Rule};
-use harness_triage::model::COMMIT;
+use harness_triage::model::{COMMIT, TestId};
 
 /// The history keeps no failure's full text, so a failure counts as known here if an entry names
 /// its test and fits its suite and facts.
@@ -71,8 +70,8 @@ impl std::iter::Sum for Totals {
 
 /// Finds a failure's entry without matching names or conditions for each of millions of results.
 struct Listed<'a> {
-    /// By a test's row id, the indices of its rules and of their conditions.
-    rules: HashMap<i64, Vec<(usize, usize)>>,
+    /// A test's row id, and the indices of one of its rules and of that rule's condition. Sorted.
+    rules: Vec<(i64, usize, usize)>,
     /// One rule for each distinct suite and `when`.
     conditions: Vec<&'a Rule>,
 }
@@ -129,18 +128,21 @@ impl RunSummary {
 }
 
 impl<'a> Listed<'a> {
-    fn new(list: &'a List, tests: &[(i64, harness_triage::model::TestId)]) -> Self {
+    fn new(list: &'a List, tests: &[(i64, TestId)]) -> Self {
         let (index, mut conditions) = (Index::new(&list.rules), IndexMap::new());
         let mut condition_of = |rule: &'a Rule| {
             let slot = conditions.entry((&rule.entry.suite, rule.scope_id(), &rule.entry.when));
             (slot.index(), slot.or_insert(rule)).0
         };
         let condition_of: Vec<_> = list.rules.iter().map(&mut condition_of).collect();
-        let rules = tests.iter().filter_map(|(row, id)| {
-            let rules = index.rules_for_pass(id).into_iter().map(|rule| (rule, condition_of[rule]));
-            Some((*row, rules.collect::<Vec<_>>())).filter(|(_, rules)| !rules.is_empty())
-        });
-        Self { rules: rules.collect(), conditions: conditions.into_values().collect() }
+        let mut rules = Vec::new();
+        for (row, id) in tests {
+            rules.extend(
+                index.rules_for_pass(id).into_iter().map(|rule| (*row, rule, condition_of[rule])),
+            );
+        }
+        rules.sort_by_key(|(row, ..)| *row);
+        Self { rules, conditions: conditions.into_values().collect() }
     }
 
     fn add_up(
@@ -157,6 +159,7 @@ impl<'a> Listed<'a> {
             *fits[condition].get_or_insert_with(check)
         };
         let (mut totals, mut all_time, mut known_time) = (Totals::default(), 0, 0);
+        let mut rest = &self.rules[..];
         for &(test, outcome, milliseconds) in results {
             all_time += milliseconds;
             totals.tests += usize::from(outcome >= StoredOutcome::Passed);
@@ -164,14 +167,11 @@ impl<'a> Listed<'a> {
             if outcome != StoredOutcome::Failed {
                 continue;
             }
-            match self
-                .rules
-                .get(&test)
-                .into_iter()
-                .flatten()
-                .find(|(_, condition)| fits(*condition))
-            {
-                Some(&(rule, _)) => {
+            // The results are sorted too.
+            rest = &rest[rest.iter().take_while(|(row, ..)| *row < test).count()..];
+            let mut own = rest.iter().take_while(|(row, ..)| *row == test);
+            match own.find(|(.., condition)| fits(*condition)) {
+                Some(&(_, rule, _)) => {
                     costs[rule] = (costs[rule].0 + 1, costs[rule].1 + milliseconds);
                     totals.known_failures += 1;
                     known_time += milliseconds;

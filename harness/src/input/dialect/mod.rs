@@ -150,9 +150,13 @@ pub fn failure_kind(default_kind: Kind, kind: &str, message: &str) -> Kind {
     };
     if let Some(ours) = Kind::named(kind) {
         ours
-    } else if kind.starts_with("test timeout") || TIMEOUT.is_match(headline) {
+    } else if kind == "Timeout" || kind.starts_with("test timeout") || TIMEOUT.is_match(headline) {
         Kind::Timeout
-    } else if kind.starts_with("test abort") || CRASH.is_match(headline) || is_killed_rank() {
+    } else if kind == "Crash"
+        || kind.starts_with("test abort")
+        || CRASH.is_match(headline)
+        || is_killed_rank()
+    {
         Kind::Crash
     } else if kind == "execution failure" {
         Kind::NotStarted

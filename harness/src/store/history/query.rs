@@ -30,7 +30,7 @@ pub struct TestDuration {
     pub seconds: f64,
 }
 
-fn damaged(what: &str) -> rusqlite::Error {
+pub(super) fn damaged(what: &str) -> rusqlite::Error {
     rusqlite::Error::ToSqlConversionFailure(format!("the history has a damaged {what}").into())
 }
 
