@@ -2,10 +2,12 @@
 
 use clap::Command;
 
+/// Arguments, and a remark on them.
 type Example = (&'static str, &'static str);
+type CommandExamples = (&'static str, &'static [Example]);
 
-/// Each group's title, and its commands with their examples. An example is arguments and a remark.
-const GROUPS: [(&str, &[(&str, &[Example])]); 6] = [
+/// Each group's title, and its commands.
+const GROUPS: [(&str, &[CommandExamples]); 6] = [
     (
         "Start here",
         &[
@@ -135,7 +137,7 @@ Terms:
 Exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 incomplete (no proof)
 `harness COMMAND --help` has each command's options and examples.";
 
-fn commands() -> impl Iterator<Item = &'static (&'static str, &'static [Example])> {
+fn commands() -> impl Iterator<Item = &'static CommandExamples> {
     GROUPS.iter().flat_map(|(_, commands)| *commands)
 }
 

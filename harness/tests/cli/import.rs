@@ -111,6 +111,8 @@ fn entries_match_deqp_runners_report_and_nothing_more() {
         ("dEQP-VK.blit", "Pass", "now_passing"),
         ("dEQP-VK.wsi.swapchain", "Crash", "known"),
         ("dEQP-VK.wsi.swap", "Pass", "passed"),
+        ("dEQP-VK.wsi.swap.lost", "Missing", "not_run"),
+        ("spec@!gl 1.1@edge [2]", "Timeout", "known"),
         ("dEQP-VK.wsi_swap", "Fail", "unexpected"),
         ("glx@b", "Fail", "known"),
         ("glx@bc", "Fail", "unexpected"),
@@ -121,6 +123,10 @@ fn entries_match_deqp_runners_report_and_nothing_more() {
         let test = replay["tests"].as_array().unwrap().iter().find(|test| test["name"] == name);
         assert_eq!(test.unwrap()["status"], wanted, "{name}");
     }
+    let crashes = [("dEQP-VK.clamp.far", "Crash"), ("dEQP-VK.clamp.near", "Crash")];
+    let replay = project.write("run.xml", deqp_report(&crashes)).json(&["replay", "run.xml"]);
+    let wanted = ["dEQP-VK.clamp.far known crash", "dEQP-VK.clamp.near unexpected crash"];
+    assert_eq!(replay.statuses(), wanted);
 }
 
 proptest! {

@@ -399,7 +399,9 @@ fn nohup_and_a_stalled_reader_change_nothing() {
     assert!(harness.wait().unwrap().success());
 
     let names: Vec<_> = (0..400).map(|number| format!("{number:0400}")).collect();
-    project.with_ctest(&names.iter().map(|name| (&**name, "true", "")).collect::<Vec<_>>(), "");
+    project.with_ctest(&names.iter().map(|name| (&**name, "false", "")).collect::<Vec<_>>(), "");
+    // Only failures get a line of progress.
+    project.list(serde_json::json!({"0*": {"category": "c", "match": "glob"}}));
     let mut harness = project
         .command(&["run", "--deadline", "3s"])
         .stdout(Stdio::null())

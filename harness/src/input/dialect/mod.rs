@@ -148,6 +148,7 @@ pub fn failure_kind(default_kind: Kind, kind: &str, message: &str) -> Kind {
         headline.ends_with("Scalars are not equal!")
             && message.contains("Expected exit code 0 but got -")
     };
+    // deqp-runner writes `Crash` and `Timeout`.
     if let Some(ours) = Kind::named(kind) {
         ours
     } else if kind == "Timeout" || kind.starts_with("test timeout") || TIMEOUT.is_match(headline) {
@@ -286,6 +287,10 @@ impl Case {
     pub fn read(&self, classname: &str, name: &str) -> CaseResult {
         if self.children.is_empty() && self.status == Status::Passed {
             return CaseResult::Final(Outcome::Passed);
+        }
+        // deqp-runner's status for a test that gave no result.
+        if matches!(&self.children[..], [only] if only.kind == "Missing" && classname.is_empty()) {
+            return CaseResult::Final(Outcome::NotRun);
         }
         let is_failure =
             |child: &&Child| matches!(child.element, Element::Failure | Element::Error);

@@ -90,7 +90,8 @@ fn add_flakiest(page: &mut Page, status: &Status) {
 
 /// A row for each day, week, month or year: the shortest period that needs few rows.
 fn add_trend(page: &mut Page, status: &Status) {
-    let periods: [(&str, fn(NaiveDate) -> Option<NaiveDate>); 4] = [
+    type FirstDay = fn(NaiveDate) -> Option<NaiveDate>;
+    let periods: [(&str, FirstDay); 4] = [
         ("Day", Some),
         ("Week of", |day| day.week(Weekday::Mon).checked_first_day()),
         ("Month from", |day| day.with_day(1)),

@@ -229,7 +229,9 @@ fn token(text: &[u8], found: &Captures) -> Spans {
             longest_word(&body) >= if starts_word && is_odd { 20 } else { 30 }
                 || starts_word && body.len() >= 30 && is_base64_like(&body)
         }
-        false => body.len() >= 16,
+        false if starts_word => body.len() >= 16,
+        // The prefix may be the end of a word, as in `highp_vec4_lines`.
+        false => longest_word(&body) >= if looks_random(&body) { 16 } else { 30 },
     };
     let is_shortened = found.get(3).is_some_and(|tail| {
         let is_name = text[..whole.start].ends_with(b"_");

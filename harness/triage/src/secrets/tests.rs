@@ -73,6 +73,7 @@ fn ordinary_text_stays() {
     ];
     for text in [
         "commit 9d3c699e1b7a4f0c8d2e5a6b3c9f1d0e7a8b4c2d of https://hooks.example.com/services/",
+        "dEQP-GLES3.shaders.highp_vec4_lines_r8g8b8a8_fragment test_highs_and_lows_of_the_ring",
         "KeyError: 'layer1.0.conv1.weight'; missing key: encoder.block0.attn",
         "test_hf_GPT2LMHeadModel_train hf_T5_generate hf_hub_download running hf_Bert... ok",
         "task-0123456789abcdef0123456789abcdef sk-learn disk-3fa85f64-5717-4562-b3fc-2c963f66afa6",
