@@ -435,3 +435,18 @@ fn a_stage_that_runs_fewer_tests_than_on_the_target_is_named() {
     assert_eq!(compared(&["kept"], &project.git(&["rev-parse", "HEAD"])), json!([]));
     project.harness(&words).is(0, "no run on the target to compare their tests with");
 }
+
+#[test]
+fn a_change_that_skips_a_listed_test_widens_its_entry() {
+    let project = Project::new();
+    let suite =
+        "[[suite]]\nname = 'p'\nkind = 'programs'\nprograms = { fine = 'true', wedge = 'false' }";
+    project.write("harness.toml", suite).list(json!({"wedge": "c"}));
+    let base = start_repository(&project);
+    project.list(json!({"wedge": entry(json!({"skip": true}))}));
+    commit(&project);
+    run_stage(&project, "smoke");
+    let gate = ["gate", "runs", "--against", &base];
+    project.harness(&gate).is(0, "wedge (c): altered, and keeps 1 test from starting here");
+    assert_eq!(project.json(&gate).value()["gate"]["added_entries"][0]["widens"], true);
+}
