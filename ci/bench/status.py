@@ -117,8 +117,14 @@ def main() -> None:
             title = f"{failing:,} tests fail in each run"
             row(f"`status`, {title}", [measure(status, 0) for _ in range(REPEATS)])
             with_page = [*status, "--format", "json", "--html", "status.html"]
-            row("The same as JSON, and with the page", [measure(with_page, 0) for _ in range(REPEATS)])
-            row("SQL for the time by test alone", [measure([sys.executable, "-c", SQL, database], 0)])
+            row(
+                "The same as JSON, and with the page",
+                [measure(with_page, 0) for _ in range(REPEATS)],
+            )
+            row(
+                "SQL for the time by test alone",
+                [measure([sys.executable, "-c", SQL, database], 0)],
+            )
         search = [git, "log", "--format=%cs", "-S", name(0), "--", LIST]
         row("`git log -S` for the age of one entry", [measure(search, 0)])
 

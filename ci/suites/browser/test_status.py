@@ -105,7 +105,7 @@ def test_tiles_and_bars_list_their_entries(visit, small):
     page = visit(small)
     for target, listed in {
         "1 Expired": ["test_max"],
-        "1 Closed ticket": ["test_hang"],
+        "1 With a closed ticket": ["test_hang"],
         "1 Expiring soon": ["test_port"],
         "1 Skip their test": ["test_hang"],
         "4 Entries": [*OLD, *NEW],

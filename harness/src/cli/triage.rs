@@ -17,7 +17,7 @@ use harness_triage::evaluate::{
     Baseline, DenyKind, Gate, HistoryInput, Policy, RenameCandidates, evaluate,
 };
 use harness_triage::known::List;
-use harness_triage::model::{Gap, Run, SuiteRun, TestId};
+use harness_triage::model::{Gap, Outcome, Run, SuiteRun};
 
 #[derive(Args)]
 pub struct TriageArgs {
@@ -135,6 +135,16 @@ impl TriageArgs {
         gaps: Vec<Gap>,
     ) -> Result<Exit> {
         self.as_of.apply_to(&mut runs);
+        if runs
+            .iter()
+            .flat_map(|run| &run.suites)
+            .flat_map(SuiteRun::outcomes)
+            .any(Outcome::is_import_error)
+        {
+            self.with_history("hidden tests are not counted", |history| {
+                history.add_hidden_tests(&mut runs)
+            });
+        }
         // Freeing a million tests takes time, and the process is about to end.
         let runs = runs.leak();
         let earlier = lists.earlier.as_ref().zip(self.against.as_ref());
@@ -146,11 +156,7 @@ impl TriageArgs {
                 history.past(&history.suite_records()?, |id| candidates.includes(id))
             })
         };
-        let count_hidden = |files: &[(&SuiteRun, &TestId)]| {
-            self.with_history("hidden tests are not counted", |history| history.count_hidden(files))
-        };
-        let history =
-            HistoryInput { gaps, lookup: Some(&lookup), count_hidden: Some(&count_hidden) };
+        let history = HistoryInput { gaps, lookup: Some(&lookup) };
         let report = evaluate(runs, &lists.current, policy, history);
         self.output.show(&report)?;
         let history =

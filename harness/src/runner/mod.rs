@@ -178,8 +178,15 @@ impl<'a> Prepared<'a> {
         let record = record::Writer::create(dir).map_err(RunError::Broken)?;
         let left_out = context.leave_out(&mut self.selected.variants);
         context.sink.open(record, Event::Start(self.header(&context, left_out)));
-        recent::remember(self.config, dir);
+        // A mistyped name must not take the place of the latest run.
+        let may_be_empty = self.request.selection.is_narrowed();
+        if !may_be_empty {
+            recent::remember(self.config, dir);
+        }
         let plan = RunPlan::make(&context, &self.selected, &self.timings);
+        if may_be_empty && plan.suites.iter().any(|suite| suite.chosen.contains(&true)) {
+            recent::remember(self.config, dir);
+        }
         self.execute(&context, plan, history)
     }
 

@@ -17,7 +17,7 @@ use crate::git::edits::Edits;
 use crate::store::record::Event;
 use crate::sync::map_on_threads;
 use harness_triage::error::{Error, ErrorKind, Result};
-use harness_triage::known::Rule;
+use harness_triage::known::{Rule, key};
 use harness_triage::model::{
     BASELINE_FILE, GapKind, LIBRARY_FILE, Outcome, Run, SKIPPED_BY_LIST, SOURCE_DIR, SuiteRun,
     TestId, TestResult, defining_facts, mask_id,
@@ -220,6 +220,17 @@ impl<'a> SuitePlan<'a> {
     fn find_pending(&mut self) {
         let skip = |test: &Listed| self.session.skip(&test.id).filter(|_| test.covers.is_none());
         self.skips = self.listing.tests.iter().map(skip).collect();
+        let started =
+            self.to_start().filter(|test| key::bare_name(&test.id.name) != &*test.id.name);
+        let bare = |test: &Listed| TestId::new(&test.id.classname, key::bare_name(&test.id.name));
+        let near_misses =
+            started.filter_map(|test| self.session.skip(&bare(test))).map(|rule| &rule.key);
+        for key in near_misses.collect::<indexmap::IndexSet<_>>() {
+            let advice = "name each case, or end the key in `[*]` and give it \"match\": \"glob\"";
+            self.session.warn(format!(
+                "the key {key:?} has no parameters, so it skips none of its test's cases; {advice}"
+            ));
+        }
         self.pending = self.chosen.clone();
         self.add_pending_fixtures();
     }

@@ -151,8 +151,10 @@ impl<'a> Selected<'a> {
         };
         let unmet = self.selection.tests.iter().filter(|key| !may_exist(key));
         let ids = || plans.iter().flat_map(|plan| &plan.listing.tests).flat_map(Listed::ids);
-        let describe =
-            |key: &String| format!("--test {key} names no test{}", key::hint(key, ids()));
+        let describe = |key: &String| match key.ends_with(".py") {
+            true => format!("--test {key} names no test; for all tests of a file, use --filter"),
+            false => format!("--test {key} names no test{}", key::hint(key, ids())),
+        };
         let mut gaps: Vec<_> = unmet.map(describe).collect();
         if gaps.is_empty() {
             gaps = self.why_none_is_selected(plans);

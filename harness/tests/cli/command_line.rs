@@ -28,6 +28,9 @@ fn commands_that_take_a_run_default_to_the_latest() {
     project.harness(&["run", "--out", "first"]).is(0, "PASSED");
     project.harness(&["diff"]).is(2, "the run before the latest");
     project.write("state", "").harness(&["run", "--out", "second"]).is(1, "FAILED");
+    project
+        .harness(&["run", "--test", "test_it.py"])
+        .is(3, "for all tests of a file, use --filter");
     project.harness(&["replay"]).is(1, "Using the latest run, second");
     project.harness(&["report"]).is(1, "Wrote report.html");
     project.harness(&["update", "--add"]).is(0, "Add test_broadcast");

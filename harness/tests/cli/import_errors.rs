@@ -92,3 +92,27 @@ fn a_raw_report_is_no_proof_if_the_error_stopped_pytest() {
     );
     project.harness(&["replay", "continued.xml"]).is(0, "test_new hides 2 tests");
 }
+
+#[test]
+fn keys_outside_the_file_are_still_renamed_and_pruned_if_the_history_knows_its_tests() {
+    let project = Project::new();
+    let module = |name: &str| {
+        format!("def test_fine(): pass\ndef {name}(): raise OSError('no such device')")
+    };
+    project
+        .with_pytest(&module("test_allreduce"), "")
+        .write("test_new.py", "def test_a(): raise OSError('full')");
+    project.list(json!({"test_allreduce": "c", "test_a": "c", "test_deleted": "c"}));
+    project.harness(&["run"]).is(0, "2 known");
+    project
+        .write("test_it.py", module("test_all_reduce"))
+        .write("test_new.py", "import torch_nightly");
+    assert_eq!(project.run(&[]).value()["stale"], json!(["test_allreduce", "test_deleted"]));
+    let update = project.json(&["update", "--add", "--prune"]).value();
+    assert_eq!(update["totals"], json!({"rename": 1, "prune": 1, "add": 1}));
+    project.harness(&["update"]).is(0, "Import errors hide 1 test; ");
+    let blind = project.harness(&["update", "--prune", "--no-history"]);
+    blind
+        .is(0, "No key of its suite is renamed or pruned: test_new cannot be imported")
+        .is(0, "No edits");
+}

@@ -97,7 +97,8 @@ fn include_skipped_tries_them_again_and_passes_retire_the_entry() {
     project.harness(&["run"]).is(0, "1 skipped");
     project.harness(&["update", "--prune"]).is(0, "No edits");
     project.harness(&["run", "--include-skipped"]);
-    project.harness(&["update", "--write"]).is(0, "Retire test_wedge");
+    project.harness(&["run"]);
+    project.harness(&["update", "--write"]).is(0, "Retire test_wedge").is(0, "No longer skipped");
 }
 
 #[test]
@@ -150,4 +151,13 @@ fn lint_takes_a_skip_beside_a_broader_entry_but_not_a_skip_of_everything() {
         json!({"*": entry(json!({"skip": true, "match": "glob", "message": "out of memory"}))}),
     );
     project.harness(&["lint"]).is(1, "name the tests to skip");
+}
+
+#[test]
+fn a_key_that_lacks_its_tests_parameters_draws_a_warning_with_the_remedy() {
+    let project = project(json!({"skip": true}), "minimum = 1");
+    project.write("test_it.py", "import pytest\ndef test_fine(): pass\n@pytest.mark.parametrize('n', [1, 2])\ndef test_wedge(n): pass");
+    project.harness(&["run"]).is(0, "the key \"test_wedge\" has no parameters, so it skips none");
+    project.list(json!({"test_wedge[*]": entry(json!({"skip": true, "match": "glob"}))}));
+    project.harness(&["run"]).is(0, "1 passed, 2 skipped");
 }

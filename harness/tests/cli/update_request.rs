@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::support::{Output, Project, entry, property_cases, run_on};
+use crate::support::{Output, Project, entry, property_cases, report, run_on};
 
 fn list_in(project: &Project) -> Value {
     serde_json::from_str(&project.read("known_failures.json")).unwrap()
@@ -147,7 +147,7 @@ fn tighten_gives_bare_entries_their_errors_and_keeps_the_rest() {
     let output = update(&project, &tests, &["--tighten", "--write"]);
     output.is(0, "Tighten test_one: it fails with failure: the sum is wrong");
     output.is(0, "test_vague is not tightened: A::test_vague: it has no specific cause");
-    output.is(0, "test_skipped is not tightened: no given run has a failure");
+    output.is(0, "no given run has a failure that needs them: test_skipped");
     let listed = &list_in(&project)["tests"];
     let tight = |cause: &str| entry(json!({"kind": "failure", "message": format!("\\A{cause}$")}));
     assert_eq!(
@@ -223,4 +223,45 @@ proptest! {
         prop_assert_eq!(update(&project, &tests, &["--tighten", "--write"]).code, 0);
         prop_assert_eq!(project.json(&["replay", "last.xml"]).statuses(), before);
     }
+}
+
+#[test]
+fn a_regression_under_an_outdated_bare_entry_is_named_and_lends_its_cause_to_no_other() {
+    let project = Project::new();
+    project.list(json!({"test_listed": "c", "test_always": "c"}));
+    project.import(1, &["test_listed", "test_unlisted", "test_always=no such device"], &[]);
+    let tests = [
+        "test_listed=the sum is wrong",
+        "test_unlisted=the sum is wrong",
+        "test_always=no such device",
+    ];
+    let output = update(&project, &tests, &["--add", "--tighten", "--write"]);
+    output
+        .is(0, "2 regressions;")
+        .is(0, "an entry for any failure hid this; check that its cause still holds: c: a cause");
+    assert_eq!(list_in(&project)["tests"]["test_unlisted"]["category"], "sum_wrong");
+    assert!(!update(&project, &tests, &[]).stdout.contains("regression"));
+}
+
+#[test]
+fn an_entry_for_a_diff_of_long_strings_has_a_line_that_differs() {
+    let module = "def test_text():
+    start, end = 'a\\n' * 12, '\\nthe same end' * 3
+    assert start + open('state').read() + end == start + 'right' + end";
+    let project = Project::new();
+    project.with_pytest(module, "").write("state", "wrong");
+    project.write("conftest.py", "import os\nos.environ.pop('CI', None)");
+    project.harness(&["run"]).is(1, "+ wrong");
+    project.harness(&["update", "--add", "--write"]).is(0, "1 edit written");
+    project.harness(&["run"]).is(0, "1 known");
+    project.write("state", "worse").harness(&["run"]).is(1, "1 unexpected");
+
+    let cut = "E   assert 'a\\nb...y\\nz' == 'a\\nb...y\\nz'\nE     \nE       a\nE       b...\nE     \nE     ...Full output truncated (8 lines hidden)";
+    project.write(
+        "raw.xml",
+        report(&format!("<testcase classname='A' name='t'><failure>{cut}</failure></testcase>")),
+    );
+    project
+        .harness(&["update", "raw.xml", "--add"])
+        .is(0, "A::t is not added: it has no specific cause");
 }

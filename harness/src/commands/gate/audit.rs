@@ -129,7 +129,7 @@ impl Audit<'_> {
         let deny =
             &Vec::from_iter(self.policy.deny.iter().copied().filter(|kind| !is_list_wide(kind)));
         let policy = Policy { deny, today: self.policy.today, ..Policy::default() };
-        let report = evaluate(runs, self.list, policy, HistoryInput { gaps, ..Default::default() });
+        let report = evaluate(runs, self.list, policy, HistoryInput { gaps, lookup: None });
         let (verdict, counts) = (report.verdict(), report.counts);
         let commits = Vec::from_iter(commits);
         StageVerdict { name: stage.name.clone(), verdict, counts, commits, is_outdated }

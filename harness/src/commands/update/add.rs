@@ -27,6 +27,8 @@ pub struct Additions<'a> {
     pub today: NaiveDate,
     /// The category of all new entries. Without it, each signature gets its own.
     pub category: Option<&'a str>,
+    /// The keys whose categories may be for an earlier failure, and so are not to be shared.
+    pub doubtful_keys: HashSet<&'a str>,
     pub evidence: &'a Evidence<'a>,
 }
 
@@ -90,7 +92,7 @@ impl Additions<'_> {
                 }
             }
         }
-        let mut categories = Categories::new(self.list);
+        let mut categories = Categories::new(self.list, &self.doubtful_keys);
         let edit = |((key, _), Added { mut entry, signature, message, origin, blocks })| {
             let tests = &tests_by_cause[&(signature.kind, message.clone())];
             let category = self.category.map(str::to_owned);

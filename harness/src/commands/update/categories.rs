@@ -40,10 +40,16 @@ pub struct Categories {
 }
 
 impl Categories {
-    pub fn new(list: &List) -> Self {
-        let by_cause = list.rules.iter().map(|rule| &rule.entry).filter_map(|entry| {
-            Some(((entry.kind?, entry.message.clone()?), entry.category.clone()))
-        });
+    /// Errors join the categories of the list's entries, except those of `doubtful_keys`.
+    pub fn new(list: &List, doubtful_keys: &HashSet<&str>) -> Self {
+        let by_cause = list
+            .rules
+            .iter()
+            .filter(|rule| !doubtful_keys.contains(&*rule.key))
+            .map(|rule| &rule.entry)
+            .filter_map(|entry| {
+                Some(((entry.kind?, entry.message.clone()?), entry.category.clone()))
+            });
         let taken = list.categories.iter().cloned().collect();
         Self { by_cause: by_cause.collect(), taken, by_subject: HashMap::default() }
     }
@@ -109,7 +115,7 @@ fn words(signature: &Signature) -> Vec<String> {
             parts.flat_map(|part| Vec::from_iter(snake_case(part).split('_').map(str::to_owned)));
         let is_word =
             |word: &String| word.starts_with(char::is_alphabetic) && !FILLERS.contains(&&**word);
-        words.filter(is_word).collect::<Vec<_>>()
+        Vec::from_iter(words.filter(is_word).collect::<IndexSet<_>>())
     };
     let words = telling(text);
     match words.len() {
@@ -122,11 +128,14 @@ fn words(signature: &Signature) -> Vec<String> {
 fn vague_kind(signature: &Signature, words: &[String]) -> Option<String> {
     let text = signature.text.trim_start_matches("AssertionError").trim_start_matches(": ");
     let class = text.split(':').next().filter(|class| !class.is_empty() && !class.contains(' '));
+    let is_about_the_process = text.starts_with("the process ")
+        || text.starts_with("Failed with exit code") && !text.contains("; ");
     match signature.kind {
         Kind::Timeout => Some("timeout".into()),
         _ if text.starts_with("assert") || text.is_empty() && !signature.text.is_empty() => {
             Some("assertion".into())
         }
+        kind if is_about_the_process => Some(kind.name().into()),
         kind => (words.len() < 2).then(|| class.map_or(kind.name().into(), snake_case)),
     }
 }

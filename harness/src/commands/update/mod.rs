@@ -30,7 +30,9 @@ use crate::store::lists::Lists;
 use add::Additions;
 use evidence::Evidence;
 use harness_triage::error::Result;
-use harness_triage::evaluate::{self, BaselineComparison, RenameCandidates, Status, TriagedTest};
+use harness_triage::evaluate::{
+    self, BaselineComparison, Reason, RenameCandidates, Status, TriagedTest,
+};
 use harness_triage::known::{Index, List, Rule, SuiteScope, key};
 use harness_triage::model::{Run, SuiteRun, TestId};
 use harness_triage::{shard, text::hint};
@@ -51,7 +53,7 @@ pub struct Update {
     pub version: u32,
     pub list: String,
     pub written: bool,
-    /// The last run's failures that the list did not excuse, regressions first.
+    /// The last run's regressions, and then its other failures that the list did not excuse.
     pub failures: Vec<NewFailure>,
     /// The number of edits with each `action`.
     pub totals: IndexMap<&'static str, usize>,
@@ -109,7 +111,10 @@ impl<'a> UpdateInput<'a> {
             runs.extend(argument);
             ends.push(runs.len());
         }
-        history.map(|history| history.label(&mut runs)).transpose()?;
+        if let Some(history) = history {
+            history.label(&mut runs)?;
+            history.add_hidden_tests(&mut runs)?;
+        }
 
         let lists = Lists::new(None, config);
         let scope = lists.scope_of(list);
@@ -196,8 +201,13 @@ pub fn plan(
     let mut settled = edit::apply(&stored.text, &list, edits.clone(), false)?;
     // A failure that a rename explains is not news, and one of a retired entry is.
     let remaining = evaluate::classify(last, &settled.list, today);
-    let is_news: Vec<_> =
-        remaining.tests.iter().map(|test| test.status == Status::Unexpected).collect();
+    let is_hidden_regression = |test: &TriagedTest| origins::is_hidden_regression(test, &evidence);
+    let is_news =
+        |test: &TriagedTest| test.status == Status::Unexpected || is_hidden_regression(test);
+    let news: Vec<_> = (remaining.tests.iter().enumerate())
+        .filter(|(_, test)| is_news(test))
+        .map(|(at, test)| (at, test.rule.map(Reason::from)))
+        .collect();
     if options.tighten {
         let (tightened, untouched) = tighten::plan(&settled, &evidence);
         edits.extend(tightened);
@@ -206,7 +216,10 @@ pub fn plan(
     }
     if options.add {
         let category = options.category.as_deref();
-        let additions = Additions { list: &settled.list, today, category, evidence: &evidence };
+        let doubtful_keys =
+            news.iter().filter_map(|(_, entry)| Some(&*entry.as_ref()?.key)).collect();
+        let additions =
+            Additions { list: &settled.list, today, category, doubtful_keys, evidence: &evidence };
         let (added, not_added) = additions.for_runs(last);
         edits.extend(added);
         notes.extend(not_added);
@@ -223,9 +236,10 @@ pub fn plan(
         notes.push(format!("other suites are judged by {other}; update it with --known"));
     }
     let after = evaluate::classify(last, &edited.list, today);
-    let news = after.tests.iter().zip(is_news).filter(|(_, is_news)| *is_news);
-    let describe = |(test, _): (&TriagedTest, _)| NewFailure::of(test, &evidence);
-    let mut failures: Vec<_> = news.filter_map(describe).collect();
+    let describe = |(at, bare_entry): (usize, _)| {
+        Some(NewFailure { bare_entry, ..NewFailure::of(&after.tests[at], &evidence)? })
+    };
+    let mut failures: Vec<_> = news.into_iter().filter_map(describe).collect();
     failures.sort_by_key(|failure| (failure.before, failure.is_flaky));
     let mut totals = IndexMap::new();
     edited.edits.iter().for_each(|edit| *totals.entry(edit.action.name()).or_default() += 1);
@@ -281,6 +295,13 @@ fn warnings(arguments: &[&[Run]]) -> Vec<String> {
     let problems = arguments.iter().copied().flatten().flat_map(|run| &run.problems);
     let mut warnings: Vec<_> =
         problems.map(|gap| format!("Its passes do not count: {}", gap.message)).collect();
+    let suites = arguments.last().into_iter().copied().flatten().flat_map(|run| &run.suites);
+    let errors = suites
+        .flat_map(SuiteRun::hiding_unknown_tests)
+        .filter(|(_, result)| result.outcome.is_import_error());
+    warnings.extend(errors.map(|(file, _)| {
+        format!("No key of its suite is renamed or pruned: {file} cannot be imported, and the history has no complete run with its tests")
+    }));
     let times = arguments.iter().filter_map(|runs| runs.iter().filter_map(|run| run.time).max());
     let unsorted = "The runs must be given oldest first, but their timestamps are in another order";
     warnings.extend((!times.is_sorted()).then(|| unsorted.into()));

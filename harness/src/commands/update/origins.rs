@@ -6,17 +6,17 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::evidence::Evidence;
-use harness_triage::evaluate::{Status, TriagedTest};
+use harness_triage::evaluate::{Reason, Status, TriagedTest};
 use harness_triage::history::flakiness::is_flaky;
-use harness_triage::history::{RunOrder, StoredOutcome, SuiteRecord, TestRecord};
-use harness_triage::known::version;
+use harness_triage::history::{RunOrder, StoredOutcome, SuiteRecord, TestRecord, by_run};
+use harness_triage::known::{Rule, version};
 use harness_triage::model::{COMMIT, PLATFORM_FACTS, SOURCE_COMMIT, TestId};
 use harness_triage::signature::Signature;
 
-/// How many of a suite's runs are searched for another version, unless a regression is older.
+/// For how many runs a new version, or a failure under a bare entry, is news.
 const RECENT_RUNS: usize = 10;
 
-/// A failure of the last run that the list did not excuse, and that no rename explains.
+/// A regression, or another failure that the list did not excuse and that no rename explains.
 #[derive(Serialize, JsonSchema)]
 pub struct NewFailure {
     pub suite: Option<String>,
@@ -33,6 +33,10 @@ pub struct NewFailure {
     pub is_flaky: bool,
     /// Whether the edited list excuses it.
     pub is_added: bool,
+    /// For a regression that was listed already: the entry, which excused any failure.
+    pub bare_entry: Option<Reason>,
+    /// For an import error: how many tests the file had, if the history knows.
+    pub hidden_tests: Option<usize>,
 }
 
 /// What earlier runs on the same platform show of a test.
@@ -109,12 +113,29 @@ impl NewFailure {
             signature: test.signature()?,
             before,
             last_pass,
-            is_flaky: is_flaky(
-                records_of(test.id).filter(|record| record.suite.may_share_platform(own)),
-            ),
+            // Of the thousands of failures under a bare list, few have ever passed.
+            is_flaky: before == Before::Passed
+                && is_flaky(
+                    records_of(test.id).filter(|record| record.suite.may_share_platform(own)),
+                ),
             is_added: test.status == Status::Known,
+            bare_entry: None,
+            hidden_tests: test.suite.hidden.get(test.id).map(|hidden| hidden.count),
         })
     }
+}
+
+/// Whether an entry that excuses any failure hides that the test passed a few runs ago.
+pub fn is_hidden_regression(test: &TriagedTest, evidence: &Evidence) -> bool {
+    let is_bare = |rule: &Rule| rule.message.is_none() && !rule.entry.flaky;
+    let is_recent = |pass: LastPass| {
+        let since = evidence.past[test.id].iter().filter(|record| record.suite.order > pass.order);
+        by_run(since).len() <= RECENT_RUNS
+    };
+    test.status == Status::Known
+        && test.rule.is_some_and(is_bare)
+        && NewFailure::of(test, evidence)
+            .is_some_and(|failure| !failure.is_flaky && failure.last_pass.is_some_and(is_recent))
 }
 
 /// The versions in which the last run differs from its suites' recent runs.

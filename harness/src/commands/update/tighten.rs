@@ -13,14 +13,16 @@ use harness_triage::history::{Cause, TestRecord};
 use harness_triage::known::{Excuse, Index, Rule};
 use harness_triage::model::TestId;
 use harness_triage::signature::Signature;
+use harness_triage::text::counted;
 
 /// The most entries that replace one.
 const MAX_ERRORS: usize = 50;
+const KEYS_NAMED: usize = 10;
 
 /// Returns the edits to follow those that `settled` has, and notes on the entries that stay bare.
 pub fn plan(settled: &Edited, evidence: &Evidence) -> (Vec<Edit>, Vec<String>) {
     let (index, mut edits, mut notes) = (Index::new(&settled.list.rules), Vec::new(), Vec::new());
-    let tests = tests_by_key(evidence, &index);
+    let (tests, mut unneeded) = (tests_by_key(evidence, &index), Vec::new());
     let is_retirement = |edit: &&Edit| matches!(edit.action, Action::Retire { position: Some(_) });
     let retirements: Vec<_> = settled.edits.iter().filter(is_retirement).collect();
     for rule in settled.list.rules.iter().filter(|rule| rule.message.is_none()) {
@@ -28,8 +30,7 @@ pub fn plan(settled: &Edited, evidence: &Evidence) -> (Vec<Edit>, Vec<String>) {
         match errors_of(rule, tests.get(&*key).map_or(&[], Vec::as_slice), &index, evidence) {
             Err(why) => notes.push(format!("{key} is not tightened: {why}")),
             Ok(errors) if errors.is_empty() && rule.entry.skip => {}
-            Ok(errors) if errors.is_empty() => notes
-                .push(format!("{key} is not tightened: no given run has a failure that needs it")),
+            Ok(errors) if errors.is_empty() => unneeded.push(key),
             Ok(errors) => {
                 // Edits count an entry's position in the list as it was.
                 let is_retired = |at: usize| {
@@ -44,6 +45,14 @@ pub fn plan(settled: &Edited, evidence: &Evidence) -> (Vec<Edit>, Vec<String>) {
                 edits.push(Edit { action, key, reason });
             }
         }
+    }
+    if !unneeded.is_empty() {
+        let others =
+            (unneeded.len() > KEYS_NAMED).then(|| counted(unneeded.len() - KEYS_NAMED, "other"));
+        let keys = Vec::from_iter(unneeded.into_iter().take(KEYS_NAMED).chain(others)).join(", ");
+        notes.push(format!(
+            "Not tightened, because no given run has a failure that needs them: {keys}"
+        ));
     }
     (edits, notes)
 }

@@ -126,11 +126,11 @@ fn add_trend(page: &mut Page, status: &Status) {
             title,
             "Runs",
             "Tests per run",
-            "Known",
-            "Other failures",
-            "Flaky",
-            "Time of known",
-            "Keys",
+            "Failed, listed today",
+            "Failed, not listed today",
+            "Retried",
+            "Time of listed",
+            "Keys then",
         ];
         page.table(&header, periods[periods.len().saturating_sub(ROWS_SHOWN)..].iter().map(row));
     }

@@ -2,11 +2,12 @@
 
 use indexmap::IndexMap;
 
-use super::verdict::add_comparison;
+use super::verdict::{add_comparison, describe};
 use crate::commands::gate::short_hash;
 use crate::commands::update::{Before, Edit, NewFailure, Update};
 use crate::output::Render;
 use crate::output::page::{Block, Item, ListKind, Page, more, short_line, test_name};
+use harness_triage::evaluate::Status;
 use harness_triage::text::counted;
 
 const TESTS_PER_ERROR: usize = 10;
@@ -26,6 +27,10 @@ impl Render for Update {
         };
         if !regressions.is_empty() {
             summary = format!("{}; {summary}", counted(regressions.len(), "regression"));
+        }
+        let hidden: usize = self.failures.iter().filter_map(|failure| failure.hidden_tests).sum();
+        if hidden > 0 {
+            summary = format!("Import errors hide {}; {summary}", counted(hidden, "test"));
         }
         let mut page = Page::in_order(summary);
         page.list("Regressions: tests that passed before", regressions.into_iter().map(regression));
@@ -51,6 +56,14 @@ impl Render for Update {
         page.list("Versions that changed", versions);
         if !self.edits.is_empty() {
             add_comparison(&mut page, &self.effect);
+            let unskipped =
+                self.effect.changes.iter().filter(|change| change.from == Status::Skipped);
+            page.list(
+                "No longer skipped, so the last run lacks them and the next will have them",
+                unskipped.map(|test| {
+                    test_name(test.suite.as_deref(), test.variant.as_deref(), &test.id)
+                }),
+            );
             page.list("Edits", self.edits.iter().map(Edit::to_string));
             page.blocks.push(Block::Diff(self.diff.clone()));
         }
@@ -69,15 +82,27 @@ fn name(failure: &NewFailure) -> String {
 }
 
 fn regression(failure: &NewFailure) -> Item {
-    let last_pass = failure.last_pass.iter().map(|pass| {
+    let mut details = vec![short_line(&failure.signature.to_string())];
+    details.extend(failure.last_pass.iter().map(|pass| {
+        let subject = match failure.hidden_tests {
+            Some(count) => format!("it hides {}, and some", counted(count, "test")),
+            None => "it".into(),
+        };
         let commit = pass.commit.as_ref().map(|commit| format!(", at {}", short_hash(commit)));
         let flaky = if failure.is_flaky { "; it fails only at times" } else { "" };
-        format!("it last passed on {}{}{flaky}", pass.time.date_naive(), commit.unwrap_or_default())
-    });
-    Item::new(
-        name(failure),
-        [short_line(&failure.signature.to_string())].into_iter().chain(last_pass),
-    )
+        format!(
+            "{subject} last passed on {}{}{flaky}",
+            pass.time.date_naive(),
+            commit.unwrap_or_default()
+        )
+    }));
+    details.extend(failure.bare_entry.iter().map(|entry| {
+        format!(
+            "an entry for any failure hid this; check that its cause still holds: {}",
+            describe(entry)
+        )
+    }));
+    Item::new(name(failure), details)
 }
 
 fn by_error(failures: &[&NewFailure]) -> Vec<Item> {

@@ -1,6 +1,7 @@
 //! The outcomes of earlier runs, in SQLite. Importing the runs again rebuilds all of it.
 
 pub mod coverage;
+mod hidden;
 mod import;
 pub mod query;
 mod scan;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use chrono::DateTime;
 use foldhash::{HashMap, HashSet};
-use rusqlite::{OptionalExtension, Row, params};
+use rusqlite::{OptionalExtension, Row};
 
 use super::import::{EDITS, NO_REFERENCE, STAGE};
 use super::{History, ResultRow};
@@ -14,7 +14,7 @@ use harness_triage::history::{
     Cause, RunOrder, StoredOutcome, SuiteRecord, TestRecord, TestRecords,
 };
 use harness_triage::known::key;
-use harness_triage::model::{Facts, PLATFORM_FACTS, Run, SuiteRun, TestId};
+use harness_triage::model::{Facts, Run, TestId};
 
 /// A look-up costs about as much as reading this many rows in order.
 const ROWS_PER_LOOK_UP: usize = 6;
@@ -44,7 +44,7 @@ fn outcome(row: &Row, column: usize) -> rusqlite::Result<StoredOutcome> {
 }
 
 impl History {
-    fn rows<T, All: FromIterator<T>>(
+    pub(super) fn rows<T, All: FromIterator<T>>(
         &self,
         statement: &str,
         values: impl rusqlite::Params,
@@ -121,33 +121,6 @@ impl History {
         found.sort();
         found.dedup();
         Ok(found)
-    }
-
-    /// For each file, how many tests it had in its suite's latest run that imported it. A run of
-    /// all tests on the same platform is preferred.
-    pub fn count_hidden(&self, files: &[(&SuiteRun, &TestId)]) -> Result<Vec<Option<usize>>> {
-        const COUNT: &str = "SELECT count(*) FROM results
-            WHERE visit = ? AND test IN (SELECT value FROM json_each(?))";
-        let (suites, tests) = (self.suite_records()?, self.tests()?);
-        let count = |(suite, module): &(&SuiteRun, &TestId)| {
-            let rows = tests.iter().filter(|(_, id)| id.is_in_module(module)).map(|(row, _)| *row);
-            let rows = serde_json::Value::from_iter(rows).to_string();
-            let is_of_suite = |earlier: &&Rc<SuiteRecord>| earlier.may_be_of(suite.name.as_deref());
-            let mut earlier: Vec<_> = suites.iter().rev().filter(is_of_suite).collect();
-            earlier.sort_by_cached_key(|earlier| {
-                let differs = |fact: &&str| earlier.facts.get(*fact) != suite.facts.get(*fact);
-                (!earlier.lists_all, PLATFORM_FACTS.iter().any(differs))
-            });
-            for earlier in earlier.into_iter().filter(|_| rows != "[]") {
-                let found: Vec<u32> =
-                    self.rows(COUNT, params![earlier.id, rows], |row| row.get(0))?;
-                if found[0] > 0 {
-                    return Ok(Some(found[0] as usize));
-                }
-            }
-            Ok(None)
-        };
-        files.iter().map(count).collect()
     }
 
     pub fn rows_in(&self, suite: &SuiteRecord) -> Result<HashSet<i64>> {

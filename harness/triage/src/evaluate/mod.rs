@@ -25,7 +25,7 @@ pub use unstarted::{ImportError, Reason, SkippedTest};
 
 use crate::history::TestRecords;
 use crate::known::List;
-use crate::model::{Gap, Gaps, Run, SuiteRun, TestId};
+use crate::model::{Gap, Gaps, Run};
 
 /// What decides a verdict besides the results and the list.
 #[derive(Default)]
@@ -51,12 +51,7 @@ pub struct HistoryInput<'a> {
     pub gaps: Vec<Gap>,
     /// Looks up the tests that may have been renamed. It is called only if there are any.
     pub lookup: Option<&'a dyn Fn(&RenameCandidates) -> TestRecords>,
-    /// Counts the tests that each file had when it was last imported. It too is called only if
-    /// there are any.
-    pub count_hidden: Option<&'a CountHidden<'a>>,
 }
-
-pub type CountHidden<'a> = dyn Fn(&[(&SuiteRun, &TestId)]) -> Vec<Option<usize>> + 'a;
 
 /// A final verdict with its findings. It can be read and not changed.
 #[derive(Serialize)]
@@ -104,7 +99,7 @@ pub fn evaluate<'a>(
         findings.renames = candidates.decide(&past);
     }
     findings.group_failures();
-    findings.find_unstarted(history.count_hidden);
+    findings.find_unstarted();
     let added_entries = baseline
         .filter(|_| gate.is_some())
         .map(|baseline| gate::added_entries(&findings, list, baseline.list));

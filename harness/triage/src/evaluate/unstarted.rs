@@ -5,7 +5,7 @@ use chrono::NaiveDate;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{CountHidden, Findings, Status, TriagedTest};
+use super::{Findings, Status, TriagedTest};
 use crate::known::Rule;
 use crate::model::TestId;
 
@@ -60,7 +60,7 @@ impl From<&Rule> for Reason {
 }
 
 impl<'a> Findings<'a> {
-    pub(super) fn find_unstarted(&mut self, count_hidden: Option<&CountHidden>) {
+    pub(super) fn find_unstarted(&mut self) {
         let skipped = self.with(Status::Skipped).filter(|test| test.is_skipped_by_list());
         let skipped = skipped.filter_map(|&TriagedTest { suite, id, rule, .. }| {
             let (suite, variant) = (suite.name.as_deref(), suite.variant());
@@ -69,17 +69,14 @@ impl<'a> Findings<'a> {
         self.skipped_by_list = skipped.collect();
 
         let failed = self.with(Status::Unexpected).chain(self.with(Status::Known));
-        let failed: Vec<_> = failed.filter(|test| test.result.outcome.is_import_error()).collect();
-        let files: Vec<_> = failed.iter().map(|test| (test.suite, test.id)).collect();
-        let counts = count_hidden.filter(|_| !files.is_empty()).map(|count| count(&files));
-        let mut counts = counts.into_iter().flatten();
-        let describe = |&&TriagedTest { suite, id, rule, .. }: &&TriagedTest<'a>| ImportError {
+        let failed = failed.filter(|test| test.result.outcome.is_import_error());
+        let describe = |&TriagedTest { suite, id, rule, .. }: &TriagedTest<'a>| ImportError {
             suite: suite.name.as_deref(),
             variant: suite.variant(),
             id,
-            hidden_tests: counts.next().flatten(),
+            hidden_tests: suite.hidden.get(id).map(|hidden| hidden.count),
             entry: rule.map(Into::into),
         };
-        self.import_errors = failed.iter().map(describe).collect();
+        self.import_errors = failed.map(describe).collect();
     }
 }

@@ -78,7 +78,7 @@ pub fn report(rules: &[Rule], paths: &[String], denied: &[Omission], source: &mu
                 Severity::Untidy,
                 source.name_offset(path),
                 &problem,
-                "run `update --tighten`",
+                "run `update --tighten` on a run in which the test fails",
             );
         }
     }

@@ -337,6 +337,14 @@ pub fn merge_repeats(
     repeats::remove(results, start, &repeats);
 }
 
+/// The tests of a file when it was last imported.
+#[derive(Clone, Copy, Debug)]
+pub struct HiddenTests {
+    pub count: usize,
+    /// Whether they are from a run of all the suite's tests.
+    pub is_complete: bool,
+}
+
 /// The results of one suite, or of one raw report.
 #[derive(Clone, Debug, Default)]
 pub struct SuiteRun {
@@ -350,8 +358,10 @@ pub struct SuiteRun {
     pub results: Results,
     /// How much was printed outside the tests.
     pub output_bytes: u64,
-    /// Tests that exist, but that a filter left out.
+    /// Tests that exist, but that a filter left out or an import error hides.
     pub unselected: Vec<TestId>,
+    /// What the history knows of each file that could not be imported.
+    pub hidden: foldhash::HashMap<TestId, HiddenTests>,
     /// Whether `results` and `unselected` are known to be all of the suite's tests.
     pub fully_listed: bool,
     /// How many tests must have run.
@@ -391,11 +401,19 @@ impl SuiteRun {
 
     /// Whether a test that is in neither `results` nor `unselected` does not exist.
     pub fn shows_every_test(&self) -> bool {
-        let hides_tests = |outcome: &Outcome| match outcome {
-            Outcome::Failed(failure) => !failure.excusable,
+        self.fully_listed
+            && !self.results.is_empty()
+            && self.hiding_unknown_tests().next().is_none()
+    }
+
+    /// The errors and skipped modules whose tests are in neither `results` nor `unselected`.
+    pub fn hiding_unknown_tests(&self) -> impl Iterator<Item = &(TestId, TestResult)> {
+        self.results.iter().filter(|(id, result)| match &result.outcome {
+            Outcome::Failed(failure) => {
+                !failure.excusable && !self.hidden.get(id).is_some_and(|hidden| hidden.is_complete)
+            }
             other => other.is_skipped_module(),
-        };
-        self.fully_listed && !self.results.is_empty() && !self.outcomes().any(hides_tests)
+        })
     }
 }
 

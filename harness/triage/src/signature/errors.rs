@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 
 use super::masks::{self, Numbers};
 use super::parse::{ParsedFailure, first_statement, is_generic_message};
+use super::python::shows_no_difference;
 use super::scan::{Block, Scanned, Span, addresses};
 use super::shorten::TOO_MUCH;
 use super::table::{self, Role};
@@ -50,7 +51,8 @@ pub struct Error<'a> {
 
 impl<'a> From<Block<'a>> for Error<'a> {
     fn from(Block { lines, code, evidence, spans, .. }: Block<'a>) -> Self {
-        let is_generic = code.is_none() && matches!(lines[..], [only] if BARE.is_match(only));
+        let is_generic = code.is_none() && matches!(lines[..], [only] if BARE.is_match(only))
+            || shows_no_difference(&lines);
         let (context, is_termination, lacks_exit_code) = (code.map(Context::Line), false, false);
         Self { lines, context, is_termination, is_generic, lacks_exit_code, evidence, spans }
     }

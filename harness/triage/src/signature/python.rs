@@ -7,6 +7,8 @@ use super::table::{self, Role};
 const TRACEBACK: &str = "Traceback (most recent call last):";
 /// The lines and bytes of an `assert`'s explanation that pytest never truncates.
 const ALWAYS_EXPLAINED: (usize, usize) = (6, 560);
+const TRUNCATED: &str = "...Full output truncated";
+const CHANGES_KEPT: usize = 6;
 
 regexes! {
     EXCEPTION = r"^[A-Za-z_][A-Za-z0-9_.<>]*(?::|$)";
@@ -17,6 +19,8 @@ regexes! {
     /// The last line of pytest's report of a doctest's example.
     DOCTEST_END = r"^[^ ].*:(?:[0-9]+|None): (?:DocTestFailure|UnexpectedException)$";
     DOCTEST_SOURCE = r"^(?:[0-9]{3,}|\?\?\?)(?: |$)";
+    /// pytest's comparison of two strings that are too long for it to show.
+    ELIDED_STRINGS = r#"^assert ['"].*(?:\.\.\..* == | == .*\.\.\.)"#;
     /// An exception that only wraps the tracebacks inside it.
     WRAPPER = r"ExceptionGroup: |^[A-Za-z_.]*_?RemoteTraceback";
 }
@@ -143,7 +147,7 @@ fn is_one_error(link: Link, earlier: &Block, later: &Block) -> bool {
 
 pub fn exception<'a>(
     headline: &'a str,
-    rest: impl Iterator<Item = &'a str>,
+    rest: impl Iterator<Item = &'a str> + Clone,
     code: Option<&'a str>,
 ) -> Block<'a> {
     // Whether pytest names the class before an `assert` depends on the quotes in its explanation.
@@ -154,11 +158,21 @@ pub fn exception<'a>(
     let is_explained = assertion.is_some();
     let (lines, mut room) = if is_explained { ALWAYS_EXPLAINED } else { (usize::MAX, usize::MAX) };
     room = room.saturating_sub(headline.len());
+    let explanation = rest.clone();
     let rest = rest.take(lines).take_while(|line| {
         room = room.saturating_sub(line.len());
         room > 0
     });
     let mut block = Block::new(Role::Error, scan::statement(headline, rest));
+    if shows_no_difference(&block.lines)
+        && !explanation.clone().any(|line| line.contains(TRUNCATED))
+    {
+        let changes = explanation.filter(|line| is_change(line)).take(CHANGES_KEPT);
+        let changes = Vec::from_iter(changes);
+        if !changes.is_empty() {
+            block.lines.splice(1.., changes);
+        }
+    }
     // PyTorch compares a rank's exit code like any other number.
     let is_exit = |line: &&str| line.starts_with("Expected") && line.contains("exit code");
     if let Some(line) = block.lines.iter().copied().find(is_exit)
@@ -176,6 +190,18 @@ pub fn exception<'a>(
     block.evidence.extend((has_sets || whole != headline).then_some(whole));
     block.code = code.filter(|_| has_sets || scan::has_only_values(headline));
     block
+}
+
+fn is_change(line: &str) -> bool {
+    line.starts_with("- ") || line.starts_with("+ ")
+}
+
+/// Whether `lines` compare two long strings, and have only the start that both share.
+pub fn shows_no_difference(lines: &[&str]) -> bool {
+    let Some((headline, diff)) = lines.split_first() else { return false };
+    !diff.is_empty()
+        && !diff.iter().any(|line| is_change(line))
+        && ELIDED_STRINGS.is_match(headline)
 }
 
 /// The failed examples in pytest's report of a doctest. The docstring before each says nothing.

@@ -4,7 +4,7 @@
 const TILES = [
   ["Entries", "known", () => true],
   ["Expired", "unexpected", hasExpired],
-  ["Closed ticket", "unexpected", (entry) => closedTickets.has(entry.issue)],
+  ["With a closed ticket", "unexpected", (entry) => closedTickets.has(entry.issue)],
   ["Expiring soon", "not_run", expiresSoon],
   ["No owner", "not_run", (entry) => entry.owner === null],
   ["Skip their test", "skipped", (entry) => entry.skip],

@@ -50,6 +50,8 @@ impl PytestProcess {
         };
         let (transport, mut runner) = (transport.map_err(because(TALKING))?, session.runner()?);
         runner.args(["-p", "harness_pytest", "--continue-on-collection-errors"]);
+        // As in CI. A diff that is cut before its first change would make all failures look alike.
+        runner.args(["-o", "truncation_limit_lines=0", "-o", "truncation_limit_chars=0"]);
         let captured = session.ranks_dir()?;
         runner.env("HARNESS_PYTEST_OUTPUT", captured.path());
         runner.env("HARNESS_PYTEST_CHANNEL", transport.address()).env("PYTHONUNBUFFERED", "1");
