@@ -39,6 +39,8 @@ def visit(tab):
 
     def visit(path, fragment=""):
         own.add(path.as_uri())
+        # Closing a test starts a step back in the history, which would abort this navigation.
+        tab.wait_for_function("() => !history.state || document.querySelector('dialog[open]')")
         # With a new query it loads anew, and does not only follow the fragment.
         tab.goto(f"{path.as_uri()}?{next(VISITS)}{fragment}")
         return tab
