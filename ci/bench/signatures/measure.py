@@ -25,10 +25,11 @@ LOCATIONS = [("first/ring", "node07"), ("second/builds/team/checkout", "gpu-b12.
 TESTS_OF_A_FAULT = 5
 OTHER_FAULTS = 6
 
-# Frames, times, how a test is run again, and which ranks failed.
+# Frames, times, how a test is run again, which ranks failed, and the id of a Rust thread.
 NO_CAUSE = re.compile(
     r'(?m)^  File ".*(\n    .*)*|\(\d+ ms.*|in [\d.]+s$|^.* python test_.*'
     r"|^.*Process \d exited with error code 10.*|^\[\+\d+ more lines.*|^I\d{4} .*"
+    r"|\(\d+\) (?=panicked at )"
 )
 
 # The failed <testcase> for each fault and test.

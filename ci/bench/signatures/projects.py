@@ -69,6 +69,7 @@ class Sandbox:
         settings = {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", **variables}
         # pytest prints more when $CI is set.
         settings["CI"] = "true" if "builds" in self.root.parts else ""
+        settings["RUST_BACKTRACE"] = "0"
         with (self.root / "bench.log").open("a") as log:
             return subprocess.run(
                 [*named, *bounded, *map(str, arguments)],
