@@ -17,7 +17,7 @@ use harness_triage::evaluate::{
     Baseline, DenyKind, Gate, HistoryInput, Policy, RenameCandidates, evaluate,
 };
 use harness_triage::known::List;
-use harness_triage::model::{Gap, Outcome, Run, SuiteRun};
+use harness_triage::model::{Gap, Run, SuiteRun};
 
 #[derive(Args)]
 pub struct TriageArgs {
@@ -135,12 +135,7 @@ impl TriageArgs {
         gaps: Vec<Gap>,
     ) -> Result<Exit> {
         self.as_of.apply_to(&mut runs);
-        if runs
-            .iter()
-            .flat_map(|run| &run.suites)
-            .flat_map(SuiteRun::outcomes)
-            .any(Outcome::is_import_error)
-        {
+        if runs.iter().flat_map(|run| &run.suites).any(SuiteRun::has_import_error) {
             self.with_history("hidden tests are not counted", |history| {
                 history.add_hidden_tests(&mut runs)
             });

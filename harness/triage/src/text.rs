@@ -123,6 +123,12 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// The first `limit` of `names` and a count of the rest: `a, b, 3 others`.
+pub fn first_names(names: impl ExactSizeIterator<Item = impl ToString>, limit: usize) -> String {
+    let others = (names.len() > limit).then(|| counted(names.len() - limit, "other"));
+    Vec::from_iter(names.take(limit).map(|name| name.to_string()).chain(others)).join(", ")
+}
+
 /// The least [`likeness`] of a typo and what was meant.
 pub(crate) const NEAR: f64 = 0.6;
 

@@ -13,7 +13,7 @@ use harness_triage::history::{Cause, TestRecord};
 use harness_triage::known::{Excuse, Index, Rule};
 use harness_triage::model::TestId;
 use harness_triage::signature::Signature;
-use harness_triage::text::counted;
+use harness_triage::text::first_names;
 
 /// The most entries that replace one.
 const MAX_ERRORS: usize = 50;
@@ -47,9 +47,7 @@ pub fn plan(settled: &Edited, evidence: &Evidence) -> (Vec<Edit>, Vec<String>) {
         }
     }
     if !unneeded.is_empty() {
-        let others =
-            (unneeded.len() > KEYS_NAMED).then(|| counted(unneeded.len() - KEYS_NAMED, "other"));
-        let keys = Vec::from_iter(unneeded.into_iter().take(KEYS_NAMED).chain(others)).join(", ");
+        let keys = first_names(unneeded.iter(), KEYS_NAMED);
         notes.push(format!(
             "Not tightened, because no given run has a failure that needs them: {keys}"
         ));

@@ -8,23 +8,20 @@ use super::History;
 use super::query::TestRow;
 use harness_triage::error::Result;
 use harness_triage::history::SuiteRecord;
-use harness_triage::model::{HiddenTests, PLATFORM_FACTS, Run, SuiteRun, TestId};
+use harness_triage::model::{HiddenTests, PLATFORM_FACTS, Run, SuiteRun};
 
 impl History {
     /// Gives each suite the tests that its files ever had, if those files cannot be imported now.
     /// Their keys are then not stale, and other keys can be.
     pub fn add_hidden_tests(&self, runs: &mut [Run]) -> Result<()> {
-        let mut known = None;
+        if !runs.iter().flat_map(|run| &run.suites).any(SuiteRun::has_import_error) {
+            return Ok(());
+        }
+        let (earlier, tests) = (self.suite_records()?, self.tests()?);
         for suite in runs.iter_mut().flat_map(|run| &mut run.suites) {
-            let errors =
-                suite.results.iter().filter(|(_, result)| result.outcome.is_import_error());
-            for file in errors.map(|(id, _)| id.clone()).collect::<Vec<TestId>>() {
-                if known.is_none() {
-                    known = Some((self.suite_records()?, self.tests()?));
-                }
-                let (earlier, tests) = known.as_ref().expect("just read");
+            for file in Vec::from_iter(suite.unimportable_files().cloned()) {
                 let own: Vec<_> = tests.iter().filter(|(_, id)| id.is_in_module(&file)).collect();
-                if let Some(hidden) = self.last_imported(suite, earlier, &own)? {
+                if let Some(hidden) = self.last_imported(suite, &earlier, &own)? {
                     suite.unselected.extend(own.into_iter().map(|(_, id)| id.clone()));
                     suite.hidden.insert(file, hidden);
                 }

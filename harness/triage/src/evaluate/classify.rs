@@ -121,7 +121,7 @@ fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {
 fn shortfall(suite: &SuiteRun) -> Option<Gap> {
     let ran = || suite.outcomes().filter(|outcome| outcome.ran());
     // By default, pytest runs no test at all after an import error.
-    if is_raw(suite) && ran().next().is_none() && suite.outcomes().any(Outcome::is_import_error) {
+    if is_raw(suite) && ran().next().is_none() && suite.has_import_error() {
         let advice = "give pytest --continue-on-collection-errors";
         return Some(
             GapKind::TooFewTests.gap(format!("no test ran after an import error; {advice}")),

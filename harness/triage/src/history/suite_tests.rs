@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::StoredOutcome;
 use crate::model::{Facts, Outcome, Producer, Run, SuiteRun, TestId};
 use crate::rename;
-use crate::text::{counted, shortened};
+use crate::text::{counted, first_names, shortened};
 
 /// Skipping or deleting a single test is routine.
 const MIN_LOST: usize = 2;
@@ -222,10 +222,8 @@ pub fn class_of(id: &TestId) -> &str {
 
 fn describe(lost: &Classes, state: &str) -> Option<String> {
     let tests = lost.values().map(Vec::len).sum();
-    let mut names: Vec<_> = lost.keys().take(CLASSES_NAMED).map(|name| name.to_string()).collect();
-    names.extend((lost.len() > names.len()).then(|| counted(lost.len() - names.len(), "other")));
     let verb = if lost.len() == 1 { "is" } else { "are" };
-    let (names, count) = (names.join(", "), counted(tests, "test"));
+    let (names, count) = (first_names(lost.keys(), CLASSES_NAMED), counted(tests, "test"));
     (tests > 0).then(|| format!("{names}, with {count} that ran before, {verb} {state}"))
 }
 

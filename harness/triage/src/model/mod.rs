@@ -399,6 +399,14 @@ impl SuiteRun {
         self.results.iter().map(|(id, _)| id)
     }
 
+    pub fn unimportable_files(&self) -> impl Iterator<Item = &TestId> {
+        self.results.iter().filter(|(_, result)| result.outcome.is_import_error()).map(|(id, _)| id)
+    }
+
+    pub fn has_import_error(&self) -> bool {
+        self.unimportable_files().next().is_some()
+    }
+
     /// Whether a test that is in neither `results` nor `unselected` does not exist.
     pub fn shows_every_test(&self) -> bool {
         self.fully_listed
