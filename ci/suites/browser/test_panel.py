@@ -18,18 +18,20 @@ def releases(binary, tmp_path_factory):
     return report(binary, tmp_path_factory.mktemp("releases"), FIXTURES / "perf/releases")
 
 
-def test_each_real_failure_opens_at_its_error_and_has_one_traceback(visit, h100):
-    events = map(json.loads, (FIXTURES / "h100/record.jsonl").read_text().splitlines())
-    failures = [event for event in events if "failed" in event.get("outcome", "")]
-    assert len(failures) == 32
-    for failure in failures:
-        page = visit(h100, f"#test={failure['classname']}.{failure['name']}")
+@pytest.mark.parametrize(("number", "rows"), [(1, 25), (2, 7)])
+def test_each_real_failure_opens_at_its_error_and_has_one_traceback(visit, h100, number, rows):
+    page = visit(h100, f"#status=unexpected&page={number}")
+    expect(page.locator("#range")).to_contain_text("of 32")
+    expect(page.locator(".row")).to_have_count(rows)
+    for row in page.locator(".row").all():
+        row.click()
         first = page.locator("dialog pre").first
         expect(first).to_be_in_viewport(ratio=1)
         text = first.text_content()
         assert "Traceback" not in text and "exited with error code" not in text
         assert any(word in text for word in ["Error: ", "timed out after 1m 20s", "rank 1 left"])
         expect(page.locator("dialog pre", has_text=".py")).to_have_count(1)
+        page.keyboard.press("Escape")
 
 
 def test_a_traceback_opens_at_its_error(visit, h100):
