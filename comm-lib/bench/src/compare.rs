@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::operation::Operation;
 use crate::record::{Log, Side};
+use crate::setup::Setup;
 use crate::sweep::Sweep;
 use crate::trial::{self, Trial};
 
@@ -97,10 +98,11 @@ impl Options {
         processes: bool,
         log: &mut Log,
     ) -> Result<()> {
-        self.trial(Side::Ours, "", ranks).sweep(sweep, processes, log)?;
+        let setup = Setup { processes, ..Setup::default() };
+        self.trial(Side::Ours, "", ranks).sweep(sweep, setup, log)?;
         let sweep = Sweep { library: self.peer.clone(), ..sweep.clone() };
         for setting in self.peer_settings(ranks) {
-            self.trial(Side::Peer, &setting, ranks).sweep(&sweep, processes, log)?;
+            self.trial(Side::Peer, &setting, ranks).sweep(&sweep, setup, log)?;
         }
         Ok(())
     }
@@ -115,7 +117,7 @@ impl Options {
         let most_ctas = self.peer_settings(ranks).pop().expect("there is a default");
         for setting in &self.peer_p2p_settings {
             let trial = self.trial(Side::Peer, &format!("{most_ctas} {setting}"), ranks);
-            trial.sweep(&sweep, false, log)?;
+            trial.sweep(&sweep, Setup::default(), log)?;
         }
         Ok(())
     }

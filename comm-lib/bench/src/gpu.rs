@@ -1,4 +1,4 @@
-//! The benchmark's own use of the GPU: buffers, result checks, timers and copy bandwidth.
+//! The benchmark's own use of the GPU: its kernels, timers and copy bandwidth.
 
 use std::os::unix::process::CommandExt;
 use std::sync::Arc;
@@ -6,20 +6,19 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::CUevent_flags;
 use cudarc::driver::{
-    CudaContext, CudaEvent, CudaFunction, CudaSlice, CudaStream, DevicePtr, LaunchConfig,
-    PushKernelArg,
+    CudaContext, CudaEvent, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
 };
 
-use crate::operation::Expected;
 use crate::point::median;
 
-const GRID: LaunchConfig =
+pub const GRID: LaunchConfig =
     LaunchConfig { grid_dim: (512, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
 
 pub struct Gpu {
     pub context: Arc<CudaContext>,
-    prepare: CudaFunction,
-    count_wrong: CudaFunction,
+    pub prepare: CudaFunction,
+    pub count_wrong: CudaFunction,
+    randomise: CudaFunction,
 }
 
 /// Kills the child when the thread that starts it ends, so that no kernel is left spinning.
@@ -44,80 +43,36 @@ impl Gpu {
         let context = context()?;
         // SAFETY: this loads libnvrtc, whose initialisers have no preconditions.
         ensure!(unsafe { cudarc::nvrtc::sys::is_culib_present() }, "libnvrtc was not found");
-        // SAFETY: only `Buffers` allocates memory, and it uses and frees it on a single stream.
+        // SAFETY: each allocation is used and freed on a single stream.
         unsafe { context.disable_event_tracking() };
         let module = context.load_module(cudarc::nvrtc::compile_ptx(include_str!("data.cu"))?)?;
         Ok(Self {
             prepare: module.load_function("prepare")?,
             count_wrong: module.load_function("count_wrong")?,
+            randomise: module.load_function("randomise")?,
             context,
         })
+    }
+
+    /// Fills `memory` with bfloat16 values from -1 to 1.
+    pub fn randomise(&self, stream: &Arc<CudaStream>, memory: &mut CudaSlice<u8>) -> Result<()> {
+        let count = memory.len() / 2;
+        let mut launch = stream.launch_builder(&self.randomise);
+        // SAFETY: the arguments match the kernel's parameters, and `memory` holds `count` elements.
+        unsafe { launch.arg(memory).arg(&count).launch(GRID) }?;
+        Ok(())
     }
 
     /// Reads plus writes of a 1 GiB copy, in GB/s.
     pub fn copy_bandwidth(&self) -> Result<f64> {
         const BYTES: usize = 1 << 30;
-        let mut buffers = Buffers::new(self, BYTES / 4)?;
-        buffers.prepare(BYTES / 4, 0, 0)?;
-        let Buffers { stream, send, recv, .. } = &mut buffers;
-        let timer = Timer::new(stream)?;
-        let mut copy = || timer.microseconds(|| Ok(stream.memcpy_dtod(&*send, &mut *recv)?));
+        let stream = self.context.new_stream()?;
+        let (mut from, mut to) = (stream.alloc_zeros::<u8>(BYTES)?, stream.alloc_zeros(BYTES)?);
+        self.randomise(&stream, &mut from)?;
+        let timer = Timer::new(&stream)?;
+        let mut copy = || timer.microseconds(|| Ok(stream.memcpy_dtod(&from, &mut to)?));
         let samples = (0..9).map(|_| copy()).collect::<Result<Vec<_>>>()?;
         Ok(2.0 * BYTES as f64 / median(&samples) / 1e3)
-    }
-}
-
-/// One rank's stream and memory.
-pub struct Buffers<'a> {
-    gpu: &'a Gpu,
-    stream: Arc<CudaStream>,
-    addresses: (u64, u64),
-    send: CudaSlice<f32>,
-    recv: CudaSlice<f32>,
-    wrong: CudaSlice<u64>,
-}
-
-impl<'a> Buffers<'a> {
-    pub fn new(gpu: &'a Gpu, count: usize) -> Result<Self> {
-        let stream = gpu.context.new_stream()?;
-        let (send, recv) = (stream.alloc_zeros::<f32>(count)?, stream.alloc_zeros::<f32>(count)?);
-        let addresses = (send.device_ptr(&stream).0, recv.device_ptr(&stream).0);
-        Ok(Self { gpu, addresses, send, recv, wrong: stream.alloc_zeros(1)?, stream })
-    }
-
-    pub fn stream(&self) -> &Arc<CudaStream> {
-        &self.stream
-    }
-
-    /// The send and receive buffers' addresses. Panics unless each holds `count` floats.
-    pub fn addresses(&self, count: usize) -> (u64, u64) {
-        assert!(count <= self.send.len());
-        self.addresses
-    }
-
-    /// Writes new inputs and poisons the output.
-    pub fn prepare(&mut self, count: usize, seed: usize, rank: usize) -> Result<()> {
-        assert!(count <= self.send.len());
-        let mut launch = self.stream.launch_builder(&self.gpu.prepare);
-        launch.arg(&mut self.send).arg(&mut self.recv).arg(&count).arg(&seed).arg(&rank);
-        // SAFETY: the arguments match the kernel's parameters, and both buffers hold `count` floats.
-        unsafe { launch.launch(GRID) }?;
-        Ok(self.stream.synchronize()?)
-    }
-
-    pub fn check(&mut self, expected: Expected, seed: usize) -> Result<()> {
-        let Expected { pieces, count, first_rank, summed, offset } = expected;
-        let total = pieces * count;
-        assert!(total <= self.recv.len());
-        let mut launch = self.stream.launch_builder(&self.gpu.count_wrong);
-        launch.arg(&self.recv).arg(&pieces).arg(&count).arg(&first_rank).arg(&summed).arg(&offset);
-        launch.arg(&seed).arg(&mut self.wrong);
-        // SAFETY: the arguments match the kernel's parameters, and `recv` holds `total` floats.
-        unsafe { launch.launch(GRID) }?;
-        let wrong = self.stream.clone_dtoh(&self.wrong)?;
-        self.stream.synchronize()?;
-        ensure!(wrong[0] == 0, "{} of {total} elements are wrong", wrong[0]);
-        Ok(())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Times the operations of any library with NCCL's C interface, and checks what they compute.
 
+mod buffers;
 mod child;
 mod compare;
 mod gpu;
@@ -12,6 +13,7 @@ mod protocols;
 mod record;
 mod report;
 mod run;
+mod setup;
 mod sweep;
 mod sync;
 mod trial;

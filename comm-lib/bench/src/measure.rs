@@ -3,9 +3,11 @@
 use anyhow::{Context, Result};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
-use crate::gpu::{Buffers, Gpu, Timer};
+use crate::buffers::Buffers;
+use crate::gpu::{Gpu, Timer};
 use crate::library::{Comm, Library, UniqueId};
 use crate::point::{Mode, Point, median, name};
+use crate::setup::{BufferKind, Setup};
 use crate::sweep::{Case, Sweep};
 use crate::sync::RankSync;
 
@@ -19,7 +21,7 @@ pub struct Job<'a> {
     pub gpu: &'a Gpu,
     pub id: UniqueId,
     pub ranks: usize,
-    pub processes: bool,
+    pub setup: Setup,
     /// Only rank 0 needs it.
     pub copy_gb_per_second: f64,
 }
@@ -27,12 +29,16 @@ pub struct Job<'a> {
 impl Job<'_> {
     /// Rank 0 prints the points.
     pub fn run_rank(&self, rank: usize, sync: &dyn RankSync) -> Result<()> {
-        let Self { ranks, processes, copy_gb_per_second, .. } = *self;
-        let (gpu, cases) = (self.gpu.context.name()?, self.sweep.cases(ranks));
-        let largest = cases.iter().map(|case| case.bytes / 4).max().unwrap_or(1);
-        let buffers = Buffers::new(self.gpu, largest)?;
+        let Self { ranks, setup, copy_gb_per_second, .. } = *self;
+        let Setup { processes, datatype, .. } = setup;
+        let (gpu, cases) = (self.gpu.context.name()?, self.sweep.cases(ranks, datatype));
+        let largest = cases.iter().map(|case| case.bytes).max().unwrap_or(4);
+        let buffers = Buffers::new(self.gpu, self.library, setup, largest)?;
         let timer = Timer::new(buffers.stream())?;
-        let comm = self.library.init_rank(self.id, rank, ranks)?;
+        let mut comm = self.library.init_rank(self.id, rank, ranks)?;
+        if setup.buffers == BufferKind::Windows {
+            comm.register(&buffers, largest)?;
+        }
         let mut me = Rank { job: self, rank, sync, comm, buffers, timer, seed: 0 };
         sync.barrier()?;
         if rank == 0 && std::env::var_os(READY).is_some() {
@@ -45,7 +51,8 @@ impl Job<'_> {
                 let point = Point {
                     version: 1,
                     operation,
-                    datatype: "float32".into(),
+                    datatype,
+                    buffers: setup.buffers,
                     gpu: gpu.clone(),
                     ranks,
                     processes,
@@ -54,18 +61,22 @@ impl Job<'_> {
                     microseconds: median(&samples),
                     samples,
                     calls,
-                    traffic_bytes: operation.traffic(bytes, ranks),
+                    traffic_bytes: operation.traffic(bytes / datatype.size(), ranks)
+                        * datatype.size(),
                     copy_gb_per_second,
                 };
                 println!("{}", serde_json::to_string(&point)?);
             }
         }
-        me.comm.destroy()
+        me.comm.destroy()?;
+        // The other ranks may have these buffers mapped until they have got this far.
+        sync.barrier()?;
+        me.buffers.free()
     }
 
     /// Enough calls to fill a sample. Processes share the GPU by time slices, so theirs is longer.
     fn calls_per_sample(&self, microseconds_a_call: f64) -> usize {
-        let sample_microseconds = if self.processes { 40e3 } else { 4e3 };
+        let sample_microseconds = if self.setup.processes { 40e3 } else { 4e3 };
         ((sample_microseconds / microseconds_a_call) as usize).clamp(2, 50)
     }
 }
@@ -85,7 +96,7 @@ impl Rank<'_> {
     ///
     /// The barriers keep calls that may synchronize the GPU from deadlocking with spinning kernels.
     fn measure(&mut self, Case { operation, mode, bytes }: Case) -> Result<(Vec<f64>, usize)> {
-        let count = operation.count(bytes, self.job.ranks);
+        let count = operation.count(bytes / self.job.setup.datatype.size(), self.job.ranks);
         let stream = self.buffers.stream().clone();
         let queue_calls = |calls, buffers: &Buffers| {
             (0..calls).try_for_each(|_| self.comm.call(operation, bytes, buffers))
@@ -116,7 +127,7 @@ impl Rank<'_> {
         let mut samples = Vec::new();
         for _ in 0..self.job.sweep.samples {
             self.seed += 1;
-            self.buffers.prepare(bytes / 4, self.seed, self.rank)?;
+            self.buffers.prepare(bytes, self.seed, self.rank)?;
             let queue_sample = || match &graph {
                 Some(graph) => Ok(graph.launch()?),
                 None => queue_calls(calls, &self.buffers),

@@ -21,7 +21,7 @@ pub enum Operation {
     SendRecv,
 }
 
-/// A rank's output, as `pieces` pieces of `count` floats. Piece `p` is the sum of the inputs of
+/// A rank's output, as `pieces` pieces of `count` elements. Piece `p` is the sum of the inputs of
 /// `summed` ranks from `first_rank + p` on, each read from `offset`.
 #[derive(Clone, Copy, Debug)]
 pub struct Expected {
@@ -38,23 +38,23 @@ impl Operation {
         matches!(self, Self::AllToAll | Self::Gather | Self::Scatter | Self::SendRecv)
     }
 
-    /// The call's count argument, when a rank's larger buffer has `bytes`.
-    pub fn count(self, bytes: usize, ranks: usize) -> usize {
+    /// The call's count argument, when a rank's larger buffer has `elements`.
+    pub fn count(self, elements: usize, ranks: usize) -> usize {
         match self {
-            Self::AllReduce | Self::Broadcast | Self::Reduce | Self::SendRecv => bytes / 4,
-            _ => bytes / 4 / ranks,
+            Self::AllReduce | Self::Broadcast | Self::Reduce | Self::SendRecv => elements,
+            _ => elements / ranks,
         }
     }
 
-    /// Bytes that all ranks move together, with each input read once and each output written once.
-    pub fn traffic(self, bytes: usize, ranks: usize) -> usize {
+    /// Elements that all ranks move, with each input read once and each output written once.
+    pub fn traffic(self, elements: usize, ranks: usize) -> usize {
         let pieces = match self {
             Self::AllReduce | Self::SendRecv | Self::Gather | Self::Scatter => 2 * ranks,
             Self::Broadcast | Self::Reduce => ranks + 1,
             Self::AllGather | Self::ReduceScatter => ranks * (ranks + 1),
             Self::AllToAll => 2 * ranks * ranks,
         };
-        4 * self.count(bytes, ranks) * pieces
+        self.count(elements, ranks) * pieces
     }
 
     /// `None` for a rank that has no output.
@@ -83,9 +83,9 @@ mod tests {
 
     #[test]
     fn the_traffic_is_the_outputs_and_the_inputs_that_they_need() {
-        let (bytes, ranks) = (100, 3);
+        let (elements, ranks) = (25, 3);
         for operation in Operation::value_variants() {
-            let count = operation.count(bytes, ranks);
+            let count = operation.count(elements, ranks);
             let (mut read, mut written, mut largest) = (BTreeSet::new(), 0, 0);
             for output in (0..ranks).filter_map(|rank| operation.expected(count, rank, ranks)) {
                 written += output.pieces * count;
@@ -96,8 +96,8 @@ mod tests {
                     read.extend((0..count).map(|index| (source, output.offset + index)));
                 }
             }
-            assert_eq!(operation.traffic(bytes, ranks), 4 * (read.len() + written));
-            assert!((bytes / 4 + 1 - ranks..=bytes / 4).contains(&largest), "{operation:?}");
+            assert_eq!(operation.traffic(elements, ranks), read.len() + written);
+            assert!((elements + 1 - ranks..=elements).contains(&largest), "{operation:?}");
         }
     }
 }

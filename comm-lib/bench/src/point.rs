@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::operation::Operation;
+use crate::setup::{BufferKind, Datatype};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
@@ -18,7 +19,9 @@ pub struct Point {
     /// The version of this format.
     pub version: u32,
     pub operation: Operation,
-    pub datatype: String,
+    pub datatype: Datatype,
+    #[serde(default)]
+    pub buffers: BufferKind,
     pub gpu: String,
     pub ranks: usize,
     /// Whether the ranks were processes rather than threads.

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::record::{Log, PROTOCOLS, Side, protocol_setting};
+use crate::setup::Setup;
 use crate::sweep::Sweep;
 use crate::trial::{self, Trial};
 
@@ -18,9 +19,8 @@ use crate::trial::{self, Trial};
 pub struct Options {
     #[command(flatten)]
     sweep: Sweep,
-    /// Make each rank a process instead of a thread
-    #[arg(long)]
-    processes: bool,
+    #[command(flatten)]
+    setup: Setup,
     #[command(flatten)]
     trial: trial::Options,
 }
@@ -31,7 +31,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     for ranks in options.sweep.ranks.iter().map(|ranks| *ranks as usize) {
         for setting in PROTOCOLS.map(protocol_setting) {
             let trial = Trial { options: &options.trial, side: Side::Protocol, setting, ranks };
-            trial.sweep(&options.sweep, options.processes, &mut log)?;
+            trial.sweep(&options.sweep, options.setup, &mut log)?;
         }
     }
     crate::report::print(&log.records, false)

@@ -10,6 +10,7 @@ use crate::child;
 use crate::gpu::Gpu;
 use crate::library::{Library, UniqueId};
 use crate::measure::Job;
+use crate::setup::Setup;
 use crate::sweep::Sweep;
 use crate::sync::{Processes, Threads};
 
@@ -17,21 +18,20 @@ use crate::sync::{Processes, Threads};
 pub struct Options {
     #[command(flatten)]
     sweep: Sweep,
-    /// Make each rank a process instead of a thread
-    #[arg(long)]
-    processes: bool,
+    #[command(flatten)]
+    setup: Setup,
     /// Run as this rank. Standard input is a socket to rank 0
     #[arg(long, hide = true, requires = "processes")]
     follow_as: Option<usize>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let Options { ref sweep, processes, follow_as } = *options;
+    let Options { ref sweep, setup, follow_as } = *options;
     sweep.validate()?;
     let (library, gpu) = (&Library::open(&sweep.library)?, &Gpu::open()?);
     let job = |id, ranks: u32, copy_gb_per_second| {
         let ranks = ranks as usize;
-        Job { sweep, library, gpu, id, ranks, processes, copy_gb_per_second }
+        Job { sweep, library, gpu, id, ranks, setup, copy_gb_per_second }
     };
     if let Some(rank) = follow_as {
         let mut leader = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
@@ -44,7 +44,7 @@ pub fn run(options: &Options) -> Result<()> {
     let copy_gb_per_second = gpu.copy_bandwidth()?;
     for &ranks in &sweep.ranks {
         let job = job(library.unique_id()?, ranks, copy_gb_per_second);
-        if processes {
+        if setup.processes {
             lead_processes(&job)?;
         } else {
             let sync = Threads::new(job.ranks);
@@ -77,7 +77,8 @@ fn lead_processes(job: &Job) -> Result<()> {
         ours.write_all(&job.id.0)?;
         let mut process = child::command("run")?
             .args(job.sweep.arguments(job.ranks))
-            .args(["--processes", &format!("--follow-as={rank}")])
+            .args(job.setup.arguments())
+            .arg(format!("--follow-as={rank}"))
             .stdin(OwnedFd::from(theirs))
             .spawn()?;
         followers.push(ours);

@@ -7,6 +7,7 @@ use clap::{ValueEnum, value_parser};
 
 use crate::operation::Operation;
 use crate::point::{Mode, name};
+use crate::setup::Datatype;
 
 #[derive(clap::Args, Clone)]
 pub struct Sweep {
@@ -16,7 +17,7 @@ pub struct Sweep {
     /// Numbers of ranks, all on GPU 0
     #[arg(long, value_delimiter = ',', default_value = "2,4,8", value_parser = value_parser!(u32).range(1..=32))]
     pub ranks: Vec<u32>,
-    /// What to call, on float32. The root is rank 0
+    /// What to call. The root is rank 0
     #[arg(long, value_delimiter = ',', default_values_t = Operation::value_variants().to_vec(), value_enum)]
     pub operations: Vec<Operation>,
     /// Whether a sample's calls are replayed from a CUDA graph, or made one by one
@@ -68,14 +69,14 @@ impl Sweep {
     }
 
     /// In the order of measurement, without sizes that are too small to share among the ranks.
-    pub fn cases(&self, ranks: usize) -> Vec<Case> {
+    pub fn cases(&self, ranks: usize, datatype: Datatype) -> Vec<Case> {
         let mut cases = Vec::new();
         for &operation in &self.operations {
             for &mode in &self.modes {
                 cases.extend(self.sizes().into_iter().map(|bytes| Case { operation, mode, bytes }));
             }
         }
-        cases.retain(|case| case.operation.count(case.bytes, ranks) > 0);
+        cases.retain(|case| case.operation.count(case.bytes / datatype.size(), ranks) > 0);
         cases
     }
 
@@ -95,6 +96,7 @@ mod tests {
     use clap::Parser;
 
     use super::*;
+    use crate::setup::Datatype::Float32;
 
     #[derive(Parser)]
     #[command(no_binary_name = true)]
@@ -106,14 +108,17 @@ mod tests {
     #[test]
     fn another_process_gets_the_same_cases() {
         let sweep = Only::parse_from(["--library=x"]).sweep;
-        assert_eq!(sweep.cases(8).len(), 9 * 2 * 10);
-        assert_eq!(Only::parse_from(sweep.arguments(8)).sweep.cases(8), sweep.cases(8));
+        assert_eq!(sweep.cases(8, Float32).len(), 9 * 2 * 10);
+        assert_eq!(
+            Only::parse_from(sweep.arguments(8)).sweep.cases(8, Float32),
+            sweep.cases(8, Float32)
+        );
     }
 
     #[test]
     fn a_size_that_leaves_a_rank_nothing_is_left_out() {
         let options = ["--library=x", "--operations=gather", "--modes=eager", "--sizes=16,32"];
-        let cases = Only::parse_from(options).sweep.cases(8);
+        let cases = Only::parse_from(options).sweep.cases(8, Float32);
         assert_eq!(cases, [Case { operation: Operation::Gather, mode: Mode::Eager, bytes: 32 }]);
     }
 }

@@ -10,6 +10,7 @@ use crate::child;
 use crate::measure::READY;
 use crate::point::name;
 use crate::record::{Log, Outcome, Record, Side};
+use crate::setup::Setup;
 use crate::sweep::Sweep;
 
 /// Init may include compiling kernels.
@@ -34,15 +35,15 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    pub fn sweep(&self, sweep: &Sweep, processes: bool, log: &mut Log) -> Result<()> {
+    pub fn sweep(&self, sweep: &Sweep, setup: Setup, log: &mut Log) -> Result<()> {
         // Only the peer is expected to stall, and ours may compile a kernel on its first use.
         let factor = if self.side == Side::Ours { 4 } else { 1 };
         let timeout = Duration::from_secs(self.options.patience.into()) * factor;
-        let title = format!("{} {}", self.ranks, if processes { "processes" } else { "ranks" });
+        let title = setup.describe(self.ranks);
         let (start, mut rest) = (Instant::now(), sweep.clone());
-        while !rest.cases(self.ranks).is_empty() {
+        while !rest.cases(self.ranks, setup.datatype).is_empty() {
             let mut command = self.command("run")?;
-            command.args(rest.arguments(self.ranks)).args(processes.then_some("--processes"));
+            command.args(rest.arguments(self.ranks)).args(setup.arguments());
             let (mut ready, mut points) = (false, 0);
             let failure = child::watch(command.env(READY, "1"), INIT_TIMEOUT, |line| {
                 if line == READY {
@@ -55,7 +56,9 @@ impl Trial<'_> {
                 log.add(self.record(Outcome::Point(point))).map(|()| Some(timeout))
             })?;
             let Some(failure) = failure else { break };
-            let Some(case) = rest.cases(self.ranks).get(points).copied().filter(|_| ready) else {
+            let Some(case) =
+                rest.cases(self.ranks, setup.datatype).get(points).copied().filter(|_| ready)
+            else {
                 let place = if ready { "end" } else { "start" };
                 self.failed(format!("{title}: {failure} at the {place}"), log)?;
                 break;

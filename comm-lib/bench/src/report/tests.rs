@@ -13,7 +13,8 @@ fn point(side: Side, setting: &str, bytes: usize, microseconds: f64) -> Record {
     let point = Point {
         version: 1,
         operation: Operation::AllReduce,
-        datatype: "float32".into(),
+        datatype: Default::default(),
+        buffers: Default::default(),
         gpu: "GPU".into(),
         ranks: 2,
         processes: false,
@@ -22,7 +23,7 @@ fn point(side: Side, setting: &str, bytes: usize, microseconds: f64) -> Record {
         microseconds,
         samples: vec![microseconds],
         calls: 50,
-        traffic_bytes: Operation::AllReduce.traffic(bytes, 2),
+        traffic_bytes: 4 * bytes,
         copy_gb_per_second: 2000.0,
     };
     record(side, setting, Outcome::Point(point))
