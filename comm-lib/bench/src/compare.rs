@@ -1,22 +1,37 @@
-//! Decides what to measure on a library and on NCCL, and under which of NCCL's settings.
+//! Decides what each section of the comparison measures, on our library and on NCCL.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use clap::ValueEnum;
 
 use crate::operation::Operation;
+use crate::peer::Peer;
 use crate::record::{Log, Side};
-use crate::setup::Setup;
+use crate::route::Route;
+use crate::setup::{BufferKind, Datatype, Setup};
 use crate::sweep::Sweep;
 use crate::trial::{self, Trial};
 
 const PROCESS_SIZES: [u64; 3] = [1 << 10, 1 << 20, 64 << 20];
 const INIT_SAMPLES: usize = 3;
+/// The product's times vary far more than a sweep's, so it gets this many times `--samples`.
+const PRODUCT_SAMPLE_FACTOR: u32 = 6;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Section {
-    /// The sweep, with ranks as threads
+    /// The sweep with COMM_DIRECT=0, against NCCL on plain buffers
+    Plain,
+    /// The same in graphs, with NCCL_GRAPH_REGISTER=0 on our side
+    Unregistered,
+    /// The sweep with COMM_DIRECT=0 on windows, against NCCL's better kind of buffer
+    Windows,
+    /// As plain and windows, for all-reduce and reduce-scatter on bfloat16
+    Bfloat16,
+    /// A matrix product beside an all-reduce of 64 MiB and 256 MiB
+    Product,
+    /// The sweep on the threads' own route, against NCCL's better kind of buffer
     Threads,
     /// All-reduce between two processes, at 1 KiB, 1 MiB and 64 MiB
     Processes,
@@ -24,117 +39,163 @@ enum Section {
     Init,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Only {
+    Ours,
+    Peer,
+}
+
 #[derive(clap::Args)]
+#[command(mut_arg("samples", |samples| samples.default_value("5")))]
 pub struct Options {
     #[command(flatten)]
-    sweep: Sweep,
-    /// NCCL 2.30 or later, which can run several ranks on one GPU
-    #[arg(long, value_name = "FILE")]
-    peer: PathBuf,
+    pub sweep: Sweep,
+    #[command(flatten)]
+    pub peer: Peer,
     /// What to compare
-    #[arg(long, value_delimiter = ',', default_value = "threads,processes,init")]
+    #[arg(long, value_delimiter = ',', default_values_t = Section::value_variants().to_vec(), value_enum)]
     sections: Vec<Section>,
-    /// Values of NCCL_MAX_CTAS to try. The peer gets its best at each point [default: 2,32,48 for
-    /// two ranks, 2,8,24 for up to four, 8,16 for up to eight]
-    #[arg(long, value_delimiter = ',')]
-    peer_max_ctas: Vec<u32>,
-    /// More settings to try for the operations that NCCL makes of sends and receives, each with
-    /// the most CTAs. Spaces separate the variables of one setting
-    #[arg(
-        long,
-        value_name = "NAME=VALUE",
-        value_delimiter = ',',
-        num_args = 0..,
-        default_value = "NCCL_P2P_NVL_CHUNKSIZE=131072"
-    )]
-    peer_p2p_settings: Vec<String>,
+    /// Measure one side. `report` compares what was saved with the other side's file
+    #[arg(long, value_name = "SIDE", requires_if("peer", "save"))]
+    only: Option<Only>,
     #[command(flatten)]
     trial: trial::Options,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     options.sweep.validate()?;
-    ensure!(options.peer.is_file(), "{} is not a file", options.peer.display());
-    for variable in options.peer_p2p_settings.iter().flat_map(|setting| setting.split(' ')) {
-        ensure!(variable.contains('='), "--peer-p2p-settings: {variable:?} is not NAME=VALUE");
+    let mut comparison = Comparison {
+        options,
+        ours: (options.only != Some(Only::Peer)).then(|| options.sweep.library.clone()),
+        peer: (options.only != Some(Only::Ours)).then(|| options.peer.library()).transpose()?,
+        log: Log::new(options.trial.save.as_deref())?,
+    };
+    comparison.measure()?;
+    let records = &comparison.log.records;
+    match options.only {
+        Some(_) => crate::report::print_one_side(records),
+        None => crate::report::print(records, false),
     }
-    let log = &mut Log::new(options.trial.save.as_deref())?;
-    let mut ranks = options.sweep.ranks.iter().map(|ranks| *ranks as usize);
-    if options.sections.contains(&Section::Threads) {
-        ranks.clone().try_for_each(|ranks| options.threads(ranks, log))?;
-    }
-    if options.sections.contains(&Section::Processes) {
-        options.processes(log)?;
-    }
-    if options.sections.contains(&Section::Init) {
-        ranks.try_for_each(|ranks| options.init(ranks, log))?;
-    }
-    crate::report::print(&log.records, false)
 }
 
-impl Options {
-    /// From the fewest CTAs to the most. The defaults are NCCL's best for all-reduce on an H100,
-    /// where it deadlocks if the ranks' blocks do not all fit on the GPU together.
-    fn peer_settings(&self, ranks: usize) -> Vec<String> {
-        let mut ctas = match ranks {
-            _ if !self.peer_max_ctas.is_empty() => self.peer_max_ctas.clone(),
-            ..=2 => vec![2, 32, 48],
-            3..=4 => vec![2, 8, 24],
-            5..=8 => vec![8, 16],
-            _ => vec![2, 4],
-        };
-        ctas.sort_unstable();
-        ctas.iter().map(|ctas| format!("NCCL_MAX_CTAS={ctas}")).collect()
+struct Comparison<'a> {
+    options: &'a Options,
+    /// The libraries. A side that is left out has none.
+    ours: Option<PathBuf>,
+    peer: Option<PathBuf>,
+    log: Log,
+}
+
+impl<'a> Comparison<'a> {
+    fn measure(&mut self) -> Result<()> {
+        let Options { sweep, sections, .. } = self.options;
+        let sweeps = [
+            (Section::Plain, Route::Plain),
+            (Section::Unregistered, Route::Unregistered),
+            (Section::Windows, Route::Windows),
+            (Section::Threads, Route::Threads),
+        ];
+        let chosen = sweeps.into_iter().filter(|(section, _)| sections.contains(section));
+        let routes: Vec<_> = chosen.map(|(_, route)| route).collect();
+        let mut sums = sweep.clone();
+        sums.operations.retain(|op| matches!(op, Operation::AllReduce | Operation::ReduceScatter));
+
+        for ranks in sweep.ranks.iter().map(|ranks| *ranks as usize) {
+            if !routes.is_empty() {
+                self.sweep(&routes, Datatype::Float32, sweep, ranks)?;
+            }
+            if sections.contains(&Section::Bfloat16) {
+                self.sweep(&[Route::Plain, Route::Windows], Datatype::Bfloat16, &sums, ranks)?;
+            }
+            if sections.contains(&Section::Product) {
+                self.product(ranks)?;
+            }
+            if sections.contains(&Section::Init) {
+                self.init(ranks)?;
+            }
+        }
+        if sections.contains(&Section::Processes) {
+            self.processes()?;
+        }
+        Ok(())
     }
 
-    fn trial(&self, side: Side, setting: &str, ranks: usize) -> Trial<'_> {
-        Trial { options: &self.trial, side, setting: setting.into(), ranks }
+    fn trial(&self, side: Side, setting: &str, ranks: usize) -> Trial<'a> {
+        Trial { options: &self.options.trial, side, setting: setting.into(), ranks }
     }
 
-    fn sweep_both(
-        &self,
+    /// NCCL is measured once, for all the routes.
+    fn sweep(
+        &mut self,
+        routes: &[Route],
+        datatype: Datatype,
         sweep: &Sweep,
         ranks: usize,
-        processes: bool,
-        log: &mut Log,
     ) -> Result<()> {
-        let setup = Setup { processes, ..Setup::default() };
-        self.trial(Side::Ours, "", ranks).sweep(sweep, setup, log)?;
-        let sweep = Sweep { library: self.peer.clone(), ..sweep.clone() };
-        for setting in self.peer_settings(ranks) {
-            self.trial(Side::Peer, &setting, ranks).sweep(&sweep, setup, log)?;
+        for &route in routes.iter().filter(|_| self.ours.is_some()) {
+            let mut sweep = sweep.clone();
+            sweep.modes.retain(|mode| route.has(*mode));
+            let setup = Setup { datatype, ..route.setup() };
+            self.trial(Side::Ours, route.setting(), ranks).sweep(&sweep, setup, &mut self.log)?;
+        }
+        let Some(library) = self.peer.clone() else { return Ok(()) };
+        let (peer, sweep) = (&self.options.peer, Sweep { library, ..sweep.clone() });
+        let mut kinds = vec![(BufferKind::Plain, peer.on_plain_buffers(&sweep, ranks))];
+        if routes.iter().any(|route| route.faces_windows()) {
+            kinds.push((BufferKind::Windows, peer.on_windows(&sweep, ranks)));
+        }
+        for (buffers, attempts) in kinds {
+            let setup = Setup { processes: false, buffers, datatype };
+            for (setting, sweep) in attempts {
+                self.trial(Side::Peer, &setting, ranks).sweep(&sweep, setup, &mut self.log)?;
+            }
         }
         Ok(())
     }
 
-    fn threads(&self, ranks: usize, log: &mut Log) -> Result<()> {
-        self.sweep_both(&self.sweep, ranks, false, log)?;
-        let mut sweep = Sweep { library: self.peer.clone(), ..self.sweep.clone() };
-        sweep.operations.retain(|operation| operation.is_point_to_point());
-        if sweep.operations.is_empty() {
-            return Ok(());
+    fn product(&mut self, ranks: usize) -> Result<()> {
+        let samples = self.options.sweep.samples.saturating_mul(PRODUCT_SAMPLE_FACTOR);
+        if let Some(library) = &self.ours {
+            for route in [Route::Plain, Route::Threads] {
+                let trial = self.trial(Side::Ours, route.setting(), ranks);
+                trial.product(library, samples, &mut self.log)?;
+            }
         }
-        let most_ctas = self.peer_settings(ranks).pop().expect("there is a default");
-        for setting in &self.peer_p2p_settings {
-            let trial = self.trial(Side::Peer, &format!("{most_ctas} {setting}"), ranks);
-            trial.sweep(&sweep, Setup::default(), log)?;
+        if let Some(library) = &self.peer {
+            for setting in self.options.peer.beside_a_product(ranks) {
+                self.trial(Side::Peer, &setting, ranks).product(library, samples, &mut self.log)?;
+            }
         }
         Ok(())
     }
 
-    fn processes(&self, log: &mut Log) -> Result<()> {
+    fn processes(&mut self) -> Result<()> {
         let (operations, sizes) = (vec![Operation::AllReduce], PROCESS_SIZES.to_vec());
-        self.sweep_both(&Sweep { operations, sizes, ..self.sweep.clone() }, 2, true, log)
+        let sweep = Sweep { operations, sizes, ..self.options.sweep.clone() };
+        let setup = Route::Processes.setup();
+        if self.ours.is_some() {
+            self.trial(Side::Ours, "", 2).sweep(&sweep, setup, &mut self.log)?;
+        }
+        let Some(library) = self.peer.clone() else { return Ok(()) };
+        let sweep = Sweep { library, ..sweep };
+        for setting in self.options.peer.between_two_processes() {
+            self.trial(Side::Peer, &setting, 2).sweep(&sweep, setup, &mut self.log)?;
+        }
+        Ok(())
     }
 
-    fn init(&self, ranks: usize, log: &mut Log) -> Result<()> {
+    fn init(&mut self, ranks: usize) -> Result<()> {
         let ours = self.trial(Side::Ours, "", ranks);
-        // With the fewest CTAs, NCCL has the fewest channels to set up.
-        let peer = self.trial(Side::Peer, &self.peer_settings(ranks)[0], ranks);
-        ours.init(&self.sweep.library, false, log)?;
+        let peer = self.trial(Side::Peer, &self.options.peer.for_init(ranks), ranks);
+        if let Some(library) = &self.ours {
+            ours.init(library, false, &mut self.log)?;
+        }
         for _ in 0..INIT_SAMPLES {
-            ours.init(&self.sweep.library, true, log)?;
-            peer.init(&self.peer, true, log)?;
+            for (trial, library) in [(&ours, &self.ours), (&peer, &self.peer)] {
+                if let Some(library) = library {
+                    trial.init(library, true, &mut self.log)?;
+                }
+            }
         }
         Ok(())
     }

@@ -60,3 +60,7 @@ extern "C" __global__ void count_wrong(const void* recv, u64 size, u64 pieces, u
 extern "C" __global__ void randomise(void* bfloat16s, u64 count) {
   FOR_EACH(index, count) store(bfloat16s, 2, index, uniform(0, 0, index));
 }
+
+extern "C" __global__ void pause(u64 cycles) {
+  for (u64 start = clock64(); clock64() - start < cycles;) {}
+}

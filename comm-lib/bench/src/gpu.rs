@@ -19,6 +19,7 @@ pub struct Gpu {
     pub prepare: CudaFunction,
     pub count_wrong: CudaFunction,
     randomise: CudaFunction,
+    pause: CudaFunction,
 }
 
 /// Kills the child when the thread that starts it ends, so that no kernel is left spinning.
@@ -50,8 +51,22 @@ impl Gpu {
             prepare: module.load_function("prepare")?,
             count_wrong: module.load_function("count_wrong")?,
             randomise: module.load_function("randomise")?,
+            pause: module.load_function("pause")?,
             context,
         })
+    }
+
+    /// An event that can be timed.
+    pub fn event(&self) -> Result<CudaEvent> {
+        Ok(self.context.new_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?)
+    }
+
+    /// Keeps the stream busy with a single thread.
+    pub fn pause(&self, stream: &Arc<CudaStream>, cycles: u64) -> Result<()> {
+        let one = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 };
+        // SAFETY: the argument matches the kernel's parameter.
+        unsafe { stream.launch_builder(&self.pause).arg(&cycles).launch(one) }?;
+        Ok(())
     }
 
     /// Fills `memory` with bfloat16 values from -1 to 1.
@@ -69,7 +84,7 @@ impl Gpu {
         let stream = self.context.new_stream()?;
         let (mut from, mut to) = (stream.alloc_zeros::<u8>(BYTES)?, stream.alloc_zeros(BYTES)?);
         self.randomise(&stream, &mut from)?;
-        let timer = Timer::new(&stream)?;
+        let timer = Timer::new(self, &stream)?;
         let mut copy = || timer.microseconds(|| Ok(stream.memcpy_dtod(&from, &mut to)?));
         let samples = (0..9).map(|_| copy()).collect::<Result<Vec<_>>>()?;
         Ok(2.0 * BYTES as f64 / median(&samples) / 1e3)
@@ -83,9 +98,8 @@ pub struct Timer {
 }
 
 impl Timer {
-    pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        let event = || stream.context().new_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
-        Ok(Self { stream: stream.clone(), start: event()?, end: event()? })
+    pub fn new(gpu: &Gpu, stream: &Arc<CudaStream>) -> Result<Self> {
+        Ok(Self { stream: stream.clone(), start: gpu.event()?, end: gpu.event()? })
     }
 
     /// The GPU's time for the work that `queue` puts on the stream.

@@ -6,12 +6,16 @@ mod compare;
 mod gpu;
 mod init;
 mod library;
+mod matrices;
 mod measure;
 mod operation;
+mod peer;
 mod point;
+mod product;
 mod protocols;
 mod record;
 mod report;
+mod route;
 mod run;
 mod setup;
 mod sweep;
@@ -36,6 +40,8 @@ enum Command {
     Run(run::Options),
     /// Time one library's first communicator, and print a line of JSON
     Init(init::Options),
+    /// Time a matrix product beside one library's all-reduce, and print a line of JSON for each size
+    Product(product::Options),
     /// Measure a library and NCCL, and print tables. Exit 1 if a ratio is under 0.95
     Compare(compare::Options),
     /// Measure a library under each value of NCCL_PROTO, and print tables
@@ -60,6 +66,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(options) => run::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Init(options) => init::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Product(options) => product::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Compare(options) => compare::run(&options),
         Command::Protocols(options) => protocols::run(&options),
         Command::Report(options) => report::run(&options),

@@ -34,7 +34,7 @@ impl Job<'_> {
         let (gpu, cases) = (self.gpu.context.name()?, self.sweep.cases(ranks, datatype));
         let largest = cases.iter().map(|case| case.bytes).max().unwrap_or(4);
         let buffers = Buffers::new(self.gpu, self.library, setup, largest)?;
-        let timer = Timer::new(buffers.stream())?;
+        let timer = Timer::new(self.gpu, buffers.stream())?;
         let mut comm = self.library.init_rank(self.id, rank, ranks)?;
         if setup.buffers == BufferKind::Windows {
             comm.register(&buffers, largest)?;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::operation::Operation;
-use crate::setup::{BufferKind, Datatype};
+use crate::setup::{BufferKind, Datatype, Setup};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
@@ -41,11 +41,37 @@ pub struct Point {
     pub copy_gb_per_second: f64,
 }
 
+impl Point {
+    pub fn setup(&self) -> Setup {
+        Setup { processes: self.processes, buffers: self.buffers, datatype: self.datatype }
+    }
+}
+
 /// The time from asking for an id until every rank had its communicator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct InitTime {
     pub ranks: usize,
     pub init_milliseconds: f64,
+}
+
+/// A matrix product beside an all-reduce of `bytes`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProductTimes {
+    pub gpu: String,
+    pub ranks: usize,
+    pub bytes: usize,
+    pub product_samples: Vec<ProductSample>,
+}
+
+/// Microseconds from the common start.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ProductSample {
+    /// Until the product ends, with no all-reduce.
+    pub alone: f64,
+    /// Until the product ends, beside the all-reduce.
+    pub beside: f64,
+    /// Until the product and every rank's all-reduce have ended.
+    pub both: f64,
 }
 
 pub fn median(samples: &[f64]) -> f64 {

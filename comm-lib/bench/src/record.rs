@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::point::{InitTime, Point};
+use crate::point::{InitTime, Point, ProductTimes};
 
 pub const PROTOCOLS: [&str; 3] = ["LL", "LL128", "Simple"];
 
@@ -45,6 +45,7 @@ pub struct Record {
 pub enum Outcome {
     Point(Point),
     Init(InitTime),
+    Product(ProductTimes),
     Failure { failure: String },
 }
 

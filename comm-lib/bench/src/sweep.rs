@@ -58,7 +58,7 @@ impl Sweep {
         Ok(())
     }
 
-    fn sizes(&self) -> Vec<usize> {
+    pub fn sizes(&self) -> Vec<usize> {
         let whole_floats = |bytes: u64| bytes / 4 * 4;
         if !self.sizes.is_empty() {
             return self.sizes.iter().map(|bytes| whole_floats(*bytes) as usize).collect();

@@ -36,9 +36,10 @@ pub struct Trial<'a> {
 
 impl Trial<'_> {
     pub fn sweep(&self, sweep: &Sweep, setup: Setup, log: &mut Log) -> Result<()> {
-        // Only the peer is expected to stall, and ours may compile a kernel on its first use.
-        let factor = if self.side == Side::Ours { 4 } else { 1 };
-        let timeout = Duration::from_secs(self.options.patience.into()) * factor;
+        if sweep.cases(self.ranks, setup.datatype).is_empty() {
+            return Ok(());
+        }
+        let timeout = self.timeout();
         let title = setup.describe(self.ranks);
         let (start, mut rest) = (Instant::now(), sweep.clone());
         while !rest.cases(self.ranks, setup.datatype).is_empty() {
@@ -87,8 +88,33 @@ impl Trial<'_> {
         failure.map_or(Ok(()), |how| self.failed(format!("{} ranks: init {how}", self.ranks), log))
     }
 
+    pub fn product(&self, library: &Path, samples: u32, log: &mut Log) -> Result<()> {
+        let mut command = self.command("product")?;
+        command.arg("--library").arg(library);
+        command.args([format!("--ranks={}", self.ranks), format!("--samples={samples}")]);
+        let (start, title) = (Instant::now(), format!("{} ranks, product", self.ranks));
+        let failure = child::watch(&mut command, INIT_TIMEOUT, |line| {
+            let Ok(times) = serde_json::from_str(line) else { return Ok(None) };
+            log.add(self.record(Outcome::Product(times))).map(|()| Some(self.timeout()))
+        })?;
+        eprintln!("{}: {title} took {:.1?}", self.label(), start.elapsed());
+        failure.map_or(Ok(()), |how| self.failed(format!("{title}: {how}"), log))
+    }
+
+    fn timeout(&self) -> Duration {
+        // Only the peer is expected to stall, and ours may compile a kernel on its first use.
+        let factor = if self.side == Side::Ours { 4 } else { 1 };
+        Duration::from_secs(self.options.patience.into()) * factor
+    }
+
     fn command(&self, subcommand: &str) -> Result<Command> {
         let mut command = child::command(subcommand)?;
+        // An inherited value would put results in another route's table.
+        if self.side != Side::Protocol {
+            for variable in crate::route::VARIABLES {
+                command.env_remove(variable);
+            }
+        }
         command.envs(self.setting.split(' ').filter_map(|variable| variable.split_once('=')));
         Ok(command)
     }

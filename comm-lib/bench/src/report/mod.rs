@@ -1,5 +1,7 @@
 //! Prints the tables for a set of records, and judges them.
 
+mod markdown;
+mod products;
 mod results;
 mod tables;
 #[cfg(test)]
@@ -36,9 +38,21 @@ pub fn print(records: &[Record], brief: bool) -> Result<ExitCode> {
     Ok(ExitCode::from(u8::from(!passes(&results)?)))
 }
 
-fn passes(results: &Results) -> Result<bool> {
+/// With nothing to compare, only our own failure counts. NCCL's results alone make no tables.
+pub fn print_one_side(records: &[Record]) -> Result<ExitCode> {
+    let results = Results::new(records);
+    println!("{}", tables::render(&results, false));
+    ours_did_not_fail(&results).map(|()| ExitCode::SUCCESS)
+}
+
+fn ours_did_not_fail(results: &Results) -> Result<()> {
     let only_the_peer = results.failures.iter().all(|(side, _)| *side == Side::Peer);
     ensure!(only_the_peer, "the library stalled or failed");
+    Ok(())
+}
+
+fn passes(results: &Results) -> Result<bool> {
+    ours_did_not_fail(results)?;
     let compared = results.ratios().next().is_some();
     ensure!(compared || !results.protocols.is_empty(), "no point has a result from both sides");
     Ok(results.ratios().all(|ratio| ratio >= LEAST_RATIO))

@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use super::products::Products;
 use crate::operation::Operation;
 use crate::point::{Mode, Point, median};
 use crate::record::{Outcome, Record, Side};
+use crate::route::Route;
+use crate::setup::{BufferKind, Datatype};
 
 /// The points of one table.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Series {
-    pub processes: bool,
+    pub route: Route,
+    pub datatype: Datatype,
     pub operation: Operation,
     pub mode: Mode,
 }
@@ -26,7 +30,8 @@ pub type Times<'a> = BTreeMap<&'a str, f64>;
 #[derive(Default)]
 pub struct Pair<'a> {
     pub ours: Option<&'a Point>,
-    peer: Times<'a>,
+    /// Microseconds on each kind of buffer, under each setting.
+    peer: BTreeMap<(BufferKind, &'a str), f64>,
 }
 
 #[derive(Default)]
@@ -40,6 +45,7 @@ pub struct Results<'a> {
     pub gpus: std::collections::BTreeSet<&'a str>,
     pub pairs: BTreeMap<Series, BTreeMap<Shape, Pair<'a>>>,
     pub protocols: BTreeMap<Series, BTreeMap<Shape, Times<'a>>>,
+    pub products: Products<'a>,
     /// By the number of ranks.
     pub inits: BTreeMap<usize, Inits>,
     pub failures: Vec<(Side, String)>,
@@ -47,7 +53,7 @@ pub struct Results<'a> {
 
 pub struct Summary {
     pub geometric_mean: f64,
-    pub least: (f64, Shape),
+    pub lowest: (f64, Shape),
     /// Points that only one side has.
     pub unpaired: usize,
 }
@@ -63,45 +69,62 @@ impl<'a> Results<'a> {
                     let Inits { ours, peer } = results.inits.entry(time.ranks).or_default();
                     if *side == Side::Peer { peer } else { ours }.push(time.init_milliseconds);
                 }
+                Outcome::Product(times) => {
+                    results.gpus.insert(&times.gpu);
+                    results.products.add(*side, setting, times);
+                }
                 Outcome::Failure { failure } => {
                     results.failures.push((*side, format!("{}, {failure}", side.label(setting))));
                 }
             }
         }
+        // NCCL's results serve several routes, and we may have measured only some.
+        let has_ours = |pairs: &BTreeMap<_, Pair>| pairs.values().any(|pair| pair.ours.is_some());
+        results.pairs.retain(|_, pairs| has_ours(pairs));
         results
     }
 
     fn add(&mut self, side: Side, setting: &'a str, point: &'a Point) {
-        let Point { processes, operation, mode, bytes, ranks, microseconds, .. } = *point;
-        let (series, shape) = (Series { processes, operation, mode }, Shape { bytes, ranks });
+        let Point { datatype, buffers, operation, mode, bytes, ranks, microseconds, .. } = *point;
+        let series = |route| Series { route, datatype, operation, mode };
+        let (own, shape) = (series(Route::of(setting, point.setup())), Shape { bytes, ranks });
         self.gpus.insert(&point.gpu);
-        if side == Side::Protocol {
-            let times = self.protocols.entry(series).or_default().entry(shape).or_default();
-            times.insert(setting, microseconds);
-            return;
+        match side {
+            Side::Ours => self.pair(own, shape).ours = Some(point),
+            Side::Peer => {
+                for route in Route::ALL.into_iter().filter(|route| route.faces(point.setup())) {
+                    self.pair(series(route), shape).peer.insert((buffers, setting), microseconds);
+                }
+            }
+            Side::Protocol => {
+                let times = self.protocols.entry(own).or_default().entry(shape).or_default();
+                times.insert(setting, microseconds);
+            }
         }
-        let pair = self.pairs.entry(series).or_default().entry(shape).or_default();
-        if side == Side::Ours {
-            pair.ours = Some(point);
-        } else {
-            pair.peer.insert(setting, microseconds);
-        }
+    }
+
+    fn pair(&mut self, series: Series, shape: Shape) -> &mut Pair<'a> {
+        self.pairs.entry(series).or_default().entry(shape).or_default()
     }
 
     pub fn ratios(&self) -> impl Iterator<Item = f64> {
         let points = self.pairs.values().flat_map(BTreeMap::values).filter_map(Pair::ratio);
-        points.chain(self.inits.values().filter_map(Inits::ratio))
+        points.chain(self.products.ratios()).chain(self.inits.values().filter_map(Inits::ratio))
     }
 }
 
-pub fn fastest<'a>(times: &Times<'a>) -> Option<(&'a str, f64)> {
+pub fn fastest<K: Copy>(times: &BTreeMap<K, f64>) -> Option<(K, f64)> {
     times.iter().map(|(setting, time)| (*setting, *time)).min_by(|a, b| a.1.total_cmp(&b.1))
 }
 
 impl<'a> Pair<'a> {
-    /// The peer's best setting, and its time.
-    pub fn peer(&self) -> Option<(&'a str, f64)> {
+    /// The peer's best kind of buffer and setting, and its time.
+    pub fn peer(&self) -> Option<((BufferKind, &'a str), f64)> {
         fastest(&self.peer)
+    }
+
+    pub fn peer_tried_windows(&self) -> bool {
+        self.peer.keys().any(|(buffers, _)| *buffers == BufferKind::Windows)
     }
 
     pub fn ratio(&self) -> Option<f64> {
@@ -127,9 +150,24 @@ impl Summary {
             pairs.iter().filter_map(|(shape, pair)| Some((pair.ratio()?, *shape))).collect();
         let logarithms = ratios.iter().map(|(ratio, _)| ratio.ln());
         Some(Self {
-            least: *ratios.iter().min_by(|a, b| a.0.total_cmp(&b.0))?,
+            lowest: *ratios.iter().min_by(|a, b| a.0.total_cmp(&b.0))?,
             geometric_mean: (logarithms.sum::<f64>() / ratios.len() as f64).exp(),
             unpaired: pairs.len() - ratios.len(),
         })
     }
+}
+
+/// Our points at the largest size, one for each number of ranks.
+pub fn largest<'a>(pairs: &BTreeMap<Shape, Pair<'a>>) -> Vec<&'a Point> {
+    let points = pairs.values().filter_map(|pair| pair.ours);
+    let bytes = points.clone().map(|point| point.bytes).max();
+    points.filter(|point| Some(point.bytes) == bytes).collect()
+}
+
+pub fn gb_per_second(point: &Point) -> f64 {
+    point.traffic_bytes as f64 / point.microseconds / 1e3
+}
+
+pub fn percent_of_a_copy(point: &Point) -> f64 {
+    100.0 * gb_per_second(point) / point.copy_gb_per_second
 }

@@ -2,11 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::results::{Pair, Results, Series, Shape, Summary, Times, fastest};
-use crate::point::{Mode, name};
+use super::markdown::{MISSING, number, setting_name, size_name, table};
+use super::results::{
+    Pair, Results, Series, Shape, Summary, Times, fastest, gb_per_second, largest,
+    percent_of_a_copy,
+};
+use crate::point::{Mode, Point, name};
 use crate::record::{PROTOCOLS, protocol_setting};
+use crate::route::Route;
+use crate::setup::{BufferKind, Datatype};
 
-const MISSING: &str = "none";
+type Section = (Route, Datatype);
+
+const DEPLOYED: [Section; 5] = [
+    (Route::Plain, Datatype::Float32),
+    (Route::Unregistered, Datatype::Float32),
+    (Route::Windows, Datatype::Float32),
+    (Route::Plain, Datatype::Bfloat16),
+    (Route::Windows, Datatype::Bfloat16),
+];
+const THREADS: Section = (Route::Threads, Datatype::Float32);
+const PROCESSES: Section = (Route::Processes, Datatype::Float32);
 
 /// Paragraphs and tables. The brief form leaves out the table of each operation and mode.
 pub fn render(results: &Results, brief: bool) -> String {
@@ -16,75 +32,120 @@ pub fn render(results: &Results, brief: bool) -> String {
         blocks.push(format!("{gpus}. Times are microseconds a call, unless they say otherwise."));
     }
     if !results.pairs.is_empty() {
-        blocks.push("A ratio is NCCL's best time over ours. Its setting is in brackets.".into());
+        let key = "A ratio is NCCL's best time over ours. Its setting is in brackets, where a bare \
+                   number is NCCL_MAX_CTAS.";
+        blocks.push(key.into());
     }
-    let (processes, threads): (Vec<_>, Vec<_>) =
-        results.pairs.iter().partition(|(series, _)| series.processes);
-    if !threads.is_empty() {
-        blocks.push(summary(results));
-    }
-    blocks.extend(processes.into_iter().map(|(series, pairs)| comparison(series, pairs)));
+    blocks.extend(DEPLOYED.into_iter().flat_map(|section| summary(results, section)));
+    blocks.extend(results.products.render());
+    blocks.extend(summary(results, THREADS));
+    blocks.extend(every_point(results, PROCESSES));
     if !results.inits.is_empty() {
-        blocks.push(init_times(results));
+        blocks.extend(["## Init".into(), init_times(results)]);
     }
     if !results.failures.is_empty() {
         let items = results.failures.iter().map(|(_, failure)| format!("- {failure}."));
-        blocks.push(items.collect::<Vec<_>>().join("\n"));
+        blocks.extend(["## Stalls and failures".into(), items.collect::<Vec<_>>().join("\n")]);
     }
     if !brief {
-        for (series, pairs) in threads {
-            blocks.push(comparison(series, pairs));
-            blocks.extend(bandwidth(pairs));
-        }
+        let sections = DEPLOYED.into_iter().chain([THREADS]);
+        blocks.extend(sections.flat_map(|section| every_point(results, section)));
         blocks.extend(results.protocols.iter().map(|(series, times)| protocols(series, times)));
     }
     blocks.join("\n\n")
 }
 
-fn summary(results: &Results) -> String {
-    let modes = [Mode::Graph, Mode::Eager];
-    let mut header = vec!["Operation".into()];
-    for mode in modes {
-        header.extend([format!("{mode:?}: geometric mean"), "least".into(), "at".into()]);
+fn title((route, datatype): Section) -> String {
+    let route = match route {
+        Route::Plain => "Deployed route, plain buffers",
+        Route::Unregistered => "Deployed route, plain buffers that graphs do not register",
+        Route::Windows => "Deployed route, windows",
+        Route::Threads => "Threads' own route",
+        Route::Processes => "Processes that share the GPU",
+    };
+    format!("{route}, {}", name(&datatype))
+}
+
+fn series_in<'r, 'a>(
+    results: &'r Results<'a>,
+    section: Section,
+) -> impl Iterator<Item = (&'r Series, &'r BTreeMap<Shape, Pair<'a>>)> {
+    results.pairs.iter().filter(move |(series, _)| (series.route, series.datatype) == section)
+}
+
+/// No blocks if we have no results in this section.
+fn summary(results: &Results, section @ (route, datatype): Section) -> Vec<String> {
+    let operations: BTreeSet<_> =
+        series_in(results, section).map(|(series, _)| series.operation).collect();
+    if operations.is_empty() {
+        return Vec::new();
     }
-    let threads = results.pairs.keys().filter(|series| !series.processes);
-    let operations: BTreeSet<_> = threads.map(|series| series.operation).collect();
+    let mut pairs = series_in(results, section).flat_map(|(_, pairs)| pairs.values());
+    let against = match (route.faces_windows(), pairs.any(Pair::peer_tried_windows)) {
+        (false, _) => "Against NCCL on plain buffers.",
+        (true, false) => "Against NCCL on plain buffers only: it has no results on windows.",
+        (true, true) => "Against the better of NCCL on plain buffers and on windows.",
+    };
+    let copy = "The last column is our lowest share of a copy's bandwidth at the largest size.";
+
+    let modes = Vec::from_iter([Mode::Graph, Mode::Eager].into_iter().filter(|m| route.has(*m)));
+    let mut header = vec!["Operation".into()];
+    for mode in &modes {
+        header.extend([format!("{mode:?}: geometric mean"), "lowest".into(), "at".into()]);
+    }
+    header.push("Of a copy".into());
     let rows = operations.into_iter().map(|operation| {
+        let by_mode = modes
+            .iter()
+            .map(|&mode| results.pairs.get(&Series { route, datatype, operation, mode }));
+        let shares = by_mode.clone().flatten().flat_map(largest).map(percent_of_a_copy);
         let mut row = vec![name(&operation)];
-        for mode in modes {
-            let pairs = results.pairs.get(&Series { processes: false, operation, mode });
-            row.extend(pairs.and_then(Summary::of).map_or([MISSING; 3].map(Into::into), |found| {
-                let Summary { geometric_mean, least: (least, shape), unpaired } = found;
-                let gaps = if unpaired > 0 { format!(" ({unpaired} missing)") } else { "".into() };
-                let shape = format!("{}, {} ranks", size_name(shape.bytes), shape.ranks);
-                [format!("{geometric_mean:.2}{gaps}"), format!("{least:.2}"), shape]
-            }));
-        }
+        row.extend(by_mode.flat_map(|pairs| summary_cells(pairs.and_then(Summary::of))));
+        row.push(number(shares.reduce(f64::min), 0) + "%");
         row
     });
-    table(header, rows)
+    vec![format!("## {}", title(section)), format!("{against} {copy}"), table(header, rows)]
+}
+
+fn summary_cells(summary: Option<Summary>) -> [String; 3] {
+    let Some(Summary { geometric_mean, lowest: (lowest, shape), unpaired }) = summary else {
+        return [MISSING; 3].map(Into::into);
+    };
+    let gaps = if unpaired > 0 { format!(" ({unpaired} missing)") } else { "".into() };
+    let shape = format!("{}, {} ranks", size_name(shape.bytes), shape.ranks);
+    [format!("{geometric_mean:.2}{gaps}"), format!("{lowest:.2}"), shape]
+}
+
+fn every_point(results: &Results, section: Section) -> Vec<String> {
+    let mut blocks = Vec::new();
+    for (series, pairs) in series_in(results, section) {
+        blocks.push(comparison(series, pairs));
+        blocks.extend(bandwidth(&largest(pairs)).filter(|_| section != PROCESSES));
+    }
+    if !blocks.is_empty() {
+        blocks.insert(0, format!("## {}: every point", title(section)));
+    }
+    blocks
 }
 
 fn comparison(series: &Series, pairs: &BTreeMap<Shape, Pair>) -> String {
     by_size_and_ranks(series, pairs, ["ours", "NCCL", "ratio"], |pair| {
-        let peer = |(setting, time): (&str, f64)| {
-            let values = setting.split(' ').filter_map(|variable| variable.split('=').nth(1));
-            format!("{time:.1} ({})", values.collect::<Vec<_>>().join(", "))
+        let peer = |((buffers, setting), time)| {
+            let windows = if buffers == BufferKind::Windows { "windows, " } else { "" };
+            format!("{time:.1} ({windows}{})", setting_name(setting))
         };
         let ours = number(pair.ours.map(|point| point.microseconds), 1);
         [ours, pair.peer().map_or(MISSING.into(), peer), number(pair.ratio(), 2)]
     })
 }
 
-fn bandwidth(pairs: &BTreeMap<Shape, Pair>) -> Option<String> {
-    let points = pairs.values().filter_map(|pair| pair.ours);
-    let largest = points.clone().next_back()?.bytes;
-    let rates = points.filter(|point| point.bytes == largest).map(|point| {
-        let rate = point.traffic_bytes as f64 / point.microseconds / 1e3;
+fn bandwidth(points: &[&Point]) -> Option<String> {
+    let rates = points.iter().map(|point| {
+        let (rate, percent) = (gb_per_second(point), percent_of_a_copy(point));
         let (ranks, copy) = (point.ranks, point.copy_gb_per_second);
-        format!("{ranks} ranks {rate:.0} GB/s, {:.0}% of a copy's {copy:.0}", 100.0 * rate / copy)
+        format!("{ranks} ranks {rate:.0} GB/s, {percent:.0}% of a copy's {copy:.0}")
     });
-    Some(format!("{}: {}.", size_name(largest), rates.collect::<Vec<_>>().join("; ")))
+    Some(format!("{}: {}.", size_name(points.first()?.bytes), rates.collect::<Vec<_>>().join("; ")))
 }
 
 fn init_times(results: &Results) -> String {
@@ -115,7 +176,7 @@ fn by_size_and_ranks<T>(
 ) -> String {
     let sizes: BTreeSet<_> = entries.keys().map(|shape| shape.bytes).collect();
     let all_ranks: BTreeSet<_> = entries.keys().map(|shape| shape.ranks).collect();
-    let noun = if series.processes { "processes" } else { "ranks" };
+    let noun = if series.route == Route::Processes { "processes" } else { "ranks" };
     let mut header = vec![format!("{}, {}", name(&series.operation), name(&series.mode))];
     for ranks in &all_ranks {
         header.extend([format!("{ranks} {noun}: {first}"), second.into(), third.into()]);
@@ -126,21 +187,4 @@ fn by_size_and_ranks<T>(
         std::iter::once(size_name(bytes)).chain(cells).collect()
     });
     table(header, rows)
-}
-
-fn table(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
-    let line = |cells: Vec<String>| format!("| {} |", cells.join(" | "));
-    let rule = format!("|---|{}", "--:|".repeat(header.len() - 1));
-    [line(header), rule].into_iter().chain(rows.map(line)).collect::<Vec<_>>().join("\n")
-}
-
-fn number(value: Option<f64>, decimals: usize) -> String {
-    value.map_or(MISSING.into(), |value| format!("{value:.decimals$}"))
-}
-
-fn size_name(bytes: usize) -> String {
-    let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
-    let (unit, name) =
-        units.into_iter().find(|(unit, _)| bytes.is_multiple_of(*unit)).unwrap_or((1, "B"));
-    format!("{} {name}", bytes / unit)
 }
