@@ -231,6 +231,7 @@ static void memory(void) {
   CHECK(ncclCommWindowRegister(comms[0], buffer, 1 << 20, &window, NCCL_WIN_COLL_SYMMETRIC));
   require_sum(comms, buffer);
   CHECK(ncclCommWindowDeregister(comms[0], window));
+  FAILS(ncclCommWindowDeregister(comms[0], window), ncclInvalidArgument, "no such window");
   FAILS(ncclCommDeregister(comms[1], handle), ncclInvalidUsage, "no such registration");
   CHECK(ncclCommDeregister(comms[0], handle));
   FAILS(ncclCommDeregister(comms[0], handle), ncclInvalidUsage, "no such registration");

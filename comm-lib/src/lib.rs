@@ -42,7 +42,9 @@ mod transport;
 mod tuning;
 mod types;
 
-pub use api::{Allocation, Collectives, Communicator, Group, GroupedComm, OnStream, SplitConfig};
+pub use api::{
+    Allocation, Collectives, Communicator, Group, GroupedComm, OnStream, Registration, SplitConfig,
+};
 pub use bootstrap::UniqueId;
 pub use collective::{Call, Operation};
 pub use config::{AbortHandle, Algorithms, Config, PeerLevel, Protocols, Thresholds};

@@ -29,9 +29,10 @@ pub(crate) enum Subsystem {
     Alloc,
     Destroy,
     Call,
+    Reg,
 }
 
-const SUBSYSTEMS: [&str; 11] = [
+const SUBSYSTEMS: [&str; 12] = [
     "INIT",
     "BOOTSTRAP",
     "ENV",
@@ -43,6 +44,7 @@ const SUBSYSTEMS: [&str; 11] = [
     "ALLOC",
     "DESTROY",
     "CALL",
+    "REG",
 ];
 const DEFAULT_MASK: u32 = 0b111;
 const WARNINGS: u32 = 1 << 31;

@@ -16,13 +16,15 @@ LAYOUTS = {"one_process": ([], 4, 32), "processes": ([*MPIRUN, "-n", "4"], 1, 2)
 # In one process, hypercube puts steps that depend on each other in one group.
 CASES = [*itertools.product(REDUCING + MOVING, LAYOUTS), ("hypercube", "processes")]
 
+MODES = {"eager": [], "graph": ["-G", "2"], "registered": ["-R", "1"], "windows": ["-R", "2"]}
 
-@pytest.mark.parametrize("graph", [0, 2], ids=["eager", "graph"])
+
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("collective", "layout"), CASES)
-def test_no_value_is_wrong(collective, layout, graph):
+def test_no_value_is_wrong(collective, layout, mode):
     launcher, gpus, queues = LAYOUTS[layout]
     binary = Path(os.environ["NCCL_TESTS"]) / f"{collective}_perf"
-    command = [*launcher, binary, "-g", str(gpus), "-w", "0", "-n", "2", "-G", str(graph)]
+    command = [*launcher, binary, "-g", str(gpus), "-w", "0", "-n", "2", *MODES[mode]]
     check([*command, "-b", "256", "-e", "64M", "-f", "8"], queues)
     if collective in REDUCING:
         check([*command, "-b", "256", "-e", "1M", "-f", "64", "-d", "all", "-o", "all"], queues)

@@ -260,11 +260,12 @@ ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* device);
 ncclResult_t ncclMemAlloc(void** buffer, size_t bytes);
 ncclResult_t ncclMemFree(void* buffer);
 
-/* Registered buffers are accessed like any others, so registration has no effect. */
+/* Maps a buffer into the peers, so that calls on it need no copy. The peers make no call for this.
+ * Memory that cannot be shared is accepted too, and its calls work as before. */
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void* buffer, size_t bytes, void** handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
 
-/* The window is NULL, as in NCCL on a node without symmetric memory. */
+/* The same as a registration, whatever the flags. The window is only a handle. */
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t bytes,
                                     ncclWindow_t* window, int flags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);

@@ -1,10 +1,10 @@
 //! The state behind an `ncclComm_t`.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use comm_lib::{AbortHandle, Communicator, Error, Result};
+use comm_lib::{AbortHandle, Communicator, Error, Registration, Result};
 
 use crate::ffi::{Handle, OwnedHandle, PreMulSum};
 use crate::result::{ResultCode, ensure, invalid_usage};
@@ -25,8 +25,8 @@ pub struct Comm {
     pub abort_handle: AbortHandle,
     /// `None` marks a destroyed reduction, whose code can be used again.
     pub pre_mul_sums: Mutex<Vec<Option<PreMulSum>>>,
-    /// The handles that `ncclCommRegister` has returned.
-    pub registrations: Mutex<BTreeSet<usize>>,
+    /// Registered buffers and windows, by handle. `None` if a setting has turned their kind off.
+    pub registrations: Mutex<BTreeMap<usize, Option<Registration>>>,
 }
 
 impl Comm {

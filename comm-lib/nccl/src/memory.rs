@@ -1,24 +1,41 @@
-//! Allocation and buffer registration. comm-lib is equally fast with any buffer, so a registration
-//! is only checked and recorded.
+//! Allocation and buffer registration. A window is a registration like any other.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use comm_lib::internal::PerProcess;
+use comm_lib::internal::{PerProcess, switch, variable};
 use comm_lib::{Allocation, Backend, Result};
 
 use crate::comm::{CommHandle, lock};
-use crate::ffi::{Out, export, non_null, write_result};
+use crate::ffi::{Out, export, write_result};
 use crate::result::{ensure, invalid_usage};
 
 /// The live allocations of `ncclMemAlloc`, by address.
 static ALLOCATIONS: PerProcess<BTreeMap<usize, Allocation>> = PerProcess::new();
 static NEXT_REGISTRATION: AtomicUsize = AtomicUsize::new(1);
 
-fn check_buffer(buffer: *mut c_void, bytes: usize) -> Result<()> {
-    ensure(!buffer.is_null() && bytes > 0, "the buffer is null or empty")
+/// `setting` is the variable with which NCCL turns this kind of registration off.
+fn register(
+    comm: CommHandle,
+    buffer: *mut c_void,
+    bytes: usize,
+    setting: &str,
+) -> Result<*mut c_void> {
+    let comm = comm.get()?;
+    ensure(!buffer.is_null() && bytes > 0, "the buffer is null or empty")?;
+    let is_on = variable(setting).as_deref().and_then(switch).unwrap_or(true);
+    let registration = is_on.then(|| comm.inner()?.register(buffer, bytes)).transpose()?;
+    let number = NEXT_REGISTRATION.fetch_add(1, Ordering::Relaxed);
+    lock(&comm.registrations).insert(number, registration);
+    Ok(without_provenance_mut(number))
+}
+
+fn deregister(comm: CommHandle, handle: *mut c_void) -> Result<bool> {
+    // Ending a registration can wait for the peers, so it is dropped after the lock is released.
+    let registration = lock(&comm.get()?.registrations).remove(&handle.addr());
+    Ok(registration.is_some() || handle.is_null())
 }
 
 export!(
@@ -47,23 +64,16 @@ export!(
         bytes: usize,
         registration: Option<&Out<*mut c_void>>,
     ) -> Result<()> {
-        let (registration, comm) = (non_null(registration)?, comm.get()?);
-        check_buffer(buffer, bytes)?;
-        let number = NEXT_REGISTRATION.fetch_add(1, Ordering::Relaxed);
-        lock(&comm.registrations).insert(number);
-        registration.write(without_provenance_mut(number));
-        Ok(())
+        write_result(registration, || register(comm, buffer, bytes, "NCCL_LOCAL_REGISTER"))
     }
 
     fn ncclCommDeregister(comm: CommHandle, registration: *mut c_void) -> Result<()> {
-        let comm = comm.get()?;
-        match registration.is_null() || lock(&comm.registrations).remove(&registration.addr()) {
+        match deregister(comm, registration)? {
             true => Ok(()),
             false => Err(invalid_usage("this communicator has no such registration")),
         }
     }
 
-    /// Returns a null window, as NCCL does on a node without symmetric memory.
     fn ncclCommWindowRegister(
         comm: CommHandle,
         buffer: *mut c_void,
@@ -71,11 +81,10 @@ export!(
         window: Option<&Out<*mut c_void>>,
         _flags: c_int,
     ) -> Result<()> {
-        write_result(window, || comm.get().and(check_buffer(buffer, bytes)).map(|()| null_mut()))
+        write_result(window, || register(comm, buffer, bytes, "NCCL_WIN_ENABLE"))
     }
 
     fn ncclCommWindowDeregister(comm: CommHandle, window: *mut c_void) -> Result<()> {
-        comm.get()?;
-        ensure(window.is_null(), "this communicator has no such window")
+        ensure(deregister(comm, window)?, "this communicator has no such window")
     }
 );

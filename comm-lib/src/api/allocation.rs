@@ -37,3 +37,11 @@ impl Allocation {
         }
     }
 }
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Storage::Gpu(memory) = &self.0 {
+            gpu::stop_sharing(memory.address);
+        }
+    }
+}

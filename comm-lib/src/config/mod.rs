@@ -92,6 +92,11 @@ pub struct Config {
     pub peer_level: PeerLevel,
     /// Whether graphs are ordered against each other and against eager calls.
     pub graph_mixing: bool,
+    /// Whether the buffers of a captured call are registered for as long as its graph lives.
+    pub graph_registration: bool,
+    /// Whether ranks of one process use each other's buffers without a registration. If not, they
+    /// behave as processes on separate GPUs do.
+    pub direct: bool,
     /// Whether processes that share a GPU wait on their streams. If not, their kernels spin.
     pub stream_waits: bool,
     /// The most thread blocks of a kernel that waits for peers. The lowest limit of any rank holds for all.
@@ -114,7 +119,7 @@ pub struct Config {
 /// Returns whether it applied the value. It ignores a value that NCCL would ignore.
 type Setter = fn(&mut Config, &str) -> Result<bool>;
 
-const VARIABLES: [(&str, Setter); 19] = [
+const VARIABLES: [(&str, Setter); 21] = [
     ("COMM_BACKEND", |config, text| set(&mut config.backend, Some(text.parse()?))),
     ("COMM_TIMEOUT", |config, text| set(&mut config.timeout, seconds(text)?)),
     ("COMM_WARN_INTERVAL", |config, text| set(&mut config.warn_interval, seconds(text)?)),
@@ -134,10 +139,9 @@ const VARIABLES: [(&str, Setter); 19] = [
     ("NCCL_P2P_DISABLE", |config, text| set(&mut config.peer_access, switch(text).map(|off| !off))),
     ("NCCL_P2P_LEVEL", |config, text| set(&mut config.peer_level, PeerLevel::parse(text))),
     ("NCCL_GRAPH_MIXING_SUPPORT", |config, text| set(&mut config.graph_mixing, switch(text))),
-    ("COMM_STREAM_WAITS", |config, text| {
-        let on = switch(text).ok_or_else(|| Error::argument("expected 0 or 1"))?;
-        set(&mut config.stream_waits, Some(on))
-    }),
+    ("NCCL_GRAPH_REGISTER", |config, text| set(&mut config.graph_registration, switch(text))),
+    ("COMM_DIRECT", |config, text| set(&mut config.direct, own_switch(text)?)),
+    ("COMM_STREAM_WAITS", |config, text| set(&mut config.stream_waits, own_switch(text)?)),
     ("NCCL_MAX_CTAS", |config, text| {
         set(&mut config.max_blocks, bytes(text).flatten().and_then(NonZeroUsize::new).map(Some))
     }),
@@ -169,6 +173,8 @@ impl Config {
             peer_access: true,
             peer_level: PeerLevel::System,
             graph_mixing: true,
+            graph_registration: true,
+            direct: true,
             stream_waits: true,
             max_blocks: None,
             first_call_wait: Duration::ZERO,
@@ -236,6 +242,10 @@ fn seconds(text: &str) -> Result<Option<Duration>> {
         .ok_or_else(|| Error::argument("expected a positive number of seconds, under 1e19"))
 }
 
+fn own_switch(text: &str) -> Result<Option<bool>> {
+    switch(text).map(Some).ok_or_else(|| Error::argument("expected 0 or 1"))
+}
+
 fn own_bytes(text: &str) -> Result<Option<Option<usize>>> {
     let bytes = text.parse().map_err(|_| Error::argument("expected a number of bytes"))?;
     Ok(Some(Some(bytes)))
@@ -292,6 +302,7 @@ mod tests {
             ("COMM_BACKEND", "gpu"),
             #[cfg(not(feature = "hip"))]
             ("COMM_BACKEND", "hip"),
+            ("COMM_DIRECT", "off"),
             ("COMM_TIMEOUT", "0"),
             ("COMM_TIMEOUT", "nan"),
             ("COMM_TIMEOUT", "5s"),

@@ -11,7 +11,6 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::Engine;
-use super::device::Memory;
 use super::order::Order;
 use crate::health::CommState;
 use crate::os::fork::PerProcess;
@@ -33,7 +32,7 @@ static PENDING: PerProcess<Pending> = PerProcess::new();
 
 struct Resources {
     comm: Arc<CommState>,
-    imports: Vec<Memory>,
+    imports: Vec<Box<dyn Send + Sync>>,
     /// Whether other processes may map some of `own`.
     is_exported: bool,
     own: Vec<Arc<dyn Send + Sync>>,
@@ -73,8 +72,8 @@ impl DeferredFree {
         resource
     }
 
-    pub fn keep_import(&mut self, memory: Memory) {
-        self.0.imports.push(memory);
+    pub fn keep_import(&mut self, memory: impl Send + Sync + 'static) {
+        self.0.imports.push(Box::new(memory));
     }
 
     pub fn note_export(&mut self) {
@@ -115,14 +114,24 @@ fn free_what_is_safe() -> bool {
     if pending.retired.is_empty() {
         return true;
     }
-    let orders = Vec::from_iter(pending.orders.iter().filter_map(Weak::upgrade));
+    let Pending { orders, retired, .. } = &mut *pending;
+    while_all_are_idle(orders, || {
+        for resources in retired.iter_mut() {
+            resources.imports.clear();
+            resources.comm.has_unmapped(resources.comm.rank).store(true, Ordering::Release);
+        }
+        retired.retain(Resources::is_mapped_by_a_peer);
+    })
+}
+
+/// Runs `free` if no communicator of this process has work queued, and returns whether it did.
+pub(super) fn while_idle(free: impl FnOnce()) -> bool {
+    while_all_are_idle(&PENDING.lock().orders, free)
+}
+
+fn while_all_are_idle(orders: &[Weak<Mutex<Order>>], free: impl FnOnce()) -> bool {
+    let orders = Vec::from_iter(orders.iter().filter_map(Weak::upgrade));
     // While these locks are held, no thread can launch a kernel that waits for peers.
     let idle = orders.iter().map(|order| order.try_lock().ok().filter(|order| order.is_idle()));
-    let Some(_launches_held) = idle.collect::<Option<Vec<_>>>() else { return false };
-    for resources in &mut pending.retired {
-        resources.imports.clear();
-        resources.comm.has_unmapped(resources.comm.rank).store(true, Ordering::Release);
-    }
-    pending.retired.retain(Resources::is_mapped_by_a_peer);
-    true
+    idle.collect::<Option<Vec<_>>>().map(|_launches_held| free()).is_some()
 }

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::marker::PhantomData;
 
-use super::driver::{DeviceProps, Driver, Handle, IpcHandle};
+use super::driver::{DeviceProps, Driver, Handle, IpcHandle, ShareableAllocation};
 use super::stream::Stream;
 use crate::log::{Subsystem, info};
 use crate::os::fork::PerProcess;
@@ -100,6 +100,15 @@ impl Gpu {
         self.outside_captures(|driver| unsafe { driver.allow_access_to(peer.context) })
     }
 
+    pub fn shareable_allocation_at(&self, address: u64) -> Option<ShareableAllocation> {
+        self.driver.shareable_allocation_at(self.context, address)
+    }
+
+    /// `address` is the start of an allocation.
+    pub fn export(&'static self, address: u64) -> Result<IpcHandle> {
+        self.outside_captures(|driver| driver.export(address))
+    }
+
     /// The kernels stay loaded: loading and unloading wait for running kernels, which may in turn
     /// be waiting for this thread.
     pub fn load(&'static self, image: &[u8]) -> Result<Module> {
@@ -152,11 +161,6 @@ impl Memory {
         // SAFETY: the range is exactly the new allocation.
         gpu.on_new_stream(|stream| unsafe { gpu.driver.zero(stream.handle, memory.address, bytes) })
             .map(|()| memory)
-    }
-
-    pub fn export(&self) -> Result<IpcHandle> {
-        // SAFETY: the address is an allocation's start.
-        self.gpu.outside_captures(|driver| unsafe { driver.export(self.address) })
     }
 
     pub(super) fn import(gpu: &'static Gpu, ipc_handle: IpcHandle) -> Result<Self> {

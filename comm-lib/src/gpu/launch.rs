@@ -98,17 +98,17 @@ impl Engine {
     fn launch_collective(&self, call: &StreamCall, round: usize) -> Result<Round> {
         let (context, mut order) = (self.gpu.enter()?, self.order());
         let stream = Stream::new(call.raw_stream(), &context);
-        order.enqueue(&stream, |is_captured| {
+        order.enqueue(&stream, |graph| {
             if round == 0 {
                 stream.record_launch_event(call)?;
             }
             let round = match &self.route {
-                Route::P2p(p2p) => p2p.launch_collective(&stream, call, round)?,
+                Route::P2p(p2p) => p2p.launch_collective(&stream, call, graph, round)?,
                 Route::Proxy(proxy) => proxy
                     .launch(&stream, vec![*call])
                     .map(|()| Round { launches: 1, is_last: true })?,
             };
-            Ok(if is_captured { Round { launches: 0, ..round } } else { round })
+            Ok(if graph.is_some() { Round { launches: 0, ..round } } else { round })
         })
     }
 
@@ -125,8 +125,8 @@ impl Engine {
         others.dedup_by_key(|call| call.stream);
         let stream = stream_of(&first);
         others.iter().try_for_each(|other| order.follow(&stream, &stream_of(other)))?;
-        order.enqueue(&stream, |_| match &self.route {
-            Route::P2p(p2p) => p2p.launch_send_recv(&stream, &messages),
+        order.enqueue(&stream, |graph| match &self.route {
+            Route::P2p(p2p) => p2p.launch_send_recv(&stream, &messages, graph),
             Route::Proxy(proxy) => proxy.launch(&stream, messages),
         })?;
         others.iter().try_for_each(|other| order.follow(&stream_of(other), &stream))

@@ -6,9 +6,10 @@ use super::header::{constant_declarations, shared_structs};
 use crate::ReduceOp;
 use crate::collective::{PRE_MULTIPLIED_SUM, Signature};
 use crate::tuning::gpu::{
-    CHUNK_LINES, MAX_BLOCKS, MAX_DATA_THREADS, MAX_P2P_RANKS, MAX_THREADS, MAX_WARPS, Path, SLOTS,
-    STAGING_BYTES,
+    CHUNK_LINES, MAX_BLOCKS, MAX_DATA_THREADS, MAX_P2P_RANKS, MAX_THREADS, MAX_WARPS,
+    PIPELINE_THREADS, Planner, SLOTS,
 };
+use crate::tuning::pipeline::LAG;
 use crate::types::Protocol;
 
 /// The sends and receives that fit in a launch's arguments. A launch has at most as many queues.
@@ -16,7 +17,7 @@ pub(super) const MAX_TRANSFERS: usize = 2 * MAX_P2P_RANKS;
 /// A launch with more transfers finds them in a table in the arena, which holds this many.
 pub(super) const TABLE_TRANSFERS: usize = u16::MAX as usize;
 /// The transfers that one launch writes into that table. Its arguments may have 4 KiB.
-pub(super) const STORED_TRANSFERS: usize = 168;
+pub(super) const STORED_TRANSFERS: usize = 4080 / size_of::<Transfer>();
 pub(super) const PROXY_BLOCKS: usize = 8;
 /// The queues of sends, by peer, are followed by those of receives and then that of collectives.
 pub(super) const COLLECTIVE_QUEUE: usize = 2 * MAX_P2P_RANKS;
@@ -46,8 +47,8 @@ const MESSAGE_MASK: u64 = Signature::MESSAGE_MASK;
 /// The text of `layout.cuh`.
 pub(super) fn header() -> String {
     let constants = constant_declarations!(
-        MAX_P2P_RANKS MAX_BLOCKS MAX_THREADS MAX_DATA_THREADS MAX_TRANSFERS SLOTS CHUNK_LINES
-        DEVICE_STATE_BYTES HEADER_LINES INBOX_LINES MESSAGE_MASK COLLECTIVE_QUEUE POST WORK END
+        MAX_P2P_RANKS MAX_BLOCKS MAX_THREADS PIPELINE_THREADS MAX_DATA_THREADS MAX_TRANSFERS SLOTS CHUNK_LINES LAG
+        DEVICE_STATE_BYTES HEADER_LINES INBOX_LINES MESSAGE_MASK COLLECTIVE_QUEUE POST WORK END ALL_PHASES
         NO_FAULT STOPPED TIMED_OUT PEER_GONE DISAGREED OVERLAPPED PRE_MULTIPLIED_SUM
     );
     let declare =
@@ -63,10 +64,10 @@ pub(super) fn header() -> String {
 #[derive(Clone, Copy)]
 pub(super) struct Offsets {
     pub rings: usize,
-    /// The Simple data that a slot holds.
-    pub chunk_bytes: usize,
+    /// The size of one slot of a ring.
     pub slot_bytes: usize,
-    pub staging: usize,
+    /// The pipeline's slots.
+    pub slots: usize,
     /// A word for each rank, with which access is tested.
     pub probe: usize,
     pub table: usize,
@@ -74,16 +75,14 @@ pub(super) struct Offsets {
 }
 
 impl Offsets {
-    pub fn new(ranks: usize, blocks: usize, path: Path) -> Self {
-        let staging_bytes = if path == Path::Staged { STAGING_BYTES } else { 0 };
+    pub fn new(ranks: usize, blocks: usize, planner: &Planner) -> Self {
         let rings = DEVICE_STATE_BYTES + blocks * 2 * ranks * INBOX_LINES * LINE_BYTES;
-        let chunk_bytes = staging_bytes / ranks.next_power_of_two() / SLOTS;
-        let slot_bytes = SLOT_LINES * LINE_BYTES + chunk_bytes;
-        let staging = rings + ranks * SLOTS * slot_bytes;
-        let probe = staging + staging_bytes;
+        let slot_bytes = SLOT_LINES * LINE_BYTES + planner.largest_chunk();
+        let slots = rings + ranks * SLOTS * slot_bytes;
+        let probe = slots + planner.pipeline_bytes();
         let table = probe + MAX_P2P_RANKS * size_of::<u64>();
         let end = table + TABLE_TRANSFERS * size_of::<Transfer>();
-        Self { rings, chunk_bytes, slot_bytes, staging, probe, table, end }
+        Self { rings, slot_bytes, slots, probe, table, end }
     }
 }
 
@@ -129,6 +128,8 @@ shared_structs! {
 
     /// The counters that a rank's kernels keep between launches, at the start of its arena.
     struct DeviceState {
+        /// The pipeline's rounds that each block of each rank has finished, as that rank writes them.
+        rounds: [[[u64; 2]; MAX_P2P_RANKS]; MAX_BLOCKS],
         /// Twice the epochs that each block of a collective has finished, plus 1 while it is in one.
         epochs: [u64; MAX_BLOCKS],
         /// By queue. Both count what came before the running kernel, until that ends.
@@ -137,8 +138,12 @@ shared_structs! {
         /// Where each warp resumes its sends or receives after a stream wait.
         cursors: [u64; MAX_WARPS],
         stream_waits: u64,
+        /// The collectives that took the direct path when they had the choice.
+        direct_calls: u64,
         failed: u32,
         begun_blocks: u32,
+        /// The tiles of a long direct copy that warps have asked for.
+        dealt_tiles: u32,
         served_peers: u32,
     }
 
@@ -185,15 +190,37 @@ shared_structs! {
         ends_call: u32,
     }
 
+    struct SimpleArgs {
+        call: CollectiveArgs,
+        /// For the direct path.
+        deals_tiles: u32,
+        is_on_one_gpu: u32,
+        /// Whether every peer can address this rank's buffers.
+        is_shared: u32,
+        /// With stream waits, the call's launches before this one.
+        launch: u32,
+        slots_offset: u32,
+        slot_bytes: u32,
+        /// These three are a [`Plan`](crate::tuning::pipeline::Plan).
+        owners: RankRange,
+        piece_bytes: u32,
+        steps: u32,
+        /// By peer, if `is_shared`.
+        send_in_peers: [u64; MAX_P2P_RANKS],
+        recv_in_peers: [u64; MAX_P2P_RANKS],
+    }
+
     /// One send or receive.
     #[derive(Clone, Copy)]
     struct Transfer {
+        /// For a shared send, the receiver's address for the buffer.
         address: u64,
         bytes: u64,
         signature: u64,
         /// 0 if the message is one chunk.
         chunk_bytes: u32,
-        protocol: u32,
+        protocol: u16,
+        is_shared: u16,
     }
 
     /// A launch's sends to one peer, or its receives from one.
@@ -232,12 +259,6 @@ shared_structs! {
         count: u64,
         from_stride: u64,
         to_stride: u64,
-    }
-
-    /// The copy is left out once the rank has failed.
-    struct StageArgs {
-        rows: Copy2d,
-        state: u64 as "const volatile DeviceState*",
     }
 
     /// In pinned host memory. The proxy thread posts copies here for its kernel.

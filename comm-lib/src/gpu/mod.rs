@@ -13,6 +13,7 @@ mod p2p;
 mod proxy;
 mod stream;
 
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -31,6 +32,7 @@ pub use jit::package_kernels;
 pub(crate) use launch::launch_group;
 use order::Order;
 use p2p::P2p;
+pub(crate) use p2p::{Registration, stop_sharing};
 use proxy::Proxy;
 use stream::Stream;
 pub(crate) use stream::{RawStream, StreamCall};
@@ -83,6 +85,7 @@ struct Init<'a> {
     /// For exchanges between the ranks.
     host: &'a host::Engine,
     config: &'a Config,
+    latest_work: &'a Arc<Event>,
     deferred: DeferredFree,
 }
 
@@ -102,7 +105,7 @@ pub(crate) struct Engine {
     first_wait: Duration,
     is_before_first_call: AtomicBool,
     route: Route,
-    _deferred: DeferredFree,
+    deferred: DeferredFree,
 }
 
 impl Engine {
@@ -115,7 +118,8 @@ impl Engine {
         let gpu = open(driver, config.device)?;
         let order = Order::new(gpu, config.graph_mixing)?;
         let (latest_work, order) = (order.latest_work.clone(), Arc::new(Mutex::new(order)));
-        let mut init = Init { gpu, comm, host, config, deferred: DeferredFree::new(comm, &order) };
+        let deferred = DeferredFree::new(comm, &order);
+        let mut init = Init { gpu, comm, host, config, latest_work: &latest_work, deferred };
         let route = match P2p::start(&mut init)? {
             Some(p2p) => Route::P2p(Box::new(p2p)),
             None => Route::Proxy(Proxy::start(&mut init)?),
@@ -135,11 +139,11 @@ impl Engine {
             comm: comm.clone(),
             gpu,
             order,
-            latest_work,
+            latest_work: latest_work.clone(),
             first_wait: config.first_call_wait.min(config.timeout / 4),
             is_before_first_call: (!config.first_call_wait.is_zero()).into(),
             route,
-            _deferred: init.deferred,
+            deferred: init.deferred,
         })
     }
 
@@ -155,6 +159,25 @@ impl Engine {
         match &self.route {
             Route::P2p(p2p) => p2p.route_kind(),
             Route::Proxy(_) => RouteKind::Proxy,
+        }
+    }
+
+    /// Returns `None` if a registration would change nothing.
+    pub fn register(&self, buffer: Range<u64>) -> Option<Registration> {
+        let Route::P2p(p2p) = &self.route else { return None };
+        p2p.registry.as_ref()?.register(buffer)
+    }
+
+    fn log_direct_calls(&mut self) {
+        if let Route::P2p(p2p) = &self.route
+            && p2p.registry.is_some()
+            && log::is_enabled(Subsystem::Reg)
+            && let Ok(count) = p2p.direct_calls(self.gpu, &mut self.deferred)
+        {
+            info!(
+                Subsystem::Reg,
+                "rank {}: {count} collectives took the direct path", self.comm.rank
+            );
         }
     }
 
@@ -191,11 +214,12 @@ impl Engine {
 
     /// Ends the engine. If graphs still hold its calls, it and the `monitor` thread live on with
     /// them.
-    pub fn close(self, monitor: Option<BackgroundThread>) {
+    pub fn close(mut self, monitor: Option<BackgroundThread>) {
         while self.wait_for_queued_work().is_err() {
             self.comm.abort();
             self.release_streams();
         }
+        self.log_direct_calls();
         let (comm, timer) = (self.comm.clone(), self.comm.start_timer());
         while self.order().has_graphs() {
             if timer.elapsed() > GRAPH_RELEASE_WAIT {

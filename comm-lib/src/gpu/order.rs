@@ -24,9 +24,11 @@ pub(super) struct Order {
     fork_join: Event,
 }
 
+/// Alive until a graph and all its instances have been destroyed.
+pub(super) type GraphLifetime = Weak<()>;
+
 struct Graph {
-    /// Alive until the graph and all its instances have been destroyed.
-    lifetime: Weak<()>,
+    lifetime: GraphLifetime,
     last_call: Event,
     end: Option<RecordNode>,
 }
@@ -45,14 +47,14 @@ impl Order {
     }
 
     /// Runs `launch` so that its work follows the communicator's earlier work. The argument of
-    /// `launch` says whether the stream is being captured.
+    /// `launch` is the graph, if the stream is being captured.
     pub fn enqueue<T>(
         &mut self,
         stream: &Stream,
-        launch: impl FnOnce(bool) -> Result<T>,
+        launch: impl FnOnce(Option<&GraphLifetime>) -> Result<T>,
     ) -> Result<T> {
         if let Some(capture) = stream.capture()? {
-            return self.in_graph(capture, stream, || launch(true));
+            return self.in_graph(capture, stream, launch);
         }
         let id = stream.id()?;
         let is_same = id.is_some() && std::mem::replace(&mut self.last_stream, id) == id;
@@ -64,7 +66,7 @@ impl Order {
                 self.forget_ended_graphs();
             }
         }
-        let launched = launch(false)?;
+        let launched = launch(None)?;
         // Recorded now, because the stream may no longer exist when the next call needs the event.
         stream.record(&self.latest_work).map(|()| launched)
     }
@@ -73,7 +75,7 @@ impl Order {
         &mut self,
         capture: u64,
         stream: &Stream,
-        launch: impl FnOnce() -> Result<T>,
+        launch: impl FnOnce(Option<&GraphLifetime>) -> Result<T>,
     ) -> Result<T> {
         match self.graphs.get(&capture) {
             Some(graph) => stream.wait_for(&graph.last_call)?,
@@ -91,8 +93,8 @@ impl Order {
                 self.graphs.insert(capture, graph);
             }
         }
-        let (launched, graph) =
-            (launch()?, self.graphs.get_mut(&capture).expect("it was inserted"));
+        let graph = self.graphs.get_mut(&capture).expect("it was inserted");
+        let launched = launch(Some(&graph.lifetime))?;
         graph.end.iter_mut().try_for_each(|end| end.depend_on(stream))?;
         stream.record(&graph.last_call).map(|()| launched)
     }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use try_lock::TryLock;
 
 use super::device::Pinned;
+use super::driver::Scheduling;
 use super::jit::KernelSet;
 use super::layout::{Copy2d, PROXY_BLOCKS, ProxyArgs, ProxyMailbox};
 use super::stream::{Stream, StreamCall};
@@ -92,7 +93,12 @@ impl Proxy {
         self.thread.wake();
         let mailbox = self.state.memory.address_of(&self.state.memory.mailbox);
         let grid = Grid { blocks: PROXY_BLOCKS, threads: MAX_THREADS };
-        stream.launch(&self.kernels.proxy_copy, grid, false, &ProxyArgs { mailbox, op_id })
+        stream.launch(
+            &self.kernels.proxy_copy,
+            grid,
+            Scheduling::default(),
+            &ProxyArgs { mailbox, op_id },
+        )
     }
 }
 

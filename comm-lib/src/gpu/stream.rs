@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Weak};
 
 use super::device::{ContextGuard, Event, Kernel};
-use super::driver::{Driver, EventUse, Handle};
+use super::driver::{Driver, EventUse, Handle, Scheduling};
 use crate::tuning::gpu::Grid;
 use crate::{Call, Result};
 
@@ -97,18 +97,17 @@ impl<'a> Stream<'a> {
         unsafe { self.driver.wait_for_zero(self.handle, address) }
     }
 
-    /// With `overlap_previous`, the kernel may start before the previous one has ended.
     pub fn launch<Args>(
         &self,
         kernel: &Kernel<Args>,
         grid: Grid,
-        overlap_previous: bool,
+        scheduling: Scheduling,
         args: &Args,
     ) -> Result<()> {
         let args = std::ptr::from_ref(args).cast();
         // SAFETY: `Args` is the kernel's parameter. Only this back end can build one, and it takes each
         // address from a `StreamCall` or from memory that `DeferredFree` keeps while work is queued.
-        unsafe { self.driver.launch(self.handle, kernel.0, grid, overlap_previous, args) }
+        unsafe { self.driver.launch(self.handle, kernel.0, grid, scheduling, args) }
     }
 
     /// Makes the stream's next work wait for what `event` stands for when the graph is launched.

@@ -36,9 +36,11 @@ use status::{RankState, RankStatus};
 pub(crate) use status_file::StatusFile;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(100);
-/// A node's segment has the GPU back end's wait flags, a [`Header`], and then the transport's
-/// buffers. The first two have this size each, which is a multiple of any page size.
+/// A node's segment has the GPU back end's wait flags, a [`Header`], the registered buffers of
+/// each local rank, and then the transport's buffers. The first two have this size each, which is a
+/// multiple of any page size.
 const PART_BYTES: usize = 64 << 10;
+pub(crate) const REGISTRATION_BYTES: usize = 24 * PART_BYTES;
 const _: () = assert!(size_of::<Header>() <= PART_BYTES);
 
 pub(crate) struct CommState {
@@ -83,7 +85,8 @@ impl CommState {
         let (rank, size) = (rank_table.rank, rank_table.size());
         let locals: Vec<_> = rank_table.ranks_on_node_of(rank).collect();
         let local_ranks: Vec<_> = (0..size).map(|peer| locals.binary_search(&peer).ok()).collect();
-        let bytes = 2 * PART_BYTES + transport_bytes(locals.len());
+        let bytes =
+            2 * PART_BYTES + locals.len() * REGISTRATION_BYTES + transport_bytes(locals.len());
         let mut exchange = SegmentExchange::new(&rank_table, config, abort_check);
         let segment = if rank == locals[0] { anonymous_file(bytes) } else { exchange.receive() }?;
         if rustix::fs::fstat(&segment).context("examining shared memory")?.st_size as usize != bytes
@@ -195,8 +198,16 @@ impl CommState {
         Mapping::new(&self.segment, 0, PART_BYTES)
     }
 
+    fn registrations_bytes(&self) -> usize {
+        self.local_ranks.iter().flatten().count() * REGISTRATION_BYTES
+    }
+
+    pub fn map_registrations(&self) -> Result<Mapping> {
+        Mapping::new(&self.segment, 2 * PART_BYTES, self.registrations_bytes())
+    }
+
     pub fn map_transport(&self, offset: usize, bytes: usize) -> Result<Mapping> {
-        Mapping::new(&self.segment, 2 * PART_BYTES + offset, bytes)
+        Mapping::new(&self.segment, 2 * PART_BYTES + self.registrations_bytes() + offset, bytes)
     }
 
     fn connection_id(&self, from: usize, domain: Domain, kind: ConnectionKind) -> ConnectionId {

@@ -6,5 +6,6 @@
 mod estimate;
 pub(crate) mod gpu;
 pub(crate) mod host;
+pub(crate) mod pipeline;
 
 pub(crate) use estimate::RouteKind;

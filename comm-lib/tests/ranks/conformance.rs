@@ -106,7 +106,7 @@ fn large_beyond_4_gib() {
     }
 }
 
-/// For blocks that exceed one pass of the largest grid, or a rank's share of the staging buffer.
+/// For blocks that exceed one pass of the largest grid, or the pipeline's slots.
 fn long_blocks(comm: &Communicator, bytes: usize) {
     Conformance::new(comm, bytes).every_operation_at(&[bytes]);
 }
@@ -131,6 +131,10 @@ fn cuda_threads() {
     }
     on_threads(2, &config(Backend::Cuda), |comm| long_blocks(comm, 10_000_012));
     on_threads(3, &config(Backend::Cuda), in_graphs);
+    // With one block, these are long copies, whose tiles are dealt out.
+    let mut one_block = config(Backend::Cuda);
+    one_block.max_blocks = 1.try_into().ok();
+    on_threads(3, &one_block, |comm| long_blocks(comm, 1_600_012));
 }
 
 #[test]
@@ -143,6 +147,28 @@ fn cuda_threads_in_each_protocol() {
             Conformance::new(comm, LONGEST).every_type_and_reduction(&[515]);
         });
     }
+}
+
+fn as_processes(mut config: Config) -> Config {
+    config.direct = false;
+    config
+}
+
+/// With few blocks, short calls go round the pipeline's slots many times.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_threads_as_processes() {
+    let mut config = as_processes(with_protocol(Backend::Cuda, "Simple"));
+    on_threads(3, &config, everything);
+    on_threads(2, &config, |comm| long_blocks(comm, 5_000_012));
+    config.max_blocks = 2.try_into().ok();
+    for size in [1, 2, 4, 9] {
+        on_threads(size, &config, |comm| {
+            Conformance::new(comm, LONGEST).every_operation_at(&[0, 52, LONGEST])
+        });
+    }
+    on_threads(3, &config, in_graphs);
+    on_threads(8, &as_processes(self::config(Backend::Cuda)), every_size);
 }
 
 #[test]

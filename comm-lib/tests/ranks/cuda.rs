@@ -93,6 +93,18 @@ fn cuda_threads_long_chain() {
     }
 }
 
+/// Calls of different lengths overlap in the pipeline's slots.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_pipeline_long_chain() {
+    let mut config = Route::ThreadsAsProcesses.configs(1).remove(0);
+    config.protocols = "Simple".parse().unwrap();
+    for (size, blocks) in [(2, 3), (3, 100), (7, 2)] {
+        config.max_blocks = blocks.try_into().ok();
+        on_threads(size, &config, |comm| chain(comm, 2000, &[new_stream()]));
+    }
+}
+
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_threads_chain_over_two_streams() {
@@ -302,9 +314,9 @@ fn cuda_groups_need_not_have_the_same_shape() {
 fn cuda_flags_never_run_ahead_of_their_data() {
     const COUNT: usize = 100_003;
     const ROUNDS: u32 = 1500;
-    for protocol in ["LL", "LL128", "Simple"] {
+    for (protocol, direct) in [("LL", true), ("LL128", true), ("Simple", true), ("Simple", false)] {
         let mut config = cuda();
-        config.protocols = protocol.parse().unwrap();
+        (config.protocols, config.direct) = (protocol.parse().unwrap(), direct);
         on_threads(3, &config, |comm| {
             let (rank, data) = (comm.rank(), Data { seed: 8, ranks: 3 });
             let mut memory = Memory::new(comm, 8 * COUNT);

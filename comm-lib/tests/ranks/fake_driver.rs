@@ -1,10 +1,12 @@
 //! The host's side of a GPU communicator's init and destroy, on the fake NVIDIA libraries in
 //! fixtures/fake-cuda. They simulate GPUs and drivers that the test node does not have.
 
+use std::ffi::c_void;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
-use comm_lib::{Collectives, Communicator, Config};
+use comm_lib::{Allocation, Collectives, Communicator, Config};
 
 use crate::support::{CHILD_PASSED, child_arg, child_command_with, outputs_of};
 
@@ -37,6 +39,8 @@ impl FakeNode {
             }
             comm_lib::warn("both have ended");
             other_comm.barrier().unwrap();
+        } else if scenario == "registrations" {
+            register_and_free(&Communicator::from_launcher(&config).unwrap());
         } else if let Err(error) = Communicator::join_all(&[on_gpu(0), on_gpu(1)]) {
             println!("refused: {error}");
         }
@@ -76,11 +80,61 @@ impl FakeNode {
         outputs_of([self.command("threads", settings)]).remove(0)
     }
 
+    /// The lines that two processes log in `scenario`, each as the first of `events` that it has.
+    fn events<'a>(&self, scenario: &str, subsystems: &str, events: &[&'a str]) -> Vec<&'a str> {
+        let log = self.path("log");
+        // Tests run at the same time, and the port only has to tell their jobs apart.
+        let port = rustix::thread::gettid().as_raw_nonzero();
+        let command_for = |rank| {
+            let launcher =
+                format!("RANK={rank} WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT={port}");
+            let mut command =
+                self.command(scenario, &format!("NCCL_DEBUG_SUBSYS={subsystems} {launcher}"));
+            command.stdout(std::fs::File::options().create(true).append(true).open(&log).unwrap());
+            command
+        };
+        outputs_of([0, 1].map(command_for));
+        let log = std::fs::read_to_string(log).unwrap();
+        println!("{log}");
+        log.lines()
+            .filter_map(|line| events.iter().copied().find(|event| line.contains(event)))
+            .collect()
+    }
+
     #[track_caller]
     fn assert_prints(&self, settings: &str, expected: &str) {
         let output = self.init_output(settings);
         assert!(output.contains(expected), "{settings}: {output}");
     }
+}
+
+/// Only rank 0 acts, and it logs each step once that has returned.
+fn register_and_free(comm: &Communicator) {
+    const BYTES: usize = 4096;
+    if comm.rank() == 0 {
+        let memory = Allocation::new(comm.backend(), BYTES).unwrap();
+        let register = |bytes| comm.register(memory.address(), bytes).unwrap();
+        let (too_long, first, second) = (register(BYTES + 1), register(BYTES), register(1));
+        drop((too_long, first));
+        comm_lib::warn("step: one registration is left");
+        drop(second);
+        comm_lib::warn("step: none is left");
+        let _outlives_its_memory = register(BYTES);
+        drop(memory);
+        comm_lib::warn("step: the library has freed it");
+
+        let memory = std::mem::ManuallyDrop::new(Allocation::new(comm.backend(), BYTES).unwrap());
+        let _outlives_its_memory = comm.register(memory.address(), BYTES).unwrap();
+        // SAFETY: the fake driver's function has this type, and the memory is not used again.
+        unsafe {
+            let driver = libloading::Library::new("libcuda.so.1").unwrap();
+            driver.get::<extern "C" fn(*mut c_void)>("cuMemFree_v2").unwrap()(memory.address());
+        }
+        std::thread::sleep(Duration::from_secs(2));
+        comm_lib::warn("step: the program has freed it");
+    }
+    comm.barrier().unwrap();
+    std::process::exit(CHILD_PASSED);
 }
 
 #[test]
@@ -149,25 +203,28 @@ fn the_compiler_and_the_cache_suit_the_driver() {
 
 #[test]
 fn an_arena_is_freed_after_its_peers_have_unmapped_it() {
-    let (node, log) = (FakeNode::with_gpus(), "NCCL_DEBUG_SUBSYS=ALLOC");
-    let shared_log = node.path("log");
-    let command_for = |rank| {
-        let launcher = format!(
-            "RANK={rank} WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT={}",
-            std::process::id()
-        );
-        let mut command = node.command("destroy_in_order", &format!("{log} {launcher}"));
-        command
-            .stdout(std::fs::File::options().create(true).append(true).open(&shared_log).unwrap());
-        command
-    };
-    outputs_of([0, 1].map(command_for));
-    let log = std::fs::read_to_string(shared_log).unwrap();
-    let event = |line: &str| {
-        ["unmapping", "freeing", "both have ended"].into_iter().find(|word| line.contains(word))
-    };
-    let events = Vec::from_iter(log.lines().filter_map(event));
+    let events = ["unmapping", "freeing", "both have ended"];
+    let events = FakeNode::with_gpus().events("destroy_in_order", "ALLOC", &events);
     // Rank 1's own arena is freed at once, although its process has another communicator.
-    assert_eq!(events[..4], ["unmapping", "unmapping", "freeing", "both have ended"], "{log}");
-    assert!(events.iter().filter(|event| **event == "freeing").count() >= 3, "{log}");
+    assert_eq!(events[..4], ["unmapping", "unmapping", "freeing", "both have ended"]);
+    assert!(events.iter().filter(|event| **event == "freeing").count() >= 3);
+}
+
+#[test]
+fn a_peer_maps_registered_memory_until_it_is_deregistered_or_freed() {
+    let expected = [
+        "cannot share",
+        "rank 1 mapped",
+        "one registration is left",
+        "unmapping",
+        "none is left",
+        "rank 1 mapped",
+        "unmapping",
+        "freeing",
+        "the library has freed it",
+        "rank 1 mapped",
+        "unmapping",
+        "the program has freed it",
+    ];
+    assert_eq!(FakeNode::with_gpus().events("registrations", "ALLOC,REG", &expected), expected);
 }

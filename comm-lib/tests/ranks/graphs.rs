@@ -6,7 +6,7 @@ use crate::support::Route;
 use crate::support::memory::{capture, download, new_stream, upload};
 use crate::support::reference::Data;
 
-/// Long enough for the staging buffers.
+/// Long enough for the Simple protocol.
 const COUNT: usize = 300_000;
 
 /// Two graphs and eager calls, each on a stream of its own, feed one another. Only the library

@@ -52,7 +52,7 @@ fn work_stays_behind_failed_calls(parent: &Communicator, is_killed: bool) {
 }
 
 crate::on_every_route!(cuda_work_stays_behind_a_failed_call, |route: Route| {
-    let is_killed = route != Route::Threads;
+    let is_killed = route.has_processes();
     let killed =
         route.run_allowing_failures(3, |comm| work_stays_behind_failed_calls(comm, is_killed));
     assert_eq!(killed.len(), usize::from(is_killed), "{killed:?}");

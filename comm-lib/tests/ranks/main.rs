@@ -16,6 +16,7 @@ mod logging;
 mod namespaces;
 mod nccl_compatibility;
 mod recovery;
+mod registration;
 mod resources;
 mod support;
 mod unauthenticated_clients;

@@ -7,7 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::libcuda::{self, checked, code_of, cu};
-use super::{Callback, DeviceProps, Driver, EventUse, Grid, Handle, IpcHandle, Target, nvml};
+use super::{
+    Callback, DeviceProps, Driver, EventUse, Grid, Handle, IpcHandle, Scheduling,
+    ShareableAllocation, Target, nvml,
+};
 use crate::{Backend, Error, ErrorKind, Result, log};
 
 const NO_DEVICE: c_int = CUresult::CUDA_ERROR_NO_DEVICE as c_int;
@@ -19,6 +22,8 @@ const PEER_ACCESS_ALREADY_ENABLED: c_int =
 /// The first driver with `cuStreamGetCaptureInfo_v3`, and with overlapping launches in graphs.
 const OLDEST_DRIVER: i32 = 12030;
 const OLDEST_ARCH: u32 = 80;
+/// On every supported GPU.
+const HIGHEST_PRIORITY: c_int = -5;
 
 pub(super) struct Cuda;
 
@@ -129,6 +134,29 @@ impl Driver for Cuda {
         nvml::have_nvlink(buses).unwrap_or(false)
     }
 
+    /// Only `cuMemAlloc` makes those. Memory pools and virtual memory have other ways of sharing.
+    fn shareable_allocation_at(
+        &self,
+        context: Handle,
+        address: u64,
+    ) -> Option<ShareableAllocation> {
+        use sys::CUpointer_attribute::*;
+        let mut attributes = [
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CU_POINTER_ATTRIBUTE_CONTEXT,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        ];
+        let mut values = [0u64; 5];
+        let mut outputs = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+        cu!(cuPointerGetAttributes(5, attributes.as_mut_ptr(), outputs.as_mut_ptr(), address))
+            .ok()?;
+        let [is_shareable, owner, start, bytes, id] = values;
+        (is_shareable != 0 && owner as Handle == context)
+            .then(|| ShareableAllocation { range: start..start + bytes, id })
+    }
+
     unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>> {
         let mut current = null_mut();
         cu!(cuCtxGetCurrent(&mut current))?;
@@ -166,7 +194,7 @@ impl Driver for Cuda {
         let _ = cu!(cuMemFree_v2(address));
     }
 
-    unsafe fn export(&self, address: u64) -> Result<IpcHandle> {
+    fn export(&self, address: u64) -> Result<IpcHandle> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         cu!(cuIpcGetMemHandle(&mut handle, address)).map(|()| bytemuck::cast(handle.reserved))
     }
@@ -338,14 +366,23 @@ impl Driver for Cuda {
         stream: Handle,
         kernel: Handle,
         grid: Grid,
-        overlap_previous: bool,
+        scheduling: Scheduling,
         argument: *const c_void,
     ) -> Result<()> {
+        use sys::CUlaunchAttributeID::*;
         // SAFETY: zero is a valid value of this C struct.
-        let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
-        overlap.id =
-            sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+        let mut count = 0;
+        if scheduling.overlaps_previous {
+            attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attributes[count].value.programmaticStreamSerializationAllowed = 1;
+            count += 1;
+        }
+        if scheduling.has_priority {
+            attributes[count].id = CU_LAUNCH_ATTRIBUTE_PRIORITY;
+            attributes[count].value.priority = HIGHEST_PRIORITY;
+            count += 1;
+        }
         let config = sys::CUlaunchConfig {
             gridDimX: grid.blocks as u32,
             gridDimY: 1,
@@ -355,8 +392,8 @@ impl Driver for Cuda {
             blockDimZ: 1,
             sharedMemBytes: 0,
             hStream: stream as _,
-            attrs: &mut overlap,
-            numAttrs: overlap_previous.into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: count as u32,
         };
         cu!(cuLaunchKernelEx(&config, kernel as _, &mut argument.cast_mut(), null_mut()))
     }

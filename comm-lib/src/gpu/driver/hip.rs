@@ -6,7 +6,10 @@ use std::ptr::{from_mut, null, null_mut};
 
 use hip_sys::hiprt::{self, hipDeviceAttribute_t};
 
-use super::{Callback, DeviceProps, Driver, EventUse, Grid, Handle, IpcHandle, Target, kfd};
+use super::{
+    Callback, DeviceProps, Driver, EventUse, Grid, Handle, IpcHandle, Scheduling,
+    ShareableAllocation, Target, kfd,
+};
 use crate::bootstrap::digest;
 use crate::{Backend, Error, ErrorKind, Result};
 
@@ -137,6 +140,15 @@ impl Driver for Hip {
             && kind == LINK_XGMI
     }
 
+    /// Callers' memory is coarse-grained, which HIP does not keep coherent while kernels run.
+    fn shareable_allocation_at(
+        &self,
+        _context: Handle,
+        _address: u64,
+    ) -> Option<ShareableAllocation> {
+        None
+    }
+
     unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>> {
         let mut current = 0;
         hip!(hipGetDevice(&mut current))?;
@@ -176,7 +188,7 @@ impl Driver for Hip {
         let _ = hip!(hipFree(address as _));
     }
 
-    unsafe fn export(&self, address: u64) -> Result<IpcHandle> {
+    fn export(&self, address: u64) -> Result<IpcHandle> {
         let mut handle = hiprt::hipIpcMemHandle_t { reserved: [0; 64] };
         hip!(hipIpcGetMemHandle(&mut handle, address as _))
             .map(|()| bytemuck::cast(handle.reserved))
@@ -359,7 +371,7 @@ impl Driver for Hip {
         stream: Handle,
         kernel: Handle,
         grid: Grid,
-        _early: bool,
+        _scheduling: Scheduling,
         argument: *const c_void,
     ) -> Result<()> {
         let (blocks, threads, mut argument) =

@@ -10,6 +10,7 @@ mod libcuda;
 mod nvml;
 
 use std::ffi::{CStr, c_void};
+use std::ops::Range;
 
 use crate::tuning::gpu::Grid;
 use crate::{Backend, Result};
@@ -55,6 +56,23 @@ pub(crate) struct DeviceProps {
     pub newest_compiler: u32,
 }
 
+/// GPU memory that other processes can map, and that GPUs with peer access can address.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct ShareableAllocation {
+    pub range: Range<u64>,
+    /// Unlike the range, this is never reused.
+    pub id: u64,
+}
+
+/// Requests that a driver may ignore.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Scheduling {
+    /// The kernel may start before the previous one has ended.
+    pub overlaps_previous: bool,
+    /// Its blocks go before other kernels' waiting ones, whatever its stream's priority.
+    pub has_priority: bool,
+}
+
 pub(crate) enum EventUse {
     Wait,
     Record,
@@ -78,6 +96,9 @@ pub(crate) trait Driver: Sync {
     fn supports_ll128(&self, ordinal: usize, peer: [u8; 16]) -> bool;
     /// Whether the GPUs with these bus ids are joined by NVLink or Infinity Fabric.
     fn have_direct_link(&self, buses: [&str; 2]) -> bool;
+    /// The allocation of `context` that holds `address`, which may be any number.
+    fn shareable_allocation_at(&self, context: Handle, address: u64)
+    -> Option<ShareableAllocation>;
     /// Makes `context` the thread's, and returns what [`leave`](Self::leave) needs, if anything.
     unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>>;
     unsafe fn leave(&self, previous: Handle);
@@ -89,7 +110,7 @@ pub(crate) trait Driver: Sync {
     fn allocate(&self, bytes: usize) -> Result<u64>;
     unsafe fn zero(&self, stream: Handle, address: u64, bytes: usize) -> Result<()>;
     unsafe fn free(&self, address: u64);
-    unsafe fn export(&self, address: u64) -> Result<IpcHandle>;
+    fn export(&self, address: u64) -> Result<IpcHandle>;
     fn import(&self, ipc_handle: IpcHandle) -> Result<u64>;
     unsafe fn close_import(&self, address: u64);
     /// Lets kernels use host memory, and returns their address for it.
@@ -139,14 +160,13 @@ pub(crate) trait Driver: Sync {
     unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()>;
     /// Holds the stream until the 32 bits at `address` are 0.
     unsafe fn wait_for_zero(&self, stream: Handle, address: u64) -> Result<()>;
-    /// `argument` is the kernel's only parameter. With `overlap_previous`, the kernel may start
-    /// before the previous one has ended.
+    /// `argument` is the kernel's only parameter.
     unsafe fn launch(
         &self,
         stream: Handle,
         kernel: Handle,
         grid: Grid,
-        overlap_previous: bool,
+        scheduling: Scheduling,
         argument: *const c_void,
     ) -> Result<()>;
 }

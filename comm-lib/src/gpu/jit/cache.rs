@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path as FilePath, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
@@ -13,7 +13,7 @@ use super::source::{self, Code};
 use crate::gpu::driver::{DeviceProps, Target};
 use crate::log::{self, Subsystem, info};
 use crate::os::fork::CloseOnFork;
-use crate::tuning::gpu::Path;
+use crate::tuning::gpu::Scope;
 use crate::types::Context;
 use crate::{DataType, Result};
 
@@ -27,14 +27,14 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 struct ImageFiles<'a> {
     dir: PathBuf,
     code: Code,
-    path: Path,
+    scope: Scope,
     units: &'a [Option<DataType>],
 }
 
 /// Passes the images of `units` to `load` from one source after another, until it accepts some.
 pub(super) fn load_first<T>(
     props: &DeviceProps,
-    path: Path,
+    scope: Scope,
     units: &[Option<DataType>],
     load: impl Fn(Vec<Vec<u8>>) -> Result<T>,
 ) -> Result<T> {
@@ -44,7 +44,7 @@ pub(super) fn load_first<T>(
             codes.iter().map(|code| ImageFiles {
                 dir: dir.clone(),
                 code: code.clone(),
-                path,
+                scope,
                 units,
             })
         });
@@ -75,7 +75,7 @@ pub(super) fn load_first<T>(
     }
     let code = codes.iter().find(|code| compiler.supports(code)).unwrap_or(&codes[0]);
     let started = Instant::now();
-    let images = source::compile(&compiler, code, path, units)?;
+    let images = source::compile(&compiler, code, scope, units)?;
     info!(
         Subsystem::Init,
         "compiled the kernels for {code} with {} in {:.1} s",
@@ -85,24 +85,24 @@ pub(super) fn load_first<T>(
     let loaded = load(images.clone())?;
     if let Some(dir) = cache_dir().map(|dir| dir.join(compiler.version.to_string())) {
         // An unwritable cache only makes the next init slower.
-        let _ = ImageFiles { dir, code: code.clone(), path, units }.write(&images);
+        let _ = ImageFiles { dir, code: code.clone(), scope, units }.write(&images);
     }
     Ok(loaded)
 }
 
 /// Compiles what a release carries into `dir`, unless it is there, and removes older kernels.
-pub fn package_kernels(dir: &FilePath) -> Result<()> {
+pub fn package_kernels(dir: &Path) -> Result<()> {
     // What CUDA 12 compiles runs on the drivers for 12 and 13.
     let compiler = Compiler::load(&Target::Nvidia(0), 12)?;
     let (units, mut wanted) = (super::units(), Vec::new());
     let context = format!("writing to {}", dir.display());
     for code in PACKAGED {
-        for path in [Path::Direct, Path::Staged] {
+        for scope in [Scope::Gpu, Scope::System] {
             let stored =
-                ImageFiles { dir: dir.to_owned(), code: code.clone(), path, units: &units };
+                ImageFiles { dir: dir.to_owned(), code: code.clone(), scope, units: &units };
             if stored.read().is_none() {
                 stored
-                    .write(&source::compile(&compiler, &code, path, &units)?)
+                    .write(&source::compile(&compiler, &code, scope, &units)?)
                     .context(&context)?;
             }
             wanted.extend(stored.files());
@@ -120,7 +120,7 @@ impl ImageFiles<'_> {
     fn files(&self) -> impl Iterator<Item = PathBuf> {
         let source = Sha256::new().chain_update(source::source().as_bytes());
         self.units.iter().map(move |unit| {
-            let options = source::options(&self.code, self.path, *unit).join(" ");
+            let options = source::options(&self.code, self.scope, *unit).join(" ");
             let key = format!("{:x}", source.clone().chain_update(options).finalize());
             self.dir.join(format!("{}-{}.kernels", self.code, &key[..32]))
         })
@@ -158,7 +158,7 @@ fn cached_versions(props: &DeviceProps) -> Vec<PathBuf> {
 
 /// Locks the cache, or ranks that start together would all compile the same kernels. Also returns
 /// whether it had to wait for another process.
-fn lock_cache(dir: &FilePath) -> Option<(CloseOnFork<File>, bool)> {
+fn lock_cache(dir: &Path) -> Option<(CloseOnFork<File>, bool)> {
     std::fs::create_dir_all(dir).ok()?;
     let lock = CloseOnFork::open(|| File::create(dir.join("lock"))).ok()?;
     let (started, mut has_waited) = (Instant::now(), false);
@@ -172,13 +172,13 @@ fn lock_cache(dir: &FilePath) -> Option<(CloseOnFork<File>, bool)> {
 }
 
 /// A file is a checksum and an image, because a damaged image crashes the driver.
-fn read_image(file: &FilePath) -> Option<Vec<u8>> {
+fn read_image(file: &Path) -> Option<Vec<u8>> {
     let bytes = std::fs::read(file).ok()?;
     let (checksum, image) = bytes.split_at_checked(Sha256::output_size())?;
     (Sha256::digest(image)[..] == *checksum).then(|| image.to_vec())
 }
 
-fn write_image(file: &FilePath, image: &[u8]) -> std::io::Result<()> {
+fn write_image(file: &Path, image: &[u8]) -> std::io::Result<()> {
     let dir = file.parent().expect("a file in a directory");
     std::fs::create_dir_all(dir)?;
     let mut draft =

@@ -5,23 +5,38 @@ mod compiler;
 mod source;
 
 use super::device::{Gpu, Kernel};
-use super::layout::{CollectiveArgs, ProxyArgs, SendRecvArgs, StageArgs, StoreTransfersArgs};
+use super::layout::{
+    CollectiveArgs, Copy2d, ProxyArgs, SendRecvArgs, SimpleArgs, StoreTransfersArgs,
+};
 use crate::os::fork::PerProcess;
-use crate::tuning::gpu::Path;
+use crate::tuning::gpu::Scope;
 use crate::types::Protocol;
-use crate::{DataType, Result};
+use crate::{Call, DataType, Result};
 pub use cache::package_kernels;
 
 /// The entry points of `kernels/kernels.cu`, each with the type of its argument there.
 pub(super) struct KernelSet {
-    /// By unit, and then by [`Protocol`].
-    collectives: Vec<[Kernel<CollectiveArgs>; 3]>,
+    /// By unit.
+    collectives: Vec<CollectiveKernels>,
     pub send_recv: Kernel<SendRecvArgs>,
     pub arm_collective_wait: Kernel<CollectiveArgs>,
     pub arm_send_recv_wait: Kernel<SendRecvArgs>,
     pub proxy_copy: Kernel<ProxyArgs>,
-    pub stage: Kernel<StageArgs>,
+    pub copy_2d: Kernel<Copy2d>,
     pub store_transfers: Kernel<StoreTransfersArgs>,
+}
+
+pub(super) struct CollectiveKernels {
+    ll: Kernel<CollectiveArgs>,
+    ll128: Kernel<CollectiveArgs>,
+    pub simple: Kernel<SimpleArgs>,
+}
+
+impl CollectiveKernels {
+    /// `protocol` is LL or LL128.
+    pub fn with_flags(&self, protocol: Protocol) -> &Kernel<CollectiveArgs> {
+        if protocol == Protocol::Ll { &self.ll } else { &self.ll128 }
+    }
 }
 
 /// The compilation units: the kernels that only move bytes, and then the reductions of each type.
@@ -30,35 +45,35 @@ fn units() -> Vec<Option<DataType>> {
 }
 
 impl KernelSet {
-    /// Without a `path`, only the kernels that move bytes.
-    pub fn shared(gpu: &'static Gpu, path: Option<Path>) -> Result<&'static Self> {
-        static LOADED: PerProcess<Vec<(&Gpu, Option<Path>, &KernelSet)>> = PerProcess::new();
+    /// Without a `scope`, only the kernels that move bytes.
+    pub fn shared(gpu: &'static Gpu, scope: Option<Scope>) -> Result<&'static Self> {
+        static LOADED: PerProcess<Vec<(&Gpu, Option<Scope>, &KernelSet)>> = PerProcess::new();
         let mut loaded = LOADED.lock();
-        if let Some((.., set)) = loaded.iter().find(|set| std::ptr::eq(set.0, gpu) && set.1 == path)
+        if let Some((.., set)) =
+            loaded.iter().find(|set| std::ptr::eq(set.0, gpu) && set.1 == scope)
         {
             return Ok(set);
         }
-        let units = if path.is_some() { units() } else { vec![None] };
+        let units = if scope.is_some() { units() } else { vec![None] };
         let load = |images: Vec<_>| Self::load(gpu, &images);
         let set = Box::leak(Box::new(cache::load_first(
             &gpu.props,
-            path.unwrap_or(Path::Staged),
+            scope.unwrap_or(Scope::System),
             &units,
             load,
         )?));
-        loaded.push((gpu, path, set));
+        loaded.push((gpu, scope, set));
         Ok(set)
     }
 
     fn load(gpu: &'static Gpu, images: &[Vec<u8>]) -> Result<Self> {
         let modules = images.iter().map(|image| gpu.load(image)).collect::<Result<Vec<_>>>()?;
         let collectives = modules.iter().map(|module| {
-            let kernel = |name| module.kernel(name);
-            Ok([
-                kernel(c"collective_ll")?,
-                kernel(c"collective_ll128")?,
-                kernel(c"collective_simple")?,
-            ])
+            Ok(CollectiveKernels {
+                ll: module.kernel(c"collective_ll")?,
+                ll128: module.kernel(c"collective_ll128")?,
+                simple: module.kernel(c"collective_simple")?,
+            })
         });
         Ok(Self {
             collectives: collectives.collect::<Result<_>>()?,
@@ -66,17 +81,13 @@ impl KernelSet {
             arm_collective_wait: modules[0].kernel(c"arm_collective_wait")?,
             arm_send_recv_wait: modules[0].kernel(c"arm_send_recv_wait")?,
             proxy_copy: modules[0].kernel(c"proxy_copy")?,
-            stage: modules[0].kernel(c"stage")?,
+            copy_2d: modules[0].kernel(c"copy_2d")?,
             store_transfers: modules[0].kernel(c"store_transfers")?,
         })
     }
 
-    /// `reduced` is the type of a reduction. Other collectives only move bytes.
-    pub fn collective(
-        &self,
-        protocol: Protocol,
-        reduced: Option<DataType>,
-    ) -> &Kernel<CollectiveArgs> {
-        &self.collectives[reduced.map_or(0, |datatype| datatype as usize + 1)][protocol as usize]
+    /// Collectives that do not reduce only move bytes, whatever their type.
+    pub fn collectives(&self, call: &Call) -> &CollectiveKernels {
+        &self.collectives[call.operation.reduction().map_or(0, |_| call.datatype as usize + 1)]
     }
 }

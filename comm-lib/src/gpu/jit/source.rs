@@ -7,7 +7,7 @@ use super::compiler::Compiler;
 use crate::gpu::driver::Target;
 use crate::gpu::layout;
 use crate::os::thread::run_parallel;
-use crate::tuning::gpu::Path;
+use crate::tuning::gpu::Scope;
 use crate::{DataType, Result};
 
 impl Target {
@@ -52,16 +52,20 @@ macro_rules! headers {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-const HEADERS: [(&str, &str); 13] = headers!(
+const HEADERS: [(&str, &str); 17] = headers!(
     "platform_cuda.cuh",
     "platform_hip.cuh",
     "accessors.cuh",
     "copy.cuh",
     "reduction.cuh",
+    "reduce_buffers.cuh",
     "spin.cuh",
     "protocols.cuh",
     "block_sync.cuh",
     "ll_collectives.cuh",
+    "direct.cuh",
+    "pipeline_rounds.cuh",
+    "pipeline.cuh",
     "simple_collectives.cuh",
     "send_recv.cuh",
     "stream_waits.cuh",
@@ -95,7 +99,7 @@ pub(super) fn source() -> CString {
 }
 
 /// Without a `datatype`, the options are for the kernels that only move bytes.
-pub(super) fn options(code: &Code, path: Path, datatype: Option<DataType>) -> Vec<String> {
+pub(super) fn options(code: &Code, scope: Scope, datatype: Option<DataType>) -> Vec<String> {
     // Fused multiplications would make the result depend on the protocol.
     let mut options = match code {
         Code::Cubin(_) | Code::Ptx(_) => vec![
@@ -107,8 +111,10 @@ pub(super) fn options(code: &Code, path: Path, datatype: Option<DataType>) -> Ve
             vec![format!("--offload-arch={arch}"), "-ffp-contract=off".into(), "-O3".into()]
         }
     };
-    options
-        .extend(["-std=c++17".to_owned(), format!("-DDIRECT={}", u8::from(path == Path::Direct))]);
+    options.extend([
+        "-std=c++17".to_owned(),
+        format!("-DONE_CONTEXT={}", u8::from(scope == Scope::Gpu)),
+    ]);
     options.extend(datatype.map(|datatype| format!("-DELEMENT={}", ELEMENTS[datatype as usize])));
     options
 }
@@ -117,7 +123,7 @@ pub(super) fn options(code: &Code, path: Path, datatype: Option<DataType>) -> Ve
 pub(super) fn compile(
     compiler: &Compiler,
     code: &Code,
-    path: Path,
+    scope: Scope,
     units: &[Option<DataType>],
 ) -> Result<Vec<Vec<u8>>> {
     let (source, next) = (source(), AtomicUsize::new(0));
@@ -127,7 +133,7 @@ pub(super) fn compile(
             .take_while(|index| *index < units.len());
         taken
             .map(|index| {
-                Ok((index, compiler.compile(&source, code, &options(code, path, units[index]))?))
+                Ok((index, compiler.compile(&source, code, &options(code, scope, units[index]))?))
             })
             .collect::<Result<Vec<_>>>()
     })?;
@@ -140,10 +146,10 @@ pub(super) fn compile(
 mod tests {
     use super::*;
 
-    fn check_compiles(target: Target, path: Path) {
+    fn check_compiles(target: Target, scope: Scope) {
         let units = super::super::units();
         let compiler = Compiler::load(&target, u32::MAX).unwrap();
-        let images = compile(&compiler, &target.codes()[0], path, &units)
+        let images = compile(&compiler, &target.codes()[0], scope, &units)
             .unwrap_or_else(|error| panic!("{error}"));
         let has_kernel =
             |image: &Vec<u8>| image.windows(17).any(|name| name == b"collective_simple");
@@ -154,13 +160,13 @@ mod tests {
     #[test]
     #[ignore = "needs libnvrtc, but no GPU"]
     fn every_kernel_compiles_for_nvidia() {
-        check_compiles(Target::Nvidia(90), Path::Staged);
+        check_compiles(Target::Nvidia(90), Scope::System);
     }
 
     #[test]
     #[ignore = "needs libhiprtc, but no GPU"]
     fn every_kernel_compiles_for_amd() {
-        check_compiles(Target::Amd("gfx942".into()), Path::Direct);
-        check_compiles(Target::Amd("gfx90a".into()), Path::Staged);
+        check_compiles(Target::Amd("gfx942".into()), Scope::Gpu);
+        check_compiles(Target::Amd("gfx90a".into()), Scope::System);
     }
 }

@@ -21,17 +21,19 @@ struct BlockSync {
     return reinterpret_cast<Words*>(args.comm.arenas[to] + DEVICE_STATE_BYTES) + inbox * INBOX_LINES + index;
   }
 
-  // Called by the whole block. False if the communicator has failed.
+  // Called by the whole block. False if the communicator has failed, or if an earlier launch has
+  // ended the call.
   DEVICE bool begin() {
     __shared__ u64 count;
+    const bool is_first = args.phases & POST;
     if (threadIdx.x == 0) {
-      const bool failed = has_failed(args.comm), is_first = args.phases & POST;
+      const bool failed = has_failed(args.comm);
       count = (atomicAdd(&state_of(args.comm)->epochs[blockIdx.x], u64(is_first)) - !is_first) | failed;
     }
     __syncthreads();
     epoch = count / 2 + 1;
     if (count % 2 == 0) return true;
-    call().fail(OVERLAPPED, args.comm.rank);
+    if (is_first) call().fail(OVERLAPPED, args.comm.rank);
     return false;
   }
 

@@ -17,8 +17,19 @@ template <> struct Bits<8> { using Type = u64; };
 template <> struct Bits<16> { using Type = uint4; };
 template <class P> using BitsOf = typename Bits<sizeof(P)>::Type;
 
-template <class Unit> DEVICE Unit load(u64 address) { return load_once(reinterpret_cast<const Unit*>(address)); }
-template <class Unit> DEVICE void store(u64 address, Unit unit) { store_once(reinterpret_cast<Unit*>(address), unit); }
+// Which accesses of a copy leave the cache first. The caller's buffers should, when the other side
+// is a slot that is about to be used.
+enum Streaming { NEITHER, LOADS, STORES };
+
+template <class Unit, Streaming STREAMING = NEITHER> DEVICE Unit load(u64 address) {
+  const Unit* from = reinterpret_cast<const Unit*>(address);
+  return STREAMING == LOADS ? load_streaming(from) : load_once(from);
+}
+
+template <Streaming STREAMING = NEITHER, class Unit> DEVICE void store(u64 address, Unit unit) {
+  Unit* to = reinterpret_cast<Unit*>(address);
+  STREAMING == STORES ? store_streaming(to, unit) : store_once(to, unit);
+}
 
 // Not inlined: only unaligned buffers and the ends of odd ones need these.
 __device__ __noinline__ u64 load_bytes(u64 address, u32 bytes) {
@@ -68,7 +79,7 @@ template <class Body> DEVICE void by_alignment(u64 address, u64 skew, u64 bytes,
 }
 
 // Reads each byte once, and writes it to `target(0)` up to `target(targets - 1)`.
-template <class Target> DEVICE void multicast(ThreadGroup group, u64 from, u32 targets, Target target, u64 bytes) {
+template <Streaming STREAMING = NEITHER, class Target> DEVICE void multicast(ThreadGroup group, u64 from, u32 targets, Target target, u64 bytes) {
   constexpr int UNROLL = 4;
   u64 skew = 0;
   for (u32 i = 0; i < targets; i++) skew |= target(i) ^ from;
@@ -82,14 +93,14 @@ template <class Target> DEVICE void multicast(ThreadGroup group, u64 from, u32 t
       Unit units[UNROLL] = {};
 #pragma unroll
       for (int u = 0; u < UNROLL; u++) {
-        if (u * group.size < left) units[u] = load<Unit>(from + at + u * step);
+        if (u * group.size < left) units[u] = load<Unit, STREAMING>(from + at + u * step);
       }
 #pragma unroll 1
       for (u32 i = 0; i < targets; i++) {
         const u64 to = target(i);
 #pragma unroll
         for (int u = 0; u < UNROLL; u++) {
-          if (u * group.size < left && to != from) store(to + at + u * step, units[u]);
+          if (u * group.size < left && to != from) store<STREAMING>(to + at + u * step, units[u]);
         }
       }
     }
@@ -98,6 +109,27 @@ template <class Target> DEVICE void multicast(ThreadGroup group, u64 from, u32 t
 
 DEVICE void copy(ThreadGroup group, u64 from, u64 to, u64 bytes) {
   multicast(group, from, 1, [&](u32) { return to; }, bytes);
+}
+
+// Not inlined: it is for unaligned buffers and the ends of odd ones.
+__device__ __noinline__ void copy_with_warp(u64 from, u64 to, u32 bytes) { copy({threadIdx.x % WARP, WARP}, from, to, bytes); }
+
+// What a warp copies with one batch of loads.
+constexpr u32 TILE_BYTES = WARP * 8 * 16;
+
+template <Streaming STREAMING> DEVICE void copy_tile(u64 from, u64 to, u32 bytes) {
+  constexpr int UNROLL = TILE_BYTES / WARP / 16;
+  if ((from | to | bytes) % 16 != 0) return copy_with_warp(from, to, bytes);
+  const u32 at = threadIdx.x % WARP * 16;
+  uint4 units[UNROLL] = {};
+#pragma unroll
+  for (int u = 0; u < UNROLL; u++) {
+    if (at + u * WARP * 16 < bytes) units[u] = load<uint4, STREAMING>(from + at + u * WARP * 16);
+  }
+#pragma unroll
+  for (int u = 0; u < UNROLL; u++) {
+    if (at + u * WARP * 16 < bytes) store<STREAMING>(to + at + u * WARP * 16, units[u]);
+  }
 }
 
 // Two copies at once. Each offset is read in both before it is written in either, so one copy's

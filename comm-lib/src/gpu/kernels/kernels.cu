@@ -1,5 +1,5 @@
 // The entry points. The source is compiled once for each ELEMENT type, and once without one for
-// the kernels that only move bytes. DIRECT says that all ranks share a context.
+// the kernels that only move bytes. ONE_CONTEXT says that all ranks share a context.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -18,21 +18,27 @@ struct alignas(16) Words {
 #include "platform_cuda.cuh"
 #endif
 
+#define KERNEL(name, Type) KERNEL_OF(MAX_THREADS, name, Type)
+
 #include "layout.cuh"
 #include "accessors.cuh"
 #include "copy.cuh"
 #include "reduction.cuh"
+#include "reduce_buffers.cuh"
 #include "spin.cuh"
 #include "protocols.cuh"
 #include "block_sync.cuh"
 #include "ll_collectives.cuh"
+#include "direct.cuh"
+#include "pipeline_rounds.cuh"
+#include "pipeline.cuh"
 #include "simple_collectives.cuh"
 
 #ifdef ELEMENT
 
 KERNEL(collective_ll, CollectiveArgs) { ll_collective<LL, Reducer<ELEMENT, LL::WORDS>>(args); }
 KERNEL(collective_ll128, CollectiveArgs) { ll_collective<LL128, Reducer<ELEMENT, LL128::WORDS>>(args); }
-KERNEL(collective_simple, CollectiveArgs) { simple_collective<Reducing<ELEMENT>>(args); }
+KERNEL_OF(SIMPLE_THREADS, collective_simple, SimpleArgs) { simple_collective<ELEMENT>(args); }
 
 #else
 
@@ -42,17 +48,12 @@ KERNEL(collective_simple, CollectiveArgs) { simple_collective<Reducing<ELEMENT>>
 
 KERNEL(collective_ll, CollectiveArgs) { ll_collective<LL, Copier<LL::WORDS>>(args); }
 KERNEL(collective_ll128, CollectiveArgs) { ll_collective<LL128, Copier<LL128::WORDS>>(args); }
-KERNEL(collective_simple, CollectiveArgs) { simple_collective<Copying>(args); }
-KERNEL(send_recv, SendRecvArgs) { run_send_recv(args); }
+KERNEL_OF(SIMPLE_THREADS, collective_simple, SimpleArgs) { simple_collective<void>(args); }
+KERNEL_OF(SIMPLE_THREADS, send_recv, SendRecvArgs) { run_send_recv(args); }
 KERNEL(arm_collective_wait, CollectiveArgs) { arm_stream_wait(args); }
 KERNEL(arm_send_recv_wait, SendRecvArgs) { arm_stream_wait(args); }
 KERNEL(proxy_copy, ProxyArgs) { run_proxy_copies(args); }
-
-// After a failure, a peer may still be reading the staging buffer.
-KERNEL(stage, StageArgs) {
-  wait_for_previous_kernel();
-  if (!args.state->failed) copy_rows(args.rows);
-}
+KERNEL(copy_2d, Copy2d) { copy_rows(args); }
 
 KERNEL(store_transfers, StoreTransfersArgs) {
   if (threadIdx.x < args.count) args.to[threadIdx.x] = args.transfers[threadIdx.x];

@@ -16,13 +16,13 @@ template <class T, int WORDS> struct Reducer {
   }
 
   DEVICE void take(const CollectiveArgs& args, const Fragment<WORDS>&, u32 sender, int word, u64 data) {
-    if (sender == 0) totals[word].start(data, args);
-    else totals[word].add(data, args);
+    if (sender == 0) totals[word].start(data, Arithmetic::of(args));
+    else totals[word].add(data, Arithmetic::of(args));
   }
 
   DEVICE void finish(const CollectiveArgs& args, const Fragment<WORDS>& fragment) {
 #pragma unroll
-    for (int w = 0; w < WORDS; w++) fragment.write(args.recv, w, totals[w].finish(args));
+    for (int w = 0; w < WORDS; w++) fragment.write(args.recv, w, totals[w].finish(Arithmetic::of(args)));
   }
 };
 

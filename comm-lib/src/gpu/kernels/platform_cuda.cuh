@@ -1,13 +1,14 @@
 // All that is particular to NVIDIA GPUs. Inline PTX keeps the kernels free of toolkit headers.
 
-#if DIRECT
+#if ONE_CONTEXT
 #define SCOPE "gpu"
 #else
 #define SCOPE "sys"
 #endif
 
-#define KERNEL(name, Type) \
-  extern "C" __global__ __launch_bounds__(MAX_THREADS, 2) void name(const __grid_constant__ Type args)
+// The bounds leave registers for two blocks on a multiprocessor.
+#define KERNEL_OF(THREADS, name, Type) \
+  extern "C" __global__ __launch_bounds__(THREADS, 2) void name(const __grid_constant__ Type args)
 
 constexpr u32 WARP = 32;
 
@@ -37,9 +38,17 @@ DEVICE void fence() { asm volatile("fence.acq_rel." SCOPE ";" ::: "memory"); }
 template <class Unit> DEVICE Unit load_once(const Unit* from) { return __ldcg(from); }
 template <class Unit> DEVICE void store_once(Unit* to, Unit unit) { __stcg(to, unit); }
 
+// The same for memory that should leave the cache first.
+template <class Unit> DEVICE Unit load_streaming(const Unit* from) { return __ldcs(from); }
+template <class Unit> DEVICE void store_streaming(Unit* to, Unit unit) { __stcs(to, unit); }
+
+// Drops a 128-byte line from the cache without writing it back.
+DEVICE void discard_line(u64 address) { asm volatile("discard.global.L2 [%0], 128;" :: "l"(address) : "memory"); }
+
 DEVICE void pause_thread() { asm volatile("nanosleep.u32 100000;"); }
 
 DEVICE void sync_warp() { __syncwarp(); }
+DEVICE u32 from_first_lane(u32 value) { return __shfl_sync(~0u, value, 0); }
 DEVICE bool warp_all(bool holds) { return __all_sync(~0u, holds); }
 
 // On Hopper a kernel may start while its predecessor in the stream is ending, which hides most

@@ -1,9 +1,9 @@
 // All that is particular to AMD GPUs.
 
-#define SCOPE (DIRECT ? __HIP_MEMORY_SCOPE_AGENT : __HIP_MEMORY_SCOPE_SYSTEM)
+#define SCOPE (ONE_CONTEXT ? __HIP_MEMORY_SCOPE_AGENT : __HIP_MEMORY_SCOPE_SYSTEM)
 
 // Here the second bound counts wavefronts on each of four SIMDs. It too leaves room for two blocks.
-#define KERNEL(name, Type) extern "C" __global__ __launch_bounds__(MAX_THREADS, 4) void name(const Type args)
+#define KERNEL_OF(THREADS, name, Type) extern "C" __global__ __launch_bounds__(THREADS, THREADS / 128) void name(const Type args)
 
 // The driver accepts only gfx9, where this always holds.
 constexpr u32 WARP = 64;
@@ -24,10 +24,13 @@ DEVICE Words load_acquire(const Words* from) {
           __hip_atomic_load(&from->high, __ATOMIC_ACQUIRE, SCOPE)};
 }
 
-DEVICE void fence() { DIRECT ? __threadfence() : __threadfence_system(); }
+DEVICE void fence() { ONE_CONTEXT ? __threadfence() : __threadfence_system(); }
 
 template <class Unit> DEVICE Unit load_once(const Unit* from) { return *from; }
 template <class Unit> DEVICE void store_once(Unit* to, Unit unit) { *to = unit; }
+template <class Unit> DEVICE Unit load_streaming(const Unit* from) { return *from; }
+template <class Unit> DEVICE void store_streaming(Unit* to, Unit unit) { *to = unit; }
+DEVICE void discard_line(u64) {}
 
 DEVICE void pause_thread() { __builtin_amdgcn_s_sleep(127); }
 
@@ -36,6 +39,7 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_wave_barrier();
 }
 
+DEVICE u32 from_first_lane(u32 value) { return __shfl(value, 0); }
 DEVICE bool warp_all(bool holds) { return __all(holds); }
 
 DEVICE void wait_for_previous_kernel() {}

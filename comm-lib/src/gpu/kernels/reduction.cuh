@@ -1,6 +1,10 @@
 // Arithmetic on packs of elements. The reduction is a run-time value: the kernels wait on memory,
 // so the branch is free, and there are six times fewer of them to compile and load.
 
+// The element type of a call that only moves bytes is void.
+template <class T> constexpr bool REDUCES = true;
+template <> constexpr bool REDUCES<void> = false;
+
 struct Float16 {
   u16 bits;
 };
@@ -62,10 +66,18 @@ template <class Wide> __device__ __noinline__ Wide divide(Wide total, Wide divis
   return total / divisor;
 }
 
+// What a call's arithmetic depends on.
+struct Arithmetic {
+  u32 op, ranks;
+  u64 factor;
+
+  static DEVICE Arithmetic of(const CollectiveArgs& args) { return {args.op, args.comm.ranks, args.factor}; }
+};
+
 // What the terms of an average are multiplied by, so that their sum cannot overflow.
-template <class Wide> DEVICE Wide average_scale(const CollectiveArgs&) { return 1; }
-template <> DEVICE float average_scale<float>(const CollectiveArgs& args) { return reinterpret<float>(u32(args.factor)); }
-template <> DEVICE double average_scale<double>(const CollectiveArgs& args) { return reinterpret<double>(args.factor); }
+template <class Wide> DEVICE Wide average_scale(const Arithmetic&) { return 1; }
+template <> DEVICE float average_scale<float>(const Arithmetic& how) { return reinterpret<float>(u32(how.factor)); }
+template <> DEVICE double average_scale<double>(const Arithmetic& how) { return reinterpret<double>(how.factor); }
 
 template <class T, int LANES> struct alignas(sizeof(T) * LANES) Pack {
   T lane[LANES];
@@ -98,17 +110,17 @@ template <class T, int LANES> struct Total {
     for (int i = 0; i < LANES; i++) lane[i] = Wide(combine(lane[i], widen(pack.lane[i])));
   }
 
-  DEVICE void start(Packed bits, const CollectiveArgs& args) {
-    if (args.op == AVG) apply(bits, [&](Wide, Wide first) { return first * average_scale<Wide>(args); });
+  DEVICE void start(Packed bits, const Arithmetic& how) {
+    if (how.op == AVG) apply(bits, [&](Wide, Wide first) { return first * average_scale<Wide>(how); });
     else apply(bits, [](Wide, Wide first) { return first; });
   }
 
-  DEVICE void add(Packed bits, const CollectiveArgs& args) {
-    const u32 op = args.op;
+  DEVICE void add(Packed bits, const Arithmetic& how) {
+    const u32 op = how.op;
     if (op == SUM || op == PRE_MULTIPLIED_SUM) {
       apply(bits, [](Wide a, Wide b) { return Wrapping(a) + Wrapping(b); });
     } else if (op == AVG) {
-      apply(bits, [&](Wide a, Wide b) { return Wrapping(a) + Wrapping(b * average_scale<Wide>(args)); });
+      apply(bits, [&](Wide a, Wide b) { return Wrapping(a) + Wrapping(b * average_scale<Wide>(how)); });
     } else if (op == PROD) {
       apply(bits, [](Wide a, Wide b) { return Wrapping(a) * Wrapping(b); });
     } else if (op == MAX) {
@@ -118,10 +130,13 @@ template <class T, int LANES> struct Total {
     }
   }
 
-  DEVICE Packed finish(const CollectiveArgs& args) {
-    if (args.op == AVG) {
+  // The scale alone gives a floating-point average of a power of two of ranks.
+  static DEVICE Wide divisor(const Arithmetic& how) { return how.op == AVG ? Wide(how.ranks) * average_scale<Wide>(how) : 1; }
+
+  DEVICE Packed finish(const Arithmetic& how, bool may_divide = true) {
+    if (may_divide && how.op == AVG) {
 #pragma unroll
-      for (int i = 0; i < LANES; i++) lane[i] = divide<Wide>(lane[i], Wide(args.comm.ranks) * average_scale<Wide>(args));
+      for (int i = 0; i < LANES; i++) lane[i] = divide<Wide>(lane[i], divisor(how));
     }
     Pack<T, LANES> pack;
 #pragma unroll

@@ -3,8 +3,11 @@
 //
 // A queue's messages are cut into chunks, which are numbered through the communicator's life. They
 // pass through a ring of slots in the receiver's arena. The two ends need not have the same number
-// of warps. With DIRECT, a Simple message is one chunk that holds only an address, and the receiver
-// copies from that address.
+// of warps.
+//
+// If the receiver can address the sender's buffer, a Simple message's chunks hold only its address,
+// and all the receiver's warps copy from there. Chunks beyond one turn of the ring are then skipped.
+// With ONE_CONTEXT that always holds, and a message is one chunk.
 //
 // A launch without the END phase never waits for a peer. Each warp saves where it had to stop.
 
@@ -13,6 +16,8 @@
 enum SlotLine : u32 { HEADER, ADDRESS, READERS, ACK, BEGUN };
 constexpr u64 NOTHING_LEFT = ~u64(0);
 constexpr int LINES_PER_THREAD = CHUNK_LINES / WARP;
+
+DEVICE bool has_stream_waits(const SendRecvArgs& args) { return !ONE_CONTEXT && args.comm.wait_flags; }
 
 DEVICE u64 chunks_of(const Transfer& transfer) {
   return transfer.chunk_bytes == 0 || transfer.bytes <= transfer.chunk_bytes ? 1 : (transfer.bytes - 1) / transfer.chunk_bytes + 1;
@@ -66,16 +71,18 @@ struct Chunk {
     return ok && is_expected(header);
   }
 
-  // Returns the slot to the sender. Called by the whole warp, after its last read of the slot.
-  DEVICE void acknowledge() const {
+  // Returns the slot to the sender, also for the next `skipped_turns` chunks that would use it. Called
+  // by the whole warp, after its last read of the slot.
+  DEVICE void acknowledge(u64 skipped_turns = 0) const {
+    const u64 last = serial + skipped_turns * SLOTS;
     sync_warp();
-    if (serial % (1 << 30) < SLOTS && serial >= SLOTS) {
+    if (last % (1 << 30) < (skipped_turns + 1) * SLOTS && last >> 30) {
       for (u32 i = threadIdx.x % WARP; i < CHUNK_LINES; i += WARP) store_relaxed(here() + HEADER_LINES + i, {});
       store_relaxed(here() + ADDRESS, {});
       __threadfence_system();
       sync_warp();
     }
-    if (threadIdx.x % WARP == 0) store_relaxed(there() + ACK, {serial, serial});
+    if (threadIdx.x % WARP == 0) store_relaxed(there() + ACK, {last, last});
   }
 };
 
@@ -119,46 +126,116 @@ template <class P> DEVICE bool transfer_ll(const Chunk& chunk, u64 buffer, u32 b
   return true;
 }
 
-DEVICE bool transfer_staged(const Chunk& chunk, u64 buffer, u32 bytes) {
-  const bool sends = chunk.is_sent();
-  if (!(sends ? chunk.wait([&] { return chunk.can_move(); }) : chunk.receive([] { return true; }))) return false;
-  const u64 slot = u64((sends ? chunk.there() : chunk.here()) + HEADER_LINES + 2 * CHUNK_LINES);
-  copy({threadIdx.x % WARP, WARP}, sends ? buffer : slot, sends ? slot : buffer, bytes);
+DEVICE u64 simple_data(const Words* slot) { return u64(slot + HEADER_LINES + 2 * CHUNK_LINES); }
+
+DEVICE bool send_through_slot(const Chunk& chunk, u64 buffer, u32 bytes) {
+  if (!chunk.wait([&] { return chunk.can_move(); })) return false;
+  const u64 slot = simple_data(chunk.there());
+  for (u32 at = 0; at < bytes; at += TILE_BYTES) copy_tile<LOADS>(buffer + at, slot + at, min_of(bytes - at, TILE_BYTES));
   fence();
   sync_warp();
-  if (sends) chunk.post(HEADER, chunk.call.signature);
-  else chunk.acknowledge();
+  chunk.post(ADDRESS, NOT_SHARED);
+  chunk.post(HEADER, chunk.call.signature);
   return true;
 }
 
-// A sender that gives up revokes its address, as `revoke_buffers` does.
-DEVICE bool direct_send(const Chunk& chunk, u64 buffer) {
-  if (!chunk.wait([&] { return chunk.can_move(); })) return false;
-  chunk.post(ADDRESS, buffer);
-  chunk.post(HEADER, chunk.call.signature);
-  auto is_acknowledged = [&] { return load_acquire(chunk.here() + ACK).low >= chunk.serial; };
-  if (chunk.wait(is_acknowledged)) return true;
-  store_relaxed(chunk.there() + ADDRESS, {});
+// One warp sends all `chunks` from `first` on, a lane each. A sender that gives up revokes its
+// address, as `revoke_buffers` does.
+DEVICE bool send_address(const Chunk& first, u32 chunks, u64 address) {
+  auto holds_for_all = [&](auto holds) {
+    bool all = true;
+#pragma unroll 1
+    for (u32 i = threadIdx.x % WARP; i < chunks; i += WARP) all &= holds(Chunk{first.call, first.serial + i});
+    return all;
+  };
+  auto store_in_all = [&](SlotLine line, auto words) { holds_for_all([&](const Chunk& chunk) { return store_relaxed(chunk.there() + line, words(chunk.serial)), true; }); };
+  if (!first.wait([&] { return holds_for_all([](const Chunk& chunk) { return chunk.can_move(); }); })) return false;
+  store_in_all(ADDRESS, [&](u64 serial) { return LL::encode(address, serial); });
+  store_in_all(HEADER, [&](u64 serial) { return LL::encode(first.call.signature, serial); });
+  auto is_acknowledged = [](const Chunk& chunk) { return load_acquire(chunk.here() + ACK).low >= chunk.serial; };
+  if (first.wait([&] { return holds_for_all(is_acknowledged); })) return true;
+  store_in_all(ADDRESS, [](u64) { return Words{}; });
   __threadfence_system();
-  for (u32 polls = 0; polls < POLLS_FOR_FINISH && !is_acknowledged(); polls++) {
-    if (!LL::is_fresh(load_relaxed(chunk.here() + BEGUN), chunk.serial) && polls > POLLS_FOR_START) break;
+  for (u32 polls = 0; polls < POLLS_FOR_FINISH && !holds_for_all(is_acknowledged); polls++) {
+    if (!LL::is_fresh(load_relaxed(first.here() + BEGUN), first.serial) && polls > POLLS_FOR_START) break;
   }
   return false;
 }
 
-// All of the queue's warps copy, and the last to finish acknowledges.
-DEVICE bool direct_recv(const Chunk& chunk, const Transfer& transfer, u32 worker, u32 warps) {
-  if (worker == 0) chunk.post(BEGUN, 0);
-  Words address;
-  if (!chunk.receive([&] { return LL::is_fresh(address = load_relaxed(chunk.here() + ADDRESS), chunk.serial); })) return false;
-  copy({worker * WARP + threadIdx.x % WARP, warps * WARP}, LL::decode(address), transfer.address, transfer.bytes);
-  fence();
-  sync_warp();
-  u32* readers = reinterpret_cast<u32*>(chunk.here() + READERS);
-  const bool is_last = threadIdx.x % WARP != 0 || warps == 1 || atomicInc(readers, warps - 1) == warps - 1;
-  if (warp_all(is_last)) chunk.acknowledge();
-  return true;
-}
+// The warps of a queue that receive one chunk together.
+struct Team {
+  u32 member, size;
+
+  // The last to finish acknowledges. The others' loads have ended, since their stores needed them.
+  DEVICE void finish(const Chunk& chunk, u64 skipped_turns) const {
+    sync_warp();
+    u32* readers = reinterpret_cast<u32*>(chunk.here() + READERS);
+    const bool is_last = threadIdx.x % WARP != 0 || size == 1 || atomicInc(readers, size - 1) == size - 1;
+    if (warp_all(is_last)) chunk.acknowledge(skipped_turns);
+  }
+};
+
+// One warp's work on one message.
+struct Message {
+  const SendRecvArgs& args;
+  const Transfer& transfer;
+  Chunk first;
+  u64 chunks;
+  u32 worker, warps;
+
+  DEVICE Chunk chunk(u64 index) const { return {first.call, first.serial + index}; }
+  DEVICE u64 buffer(u64 index) const { return transfer.address + index * transfer.chunk_bytes; }
+  DEVICE u32 bytes(u64 index) const { return min_of<u64>(transfer.bytes - index * transfer.chunk_bytes, transfer.chunk_bytes); }
+  // The chunks that can be in flight.
+  DEVICE u32 window() const { return ONE_CONTEXT && transfer.protocol == PROTO_SIMPLE ? 1 : min_of<u64>(chunks, SLOTS); }
+  DEVICE u32 teams() const { return min_of(window(), warps); }
+
+  // Calls `move(index)` for a team's chunks from `from` on. Returns the first that is left.
+  template <class Move> DEVICE u64 for_chunks(u32 team, u64 from, const u64& end, Move move) const {
+    for (u64 index = team < from ? from : team; index < end && team < teams(); index += teams()) {
+      if (!ONE_CONTEXT && !(args.phases & END) && !warp_all(chunk(index).can_move())) return index;
+      if (!move(index)) return index;
+      if (has_stream_waits(args) && threadIdx.x % WARP == 0) atomicOr(&state_of(args.comm)->served_peers, 1u << first.peer());
+    }
+    return NOTHING_LEFT;
+  }
+
+  DEVICE u64 receive_simple(u64 from) const {
+    const u32 own_team = worker % teams();
+    const Team team = {worker / teams(), (warps - own_team + teams() - 1) / teams()};
+    if (worker == 0) first.post(BEGUN, 0);
+    u64 end = chunks;
+    return for_chunks(own_team, from, end, [&](u64 index) {
+      const Chunk next = chunk(index);
+      Words address;
+      if (!next.receive([&] { return LL::is_fresh(address = load_relaxed(next.here() + ADDRESS), next.serial); })) return false;
+      const bool is_shared = ONE_CONTEXT || LL::decode(address) != NOT_SHARED;
+      if (is_shared) {
+        end = window();
+        if (index == own_team) copy({worker * WARP + threadIdx.x % WARP, warps * WARP}, LL::decode(address), transfer.address, transfer.bytes);
+      } else {
+        const u64 slot = simple_data(next.here()), to = buffer(index);
+        for (u32 at = team.member * TILE_BYTES, size = bytes(index); at < size; at += team.size * TILE_BYTES) {
+          copy_tile<STORES>(slot + at, to + at, min_of(size - at, TILE_BYTES));
+        }
+      }
+      team.finish(next, is_shared ? (chunks - 1 - index) / SLOTS : 0);
+      return true;
+    });
+  }
+
+  // Moves this warp's chunks from `from` on. Returns the first that is left.
+  DEVICE u64 run(u64 from) const {
+    const bool is_simple = transfer.protocol == PROTO_SIMPLE;
+    if (is_simple && !first.is_sent()) return receive_simple(from);
+    if (is_simple && (ONE_CONTEXT || transfer.is_shared)) return worker != 0 || send_address(first, window(), transfer.address) ? NOTHING_LEFT : 0;
+    return for_chunks(worker, from, chunks, [&](u64 index) {
+      return transfer.protocol == PROTO_LL ? transfer_ll<LL>(chunk(index), buffer(index), bytes(index))
+             : ONE_CONTEXT || !is_simple   ? transfer_ll<LL128>(chunk(index), buffer(index), bytes(index))
+                                           : send_through_slot(chunk(index), buffer(index), bytes(index));
+    });
+  }
+};
 
 struct Counts {
   u64 calls, chunks;
@@ -166,26 +243,16 @@ struct Counts {
 
 // Moves this warp's chunks, starting at the launch's chunk `from`. Returns the first that is left.
 DEVICE u64 run_queue(const SendRecvArgs& args, const PeerQueue& queue, const Counts& earlier, u32 worker, u64 from) {
-  u64 first = 0, next = from;
+  u64 first = 0;
   for (u32 t = 0; t < queue.transfers; t++) {
     const Transfer transfer = transfer_at(args, queue, t);
     const Call call = {args.comm, transfer.signature, queue.index, earlier.calls + t + 1};
-    const u64 end = first + chunks_of(transfer);
-    const bool is_direct_recv = DIRECT && transfer.protocol == PROTO_SIMPLE && queue.index >= MAX_P2P_RANKS;
-    if (is_direct_recv && !direct_recv({call, earlier.chunks + end}, transfer, worker, queue.warps)) return next;
-    for (; next < end; next += queue.warps) {
-      if (is_direct_recv) continue;
-      const Chunk chunk = {call, earlier.chunks + next + 1};
-      if (!DIRECT && !(args.phases & END) && !warp_all(chunk.can_move())) return next;
-      const u64 offset = (next - first) * transfer.chunk_bytes, buffer = transfer.address + offset;
-      const u32 bytes = min_of<u64>(transfer.bytes - offset, transfer.chunk_bytes);
-      const bool ok = transfer.protocol == PROTO_LL      ? transfer_ll<LL>(chunk, buffer, bytes)
-                      : transfer.protocol == PROTO_LL128 ? transfer_ll<LL128>(chunk, buffer, bytes)
-                      : DIRECT                         ? direct_send(chunk, buffer)
-                                                       : transfer_staged(chunk, buffer, bytes);
-      if (!ok) return next;
+    const Message message = {args, transfer, {call, earlier.chunks + first + 1}, chunks_of(transfer), worker, queue.warps};
+    if (from < first + message.chunks) {
+      const u64 left = message.run(from > first ? from - first : 0);
+      if (left != NOTHING_LEFT) return first + left;
     }
-    first = end;
+    first += message.chunks;
   }
   return NOTHING_LEFT;
 }
@@ -225,16 +292,13 @@ DEVICE void run_send_recv(const SendRecvArgs& args) {
 
   if (queue) {
     const u32 worker = warp - queue->first_warp;
-    const u64 from = DIRECT || args.phases & POST ? worker : state->cursors[warp];
+    const u64 from = ONE_CONTEXT || args.phases & POST ? 0 : state->cursors[warp];
     const u64 left = run_queue(args, *queue, earlier[queue - args.queues], worker, from);
-    if (!DIRECT && threadIdx.x % WARP == 0) {
-      state->cursors[warp] = left;
-      if (left != from) atomicOr(&state->served_peers, 1u << queue->index % MAX_P2P_RANKS);
-    }
+    if (has_stream_waits(args) && threadIdx.x % WARP == 0) state->cursors[warp] = left;
   }
   // A full block has a long copy. Overlapping that made a ring of 256 MiB messages up to twice as
   // slow.
-  if (blockDim.x < MAX_THREADS) let_next_kernel_start();
+  if (blockDim.x < SIMPLE_THREADS) let_next_kernel_start();
   if (!(args.phases & END) || warp_all(arrival != gridDim.x - 1)) return;
   for_each_queue([&](u32 i, u32 index) {
     state->calls[index] = earlier[i].calls + added[i].calls;

@@ -16,9 +16,11 @@ DEVICE void clear_flag_if_failed(const DevComm& comm) {
   if (comm.status->stop || has_failed(comm)) comm.wait_flags->flags[comm.rank] = 0;
 }
 
-// Launched with one warp. The last rank to arrive clears every rank's flag.
+// Launched with one warp. The last rank to arrive clears every rank's flag. All ranks end a call in
+// the same launch, and do not wait after that.
 DEVICE void arm_stream_wait(const CollectiveArgs& args) {
   const DevComm& comm = args.comm;
+  if (state_of(comm)->epochs[0] % 2 == 0) return;
   volatile WaitFlags& wait_flags = *comm.wait_flags;
   __shared__ u64 arrivals;
   if (threadIdx.x == 0) {

@@ -36,7 +36,7 @@ pub(super) fn share(init: &mut Init, bytes: usize) -> Result<Result<Vec<u64>>> {
     let own = deferred.keep::<Memory>(Memory::zeroed(gpu, bytes)?);
     let ipc_handle = match comm.peers().all(|peer| comm.shares_process_with(peer)) {
         true => Ok([0; _]),
-        false => own.export().inspect(|_| deferred.note_export()),
+        false => gpu.export(own.address).inspect(|_| deferred.note_export()),
     };
     let exports = host.exchange(&IpcExport {
         serial: register(&own),

@@ -1,99 +1,174 @@
 //! Turns a collective into launches.
 
+use bytemuck::Zeroable;
+
 use super::P2p;
-use crate::collective::{PRE_MULTIPLIED_SUM, Pattern};
-use crate::gpu::device::Kernel;
+use crate::collective::PRE_MULTIPLIED_SUM;
 use crate::gpu::launch::Round;
-use crate::gpu::layout::{
-    ALL_PHASES, CollectiveArgs, Copy2d, END, POST, RankRange, StageArgs, WORK,
-};
+use crate::gpu::layout::{ALL_PHASES, CollectiveArgs, END, POST, RankRange, SimpleArgs, WORK};
+use crate::gpu::order::GraphLifetime;
 use crate::gpu::stream::{Stream, StreamCall};
-use crate::tuning::gpu::{Grid, Path, STAGING_BYTES};
+use crate::tuning::gpu::Planner;
+use crate::tuning::pipeline::LAG;
 use crate::types::Protocol;
 use crate::{Call, DataType, Factor, ReduceOp, Result, log};
 
-/// With up to nine launches each, these fill under a third of the driver's queue for a stream.
-const PIECES_IN_A_ROUND: usize = 32;
-
-/// The strides of [`CollectiveArgs`], for blocks that are `block` bytes apart.
-fn strides(pattern: Pattern, block: usize) -> (u64, u64) {
-    (u64::from(pattern.scatters) * block as u64, u64::from(pattern.gathers) * block as u64)
-}
-
-/// How the kernel for one piece of a collective is launched.
-struct Launch<'a> {
-    stream: &'a Stream<'a>,
-    kernel: &'a Kernel<CollectiveArgs>,
-    grid: Grid,
-    protocol: Protocol,
-}
+/// With up to four entries each, these fill under a third of the driver's queue for a stream.
+const LAUNCHES_IN_A_ROUND: usize = 64;
 
 impl P2p {
-    /// Launches one round of a call's pieces.
+    /// Queues one round of a call's launches. Only a long call with stream waits has several.
     pub fn launch_collective(
         &self,
         stream: &Stream,
         call: &StreamCall,
+        graph: Option<&GraphLifetime>,
         round: usize,
     ) -> Result<Round> {
-        let (pattern, planner) =
-            (call.operation.pattern(), self.planner.limited_to(call.max_blocks));
-        let protocol = planner.protocol(call.operation, call.bytes());
-        if round == 0 {
-            log::route(call, self.dev_comm.rank as usize, protocol, self.route_name());
+        let planner = self.planner.limited_to(call.max_blocks);
+        match planner.protocol(call.operation, call.bytes()) {
+            Protocol::Simple => self.launch_simple(stream, call, &planner, graph, round),
+            protocol => self.launch_ll(stream, call, &planner, protocol, round),
         }
-        let kernel =
-            self.kernels.collective(protocol, call.operation.reduction().map(|_| call.datatype));
-        let whole = self.arguments(call, pattern);
-        let is_staged = protocol == Protocol::Simple && self.planner.path == Path::Staged;
-        let rows =
-            if pattern.scatters || pattern.gathers { self.dev_comm.ranks as usize } else { 1 };
-        let longest = match protocol {
-            Protocol::Simple if is_staged => STAGING_BYTES / rows.next_power_of_two(),
-            Protocol::Ll | Protocol::Ll128 if self.wait_flag.is_some() => {
-                planner.bytes_per_epoch(protocol)
-            }
-            _ => usize::MAX,
-        };
-        let mut pieces = call.pieces(longest).skip(round * PIECES_IN_A_ROUND);
-        let mut launches = 0;
-        for piece in pieces.by_ref().take(PIECES_IN_A_ROUND) {
-            launches += if self.wait_flag.is_some() { 7 } else { 1 } + 2 * usize::from(is_staged);
-            let grid = planner.collective_grid(protocol, pattern, piece.len());
+    }
+
+    fn launch_ll(
+        &self,
+        stream: &Stream,
+        call: &Call,
+        planner: &Planner,
+        protocol: Protocol,
+        round: usize,
+    ) -> Result<Round> {
+        if round == 0 {
+            log::route(call, self.rank(), protocol, self.route_name());
+        }
+        let (kernel, whole) =
+            (self.kernels.collectives(call).with_flags(protocol), self.arguments(call));
+        let grid = |bytes| planner.collective_grid(protocol, call.operation.pattern(), bytes);
+        if self.wait_flag.is_none() {
+            self.launch(stream, kernel, grid(call.bytes()), &whole)?;
+            return Ok(Round { launches: 1, is_last: true });
+        }
+        let (mut launches, most) = (0, LAUNCHES_IN_A_ROUND / 2);
+        let mut pieces = call.pieces(planner.bytes_per_epoch(protocol)).skip(round * most);
+        for piece in pieces.by_ref().take(most) {
             let args = CollectiveArgs {
                 send: whole.send + piece.start as u64,
                 recv: whole.recv + piece.start as u64,
                 bytes: piece.len() as u64,
                 ends_call: (piece.end == call.bytes()).into(),
+                phases: POST,
                 ..whole
             };
-            let launch = &Launch { stream, kernel, grid, protocol };
-            match is_staged {
-                true => self.launch_staged(launch, call, args),
-                false => self.launch_phases(launch, args),
-            }?;
+            self.launch(stream, kernel, grid(piece.len()), &args)?;
+            self.wait_for_peers(stream, &args)?;
+            self.launch(
+                stream,
+                kernel,
+                grid(piece.len()),
+                &CollectiveArgs { phases: WORK | END, ..args },
+            )?;
+            launches += 7;
         }
         Ok(Round { launches, is_last: pieces.next().is_none() })
     }
 
-    fn arguments(&self, call: &Call, pattern: Pattern) -> CollectiveArgs {
+    fn launch_simple(
+        &self,
+        stream: &Stream,
+        call: &Call,
+        planner: &Planner,
+        graph: Option<&GraphLifetime>,
+        round: usize,
+    ) -> Result<Round> {
+        let (kernel, pattern) = (&self.kernels.collectives(call).simple, call.operation.pattern());
+        let grid = planner.collective_grid(Protocol::Simple, pattern, call.bytes());
+        let mut args = SimpleArgs {
+            call: self.arguments(call),
+            deals_tiles: planner.deals_tiles(pattern, call.bytes(), grid).into(),
+            is_on_one_gpu: self.is_on_one_gpu.into(),
+            ..Zeroable::zeroed()
+        };
+        let mut rounds = 0;
+        if let Some(slots) = planner.slots() {
+            let plan = slots.plan(pattern, call.bytes(), grid.blocks);
+            args.owners = RankRange { first: plan.first_owner as u32, count: plan.owners as u32 };
+            (args.piece_bytes, args.steps) = (plan.piece_bytes as u32, plan.steps as u32);
+            (args.slots_offset, args.slot_bytes) = (self.offsets.slots as u32, slots.bytes as u32);
+            args.is_shared = self.share_buffers(call, graph, &mut args).is_some().into();
+            rounds = plan.rounds();
+        }
+        if round == 0 {
+            log::route(
+                call,
+                self.rank(),
+                Protocol::Simple,
+                self.route_name_for(args.is_shared != 0),
+            );
+        }
+        if self.wait_flag.is_none() {
+            return self
+                .launch(stream, kernel, grid, &args)
+                .map(|()| Round { launches: 1, is_last: true });
+        }
+        let phases = [POST, WORK, END];
+        let (first, total) = (round * LAUNCHES_IN_A_ROUND, rounds.div_ceil(LAG).max(phases.len()));
+        let launches = first..total.min(first + LAUNCHES_IN_A_ROUND);
+        for launch in launches.clone() {
+            if launch > 0 {
+                self.wait_for_peers(stream, &args.call)?;
+            }
+            (args.launch, args.call.phases) = (launch as u32, phases[launch.min(2)]);
+            self.launch(stream, kernel, grid, &args)?;
+        }
+        Ok(Round { launches: 4 * launches.len(), is_last: launches.end == total })
+    }
+
+    fn wait_for_peers(&self, stream: &Stream, args: &CollectiveArgs) -> Result<()> {
+        self.arm_and_wait(stream, &self.kernels.arm_collective_wait, self.planner.warp, args)
+    }
+
+    /// Fills in the peers' addresses for this rank's buffers, if every peer has both.
+    fn share_buffers(
+        &self,
+        call: &Call,
+        graph: Option<&GraphLifetime>,
+        args: &mut SimpleArgs,
+    ) -> Option<()> {
+        let (registry, ranks) = (self.registry.as_ref()?, self.dev_comm.ranks as usize);
+        let (blocks_in, blocks_out) = call.operation.blocks(self.rank(), ranks);
+        let buffers = [
+            (args.call.send, blocks_in * call.bytes(), &mut args.send_in_peers),
+            (args.call.recv, blocks_out * call.bytes(), &mut args.recv_in_peers),
+        ];
+        for (start, bytes, in_peers) in buffers.into_iter().filter(|(_, bytes, _)| *bytes > 0) {
+            let addresses = registry.locate(start..start + bytes as u64, graph)?;
+            (0..ranks)
+                .try_for_each(|peer| addresses[peer].map(|address| in_peers[peer] = address))?;
+        }
+        Some(())
+    }
+
+    fn arguments(&self, call: &Call) -> CollectiveArgs {
+        let (pattern, bytes) = (call.operation.pattern(), call.bytes() as u64);
         let all = RankRange { first: 0, count: self.dev_comm.ranks };
         let ranks = |only: Option<usize>| {
             only.map_or(all, |rank| RankRange { first: rank as u32, count: 1 })
         };
-        let (send_stride, recv_stride) = strides(pattern, call.bytes());
         CollectiveArgs {
             comm: self.dev_comm,
             send: call.send.addr() as u64,
             recv: call.recv.addr() as u64,
-            bytes: call.bytes() as u64,
-            send_stride,
-            recv_stride,
+            bytes,
+            send_stride: u64::from(pattern.scatters) * bytes,
+            recv_stride: u64::from(pattern.gathers) * bytes,
             signature: call.signature().0,
             ignored_bits: call.signature().ignored_bits(),
             factor: match call.factor {
                 None if call.operation.reduction() == Some(ReduceOp::Avg) => {
-                    let scale = call.datatype.average_scale(self.dev_comm.ranks as usize);
+                    // Narrower floats are accumulated in float32.
+                    let scale = DataType::Float32.average_scale(self.dev_comm.ranks as usize);
                     match call.datatype {
                         DataType::Float64 => scale.to_bits(),
                         _ => (scale as f32).to_bits().into(),
@@ -113,49 +188,5 @@ impl P2p {
             phases: ALL_PHASES,
             ends_call: 1,
         }
-    }
-
-    fn launch_phases(&self, launch: &Launch, mut args: CollectiveArgs) -> Result<()> {
-        let Launch { stream, kernel, grid, protocol } = *launch;
-        let launches: &[u32] = match (self.wait_flag, protocol) {
-            (None, _) => &[ALL_PHASES],
-            (Some(_), Protocol::Simple) => &[POST, WORK, END],
-            (Some(_), _) => &[POST, WORK | END],
-        };
-        for &phases in launches {
-            args.phases = phases;
-            self.launch(stream, kernel, grid, &args)?;
-            if phases & END == 0 {
-                let arm = &self.kernels.arm_collective_wait;
-                self.arm_and_wait(stream, arm, self.planner.warp, &args)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Runs a piece in place in the staging buffers, between a copy in and a copy out.
-    fn launch_staged(&self, launch: &Launch, call: &Call, piece: CollectiveArgs) -> Result<()> {
-        let (rank, pattern, bytes) =
-            (self.dev_comm.rank as usize, call.operation.pattern(), piece.bytes as usize);
-        let (blocks_in, blocks_out) = call.operation.blocks(rank, self.dev_comm.ranks as usize);
-        let stride = bytes.next_multiple_of(128);
-        let offset = |is_own_block: bool| {
-            (self.offsets.staging + usize::from(is_own_block) * rank * stride) as u64
-        };
-        let (send, recv) = (
-            offset(pattern.gathers && !pattern.scatters),
-            offset(pattern.scatters && !pattern.gathers),
-        );
-        let (send_stride, recv_stride) = strides(pattern, stride);
-        let arena = self.dev_comm.arenas[rank];
-        let (stream, grid) = (launch.stream, self.planner.copy_grid(bytes));
-        let stage = |rows: Copy2d| match rows.bytes * rows.count {
-            0 => Ok(()),
-            _ => self.launch(stream, &self.kernels.stage, grid, &StageArgs { rows, state: arena }),
-        };
-        stage(Copy2d::new(piece.send, arena + send, bytes, blocks_in, [call.bytes(), stride]))?;
-        let staged = CollectiveArgs { send, recv, send_stride, recv_stride, ..piece };
-        self.launch_phases(launch, staged)?;
-        stage(Copy2d::new(arena + recv, piece.recv, bytes, blocks_out, [stride, call.bytes()]))
     }
 }

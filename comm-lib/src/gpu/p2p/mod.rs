@@ -3,24 +3,32 @@
 mod arenas;
 mod collectives;
 mod probe;
+mod registration;
 mod send_recv;
 mod topology;
 mod watchdog;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Init;
+use super::deferred_free::DeferredFree;
 use super::device::{Gpu, Kernel, Pinned};
+use super::driver::Scheduling;
 use super::jit::KernelSet;
-use super::layout::{DevComm, Offsets};
+use super::layout::{Copy2d, DevComm, DeviceState, Offsets};
 use super::stream::Stream;
 use crate::health::CommState;
 use crate::log::{self, Subsystem, info};
 use crate::os::thread::BackgroundThread;
 use crate::tuning::RouteKind;
-use crate::tuning::gpu::{Grid, MAX_P2P_RANKS, Path, Planner, block_budget};
+use crate::tuning::gpu::{
+    Grid, MAX_P2P_RANKS, Placement, Planner, Scope, block_budget, blocks_to_fill_links,
+};
 use crate::types::Protocol;
 use crate::{Config, Error, ErrorKind, PeerLevel, Result};
+use registration::{Mapper, Registry};
+pub(crate) use registration::{Registration, stop_sharing};
 use watchdog::KernelSignals;
 
 /// A rank's GPU, which the ranks all-gather before they allocate.
@@ -31,6 +39,7 @@ struct PeerInfo {
     /// The PCI bus id, padded with zeros.
     bus: [u8; 16],
     allows_access: u32,
+    allows_direct: u32,
 }
 
 impl PeerInfo {
@@ -38,7 +47,16 @@ impl PeerInfo {
         let bus =
             std::array::from_fn(|index| gpu.props.bus.as_bytes().get(index).copied().unwrap_or(0));
         let allows_access = config.peer_access && config.peer_level != PeerLevel::Local;
-        Self { gpu: gpu.props.identity, bus, allows_access: allows_access.into() }
+        Self {
+            gpu: gpu.props.identity,
+            bus,
+            allows_access: allows_access.into(),
+            allows_direct: config.direct.into(),
+        }
+    }
+
+    fn bus(&self) -> String {
+        String::from_utf8_lossy(&self.bus).trim_end_matches('\0').into()
     }
 }
 
@@ -53,6 +71,9 @@ struct PeerCaps {
 
 pub(super) struct P2p {
     _watchdog: BackgroundThread,
+    _mapper: Option<Mapper>,
+    /// `None` if the ranks share a context, and so need no registration.
+    pub registry: Option<Arc<Registry>>,
     pub signals: Arc<KernelSignals>,
     kernels: &'static KernelSet,
     planner: Planner,
@@ -60,7 +81,8 @@ pub(super) struct P2p {
     dev_comm: DevComm,
     /// The address of this rank's wait flag, if the ranks wait on their streams and do not spin.
     wait_flag: Option<u64>,
-    overlaps_launches: bool,
+    is_on_one_gpu: bool,
+    scheduling: Scheduling,
 }
 
 impl P2p {
@@ -70,26 +92,30 @@ impl P2p {
         if comm.is_multi_node() {
             return Ok(None);
         }
-        let (identity, infos) = (gpu.props.identity, host.exchange(&PeerInfo::new(gpu, config))?);
+        let infos = host.exchange(&PeerInfo::new(gpu, config))?;
         if infos.iter().any(|info| info.allows_access == 0)
             || !holds_on_all_ranks(init, check_can_address(gpu, &infos, config.peer_level))?
         {
             return Ok(None);
         }
         let all_caps = host.exchange(&capabilities(gpu, comm, &infos, config))?;
-        let one_context =
-            comm.peers().all(|peer| comm.shares_process_with(peer) && infos[peer].gpu == identity);
-        let path = if one_context { Path::Direct } else { Path::Staged };
         let max_blocks = all_caps.iter().map(|caps| caps.blocks as usize).min().unwrap_or(1);
-        let uses_stream_waits = all_caps.iter().any(|caps| caps.is_time_sliced != 0);
-        let offsets = Offsets::new(comm.size, max_blocks, path);
-        let kernels = KernelSet::shared(gpu, Some(path))?;
+        let placement = placement(comm, &infos, &all_caps);
+        let (scope, uses_stream_waits) = (placement.scope(), placement == Placement::TimeSliced);
+        let protocols = match all_caps.iter().all(|caps| caps.supports_ll128 != 0) {
+            true => config.protocols,
+            false => config.protocols.among(&[Protocol::Ll, Protocol::Simple]),
+        };
+        let warp = gpu.props.target.warp();
+        let planner = Planner::new(comm.size, max_blocks, warp, placement, protocols, config);
+        let offsets = Offsets::new(comm.size, max_blocks, &planner);
+        let kernels = KernelSet::shared(gpu, Some(scope))?;
         let shared = arenas::share(init, offsets.end)?;
         if !holds_on_all_ranks(init, shared.clone().map(drop))? {
             return Ok(None);
         }
         let arenas = shared?;
-        if path == Path::Staged {
+        if scope == Scope::System {
             let probed = probe::probe(init, kernels, &arenas, offsets.probe)?;
             if !holds_on_all_ranks(init, probed)? {
                 return Ok(None);
@@ -102,12 +128,6 @@ impl P2p {
                 "NCCL_ALGO has no effect on these GPUs, which always reduce in rank order"
             );
         }
-        let protocols = match all_caps.iter().all(|caps| caps.supports_ll128 != 0) {
-            true => config.protocols,
-            false => config.protocols.among(&[Protocol::Ll, Protocol::Simple]),
-        };
-        let (warp, route) = (gpu.props.target.warp(), (path, uses_stream_waits));
-        let planner = Planner::new(comm.size, max_blocks, warp, route, protocols, config);
         info!(Subsystem::Tuning, "GPU thresholds: {}", planner.describe());
         info!(Subsystem::Tuning, "kernels that wait for peers have at most {max_blocks} blocks");
 
@@ -129,23 +149,38 @@ impl P2p {
             rank: comm.rank as u32,
             ranks: comm.size as u32,
         };
+        let registry = (scope == Scope::System).then(|| Registry::new(init)).transpose()?;
+        let mapper = registry.as_ref().map(|registry| Mapper::start(registry, &mut init.deferred));
         Ok(Some(Self {
             _watchdog: watchdog::start(signals.clone())?,
+            _mapper: mapper.transpose()?.flatten(),
+            registry,
             signals,
             kernels,
             planner,
             offsets,
             dev_comm,
             wait_flag: wait_flags.map(|flags| flags + (comm.rank * size_of::<u32>()) as u64),
-            overlaps_launches: gpu.props.target.overlaps_launches() && !uses_stream_waits,
+            is_on_one_gpu: infos.iter().all(|info| info.gpu == gpu.props.identity),
+            scheduling: Scheduling {
+                overlaps_previous: gpu.props.target.overlaps_launches() && !uses_stream_waits,
+                // Else one rank's blocks can queue behind a long kernel, while the others' hold most
+                // of the GPU and wait for them.
+                has_priority: comm.size > 1
+                    && matches!(placement, Placement::OneContext | Placement::SharedGpu),
+            },
         }))
     }
 
+    fn rank(&self) -> usize {
+        self.dev_comm.rank as usize
+    }
+
     pub fn route_kind(&self) -> RouteKind {
-        match (self.planner.path, self.wait_flag) {
-            (Path::Direct, _) => RouteKind::ThreadsOnOneGpu,
-            (Path::Staged, None) => RouteKind::SeparateGpus,
-            (Path::Staged, Some(_)) => RouteKind::ProcessesOnOneGpu,
+        match self.planner.placement {
+            Placement::OneContext => RouteKind::ThreadsOnOneGpu,
+            Placement::SharedGpu | Placement::SeparateGpus => RouteKind::SeparateGpus,
+            Placement::TimeSliced => RouteKind::ProcessesOnOneGpu,
         }
     }
 
@@ -157,8 +192,26 @@ impl P2p {
         }
     }
 
+    /// For a call whose buffers this rank may have shared with its peers.
+    fn route_name_for(&self, is_shared: bool) -> &'static str {
+        if is_shared { "shared buffers" } else { self.route_name() }
+    }
+
+    /// Reads the kernels' count of the collectives that took the direct path, if they have a choice.
+    pub fn direct_calls(&self, gpu: &'static Gpu, deferred: &mut DeferredFree) -> Result<u64> {
+        let count = deferred.keep::<Pinned<AtomicU64>>(Pinned::zeroed(gpu)?);
+        let counter = self.dev_comm.arenas[self.rank()]
+            + std::mem::offset_of!(DeviceState, direct_calls) as u64;
+        let rows = Copy2d::new(counter, count.address, size_of::<u64>(), 1, [0, 0]);
+        let grid = Grid { blocks: 1, threads: self.planner.warp };
+        gpu.on_new_stream(|stream| {
+            stream.launch(&self.kernels.copy_2d, grid, Scheduling::default(), &rows)
+        })?;
+        Ok(count.load(Ordering::Acquire))
+    }
+
     fn launch<A>(&self, stream: &Stream, kernel: &Kernel<A>, grid: Grid, args: &A) -> Result<()> {
-        stream.launch(kernel, grid, self.overlaps_launches, args)
+        stream.launch(kernel, grid, self.scheduling, args)
     }
 
     /// Launches `arm`, which sets this rank's wait flag, and holds the stream until a peer
@@ -194,8 +247,7 @@ fn check_can_address(gpu: &Gpu, infos: &[PeerInfo], limit: PeerLevel) -> Result<
     }
     let others = infos.iter().enumerate().filter(|(_, info)| info.gpu != gpu.props.identity);
     for (rank, info) in others.filter(|_| limit < PeerLevel::System) {
-        let bus = String::from_utf8_lossy(&info.bus);
-        let buses = [&gpu.props.bus, bus.trim_end_matches('\0')];
+        let buses = [gpu.props.bus.as_str(), &info.bus()];
         let distance = topology::pci_distance("/sys/bus/pci/devices".as_ref(), buses);
         if distance > limit && !gpu.driver.have_direct_link(buses) {
             return unsupported(format!(
@@ -206,6 +258,21 @@ fn check_can_address(gpu: &Gpu, infos: &[PeerInfo], limit: PeerLevel) -> Result<
     Ok(())
 }
 
+fn placement(comm: &CommState, infos: &[PeerInfo], all_caps: &[PeerCaps]) -> Placement {
+    let is_in_context =
+        |rank: usize| comm.shares_process_with(rank) && infos[rank].gpu == infos[0].gpu;
+    let shares_gpu = |rank: usize| infos[..rank].iter().any(|info| info.gpu == infos[rank].gpu);
+    if (0..comm.size).all(|rank| is_in_context(rank) && infos[rank].allows_direct != 0) {
+        Placement::OneContext
+    } else if all_caps.iter().any(|caps| caps.is_time_sliced != 0) {
+        Placement::TimeSliced
+    } else if (0..comm.size).any(shares_gpu) {
+        Placement::SharedGpu
+    } else {
+        Placement::SeparateGpus
+    }
+}
+
 fn capabilities(gpu: &Gpu, comm: &CommState, infos: &[PeerInfo], config: &Config) -> PeerCaps {
     let ranks_on_gpu: Vec<_> =
         (0..comm.size).filter(|rank| infos[*rank].gpu == gpu.props.identity).collect();
@@ -214,13 +281,17 @@ fn capabilities(gpu: &Gpu, comm: &CommState, infos: &[PeerInfo], config: &Config
         && gpu.props.target.time_slices_processes()
         && in_process < ranks_on_gpu.len();
     let at_once = if is_time_sliced { in_process } else { ranks_on_gpu.len() };
-    let budget = block_budget(gpu.props.multiprocessors, at_once, ranks_on_gpu.len() == 1);
+    let supports_ll128 = infos.iter().all(|info| gpu.driver.supports_ll128(gpu.ordinal, info.gpu));
+    let mut budget = block_budget(gpu.props.multiprocessors, at_once);
+    if ranks_on_gpu.len() == 1 {
+        // The links that LL128 needs are direct ones, and asking for that is quicker.
+        let is_linked =
+            |peer: usize| gpu.driver.have_direct_link([&gpu.props.bus, &infos[peer].bus()]);
+        budget = budget.min(blocks_to_fill_links(supports_ll128 || comm.peers().any(is_linked)));
+    }
     PeerCaps {
         blocks: config.max_blocks.map_or(budget, |most| budget.min(most.get())) as u32,
         is_time_sliced: is_time_sliced.into(),
-        supports_ll128: infos
-            .iter()
-            .all(|info| gpu.driver.supports_ll128(gpu.ordinal, info.gpu))
-            .into(),
+        supports_ll128: supports_ll128.into(),
     }
 }

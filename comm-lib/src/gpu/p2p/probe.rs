@@ -6,8 +6,9 @@ use bytemuck::Zeroable;
 
 use crate::gpu::Init;
 use crate::gpu::device::Pinned;
+use crate::gpu::driver::Scheduling;
 use crate::gpu::jit::KernelSet;
-use crate::gpu::layout::{Copy2d, StageArgs};
+use crate::gpu::layout::Copy2d;
 use crate::tuning::gpu::{Grid, MAX_P2P_RANKS};
 use crate::{Error, ErrorKind, Result};
 
@@ -39,8 +40,12 @@ pub(super) fn probe(
         gpu.on_new_stream(|stream| {
             copies.into_iter().try_for_each(|(from, to)| {
                 let rows = Copy2d::new(from, to, WORD, 1, [0, 0]);
-                let args = StageArgs { rows, state: arenas[comm.rank] };
-                stream.launch(&kernels.stage, Grid { blocks: 1, threads: 64 }, false, &args)
+                stream.launch(
+                    &kernels.copy_2d,
+                    Grid { blocks: 1, threads: 64 },
+                    Scheduling::default(),
+                    &rows,
+                )
             })
         })
     };

@@ -2,10 +2,13 @@
 //! reference, on seeded data, with guards around the buffers.
 
 use std::hash::{DefaultHasher, Hasher};
+use std::ops::Range;
 
 use comm_lib::Operation::*;
 use comm_lib::float8::{F8E4M3, F8E5M2};
-use comm_lib::{Call, Collectives, Communicator, Factor, Operation, ReduceOp, Result};
+use comm_lib::{
+    Call, Collectives, Communicator, Factor, Operation, ReduceOp, Registration, Result,
+};
 
 use super::memory::Memory;
 use super::reference::{Data, Sample};
@@ -42,18 +45,29 @@ pub struct Conformance<'a> {
     rounds_at_each_hop: bool,
     /// Whether each case is captured once, and replayed on two sets of data.
     pub in_graphs: bool,
+    /// Whether each rank registers both buffers of a case, neither, one, or parts of them.
+    pub registers_at_random: bool,
     /// The same on every rank.
     random: fastrand::Rng,
 }
 
 impl<'a> Conformance<'a> {
     pub fn new(comm: &'a Communicator, longest_block: usize) -> Self {
-        let memory = Memory::new(comm, 2 * comm.size() * longest_block + 8 * GUARD);
+        Self::on(Memory::new(comm, Self::memory_bytes(comm, longest_block)))
+    }
+
+    pub fn memory_bytes(comm: &Communicator, longest_block: usize) -> usize {
+        2 * comm.size() * longest_block + 8 * GUARD
+    }
+
+    pub fn on(memory: Memory<'a>) -> Self {
+        let size = memory.comm.size();
         Self {
             memory,
+            registers_at_random: false,
             rounds_at_each_hop: false,
             in_graphs: false,
-            random: fastrand::Rng::with_seed(comm.size() as u64),
+            random: fastrand::Rng::with_seed(size as u64),
         }
     }
 
@@ -224,6 +238,7 @@ impl<'a> Conformance<'a> {
         }
         let (input, output) = (send..send + blocks_in * block, recv..recv + blocks_out * block);
         let calls = self.calls::<T>(case, send, recv);
+        let _registrations = self.register(case, input.clone(), output.clone());
         let graph = self.in_graphs.then(|| self.memory.capture(&calls));
 
         for seed in case.seed..case.seed + 1 + u64::from(self.in_graphs) {
@@ -253,6 +268,27 @@ impl<'a> Conformance<'a> {
             self.check_output::<T>(case, data, result)?;
         }
         Ok(())
+    }
+
+    fn register(
+        &mut self,
+        case: Case,
+        input: Range<usize>,
+        output: Range<usize>,
+    ) -> Vec<Registration> {
+        let comm = self.memory.comm;
+        let choice = fastrand::Rng::with_seed(case.seed + comm.rank() as u64).usize(..10);
+        let ranges = match choice {
+            _ if !self.registers_at_random => [0..0, 0..0],
+            0 => [0..0, 0..0],
+            1 => [input, 0..0],
+            2 => [input.start + 1..input.end, output],
+            3 => [input, output.start..output.end - 1],
+            _ => [input, output],
+        };
+        let register =
+            |range: Range<usize>| comm.register(self.memory.at(range.start), range.len()).unwrap();
+        ranges.into_iter().filter(|range| !range.is_empty()).map(register).collect()
     }
 
     fn calls<T: Sample>(&mut self, case: Case, send: usize, recv: usize) -> Vec<Call> {

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use comm_lib::cudarc::driver::result::{free_sync, malloc_sync};
 use comm_lib::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use comm_lib::cudarc::driver::{
     CudaContext, CudaGraph, CudaSlice, CudaStream, DevicePtr, DeviceRepr,
@@ -45,17 +46,40 @@ enum Storage {
 pub struct Memory<'a> {
     pub comm: &'a Communicator,
     storage: Storage,
+    is_shareable: bool,
+}
+
+impl Drop for Memory<'_> {
+    fn drop(&mut self) {
+        let storage = std::mem::replace(&mut self.storage, Storage::Host(Vec::new()));
+        if let (Storage::Gpu(_, buffer), true) = (storage, self.is_shareable) {
+            // SAFETY: `shareable` allocated it. The slice would return it to a pool.
+            unsafe { free_sync(buffer.leak()) }.unwrap();
+        }
+    }
 }
 
 impl<'a> Memory<'a> {
     pub fn new(comm: &'a Communicator, bytes: usize) -> Self {
         if comm.backend() == Backend::Host {
-            return Self { comm, storage: Storage::Host(vec![0; bytes.div_ceil(16)]) };
+            return Self {
+                comm,
+                storage: Storage::Host(vec![0; bytes.div_ceil(16)]),
+                is_shareable: false,
+            };
         }
         let stream = new_stream();
         let buffer = stream.alloc_zeros(bytes).unwrap();
         stream.synchronize().unwrap();
-        Self { comm, storage: Storage::Gpu(stream, buffer) }
+        Self { comm, storage: Storage::Gpu(stream, buffer), is_shareable: false }
+    }
+
+    /// On a GPU, from `cuMemAlloc`. Unlike a memory pool's, that can be shared with the peers.
+    pub fn shareable(comm: &'a Communicator, bytes: usize) -> Self {
+        let stream = new_stream();
+        // SAFETY: the slice takes over the new allocation, and the tests write before they read.
+        let buffer = unsafe { stream.upgrade_device_ptr(malloc_sync(bytes).unwrap(), bytes) };
+        Self { comm, storage: Storage::Gpu(stream, buffer), is_shareable: true }
     }
 
     pub fn at(&mut self, offset: usize) -> *mut c_void {

@@ -9,6 +9,8 @@ use super::{config, configs_on, on_processes, on_threads};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Threads,
+    /// Threads with `COMM_DIRECT=0`.
+    ThreadsAsProcesses,
     Processes,
     /// Processes without stream waits, which run the same kernels as ranks on separate GPUs.
     SpinningProcesses,
@@ -20,6 +22,7 @@ impl Route {
     pub fn configs(self, size: usize) -> Vec<Config> {
         let mut config = config(Backend::Cuda);
         config.stream_waits = self != Self::SpinningProcesses;
+        config.direct = self != Self::ThreadsAsProcesses;
         configs_on(&if self == Self::Proxy { "abcde" } else { "aaaaa" }[..size], &config)
     }
 
@@ -29,10 +32,23 @@ impl Route {
         size: usize,
         body: impl Fn(&Communicator) + Sync,
     ) -> Vec<ExitStatus> {
-        if self != Self::Threads {
-            return on_processes(&self.configs(size), body);
+        self.run_with(&self.configs(size), body)
+    }
+
+    pub fn has_processes(self) -> bool {
+        !matches!(self, Self::Threads | Self::ThreadsAsProcesses)
+    }
+
+    /// The same with `configs`, which are changed copies of the route's.
+    pub fn run_with(
+        self,
+        configs: &[Config],
+        body: impl Fn(&Communicator) + Sync,
+    ) -> Vec<ExitStatus> {
+        if self.has_processes() {
+            return on_processes(configs, body);
         }
-        on_threads(size, &self.configs(size)[0], body);
+        on_threads(configs.len(), &configs[0], body);
         Vec::new()
     }
 
@@ -47,7 +63,7 @@ macro_rules! on_every_route {
     ($name:ident, $body:expr) => {
         mod $name {
             use super::*;
-            $crate::on_every_route!(@each $body; threads Threads, processes Processes, spinning_processes SpinningProcesses, proxy Proxy);
+            $crate::on_every_route!(@each $body; threads Threads, threads_as_processes ThreadsAsProcesses, processes Processes, spinning_processes SpinningProcesses, proxy Proxy);
         }
     };
     (@each $body:expr; $($test:ident $route:ident),*) => {$(
