@@ -27,18 +27,20 @@ pub(crate) const SLOTS: usize = 128;
 pub(crate) const CHUNK_LINES: usize = 128;
 /// The Simple data that all rings of a rank hold together.
 const RINGS_BYTES: usize = 32 << 20;
+/// From this size on, another launch costs a pipelined call under 4% of its time.
+const MEETING_BYTES: usize = 32 << 20;
 /// A direct copy is long if each thread moves this much.
 const LONG_BYTES_PER_THREAD: usize = 1 << 10;
 /// What a warp copies of a received message before another warp is worth having.
 pub(crate) const RECEIVED_BYTES_PER_WARP: usize = 4 << 10;
 /// A rank with its own GPU is bound by the link, and should leave the other multiprocessors to
-/// compute. These are NCCL's numbers of blocks for a ring over NVLink and over PCIe.
+/// compute. These are NCCL's numbers of blocks for a ring over NVSwitch and over PCIe 5.
 const BLOCKS_OVER_DIRECT_LINKS: usize = 24;
 const BLOCKS_OVER_PCI: usize = 4;
 /// Such a rank also takes no more than a block for this much of a Simple call, like NCCL.
 const BYTES_PER_BLOCK_ALONE: usize = 32 << 10;
 const MIN_THREADS: usize = 128;
-const MIN_CHUNK_BYTES: usize = 2 << 10;
+const MIN_CHUNK_BYTES: usize = 4 << 10;
 // Simple's first barrier takes four threads for each rank.
 const _: () = assert!(MIN_THREADS >= 4 * MAX_P2P_RANKS);
 
@@ -210,16 +212,24 @@ impl Planner {
             MAX_THREADS,
         );
         // The ranks launch before they know the path, and the pipeline needs full blocks.
-        let larger_buffer =
-            if pattern.scatters || pattern.gathers { bytes * self.ranks } else { bytes };
         let blocks = match self.placement {
             Placement::OneContext => return direct,
-            Placement::SeparateGpus => {
-                (larger_buffer / BYTES_PER_BLOCK_ALONE).clamp(1, self.max_blocks)
-            }
+            Placement::SeparateGpus => (self.larger_buffer(pattern, bytes) / BYTES_PER_BLOCK_ALONE)
+                .clamp(1, self.max_blocks),
             _ => direct.blocks,
         };
         Grid { blocks, threads: PIPELINE_THREADS }
+    }
+
+    fn larger_buffer(&self, pattern: Pattern, bytes: usize) -> usize {
+        if pattern.scatters || pattern.gathers { bytes * self.ranks } else { bytes }
+    }
+
+    /// Whether a rank waits for its peers in one warp, before a pipelined call. Ranks that share a GPU
+    /// together take all of it, and the early ones would keep other kernels off it while they wait.
+    pub fn meets_before(&self, pattern: Pattern, bytes: usize) -> bool {
+        self.placement == Placement::SharedGpu
+            && self.larger_buffer(pattern, bytes) >= MEETING_BYTES
     }
 
     /// Whether the warps of a direct copy take tiles from a counter. Each then has several.

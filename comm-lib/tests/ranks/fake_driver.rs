@@ -174,6 +174,19 @@ fn peer_access_is_limited_by_its_level_and_tested() {
 }
 
 #[test]
+fn a_rank_with_its_own_gpu_takes_only_the_blocks_that_its_links_need() {
+    let node = FakeNode::with_gpus();
+    node.install("libnvidia-ml.so.1", NVML, "-DWORKING");
+    for (settings, blocks) in [("", 4), ("FAKE_NVLINK=1", 24), ("FAKE_NVLINK=1 NCCL_MAX_CTAS=8", 8)]
+    {
+        node.assert_prints(
+            &format!("NCCL_DEBUG_SUBSYS=TUNING {settings}"),
+            &format!("at most {blocks} blocks\n"),
+        );
+    }
+}
+
+#[test]
 fn a_forced_algorithm_or_protocol_does_not_fail_gpu_init() {
     let node = FakeNode::with_gpus();
     for settings in

@@ -129,6 +129,15 @@ fn one_rank_registers_too_little(comm: &Communicator) {
     check_sum(&mut memory, 1, eagerly);
 }
 
+/// Before a call of this length, only the rank that has not registered waits in a kernel of its own.
+fn one_rank_registers_a_long_buffer(comm: &Communicator) {
+    let mut memory = Memory::shareable(comm, 9 * BYTES);
+    let (buffer, operation) = (memory.at(0), Operation::AllReduce { op: ReduceOp::Sum });
+    let _registration = (comm.rank() == 0).then(|| comm.register(buffer, 9 * BYTES).unwrap());
+    let long = Call::new(operation, buffer, buffer, 9 * COUNT, DataType::Uint32);
+    (0..3).for_each(|seed| check_sum(&mut memory, seed, |memory, _| eagerly(memory, long)));
+}
+
 fn from_a_memory_pool(comm: &Communicator) {
     let mut memory = Memory::new(comm, BYTES);
     let _registration = comm.register(memory.at(0), BYTES).unwrap();
@@ -199,6 +208,7 @@ fn path_follows_the_registrations(route: Route) {
         &[
             (registered_and_then_not, 2),
             (one_rank_registers_too_little, 0),
+            (one_rank_registers_a_long_buffer, 0),
             (from_a_memory_pool, 0),
             (graph_outlives_its_registration, 3),
             (deregistered_while_queued, 1),

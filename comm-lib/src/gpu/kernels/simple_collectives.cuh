@@ -51,6 +51,17 @@ template <class T> struct Handshake {
   }
 };
 
+// Launched with one warp, before a call's kernel. It ends when every peer has reached the call, in
+// this kernel or in the call's own, which posts the same line.
+DEVICE void await_peers(const CollectiveArgs& args) {
+  wait_for_previous_kernel();
+  const BlockSync sync{args, state_of(args.comm)->epochs[0] / 2 + 1};
+  if (threadIdx.x >= args.comm.ranks || has_failed(args.comm)) return;
+  u64 signature;
+  sync.post(threadIdx.x, SIGNATURE, args.signature);
+  sync.receive(threadIdx.x, SIGNATURE, signature);
+}
+
 // Returns whether the call has ended on this rank.
 template <class T> DEVICE bool run_direct_path(const SimpleArgs& simple, const BlockSync& sync, const Buffers& buffers) {
   const CollectiveArgs& args = sync.args;

@@ -4,11 +4,12 @@ use bytemuck::Zeroable;
 
 use super::P2p;
 use crate::collective::PRE_MULTIPLIED_SUM;
+use crate::gpu::driver::Scheduling;
 use crate::gpu::launch::Round;
 use crate::gpu::layout::{ALL_PHASES, CollectiveArgs, END, POST, RankRange, SimpleArgs, WORK};
 use crate::gpu::order::GraphLifetime;
 use crate::gpu::stream::{Stream, StreamCall};
-use crate::tuning::gpu::Planner;
+use crate::tuning::gpu::{Grid, Planner};
 use crate::tuning::pipeline::LAG;
 use crate::types::Protocol;
 use crate::{Call, DataType, Factor, ReduceOp, Result, log};
@@ -62,7 +63,7 @@ impl P2p {
                 ..whole
             };
             self.launch(stream, kernel, grid(piece.len()), &args)?;
-            self.wait_for_peers(stream, &args)?;
+            self.wait_on_stream(stream, &args)?;
             self.launch(
                 stream,
                 kernel,
@@ -108,16 +109,26 @@ impl P2p {
             );
         }
         if self.wait_flag.is_none() {
-            return self
-                .launch(stream, kernel, grid, &args)
-                .map(|()| Round { launches: 1, is_last: true });
+            let meets_first = args.is_shared == 0 && planner.meets_before(pattern, call.bytes());
+            if meets_first {
+                let one_warp = Grid { blocks: 1, threads: planner.warp };
+                self.launch(stream, &self.kernels.spin_for_peers, one_warp, &args.call)?;
+            }
+            let overlaps_previous = self.scheduling.overlaps_previous && !meets_first;
+            stream.launch(
+                kernel,
+                grid,
+                Scheduling { overlaps_previous, ..self.scheduling },
+                &args,
+            )?;
+            return Ok(Round { launches: 1 + usize::from(meets_first), is_last: true });
         }
         let phases = [POST, WORK, END];
         let (first, total) = (round * LAUNCHES_IN_A_ROUND, rounds.div_ceil(LAG).max(phases.len()));
         let launches = first..total.min(first + LAUNCHES_IN_A_ROUND);
         for launch in launches.clone() {
             if launch > 0 {
-                self.wait_for_peers(stream, &args.call)?;
+                self.wait_on_stream(stream, &args.call)?;
             }
             (args.launch, args.call.phases) = (launch as u32, phases[launch.min(2)]);
             self.launch(stream, kernel, grid, &args)?;
@@ -125,7 +136,7 @@ impl P2p {
         Ok(Round { launches: 4 * launches.len(), is_last: launches.end == total })
     }
 
-    fn wait_for_peers(&self, stream: &Stream, args: &CollectiveArgs) -> Result<()> {
+    fn wait_on_stream(&self, stream: &Stream, args: &CollectiveArgs) -> Result<()> {
         self.arm_and_wait(stream, &self.kernels.arm_collective_wait, self.planner.warp, args)
     }
 

@@ -283,7 +283,7 @@ fn capabilities(gpu: &Gpu, comm: &CommState, infos: &[PeerInfo], config: &Config
     let at_once = if is_time_sliced { in_process } else { ranks_on_gpu.len() };
     let supports_ll128 = infos.iter().all(|info| gpu.driver.supports_ll128(gpu.ordinal, info.gpu));
     let mut budget = block_budget(gpu.props.multiprocessors, at_once);
-    if ranks_on_gpu.len() == 1 {
+    if ranks_on_gpu.len() == 1 && comm.size > 1 {
         // The links that LL128 needs are direct ones, and asking for that is quicker.
         let is_linked =
             |peer: usize| gpu.driver.have_direct_link([&gpu.props.bus, &infos[peer].bus()]);
