@@ -49,9 +49,9 @@ enum Only {
 #[command(mut_arg("samples", |samples| samples.default_value("5")))]
 pub struct Options {
     #[command(flatten)]
-    pub sweep: Sweep,
+    sweep: Sweep,
     #[command(flatten)]
-    pub peer: Peer,
+    peer: Peer,
     /// What to compare
     #[arg(long, value_delimiter = ',', default_values_t = Section::value_variants().to_vec(), value_enum)]
     sections: Vec<Section>,

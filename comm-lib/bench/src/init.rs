@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use crate::comm::Comm;
 use crate::library::Library;
 use crate::point::InitTime;
 use crate::sync::{RankSync, Threads};
@@ -28,7 +29,7 @@ pub fn run(options: &Options) -> Result<()> {
     let id = library.unique_id()?;
     crate::run::on_threads(ranks, |rank| {
         context.bind_to_thread()?;
-        let comm = library.init_rank(id, rank, ranks)?;
+        let comm = Comm::new(&library, id, rank, ranks)?;
         let init_milliseconds = sync.slowest(start.elapsed().as_secs_f64() * 1e3)?;
         if rank == 0 {
             println!("{}", serde_json::to_string(&InitTime { ranks, init_milliseconds })?);

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod child;
+mod comm;
 mod compare;
 mod gpu;
 mod init;

@@ -4,10 +4,11 @@ use anyhow::{Context, Result};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
 use crate::buffers::Buffers;
+use crate::comm::Comm;
 use crate::gpu::{Gpu, Timer};
-use crate::library::{Comm, Library, UniqueId};
-use crate::point::{Mode, Point, median, name};
-use crate::setup::{BufferKind, Setup};
+use crate::library::{Library, UniqueId};
+use crate::point::{Mode, Point, median};
+use crate::setup::{BufferKind, Setup, name};
 use crate::sweep::{Case, Sweep};
 use crate::sync::RankSync;
 
@@ -35,7 +36,7 @@ impl Job<'_> {
         let largest = cases.iter().map(|case| case.bytes).max().unwrap_or(4);
         let buffers = Buffers::new(self.gpu, self.library, setup, largest)?;
         let timer = Timer::new(self.gpu, buffers.stream())?;
-        let mut comm = self.library.init_rank(self.id, rank, ranks)?;
+        let mut comm = Comm::new(self.library, self.id, rank, ranks)?;
         if setup.buffers == BufferKind::Windows {
             comm.register(&buffers, largest)?;
         }

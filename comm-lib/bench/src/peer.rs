@@ -148,14 +148,18 @@ mod tests {
     #[command(no_binary_name = true)]
     struct Only {
         #[command(flatten)]
-        options: crate::compare::Options,
+        peer: Peer,
+        #[command(flatten)]
+        sweep: Sweep,
+        /// `--peer` refers to it.
+        #[arg(long)]
+        only: bool,
     }
 
     /// Each setting for four ranks that has any points, with their number.
     fn plan(arguments: &str) -> Vec<String> {
         let arguments = format!("--library=x --peer=y --modes=graph {arguments}");
-        let crate::compare::Options { peer, sweep, .. } =
-            Only::parse_from(arguments.split(' ')).options;
+        let Only { peer, sweep, .. } = Only::parse_from(arguments.split(' '));
         let attempts = [peer.on_plain_buffers(&sweep, 4), peer.on_windows(&sweep, 4)].concat();
         let describe = |(setting, sweep): Attempt| {
             let points = sweep.cases(4, Datatype::Float32).len();

@@ -79,8 +79,3 @@ pub fn median(samples: &[f64]) -> f64 {
     sorted.sort_by(f64::total_cmp);
     sorted[sorted.len() / 2]
 }
-
-/// A value's spelling on the command line and in JSON.
-pub fn name(value: &impl clap::ValueEnum) -> String {
-    value.to_possible_value().expect("no value is skipped").get_name().into()
-}

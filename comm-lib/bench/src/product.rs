@@ -8,8 +8,9 @@ use clap::value_parser;
 use cudarc::driver::{CudaEvent, CudaStream};
 
 use crate::buffers::Buffers;
+use crate::comm::Comm;
 use crate::gpu::Gpu;
-use crate::library::{Comm, Library};
+use crate::library::Library;
 use crate::matrices::Matrices;
 use crate::operation::Operation::AllReduce;
 use crate::point::{ProductSample, ProductTimes};
@@ -53,7 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
     crate::run::on_threads(ranks, |rank| {
         let largest = sizes.clone().max().unwrap_or(4);
         let mut buffers = Buffers::new(&gpu, &library, Setup::default(), largest)?;
-        let comm = library.init_rank(id, rank, ranks)?;
+        let comm = Comm::new(&library, id, rank, ranks)?;
         for bytes in sizes.clone() {
             let sample = |seed| race.sample(rank, &comm, &mut buffers, bytes, seed);
             // The first is left out, since NCCL connects its ranks in it.

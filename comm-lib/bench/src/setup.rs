@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::point::name;
+/// A value's spelling on the command line and in JSON.
+pub fn name(value: &impl clap::ValueEnum) -> String {
+    value.to_possible_value().expect("no value is skipped").get_name().into()
+}
 
 #[derive(
     Clone,

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
 
 use crate::operation::Operation;
-use crate::point::{Mode, name};
-use crate::setup::Datatype;
+use crate::point::Mode;
+use crate::setup::{Datatype, name};
 
 #[derive(clap::Args, Clone)]
 pub struct Sweep {

@@ -8,9 +8,8 @@ use anyhow::Result;
 
 use crate::child;
 use crate::measure::READY;
-use crate::point::name;
 use crate::record::{Log, Outcome, Record, Side};
-use crate::setup::Setup;
+use crate::setup::{Setup, name};
 use crate::sweep::Sweep;
 
 /// Init may include compiling kernels.

@@ -5,9 +5,12 @@
 //! - no communicator of this process has work queued. Freeing waits for all kernels of the GPU, and
 //!   one of those may be waiting for the freeing thread.
 //! - peers in other processes have closed their mappings of its arena.
+//!
+//! Unmapping a peer's registered memory is queued here too, since it waits in the same way. Both also
+//! block the other threads' launches while they wait.
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use super::Engine;
@@ -26,9 +29,12 @@ struct Pending {
     /// Destroyed engines that graphs still use, each with its monitor thread.
     with_graphs: Vec<(Engine, Option<BackgroundThread>)>,
     retired: Vec<Resources>,
+    unmaps: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 static PENDING: PerProcess<Pending> = PerProcess::new();
+/// Spares each call the lock.
+static HAS_UNMAPS: AtomicBool = AtomicBool::new(false);
 
 struct Resources {
     comm: Arc<CommState>,
@@ -111,27 +117,59 @@ fn free_what_is_safe() -> bool {
 
     let mut pending = PENDING.lock();
     pending.orders.retain(|order| order.strong_count() > 0);
-    if pending.retired.is_empty() {
+    if pending.retired.is_empty() && pending.unmaps.is_empty() {
         return true;
     }
-    let Pending { orders, retired, .. } = &mut *pending;
-    while_all_are_idle(orders, || {
-        for resources in retired.iter_mut() {
+    pending.while_idle(|pending, _| {
+        pending.unmap();
+        for resources in &mut pending.retired {
             resources.imports.clear();
             resources.comm.has_unmapped(resources.comm.rank).store(true, Ordering::Release);
         }
-        retired.retain(Resources::is_mapped_by_a_peer);
+        pending.retired.retain(Resources::is_mapped_by_a_peer);
     })
 }
 
-/// Runs `free` if no communicator of this process has work queued, and returns whether it did.
-pub(super) fn while_idle(free: impl FnOnce()) -> bool {
-    while_all_are_idle(&PENDING.lock().orders, free)
+pub(super) fn queue_unmap(unmap: impl FnOnce() + Send + 'static) {
+    let mut pending = PENDING.lock();
+    pending.unmaps.push(Box::new(unmap));
+    HAS_UNMAPS.store(true, Ordering::Relaxed);
 }
 
-fn while_all_are_idle(orders: &[Weak<Mutex<Order>>], free: impl FnOnce()) -> bool {
-    let orders = Vec::from_iter(orders.iter().filter_map(Weak::upgrade));
-    // While these locks are held, no thread can launch a kernel that waits for peers.
-    let idle = orders.iter().map(|order| order.try_lock().ok().filter(|order| order.is_idle()));
-    idle.collect::<Option<Vec<_>>>().map(|_launches_held| free()).is_some()
+/// Tries the queued unmaps on a thread of the program, which launches no graph meanwhile.
+#[inline]
+pub(super) fn unmap_in_call() {
+    if HAS_UNMAPS.load(Ordering::Relaxed) {
+        PENDING.lock().while_idle(|pending, _| pending.unmap());
+    }
+}
+
+/// Tries the queued unmaps on a thread of the library, and returns whether any is left.
+///
+/// A graph can be launched at any moment. Its kernel may wait for a later launch on another
+/// communicator, which the unmap would block while it waits for that kernel.
+pub(super) fn unmap_in_background() -> bool {
+    if HAS_UNMAPS.load(Ordering::Relaxed) {
+        PENDING.lock().while_idle(|pending, orders| {
+            if orders.len() == 1 || !orders.iter().any(|order| order.has_graphs()) {
+                pending.unmap();
+            }
+        });
+    }
+    HAS_UNMAPS.load(Ordering::Relaxed)
+}
+
+impl Pending {
+    fn unmap(&mut self) {
+        self.unmaps.drain(..).for_each(|unmap| unmap());
+        HAS_UNMAPS.store(false, Ordering::Relaxed);
+    }
+
+    /// Runs `free` if no communicator of this process has work queued, and returns whether it did.
+    fn while_idle(&mut self, free: impl FnOnce(&mut Self, &[MutexGuard<Order>])) -> bool {
+        let orders = Vec::from_iter(self.orders.iter().filter_map(Weak::upgrade));
+        // While these locks are held, no thread can make an eager call.
+        let idle = orders.iter().map(|order| order.try_lock().ok().filter(|order| order.is_idle()));
+        idle.collect::<Option<Vec<_>>>().map(|locked| free(self, &locked)).is_some()
+    }
 }

@@ -1,26 +1,26 @@
-//! Queues calls on their streams, in rounds of a bounded number of launches.
+//! Queues calls on their streams, in batches of a bounded number of launches.
 
 use std::sync::atomic::Ordering;
 
 use super::stream::{Stream, StreamCall};
-use super::{Engine, Route};
+use super::{Engine, Route, deferred_free};
 use crate::Result;
 
 /// The driver queues about 1,000 launches, and then blocks the caller without watching for a failed
-/// peer. Above this many, the engine waits for the queue itself before it adds another round.
+/// peer. Above this many, the engine waits for the queue itself before it adds another batch.
 const MAX_QUEUED_LAUNCHES: usize = 640;
 
 /// How far an engine has come with its calls of a group.
 #[derive(Clone, Copy, Default)]
 struct Cursor {
     call: usize,
-    round: usize,
+    batch: usize,
     /// An upper bound on the group's launches that are still in the driver's queue.
     queued: usize,
 }
 
-/// What one round of a collective has put on its stream.
-pub(super) struct Round {
+/// What one batch of a collective has put on its stream.
+pub(super) struct Batch {
     /// An upper bound.
     pub launches: usize,
     pub is_last: bool,
@@ -37,7 +37,7 @@ pub(crate) fn launch_group(work: &[(&Engine, Vec<StreamCall>)]) -> Result<()> {
         let mut ranks: Vec<_> = ranks.map(|rank| (rank, Cursor::default())).collect();
         while !ranks.is_empty() {
             ranks.retain_mut(|((engine, calls), cursor)| {
-                engine.launch_round(calls, cursor).unwrap_or_else(|error| {
+                engine.launch_batch(calls, cursor).unwrap_or_else(|error| {
                     outcome = outcome.clone().and(Err(error));
                     false
                 })
@@ -55,13 +55,14 @@ impl Engine {
     /// Queues the collectives in their order, and then the sends and receives together.
     pub fn launch(&self, calls: &[StreamCall]) -> Result<()> {
         let mut cursor = Cursor::default();
-        while self.launch_round(calls, &mut cursor)? {}
+        while self.launch_batch(calls, &mut cursor)? {}
         Ok(())
     }
 
-    /// Returns whether another round is left.
-    fn launch_round(&self, calls: &[StreamCall], cursor: &mut Cursor) -> Result<bool> {
+    /// Returns whether another batch is left.
+    fn launch_batch(&self, calls: &[StreamCall], cursor: &mut Cursor) -> Result<bool> {
         self.check()?;
+        deferred_free::unmap_in_call();
         if self.is_before_first_call.load(Ordering::Relaxed) {
             calls.first().map_or(Ok(()), |call| self.await_earlier_work(call))?;
         }
@@ -72,11 +73,11 @@ impl Engine {
         let launched =
             match (cursor.call..calls.len()).find(|index| !is_send_or_recv(&calls[*index])) {
                 None => self.launch_send_recv(calls).map(|()| false),
-                Some(call) => self.launch_collective(&calls[call], cursor.round).map(|round| {
-                    let queued = cursor.queued + round.launches;
-                    *cursor = match round.is_last {
-                        true => Cursor { call: call + 1, round: 0, queued },
-                        false => Cursor { call, round: cursor.round + 1, queued },
+                Some(call) => self.launch_collective(&calls[call], cursor.batch).map(|batch| {
+                    let queued = cursor.queued + batch.launches;
+                    *cursor = match batch.is_last {
+                        true => Cursor { call: call + 1, batch: 0, queued },
+                        false => Cursor { call, batch: cursor.batch + 1, queued },
                     };
                     cursor.call < calls.len() || calls.iter().any(is_send_or_recv)
                 }),
@@ -95,20 +96,20 @@ impl Engine {
         waited.inspect_err(|_| self.comm.leave())
     }
 
-    fn launch_collective(&self, call: &StreamCall, round: usize) -> Result<Round> {
+    fn launch_collective(&self, call: &StreamCall, batch: usize) -> Result<Batch> {
         let (context, mut order) = (self.gpu.enter()?, self.order());
         let stream = Stream::new(call.raw_stream(), &context);
         order.enqueue(&stream, |graph| {
-            if round == 0 {
+            if batch == 0 {
                 stream.record_launch_event(call)?;
             }
-            let round = match &self.route {
-                Route::P2p(p2p) => p2p.launch_collective(&stream, call, graph, round)?,
+            let batch = match &self.route {
+                Route::P2p(p2p) => p2p.launch_collective(&stream, call, graph, batch)?,
                 Route::Proxy(proxy) => proxy
                     .launch(&stream, vec![*call])
-                    .map(|()| Round { launches: 1, is_last: true })?,
+                    .map(|()| Batch { launches: 1, is_last: true })?,
             };
-            Ok(if graph.is_some() { Round { launches: 0, ..round } } else { round })
+            Ok(if graph.is_some() { Batch { launches: 0, ..batch } } else { batch })
         })
     }
 

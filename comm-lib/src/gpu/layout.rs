@@ -64,10 +64,9 @@ pub(super) fn header() -> String {
 #[derive(Clone, Copy)]
 pub(super) struct Offsets {
     pub rings: usize,
-    /// The size of one slot of a ring.
-    pub slot_bytes: usize,
+    pub ring_slot_bytes: usize,
     /// The pipeline's slots.
-    pub slots: usize,
+    pub pipeline: usize,
     /// A word for each rank, with which access is tested.
     pub probe: usize,
     pub table: usize,
@@ -77,12 +76,12 @@ pub(super) struct Offsets {
 impl Offsets {
     pub fn new(ranks: usize, blocks: usize, planner: &Planner) -> Self {
         let rings = DEVICE_STATE_BYTES + blocks * 2 * ranks * INBOX_LINES * LINE_BYTES;
-        let slot_bytes = SLOT_LINES * LINE_BYTES + planner.largest_chunk();
-        let slots = rings + ranks * SLOTS * slot_bytes;
-        let probe = slots + planner.pipeline_bytes();
+        let ring_slot_bytes = SLOT_LINES * LINE_BYTES + planner.largest_chunk();
+        let pipeline = rings + ranks * SLOTS * ring_slot_bytes;
+        let probe = pipeline + planner.pipeline_bytes();
         let table = probe + MAX_P2P_RANKS * size_of::<u64>();
         let end = table + TABLE_TRANSFERS * size_of::<Transfer>();
-        Self { rings, slot_bytes, slots, probe, table, end }
+        Self { rings, ring_slot_bytes, pipeline, probe, table, end }
     }
 }
 
@@ -154,7 +153,7 @@ shared_structs! {
         status: u64 as "volatile HostStatus*",
         wait_flags: u64 as "volatile WaitFlags*",
         rings_offset: u64,
-        slot_bytes: u64,
+        ring_slot_bytes: u64,
         rank: u32,
         ranks: u32,
     }
@@ -199,6 +198,7 @@ shared_structs! {
         is_shared: u32,
         /// With stream waits, the call's launches before this one.
         launch: u32,
+        /// The pipeline's.
         slots_offset: u32,
         slot_bytes: u32,
         /// These three are a [`Plan`](crate::tuning::pipeline::Plan).

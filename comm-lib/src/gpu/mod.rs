@@ -85,7 +85,7 @@ struct Init<'a> {
     /// For exchanges between the ranks.
     host: &'a host::Engine,
     config: &'a Config,
-    latest_work: &'a Arc<Event>,
+    order: &'a Arc<Mutex<Order>>,
     deferred: DeferredFree,
 }
 
@@ -119,7 +119,7 @@ impl Engine {
         let order = Order::new(gpu, config.graph_mixing)?;
         let (latest_work, order) = (order.latest_work.clone(), Arc::new(Mutex::new(order)));
         let deferred = DeferredFree::new(comm, &order);
-        let mut init = Init { gpu, comm, host, config, latest_work: &latest_work, deferred };
+        let mut init = Init { gpu, comm, host, config, order: &order, deferred };
         let route = match P2p::start(&mut init)? {
             Some(p2p) => Route::P2p(Box::new(p2p)),
             None => Route::Proxy(Proxy::start(&mut init)?),
@@ -138,8 +138,8 @@ impl Engine {
         Ok(Self {
             comm: comm.clone(),
             gpu,
-            order,
-            latest_work: latest_work.clone(),
+            order: order.clone(),
+            latest_work,
             first_wait: config.first_call_wait.min(config.timeout / 4),
             is_before_first_call: (!config.first_call_wait.is_zero()).into(),
             route,

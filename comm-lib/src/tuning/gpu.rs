@@ -28,7 +28,7 @@ pub(crate) const CHUNK_LINES: usize = 128;
 /// The Simple data that all rings of a rank hold together.
 const RINGS_BYTES: usize = 32 << 20;
 /// From this size on, another launch costs a pipelined call under 4% of its time.
-const MEETING_BYTES: usize = 32 << 20;
+const AWAIT_PEERS_BYTES: usize = 32 << 20;
 /// A direct copy is long if each thread moves this much.
 const LONG_BYTES_PER_THREAD: usize = 1 << 10;
 /// What a warp copies of a received message before another warp is worth having.
@@ -227,9 +227,9 @@ impl Planner {
 
     /// Whether a rank waits for its peers in one warp, before a pipelined call. Ranks that share a GPU
     /// together take all of it, and the early ones would keep other kernels off it while they wait.
-    pub fn meets_before(&self, pattern: Pattern, bytes: usize) -> bool {
+    pub fn awaits_peers_first(&self, pattern: Pattern, bytes: usize) -> bool {
         self.placement == Placement::SharedGpu
-            && self.larger_buffer(pattern, bytes) >= MEETING_BYTES
+            && self.larger_buffer(pattern, bytes) >= AWAIT_PEERS_BYTES
     }
 
     /// Whether the warps of a direct copy take tiles from a counter. Each then has several.

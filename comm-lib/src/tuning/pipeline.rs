@@ -26,7 +26,7 @@ pub(crate) struct Plan {
 }
 
 impl Slots {
-    /// `bytes` is the size of one block of the call.
+    /// `bytes` is the call's count in bytes, and `blocks` are the kernel's.
     pub fn plan(self, pattern: Pattern, bytes: usize, blocks: usize) -> Plan {
         let ranks = self.ranks;
         let (first_owner, owners) = match pattern.only_sender.or(pattern.only_receiver) {

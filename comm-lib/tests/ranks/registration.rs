@@ -224,21 +224,29 @@ mod cuda_the_path_follows_the_registrations {
     crate::on_every_route!(@each path_follows_the_registrations; processes Processes, spinning_processes SpinningProcesses);
 }
 
-/// A peer's mapping would keep the memory allocated. The ranks allocate twice what the GPU has.
+/// A peer's mapping would keep the memory allocated. Together the ranks allocate more than the GPU has.
+fn capture_and_free_in_turn(comm: &Communicator) {
+    const LARGE: usize = 4 << 30;
+    for round in 0..mem_get_info().unwrap().1 / (2 * LARGE) + 2 {
+        let mut memory = Memory::shareable(comm, LARGE);
+        let (buffer, call) = (memory.at(0), sum_call(&mut memory));
+        let registration = (round % 2 == 0).then(|| comm.register(buffer, LARGE).unwrap());
+        let graph = memory.capture(&[call]);
+        check_sum(&mut memory, round as u64, |_, _| graph.launch().unwrap());
+        drop((graph, registration));
+        comm.barrier().unwrap();
+    }
+}
+
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_freed_memory_does_not_stay_mapped() {
-    const LARGE: usize = 4 << 30;
     Route::Processes.run(2, |comm| {
-        let _context = new_stream();
-        for round in 0..mem_get_info().unwrap().1 / LARGE {
-            let mut memory = Memory::shareable(comm, LARGE);
-            let (buffer, call) = (memory.at(0), sum_call(&mut memory));
-            let registration = (round % 2 == 0).then(|| comm.register(buffer, LARGE).unwrap());
-            let graph = memory.capture(&[call]);
-            check_sum(&mut memory, round as u64, |_, _| graph.launch().unwrap());
-            drop((graph, registration));
-            comm.barrier().unwrap();
-        }
+        let mut memory = Memory::shareable(comm, BYTES);
+        capture_and_free_in_turn(comm);
+        // With a graph and a second communicator, only the program's own calls may unmap.
+        let (other, call) = (comm.split(Some(0), 0).unwrap().unwrap(), sum_call(&mut memory));
+        let _graph = memory.capture(&[call]);
+        capture_and_free_in_turn(&other);
     });
 }

@@ -7,10 +7,10 @@ use super::results::{
     Pair, Results, Series, Shape, Summary, Times, fastest, gb_per_second, largest,
     percent_of_a_copy,
 };
-use crate::point::{Mode, Point, name};
+use crate::point::{Mode, Point};
 use crate::record::{PROTOCOLS, protocol_setting};
 use crate::route::Route;
-use crate::setup::{BufferKind, Datatype};
+use crate::setup::{BufferKind, Datatype, name};
 
 type Section = (Route, Datatype);
 

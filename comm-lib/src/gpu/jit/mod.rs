@@ -19,7 +19,7 @@ pub(super) struct KernelSet {
     /// By unit.
     collectives: Vec<CollectiveKernels>,
     pub send_recv: Kernel<SendRecvArgs>,
-    pub spin_for_peers: Kernel<CollectiveArgs>,
+    pub await_peers: Kernel<CollectiveArgs>,
     pub arm_collective_wait: Kernel<CollectiveArgs>,
     pub arm_send_recv_wait: Kernel<SendRecvArgs>,
     pub proxy_copy: Kernel<ProxyArgs>,
@@ -79,7 +79,7 @@ impl KernelSet {
         Ok(Self {
             collectives: collectives.collect::<Result<_>>()?,
             send_recv: modules[0].kernel(c"send_recv")?,
-            spin_for_peers: modules[0].kernel(c"spin_for_peers")?,
+            await_peers: modules[0].kernel(c"await_peers")?,
             arm_collective_wait: modules[0].kernel(c"arm_collective_wait")?,
             arm_send_recv_wait: modules[0].kernel(c"arm_send_recv_wait")?,
             proxy_copy: modules[0].kernel(c"proxy_copy")?,

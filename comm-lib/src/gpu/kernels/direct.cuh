@@ -34,7 +34,7 @@ DEVICE void direct_all_to_all(const CollectiveArgs& args, const Buffers& buffers
   }
 }
 
-// If the call has a block for each rank, a rank works on its own block.
+// If a buffer has a part for each rank, a rank works on its own.
 template <class T> DEVICE void work_on(const CollectiveArgs& args, const Buffers& buffers, const Part& part) {
   const u32 rank = part.rank;
   const RankRange targets = args.send_stride ? RankRange{rank, 1} : args.receivers;
@@ -63,7 +63,7 @@ DEVICE void copy_dealt_tiles(const SimpleArgs& simple, const Buffers& buffers, u
   }
 }
 
-// If the call has only one block, the threads of all ranks divide that.
+// If no buffer has a part for each rank, the threads of all ranks divide the one part.
 template <class T> DEVICE void work_directly(const SimpleArgs& simple, const Buffers& buffers) {
   const CollectiveArgs& args = simple.call;
   const bool is_divided = !(args.send_stride | args.recv_stride);

@@ -50,7 +50,7 @@ KERNEL(collective_ll, CollectiveArgs) { ll_collective<LL, Copier<LL::WORDS>>(arg
 KERNEL(collective_ll128, CollectiveArgs) { ll_collective<LL128, Copier<LL128::WORDS>>(args); }
 KERNEL_OF(SIMPLE_THREADS, collective_simple, SimpleArgs) { simple_collective<void>(args); }
 KERNEL_OF(SIMPLE_THREADS, send_recv, SendRecvArgs) { run_send_recv(args); }
-KERNEL(spin_for_peers, CollectiveArgs) { await_peers(args); }
+KERNEL(await_peers, CollectiveArgs) { run_await_peers(args); }
 KERNEL(arm_collective_wait, CollectiveArgs) { arm_stream_wait(args); }
 KERNEL(arm_send_recv_wait, SendRecvArgs) { arm_stream_wait(args); }
 KERNEL(proxy_copy, ProxyArgs) { run_proxy_copies(args); }

@@ -51,7 +51,8 @@ template <class T> struct Pipeline {
     const u64 count = planner.earlier_rounds + round;
     const RoundWork& last = work[(round - 1) % 2];
     if (last.copy_count || last.bytes) {
-      // The slot that was just read is dead, and need never reach memory.
+      // The slot that was just read is dead, and need never reach memory. A short call stays in the
+      // cache anyway.
       if (round > LAG && simple.steps > LAG) {
         const u64 slot = planner.slot(comm.rank, round - 1 - LAG);
         for (u32 at = threadIdx.x % WARP * 128; at < simple.slot_bytes; at += WARP * 128) discard_line(slot + at);
@@ -82,8 +83,9 @@ template <class T> struct Pipeline {
 
   DEVICE bool lead(u32 first, u32 end, u64 counted_rounds) const {
     const RoundPlanner<T> planner{simple, sync.args, counted_rounds - min_of(first, writing_rounds())};
-    // Before the first read. Earlier if this launch may wait then, since it is off the critical path.
-    const u32 compares_at = first == 0 && end > LAG ? LAG - 1 : first > LAG ? first : LAG;
+    // The calls are compared before a launch's first read. A call's only launch does that a round
+    // early, beside its first push. The first of several launches reads nothing, and must not wait.
+    const u32 compares_at = first > 0 ? first : end > LAG ? LAG - 1 : end;
     for (u32 round = first; round < end; round++) {
       planner.plan(round, work[round % 2]);
       const bool ok = (round != compares_at || receive_calls()) && (round < LAG || wait_for_peers(planner.earlier_rounds + round + 1 - LAG));
@@ -97,7 +99,7 @@ template <class T> struct Pipeline {
     return true;
   }
 
-  // What `run` needs. It is read early, so that the trip to memory overlaps with others.
+  // The rounds that this block has finished. It is read early, so that the trip to memory overlaps with others.
   DEVICE u64 counted_rounds() const { return is_worker() ? 0 : load_relaxed(finished_rounds(sync.args.comm.rank, sync.args.comm.rank)).low; }
 
   // Called by the whole block. False if the communicator has failed.

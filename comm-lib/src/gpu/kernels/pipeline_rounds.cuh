@@ -32,7 +32,7 @@ template <class T> struct RoundPlanner {
   // The rounds that were counted before this call.
   u64 earlier_rounds;
 
-  // A part of one block of the call.
+  // A range of the call's count, in bytes.
   struct Piece {
     u64 offset;
     u32 bytes;
@@ -58,7 +58,7 @@ template <class T> struct RoundPlanner {
     return {range.count - (is_in(range) && !includes_self), index, wrapped(range.first + index, args.comm.ranks)};
   }
 
-  // With owners, it is that of `owners` owners from `first_owner` on.
+  // This block's part of a step. In a call with owners, the part that `owners` of them combine.
   DEVICE Piece piece(u32 step, u32 first_owner, u32 owners = 1) const {
     const u64 index = u64(step) * gridDim.x + blockIdx.x;
     const u64 offset = (has_owners() ? index * simple.owners.count + first_owner : index) * simple.piece_bytes;

@@ -38,7 +38,8 @@ DEVICE void fence() { asm volatile("fence.acq_rel." SCOPE ";" ::: "memory"); }
 template <class Unit> DEVICE Unit load_once(const Unit* from) { return __ldcg(from); }
 template <class Unit> DEVICE void store_once(Unit* to, Unit unit) { __stcg(to, unit); }
 
-// The same for memory that should leave the cache first.
+// For memory that should leave the caches first. The load may use L1, so an acquire in this block
+// must come between it and a peer's write.
 template <class Unit> DEVICE Unit load_streaming(const Unit* from) { return __ldcs(from); }
 template <class Unit> DEVICE void store_streaming(Unit* to, Unit unit) { __stcs(to, unit); }
 

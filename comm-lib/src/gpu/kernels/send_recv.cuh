@@ -33,7 +33,7 @@ struct Chunk {
 
   DEVICE Words* slot(u32 owner, u32 other) const {
     const DevComm& comm = call.comm;
-    return reinterpret_cast<Words*>(comm.arenas[owner] + comm.rings_offset + (other * SLOTS + u32(serial) % SLOTS) * comm.slot_bytes);
+    return reinterpret_cast<Words*>(comm.arenas[owner] + comm.rings_offset + (other * SLOTS + u32(serial) % SLOTS) * comm.ring_slot_bytes);
   }
 
   DEVICE Words* here() const { return slot(call.comm.rank, peer()); }
@@ -296,8 +296,8 @@ DEVICE void run_send_recv(const SendRecvArgs& args) {
     const u64 left = run_queue(args, *queue, earlier[queue - args.queues], worker, from);
     if (has_stream_waits(args) && threadIdx.x % WARP == 0) state->cursors[warp] = left;
   }
-  // A full block has a long copy. Overlapping that made a ring of 256 MiB messages up to twice as
-  // slow.
+  // Only long copies get the most threads. Overlapping those made a ring of 256 MiB messages up to
+  // twice as slow.
   if (blockDim.x < SIMPLE_THREADS) let_next_kernel_start();
   if (!(args.phases & END) || warp_all(arrival != gridDim.x - 1)) return;
   for_each_queue([&](u32 i, u32 index) {

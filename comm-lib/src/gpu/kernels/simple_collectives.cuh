@@ -53,7 +53,7 @@ template <class T> struct Handshake {
 
 // Launched with one warp, before a call's kernel. It ends when every peer has reached the call, in
 // this kernel or in the call's own, which posts the same line.
-DEVICE void await_peers(const CollectiveArgs& args) {
+DEVICE void run_await_peers(const CollectiveArgs& args) {
   wait_for_previous_kernel();
   const BlockSync sync{args, state_of(args.comm)->epochs[0] / 2 + 1};
   if (threadIdx.x >= args.comm.ranks || has_failed(args.comm)) return;
@@ -93,7 +93,11 @@ template <class T> DEVICE void simple_collective(const SimpleArgs& simple) {
   const Pipeline<T> pipeline{simple, sync, round_work, buffers.factor};
   wait_for_previous_kernel();
   const u64 counted_rounds = ONE_CONTEXT ? 0 : pipeline.counted_rounds();
-  if (!sync.begin()) return;
+  if (!sync.begin()) {
+    // The rank has failed since the first launch gave out its addresses.
+    if (!ONE_CONTEXT && simple.is_shared && simple.launch == 1) revoke_buffers(sync);
+    return;
+  }
   if (ONE_CONTEXT || args.phases & POST) handshake.post();
 
   // A rank that gives no addresses knows the path already. With stream waits, every rank begins on

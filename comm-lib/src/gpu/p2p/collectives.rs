@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 use super::P2p;
 use crate::collective::PRE_MULTIPLIED_SUM;
 use crate::gpu::driver::Scheduling;
-use crate::gpu::launch::Round;
+use crate::gpu::launch::Batch;
 use crate::gpu::layout::{ALL_PHASES, CollectiveArgs, END, POST, RankRange, SimpleArgs, WORK};
 use crate::gpu::order::GraphLifetime;
 use crate::gpu::stream::{Stream, StreamCall};
@@ -15,21 +15,21 @@ use crate::types::Protocol;
 use crate::{Call, DataType, Factor, ReduceOp, Result, log};
 
 /// With up to four entries each, these fill under a third of the driver's queue for a stream.
-const LAUNCHES_IN_A_ROUND: usize = 64;
+const LAUNCHES_IN_A_BATCH: usize = 64;
 
 impl P2p {
-    /// Queues one round of a call's launches. Only a long call with stream waits has several.
+    /// Queues one batch of a call's launches. Only a long call with stream waits has several.
     pub fn launch_collective(
         &self,
         stream: &Stream,
         call: &StreamCall,
         graph: Option<&GraphLifetime>,
-        round: usize,
-    ) -> Result<Round> {
+        batch: usize,
+    ) -> Result<Batch> {
         let planner = self.planner.limited_to(call.max_blocks);
         match planner.protocol(call.operation, call.bytes()) {
-            Protocol::Simple => self.launch_simple(stream, call, &planner, graph, round),
-            protocol => self.launch_ll(stream, call, &planner, protocol, round),
+            Protocol::Simple => self.launch_simple(stream, call, &planner, graph, batch),
+            protocol => self.launch_ll(stream, call, &planner, protocol, batch),
         }
     }
 
@@ -39,9 +39,9 @@ impl P2p {
         call: &Call,
         planner: &Planner,
         protocol: Protocol,
-        round: usize,
-    ) -> Result<Round> {
-        if round == 0 {
+        batch: usize,
+    ) -> Result<Batch> {
+        if batch == 0 {
             log::route(call, self.rank(), protocol, self.route_name());
         }
         let (kernel, whole) =
@@ -49,10 +49,10 @@ impl P2p {
         let grid = |bytes| planner.collective_grid(protocol, call.operation.pattern(), bytes);
         if self.wait_flag.is_none() {
             self.launch(stream, kernel, grid(call.bytes()), &whole)?;
-            return Ok(Round { launches: 1, is_last: true });
+            return Ok(Batch { launches: 1, is_last: true });
         }
-        let (mut launches, most) = (0, LAUNCHES_IN_A_ROUND / 2);
-        let mut pieces = call.pieces(planner.bytes_per_epoch(protocol)).skip(round * most);
+        let (mut launches, most) = (0, LAUNCHES_IN_A_BATCH / 2);
+        let mut pieces = call.pieces(planner.bytes_per_epoch(protocol)).skip(batch * most);
         for piece in pieces.by_ref().take(most) {
             let args = CollectiveArgs {
                 send: whole.send + piece.start as u64,
@@ -72,7 +72,7 @@ impl P2p {
             )?;
             launches += 7;
         }
-        Ok(Round { launches, is_last: pieces.next().is_none() })
+        Ok(Batch { launches, is_last: pieces.next().is_none() })
     }
 
     fn launch_simple(
@@ -81,8 +81,8 @@ impl P2p {
         call: &Call,
         planner: &Planner,
         graph: Option<&GraphLifetime>,
-        round: usize,
-    ) -> Result<Round> {
+        batch: usize,
+    ) -> Result<Batch> {
         let (kernel, pattern) = (&self.kernels.collectives(call).simple, call.operation.pattern());
         let grid = planner.collective_grid(Protocol::Simple, pattern, call.bytes());
         let mut args = SimpleArgs {
@@ -96,11 +96,12 @@ impl P2p {
             let plan = slots.plan(pattern, call.bytes(), grid.blocks);
             args.owners = RankRange { first: plan.first_owner as u32, count: plan.owners as u32 };
             (args.piece_bytes, args.steps) = (plan.piece_bytes as u32, plan.steps as u32);
-            (args.slots_offset, args.slot_bytes) = (self.offsets.slots as u32, slots.bytes as u32);
+            (args.slots_offset, args.slot_bytes) =
+                (self.offsets.pipeline as u32, slots.bytes as u32);
             args.is_shared = self.share_buffers(call, graph, &mut args).is_some().into();
             rounds = plan.rounds();
         }
-        if round == 0 {
+        if batch == 0 {
             log::route(
                 call,
                 self.rank(),
@@ -109,23 +110,24 @@ impl P2p {
             );
         }
         if self.wait_flag.is_none() {
-            let meets_first = args.is_shared == 0 && planner.meets_before(pattern, call.bytes());
-            if meets_first {
+            let awaits_first =
+                args.is_shared == 0 && planner.awaits_peers_first(pattern, call.bytes());
+            if awaits_first {
                 let one_warp = Grid { blocks: 1, threads: planner.warp };
-                self.launch(stream, &self.kernels.spin_for_peers, one_warp, &args.call)?;
+                self.launch(stream, &self.kernels.await_peers, one_warp, &args.call)?;
             }
-            let overlaps_previous = self.scheduling.overlaps_previous && !meets_first;
+            let overlaps_previous = self.scheduling.overlaps_previous && !awaits_first;
             stream.launch(
                 kernel,
                 grid,
                 Scheduling { overlaps_previous, ..self.scheduling },
                 &args,
             )?;
-            return Ok(Round { launches: 1 + usize::from(meets_first), is_last: true });
+            return Ok(Batch { launches: 1 + usize::from(awaits_first), is_last: true });
         }
         let phases = [POST, WORK, END];
-        let (first, total) = (round * LAUNCHES_IN_A_ROUND, rounds.div_ceil(LAG).max(phases.len()));
-        let launches = first..total.min(first + LAUNCHES_IN_A_ROUND);
+        let (first, total) = (batch * LAUNCHES_IN_A_BATCH, rounds.div_ceil(LAG).max(phases.len()));
+        let launches = first..total.min(first + LAUNCHES_IN_A_BATCH);
         for launch in launches.clone() {
             if launch > 0 {
                 self.wait_on_stream(stream, &args.call)?;
@@ -133,7 +135,7 @@ impl P2p {
             (args.launch, args.call.phases) = (launch as u32, phases[launch.min(2)]);
             self.launch(stream, kernel, grid, &args)?;
         }
-        Ok(Round { launches: 4 * launches.len(), is_last: launches.end == total })
+        Ok(Batch { launches: 4 * launches.len(), is_last: launches.end == total })
     }
 
     fn wait_on_stream(&self, stream: &Stream, args: &CollectiveArgs) -> Result<()> {

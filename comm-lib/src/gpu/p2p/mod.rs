@@ -145,7 +145,7 @@ impl P2p {
             status: signals.status.address,
             wait_flags: wait_flags.unwrap_or(0),
             rings_offset: offsets.rings as u64,
-            slot_bytes: offsets.slot_bytes as u64,
+            ring_slot_bytes: offsets.ring_slot_bytes as u64,
             rank: comm.rank as u32,
             ranks: comm.size as u32,
         };

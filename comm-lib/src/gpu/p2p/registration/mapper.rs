@@ -17,12 +17,12 @@ use crate::os::thread::BackgroundThread;
 use crate::{Result, os};
 
 /// How soon it tries again to unmap, when kernels were running.
-const RETRY_INTERVAL: Duration = Duration::from_millis(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// How often it looks for this rank's allocations that have been freed, or that no graph needs.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
-/// By peer and offer.
-type Imports = Mutex<HashMap<(usize, usize), Memory>>;
+/// By peer and offer. `None` while its unmap is queued.
+type Imports = Mutex<HashMap<(usize, usize), Option<Memory>>>;
 
 pub(in crate::gpu::p2p) struct Mapper {
     registry: Arc<Registry>,
@@ -40,9 +40,12 @@ impl Mapper {
         let (mut wakes, mut pause) = (0, None);
         let thread = BackgroundThread::start(c"comm-mapper", move || {
             wakes = shared.table.sleep(shared.comm.rank, wakes, pause);
-            let (has_exports, is_done) = (shared.sweep(), serve_peers(&shared, &imports));
-            pause =
-                if is_done { has_exports.then_some(SWEEP_INTERVAL) } else { Some(RETRY_INTERVAL) };
+            serve_peers(&shared, &imports);
+            let has_exports = shared.sweep();
+            pause = match deferred_free::unmap_in_background() {
+                true => Some(RETRY_INTERVAL),
+                false => has_exports.then_some(SWEEP_INTERVAL),
+            };
             Duration::ZERO
         })?;
         Ok(Some(Self { registry: registry.clone(), thread }))
@@ -56,37 +59,43 @@ impl Drop for Mapper {
     }
 }
 
-/// Returns whether no request is left.
-fn serve_peers(
-    Registry { gpu, comm, table, other_processes, .. }: &Registry,
-    imports: &Imports,
-) -> bool {
-    let (rank, mut imports) = (comm.rank, os::lock(imports));
-    let requests = other_processes.iter().flat_map(|&peer| {
-        let offers = table.offers(peer).iter().enumerate();
-        offers
-            .filter_map(move |(index, offer)| Some(((peer, index), offer, offer.request_to(rank)?)))
-    });
-    let (unmaps, maps): (Vec<_>, Vec<_>) =
-        requests.partition(|(.., request)| matches!(request, Request::Unmap));
-    let is_done = unmaps.is_empty()
-        || deferred_free::while_idle(|| {
-            for (key, offer, _) in unmaps {
-                imports.remove(&key);
-                offer.release(rank);
-            }
-        });
-    for (key @ (peer, _), offer, request) in maps {
-        let Request::Map(handle) = request else { continue };
-        let mapped = Memory::import(gpu, handle);
-        match &mapped {
-            Ok(_) => info!(Subsystem::Reg, "rank {rank} mapped an allocation of rank {peer}"),
-            Err(why) => {
-                info!(Subsystem::Reg, "rank {rank} cannot map an allocation of rank {peer}: {why}")
+fn serve_peers(registry: &Registry, imports: &Arc<Imports>) {
+    let Registry { gpu, comm, table, other_processes, .. } = registry;
+    let (rank, mut withdrawn, mut mapped) = (comm.rank, Vec::new(), os::lock(imports));
+    for &peer in other_processes {
+        for (index, offer) in table.offers(peer).iter().enumerate() {
+            let key = (peer, index);
+            match (offer.request_to(rank), mapped.get_mut(&key)) {
+                (None, _) => {}
+                (Some(Request::Map(handle)), _) => {
+                    let memory = Memory::import(gpu, handle);
+                    match &memory {
+                        Ok(_) => {
+                            info!(Subsystem::Reg, "rank {rank} mapped an allocation of rank {peer}")
+                        }
+                        Err(why) => info!(
+                            Subsystem::Reg,
+                            "rank {rank} cannot map an allocation of rank {peer}: {why}"
+                        ),
+                    }
+                    offer.answer(rank, memory.as_ref().ok().map(|memory| memory.address));
+                    mapped.extend(memory.map(|memory| (key, Some(memory))));
+                }
+                (Some(Request::Unmap), Some(memory)) => {
+                    withdrawn.extend(memory.take().map(|memory| (key, memory)))
+                }
+                (Some(Request::Unmap), None) => offer.release(rank),
             }
         }
-        offer.answer(rank, mapped.as_ref().ok().map(|memory| memory.address));
-        imports.extend(mapped.map(|memory| (key, memory)));
     }
-    is_done
+    drop(mapped);
+    for (key @ (peer, index), memory) in withdrawn {
+        let (table, imports) = (table.clone(), imports.clone());
+        deferred_free::queue_unmap(move || {
+            drop(memory);
+            let mut mapped = os::lock(&imports);
+            mapped.remove(&key);
+            table.offers(peer)[index].release(rank);
+        });
+    }
 }

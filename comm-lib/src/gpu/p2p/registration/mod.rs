@@ -12,10 +12,10 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
-use crate::gpu::Init;
-use crate::gpu::device::{Event, Gpu};
+use crate::gpu::device::Gpu;
 use crate::gpu::driver::ShareableAllocation;
-use crate::gpu::order::GraphLifetime;
+use crate::gpu::order::{GraphLifetime, Order};
+use crate::gpu::{Init, deferred_free};
 use crate::health::CommState;
 use crate::log::{Subsystem, info};
 use crate::os::fork::PerProcess;
@@ -37,8 +37,8 @@ pub(super) type Addresses = [Option<u64>; MAX_P2P_RANKS];
 pub(in crate::gpu) struct Registry {
     gpu: &'static Gpu,
     comm: Arc<CommState>,
-    latest_work: Arc<Event>,
-    table: Table,
+    order: Arc<Mutex<Order>>,
+    table: Arc<Table>,
     /// The peers that have to map an allocation. The others use this rank's addresses.
     other_processes: Vec<usize>,
     shares_unregistered: bool,
@@ -101,14 +101,14 @@ impl Exports {
 }
 
 impl Registry {
-    pub(super) fn new(&Init { gpu, comm, config, latest_work, .. }: &Init) -> Result<Arc<Self>> {
+    pub(super) fn new(&Init { gpu, comm, config, order, .. }: &Init) -> Result<Arc<Self>> {
         let other_processes =
             Vec::from_iter(comm.peers().filter(|peer| !comm.shares_process_with(*peer)));
         let registry = Arc::new(Self {
             gpu,
             comm: comm.clone(),
-            latest_work: latest_work.clone(),
-            table: Table::map(comm)?,
+            order: order.clone(),
+            table: Arc::new(Table::map(comm)?),
             shares_unregistered: config.direct && other_processes.is_empty(),
             other_processes,
             registers_graphs: config.graph_registration,
@@ -223,9 +223,15 @@ impl Registry {
         Ok(Some(index))
     }
 
+    /// Whether no peer can still be given, or find, an address from one of this rank's calls so far.
+    /// A call holds the lock from `locate` on. A kernel that a GPU fault has ended revokes nothing.
+    fn have_calls_ended(&self) -> bool {
+        self.order.try_lock().is_ok_and(|order| order.latest_work.is_complete().unwrap_or(false))
+    }
+
     /// Returns the offers that it has withdrawn.
     fn withdraw_retired(&self, exports: &mut Exports) -> Vec<usize> {
-        if exports.retired.is_empty() || !self.latest_work.is_complete().unwrap_or(true) {
+        if exports.retired.is_empty() || !self.have_calls_ended() {
             return Vec::new();
         }
         exports.retired.iter().for_each(|index| self.offer(*index).withdraw());
@@ -249,6 +255,8 @@ impl Registry {
         let withdrawn = self.withdraw_retired(&mut exports);
         drop(exports);
         self.wait_for_peers(UNMAP_WAIT, |peer| {
+            // The peer may be waiting for this rank in the same way.
+            deferred_free::unmap_in_call();
             behind.contains(&peer)
                 || withdrawn.iter().all(|index| offers[*index].is_released_by(peer))
         });
@@ -278,11 +286,12 @@ impl Registry {
     }
 }
 
-/// The engine's work has ended by now.
 impl Drop for Registry {
     fn drop(&mut self) {
-        self.table.offers(self.comm.rank).iter().for_each(Offer::withdraw);
-        self.wake_mappers();
+        if self.have_calls_ended() {
+            self.table.offers(self.comm.rank).iter().for_each(Offer::withdraw);
+            self.wake_mappers();
+        }
     }
 }
 
