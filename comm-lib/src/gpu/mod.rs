@@ -176,7 +176,7 @@ impl Engine {
         {
             info!(
                 Subsystem::Reg,
-                "rank {}: {count} collectives took the direct path", self.comm.rank
+                "rank {} ends; collectives on the direct path: {count}", self.comm.rank
             );
         }
     }

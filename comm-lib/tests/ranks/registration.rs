@@ -104,9 +104,8 @@ fn assert_direct_calls(route: Route, scenarios: &[(Scenario, usize)]) {
         command.env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_SUBSYS", "REG");
         command
     })) {
-        let count = |line: &str| {
-            line.strip_suffix(" collectives took the direct path")?.rsplit(' ').next()?.parse().ok()
-        };
+        let count =
+            |line: &str| line.split_once("collectives on the direct path: ")?.1.parse().ok();
         let expected = Vec::from_iter(scenarios.iter().map(|(_, direct_calls)| *direct_calls));
         assert_eq!(Vec::<usize>::from_iter(log.lines().filter_map(count)), expected, "{log}");
     }

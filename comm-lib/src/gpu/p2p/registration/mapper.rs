@@ -70,8 +70,11 @@ fn serve_peers(registry: &Registry, imports: &Arc<Imports>) {
                 (Some(Request::Map(handle)), _) => {
                     let memory = Memory::import(gpu, handle);
                     match &memory {
-                        Ok(_) => {
-                            info!(Subsystem::Reg, "rank {rank} mapped an allocation of rank {peer}")
+                        Ok(Memory { address, .. }) => {
+                            info!(
+                                Subsystem::Reg,
+                                "rank {rank} mapped an allocation of rank {peer} at {address:#x}"
+                            )
                         }
                         Err(why) => info!(
                             Subsystem::Reg,
@@ -92,6 +95,10 @@ fn serve_peers(registry: &Registry, imports: &Arc<Imports>) {
     for (key @ (peer, index), memory) in withdrawn {
         let (table, imports) = (table.clone(), imports.clone());
         deferred_free::queue_unmap(move || {
+            info!(
+                Subsystem::Reg,
+                "rank {rank} unmaps the allocation of rank {peer} at {:#x}", memory.address
+            );
             drop(memory);
             let mut mapped = os::lock(&imports);
             mapped.remove(&key);

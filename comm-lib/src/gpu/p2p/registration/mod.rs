@@ -122,16 +122,9 @@ impl Registry {
 
     /// Returns `None` if the buffer cannot be shared.
     pub fn register(self: &Arc<Self>, buffer: Range<u64>) -> Option<Registration> {
-        let (rank, Range { start, end }) = (self.comm.rank, buffer.clone());
-        let Some(allocation) = self.allocation_of(&buffer) else {
-            info!(
-                Subsystem::Reg,
-                "rank {rank} cannot share {start:#x}..{end:#x}, which is not within one plain allocation on its GPU"
-            );
-            return None;
-        };
+        let allocation = self.allocation_to_share(&buffer)?;
         self.export(&allocation, |export| export.registered.push(buffer.clone()));
-        info!(Subsystem::Reg, "rank {rank} registered {start:#x}..{end:#x}");
+        info!(Subsystem::Reg, "rank {} registered {buffer:#x?}", self.comm.rank);
         Some(Registration { registry: Arc::downgrade(self), allocation, buffer })
     }
 
@@ -145,7 +138,7 @@ impl Registry {
             return self.allocation_of(&buffer).map(|_| [Some(buffer.start); _]);
         }
         let allocation = if graph.is_some() && self.registers_graphs {
-            self.allocation_of(&buffer)?
+            self.allocation_to_share(&buffer)?
         } else {
             let registered = self.exports().registered_in(&buffer);
             registered.filter(|allocation| self.is_live(allocation))?
@@ -178,6 +171,15 @@ impl Registry {
         self.gpu.shareable_allocation_at(buffer.start).filter(|found| covers(&found.range, buffer))
     }
 
+    fn allocation_to_share(&self, buffer: &Range<u64>) -> Option<ShareableAllocation> {
+        let allocation = self.allocation_of(buffer);
+        if allocation.is_none() {
+            const WHY: &str = "it is not within one allocation of cudaMalloc or ncclMemAlloc on that rank's GPU; expandable segments and cudaMallocAsync cannot be shared";
+            info!(Subsystem::Reg, "rank {} cannot share {buffer:#x?}: {WHY}", self.comm.rank);
+        }
+        allocation
+    }
+
     fn is_live(&self, allocation: &ShareableAllocation) -> bool {
         self.allocation_of(&allocation.range).as_ref() == Some(allocation)
     }
@@ -190,6 +192,7 @@ impl Registry {
         }
         exports.retire(|old| old.range.start < range.end && range.start < old.range.end);
         self.withdraw_retired(&mut exports);
+        info!(Subsystem::Reg, "rank {} shares the allocation {range:#x?}", self.comm.rank);
         let offer = self.open_offer(range.start).unwrap_or_else(|why| {
             info!(Subsystem::Reg, "rank {} cannot share {:#x}: {why}", self.comm.rank, range.start);
             None
@@ -298,6 +301,7 @@ impl Drop for Registry {
 impl Drop for Registration {
     fn drop(&mut self) {
         let Some(registry) = self.registry.upgrade() else { return };
+        info!(Subsystem::Reg, "rank {} deregisters {:#x?}", registry.comm.rank, self.buffer);
         registry.release(|exports| {
             if let Some(Export { registered, .. }) = exports.of(&self.allocation)
                 && let Some(index) = registered.iter().position(|range| *range == self.buffer)
