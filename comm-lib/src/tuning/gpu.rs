@@ -77,6 +77,9 @@ pub(crate) struct Grid {
     pub threads: usize,
 }
 
+/// A number of warps for each queue of sends or receives.
+pub(crate) type WarpCounts = SmallVec<[usize; 2 * MAX_P2P_RANKS]>;
+
 #[derive(Clone, Copy)]
 pub(crate) struct Planner {
     pub placement: Placement,
@@ -251,20 +254,18 @@ impl Planner {
     }
 
     /// Gives each queue one warp, then up to as many as it `needs` to keep its ring full, and then up
-    /// to as many as it `can_use`. `needs` becomes the result.
-    pub fn allot_warps(&self, needs: &mut [usize], can_use: &[usize]) -> Grid {
+    /// to as many as it `can_use`.
+    pub fn allot_warps(&self, needs: &[usize], can_use: &[usize]) -> (WarpCounts, Grid) {
         let threads =
             if self.placement == Placement::OneContext { MAX_THREADS } else { PIPELINE_THREADS };
         let warps_per_block = threads / self.warp;
         let most = (self.max_blocks * warps_per_block).min(MAX_WARPS);
-        let wanted = [&*needs, can_use].map(SmallVec::<[usize; 2 * MAX_P2P_RANKS]>::from_slice);
-        let allotted = needs;
-        allotted.fill(1);
-        for wanted in wanted {
+        let mut allotted = WarpCounts::from_elem(1, needs.len());
+        for wanted in [needs, can_use] {
             let lacking = |(has, wants): (&usize, &usize)| wants.saturating_sub(*has);
-            let total: usize = allotted.iter().zip(&wanted).map(lacking).sum();
+            let total: usize = allotted.iter().zip(wanted).map(lacking).sum();
             let spare = most.saturating_sub(allotted.iter().sum()).min(total);
-            for (has, wants) in allotted.iter_mut().zip(&wanted) {
+            for (has, wants) in allotted.iter_mut().zip(wanted) {
                 *has += lacking((has, wants)) * spare / total.max(1);
             }
         }
@@ -273,7 +274,7 @@ impl Planner {
             .div_ceil(self.max_blocks)
             .clamp(MIN_THREADS / self.warp, warps_per_block)
             .min(warps);
-        Grid { blocks: warps.div_ceil(per_block), threads: per_block * self.warp }
+        (allotted, Grid { blocks: warps.div_ceil(per_block), threads: per_block * self.warp })
     }
 
     /// A thread for each item if the grid allows. More blocks come before larger ones, because
@@ -342,11 +343,11 @@ mod tests {
                 );
             }
 
-            let mut warps: Vec<_> = (0..random.usize(1..=2 * ranks))
+            let needs: Vec<_> = (0..random.usize(1..=2 * ranks))
                 .map(|_| 1 + (bytes >> random.usize(..34)))
                 .collect();
-            let can_use = Vec::from_iter(warps.iter().map(|needs| needs << random.usize(..4)));
-            let Grid { blocks, threads } = planner.allot_warps(&mut warps, &can_use);
+            let can_use = Vec::from_iter(needs.iter().map(|needs| needs << random.usize(..4)));
+            let (warps, Grid { blocks, threads }) = planner.allot_warps(&needs, &can_use);
             assert!(warps.iter().zip(&can_use).all(|(has, can_use)| has <= can_use));
             let total: usize = warps.iter().sum();
             assert!(

@@ -16,7 +16,7 @@ use super::deferred_free::DeferredFree;
 use super::device::{Gpu, Kernel, Pinned};
 use super::driver::Scheduling;
 use super::jit::KernelSet;
-use super::layout::{Copy2d, DevComm, DeviceState, Offsets};
+use super::layout::{DevComm, DeviceState, Offsets};
 use super::stream::Stream;
 use crate::health::CommState;
 use crate::log::{self, Subsystem, info};
@@ -202,11 +202,7 @@ impl P2p {
         let count = deferred.keep::<Pinned<AtomicU64>>(Pinned::zeroed(gpu)?);
         let counter = self.dev_comm.arenas[self.rank()]
             + std::mem::offset_of!(DeviceState, direct_calls) as u64;
-        let rows = Copy2d::new(counter, count.address, size_of::<u64>(), 1, [0, 0]);
-        let grid = Grid { blocks: 1, threads: self.planner.warp };
-        gpu.on_new_stream(|stream| {
-            stream.launch(&self.kernels.copy_2d, grid, Scheduling::default(), &rows)
-        })?;
+        probe::copy_words(gpu, self.kernels, [(counter, count.address)])?;
         Ok(count.load(Ordering::Acquire))
     }
 

@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytemuck::Zeroable;
 
 use crate::gpu::Init;
-use crate::gpu::device::Pinned;
+use crate::gpu::device::{Gpu, Pinned};
 use crate::gpu::driver::Scheduling;
 use crate::gpu::jit::KernelSet;
 use crate::gpu::layout::Copy2d;
 use crate::tuning::gpu::{Grid, MAX_P2P_RANKS};
 use crate::{Error, ErrorKind, Result};
+
+const WORD: usize = size_of::<u64>();
 
 /// In pinned host memory. The arrays are by rank.
 #[repr(C)]
@@ -19,6 +21,21 @@ struct Tokens {
     own: AtomicU64,
     written: [AtomicU64; MAX_P2P_RANKS],
     read: [AtomicU64; MAX_P2P_RANKS],
+}
+
+/// Has kernels copy a word from the first address of each pair to the second, and waits for them.
+pub(super) fn copy_words(
+    gpu: &'static Gpu,
+    kernels: &KernelSet,
+    copies: impl IntoIterator<Item = (u64, u64)>,
+) -> Result<()> {
+    let grid = Grid { blocks: 1, threads: 64 };
+    gpu.on_new_stream(|stream| {
+        copies.into_iter().try_for_each(|(from, to)| {
+            let rows = Copy2d::new(from, to, WORD, 1, [0, 0]);
+            stream.launch(&kernels.copy_2d, grid, Scheduling::default(), &rows)
+        })
+    })
 }
 
 /// Each rank's kernels write a token into every arena, at `offset`, and read one from each. The
@@ -30,29 +47,17 @@ pub(super) fn probe(
     offset: usize,
 ) -> Result<Result<()>> {
     let Init { gpu, comm, host, deferred, .. } = init;
-    const WORD: usize = size_of::<u64>();
     let comm_hash: u64 = bytemuck::pod_read_unaligned(&comm.rank_table.comm_hash[..WORD]);
     let token_of = |rank: usize| (comm_hash ^ rank as u64) | 1 << 63;
     let tokens = deferred.keep::<Pinned<Tokens>>(Pinned::zeroed(gpu)?);
     let on_host = |field: &AtomicU64| tokens.address_of(field);
     let in_arena = |owner: usize, writer: usize| arenas[owner] + (offset + writer * WORD) as u64;
-    let copy_words = |copies: Vec<(u64, u64)>| {
-        gpu.on_new_stream(|stream| {
-            copies.into_iter().try_for_each(|(from, to)| {
-                let rows = Copy2d::new(from, to, WORD, 1, [0, 0]);
-                stream.launch(
-                    &kernels.copy_2d,
-                    Grid { blocks: 1, threads: 64 },
-                    Scheduling::default(),
-                    &rows,
-                )
-            })
-        })
-    };
 
     tokens.own.store(token_of(comm.rank), Ordering::Release);
     copy_words(
-        (0..comm.size).map(|owner| (on_host(&tokens.own), in_arena(owner, comm.rank))).collect(),
+        gpu,
+        kernels,
+        (0..comm.size).map(|owner| (on_host(&tokens.own), in_arena(owner, comm.rank))),
     )?;
     host.exchange(&0u8)?;
     let fetches = comm.peers().flat_map(|peer| {
@@ -61,7 +66,7 @@ pub(super) fn probe(
             (in_arena(peer, peer), on_host(&tokens.read[peer])),
         ]
     });
-    copy_words(fetches.collect())?;
+    copy_words(gpu, kernels, fetches)?;
     Ok(comm.peers().try_for_each(|peer| {
         let is_right = |token: &AtomicU64| token.load(Ordering::Acquire) == token_of(peer);
         let why = match (is_right(&tokens.written[peer]), is_right(&tokens.read[peer])) {

@@ -1,7 +1,6 @@
 //! Turns a group's sends and receives into launches.
 
 use bytemuck::Zeroable;
-use smallvec::SmallVec;
 
 use super::P2p;
 use crate::gpu::driver::Scheduling;
@@ -11,7 +10,9 @@ use crate::gpu::layout::{
 };
 use crate::gpu::order::GraphLifetime;
 use crate::gpu::stream::{Stream, StreamCall};
-use crate::tuning::gpu::{Grid, MAX_P2P_RANKS, MAX_THREADS, RECEIVED_BYTES_PER_WARP, SLOTS};
+use crate::tuning::gpu::{
+    Grid, MAX_P2P_RANKS, MAX_THREADS, RECEIVED_BYTES_PER_WARP, SLOTS, WarpCounts,
+};
 use crate::types::Protocol;
 use crate::{Operation, Result, log};
 
@@ -67,8 +68,7 @@ impl P2p {
         let mut args =
             SendRecvArgs { comm: self.dev_comm, phases: ALL_PHASES, ..Zeroable::zeroed() };
         let mut transfers = Vec::with_capacity(MAX_P2P_RANKS);
-        let (mut warps, mut usable_warps) =
-            (SmallVec::<[_; MAX_TRANSFERS]>::new(), SmallVec::<[_; MAX_TRANSFERS]>::new());
+        let (mut needed_warps, mut usable_warps) = (WarpCounts::new(), WarpCounts::new());
         for (queue, calls) in args.queues.iter_mut().zip(queues) {
             let is_receive = matches!(calls[0].operation, Operation::Recv { .. });
             let index =
@@ -90,10 +90,10 @@ impl P2p {
                 }
                 transfers.push(transfer);
             }
-            warps.push(needs);
+            needed_warps.push(needs);
             usable_warps.push(can_use);
         }
-        let grid = self.planner.allot_warps(&mut warps, &usable_warps);
+        let (warps, grid) = self.planner.allot_warps(&needed_warps, &usable_warps);
         let mut first_warp = 0;
         for (queue, warps) in args.queues.iter_mut().zip(&warps) {
             (queue.first_warp, queue.warps) = (first_warp, *warps as u16);
