@@ -1,5 +1,6 @@
 """The gate job's step that reads the change and its runs. It has no token."""
 
+import json
 import os
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def main() -> None:
     arguments: list[str | Path] = ["--plan", plan, "--github", *job.history_flags()]
     for flag, name in FILES.items():
         arguments += [f"--{flag}", REPORT / name]
+    if base := json.loads(os.environ["PLAN"])["base"]:
+        arguments += ["--base", base]
     if job.BASE_RUNS.exists():
         arguments += ["--base-runs", job.BASE_RUNS]
     is_merged = job.EVENT_NAME in job.POST_MERGE_EVENTS

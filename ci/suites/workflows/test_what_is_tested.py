@@ -209,6 +209,16 @@ def test_the_check_says_that_a_change_lists_its_failure_or_tests_less(project):
     assert text_of(pull).startswith("Skipped by ada (adds or widens 1 known failure, edits the")
 
 
+def test_the_comment_tells_a_change_s_failures_from_those_of_its_target(project):
+    project.commit("main", {"host.txt": "test_init\ntest_a it was broken\n"})
+    project.nightly().finish()
+    pull = project.pull({"host.txt": "test_init it breaks\ntest_a it was broken\n"})
+    pull.open().finish()
+    assert pull.check == "failure"
+    new, old = "[new] failure: it breaks", "[base] failure: it was broken"
+    assert pull.last_comment.index(new) < pull.last_comment.index(old)
+
+
 def test_a_merge_queue_gets_the_check_on_its_own_commit(project):
     project.installed = None
     base = git(project.origin, "rev-parse", "main")

@@ -136,7 +136,14 @@ impl GateCommand {
         if let (None, Some(base)) = (&self.triage.against, &plan.base) {
             self.triage.against = Some(checkout.fork_point(base)?);
         }
-        let lists = self.triage.lists()?;
+        let mut references = self.triage.references()?;
+        // Without the base's runs a verdict can only be stricter, so an error is only a warning.
+        let base_runs = self.base_runs.as_deref().and_then(|path| {
+            let unusable = |error: &_| warn("the target's runs are unusable", error);
+            input::load(path).inspect_err(unusable).ok()
+        });
+        let base_runs = base_runs.unwrap_or_default();
+        references.base.iter_mut().for_each(|base| base.add_runs_of_revision(&base_runs));
         let mut runs = Vec::new();
         // An empty directory means that no job delivered, which is a gap and not an input error.
         let is_empty = |path: &PathBuf| path.read_dir().is_ok_and(|mut all| all.next().is_none());
@@ -148,19 +155,15 @@ impl GateCommand {
         self.triage.as_of.apply_to(&mut runs);
         // The stages' nodes may have had no history, and a shard cannot be compared alone.
         self.triage.mark_skips(&mut runs);
-        let (list, policy) = (&lists.current, &self.triage.policy());
+        let base = self.triage.base_of(&runs, &references);
+        let (list, policy) = (&references.list, &self.triage.policy(base.as_ref()));
         let mut gate = Audit { plan: &plan, checkout: &checkout, list, policy }.gate(&mut runs)?;
         gate.edits_config =
             self.triage.against.as_ref().is_some_and(|old| checkout.has_other_config_than(old));
         if let Some(base) = &plan.base {
-            // The base's runs do not affect the verdict, so an error is only a warning.
-            let base_runs = self.base_runs.as_deref().and_then(|path| {
-                let unusable = |error: &_| warn("the target's runs are unusable", error);
-                input::load(path).inspect_err(unusable).ok()
-            });
-            compare_tests(&mut gate, &runs, base_runs.unwrap_or_default(), base);
+            compare_tests(&mut gate, &runs, base_runs, base);
         }
         gate.suites_in_no_stage = config.suites_in_no_stage();
-        self.triage.judge(runs, &lists, Some(gate), Vec::new())
+        self.triage.judge(runs, &references, Some(gate), Vec::new())
     }
 }

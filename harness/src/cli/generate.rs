@@ -23,6 +23,10 @@ pub enum Schema {
     Status,
     /// The JSON output of diff
     Diff,
+    /// The JSON output of blame
+    Blame,
+    /// The JSON output of blame --order
+    BlameOrder,
     /// The JSON output of history
     History,
     /// The JSON output of list
@@ -44,6 +48,8 @@ impl Schema {
             Self::Import => schema_for!(crate::commands::import::Import),
             Self::Status => schema_for!(crate::commands::status::Status),
             Self::Diff => schema_for!(crate::commands::diff::Diff),
+            Self::Blame => schema_for!(crate::commands::blame::Blame),
+            Self::BlameOrder => schema_for!(crate::commands::blame::OrderBlame),
             Self::History => schema_for!(crate::commands::history::TestHistories),
             Self::List => schema_for!(crate::runner::TestList),
             Self::Timeouts => schema_for!(crate::commands::timeouts::TimeoutAdvice),

@@ -24,6 +24,7 @@ const GROUPS: [(&str, &[CommandExamples]); 6] = [
                     ("run", "run the scope smoke, and judge it"),
                     ("run --scope all --retries 1", "run everything, and tell flaky tests apart"),
                     ("run --test test_all_reduce", "run one test, with all its parameters"),
+                    ("run --base origin/main", "tell new failures from those of main"),
                     ("run --rerun-failed", "run what failed in the latest run"),
                 ],
             ),
@@ -65,6 +66,16 @@ const GROUPS: [(&str, &[CommandExamples]); 6] = [
                 &[
                     ("history test_all_reduce", "see since when a test fails"),
                     ("history import nightly/ --suite c10d", "add old reports"),
+                ],
+            ),
+            (
+                "blame",
+                &[
+                    (
+                        "blame test_all_reduce --good v1.2",
+                        "find the commit, even if the test is flaky",
+                    ),
+                    ("blame test_all_reduce --order", "find the tests that make it fail"),
                 ],
             ),
             ("timeouts", &[("timeouts --suite c10d", "get limits from this suite's past times")]),

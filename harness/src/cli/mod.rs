@@ -3,6 +3,7 @@
 #[macro_use]
 mod macros;
 
+mod blame;
 mod bot;
 mod diff;
 mod gate;
@@ -94,6 +95,8 @@ enum Command {
     Import(import::ImportCommand),
     /// Show what changed between two runs
     Diff(diff::Diff),
+    /// Find the commit that broke a test, or the tests that make it fail
+    Blame(Box<blame::BlameCommand>),
     /// Show a test's outcomes by date and fact, or import old runs
     History(history::HistoryCommand),
     /// Recommend timeouts from the history, by number of GPUs
@@ -160,6 +163,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Update(command) => command.execute(),
         Command::Import(command) => command.execute(),
         Command::Diff(command) => command.execute(),
+        Command::Blame(command) => command.execute(),
         Command::History(command) => command.execute(),
         Command::List(command) => command.execute(),
         Command::Merge(command) => command.execute(),

@@ -40,7 +40,7 @@ impl Replay {
         let paths = self.triage.config.or_latest_run(self.paths)?;
         // A plain thread, so that an error in the list is reported without waiting for the reports.
         let runs = std::thread::spawn(move || self.labels.load(&paths));
-        let lists = self.triage.lists()?;
+        let references = self.triage.references()?;
         if self.triage.history.is_named() {
             self.triage.history.open(&self.triage.config)?;
         }
@@ -60,7 +60,7 @@ impl Replay {
                 gap = self.triage.with_coverage(allowed, |past| past.compare(classes, &mut runs));
             }
         }
-        self.triage.judge(runs, &lists, None, Vec::from_iter(gap))
+        self.triage.judge(runs, &references, None, Vec::from_iter(gap))
     }
 }
 
@@ -95,7 +95,7 @@ pub struct Merge {
 impl Merge {
     pub fn execute(self) -> Result<Exit> {
         self.triage.reports.prepare()?;
-        let lists = self.triage.lists()?;
+        let references = self.triage.references()?;
         let mut shards = Vec::new();
         for path in &self.paths {
             shards.extend(input::load(path)?);
@@ -106,13 +106,13 @@ impl Merge {
             let Some(last) = shards.last_mut() else { bail!(Usage, "{missing}") };
             let gap = GapKind::MissingShard.gap(format!("{missing}, so nothing is merged"));
             last.problems.push(gap);
-            return self.triage.judge(shards, &lists, None, Vec::new());
+            return self.triage.judge(shards, &references, None, Vec::new());
         }
         let shard_dirs: Vec<_> = shards.iter().filter_map(merge::shard_dir).collect();
         let (mut merged, dropped) = shard::join(shards);
         self.triage.mark_skips(std::slice::from_mut(&mut merged));
         let dropped = Vec::from_iter(dropped);
-        merge::check_dropped_facts(&lists.current, &dropped)?;
+        merge::check_dropped_facts(&references.list, &dropped)?;
         if !dropped.is_empty() {
             warn("the run lacks the facts in which its shards differ", dropped.join(", "));
         }
@@ -121,7 +121,7 @@ impl Merge {
         config.inspect(|config| recent::remember(config, &dir));
         let written = merge::write(&merged, &shard_dirs, &dir);
         match written.inspect(|_| eprint_line(&format!("The run is in {}", display_path(&dir)))) {
-            Ok(run) => self.triage.store_and_judge(run, &lists),
+            Ok(run) => self.triage.store_and_judge(run, &references),
             Err(error) => Ok(report_error(&error, Exit::Incomplete)),
         }
     }

@@ -9,7 +9,7 @@ use super::options::{ConfigArgs, FactArgs, ListArgs, Output};
 use super::triage::TriageArgs;
 use super::{Exit, report_error};
 use crate::config::Hardware;
-use crate::config::request::{Origin, Request, RetryPolicy, Selection};
+use crate::config::request::{Order, Request, RetryPolicy, Selection, SourceOverride};
 use crate::runner::{self, Prepared, RunError};
 use crate::store::record;
 use harness_triage::duration::Time;
@@ -83,7 +83,7 @@ args_for! {
         baseline: Option<PathBuf>,
         /// Take a suite's tests from this directory or git ref, in place of its `source`
         #[arg(long, value_name = "DIR|[URL#]REF")]
-        source: Option<Origin>,
+        source: Option<SourceOverride>,
     }
 }
 
@@ -102,13 +102,24 @@ args_for! {
     }
 }
 
+args_for! {
+    OrderArgs => Order {
+        /// Run the tests in a random order, to find those that depend on it [default: a new seed]
+        #[arg(long, value_name = "SEED")]
+        shuffle: Option<Option<u32>>,
+        /// Run the tests one at a time, in the order of the --test options
+        #[arg(long, requires = "tests", conflicts_with_all = ["shuffle", "jobs"])]
+        in_order: bool,
+    }
+}
+
 #[derive(Args)]
 pub struct RunCommand {
     /// The run directory, which must be new or empty [default: a new one in the config's cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Finish this run, with the options that it was started with [default: the latest]
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["SelectionArgs", "RetryArgs", "out", "facts"])]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["SelectionArgs", "RetryArgs", "OrderArgs", "out", "facts"])]
     resume: Option<Option<PathBuf>>,
     #[command(flatten)]
     added: FactArgs,
@@ -116,6 +127,8 @@ pub struct RunCommand {
     selection: SelectionArgs,
     #[command(flatten)]
     retry_policy: RetryArgs,
+    #[command(flatten)]
+    order: OrderArgs,
     /// The CPU slots that tests share [default: the config's, then the number of cores]
     #[arg(long, short, value_name = "N")]
     jobs: Option<NonZeroU16>,
@@ -150,6 +163,7 @@ impl RunCommand {
             added,
             selection,
             retry_policy,
+            order: OrderArgs::default(),
             jobs: None,
             deadline: None,
             quiet: false,
@@ -164,17 +178,21 @@ impl RunCommand {
         let resumed = resumed.map(|dir| open_to_resume(&dir?)).transpose()?;
         let stored = resumed.as_ref().map(|(dir, ..)| record::read_request(dir)).transpose()?;
         stored.iter().for_each(|request| self.triage.default_to(request));
-        let (config, lists) = (self.triage.config.load()?, self.triage.lists()?);
+        let (config, references) = (self.triage.config.load()?, self.triage.references()?);
         let mut request = match stored {
             Some(request) => request,
             None => Request {
                 retry_policy: self.retry_policy.into(),
-                triage_options: self.triage.options(),
+                order: self.order.into(),
+                triage_options: self.triage.options(&references),
                 ..Request::new(config, self.selection.into(), &self.added.facts)?
             },
         };
+        if let Some(seed @ None) = &mut request.order.shuffle {
+            *seed = Some(fastrand::u32(..));
+        }
         (request.jobs, request.is_quiet) = (self.jobs.or(request.jobs), self.quiet);
-        let expectations = Expectations::new(&lists.current, self.triage.as_of.day());
+        let expectations = Expectations::new(&references.list, self.triage.as_of.day());
         let prepared = Prepared::new(config, &request, &expectations)?;
         let deadline = self.deadline.or(config.deadline).map(|Time(deadline)| deadline);
         let history = self.triage.history.open(&self.triage.config).unwrap_or_default();
@@ -196,7 +214,7 @@ impl RunCommand {
                     let unrecorded = record::append_gaps(&run, &dir, gaps).err();
                     run.problems.extend(unrecorded.map(Into::into));
                 }
-                self.triage.store_and_judge(run, &lists)
+                self.triage.store_and_judge(run, &references)
             }
             Err(error) => exit_for(error),
         }

@@ -1,5 +1,7 @@
 //! The logic of the commands. `cli` parses their options, and `output` prints their results.
 
+pub mod base;
+pub mod blame;
 pub mod diff;
 pub mod doctor;
 pub mod gate;

@@ -85,6 +85,16 @@ pub struct Config {
     pub file: PathBuf,
     #[serde(skip)]
     pub text: String,
+    /// For a config in one of `blame`'s worktrees.
+    #[serde(skip)]
+    pub lender: Option<Lender>,
+}
+
+/// The checkout from which a worktree borrows set-up results and sources.
+#[derive(Clone)]
+pub struct Lender {
+    pub top: PathBuf,
+    pub cache: PathBuf,
 }
 
 /// Something that suites need before they run.
@@ -151,7 +161,11 @@ impl Config {
         let advice = "write one with `harness init`, or name one with --config";
         let missing = || error!(Usage, "there is no {}; {advice}", DEFAULT_PATHS.join(" or "));
         let path = path.or(Self::default_path()).ok_or_else(missing)?;
-        let source = files::read(path)?;
+        Self::from_text(files::read(path)?, path)
+    }
+
+    /// The config that a file at `path` with this text would give.
+    pub fn from_text(source: String, path: &Path) -> Result<Self> {
         let mut config = Self::parse(&source).map_err(|error| {
             let (line, column) = Positions::new(&source).of(error.span().start);
             error!(Usage, "{}:{line}:{column}: {}", path.display(), error.get_ref())

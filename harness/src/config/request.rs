@@ -1,16 +1,19 @@
 //! What a run is asked to do. The record keeps it, so that `--resume` does the same.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use chrono::NaiveDate;
+use indexmap::IndexSet;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::Hardware;
 use crate::files::display_path;
 use harness_triage::error::{Error, Result};
-use harness_triage::evaluate::DenyKind;
-use harness_triage::model::{Facts, Shard};
+use harness_triage::evaluate::{DenyKind, Origin};
+use harness_triage::model::{Facts, Shard, TestId};
 use harness_triage::secrets;
 
 /// Which tests run, and on what. `harness run --help` describes each field.
@@ -32,7 +35,7 @@ pub struct Selection {
     pub virtual_gpus: Option<u8>,
     pub libraries: Vec<PathBuf>,
     pub baseline: Option<PathBuf>,
-    pub source: Option<Origin>,
+    pub source: Option<SourceOverride>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -43,12 +46,52 @@ pub struct RetryPolicy {
     pub fail_fast: bool,
 }
 
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Order {
+    /// A request has its seed, so that a resume keeps the order.
+    pub shuffle: Option<Option<u32>>,
+    pub in_order: bool,
+}
+
+impl Order {
+    pub fn seed(&self) -> Option<u32> {
+        self.shuffle.flatten()
+    }
+}
+
+/// What one of `blame`'s runs does beyond the options of `run`.
+#[derive(Clone, Default)]
+pub struct Trial {
+    /// Exactly these tests run, in this order. Each has its suite's label. If there are none, the
+    /// selection applies.
+    pub tests: IndexSet<(String, TestId)>,
+    /// The first test runs again and again, for as long as the others run beside it.
+    pub is_side_by_side: bool,
+    /// The last trial ran the set-up steps, and nothing has changed since.
+    pub is_set_up: bool,
+    /// For the set-up steps and the tests. A suite's `env` takes precedence.
+    pub variables: BTreeMap<String, OsString>,
+}
+
+impl Trial {
+    pub fn place_of(&self, label: &str, id: &TestId) -> Option<usize> {
+        self.tests.get_index_of(&(label.to_owned(), id.clone()))
+    }
+
+    pub fn has_suite(&self, label: &str) -> bool {
+        self.tests.iter().any(|(own, _)| own == label)
+    }
+}
+
 /// How the run is judged and stored.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TriageOptions {
     pub known: Option<PathBuf>,
     pub deny: Vec<DenyKind>,
+    pub base: Option<String>,
+    pub allow: Vec<Origin>,
     pub as_of: Option<NaiveDate>,
     pub history: Option<PathBuf>,
     pub no_history: bool,
@@ -61,6 +104,7 @@ pub struct Request {
     pub selection: Selection,
     #[serde(rename = "tries")]
     pub retry_policy: RetryPolicy,
+    pub order: Order,
     pub jobs: Option<NonZeroU16>,
     pub facts: Facts,
     #[serde(rename = "terms")]
@@ -69,12 +113,14 @@ pub struct Request {
     pub edits: Option<String>,
     #[serde(skip)]
     pub is_quiet: bool,
+    #[serde(skip)]
+    pub trial: Option<Trial>,
 }
 
 /// The value of `--source`.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Origin {
+pub enum SourceOverride {
     #[serde(rename = "folder")]
     Dir(PathBuf),
     Git {
@@ -89,7 +135,7 @@ fn without_secrets<S: Serializer>(url: &Option<String>, to: S) -> Result<S::Ok, 
     url.as_deref().map(secrets::mask).serialize(to)
 }
 
-impl std::str::FromStr for Origin {
+impl std::str::FromStr for SourceOverride {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -111,7 +157,7 @@ impl std::str::FromStr for Origin {
     }
 }
 
-impl std::fmt::Display for Origin {
+impl std::fmt::Display for SourceOverride {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Dir(dir) => write!(f, "{}/", display_path(dir)),

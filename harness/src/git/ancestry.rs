@@ -11,9 +11,6 @@ use CommitRelation::{Ancestor, BeyondClone, OtherBranch, Uncommitted, Unknown};
 use harness_triage::error::Result;
 use harness_triage::history::SuiteRecord;
 
-/// The fewest digits by which git shortens a commit's hash.
-const SHORTEST_HASH: usize = 7;
-
 /// How a run's commit relates to the checkout's `HEAD`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CommitRelation {
@@ -142,9 +139,9 @@ pub fn on_other_branches<'a>(
     Ok(log.lines().map(str::to_owned).collect())
 }
 
-fn hash_of(record: &SuiteRecord) -> Option<&String> {
+pub fn hash_of(record: &SuiteRecord) -> Option<&String> {
     let is_hash = |commit: &&String| {
-        commit.len() >= SHORTEST_HASH && commit.bytes().all(|byte| byte.is_ascii_hexdigit())
+        commit.len() >= git::SHORTEST_HASH && commit.bytes().all(|byte| byte.is_ascii_hexdigit())
     };
     record.facts.get(harness_triage::model::COMMIT).filter(is_hash)
 }

@@ -4,6 +4,7 @@ pub mod ancestry;
 pub mod checkout;
 pub mod edits;
 pub mod versions;
+pub mod worktree;
 
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
@@ -21,6 +22,9 @@ use harness_triage::error::Result;
 const TIMEOUT: Duration = Duration::from_secs(600);
 /// A cancelled run still records what it tested.
 const TIMEOUT_WHEN_CANCELLED: Duration = Duration::from_secs(5);
+
+/// The fewest digits by which git shortens a commit's hash.
+const SHORTEST_HASH: usize = 7;
 
 pub struct Head {
     /// The top directory of the checkout.
@@ -43,6 +47,26 @@ pub fn head(dir: &Path) -> Result<Option<Head>> {
         Err(_) if is_unborn() => Ok(None),
         Err(error) => Err(error),
     }
+}
+
+/// The full hash of the commit that `revision` names.
+pub fn commit_of(dir: &Path, revision: &str) -> Result<String> {
+    let commit = format!("{revision}^{{commit}}");
+    output(dir, &["rev-parse", "--verify", "--end-of-options", &commit]).map_err(|why| {
+        error!(Usage, "git has no commit {revision} in {}", display_path(dir)).caused_by(why)
+    })
+}
+
+/// At most `count` commits that lead up to `range`'s end through first parents, oldest first.
+pub fn first_parents(dir: &Path, range: &str, count: usize) -> Result<Vec<String>> {
+    let count = format!("--max-count={count}");
+    let log = output(dir, &["rev-list", "--first-parent", "--reverse", &count, range, "--"])?;
+    Ok(log.lines().map(str::to_owned).collect())
+}
+
+/// Whether two hashes, of which either may be shortened, are of one commit.
+pub fn is_same_commit(a: &str, b: &str) -> bool {
+    a.len().min(b.len()) >= SHORTEST_HASH && (a.starts_with(b) || b.starts_with(a))
 }
 
 /// The nearest directory with a `.git`, as far up as git would search. It does not run git.

@@ -7,7 +7,7 @@ use foldhash::HashSet;
 use indexmap::IndexMap;
 
 use super::dialect::Attempt;
-use harness_triage::model::{self, Outcome, SuiteRun, TestId, TestResult, merge_repeats};
+use harness_triage::model::{self, Detail, Outcome, SuiteRun, TestId, TestResult, merge_repeats};
 use harness_triage::{repeats, secrets};
 
 /// A segment is the cases between two `<testsuite>` tags. A retry never crosses segments.
@@ -18,13 +18,13 @@ pub struct Cases {
     segments: Vec<(usize, Arc<str>)>,
     /// The failed attempts of tests that have no result yet, with the number of results before each.
     attempts: IndexMap<TestId, (Attempt, usize)>,
-    properties: Vec<CaseProperties>,
+    details: Vec<CaseDetail>,
 }
 
-struct CaseProperties {
+struct CaseDetail {
     segment: usize,
     id: TestId,
-    properties: Vec<(String, String)>,
+    detail: Detail,
 }
 
 impl Cases {
@@ -46,8 +46,8 @@ impl Cases {
         self.results.push((id, result));
     }
 
-    pub fn add_properties(&mut self, id: TestId, properties: Vec<(String, String)>) {
-        self.properties.push(CaseProperties { segment: self.segments.len(), id, properties });
+    pub fn add_detail(&mut self, id: TestId, detail: Detail) {
+        self.details.push(CaseDetail { segment: self.segments.len(), id, detail });
     }
 
     fn segment_start(&self) -> usize {
@@ -108,13 +108,13 @@ impl Cases {
             }
             merge_repeats(&mut self.results, 0, TestResult::merge_from);
         }
-        for CaseProperties { segment, mut id, properties } in self.properties {
+        for CaseDetail { segment, mut id, detail } in self.details {
             if let Some((_, testsuite)) = segments.get(segment).filter(|_| ambiguous.contains(&id))
             {
                 qualify(&mut id, testsuite);
             }
             let id = model::mask_id(&id).into_owned();
-            suite.details.entry(id).or_default().properties = properties;
+            suite.details.insert(id, detail);
         }
         model::mask_names(&mut self.results);
         suite.results = self.results;

@@ -335,6 +335,7 @@ impl Reader {
             _ if !self.is_ours => {}
             property::SUITE => self.suite.name = Some(value),
             property::FULLY_LISTED => self.suite.fully_listed = value == "true",
+            property::PARALLEL => self.suite.is_parallel = value.parse().ok(),
             property::MINIMUM => {
                 self.suite.minimum = value
                     .parse()
@@ -378,15 +379,25 @@ impl Reader {
         else {
             return Ok(Parent::Other);
         };
+        let damaged = |_| ParseError::Damaged(format!("a {name} is damaged"));
         match &*name {
             property::OUTPUT_BYTES => {
                 case.output_bytes = value.parse::<u32>().unwrap_or(u32::MAX).into();
             }
             property::ID if self.is_ours => {
-                let damaged = |_| ParseError::Damaged(format!("a {name} is damaged"));
                 case.id = Some(serde_json::from_str(&value).map_err(damaged)?);
             }
-            _ => case.properties.push((secrets::mask(&name), secrets::mask_value(&name, &value))),
+            property::TRIES if self.is_ours => {
+                let tries = Some(serde_json::from_str(&value).map_err(damaged)?);
+                case.detail.get_or_insert_default().tries = tries;
+            }
+            property::FRESH_WORKER if self.is_ours => {
+                case.detail.get_or_insert_default().fresh_worker = true
+            }
+            _ => {
+                let property = (secrets::mask(&name), secrets::mask_value(&name, &value));
+                case.detail.get_or_insert_default().properties.push(property)
+            }
         }
         Ok(Parent::Other)
     }
@@ -424,8 +435,8 @@ impl Reader {
         self.counts.cases += 1;
         let is_named = case.id.is_some();
         let id = case.id.take().unwrap_or_else(|| TestId::new("", ""));
-        if !case.properties.is_empty() {
-            self.cases.add_properties(id.clone(), take(&mut case.properties));
+        if let Some(detail) = case.detail.take() {
+            self.cases.add_detail(id.clone(), *detail);
         }
         let mut outcome = match case.read(&id.classname, &id.name) {
             CaseResult::Attempt(attempt) => {

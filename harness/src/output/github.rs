@@ -49,7 +49,7 @@ fn annotations(page: &Page, verdict: Verdict) -> String {
         let Block::List { kind, title, items } = block else { continue };
         let subjects = || first_lines(items.iter().map(|item| &item.subject));
         match kind {
-            ListKind::KnownFailures => {}
+            ListKind::Background => {}
             ListKind::UnexpectedFailures => groups.extend(items.iter().map(failure_annotation)),
             ListKind::Errors => reasons.push(workflow_command("error", title, &subjects())),
             ListKind::Note => warnings.push(workflow_command("warning", title, &subjects())),

@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::page::words;
+use super::pages::stability::remarks_on;
 use super::pages::verdict::describe;
 use crate::store::junit::{NOT_RUN, property, recorded, spelled_out as xml_line};
 use harness_triage::error::Result;
@@ -30,7 +31,7 @@ pub fn write_for_viewers(out: &mut impl Write, report: &TriageReport) -> Result<
     for tests in shown.chunk_by(|a, b| std::ptr::eq(a.suite, b.suite)) {
         let name = tests[0].suite.label().unwrap_or_else(|| tests[0].suite.source.clone());
         let suite = suites.entry(name).or_insert_with_key(|name| viewer_suite(name));
-        suite.add_test_cases(tests.iter().map(|test| case(test, budget)));
+        suite.add_test_cases(tests.iter().map(|test| case(test, report.allows(test), budget)));
     }
     let mut xml = Report::new(HARNESS_NAME);
     let run_level = run_level_cases(report, report.tests.len() - shown.len(), budget);
@@ -61,7 +62,9 @@ fn select_tests<'a>(report: &'a TriageReport<'a>) -> (Vec<&'a TriagedTest<'a>>, 
                 .map(|(name, value)| MARKUP_BYTES + escaped_size(name) + escaped_size(value));
             let names =
                 MARKUP_BYTES + escaped_size(&test.id.name) + escaped_size(&test.id.classname);
-            let text = if wanted < 2 { MARKUP_BYTES + min_text } else { 0 };
+            let has_remark = test.origin.is_some() || test.failure_rate().is_some();
+            let text = usize::from(wanted < 2) * (MARKUP_BYTES + min_text)
+                + usize::from(has_remark) * MARKUP_BYTES;
             if let Some(rest) = left.checked_sub(names + text + properties.sum::<usize>()) {
                 (left, is_shown[index]) = (rest, true);
                 with_text +=
@@ -111,20 +114,24 @@ fn run_level_cases(report: &TriageReport, omitted: usize, budget: usize) -> Vec<
     gaps.chain(denied).chain(left_out).chain(skip).chain(omitted).collect()
 }
 
-fn case(test: &TriagedTest, budget: usize) -> TestCase {
+fn case(test: &TriagedTest, is_allowed: bool, budget: usize) -> TestCase {
     let name = if test.id.name.is_empty() { "(nameless)" } else { &test.id.name };
-    let mut case = TestCase::new(xml_line(name), status(test, budget));
+    let mut case = TestCase::new(xml_line(name), status(test, is_allowed, budget));
     case.set_classname(xml_line(&test.id.classname))
         .set_time(Duration::try_from_secs_f64(test.result.seconds).unwrap_or_default())
-        .add_properties(recorded(test.properties()));
+        .add_properties(recorded(test.properties()))
+        .add_properties(test.origin.map(words).as_deref().map(|word| (property::ORIGIN, word)));
     if let (Status::Flaky, Some(failure)) = (test.status, test.failure) {
         let first_failure = message(&failure.message, budget);
-        case.set_system_out(format!("passed on a retry, after: {first_failure}"));
+        let how = if test.needed_fresh_worker() { "only in a fresh worker" } else { "on a retry" };
+        case.set_system_out(format!("passed {how}, after: {first_failure}"));
+    } else if let (Some(rate), false) = (test.failure_rate(), test.status == Status::Unexpected) {
+        case.set_system_out(rate.to_string());
     }
     case
 }
 
-fn status(test: &TriagedTest, budget: usize) -> TestCaseStatus {
+fn status(test: &TriagedTest, is_allowed: bool, budget: usize) -> TestCaseStatus {
     let failure_message = test.failure.map_or("", |failure| &failure.message);
     let (mut status, why) = match test.status {
         Status::Passed | Status::NowPassing | Status::Flaky => return TestCaseStatus::success(),
@@ -149,7 +156,14 @@ fn status(test: &TriagedTest, budget: usize) -> TestCaseStatus {
             let cause = test.cause().map(|id| format!(", because {id} failed"));
             (status, format!("not run{}", cause.unwrap_or_default()))
         }
-        Status::Unexpected => (unexpected(test, budget), failure_message.to_owned()),
+        Status::Unexpected => {
+            let origin = test.origin.map(|origin| format!("[{}] ", words(origin)));
+            let why = format!("{}{}", origin.unwrap_or_default(), failure_message.trim_start());
+            match is_allowed {
+                true => (TestCaseStatus::skipped(), format!("allowed failure: {why}")),
+                false => (unexpected(test, budget), why),
+            }
+        }
     };
     status.set_message(message(&why, budget));
     status
@@ -168,7 +182,8 @@ fn unexpected(test: &TriagedTest, budget: usize) -> TestCaseStatus {
     };
     let parts = test.result.outcome.failure().into_iter().flat_map(Failure::parts).map(full_text);
     let log = test.log().map(|log| format!("the log is {log}, in the run directory"));
-    let paragraphs: Vec<_> = test.objections().iter().cloned().chain(parts).chain(log).collect();
+    let remarks = remarks_on(test).chain(test.objections().iter().cloned());
+    let paragraphs: Vec<_> = remarks.chain(parts).chain(log).collect();
     status.set_type(kind.name()).set_description(text(&paragraphs.join("\n\n"), budget));
     status
 }

@@ -24,7 +24,8 @@ pub enum Block {
 #[derive(Clone, Copy)]
 pub enum ListKind {
     Note,
-    KnownFailures,
+    /// Nothing to act on, such as known failures.
+    Background,
     UnexpectedFailures,
     /// Reasons for a red verdict other than a test's failure.
     Errors,

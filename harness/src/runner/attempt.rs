@@ -1,6 +1,6 @@
 //! One attempt at running one test.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -19,6 +19,17 @@ pub const EXIT_GRACE: Duration = Duration::from_secs(3);
 /// What each test has recorded, as names and values.
 pub type Properties = foldhash::HashMap<TestId, Vec<(String, String)>>;
 
+/// The worker process in which an attempt ran.
+#[derive(Clone, Copy)]
+pub struct WorkerUse {
+    pub id: u32,
+    /// How many attempts it had made before.
+    pub earlier_tests: u64,
+    /// Whether it is there for the thread's next attempt.
+    pub is_kept: bool,
+}
+
+#[derive(Clone, Copy)]
 pub struct Attempt<'a> {
     pub session: &'a Session<'a>,
     /// The test's index in the listing.
@@ -35,6 +46,8 @@ pub struct Attempt<'a> {
     pub log: &'a Path,
     /// Filled by the adapter.
     pub properties: &'a RefCell<Properties>,
+    /// Set by an adapter that has workers.
+    pub worker: &'a Cell<Option<WorkerUse>>,
 }
 
 impl Attempt<'_> {

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
 
 use super::environment::Environment;
-use crate::config::{Config, Step};
+use crate::config::Step;
 use crate::git::edits::is_generated;
 use harness_triage::error::{At, Result};
 use harness_triage::text::digest;
@@ -89,20 +89,23 @@ pub fn cmake_files(dir: &Path, cache: &Path) -> Option<String> {
     hash_matching_files(&["CMakeLists.txt", "*.cmake"], source, cache).ok()
 }
 
-/// Whether a file or link in `dir` may lead back to the config's checkout.
-pub fn refers_to_checkout(dir: &Path, config: &Config) -> bool {
-    let top = crate::git::find_root(&config.root).unwrap_or(config.root.clone());
-    let name = memchr::memmem::Finder::new(top.as_os_str().as_encoded_bytes());
+/// Whether a file or link in `dir` may lead to the checkout at `top`, elsewhere than into `except`.
+pub fn refers_to(dir: &Path, top: &Path, except: Option<&Path>) -> bool {
+    let name = memchr::memmem::Finder::new(top.as_os_str().as_bytes());
+    let except = except.filter(|except| !top.starts_with(except));
+    let is_excepted =
+        |path: &[u8]| except.is_some_and(|own| path.starts_with(own.as_os_str().as_bytes()));
     let refers = |entry: DirEntry| match entry.metadata() {
-        Ok(metadata) if metadata.is_symlink() => {
-            entry.path().canonicalize().is_ok_and(|target| target.starts_with(&top))
-        }
+        Ok(metadata) if metadata.is_symlink() => entry.path().canonicalize().is_ok_and(|target| {
+            target.starts_with(top) && !is_excepted(target.as_os_str().as_bytes())
+        }),
         Ok(metadata) if metadata.is_file() && metadata.len() <= MAX_SEARCHED_BYTES => {
-            std::fs::read(entry.path()).is_ok_and(|bytes| name.find(&bytes).is_some())
+            std::fs::read(entry.path())
+                .is_ok_and(|bytes| name.find_iter(&bytes).any(|at| !is_excepted(&bytes[at..])))
         }
         _ => false,
     };
-    dir.starts_with(&top) || WalkDir::new(dir).into_iter().flatten().any(refers)
+    WalkDir::new(dir).into_iter().flatten().any(refers)
 }
 
 /// Hashes the files under `top` whose names match one of `patterns`, in one walk. It skips

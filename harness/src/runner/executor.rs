@@ -1,26 +1,23 @@
 //! The threads that run tests. Each takes a task, runs its attempts and records the results.
 
-use std::cell::RefCell;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use foldhash::HashMap;
-use indexmap::map::{Entry, IndexMap};
 
 use super::Context;
 use super::attempt::Attempt;
 use super::health::Health;
+use super::overlap::{self, Overlap};
 use super::plan::SuitePlan;
+use super::retries::{Attempted, Attempts};
 use super::schedule::{NextAction, Schedule, Slot};
 use super::tasks::{self, Item};
 use super::timings::Timings;
-use crate::config::Runner;
-use crate::config::request::RetryPolicy;
-use crate::store::record::{Event, ResultEvent};
 use crate::supervisor::cancel;
 use crate::sync::{Locked, map_on_threads};
 use harness_triage::error::{Error, ErrorKind, Result};
-use harness_triage::model::{Detail, Failure, Gap, Kind, Outcome, Results, TestId, TestResult};
+use harness_triage::model::{Detail, Failure, Gap, Kind, Outcome, Results, TestResult, mask_id};
 
 struct Executor<'a> {
     context: &'a Context<'a>,
@@ -33,13 +30,26 @@ struct Executor<'a> {
     fixtures: Mutex<HashMap<(usize, usize), bool>>,
     /// Set by `--fail-fast`. Only clean-up fixtures still run.
     is_stopping: AtomicBool,
+    overlap: Overlap,
+    /// Keeps the other tests of a side-by-side trial waiting while the first one's worker starts.
+    first_round: Mutex<()>,
 }
 
 pub fn run<'a>(context: &'a Context<'a>, plans: &'a [SuitePlan<'a>], timings: &Timings) {
     let (items, schedule) = &tasks::schedule(context, plans, timings);
     let health = Health::new(context, schedule);
-    let (fixtures, is_stopping) = Default::default();
-    let executor = Executor { context, plans, items, schedule, health, fixtures, is_stopping };
+    let (fixtures, is_stopping, overlap, first_round) = Default::default();
+    let executor = Executor {
+        context,
+        plans,
+        items,
+        schedule,
+        health,
+        fixtures,
+        is_stopping,
+        overlap,
+        first_round,
+    };
     // A health check returns an error only on cancellation, which the end of the run reports.
     if items.iter().flatten().any(|item| item.gpus > 0) {
         let _ = executor.health.check(&Vec::from_iter(0..context.node.gpu_count()));
@@ -105,13 +115,13 @@ impl Executor<'_> {
     }
 
     fn run(&self, item: &Item, gpus: &[usize], thread: usize, then: Option<usize>) -> Result<()> {
-        let SuitePlan { session, listing, .. } = &self.plans[item.plan];
+        let plan @ SuitePlan { session, listing, .. } = &self.plans[item.plan];
         let (test, sink, label) =
             (&listing.tests[item.test], &self.context.sink, &session.variant.label);
         let log = session.test_log(item.test, &test.id);
         let running = sink.progress.running(thread, &test.id);
-        let properties = RefCell::default();
-        let attempt = Attempt {
+        let (properties, worker) = Default::default();
+        let first = Attempt {
             session,
             test: item.test,
             id: &test.id,
@@ -122,24 +132,35 @@ impl Executor<'_> {
             follows_failure: false,
             log: &log,
             properties: &properties,
+            worker: &worker,
         };
-        let started = Some(chrono::Utc::now().timestamp_millis());
-        let results = match self.results_if_not_started(item) {
-            Some(results) => results,
-            None => self.run_attempts(item, attempt)?,
+        let now = || Some(chrono::Utc::now().timestamp_millis());
+        let (started, mut overlap) = (now(), self.overlap.start());
+        let Attempted { results, tries, worker, needed_fresh_worker } = match self
+            .results_if_not_started(item)
+        {
+            Some(results) => results.into(),
+            None => self.attempt(Attempts { plan, health: &self.health, first }, &mut overlap)?,
         };
-        drop(running);
+        // A suite that runs whole may run its own tests in parallel.
+        let concurrent = Some(overlap.was_concurrent()).filter(|is| *is || test.covers.is_none());
+        drop((running, overlap));
         let kept_log = log.strip_prefix(&self.context.dir).ok().filter(|_| log.exists());
         let detail = Detail {
             started,
-            properties: Vec::new(),
+            ended: now(),
+            concurrent,
+            worker: worker.map(|worker| worker.id),
+            fresh_worker: needed_fresh_worker,
             limit: test.covers.is_none().then_some(item.settings.limit.as_secs_f64()),
             log: kept_log.map(|log| log.display().to_string()),
+            ..Detail::default()
         };
         sink.progress.expect_more(results.len().saturating_sub(test.ids().len()));
         for (id, result) in &results {
             let properties = properties.borrow_mut().remove(id).unwrap_or_default();
-            sink.result(label, id, result, Detail { properties, ..detail.clone() });
+            let tries = tries.get(id).copied();
+            sink.result(label, id, result, Detail { properties, tries, ..detail.clone() });
             sink.progress.finished(label, id, result, session.is_unexpected(id, result));
             if test.covers.is_some() && result.outcome.ran() {
                 session.warn_if_skip_was_ignored(id);
@@ -175,74 +196,23 @@ impl Executor<'_> {
         test.setups.iter().any(|setup| state(setup).is_none()).then(Vec::new)
     }
 
-    /// Runs a test as `--repeat` and `--retries` ask. Returns no results on an unhealthy GPU.
-    fn run_attempts(&self, item: &Item, first: Attempt) -> Result<Results> {
-        let SuitePlan { session, listing, .. } = &self.plans[item.plan];
-        let RetryPolicy { repeat, retries, fail_fast } = self.context.request.retry_policy;
-        // A fixture that starts a server could not do so twice.
-        let repeat = repeat.filter(|_| !listing.tests[item.test].is_fixture);
-        // A perf suite already measures many rounds, so a retry could only pass by luck.
-        let retries = retries.filter(|_| session.suite.kind != Runner::Perf);
-        let max_attempts = repeat.unwrap_or(1 + u32::from(retries.unwrap_or(0)));
-        let (label, later_log) = (&session.variant.label, first.log.with_extension("again.log"));
-        let (mut merged, mut has_failed) = (IndexMap::new(), false);
-        for number in 1..=max_attempts {
-            // Two logs are kept: the first failure's, and the latest.
-            let log = if has_failed { &later_log } else { first.log };
-            let _ = std::fs::remove_file(log);
-            let follows_failure = has_failed && repeat.is_none();
-            let results = listing.adapter.run(&Attempt { log, follows_failure, ..first })?;
-            let failures = || results.iter().filter(|(_, result)| result.outcome.is_failure());
-            if failures().next().is_some() {
-                // The signal that cancels the run may have reached the test too.
-                cancel::check()?;
-                has_failed = true;
-            }
-            if !self.are_gpus_healthy(item, &first, &results)? {
-                return Ok(Vec::new());
-            }
-            let event = |(id, result): &_| ResultEvent::new(label, id, result, Detail::default());
-            let attempts: Vec<_> = failures().map(event).map(Event::Attempt).collect();
-            for (id, result) in results {
-                merge_attempt(merged.entry(id), result, retries.is_some());
-            }
-            let is_unexpected = merged.iter().any(|(id, result)| session.is_unexpected(id, result));
-            let is_settled =
-                if repeat.is_some() { is_unexpected && fail_fast } else { !is_unexpected };
-            if number == max_attempts || is_settled {
-                break;
-            }
-            attempts.into_iter().for_each(|attempt| self.context.sink.write(attempt));
+    /// In a side-by-side trial, the first test runs again and again while the others run.
+    fn attempt(&self, attempts: Attempts, running: &mut overlap::Running) -> Result<Attempted> {
+        let (label, id) = (&attempts.plan.session.variant.label, mask_id(attempts.first.id));
+        let Some(trial) = self.context.request.trial.as_ref().filter(|own| own.is_side_by_side)
+        else {
+            return attempts.run();
+        };
+        let mut first_round = Some(self.first_round.locked());
+        if trial.place_of(label, &id) != Some(0) {
+            drop(first_round);
+            return attempts.run();
         }
-        Ok(merged.into_iter().collect())
-    }
-
-    /// Checks the attempt's GPUs if it crashed or timed out.
-    fn are_gpus_healthy(&self, item: &Item, attempt: &Attempt, results: &Results) -> Result<bool> {
-        let failures = || results.iter().filter(|(_, result)| result.outcome.is_failure());
-        let mut errors = failures().flat_map(|(_, result)| result.outcome.failure());
-        let is_crash_or_hang = |error: &Failure| matches!(error.kind, Kind::Crash | Kind::Timeout);
-        let gpus = attempt.gpus.unwrap_or_default();
-        if gpus.is_empty() || !errors.any(|failure| failure.parts().any(is_crash_or_hang)) {
-            return Ok(true);
-        }
-        let SuitePlan { session, listing, .. } = &self.plans[item.plan];
-        // A worker may hold the GPU's memory, or the only context that it allows.
-        listing.adapter.release(session, Some(attempt.thread));
-        failures().for_each(|(id, _)| self.health.suspect(&session.variant.label, id, gpus));
-        self.health.check(gpus)
-    }
-}
-
-/// Only failing and then passing on a retry is flaky. Otherwise the worse outcome stands.
-fn merge_attempt(merged: Entry<TestId, TestResult>, later: TestResult, is_retry: bool) {
-    match merged {
-        Entry::Vacant(entry) => drop(entry.insert(later)),
-        Entry::Occupied(mut entry) => match (&entry.get().outcome, &later.outcome) {
-            (Outcome::Failed(failure), Outcome::Passed | Outcome::Flaky(_)) if is_retry => {
-                entry.insert(TestResult { outcome: Outcome::Flaky(failure.clone()), ..later });
-            }
-            _ => entry.get_mut().absorb_round(later),
-        },
+        let goes_on = |done, so_far: &Attempted| {
+            first_round.take();
+            let has_failed = so_far.results.values().any(|result| result.outcome.is_failure());
+            (running.was_concurrent() || done == 1) && !has_failed
+        };
+        Ok(attempts.repeat(goes_on)?.unwrap_or_default())
     }
 }

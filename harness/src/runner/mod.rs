@@ -13,6 +13,8 @@ pub mod library;
 mod listing;
 mod log_checks;
 mod node;
+mod order;
+mod overlap;
 pub mod pack;
 mod partition;
 mod plan;
@@ -20,6 +22,7 @@ mod preload;
 mod progress;
 mod provenance;
 mod request;
+mod retries;
 mod schedule;
 mod scratch;
 mod selection;
@@ -29,6 +32,7 @@ mod setup;
 mod source;
 mod tasks;
 mod timings;
+mod trial;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -44,6 +48,7 @@ pub use progress::Progress;
 pub use session::TEST_GPUS;
 pub use settings::Settings;
 pub use setup::Setup;
+pub use trial::TrialRun;
 
 use crate::config::Config;
 use crate::config::request::Request;
@@ -58,7 +63,7 @@ use event_sink::EventSink;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::evaluate::Expectations;
 use harness_triage::model::{
-    Gap, GapKind, LeftOut, Outcome, Run, TestId, TestResult, defining_facts,
+    Gap, GapKind, LeftOut, Outcome, Run, SHUFFLE, TestId, TestResult, defining_facts,
 };
 use pack::Pack;
 use plan::{RunPlan, SuitePlan};
@@ -126,6 +131,8 @@ impl<'a> Prepared<'a> {
         let scratch = Scratch::create(dir).map_err(RunError::Broken)?;
         let mut node = Node::inspect(dir.join("setup/gpus.log"));
         node.facts.extend(self.provenance.commit().map(|commit| ("commit".into(), commit.into())));
+        node.facts.extend(self.request.order.seed().map(|seed| (SHUFFLE.into(), seed.to_string())));
+        let jobs = self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into());
         if let Some(count) = self.request.selection.virtual_gpus {
             node.make_virtual(count.into(), scratch.preload());
         }
@@ -144,7 +151,7 @@ impl<'a> Prepared<'a> {
                 Progress::new()
             }),
             partial_suites: Vec::new(),
-            jobs: self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into()),
+            jobs: if self.request.order.in_order { 1 } else { jobs },
         })
     }
 

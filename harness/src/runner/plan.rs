@@ -53,7 +53,8 @@ impl<'a> RunPlan<'a> {
         let (selection, logs) = (&context.request.selection, context.dir.join("setup"));
         let mut setup =
             Setup::new(context.config, context.pack.as_ref(), logs, &context.sink.progress);
-        setup.origin = selection.source.as_ref();
+        setup.source_override = selection.source.as_ref();
+        setup.trial = context.request.trial.as_ref();
         if let Some(key) = context.provenance.build_key() {
             setup.build_key = key;
         }
@@ -261,6 +262,14 @@ impl<'a> SuitePlan<'a> {
         let Self { session, listing, chosen, .. } = self;
         let (variant, facts) = (session.variant, &session.identity.facts);
         *chosen = listing.tests.iter().map(|test| selected.takes(variant, test)).collect();
+        if let Some(trial) =
+            session.context.request.trial.as_ref().filter(|trial| !trial.tests.is_empty())
+        {
+            for (test, is_chosen) in listing.tests.iter().zip(&mut *chosen) {
+                *is_chosen = test.covers.is_some()
+                    || trial.place_of(&variant.label, &mask_id(&test.id)).is_some();
+            }
+        }
         for fact in variant.suite.overrides.iter().flat_map(|rule| rule.when.facts()) {
             let is_known = facts.contains_key(fact) || defining_facts().any(|name| name == fact);
             let hint = hint(fact, facts.keys().map(String::as_str));

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::config::request::{Origin, Request, Selection};
+use crate::config::request::{Request, Selection, SourceOverride};
 use crate::config::{Config, Hardware};
 use crate::files::display_path;
 use crate::store::recent::Recent;
@@ -50,14 +50,14 @@ impl Selection {
             virtual_gpus: self.virtual_gpus,
             libraries: self.libraries.iter().map(|file| display_path(file)).collect(),
             baseline: self.baseline.as_deref().map(display_path),
-            source: self.source.as_ref().map(|origin| secrets::mask(&origin.to_string())),
+            source: self.source.as_ref().map(|source| secrets::mask(&source.to_string())),
             include_skipped: self.include_skipped,
             ..RunOptions::default()
         }
     }
 
     /// Reuses the earlier library, source and GPUs, since a pass on others would prove no fix.
-    fn inherit_options(&mut self, earlier: &[Run]) -> Result<()> {
+    pub fn inherit_options(&mut self, earlier: &[Run]) -> Result<()> {
         let is_selected = |suite: &&SuiteRun| {
             self.suites.is_empty()
                 || suite.name.as_ref().is_some_and(|name| self.suites.contains(name))
@@ -72,7 +72,7 @@ impl Selection {
             self.virtual_gpus = self.virtual_gpus.or(options.virtual_gpus);
             if let (None, Some(source)) = (&self.source, options.source) {
                 let refuse = |why| error!(Usage, "its --source {source}: {why}").caused_by(why);
-                self.source = Some(source.parse::<Origin>().map_err(refuse)?);
+                self.source = Some(source.parse::<SourceOverride>().map_err(refuse)?);
             }
         }
         if self.libraries.is_empty() {

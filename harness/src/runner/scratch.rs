@@ -9,6 +9,11 @@ use crate::supervisor::stacks::SITECUSTOMIZE;
 use crate::sync::Locked;
 use harness_triage::error::{At, Result};
 
+const STARTUP_MODULES: [(&str, &str); 2] = [
+    ("sitecustomize.py", SITECUSTOMIZE),
+    ("harness_worktree.py", include_str!("harness_worktree.py")),
+];
+
 pub struct Scratch {
     dir: PathBuf,
     preload: OnceLock<Result<PathBuf>>,
@@ -27,7 +32,7 @@ impl Scratch {
         let _ = std::fs::remove_dir_all(&dir);
         std::fs::create_dir_all(&dir).at(&dir)?;
         let scratch = Self { dir, preload: OnceLock::new(), links: Mutex::default() };
-        for (name, text) in PLUGIN.into_iter().chain([("sitecustomize.py", SITECUSTOMIZE)]) {
+        for (name, text) in PLUGIN.into_iter().chain(STARTUP_MODULES) {
             std::fs::write(scratch.dir.join(name), text).at(&scratch.dir.join(name))?;
         }
         Ok(scratch)

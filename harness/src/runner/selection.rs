@@ -95,7 +95,7 @@ impl<'a> Selected<'a> {
         }
         selection.baseline.iter().try_for_each(|file| check_is_library(file))?;
         assign_libraries(&mut variants, &selection.libraries)?;
-        selection.source.iter().try_for_each(|origin| origin.check_fits(&suites))?;
+        selection.source.iter().try_for_each(|source| source.check_fits(&suites))?;
         choose_variants(&mut variants, &selection.variants)?;
 
         let to_rerun = earlier.as_ref().map(|runs| Rerun::all(runs, expectations));
@@ -128,6 +128,14 @@ impl<'a> Selected<'a> {
         }
     }
 
+    pub fn is_in_scope(&self, variant: &Variant, test: &Listed) -> bool {
+        self.scope_has(variant, &test.id, &test.labels)
+    }
+
+    fn scope_has(&self, variant: &Variant, id: &TestId, labels: &[String]) -> bool {
+        variant.suite.scope.get(&self.scope).is_none_or(|scope| scope.has(id, labels))
+    }
+
     fn takes_one(&self, variant: &Variant, id: &TestId, labels: &[String]) -> bool {
         let (keys, filters) = (&self.selection.tests, &self.filters);
         // Earlier runs, and the commands that they print, name a test without its secrets.
@@ -136,7 +144,7 @@ impl<'a> Selected<'a> {
         let needs_rerun = |rerun: &Rerun| {
             rerun.applies_to(variant) && (rerun.is_whole || rerun.tests.contains(&*recorded))
         };
-        variant.suite.scope.get(&self.scope).is_none_or(|scope| scope.has(id, labels))
+        self.scope_has(variant, id, labels)
             && (keys.is_empty() || keys.iter().any(is_named))
             && (filters.is_empty() || filters.iter().any(|filter| filter.is_found_in(id, labels)))
             && self.to_rerun.as_ref().is_none_or(|reruns| reruns.iter().any(needs_rerun))

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::environment::Environment;
-use crate::config::request::Origin;
+use crate::config::request::SourceOverride;
 use crate::config::{Source, Suite};
 use crate::supervisor::{self, Log};
 use harness_triage::error::{At, Result};
@@ -12,7 +12,7 @@ use harness_triage::text::digest;
 
 const GIT_TIMEOUT: Duration = Duration::from_secs(3600);
 
-impl Origin {
+impl SourceOverride {
     /// Fails unless the suites' sources are all one repository, which `--source` then replaces.
     pub fn check_fits(&self, suites: &[&Suite]) -> Result<()> {
         let mut sourced =

@@ -3,16 +3,18 @@
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
-use super::Context;
 use super::plan::SuitePlan;
 use super::schedule::{Group, Needs, Schedule, Task};
 use super::settings::Settings;
 use super::timings::Timings;
+use super::{Context, order};
 use harness_triage::error::Error;
 use harness_triage::model::Gap;
 
 /// Quicker tests keep the runner's order, in which they share fixtures.
 const MIN_SECONDS_TO_REORDER: f64 = 1.0;
+/// A difference of priority that outweighs the start of any worker.
+const STRICT_ORDER_SECONDS: f64 = 1e6;
 
 /// One pending test of a task.
 pub struct Item {
@@ -36,13 +38,21 @@ pub fn schedule(
         plans.iter().enumerate().flat_map(|(index, plan)| pending_items(index, plan)).collect();
     // Interleave the variants of a suite, so that they run in parallel.
     items.sort_by_cached_key(|item| (suite_of(&plans[item.plan]), item.test));
+    let places: Option<Vec<_>> =
+        plans.iter().map(|plan| order::places(context.request, plan)).collect();
+    places.iter().for_each(|places| items.sort_by_key(|item| places[item.plan][item.test]));
     let items = grouped(context, plans, items);
 
     let priorities: Vec<_> = plans.iter().map(|plan| priorities(context, plan, timings)).collect();
     let task_of: HashMap<_, _> = (items.iter().zip(0..))
         .flat_map(|(items, task)| items.iter().map(move |item| ((item.plan, item.test), task)))
         .collect();
-    let task = |items: &Vec<Item>| {
+    let seconds = |index: usize, own: &[Item]| match places {
+        None => own.iter().map(|item| priorities[item.plan][item.test]).sum(),
+        Some(_) if context.request.order.seed().is_some() => 0.0,
+        Some(_) => (items.len() - index) as f64 * STRICT_ORDER_SECONDS,
+    };
+    let task = |(index, items): (usize, &Vec<Item>)| {
         let Item { plan, test, .. } = items[0];
         let max = |need: fn(&Item) -> usize| items.iter().map(need).max().unwrap_or_default();
         let locks = items.iter().flat_map(|item| item.settings.locks.clone()).collect();
@@ -50,7 +60,7 @@ pub fn schedule(
         let after = plans[plan].listing.tests[test].after.iter();
         Task {
             needs: Needs { group: plan, cpus, gpus, locks },
-            seconds: items.iter().map(|item| priorities[plan][item.test]).sum(),
+            seconds: seconds(index, items),
             after: after.filter_map(|earlier| task_of.get(&(plan, *earlier)).copied()).collect(),
         }
     };
@@ -59,7 +69,8 @@ pub fn schedule(
         max_slots: max_jobs(plan),
         worker_cost: plan.listing.adapter.worker_cost(),
     };
-    let (groups, tasks) = (plans.iter().map(group).collect(), items.iter().map(task).collect());
+    let (groups, tasks) =
+        (plans.iter().map(group).collect(), items.iter().enumerate().map(task).collect());
     (items, Schedule::new(groups, tasks, context.jobs, context.node.schedulable_gpus(context.jobs)))
 }
 
@@ -67,6 +78,7 @@ pub fn schedule(
 fn grouped(context: &Context, plans: &[SuitePlan], items: Vec<Item>) -> Vec<Vec<Item>> {
     let is_ordered = |plan: &SuitePlan| {
         context.jobs.min(max_jobs(plan)) == 1
+            || context.request.trial.is_some()
             || plan.listing.tests.iter().any(|test| !test.after.is_empty())
     };
     let is_ordered: Vec<_> = plans.iter().map(is_ordered).collect();

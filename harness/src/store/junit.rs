@@ -39,6 +39,13 @@ pub mod property {
     pub const SHARD: &str = "harness.shard";
     pub const PLAN: &str = "harness.plan";
     pub const FINGERPRINT: &str = "harness.fingerprint";
+    pub const PARALLEL: &str = "harness.parallel";
+    /// Of a `<testcase>` that was repeated: the failures and the passes, as JSON.
+    pub const TRIES: &str = "harness.tries";
+    /// Of a `<testcase>` that passed only in a fresh worker.
+    pub const FRESH_WORKER: &str = "harness.fresh_worker";
+    /// Of a `<testcase>` in a report for viewers.
+    pub const ORIGIN: &str = "harness.origin";
     /// Of a `<testcase>`.
     pub const OUTPUT_BYTES: &str = "harness.output_bytes";
     /// Of a `<testcase>` whose name XML cannot hold: the exact name and classname, as JSON.
@@ -125,6 +132,7 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
     ]);
     element.add_properties(gaps(property::SUITE_PROBLEM, &suite.problems));
     element.add_properties(suite.fingerprint.as_deref().map(|hash| (property::FINGERPRINT, hash)));
+    element.add_properties(suite.is_parallel.map(|is| pair(property::PARALLEL, &is.to_string())));
     if let Producer::Harness { options } = &suite.producer {
         element.add_properties(options.to_words().iter().map(|word| pair(property::OPTION, word)));
     }
@@ -138,6 +146,11 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
             case.set_time(Duration::try_from_secs_f64(seconds).unwrap_or_default());
             if let Some(detail) = detail.take() {
                 case.add_properties(recorded(&detail.properties));
+                let tries = detail.tries.map(|tries| serde_json::json!(tries).to_string());
+                case.add_properties(tries.as_deref().map(|tries| (property::TRIES, tries)));
+                case.add_properties(
+                    detail.fresh_worker.then_some((property::FRESH_WORKER, "true")),
+                );
             }
             if output_bytes > 0 {
                 case.add_property((property::OUTPUT_BYTES, &*output_bytes.to_string()));

@@ -2,7 +2,7 @@
 
 use std::io::{PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
@@ -23,6 +23,10 @@ static WAKE_PIPE: LazyLock<(PipeReader, PipeWriter)> =
 
 /// Tests do not get the terminal's signals, so the harness must survive a signal to end them.
 pub fn catch_signals() -> Result<()> {
+    static IS_CATCHING: AtomicBool = AtomicBool::new(false);
+    if IS_CATCHING.swap(true, Ordering::SeqCst) {
+        return Ok(());
+    }
     let catch = || {
         for signal in SIGNALS.into_iter().filter(|signal| *signal != SIGHUP || !is_under_nohup()) {
             signal_hook::flag::register_usize(signal, SIGNAL.clone(), signal as usize)?;

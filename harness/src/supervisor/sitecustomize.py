@@ -29,6 +29,10 @@ def register_stack_dump() -> None:
     faulthandler.register(signal.SIGURG, stacks)
 
 
+if "HARNESS_WORKTREE" in os.environ:
+    from harness_worktree import redirect_imports
+
+    redirect_imports(*os.environ["HARNESS_WORKTREE"].split("\n"))
 try:
     load_shadowed_sitecustomize()
 finally:

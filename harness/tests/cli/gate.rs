@@ -5,19 +5,13 @@ use serde_json::{Value, json};
 use crate::mocks::{on_gpus, with_gpus};
 use crate::support::{Output, Project, entry, failed, passed, shell_suite};
 
-fn commit(project: &Project) -> String {
-    project.git(&["add", "--all"]);
-    project.git(&["commit", "--quiet", "--allow-empty", "--message", "A change"]);
-    project.git(&["rev-parse", "HEAD"])
-}
-
 fn start_repository(project: &Project) -> String {
     project.git(&["init", "--quiet"]);
     project.write(
         ".gitignore",
         "runs\nTesting\nout\n*.sqlite*\n.harness\nplan.json\nevent.json\npull.json\n",
     );
-    commit(project)
+    project.commit()
 }
 
 /// The suites `a`, which passes, and `b`, of which `test_b` fails.
@@ -96,7 +90,7 @@ fn a_pull_request_lives_from_its_plan_to_a_refused_reuse() {
 
     // The change breaks a test.
     project.write("lib.c", "broken");
-    let first = commit(&project);
+    let first = project.commit();
     let plan = plan_event(&project, &base, None);
     let jobs = plan["matrix"]["include"].as_array().unwrap();
     assert_eq!(
@@ -114,7 +108,7 @@ fn a_pull_request_lives_from_its_plan_to_a_refused_reuse() {
     vet("out of memory").is(1, "the entry requires a message");
     vet("split is wrong").is(0, "splits: unexpected -> known");
     project.write("README.md", "Splits are broken.");
-    commit(&project);
+    project.commit();
 
     // The old plan is not this commit's, but the old run is of this content.
     gate(&project).is(3, "the plan is for commit");
@@ -126,7 +120,7 @@ fn a_pull_request_lives_from_its_plan_to_a_refused_reuse() {
         .is(0, "4 passed, 1 known failures -> PASSED");
 
     project.write("lib.c", "broken otherwise");
-    commit(&project);
+    project.commit();
     plan_event(&project, &base, Some("/bot reuse-pipeline"));
     gate(&project)
         .is(3, "tested files that differ")
@@ -223,7 +217,7 @@ fn a_skip_shows_its_reason_and_holds_for_one_commit() {
     let base = project.git(&["rev-parse", "HEAD"]);
     project.list(json!({"test_b": entry(json!({"flaky": true})), "test_a": "c"}));
     project.write("harness.toml", project.read("harness.toml") + "\nshards = 2");
-    commit(&project);
+    project.commit();
     plan_event(&project, &base, Some("/bot skip --comment It's only `docs` <b>@all</b>"));
     gate(&project)
         .is(0, "ada: It's only `docs` <b>@all</b>")
@@ -236,7 +230,7 @@ fn a_skip_shows_its_reason_and_holds_for_one_commit() {
     let plan = project.read("plan.json");
     project.write("plan.json", plan.replace("It's only `docs` <b>@all</b>", " "));
     gate(&project).is(3, "a skip needs a reason");
-    commit(project.write("plan.json", plan));
+    project.write("plan.json", plan).commit();
     gate(&project).is(3, "the plan is for commit");
 }
 
@@ -268,7 +262,7 @@ fn every_edit_that_can_change_a_result_bars_a_reuse() {
         edit();
         project.git(&["add", "--all"]);
         project.harness(&["gate", "runs"]).is(code, "");
-        commit(&project);
+        project.commit();
         project.harness(&["gate", "runs"]).is(code, "");
         project.git(&["reset", "--quiet", "--hard", &tested]);
     }
@@ -280,7 +274,7 @@ fn a_change_cannot_bring_its_own_earlier_list() {
     let base = project.git(&["rev-parse", "HEAD"]);
     project.list(json!({"test_b": "c", "test_a": "c"}));
     let list = project.read("known_failures.json");
-    commit(project.write(&base, &list));
+    project.write(&base, &list).commit();
     plan_event(&project, &base, Some("/bot skip --comment docs"));
     gate(&project).is(2, "is both a git revision and a file");
     std::fs::remove_file(project.path(&base)).unwrap();
@@ -295,7 +289,7 @@ fn edits_in_a_submodule_count_whatever_its_settings_say() {
     let url = inner.path("").display().to_string();
     project.git(&["-c", "protocol.file.allow=always", "submodule", "--quiet", "add", &url, "sub"]);
     project.git(&["config", "--file", ".gitmodules", "submodule.sub.ignore", "all"]);
-    commit(&project);
+    project.commit();
     run_stage(project.write("sub/part.c", "2"), "smoke");
     project.write("sub/part.o", "built");
     for (content, code) in [("1", 3), ("3", 3), ("2", 0)] {
@@ -374,7 +368,7 @@ fn a_plan_that_is_none_is_refused() {
 fn a_plan_for_a_merge_does_not_pass_on_the_head() {
     let project = repository_with(Project::new(), "");
     let base = project.git(&["rev-parse", "HEAD"]);
-    let head = commit(&project);
+    let head = project.commit();
     let merge = project.git(&["commit-tree", "-p", &base, "-p", &head, "-m", "M", "HEAD^{tree}"]);
     let words = ["plan", "--base", &base, "--merge", &merge, "--out", "plan.json"];
     project.harness(&words).is(0, &format!("as merged with {}", &base[..12]));
@@ -388,7 +382,7 @@ fn a_plan_for_a_merge_does_not_pass_on_the_head() {
 fn only_an_entry_that_may_excuse_more_widens_the_list() {
     let project = two_stages();
     let old = json!({"message": "sum", "when": {"os": "linux"}, "expires": "2999-01-02"});
-    let base = commit(project.list(json!({"test_b": entry(old.clone())})));
+    let base = project.list(json!({"test_b": entry(old.clone())})).commit();
     plan_event(&project, &base, Some("/bot skip --comment docs"));
     for (field, value, widens) in [
         ("issue", json!("https://example.com/1"), false),
@@ -422,7 +416,7 @@ fn a_stage_that_runs_fewer_tests_than_on_the_target_is_named() {
     project.harness(&["run", "--stage", "smoke", "--out", "out"]).is(0, "");
     let words = ["gate", "--plan", "plan.json", "runs", "--base-runs", "out"];
     let compared = |names: &[&str], base: &str| {
-        commit(with_tests(names));
+        with_tests(names).commit();
         run_matrix(&project, &plan_event(&project, base, None));
         project.json(&words).is(0, "").value()["gate"]["fewer_tests"].clone()
     };
@@ -444,9 +438,27 @@ fn a_change_that_skips_a_listed_test_widens_its_entry() {
     project.write("harness.toml", suite).list(json!({"wedge": "c"}));
     let base = start_repository(&project);
     project.list(json!({"wedge": entry(json!({"skip": true}))}));
-    commit(&project);
+    project.commit();
     run_stage(&project, "smoke");
     let gate = ["gate", "runs", "--against", &base];
     project.harness(&gate).is(0, "wedge (c): altered, and keeps 1 test from starting here");
     assert_eq!(project.json(&gate).value()["gate"]["added_entries"][0]["widens"], true);
+}
+
+#[test]
+fn the_gate_and_its_stages_know_the_failures_of_the_base() {
+    let project = two_stages();
+    let base = project.list(json!({})).commit();
+    project.harness(&["run", "--stage", "two", "--no-history", "--out", "out"]).is(1, "FAILED");
+    project.write("src.c", "2").commit();
+    plan_event(&project, &base, None);
+    run_stage(&project, "one");
+    project.harness(&["run", "--stage", "two", "--out", "runs/two"]).is(1, "FAILED");
+    let gate = |more: &[&str]| {
+        project.json(&[&["gate", "runs", "--plan", "plan.json", "--base", &base], more].concat())
+    };
+    gate(&["--allow", "base"]).is(1, r#""origin":"unknown""#);
+    gate(&["--base-runs", "out"]).is(1, r#""origin":"base""#);
+    let verdict = gate(&["--base-runs", "out", "--allow", "base"]).is(0, "").value();
+    assert_eq!(verdict["gate"]["stages"][1]["verdict"], "passed");
 }

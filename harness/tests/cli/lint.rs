@@ -136,8 +136,9 @@ fn lists_saved_on_windows_read_as_clean_ones_do() {
 
 #[test]
 fn schemas_are_in_step_with_the_types() {
-    for name in ["known-failures", "config", "record", "verdict", "update", "diff", "history"] {
-        let file = format!("schemas/{name}.schema.json");
+    for entry in repository().join("schemas").read_dir().unwrap() {
+        let file = format!("schemas/{}", entry.unwrap().file_name().display());
+        let name = &file["schemas/".len()..file.len() - ".schema.json".len()];
         let stored = std::fs::read_to_string(repository().join(&file)).unwrap();
         assert!(
             Project::new().harness(&["schema", name]).stdout == stored,

@@ -1,5 +1,8 @@
 //! The harness as its users meet it: the real binary, on real runners and reports.
 
+mod base;
+mod blame;
+mod blame_order;
 mod command_line;
 mod completions;
 mod ctest;
@@ -27,6 +30,7 @@ mod programs;
 mod proof;
 mod provenance;
 mod publishing;
+mod repeats;
 mod replay;
 mod run_folder;
 mod runners;

@@ -146,6 +146,28 @@ impl Project {
         String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
+    /// Commits everything, and returns the hash.
+    pub fn commit(&self) -> String {
+        self.git(&["add", "--all"]);
+        self.git(&["commit", "--quiet", "--allow-empty", "--message", "A change"]);
+        self.git(&["rev-parse", "HEAD"])
+    }
+
+    /// Makes a repository without a commit, which ignores what runs write.
+    pub fn with_git(&self) -> &Self {
+        self.git(&["init", "--quiet", "--initial-branch=main"]);
+        self.write(
+            ".gitignore",
+            "out*\n*.sqlite*\n.harness\n__pycache__\n.pytest_cache\nTesting\n.venv\n",
+        )
+    }
+
+    /// Runs a `harness` command line that the harness has printed.
+    pub fn printed(&self, command: &Value) -> Output {
+        let words = shlex::split(command.as_str().unwrap()).unwrap();
+        self.harness(&Vec::from_iter(words[1..].iter().map(String::as_str)))
+    }
+
     /// Starts a harness that hears SIGHUP, even when the tests run under `nohup`.
     pub fn spawn(&self, arguments: &[&str]) -> std::process::Child {
         let mut command = self.command(arguments);
@@ -199,6 +221,14 @@ impl Output {
             self.value()["tests"].as_array().unwrap().iter().map(describe).collect();
         tests.sort();
         tests
+    }
+
+    /// The JSON, which must fit the schema of this name.
+    pub fn fitting(&self, schema: &str) -> Value {
+        let file = repository().join(format!("schemas/{schema}.schema.json"));
+        let schema = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+        jsonschema::validate(&schema, &self.value()).unwrap();
+        self.value()
     }
 
     /// Asserts the exit code, and that `text` is in either stream.

@@ -13,6 +13,7 @@ macro_rules! regexes {
 #[macro_use]
 pub mod error;
 
+pub mod blame;
 pub mod duration;
 pub mod evaluate;
 pub mod history;

@@ -67,6 +67,12 @@ pub fn printable_lines(text: &str) -> String {
     text.lines().map(printable_line).collect::<Vec<_>>().join("\n")
 }
 
+/// The command for a POSIX shell, or `None` if it has unprintable characters.
+pub fn shell_command(words: &[String]) -> Option<String> {
+    let command = shlex::try_join(words.iter().map(String::as_str)).ok()?;
+    (printable(&command) == command).then_some(command)
+}
+
 pub fn last_lines(text: &str, count: usize) -> Vec<&str> {
     let mut lines: Vec<_> =
         text.lines().rev().filter(|line| !line.trim().is_empty()).take(count).collect();

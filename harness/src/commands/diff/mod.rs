@@ -1,7 +1,7 @@
 //! What changed between two runs. Serialised, it is the output of `--format json`.
 
-mod blame;
 mod side;
+mod whose;
 
 use std::collections::BTreeMap;
 
@@ -9,8 +9,8 @@ use foldhash::HashSet;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub use blame::{Blame, Blamed};
 pub use side::State;
+pub use whose::{AttributedTest, Attribution};
 
 use harness_triage::evaluate::Verdict;
 use harness_triage::history::StoredOutcome;
@@ -69,7 +69,7 @@ pub struct Diff {
     pub failing_alike: Vec<Subject>,
     /// With `--whose`, or if the runs are on different libraries.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub failures: Option<Blame>,
+    pub failures: Option<Attribution>,
     /// The kinds of change that `--deny` names and that occurred.
     pub denied: Vec<ChangeKind>,
     #[serde(flatten)]
@@ -212,8 +212,8 @@ pub fn compare(before: &mut [Run], after: &mut [Run], options: &Options) -> Diff
     let denied: Vec<_> = ChangeKind::ALL.into_iter().filter(is_denied).collect();
     let gaps = [side::gaps("first", before), side::gaps("second", after)].concat();
     let verdict = Verdict::of(!denied.is_empty(), &gaps);
-    let is_blamed = options.whose || blame::are_on_different_libraries(before, after);
-    let failures = is_blamed.then(|| Blame::of(&old, &new));
+    let is_attributed = options.whose || whose::are_on_different_libraries(before, after);
+    let failures = is_attributed.then(|| Attribution::of(&old, &new));
     let (gaps, is_gate) = (gaps.into(), !options.deny.is_empty());
     Diff { version: 1, verdict, counts, changes, failing_alike, failures, denied, gaps, is_gate }
 }

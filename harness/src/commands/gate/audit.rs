@@ -128,7 +128,8 @@ impl Audit<'_> {
         let is_list_wide = |kind: &DenyKind| matches!(kind, DenyKind::Stale | DenyKind::Orphan);
         let deny =
             &Vec::from_iter(self.policy.deny.iter().copied().filter(|kind| !is_list_wide(kind)));
-        let policy = Policy { deny, today: self.policy.today, ..Policy::default() };
+        let Policy { today, base, allow, .. } = *self.policy;
+        let policy = Policy { deny, today, base, allow, ..Policy::default() };
         let report = evaluate(runs, self.list, policy, HistoryInput { gaps, lookup: None });
         let (verdict, counts) = (report.verdict(), report.counts);
         let commits = Vec::from_iter(commits);

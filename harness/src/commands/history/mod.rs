@@ -20,7 +20,7 @@ use harness_triage::error::{At, Result};
 use harness_triage::history::flakiness::by_platform;
 use harness_triage::history::{Cause, StoredOutcome, TestRecord, adds_exit_code, major_minor};
 use harness_triage::known::key::hint;
-use harness_triage::model::{Facts, TestId};
+use harness_triage::model::{Facts, FailureRate, TestId, Tries};
 use harness_triage::signature::Signature;
 
 #[derive(Serialize, JsonSchema)]
@@ -60,6 +60,9 @@ pub struct HistoryEntry {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outdated_signature: Option<String>,
     pub seconds: f64,
+    /// For a run with `--repeat`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeats: Option<FailureRate>,
 }
 
 /// Uses only the runs that may be of `suite` and that have `facts`. `checkout` orders the commits.
@@ -163,6 +166,7 @@ fn test_history(suite: Option<String>, spans: &[NameSpan], ancestry: &Ancestry) 
             signature: shown.cloned(),
             outdated_signature: outdated.map(|signature| signature.text.clone()),
             seconds: record.seconds,
+            repeats: record.tries.map(Tries::rate),
         }
     };
     let runs =

@@ -15,7 +15,7 @@ use harness_triage::error::Result;
 use harness_triage::history::flakiness::is_flaky;
 use harness_triage::history::{StoredOutcome, SuiteRecord, by_run};
 use harness_triage::known::{Index, List};
-use harness_triage::model::{COMMIT, TestId};
+use harness_triage::model::{COMMIT, TestId, Tries};
 
 /// The runs of each suite and platform that count. Older ones say little about today.
 const RECENT_RUNS: usize = 200;
@@ -28,7 +28,7 @@ pub struct FlakyTest {
     pub platform: String,
     #[serde(flatten)]
     pub id: TestId,
-    /// The runs in which an attempt failed.
+    /// The runs in which an attempt failed. Each try of a repeated test counts as a run.
     pub failures: usize,
     pub runs: usize,
     /// `failures` over `runs`.
@@ -74,8 +74,15 @@ pub fn find(
     checkout: &Path,
 ) -> Result<Vec<FlakyTest>> {
     let groups = comparable(recent, checkout);
+    let mut mixed: HashMap<_, Vec<_>> = HashMap::default();
+    history
+        .mixed_repeats()?
+        .into_iter()
+        .for_each(|(run, test)| mixed.entry(run).or_default().push(test));
     let mut candidates: Vec<_> = (groups.iter().enumerate())
-        .flat_map(|(group, runs)| flips(runs).map(move |(row, flips)| (Reverse(flips), group, row)))
+        .flat_map(|(group, runs)| {
+            flips(runs, &mixed).map(move |(row, flips)| (Reverse(flips), group, row))
+        })
         .collect();
     candidates.sort_unstable();
     candidates.truncate(MOST_CANDIDATES);
@@ -103,8 +110,10 @@ pub fn find(
                     rate: 0.0,
                 },
             );
-            test.failures += runs.iter().filter(|run| run.saw_failure()).count();
-            test.runs += runs.len();
+            let tries = runs.iter().map(|run| run.tries.unwrap_or(Tries::one(run.saw_failure())));
+            let tries: Tries = tries.sum();
+            test.failures += tries.failures as usize;
+            test.runs += tries.count() as usize;
             test.rate = test.failures as f64 / test.runs as f64;
         }
     }
@@ -130,13 +139,20 @@ fn comparable<'a>(runs: Runs<'a>, checkout: &Path) -> Vec<Runs<'a>> {
 }
 
 /// How often each test changed between passing and failing, within a run or between two.
-fn flips(runs: &Runs) -> impl Iterator<Item = (u32, usize)> + use<> {
+/// `mixed` has the tests of each run whose repeats went both ways.
+fn flips(
+    runs: &Runs,
+    mixed: &HashMap<i64, Vec<u32>>,
+) -> impl Iterator<Item = (u32, usize)> + use<> {
     let mut tests: HashMap<u32, (bool, usize)> = HashMap::default();
     for (row, outcome) in runs.iter().flat_map(|(_, outcomes)| &outcomes.0) {
         let has_failed = *outcome != StoredOutcome::Passed;
         let (last, flips) = tests.entry(*row).or_insert((has_failed, 0));
         *flips += usize::from(std::mem::replace(last, has_failed) != has_failed);
         *flips += usize::from(*outcome == StoredOutcome::Flaky);
+    }
+    for row in runs.iter().filter_map(|(suite, _)| mixed.get(&suite.id)).flatten() {
+        tests.entry(*row).or_default().1 += 1;
     }
     tests.into_iter().map(|(row, (_, flips))| (row, flips)).filter(|(_, flips)| *flips > 0)
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::categories::Categories;
 use super::edit::{Action, Edit};
 use super::evidence::Evidence;
-use super::origins::{Before, NewFailure};
+use super::news::{Before, NewFailure};
 use harness_triage::error::Result;
 use harness_triage::evaluate::{self, Status, TriagedTest};
 use harness_triage::known::{Excuse, Index, List, Rule, UNSTATED_CAUSE, key, version};

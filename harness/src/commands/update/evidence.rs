@@ -95,13 +95,10 @@ impl<'a> Evidence<'a> {
                     order: orders[&fingerprint],
                     fingerprint: fingerprint.clone(),
                     source: run.source.clone(),
-                    name: suite.name.clone(),
-                    facts: suite.facts.clone(),
                     is_whole: run.problems.is_empty(),
                     lists_all: run.problems.is_empty() && suite.shows_every_test(),
                     edits: edits.get(&fingerprint).cloned(),
-                    stage: None,
-                    is_reference: false,
+                    ..SuiteRecord::unstored(suite)
                 });
                 let results =
                     suite.results.iter().map(|(id, test)| (id, &test.outcome, test.seconds));
@@ -109,14 +106,12 @@ impl<'a> Evidence<'a> {
                 for (id, outcome, seconds) in
                     results.chain(unselected).filter(|(id, ..)| wanted(id))
                 {
-                    let cause = outcome.failure().map(|failure| Rc::new(Cause::of(id, failure)));
-                    if let Some((failure, cause)) = outcome.failure().zip(cause.clone()) {
+                    let test = TestRecord::unstored((&record, suite), id, outcome, seconds);
+                    if let Some((failure, cause)) = outcome.failure().zip(test.cause.clone()) {
                         let failure =
                             GivenFailure { record: record.clone(), suite, failure, cause };
                         failures.entry(id).or_default().push(failure);
                     }
-                    let outcome = StoredOutcome::of(outcome);
-                    let test = TestRecord { suite: record.clone(), outcome, cause, seconds };
                     past.entry(id.clone()).or_default().push(test);
                 }
                 given.push((record, suite));

@@ -5,7 +5,7 @@ mod categories;
 mod edit;
 mod evidence;
 mod listed;
-mod origins;
+mod news;
 mod retire;
 mod tighten;
 mod unused;
@@ -20,7 +20,7 @@ use serde::Serialize;
 use wildmatch::WildMatch;
 
 pub use edit::Edit;
-pub use origins::{Before, NewFailure, VersionChange};
+pub use news::{Alone, Before, NewFailure, VersionChange};
 
 use crate::config::{Config, Suite, Variant};
 use crate::files::display_path;
@@ -201,7 +201,7 @@ pub fn plan(
     let mut settled = edit::apply(&stored.text, &list, edits.clone(), false)?;
     // A failure that a rename explains is not news, and one of a retired entry is.
     let remaining = evaluate::classify(last, &settled.list, today);
-    let is_hidden_regression = |test: &TriagedTest| origins::is_hidden_regression(test, &evidence);
+    let is_hidden_regression = |test: &TriagedTest| news::is_hidden_regression(test, &evidence);
     let is_news =
         |test: &TriagedTest| test.status == Status::Unexpected || is_hidden_regression(test);
     let news: Vec<_> = (remaining.tests.iter().enumerate())
@@ -250,7 +250,7 @@ pub fn plan(
     Ok(Update {
         version: 1,
         written: false,
-        versions: origins::version_changes(&evidence, &failures),
+        versions: news::version_changes(&evidence, &failures),
         failures,
         totals,
         effect: BaselineComparison::new(("before", &before), ("after", &after)),

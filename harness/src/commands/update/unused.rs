@@ -55,7 +55,7 @@ pub fn uses(
             Some(_) => StoredOutcome::Failed,
             None => record.outcome,
         };
-        TestRecord { suite: Rc::clone(suite), outcome, cause: None, seconds: 0.0 }
+        TestRecord { suite: Rc::clone(suite), outcome, cause: None, seconds: 0.0, tries: None }
     };
     // A flaky test's passes do not show which of its errors are left.
     let is_telling = |record: &&&TestRecord| record.saw_failure() || given.is_empty();

@@ -8,7 +8,7 @@ use regex::Regex;
 
 use super::xml::{ParseResult, Tag};
 use crate::store::junit::{BLOCKED, INEXCUSABLE, NOT_RUN};
-use harness_triage::model::{COLLECTION_FAILURE, Failure, Kind, Outcome, Producer, TestId};
+use harness_triage::model::{COLLECTION_FAILURE, Detail, Failure, Kind, Outcome, Producer, TestId};
 use harness_triage::signature::{add_output, first_statement};
 
 /// Jest's class for a file that it could not load, or whose worker died.
@@ -57,7 +57,7 @@ pub struct Case {
     pub children: Vec<Child>,
     pub output: String,
     pub output_bytes: u64,
-    pub properties: Vec<(String, String)>,
+    pub detail: Option<Box<Detail>>,
 }
 
 /// A case's `status` and `result` attributes. If they disagree, the later variant here wins.

@@ -11,7 +11,8 @@ use super::failure;
 use super::logs::{Log, Logs};
 use super::pool::{Pool, PoolIndex};
 use crate::output::page::short_line;
-use harness_triage::evaluate::{Findings, Group, Status, TriagedTest};
+use crate::output::pages::stability::remarks_on;
+use harness_triage::evaluate::{Findings, Group, Origin, Status, TriagedTest};
 use harness_triage::model::{Failure, Kind, Outcome, Run, SuiteRun};
 use harness_triage::signature::Signature;
 use harness_triage::text::shortened;
@@ -37,6 +38,8 @@ pub struct Evidence<'a> {
 #[derive(Serialize)]
 struct FailureGroup<'a> {
     kind: Kind,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    origin: Option<Origin>,
     signature: String,
     /// The first test's errors, if the signature masks a part of them.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -54,7 +57,7 @@ struct TestDetails {
     failures: Vec<(Kind, PoolIndex, PoolIndex, PoolIndex)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     further: Option<usize>,
-    /// In `messages`. Why the test did not run, or why its entries do not excuse it.
+    /// In `messages`. Why the test did not run, its origin and failure rate, or why its entries do not excuse it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     remarks: Vec<PoolIndex>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -108,6 +111,7 @@ impl<'a> Evidence<'a> {
         let excerpt = (!self.traces.is_full()).then(|| first.excerpt().into_iter().map(short_line));
         self.groups.push(FailureGroup {
             kind: *kind,
+            origin: group.origin,
             signature: shortened(text, MAX_SIGNATURE_CHARACTERS),
             errors: errors.map(|errors| shortened(&errors, MAX_SIGNATURE_CHARACTERS)),
             tests: &group.tests,
@@ -130,7 +134,10 @@ impl<'a> Evidence<'a> {
                 std::iter::once(decisive).chain(others).take(MAX_FAILURES).map(add).collect();
             about.further = Some(all.parts().count() - about.failures.len()).filter(|n| *n > 0);
         }
-        let remarks = why_not_run(test).into_iter().chain(test.objections().iter().cloned());
+        let remarks = why_not_run(test)
+            .into_iter()
+            .chain(remarks_on(test))
+            .chain(test.objections().iter().cloned());
         about.remarks = remarks.map(|remark| self.messages.add(&remark)).collect();
         about.entry = self.entries.add(test);
         about.rename = self.entries.rename_of(test);

@@ -120,7 +120,9 @@ fn static_failures(Findings { groups, tests, .. }: &Findings) -> Page {
         let details = errors.iter().flat_map(|errors| errors.lines().take(STATIC_LINES));
         let names = group.tests.iter().map(|index| verdict::name(&tests[*index]));
         let members = names.take(STATIC_MEMBERS).chain(more(count, STATIC_MEMBERS)).collect();
-        let subject = format!("{}, {}", counted(count, "test"), words(group.signature.kind));
+        let origin = verdict::origin_tag(group);
+        let subject =
+            format!("{origin}{}, {}", counted(count, "test"), words(group.signature.kind));
         Item { members, ..Item::new(subject, details.map(short_line)) }
     };
     let rest = more(groups.len(), STATIC_GROUPS).map(Item::from);

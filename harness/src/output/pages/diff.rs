@@ -3,7 +3,7 @@
 use indicatif::BinaryBytes;
 
 use crate::commands::diff::ChangeKind::{self, *};
-use crate::commands::diff::{Blame, Blamed, Change, Diff, State, Subject};
+use crate::commands::diff::{AttributedTest, Attribution, Change, Diff, State, Subject};
 use crate::output::Render;
 use crate::output::page::{Item, ListKind, Page, duration, tally, test_name, verdict_word, words};
 use harness_triage::evaluate::Verdict;
@@ -16,7 +16,7 @@ impl Render for Diff {
         if !self.failing_alike.is_empty() {
             summary += &format!("; {} failing the same way in both runs", self.failing_alike.len());
         }
-        if let Some(Blame { ours, theirs, both, undecided }) = &self.failures {
+        if let Some(Attribution { ours, theirs, both, undecided }) = &self.failures {
             let [ours, theirs, both] = [ours, theirs, both].map(Vec::len);
             summary = format!("Failures: {ours} ours, {theirs} theirs, {both} both");
             if !undecided.is_empty() {
@@ -27,7 +27,7 @@ impl Render for Diff {
             summary += &format!(" -> {}", verdict_word(self.verdict));
         }
         let mut page = Page::new(summary);
-        // In a comparison of libraries, the blame lists already show the failures, and differences
+        // In a comparison of libraries, the attribution lists already show the failures, and differences
         // in speed and output are normal.
         let is_shown = |kind: ChangeKind| {
             self.failures.is_none()
@@ -40,7 +40,7 @@ impl Render for Diff {
             title[..1].make_ascii_uppercase();
             page.add(ListKind::Note, &title, changes.iter().map(item).collect());
         }
-        if let Some(Blame { ours, theirs, both, undecided }) = &self.failures {
+        if let Some(Attribution { ours, theirs, both, undecided }) = &self.failures {
             page.list("Theirs: failing in the first run only", theirs.iter().map(blamed));
             page.list("Both: failing in each run", both.iter().map(blamed));
             let undecided = undecided.iter().map(blamed);
@@ -62,7 +62,7 @@ fn name_of(Subject { suite, variant, id }: &Subject) -> String {
     }
 }
 
-fn blamed(Blamed { subject, theirs, ours }: &Blamed) -> Item {
+fn blamed(AttributedTest { subject, theirs, ours }: &AttributedTest) -> Item {
     let mut item = Item::from(name_of(subject));
     let [theirs, ours] =
         [theirs, ours].map(|state| state.as_ref().map_or(&[][..], |state| &state.signatures));

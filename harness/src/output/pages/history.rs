@@ -75,7 +75,8 @@ fn rows(test: &TestHistory, facts: &[&str]) -> Vec<Vec<String>> {
             .iter()
             .filter_map(|name| Some(describe_fact(name, &major_minor(run.facts.get(*name)?))));
         let signature = run.signature.as_ref().map(ToString::to_string).unwrap_or_default();
-        [words(run.outcome), values.collect::<Vec<_>>().join(", "), signature]
+        let outcome = run.repeats.map_or(words(run.outcome), |rate| rate.to_string());
+        [outcome, values.collect::<Vec<_>>().join(", "), signature]
     };
     let mut spans: Vec<(&HistoryEntry, &HistoryEntry, usize, [String; 3])> = Vec::new();
     let mut latest_span: IndexMap<_, usize> = IndexMap::new();

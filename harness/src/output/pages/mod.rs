@@ -1,10 +1,12 @@
 //! Builds the page of each command's result. The short ones are here.
 
+mod blame;
 mod diff;
 mod gate;
 mod history;
 mod import;
 mod perf;
+pub mod stability;
 pub mod status;
 mod timeouts;
 mod update;

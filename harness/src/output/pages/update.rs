@@ -4,11 +4,11 @@ use indexmap::IndexMap;
 
 use super::verdict::{add_comparison, describe};
 use crate::commands::gate::short_hash;
-use crate::commands::update::{Before, Edit, NewFailure, Update};
+use crate::commands::update::{Alone, Before, Edit, NewFailure, Update};
 use crate::output::Render;
 use crate::output::page::{Block, Item, ListKind, Page, more, short_line, test_name};
 use harness_triage::evaluate::Status;
-use harness_triage::text::counted;
+use harness_triage::text::{counted, shell_command};
 
 const TESTS_PER_ERROR: usize = 10;
 
@@ -42,6 +42,7 @@ impl Render for Update {
             let failures = with(before);
             page.add(ListKind::Note, &format!("{title} ({})", failures.len()), by_error(&failures));
         }
+        add_parallel(&mut page, &self.failures);
         if !self.edits.is_empty() {
             let totals = self
                 .totals
@@ -79,6 +80,29 @@ impl Render for Update {
 fn name(failure: &NewFailure) -> String {
     let name = test_name(failure.suite.as_deref(), failure.variant.as_deref(), &failure.id);
     if failure.is_added { name } else { format!("{name} (not added)") }
+}
+
+/// A test that only collides with another needs a lock, and not an entry.
+fn add_parallel(page: &mut Page, failures: &[NewFailure]) {
+    let item = |(alone, subject): (Alone, &str)| {
+        let tests: Vec<_> =
+            failures.iter().filter(|failure| failure.alone == Some(alone)).collect();
+        let check =
+            ["harness", "blame", &tests.first()?.id.to_string(), "--order"].map(String::from);
+        let names = tests.iter().take(TESTS_PER_ERROR).map(|failure| name(failure));
+        Some(Item {
+            members: names.chain(more(tests.len(), TESTS_PER_ERROR)).collect(),
+            command: shell_command(&check).filter(|_| alone != Alone::Failed),
+            ..subject.into()
+        })
+    };
+    let groups = [
+        (Alone::Passed, "passed alone on the same code, so another test may be the cause"),
+        (Alone::NotSeen, "not seen alone, so another test may be the cause"),
+        (Alone::Failed, "seen to fail alone too"),
+    ];
+    let items = groups.into_iter().filter_map(item).collect();
+    page.add(ListKind::Note, "Failures from a parallel run", items);
 }
 
 fn regression(failure: &NewFailure) -> Item {

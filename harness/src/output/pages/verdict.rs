@@ -10,7 +10,8 @@ use crate::output::page::{
     Item, ListKind, Page, duration, more, short_line, tally, test_name, verdict_word, words,
 };
 use harness_triage::evaluate::{
-    BaselineComparison, Findings, Group, ImportError, Reason, Status, TriageReport, TriagedTest,
+    BaseSummary, BaselineComparison, Findings, Group, ImportError, Origin, Reason, Status,
+    TriageReport, TriagedTest,
 };
 use harness_triage::model::Kind;
 use harness_triage::repeats::PARALLEL_BATCH;
@@ -69,16 +70,44 @@ pub fn notes(report: &TriageReport) -> Page {
 /// The counts in words.
 pub fn headline(report: &TriageReport) -> String {
     let counts = &report.counts;
+    let fresh = report.with(Status::Flaky).filter(|test| test.needed_fresh_worker()).count();
     let parts = [
         (counts.passed, "passed"),
-        (counts.unexpected, "unexpected failures"),
+        (counts.unexpected, &*format!("unexpected failures{}", by_origin(report))),
         (counts.known, "known failures"),
-        (counts.flaky, "flaky"),
+        (counts.flaky - fresh, "flaky"),
+        (fresh, "passed only in a fresh worker"),
         (counts.not_run, "not run"),
         (counts.skipped, "skipped"),
     ];
     let is_skipped = report.gate.as_ref().is_some_and(|gate| gate.skip.is_some());
     format!("{}{}", if is_skipped { "skipped on request, " } else { "" }, tally(parts, "no tests"))
+}
+
+/// Like ` (1 new, 2 base, 2 allowed)`. Empty without a base.
+fn by_origin(report: &Findings) -> String {
+    let count = |is_counted: &dyn Fn(&TriagedTest) -> bool| {
+        let groups = report.groups.iter().filter(|group| is_counted(&report.tests[group.tests[0]]));
+        groups.map(|group| group.tests.len()).sum::<usize>()
+    };
+    let origins =
+        Origin::ALL.map(|origin| (count(&|test| test.origin == Some(origin)), words(origin)));
+    let allowed = count(&|test| report.allows(test));
+    match tally(origins, "") {
+        origins if origins.is_empty() => origins,
+        origins if allowed > 0 => format!(" ({origins}; {allowed} allowed)"),
+        origins => format!(" ({origins})"),
+    }
+}
+
+/// What the word for an origin means.
+pub fn explain(origin: Origin) -> &'static str {
+    match origin {
+        Origin::New => "new: the base does not fail in this way",
+        Origin::Unknown => "unknown: the test did not run on the base",
+        Origin::Flaky => "flaky: the base fails in this way at times",
+        Origin::Base => "base: the base fails in this way too",
+    }
 }
 
 fn page(report: &TriageReport, has_tests: bool) -> Page {
@@ -91,7 +120,7 @@ fn page(report: &TriageReport, has_tests: bool) -> Page {
         super::perf::add_points(&mut page, report);
         let title =
             format!("Known failures, by category (they took {})", duration(report.known_seconds));
-        page.add(ListKind::KnownFailures, &title, known(report));
+        page.add(ListKind::Background, &title, known(report));
     }
     page.left_out(report.left_out.iter().copied());
     let skipped = report.skipped_by_list.iter();
@@ -111,6 +140,8 @@ fn page(report: &TriageReport, has_tests: bool) -> Page {
     if has_tests {
         add_unstable(&mut page, report);
     }
+    super::stability::add(&mut page, report);
+    add_base(&mut page, report);
     page.gaps(&report.gaps);
     if has_tests {
         add_failures(&mut page, report);
@@ -174,19 +205,40 @@ fn add_unstable(page: &mut Page, report: &TriageReport) {
         format!("{name}: {} of {}", duration(test.seconds), duration(test.limit))
     });
     page.list("Passes that used over 60% of their timeout", near_limit);
-    page.list("Flaky", report.with(Status::Flaky).map(name));
+    page.list(
+        "Flaky",
+        report.with(Status::Flaky).filter(|test| !test.needed_fresh_worker()).map(name),
+    );
     page.add(ListKind::Note, &format!("Not run ({})", report.counts.not_run), not_run(report));
 }
 
-fn add_failures(page: &mut Page, Findings { groups, tests, counts, .. }: &Findings) {
-    let shown = groups.iter().take(GROUPS_SHOWN).map(|group| unexpected(group, tests));
-    let items = shown.chain(more(groups.len(), GROUPS_SHOWN).map(Item::from)).collect();
-    let groups = counted(groups.len(), "group");
-    let title = format!("Unexpected failures ({}, in {groups})", counts.unexpected);
-    page.add(ListKind::UnexpectedFailures, &title, items);
+fn add_base(page: &mut Page, Findings { base, groups, .. }: &Findings) {
+    let Some(BaseSummary { name, runs, lacks }) = base.as_ref().filter(|_| !groups.is_empty())
+    else {
+        return;
+    };
+    let origins: IndexSet<_> = groups.iter().filter_map(|group| group.origin).collect();
+    let lacks = lacks.iter().map(|suite| format!("it has no run of {suite} on this platform"));
+    let details = origins.into_iter().map(|origin| explain(origin).to_owned()).chain(lacks);
+    let item = Item::new(format!("{name}, with {}", counted(*runs, "run")), details);
+    page.add(ListKind::Background, "Compared with the base", vec![item]);
 }
 
-fn members(names: impl ExactSizeIterator<Item = String>) -> Vec<String> {
+fn add_failures(page: &mut Page, report @ Findings { groups, tests, .. }: &Findings) {
+    let (allowed, others): (Vec<_>, Vec<_>) =
+        groups.iter().partition(|group| report.allows(&tests[group.tests[0]]));
+    for (kind, title, groups) in [
+        (ListKind::Note, "Failures that --allow lets pass", allowed),
+        (ListKind::UnexpectedFailures, "Unexpected failures", others),
+    ] {
+        let shown = groups.iter().take(GROUPS_SHOWN).map(|group| unexpected(group, tests));
+        let items = shown.chain(more(groups.len(), GROUPS_SHOWN).map(Item::from)).collect();
+        let count: usize = groups.iter().map(|group| group.tests.len()).sum();
+        page.add(kind, &format!("{title} ({count}, in {})", counted(groups.len(), "group")), items);
+    }
+}
+
+pub fn members(names: impl ExactSizeIterator<Item = String>) -> Vec<String> {
     let rest = more(names.len(), MEMBERS_SHOWN);
     names.take(MEMBERS_SHOWN).chain(rest).collect()
 }
@@ -219,6 +271,11 @@ fn not_run(report: &TriageReport) -> Vec<Item> {
     causes.into_iter().map(item).collect()
 }
 
+/// Like `[new] `. Empty without a base.
+pub fn origin_tag(group: &Group) -> String {
+    group.origin.map(|origin| format!("[{}] ", words(origin))).unwrap_or_default()
+}
+
 fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
     let tests = || group.tests.iter().map(|index| &tests[*index]);
     let first = tests().next().expect("a group has a test");
@@ -237,8 +294,8 @@ fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
     details.extend(first.log().map(|log| format!("the log is {log}, in the run directory")));
     Item {
         subject: match group.tests.len() {
-            1 => group.signature.to_string(),
-            count => format!("{count} tests, {}", group.signature),
+            1 => format!("{}{}", origin_tag(group), group.signature),
+            count => format!("{}{count} tests, {}", origin_tag(group), group.signature),
         },
         members: members(tests().map(name)),
         details,

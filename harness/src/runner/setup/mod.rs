@@ -1,5 +1,6 @@
 //! Runs a suite's set-up steps, each at most once a run.
 
+mod borrow;
 mod step;
 
 use std::collections::{BTreeMap, HashMap};
@@ -9,7 +10,7 @@ use super::environment::Environment;
 use super::pack::Pack;
 use super::progress::Progress;
 use super::source::{self, Snapshot, SourceCheckout};
-use crate::config::request::Origin;
+use crate::config::request::{SourceOverride, Trial};
 use crate::config::{self, Config, Runner, Source, Step, Suite, Variant, names_in};
 use crate::store::lock::{Access, Holder, Lock};
 use crate::supervisor::cancel;
@@ -34,13 +35,17 @@ impl Reservation {
 
 pub struct Setup<'a> {
     /// From `--source`. It replaces the suites' own sources.
-    pub origin: Option<&'a Origin>,
+    pub source_override: Option<&'a SourceOverride>,
     /// Only artifacts are wanted, so sources that their steps do not use are not fetched.
     pub only_builds: bool,
     /// Runs with the same key share a step without `cache_on`. The default is unique to this run.
     pub build_key: String,
     /// By lock name. The locks must be held until the tests have ended.
     pub reserved: BTreeMap<String, Reservation>,
+    /// For a run of `blame`.
+    pub trial: Option<&'a Trial>,
+    /// The directories of the results that are borrowed from another cache, by instance name.
+    borrowed: BTreeMap<String, PathBuf>,
     config: &'a Config,
     pack: Option<&'a Pack>,
     logs: PathBuf,
@@ -48,7 +53,7 @@ pub struct Setup<'a> {
     /// The directory that each finished step adds to PATH.
     finished: HashMap<String, Result<Option<PathBuf>>>,
     checkouts: HashMap<Source, Result<SourceCheckout>>,
-    /// The hash of the `origin` directory, for each source's `paths`.
+    /// The hash of the `--source` directory, for each source's `paths`.
     dirs: BTreeMap<Vec<String>, Result<String>>,
 }
 
@@ -60,10 +65,12 @@ impl<'a> Setup<'a> {
         progress: &'a Progress,
     ) -> Self {
         Self {
-            origin: None,
+            source_override: None,
             only_builds: false,
             build_key: format!("{} {}", std::process::id(), chrono::Utc::now()),
             reserved: BTreeMap::new(),
+            trial: None,
+            borrowed: BTreeMap::new(),
             config,
             pack,
             logs,
@@ -79,6 +86,9 @@ impl<'a> Setup<'a> {
     pub fn reserve<'v>(&mut self, variants: impl IntoIterator<Item = &'v Variant<'v>>) {
         let mut wanted = BTreeMap::new();
         for variant in variants {
+            if let Some(lender) = &self.config.lender {
+                self.borrow(variant, lender);
+            }
             // `prepare` reports a source that cannot be fetched.
             let Ok((environment, _, source)) = self.locate(variant) else { continue };
             for instance in self.instances(variant.suite, &environment) {
@@ -95,7 +105,7 @@ impl<'a> Setup<'a> {
 
     /// The current state of the `--source` directory, if there is one.
     pub fn snapshots(&self) -> Vec<Snapshot> {
-        let Some(Origin::Dir(dir)) = self.origin else { return Vec::new() };
+        let Some(SourceOverride::Dir(dir)) = self.source_override else { return Vec::new() };
         self.dirs.keys().flat_map(|paths| Snapshot::take(dir, paths)).collect()
     }
 
@@ -172,8 +182,8 @@ impl<'a> Setup<'a> {
             (model::VARIANT.into(), variant.file_name().into()),
         ]);
         placeholders.extend(source.map(|dir| (config::SOURCE.into(), dir.to_owned())));
-        let mut environment =
-            Environment { dir: config.root.clone(), placeholders, variables: BTreeMap::new() };
+        let variables = self.trial.map(|trial| trial.variables.clone()).unwrap_or_default();
+        let mut environment = Environment { dir: config.root.clone(), placeholders, variables };
         let products = config.steps.iter().map(|step| {
             let name = self.name(step, variant.suite, &environment);
             (step.name().to_owned(), self.product(step, &name, &environment))
@@ -208,7 +218,10 @@ impl<'a> Setup<'a> {
     }
 
     fn dir(&self, name: &str) -> PathBuf {
-        self.config.cache.join("setup").join(name)
+        self.borrowed
+            .get(name)
+            .cloned()
+            .unwrap_or_else(|| self.config.cache.join("setup").join(name))
     }
 
     /// Where the step's commands leave its artifact.
@@ -242,24 +255,24 @@ impl<'a> Setup<'a> {
             [&written.git, &written.revision].map(|text| environment.expand(text));
         let mut source = Source { git, revision, paths: environment.expand_all(&written.paths) };
         let mut failed = "fetching the source failed".to_owned();
-        match self.origin {
+        match self.source_override {
             None => {}
-            Some(Origin::Dir(dir)) => {
+            Some(SourceOverride::Dir(dir)) => {
                 let hash = |paths: &Vec<String>| Ok(Snapshot::take(dir, paths)?.content);
                 let hash = self.dirs.entry(source.paths).or_insert_with_key(hash).clone()?;
                 let location = (model::SOURCE_DIR.into(), dir.display().to_string());
                 return Ok((dir.clone(), Facts::from([location, ("source_hash".into(), hash)])));
             }
-            Some(Origin::Git { url: None, revision }) => {
+            Some(SourceOverride::Git { url: None, revision }) => {
                 let fetching = "fetching it as a branch, tag or full hash failed";
                 failed = format!("there is no folder {revision}, and {fetching}");
                 source.revision = environment.expand(revision);
             }
-            Some(Origin::Git { url: Some(url), .. }) if url.contains(secrets::HIDDEN) => {
+            Some(SourceOverride::Git { url: Some(url), .. }) if url.contains(secrets::HIDDEN) => {
                 let advice = "leave it out of the URL, and let git's credential helper give it";
                 bail!(Setup, "the login in --source was not recorded; {advice}");
             }
-            Some(Origin::Git { url: Some(url), revision }) => {
+            Some(SourceOverride::Git { url: Some(url), revision }) => {
                 [source.git, source.revision] =
                     [url, revision].map(|text| environment.expand(text));
             }
@@ -276,14 +289,19 @@ impl<'a> Setup<'a> {
         self.progress.busy(&format!("source: {} at {}", source.git, source.revision));
         // The directory's name must not depend on a password in the URL.
         let name = text::digest([secrets::mask(&source.git)]);
-        let store = self.config.cache.join("sources").join(&name);
-        let _lock = self.lock(&name, config::SOURCE, Access::Exclusive)?;
+        let cache = self.config.lender.as_ref().map_or(&self.config.cache, |lender| &lender.cache);
+        let store = cache.join("sources").join(&name);
+        let _lock = self.lock_in(cache, &name, config::SOURCE, Access::Exclusive)?;
         source::check_out(source, environment, &store, &self.logs.join("source.log"))
     }
 
-    /// Takes the lock `name`. While another run holds it, prints a message that names `step`.
     fn lock(&self, name: &str, step: &str, access: Access) -> Result<Lock> {
-        let dir = self.config.cache.join("locks");
+        self.lock_in(&self.config.cache, name, step, access)
+    }
+
+    /// Takes the lock `name`. While another run holds it, prints a message that names `step`.
+    fn lock_in(&self, cache: &Path, name: &str, step: &str, access: Access) -> Result<Lock> {
+        let dir = cache.join("locks");
         std::fs::create_dir_all(&dir).at(&dir)?;
         let mut is_reported = false;
         let keeps_waiting = |holder: &Holder, waited: std::time::Duration| {

@@ -22,7 +22,13 @@ pub struct Instance<'a> {
     pub earlier: Vec<(&'a Step, String)>,
 }
 
-impl Instance<'_> {
+impl<'a> Instance<'a> {
+    /// The earlier steps whose results this one may use.
+    pub fn used_steps(&self) -> impl Iterator<Item = &(&'a Step, String)> {
+        let is_used = |earlier: &Step| earlier.path.is_some() || self.step.uses(earlier.name());
+        self.earlier.iter().filter(move |(earlier, _)| is_used(earlier))
+    }
+
     /// Fails unless the step's result exists.
     fn check(&self, environment: &Environment) -> Result<()> {
         let product = &environment.placeholders[self.step.name()];
@@ -48,7 +54,7 @@ impl Setup<'_> {
         source: &Facts,
     ) -> Vec<(String, String)> {
         let (Instance { step, name, .. }, config) = (instance, self.config);
-        if step.artifact.is_some() && self.pack.is_some() {
+        if step.artifact.is_some() && self.pack.is_some() || self.borrowed.contains_key(name) {
             return Vec::new();
         }
         let (root, inputs) = (self.root(), cache_key::inputs(step, before, &config.cache).ok());
@@ -76,10 +82,8 @@ impl Setup<'_> {
     }
 
     /// A hash of the earlier results that a cached step uses, so that their rebuild outdates it.
-    fn earlier_results(&self, instance: &Instance, environment: &Environment) -> String {
-        let is_used = |earlier: &Step| earlier.path.is_some() || instance.step.uses(earlier.name());
-        let is_cached = instance.step.cache_on.is_some();
-        let used = instance.earlier.iter().filter(|(step, _)| is_cached && is_used(step));
+    pub(super) fn earlier_results(&self, instance: &Instance, environment: &Environment) -> String {
+        let used = instance.used_steps().filter(|_| instance.step.cache_on.is_some());
         digest(used.filter_map(|(step, name)| match (&step.artifact, &step.cache_on) {
             (Some(_), _) => cache_key::hash_file(&environment.placeholders[step.name()]).ok(),
             (None, Some(_)) => Some(CacheKey::read(&self.dir(name))?.time),
@@ -115,6 +119,9 @@ impl Setup<'_> {
         }
 
         let path = step.path.as_ref().map(|path| self.config.root.join(before.expand(path)));
+        if self.borrowed.contains_key(name) {
+            return Ok(path);
+        }
         let mut after = before.clone();
         path.iter().for_each(|dir| after.prepend("PATH", dir));
         let _lock = self.lock(name, name, Access::Exclusive)?;
@@ -146,7 +153,8 @@ impl Setup<'_> {
         });
         let may_skip = is_cached || checks_own_result;
         let is_current = may_skip && found.as_ref().is_some_and(|key| key.artifact == artifact());
-        if is_current && instance.check(after).is_ok() {
+        let is_set_up = self.trial.is_some_and(|trial| trial.is_set_up) && found.is_some();
+        if is_set_up || is_current && instance.check(after).is_ok() {
             self.report(name, "cached");
             return Ok(());
         }
@@ -170,10 +178,12 @@ impl Setup<'_> {
         if may_skip && !(made.is_ok() && is_unchanged()) {
             return made;
         }
+        let top = crate::git::find_root(&self.config.root).unwrap_or(self.config.root.clone());
         let is_portable = is_cached
             && step.artifact.is_none()
             && step.uses(step.name())
-            && !cache_key::refers_to_checkout(&dir, self.config);
+            && !dir.starts_with(&top)
+            && !cache_key::refers_to(&dir, &top, None);
         let key = CacheKey {
             inputs,
             earlier,

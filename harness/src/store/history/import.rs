@@ -9,11 +9,12 @@ use super::{History, coverage};
 use crate::store::lock::{Access, Lock};
 use harness_triage::error::{At, Result};
 use harness_triage::history::{Cause, StoredOutcome};
-use harness_triage::model::{Failure, Outcome, Run, SuiteRun, TestId};
+use harness_triage::model::{Failure, Outcome, Run, SuiteRun, TestId, Tries};
 
 /// Notes on a suite's run, which are stored among its facts.
 pub(super) const EDITS: &str = "harness.edits";
 pub(super) const STAGE: &str = "harness.stage";
+pub(super) const SERIAL: &str = "harness.serial";
 pub(super) const NO_REFERENCE: &str = "harness.no_reference";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,6 +61,8 @@ impl History {
         let lock = super::lock(&self.path, Access::Exclusive)?;
         let (behavior, path) = (TransactionBehavior::Immediate, &*self.path);
         let transaction = Transaction::new_unchecked(&self.connection, behavior).at(path)?;
+        transaction.execute_batch("DROP TABLE IF EXISTS temp.tries").at(path)?;
+        transaction.execute_batch(super::TRIES_TABLE).at(path)?;
         Ok(Import { transaction, lock, path, tests: HashMap::default(), refreshed: 0 })
     }
 }
@@ -104,6 +107,7 @@ impl Import<'_> {
             }
             for statement in [
                 "DELETE FROM results WHERE visit IN (SELECT id FROM visits WHERE run = ?)",
+                "DELETE FROM tries WHERE visit IN (SELECT id FROM visits WHERE run = ?)",
                 "DELETE FROM visits WHERE run = ?",
                 "DELETE FROM runs WHERE id = ?",
             ] {
@@ -176,6 +180,7 @@ impl Import<'_> {
         let notes = [
             (EDITS, run.edits.clone()),
             (STAGE, run.stage.as_ref().map(|stage| stage.name.clone())),
+            (SERIAL, (suite.is_parallel == Some(false)).then(|| "true".to_owned())),
             (NO_REFERENCE, (!coverage::is_reference(suite)).then(|| "true".to_owned())),
         ];
         let visit = prepare("INSERT INTO visits VALUES (NULL, ?, ?, ?, ?)")?.insert(params![
@@ -197,6 +202,10 @@ impl Import<'_> {
             let (outcome, signature) = (StoredOutcome::of(&result.outcome), signature.transpose()?);
             let milliseconds = (result.seconds * 1e3).round() as i64;
             add_result.execute(params![visit, test, outcome as u8, signature, milliseconds])?;
+            if let Some(Tries { failures, passes }) = suite.tries_of(id) {
+                let values = params![visit, test, failures, passes];
+                prepare("INSERT OR REPLACE INTO tries VALUES (?, ?, ?, ?)")?.execute(values)?;
+            }
         }
         Ok(())
     }

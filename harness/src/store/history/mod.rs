@@ -22,6 +22,7 @@ use harness_triage::error::{At, Result};
 /// `HRNS`, which marks the file as ours.
 const APPLICATION: i32 = 0x4852_4e53;
 const VERSION: i32 = 1;
+const TRIES_TABLE: &str = include_str!("tries.sql");
 /// How long to wait for another program that holds SQLite's own lock.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -53,7 +54,13 @@ impl History {
             connection = Connection::open_with_flags_and_vfs(&file, flags, "unix-none").at(path)?;
         }
         match prepare(&mut connection).at(path)? {
-            (APPLICATION, VERSION) => Ok(Self { connection, path: path.to_owned() }),
+            (APPLICATION, VERSION) => {
+                // Reading must not change the file, which may be read-only.
+                if !connection.table_exists(None, "tries").at(path)? {
+                    connection.execute_batch(&TRIES_TABLE.replace("main.", "temp.")).at(path)?;
+                }
+                Ok(Self { connection, path: path.to_owned() })
+            }
             (APPLICATION, version) => {
                 Err(format!("this history is of version {version}; it needs a newer harness"))
                     .at(path)

@@ -6,7 +6,7 @@ use chrono::DateTime;
 use foldhash::{HashMap, HashSet};
 use rusqlite::{OptionalExtension, Row};
 
-use super::import::{EDITS, NO_REFERENCE, STAGE};
+use super::import::{EDITS, NO_REFERENCE, SERIAL, STAGE};
 use super::{History, ResultRow};
 use harness_triage::error::{At, Result};
 use harness_triage::history::suite_tests::StoredOutcomes;
@@ -14,7 +14,7 @@ use harness_triage::history::{
     Cause, RunOrder, StoredOutcome, SuiteRecord, TestRecord, TestRecords,
 };
 use harness_triage::known::key;
-use harness_triage::model::{Facts, Run, TestId};
+use harness_triage::model::{Facts, Run, TestId, Tries};
 
 /// A look-up costs about as much as reading this many rows in order.
 const ROWS_PER_LOOK_UP: usize = 6;
@@ -74,6 +74,7 @@ impl History {
                 edits: facts.remove(EDITS),
                 stage: facts.remove(STAGE),
                 is_reference: facts.remove(NO_REFERENCE).is_none(),
+                is_serial: facts.remove(SERIAL).is_some(),
                 facts,
                 is_whole: row.get(7)?,
                 lists_all: row.get(8)?,
@@ -163,6 +164,12 @@ impl History {
         self.rows(statement, [suite.id], |row| Ok((row.get(0)?, outcome(row, 1)?, row.get(2)?)))
     }
 
+    /// The row ids of a suite's run and of a test, wherever only some of the test's tries failed.
+    pub fn mixed_repeats(&self) -> Result<Vec<(i64, u32)>> {
+        let statement = "SELECT visit, test FROM tries WHERE failures > 0 AND passes > 0";
+        self.rows(statement, [], |row| row.try_into())
+    }
+
     /// The records of the `wanted` tests.
     pub fn past(
         &self,
@@ -195,8 +202,8 @@ impl History {
         tests: &[TestRow],
         scan: bool,
     ) -> rusqlite::Result<Vec<Vec<TestRecord>>> {
-        const RESULTS: &str =
-            "SELECT test, mark, signature, milliseconds FROM results WHERE visit = ?";
+        const RESULTS: &str = "SELECT test, mark, signature, milliseconds, failures, passes
+            FROM results LEFT JOIN tries USING (visit, test) WHERE visit = ?";
         // One transaction, since each statement would otherwise lock the file anew.
         let reading = self.connection.unchecked_transaction()?;
         let (mut all, mut one) =
@@ -213,6 +220,8 @@ impl History {
                     outcome: outcome(row, 1)?,
                     cause: cause.transpose()?,
                     seconds: row.get::<_, i64>(3)? as f64 / 1e3,
+                    tries: Option::zip(row.get(4)?, row.get(5)?)
+                        .map(|(failures, passes)| Tries { failures, passes }),
                 });
                 Ok(())
             };

@@ -100,7 +100,8 @@ impl SuiteState {
         results.extend(self.suite.results.into_iter().chain(self.attempts));
         merge_repeats(&mut results, 0, TestResult::absorb_round);
         self.suite.problems.extend(self.temporary_problems);
-        SuiteRun { results, ..self.suite }
+        let is_parallel = self.suite.details.values().filter_map(|test| test.concurrent).max();
+        SuiteRun { results, is_parallel, ..self.suite }
     }
 }
 

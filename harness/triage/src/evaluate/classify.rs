@@ -1,5 +1,7 @@
 //! Gives each test its status under a list, and finds the gaps that the results themselves show.
 
+use std::cmp::Reverse;
+
 use chrono::NaiveDate;
 use foldhash::HashSet;
 use rayon::prelude::*;
@@ -7,10 +9,10 @@ use rayon::prelude::*;
 use super::blocking::Blocking;
 use super::keys::KeyUsage;
 use super::status::classify_test;
-use super::{Counts, Findings, NearLimit, Status, TriagedTest, Verdict};
+use super::{Counts, Findings, NearLimit, Policy, Status, TriagedTest, Verdict};
 use crate::history::suite_tests::is_raw;
 use crate::known::{Index, List};
-use crate::model::{Gap, GapKind, Outcome, Run, SuiteRun, TestResult};
+use crate::model::{Gap, GapKind, Outcome, Run, SHUFFLE, SuiteRun, TestResult};
 use crate::repeats::{self, PARALLEL_BATCH};
 use crate::text::counted;
 
@@ -20,14 +22,14 @@ const NEAR_LIMIT: f64 = 0.6;
 /// Classifies tests for questions such as what another list would change. Only
 /// [`evaluate`](super::evaluate) gives a final verdict. `today` decides expiry in undated suites.
 pub fn classify<'a>(runs: &'a [Run], list: &'a List, today: NaiveDate) -> Findings<'a> {
-    classify_with_gaps(runs, list, today, &[])
+    classify_with(runs, list, &Policy { today, ..Policy::default() }, &[])
 }
 
 /// `outside` are the gaps that the history and the gate have found.
-pub(super) fn classify_with_gaps<'a>(
+pub(super) fn classify_with<'a>(
     runs: &'a [Run],
     list: &'a List,
-    today: NaiveDate,
+    &Policy { today, base, allow, .. }: &Policy,
     outside: &[Gap],
 ) -> Findings<'a> {
     let index = Index::new(&list.rules);
@@ -50,6 +52,7 @@ pub(super) fn classify_with_gaps<'a>(
         let (start, day) = (tests.len(), suite.date.unwrap_or(today));
         let results = suite.results.par_iter().with_min_len(PARALLEL_BATCH);
         tests.par_extend(results.map(|(id, result)| classify_test(suite, id, result, &index, day)));
+        base.inspect(|base| base.mark(suite, &mut tests[start..]));
         let mut blocking = Blocking::default();
         for test in
             tests[start..].iter_mut().filter(|test| test.is_listed || test.status > Status::Passed)
@@ -81,9 +84,9 @@ pub(super) fn classify_with_gaps<'a>(
     }
 
     let counts = Counts::of(&tests);
-    Findings {
+    let mut findings = Findings {
         version: 1,
-        verdict: Verdict::of(counts.unexpected > 0, &gaps),
+        verdict: Verdict::Failed,
         complete,
         counts,
         tests,
@@ -102,9 +105,14 @@ pub(super) fn classify_with_gaps<'a>(
         near_limit: suites().flat_map(near_limit).collect(),
         warnings,
         first_slow: crate::perf::first_slow(suites()),
+        base: base.map(|base| base.summary(suites())),
+        allow: allow.to_vec(),
+        shuffle: suites().find_map(|suite| suite.facts.get(SHUFFLE)?.parse().ok()),
         against: None,
         gate: None,
-    }
+    };
+    findings.verdict = Verdict::of(findings.has_forbidden_failure(), &findings.gaps);
+    findings
 }
 
 fn near_limit(suite: &SuiteRun) -> impl Iterator<Item = NearLimit<'_>> {
@@ -153,7 +161,8 @@ fn left_out_by_list<'a>(suites: impl Iterator<Item = &'a SuiteRun>) -> String {
 fn keep_worst(tests: &mut Vec<TriagedTest>) {
     let repeats = repeats::find(tests, |test| (&test.suite.name, test.suite.variant(), test.id));
     for &(later, first) in &repeats {
-        if tests[later].status > tests[first].status {
+        let rank = |test: &TriagedTest| (test.status, Reverse(test.origin));
+        if rank(&tests[later]) > rank(&tests[first]) {
             tests.swap(later, first);
         }
     }

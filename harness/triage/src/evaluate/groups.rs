@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
-use super::{Findings, Status, TriagedTest};
+use super::{Findings, Origin, Status, TriagedTest};
 use crate::model::{Producer, SuiteRun, TestId};
 use crate::repeats::PARALLEL_BATCH;
 use crate::signature::Signature;
@@ -18,6 +18,9 @@ const BATCH: usize = 16 * PARALLEL_BATCH;
 pub struct Group<'a> {
     #[serde(flatten)]
     pub signature: Signature,
+    /// With `--base`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
     /// Indices into the verdict's `tests`, from 0.
     pub tests: Vec<usize>,
     /// A shell command that runs the group's first test, if its runner is known.
@@ -35,16 +38,21 @@ impl Findings<'_> {
         for (start, batch) in (0..).step_by(BATCH).zip(self.tests.chunks(BATCH)) {
             let tests = batch.par_iter().with_min_len(PARALLEL_BATCH).enumerate();
             for (index, signature) in tests.filter_map(signature).collect::<Vec<_>>() {
-                groups.entry(signature).or_default().push(start + index);
+                let test = &batch[index];
+                groups
+                    .entry((signature, test.origin, self.allows(test)))
+                    .or_default()
+                    .push(start + index);
             }
         }
-        let group = |(signature, tests): (_, Vec<usize>)| Group {
+        let group = |((signature, origin, _), tests): (_, Vec<usize>)| Group {
             signature,
+            origin,
             rerun: Rerun::of(&self.tests[tests[0]]),
             tests,
         };
         self.groups = groups.into_iter().map(group).collect();
-        self.groups.sort_by_key(|group| Reverse(group.tests.len()));
+        self.groups.sort_by_key(|group| (group.origin, Reverse(group.tests.len())));
     }
 }
 
@@ -63,11 +71,8 @@ impl<'a> Rerun<'a> {
         Self { suite: test.suite, id: test.id, is_test, is_skipped: test.is_skipped_by_list() }
     }
 
-    /// The command for a POSIX shell, or `None` if it has unprintable characters.
     pub fn command(&self) -> Option<String> {
-        let words = self.words()?;
-        let command = shlex::try_join(words.iter().map(String::as_str)).ok()?;
-        (crate::text::printable(&command) == command).then_some(command)
+        crate::text::shell_command(&self.words()?)
     }
 
     fn words(&self) -> Option<Vec<String>> {

@@ -6,6 +6,7 @@ mod classify;
 mod gate;
 mod groups;
 mod keys;
+mod origin;
 mod renames;
 mod report;
 mod status;
@@ -18,6 +19,7 @@ pub use baseline::BaselineComparison;
 pub use classify::classify;
 pub use gate::{Action, FewerTests, Gate, Skip, StageVerdict};
 pub use groups::{Group, Rerun};
+pub use origin::{Base, BaseSummary, Origin};
 pub use renames::RenameCandidates;
 pub use report::{Counts, DenyKind, Findings, NearLimit, Rename, Status, TriagedTest, Verdict};
 pub use status::Expectations;
@@ -33,6 +35,9 @@ pub struct Policy<'a> {
     /// Decides expiry for suites that have no date of their own.
     pub today: NaiveDate,
     pub deny: &'a [DenyKind],
+    pub base: Option<&'a Base>,
+    /// The origins with which a test's failure does not fail the run.
+    pub allow: &'a [Origin],
     pub baseline: Option<Baseline<'a>>,
     pub gate: Option<Gate>,
 }
@@ -77,20 +82,20 @@ pub fn evaluate<'a>(
     policy: Policy,
     history: HistoryInput,
 ) -> TriageReport<'a> {
-    let Policy { today, deny, baseline, gate } = policy;
     let mut gaps = history.gaps;
-    gaps.extend(gate.iter().flat_map(|gate| gate.gaps.clone()));
-    let mut findings = classify::classify_with_gaps(runs, list, today, &gaps);
+    gaps.extend(policy.gate.iter().flat_map(|gate| gate.gaps.clone()));
+    let mut findings = classify::classify_with(runs, list, &policy, &gaps);
+    let gate = policy.gate.as_ref();
     // A skip needs no test to have run, but its plan must be sound.
-    let is_skipped = findings.complete && gate.as_ref().is_some_and(|gate| gate.skip.is_some());
+    let is_skipped = findings.complete && gate.is_some_and(|gate| gate.skip.is_some());
     if is_skipped {
         findings.gaps = Gaps::default();
-        findings.verdict = Verdict::of(findings.counts.unexpected > 0, &[]);
+        findings.verdict = Verdict::of(findings.has_forbidden_failure(), &[]);
     }
-    findings.deny(deny);
-    if let Some(baseline) = baseline.as_ref().filter(|_| !is_skipped) {
-        let mut before = classify::classify_with_gaps(runs, baseline.list, today, &gaps);
-        before.deny(deny);
+    findings.deny(policy.deny);
+    if let Some(baseline) = policy.baseline.as_ref().filter(|_| !is_skipped) {
+        let mut before = classify::classify_with(runs, baseline.list, &policy, &gaps);
+        before.deny(policy.deny);
         let after = (baseline.current_name, &findings);
         findings.against = Some(BaselineComparison::new((baseline.name, &before), after));
     }
@@ -100,9 +105,9 @@ pub fn evaluate<'a>(
     }
     findings.group_failures();
     findings.find_unstarted();
-    let added_entries = baseline
+    let added_entries = (policy.baseline)
         .filter(|_| gate.is_some())
         .map(|baseline| gate::added_entries(&findings, list, baseline.list));
-    findings.gate = gate.map(|gate| Gate { added_entries, ..gate });
+    findings.gate = policy.gate.map(|gate| Gate { added_entries, ..gate });
     TriageReport(findings)
 }

@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::Gate;
 use super::baseline::BaselineComparison;
 use super::groups::Group;
+use super::origin::{BaseSummary, Origin};
 use super::unstarted::{ImportError, SkippedTest};
 use crate::known::Rule;
 use crate::model::{
-    Comparison, Failure, Gap, Gaps, Kind, LeftOut, Outcome, SuiteRun, TestId, TestResult,
+    Comparison, Failure, FailureRate, Gap, Gaps, Kind, LeftOut, Outcome, SuiteRun, TestId,
+    TestResult,
 };
 use crate::perf::FirstSlow;
 use crate::signature::{self, Error, Errors, Signature};
@@ -73,6 +75,8 @@ pub struct TriagedTest<'a> {
     pub id: &'a TestId,
     pub result: &'a TestResult,
     pub status: Status,
+    /// For an unexpected failure, if there is a base.
+    pub origin: Option<Origin>,
     /// The entry that applies.
     pub rule: Option<&'a Rule>,
     /// The test's first unexcused failure, or its first failure if all are excused.
@@ -132,6 +136,17 @@ impl<'a> TriagedTest<'a> {
     }
 
     #[inline]
+    pub fn failure_rate(&self) -> Option<FailureRate> {
+        Some(self.suite.tries_of(self.id)?.rate())
+    }
+
+    #[inline]
+    pub fn needed_fresh_worker(&self) -> bool {
+        self.status == Status::Flaky
+            && self.suite.details.get(self.id).is_some_and(|detail| detail.fresh_worker)
+    }
+
+    #[inline]
     pub fn comparison(&self) -> Option<&'a Comparison> {
         self.suite.comparisons.get(self.id)
     }
@@ -154,6 +169,16 @@ struct TestFields<'a> {
     classname: &'a str,
     name: &'a str,
     status: Status,
+    /// With `--base`: whether the base has this unexpected failure too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    origin: Option<Origin>,
+    /// With `--repeat`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    repeats: Option<FailureRate>,
+    /// True for a flaky test that failed after other tests in a worker, and passed only in a fresh
+    /// one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fresh_worker: Option<bool>,
     kind: Option<Kind>,
     /// The key of the entry that applies.
     key: Option<&'a str>,
@@ -185,6 +210,9 @@ impl Serialize for TriagedTest<'_> {
             classname: &self.id.classname,
             name: &self.id.name,
             status: self.status,
+            origin: self.origin,
+            repeats: self.failure_rate(),
+            fresh_worker: self.needed_fresh_worker().then_some(true),
             kind: self.failure.map(|failure| failure.kind),
             key: self.rule.map(|rule| rule.key.as_str()),
             category: self.rule.map(|rule| rule.entry.category.as_str()),
@@ -237,7 +265,7 @@ pub struct Findings<'a> {
     #[serde(skip_serializing)]
     #[schemars(with = "Vec<TestFields>", !skip_serializing)]
     pub tests: Vec<TriagedTest<'a>>,
-    /// The unexpected failures by signature, the largest group first.
+    /// The unexpected failures by origin and signature: new ones first, and then the largest group.
     pub groups: Vec<Group<'a>>,
     /// The time that known failures took.
     pub known_seconds: f64,
@@ -266,6 +294,14 @@ pub struct Findings<'a> {
     /// For each `perf` suite that ran on several libraries, the first slower than the baseline.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub first_slow: Vec<FirstSlow>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base: Option<BaseSummary>,
+    /// The origins that `--allow` names.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow: Vec<Origin>,
+    /// The seed, if the tests ran in a random order.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shuffle: Option<u32>,
     /// The same run under the list that `--against` names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub against: Option<BaselineComparison>,
@@ -277,6 +313,16 @@ impl<'a> Findings<'a> {
     pub fn with(&self, status: Status) -> impl Iterator<Item = &TriagedTest<'a>> {
         let count = self.counts.of_status(status);
         self.tests.iter().filter(move |test| test.status == status).take(count)
+    }
+
+    /// Whether `--allow` keeps this failure from failing the run. One that hides tests always does.
+    pub fn allows(&self, test: &TriagedTest) -> bool {
+        test.origin.is_some_and(|origin| self.allow.contains(&origin))
+            && test.result.outcome.failure().is_some_and(|failure| failure.excusable)
+    }
+
+    pub(super) fn has_forbidden_failure(&self) -> bool {
+        self.with(Status::Unexpected).any(|test| !self.allows(test))
     }
 
     pub(super) fn deny(&mut self, denied: &[DenyKind]) {

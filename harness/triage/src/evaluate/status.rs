@@ -73,7 +73,18 @@ pub fn classify_test<'a>(
     };
     let may_block = fit.iter().map(|rule| rule.entry.blocks).max().unwrap_or(0);
     let is_listed = !listed.is_empty();
-    TriagedTest { suite, id, result, status, rule, failure, is_listed, may_block, extra }
+    TriagedTest {
+        suite,
+        id,
+        result,
+        status,
+        origin: None,
+        rule,
+        failure,
+        is_listed,
+        may_block,
+        extra,
+    }
 }
 
 /// A test that its run did not start is a skip only while this list says so too.
@@ -93,6 +104,7 @@ fn classify_skipped<'a>(
         id,
         result,
         status,
+        origin: None,
         rule,
         failure: None,
         is_listed,

@@ -65,8 +65,7 @@ impl Cause {
 
     /// The kind and the cause of each error, in all the test's failures.
     pub fn errors(&self) -> impl Iterator<Item = (Kind, &str)> {
-        let signatures = std::iter::once(&self.signature).chain(&self.further);
-        signatures.flat_map(|own| own.text.split(SEPARATOR).map(|cause| (own.kind, cause)))
+        self.signatures().flat_map(|own| own.text.split(SEPARATOR).map(|cause| (own.kind, cause)))
     }
 
     /// Whether both are the same failure. `None` if an outdated signature leaves that undecided.
@@ -111,6 +110,33 @@ impl Cause {
             found if found * 2 < words.len() => Some(false),
             found => (found > 0 && found == words.len()).then_some(true),
         }
+    }
+
+    /// Whether this has every error of `failure`, so that no new error hides beside an old one.
+    /// `None` if an outdated signature leaves that undecided.
+    pub fn covers(&self, id: &TestId, failure: &Failure) -> Option<bool> {
+        let covers_part = |part: &Failure| {
+            let (errors, known) = (Errors::of(part).all, Vec::from_iter(self.errors()));
+            let is_known = |error| {
+                let own = Signature::of_errors(id, part.kind, [error]);
+                own.text.split(SEPARATOR).all(|cause| known.contains(&(part.kind, cause)))
+            };
+            let (whole, stored) = (Signature::of(id, part), self.signatures());
+            let is_alike = || stored.clone().any(|own| are_alike(own, &whole));
+            match errors.len() {
+                // The signature is then of the whole failure, which may only add an exit code.
+                0 | 1 if is_alike() => true,
+                count => count > 0 && errors.iter().all(is_known),
+            }
+        };
+        match failure.parts().all(covers_part) {
+            false if self.is_outdated => self.is_of(id, failure).filter(|is_same| !is_same),
+            covers => Some(covers),
+        }
+    }
+
+    fn signatures(&self) -> impl Iterator<Item = &Signature> + Clone {
+        std::iter::once(&self.signature).chain(&self.further)
     }
 }
 

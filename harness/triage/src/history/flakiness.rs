@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
-use super::{StoredOutcome, TestRecord, by_run, fact_names, major_minor};
+use super::{TestRecord, by_run, fact_names, major_minor};
 use crate::model::{COMMIT, LIBRARY_FILE, SOURCE_COMMIT, SOURCE_DIR};
 
 /// A streak that is less likely than this is not put down to chance.
@@ -29,13 +29,12 @@ pub fn is_flaky<'a>(records: impl Iterator<Item = &'a TestRecord>) -> bool {
         let Some(last) = streaks.iter().rposition(|streak| streak[0].saw_failure()) else {
             return false;
         };
-        let is_retried = streaks[last].iter().any(|run| run.outcome == StoredOutcome::Flaky);
+        let is_mixed = streaks[last].iter().any(|run| run.is_mixed());
         let goes_both_ways = || {
             let flips = flips_on_one_commit(&streaks) || flips_repeatedly(&streaks);
-            runs.iter().any(|run| run.outcome == StoredOutcome::Flaky)
-                || flips && !is_explained_by_a_fact(runs)
+            runs.iter().any(|run| run.is_mixed()) || flips && !is_explained_by_a_fact(runs)
         };
-        is_retried || goes_both_ways() && !is_regression(streaks[last], &streaks[..last])
+        is_mixed || goes_both_ways() && !is_regression(streaks[last], &streaks[..last])
     })
 }
 

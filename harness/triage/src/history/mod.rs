@@ -15,7 +15,7 @@ pub use cause::{Cause, adds_exit_code, are_alike};
 pub use suite_tests::SuiteTests;
 
 use crate::known::{Version, version};
-use crate::model::{Facts, Outcome, PLATFORM_FACTS, TestId};
+use crate::model::{Facts, Outcome, PLATFORM_FACTS, SuiteRun, TestId, Tries};
 
 const NO_GPU: &str = "no GPU";
 
@@ -23,14 +23,14 @@ const NO_GPU: &str = "no GPU";
 pub type TestRecords = IndexMap<TestId, Vec<TestRecord>>;
 
 /// Orders runs. All parts of one run compare equal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RunOrder {
     pub time: DateTime<Utc>,
     pub serial: i64,
 }
 
 /// One suite in one run.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct SuiteRecord {
     /// The row id in the history, or a unique negative number if the suite is not stored.
     pub id: i64,
@@ -48,9 +48,17 @@ pub struct SuiteRecord {
     pub stage: Option<String>,
     /// Whether later runs must cover about as many tests as this one.
     pub is_reference: bool,
+    /// Whether its tests are known to have run one at a time.
+    pub is_serial: bool,
 }
 
 impl SuiteRecord {
+    /// What a suite says of itself, without its run.
+    pub fn unstored(suite: &SuiteRun) -> Self {
+        let (name, facts) = (suite.name.clone(), suite.facts.clone());
+        Self { name, facts, is_serial: suite.is_parallel == Some(false), ..Self::default() }
+    }
+
     /// A raw report without a name may be of any suite.
     pub fn may_be_of(&self, suite: Option<&str>) -> bool {
         self.name.as_deref().zip(suite).is_none_or(|(own, other)| own == other)
@@ -143,9 +151,34 @@ pub struct TestRecord {
     pub outcome: StoredOutcome,
     pub cause: Option<Rc<Cause>>,
     pub seconds: f64,
+    /// With `--repeat`.
+    pub tries: Option<Tries>,
 }
 
 impl TestRecord {
+    /// `record` describes `suite`, which is not from the history.
+    pub fn unstored(
+        (record, suite): (&Rc<SuiteRecord>, &SuiteRun),
+        id: &TestId,
+        outcome: &Outcome,
+        seconds: f64,
+    ) -> Self {
+        let cause = outcome.failure().map(|failure| Rc::new(Cause::of(id, failure)));
+        let (outcome, tries) = (StoredOutcome::of(outcome), suite.tries_of(id));
+        Self { suite: record.clone(), outcome, cause, seconds, tries }
+    }
+
+    /// The attempts that are known, of a test that ran.
+    pub fn all_tries(&self) -> Tries {
+        let passes = (self.outcome != StoredOutcome::Failed).into();
+        self.tries.unwrap_or(Tries { failures: self.saw_failure().into(), passes })
+    }
+
+    /// Whether the test both failed and passed in this run.
+    pub fn is_mixed(&self) -> bool {
+        self.ran() && self.all_tries().is_mixed()
+    }
+
     pub fn ran(&self) -> bool {
         self.outcome >= StoredOutcome::Passed
     }

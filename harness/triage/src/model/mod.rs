@@ -4,6 +4,7 @@ mod comparison;
 mod gap;
 mod producer;
 mod shard;
+mod tries;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ pub use comparison::{Comparison, Mode, PerfOutcome, Point, percent_change};
 pub use gap::{Gap, GapKind, Gaps};
 pub use producer::{Dialect, Producer, RunOptions};
 pub use shard::Shard;
+pub use tries::{FailureRate, Tries};
 
 use crate::error::Result;
 use crate::{repeats, secrets, text};
@@ -43,6 +45,8 @@ pub const LIBRARY_FILE: &str = "library_file";
 pub const BASELINE_FILE: &str = "baseline_file";
 pub const SOURCE_COMMIT: &str = "source_commit";
 pub const SOURCE_DIR: &str = "source_folder";
+/// The seed of a shuffled run.
+pub const SHUFFLE: &str = "shuffle";
 
 pub const COMMIT: &str = "commit";
 
@@ -317,6 +321,21 @@ pub struct Detail {
     /// When its first attempt began, in milliseconds since 1970.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started: Option<i64>,
+    /// When its last attempt ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended: Option<i64>,
+    /// Whether another test ran at the same time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub concurrent: Option<bool>,
+    /// The number of the worker process that made its first attempt, if its runner has workers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worker: Option<u32>,
+    /// With `--repeat`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tries: Option<Tries>,
+    /// Whether it failed after other tests in a worker, and passed only in a fresh one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fresh_worker: bool,
     /// Names and values that the test recorded, as with pytest's `record_property`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub properties: Vec<(String, String)>,
@@ -372,6 +391,8 @@ pub struct SuiteRun {
     pub details: foldhash::HashMap<TestId, Detail>,
     /// The timings of a `perf` suite, whose facts name the `baseline` and the `library`.
     pub comparisons: indexmap::IndexMap<TestId, Comparison>,
+    /// Whether any of its tests ran beside another test, if that is known.
+    pub is_parallel: Option<bool>,
     /// Equal for runs of the same config, suite facts and tests.
     pub fingerprint: Option<String>,
 }
@@ -401,6 +422,15 @@ impl SuiteRun {
 
     pub fn unimportable_files(&self) -> impl Iterator<Item = &TestId> {
         self.results.iter().filter(|(_, result)| result.outcome.is_import_error()).map(|(id, _)| id)
+    }
+
+    /// Whether another test ran at the same time as this one, if that is known.
+    pub fn was_concurrent(&self, id: &TestId) -> Option<bool> {
+        self.details.get(id).and_then(|detail| detail.concurrent).or(self.is_parallel)
+    }
+
+    pub fn tries_of(&self, id: &TestId) -> Option<Tries> {
+        self.details.get(id)?.tries
     }
 
     pub fn has_import_error(&self) -> bool {

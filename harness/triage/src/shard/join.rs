@@ -140,6 +140,7 @@ fn add(suite: &mut SuiteRun, part: SuiteRun) -> Vec<String> {
     suite.comparisons.extend(part.comparisons);
     suite.problems.extend(part.problems);
     suite.warnings.extend(part.warnings);
+    suite.is_parallel = suite.is_parallel.max(part.is_parallel);
     suite.fully_listed |= part.fully_listed;
     differing
 }

@@ -49,12 +49,13 @@ function groupView(group, index) {
   const about = [words(kind), `${who} in ${where}`];
   if (varies) about.push("the title is the first test's error");
   const renamed = tests.some(isRenamed) && span("tag", "Rename proposed");
+  const origin = group.origin && span("tag", group.origin);
   const title = [
     html("b", { class: "size" }, number(tests.length)),
     span(
       "group-title",
       span("signature", titleOf(group) || "The runner gave no reason"),
-      span("quiet", renamed, about.join(" · ")),
+      span("quiet", origin, renamed, about.join(" · ")),
     ),
   ];
   const body = () => groupBody(group);

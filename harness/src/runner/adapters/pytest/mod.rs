@@ -17,7 +17,7 @@ use foldhash::{HashMap, HashSet};
 use super::env_filters::PYTEST_OPTIONS;
 use super::{Adapter, Listed, Listing};
 use crate::config::TestPattern;
-use crate::runner::attempt::Attempt;
+use crate::runner::attempt::{Attempt, WorkerUse};
 use crate::runner::session::Session;
 use crate::sync::Locked;
 use events::{ParameterOrders, Request, test_id};
@@ -182,7 +182,7 @@ impl Adapter for Pytest {
         let (node_id, next) = (Some(id_of(attempt.test)), attempt.then.map(id_of));
         let request = Request { node_id, next, stacks_after: None };
         loop {
-            let is_fresh = worker.requests == 0;
+            let (earlier_tests, is_fresh) = (worker.requests, worker.requests == 0);
             let Response { result, stops, warnings, has_leaked } = worker.run(attempt, request)?;
             if let Some(budget) = &self.warnings {
                 session.record_problem(budget.locked().note(attempt.test, warnings));
@@ -190,7 +190,9 @@ impl Adapter for Pytest {
             self.is_stopped.fetch_or(stops, Ordering::Relaxed);
             match result {
                 Ok(result) if is_fresh || result.outcome != Outcome::Blocked => {
-                    match worker.is_alive() && !has_leaked {
+                    let (id, is_kept) = (worker.id, worker.is_alive() && !has_leaked);
+                    attempt.worker.set(Some(WorkerUse { id, earlier_tests, is_kept }));
+                    match is_kept {
                         true => drop(self.workers.locked().insert(Some(attempt.thread), worker)),
                         false => worker.close(session),
                     }

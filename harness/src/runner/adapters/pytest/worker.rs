@@ -1,6 +1,7 @@
 //! A worker: a pytest process that runs test after test, and must then exit cleanly.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
@@ -21,8 +22,12 @@ const MIN_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 const STACKS_AHEAD: Duration = Duration::from_millis(300);
 const NO_TESTS: i32 = 5;
 
+/// The number of workers that this process has started.
+static STARTED: AtomicU32 = AtomicU32::new(0);
+
 pub struct Worker {
     pytest: PytestProcess,
+    pub id: u32,
     pub gpus: Option<Vec<usize>>,
     /// The number of requests sent so far.
     pub requests: u64,
@@ -52,7 +57,8 @@ impl Worker {
         let mut pytest = PytestProcess::start(session, gpus, lists)?;
         let collection = pytest.collect(session, |event| record_stray_event(session, event))?;
         let gpus = gpus.map(<[usize]>::to_vec);
-        Ok((Self { pytest, gpus, requests: 0, has_failed: false, test_starts }, collection))
+        let id = STARTED.fetch_add(1, Ordering::Relaxed) + 1;
+        Ok((Self { pytest, id, gpus, requests: 0, has_failed: false, test_starts }, collection))
     }
 
     pub fn is_alive(&self) -> bool {

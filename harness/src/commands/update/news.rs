@@ -31,6 +31,8 @@ pub struct NewFailure {
     pub last_pass: Option<LastPass>,
     /// Whether the history shows it to fail only at times.
     pub is_flaky: bool,
+    /// For a failure beside other tests: what runs of one test at a time have shown.
+    pub alone: Option<Alone>,
     /// Whether the edited list excuses it.
     pub is_added: bool,
     /// For a regression that was listed already: the entry, which excused any failure.
@@ -51,6 +53,39 @@ pub enum Before {
     NeverPassed,
     /// There is no such run with all of the suite's tests.
     Unknown,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Alone {
+    /// It has failed in the same way with no other test running.
+    Failed,
+    /// It passed with no other test running, on the same code.
+    Passed,
+    NotSeen,
+}
+
+impl Alone {
+    fn of(test: &TriagedTest, own: &SuiteRecord, records: &[&TestRecord]) -> Option<Self> {
+        let failure = test.result.outcome.failure().filter(|failure| failure.excusable)?;
+        test.suite.was_concurrent(test.id)?.then_some(())?;
+        let alone = records.iter().filter(|record| record.suite.is_serial && record.ran());
+        let alone: Vec<_> = alone.filter(|record| record.suite.may_share_platform(own)).collect();
+        let is_alike = |record: &&&TestRecord| {
+            record.cause.as_ref().is_some_and(|cause| cause.covers(test.id, failure) == Some(true))
+        };
+        let is_same_code = |record: &&&TestRecord| {
+            let fact = |name| record.suite.facts.get(name) == own.facts.get(name);
+            record.suite.edits == own.edits && [COMMIT, SOURCE_COMMIT].into_iter().all(fact)
+        };
+        let same_code: Vec<_> = alone.iter().copied().filter(is_same_code).collect();
+        Some(match (&same_code[..], alone.last()) {
+            _ if same_code.iter().any(is_alike) => Self::Failed,
+            ([.., last], _) if !last.saw_failure() => Self::Passed,
+            ([], Some(last)) if is_alike(last) => Self::Failed,
+            _ => Self::NotSeen,
+        })
+    }
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -118,6 +153,7 @@ impl NewFailure {
                 && is_flaky(
                     records_of(test.id).filter(|record| record.suite.may_share_platform(own)),
                 ),
+            alone: Alone::of(test, own, &records),
             is_added: test.status == Status::Known,
             bare_entry: None,
             hidden_tests: test.suite.hidden.get(test.id).map(|hidden| hidden.count),

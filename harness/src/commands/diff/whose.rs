@@ -9,18 +9,18 @@ use harness_triage::history::StoredOutcome;
 use harness_triage::model::Run;
 
 #[derive(Default, Serialize, JsonSchema)]
-pub struct Blame {
+pub struct Attribution {
     /// Tests that fail in the second run and pass in the first.
-    pub ours: Vec<Blamed>,
+    pub ours: Vec<AttributedTest>,
     /// Tests that fail in the first run and pass in the second.
-    pub theirs: Vec<Blamed>,
-    pub both: Vec<Blamed>,
+    pub theirs: Vec<AttributedTest>,
+    pub both: Vec<AttributedTest>,
     /// Tests that fail in one run and did not run in the other.
-    pub undecided: Vec<Blamed>,
+    pub undecided: Vec<AttributedTest>,
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct Blamed {
+pub struct AttributedTest {
     #[serde(flatten)]
     pub subject: Subject,
     /// Null for a test that is not in that run.
@@ -28,24 +28,24 @@ pub struct Blamed {
     pub ours: Option<State>,
 }
 
-impl Blame {
+impl Attribution {
     pub fn of(theirs: &Side, ours: &Side) -> Self {
         use StoredOutcome::{Failed, Flaky, Passed};
-        let mut blame = Self::default();
+        let mut attribution = Self::default();
         let only_theirs = theirs.tests.keys().filter(|test| !ours.tests.contains_key(*test));
         for test @ &(suite, id) in ours.tests.keys().chain(only_theirs) {
             let states = [theirs, ours].map(|side| side.tests.get(test));
             let list = match states.map(|state| state?.outcome) {
-                [Some(Failed), Some(Failed)] => &mut blame.both,
-                [Some(Passed | Flaky), Some(Failed)] => &mut blame.ours,
-                [Some(Failed), Some(Passed | Flaky)] => &mut blame.theirs,
-                [Some(Failed), _] | [_, Some(Failed)] => &mut blame.undecided,
+                [Some(Failed), Some(Failed)] => &mut attribution.both,
+                [Some(Passed | Flaky), Some(Failed)] => &mut attribution.ours,
+                [Some(Failed), Some(Passed | Flaky)] => &mut attribution.theirs,
+                [Some(Failed), _] | [_, Some(Failed)] => &mut attribution.undecided,
                 _ => continue,
             };
             let [theirs, ours] = states.map(Option::<&State>::cloned);
-            list.push(Blamed { subject: Subject::new(suite, Some(id)), theirs, ours });
+            list.push(AttributedTest { subject: Subject::new(suite, Some(id)), theirs, ours });
         }
-        blame
+        attribution
     }
 }
 

@@ -1,0 +1,54 @@
+//! `harness blame`: finds the commit that broke a test, or the tests that make it fail.
+
+mod commits;
+mod concurrent;
+mod evidence;
+mod journal;
+mod last_good;
+mod order;
+mod order_trials;
+mod revisions;
+mod target;
+mod tester;
+mod worktree;
+
+use std::path::PathBuf;
+
+pub use commits::{Answer, Blame, Suspect, find_culprit};
+pub use evidence::Verdict;
+pub use order::{OrderAnswer, OrderBlame, find_order};
+pub use revisions::Searched;
+pub use target::Target;
+
+use crate::config::Config;
+use crate::config::request::Selection;
+use crate::store::history::History;
+use harness_triage::evaluate::Expectations;
+
+pub struct Options {
+    pub test: String,
+    pub good: Option<String>,
+    pub bad: Option<String>,
+    pub source: Option<Option<String>>,
+    pub libraries: Vec<PathBuf>,
+    pub any_failure: bool,
+    pub confidence: f64,
+    pub resume: bool,
+    pub restart: bool,
+    pub order: bool,
+    pub from: Option<PathBuf>,
+    pub copy: Vec<PathBuf>,
+    pub budget: usize,
+}
+
+/// What both searches work with.
+pub struct Input<'a> {
+    pub options: &'a Options,
+    /// The options of `run` that the user gave.
+    pub selection: Selection,
+    pub config: &'a Config,
+    pub expectations: &'a Expectations<'a>,
+    pub history: Option<&'a History>,
+    /// Gets a line of progress for each run.
+    pub progress: &'a dyn Fn(&str),
+}

@@ -1,0 +1,157 @@
+//! The runs of `blame --order`. None of them sees the files that an earlier one left in a worktree.
+
+use foldhash::HashMap;
+use indexmap::IndexSet;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Input;
+use super::evidence::{Errors, Followed, Matching, Observation, Verdict};
+use super::target::Target;
+use super::tester::{Plan, Tester};
+use super::worktree::Worktree;
+use crate::config::Config;
+use crate::files::display_path;
+use harness_triage::error::Result;
+use harness_triage::text::{counted, shell_command};
+
+#[derive(Serialize, JsonSchema)]
+pub struct OrderTrial {
+    /// How many tests ran before the test, or beside it.
+    pub other_tests: usize,
+    pub side_by_side: bool,
+    pub in_worktree: bool,
+    pub outcome: Verdict,
+    /// A failure's signature, or why the test has no result.
+    pub detail: Option<String>,
+    /// The run directory.
+    pub run: String,
+}
+
+pub struct Trials<'a> {
+    input: &'a Input<'a>,
+    pub tester: Tester<'a>,
+    /// What the worktree has checked out.
+    commit: String,
+    pub target: Target,
+    /// The first failure with other tests. Later trials must have the same type of error.
+    pub followed: Option<Errors>,
+    /// The tests of the target's suite, in the runner's order.
+    pub listed: IndexSet<Target>,
+    /// How long each test took when it last ran.
+    pub seconds: HashMap<Target, f64>,
+    /// How often the target ran in the last trial.
+    pub tries: u32,
+    pub all: Vec<OrderTrial>,
+    pub notes: Vec<String>,
+}
+
+impl<'a> Trials<'a> {
+    pub fn new(input: &'a Input<'a>, tester: Tester<'a>, target: Target) -> Self {
+        let (commit, followed, listed, seconds, tries, all, notes) = Default::default();
+        Self { input, tester, commit, target, followed, listed, seconds, tries, all, notes }
+    }
+
+    /// Later trials run in this worktree on this commit, or else in the checkout.
+    pub fn move_to(&mut self, place: Option<(Worktree<'a>, String)>) {
+        self.say(if place.is_some() {
+            "testing in a clean worktree"
+        } else {
+            "testing in this checkout"
+        });
+        let (worktree, commit) = place.unzip();
+        (self.tester.worktree, self.commit) = (worktree, commit.unwrap_or_default());
+        self.tester.forget_setup();
+        self.followed = None;
+        self.notes.clear();
+    }
+
+    pub fn say(&self, text: &str) {
+        (self.input.progress)(text);
+    }
+
+    pub fn alone(&mut self) -> Result<Observation> {
+        let target = [self.target.clone()];
+        Ok(self.run(Plan::InOrder(&target), 0)?.0)
+    }
+
+    pub fn fails_when_repeated(&mut self, count: u32) -> Result<bool> {
+        let target = self.target.clone();
+        Ok(self.run(Plan::Repeated(&target, count), 0)?.0.errors().is_some())
+    }
+
+    pub fn fails_after(&mut self, earlier: &[Target]) -> Result<bool> {
+        let tests = [earlier, std::slice::from_ref(&self.target)].concat();
+        Ok(self.run(Plan::InOrder(&tests), earlier.len())?.1 == Verdict::Failed)
+    }
+
+    pub fn fails_beside(&mut self, others: &[Target], repeats: u32) -> Result<bool> {
+        let tests = [std::slice::from_ref(&self.target), others].concat();
+        Ok(self.run(Plan::SideBySide(&tests, repeats), others.len())?.1 == Verdict::Failed)
+    }
+
+    fn run(&mut self, plan: Plan, other_tests: usize) -> Result<(Observation, Verdict)> {
+        let budget = self.input.options.budget;
+        if self.tester.runs >= budget {
+            bail!(Cancelled, "the budget of {} is used up", counted(budget, "run"));
+        }
+        self.tester
+            .worktree
+            .iter_mut()
+            .try_for_each(|own| own.check_out(&self.commit, |_| false))?;
+        let trial = self.tester.run(plan)?;
+        let listed = trial.listed.into_iter().filter(|(label, _)| *label == self.target.label());
+        self.listed = listed.map(|(_, id)| Target { id, ..self.target.clone() }).collect();
+        for suite in &trial.run.suites {
+            let times =
+                suite.results.iter().map(|(id, result)| (Target::new(suite, id), result.seconds));
+            self.seconds.extend(times);
+        }
+        let tries =
+            self.target.suite_in(&trial.run).and_then(|suite| suite.tries_of(&self.target.id));
+        self.tries = tries.map_or(1, |tries| tries.count());
+
+        let seen = Observation::of(&self.target, &trial.run);
+        let errors = self.followed.as_ref().filter(|_| other_tests > 0);
+        let outcome = Followed { errors, matching: Matching::FirstWord }.judge(&seen);
+        if other_tests > 0 && self.followed.is_none() {
+            self.followed = seen.errors().cloned();
+        }
+        let (side_by_side, in_worktree) =
+            (matches!(plan, Plan::SideBySide(..)), self.tester.worktree.is_some());
+        let (detail, run) = (seen.detail(), trial.run.source);
+        let trial = OrderTrial { other_tests, side_by_side, in_worktree, outcome, detail, run };
+        self.say(&format!("  run {}, {}: {}", self.all.len() + 1, trial.setting(), seen.summary()));
+        self.all.push(trial);
+        Ok((seen, outcome))
+    }
+
+    /// A command that runs `tests` with these options, and with those of the trials.
+    pub fn command(&self, options: &[&str], tests: &[Target]) -> Option<String> {
+        let (file, selection) = (&self.input.config.file, &self.tester.selection);
+        let mut own = selection.run_options();
+        own.config = (Config::default_path() != Some(file)).then(|| display_path(file));
+        own.scope = selection.scope.clone();
+        let suites = tests.iter().map(|test| ["--suite".into(), test.suite.clone()]);
+        let variants =
+            tests.iter().filter_map(|test| Some(["--variant".into(), test.variant.clone()?]));
+        let names = tests.iter().map(|test| ["--test".into(), test.id.to_string()]);
+        let mut words = [vec!["harness".into(), "run".into()], own.to_words()].concat();
+        words.extend(options.iter().map(|word| word.to_string()));
+        words.extend(
+            IndexSet::<_>::from_iter(suites.chain(variants).chain(names)).into_iter().flatten(),
+        );
+        shell_command(&words)
+    }
+}
+
+impl OrderTrial {
+    /// Like `after 3 tests`.
+    pub fn setting(&self) -> String {
+        match (self.other_tests, self.side_by_side) {
+            (0, _) => "alone".into(),
+            (count, false) => format!("after {}", counted(count, "test")),
+            (count, true) => format!("beside {}", counted(count, "test")),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Makes the runs of a search, each in a run directory of its own.
+
+use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexSet;
+
+use super::Input;
+use super::target::Target;
+use super::worktree::Worktree;
+use crate::config::request::{Request, Selection, Trial};
+use crate::runner::{self, Prepared, TrialRun};
+use crate::store::lock::{Access, Lock};
+use crate::supervisor::cancel;
+use harness_triage::error::{At, Result};
+
+/// Which tests a trial runs, and how.
+#[derive(Clone, Copy)]
+pub enum Plan<'a> {
+    /// The tests that the user's key names.
+    Named,
+    InOrder(&'a [Target]),
+    Repeated(&'a Target, u32),
+    /// The first test runs for as long as the others take, with this many repeats of each.
+    SideBySide(&'a [Target], u32),
+}
+
+pub struct Tester<'a> {
+    input: &'a Input<'a>,
+    pub selection: Selection,
+    /// Without one, the trials run in the user's checkout.
+    pub worktree: Option<Worktree<'a>>,
+    /// Whether each trial gets an empty `TMPDIR`.
+    pub isolates_temporary_files: bool,
+    /// Where the trials' run directories go.
+    dir: PathBuf,
+    /// The selection whose set-up is in place.
+    set_up_for: Option<String>,
+    pub runs: usize,
+}
+
+/// The directory in the cache with all that `blame` keeps for one config.
+pub struct StateDir {
+    pub path: PathBuf,
+    _lock: Lock,
+}
+
+impl StateDir {
+    pub fn lock(input: &Input) -> Result<Self> {
+        let parent = input.config.cache.join("blame");
+        let path = parent.join(input.config.path_hash());
+        std::fs::create_dir_all(&path).at(&path)?;
+        std::fs::write(parent.join(".gitignore"), "*\n").at(&parent)?;
+        let lock = Lock::acquire(&path, Access::Exclusive, |_, waited| waited.as_secs() < 1);
+        let busy =
+            |why| error!(Usage, "another `blame` may be using this config: {why}").caused_by(why);
+        Ok(Self { _lock: lock.map_err(busy)?, path })
+    }
+}
+
+impl<'a> Tester<'a> {
+    pub fn new(input: &'a Input<'a>, selection: Selection, dir: &Path) -> Self {
+        Self {
+            input,
+            selection,
+            worktree: None,
+            isolates_temporary_files: false,
+            dir: dir.to_owned(),
+            set_up_for: None,
+            runs: 0,
+        }
+    }
+
+    /// Call this when the files under test have changed.
+    pub fn forget_setup(&mut self) {
+        self.set_up_for = None;
+    }
+
+    pub fn run(&mut self, plan: Plan) -> Result<TrialRun> {
+        cancel::check()?;
+        let tests = match plan {
+            Plan::Named => &[],
+            Plan::InOrder(tests) | Plan::SideBySide(tests, _) => tests,
+            Plan::Repeated(test, _) => std::slice::from_ref(test),
+        };
+        let mut selection = self.selection.clone();
+        selection.tests = vec![self.input.options.test.clone()];
+        if !tests.is_empty() {
+            let suites: IndexSet<_> = tests.iter().map(|test| test.suite.clone()).collect();
+            (selection.suites, selection.variants) = (Vec::from_iter(suites), Vec::new());
+        }
+        let config = self.worktree.as_ref().and_then(Worktree::config).unwrap_or(self.input.config);
+        let mut request = Request::new(config, selection, &[])?;
+        let is_side_by_side = matches!(plan, Plan::SideBySide(..));
+        (request.is_quiet, request.jobs) = (true, NonZeroU16::new(1 + u16::from(is_side_by_side)));
+        if let Plan::Repeated(_, count) | Plan::SideBySide(_, count) = plan {
+            request.retry_policy.repeat = Some(count);
+        }
+        let labels: std::collections::BTreeSet<_> = tests.iter().map(Target::label).collect();
+        let setup = Some(serde_json::json!([labels, self.selection]).to_string());
+        let mut variables = self.worktree.as_ref().map(Worktree::variables).unwrap_or_default();
+        let temporary = self.isolates_temporary_files.then(tempfile::tempdir).transpose();
+        let temporary = temporary.at(&std::env::temp_dir())?;
+        variables.extend(temporary.iter().map(|dir| ("TMPDIR".into(), dir.path().into())));
+        request.trial = Some(Trial {
+            tests: tests.iter().map(|test| (test.label(), test.id.clone())).collect(),
+            is_side_by_side,
+            is_set_up: self.set_up_for.take() == setup,
+            variables,
+        });
+        let is_free = |dir: &PathBuf| !dir.exists();
+        let dir = (self.runs + 1..).map(|number| self.dir.join(number.to_string())).find(is_free);
+        let prepared = Prepared::new(config, &request, self.input.expectations)?;
+        let after_setup = || self.worktree.iter().for_each(Worktree::note_files);
+        let trial = prepared.trial(&runner::new_dir(dir.as_deref(), &self.dir)?, after_setup)?;
+        cancel::check()?;
+        self.runs += 1;
+        self.set_up_for = setup.filter(|_| trial.run.plan.is_some());
+        Ok(trial)
+    }
+}

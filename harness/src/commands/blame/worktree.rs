@@ -1,0 +1,208 @@
+//! The temporary checkout in which `blame` builds and tests commits.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use foldhash::HashSet;
+use tempfile::TempDir;
+use walkdir::WalkDir;
+
+use super::Input;
+use crate::config::request::Selection;
+use crate::config::{Config, Lender};
+use crate::git::checkout::Checkout;
+use crate::git::edits::Edits;
+use crate::{files, git};
+use harness_triage::error::{At, Result};
+
+pub const ADVICE: &str = "A worktree has no file that git ignores. Have a set-up step build what the test needs, or name it with --copy.";
+
+/// Has `sitecustomize.py` import from the worktree what an editable install has in the checkout.
+const REDIRECT: &str = "HARNESS_WORKTREE";
+const CARGO_TARGET: &str = "CARGO_TARGET_DIR";
+/// A step with one of these words may change the virtualenv that it names.
+const INSTALL_WORDS: [&str; 5] = ["venv", "virtualenv", "install", "sync", "develop"];
+
+pub struct Worktree<'a> {
+    user_config: &'a Config,
+    user_top: PathBuf,
+    /// Whether the user's config has no uncommitted edits, so that each commit's own one applies.
+    is_config_committed: bool,
+    /// The user's files that go into each commit that lacks them, relative to the top.
+    pub untracked: Vec<PathBuf>,
+    /// The user's edits, which replace the commit's files.
+    edited: Vec<PathBuf>,
+    top: PathBuf,
+    cache: PathBuf,
+    config: Option<Config>,
+    /// The files after set-up, before any test ran.
+    files: RefCell<Option<HashSet<PathBuf>>>,
+    dir: TempDir,
+}
+
+impl<'a> Worktree<'a> {
+    /// `state` is `blame`'s directory in the cache.
+    pub fn create(
+        input: &Input<'a>,
+        checkout: &Checkout,
+        state: &Path,
+        selection: &Selection,
+        takes_edits: bool,
+    ) -> Result<Self> {
+        let (config, user_top) = (input.config, checkout.top.canonicalize().at(&checkout.top)?);
+        // Below the checkout, pytest and cargo would find its settings. But other nodes see no
+        // temporary directory.
+        let has_launcher = config.suites.iter().any(|suite| {
+            !suite.launcher.is_empty() && selection.suites.iter().all(|name| name == suite.name())
+        });
+        let parent = if has_launcher { state.to_owned() } else { std::env::temp_dir() };
+        let parent = parent.canonicalize().at(&parent)?;
+        let dir =
+            tempfile::Builder::new().prefix(".harness-blame-").tempdir_in(&parent).at(&parent)?;
+        let Edits { files, .. } = checkout.edits()?;
+        let names = |is_tracked| {
+            let own = files.iter().filter(move |(_, edit)| edit.is_tracked == is_tracked);
+            own.map(|(name, _)| name.clone())
+        };
+        let mut untracked: Vec<_> = names(false).collect();
+        for path in &input.options.copy {
+            path.symlink_metadata().at(path)?;
+            let path = std::path::absolute(path).at(path)?;
+            let parent = path.parent().unwrap_or(&path).canonicalize().at(&path)?;
+            let inside = parent
+                .strip_prefix(&user_top)
+                .map_err(|_| "--copy: this is outside the checkout")
+                .at(&path)?;
+            let all =
+                WalkDir::new(user_top.join(inside).join(path.file_name().unwrap_or_default()));
+            let all = all.into_iter().flatten().filter(|entry| !entry.file_type().is_dir());
+            untracked.extend(
+                all.filter_map(|entry| Some(entry.path().strip_prefix(&user_top).ok()?.into())),
+            );
+        }
+        Ok(Self {
+            user_config: config,
+            is_config_committed: !names(true)
+                .any(|name| user_top.join(name) == config.absolute_file()),
+            untracked,
+            edited: names(true).filter(|_| takes_edits).collect(),
+            top: dir.path().join(user_top.file_name().unwrap_or("checkout".as_ref())),
+            user_top,
+            cache: state.join("cache"),
+            config: None,
+            files: RefCell::default(),
+            dir,
+        })
+    }
+
+    /// Also removes the files that tests have made, which could decide a later trial. `is_usable`
+    /// says whether a commit's own config has the suite.
+    pub fn check_out(&mut self, commit: &str, is_usable: impl Fn(&Config) -> bool) -> Result<()> {
+        self.config = None;
+        if let Some(kept) = self.files.take() {
+            for path in self.all_files().filter(|path| !kept.contains(path)).collect::<Vec<_>>() {
+                let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
+            }
+        }
+        git::worktree::check_out(&self.user_top, &self.top, commit)?;
+        let is_missing = |name: &&PathBuf| self.top.join(name).symlink_metadata().is_err();
+        for name in self.untracked.iter().filter(is_missing).chain(&self.edited) {
+            copy(&self.user_top.join(name), &self.top.join(name)).at(name)?;
+        }
+        self.link_virtualenvs()?;
+        self.config = Some(self.load_config(is_usable)?);
+        Ok(())
+    }
+
+    fn moved(&self, path: &Path) -> PathBuf {
+        path.strip_prefix(&self.user_top).map_or(path.to_owned(), |rest| self.top.join(rest))
+    }
+
+    /// A commit may break a test through the config, so its own is used if it can be.
+    fn load_config(&self, is_usable: impl Fn(&Config) -> bool) -> Result<Config> {
+        let (user, file) = (self.user_config, self.moved(&self.user_config.absolute_file()));
+        let root = self.moved(&user.root);
+        std::fs::create_dir_all(&root).at(&root)?;
+        let own = files::read(&file).and_then(|text| Config::from_text(text, &file)).ok();
+        let own = own.filter(|own| self.is_config_committed && is_usable(own));
+        let mut config = own.map_or_else(|| Config::from_text(user.text.clone(), &file), Ok)?;
+        config.cache = self.cache.clone();
+        config.lender = Some(Lender { top: self.user_top.clone(), cache: user.cache.clone() });
+        // These may be next to the checkout, where the worktree has nothing.
+        let paths = config.suites.iter_mut().flat_map(|suite| {
+            suite.library.iter_mut().chain(suite.source.as_mut().map(|source| &mut source.git))
+        });
+        for path in paths {
+            let real = user.resolve(path.trim_start_matches("{root}/").as_ref()).canonicalize();
+            if let Some(real) = real.ok().filter(|real| !real.starts_with(&self.user_top)) {
+                *path = real.display().to_string();
+            }
+        }
+        Ok(config)
+    }
+
+    /// Shares the virtualenvs whose programs the config names, unless a step may change them.
+    fn link_virtualenvs(&self) -> Result<()> {
+        let config = self.user_config;
+        let dirs = config.suites.iter().map(|suite| config.resolve(&suite.dir));
+        let dirs = dirs.chain([self.user_top.clone(), config.root.clone()]);
+        for entry in dirs.flat_map(std::fs::read_dir).flatten().flatten() {
+            let (name, link) = (entry.file_name().display().to_string(), self.moved(&entry.path()));
+            let changes = |words: &Vec<String>| {
+                words.iter().any(|word| word.contains(&name))
+                    && words.iter().any(|word| INSTALL_WORDS.contains(&&**word))
+            };
+            if entry.path().join("pyvenv.cfg").exists()
+                && config.text.contains(&format!("{name}/bin"))
+                && !config.steps.iter().flat_map(|step| &step.run).any(changes)
+                && link.parent().is_some_and(Path::is_dir)
+                && !link.exists()
+            {
+                std::os::unix::fs::symlink(entry.path(), &link).at(&link)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The config of the commit that is checked out.
+    pub fn config(&self) -> Option<&Config> {
+        self.config.as_ref()
+    }
+
+    pub fn variables(&self) -> BTreeMap<String, OsString> {
+        let caches = ["setup", "sources", "blame"].map(|name| self.user_config.cache.join(name));
+        let paths = [&self.user_top, &self.top].into_iter().chain(&caches);
+        let paths: Vec<_> = paths.map(|path| path.as_os_str()).collect();
+        let mut variables = BTreeMap::from([(REDIRECT.into(), paths.join("\n".as_ref()))]);
+        // cargo would take an old commit's build there for the checkout's.
+        if std::env::var_os(CARGO_TARGET).is_some() {
+            variables.insert(CARGO_TARGET.into(), self.top.join("target").into());
+        }
+        variables
+    }
+
+    /// Notes which files exist before a commit's first test.
+    pub fn note_files(&self) {
+        self.files.borrow_mut().get_or_insert_with(|| self.all_files().collect());
+    }
+
+    fn all_files(&self) -> impl Iterator<Item = PathBuf> {
+        let walk =
+            |dir| WalkDir::new(dir).into_iter().filter_entry(|entry| entry.file_name() != ".git");
+        let dirs = [self.dir.path().to_owned(), self.cache.join("setup")];
+        dirs.into_iter().flat_map(walk).flatten().map(walkdir::DirEntry::into_path)
+    }
+}
+
+/// Makes `to` what `from` is: a file, a symbolic link, or nothing.
+fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
+    let _ = std::fs::remove_file(to);
+    std::fs::create_dir_all(to.parent().unwrap_or(to))?;
+    match from.read_link() {
+        Ok(target) => std::os::unix::fs::symlink(target, to),
+        Err(_) if from.is_file() => std::fs::copy(from, to).map(drop),
+        Err(_) => Ok(()),
+    }
+}

@@ -1,0 +1,229 @@
+//! Runs one test as often as `--repeat` and `--retries` ask, and merges the attempts' results.
+
+use std::path::Path;
+
+use foldhash::HashMap;
+use indexmap::map::{Entry, IndexMap};
+
+use super::attempt::{Attempt, WorkerUse};
+use super::health::Health;
+use super::plan::SuitePlan;
+use crate::config::Runner;
+use crate::config::request::RetryPolicy;
+use crate::store::record::{Event, ResultEvent};
+use crate::supervisor::cancel;
+use harness_triage::error::Result;
+use harness_triage::history::Cause;
+use harness_triage::model::{Detail, Failure, Kind, Outcome, Results, TestId, TestResult, Tries};
+
+/// How often a test that passed in a fresh worker must fail again in its old one. One failure more
+/// could be chance.
+const CHECKS_IN_OLD_WORKER: usize = 3;
+
+pub struct Attempts<'a> {
+    pub plan: &'a SuitePlan<'a>,
+    pub health: &'a Health<'a>,
+    pub first: Attempt<'a>,
+}
+
+/// What the attempts at one listed test came to.
+#[derive(Default)]
+pub struct Attempted {
+    pub results: IndexMap<TestId, TestResult>,
+    /// Empty unless the test was repeated.
+    pub tries: HashMap<TestId, Tries>,
+    /// Of the first attempt.
+    pub worker: Option<WorkerUse>,
+    pub needed_fresh_worker: bool,
+}
+
+impl From<Results> for Attempted {
+    fn from(results: Results) -> Self {
+        Self { results: IndexMap::from_iter(results), ..Self::default() }
+    }
+}
+
+impl Attempts<'_> {
+    /// Has no results if the test's GPU turned out to be unhealthy.
+    pub fn run(&self) -> Result<Attempted> {
+        let SuitePlan { session, listing, .. } = self.plan;
+        let RetryPolicy { repeat, retries, fail_fast, .. } = session.context.request.retry_policy;
+        // A fixture that starts a server could not do so twice.
+        let repeat = repeat.filter(|_| !listing.tests[self.first.test].is_fixture);
+        // A perf suite already measures many rounds, so a retry could only pass by luck.
+        let retries = retries.filter(|_| session.suite.kind != Runner::Perf);
+        let attempted = match repeat {
+            Some(count) => self
+                .repeat(|done, so_far| done < count && !(fail_fast && self.has_unexpected(so_far))),
+            None => self.retry(retries.unwrap_or(0)),
+        };
+        Ok(attempted?.unwrap_or_default())
+    }
+
+    /// Runs the test once, and again for as long as `goes_on` says so of the number of attempts.
+    pub fn repeat(
+        &self,
+        mut goes_on: impl FnMut(u32, &Attempted) -> bool,
+    ) -> Result<Option<Attempted>> {
+        let mut all = Attempted::default();
+        for done in 1.. {
+            let Some(results) = self.attempt(&mut all, self.first.thread, false)? else {
+                return Ok(None);
+            };
+            for (id, result) in results.iter().filter(|(_, result)| result.outcome.ran()) {
+                let (tries, outcome) = (all.tries.entry(id.clone()).or_default(), &result.outcome);
+                *tries = *tries + Tries::one(outcome.failure().is_some());
+            }
+            let events = self.merge(&mut all, results, false);
+            if !goes_on(done, &all) {
+                break;
+            }
+            self.record(events);
+        }
+        Ok(Some(all))
+    }
+
+    fn retry(&self, retries: u16) -> Result<Option<Attempted>> {
+        let (mut all, own_thread) = (Attempted::default(), self.first.thread);
+        let Some(results) = self.attempt(&mut all, own_thread, false)? else { return Ok(None) };
+        let mut events = self.merge(&mut all, results, true);
+        // The state that earlier tests left in the worker may be the cause.
+        let is_suspect = retries > 0
+            && self.has_unexpected(&all)
+            && all.worker.is_some_and(|worker| worker.earlier_tests > 0);
+        // To keep that worker for a check, the retries get one that belongs to no real thread.
+        let spare_thread = own_thread + self.plan.session.context.jobs;
+        let mut keeps_worker = is_suspect && self.may_keep_worker(&all);
+        let (mut left, mut is_healthy) = (retries, true);
+        while left > 0 && is_healthy && self.has_unexpected(&all) {
+            self.record(std::mem::take(&mut events));
+            let thread = if keeps_worker { spare_thread } else { own_thread };
+            let results = self.attempt(&mut all, thread, true);
+            keeps_worker.then(|| self.release(spare_thread));
+            match results? {
+                // The old worker may hold a port or a file that the retry needed.
+                Some(results) if keeps_worker && has_other_failure(&all, &results) => {
+                    keeps_worker = false
+                }
+                Some(results) => (events, left) = (self.merge(&mut all, results, true), left - 1),
+                None => is_healthy = false,
+            }
+        }
+        let has_passed = all.results.values().all(|result| !result.outcome.is_failure());
+        all.needed_fresh_worker =
+            is_suspect && has_passed && (!keeps_worker || self.fails_in_old_worker(&all)?);
+        keeps_worker.then(|| self.release(own_thread));
+        Ok(is_healthy.then_some(all))
+    }
+
+    /// Whether the worker is still there, and the suite lets a second one run beside it.
+    fn may_keep_worker(&self, all: &Attempted) -> bool {
+        let suite = self.plan.session.suite;
+        all.worker.is_some_and(|worker| worker.is_kept)
+            && suite.max_jobs() > 1
+            && suite.launcher.is_empty()
+            && self.first.gpus.is_none_or(<[usize]>::is_empty)
+    }
+
+    /// These attempts only explain the retry, and are no part of the result.
+    fn fails_in_old_worker(&self, all: &Attempted) -> Result<bool> {
+        let (log, properties) = (self.first.log.with_extension("check.log"), Default::default());
+        let attempt = Attempt { log: &log, properties: &properties, ..self.first };
+        let mut fails = true;
+        for _ in 0..CHECKS_IN_OLD_WORKER {
+            let results = self.plan.listing.adapter.run(&attempt);
+            let _ = std::fs::remove_file(&log);
+            fails = results?.iter().any(|(_, result)| result.outcome.is_failure());
+            let is_there =
+                |now: WorkerUse| now.is_kept && all.worker.is_some_and(|old| old.id == now.id);
+            if !fails || !attempt.worker.get().is_some_and(is_there) {
+                break;
+            }
+        }
+        Ok(fails)
+    }
+
+    /// `None` if the test's GPU is unhealthy afterwards.
+    fn attempt(
+        &self,
+        all: &mut Attempted,
+        thread: usize,
+        is_retry: bool,
+    ) -> Result<Option<Results>> {
+        // Two logs are kept: the first failure's, and the latest.
+        let has_failed = all.results.values().any(|result| result.outcome.is_failure());
+        let later_log = self.first.log.with_extension("again.log");
+        let log: &Path = if has_failed { &later_log } else { self.first.log };
+        let _ = std::fs::remove_file(log);
+        let attempt = Attempt { log, thread, follows_failure: is_retry, ..self.first };
+        let results = self.plan.listing.adapter.run(&attempt)?;
+        all.worker = all.worker.or(attempt.worker.get());
+        if results.iter().any(|(_, result)| result.outcome.is_failure()) {
+            // The signal that cancels the run may have reached the test too.
+            cancel::check()?;
+        }
+        Ok(self.are_gpus_healthy(&results)?.then_some(results))
+    }
+
+    /// Returns the events that record the attempt's failures, in case another attempt follows.
+    fn merge(&self, all: &mut Attempted, results: Results, is_retry: bool) -> Vec<Event> {
+        let label = &self.plan.session.variant.label;
+        let failures = results.iter().filter(|(_, result)| result.outcome.is_failure());
+        let event = |(id, result): &_| ResultEvent::new(label, id, result, Detail::default());
+        let events = failures.map(event).map(Event::Attempt).collect();
+        for (id, result) in results {
+            merge_attempt(all.results.entry(id), result, is_retry);
+        }
+        events
+    }
+
+    fn record(&self, events: Vec<Event>) {
+        events.into_iter().for_each(|event| self.plan.session.context.sink.write(event));
+    }
+
+    fn has_unexpected(&self, all: &Attempted) -> bool {
+        all.results.iter().any(|(id, result)| self.plan.session.is_unexpected(id, result))
+    }
+
+    fn release(&self, thread: usize) {
+        self.plan.listing.adapter.release(&self.plan.session, Some(thread));
+    }
+
+    /// Checks the attempt's GPUs if it crashed or timed out.
+    fn are_gpus_healthy(&self, results: &Results) -> Result<bool> {
+        let failures = || results.iter().filter(|(_, result)| result.outcome.is_failure());
+        let mut errors = failures().flat_map(|(_, result)| result.outcome.failure());
+        let is_crash_or_hang = |error: &Failure| matches!(error.kind, Kind::Crash | Kind::Timeout);
+        let gpus = self.first.gpus.unwrap_or_default();
+        if gpus.is_empty() || !errors.any(|failure| failure.parts().any(is_crash_or_hang)) {
+            return Ok(true);
+        }
+        // A worker may hold the GPU's memory, or the only context that it allows.
+        self.release(self.first.thread);
+        let label = &self.plan.session.variant.label;
+        failures().for_each(|(id, _)| self.health.suspect(label, id, gpus));
+        self.health.check(gpus)
+    }
+}
+
+/// Whether a retry failed with an error that the earlier attempts did not have.
+fn has_other_failure(all: &Attempted, retry: &Results) -> bool {
+    retry.iter().any(|(id, result)| {
+        let earlier = all.results.get(id).and_then(|earlier| earlier.outcome.failure());
+        let pair = earlier.zip(result.outcome.failure());
+        pair.is_some_and(|(earlier, now)| Cause::of(id, earlier).covers(id, now) != Some(true))
+    })
+}
+
+/// Only failing and then passing on a retry is flaky. Otherwise the worse outcome stands.
+fn merge_attempt(merged: Entry<TestId, TestResult>, later: TestResult, is_retry: bool) {
+    match merged {
+        Entry::Vacant(entry) => drop(entry.insert(later)),
+        Entry::Occupied(mut entry) => match (&entry.get().outcome, &later.outcome) {
+            (Outcome::Failed(failure), Outcome::Passed | Outcome::Flaky(_)) if is_retry => {
+                entry.insert(TestResult { outcome: Outcome::Flaky(failure.clone()), ..later });
+            }
+            _ => entry.get_mut().absorb_round(later),
+        },
+    }
+}

@@ -1,0 +1,347 @@
+//! `blame` on real git histories.
+
+use serde_json::{Value, json};
+
+use crate::mocks::add_nccl;
+use crate::support::{Output, Project, wait_until};
+
+/// `lib.total` is the code under test. Its flakiness is seeded by the number of runs so far.
+const TEST: &str = "
+import os, lib
+def test_sum():
+    with open(os.environ['RUNS'], 'a') as runs:
+        print(lib.COMMIT, file=runs, flush=True)
+    total = lib.total(len(open(os.environ['RUNS']).readlines()))
+    assert total == 6
+def test_other(): pass
+";
+const GOOD: &str = "6";
+const BAD: &str = "5";
+const OTHER: &str = "{}['key']";
+const BROKEN: &str = "(";
+
+fn flaky(rate: f64) -> String {
+    format!("5 if random.Random(run).random() < {rate} else 6")
+}
+
+fn library(commit: usize, total: &str) -> String {
+    format!("import random\nCOMMIT = {commit:2}\ndef total(run): return {total}\n")
+}
+
+struct Repository {
+    project: Project,
+    /// Holds the files that tests and set-up steps write to.
+    outside: Project,
+    commits: Vec<String>,
+}
+
+impl Repository {
+    fn empty() -> Self {
+        let project = Project::new();
+        project.with_git();
+        Self { project, outside: Project::new(), commits: Vec::new() }
+    }
+
+    fn env(&self) -> String {
+        format!("env = {{ RUNS = {} }}", json!(self.outside.path("runs")))
+    }
+
+    /// Each stretch is a number of commits, and what `total` returns in them.
+    fn with_pytest(stretches: &[(usize, &str)]) -> Self {
+        let mut this = Self::empty();
+        this.project.with_pytest(TEST, &this.env());
+        this.extend("lib.py", stretches);
+        this
+    }
+
+    fn extend(&mut self, file: &str, stretches: &[(usize, &str)]) {
+        for total in stretches.iter().flat_map(|(count, total)| std::iter::repeat_n(total, *count))
+        {
+            self.commits
+                .push(self.project.write(file, library(self.commits.len(), total)).commit());
+        }
+    }
+
+    fn blame(&self, more: &[&str]) -> Output {
+        self.project.json(&[&["blame", "test_sum", "--good", &self.commits[0]], more].concat())
+    }
+
+    #[track_caller]
+    fn assert_culprit(&self, output: &Output, commit: usize) -> Value {
+        let blame = output.is(0, "").fitting("blame");
+        assert_eq!(blame["culprit"], self.commits[commit], "{}", output.stderr);
+        assert!(blame["confidence"].as_f64().unwrap() >= 0.95);
+        blame
+    }
+
+    /// The commits on which the test ran since the last call.
+    fn runs(&self) -> Vec<String> {
+        self.outside.take_words("runs")
+    }
+}
+
+fn outcomes(blame: &Value) -> Vec<&str> {
+    blame["trials"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|trial| trial["outcome"].as_str().unwrap())
+        .collect()
+}
+
+#[test]
+fn a_plain_break_is_found_from_the_history_and_nothing_is_left_behind() {
+    let mut repository = Repository::with_pytest(&[(1, GOOD)]);
+    repository.project.harness(&["run"]).is(0, "PASSED");
+    repository.extend("lib.py", &[(10, GOOD), (6, BAD)]);
+    let project = &repository.project;
+    project.harness(&["run", "--out", "out"]).is(1, "FAILED");
+    project.write("lib.py", "an edit").write("notes.txt", "untracked");
+    let state = || {
+        let files = walkdir::WalkDir::new(project.path("")).sort_by_file_name().into_iter();
+        Vec::from_iter(
+            files.flatten().map(|file| (std::fs::read(file.path()).ok(), file.into_path())),
+        )
+    };
+    let (before, _) = (state(), repository.runs());
+    let (mut command, temporary) =
+        (project.command(&["blame", "test_sum", "--format=json"]), Project::new());
+    command.env("TMPDIR", temporary.path(""));
+    let blame = repository.assert_culprit(&Output::of(command), 11);
+    let runs = repository.runs().len();
+    assert!(runs <= 4 + 8 && runs == outcomes(&blame).len(), "{runs}");
+    assert!(state() == before);
+    assert_eq!(temporary.path("").read_dir().unwrap().count(), 0);
+    project.harness(&["replay"]).is(1, "Using the latest run, out");
+
+    let wanted = format!("The culprit is {}, with", repository.commits[11]);
+    project.harness(&["blame", "test_sum", "--resume"]).is(0, &wanted).is(0, "A change (test, 20");
+    assert_eq!(repository.runs().len(), 0);
+}
+
+#[test]
+fn a_flaky_break_is_found_although_the_test_failed_at_times_before() {
+    let repository = Repository::with_pytest(&[(7, &flaky(0.04)), (6, &flaky(0.5))]);
+    let blame = repository.assert_culprit(&repository.blame(&[]), 7);
+    assert!(blame["after"]["failures"].as_u64() < blame["after"]["tries"].as_u64());
+}
+
+#[test]
+fn a_test_that_was_always_flaky_has_no_culprit() {
+    let repository = Repository::with_pytest(&[(9, &flaky(0.6))]);
+    let blame = repository.blame(&[]).is(0, "as flaky on the good").fitting("blame");
+    assert_eq!((&blame["answer"], &blame["culprit"]), (&json!("no_commit"), &Value::Null));
+}
+
+#[test]
+fn broken_commits_and_other_failures_are_no_evidence() {
+    let stretches =
+        [(2, GOOD), (3, OTHER), (2, BROKEN), (2, "7"), (2, GOOD), (1, BAD), (2, OTHER), (1, BAD)];
+    let repository = Repository::with_pytest(&stretches);
+    let blame = repository.assert_culprit(&repository.blame(&[]), 11);
+    assert!(outcomes(&blame).contains(&"other_failure"), "{blame}");
+}
+
+#[test]
+fn commits_that_hide_the_culprit_are_all_named() {
+    let repository = Repository::with_pytest(&[(3, GOOD), (1, BROKEN), (1, OTHER), (3, BAD)]);
+    let blame = repository.blame(&[]).is(3, "cannot be collected").fitting("blame");
+    let suspects = blame["suspects"].as_array().unwrap().iter().map(|own| &own["revision"]);
+    assert_eq!(json!(Vec::from_iter(suspects)), json!(repository.commits[3..6]));
+    assert_eq!((&blame["answer"], &blame["culprit"]), (&json!("untestable"), &Value::Null));
+}
+
+#[test]
+fn a_failure_whose_text_varies_is_still_followed() {
+    for varying in ["100 + run", "'x' * run"] {
+        let repository = Repository::with_pytest(&[(3, GOOD), (5, varying)]);
+        repository.assert_culprit(repository.blame(&[]).is(0, "text varies"), 3);
+    }
+}
+
+#[test]
+fn a_merge_is_blamed_and_its_commits_can_be_searched_next() {
+    let mut repository = Repository::with_pytest(&[(3, GOOD)]);
+    repository.project.git(&["checkout", "--quiet", "-b", "side"]);
+    repository.extend("lib.py", &[(1, GOOD), (2, BAD)]);
+    repository.project.git(&["checkout", "--quiet", "main"]);
+    repository.extend("unused.py", &[(2, GOOD)]);
+    repository.project.git(&["merge", "--quiet", "--no-edit", "side"]);
+    repository.commits.push(repository.project.git(&["rev-parse", "HEAD"]));
+    repository.extend("unused.py", &[(2, GOOD)]);
+    let blame = repository.assert_culprit(&repository.blame(&[]), 8);
+    assert!(repository.runs().iter().all(|commit| !["3", "4"].contains(&&**commit)));
+    let advice =
+        blame["notes"][0].as_str().unwrap().split(' ').skip_while(|word| *word != "--good");
+    let words: Vec<_> = ["blame", "test_sum"].into_iter().chain(advice.take(4)).collect();
+    repository.assert_culprit(&repository.project.json(&words), 4);
+}
+
+#[test]
+fn a_stopped_search_goes_on_without_repeating_a_run() {
+    let repository = Repository::with_pytest(&[(5, GOOD), (8, BAD)]);
+    let blame = repository.blame(&["--budget", "2"]).is(3, "budget of 2 runs").fitting("blame");
+    assert_eq!((outcomes(&blame), &blame["culprit"]), (vec!["failed", "passed"], &Value::Null));
+    let mut command =
+        repository.project.command(&["blame", "test_sum", "--good", &repository.commits[0]]);
+    let mut child = command.arg("-q").env("TMPDIR", repository.outside.path("")).spawn().unwrap();
+    wait_until(|| repository.outside.read("runs").lines().count() >= 5);
+    child.kill().and_then(|()| child.wait()).unwrap();
+    let blame = repository.assert_culprit(repository.blame(&[]).is(0, "going on after"), 5);
+    assert!(repository.runs().len() <= outcomes(&blame).len() + 1);
+    assert_eq!(repository.project.git(&["worktree", "list"]).lines().count(), 1);
+}
+
+#[test]
+fn a_cmake_project_builds_each_commit_once_and_borrows_cached_steps() {
+    let mut repository = Repository::empty();
+    let (project, log) = (&repository.project, repository.outside.path("steps"));
+    let step = |name: &str| json!(["sh", "-c", format!("echo {name} >> {}", log.display())]);
+    let (data, build) = (step("data"), step("build"));
+    project.with_tools(&format!(
+        "[[setup]]\nname = 'data'\ncache_on = []\nrun = [{data}, ['touch', '{{data}}/file']]\n\
+         [[setup]]\nname = 'blamed'\nrun = [{build}, ['cmake', '-S', '.', '-B', '{{blamed}}'], ['cmake', '--build', '{{blamed}}']]\n\
+         [[suite]]\nname = 'c'\nkind = 'ctest'\nsetup = ['tools', 'data', 'blamed']\ndir = '{{blamed}}'"
+    ));
+    project.write(
+        "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.21)\nproject(p C)\nenable_testing()\n\
+        add_executable(sum sum.c)\nadd_test(test_sum sum)",
+    );
+    let (good, bad) = ("return 0;", r#"puts("error: the sum is wrong"); return 1;"#);
+    let other = r#"puts("error: no device"); return 1;"#;
+    for (number, body) in [good, other, good, "(", "(", good, bad, "(", bad].into_iter().enumerate()
+    {
+        let source = format!("#include <stdio.h>\n// {number}\nint main(void) {{ {body} }}");
+        repository.commits.push(project.write("sum.c", source).commit());
+    }
+    project.harness(&["run"]).is(1, "the sum is wrong");
+    assert_eq!(repository.outside.take_words("steps"), ["data", "build"]);
+    let blame = repository.assert_culprit(&repository.blame(&[]), 6);
+    assert!(outcomes(&blame).contains(&"untestable"));
+    let trials = blame["trials"].as_array().unwrap();
+    let visits = trials.chunk_by(|a, b| a["revision"] == b["revision"]).count();
+    assert!(visits < trials.len());
+    assert_eq!(repository.outside.take_words("steps"), vec!["build"; visits]);
+}
+
+#[test]
+fn a_new_config_a_new_test_and_an_editable_install_work_on_old_commits() {
+    let mut repository = Repository::empty();
+    repository.extend("src/lib.py", &[(2, GOOD), (3, BAD)]);
+    let project = &repository.project;
+    let suite =
+        "[[suite]]\nname = 'py'\nkind = 'pytest'\ncommand = ['.venv/bin/python', '-m', 'pytest']";
+    project.with_pytest(TEST, "").harness(&["list"]).is(3, "lib");
+    let venv = std::process::Command::new("python3")
+        .args(["-m", "venv", "--without-pip"])
+        .arg(project.path(".venv"))
+        .status();
+    assert!(venv.unwrap().success());
+    let packages = |venv: std::path::PathBuf| {
+        venv.join("lib").read_dir().unwrap().next().unwrap().unwrap().path().join("site-packages")
+    };
+    let tools = packages(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools/setup/tools").into());
+    let links = format!("{}\n{}\n", project.path("src").display(), tools.display());
+    project.write(packages(project.path(".venv")).join("editable.pth"), links);
+    project.write("harness.toml", format!("{suite}\n{}", repository.env()));
+    repository.assert_culprit(repository.blame(&[]).is(0, "untracked files: test_it.py"), 2);
+}
+
+#[test]
+fn a_commit_that_breaks_the_test_through_a_submodule_or_the_config_is_found() {
+    let inner = Repository::with_pytest(&[(1, GOOD), (1, BAD)]);
+    let mut repository = Repository::empty();
+    let (project, url) = (&repository.project, inner.project.path("").display().to_string());
+    project.git(&[
+        "-c",
+        "protocol.file.allow=always",
+        "submodule",
+        "--quiet",
+        "add",
+        &url,
+        "inner",
+    ]);
+    let runs = json!(repository.outside.path("runs"));
+    for (commit, path) in [
+        (0, "inner"),
+        (0, "inner"),
+        (1, "inner"),
+        (1, "inner"),
+        (0, "inner"),
+        (0, "old"),
+        (0, "old"),
+    ] {
+        project.git(&["-C", "inner", "checkout", "--quiet", &inner.commits[commit]]);
+        let settings = format!(
+            "args = ['test_it.py']\nenv = {{ RUNS = {runs}, PYTHONPATH = '{{root}}/{path}' }}"
+        );
+        repository.commits.push(
+            project.write("old/lib.py", library(9, BAD)).with_pytest(TEST, &settings).commit(),
+        );
+    }
+    repository.assert_culprit(&repository.blame(&["--bad", &repository.commits[3]]), 2);
+    repository
+        .assert_culprit(&project.json(&["blame", "test_sum", "--good", &repository.commits[4]]), 5);
+}
+
+#[test]
+fn the_commit_that_adds_a_failing_test_is_its_culprit() {
+    let mut repository = Repository::with_pytest(&[]);
+    repository.project.write("test_it.py", "def test_other(): pass");
+    repository.extend("lib.py", &[(4, BAD)]);
+    repository.project.write("test_it.py", TEST);
+    repository.extend("lib.py", &[(3, BAD)]);
+    repository.assert_culprit(repository.blame(&[]).is(0, "does not exist"), 4);
+}
+
+#[test]
+fn a_break_upstream_is_found_in_the_suites_source() {
+    let mut upstream = Repository::with_pytest(&[(1, GOOD)]);
+    let project = Project::new();
+    let url = format!("file://{}", upstream.project.path("").display());
+    let suite = "[[suite]]\nname = 'py'\nkind = 'pytest'\nsetup = ['tools']";
+    let source = format!("source = {{ git = '{url}', ref = 'main' }}");
+    project.with_git().with_tools(&format!("{suite}\n{source}\n{}", upstream.env())).commit();
+    project.harness(&["run"]).is(0, "PASSED");
+    upstream.extend("lib.py", &[(2, GOOD), (3, BAD)]);
+    project.harness(&["run"]).is(1, "FAILED");
+    let blame = upstream.assert_culprit(&project.json(&["blame", "test_sum"]), 3);
+    assert_eq!(blame["searched"], "source");
+    let clone = upstream.project.path("").display().to_string();
+    upstream.assert_culprit(
+        &project.json(&["blame", "test_sum", "--source", &clone, "--good", "HEAD~4"]),
+        3,
+    );
+}
+
+#[test]
+fn the_first_broken_library_is_found() {
+    let project = Project::new();
+    let script = "import ctypes\nclass Id(ctypes.Structure): _fields_ = [('bytes', ctypes.c_byte * 128)]\n\
+        def test_sum():\n comm, id = ctypes.c_long(), Id()\n id.bytes[127] = 5\n \
+        ctypes.CDLL('libnccl.so.2').ncclCommInitRank(ctypes.byref(comm), 8, id, 5)\n \
+        if comm.value >= 23003: raise ValueError('the sum is wrong')";
+    project.with_pytest(script, "");
+    let files = Vec::from_iter((0..5).map(|patch| format!("{patch}/libnccl.so")));
+    (23000..).zip(&files).for_each(|(version, file)| add_nccl(&project, file, version));
+    let words =
+        ["blame", "test_sum", "--library"].into_iter().chain(files.iter().map(String::as_str));
+    let blame = project.json(&Vec::from_iter(words)).is(0, "").fitting("blame");
+    assert_eq!(blame["culprit"], json!(project.path(&files[3])));
+}
+
+#[test]
+fn a_search_that_cannot_start_says_why() {
+    let repository = Repository::with_pytest(&[(2, GOOD), (1, BAD)]);
+    let (project, head) = (&repository.project, &*repository.commits[2]);
+    let blame = |words: &[&str]| project.harness(&[&["blame"], words].concat());
+    blame(&["test_sum"]).is(2, "the history has no pass of test_sum");
+    blame(&["test_sum", "--good", "v9"]).is(2, "git has no commit v9");
+    blame(&["test_sum", "--good", head, "--bad", "HEAD~"]).is(2, "is not after the good commit");
+    blame(&["test_sun", "--good", "HEAD~"]).is(2, "did you mean \"test_it::test_sum\"");
+    blame(&["test_sum", "--source"]).is(2, "none of these suites has a `source`");
+    blame(&["test_sum", "--confidence", "100%"]).is(2, "from 50% to 99.99%");
+    project.write("lib.py", BROKEN).commit();
+    blame(&["test_sum", "--good", "HEAD~"]).is(3, "test_it cannot be collected");
+}
