@@ -25,12 +25,12 @@ const SUMMARY_CHARACTERS: usize = 120;
 
 /// A failure's errors, with what varies between runs masked.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Errors {
+pub struct ErrorSet {
     pub signature: String,
     all: BTreeSet<(Kind, String)>,
 }
 
-impl Errors {
+impl ErrorSet {
     pub fn of(id: &TestId, failure: &Failure) -> Self {
         let all =
             Cause::of(id, failure).errors().map(|(kind, cause)| (kind, cause.into())).collect();
@@ -67,7 +67,7 @@ pub enum Matching {
 #[serde(rename_all = "snake_case")]
 pub enum Observation {
     Passed,
-    Failed(Errors),
+    Failed(ErrorSet),
     /// The test does not exist, or is skipped. With the reason.
     Absent(String),
     /// With the reason.
@@ -94,7 +94,7 @@ impl Observation {
         });
         match target.result_in(run).map(|result| &result.outcome) {
             Some(Outcome::Failed(failure) | Outcome::Flaky(failure)) => {
-                Self::Failed(Errors::of(&target.id, failure))
+                Self::Failed(ErrorSet::of(&target.id, failure))
             }
             // A pass on another library than the chosen one says nothing.
             Some(Outcome::Passed) => {
@@ -116,7 +116,7 @@ impl Observation {
         Self::Untestable([vec![first], last_lines(rest, REASON_LINES)].concat().join("\n"))
     }
 
-    pub fn errors(&self) -> Option<&Errors> {
+    pub fn errors(&self) -> Option<&ErrorSet> {
         if let Self::Failed(errors) = self { Some(errors) } else { None }
     }
 
@@ -139,7 +139,7 @@ impl Observation {
 /// What a trial counts as.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum TrialOutcome {
     Passed,
     /// With the followed signature.
     Failed,
@@ -155,7 +155,7 @@ pub enum Verdict {
 #[derive(Clone, Copy, Default)]
 pub struct Followed<'a> {
     /// Without them, any failure counts.
-    pub errors: Option<&'a Errors>,
+    pub errors: Option<&'a ErrorSet>,
     pub matching: Matching,
 }
 
@@ -165,7 +165,7 @@ impl<'a> Followed<'a> {
     pub fn among(
         trials: &[(usize, &'a Observation)],
         bad: usize,
-        recorded: Option<&Errors>,
+        recorded: Option<&ErrorSet>,
     ) -> Self {
         let failures = || trials.iter().filter_map(|(at, seen)| Some((*at, seen.errors()?)));
         let on_bad = || failures().filter(|(at, _)| *at == bad).map(|(_, errors)| errors);
@@ -203,16 +203,16 @@ impl<'a> Followed<'a> {
             && trials.iter().any(|(_, seen)| self.judge(seen) != loose.judge(seen))
     }
 
-    pub fn judge(self, seen: &Observation) -> Verdict {
+    pub fn judge(self, seen: &Observation) -> TrialOutcome {
         match (seen, self.errors) {
-            (Observation::Passed, _) => Verdict::Passed,
-            (Observation::Absent(_), _) => Verdict::Absent,
-            (Observation::Untestable(_), _) => Verdict::Untestable,
-            (Observation::Failed(_), None) => Verdict::Failed,
+            (Observation::Passed, _) => TrialOutcome::Passed,
+            (Observation::Absent(_), _) => TrialOutcome::Absent,
+            (Observation::Untestable(_), _) => TrialOutcome::Untestable,
+            (Observation::Failed(_), None) => TrialOutcome::Failed,
             (Observation::Failed(own), Some(followed)) => {
                 match own.includes(followed, self.matching) {
-                    true => Verdict::Failed,
-                    false => Verdict::OtherFailure,
+                    true => TrialOutcome::Failed,
+                    false => TrialOutcome::OtherFailure,
                 }
             }
         }
@@ -225,11 +225,11 @@ impl<'a> Followed<'a> {
         let (mut absent, mut untestable) = (HashSet::default(), HashSet::default());
         for (at, seen) in trials {
             match self.judge(seen) {
-                Verdict::Passed => samples[*at].add(false),
-                Verdict::Failed => samples[*at].add(true),
-                Verdict::OtherFailure => *others.entry(*at).or_default() += 1,
-                Verdict::Absent => drop(absent.insert(*at)),
-                Verdict::Untestable => drop(untestable.insert(*at)),
+                TrialOutcome::Passed => samples[*at].add(false),
+                TrialOutcome::Failed => samples[*at].add(true),
+                TrialOutcome::OtherFailure => *others.entry(*at).or_default() += 1,
+                TrialOutcome::Absent => drop(absent.insert(*at)),
+                TrialOutcome::Untestable => drop(untestable.insert(*at)),
             }
         }
         let come_and_go = others.keys().any(|at| samples[*at] != Sample::Untried);

@@ -1,10 +1,12 @@
 //! `harness blame`: finds the commit that broke a test, or the tests that make it fail.
 
+mod answer;
 mod commits;
 mod concurrent;
 mod evidence;
 mod journal;
 mod last_good;
+mod notes;
 mod order;
 mod order_trials;
 mod revisions;
@@ -14,8 +16,9 @@ mod worktree;
 
 use std::path::PathBuf;
 
-pub use commits::{Answer, Blame, Suspect, find_culprit};
-pub use evidence::Verdict;
+pub use answer::{Answer, Blame, Suspect};
+pub use commits::find_culprit;
+pub use evidence::TrialOutcome;
 pub use order::{OrderAnswer, OrderBlame, find_order};
 pub use revisions::Searched;
 pub use target::Target;

@@ -6,10 +6,10 @@ use serde::Serialize;
 
 use super::Input;
 use super::concurrent::{self, Collision};
-use super::evidence::{Observation, Verdict};
+use super::evidence::{Observation, TrialOutcome};
 use super::order_trials::{OrderTrial, Trials};
 use super::target::{Recorded, Target};
-use super::tester::{Plan, StateDir, Tester};
+use super::tester::{StateDir, Tester, TrialPlan};
 use super::worktree::Worktree;
 use crate::config::Runner;
 use crate::git::checkout::Checkout;
@@ -73,7 +73,7 @@ pub fn find_order(input: &Input) -> Result<OrderBlame> {
     tester.isolates_temporary_files = true;
     let target = match &recorded {
         Some(recorded) => recorded.target.clone(),
-        None => Target::only_in(&tester.run(Plan::Named)?.run, input, "here")?,
+        None => Target::only_in(&tester.run(TrialPlan::Named)?.run, input, "here")?,
     };
     tester.selection.suites = vec![target.suite.clone()];
     let mut trials = Trials::new(input, tester, target.clone());
@@ -90,8 +90,8 @@ pub fn find_order(input: &Input) -> Result<OrderBlame> {
     checkout.iter().for_each(|checkout| places.insert(usize::from(has_workers), Some(checkout)));
     let mut finding = Finding::Other(OrderAnswer::Untestable);
     for place in places {
-        let worktree = place
-            .map(|own| Worktree::create(input, own, &state.path, &trials.tester.selection, true));
+        let worktree =
+            place.map(|own| Worktree::create(input, own, &state.path, &trials.tester.selection));
         trials.move_to(worktree.transpose()?.zip(place.map(|own| own.commit.clone())));
         match search(&mut trials, recorded.as_ref()) {
             Err(stop) if stop.kind == ErrorKind::Cancelled => {
@@ -130,7 +130,7 @@ fn conclude(mut trials: Trials, finding: Finding) -> OrderBlame {
         Finding::Other(answer) => (answer, None, None),
     };
     let is_shown = |trial: &&OrderTrial| {
-        trial.outcome == Verdict::Failed
+        trial.outcome == TrialOutcome::Failed
             && (answer != OrderAnswer::FailsAlone || trial.other_tests == 0)
     };
     let signature = trials.all.iter().rfind(is_shown).and_then(|trial| trial.detail.clone());
@@ -139,7 +139,7 @@ fn conclude(mut trials: Trials, finding: Finding) -> OrderBlame {
             match trials
                 .all
                 .iter()
-                .any(|trial| trial.in_worktree && trial.outcome == Verdict::Failed)
+                .any(|trial| trial.in_worktree && trial.outcome == TrialOutcome::Failed)
             {
                 true => {
                     "It does so in a clean worktree too. Without --order, `blame` finds the commit."

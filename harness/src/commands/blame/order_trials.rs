@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Input;
-use super::evidence::{Errors, Followed, Matching, Observation, Verdict};
+use super::evidence::{ErrorSet, Followed, Matching, Observation, TrialOutcome};
 use super::target::Target;
-use super::tester::{Plan, Tester};
+use super::tester::{Tester, TrialPlan};
 use super::worktree::Worktree;
 use crate::config::Config;
 use crate::files::display_path;
@@ -21,7 +21,7 @@ pub struct OrderTrial {
     pub other_tests: usize,
     pub side_by_side: bool,
     pub in_worktree: bool,
-    pub outcome: Verdict,
+    pub outcome: TrialOutcome,
     /// A failure's signature, or why the test has no result.
     pub detail: Option<String>,
     /// The run directory.
@@ -35,7 +35,7 @@ pub struct Trials<'a> {
     commit: String,
     pub target: Target,
     /// The first failure with other tests. Later trials must have the same type of error.
-    pub followed: Option<Errors>,
+    pub followed: Option<ErrorSet>,
     /// The tests of the target's suite, in the runner's order.
     pub listed: IndexSet<Target>,
     /// How long each test took when it last ran.
@@ -72,33 +72,34 @@ impl<'a> Trials<'a> {
 
     pub fn alone(&mut self) -> Result<Observation> {
         let target = [self.target.clone()];
-        Ok(self.run(Plan::InOrder(&target), 0)?.0)
+        Ok(self.run(TrialPlan::InOrder(&target), 0)?.0)
     }
 
     pub fn fails_when_repeated(&mut self, count: u32) -> Result<bool> {
         let target = self.target.clone();
-        Ok(self.run(Plan::Repeated(&target, count), 0)?.0.errors().is_some())
+        Ok(self.run(TrialPlan::Repeated(&target, count), 0)?.0.errors().is_some())
     }
 
     pub fn fails_after(&mut self, earlier: &[Target]) -> Result<bool> {
         let tests = [earlier, std::slice::from_ref(&self.target)].concat();
-        Ok(self.run(Plan::InOrder(&tests), earlier.len())?.1 == Verdict::Failed)
+        Ok(self.run(TrialPlan::InOrder(&tests), earlier.len())?.1 == TrialOutcome::Failed)
     }
 
     pub fn fails_beside(&mut self, others: &[Target], repeats: u32) -> Result<bool> {
         let tests = [std::slice::from_ref(&self.target), others].concat();
-        Ok(self.run(Plan::SideBySide(&tests, repeats), others.len())?.1 == Verdict::Failed)
+        Ok(self.run(TrialPlan::SideBySide(&tests, repeats), others.len())?.1
+            == TrialOutcome::Failed)
     }
 
-    fn run(&mut self, plan: Plan, other_tests: usize) -> Result<(Observation, Verdict)> {
+    fn run(&mut self, plan: TrialPlan, other_tests: usize) -> Result<(Observation, TrialOutcome)> {
         let budget = self.input.options.budget;
         if self.tester.runs >= budget {
             bail!(Cancelled, "the budget of {} is used up", counted(budget, "run"));
         }
-        self.tester
-            .worktree
-            .iter_mut()
-            .try_for_each(|own| own.check_out(&self.commit, |_| false))?;
+        if let Some(worktree) = &mut self.tester.worktree {
+            worktree.check_out(&self.commit, |_| false)?;
+            worktree.apply_edits()?;
+        }
         let trial = self.tester.run(plan)?;
         let listed = trial.listed.into_iter().filter(|(label, _)| *label == self.target.label());
         self.listed = listed.map(|(_, id)| Target { id, ..self.target.clone() }).collect();
@@ -118,7 +119,7 @@ impl<'a> Trials<'a> {
             self.followed = seen.errors().cloned();
         }
         let (side_by_side, in_worktree) =
-            (matches!(plan, Plan::SideBySide(..)), self.tester.worktree.is_some());
+            (matches!(plan, TrialPlan::SideBySide(..)), self.tester.worktree.is_some());
         let (detail, run) = (seen.detail(), trial.run.source);
         let trial = OrderTrial { other_tests, side_by_side, in_worktree, outcome, detail, run };
         self.say(&format!("  run {}, {}: {}", self.all.len() + 1, trial.setting(), seen.summary()));

@@ -16,7 +16,7 @@ use harness_triage::error::{At, Result};
 
 /// Which tests a trial runs, and how.
 #[derive(Clone, Copy)]
-pub enum Plan<'a> {
+pub enum TrialPlan<'a> {
     /// The tests that the user's key names.
     Named,
     InOrder(&'a [Target]),
@@ -76,12 +76,12 @@ impl<'a> Tester<'a> {
         self.set_up_for = None;
     }
 
-    pub fn run(&mut self, plan: Plan) -> Result<TrialRun> {
+    pub fn run(&mut self, plan: TrialPlan) -> Result<TrialRun> {
         cancel::check()?;
         let tests = match plan {
-            Plan::Named => &[],
-            Plan::InOrder(tests) | Plan::SideBySide(tests, _) => tests,
-            Plan::Repeated(test, _) => std::slice::from_ref(test),
+            TrialPlan::Named => &[],
+            TrialPlan::InOrder(tests) | TrialPlan::SideBySide(tests, _) => tests,
+            TrialPlan::Repeated(test, _) => std::slice::from_ref(test),
         };
         let mut selection = self.selection.clone();
         selection.tests = vec![self.input.options.test.clone()];
@@ -91,9 +91,9 @@ impl<'a> Tester<'a> {
         }
         let config = self.worktree.as_ref().and_then(Worktree::config).unwrap_or(self.input.config);
         let mut request = Request::new(config, selection, &[])?;
-        let is_side_by_side = matches!(plan, Plan::SideBySide(..));
+        let is_side_by_side = matches!(plan, TrialPlan::SideBySide(..));
         (request.is_quiet, request.jobs) = (true, NonZeroU16::new(1 + u16::from(is_side_by_side)));
-        if let Plan::Repeated(_, count) | Plan::SideBySide(_, count) = plan {
+        if let TrialPlan::Repeated(_, count) | TrialPlan::SideBySide(_, count) = plan {
             request.retry_policy.repeat = Some(count);
         }
         let labels: std::collections::BTreeSet<_> = tests.iter().map(Target::label).collect();

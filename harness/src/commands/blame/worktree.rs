@@ -17,7 +17,8 @@ use crate::git::edits::Edits;
 use crate::{files, git};
 use harness_triage::error::{At, Result};
 
-pub const ADVICE: &str = "A worktree has no file that git ignores. Have a set-up step build what the test needs, or name it with --copy.";
+pub const ADVICE: &str = "A worktree has no file that git ignores. Have a set-up step build \
+    what the test needs, or name it with --copy.";
 
 /// Has `sitecustomize.py` import from the worktree what an editable install has in the checkout.
 const REDIRECT: &str = "HARNESS_WORKTREE";
@@ -32,8 +33,8 @@ pub struct Worktree<'a> {
     is_config_committed: bool,
     /// The user's files that go into each commit that lacks them, relative to the top.
     pub untracked: Vec<PathBuf>,
-    /// The user's edits, which replace the commit's files.
-    edited: Vec<PathBuf>,
+    /// The tracked files that the user has edited.
+    pub edited: Vec<PathBuf>,
     top: PathBuf,
     cache: PathBuf,
     config: Option<Config>,
@@ -49,7 +50,6 @@ impl<'a> Worktree<'a> {
         checkout: &Checkout,
         state: &Path,
         selection: &Selection,
-        takes_edits: bool,
     ) -> Result<Self> {
         let (config, user_top) = (input.config, checkout.top.canonicalize().at(&checkout.top)?);
         // Below the checkout, pytest and cargo would find its settings. But other nodes see no
@@ -87,7 +87,7 @@ impl<'a> Worktree<'a> {
             is_config_committed: !names(true)
                 .any(|name| user_top.join(name) == config.absolute_file()),
             untracked,
-            edited: names(true).filter(|_| takes_edits).collect(),
+            edited: names(true).collect(),
             top: dir.path().join(user_top.file_name().unwrap_or("checkout".as_ref())),
             user_top,
             cache: state.join("cache"),
@@ -108,12 +108,18 @@ impl<'a> Worktree<'a> {
         }
         git::worktree::check_out(&self.user_top, &self.top, commit)?;
         let is_missing = |name: &&PathBuf| self.top.join(name).symlink_metadata().is_err();
-        for name in self.untracked.iter().filter(is_missing).chain(&self.edited) {
+        for name in self.untracked.iter().filter(is_missing) {
             copy(&self.user_top.join(name), &self.top.join(name)).at(name)?;
         }
         self.link_virtualenvs()?;
         self.config = Some(self.load_config(is_usable)?);
         Ok(())
+    }
+
+    /// Gives the commit that is checked out the user's edits.
+    pub fn apply_edits(&self) -> Result<()> {
+        let apply = |name: &PathBuf| copy(&self.user_top.join(name), &self.top.join(name)).at(name);
+        self.edited.iter().try_for_each(apply)
     }
 
     fn moved(&self, path: &Path) -> PathBuf {

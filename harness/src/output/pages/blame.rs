@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use crate::commands::blame::{
-    Answer, Blame, OrderAnswer, OrderBlame, Searched, Suspect, Target, Verdict,
+    Answer, Blame, OrderAnswer, OrderBlame, Searched, Suspect, Target, TrialOutcome,
 };
 use crate::output::Render;
 use crate::output::page::{Item, ListKind, Page, more, short_line, tally, test_name, words};
@@ -29,11 +29,11 @@ fn add_test(page: &mut Page, test: &Target, signature: &Option<String>) {
 /// Each trial is its outcome, its detail and its run directory.
 fn add_reasons<'a>(
     page: &mut Page,
-    trials: impl Iterator<Item = (Verdict, &'a Option<String>, Option<&'a String>)>,
+    trials: impl Iterator<Item = (TrialOutcome, &'a Option<String>, Option<&'a String>)>,
 ) {
     let mut reasons = IndexMap::new();
-    for (outcome, detail, run) in
-        trials.filter(|(outcome, ..)| ![Verdict::Passed, Verdict::Failed].contains(outcome))
+    for (outcome, detail, run) in trials
+        .filter(|(outcome, ..)| ![TrialOutcome::Passed, TrialOutcome::Failed].contains(outcome))
     {
         let mut lines = detail.iter().flat_map(|detail| detail.lines()).map(short_line);
         let subject = format!("{}: {}", words(outcome), lines.next().unwrap_or_default());

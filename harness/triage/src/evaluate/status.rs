@@ -72,19 +72,8 @@ pub fn classify_test<'a>(
         (Outcome::Blocked | Outcome::NotRun, _) => Status::NotRun,
     };
     let may_block = fit.iter().map(|rule| rule.entry.blocks).max().unwrap_or(0);
-    let is_listed = !listed.is_empty();
-    TriagedTest {
-        suite,
-        id,
-        result,
-        status,
-        origin: None,
-        rule,
-        failure,
-        is_listed,
-        may_block,
-        extra,
-    }
+    let (origin, is_listed) = (None, !listed.is_empty());
+    TriagedTest { suite, id, result, status, origin, rule, failure, is_listed, may_block, extra }
 }
 
 /// A test that its run did not start is a skip only while this list says so too.
