@@ -54,7 +54,9 @@ impl BaseSource {
             Err(why) => {
                 let stored = history.map(History::suite_records).transpose()?.unwrap_or_default();
                 let mut hashes = stored.iter().filter_map(|suite| hash_of(suite));
-                let Some(commit) = hashes.find(|hash| git::is_same_commit(hash, name)) else {
+                let is_hash = name.bytes().all(|byte| byte.is_ascii_hexdigit());
+                let Some(commit) = hashes.find(|hash| is_hash && git::is_same_commit(hash, name))
+                else {
                     bail!(Usage, "--base {name}: there is no such run, and {why}");
                 };
                 this.commits.push(commit.clone());
@@ -111,6 +113,8 @@ impl BaseSource {
                     lists_all: self.runs.len() == 1
                         && suite.shows_every_test()
                         && suite.unselected.is_empty(),
+                    // The user has chosen this run, whatever it tested.
+                    overrides: String::new(),
                     ..SuiteRecord::unstored(suite)
                 });
                 for (id, test) in suite.results.iter().filter(|(id, _)| failed.contains(id)) {

@@ -85,12 +85,12 @@ pub struct Config {
     pub file: PathBuf,
     #[serde(skip)]
     pub text: String,
-    /// For a config in one of `blame`'s worktrees.
+    /// For the runs of `blame` that have a cache of their own.
     #[serde(skip)]
     pub lender: Option<Lender>,
 }
 
-/// The checkout from which a worktree borrows set-up results and sources.
+/// The checkout from which `blame` borrows set-up results and sources.
 #[derive(Clone)]
 pub struct Lender {
     pub top: PathBuf,
@@ -221,6 +221,12 @@ impl Config {
             return Err(error_at(name, format!("there is no step {:?}; {advice}", name.get_ref())));
         }
         Ok(())
+    }
+
+    /// Builds into `cache`, and takes what it can from the cache of `user`, whose checkout is `top`.
+    pub fn borrow_from(&mut self, user: &Self, top: &Path, cache: &Path) {
+        self.cache = cache.to_owned();
+        self.lender = Some(Lender { top: top.to_owned(), cache: user.cache.clone() });
     }
 
     pub fn absolute_file(&self) -> PathBuf {

@@ -27,6 +27,8 @@ pub struct WorkerUse {
     pub earlier_tests: u64,
     /// Whether it is there for the thread's next attempt.
     pub is_kept: bool,
+    /// After a failure: whether its tests have left files, sockets or processes open.
+    pub holds_resources: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -105,7 +105,7 @@ pub fn refers_to(dir: &Path, top: &Path, except: Option<&Path>) -> bool {
         }
         _ => false,
     };
-    WalkDir::new(dir).into_iter().flatten().any(refers)
+    WalkDir::new(dir).into_iter().flatten().filter(|entry| entry.file_name() != FILE).any(refers)
 }
 
 /// Hashes the files under `top` whose names match one of `patterns`, in one walk. It skips

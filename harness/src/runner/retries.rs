@@ -13,7 +13,6 @@ use crate::config::request::RetryPolicy;
 use crate::store::record::{Event, ResultEvent};
 use crate::supervisor::cancel;
 use harness_triage::error::Result;
-use harness_triage::history::Cause;
 use harness_triage::model::{Detail, Failure, Kind, Outcome, Results, TestId, TestResult, Tries};
 
 /// How often a test that passed in a fresh worker must fail again in its old one. One failure more
@@ -93,33 +92,30 @@ impl Attempts<'_> {
             && all.worker.is_some_and(|worker| worker.earlier_tests > 0);
         // To keep that worker for a check, the retries get one that belongs to no real thread.
         let spare_thread = own_thread + self.plan.session.context.jobs;
-        let mut keeps_worker = is_suspect && self.may_keep_worker(&all);
-        let (mut left, mut is_healthy) = (retries, true);
-        while left > 0 && is_healthy && self.has_unexpected(&all) {
-            self.record(std::mem::take(&mut events));
-            let thread = if keeps_worker { spare_thread } else { own_thread };
+        let keeps_worker = is_suspect && self.may_keep_worker(&all);
+        let thread = if keeps_worker { spare_thread } else { own_thread };
+        for _ in 0..retries {
+            if !self.has_unexpected(&all) {
+                break;
+            }
+            self.record(events);
             let results = self.attempt(&mut all, thread, true);
             keeps_worker.then(|| self.release(spare_thread));
-            match results? {
-                // The old worker may hold a port or a file that the retry needed.
-                Some(results) if keeps_worker && has_other_failure(&all, &results) => {
-                    keeps_worker = false
-                }
-                Some(results) => (events, left) = (self.merge(&mut all, results, true), left - 1),
-                None => is_healthy = false,
-            }
+            let Some(results) = results? else { return Ok(None) };
+            events = self.merge(&mut all, results, true);
         }
         let has_passed = all.results.values().all(|result| !result.outcome.is_failure());
         all.needed_fresh_worker =
             is_suspect && has_passed && (!keeps_worker || self.fails_in_old_worker(&all)?);
         keeps_worker.then(|| self.release(own_thread));
-        Ok(is_healthy.then_some(all))
+        Ok(Some(all))
     }
 
-    /// Whether the worker is still there, and the suite lets a second one run beside it.
+    /// Whether the worker is still there, and cannot be in the way of a second one.
     fn may_keep_worker(&self, all: &Attempted) -> bool {
-        let suite = self.plan.session.suite;
-        all.worker.is_some_and(|worker| worker.is_kept)
+        let (suite, config) = (self.plan.session.suite, self.plan.session.context.config);
+        all.worker.is_some_and(|worker| worker.is_kept && !worker.holds_resources)
+            && config.jobs.is_none_or(|jobs| jobs.get() > 1)
             && suite.max_jobs() > 1
             && suite.launcher.is_empty()
             && self.first.gpus.is_none_or(<[usize]>::is_empty)
@@ -204,15 +200,6 @@ impl Attempts<'_> {
         failures().for_each(|(id, _)| self.health.suspect(label, id, gpus));
         self.health.check(gpus)
     }
-}
-
-/// Whether a retry failed with an error that the earlier attempts did not have.
-fn has_other_failure(all: &Attempted, retry: &Results) -> bool {
-    retry.iter().any(|(id, result)| {
-        let earlier = all.results.get(id).and_then(|earlier| earlier.outcome.failure());
-        let pair = earlier.zip(result.outcome.failure());
-        pair.is_some_and(|(earlier, now)| Cause::of(id, earlier).covers(id, now) != Some(true))
-    })
 }
 
 /// Only failing and then passing on a retry is flaky. Otherwise the worse outcome stands.

@@ -131,4 +131,23 @@ fn a_commit_that_only_the_history_knows_is_a_base() {
     project.import(1, &["t=wrong"], &["commit=1234567890abcdef"]);
     project.write("change.xml", run_on(2, &["t=wrong"]));
     assert_eq!(origins(&project.json(&["replay", "change.xml", "--base", "1234567"])), ["t base"]);
+    project.harness(&["replay", "change.xml", "--base", "1234567890abcdef^"]).is(2, "no such run");
+}
+
+#[test]
+fn an_experiment_on_the_base_is_no_run_of_the_base() {
+    let (project, upstream) = (Project::new(), Project::new());
+    let good = upstream.with_git().write("test_it.py", "def test_a(): pass").commit();
+    let bad = upstream.write("test_it.py", "def test_a(): assert 1 == 2").commit();
+    let pin = |commit: &str| {
+        let source = format!("source = {{ git = {}, ref = '{commit}' }}", json!(upstream.path("")));
+        project.with_pytest("", &source).commit()
+    };
+    project.with_git();
+    let base = pin(&good);
+    project.harness(&["run", "--source", &bad, "--out", "out"]).is(1, "FAILED");
+    pin(&bad);
+    let run = |base: &str| project.json(&["run", "--base", base, "--allow", "base"]);
+    assert_eq!(origins(run(&base).is(1, "")), ["test_a unknown"]);
+    assert_eq!(origins(run("out").is(0, "")), ["test_a base"]);
 }

@@ -1,5 +1,7 @@
 //! `blame` on real git histories.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 
 use crate::mocks::add_nccl;
@@ -26,6 +28,12 @@ fn flaky(rate: f64) -> String {
 
 fn library(commit: usize, total: &str) -> String {
     format!("import random\nCOMMIT = {commit:2}\ndef total(run): return {total}\n")
+}
+
+/// The virtualenv with pytest and CMake, for configs that have a cache of their own.
+fn tools() -> PathBuf {
+    Project::new().with_pytest("def test_a(): pass", "").harness(&["list"]).is(0, "1 test");
+    concat!(env!("CARGO_TARGET_TMPDIR"), "/tools/setup/tools").into()
 }
 
 struct Repository {
@@ -198,11 +206,13 @@ fn a_cmake_project_builds_each_commit_once_and_borrows_cached_steps() {
     let (project, log) = (&repository.project, repository.outside.path("steps"));
     let step = |name: &str| json!(["sh", "-c", format!("echo {name} >> {}", log.display())]);
     let (data, build) = (step("data"), step("build"));
-    project.with_tools(&format!(
+    let [cmake, ctest] = ["cmake", "ctest"].map(|name| json!(tools().join("bin").join(name)));
+    let config = format!(
         "[[setup]]\nname = 'data'\ncache_on = []\nrun = [{data}, ['touch', '{{data}}/file']]\n\
-         [[setup]]\nname = 'blamed'\nrun = [{build}, ['cmake', '-S', '.', '-B', '{{blamed}}'], ['cmake', '--build', '{{blamed}}']]\n\
-         [[suite]]\nname = 'c'\nkind = 'ctest'\nsetup = ['tools', 'data', 'blamed']\ndir = '{{blamed}}'"
-    ));
+         [[setup]]\nname = 'build'\nrun = [{build}, [{cmake}, '-S', '.', '-B', '{{build}}'], [{cmake}, '--build', '{{build}}']]\n\
+         [[suite]]\nname = 'c'\nkind = 'ctest'\ncommand = [{ctest}]\nsetup = ['data', 'build']\ndir = '{{build}}'"
+    );
+    project.write("harness.toml", config);
     project.write(
         "CMakeLists.txt",
         "cmake_minimum_required(VERSION 3.21)\nproject(p C)\nenable_testing()\n\
@@ -230,22 +240,100 @@ fn a_new_config_a_new_test_and_an_editable_install_work_on_old_commits() {
     let mut repository = Repository::empty();
     repository.extend("src/lib.py", &[(2, GOOD), (3, BAD)]);
     let project = &repository.project;
-    let suite =
-        "[[suite]]\nname = 'py'\nkind = 'pytest'\ncommand = ['.venv/bin/python', '-m', 'pytest']";
-    project.with_pytest(TEST, "").harness(&["list"]).is(3, "lib");
-    let venv = std::process::Command::new("python3")
-        .args(["-m", "venv", "--without-pip"])
-        .arg(project.path(".venv"))
-        .status();
-    assert!(venv.unwrap().success());
-    let packages = |venv: std::path::PathBuf| {
+    let mut venv = std::process::Command::new("python3");
+    assert!(
+        venv.args(["-m", "venv", "--without-pip"])
+            .arg(project.path(".venv"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let packages = |venv: PathBuf| {
         venv.join("lib").read_dir().unwrap().next().unwrap().unwrap().path().join("site-packages")
     };
-    let tools = packages(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools/setup/tools").into());
-    let links = format!("{}\n{}\n", project.path("src").display(), tools.display());
-    project.write(packages(project.path(".venv")).join("editable.pth"), links);
-    project.write("harness.toml", format!("{suite}\n{}", repository.env()));
+    let links = format!("{}\n{}\n", project.path("src").display(), packages(tools()).display());
+    let own = packages(project.path(".venv"));
+    project.write(own.join("editable.pth"), links).write("test_it.py", TEST);
+    // This step must not reach the user's virtualenv.
+    let install = "import site; open(site.getsitepackages()[0] + '/installed.py', 'w')";
+    let step =
+        format!("[[setup]]\nname = 'install'\nrun = [['.venv/bin/python', '-c', \"{install}\"]]");
+    let suite = "[[suite]]\nname = 'py'\nkind = 'pytest'\nsetup = ['install']\ncommand = ['.venv/bin/python', '-m', 'pytest']";
+    project.write("harness.toml", format!("{step}\n{suite}\n{}", repository.env()));
     repository.assert_culprit(repository.blame(&[]).is(0, "untracked files: test_it.py"), 2);
+    assert_eq!(own.read_dir().unwrap().count(), 1);
+}
+
+/// The test imports a copy of `src/lib.py`, which `steps` put into `dir`.
+fn with_installed_library(steps: &str, names: &str, dir: &str) -> Repository {
+    let mut repository = Repository::empty();
+    let (python, runs) =
+        (json!(tools().join("bin/python")), json!(repository.outside.path("runs")));
+    let config = format!(
+        "{steps}\n[[suite]]\nname = 'py'\nkind = 'pytest'\ncommand = [{python}, '-B', '-m', 'pytest']\n\
+         setup = [{names}]\nenv = {{ RUNS = {runs}, PYTHONPATH = '{dir}' }}"
+    );
+    repository.project.write("harness.toml", config).write("test_it.py", TEST);
+    repository.extend("src/lib.py", &[(2, GOOD), (2, BAD)]);
+    repository
+}
+
+#[test]
+fn a_step_does_not_install_old_commits_into_the_users_cache() {
+    let steps = "[[setup]]\nname = 'deps'\ncache_on = []\nrun = [['mkdir', '{deps}/site']]\n\
+        [[setup]]\nname = 'install'\ncache_on = ['src/lib.py']\nrun = [['cp', 'src/lib.py', '{deps}/site']]";
+    let repository = with_installed_library(steps, "'deps', 'install'", "{deps}/site");
+    repository.project.harness(&["run"]).is(1, "FAILED");
+    repository.blame(&["--budget", "2"]).is(3, "undecided");
+    repository.project.harness(&["run"]).is(1, "install: cached");
+    repository.assert_culprit(&repository.blame(&[]), 2);
+}
+
+#[test]
+fn a_check_does_not_find_the_build_of_another_commit() {
+    for dir in ["out", "{build}/out"] {
+        let copy = format!("['mkdir', '-p', '{dir}'], ['cp', 'src/lib.py', '{dir}']");
+        let step = format!(
+            "[[setup]]\nname = 'build'\ncheck = ['test', '-f', '{dir}/lib.py']\nrun = [{copy}]"
+        );
+        let repository = with_installed_library(&step, "'build'", dir);
+        repository.assert_culprit(&repository.blame(&[]), 2);
+    }
+}
+
+#[test]
+fn a_failure_for_lack_of_an_ignored_file_is_not_followed() {
+    let mut repository = Repository::with_pytest(&[(1, GOOD)]);
+    repository.project.write("out.txt", "5");
+    repository.extend(
+        "lib.py",
+        &[(2, "int(open('out.txt').read()) + 1"), (2, "int(open('out.txt').read())")],
+    );
+    repository.project.harness(&["run"]).is(1, "assert 5 == 6");
+    repository.blame(&[]).is(3, "not_reproduced").is(3, "name it with --copy");
+    repository.assert_culprit(&repository.blame(&["--copy", "out.txt"]), 3);
+}
+
+#[test]
+fn a_test_is_followed_into_the_file_that_it_was_moved_from() {
+    let mut repository = Repository::with_pytest(&[(2, GOOD), (2, BAD)]);
+    repository.project.git(&["mv", "test_it.py", "test_moved.py"]);
+    repository.extend("lib.py", &[(2, BAD)]);
+    repository.assert_culprit(&repository.blame(&[]), 2);
+}
+
+#[test]
+fn a_resumed_search_tries_again_what_could_not_be_built() {
+    let outage = Project::new();
+    let build =
+        format!("test ! -e {} && mkdir -p out && cp src/lib.py out", outage.path("down").display());
+    let step = format!("[[setup]]\nname = 'build'\nrun = [['sh', '-c', '{build}']]");
+    let repository = with_installed_library(&step, "'build'", "out");
+    repository.blame(&["--budget", "2"]).is(3, "undecided");
+    outage.write("down", "");
+    repository.blame(&["--budget", "1"]).is(3, "untestable");
+    std::fs::remove_file(outage.path("down")).unwrap();
+    repository.assert_culprit(&repository.blame(&[]), 2);
 }
 
 #[test]
@@ -342,6 +430,9 @@ fn a_search_that_cannot_start_says_why() {
     blame(&["test_sun", "--good", "HEAD~"]).is(2, "did you mean \"test_it::test_sum\"");
     blame(&["test_sum", "--source"]).is(2, "none of these suites has a `source`");
     blame(&["test_sum", "--confidence", "100%"]).is(2, "from 50% to 99.99%");
+    let mut in_hook = project.command(&["blame", "test_sum", "--good", "HEAD~"]);
+    in_hook.env("GIT_INDEX_FILE", project.path(".git/index"));
+    Output::of(in_hook).is(2, "GIT_INDEX_FILE is set");
     project.write("lib.py", BROKEN).commit();
     blame(&["test_sum", "--good", "HEAD~"]).is(3, "test_it cannot be collected");
 }

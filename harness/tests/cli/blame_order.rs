@@ -146,3 +146,21 @@ fn no_test_is_blamed_for_a_failure_alone_or_for_a_flake() {
     }
     project.harness(&["blame", "test_a", "--order", "--budget", "2"]).is(3, "budget of 2 runs");
 }
+
+#[test]
+fn what_a_trial_overwrites_or_a_worktree_lacks_is_no_failure_alone() {
+    let project = Project::new();
+    let module = "def test_writer(): open('settings', 'w').write('new')\n\
+        def test_reader(): assert open('settings').read() == 'old'";
+    project.with_git().write("settings", "old").with_pytest(module, "").commit();
+    assert_eq!(blame(&project, "test_reader", 0)["polluters"], json!(["test_it::test_writer"]));
+
+    let project = Project::new();
+    let reader = "cat out.txt && if rm left; then echo error: it was left; exit 1; fi";
+    project
+        .with_git()
+        .with_ctest(&[("writer", "touch left", ""), ("reader", reader, "")], "")
+        .commit();
+    project.write("out.txt", "ignored").harness(&["run", "-j1"]).is(1, "it was left");
+    assert_eq!(blame(&project, "reader", 0)["polluters"], json!(["writer"]));
+}

@@ -65,15 +65,26 @@ fn a_pass_that_needs_a_fresh_worker_is_told_from_a_flake() {
 }
 
 #[test]
-fn the_worker_that_is_kept_for_a_check_costs_no_retry() {
+fn a_worker_that_holds_a_lock_ends_before_the_retry() {
     let project = Project::new();
     let module = "import fcntl\nHELD = []\n\
         def test_polluter():\n HELD.append(open('port', 'w'))\n fcntl.flock(HELD[0], fcntl.LOCK_EX)\n\
-        def test_victim():\n assert not HELD\n fcntl.flock(open('port', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)";
+        def test_victim():\n with open('port', 'w') as port: fcntl.flock(port, fcntl.LOCK_EX | fcntl.LOCK_NB)";
     project
         .with_pytest(module, "")
         .harness(&["run", "-j1", "--retries", "1"])
         .is(0, "only in a fresh worker");
+}
+
+#[test]
+fn the_check_in_the_old_worker_gives_no_further_retry() {
+    let project = Project::new();
+    let tests = "def test_first(): pass\ndef test_late():\n run = count()\n assert run > 1\n if run == 2: os.abort()";
+    project
+        .with_pytest(&format!("{COUNT}{tests}"), "")
+        .harness(&["run", "-j1", "--retries", "1"])
+        .is(1, "FAILED");
+    assert_eq!(project.take_words("runs").len(), 2);
 }
 
 #[test]

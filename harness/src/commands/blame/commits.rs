@@ -1,16 +1,18 @@
 //! The search for the revision that broke a test.
 
+use std::path::PathBuf;
+
 use foldhash::HashMap;
 
 use super::Input;
 use super::answer::{Answer, Blame, CommitTrial};
 use super::evidence::{ErrorSet, Followed, Matching, Observation};
-use super::journal::{Entry, Journal};
+use super::journal::{Entry, Journal, StateDir};
 use super::last_good::Past;
 use super::notes::Notes;
 use super::revisions::{Revisions, Searched};
 use super::target::{Recorded, Target};
-use super::tester::{StateDir, Tester, TrialPlan};
+use super::tester::{Tester, TrialPlan};
 use super::worktree::Worktree;
 use crate::config::request::{Selection, SourceOverride};
 use crate::config::{Config, DEFAULT_SCOPE};
@@ -19,6 +21,7 @@ use crate::supervisor::cancel;
 use harness_triage::blame::{Step, next_step};
 use harness_triage::error::{ErrorKind, Result};
 use harness_triage::history::SuiteRecord;
+use harness_triage::model::{COMMIT, LIBRARY_FILE, Run, SOURCE_COMMIT};
 use harness_triage::text::{counted, digest};
 
 struct Search<'a> {
@@ -27,6 +30,8 @@ struct Search<'a> {
     tester: Tester<'a>,
     journal: Journal,
     recorded: Option<ErrorSet>,
+    /// Whether the bad revision is known to have the recorded failure, so that no other will do.
+    insists: bool,
     /// The revision that is checked out.
     current: Option<String>,
     /// The trials of this command, without those of a resumed search.
@@ -43,6 +48,11 @@ pub fn find_culprit(input: &Input) -> Result<Blame> {
     let state = StateDir::lock(input)?;
     let mut search = Search::open(input, &revisions, selection, &state)?;
     search.recorded = recorded.as_ref().map(|own| ErrorSet::of(&own.target.id, own.failure()));
+    search.insists = recorded.as_ref().is_some_and(|own| {
+        let is_bad = |fact| own.suite().facts.get(fact) == Some(&revisions.bad);
+        input.options.from.is_some()
+            || [COMMIT, SOURCE_COMMIT, LIBRARY_FILE].into_iter().any(is_bad)
+    });
     let target = match (recorded, search.journal.entries.first()) {
         (Some(recorded), _) => recorded.target,
         (None, Some(entry)) => entry.target.clone(),
@@ -56,6 +66,11 @@ pub fn find_culprit(input: &Input) -> Result<Blame> {
         ));
     }
     let mut blame = search.run(&target, &revisions.ranges[0])?;
+    if matches!(blame.answer, Answer::Untestable | Answer::NotReproduced)
+        && search.journal.forget_untestable()
+    {
+        blame = search.run(&target, &revisions.ranges[0])?;
+    }
     let is_flaky = blame.after.is_some_and(|rate| rate.failures < rate.tries);
     if let (Answer::NoCommit, true, Some(wider)) = (blame.answer, is_flaky, revisions.ranges.get(1))
     {
@@ -90,25 +105,36 @@ impl<'a> Search<'a> {
                 "--prebuilt is for --order and for libraries, since each commit needs its own build"
             );
         }
-        let mut edits = checkout.as_ref().map(Checkout::edits).transpose()?.unwrap_or_default();
-        edits.files.retain(|_, edit| is_in_place || !edit.is_tracked);
-        let head = checkout.as_ref().filter(|_| is_in_place).map(|checkout| &checkout.commit);
-        let built = input
-            .options
-            .libraries
-            .iter()
-            .map(|file| file.metadata().and_then(|own| own.modified()).ok());
-        let inputs = serde_json::json!([
-            [&input.options.test, &input.config.text, &revisions.bad],
-            (&selection, &input.options.copy, head, edits.hash(), Vec::from_iter(built)),
-        ]);
+        let worktree = checkout.as_ref().filter(|_| !is_in_place);
+        let worktree =
+            worktree.map(|own| Worktree::create(input, own, state, &selection)).transpose()?;
+        let content = match (&worktree, &checkout) {
+            (Some(worktree), _) => Some(worktree.fingerprint()),
+            (None, checkout) => checkout.as_ref().map(Checkout::content).transpose()?,
+        };
+        let modified = |file: &PathBuf| file.metadata().and_then(|own| own.modified()).ok();
+        let built = Vec::from_iter(input.options.libraries.iter().map(modified));
+        let names = [&input.options.test, &input.config.text, &revisions.bad];
+        let inputs = serde_json::json!((names, &selection, content, built));
         let journal = Journal::open(state.path.join(digest([inputs.to_string()])), input.options)?;
         let mut tester = Tester::new(input, selection, journal.dir());
-        if let Some(checkout) = checkout.filter(|_| !is_in_place) {
-            tester.worktree =
-                Some(Worktree::create(input, &checkout, &state.path, &tester.selection)?);
+        tester.worktree = worktree;
+        // A step may install the source into another step's result.
+        if revisions.kind == Searched::Source {
+            let user = input.config;
+            let config = tester.config.insert(Config::from_text(user.text.clone(), &user.file)?);
+            config.borrow_from(user, &user.root, &state.cache());
         }
-        Ok(Self { input, revisions, tester, journal, recorded: None, current: None, trials: 0 })
+        Ok(Self {
+            input,
+            revisions,
+            tester,
+            journal,
+            recorded: None,
+            insists: false,
+            current: None,
+            trials: 0,
+        })
     }
 
     fn switch_to(&mut self, revision: &str) -> Result<()> {
@@ -150,20 +176,14 @@ impl<'a> Search<'a> {
             }
             _ => error,
         })?;
-        self.add(&target, bad, Observation::of(&target, &run), Some(run.source))?;
+        self.add(&target, bad, Observation::of(&target, &run), Some(&run))?;
         Ok(target)
     }
 
     fn try_revision(&mut self, target: &Target, revision: &str) -> Result<()> {
         self.tester.selection.suites = vec![target.suite.clone()];
-        let tests = std::slice::from_ref(target);
-        match self.switch_to(revision).and_then(|()| self.tester.run(TrialPlan::InOrder(tests))) {
-            Ok(trial) => self.add(
-                target,
-                revision,
-                Observation::of(target, &trial.run),
-                Some(trial.run.source),
-            ),
+        match self.switch_to(revision).and_then(|()| self.run_or_follow_move(target)) {
+            Ok((test, run)) => self.add(target, revision, Observation::of(&test, &run), Some(&run)),
             Err(error) if error.kind == ErrorKind::Io => Err(error),
             Err(error) => {
                 cancel::check()?;
@@ -172,24 +192,41 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Runs the test, also if this revision has it in another file or class. Returns its name here.
+    fn run_or_follow_move(&mut self, target: &Target) -> Result<(Target, Run)> {
+        let mut run_only = |test: Target| {
+            let run = self.tester.run(TrialPlan::InOrder(std::slice::from_ref(&test)))?.run;
+            Ok((test, run))
+        };
+        let (test, run) = run_only(target.clone())?;
+        let on_bad = self.journal.entries.iter().find(|entry| entry.revision == self.revisions.bad);
+        let mut moved = target.namesakes_in(&run);
+        moved.retain(|id| on_bad.is_some_and(|entry| !entry.namesakes.contains(id)));
+        match (&moved[..], Observation::of(target, &run)) {
+            ([id], Observation::Absent(_)) if target.result_in(&run).is_none() => {
+                run_only(Target { id: id.clone(), ..test })
+            }
+            _ => Ok((test, run)),
+        }
+    }
+
     fn add(
         &mut self,
         target: &Target,
         revision: &str,
         observation: Observation,
-        run: Option<String>,
+        run: Option<&Run>,
     ) -> Result<()> {
         self.trials += 1;
-        (self.input.progress)(&format!(
-            "  run {}: {}",
-            self.journal.entries.len() + 1,
-            observation.summary()
-        ));
+        let number = self.journal.entries.len() + 1;
+        (self.input.progress)(&format!("  run {number}: {}", observation.summary()));
         self.journal.add(Entry {
             target: target.clone(),
             revision: revision.into(),
             observation,
-            run,
+            run: run.map(|run| run.source.clone()),
+            namesakes: run.map(|run| target.namesakes_in(run)).unwrap_or_default(),
+            is_fresh: true,
         })
     }
 
@@ -205,7 +242,9 @@ impl<'a> Search<'a> {
                 entries.iter().map(|(at, entry)| (*at, &entry.observation)).collect();
             let followed = match options.any_failure {
                 true => Followed::default(),
-                false => Followed::among(&seen, range.len() - 1, self.recorded.as_ref()),
+                false => {
+                    Followed::among(&seen, range.len() - 1, self.recorded.as_ref(), self.insists)
+                }
             };
             let samples = followed.samples(&seen, range.len());
             let current = self.current.as_ref().and_then(|current| positions.get(current));

@@ -160,20 +160,23 @@ pub struct Followed<'a> {
 }
 
 impl<'a> Followed<'a> {
-    /// Follows the `recorded` failure if the revision `bad` has shown it, and else its first one.
+    /// Follows the failure of the revision `bad` that is most like the `recorded` one. If none has
+    /// its type of error, that is its first failure, unless the search `insists` on the recorded one.
     /// The matching is only as loose as the failures of a single revision show that it must be.
     pub fn among(
         trials: &[(usize, &'a Observation)],
         bad: usize,
-        recorded: Option<&ErrorSet>,
+        recorded: Option<&'a ErrorSet>,
+        insists: bool,
     ) -> Self {
         let failures = || trials.iter().filter_map(|(at, seen)| Some((*at, seen.errors()?)));
         let on_bad = || failures().filter(|(at, _)| *at == bad).map(|(_, errors)| errors);
         let like_recorded = |matching| {
             on_bad().find(|own| recorded.is_some_and(|errors| own.includes(errors, matching)))
         };
-        let like_recorded = [Exact, WithoutNumbers].into_iter().find_map(like_recorded);
-        let Some(errors) = like_recorded.or(on_bad().next()) else { return Self::default() };
+        let like_recorded = [Exact, WithoutNumbers, FirstWord].into_iter().find_map(like_recorded);
+        let other = recorded.filter(|_| insists).or(on_bad().next());
+        let Some(errors) = like_recorded.or(other) else { return Self::default() };
         // Whether a revision has `count` failures that only `loose` takes for the followed one.
         let varies = |strict, loose, count| {
             let (mut seen, followed) =

@@ -12,6 +12,7 @@ mod order_trials;
 mod revisions;
 mod target;
 mod tester;
+mod virtualenv;
 mod worktree;
 
 use std::path::PathBuf;

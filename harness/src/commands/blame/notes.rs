@@ -36,6 +36,7 @@ impl Notes<'_> {
     pub fn on(&self, blame: &Blame) -> Vec<String> {
         let mut notes = self.on_answer(blame);
         match (&blame.signature, self.unseen) {
+            _ if blame.answer == Answer::NotReproduced => {}
             _ if blame.is_signature_varying => notes.push(VARYING.into()),
             (Some(followed), Some(ErrorSet { signature, .. })) => notes.push(format!(
                 "The search followed {followed:?}, but the earlier run has {signature:?}."
@@ -79,6 +80,7 @@ impl Notes<'_> {
                 vec![
                     edited.map(|names| format!("Uncommitted edits are not tested: {names}.")),
                     when(has(TrialOutcome::Passed), RAN_ALONE),
+                    when(has(TrialOutcome::OtherFailure), OTHER_FAILURE),
                     when(!has(TrialOutcome::Passed) && self.worktree.is_some(), ADVICE),
                 ]
             }

@@ -6,20 +6,22 @@ use serde::Serialize;
 
 use super::Input;
 use super::concurrent::{self, Collision};
-use super::evidence::{Observation, TrialOutcome};
+use super::evidence::{ErrorSet, TrialOutcome};
+use super::journal::StateDir;
 use super::order_trials::{OrderTrial, Trials};
 use super::target::{Recorded, Target};
-use super::tester::{StateDir, Tester, TrialPlan};
+use super::tester::{Tester, TrialPlan};
 use super::worktree::Worktree;
 use crate::config::Runner;
 use crate::git::checkout::Checkout;
 use harness_triage::blame::find_polluters;
 use harness_triage::error::{ErrorKind, Result};
 use harness_triage::model::Detail;
-use harness_triage::text::counted;
+use harness_triage::text::{counted, first_names};
 
 /// How often a test must pass alone at the start, and how often an answer is confirmed at the end.
 const CONFIRMATIONS: usize = 2;
+const FILES_SHOWN: usize = 5;
 
 #[derive(Serialize, JsonSchema)]
 pub struct OrderBlame {
@@ -77,6 +79,7 @@ pub fn find_order(input: &Input) -> Result<OrderBlame> {
     };
     tester.selection.suites = vec![target.suite.clone()];
     let mut trials = Trials::new(input, tester, target.clone());
+    trials.recorded = recorded.as_ref().map(|own| ErrorSet::of(&target.id, own.failure()));
 
     // Only in a worktree can the files be removed that a test leaves. Without workers, files are
     // the only way to pollute. With them, the checkout is tried first, which saves a build.
@@ -86,13 +89,16 @@ pub fn find_order(input: &Input) -> Result<OrderBlame> {
         .suites
         .iter()
         .any(|own| own.name() == target.suite && own.kind == Runner::Pytest);
+    // The worktree notes the user's edits now, before a trial in the checkout can add to them.
     let mut places = vec![None];
-    checkout.iter().for_each(|checkout| places.insert(usize::from(has_workers), Some(checkout)));
+    if let Some(checkout) = checkout {
+        let worktree = Worktree::create(input, &checkout, &state, &trials.tester.selection)?;
+        places.insert(usize::from(has_workers), Some((worktree, checkout.commit)));
+    }
     let mut finding = Finding::Other(OrderAnswer::Untestable);
     for place in places {
-        let worktree =
-            place.map(|own| Worktree::create(input, own, &state.path, &trials.tester.selection));
-        trials.move_to(worktree.transpose()?.zip(place.map(|own| own.commit.clone())));
+        let is_last = place.is_some() || !has_workers;
+        trials.move_to(place);
         match search(&mut trials, recorded.as_ref()) {
             Err(stop) if stop.kind == ErrorKind::Cancelled => {
                 trials.notes.push(format!("The search has stopped, since {stop}."));
@@ -101,10 +107,7 @@ pub fn find_order(input: &Input) -> Result<OrderBlame> {
             Ok(Finding::Other(OrderAnswer::Untestable)) => continue,
             found => finding = found?,
         }
-        if place.is_some()
-            || !has_workers
-            || !matches!(finding, Finding::Other(OrderAnswer::FailsAlone))
-        {
+        if is_last || !matches!(finding, Finding::Other(OrderAnswer::FailsAlone)) {
             break;
         }
     }
@@ -135,21 +138,7 @@ fn conclude(mut trials: Trials, finding: Finding) -> OrderBlame {
     };
     let signature = trials.all.iter().rfind(is_shown).and_then(|trial| trial.detail.clone());
     if answer == OrderAnswer::FailsAlone {
-        trials.notes.push(
-            match trials
-                .all
-                .iter()
-                .any(|trial| trial.in_worktree && trial.outcome == TrialOutcome::Failed)
-            {
-                true => {
-                    "It does so in a clean worktree too. Without --order, `blame` finds the commit."
-                }
-                false => {
-                    "If an earlier test has left a file that it finds, remove that and try again."
-                }
-            }
-            .into(),
-        );
+        trials.notes.push(advice_on_failing_alone(&trials));
     }
     OrderBlame {
         version: 1,
@@ -165,11 +154,30 @@ fn conclude(mut trials: Trials, finding: Finding) -> OrderBlame {
     }
 }
 
+fn advice_on_failing_alone(trials: &Trials) -> String {
+    let has_failed =
+        |trial: &OrderTrial| trial.in_worktree && trial.outcome == TrialOutcome::Failed;
+    match trials.tester.worktree.as_ref().filter(|_| trials.all.iter().any(has_failed)) {
+        Some(Worktree { edited, .. }) if !edited.is_empty() => {
+            let names = first_names(edited.iter().map(|name| name.display()), FILES_SHOWN);
+            format!(
+                "It ran with these uncommitted edits, of which a test may have made some: {names}."
+            )
+        }
+        Some(_) => {
+            "It does so in a clean worktree too. Without --order, `blame` finds the commit.".into()
+        }
+        None => {
+            "If an earlier test has left a file that it finds, remove that and try again.".into()
+        }
+    }
+}
+
 fn search(trials: &mut Trials, recorded: Option<&Recorded>) -> Result<Finding> {
     for _ in 0..CONFIRMATIONS {
         match trials.alone()? {
-            Observation::Passed => {}
-            Observation::Failed(_) => return Ok(Finding::Other(OrderAnswer::FailsAlone)),
+            TrialOutcome::Passed => {}
+            TrialOutcome::Failed => return Ok(Finding::Other(OrderAnswer::FailsAlone)),
             _ => return Ok(Finding::Other(OrderAnswer::Untestable)),
         }
     }
@@ -219,7 +227,7 @@ fn after_any(trials: &mut Trials, earlier: &[Target]) -> Result<Option<Finding>>
     trials.followed = None;
     if !trials.fails_after(earlier)? {
         return Ok(None);
-    } else if trials.alone()?.errors().is_some() {
+    } else if trials.alone()? == TrialOutcome::Failed {
         return Ok(Some(Finding::Other(OrderAnswer::FailsAlone)));
     }
     let polluters = find_polluters(earlier, |tests| trials.fails_after(tests))?;
@@ -229,7 +237,7 @@ fn after_any(trials: &mut Trials, earlier: &[Target]) -> Result<Option<Finding>>
             let tests = counted(earlier.len(), "test");
             trials.notes.push(format!("It failed after {tests}, but not each time after the same ones, so it may be flaky."));
             return Ok(Some(Finding::Other(OrderAnswer::NotReproduced)));
-        } else if trials.alone()?.errors().is_some() {
+        } else if trials.alone()? == TrialOutcome::Failed {
             return Ok(Some(Finding::Other(OrderAnswer::FailsAlone)));
         }
     }

@@ -34,6 +34,8 @@ pub struct Trials<'a> {
     /// What the worktree has checked out.
     commit: String,
     pub target: Target,
+    /// The failure in the earlier run.
+    pub recorded: Option<ErrorSet>,
     /// The first failure with other tests. Later trials must have the same type of error.
     pub followed: Option<ErrorSet>,
     /// The tests of the target's suite, in the runner's order.
@@ -48,8 +50,20 @@ pub struct Trials<'a> {
 
 impl<'a> Trials<'a> {
     pub fn new(input: &'a Input<'a>, tester: Tester<'a>, target: Target) -> Self {
-        let (commit, followed, listed, seconds, tries, all, notes) = Default::default();
-        Self { input, tester, commit, target, followed, listed, seconds, tries, all, notes }
+        let (commit, recorded, followed, listed, seconds, tries, all, notes) = Default::default();
+        Self {
+            input,
+            tester,
+            commit,
+            target,
+            recorded,
+            followed,
+            listed,
+            seconds,
+            tries,
+            all,
+            notes,
+        }
     }
 
     /// Later trials run in this worktree on this commit, or else in the checkout.
@@ -70,28 +84,27 @@ impl<'a> Trials<'a> {
         (self.input.progress)(text);
     }
 
-    pub fn alone(&mut self) -> Result<Observation> {
+    pub fn alone(&mut self) -> Result<TrialOutcome> {
         let target = [self.target.clone()];
-        Ok(self.run(TrialPlan::InOrder(&target), 0)?.0)
+        self.run(TrialPlan::InOrder(&target), 0)
     }
 
     pub fn fails_when_repeated(&mut self, count: u32) -> Result<bool> {
         let target = self.target.clone();
-        Ok(self.run(TrialPlan::Repeated(&target, count), 0)?.0.errors().is_some())
+        Ok(self.run(TrialPlan::Repeated(&target, count), 0)? == TrialOutcome::Failed)
     }
 
     pub fn fails_after(&mut self, earlier: &[Target]) -> Result<bool> {
         let tests = [earlier, std::slice::from_ref(&self.target)].concat();
-        Ok(self.run(TrialPlan::InOrder(&tests), earlier.len())?.1 == TrialOutcome::Failed)
+        Ok(self.run(TrialPlan::InOrder(&tests), earlier.len())? == TrialOutcome::Failed)
     }
 
     pub fn fails_beside(&mut self, others: &[Target], repeats: u32) -> Result<bool> {
         let tests = [std::slice::from_ref(&self.target), others].concat();
-        Ok(self.run(TrialPlan::SideBySide(&tests, repeats), others.len())?.1
-            == TrialOutcome::Failed)
+        Ok(self.run(TrialPlan::SideBySide(&tests, repeats), others.len())? == TrialOutcome::Failed)
     }
 
-    fn run(&mut self, plan: TrialPlan, other_tests: usize) -> Result<(Observation, TrialOutcome)> {
+    fn run(&mut self, plan: TrialPlan, other_tests: usize) -> Result<TrialOutcome> {
         let budget = self.input.options.budget;
         if self.tester.runs >= budget {
             bail!(Cancelled, "the budget of {} is used up", counted(budget, "run"));
@@ -113,7 +126,11 @@ impl<'a> Trials<'a> {
         self.tries = tries.map_or(1, |tries| tries.count());
 
         let seen = Observation::of(&self.target, &trial.run);
-        let errors = self.followed.as_ref().filter(|_| other_tests > 0);
+        // Another failure alone in the worktree comes from what the worktree lacks.
+        let errors = match other_tests {
+            0 => self.recorded.as_ref().filter(|_| self.tester.worktree.is_some()),
+            _ => self.followed.as_ref(),
+        };
         let outcome = Followed { errors, matching: Matching::FirstWord }.judge(&seen);
         if other_tests > 0 && self.followed.is_none() {
             self.followed = seen.errors().cloned();
@@ -124,7 +141,7 @@ impl<'a> Trials<'a> {
         let trial = OrderTrial { other_tests, side_by_side, in_worktree, outcome, detail, run };
         self.say(&format!("  run {}, {}: {}", self.all.len() + 1, trial.setting(), seen.summary()));
         self.all.push(trial);
-        Ok((seen, outcome))
+        Ok(outcome)
     }
 
     /// A command that runs `tests` with these options, and with those of the trials.

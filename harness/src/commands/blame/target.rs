@@ -57,6 +57,13 @@ impl Target {
         results.find(|(id, _)| *id == self.id).map(|(_, result)| result)
     }
 
+    /// The other tests of its suite that have its name.
+    pub fn namesakes_in(&self, run: &Run) -> Vec<TestId> {
+        let all =
+            self.suite_in(run).into_iter().flat_map(|suite| suite.tests().chain(&suite.unselected));
+        all.filter(|id| id.name == self.id.name && **id != self.id).cloned().collect()
+    }
+
     /// The test that a run of the user's key was about. `place` is like `on 1a2b3c`.
     pub fn only_in(run: &Run, input: &Input, place: &str) -> Result<Self> {
         let key = &input.options.test;

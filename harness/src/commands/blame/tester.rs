@@ -8,9 +8,9 @@ use indexmap::IndexSet;
 use super::Input;
 use super::target::Target;
 use super::worktree::Worktree;
+use crate::config::Config;
 use crate::config::request::{Request, Selection, Trial};
 use crate::runner::{self, Prepared, TrialRun};
-use crate::store::lock::{Access, Lock};
 use crate::supervisor::cancel;
 use harness_triage::error::{At, Result};
 
@@ -30,6 +30,8 @@ pub struct Tester<'a> {
     pub selection: Selection,
     /// Without one, the trials run in the user's checkout.
     pub worktree: Option<Worktree<'a>>,
+    /// In place of the user's, for trials in the checkout.
+    pub config: Option<Config>,
     /// Whether each trial gets an empty `TMPDIR`.
     pub isolates_temporary_files: bool,
     /// Where the trials' run directories go.
@@ -39,31 +41,13 @@ pub struct Tester<'a> {
     pub runs: usize,
 }
 
-/// The directory in the cache with all that `blame` keeps for one config.
-pub struct StateDir {
-    pub path: PathBuf,
-    _lock: Lock,
-}
-
-impl StateDir {
-    pub fn lock(input: &Input) -> Result<Self> {
-        let parent = input.config.cache.join("blame");
-        let path = parent.join(input.config.path_hash());
-        std::fs::create_dir_all(&path).at(&path)?;
-        std::fs::write(parent.join(".gitignore"), "*\n").at(&parent)?;
-        let lock = Lock::acquire(&path, Access::Exclusive, |_, waited| waited.as_secs() < 1);
-        let busy =
-            |why| error!(Usage, "another `blame` may be using this config: {why}").caused_by(why);
-        Ok(Self { _lock: lock.map_err(busy)?, path })
-    }
-}
-
 impl<'a> Tester<'a> {
     pub fn new(input: &'a Input<'a>, selection: Selection, dir: &Path) -> Self {
         Self {
             input,
             selection,
             worktree: None,
+            config: None,
             isolates_temporary_files: false,
             dir: dir.to_owned(),
             set_up_for: None,
@@ -89,7 +73,8 @@ impl<'a> Tester<'a> {
             let suites: IndexSet<_> = tests.iter().map(|test| test.suite.clone()).collect();
             (selection.suites, selection.variants) = (Vec::from_iter(suites), Vec::new());
         }
-        let config = self.worktree.as_ref().and_then(Worktree::config).unwrap_or(self.input.config);
+        let config = self.worktree.as_ref().and_then(Worktree::config).or(self.config.as_ref());
+        let config = config.unwrap_or(self.input.config);
         let mut request = Request::new(config, selection, &[])?;
         let is_side_by_side = matches!(plan, TrialPlan::SideBySide(..));
         (request.is_quiet, request.jobs) = (true, NonZeroU16::new(1 + u16::from(is_side_by_side)));

@@ -9,22 +9,25 @@ use foldhash::HashSet;
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
-use super::Input;
+use super::journal::StateDir;
+use super::{Input, virtualenv};
+use crate::config::Config;
 use crate::config::request::Selection;
-use crate::config::{Config, Lender};
 use crate::git::checkout::Checkout;
 use crate::git::edits::Edits;
 use crate::{files, git};
 use harness_triage::error::{At, Result};
+use harness_triage::text::digest;
 
 pub const ADVICE: &str = "A worktree has no file that git ignores. Have a set-up step build \
     what the test needs, or name it with --copy.";
 
 /// Has `sitecustomize.py` import from the worktree what an editable install has in the checkout.
 const REDIRECT: &str = "HARNESS_WORKTREE";
+const VIRTUAL_ENV: &str = "VIRTUAL_ENV";
 const CARGO_TARGET: &str = "CARGO_TARGET_DIR";
-/// A step with one of these words may change the virtualenv that it names.
-const INSTALL_WORDS: [&str; 5] = ["venv", "virtualenv", "install", "sync", "develop"];
+/// With these, git in the worktree would act on the user's `HEAD` and index.
+const GIT_VARIABLES: [&str; 3] = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"];
 
 pub struct Worktree<'a> {
     user_config: &'a Config,
@@ -44,20 +47,25 @@ pub struct Worktree<'a> {
 }
 
 impl<'a> Worktree<'a> {
-    /// `state` is `blame`'s directory in the cache.
     pub fn create(
         input: &Input<'a>,
         checkout: &Checkout,
-        state: &Path,
+        state: &StateDir,
         selection: &Selection,
     ) -> Result<Self> {
+        if let Some(name) = GIT_VARIABLES.iter().find(|name| std::env::var_os(name).is_some()) {
+            bail!(
+                Usage,
+                "{name} is set, as in a git hook; unset it, since `blame` makes a worktree"
+            );
+        }
         let (config, user_top) = (input.config, checkout.top.canonicalize().at(&checkout.top)?);
         // Below the checkout, pytest and cargo would find its settings. But other nodes see no
         // temporary directory.
         let has_launcher = config.suites.iter().any(|suite| {
             !suite.launcher.is_empty() && selection.suites.iter().all(|name| name == suite.name())
         });
-        let parent = if has_launcher { state.to_owned() } else { std::env::temp_dir() };
+        let parent = if has_launcher { state.path.clone() } else { std::env::temp_dir() };
         let parent = parent.canonicalize().at(&parent)?;
         let dir =
             tempfile::Builder::new().prefix(".harness-blame-").tempdir_in(&parent).at(&parent)?;
@@ -90,7 +98,7 @@ impl<'a> Worktree<'a> {
             edited: names(true).collect(),
             top: dir.path().join(user_top.file_name().unwrap_or("checkout".as_ref())),
             user_top,
-            cache: state.join("cache"),
+            cache: state.cache(),
             config: None,
             files: RefCell::default(),
             dir,
@@ -111,7 +119,9 @@ impl<'a> Worktree<'a> {
         for name in self.untracked.iter().filter(is_missing) {
             copy(&self.user_top.join(name), &self.top.join(name)).at(name)?;
         }
-        self.link_virtualenvs()?;
+        for (base, overlay) in self.virtualenvs().iter().filter(|(_, overlay)| !overlay.exists()) {
+            virtualenv::make_overlay(base, overlay)?;
+        }
         self.config = Some(self.load_config(is_usable)?);
         Ok(())
     }
@@ -134,8 +144,7 @@ impl<'a> Worktree<'a> {
         let own = files::read(&file).and_then(|text| Config::from_text(text, &file)).ok();
         let own = own.filter(|own| self.is_config_committed && is_usable(own));
         let mut config = own.map_or_else(|| Config::from_text(user.text.clone(), &file), Ok)?;
-        config.cache = self.cache.clone();
-        config.lender = Some(Lender { top: self.user_top.clone(), cache: user.cache.clone() });
+        config.borrow_from(user, &self.user_top, &self.cache);
         // These may be next to the checkout, where the worktree has nothing.
         let paths = config.suites.iter_mut().flat_map(|suite| {
             suite.library.iter_mut().chain(suite.source.as_mut().map(|source| &mut source.git))
@@ -149,27 +158,18 @@ impl<'a> Worktree<'a> {
         Ok(config)
     }
 
-    /// Shares the virtualenvs whose programs the config names, unless a step may change them.
-    fn link_virtualenvs(&self) -> Result<()> {
+    /// Each of the user's virtualenvs, with the path of its overlay.
+    fn virtualenvs(&self) -> BTreeMap<PathBuf, PathBuf> {
         let config = self.user_config;
         let dirs = config.suites.iter().map(|suite| config.resolve(&suite.dir));
         let dirs = dirs.chain([self.user_top.clone(), config.root.clone()]);
-        for entry in dirs.flat_map(std::fs::read_dir).flatten().flatten() {
-            let (name, link) = (entry.file_name().display().to_string(), self.moved(&entry.path()));
-            let changes = |words: &Vec<String>| {
-                words.iter().any(|word| word.contains(&name))
-                    && words.iter().any(|word| INSTALL_WORDS.contains(&&**word))
-            };
-            if entry.path().join("pyvenv.cfg").exists()
-                && config.text.contains(&format!("{name}/bin"))
-                && !config.steps.iter().flat_map(|step| &step.run).any(changes)
-                && link.parent().is_some_and(Path::is_dir)
-                && !link.exists()
-            {
-                std::os::unix::fs::symlink(entry.path(), &link).at(&link)?;
-            }
-        }
-        Ok(())
+        let inside = dirs.flat_map(std::fs::read_dir).flatten().flatten().map(|entry| entry.path());
+        let all = inside.chain(std::env::var_os(VIRTUAL_ENV).map(PathBuf::from));
+        let overlay = |(number, base): (usize, PathBuf)| match self.moved(&base) {
+            moved if moved == base => (base, self.dir.path().join(format!("virtualenv-{number}"))),
+            moved => (base, moved),
+        };
+        all.filter(|dir| virtualenv::is_virtualenv(dir)).enumerate().map(overlay).collect()
     }
 
     /// The config of the commit that is checked out.
@@ -182,11 +182,33 @@ impl<'a> Worktree<'a> {
         let paths = [&self.user_top, &self.top].into_iter().chain(&caches);
         let paths: Vec<_> = paths.map(|path| path.as_os_str()).collect();
         let mut variables = BTreeMap::from([(REDIRECT.into(), paths.join("\n".as_ref()))]);
+        let overlays = self.virtualenvs();
+        let in_overlay = |path: PathBuf| {
+            let moved = overlays
+                .iter()
+                .find_map(|(base, own)| Some(own.join(path.strip_prefix(base).ok()?)));
+            moved.map_or(path, |moved| moved.components().collect())
+        };
+        for (name, paths) in
+            ["PATH", VIRTUAL_ENV].iter().filter_map(|name| Some((name, std::env::var_os(name)?)))
+        {
+            let moved = std::env::join_paths(std::env::split_paths(&paths).map(in_overlay));
+            variables.extend(moved.map(|moved| (name.to_string(), moved)));
+        }
         // cargo would take an old commit's build there for the checkout's.
         if std::env::var_os(CARGO_TARGET).is_some() {
             variables.insert(CARGO_TARGET.into(), self.top.join("target").into());
         }
         variables
+    }
+
+    /// Changes if one of the copied files does.
+    pub fn fingerprint(&self) -> String {
+        let state = |name: &PathBuf| {
+            let metadata = self.user_top.join(name).metadata().ok();
+            format!("{name:?} {:?}", metadata.map(|own| (own.len(), own.modified().ok())))
+        };
+        digest(self.untracked.iter().map(state))
     }
 
     /// Notes which files exist before a commit's first test.

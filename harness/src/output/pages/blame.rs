@@ -61,7 +61,7 @@ impl Render for Blame {
                 format!("The answer is no {noun}, with {confidence} confidence after {runs}")
             }
             (Answer::Untestable, _) => format!(
-                "The culprit is among {}, with {confidence} confidence after {runs}",
+                "Untestable revisions leave {}, with {confidence} confidence after {runs}",
                 counted(self.suspects.len(), "suspect")
             ),
             (Answer::NotReproduced, _) => {

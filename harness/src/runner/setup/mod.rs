@@ -84,11 +84,11 @@ impl<'a> Setup<'a> {
     /// Waits until no other run uses a different result of these variants' steps. All runs lock in
     /// the same order, which prevents deadlock.
     pub fn reserve<'v>(&mut self, variants: impl IntoIterator<Item = &'v Variant<'v>>) {
-        let mut wanted = BTreeMap::new();
+        let (mut wanted, variants) = (BTreeMap::new(), Vec::from_iter(variants));
+        if let Some(lender) = &self.config.lender {
+            self.borrow(&variants, lender);
+        }
         for variant in variants {
-            if let Some(lender) = &self.config.lender {
-                self.borrow(variant, lender);
-            }
             // `prepare` reports a source that cannot be fetched.
             let Ok((environment, _, source)) = self.locate(variant) else { continue };
             for instance in self.instances(variant.suite, &environment) {

@@ -77,7 +77,7 @@ impl Setup<'_> {
         wanted
     }
 
-    fn root(&self) -> String {
+    pub(super) fn root(&self) -> String {
         self.config.root.display().to_string()
     }
 
@@ -109,7 +109,10 @@ impl Setup<'_> {
             Some(_) => CacheKey::is_in(&dir),
             None => checked.any(|name| name == step.name()),
         };
-        if step.check.is_some() && !checks_own_result && instance.check(before).is_ok() {
+        // In a search for a commit, it would find the result of the commit before.
+        let is_search = self.config.lender.is_some();
+        let may_be_installed = !(checks_own_result || is_search && dir.exists());
+        if step.check.is_some() && may_be_installed && instance.check(before).is_ok() {
             self.report(name, "already installed on this node");
             self.reserved.retain(|_, reservation| reservation.step != *name);
             return Ok(None);
@@ -125,7 +128,7 @@ impl Setup<'_> {
         let mut after = before.clone();
         path.iter().for_each(|dir| after.prepend("PATH", dir));
         let _lock = self.lock(name, name, Access::Exclusive)?;
-        self.make(instance, (before, &after), checks_own_result)?;
+        self.make(instance, (before, &after), checks_own_result && !is_search)?;
         if CacheKey::read(&dir).is_some_and(|key| key.checkout.is_none()) {
             self.reserved.remove(&checkout_lock_name(name));
         }

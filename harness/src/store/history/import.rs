@@ -14,6 +14,7 @@ use harness_triage::model::{Failure, Outcome, Run, SuiteRun, TestId, Tries};
 /// Notes on a suite's run, which are stored among its facts.
 pub(super) const EDITS: &str = "harness.edits";
 pub(super) const STAGE: &str = "harness.stage";
+pub(super) const OVERRIDES: &str = "harness.overrides";
 pub(super) const SERIAL: &str = "harness.serial";
 pub(super) const NO_REFERENCE: &str = "harness.no_reference";
 
@@ -180,6 +181,7 @@ impl Import<'_> {
         let notes = [
             (EDITS, run.edits.clone()),
             (STAGE, run.stage.as_ref().map(|stage| stage.name.clone())),
+            (OVERRIDES, Some(suite.overrides().join(" ")).filter(|all| !all.is_empty())),
             (SERIAL, (suite.is_parallel == Some(false)).then(|| "true".to_owned())),
             (NO_REFERENCE, (!coverage::is_reference(suite)).then(|| "true".to_owned())),
         ];

@@ -6,7 +6,7 @@ use chrono::DateTime;
 use foldhash::{HashMap, HashSet};
 use rusqlite::{OptionalExtension, Row};
 
-use super::import::{EDITS, NO_REFERENCE, SERIAL, STAGE};
+use super::import::{EDITS, NO_REFERENCE, OVERRIDES, SERIAL, STAGE};
 use super::{History, ResultRow};
 use harness_triage::error::{At, Result};
 use harness_triage::history::suite_tests::StoredOutcomes;
@@ -74,6 +74,7 @@ impl History {
                 edits: facts.remove(EDITS),
                 stage: facts.remove(STAGE),
                 is_reference: facts.remove(NO_REFERENCE).is_none(),
+                overrides: facts.remove(OVERRIDES).unwrap_or_default(),
                 is_serial: facts.remove(SERIAL).is_some(),
                 facts,
                 is_whole: row.get(7)?,

@@ -6,4 +6,4 @@ mod polluters;
 mod simulation;
 
 pub use culprit::{DEFAULT_BUDGET, Posterior, Sample, Step, Suspects, next_step};
-pub use polluters::{find_polluters, narrow};
+pub use polluters::find_polluters;

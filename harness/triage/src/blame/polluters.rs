@@ -44,7 +44,7 @@ pub fn find_polluters<T: Clone + PartialEq>(
 
 /// Halves `tests` down to one, on the assumption that a single test causes the failure. Returns
 /// the fewest that were seen to cause it, and that one, which may not have run by itself.
-pub fn narrow<T>(tests: &[T], mut fails: impl FnMut(&[T]) -> Result<bool>) -> Result<(&[T], &[T])> {
+fn narrow<T>(tests: &[T], mut fails: impl FnMut(&[T]) -> Result<bool>) -> Result<(&[T], &[T])> {
     let (mut failing, mut guess) = (tests, tests);
     while guess.len() > 1 {
         // The later half is nearer to the test, so its effects are less likely to be undone.

@@ -58,6 +58,10 @@ impl Base {
         let own = SuiteRecord::unstored(suite);
         let mut runs: Vec<_> = self.suites.iter().map(|(commit, run)| (*commit, &**run)).collect();
         runs.retain(|(_, run)| run.may_share_platform(&own));
+        // A failure in an experiment on the base is not the base's.
+        runs.retain(|(_, run)| {
+            run.overrides.split_whitespace().all(|option| own.overrides.contains(option))
+        });
         if runs.iter().any(|(_, run)| run.platform() == own.platform()) {
             runs.retain(|(_, run)| run.platform() == own.platform());
         }

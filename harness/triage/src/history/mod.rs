@@ -50,13 +50,18 @@ pub struct SuiteRecord {
     pub is_reference: bool,
     /// Whether its tests are known to have run one at a time.
     pub is_serial: bool,
+    /// The options with which it tested something else than its commit's config says, between
+    /// spaces.
+    pub overrides: String,
 }
 
 impl SuiteRecord {
     /// What a suite says of itself, without its run.
     pub fn unstored(suite: &SuiteRun) -> Self {
         let (name, facts) = (suite.name.clone(), suite.facts.clone());
-        Self { name, facts, is_serial: suite.is_parallel == Some(false), ..Self::default() }
+        let (is_serial, overrides) =
+            (suite.is_parallel == Some(false), suite.overrides().join(" "));
+        Self { name, facts, is_serial, overrides, ..Self::default() }
     }
 
     /// A raw report without a name may be of any suite.

@@ -429,6 +429,19 @@ impl SuiteRun {
         self.details.get(id).and_then(|detail| detail.concurrent).or(self.is_parallel)
     }
 
+    /// The options with which it tested something else than the config says.
+    pub fn overrides(&self) -> Vec<&'static str> {
+        let Producer::Harness { options } = &self.producer else { return Vec::new() };
+        let RunOptions { libraries, baseline, source, .. } = options.for_suite(&self.facts);
+        let given = [
+            (!libraries.is_empty(), "--library"),
+            (baseline.is_some(), "--baseline"),
+            (source.is_some(), "--source"),
+            (self.facts.contains_key(SHUFFLE), "--shuffle"),
+        ];
+        given.into_iter().filter_map(|(is_given, option)| is_given.then_some(option)).collect()
+    }
+
     pub fn tries_of(&self, id: &TestId) -> Option<Tries> {
         self.details.get(id)?.tries
     }

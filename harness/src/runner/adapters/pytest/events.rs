@@ -34,7 +34,7 @@ pub enum Event {
     Started { request: u64 },
     Phase(Phase),
     // With `stops`, pytest's own options ask for no more tests.
-    Finished { request: u64, stops: bool, warnings: u64 },
+    Finished { request: u64, stops: bool, warnings: u64, holds_files: bool },
     // All the properties that the test has recorded so far.
     Properties { request: u64, pairs: Vec<(String, String)> },
     Missing { node_id: String },

@@ -13,7 +13,7 @@ from collections.abc import Generator, Sequence
 
 # Imported by name, so that a test's patches do not reach them.
 from json import dumps, loads
-from os import getpid
+from os import getpid, listdir
 from typing import Any
 
 import pytest
@@ -92,7 +92,7 @@ class Worker:
             warnings=self.warnings(),
             parameter_orders=parameter_orders(session.items),
         )
-        prepared_for = None
+        prepared_for, files = None, open_files()
         for line in self.transport.lines():
             self.request += 1
             request = loads(line)
@@ -106,11 +106,15 @@ class Worker:
                 break
             prepared_for = items.get(request["next"])
             self.reset(item)
-            warnings = self.warnings()
+            warnings, failures = self.warnings(), self.reported
             self.run(item, prepared_for, request["stacks_after"])
             stops = bool(session.shouldfail or session.shouldstop)
             self.emit(
-                "finished", request=self.request, stops=stops, warnings=self.warnings() - warnings
+                "finished",
+                request=self.request,
+                stops=stops,
+                warnings=self.warnings() - warnings,
+                holds_files=self.reported > failures and open_files() > files,
             )
         # A non-zero exit then means an unreported problem, such as a plug-in's verdict.
         session.testsfailed = max(session.testsfailed - self.reported, 0)
@@ -253,6 +257,14 @@ def bounded(text: str) -> str:
         return text
     gap = "[harness] too much output: not all of its errors are kept"
     return f"{text[:MAX_TEXT]}\n{gap}\n{text[-MAX_TEXT:]}"
+
+
+def open_files() -> int:
+    """Sockets and locks count too. A test may have used up all descriptors."""
+    try:
+        return len(listdir("/proc/self/fd"))
+    except OSError:
+        return sys.maxsize
 
 
 def facts() -> dict[str, str]:

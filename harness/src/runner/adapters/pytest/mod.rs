@@ -183,7 +183,8 @@ impl Adapter for Pytest {
         let request = Request { node_id, next, stacks_after: None };
         loop {
             let (earlier_tests, is_fresh) = (worker.requests, worker.requests == 0);
-            let Response { result, stops, warnings, has_leaked } = worker.run(attempt, request)?;
+            let Response { result, stops, warnings, has_leaked, holds_resources } =
+                worker.run(attempt, request)?;
             if let Some(budget) = &self.warnings {
                 session.record_problem(budget.locked().note(attempt.test, warnings));
             }
@@ -191,7 +192,12 @@ impl Adapter for Pytest {
             match result {
                 Ok(result) if is_fresh || result.outcome != Outcome::Blocked => {
                     let (id, is_kept) = (worker.id, worker.is_alive() && !has_leaked);
-                    attempt.worker.set(Some(WorkerUse { id, earlier_tests, is_kept }));
+                    attempt.worker.set(Some(WorkerUse {
+                        id,
+                        earlier_tests,
+                        is_kept,
+                        holds_resources,
+                    }));
                     match is_kept {
                         true => drop(self.workers.locked().insert(Some(attempt.thread), worker)),
                         false => worker.close(session),

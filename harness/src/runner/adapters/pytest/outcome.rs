@@ -22,6 +22,7 @@ pub struct OutcomeBuilder {
     pub stops: bool,
     pub tracebacks: String,
     pub warnings: u64,
+    pub holds_files: bool,
     /// By rank.
     pub properties: BTreeMap<usize, Vec<(String, String)>>,
 }
@@ -48,10 +49,13 @@ impl OutcomeBuilder {
             Event::Properties { request, pairs } if request == self.request => {
                 self.properties.insert(rank, pairs);
             }
-            Event::Finished { request, stops, warnings } if request == self.request => {
+            Event::Finished { request, stops, warnings, holds_files }
+                if request == self.request =>
+            {
                 self.warnings = self.warnings.max(warnings);
                 self.ranks.entry(rank).or_default().is_finished = true;
                 self.stops |= stops;
+                self.holds_files |= holds_files;
             }
             other => return Some(other),
         }

@@ -43,6 +43,8 @@ pub struct Response {
     pub warnings: u64,
     /// Whether the test failed and left processes, which may hold its GPUs.
     pub has_leaked: bool,
+    /// Whether the test failed, and the tests so far have left files, sockets or processes open.
+    pub holds_resources: bool,
 }
 
 impl Worker {
@@ -109,7 +111,8 @@ impl Worker {
                     cancel::check()?;
                     let what = format!("pytest {exit} between two tests");
                     let result = Err(self.pytest.process.explain(&what));
-                    return Ok(Response { result, stops: false, warnings: 0, has_leaked: false });
+                    let (stops, warnings, has_leaked, holds_resources) = Default::default();
+                    return Ok(Response { result, stops, warnings, has_leaked, holds_resources });
                 }
             }
         }
@@ -122,6 +125,7 @@ impl Worker {
         }
         let (seconds, stops) = (started.elapsed().min(limit).as_secs_f64(), builder.stops);
         let (warnings, by_rank) = (builder.warnings, std::mem::take(&mut builder.properties));
+        let holds_files = builder.holds_files;
         let properties: IndexSet<_> = by_rank.into_values().flatten().collect();
         attempt.properties.borrow_mut().insert(attempt.id.clone(), Vec::from_iter(properties));
         let mut outcome = builder.outcome(outcome_without_result, &self.pytest.ranks);
@@ -135,7 +139,9 @@ impl Worker {
         let result =
             process.watcher.apply(TestResult { outcome, seconds, output_bytes: process.log.bytes });
         let has_leaked = has_failed && process.has_children_since(since);
-        Ok(Response { result: Ok(result), stops, warnings, has_leaked })
+        let holds_resources =
+            has_failed && (holds_files || process.has_children_since(self.test_starts[1].0));
+        Ok(Response { result: Ok(result), stops, warnings, has_leaked, holds_resources })
     }
 
     fn outcome_without_result(&self, attempt: &Attempt, exit: &ExitOutcome) -> Outcome {
