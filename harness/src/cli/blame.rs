@@ -52,7 +52,7 @@ args_for! {
         /// The run in which the test failed [default: the latest such run]
         #[arg(long, value_name = "RUN")]
         from: Option<PathBuf>,
-        /// Copy this file or directory, which git ignores, into the worktree
+        /// Give each commit your copy of this file or directory, such as an ignored file or a new test
         #[arg(long, value_name = "PATH")]
         copy: Vec<PathBuf>,
         /// Stop after this many runs
@@ -149,10 +149,10 @@ impl BlameCommand {
         };
         let is_answered = match options.order {
             true => blame::find_order(&input).and_then(|found| {
-                use OrderAnswer::{Concurrent, FailsAlone, Polluted};
+                use OrderAnswer::{Concurrent, FailsAlone, Flaky, Polluted};
                 self.output
                     .show(&found)
-                    .map(|()| matches!(found.answer, Polluted | Concurrent | FailsAlone))
+                    .map(|()| matches!(found.answer, Polluted | Concurrent | FailsAlone | Flaky))
             }),
             false => blame::find_culprit(&input).and_then(|found| {
                 self.output

@@ -110,6 +110,9 @@ args_for! {
         /// Run the tests one at a time, in the order of the --test options
         #[arg(long, requires = "tests", conflicts_with_all = ["shuffle", "jobs"])]
         in_order: bool,
+        /// Repeat the first --test until it fails, for as long as the others run beside it
+        #[arg(long, requires = "tests", conflicts_with_all = ["shuffle", "jobs", "in_order", "retries"])]
+        side_by_side: bool,
     }
 }
 

@@ -93,11 +93,14 @@ impl BaseSource {
         if let Some(history) = history.filter(|_| !self.commits.is_empty()) {
             let mut positions = HashMap::default();
             for suite in history.suite_records()? {
-                let is_usable = suite.edits.is_none() && !is_seen(&suite);
-                let Some(hash) = hash_of(&suite).filter(|_| is_usable) else { continue };
+                let Some(hash) = hash_of(&suite).filter(|_| !is_seen(&suite)) else { continue };
                 let find = || self.commits.iter().position(|own| git::is_same_commit(own, hash));
                 let position = *positions.entry(hash.clone()).or_insert_with(find);
-                base.suites.extend(position.map(|position| (position, suite)));
+                match position {
+                    Some(position) if suite.edits.is_none() => base.suites.push((position, suite)),
+                    Some(_) => drop(base.edited.insert(suite.order)),
+                    None => {}
+                }
             }
             base.suites.sort_by_key(|(position, _)| *position);
             let suites: Vec<_> = base.suites.iter().map(|(_, suite)| suite.clone()).collect();

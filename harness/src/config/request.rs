@@ -52,9 +52,20 @@ pub struct Order {
     /// A request has its seed, so that a resume keeps the order.
     pub shuffle: Option<Option<u32>>,
     pub in_order: bool,
+    pub side_by_side: bool,
 }
 
 impl Order {
+    /// Whether the tests start in the order in which they are named.
+    pub fn is_given(&self) -> bool {
+        self.in_order || self.side_by_side
+    }
+
+    /// The number of CPU slots, if this order has its own.
+    pub fn jobs(&self) -> Option<usize> {
+        self.is_given().then_some(1 + usize::from(self.side_by_side))
+    }
+
     pub fn seed(&self) -> Option<u32> {
         self.shuffle.flatten()
     }
@@ -66,8 +77,6 @@ pub struct Trial {
     /// Exactly these tests run, in this order. Each has its suite's label. If there are none, the
     /// selection applies.
     pub tests: IndexSet<(String, TestId)>,
-    /// The first test runs again and again, for as long as the others run beside it.
-    pub is_side_by_side: bool,
     /// The last trial ran the set-up steps, and nothing has changed since.
     pub is_set_up: bool,
     /// For the set-up steps and the tests. A suite's `env` takes precedence.

@@ -17,6 +17,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::files::display_path;
 use crate::supervisor::cancel;
 use harness_triage::error::Result;
+use harness_triage::text::hint;
 
 /// A large checkout on a shared file system takes minutes.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -53,7 +54,11 @@ pub fn head(dir: &Path) -> Result<Option<Head>> {
 pub fn commit_of(dir: &Path, revision: &str) -> Result<String> {
     let commit = format!("{revision}^{{commit}}");
     output(dir, &["rev-parse", "--verify", "--end-of-options", &commit]).map_err(|why| {
-        error!(Usage, "git has no commit {revision} in {}", display_path(dir)).caused_by(why)
+        let names = output(dir, &["for-each-ref", "--format=%(refname:short)"]).unwrap_or_default();
+        let place = display_path(&find_root(dir).unwrap_or(dir.to_owned()));
+        let (place, hint) =
+            (if place == "." { "this checkout" } else { &place }, hint(revision, names.lines()));
+        error!(Usage, "git has no commit {revision} in {place}{hint}").caused_by(why)
     })
 }
 

@@ -17,7 +17,7 @@ use super::timings::Timings;
 use crate::supervisor::cancel;
 use crate::sync::{Locked, map_on_threads};
 use harness_triage::error::{Error, ErrorKind, Result};
-use harness_triage::model::{Detail, Failure, Gap, Kind, Outcome, Results, TestResult, mask_id};
+use harness_triage::model::{Detail, Failure, Gap, Kind, Outcome, Results, TestResult};
 
 struct Executor<'a> {
     context: &'a Context<'a>,
@@ -31,7 +31,7 @@ struct Executor<'a> {
     /// Set by `--fail-fast`. Only clean-up fixtures still run.
     is_stopping: AtomicBool,
     overlap: Overlap,
-    /// Keeps the other tests of a side-by-side trial waiting while the first one's worker starts.
+    /// With `--side-by-side`, keeps the other tests waiting while the first one's worker starts.
     first_round: Mutex<()>,
 }
 
@@ -140,7 +140,9 @@ impl Executor<'_> {
             .results_if_not_started(item)
         {
             Some(results) => results.into(),
-            None => self.attempt(Attempts { plan, health: &self.health, first }, &mut overlap)?,
+            None => {
+                self.attempt(item, Attempts { plan, health: &self.health, first }, &mut overlap)?
+            }
         };
         // A suite that runs whole may run its own tests in parallel.
         let concurrent = Some(overlap.was_concurrent()).filter(|is| *is || test.covers.is_none());
@@ -196,15 +198,20 @@ impl Executor<'_> {
         test.setups.iter().any(|setup| state(setup).is_none()).then(Vec::new)
     }
 
-    /// In a side-by-side trial, the first test runs again and again while the others run.
-    fn attempt(&self, attempts: Attempts, running: &mut overlap::Running) -> Result<Attempted> {
-        let (label, id) = (&attempts.plan.session.variant.label, mask_id(attempts.first.id));
-        let Some(trial) = self.context.request.trial.as_ref().filter(|own| own.is_side_by_side)
-        else {
+    /// With `--side-by-side`, the first test runs again and again while the others run.
+    fn attempt(
+        &self,
+        item: &Item,
+        attempts: Attempts,
+        running: &mut overlap::Running,
+    ) -> Result<Attempted> {
+        if !self.context.request.order.side_by_side {
             return attempts.run();
-        };
+        }
+        let is_fixture = |item: &&Item| self.plans[item.plan].listing.tests[item.test].is_fixture;
+        let first = self.items.iter().flatten().find(|item| !is_fixture(item));
         let mut first_round = Some(self.first_round.locked());
-        if trial.place_of(label, &id) != Some(0) {
+        if !first.is_some_and(|first| std::ptr::eq(first, item)) {
             drop(first_round);
             return attempts.run();
         }

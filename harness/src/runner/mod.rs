@@ -151,7 +151,7 @@ impl<'a> Prepared<'a> {
                 Progress::new()
             }),
             partial_suites: Vec::new(),
-            jobs: if self.request.order.in_order { 1 } else { jobs },
+            jobs: self.request.order.jobs().unwrap_or(jobs),
         })
     }
 

@@ -1,4 +1,4 @@
-//! The order of the tests, if `--shuffle`, `--in-order` or a trial of `blame` sets it.
+//! The order of the tests, if an option or a trial of `blame` sets it.
 
 use super::plan::SuitePlan;
 use crate::config::request::Request;
@@ -14,7 +14,7 @@ pub fn places(request: &Request, plan: &SuitePlan) -> Option<Vec<u64>> {
     let after_fixtures = |place: Option<usize>| place.map_or(0, |place| place as u64 + 1);
     if let Some(trial) = request.trial.as_ref().filter(|trial| !trial.tests.is_empty()) {
         Some(ids.map(|id| after_fixtures(trial.place_of(label, &id))).collect())
-    } else if request.order.in_order {
+    } else if request.order.is_given() {
         let place = |id: &_| request.selection.tests.iter().position(|key| key::selects(key, id));
         let places = ids.zip(tests).map(|(id, test)| place(&test.id).or_else(|| place(&id)));
         Some(places.map(after_fixtures).collect())

@@ -78,7 +78,7 @@ pub fn schedule(
 fn grouped(context: &Context, plans: &[SuitePlan], items: Vec<Item>) -> Vec<Vec<Item>> {
     let is_ordered = |plan: &SuitePlan| {
         context.jobs.min(max_jobs(plan)) == 1
-            || context.request.trial.is_some()
+            || context.request.order.is_given()
             || plan.listing.tests.iter().any(|test| !test.after.is_empty())
     };
     let is_ordered: Vec<_> = plans.iter().map(is_ordered).collect();

@@ -47,7 +47,10 @@ fn each_failure_gets_its_origin_from_the_ancestors_on_this_platform() {
     let output = project.json(&REPLAY);
     let wanted = "fixed new,other new,mine new,gone unknown,added unknown,flake flaky,old base";
     assert_eq!(origins(output.is(1, "")).join(","), wanted);
-    assert_eq!(output.value()["base"], json!({"name": "main", "runs": 4, "lacks": []}));
+    assert_eq!(
+        output.value()["base"],
+        json!({"name": "main", "runs": 4, "edited_runs": 0, "lacks": []})
+    );
 
     let files = ["--markdown", "out.md", "--junit", "out.xml", "--html", "out.html", "--github"];
     let text = project.harness(&[&REPLAY[..], &files].concat());
@@ -105,6 +108,7 @@ fn a_run_is_not_its_own_base_and_neither_is_one_with_edits() {
     project.write("test_it.py", "def test_a(): assert 1 == 2");
     assert_eq!(origins(run().is(1, "")), ["test_a unknown"]);
     assert_eq!(origins(run().is(1, "")), ["test_a unknown"]);
+    project.harness(&["replay", "--base", "HEAD"]).is(1, "left out: 1 run with uncommitted edits");
     project.commit();
     assert_eq!(origins(run().is(1, "")), ["test_a unknown"]);
     assert_eq!(origins(run().is(0, "")), ["test_a base"]);

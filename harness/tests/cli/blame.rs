@@ -182,7 +182,7 @@ fn a_merge_is_blamed_and_its_commits_can_be_searched_next() {
     let advice =
         blame["notes"][0].as_str().unwrap().split(' ').skip_while(|word| *word != "--good");
     let words: Vec<_> = ["blame", "test_sum"].into_iter().chain(advice.take(4)).collect();
-    repository.assert_culprit(&repository.project.json(&words), 4);
+    repository.assert_culprit(repository.project.json(&words).is(0, "is not a first parent"), 4);
 }
 
 #[test]
@@ -197,6 +197,7 @@ fn a_stopped_search_goes_on_without_repeating_a_run() {
     child.kill().and_then(|()| child.wait()).unwrap();
     let blame = repository.assert_culprit(repository.blame(&[]).is(0, "going on after"), 5);
     assert!(repository.runs().len() <= outcomes(&blame).len() + 1);
+    assert_eq!(repository.outside.path("").read_dir().unwrap().count(), 0);
     assert_eq!(repository.project.git(&["worktree", "list"]).lines().count(), 1);
 }
 
@@ -312,6 +313,16 @@ fn a_failure_for_lack_of_an_ignored_file_is_not_followed() {
     repository.project.harness(&["run"]).is(1, "assert 5 == 6");
     repository.blame(&[]).is(3, "not_reproduced").is(3, "name it with --copy");
     repository.assert_culprit(&repository.blame(&["--copy", "out.txt"]), 3);
+}
+
+#[test]
+fn a_new_test_in_a_tracked_file_runs_on_old_commits_with_copy() {
+    let mut repository = Repository::with_pytest(&[]);
+    repository.project.write("test_it.py", "def test_other(): pass");
+    repository.extend("lib.py", &[(2, GOOD), (2, BAD)]);
+    repository.project.write("test_it.py", TEST);
+    repository.blame(&[]).is(2, "unless --copy names them: test_it.py");
+    repository.assert_culprit(&repository.blame(&["--copy", "test_it.py"]), 2);
 }
 
 #[test]

@@ -126,10 +126,18 @@ fn two_tests_that_collide_get_a_lock_that_works() {
         (&found["answer"], &found["beside"]["name"]),
         (&json!("concurrent"), &json!("test_holder[1]"))
     );
-    project.printed(&found["command"]).is(1, "test_victim");
+    project.printed(&found["command"]).is(1, "1 passed, 1 unexpected");
     project.json(&["blame", "test_victim", "--order"]).is(0, "the tests that ran beside it (1)");
     project.with_pytest(module, found["lock"].as_str().unwrap());
     project.printed(&found["command"]).is(0, "2 passed");
+}
+
+#[test]
+fn a_neighbour_is_not_blamed_for_a_test_that_fails_at_times_by_itself() {
+    let project = Project::new();
+    let module = "import time\nRUNS = []\ndef test_rare():\n RUNS.append(1)\n if len(RUNS) % 7 == 0: raise OSError('race')\n\
+        def test_neighbour(): time.sleep(0.1)";
+    assert_eq!(blame(project.with_pytest(module, ""), "test_rare", 0)["answer"], "flaky");
 }
 
 #[test]

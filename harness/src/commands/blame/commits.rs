@@ -9,17 +9,17 @@ use super::answer::{Answer, Blame, CommitTrial};
 use super::evidence::{ErrorSet, Followed, Matching, Observation};
 use super::journal::{Entry, Journal, StateDir};
 use super::last_good::Past;
-use super::notes::Notes;
+use super::notes::{Notes, on_edits};
 use super::revisions::{Revisions, Searched};
 use super::target::{Recorded, Target};
 use super::tester::{Tester, TrialPlan};
-use super::worktree::Worktree;
+use super::worktree::{ADVICE, Worktree};
 use crate::config::request::{Selection, SourceOverride};
 use crate::config::{Config, DEFAULT_SCOPE};
 use crate::git::checkout::Checkout;
 use crate::supervisor::cancel;
 use harness_triage::blame::{Step, next_step};
-use harness_triage::error::{ErrorKind, Result};
+use harness_triage::error::{Error, ErrorKind, Result};
 use harness_triage::history::SuiteRecord;
 use harness_triage::model::{COMMIT, LIBRARY_FILE, Run, SOURCE_COMMIT};
 use harness_triage::text::{counted, digest};
@@ -170,11 +170,11 @@ impl<'a> Search<'a> {
         let run = self.tester.run(TrialPlan::Named)?.run;
         let target =
             Target::only_in(&run, self.input, &format!("on {}", self.revisions.kind.short(bad)));
-        let target = target.map_err(|error| match error.kind {
-            ErrorKind::Setup if self.tester.worktree.is_some() => {
-                error!(Setup, "{error}\n{}", super::worktree::ADVICE)
-            }
-            _ => error,
+        let target = target.map_err(|error| {
+            let Some(worktree) = &self.tester.worktree else { return error };
+            let advice = (error.kind == ErrorKind::Setup).then(|| ADVICE.into());
+            let lines = [error.to_string()].into_iter().chain(advice).chain(on_edits(worktree));
+            Error::new(error.kind, Vec::from_iter(lines).join("\n"))
         })?;
         self.add(&target, bad, Observation::of(&target, &run), Some(&run))?;
         Ok(target)

@@ -13,11 +13,13 @@ use harness_triage::text::first_names;
 /// both the seconds that a trial should last, and its fewest repeats.
 const EFFORTS: [u32; 3] = [1, 3, 9];
 const MAX_REPEATS_PER_EFFORT: u32 = 100;
+/// Alone, the test must pass this many times as many tries as it needed to fail beside others.
+const CONTROL_FACTOR: u32 = 4;
 const NAMES_SHOWN: usize = 10;
 
 pub struct Collision {
     pub other: Target,
-    /// With which both tests overlap, though their workers start at different times.
+    /// How often the other test must run for the failure to be likely.
     pub repeats: u32,
 }
 
@@ -39,45 +41,51 @@ pub fn overlapping(recorded: &Recorded) -> Option<Vec<Target>> {
     Some(tests)
 }
 
+/// `None` also if the test turns out to fail by itself, which `trials` then notes.
 pub fn find(trials: &mut Trials, mut others: &[Target]) -> Result<Option<Collision>> {
-    let Some(tries) = first_failing(trials, &[others])?.map(|_| trials.tries) else {
-        return Ok(None);
-    };
-    if trials.fails_when_repeated(tries.max(EFFORTS[2]))? {
-        trials.notes.push(
-            "It fails when it is repeated alone, so it may be flaky, or pollute itself.".into(),
-        );
+    if first_failing(trials, &[others])?.is_none()
+        || trials.fails_when_repeated(trials.tries.count() * CONTROL_FACTOR)?
+    {
         return Ok(None);
     }
+    let mut most_tries = 0;
     loop {
         let (first, second) = others.split_at(others.len() / 2);
         // A single test runs once more, to confirm it.
-        match first_failing(trials, &[first, second])? {
-            Some([other]) if first.is_empty() => {
-                let pair = [other.clone(), trials.target.clone()];
-                let [a, b] = [0, 1].map(|at| repeats(trials, &pair[at..=at], EFFORTS[1]));
-                // Enough for the quicker test, unless the slower one would then take long.
-                let repeats = a.max(b).min(a.min(b) * 2);
-                return Ok(Some(Collision { other: other.clone(), repeats }));
-            }
-            Some(half) => others = half,
-            None => {
-                let names = first_names(others.iter().map(|test| &test.id), NAMES_SHOWN);
-                trials.notes.push(format!(
-                    "It failed once beside these tests, and then not again: {names}."
-                ));
-                return Ok(None);
-            }
+        let Some((half, repeats)) = first_failing(trials, &[first, second])? else {
+            let names = first_names(others.iter().map(|test| &test.id), NAMES_SHOWN);
+            trials
+                .notes
+                .push(format!("It failed once beside these tests, and then not again: {names}."));
+            return Ok(None);
+        };
+        most_tries = trials.tries.count().max(most_tries);
+        if first.is_empty() {
+            let collision = Collision { other: half[0].clone(), repeats: repeats * EFFORTS[1] };
+            return Ok(
+                (!trials.fails_when_repeated(most_tries * CONTROL_FACTOR)?).then_some(collision)
+            );
         }
+        others = half;
     }
 }
 
-/// The first of `groups` beside which the test fails.
-fn first_failing<'a>(trials: &mut Trials, groups: &[&'a [Target]]) -> Result<Option<&'a [Target]>> {
+/// Repeats the test alone for a few seconds.
+pub fn check_for_flakiness(trials: &mut Trials) -> Result<()> {
+    let count = repeats(trials, std::slice::from_ref(&trials.target), EFFORTS[1]);
+    trials.fails_when_repeated(count).map(drop)
+}
+
+/// The first of `groups` beside which the test fails, with its number of repeats.
+fn first_failing<'a>(
+    trials: &mut Trials,
+    groups: &[&'a [Target]],
+) -> Result<Option<(&'a [Target], u32)>> {
     for effort in EFFORTS {
         for group in groups.iter().filter(|group| !group.is_empty()) {
-            if trials.fails_beside(group, repeats(trials, group, effort))? {
-                return Ok(Some(group));
+            let repeats = repeats(trials, group, effort);
+            if trials.fails_beside(group, repeats)? {
+                return Ok(Some((group, repeats)));
             }
         }
     }
@@ -97,7 +105,10 @@ pub fn lock(other: &Target, target: &Target) -> String {
         let name = id.to_string();
         let pattern = match &id.name[bare_name(&id.name).len()..] {
             "" => name,
-            cases => format!("{}*", &name[..name.len() - cases.len() + 1]),
+            cases => {
+                let any = if cases.starts_with('[') { "[*]" } else { "/*" };
+                format!("{}{any}", &name[..name.len() - cases.len()])
+            }
         };
         suites.entry(suite).or_default().insert(toml::Value::from(pattern).to_string());
     }

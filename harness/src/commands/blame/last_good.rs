@@ -61,10 +61,17 @@ impl<'a> Past<'a> {
     /// The last good commit of `chain`, which ends with the bad one, and then an older one, since a
     /// flaky test passes after its culprit too. `fact` has a run's commit.
     pub fn good_commits(&self, fact: &str, chain: &[String]) -> Vec<String> {
+        // A pass with uncommitted edits is only a hint, which the search's own runs will check.
+        let clean =
+            Self(self.0.iter().copied().filter(|record| record.suite.edits.is_none()).collect());
+        let found = [&clean, self].map(|past| past.good_commits_in_any_run(fact, chain));
+        found.into_iter().find(|commits| !commits.is_empty()).unwrap_or_default()
+    }
+
+    fn good_commits_in_any_run(&self, fact: &str, chain: &[String]) -> Vec<String> {
         let (mut failed_on, mut positions) =
             (std::collections::BTreeMap::new(), HashMap::default());
-        for record in self.0.iter().filter(|record| fact != COMMIT || record.suite.edits.is_none())
-        {
+        for record in &self.0 {
             let Some(hash) = record.suite.facts.get(fact) else { continue };
             let find = || chain.iter().rposition(|commit| git::is_same_commit(commit, hash));
             if let Some(position) = *positions.entry(hash).or_insert_with(find) {

@@ -43,6 +43,17 @@ impl Notes<'_> {
             )),
             _ => {}
         }
+        if let Some(named) =
+            self.revisions.named_good.as_ref().filter(|named| **named != blame.good)
+        {
+            let [named, used] = [named, &blame.good].map(|commit| blame.searched.short(commit));
+            notes.push(format!(
+                "{named} is not a first parent of the bad commit. The search starts at {used}, the last \
+                 first parent that it contains."
+            ));
+        }
+        let copied = self.worktree.and_then(|worktree| names(&worktree.copied));
+        notes.extend(copied.map(|names| format!("Each commit got your copy of {names}.")));
         let untracked = self.worktree.and_then(|worktree| names(&worktree.untracked));
         let describe =
             |names| format!("Each commit that lacks them got these untracked files: {names}.");
@@ -76,9 +87,8 @@ impl Notes<'_> {
                 when(has(TrialOutcome::OtherFailure), OTHER_FAILURE),
             ],
             Answer::NotReproduced => {
-                let edited = self.worktree.and_then(|worktree| names(&worktree.edited));
                 vec![
-                    edited.map(|names| format!("Uncommitted edits are not tested: {names}.")),
+                    self.worktree.and_then(on_edits),
                     when(has(TrialOutcome::Passed), RAN_ALONE),
                     when(has(TrialOutcome::OtherFailure), OTHER_FAILURE),
                     when(!has(TrialOutcome::Passed) && self.worktree.is_some(), ADVICE),
@@ -98,6 +108,12 @@ impl Notes<'_> {
         let range = format!("--good {merge}^ --bad {merged}");
         Some(format!("The culprit is a merge. {range} searches the commits that it merged."))
     }
+}
+
+pub fn on_edits(worktree: &Worktree) -> Option<String> {
+    let left_out = worktree.edited.iter().filter(|name| !worktree.copied.contains(name));
+    let names = names(&Vec::from_iter(left_out.cloned()))?;
+    Some(format!("Uncommitted edits are not tested, unless --copy names them: {names}."))
 }
 
 fn names(files: &[PathBuf]) -> Option<String> {

@@ -49,6 +49,8 @@ pub enum OrderAnswer {
     /// It fails only while another test runs.
     Concurrent,
     FailsAlone,
+    /// It fails at times when it is repeated alone, on a busy CPU.
+    Flaky,
     /// No order and no other test made it fail reliably.
     NotReproduced,
     /// It could not be run alone.
@@ -123,10 +125,10 @@ fn conclude(mut trials: Trials, finding: Finding) -> OrderBlame {
             (OrderAnswer::Polluted, trials.command(&["--in-order"], &tests), None)
         }
         Finding::Beside(Collision { other, repeats }) => {
-            let options = ["--jobs", "2", "--repeat", &repeats.to_string()];
+            let options = ["--side-by-side", "--repeat", &repeats.to_string()];
             (
                 OrderAnswer::Concurrent,
-                trials.command(&options, &[other.clone(), target.clone()]),
+                trials.command(&options, &[target.clone(), other.clone()]),
                 Some(other),
             )
         }
@@ -216,11 +218,20 @@ fn search(trials: &mut Trials, recorded: Option<&Recorded>) -> Result<Finding> {
             true => beside_any(trials, &tests)?,
             false => after_any(trials, &tests)?,
         };
-        if let Some(finding) = finding {
-            return Ok(finding);
+        match finding {
+            _ if trials.is_flaky => return Ok(Finding::Other(OrderAnswer::Flaky)),
+            Some(Finding::Other(OrderAnswer::NotReproduced)) => break,
+            Some(finding) => return Ok(finding),
+            None => {}
         }
     }
-    Ok(Finding::Other(OrderAnswer::NotReproduced))
+    trials.followed = trials.recorded.clone();
+    concurrent::check_for_flakiness(trials)?;
+    Ok(Finding::Other(if trials.is_flaky {
+        OrderAnswer::Flaky
+    } else {
+        OrderAnswer::NotReproduced
+    }))
 }
 
 fn after_any(trials: &mut Trials, earlier: &[Target]) -> Result<Option<Finding>> {
@@ -235,7 +246,8 @@ fn after_any(trials: &mut Trials, earlier: &[Target]) -> Result<Option<Finding>>
     for _ in 0..CONFIRMATIONS {
         if !trials.fails_after(&polluters)? {
             let tests = counted(earlier.len(), "test");
-            trials.notes.push(format!("It failed after {tests}, but not each time after the same ones, so it may be flaky."));
+            let note = format!("It failed after {tests}, but not each time after the same ones.");
+            trials.notes.push(note);
             return Ok(Some(Finding::Other(OrderAnswer::NotReproduced)));
         } else if trials.alone()? == TrialOutcome::Failed {
             return Ok(Some(Finding::Other(OrderAnswer::FailsAlone)));

@@ -1,5 +1,7 @@
 //! The runs of `blame --order`. None of them sees the files that an earlier one left in a worktree.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use foldhash::HashMap;
 use indexmap::IndexSet;
 use schemars::JsonSchema;
@@ -13,7 +15,10 @@ use super::worktree::Worktree;
 use crate::config::Config;
 use crate::files::display_path;
 use harness_triage::error::Result;
+use harness_triage::model::{Detail, Tries};
 use harness_triage::text::{counted, shell_command};
+
+const BUSY_THREADS: usize = 2;
 
 #[derive(Serialize, JsonSchema)]
 pub struct OrderTrial {
@@ -42,8 +47,10 @@ pub struct Trials<'a> {
     pub listed: IndexSet<Target>,
     /// How long each test took when it last ran.
     pub seconds: HashMap<Target, f64>,
-    /// How often the target ran in the last trial.
-    pub tries: u32,
+    /// The target's tries in the last trial.
+    pub tries: Tries,
+    /// Whether repeats have shown that it fails at times with no other test.
+    pub is_flaky: bool,
     pub all: Vec<OrderTrial>,
     pub notes: Vec<String>,
 }
@@ -61,6 +68,7 @@ impl<'a> Trials<'a> {
             listed,
             seconds,
             tries,
+            is_flaky: false,
             all,
             notes,
         }
@@ -89,9 +97,32 @@ impl<'a> Trials<'a> {
         self.run(TrialPlan::InOrder(&target), 0)
     }
 
+    /// Keeps the CPU as busy as another test might, which is enough to fail a test with a race.
     pub fn fails_when_repeated(&mut self, count: u32) -> Result<bool> {
-        let target = self.target.clone();
-        Ok(self.run(TrialPlan::Repeated(&target, count), 0)? == TrialOutcome::Failed)
+        let (target, is_busy) = (self.target.clone(), AtomicBool::new(true));
+        let spin = || {
+            while is_busy.load(Ordering::Relaxed) {
+                std::hint::spin_loop();
+            }
+        };
+        let outcome = std::thread::scope(|scope| {
+            (0..BUSY_THREADS).for_each(|_| drop(scope.spawn(spin)));
+            let outcome = self.run(TrialPlan::Repeated(&target, count), 0);
+            is_busy.store(false, Ordering::Relaxed);
+            outcome
+        });
+        let has_failed = outcome? == TrialOutcome::Failed;
+        if has_failed {
+            // Some tests cannot run twice in one process, and then only the first try passes.
+            self.is_flaky = self.tries.passes > 1;
+            let cause = if self.is_flaky {
+                "It is flaky, or depends on timing"
+            } else {
+                "It may pollute itself"
+            };
+            self.notes.push(format!("Alone on a busy CPU, {}. {cause}.", self.tries.rate()));
+        }
+        Ok(has_failed)
     }
 
     pub fn fails_after(&mut self, earlier: &[Target]) -> Result<bool> {
@@ -117,18 +148,29 @@ impl<'a> Trials<'a> {
         let listed = trial.listed.into_iter().filter(|(label, _)| *label == self.target.label());
         self.listed = listed.map(|(_, id)| Target { id, ..self.target.clone() }).collect();
         for suite in &trial.run.suites {
-            let times =
-                suite.results.iter().map(|(id, result)| (Target::new(suite, id), result.seconds));
+            // A repeated test's result has its slowest try.
+            let mean = |id: &_| {
+                let Detail { started, ended, tries, .. } = suite.details.get(id)?;
+                Some(((*ended)? - (*started)?) as f64 / 1e3 / f64::from((*tries)?.count()))
+            };
+            let times = suite.results.iter().map(|(id, result)| {
+                (
+                    Target::new(suite, id),
+                    mean(id).map_or(result.seconds, |mean| mean.min(result.seconds)),
+                )
+            });
             self.seconds.extend(times);
         }
         let tries =
             self.target.suite_in(&trial.run).and_then(|suite| suite.tries_of(&self.target.id));
-        self.tries = tries.map_or(1, |tries| tries.count());
+        self.tries = tries.unwrap_or_default();
 
         let seen = Observation::of(&self.target, &trial.run);
         // Another failure alone in the worktree comes from what the worktree lacks.
-        let errors = match other_tests {
-            0 => self.recorded.as_ref().filter(|_| self.tester.worktree.is_some()),
+        let errors = match plan {
+            TrialPlan::InOrder([_]) => {
+                self.recorded.as_ref().filter(|_| self.tester.worktree.is_some())
+            }
             _ => self.followed.as_ref(),
         };
         let outcome = Followed { errors, matching: Matching::FirstWord }.judge(&seen);

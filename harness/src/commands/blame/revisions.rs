@@ -40,6 +40,8 @@ pub struct Revisions {
     /// Each runs from a good revision to the bad one. The next is for a test that is flaky on the
     /// first one's good revision.
     pub ranges: Vec<Vec<String>>,
+    /// The commit that `--good` names. It starts the range only if it is a first parent.
+    pub named_good: Option<String>,
     _clone: Option<TempDir>,
 }
 
@@ -91,6 +93,7 @@ impl Revisions {
                 "the history has no pass of {test} on a commit before {bad}; name one with --good"
             );
         }
+        this.named_good = good.as_ref().map(|_| goods[0].clone());
         this.ranges = goods.iter().map(|good| this.range_from(good)).collect::<Result<_>>()?;
         Ok(this)
     }
@@ -116,13 +119,22 @@ impl Revisions {
             url: None,
             bad,
             ranges: vec![files],
+            named_good: None,
             _clone: None,
         })
     }
 
     fn of_commits(kind: Searched, repository: PathBuf, bad: &str) -> Result<Self> {
         let bad = git::commit_of(&repository, bad)?;
-        Ok(Self { kind, repository, url: None, bad, ranges: Vec::new(), _clone: None })
+        Ok(Self {
+            kind,
+            repository,
+            url: None,
+            bad,
+            ranges: Vec::new(),
+            named_good: None,
+            _clone: None,
+        })
     }
 
     fn of_source(
@@ -175,6 +187,7 @@ impl Revisions {
             url: Some(url),
             bad,
             ranges: Vec::new(),
+            named_good: None,
             _clone: clone,
         };
         this.bad = this.commit_of(&this.bad)?;

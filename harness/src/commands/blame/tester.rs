@@ -1,6 +1,5 @@
 //! Makes the runs of a search, each in a run directory of its own.
 
-use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexSet;
@@ -9,7 +8,7 @@ use super::Input;
 use super::target::Target;
 use super::worktree::Worktree;
 use crate::config::Config;
-use crate::config::request::{Request, Selection, Trial};
+use crate::config::request::{Order, Request, Selection, Trial};
 use crate::runner::{self, Prepared, TrialRun};
 use crate::supervisor::cancel;
 use harness_triage::error::{At, Result};
@@ -76,8 +75,9 @@ impl<'a> Tester<'a> {
         let config = self.worktree.as_ref().and_then(Worktree::config).or(self.config.as_ref());
         let config = config.unwrap_or(self.input.config);
         let mut request = Request::new(config, selection, &[])?;
-        let is_side_by_side = matches!(plan, TrialPlan::SideBySide(..));
-        (request.is_quiet, request.jobs) = (true, NonZeroU16::new(1 + u16::from(is_side_by_side)));
+        let side_by_side = matches!(plan, TrialPlan::SideBySide(..));
+        request.order = Order { shuffle: None, in_order: !side_by_side, side_by_side };
+        request.is_quiet = true;
         if let TrialPlan::Repeated(_, count) | TrialPlan::SideBySide(_, count) = plan {
             request.retry_policy.repeat = Some(count);
         }
@@ -89,7 +89,6 @@ impl<'a> Tester<'a> {
         variables.extend(temporary.iter().map(|dir| ("TMPDIR".into(), dir.path().into())));
         request.trial = Some(Trial {
             tests: tests.iter().map(|test| (test.label(), test.id.clone())).collect(),
-            is_side_by_side,
             is_set_up: self.set_up_for.take() == setup,
             variables,
         });

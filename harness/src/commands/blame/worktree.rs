@@ -24,6 +24,7 @@ pub const ADVICE: &str = "A worktree has no file that git ignores. Have a set-up
 
 /// Has `sitecustomize.py` import from the worktree what an editable install has in the checkout.
 const REDIRECT: &str = "HARNESS_WORKTREE";
+const PREFIX: &str = ".harness-blame-";
 const VIRTUAL_ENV: &str = "VIRTUAL_ENV";
 const CARGO_TARGET: &str = "CARGO_TARGET_DIR";
 /// With these, git in the worktree would act on the user's `HEAD` and index.
@@ -36,6 +37,8 @@ pub struct Worktree<'a> {
     is_config_committed: bool,
     /// The user's files that go into each commit that lacks them, relative to the top.
     pub untracked: Vec<PathBuf>,
+    /// The files that `--copy` names, which replace each commit's own.
+    pub copied: Vec<PathBuf>,
     /// The tracked files that the user has edited.
     pub edited: Vec<PathBuf>,
     top: PathBuf,
@@ -67,14 +70,21 @@ impl<'a> Worktree<'a> {
         });
         let parent = if has_launcher { state.path.clone() } else { std::env::temp_dir() };
         let parent = parent.canonicalize().at(&parent)?;
-        let dir =
-            tempfile::Builder::new().prefix(".harness-blame-").tempdir_in(&parent).at(&parent)?;
+        let dir = tempfile::Builder::new().prefix(PREFIX).tempdir_in(&parent).at(&parent)?;
+        // A killed search has left its worktree. The lock on `state` shows that none is running.
+        let link = state.path.join("worktree");
+        let is_ours = |old: &PathBuf| {
+            old.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX))
+        };
+        let _ = link.read_link().ok().filter(is_ours).map(std::fs::remove_dir_all);
+        let _ = std::fs::remove_file(&link);
+        std::os::unix::fs::symlink(dir.path(), &link).at(&link)?;
         let Edits { files, .. } = checkout.edits()?;
         let names = |is_tracked| {
             let own = files.iter().filter(move |(_, edit)| edit.is_tracked == is_tracked);
             own.map(|(name, _)| name.clone())
         };
-        let mut untracked: Vec<_> = names(false).collect();
+        let mut copied: Vec<PathBuf> = Vec::new();
         for path in &input.options.copy {
             path.symlink_metadata().at(path)?;
             let path = std::path::absolute(path).at(path)?;
@@ -86,7 +96,7 @@ impl<'a> Worktree<'a> {
             let all =
                 WalkDir::new(user_top.join(inside).join(path.file_name().unwrap_or_default()));
             let all = all.into_iter().flatten().filter(|entry| !entry.file_type().is_dir());
-            untracked.extend(
+            copied.extend(
                 all.filter_map(|entry| Some(entry.path().strip_prefix(&user_top).ok()?.into())),
             );
         }
@@ -94,7 +104,8 @@ impl<'a> Worktree<'a> {
             user_config: config,
             is_config_committed: !names(true)
                 .any(|name| user_top.join(name) == config.absolute_file()),
-            untracked,
+            untracked: names(false).filter(|name| !copied.contains(name)).collect(),
+            copied,
             edited: names(true).collect(),
             top: dir.path().join(user_top.file_name().unwrap_or("checkout".as_ref())),
             user_top,
@@ -116,7 +127,7 @@ impl<'a> Worktree<'a> {
         }
         git::worktree::check_out(&self.user_top, &self.top, commit)?;
         let is_missing = |name: &&PathBuf| self.top.join(name).symlink_metadata().is_err();
-        for name in self.untracked.iter().filter(is_missing) {
+        for name in self.untracked.iter().filter(is_missing).chain(&self.copied) {
             copy(&self.user_top.join(name), &self.top.join(name)).at(name)?;
         }
         for (base, overlay) in self.virtualenvs().iter().filter(|(_, overlay)| !overlay.exists()) {
@@ -208,7 +219,7 @@ impl<'a> Worktree<'a> {
             let metadata = self.user_top.join(name).metadata().ok();
             format!("{name:?} {:?}", metadata.map(|own| (own.len(), own.modified().ok())))
         };
-        digest(self.untracked.iter().map(state))
+        digest(self.untracked.iter().chain(&self.copied).map(state))
     }
 
     /// Notes which files exist before a commit's first test.

@@ -40,6 +40,8 @@ struct FailureGroup<'a> {
     kind: Kind,
     #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<Origin>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_allowed: bool,
     signature: String,
     /// The first test's errors, if the signature masks a part of them.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -69,7 +71,10 @@ struct TestDetails {
 }
 
 impl<'a> Evidence<'a> {
-    pub fn of(Findings { tests, groups, renames, .. }: &'a Findings, runs: &'a [Run]) -> Self {
+    pub fn of(
+        report @ Findings { tests, groups, renames, .. }: &'a Findings,
+        runs: &'a [Run],
+    ) -> Self {
         let suites = |run: &'a Run| run.suites.iter().map(move |suite| (&raw const *suite, run));
         let mut evidence = Self {
             groups: Vec::new(),
@@ -83,7 +88,7 @@ impl<'a> Evidence<'a> {
         // Start with one test of each group, so that a large group leaves space for the others.
         for group in groups {
             let first = group.tests[0];
-            evidence.add_group(group, &tests[first]);
+            evidence.add_group(group, &tests[first], report.allows(&tests[first]));
             evidence.add_test(first, &tests[first]);
         }
         let is_plain = |test: &TriagedTest| test.status == Status::Passed && test.rule.is_none();
@@ -103,7 +108,7 @@ impl<'a> Evidence<'a> {
         self.messages.omissions().chain(self.traces.omissions()).chain(self.logs.omissions())
     }
 
-    fn add_group(&mut self, group: &'a Group, first: &TriagedTest) {
+    fn add_group(&mut self, group: &'a Group, first: &TriagedTest, is_allowed: bool) {
         let Signature { kind, text } = &group.signature;
         // Every placeholder is in angle brackets.
         let masked = first.failure.filter(|_| text.contains('<'));
@@ -112,6 +117,7 @@ impl<'a> Evidence<'a> {
         self.groups.push(FailureGroup {
             kind: *kind,
             origin: group.origin,
+            is_allowed,
             signature: shortened(text, MAX_SIGNATURE_CHARACTERS),
             errors: errors.map(|errors| shortened(&errors, MAX_SIGNATURE_CHARACTERS)),
             tests: &group.tests,

@@ -113,14 +113,15 @@ fn titles(blocks: &[&Block]) -> String {
 }
 
 /// The failures for a browser without JavaScript. The script replaces them with its own section.
-fn static_failures(Findings { groups, tests, .. }: &Findings) -> Page {
+fn static_failures(report @ Findings { groups, tests, .. }: &Findings) -> Page {
     let item = |group: &Group| {
         let (count, first) = (group.tests.len(), &tests[group.tests[0]]);
         let errors = first.failure.map(|failure| failure::errors(first, failure));
         let details = errors.iter().flat_map(|errors| errors.lines().take(STATIC_LINES));
         let names = group.tests.iter().map(|index| verdict::name(&tests[*index]));
         let members = names.take(STATIC_MEMBERS).chain(more(count, STATIC_MEMBERS)).collect();
-        let origin = verdict::origin_tag(group);
+        let origin =
+            verdict::origin_tag(group) + if report.allows(first) { "allowed: " } else { "" };
         let subject =
             format!("{origin}{}, {}", counted(count, "test"), words(group.signature.kind));
         Item { members, ..Item::new(subject, details.map(short_line)) }

@@ -50,6 +50,7 @@ impl Render for Blame {
         let noun = if self.searched == Searched::Libraries { "library" } else { "commit" };
         let (runs, confidence) =
             (counted(self.trials.len(), "run"), percent(self.confidence.unwrap_or(0.0)));
+        let has_run = self.trials.iter().any(|trial| trial.outcome == TrialOutcome::Passed);
         let mut page = Page::new(match (self.answer, &self.culprit) {
             (Answer::Culprit, Some(hash)) if self.searched != Searched::Libraries => {
                 format!("The culprit is {hash}, with {confidence} confidence after {runs}")
@@ -58,12 +59,15 @@ impl Render for Blame {
                 format!("The culprit is found, with {confidence} confidence after {runs}")
             }
             (Answer::NoCommit, _) => {
-                format!("The answer is no {noun}, with {confidence} confidence after {runs}")
+                format!("There is no {noun} to blame, with {confidence} confidence after {runs}")
             }
             (Answer::Untestable, _) => format!(
                 "Untestable revisions leave {}, with {confidence} confidence after {runs}",
                 counted(self.suspects.len(), "suspect")
             ),
+            (Answer::NotReproduced, _) if !has_run => {
+                format!("The test has no usable result on the bad {noun}, in {runs}")
+            }
             (Answer::NotReproduced, _) => {
                 format!("The test did not fail on the bad {noun}, in {runs}")
             }
@@ -130,9 +134,7 @@ fn add_suspects(page: &mut Page, blame: &Blame) {
             let line = |suspect: &Suspect| {
                 format!("{}: {}", percent(suspect.probability), describe(suspect))
             };
-            let none = blame
-                .no_commit
-                .map(|chance| format!("{}: none, as it was flaky before", percent(chance)));
+            let none = blame.no_commit.map(|chance| format!("{}: none of them", percent(chance)));
             (
                 "The likeliest so far",
                 blame.suspects.iter().map(line).chain(none).map(Item::from).collect(),
@@ -151,6 +153,7 @@ impl Render for OrderBlame {
             ),
             OrderAnswer::Concurrent => "It passes alone, and fails beside another test".into(),
             OrderAnswer::FailsAlone => "It fails alone too".into(),
+            OrderAnswer::Flaky => "It fails alone too, at times".into(),
             OrderAnswer::NotReproduced => "No other test was found to make it fail".into(),
             OrderAnswer::Untestable => "It could not be run alone".into(),
             OrderAnswer::Undecided => "There is no answer yet".into(),

@@ -28,6 +28,11 @@ impl Render for Update {
         if !regressions.is_empty() {
             summary = format!("{}; {summary}", counted(regressions.len(), "regression"));
         }
+        let is_in_doubt =
+            |failure: &&NewFailure| failure.is_added && failure.alone == Some(Alone::Passed);
+        if let count @ 1.. = self.failures.iter().filter(is_in_doubt).count() {
+            summary = format!("{} passed alone; {summary}", counted(count, "listed failure"));
+        }
         let hidden: usize = self.failures.iter().filter_map(|failure| failure.hidden_tests).sum();
         if hidden > 0 {
             summary = format!("Import errors hide {}; {summary}", counted(hidden, "test"));

@@ -213,13 +213,21 @@ fn add_unstable(page: &mut Page, report: &TriageReport) {
 }
 
 fn add_base(page: &mut Page, Findings { base, groups, .. }: &Findings) {
-    let Some(BaseSummary { name, runs, lacks }) = base.as_ref().filter(|_| !groups.is_empty())
+    let Some(BaseSummary { name, runs, edited_runs, lacks }) =
+        base.as_ref().filter(|_| !groups.is_empty())
     else {
         return;
     };
     let origins: IndexSet<_> = groups.iter().filter_map(|group| group.origin).collect();
     let lacks = lacks.iter().map(|suite| format!("it has no run of {suite} on this platform"));
     let details = origins.into_iter().map(|origin| explain(origin).to_owned()).chain(lacks);
+    let edited = (*edited_runs > 0).then(|| {
+        format!(
+            "left out: {} with uncommitted edits or untracked source files",
+            counted(*edited_runs, "run")
+        )
+    });
+    let details = details.chain(edited);
     let item = Item::new(format!("{name}, with {}", counted(*runs, "run")), details);
     page.add(ListKind::Background, "Compared with the base", vec![item]);
 }

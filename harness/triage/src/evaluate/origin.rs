@@ -2,14 +2,14 @@
 
 use std::rc::Rc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Status, TriagedTest};
 use crate::history::flakiness::{STEADY_RUNS, unlikely_streak};
-use crate::history::{StoredOutcome, SuiteRecord, TestRecord, TestRecords};
+use crate::history::{RunOrder, StoredOutcome, SuiteRecord, TestRecord, TestRecords};
 use crate::model::{Failure, SuiteRun, TestId, Tries};
 
 // The most urgent first.
@@ -38,6 +38,8 @@ pub struct Base {
     pub name: String,
     /// Oldest first, each with a number that is equal for the runs of one commit.
     pub suites: Vec<(usize, Rc<SuiteRecord>)>,
+    /// The runs that are left out, since they tested uncommitted edits.
+    pub edited: HashSet<RunOrder>,
     /// The records of at least the tests that failed.
     pub records: TestRecords,
 }
@@ -48,6 +50,8 @@ pub struct BaseSummary {
     pub name: String,
     /// How many of its runs have one of the judged suites, on the same platform.
     pub runs: usize,
+    /// How many runs do not count, since they had uncommitted edits or untracked source files.
+    pub edited_runs: usize,
     /// The suites for which it has no such run.
     pub lacks: Vec<String>,
 }
@@ -75,7 +79,12 @@ impl Base {
             lacks.extend(own.is_empty().then(|| suite.display_name()));
             runs.extend(own.into_iter().map(|(_, run)| run.order));
         }
-        BaseSummary { name: self.name.clone(), runs: runs.len(), lacks: Vec::from_iter(lacks) }
+        BaseSummary {
+            name: self.name.clone(),
+            runs: runs.len(),
+            edited_runs: self.edited.len(),
+            lacks: Vec::from_iter(lacks),
+        }
     }
 
     /// Gives each unexpected failure its origin. `tests` are all of one suite.

@@ -49,7 +49,7 @@ function groupView(group, index) {
   const about = [words(kind), `${who} in ${where}`];
   if (varies) about.push("the title is the first test's error");
   const renamed = tests.some(isRenamed) && span("tag", "Rename proposed");
-  const origin = group.origin && span("tag", group.origin);
+  const origin = group.origin && span("tag", group.origin + (group.is_allowed ? ", allowed" : ""));
   const title = [
     html("b", { class: "size" }, number(tests.length)),
     span(
