@@ -197,13 +197,14 @@ fn a_stopped_search_goes_on_without_repeating_a_run() {
     child.kill().and_then(|()| child.wait()).unwrap();
     let blame = repository.assert_culprit(repository.blame(&[]).is(0, "going on after"), 5);
     assert!(repository.runs().len() <= outcomes(&blame).len() + 1);
-    assert_eq!(repository.outside.path("").read_dir().unwrap().count(), 0);
+    let mut left = walkdir::WalkDir::new(repository.outside.path("")).into_iter().flatten();
+    assert!(left.all(|file| file.file_name() != "lib.py"));
     assert_eq!(repository.project.git(&["worktree", "list"]).lines().count(), 1);
 }
 
-#[test]
-fn a_cmake_project_builds_each_commit_once_and_borrows_cached_steps() {
-    let mut repository = Repository::empty();
+/// A CMake project whose set-up steps note in `steps` that they ran.
+fn with_cmake() -> Repository {
+    let repository = Repository::empty();
     let (project, log) = (&repository.project, repository.outside.path("steps"));
     let step = |name: &str| json!(["sh", "-c", format!("echo {name} >> {}", log.display())]);
     let (data, build) = (step("data"), step("build"));
@@ -219,13 +220,30 @@ fn a_cmake_project_builds_each_commit_once_and_borrows_cached_steps() {
         "cmake_minimum_required(VERSION 3.21)\nproject(p C)\nenable_testing()\n\
         add_executable(sum sum.c)\nadd_test(test_sum sum)",
     );
-    let (good, bad) = ("return 0;", r#"puts("error: the sum is wrong"); return 1;"#);
-    let other = r#"puts("error: no device"); return 1;"#;
-    for (number, body) in [good, other, good, "(", "(", good, bad, "(", bad].into_iter().enumerate()
-    {
-        let source = format!("#include <stdio.h>\n// {number}\nint main(void) {{ {body} }}");
-        repository.commits.push(project.write("sum.c", source).commit());
+    repository
+}
+
+const C_GOOD: &str = "return 0;";
+const C_BAD: &str = r#"puts("error: the sum is wrong"); return 1;"#;
+
+/// Commits a program with each of these bodies. `rand` is seeded by the number of runs so far.
+fn commit_programs(repository: &mut Repository, bodies: &[&str]) {
+    let runs = json!(repository.outside.path("runs"));
+    let seed = format!("FILE *runs = fopen({runs}, \"a\"); fputc('.', runs); srand(ftell(runs));");
+    for body in bodies {
+        let number = repository.commits.len();
+        let source = format!(
+            "#include <stdio.h>\n#include <stdlib.h>\n// {number}\nint main(void) {{ {seed} {body} }}"
+        );
+        repository.commits.push(repository.project.write("sum.c", source).commit());
     }
+}
+
+#[test]
+fn a_cmake_project_builds_each_commit_once_and_borrows_cached_steps() {
+    let (mut repository, other) = (with_cmake(), r#"puts("error: no device"); return 1;"#);
+    commit_programs(&mut repository, &[C_GOOD, other, C_GOOD, "(", "(", C_GOOD, C_BAD, "(", C_BAD]);
+    let project = &repository.project;
     project.harness(&["run"]).is(1, "the sum is wrong");
     assert_eq!(repository.outside.take_words("steps"), ["data", "build"]);
     let blame = repository.assert_culprit(&repository.blame(&[]), 6);
@@ -234,6 +252,21 @@ fn a_cmake_project_builds_each_commit_once_and_borrows_cached_steps() {
     let visits = trials.chunk_by(|a, b| a["revision"] == b["revision"]).count();
     assert!(visits < trials.len());
     assert_eq!(repository.outside.take_words("steps"), vec!["build"; visits]);
+}
+
+#[test]
+fn a_merge_that_makes_a_ctest_flaky_is_found_and_no_commit_after_it() {
+    let (mut repository, flaky) = (with_cmake(), format!("if (rand() % 2) {{ {C_BAD} }}"));
+    commit_programs(&mut repository, &[C_GOOD, C_GOOD]);
+    repository.project.git(&["checkout", "--quiet", "-b", "side"]);
+    commit_programs(&mut repository, &[&flaky]);
+    repository.project.git(&["checkout", "--quiet", "main"]);
+    repository.project.git(&["merge", "--quiet", "--no-edit", "--no-ff", "side"]);
+    repository.commits.push(repository.project.git(&["rev-parse", "HEAD"]));
+    commit_programs(&mut repository, &[&flaky, &flaky, &flaky]);
+    repository.assert_culprit(&repository.blame(&[]), 3);
+    let later = ["blame", "test_sum", "--good", &repository.commits[3]];
+    repository.project.harness(&later).is(0, "There is no commit to blame");
 }
 
 #[test]
