@@ -126,6 +126,13 @@ pub struct Request {
     pub trial: Option<Trial>,
 }
 
+impl Request {
+    /// The trial, if it names its tests in place of the selection.
+    pub fn exact_trial(&self) -> Option<&Trial> {
+        self.trial.as_ref().filter(|trial| !trial.tests.is_empty())
+    }
+}
+
 /// The value of `--source`.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -9,7 +9,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::page::words;
 use super::pages::stability::remarks_on;
-use super::pages::verdict::describe;
+use super::pages::verdict::{describe, origin_tag};
 use crate::store::junit::{NOT_RUN, property, recorded, spelled_out as xml_line};
 use harness_triage::error::Result;
 use harness_triage::evaluate::{Status, TriageReport, TriagedTest};
@@ -157,8 +157,7 @@ fn status(test: &TriagedTest, is_allowed: bool, budget: usize) -> TestCaseStatus
             (status, format!("not run{}", cause.unwrap_or_default()))
         }
         Status::Unexpected => {
-            let origin = test.origin.map(|origin| format!("[{}] ", words(origin)));
-            let why = format!("{}{}", origin.unwrap_or_default(), failure_message.trim_start());
+            let why = origin_tag(test.origin) + failure_message.trim_start();
             match is_allowed {
                 true => (TestCaseStatus::skipped(), format!("allowed failure: {why}")),
                 false => (unexpected(test, budget), why),

@@ -217,8 +217,7 @@ impl Executor<'_> {
         }
         let goes_on = |done, so_far: &Attempted| {
             first_round.take();
-            let has_failed = so_far.results.values().any(|result| result.outcome.is_failure());
-            (running.was_concurrent() || done == 1) && !has_failed
+            (running.was_concurrent() || done == 1) && !so_far.has_failed()
         };
         Ok(attempts.repeat(goes_on)?.unwrap_or_default())
     }

@@ -12,7 +12,7 @@ pub fn places(request: &Request, plan: &SuitePlan) -> Option<Vec<u64>> {
     let ids = tests.iter().map(|test| mask_id(&test.id));
     // A fixture that is not named goes first, as far as its dependencies let it.
     let after_fixtures = |place: Option<usize>| place.map_or(0, |place| place as u64 + 1);
-    if let Some(trial) = request.trial.as_ref().filter(|trial| !trial.tests.is_empty()) {
+    if let Some(trial) = request.exact_trial() {
         Some(ids.map(|id| after_fixtures(trial.place_of(label, &id))).collect())
     } else if request.order.is_given() {
         let place = |id: &_| request.selection.tests.iter().position(|key| key::selects(key, id));

@@ -262,9 +262,7 @@ impl<'a> SuitePlan<'a> {
         let Self { session, listing, chosen, .. } = self;
         let (variant, facts) = (session.variant, &session.identity.facts);
         *chosen = listing.tests.iter().map(|test| selected.takes(variant, test)).collect();
-        if let Some(trial) =
-            session.context.request.trial.as_ref().filter(|trial| !trial.tests.is_empty())
-        {
+        if let Some(trial) = session.context.request.exact_trial() {
             for (test, is_chosen) in listing.tests.iter().zip(&mut *chosen) {
                 *is_chosen = test.covers.is_some()
                     || trial.place_of(&variant.label, &mask_id(&test.id)).is_some();

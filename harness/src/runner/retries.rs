@@ -36,6 +36,12 @@ pub struct Attempted {
     pub needed_fresh_worker: bool,
 }
 
+impl Attempted {
+    pub fn has_failed(&self) -> bool {
+        self.results.values().any(|result| result.outcome.is_failure())
+    }
+}
+
 impl From<Results> for Attempted {
     fn from(results: Results) -> Self {
         Self { results: IndexMap::from_iter(results), ..Self::default() }
@@ -104,9 +110,8 @@ impl Attempts<'_> {
             let Some(results) = results? else { return Ok(None) };
             events = self.merge(&mut all, results, true);
         }
-        let has_passed = all.results.values().all(|result| !result.outcome.is_failure());
         all.needed_fresh_worker =
-            is_suspect && has_passed && (!keeps_worker || self.fails_in_old_worker(&all)?);
+            is_suspect && !all.has_failed() && (!keeps_worker || self.fails_in_old_worker(&all)?);
         keeps_worker.then(|| self.release(own_thread));
         Ok(Some(all))
     }
@@ -147,9 +152,8 @@ impl Attempts<'_> {
         is_retry: bool,
     ) -> Result<Option<Results>> {
         // Two logs are kept: the first failure's, and the latest.
-        let has_failed = all.results.values().any(|result| result.outcome.is_failure());
         let later_log = self.first.log.with_extension("again.log");
-        let log: &Path = if has_failed { &later_log } else { self.first.log };
+        let log: &Path = if all.has_failed() { &later_log } else { self.first.log };
         let _ = std::fs::remove_file(log);
         let attempt = Attempt { log, thread, follows_failure: is_retry, ..self.first };
         let results = self.plan.listing.adapter.run(&attempt)?;

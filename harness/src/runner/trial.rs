@@ -18,7 +18,7 @@ pub struct TrialRun {
 impl Prepared<'_> {
     /// `after_setup` is called before the first test starts.
     pub fn trial(mut self, dir: &Path, after_setup: impl FnOnce()) -> Result<TrialRun> {
-        if let Some(trial) = self.request.trial.as_ref().filter(|trial| !trial.tests.is_empty()) {
+        if let Some(trial) = self.request.exact_trial() {
             self.selected.variants.retain(|variant| trial.has_suite(&variant.label));
         }
         let unwrap = |(RunError::Refused(error) | RunError::Broken(error))| error;

@@ -275,10 +275,7 @@ impl<'a> Search<'a> {
     }
 
     fn why_stopped(&self) -> Option<String> {
-        let budget = self.input.options.budget;
-        let spent = (self.trials >= budget)
-            .then(|| format!("the budget of {} is used up", counted(budget, "run")));
-        cancel::reason().map(Into::into).or(spent)
+        cancel::reason().map(Into::into).or(self.input.options.over_budget(self.trials))
     }
 
     /// Whether any trial has failed as the earlier run did.

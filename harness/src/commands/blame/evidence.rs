@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::target::Target;
+use super::target::{Target, why_uncollected};
 use Matching::{Exact, FirstWord, WithoutNumbers};
 use harness_triage::blame::Sample;
 use harness_triage::history::Cause;
@@ -85,13 +85,7 @@ impl Observation {
         let broken = || first_gap(|gap| gap.kind != GapKind::Config);
         let results = suite.iter().flat_map(|suite| &suite.results);
         let mut hiding = results.filter(|(id, _)| id.name.is_empty() || target.id.is_in_module(id));
-        let hidden = hiding.find_map(|(id, result)| {
-            let failure = result.outcome.failure().filter(|failure| !failure.excusable)?;
-            Some(Self::Untestable(format!(
-                "{id} cannot be collected: {}",
-                Signature::of(id, failure)
-            )))
-        });
+        let hidden = hiding.find_map(why_uncollected).map(Self::Untestable);
         match target.result_in(run).map(|result| &result.outcome) {
             Some(Outcome::Failed(failure) | Outcome::Flaky(failure)) => {
                 Self::Failed(ErrorSet::of(&target.id, failure))

@@ -28,6 +28,7 @@ use crate::config::Config;
 use crate::config::request::Selection;
 use crate::store::history::History;
 use harness_triage::evaluate::Expectations;
+use harness_triage::text::counted;
 
 pub struct Options {
     pub test: String,
@@ -43,6 +44,14 @@ pub struct Options {
     pub from: Option<PathBuf>,
     pub copy: Vec<PathBuf>,
     pub budget: usize,
+}
+
+impl Options {
+    /// Why no further run may follow this many.
+    fn over_budget(&self, runs: usize) -> Option<String> {
+        (runs >= self.budget)
+            .then(|| format!("the budget of {} is used up", counted(self.budget, "run")))
+    }
 }
 
 /// What both searches work with.

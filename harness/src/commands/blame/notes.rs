@@ -52,9 +52,9 @@ impl Notes<'_> {
                  first parent that it contains."
             ));
         }
-        let copied = self.worktree.and_then(|worktree| names(&worktree.copied));
+        let copied = self.worktree.and_then(|worktree| file_names(&worktree.copied));
         notes.extend(copied.map(|names| format!("Each commit got your copy of {names}.")));
-        let untracked = self.worktree.and_then(|worktree| names(&worktree.untracked));
+        let untracked = self.worktree.and_then(|worktree| file_names(&worktree.untracked));
         let describe =
             |names| format!("Each commit that lacks them got these untracked files: {names}.");
         notes.into_iter().chain(untracked.map(describe)).collect()
@@ -112,10 +112,10 @@ impl Notes<'_> {
 
 pub fn on_edits(worktree: &Worktree) -> Option<String> {
     let left_out = worktree.edited.iter().filter(|name| !worktree.copied.contains(name));
-    let names = names(&Vec::from_iter(left_out.cloned()))?;
+    let names = file_names(&Vec::from_iter(left_out.cloned()))?;
     Some(format!("Uncommitted edits are not tested, unless --copy names them: {names}."))
 }
 
-fn names(files: &[PathBuf]) -> Option<String> {
+pub fn file_names(files: &[PathBuf]) -> Option<String> {
     (!files.is_empty()).then(|| first_names(files.iter().map(|name| name.display()), FILES_SHOWN))
 }

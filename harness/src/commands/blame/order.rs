@@ -8,6 +8,7 @@ use super::Input;
 use super::concurrent::{self, Collision};
 use super::evidence::{ErrorSet, TrialOutcome};
 use super::journal::StateDir;
+use super::notes::file_names;
 use super::order_trials::{OrderTrial, Trials};
 use super::target::{Recorded, Target};
 use super::tester::{Tester, TrialPlan};
@@ -17,11 +18,10 @@ use crate::git::checkout::Checkout;
 use harness_triage::blame::find_polluters;
 use harness_triage::error::{ErrorKind, Result};
 use harness_triage::model::Detail;
-use harness_triage::text::{counted, first_names};
+use harness_triage::text::counted;
 
 /// How often a test must pass alone at the start, and how often an answer is confirmed at the end.
 const CONFIRMATIONS: usize = 2;
-const FILES_SHOWN: usize = 5;
 
 #[derive(Serialize, JsonSchema)]
 pub struct OrderBlame {
@@ -160,15 +160,15 @@ fn advice_on_failing_alone(trials: &Trials) -> String {
     let has_failed =
         |trial: &OrderTrial| trial.in_worktree && trial.outcome == TrialOutcome::Failed;
     match trials.tester.worktree.as_ref().filter(|_| trials.all.iter().any(has_failed)) {
-        Some(Worktree { edited, .. }) if !edited.is_empty() => {
-            let names = first_names(edited.iter().map(|name| name.display()), FILES_SHOWN);
-            format!(
+        Some(worktree) => match file_names(&worktree.edited) {
+            Some(names) => format!(
                 "It ran with these uncommitted edits, of which a test may have made some: {names}."
-            )
-        }
-        Some(_) => {
-            "It does so in a clean worktree too. Without --order, `blame` finds the commit.".into()
-        }
+            ),
+            None => {
+                "It does so in a clean worktree too. Without --order, `blame` finds the commit."
+                    .into()
+            }
+        },
         None => {
             "If an earlier test has left a file that it finds, remove that and try again.".into()
         }

@@ -136,9 +136,8 @@ impl<'a> Trials<'a> {
     }
 
     fn run(&mut self, plan: TrialPlan, other_tests: usize) -> Result<TrialOutcome> {
-        let budget = self.input.options.budget;
-        if self.tester.runs >= budget {
-            bail!(Cancelled, "the budget of {} is used up", counted(budget, "run"));
+        if let Some(why) = self.input.options.over_budget(self.tester.runs) {
+            bail!(Cancelled, "{why}");
         }
         if let Some(worktree) = &mut self.tester.worktree {
             worktree.check_out(&self.commit, |_| false)?;

@@ -46,6 +46,11 @@ pub struct Revisions {
 }
 
 impl Revisions {
+    fn new(kind: Searched, repository: PathBuf, bad: String) -> Self {
+        let (url, ranges, named_good, _clone) = Default::default();
+        Self { kind, repository, url, bad, ranges, named_good, _clone }
+    }
+
     pub fn find(
         input: &Input,
         selection: &Selection,
@@ -68,7 +73,8 @@ impl Revisions {
                 Self::of_source(input, &sourced, recorded, past)?
             }
             Some(Checkout { top, .. }) => {
-                Self::of_commits(Searched::Commits, top, bad.as_deref().unwrap_or("HEAD"))?
+                let bad = git::commit_of(&top, bad.as_deref().unwrap_or("HEAD"))?;
+                Self::new(Searched::Commits, top, bad)
             }
             None => bail!(
                 Usage,
@@ -112,29 +118,8 @@ impl Revisions {
             }
         }
         let files = Vec::from_iter(files);
-        let (kind, bad) = (Searched::Libraries, files[files.len() - 1].clone());
-        Ok(Self {
-            kind,
-            repository: PathBuf::new(),
-            url: None,
-            bad,
-            ranges: vec![files],
-            named_good: None,
-            _clone: None,
-        })
-    }
-
-    fn of_commits(kind: Searched, repository: PathBuf, bad: &str) -> Result<Self> {
-        let bad = git::commit_of(&repository, bad)?;
-        Ok(Self {
-            kind,
-            repository,
-            url: None,
-            bad,
-            ranges: Vec::new(),
-            named_good: None,
-            _clone: None,
-        })
+        let bad = files[files.len() - 1].clone();
+        Ok(Self { ranges: vec![files], ..Self::new(Searched::Libraries, PathBuf::new(), bad) })
     }
 
     fn of_source(
@@ -181,15 +166,8 @@ impl Revisions {
             .clone()
             .or(failing.cloned())
             .unwrap_or_else(|| environment.expand(&source.revision));
-        let mut this = Self {
-            kind: Searched::Source,
-            repository,
-            url: Some(url),
-            bad,
-            ranges: Vec::new(),
-            named_good: None,
-            _clone: clone,
-        };
+        let mut this =
+            Self { url: Some(url), _clone: clone, ..Self::new(Searched::Source, repository, bad) };
         this.bad = this.commit_of(&this.bad)?;
         Ok(this)
     }

@@ -67,16 +67,13 @@ impl Target {
     /// The test that a run of the user's key was about. `place` is like `on 1a2b3c`.
     pub fn only_in(run: &Run, input: &Input, place: &str) -> Result<Self> {
         let key = &input.options.test;
-        if let Some((_, target)) = Self::named(key, run, false)? {
+        if let Some((_, target)) = Self::named(key, run, |_| true, false)? {
             return Ok(target);
         }
         let suites = || run.suites.iter();
         let gaps = || suites().flat_map(|suite| &suite.problems).chain(&run.problems);
         let broken = gaps().find(|gap| gap.kind != GapKind::Config).map(|gap| gap.message.clone());
-        let uncollected = suites().flat_map(|suite| &suite.results).find_map(|(id, result)| {
-            let failure = result.outcome.failure().filter(|failure| !failure.excusable)?;
-            Some(format!("{id} cannot be collected: {}", Signature::of(id, failure)))
-        });
+        let uncollected = suites().flat_map(|suite| &suite.results).find_map(why_uncollected);
         if let Some(why) = uncollected.or(broken) {
             bail!(
                 Setup,
@@ -91,9 +88,14 @@ impl Target {
 
     /// The one test in `run` that `key` names, with the index of its suite. Of several that it
     /// names, a failed one is meant, and any of one test's failed cases will do.
-    fn named(key: &str, run: &Run, only_failed: bool) -> Result<Option<(usize, Self)>> {
+    fn named(
+        key: &str,
+        run: &Run,
+        is_wanted: impl Fn(&SuiteRun) -> bool,
+        only_failed: bool,
+    ) -> Result<Option<(usize, Self)>> {
         let mut named = Vec::new();
-        for (index, suite) in run.suites.iter().enumerate() {
+        for (index, suite) in run.suites.iter().enumerate().filter(|(_, suite)| is_wanted(suite)) {
             let results = suite.results.iter().filter(|(id, _)| key::selects(key, id));
             named.extend(results.map(|(id, result)| {
                 (result.outcome.failure().is_some(), (index, Self::new(suite, id)))
@@ -121,6 +123,12 @@ impl Target {
         }
         Ok(named.into_iter().next().map(|(_, found)| found))
     }
+}
+
+/// Describes a result that hides tests, such as an import error.
+pub fn why_uncollected((id, result): &(TestId, TestResult)) -> Option<String> {
+    let failure = result.outcome.failure().filter(|failure| !failure.excusable)?;
+    Some(format!("{id} cannot be collected: {}", Signature::of(id, failure)))
 }
 
 /// An earlier run in which the test failed.
@@ -159,13 +167,9 @@ impl Recorded {
                 && variants.iter().all(|wanted| wanted.split(',').all(has))
         };
         for run in runs {
-            let mut wanted = run.clone();
-            wanted
-                .suites
-                .iter_mut()
-                .filter(|suite| !is_wanted(suite))
-                .for_each(|suite| suite.results.clear());
-            if let Some((suite, target)) = Target::named(&input.options.test, &wanted, true)? {
+            if let Some((suite, target)) =
+                Target::named(&input.options.test, &run, is_wanted, true)?
+            {
                 return Ok(Some(Self { run, suite, target }));
             }
         }

@@ -121,7 +121,7 @@ fn static_failures(report @ Findings { groups, tests, .. }: &Findings) -> Page {
         let names = group.tests.iter().map(|index| verdict::name(&tests[*index]));
         let members = names.take(STATIC_MEMBERS).chain(more(count, STATIC_MEMBERS)).collect();
         let origin =
-            verdict::origin_tag(group) + if report.allows(first) { "allowed: " } else { "" };
+            verdict::origin_tag(group.origin) + if report.allows(first) { "allowed: " } else { "" };
         let subject =
             format!("{origin}{}, {}", counted(count, "test"), words(group.signature.kind));
         Item { members, ..Item::new(subject, details.map(short_line)) }

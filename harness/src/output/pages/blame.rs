@@ -1,5 +1,7 @@
 //! The pages of `blame`.
 
+use std::hash::Hash;
+
 use indexmap::IndexMap;
 
 use crate::commands::blame::{
@@ -24,6 +26,18 @@ fn percent(probability: f64) -> String {
 fn add_test(page: &mut Page, test: &Target, signature: &Option<String>) {
     let item = Item::new(name(test), signature.as_deref().map(short_line));
     page.add(ListKind::Note, "Test", vec![item]);
+}
+
+/// Each key with its outcomes, like `2 passed, 1 failed`, in the order of first appearance.
+fn tally_by<K: Hash + Eq>(trials: impl Iterator<Item = (K, TrialOutcome)>) -> IndexMap<K, String> {
+    let mut counts: IndexMap<_, IndexMap<_, usize>> = IndexMap::new();
+    for (key, outcome) in trials {
+        *counts.entry(key).or_default().entry(outcome).or_default() += 1;
+    }
+    let describe = |outcomes: IndexMap<_, _>| {
+        tally(outcomes.into_iter().map(|(outcome, count)| (count, words(outcome))), "")
+    };
+    counts.into_iter().map(|(key, outcomes)| (key, describe(outcomes))).collect()
 }
 
 /// Each trial is its outcome, its detail and its run directory.
@@ -74,22 +88,15 @@ impl Render for Blame {
             (Answer::Undecided, _) => format!("There is no answer yet, after {runs}"),
         });
         add_test(&mut page, &self.test, &self.signature);
-        let mut revisions: IndexMap<_, IndexMap<_, usize>> = IndexMap::new();
-        for trial in &self.trials {
-            *revisions
-                .entry((trial.position, &trial.revision))
-                .or_default()
-                .entry(trial.outcome)
-                .or_default() += 1;
-        }
+        let mut revisions =
+            tally_by(self.trials.iter().map(|own| ((own.position, &own.revision), own.outcome)));
         revisions.sort_keys();
         let rows = revisions.into_iter().map(|((position, revision), outcomes)| {
             let place = match position {
                 0 => "good".into(),
                 _ => format!("{position} of {}", self.revisions),
             };
-            let outcomes = outcomes.into_iter().map(|(outcome, count)| (count, words(outcome)));
-            vec![place, self.searched.short(revision), tally(outcomes, "")]
+            vec![place, self.searched.short(revision), outcomes]
         });
         let column = match self.searched {
             Searched::Commits => "Commit",
@@ -160,16 +167,8 @@ impl Render for OrderBlame {
         };
         let mut page = Page::new(format!("{answer} ({})", counted(self.trials.len(), "run")));
         add_test(&mut page, &self.test, &self.signature);
-        let mut settings: IndexMap<_, IndexMap<_, usize>> = IndexMap::new();
-        for trial in &self.trials {
-            *settings.entry(trial.setting()).or_default().entry(trial.outcome).or_default() += 1;
-        }
-        let rows = settings.into_iter().map(|(setting, outcomes)| {
-            vec![
-                setting,
-                tally(outcomes.into_iter().map(|(outcome, count)| (count, words(outcome))), ""),
-            ]
-        });
+        let settings = tally_by(self.trials.iter().map(|own| (own.setting(), own.outcome)));
+        let rows = settings.into_iter().map(|(setting, outcomes)| vec![setting, outcomes]);
         page.table(&["The test ran", "Runs"], rows);
         add_reasons(
             &mut page,

@@ -41,11 +41,11 @@ impl Render for Diff {
             page.add(ListKind::Note, &title, changes.iter().map(item).collect());
         }
         if let Some(Attribution { ours, theirs, both, undecided }) = &self.failures {
-            page.list("Theirs: failing in the first run only", theirs.iter().map(blamed));
-            page.list("Both: failing in each run", both.iter().map(blamed));
-            let undecided = undecided.iter().map(blamed);
+            page.list("Theirs: failing in the first run only", theirs.iter().map(attributed));
+            page.list("Both: failing in each run", both.iter().map(attributed));
+            let undecided = undecided.iter().map(attributed);
             page.list("Undecided: failing in one run, and not run in the other", undecided);
-            page.list("Ours: failing in the second run only", ours.iter().map(blamed));
+            page.list("Ours: failing in the second run only", ours.iter().map(attributed));
         }
         page.gaps(&self.gaps);
         let denied = self.denied.iter().map(|kind| words(kind).replace(' ', "-"));
@@ -62,7 +62,7 @@ fn name_of(Subject { suite, variant, id }: &Subject) -> String {
     }
 }
 
-fn blamed(AttributedTest { subject, theirs, ours }: &AttributedTest) -> Item {
+fn attributed(AttributedTest { subject, theirs, ours }: &AttributedTest) -> Item {
     let mut item = Item::from(name_of(subject));
     let [theirs, ours] =
         [theirs, ours].map(|state| state.as_ref().map_or(&[][..], |state| &state.signatures));

@@ -3,7 +3,7 @@
 use super::verdict::{explain, members, name};
 use crate::output::page::{Item, ListKind, Page};
 use harness_triage::evaluate::{Findings, Status, TriagedTest};
-use harness_triage::model::FailureRate;
+use harness_triage::model::{FailureRate, TestId};
 use harness_triage::text::{counted, shell_command};
 
 const FRESH_WORKER: &str = "failed after other tests in a worker, and passed only in a fresh one";
@@ -15,7 +15,7 @@ pub fn add(page: &mut Page, report: &Findings) {
     if let Some(first) = fresh.first() {
         let item = Item {
             members: members(fresh.iter().map(|test| name(test))),
-            command: order_command(first),
+            command: order_command(first.id),
             .."they failed after other tests in a worker, so one of those may be the cause".into()
         };
         let title = format!("Passed only in a fresh worker ({})", fresh.len());
@@ -23,7 +23,7 @@ pub fn add(page: &mut Page, report: &Findings) {
     }
     if let Some(seed) = report.shuffle {
         let first = report.groups.first().map(|group| &report.tests[group.tests[0]]);
-        let command = first.and_then(order_command);
+        let command = first.and_then(|test| order_command(test.id));
         let details = command.iter().map(|_| "to see if a failure depends on the order:".into());
         let item = Item::new(format!("--shuffle {seed} gives this order again"), details);
         page.add(ListKind::Background, "Shuffled", vec![Item { command, ..item }]);
@@ -37,8 +37,8 @@ pub fn remarks_on(test: &TriagedTest) -> impl Iterator<Item = String> + use<> {
     origin.into_iter().chain(test.failure_rate().map(|rate| rate.to_string())).chain(fresh)
 }
 
-fn order_command(test: &TriagedTest) -> Option<String> {
-    shell_command(&["harness", "blame", &test.id.to_string(), "--order"].map(String::from))
+pub fn order_command(test: &TestId) -> Option<String> {
+    shell_command(&["harness", "blame", &test.to_string(), "--order"].map(String::from))
 }
 
 fn add_repeats(page: &mut Page, report: &Findings) {

@@ -2,13 +2,14 @@
 
 use indexmap::IndexMap;
 
+use super::stability::order_command;
 use super::verdict::{add_comparison, describe};
 use crate::commands::gate::short_hash;
 use crate::commands::update::{Alone, Before, Edit, NewFailure, Update};
 use crate::output::Render;
 use crate::output::page::{Block, Item, ListKind, Page, more, short_line, test_name};
 use harness_triage::evaluate::Status;
-use harness_triage::text::{counted, shell_command};
+use harness_triage::text::counted;
 
 const TESTS_PER_ERROR: usize = 10;
 
@@ -92,12 +93,10 @@ fn add_parallel(page: &mut Page, failures: &[NewFailure]) {
     let item = |(alone, subject): (Alone, &str)| {
         let tests: Vec<_> =
             failures.iter().filter(|failure| failure.alone == Some(alone)).collect();
-        let check =
-            ["harness", "blame", &tests.first()?.id.to_string(), "--order"].map(String::from);
         let names = tests.iter().take(TESTS_PER_ERROR).map(|failure| name(failure));
         Some(Item {
             members: names.chain(more(tests.len(), TESTS_PER_ERROR)).collect(),
-            command: shell_command(&check).filter(|_| alone != Alone::Failed),
+            command: order_command(&tests.first()?.id).filter(|_| alone != Alone::Failed),
             ..subject.into()
         })
     };

@@ -280,8 +280,8 @@ fn not_run(report: &TriageReport) -> Vec<Item> {
 }
 
 /// Like `[new] `. Empty without a base.
-pub fn origin_tag(group: &Group) -> String {
-    group.origin.map(|origin| format!("[{}] ", words(origin))).unwrap_or_default()
+pub fn origin_tag(origin: Option<Origin>) -> String {
+    origin.map(|origin| format!("[{}] ", words(origin))).unwrap_or_default()
 }
 
 fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
@@ -302,8 +302,8 @@ fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
     details.extend(first.log().map(|log| format!("the log is {log}, in the run directory")));
     Item {
         subject: match group.tests.len() {
-            1 => format!("{}{}", origin_tag(group), group.signature),
-            count => format!("{}{count} tests, {}", origin_tag(group), group.signature),
+            1 => format!("{}{}", origin_tag(group.origin), group.signature),
+            count => format!("{}{count} tests, {}", origin_tag(group.origin), group.signature),
         },
         members: members(tests().map(name)),
         details,

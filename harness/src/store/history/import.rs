@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::{History, coverage};
 use crate::store::lock::{Access, Lock};
 use harness_triage::error::{At, Result};
-use harness_triage::history::{Cause, StoredOutcome};
+use harness_triage::history::{Cause, StoredOutcome, SuiteRecord};
 use harness_triage::model::{Failure, Outcome, Run, SuiteRun, TestId, Tries};
 
 /// Notes on a suite's run, which are stored among its facts.
@@ -178,11 +178,12 @@ impl Import<'_> {
     fn add_suite(&mut self, row: i64, run: &Run, suite: &SuiteRun) -> rusqlite::Result<()> {
         let prepare = |statement| self.transaction.prepare_cached(statement);
         let lists_all = suite.shows_every_test() && suite.unselected.is_empty();
+        let SuiteRecord { overrides, is_serial, .. } = SuiteRecord::unstored(suite);
         let notes = [
             (EDITS, run.edits.clone()),
             (STAGE, run.stage.as_ref().map(|stage| stage.name.clone())),
-            (OVERRIDES, Some(suite.overrides().join(" ")).filter(|all| !all.is_empty())),
-            (SERIAL, (suite.is_parallel == Some(false)).then(|| "true".to_owned())),
+            (OVERRIDES, Some(overrides).filter(|all| !all.is_empty())),
+            (SERIAL, is_serial.then(|| "true".to_owned())),
             (NO_REFERENCE, (!coverage::is_reference(suite)).then(|| "true".to_owned())),
         ];
         let visit = prepare("INSERT INTO visits VALUES (NULL, ?, ?, ?, ?)")?.insert(params![
