@@ -20,6 +20,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "--edition=2024",
     ]);
     rustc.args(["--target", &target, "-Copt-level=2", "-Cpanic=abort", "-Cstrip=symbols"]);
+    // Debuggers unwind through its hooks.
+    rustc.arg("-Cforce-unwind-tables=yes");
     // Its functions must find each other, whatever else a test has preloaded.
     rustc.arg("-Clink-arg=-Wl,-Bsymbolic");
     rustc.args(var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));

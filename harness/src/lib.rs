@@ -1,8 +1,8 @@
 //! Runs test suites and gates merges on a list of known failures.
 //!
 //! `runner` and `input` produce the model of `harness_triage`, which gives the verdict. Each module
-//! uses only those after it: `cli`, `output`, `commands`, `runner`, `input`, `store`, `git`, and
-//! then `supervisor` and `config`. The command line is the stable interface.
+//! uses only those after it: `cli`, `output`, `commands`, `runner`, `hang`, `input`, `store`,
+//! `git`, and then `config`, `preload` and `supervisor`. The command line is the stable interface.
 
 #[macro_use(bail, error)]
 extern crate harness_triage;
@@ -14,8 +14,10 @@ mod files;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod git;
+mod hang;
 mod input;
 mod output;
+mod preload;
 mod runner;
 mod secrets;
 mod store;

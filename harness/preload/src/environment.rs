@@ -1,6 +1,8 @@
 //! Reads the process's real environment, without `getenv` and without allocating.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 pub const VISIBLE: &CStr = c"CUDA_VISIBLE_DEVICES";
 
@@ -23,4 +25,8 @@ pub fn variable(name: &CStr) -> Option<&'static CStr> {
         }
     }
     None
+}
+
+pub fn path(name: &CStr) -> Option<&'static Path> {
+    variable(name).map(|value| Path::new(OsStr::from_bytes(value.to_bytes())))
 }

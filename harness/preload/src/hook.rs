@@ -9,7 +9,7 @@ pub const OK: c_int = 0;
 /// defines `find`, which looks a hook up by name. `missing` is the library's code for an unknown
 /// error, which is returned if there is no original.
 macro_rules! hooks {
-    (library $library:literal, missing $missing:literal;
+    (library $library:expr, missing $missing:literal;
      $(fn $name:ident($($parameter:ident: $type:ty),*) |$next:ident| $body:expr;)*) => {
         $(
             #[unsafe(no_mangle)]
@@ -30,7 +30,7 @@ macro_rules! hooks {
                     match std::mem::transmute::<crate::loader::Address, Option<Function>>(original) {
                         Some($next) => $body,
                         None => {
-                            eprintln!("harness: no loaded {}* has {}", $library, stringify!($name));
+                            eprintln!("harness: no loaded library has {}", stringify!($name));
                             $missing
                         }
                     }

@@ -8,6 +8,8 @@ pub type Address = *mut c_void;
 pub type Lookup = unsafe extern "C" fn(Address, *const c_char) -> Address;
 
 pub const RTLD_NEXT: Address = without_provenance_mut(usize::MAX);
+/// The file name prefixes of collective libraries.
+pub const NCCL: &str = "libnccl librccl";
 const RTLD_LAZY: c_int = 1;
 const RTLD_NOLOAD: c_int = 4;
 
@@ -56,8 +58,14 @@ pub fn file_name_at(address: Address) -> &'static [u8] {
     path_at(address).rsplit(|byte| *byte == b'/').next().unwrap_or_default()
 }
 
+/// A function of the program or of a global library, or null.
+pub fn anywhere(name: &CStr) -> Address {
+    // SAFETY: a null handle is `RTLD_DEFAULT`, and `name` is NUL-terminated.
+    unsafe { real_dlsym()(null_mut(), name.as_ptr()) }
+}
+
 /// The original of a hook, or null. A library loaded with `RTLD_LOCAL` is outside the global
-/// search, so it is found by its file name's prefix, `library`.
+/// search, so it is found by its file name's prefix, which is one of the words of `library`.
 pub fn next(name: &CStr, library: &str) -> Address {
     // SAFETY: `handle` is `RTLD_NEXT` or comes from `dlopen`, and `name` is NUL-terminated.
     let find = |handle| unsafe { real_dlsym()(handle, name.as_ptr()) };
@@ -67,8 +75,8 @@ pub fn next(name: &CStr, library: &str) -> Address {
     }
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let paths = maps.lines().filter_map(|line| line.get(line.find('/')?..));
-    let matching =
-        paths.filter(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(library)));
+    let is_wanted = |name: &str| library.split(' ').any(|prefix| name.starts_with(prefix));
+    let matching = paths.filter(|path| path.rsplit('/').next().is_some_and(is_wanted));
     // SAFETY: `path` is NUL-terminated, and with `RTLD_NOLOAD` no library's initialiser runs.
     let open = |path: CString| unsafe { dlopen(path.as_ptr(), RTLD_LAZY | RTLD_NOLOAD) };
     let handles = matching.flat_map(CString::new).map(open).filter(|handle| !handle.is_null());

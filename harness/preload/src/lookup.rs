@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char};
 
 use crate::environment::variable;
 use crate::loader::{self, Address, Lookup, RTLD_NEXT};
-use crate::{collectives, devices, driver, nvml, runtime, variables};
+use crate::{devices, driver, nccl, nvml, runtime, variables};
 
 /// The file name prefixes of NVIDIA's libraries.
 const NVIDIA_PREFIXES: [&[u8]; 3] = [b"libcu", b"libnv", b"libnccl"];
@@ -40,14 +40,13 @@ fn sees_the_real_gpu(caller: Address) -> bool {
 }
 
 unsafe extern "C" fn choose(handle: Address, name: *const c_char, caller: Address) -> Lookup {
-    // A search in the default order finds the hooks without help.
-    if handle.is_null() || handle == RTLD_NEXT {
-        return loader::real_dlsym();
-    }
     // SAFETY: the caller of `dlsym` passes a NUL-terminated name.
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
-    if collectives::find(name).is_some() {
-        collectives::look_up
+    if handle != RTLD_NEXT && nccl::find_hook(name).is_some() {
+        nccl::look_up
+    } else if handle.is_null() || handle == RTLD_NEXT {
+        // A search in the default order finds the hooks without help.
+        loader::real_dlsym()
     } else if find_hook(name).is_some() && devices::total().is_some() && !sees_the_real_gpu(caller)
     {
         look_up_hook

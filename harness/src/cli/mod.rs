@@ -113,6 +113,8 @@ enum Command {
     Completions { shell: generate::Shell },
     #[command(name = gpu::COMMAND, hide = true)]
     GpuProbe { check: Option<gpu::Vendor> },
+    #[command(name = gpu::nvml::COMMAND, hide = true)]
+    GpuMemoryProbe { gpus: Vec<String> },
     #[command(name = library::COMMAND, hide = true)]
     LibraryProbe { file: std::path::PathBuf },
 }
@@ -174,6 +176,10 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Completions { shell } => print_output(|out| out.write_all(&shell.completions())),
         Command::Schema { format } => print_output(|out| writeln!(out, "{:#}", format.generate())),
         Command::GpuProbe { check } => print_output(|out| probe::write(out, &gpu::answer(check))),
+        Command::GpuMemoryProbe { gpus } => print_output(|out| {
+            gpu::nvml::sample_forever(&gpus, out);
+            Ok(())
+        }),
         Command::LibraryProbe { file } => {
             print_output(|out| probe::write(out, &serde_json::json!(library::identify(&file))))
         }

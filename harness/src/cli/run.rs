@@ -9,6 +9,7 @@ use super::options::{ConfigArgs, FactArgs, ListArgs, Output};
 use super::triage::TriageArgs;
 use super::{Exit, report_error};
 use crate::config::Hardware;
+use crate::config::fault::Fault;
 use crate::config::request::{Order, Request, RetryPolicy, Selection, SourceOverride};
 use crate::runner::{self, Prepared, RunError};
 use crate::store::record;
@@ -20,7 +21,7 @@ use harness_triage::model::{Run, Shard};
 value_enum!(Hardware: Gpu "gpu");
 
 /// Options with which a run would not test exactly what its stage defines.
-const NOT_FOR_A_STAGE: [&str; 10] = [
+const NOT_FOR_A_STAGE: [&str; 11] = [
     "scope",
     "suites",
     "variants",
@@ -31,6 +32,7 @@ const NOT_FOR_A_STAGE: [&str; 10] = [
     "libraries",
     "baseline",
     "source",
+    "faults",
 ];
 
 args_for! {
@@ -84,6 +86,12 @@ args_for! {
         /// Take a suite's tests from this directory or git ref, in place of its `source`
         #[arg(long, value_name = "DIR|[URL#]REF")]
         source: Option<SourceOverride>,
+        /// Record the calls to NCCL or RCCL, to explain a hang [default: in suites with a library]
+        #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+        record_calls: Option<bool>,
+        /// Make a rank fail at a collective, in each test. KIND is error, kill, hang or delay
+        #[arg(long = "inject", value_name = "KIND:rank=R,call=N")]
+        faults: Vec<Fault>,
     }
 }
 

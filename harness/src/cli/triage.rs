@@ -150,7 +150,7 @@ impl TriageArgs {
             import.add(&run)?;
             import.commit()
         };
-        if !self.history.no_history && run.shard.is_none() {
+        if !self.history.no_history && run.shard.is_none() && !run.has_injected_faults() {
             keep().unwrap_or_else(|error| warn("the run is not in the history", &error));
         }
         self.judge(vec![run], references, None, Vec::new())

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::config::{Config, FactSource, Suite, Variant};
 use crate::files::display_path;
+use crate::hang::stacks::Debugger;
 use crate::runner::{Environment, Node, Progress, Settings, Setup, oldest_supported};
 use crate::store::list_file;
 use crate::supervisor::{self, CommandOutput, Log};
@@ -42,6 +43,7 @@ pub fn examine(config: &Config, suites: &[&Suite], lists: &[PathBuf]) -> Result<
     if let Err(error) = crate::git::head(&config.root) {
         found.notes.insert(format!("shards, stages, packs and resumes need git, and {error}"));
     }
+    found.debugger();
     let node = Node::inspect("/dev/null".into());
     if node.gpu_count() > 0 && suites.iter().any(|suite| suite.may_use_gpus()) {
         let unhealthy = node.unhealthy_among(&Vec::from_iter(0..node.gpu_count()))?;
@@ -79,6 +81,26 @@ impl Diagnosis {
             }
             Err(lack) => self.missing.insert(lack),
         };
+    }
+
+    fn debugger(&mut self) {
+        let Some(debugger) = Debugger::find() else {
+            let lack = "neither eu-stack nor gdb is on PATH, so a timeout gives no stacks of C, C++ or Rust";
+            self.notes.insert(lack.into());
+            return;
+        };
+        self.in_place.insert(format!("native stacks come from {}", debugger.path().display()));
+        let scope =
+            std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        let lacking = match (scope.trim(), rustix::process::geteuid().is_root()) {
+            ("3", _) | ("2", false) => "any process",
+            ("1", false) => "processes whose calls are not recorded",
+            _ => return,
+        };
+        self.notes.insert(format!(
+            "kernel.yama.ptrace_scope is {}, so there are no native stacks of {lacking}",
+            scope.trim()
+        ));
     }
 
     fn hardware(&mut self, node: &Node, variant: &Variant) {
@@ -140,7 +162,7 @@ impl Diagnosis {
             FactSource::Command(words) => Some(words),
             FactSource::Value(_) => None,
         });
-        for words in facts.chain(&suite.list).chain([&suite.launcher]) {
+        for words in facts.chain(&suite.list).chain([&suite.launcher, &suite.on_timeout]) {
             look_for(words, &environment, (may_add_files, may_add_programs));
         }
         for program in suite.programs.0.values() {

@@ -1,5 +1,6 @@
 //! `harness.toml`: the suites, and the steps that set them up.
 
+pub mod fault;
 mod perf;
 mod programs;
 pub mod request;
@@ -43,6 +44,9 @@ pub const ROOT: &str = "root";
 pub const CACHE: &str = "cache";
 pub const REPORT: &str = "report";
 pub const SOURCE: &str = "source";
+/// Placeholders of a suite's `on_timeout`.
+pub const PID: &str = "pid";
+pub const RANK: &str = "rank";
 
 pub static PLACEHOLDER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\{([^{}\s]+)\}").expect("valid"));

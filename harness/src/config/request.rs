@@ -10,6 +10,7 @@ use indexmap::IndexSet;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::Hardware;
+use super::fault::Fault;
 use crate::files::display_path;
 use harness_triage::error::{Error, Result};
 use harness_triage::evaluate::{DenyKind, Origin};
@@ -36,6 +37,8 @@ pub struct Selection {
     pub libraries: Vec<PathBuf>,
     pub baseline: Option<PathBuf>,
     pub source: Option<SourceOverride>,
+    pub record_calls: Option<bool>,
+    pub faults: Vec<Fault>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -40,6 +40,9 @@ pub struct Suite {
     pub source: Option<Source>,
     /// The NCCL or RCCL library that the tests must use.
     pub library: Option<String>,
+    /// Whether the tests' calls to NCCL or RCCL are recorded, to explain a hang. By default they are
+    /// if the suite has a `library`.
+    pub record_calls: Option<bool>,
     /// Pinned or excluded library versions. A run on a disallowed version is incomplete.
     #[serde(default, rename = "version")]
     #[schemars(with = "Vec<WrittenRule>", !default)]
@@ -68,6 +71,13 @@ pub struct Suite {
     /// default is 10 minutes.
     #[schemars(with = "Option<WrittenTimeout>")]
     pub timeout: Option<Timeout>,
+    /// A command to run before a test that has timed out is killed, such as a GPU's debugger. With
+    /// `{pid}` or `{rank}`, it runs for each rank.
+    #[serde(default)]
+    pub on_timeout: Vec<String>,
+    /// The time limit of `on_timeout`, for all ranks together.
+    #[serde(default = "default_on_timeout_limit")]
+    pub on_timeout_limit: Time,
     /// The time limit for listing the tests, and for starting a pytest worker.
     #[serde(default = "default_startup_timeout")]
     pub startup_timeout: Time,
@@ -164,6 +174,10 @@ fn default_scopes() -> Vec<String> {
 
 fn default_failure_codes() -> Vec<i32> {
     vec![1]
+}
+
+fn default_on_timeout_limit() -> Time {
+    Time(Duration::from_secs(60))
 }
 
 fn default_startup_timeout() -> Time {

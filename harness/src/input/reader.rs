@@ -391,6 +391,10 @@ impl Reader {
                 let tries = Some(serde_json::from_str(&value).map_err(damaged)?);
                 case.detail.get_or_insert_default().tries = tries;
             }
+            property::RANKS if self.is_ours => {
+                let ranks = Some(serde_json::from_str(&value).map_err(damaged)?);
+                case.detail.get_or_insert_default().ranks = ranks;
+            }
             property::FRESH_WORKER if self.is_ours => {
                 case.detail.get_or_insert_default().fresh_worker = true
             }

@@ -1,17 +1,19 @@
 //! One attempt at running one test.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::gpu_memory::Admission;
 use super::library::Library;
 use super::log_checks::LogChecks;
 use super::session::Session;
 use super::settings::Settings;
 use crate::supervisor::{ExitOutcome, Leftover, Log, Process, Watcher, log};
 use harness_triage::error::Result;
-use harness_triage::model::{Failure, Kind, Outcome, TestId, TestResult};
+use harness_triage::model::{Failure, Kind, Outcome, RankReport, TestId, TestResult};
 
 /// The time that a test's children get to exit. PyTorch's shared-memory manager takes 2 s.
 pub const EXIT_GRACE: Duration = Duration::from_secs(3);
@@ -50,6 +52,10 @@ pub struct Attempt<'a> {
     pub properties: &'a RefCell<Properties>,
     /// Set by an adapter that has workers.
     pub worker: &'a Cell<Option<WorkerUse>>,
+    /// Of the first attempt that fails.
+    pub ranks: &'a OnceCell<RankReport>,
+    /// If tests share a GPU.
+    pub admission: Option<&'a Admission<'a>>,
 }
 
 impl Attempt<'_> {
@@ -74,10 +80,18 @@ impl Attempt<'_> {
     ) -> Result<Process<W>> {
         let mut process =
             self.session.start_test_on(library, command, self.gpus, self.new_log(), watcher)?;
+        self.track(&process);
         if !self.settings.may_leave_processes {
             process.exit_grace = EXIT_GRACE;
         }
         Ok(process)
+    }
+
+    /// Counts the GPU memory of `process` and its descendants as this test's.
+    pub fn track(&self, process: &Process<impl Watcher>) {
+        if let Some((admission, supervisor)) = self.admission.zip(process.supervisor_pid()) {
+            admission.track(supervisor);
+        }
     }
 
     /// Runs a command that runs only this test.
@@ -96,20 +110,43 @@ impl Attempt<'_> {
         let (kind, message) = match exit {
             ExitOutcome::TimedOut => {
                 let limit = humantime::format_duration(self.settings.limit);
-                (Kind::Timeout, process.diagnosis.added_to(&format!("timed out after {limit}")))
+                (Kind::Timeout, format!("timed out after {limit}"))
             }
             ExitOutcome::NotStarted(_) => (Kind::NotStarted, format!("the process {exit}")),
             _ => (Kind::Crash, format!("the process {exit} without a result")),
         };
-        Outcome::Failed(Failure::new(kind, message, process.failure_text()))
+        Outcome::Failed(Failure::new(
+            kind,
+            process.ranks.added_to(&message),
+            process.failure_text(),
+        ))
+    }
+
+    /// For a failure: keeps what the ranks were doing, and adds its cause to a crash's message.
+    pub fn explain(&self, process: &mut Process<impl Watcher>, outcome: &mut Outcome) {
+        let Outcome::Failed(failure) = outcome else { return };
+        process.inspect_failure();
+        if process.ranks == RankReport::default() {
+            return;
+        }
+        let _ = self.ranks.set(process.ranks.clone());
+        let add_cause = |part: &mut Failure| {
+            if matches!(part.kind, Kind::Crash | Kind::Timeout) {
+                part.message = process.ranks.added_to(&part.message).into();
+            }
+        };
+        let failure = Arc::make_mut(failure);
+        add_cause(failure);
+        failure.further.iter_mut().for_each(add_cause);
     }
 
     /// The result of a single-test process, with leftover processes and log checks applied.
     pub fn conclude<W: Watcher + AsMut<LogChecks>>(
         &self,
         process: &mut Process<W>,
-        outcome: Outcome,
+        mut outcome: Outcome,
     ) -> TestResult {
+        self.explain(process, &mut outcome);
         let mut result =
             TestResult { outcome, seconds: process.seconds(), output_bytes: process.log.bytes };
         let must_clean_up = !result.outcome.is_failure() && !self.settings.may_leave_processes;

@@ -7,17 +7,21 @@ use foldhash::HashMap;
 
 use super::Context;
 use super::attempt::Attempt;
+use super::gpu_memory::{Admission, Demand, GpuMemory};
 use super::health::Health;
 use super::overlap::{self, Overlap};
 use super::plan::SuitePlan;
 use super::retries::{Attempted, Attempts};
 use super::schedule::{NextAction, Schedule, Slot};
 use super::tasks::{self, Item};
-use super::timings::Timings;
+use super::timings::{self, Timings};
+use crate::store::history::History;
 use crate::supervisor::cancel;
 use crate::sync::{Locked, map_on_threads};
 use harness_triage::error::{Error, ErrorKind, Result};
-use harness_triage::model::{Detail, Failure, Gap, Kind, Outcome, Results, TestResult};
+use harness_triage::model::{
+    Detail, Failure, Gap, Kind, Outcome, Results, TestId, TestResult, mask_id,
+};
 
 struct Executor<'a> {
     context: &'a Context<'a>,
@@ -33,13 +37,28 @@ struct Executor<'a> {
     overlap: Overlap,
     /// With `--side-by-side`, keeps the other tests waiting while the first one's worker starts.
     first_round: Mutex<()>,
+    /// If tests share a GPU.
+    gpu_memory: Option<GpuMemory>,
+    /// For each plan, the bytes of a shared GPU that its tests used before.
+    earlier_peaks: Vec<HashMap<TestId, u64>>,
 }
 
-pub fn run<'a>(context: &'a Context<'a>, plans: &'a [SuitePlan<'a>], timings: &Timings) {
+pub fn run<'a>(
+    context: &'a Context<'a>,
+    plans: &'a [SuitePlan<'a>],
+    timings: &Timings,
+    history: Option<&History>,
+) {
     let (items, schedule) = &tasks::schedule(context, plans, timings);
     let health = Health::new(context, schedule);
     let (fixtures, is_stopping, overlap, first_round) = Default::default();
+    let shares_gpu = items.iter().flatten().any(|item| is_sharing(context, item));
+    let peaks_of = |plan: &SuitePlan| {
+        timings::gpu_memory(history.filter(|_| shares_gpu)?, &plan.session.identity).ok()
+    };
     let executor = Executor {
+        gpu_memory: (shares_gpu && !context.request.order.side_by_side).then(GpuMemory::default),
+        earlier_peaks: plans.iter().map(|plan| peaks_of(plan).unwrap_or_default()).collect(),
         context,
         plans,
         items,
@@ -58,10 +77,18 @@ pub fn run<'a>(context: &'a Context<'a>, plans: &'a [SuitePlan<'a>], timings: &T
     let tests = items.iter().flatten().map(|item| &plans[item.plan].listing.tests[item.test]);
     let count = tests.map(|test| test.ids().len()).sum();
     context.sink.progress.while_testing(count, threads, || {
-        map_on_threads((0..threads).collect(), threads, |thread| executor.work(thread));
+        executor.while_measuring(|| {
+            map_on_threads((0..threads).collect(), threads, |thread| executor.work(thread))
+        });
     });
     plans.iter().for_each(SuitePlan::release);
     let _ = executor.health.check_suspects();
+}
+
+/// Virtual GPUs are one GPU, and a test without `gpus` sees all the real ones.
+fn is_sharing(context: &Context, item: &Item) -> bool {
+    let node = &context.node;
+    node.gpu_count() > 0 && (item.settings.gpus.is_none() || node.is_virtual() && item.gpus > 0)
 }
 
 /// Stops the schedule if this thread panics, since others would wait for its slot forever.
@@ -76,6 +103,27 @@ impl Drop for StopOnPanic<'_> {
 }
 
 impl Executor<'_> {
+    fn while_measuring<T>(&self, work: impl FnOnce() -> T) -> T {
+        let Some(memory) = &self.gpu_memory else { return work() };
+        for (plan, peaks) in self.earlier_peaks.iter().enumerate() {
+            peaks.values().for_each(|bytes| memory.learn(plan, *bytes));
+        }
+        memory.while_measuring(self.context.node.physical_gpus(), work)
+    }
+
+    /// Waits until the shared GPU has room for the test.
+    fn admit(&self, item: &Item, thread: usize) -> Option<Admission<'_>> {
+        let (memory, SuitePlan { session, listing, .. }) =
+            (self.gpu_memory.as_ref()?, &self.plans[item.plan]);
+        let is_sharing = is_sharing(self.context, item);
+        let known =
+            self.earlier_peaks[item.plan].get(&mask_id(&listing.tests[item.test].id)).copied();
+        let is_on_gpu =
+            is_sharing && (item.gpus > 0 || self.context.node.is_virtual() || known.is_some());
+        let demand = Demand { group: item.plan, known, is_sharing, is_on_gpu, is_alone: false };
+        Some(memory.admit(thread, demand, || listing.adapter.release(session, Some(thread))))
+    }
+
     fn work(&self, thread: usize) {
         let (mut slot, mut ended, _guard) = (None, None, StopOnPanic(self.schedule));
         loop {
@@ -119,8 +167,9 @@ impl Executor<'_> {
         let (test, sink, label) =
             (&listing.tests[item.test], &self.context.sink, &session.variant.label);
         let log = session.test_log(item.test, &test.id);
+        let admission = self.admit(item, thread);
         let running = sink.progress.running(thread, &test.id);
-        let (properties, worker) = Default::default();
+        let (properties, worker, ranks) = Default::default();
         let first = Attempt {
             session,
             test: item.test,
@@ -133,6 +182,8 @@ impl Executor<'_> {
             log: &log,
             properties: &properties,
             worker: &worker,
+            ranks: &ranks,
+            admission: admission.as_ref(),
         };
         let now = || Some(chrono::Utc::now().timestamp_millis());
         let (started, mut overlap) = (now(), self.overlap.start());
@@ -146,7 +197,11 @@ impl Executor<'_> {
         };
         // A suite that runs whole may run its own tests in parallel.
         let concurrent = Some(overlap.was_concurrent()).filter(|is| *is || test.covers.is_none());
+        let gpu_memory =
+            admission.as_ref().and_then(Admission::peak).filter(|_| test.covers.is_none());
         drop((running, overlap));
+        let has_run = results.values().any(|result| result.outcome.ran());
+        admission.into_iter().for_each(|admission| admission.end(has_run));
         let kept_log = log.strip_prefix(&self.context.dir).ok().filter(|_| log.exists());
         let detail = Detail {
             started,
@@ -154,6 +209,7 @@ impl Executor<'_> {
             concurrent,
             worker: worker.map(|worker| worker.id),
             fresh_worker: needed_fresh_worker,
+            gpu_memory: gpu_memory.filter(|_| has_run),
             limit: test.covers.is_none().then_some(item.settings.limit.as_secs_f64()),
             log: kept_log.map(|log| log.display().to_string()),
             ..Detail::default()
@@ -162,7 +218,12 @@ impl Executor<'_> {
         for (id, result) in &results {
             let properties = properties.borrow_mut().remove(id).unwrap_or_default();
             let tries = tries.get(id).copied();
-            sink.result(label, id, result, Detail { properties, tries, ..detail.clone() });
+            let ranks = ranks
+                .get()
+                .filter(|_| id == &test.id && result.outcome.failure().is_some())
+                .cloned()
+                .map(Box::new);
+            sink.result(label, id, result, Detail { properties, tries, ranks, ..detail.clone() });
             sink.progress.finished(label, id, result, session.is_unexpected(id, result));
             if test.covers.is_some() && result.outcome.ran() {
                 session.warn_if_skip_was_ignored(id);

@@ -9,8 +9,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::cache_key::hash_file;
-use super::preload::{self, variables};
 use super::session::Session;
+use crate::preload::{self, variables};
 use crate::supervisor::{THIS_PROGRAM, probe};
 use harness_triage::error::{At, Error, Result};
 use harness_triage::model::{Facts, LIBRARY_FILE};

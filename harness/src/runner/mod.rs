@@ -7,7 +7,9 @@ mod context;
 mod environment;
 mod event_sink;
 mod executor;
+mod faults;
 pub mod gpu;
+mod gpu_memory;
 mod health;
 pub mod library;
 mod listing;
@@ -18,7 +20,6 @@ mod overlap;
 pub mod pack;
 mod partition;
 mod plan;
-mod preload;
 mod progress;
 mod provenance;
 mod request;
@@ -63,7 +64,7 @@ use event_sink::EventSink;
 use harness_triage::error::{At, Error, Result};
 use harness_triage::evaluate::Expectations;
 use harness_triage::model::{
-    Gap, GapKind, LeftOut, Outcome, Run, SHUFFLE, TestId, TestResult, defining_facts,
+    Gap, GapKind, INJECT, LeftOut, Outcome, Run, SHUFFLE, TestId, TestResult, defining_facts,
 };
 use pack::Pack;
 use plan::{RunPlan, SuitePlan};
@@ -132,6 +133,8 @@ impl<'a> Prepared<'a> {
         let mut node = Node::inspect(dir.join("setup/gpus.log"));
         node.facts.extend(self.provenance.commit().map(|commit| ("commit".into(), commit.into())));
         node.facts.extend(self.request.order.seed().map(|seed| (SHUFFLE.into(), seed.to_string())));
+        let faults = Vec::from_iter(self.request.selection.faults.iter().map(ToString::to_string));
+        node.facts.extend((!faults.is_empty()).then(|| (INJECT.into(), faults.join(" "))));
         let jobs = self.request.jobs.or(self.config.jobs).map_or(cores, |jobs| jobs.get().into());
         if let Some(count) = self.request.selection.virtual_gpus {
             node.make_virtual(count.into(), scratch.preload());
@@ -243,9 +246,15 @@ impl<'a> Prepared<'a> {
         // The history only orders tests, so a run can do without it.
         let load = |history| Timings::from_history(history, &self.selected.variants).ok();
         let from_history = history.filter(|_| !self.timings.is_given()).and_then(load);
-        executor::run(context, &plan.suites, from_history.as_ref().unwrap_or(&self.timings));
+        executor::run(
+            context,
+            &plan.suites,
+            from_history.as_ref().unwrap_or(&self.timings),
+            history,
+        );
         let tested = plan.suites.iter().filter(|suite| suite.to_start().next().is_some());
         tested.for_each(|suite| suite.session.verify_library());
+        faults::verify(context);
         let sink = &context.sink;
         if let Some(variant) = self.selected.variants.first() {
             self.provenance.report(sink, &variant.label, &plan);

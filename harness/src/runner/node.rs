@@ -47,6 +47,12 @@ impl Node {
         self.virtual_gpus.as_ref().map_or(real, |virtual_gpus| virtual_gpus.count)
     }
 
+    /// The names of the real GPUs that tests use.
+    pub fn physical_gpus(&self) -> &[String] {
+        let all = self.gpus.as_ref().map_or(&[][..], |gpus| &gpus.devices);
+        if self.is_virtual() { &all[..1] } else { all }
+    }
+
     /// Virtual GPUs are shared, so each thread can have all of them.
     pub fn schedulable_gpus(&self, threads: usize) -> usize {
         self.gpu_count() * if self.is_virtual() { threads } else { 1 }

@@ -52,11 +52,13 @@ impl Selection {
             baseline: self.baseline.as_deref().map(display_path),
             source: self.source.as_ref().map(|source| secrets::mask(&source.to_string())),
             include_skipped: self.include_skipped,
+            record_calls: self.record_calls,
+            faults: self.faults.iter().map(ToString::to_string).collect(),
             ..RunOptions::default()
         }
     }
 
-    /// Reuses the earlier library, source and GPUs, since a pass on others would prove no fix.
+    /// Reuses the earlier library, source, GPUs and faults, since a pass on others would prove no fix.
     pub fn inherit_options(&mut self, earlier: &[Run]) -> Result<()> {
         let is_selected = |suite: &&SuiteRun| {
             self.suites.is_empty()
@@ -68,6 +70,11 @@ impl Selection {
             let options = options.for_suite(&suite.facts);
             libraries.extend(options.libraries);
             self.include_skipped |= options.include_skipped;
+            self.record_calls = self.record_calls.or(options.record_calls);
+            if self.faults.is_empty() {
+                self.faults =
+                    options.faults.iter().map(|fault| fault.parse()).collect::<Result<_>>()?;
+            }
             self.baseline = self.baseline.take().or(options.baseline.map(Into::into));
             self.virtual_gpus = self.virtual_gpus.or(options.virtual_gpus);
             if let (None, Some(source)) = (&self.source, options.source) {

@@ -1,11 +1,13 @@
 //! Runs one test as often as `--repeat` and `--retries` ask, and merges the attempts' results.
 
+use std::cell::OnceCell;
 use std::path::Path;
 
 use foldhash::HashMap;
 use indexmap::map::{Entry, IndexMap};
 
 use super::attempt::{Attempt, WorkerUse};
+use super::gpu_memory::Shortage;
 use super::health::Health;
 use super::plan::SuitePlan;
 use crate::config::Runner;
@@ -156,13 +158,45 @@ impl Attempts<'_> {
         let log: &Path = if all.has_failed() { &later_log } else { self.first.log };
         let _ = std::fs::remove_file(log);
         let attempt = Attempt { log, thread, follows_failure: is_retry, ..self.first };
-        let results = self.plan.listing.adapter.run(&attempt)?;
+        let results = self.run_with_room(attempt)?;
         all.worker = all.worker.or(attempt.worker.get());
         if results.iter().any(|(_, result)| result.outcome.is_failure()) {
             // The signal that cancels the run may have reached the test too.
             cancel::check()?;
         }
         Ok(self.are_gpus_healthy(&results)?.then_some(results))
+    }
+
+    /// An attempt that runs out of GPU memory beside other tests is made again, alone.
+    fn run_with_room(&self, attempt: Attempt) -> Result<Results> {
+        let (SuitePlan { session, listing, .. }, ranks) = (self.plan, OnceCell::new());
+        let first = listing.adapter.run(&Attempt { ranks: &ranks, ..attempt })?;
+        let admission = attempt.admission.filter(|_| !listing.tests[attempt.test].is_fixture);
+        let shortage = admission.and_then(|it| Some((it, it.shortage(&first, attempt.log)?)));
+        if shortage.is_none_or(|(_, shortage)| shortage == Shortage::Suspected) {
+            ranks.into_inner().into_iter().for_each(|report| _ = attempt.ranks.set(report));
+        }
+        let Some((admission, shortage)) = shortage else { return Ok(first) };
+        cancel::check()?;
+        let _ = std::fs::rename(attempt.log, attempt.log.with_extension("shared.log"));
+        self.release(attempt.thread);
+        admission.wait_until_alone(|| self.release(self.first.thread));
+        let alone = listing.adapter.run(&attempt)?;
+        let what = match shortage {
+            Shortage::Stated => "ran out of GPU memory beside other tests",
+            Shortage::Suspected => "failed while other tests filled the GPU's memory",
+        };
+        session.warn(format!("{} {what}, and ran again alone", attempt.id));
+        // A failure that memory is not known to explain makes the test flaky.
+        let mut merged: IndexMap<_, _> =
+            IndexMap::from_iter(first.into_iter().filter(|_| shortage == Shortage::Suspected));
+        for (id, result) in alone {
+            match result.outcome {
+                Outcome::Failed(_) => drop(merged.insert(id, result)),
+                _ => merge_attempt(merged.entry(id), result, true),
+            }
+        }
+        Ok(merged.into_iter().collect())
     }
 
     /// Returns the events that record the attempt's failures, in case another attempt follows.

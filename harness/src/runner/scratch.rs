@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 use super::adapters::pytest::PLUGIN;
-use super::preload;
-use crate::supervisor::stacks::SITECUSTOMIZE;
+use crate::hang::stacks::python::SITECUSTOMIZE;
+use crate::preload;
 use crate::sync::Locked;
 use harness_triage::error::{At, Result};
 

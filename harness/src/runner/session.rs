@@ -9,10 +9,12 @@ use super::adapters::launcher::{self, AssignedGpus};
 use super::environment::Environment;
 use super::library::Library;
 use super::settings::Settings;
-use super::{Context, preload};
-use crate::config::{FactSource, Gpus, Suite, Variant};
-use crate::supervisor::status::{self, StatusDir};
-use crate::supervisor::{self, Log, Process, Watcher, stacks};
+use super::{Context, faults};
+use crate::config::{FactSource, Gpus, PID, RANK, Suite, Variant, names_in};
+use crate::hang::Inspector;
+use crate::hang::stacks::TimeoutCommand;
+use crate::preload;
+use crate::supervisor::{self, Log, Process, Watcher};
 use harness_triage::error::{At, Result};
 use harness_triage::known::Rule;
 use harness_triage::model::{Detail, Facts, Gap, SuiteRun, TestId, TestResult, mask_id};
@@ -127,6 +129,29 @@ impl<'a> Session<'a> {
         self.environment.command(&self.suite.runner_with_arguments())
     }
 
+    fn records_calls(&self) -> bool {
+        let selection = &self.context.request.selection;
+        let asked = selection.record_calls.or(self.suite.record_calls);
+        !selection.faults.is_empty() || asked.unwrap_or(self.library.is_some())
+    }
+
+    fn timeout_command(&self) -> Option<TimeoutCommand> {
+        let (words, environment) = (self.suite.on_timeout.clone(), self.environment.clone());
+        words.first()?;
+        let is_for_each_process =
+            words.iter().flat_map(|word| names_in(word)).any(|name| [PID, RANK].contains(&name));
+        let build = move |pid: &str, rank: &str| {
+            let mut environment = environment.clone();
+            environment.placeholders.extend([(PID.into(), pid.into()), (RANK.into(), rank.into())]);
+            environment.command(&words).ok()
+        };
+        Some(TimeoutCommand {
+            build: Box::new(build),
+            is_for_each_process,
+            limit: self.suite.on_timeout_limit.0,
+        })
+    }
+
     /// Gives `command` its GPUs and its library.
     fn configure(
         &self,
@@ -136,7 +161,7 @@ impl<'a> Session<'a> {
     ) -> Result<()> {
         self.context.node.confine(command, gpus);
         library.iter().for_each(|library| library.apply_to(command));
-        if library.is_some() || self.context.node.is_virtual() {
+        if library.is_some() || self.context.node.is_virtual() || self.records_calls() {
             preload::put_first(command, &self.context.scratch.preload()?);
         }
         Ok(())
@@ -178,15 +203,16 @@ impl<'a> Session<'a> {
             let share = AssignedGpus::of(&confined, gpus.filter(|_| !node.is_virtual()));
             command = launcher::launch(&self.environment, &self.suite.launcher, &command, share)?;
         }
-        let scratch = self.context.scratch.path();
-        let python_path =
-            supervisor::prepend_path(scratch, supervisor::variable(&command, "PYTHONPATH"));
-        command.env("PYTHONPATH", python_path).env(stacks::DIR_VARIABLE, scratch);
         self.configure(&mut command, gpus, library)?;
-        let status_dir = self.context.scratch.new_dir()?;
-        command.env(status::DIR_VARIABLE, status_dir.path());
+        let scratch = &self.context.scratch;
+        let mut inspector = Inspector::new(&mut command, scratch.new_dir()?, scratch.path());
+        if self.records_calls() {
+            inspector.record_calls(&mut command)?;
+            faults::apply_to(self.context, &mut command)?;
+        }
+        inspector.on_timeout = self.timeout_command();
         let mut process = Process::start(&command, log, watcher)?;
-        process.status_dir = Some(StatusDir(status_dir));
+        process.inspector = Some(Box::new(inspector));
         Ok(process)
     }
 

@@ -1,4 +1,4 @@
-//! How long tests took before.
+//! How long tests took before, and how much GPU memory.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use crate::store::history::History;
 use crate::store::record;
 use crate::{files, input};
 use harness_triage::error::{At, Result};
-use harness_triage::model::{self, TestId};
+use harness_triage::model::{self, SuiteRun, TestId};
 
 /// How many of a suite's latest runs are read from the history.
 const RECENT_RUNS: usize = 5;
@@ -101,4 +101,19 @@ impl Timings {
         let median = sorted.get(sorted.len() / 2).copied();
         seconds.into_iter().map(|seconds| seconds.or(median)).collect()
     }
+}
+
+/// The most bytes of a shared GPU that each test used in the latest runs of `suite` on its platform.
+pub fn gpu_memory(history: &History, suite: &SuiteRun) -> Result<HashMap<TestId, u64>> {
+    let (mut peaks, records) = (HashMap::<_, u64>::default(), history.suite_records()?);
+    let matching = records.iter().rev().filter(|record| {
+        let is_equal = |fact: &&str| record.facts.get(*fact) == suite.facts.get(*fact);
+        record.name == suite.name && model::PLATFORM_FACTS.iter().all(is_equal)
+    });
+    for record in matching.take(RECENT_RUNS) {
+        for (id, bytes) in history.gpu_memory_in(record)? {
+            peaks.entry(id).and_modify(|max| *max = bytes.max(*max)).or_insert(bytes);
+        }
+    }
+    Ok(peaks)
 }

@@ -44,6 +44,8 @@ pub mod property {
     pub const TRIES: &str = "harness.tries";
     /// Of a `<testcase>` that passed only in a fresh worker.
     pub const FRESH_WORKER: &str = "harness.fresh_worker";
+    /// Of a failed `<testcase>`: what its ranks were doing, as JSON.
+    pub const RANKS: &str = "harness.ranks";
     /// Of a `<testcase>` in a report for viewers.
     pub const ORIGIN: &str = "harness.origin";
     /// Of a `<testcase>`.
@@ -148,6 +150,8 @@ fn suite_element(suite: &SuiteRun) -> TestSuite {
                 case.add_properties(recorded(&detail.properties));
                 let tries = detail.tries.map(|tries| serde_json::json!(tries).to_string());
                 case.add_properties(tries.as_deref().map(|tries| (property::TRIES, tries)));
+                let ranks = detail.ranks.as_ref().map(|ranks| serde_json::json!(ranks).to_string());
+                case.add_properties(ranks.as_deref().map(|ranks| pair(property::RANKS, ranks)));
                 case.add_properties(
                     detail.fresh_worker.then_some((property::FRESH_WORKER, "true")),
                 );

@@ -2,11 +2,10 @@
 
 mod background;
 pub mod cancel;
+mod inspector;
 pub mod log;
 mod pool;
 pub mod probe;
-pub mod stacks;
-pub mod status;
 pub mod subreaper;
 mod tree;
 mod variables;
@@ -15,24 +14,24 @@ pub mod wire;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
 pub use background::Background;
+pub use inspector::{Explanation, Inspector};
 pub use log::{CommandOutput, Log};
 pub use pool::{shut_down, survivors};
 pub use subreaper::Leftover;
-pub use tree::{ProcessStart, is_alive};
+pub use tree::{ProcessInfo, ProcessStart, find_ancestor, is_alive};
 pub use variables::{prepend_path, set_variable, variable};
 
 use crate::secrets::learn_command;
 use harness_triage::error::{Error, Result};
+use harness_triage::model::RankReport;
 use harness_triage::secrets;
 use pool::Connection;
-use status::{HangDiagnosis, StatusDir};
 use subreaper::{GRACE_PERIOD, KILL_TIMEOUT, Launch, POLL_INTERVAL, Reply, Request};
 
 /// This path works even after the executable has been replaced.
@@ -108,10 +107,10 @@ pub struct Process<W: Watcher = ()> {
     pub exit_grace: Duration,
     /// The children that did not end within `exit_grace`.
     pub leftovers: Vec<Leftover>,
-    /// Where a test's ranks write what they wait for.
-    pub status_dir: Option<StatusDir>,
-    /// What the ranks were waiting for when the command was aborted.
-    pub diagnosis: HangDiagnosis,
+    /// For a test.
+    pub inspector: Option<Box<dyn Inspector>>,
+    /// What the ranks were doing when the command was aborted or failed.
+    pub ranks: RankReport,
     started: Instant,
     elapsed: Option<Duration>,
     exit: Option<ExitOutcome>,
@@ -120,7 +119,6 @@ pub struct Process<W: Watcher = ()> {
     is_poisoned: bool,
     buffer: Vec<u8>,
     captured: Vec<u8>,
-    stacks: Option<PathBuf>,
     hang_report: String,
 }
 
@@ -161,9 +159,6 @@ impl<W: Watcher> Process<W> {
             .map_err(because("could not start a process to watch over tests"))?;
         // If the supervisor has just died, the first read detects it.
         let _ = wire::send(&supervisor.socket, &Request::Start(Launch::of(command, captures)));
-        let file_name = || format!("stacks-{}", supervisor.slot);
-        let dir = command.get_envs().find(|(name, _)| *name == stacks::DIR_VARIABLE);
-        let stacks = dir.and_then(|(_, dir)| Some(Path::new(dir?).join(file_name())));
         Ok(Self {
             supervisor: Some(supervisor),
             log,
@@ -171,8 +166,8 @@ impl<W: Watcher> Process<W> {
             termination: (Signal::TERM, GRACE_PERIOD),
             exit_grace: POLL_INTERVAL,
             leftovers: Vec::new(),
-            status_dir: None,
-            diagnosis: HangDiagnosis::default(),
+            inspector: None,
+            ranks: RankReport::default(),
             started: Instant::now(),
             elapsed: None,
             exit: None,
@@ -180,7 +175,6 @@ impl<W: Watcher> Process<W> {
             is_poisoned: false,
             buffer: Vec::new(),
             captured: Vec::new(),
-            stacks,
             hang_report: String::new(),
         })
     }
@@ -203,7 +197,7 @@ impl<W: Watcher> Process<W> {
         }
         match cancel::reason() {
             Some(reason) if self.exit.is_none() => {
-                self.abort(reason);
+                self.abort(reason, false);
                 Err(self.explain("it was stopped"))
             }
             _ => Ok(self.exit.clone()),
@@ -243,21 +237,46 @@ impl<W: Watcher> Process<W> {
 
     /// Gathers stacks, kills the command, and records `exit` as its exit outcome.
     pub fn give_up(&mut self, exit: ExitOutcome) -> ExitOutcome {
-        self.abort(&format!("it {exit}"));
+        self.abort(&format!("it {exit}"), exit == ExitOutcome::TimedOut);
         self.exit.insert(exit).clone()
     }
 
-    fn abort(&mut self, why: &str) {
+    fn abort(&mut self, why: &str, is_timeout: bool) {
         self.elapsed = Some(self.started.elapsed());
         if let Some(supervisor) = &self.supervisor {
-            if let Some(dir) = &self.status_dir {
-                self.diagnosis = dir.read(supervisor.pid());
-            }
-            let stacks = stacks::gather(supervisor.pid(), self.stacks.as_deref());
-            self.hang_report = format!("{stacks}{}", self.diagnosis);
+            let processes = tree::descendants(supervisor.pid(), |_| true);
+            let Explanation { text, ranks } = match &mut self.inspector {
+                Some(inspector) => inspector.before_kill(&processes, supervisor.slot, is_timeout),
+                None => Explanation::of_processes(&processes),
+            };
+            (self.hang_report, self.ranks) = (text, ranks);
         }
         self.end();
         self.log.note(&format!("{why}\n{}", self.hang_report));
+    }
+
+    /// For a test that has failed by itself. Only the log gets the details, since an entry's
+    /// `message` would match them in the failure's text.
+    pub fn inspect_failure(&mut self) {
+        let is_inspected = !self.hang_report.is_empty() || self.ranks != RankReport::default();
+        if let Some(inspector) = self.inspector.as_mut().filter(|_| !is_inspected) {
+            let Explanation { text, ranks } = inspector.after_failure(self.supervisor.is_none());
+            self.ranks = ranks;
+            if !text.is_empty() {
+                self.log.note(&format!("the test failed\n{text}"));
+            }
+        }
+    }
+
+    /// For a worker, before each test.
+    pub fn next_test(&mut self) {
+        self.ranks = RankReport::default();
+        self.inspector.iter_mut().for_each(|inspector| inspector.next_test());
+    }
+
+    /// `None` once the command has ended.
+    pub fn supervisor_pid(&self) -> Option<i32> {
+        self.supervisor.as_ref().map(|supervisor| supervisor.pid().as_raw_pid())
     }
 
     /// Ends the command and its descendants, and reads the last of their output.
@@ -286,6 +305,9 @@ impl<W: Watcher> Process<W> {
             supervisor.release()
         } else {
             supervisor.discard()
+        }
+        if matches!(self.exit, Some(ExitOutcome::Exited(status)) if !status.success()) {
+            self.inspect_failure();
         }
     }
 
@@ -380,7 +402,7 @@ impl<W: Watcher> Process<W> {
     }
 
     pub fn explain(&self, what: &str) -> Error {
-        self.log.quote(&self.diagnosis.added_to(what), &self.failure_text())
+        self.log.quote(&self.ranks.added_to(what), &self.failure_text())
     }
 }
 

@@ -80,6 +80,12 @@ pub fn is_alive(pid: i32) -> bool {
     Process::new(pid).ok().and_then(ProcessInfo::read).is_some_and(|info| !info.is_dead())
 }
 
+pub fn find_ancestor(pid: i32, is_wanted: &dyn Fn(i32) -> bool) -> Option<i32> {
+    let parent =
+        |pid: &i32| Some(Process::new(*pid).ok()?.stat().ok()?.ppid).filter(|parent| *parent > 0);
+    std::iter::successors(Some(pid), parent).find(|pid| is_wanted(*pid))
+}
+
 /// Parents come before their children. A process that is not `wanted` is skipped with its subtree.
 pub fn descendants(root: Pid, wanted: impl Fn(&ProcessInfo) -> bool) -> Vec<ProcessInfo> {
     let mut children: HashMap<i32, Vec<ProcessInfo>> = HashMap::new();

@@ -31,3 +31,36 @@ pub fn on_gpus(project: &Project, visible: Option<&str>, arguments: &[&str]) -> 
         .envs(visible.map(|list| ("CUDA_VISIBLE_DEVICES", list)));
     Output::of(command)
 }
+
+pub const TIMED_OUT: &str = "timed out after 3s";
+
+/// A suite with a test for each of these arguments to `fixtures/suites/hangs/ranks.c`.
+pub fn playing(scenes: &[&str], settings: &str) -> Project {
+    let (project, linked) = (Project::new(), ["-Lmocks", "-l:libcuda.so.1", "-pthread"]);
+    let directory = format!("-Wl,-rpath,{}", project.path("mocks").display());
+    let linked = [&linked[..], &[&directory]].concat();
+    compile(&project, "streams.c", "mocks/libcuda.so.1", &["-shared", "-pthread"]);
+    compile(
+        &project,
+        "async_nccl.c",
+        "mocks/libnccl.so.2",
+        &[&linked[..], &["-shared", "-Wl,-soname,libnccl.so.2"]].concat(),
+    );
+    compile(
+        &project,
+        "../suites/hangs/ranks.c",
+        "ranks",
+        &[&linked[..], &["-g", "-l:libnccl.so.2"]].concat(),
+    );
+    let program = |scene: &&str| {
+        let words = Vec::from_iter(["./ranks"].into_iter().chain(scene.split(' ')));
+        format!("programs.{scene:?} = {words:?}\n")
+    };
+    let suite = "jobs = 6\nhistory = 'history.sqlite'\n[[suite]]\nname = 's'\nkind = 'programs'\njobs = 6\ntimeout = '3s'";
+    let programs = String::from_iter(scenes.iter().map(program));
+    project.write(
+        "harness.toml",
+        format!("{suite}\nlibrary = 'mocks/libnccl.so.2'\n{settings}\n{programs}"),
+    );
+    project
+}

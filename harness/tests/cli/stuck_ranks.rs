@@ -20,9 +20,7 @@ fn playing(scenes: &[&str]) -> Project {
 }
 
 fn message(output: &Output, name: &str) -> String {
-    let value = output.value();
-    let test = value["tests"].as_array().unwrap().iter().find(|test| test["name"] == name);
-    test.unwrap()["message"].as_str().unwrap().to_owned()
+    output.test(name)["message"].as_str().unwrap().to_owned()
 }
 
 #[test]
@@ -57,9 +55,9 @@ fn what_the_ranks_say_is_merged_and_the_cause_comes_first() {
     let xml = project.read("out/junit.xml");
     for lines in [
         "communicator aa01: rank 0 waits in recv #3 for rank 1: recv(100 x float32)\n\
+         communicator 9f2c41d0: rank 0 waits in send #1 for rank 2: send(100 x float32)\n\
          communicator 9f2c41d0: rank 0 never entered broadcast #7; ranks 1, 2 wait in it: \
-         broadcast(100 x float32)\n\
-         communicator 9f2c41d0: rank 0 waits in send #1 for rank 2",
+         broadcast(100 x float32)",
         "\nranks 0, 1 had an error: rank 2 (pid ",
     ] {
         assert!(xml.contains(lines), "{xml}");

@@ -134,6 +134,11 @@ impl Project {
         output
     }
 
+    /// The log of a test of the run in `out`.
+    pub fn log_of(&self, output: &Output, name: &str) -> String {
+        self.read(&format!("out/{}", output.test(name)["log"].as_str().unwrap_or_default()))
+    }
+
     pub fn git(&self, words: &[&str]) -> String {
         let identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"];
         let output = Command::new("git")
@@ -206,6 +211,12 @@ impl Output {
 
     pub fn value(&self) -> Value {
         serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("{self:#?}"))
+    }
+
+    /// The verdict's test of this name.
+    pub fn test(&self, name: &str) -> Value {
+        let tests = self.value()["tests"].as_array().unwrap().clone();
+        tests.into_iter().find(|test| test["name"] == name).unwrap_or_else(|| panic!("{self:#?}"))
     }
 
     /// Each test as `name status [kind]`, sorted.

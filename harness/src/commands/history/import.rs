@@ -50,6 +50,10 @@ pub fn import(
             warn("not imported", problem.unwrap_or(format!("{} has no test", run.source)));
             return Ok(());
         }
+        if run.has_injected_faults() {
+            warn("not imported", format!("{} ran with --inject", run.source));
+            return Ok(());
+        }
         problem.into_iter().for_each(|problem| warn("imported in part", problem));
         for (suite, loss) in coverage.mark_skips([&mut run])? {
             fell_short(loss.of_suite(&suite));

@@ -86,6 +86,8 @@ pub struct UpdateInput<'a> {
     variants: Vec<Variant<'a>>,
     /// A directory in the checkout that the list describes.
     checkout: PathBuf,
+    /// A note for each run that is no evidence.
+    left_out: Vec<String>,
 }
 
 impl<'a> UpdateInput<'a> {
@@ -96,6 +98,17 @@ impl<'a> UpdateInput<'a> {
         config: Option<&'a Config>,
         history: Option<&History>,
     ) -> Result<Self> {
+        let injected = Vec::from_iter(
+            arguments
+                .iter_mut()
+                .flat_map(|runs| runs.extract_if(.., |run| run.has_injected_faults())),
+        );
+        let left_out = Vec::from_iter(injected.iter().map(|run| {
+            format!("{} ran with --inject, and is no evidence for the list", run.source)
+        }));
+        if let Some(note) = left_out.first().filter(|_| arguments.iter().all(Vec::is_empty)) {
+            bail!(Usage, "{note}");
+        }
         // The shards of a run are one run, even if they are spread over several arguments.
         let mut shards = Vec::new();
         for (index, runs) in arguments.iter_mut().enumerate() {
@@ -126,7 +139,7 @@ impl<'a> UpdateInput<'a> {
         let variants = config.iter().flat_map(|config| &config.suites).flat_map(Suite::variants);
         let variants = variants.filter(|variant| variant.name.is_some()).collect();
         let checkout = config.map_or_else(|| list.with_file_name(""), |config| config.root.clone());
-        Ok(Self { runs, ends, scope, other_lists, variants, checkout })
+        Ok(Self { runs, ends, scope, other_lists, variants, checkout, left_out })
     }
 }
 
@@ -182,7 +195,7 @@ pub fn plan(
         options,
         edits: Vec::new(),
         proposals: Vec::new(),
-        notes: Vec::new(),
+        notes: input.left_out.clone(),
     };
     for (key, rules) in &by_key {
         let listed = ListedKey { key, rules, tests: tests.get(key).map_or(&[], Vec::as_slice) };

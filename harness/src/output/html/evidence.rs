@@ -13,19 +13,21 @@ use super::pool::{Pool, PoolIndex};
 use crate::output::page::short_line;
 use crate::output::pages::stability::remarks_on;
 use harness_triage::evaluate::{Findings, Group, Origin, Status, TriagedTest};
-use harness_triage::model::{Failure, Kind, Outcome, Run, SuiteRun};
+use harness_triage::model::{Failure, Kind, Outcome, RankReport, Run, SuiteRun};
 use harness_triage::signature::Signature;
 use harness_triage::text::shortened;
 
 /// The limit for one test, which may have thousands of failed subtests.
 const MAX_FAILURES: usize = 10;
+/// Only this many of the most urgent tests get the table of their ranks' calls.
+const MAX_CALL_TABLES: usize = 500;
 const MAX_SIGNATURE_CHARACTERS: usize = 500;
 
 #[derive(Serialize)]
 pub struct Evidence<'a> {
     groups: Vec<FailureGroup<'a>>,
     /// By test index. A pass without a list entry has no details.
-    about: BTreeMap<usize, TestDetails>,
+    about: BTreeMap<usize, TestDetails<'a>>,
     #[serde(flatten)]
     entries: Entries<'a>,
     messages: Pool,
@@ -52,7 +54,7 @@ struct FailureGroup<'a> {
 }
 
 #[derive(Default, Serialize)]
-struct TestDetails {
+struct TestDetails<'a> {
     /// Each failure's kind, errors, message and trace. The errors are in `messages`. The failure
     /// that decided the status comes first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -68,6 +70,8 @@ struct TestDetails {
     rename: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     log: Option<Log>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ranks: Option<&'a RankReport>,
 }
 
 impl<'a> Evidence<'a> {
@@ -145,6 +149,7 @@ impl<'a> Evidence<'a> {
             .chain(remarks_on(test))
             .chain(test.objections().iter().cloned());
         about.remarks = remarks.map(|remark| self.messages.add(&remark)).collect();
+        about.ranks = test.ranks().filter(|_| self.about.len() < MAX_CALL_TABLES);
         about.entry = self.entries.add(test);
         about.rename = self.entries.rename_of(test);
         let log = test.log().filter(|_| test.failure.is_some() || test.status == Status::NotRun);

@@ -34,7 +34,17 @@ pub fn add(page: &mut Page, report: &Findings) {
 pub fn remarks_on(test: &TriagedTest) -> impl Iterator<Item = String> + use<> {
     let origin = test.origin.map(|origin| explain(origin).to_owned());
     let fresh = test.needed_fresh_worker().then(|| FRESH_WORKER.to_owned());
-    origin.into_iter().chain(test.failure_rate().map(|rate| rate.to_string())).chain(fresh)
+    origin
+        .into_iter()
+        .chain(cause_in_ranks(test))
+        .chain(test.failure_rate().map(|rate| rate.to_string()))
+        .chain(fresh)
+}
+
+/// What the ranks' calls show, unless the failure's message says it already.
+pub fn cause_in_ranks(test: &TriagedTest) -> Option<String> {
+    let cause = test.ranks()?.cause.as_ref()?;
+    (!test.failure?.message.ends_with(cause)).then(|| format!("the ranks' calls show: {cause}"))
 }
 
 pub fn order_command(test: &TestId) -> Option<String> {

@@ -13,7 +13,6 @@ use harness_triage::evaluate::{
     BaseSummary, BaselineComparison, Findings, Group, ImportError, Origin, Reason, Status,
     TriageReport, TriagedTest,
 };
-use harness_triage::model::Kind;
 use harness_triage::repeats::PARALLEL_BATCH;
 use harness_triage::text::counted;
 
@@ -292,12 +291,13 @@ fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
         lines.clear();
     }
     // The signature masks rank numbers, which are the first thing to know about a hang.
-    if group.signature.kind == Kind::Timeout && group.signature.text.contains("rank") {
+    if group.signature.kind.is_cut_off() && group.signature.text.contains("rank") {
         lines.splice(..0, first.failure.and_then(|failure| failure.message.lines().next()));
     }
     let objections: IndexSet<_> =
         tests().take(MEMBERS_SHOWN).flat_map(TriagedTest::objections).collect();
     let mut details: Vec<_> = lines.into_iter().map(short_line).collect();
+    details.extend(super::stability::cause_in_ranks(first));
     details.extend(objections.into_iter().take(OBJECTIONS_SHOWN).cloned());
     details.extend(first.log().map(|log| format!("the log is {log}, in the run directory")));
     Item {

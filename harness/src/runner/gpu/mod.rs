@@ -5,6 +5,7 @@ mod amd;
 mod cuda;
 #[cfg(feature = "hip")]
 mod hip;
+pub mod nvml;
 mod shared;
 
 use std::path::Path;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::{Devices, Vendor, cuda, find_with};
-use crate::runner::preload::{self, variables};
+use crate::preload::{self, variables};
 use crate::supervisor::{THIS_PROGRAM, variable};
 use harness_triage::error::Result;
 

@@ -62,8 +62,11 @@ impl History {
         let lock = super::lock(&self.path, Access::Exclusive)?;
         let (behavior, path) = (TransactionBehavior::Immediate, &*self.path);
         let transaction = Transaction::new_unchecked(&self.connection, behavior).at(path)?;
-        transaction.execute_batch("DROP TABLE IF EXISTS temp.tries").at(path)?;
-        transaction.execute_batch(super::TRIES_TABLE).at(path)?;
+        for (name, statement) in super::OPTIONAL_TABLES {
+            transaction
+                .execute_batch(&format!("DROP TABLE IF EXISTS temp.{name}; {statement}"))
+                .at(path)?;
+        }
         Ok(Import { transaction, lock, path, tests: HashMap::default(), refreshed: 0 })
     }
 }
@@ -109,6 +112,7 @@ impl Import<'_> {
             for statement in [
                 "DELETE FROM results WHERE visit IN (SELECT id FROM visits WHERE run = ?)",
                 "DELETE FROM tries WHERE visit IN (SELECT id FROM visits WHERE run = ?)",
+                "DELETE FROM gpu_memory WHERE visit IN (SELECT id FROM visits WHERE run = ?)",
                 "DELETE FROM visits WHERE run = ?",
                 "DELETE FROM runs WHERE id = ?",
             ] {
@@ -205,6 +209,10 @@ impl Import<'_> {
             let (outcome, signature) = (StoredOutcome::of(&result.outcome), signature.transpose()?);
             let milliseconds = (result.seconds * 1e3).round() as i64;
             add_result.execute(params![visit, test, outcome as u8, signature, milliseconds])?;
+            if let Some(bytes) = suite.details.get(id).and_then(|detail| detail.gpu_memory) {
+                let values = [visit, test, bytes.try_into().unwrap_or(i64::MAX)];
+                prepare("INSERT OR REPLACE INTO gpu_memory VALUES (?, ?, ?)")?.execute(values)?;
+            }
             if let Some(Tries { failures, passes }) = suite.tries_of(id) {
                 let values = params![visit, test, failures, passes];
                 prepare("INSERT OR REPLACE INTO tries VALUES (?, ?, ?, ?)")?.execute(values)?;

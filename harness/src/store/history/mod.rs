@@ -22,7 +22,9 @@ use harness_triage::error::{At, Result};
 /// `HRNS`, which marks the file as ours.
 const APPLICATION: i32 = 0x4852_4e53;
 const VERSION: i32 = 1;
-const TRIES_TABLE: &str = include_str!("tries.sql");
+/// The tables that a file may lack, with their statements.
+const OPTIONAL_TABLES: [(&str, &str); 2] =
+    [("tries", include_str!("tries.sql")), ("gpu_memory", include_str!("gpu_memory.sql"))];
 /// How long to wait for another program that holds SQLite's own lock.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -56,8 +58,10 @@ impl History {
         match prepare(&mut connection).at(path)? {
             (APPLICATION, VERSION) => {
                 // Reading must not change the file, which may be read-only.
-                if !connection.table_exists(None, "tries").at(path)? {
-                    connection.execute_batch(&TRIES_TABLE.replace("main.", "temp.")).at(path)?;
+                for (name, statement) in OPTIONAL_TABLES {
+                    if !connection.table_exists(None, name).at(path)? {
+                        connection.execute_batch(&statement.replace("main.", "temp.")).at(path)?;
+                    }
                 }
                 Ok(Self { connection, path: path.to_owned() })
             }

@@ -160,6 +160,13 @@ impl History {
         })
     }
 
+    pub fn gpu_memory_in(&self, suite: &SuiteRecord) -> Result<Vec<(TestId, u64)>> {
+        let statement = "SELECT test, classname, name, bytes FROM gpu_memory JOIN tests ON tests.id = test WHERE visit = ?";
+        self.rows(statement, [suite.id], |row| {
+            Ok((test_row(row)?.1, row.get::<_, i64>(3)?.unsigned_abs()))
+        })
+    }
+
     pub fn results_in(&self, suite: &SuiteRecord) -> Result<Vec<ResultRow>> {
         let statement = "SELECT test, mark, milliseconds FROM results WHERE visit = ?";
         self.rows(statement, [suite.id], |row| Ok((row.get(0)?, outcome(row, 1)?, row.get(2)?)))

@@ -10,8 +10,8 @@ use super::origin::{BaseSummary, Origin};
 use super::unstarted::{ImportError, SkippedTest};
 use crate::known::Rule;
 use crate::model::{
-    Comparison, Failure, FailureRate, Gap, Gaps, Kind, LeftOut, Outcome, SuiteRun, TestId,
-    TestResult,
+    Comparison, Failure, FailureRate, Gap, Gaps, Kind, LeftOut, Outcome, RankReport, SuiteRun,
+    TestId, TestResult,
 };
 use crate::perf::FirstSlow;
 use crate::signature::{self, Error, Errors, Signature};
@@ -147,6 +147,11 @@ impl<'a> TriagedTest<'a> {
     }
 
     #[inline]
+    pub fn ranks(&self) -> Option<&'a RankReport> {
+        self.failure.and(self.suite.details.get(self.id))?.ranks.as_deref()
+    }
+
+    #[inline]
     pub fn comparison(&self) -> Option<&'a Comparison> {
         self.suite.comparisons.get(self.id)
     }
@@ -197,6 +202,9 @@ struct TestFields<'a> {
     /// The timings, for a test of a `perf` suite.
     #[serde(skip_serializing_if = "Option::is_none")]
     comparison: Option<&'a Comparison>,
+    /// What the ranks of a failed test were doing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ranks: Option<&'a RankReport>,
     /// The names and values that the test recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     properties: Option<&'a [(String, String)]>,
@@ -212,6 +220,7 @@ impl Serialize for TriagedTest<'_> {
             status: self.status,
             origin: self.origin,
             repeats: self.failure_rate(),
+            ranks: self.ranks(),
             fresh_worker: self.needed_fresh_worker().then_some(true),
             kind: self.failure.map(|failure| failure.kind),
             key: self.rule.map(|rule| rule.key.as_str()),

@@ -32,6 +32,8 @@ pub enum GapKind {
     UnhealthyGpu,
     /// The tests may not have used the chosen collective library.
     Library,
+    /// A fault of `--inject` fired in no test.
+    FaultNotFired,
     NoisyBenchmark,
     /// A run, or a part of it, tested other content.
     ContentMismatch,

@@ -3,6 +3,7 @@
 mod comparison;
 mod gap;
 mod producer;
+mod ranks;
 mod shard;
 mod tries;
 
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 pub use comparison::{Comparison, Mode, PerfOutcome, Point, percent_change};
 pub use gap::{Gap, GapKind, Gaps};
 pub use producer::{Dialect, Producer, RunOptions};
+pub use ranks::{CallColumn, LastCall, RankReport};
 pub use shard::Shard;
 pub use tries::{FailureRate, Tries};
 
@@ -47,6 +49,8 @@ pub const SOURCE_COMMIT: &str = "source_commit";
 pub const SOURCE_DIR: &str = "source_folder";
 /// The seed of a shuffled run.
 pub const SHUFFLE: &str = "shuffle";
+/// The faults of `--inject`.
+pub const INJECT: &str = "inject";
 
 pub const COMMIT: &str = "commit";
 
@@ -336,6 +340,12 @@ pub struct Detail {
     /// Whether it failed after other tests in a worker, and passed only in a fresh one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub fresh_worker: bool,
+    /// The most bytes that it used of a GPU which tests share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_memory: Option<u64>,
+    /// What its ranks were doing when it first failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<Box<RankReport>>,
     /// Names and values that the test recorded, as with pytest's `record_property`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub properties: Vec<(String, String)>,
@@ -432,11 +442,12 @@ impl SuiteRun {
     /// The options with which it tested something else than the config says.
     pub fn overrides(&self) -> Vec<&'static str> {
         let Producer::Harness { options } = &self.producer else { return Vec::new() };
-        let RunOptions { libraries, baseline, source, .. } = options.for_suite(&self.facts);
+        let RunOptions { libraries, baseline, source, faults, .. } = options.for_suite(&self.facts);
         let given = [
             (!libraries.is_empty(), "--library"),
             (baseline.is_some(), "--baseline"),
             (source.is_some(), "--source"),
+            (!faults.is_empty(), "--inject"),
             (self.facts.contains_key(SHUFFLE), "--shuffle"),
         ];
         given.into_iter().filter_map(|(is_given, option)| is_given.then_some(option)).collect()
@@ -507,6 +518,14 @@ pub struct Run {
     pub plan: Option<String>,
     /// A hash of the uncommitted edits that it tested, if it is known to have had any.
     pub edits: Option<String>,
+}
+
+impl Run {
+    /// Such a run says nothing of how the tests usually do.
+    pub fn has_injected_faults(&self) -> bool {
+        let is_injected = |suite: &SuiteRun| matches!(&suite.producer, Producer::Harness { options } if !options.faults.is_empty());
+        self.suites.iter().any(is_injected)
+    }
 }
 
 /// Masks secrets in a test's id, as in records, lists and histories. Only runners need the real id.

@@ -38,9 +38,12 @@ pub struct RunOptions {
     pub baseline: Option<String>,
     pub source: Option<String>,
     pub include_skipped: bool,
+    pub record_calls: Option<bool>,
+    pub faults: Vec<String>,
 }
 
 const INCLUDE_SKIPPED: &str = "--include-skipped";
+const RECORD_CALLS: [&str; 2] = ["--record-calls=false", "--record-calls"];
 
 impl RunOptions {
     /// Drops the options that do not apply to the suite with these `facts`.
@@ -63,16 +66,23 @@ impl RunOptions {
             ("--library", &self.libraries),
             ("--baseline", self.baseline.as_slice()),
             ("--source", self.source.as_slice()),
+            ("--inject", &self.faults),
         ];
         let pairs = options
             .iter()
             .flat_map(|(flag, values)| values.iter().map(move |value| [*flag, value]));
-        let flags = self.include_skipped.then_some(INCLUDE_SKIPPED);
+        let recording = self.record_calls.map(|is_on| RECORD_CALLS[usize::from(is_on)]);
+        let flags = recording.into_iter().chain(self.include_skipped.then_some(INCLUDE_SKIPPED));
         pairs.flatten().chain(flags).map(Into::into).collect()
     }
 
     /// Reads the stored form.
     pub fn from_words(words: &[String]) -> Box<Self> {
+        // The flags follow the pairs of an option and its value.
+        let is_flag = |word: &String| word == INCLUDE_SKIPPED || RECORD_CALLS.contains(&&**word);
+        let paired = words.iter().step_by(2).take_while(|word| !is_flag(word)).count() * 2;
+        let (words, flags) = words.split_at(paired.min(words.len()));
+        let has = |flag: &&str| flags.iter().any(|word| word == flag);
         let all = |flag| {
             words.chunks_exact(2).filter(move |pair| pair[0] == flag).map(|pair| pair[1].clone())
         };
@@ -84,8 +94,9 @@ impl RunOptions {
             libraries: all("--library").collect(),
             baseline: all("--baseline").next(),
             source: all("--source").next(),
-            include_skipped: !words.len().is_multiple_of(2)
-                && words.ends_with(&[INCLUDE_SKIPPED.into()]),
+            include_skipped: has(&INCLUDE_SKIPPED),
+            record_calls: RECORD_CALLS.iter().position(has).map(|index| index == 1),
+            faults: all("--inject").collect(),
         })
     }
 }

@@ -82,7 +82,7 @@ const DASHES: Extent = Through(r"^-{20,}$");
 static ROWS: &[Row] = &[
     // The harness
     row(Exit, r"^(?:Failed with exit code \d+|the process (?:exited with code \d+|was killed by SIGABRT)(?: without a result)?)$", "Failed with exit code 3"),
-    row(Generic, r"^(?:Python stacks of process |Where each process was:$)", "Where each process was:").and(While("")),
+    row(Generic, r"^(?:\[harness\] The test's state before it was killed:$|Python stacks of process |Where each process was:$)", "Where each process was:").and(While("")),
     row(Error, r"^(?:The output must (?:not )?match /|It passed, and has WILL_FAIL$|\[harness\] too much output)", "The output must match /done/"),
     row(Generic, r"^(?:\[harness\] |This was \S|collection failure$|internal error$)", "[harness] 4096 bytes are left out here"),
 

@@ -51,6 +51,24 @@ function logView(test) {
   return [path, log.text === null ? quiet(NO_ROOM) : logBlock(data.logs[log.text])];
 }
 
+/** The ranks' last calls side by side. The call that matters is in the same row for all. */
+function callsView(ranks) {
+  if (!ranks?.columns.length) return null;
+  const length = Math.max(...ranks.columns.map(({ calls }) => calls.length));
+  const rows = Array.from({ length }, (_, row) => ranks.columns.map(({ calls }) => calls[row]));
+  const cell = (call) =>
+    call
+      ? div(`call ${call.is_marked ? "marked" : ""}`, wrap("code", call.call), quiet(call.state))
+      : "";
+  const cells = rows.filter((row) => row.some(Boolean)).map((row) => row.map(cell));
+  const others = ranks.ranks_without_column;
+  return [
+    wrap("h3", "Last calls"),
+    div("calls", table(ranks.columns.map((column) => column.ranks), cells)),
+    others > 0 && quiet(`${counted(others, "more rank")} made other calls.`),
+  ];
+}
+
 function pointProperties(test, point) {
   const time = (side, role) =>
     [microseconds(point[side]), libraryOf(suiteOf(test), role)].filter(Boolean).join(" on ");
@@ -90,13 +108,14 @@ const panel = (status, name, ...children) =>
   );
 
 function detailView(test) {
-  const { failures = [], further, remarks = [] } = detailsOf(test);
+  const { failures = [], further, remarks = [], ranks } = detailsOf(test);
   const [first, ...others] = failures.map(failureViews);
   const log = logView(test);
   return panel(statusOf(test), nameOf(test), [
     quiet(classOf(test)),
     first?.errors,
     remarks.map(remarkView),
+    callsView(ranks),
     renameView(test),
     entryView(test),
     rerunView(test, "this test"),

@@ -70,9 +70,8 @@ impl Worker {
     /// The worker is idle before and after, so all that it prints in between is the test's output.
     pub fn run(&mut self, attempt: &Attempt, request: Request) -> Result<Response> {
         self.pytest.process.drain();
-        if let Some(dir) = &self.pytest.process.status_dir {
-            dir.clear();
-        }
+        self.pytest.process.next_test();
+        attempt.track(&self.pytest.process);
         let own_log = std::mem::replace(&mut self.pytest.process.log, attempt.new_log());
         let own_checks = std::mem::replace(&mut self.pytest.process.watcher, attempt.log_checks());
         let response = self.request_test(attempt, request);
@@ -132,6 +131,7 @@ impl Worker {
         if let Outcome::Failed(failure) = &mut outcome {
             harness_triage::signature::add_output(failure, || process.log.tail());
         }
+        attempt.explain(process, &mut outcome);
         let has_failed = outcome.is_failure();
         self.has_failed |= has_failed;
         let must_clean_up = !has_failed && !attempt.settings.may_leave_processes;

@@ -8,14 +8,17 @@ use std::process::Command;
 use crate::supervisor::{prepend_path, variable};
 use harness_triage::error::Result;
 
-#[path = "../../preload/src/variables.rs"]
+#[path = "../preload/src/layout.rs"]
+pub mod layout;
+#[path = "../preload/src/variables.rs"]
 pub mod variables;
 
 const VARIABLE: &str = "LD_PRELOAD";
 
 pub fn image() -> Result<&'static [u8]> {
     let image: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
-    let why = "virtual GPUs and a chosen library need x86-64 Linux with glibc";
+    let why =
+        "virtual GPUs, a chosen library and the recording of calls need x86-64 Linux with glibc";
     Some(image).filter(|image| !image.is_empty()).ok_or_else(|| error!(Hardware, "{why}"))
 }
 

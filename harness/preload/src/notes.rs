@@ -1,0 +1,106 @@
+//! This process's notes: a file that is mapped into memory, so that it outlasts a SIGKILL.
+
+use std::ffi::{c_int, c_void};
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Instant, SystemTime};
+
+use crate::layout::{self, CALL_WORDS, Call, State, VALUE_MASK, WORDS, header, seal};
+
+const BYTES: usize = WORDS * size_of::<u64>();
+const READ_AND_WRITE: c_int = 3;
+const MAP_SHARED: c_int = 1;
+const MADV_DONTFORK: c_int = 10;
+const MS_SYNC: c_int = 4;
+
+unsafe extern "C" {
+    fn mmap(
+        at: *mut c_void,
+        bytes: usize,
+        access: c_int,
+        flags: c_int,
+        fd: c_int,
+        offset: i64,
+    ) -> *mut c_void;
+    fn madvise(at: *mut c_void, bytes: usize, advice: c_int) -> c_int;
+    fn msync(at: *mut c_void, bytes: usize, flags: c_int) -> c_int;
+}
+
+pub struct Notes {
+    pub path: PathBuf,
+    words: &'static [AtomicU64; WORDS],
+    started: Instant,
+    last_call: AtomicU64,
+}
+
+impl Notes {
+    pub fn create(dir: &Path) -> Option<Self> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().ok()?.as_millis() as u64;
+        let (namespace, pid) = (layout::pid_namespace(), std::process::id());
+        let path = dir.join(format!("{namespace}-{pid}-{now}.{}", layout::SUFFIX));
+        let mut file = File::create_new(&path).ok()?;
+        // Every block is written now, since a full disk would later be a SIGBUS.
+        let word = |index| seal(index as u64, if index == header::STARTED { now } else { 0 });
+        file.write_all(&Vec::from_iter((0..WORDS).map(word).flat_map(u64::to_le_bytes))).ok()?;
+        // SAFETY: the file has `BYTES` bytes, and its mapping is page-aligned and never removed. A
+        // forked child does not inherit it, and drops its recorder before it runs.
+        let words = unsafe {
+            let at =
+                mmap(std::ptr::null_mut(), BYTES, READ_AND_WRITE, MAP_SHARED, file.as_raw_fd(), 0);
+            if at as isize == -1 {
+                return None;
+            }
+            // The harness learns from the end of the mapping when this process has died.
+            madvise(at, BYTES, MADV_DONTFORK);
+            &*at.cast()
+        };
+        Some(Self { path, words, started: Instant::now(), last_call: AtomicU64::new(0) })
+    }
+
+    pub fn get(&self, index: usize) -> u64 {
+        self.words[index].load(Ordering::Acquire) & VALUE_MASK
+    }
+
+    pub fn set(&self, index: usize, value: u64) {
+        self.words[index].store(seal(index as u64, value), Ordering::Release);
+    }
+
+    pub fn milliseconds(&self) -> u64 {
+        self.started.elapsed().as_millis() as u64
+    }
+
+    /// Gives the call its sequence and time, and returns the sequence.
+    pub fn add(&self, call: Call) -> u64 {
+        let sequence = self.last_call.fetch_add(1, Ordering::Relaxed) + 1;
+        let time = (self.get(header::HEARTBEAT) / 100) as u32;
+        let (at, words) = (layout::call_at(sequence), Call { sequence, time, ..call }.encode());
+        self.set(at, 0);
+        for word in (0..CALL_WORDS).rev() {
+            self.words[at + word].store(words[word], Ordering::Release);
+        }
+        sequence
+    }
+
+    /// `None` if a later call has taken its place.
+    pub fn state(&self, sequence: u64) -> Option<State> {
+        let value = self.get(layout::call_at(sequence));
+        State::ALL.get(value as usize & 15).copied().filter(|_| value >> 4 == sequence)
+    }
+
+    /// Does nothing if the call has finished, or if a later call has taken its place.
+    pub fn set_state(&self, sequence: u64, state: State) {
+        let Some(old) = self.state(sequence).filter(|old| *old != State::Finished) else { return };
+        let [old, new] = [old, state].map(|state| Call::state_word(sequence, state));
+        let word = &self.words[layout::call_at(sequence)];
+        let _ = word.compare_exchange(old, new, Ordering::Release, Ordering::Relaxed);
+    }
+
+    /// Lets another node read the notes through a shared file system.
+    pub fn flush(&self) {
+        // SAFETY: this is the whole mapping.
+        unsafe { msync(self.words.as_ptr().cast_mut().cast(), BYTES, MS_SYNC) };
+    }
+}

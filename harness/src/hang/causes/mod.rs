@@ -1,0 +1,109 @@
+//! Turns what the ranks wait for into a few lines, with the likeliest cause first.
+
+mod calls;
+mod deadlock;
+mod disagreement;
+mod line;
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
+
+use super::job::{Communicator, Death, Job};
+use calls::{BlockedCall, blocked_calls};
+use line::{Line, Topic, group_ranks};
+
+const MAX_LINES: usize = 12;
+
+#[derive(Default)]
+pub struct Diagnosis {
+    lines: Vec<Line>,
+}
+
+impl Diagnosis {
+    /// Each job is the test as one source shows it. Among equal causes, the earlier source's wins.
+    pub fn of(jobs: &[&Job]) -> Self {
+        let mut lines =
+            Vec::from_iter(jobs.iter().zip(0..).flat_map(|(job, source)| {
+                lines_of(job).into_iter().map(move |line| (source, line))
+            }));
+        lines.sort_by_cached_key(|(source, line)| {
+            (line.is_stale, line.topic, *source, line.summary.clone())
+        });
+        let mut summaries = BTreeSet::new();
+        lines.retain(|(source, line)| summaries.insert(line.summary.clone()) || *source == 0);
+        Self { lines: lines.into_iter().map(|(_, line)| line).collect() }
+    }
+
+    /// The first line without its details, which is the same in every run.
+    pub fn cause(&self) -> Option<String> {
+        let first = self.lines.first().filter(|line| line.topic != Topic::Progress);
+        first.map(|line| line.summary.clone())
+    }
+}
+
+fn lines_of(job: &Job) -> Vec<Line> {
+    let calls = blocked_calls(job);
+    let in_deadlock = deadlock::find(&calls);
+    let is_blocked = calls::blocked_participants(&calls);
+    let mut lines = Vec::new();
+    for (call, is_in_deadlock) in calls.iter().zip(&in_deadlock) {
+        lines.extend(call.line(job, *is_in_deadlock, &is_blocked));
+    }
+    let deadlocked = calls.iter().zip(&in_deadlock).filter(|(_, is_in)| **is_in);
+    lines.extend(deadlock::order_line(job, &Vec::from_iter(deadlocked.map(|(call, _)| call))));
+    lines.extend(job.death.as_ref().and_then(|death| death_line(job, death, &calls)));
+    for communicator in &job.communicators {
+        lines.extend(disagreement::lines(job, communicator).chain(error_lines(job, communicator)));
+        if communicator.is_progressing {
+            let line = Line::new(Topic::Progress, "the ranks were still making progress".into());
+            lines.push(line.of(job, communicator, communicator.ranks.keys().copied()));
+        }
+    }
+    lines
+}
+
+fn death_line(job: &Job, death: &Death, calls: &[BlockedCall]) -> Option<Line> {
+    let ranks = job.name_participants(death.participants.iter().copied())?;
+    let first = if death.is_first { " first" } else { "" };
+    let moment = death.moment.as_ref().map(|moment| format!(", {moment}")).unwrap_or_default();
+    let code = death.exit_code.map(|code| format!("exit code {code}")).unwrap_or_default();
+    // A test of recovery kills a rank on purpose, and may hang later on a new communicator.
+    let has_dead_rank = |call: &&BlockedCall| {
+        call.communicator.ranks.values().any(|rank| death.participants.contains(&rank.participant))
+            || call.communicator.ranks.len() < call.communicator.size as usize
+    };
+    let mut current = calls.iter().filter(|call| call.is_current()).peekable();
+    let is_stale = current.peek().is_some() && !current.any(|call| has_dead_rank(&call));
+    let line = Line::new(Topic::Death, format!("{ranks} died{first}{moment}"));
+    Some(Line { is_stale, ..line.with_detail(&code) })
+}
+
+fn error_lines<'a>(job: &'a Job, communicator: &'a Communicator) -> impl Iterator<Item = Line> {
+    let errors = communicator
+        .ranks
+        .iter()
+        .filter_map(|(number, rank)| Some((rank.error.as_ref()?, *number)));
+    group_ranks(errors).into_iter().map(|(error, ranks)| {
+        let summary = format!("{} had an error", job.name(communicator, ranks.iter().copied()));
+        Line::new(Topic::Error, summary).of(job, communicator, ranks.into_iter()).with_detail(error)
+    })
+}
+
+impl Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.lines.is_empty() {
+            writeln!(f, "What the ranks say:")?;
+        }
+        for line in self.lines.iter().take(MAX_LINES) {
+            line.communicator.iter().try_for_each(|name| write!(f, "communicator {name}: "))?;
+            match &line.detail {
+                Some(detail) => writeln!(f, "{}: {detail}", line.summary)?,
+                None => writeln!(f, "{}", line.summary)?,
+            }
+        }
+        match self.lines.len().saturating_sub(MAX_LINES) {
+            0 => Ok(()),
+            more => writeln!(f, "and {more} more"),
+        }
+    }
+}
