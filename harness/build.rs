@@ -19,7 +19,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "--crate-type=cdylib",
         "--edition=2024",
     ]);
-    rustc.args(["--target", &target, "-Copt-level=2", "-Cpanic=abort", "-Cstrip=symbols"]);
+    rustc.args([
+        "--target",
+        &target,
+        "-Copt-level=2",
+        "-Ccodegen-units=1",
+        "-Cpanic=abort",
+        "-Cstrip=symbols",
+    ]);
     // Debuggers unwind through its hooks.
     rustc.arg("-Cforce-unwind-tables=yes");
     // Its functions must find each other, whatever else a test has preloaded.

@@ -20,19 +20,36 @@ static __thread char *data;
 
 static void check(int status) { if (status) fprintf(stderr, "a call gave %d\n", status), exit(1); }
 static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
-static double median(double *values) { return qsort(values, ROUNDS, sizeof *values, ascending), values[ROUNDS / 2]; }
+static double median(double *values, int count) { return qsort(values, count, sizeof *values, ascending), values[count / 2]; }
+
+static double now(void) {
+  struct timespec time;
+  return clock_gettime(CLOCK_MONOTONIC, &time), time.tv_sec * 1e9 + time.tv_nsec;
+}
 
 static double nanoseconds_per_call(AllReduce *function, size_t count, int calls, int waits) {
-  struct timespec start, end;
   pthread_barrier_wait(&barrier);
-  clock_gettime(CLOCK_MONOTONIC, &start);
+  double start = now();
   for (int call = 0; call < calls; call++) {
     check(function(data, data + 1024, count, FLOAT, SUM, comm, stream));
     if (waits) check(cuStreamSynchronize(stream));
   }
   check(cuStreamSynchronize(stream));
-  clock_gettime(CLOCK_MONOTONIC, &end);
-  return ((end.tv_sec - start.tv_sec) * 1e9 + end.tv_nsec - start.tv_nsec) / calls;
+  return (now() - start) / calls;
+}
+
+// The first calls of a communicator each get a new event.
+static void compare_first_calls(void) {
+  double times[2][WITH_EVENTS];
+  for (int call = 0; call < 2 * WITH_EVENTS; call++) {
+    double start = now();
+    check((call % 2 ? ncclAllReduce : pncclAllReduce)(data, data + 1024, 256, FLOAT, SUM, comm, stream));
+    times[call % 2][call / 2] = now() - start;
+    check(cuStreamSynchronize(stream));
+  }
+  if (comm == comms[0])
+    printf("the first %d calls: recording adds %.0f ns\n", WITH_EVENTS,
+           median(times[1], WITH_EVENTS) - median(times[0], WITH_EVENTS));
 }
 
 static void compare(const char *name, size_t count, int calls, int waits) {
@@ -44,7 +61,7 @@ static void compare(const char *name, size_t count, int calls, int waits) {
     }
     added[round] = times[1][round] - times[0][round];
   }
-  double plain = median(times[0]), more = median(added);
+  double plain = median(times[0], ROUNDS), more = median(added, ROUNDS);
   // With 301 rounds, these order statistics hold the median with 95% confidence.
   if (comm == comms[0])
     printf("%s: %.0f ns a call, and recording adds %.0f ns (%.0f to %.0f), %.2f%%\n", name, plain, more,
@@ -55,9 +72,7 @@ static void *run(void *own) {
   comm = own;
   check(cuCtxSetCurrent(context) || cuMemAlloc_v2(&data, 2048) || cuStreamCreate(&stream, 1));
   nanoseconds_per_call(pncclAllReduce, 256, 1000, 0);
-  double plain = nanoseconds_per_call(pncclAllReduce, 0, WITH_EVENTS, 0);
-  double first = nanoseconds_per_call(ncclAllReduce, 0, WITH_EVENTS, 0);
-  if (comm == comms[0]) printf("the first %d calls, once: recording adds %.0f ns\n", WITH_EVENTS, first - plain);
+  compare_first_calls();
   compare("an empty all-reduce", 0, 2048, 0);
   compare("1 KiB, back to back", 256, 128, 0);
   compare("1 KiB, each awaited", 256, 128, 1);

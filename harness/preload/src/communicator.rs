@@ -148,7 +148,7 @@ impl Communicator {
     pub fn record(&'static self, signature: Signature, stream: usize, group: u32) -> Recorded {
         let mut counters = self.counters();
         let (number, history) = (self.count(&mut counters, signature, 1), counters.history);
-        let sequence = self.notes.add(Call {
+        let call = Call {
             sequence: 0,
             state: if group == 0 { State::Entered } else { State::Grouped },
             communicator: self.serial as u16,
@@ -158,7 +158,8 @@ impl Communicator {
             stream: (layout::mix(1, stream as u64) >> 40) as u32,
             group,
             time: 0,
-        });
+        };
+        let sequence = self.notes.add(call, self.identity.root_rank);
         counters.calls += 1;
         if signature.operation.is_collective() {
             counters.history = signature.after(history);

@@ -36,7 +36,6 @@ enum New {
     Unknown {
         id: u64,
         root_rank: Option<u32>,
-        home: Option<usize>,
         creation: u64,
     },
 }
@@ -132,7 +131,7 @@ impl Pending {
         Driver::find();
         let communicator = match self.new {
             New::Known(communicator) => Some(communicator),
-            New::Unknown { id, root_rank, home, creation } => {
+            New::Unknown { id, root_rank, creation } => {
                 let asked = ask(handle, c"ncclCommUserRank").zip(ask(handle, c"ncclCommCount"));
                 let identity = asked.map(|(rank, size)| Identity {
                     id,
@@ -140,11 +139,12 @@ impl Pending {
                     size,
                     root_rank: root_rank.unwrap_or(rank),
                 });
-                let added = identity.and_then(|identity| self.recorder.add(identity, home));
+                let added = identity.and_then(|identity| self.recorder.add(identity));
                 added.inspect(|added| added.creation.store(creation, Ordering::Relaxed))
             }
         };
         if let Some(communicator) = communicator {
+            ask(handle, c"ncclCommCuDevice").map(|device| communicator.events.device.set(device));
             self.recorder.set_handle(communicator, handle);
             communicator.note_ready();
         }
@@ -154,7 +154,7 @@ impl Pending {
 fn ask(handle: usize, function: &CStr) -> Option<u32> {
     type Query = unsafe extern "C" fn(usize, *mut c_int) -> c_int;
     let mut answer = 0;
-    // SAFETY: both of NCCL's queries have this signature, and the communicator is ready.
+    // SAFETY: these queries of NCCL all have this signature, and the communicator is ready.
     let status = unsafe {
         let query = std::mem::transmute::<Address, Option<Query>>(loader::next(function, NCCL));
         let query = query.filter(|_| handle != 0)?;
@@ -181,13 +181,11 @@ pub unsafe fn init(
 ) -> c_int {
     let is_valid = ranks.start >= 0 && ranks.end <= size;
     let Some(recorder) = is_valid.then(recorder).flatten() else { return next() };
-    // `ncclCommInitAll` chooses each rank's GPU itself.
-    let home = if ranks.len() == 1 { Driver::current() } else { None };
     let begin = |rank| {
         let (rank, size) = (rank as u32, size as u32);
         let root_rank = parent.map_or(rank, |parent| parent.identity.root_rank);
         let id = recorder.unique_id(mix(id, size.into()), rank);
-        let communicator = recorder.add(Identity { id, rank, size, root_rank }, home)?;
+        let communicator = recorder.add(Identity { id, rank, size, root_rank })?;
         let call = calls::begin(communicator, Signature::of(Operation::Init), 0);
         communicator.creation.store(call.sequence, Ordering::Relaxed);
         Some(call)
@@ -216,11 +214,11 @@ pub unsafe fn split(
     };
     let call = calls::begin(parent, Signature::of(Operation::Split), 0);
     let id = mix(mix(parent.identity.id, parent.get(SPLITS)), color as u64) >> 16;
-    let (root_rank, home) = (Some(parent.identity.root_rank), parent.events.home);
+    let root_rank = Some(parent.identity.root_rank);
     let status = in_library(next);
     calls::end(call, status);
     if color != NO_COLOR {
-        let new = New::Unknown { id, root_rank, home, creation: call.sequence };
+        let new = New::Unknown { id, root_rank, creation: call.sequence };
         // SAFETY: the library has accepted `output`, unless `status` is an error.
         unsafe { Pending { recorder, output: output.addr(), new }.settle(status) };
     }
@@ -259,9 +257,9 @@ pub unsafe fn grow(
 /// For an init whose arguments say nothing of the rank.
 pub unsafe fn init_from_launcher(output: Address, next: impl FnOnce() -> c_int) -> c_int {
     let Some(recorder) = recorder() else { return next() };
-    let (id, home) = (recorder.unique_id(layout::hash(b"launcher"), 0), Driver::current());
+    let id = recorder.unique_id(layout::hash(b"launcher"), 0);
     let status = in_library(next);
-    let new = New::Unknown { id, root_rank: None, home, creation: 0 };
+    let new = New::Unknown { id, root_rank: None, creation: 0 };
     // SAFETY: the library has accepted `output`, unless `status` is an error.
     unsafe { Pending { recorder, output: output.addr(), new }.settle(status) };
     status

@@ -11,6 +11,8 @@ def _harness_dump(path: bytes) -> None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_initialized():
         return
+    # To name a frame, torch would import its whole compiler, which takes seconds.
+    sys.modules.setdefault("torch._inductor", type(sys)("torch._inductor"))
     calls = []
     dump = getattr(sys.modules["torch"]._C._distributed_c10d, "_dump_nccl_trace", None)
     entries = pickle.loads(dump()).get("entries", []) if dump else []

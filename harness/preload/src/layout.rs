@@ -247,7 +247,7 @@ impl Signature {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
-    /// Counts the process's calls from 1.
+    /// Ascends with the calls of one rank, and gives the call's place in the ring.
     pub sequence: u64,
     pub state: State,
     /// The low bits of its communicator's serial.

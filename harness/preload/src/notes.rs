@@ -5,15 +5,19 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Instant, SystemTime};
 
-use crate::layout::{self, CALL_WORDS, Call, State, VALUE_MASK, WORDS, header, seal};
+use crate::layout::{self, CALL_WORDS, Call, MAX_CALLS, State, VALUE_MASK, WORDS, header, seal};
 
 const BYTES: usize = WORDS * size_of::<u64>();
+/// Ranks that are threads take the ring's places in blocks. One by one, a call costs three times as much.
+const BLOCK: u64 = 32;
+const CURSORS: usize = 16;
 const READ_AND_WRITE: c_int = 3;
 const MAP_SHARED: c_int = 1;
 const MADV_DONTFORK: c_int = 10;
+const MADV_POPULATE_WRITE: c_int = 23;
 const MS_SYNC: c_int = 4;
 
 unsafe extern "C" {
@@ -33,8 +37,18 @@ pub struct Notes {
     pub path: PathBuf,
     words: &'static [AtomicU64; WORDS],
     started: Instant,
-    last_call: AtomicU64,
+    /// Whether the process holds several ranks of one communicator.
+    pub has_several_ranks: AtomicBool,
+    /// The first sequence that no cursor has taken.
+    unreserved: Cursor,
+    /// Each has the next sequence of its block, for the ranks that share it.
+    cursors: [Cursor; CURSORS],
 }
+
+/// On cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Cursor(AtomicU64);
 
 impl Notes {
     pub fn create(dir: &Path) -> Option<Self> {
@@ -55,9 +69,13 @@ impl Notes {
             }
             // The harness learns from the end of the mapping when this process has died.
             madvise(at, BYTES, MADV_DONTFORK);
+            // This spares the first calls their page faults, on Linux 5.14 and later.
+            madvise(at, BYTES, MADV_POPULATE_WRITE);
             &*at.cast()
         };
-        Some(Self { path, words, started: Instant::now(), last_call: AtomicU64::new(0) })
+        let (started, unreserved) = (Instant::now(), Cursor(AtomicU64::new(BLOCK)));
+        let (has_several_ranks, cursors) = Default::default();
+        Some(Self { path, words, started, has_several_ranks, unreserved, cursors })
     }
 
     pub fn get(&self, index: usize) -> u64 {
@@ -72,12 +90,37 @@ impl Notes {
         self.started.elapsed().as_millis() as u64
     }
 
+    /// The sequences of one rank ascend, whichever of its threads takes them.
+    fn next_sequence(&self, root_rank: u32) -> u64 {
+        let is_one_of_several = self.has_several_ranks.load(Ordering::Relaxed);
+        let Cursor(cursor) = &self.cursors
+            [if is_one_of_several { 1 + root_rank as usize % (CURSORS - 1) } else { 0 }];
+        loop {
+            let next = cursor.load(Ordering::Acquire);
+            // While a rank is idle, the others may go round the ring.
+            let is_usable = !next.is_multiple_of(BLOCK)
+                && next + MAX_CALLS as u64 / 2 > self.unreserved.0.load(Ordering::Relaxed);
+            let sequence = if is_usable { next } else { self.reserve_block() };
+            if cursor
+                .compare_exchange(next, sequence + 1, Ordering::AcqRel, Ordering::Relaxed)
+                .is_ok()
+            {
+                return sequence;
+            }
+        }
+    }
+
+    fn reserve_block(&self) -> u64 {
+        let start = self.unreserved.0.fetch_add(BLOCK, Ordering::Relaxed);
+        (start..start + BLOCK).for_each(|sequence| self.set(layout::call_at(sequence), 0));
+        start
+    }
+
     /// Gives the call its sequence and time, and returns the sequence.
-    pub fn add(&self, call: Call) -> u64 {
-        let sequence = self.last_call.fetch_add(1, Ordering::Relaxed) + 1;
+    pub fn add(&self, call: Call, root_rank: u32) -> u64 {
+        let sequence = self.next_sequence(root_rank);
         let time = (self.get(header::HEARTBEAT) / 100) as u32;
         let (at, words) = (layout::call_at(sequence), Call { sequence, time, ..call }.encode());
-        self.set(at, 0);
         for word in (0..CALL_WORDS).rev() {
             self.words[at + word].store(words[word], Ordering::Release);
         }

@@ -135,11 +135,7 @@ impl Recorder {
     }
 
     /// Takes a free slot, or else that of the oldest closed communicator.
-    pub fn add(
-        &'static self,
-        identity: Identity,
-        home: Option<usize>,
-    ) -> Option<&'static Communicator> {
+    pub fn add(&'static self, identity: Identity) -> Option<&'static Communicator> {
         let mut table = self.table();
         let closed = || self.all().enumerate().filter(|(_, other)| !other.is_open());
         let oldest = || closed().min_by_key(|(_, other)| other.serial).map(|(slot, _)| slot);
@@ -149,8 +145,11 @@ impl Recorder {
             return None;
         };
         table.serial += 1;
+        if self.all().any(|other| other.identity.id == identity.id) {
+            self.notes.has_several_ranks.store(true, Ordering::Relaxed);
+        }
         self.handles[slot].store(0, Ordering::Release);
-        let new = Communicator::new(&self.notes, slot, table.serial, identity, Events::new(home));
+        let new = Communicator::new(&self.notes, slot, table.serial, identity, Events::new());
         self.communicators[slot].store(Box::leak(Box::new(new)), Ordering::Release);
         self.at(slot)
     }
@@ -158,14 +157,11 @@ impl Recorder {
     /// The number by which the harness's messages call the rank that holds `communicator`.
     pub fn world_rank(&self, communicator: &Communicator) -> u32 {
         let own = communicator.identity;
-        let identities = Vec::from_iter(self.all().map(|other| other.identity));
-        let has_twin =
-            |one: &Identity| identities.iter().any(|it| it.id == one.id && it.rank != one.rank);
         let by_size =
             |other: &&Communicator| (other.identity.size, std::cmp::Reverse(other.serial));
         let largest = self.open().max_by_key(by_size).map_or(own, |largest| largest.identity);
         match self.notes.get(header::LAUNCHER_SIZE) > largest.size.into() {
-            _ if identities.iter().any(has_twin) => own.root_rank,
+            _ if self.notes.has_several_ranks.load(Ordering::Relaxed) => own.root_rank,
             true => self.notes.get(header::LAUNCHER_RANK) as u32 - 1,
             false => largest.rank,
         }

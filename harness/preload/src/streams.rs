@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use crate::hook::OK;
@@ -15,7 +15,7 @@ use crate::notes::Notes;
 
 /// This many launches of a communicator each get an event. A group is one launch.
 const FIRST_LAUNCHES: u64 = 256;
-const LATER_INTERVAL: u64 = 16;
+const LATER_INTERVAL: u64 = 32;
 /// More than can be unfinished at once.
 const MAX_EVENTS: usize = 512;
 /// CUDA and HIP have the same values.
@@ -35,11 +35,15 @@ pub struct Driver {
     query_stream: unsafe extern "C" fn(usize) -> c_int,
     is_capturing: unsafe extern "C" fn(usize, *mut c_int) -> c_int,
     exchange_capture_mode: unsafe extern "C" fn(*mut c_int) -> c_int,
-    /// Of the context in CUDA, and of the device in HIP.
-    get_current: unsafe extern "C" fn(*mut usize) -> c_int,
-    set_current: unsafe extern "C" fn(usize) -> c_int,
+    get_device: unsafe extern "C" fn(*mut c_int) -> c_int,
     /// CUDA only.
-    context_of: Option<unsafe extern "C" fn(usize, *mut usize) -> c_int>,
+    contexts: Option<Contexts>,
+}
+
+struct Contexts {
+    current: unsafe extern "C" fn(*mut usize) -> c_int,
+    set_current: unsafe extern "C" fn(usize) -> c_int,
+    of_stream: unsafe extern "C" fn(usize, *mut usize) -> c_int,
 }
 
 static DRIVER: OnceLock<Driver> = OnceLock::new();
@@ -74,18 +78,22 @@ impl Driver {
                 c"cuThreadExchangeStreamCaptureMode",
                 c"hipThreadExchangeStreamCaptureMode"
             )?,
-            get_current: function!(c"cuCtxGetCurrent", c"hipGetDevice")?,
-            set_current: function!(c"cuCtxSetCurrent", c"hipSetDevice")?,
-            context_of: function!(c"cuStreamGetCtx", c""),
+            get_device: function!(c"cuCtxGetDevice", c"hipGetDevice")?,
+            contexts: (|| {
+                Some(Contexts {
+                    current: function!(c"cuCtxGetCurrent", c"")?,
+                    set_current: function!(c"cuCtxSetCurrent", c"")?,
+                    of_stream: function!(c"cuStreamGetCtx", c"")?,
+                })
+            })(),
         })
     }
 
-    /// The calling thread's context or device.
-    pub fn current() -> Option<usize> {
-        let (driver, mut current) = (DRIVER.get()?, 0);
-        // SAFETY: the function writes a pointer, or an `int` to the word's low half.
-        let status = unsafe { (driver.get_current)(&mut current) };
-        (status == OK && (driver.is_hip || current != 0)).then_some(current)
+    /// The calling thread's GPU.
+    fn device(&self) -> Option<u32> {
+        let mut device = 0;
+        // SAFETY: `device` is a live integer.
+        (unsafe { (self.get_device)(&mut device) } == OK).then_some(device as u32)
     }
 
     /// Whether events may be queried while the test goes on. HIP fails a capture if an earlier
@@ -108,23 +116,26 @@ impl Driver {
         }
     }
 
-    /// An event must be of its stream's context, which need not be the current one.
-    fn new_event(&self, stream: usize) -> Address {
-        let (mut event, current) = (null_mut(), Self::current().unwrap_or(0));
-        let mut context = current;
+    /// An event must be of its stream's context, which need not be the current one. Also returns
+    /// that context, or 0.
+    fn new_event(&self, stream: usize) -> (Address, usize) {
+        let (mut event, mut current, mut own) = (null_mut(), 0, 0);
         // SAFETY: the library has just used `stream`, and the outputs are live.
         unsafe {
-            if self.context_of.is_some_and(|context_of| context_of(stream, &mut context) != OK)
-                || context != current && (self.set_current)(context) != OK
-            {
-                return event;
+            let is_current = self.contexts.as_ref().is_none_or(|contexts| {
+                (contexts.current)(&mut current) == OK
+                    && (contexts.of_stream)(stream, &mut own) == OK
+                    && (own == current || (contexts.set_current)(own) == OK)
+            });
+            if is_current {
+                (self.create_event)(&mut event, DISABLE_TIMING);
             }
-            (self.create_event)(&mut event, DISABLE_TIMING);
-            if context != current {
-                (self.set_current)(current);
+            if let Some(contexts) = self.contexts.as_ref().filter(|_| is_current && own != current)
+            {
+                (contexts.set_current)(current);
             }
         }
-        event
+        (event, own)
     }
 }
 
@@ -137,8 +148,10 @@ struct Event {
 
 /// The events of one communicator.
 pub struct Events {
-    /// The context or device that was current at its creation, if that is its own.
-    pub home: Option<usize>,
+    /// Its GPU, once the library has named it.
+    pub device: OnceLock<u32>,
+    /// The CUDA context of its events, or 0.
+    context: AtomicUsize,
     launches: AtomicU64,
     ring: Box<[Event]>,
     /// Whether the events are destroyed. A query holds the lock, and nothing ever waits for it.
@@ -146,9 +159,10 @@ pub struct Events {
 }
 
 impl Events {
-    pub fn new(home: Option<usize>) -> Self {
+    pub fn new() -> Self {
         let ring = (0..MAX_EVENTS).map(|_| Event::default()).collect();
-        Self { home, launches: AtomicU64::new(0), ring, is_closed: Mutex::new(false) }
+        let (device, context, launches, is_closed) = Default::default();
+        Self { device, context, launches, ring, is_closed }
     }
 
     /// Called when the library has launched the call. Returns the call's state.
@@ -161,8 +175,10 @@ impl Events {
             Some(_) => return State::Launched,
         };
         let Some(driver) = DRIVER.get() else { return State::Launched };
-        let needs_home = driver.is_hip || stream <= PER_THREAD_STREAM;
-        if needs_home && (self.home.is_none() || self.home != Driver::current()) {
+        let needs_own_gpu = driver.is_hip || stream <= PER_THREAD_STREAM;
+        if needs_own_gpu
+            && driver.device().is_none_or(|current| self.device.get() != Some(&current))
+        {
             return State::Launched;
         }
         let (event, mut capture) = (&self.ring[index as usize % MAX_EVENTS], 0);
@@ -175,7 +191,9 @@ impl Events {
                 _ => return State::Launched,
             }
             if event.handle.load(Ordering::Relaxed).is_null() {
-                event.handle.store(driver.new_event(stream), Ordering::Release);
+                let (handle, context) = driver.new_event(stream);
+                event.handle.store(handle, Ordering::Release);
+                self.context.store(context, Ordering::Relaxed);
             }
             let handle = event.handle.load(Ordering::Relaxed);
             event.sequence.store(0, Ordering::Release);
@@ -220,8 +238,9 @@ impl Events {
         // SAFETY: the context is the communicator's, which is open, and so is almost any stream
         // that it has used. Otherwise the process is lost a moment early.
         unsafe {
-            if stream < PER_THREAD_STREAM && (driver.set_current)(self.home?) != OK {
-                return None;
+            if stream < PER_THREAD_STREAM {
+                let context = Some(self.context.load(Ordering::Relaxed)).filter(|it| *it != 0)?;
+                ((driver.contexts.as_ref()?.set_current)(context) == OK).then_some(())?;
             }
             driver.query(|| (driver.query_stream)(stream))
         }

@@ -60,9 +60,9 @@ fn the_run_is_no_evidence_and_its_rerun_has_the_fault() {
     project.harness(&["run", "--rerun-failed", "out"]).is(1, "rank 1 died first");
     assert!(history == std::fs::read(project.path("history.sqlite")).unwrap());
     project.harness(&["history", "import", "out/junit.xml"]).is(3, "ran with --inject");
-    project.harness(&["update", "out", "--add"]).is(2, "out ran with --inject, and is no evidence");
+    project.harness(&["update", "out", "--add"]).is(2, "ran with --inject, and is no evidence");
     let update = project.json(&["update", "plain", "out", "--add"]);
-    assert_eq!(update.is(0, "out ran with --inject").value()["edits"], json!([]));
+    assert_eq!(update.is(0, "record.jsonl ran with --inject").value()["edits"], json!([]));
 
     let when = json!({"inject": "kill:rank=1,call=3"});
     project.list(json!({"exchanges launcher": entry(json!({"when": when}))}));

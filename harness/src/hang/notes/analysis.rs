@@ -3,14 +3,12 @@
 use foldhash::HashMap;
 
 use super::deaths::{self, Life};
-use super::file::{Membership, Notes};
+use super::file::{Membership, Notes, RECENT};
 use super::members::{self, Member, Members, Series};
 use super::replay;
 use crate::hang::job::{Communicator, Death, Job, Rank, Wait, numbered};
 use crate::preload::layout::{Call, Operation, State};
 
-/// The milliseconds for which a call must have waited. Ranks always enter a call at different times.
-const MIN_WAIT: u64 = 500;
 /// A process that dies in a call that has waited this long has probably given up on it.
 const MIN_WAIT_TO_GIVE_UP: u64 = 1000;
 /// By `ncclResult_t`, from 1.
@@ -94,7 +92,7 @@ impl<'a> Analysis<'a> {
                 last.map(|call| (call, Wait { is_guess: true, ..replay::wait_in(members, call) })),
             );
         }
-        waits.retain(|(call, _)| notes.age_of(call) >= MIN_WAIT);
+        waits.retain(|(call, _)| notes.age_of(call) >= RECENT);
         let is_later_work = |closed, call: &Call| {
             u64::from(call.time) * 100 + 200 > closed
                 && !membership.has(call)

@@ -9,15 +9,13 @@ use std::path::Path;
 use foldhash::{HashMap, HashSet};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
-use super::file::Notes;
+use super::file::{Notes, RECENT};
 use crate::preload::layout;
 
 /// Processes whose last heartbeats differ by less may have ended together.
 const HEARTBEAT_MARGIN: u64 = 200;
 /// The same between nodes, whose clocks differ.
 const CLOCK_MARGIN: u64 = 1000;
-/// A process that made a call this shortly before its end was still at work.
-const RECENT: u64 = 500;
 /// `ncclRemoteError`.
 const REMOTE_ERROR: u64 = 6;
 

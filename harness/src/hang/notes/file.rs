@@ -11,6 +11,8 @@ use crate::preload::layout::{
 
 const WORD_BYTES: usize = size_of::<u64>();
 const BYTES: usize = WORDS * WORD_BYTES;
+/// In milliseconds. Ranks always enter a call at different times, so a younger call is not stuck.
+pub const RECENT: u64 = 500;
 const MAX_RANKS: u64 = 1 << 20;
 
 /// A file of notes, with what its name says.
@@ -100,6 +102,12 @@ impl Notes {
         }
         calls.sort_by_key(|call| call.sequence);
         infer_finished(&mut calls);
+        // The process may have ended before it looked at a recent call's event again.
+        let is_recent =
+            |call: &&mut Call| u64::from(call.time) * 100 + RECENT > values[header::HEARTBEAT];
+        for call in calls.iter_mut().filter(is_recent).filter(|it| it.state == State::Unfinished) {
+            call.state = State::Launched;
+        }
         let launcher_rank = values[header::LAUNCHER_RANK].checked_sub(1);
         Some(Self {
             started: values[header::STARTED],

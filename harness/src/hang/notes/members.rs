@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::file::{Membership, Notes};
 use crate::hang::job::{Collective, Participant, UnequalMessage};
-use crate::preload::layout::{Call, Operation, State};
+use crate::preload::layout::{Call, MAX_CALLS, Operation, State};
 
 /// The calls of a rank that share one numbering.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -106,7 +106,7 @@ impl<'a> Member<'a> {
             }
         }
         let is_complete = series.contains_key(&Series::Control(Operation::Init))
-            || notes.calls.first().is_none_or(|call| call.sequence == 1);
+            || notes.calls.last().is_none_or(|call| call.sequence < MAX_CALLS as u64);
         Self { participant, notes, membership, series, collectives, is_complete }
     }
 

@@ -13,6 +13,8 @@ pub const DIR_VARIABLE: &str = "HARNESS_STACKS";
 
 const PROCESS_TIMEOUT: Duration = Duration::from_millis(500);
 const HEADING_END: &str = "(most recent call first):";
+/// The preload library's own thread may still be reading the flight recorder.
+const RECORDER_FRAME: &str = " in _harness_dump";
 /// Frames that are the same in every test.
 const PYTEST_FRAMES: [&str; 5] =
     ["/_pytest/", "/pluggy/", "/harness_pytest.py", "/pytest/__main__.py", "<frozen runpy>"];
@@ -34,6 +36,8 @@ pub fn ask(process: &ProcessInfo, file: &Path) -> Option<String> {
         }
     }
     let dump = String::from_utf8_lossy(&std::fs::read(file).ok()?).into_owned();
+    let threads = dump.split("\n\n").filter(|thread| !thread.contains(RECORDER_FRAME));
+    let dump = Vec::from_iter(threads).join("\n\n");
     let lines = dump.lines().filter(|line| !PYTEST_FRAMES.iter().any(|part| line.contains(part)));
     let without_address = |line: &str| match line.ends_with(HEADING_END) {
         true => format!("Thread {HEADING_END}"),
