@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { ROUNDS = 301, FLOAT = 7, SUM = 0, WITH_EVENTS = 256 };
+enum { ROUNDS = 901, FLOAT = 7, SUM = 0, WITH_EVENTS = 256 };
 typedef int AllReduce(void *, void *, size_t, int, int, void *, void *);
 
 AllReduce ncclAllReduce, pncclAllReduce;
@@ -62,10 +62,10 @@ static void compare(const char *name, size_t count, int calls, int waits) {
     added[round] = times[1][round] - times[0][round];
   }
   double plain = median(times[0], ROUNDS), more = median(added, ROUNDS);
-  // With 301 rounds, these order statistics hold the median with 95% confidence.
+  // With 901 rounds, these order statistics hold the median with 95% confidence.
   if (comm == comms[0])
     printf("%s: %.0f ns a call, and recording adds %.0f ns (%.0f to %.0f), %.2f%%\n", name, plain, more,
-           added[ROUNDS / 2 - 17], added[ROUNDS / 2 + 17], 100 * more / plain);
+           added[ROUNDS / 2 - 30], added[ROUNDS / 2 + 30], 100 * more / plain);
 }
 
 static void *run(void *own) {

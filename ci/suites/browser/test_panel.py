@@ -156,3 +156,21 @@ def test_a_group_offers_no_log_that_the_page_lacks(visit, h100):
     group = visit(h100).locator(".group").first
     expect(group.locator(".member")).to_have_count(4)
     expect(group.get_by_text("Log of the first test")).to_have_count(0)
+
+
+def test_the_ranks_last_calls_stand_side_by_side(visit, binary, tmp_path):
+    done = {"call": "all_reduce #40", "state": "finished", "is_marked": False}
+    stuck = {"call": "<b>all_reduce</b> #41", "state": "waits here", "is_marked": True}
+    columns = [
+        {"ranks": "ranks 0, 1, 3", "calls": [None, done, stuck]},
+        {"ranks": "rank 2", "calls": [None, done]},
+    ]
+    ranks = {"cause": "rank 2 never entered", "columns": columns, "ranks_without_column": 5}
+    run = write_run(tmp_path / "run", [result("test_sum", failed("no"), ranks=ranks)])
+    page = visit(report(binary, tmp_path, run), "#test=test_sum")
+    expect(page.locator(".calls th")).to_have_text(["ranks 0, 1, 3", "rank 2"])
+    cells = ["all_reduce #40finished"] * 2 + ["<b>all_reduce</b> #41waits here", ""]
+    expect(page.locator(".calls td")).to_have_text(cells)
+    expect(page.locator(".call.marked")).to_have_count(1)
+    expect(page.locator("dialog")).to_contain_text("the ranks' calls show: rank 2 never entered")
+    expect(page.locator("dialog")).to_contain_text("5 more ranks made other calls.")

@@ -1,4 +1,4 @@
-//! The file in `COMM_STATUS_DIR` that tells other programs what a rank waits for. docs/harness/reference/running.md
+//! The file in `COMM_STATUS_DIR` that tells other programs what a rank waits for. docs/harness/reference/hangs.md
 //! has its format.
 
 use std::path::PathBuf;

@@ -17,11 +17,14 @@ def _harness_dump(path: bytes) -> None:
     dump = getattr(sys.modules["torch"]._C._distributed_c10d, "_dump_nccl_trace", None)
     entries = pickle.loads(dump()).get("entries", []) if dump else []
     unfinished = [entry for entry in entries if entry["state"] != "completed"]
-    own = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+    torch = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+    standard = os.path.dirname(os.__file__)
+
+    def is_users(file: str) -> bool:
+        return not file.startswith(torch) and os.path.dirname(file) != standard
+
     for entry in unfinished[:3] or entries[-1:]:
-        frames = [
-            frame for frame in entry.get("frames", []) if not frame["filename"].startswith(own)
-        ]
+        frames = [frame for frame in entry.get("frames", []) if is_users(frame["filename"])]
         place = " at {filename}:{line} in {name}".format_map(frames[0]) if frames else ""
         number = entry.get("p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id")
         group = " ".join(entry.get("process_group", ()))

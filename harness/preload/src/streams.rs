@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use crate::hook::OK;
@@ -15,9 +15,9 @@ use crate::notes::Notes;
 
 /// This many launches of a communicator each get an event. A group is one launch.
 const FIRST_LAUNCHES: u64 = 256;
-const LATER_INTERVAL: u64 = 32;
+const LATER_INTERVAL: u64 = 64;
 /// More than can be unfinished at once.
-const MAX_EVENTS: usize = 512;
+const MAX_EVENTS: usize = 320;
 /// CUDA and HIP have the same values.
 const DISABLE_TIMING: c_uint = 2;
 const NOT_READY: c_int = 600;
@@ -116,10 +116,10 @@ impl Driver {
         }
     }
 
-    /// An event must be of its stream's context, which need not be the current one. Also returns
-    /// that context, or 0.
-    fn new_event(&self, stream: usize) -> (Address, usize) {
-        let (mut event, mut current, mut own) = (null_mut(), 0, 0);
+    /// Events must be of their stream's context, which need not be the current one. Returns that
+    /// context, or 0.
+    fn create_events(&self, events: &[Event], stream: usize) -> usize {
+        let (mut current, mut own) = (0, 0);
         // SAFETY: the library has just used `stream`, and the outputs are live.
         unsafe {
             let is_current = self.contexts.as_ref().is_none_or(|contexts| {
@@ -127,15 +127,17 @@ impl Driver {
                     && (contexts.of_stream)(stream, &mut own) == OK
                     && (own == current || (contexts.set_current)(own) == OK)
             });
-            if is_current {
-                (self.create_event)(&mut event, DISABLE_TIMING);
+            for event in events.iter().filter(|_| is_current) {
+                let mut handle = null_mut();
+                (self.create_event)(&mut handle, DISABLE_TIMING);
+                event.handle.store(handle, Ordering::Release);
             }
             if let Some(contexts) = self.contexts.as_ref().filter(|_| is_current && own != current)
             {
                 (contexts.set_current)(current);
             }
         }
-        (event, own)
+        own
     }
 }
 
@@ -150,8 +152,9 @@ struct Event {
 pub struct Events {
     /// Its GPU, once the library has named it.
     pub device: OnceLock<u32>,
-    /// The CUDA context of its events, or 0.
-    context: AtomicUsize,
+    /// The CUDA context of its events, or 0. They are all made at once, since making one between
+    /// two launches takes ten times as long.
+    context: OnceLock<usize>,
     launches: AtomicU64,
     ring: Box<[Event]>,
     /// Whether the events are destroyed. A query holds the lock, and nothing ever waits for it.
@@ -190,11 +193,7 @@ impl Events {
                 OK => return State::Captured,
                 _ => return State::Launched,
             }
-            if event.handle.load(Ordering::Relaxed).is_null() {
-                let (handle, context) = driver.new_event(stream);
-                event.handle.store(handle, Ordering::Release);
-                self.context.store(context, Ordering::Relaxed);
-            }
+            self.context.get_or_init(|| driver.create_events(&self.ring, stream));
             let handle = event.handle.load(Ordering::Relaxed);
             event.sequence.store(0, Ordering::Release);
             if !handle.is_null() && (driver.record_event)(handle, stream) == OK {
@@ -239,7 +238,7 @@ impl Events {
         // that it has used. Otherwise the process is lost a moment early.
         unsafe {
             if stream < PER_THREAD_STREAM {
-                let context = Some(self.context.load(Ordering::Relaxed)).filter(|it| *it != 0)?;
+                let context = self.context.get().copied().filter(|it| *it != 0)?;
                 ((driver.contexts.as_ref()?.set_current)(context) == OK).then_some(())?;
             }
             driver.query(|| (driver.query_stream)(stream))

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::mocks::{compile, on_gpus, with_gpus};
-use crate::support::{Output, Project};
+use crate::support::{Output, Project, fixture};
 
 /// Holds as many GiB as its argument says, for a while. It notes how many tests held some.
 const HOLD: &str = r#"
@@ -38,7 +38,7 @@ fn run(project: &Project) -> (Output, usize) {
 
 #[test]
 fn a_test_that_runs_out_beside_others_runs_again_alone_and_next_time_waits_for_room() {
-    let project = holding(&["a", "b", "c", "d"].map(|name| (name, "sh hold 40")));
+    let project = holding(&["a", "b", "c", "d"].map(|name| (name, "sh hold 35")));
     let (first, together) = run(&project);
     first
         .is(0, "\"passed\":4")
@@ -54,7 +54,7 @@ fn a_test_that_runs_out_beside_others_runs_again_alone_and_next_time_waits_for_r
 #[test]
 fn only_a_few_tests_start_before_any_is_measured() {
     let project =
-        holding(&["a", "b", "c", "d", "e", "f", "g", "h"].map(|name| (name, "sh hold 20")));
+        holding(&["a", "b", "c", "d", "e", "f", "g", "h"].map(|name| (name, "sh hold 18")));
     let (output, together) = run(&project);
     assert!(
         together == 4 && !output.is(0, "\"passed\":8").stdout.contains("ran again"),
@@ -76,4 +76,11 @@ fn what_fails_alone_too_or_for_another_reason_counts() {
         ["huge unexpected failure", "other unexpected failure", "silent flaky crash"]
     );
     assert_eq!(project.take_words("ran"), ["once"]);
+}
+
+#[test]
+fn a_stored_history_with_peaks_opens_whole() {
+    let project = holding(&["a", "b", "c", "d"].map(|name| (name, "sh hold 35")));
+    let stored = std::fs::read(fixture("histories/version-1-gpu-memory.sqlite")).unwrap();
+    assert_eq!(run(project.write("history.sqlite", stored)).1, 2);
 }

@@ -101,7 +101,7 @@ fn what_the_notes_cannot_tell_is_not_claimed() {
         ("far_ahead", "rank 2 never entered collective #301; ranks 0, 1, 3 wait in it"),
         (
             "late_stall",
-            "ranks 0-3 wait in one of the calls from #290 to all_reduce #302, which all have entered",
+            "ranks 0-3 wait in one of the calls from #258 to all_reduce #302, which all have entered",
         ),
     ]);
     assert!(project.log_of(&output, "slow").contains("the ranks were still making progress"));

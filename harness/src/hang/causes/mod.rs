@@ -49,6 +49,10 @@ fn lines_of(job: &Job) -> Vec<Line> {
     for (call, is_in_deadlock) in calls.iter().zip(&in_deadlock) {
         lines.extend(call.line(job, *is_in_deadlock, &is_blocked));
     }
+    // The ranks' streams may only be busy with another communicator.
+    if job.communicators.iter().any(|communicator| communicator.is_progressing) {
+        lines.retain(|line| !matches!(line.topic, Topic::Stall { .. } | Topic::LastCall(_)));
+    }
     let deadlocked = calls.iter().zip(&in_deadlock).filter(|(_, is_in)| **is_in);
     lines.extend(deadlock::order_line(job, &Vec::from_iter(deadlocked.map(|(call, _)| call))));
     lines.extend(job.death.as_ref().and_then(|death| death_line(job, death, &calls)));

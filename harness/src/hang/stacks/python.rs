@@ -36,7 +36,9 @@ pub fn ask(process: &ProcessInfo, file: &Path) -> Option<String> {
         }
     }
     let dump = String::from_utf8_lossy(&std::fs::read(file).ok()?).into_owned();
-    let threads = dump.split("\n\n").filter(|thread| !thread.contains(RECORDER_FRAME));
+    let threads = dump
+        .split("\n\n")
+        .filter(|thread| !thread.contains(RECORDER_FRAME) && !thread.contains("<no Python frame>"));
     let dump = Vec::from_iter(threads).join("\n\n");
     let lines = dump.lines().filter(|line| !PYTEST_FRAMES.iter().any(|part| line.contains(part)));
     let without_address = |line: &str| match line.ends_with(HEADING_END) {

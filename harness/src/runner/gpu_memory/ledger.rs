@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use crate::runner::gpu::nvml::Sample;
 
 /// The rest is left for tests that use more than they did before.
-const USABLE_PERCENT: u64 = 90;
+const USABLE_PERCENT: u64 = 80;
 /// With this much in use, an allocation has probably failed.
 const FULL_PERCENT: u64 = 97;
 /// How many tests of a suite start before any has been measured. Each measured one allows one more.
@@ -171,8 +171,11 @@ impl Ledger {
                 && self.running().next().is_none()
                 && !self.queue.iter().any(is_in_the_way);
         }
-        let claim =
-            |other: &Thread| other.current.max(other.test.as_ref().map_or(0, |test| test.expected));
+        // A test that has outgrown what was expected of it may grow as much again.
+        let claim = |other: &Thread| match &other.test {
+            Some(test) => test.expected + 2 * other.current.saturating_sub(test.expected),
+            None => other.current,
+        };
         let others = self.threads.iter().filter(|(other, _)| **other != thread);
         let claimed = self.foreign + others.map(|(_, other)| claim(other)).sum::<u64>();
         let is_idle = self.running().all(|test| test.expected == 0);
@@ -188,6 +191,14 @@ impl Ledger {
         self.queue.front().is_some_and(|(_, first)| first.is_alone)
             && own.has_worker
             && (own.current > 0 || !self.has_own_pids)
+    }
+
+    /// A test has run out of memory, perhaps between two samples.
+    pub fn note_full(&mut self) {
+        self.threads
+            .values_mut()
+            .filter_map(|it| it.test.as_mut())
+            .for_each(|test| test.usage.was_full = true);
     }
 
     pub fn note_worker_ended(&mut self, thread: usize) {
@@ -274,7 +285,7 @@ mod tests {
                         ledger.start(thread);
                         running.push_back(thread);
                         let used: u64 = running.iter().map(|thread| tests[*thread].0).sum();
-                        let is_shared_well = foreign + used <= 90 && !running.iter().any(|thread| tests[*thread].1);
+                        let is_shared_well = foreign + used <= USABLE_PERCENT && !running.iter().any(|thread| tests[*thread].1);
                         prop_assert!(running.len() == 1 || is_shared_well);
                     }
                     None => ledger.end(running.pop_front().expect("a test that can end"), true),
