@@ -14,6 +14,8 @@ pub mod layout;
 pub mod variables;
 
 const VARIABLE: &str = "LD_PRELOAD";
+const ASAN_OPTIONS: &str = "ASAN_OPTIONS";
+const ANY_LINK_ORDER: &str = "verify_asan_link_order=0";
 
 pub fn image() -> Result<&'static [u8]> {
     let image: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
@@ -31,6 +33,11 @@ pub fn can_name(path: &Path) -> bool {
 pub fn put_first(command: &mut Command, library: &Path) {
     let rest = variable(command, VARIABLE);
     command.env(VARIABLE, prepend_path(library, rest));
+    // AddressSanitizer refuses to start behind any other library. These replace no allocator.
+    let options = variable(command, ASAN_OPTIONS).unwrap_or_default();
+    if !options.to_string_lossy().contains(ANY_LINK_ORDER) {
+        command.env(ASAN_OPTIONS, prepend_path(Path::new(ANY_LINK_ORDER), Some(options)));
+    }
 }
 
 pub fn set_variable(command: &mut Command, name: &CStr, value: impl AsRef<OsStr>) {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::communicator::{Communicator, Recorded};
 use crate::hook::OK;
-use crate::layout::{HISTORY_MASK, Signature, State};
+use crate::layout::{Signature, State};
 use crate::recorder::Recorder;
 
 pub const INVALID_ARGUMENT: c_int = 4;
@@ -17,7 +17,7 @@ struct Thread {
     /// A library may call its own exported functions, and those calls are not the program's.
     is_in_library: Cell<bool>,
     depth: Cell<u32>,
-    group: Cell<u32>,
+    group: Cell<u16>,
     /// Without a destructor, since programs make calls while they exit.
     grouped: ManuallyDrop<RefCell<Vec<Recorded>>>,
 }
@@ -86,7 +86,9 @@ pub fn start_group(next: impl FnOnce() -> c_int) -> c_int {
             && !thread.is_in_library.get()
             && thread.depth.replace(thread.depth.get() + 1) == 0
         {
-            thread.group.set(GROUPS.fetch_add(1, Ordering::Relaxed) % HISTORY_MASK + 1);
+            thread
+                .group
+                .set((GROUPS.fetch_add(1, Ordering::Relaxed) % u32::from(u16::MAX) + 1) as u16);
         }
     });
     status

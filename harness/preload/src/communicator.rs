@@ -1,7 +1,7 @@
 //! One rank of one communicator, as the recorder follows it.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::layout::communicator::{CLOSED, COLLECTIVES, ERROR, SERIAL, SPLITS, WORDS};
@@ -17,7 +17,7 @@ pub struct Identity {
     pub id: u64,
     pub rank: u32,
     pub size: u32,
-    pub root_rank: u32,
+    pub owner: u32,
 }
 
 pub struct Communicator {
@@ -27,8 +27,10 @@ pub struct Communicator {
     pub events: Events,
     /// The index of its first word in the notes.
     at: usize,
-    /// The sequence of the init or the split that makes it, until that has finished.
+    /// The sequence of the init or the split that makes it, or 0.
     pub creation: AtomicU64,
+    /// Whether the library has said that it can be used.
+    pub is_ready: AtomicBool,
     /// No thread holds this lock while it is in the library.
     counters: Mutex<Counters>,
 }
@@ -63,12 +65,21 @@ impl Communicator {
     ) -> Self {
         let (at, creation, counters) =
             (layout::communicator_at(slot), AtomicU64::new(0), Mutex::default());
-        let this = Self { notes, identity, serial, events, at, creation, counters };
+        let this = Self {
+            notes,
+            identity,
+            serial,
+            events,
+            at,
+            creation,
+            is_ready: AtomicBool::new(false),
+            counters,
+        };
         (SERIAL..WORDS).for_each(|index| this.set(index, 0));
         this.set(word::ID, identity.id);
         this.set(word::RANK, identity.rank.into());
         this.set(word::SIZE, identity.size.into());
-        this.set(word::ROOT_RANK, identity.root_rank.into());
+        this.set(word::OWNER, identity.owner.into());
         this.set(SERIAL, serial);
         this
     }
@@ -102,15 +113,7 @@ impl Communicator {
 
     pub fn note_error(&self, status: i32) {
         if self.has_slot() && self.get(ERROR) == 0 {
-            self.set(ERROR, status as u64);
-        }
-    }
-
-    /// The library has said that the communicator can be used.
-    pub fn note_ready(&self) {
-        if let sequence @ 1.. = self.creation.load(Ordering::Relaxed) {
-            self.creation.store(0, Ordering::Relaxed);
-            self.notes.set_state(sequence, State::Finished);
+            self.set(ERROR, self.notes.milliseconds() << 8 | u64::from(status as u8));
         }
     }
 
@@ -145,7 +148,7 @@ impl Communicator {
         count
     }
 
-    pub fn record(&'static self, signature: Signature, stream: usize, group: u32) -> Recorded {
+    pub fn record(&'static self, signature: Signature, stream: usize, group: u16) -> Recorded {
         let mut counters = self.counters();
         let (number, history) = (self.count(&mut counters, signature, 1), counters.history);
         let call = Call {
@@ -159,7 +162,7 @@ impl Communicator {
             group,
             time: 0,
         };
-        let sequence = self.notes.add(call, self.identity.root_rank);
+        let sequence = self.notes.add(call, self.identity.owner);
         counters.calls += 1;
         if signature.operation.is_collective() {
             counters.history = signature.after(history);

@@ -35,7 +35,7 @@ enum New {
     /// Only the library knows its rank and size. `creation` is the sequence of the call that makes it.
     Unknown {
         id: u64,
-        root_rank: Option<u32>,
+        owner: u32,
         creation: u64,
     },
 }
@@ -46,9 +46,7 @@ fn recorder() -> Option<&'static Recorder> {
         exit::watch();
         watcher::start(recorder);
     };
-    let recorder = (!calls::is_in_library()).then(|| Recorder::get_or_start(start))??;
-    Driver::find();
-    Some(recorder)
+    (!calls::is_in_library()).then(|| Recorder::get_or_start(start))?
 }
 
 /// The communicator of a handle that the program has passed.
@@ -64,7 +62,19 @@ pub fn find_ready(handle: Address) -> Option<&'static Communicator> {
             .then(|| bind_pending(|_, written| written == handle.addr()));
         find(handle)
     };
-    find(handle).or_else(late).inspect(|communicator| communicator.note_ready())
+    find(handle).or_else(late).inspect(|communicator| note_ready(communicator, handle.addr()))
+}
+
+/// The library has said that the communicator can be used, or the program takes it to be so.
+fn note_ready(communicator: &Communicator, handle: usize) {
+    if !communicator.is_ready.load(Ordering::Relaxed) {
+        communicator.is_ready.store(true, Ordering::Relaxed);
+        communicator
+            .notes
+            .set_state(communicator.creation.load(Ordering::Relaxed), State::Finished);
+        Driver::find();
+        ask(handle, c"ncclCommCuDevice").map(|device| communicator.events.device.set(device));
+    }
 }
 
 /// Called when a group has ended well, so that the creations in it are complete.
@@ -128,25 +138,18 @@ impl Pending {
     }
 
     fn bind(&self, handle: usize) {
-        Driver::find();
         let communicator = match self.new {
             New::Known(communicator) => Some(communicator),
-            New::Unknown { id, root_rank, creation } => {
+            New::Unknown { id, owner, creation } => {
                 let asked = ask(handle, c"ncclCommUserRank").zip(ask(handle, c"ncclCommCount"));
-                let identity = asked.map(|(rank, size)| Identity {
-                    id,
-                    rank,
-                    size,
-                    root_rank: root_rank.unwrap_or(rank),
-                });
+                let identity = asked.map(|(rank, size)| Identity { id, rank, size, owner });
                 let added = identity.and_then(|identity| self.recorder.add(identity));
                 added.inspect(|added| added.creation.store(creation, Ordering::Relaxed))
             }
         };
         if let Some(communicator) = communicator {
-            ask(handle, c"ncclCommCuDevice").map(|device| communicator.events.device.set(device));
             self.recorder.set_handle(communicator, handle);
-            communicator.note_ready();
+            note_ready(communicator, handle);
         }
     }
 }
@@ -181,17 +184,31 @@ pub unsafe fn init(
 ) -> c_int {
     let is_valid = ranks.start >= 0 && ranks.end <= size;
     let Some(recorder) = is_valid.then(recorder).flatten() else { return next() };
+    let are_several = ranks.len() > 1 || calls::is_in_group();
     let begin = |rank| {
         let (rank, size) = (rank as u32, size as u32);
-        let root_rank = parent.map_or(rank, |parent| parent.identity.root_rank);
         let id = recorder.unique_id(mix(id, size.into()), rank);
-        let communicator = recorder.add(Identity { id, rank, size, root_rank })?;
+        let new_owner = || recorder.owner(id, rank, size, are_several);
+        let owner = parent.map_or_else(new_owner, |parent| parent.identity.owner);
+        let communicator = recorder.add(Identity { id, rank, size, owner })?;
         let call = calls::begin(communicator, Signature::of(Operation::Init), 0);
         communicator.creation.store(call.sequence, Ordering::Relaxed);
         Some(call)
     };
     let calls = Vec::from_iter(ranks.map(begin));
+    // SAFETY: the library takes an output for each rank, or refuses a null one.
+    let first_handle = || unsafe { outputs.cast::<usize>().as_ref().copied() };
+    let before = first_handle();
     let status = in_library(next);
+    // The program may copy the handle elsewhere before the communicator is ready.
+    if let ([Some(call)], Some(handle @ 1..)) = (&calls[..], first_handle())
+        && before != Some(handle)
+        && [OK, IN_PROGRESS].contains(&status)
+    {
+        calls::end(*call, status);
+        recorder.set_handle(call.communicator, handle);
+        return status;
+    }
     for (index, call) in calls.into_iter().enumerate() {
         let Some(call) = call else { continue };
         calls::end(call, status);
@@ -214,11 +231,11 @@ pub unsafe fn split(
     };
     let call = calls::begin(parent, Signature::of(Operation::Split), 0);
     let id = mix(mix(parent.identity.id, parent.get(SPLITS)), color as u64) >> 16;
-    let root_rank = Some(parent.identity.root_rank);
+    let owner = parent.identity.owner;
     let status = in_library(next);
     calls::end(call, status);
     if color != NO_COLOR {
-        let new = New::Unknown { id, root_rank, creation: call.sequence };
+        let new = New::Unknown { id, owner, creation: call.sequence };
         // SAFETY: the library has accepted `output`, unless `status` is an error.
         unsafe { Pending { recorder, output: output.addr(), new }.settle(status) };
     }
@@ -259,7 +276,7 @@ pub unsafe fn init_from_launcher(output: Address, next: impl FnOnce() -> c_int) 
     let Some(recorder) = recorder() else { return next() };
     let id = recorder.unique_id(layout::hash(b"launcher"), 0);
     let status = in_library(next);
-    let new = New::Unknown { id, root_rank: None, creation: 0 };
+    let new = New::Unknown { id, owner: recorder.owner(id, 0, 0, false), creation: 0 };
     // SAFETY: the library has accepted `output`, unless `status` is an error.
     unsafe { Pending { recorder, output: output.addr(), new }.settle(status) };
     status

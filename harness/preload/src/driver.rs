@@ -59,7 +59,7 @@ fn merged(accesses: &[Access]) -> Vec<Access> {
 }
 
 hooks! {
-    library "libcuda.so", missing 999;
+    library &["libcuda.so"], missing 999;
 
     fn cuDeviceGetCount(count: *mut c_int) |next| replace(next(count), count, devices::visible());
     fn cuDeviceGet(handle: Address, ordinal: c_int) |next| next(handle, real(ordinal));

@@ -21,7 +21,7 @@ pub const MAX_COMMUNICATORS: usize = 256;
 pub const MAX_CALLS: usize = 2048;
 pub const WORDS: usize = CALLS + MAX_CALLS * CALL_WORDS;
 pub const VALUE_MASK: u64 = (1 << 48) - 1;
-pub const HISTORY_MASK: u32 = (1 << 24) - 1;
+const HISTORY_MASK: u32 = (1 << 24) - 1;
 
 const COMMUNICATORS: usize = header::WORDS;
 const CALLS: usize = COMMUNICATORS + MAX_COMMUNICATORS * communicator::WORDS;
@@ -51,13 +51,13 @@ pub mod communicator {
     pub const ID: usize = 1;
     pub const RANK: usize = 2;
     pub const SIZE: usize = 3;
-    /// The rank in the communicator from which this one was split, shrunk or grown.
-    pub const ROOT_RANK: usize = 4;
+    /// In a process with several ranks, equal for the communicators of one.
+    pub const OWNER: usize = 4;
     pub const COLLECTIVES: usize = 5;
     pub const SPLITS: usize = 6;
     /// The milliseconds since the process's start at which a destroy or an abort began, plus 1.
     pub const CLOSED: usize = 7;
-    /// The first `ncclResult_t` that was an error.
+    /// The first `ncclResult_t` that was an error in the low byte, and above it when that was.
     pub const ERROR: usize = 8;
     /// 1 if calls were made or finished while the process answered the request.
     pub const IS_PROGRESSING: usize = 9;
@@ -261,8 +261,8 @@ pub struct Call {
     /// A hash of the stream.
     pub stream: u32,
     /// Equal for the calls of one group, and 0 outside groups.
-    pub group: u32,
-    /// Tenths of a second since the process's start.
+    pub group: u16,
+    /// Milliseconds since the process's start.
     pub time: u32,
 }
 
@@ -278,15 +278,14 @@ impl Call {
     }
 
     pub fn encode(&self) -> [u64; CALL_WORDS] {
-        let pair = |low: u32, high: u32| u64::from(low & HISTORY_MASK) | u64::from(high) << 24;
         let sealed = |word, value| seal(Self::key(self.sequence, word), value);
         [
             Self::state_word(self.sequence, self.state),
             sealed(1, self.signature.packed() | u64::from(self.communicator) << 32),
             sealed(2, self.signature.count.min(VALUE_MASK)),
             sealed(3, self.number),
-            sealed(4, pair(self.history, self.stream)),
-            sealed(5, pair(self.group, self.time)),
+            sealed(4, u64::from(self.history & HISTORY_MASK) | u64::from(self.stream) << 24),
+            sealed(5, u64::from(self.time) << 16 | u64::from(self.group)),
         ]
     }
 
@@ -298,8 +297,9 @@ impl Call {
             return Some(None);
         }
         let value = |word: usize| unseal(Self::key(sequence, word), words[word]);
-        let pair = |word| value(word).map(|it| (it as u32 & HISTORY_MASK, (it >> 24) as u32));
-        let (packed, (history, stream), (group, time)) = (value(1)?, pair(4)?, pair(5)?);
+        let (packed, hashes, last) = (value(1)?, value(4)?, value(5)?);
+        let (history, stream) = (hashes as u32 & HISTORY_MASK, (hashes >> 24) as u32);
+        let (group, time) = (last as u16, (last >> 16) as u32);
         let signature = Signature {
             operation: *Operation::ALL.get(packed as usize & 15)?,
             count: value(2)?,

@@ -8,8 +8,8 @@ pub type Address = *mut c_void;
 pub type Lookup = unsafe extern "C" fn(Address, *const c_char) -> Address;
 
 pub const RTLD_NEXT: Address = without_provenance_mut(usize::MAX);
-/// The file name prefixes of collective libraries.
-pub const NCCL: &str = "libnccl librccl";
+/// The file name prefixes of collective libraries. Any other library may have one linked in.
+pub const NCCL: &[&str] = &["libnccl", "librccl", ""];
 const RTLD_LAZY: c_int = 1;
 const RTLD_NOLOAD: c_int = 4;
 
@@ -23,6 +23,7 @@ struct DlInfo {
 unsafe extern "C" {
     fn dlvsym(handle: Address, name: *const c_char, version: *const c_char) -> Address;
     fn dlopen(file: *const c_char, flags: c_int) -> Address;
+    fn dlclose(handle: Address) -> c_int;
     fn dladdr(address: Address, info: *mut DlInfo) -> c_int;
 }
 
@@ -65,20 +66,40 @@ pub fn anywhere(name: &CStr) -> Address {
 }
 
 /// The original of a hook, or null. A library loaded with `RTLD_LOCAL` is outside the global
-/// search, so it is found by its file name's prefix, which is one of the words of `library`.
-pub fn next(name: &CStr, library: &str) -> Address {
+/// search, so it is found by its file name's prefix: the first of `prefixes` that gives one. The
+/// library stays open, since hooks keep its addresses.
+pub fn next(name: &CStr, prefixes: &[&str]) -> Address {
     // SAFETY: `handle` is `RTLD_NEXT` or comes from `dlopen`, and `name` is NUL-terminated.
     let find = |handle| unsafe { real_dlsym()(handle, name.as_ptr()) };
+    // SAFETY: `path` is NUL-terminated, and with `RTLD_NOLOAD` no library's initialiser runs.
+    let open = |path: CString| unsafe { dlopen(path.as_ptr(), RTLD_LAZY | RTLD_NOLOAD) };
     let global = find(RTLD_NEXT);
     if !global.is_null() {
+        let _ = CString::new(path_at(global)).map(open);
         return global;
     }
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let paths = maps.lines().filter_map(|line| line.get(line.find('/')?..));
-    let is_wanted = |name: &str| library.split(' ').any(|prefix| name.starts_with(prefix));
-    let matching = paths.filter(|path| path.rsplit('/').next().is_some_and(is_wanted));
-    // SAFETY: `path` is NUL-terminated, and with `RTLD_NOLOAD` no library's initialiser runs.
-    let open = |path: CString| unsafe { dlopen(path.as_ptr(), RTLD_LAZY | RTLD_NOLOAD) };
-    let handles = matching.flat_map(CString::new).map(open).filter(|handle| !handle.is_null());
-    handles.map(find).find(|found| !found.is_null()).unwrap_or_default()
+    let code = maps
+        .lines()
+        .filter(|line| line.split(' ').nth(1).is_some_and(|access| access.contains('x')));
+    let paths = code.filter_map(|line| line.get(line.find('/')?..));
+    let with_prefix = |prefix| {
+        paths
+            .clone()
+            .filter(move |path| path.rsplit('/').next().is_some_and(|it| it.starts_with(prefix)))
+    };
+    let find_in = |path| {
+        let handle = Some(open(path)).filter(|handle| !handle.is_null())?;
+        let is_hook = |found| std::ptr::eq(path_at(found), path_at(next as Address));
+        let found = Some(find(handle)).filter(|found| !found.is_null() && !is_hook(*found));
+        // SAFETY: the handle was just opened, and nothing of its library is kept.
+        found.is_none().then(|| unsafe { dlclose(handle) });
+        found
+    };
+    prefixes
+        .iter()
+        .flat_map(with_prefix)
+        .flat_map(CString::new)
+        .find_map(find_in)
+        .unwrap_or_default()
 }

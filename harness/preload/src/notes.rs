@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use crate::layout::{self, CALL_WORDS, Call, MAX_CALLS, State, VALUE_MASK, WORDS, header, seal};
 
@@ -18,6 +18,7 @@ const READ_AND_WRITE: c_int = 3;
 const MAP_SHARED: c_int = 1;
 const MADV_DONTFORK: c_int = 10;
 const MADV_POPULATE_WRITE: c_int = 23;
+const CLOCK_MONOTONIC_COARSE: c_int = 6;
 const MS_SYNC: c_int = 4;
 
 unsafe extern "C" {
@@ -29,14 +30,23 @@ unsafe extern "C" {
         fd: c_int,
         offset: i64,
     ) -> *mut c_void;
+    safe fn clock_gettime(clock: c_int, time: &mut [u64; 2]) -> c_int;
     fn madvise(at: *mut c_void, bytes: usize, advice: c_int) -> c_int;
     fn msync(at: *mut c_void, bytes: usize, flags: c_int) -> c_int;
+}
+
+/// In milliseconds. It takes a quarter of the time of `Instant::now`, and is a few of them behind.
+fn clock() -> u64 {
+    let mut time = [0; 2];
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &mut time);
+    time[0] * 1000 + time[1] / 1_000_000
 }
 
 pub struct Notes {
     pub path: PathBuf,
     words: &'static [AtomicU64; WORDS],
-    started: Instant,
+    /// By [`clock`].
+    started: u64,
     /// Whether the process holds several ranks of one communicator.
     pub has_several_ranks: AtomicBool,
     /// The first sequence that no cursor has taken.
@@ -73,7 +83,7 @@ impl Notes {
             madvise(at, BYTES, MADV_POPULATE_WRITE);
             &*at.cast()
         };
-        let (started, unreserved) = (Instant::now(), Cursor(AtomicU64::new(BLOCK)));
+        let (started, unreserved) = (clock(), Cursor(AtomicU64::new(BLOCK)));
         let (has_several_ranks, cursors) = Default::default();
         Some(Self { path, words, started, has_several_ranks, unreserved, cursors })
     }
@@ -87,14 +97,14 @@ impl Notes {
     }
 
     pub fn milliseconds(&self) -> u64 {
-        self.started.elapsed().as_millis() as u64
+        clock() - self.started
     }
 
     /// The sequences of one rank ascend, whichever of its threads takes them.
-    fn next_sequence(&self, root_rank: u32) -> u64 {
+    fn next_sequence(&self, owner: u32) -> u64 {
         let is_one_of_several = self.has_several_ranks.load(Ordering::Relaxed);
-        let Cursor(cursor) = &self.cursors
-            [if is_one_of_several { 1 + root_rank as usize % (CURSORS - 1) } else { 0 }];
+        let Cursor(cursor) =
+            &self.cursors[if is_one_of_several { 1 + owner as usize % (CURSORS - 1) } else { 0 }];
         loop {
             let next = cursor.load(Ordering::Acquire);
             // While a rank is idle, the others may go round the ring.
@@ -117,9 +127,9 @@ impl Notes {
     }
 
     /// Gives the call its sequence and time, and returns the sequence.
-    pub fn add(&self, call: Call, root_rank: u32) -> u64 {
-        let sequence = self.next_sequence(root_rank);
-        let time = (self.get(header::HEARTBEAT) / 100) as u32;
+    pub fn add(&self, call: Call, owner: u32) -> u64 {
+        let sequence = self.next_sequence(owner);
+        let time = self.milliseconds() as u32;
         let (at, words) = (layout::call_at(sequence), Call { sequence, time, ..call }.encode());
         for word in (0..CALL_WORDS).rev() {
             self.words[at + word].store(words[word], Ordering::Release);
@@ -130,7 +140,10 @@ impl Notes {
     /// `None` if a later call has taken its place.
     pub fn state(&self, sequence: u64) -> Option<State> {
         let value = self.get(layout::call_at(sequence));
-        State::ALL.get(value as usize & 15).copied().filter(|_| value >> 4 == sequence)
+        State::ALL
+            .get(value as usize & 15)
+            .copied()
+            .filter(|_| value >> 4 == sequence && sequence != 0)
     }
 
     /// Does nothing if the call has finished, or if a later call has taken its place.

@@ -29,7 +29,7 @@ unsafe fn handle_of(
             _ if index >= total => INVALID_ARGUMENT,
             Ok(real) => by_index(real, handle),
             Err(_) => {
-                let found = loader::next(c"nvmlDeviceGetHandleByUUID", "libnvidia-ml");
+                let found = loader::next(c"nvmlDeviceGetHandleByUUID", &["libnvidia-ml"]);
                 let by_name = std::mem::transmute::<Address, Option<ByName>>(found);
                 by_name.map_or(INVALID_ARGUMENT, |by_name| by_name(real.as_ptr(), handle))
             }
@@ -38,7 +38,7 @@ unsafe fn handle_of(
 }
 
 hooks! {
-    library "libnvidia-ml", missing 999;
+    library &["libnvidia-ml"], missing 999;
 
     fn nvmlDeviceGetCount_v2(count: *mut c_uint) |next| replace(next(count), count, total());
     fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, handle: Address)

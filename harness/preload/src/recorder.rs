@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use crate::communicator::{Communicator, Identity};
@@ -41,6 +41,10 @@ struct Table {
     serial: u64,
     /// How often this process has joined each id as each rank.
     joins: BTreeMap<(u64, u32), u64>,
+    /// By thread and, for a thread that makes several ranks, by size and rank.
+    owners: BTreeMap<(u32, Option<(u32, u32)>), u32>,
+    /// The id that each thread has joined last.
+    last_ids: BTreeMap<u32, u64>,
 }
 
 impl Recorder {
@@ -134,6 +138,16 @@ impl Recorder {
         layout::mix(id, *joins) >> 16
     }
 
+    /// Tells a process's ranks apart. A thread that joins one communicator at a time is one rank.
+    pub fn owner(&self, id: u64, rank: u32, size: u32, is_one_of_several: bool) -> u32 {
+        static THREADS: AtomicU32 = AtomicU32::new(0);
+        thread_local!(static THREAD: u32 = THREADS.fetch_add(1, Ordering::Relaxed));
+        let (thread, mut table) = (THREAD.with(|thread| *thread), self.table());
+        let is_one_of_several = table.last_ids.insert(thread, id) == Some(id) || is_one_of_several;
+        let next = table.owners.len() as u32;
+        *table.owners.entry((thread, is_one_of_several.then_some((size, rank)))).or_insert(next)
+    }
+
     /// Takes a free slot, or else that of the oldest closed communicator.
     pub fn add(&'static self, identity: Identity) -> Option<&'static Communicator> {
         let mut table = self.table();
@@ -156,12 +170,14 @@ impl Recorder {
 
     /// The number by which the harness's messages call the rank that holds `communicator`.
     pub fn world_rank(&self, communicator: &Communicator) -> u32 {
-        let own = communicator.identity;
-        let by_size =
-            |other: &&Communicator| (other.identity.size, std::cmp::Reverse(other.serial));
-        let largest = self.open().max_by_key(by_size).map_or(own, |largest| largest.identity);
-        match self.notes.get(header::LAUNCHER_SIZE) > largest.size.into() {
-            _ if self.notes.has_several_ranks.load(Ordering::Relaxed) => own.root_rank,
+        let (own, has_several) =
+            (communicator.identity, self.notes.has_several_ranks.load(Ordering::Relaxed));
+        let same_rank =
+            self.open().filter(|other| !has_several || other.identity.owner == own.owner);
+        let largest =
+            same_rank.max_by_key(|other| (other.identity.size, std::cmp::Reverse(other.serial)));
+        let largest = largest.map_or(own, |largest| largest.identity);
+        match !has_several && self.notes.get(header::LAUNCHER_SIZE) > largest.size.into() {
             true => self.notes.get(header::LAUNCHER_RANK) as u32 - 1,
             false => largest.rank,
         }

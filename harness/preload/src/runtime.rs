@@ -39,7 +39,7 @@ unsafe fn replace_entry_point(status: c_int, name: *const c_char, entry: *mut Ad
 }
 
 hooks! {
-    library "libcudart", missing 999;
+    library &["libcudart"], missing 999;
 
     fn cudaGetDeviceCount(count: *mut c_int) |next| replace(next(count), count, devices::visible());
     fn cudaGetDevice(device: *mut c_int) |next| replace(next(device), device, current());

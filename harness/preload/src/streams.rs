@@ -58,7 +58,8 @@ impl Driver {
 
     fn load(is_hip: bool) -> Option<Self> {
         let library = if is_hip { "libamdhip64.so" } else { "libcuda.so" };
-        let find = |cuda: &CStr, hip: &CStr| loader::next(if is_hip { hip } else { cuda }, library);
+        let find =
+            |cuda: &CStr, hip: &CStr| loader::next(if is_hip { hip } else { cuda }, &[library]);
         macro_rules! function {
             ($cuda:literal, $hip:literal) => {{
                 let found = Some(find($cuda, $hip)).filter(|found| !found.is_null());

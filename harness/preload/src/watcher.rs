@@ -48,7 +48,9 @@ fn watch(recorder: &Recorder) {
     for beat in 1.. {
         std::thread::sleep(HEARTBEAT);
         notes.set(header::HEARTBEAT, notes.milliseconds());
-        if beat % BEATS_PER_POLL != 0 || notes.get(header::HAS_ANSWERED) != 0 {
+        if beat % BEATS_PER_POLL == 0 && is_last_thread() {
+            return;
+        } else if beat % BEATS_PER_POLL != 0 || notes.get(header::HAS_ANSWERED) != 0 {
             continue;
         }
         // The driver may be gone once the process has begun to exit.
@@ -58,6 +60,12 @@ fn watch(recorder: &Recorder) {
             recorder.open().for_each(|communicator| _ = communicator.events.poll(notes));
         }
     }
+}
+
+/// A program whose `main` has called `pthread_exit` ends with its last thread.
+fn is_last_thread() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
 }
 
 fn answer(recorder: &Recorder) {

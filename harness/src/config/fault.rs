@@ -35,7 +35,7 @@ impl Fault {
         let Self { rank, call, operation, .. } = self;
         let operation = operation.map_or("collective", Operation::name);
         format!(
-            "--inject {self} never fired: in no test did rank {rank} make {operation} #{call} through a shared libnccl or librccl"
+            "--inject {self} never fired: in no test did rank {rank} reach {operation} #{call} of a shared libnccl or librccl, or another fault came first"
         )
     }
 }

@@ -22,6 +22,8 @@ pub struct Job {
     /// In the order of their creation, if that is known.
     pub communicators: Vec<Communicator>,
     pub death: Option<Death>,
+    /// Those that a signal has stopped.
+    pub stopped: BTreeSet<Participant>,
     /// The numbers by which messages call the ranks.
     pub world_ranks: HashMap<Participant, u32>,
 }
@@ -38,6 +40,8 @@ pub struct Communicator {
     pub is_progressing: bool,
     /// The first send and receive that pair up and differ in size.
     pub unequal_message: Option<UnequalMessage>,
+    /// In a test that has ended: the ranks that left in good order, and the call that they lack.
+    pub abandoned: Option<(Vec<u32>, Collective)>,
 }
 
 pub struct Rank {
@@ -106,6 +110,11 @@ impl Job {
         let launched = Some(launched).filter(|_| is_usable);
         let mut world_size =
             launched.iter().flat_map(|all| all.values()).map(|(_, size)| *size).max();
+        // Communicators that each have only some of the ranks number them differently.
+        let all = self.communicators.iter().flat_map(|it| it.ranks.values());
+        let current =
+            BTreeSet::from_iter(all.filter(|rank| !rank.is_stale).map(|rank| rank.participant));
+        world_size = world_size.max(Some(current.len() as u32));
         let mut by_size = Vec::from_iter(&mut self.communicators);
         by_size.sort_by_key(|communicator| std::cmp::Reverse(communicator.size));
         let numbers = &mut self.world_ranks;
@@ -145,11 +154,19 @@ impl Job {
         }
     }
 
-    /// `None` if none of them has a number.
-    pub fn name_participants(&self, all: impl IntoIterator<Item = Participant>) -> Option<Ranks> {
-        let numbers: BTreeSet<_> =
-            all.into_iter().filter_map(|it| self.world_ranks.get(&it).copied()).collect();
-        (!numbers.is_empty()).then(|| numbers.into())
+    /// By their numbers in the world, or else in the first communicator that has them all.
+    pub fn name_participants(&self, all: &BTreeSet<Participant>) -> Option<Ranks> {
+        all.first()?;
+        let in_world: Option<BTreeSet<_>> =
+            all.iter().map(|it| self.world_ranks.get(it).copied()).collect();
+        in_world.map(Ranks::from).or_else(|| {
+            self.communicators.iter().find_map(|communicator| {
+                let own =
+                    communicator.ranks.iter().filter(|(_, rank)| all.contains(&rank.participant));
+                let own = Vec::from_iter(own.map(|(number, _)| *number));
+                (own.len() == all.len()).then(|| self.name(communicator, own))
+            })
+        })
     }
 }
 

@@ -4,6 +4,7 @@
 mod causes;
 mod files;
 mod job;
+mod launcher;
 mod notes;
 mod ras;
 pub mod stacks;
@@ -21,13 +22,12 @@ use crate::supervisor::{self, Explanation, ProcessInfo, variable};
 use causes::Diagnosis;
 use harness_triage::error::{At, Result};
 use harness_triage::model::RankReport;
+use harness_triage::signature::HANG_HEADING;
 use harness_triage::text::{counted, printable};
 use job::{Job, Ranks};
 use notes::{Moment, Recorded, Recording};
 use stacks::{Subject, TimeoutCommand};
 
-/// The signatures of failures ignore all that follows this line.
-const HEADING: &str = "[harness] The test's state before it was killed:";
 const MAX_PROCESSES: usize = 256;
 const MAX_FLIGHT_RECORDERS: usize = 8;
 
@@ -89,7 +89,7 @@ impl supervisor::Inspector for Inspector {
         let live = BTreeSet::from_iter(live.map(|process| process.pid.as_raw_pid()));
         let recorded = self.read_notes(Moment::BeforeKill);
         let statuses = status::read(self.dir.path(), &live);
-        let mut text = format!("{HEADING}\n");
+        let mut text = format!("{HANG_HEADING}\n");
         // A debugger would stop the threads that answer.
         if let Some(report) =
             self.ras_address.as_ref().and_then(|address| ras::report(address, &live))
@@ -98,12 +98,9 @@ impl supervisor::Inspector for Inspector {
         }
         let subjects = subjects(processes, &statuses, &recorded);
         let python_file = self.stacks_dir.join(format!("stacks-{slot}"));
-        text += &stacks::gather(
-            &subjects,
-            &python_file,
-            self.on_timeout.as_ref().filter(|_| is_timeout),
-        );
-        explain(text, &statuses, recorded)
+        let on_timeout = self.on_timeout.as_ref().filter(|_| is_timeout);
+        let [native, python] = stacks::gather(&subjects, &python_file, on_timeout);
+        explain(text + &native, &python, &statuses, recorded)
     }
 
     fn after_failure(&mut self, has_ended: bool) -> Explanation {
@@ -111,15 +108,8 @@ impl supervisor::Inspector for Inspector {
             self.read_notes(if has_ended { Moment::AllEnded } else { Moment::WorkerRuns });
         // Status files lag, so those of killed ranks show only a death reliably.
         let Job { death, world_ranks, .. } = status::read(self.dir.path(), &BTreeSet::new());
-        explain(
-            String::new(),
-            &Job {
-                death: death.filter(|_| recorded.job.death.is_none()),
-                world_ranks,
-                ..Job::default()
-            },
-            recorded,
-        )
+        let death = death.filter(|_| recorded.job.death.is_none());
+        explain(String::new(), "", &Job { death, world_ranks, ..Job::default() }, recorded)
     }
 }
 
@@ -138,13 +128,15 @@ fn subjects<'a>(
     }
     let mut all = Vec::from_iter(processes.iter().take(MAX_PROCESSES).map(Subject::new));
     for subject in all.iter_mut().filter(|subject| !subject.is_wrapper()) {
-        let launched = || subject.launcher_rank().into_iter().collect();
+        let launched =
+            || launcher::rank_and_size(subject.pid()).iter().map(|(rank, _)| *rank).collect();
         subject.ranks = ranks.remove(&Some(subject.pid())).unwrap_or_else(launched);
     }
     all
 }
 
-fn explain(mut text: String, statuses: &Job, recorded: Recorded) -> Explanation {
+/// Entries can match the text from `python` on.
+fn explain(mut text: String, python: &str, statuses: &Job, recorded: Recorded) -> Explanation {
     let Recorded { job, columns, ranks_without_column, flight_recorder, .. } = recorded;
     for (calls, ranks) in flight_recorder.into_iter().take(MAX_FLIGHT_RECORDERS) {
         let calls = Vec::from_iter(calls.iter().map(|call| printable(call))).join("\n  ");
@@ -159,8 +151,8 @@ fn explain(mut text: String, statuses: &Job, recorded: Recorded) -> Explanation 
     if ranks_without_column > 0 {
         let _ = writeln!(text, "{} made other calls.", counted(ranks_without_column, "more rank"));
     }
-    let diagnosis = Diagnosis::of(&[statuses, &job]);
-    let _ = write!(text, "{diagnosis}");
+    let diagnosis = Diagnosis::of(&job, statuses);
+    let _ = write!(text, "{python}{diagnosis}");
     Explanation {
         text,
         ranks: RankReport { cause: diagnosis.cause(), columns, ranks_without_column },

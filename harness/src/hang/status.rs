@@ -7,11 +7,10 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
 use serde::Deserialize;
 
-use super::files;
 use super::job::{Collective, Communicator, Death, Job, Participant, Rank, Wait};
+use super::{files, launcher};
 use crate::preload::layout::{Operation, Signature};
 
 pub const DIR_VARIABLE: &str = "COMM_STATUS_DIR";
@@ -83,9 +82,18 @@ pub fn read(dir: &Path, live: &BTreeSet<i32>) -> Job {
     let communicators =
         all.into_iter().map(|(name, files)| files.convert(name, live, &mut participant));
     let mut job = Job { communicators: communicators.collect(), ..Job::default() };
-    job.number_ranks(&HashMap::default());
+    let pids = job.communicators.iter().flat_map(|it| it.ranks.values()).map(|it| it.participant);
+    let alone =
+        BTreeSet::from_iter(pids.filter(|it| it.part == 0 && live.contains(&(it.process as i32))));
+    let launched =
+        |it: Participant| Some((it.process, launcher::rank_and_size(it.process as i32)?));
+    job.number_ranks(&alone.into_iter().filter_map(launched).collect());
     for communicator in &mut job.communicators {
-        communicator.is_world |= communicator.ranks.values().all(|rank| rank.participant.part > 0);
+        if communicator.ranks.values().all(|rank| rank.participant.part > 0) {
+            communicator.is_world = true;
+            job.world_ranks
+                .extend(communicator.ranks.iter().map(|(number, it)| (it.participant, *number)));
+        }
     }
     job.death = job.communicators.iter().find_map(reported_death);
     job

@@ -115,6 +115,9 @@ impl Executor<'_> {
     fn admit(&self, item: &Item, thread: usize) -> Option<Admission<'_>> {
         let (memory, SuitePlan { session, listing, .. }) =
             (self.gpu_memory.as_ref()?, &self.plans[item.plan]);
+        if item.settings.gpus.is_some() && item.gpus == 0 {
+            return None;
+        }
         let is_sharing = is_sharing(self.context, item);
         let known =
             self.earlier_peaks[item.plan].get(&mask_id(&listing.tests[item.test].id)).copied();

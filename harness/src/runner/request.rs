@@ -23,6 +23,12 @@ impl Request {
             selection.virtual_gpus = stage.virtual_gpus.map(Into::into);
             selection.require.extend(stage.needs_gpu().then_some(Hardware::Gpu));
         }
+        if selection.record_calls == Some(false) && !selection.faults.is_empty() {
+            bail!(
+                Usage,
+                "--inject counts the recorded calls, so it cannot have --record-calls=false"
+            );
+        }
         if selection.rerun_failed == Some(None) {
             let refuse = |why| error!(Usage, "--rerun-failed: {why}");
             selection.rerun_failed = Some(Some(Recent::Latest.find(Some(config)).map_err(refuse)?));

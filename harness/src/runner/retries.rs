@@ -184,7 +184,7 @@ impl Attempts<'_> {
         let alone = listing.adapter.run(&attempt)?;
         let what = match shortage {
             Shortage::Stated => "ran out of GPU memory beside other tests",
-            Shortage::Suspected => "failed while other tests filled the GPU's memory",
+            Shortage::Suspected => "may have lacked GPU memory beside other tests",
         };
         session.warn(format!("{} {what}, and ran again alone", attempt.id));
         // A failure that memory is not known to explain makes the test flaky.

@@ -24,7 +24,7 @@ pub use inspector::{Explanation, Inspector};
 pub use log::{CommandOutput, Log};
 pub use pool::{shut_down, survivors};
 pub use subreaper::Leftover;
-pub use tree::{ProcessInfo, ProcessStart, find_ancestor, is_alive};
+pub use tree::{ProcessInfo, ProcessStart, find_ancestor, is_alive, is_stopped};
 pub use variables::{prepend_path, set_variable, variable};
 
 use crate::secrets::learn_command;

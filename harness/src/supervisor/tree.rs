@@ -80,6 +80,11 @@ pub fn is_alive(pid: i32) -> bool {
     Process::new(pid).ok().and_then(ProcessInfo::read).is_some_and(|info| !info.is_dead())
 }
 
+/// By a signal, and not by a debugger.
+pub fn is_stopped(pid: i32) -> bool {
+    Process::new(pid).ok().and_then(ProcessInfo::read).is_some_and(|info| info.state == 'T')
+}
+
 pub fn find_ancestor(pid: i32, is_wanted: &dyn Fn(i32) -> bool) -> Option<i32> {
     let parent =
         |pid: &i32| Some(Process::new(*pid).ok()?.stat().ok()?.ppid).filter(|parent| *parent > 0);

@@ -84,3 +84,26 @@ fn a_stored_history_with_peaks_opens_whole() {
     let stored = std::fs::read(fixture("histories/version-1-gpu-memory.sqlite")).unwrap();
     assert_eq!(run(project.write("history.sqlite", stored)).1, 2);
 }
+
+#[test]
+fn a_mention_of_memory_or_a_test_without_a_gpu_gets_no_second_attempt() {
+    let once = |name, line| {
+        format!(
+            "sh hold 1; [ -e {name} ] && exit; touch {name}; echo '{line}'; echo Error: wrong sum; false"
+        )
+    };
+    let tests = [
+        ("name", once("a", "[ RUN      ] GpuAllocator.HandlesOutOfMemory")),
+        ("quote", once("b", "raises(CUDA out of memory)")),
+    ];
+    let project = holding(&tests.each_ref().map(|(name, script)| (*name, &**script)));
+    assert_eq!(run(&project).0.statuses(), ["name unexpected failure", "quote unexpected failure"]);
+
+    let project = holding(&[
+        ("huge", "sh hold 150"),
+        ("cpu", "sleep 1.5; [ -e a ] || { touch a; kill -SEGV $$; }"),
+    ]);
+    let no_gpu = "[[suite.override]]\ntests = ['cpu']\ngpus = 0";
+    project.write("harness.toml", project.read("harness.toml") + no_gpu);
+    assert_eq!(run(&project).0.statuses(), ["cpu unexpected crash", "huge unexpected failure"]);
+}

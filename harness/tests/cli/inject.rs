@@ -83,4 +83,6 @@ fn a_mistyped_fault_is_refused() {
     ] {
         project.harness(&["run", "--inject", fault]).is(2, why);
     }
+    let unrecorded = ["run", "--inject", "kill:rank=1,call=1", "--record-calls=false"];
+    project.harness(&unrecorded).is(2, "counts the recorded calls");
 }

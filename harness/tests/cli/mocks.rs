@@ -1,13 +1,18 @@
 //! The stand-ins of `fixtures/drivers`.
 
+use std::path::Path;
 use std::process::Command;
 
 use crate::support::{Output, Project, fixture};
 
+/// A relative `source` is in `fixtures/drivers`.
 pub fn compile(project: &Project, source: &str, output: &str, flags: &[&str]) {
     std::fs::create_dir_all(project.path(output).parent().unwrap()).unwrap();
     let mut compiler = Command::new("cc");
-    compiler.current_dir(project.path("")).arg("-fPIC").arg(fixture(&format!("drivers/{source}")));
+    compiler
+        .current_dir(project.path(""))
+        .arg("-fPIC")
+        .arg(Path::new(&fixture("drivers")).join(source));
     assert!(compiler.args(["-o", output]).args(flags).status().unwrap().success());
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::mocks::{TIMED_OUT, playing};
+use crate::mocks::{TIMED_OUT, compile, playing};
 use crate::support::{Output, Project, entry, fixture};
 
 /// Runs each scene, and compares the messages of the timeouts.
@@ -52,6 +52,10 @@ fn each_of_the_six_causes_is_named_and_can_be_listed() {
     let for_count = entry(json!({"message": list["tests"]["count"]["message"]}));
     project.list(causes.iter().map(|(scene, _)| (scene.clone(), for_count.clone())).collect());
     project.json(&["replay", "out"]).is(1, "\"known\":1");
+    // Nor does a word that the calls or the stacks of all hangs have.
+    let for_any = entry(json!({"message": "float32|cuStreamSynchronize"}));
+    project.list(causes.iter().map(|(scene, _)| (scene.clone(), for_any.clone())).collect());
+    project.json(&["replay", "out"]).is(1, "\"known\":0");
 }
 
 #[test]
@@ -64,6 +68,7 @@ fn ranks_may_be_threads_and_communicators_may_not_block() {
         ("order threads", cause("order")),
         ("unpaired threads", cause("unpaired")),
         ("count nonblocking", cause("count")),
+        ("own_subgroup threads", "rank 3 never entered all_reduce #3; rank 2 waits in it"),
         ("init", init),
         ("init nonblocking", init),
     ]);
@@ -94,6 +99,19 @@ fn a_rank_has_its_number_in_the_world_and_calls_that_never_began_have_none() {
 }
 
 #[test]
+fn the_rank_that_holds_the_others_up_is_the_one_that_is_named() {
+    let in_pair = "rank 1 of a subgroup of 2 never entered all_reduce #1; rank 0 of a subgroup of 2 waits in it";
+    assert_causes(&[
+        ("chain", "rank 2 never entered all_reduce #7; ranks 0, 1 wait in it"),
+        ("pipeline", "rank 1 waits in send #11 for rank 2, which has no matching recv"),
+        ("stops", "rank 2 is stopped by a signal"),
+        ("dies_waiting", "rank 2 died first, after all_reduce #7"),
+        ("pairs", in_pair),
+        ("slow_steps", ""),
+    ]);
+}
+
+#[test]
 fn what_the_notes_cannot_tell_is_not_claimed() {
     let (project, output) = assert_causes(&[
         ("slow", ""),
@@ -109,15 +127,96 @@ fn what_the_notes_cannot_tell_is_not_claimed() {
 
 #[test]
 fn a_crash_names_the_rank_that_died_before_the_launcher_killed_the_others() {
-    let project = playing(&["dies launcher", "captures", "exchanges"], "");
-    let output = project.run(&["--repeat", "3"]);
+    let crashes = [
+        ("dies launcher", "rank 2 died first, after all_reduce #40"),
+        ("dies_late launcher", "rank 2 died first, after all_reduce #6"),
+        ("exits launcher", "rank 2 left the communicator before all_reduce #7"),
+    ];
+    let project =
+        playing(&[&crashes.map(|(scene, _)| scene)[..], &["captures", "exchanges"]].concat(), "");
+    let output = project.run(&["--repeat", "2"]);
+    output.is(1, "\"passed\":2");
+    for (scene, cause) in crashes {
+        let message = format!("the process was killed by SIGSEGV: {cause}");
+        assert_eq!(output.test(scene)["message"], message);
+        assert_eq!(project.json(&["replay", "out/junit.xml"]).test(scene)["ranks"]["cause"], cause);
+    }
+    project.list(json!({"dies launcher": entry(json!({"message": crashes[0].1}))}));
+    project.json(&["replay", "out"]).is(1, "\"known\":1");
+
+    // An entry from a run without recording still fits.
+    project.list(json!({})).harness(&["run", "--record-calls=false", "--out", "plain"]);
+    project.harness(&["update", "plain", "--add", "--write", "--no-history"]).is(0, "");
+    project.json(&["replay", "out"]).is(0, "\"known\":3");
+}
+
+#[test]
+fn ranks_that_outlive_a_test_do_not_bring_its_disagreement_to_the_next() {
+    let module = r#"
+import ctypes, time
+nccl, comms = ctypes.CDLL("./libnccl.so.2"), (ctypes.c_void_p * 2)()
+def test_disagrees():
+    nccl.ncclCommInitAll(comms, 2, None)
+    for rank in 0, 1:
+        nccl.ncclAllReduce(None, None, ctypes.c_size_t(8), 7, rank, ctypes.c_void_p(comms[rank]), None)
+    time.sleep(0.1)
+    assert False
+def test_fails(): assert False
+"#;
+    let project = Project::new();
+    project.write("null.c", NULL_LIBRARY);
+    compile(&project, &project.path("null.c").to_string_lossy(), "libnccl.so.2", &["-shared"]);
+    let output = project.with_pytest(module, "record_calls = true").run(&["--jobs", "1"]);
+    let causes =
+        ["test_disagrees", "test_fails"].map(|name| output.test(name)["ranks"]["cause"].clone());
     assert_eq!(
-        output.statuses(),
-        ["captures passed", "dies launcher unexpected crash", "exchanges passed"]
+        causes,
+        [json!("rank 0 called all_reduce #1 with sum, rank 1 with prod"), Value::Null]
     );
-    let message = "the process was killed by SIGSEGV: rank 2 died first, after all_reduce #40";
-    assert_eq!(output.test("dies launcher")["message"], message);
-    project.harness(&["replay", "out/junit.xml"]).is(1, message);
+}
+
+/// Its calls do nothing.
+const NULL_LIBRARY: &str = "int ncclAllReduce() { return 0; }\n\
+    int ncclCommInitAll(long *comms, int size, int *gpus) { while (size) comms[size - 1] = 8 * size, size--; return 0; }";
+
+#[test]
+fn recording_leaves_unusual_programs_as_they_are() {
+    let calls = "int ncclCommInitAll(long *, int, int *);\nint use(void) { long comm; return ncclCommInitAll(&comm, 1, 0); }";
+    let opens = |file: &str, how: &str, name: &str| {
+        let call = format!("((int (*)(long *, int, int *))dlsym(library, {name:?}))(&comm, 1, 0)");
+        let round = format!(
+            "void *library = dlopen({file:?}, RTLD_NOW | {how}); long comm; if ({call}) return 1; dlclose(library);"
+        );
+        // The second copy of the library must not get the first one's place.
+        format!(
+            "#include <dlfcn.h>\nint main() {{ for (int at = 0; at < 2; at++) {{ {round} for (int n = 0; n < 64; n++) dlopen(\"libm.so.6\", RTLD_NOW); }} }}"
+        )
+    };
+    let project = Project::new();
+    let build = |output: &str, source: &str, flags: &[&str]| {
+        let file = project.write(format!("{output}.c"), source).path(format!("{output}.c"));
+        compile(&project, &file.to_string_lossy(), output, flags);
+    };
+    let linked = ["./libnccl.so.2", "-pthread"];
+    build("libnccl.so.2", NULL_LIBRARY, &["-shared"]);
+    build("plug.so", &format!("{NULL_LIBRARY}\n{calls}"), &["-shared"]);
+    build(
+        "sanitized",
+        &format!("{calls}\nint main() {{ return use(); }}"),
+        &[linked[0], "-fsanitize=address"],
+    );
+    build(
+        "main_exits",
+        &format!("#include <pthread.h>\n{calls}\nint main() {{ use(); pthread_exit(0); }}"),
+        &linked,
+    );
+    build("linked_in", &opens("./plug.so", "RTLD_LOCAL", "use"), &["-ldl"]);
+    build("reopens", &opens("./libnccl.so.2", "RTLD_GLOBAL", "ncclCommInitAll"), &["-ldl"]);
+    let programs = ["sanitized", "main_exits", "linked_in", "reopens"]
+        .map(|name| format!("programs.{name} = ['./{name}']\n"));
+    let suite = "[[suite]]\nname = 's'\nkind = 'programs'\ntimeout = '20s'\nenv.ASAN_OPTIONS = 'detect_leaks=0'\n";
+    project.write("harness.toml", suite.to_owned() + &programs.concat());
+    project.run(&["--record-calls"]).is(0, "\"passed\":4");
 }
 
 #[test]

@@ -103,14 +103,16 @@ impl<'a> BlockedCall<'a> {
     ) -> Option<Line> {
         let (wait, communicator) = (self.first(), self.communicator);
         let (is_message, number) = (wait.peer.is_some(), wait.number);
-        let is_free = |participant: Option<_>| participant.is_none_or(|it| !blocked.contains(&it));
+        // The ranks that wait in other calls are only late.
+        let is_free = |rank: &u32| {
+            communicator.ranks.get(rank).is_none_or(|it| !blocked.contains(&it.participant))
+        };
+        let free = BTreeSet::from_iter(self.missing.iter().copied().filter(is_free));
         let topic = match self.missing.is_empty() {
             _ if wait.is_guess => Topic::LastCall(Reverse(wait.sequence)),
             _ if !self.blocks() => Topic::Consequence { is_message: true, number: u64::MAX },
             true => Topic::Stall { is_message, number },
-            false if self.missing_participants().any(is_free) => {
-                Topic::Absence { is_message, number }
-            }
+            false if !free.is_empty() => Topic::Absence { is_message, number },
             false if is_in_deadlock && is_message => Topic::Deadlock { number },
             false => Topic::Consequence { is_message, number },
         };
@@ -118,12 +120,15 @@ impl<'a> BlockedCall<'a> {
         let calls: BTreeSet<_> =
             self.waits.values().filter_map(|wait| wait.call.as_deref()).collect();
         let calls = Vec::from_iter(calls).join(" or ");
-        let line =
-            Line::new(topic, self.summary(job)?).of(job, communicator, self.waits.keys().copied());
+        let line = Line::new(
+            topic,
+            self.summary(job, if free.is_empty() { &self.missing } else { &free })?,
+        )
+        .of(job, communicator, self.waits.keys().copied());
         Some(line.with_detail(if calls == wait.operation { "" } else { &calls }))
     }
 
-    fn summary(&self, job: &Job) -> Option<String> {
+    fn summary(&self, job: &Job, missing: &BTreeSet<u32>) -> Option<String> {
         let (wait, name, communicator) = (self.first(), self.name(), self.communicator);
         let named = |ranks: &[u32]| job.name(communicator, ranks.iter().copied());
         let (left, stayed): (Vec<u32>, Vec<u32>) =
@@ -144,7 +149,7 @@ impl<'a> BlockedCall<'a> {
                 format!("{waiting} in {name} for {}{pairing}", named(&[peer]))
             }
             None if !self.missing.is_empty() => {
-                let missing = job.name(communicator, self.missing.iter().copied());
+                let missing = job.name(communicator, missing.iter().copied());
                 format!("{missing} never entered {name}; {waiting} in it")
             }
             None if wait.is_guess && wait.has_unknown_ranks => return None,

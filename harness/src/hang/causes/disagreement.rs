@@ -52,9 +52,7 @@ fn of_collective(job: &Job, communicator: &Communicator) -> Option<Line> {
         let who = if is_rest { "the others".into() } else { names(ranks) };
         summary += &format!(", {who} {}", difference(&signatures, index, number));
     }
-    let written =
-        signatures.iter().map(|call| format!("{}{}", call.operation.name(), call.arguments()));
-    Some(line(summary).with_detail(&Vec::from_iter(written.take(MAX_VARIANTS)).join(" or ")))
+    Some(line(summary))
 }
 
 /// What sets the call at `index` apart. The first also has the operation, and the unit.

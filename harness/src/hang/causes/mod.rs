@@ -5,10 +5,9 @@ mod deadlock;
 mod disagreement;
 mod line;
 
-use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
-use super::job::{Communicator, Death, Job};
+use super::job::{Communicator, Death, Job, numbered};
 use calls::{BlockedCall, blocked_calls};
 use line::{Line, Topic, group_ranks};
 
@@ -20,18 +19,19 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// Each job is the test as one source shows it. Among equal causes, the earlier source's wins.
-    pub fn of(jobs: &[&Job]) -> Self {
-        let mut lines =
-            Vec::from_iter(jobs.iter().zip(0..).flat_map(|(job, source)| {
-                lines_of(job).into_iter().map(move |line| (source, line))
-            }));
-        lines.sort_by_cached_key(|(source, line)| {
-            (line.is_stale, line.topic, *source, line.summary.clone())
-        });
-        let mut summaries = BTreeSet::new();
-        lines.retain(|(source, line)| summaries.insert(line.summary.clone()) || *source == 0);
-        Self { lines: lines.into_iter().map(|(_, line)| line).collect() }
+    /// Where both sources show a cause, the notes have more detail, and number calls as `--inject` does.
+    pub fn of(notes: &Job, statuses: &Job) -> Self {
+        let (mut lines, mut reported) = (lines_of(notes), lines_of(statuses));
+        if lines.iter().any(|line| line.topic < Topic::Error && !line.is_stale) {
+            reported.retain(|line| line.topic == Topic::Error);
+        }
+        // A library that writes status files says itself whether a rank waits, and what went wrong.
+        if !statuses.communicators.is_empty() {
+            lines.retain(|line| !matches!(line.topic, Topic::Error | Topic::LastCall(_)));
+        }
+        lines.extend(reported);
+        lines.sort_by_cached_key(|line| (line.is_stale, line.topic, line.summary.clone()));
+        Self { lines }
     }
 
     /// The first line without its details, which is the same in every run.
@@ -56,7 +56,20 @@ fn lines_of(job: &Job) -> Vec<Line> {
     let deadlocked = calls.iter().zip(&in_deadlock).filter(|(_, is_in)| **is_in);
     lines.extend(deadlock::order_line(job, &Vec::from_iter(deadlocked.map(|(call, _)| call))));
     lines.extend(job.death.as_ref().and_then(|death| death_line(job, death, &calls)));
+    if let Some(ranks) = job.name_participants(&job.stopped) {
+        let verb = if ranks.numbers.len() == 1 { "is" } else { "are" };
+        lines.push(Line::new(Topic::Death, format!("{ranks} {verb} stopped by a signal")));
+    }
     for communicator in &job.communicators {
+        if let Some((ranks, call)) = &communicator.abandoned {
+            let (ranks, call) = (
+                job.name(communicator, ranks.iter().copied()),
+                numbered(call.signature.operation.name(), call.number),
+            );
+            let line =
+                Line::new(Topic::Death, format!("{ranks} left the communicator before {call}"));
+            lines.push(line.of(job, communicator, communicator.ranks.keys().copied()));
+        }
         lines.extend(disagreement::lines(job, communicator).chain(error_lines(job, communicator)));
         if communicator.is_progressing {
             let line = Line::new(Topic::Progress, "the ranks were still making progress".into());
@@ -67,7 +80,7 @@ fn lines_of(job: &Job) -> Vec<Line> {
 }
 
 fn death_line(job: &Job, death: &Death, calls: &[BlockedCall]) -> Option<Line> {
-    let ranks = job.name_participants(death.participants.iter().copied())?;
+    let ranks = job.name_participants(&death.participants)?;
     let first = if death.is_first { " first" } else { "" };
     let moment = death.moment.as_ref().map(|moment| format!(", {moment}")).unwrap_or_default();
     let code = death.exit_code.map(|code| format!("exit code {code}")).unwrap_or_default();

@@ -17,7 +17,7 @@ const HEARTBEAT_MARGIN: u64 = 200;
 /// The same between nodes, whose clocks differ.
 const CLOCK_MARGIN: u64 = 1000;
 /// `ncclRemoteError`.
-const REMOTE_ERROR: u64 = 6;
+const REMOTE_ERROR: u8 = 6;
 
 /// The kernel closes a process's notes as the process ends, and inotify keeps the order.
 #[derive(Default)]
@@ -70,6 +70,7 @@ impl Endings {
 pub struct Life<'a> {
     pub notes: &'a Notes,
     pub has_ended: bool,
+    pub is_stopped: bool,
     pub position: Option<usize>,
 }
 
@@ -80,29 +81,44 @@ impl Life<'_> {
 
     /// Whether the library has told it of a lost peer, so that its own death is a consequence.
     fn has_lost_peer(&self) -> bool {
-        self.notes.memberships.iter().any(|membership| membership.error == Some(REMOTE_ERROR))
+        self.notes
+            .memberships
+            .iter()
+            .any(|membership| matches!(membership.error, Some((REMOTE_ERROR, _))))
     }
 }
 
 /// The index of the process that died before the others, unless all were killed together.
-pub fn first(lives: &[Life]) -> Option<usize> {
+/// `is_awaited` says whether others waited for a process that waited for none.
+pub fn first(lives: &[Life], is_awaited: impl Fn(usize) -> bool) -> Option<usize> {
     let mut dead = Vec::from_iter(lives.iter().enumerate().filter(|(_, life)| life.has_died()));
     let earliest = dead.iter().map(|(_, life)| life.notes.last_alive()).min()?;
     let is_ordered = dead.iter().all(|(_, life)| life.position.is_some());
     let margin = if is_ordered { HEARTBEAT_MARGIN } else { CLOCK_MARGIN };
     dead.retain(|(_, life)| life.notes.last_alive() <= earliest + margin);
     // A process that frees much GPU memory may be closed after the peers that its death has failed.
-    if dead.iter().any(|(_, life)| !life.has_lost_peer()) {
-        dead.retain(|(_, life)| !life.has_lost_peer());
-    }
+    dead.retain(|(_, life)| !life.has_lost_peer());
     let (index, first) = *dead
         .iter()
         .min_by_key(|(_, life)| life.position)
         .filter(|_| is_ordered || dead.len() == 1)?;
+    // A launcher may kill the rest when a rank ends too early, whatever its exit code.
+    let may_be_the_cause = |other: &Life| {
+        other.has_ended
+            && !other.has_died()
+            && other.position < first.position
+            && other.notes.last_alive() + CLOCK_MARGIN > earliest
+    };
+    if lives.iter().all(|life| life.has_ended) && lives.iter().any(may_be_the_cause) {
+        return None;
+    }
+    let is_awaited = is_awaited(index);
     let was_at_work =
         |notes: &Notes| notes.calls.last().is_some_and(|call| notes.age_of(call) < RECENT);
     let outlives = |other: &Life| {
         !other.has_ended
+            || is_awaited
+            || other.has_lost_peer()
             || other.notes.last_alive() > first.notes.last_alive() + margin
             || other.has_died() && (was_at_work(other.notes) || was_at_work(first.notes))
     };

@@ -13,6 +13,8 @@ const WORD_BYTES: usize = size_of::<u64>();
 const BYTES: usize = WORDS * WORD_BYTES;
 /// In milliseconds. Ranks always enter a call at different times, so a younger call is not stuck.
 pub const RECENT: u64 = 500;
+/// How many milliseconds the recorder's clock may be behind.
+const CLOCK_LAG: u64 = 10;
 const MAX_RANKS: u64 = 1 << 20;
 
 /// A file of notes, with what its name says.
@@ -43,12 +45,13 @@ pub struct Membership {
     pub id: u64,
     pub rank: u32,
     pub size: u32,
-    pub root_rank: u32,
+    pub owner: u32,
     pub collectives: u64,
     pub splits: u64,
     /// In milliseconds since the process's start.
     pub closed: Option<u64>,
-    pub error: Option<u64>,
+    /// The first `ncclResult_t` that was an error, and when.
+    pub error: Option<(u8, u64)>,
     pub is_progressing: bool,
 }
 
@@ -104,7 +107,7 @@ impl Notes {
         infer_finished(&mut calls);
         // The process may have ended before it looked at a recent call's event again.
         let is_recent =
-            |call: &&mut Call| u64::from(call.time) * 100 + RECENT > values[header::HEARTBEAT];
+            |call: &&mut Call| u64::from(call.time) + RECENT > values[header::HEARTBEAT];
         for call in calls.iter_mut().filter(is_recent).filter(|it| it.state == State::Unfinished) {
             call.state = State::Launched;
         }
@@ -126,9 +129,14 @@ impl Notes {
         self.started + self.heartbeat
     }
 
+    /// `time` counts from the process's start, and `since` from 1970.
+    pub fn is_since(&self, time: impl Into<u64>, since: u64) -> bool {
+        self.started + time.into() + CLOCK_LAG >= since
+    }
+
     /// For how many milliseconds the process lived after it made the call.
     pub fn age_of(&self, call: &Call) -> u64 {
-        self.heartbeat.saturating_sub(u64::from(call.time) * 100)
+        self.heartbeat.saturating_sub(u64::from(call.time))
     }
 }
 
@@ -140,11 +148,11 @@ impl Membership {
             id: slot[ID],
             rank: slot[RANK] as u32,
             size: slot[SIZE] as u32,
-            root_rank: slot[ROOT_RANK] as u32,
+            owner: slot[OWNER] as u32,
             collectives: slot[COLLECTIVES],
             splits: slot[SPLITS],
             closed: slot[CLOSED].checked_sub(1),
-            error: Some(slot[ERROR]).filter(|error| *error != 0),
+            error: Some((slot[ERROR] as u8, slot[ERROR] >> 8)).filter(|(code, _)| *code != 0),
             is_progressing: slot[IS_PROGRESSING] != 0,
         })
     }

@@ -41,16 +41,14 @@ pub fn columns(job: &Job, communicators: &[Members]) -> (Vec<CallColumn>, usize)
         }
     }
     let mut columns = IndexMap::<_, Vec<_>>::new();
-    for (participant, places) in
-        places.into_iter().filter(|(it, _)| job.world_ranks.contains_key(it))
-    {
+    for (participant, places) in places {
         let waits = places.iter().any(|place| !place.waits.is_empty());
         columns
             .entry((waits, calls_of(&places, communicators.len() > 1)))
             .or_default()
             .push(participant);
     }
-    let lowest = |all: &[Participant]| all.iter().map(|it| job.world_ranks[it]).min();
+    let lowest = |all: &[Participant]| all.iter().map(|it| (job.world_ranks.get(it), *it)).min();
     // A rank that differs from most, or that waits for nobody, is the likeliest cause.
     let mut columns = Vec::from_iter(columns);
     columns.sort_by_key(|((waits, _), all)| (all.len(), *waits, lowest(all)));
@@ -59,7 +57,10 @@ pub fn columns(job: &Job, communicators: &[Members]) -> (Vec<CallColumn>, usize)
         if surplus.is_empty() { 0 } else { columns.drain(surplus).map(|(_, all)| all.len()).sum() };
     columns.sort_by_key(|(_, all)| lowest(all));
     let column = |((_, calls), all)| {
-        Some(CallColumn { ranks: job.name_participants(all)?.to_string(), calls })
+        Some(CallColumn {
+            ranks: job.name_participants(&Vec::into_iter(all).collect())?.to_string(),
+            calls,
+        })
     };
     (columns.into_iter().filter_map(column).collect(), left_out)
 }

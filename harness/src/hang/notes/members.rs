@@ -69,8 +69,8 @@ pub fn join<'a>(
         let ids: BTreeSet<_> = notes.memberships.iter().map(|membership| membership.id).collect();
         let has_several_ranks = ids.len() < notes.memberships.len();
         for membership in notes.memberships.iter().filter(|it| is_current(notes, it)) {
-            let Membership { id, rank, size, root_rank, .. } = *membership;
-            let part = if has_several_ranks { root_rank + 1 } else { 0 };
+            let Membership { id, rank, size, owner, .. } = *membership;
+            let part = if has_several_ranks { owner + 1 } else { 0 };
             let new = || Members { size, by_rank: BTreeMap::new(), ambiguous: BTreeSet::new() };
             let members = all.entry((id, size)).or_insert_with(new);
             if members.by_rank.remove(&rank).is_some() || members.ambiguous.contains(&rank) {
@@ -85,7 +85,7 @@ pub fn join<'a>(
     let mut all = Vec::from_iter(all.into_values().filter(|members| !members.by_rank.is_empty()));
     all.sort_by_cached_key(|members| {
         let age = |member: &Member| {
-            (member.membership.serial, member.membership.root_rank, member.notes.started)
+            (member.membership.serial, member.membership.rank, member.notes.started)
         };
         members.by_rank.values().map(age).min()
     });
@@ -159,7 +159,28 @@ impl Members<'_> {
         calls.filter(differs).map(|call| call.number).min()
     }
 
-    pub fn unequal_message(&self) -> Option<UnequalMessage> {
+    /// The ranks that have ended their part in good order before a collective that others made,
+    /// and that call.
+    pub fn abandoned(&self) -> Option<(Vec<u32>, Collective)> {
+        let number = self.common_collectives() + 1;
+        let has_left = |member: &Member| {
+            let has_destroyed = !member.calls(Series::Control(Operation::Destroy)).is_empty();
+            member.collectives < number
+                && member.membership.error.is_none()
+                && (has_destroyed || member.notes.exit_code == Some(0))
+        };
+        let left = Vec::from_iter(
+            self.by_rank.iter().filter(|(_, it)| has_left(it)).map(|(rank, _)| *rank),
+        );
+        let call = self.by_rank.values().find_map(|member| member.collective(number));
+        call.filter(|_| !left.is_empty()).map(|call| (left, call))
+    }
+
+    /// Among those that `counts`.
+    pub fn unequal_message(
+        &self,
+        counts: impl Fn(&Member, &Call) -> bool,
+    ) -> Option<UnequalMessage> {
         let mut unequal = Vec::new();
         for (rank, member) in &self.by_rank {
             for (series, sends) in
@@ -171,7 +192,9 @@ impl Members<'_> {
                 let [sends, recvs] = [&sends[..], recvs]
                     .map(|calls| calls.iter().skip_while(|call| call.number < start));
                 let differs = |(send, recv): &(&&Call, &&Call)| {
-                    send.number == recv.number && send.signature.bytes() != recv.signature.bytes()
+                    send.number == recv.number
+                        && send.signature.bytes() != recv.signature.bytes()
+                        && counts(member, send)
                 };
                 unequal.extend(
                     sends

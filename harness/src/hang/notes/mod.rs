@@ -19,7 +19,7 @@ use serde::Deserialize;
 use super::files;
 use super::job::Job;
 use crate::preload::layout;
-use crate::supervisor::is_alive;
+use crate::supervisor::{is_alive, is_stopped};
 use analysis::Analysis;
 use deaths::{Endings, Life};
 use file::NotesFile;
@@ -137,6 +137,8 @@ impl Recording {
                     lives.push(Life {
                         notes,
                         has_ended,
+                        is_stopped: moment == Moment::BeforeKill
+                            && file.pid.is_some_and(is_stopped),
                         position: self.endings.position(&file.path),
                     });
                     files.push(file);
@@ -164,7 +166,14 @@ impl Recording {
             && started.elapsed() < TOTAL_ANSWER_TIMEOUT
         {
             std::thread::sleep(Duration::from_millis(20));
-            if silent.extract_if(.., |file| file.has_answered()).count() > 0 {
+            if silent
+                .extract_if(.., |file| {
+                    file.has_answered()
+                        || file.pid.is_some_and(|pid| is_stopped(pid) || !is_alive(pid))
+                })
+                .count()
+                > 0
+            {
                 last_answer = Instant::now();
             }
         }

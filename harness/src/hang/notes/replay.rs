@@ -234,6 +234,16 @@ impl<'a, 'b> Replay<'a, 'b> {
             wait.is_matched =
                 members.by_rank.get(&peer).and_then(|peer| peer.has_made(series, call.number));
         }
+        let peer = series
+            .opposite(part.rank)
+            .and_then(|(peer, series)| members.by_rank.get(&peer)?.calls(series).last());
+        if let Some(number) =
+            peer.map(|last| last.number + 1).filter(|number| *number < call.number)
+            && members.by_rank[&part.rank].call(series, number).is_none()
+        {
+            // The ring has lost the first one that the peer has not matched.
+            wait.number = number;
+        }
         if series != Series::Collectives {
             return wait;
         }
@@ -246,13 +256,7 @@ impl<'a, 'b> Replay<'a, 'b> {
                 (member.has_made(series, first_lacking) == Some(false)).then_some(*rank)
             };
             let missing = Rc::new(members.by_rank.iter().filter_map(lacks).collect());
-            return Wait {
-                operation: "collective".into(),
-                number: first_lacking,
-                call: None,
-                missing,
-                ..wait
-            };
+            return Wait { operation: "collective".into(), number: first_lacking, missing, ..wait };
         }
         // A call that blocks its thread is the one. On a stream, so may be any since the last event.
         let earlier =
@@ -277,7 +281,6 @@ pub fn wait_in(members: &Members, call: &Call) -> Wait {
     Wait {
         operation: operation.into(),
         number: call.number,
-        call: Some(format!("{operation}{}", call.signature.arguments())),
         sequence: Some(call.sequence),
         has_unknown_ranks: members.lacks_ranks(),
         ..Wait::default()

@@ -22,7 +22,7 @@ fn notes(
         let is_message = signature.operation.is_message();
         let count = counts.entry(is_message.then_some(signature.operation)).or_insert(0);
         *count += 1;
-        let group = if is_message { *count as u32 } else { 0 };
+        let group = if is_message { *count as u16 } else { 0 };
         let (state, number) =
             (if sequence <= finished { State::Finished } else { State::Launched }, *count);
         let call = Call {
@@ -61,7 +61,7 @@ fn write(dir: &Path, rank: u32, bytes: &[u8]) {
 }
 
 fn diagnose(dir: &Path) -> Diagnosis {
-    Diagnosis::of(&[&Recording::start(dir).unwrap().read(Moment::AllEnded).job])
+    Diagnosis::of(&Recording::start(dir).unwrap().read(Moment::AllEnded).job, &Job::default())
 }
 
 #[derive(Clone, Debug)]

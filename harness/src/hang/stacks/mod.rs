@@ -22,9 +22,13 @@ use tool::capped;
 
 const PYTHON_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// `python_file` is the file to which Python processes write their stacks. Returns the stacks, and
-/// then a line for each process.
-pub fn gather(subjects: &[Subject], python_file: &Path, own: Option<&TimeoutCommand>) -> String {
+/// `python_file` is the file to which Python processes write their stacks. Returns what the debugger
+/// and the suite's command print, and then Python's stacks with a line for each process.
+pub fn gather(
+    subjects: &[Subject],
+    python_file: &Path,
+    own: Option<&TimeoutCommand>,
+) -> [String; 2] {
     let (mut dumps, mut locations, started) =
         (IndexMap::<_, Vec<_>>::new(), String::new(), Instant::now());
     let mut native = Vec::new();
@@ -44,9 +48,10 @@ pub fn gather(subjects: &[Subject], python_file: &Path, own: Option<&TimeoutComm
         }
         dump.into_iter().for_each(|dump| dumps.entry(dump).or_default().push(subject));
     }
-    let mut text = capped(
+    let python = capped(
         dumps.iter().map(|(dump, own)| format!("Python stacks of {}:\n{dump}\n\n", names(own))),
     );
+    let mut text = String::new();
     native.sort_by_key(|subject| subject.ranks.is_empty());
     // A cancelled run must end within seconds.
     if cancel::reason().is_none() {
@@ -55,5 +60,5 @@ pub fn gather(subjects: &[Subject], python_file: &Path, own: Option<&TimeoutComm
             .unwrap_or_default();
         text += &own.map(|own| own.output(subjects)).unwrap_or_default();
     }
-    format!("{text}Where each process was:\n{locations}")
+    [text, format!("{python}Where each process was:\n{locations}")]
 }

@@ -142,8 +142,12 @@ fn tidy(frames: &[(&str, &str)]) -> Vec<String> {
     let in_driver = |(_, place): &(&str, &str)| DRIVERS.iter().any(|name| place.contains(name));
     let entry = frames.iter().rposition(in_driver).unwrap_or(0);
     let describe = |(function, place): &(&str, &str)| {
-        let function =
-            shortened(if function.is_empty() { "??" } else { function }, MAX_FRAME_CHARACTERS);
+        // eu-stack knows only C++'s names.
+        let function = format!(
+            "{:#}",
+            rustc_demangle::demangle(if function.is_empty() { "??" } else { function })
+        );
+        let function = shortened(&function, MAX_FRAME_CHARACTERS);
         match place.rsplit('/').next().unwrap_or_default() {
             "" => function,
             place => format!("{function} in {place}"),

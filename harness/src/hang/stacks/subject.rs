@@ -1,12 +1,9 @@
 //! A process of a hung test, with its rank.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::fmt::{self, Display};
-use std::os::unix::ffi::OsStrExt;
 
 use crate::hang::job::Ranks;
-use crate::preload::variables::LAUNCHERS;
 use crate::supervisor::ProcessInfo;
 
 /// Programs that only start others and wait.
@@ -22,17 +19,6 @@ pub struct Subject<'a> {
 impl<'a> Subject<'a> {
     pub fn new(process: &'a ProcessInfo) -> Self {
         Self { process, ranks: BTreeSet::new() }
-    }
-
-    /// The rank in its launcher's variables, unless it has only inherited those from the harness.
-    pub fn launcher_rank(&self) -> Option<u32> {
-        let variables =
-            procfs::process::Process::new(self.pid()).and_then(|it| it.environ()).ok()?;
-        let names = LAUNCHERS
-            .map(|(rank, size)| [rank, size].map(|name| OsStr::from_bytes(name.to_bytes())));
-        let is_new = |name: &&OsStr| variables.get(*name) != std::env::var_os(name).as_ref();
-        let [rank, _] = names.into_iter().find(|pair| pair.iter().any(is_new))?;
-        variables.get(rank)?.to_str()?.parse().ok()
     }
 
     pub fn pid(&self) -> i32 {

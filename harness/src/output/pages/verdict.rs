@@ -291,7 +291,8 @@ fn unexpected(group: &Group, tests: &[TriagedTest]) -> Item {
         lines.clear();
     }
     // The signature masks rank numbers, which are the first thing to know about a hang.
-    if group.signature.kind.is_cut_off() && group.signature.text.contains("rank") {
+    let has_cause = first.ranks().is_some_and(|ranks| ranks.cause.is_some());
+    if group.signature.kind.is_cut_off() && (has_cause || group.signature.text.contains("rank")) {
         lines.splice(..0, first.failure.and_then(|failure| failure.message.lines().next()));
     }
     let objections: IndexSet<_> =

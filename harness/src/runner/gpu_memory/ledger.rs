@@ -21,7 +21,7 @@ pub struct Demand {
     pub group: usize,
     /// What the test used in earlier runs.
     pub known: Option<u64>,
-    /// False if the test has GPUs to itself, or none.
+    /// False if the test has GPUs to itself.
     pub is_sharing: bool,
     /// Whether the test is known to use a shared GPU, and does not only see one.
     pub is_on_gpu: bool,
@@ -33,6 +33,8 @@ pub struct Usage {
     pub peak: Option<u64>,
     /// Whether another test or worker may have had memory of the same GPU meanwhile.
     pub was_shared: bool,
+    /// Whether more of the GPU was in use than the ledger hands out.
+    pub was_crowded: bool,
     pub was_full: bool,
 }
 
@@ -119,6 +121,7 @@ impl Ledger {
                     .filter(|it| demand.is_sharing && (*it > 0 || demand.is_on_gpu)),
             );
             usage.was_shared |= demand.is_sharing && uses.keys().any(|other| other != at);
+            usage.was_crowded |= sample.used > sample.total / 100 * USABLE_PERCENT;
             usage.was_full |= sample.used > sample.total / 100 * FULL_PERCENT;
         }
     }
@@ -140,7 +143,7 @@ impl Ledger {
         match demand.known {
             _ if !demand.is_sharing || self.total == 0 => 0,
             Some(known) => known,
-            None if demand.is_on_gpu => usual.max(cautious),
+            None if demand.is_on_gpu => usual.max(cautious).max(1),
             None => usual,
         }
     }
@@ -220,10 +223,11 @@ impl Ledger {
 
     pub fn usage(&self, thread: usize) -> Usage {
         let test = self.threads.get(&thread).and_then(|own| own.test.as_ref());
-        test.map_or_else(Usage::default, |test| Usage {
-            was_shared: test.usage.was_shared && !test.demand.is_alone,
-            ..test.usage
-        })
+        let Some(&Running { usage, demand, .. }) = test else { return Usage::default() };
+        // A test that only sees the GPU does not fail for its memory.
+        let is_user = demand.is_on_gpu || usage.peak.is_some();
+        let (was_crowded, was_full) = (usage.was_crowded && is_user, usage.was_full && is_user);
+        Usage { was_shared: usage.was_shared && !demand.is_alone, was_crowded, was_full, ..usage }
     }
 
     pub fn end(&mut self, thread: usize, is_typical: bool) {
@@ -264,6 +268,16 @@ mod tests {
         }
         sample(&mut ledger, 21 * GIB, &[(4_000_000, 20 * GIB)]);
         assert_eq!([0, 1].map(|thread| ledger.usage(thread).peak), [Some(10 * GIB); 2]);
+    }
+
+    #[test]
+    fn on_a_gpu_that_others_have_filled_new_tests_run_one_at_a_time() {
+        let mut ledger = Ledger::default();
+        sample(&mut ledger, 85 * GIB, &[]);
+        (0..2).for_each(|thread| ledger.enqueue(thread, demand(None, false)));
+        assert!(ledger.may_start(0));
+        ledger.start(0);
+        assert!(!ledger.may_start(1));
     }
 
     proptest! {

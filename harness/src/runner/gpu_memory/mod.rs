@@ -160,7 +160,7 @@ impl Admission<'_> {
     /// Whether the attempt that gave `results` and `log` may have failed for other tests' memory.
     pub fn shortage(&self, results: &Results, log: &std::path::Path) -> Option<Shortage> {
         let usage = self.memory.state.locked().ledger.usage(self.thread);
-        let shortage = Shortage::of(results, log, usage.was_full).filter(|_| usage.was_shared);
+        let shortage = Shortage::of(results, log, usage);
         if shortage == Some(Shortage::Stated) {
             self.memory.state.locked().ledger.note_full();
         }

@@ -17,6 +17,8 @@ const LOG_TAIL_LINES: usize = 6;
 /// More lines than this that differ only in their numbers are one error.
 const MAX_SIMILAR: usize = 8;
 const MAX_ERRORS: usize = 500;
+/// Begins what the harness has found out about a hang. None of that is an error.
+pub const HANG_HEADING: &str = "[harness] The test's state before it was killed:";
 
 regexes! {
     /// An assertion that says nothing without its source code.
@@ -196,7 +198,12 @@ impl<'a> Errors<'a> {
         let Failure { message, text, .. } = self.failure;
         let is_silent = text.trim().is_empty() && is_generic_message(message);
         let counts = move |source: &&str| is_silent || !source.trim().is_empty();
-        [&**message, &**text].into_iter().filter(counts)
+        // Calls and native frames have the same words in most hangs, and would excuse them all.
+        let (text, detail) = text.split_once(HANG_HEADING).unwrap_or((text, ""));
+        let rest = ["\nPython stacks of ", "\nWhere each process was:"]
+            .iter()
+            .find_map(|it| detail.find(it));
+        [&**message, text].into_iter().chain(rest.map(|start| &detail[start..])).filter(counts)
     }
 
     /// The index of the error to which `found`, a substring of one of the sources, belongs.

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub use errors::{Error, Errors};
+pub use errors::{Error, Errors, HANG_HEADING};
 pub use parse::first_statement;
 pub use shorten::{TOO_MUCH, append, shorten};
 

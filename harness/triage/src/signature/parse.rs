@@ -9,6 +9,8 @@ use crate::model::{Failure, Kind};
 regexes! {
     /// Catch2's and Jest's headings before an error.
     HEADING = r"^(?:FAILED:|due to (?:a fatal error condition|unexpected exception with messages?):|● Test suite failed to run)$";
+    /// The cause that the harness adds to a crash's message.
+    RANKS_CAUSE = r": (?:ranks? [0-9, -]+(?:and [0-9]+ more )?(?:of a subgroup of [0-9]+ )?(?:died|never entered|called|waits? in|had an error|left the|is stopped|are stopped)|ranks disagree on a collective|communicators are used in ).*$";
     GTEST_LOCATION = r"^(?:unknown file|[^ :]+\.[a-z]+:[0-9]+)(?:: Failure)?$";
 }
 
@@ -24,6 +26,9 @@ pub struct ParsedFailure<'a> {
 impl<'a> ParsedFailure<'a> {
     pub fn of(failure: &'a Failure) -> Self {
         let (message, text) = (&*failure.message, &*failure.text);
+        // Which rank crashes first may differ between runs, so it is no part of the error.
+        let cause = (failure.kind == Kind::Crash).then(|| RANKS_CAUSE.find(message)).flatten();
+        let message = cause.map_or(message, |cause| &message[..cause.start()]);
         let message_lines = lines::of(message);
         let mut filled = message_lines.iter().map(|line| line.text).filter(|line| !line.is_empty());
         let headline = without_phase(filled.next().unwrap_or(&message[..0]));

@@ -125,6 +125,7 @@ static ROWS: &[Row] = &[
     // torchrun, and PyTorch's tests
     row(Exit, r"\bfailed \((exitcode: (?:\d+|-6|-9|-15))\) local_rank", "E1229 10:00:01.5 42 api.py:874] failed (exitcode: 1) local_rank: 0 (pid: 43) of binary: python"),
     row(Signal, r"\bfailed \((exitcode: -\d+)\) local_rank", "E1229 10:00:01.5 42 api.py:874] failed (exitcode: -11) local_rank: 0 (pid: 43) of binary: python"),
+    row(Exit, r"^[\w.]*SignalException: Process \d+ (got signal: 15)$", "torch.distributed.elastic.multiprocessing.api.SignalException: Process 43 got signal: 15"),
     row(Generic, r"^[\w.]*ChildFailedError:|^\S+ FAILED$|^(?:Failures|Root Cause \(first observed failure\)):$|<NO_OTHER_FAILURES>|^\[\d+\]:$|^(?:time|host|rank|exitcode|traceback) +: |^error_file: ", "exitcode  : 1 (pid: 43)"),
     row(Exit, r"^(Expected (?:zero )?exit code (?:\d+ )?but got (?:\d+|-6|-9|-15))\b", "Expected exit code 0 but got -6 for pid: 15287"),
     row(Signal, r"^(Expected (?:zero )?exit code (?:\d+ )?but got -\d+)", "Expected exit code 0 but got -11 for pid: 15287"),
