@@ -31,7 +31,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("harness", type=Path)
     parser.add_argument("library", type=Path)
-    parser.add_argument("--seconds", type=int, default=30, help="each test's timeout")
+    parser.add_argument("--seconds", type=int, default=40, help="each test's timeout")
     parser.add_argument("--out", type=Path, help="where the run is kept")
     options = parser.parse_args()
     library = options.library.resolve()

@@ -20,6 +20,8 @@ pub struct Identity {
     pub owner: u32,
 }
 
+/// On cache lines of its own, since each call writes to it.
+#[repr(align(128))]
 pub struct Communicator {
     pub notes: &'static Notes,
     pub identity: Identity,
@@ -41,8 +43,8 @@ struct Counters {
     history: u32,
     /// By operation and peer.
     messages: BTreeMap<(Operation, u32), u64>,
-    /// Each stream with the sequence of its latest call.
-    streams: Vec<(usize, u64)>,
+    /// Each stream with the sequence of its latest call, or with 0.
+    streams: [(usize, u64); MAX_STREAMS],
 }
 
 /// A call that is in the notes.
@@ -121,8 +123,8 @@ impl Communicator {
         self.counters().calls
     }
 
-    pub fn latest_calls(&self) -> Vec<(usize, u64)> {
-        self.counters().streams.clone()
+    pub fn latest_calls(&self) -> [(usize, u64); MAX_STREAMS] {
+        self.counters().streams
     }
 
     /// The number that a call with this signature would get.
@@ -169,9 +171,9 @@ impl Communicator {
         }
         if signature.operation.is_on_stream() {
             let streams = &mut counters.streams;
-            streams.retain(|(other, _)| *other != stream);
-            streams.drain(..streams.len().saturating_sub(MAX_STREAMS - 1));
-            streams.push((stream, sequence));
+            let oldest = || (0..MAX_STREAMS).min_by_key(|at| streams[*at].1);
+            let at = streams.iter().position(|(other, _)| *other == stream).or_else(oldest);
+            streams[at.unwrap_or(0)] = (stream, sequence);
         }
         Recorded { communicator: self, sequence, signature, stream, history }
     }

@@ -40,7 +40,8 @@ pub mod header {
     pub const HAS_ANSWERED: usize = 5;
     /// 1 if the table had no room for a communicator.
     pub const HAS_OVERFLOWED: usize = 6;
-    pub const WORDS: usize = 8;
+    /// Whole pairs of cache lines, which processors fetch together.
+    pub const WORDS: usize = 16;
 }
 
 /// Indices of a communicator's words.
@@ -61,7 +62,8 @@ pub mod communicator {
     pub const ERROR: usize = 8;
     /// 1 if calls were made or finished while the process answered the request.
     pub const IS_PROGRESSING: usize = 9;
-    pub const WORDS: usize = 10;
+    /// Ranks that are threads share no cache line.
+    pub const WORDS: usize = 16;
 }
 
 pub fn communicator_at(slot: usize) -> usize {

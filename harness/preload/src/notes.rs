@@ -146,12 +146,13 @@ impl Notes {
             .filter(|_| value >> 4 == sequence && sequence != 0)
     }
 
-    /// Does nothing if the call has finished, or if a later call has taken its place.
+    /// Does nothing if the call has finished, or if a later call has taken its place. In the moment
+    /// between the check and the store, that would only make the notes count as damaged.
     pub fn set_state(&self, sequence: u64, state: State) {
-        let Some(old) = self.state(sequence).filter(|old| *old != State::Finished) else { return };
-        let [old, new] = [old, state].map(|state| Call::state_word(sequence, state));
-        let word = &self.words[layout::call_at(sequence)];
-        let _ = word.compare_exchange(old, new, Ordering::Release, Ordering::Relaxed);
+        if self.state(sequence).is_some_and(|old| old != State::Finished) {
+            self.words[layout::call_at(sequence)]
+                .store(Call::state_word(sequence, state), Ordering::Release);
+        }
     }
 
     /// Lets another node read the notes through a shared file system.

@@ -70,6 +70,7 @@ fn ranks_may_be_threads_and_communicators_may_not_block() {
         ("count nonblocking", cause("count")),
         ("own_subgroup threads", "rank 3 never entered all_reduce #3; rank 2 waits in it"),
         ("init", init),
+        ("unpaired_aside", &cause("unpaired").replace("#2", "#1")),
         ("init nonblocking", init),
     ]);
 }

@@ -28,7 +28,7 @@ pub fn find(calls: &[BlockedCall]) -> Vec<bool> {
             own.iter().filter(|(_, call)| calls[*call].blocks()).map(|(_, call)| (node, *call)),
         );
         // A call that all have made may still be behind an earlier one, through what joins their streams.
-        own.retain(|(sequence, call)| sequence.is_some() && calls[*call].first().peer.is_none());
+        own.retain(|(sequence, _)| sequence.is_some());
         own.sort_unstable();
         let pairs = own
             .iter()
@@ -36,7 +36,10 @@ pub fn find(calls: &[BlockedCall]) -> Vec<bool> {
             .flat_map(|(at, later)| own[..at].iter().map(|earlier| (later.1, earlier.1)));
         edges.extend(pairs.filter(|(later, earlier)| {
             let [later, earlier] = [later, earlier].map(|call| &calls[*call]);
-            later.missing.is_empty() && !std::ptr::eq(later.communicator, earlier.communicator)
+            let are_collectives = later.first().peer.is_none() && earlier.first().peer.is_none();
+            let is_elsewhere =
+                are_collectives && !std::ptr::eq(later.communicator, earlier.communicator);
+            later.missing.is_empty() && (is_elsewhere || !earlier.missing.is_empty())
         }));
     }
     for (index, call) in calls.iter().enumerate() {

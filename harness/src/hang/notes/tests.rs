@@ -77,7 +77,7 @@ enum Damage {
 fn damage() -> impl Strategy<Value = Damage> {
     // The header, the communicator and the first calls are a small part of the file.
     let first_call = layout::call_at(1) * 8;
-    let offset = || prop_oneof![0..150usize, first_call..first_call + 2000, 0..layout::WORDS * 8];
+    let offset = || prop_oneof![0..260usize, first_call..first_call + 2000, 0..layout::WORDS * 8];
     prop_oneof![
         Just(Damage::Missing),
         Just(Damage::Doubled),
