@@ -181,6 +181,7 @@ const NULL_LIBRARY: &str = "int ncclAllReduce() { return 0; }\n\
     int ncclCommInitAll(long *comms, int size, int *gpus) { while (size) comms[size - 1] = 8 * size, size--; return 0; }";
 
 #[test]
+#[ignore = "needs AddressSanitizer"]
 fn recording_leaves_unusual_programs_as_they_are() {
     let calls = "int ncclCommInitAll(long *, int, int *);\nint use(void) { long comm; return ncclCommInitAll(&comm, 1, 0); }";
     let opens = |file: &str, how: &str, name: &str| {
@@ -239,6 +240,19 @@ fn a_failure_in_a_worker_gets_the_cause_beside_its_message_and_only_from_its_own
     // The calls are no part of what an entry's message can match.
     project.list(json!({"test_dies": entry(json!({"message": "all_reduce"}))}));
     project.json(&["replay", "out"]).is(1, "\"known\":0");
+}
+
+#[test]
+#[ignore = "needs a PID namespace"]
+fn ranks_whose_pids_are_not_ours_are_named_too() {
+    let launcher =
+        "launcher = ['unshare', '--user', '--map-root-user', '--pid', '--fork', '--kill-child']";
+    let (causes, project) = (the_six_causes(), playing(&["absent", "dies"], launcher));
+    let output = project.run(&[]);
+    for (scene, cause) in causes.iter().filter(|(scene, _)| ["absent", "dies"].contains(&&**scene))
+    {
+        assert_eq!(output.test(scene)["message"], format!("{TIMED_OUT}: {cause}"));
+    }
 }
 
 #[test]

@@ -22,7 +22,7 @@ use crate::preload::layout;
 use crate::supervisor::{is_alive, is_stopped};
 use analysis::Analysis;
 use deaths::{Endings, Life};
-use file::NotesFile;
+use file::{Notes, NotesFile};
 use harness_triage::model::CallColumn;
 
 /// How long the next process may take to answer, and all of them together.
@@ -99,58 +99,55 @@ impl Recording {
     pub fn read(&mut self, moment: Moment) -> Recorded {
         // A process that ends from now on is not the cause.
         self.endings.update();
-        let (all, asked) = (NotesFile::list(&self.dir), now());
-        let has_ended = |file: &NotesFile| match file.pid {
-            _ if moment == Moment::AllEnded => Some(true),
-            Some(pid) => Some(!is_alive(pid)),
-            None => self.endings.position(&file.path).map(|_| true),
-        };
-        let ended = Vec::from_iter(all.iter().map(has_ended));
-        if moment == Moment::BeforeKill {
-            self.ask(
-                all.iter()
-                    .zip(&ended)
-                    .filter(|(_, ended)| **ended != Some(true))
-                    .map(|(file, _)| file)
-                    .collect(),
-            );
+        let (all, asked, is_hanging) =
+            (NotesFile::list(&self.dir), now(), moment == Moment::BeforeKill);
+        let ended = Vec::from_iter(all.iter().map(|file| self.has_ended(file, moment)));
+        if is_hanging {
+            let others = all.iter().zip(&ended).filter(|(_, ended)| **ended != Some(true));
+            self.ask(others.map(|(file, _)| file).collect());
         }
         let read: Vec<_> =
             all.par_iter().map_init(Vec::new, |buffer, file| file.read(buffer)).collect();
-        let (mut files, mut lives, mut lost) = (Vec::new(), Vec::new(), self.endings.created.len());
-        let mut has_damage = false;
+        let (mut files, mut lives, mut has_lost_notes) =
+            (Vec::new(), Vec::new(), self.has_removed_notes(&all));
         for ((file, notes), ended) in all.iter().zip(&read).zip(ended) {
-            // Another node's notes are up to date only once the process has answered or ended.
-            let has_ended = ended.or_else(|| {
-                let notes = notes.as_ref().filter(|_| moment == Moment::BeforeKill)?;
-                let is_silent =
-                    notes.last_alive() + MAX_SILENCE < asked || notes.exit_code.is_some();
-                if notes.has_answered { Some(false) } else { is_silent.then_some(true) }
-            });
-            lost -= usize::from(
-                file.path.file_name().is_some_and(|name| self.endings.created.contains(name)),
-            );
-            match notes.as_ref().zip(has_ended) {
-                Some((notes, true)) if file.pid.is_none() && notes.last_alive() < self.since => {}
-                Some((notes, has_ended)) => {
-                    has_damage |= notes.has_overflowed;
-                    lives.push(Life {
-                        notes,
-                        has_ended,
-                        is_stopped: moment == Moment::BeforeKill
-                            && file.pid.is_some_and(is_stopped),
-                        position: self.endings.position(&file.path),
-                    });
-                    files.push(file);
-                }
-                None => has_damage = true,
+            let has_ended = ended
+                .or_else(|| has_ended_elsewhere(notes.as_ref().filter(|_| is_hanging)?, asked));
+            let Some((notes, has_ended)) = notes.as_ref().zip(has_ended) else {
+                has_lost_notes = true;
+                continue;
+            };
+            let is_of_earlier_test =
+                has_ended && file.pid.is_none() && notes.last_alive() < self.since;
+            if !is_of_earlier_test {
+                has_lost_notes |= notes.has_overflowed;
+                let is_stopped = is_hanging && file.pid.is_some_and(is_stopped);
+                lives.push(Life {
+                    notes,
+                    has_ended,
+                    is_stopped,
+                    position: self.endings.position(&file.path),
+                });
+                files.push(file);
             }
         }
-        let (is_hanging, has_lost_notes) = (moment == Moment::BeforeKill, has_damage || lost > 0);
-        Recorded::of(
-            &Analysis { lives: &lives, is_hanging, since: self.since, has_lost_notes },
-            &files,
-        )
+        let analysis = Analysis { lives: &lives, is_hanging, since: self.since, has_lost_notes };
+        Recorded::of(&analysis, &files)
+    }
+
+    /// `None` if this node cannot tell.
+    fn has_ended(&self, file: &NotesFile, moment: Moment) -> Option<bool> {
+        match file.pid {
+            _ if moment == Moment::AllEnded => Some(true),
+            Some(pid) => Some(!is_alive(pid)),
+            None => self.endings.position(&file.path).map(|_| true),
+        }
+    }
+
+    fn has_removed_notes(&self, present: &[NotesFile]) -> bool {
+        let names = present.iter().filter_map(|file| file.path.file_name());
+        names.filter(|name| self.endings.created.contains(*name)).count()
+            < self.endings.created.len()
     }
 
     /// Has the processes query their streams and flight recorders, and write their notes out.
@@ -161,23 +158,25 @@ impl Recording {
             let _ = std::fs::remove_file(&request);
         }
         let (_, mut last_answer) = (std::fs::write(request, "1"), started);
+        let is_done = |file: &mut &NotesFile| {
+            file.has_answered() || file.pid.is_some_and(|pid| is_stopped(pid) || !is_alive(pid))
+        };
         while !silent.is_empty()
             && last_answer.elapsed() < ANSWER_TIMEOUT
             && started.elapsed() < TOTAL_ANSWER_TIMEOUT
         {
             std::thread::sleep(Duration::from_millis(20));
-            if silent
-                .extract_if(.., |file| {
-                    file.has_answered()
-                        || file.pid.is_some_and(|pid| is_stopped(pid) || !is_alive(pid))
-                })
-                .count()
-                > 0
-            {
+            if silent.extract_if(.., is_done).count() > 0 {
                 last_answer = Instant::now();
             }
         }
     }
+}
+
+/// Another node's notes are up to date only once the process has answered or ended.
+fn has_ended_elsewhere(notes: &Notes, asked: u64) -> Option<bool> {
+    let is_silent = notes.last_alive() + MAX_SILENCE < asked || notes.exit_code.is_some();
+    if notes.has_answered { Some(false) } else { is_silent.then_some(true) }
 }
 
 impl Recorded {

@@ -198,12 +198,8 @@ impl<'a> Errors<'a> {
         let Failure { message, text, .. } = self.failure;
         let is_silent = text.trim().is_empty() && is_generic_message(message);
         let counts = move |source: &&str| is_silent || !source.trim().is_empty();
-        // Calls and native frames have the same words in most hangs, and would excuse them all.
-        let (text, detail) = text.split_once(HANG_HEADING).unwrap_or((text, ""));
-        let rest = ["\nPython stacks of ", "\nWhere each process was:"]
-            .iter()
-            .find_map(|it| detail.find(it));
-        [&**message, text].into_iter().chain(rest.map(|start| &detail[start..])).filter(counts)
+        let (text, after_detail) = around_hang_detail(text);
+        [&**message, text].into_iter().chain(after_detail).filter(counts)
     }
 
     /// The index of the error to which `found`, a substring of one of the sources, belongs.
@@ -223,6 +219,14 @@ impl<'a> Errors<'a> {
             .or_else(|| only(&|error| error.has(&found)))
             .unwrap_or_else(|| self.main.or(is_silent().then_some(0)))
     }
+}
+
+/// The text before a hang's calls and native frames, and the text after them. They have the same
+/// words in most hangs, so an entry that matched them would excuse all.
+pub fn around_hang_detail(text: &str) -> (&str, Option<&str>) {
+    let (before, rest) = text.split_once(HANG_HEADING).unwrap_or((text, ""));
+    let ends = ["\nPython stacks of ", "\nWhere each process was:"];
+    (before, ends.iter().find_map(|heading| rest.find(heading)).map(|end| &rest[end..]))
 }
 
 /// The last sentence after all `errors`, unless it is indented under one or was printed before.

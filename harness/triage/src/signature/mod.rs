@@ -156,6 +156,7 @@ pub fn excerpt<'a>(failure: &'a Failure, error: &Error) -> Vec<&'a str> {
         |line: &&str| scan::addresses(line).start.checked_sub(start).filter(|at| *at < text.len());
     let place = error.lines.iter().find_map(in_text).or_else(|| text.rfind(error.lines.first()?));
     let Some(start) = place.map(|at| text[..at].rfind('\n').map_or(0, |end| end + 1)) else {
+        let text = errors::around_hang_detail(text).1.unwrap_or(text);
         return last_lines(text, LINES_BEFORE + LINES_FROM_CAUSE);
     };
     let is_filled = |line: &&str| !matches!(line.trim(), "" | "E");
