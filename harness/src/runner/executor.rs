@@ -53,12 +53,11 @@ pub fn run<'a>(
     let health = Health::new(context, schedule);
     let (fixtures, is_stopping, overlap, first_round) = Default::default();
     let shares_gpu = items.iter().flatten().any(|item| is_sharing(context, item));
-    let peaks_of = |plan: &SuitePlan| {
-        timings::gpu_memory(history.filter(|_| shares_gpu)?, &plan.session.identity).ok()
-    };
+    let measures_memory = shares_gpu && !context.request.order.side_by_side;
+    let suites = plans.iter().map(|plan| &plan.session.identity);
     let executor = Executor {
-        gpu_memory: (shares_gpu && !context.request.order.side_by_side).then(GpuMemory::default),
-        earlier_peaks: plans.iter().map(|plan| peaks_of(plan).unwrap_or_default()).collect(),
+        gpu_memory: measures_memory.then(GpuMemory::default),
+        earlier_peaks: timings::gpu_memory(history.filter(|_| measures_memory), suites),
         context,
         plans,
         items,

@@ -136,8 +136,10 @@ impl<'a> Session<'a> {
     }
 
     fn timeout_command(&self) -> Option<TimeoutCommand> {
+        if self.suite.on_timeout.is_empty() {
+            return None;
+        }
         let (words, environment) = (self.suite.on_timeout.clone(), self.environment.clone());
-        words.first()?;
         let is_for_each_process =
             words.iter().flat_map(|word| names_in(word)).any(|name| [PID, RANK].contains(&name));
         let build = move |pid: &str, rank: &str| {

@@ -103,17 +103,25 @@ impl Timings {
     }
 }
 
-/// The most bytes of a shared GPU that each test used in the latest runs of `suite` on its platform.
-pub fn gpu_memory(history: &History, suite: &SuiteRun) -> Result<HashMap<TestId, u64>> {
-    let (mut peaks, records) = (HashMap::<_, u64>::default(), history.suite_records()?);
-    let matching = records.iter().rev().filter(|record| {
-        let is_equal = |fact: &&str| record.facts.get(*fact) == suite.facts.get(*fact);
-        record.name == suite.name && model::PLATFORM_FACTS.iter().all(is_equal)
-    });
-    for record in matching.take(RECENT_RUNS) {
-        for (id, bytes) in history.gpu_memory_in(record)? {
-            peaks.entry(id).and_modify(|max| *max = bytes.max(*max)).or_insert(bytes);
+/// For each suite, the most bytes of a shared GPU that each test used in the latest runs on its
+/// platform. What cannot be read is left out.
+pub fn gpu_memory<'a>(
+    history: Option<&History>,
+    suites: impl Iterator<Item = &'a SuiteRun>,
+) -> Vec<HashMap<TestId, u64>> {
+    let records = history.and_then(|history| history.suite_records().ok()).unwrap_or_default();
+    let peaks_of = |suite: &SuiteRun| {
+        let matching = records.iter().rev().filter(|record| {
+            let is_equal = |fact: &&str| record.facts.get(*fact) == suite.facts.get(*fact);
+            record.name == suite.name && model::PLATFORM_FACTS.iter().all(is_equal)
+        });
+        let mut peaks = HashMap::<_, u64>::default();
+        for record in matching.take(RECENT_RUNS) {
+            for (id, bytes) in history?.gpu_memory_in(record).ok()? {
+                peaks.entry(id).and_modify(|max| *max = bytes.max(*max)).or_insert(bytes);
+            }
         }
-    }
-    Ok(peaks)
+        Some(peaks)
+    };
+    suites.map(|suite| peaks_of(suite).unwrap_or_default()).collect()
 }

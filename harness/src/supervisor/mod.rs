@@ -88,6 +88,18 @@ pub trait Watcher {
 
 impl Watcher for () {}
 
+/// Keeps a command's output, and stops once it holds `LIMIT` bytes or more.
+#[derive(Default)]
+pub struct Capture<const LIMIT: usize>(pub Vec<u8>);
+
+impl<const LIMIT: usize> Watcher for Capture<LIMIT> {
+    fn see(&mut self, output: &[u8]) {
+        if self.0.len() < LIMIT {
+            self.0.extend_from_slice(output);
+        }
+    }
+}
+
 /// Shows the output to two watchers. Neither can change the time limit.
 impl<A: Watcher, B: Watcher> Watcher for (A, B) {
     fn see(&mut self, output: &[u8]) {

@@ -119,9 +119,16 @@ impl<'a> Analysis<'a> {
                         .values()
                         .zip(&waits)
                         .any(|(member, own)| is_usual_wait(member, own));
+        let common_collectives = members.common_collectives();
         let rank = |((number, member), waits): ((&u32, &Member<'a>), _)| {
             let disputed = disputed.and_then(|number| member.collective(number));
-            (*number, Rank { disputed, ..self.rank(members, member, waits, has_death) })
+            (
+                *number,
+                Rank {
+                    disputed,
+                    ..self.rank(members, member, waits, common_collectives, has_death)
+                },
+            )
         };
         Communicator {
             size: members.size,
@@ -138,13 +145,14 @@ impl<'a> Analysis<'a> {
         members: &Members,
         member: &Member<'a>,
         mut waits: Vec<(&'a Call, Wait)>,
+        common_collectives: u64,
         has_death: bool,
     ) -> Rank {
         let Member { participant, notes, membership, .. } = *member;
         let life = &self.lives[participant.process];
         if self.is_hanging && waits.is_empty() && membership.closed.is_none() {
             let is_last = |call: &&Call| {
-                call.number == members.common_collectives() && notes.is_since(call.time, self.since)
+                call.number == common_collectives && notes.is_since(call.time, self.since)
             };
             let last = replay::last_of_unknown_state(member).filter(is_last);
             waits.extend(
@@ -161,8 +169,7 @@ impl<'a> Analysis<'a> {
         // The waits of a rank that gave up on them are what explains its death.
         let is_gone =
             life.has_ended && (self.is_hanging && has_death || notes.exit_code == Some(0));
-        let has_aborted = membership.closed.is_some()
-            && member.calls(Series::Control(Operation::Destroy)).is_empty();
+        let has_aborted = membership.closed.is_some() && !member.has_called_destroy();
         let error = membership.error.filter(|(_, time)| notes.is_since(*time, self.since));
         let name = |code: u8| {
             ERRORS.get(usize::from(code) - 1).map_or(format!("error {code}"), |it| it.to_string())

@@ -132,6 +132,10 @@ impl<'a> Member<'a> {
         }
     }
 
+    pub fn has_called_destroy(&self) -> bool {
+        !self.calls(Series::Control(Operation::Destroy)).is_empty()
+    }
+
     pub fn collective(&self, number: u64) -> Option<Collective> {
         let Call { signature, history, .. } = *self.call(Series::Collectives, number)?;
         Some(Collective { number, signature, history })
@@ -164,10 +168,9 @@ impl Members<'_> {
     pub fn abandoned(&self) -> Option<(Vec<u32>, Collective)> {
         let number = self.common_collectives() + 1;
         let has_left = |member: &Member| {
-            let has_destroyed = !member.calls(Series::Control(Operation::Destroy)).is_empty();
             member.collectives < number
                 && member.membership.error.is_none()
-                && (has_destroyed || member.notes.exit_code == Some(0))
+                && (member.has_called_destroy() || member.notes.exit_code == Some(0))
         };
         let left = Vec::from_iter(
             self.by_rank.iter().filter(|(_, it)| has_left(it)).map(|(rank, _)| *rank),

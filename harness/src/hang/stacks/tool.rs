@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::supervisor::{Log, Process, Watcher};
+use crate::supervisor::{Capture, Log, Process};
 use harness_triage::error::Error;
 use harness_triage::secrets;
 
@@ -25,22 +25,12 @@ pub fn output_of(command: &Command, deadline: Instant) -> (String, Option<String
         return (String::new(), Some("was not started, for lack of time".into()));
     };
     let run = || {
-        let mut process = Process::start(command, Log::new("/dev/null".into()), Output::default())?;
+        let capture = Capture::<{ 8 * MAX_BYTES }>::default();
+        let mut process = Process::start(command, Log::new("/dev/null".into()), capture)?;
         process.termination.1 = Duration::from_millis(200);
         let exit = process.wait(limit)?;
         let text = secrets::mask(&String::from_utf8_lossy(&process.watcher.0));
         Ok((text, (exit.code() != Some(0)).then(|| exit.to_string())))
     };
     run().unwrap_or_else(|error: Error| (String::new(), Some(error.to_string())))
-}
-
-#[derive(Default)]
-struct Output(Vec<u8>);
-
-impl Watcher for Output {
-    fn see(&mut self, output: &[u8]) {
-        if self.0.len() < 8 * MAX_BYTES {
-            self.0.extend_from_slice(output);
-        }
-    }
 }

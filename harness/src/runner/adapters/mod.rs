@@ -39,7 +39,7 @@ use super::log_checks::LogChecks;
 use super::session::Session;
 use crate::config::Runner;
 use crate::store::record::Event;
-use crate::supervisor::{ExitOutcome, Process, Watcher};
+use crate::supervisor::{self, ExitOutcome, Process, Watcher};
 use harness_triage::error::{Error, Result};
 use harness_triage::model::{Producer, Results, TestId};
 
@@ -210,17 +210,8 @@ fn starts_with_any(prefixes: &str, word: &str) -> bool {
     prefixes.split(' ').any(|prefix| word.starts_with(prefix))
 }
 
-/// Keeps a command's output, and stops soon after [`MAX_OUTPUT`] bytes.
-#[derive(Default)]
-struct Capture(Vec<u8>);
-
-impl Watcher for Capture {
-    fn see(&mut self, output: &[u8]) {
-        if self.0.len() <= MAX_OUTPUT {
-            self.0.extend_from_slice(output);
-        }
-    }
-}
+/// One byte past the limit shows that a command printed too much.
+type Capture = supervisor::Capture<{ MAX_OUTPUT + 1 }>;
 
 impl<W> AsMut<LogChecks> for (LogChecks, W) {
     fn as_mut(&mut self) -> &mut LogChecks {

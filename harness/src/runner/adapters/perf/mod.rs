@@ -93,9 +93,9 @@ impl Benchmark {
             if let Outcome::Failed(failure) = attempt.conclude(&mut process, outcome).outcome {
                 return Ok(Err(failure));
             }
-            let (_, Capture(output)) = &process.watcher;
+            let (_, capture) = &process.watcher;
             let program = self.program.as_deref().unwrap_or(session.suite.name());
-            let added = add_times(&mut times, output, program);
+            let added = add_times(&mut times, &capture.0, program);
             added.map_err(|why| {
                 process.explain(&format!("on {}, {why}", library.file().display()))
             })?;
