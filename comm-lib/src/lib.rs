@@ -47,7 +47,7 @@ pub use api::{
 };
 pub use bootstrap::UniqueId;
 pub use collective::{Call, Operation};
-pub use config::{AbortHandle, Algorithms, Config, PeerLevel, Protocols, Thresholds};
+pub use config::{AbortHandle, Algorithms, Config, Network, PeerLevel, Protocols, Thresholds};
 pub use log::warn;
 pub use types::{
     Backend, DataType, Element, Error, ErrorKind, Factor, PreMulSum, ReduceOp, Reduction, Result,

@@ -7,6 +7,7 @@ use crate::health::{CommState, Domain, StatusFile};
 use crate::log::{self, Subsystem, info};
 use crate::os::thread::{BackgroundThread, run_parallel};
 use crate::transport::shm::segment_bytes;
+use crate::transport::{Transport, open_network};
 use crate::tuning::RouteKind;
 use crate::{AbortHandle, Backend, Call, Config, Error, Result, UniqueId, gpu, host};
 
@@ -47,7 +48,7 @@ impl Communicator {
         let abort_handle = config.abort_handle.clone().unwrap_or_default();
         let rank_table = bootstrap::join(&handle, rank, size, config, &|| abort_handle.check())?;
         drop(joining);
-        Self::start(rank_table, config, started, &|| Ok(()))
+        Self::start(rank_table, None, config, started, &|| Ok(()))
     }
 
     /// Joins as the rank that torchrun, Open MPI's `mpirun` or `srun` gave this process. Without a
@@ -63,6 +64,7 @@ impl Communicator {
 
     pub(super) fn start(
         rank_table: RankTable,
+        network: Option<Arc<dyn Transport>>,
         config: &Config,
         started: Instant,
         abort_check: AbortCheck,
@@ -76,7 +78,8 @@ impl Communicator {
         })?;
         let start_parts = || {
             let monitor = state.monitor(status?)?;
-            let host = host::Engine::start(state.clone(), Domain::Host, config)?;
+            let network = network.map_or_else(|| open_network(&state, config), Ok)?;
+            let host = host::Engine::start(state.clone(), Domain::Host, network, config)?;
             Ok((monitor, start_gpu(&state, &host, config)?, host))
         };
         let (monitor, gpu, host) =
@@ -96,7 +99,11 @@ impl Communicator {
         let rank_table = &comm.state.rank_table;
         let locals = || Vec::from_iter(rank_table.ranks_on_node_of(rank));
         info!(Subsystem::Shm, "rank {rank} shares memory with ranks {:?}", locals());
-        info!(Subsystem::Init, "Using network Socket between nodes");
+        info!(
+            Subsystem::Init,
+            "Using network {} between nodes",
+            comm.host.transports.network.name()
+        );
         info!(Subsystem::Graph, "rank {rank}: ring {:?}", rank_table.ordered_by_node());
         info!(
             Subsystem::Init,

@@ -196,10 +196,16 @@ impl Communicator {
             None => Ok(()),
         };
         let rank_table = self.state.rank_table.of(&members, number);
-        let child =
-            Self::start(rank_table, &config, Instant::now(), &abort_check).map_err(|error| {
-                abort_check().err().unwrap_or_else(|| with_parent_ranks(error, &members))
-            })?;
+        let child = Self::start(
+            rank_table,
+            Some(self.host.transports.network.clone()),
+            &config,
+            Instant::now(),
+            &abort_check,
+        )
+        .map_err(|error| {
+            abort_check().err().unwrap_or_else(|| with_parent_ranks(error, &members))
+        })?;
         // Counted only after success, so that a second attempt can pair with a late rank's first.
         split_counts().insert(members, number + 1);
         Ok(child)

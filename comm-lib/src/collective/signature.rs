@@ -1,17 +1,21 @@
-//! Everything that the ranks of a call must agree on, packed in one word that they exchange.
+//! Everything that the ranks of a call must agree on, packed so that each message can carry it.
 
 use std::fmt;
 
 use super::{Call, NAMES, Operation};
 use crate::{DataType, Error, ReduceOp};
 
-/// From the high bits down: the length; four bits each for the block limit, the operation, the data
-/// type and the reduction; and a byte for the root or peer.
-///
 /// A reduction's length is in elements. Other calls only move bytes, so their length is in bytes,
 /// and their data type serves only error messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Signature(pub u64);
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+pub(crate) struct Signature {
+    /// From the high bits down: the length; four bits each for the block limit, the operation, the
+    /// data type and the reduction; and a byte for the root or peer, modulo [`NO_RANK`].
+    pub word: u64,
+    /// The root or peer, divided by [`NO_RANK`].
+    pub high_rank: u64,
+}
 
 const OPERATION: u32 = 16;
 const DATATYPE: u32 = 12;
@@ -25,12 +29,25 @@ pub(crate) const PRE_MULTIPLIED_SUM: u32 = ReduceOp::ALL.len() as u32;
 const _: () = assert!(NAMES.len() + 2 <= 16);
 
 impl Signature {
-    pub const INIT: Self = Self((NAMES.len() as u64) << OPERATION);
-    pub const SPLIT: Self = Self((NAMES.len() as u64 + 1) << OPERATION);
+    pub const INIT: Self = Self::from_word((NAMES.len() as u64) << OPERATION);
+    pub const SPLIT: Self = Self::from_word((NAMES.len() as u64 + 1) << OPERATION);
 
     /// The bits that a send and its receive have in common.
     pub const MESSAGE_MASK: u64 = !(0xf << OPERATION | 0xf << DATATYPE | NO_RANK);
     pub const MAX_LENGTH: usize = (1 << (64 - LENGTH)) - 1;
+
+    /// For the kernels between GPUs with peer access, whose ranks are few.
+    pub const fn from_word(word: u64) -> Self {
+        Self { word, high_rank: 0 }
+    }
+
+    #[inline]
+    fn with_rank(word: u64, rank: Option<usize>) -> Self {
+        match rank.map(|rank| rank as u64) {
+            Some(rank) => Self { word: word | (rank % NO_RANK), high_rank: rank / NO_RANK },
+            None => Self::from_word(word | NO_RANK),
+        }
+    }
 
     #[inline]
     pub fn of(call: &Call) -> Self {
@@ -40,13 +57,13 @@ impl Signature {
             None => op.map_or(NO_REDUCTION, |op| op as u64),
         };
         let length = if op == NO_REDUCTION { call.bytes() } else { call.count };
-        Self(
+        Self::with_rank(
             (length as u64) << LENGTH
                 | u64::from(call.max_blocks.map_or(0, |blocks| blocks.ilog2() + 1)) << BLOCKS
                 | u64::from(name) << OPERATION
                 | (call.datatype as u64) << DATATYPE
-                | op << REDUCTION
-                | rank.map_or(NO_RANK, |rank| rank as u64),
+                | op << REDUCTION,
+            rank,
         )
     }
 
@@ -54,7 +71,7 @@ impl Signature {
     #[inline]
     pub fn matching_send(self, rank: usize) -> Self {
         let send = u64::from(Operation::Send { peer: rank }.parts().0);
-        Self(self.0 & Self::MESSAGE_MASK | send << OPERATION | rank as u64)
+        Self::with_rank(self.word & Self::MESSAGE_MASK | send << OPERATION, Some(rank))
     }
 
     /// The bits in which the ranks of this call may differ.
@@ -65,12 +82,12 @@ impl Signature {
 
     #[inline]
     pub fn agrees_with(self, other: Self) -> bool {
-        (self.0 ^ other.0) & !self.ignored_bits() == 0
+        (self.word ^ other.word) & !self.ignored_bits() == 0 && self.high_rank == other.high_rank
     }
 
     #[inline]
     fn nibble(self, shift: u32) -> usize {
-        (self.0 >> shift & 0xf) as usize
+        (self.word >> shift & 0xf) as usize
     }
 
     pub fn name(self) -> &'static str {
@@ -105,7 +122,7 @@ impl fmt::Display for Signature {
             return Ok(());
         };
         let unit = if self.ignored_bits() == 0 { 1 } else { datatype.size() as u64 };
-        write!(f, "({} x {datatype}", (self.0 >> LENGTH) / unit)?;
+        write!(f, "({} x {datatype}", (self.word >> LENGTH) / unit)?;
         match self.nibble(REDUCTION) {
             op if op < ReduceOp::ALL.len() => write!(f, ", {}", ReduceOp::ALL[op])?,
             op if op == PRE_MULTIPLIED_SUM as usize => f.write_str(", premul_sum")?,
@@ -114,9 +131,9 @@ impl fmt::Display for Signature {
         if let Some(exponent) = self.nibble(BLOCKS).checked_sub(1) {
             write!(f, ", at most {} blocks", 1 << exponent)?;
         }
-        match self.0 & NO_RANK {
+        match self.word & NO_RANK {
             NO_RANK => f.write_str(")"),
-            rank => write!(f, ", rank {rank})"),
+            low => write!(f, ", rank {})", self.high_rank * NO_RANK + low),
         }
     }
 }

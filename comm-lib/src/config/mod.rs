@@ -63,7 +63,28 @@ impl std::fmt::Display for PeerLevel {
     }
 }
 
-/// The settings of one rank. All ranks need the same protocols, algorithms and thresholds.
+/// The transport between nodes, as `NCCL_NET` names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Network {
+    /// TCP.
+    Socket,
+    /// libfabric, which is loaded when a communicator has several nodes.
+    Libfabric,
+}
+
+impl Network {
+    /// NCCL's other networks need code that this library lacks, so their names are ignored.
+    fn parse(text: &str) -> Option<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "socket" => Some(Self::Socket),
+            "libfabric" | "aws libfabric" | "ofi" => Some(Self::Libfabric),
+            _ => None,
+        }
+    }
+}
+
+/// The settings of one rank. All ranks need the same network, protocols, algorithms and thresholds.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -104,11 +125,16 @@ pub struct Config {
     /// How long the first call on a stream waits for the work before it, in order to report a fault
     /// in that work as its own error. At most a quarter of `timeout` is used.
     pub first_call_wait: Duration,
+    /// The transport between nodes.
+    pub network: Network,
+    /// The most threads that move a large GPU call's data between nodes. Without it, the number
+    /// follows from the cores that each rank of the node has.
+    pub network_threads: Option<NonZeroUsize>,
     /// The network interfaces to choose from, as `NCCL_SOCKET_IFNAME` lists them.
     pub interfaces: Option<String>,
     /// Whether an interface's IPv6 address is chosen before its IPv4 address.
     pub prefers_ipv6: bool,
-    /// The node's name, as in `NCCL_HOSTID`. Ranks with different names use TCP between them.
+    /// The node's name, as in `NCCL_HOSTID`. Ranks with different names use the network between them.
     pub machine: Option<String>,
     /// A directory in which the rank keeps a file that says what it waits for.
     pub status_folder: Option<PathBuf>,
@@ -119,7 +145,7 @@ pub struct Config {
 /// Returns whether it applied the value. It ignores a value that NCCL would ignore.
 type Setter = fn(&mut Config, &str) -> Result<bool>;
 
-const VARIABLES: [(&str, Setter); 21] = [
+const VARIABLES: [(&str, Setter); 23] = [
     ("COMM_BACKEND", |config, text| set(&mut config.backend, Some(text.parse()?))),
     ("COMM_TIMEOUT", |config, text| set(&mut config.timeout, seconds(text)?)),
     ("COMM_WARN_INTERVAL", |config, text| set(&mut config.warn_interval, seconds(text)?)),
@@ -144,6 +170,11 @@ const VARIABLES: [(&str, Setter); 21] = [
     ("COMM_STREAM_WAITS", |config, text| set(&mut config.stream_waits, own_switch(text)?)),
     ("NCCL_MAX_CTAS", |config, text| {
         set(&mut config.max_blocks, bytes(text).flatten().and_then(NonZeroUsize::new).map(Some))
+    }),
+    ("NCCL_NET", |config, text| set(&mut config.network, Network::parse(text))),
+    ("NCCL_SOCKET_NTHREADS", |config, text| {
+        let threads = bytes(text).flatten().and_then(NonZeroUsize::new);
+        set(&mut config.network_threads, threads.map(Some))
     }),
     ("NCCL_SOCKET_IFNAME", |config, text| set(&mut config.interfaces, Some(Some(text.into())))),
     ("NCCL_SOCKET_FAMILY", |config, text| {
@@ -178,6 +209,8 @@ impl Config {
             stream_waits: true,
             max_blocks: None,
             first_call_wait: Duration::ZERO,
+            network: Network::Socket,
+            network_threads: None,
             interfaces: None,
             prefers_ipv6: false,
             machine: None,
@@ -224,7 +257,8 @@ impl Config {
     pub(crate) fn wire_settings(&self) -> String {
         let protocols = self.protocols.among(&Protocol::ALL);
         format!(
-            "{:?}",
+            "{:?} {:?}",
+            self.network,
             (protocols, self.algorithms, self.collective_thresholds, self.message_thresholds)
         )
     }

@@ -66,12 +66,17 @@ pub(super) struct Proxy {
 }
 
 impl Proxy {
-    pub fn start(Init { gpu, comm, config, deferred, .. }: &mut Init) -> Result<Self> {
+    pub fn start(Init { gpu, comm, host, config, deferred, .. }: &mut Init) -> Result<Self> {
         let kernels = KernelSet::shared(gpu, None)?;
         let state = Arc::new(ProxyState {
             comm: comm.clone(),
             memory: deferred.keep(Pinned::zeroed(gpu)?),
-            host: host::Engine::start(comm.clone(), Domain::Stream, config)?,
+            host: host::Engine::start(
+                comm.clone(),
+                Domain::Stream,
+                host.transports.network.clone(),
+                config,
+            )?,
             ops: Mutex::default(),
             mailbox_lock: TryLock::default(),
         });

@@ -171,6 +171,15 @@ impl CommState {
         self.local_ranks[rank]
     }
 
+    pub fn local_size(&self) -> usize {
+        self.local_ranks.iter().flatten().count()
+    }
+
+    /// Peers get `address` from a connection of the kind [`ConnectionKind::Address`].
+    pub fn publish_address(&self, address: Vec<u8>) {
+        self.rank_table.listener.iter().for_each(|listener| listener.publish(address.clone()));
+    }
+
     pub fn is_multi_node(&self) -> bool {
         self.rank_table.listener.is_some()
     }
@@ -210,12 +219,12 @@ impl CommState {
         Mapping::new(&self.segment, 2 * PART_BYTES + self.registrations_bytes() + offset, bytes)
     }
 
-    fn connection_id(&self, from: usize, domain: Domain, kind: ConnectionKind) -> ConnectionId {
+    pub fn connection_id(&self, from: usize, domain: Domain, kind: ConnectionKind) -> ConnectionId {
         ConnectionId {
             comm: self.rank_table.comm_hash,
-            from: from as u8,
+            from: from as u16,
             domain: domain as u8,
-            kind: kind as u8,
+            kind: kind.index() as u8,
         }
     }
 

@@ -22,7 +22,7 @@ use crate::health::{CommState, Domain};
 use crate::log::{self, Subsystem, info};
 use crate::net::ConnectionKind;
 use crate::os::memory::{Input, Output};
-use crate::transport::{Connection, Transports};
+use crate::transport::{Connection, Transport, Transports, shm::StepSlots};
 use crate::tuning::host::{self as tuning, PROTOCOL_LIMITS};
 use crate::types::{Context, Protocol};
 use crate::{Algorithms, Call, Config, DataType, Error, Factor, Operation, Protocols, Result};
@@ -51,7 +51,8 @@ impl std::ops::Deref for HostCall<'_> {
 pub(crate) struct Engine {
     comm: Arc<CommState>,
     domain: Domain,
-    transports: Transports,
+    pub transports: Transports,
+    slots: StepSlots,
     protocols: Protocols,
     collective_limits: Limits,
     message_limits: Limits,
@@ -86,12 +87,18 @@ struct CollectiveState {
 
 impl Engine {
     /// Returns once every rank has come this far.
-    pub fn start(comm: Arc<CommState>, domain: Domain, config: &Config) -> Result<Self> {
+    pub fn start(
+        comm: Arc<CommState>,
+        domain: Domain,
+        network: Arc<dyn Transport>,
+        config: &Config,
+    ) -> Result<Self> {
         let queues = || (0..comm.size).map(|_| TryLock::default()).collect();
         let uses_messages = comm.is_multi_node() || !config.algorithms.are_unrestricted();
         let mut engine = Self {
             domain,
-            transports: Transports::new(&comm, domain)?,
+            transports: Transports::new(&comm, domain, network),
+            slots: StepSlots::map(&comm, domain, 0, comm.local_size())?,
             protocols: config.protocols,
             collective_limits: config.collective_thresholds.or(PROTOCOL_LIMITS),
             message_limits: config.message_thresholds.or(PROTOCOL_LIMITS),
@@ -180,10 +187,9 @@ impl Engine {
         let task = self.begin(call, backoff, &mut queue, self.message_limits)?;
         match self.comm.local_rank(peer) {
             Some(_) => log::route(call, rank, task.protocol, "shared memory"),
-            None => log::route(call, rank, Protocol::Simple, self.transports.inter_node_name()),
+            None => log::route(call, rank, Protocol::Simple, self.transports.network.name()),
         }
-        let (from, to) = if is_send { (rank, peer) } else { (peer, rank) };
-        let open = || self.transports.open(ConnectionKind::Messages, from, to);
+        let open = || self.transports.open(ConnectionKind::Messages, peer, is_send);
         let connection = queue.state.get_or_insert_with(open).as_mut();
         let result = match is_send {
             true => {
@@ -204,20 +210,21 @@ impl Engine {
         let result = match &self.messages {
             None => {
                 log::route(call, rank, task.protocol, "shared memory");
-                shared::run(&mut shared::Steps::new(task, &self.transports.segment, steps, scratch))
-                    .await
+                shared::run(&mut shared::Steps::new(task, &self.slots, steps, scratch)).await
             }
             Some((algorithms, order)) => {
                 let algorithm = tuning::algorithm(call, size, algorithms);
                 let (and, network) = match self.comm.is_multi_node() {
-                    true => (", and Simple via ", self.transports.inter_node_name()),
+                    true => (", and Simple via ", self.transports.network.name()),
                     false => ("", ""),
                 };
                 let route = format_args!("shared memory{and}{network}, algorithm {algorithm:?}");
                 log::route(call, rank, task.protocol, route);
-                let open = |from, to| self.transports.open(ConnectionKind::Collectives, from, to);
-                outgoing.extend((outgoing.len()..size).map(|peer| open(rank, peer)));
-                incoming.extend((incoming.len()..size).map(|peer| open(peer, rank)));
+                let open = |peer, is_sender| {
+                    self.transports.open(ConnectionKind::Lane(0), peer, is_sender)
+                };
+                outgoing.extend((outgoing.len()..size).map(|peer| open(peer, true)));
+                incoming.extend((incoming.len()..size).map(|peer| open(peer, false)));
                 let mut peers = Peers::new(task, order, outgoing, incoming, scratch);
                 // The box keeps this large future off the stack of small calls.
                 let result = Box::pin(peers.run(algorithm)).await;

@@ -10,7 +10,7 @@ use crate::bootstrap::WaitTimer;
 use crate::collective::Signature;
 use crate::health::{CommState, Domain, Wait, WaitGuard};
 use crate::os::memory::{Input, Output};
-use crate::transport::{Connection, Message, Polled, Progress, TransportError};
+use crate::transport::{Connection, Header, Progress, Request, TransportError};
 use crate::types::Protocol;
 use crate::{Error, Result};
 
@@ -186,8 +186,9 @@ impl<'a> Task<'a> {
         peer: usize,
         data: Input<'_>,
     ) -> Result<()> {
-        self.transfer(connection, peer, self.signature, |end, message| end.send(message, data))
-            .await
+        let request =
+            connection.send(Header { signature: self.signature, protocol: self.protocol }, data);
+        self.transfer(connection, peer, request).await
     }
 
     pub async fn receive(
@@ -200,7 +201,9 @@ impl<'a> Task<'a> {
             Some(_) => self.signature.matching_send(self.comm.rank),
             None => self.signature,
         };
-        self.transfer(connection, peer, expected, |end, message| end.receive(message, data)).await
+        let request =
+            connection.receive(Header { signature: expected, protocol: self.protocol }, data);
+        self.transfer(connection, peer, request).await
     }
 
     /// Polls one message to its end. Any progress restarts the timeout.
@@ -208,14 +211,12 @@ impl<'a> Task<'a> {
         &self,
         connection: &mut dyn Connection,
         peer: usize,
-        signature: Signature,
-        poll: impl Fn(&mut dyn Connection, &mut Message) -> Polled,
+        mut request: Request<'_>,
     ) -> Result<()> {
-        let mut message = Message { signature, protocol: self.protocol, done: 0 };
         loop {
             let (detects_end, mut polled) = (connection.detects_end(), Ok(Progress::Blocked));
             let has_moved = || {
-                polled = poll(connection, &mut message);
+                polled = connection.test(&mut request);
                 !matches!(polled, Ok(Progress::Blocked))
             };
             self.wait(peer, detects_end, has_moved).await?;

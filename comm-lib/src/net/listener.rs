@@ -18,9 +18,30 @@ use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ConnectionKind {
-    Collectives,
+    /// For one lane of the collectives.
+    Lane(usize),
     Messages,
+    /// Returns a receiver's slots in GPU memory to their sender.
+    Credits,
     Heartbeats,
+    /// The listener writes what was [published](Listener::publish), and closes the connection.
+    Address,
+}
+
+impl ConnectionKind {
+    pub const LANES: usize = 4;
+    /// The kinds that transports carry have indices below this.
+    pub const FOR_DATA: usize = Self::LANES + 2;
+
+    pub const fn index(self) -> usize {
+        match self {
+            Self::Lane(lane) => lane,
+            Self::Messages => Self::LANES,
+            Self::Credits => Self::LANES + 1,
+            Self::Heartbeats => Self::FOR_DATA,
+            Self::Address => Self::FOR_DATA + 1,
+        }
+    }
 }
 
 /// Identifies one connection. Data flows only from the rank that connected.
@@ -28,7 +49,7 @@ pub(crate) enum ConnectionKind {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub(crate) struct ConnectionId {
     pub comm: [u8; 16],
-    pub from: u8,
+    pub from: u16,
     pub domain: u8,
     pub kind: u8,
 }
@@ -38,6 +59,16 @@ struct Accepted {
     sockets: HashMap<ConnectionId, CloseOnFork>,
     /// Why no more connections can be accepted for now.
     error: Option<Error>,
+    published: Option<Vec<u8>>,
+    asking: Vec<CloseOnFork>,
+}
+
+impl Accepted {
+    fn answer(&mut self) {
+        if let Some(address) = &self.published {
+            self.asking.drain(..).for_each(|socket| _ = super::write_short(&socket, address));
+        }
+    }
 }
 
 pub(crate) struct Listener {
@@ -63,11 +94,24 @@ impl Listener {
             // client can use it.
             let mut accepted = lock(&shared);
             let new = acceptor.accept_authenticated::<ConnectionId>(|_| Some(secret));
-            accepted.sockets.extend(new.into_iter().map(|(socket, key)| (key, socket)));
+            for (socket, key) in new {
+                match usize::from(key.kind) == ConnectionKind::Address.index() {
+                    true => accepted.asking.push(socket),
+                    false => _ = accepted.sockets.insert(key, socket),
+                }
+            }
+            accepted.answer();
             accepted.error = acceptor.check().err();
             Duration::ZERO
         })?;
         Ok(Self { accepted, listener, thread })
+    }
+
+    /// Sets the address of this rank's network transport, for peers that ask.
+    pub fn publish(&self, address: Vec<u8>) {
+        let mut accepted = lock(&self.accepted);
+        accepted.published = Some(address);
+        accepted.answer();
     }
 
     pub fn take(&self, key: &ConnectionId) -> Result<Option<CloseOnFork>> {

@@ -3,9 +3,9 @@
 //!
 //! # Adding a transport
 //!
-//! 1. Implement [`Connection`] in a module here, with any bindings to C that it needs. To
-//!    exchange its own addresses, it can first send them over a `tcp::TcpEnd`.
-//! 2. Choose it in [`Transports::open`], and name it in [`Transports::inter_node_name`].
+//! 1. Implement [`Transport`] and [`Connection`] in a module here, with any bindings to C that they
+//!    need. They have the calls of NCCL's net plug-in.
+//! 2. Give it a variant of [`Network`](crate::Network), and open it in [`open_network`].
 //! 3. Run the conformance body over it, as `tests/ranks/conformance.rs` does for TCP.
 
 pub(crate) mod shm;
@@ -16,31 +16,79 @@ use std::sync::Arc;
 use crate::collective::Signature;
 use crate::health::{CommState, Domain};
 use crate::net::ConnectionKind;
-use crate::os::memory::{Input, Output};
+use crate::os::memory::{Input, Mapping, Output};
 use crate::types::Protocol;
-use crate::{Error, Result};
+use crate::{Config, Error, Result};
 
-/// One end of a one-way connection. It carries one message at a time.
+pub(crate) trait Transport: Send + Sync {
+    /// What the log calls it.
+    fn name(&self) -> &str;
+    /// The receiving end of a connection. Neither end connects before its first message.
+    fn listen(&self, link: Link) -> Box<dyn Connection>;
+    /// The sending end.
+    fn connect(&self, link: Link) -> Box<dyn Connection>;
+
+    /// Prepares memory that many messages will use. Messages may use any other memory too.
+    fn register(&self, _memory: &Arc<Mapping>) -> Result<MemoryRegistration> {
+        Ok(Box::new(()))
+    }
+}
+
+/// Dropping it ends the registration.
+pub(crate) type MemoryRegistration = Box<dyn Send + Sync>;
+
+/// Names a connection, as one of its ends sees it.
+pub(crate) struct Link {
+    pub comm: Arc<CommState>,
+    pub peer: usize,
+    pub domain: Domain,
+    pub kind: ConnectionKind,
+}
+
+/// One end of a one-way connection. It has one request at a time, which starts at its first
+/// [`test`](Self::test) at the latest. A request may be dropped before it is done, so a transport
+/// touches memory that is not registered only inside these calls.
 pub(crate) trait Connection: Send {
-    fn send(&mut self, message: &mut Message, data: Input) -> Polled;
-    fn receive(&mut self, message: &mut Message, data: Output) -> Polled;
+    fn send<'a>(&mut self, header: Header, data: Input<'a>) -> Request<'a> {
+        Request { header, data: Data::Send(data), done: 0 }
+    }
 
-    /// Called after a failed send. It drops a half-open connection, on which the peer would wait.
+    /// `header` is the one to expect.
+    fn receive<'a>(&mut self, header: Header, data: Output<'a>) -> Request<'a> {
+        Request { header, data: Data::Receive(data), done: 0 }
+    }
+
+    /// Moves what can move. A send is done when its data would arrive even if this process ended.
+    fn test(&mut self, request: &mut Request) -> Polled;
+
+    /// Called after a failed request. It drops a half-open connection, on which the peer would wait.
     fn cancel(&mut self) {}
 
-    /// Whether [`receive`](Self::receive) fails by itself after a lost peer's last data has arrived.
+    /// Whether a receive fails by itself after a lost peer's last data has arrived.
     fn detects_end(&self) -> bool {
         false
     }
 }
 
-/// A message in transit.
-pub(crate) struct Message {
-    /// The signature to send, or the one to expect.
+#[derive(Clone, Copy)]
+pub(crate) struct Header {
     pub signature: Signature,
+    /// It applies only to shared memory.
     pub protocol: Protocol,
-    /// The bytes that the transport has moved. It starts at 0.
-    pub done: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Data<'a> {
+    Send(Input<'a>),
+    Receive(Output<'a>),
+}
+
+/// A message in transit.
+pub(crate) struct Request<'a> {
+    header: Header,
+    data: Data<'a>,
+    /// The bytes that the transport has moved.
+    done: usize,
 }
 
 pub(crate) type Polled = std::result::Result<Progress, TransportError>;
@@ -61,9 +109,9 @@ pub(crate) enum TransportError {
     Failed(Error),
 }
 
-impl Message {
+impl Request<'_> {
     fn check(&self, theirs: Signature) -> std::result::Result<(), TransportError> {
-        if theirs.agrees_with(self.signature) {
+        if theirs.agrees_with(self.header.signature) {
             Ok(())
         } else {
             Err(TransportError::Mismatch(theirs))
@@ -76,34 +124,31 @@ impl Message {
     }
 }
 
-/// The transports of one communicator and domain.
+/// Opens the transport between nodes. The communicators that are split or shrunk from `comm` use
+/// it too.
+pub(crate) fn open_network(_comm: &CommState, _config: &Config) -> Result<Arc<dyn Transport>> {
+    Ok(Arc::new(tcp::Tcp))
+}
+
+/// The route to each peer, for one communicator and domain.
 pub(crate) struct Transports {
     comm: Arc<CommState>,
     domain: Domain,
-    pub segment: Arc<shm::Segment>,
+    pub network: Arc<dyn Transport>,
 }
 
 impl Transports {
-    pub fn new(comm: &Arc<CommState>, domain: Domain) -> Result<Self> {
-        Ok(Self { comm: comm.clone(), domain, segment: shm::Segment::map(comm, domain)?.into() })
+    pub fn new(comm: &Arc<CommState>, domain: Domain, network: Arc<dyn Transport>) -> Self {
+        Self { comm: comm.clone(), domain, network }
     }
 
-    /// What the log calls the transport between nodes.
-    pub fn inter_node_name(&self) -> &'static str {
-        "TCP"
+    pub fn to(&self, peer: usize) -> &dyn Transport {
+        if self.comm.local_rank(peer).is_some() { &shm::SharedMemory } else { &*self.network }
     }
 
-    /// This rank's end of the connection from `sender` to `receiver`. The first message connects it.
-    pub fn open(
-        &self,
-        kind: ConnectionKind,
-        sender: usize,
-        receiver: usize,
-    ) -> Box<dyn Connection> {
-        let peer = if sender == self.comm.rank { receiver } else { sender };
-        match self.comm.local_rank(sender).zip(self.comm.local_rank(receiver)) {
-            Some(pair) => Box::new(shm::ChannelEnd::new(self.segment.clone(), kind, pair)),
-            None => Box::new(tcp::TcpEnd::new(self.comm.clone(), peer, self.domain, kind)),
-        }
+    /// This rank's end of the connection to `peer`, or else of the one from it.
+    pub fn open(&self, kind: ConnectionKind, peer: usize, is_sender: bool) -> Box<dyn Connection> {
+        let link = Link { comm: self.comm.clone(), peer, domain: self.domain, kind };
+        if is_sender { self.to(peer).connect(link) } else { self.to(peer).listen(link) }
     }
 }

@@ -176,7 +176,7 @@ impl P2p {
             bytes,
             send_stride: u64::from(pattern.scatters) * bytes,
             recv_stride: u64::from(pattern.gathers) * bytes,
-            signature: call.signature().0,
+            signature: call.signature().word,
             ignored_bits: call.signature().ignored_bits(),
             factor: match call.factor {
                 None if call.operation.reduction() == Some(ReduceOp::Avg) => {

@@ -123,7 +123,7 @@ impl P2p {
         Transfer {
             address: in_receiver.unwrap_or(address),
             bytes,
-            signature: call.signature().0,
+            signature: call.signature().word,
             chunk_bytes: self.planner.chunk_bytes(protocol, call.bytes()) as u32,
             protocol: protocol as u16,
             is_shared: in_receiver.is_some().into(),

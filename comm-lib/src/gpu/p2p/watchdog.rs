@@ -35,7 +35,7 @@ fn kernels_timeout_ms(timeout: Duration) -> u64 {
 
 fn wait_in(queue: usize, signature: u64, number: u64) -> Wait {
     let peer = (queue != COLLECTIVE_QUEUE).then_some(queue % MAX_P2P_RANKS);
-    Wait { domain: Domain::Stream, signature: Signature(signature), number, peer }
+    Wait { domain: Domain::Stream, signature: Signature::from_word(signature), number, peer }
 }
 
 impl KernelSignals {
@@ -80,7 +80,7 @@ impl KernelSignals {
             PEER_GONE => return self.fail_call_for_lost_peer(peer, &wait),
             DISAGREED => wait.signature.disagreement(
                 comm.rank,
-                Signature(status.theirs.load(Relaxed)),
+                Signature::from_word(status.theirs.load(Relaxed)),
                 peer,
                 wait.number,
             ),

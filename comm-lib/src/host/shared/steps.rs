@@ -7,14 +7,14 @@
 use crate::Result;
 use crate::host::task::Task;
 use crate::os::memory::{Input, Output};
-use crate::transport::shm::{INLINE_BYTES, STEP_BYTES, Segment};
+use crate::transport::shm::{INLINE_BYTES, STEP_BYTES, StepSlots};
 use crate::types::Protocol;
 
 pub(in crate::host) struct Steps<'a> {
     pub rank: usize,
     pub size: usize,
     pub task: &'a Task<'a>,
-    segment: &'a Segment,
+    segment: &'a StepSlots,
     /// The number of the last step, and the size of its payloads.
     last: &'a mut u64,
     last_bytes: usize,
@@ -27,7 +27,7 @@ impl<'a> Steps<'a> {
     #[inline]
     pub fn new(
         task: &'a Task<'a>,
-        segment: &'a Segment,
+        segment: &'a StepSlots,
         last: &'a mut u64,
         scratch: &'a mut Vec<u8>,
     ) -> Self {

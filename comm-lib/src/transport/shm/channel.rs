@@ -4,13 +4,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Segment;
 use super::slot::Slot;
-use crate::net::ConnectionKind;
-use crate::os::memory::{Input, Output};
-use crate::transport::{Connection, Message, Polled, Progress};
+use crate::health::CommState;
+use crate::os::memory::{Input, Mapping, Output};
+use crate::transport::{Connection, Data, Header, Polled, Progress, Request, TransportError};
 
-const SLOTS: u64 = 8;
+pub(crate) const SLOTS: u64 = 8;
 
 type ChannelSlot = Slot<{ 32 << 10 }, 512, 64>;
 
@@ -22,59 +21,76 @@ pub(super) struct Channel {
     consumed: AtomicU64,
 }
 
-pub(in crate::transport) struct ChannelEnd {
-    segment: Arc<Segment>,
-    kind: ConnectionKind,
-    /// The sender's and the receiver's local ranks.
-    pair: (usize, usize),
+pub(super) struct ChannelEnd {
+    comm: Arc<CommState>,
+    /// Where the channel is in the transport's part of the segment.
+    offset: usize,
+    mapping: Option<Mapping>,
     /// The slots that this end has written or read.
     position: u64,
 }
 
 impl ChannelEnd {
-    pub fn new(segment: Arc<Segment>, kind: ConnectionKind, pair: (usize, usize)) -> Self {
-        Self { segment, kind, pair, position: 0 }
+    pub fn new(comm: Arc<CommState>, offset: usize) -> Self {
+        Self { comm, offset, mapping: None, position: 0 }
     }
 }
 
 impl Connection for ChannelEnd {
-    fn send(&mut self, message: &mut Message, data: Input) -> Polled {
-        let (channel, protocol) = (self.segment.channel(self.kind, self.pair), message.protocol);
-        if self.position - channel.consumed.load(Ordering::Acquire) >= SLOTS {
+    fn test(&mut self, request: &mut Request) -> Polled {
+        let mapping = match &mut self.mapping {
+            Some(mapping) => mapping,
+            none => {
+                let mapped = self.comm.map_transport(self.offset, size_of::<Channel>());
+                none.insert(mapped.map_err(TransportError::Failed)?)
+            }
+        };
+        let channel: &Channel = mapping.at(0);
+        match request.data {
+            Data::Send(data) => channel.write(&mut self.position, request, data),
+            Data::Receive(data) => channel.read(&mut self.position, request, data),
+        }
+    }
+}
+
+impl Channel {
+    fn write(&self, position: &mut u64, request: &mut Request, data: Input) -> Polled {
+        let Header { signature, protocol } = request.header;
+        if *position - self.consumed.load(Ordering::Acquire) >= SLOTS {
             return Ok(Progress::Blocked);
         }
-        self.position += 1;
-        let end = data.len().min(message.done + ChannelSlot::capacity(protocol));
+        *position += 1;
+        let end = data.len().min(request.done + ChannelSlot::capacity(protocol));
         let (slot, piece) =
-            (&channel.slots[(self.position % SLOTS) as usize], data.slice(message.done..end));
+            (&self.slots[(*position % SLOTS) as usize], data.slice(request.done..end));
         let plain = slot.plain(protocol, piece.len()).inspect(|plain| plain.copy_from(piece));
-        slot.publish(self.position, message.signature);
+        slot.publish(*position, signature);
         if plain.is_none() {
-            slot.encode(self.position, protocol, piece);
+            slot.encode(*position, protocol, piece);
         }
-        message.advance_to(end, data.len())
+        request.advance_to(end, data.len())
     }
 
-    fn receive(&mut self, message: &mut Message, data: Output) -> Polled {
-        let (channel, protocol) = (self.segment.channel(self.kind, self.pair), message.protocol);
-        let (sequence, capacity) = (self.position + 1, ChannelSlot::capacity(protocol));
-        let slot = &channel.slots[(sequence % SLOTS) as usize];
+    fn read(&self, position: &mut u64, request: &mut Request, data: Output) -> Polled {
+        let protocol = request.header.protocol;
+        let (sequence, capacity) = (*position + 1, ChannelSlot::capacity(protocol));
+        let slot = &self.slots[(sequence % SLOTS) as usize];
         let Some(theirs) = slot.peek(sequence) else { return Ok(Progress::Blocked) };
-        message.check(theirs)?;
+        request.check(theirs)?;
         // An earlier poll may have decoded a part of this slot.
-        let mut decoded = message.done % capacity;
-        let start = message.done - decoded;
+        let mut decoded = request.done % capacity;
+        let start = request.done - decoded;
         let piece = data.slice(start..data.len().min(start + capacity));
         match slot.plain(protocol, piece.len()) {
             Some(plain) => piece.copy_from(plain.input()),
             None if slot.decode(sequence, protocol, piece, &mut decoded) => {}
             None => {
-                message.done = start + decoded;
+                request.done = start + decoded;
                 return Ok(Progress::Blocked);
             }
         }
-        self.position = sequence;
-        channel.consumed.store(sequence, Ordering::Release);
-        message.advance_to(start + piece.len(), data.len())
+        *position = sequence;
+        self.consumed.store(sequence, Ordering::Release);
+        request.advance_to(start + piece.len(), data.len())
     }
 }

@@ -14,6 +14,7 @@ pub(crate) const INLINE_BYTES: usize = 48;
 /// The data in one LL word, and in one LL128 line.
 pub(super) const WORD_BYTES: usize = 4;
 pub(super) const LINE_BYTES: usize = 120;
+const SEQUENCE_BITS: u32 = 55;
 
 #[repr(C, align(128))]
 #[derive(Zeroable)]
@@ -26,6 +27,7 @@ struct Line {
 #[repr(C, align(128))]
 #[derive(Zeroable)]
 pub(crate) struct Slot<const BYTES: usize, const WORDS: usize, const LINES: usize> {
+    /// Its top bits hold the part of the signature that the next word lacks.
     sequence: AtomicU64,
     signature: AtomicU64,
     inline: SharedBytes<INLINE_BYTES>,
@@ -65,15 +67,18 @@ impl<const BYTES: usize, const WORDS: usize, const LINES: usize> Slot<BYTES, WOR
         if sequence % (1 << 30) < 64 && sequence > 64 {
             self.words.iter().for_each(|word| word.store(0, Ordering::Relaxed));
         }
-        self.signature.store(signature.0, Ordering::Relaxed);
-        self.sequence.store(sequence, Ordering::Release);
+        self.signature.store(signature.word, Ordering::Relaxed);
+        self.sequence.store(signature.high_rank << SEQUENCE_BITS | sequence, Ordering::Release);
     }
 
     /// The signature, once message number `sequence` has been published.
     #[inline]
     pub fn peek(&self, sequence: u64) -> Option<Signature> {
-        (self.sequence.load(Ordering::Acquire) == sequence)
-            .then(|| Signature(self.signature.load(Ordering::Relaxed)))
+        let published = self.sequence.load(Ordering::Acquire);
+        (published % (1 << SEQUENCE_BITS) == sequence).then(|| Signature {
+            word: self.signature.load(Ordering::Relaxed),
+            high_rank: published >> SEQUENCE_BITS,
+        })
     }
 
     /// Writes an LL or LL128 payload, after [`publish`](Self::publish).
