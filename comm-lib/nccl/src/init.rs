@@ -58,7 +58,6 @@ export!(
         init_rank(comm, size, rank, || read_settings(&id, config))
     }
 
-    /// The first id's bootstrap root is enough for all ranks. Rank `i` shuts down that of id `i`.
     fn ncclCommInitRankScalable(
         comm: NewComm,
         size: c_int,
@@ -72,11 +71,11 @@ export!(
             let ids = ids.filter(|_| (1..=size).contains(&id_count.get()));
             let ids: Vec<_> =
                 ids.ok_or_else(|| invalid_argument(message()))?.read(id_count).collect();
-            if let Some(unused) = ids.get(rank as usize).filter(|id| id.0 != ids[0].0) {
-                // This fails if the root's process has exited, which does no harm.
-                let _ = UniqueId::from_bytes(&unused.0)?.discard();
-            }
-            read_settings(&ids[0], config)
+            let (first, config, is_non_blocking) = read_settings(&ids[0], config)?;
+            let ids = ids.iter().map(|id| UniqueId::from_bytes(&id.0));
+            let config =
+                config.with_ids(&ids.collect::<Result<Vec<_>>>()?, rank as usize, size as usize);
+            Ok((first, config, is_non_blocking))
         })
     }
 

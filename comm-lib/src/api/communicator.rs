@@ -3,9 +3,11 @@ use std::time::{Duration, Instant};
 
 use super::split::SplitCounts;
 use crate::bootstrap::{self, AbortCheck, Launch, RankTable, short_name};
-use crate::health::{CommState, Domain, StatusFile};
+use crate::config::SecondaryRoot;
+use crate::health::{CommState, Origin, StatusFile};
 use crate::log::{self, Subsystem, info};
-use crate::os::thread::{BackgroundThread, run_parallel};
+use crate::os::monitor::Watch;
+use crate::os::thread::run_parallel;
 use crate::transport::shm::segment_bytes;
 use crate::transport::{Transport, open_network};
 use crate::tuning::RouteKind;
@@ -22,7 +24,7 @@ use crate::{AbortHandle, Backend, Call, Config, Error, Result, UniqueId, gpu, ho
 pub struct Communicator {
     pub(super) gpu: Option<gpu::Engine>,
     pub(super) host: host::Engine,
-    monitor: Option<BackgroundThread>,
+    status_file: Option<Watch>,
     pub(super) state: Arc<CommState>,
     pub(super) config: Config,
     pub(super) split_counts: SplitCounts,
@@ -46,9 +48,10 @@ impl Communicator {
         let (handle, started) = (id.handle(), Instant::now());
         let joining = StatusFile::create(config, handle.name, rank, size)?;
         let abort_handle = config.abort_handle.clone().unwrap_or_default();
-        let rank_table = bootstrap::join(&handle, rank, size, config, &|| abort_handle.check())?;
+        let (rank_table, socket) =
+            bootstrap::join(&handle, rank, size, config, &|| abort_handle.check())?;
         drop(joining);
-        Self::start(rank_table, None, config, started, &|| Ok(()))
+        Self::start(rank_table, Origin::Join(socket), None, config, started, &|| Ok(()))
     }
 
     /// Joins as the rank that torchrun, Open MPI's `mpirun` or `srun` gave this process. Without a
@@ -64,6 +67,7 @@ impl Communicator {
 
     pub(super) fn start(
         rank_table: RankTable,
+        origin: Origin,
         network: Option<Arc<dyn Transport>>,
         config: &Config,
         started: Instant,
@@ -73,22 +77,26 @@ impl Communicator {
             (rank_table.rank, rank_table.size(), short_name(rank_table.comm_hash));
         let status = StatusFile::create(config, rank_table.comm_hash, rank, size);
         let abort_handle = config.abort_handle.clone().unwrap_or_default();
-        let state = CommState::connect(rank_table, segment_bytes, config, &|| {
+        let follows_a_barrier = matches!(origin, Origin::Split(_));
+        let state = CommState::connect(rank_table, origin, segment_bytes, config, &|| {
             abort_handle.check().and_then(|()| abort_check())
         })?;
         let start_parts = || {
-            let monitor = state.monitor(status?)?;
+            let status_file = status?.map(|file| state.watch_status(file)).transpose()?;
             let network = network.map_or_else(|| open_network(&state, config), Ok)?;
-            let host = host::Engine::start(state.clone(), Domain::Host, network, config)?;
-            Ok((monitor, start_gpu(&state, &host, config)?, host))
+            let host = host::Engine::start(&state, network, config)?;
+            let needs_nothing_more = follows_a_barrier && config.backend == Backend::Host;
+            let gpu = if needs_nothing_more { None } else { start_gpu(&state, &host, config)? };
+            Ok((status_file, gpu, host))
         };
-        let (monitor, gpu, host) =
+        let (status_file, gpu, host) =
             abort_handle.during(state.aborter(), start_parts).map_err(|error| state.fail(error))?;
-        let config = Config { abort_handle: None, ..config.clone() };
+        state.finish_init();
+        let config = Config { abort_handle: None, secondary_root: None, ..config.clone() };
         let mut comm = Self {
             gpu,
             host,
-            monitor,
+            status_file,
             state,
             config,
             split_counts: SplitCounts::default(),
@@ -97,18 +105,26 @@ impl Communicator {
         (comm.config.backend, comm.config.device) = (comm.backend(), comm.device());
 
         let rank_table = &comm.state.rank_table;
-        let locals = || Vec::from_iter(rank_table.ranks_on_node_of(rank));
+        let locals = || Vec::from_iter(rank_table.locals());
         info!(Subsystem::Shm, "rank {rank} shares memory with ranks {:?}", locals());
         info!(
             Subsystem::Init,
             "Using network {} between nodes",
             comm.host.transports.network.name()
         );
-        info!(Subsystem::Graph, "rank {rank}: ring {:?}", rank_table.ordered_by_node());
+        if let Some(groups) = comm.host.groups() {
+            info!(
+                Subsystem::Graph,
+                "rank {rank} is member {} of group {}; {:?}",
+                groups.index,
+                groups.own,
+                groups.shape()
+            );
+        }
         info!(
             Subsystem::Init,
             "comm {name} rank {rank} nranks {size} nodes {} backend {} - Init COMPLETE in {:.3} s",
-            rank_table.node_count(),
+            rank_table.nodes.len(),
             comm.backend(),
             started.elapsed().as_secs_f64()
         );
@@ -260,13 +276,13 @@ fn start_gpu(
 impl Drop for Communicator {
     fn drop(&mut self) {
         info!(Subsystem::Destroy, "{self:?} is destroyed");
-        let (engine, monitor) = (self.gpu.take(), self.monitor.take());
+        let (engine, status_file) = (self.gpu.take(), self.status_file.take());
         match engine {
             // In a forked child, the parent's threads may have held locks inside these values.
             engine if self.state.is_inherited_by_fork() => {
-                std::mem::forget((engine, monitor, self.state.clone()))
+                std::mem::forget((engine, status_file, self.state.clone()))
             }
-            Some(engine) => engine.close(monitor),
+            Some(engine) => engine.close(status_file),
             None => self.state.end(),
         }
     }
@@ -279,6 +295,16 @@ impl std::fmt::Debug for Communicator {
 }
 
 impl Config {
+    /// For a [`join`](Communicator::join) of `ids[0]` as `rank` of `size`. The other ids' bootstrap
+    /// roots then take an equal share of the ranks each. All ranks give the same ids.
+    pub fn with_ids(mut self, ids: &[UniqueId], rank: usize, size: usize) -> Self {
+        let index = rank % ids.len().max(1);
+        let id = ids.get(index).filter(|id| **id != ids[0] && id.handle().root_is_on_rank_0 == 0);
+        let ranks = size.saturating_sub(index).div_ceil(ids.len().max(1));
+        self.secondary_root = id.map(|id| SecondaryRoot { id: id.to_bytes(), ranks });
+        self
+    }
+
     /// Fills in `device` from the calling thread, for a rank that another thread will join.
     pub fn on_current_device(mut self) -> Self {
         self.device = self.device.or_else(|| gpu::current_ordinal(self.backend));

@@ -1,12 +1,13 @@
 //! Split, shrink and grow. A new communicator has its parent's settings, and may outlive it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::sync::Mutex;
 use std::time::Instant;
 
 use crate::collective::ParentCall;
 use crate::collective::Signature;
+use crate::health::Origin;
 use crate::os::thread::run_parallel;
 use crate::{AbortHandle, Backend, Communicator, Config, Error, Result, UniqueId, os};
 
@@ -51,7 +52,15 @@ impl Communicator {
         let mut members: Vec<_> =
             (0..self.size()).filter(|rank| colors_and_keys[*rank][0] == own[0]).collect();
         members.sort_by_key(|rank| colors_and_keys[*rank][1]);
-        color.map(|_| self.create_child(members, self.config_for(split_config))).transpose()
+        color
+            .map(|_| {
+                self.create_child(
+                    members,
+                    Origin::Split(&self.state),
+                    self.config_for(split_config),
+                )
+            })
+            .transpose()
     }
 
     /// Makes several [`split`](Self::split) calls at once, for a thread that holds several ranks.
@@ -73,7 +82,7 @@ impl Communicator {
     fn shrink_with(&self, excluded: &[usize], split_config: &SplitConfig) -> Result<Self> {
         let members = self.remaining_ranks(excluded)?;
         self.release_if_failed();
-        self.create_child(members, self.config_for(split_config))
+        self.create_child(members, Origin::Shrink(&self.state), self.config_for(split_config))
     }
 
     /// Init uses the GPU, and its work could be queued behind a stream that a failed call holds.
@@ -109,6 +118,7 @@ impl Communicator {
                 self.rank()
             )));
         }
+        let excluded = HashSet::<_>::from_iter(excluded);
         Ok((0..self.size()).filter(|rank| !excluded.contains(rank)).collect())
     }
 
@@ -166,7 +176,8 @@ impl Communicator {
         split_config: &SplitConfig,
     ) -> Result<Vec<T>> {
         let config = Config { backend: Backend::Host, ..self.config_for(split_config) };
-        let temporary = self.create_child((0..self.size()).collect(), config)?;
+        let temporary =
+            self.create_child((0..self.size()).collect(), Origin::Shrink(&self.state), config)?;
         split_config
             .abort_handle
             .clone()
@@ -183,21 +194,28 @@ impl Communicator {
         }
     }
 
-    fn create_child(&self, members: Vec<usize>, config: Config) -> Result<Self> {
+    fn create_child(&self, members: Vec<usize>, origin: Origin, config: Config) -> Result<Self> {
         let split_counts = || os::lock(&self.split_counts.0);
         let number = split_counts().get(&members).copied().unwrap_or(0);
         let was_aborted = self.state.was_aborted();
-        let abort_check = || match members.iter().find(|rank| self.state.has_died(**rank)) {
-            Some(rank) => Err(Error::lost(
-                *rank,
-                format!("rank {rank} of the parent communicator is dead or unreachable"),
-            )),
-            None if !was_aborted && self.state.was_aborted() => self.state.check(),
-            None => Ok(()),
-        };
+        let is_split = matches!(origin, Origin::Split(_));
+        if is_split {
+            split_counts().insert(members.clone(), number + 1);
+        }
+        // A rank may finish a split and exit before this one has begun it.
+        let abort_check =
+            || match members.iter().find(|rank| !is_split && self.state.has_died(**rank)) {
+                Some(rank) => Err(Error::lost(
+                    *rank,
+                    format!("rank {rank} of the parent communicator is dead or unreachable"),
+                )),
+                None if !was_aborted && self.state.was_aborted() => self.state.check(),
+                None => Ok(()),
+            };
         let rank_table = self.state.rank_table.of(&members, number);
         let child = Self::start(
             rank_table,
+            origin,
             Some(self.host.transports.network.clone()),
             &config,
             Instant::now(),
@@ -206,7 +224,7 @@ impl Communicator {
         .map_err(|error| {
             abort_check().err().unwrap_or_else(|| with_parent_ranks(error, &members))
         })?;
-        // Counted only after success, so that a second attempt can pair with a late rank's first.
+        // A shrink counts only after success, so that a second attempt can pair with a late rank's first.
         split_counts().insert(members, number + 1);
         Ok(child)
     }
@@ -217,8 +235,12 @@ fn with_parent_ranks(error: Error, members: &[usize]) -> Error {
     if members.iter().copied().eq(0..members.len()) {
         return error;
     }
-    let numbers =
-        format!("ranks are numbered as in the new communicator, of old ranks {members:?}");
+    const MOST_LISTED: usize = 64;
+    let more = if members.len() > MOST_LISTED { " and so on" } else { "" };
+    let numbers = format!(
+        "ranks are numbered as in the new communicator, of old ranks {:?}{more}",
+        &members[..members.len().min(MOST_LISTED)]
+    );
     let rank = error.rank().and_then(|rank| members.get(rank).copied());
     error.with_rank(rank).with_message(|text| format!("{text} ({numbers})"))
 }

@@ -9,7 +9,7 @@ use crate::env::{invalid_setting, variable};
 use crate::net::{Address, Secret, interface};
 use crate::{Backend, Config, Error, Result, log};
 
-const MAGIC: [u8; 8] = *b"commlib4";
+const MAGIC: [u8; 8] = *b"commlib5";
 const SHORTEST_SECRET: usize = 16;
 
 /// Names a communicator and its bootstrap root. One process makes the id and hands it to the ranks.

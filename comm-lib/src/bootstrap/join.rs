@@ -1,18 +1,23 @@
-//! A rank's side of the bootstrap: it connects to the root, and waits for the rank table.
+//! A rank's side of the bootstrap: it takes its place in the tree, and passes messages up and down
+//! until it has the rank table.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::Zeroable;
 use socket2::SockAddr;
 
-use super::AbortCheck;
 use super::id::{BootstrapHandle, digest};
-use super::rank_table::{RankInfo, RankTable, is_multi_node};
-use super::root::{FAILED, JoinRequest, MISSING, RANK_TABLE, ReplyHeader, start_root_on_rank_0};
-use super::timer::{INIT_STEP, InitWait, WaitTimer};
+use super::rank_table::{RankInfo, RankTable};
+use super::root::start_root_on_rank_0;
+use super::timer::{INIT_STEP, InitWait, WaitTimer, name_ranks};
+use super::tree::{
+    Children, Contact, FAILED, FAN_OUT, Hello, JOINED, JoinRequest, MISSING, PARENT, Purpose,
+    RANK_TABLE, events_of,
+};
+use super::{AbortCheck, UniqueId, died_during_init, version_error};
 use crate::log::{Subsystem, info};
-use crate::net::{self, ConnectError, Connector, Listener, interface};
+use crate::net::{self, Acceptor, ConnectError, Connector, Framed, interface};
 use crate::os::fork::CloseOnFork;
 use crate::types::Context;
 use crate::{Config, Error, ErrorKind, Result};
@@ -24,16 +29,17 @@ const TIMEOUT_MARGIN: Duration = Duration::from_secs(1);
 /// may be wrong.
 const RETRY_TIME: Duration = Duration::from_secs(60);
 
+/// Returns the rank table. With several nodes, also the socket on which this rank listens.
 pub(crate) fn join(
     handle: &BootstrapHandle,
     rank: usize,
     size: usize,
     config: &Config,
     abort_check: AbortCheck,
-) -> Result<RankTable> {
-    let socket = own_ip(handle, config)?.map(net::listen_on_free_port).transpose()?;
+) -> Result<(RankTable, Option<CloseOnFork>)> {
+    let ip = own_ip(handle, config)?;
+    let socket = ip.map(net::listen_on_free_port).transpose()?;
     let request = JoinRequest {
-        name: handle.name,
         info: RankInfo::here(
             config.machine.as_deref(),
             socket.as_deref().and_then(net::address_of).into(),
@@ -46,27 +52,30 @@ pub(crate) fn join(
     if rank == 0 && handle.root_is_on_rank_0 != 0 {
         start_root_on_rank_0(handle)?;
     }
-    let timer = || WaitTimer::start(handle.name, rank, config.warn_interval);
-    let wait = || InitWait { timer: timer(), config, abort_check };
-    let reply = read_reply(&connect_to_root(handle, &request, wait())?, wait())?;
+    let mut contact = Contact { rank: rank as u32, ..Contact::zeroed() };
+    let may_have_children = size > FAN_OUT || config.secondary_root.is_some();
+    let listeners = if may_have_children { contact.listen(ip)? } else { Vec::new() };
+    let timer = WaitTimer::start(handle.name, rank, config.warn_interval);
+    let mut joiner = Joiner { handle, contact, wait: InitWait { timer, config, abort_check } };
+    let parent = joiner.find_parent(size)?;
+    joiner.wait.timer = WaitTimer::start(handle.name, rank, config.warn_interval);
+    let reply = joiner.relay(parent, Acceptor::new(listeners), &request)?;
+
     let (comm_hash, ranks) = reply
         .split_first_chunk()
         .filter(|(_, ranks)| ranks.len() == size * size_of::<RankInfo>())
-        .ok_or_else(super::version_error)?;
-    let ranks: Vec<RankInfo> =
-        ranks.chunks(size_of::<RankInfo>()).map(bytemuck::pod_read_unaligned).collect();
-
-    let mut listener = None;
-    if is_multi_node(&ranks) {
-        if let Some(rank) = ranks.iter().position(|info| info.address.get().is_none()) {
-            return Err(Error::usage(format!(
-                "rank {rank} has no network address; set NCCL_SOCKET_IFNAME"
-            )));
-        }
-        listener =
-            socket.map(|socket| Listener::open(socket, handle.secret)).transpose()?.map(Arc::new);
+        .ok_or_else(version_error)?;
+    let table =
+        RankTable::new(*comm_hash, handle.secret, rank, bytemuck::pod_collect_to_vec(ranks));
+    if !table.is_multi_node() {
+        return Ok((table, None));
     }
-    Ok(RankTable { comm_hash: *comm_hash, secret: handle.secret, rank, ranks, listener })
+    match table.ranks.iter().position(|info| info.address.get().is_none()) {
+        Some(rank) => {
+            Err(Error::usage(format!("rank {rank} has no network address; set NCCL_SOCKET_IFNAME")))
+        }
+        None => Ok((table, socket)),
+    }
 }
 
 /// The address at which ranks of other nodes can reach this one, if there may be any.
@@ -89,94 +98,182 @@ fn source_of_route_to(address: SocketAddr) -> std::io::Result<IpAddr> {
     socket.connect(address).and_then(|()| socket.local_addr()).map(|own| own.ip())
 }
 
-fn connect_to_root(
-    handle: &BootstrapHandle,
-    request: &JoinRequest,
-    mut wait: InitWait,
-) -> Result<CloseOnFork> {
-    let address = handle.address.get();
-    let location =
-        address.map_or_else(|| "on this node".to_owned(), |address| format!("at {address}"));
-    info!(Subsystem::Bootstrap, "Bootstrap: rank {} connects to the root {location}", request.rank);
-    let context = format!("connecting to the bootstrap root {location}");
-    let root_is_on_rank_0 = handle.root_is_on_rank_0 != 0;
-    let awaited: &[usize] = if root_is_on_rank_0 { &[0] } else { &[] };
-    let connect = |address: SockAddr, wait: &mut InitWait| {
-        let mut connector = Connector::new(address, handle.secret, request)
-            .retrying_for(RETRY_TIME.min(wait.config.link_timeout));
-        loop {
-            match connector.advance() {
-                Ok(None) => connector.pause(INTERVAL),
-                Err(ConnectError::Failed(error)) if net::is_out_of_files(&error) => {
-                    return Err(error).context(&context);
-                }
-                ended => return Ok(ended.map(|socket| socket.expect("the attempt has ended"))),
-            }
-            wait.check(awaited)?;
-            // The root may be in this process, with no file descriptor left to accept the
-            // connection.
-            if wait.timer.elapsed() > TIMEOUT_MARGIN {
-                std::fs::File::open("/").context(&context)?;
+struct Joiner<'a> {
+    handle: &'a BootstrapHandle,
+    contact: Contact,
+    wait: InitWait<'a>,
+}
+
+struct Parent {
+    stream: Framed,
+    /// `None` for the root.
+    rank: Option<usize>,
+}
+
+/// The outer error ends the init, and the inner one only this attempt.
+type Connected = Result<std::result::Result<Framed, ConnectError>>;
+
+impl Joiner<'_> {
+    fn find_parent(&mut self, size: usize) -> Result<Parent> {
+        let mut assigned = self.ask_secondary_root()?;
+        if assigned.is_none() && size > FAN_OUT {
+            let mut stream = self.connect_to_root(Purpose::Place)?;
+            assigned = self.read_parent(&mut stream)?;
+            if assigned.is_none() {
+                return Ok(Parent { stream, rank: None });
             }
         }
-    };
-    loop {
-        let failure = match (connect(net::local_address(handle.socket), &mut wait)?, address) {
-            (Err(_), Some(address)) => connect(address.into(), &mut wait)?,
-            (locally, _) => locally,
-        };
-        let failure = match failure {
-            Ok(socket) => return Ok(socket),
-            Err(failure) => failure,
-        };
-        let advice = match (&failure, root_is_on_rank_0) {
-            (ConnectError::AuthFailed, true) => "COMM_SECRET must be the same on all ranks",
-            (_, true) => {
-                wait.check(awaited)?;
-                wait.timer.back_off();
-                continue;
+        // The root takes a rank whose parent cannot be reached. If that has died, the root says so.
+        if let Some(parent) = assigned {
+            let hello = Hello::new(self.handle, Purpose::Attach, self.contact, 0);
+            if let Ok(stream) = self.connect(self.handle, parent, &hello, Duration::ZERO)? {
+                return Ok(Parent { stream, rank: Some(parent.rank as usize) });
             }
-            (_, false) => {
-                "the id has been used, or the process that made it has ended, perhaps after an error"
+        }
+        Ok(Parent { stream: self.connect_to_root(Purpose::Attach)?, rank: None })
+    }
+
+    /// That root only takes load off the first, so the init goes on without it.
+    fn ask_secondary_root(&mut self) -> Result<Option<Contact>> {
+        let Some(root) = &self.wait.config.secondary_root else { return Ok(None) };
+        let handle = UniqueId::from_bytes(&root.id)?.handle();
+        let hello = Hello::new(&handle, Purpose::PlaceAtSecondaryRoot, self.contact, root.ranks);
+        let connected = self.connect(&handle, Contact::of_root(&handle), &hello, Duration::ZERO)?;
+        Ok(connected.ok().and_then(|mut stream| self.read_parent(&mut stream).ok()?))
+    }
+
+    fn read_parent(&mut self, root: &mut Framed) -> Result<Option<Contact>> {
+        loop {
+            match root.receive().map_err(|_| root_died())? {
+                Some((PARENT, contact)) => {
+                    return Ok(bytemuck::try_pod_read_unaligned(&contact).ok());
+                }
+                Some(other) => return Err(error_in(other)),
+                None => self.wait.check(&[])?,
+            }
+            net::wait_for_input([&root.socket], INTERVAL);
+        }
+    }
+
+    /// Tries the Unix socket, and then TCP.
+    fn connect(
+        &mut self,
+        handle: &BootstrapHandle,
+        to: Contact,
+        hello: &Hello,
+        retry_time: Duration,
+    ) -> Connected {
+        let awaited: &[usize] = if handle.root_is_on_rank_0 != 0 { &[0] } else { &[] };
+        let context = "connecting to the bootstrap root";
+        let mut connect = |address: SockAddr| {
+            let mut connector =
+                Connector::new(address, handle.secret, hello).retrying_for(retry_time);
+            loop {
+                match connector.advance() {
+                    Ok(Some(socket)) => return Ok(Ok(Framed::new(socket))),
+                    Ok(None) => connector.pause(INTERVAL),
+                    Err(ConnectError::Failed(error)) if net::is_out_of_files(&error) => {
+                        return Err(error).context(context);
+                    }
+                    Err(failure) => return Ok(Err(failure)),
+                }
+                self.wait.check(awaited)?;
+                // The root may be in this process, with no file descriptor left to accept the
+                // connection.
+                if self.wait.timer.elapsed() > TIMEOUT_MARGIN {
+                    std::fs::File::open("/").context(context)?;
+                }
             }
         };
-        return Err(Error::new(ErrorKind::System, format!("{context}: {failure}; {advice}")));
+        match (connect(net::local_address(to.socket))?, to.address.get()) {
+            (Err(_), Some(address)) => connect(address.into()),
+            (locally, _) => Ok(locally),
+        }
+    }
+
+    fn connect_to_root(&mut self, purpose: Purpose) -> Result<Framed> {
+        let (handle, rank) = (self.handle, self.contact.rank);
+        let location = match handle.address.get() {
+            Some(address) => format!("at {address}"),
+            None => "on this node".to_owned(),
+        };
+        info!(Subsystem::Bootstrap, "Bootstrap: rank {rank} connects to the root {location}");
+        let hello = Hello::new(handle, purpose, self.contact, 0);
+        let retry_time = RETRY_TIME.min(self.wait.config.link_timeout);
+        loop {
+            let failure =
+                match self.connect(handle, Contact::of_root(handle), &hello, retry_time)? {
+                    Ok(stream) => return Ok(stream),
+                    Err(failure) => failure,
+                };
+            let advice = match (&failure, handle.root_is_on_rank_0 != 0) {
+                (ConnectError::AuthFailed, true) => "COMM_SECRET must be the same on all ranks",
+                (_, true) => {
+                    self.wait.check(&[0])?;
+                    self.wait.timer.back_off();
+                    continue;
+                }
+                (_, false) => {
+                    "the id has been used, or the process that made it has ended, perhaps after an error"
+                }
+            };
+            let message =
+                format!("connecting to the bootstrap root {location}: {failure}; {advice}");
+            return Err(Error::new(ErrorKind::System, message));
+        }
+    }
+
+    /// Passes messages between the parent and the children. Returns the rank table's message.
+    fn relay(
+        &mut self,
+        mut parent: Parent,
+        mut acceptor: Acceptor,
+        own: &JoinRequest,
+    ) -> Result<Vec<u8>> {
+        let (timeout, mut children) = (self.wait.config.timeout, Children::default());
+        parent.stream.push(JOINED, &[bytemuck::bytes_of(own)]);
+        let (kind, payload) = loop {
+            (self.wait.abort_check)().and_then(|()| acceptor.check())?;
+            for (socket, hello) in
+                acceptor.accept_authenticated::<Hello>(|_| Some(self.handle.secret))
+            {
+                children.add(Framed::new(socket), hello.contact.rank as usize, false);
+            }
+            for (kind, payload) in children.receive() {
+                parent.stream.push(kind, &[&payload]);
+            }
+            parent.stream.flush();
+            match parent.stream.receive() {
+                Ok(Some((MISSING, names))) => {
+                    children.tell_missing(String::from_utf8_lossy(&names).into());
+                    continue;
+                }
+                Ok(Some(last)) => break last,
+                Ok(None) => {}
+                Err(_) => {
+                    break (FAILED, parent.rank.map_or_else(root_died, died_during_init).to_bytes());
+                }
+            }
+            if self.wait.timer.elapsed() > timeout.saturating_add(TIMEOUT_MARGIN) {
+                let message = format!("the bootstrap root did not answer within {timeout:?}");
+                break (FAILED, Error::new(ErrorKind::Timeout, message).to_bytes());
+            }
+            let missing = || children.missing.clone().unwrap_or_else(|| name_ranks(&[]));
+            self.wait.timer.warn_if_due(INIT_STEP, missing);
+            acceptor.wait(children.sockets().chain([events_of(&parent.stream)]), INTERVAL);
+        };
+        children.finish(kind, &payload);
+        if kind == RANK_TABLE { Ok(payload) } else { Err(error_in((kind, payload))) }
     }
 }
 
-fn read_reply(socket: &CloseOnFork, mut wait: InitWait) -> Result<Vec<u8>> {
-    let timeout = wait.config.timeout;
-    let mut read = |length: usize, missing: &[usize]| {
-        let (mut bytes, mut filled) = (vec![0; length], 0);
-        while filled < length {
-            (wait.abort_check)()?;
-            if wait.timer.elapsed() > timeout.saturating_add(TIMEOUT_MARGIN) {
-                let message = format!("the bootstrap root did not answer within {timeout:?}");
-                return Err(Error::new(ErrorKind::Timeout, message));
-            }
-            wait.timer.warn_if_due(INIT_STEP, || missing.to_vec());
-            net::wait_for_input([socket], INTERVAL);
-            filled += net::read_some(socket, &mut bytes[filled..]).map_err(|_| {
-                let message =
-                    format!("the process with the bootstrap root died during {INIT_STEP}");
-                Error::new(ErrorKind::Remote, message)
-            })?;
-        }
-        Ok(bytes)
-    };
-    let mut missing = Vec::new();
-    loop {
-        let header: ReplyHeader =
-            bytemuck::pod_read_unaligned(&read(size_of::<ReplyHeader>(), &missing)?);
-        let payload = read(usize::from(header.length as u16), &missing)?;
-        match header.kind {
-            RANK_TABLE => return Ok(payload),
-            MISSING => {
-                let ranks = payload.chunks_exact(4).map(bytemuck::pod_read_unaligned::<u32>);
-                missing = ranks.map(|rank| rank as usize).collect();
-            }
-            FAILED => return Err(Error::from_bytes(&payload).unwrap_or_else(super::version_error)),
-            _ => return Err(super::version_error()),
-        }
-    }
+fn root_died() -> Error {
+    Error::new(
+        ErrorKind::Remote,
+        format!("the process with the bootstrap root died during {INIT_STEP}"),
+    )
+}
+
+fn error_in((kind, payload): (u8, Vec<u8>)) -> Error {
+    Error::from_bytes(&payload).filter(|_| kind == FAILED).unwrap_or_else(version_error)
 }

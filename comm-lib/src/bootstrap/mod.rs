@@ -1,14 +1,17 @@
-//! How the ranks of a new communicator find each other. Each joins the root that its id names and
-//! gets the rank table. The ranks of each node then share one memory segment.
+//! How the ranks of a new communicator find each other. They form a [`tree`] below the root that
+//! their id names, and get the rank table through it. The ranks of each node then share one memory
+//! segment.
 
 mod id;
 mod join;
 mod launcher;
 mod process;
 mod rank_table;
+mod rendezvous;
 mod root;
 mod segment_exchange;
 mod timer;
+mod tree;
 
 use crate::{Error, Result};
 pub use id::UniqueId;
@@ -20,9 +23,9 @@ pub(crate) use process::optional;
 pub(crate) use rank_table::{RankTable, short_name};
 pub(crate) use segment_exchange::SegmentExchange;
 use timer::INIT_STEP;
-pub(crate) use timer::{InitWait, WaitTimer, timeout_error};
+pub(crate) use timer::{InitWait, WaitTimer, name_ranks, timeout_error};
 
-pub(crate) const MAX_RANKS: usize = 64;
+pub(crate) const MAX_RANKS: usize = 1 << 16;
 
 /// Polled during init. It fails if init must stop, for example because a rank of the parent died.
 pub(crate) type AbortCheck<'a> = &'a dyn Fn() -> Result<()>;

@@ -30,10 +30,6 @@ impl Process {
         other.started != 0 && other.namespace == self.namespace
     }
 
-    pub fn is_current(&self) -> bool {
-        self.pid == u64::from(std::process::id())
-    }
-
     /// Whether `other` is known to have ended. It is false if `/proc` cannot tell.
     pub fn sees_dead(&self, other: &Self) -> bool {
         self.can_see(other)

@@ -1,14 +1,15 @@
 //! The node, process and address of each rank of a communicator.
 
+use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::id::digest;
 use super::process::{Process, optional};
 use crate::Result;
-use crate::net::{Address, Listener, Secret};
+use crate::net::{Address, Secret};
+use crate::types::Partition;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -42,58 +43,54 @@ pub(crate) struct RankTable {
     pub secret: Secret,
     pub rank: usize,
     pub ranks: Vec<RankInfo>,
-    /// Present if the ranks are on several nodes.
-    pub listener: Option<Arc<Listener>>,
+    pub nodes: Partition,
 }
 
 impl RankTable {
+    pub fn new(comm_hash: [u8; 16], secret: Secret, rank: usize, ranks: Vec<RankInfo>) -> Self {
+        let nodes = Partition::by(ranks.iter().map(|info| info.node));
+        Self { comm_hash, secret, rank, ranks, nodes }
+    }
+
     /// The table of a child communicator of `members`, in that order. All give the same
     /// `split_number`.
     pub fn of(&self, members: &[usize], split_number: u64) -> Self {
-        let ranks: Vec<_> = members.iter().map(|rank| self.ranks[*rank]).collect();
-        Self {
-            comm_hash: digest(&[&self.comm_hash, format!("{split_number} {members:?}").as_bytes()]),
-            secret: self.secret,
-            rank: members.iter().position(|rank| *rank == self.rank).expect("a member"),
-            listener: self.listener.clone().filter(|_| is_multi_node(&ranks)),
-            ranks,
-        }
+        Self::new(
+            digest(&[&self.comm_hash, &split_number.to_le_bytes(), bytemuck::cast_slice(members)]),
+            self.secret,
+            members.iter().position(|rank| *rank == self.rank).expect("a member"),
+            members.iter().map(|rank| self.ranks[*rank]).collect(),
+        )
     }
 
     pub fn size(&self) -> usize {
         self.ranks.len()
     }
 
-    /// The ranks on `rank`'s node.
-    pub fn ranks_on_node_of(&self, rank: usize) -> impl Iterator<Item = usize> {
-        (0..self.size()).filter(move |other| self.ranks[*other].node == self.ranks[rank].node)
+    pub fn is_multi_node(&self) -> bool {
+        self.nodes.len() > 1
     }
 
-    /// Every rank, grouped by node, so that a ring crosses the network as rarely as it can.
-    pub fn ordered_by_node(&self) -> Vec<usize> {
-        let mut ranks: Vec<_> = (0..self.size()).collect();
-        ranks.sort_by_key(|rank| self.ranks_on_node_of(*rank).next());
-        ranks
+    /// The ranks on this rank's node.
+    pub fn locals(&self) -> impl Iterator<Item = usize> + Clone {
+        self.nodes.members(self.nodes.part_of(self.rank))
     }
 
-    pub fn node_count(&self) -> usize {
-        (0..self.size()).filter(|rank| self.ranks_on_node_of(*rank).next() == Some(*rank)).count()
+    /// The index of `rank` among this node's ranks, if it is on this node.
+    #[inline]
+    pub fn local_rank(&self, rank: usize) -> Option<usize> {
+        (self.nodes.part_of(rank) == self.nodes.part_of(self.rank)).then(|| self.nodes.index(rank))
+    }
+
+    /// For a communicator with several nodes.
+    pub fn address(&self, rank: usize) -> SocketAddr {
+        self.ranks[rank].address.get().expect("joining checked that every rank has one")
     }
 
     /// For a rank of this node. This reads `/proc`, so it is slow.
     pub fn sees_dead(&self, rank: usize) -> bool {
         self.ranks[self.rank].process.sees_dead(&self.ranks[rank].process)
     }
-}
-
-impl Drop for RankTable {
-    fn drop(&mut self) {
-        self.listener.iter().for_each(|listener| listener.forget(self.comm_hash));
-    }
-}
-
-pub(super) fn is_multi_node(ranks: &[RankInfo]) -> bool {
-    ranks.iter().any(|info| info.node != ranks[0].node)
 }
 
 /// How logs and status files name a communicator.

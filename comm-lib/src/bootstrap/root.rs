@@ -1,5 +1,5 @@
-//! The bootstrap root. Each rank of an id sends it its address, and it sends all ranks the rank
-//! table.
+//! The bootstrap root. It tells each rank of an id its place in the [`tree`](super::tree), and sends
+//! the rank table down that tree.
 //!
 //! A process has one root for all its ids on an interface. So an unused id, or one whose init has
 //! failed, holds no thread and no file descriptor of its own.
@@ -9,11 +9,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use bytemuck::{Pod, Zeroable};
-
 use super::id::BootstrapHandle;
-use super::rank_table::RankInfo;
-use super::timer::{INIT_STEP, timeout_error};
+use super::rendezvous::Rendezvous;
+use super::tree::Hello;
 use crate::net::{self, Acceptor, Secret};
 use crate::os::fork::{CloseOnFork, PerProcess};
 use crate::os::thread;
@@ -26,32 +24,6 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(10);
 const FAILURE_RETENTION: Duration = Duration::from_secs(60);
 
 type Name = [u8; 16];
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct JoinRequest {
-    pub name: Name,
-    pub info: RankInfo,
-    pub rank: u32,
-    pub size: u32,
-    pub timeout_ms: u64,
-    pub settings: [u8; 16],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct ReplyHeader {
-    /// [`RANK_TABLE`], [`MISSING`] or [`FAILED`].
-    pub kind: u32,
-    pub length: u32,
-}
-
-/// The communicator's hash and each rank's `RankInfo` follow.
-pub(super) const RANK_TABLE: u32 = 0;
-/// The ranks that have not joined follow, as `u32`s, and then another reply.
-pub(super) const MISSING: u32 = 1;
-/// An error follows, as [`Error::to_bytes`] writes it.
-pub(super) const FAILED: u32 = 2;
 
 /// Passes new ids to a running root.
 struct RootHandle {
@@ -122,11 +94,8 @@ impl Root {
     fn serve(mut self) {
         let mut has_warned = false;
         loop {
-            self.acceptor.wait(if self.rendezvous_by_id.is_empty() {
-                IDLE_INTERVAL
-            } else {
-                INTERVAL
-            });
+            let pause = if self.rendezvous_by_id.is_empty() { IDLE_INTERVAL } else { INTERVAL };
+            self.acceptor.wait(self.rendezvous_by_id.values().flat_map(Rendezvous::sockets), pause);
             self.accept_authenticated();
             if let Err(error) = self.acceptor.check()
                 && !std::mem::replace(&mut has_warned, true)
@@ -153,15 +122,11 @@ impl Root {
 
     fn accept_authenticated(&mut self) {
         self.take_new_ids();
-        for (socket, request) in self
-            .acceptor
-            .accept_authenticated(|request: &JoinRequest| self.secrets.get(&request.name).copied())
-        {
-            let pending =
-                PendingRank { socket, request, arrived: Instant::now(), present_at_last_reply: 0 };
-            match self.failed.get(&request.name) {
-                Some((error, _)) => pending.reply_with_error(error),
-                None => self.rendezvous_by_id.entry(request.name).or_default().0.push(pending),
+        let secret_for = |hello: &Hello| self.secrets.get(&hello.name).copied();
+        for (socket, hello) in self.acceptor.accept_authenticated(secret_for) {
+            match self.failed.get(&hello.name) {
+                Some((error, _)) => Rendezvous::refuse(socket, error),
+                None => self.rendezvous_by_id.entry(hello.name).or_default().admit(socket, &hello),
             }
         }
     }
@@ -205,93 +170,4 @@ impl Root {
         }
         self.secrets.is_empty()
     }
-}
-
-struct PendingRank {
-    socket: CloseOnFork,
-    request: JoinRequest,
-    arrived: Instant,
-    /// How many ranks had joined when this rank was last told which are missing.
-    present_at_last_reply: usize,
-}
-
-impl PendingRank {
-    /// A failed write is ignored: the other ranks detect a rank that has died.
-    fn reply(&self, kind: u32, payload: &[u8]) {
-        let header = ReplyHeader { kind, length: payload.len() as u32 };
-        let _ = net::write_short(&self.socket, &[bytemuck::bytes_of(&header), payload].concat());
-    }
-
-    fn reply_with_error(&self, error: &Error) {
-        self.reply(FAILED, &error.to_bytes());
-    }
-}
-
-/// The ranks that have joined one id. There is at least one.
-#[derive(Default)]
-struct Rendezvous(Vec<PendingRank>);
-
-impl Rendezvous {
-    fn is_complete(&mut self) -> Result<bool> {
-        let pending_ranks = &mut self.0;
-        pending_ranks.sort_by_key(|pending| pending.request.rank);
-        pending_ranks
-            .windows(2)
-            .try_for_each(|pair| check_compatible(&pair[0].request, &pair[1].request))?;
-        let (present, size) = (pending_ranks.len(), pending_ranks[0].request.size);
-        if present == size as usize {
-            return Ok(true);
-        }
-        let is_missing = |rank: &u32| {
-            pending_ranks.binary_search_by_key(rank, |pending| pending.request.rank).is_err()
-        };
-        let missing: Vec<_> = (0..size).filter(is_missing).collect();
-        for pending in pending_ranks {
-            let timeout = Duration::from_millis(pending.request.timeout_ms);
-            if pending.arrived.elapsed() > timeout {
-                return Err(timeout_error(
-                    &Vec::from_iter(missing.iter().map(|rank| *rank as usize)),
-                    INIT_STEP,
-                    timeout,
-                ));
-            }
-            if net::read_some(&pending.socket, &mut [0]).is_err() {
-                return Err(super::died_during_init(pending.request.rank as usize));
-            }
-            if pending.present_at_last_reply != present && pending.arrived.elapsed() > 2 * INTERVAL
-            {
-                pending.present_at_last_reply = present;
-                pending.reply(MISSING, bytemuck::cast_slice(&missing));
-            }
-        }
-        Ok(false)
-    }
-
-    fn reply(mut self, outcome: Result<Name>) {
-        let ranks: Vec<_> = self.0.iter().map(|pending| pending.request.info).collect();
-        let rank_table =
-            outcome.map(|comm_hash| [&comm_hash, bytemuck::cast_slice(&ranks)].concat());
-        // Ranks in the root's own process come last, since one may exit as soon as it has its
-        // reply.
-        self.0.sort_by_key(|pending| pending.request.info.process.is_current());
-        for pending in &self.0 {
-            match &rank_table {
-                Ok(rank_table) => pending.reply(RANK_TABLE, rank_table),
-                Err(error) => pending.reply_with_error(error),
-            }
-        }
-    }
-}
-
-fn check_compatible(first: &JoinRequest, second: &JoinRequest) -> Result<()> {
-    let (one, other) = (first.rank, second.rank);
-    Err(Error::usage(if first.size != second.size {
-        format!("rank {one} expects {} ranks, but rank {other} expects {}", first.size, second.size)
-    } else if one == other {
-        format!("two callers joined as rank {one}")
-    } else if first.settings != second.settings {
-        format!("ranks {one} and {other} differ in NCCL_PROTO, NCCL_ALGO or a threshold")
-    } else {
-        return Ok(());
-    }))
 }

@@ -27,36 +27,53 @@ pub(crate) struct SegmentExchange<'a> {
     locals: Vec<usize>,
     address: SockAddr,
     wait: InitWait<'a>,
+    next_liveness_check: Duration,
 }
 
 impl<'a> SegmentExchange<'a> {
     pub fn new(rank_table: &'a RankTable, config: &'a Config, abort_check: AbortCheck<'a>) -> Self {
-        let locals: Vec<_> = rank_table.ranks_on_node_of(rank_table.rank).collect();
-        let address = net::local_address(digest(&[&rank_table.comm_hash, &[locals[0] as u8]]));
+        let locals: Vec<_> = rank_table.locals().collect();
+        let address =
+            net::local_address(digest(&[&rank_table.comm_hash, &locals[0].to_le_bytes()]));
         let timer = WaitTimer::start(rank_table.comm_hash, rank_table.rank, config.warn_interval);
-        Self { rank_table, locals, address, wait: InitWait { timer, config, abort_check } }
+        let next_liveness_check = INTERVAL * locals.len().div_ceil(16) as u32;
+        Self {
+            rank_table,
+            locals,
+            address,
+            wait: InitWait { timer, config, abort_check },
+            next_liveness_check,
+        }
     }
 
     fn check(&mut self, missing: &[usize]) -> Result<()> {
         self.wait.check(missing)?;
         let waited = self.wait.timer.elapsed();
-        let dead =
-            self.locals.iter().find(|rank| waited > INTERVAL && self.rank_table.sees_dead(**rank));
+        if waited < self.next_liveness_check {
+            return Ok(());
+        }
+        // Each check reads `/proc` for every local rank, so on a large node they are rarer.
+        self.next_liveness_check = waited + INTERVAL * self.locals.len().div_ceil(16) as u32;
+        let dead = self.locals.iter().find(|rank| self.rank_table.sees_dead(**rank));
         dead.map_or(Ok(()), |rank| Err(died_during_init(*rank)))
     }
 
     pub fn serve(&mut self, file: &OwnedFd) -> Result<()> {
         let mut missing = self.locals[1..].to_vec();
+        if missing.is_empty() {
+            return Ok(());
+        }
         let listener = net::listen(&self.address).context("listening for this node's ranks")?;
         let mut acceptor = Acceptor::new(vec![listener]);
         while !missing.is_empty() {
             self.check(&missing).and_then(|()| acceptor.check())?;
-            acceptor.wait(INTERVAL);
+            acceptor.wait([], INTERVAL);
             for (socket, rank) in
                 acceptor.accept_authenticated::<usize>(|_| Some(self.rank_table.secret))
             {
-                if send_file(&socket, file).is_ok() {
-                    missing.retain(|other| *other != rank);
+                if let (Ok(_), Ok(index)) = (send_file(&socket, file), missing.binary_search(&rank))
+                {
+                    missing.remove(index);
                 }
             }
         }

@@ -8,6 +8,7 @@ use crate::{Config, Error, ErrorKind, Result, log};
 
 /// What messages call a wait during init.
 pub(super) const INIT_STEP: &str = "communicator init";
+const MOST_NAMED_RANKS: usize = 64;
 
 /// Times one wait of one rank.
 #[derive(Clone, Copy)]
@@ -27,15 +28,15 @@ impl WaitTimer {
         self.started.elapsed()
     }
 
-    /// `missing` is called only when a warning is due.
-    pub fn warn_if_due(&mut self, during: impl Display, missing: impl FnOnce() -> Vec<usize>) {
+    /// `missing` names the awaited ranks. It is called only when a warning is due.
+    pub fn warn_if_due(&mut self, during: impl Display, missing: impl FnOnce() -> String) {
         if self.elapsed() >= self.next_warning {
             log::warn_always(format_args!(
                 "rank {} of communicator {} has waited {:?} for {} at {during}",
                 self.rank,
                 short_name(self.communicator),
                 self.next_warning,
-                name_ranks(&missing())
+                missing()
             ));
             self.next_warning = self.next_warning.max(self.elapsed() / 2).saturating_mul(2);
         }
@@ -63,16 +64,19 @@ impl InitWait<'_> {
         if self.timer.elapsed() > self.config.timeout {
             return Err(timeout_error(missing, INIT_STEP, self.config.timeout));
         }
-        self.timer.warn_if_due(INIT_STEP, || missing.to_vec());
+        self.timer.warn_if_due(INIT_STEP, || name_ranks(missing));
         Ok(())
     }
 }
 
-fn name_ranks(ranks: &[usize]) -> String {
-    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
+    let numbers: Vec<_> = ranks.iter().take(MOST_NAMED_RANKS).map(usize::to_string).collect();
     match &numbers[..] {
         [] => "the other ranks".to_owned(),
         [only] => format!("rank {only}"),
+        _ if ranks.len() > numbers.len() => {
+            format!("ranks {} and {} more", numbers.join(", "), ranks.len() - numbers.len())
+        }
         _ => format!("ranks {}", numbers.join(", ")),
     }
 }

@@ -140,6 +140,21 @@ pub struct Config {
     pub status_folder: Option<PathBuf>,
     /// Lets another thread abort the init.
     pub abort_handle: Option<AbortHandle>,
+    pub(crate) secondary_root: Option<SecondaryRoot>,
+}
+
+/// The id whose bootstrap root a rank asks first, and how many ranks do so.
+#[derive(Clone)]
+pub(crate) struct SecondaryRoot {
+    pub id: [u8; 128],
+    pub ranks: usize,
+}
+
+/// An id holds a secret.
+impl std::fmt::Debug for SecondaryRoot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SecondaryRoot").finish_non_exhaustive()
+    }
 }
 
 /// Returns whether it applied the value. It ignores a value that NCCL would ignore.
@@ -216,6 +231,7 @@ impl Config {
             machine: None,
             status_folder: None,
             abort_handle: None,
+            secondary_root: None,
         }
     }
 

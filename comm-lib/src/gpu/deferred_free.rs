@@ -17,7 +17,7 @@ use super::Engine;
 use super::order::Order;
 use crate::health::CommState;
 use crate::os::fork::PerProcess;
-use crate::os::thread::BackgroundThread;
+use crate::os::monitor::Watch;
 
 /// Ranks usually end together, so it is worth waiting this long for the peers' mappings.
 const PEER_UNMAP_WAIT: Duration = Duration::from_millis(200);
@@ -26,8 +26,8 @@ const PEER_UNMAP_WAIT: Duration = Duration::from_millis(200);
 struct Pending {
     /// The launch order of every live engine.
     orders: Vec<Weak<Mutex<Order>>>,
-    /// Destroyed engines that graphs still use, each with its monitor thread.
-    with_graphs: Vec<(Engine, Option<BackgroundThread>)>,
+    /// Destroyed engines that graphs still use, each with its status file.
+    with_graphs: Vec<(Engine, Option<Watch>)>,
     retired: Vec<Resources>,
     unmaps: Vec<Box<dyn FnOnce() + Send>>,
 }
@@ -52,7 +52,7 @@ impl Resources {
                 || comm.has_unmapped(peer).load(Ordering::Acquire)
                 || comm.process_has_ended(peer)
         };
-        self.is_exported && !comm.peers().all(has_closed)
+        self.is_exported && !comm.rank_table.locals().all(has_closed)
     }
 }
 
@@ -96,8 +96,8 @@ impl Drop for DeferredFree {
     }
 }
 
-pub(super) fn keep_for_graphs(engine: Engine, monitor: Option<BackgroundThread>) {
-    PENDING.lock().with_graphs.push((engine, monitor));
+pub(super) fn keep_for_graphs(engine: Engine, status_file: Option<Watch>) {
+    PENDING.lock().with_graphs.push((engine, status_file));
 }
 
 /// Tries for a short time to free the memory of `comm`, whose engine has ended.

@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use super::driver::{DeviceProps, Driver, Handle, IpcHandle, ShareableAllocation};
 use super::stream::Stream;
@@ -190,7 +191,7 @@ impl Drop for Memory {
 /// Host memory that holds a `T`, and that kernels can read and write.
 pub(super) struct Pinned<T> {
     gpu: &'static Gpu,
-    mapping: Mapping,
+    pub mapping: Arc<Mapping>,
     /// The address by which kernels reach it.
     pub address: u64,
     start: PhantomData<T>,
@@ -206,7 +207,7 @@ impl<T: bytemuck::Zeroable + Sync> Pinned<T> {
         let (start, len) = (mapping.0.as_mut_ptr().cast(), mapping.0.len());
         // SAFETY: this value owns the mapping, and unpins it before it is unmapped.
         let address = gpu.outside_captures(|driver| unsafe { driver.pin(start, len) })?;
-        Ok(Self { gpu, mapping, address, start: PhantomData })
+        Ok(Self { gpu, mapping: mapping.into(), address, start: PhantomData })
     }
 
     /// The kernels' address of a part of the `T`.

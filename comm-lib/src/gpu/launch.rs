@@ -106,7 +106,7 @@ impl Engine {
             let batch = match &self.route {
                 Route::P2p(p2p) => p2p.launch_collective(&stream, call, graph, batch)?,
                 Route::Proxy(proxy) => proxy
-                    .launch(&stream, vec![*call])
+                    .launch(&stream, vec![*call], graph)
                     .map(|()| Batch { launches: 1, is_last: true })?,
             };
             Ok(if graph.is_some() { Batch { launches: 0, ..batch } } else { batch })
@@ -128,7 +128,7 @@ impl Engine {
         others.iter().try_for_each(|other| order.follow(&stream, &stream_of(other)))?;
         order.enqueue(&stream, |graph| match &self.route {
             Route::P2p(p2p) => p2p.launch_send_recv(&stream, &messages, graph),
-            Route::Proxy(proxy) => proxy.launch(&stream, messages),
+            Route::Proxy(proxy) => proxy.launch(&stream, messages, graph),
         })?;
         others.iter().try_for_each(|other| order.follow(&stream_of(other), &stream))
     }

@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use super::header::{constant_declarations, shared_structs};
 use crate::ReduceOp;
 use crate::collective::{PRE_MULTIPLIED_SUM, Signature};
+use crate::host::device::MAX_SOURCES;
 use crate::tuning::gpu::{
     CHUNK_LINES, MAX_BLOCKS, MAX_DATA_THREADS, MAX_P2P_RANKS, MAX_THREADS, MAX_WARPS,
-    PIPELINE_THREADS, Planner, SLOTS,
+    PIPELINE_THREADS, PROXY_BLOCKS, Planner, SLOTS,
 };
 use crate::tuning::pipeline::LAG;
 use crate::types::Protocol;
@@ -18,7 +19,8 @@ pub(super) const MAX_TRANSFERS: usize = 2 * MAX_P2P_RANKS;
 pub(super) const TABLE_TRANSFERS: usize = u16::MAX as usize;
 /// The transfers that one launch writes into that table. Its arguments may have 4 KiB.
 pub(super) const STORED_TRANSFERS: usize = 4080 / size_of::<Transfer>();
-pub(super) const PROXY_BLOCKS: usize = 8;
+/// The commands that the proxy can have posted to one block.
+pub(super) const FIFO_SLOTS: usize = 32;
 /// The queues of sends, by peer, are followed by those of receives and then that of collectives.
 pub(super) const COLLECTIVE_QUEUE: usize = 2 * MAX_P2P_RANKS;
 
@@ -49,7 +51,7 @@ pub(super) fn header() -> String {
     let constants = constant_declarations!(
         MAX_P2P_RANKS MAX_BLOCKS MAX_THREADS PIPELINE_THREADS MAX_DATA_THREADS MAX_TRANSFERS SLOTS CHUNK_LINES LAG
         DEVICE_STATE_BYTES HEADER_LINES INBOX_LINES MESSAGE_MASK COLLECTIVE_QUEUE POST WORK END ALL_PHASES
-        NO_FAULT STOPPED TIMED_OUT PEER_GONE DISAGREED OVERLAPPED PRE_MULTIPLIED_SUM
+        NO_FAULT STOPPED TIMED_OUT PEER_GONE DISAGREED OVERLAPPED PRE_MULTIPLIED_SUM FIFO_SLOTS
     );
     let declare =
         |name: String, value| format!("constexpr u32 {} = {value};\n", name.to_uppercase());
@@ -250,40 +252,55 @@ shared_structs! {
         transfers: [Transfer; STORED_TRANSFERS],
     }
 
-    /// A copy of `count` rows of `bytes`.
-    #[derive(Clone, Copy, bytemuck::Pod)]
-    struct Copy2d {
+    struct CopyArgs {
         from: u64,
         to: u64,
         bytes: u64,
-        count: u64,
-        from_stride: u64,
-        to_stride: u64,
     }
 
-    /// In pinned host memory. The proxy thread posts copies here for its kernel.
+    /// A copy or a reduction for one block of the proxy's kernel. Without sources, it ends the block.
+    #[derive(Clone, Copy, bytemuck::Pod)]
+    struct ProxyCommand {
+        bytes: u64,
+        /// A copy may have several rows of `bytes`.
+        source_stride: u64,
+        target_stride: u64,
+        rows: u32,
+        source_count: u32,
+        target_count: u32,
+        reduces: u32,
+        /// The rest is as in the kernels' `Arithmetic`. A pre-multiplied sum only multiplies its one
+        /// source by `factor`.
+        op: u32,
+        count: u32,
+        first_factor: u64,
+        factor: u64,
+        factor_is_address: u64,
+        unit: u64,
+        targets: [u64; 2],
+        sources: [u64; MAX_SOURCES],
+    }
+
+    /// Both counters go on from one kernel to the next. Each has a cache line of its own.
+    struct ProxyFifo {
+        posted: AtomicU64,
+        after_posted: [u64; 15],
+        done: AtomicU64,
+        after_done: [u64; 15],
+        commands: [[AtomicU64; size_of::<ProxyCommand>() / 8]; FIFO_SLOTS],
+    }
+
+    /// In pinned host memory.
     struct ProxyMailbox {
-        stop: AtomicU64,
+        fifos: [ProxyFifo; PROXY_BLOCKS],
         /// The operation whose kernel has started, or 0.
         op_id: AtomicU64,
-        /// Counts the requests. Storing it publishes the next two fields.
-        serial: AtomicU64,
-        is_done: AtomicU64,
-        /// A [`Copy2d`].
-        rows: [AtomicU64; size_of::<Copy2d>() / 8],
-        /// The last request that each block has served.
-        done: [AtomicU64; PROXY_BLOCKS],
+        after_op_id: [u64; 15],
+        stop: AtomicU64,
     }
 
     struct ProxyArgs {
         mailbox: u64 as "volatile ProxyMailbox*",
         op_id: u64,
-    }
-}
-
-impl Copy2d {
-    pub fn new(from: u64, to: u64, bytes: usize, count: usize, strides: [usize; 2]) -> Self {
-        let [from_stride, to_stride] = strides.map(|stride| stride as u64);
-        Self { from, to, bytes: bytes as u64, count: count as u64, from_stride, to_stride }
     }
 }

@@ -1,6 +1,7 @@
 //! The GPU back end. A call only queues kernels on the caller's stream, so the caller does not
 //! wait, and graphs can replay it.
 
+mod access;
 mod deferred_free;
 mod device;
 mod driver;
@@ -20,9 +21,10 @@ use std::time::Duration;
 
 use crate::health::CommState;
 use crate::log::{self, Subsystem, info};
-use crate::os::thread::BackgroundThread;
+use crate::os::monitor::Watch;
 use crate::tuning::RouteKind;
 use crate::{Backend, Call, Config, Error, Factor, Result, host, os};
+use access::PeerInfo;
 use deferred_free::DeferredFree;
 pub(crate) use device::Memory;
 use device::{Event, Gpu};
@@ -92,7 +94,7 @@ struct Init<'a> {
 enum Route {
     /// The ranks' kernels address each other's GPU memory.
     P2p(Box<P2p>),
-    /// A proxy thread runs each call on the host back end.
+    /// A proxy thread runs each call, with a route for each peer.
     Proxy(Proxy),
 }
 
@@ -120,13 +122,14 @@ impl Engine {
         let (latest_work, order) = (order.latest_work.clone(), Arc::new(Mutex::new(order)));
         let deferred = DeferredFree::new(comm, &order);
         let mut init = Init { gpu, comm, host, config, order: &order, deferred };
-        let route = match P2p::start(&mut init)? {
+        let infos = host.exchange(&PeerInfo::new(gpu, config))?;
+        let route = match P2p::start(&mut init, &infos)? {
             Some(p2p) => Route::P2p(Box::new(p2p)),
-            None => Route::Proxy(Proxy::start(&mut init)?),
+            None => Route::Proxy(Proxy::start(&mut init, &infos)?),
         };
         let route_name = match &route {
             Route::P2p(p2p) => p2p.route_name(),
-            Route::Proxy(_) => "the host",
+            Route::Proxy(proxy) => proxy.route_name(),
         };
         info!(
             Subsystem::Init,
@@ -212,9 +215,9 @@ impl Engine {
         self.wait_until(|| stream.is_idle().and_then(|is_idle| self.check().map(|()| is_idle)))
     }
 
-    /// Ends the engine. If graphs still hold its calls, it and the `monitor` thread live on with
+    /// Ends the engine. If graphs still hold its calls, it and its `status_file` live on with
     /// them.
-    pub fn close(mut self, monitor: Option<BackgroundThread>) {
+    pub fn close(mut self, status_file: Option<Watch>) {
         while self.wait_for_queued_work().is_err() {
             self.comm.abort();
             self.release_streams();
@@ -223,11 +226,11 @@ impl Engine {
         let (comm, timer) = (self.comm.clone(), self.comm.start_timer());
         while self.order().has_graphs() {
             if timer.elapsed() > GRAPH_RELEASE_WAIT {
-                return deferred_free::keep_for_graphs(self, monitor);
+                return deferred_free::keep_for_graphs(self, status_file);
             }
             timer.back_off();
         }
-        drop((self, monitor));
+        drop((self, status_file));
         deferred_free::free_after(&comm);
     }
 

@@ -26,6 +26,8 @@ pub struct StreamCall(Call);
 
 // SAFETY: the host never dereferences the call's pointers. It only passes them to the driver.
 unsafe impl Send for StreamCall {}
+// SAFETY: as for `Send`, and the call never changes.
+unsafe impl Sync for StreamCall {}
 
 impl StreamCall {
     /// # Safety

@@ -6,9 +6,10 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use super::status::{Loss, RankState};
+use super::header::Header;
+use super::status::{Domain, FirstFailing, Loss, RankState};
 use super::{CommState, Wait};
-use crate::bootstrap::{died_during_init, short_name, timeout_error, version_error};
+use crate::bootstrap::{died_during_init, name_ranks, short_name, timeout_error, version_error};
 use crate::collective::Signature;
 use crate::os::fork::{PerProcess, at_load};
 use crate::{Error, ErrorKind, Result, log};
@@ -31,19 +32,54 @@ pub(super) fn leave_at_exit(comm: &Arc<CommState>) {
     comms.push(Arc::downgrade(comm));
 }
 
+pub(super) fn unreachable(rank: usize) -> String {
+    format!("rank {rank} is unreachable: its node acknowledged nothing within COMM_LINK_TIMEOUT")
+}
+
 impl CommState {
     /// The error that ended this communicator, here or on another rank.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        match self.error.get().is_some() || self.failure().is_set() {
+        match self.error.get().is_some()
+            || self.failure().is_set()
+            || self.remote_failure().is_some()
+        {
             true => Err(self.first_error()),
             false => Ok(()),
         }
     }
 
+    #[inline]
+    fn remote_failure(&self) -> Option<&Error> {
+        self.membership.as_ref()?.gossip.failure.get()
+    }
+
     #[cold]
     fn first_error(&self) -> Error {
-        self.error.get_or_init(|| self.failure().read().unwrap_or_else(version_error)).clone()
+        let published = || self.failure().read().or_else(|| self.remote_failure().cloned());
+        self.error.get_or_init(|| published().unwrap_or_else(version_error)).clone()
+    }
+
+    fn first_failing(&self) -> &FirstFailing {
+        &self.header.at::<Header>(0).first_failing
+    }
+
+    /// Tells the other nodes this rank's state. It repeats any local rank's failure, or a peer could
+    /// learn that this rank has left before it learns why.
+    fn announce(&self) {
+        let Some(membership) = &self.membership else { return };
+        membership.announce(&self.own_status().record(self.rank), |gossip| {
+            self.failure().read().inspect(|error| _ = gossip.failure.set(error.clone()));
+            gossip.first_failing.merge(self.own_first_failing.codes());
+        });
+    }
+
+    /// Makes collective `number` and all later ones fail on every rank, because of this one.
+    fn give_up_from(&self, domain: Domain, number: u64) {
+        let cause = self.own_status().loss().map_or(RankState::Left, |loss| loss.state);
+        for first_failing in [self.first_failing(), &self.own_first_failing] {
+            first_failing.lower(domain, number, self.rank, cause);
+        }
     }
 
     /// The error of this rank's first call that needed a lost rank.
@@ -58,14 +94,19 @@ impl CommState {
         let first = self.error.get_or_init(|| {
             log::warn(format_args!("{self}: {error}"));
             let own = error.for_peers(self.rank);
-            self.failure().write(&own);
-            self.heartbeats.announce(self);
+            self.failure().write(self.remote_failure().unwrap_or(&own));
+            self.announce();
             // Another rank may have failed first, and all must report one kind and rank.
             let first = self.failure().read().unwrap_or(own);
             let is_same_kind = first.kind() == error.kind() || error.kind() == ErrorKind::Aborted;
             if is_same_kind { error.with_rank(first.rank()) } else { first }
         });
         first.clone()
+    }
+
+    /// The same, unless the error is that of a call that needed a lost rank.
+    pub fn fail_unless_lost(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Remote { error } else { self.fail(error) }
     }
 
     fn fail_locally(&self, error: Error) -> Error {
@@ -101,29 +142,33 @@ impl CommState {
     }
 
     pub fn leave(&self) {
-        if !self.is_inherited_by_fork() && self.status(self.rank).state() != RankState::Left {
-            self.status(self.rank).set_state(RankState::Left);
-            self.heartbeats.announce(self);
-            self.heartbeats.end_data_streams();
+        if !self.is_inherited_by_fork() && self.own_status().state() != RankState::Left {
+            self.own_status().set_state(RankState::Left);
+            for domain in Domain::ALL {
+                self.give_up_from(
+                    domain,
+                    self.own_status().entered[domain as usize].load(Ordering::Relaxed),
+                );
+            }
+            self.announce();
+            self.membership.iter().for_each(|membership| membership.end_data_streams());
         }
     }
 
     /// Leaves for good: this rank will take part in no shrink or grow either.
     pub fn end(&self) {
-        if !self.is_inherited_by_fork() {
-            self.status(self.rank).has_ended.store(true, Ordering::Release);
+        if !self.is_inherited_by_fork() && !self.own_status().has_ended.swap(true, Ordering::AcqRel)
+        {
             self.leave();
             // `leave` announces nothing if the rank had left before.
-            self.heartbeats.announce(self);
+            self.announce();
         }
     }
 
     /// Whether `peer` will never make another call. This may read `/proc`, so it is slow.
     pub fn is_gone(&self, peer: usize) -> bool {
-        match self.status(peer).state() {
-            RankState::Left | RankState::Died | RankState::Unreachable => true,
-            _ => self.local_rank(peer).is_some() && self.process_has_ended(peer),
-        }
+        self.status(peer).state().is_gone()
+            || self.local_rank(peer).is_some() && self.process_has_ended(peer)
     }
 
     /// For a rank of this node, whether it has left or not. This reads `/proc`.
@@ -153,10 +198,22 @@ impl CommState {
         self.status(peer).state() == RankState::Unreachable
     }
 
-    /// Whether `peer` has given up the collective of `wait`, or an earlier one, for a lost rank.
-    pub fn has_given_up(&self, peer: usize, wait: &Wait) -> bool {
-        let limit = self.status(peer).gave_up[wait.domain as usize].load(Ordering::Acquire);
-        wait.peer.is_none() && (1..=wait.number + 1).contains(&limit)
+    /// A rank that has gone or given up, and without which the collective of `wait` cannot finish.
+    /// `round` counts the calls for one wait, each of which looks at some more ranks in `/proc`.
+    pub fn lost_rank_of_collective(&self, wait: &Wait, round: usize) -> Option<usize> {
+        const RANKS_IN_A_ROUND: usize = 64;
+        let known = self.first_failing().rank_for(wait.domain, wait.number);
+        if let Some(membership) = &self.membership {
+            return membership.gossip.first_failing.rank_for(wait.domain, wait.number).or(known);
+        }
+        known.or_else(|| {
+            let first = round % self.size.div_ceil(RANKS_IN_A_ROUND) * RANKS_IN_A_ROUND;
+            let gone =
+                self.peers().skip(first).take(RANKS_IN_A_ROUND).find(|it| self.is_gone(*it))?;
+            // No rank finishes a collective before all have entered it. So while a live rank has
+            // not entered, a rank that is gone cannot have done its part.
+            self.ranks_not_entered(wait).into_iter().any(|rank| !self.is_gone(rank)).then_some(gone)
+        })
     }
 
     /// Gives up a call that needs `peer`, tells the other ranks so, and returns the call's error.
@@ -166,7 +223,7 @@ impl CommState {
         if let Err(error) = self.check() {
             return error;
         }
-        let (own, theirs) = (self.status(self.rank), self.status(peer));
+        let (own, theirs) = (self.own_status(), self.status(peer));
         let is_gone_by_itself =
             theirs.loss().is_none() || wait.peer.is_some() && self.has_died(peer);
         let loss = theirs
@@ -175,20 +232,22 @@ impl CommState {
             .unwrap_or(Loss { rank: peer, state: theirs.state() });
         own.record_loss(loss);
         if wait.peer.is_none() {
-            own.gave_up[wait.domain as usize].store(wait.number + 1, Ordering::Release);
+            self.give_up_from(wait.domain, wait.number);
         }
-        self.heartbeats.announce(self);
+        self.announce();
         let message = match (loss.state, is_gone_by_itself || wait.peer.is_none()) {
-            (RankState::Unreachable, true) => format!(
-                "rank {} is unreachable: its node acknowledged nothing within COMM_LINK_TIMEOUT",
-                loss.rank
-            ),
+            (RankState::Unreachable, true) => unreachable(loss.rank),
             // A rank that fails during init may be unable to publish which rank it has lost.
             _ if wait.signature == Signature::INIT => {
                 let others = self.peers().filter(|rank| *rank != loss.rank && self.has_died(*rank));
-                let others: String =
-                    others.map(|rank| format!(", and so did rank {rank}")).collect();
-                format!("{}{others}", died_during_init(loss.rank))
+                match &Vec::from_iter(others)[..] {
+                    [] => died_during_init(loss.rank).to_string(),
+                    others => format!(
+                        "{}, and so did {}",
+                        died_during_init(loss.rank),
+                        name_ranks(others)
+                    ),
+                }
             }
             (_, true) => format!("{loss} before it finished {wait}"),
             (_, false) => format!("rank {peer} gave up before it finished {wait}, because {loss}"),

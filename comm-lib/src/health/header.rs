@@ -4,16 +4,26 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering};
 
 use bytemuck::Zeroable;
 
-use super::status::RankStatus;
+use super::status::{FirstFailing, RankStatus};
 use crate::Error;
-use crate::bootstrap::MAX_RANKS;
 
+/// A [`LocalStatus`] for each local rank follows.
 #[repr(C, align(128))]
 #[derive(Zeroable)]
 pub(super) struct Header {
     pub failure: Failure,
-    /// By local rank.
-    pub ranks: [RankStatus; MAX_RANKS],
+    pub first_failing: FirstFailing,
+}
+
+/// On a cache line of its own, since its rank writes it in every call.
+#[repr(C, align(128))]
+#[derive(Zeroable)]
+pub(super) struct LocalStatus(pub RankStatus);
+
+impl Header {
+    pub fn status_offset(local_rank: usize) -> usize {
+        size_of::<Self>() + local_rank * size_of::<LocalStatus>()
+    }
 }
 
 /// The first error of any rank, as [`Error::to_bytes`] writes it. A longer one is cut.

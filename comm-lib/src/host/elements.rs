@@ -11,12 +11,12 @@ pub(super) trait Arithmetic: bytemuck::Pod {
     fn multiply(self, other: Self) -> Self;
     fn larger(self, other: Self) -> Self;
     fn smaller(self, other: Self) -> Self;
-    fn divide(self, other: Self) -> Self;
+    fn divide(self, divisor: f64) -> Self;
     fn of(number: f64) -> Self;
 }
 
 macro_rules! arithmetic {
-    ($add:path, $multiply:path: $($type:ty),*) => {$(
+    ($add:path, $multiply:path: $($type:ty as $quotient:ty),*) => {$(
         impl Arithmetic for $type {
             #[inline(always)]
             fn add(self, other: Self) -> Self { $add(self, other) }
@@ -27,15 +27,16 @@ macro_rules! arithmetic {
             #[inline(always)]
             fn smaller(self, other: Self) -> Self { self.min(other) }
             #[inline(always)]
-            fn divide(self, other: Self) -> Self { self / other }
+            fn divide(self, divisor: f64) -> Self { (<$quotient>::from(self) / divisor as $quotient) as Self }
             #[inline(always)]
             fn of(number: f64) -> Self { number as Self }
         }
     )*};
 }
 
-arithmetic!(Self::wrapping_add, Self::wrapping_mul: i8, u8, i32, u32, i64, u64);
-arithmetic!(std::ops::Add::add, std::ops::Mul::mul: f32, f64);
+// Eight bits cannot hold every number of ranks.
+arithmetic!(Self::wrapping_add, Self::wrapping_mul: i8 as i32, u8 as i32, i32 as i32, u32 as u32, i64 as i64, u64 as u64);
+arithmetic!(std::ops::Add::add, std::ops::Mul::mul: f32 as f32, f64 as f64);
 
 /// A type in memory, with the type that it is accumulated in.
 pub(super) trait Accumulate: bytemuck::Pod {

@@ -3,43 +3,86 @@
 use std::cell::Cell;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use try_lock::{Locked, TryLock};
 
 use crate::Result;
 
 const SPINS: u32 = 2_000;
-const YIELDS: u32 = 2_000;
-const MAX_SLEEP_MICROS: u32 = 4_000;
 
-/// Counts the rounds since any operation moved: first spin, then yield, then sleep.
+/// How long a wait yields, and then how long it sleeps: a fraction of the time so far, up to a limit.
+#[derive(Clone, Copy)]
+struct Pauses {
+    yield_time: Duration,
+    fraction: u32,
+    longest: Duration,
+}
+
+const IN_CALLS: Pauses = Pauses {
+    yield_time: Duration::from_millis(2),
+    fraction: 32,
+    longest: Duration::from_millis(4),
+};
+/// Ranks that wait for init should leave the cores to those that are still starting.
+const IN_INIT: Pauses = Pauses {
+    yield_time: Duration::from_micros(100),
+    fraction: 6,
+    longest: Duration::from_millis(40),
+};
+
+/// Counts the time since any operation moved: first spin, then yield, then sleep.
 pub(crate) struct Backoff {
-    idle: Cell<u32>,
+    rounds: Cell<u32>,
     first_round: u32,
+    /// From the end of the spins.
+    since: Cell<Option<Instant>>,
+    is_sleeping: Cell<bool>,
+    pauses: Pauses,
 }
 
 impl Backoff {
+    #[inline]
     pub fn new(oversubscribed: bool) -> Self {
         let first_round = if oversubscribed { SPINS } else { 0 };
-        Self { idle: Cell::new(first_round), first_round }
+        Self {
+            rounds: Cell::new(first_round),
+            first_round,
+            since: Cell::new(None),
+            is_sleeping: Cell::new(false),
+            pauses: IN_CALLS,
+        }
+    }
+
+    pub fn for_init() -> Self {
+        Self { pauses: IN_INIT, ..Self::new(true) }
     }
 
     #[inline]
     pub fn reset(&self) {
-        self.idle.set(self.first_round);
+        self.rounds.set(self.first_round);
+        self.since.set(None);
+        self.is_sleeping.set(false);
+    }
+
+    #[inline]
+    pub fn is_sleeping(&self) -> bool {
+        self.is_sleeping.get()
     }
 
     #[inline]
     fn pause(&self) {
-        let idle = self.idle.get();
-        self.idle.set(idle.saturating_add(1));
-        match idle.checked_sub(SPINS + YIELDS) {
-            None if idle < SPINS => std::hint::spin_loop(),
-            None => std::thread::yield_now(),
-            Some(sleeps) => {
-                std::thread::sleep(Duration::from_micros(sleeps.min(MAX_SLEEP_MICROS).into()))
-            }
+        if self.rounds.get() < SPINS {
+            self.rounds.set(self.rounds.get() + 1);
+            return std::hint::spin_loop();
+        }
+        let (now, Pauses { yield_time, fraction, longest }) = (Instant::now(), self.pauses);
+        let since = self.since.get().unwrap_or(now);
+        self.since.set(Some(since));
+        self.is_sleeping.set(now - since > yield_time);
+        match self.is_sleeping() {
+            true => std::thread::sleep(longest.min((now - since) / fraction)),
+            false => std::thread::yield_now(),
         }
     }
 }
@@ -57,7 +100,7 @@ pub(crate) async fn lock<T>(mutex: &TryLock<T>) -> Locked<'_, T> {
 }
 
 #[inline]
-pub(super) fn block_on<T>(backoff: &Backoff, future: impl Future<Output = T>) -> T {
+pub(crate) fn block_on<T>(backoff: &Backoff, future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     loop {
         match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
@@ -68,8 +111,7 @@ pub(super) fn block_on<T>(backoff: &Backoff, future: impl Future<Output = T>) ->
 }
 
 /// Drives every future to its end, also after an error, and returns the first error.
-pub(crate) fn block_on_all(
-    backoff: &Backoff,
+pub(crate) async fn all(
     futures: impl Iterator<Item = impl Future<Output = Result<()>>>,
 ) -> Result<()> {
     let mut running: Vec<_> = futures.map(Box::pin).collect();
@@ -84,6 +126,6 @@ pub(crate) fn block_on_all(
         });
         if running.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     });
-    block_on(backoff, all);
+    all.await;
     first_error.map_or(Ok(()), Err)
 }

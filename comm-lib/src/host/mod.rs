@@ -3,13 +3,16 @@
 //! Each operation is a future that yields where it would wait for a peer. One thread can
 //! therefore drive a whole group, even one that holds several ranks of a communicator.
 
+pub(crate) mod device;
+mod device_messages;
 mod elements;
 mod executor;
-mod messages;
 mod oversubscription;
+mod queues;
 mod reduce;
 mod shared;
 mod task;
+mod two_level;
 
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -22,13 +25,18 @@ use crate::health::{CommState, Domain};
 use crate::log::{self, Subsystem, info};
 use crate::net::ConnectionKind;
 use crate::os::memory::{Input, Output};
-use crate::transport::{Connection, Transport, Transports, shm::StepSlots};
-use crate::tuning::host::{self as tuning, PROTOCOL_LIMITS};
+use crate::transport::shm::StepSlots;
+use crate::transport::{Connection, Transport, Transports};
+use crate::tuning::host::{MAX_STEP_RANKS, PROTOCOL_LIMITS};
 use crate::types::{Context, Protocol};
-use crate::{Algorithms, Call, Config, DataType, Error, Factor, Operation, Protocols, Result};
-pub(crate) use executor::{Backoff, block_on_all, lock};
-use messages::Peers;
+use crate::{Call, Config, DataType, Factor, Operation, Protocols, Result};
+use device::Device;
+use executor::lock;
+pub(crate) use executor::{Backoff, all, block_on};
+use queues::{PeerQueues, Queue};
 use task::Task;
+pub(crate) use two_level::Groups;
+use two_level::TwoLevel;
 
 /// A validated call on host memory, with views of the lengths that its operation implies.
 #[derive(Clone, Copy)]
@@ -48,74 +56,104 @@ impl std::ops::Deref for HostCall<'_> {
     }
 }
 
+impl HostCall<'_> {
+    /// For a call whose buffers are on a [`Device`].
+    fn without_buffers(call: Call) -> Self {
+        Self { call, input: Input::EMPTY, output: Output::EMPTY, factor_at: Input::EMPTY }
+    }
+}
+
 pub(crate) struct Engine {
     comm: Arc<CommState>,
     domain: Domain,
     pub transports: Transports,
-    slots: StepSlots,
     protocols: Protocols,
     collective_limits: Limits,
     message_limits: Limits,
-    /// The allowed algorithms and the ring order, if collectives are made of point-to-point messages.
-    messages: Option<(Algorithms, Vec<usize>)>,
-    /// Each queue has a lock of its own, so threads can use different queues at once.
+    route: Route,
     collectives: TryLock<Queue<CollectiveState>>,
-    sends: Vec<MessageQueue>,
-    receives: Vec<MessageQueue>,
+    queues: PeerQueues<MessageState>,
     /// With more ranks than cores, spinning only keeps the awaited rank off its core.
     oversubscribed: bool,
 }
 
-/// Calls that run in order.
-#[derive(Default)]
-struct Queue<T> {
-    calls: u64,
-    /// A call that failed may have moved a part of its data, so no later call can follow it.
-    error: Option<Error>,
-    state: T,
+/// How collectives run.
+enum Route {
+    /// All ranks take part in each step.
+    Shared(StepSlots),
+    TwoLevel(TwoLevel),
 }
 
-type MessageQueue = TryLock<Queue<Option<Box<dyn Connection>>>>;
+#[derive(Default)]
+struct MessageState {
+    connection: Option<Box<dyn Connection>>,
+    ring: Option<Box<device_messages::Ring>>,
+}
 
 #[derive(Default)]
 struct CollectiveState {
     steps: u64,
-    outgoing: Vec<Box<dyn Connection>>,
-    incoming: Vec<Box<dyn Connection>>,
     scratch: Vec<u8>,
+    two_level: two_level::State,
 }
 
 impl Engine {
-    /// Returns once every rank has come this far.
+    /// For calls on host memory. On one node, it returns once every rank has come this far.
     pub fn start(
-        comm: Arc<CommState>,
-        domain: Domain,
+        comm: &Arc<CommState>,
         network: Arc<dyn Transport>,
         config: &Config,
     ) -> Result<Self> {
-        let queues = || (0..comm.size).map(|_| TryLock::default()).collect();
-        let uses_messages = comm.is_multi_node() || !config.algorithms.are_unrestricted();
-        let mut engine = Self {
-            domain,
-            transports: Transports::new(&comm, domain, network),
-            slots: StepSlots::map(&comm, domain, 0, comm.local_size())?,
-            protocols: config.protocols,
-            collective_limits: config.collective_thresholds.or(PROTOCOL_LIMITS),
-            message_limits: config.message_thresholds.or(PROTOCOL_LIMITS),
-            messages: uses_messages.then(|| (config.algorithms, comm.rank_table.ordered_by_node())),
-            collectives: TryLock::default(),
-            sends: queues(),
-            receives: queues(),
-            oversubscribed: true,
-            comm,
-        };
-        engine.oversubscribed = oversubscription::is_oversubscribed(&engine)?;
+        let is_small = !comm.is_multi_node() && comm.size <= MAX_STEP_RANKS;
+        let groups = (!is_small || !config.algorithms.are_unrestricted())
+            .then(|| Groups::new(&comm.rank_table, |_| true));
+        let mut engine = Self::new(comm, Domain::Host, network, groups, config)?;
+        // Polling a socket is a system call anyway, and the kernel's network stack needs a core too.
+        engine.oversubscribed =
+            comm.is_multi_node() || oversubscription::is_oversubscribed(&engine)?;
         let (collectives, messages) = (engine.collective_limits, engine.message_limits);
         info!(
             Subsystem::Tuning,
             "host thresholds: collectives {collectives}; send and recv {messages}"
         );
         Ok(engine)
+    }
+
+    /// An engine of the same communicator for calls on a [`Device`].
+    pub fn for_device(&self, groups: Groups, config: &Config) -> Result<Self> {
+        Self::new(&self.comm, Domain::Stream, self.transports.network.clone(), Some(groups), config)
+    }
+
+    fn new(
+        comm: &Arc<CommState>,
+        domain: Domain,
+        network: Arc<dyn Transport>,
+        groups: Option<Groups>,
+        config: &Config,
+    ) -> Result<Self> {
+        Ok(Self {
+            comm: comm.clone(),
+            domain,
+            transports: Transports::new(comm, domain, network),
+            protocols: config.protocols,
+            collective_limits: config.collective_thresholds.or(PROTOCOL_LIMITS),
+            message_limits: config.message_thresholds.or(PROTOCOL_LIMITS),
+            route: match groups {
+                Some(groups) => {
+                    Route::TwoLevel(TwoLevel::new(comm, domain, groups, config.algorithms)?)
+                }
+                None => Route::Shared(StepSlots::map(comm, domain, 0, comm.size)?),
+            },
+            collectives: TryLock::default(),
+            queues: PeerQueues::new(comm.size),
+            oversubscribed: true,
+        })
+    }
+
+    /// Present if collectives have two levels.
+    pub fn groups(&self) -> Option<&Groups> {
+        let Route::TwoLevel(level) = &self.route else { return None };
+        Some(&level.groups)
     }
 
     pub fn backoff(&self) -> Backoff {
@@ -126,7 +164,13 @@ impl Engine {
     #[inline]
     pub fn run(&self, call: &HostCall) -> Result<()> {
         let backoff = self.backoff();
-        executor::block_on(&backoff, self.run_async(call, &backoff))
+        block_on(&backoff, self.run_async(call, &backoff))
+    }
+
+    /// Runs the device's collective to its end.
+    pub fn run_on(&self, device: &dyn Device) -> Result<()> {
+        let (backoff, call) = (self.backoff(), HostCall::without_buffers(device.call()));
+        block_on(&backoff, self.collective(&call, &backoff, Some(device)))
     }
 
     /// All-gathers one value from each rank, as a part of the communicator's init.
@@ -141,15 +185,18 @@ impl Engine {
         let mut call =
             Call::new(Operation::AllGather, null(), null_mut(), input.len(), DataType::Uint8);
         call.parent = Some(parent);
-        self.run(&HostCall { call, input, output, factor_at: Input::EMPTY })?;
+        let backoff =
+            if parent.signature == Signature::INIT { Backoff::for_init() } else { self.backoff() };
+        let call = HostCall { call, input, output, factor_at: Input::EMPTY };
+        block_on(&backoff, self.collective(&call, &backoff, None))?;
         Ok(all)
     }
 
     #[inline]
-    pub async fn run_async(&self, call: &HostCall<'_>, backoff: &Backoff) -> Result<()> {
+    async fn run_async(&self, call: &HostCall<'_>, backoff: &Backoff) -> Result<()> {
         match (call.operation.peer(), call.factor) {
             (Some(peer), _) => self.send_or_recv(call, backoff, peer).await,
-            (None, None) => self.collective(call, backoff).await,
+            (None, None) => self.collective(call, backoff, None).await,
             (None, Some(_)) => Box::pin(self.pre_multiplied_sum(call, backoff)).await,
         }
     }
@@ -183,14 +230,14 @@ impl Engine {
         peer: usize,
     ) -> Result<()> {
         let (rank, is_send) = (self.comm.rank, matches!(call.operation, Operation::Send { .. }));
-        let mut queue = lock(if is_send { &self.sends[peer] } else { &self.receives[peer] }).await;
+        let mut queue = lock(self.queues.of(peer, is_send)).await;
         let task = self.begin(call, backoff, &mut queue, self.message_limits)?;
         match self.comm.local_rank(peer) {
             Some(_) => log::route(call, rank, task.protocol, "shared memory"),
             None => log::route(call, rank, Protocol::Simple, self.transports.network.name()),
         }
         let open = || self.transports.open(ConnectionKind::Messages, peer, is_send);
-        let connection = queue.state.get_or_insert_with(open).as_mut();
+        let connection = queue.state.connection.get_or_insert_with(open).as_mut();
         let result = match is_send {
             true => {
                 task.send(connection, peer, call.input).await.inspect_err(|_| connection.cancel())
@@ -201,34 +248,24 @@ impl Engine {
     }
 
     #[inline]
-    async fn collective(&self, call: &HostCall<'_>, backoff: &Backoff) -> Result<()> {
-        let (rank, size) = (self.comm.rank, self.comm.size);
+    async fn collective(
+        &self,
+        call: &HostCall<'_>,
+        backoff: &Backoff,
+        device: Option<&dyn Device>,
+    ) -> Result<()> {
         let mut queue = lock(&self.collectives).await;
         let task = &self.begin(call, backoff, &mut queue, self.collective_limits)?;
-        let CollectiveState { steps, outgoing, incoming, scratch } = &mut queue.state;
+        let CollectiveState { steps, scratch, two_level } = &mut queue.state;
         self.comm.enter(self.domain, task.number);
-        let result = match &self.messages {
-            None => {
-                log::route(call, rank, task.protocol, "shared memory");
-                shared::run(&mut shared::Steps::new(task, &self.slots, steps, scratch)).await
+        let result = match &self.route {
+            Route::Shared(slots) => {
+                log::route(call, self.comm.rank, task.protocol, "shared memory");
+                shared::run(&mut shared::Steps::new(task, slots, steps, scratch)).await
             }
-            Some((algorithms, order)) => {
-                let algorithm = tuning::algorithm(call, size, algorithms);
-                let (and, network) = match self.comm.is_multi_node() {
-                    true => (", and Simple via ", self.transports.network.name()),
-                    false => ("", ""),
-                };
-                let route = format_args!("shared memory{and}{network}, algorithm {algorithm:?}");
-                log::route(call, rank, task.protocol, route);
-                let open = |peer, is_sender| {
-                    self.transports.open(ConnectionKind::Lane(0), peer, is_sender)
-                };
-                outgoing.extend((outgoing.len()..size).map(|peer| open(peer, true)));
-                incoming.extend((incoming.len()..size).map(|peer| open(peer, false)));
-                let mut peers = Peers::new(task, order, outgoing, incoming, scratch);
-                // The box keeps this large future off the stack of small calls.
-                let result = Box::pin(peers.run(algorithm)).await;
-                result.inspect_err(|_| outgoing.iter_mut().for_each(|end| end.cancel()))
+            // The box keeps this large future off the stack of calls within a node.
+            Route::TwoLevel(level) => {
+                Box::pin(level.run(task, &self.transports, two_level, device)).await
             }
         };
         result.inspect_err(|error| queue.error = Some(error.clone()))
@@ -252,7 +289,7 @@ impl Engine {
             _ => call.factor_at,
         };
         reduce::multiply(call.datatype, factor, call.input, products);
-        self.collective(&HostCall { input: products.input(), ..*call }, backoff).await
+        self.collective(&HostCall { input: products.input(), ..*call }, backoff, None).await
     }
 }
 
@@ -272,5 +309,5 @@ pub(crate) fn run_group(mut calls: Vec<(&Engine, HostCall)>) -> Result<()> {
         }
         Ok(())
     });
-    block_on_all(backoff, queues)
+    block_on(backoff, all(queues))
 }

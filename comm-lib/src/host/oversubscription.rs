@@ -21,6 +21,5 @@ pub(super) fn is_oversubscribed(engine: &Engine) -> Result<bool> {
     // If this is less than the mask allows, a container's CPU quota is the limit.
     let usable = std::thread::available_parallelism().map_or(1, usize::from);
     let cores = if usable < allowed.count() as usize { usable } else { cores };
-    // Polling a socket is a system call anyway, and the kernel's network stack needs a core too.
-    Ok(engine.comm.is_multi_node() || engine.comm.size > cores)
+    Ok(engine.comm.size > cores)
 }

@@ -115,8 +115,7 @@ impl Job<'_> {
                 ReduceOp::Max => self.in_vectors::<T, LANES>(as_is, Arithmetic::larger, as_is),
                 ReduceOp::Min => self.in_vectors::<T, LANES>(as_is, Arithmetic::smaller, as_is),
                 ReduceOp::Avg => {
-                    let ([first, other], divisor) =
-                        (weights.map(T::Wide::of), T::Wide::of(divisor));
+                    let [first, other] = weights.map(T::Wide::of);
                     self.in_vectors::<T, LANES>(
                         |value| value.multiply(first),
                         |total, value| total.add(value.multiply(other)),

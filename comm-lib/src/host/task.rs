@@ -4,23 +4,21 @@
 use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
+use smallvec::SmallVec;
 
 use super::{Backoff, HostCall};
-use crate::bootstrap::WaitTimer;
+use crate::bootstrap::{WaitTimer, name_ranks};
 use crate::collective::Signature;
 use crate::health::{CommState, Domain, Wait, WaitGuard};
 use crate::os::memory::{Input, Output};
-use crate::transport::{Connection, Header, Progress, Request, TransportError};
+use crate::transport::{Connection, Data, Header, Progress, Request, TransportError};
 use crate::types::Protocol;
 use crate::{Error, Result};
 
 const POLLS_PER_CLOCK_READ: u32 = 32;
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(20);
-/// Heartbeats and data use separate connections, and either may arrive first.
-const HEARTBEAT_GRACE: Duration = Duration::from_millis(400);
-/// After a network stall, a rank's first heartbeats are old. Its status counts as current after
-/// this many more.
-const FRESH_HEARTBEATS: u32 = 3;
+/// The news of a rank and its data use separate connections, and either may arrive first.
+const NEWS_GRACE: Duration = Duration::from_millis(400);
 
 pub(super) struct Task<'a> {
     pub comm: &'a CommState,
@@ -39,10 +37,16 @@ struct LongWait<'a> {
     next_check: Duration,
     /// When the awaited rank was first seen to be gone.
     gone_since: Option<Duration>,
-    /// [`CommState::heartbeats_received`] of each rank, from when any rank was first seen to be
-    /// gone.
-    heartbeats_before: Option<Vec<Option<u32>>>,
+    checks: usize,
     guard: Option<WaitGuard<'a>>,
+}
+
+/// One message of an [`exchange`](Task::exchange).
+pub(super) struct Transfer<'a> {
+    pub peer: usize,
+    /// An index into the exchange's connections.
+    pub connection: usize,
+    pub data: Data<'a>,
 }
 
 /// Why a wait ends without its data.
@@ -81,7 +85,7 @@ impl<'a> Task<'a> {
         while !arrived() {
             yield_now().await;
             polls = polls.wrapping_add(1);
-            if polls.is_multiple_of(POLLS_PER_CLOCK_READ)
+            if (polls.is_multiple_of(POLLS_PER_CLOCK_READ) || self.backoff.is_sleeping())
                 && let Some(error) = self.check_health(peer, detects_end, &mut long)
             {
                 return match error {
@@ -110,7 +114,7 @@ impl<'a> Task<'a> {
             timer: comm.start_timer(),
             next_check: HEALTH_CHECK_INTERVAL,
             gone_since: None,
-            heartbeats_before: None,
+            checks: 0,
             guard: None,
         });
         let waited = long.timer.elapsed();
@@ -118,6 +122,7 @@ impl<'a> Task<'a> {
             return None;
         }
         long.next_check = waited + HEALTH_CHECK_INTERVAL;
+        long.checks += 1;
         long.guard.get_or_insert_with(|| comm.track_wait(wait));
         if let Err(error) = comm.check() {
             return Some(WaitError::Failure(error));
@@ -126,55 +131,36 @@ impl<'a> Task<'a> {
             let grace = match comm.local_rank(peer) {
                 Some(_) => Duration::ZERO,
                 None if detects_end && !comm.is_unreachable(peer) => comm.link_timeout,
-                None => HEARTBEAT_GRACE,
+                None => NEWS_GRACE,
             };
             if waited - *long.gone_since.get_or_insert(waited) >= grace {
                 return Some(WaitError::Lost(peer));
             }
         }
         if wait.peer.is_none()
-            && let Some(rank) = self.lost_rank_of_collective(&wait, long)
+            && let Some(rank) = comm.lost_rank_of_collective(&wait, long.checks)
         {
             return Some(WaitError::Lost(rank));
+        }
+        if waited < comm.time_until_asking() || !comm.ask_progress(&wait) {
+            return None;
         }
         if waited > comm.timeout() {
             return Some(WaitError::Failure(comm.timeout_error(&wait, peer)));
         }
-        long.timer.warn_if_due(wait, || comm.missing_ranks(&wait, peer));
+        long.timer.warn_if_due(wait, || name_ranks(&comm.missing_ranks(&wait, peer)));
         None
     }
 
-    fn lost_rank_of_collective(&self, wait: &Wait, long: &mut LongWait) -> Option<usize> {
-        let comm = self.comm;
-        if let Some(rank) = comm.peers().find(|rank| comm.has_given_up(*rank, wait)) {
-            return Some(rank);
-        }
-        // No rank finishes a collective before all have entered it. So while a live rank has not
-        // entered, a rank that is gone cannot have done its part.
-        let is_late = |rank: &usize| !comm.is_gone(*rank);
-        comm.ranks_not_entered(wait).into_iter().find(is_late)?;
-        let gone = comm.peers().find(|rank| comm.is_gone(*rank))?;
-        let heartbeats_now =
-            Vec::from_iter((0..comm.size).map(|rank| comm.heartbeats_received(rank)));
-        let heartbeats_before =
-            long.heartbeats_before.get_or_insert_with(|| heartbeats_now.clone());
-        let is_current = |rank: &usize| {
-            let times = heartbeats_now[*rank].zip(heartbeats_before[*rank]);
-            times.is_none_or(|(now, before)| now.wrapping_sub(before) >= FRESH_HEARTBEATS)
-        };
-        comm.ranks_not_entered(wait).into_iter().filter(is_current).find(is_late).map(|_| gone)
-    }
-
-    /// The error for a closed connection. It first waits for the peer's last heartbeat, which may
+    /// The error for a closed connection. It first waits for the peer's last news, which may
     /// give the cause.
     async fn connection_closed(&self, peer: usize, why: impl std::fmt::Display) -> Error {
         let (comm, wait, started) = (self.comm, self.as_wait(), Instant::now());
         crate::log::warn(format_args!(
             "{comm}: the connection with rank {peer} ended during {wait}: {why}"
         ));
-        let has_heartbeat_arrived =
-            || comm.is_gone(peer) || started.elapsed() > 2 * HEARTBEAT_GRACE;
-        self.until(peer, has_heartbeat_arrived)
+        let has_news_arrived = || comm.is_gone(peer) || started.elapsed() > 2 * NEWS_GRACE;
+        self.until(peer, has_news_arrived)
             .await
             .err()
             .unwrap_or_else(|| comm.fail_call_for_lost_peer(peer, &wait))
@@ -186,33 +172,48 @@ impl<'a> Task<'a> {
         peer: usize,
         data: Input<'_>,
     ) -> Result<()> {
-        let request =
-            connection.send(Header { signature: self.signature, protocol: self.protocol }, data);
-        self.transfer(connection, peer, request).await
+        self.transfer(connection, peer, self.signature, Data::Send(data)).await
     }
 
+    /// For a receive call.
     pub async fn receive(
         &self,
         connection: &mut dyn Connection,
         peer: usize,
         data: Output<'_>,
     ) -> Result<()> {
-        let expected = match self.call.operation.peer() {
-            Some(_) => self.signature.matching_send(self.comm.rank),
-            None => self.signature,
-        };
-        let request =
-            connection.receive(Header { signature: expected, protocol: self.protocol }, data);
-        self.transfer(connection, peer, request).await
+        self.transfer(
+            connection,
+            peer,
+            self.signature.matching_send(self.comm.rank),
+            Data::Receive(data),
+        )
+        .await
+    }
+
+    #[inline]
+    fn start<'b>(
+        &self,
+        connection: &mut dyn Connection,
+        signature: Signature,
+        data: Data<'b>,
+    ) -> Request<'b> {
+        let header = Header { signature, protocol: self.protocol };
+        match data {
+            Data::Send(data) => connection.send(header, data),
+            Data::Receive(data) => connection.receive(header, data),
+        }
     }
 
     /// Polls one message to its end. Any progress restarts the timeout.
-    async fn transfer(
+    pub async fn transfer(
         &self,
         connection: &mut dyn Connection,
         peer: usize,
-        mut request: Request<'_>,
+        signature: Signature,
+        data: Data<'_>,
     ) -> Result<()> {
+        let mut request = self.start(connection, signature, data);
         loop {
             let (detects_end, mut polled) = (connection.detects_end(), Ok(Progress::Blocked));
             let has_moved = || {
@@ -220,13 +221,58 @@ impl<'a> Task<'a> {
                 !matches!(polled, Ok(Progress::Blocked))
             };
             self.wait(peer, detects_end, has_moved).await?;
-            return match polled {
-                Ok(Progress::Done) => Ok(()),
-                Ok(_) => continue,
-                Err(TransportError::Mismatch(theirs)) => Err(self.mismatch(peer, theirs)),
-                Err(TransportError::Closed(why)) => Err(self.connection_closed(peer, why).await),
-                Err(TransportError::Failed(error)) => Err(self.comm.fail(error)),
+            match polled {
+                Ok(Progress::Done) => return Ok(()),
+                Ok(_) => {}
+                Err(error) => return Err(self.transport_error(peer, error).await),
+            }
+        }
+    }
+
+    /// Polls several messages of a collective to their ends. Those on one connection are next to
+    /// each other, and keep their order.
+    pub async fn exchange(
+        &self,
+        connections: &mut [Box<dyn Connection>],
+        transfers: impl Iterator<Item = Transfer<'_>>,
+    ) -> Result<()> {
+        let mut left = SmallVec::<[_; 4]>::from_iter(transfers.map(|transfer| (transfer, None)));
+        loop {
+            let receive =
+                left.iter().find(|(transfer, _)| matches!(transfer.data, Data::Receive(_)));
+            let Some((awaited, _)) = receive.or(left.first()) else { return Ok(()) };
+            let (peer, detects_end) = (awaited.peer, connections[awaited.connection].detects_end());
+            let mut failure = None;
+            let has_any_moved = || {
+                let (mut has_moved, mut busy) = (false, None);
+                left.retain(|(transfer, request)| {
+                    if failure.is_some() || busy == Some(transfer.connection) {
+                        return true;
+                    }
+                    let connection = connections[transfer.connection].as_mut();
+                    let start = || self.start(connection, self.signature, transfer.data);
+                    let request = request.get_or_insert_with(start);
+                    let polled = connection.test(request);
+                    let is_done = matches!(polled, Ok(Progress::Done));
+                    has_moved |= !matches!(polled, Ok(Progress::Blocked));
+                    busy = (!is_done).then_some(transfer.connection);
+                    failure = polled.err().map(|error| (transfer.peer, error));
+                    !is_done
+                });
+                has_moved
             };
+            self.wait(peer, detects_end, has_any_moved).await?;
+            if let Some((peer, error)) = failure {
+                return Err(self.transport_error(peer, error).await);
+            }
+        }
+    }
+
+    async fn transport_error(&self, peer: usize, error: TransportError) -> Error {
+        match error {
+            TransportError::Mismatch(theirs) => self.mismatch(peer, theirs),
+            TransportError::Closed(why) => self.connection_closed(peer, why).await,
+            TransportError::Failed(error) => self.comm.fail(error),
         }
     }
 

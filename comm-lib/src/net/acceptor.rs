@@ -5,18 +5,22 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
+use rustix::event::PollFlags;
 
 use super::handshake::{AuthRequest, Challenge, Secret};
-use super::{is_other_user, is_out_of_files, random, read_some, wait_for_input, write_short};
+use super::{
+    is_other_user, is_out_of_files, random, read_some, wait_for, wait_for_input, write_short,
+};
 use crate::Result;
 use crate::os::fork::CloseOnFork;
 use crate::types::Context;
 
-/// Above this many unauthenticated connections the oldest is dropped, to save file descriptors.
+/// With this many unauthenticated connections, others wait in the kernel's backlog.
 const MAX_PENDING: usize = 128;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// When the process is out of file descriptors, silent connections are dropped this soon.
-const HANDSHAKE_TIMEOUT_WITHOUT_FILES: Duration = Duration::from_secs(1);
+/// While no more can be accepted, silent connections are dropped this soon.
+const HANDSHAKE_TIMEOUT_WHEN_FULL: Duration = Duration::from_secs(1);
+const INTERVAL_WHEN_FULL: Duration = Duration::from_millis(5);
 
 pub(crate) struct Acceptor {
     listeners: Vec<CloseOnFork>,
@@ -38,14 +42,33 @@ impl Acceptor {
         Self { listeners, pending: VecDeque::new(), out_of_files: None }
     }
 
-    /// Waits until [`accept_authenticated`](Self::accept_authenticated) has something to do, or for `longest`.
-    pub fn wait(&self, longest: Duration) {
-        let pending = self.pending.iter().map(|conn| &conn.socket);
-        match self.out_of_files {
-            // The listening socket stays readable meanwhile, so polling it would spin.
-            Some(_) => wait_for_input(pending, longest.min(Duration::from_millis(5))),
-            None => wait_for_input(self.listeners.iter().chain(pending), longest),
-        };
+    fn is_full(&self) -> bool {
+        self.out_of_files.is_some() || self.pending.len() >= MAX_PENDING
+    }
+
+    /// [`accept_authenticated`](Self::accept_authenticated) has something to do when one of these
+    /// can be read, or after the [`pause`](Self::pause).
+    pub fn sockets(&self) -> impl Iterator<Item = &CloseOnFork> {
+        // A full acceptor's listening sockets stay readable, so polling them would spin.
+        let listeners = self.listeners.iter().filter(|_| !self.is_full());
+        listeners.chain(self.pending.iter().map(|conn| &conn.socket))
+    }
+
+    pub fn pause(&self) -> Option<Duration> {
+        match self.is_full() {
+            true => Some(INTERVAL_WHEN_FULL),
+            false => (!self.pending.is_empty()).then_some(HANDSHAKE_TIMEOUT_WHEN_FULL),
+        }
+    }
+
+    /// Waits until there is something to do, one of `others` has its events, or for `longest`.
+    pub fn wait<'a>(
+        &'a self,
+        others: impl IntoIterator<Item = (&'a CloseOnFork, PollFlags)>,
+        longest: Duration,
+    ) {
+        let sockets = self.sockets().map(|socket| (socket, PollFlags::IN)).chain(others);
+        wait_for(sockets, self.pause().map_or(longest, |pause| pause.min(longest)));
     }
 
     /// Returns the newly authenticated connections, each with the body of its request.
@@ -56,8 +79,7 @@ impl Acceptor {
         let accepted = self.read_requests(secret_for);
         let mut out_of_files = None;
         for listener in &self.listeners {
-            // Only a few at a time, so that a real rank can authenticate before it is the oldest.
-            for _ in 0..MAX_PENDING / 16 {
+            for _ in self.pending.len()..MAX_PENDING {
                 match CloseOnFork::open(|| Ok(listener.accept()?.0)) {
                     Ok(socket) => {
                         self.out_of_files = None;
@@ -75,14 +97,13 @@ impl Acceptor {
         }
         let since = self.out_of_files.take().map_or_else(Instant::now, |(since, _)| since);
         self.out_of_files = out_of_files.map(|error| (since, error));
-        self.pending.drain(..self.pending.len().saturating_sub(MAX_PENDING));
         accepted
     }
 
     /// Fails while connections cannot be accepted, and dropping silent ones has not helped.
     pub fn check(&self) -> Result<()> {
         match &self.out_of_files {
-            Some((since, error)) if since.elapsed() > HANDSHAKE_TIMEOUT_WITHOUT_FILES * 3 / 2 => {
+            Some((since, error)) if since.elapsed() > HANDSHAKE_TIMEOUT_WHEN_FULL * 3 / 2 => {
                 error.clone()
             }
             _ => Ok(()),
@@ -93,11 +114,7 @@ impl Acceptor {
         &mut self,
         secret_for: impl Fn(&T) -> Option<Secret>,
     ) -> Vec<(CloseOnFork, T)> {
-        let allowed = if self.out_of_files.is_some() {
-            HANDSHAKE_TIMEOUT_WITHOUT_FILES
-        } else {
-            HANDSHAKE_TIMEOUT
-        };
+        let allowed = if self.is_full() { HANDSHAKE_TIMEOUT_WHEN_FULL } else { HANDSHAKE_TIMEOUT };
         let mut accepted = Vec::new();
         for mut conn in std::mem::take(&mut self.pending) {
             let unread = &mut bytemuck::bytes_of_mut(&mut conn.request)[conn.filled..];

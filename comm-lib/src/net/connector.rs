@@ -3,7 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use socket2::SockAddr;
+use socket2::{SockAddr, Socket, TcpKeepalive};
 
 use super::handshake::{AuthRequest, Challenge, Proof, Secret};
 use super::{
@@ -14,6 +14,7 @@ use crate::os::fork::CloseOnFork;
 /// A flooded listener may drop a real rank's connection too, so a rejection is retried.
 const ATTEMPTS: u32 = 8;
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const CHALLENGE: usize = size_of::<Challenge>();
 
 pub(crate) struct Connector {
@@ -25,6 +26,7 @@ pub(crate) struct Connector {
     started: Instant,
     /// For how long an unreachable node is retried.
     link_timeout: Duration,
+    keeps_alive: bool,
     next_attempt: Instant,
 }
 
@@ -50,7 +52,7 @@ impl From<io::Error> for ConnectError {
         use io::ErrorKind::*;
         match error.kind() {
             ConnectionRefused => Self::Refused,
-            UnexpectedEof | ConnectionReset | BrokenPipe | WouldBlock => Self::AuthFailed,
+            UnexpectedEof | ConnectionReset | BrokenPipe => Self::AuthFailed,
             _ => Self::Failed(error),
         }
     }
@@ -66,6 +68,7 @@ impl Connector {
             attempt: None,
             started: Instant::now(),
             link_timeout: Duration::ZERO,
+            keeps_alive: false,
             next_attempt: Instant::now(),
         }
     }
@@ -73,6 +76,12 @@ impl Connector {
     /// Retries an unreachable node for this long.
     pub fn retrying_for(self, link_timeout: Duration) -> Self {
         Self { link_timeout, ..self }
+    }
+
+    /// Makes the connection fail, also while idle, if its node acknowledges nothing for the time of
+    /// [`retrying_for`](Self::retrying_for).
+    pub fn keeping_alive(self) -> Self {
+        Self { keeps_alive: true, ..self }
     }
 
     /// Advances without blocking. Returns the socket once both ends are authenticated.
@@ -87,8 +96,10 @@ impl Connector {
                 self.attempt = None;
                 self.attempts += u32::from(matches!(failure, ConnectError::AuthFailed));
                 match failure {
+                    // A Unix socket would block while its listener's backlog is full.
                     ConnectError::Failed(error)
-                        if is_unreachable(&error) && self.started.elapsed() < self.link_timeout =>
+                        if is_unreachable(&error) && self.started.elapsed() < self.link_timeout
+                            || error.kind() == io::ErrorKind::WouldBlock =>
                     {
                         self.next_attempt = Instant::now() + RETRY_INTERVAL;
                         Ok(None)
@@ -102,14 +113,24 @@ impl Connector {
 
     /// Waits until [`advance`](Self::advance) may get further, or for `longest`.
     pub fn pause(&self, longest: Duration) {
-        wait_for_input(self.attempt.iter().map(|attempt| &attempt.socket), longest);
+        wait_for_input(self.socket(), longest.min(self.longest_pause().unwrap_or(longest)));
+    }
+
+    /// The connector can get further when this can be read.
+    pub fn socket(&self) -> Option<&CloseOnFork> {
+        self.attempt.as_ref().map(|attempt| &attempt.socket)
+    }
+
+    /// The time until the next attempt, if there is no [`socket`](Self::socket).
+    pub fn longest_pause(&self) -> Option<Duration> {
+        self.attempt.is_none().then(|| self.next_attempt.saturating_duration_since(Instant::now()))
     }
 
     fn advance_attempt(&mut self) -> Result<bool, ConnectError> {
         let attempt = match &mut self.attempt {
             Some(attempt) => attempt,
             none => none.insert(Attempt {
-                socket: connect(&self.address)?,
+                socket: connect(&self.address, self.keeps_alive.then_some(self.link_timeout))?,
                 received: [0; _],
                 filled: 0,
                 request: None,
@@ -138,11 +159,25 @@ impl Connector {
     }
 }
 
-fn connect(address: &SockAddr) -> Result<CloseOnFork, ConnectError> {
+fn keep_alive(socket: &Socket, link_timeout: Duration) -> io::Result<()> {
+    let longest = Duration::from_millis(i32::MAX as u64);
+    socket.set_tcp_user_timeout(Some(link_timeout.clamp(Duration::from_millis(1), longest)))?;
+    // Without exponential backoff, more retransmissions fit in the timeout. Not every kernel
+    // supports this.
+    let _ = socket.set_tcp_thin_linear_timeouts(true);
+    let idle = (link_timeout / 60).clamp(KEEP_ALIVE_INTERVAL, Duration::from_secs(60));
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(idle))
+}
+
+fn connect(
+    address: &SockAddr,
+    link_timeout: Option<Duration>,
+) -> Result<CloseOnFork, ConnectError> {
     let socket = new_socket(address)?;
     if !address.is_unix() {
         socket.set_tcp_nodelay(true)?;
     }
+    link_timeout.map_or(Ok(()), |timeout| keep_alive(&socket, timeout))?;
     match socket.connect(address) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error.into()),
         _ if is_other_user(&socket) => Err(ConnectError::AuthFailed),

@@ -2,19 +2,15 @@
 //! that are split or shrunk from it, so they need no new addresses.
 
 use std::collections::HashMap;
-use std::net::Shutdown;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{Acceptor, Secret};
+use super::{Acceptor, Secret, wait_for, write_short};
+use crate::Result;
 use crate::os::fork::CloseOnFork;
-use crate::os::lock;
-use crate::os::thread::BackgroundThread;
-use crate::types::Context;
-use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ConnectionKind {
@@ -23,7 +19,8 @@ pub(crate) enum ConnectionKind {
     Messages,
     /// Returns a receiver's slots in GPU memory to their sender.
     Credits,
-    Heartbeats,
+    /// Carries the news of all communicators between two ranks.
+    Status,
     /// The listener writes what was [published](Listener::publish), and closes the connection.
     Address,
 }
@@ -38,7 +35,7 @@ impl ConnectionKind {
             Self::Lane(lane) => lane,
             Self::Messages => Self::LANES,
             Self::Credits => Self::LANES + 1,
-            Self::Heartbeats => Self::FOR_DATA,
+            Self::Status => Self::FOR_DATA,
             Self::Address => Self::FOR_DATA + 1,
         }
     }
@@ -54,84 +51,68 @@ pub(crate) struct ConnectionId {
     pub kind: u8,
 }
 
-#[derive(Default)]
-struct Accepted {
-    sockets: HashMap<ConnectionId, CloseOnFork>,
-    /// Why no more connections can be accepted for now.
-    error: Option<Error>,
+pub(crate) struct Listener {
+    pub acceptor: Acceptor,
+    secret: Secret,
+    /// The data connections that no receiver has taken yet.
+    accepted: HashMap<ConnectionId, CloseOnFork>,
     published: Option<Vec<u8>>,
+    /// The connections that wait for `published`.
     asking: Vec<CloseOnFork>,
 }
 
-impl Accepted {
-    fn answer(&mut self) {
-        if let Some(address) = &self.published {
-            self.asking.drain(..).for_each(|socket| _ = super::write_short(&socket, address));
-        }
-    }
-}
-
-pub(crate) struct Listener {
-    accepted: Arc<Mutex<Accepted>>,
-    listener: CloseOnFork,
-    thread: BackgroundThread,
-}
-
 impl Listener {
-    pub fn open(listener: CloseOnFork, secret: Secret) -> Result<Self> {
-        // A rank holds up to ten sockets for each peer. If this fails, a later error says so.
+    pub fn new(socket: CloseOnFork, secret: Secret) -> Self {
+        // An all-to-all needs sockets for every peer. If this fails, a later error says so.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        let acceptor = Acceptor::new(vec![socket]);
+        Self { acceptor, secret, accepted: HashMap::new(), published: None, asking: Vec::new() }
+    }
 
-        let copy =
-            CloseOnFork::open(|| listener.try_clone()).context("listening for other ranks")?;
-        let mut acceptor = Acceptor::new(vec![copy]);
-        let accepted = Arc::<Mutex<Accepted>>::default();
-        let shared = accepted.clone();
-        let thread = BackgroundThread::start(c"comm-listener", move || {
-            acceptor.wait(Duration::from_secs(1));
-            // Locked before the handshake ends, so that `take` finds a connection as soon as its
-            // client can use it.
-            let mut accepted = lock(&shared);
-            let new = acceptor.accept_authenticated::<ConnectionId>(|_| Some(secret));
-            for (socket, key) in new {
-                match usize::from(key.kind) == ConnectionKind::Address.index() {
-                    true => accepted.asking.push(socket),
-                    false => _ = accepted.sockets.insert(key, socket),
-                }
+    /// Returns the new connections of the kind [`ConnectionKind::Status`], and keeps the others.
+    pub fn accept(&mut self) -> Vec<CloseOnFork> {
+        let mut for_status = Vec::new();
+        for (socket, id) in
+            self.acceptor.accept_authenticated::<ConnectionId>(|_| Some(self.secret))
+        {
+            match usize::from(id.kind) {
+                kind if kind == ConnectionKind::Status.index() => for_status.push(socket),
+                kind if kind == ConnectionKind::Address.index() => self.asking.push(socket),
+                _ => _ = self.accepted.insert(id, socket),
             }
-            accepted.answer();
-            accepted.error = acceptor.check().err();
-            Duration::ZERO
-        })?;
-        Ok(Self { accepted, listener, thread })
+        }
+        self.answer();
+        for_status
     }
 
     /// Sets the address of this rank's network transport, for peers that ask.
-    pub fn publish(&self, address: Vec<u8>) {
-        let mut accepted = lock(&self.accepted);
-        accepted.published = Some(address);
-        accepted.answer();
+    pub fn publish(&mut self, address: Vec<u8>) {
+        self.published = Some(address);
+        self.answer();
     }
 
-    pub fn take(&self, key: &ConnectionId) -> Result<Option<CloseOnFork>> {
-        let mut accepted = lock(&self.accepted);
-        match (accepted.sockets.remove(key), &accepted.error) {
-            (None, Some(error)) => Err(error.clone()),
-            (socket, _) => Ok(socket),
+    fn answer(&mut self) {
+        if let Some(address) = &self.published {
+            self.asking.drain(..).for_each(|socket| _ = write_short(&socket, address));
+        }
+    }
+
+    pub fn take(&mut self, id: &ConnectionId) -> Result<Option<CloseOnFork>> {
+        match self.accepted.remove(id) {
+            None => self.acceptor.check().map(|()| None),
+            socket => Ok(socket),
         }
     }
 
     /// Closes the connections that `comm` never took.
-    pub fn forget(&self, comm: [u8; 16]) {
-        lock(&self.accepted).sockets.retain(|key, _| key.comm != comm);
+    pub fn forget(&mut self, comm: [u8; 16]) {
+        self.accepted.retain(|id, _| id.comm != comm);
     }
-}
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.thread.request_stop();
-        // This wakes the thread from its poll.
-        let _ = self.listener.shutdown(Shutdown::Both);
+    /// Closes the connections that are left from peers' failed attempts to make `comm`.
+    pub fn forget_closed(&mut self, comm: [u8; 16]) {
+        let is_closed = |socket: &_| wait_for([(socket, PollFlags::RDHUP)], Duration::ZERO);
+        self.accepted.retain(|id, socket| id.comm != comm || !is_closed(socket));
     }
 }

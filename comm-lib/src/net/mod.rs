@@ -2,6 +2,7 @@
 
 mod acceptor;
 mod connector;
+mod framed;
 mod handshake;
 pub(crate) mod interface;
 mod listener;
@@ -25,6 +26,7 @@ use crate::os::fork::CloseOnFork;
 use crate::types::Context;
 pub(crate) use acceptor::Acceptor;
 pub(crate) use connector::{ConnectError, Connector};
+pub(crate) use framed::Framed;
 pub(crate) use handshake::Secret;
 pub(crate) use listener::{ConnectionId, ConnectionKind, Listener};
 
@@ -133,7 +135,16 @@ pub(crate) fn wait_for_input<'a>(
     sockets: impl IntoIterator<Item = &'a CloseOnFork>,
     longest: Duration,
 ) -> bool {
-    let watch = |socket: &'a CloseOnFork| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN);
+    wait_for(sockets.into_iter().map(|socket| (socket, PollFlags::IN)), longest)
+}
+
+/// The same, for any events.
+pub(crate) fn wait_for<'a>(
+    sockets: impl IntoIterator<Item = (&'a CloseOnFork, PollFlags)>,
+    longest: Duration,
+) -> bool {
+    let watch =
+        |(socket, events): (&'a CloseOnFork, _)| PollFd::from_borrowed_fd(socket.as_fd(), events);
     let mut watched: Vec<_> = sockets.into_iter().map(watch).collect();
     poll(&mut watched, longest.try_into().ok().as_ref()).is_ok_and(|ready| ready > 0)
 }

@@ -172,6 +172,11 @@ impl Mapping {
         map.map(Self).context("mapping shared memory")
     }
 
+    /// For a mapping whose users take turns with each of its bytes.
+    pub fn view(&self) -> Output<'_> {
+        Output(Input { start: self.0.as_mut_ptr(), len: self.0.len(), borrow: PhantomData })
+    }
+
     /// `T` consists of atomics and [`SharedBytes`], and every user of `offset` takes it for a `T`.
     #[inline]
     pub fn at<T: Zeroable + Sync>(&self, offset: usize) -> &T {

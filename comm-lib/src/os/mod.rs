@@ -3,6 +3,7 @@
 
 pub(crate) mod fork;
 pub(crate) mod memory;
+pub(crate) mod monitor;
 pub(crate) mod thread;
 
 use std::ffi::{CStr, CString, OsStr};

@@ -1,4 +1,4 @@
-//! The protocol and the grid of a call between GPUs with peer access, and the kernels' capacities.
+//! The protocol and the grid of a call on GPUs, and the kernels' capacities.
 
 use std::num::NonZeroU8;
 
@@ -39,6 +39,14 @@ const BLOCKS_OVER_DIRECT_LINKS: usize = 24;
 const BLOCKS_OVER_PCI: usize = 4;
 /// Such a rank also takes no more than a block for this much of a Simple call, like NCCL.
 const BYTES_PER_BLOCK_ALONE: usize = 32 << 10;
+/// The proxy's kernel waits for PCIe, which these blocks fill.
+pub(crate) const PROXY_BLOCKS: usize = 16;
+/// Up to this size, a copy is a warp's work, and one command takes several.
+pub(crate) const PROXY_ROW_BYTES: usize = 4 << 10;
+/// The piece of a send or a receive that passes through the host at a time.
+pub(crate) const PROXY_MESSAGE_CHUNK_BYTES: usize = 256 << 10;
+/// What a block of the proxy's kernel loads at once.
+const PROXY_BYTES_PER_BLOCK: usize = 8 << 10;
 const MIN_THREADS: usize = 128;
 const MIN_CHUNK_BYTES: usize = 4 << 10;
 // Simple's first barrier takes four threads for each rank.
@@ -104,6 +112,18 @@ pub(crate) fn block_budget(multiprocessors: usize, at_once: usize) -> usize {
 /// A further limit for a rank that has a GPU to itself, and peers.
 pub(crate) fn blocks_to_fill_links(are_direct: bool) -> usize {
     if are_direct { BLOCKS_OVER_DIRECT_LINKS } else { BLOCKS_OVER_PCI }
+}
+
+/// The blocks of the proxy's kernel for a call whose larger buffer has `bytes`.
+pub(crate) fn proxy_blocks(bytes: usize, limit: usize) -> usize {
+    (bytes / PROXY_BYTES_PER_BLOCK).clamp(1, limit.min(PROXY_BLOCKS))
+}
+
+/// The part of a job of `bytes` that one command takes. A command costs a few microseconds.
+pub(crate) fn proxy_command_bytes(bytes: usize) -> usize {
+    (bytes / PROXY_BLOCKS)
+        .clamp(PROXY_BYTES_PER_BLOCK, 128 << 10)
+        .next_multiple_of(PROXY_BYTES_PER_BLOCK)
 }
 
 /// The bytes that `threads` move in one store each.

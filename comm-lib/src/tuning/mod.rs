@@ -7,5 +7,6 @@ mod estimate;
 pub(crate) mod gpu;
 pub(crate) mod host;
 pub(crate) mod pipeline;
+pub(crate) mod two_level;
 
 pub(crate) use estimate::RouteKind;

@@ -60,9 +60,8 @@ impl DataType {
         }
     }
 
-    /// Whether sums of this type are accumulated in a wider one.
-    pub(crate) fn is_narrow_float(self) -> bool {
-        matches!(self, Self::Float16 | Self::Bfloat16 | Self::Float8E4M3 | Self::Float8E5M2)
+    pub(crate) fn is_float(self) -> bool {
+        self as u8 >= Self::Float16 as u8
     }
 }
 

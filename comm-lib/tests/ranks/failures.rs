@@ -361,9 +361,9 @@ fn init_errors_name_their_cause() {
     };
     assert_fails(join(&[(0, 2), (2, 2)]), ErrorKind::InvalidArgument, "there is no rank 2 among 2");
     assert_fails(
-        join(&[(0, 65)]),
+        join(&[(0, 65_537)]),
         ErrorKind::InvalidArgument,
-        "a communicator has 1 to 64 ranks, not 65",
+        "a communicator has 1 to 65536 ranks, not 65537",
     );
     assert_fails(
         join(&[(0, 2), (1, 3)]),
@@ -398,7 +398,7 @@ fn ranks_on_different_back_ends_are_refused() {
 fn settings_that_cannot_work_are_refused() {
     let mut configs = configs_on("aa", &config(Backend::Host));
     configs[1].protocols = "LL".parse().unwrap();
-    let message = "ranks 0 and 1 differ in NCCL_PROTO, NCCL_ALGO or a threshold";
+    let message = "ranks 0 and 1 differ in NCCL_NET, NCCL_PROTO, NCCL_ALGO or a threshold";
     assert_fails(Communicator::join_all(&configs), ErrorKind::InvalidUsage, message);
     configs[0].interfaces = Some("=l".into());
     let message = UniqueId::for_config(&configs[0]).unwrap_err().to_string();

@@ -6,7 +6,7 @@ mod source;
 
 use super::device::{Gpu, Kernel};
 use super::layout::{
-    CollectiveArgs, Copy2d, ProxyArgs, SendRecvArgs, SimpleArgs, StoreTransfersArgs,
+    CollectiveArgs, CopyArgs, ProxyArgs, SendRecvArgs, SimpleArgs, StoreTransfersArgs,
 };
 use crate::os::fork::PerProcess;
 use crate::tuning::gpu::Scope;
@@ -22,8 +22,7 @@ pub(super) struct KernelSet {
     pub await_peers: Kernel<CollectiveArgs>,
     pub arm_collective_wait: Kernel<CollectiveArgs>,
     pub arm_send_recv_wait: Kernel<SendRecvArgs>,
-    pub proxy_copy: Kernel<ProxyArgs>,
-    pub copy_2d: Kernel<Copy2d>,
+    pub copy_bytes: Kernel<CopyArgs>,
     pub store_transfers: Kernel<StoreTransfersArgs>,
 }
 
@@ -31,6 +30,8 @@ pub(super) struct CollectiveKernels {
     ll: Kernel<CollectiveArgs>,
     ll128: Kernel<CollectiveArgs>,
     pub simple: Kernel<SimpleArgs>,
+    /// With [`Scope::System`].
+    proxy: Option<Kernel<ProxyArgs>>,
 }
 
 impl CollectiveKernels {
@@ -46,34 +47,28 @@ fn units() -> Vec<Option<DataType>> {
 }
 
 impl KernelSet {
-    /// Without a `scope`, only the kernels that move bytes.
-    pub fn shared(gpu: &'static Gpu, scope: Option<Scope>) -> Result<&'static Self> {
-        static LOADED: PerProcess<Vec<(&Gpu, Option<Scope>, &KernelSet)>> = PerProcess::new();
+    pub fn shared(gpu: &'static Gpu, scope: Scope) -> Result<&'static Self> {
+        static LOADED: PerProcess<Vec<(&Gpu, Scope, &KernelSet)>> = PerProcess::new();
         let mut loaded = LOADED.lock();
         if let Some((.., set)) =
             loaded.iter().find(|set| std::ptr::eq(set.0, gpu) && set.1 == scope)
         {
             return Ok(set);
         }
-        let units = if scope.is_some() { units() } else { vec![None] };
-        let load = |images: Vec<_>| Self::load(gpu, &images);
-        let set = Box::leak(Box::new(cache::load_first(
-            &gpu.props,
-            scope.unwrap_or(Scope::System),
-            &units,
-            load,
-        )?));
+        let load = |images: Vec<_>| Self::load(gpu, scope, &images);
+        let set = Box::leak(Box::new(cache::load_first(&gpu.props, scope, &units(), load)?));
         loaded.push((gpu, scope, set));
         Ok(set)
     }
 
-    fn load(gpu: &'static Gpu, images: &[Vec<u8>]) -> Result<Self> {
+    fn load(gpu: &'static Gpu, scope: Scope, images: &[Vec<u8>]) -> Result<Self> {
         let modules = images.iter().map(|image| gpu.load(image)).collect::<Result<Vec<_>>>()?;
         let collectives = modules.iter().map(|module| {
             Ok(CollectiveKernels {
                 ll: module.kernel(c"collective_ll")?,
                 ll128: module.kernel(c"collective_ll128")?,
                 simple: module.kernel(c"collective_simple")?,
+                proxy: (scope == Scope::System).then(|| module.kernel(c"proxy")).transpose()?,
             })
         });
         Ok(Self {
@@ -82,10 +77,13 @@ impl KernelSet {
             await_peers: modules[0].kernel(c"await_peers")?,
             arm_collective_wait: modules[0].kernel(c"arm_collective_wait")?,
             arm_send_recv_wait: modules[0].kernel(c"arm_send_recv_wait")?,
-            proxy_copy: modules[0].kernel(c"proxy_copy")?,
-            copy_2d: modules[0].kernel(c"copy_2d")?,
+            copy_bytes: modules[0].kernel(c"copy_bytes")?,
             store_transfers: modules[0].kernel(c"store_transfers")?,
         })
+    }
+
+    pub fn proxy(&self, call: &Call) -> &Kernel<ProxyArgs> {
+        self.collectives(call).proxy.as_ref().expect("the proxy loads the kernels of its scope")
     }
 
     /// Collectives that do not reduce only move bytes, whatever their type.

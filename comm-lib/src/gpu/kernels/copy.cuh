@@ -155,9 +155,3 @@ DEVICE void copy_pair(ThreadGroup group, const u64 (&from)[2], const u64 (&to)[2
     }
   });
 }
-
-DEVICE void copy_rows(const Copy2d& rows) {
-  for (u64 row = 0; row < rows.count; row++) {
-    copy(ThreadGroup::of_grid(), rows.from + row * rows.from_stride, rows.to + row * rows.to_stride, rows.bytes);
-  }
-}

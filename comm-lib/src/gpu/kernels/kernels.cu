@@ -33,18 +33,21 @@ struct alignas(16) Words {
 #include "pipeline_rounds.cuh"
 #include "pipeline.cuh"
 #include "simple_collectives.cuh"
+#include "proxy.cuh"
 
 #ifdef ELEMENT
 
 KERNEL(collective_ll, CollectiveArgs) { ll_collective<LL, Reducer<ELEMENT, LL::WORDS>>(args); }
 KERNEL(collective_ll128, CollectiveArgs) { ll_collective<LL128, Reducer<ELEMENT, LL128::WORDS>>(args); }
 KERNEL_OF(SIMPLE_THREADS, collective_simple, SimpleArgs) { simple_collective<ELEMENT>(args); }
+#if !ONE_CONTEXT
+KERNEL(proxy, ProxyArgs) { run_proxy<ELEMENT>(args); }
+#endif
 
 #else
 
 #include "send_recv.cuh"
 #include "stream_waits.cuh"
-#include "proxy.cuh"
 
 KERNEL(collective_ll, CollectiveArgs) { ll_collective<LL, Copier<LL::WORDS>>(args); }
 KERNEL(collective_ll128, CollectiveArgs) { ll_collective<LL128, Copier<LL128::WORDS>>(args); }
@@ -53,8 +56,10 @@ KERNEL_OF(SIMPLE_THREADS, send_recv, SendRecvArgs) { run_send_recv(args); }
 KERNEL(await_peers, CollectiveArgs) { run_await_peers(args); }
 KERNEL(arm_collective_wait, CollectiveArgs) { arm_stream_wait(args); }
 KERNEL(arm_send_recv_wait, SendRecvArgs) { arm_stream_wait(args); }
-KERNEL(proxy_copy, ProxyArgs) { run_proxy_copies(args); }
-KERNEL(copy_2d, Copy2d) { copy_rows(args); }
+KERNEL(copy_bytes, CopyArgs) { copy(ThreadGroup::of_grid(), args.from, args.to, args.bytes); }
+#if !ONE_CONTEXT
+KERNEL(proxy, ProxyArgs) { run_proxy<void>(args); }
+#endif
 
 KERNEL(store_transfers, StoreTransfersArgs) {
   if (threadIdx.x < args.count) args.to[threadIdx.x] = args.transfers[threadIdx.x];

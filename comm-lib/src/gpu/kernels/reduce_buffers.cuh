@@ -78,14 +78,15 @@ template <class T> struct Reduction {
   }
 
   // Uses 16-byte accesses between the first and last boundaries that all buffers have in common.
-  // Called by whole warps.
-  DEVICE void run(u64 bytes) const {
+  // Called by whole warps. Without IS_TUNED there is one loop for all cases, which compiles sooner.
+  template <bool IS_TUNED = true> DEVICE void run(u64 bytes) const {
     const u32 i = threadIdx.x % MAX_P2P_RANKS;
     const u64 first = source(0);
     const u64 skew = (i < arithmetic.ranks ? source(i) ^ first : 0) | (i < targets ? target(i) ^ first : 0);
     const u64 head = warp_all(skew % 16 == 0) ? min_of(bytes, -first % 16) : bytes;
     const u64 packs = (bytes - head) / 16, tail = head + packs * 16;
-    reduce_vectors(head, packs);
+    if constexpr (IS_TUNED) reduce_vectors(head, packs);
+    else reduce<VECTOR, 1, 4, true>(head, packs);
     if (packs * 16 == bytes) return;
 #pragma unroll 1
     for (int end = 0; end < 2; end++) reduce<1, 4, 2, true>(end ? tail : 0, (end ? bytes - tail : head) / sizeof(T));

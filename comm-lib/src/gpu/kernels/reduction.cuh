@@ -62,22 +62,27 @@ template <int MANTISSA> DEVICE void round_into(Float8<MANTISSA>& narrow, float v
 }
 
 // Not inlined: a division is long, and only the average needs it.
-template <class Wide> __device__ __noinline__ Wide divide(Wide total, Wide divisor) {
+template <class Wide, class Divisor> __device__ __noinline__ Wide divide(Wide total, Divisor divisor) {
   return total / divisor;
 }
 
 // What a call's arithmetic depends on.
 struct Arithmetic {
+  // `ranks` is the number of terms.
   u32 op, ranks;
-  u64 factor;
+  // An average multiplies its first term and the others by these, so that their sum cannot overflow.
+  // It then divides by `count` times `unit`.
+  u64 first_factor, factor;
+  u32 count;
+  u64 unit;
 
-  static DEVICE Arithmetic of(const CollectiveArgs& args) { return {args.op, args.comm.ranks, args.factor}; }
+  static DEVICE Arithmetic of(const CollectiveArgs& args) { return {args.op, args.comm.ranks, args.factor, args.factor, args.comm.ranks, args.factor}; }
 };
 
-// What the terms of an average are multiplied by, so that their sum cannot overflow.
-template <class Wide> DEVICE Wide average_scale(const Arithmetic&) { return 1; }
-template <> DEVICE float average_scale<float>(const Arithmetic& how) { return reinterpret<float>(u32(how.factor)); }
-template <> DEVICE double average_scale<double>(const Arithmetic& how) { return reinterpret<double>(how.factor); }
+// One of an average's factors. Integers have none.
+template <class Wide> DEVICE Wide weight(u64) { return 1; }
+template <> DEVICE float weight<float>(u64 bits) { return reinterpret<float>(u32(bits)); }
+template <> DEVICE double weight<double>(u64 bits) { return reinterpret<double>(bits); }
 
 template <class T, int LANES> struct alignas(sizeof(T) * LANES) Pack {
   T lane[LANES];
@@ -102,6 +107,8 @@ template <class T, int LANES> struct Total {
   using Wide = typename Math<T>::Wide;
   using Wrapping = typename Math<T>::Wrapping;
   using Packed = BitsOf<Pack<T, LANES>>;
+  // Eight bits cannot hold every number of ranks, and a sum of two is an int.
+  using Divisor = decltype(Wide() + Wide());
   Wide lane[LANES];
 
   template <class Combine> DEVICE void apply(Packed bits, Combine combine) {
@@ -111,7 +118,7 @@ template <class T, int LANES> struct Total {
   }
 
   DEVICE void start(Packed bits, const Arithmetic& how) {
-    if (how.op == AVG) apply(bits, [&](Wide, Wide first) { return first * average_scale<Wide>(how); });
+    if (how.op == AVG) apply(bits, [&](Wide, Wide first) { return first * weight<Wide>(how.first_factor); });
     else apply(bits, [](Wide, Wide first) { return first; });
   }
 
@@ -120,7 +127,7 @@ template <class T, int LANES> struct Total {
     if (op == SUM || op == PRE_MULTIPLIED_SUM) {
       apply(bits, [](Wide a, Wide b) { return Wrapping(a) + Wrapping(b); });
     } else if (op == AVG) {
-      apply(bits, [&](Wide a, Wide b) { return Wrapping(a) + Wrapping(b * average_scale<Wide>(how)); });
+      apply(bits, [&](Wide a, Wide b) { return Wrapping(a) + Wrapping(b * weight<Wide>(how.factor)); });
     } else if (op == PROD) {
       apply(bits, [](Wide a, Wide b) { return Wrapping(a) * Wrapping(b); });
     } else if (op == MAX) {
@@ -131,12 +138,12 @@ template <class T, int LANES> struct Total {
   }
 
   // The scale alone gives a floating-point average of a power of two of ranks.
-  static DEVICE Wide divisor(const Arithmetic& how) { return how.op == AVG ? Wide(how.ranks) * average_scale<Wide>(how) : 1; }
+  static DEVICE Divisor divisor(const Arithmetic& how) { return how.op == AVG ? Divisor(how.count) * weight<Wide>(how.unit) : 1; }
 
   DEVICE Packed finish(const Arithmetic& how, bool may_divide = true) {
     if (may_divide && how.op == AVG) {
 #pragma unroll
-      for (int i = 0; i < LANES; i++) lane[i] = divide<Wide>(lane[i], divisor(how));
+      for (int i = 0; i < LANES; i++) lane[i] = divide(lane[i], divisor(how));
     }
     Pack<T, LANES> pack;
 #pragma unroll

@@ -1,17 +1,15 @@
 //! The route between ranks of one node whose kernels can address each other's memory.
 
-mod arenas;
 mod collectives;
-mod probe;
 mod registration;
 mod send_recv;
-mod topology;
 mod watchdog;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Init;
+use super::access::{self, Access, PeerInfo};
 use super::deferred_free::DeferredFree;
 use super::device::{Gpu, Kernel, Pinned};
 use super::driver::Scheduling;
@@ -19,46 +17,17 @@ use super::jit::KernelSet;
 use super::layout::{DevComm, DeviceState, Offsets};
 use super::stream::Stream;
 use crate::health::CommState;
-use crate::log::{self, Subsystem, info};
-use crate::os::thread::BackgroundThread;
+use crate::log::{Subsystem, info};
+use crate::os::monitor::Watch;
 use crate::tuning::RouteKind;
 use crate::tuning::gpu::{
     Grid, MAX_P2P_RANKS, Placement, Planner, Scope, block_budget, blocks_to_fill_links,
 };
 use crate::types::Protocol;
-use crate::{Config, Error, ErrorKind, PeerLevel, Result};
+use crate::{Config, Result};
 use registration::{Mapper, Registry};
 pub(crate) use registration::{Registration, stop_sharing};
 use watchdog::KernelSignals;
-
-/// A rank's GPU, which the ranks all-gather before they allocate.
-#[repr(C)]
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-struct PeerInfo {
-    gpu: [u8; 16],
-    /// The PCI bus id, padded with zeros.
-    bus: [u8; 16],
-    allows_access: u32,
-    allows_direct: u32,
-}
-
-impl PeerInfo {
-    fn new(gpu: &Gpu, config: &Config) -> Self {
-        let bus =
-            std::array::from_fn(|index| gpu.props.bus.as_bytes().get(index).copied().unwrap_or(0));
-        let allows_access = config.peer_access && config.peer_level != PeerLevel::Local;
-        Self {
-            gpu: gpu.props.identity,
-            bus,
-            allows_access: allows_access.into(),
-            allows_direct: config.direct.into(),
-        }
-    }
-
-    fn bus(&self) -> String {
-        String::from_utf8_lossy(&self.bus).trim_end_matches('\0').into()
-    }
-}
 
 /// A rank's block limit and link capabilities, derived from all ranks' [`PeerInfo`].
 #[repr(C)]
@@ -70,7 +39,7 @@ struct PeerCaps {
 }
 
 pub(super) struct P2p {
-    _watchdog: BackgroundThread,
+    _watchdog: Watch,
     _mapper: Option<Mapper>,
     /// `None` if the ranks share a context, and so need no registration.
     pub registry: Option<Arc<Registry>>,
@@ -87,20 +56,18 @@ pub(super) struct P2p {
 
 impl P2p {
     /// Returns `None` if the data must go through the proxy.
-    pub fn start(init: &mut Init) -> Result<Option<Self>> {
+    pub fn start(init: &mut Init, infos: &[PeerInfo]) -> Result<Option<Self>> {
         let Init { gpu, comm, host, config, .. } = *init;
-        if comm.is_multi_node() {
+        if comm.is_multi_node() || comm.size > MAX_P2P_RANKS {
             return Ok(None);
         }
-        let infos = host.exchange(&PeerInfo::new(gpu, config))?;
-        if infos.iter().any(|info| info.allows_access == 0)
-            || !holds_on_all_ranks(init, check_can_address(gpu, &infos, config.peer_level))?
-        {
+        let mut access = Access::allowed(init, &comm.rank_table.nodes, infos)?;
+        if !access.holds_for(comm.rank) {
             return Ok(None);
         }
-        let all_caps = host.exchange(&capabilities(gpu, comm, &infos, config))?;
+        let all_caps = host.exchange(&capabilities(gpu, comm, infos, config))?;
         let max_blocks = all_caps.iter().map(|caps| caps.blocks as usize).min().unwrap_or(1);
-        let placement = placement(comm, &infos, &all_caps);
+        let placement = placement(comm, infos, &all_caps);
         let (scope, uses_stream_waits) = (placement.scope(), placement == Placement::TimeSliced);
         let protocols = match all_caps.iter().all(|caps| caps.supports_ll128 != 0) {
             true => config.protocols,
@@ -109,17 +76,11 @@ impl P2p {
         let warp = gpu.props.target.warp();
         let planner = Planner::new(comm.size, max_blocks, warp, placement, protocols, config);
         let offsets = Offsets::new(comm.size, max_blocks, &planner);
-        let kernels = KernelSet::shared(gpu, Some(scope))?;
-        let shared = arenas::share(init, offsets.end)?;
-        if !holds_on_all_ranks(init, shared.clone().map(drop))? {
+        let kernels = KernelSet::shared(gpu, scope)?;
+        let probe = (scope == Scope::System).then_some((kernels, offsets.probe));
+        let arenas = access.share_arenas(init, offsets.end, probe)?;
+        if !access.holds_for(comm.rank) {
             return Ok(None);
-        }
-        let arenas = shared?;
-        if scope == Scope::System {
-            let probed = probe::probe(init, kernels, &arenas, offsets.probe)?;
-            if !holds_on_all_ranks(init, probed)? {
-                return Ok(None);
-            }
         }
 
         if !config.algorithms.are_unrestricted() {
@@ -202,7 +163,7 @@ impl P2p {
         let count = deferred.keep::<Pinned<AtomicU64>>(Pinned::zeroed(gpu)?);
         let counter = self.dev_comm.arenas[self.rank()]
             + std::mem::offset_of!(DeviceState, direct_calls) as u64;
-        probe::copy_words(gpu, self.kernels, [(counter, count.address)])?;
+        access::copy_words(gpu, self.kernels, [(counter, count.address)])?;
         Ok(count.load(Ordering::Acquire))
     }
 
@@ -222,36 +183,6 @@ impl P2p {
         self.launch(stream, arm, Grid { blocks: 1, threads }, args)?;
         self.wait_flag.map_or(Ok(()), |wait_flag| stream.wait_for_zero(wait_flag))
     }
-}
-
-/// Whether every rank has met a condition for peer access. The first rank that has not prints why.
-fn holds_on_all_ranks(Init { comm, host, .. }: &Init, own: Result<()>) -> Result<bool> {
-    let first_to_fail =
-        host.exchange(&u8::from(own.is_err()))?.iter().position(|fails| *fails != 0);
-    if let Some(why) = own.err().filter(|_| first_to_fail == Some(comm.rank)) {
-        log::warn_always(format_args!(
-            "{comm}: GPU data goes through the host, which is much slower, because {why}"
-        ));
-    }
-    Ok(first_to_fail.is_none())
-}
-
-fn check_can_address(gpu: &Gpu, infos: &[PeerInfo], limit: PeerLevel) -> Result<()> {
-    let unsupported = |why| Err(Error::new(ErrorKind::Unsupported, why));
-    if infos.len() > MAX_P2P_RANKS {
-        return unsupported(format!("peer access is for at most {MAX_P2P_RANKS} ranks"));
-    }
-    let others = infos.iter().enumerate().filter(|(_, info)| info.gpu != gpu.props.identity);
-    for (rank, info) in others.filter(|_| limit < PeerLevel::System) {
-        let buses = [gpu.props.bus.as_str(), &info.bus()];
-        let distance = topology::pci_distance("/sys/bus/pci/devices".as_ref(), buses);
-        if distance > limit && !gpu.driver.have_direct_link(buses) {
-            return unsupported(format!(
-                "the distance to rank {rank}'s GPU is {distance}, and NCCL_P2P_LEVEL is {limit}"
-            ));
-        }
-    }
-    Ok(())
 }
 
 fn placement(comm: &CommState, infos: &[PeerInfo], all_caps: &[PeerCaps]) -> Placement {

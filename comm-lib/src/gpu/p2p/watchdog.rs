@@ -1,11 +1,11 @@
-//! The thread that connects running kernels to the host. It gives them the time and the peers'
+//! The step of the monitor that connects running kernels to the host. It gives them the time and the peers'
 //! failures, and publishes what they wait for and why they gave up.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use crate::bootstrap::WaitTimer;
+use crate::bootstrap::{WaitTimer, name_ranks};
 use crate::collective::Signature;
 use crate::gpu::device::Pinned;
 use crate::gpu::layout::{
@@ -13,7 +13,7 @@ use crate::gpu::layout::{
 };
 use crate::gpu::warn_that_stream_is_held;
 use crate::health::{CommState, Domain, Wait};
-use crate::os::thread::BackgroundThread;
+use crate::os::monitor::Watch;
 use crate::tuning::gpu::MAX_P2P_RANKS;
 use crate::{Error, Result};
 
@@ -135,7 +135,7 @@ struct Watchdog {
     stream_wait: Option<(u64, Instant)>,
 }
 
-pub(super) fn start(signals: Arc<KernelSignals>) -> Result<BackgroundThread> {
+pub(super) fn start(signals: Arc<KernelSignals>) -> Result<Watch> {
     let mut watchdog = Watchdog {
         signals,
         started: Instant::now(),
@@ -144,9 +144,9 @@ pub(super) fn start(signals: Arc<KernelSignals>) -> Result<BackgroundThread> {
         stream_wait: None,
     };
     watchdog.poll();
-    BackgroundThread::start(c"comm-watchdog", move || {
+    Watch::start(move |_| {
         watchdog.poll();
-        INTERVAL
+        Some(INTERVAL)
     })
 }
 
@@ -189,7 +189,9 @@ impl Watchdog {
         }
         for wait in waits {
             match self.waits.iter_mut().find(|(known, _)| *known == wait) {
-                Some((_, timer)) => timer.warn_if_due(wait, || comm.ranks_not_entered(&wait)),
+                Some((_, timer)) => {
+                    timer.warn_if_due(wait, || name_ranks(&comm.ranks_not_entered(&wait)))
+                }
                 None => {
                     comm.add_wait(wait);
                     self.waits.push((wait, comm.start_timer()));

@@ -60,6 +60,11 @@ impl<const BYTES: usize, const WORDS: usize, const LINES: usize> Slot<BYTES, WOR
         }
     }
 
+    /// The place of a payload in the Simple protocol.
+    pub fn whole(&self) -> Output<'_> {
+        self.simple.view()
+    }
+
     /// Makes the signature, and a plain payload, visible to readers.
     #[inline]
     pub fn publish(&self, sequence: u64, signature: Signature) {

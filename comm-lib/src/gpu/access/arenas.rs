@@ -30,11 +30,16 @@ fn register(arena: &Arc<Memory>) -> u64 {
     serial
 }
 
-/// Returns the address of every rank's arena. The inner error says why this rank cannot map one.
-pub(super) fn share(init: &mut Init, bytes: usize) -> Result<Result<Vec<u64>>> {
+/// Returns the address of this rank's arena, and those of all `members`'. The inner error says why
+/// this rank cannot map one.
+pub(super) fn share(
+    init: &mut Init,
+    members: &[usize],
+    bytes: usize,
+) -> Result<(u64, Result<Vec<u64>>)> {
     let Init { gpu, comm, host, deferred, .. } = init;
     let own = deferred.keep::<Memory>(Memory::zeroed(gpu, bytes)?);
-    let ipc_handle = match comm.peers().all(|peer| comm.shares_process_with(peer)) {
+    let ipc_handle = match members.iter().all(|rank| comm.shares_process_with(*rank)) {
         true => Ok([0; _]),
         false => gpu.export(own.address).inspect(|_| deferred.note_export()),
     };
@@ -42,7 +47,8 @@ pub(super) fn share(init: &mut Init, bytes: usize) -> Result<Result<Vec<u64>>> {
         serial: register(&own),
         ipc_handle: ipc_handle.clone().unwrap_or([0; _]),
     })?;
-    let map = |(rank, export): (usize, &IpcExport)| {
+    let map = |&rank: &usize| {
+        let export = exports[rank];
         if !comm.shares_process_with(rank) {
             let arena = Memory::import(gpu, export.ipc_handle)?;
             let address = arena.address;
@@ -54,5 +60,5 @@ pub(super) fn share(init: &mut Init, bytes: usize) -> Result<Result<Vec<u64>>> {
             .keep::<Memory>(arena.ok_or_else(|| comm.fail_call_for_lost_peer(rank, &Wait::INIT))?);
         gpu.allow_access_to(arena.gpu).map(|()| arena.address)
     };
-    Ok(ipc_handle.and_then(|_| exports.iter().enumerate().map(map).collect()))
+    Ok((own.address, ipc_handle.and_then(|_| members.iter().map(map).collect())))
 }
