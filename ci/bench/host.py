@@ -5,19 +5,22 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+from comm_lib_bench import ROOT, Failure, check_nodes, chosen_library, compile_program, print_table
+
 SIZES = [8, 4 << 10, 1 << 20, 64 << 20]
+TCP_SIZES = [8, 256, *(4096 << 2 * step for step in range(8))]
 PROTOCOL_SIZES = [8 << step for step in range(14)]
 PROTOCOLS = ["LL", "LL128", "Simple"]
-SECTIONS = ["mpi", "oversubscribed", "torch", "tcp", "protocols"]
+UNITS = {"M": 1 << 20, "K": 1 << 10, "": 1}
+SECTIONS = ["mpi", "oversubscribed", "mpi-tcp", "torch", "tcp", "protocols"]
 TIMEOUT_SECONDS = 90
 ENVIRONMENT = {
     "COMM_BACKEND": "host",
@@ -32,10 +35,6 @@ ENVIRONMENT = {
 
 # Microseconds, by the measurement's name and its size in bytes.
 Times = dict[tuple[str, int], float]
-
-
-class Failure(Exception):
-    pass
 
 
 def run_together(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]]) -> list[str]:
@@ -66,39 +65,50 @@ def run_together(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]]) ->
         return output.read().splitlines()
 
 
+def read_points(lines: Iterable[str]) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in lines if line.startswith('{"name"')]
+
+
 def read_times(lines: Iterable[str]) -> Times:
-    points = [json.loads(line) for line in lines if line.startswith('{"name"')]
-    return {(point["name"], point["bytes"]): point["microseconds"] for point in points}
+    return {(point["name"], point["bytes"]): point["microseconds"] for point in read_points(lines)}
+
+
+def mpirun(ranks: int, transport: str, cores: Sequence[int]) -> list[str]:
+    """Each rank gets a core if there are enough. Otherwise they share `cores`, and yield."""
+    command = ["mpirun", "--allow-run-as-root", "-n", str(ranks), "--mca", "pml", "ob1"]
+    command += ["--mca", "btl", f"self,{transport}"]
+    command += ["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"]
+    if ranks <= len(cores):
+        return [*command, "--bind-to", "core"]
+    command += ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+    return [*command, "taskset", "--cpu-list", ",".join(map(str, cores))]
 
 
 class Bench:
     def __init__(self, library: Path, scratch: Path) -> None:
         self.library = library
         self.scratch = scratch
-        (scratch / "libnccl.so.2").symlink_to(library)
+        self.cores = sorted(os.sched_getaffinity(0))
 
     def program(self) -> str:
-        program = self.scratch / "timings"
-        if not program.exists():
-            source = ROOT / "comm-lib/bench/host/timings.c"
-            build = ["mpicc", "-O2", "-Wall", "-Wextra", f"-I{ROOT}/comm-lib/nccl/include"]
-            # An old-style RPATH wins over another NCCL on LD_LIBRARY_PATH.
-            link = [str(self.library), "-lm", f"-Wl,--disable-new-dtags,-rpath,{self.scratch}"]
-            run_together([([*build, str(source), "-o", str(program), *link], {})])
-        return str(program)
+        return compile_program("mpicc", "timings", self.library, self.scratch)
 
     def mpi(self, ranks: int, names: str, sizes: Sequence[int], **variables: str) -> Times:
         """Two ranks get a core each. More share two cores."""
-        command = ["mpirun", "--allow-run-as-root", "-n", str(ranks)]
-        command += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
-        if ranks == 2:
-            command += ["--bind-to", "core"]
-        else:
-            cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-            command += ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
-            command += ["taskset", "--cpu-list", cores]
-        command += [self.program(), names, *map(str, sizes)]
+        command = [*mpirun(ranks, "vader", self.cores[:2]), self.program(), names, *map(str, sizes)]
         return read_times(run_together([(command, variables)]))
+
+    def mpi_tcp(self, ranks: int, size: int) -> list[str]:
+        """A table row for one size, with each rank as a node."""
+        as_node = ["sh", "-c", 'NCCL_HOSTID=node-$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
+        program = [self.program(), "all_reduce,mpi_all_reduce", str(size)]
+        with tempfile.TemporaryDirectory() as logs:
+            variables = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{logs}/%p"}
+            command = [*mpirun(ranks, "tcp", self.cores), *as_node, *program]
+            ours, peer = read_points(run_together([(command, variables)]))
+            check_nodes(Path(logs).iterdir(), ranks)
+        figures = [ours["microseconds"], peer["microseconds"], peer["ratio"]]
+        return [size_name(size), *(f"{figure:.2f}" for figure in figures)]
 
     def torch(self, *, tcp: bool) -> Times:
         store = self.scratch / f"store-{tcp}"
@@ -115,10 +125,7 @@ class Bench:
             commands.append(([*worker, *map(str, SIZES)], variables))
         lines = run_together(commands)
         if tcp:
-            logs = [path.read_text() for path in self.scratch.glob("rank-*.log")]
-            inits = re.findall(r".*Init COMPLETE.*", "\n".join([*lines, *logs]))
-            if not inits or not all(re.search(r"\bnodes 2\b", line) for line in inits):
-                raise Failure("the library did not log that it saw two nodes")
+            check_nodes(self.scratch.glob("rank-*.log"), 2)
         return read_times(lines)
 
 
@@ -127,10 +134,12 @@ def size_name(size: int) -> str:
     return next(f"{size // unit} {name}" for unit, name in units if size % unit == 0)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
+def numbers(text: str) -> list[int]:
+    """Reads a list such as `8,4K,1M`."""
+    words = [(word.rstrip("KM"), word.lstrip("0123456789")) for word in text.split(",")]
+    if not all(digits.isdigit() and unit in UNITS for digits, unit in words):
+        raise ValueError(text)
+    return [int(digits) * UNITS[unit] for digits, unit in words]
 
 
 def print_ratios(title: str, times: Times, ours: str, peer: str, peer_title: str) -> None:
@@ -164,9 +173,14 @@ def compare_protocols(bench: Bench) -> None:
         raise Failure("; ".join(failures))
 
 
-def run_section(bench: Bench, section: str) -> None:
+def run_section(bench: Bench, section: str, options: argparse.Namespace) -> None:
     if section == "protocols":
         compare_protocols(bench)
+    elif section == "mpi-tcp":
+        for ranks in options.ranks:
+            title = f"{ranks} ranks over TCP, {min(ranks, len(bench.cores))} cores"
+            rows = (bench.mpi_tcp(ranks, size) for size in options.sizes)
+            print_table([title, "comm-lib", "Open MPI", "ratio of pairs"], rows)
     elif section in ("torch", "tcp"):
         title = f"torch.distributed, {'TCP' if section == 'tcp' else 'shared memory'}"
         print_ratios(title, bench.torch(tcp=section == "tcp"), "commlib", "gloo", "Gloo")
@@ -185,24 +199,32 @@ def main() -> int:
         metavar="SECTION",
         help=f"{', '.join(SECTIONS)} [default: all but protocols]",
     )
+    parser.add_argument(
+        "--ranks", type=numbers, default=[2, 4], help="for mpi-tcp: of 2, 4 and 8 [default: 2,4]"
+    )
+    parser.add_argument(
+        "--sizes",
+        type=numbers,
+        default=TCP_SIZES,
+        help="for mpi-tcp: bytes, such as 8,4K,1M [default: ten from 8 to 64M]",
+    )
+    parser.add_argument(
+        "--samples", type=int, help="for each point of a C program [default: 15 to 301, by size]"
+    )
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)}")
-    library = options.library
-    if library is None:
-        build = ["cargo", "build", "--release", "--locked", "--package", "comm-lib-nccl"]
-        subprocess.run(build, cwd=ROOT, check=True)
-        library = ROOT / "target/release/libnccl.so"
-    if not library.is_file():
-        parser.error(f"{library} is not a file")
+    if options.samples is not None:
+        os.environ["TIMINGS_SAMPLES"] = str(options.samples)
+    library = chosen_library(parser, options.library)
 
     print("Float32, microseconds a call. A ratio is the peer's all-reduce time over comm-lib's.")
     status = 0
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(library.resolve(), Path(scratch))
+        bench = Bench(library, Path(scratch))
         for section in options.sections or SECTIONS[:-1]:
             try:
-                run_section(bench, section)
+                run_section(bench, section, options)
             except (Failure, OSError) as failure:
                 print(f"\nThe section `{section}` failed: {failure}.", flush=True)
                 status = 1

@@ -3,7 +3,9 @@
  *   mpirun -n RANKS timings NAME,NAME... BYTES...
  *
  * The named measurements alternate on the same buffers. Rank 0 prints a line of JSON for each
- * name and size, with the median over samples of the slowest rank's microseconds a call. */
+ * name and size, with the median over samples of the slowest rank's microseconds a call. Its
+ * "ratio" is the median over rounds of that time divided by the first name's in the same round.
+ * TIMINGS_SAMPLES sets the number of rounds. */
 
 #include <math.h>
 #include <mpi.h>
@@ -100,9 +102,24 @@ static int ascending(const void* left, const void* right) {
   return (a > b) - (a < b);
 }
 
+static double median(const double* samples, int count) {
+  double sorted[MAX_SAMPLES];
+  memcpy(sorted, samples, (size_t)count * sizeof(double));
+  qsort(sorted, (size_t)count, sizeof(double), ascending);
+  return sorted[count / 2];
+}
+
+static int samples_for(size_t bytes) {
+  const char* chosen = getenv("TIMINGS_SAMPLES");
+  if (!chosen) return bytes > 4 << 20 ? 15 : bytes > 64 << 10 || ranks > 2 ? 51 : MAX_SAMPLES;
+  int samples = atoi(chosen);
+  REQUIRE(samples >= 1 && samples <= MAX_SAMPLES, "samples must be from 1 to %d", MAX_SAMPLES);
+  return samples;
+}
+
 static void measure(const Measurement** chosen, int choices, size_t bytes) {
   int calls = bytes <= 64 << 10 ? MAX_CALLS : bytes <= 4 << 20 ? 16 : 3;
-  int samples = bytes > 4 << 20 ? 15 : bytes > 64 << 10 || ranks > 2 ? 51 : MAX_SAMPLES;
+  int samples = samples_for(bytes);
   size_t count = bytes / sizeof(float);
   values = floats(count);
   echo = floats(count);
@@ -114,9 +131,12 @@ static void measure(const Measurement** chosen, int choices, size_t bytes) {
     }
   }
   for (int choice = 0; rank == 0 && choice < choices; choice++) {
-    qsort(times[choice], (size_t)samples, sizeof(double), ascending);
-    printf("{\"name\": \"%s\", \"bytes\": %zu, \"microseconds\": %f}\n", chosen[choice]->name, bytes,
-           times[choice][samples / 2]);
+    double ratios[MAX_SAMPLES];
+    for (int round = 0; round < samples; round++) {
+      ratios[round] = times[choice][round] / times[0][round];
+    }
+    printf("{\"name\": \"%s\", \"bytes\": %zu, \"microseconds\": %f, \"ratio\": %f}\n",
+           chosen[choice]->name, bytes, median(times[choice], samples), median(ratios, samples));
     fflush(stdout);
   }
   free(values);
