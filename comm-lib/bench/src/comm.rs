@@ -1,6 +1,7 @@
 //! One rank's communicator, and the benchmark's calls on it.
 
 use std::ffi::c_int;
+use std::ptr::null_mut;
 
 use anyhow::Result;
 
@@ -23,21 +24,50 @@ pub struct Comm<'a> {
     windows: Vec<Handle>,
 }
 
+// SAFETY: any thread may use a communicator and its windows, if only one does at a time.
+unsafe impl Send for Comm<'_> {}
+
 impl<'a> Comm<'a> {
     pub fn new(library: &'a Library, id: UniqueId, rank: usize, ranks: usize) -> Result<Self> {
-        let mut handle = std::ptr::null_mut();
+        let mut handle = null_mut();
         // SAFETY: `handle` is writable, and the other arguments are passed by value.
         let status = unsafe { (library.init_rank)(&mut handle, ranks as c_int, id, rank as c_int) };
         library.checked("ncclCommInitRank", status)?;
+        Ok(Self::with_handle(library, handle, rank, ranks))
+    }
+
+    /// Makes every rank in one group, and calls `prepare` before each.
+    pub fn all(
+        library: &'a Library,
+        id: UniqueId,
+        ranks: usize,
+        prepare: impl Fn(usize),
+    ) -> Result<Vec<Self>> {
+        let mut handles = vec![null_mut(); ranks];
+        // SAFETY: the call has no arguments.
+        library.checked("ncclGroupStart", unsafe { (library.group_start)() })?;
+        let started = handles.iter_mut().enumerate().try_for_each(|(rank, handle)| {
+            prepare(rank);
+            // SAFETY: `handle` stays writable until the group has ended.
+            let status = unsafe { (library.init_rank)(handle, ranks as c_int, id, rank as c_int) };
+            library.checked("ncclCommInitRank", status)
+        });
+        // SAFETY: the call has no arguments, and `handles` is still alive.
+        started.and(library.checked("ncclGroupEnd", unsafe { (library.group_end)() }))?;
+        let comm = |(rank, handle)| Self::with_handle(library, handle, rank, ranks);
+        Ok(handles.into_iter().enumerate().map(comm).collect())
+    }
+
+    fn with_handle(library: &'a Library, handle: Handle, rank: usize, ranks: usize) -> Self {
         let [next, previous] = [1, ranks - 1].map(|distance| ((rank + distance) % ranks) as c_int);
-        Ok(Self { library, handle, ranks, next, previous, windows: Vec::new() })
+        Self { library, handle, ranks, next, previous, windows: Vec::new() }
     }
 
     /// Makes windows of the first `bytes` of both buffers, until `destroy`. All ranks must call it.
     pub fn register(&mut self, buffers: &Buffers, bytes: usize) -> Result<()> {
         let register = self.library.windows()?.register;
         for address in buffers.addresses(bytes) {
-            let mut window = std::ptr::null_mut();
+            let mut window = null_mut();
             // SAFETY: the handle is live, the buffer holds `bytes`, and `window` is writable.
             let status =
                 unsafe { register(self.handle, address, bytes, &mut window, WIN_COLL_SYMMETRIC) };
@@ -86,6 +116,17 @@ impl<'a> Comm<'a> {
             }
         };
         library.checked("the call", status)
+    }
+
+    /// An all-reduce on comm-lib's host back end, which ends before it returns.
+    pub fn sum_on_host(&self, send: &[f32], recv: &mut [f32]) -> Result<()> {
+        assert_eq!(send.len(), recv.len());
+        let (from, to, stream) = (send.as_ptr() as u64, recv.as_mut_ptr() as u64, null_mut());
+        // SAFETY: the handle is live, and both slices hold the count until the call returns.
+        let status = unsafe {
+            (self.library.all_reduce)(from, to, send.len(), FLOAT32, SUM, self.handle, stream)
+        };
+        self.library.checked("ncclAllReduce", status)
     }
 
     pub fn destroy(self) -> Result<()> {

@@ -6,9 +6,11 @@ mod comm;
 mod compare;
 mod gpu;
 mod init;
+mod layout;
 mod library;
 mod matrices;
 mod measure;
+mod nodes;
 mod operation;
 mod peer;
 mod point;
@@ -47,6 +49,11 @@ enum Command {
     Compare(compare::Options),
     /// Measure a library under each value of NCCL_PROTO, and print tables
     Protocols(protocols::Options),
+    /// Measure all-reduce between pretended nodes with several libraries, and print tables
+    Nodes(nodes::Options),
+    /// Time the host back end for `nodes`, and print a line of JSON for each size
+    #[command(hide = true)]
+    Crossing(nodes::crossing::Options),
     /// Print the tables from saved results. Exit 1 if a ratio is under 0.95
     Report(report::Options),
 }
@@ -70,6 +77,8 @@ fn main() -> ExitCode {
         Command::Product(options) => product::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Compare(options) => compare::run(&options),
         Command::Protocols(options) => protocols::run(&options),
+        Command::Nodes(options) => nodes::run(&options),
+        Command::Crossing(options) => nodes::crossing::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Report(options) => report::run(&options),
     };
     outcome.unwrap_or_else(|error| fail(&error))

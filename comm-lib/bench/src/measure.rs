@@ -28,15 +28,15 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Rank 0 prints the points.
-    pub fn run_rank(&self, rank: usize, sync: &dyn RankSync) -> Result<()> {
+    /// Rank 0 prints the points. A rank that has not `joined` makes its own communicator.
+    pub fn run_rank(&self, rank: usize, joined: Option<Comm>, sync: &dyn RankSync) -> Result<()> {
         let Self { ranks, setup, copy_gb_per_second, .. } = *self;
         let Setup { processes, datatype, .. } = setup;
         let (gpu, cases) = (self.gpu.context.name()?, self.sweep.cases(ranks, datatype));
         let largest = cases.iter().map(|case| case.bytes).max().unwrap_or(4);
         let buffers = Buffers::new(self.gpu, self.library, setup, largest)?;
         let timer = Timer::new(self.gpu, buffers.stream())?;
-        let mut comm = Comm::new(self.library, self.id, rank, ranks)?;
+        let mut comm = joined.map_or_else(|| Comm::new(self.library, self.id, rank, ranks), Ok)?;
         if setup.buffers == BufferKind::Windows {
             comm.register(&buffers, largest)?;
         }

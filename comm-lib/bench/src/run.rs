@@ -3,11 +3,13 @@
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::child;
 use crate::gpu::Gpu;
+use crate::layout::Layout;
 use crate::library::{Library, UniqueId};
 use crate::measure::Job;
 use crate::setup::Setup;
@@ -20,14 +22,23 @@ pub struct Options {
     sweep: Sweep,
     #[command(flatten)]
     setup: Setup,
+    /// Give the ranks different values of NCCL_HOSTID, as this many nodes of this many ranks
+    #[arg(long, value_name = "NODESxRANKS")]
+    layout: Option<Layout>,
     /// Run as this rank. Standard input is a socket to rank 0
     #[arg(long, hide = true, requires = "processes")]
     follow_as: Option<usize>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let Options { ref sweep, setup, follow_as } = *options;
+    let Options { ref sweep, setup, layout, follow_as } = *options;
     sweep.validate()?;
+    if let Some(layout) = layout {
+        let ranks = layout.ranks();
+        ensure!(sweep.ranks == [ranks as u32], "--layout={layout} needs --ranks={ranks}");
+        // SAFETY: this process has one thread until it loads the library.
+        unsafe { layout.enter_node_of(follow_as.unwrap_or(0)) };
+    }
     let (library, gpu) = (&Library::open(&sweep.library)?, &Gpu::open()?);
     let job = |id, ranks: u32, copy_gb_per_second| {
         let ranks = ranks as usize;
@@ -38,19 +49,28 @@ pub fn run(options: &Options) -> Result<()> {
         let mut id = UniqueId([0; 128]);
         leader.read_exact(&mut id.0).context("reading the id")?;
         let job = job(id, sweep.ranks[0], f64::NAN);
-        run_or_fail(rank, job.ranks, || job.run_rank(rank, &Processes::Follower(leader)));
+        run_or_fail(rank, job.ranks, || job.run_rank(rank, None, &Processes::Follower(leader)));
         return Ok(());
     }
     let copy_gb_per_second = gpu.copy_bandwidth()?;
     for &ranks in &sweep.ranks {
         let job = job(library.unique_id()?, ranks, copy_gb_per_second);
         if setup.processes {
-            lead_processes(&job)?;
+            lead_processes(&job, layout)?;
         } else {
-            let sync = Threads::new(job.ranks);
-            on_threads(job.ranks, |rank| job.run_rank(rank, &sync));
+            run_threads(&job, layout)?;
         }
     }
+    Ok(())
+}
+
+fn run_threads(job: &Job, layout: Option<Layout>) -> Result<()> {
+    // The threads share one environment, so their nodes must be chosen one after the other.
+    let joined = layout.map(|layout| layout.join_all(job.library, job.id)).transpose()?;
+    let joined = Mutex::new(Vec::from_iter(joined.into_iter().flatten().map(Some)));
+    let take = |rank: usize| joined.lock().expect("no rank panics").get_mut(rank)?.take();
+    let sync = Threads::new(job.ranks);
+    on_threads(job.ranks, |rank| job.run_rank(rank, take(rank), &sync));
     Ok(())
 }
 
@@ -70,7 +90,7 @@ fn run_or_fail(rank: usize, ranks: usize, run_rank: impl FnOnce() -> Result<()>)
 }
 
 /// This process is rank 0, because the process that made the id must live until init ends.
-fn lead_processes(job: &Job) -> Result<()> {
+fn lead_processes(job: &Job, layout: Option<Layout>) -> Result<()> {
     let (mut followers, mut watchers) = (Vec::new(), Vec::new());
     for rank in 1..job.ranks {
         let (mut ours, theirs) = UnixStream::pair()?;
@@ -78,6 +98,7 @@ fn lead_processes(job: &Job) -> Result<()> {
         let mut process = child::command("run")?
             .args(job.sweep.arguments(job.ranks))
             .args(job.setup.arguments())
+            .args(layout.map(|layout| format!("--layout={layout}")))
             .arg(format!("--follow-as={rank}"))
             .stdin(OwnedFd::from(theirs))
             .spawn()?;
@@ -89,7 +110,7 @@ fn lead_processes(job: &Job) -> Result<()> {
             Err(error) => crate::fail(&error.into()),
         }));
     }
-    run_or_fail(0, job.ranks, || job.run_rank(0, &Processes::Leader(followers)));
+    run_or_fail(0, job.ranks, || job.run_rank(0, None, &Processes::Leader(followers)));
     for watcher in watchers {
         watcher.join().expect("a watcher does not panic");
     }

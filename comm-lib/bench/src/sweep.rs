@@ -1,6 +1,6 @@
 //! The options that say which points to measure.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
@@ -48,6 +48,27 @@ pub struct Case {
 }
 
 impl Sweep {
+    /// One operation at the given sizes. `arguments` and `cases` take the number of ranks.
+    pub fn of(
+        library: &Path,
+        operation: Operation,
+        modes: &[Mode],
+        sizes: &[u64],
+        samples: u32,
+    ) -> Self {
+        Self {
+            library: library.into(),
+            ranks: Vec::new(),
+            operations: vec![operation],
+            modes: modes.into(),
+            min_bytes: 4,
+            max_bytes: 4,
+            step_factor: 2,
+            sizes: sizes.into(),
+            samples,
+        }
+    }
+
     pub fn validate(&self) -> Result<()> {
         ensure!(self.min_bytes <= self.max_bytes, "--min-bytes is more than --max-bytes");
         ensure!(self.library.is_file(), "{} is not a file", self.library.display());

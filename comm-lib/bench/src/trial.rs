@@ -13,7 +13,7 @@ use crate::setup::{Setup, name};
 use crate::sweep::Sweep;
 
 /// Init may include compiling kernels.
-const INIT_TIMEOUT: Duration = Duration::from_secs(60);
+pub const INIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -1,6 +1,6 @@
 //! Prints the tables for a set of records, and judges them.
 
-mod markdown;
+pub mod markdown;
 mod products;
 mod results;
 mod tables;
