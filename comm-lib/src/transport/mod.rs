@@ -8,6 +8,7 @@
 //! 2. Give it a variant of [`Network`](crate::Network), and open it in [`open_network`].
 //! 3. Run the conformance body over it, as `tests/ranks/conformance.rs` does for TCP.
 
+mod libfabric;
 pub(crate) mod shm;
 mod tcp;
 
@@ -126,7 +127,10 @@ impl Request<'_> {
 
 /// Opens the transport between nodes. The communicators that are split or shrunk from `comm` use
 /// it too.
-pub(crate) fn open_network(_comm: &CommState, _config: &Config) -> Result<Arc<dyn Transport>> {
+pub(crate) fn open_network(comm: &CommState, config: &Config) -> Result<Arc<dyn Transport>> {
+    if config.network == crate::Network::Libfabric && comm.is_multi_node() {
+        return Ok(Arc::new(libfabric::Libfabric::open(comm)?));
+    }
     Ok(Arc::new(tcp::Tcp))
 }
 

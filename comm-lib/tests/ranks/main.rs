@@ -12,6 +12,7 @@ mod held_streams;
 mod host;
 mod kills;
 mod launchers;
+mod libfabric;
 mod logging;
 mod namespaces;
 mod nccl_compatibility;
