@@ -251,7 +251,10 @@ impl Joiner<'_> {
                 Ok(Some(last)) => break last,
                 Ok(None) => {}
                 Err(_) => {
-                    break (FAILED, parent.rank.map_or_else(root_died, died_during_init).to_bytes());
+                    break (
+                        FAILED,
+                        parent.rank.map_or_else(root_died, died_during_init).to_bytes(),
+                    );
                 }
             }
             if self.wait.timer.elapsed() > timeout.saturating_add(TIMEOUT_MARGIN) {

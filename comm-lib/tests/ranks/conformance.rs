@@ -5,7 +5,7 @@ use comm_lib::{Backend, Communicator, Config, UniqueId};
 use crate::support::conformance::{Conformance, SIZES, beyond_4_gib};
 use crate::support::{
     CHILD_PASSED, child_command, child_rank_and_id, config, configs_on, encode_rank_and_id,
-    on_nodes, on_processes, on_threads, outputs_of,
+    in_a_process_of_its_own, on_libfabric, on_nodes, on_processes, on_threads, outputs_of,
 };
 
 const LONGEST: usize = SIZES[SIZES.len() - 1];
@@ -69,11 +69,26 @@ fn tcp_between_processes() {
 
 #[test]
 fn tcp_and_shared_memory_together() {
-    for nodes in ["ab", "abab", "abcaab"] {
+    for nodes in ["ab", "abab", "abcaab", "aaabb"] {
         on_nodes(nodes, &config(Backend::Host), |comm| {
             with_hop_rounding(comm).every_operation_at(SIZES)
         });
     }
+}
+
+#[test]
+fn every_type_and_reduction_in_two_levels() {
+    on_nodes("aabab", &config(Backend::Host), |comm| {
+        with_hop_rounding(comm).every_type_and_reduction(&[131, 14_001])
+    });
+}
+
+#[test]
+fn lanes_take_several_pieces() {
+    const BYTES: usize = (2 << 20) + 70_004;
+    on_nodes("abab", &config(Backend::Host), |comm| {
+        Conformance::with_hop_rounding(comm, BYTES).every_operation_at(&[BYTES])
+    });
 }
 
 #[test]
@@ -260,12 +275,60 @@ fn cuda_over_tcp() {
     });
 }
 
+/// One pair of nodes has equal groups, and one has a member that is on no rail.
+fn in_two_levels(config: &Config) {
+    on_nodes("abab", config, |comm| {
+        with_hop_rounding(comm).everything();
+        in_graphs(comm);
+        // Each lane takes more than one piece.
+        let bytes = (9 << 20) + 12;
+        Conformance::with_hop_rounding(comm, bytes).every_operation_at(&[bytes]);
+    });
+    on_nodes("aaabb", config, |comm| with_hop_rounding(comm).every_operation_at(SIZES));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_in_two_levels() {
+    in_two_levels(&config(Backend::Cuda));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU and libfabric"]
+fn cuda_in_two_levels_on_fabric() {
+    in_a_process_of_its_own("", || in_two_levels(&on_libfabric(config(Backend::Cuda))));
+}
+
+/// A group of sends and receives then has more peers than the proxy has slots.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_on_many_nodes() {
+    on_nodes("abcdefghijklmn", &config(Backend::Cuda), |comm| {
+        with_hop_rounding(comm).every_operation_at(&[52, 4100, 300_004]);
+        with_hop_rounding(comm).every_type_and_reduction(&[5001]);
+    });
+}
+
+/// Only the first node has peer access.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_with_a_route_for_each_peer() {
+    let mut configs = configs_on("aabb", &config(Backend::Cuda));
+    configs[3].peer_access = false;
+    std::thread::scope(|scope| {
+        for comm in Communicator::join_all(&configs).unwrap() {
+            scope
+                .spawn(move || with_hop_rounding(&comm).every_operation_at(&[52, 70_004, LONGEST]));
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_over_tcp_between_processes() {
     let body =
         |comm: &Communicator| with_hop_rounding(comm).every_operation_at(&[0, 1000, LONGEST]);
-    assert_eq!(on_processes(&configs_on("ab", &config(Backend::Cuda)), body), []);
+    assert_eq!(on_processes(&configs_on("aba", &config(Backend::Cuda)), body), []);
 }
 
 #[test]

@@ -157,7 +157,7 @@ fn bad_arguments_leave_the_communicator_usable() {
 
 #[test]
 fn a_mismatch_error_names_both_calls() {
-    for nodes in ["aa", "ab", "abaca"] {
+    for nodes in ["aa", "ab", "abaca", "aabb", "abcdefghijk"] {
         DISAGREEMENTS.iter().for_each(|calls| {
             on_nodes(nodes, &config(Backend::Host), |comm| disagree(comm, *calls))
         });
@@ -257,6 +257,21 @@ fn a_shrink_that_timed_out_can_be_tried_again() {
         let calls = [0, 1].map(|rank| (&ranks[rank], &[2][..], SplitConfig::default()));
         assert_eq!(Communicator::shrink_group(&calls).unwrap()[1].size(), 2);
     }
+}
+
+/// The last rank is not the neighbour of all others, so some begin to exchange messages.
+#[test]
+fn a_shrink_among_many_nodes_names_its_missing_rank_and_can_be_tried_again() {
+    let ranks = Communicator::join_all(&configs_on("abcdefghii", &config(Backend::Host))).unwrap();
+    let shrink = |ranks: &[Communicator], seconds| {
+        ranks.iter().for_each(|comm| comm.set_timeout(Duration::from_secs(seconds)));
+        Communicator::shrink_group(&Vec::from_iter(
+            ranks.iter().map(|comm| (comm, &[][..], SplitConfig::default())),
+        ))
+    };
+    let error = shrink(&ranks[..9], 2).unwrap_err().to_string();
+    assert!(error.ends_with("rank 9 did not arrive at communicator init within 2s"), "{error}");
+    assert_eq!(shrink(&ranks, 20).unwrap()[9].size(), 10);
 }
 
 #[test]
@@ -408,7 +423,7 @@ fn settings_that_cannot_work_are_refused() {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_threads_that_disagree() {
-    for nodes in ["aaa", "ab"] {
+    for nodes in ["aaa", "ab", "aabb"] {
         DISAGREEMENTS.iter().for_each(|calls| {
             on_nodes(nodes, &config(Backend::Cuda), |comm| disagree(comm, *calls))
         });
@@ -432,7 +447,7 @@ fn cuda_processes_that_disagree() {
 fn cuda_threads_that_never_arrive() {
     // The kernels are compiled under the long timeout.
     ["aa", "ab"].iter().for_each(|nodes| on_nodes(nodes, &config(Backend::Cuda), |_| ()));
-    for (nodes, count) in [("aaaa", 10), ("aaaa", LONG), ("abca", 10)] {
+    for (nodes, count) in [("aaaa", 10), ("aaaa", LONG), ("abca", 10), ("aabb", LONG)] {
         on_nodes(nodes, &with_short_timeout(Backend::Cuda), |comm| two_never_arrive(comm, count));
     }
 }

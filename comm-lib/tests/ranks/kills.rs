@@ -6,14 +6,15 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use comm_lib::{Backend, Config, ErrorKind, UniqueId};
+use comm_lib::{Backend, Config, ErrorKind, Network, UniqueId};
 
 use crate::support::conformance::Conformance;
 use crate::support::{
     CHILD_PASSED, child_command, config, configs_on, encode_rank_and_id, join_as_child,
+    on_libfabric,
 };
 
-const LAYOUTS: [&str; 5] = ["aa", "aaaa", "ab", "abc", "abab"];
+const LAYOUTS: [&str; 7] = ["aa", "aaaa", "ab", "abc", "abab", "aaabb", "abcdefg"];
 const LONGEST: usize = 600_000;
 
 struct KillRun {
@@ -25,17 +26,19 @@ struct KillRun {
 }
 
 impl KillRun {
-    fn new(backend: Backend, seed: u64) -> Self {
-        let (mut random, mut config) = (fastrand::Rng::with_seed(seed), config(backend));
+    fn new(config: &Config, seed: u64) -> Self {
+        let (mut random, mut config, backend) =
+            (fastrand::Rng::with_seed(seed), config.clone(), config.backend);
+        let is_quick = backend == Backend::Host && config.network == Network::Socket;
         let is_during_init = seed % 5 == 4;
         if is_during_init {
             // Only the timeout can detect a rank that died before it called init.
-            config.timeout = Duration::from_secs(if backend == Backend::Host { 2 } else { 6 });
+            config.timeout = Duration::from_secs(if is_quick { 2 } else { 6 });
         }
         let configs = configs_on(LAYOUTS[random.usize(..LAYOUTS.len())], &config);
-        let longest_us = match (is_during_init, backend) {
-            (true, Backend::Host) => 12_000,
-            (true, _) => 1_500_000,
+        let longest_us = match (is_during_init, is_quick) {
+            (true, true) => 12_000,
+            (true, false) => 1_500_000,
             (false, _) => 200_000,
         };
         let (victim, delay) = (random.usize(..configs.len()), random.u64(..longest_us));
@@ -57,7 +60,14 @@ impl KillRun {
             },
         );
         assert!(self.is_during_init || error.kind() == ErrorKind::Remote, "{error}");
-        assert!(error.to_string().contains(&format!("rank {}", self.victim)), "{error}");
+        // During init, a list of ranks may name it.
+        let (text, victim) = (error.to_string(), self.victim.to_string());
+        let mut words = text.split([' ', ',', ':']);
+        assert!(
+            error.rank() == Some(self.victim)
+                || self.is_during_init && words.any(|word| word == victim),
+            "{error}"
+        );
         std::process::exit(CHILD_PASSED);
     }
 
@@ -104,13 +114,13 @@ fn assert_shared_memory_has_no_name() {
     assert!(!shared.is_empty() && shared.iter().all(|it| it.ends_with("(deleted)")), "{shared:?}");
 }
 
-fn kill_ranks(backend: Backend) {
+fn kill_ranks(config: Config) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let first = number("SEED").unwrap_or(0);
-    KillRun::new(backend, first).work_if_child();
+    KillRun::new(&config, first).work_if_child();
     let runs = number("KILLS").unwrap_or(5);
     let mut delays: Vec<_> =
-        (first..first + runs).filter_map(|seed| KillRun::new(backend, seed).run(seed)).collect();
+        (first..first + runs).filter_map(|seed| KillRun::new(&config, seed).run(seed)).collect();
     delays.sort();
     if let Some(most) = delays.last() {
         let median = delays[delays.len() / 2];
@@ -124,11 +134,23 @@ fn kill_ranks(backend: Backend) {
 
 #[test]
 fn a_kill_at_any_moment_is_an_error_on_every_other_rank() {
-    kill_ranks(Backend::Host);
+    kill_ranks(config(Backend::Host));
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_a_kill_at_any_moment_is_an_error_on_every_other_rank() {
-    kill_ranks(Backend::Cuda);
+    kill_ranks(config(Backend::Cuda));
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn libfabric_a_kill_at_any_moment_is_an_error_on_every_other_rank() {
+    kill_ranks(on_libfabric(config(Backend::Host)));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU and libfabric"]
+fn cuda_fabric_a_kill_at_any_moment_is_an_error_on_every_other_rank() {
+    kill_ranks(on_libfabric(config(Backend::Cuda)));
 }

@@ -2,18 +2,16 @@
 //! once, so each provider has a child process.
 
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use comm_lib::{
-    Backend, Collectives, Communicator, Config, ErrorKind, Group, Network, ReduceOp, UniqueId,
-};
+use comm_lib::{Backend, Collectives, Communicator, Config, ErrorKind, Group, ReduceOp, UniqueId};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::support::conformance::{Conformance, SIZES};
 use crate::support::{
     CHILD_PASSED, assert_fails, child_arg, child_command_with, configs_on, encode_rank_and_id,
-    join_as_child, kill_this_process, on_nodes, outputs_of, wait_for_error,
+    join_as_child, kill_this_process, on_libfabric, on_nodes, outputs_of, wait_for_error,
 };
 
 const LONGEST: usize = SIZES[SIZES.len() - 1];
@@ -22,9 +20,7 @@ const EAGER: usize = 8 << 10;
 const LONG: usize = 5 << 20;
 
 fn config() -> Config {
-    let mut config = crate::support::config(Backend::Host);
-    config.network = Network::Libfabric;
-    config
+    on_libfabric(crate::support::config(Backend::Host))
 }
 
 /// `PROVIDERS` may name others.
@@ -76,7 +72,9 @@ fn on_processes_with(
     }
     for provider in providers {
         let id = UniqueId::for_config(&configs[0]).unwrap();
-        let spawn = |rank| child(&encode_rank_and_id(rank, &id), &provider).spawn().unwrap();
+        let spawn = |rank| {
+            child(&encode_rank_and_id(rank, &id), &provider).stdout(Stdio::null()).spawn().unwrap()
+        };
         let children = Vec::from_iter((0..configs.len()).map(spawn));
         let statuses = Vec::from_iter(children.into_iter().map(|mut child| {
             let status = child.wait().unwrap();
@@ -182,6 +180,28 @@ fn libfabric_does_not_deadlock_on_its_slots() {
             }
             group.run().unwrap();
             assert!(received.iter().all(|buffer| *buffer == sent));
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn libfabric_serves_a_shrink_that_is_tried_again() {
+    on_each_provider(|| {
+        let ranks = Communicator::join_all(&configs_on("abcdefghij", &config())).unwrap();
+        // Rank 9 is not the neighbour of all others, so some begin to exchange messages.
+        let shrink = |ranks: &[Communicator], seconds| {
+            ranks.iter().for_each(|comm| comm.set_timeout(Duration::from_secs(seconds)));
+            Communicator::shrink_group(&Vec::from_iter(
+                ranks.iter().map(|comm| (comm, &[][..], Default::default())),
+            ))
+        };
+        let error = shrink(&ranks[..9], 2).unwrap_err().to_string();
+        assert!(error.contains("rank 9 did not arrive"), "{error}");
+        std::thread::scope(|scope| {
+            for comm in shrink(&ranks, 20).unwrap() {
+                scope.spawn(move || check_sum(&comm, 100_000));
+            }
         });
     });
 }

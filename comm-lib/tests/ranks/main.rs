@@ -14,6 +14,7 @@ mod kills;
 mod launchers;
 mod libfabric;
 mod logging;
+mod many_ranks;
 mod namespaces;
 mod nccl_compatibility;
 mod recovery;

@@ -1,36 +1,59 @@
-//! Nodes as network namespaces on a bridge. Each test makes its own, as an unprivileged user.
+//! Nodes as network namespaces on a switch. Each test makes its own, as an unprivileged user.
 
 use std::process::Command;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use comm_lib::{Backend, Collectives, Communicator, Config, ErrorKind};
 
 use crate::support::conformance::{Conformance, SIZES};
 use crate::support::{
-    CHILD_PASSED, assert_fails, child_arg, child_command, config, configs_on, outputs_of,
+    CHILD_PASSED, assert_fails, child_arg, child_command, config, configs_on, lossy_switch,
+    on_libfabric, outputs_of,
 };
 
+/// TCP's usual 200 ms would make each lost frame slow the test down.
 const NETWORK: &str = "
     mount -t tmpfs none /run
-    ip link add switch up type bridge
     for n in 1 2 3; do
         ip netns add node$n
-        ip link add port$n up master switch type veth peer name eth0 netns node$n
-        ip -n node$n address add 192.0.2.$n/24 dev eth0
+        ip link add port$n up type veth peer name eth0 address 02:00:00:00:00:0$n netns node$n
+        ip -n node$n address add 192.0.2.$n/24 dev eth0 noprefixroute
         ip -n node$n link set eth0 up
         ip -n node$n link set lo up
+        ip -n node$n route add 192.0.2.0/24 dev eth0 rto_min 10ms
     done";
+const BRIDGE: &str = "
+    ip link add switch up type bridge
+    for n in 1 2 3; do ip link set port$n master switch; done";
+
+/// What joins the nodes.
+#[derive(PartialEq)]
+enum Switch {
+    Bridge,
+    Lossy,
+}
 
 fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
 
 /// Runs `body` as each rank, on the node with that number and under `wrapper`. Returns their logs.
-fn on_network(nodes: &[u8], wrapper: &[&str], config: Config, body: fn(&Communicator)) -> String {
+fn on_network(
+    switch: Switch,
+    nodes: &[u8],
+    wrapper: &[&str],
+    config: Config,
+    body: fn(&Communicator),
+) -> String {
     match child_arg().as_deref() {
         None => return outputs_of([child_command(&["unshare", "-rnm"], "network")]).remove(0),
         Some("network") => {
             shell(NETWORK);
+            let dropped = (switch == Switch::Lossy).then(|| lossy_switch::start(3));
+            if switch == Switch::Bridge {
+                shell(BRIDGE);
+            }
             let command_for = |(rank, node): (usize, &u8)| {
                 let name = format!("node{node}");
                 let mut command =
@@ -42,6 +65,7 @@ fn on_network(nodes: &[u8], wrapper: &[&str], config: Config, body: fn(&Communic
                 command
             };
             println!("{}", outputs_of(nodes.iter().enumerate().map(command_for)).concat());
+            assert!(dropped.is_none_or(|dropped| dropped.load(Ordering::Relaxed) > 10));
         }
         Some(_) => body(&Communicator::from_launcher(&config).unwrap()),
     }
@@ -57,7 +81,7 @@ fn on_any_interface() -> Config {
 #[test]
 #[ignore = "needs iproute2 and user namespaces"]
 fn namespaces_use_tcp_between_nodes_and_memory_within() {
-    let log = on_network(&[2, 1, 2, 3], &[], on_any_interface(), |comm| {
+    let log = on_network(Switch::Bridge, &[2, 1, 2, 3], &[], on_any_interface(), |comm| {
         for comm in [comm, &comm.split(Some(0), -(comm.rank() as i32)).unwrap().unwrap()] {
             Conformance::with_hop_rounding(comm, SIZES[SIZES.len() - 1]).every_operation_at(SIZES);
         }
@@ -72,12 +96,44 @@ fn namespaces_use_tcp_between_nodes_and_memory_within() {
     assert!(!log.contains("rank 0 connected to rank 2 at 192.0.2.2"), "{log}");
 }
 
+fn with_delay_and_loss(mut config: Config) {
+    config.interfaces = None;
+    on_network(Switch::Lossy, &[2, 1, 2, 3], &[], config, |comm| {
+        Conformance::with_hop_rounding(comm, 600_012)
+            .every_operation_at(&[0, 1000, 70_004, 600_012]);
+    });
+}
+
+#[test]
+#[ignore = "needs iproute2 and user namespaces"]
+fn namespaces_with_delay_and_loss() {
+    with_delay_and_loss(config(Backend::Host));
+}
+
+#[test]
+#[ignore = "needs iproute2, user namespaces and libfabric"]
+fn namespaces_with_delay_and_loss_on_fabric() {
+    with_delay_and_loss(on_libfabric(config(Backend::Host)));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU, iproute2 and user namespaces"]
+fn cuda_with_delay_and_loss() {
+    with_delay_and_loss(config(Backend::Cuda));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU, iproute2, user namespaces and libfabric"]
+fn cuda_with_delay_and_loss_on_fabric() {
+    with_delay_and_loss(on_libfabric(config(Backend::Cuda)));
+}
+
 #[test]
 #[ignore = "needs iproute2 and user namespaces"]
 fn namespaces_a_node_that_vanishes_is_an_error() {
     let mut config = on_any_interface();
     config.link_timeout = Duration::from_millis(1500);
-    on_network(&[1, 2], &[], config, |comm| {
+    on_network(Switch::Bridge, &[1, 2], &[], config, |comm| {
         // The message shows that rank 0 has left the barrier.
         comm.barrier().unwrap();
         if comm.rank() == 0 {
@@ -97,8 +153,12 @@ fn namespaces_a_node_that_vanishes_is_an_error() {
 #[test]
 #[ignore = "needs iproute2 and user namespaces"]
 fn namespaces_a_death_is_seen_from_another_container() {
-    let log =
-        on_network(&[1, 1], &["unshare", "-pf", "--mount-proc"], on_any_interface(), |comm| {
+    let log = on_network(
+        Switch::Bridge,
+        &[1, 1],
+        &["unshare", "-pf", "--mount-proc"],
+        on_any_interface(),
+        |comm| {
             comm.barrier().unwrap();
             if comm.rank() == 1 {
                 // SAFETY: it only ends the process. PID 1 of a namespace cannot kill itself.
@@ -109,7 +169,8 @@ fn namespaces_a_death_is_seen_from_another_container() {
                 ErrorKind::Remote,
                 "rank 1 died before it finished barrier #2",
             );
-        });
+        },
+    );
     assert!(log.contains("rank 0 shares memory with ranks [0, 1]"), "{log}");
 }
 

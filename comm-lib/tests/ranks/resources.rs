@@ -6,18 +6,9 @@ use comm_lib::{AbortHandle, Backend, Collectives, Communicator, Config, ErrorKin
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::support::{
-    CHILD_PASSED, assert_fails, child_arg, child_command, child_command_with, child_rank_and_id,
-    config, configs_on, encode_rank_and_id, outputs_of,
+    CHILD_PASSED, assert_fails, child_command, child_rank_and_id, config, configs_on,
+    encode_rank_and_id, in_a_process_of_its_own, outputs_of,
 };
-
-/// Other tests' threads would disturb the tests in this file.
-fn in_a_process_of_its_own(settings: &str, body: fn()) -> String {
-    if child_arg().is_some() {
-        body();
-        std::process::exit(CHILD_PASSED);
-    }
-    outputs_of([child_command_with("alone", settings)]).remove(0)
-}
 
 fn init_and_destroy() {
     let ranks = Communicator::join_all(&configs_on("ab", &Config::from_env().unwrap())).unwrap();

@@ -1,6 +1,7 @@
 //! Ranks as threads or processes, on one node or several.
 
 pub mod conformance;
+pub mod lossy_switch;
 pub mod memory;
 pub mod reference;
 mod route;
@@ -8,7 +9,7 @@ mod route;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use comm_lib::{Backend, Communicator, Config, ErrorKind, Result, UniqueId};
+use comm_lib::{Backend, Communicator, Config, ErrorKind, Network, Result, UniqueId};
 
 pub use route::Route;
 
@@ -21,6 +22,21 @@ pub fn config(backend: Backend) -> Config {
     config.timeout = Duration::from_secs(40);
     config.interfaces = Some("lo".into());
     config
+}
+
+/// On libfabric. Its provider is that of [`child_command`].
+pub fn on_libfabric(mut config: Config) -> Config {
+    config.network = Network::Libfabric;
+    config
+}
+
+/// Runs `body` in a child process, which no other test disturbs. Returns what it printed.
+pub fn in_a_process_of_its_own(settings: &str, body: impl FnOnce()) -> String {
+    if child_arg().is_some() {
+        body();
+        std::process::exit(CHILD_PASSED);
+    }
+    outputs_of([child_command_with("alone", settings)]).remove(0)
 }
 
 /// A config for each rank. Each letter names one rank's node, and different nodes use TCP.
@@ -57,6 +73,7 @@ pub fn child_command(wrapper: &[&str], arg: &str) -> Command {
     command
         .args(["--exact", &test, "--include-ignored", "--nocapture", "--quiet"])
         .env(CHILD_ARG, arg);
+    command.env("FI_PROVIDER", "tcp");
     command
 }
 
