@@ -143,6 +143,8 @@ impl CommState {
 
     pub fn leave(&self) {
         if !self.is_inherited_by_fork() && self.own_status().state() != RankState::Left {
+            // The node's other ranks may not have heard of the failure that makes this one leave.
+            self.remote_failure().inspect(|error| self.failure().write(error));
             self.own_status().set_state(RankState::Left);
             for domain in Domain::ALL {
                 self.give_up_from(
