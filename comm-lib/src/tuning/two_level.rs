@@ -10,8 +10,8 @@ pub(crate) const MAX_GROUP_SIZE: usize = 32;
 pub(crate) const RADIX: usize = 8;
 /// The most that Bruck's algorithm gathers on a rank.
 const BRUCK_BYTES: usize = 64 << 10;
-/// A smaller share of a piece would cost more in messages than its lane gains.
-const SMALLEST_SHARE: usize = 256 << 10;
+/// A message costs about as much as 30 KiB. Much shorter ones would cost more than a lane gains.
+const SHORTEST_MESSAGE: usize = 256 << 10;
 /// From this share of a call for each thread, another thread gains more than its start costs.
 const SHARE_FOR_A_THREAD: usize = 512 << 10;
 /// An element of any type.
@@ -27,11 +27,10 @@ pub(crate) struct Capacity {
     pub lanes: usize,
 }
 
-/// A piece, and the kernel's copies of it, stay in a core's cache.
 pub(crate) const HOST: Capacity =
-    Capacity { rail_bytes: 512 << 10, step_bytes: LANE_STEP_BYTES, lanes: 2 };
+    Capacity { rail_bytes: 2 << 20, step_bytes: LANE_STEP_BYTES, lanes: 2 };
 pub(crate) const GPU: Capacity =
-    Capacity { rail_bytes: 1 << 20, step_bytes: 4 << 20, lanes: ConnectionKind::LANES };
+    Capacity { rail_bytes: 2 << 20, step_bytes: 8 << 20, lanes: ConnectionKind::LANES };
 
 /// How a communicator's ranks are grouped.
 #[derive(Clone, Copy, Debug)]
@@ -122,8 +121,10 @@ impl Capacity {
             }
             _ => (self.step_bytes / shape.largest).min(rail_bytes),
         };
-        let longest =
-            bytes.div_ceil(self.lanes).next_multiple_of(64).max(piece_for(SMALLEST_SHARE));
+        let longest = bytes
+            .div_ceil(self.lanes)
+            .next_multiple_of(64)
+            .max(piece_for(SHORTEST_MESSAGE * shape.groups.min(RADIX)));
         let longest = longest.max(ELEMENT_BYTES).min(piece_for(self.rail_bytes));
         let piece_bytes = longest - longest % if longest < 64 { ELEMENT_BYTES } else { 64 };
         let (pieces, groups) = (bytes.div_ceil(piece_bytes), shape.groups);

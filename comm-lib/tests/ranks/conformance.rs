@@ -85,8 +85,8 @@ fn every_type_and_reduction_in_two_levels() {
 
 #[test]
 fn lanes_take_several_pieces() {
-    const BYTES: usize = (2 << 20) + 70_004;
-    on_nodes("abab", &config(Backend::Host), |comm| {
+    const BYTES: usize = (8 << 20) + 70_004;
+    on_nodes("aba", &config(Backend::Host), |comm| {
         Conformance::with_hop_rounding(comm, BYTES).every_operation_at(&[BYTES])
     });
 }
@@ -281,7 +281,7 @@ fn in_two_levels(config: &Config) {
         with_hop_rounding(comm).everything();
         in_graphs(comm);
         // Each lane takes more than one piece.
-        let bytes = (9 << 20) + 12;
+        let bytes = (17 << 20) + 12;
         Conformance::with_hop_rounding(comm, bytes).every_operation_at(&[bytes]);
     });
     on_nodes("aaabb", config, |comm| with_hop_rounding(comm).every_operation_at(SIZES));

@@ -19,7 +19,7 @@ use slot::{LINE_BYTES, Slot, WORD_BYTES};
 /// The most that one rank publishes in one step of a collective on one node.
 pub(crate) const STEP_BYTES: usize = 256 << 10;
 /// The same in one lane of a two-level collective.
-pub(crate) const LANE_STEP_BYTES: usize = 1 << 20;
+pub(crate) const LANE_STEP_BYTES: usize = 4 << 20;
 
 /// Large buffers start near a page boundary. Copies between addresses that are nearly equal modulo
 /// 4 KiB are slow on x86, so the slots start in the middle of a page.
