@@ -277,7 +277,7 @@ shared_structs! {
         factor: u64,
         factor_is_address: u64,
         unit: u64,
-        targets: [u64; 2],
+        targets: [u64; 3],
         sources: [u64; MAX_SOURCES],
     }
 

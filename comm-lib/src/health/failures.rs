@@ -104,11 +104,6 @@ impl CommState {
         first.clone()
     }
 
-    /// The same, unless the error is that of a call that needed a lost rank.
-    pub fn fail_unless_lost(&self, error: Error) -> Error {
-        if error.kind() == ErrorKind::Remote { error } else { self.fail(error) }
-    }
-
     fn fail_locally(&self, error: Error) -> Error {
         self.error.get_or_init(|| error).clone()
     }

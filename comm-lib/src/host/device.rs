@@ -87,7 +87,8 @@ pub(crate) enum Action {
 pub(crate) struct Job<'a> {
     pub action: Action,
     pub sources: SmallVec<[Buffer<'a>; 2]>,
-    pub targets: SmallVec<[Buffer<'a>; 2]>,
+    /// At most three.
+    pub targets: SmallVec<[Buffer<'a>; 3]>,
 }
 
 impl<'a> Job<'a> {

@@ -81,7 +81,7 @@ pub(crate) struct Engine {
 enum Route {
     /// All ranks take part in each step.
     Shared(StepSlots),
-    TwoLevel(TwoLevel),
+    TwoLevel(Box<TwoLevel>),
 }
 
 #[derive(Default)]
@@ -140,7 +140,7 @@ impl Engine {
             message_limits: config.message_thresholds.or(PROTOCOL_LIMITS),
             route: match groups {
                 Some(groups) => {
-                    Route::TwoLevel(TwoLevel::new(comm, domain, groups, config.algorithms)?)
+                    Route::TwoLevel(TwoLevel::new(comm, domain, groups, config.algorithms)?.into())
                 }
                 None => Route::Shared(StepSlots::map(comm, domain, 0, comm.size)?),
             },

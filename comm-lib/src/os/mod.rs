@@ -2,6 +2,7 @@
 //! functions of the C library.
 
 pub(crate) mod fork;
+pub(crate) mod helpers;
 pub(crate) mod memory;
 pub(crate) mod monitor;
 pub(crate) mod thread;

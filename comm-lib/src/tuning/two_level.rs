@@ -12,7 +12,7 @@ pub(crate) const RADIX: usize = 8;
 const BRUCK_BYTES: usize = 64 << 10;
 /// A message costs about as much as 30 KiB. Much shorter ones would cost more than a lane gains.
 const SHORTEST_MESSAGE: usize = 256 << 10;
-/// From this share of a call for each thread, another thread gains more than its start costs.
+/// From this share of a call for each thread, another thread gains more than waking it costs.
 const SHARE_FOR_A_THREAD: usize = 512 << 10;
 /// An element of any type.
 const ELEMENT_BYTES: usize = 8;
@@ -155,10 +155,10 @@ impl Capacity {
     }
 }
 
-/// The threads that move a GPU call's data, if `ranks` share `cores`. Each rank's program needs
-/// a core too.
+/// The threads that move a GPU call's data, if `ranks` share `cores`. Half of them are left
+/// to the program, and each thread gets equally many lanes.
 pub(crate) fn network_threads(cores: usize, ranks: usize) -> usize {
-    (cores / ranks).saturating_sub(1).clamp(1, GPU.lanes)
+    1 << (cores / ranks / 2).clamp(1, GPU.lanes).ilog2()
 }
 
 #[cfg(test)]

@@ -61,6 +61,7 @@ fn a_hundred_ranks_on_one_node() {
 fn ranks_and_their_number_exceed_a_byte() {
     in_a_process_of_its_own("", || {
         on_nodes(&scattered(300, 70), &config(Backend::Host), |comm| {
+            let other = comm.split(Some(0), 0).unwrap().unwrap();
             for count in [3, 40_000] {
                 let mut data = vec![comm.rank() as u32; count];
                 comm.broadcast(&mut data, 299).unwrap();
@@ -80,8 +81,8 @@ fn ranks_and_their_number_exceed_a_byte() {
                 );
             }
             let root = if comm.rank() == 280 { 258 } else { 3 };
-            comm.broadcast(&mut [0], root).unwrap_err();
-            let message = wait_for_error(comm);
+            other.broadcast(&mut [0], root).unwrap_err();
+            let message = wait_for_error(&other);
             assert!(
                 message.contains("rank 280 called broadcast(1 x int32, rank 258)"),
                 "{message}"

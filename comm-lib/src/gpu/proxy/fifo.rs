@@ -82,7 +82,7 @@ impl<'a> RunningKernel<'a> {
             ..Zeroable::zeroed()
         };
         for (addresses, buffers) in
-            [(&mut command.sources[..], &job.sources), (&mut command.targets, &job.targets)]
+            [(&mut command.sources[..], &job.sources[..]), (&mut command.targets, &job.targets)]
         {
             for (index, buffer) in buffers.iter().enumerate() {
                 assert!(buffer.len() == job.sources[0].len());

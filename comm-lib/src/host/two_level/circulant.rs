@@ -64,12 +64,14 @@ impl Round {
     }
 }
 
-/// Leaves the finished reduction of this rank's block in `target`.
+/// Leaves the finished reduction of this rank's block in `targets`. If there is only one round,
+/// that block of `partial` may be in `own` instead.
 pub(super) async fn reduce_scatter<'a>(
     lane: &mut Lane<'a>,
     blocks: &Blocks<impl Fn(usize) -> usize>,
     mut partial: Partial<'a>,
-    target: Buffer<'a>,
+    own: Option<Buffer<'a>>,
+    targets: &[Buffer<'a>],
 ) -> Result<()> {
     let groups = lane.groups;
     for round in Round::all(blocks.count, RADIX) {
@@ -102,10 +104,13 @@ pub(super) async fn reduce_scatter<'a>(
                 let received = (0..peers)
                     .map(|index| incoming.block(index, kept_bytes).slice(at..at + range.len()));
                 let sources: SmallVec<[_; RADIX]> =
-                    [partial.data.slice(range.clone())].into_iter().chain(received).collect();
+                    [own.unwrap_or(partial.data.slice(range.clone()))]
+                        .into_iter()
+                        .chain(received)
+                        .collect();
                 at += range.len();
                 match round.kept {
-                    1 => lane.finish_reduction(&sources, scales, target),
+                    1 => lane.finish_reduction(&sources, scales, targets),
                     _ => lane.reduce(
                         &sources,
                         scales,

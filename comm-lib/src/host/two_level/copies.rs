@@ -4,55 +4,11 @@
 use std::ops::Range;
 
 use super::circulant::{self, Blocks};
+use super::shares::Share;
 use super::{Lane, tree};
 use crate::Result;
 use crate::host::device::Buffer;
 use crate::tuning::two_level::RADIX;
-
-/// Where the group expects this rank's share of the output's `piece`.
-fn home<'a>(lane: &Lane<'a>, piece: &Range<usize>) -> Buffer<'a> {
-    match lane.groups.is_flat() {
-        true => lane.output.slice(piece.clone()),
-        false => lane.outbox().slice(lane.groups.share(lane.groups.index, piece.len())),
-    }
-}
-
-/// The host memory in which this rank's share of the output's `piece` should arrive.
-pub(super) fn landing<'a>(lane: &Lane<'a>, piece: &Range<usize>) -> Buffer<'a> {
-    Lane::on_host(home(lane, piece), lane.work)
-}
-
-/// Gives all members the shares that have `arrived` in their [`landing`]s.
-pub(super) async fn spread_shares<'a>(
-    lane: &mut Lane<'a>,
-    piece: &Range<usize>,
-    arrived: Buffer<'a>,
-) -> Result<()> {
-    let (groups, output) = (lane.groups, lane.output.slice(piece.clone()));
-    if groups.is_flat() {
-        lane.copy(arrived, &[output]);
-        return Ok(());
-    }
-    lane.copy(arrived, &[home(lane, piece), output.slice(groups.share(groups.index, piece.len()))]);
-    lane.step().await?;
-    collect_shares(lane, piece, (0..groups.rails).filter(|member| *member != groups.index));
-    Ok(())
-}
-
-/// Copies the shares that `members` have published into the output.
-pub(super) fn collect_shares(
-    lane: &mut Lane,
-    piece: &Range<usize>,
-    members: impl Iterator<Item = usize>,
-) {
-    for member in members {
-        let share = lane.groups.share(member, piece.len());
-        lane.copy(
-            lane.inbox(member).slice(share.clone()),
-            &[lane.output.slice(piece.clone()).slice(share)],
-        );
-    }
-}
 
 async fn pass_down<'a>(lane: &mut Lane<'a>, share: Buffer<'a>, root: usize) -> Result<()> {
     let tree::Place { parent, children } = tree::place(lane, root);
@@ -67,11 +23,11 @@ async fn pass_down<'a>(lane: &mut Lane<'a>, share: Buffer<'a>, root: usize) -> R
 pub(super) async fn broadcast(lane: &mut Lane<'_>, piece: Range<usize>, root: usize) -> Result<()> {
     let groups = lane.groups;
     let Some(root_index) = groups.index_of(root) else {
-        let share = landing(lane, &piece);
+        let share = Share::of(lane, &piece);
         if groups.is_on_a_rail() {
-            pass_down(lane, share, root).await?;
+            pass_down(lane, share.landing, root).await?;
         }
-        return spread_shares(lane, &piece, share).await;
+        return share.spread(lane, &piece, 0..0).await;
     };
     if !groups.is_flat() {
         if lane.rank == root {

@@ -165,14 +165,14 @@ impl<'a> Lane<'a> {
         &mut self,
         sources: &[Buffer<'a>],
         scales: [usize; 2],
-        target: Buffer<'a>,
+        targets: &[Buffer<'a>],
     ) {
         let (count, full) = (self.ranks(), self.scale_for(self.ranks()));
         let terms = scales.map(|scale| self.weight(scale, full));
         self.run(
             Action::Reduce(Weights { terms, count, unit: self.weight(1, full) }),
             sources,
-            &[target],
+            targets,
         );
     }
 

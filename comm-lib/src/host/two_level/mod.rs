@@ -16,6 +16,7 @@ mod direct;
 mod groups;
 mod lane;
 mod reductions;
+mod shares;
 mod small;
 mod tree;
 
@@ -27,13 +28,13 @@ use super::executor::{all, block_on};
 use super::task::Task;
 use super::{Backoff, HostCall};
 use crate::health::{CommState, Domain};
+use crate::os::helpers::Helpers;
 use crate::os::lock;
 use crate::os::memory::{Mapping, Output, anonymous_file};
-use crate::os::thread::run_parallel;
 use crate::transport::shm::StepSlots;
 use crate::transport::{MemoryRegistration, Transports};
 use crate::tuning::two_level::{self as tuning, Algorithm, Capacity, Plan};
-use crate::{Algorithms, Operation, Result, log};
+use crate::{Algorithms, Error, ErrorKind, Operation, Result, log};
 pub(crate) use groups::Groups;
 use lane::{Lane, LaneState};
 
@@ -42,6 +43,7 @@ pub(super) struct TwoLevel {
     /// Of this rank's group.
     slots: StepSlots,
     algorithms: Algorithms,
+    helpers: Helpers,
 }
 
 /// What lasts from one collective to the next.
@@ -70,7 +72,12 @@ impl TwoLevel {
         algorithms: Algorithms,
     ) -> Result<Self> {
         let first = comm.local_rank(groups.member(0)).expect("a group is on one node");
-        Ok(Self { slots: StepSlots::map(comm, domain, first, groups.size)?, groups, algorithms })
+        Ok(Self {
+            slots: StepSlots::map(comm, domain, first, groups.size)?,
+            groups,
+            algorithms,
+            helpers: Helpers::default(),
+        })
     }
 
     pub async fn run(
@@ -145,16 +152,23 @@ impl Context<'_> {
         threads: usize,
     ) -> Result<()> {
         let Task { comm, domain, signature, number, protocol, .. } = *task;
-        let mut shares = Vec::from_iter((0..threads).map(|_| Mutex::new(Vec::new())));
-        for (index, lane) in lanes.iter_mut().enumerate() {
-            shares[index % threads].get_mut().expect("a new lock").push((index, lane));
-        }
-        let run_share = |share: &Mutex<Vec<(usize, &mut LaneState)>>| {
+        let mut shares = Vec::from_iter((0..threads).map(|_| Vec::new()));
+        lanes
+            .iter_mut()
+            .enumerate()
+            .for_each(|(index, lane)| shares[index % threads].push((index, lane)));
+        let shares = Vec::from_iter(shares.into_iter().map(|lanes| Mutex::new((lanes, None))));
+        let run_share = |thread: usize| {
             let (backoff, call) = (&Backoff::new(true), &HostCall::without_buffers(device.call()));
             let task = Task { comm, domain, backoff, call, signature, number, protocol };
-            block_on(backoff, self.run_lanes(&task, lock(share).drain(..), device.scratch()))
+            let (lanes, result) = &mut *lock(&shares[thread]);
+            *result =
+                Some(block_on(backoff, self.run_lanes(&task, lanes.drain(..), device.scratch())));
         };
-        run_parallel(&shares, run_share).map(drop).map_err(|error| comm.fail_unless_lost(error))
+        self.level.helpers.run(threads, &run_share).map_err(|error| comm.fail(error))?;
+        let panicked =
+            || Err(comm.fail(Error::new(ErrorKind::Internal, "a helper thread panicked")));
+        shares.iter().try_for_each(|share| lock(share).1.take().unwrap_or_else(panicked))
     }
 
     async fn run_lanes<'s>(

@@ -9,61 +9,88 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::circulant::{self, Blocks};
-use super::copies::{collect_shares, landing, spread_shares};
+use super::shares::{Share, around, collect_shares};
 use super::{Lane, Partial, tree};
 use crate::Result;
 use crate::host::device::Buffer;
 use crate::tuning::two_level::RADIX;
 
-/// Publishes the outbox, and reduces `share` of all members'. `own` stands in for this rank's.
-async fn reduce_outboxes<'a>(
+/// Reduces a range of the outboxes of the last step into `data`. `own` stands in for this rank's.
+fn reduce_outboxes<'a>(
     lane: &mut Lane<'a>,
-    share: Range<usize>,
+    range: Range<usize>,
     own: Option<Buffer<'a>>,
-) -> Result<Partial<'a>> {
-    lane.step().await?;
+    data: Buffer<'a>,
+) -> Partial<'a> {
     let groups = lane.groups;
     let source = |member| {
-        own.filter(|_| member == groups.index).unwrap_or(lane.inbox(member)).slice(share.clone())
+        own.filter(|_| member == groups.index).unwrap_or(lane.inbox(member)).slice(range.clone())
     };
     let sources = SmallVec::<[_; 8]>::from_iter((0..groups.size).map(source));
-    let partial =
-        Partial { data: lane.work.slice(0..share.len()), scale: lane.scale_for(groups.largest) };
+    let partial = Partial { data, scale: lane.scale_for(groups.largest) };
     lane.reduce(&sources, [1; 2], partial);
-    Ok(partial)
+    partial
 }
 
-/// The group's reduction of this rank's share of `piece`.
-async fn reduce_in_group<'a>(lane: &mut Lane<'a>, piece: &Range<usize>) -> Result<Partial<'a>> {
+/// The group's reduction of this rank's share of `piece`. The `unsent` part of that share need not
+/// be in host memory, and is returned by itself.
+async fn reduce_in_group<'a>(
+    lane: &mut Lane<'a>,
+    piece: &Range<usize>,
+    unsent: Range<usize>,
+) -> Result<(Partial<'a>, Buffer<'a>)> {
     let (input, groups) = (lane.input.slice(piece.clone()), lane.groups);
+    let share = groups.share(groups.index, piece.len());
+    // Where no other rank reads the input, it need not be copied.
+    let (copy, private) = match groups.is_flat() {
+        true => (Lane::on_host(input, lane.work), unsent.clone()),
+        false => (lane.outbox(), share.clone()),
+    };
+    let (own, private) = if lane.multiplies() { (copy, 0..0) } else { (input, private) };
+    if !(groups.is_flat() && input.is_on_host()) {
+        around(&private, piece.len())
+            .for_each(|range| lane.load(input.slice(range.clone()), copy.slice(range)));
+    }
     if groups.is_flat() {
-        return Ok(Partial { data: lane.stage(input, lane.work), scale: 1 });
+        return Ok((Partial { data: copy, scale: 1 }, own.slice(unsent)));
     }
-    let (share, outbox) = (groups.share(groups.index, piece.len()), lane.outbox());
-    // Only this rank reads its share, so that need not be copied.
-    let kept = if lane.multiplies() { 0..0 } else { share.clone() };
-    for range in [0..kept.start, kept.end..piece.len()] {
-        lane.load(input.slice(range.clone()), outbox.slice(range));
+    lane.step().await?;
+    let (data, in_piece) = (lane.work.slice(0..share.len()), |range: &Range<usize>| {
+        share.start + range.start..share.start + range.end
+    });
+    for range in around(&unsent, share.len()) {
+        reduce_outboxes(lane, in_piece(&range), Some(own), data.slice(range));
     }
-    let own = (!lane.multiplies()).then_some(input);
-    reduce_outboxes(lane, share, own).await
+    let kept =
+        reduce_outboxes(lane, in_piece(&unsent), Some(own), lane.outbox().slice(in_piece(&unsent)));
+    Ok((Partial { data, ..kept }, kept.data))
 }
 
 pub(super) async fn all_reduce(lane: &mut Lane<'_>, piece: Range<usize>) -> Result<()> {
-    let (groups, partial) = (lane.groups, reduce_in_group(lane, &piece).await?);
-    let result = landing(lane, &piece);
+    let groups = lane.groups;
+    let len = groups.share(groups.index, piece.len()).len();
+    let each = len.div_ceil(groups.count()).next_multiple_of(64);
+    let blocks = Blocks {
+        count: groups.count(),
+        own: groups.own,
+        boundary: |group: usize| len.min(group * each),
+    };
+    // With one round, this rank's block crosses PCIe only as a result.
+    let has_one_round = groups.count() <= RADIX;
+    let unsent = if has_one_round { blocks.own_range() } else { 0..0 };
+    let (partial, unsent) = reduce_in_group(lane, &piece, unsent).await?;
+    let share = Share::of(lane, &piece);
     if groups.is_on_a_rail() {
-        let each = result.len().div_ceil(groups.count()).next_multiple_of(64);
-        let boundary = |group: usize| result.len().min(group * each);
-        let blocks = Blocks { count: groups.count(), own: groups.own, boundary };
-        circulant::reduce_scatter(lane, &blocks, partial, result.slice(blocks.own_range())).await?;
-        circulant::all_gather(lane, &blocks, result, RADIX).await?;
+        let places = share.places(blocks.own_range());
+        circulant::reduce_scatter(lane, &blocks, partial, has_one_round.then_some(unsent), &places)
+            .await?;
+        circulant::all_gather(lane, &blocks, share.landing, RADIX).await?;
     }
-    spread_shares(lane, &piece, result).await
+    share.spread(lane, &piece, blocks.own_range()).await
 }
 
 pub(super) async fn reduce(lane: &mut Lane<'_>, piece: Range<usize>, root: usize) -> Result<()> {
-    let (groups, mut partial) = (lane.groups, reduce_in_group(lane, &piece).await?);
+    let (groups, (mut partial, _)) = (lane.groups, reduce_in_group(lane, &piece, 0..0).await?);
     let (has_root, len) = (groups.index_of(root).is_some(), partial.data.len());
     if groups.is_on_a_rail() {
         let tree::Place { parent, children } = tree::place(lane, root);
@@ -92,8 +119,8 @@ pub(super) async fn reduce(lane: &mut Lane<'_>, piece: Range<usize>, root: usize
         };
         lane.finish_jobs().await?;
         match last_child {
-            Some(scales) => lane.finish_reduction(&[partial.data, received], scales, target),
-            None => lane.finish_reduction(&[partial.data], [partial.scale; 2], target),
+            Some(scales) => lane.finish_reduction(&[partial.data, received], scales, &[target]),
+            None => lane.finish_reduction(&[partial.data], [partial.scale; 2], &[target]),
         }
     }
     if has_root && !groups.is_flat() {
@@ -116,7 +143,15 @@ pub(super) async fn reduce_scatter(lane: &mut Lane<'_>, piece: Range<usize>) -> 
     let share = if groups.is_on_a_rail() { order.of_rail(rail) } else { 0..0 };
     let partial = match groups.is_flat() {
         true => Partial { data: packed, scale: 1 },
-        false => reduce_outboxes(lane, share.start * len..share.end * len, None).await?,
+        false => {
+            lane.step().await?;
+            reduce_outboxes(
+                lane,
+                share.start * len..share.end * len,
+                None,
+                lane.work.slice(0..share.len() * len),
+            )
+        }
     };
     let carries_only_its_own = groups.size == groups.rails;
     if groups.is_on_a_rail() {
@@ -127,7 +162,7 @@ pub(super) async fn reduce_scatter(lane: &mut Lane<'_>, piece: Range<usize>) -> 
         } else {
             lane.outbox().slice(0..blocks.own_range().len())
         };
-        circulant::reduce_scatter(lane, &blocks, partial, target).await?;
+        circulant::reduce_scatter(lane, &blocks, partial, None, &[target]).await?;
     }
     if !carries_only_its_own {
         lane.step().await?;

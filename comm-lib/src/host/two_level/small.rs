@@ -88,7 +88,7 @@ pub(super) async fn run(lane: &mut Lane<'_>) -> Result<()> {
         None => lane.finish_reduction(
             &SmallVec::<[_; 16]>::from_iter((0..ranks).map(source)),
             [1; 2],
-            output,
+            &[output],
         ),
     }
     lane.start_jobs()
