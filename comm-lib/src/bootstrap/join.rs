@@ -65,12 +65,16 @@ pub(crate) fn join(
         .split_first_chunk()
         .filter(|(_, ranks)| ranks.len() == size * size_of::<RankInfo>())
         .ok_or_else(version_error)?;
-    let table =
-        RankTable::new(*comm_hash, handle.secret, rank, bytemuck::pod_collect_to_vec(ranks));
+    let table = RankTable::new(
+        *comm_hash,
+        handle.secret,
+        rank,
+        ranks.chunks_exact(size_of::<RankInfo>()).map(bytemuck::pod_read_unaligned),
+    );
     if !table.is_multi_node() {
         return Ok((table, None));
     }
-    match table.ranks.iter().position(|info| info.address.get().is_none()) {
+    match table.rank_without_address() {
         Some(rank) => {
             Err(Error::usage(format!("rank {rank} has no network address; set NCCL_SOCKET_IFNAME")))
         }

@@ -11,18 +11,19 @@ use crate::{Result, net};
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct Process {
-    pid: u64,
-    started: u64,
-    namespace: u64,
+    pid: u32,
+    /// The low bits of its start time, in clock ticks.
+    started: u32,
+    namespace: u32,
 }
 
 impl Process {
     pub fn current() -> Result<Self> {
-        let pid = u64::from(std::process::id());
+        let pid = std::process::id();
         Ok(Self {
             pid,
             started: optional(start_time_if_alive(pid))?.flatten().unwrap_or(0),
-            namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino()),
+            namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino() as u32),
         })
     }
 
@@ -49,10 +50,10 @@ pub(crate) fn optional<T>(result: std::io::Result<T>) -> Result<Option<T>> {
     }
 }
 
-fn start_time_if_alive(pid: u64) -> std::io::Result<Option<u64>> {
+fn start_time_if_alive(pid: u32) -> std::io::Result<Option<u32>> {
     let stat = Stat::from_read(&std::fs::read(format!("/proc/{pid}/stat"))?[..])
         .map_err(std::io::Error::other)?;
     // A main thread that ended before the others is a zombie too.
     let is_dead = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
-    Ok((!is_dead).then_some(stat.starttime))
+    Ok((!is_dead).then_some(stat.starttime as u32))
 }

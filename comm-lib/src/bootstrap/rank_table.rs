@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -15,10 +16,10 @@ use crate::types::Partition;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct RankInfo {
     /// The same for ranks that can share memory.
-    pub node: [u8; 16],
+    pub node: [u8; 8],
     pub process: Process,
     pub address: Address,
-    padding: [u8; 6],
+    padding: [u8; 2],
 }
 
 impl RankInfo {
@@ -32,7 +33,7 @@ impl RankInfo {
             rustix::process::geteuid(),
             host_id,
         );
-        let node = digest(&[format!("{node:?}").as_bytes()]);
+        let node = *digest(&[format!("{node:?}").as_bytes()]).first_chunk().expect("it is longer");
         Ok(Self { node, process: Process::current()?, address, padding: [0; _] })
     }
 }
@@ -42,29 +43,54 @@ pub(crate) struct RankTable {
     pub comm_hash: [u8; 16],
     pub secret: Secret,
     pub rank: usize,
-    pub ranks: Vec<RankInfo>,
-    pub nodes: Partition,
+    pub nodes: Arc<Partition>,
+    addresses: Vec<Address>,
+    /// By local rank. What is kept for every rank decides the memory of a large job.
+    processes: Vec<Process>,
 }
 
 impl RankTable {
-    pub fn new(comm_hash: [u8; 16], secret: Secret, rank: usize, ranks: Vec<RankInfo>) -> Self {
-        let nodes = Partition::by(ranks.iter().map(|info| info.node));
-        Self { comm_hash, secret, rank, ranks, nodes }
+    pub fn new(
+        comm_hash: [u8; 16],
+        secret: Secret,
+        rank: usize,
+        ranks: impl Iterator<Item = RankInfo> + Clone,
+    ) -> Self {
+        let nodes = Arc::new(Partition::by(ranks.clone().map(|info| info.node)));
+        let locals = ranks
+            .clone()
+            .enumerate()
+            .filter(|(other, _)| nodes.part_of(*other) == nodes.part_of(rank));
+        let processes = locals.map(|(_, info)| info.process).collect();
+        Self {
+            comm_hash,
+            secret,
+            rank,
+            nodes,
+            addresses: ranks.map(|info| info.address).collect(),
+            processes,
+        }
     }
 
     /// The table of a child communicator of `members`, in that order. All give the same
     /// `split_number`.
     pub fn of(&self, members: &[usize], split_number: u64) -> Self {
-        Self::new(
-            digest(&[&self.comm_hash, &split_number.to_le_bytes(), bytemuck::cast_slice(members)]),
-            self.secret,
-            members.iter().position(|rank| *rank == self.rank).expect("a member"),
-            members.iter().map(|rank| self.ranks[*rank]).collect(),
-        )
+        Self {
+            comm_hash: digest(&[
+                &self.comm_hash,
+                &split_number.to_le_bytes(),
+                bytemuck::cast_slice(members),
+            ]),
+            secret: self.secret,
+            rank: members.iter().position(|rank| *rank == self.rank).expect("a member"),
+            nodes: Partition::by(members.iter().map(|rank| self.nodes.part_of(*rank))).into(),
+            addresses: members.iter().map(|rank| self.addresses[*rank]).collect(),
+            processes: members.iter().filter_map(|rank| self.process(*rank).copied()).collect(),
+        }
     }
 
     pub fn size(&self) -> usize {
-        self.ranks.len()
+        self.addresses.len()
     }
 
     pub fn is_multi_node(&self) -> bool {
@@ -82,14 +108,32 @@ impl RankTable {
         (self.nodes.part_of(rank) == self.nodes.part_of(self.rank)).then(|| self.nodes.index(rank))
     }
 
-    /// For a communicator with several nodes.
-    pub fn address(&self, rank: usize) -> SocketAddr {
-        self.ranks[rank].address.get().expect("joining checked that every rank has one")
+    pub fn rank_without_address(&self) -> Option<usize> {
+        self.addresses.iter().position(|address| address.get().is_none())
     }
 
-    /// For a rank of this node. This reads `/proc`, so it is slow.
+    /// For a communicator with several nodes.
+    pub fn address(&self, rank: usize) -> SocketAddr {
+        self.addresses[rank].get().expect("joining checked that every rank has one")
+    }
+
+    /// Known for the ranks of this node.
+    pub fn process(&self, rank: usize) -> Option<&Process> {
+        self.local_rank(rank).map(|local| &self.processes[local])
+    }
+
+    fn own_process(&self) -> &Process {
+        &self.processes[self.nodes.index(self.rank)]
+    }
+
+    /// Whether `/proc` shows the process of `rank`.
+    pub fn can_see(&self, rank: usize) -> bool {
+        self.process(rank).is_some_and(|process| self.own_process().can_see(process))
+    }
+
+    /// This reads `/proc`, so it is slow.
     pub fn sees_dead(&self, rank: usize) -> bool {
-        self.ranks[self.rank].process.sees_dead(&self.ranks[rank].process)
+        self.process(rank).is_some_and(|process| self.own_process().sees_dead(process))
     }
 }
 

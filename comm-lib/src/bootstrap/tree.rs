@@ -23,7 +23,7 @@ use crate::os::fork::CloseOnFork;
 use crate::types::Context;
 
 pub(super) const FAN_OUT: usize = 32;
-/// For how long the last message waits for children that do not read it.
+/// For how long the last message waits for a child that does not read it.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// From a root: the [`Contact`] of the rank's parent, or nothing if the rank is to be at the top.
@@ -184,19 +184,16 @@ impl Children {
     }
 
     /// Sends the last message. A child that has died is left to the other ranks to detect.
-    pub fn finish(self, kind: u8, payload: &[u8]) {
-        let (last, first): (Vec<_>, _) = self.children.into_iter().partition(|it| it.is_told_last);
-        let started = Instant::now();
-        for mut children in [first, last] {
-            children.iter_mut().for_each(|child| child.stream.push(kind, &[payload]));
-            loop {
-                children.iter_mut().for_each(|child| child.stream.flush());
-                children.retain(|child| child.stream.has_unsent());
-                let left = FLUSH_TIMEOUT.saturating_sub(started.elapsed());
-                if children.is_empty() || left.is_zero() {
-                    break;
-                }
-                net::wait_for(children.iter().map(|it| (&it.stream.socket, PollFlags::OUT)), left);
+    pub fn finish(mut self, kind: u8, payload: &[u8]) {
+        self.children.sort_by_key(|child| child.is_told_last);
+        // One after another, so that only one copy of a long table exists.
+        for Child { mut stream, .. } in self.children {
+            let started = Instant::now();
+            stream.push(kind, &[payload]);
+            stream.flush();
+            while stream.has_unsent() && started.elapsed() < FLUSH_TIMEOUT {
+                net::wait_for([(&stream.socket, PollFlags::OUT)], Duration::from_secs(1));
+                stream.flush();
             }
         }
     }

@@ -170,8 +170,7 @@ impl CommState {
 
     /// For a rank of this node, whether it has left or not. This reads `/proc`.
     pub fn process_has_ended(&self, peer: usize) -> bool {
-        let ranks = &self.rank_table.ranks;
-        if peer == self.rank || ranks[self.rank].process.can_see(&ranks[peer].process) {
+        if peer == self.rank || self.rank_table.can_see(peer) {
             return self.rank_table.sees_dead(peer);
         }
         let watched = self.liveness_lock.as_ref().zip(self.local_rank(peer));

@@ -253,8 +253,7 @@ impl CommState {
     }
 
     pub fn shares_process_with(&self, peer: usize) -> bool {
-        self.local_rank(peer).is_some()
-            && self.rank_table.ranks[self.rank].process == self.rank_table.ranks[peer].process
+        self.rank_table.process(peer) == self.rank_table.process(self.rank)
     }
 
     #[inline]

@@ -56,6 +56,12 @@ impl Framed {
             let (rest, mut wanted) = (&self.unread[self.taken..], 0);
             if let Some((&[kind, ref length @ ..], payload)) = rest.split_first_chunk::<HEADER>() {
                 wanted = u32::from_le_bytes(*length) as usize;
+                // A rank table is long and comes last, so it is worth not copying.
+                if payload.len() == wanted {
+                    let mut payload = std::mem::take(&mut self.unread);
+                    payload.drain(..std::mem::take(&mut self.taken) + HEADER);
+                    return Ok(Some((kind, payload)));
+                }
                 if let Some(payload) = payload.get(..wanted) {
                     self.taken += HEADER + wanted;
                     return Ok(Some((kind, payload.to_vec())));
@@ -65,7 +71,9 @@ impl Framed {
                 self.unread = self.unread.split_off(std::mem::take(&mut self.taken));
             }
             let filled = self.unread.len();
-            self.unread.resize(filled + wanted.clamp(SHORTEST_READ, LONGEST_READ), 0);
+            let lacking = (HEADER + wanted).saturating_sub(filled).max(SHORTEST_READ);
+            self.unread.reserve_exact(lacking);
+            self.unread.resize(filled + lacking.min(LONGEST_READ), 0);
             let read = read_some(&self.socket, &mut self.unread[filled..]);
             self.unread.truncate(filled + read.as_ref().map_or(0, |read| *read));
             match read {

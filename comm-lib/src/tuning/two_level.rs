@@ -12,6 +12,8 @@ pub(crate) const RADIX: usize = 8;
 const BRUCK_BYTES: usize = 64 << 10;
 /// A message costs about as much as 30 KiB. Much shorter ones would cost more than a lane gains.
 const SHORTEST_MESSAGE: usize = 256 << 10;
+/// A shorter piece is not worth another rail, with its messages and connections.
+pub(crate) const SMALLEST_SHARE: usize = 32 << 10;
 /// From this share of a call for each thread, another thread gains more than waking it costs.
 const SHARE_FOR_A_THREAD: usize = 512 << 10;
 /// An element of any type.

@@ -35,7 +35,9 @@ impl KillRun {
             // Only the timeout can detect a rank that died before it called init.
             config.timeout = Duration::from_secs(if is_quick { 2 } else { 6 });
         }
-        let configs = configs_on(LAYOUTS[random.usize(..LAYOUTS.len())], &config);
+        // Seven processes are slow to start on one GPU.
+        let layouts = LAYOUTS.len() - usize::from(backend != Backend::Host);
+        let configs = configs_on(LAYOUTS[random.usize(..layouts)], &config);
         let longest_us = match (is_during_init, is_quick) {
             (true, true) => 12_000,
             (true, false) => 1_500_000,

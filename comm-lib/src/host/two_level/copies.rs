@@ -24,7 +24,7 @@ pub(super) async fn broadcast(lane: &mut Lane<'_>, piece: Range<usize>, root: us
     let groups = lane.groups;
     let Some(root_index) = groups.index_of(root) else {
         let share = Share::of(lane, &piece);
-        if groups.is_on_a_rail() {
+        if groups.carries(piece.len()) {
             pass_down(lane, share.landing, root).await?;
         }
         return share.spread(lane, &piece, 0..0).await;
@@ -39,7 +39,7 @@ pub(super) async fn broadcast(lane: &mut Lane<'_>, piece: Range<usize>, root: us
         true => lane.input.slice(piece.clone()),
         false => lane.inbox(root_index).slice(0..piece.len()),
     };
-    if groups.is_on_a_rail() {
+    if groups.carries(piece.len()) {
         let share = lane.stage(data.slice(groups.share(groups.index, piece.len())), lane.work);
         pass_down(lane, share, root).await?;
     }

@@ -1,14 +1,14 @@
 //! The groups of a two-level collective, and the rails between them.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use crate::bootstrap::RankTable;
-use crate::tuning::two_level::{MAX_GROUP_SIZE, Shape};
+use crate::tuning::two_level::{MAX_GROUP_SIZE, SMALLEST_SHARE, Shape};
 use crate::types::Partition;
 
 pub(crate) struct Groups {
-    pub partition: Partition,
+    pub partition: Arc<Partition>,
     /// This rank's group, that group's size, and this rank's index in it.
     pub own: usize,
     pub size: usize,
@@ -38,15 +38,19 @@ impl Groups {
             let group = nodes.index(rank) * size.div_ceil(MAX_GROUP_SIZE) / size;
             if can_share(rank) { (Some(node), group) } else { (None, rank) }
         };
-        let groups = Self::of(Partition::by((0..table.size()).map(key)), table.rank);
+        let ranks = 0..table.size();
+        let are_nodes = ranks.clone().all(|rank| key(rank) == (Some(nodes.part_of(rank)), 0));
+        let partition =
+            if are_nodes { nodes.clone() } else { Partition::by(ranks.map(key)).into() };
+        let groups = Self::of(partition, table.rank);
         if groups.shape().fits() {
             groups
         } else {
-            Self::of(Partition::by(0..table.size()), table.rank)
+            Self::of(Partition::by(0..table.size()).into(), table.rank)
         }
     }
 
-    fn of(partition: Partition, rank: usize) -> Self {
+    fn of(partition: Arc<Partition>, rank: usize) -> Self {
         let (own, sizes) =
             (partition.part_of(rank), (0..partition.len()).map(|it| partition.size(it)));
         let (rails, largest) = (sizes.clone().min().unwrap_or(1), sizes.max().unwrap_or(1));
@@ -92,9 +96,14 @@ impl Groups {
         self.partition.member(group % self.count(), self.index)
     }
 
+    /// Whether this rank carries a part of `bytes`. The first member always does.
+    pub(super) fn carries(&self, bytes: usize) -> bool {
+        !self.share(self.index, bytes).is_empty()
+    }
+
     /// The part of `bytes` that `member` carries.
     pub(super) fn share(&self, member: usize, bytes: usize) -> Range<usize> {
-        let each = bytes.div_ceil(self.rails).next_multiple_of(64);
+        let each = bytes.div_ceil(self.rails).next_multiple_of(64).max(SMALLEST_SHARE);
         bytes.min(member * each)..bytes.min((member + 1) * each)
     }
 

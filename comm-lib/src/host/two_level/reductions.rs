@@ -80,7 +80,7 @@ pub(super) async fn all_reduce(lane: &mut Lane<'_>, piece: Range<usize>) -> Resu
     let unsent = if has_one_round { blocks.own_range() } else { 0..0 };
     let (partial, unsent) = reduce_in_group(lane, &piece, unsent).await?;
     let share = Share::of(lane, &piece);
-    if groups.is_on_a_rail() {
+    if groups.carries(piece.len()) {
         let places = share.places(blocks.own_range());
         circulant::reduce_scatter(lane, &blocks, partial, has_one_round.then_some(unsent), &places)
             .await?;
@@ -92,7 +92,7 @@ pub(super) async fn all_reduce(lane: &mut Lane<'_>, piece: Range<usize>) -> Resu
 pub(super) async fn reduce(lane: &mut Lane<'_>, piece: Range<usize>, root: usize) -> Result<()> {
     let (groups, (mut partial, _)) = (lane.groups, reduce_in_group(lane, &piece, 0..0).await?);
     let (has_root, len) = (groups.index_of(root).is_some(), partial.data.len());
-    if groups.is_on_a_rail() {
+    if groups.carries(piece.len()) {
         let tree::Place { parent, children } = tree::place(lane, root);
         let (received, mut last_child, mut summed_groups) = (lane.incoming.slice(0..len), None, 1);
         for (index, &(child, below)) in children.iter().enumerate() {
