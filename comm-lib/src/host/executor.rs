@@ -11,34 +11,24 @@ use crate::Result;
 
 const SPINS: u32 = 2_000;
 
-/// How long a wait yields, and then how long it sleeps: a fraction of the time so far, up to a limit.
-#[derive(Clone, Copy)]
-struct Pauses {
-    yield_time: Duration,
-    fraction: u32,
-    longest: Duration,
-}
-
-const IN_CALLS: Pauses = Pauses {
-    yield_time: Duration::from_millis(2),
-    fraction: 32,
-    longest: Duration::from_millis(4),
-};
+const YIELD_TIME: Duration = Duration::from_millis(2);
 /// Ranks that wait for init should leave the cores to those that are still starting.
-const IN_INIT: Pauses = Pauses {
-    yield_time: Duration::from_micros(100),
-    fraction: 6,
-    longest: Duration::from_millis(40),
-};
+const YIELD_TIME_IN_INIT: Duration = Duration::from_micros(100);
+const LONGEST_SLEEP: Duration = Duration::from_millis(4);
+/// A blocked wait still has to watch for failures.
+const LONGEST_BLOCK: Duration = Duration::from_millis(20);
 
-/// Counts the time since any operation moved: first spin, then yield, then sleep.
+/// Counts the time since any operation moved: first spin, then yield, then sleep or block.
 pub(crate) struct Backoff {
     rounds: Cell<u32>,
     first_round: u32,
+    yield_time: Duration,
     /// From the end of the spins.
     since: Cell<Option<Instant>>,
     is_sleeping: Cell<bool>,
-    pauses: Pauses,
+    has_blocked: Cell<bool>,
+    /// The operations that this thread drives beside any one.
+    others: Cell<usize>,
 }
 
 impl Backoff {
@@ -48,14 +38,16 @@ impl Backoff {
         Self {
             rounds: Cell::new(first_round),
             first_round,
+            yield_time: YIELD_TIME,
             since: Cell::new(None),
             is_sleeping: Cell::new(false),
-            pauses: IN_CALLS,
+            has_blocked: Cell::new(false),
+            others: Cell::new(0),
         }
     }
 
     pub fn for_init() -> Self {
-        Self { pauses: IN_INIT, ..Self::new(true) }
+        Self { yield_time: YIELD_TIME_IN_INIT, ..Self::new(true) }
     }
 
     #[inline]
@@ -70,19 +62,31 @@ impl Backoff {
         self.is_sleeping.get()
     }
 
+    /// For a wait that the kernel can end. If the thread would sleep and has nothing else to do,
+    /// `block` waits for at most the given time instead. It returns false if it cannot.
+    #[inline]
+    pub fn block_with(&self, block: impl FnOnce(Duration) -> bool) {
+        if self.is_sleeping() && self.others.get() == 0 {
+            self.has_blocked.set(block(LONGEST_BLOCK));
+        }
+    }
+
     #[inline]
     fn pause(&self) {
         if self.rounds.get() < SPINS {
             self.rounds.set(self.rounds.get() + 1);
             return std::hint::spin_loop();
         }
-        let (now, Pauses { yield_time, fraction, longest }) = (Instant::now(), self.pauses);
+        let now = Instant::now();
         let since = self.since.get().unwrap_or(now);
         self.since.set(Some(since));
-        self.is_sleeping.set(now - since > yield_time);
-        match self.is_sleeping() {
-            true => std::thread::sleep(longest.min((now - since) / fraction)),
-            false => std::thread::yield_now(),
+        self.is_sleeping.set(now - since > self.yield_time);
+        if !self.is_sleeping() {
+            std::thread::yield_now();
+        } else if !self.has_blocked.take() {
+            // Each sleep is about a microsecond longer than the last.
+            let micros = (2 * (now - since).as_micros() as u64).isqrt();
+            std::thread::sleep(LONGEST_SLEEP.min(Duration::from_micros(micros)));
         }
     }
 }
@@ -112,9 +116,12 @@ pub(crate) fn block_on<T>(backoff: &Backoff, future: impl Future<Output = T>) ->
 
 /// Drives every future to its end, also after an error, and returns the first error.
 pub(crate) async fn all(
+    backoff: &Backoff,
     futures: impl Iterator<Item = impl Future<Output = Result<()>>>,
 ) -> Result<()> {
     let mut running: Vec<_> = futures.map(Box::pin).collect();
+    let mut beside = running.len().saturating_sub(1);
+    backoff.others.update(|others| others + beside);
     let mut first_error = None;
     let all = std::future::poll_fn(|context| {
         running.retain_mut(|future| match future.as_mut().poll(context) {
@@ -124,6 +131,9 @@ pub(crate) async fn all(
                 false
             }
         });
+        let ended = beside - running.len().saturating_sub(1);
+        backoff.others.update(|others| others - ended);
+        beside -= ended;
         if running.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     });
     all.await;

@@ -309,5 +309,5 @@ pub(crate) fn run_group(mut calls: Vec<(&Engine, HostCall)>) -> Result<()> {
         }
         Ok(())
     });
-    block_on(backoff, all(queues))
+    block_on(backoff, all(backoff, queues))
 }

@@ -13,7 +13,7 @@ use crate::health::{CommState, Domain, Wait, WaitGuard};
 use crate::os::memory::{Input, Output};
 use crate::transport::{Connection, Data, Header, Progress, Request, TransportError};
 use crate::types::Protocol;
-use crate::{Error, Result};
+use crate::{Error, Result, net};
 
 const POLLS_PER_CLOCK_READ: u32 = 32;
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -205,6 +205,14 @@ impl<'a> Task<'a> {
         }
     }
 
+    #[inline]
+    fn block_on<'b>(&self, connections: impl Iterator<Item = &'b dyn Connection>) {
+        self.backoff.block_with(|longest| {
+            let sockets: Option<Vec<_>> = connections.map(Connection::awaited).collect();
+            sockets.map(|sockets| net::wait_for(sockets, longest)).is_some()
+        });
+    }
+
     /// Polls one message to its end. Any progress restarts the timeout.
     pub async fn transfer(
         &self,
@@ -218,7 +226,11 @@ impl<'a> Task<'a> {
             let (detects_end, mut polled) = (connection.detects_end(), Ok(Progress::Blocked));
             let has_moved = || {
                 polled = connection.test(&mut request);
-                !matches!(polled, Ok(Progress::Blocked))
+                let is_blocked = matches!(polled, Ok(Progress::Blocked));
+                if is_blocked {
+                    self.block_on([&*connection].into_iter());
+                }
+                !is_blocked
             };
             self.wait(peer, detects_end, has_moved).await?;
             match polled {
@@ -259,6 +271,11 @@ impl<'a> Task<'a> {
                     failure = polled.err().map(|error| (transfer.peer, error));
                     !is_done
                 });
+                if !has_moved {
+                    self.block_on(
+                        left.iter().map(|(transfer, _)| &*connections[transfer.connection]),
+                    );
+                }
                 has_moved
             };
             self.wait(peer, detects_end, has_any_moved).await?;

@@ -14,9 +14,12 @@ mod tcp;
 
 use std::sync::Arc;
 
+use rustix::event::PollFlags;
+
 use crate::collective::Signature;
 use crate::health::{CommState, Domain};
 use crate::net::ConnectionKind;
+use crate::os::fork::CloseOnFork;
 use crate::os::memory::{Input, Mapping, Output};
 use crate::types::Protocol;
 use crate::{Config, Error, Result};
@@ -64,6 +67,11 @@ pub(crate) trait Connection: Send {
 
     /// Called after a failed request. It drops a half-open connection, on which the peer would wait.
     fn cancel(&mut self) {}
+
+    /// A socket and its event without which a blocked request cannot move, if there is one.
+    fn awaited(&self) -> Option<(&CloseOnFork, PollFlags)> {
+        None
+    }
 
     /// Whether a receive fails by itself after a lost peer's last data has arrived.
     fn detects_end(&self) -> bool {

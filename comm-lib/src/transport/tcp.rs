@@ -4,6 +4,7 @@
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::sync::Arc;
 
+use rustix::event::PollFlags;
 use socket2::Socket;
 
 use super::{Connection, Data, Link, Polled, Progress, Request, Transport, TransportError};
@@ -99,6 +100,13 @@ impl Connection for Sender {
         self.write(request, data)
     }
 
+    fn awaited(&self) -> Option<(&CloseOnFork, PollFlags)> {
+        match &self.socket {
+            Some(socket) => Some((socket, PollFlags::OUT)),
+            None => Some((self.connector.as_ref()?.socket()?, PollFlags::IN)),
+        }
+    }
+
     fn cancel(&mut self) {
         self.connector = None;
     }
@@ -130,6 +138,10 @@ impl Connection for Receiver {
     fn test(&mut self, request: &mut Request) -> Polled {
         let Data::Receive(data) = request.data else { unreachable!("a receiver's request") };
         self.read(request, data)
+    }
+
+    fn awaited(&self) -> Option<(&CloseOnFork, PollFlags)> {
+        Some((self.socket.as_ref()?, PollFlags::IN))
     }
 
     fn detects_end(&self) -> bool {

@@ -158,7 +158,7 @@ impl ProxyState {
         let workers = with_rings.iter().map(|queue| (queue, Output::EMPTY)).chain(staged);
         let workers =
             workers.map(|(queues, staging)| self.work_through(kernel, queues, staging, backoff));
-        host::block_on(backoff, host::all(workers))
+        host::block_on(backoff, host::all(backoff, workers))
     }
 
     /// Takes queues from the end of `queues` until none is left.

@@ -232,11 +232,18 @@ impl<'a> Lane<'a> {
         let slot_of = |member| self.context.level.slots.lane_slot(member, self.index, step);
         if groups.size > 1 {
             slot_of(groups.index).publish(step, task.signature);
+            slot_of(groups.index).wake();
         }
         for member in (0..groups.size).filter(|member| *member != groups.index) {
             let (peer, mut theirs) = (groups.member(member), None);
             let has_arrived = || {
                 theirs = slot_of(member).peek(step);
+                if theirs.is_none() {
+                    task.backoff.block_with(|longest| {
+                        slot_of(member).block(step, longest);
+                        true
+                    });
+                }
                 theirs.is_some()
             };
             task.until(peer, has_arrived).await?;

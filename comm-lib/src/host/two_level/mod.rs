@@ -188,7 +188,7 @@ impl Context<'_> {
             // A rank may exit after this call, so its peers must have finished with its GPU memory.
             if self.device.is_some() { lane.step().await } else { Ok(()) }
         });
-        all(lanes).await
+        all(task.backoff, lanes).await
     }
 }
 

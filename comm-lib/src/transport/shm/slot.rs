@@ -1,9 +1,11 @@
 //! One message in shared memory, with one writer, in each of the three protocols. The writer must
 //! not reuse a slot until its readers have finished with it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
+use rustix::thread::futex;
 
 use crate::collective::Signature;
 use crate::os::memory::{Input, Output, SharedBytes};
@@ -31,7 +33,9 @@ pub(crate) struct Slot<const BYTES: usize, const WORDS: usize, const LINES: usiz
     sequence: AtomicU64,
     signature: AtomicU64,
     inline: SharedBytes<INLINE_BYTES>,
-    _padding: [u8; 64],
+    /// A futex, which is 1 while a reader may be blocked.
+    has_sleepers: AtomicU32,
+    _padding: [u8; 60],
     simple: SharedBytes<BYTES>,
     words: [AtomicU64; WORDS],
     lines: [Line; LINES],
@@ -84,6 +88,30 @@ impl<const BYTES: usize, const WORDS: usize, const LINES: usize> Slot<BYTES, WOR
             word: self.signature.load(Ordering::Relaxed),
             high_rank: published >> SEQUENCE_BITS,
         })
+    }
+
+    /// Waits for message number `sequence`, for at most `longest`. Its writer must [`wake`](Self::wake).
+    pub fn block(&self, sequence: u64, longest: Duration) {
+        self.has_sleepers.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        if self.peek(sequence).is_none() {
+            // However the wait ends, the reader looks again.
+            let _ = futex::wait(
+                &self.has_sleepers,
+                futex::Flags::empty(),
+                1,
+                longest.try_into().ok().as_ref(),
+            );
+        }
+    }
+
+    /// Ends the readers' waits for what has been published.
+    pub fn wake(&self) {
+        fence(Ordering::SeqCst);
+        if self.has_sleepers.load(Ordering::Relaxed) != 0 {
+            self.has_sleepers.store(0, Ordering::Relaxed);
+            let _ = futex::wake(&self.has_sleepers, futex::Flags::empty(), i32::MAX as u32);
+        }
     }
 
     /// Writes an LL or LL128 payload, after [`publish`](Self::publish).
