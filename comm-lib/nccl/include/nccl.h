@@ -202,7 +202,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config);
 
-/* The same with 1 to ranks ids, in the same order on every rank. No id can be used again. */
+/* The same with 1 to ranks ids, in the same order on every rank. No id can be used again.
+ * Each id's process admits an equal share of the ranks, and should live until they have joined. */
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int id_count,
                                       ncclUniqueId* ids, ncclConfig_t* config);
 

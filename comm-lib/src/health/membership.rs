@@ -13,7 +13,7 @@ use crate::os::fork::CloseOnFork;
 use crate::os::lock;
 use crate::{Error, Result};
 
-const INIT_INTERVAL: Duration = Duration::from_millis(50);
+const INIT_INTERVAL: Duration = Duration::from_millis(100);
 /// By this time after a question, the ranks' answers count as complete.
 const ANSWER_TIME: Duration = Duration::from_millis(200);
 /// After a death during init, this is the time to learn of other deaths, and of their cause.

@@ -11,12 +11,13 @@ pub(super) trait Arithmetic: bytemuck::Pod {
     fn multiply(self, other: Self) -> Self;
     fn larger(self, other: Self) -> Self;
     fn smaller(self, other: Self) -> Self;
-    fn divide(self, divisor: f64) -> Self;
+    /// For an average. Rounding must not take a finite one beyond the `largest` value.
+    fn divide(self, divisor: f64, largest: f64) -> Self;
     fn of(number: f64) -> Self;
 }
 
 macro_rules! arithmetic {
-    ($add:path, $multiply:path: $($type:ty as $quotient:ty),*) => {$(
+    ($add:path, $multiply:path, $divide:expr => $($type:ty as $quotient:ty),*) => {$(
         impl Arithmetic for $type {
             #[inline(always)]
             fn add(self, other: Self) -> Self { $add(self, other) }
@@ -27,7 +28,10 @@ macro_rules! arithmetic {
             #[inline(always)]
             fn smaller(self, other: Self) -> Self { self.min(other) }
             #[inline(always)]
-            fn divide(self, divisor: f64) -> Self { (<$quotient>::from(self) / divisor as $quotient) as Self }
+            fn divide(self, divisor: f64, largest: f64) -> Self {
+                let divide: fn($quotient, $quotient, $quotient) -> $quotient = $divide;
+                divide(self.into(), divisor as $quotient, largest.min(Self::MAX as f64) as $quotient) as Self
+            }
             #[inline(always)]
             fn of(number: f64) -> Self { number as Self }
         }
@@ -35,12 +39,21 @@ macro_rules! arithmetic {
 }
 
 // Eight bits cannot hold every number of ranks.
-arithmetic!(Self::wrapping_add, Self::wrapping_mul: i8 as i32, u8 as i32, i32 as i32, u32 as u32, i64 as i64, u64 as u64);
-arithmetic!(std::ops::Add::add, std::ops::Mul::mul: f32 as f32, f64 as f64);
+arithmetic!(
+    Self::wrapping_add, Self::wrapping_mul, |sum, divisor, _| sum / divisor
+    => i8 as i32, u8 as i32, i32 as i32, u32 as u32, i64 as i64, u64 as u64
+);
+arithmetic!(
+    std::ops::Add::add, std::ops::Mul::mul,
+    |sum, divisor, largest| if sum.is_finite() { (sum / divisor).min(largest).max(-largest) } else { sum }
+    => f32 as f32, f64 as f64
+);
 
 /// A type in memory, with the type that it is accumulated in.
 pub(super) trait Accumulate: bytemuck::Pod {
     type Wide: Arithmetic;
+    /// The largest finite value, for a type that has infinities and a wider accumulator.
+    const LARGEST: f64 = f64::MAX;
     fn widen<const N: usize>(values: [Self; N]) -> [Self::Wide; N];
     fn narrow<const N: usize>(values: [Self::Wide; N]) -> [Self; N];
 }
@@ -62,6 +75,7 @@ impl<T: Arithmetic> Accumulate for T {
 /// The slice conversions use the CPU's F16C instructions.
 impl Accumulate for f16 {
     type Wide = f32;
+    const LARGEST: f64 = f16::MAX.to_f64_const();
 
     #[inline(always)]
     fn widen<const N: usize>(values: [f16; N]) -> [f32; N] {
@@ -81,6 +95,7 @@ impl Accumulate for f16 {
 /// `half`'s conversions branch, which would keep the loops scalar.
 impl Accumulate for bf16 {
     type Wide = f32;
+    const LARGEST: f64 = bf16::MAX.to_f64_const();
 
     #[inline(always)]
     fn widen<const N: usize>(values: [bf16; N]) -> [f32; N] {

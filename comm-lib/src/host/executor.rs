@@ -15,8 +15,8 @@ const YIELD_TIME: Duration = Duration::from_millis(2);
 /// Ranks that wait for init should leave the cores to those that are still starting.
 const YIELD_TIME_IN_INIT: Duration = Duration::from_micros(100);
 const LONGEST_SLEEP: Duration = Duration::from_millis(4);
-/// A blocked wait still has to watch for failures.
-const LONGEST_BLOCK: Duration = Duration::from_millis(20);
+/// A blocked wait still has to watch for failures. It does so less often as it goes on.
+const BLOCK_TIMES: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(200)];
 
 /// Counts the time since any operation moved: first spin, then yield, then sleep or block.
 pub(crate) struct Backoff {
@@ -67,7 +67,8 @@ impl Backoff {
     #[inline]
     pub fn block_with(&self, block: impl FnOnce(Duration) -> bool) {
         if self.is_sleeping() && self.others.get() == 0 {
-            self.has_blocked.set(block(LONGEST_BLOCK));
+            let waited = self.since.get().map_or(Duration::ZERO, |since| since.elapsed());
+            self.has_blocked.set(block((waited / 4).clamp(BLOCK_TIMES[0], BLOCK_TIMES[1])));
         }
     }
 

@@ -98,7 +98,7 @@ struct CollectiveState {
 }
 
 impl Engine {
-    /// For calls on host memory. On one node, it returns once every rank has come this far.
+    /// For calls on host memory. For a few ranks on one node, it returns once every rank has come this far.
     pub fn start(
         comm: &Arc<CommState>,
         network: Arc<dyn Transport>,
@@ -109,8 +109,8 @@ impl Engine {
             .then(|| Groups::new(&comm.rank_table, |_| true));
         let mut engine = Self::new(comm, Domain::Host, network, groups, config)?;
         // Polling a socket is a system call anyway, and the kernel's network stack needs a core too.
-        engine.oversubscribed =
-            comm.is_multi_node() || oversubscription::is_oversubscribed(&engine)?;
+        // For very many ranks on a node, comparing their cores would cost more than spinning gains.
+        engine.oversubscribed = !is_small || oversubscription::is_oversubscribed(&engine)?;
         let (collectives, messages) = (engine.collective_limits, engine.message_limits);
         info!(
             Subsystem::Tuning,

@@ -119,7 +119,7 @@ impl Job<'_> {
                     self.in_vectors::<T, LANES>(
                         |value| value.multiply(first),
                         |total, value| total.add(value.multiply(other)),
-                        |total| total.divide(divisor),
+                        |total| total.divide(divisor, T::LARGEST),
                     )
                 }
             },

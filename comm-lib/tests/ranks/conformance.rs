@@ -1,8 +1,12 @@
 //! One test body on shared memory, TCP and CUDA.
 
-use comm_lib::{Backend, Communicator, Config, UniqueId};
+use comm_lib::half::{bf16, f16};
+use comm_lib::{
+    Backend, Call, Collectives, Communicator, Config, DataType, Operation, ReduceOp, UniqueId,
+};
 
 use crate::support::conformance::{Conformance, SIZES, beyond_4_gib};
+use crate::support::memory::Memory;
 use crate::support::{
     CHILD_PASSED, child_command, child_rank_and_id, config, configs_on, encode_rank_and_id,
     in_a_process_of_its_own, on_libfabric, on_nodes, on_processes, on_threads, outputs_of,
@@ -81,6 +85,69 @@ fn every_type_and_reduction_in_two_levels() {
     on_nodes("aabab", &config(Backend::Host), |comm| {
         with_hop_rounding(comm).every_type_and_reduction(&[131, 14_001])
     });
+}
+
+/// Each rank has the largest value, so any rounding upwards would make the average infinite.
+fn average_of_the_largest_values(comm: &Communicator) {
+    const COUNT: usize = 20_000;
+    let mut memory = Memory::new(comm, 4 * COUNT);
+    for (datatype, largest) in [
+        (DataType::Float16, &f16::MAX.to_le_bytes()[..]),
+        (DataType::Bfloat16, &bf16::MAX.to_le_bytes()),
+        (DataType::Float32, &f32::MAX.to_le_bytes()),
+    ] {
+        memory.write(0, &largest.repeat(COUNT));
+        let call = Call::new(
+            Operation::AllReduce { op: ReduceOp::Avg },
+            memory.at(0),
+            memory.at(0),
+            COUNT,
+            datatype,
+        );
+        memory.between_barriers(|| memory.queue(&[call])).unwrap();
+        let bits =
+            |bytes: &[u8]| bytes.iter().rev().fold(0, |bits, byte| bits << 8 | u32::from(*byte));
+        for average in memory.read(0..largest.len() * COUNT).chunks(largest.len()).map(bits) {
+            assert!(
+                (bits(largest) - 4..=bits(largest)).contains(&average),
+                "{datatype}: {average:#x}"
+            );
+        }
+    }
+}
+
+const UNEVEN_NODES: [&str; 4] = ["aaabbb", "aaabb", "aaaaabbc", "abcdefghijk"];
+
+#[test]
+fn an_average_across_nodes_does_not_overflow() {
+    UNEVEN_NODES
+        .iter()
+        .for_each(|nodes| on_nodes(nodes, &config(Backend::Host), average_of_the_largest_values));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_an_average_across_nodes_does_not_overflow() {
+    UNEVEN_NODES
+        .iter()
+        .for_each(|nodes| on_nodes(nodes, &config(Backend::Cuda), average_of_the_largest_values));
+}
+
+/// Floats of very different sizes give another sum in any other order, or with narrow partial sums.
+#[test]
+fn up_to_eight_nodes_give_the_bits_of_one() {
+    let sums = ["aaaaaaa", "abcdefg"].map(|nodes| {
+        let result = std::sync::OnceLock::new();
+        on_nodes(nodes, &config(Backend::Host), |comm| {
+            let mut random = fastrand::Rng::with_seed(comm.rank() as u64);
+            let mut value = || bf16::from_f32((random.f32() - 0.5) * 4f32.powi(random.i32(0..12)));
+            let mut data = Vec::from_iter((0..100_000).map(|_| value()));
+            comm.all_reduce_in_place(&mut data, ReduceOp::Sum).unwrap();
+            result.get_or_init(|| data);
+        });
+        result.into_inner()
+    });
+    assert!(sums[0] == sums[1]);
 }
 
 #[test]

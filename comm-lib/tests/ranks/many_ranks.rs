@@ -70,12 +70,12 @@ fn ranks_and_their_number_exceed_a_byte() {
 
                 // The sum wraps to 255, and the sum of the floats would be infinite.
                 let mut bytes = vec![if comm.rank() == 0 { 255u8 } else { 0 }; count];
-                let mut floats = vec![f16::from_f32(60_000.0); count];
+                let mut floats = vec![f16::MAX; count];
                 comm.all_reduce_in_place(&mut bytes, ReduceOp::Avg).unwrap();
                 comm.all_reduce_in_place(&mut floats, ReduceOp::Avg).unwrap();
                 assert!(bytes.iter().all(|average| *average == 0));
                 assert!(
-                    floats.iter().all(|it| (59_800.0..60_200.0).contains(&it.to_f32())),
+                    floats.iter().all(|it| (65_000.0..=65_504.0).contains(&it.to_f32())),
                     "{}",
                     floats[0]
                 );

@@ -61,8 +61,20 @@ template <int MANTISSA> DEVICE void round_into(Float8<MANTISSA>& narrow, float v
   narrow.bits = size > 0x7f800000 ? 0x7f : bits >> 24 & 0x80 | rounded;
 }
 
-// Not inlined: a division is long, and only the average needs it.
-template <class Wide, class Divisor> __device__ __noinline__ Wide divide(Wide total, Divisor divisor) {
+// The largest finite value of a type that has infinities, or 0.
+template <class T> constexpr double LARGEST_FINITE = 0;
+template <> constexpr double LARGEST_FINITE<Float16> = 65504;
+template <> constexpr double LARGEST_FINITE<Bfloat16> = 0x1.fep127;
+template <> constexpr double LARGEST_FINITE<float> = 0x1.fffffep127;
+template <> constexpr double LARGEST_FINITE<double> = 0x1.fffffffffffffp1023;
+
+// Not inlined: a division is long, and only the average needs it. Rounding must not make a finite
+// average infinite.
+template <class T, class Wide, class Divisor> __device__ __noinline__ Wide divide(Wide total, Divisor divisor) {
+  if constexpr (LARGEST_FINITE<T> != 0) {
+    constexpr Wide LARGEST = LARGEST_FINITE<T>;
+    if (total - total == 0) return max(-LARGEST, min(total / divisor, LARGEST));
+  }
   return total / divisor;
 }
 
@@ -143,7 +155,7 @@ template <class T, int LANES> struct Total {
   DEVICE Packed finish(const Arithmetic& how, bool may_divide = true) {
     if (may_divide && how.op == AVG) {
 #pragma unroll
-      for (int i = 0; i < LANES; i++) lane[i] = divide(lane[i], divisor(how));
+      for (int i = 0; i < LANES; i++) lane[i] = divide<T>(lane[i], divisor(how));
     }
     Pack<T, LANES> pack;
 #pragma unroll

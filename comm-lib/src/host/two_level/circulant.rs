@@ -6,7 +6,7 @@
 //! other run to the rank that owns the run's first block. An all-gather has the same rounds
 //! backwards.
 //!
-//! With no more groups than the radix there is one round, and each block is summed at once. So
+//! With no more groups than the radix there is one round, and each block is summed at once, in order. So
 //! narrow floats are rounded only once on a rail.
 
 use std::ops::Range;
@@ -103,11 +103,12 @@ pub(super) async fn reduce_scatter<'a>(
             for range in blocks.ranges(run) {
                 let received = (0..peers)
                     .map(|index| incoming.block(index, kept_bytes).slice(at..at + range.len()));
-                let sources: SmallVec<[_; RADIX]> =
-                    [own.unwrap_or(partial.data.slice(range.clone()))]
-                        .into_iter()
-                        .chain(received)
-                        .collect();
+                let own = own.unwrap_or(partial.data.slice(range.clone()));
+                let mut sources: SmallVec<[_; RADIX]> = received.rev().chain([own]).collect();
+                if round.held == blocks.count && round.kept == 1 {
+                    // The only round then sums in the order of the groups.
+                    sources.rotate_right(groups.own + 1);
+                }
                 at += range.len();
                 match round.kept {
                     1 => lane.finish_reduction(&sources, scales, targets),
