@@ -30,7 +30,7 @@ pub(crate) struct Capacity {
 }
 
 pub(crate) const HOST: Capacity =
-    Capacity { rail_bytes: 2 << 20, step_bytes: LANE_STEP_BYTES, lanes: 2 };
+    Capacity { rail_bytes: 4 << 20, step_bytes: LANE_STEP_BYTES, lanes: 2 };
 pub(crate) const GPU: Capacity =
     Capacity { rail_bytes: 2 << 20, step_bytes: 8 << 20, lanes: ConnectionKind::LANES };
 
@@ -53,7 +53,7 @@ impl Shape {
     /// Whether a piece can hold an element for each rank. That fails only for thousands of very
     /// unequal groups.
     pub fn fits(self) -> bool {
-        self.blocks_on_a_rail() * ELEMENT_BYTES <= HOST.rail_bytes
+        self.blocks_on_a_rail() * ELEMENT_BYTES <= HOST.rail_bytes.min(GPU.rail_bytes)
     }
 }
 
