@@ -77,7 +77,7 @@ impl Communicator {
             (rank_table.rank, rank_table.size(), short_name(rank_table.comm_hash));
         let status = StatusFile::create(config, rank_table.comm_hash, rank, size);
         let abort_handle = config.abort_handle.clone().unwrap_or_default();
-        let follows_a_barrier = matches!(origin, Origin::Split(_));
+        let follows_a_barrier = matches!(origin, Origin::Split(_)) && rank_table.is_multi_node();
         let state = CommState::connect(rank_table, origin, segment_bytes, config, &|| {
             abort_handle.check().and_then(|()| abort_check())
         })?;

@@ -1,15 +1,20 @@
 //! Split, shrink and grow. A new communicator has its parent's settings, and may outlive it.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::sync::Mutex;
-use std::time::Instant;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use crate::collective::ParentCall;
 use crate::collective::Signature;
 use crate::health::Origin;
 use crate::os::thread::run_parallel;
 use crate::{AbortHandle, Backend, Communicator, Config, Error, Result, UniqueId, os};
+
+/// Looking for dead ranks reads `/proc`, so with more ranks it is done less often.
+const SCAN_TIME_FOR_A_RANK: Duration = Duration::from_micros(100);
 
 /// The settings in which a communicator differs from its parent.
 #[derive(Clone, Debug, Default)]
@@ -21,10 +26,15 @@ pub struct SplitConfig {
     pub abort_handle: Option<AbortHandle>,
 }
 
-/// How many child communicators each list of ranks has formed. Only the ranks in a list count it,
-/// so they agree on the number whatever other splits each has joined.
+/// What tells child communicators of the same ranks apart.
 #[derive(Default)]
-pub(super) struct SplitCounts(Mutex<HashMap<Vec<usize>, u64>>);
+pub(super) struct SplitCounts {
+    /// All ranks make every split.
+    splits: AtomicU64,
+    /// By list of ranks. Only the ranks in a list count it, so they agree on the number whatever
+    /// other shrinks each has joined.
+    shrinks: Mutex<HashMap<Vec<usize>, u64>>,
+}
 
 impl Communicator {
     /// Makes a communicator for each `color`. Its ranks are ordered by `key`, and then by their
@@ -41,8 +51,12 @@ impl Communicator {
         split_config: &SplitConfig,
     ) -> Result<Option<Self>> {
         self.state.check_not_inherited()?;
+        self.split_counts.splits.fetch_add(1, Ordering::Relaxed);
         let own = [color.map_or(-1, i64::from), key.into()];
-        let colors_and_keys = match self.state.was_aborted() {
+        let was_aborted = self.state.was_aborted();
+        let origin =
+            if was_aborted { Origin::Shrink(&self.state) } else { Origin::Split(&self.state) };
+        let colors_and_keys = match was_aborted {
             true => self.exchange_on_new_comm(&own, split_config)?,
             false => self.host.exchange_in(
                 ParentCall { signature: Signature::SPLIT, is_first_piece: true },
@@ -52,15 +66,7 @@ impl Communicator {
         let mut members: Vec<_> =
             (0..self.size()).filter(|rank| colors_and_keys[*rank][0] == own[0]).collect();
         members.sort_by_key(|rank| colors_and_keys[*rank][1]);
-        color
-            .map(|_| {
-                self.create_child(
-                    members,
-                    Origin::Split(&self.state),
-                    self.config_for(split_config),
-                )
-            })
-            .transpose()
+        color.map(|_| self.create_child(members, origin, self.config_for(split_config))).transpose()
     }
 
     /// Makes several [`split`](Self::split) calls at once, for a thread that holds several ranks.
@@ -194,24 +200,40 @@ impl Communicator {
         }
     }
 
-    fn create_child(&self, members: Vec<usize>, origin: Origin, config: Config) -> Result<Self> {
-        let split_counts = || os::lock(&self.split_counts.0);
-        let number = split_counts().get(&members).copied().unwrap_or(0);
-        let was_aborted = self.state.was_aborted();
-        let is_split = matches!(origin, Origin::Split(_));
+    /// Fails if a rank of a child will never begin it.
+    fn check_members(&self, members: &[usize], is_split: bool) -> Result<()> {
         if is_split {
-            split_counts().insert(members.clone(), number + 1);
+            self.state.check_last_collective(Signature::SPLIT)?;
         }
-        // A rank may finish a split and exit before this one has begun it.
-        let abort_check =
-            || match members.iter().find(|rank| !is_split && self.state.has_died(**rank)) {
-                Some(rank) => Err(Error::lost(
-                    *rank,
-                    format!("rank {rank} of the parent communicator is dead or unreachable"),
-                )),
-                None if !was_aborted && self.state.was_aborted() => self.state.check(),
-                None => Ok(()),
-            };
+        // A rank may finish a split and exit before this one has begun it. From another node, that
+        // can look like a death.
+        let mut watched =
+            members.iter().filter(|rank| !is_split || self.state.local_rank(**rank).is_some());
+        watched.find(|rank| self.state.has_died(**rank)).map_or(Ok(()), |rank| {
+            Err(Error::lost(
+                *rank,
+                format!("rank {rank} of the parent communicator is dead or unreachable"),
+            ))
+        })
+    }
+
+    fn create_child(&self, members: Vec<usize>, origin: Origin, config: Config) -> Result<Self> {
+        let (shrinks, is_split) =
+            (|| os::lock(&self.split_counts.shrinks), matches!(origin, Origin::Split(_)));
+        let number = match is_split {
+            true => !self.split_counts.splits.load(Ordering::Relaxed),
+            false => shrinks().get(&members).copied().unwrap_or(0),
+        };
+        let was_aborted = self.state.was_aborted();
+        let (started, next_scan) = (Instant::now(), Cell::new(Duration::ZERO));
+        let abort_check = || {
+            if started.elapsed() >= next_scan.get() {
+                self.check_members(&members, is_split)?;
+                next_scan
+                    .set(started.elapsed() + SCAN_TIME_FOR_A_RANK * self.state.local_size() as u32);
+            }
+            if !was_aborted && self.state.was_aborted() { self.state.check() } else { Ok(()) }
+        };
         let rank_table = self.state.rank_table.of(&members, number);
         let child = Self::start(
             rank_table,
@@ -222,10 +244,13 @@ impl Communicator {
             &abort_check,
         )
         .map_err(|error| {
+            next_scan.take();
             abort_check().err().unwrap_or_else(|| with_parent_ranks(error, &members))
         })?;
         // A shrink counts only after success, so that a second attempt can pair with a late rank's first.
-        split_counts().insert(members, number + 1);
+        if !is_split {
+            shrinks().insert(members, number + 1);
+        }
         Ok(child)
     }
 }

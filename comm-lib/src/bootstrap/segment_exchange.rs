@@ -54,7 +54,10 @@ impl<'a> SegmentExchange<'a> {
         }
         // Each check reads `/proc` for every local rank, so on a large node they are rarer.
         self.next_liveness_check = waited + INTERVAL * self.locals.len().div_ceil(16) as u32;
-        let dead = self.locals.iter().find(|rank| self.rank_table.sees_dead(**rank));
+        // With several nodes, a rank that has the segment may finish its init and exit. There, the
+        // gossip says why the first rank has failed.
+        let watched = if self.rank_table.is_multi_node() { missing } else { &self.locals };
+        let dead = watched.iter().find(|rank| self.rank_table.sees_dead(**rank));
         dead.map_or(Ok(()), |rank| Err(died_during_init(*rank)))
     }
 

@@ -20,9 +20,12 @@ at_load!({ crate::os::at_exit(leave_all) });
 
 /// Many programs exit without destroying their communicators, while other ranks work on.
 extern "C" fn leave_all() {
-    // A signal handler may call `exit` on the thread that holds the lock.
+    // A signal handler may call `exit` on the thread that holds a lock.
     if let Ok(comms) = COMMS.mutex().try_lock() {
-        comms.iter().filter_map(Weak::upgrade).for_each(|comm| comm.end());
+        let is_free = |comm: &Arc<CommState>| {
+            comm.membership.as_ref().is_none_or(|it| it.links.can_be_locked())
+        };
+        comms.iter().filter_map(Weak::upgrade).filter(is_free).for_each(|comm| comm.end());
     }
 }
 
@@ -194,15 +197,31 @@ impl CommState {
         self.status(peer).state() == RankState::Unreachable
     }
 
+    fn known_cause_of_failure(&self, wait: &Wait) -> Option<usize> {
+        let remote = self.membership.as_ref().map(|membership| &membership.gossip.first_failing);
+        remote
+            .into_iter()
+            .chain([self.first_failing()])
+            .find_map(|it| it.rank_for(wait.domain, wait.number))
+    }
+
+    /// Fails if another rank has given up the host collective that this one has just finished.
+    pub fn check_last_collective(&self, signature: Signature) -> Result<()> {
+        let number = self.own_status().entered[Domain::Host as usize].load(Ordering::Relaxed) - 1;
+        let wait = Wait { domain: Domain::Host, signature, number, peer: None };
+        self.known_cause_of_failure(&wait)
+            .map_or(Ok(()), |rank| Err(self.fail_call_for_lost_peer(rank, &wait)))
+    }
+
     /// A rank that has gone or given up, and without which the collective of `wait` cannot finish.
     /// `round` counts the calls for one wait, each of which looks at some more ranks in `/proc`.
     pub fn lost_rank_of_collective(&self, wait: &Wait, round: usize) -> Option<usize> {
         const RANKS_IN_A_ROUND: usize = 64;
-        let known = self.first_failing().rank_for(wait.domain, wait.number);
-        if let Some(membership) = &self.membership {
-            return membership.gossip.first_failing.rank_for(wait.domain, wait.number).or(known);
-        }
-        known.or_else(|| {
+        self.known_cause_of_failure(wait).or_else(|| {
+            // With several nodes, the gossip has found what follows.
+            if self.is_multi_node() {
+                return None;
+            }
             let first = round % self.size.div_ceil(RANKS_IN_A_ROUND) * RANKS_IN_A_ROUND;
             let gone =
                 self.peers().skip(first).take(RANKS_IN_A_ROUND).find(|it| self.is_gone(*it))?;

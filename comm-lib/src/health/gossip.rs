@@ -52,6 +52,10 @@ impl Gossip {
         }
     }
 
+    pub fn is_failed_attempt(&self) -> bool {
+        self.may_be_retried.load(Ordering::Relaxed) && self.failure.get().is_some()
+    }
+
     pub fn has_ended(&self, rank: usize) -> bool {
         self.statuses[rank].has_ended.load(Ordering::Acquire)
     }

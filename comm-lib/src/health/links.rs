@@ -8,7 +8,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
@@ -30,6 +30,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const REPAIR_DELAY: Duration = Duration::from_millis(50);
 /// After a fault of this process, such as a lack of file descriptors.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT_AT_EXIT: Duration = Duration::from_millis(200);
 
 type CommHash = [u8; 16];
 
@@ -62,6 +63,9 @@ pub(super) struct State {
     members: HashMap<CommHash, Member>,
     /// Each with its key in `incoming`. A neighbour may subscribe before this rank's init begins.
     subscribers: HashMap<CommHash, Vec<(u64, Subscription)>>,
+    /// Those that came while an attempt to make their communicator was failing. They are for the
+    /// next attempt, or ranks that try again at once would pass the old error back and forth.
+    postponed: HashMap<CommHash, Vec<(u64, Subscription)>>,
     /// The last news of each communicator that this rank has ended.
     last_news: HashMap<CommHash, Vec<u8>>,
 }
@@ -154,6 +158,7 @@ impl Links {
             serial: 0,
             members: HashMap::new(),
             subscribers: HashMap::new(),
+            postponed: HashMap::new(),
             last_news: HashMap::new(),
         };
         let shared = Arc::new((Mutex::new(state), Condvar::new()));
@@ -168,6 +173,19 @@ impl Links {
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
         lock(&self.shared.0)
+    }
+
+    /// False if the lock stays held, as it does if this very thread holds it.
+    pub fn can_be_locked(&self) -> bool {
+        let (started, is_held) =
+            (Instant::now(), || matches!(self.shared.0.try_lock(), Err(TryLockError::WouldBlock)));
+        while is_held() {
+            if started.elapsed() > LOCK_TIMEOUT_AT_EXIT {
+                return false;
+            }
+            std::thread::yield_now();
+        }
+        true
     }
 
     pub fn add(&self, gossip: &Arc<Gossip>) {
@@ -188,6 +206,8 @@ impl Links {
             error: None,
         };
         state.members.insert(comm, member);
+        let postponed = state.postponed.remove(&comm).unwrap_or_default();
+        state.subscribers.entry(comm).or_default().extend(postponed);
         state.tell_subscribers(comm, &gossip.write(std::iter::empty()));
         drop(state);
         self.watch.wake();
@@ -195,8 +215,11 @@ impl Links {
 
     /// Waits for at most `longest` until all neighbours watch this rank and are watched by it.
     /// Returns those that are not, unless there are none.
-    pub fn wait_for_neighbours(&self, comm: CommHash, longest: Duration) -> Option<Vec<usize>> {
-        let is_waiting = |state: &mut State| state.unlinked_neighbours(comm).is_some();
+    pub fn wait_for_neighbours(&self, gossip: &Gossip, longest: Duration) -> Option<Vec<usize>> {
+        let comm = gossip.table.comm_hash;
+        let is_waiting = |state: &mut State| {
+            state.unlinked_neighbours(comm).is_some() && gossip.failure.get().is_none()
+        };
         let waited = self.shared.1.wait_timeout_while(self.lock(), longest, is_waiting);
         waited.unwrap_or_else(|poisoned| poisoned.into_inner()).0.unlinked_neighbours(comm)
     }
@@ -223,8 +246,8 @@ impl Links {
         if state.member(gossip).is_none() {
             return;
         }
-        state.read_subscriptions();
         let has_read = state.read_news();
+        state.read_subscriptions();
         state.members.entry(comm).and_modify(|member| member.merge(record));
         state.publish(comm);
         state.members.remove(&comm);
@@ -246,12 +269,12 @@ impl State {
     }
 
     fn step(&mut self, interest: &Interest) -> Option<Duration> {
-        for socket in self.listener.accept() {
+        for socket in self.listener.accept(|comm| self.last_news.contains_key(comm)) {
             self.serial += 1;
             self.incoming.insert(self.serial, Framed::new(socket));
         }
-        self.read_subscriptions();
         self.read_news();
+        self.read_subscriptions();
         let mut pauses = Vec::from_iter(self.listener.acceptor.pause());
         for comm in Vec::from_iter(self.members.keys().copied()) {
             self.repair(comm);
@@ -294,7 +317,7 @@ impl State {
     }
 
     fn read_subscriptions(&mut self) {
-        let Self { incoming, members, subscribers, last_news, .. } = self;
+        let Self { incoming, members, subscribers, postponed, last_news, .. } = self;
         incoming.retain(|key, stream| {
             loop {
                 let message = match stream.receive() {
@@ -306,6 +329,11 @@ impl State {
                 };
                 if let Some(news) = last_news.get(&asked.comm) {
                     stream.push(MESSAGE, &[&message, news]);
+                    continue;
+                }
+                if members.get(&asked.comm).is_some_and(|member| member.gossip.is_failed_attempt())
+                {
+                    postponed.entry(asked.comm).or_default().push((*key, asked));
                     continue;
                 }
                 subscribers.entry(asked.comm).or_default().push((*key, asked));

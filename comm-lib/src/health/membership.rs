@@ -43,8 +43,7 @@ impl Membership {
     pub fn wait_for_neighbours(&self, mut wait: InitWait, needs_all: bool) -> Result<()> {
         let mut first_death = None;
         loop {
-            let unlinked =
-                self.links.wait_for_neighbours(self.gossip.table.comm_hash, INIT_INTERVAL);
+            let unlinked = self.links.wait_for_neighbours(&self.gossip, INIT_INTERVAL);
             self.check()?;
             let waited = wait.timer.elapsed();
             if let Some(error) = needs_all.then(|| self.deaths()).flatten() {

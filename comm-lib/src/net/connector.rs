@@ -14,6 +14,9 @@ use crate::os::fork::CloseOnFork;
 /// A flooded listener may drop a real rank's connection too, so a rejection is retried.
 const ATTEMPTS: u32 = 8;
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// A listener whose backlog is full can lose a connection that this end takes for established, and
+/// only the listener speaks first. It may also be a stopped process, so each wait is twice as long.
+const FIRST_CHALLENGE_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const CHALLENGE: usize = size_of::<Challenge>();
 
@@ -27,6 +30,7 @@ pub(crate) struct Connector {
     /// For how long an unreachable node is retried.
     link_timeout: Duration,
     keeps_alive: bool,
+    challenge_timeout: Duration,
     next_attempt: Instant,
 }
 
@@ -34,6 +38,7 @@ struct Attempt {
     socket: CloseOnFork,
     received: [u8; CHALLENGE + size_of::<Proof>()],
     filled: usize,
+    started: Instant,
     request: Option<AuthRequest>,
 }
 
@@ -69,6 +74,7 @@ impl Connector {
             started: Instant::now(),
             link_timeout: Duration::ZERO,
             keeps_alive: false,
+            challenge_timeout: FIRST_CHALLENGE_TIMEOUT,
             next_attempt: Instant::now(),
         }
     }
@@ -133,10 +139,20 @@ impl Connector {
                 socket: connect(&self.address, self.keeps_alive.then_some(self.link_timeout))?,
                 received: [0; _],
                 filled: 0,
+                started: Instant::now(),
                 request: None,
             }),
         };
         attempt.filled += read_some(&attempt.socket, &mut attempt.received[attempt.filled..])?;
+        // Keep-alive probes detect the same.
+        if attempt.filled == 0
+            && !self.keeps_alive
+            && attempt.started.elapsed() > self.challenge_timeout
+            && attempt.socket.peer_addr().is_ok_and(|peer| !peer.is_unix())
+        {
+            (self.attempt, self.challenge_timeout) = (None, self.challenge_timeout * 2);
+            return Ok(false);
+        }
         let (challenge, answer) = attempt.received.split_first_chunk().expect("room for both");
         match &attempt.request {
             None if attempt.filled >= CHALLENGE => {

@@ -70,8 +70,9 @@ impl Listener {
         Self { acceptor, secret, accepted: HashMap::new(), published: None, asking: Vec::new() }
     }
 
-    /// Returns the new connections of the kind [`ConnectionKind::Status`], and keeps the others.
-    pub fn accept(&mut self) -> Vec<CloseOnFork> {
+    /// Returns the new connections of the kind [`ConnectionKind::Status`], and keeps the others
+    /// unless this rank has ended their communicator.
+    pub fn accept(&mut self, has_ended: impl Fn(&[u8; 16]) -> bool) -> Vec<CloseOnFork> {
         let mut for_status = Vec::new();
         for (socket, id) in
             self.acceptor.accept_authenticated::<ConnectionId>(|_| Some(self.secret))
@@ -79,6 +80,7 @@ impl Listener {
             match usize::from(id.kind) {
                 kind if kind == ConnectionKind::Status.index() => for_status.push(socket),
                 kind if kind == ConnectionKind::Address.index() => self.asking.push(socket),
+                _ if has_ended(&id.comm) => {}
                 _ => _ = self.accepted.insert(id, socket),
             }
         }

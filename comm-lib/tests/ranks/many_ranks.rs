@@ -185,6 +185,43 @@ fn dead_nodes_and_leaders_are_named_on_all_others() {
     assert_eq!(killed.len(), DEAD.len(), "{killed:?}");
 }
 
+/// The kill often comes when some ranks have finished a split's exchange, and others cannot.
+#[test]
+fn a_kill_during_splits_is_an_error_on_all_others() {
+    let configs = configs_on("abcdeeff", &config(Backend::Host));
+    for _ in 0..6 {
+        let killed = on_processes(&configs, |comm| {
+            sum_of_ranks(comm).unwrap();
+            if comm.rank() == 2 {
+                std::thread::spawn(|| {
+                    std::thread::sleep(Duration::from_micros(fastrand::u64(50_000..100_000)));
+                    kill_this_process()
+                });
+            }
+            let error =
+                std::iter::repeat_with(|| comm.split(Some(0), 0)).find_map(Result::err).unwrap();
+            assert_eq!(error.kind(), ErrorKind::Remote, "{error}");
+            // The survivors stay, so that no rank is freed by another's exit.
+            while comm.dead_ranks().unwrap().is_empty() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            sum_of_ranks(&comm.shrink(&[2]).unwrap()).unwrap();
+        });
+        assert_eq!(killed.len(), 1, "{killed:?}");
+    }
+}
+
+#[test]
+fn ranks_that_retry_a_shrink_at_once_wait_anew() {
+    let ranks = Communicator::join_all(&configs_on("abc", &config(Backend::Host))).unwrap();
+    ranks.iter().for_each(|comm| comm.set_timeout(Duration::from_secs(1)));
+    let failures = each(0..3, |rank| {
+        std::thread::sleep(Duration::from_millis([0, 200, 2600][rank]));
+        std::iter::repeat_with(|| ranks[rank].shrink(&[])).take_while(Result::is_err).count()
+    });
+    assert!(failures[0] >= 1 && failures.iter().all(|count| *count <= 6), "{failures:?}");
+}
+
 #[test]
 fn splits_share_one_monitor_and_its_sockets() {
     in_a_process_of_its_own("", || {
