@@ -65,6 +65,7 @@ impl Contact {
 
     /// Opens the listening sockets, and fills in their addresses.
     pub fn listen(&mut self, ip: Option<IpAddr>) -> Result<Vec<CloseOnFork>> {
+        net::raise_file_limit();
         self.socket = net::random()?;
         let local = net::listen(&net::local_address(self.socket)).context("listening for ranks")?;
         let remote = ip.map(net::listen_on_free_port).transpose()?;

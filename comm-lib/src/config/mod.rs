@@ -74,7 +74,7 @@ pub enum Network {
 }
 
 impl Network {
-    /// NCCL's other networks need code that this library lacks, so their names are ignored.
+    /// NCCL's other networks need code that this library lacks, so TCP stands in for them.
     fn parse(text: &str) -> Option<Self> {
         match text.to_ascii_lowercase().as_str() {
             "socket" => Some(Self::Socket),
@@ -140,6 +140,8 @@ pub struct Config {
     pub status_folder: Option<PathBuf>,
     /// Lets another thread abort the init.
     pub abort_handle: Option<AbortHandle>,
+    /// A value of `NCCL_NET` for which TCP stands in.
+    pub(crate) unknown_network: Option<String>,
     pub(crate) secondary_root: Option<SecondaryRoot>,
 }
 
@@ -186,7 +188,10 @@ const VARIABLES: [(&str, Setter); 23] = [
     ("NCCL_MAX_CTAS", |config, text| {
         set(&mut config.max_blocks, bytes(text).flatten().and_then(NonZeroUsize::new).map(Some))
     }),
-    ("NCCL_NET", |config, text| set(&mut config.network, Network::parse(text))),
+    ("NCCL_NET", |config, text| {
+        config.unknown_network = Network::parse(text).is_none().then(|| text.into());
+        set(&mut config.network, Network::parse(text).or(Some(Network::Socket)))
+    }),
     ("NCCL_SOCKET_NTHREADS", |config, text| {
         let threads = bytes(text).flatten().and_then(NonZeroUsize::new);
         set(&mut config.network_threads, threads.map(Some))
@@ -231,6 +236,7 @@ impl Config {
             machine: None,
             status_folder: None,
             abort_handle: None,
+            unknown_network: None,
             secondary_root: None,
         }
     }

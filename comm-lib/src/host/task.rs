@@ -49,6 +49,16 @@ pub(super) struct Transfer<'a> {
     pub data: Data<'a>,
 }
 
+/// What a wait depends on.
+#[derive(Clone, Copy)]
+struct Awaited<'a> {
+    peer: usize,
+    /// Whether the wait is on a connection that will end by itself when `peer` has gone.
+    detects_end: bool,
+    /// If one of these has gone the call fails, also while `peer` is only stopped.
+    others: &'a [u32],
+}
+
 /// Why a wait ends without its data.
 enum WaitError {
     /// The communicator ends.
@@ -70,23 +80,27 @@ impl<'a> Task<'a> {
     /// Waits until something from `peer` has `arrived`.
     #[inline]
     pub async fn until(&self, peer: usize, arrived: impl FnMut() -> bool) -> Result<()> {
-        self.wait(peer, false, arrived).await
+        self.wait(Awaited { peer, detects_end: false, others: &[] }, arrived).await
     }
 
-    /// With `detects_end`, the wait is on a connection that will end by itself when `peer` has gone.
-    #[inline]
-    async fn wait(
+    /// The same, where none of the local ranks `others` can finish the call before this wait ends.
+    pub async fn until_with(
         &self,
         peer: usize,
-        detects_end: bool,
-        mut arrived: impl FnMut() -> bool,
+        others: &[u32],
+        arrived: impl FnMut() -> bool,
     ) -> Result<()> {
+        self.wait(Awaited { peer, detects_end: false, others }, arrived).await
+    }
+
+    #[inline]
+    async fn wait(&self, awaited: Awaited<'_>, mut arrived: impl FnMut() -> bool) -> Result<()> {
         let (mut polls, mut long) = (0u32, None);
         while !arrived() {
             yield_now().await;
             polls = polls.wrapping_add(1);
             if (polls.is_multiple_of(POLLS_PER_CLOCK_READ) || self.backoff.is_sleeping())
-                && let Some(error) = self.check_health(peer, detects_end, &mut long)
+                && let Some(error) = self.check_health(awaited, &mut long)
             {
                 return match error {
                     // A peer may have done its part just before it went, so poll once more.
@@ -105,8 +119,7 @@ impl<'a> Task<'a> {
     #[cold]
     fn check_health(
         &self,
-        peer: usize,
-        detects_end: bool,
+        Awaited { peer, detects_end, others }: Awaited,
         long: &mut Option<LongWait<'a>>,
     ) -> Option<WaitError> {
         let (comm, wait) = (self.comm, self.as_wait());
@@ -136,6 +149,11 @@ impl<'a> Task<'a> {
             if waited - *long.gone_since.get_or_insert(waited) >= grace {
                 return Some(WaitError::Lost(peer));
             }
+        }
+        if let Some(rank) =
+            others.iter().map(|rank| *rank as usize).find(|rank| comm.is_gone(*rank))
+        {
+            return Some(WaitError::Lost(rank));
         }
         if wait.peer.is_none()
             && let Some(rank) = comm.lost_rank_of_collective(&wait, long.checks)
@@ -232,7 +250,7 @@ impl<'a> Task<'a> {
                 }
                 !is_blocked
             };
-            self.wait(peer, detects_end, has_moved).await?;
+            self.wait(Awaited { peer, detects_end, others: &[] }, has_moved).await?;
             match polled {
                 Ok(Progress::Done) => return Ok(()),
                 Ok(_) => {}
@@ -242,11 +260,12 @@ impl<'a> Task<'a> {
     }
 
     /// Polls several messages of a collective to their ends. Those on one connection are next to
-    /// each other, and keep their order.
+    /// each other, and keep their order. `others` are as for [`until_with`](Self::until_with).
     pub async fn exchange(
         &self,
         connections: &mut [Box<dyn Connection>],
         transfers: impl Iterator<Item = Transfer<'_>>,
+        others: &[u32],
     ) -> Result<()> {
         let mut left = SmallVec::<[_; 4]>::from_iter(transfers.map(|transfer| (transfer, None)));
         loop {
@@ -278,7 +297,7 @@ impl<'a> Task<'a> {
                 }
                 has_moved
             };
-            self.wait(peer, detects_end, has_any_moved).await?;
+            self.wait(Awaited { peer, detects_end, others }, has_any_moved).await?;
             if let Some((peer, error)) = failure {
                 return Err(self.transport_error(peer, error).await);
             }

@@ -88,6 +88,7 @@ impl Acceptor {
                     Err(error) => {
                         // Linux reports EMFILE even when no connection is waiting.
                         if is_out_of_files(&error) && wait_for_input([listener], Duration::ZERO) {
+                            super::raise_file_limit();
                             out_of_files = Some(Err(error).context("accepting a connection"));
                         }
                         break;

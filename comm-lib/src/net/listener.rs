@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use rustix::event::PollFlags;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{Acceptor, Secret, wait_for, write_short};
+use super::{Acceptor, Secret, raise_file_limit, wait_for, write_short};
 use crate::Result;
 use crate::os::fork::CloseOnFork;
 
@@ -63,9 +62,8 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub fn new(socket: CloseOnFork, secret: Secret) -> Self {
-        // An all-to-all needs sockets for every peer. If this fails, a later error says so.
-        let limit = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        // An all-to-all needs sockets for every peer.
+        raise_file_limit();
         let acceptor = Acceptor::new(vec![socket]);
         Self { acceptor, secret, accepted: HashMap::new(), published: None, asking: Vec::new() }
     }

@@ -19,6 +19,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{SockAddr, Socket, Type};
 
 use crate::Result;
@@ -73,6 +74,12 @@ fn new_socket(address: &SockAddr) -> io::Result<CloseOnFork> {
 
 pub(crate) fn is_out_of_files(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// Raises the soft limit on open files to the hard one. If that fails, a later error says so.
+pub(crate) fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// Whether the other node could not be reached, which may be temporary.

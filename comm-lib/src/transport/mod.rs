@@ -13,6 +13,7 @@ pub(crate) mod shm;
 mod tcp;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::event::PollFlags;
 
@@ -22,7 +23,7 @@ use crate::net::ConnectionKind;
 use crate::os::fork::CloseOnFork;
 use crate::os::memory::{Input, Mapping, Output};
 use crate::types::Protocol;
-use crate::{Config, Error, Result};
+use crate::{Config, Error, Result, log};
 
 pub(crate) trait Transport: Send + Sync {
     /// What the log calls it.
@@ -136,8 +137,17 @@ impl Request<'_> {
 /// Opens the transport between nodes. The communicators that are split or shrunk from `comm` use
 /// it too.
 pub(crate) fn open_network(comm: &CommState, config: &Config) -> Result<Arc<dyn Transport>> {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if let Some(name) =
+        config.unknown_network.as_ref().filter(|_| comm.is_multi_node() && comm.rank == 0)
+        && !HAS_WARNED.swap(true, Ordering::Relaxed)
+    {
+        log::warn_always(format_args!(
+            "NCCL_NET={name:?} is neither Socket nor Libfabric, so nodes use TCP"
+        ));
+    }
     if config.network == crate::Network::Libfabric && comm.is_multi_node() {
-        return Ok(Arc::new(libfabric::Libfabric::open(comm)?));
+        return Ok(Arc::new(libfabric::Libfabric::open(comm, config)?));
     }
     Ok(Arc::new(tcp::Tcp))
 }

@@ -66,10 +66,14 @@ impl Partition {
     }
 
     pub fn member(&self, part: usize, index: usize) -> usize {
-        self.order[self.start(part)..self.start(part + 1)][index] as usize
+        self.ranks_of(part)[index] as usize
+    }
+
+    pub fn ranks_of(&self, part: usize) -> &[u32] {
+        &self.order[self.start(part)..self.start(part + 1)]
     }
 
     pub fn members(&self, part: usize) -> impl Iterator<Item = usize> + Clone {
-        self.order[self.start(part)..self.start(part + 1)].iter().map(|rank| *rank as usize)
+        self.ranks_of(part).iter().map(|rank| *rank as usize)
     }
 }

@@ -186,6 +186,24 @@ fn libfabric_does_not_deadlock_on_its_slots() {
 
 #[test]
 #[ignore = "needs libfabric"]
+fn libfabric_opens_one_endpoint_for_all_communicators_of_a_rank() {
+    on_each_provider(|| {
+        let exchange = |[first, second]: &[Communicator; 2]| {
+            first.send(&[1], 1).and_then(|()| second.recv(&mut [0], 0)).unwrap();
+        };
+        let pairs = [(); 5].map(|()| pair());
+        pairs.iter().for_each(exchange);
+        let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+        let names =
+            tasks.flat_map(|task| std::fs::read_to_string(task.unwrap().path().join("comm")));
+        assert_eq!(names.filter(|name| name == "comm-fabric\n").count(), 2);
+        let [.., last] = pairs;
+        exchange(&last);
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric"]
 fn libfabric_serves_a_shrink_that_is_tried_again() {
     on_each_provider(|| {
         let ranks = Communicator::join_all(&configs_on("abcdefghij", &config())).unwrap();

@@ -8,6 +8,8 @@ use comm_lib::{
     AbortHandle, Backend, Collectives, Communicator, Config, ErrorKind, ReduceOp, Result, UniqueId,
 };
 
+use rustix::process::{Pid, Signal, getpid, kill_process};
+
 use crate::support::conformance::Conformance;
 use crate::support::{
     config, configs_on, in_a_process_of_its_own, kill_this_process, on_nodes, on_processes,
@@ -220,6 +222,54 @@ fn ranks_that_retry_a_shrink_at_once_wait_anew() {
         std::iter::repeat_with(|| ranks[rank].shrink(&[])).take_while(Result::is_err).count()
     });
     assert!(failures[0] >= 1 && failures.iter().all(|count| *count <= 6), "{failures:?}");
+}
+
+/// Runs `body` on all ranks but `stopped`, whose process is stopped until rank `waker` has run it.
+fn beside_a_stopped_rank(comm: &Communicator, [stopped, waker]: [usize; 2], body: impl FnOnce()) {
+    let mut processes = vec![0; comm.size()];
+    comm.all_gather(&[getpid().as_raw_pid()], &mut processes).unwrap();
+    if comm.rank() == stopped {
+        kill_process(getpid(), Signal::STOP).unwrap();
+        // This thread may run on for a moment.
+        return std::thread::sleep(Duration::from_millis(200));
+    }
+    std::thread::sleep(Duration::from_millis(300));
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
+    if comm.rank() == waker {
+        std::thread::sleep(Duration::from_millis(500));
+        kill_process(Pid::from_raw(processes[stopped]).unwrap(), Signal::CONT).unwrap();
+    }
+    outcome.unwrap();
+}
+
+#[test]
+fn a_stopped_leader_is_the_only_rank_that_a_timeout_names() {
+    let failed = on_processes(&configs_on("aaabbbcc", &config(Backend::Host)), |comm| {
+        beside_a_stopped_rank(comm, [0, 7], || {
+            comm.set_timeout(Duration::from_secs(2));
+            let error = sum_of_ranks(comm).unwrap_err().to_string();
+            assert!(error.ends_with("rank 0 did not arrive at all_reduce #2 within 2s"), "{error}");
+        })
+    });
+    assert_eq!(failed, []);
+}
+
+/// The killed rank has entered the call, and the ranks of its node wait for another.
+#[test]
+fn a_stopped_rank_hides_no_death() {
+    let killed = on_processes(&configs_on("aaabbbcc", &config(Backend::Host)), |comm| {
+        beside_a_stopped_rank(comm, [3, 0], || {
+            if comm.rank() == 7 {
+                std::thread::spawn(|| {
+                    std::thread::sleep(Duration::from_millis(300));
+                    kill_this_process()
+                });
+            }
+            let error = sum_of_ranks(comm).unwrap_err().to_string();
+            assert_eq!(error, "rank 7 died before it finished all_reduce #2");
+        })
+    });
+    assert_eq!(killed.len(), 1, "{killed:?}");
 }
 
 #[test]

@@ -7,7 +7,10 @@ use std::time::Duration;
 use comm_lib::{Backend, Call, Collectives, Communicator, Config, DataType, ErrorKind, Operation};
 
 use crate::support::memory::Memory;
-use crate::support::{CHILD_PASSED, assert_fails, child_arg, child_command_with, config};
+use crate::support::{
+    CHILD_PASSED, assert_fails, child_arg, child_command_with, config, configs_on,
+    in_a_process_of_its_own,
+};
 
 /// Ranks 1 and 2 delay each step until rank 0 has printed its line for that step.
 fn assert_rank_0_prints(settings: [&str; 3], expected: &[&str]) {
@@ -89,6 +92,17 @@ fn cuda_a_long_wait_and_a_held_stream_are_not_silent() {
             &[&WARNINGS[..], &[HELD]].concat(),
         );
     }
+}
+
+#[test]
+fn a_network_that_tcp_stands_in_for_is_named_once() {
+    let output = in_a_process_of_its_own("NCCL_NET=IB", || {
+        for nodes in ["aa", "ab", "ab"] {
+            Communicator::join_all(&configs_on(nodes, &Config::from_env().unwrap())).unwrap();
+        }
+    });
+    let warning = "NCCL_NET=\"IB\" is neither Socket nor Libfabric, so nodes use TCP";
+    assert_eq!(output.matches(warning).count(), 1, "{output}");
 }
 
 #[test]

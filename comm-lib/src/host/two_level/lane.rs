@@ -16,8 +16,8 @@ use crate::host::task::{Task, Transfer};
 use crate::net::ConnectionKind;
 use crate::os::memory::Output;
 use crate::transport::{Connection, Data};
-use crate::tuning::two_level::Plan;
-use crate::{Call, Result};
+use crate::tuning::two_level::{Algorithm, Plan};
+use crate::{Call, Operation, Result};
 
 #[derive(Default)]
 pub(super) struct LaneState {
@@ -246,7 +246,7 @@ impl<'a> Lane<'a> {
                 }
                 theirs.is_some()
             };
-            task.until(peer, has_arrived).await?;
+            task.until_with(peer, groups.partition.ranks_of(groups.own), has_arrived).await?;
             if let Some(theirs) = theirs.filter(|theirs| !theirs.agrees_with(task.signature)) {
                 return Err(task.mismatch(peer, theirs));
             }
@@ -281,6 +281,11 @@ impl<'a> Lane<'a> {
     /// Finishes the jobs, and then moves all the messages at the same time.
     pub async fn exchange(&mut self) -> Result<()> {
         self.finish_jobs().await?;
-        self.task.exchange(&mut self.state.connections, self.messages.drain(..)).await
+        // These calls have a step after each message, so no member can finish before it.
+        let step_follows = self.plan.algorithm == Algorithm::Bruck
+            || matches!(self.call.operation, Operation::AllReduce { .. } | Operation::AllGather);
+        let members =
+            if step_follows { self.groups.partition.ranks_of(self.groups.own) } else { &[] };
+        self.task.exchange(&mut self.state.connections, self.messages.drain(..), members).await
     }
 }

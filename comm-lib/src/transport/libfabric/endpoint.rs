@@ -136,6 +136,8 @@ pub struct Endpoint {
     has_wait_fd: bool,
     binds_regions: bool,
     last_key: u64,
+    /// By address, since communicators have peers in common.
+    peers: HashMap<Vec<u8>, Peer>,
     last_id: u64,
     /// The bits of a tag that the provider matches.
     pub tag_mask: u64,
@@ -145,7 +147,7 @@ pub struct Endpoint {
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
-    pub fn open(provider: Provider, peers: usize) -> io::Result<Self> {
+    pub fn open(provider: Provider) -> io::Result<Self> {
         let (library, info) = (provider.library(), provider.info());
         // SAFETY: `info` comes from fi_getinfo. Each call opens the kind of object that it is
         // taken for, from an open parent, and zero is the default of every attribute.
@@ -159,7 +161,7 @@ impl Endpoint {
             let (ops, attributes) = (&*domain.get().ops, &*(*info).domain_attr);
             let av = Object::open(library, "fi_av_open", |new| {
                 // shm refuses a larger vector, and the others grow theirs.
-                let (r#type, count) = (attributes.av_type, peers.min(256));
+                let (r#type, count) = (attributes.av_type, 256);
                 let mut wanted = abi::AvAttr { r#type, count, ..std::mem::zeroed() };
                 (ops.av_open)(domain.fid(), &mut wanted, new, null_mut())
             })?;
@@ -189,6 +191,7 @@ impl Endpoint {
                 binds_regions: attributes.mr_mode & abi::FI_MR_ENDPOINT != 0,
                 provider,
                 last_key: 0,
+                peers: HashMap::new(),
                 last_id: 0,
                 tag_mask: u64::MAX.checked_shr(tag_format.leading_zeros()).unwrap_or(u64::MAX),
             }
@@ -215,6 +218,9 @@ impl Endpoint {
     }
 
     pub fn insert(&mut self, name: &[u8]) -> io::Result<Peer> {
+        if let Some(known) = self.peers.get(name) {
+            return Ok(*known);
+        }
         let (av, mut padded, mut peer) = (&self.av, [0; NAME_BYTES + 1], abi::FI_ADDR_UNSPEC);
         padded[..NAME_BYTES].iter_mut().zip(name).for_each(|(to, from)| *to = *from);
         // SAFETY: `padded` is as long as an address of any format, and ends with a NUL.
@@ -223,7 +229,7 @@ impl Endpoint {
         };
         self.provider.library().check("fi_av_insert", inserted)?;
         match inserted {
-            1 => Ok(Peer(peer)),
+            1 => Ok(*self.peers.entry(name.to_vec()).or_insert(Peer(peer))),
             _ => Err(io::Error::other("fi_av_insert refused the address")),
         }
     }

@@ -1,5 +1,5 @@
-//! libfabric between nodes, for InfiniBand, RoCE, EFA and Slingshot. A communicator and those split
-//! from it share one reliable endpoint.
+//! libfabric between nodes, for InfiniBand, RoCE, EFA and Slingshot. A process's communicators on one
+//! GPU share one reliable endpoint, which can take 100 MiB.
 //!
 //! A message begins with a `Start` packet, which has its signature, and its data if that is small.
 //! Every endpoint keeps receives posted for packets, and sorts them by connection. For a larger
@@ -23,18 +23,20 @@ mod sender;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
 
 use super::{Connection, Link, MemoryRegistration, Transport};
-use crate::Result;
 use crate::health::CommState;
 use crate::log::{Subsystem, info};
+use crate::os::fork::PerProcess;
 use crate::os::memory::Mapping;
 use crate::types::Context;
+use crate::{Config, Result};
 use addresses::Addresses;
 use endpoint::Endpoint;
 use progress::DrivenQueues;
-use provider::Provider;
+use provider::{Nic, Provider};
 use queues::Queues;
 
 pub(super) struct Libfabric {
@@ -42,33 +44,67 @@ pub(super) struct Libfabric {
     port: Arc<Port>,
 }
 
-/// This rank's place on the fabric. It closes after its last connection and registration.
+/// The place on the fabric of a rank, in a communicator and those split from it. The endpoint closes
+/// after its last connection and registration.
 struct Port {
-    queues: DrivenQueues,
+    queues: Arc<DrivenQueues>,
     addresses: Addresses,
 }
 
+/// An endpoint of this process.
+struct Opened {
+    /// The address of the ranks' listeners, their node's name and their GPU.
+    users: (IpAddr, Option<String>, Option<usize>),
+    queues: Weak<DrivenQueues>,
+    nic: Nic,
+    name: Vec<u8>,
+}
+
 impl Libfabric {
-    pub fn open(comm: &CommState) -> Result<Self> {
-        let settings = match std::env::var("FI_PROVIDER") {
-            Ok(provider) => format!("NCCL_NET=Libfabric with FI_PROVIDER={provider}"),
-            Err(_) => "NCCL_NET=Libfabric with FI_PROVIDER unset".to_owned(),
+    pub fn open(comm: &CommState, config: &Config) -> Result<Self> {
+        static OPENED: PerProcess<Vec<Opened>> = PerProcess::new();
+        let users = (comm.address(comm.rank).ip(), config.machine.clone(), config.device);
+        let mut opened = OPENED.lock();
+        opened.retain(|it| it.queues.strong_count() > 0);
+        let mut known = opened.iter().filter(|it| it.users == users);
+        let (queues, nic, name) = match known.find_map(|it| Some((it.queues.upgrade()?, it))) {
+            Some((queues, it)) => (queues, it.nic.clone(), it.name.clone()),
+            None => {
+                let (queues, nic, name) = open_endpoint(comm)?;
+                opened.push(Opened {
+                    users,
+                    queues: Arc::downgrade(&queues),
+                    nic: nic.clone(),
+                    name: name.clone(),
+                });
+                (queues, nic, name)
+            }
         };
-        let (rank, ip) = (comm.rank, comm.address(comm.rank).ip());
-        let local_rank = comm.local_rank(rank).unwrap_or(0);
-        let provider = Provider::find(packet::FRAGMENT_BYTES, ip, local_rank).context(&settings)?;
-        let nic = provider.nic.clone();
-        let place = format!("provider {}, domain {}", nic.provider, nic.domain);
-        let opening = format!("{settings}: opening {place}");
-        let mut endpoint = Endpoint::open(provider, comm.size).context(&opening)?;
-        let name = format!("Libfabric ({})", nic.provider);
-        let addresses = Addresses::new(nic, &endpoint.name().context(&opening)?);
-        let tag = u64::from_le_bytes(packet::digest(&[b"libfabric tag", &comm.rank_table.secret]));
-        let queues = DrivenQueues::start(Queues::new(endpoint, tag)?)?;
+        info!(Subsystem::Net, "rank {} uses libfabric's {}", comm.rank, describe(&nic));
+        let (name, addresses) =
+            (format!("Libfabric ({})", nic.provider), Addresses::new(nic, &name));
         comm.publish_address(addresses.to_publish());
-        info!(Subsystem::Net, "rank {rank} uses libfabric's {place}");
         Ok(Self { name, port: Arc::new(Port { queues, addresses }) })
     }
+}
+
+fn describe(nic: &Nic) -> String {
+    format!("provider {}, domain {}", nic.provider, nic.domain)
+}
+
+/// Also returns the endpoint's NIC and address.
+fn open_endpoint(comm: &CommState) -> Result<(Arc<DrivenQueues>, Nic, Vec<u8>)> {
+    let settings = match std::env::var("FI_PROVIDER") {
+        Ok(provider) => format!("NCCL_NET=Libfabric with FI_PROVIDER={provider}"),
+        Err(_) => "NCCL_NET=Libfabric with FI_PROVIDER unset".to_owned(),
+    };
+    let (ip, local_rank) = (comm.address(comm.rank).ip(), comm.local_rank(comm.rank).unwrap_or(0));
+    let provider = Provider::find(packet::FRAGMENT_BYTES, ip, local_rank).context(&settings)?;
+    let nic = provider.nic.clone();
+    let opening = format!("{settings}: opening {}", describe(&nic));
+    let mut endpoint = Endpoint::open(provider).context(&opening)?;
+    let name = endpoint.name().context(&opening)?;
+    Ok((DrivenQueues::start(Queues::new(endpoint)?)?.into(), nic, name))
 }
 
 impl Transport for Libfabric {

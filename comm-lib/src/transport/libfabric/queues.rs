@@ -5,13 +5,15 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::endpoint::{Completion, Endpoint, OperationId, Peer, Transfer};
-use super::packet::{ConnectionKey, FRAGMENT_BYTES, Head, Kind, PACKET_BYTES, Packet};
+use super::packet::{ConnectionKey, FRAGMENT_BYTES, Head, Kind, PACKET_BYTES, Packet, digest};
 use super::pool::{Pool, Slot};
 use crate::os::memory::Input;
 use crate::transport::TransportError;
 use crate::types::Context;
 use crate::{Error, Result};
 
+/// Fragments have odd tags.
+const PACKET_TAG: u64 = 0;
 const PACKET_RECEIVES: usize = 32;
 /// The fragments in flight in each direction. Sends never wait for the receives' share, and a
 /// posted send needs nothing more from either rank, so the limit cannot deadlock.
@@ -51,8 +53,6 @@ pub struct Queues {
     packet_receives: usize,
     /// By [`Direction`].
     fragments: [Vec<(OperationId, Instant)>; 2],
-    /// It is even, and fragments have odd tags.
-    packet_tag: u64,
     fragment_tag: u64,
     error: Option<Error>,
 }
@@ -68,11 +68,10 @@ pub fn transfer_error(error: io::Error) -> TransportError {
 }
 
 impl Queues {
-    /// All ranks give the same `tag`.
-    pub fn new(endpoint: Endpoint, tag: u64) -> Result<Self> {
+    pub fn new(endpoint: Endpoint) -> Result<Self> {
         let mut queues = Self {
-            packet_tag: tag & endpoint.tag_mask & !1,
-            fragment_tag: tag | 1,
+            // Random, so that only a peer that has been told a tag can write to its buffer.
+            fragment_tag: u64::from_le_bytes(digest(&[&crate::net::random()?])) | 1,
             endpoint,
             operations: HashMap::new(),
             completions: Vec::new(),
@@ -102,7 +101,7 @@ impl Queues {
         while self.packet_receives < PACKET_RECEIVES {
             let slot = self.packet_slots.take(&mut self.endpoint)?;
             let receive = Transfer::Receive(slot.view(PACKET_BYTES));
-            let posted = self.endpoint.post(receive, self.packet_tag);
+            let posted = self.endpoint.post(receive, PACKET_TAG);
             let posted = self.track(posted, State::AwaitsPacket, Some(slot));
             if posted.context("posting a receive to libfabric")?.is_none() {
                 break;
@@ -179,8 +178,7 @@ impl Queues {
             slot.view(PACKET_BYTES).slice(len..len + part.len()).copy_from(part);
             len += part.len();
         }
-        let posted =
-            self.endpoint.post(Transfer::Send(slot.view(len).input(), to), self.packet_tag);
+        let posted = self.endpoint.post(Transfer::Send(slot.view(len).input(), to), PACKET_TAG);
         self.track(posted, State::Running, Some(slot)).map_err(transfer_error)
     }
 

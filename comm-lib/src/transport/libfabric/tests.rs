@@ -80,7 +80,7 @@ fn is_child_with_provider() -> bool {
 fn open() -> Queues {
     let provider = Provider::find(FRAGMENT_BYTES, Ipv4Addr::LOCALHOST.into(), 0).unwrap();
     assert!(provider.nic.ip.is_none_or(|ip| ip.is_loopback()));
-    Queues::new(Endpoint::open(provider, 2).unwrap(), 0).unwrap()
+    Queues::new(Endpoint::open(provider).unwrap()).unwrap()
 }
 
 fn new_memory() -> Arc<Mapping> {
