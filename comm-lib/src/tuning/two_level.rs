@@ -12,6 +12,8 @@ pub(crate) const RADIX: usize = 8;
 const BRUCK_BYTES: usize = 64 << 10;
 /// A message costs about as much as 30 KiB. Much shorter ones would cost more than a lane gains.
 const SHORTEST_MESSAGE: usize = 256 << 10;
+/// Among more than two groups, longer shares were a tenth slower: more of them is in flight at once.
+const LONGEST_SHARE: usize = 2 << 20;
 /// A shorter piece is not worth another rail, with its messages and connections.
 pub(crate) const SMALLEST_SHARE: usize = 32 << 10;
 /// From this share of a call for each thread, another thread gains more than waking it costs.
@@ -127,7 +129,8 @@ impl Capacity {
             .div_ceil(self.lanes)
             .next_multiple_of(64)
             .max(piece_for(SHORTEST_MESSAGE * shape.groups.min(RADIX)));
-        let longest = longest.max(ELEMENT_BYTES).min(piece_for(self.rail_bytes));
+        let longest_share = if shape.groups > 2 { LONGEST_SHARE } else { usize::MAX };
+        let longest = longest.max(ELEMENT_BYTES).min(piece_for(self.rail_bytes.min(longest_share)));
         let piece_bytes = longest - longest % if longest < 64 { ELEMENT_BYTES } else { 64 };
         let (pieces, groups) = (bytes.div_ceil(piece_bytes), shape.groups);
         let algorithm = match call.operation {
