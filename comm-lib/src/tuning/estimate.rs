@@ -1,5 +1,5 @@
 //! The time of a call, to an order of magnitude. The numbers are rounded from the benchmarks. Those
-//! for separate GPUs and for the proxy are guesses.
+//! for separate GPUs are guesses.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ impl RouteKind {
             RouteKind::ThreadsOnOneGpu => (3.0, 2700.0 * share),
             RouteKind::ProcessesOnOneGpu => (250.0, 300.0 * share),
             RouteKind::SeparateGpus => (5.0, 100.0),
-            RouteKind::Proxy => (100.0, 2.0),
+            RouteKind::Proxy => (40.0, 5.0),
         };
         let (blocks_in, blocks_out) = call.operation.blocks(rank, size);
         let moved = (blocks_in + blocks_out) as f64 * call.bytes() as f64;

@@ -8,8 +8,9 @@ use crate::{Algorithms, Call, Operation};
 pub(crate) const MAX_GROUP_SIZE: usize = 32;
 /// A round on a rail has up to this many terms, and one peer less.
 pub(crate) const RADIX: usize = 8;
-/// The most that Bruck's algorithm gathers on a rank.
-const BRUCK_BYTES: usize = 64 << 10;
+/// The most that Bruck's algorithm gathers, for each group of a round. It saves about a message for
+/// each of them.
+const BRUCK_BYTES: usize = 40 << 10;
 /// A message costs about as much as 30 KiB. Much shorter ones would cost more than a lane gains.
 const SHORTEST_MESSAGE: usize = 256 << 10;
 /// Among more than two groups, longer shares were a tenth slower: more of them is in flight at once.
@@ -102,7 +103,7 @@ impl Capacity {
         let senders = if pattern.only_sender.is_some() { 1 } else { shape.ranks };
         let gathered =
             bytes.saturating_mul(senders * if pattern.scatters { shape.ranks } else { 1 });
-        let is_small = gathered <= BRUCK_BYTES
+        let is_small = gathered <= BRUCK_BYTES * shape.groups.clamp(2, RADIX)
             && (call.operation.reduction().is_none() || senders <= most_sources);
         if bytes == 0 || is_small && !allowed.choose_ring(call.operation, false) {
             let algorithm = Algorithm::Bruck;

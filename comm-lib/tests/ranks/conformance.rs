@@ -10,6 +10,7 @@ use crate::support::memory::Memory;
 use crate::support::{
     CHILD_PASSED, child_command, child_rank_and_id, config, configs_on, encode_rank_and_id,
     in_a_process_of_its_own, on_libfabric, on_nodes, on_processes, on_threads, outputs_of,
+    without_bruck,
 };
 
 const LONGEST: usize = SIZES[SIZES.len() - 1];
@@ -83,7 +84,7 @@ fn tcp_and_shared_memory_together() {
 #[test]
 fn every_type_and_reduction_in_two_levels() {
     on_nodes("aabab", &config(Backend::Host), |comm| {
-        with_hop_rounding(comm).every_type_and_reduction(&[131, 14_001])
+        with_hop_rounding(comm).every_type_and_reduction(&[131, 17_001])
     });
 }
 
@@ -172,7 +173,7 @@ fn each_algorithm_at_every_size() {
         on_nodes(nodes, &config, |comm| {
             with_hop_rounding(comm).every_operation_at(&[0, 4, 1000, 300_004]);
             with_hop_rounding(comm).every_type_and_reduction(&[if algorithm == "Tree" {
-                14_001
+                17_001
             } else {
                 131
             }]);
@@ -372,7 +373,9 @@ fn cuda_in_two_levels_on_fabric() {
 fn cuda_on_many_nodes() {
     on_nodes("abcdefghijklmn", &config(Backend::Cuda), |comm| {
         with_hop_rounding(comm).every_operation_at(&[52, 4100, 300_004]);
-        with_hop_rounding(comm).every_type_and_reduction(&[5001]);
+    });
+    on_nodes("abcdefghijklmn", &without_bruck(config(Backend::Cuda)), |comm| {
+        with_hop_rounding(comm).every_type_and_reduction(&[2001]);
     });
 }
 

@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, getpid, kill_process};
 use crate::support::conformance::Conformance;
 use crate::support::{
     config, configs_on, in_a_process_of_its_own, kill_this_process, on_nodes, on_processes,
-    wait_for_error,
+    wait_for_error, without_bruck,
 };
 
 /// A letter for each rank, on `nodes` nodes that are neither equal nor contiguous.
@@ -43,13 +43,12 @@ fn sum_of_ranks(comm: &Communicator) -> Result<()> {
 fn rails_of_more_groups_than_one_round_takes() {
     for nodes in [scattered(11, 11), scattered(31, 13), "aabbccddeeffgghhii".into()] {
         on_nodes(&nodes, &config(Backend::Host), |comm| {
-            let mut test = Conformance::with_hop_rounding(comm, 70_004);
-            test.every_operation_at(&[52, 4100, 70_004]);
-            if comm.size() == 11 {
-                test.every_type_and_reduction(&[6001]);
-            }
+            Conformance::with_hop_rounding(comm, 70_004).every_operation_at(&[52, 4100, 70_004]);
         });
     }
+    on_nodes(&scattered(11, 11), &without_bruck(config(Backend::Host)), |comm| {
+        Conformance::with_hop_rounding(comm, 70_004).every_type_and_reduction(&[2001]);
+    });
 }
 
 #[test]

@@ -30,6 +30,12 @@ pub fn on_libfabric(mut config: Config) -> Config {
     config
 }
 
+/// Small calls then take the algorithms of large ones.
+pub fn without_bruck(mut config: Config) -> Config {
+    config.algorithms = "Ring".parse().unwrap();
+    config
+}
+
 /// Runs `body` in a child process, which no other test disturbs. Returns what it printed.
 pub fn in_a_process_of_its_own(settings: &str, body: impl FnOnce()) -> String {
     if child_arg().is_some() {
